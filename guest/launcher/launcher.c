@@ -1,0 +1,153 @@
+/* Runs the steps in its arguments, then becomes bubblewrap.
+ *
+ * These steps have to happen between fork and exec, where a threaded Python cannot safely run.
+ * sandroom/walls/container/plan.py chooses them. A failed step is fatal. */
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MOVE_MOUNT_FROM_FD = 4 };
+
+static int write_text(const char *path, const char *text) {
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    return fd < 0 || write(fd, text, strlen(text)) < 0 ? -1 : close(fd);
+}
+
+static int exit_code_of(pid_t child) {
+    int status;
+    return waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : 1;
+}
+
+/* Makes a user namespace and waits, so that the host can map its ids and keep it open. */
+static int hold(char **unused) {
+    char byte;
+    (void)unused;
+    if (unshare(CLONE_NEWUSER) || write(1, "", 1) < 0) return -1;
+    exit(read(0, &byte, 1) < 0);
+}
+
+static int write_step(char **args) { return write_text(args[0], args[1]); }
+
+static int enter_users(char **args) { return setns(atoi(args[0]), CLONE_NEWUSER) || close(atoi(args[0])); }
+
+/* Continues in a child inside the PID namespace of the process that the descriptor names. */
+static int enter_pids(char **args) {
+    if (setns(atoi(args[0]), CLONE_NEWPID) || close(atoi(args[0]))) return -1;
+    pid_t child = fork();
+    if (child <= 0) return child;
+    syscall(SYS_close_range, 0, ~0U, 0);
+    exit(exit_code_of(child));
+}
+
+static int private_mounts(char **unused) {
+    (void)unused;
+    return unshare(CLONE_NEWNS) || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL);
+}
+
+/* Only a descriptor from this mount namespace can be bound. Swaps the host's descriptor for one,
+ * provided that the path still leads to the same file. */
+static int reopen(char **args) {
+    struct stat wanted, found;
+    int fd = open(args[1], O_PATH);
+    if (fd < 0 || fstat(fd, &found) || fstat(atoi(args[0]), &wanted)) return -1;
+    errno = ESTALE;
+    if (found.st_dev != wanted.st_dev || found.st_ino != wanted.st_ino) return -1;
+    return dup2(fd, atoi(args[0])) < 0 || close(fd);
+}
+
+static int drop_groups(char **unused) {
+    (void)unused;
+    return setgroups(0, NULL);
+}
+
+/* Root of the user namespace, which is an unprivileged id on the host. */
+static int become_root(char **unused) {
+    (void)unused;
+    return setresgid(0, 0, 0) || setresuid(0, 0, 0) || prctl(PR_SET_DUMPABLE, 1);
+}
+
+static int mount_new(char **args) { return mount(args[0], args[1], args[0], MS_NOSUID | MS_NODEV, args[2]); }
+
+static int make_folder(char **args) {
+    uid_t owner = (uid_t)atoi(args[2]);
+    return mkdir(args[0], (mode_t)strtol(args[1], NULL, 8)) || (owner && chown(args[0], owner, owner));
+}
+
+static int make_mount_point(int source, const char *path) {
+    struct stat info;
+    if (fstat(source, &info)) return -1;
+    return S_ISDIR(info.st_mode) ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0);
+}
+
+static int bind_fd(char **args) {
+    char source[32];
+    int fd = atoi(args[0]);
+    snprintf(source, sizeof source, "/proc/self/fd/%d", fd);
+    return make_mount_point(fd, args[1]) || mount(source, args[1], NULL, MS_BIND | MS_REC, NULL) || close(fd);
+}
+
+/* Like bind, for a detached mount that the host prepared. */
+static int attach(char **args) {
+    int fd = atoi(args[0]);
+    return make_mount_point(fd, args[1]) || syscall(SYS_move_mount, fd, "", AT_FDCWD, args[1], MOVE_MOUNT_FROM_FD) ||
+           close(fd);
+}
+
+/* A process cannot map a range for itself, so a child that stays behind does it. */
+static int new_users(char **args) {
+    int unshared[2];
+    char byte;
+    if (pipe2(unshared, O_CLOEXEC) || chdir("/proc/self")) return -1;
+    pid_t mapper = fork();
+    if (mapper == 0) {
+        close(unshared[1]);
+        bool failed = read(unshared[0], &byte, 1) != 1 || write_text("uid_map", args[0]) || write_text("gid_map", args[0]);
+        _exit(failed ? errno : 0);
+    }
+    if (mapper < 0 || unshare(CLONE_NEWUSER) || write(unshared[1], "", 1) < 0) return -1;
+    return (errno = exit_code_of(mapper)) || chdir("/");
+}
+
+static int execute(char **args) { return execv(args[0], args); }
+
+static const struct step {
+    const char *name;
+    int arguments, (*run)(char **);
+} steps[] = {
+    {"hold", 0, hold},           {"write", 2, write_step},         {"enter-users", 1, enter_users},
+    {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
+    {"drop-groups", 0, drop_groups}, {"become-root", 0, become_root}, {"mount", 3, mount_new},
+    {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
+    {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
+};
+
+int main(int argc, char **argv) {
+    umask(0);
+    signal(SIGCHLD, SIG_DFL);
+    for (int i = 1; i < argc;) {
+        const struct step *step = steps;
+        while (step->name && strcmp(step->name, argv[i])) step++;
+        errno = EINVAL;
+        if (!step->name || i + step->arguments >= argc || step->run(argv + i + 1)) {
+            const char *cause = strerror(errno);
+            fputs("launcher:", stderr);
+            for (int j = i; j <= i + step->arguments && j < argc; j++) fprintf(stderr, " %s", argv[j]);
+            fprintf(stderr, ": %s\n", cause);
+            return 1;
+        }
+        i += 1 + step->arguments;
+    }
+    return 1;
+}

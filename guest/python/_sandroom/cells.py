@@ -1,0 +1,135 @@
+"""Runs cells one after another in one namespace.
+
+Stdin is a socket to the host, with one JSON object a line each way. Stdout and stderr are the
+process's own, so output from C code and from child processes is captured too.
+"""
+
+import ast
+import builtins
+import json
+import os
+import signal
+import sys
+import time
+import types
+from typing import Any
+
+from _sandroom import display
+from _sandroom.host import host
+
+_COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import
+
+
+class Runner:
+    def __init__(self) -> None:
+        # A real __main__, so that pickle and multiprocessing find what cells define.
+        self.main = sys.modules["__main__"] = types.ModuleType("__main__")
+        self.main.__dict__.update(__builtins__=builtins, host=host, display=display.display)
+        self.count = 0
+        self.interruptible = False
+        self.loop: Any = None
+
+    def interrupt(self, *_: object) -> None:
+        if self.interruptible:
+            raise KeyboardInterrupt
+
+    def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
+        mode = "eval" if isinstance(tree, ast.Expression) else "exec"
+        code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        result = eval(code, self.main.__dict__)
+        if not code.co_flags & _COROUTINE:
+            return result
+        import asyncio
+
+        self.loop = self.loop or asyncio.new_event_loop()
+        task = self.loop.create_task(result)
+        try:
+            return self.loop.run_until_complete(task)
+        finally:
+            task.cancel()  # or an interrupted cell would resume during the next
+
+    def execute(self, source: str, name: str) -> object:
+        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
+        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        self.evaluate(tree, name)
+        return (
+            self.evaluate(ast.Expression(last.value), name) if isinstance(last, ast.Expr) else None
+        )
+
+    def run(self, source: str, limit: int) -> dict[str, Any]:
+        import linecache
+
+        self.count += 1
+        name, source = f"<cell {self.count}>", source.removeprefix("\ufeff")
+        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        reply: dict[str, Any] = {}
+        try:
+            try:
+                self.interruptible = True
+                result = self.execute(source, name)
+                if result is not None:
+                    self.main.__dict__["_"] = result
+                    reply.update(display.describe(result, limit))
+                display.collect_figures()
+            finally:
+                self.interruptible = False
+        except BaseException as error:
+            reply = report(error)
+        return display.fit(reply, limit)
+
+
+def report(error: BaseException) -> dict[str, Any]:
+    import traceback
+
+    exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
+    if isinstance(error, SystemExit):
+        exit_code = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
+        if not exit_code:
+            return {}
+    described = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in described.stack if frame.filename != __file__]
+    while frames and not frames[0].filename.startswith("<cell "):
+        del frames[0]
+    described.stack[:] = frames
+    lines = "".join(described.format())
+    details = {"name": type(error).__name__, "message": str(described), "traceback": lines}
+    return {"exit_code": exit_code, "error": details}
+
+
+def adopt_environment(env: dict[str, str]) -> None:
+    os.environ.update(env)
+    time.tzset()
+    sys.path[1:1] = [p for p in env.get("PYTHONPATH", "").split(":") if p and p not in sys.path]
+
+
+def serve() -> None:
+    control, pid = os.dup(0), os.getpid()
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+    sys.argv[:] = [""]
+    sys.path.insert(0, "")
+    runner = Runner()
+    with open(control, "rb") as requests, open(control, "wb", closefd=False) as replies:
+        for line in requests:
+            request = json.loads(line)
+            adopt_environment(request["env"])
+            signal.signal(signal.SIGINT, runner.interrupt)
+            reply = runner.run(request["code"], request["limit"])
+            for stream in (sys.stdout, sys.stderr):
+                try:  # noqa: SIM105 (contextlib is slow to import)
+                    stream.flush()
+                except Exception:  # the cell may have closed or replaced it
+                    pass
+            if os.getpid() != pid:  # a child that the cell forked
+                os._exit(reply.get("exit_code", 0))
+            replies.write(display.encode(reply) + b"\n")
+            replies.flush()
+    os._exit(0)
+
+
+def prepare() -> None:
+    """What has to be in place before any other module is imported."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.setdefault("MPLBACKEND", "module://_sandroom.figures")

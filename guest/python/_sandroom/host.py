@@ -1,0 +1,92 @@
+"""Calls the functions that the host granted: `host.posts.read(7)`, or `host posts.read 7`."""
+
+import _thread
+import json
+import os
+import sys
+from typing import Any
+
+_USAGE = "usage: host [FUNCTION [VALUE | NAME=VALUE]...]\nA value is JSON, or else a string."
+_idle: list[Any] = []  # connections; a call that was interrupted never returns its own
+_lock = _thread.allocate_lock()
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+class HostError(Exception):
+    """The host refused the call, or its function raised."""
+
+
+def _connect() -> Any:
+    import socket
+
+    if "SANDROOM_FUNCTIONS_PORT" not in os.environ:
+        raise HostError("This room was granted no host functions. Pass functions= to the room.")
+    with socket.socket() as connection:
+        connection.connect(("127.0.0.1", int(os.environ["SANDROOM_FUNCTIONS_PORT"])))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection.makefile("rwb")
+
+
+def _call(name: str, args: object, kwargs: object) -> Any:
+    request = json.dumps({"name": name, "args": args, "kwargs": kwargs}, allow_nan=False)
+    with _lock:
+        connection = _idle.pop() if _idle else _connect()
+    try:
+        connection.write(request.encode() + b"\n")
+        connection.flush()
+        reply = json.loads(connection.readline())
+    except (OSError, ValueError):
+        raise HostError("The host ended the call. Arguments may take at most 4 MiB.") from None
+    _idle.append(connection)
+    if "error" in reply:
+        raise HostError(reply["error"])
+    return reply["value"]
+
+
+class _Name:
+    Error = HostError
+
+    def __init__(self, parts: tuple[str, ...] = ()) -> None:
+        self._parts = parts
+
+    def __getattr__(self, part: str) -> "_Name":
+        if part.startswith("_"):
+            raise AttributeError(part)
+        return _Name((*self._parts, part))
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return _call(".".join(self._parts), args, kwargs)
+
+    def __repr__(self) -> str:
+        return "<" + ".".join(("host", *self._parts)) + ">"
+
+
+host = _Name()
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text, parse_constant=str)
+    except ValueError:
+        return text
+
+
+def main(words: list[str]) -> None:
+    if not words or words[0].startswith("-"):
+        print(_USAGE, "Granted:", *os.environ.get("SANDROOM_FUNCTIONS", "none").split(), sep="\n")
+        return
+    args, kwargs = [], {}
+    for word in words[1:]:
+        name, equals, text = word.partition("=")
+        if equals and name.isidentifier():
+            kwargs[name] = _value(text)
+        else:
+            args.append(_value(word))
+    try:
+        print(json.dumps(_call(words[0], args, kwargs), ensure_ascii=False))
+    except HostError as error:
+        sys.exit(f"host: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

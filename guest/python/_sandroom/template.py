@@ -1,0 +1,124 @@
+"""Imports modules, then forks a cell runner into each room that the host hands it.
+
+It never reads a cell. Each step of `confine` mirrors what bubblewrap and roomd do for a command.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import linecache  # noqa: F401 (imported for the children, like traceback)
+import os
+import resource
+import socket
+import struct
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from _sandroom import cells
+
+_ALL_NAMESPACES = 0x7E020000
+_SET_DUMPABLE, _SET_SECCOMP, _DROP_FROM_BOUNDING_SET = 4, 22, 24
+_RLIMIT_LOCKS = 10
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def check(result: int) -> None:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def prctl(option: int, *arguments: int) -> int:
+    words = [ctypes.c_ulong(word) for word in (*arguments, 0, 0, 0, 0)[:4]]
+    return int(_libc.prctl(option, *words))
+
+
+def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
+    for cgroup in fds[4:]:
+        os.write(cgroup, b"0")
+    for target, fd in enumerate(fds[1:4]):
+        os.dup2(fd, target)
+    os.closerange(3, 2**31 - 1)
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in left_open:  # a module may still close these numbers, so they must not be reused
+        os.dup2(null, fd, inheritable=False) if fd != null else None
+    if null not in left_open:
+        os.close(null)
+    os.setsid()
+    for name, value in (*request["limits"], (_RLIMIT_LOCKS, request["tag"])):
+        hard = resource.getrlimit(name)[1]
+        resource.setrlimit(name, (value if hard == -1 else min(value, hard),) * 2)
+    for capability in set(range(64)) - set(request["capabilities"]):
+        prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
+    os.setresgid(*[request["user"]] * 3)
+    os.setresuid(*[request["user"]] * 3)
+    check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
+    check(prctl(_SET_DUMPABLE, 1))
+    with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+        score.write(b"1000")
+    program = bytes.fromhex(request["seccomp"])
+    code = ctypes.create_string_buffer(program)
+    header = ctypes.create_string_buffer(
+        struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    )
+    check(prctl(_SET_SECCOMP, 2, ctypes.addressof(header)))
+    os.chdir("/workspace")
+
+
+def reseed() -> None:
+    """`random` reseeds itself at a fork. These do not."""
+    for name in ("numpy.random", "torch"):
+        if module := sys.modules.get(name):
+            module.seed()
+    if tempfile := sys.modules.get("tempfile"):
+        tempfile.__dict__["tempdir"] = None
+
+
+def enter_next_room(left_open: list[int]) -> None:
+    """Returns only in the new cell runner."""
+    requests = socket.socket(fileno=0)
+    message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 8)
+    requests.detach()
+    check(_libc.setns(fds[0], _ALL_NAMESPACES))
+    # The first child is in the room's PID namespace. The second, an orphan, is roomd's.
+    if child := os.fork():
+        os.waitpid(child, 0)
+        os._exit(0)
+    if os.fork():
+        os._exit(0)
+    confine(json.loads(message), fds, left_open)
+    reseed()
+    os.write(0, struct.pack("<I", os.getpid()))
+
+
+def open_descriptors() -> list[int]:
+    return [fd for fd in range(3, 1024) if _libc.fcntl(fd, 1) >= 0]
+
+
+def main() -> None:
+    cells.prepare()
+    for name in sys.argv[1:]:
+        try:
+            importlib.import_module(name)
+        except BaseException as error:
+            sys.exit("".join(traceback.format_exception_only(error)))
+    warnings.filterwarnings(
+        "ignore", category=DeprecationWarning, module=__name__ + "$", message=".*fork"
+    )
+    left_open = open_descriptors()
+    gc.freeze()  # or a child's first collection would copy every page
+    os.write(0, b"r")
+    while spare := os.fork():  # forked ahead of the request that it will serve
+        os.waitpid(spare, 0)
+    try:
+        enter_next_room(left_open)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    cells.serve()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+/* The byte stream to the host. When it ends, roomd exits, and the room with it. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "roomd.h"
+
+enum { MAX_PASSED = 16 };
+static char inbox[HEADER_SIZE + MAX_PAYLOAD]; /* only the pages in use cost memory */
+static size_t inbox_size;
+static int passed[MAX_PASSED];
+static size_t passed_count;
+
+union control {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(MAX_PASSED * sizeof(int))];
+};
+
+int take_passed_fd(void) {
+    if (!passed_count) return -1;
+    int fd = passed[0];
+    memmove(passed, passed + 1, --passed_count * sizeof(int));
+    return fd;
+}
+
+void receive_frames(void (*handle)(const struct frame *)) {
+    union control control;
+    struct iovec space = {inbox + inbox_size, sizeof inbox - inbox_size};
+    struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1,
+                             .msg_control = &control, .msg_controllen = sizeof control};
+    ssize_t received = recvmsg(CHANNEL, &message, MSG_CMSG_CLOEXEC);
+    if (received < 0 && errno == EINTR) return;
+    if (received <= 0) _exit(0);
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    if (rights && rights->cmsg_type == SCM_RIGHTS) {
+        size_t count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
+        if (passed_count + count > MAX_PASSED) _exit(2);
+        memcpy(passed + passed_count, CMSG_DATA(rights), count * sizeof(int));
+        passed_count += count;
+    }
+    inbox_size += (size_t)received;
+
+    size_t used = 0;
+    struct frame frame;
+    for (long size; (size = parse_frame(inbox + used, inbox_size - used, &frame)); used += (size_t)size) {
+        if (size < 0) _exit(2);
+        handle(&frame);
+    }
+    memmove(inbox, inbox + used, inbox_size -= used);
+}
+
+/* Blocks: the host always reads, and credit bounds what it has to hold. */
+void send_frame(uint32_t stream, int kind, int argument, const void *payload, size_t size, int fd) {
+    uint32_t header[3] = {(uint32_t)size, stream, (uint32_t)(kind | argument << 8)};
+    struct iovec parts[2] = {{header, HEADER_SIZE}, {(void *)payload, size}};
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = 2};
+    union control control = {.header = {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET,
+                                        .cmsg_type = SCM_RIGHTS}};
+    if (fd >= 0) {
+        memcpy(CMSG_DATA(&control.header), &fd, sizeof fd);
+        message.msg_control = &control;
+        message.msg_controllen = CMSG_SPACE(sizeof fd);
+    }
+    while (parts[0].iov_len + parts[1].iov_len) {
+        ssize_t sent = sendmsg(CHANNEL, &message, MSG_NOSIGNAL);
+        if (sent < 0 && errno == EINTR) continue;
+        if (sent < 0) _exit(0);
+        message.msg_control = NULL;
+        message.msg_controllen = 0;
+        for (int i = 0; i < 2 && sent; i++) {
+            size_t step = (size_t)sent < parts[i].iov_len ? (size_t)sent : parts[i].iov_len;
+            parts[i].iov_base = (char *)parts[i].iov_base + step;
+            parts[i].iov_len -= step;
+            sent -= (ssize_t)step;
+        }
+    }
+}
+
+void send_word(uint32_t stream, int kind, uint32_t word) {
+    send_frame(stream, kind, 0, &word, sizeof word, -1);
+}

@@ -1,0 +1,154 @@
+/* Starts processes, and finds all that one of them started. */
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "roomd.h"
+
+/* Linux ignores this limit but hands it down through fork, exec and setsid, so it can carry the
+ * id of the stream that a process descends from. */
+#define TAG_LIMIT RLIMIT_LOCKS
+
+int child_niceness;
+
+static _Noreturn void child_failed(const char *what, int exit_code) {
+    dprintf(2, "sandroom: %s: %s\n", what, exit_code == 127 ? "command not found" : strerror(errno));
+    _exit(exit_code);
+}
+
+static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, const int stdio[3]) {
+    sigset_t none;
+    sigemptyset(&none);
+    signal(SIGPIPE, SIG_DFL);
+    for (int i = 0; i < 3; i++)
+        if (dup2(stdio[i], i) < 0) _exit(126);
+    if (syscall(SYS_close_range, 3, ~0U, 0) || setsid() < 0) child_failed("detaching", 126);
+    if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
+    if (setrlimit(TAG_LIMIT, &(struct rlimit){tag, tag})) child_failed("tagging", 126);
+    if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
+    if (spawn->gid != getgid() && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
+        child_failed("changing group", 126);
+    if (spawn->uid != getuid() && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
+        child_failed("changing user", 126);
+
+    /* When memory runs out, the kernel must pick this process and not roomd. A process may write
+     * its score only while dumpable, which is safe now that it holds nothing of roomd's. */
+    prctl(PR_SET_DUMPABLE, 1);
+    int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (score >= 0 && write(score, "1000", 4) < 0) child_failed("oom_score_adj", 126);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+
+    if (chdir(spawn->cwd)) child_failed(spawn->cwd, 126);
+    if (spawn->flags & BUILTIN) _exit(run_builtin(spawn->argv));
+    environ = spawn->envp;
+    execvp(spawn->argv[0], spawn->argv);
+    child_failed(spawn->argv[0], errno == ENOENT ? 127 : 126);
+}
+
+static int open_terminal(struct stream *stream, const struct spawn *spawn, int stdio[3]) {
+    struct winsize size = {.ws_row = (unsigned short)spawn->rows, .ws_col = (unsigned short)spawn->columns};
+    int master = stream->input = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (master < 0 || unlockpt(master) || ioctl(master, TIOCSWINSZ, &size)) return -1;
+    stdio[0] = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+    if (stdio[0] < 0 || fchown(stdio[0], spawn->uid, spawn->gid)) return -1;
+    return (stream->output[1] = dup(master)) | (stdio[1] = dup(stdio[0])) | (stdio[2] = dup(stdio[0]));
+}
+
+static int open_pipe(int *reading, int *writing) {
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC)) return -1;
+    *reading = ends[0];
+    *writing = ends[1];
+    return fchmod(ends[0], 0666); /* so that another user can reopen it as /dev/stdout */
+}
+
+static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
+    int ends[2];
+    if (flags & PASSED_STDIN) {
+        if ((stdio[0] = take_passed_fd()) < 0) return -1;
+    } else if (flags & DUPLEX) {
+        if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
+        stdio[0] = ends[0];
+        if ((stream->output[0] = dup(stream->input = ends[1])) < 0) return -1;
+    } else if (open_pipe(&stdio[0], &stream->input)) {
+        return -1;
+    }
+    return open_pipe(&stream->output[1], &stdio[1]) || open_pipe(&stream->output[2], &stdio[2]) ? -1 : 0;
+}
+
+static void never_block(const struct stream *stream) {
+    const int fds[] = {stream->input, stream->output[1], stream->output[2]};
+    for (int i = 0; i < 3; i++)
+        if (fds[i] >= 0) fcntl(fds[i], F_SETFL, O_NONBLOCK);
+}
+
+int start_process(struct stream *stream, const struct frame *frame) {
+    struct spawn spawn;
+    struct stat cwd;
+    int stdio[3] = {-1, -1, -1}, error = parse_spawn(frame, &spawn);
+    if (error) return error;
+    if (stat(spawn.cwd, &cwd)) error = errno;
+    else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
+    else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, stdio)) < 0)
+        error = errno;
+    else if ((stream->pid = fork()) < 0) error = errno;
+    else if (stream->pid == 0) become_child(&spawn, stream->id, stdio);
+    for (int i = 0; i < 3; i++)
+        if (stdio[i] >= 0) close(stdio[i]);
+    never_block(stream);
+    if (!error && spawn.flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
+    free(spawn.argv);
+    return error;
+}
+
+/* Takes over a process that was forked into the room, with its duplex stdin, stdout and stderr. */
+int adopt_process(struct stream *stream, pid_t pid) {
+    for (int i = 0; i < 3; i++) stream->output[i] = take_passed_fd();
+    stream->input = dup(stream->output[0]);
+    never_block(stream);
+    if (stream->input < 0 || pid < 2 || kill(pid, 0)) return ESRCH;
+    stream->pid = pid;
+    return 0;
+}
+
+static const char *read_proc(const char *pid, const char *name) {
+    static char text[4096];
+    snprintf(text, sizeof text, "/proc/%s/%s", pid, name);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    text[size > 0 ? size : 0] = 0;
+    return text;
+}
+
+static bool kill_tagged_once(uint32_t tag) {
+    bool found = false;
+    DIR *proc = opendir("/proc");
+    for (struct dirent *entry; proc && (entry = readdir(proc));) {
+        unsigned long hard;
+        pid_t pid = atoi(entry->d_name);
+        const char *line = pid > 1 ? strstr(read_proc(entry->d_name, "limits"), "Max file locks") : NULL;
+        if (!line || sscanf(line, "Max file locks %*s %lu", &hard) != 1 || hard != tag) continue;
+        kill(pid, SIGKILL);
+        const char *name_end = strrchr(read_proc(entry->d_name, "stat"), ')');
+        found |= name_end && name_end[2] != 'Z';
+    }
+    if (proc) closedir(proc);
+    return found;
+}
+
+/* Nothing is reaped meanwhile, so a fork loop runs into the process limit and cannot outrun this. */
+void kill_tree(uint32_t tag) {
+    for (int pass = 0; pass < 1000 && kill_tagged_once(tag); pass++) usleep(500);
+}

@@ -1,0 +1,45 @@
+/* roomd, the room's PID 1. Mechanism only: every decision is the host's. */
+#pragma once
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "wire.h"
+
+/* One process and its pipes. It outlives the process while a background child holds them. */
+struct stream {
+    struct stream *next;
+    uint32_t id, credit;
+    pid_t pid;
+    int input, output[3]; /* output[0] is the way back on a duplex stdin; -1 when closed */
+    char *pending;        /* input that the process has not taken yet */
+    size_t pending_size;
+    long to_drain[3];
+    int exit_code;
+    bool input_ended, sync_wanted, exited, reported;
+};
+
+/* channel.c */
+enum { CHANNEL = 0 };
+void receive_frames(void (*handle)(const struct frame *));
+int take_passed_fd(void);
+void send_frame(uint32_t stream, int kind, int argument, const void *payload, size_t size, int fd);
+void send_word(uint32_t stream, int kind, uint32_t word);
+
+/* stream.c */
+extern struct stream *streams;
+struct stream *new_stream(uint32_t id);
+void queue_input(struct stream *stream, const char *bytes, size_t size);
+void write_input(struct stream *stream);
+long forward_output(struct stream *stream, int index);
+void begin_drain(struct stream *stream);
+void settle_streams(void);
+
+/* process.c */
+extern int child_niceness;
+int start_process(struct stream *stream, const struct frame *frame);
+int adopt_process(struct stream *stream, pid_t pid);
+void kill_tree(uint32_t tag);
+
+/* files.c and watch.c. These run in a child, as the room's user, and return 0 or an errno. */
+int run_builtin(char **argv);
+int watch(const char *path, bool recursive);

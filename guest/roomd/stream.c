@@ -1,0 +1,94 @@
+/* Moves bytes between processes' pipes and the channel, under credit. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "roomd.h"
+
+/* The most that a pipe holds. A drain stops there, so a chatty background child cannot prolong it. */
+enum { DRAIN_LIMIT = 1 << 20 };
+
+struct stream *streams;
+
+struct stream *new_stream(uint32_t id) {
+    struct stream *stream = malloc(sizeof *stream);
+    if (!stream) _exit(3);
+    *stream = (struct stream){.next = streams, .id = id, .credit = WINDOW, .input = -1, .output = {-1, -1, -1}};
+    return streams = stream;
+}
+
+static void close_slot(int *fd) {
+    if (*fd >= 0) close(*fd);
+    *fd = -1;
+}
+
+void queue_input(struct stream *stream, const char *bytes, size_t size) {
+    if (size > WINDOW - stream->pending_size) _exit(2);
+    if (!stream->pending && !(stream->pending = malloc(WINDOW))) _exit(3);
+    memcpy(stream->pending + stream->pending_size, bytes, size);
+    stream->pending_size += size;
+    write_input(stream);
+}
+
+void write_input(struct stream *stream) {
+    if (stream->pending_size) {
+        ssize_t written = write(stream->input, stream->pending, stream->pending_size);
+        if (written < 0 && errno == EAGAIN) return;
+        size_t done = written < 0 ? stream->pending_size : (size_t)written; /* no reader: drop it */
+        memmove(stream->pending, stream->pending + done, stream->pending_size -= done);
+        send_word(stream->id, CREDIT, (uint32_t)done);
+    }
+    if (stream->input_ended && !stream->pending_size) close_slot(&stream->input);
+}
+
+/* Needs credit, unless the exit was reported: later output is read and dropped, to spare a
+ * background child SIGPIPE. */
+long forward_output(struct stream *stream, int index) {
+    static char chunk[MAX_CHUNK];
+    size_t room = stream->reported || stream->credit > MAX_CHUNK ? MAX_CHUNK : stream->credit;
+    ssize_t size = read(stream->output[index], chunk, room);
+    if (size == 0 || (size < 0 && errno != EAGAIN)) close_slot(&stream->output[index]);
+    if (size > 0 && !stream->reported) {
+        stream->credit -= (uint32_t)size;
+        send_frame(stream->id, OUTPUT, index, chunk, (size_t)size, -1);
+    }
+    return size;
+}
+
+void begin_drain(struct stream *stream) {
+    for (int i = 0; i < 3; i++) stream->to_drain[i] = DRAIN_LIMIT;
+}
+
+static bool drained(struct stream *stream) {
+    for (int i = 0; i < 3; i++) {
+        while (stream->output[i] >= 0 && stream->to_drain[i] > 0) {
+            if (!stream->credit) return false;
+            long size = forward_output(stream, i);
+            stream->to_drain[i] = size > 0 ? stream->to_drain[i] - size : 0;
+        }
+    }
+    return true;
+}
+
+/* Reports syncs and exits once the output before them is sent, and frees finished streams. */
+void settle_streams(void) {
+    for (struct stream **link = &streams, *stream; (stream = *link);) {
+        if (!stream->reported && (stream->exited || stream->sync_wanted) && drained(stream)) {
+            send_word(stream->id, stream->exited ? EXITED : SYNC, (uint32_t)stream->exit_code);
+            stream->sync_wanted = false;
+            stream->reported = stream->exited;
+        }
+        if (stream->reported) {
+            close_slot(&stream->input);
+            stream->pending_size = 0;
+        }
+        if (stream->reported && stream->output[0] < 0 && stream->output[1] < 0 && stream->output[2] < 0) {
+            *link = stream->next;
+            free(stream->pending);
+            free(stream);
+        } else {
+            link = &stream->next;
+        }
+    }
+}

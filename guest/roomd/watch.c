@@ -1,0 +1,60 @@
+/* Prints a record for each change under a folder: a letter, the relative path, NUL. */
+#include <dirent.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/inotify.h>
+#include <unistd.h>
+
+#include "roomd.h"
+
+enum { APPEARED = IN_CREATE | IN_MOVED_TO, VANISHED = IN_DELETE | IN_MOVED_FROM };
+static int notifier;
+static char **folders; /* by watch descriptor, as "./a/b" */
+static int folder_count;
+
+static void report(char letter, const char *path) { printf("%c%s%c", letter, path + 2, 0); }
+
+/* `announce` reports what a new folder gained before its watch began. */
+static int add_folder(const char *path, bool recursive, bool announce) {
+    int error = 0, id = inotify_add_watch(notifier, path, APPEARED | VANISHED | IN_MODIFY | IN_ONLYDIR | IN_DONT_FOLLOW);
+    if (id < 0) return errno == ENOENT || errno == ENOTDIR ? 0 : errno;
+    if (id >= folder_count && !(folders = realloc(folders, (size_t)(id + 1) * sizeof *folders))) return ENOMEM;
+    while (folder_count <= id) folders[folder_count++] = NULL;
+    free(folders[id]);
+    folders[id] = strdup(path);
+    DIR *folder = recursive ? opendir(path) : NULL;
+    for (struct dirent *entry; folder && !error && (entry = readdir(folder));) {
+        char *child;
+        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+        if (asprintf(&child, "%s/%s", path, entry->d_name) < 0) return ENOMEM;
+        if (announce) report('c', child);
+        if (entry->d_type == DT_DIR) error = add_folder(child, true, announce);
+        free(child);
+    }
+    if (folder) closedir(folder);
+    return error;
+}
+
+int watch(const char *path, bool recursive) {
+    static _Alignas(struct inotify_event) char events[1 << 14];
+    static char changed[PATH_MAX + NAME_MAX + 2];
+    if (chdir(path) || (notifier = inotify_init()) < 0) return errno;
+    int error = add_folder(".", recursive, false);
+    if (!error) report('r', "./"); /* ready */
+    while (!error) {
+        ssize_t size = fflush(stdout) ? -1 : read(notifier, events, sizeof events);
+        if (size < 0) return errno;
+        for (struct inotify_event *event = (void *)events; !error && (char *)event < events + size;
+             event = (void *)(event->name + event->len)) {
+            if (event->mask & IN_Q_OVERFLOW) return EOVERFLOW;
+            if (!event->len || event->wd >= folder_count || !folders[event->wd]) continue;
+            snprintf(changed, sizeof changed, "%s/%s", folders[event->wd], event->name);
+            report(event->mask & APPEARED ? 'c' : event->mask & VANISHED ? 'd' : 'm', changed);
+            if (recursive && event->mask & IN_ISDIR && event->mask & APPEARED) error = add_folder(changed, true, true);
+        }
+    }
+    return error;
+}

@@ -1,0 +1,38 @@
+/* The frames between the host and roomd. sandroom/channel/frames.py is the other end. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PROTOCOL_VERSION = 1,
+    HEADER_SIZE = 10, /* u32 payload size, u32 stream, u8 kind, u8 argument; little-endian */
+    MAX_PAYLOAD = 4 << 20,
+    MAX_CHUNK = 64 << 10,
+    WINDOW = 512 << 10, /* bytes that either side may send on a stream before more credit */
+};
+
+enum kind {
+    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET,
+    HELLO = 64, STARTED, OUTPUT, EXITED, FAILED,
+};
+
+enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16 };
+enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM };
+
+struct frame {
+    uint32_t stream, size;
+    uint8_t kind, argument;
+    char *payload;
+};
+
+struct spawn {
+    uint32_t flags, uid, gid, rows, columns;
+    char *cwd, **argv, **envp; /* argv is allocated and holds envp; strings point into the frame */
+};
+
+/* Returns the bytes that the first frame takes, 0 if it is incomplete, or -1 if it is too large. */
+long parse_frame(char *bytes, size_t size, struct frame *frame);
+/* The index-th u32 of the payload, or 0 past its end. */
+uint32_t frame_word(const struct frame *frame, size_t index);
+/* Returns 0 or an errno. */
+int parse_spawn(const struct frame *frame, struct spawn *spawn);

@@ -1,0 +1,59 @@
+"""Build hook: compiles the C in guest/ for every supported processor, with Zig from its wheel."""
+
+import json
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+MACHINES = ("x86_64", "aarch64")
+PROGRAMS = ("roomd", "launcher")
+FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-static", "-s", "-Wall", "-Wextra", "-Werror")
+
+
+def zig_cc(machine: str, *arguments: str | Path, source: str = "") -> str:
+    command = [sys.executable, "-m", "ziglang", "cc", "-target", f"{machine}-linux-musl"]
+    return subprocess.run(
+        [*command, *arguments], input=source, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout
+
+
+def syscall_numbers(machine: str) -> dict[str, int]:
+    """Read from the kernel's headers, so that the seccomp allow-list can go by name."""
+    text = zig_cc(machine, "-E", "-dM", "-x", "c", "-", source="#include <asm/unistd.h>\n")
+    macros = dict(re.findall(r"#define (__NR\w+) (\w+)$", text, re.MULTILINE))
+    return {
+        name.removeprefix("__NR_"): int(macros.get(value, value))
+        for name, value in sorted(macros.items())
+        if name.startswith("__NR_") and macros.get(value, value).isdigit()
+    }
+
+
+def build_for(machine: str, guest: Path, built: Path) -> None:
+    (built / machine).mkdir()
+    (built / machine / "syscalls.json").write_text(json.dumps(syscall_numbers(machine)))
+    for program in PROGRAMS:
+        sources = sorted((guest / program).glob("*.c"))
+        zig_cc(machine, *FLAGS, *sources, "-o", built / machine / program)
+
+
+class GuestHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        guest = Path(self.root, "guest")
+        built = Path(self.root, "src/sandroom/_guest")
+        shutil.rmtree(built, ignore_errors=True)
+        shutil.copytree(
+            guest / "python", built / "python", ignore=shutil.ignore_patterns("__pycache__")
+        )
+        shutil.copytree(guest / "node", built / "node")
+        # Zig takes a minute for its first build of a target, and a checkout runs only here.
+        machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
+        with ThreadPoolExecutor() as workers:
+            list(workers.map(lambda machine: build_for(machine, guest, built), machines))
+        build_data["artifacts"].append("src/sandroom/_guest")
