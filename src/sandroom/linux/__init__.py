@@ -1,0 +1,1 @@
+"""Linux mechanisms: cgroups, seccomp, ids and every ctypes call. Failures are OSError."""

@@ -1,0 +1,162 @@
+"""Waiting on descriptors, and non-blocking sockets with or without TLS."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+CHUNK = 64 << 10
+_BULK = 512 << 10
+_TURN = 8  # reads in a row before other rooms get a turn
+
+
+async def ready(fd: int, *, to_write: bool = False) -> None:
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+    (loop.add_writer if to_write else loop.add_reader)(
+        fd, lambda: None if waiter.done() else waiter.set_result(None)
+    )
+    try:
+        await waiter
+    finally:
+        (loop.remove_writer if to_write else loop.remove_reader)(fd)
+
+
+class Wire:
+    """One task may receive while another sends. Nothing is buffered."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        connected.setblocking(False)
+        connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.socket = connected
+        self._streak = 0
+
+    async def _retry(self, read: Callable[[], int | bytes]) -> int | bytes:
+        self._streak += 1
+        if self._streak % _TURN == 0:
+            await asyncio.sleep(0)
+        while True:
+            try:
+                return read()
+            except (BlockingIOError, ssl.SSLWantReadError):
+                self._streak = 0
+                await ready(self.socket.fileno())
+            except ssl.SSLWantWriteError:
+                await asyncio.sleep(0.005)
+
+    async def receive(self, size: int = CHUNK, flags: int = 0) -> bytes:
+        data = await self._retry(lambda: self.socket.recv(size, flags))
+        assert isinstance(data, bytes)
+        return data
+
+    async def send(self, data: bytes | memoryview) -> None:
+        while data:
+            try:
+                data = memoryview(data)[self.socket.send(data) :]
+            except (BlockingIOError, ssl.SSLWantWriteError):
+                await ready(self.socket.fileno(), to_write=True)
+            except ssl.SSLWantReadError:
+                await asyncio.sleep(0.005)
+
+    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
+        """As the client of `server_name`, or as a server without one."""
+        self.socket = secured = context.wrap_socket(
+            self.socket,
+            server_side=server_name is None,
+            server_hostname=server_name,
+            do_handshake_on_connect=False,
+        )
+        while True:
+            try:
+                return secured.do_handshake()
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as wanted:
+                await ready(secured.fileno(), to_write=isinstance(wanted, ssl.SSLWantWriteError))
+
+    def is_quiet(self) -> bool:
+        """Whether an idle connection is still open, with nothing to read."""
+        try:
+            self.socket.recv(1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
+        return False
+
+    async def pour_into(self, other: "Wire", count: Callable[[int], None]) -> None:
+        buffer = memoryview(bytearray(CHUNK))
+        while size := await self._retry(lambda: self.socket.recv_into(buffer)):  # noqa: B023
+            assert isinstance(size, int)
+            count(size)
+            await other.send(buffer[:size])
+            if size == len(buffer) < _BULK:
+                buffer = memoryview(bytearray(_BULK))
+        with suppress(OSError):  # the plain method: SSLSocket's would drop the TLS state
+            socket.socket.shutdown(other.socket, socket.SHUT_WR)
+
+    def close(self) -> None:
+        if isinstance(self.socket, ssl.SSLSocket):
+            with suppress(OSError, ValueError):
+                self.socket.unwrap()  # sends close_notify, without waiting for the peer's
+        self.socket.close()
+
+
+async def relay(
+    inner: Wire, outer: Wire, sent: Callable[[int], None], received: Callable[[int], None]
+) -> None:
+    """Copies both ways until both have ended, or one fails."""
+    try:
+        async with asyncio.TaskGroup() as directions:
+            directions.create_task(inner.pour_into(outer, sent))
+            directions.create_task(outer.pour_into(inner, received))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+class Server:
+    """Runs a handler for each connection. Past `limit`, new ones wait in the kernel's queue."""
+
+    def __init__(
+        self, listener: socket.socket, handle: Callable[[Wire], Awaitable[None]], limit: int
+    ) -> None:
+        listener.setblocking(False)
+        self.port: int = listener.getsockname()[1]
+        self._listener = listener
+        self._handle = handle
+        self._limit = limit
+        self._connections: dict[asyncio.Task[None], Wire] = {}
+        self._loop = asyncio.get_running_loop()
+        self._listen()
+
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        try:
+            wire = Wire(self._listener.accept()[0])
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:  # out of descriptors
+            self._loop.remove_reader(self._listener.fileno())
+            self._loop.call_later(0.5, self._listen)
+            return
+        task = self._loop.create_task(self._serve(wire))
+        self._connections[task] = wire
+        task.add_done_callback(self._forget)
+        if len(self._connections) >= self._limit:
+            self._loop.remove_reader(self._listener.fileno())
+
+    async def _serve(self, wire: Wire) -> None:
+        with suppress(OSError):
+            await self._handle(wire)
+
+    def _forget(self, task: asyncio.Task[None]) -> None:
+        self._connections.pop(task).close()
+        if len(self._connections) == self._limit - 1:
+            self._listen()
+
+    async def close(self) -> None:
+        self._loop.remove_reader(self._listener.fileno())
+        self._listener.close()
+        for task in self._connections:
+            task.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)

@@ -1,0 +1,129 @@
+"""The system calls that a room may make. Any other gives EPERM, or ENOSYS if it is unknown."""
+
+import errno
+from collections.abc import Mapping
+
+from sandroom.linux.seccomp import ALLOW, Argument, Rule, fail
+
+_ALLOWED = {
+    "files: the mount namespace decides which exist": """
+        access chdir chmod chown close close_range copy_file_range creat dup dup2 dup3 faccessat
+        faccessat2 fadvise64 fallocate fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl
+        fdatasync flock fstat fstatfs fsync ftruncate futimesat getcwd getdents getdents64 lchown
+        link linkat lseek lstat mkdir mkdirat mknod mknodat newfstatat open openat openat2 pipe
+        pipe2 pread64 preadv preadv2 pwrite64 pwritev pwritev2 read readahead readlink readlinkat
+        readv rename renameat renameat2 rmdir sendfile splice stat statfs statx symlink symlinkat
+        sync sync_file_range syncfs tee truncate umask unlink unlinkat utime utimensat utimes
+        write writev""",
+    "extended attributes: cp, tar and installers copy them": """
+        fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr
+        lremovexattr lsetxattr removexattr setxattr""",
+    "a process's own memory: the cgroup bounds it": """
+        brk get_mempolicy madvise map_shadow_stack membarrier memfd_create mincore mlock mlock2
+        mlockall mmap mprotect mremap mseal msync munlock munlockall munmap pkey_alloc pkey_free
+        pkey_mprotect""",
+    "processes and threads: the PID namespace decides which exist": """
+        arch_prctl execve execveat exit exit_group fork futex futex_requeue futex_wait futex_waitv
+        futex_wake getcpu getpgid getpgrp getpid getppid getpriority getrlimit getrusage getsid
+        gettid ioprio_get prctl restart_syscall rseq sched_get_priority_max sched_get_priority_min
+        sched_getaffinity sched_getattr sched_getparam sched_getscheduler sched_rr_get_interval
+        sched_yield set_robust_list set_tid_address setpgid setrlimit setsid times vfork wait4
+        waitid""",
+    "signals: likewise": """
+        kill pause rt_sigaction rt_sigpending rt_sigprocmask rt_sigqueueinfo rt_sigreturn
+        rt_sigsuspend rt_sigtimedwait rt_tgsigqueueinfo sigaltstack signalfd signalfd4 tgkill
+        tkill""",
+    "ids: only the room's root can change them, within the room's range": """
+        capget capset getegid geteuid getgid getgroups getresgid getresuid getuid setfsgid setfsuid
+        setgid setgroups setregid setresgid setresuid setreuid setuid""",
+    "reading the time, and waiting": """
+        alarm clock_getres clock_gettime clock_nanosleep getitimer gettimeofday nanosleep setitimer
+        time timer_create timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
+        timerfd_gettime timerfd_settime""",
+    "event loops": """
+        epoll_create epoll_create1 epoll_ctl epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2
+        inotify_add_watch inotify_init inotify_init1 inotify_rm_watch poll ppoll pselect6 select""",
+    "sockets: the network namespace has only loopback": """
+        accept accept4 bind connect getpeername getsockname getsockopt listen recvfrom recvmmsg
+        recvmsg sendmmsg sendmsg sendto setsockopt shutdown""",
+    "System V and POSIX IPC, for databases: the IPC namespace is private": """
+        mq_getsetattr mq_notify mq_open mq_timedreceive mq_timedsend mq_unlink msgctl msgget msgrcv
+        msgsnd semctl semget semop semtimedop shmat shmctl shmdt shmget""",
+    "facts about the machine": "getrandom sysinfo uname",
+    "a program confining itself further": """
+        landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
+}
+
+# Programs fall back to older calls on ENOSYS. A filter cannot read clone3's flags, and a pidfd
+# would let a template interpreter enter namespaces that it was not handed.
+_ABSENT = """
+    clone3 pidfd_open pidfd_getfd pidfd_send_signal io_uring_setup io_uring_enter io_uring_register
+    mbind set_mempolicy getxattrat setxattrat listxattrat removexattrat"""
+
+_DENY = fail(errno.EPERM)
+_NEW_NAMESPACES = 0x7E020000
+_OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
+_UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_TIOCSTI, _TIOCLINUX, _TIOCSETD = 0x5412, 0x541C, 0x5423
+
+
+def _only(*cases: tuple[Argument, ...], otherwise: int = _DENY) -> Rule:
+    return Rule(otherwise, tuple((case, ALLOW) for case in cases))
+
+
+def _except(*cases: tuple[Argument, ...]) -> Rule:
+    return Rule(ALLOW, tuple((case, _DENY) for case in cases))
+
+
+_CONDITIONAL = {
+    # A nested namespace would hand out capabilities, and the kernel code behind them.
+    "clone": _only((Argument(0, 0, _NEW_NAMESPACES),)),
+    "unshare": _only((Argument(0, 0, ~_OWN_TABLES & 0xFFFFFFFF),)),
+    # Unix, TCP, UDP and the list of interfaces. Other families and protocols load rare modules.
+    "socket": _only(
+        (Argument(0, _UNIX),),
+        (Argument(0, _NETLINK), Argument(2, 0)),
+        *(
+            (Argument(0, family), Argument(1, kind, 0xF), Argument(2, protocol))
+            for family in (_INET, _INET6)
+            for kind, protocol in ((1, 0), (1, 6), (2, 0), (2, 17))
+        ),
+        otherwise=fail(errno.EAFNOSUPPORT),
+    ),
+    "socketpair": _only((Argument(0, _UNIX),), otherwise=fail(errno.EAFNOSUPPORT)),
+    # Typing into a terminal, and loading line disciplines.
+    "ioctl": _except(*((Argument(1, request),) for request in (_TIOCSTI, _TIOCLINUX, _TIOCSETD))),
+    # Asking, the default, and no address randomisation for the process itself.
+    "personality": _only(*((Argument(0, persona),) for persona in (0xFFFFFFFF, 0, 0x40000))),
+    # With one id for the whole room, these could starve roomd, which is PID 1.
+    **dict.fromkeys(
+        ("prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler"),
+        _except((Argument(0, 1),)),
+    ),
+    "setpriority": _except((Argument(1, 1),), (Argument(0, 2),)),  # PID 1, or a whole user
+    "ioprio_set": _except((Argument(1, 1),), (Argument(0, 3),)),
+}
+
+_MODE_POSITIONS = {
+    **dict.fromkeys(("chmod", "fchmod", "creat", "mknod"), 1),
+    **dict.fromkeys(("fchmodat", "fchmodat2", "open", "mknodat"), 2),
+    "openat": 3,
+}
+_NO_SETUID_FILES = {
+    name: _only((Argument(position, 0, 0o6000),)) for name, position in _MODE_POSITIONS.items()
+} | {"openat2": Rule(fail(errno.ENOSYS))}
+
+
+def room_rules(
+    numbers: Mapping[str, int], *, writes_to_host: bool = False, enters_rooms: bool = False
+) -> dict[int, Rule]:
+    """`writes_to_host` forbids set-id files, which would run as the host's user later."""
+    rules = dict.fromkeys(numbers, Rule(_DENY))
+    rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
+    rules |= dict.fromkeys(_ABSENT.split(), Rule(fail(errno.ENOSYS)))
+    rules |= _CONDITIONAL
+    if writes_to_host:
+        rules |= _NO_SETUID_FILES
+    if enters_rooms:
+        rules["setns"] = Rule(ALLOW)
+    return {numbers[name]: rule for name, rule in rules.items() if name in numbers}

@@ -1,0 +1,74 @@
+"""One room's entries in the audit log and the ledger."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from sandroom.model.errors import StoreError
+from sandroom.model.results import Outcome
+
+_MAX_TEXT = 1000
+_MAX_ITEMS = 100
+# A room could fill the disk with refusals, so past a burst they are answered slowly.
+_REFUSAL_BURST, _REFUSALS_A_SECOND = 200, 20
+
+Append = Callable[[str, str, str, dict[str, Any]], None]
+Settle = Callable[..., None]  # (outcome, **detail)
+
+
+class Audit:
+    def __init__(self, append: Append, tenant: str, room: str) -> None:
+        self._append = append
+        self._tenant = tenant
+        self._room = room
+        self._hidden: list[str] = []
+        self._actions = (f"{room}-{number}" for number in itertools.count(1))
+        self._refusals_until = 0.0
+
+    def hide(self, value: str) -> None:
+        self._hidden = sorted({*self._hidden, value}, key=len, reverse=True)
+
+    def _redact(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for hidden in self._hidden:
+                value = value.replace(hidden, "[redacted]")
+            value = value if len(value) <= _MAX_TEXT else value[:_MAX_TEXT] + "…"
+            return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+        if isinstance(value, list | tuple):
+            return [self._redact(item) for item in value[:_MAX_ITEMS]]
+        return value
+
+    def record(self, event: str, /, **detail: Any) -> None:
+        """Raises StoreError, so that what cannot be recorded does not happen."""
+        self._write(event, detail)
+
+    def record_end(self, event: str, /, **detail: Any) -> None:
+        """For what has happened already."""
+        with suppress(StoreError):
+            self._write(event, detail)
+
+    def _write(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
+        clean = {key: self._redact(value) for key, value in detail.items() if value is not None}
+        self._append(self._tenant, self._room, event, clean | ledger)
+
+    def begin_action(self, event: str, kind: str, target: str, **detail: Any) -> Settle:
+        """Call before anything leaves. If the process dies first, the outcome is unknown."""
+        entry = {"action": next(self._actions), "kind": kind}
+        self._write(event, {"target": target, **detail}, **entry, outcome="pending")
+
+        def settle(outcome: Outcome, **detail: Any) -> None:
+            with suppress(StoreError):
+                self._write(f"{event}.done", {"target": target, **detail}, **entry, outcome=outcome)
+
+        return settle
+
+    async def refuse_action(self, event: str, kind: str, target: str, **detail: Any) -> None:
+        entry = {"action": next(self._actions), "kind": kind, "outcome": "refused"}
+        with suppress(StoreError):
+            self._write(event, {"target": target, **detail}, **entry)
+        now = time.monotonic()
+        self._refusals_until = max(self._refusals_until, now) + 1 / _REFUSALS_A_SECOND
+        await asyncio.sleep(self._refusals_until - now - _REFUSAL_BURST / _REFUSALS_A_SECOND)

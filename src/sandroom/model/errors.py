@@ -1,0 +1,165 @@
+"""What Sandroom could not do. What the code in a room did is a result, never one of these."""
+
+import difflib
+import errno
+import os
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class SandroomError(Exception):
+    """The base of every error. `code` is stable; `hint` says what to change."""
+
+    code: ClassVar[str] = "error"
+    default_hint: ClassVar[str] = "Run `sandroom doctor` to check this machine."
+
+    def __init__(self, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint or self.default_hint
+
+    def __str__(self) -> str:
+        return f"{self.message}\nHint: {self.hint}"
+
+
+class InvalidRequestError(SandroomError, ValueError):
+    code = "invalid_request"
+    default_hint = "Correct the value and try again."
+
+
+class UnsupportedError(SandroomError):
+    code = "unsupported"
+
+
+class WallUnavailableError(SandroomError):
+    code = "wall_unavailable"
+
+
+class LimitUnenforceableError(SandroomError):
+    code = "limit_unenforceable"
+
+
+class TooManyRoomsError(SandroomError):
+    code = "too_many_rooms"
+    default_hint = "Close a room, or raise SANDROOM_MAX_ROOMS."
+
+
+class ForbiddenError(SandroomError):
+    code = "forbidden"
+    default_hint = "Ask the operator for that scope."
+
+
+class NotFoundError(SandroomError, LookupError):
+    code = "not_found"
+    default_hint = "Check the id."
+
+
+class RoomClosedError(SandroomError):
+    code = "room_closed"
+    default_hint = "Create a new room."
+
+
+class RoomLostError(RoomClosedError):
+    """The room died, or broke the protocol and was destroyed."""
+
+    code = "room_lost"
+
+
+class SpawnError(SandroomError):
+    code = "spawn_failed"
+    default_hint = "End some of the room's processes, or raise limits.processes or limits.memory."
+
+
+class WaitTimeoutError(SandroomError, TimeoutError):
+    code = "wait_timeout"
+    default_hint = "The process is still running: wait again, or kill it."
+
+
+class PackageError(SandroomError):
+    code = "package_failed"
+    default_hint = "Check the names in packages= and preload=."
+
+
+class ConflictError(SandroomError):
+    code = "conflict"
+
+
+class FunctionError(SandroomError):
+    """Raise this in a host function to show the room its message. Others show only their type."""
+
+    code = "function_failed"
+    default_hint = "A host function raised this."
+
+
+class StoreError(SandroomError):
+    code = "store_failed"
+    default_hint = "Check that SANDROOM_HOME is writable and that its disk has space."
+
+
+class FileError(SandroomError, OSError):
+    """A file call failed. It is also the matching built-in, such as FileNotFoundError."""
+
+    code = "file_error"
+    default_hint = "Check the path. In a room, a relative one starts at /workspace."
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    code = "file_not_found"
+
+
+class FilePermissionError(FileError, PermissionError):
+    code = "permission_denied"
+    default_hint = "A room's user can write to /workspace, /tmp, its home and writable mounts."
+
+
+class ExistingFileError(FileError, FileExistsError):
+    code = "file_exists"
+
+
+class IsAFolderError(FileError, IsADirectoryError):
+    code = "is_a_directory"
+
+
+class NotAFolderError(FileError, NotADirectoryError):
+    code = "not_a_directory"
+
+
+class DiskFullError(FileError):
+    code = "disk_full"
+    default_hint = "Remove some files, or raise limits.disk."
+
+
+class SandroomWarning(UserWarning):
+    """A default protection does not hold on this machine. `room.enforced` has the details."""
+
+
+_FILE_ERRORS: dict[int, type[FileError]] = {
+    errno.ENOENT: MissingFileError,
+    errno.EACCES: FilePermissionError,
+    errno.EPERM: FilePermissionError,
+    errno.EROFS: FilePermissionError,
+    errno.EEXIST: ExistingFileError,
+    errno.EISDIR: IsAFolderError,
+    errno.ENOTDIR: NotAFolderError,
+    errno.ENOSPC: DiskFullError,
+}
+
+
+def file_error(number: int | None, path: object, cause: str = "", hint: str = "") -> FileError:
+    number = number or errno.EIO
+    cause = cause or ("Not a regular file" if number == errno.ENXIO else os.strerror(number))
+    error = _FILE_ERRORS.get(number, FileError)(f"{cause}: {str(path)!r}", hint)
+    error.errno, error.strerror, error.filename = number, cause, str(path)
+    return error
+
+
+def host_file_error(error: OSError) -> FileError:
+    if isinstance(error, FileError):
+        return error
+    return file_error(error.errno, error.filename, hint="This is a path on the host.")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    known = sorted(choices)
+    close = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

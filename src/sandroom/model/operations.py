@@ -1,0 +1,303 @@
+"""The operation table. Each operation is one struct, with its result, scope and route."""
+
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from sandroom.model.results import (
+    Action,
+    Cell,
+    ChangeReport,
+    Event,
+    FileEvent,
+    FileInfo,
+    Outcome,
+    Output,
+    ProcessInfo,
+    Result,
+    RoomInfo,
+)
+from sandroom.model.specs import Network, RoomSpec, Secret
+
+R = TypeVar("R")
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Extent = Annotated[int, Meta(ge=1, le=65535)]
+MAX_READ = 8 << 20
+
+
+class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
+    scope: ClassVar[str]
+    route: ClassVar[str]
+
+
+class OnRoom(Operation[R], frozen=True, kw_only=True):
+    room: str
+
+
+class OnProcess(OnRoom[R], frozen=True, kw_only=True):
+    scope = "exec"
+    process: str
+
+
+class OnPath(OnRoom[R], frozen=True, kw_only=True):
+    scope = "files"
+    path: str
+    user: str | None = None
+
+
+class Command(OnRoom[R], frozen=True, kw_only=True):
+    scope = "exec"
+    command: str | Annotated[list[str], Meta(min_length=1)]
+    cwd: str | None = None
+    env: dict[str, str] | None = None
+    user: str | None = None
+    timeout: float | str | None = None
+
+
+class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
+    """Start a room."""
+
+    scope, route = "rooms", "POST /api/rooms"
+    spec: RoomSpec
+
+
+class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Describe a room, without waking it."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}"
+
+
+class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
+    """Pause the room's processes until its next use."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/sleep"
+
+
+class CloseRoom(OnRoom[None], frozen=True, kw_only=True):
+    """Destroy a room with its processes and files."""
+
+    scope, route = "rooms", "DELETE /api/rooms/{room}"
+
+
+class Exec(Command[Result], frozen=True, kw_only=True):
+    """Run a command to its end."""
+
+    route = "POST /api/rooms/{room}/exec"
+    stdin: bytes = b""
+
+
+class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
+    """Run code in the room's interpreter, which keeps its variables."""
+
+    scope, route = "exec", "POST /api/rooms/{room}/run"
+    code: str
+    language: str = "python"
+    timeout: float | str | None = None
+
+
+class InterruptCell(OnRoom[None], frozen=True, kw_only=True):
+    """Raise KeyboardInterrupt in the cell that is running, if any."""
+
+    scope, route = "exec", "POST /api/rooms/{room}/interrupt"
+
+
+class Spawn(Command[ProcessInfo], frozen=True, kw_only=True):
+    """Start a command and leave it running."""
+
+    route = "POST /api/rooms/{room}/processes"
+    pty: bool = False
+    rows: Extent = 24
+    columns: Extent = 80
+    backpressure: bool = False
+
+
+class ListProcesses(OnRoom[list[ProcessInfo]], frozen=True, kw_only=True):
+    """List spawned processes, running and recently ended."""
+
+    scope, route = "exec", "GET /api/rooms/{room}/processes"
+
+
+class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
+    """Wait for output past an offset, or for the process to end."""
+
+    route = "GET /api/rooms/{room}/processes/{process}/output"
+    offset: Count = 0
+
+
+class WriteInput(OnProcess[None], frozen=True, kw_only=True):
+    """Write to a process's stdin, and optionally end it."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/input"
+    data: bytes = b""
+    end: bool = False
+
+
+class Resize(OnProcess[None], frozen=True, kw_only=True):
+    """Change the size of a process's terminal."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/size"
+    rows: Extent
+    columns: Extent
+
+
+class Signal(OnProcess[None], frozen=True, kw_only=True):
+    """Signal a process's group. SIGKILL reaches everything that it started."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/signal"
+    signal: Annotated[int, Meta(ge=1, le=64)] = 9
+
+
+class Wait(OnProcess[Result], frozen=True, kw_only=True):
+    """Wait for a process to end."""
+
+    route = "GET /api/rooms/{room}/processes/{process}/result"
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+
+
+class ReadFile(OnPath[bytes], frozen=True, kw_only=True):
+    """Read part of a file. Less than `length` means that the file ended."""
+
+    route = "GET /api/rooms/{room}/files/content"
+    offset: Count = 0
+    length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
+
+
+class WriteFile(OnPath[None], frozen=True, kw_only=True):
+    """Write or append to a file, making its folders."""
+
+    route = "PUT /api/rooms/{room}/files/content"
+    data: bytes
+    append: bool = False
+    mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+
+
+class ListFiles(OnPath[list[FileInfo]], frozen=True, kw_only=True):
+    """List a folder, sorted by name."""
+
+    route = "GET /api/rooms/{room}/files"
+    recursive: bool = False
+
+
+class Stat(OnPath[FileInfo], frozen=True, kw_only=True):
+    """Describe a path, without following a final symlink."""
+
+    route = "GET /api/rooms/{room}/files/stat"
+
+
+class MakeFolder(OnPath[None], frozen=True, kw_only=True):
+    """Make a folder and its parents."""
+
+    route = "POST /api/rooms/{room}/files/folder"
+
+
+class MakeLink(OnPath[None], frozen=True, kw_only=True):
+    """Make a symlink."""
+
+    route = "POST /api/rooms/{room}/files/link"
+    target: str
+
+
+class Move(OnPath[None], frozen=True, kw_only=True):
+    """Rename a file or folder."""
+
+    route = "POST /api/rooms/{room}/files/move"
+    destination: str
+
+
+class Remove(OnPath[None], frozen=True, kw_only=True):
+    """Remove a file or folder."""
+
+    route = "DELETE /api/rooms/{room}/files"
+    recursive: bool = True
+
+
+class StartWatch(OnPath[str], frozen=True, kw_only=True):
+    """Begin watching a folder, and give the watch's id."""
+
+    route = "POST /api/rooms/{room}/watches"
+    recursive: bool = True
+
+
+class ReadWatch(OnRoom[list[FileEvent]], frozen=True, kw_only=True):
+    """Wait for changes. The list is empty after a timeout, or once the watch is stopped."""
+
+    scope, route = "files", "GET /api/rooms/{room}/watches/{watch}"
+    watch: str
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+
+
+class StopWatch(OnRoom[None], frozen=True, kw_only=True):
+    """End a watch."""
+
+    scope, route = "files", "DELETE /api/rooms/{room}/watches/{watch}"
+    watch: str
+
+
+class SetNetwork(OnRoom[None], frozen=True, kw_only=True):
+    """Replace the room's network rules, and cut connections that they no longer allow."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/network"
+    network: Network
+
+
+class SetSecret(OnRoom[None], frozen=True, kw_only=True):
+    """Add or rotate a secret, or revoke it with None."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/secrets/{name}"
+    name: str
+    secret: Secret | None
+
+
+class Expose(OnRoom[str], frozen=True, kw_only=True):
+    """Give a URL on the host's loopback that reaches a port of the room."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/ports/{port}"
+    port: Extent
+
+
+class Unexpose(OnRoom[None], frozen=True, kw_only=True):
+    """Shut an exposed port and its connections."""
+
+    scope, route = "doors", "DELETE /api/rooms/{room}/ports/{port}"
+    port: Extent
+
+
+class ReadChanges(OnRoom[ChangeReport], frozen=True, kw_only=True):
+    """Capture what the room changed in a copy-on-write mount."""
+
+    scope, route = "doors", "POST /api/rooms/{room}/changes"
+    target: str | None = None
+
+
+class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
+    """Apply captured changes to the host, or drop them from the room."""
+
+    scope, route = "doors", "POST /api/rooms/{room}/changes/{changes}"
+    changes: str
+    action: Literal["apply", "drop"]
+
+
+class ListEvents(Operation[list[Event]], frozen=True, kw_only=True):
+    """Read the audit log, oldest first. `limit` keeps the newest."""
+
+    scope, route = "audit", "GET /api/events"
+    room: str | None = None
+    type: str | None = None
+    limit: Count | None = None
+
+
+class ListActions(Operation[list[Action]], frozen=True, kw_only=True):
+    """Read the ledger of outbound requests and host-function calls."""
+
+    scope, route = "audit", "GET /api/actions"
+    room: str | None = None
+    outcome: Outcome | None = None
+    reconciled: bool | None = None
+
+
+class Reconcile(Operation[Action], frozen=True, kw_only=True):
+    """Record that an action's unknown outcome has been looked into."""
+
+    scope, route = "audit", "POST /api/actions/{action}/reconcile"
+    action: str
+    note: str = ""

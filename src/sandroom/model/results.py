@@ -1,0 +1,141 @@
+"""What operations give back."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+StoppedBy = Literal["timeout", "memory", "gas"]
+State = Literal["running", "sleeping", "closed"]
+StreamName = Literal["stdout", "stderr"]
+Outcome = Literal["pending", "completed", "refused", "unknown"]
+
+
+class Result(Struct, frozen=True, kw_only=True):
+    """What a command did. A death by signal N is exit code 128 + N."""
+
+    exit_code: int
+    stdout_bytes: bytes = b""
+    stderr_bytes: bytes = b""
+    truncated: bool = False
+    stopped_by: StoppedBy | None = None
+    seconds: float = 0
+
+    @property
+    def stdout(self) -> str:
+        return self.stdout_bytes.decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return self.stderr_bytes.decode(errors="replace")
+
+    @property
+    def ok(self) -> bool:
+        return self.exit_code == 0 and self.stopped_by is None
+
+
+class CellError(Struct, frozen=True):
+    name: str
+    message: str
+    traceback: str
+
+
+class Cell(Result, frozen=True, kw_only=True):
+    """What a piece of code did. Binary entries of `outputs`, such as image/png, are base64."""
+
+    value: Any = None
+    text: str | None = None
+    outputs: list[dict[str, Any]] = []
+    error: CellError | None = None
+    state_lost: bool = False
+    gas_used: int | None = None
+
+
+class Enforced(Struct, frozen=True, kw_only=True):
+    """What really holds for a room. A limit that does not hold is None."""
+
+    wall: str
+    memory: int | None
+    cpus: float | None
+    processes: int | None
+    disk: int | None
+    output: int | None
+    timeout: float | None
+    idle: float | None
+    lifetime: float | None
+    mechanisms: dict[str, str]  # what upholds each protection
+    root_user: bool  # whether user="root" works
+    warnings: tuple[str, ...]
+
+
+class RoomInfo(Struct, frozen=True):
+    id: str
+    state: State
+    enforced: Enforced
+
+
+class ProcessInfo(Struct, frozen=True):
+    id: str
+    pid: int  # as the room sees it
+    command: str | list[str]
+    exit_code: int | None
+
+
+class Output(Struct, frozen=True):
+    """A stretch of a process's output. `offset` is where to read next."""
+
+    pieces: list[tuple[StreamName, bytes]]
+    offset: int
+    ended: bool
+
+
+class FileInfo(Struct, frozen=True, kw_only=True):
+    name: str  # relative to the folder that was listed
+    path: str
+    type: Literal["file", "directory", "symlink", "other"]
+    size: int
+    mode: int
+    modified: float
+    uid: int
+    gid: int
+    target: str | None  # of a symlink
+
+
+class FileEvent(Struct, frozen=True):
+    type: Literal["created", "modified", "deleted"]
+    name: str
+    path: str
+
+
+class FileChange(Struct, frozen=True):
+    path: str  # relative to the mount
+    type: Literal["added", "modified", "deleted"]
+
+
+class ChangeReport(Struct, frozen=True):
+    id: str
+    files: list[FileChange]
+    diff: str
+
+
+class Event(Struct, frozen=True):
+    """A line of the audit log."""
+
+    time: float
+    tenant: str
+    room: str
+    type: str
+    detail: dict[str, Any]
+
+
+class Action(Struct, frozen=True):
+    """Something that a room did to the outside world, and how it ended."""
+
+    id: str
+    time: float
+    tenant: str
+    room: str
+    kind: str  # "request", "tunnel" (not inspected) or "function"
+    target: str
+    outcome: Outcome
+    reconciled: bool = False
+    note: str = ""

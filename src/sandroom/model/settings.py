@@ -1,0 +1,52 @@
+"""Settings of this installation, read from SANDROOM_* variables."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import platformdirs
+
+from sandroom.model.errors import InvalidRequestError
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    home: str = ""
+    offline: bool = False
+    quiet: bool = False
+    bwrap: str = ""
+    python: str = ""
+    cgroup: str = ""
+    pool: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 2
+    max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024
+    audit_days: Annotated[float, msgspec.Meta(gt=0)] = 30
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        values = {"home": platformdirs.user_data_dir("sandroom")}
+        for name in cls.__struct_fields__:
+            variable = f"SANDROOM_{name.upper()}"
+            if value := os.environ.get(variable):
+                values[name] = value
+                try:
+                    msgspec.convert(values, cls, strict=False)
+                except msgspec.ValidationError as error:
+                    raise InvalidRequestError(f"{variable} cannot be {value!r}: {error}.") from None
+        values["home"] = os.path.abspath(os.path.expanduser(values["home"]))
+        return msgspec.convert(values, cls, strict=False)
+
+    def folder(self, name: str) -> Path:
+        """A folder of the home, private to this user."""
+        path = Path(self.home, name)
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return path
+
+    def say(self, progress: str) -> None:
+        if not self.quiet:
+            print(f"sandroom: {printable(progress)}", file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Text from a room, with nothing left in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
