@@ -1,0 +1,171 @@
+"""Multiplexes streams over the socket to one roomd, and trusts nothing that comes back."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from sandroom.channel import frames
+from sandroom.channel.frames import WORD, FrameReader, ProtocolError, Scope
+from sandroom.channel.stream import OnOutput, Stream
+from sandroom.model.errors import RoomLostError, SandroomError, SpawnError
+
+_RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
+_SOCKET_PATIENCE = 30
+
+
+class Connection:
+    def __init__(self, channel: socket.socket) -> None:
+        self.failure: SandroomError | None = None
+        self.on_lost: Callable[[SandroomError], object] | None = None
+        self._socket = channel
+        self._loop = asyncio.get_running_loop()
+        self._reader = FrameReader()
+        self._numbers = itertools.count(1)
+        self._streams: dict[int, Stream] = {}
+        self._wanted_sockets: dict[int, asyncio.Future[socket.socket]] = {}
+        self._received_fds: deque[int] = deque()
+        self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+        channel.setblocking(False)
+        self._loop.add_reader(channel.fileno(), self._receive)
+
+    def new_stream(self, on_output: OnOutput, number: int = 0) -> Stream:
+        if self.failure:
+            raise self.failure
+        stream = Stream(number or next(self._numbers), self.send, on_output)
+        self._streams[stream.number] = stream
+        return stream
+
+    def spawn(self, payload: bytes, on_output: OnOutput, *, end_input: bool = False) -> Stream:
+        stream = self.new_stream(on_output)
+        data = frames.encode(stream.number, frames.SPAWN, payload)
+        if end_input:  # in the same write, to save waking roomd twice
+            data += frames.encode(stream.number, frames.INPUT_END)
+        self.transmit(data)
+        return stream
+
+    def signal_room(self, number: int) -> None:
+        self.send(0, frames.SIGNAL, WORD.pack(Scope.ROOM), number)
+
+    async def open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
+        """A TCP socket of the room's network: listening on its loopback, or unconnected."""
+        if self.failure:
+            raise self.failure
+        number = next(self._numbers)
+        reply: asyncio.Future[socket.socket] = self._loop.create_future()
+        self._wanted_sockets[number] = reply
+        self.send(number, frames.SOCKET, WORD.pack(listen_on), 6 if ipv6 else 4)
+        stall = self._loop.call_later(_SOCKET_PATIENCE, self.lose, "it stopped answering")
+        try:
+            return await reply
+        finally:
+            stall.cancel()
+
+    def send(self, stream: int, kind: int, payload: bytes = b"", argument: int = 0) -> None:
+        self.transmit(frames.encode(stream, kind, payload, argument))
+
+    def transmit(self, data: bytes, fds: Sequence[int] = ()) -> None:
+        """The caller keeps its descriptors."""
+        if not self.failure:
+            self._unsent.append((data, [os.dup(fd) for fd in fds]))
+            if len(self._unsent) == 1 and not self._flush():
+                self._loop.add_writer(self._socket.fileno(), self._resume_sending)
+
+    def _resume_sending(self) -> None:
+        if self._flush() and not self.failure:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _flush(self) -> bool:
+        while self._unsent:
+            data, fds = self._unsent[0]
+            try:
+                sent = (
+                    socket.send_fds(self._socket, [data], fds) if fds else self._socket.send(data)
+                )
+            except BlockingIOError:
+                return False
+            except OSError:
+                self.lose("its first process ended")
+                return True
+            for fd in fds:
+                os.close(fd)
+            self._unsent.popleft()
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], ()))
+        return True
+
+    def _receive(self) -> None:
+        try:
+            # Unless one is wanted, the kernel drops any descriptor that the room sends.
+            if len(self._received_fds) < len(self._wanted_sockets):
+                data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_SIZE, 1)
+                self._received_fds.extend(fds)
+            else:
+                data = self._socket.recv(_RECEIVE_SIZE)
+            if not data:
+                raise ConnectionResetError
+            for frame in self._reader.feed(data):
+                if not self.failure:
+                    self._deliver(*frame)
+        except BlockingIOError:
+            pass
+        except ProtocolError as error:
+            self.lose(str(error))
+        except OSError:
+            self.lose("its first process ended")
+
+    def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
+        if stream := self._streams.get(number):
+            stream.receive(kind, argument, payload)
+            if stream.ended:
+                self._streams.pop(number, None)
+        elif number in self._wanted_sockets and kind == frames.SOCKET:
+            received = self._take_socket()
+            if (reply := self._wanted_sockets.pop(number)).done():
+                received.close()
+            else:
+                reply.set_result(received)
+        elif number in self._wanted_sockets and kind == frames.FAILED:
+            code = frames.word(payload) % 256
+            if not (reply := self._wanted_sockets.pop(number)).done():
+                reply.set_exception(SpawnError(f"The room has no socket: {os.strerror(code)}."))
+        else:
+            raise ProtocolError(f"it sent a frame for stream {number}, which is not open")
+
+    def _take_socket(self) -> socket.socket:
+        if not self._received_fds:
+            raise ProtocolError("it promised a socket and sent none")
+        received = socket.socket(fileno=self._received_fds[0])  # OSError if it is no socket
+        self._received_fds.popleft()
+        if received.family == socket.AF_UNIX or received.type != socket.SOCK_STREAM:
+            received.close()
+            raise ProtocolError("it sent a socket that is not TCP")
+        received.setblocking(False)
+        received.set_inheritable(False)
+        return received
+
+    def lose(self, cause: str) -> None:
+        if not self.failure:
+            failure = RoomLostError(f"The room was lost: {cause}.")
+            self.close(failure)
+            if self.on_lost:
+                self.on_lost(failure)
+
+    def close(self, failure: SandroomError) -> None:
+        """Everything that still waits on the room gets `failure`."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._loop.remove_reader(self._socket.fileno())
+        self._loop.remove_writer(self._socket.fileno())
+        self._socket.close()
+        for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
+            os.close(fd)
+        self._unsent.clear()
+        while self._streams:
+            self._streams.popitem()[1].end(failure)
+        for reply in self._wanted_sockets.values():
+            if not reply.done():
+                reply.set_exception(failure)

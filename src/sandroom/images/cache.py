@@ -1,0 +1,70 @@
+"""Folders that are built once, appear whole or not at all, and are named by their inputs."""
+
+import asyncio
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+import msgspec
+
+
+def digest(*inputs: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(inputs, enc_hook=str)).hexdigest()[:24]
+
+
+def fingerprint(path: Path) -> tuple[int, int] | None:
+    try:
+        info = path.stat()
+    except OSError:
+        return None
+    return info.st_size, info.st_mtime_ns
+
+
+def _try_lock(fd: int) -> bool:
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _partial(folder: Path) -> Path:
+    return folder.with_name(folder.name + ".partial")
+
+
+async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> Path:
+    """Other threads and processes that want the same folder wait for the first."""
+    if folder.exists():
+        return folder
+    with open(folder.with_name(folder.name + ".lock"), "w") as lock:
+        while not _try_lock(lock.fileno()):
+            await asyncio.sleep(0.05)
+        if not folder.exists():
+            shutil.rmtree(_partial(folder), ignore_errors=True)
+            try:
+                _partial(folder).mkdir()
+                await build(_partial(folder))
+                _partial(folder).rename(folder)
+            finally:
+                shutil.rmtree(_partial(folder), ignore_errors=True)
+    return folder
+
+
+def sweep_partial(home: Path) -> None:
+    """Removes what a killed process was building."""
+    for partial in home.glob("*/*.partial"):
+        with open(partial.with_suffix(".lock"), "w") as lock:
+            if _try_lock(lock.fileno()):
+                shutil.rmtree(partial, ignore_errors=True)
+
+
+def hand_over(tree: Path, owner: tuple[int, int]) -> None:
+    """Gives a tree to a room's user, readable to all whatever our umask is."""
+    for folder, folders, files in os.walk(tree):
+        for path in (folder, *(os.path.join(folder, name) for name in folders + files)):
+            os.lchown(path, *owner)
+            if not os.path.islink(path):
+                os.chmod(path, 0o755 if os.stat(path).st_mode & 0o100 else 0o644)

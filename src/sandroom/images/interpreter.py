@@ -1,0 +1,70 @@
+"""The host's Python, which rooms borrow read-only."""
+
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from sandroom.model.errors import WallUnavailableError
+
+VENV = "/opt/venv"
+_DESCRIBE = (
+    "import sys; assert sys.version_info >= (3, 11); "
+    "print(sys._base_executable, sys.version.split()[0], getattr(sys, 'abiflags', ''), sep='\\n')"
+)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: Path
+    version: str
+    abi_flags: str
+
+    @property
+    def prefix(self) -> Path:
+        return self.executable.parent.parent
+
+    @property
+    def name(self) -> str:
+        return "python" + ".".join(self.version.split(".")[:2])
+
+    @property
+    def site_packages(self) -> str:
+        """Relative to a prefix or a virtual environment."""
+        return f"lib/{self.name}{'t' * ('t' in self.abi_flags)}/site-packages"
+
+    @cached_property
+    def parts(self) -> list[Path]:
+        """What it needs beyond /usr. Not the whole prefix, which may hold the user's own files."""
+        if self.executable.is_relative_to("/usr"):
+            return []
+        folders = [self.prefix / name for name in ("lib", "lib64", "include")]
+        return [self.executable, *(folder for folder in folders if folder.is_dir())]
+
+    @cached_property
+    def hidden(self) -> list[Path]:
+        """The packages that the user installed into it."""
+        return [
+            packages
+            for folder in self.parts
+            for packages in folder.glob("python3*/site-packages")
+            if not packages.parent.is_symlink()
+        ]
+
+
+def find_interpreter(setting: str) -> Interpreter:
+    if not setting:
+        executable = getattr(sys, "_base_executable", sys.executable)
+        return Interpreter(Path(executable).resolve(), sys.version.split()[0], sys.abiflags)
+    try:
+        command = [shutil.which(setting) or setting, "-I", "-c", _DESCRIBE]
+        described = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        executable, version, abi_flags = described.splitlines()
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        raise WallUnavailableError(
+            f"SANDROOM_PYTHON={setting} is not Python 3.11 or later.",
+            "Point it at an interpreter, or unset it.",
+        ) from None
+    return Interpreter(Path(executable).resolve(), version, abi_flags)

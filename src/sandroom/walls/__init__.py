@@ -1,0 +1,1 @@
+"""What contains a room. Each wall implements the protocols in base."""

@@ -1,0 +1,1 @@
+"""The container wall: bubblewrap, seccomp and cgroups."""

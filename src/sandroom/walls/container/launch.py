@@ -1,0 +1,105 @@
+"""Starts the processes of one container, and ends them."""
+
+import asyncio
+import os
+import signal
+import socket
+import struct
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sandroom.channel import frames
+from sandroom.linux.sockets import ready
+from sandroom.model.errors import WallUnavailableError
+from sandroom.model.settings import printable
+
+_PATIENCE = 60
+_GREETING = frames.encode(0, frames.HELLO, frames.WORD.pack(frames.PROTOCOL_VERSION))
+_CREDENTIALS = struct.Struct("iII")
+
+NAMESPACE_REMEDY = (
+    "Allow unprivileged user namespaces: sysctl user.max_user_namespaces must be above 0, "
+    "kernel.unprivileged_userns_clone (Debian) 1, and "
+    "kernel.apparmor_restrict_unprivileged_userns (Ubuntu) 0. Inside Docker, add "
+    "--security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined."
+)
+
+
+def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
+    """(ours, theirs). The kernel tells our end which process sent each message."""
+    ours, theirs = socket.socketpair(type=kind)
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+    return ours, theirs
+
+
+async def receive_with_sender(channel: socket.socket, size: int) -> tuple[bytes, int]:
+    await ready(channel.fileno())
+    try:
+        data, extras, _, _ = channel.recvmsg(size, socket.CMSG_SPACE(_CREDENTIALS.size))
+    except ConnectionResetError:
+        return b"", 0
+    return data, _CREDENTIALS.unpack(extras[0][2])[0] if data else 0
+
+
+class Container:
+    """Must be made on a thread that outlives it: --die-with-parent follows the thread."""
+
+    def __init__(self, command: Sequence[str], fds: Sequence[int]) -> None:
+        self.pid = 0  # roomd's, on the host
+        self.pidfd = -1
+        self.channel, theirs = socket_pair()
+        try:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=fds,
+                env={},
+                cwd="/",
+                start_new_session=True,
+            )
+        except BaseException:
+            self.channel.close()
+            raise
+        finally:
+            theirs.close()
+
+    async def greet(self) -> None:
+        assert self._process.stderr
+        with self._process.stderr as errors:
+            greeting = b""
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PATIENCE):
+                    greeting, self.pid = await receive_with_sender(self.channel, len(_GREETING))
+            if greeting == _GREETING:
+                self.pidfd = os.pidfd_open(self.pid)
+                self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
+                return
+            os.set_blocking(errors.fileno(), False)
+            cause = printable((errors.read(4096) or b"no answer").decode(errors="replace").strip())
+        denied = any(word in cause for word in ("not permitted", "namespace", "users", "denied"))
+        raise WallUnavailableError(
+            f"The container did not start: {cause}", NAMESPACE_REMEDY if denied else ""
+        )
+
+    async def end(self) -> None:
+        """When PID 1 is gone, the kernel has already killed everything else in its namespace."""
+        self.channel.close()
+        if self.pidfd >= 0:
+            with suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            await ready(self.pidfd)
+            os.close(self.pidfd)
+            self.pidfd = -1
+        if self._process.poll() is None:
+            exited = os.pidfd_open(self._process.pid)
+            kill = asyncio.get_running_loop().call_later(1, os.killpg, self._process.pid, 9)
+            try:
+                await ready(exited)
+            finally:
+                kill.cancel()
+                os.close(exited)
+            self._process.wait()

@@ -1,0 +1,225 @@
+"""Blueprint to command line. Pure, so that policy can be tested without starting anything."""
+
+import math
+import os
+import resource
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from sandroom.images.host_root import EMPTY_FOLDER, HOME, PATH, ROOMD, HostRoot
+from sandroom.images.interpreter import VENV
+from sandroom.linux.ids import USER_ID, Ids, map_text
+from sandroom.walls.base import Blueprint, changes_folder
+
+# One sized tmpfs holds all that a room can write. It exists only in the room's own mount
+# namespaces, so nothing is left to delete, even after a crash.
+DISK = "/tmp"
+# The room's root manages its own files, users and processes, and nothing else.
+ROOT_CAPABILITIES = {
+    "CHOWN": 0,
+    "DAC_OVERRIDE": 1,
+    "FOWNER": 3,
+    "FSETID": 4,
+    "KILL": 5,
+    "SETGID": 6,
+    "SETUID": 7,
+    "NET_BIND_SERVICE": 10,
+}
+_THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
+_OPEN_FILES = 16384
+# Without a cgroup, the processes of all rooms count against a template's limit.
+_TEMPLATE_PROCESSES = 16384
+
+
+@dataclass(frozen=True)
+class Host:
+    """What this machine gives every room."""
+
+    launcher: Path
+    bwrap: Path
+    root: HostRoot
+    ids: Ids
+    controllers: frozenset[str]
+
+    @property
+    def bwrap_prefix(self) -> Path | None:
+        return None if self.bwrap.is_relative_to("/usr") else self.bwrap.parent.parent
+
+    def paths(self, blueprint: Blueprint) -> list[Path]:
+        """Sandroom's own folders that a room is built from."""
+        python = [self.root.python.prefix] if self.root.python.parts else []
+        bwrap = [self.bwrap_prefix] if self.bwrap_prefix else []
+        return [self.root.folder, *blueprint.layers, *python, *bwrap]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An open file or folder of the host. With no path, it is a detached mount."""
+
+    fd: int
+    path: str | None
+
+
+@dataclass(frozen=True)
+class Handles:
+    """What was opened for one launch."""
+
+    user_namespace: int
+    seccomp: int
+    own: Mapping[Path, Source]  # Host.paths
+    mounts: Sequence[Source]  # Blueprint.mounts
+    join_files: Sequence[str] = ()
+    template: int | None = None  # a pidfd in the PID namespace that the room nests under
+
+    def descriptors(self) -> list[int]:
+        fds = [
+            self.user_namespace,
+            self.seccomp,
+            *(s.fd for s in (*self.own.values(), *self.mounts)),
+        ]
+        return fds if self.template is None else [*fds, self.template]
+
+
+def environment(blueprint: Blueprint) -> dict[str, str]:
+    # Numerical libraries start a thread for each of the host's cores, whatever the limits are.
+    cores = os.cpu_count() or 1
+    threads = min(math.ceil(blueprint.cpus or cores), cores, (blueprint.processes or 1 << 30) // 4)
+    return {
+        "PATH": PATH,
+        "HOME": HOME,
+        "USER": "user",
+        "LOGNAME": "user",
+        "SHELL": "/bin/bash",
+        "LANG": "C.UTF-8",
+        "VIRTUAL_ENV": VENV,
+        "PYTHONUNBUFFERED": "1",
+        "PIP_DISABLE_PIP_VERSION_CHECK": "1",
+        "POLARS_MAX_THREADS": str(max(threads, 1)),
+        **{f"{library}_NUM_THREADS": str(max(threads, 1)) for library in _THREAD_POOLS},
+    }
+
+
+def resource_limits(host: Host, blueprint: Blueprint, *, template: bool = False) -> dict[int, int]:
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
+    if blueprint.memory and "memory" not in host.controllers:
+        limits[resource.RLIMIT_DATA] = blueprint.memory  # RLIMIT_AS would crash Node
+    if blueprint.processes and "pids" not in host.controllers:
+        # With one id, roomd counts too.
+        others = _TEMPLATE_PROCESSES if template else 0 if host.ids.has_range else 1
+        limits[resource.RLIMIT_NPROC] = blueprint.processes + others
+    return limits
+
+
+def niceness(host: Host, blueprint: Blueprint) -> int:
+    """Inside a CPU cgroup, this only lets roomd go first. The room's share is unchanged."""
+    return 19 if blueprint.cpus and "cpu" in host.controllers else 0
+
+
+def _staged(source: Source) -> str:
+    return f"{DISK}/{source.fd}"
+
+
+def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tuple[str, str, int]]:
+    """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
+    user = USER_ID if host.ids.has_range and not template else 0
+    folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
+    folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0), ("upper/workspace", "755", user)]
+    if template:
+        folders += [("upper/home", "755", 0), (f"upper{HOME}", "755", 0)]
+    for index, mount in enumerate(blueprint.mounts):
+        if mount.copy_on_write:
+            folders += [(f"upper{index}", "755", user), (f"work{index}", "755", 0)]
+    return folders
+
+
+def _launcher_steps(
+    host: Host, blueprint: Blueprint, handles: Handles, template: bool
+) -> list[object]:
+    sources = [*handles.own.values(), *handles.mounts]
+    steps: list[object] = [word for path in handles.join_files for word in ("write", path, 0)]
+    steps += ["enter-users", handles.user_namespace]
+    if handles.template is not None:
+        steps += ["enter-pids", handles.template]
+    steps += ["private-mounts"]
+    if handles.template is not None:  # bubblewrap looks its child up by process id
+        steps += ["mount", "proc", "/proc", ""]
+    # Still the caller here. The room's ids could not reach a source under a private home folder.
+    steps += [word for s in sources if s.path for word in ("reopen", s.fd, s.path)]
+    if host.ids.has_range:
+        steps += ["drop-groups", "become-root"]
+    inodes = max(blueprint.disk // 4096, 1024) if blueprint.disk else 0
+    steps += ["mount", "tmpfs", DISK, f"mode=755,size={blueprint.disk or 0},nr_inodes={inodes}"]
+    for path, mode, owner in _disk_folders(host, blueprint, template):
+        steps += ["mkdir", f"{DISK}/{path}", mode, owner]
+    steps += [word for s in sources for word in ("bind" if s.path else "attach", s.fd, _staged(s))]
+    if host.ids.has_range and not template:
+        steps += ["new-users", map_text(tuple((i, i, count) for i, _, count in host.ids.uids))]
+        steps += ["write", "/proc/sys/user/max_user_namespaces", 0]
+    return steps
+
+
+def _identity(host: Host, template: bool) -> list[object]:
+    if template or host.ids.has_range:
+        # A template stays in the namespace that owns the rooms' namespaces, and has no capability
+        # there. roomd uses SETPCAP to shrink the bounding set, and gives it up.
+        names = ["SETPCAP", *([] if template else ROOT_CAPABILITIES)]
+        return [word for name in names for word in ("--cap-add", f"CAP_{name}")]
+    return ["--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
+
+
+def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:
+    root, python = _staged(handles.own[host.root.folder]), host.root.python
+    words: list[object] = ["--overlay-src", root]
+    words += [
+        w for layer in blueprint.layers for w in ("--overlay-src", _staged(handles.own[layer]))
+    ]
+    words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", "/"]
+    words += [word for path in host.root.system_folders for word in ("--ro-bind", path, path)]
+    words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
+    if template:
+        # A real /proc would lead to the launchers of the rooms that nest under it.
+        for name in ("cpuinfo", "meminfo", "stat"):
+            words += ["--ro-bind", f"/proc/{name}", f"/proc/{name}"]
+    else:
+        words += ["--proc", "/proc"]
+
+    binds: list[tuple[str, list[object]]] = []
+    for part in python.parts:
+        source = f"{_staged(handles.own[python.prefix])}/{part.relative_to(python.prefix)}"
+        binds.append((str(part), ["--ro-bind", source, part]))
+    binds += [(str(path), ["--ro-bind", root + EMPTY_FOLDER, path]) for path in python.hidden]
+    for index, (mount, opened) in enumerate(zip(blueprint.mounts, handles.mounts, strict=True)):
+        bind: list[object] = ["--bind" if mount.writable else "--ro-bind", _staged(opened)]
+        if mount.copy_on_write:
+            upper = f"{DISK}/upper{index}"
+            words += ["--ro-bind", upper, changes_folder(blueprint, mount)]
+            bind = ["--overlay-src", _staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
+        # Left to itself, bubblewrap makes the parents with mode 700.
+        parent = PurePosixPath(mount.target).parent
+        binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
+    binds.sort(key=lambda bind: len(PurePosixPath(bind[0]).parts))  # outer ones first
+    return words + [word for _, bind in binds for word in bind]
+
+
+def command_line(
+    host: Host, blueprint: Blueprint, handles: Handles, *, template: bool = False
+) -> list[str]:
+    bwrap: object = host.bwrap
+    if host.bwrap_prefix:
+        staged_prefix = _staged(handles.own[host.bwrap_prefix])
+        bwrap = f"{staged_prefix}/{host.bwrap.relative_to(host.bwrap_prefix)}"
+    limits = resource_limits(host, blueprint, template=template)
+    words = [
+        host.launcher,
+        *_launcher_steps(host, blueprint, handles, template),
+        *("exec", bwrap),
+        *(f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup")),
+        *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
+        *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
+        *_identity(host, template),
+        *_files(host, blueprint, handles, template),
+        *("--", ROOMD, niceness(host, blueprint)),
+        *(f"{name}={value}" for name, value in limits.items()),
+    ]
+    return [str(word) for word in words]

@@ -1,0 +1,76 @@
+"""Opens the host's side of each mount, so that a later swap of a path changes nothing."""
+
+import os
+import stat
+from contextlib import ExitStack
+from pathlib import Path, PurePosixPath
+
+from sandroom.linux import idmap
+from sandroom.linux.ids import Ids, open_user_namespace
+from sandroom.model.errors import InvalidRequestError, UnsupportedError, host_file_error
+from sandroom.model.specs import Mount
+from sandroom.walls.container.plan import Source
+
+
+def open_source(path: str | Path, opened: ExitStack) -> Source:
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError as error:
+        raise host_file_error(error) from None
+    opened.callback(os.close, fd)
+    return Source(fd, str(path))
+
+
+def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
+    """bubblewrap would follow a symlink in the outer mount while it can still see the host."""
+    target = PurePosixPath(mount.target)
+    for outer in mounts:
+        if outer is not mount and target.is_relative_to(outer.target):
+            point = Path(os.path.realpath(outer.source), target.relative_to(outer.target))
+            if os.path.realpath(point) != str(point):
+                raise InvalidRequestError(
+                    f"The mount at {mount.target} passes through a symlink in {outer.source}.",
+                    "Mount it somewhere else.",
+                )
+
+
+class MountOpener:
+    def __init__(self, launcher: Path, user: tuple[int, int]) -> None:
+        self._launcher = launcher
+        self._user = user
+        self._owner_maps: dict[tuple[int, int], int] = {}
+
+    def open(self, mount: Mount, mounts: tuple[Mount, ...], opened: ExitStack) -> Source:
+        _check_nesting(mount, mounts)
+        source = open_source(mount.source, opened)
+        info = os.fstat(source.fd)
+        if not (
+            stat.S_ISDIR(info.st_mode) or (stat.S_ISREG(info.st_mode) and not mount.copy_on_write)
+        ):
+            wanted = "a folder" if mount.copy_on_write else "a folder or a regular file"
+            raise InvalidRequestError(f"The mount source {mount.source} is not {wanted}.")
+        if self._user[0] == os.geteuid():
+            return source
+        # We are root and the room is not: show the owner's files as the room's user's.
+        try:
+            tree = idmap.mapped_copy(source.fd, self._owner_map(info.st_uid, info.st_gid))
+        except OSError as error:
+            if info.st_mode & stat.S_IROTH and not (mount.writable or mount.copy_on_write):
+                return source
+            raise UnsupportedError(
+                f"{mount.source} cannot be id-mapped for a room that root started: "
+                f"{error.strerror}.",
+                "Run as an ordinary user, use another file system, or use room.upload().",
+            ) from None
+        opened.callback(os.close, tree)
+        return Source(tree, None)
+
+    def _owner_map(self, uid: int, gid: int) -> int:
+        if (uid, gid) not in self._owner_maps:
+            ids = Ids(((uid, self._user[0], 1),), ((gid, self._user[1], 1),))
+            self._owner_maps[uid, gid] = open_user_namespace(self._launcher, ids)
+        return self._owner_maps[uid, gid]
+
+    def close(self) -> None:
+        while self._owner_maps:
+            os.close(self._owner_maps.popitem()[1])

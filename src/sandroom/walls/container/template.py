@@ -1,0 +1,123 @@
+"""A Python that has imported some modules in a container of its own, and forks into rooms.
+
+guest/python/_sandroom/template.py is the other end. docs/architecture.md explains the namespaces.
+"""
+
+import asyncio
+import os
+import re
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import msgspec
+
+from sandroom.channel import frames
+from sandroom.channel.stream import OnOutput, Stream
+from sandroom.images.interpreter import VENV
+from sandroom.linux.ids import USER_ID
+from sandroom.linux.sockets import ready
+from sandroom.model.errors import PackageError, SpawnError
+from sandroom.model.settings import printable
+from sandroom.model.specs import WORKSPACE
+from sandroom.walls.container import plan
+from sandroom.walls.container.chamber import ContainerChamber
+from sandroom.walls.container.launch import receive_with_sender, socket_pair
+
+_IMPORT_PATIENCE = 300
+_FORK_PATIENCE = 30
+# A stream's number tags its processes with a limit that they can only lower.
+_HIGHEST_STREAM = 2**32 - 1
+
+
+class Template:
+    def __init__(self, host: plan.Host, chamber: ContainerChamber) -> None:
+        self.chamber = chamber
+        self.rooms = 0
+        self._host = host
+        self._requests, self._their_end = socket_pair(socket.SOCK_SEQPACKET)
+        self._process: Stream | None = None
+        self._printed = b""
+        self._turn = asyncio.Lock()
+
+    @property
+    def alive(self) -> bool:
+        return self._process is not None and not self._process.ended
+
+    def _keep_tail(self, _: int, data: bytes) -> None:
+        self._printed = (self._printed + data)[-2000:]
+
+    async def import_modules(self) -> None:
+        blueprint, connection = self.chamber.blueprint, self.chamber.connection
+        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.template", *blueprint.preload]
+        payload = frames.spawn_payload(
+            argv, plan.environment(blueprint), WORKSPACE, (0, 0), frames.PASSED_STDIN
+        )
+        self._process = connection.new_stream(self._keep_tail, _HIGHEST_STREAM)
+        with self._their_end:
+            spawn = frames.encode(_HIGHEST_STREAM, frames.SPAWN, payload)
+            connection.transmit(spawn, [self._their_end.fileno()])
+        names = ", ".join(blueprint.preload)
+        try:
+            async with asyncio.timeout(_IMPORT_PATIENCE):
+                imported, pid = await receive_with_sender(self._requests, 1)
+                if not imported:
+                    await self._process.until()
+        except TimeoutError:
+            raise PackageError(f"Importing {names} took over {_IMPORT_PATIENCE} s.") from None
+        if not imported:
+            cause = printable(self._printed.decode(errors="replace").strip())
+            raise PackageError(
+                f"Preloading {names} failed: {cause or 'it was killed'}",
+                "Name each module's package in packages=. A large one needs more limits.memory.",
+            )
+        if re.search(rb"^VmFlags:.* sh ", Path(f"/proc/{pid}/smaps").read_bytes(), re.MULTILINE):
+            raise PackageError(
+                f"Importing {names} maps shared memory, which would connect the rooms.",
+                "Import it in a cell, not through preload=.",
+            )
+        self._requests.setblocking(False)
+
+    async def fork_into(
+        self, room: ContainerChamber, seccomp: bytes, on_output: OnOutput
+    ) -> Stream:
+        has_root = self._host.ids.has_range
+        with ExitStack() as ours:
+            control, their_control = map(ours.enter_context, socket.socketpair())
+            outputs = []
+            stream = room.connection.new_stream(on_output)
+            request = {
+                "user": USER_ID,
+                "capabilities": list(plan.ROOT_CAPABILITIES.values()) if has_root else [],
+                "limits": list(plan.resource_limits(self._host, room.blueprint).items()),
+                "tag": stream.number,
+                "seccomp": seccomp.hex(),
+            }
+            async with self._turn:  # one at a time, so that the request socket never fills
+                with ExitStack() as theirs:
+                    theirs.enter_context(their_control)
+                    fds = [room.container.pidfd, their_control.fileno()]
+                    for reading, writing in (os.pipe(), os.pipe()):
+                        ours.callback(os.close, reading)
+                        theirs.callback(os.close, writing)
+                        os.fchmod(writing, 0o666)  # as roomd does, for /dev/stdout
+                        outputs.append(reading)
+                        fds.append(writing)
+                    for path in room.cgroup.join_files:
+                        fds.append(theirs.enter_context(open(path, "wb", buffering=0)).fileno())
+                    with suppress(OSError):  # shows below, as the end of `control`
+                        socket.send_fds(self._requests, [msgspec.json.encode(request)], fds)
+                pid = b""
+                with suppress(TimeoutError, OSError):
+                    async with asyncio.timeout(_FORK_PATIENCE):
+                        await ready(control.fileno())
+                    pid = control.recv(frames.WORD.size)
+            if len(pid) != frames.WORD.size:
+                raise SpawnError("The preloaded interpreter could not be forked into the room.")
+            adopt = frames.encode(stream.number, frames.ADOPT, pid)
+            room.connection.transmit(adopt, [control.fileno(), *outputs])
+        return stream
+
+    async def close(self) -> None:
+        self._requests.close()
+        await self.chamber.destroy()

@@ -1,0 +1,55 @@
+"""Shares templates between rooms, and retires those that no room uses."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from sandroom.walls.base import Blueprint
+from sandroom.walls.container.template import Template
+
+_SPARE = 4
+_LEAST_MEMORY = 2 << 30
+_LEAST_PROCESSES = 64
+
+
+def _blueprint_for(room: Blueprint) -> Blueprint:
+    """No mounts, and limits that a forked child can lower to its room's."""
+    return Blueprint(
+        memory=room.memory and max(room.memory, _LEAST_MEMORY),
+        cpus=room.cpus,
+        processes=room.processes and max(room.processes, _LEAST_PROCESSES),
+        disk=64 << 20,
+        layers=room.layers,
+        preload=room.preload,
+    )
+
+
+class Templates:
+    def __init__(self, start: Callable[[Blueprint], Awaitable[Template]]) -> None:
+        self._start = start
+        self._current: dict[Blueprint, Template] = {}
+        self._all: list[Template] = []  # least recently used first
+        self._locks: dict[Blueprint, asyncio.Lock] = {}
+
+    async def acquire(self, room: Blueprint) -> Template:
+        blueprint = _blueprint_for(room)
+        async with self._locks.setdefault(blueprint, asyncio.Lock()):
+            template = self._current.get(blueprint)
+            if template and template.alive:
+                self._all.remove(template)
+            else:
+                await self._retire(keep=_SPARE - 1)
+                template = self._current[blueprint] = await self._start(blueprint)
+            self._all.append(template)
+            template.rooms += 1
+            return template
+
+    def release(self, template: Template) -> None:
+        template.rooms -= 1
+
+    async def _retire(self, keep: int) -> None:
+        while len(unused := [template for template in self._all if not template.rooms]) > keep:
+            self._all.remove(unused[0])
+            await unused[0].close()
+
+    async def close(self) -> None:
+        await self._retire(keep=0)

@@ -1,0 +1,199 @@
+"""Prepares this machine once, then starts containers."""
+
+import functools
+import itertools
+import os
+import platform
+import resource
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from sandroom.images.bubblewrap import find_bubblewrap
+from sandroom.images.guest import guest_file, syscall_numbers
+from sandroom.images.host_root import host_root
+from sandroom.images.interpreter import find_interpreter
+from sandroom.linux import cgroups
+from sandroom.linux.ids import USER_ID, choose_ids, open_user_namespace
+from sandroom.linux.seccomp import compile_filter
+from sandroom.linux.syscalls import room_rules
+from sandroom.model.errors import LimitUnenforceableError, WallUnavailableError
+from sandroom.model.settings import Settings
+from sandroom.walls.base import Blueprint, Guarantees
+from sandroom.walls.container import plan
+from sandroom.walls.container.chamber import ContainerChamber, discard
+from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
+from sandroom.walls.container.sources import MountOpener, open_source
+from sandroom.walls.container.template import Template
+from sandroom.walls.container.templates import Templates
+
+_CGROUP_RECORD = "cgroups"
+_CGROUP_REMEDY = (
+    "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
+    "or with SANDROOM_CGROUP set to a delegated cgroup v2 folder."
+)
+
+
+def sweep(run_folder: Path) -> bool:
+    """Removes the cgroups that a process recorded there. False if they are still in use."""
+    record = run_folder / _CGROUP_RECORD
+    return not record.exists() or cgroups.remove_cgroups(record.read_text().splitlines(), 2)
+
+
+@functools.cache
+def _seccomp_program(writes_to_host: bool, enters_rooms: bool) -> bytes:
+    rules = room_rules(syscall_numbers(), writes_to_host=writes_to_host, enters_rooms=enters_rooms)
+    return compile_filter(platform.machine(), rules)
+
+
+def _filter_for(blueprint: Blueprint, template: bool = False) -> bytes:
+    return _seccomp_program(any(mount.writable for mount in blueprint.mounts), template)
+
+
+def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
+    places = {} if setting == "off" else cgroups.find_places(setting)
+    if setting not in ("", "off") and not places:
+        raise WallUnavailableError(
+            f"SANDROOM_CGROUP={setting} is not a writable cgroup v2 folder with controllers.",
+            'Delegate one that holds no process, or set it to "off".',
+        )
+    parent = cgroups.Cgroup(places, f"sandroom-{run_folder.name}")
+    (run_folder / _CGROUP_RECORD).write_text("".join(f"{path}\n" for path in parent.folders))
+    parent.create(as_parent=True)
+    return parent
+
+
+def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
+    uid = host.ids.on_host(USER_ID)[0]
+    mechanisms = {
+        "isolation": "user, mount, PID, network, IPC, UTS and cgroup namespaces",
+        "syscalls": "seccomp allow-list, no new privileges",
+        "identity": f"host uid {uid}" + (", in a range of ids" if host.ids.has_range else ""),
+        "disk": "sized tmpfs",
+        "memory": "RLIMIT_DATA for each process; no total",
+        "cpus": "none",
+        "processes": "RLIMIT_NPROC",
+    }
+    for limit, controller in (("memory", "memory"), ("cpus", "cpu"), ("processes", "pids")):
+        if place := parent.places.get(controller):
+            mechanisms[limit] = f"cgroup v{place.version}"
+    lacking = {
+        limit: f"{consequence}, because there is no writable {controller} cgroup."
+        for limit, controller, consequence in (
+            ("memory", "memory", "Memory is limited for each process but not in total"),
+            ("cpus", "cpu", "CPU use is not limited"),
+        )
+        if controller not in parent.places
+    }
+    return Guarantees(mechanisms, lacking, _CGROUP_REMEDY, host.ids.has_range)
+
+
+class ContainerWall:
+    def __init__(self, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup) -> None:
+        self.python = host.root.python
+        self.guarantees = _guarantees(host, parent)
+        self.file_owner = host.ids.on_host(USER_ID)
+        self._host = host
+        self._user_namespace = user_namespace
+        self._parent = parent
+        self._numbers = itertools.count(1)
+        self._mounts = MountOpener(host.launcher, self.file_owner)
+        self._templates = Templates(self._start_template)
+
+    @classmethod
+    async def prepare(cls, settings: Settings, run_folder: Path) -> "ContainerWall":
+        launcher, python = guest_file("launcher"), find_interpreter(settings.python)
+        try:
+            ids = choose_ids()
+            namespace = open_user_namespace(launcher, ids)
+        except OSError as error:
+            raise WallUnavailableError(
+                f"This machine refuses to make a user namespace ({error}), so no room can start.",
+                NAMESPACE_REMEDY,
+            ) from None
+        try:
+            bwrap = await find_bubblewrap(settings)
+            user = ids.on_host(USER_ID)
+            root = await host_root(settings, python, user if os.geteuid() else ids.on_host(0), user)
+            parent = _make_parent_cgroup(settings.cgroup, run_folder)
+        except BaseException:
+            os.close(namespace)
+            raise
+        # Each room takes two descriptors, and the usual soft limit is 1,024.
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        host = plan.Host(launcher, bwrap, root, ids, frozenset(parent.places))
+        return cls(host, namespace, parent)
+
+    def environment(self, blueprint: Blueprint) -> Mapping[str, str]:
+        return plan.environment(blueprint)
+
+    async def start(self, blueprint: Blueprint) -> ContainerChamber:
+        for limit in sorted(blueprint.required & self.guarantees.lacking.keys()):
+            raise LimitUnenforceableError(
+                f"limits.{limit} cannot be enforced. {self.guarantees.lacking[limit]}",
+                _CGROUP_REMEDY,
+            )
+        if not blueprint.preload:
+            return await self._launch(blueprint)
+        template = await self._templates.acquire(blueprint)
+        try:
+            chamber = await self._launch(blueprint, under=template)
+        except BaseException:
+            self._templates.release(template)
+            raise
+        chamber.on_destroyed = lambda: self._templates.release(template)
+        chamber.forker = lambda room, output: template.fork_into(
+            room, _filter_for(blueprint), output
+        )
+        return chamber
+
+    async def _start_template(self, blueprint: Blueprint) -> Template:
+        template = Template(self._host, await self._launch(blueprint, template=True))
+        try:
+            await template.import_modules()
+        except BaseException:
+            await template.close()
+            raise
+        return template
+
+    def _limit(self, cgroup: cgroups.Cgroup, blueprint: Blueprint, helpers: int) -> None:
+        cgroup.create()
+        if blueprint.memory and "memory" in cgroup.places:
+            cgroup.limit_memory(blueprint.memory)
+        if blueprint.cpus and "cpu" in cgroup.places:
+            cgroup.limit_cpus(blueprint.cpus)
+        if blueprint.processes and "pids" in cgroup.places:
+            cgroup.limit_processes(blueprint.processes + helpers)
+
+    async def _launch(
+        self, blueprint: Blueprint, *, template: bool = False, under: Template | None = None
+    ) -> ContainerChamber:
+        cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
+        container = None
+        try:
+            with ExitStack() as opened:
+                seccomp = opened.enter_context(open(os.memfd_create("seccomp"), "wb", buffering=0))
+                os.pwrite(seccomp.fileno(), _filter_for(blueprint, template), 0)
+                handles = plan.Handles(
+                    self._user_namespace,
+                    seccomp.fileno(),
+                    {path: open_source(path, opened) for path in self._host.paths(blueprint)},
+                    [self._mounts.open(m, blueprint.mounts, opened) for m in blueprint.mounts],
+                    cgroup.join_files,
+                    under.chamber.container.pidfd if under else None,
+                )
+                # bubblewrap and roomd, and the launcher if it has to wait outside.
+                self._limit(cgroup, blueprint, helpers=3 if under else 2)
+                command = plan.command_line(self._host, blueprint, handles, template=template)
+                container = Container(command, handles.descriptors())
+            await container.greet()
+            return ContainerChamber(container, cgroup, blueprint)
+        except BaseException:
+            await discard(container, cgroup)
+            raise
+
+    async def close(self) -> None:
+        await self._templates.close()
+        self._mounts.close()
+        os.close(self._user_namespace)
