@@ -1,0 +1,1 @@
+"""The proxy that is a room's only route out."""

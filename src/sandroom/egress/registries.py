@@ -1,0 +1,119 @@
+"""The package indexes that the host's pip, npm and apt are set up for, as a room sees them."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from sandroom.egress.policy import Destination
+from sandroom.model.errors import PackageError
+from sandroom.model.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
+from sandroom.model.specs import Secret
+
+_READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
+_URL = re.compile(r"https?://\S+")
+
+
+@dataclass
+class Registries:
+    rules: list[Rule] = field(default_factory=list)
+    secrets: dict[str, Secret] = field(default_factory=dict)  # named where they stand in `env`
+    env: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    local_links: list[str] = field(default_factory=list)  # folders of the host
+    local_index: str | None = None
+
+    def admit(self, address: str, *, with_login: bool = True) -> str:
+        """Opens the URL's host for reading, and gives the URL for the room, without its login."""
+        url = urlsplit(address)
+        name = url.netloc.rpartition("@")[2].removesuffix(f":{url.port}")
+        to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
+        authority = url.netloc.rpartition("@")[2]
+        if to.is_host_loopback or to.host == "localhost":
+            to = Destination(HOST_LOOPBACK, to.port)
+            authority = str(to)
+        self.rules.append(Rule(to.host, frozenset([to.port]), _READING, any_address=True))
+        login = []
+        for part in (url.username, url.password) if with_login else ():
+            if part:
+                login.append(f"<registry login {len(self.secrets)}>")
+                self.secrets[login[-1]] = Secret(unquote(part), [str(to)])
+        return url._replace(netloc=":".join(login) + "@" * bool(login) + authority).geturl()
+
+
+def _ask(*command: str) -> str:
+    # From /, so that a project's own .npmrc cannot open a door.
+    done = subprocess.run(
+        command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise PackageError(
+            f"The host's package settings cannot be read: {done.stderr.strip()[-300:]}",
+            "Check `pip config list` and `npm config list`.",
+        )
+    return done.stdout
+
+
+def _local_path(location: str) -> str:
+    return unquote(urlsplit(location).path) if location.startswith("file:") else location
+
+
+def add_pip(found: Registries) -> None:
+    script = Path(__file__).with_name("pip_settings.py")
+    pip = json.loads(_ask(sys.executable, "-P", str(script)))
+    indexes = [found.admit(url) for url in pip["indexes"] if _URL.match(url)]
+    links = [found.admit(url) for url in pip["links"] if _URL.match(url)]
+    for url in pip["files"]:
+        found.admit(url)
+    local = (os.path.abspath(_local_path(link)) for link in pip["links"] if not _URL.match(link))
+    found.local_links = [path for path in local if os.path.isdir(path)]
+    if pip["indexes"] and not _URL.match(pip["indexes"][0]):
+        found.local_index = _local_path(pip["indexes"][0])
+    plain = [urlsplit(url).netloc.rpartition("@")[2] for url in indexes + links if url[4] == ":"]
+    settings = {
+        "PIP_INDEX_URL": indexes[:1],
+        "PIP_EXTRA_INDEX_URL": indexes[1:],
+        "PIP_FIND_LINKS": links,
+        "PIP_TRUSTED_HOST": plain,
+        "PIP_NO_INDEX": [] if indexes else ["1"],
+        "UV_DEFAULT_INDEX": indexes[:1],
+        "UV_INDEX": indexes[1:],
+    }
+    found.env |= {name: " ".join(values) for name, values in settings.items() if values}
+
+
+def add_npm(found: Registries) -> None:
+    if npm := shutil.which("npm"):
+        for key, url in json.loads(_ask(npm, "config", "list", "--json")).items():
+            if key.rpartition(":")[2] == "registry" and _URL.match(str(url)):
+                found.env[f"npm_config_{key}"] = found.admit(url)
+        found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
+
+
+def add_apt(found: Registries, folder: Path = Path("/etc/apt")) -> None:
+    for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
+        if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
+            lines = [
+                _URL.sub(lambda url: found.admit(url[0], with_login=False), line.partition("#")[0])
+                for line in path.read_text(encoding="utf-8-sig").splitlines()
+                if not line.lstrip().startswith("#")
+            ]
+            found.files[f"/etc/apt/{path.relative_to(folder)}"] = "\n".join(lines) + "\n"
+
+
+def find_registries(*, pip_only: bool = False) -> Registries:
+    found = Registries()
+    try:
+        for add in (add_pip,) if pip_only else (add_pip, add_npm, add_apt):
+            add(found)
+    except ValueError as error:
+        raise PackageError(
+            f"The host's package settings hold a malformed URL: {error}",
+            "Check `pip config list`, `npm config list` and /etc/apt.",
+        ) from None
+    return found

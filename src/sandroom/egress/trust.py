@@ -1,0 +1,44 @@
+"""The certificate authorities that the host is set up to trust."""
+
+import functools
+import os
+import re
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+_EXTRA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
+
+
+class Trust:
+    def __init__(self, files: tuple[str, ...], folder: str | None) -> None:
+        # Certificates only: such a file may hold a private key too, and rooms get a copy.
+        found = (pem for file in files for pem in _CERTIFICATE.findall(Path(file).read_bytes()))
+        self.bundle = b"".join(pem + b"\n" for pem in dict.fromkeys(found))
+        self._folder = folder
+
+    @functools.cached_property
+    def context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        if self.bundle or self._folder:
+            context.load_verify_locations(capath=self._folder, cadata=self.bundle.decode() or None)
+        context.set_alpn_protocols(["http/1.1"])
+        return context
+
+
+@functools.lru_cache(maxsize=4)
+def _load(files: tuple[tuple[str, int], ...], folder: str | None) -> Trust:
+    return Trust(tuple(file for file, _ in files), folder)
+
+
+def host_trust() -> Trust:
+    defaults = ssl.get_default_verify_paths()
+    main = [defaults.cafile] if defaults.cafile else _SYSTEM_BUNDLES
+    files = {}
+    for file in (*main, *(os.environ.get(name, "") for name in _EXTRA_VARIABLES)):
+        with suppress(OSError):
+            if os.path.isfile(file):
+                files[os.path.realpath(file)] = os.stat(file).st_mtime_ns
+    return _load(tuple(files.items()), defaults.capath)

@@ -1,0 +1,38 @@
+"""A folder for each process that uses Sandroom, locked for as long as that process lives."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+class Run:
+    def __init__(self, runs: Path) -> None:
+        self.id = os.urandom(6).hex()
+        self.folder = runs / self.id
+        unlocked = runs / f".{self.id}"  # hidden from sweeps until it is locked
+        unlocked.mkdir(mode=0o700)
+        self._lock = os.open(unlocked, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        unlocked.rename(self.folder)
+
+    def release(self) -> None:
+        os.close(self._lock)
+
+
+def dead_runs(runs: Path) -> Iterator[Path]:
+    """Each stays locked while the caller cleans up after it."""
+    for folder in sorted(runs.glob("[!.]*")):
+        try:
+            lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError:
+            continue
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pass
+        else:
+            if folder.exists():
+                yield folder
+        finally:
+            os.close(lock)
