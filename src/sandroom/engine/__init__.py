@@ -1,0 +1,1 @@
+"""Room lifecycle, commands, cells, files and doors, on any wall."""

@@ -1,0 +1,149 @@
+"""The room's Python interpreter. guest/python/_sandroom/cells.py is the other end."""
+
+import asyncio
+import json
+import signal
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import asdict
+
+from sandroom.channel import frames
+from sandroom.channel.stream import Stream
+from sandroom.engine import commands
+from sandroom.engine.room import LiveRoom
+from sandroom.engine.watchdog import Capture, Emit, Watchdog
+from sandroom.images.interpreter import VENV
+from sandroom.model import operations as ops
+from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
+from sandroom.model.results import Cell, CellError
+from sandroom.model.specs import WORKSPACE
+
+_INTERRUPT_GRACE = 1
+_SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
+_PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
+
+
+class _Reply(msgspec.Struct):
+    exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    value: Any = None
+    text: str | None = None
+    outputs: list[dict[str, str]] = []
+    error: CellError | None = None
+    truncated: bool = False
+
+
+class Interpreter:
+    def __init__(self, room: LiveRoom) -> None:
+        self._room = room
+        self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
+        self._turn = asyncio.Lock()
+        self._stream: Stream | None = None
+        self._sent_env: dict[str, str] = {}
+        self._lost_unreported = False
+        self._capture: Capture | None = None  # of the running cell
+        self._reply = bytearray()
+        self._running: asyncio.Task[Cell] | None = None
+
+    async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
+        timeout = commands.deadline(op.timeout, self._room.quota.timeout)
+        if op.language.lower() in _SHELL:
+            command = ops.Exec(room=op.room, command=op.code, timeout=op.timeout)
+            return Cell(**asdict(await commands.execute(self._room, command, emit)))
+        if op.language.lower() not in _PYTHON:
+            raise InvalidRequestError(
+                f"This room cannot run {op.language!r} cells.",
+                suggestion(op.language, ["python", "bash"]) + " exec runs any program.",
+            )
+        await self._turn.acquire()
+        abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # A task of its own: if the caller gives up, the cell is still seen to its end.
+        self._running = asyncio.create_task(self._run(op.code, timeout, emit, abandoned))
+        self._running.add_done_callback(self._end_turn)
+        try:
+            cell = await asyncio.shield(self._running)
+        except asyncio.CancelledError:
+            abandoned.set_result(None)
+            raise
+        self._lost_unreported = False
+        return cell
+
+    def _end_turn(self, task: asyncio.Task[Cell]) -> None:
+        self._capture = None
+        self._turn.release()
+        if not task.cancelled():
+            task.exception()  # a caller that gave up never reads it
+
+    def interrupt(self) -> None:
+        if self._stream and self._capture:
+            self._stream.signal(signal.SIGINT)
+
+    def _on_output(self, number: int, data: bytes) -> None:
+        if number and self._capture:
+            self._capture(number, data)
+        elif not number and not self._replied():
+            self._reply += data
+
+    def _replied(self) -> bool:
+        return self._reply.endswith(b"\n") or len(self._reply) > 4 * self._limit
+
+    async def _start(self) -> Stream:
+        if self._room.blueprint.preload:
+            return await self._room.chamber.fork_interpreter(self._on_output)
+        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom"]
+        ids = commands.DEFAULT_USER.ids
+        payload = frames.spawn_payload(argv, self._room.env, WORKSPACE, ids, frames.DUPLEX)
+        return self._room.chamber.connection.spawn(payload, self._on_output)
+
+    async def _run(
+        self, code: str, timeout: float | None, emit: Emit | None, abandoned: asyncio.Future[None]
+    ) -> Cell:
+        if self._stream and self._stream.ended:  # between two cells
+            self._stream, self._lost_unreported = None, True
+        if not self._stream:
+            self._stream, self._sent_env = await self._start(), {}
+        stream, capture = self._stream, Capture(self._room.quota.output, emit)
+        self._capture, self._reply = capture, bytearray()
+        env = dict(self._room.env.items() - self._sent_env.items())
+        self._sent_env = dict(self._room.env)
+        watchdog = Watchdog(self._room, stream, timeout, _INTERRUPT_GRACE)
+        abandoned.add_done_callback(lambda _: watchdog.stop() if self._capture is capture else None)
+        try:
+            request = json.dumps({"code": code, "env": env, "limit": self._limit})
+            await stream.write(request.encode() + b"\n")
+            reply = await self._await_reply(stream, watchdog)
+        except SandroomError:
+            raise
+        except OSError as error:
+            self._stream = None
+            raise commands.spawn_failure(error, WORKSPACE) from None
+        finally:
+            watchdog.cancel()
+            self._capture = None
+        if stream.ended:
+            self._stream, self._lost_unreported = None, True
+        capture.truncated |= reply.truncated
+        return Cell(
+            **asdict(watchdog.result(reply.exit_code, capture)),
+            value=reply.value,
+            text=reply.text,
+            outputs=reply.outputs,
+            error=reply.error,
+            state_lost=self._lost_unreported,
+        )
+
+    async def _await_reply(self, stream: Stream, watchdog: Watchdog) -> _Reply:
+        await stream.until(self._replied)
+        try:
+            reply = msgspec.json.decode(self._reply, type=_Reply)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            cause = "ended" if stream.ended else "sent a malformed reply, and was stopped"
+            if not stream.ended:
+                watchdog.kill()
+                await stream.until()
+            message = f"The interpreter {cause} (exit code {stream.exit_code})."
+            return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
+        await stream.sync()
+        if watchdog.killing:  # the reply crossed our SIGKILL
+            await stream.until()
+        return reply

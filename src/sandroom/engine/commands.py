@@ -1,0 +1,146 @@
+"""Runs a command in a room to its end."""
+
+import errno
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sandroom.channel import frames
+from sandroom.engine.room import LiveRoom
+from sandroom.engine.watchdog import Capture, Emit, Watchdog
+from sandroom.model import operations as ops
+from sandroom.model.errors import (
+    InvalidRequestError,
+    SandroomError,
+    SpawnError,
+    UnsupportedError,
+    file_error,
+)
+from sandroom.model.results import Result
+from sandroom.model.specs import WORKSPACE, check_environment, check_text, room_path
+from sandroom.model.units import parse_seconds
+
+_LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
+_HELPER_PATIENCE = 120
+_MAX_PASSWD = 1 << 20
+
+
+class User(NamedTuple):
+    ids: tuple[int, int]
+    env: Mapping[str, str]
+
+
+DEFAULT_USER = User((1000, 1000), {})
+ROOT = User((0, 0), {"HOME": "/root", "USER": "root", "LOGNAME": "root"})
+
+
+def spawn_failure(error: OSError, cwd: str) -> SandroomError:
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG):
+        return file_error(error.errno, cwd, hint="cwd must be a folder in the room.")
+    return SpawnError(f"The room cannot start another process: {error.strerror}.")
+
+
+async def run_to_end(
+    room: LiveRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
+) -> Result:
+    stream = room.chamber.connection.spawn(payload, capture, end_input=not stdin)
+    watchdog = Watchdog(room, stream, timeout)
+    try:
+        if stdin:
+            await stream.write(stdin)
+            stream.end_input()
+        await stream.until()
+    except OSError as error:
+        raise spawn_failure(error, cwd) from None
+    finally:
+        watchdog.cancel() if stream.ended else watchdog.stop()
+    assert stream.exit_code is not None
+    return watchdog.result(stream.exit_code, capture)
+
+
+def helper_payload(
+    user: User, name: str, path: str, first: object = "", second: object = ""
+) -> bytes:
+    argv = [name, path, str(first), str(second)]
+    return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN)
+
+
+def check_helper(exit_code: int, path: str) -> None:
+    """A helper's exit code is an errno, unless a signal ended it."""
+    if exit_code >= 126:
+        hint = "The room may be out of memory, or its code killed the call."
+        raise file_error(errno.EINTR, path, "The file call was stopped", hint)
+    if exit_code:
+        raise file_error(exit_code, path)
+
+
+async def call_helper(
+    room: LiveRoom,
+    user: User,
+    name: str,
+    path: str,
+    *arguments: object,
+    stdin: bytes = b"",
+    limit: int = 0,
+) -> bytes:
+    """One of roomd's file calls, as guest/roomd/files.c names them."""
+    payload = helper_payload(user, name, path, *arguments)
+    result = await run_to_end(room, payload, "/", stdin, Capture(limit), _HELPER_PATIENCE)
+    check_helper(result.exit_code, path)
+    if result.truncated:
+        raise file_error(errno.E2BIG, path, "Too many entries", "Take a smaller folder.")
+    return result.stdout_bytes
+
+
+async def find_user(room: LiveRoom, name: str | None) -> User:
+    if name in (None, "user", "1000"):
+        return DEFAULT_USER
+    if not room.enforced.root_user:
+        raise UnsupportedError(
+            f"user={name!r} needs a range of ids, and this account has none.",
+            "Install the uidmap package and give the account a range in /etc/subuid and "
+            "/etc/subgid.",
+        )
+    if name in ("root", "0"):
+        return ROOT
+    passwd = await call_helper(room, ROOT, "read", "/etc/passwd", 0, _MAX_PASSWD, limit=_MAX_PASSWD)
+    for fields in (line.split(":") for line in passwd.decode(errors="replace").split("\n")):
+        if len(fields) == 7 and name in (fields[0], fields[2]):
+            ids = [int(n) for n in fields[2:4] if n.isdecimal() and len(n) <= 5]
+            if len(ids) == 2 and "\0" not in "".join(fields):
+                env = {"HOME": fields[5], "USER": fields[0], "LOGNAME": fields[0]}
+                return User((ids[0], ids[1]), env)
+    raise InvalidRequestError(f"The room has no user {name!r}.", 'Use "user", "root" or adduser.')
+
+
+def _argv(command: str | Sequence[str]) -> list[str]:
+    argv = ["/bin/bash", "-c", command] if isinstance(command, str) else list(command)
+    check_text("The command", *argv)
+    for word in argv:
+        if len(word.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
+            raise InvalidRequestError(
+                "Linux takes at most 128 KiB in one argument or shell command.",
+                "Write it to a file with write_file, or pass it as stdin.",
+            )
+    return argv
+
+
+async def command_payload(
+    room: LiveRoom, op: ops.Command[Any], flags: int = 0, size: tuple[int, int] = (0, 0)
+) -> tuple[bytes, str]:
+    """(what roomd is sent, the working folder)."""
+    check_environment(op.env or {})
+    user = await find_user(room, op.user)
+    terminal = {"TERM": "xterm-256color"} if flags & frames.PTY else {}
+    env = {**terminal, **room.env, **user.env, **(op.env or {})}
+    cwd = WORKSPACE if op.cwd is None else room_path(op.cwd)
+    return frames.spawn_payload(_argv(op.command), env, cwd, user.ids, flags, size), cwd
+
+
+def deadline(stated: float | str | None, default: float | None) -> float | None:
+    return default if stated is None else parse_seconds("timeout", stated)
+
+
+async def execute(room: LiveRoom, op: ops.Exec, emit: Emit | None = None) -> Result:
+    timeout = deadline(op.timeout, room.quota.timeout)
+    payload, cwd = await command_payload(room, op)
+    return await run_to_end(room, payload, cwd, op.stdin, Capture(room.quota.output, emit), timeout)

@@ -1,0 +1,134 @@
+"""Builds a package layer inside a room that can reach only the host's Python indexes."""
+
+import asyncio
+import os
+import re
+import tarfile
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from pathlib import Path
+
+from sandroom.engine import commands
+from sandroom.engine.room import LiveRoom
+from sandroom.engine.watchdog import Watchdog
+from sandroom.images import cache, layers
+from sandroom.images.interpreter import VENV
+from sandroom.model import operations as ops
+from sandroom.model.errors import PackageError
+from sandroom.model.results import StreamName
+from sandroom.model.settings import Settings, printable
+from sandroom.model.specs import Mount, Network, RoomSpec
+from sandroom.walls.base import Wall
+
+_MAX_LAYER = 24 << 30
+_PATIENCE = 1800
+_BUILT = "/tmp/layer"
+_UV = "/opt/uv"
+_PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed|Bytecode")
+OpenRoom = Callable[[RoomSpec, Mapping[str, object]], Awaitable[LiveRoom]]
+
+
+async def package_layer(
+    settings: Settings, wall: Wall, packages: Sequence[str], open_room: OpenRoom
+) -> Path:
+    stripped = (package.strip() for package in packages)
+    wanted = [os.path.abspath(os.path.expanduser(p)) if layers.is_local(p) else p for p in stripped]
+    name = layers.layer_name(wanted, wall.python, wall.file_owner)
+    builder = _Builder(settings, wall, wanted, open_room)
+    return await cache.build_once(settings.folder("layers") / name, builder.build)
+
+
+class _Builder:
+    def __init__(
+        self, settings: Settings, wall: Wall, packages: list[str], open_room: OpenRoom
+    ) -> None:
+        self._settings = settings
+        self._wall = wall
+        self._packages = packages
+        self._open_room = open_room
+        self._unfinished_line = b""
+
+    def _show(self, _: StreamName, data: bytes) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + data)[-65536:].split(b"\n")
+        for line in lines:
+            if _PROGRESS.match(text := line.decode(errors="replace").strip()):
+                self._settings.say(f"  {text[:200]}")
+
+    async def build(self, layer: Path) -> None:
+        from uv import find_uv_bin
+
+        from sandroom.egress.registries import find_registries
+        from sandroom.engine.network import NetworkDoor
+
+        self._settings.say(f"installing {', '.join(self._packages)} (once; later rooms reuse it)")
+        registries = await asyncio.to_thread(find_registries, pip_only=True)
+        mounts = [Mount(find_uv_bin(), _UV)]
+
+        def shared(path: str, *, built_in_place: bool = False) -> str:
+            target = f"/opt/sources/{len(mounts)}/{os.path.basename(path.rstrip('/'))}"
+            mounts.append(Mount(path, target, copy_on_write=built_in_place and os.path.isdir(path)))
+            return target
+
+        argv = [_UV, "pip", "install", "--no-config", "--no-progress", "--compile-bytecode"]
+        argv += ["--link-mode", "hardlink", "--python", f"{VENV}/bin/python", "--prefix", _BUILT]
+        argv += ["--index-strategy", "unsafe-best-match"]  # as pip chooses
+        if registries.local_index:
+            argv += ["--default-index", f"file://{shared(registries.local_index)}"]
+        elif self._settings.offline or "PIP_NO_INDEX" in registries.env:
+            argv += ["--no-index"]
+        for link in (*registries.env.get("PIP_FIND_LINKS", "").split(), *registries.local_links):
+            argv += ["--find-links", shared(link) if link.startswith("/") else link]
+        argv += [
+            "--",
+            *(shared(p, built_in_place=True) if layers.is_local(p) else p for p in self._packages),
+        ]
+
+        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": _MAX_LAYER}
+        room = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
+        try:
+            if not self._settings.offline:
+                await room.part(NetworkDoor).set_network(Network(), registries)
+            room.hold()
+            await self._install(room, argv)
+            await self._collect(room, layer)
+        finally:
+            await room.close()
+
+    async def _install(self, room: LiveRoom, argv: list[str]) -> None:
+        install = ops.Exec(room=room.id, command=argv, timeout=_PATIENCE)
+        result = await commands.execute(room, install, self._show)
+        if not result.ok:
+            cause = (
+                f"stopped by {result.stopped_by}" if result.stopped_by else result.stderr.strip()
+            )
+            offline = "SANDROOM_OFFLINE allows only local files and find-links folders."
+            raise PackageError(
+                f"Installing {', '.join(self._packages)} failed: {printable(cause[-2000:])}",
+                offline if self._settings.offline else "",
+            )
+
+    async def _collect(self, room: LiveRoom, layer: Path) -> None:
+        pack = ops.Exec(
+            room=room.id, command=["tar", "-c", "--hard-dereference", "-C", _BUILT, "."]
+        )
+        payload, _ = await commands.command_payload(room, pack)
+        with tempfile.TemporaryFile(dir=layer) as archive:
+
+            def save(number: int, data: bytes) -> None:
+                if number == 1 and archive.tell() < _MAX_LAYER:
+                    archive.write(data)
+
+            stream = room.chamber.connection.spawn(payload, save, end_input=True)
+            watchdog = Watchdog(room, stream, _PATIENCE)
+            try:
+                await stream.until()
+                if stream.exit_code:
+                    raise tarfile.TarError(f"tar exited with {stream.exit_code}")
+                archive.seek(0)
+                await asyncio.to_thread(
+                    layers.unpack, archive, layer, self._wall.file_owner, _MAX_LAYER
+                )
+            except (OSError, OverflowError, ValueError, tarfile.TarError) as error:
+                raise PackageError(f"The layer cannot be stored: {printable(str(error))}") from None
+            finally:
+                watchdog.cancel()

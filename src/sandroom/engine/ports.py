@@ -1,0 +1,51 @@
+"""Makes a port of the room's loopback reachable on the host's."""
+
+import asyncio
+import socket
+from contextlib import closing
+
+from sandroom.engine.room import LiveRoom
+from sandroom.linux.sockets import Server, Wire, relay
+from sandroom.model.errors import SandroomError
+
+_MAX_CONNECTIONS = 128
+
+
+class Ports:
+    def __init__(self, room: LiveRoom) -> None:
+        self._room = room
+        self._servers: dict[int, Server] = {}
+
+    async def expose(self, port: int) -> str:
+        if port not in self._servers:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+            self._servers[port] = Server(listener, lambda w: self._serve(w, port), _MAX_CONNECTIONS)
+            await self._room.own(lambda: self.unexpose(port))
+        return f"http://127.0.0.1:{self._servers[port].port}"
+
+    async def unexpose(self, port: int) -> None:
+        if server := self._servers.pop(port, None):
+            await server.close()
+
+    async def _dial(self, address: str, port: int) -> Wire:
+        inner = Wire(await self._room.chamber.connection.open_socket(ipv6=":" in address))
+        try:
+            await asyncio.get_running_loop().sock_connect(inner.socket, (address, port))
+        except BaseException:
+            inner.close()
+            raise
+        return inner
+
+    async def _serve(self, outer: Wire, port: int) -> None:
+        room = self._room
+        try:
+            room.audit.record("port.connection", port=port)
+            room.touch()
+            try:
+                inner = await self._dial("127.0.0.1", port)
+            except ConnectionRefusedError:
+                inner = await self._dial("::1", port)
+        except SandroomError:
+            return
+        with closing(inner):
+            await relay(inner, outer, lambda _: None, lambda _: room.touch())

@@ -1,0 +1,96 @@
+"""Keeps a command's deadline on the host, and works out what stopped it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+
+from sandroom.channel.stream import Stream
+from sandroom.engine.room import LiveRoom
+from sandroom.model.results import Result, StoppedBy, StreamName
+
+_KILL_GRACE = 10
+Emit = Callable[[StreamName, bytes], object]
+STREAM_NAMES: tuple[StreamName, ...] = ("stdout", "stdout", "stderr")
+
+
+class Capture:
+    """Keeps the start of stdout and of stderr, each up to the limit."""
+
+    def __init__(self, limit: int | None, emit: Emit | None = None) -> None:
+        self.kept = {"stdout": bytearray(), "stderr": bytearray()}
+        self.truncated = False
+        self._limit = limit
+        self._emit = emit
+
+    def __call__(self, number: int, data: bytes) -> None:
+        name = STREAM_NAMES[number]
+        if self._limit is not None and len(data) > (space := self._limit - len(self.kept[name])):
+            data, self.truncated = data[:space], True
+        self.kept[name] += data
+        if self._emit and data:
+            self._emit(name, data)
+
+
+class Watchdog:
+    """With `interrupt_first`, SIGINT comes that many seconds before SIGKILL."""
+
+    def __init__(
+        self, room: LiveRoom, stream: Stream, timeout: float | None, interrupt_first: float = 0
+    ) -> None:
+        self.killing = False
+        self._room = room
+        self._stream = stream
+        self._interrupt_first = interrupt_first
+        self._started = time.perf_counter()
+        self._kills = room.chamber.memory_kills()
+        self._timed_out = False
+        self._timer: asyncio.TimerHandle | None = None
+        if timeout:
+            self._after(timeout, self._time_out)
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.stop()
+
+    def stop(self) -> None:
+        if not self._interrupt_first:
+            return self.kill()
+        self._room.touch()
+        self._stream.signal(signal.SIGINT)
+        self._after(self._interrupt_first, self.kill)
+
+    def kill(self) -> None:
+        self.killing = True
+        self._stream.held = False  # its exit is reported only after its output
+        self._stream.acknowledge()
+        self._stream.signal(signal.SIGKILL)
+        self._after(_KILL_GRACE, self._give_up)
+
+    def _give_up(self) -> None:
+        if not self._stream.ended:
+            self._room.chamber.connection.lose("it did not stop a command when told to")
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def result(self, exit_code: int, capture: Capture) -> Result:
+        self.cancel()
+        stopped_by: StoppedBy | None = None
+        if self._timed_out:
+            stopped_by = "timeout"
+        elif exit_code and self._room.chamber.memory_kills() > self._kills:
+            stopped_by = "memory"
+        return Result(
+            exit_code=exit_code,
+            stdout_bytes=bytes(capture.kept["stdout"]),
+            stderr_bytes=bytes(capture.kept["stderr"]),
+            truncated=capture.truncated,
+            stopped_by=stopped_by,
+            seconds=time.perf_counter() - self._started,
+        )

@@ -1,0 +1,1 @@
+"""The handles that programs use. Import them from `sandroom`."""

@@ -1,0 +1,366 @@
+"""The room handle. `Room` is derived from it."""
+
+import asyncio
+import inspect
+import io
+import os
+import warnings
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import IO, Any, Self, TypedDict, TypeVar, Unpack
+
+from sandroom.model import operations as ops
+from sandroom.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomWarning,
+    suggestion,
+)
+from sandroom.model.limits import Limits
+from sandroom.model.results import (
+    Action,
+    Cell,
+    Enforced,
+    Event,
+    FileInfo,
+    ProcessInfo,
+    Result,
+    RoomInfo,
+    State,
+)
+from sandroom.model.specs import Function, Mount, Network, RoomSpec, Secret, checked, path_text
+from sandroom.model.units import parse_size
+from sandroom.sdk.changes import AsyncChanges
+from sandroom.sdk.functions import adapt
+from sandroom.sdk.link import AWAITING, BLOCKING, Link, finish
+from sandroom.sdk.process import AsyncProcess, TextCallbacks, as_bytes
+from sandroom.sdk.transfer import Transfer, host_errors
+from sandroom.sdk.watch import AsyncWatch
+
+R = TypeVar("R")
+StrPath = str | os.PathLike[str]
+OnText = Callable[[str], object] | None
+Seconds = float | str | None
+
+
+class RoomOptions(TypedDict, total=False):
+    wall: str
+    limits: Limits | None
+    packages: Sequence[str] | None
+    preload: Sequence[str] | None
+    env: Mapping[str, str] | None
+    mounts: Sequence[Mount] | None
+    network: Network | None
+    secrets: Mapping[str, Secret] | None
+    functions: Mapping[str, Function | Callable[..., Any]] | None
+
+
+def _command(command: str | Sequence[StrPath]) -> Any:
+    return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
+
+
+def _as_dict(mapping: Mapping[str, R] | None) -> Any:
+    return dict(mapping) if isinstance(mapping, Mapping) else mapping
+
+
+class AsyncRoom:
+    """A disposable room. It starts with `async with`, `await`, or its first call."""
+
+    _link: Link = AWAITING
+
+    def __init__(self, **options: Unpack[RoomOptions]) -> None:
+        for name in options.keys() - RoomOptions.__optional_keys__:
+            hint = suggestion(name, RoomOptions.__optional_keys__)
+            raise InvalidRequestError(f"A room has no option {name!r}.", hint)
+        self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        self._spec(None)  # so that a mistake shows where it was made
+        self._info: RoomInfo | None = None
+        self._starting = asyncio.Lock()
+        self._closed = False
+
+    def _spec(self, loop: asyncio.AbstractEventLoop | None) -> RoomSpec:
+        options = {name: _as_dict(value) for name, value in self._options.items()}
+        if isinstance(functions := options.get("functions"), dict):
+            options["functions"] = {name: adapt(f, loop) for name, f in functions.items()}
+        if isinstance(packages := options.get("packages"), list | tuple):
+            options["packages"] = [
+                os.path.abspath(p) if isinstance(p, os.PathLike) else p for p in packages
+            ]
+        return checked("room option", options, RoomSpec)
+
+    async def _id(self) -> str:
+        if not self._info:
+            async with self._starting:
+                if self._closed:
+                    raise RoomClosedError("The room is closed.")
+                if not self._info:
+                    spec = self._spec(None if self._link.blocks else asyncio.get_running_loop())
+                    self._info = await self._link.call(ops.CreateRoom(spec=spec))
+                    for warning in self._info.enforced.warnings:
+                        warnings.warn(warning, SandroomWarning, stacklevel=1)
+        return self._info.id
+
+    async def start(self) -> Self:
+        await self._id()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _started(self) -> RoomInfo:
+        if not self._info:
+            raise InvalidRequestError("The room has not started.", "Use `async with` or `await`.")
+        return self._info
+
+    @property
+    def id(self) -> str:
+        return self._started().id
+
+    @property
+    def enforced(self) -> Enforced:
+        return self._started().enforced
+
+    @property
+    def state(self) -> State:
+        try:
+            return (
+                "closed" if self._closed else finish(BLOCKING.call(ops.GetRoom(room=self.id))).state
+            )
+        except NotFoundError:
+            return "closed"
+
+    async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
+        if not (on_stdout or on_stderr):
+            return await self._link.call(op)
+        callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
+        result = await self._link.call(op, callbacks)
+        for name in ("stdout", "stderr"):
+            if inspect.isawaitable(handled := callbacks(name, b"")):
+                await handled
+        return result
+
+    async def exec(
+        self,
+        command: str | Sequence[StrPath],
+        *,
+        stdin: str | bytes | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Result:
+        """Runs a command to its end: a str in bash, a list as argv. Background children live on."""
+        op = ops.Exec(
+            room=await self._id(),
+            command=_command(command),
+            stdin=as_bytes(stdin or b""),
+            cwd=path_text(cwd),
+            env=_as_dict(env),
+            user=user,
+            timeout=timeout,
+        )
+        return await self._streamed(op, on_stdout, on_stderr)
+
+    async def run(
+        self,
+        code: str,
+        *,
+        language: str = "python",
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Runs a cell. Python variables persist, also through a timeout, unless `state_lost`."""
+        op = ops.RunCell(room=await self._id(), code=code, language=language, timeout=timeout)
+        return await self._streamed(op, on_stdout, on_stderr)
+
+    async def interrupt(self) -> None:
+        """Raises KeyboardInterrupt in the cell that is running."""
+        await self._link.call(ops.InterruptCell(room=await self._id()))
+
+    async def spawn(
+        self,
+        command: str | Sequence[StrPath],
+        *,
+        pty: bool = False,
+        rows: int = 24,
+        columns: int = 80,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Seconds = None,
+        backpressure: bool = False,
+    ) -> AsyncProcess:
+        """Starts a command, by default with no timeout.
+
+        Output past limits.output pushes out the oldest. With `backpressure` none is lost: the
+        process waits until it is read.
+        """
+        op = ops.Spawn(
+            room=await self._id(),
+            command=_command(command),
+            pty=pty,
+            rows=rows,
+            columns=columns,
+            cwd=path_text(cwd),
+            env=_as_dict(env),
+            user=user,
+            timeout=timeout,
+            backpressure=backpressure,
+        )
+        return AsyncProcess(self._link, op.room, await self._link.call(op))
+
+    async def processes(self) -> list[ProcessInfo]:
+        """What was spawned, running or lately ended."""
+        return await self._link.call(ops.ListProcesses(room=await self._id()))
+
+    async def attach(self, process_id: str) -> AsyncProcess:
+        """A new handle on a spawned process. It reads from the oldest output still kept."""
+        for info in await self.processes():
+            if info.id == process_id:
+                return AsyncProcess(self._link, self.id, info)
+        raise NotFoundError(f"The room has no process {process_id!r}.")
+
+    async def _at(self, path: StrPath, user: str | None) -> dict[str, Any]:
+        return {"room": await self._id(), "path": path_text(path), "user": user}
+
+    async def _transfer(self, user: str | None, max_size: int | str | None = None) -> Transfer:
+        room = await self._id()
+        budget = self.enforced.disk if max_size is None else parse_size("max_size", max_size)
+        return Transfer(self._link, room, user, budget)
+
+    async def read_file(
+        self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
+    ) -> bytes:
+        """The whole file, in memory. `max_size` defaults to limits.disk."""
+        transfer = await self._transfer(user, max_size)
+        return b"".join([chunk async for chunk in transfer.read(path_text(path))])
+
+    async def write_file(
+        self,
+        path: StrPath,
+        data: str | bytes | IO[bytes] | IO[str],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> None:
+        """Makes missing folders. An open file is streamed."""
+        if isinstance(data, str | bytes | bytearray | memoryview):
+            data = io.BytesIO(as_bytes(data))
+        if not hasattr(data, "read"):
+            raise InvalidRequestError(
+                f"data cannot be a {type(data).__name__}.",
+                "Pass str, bytes or an open file. upload() takes a path.",
+            )
+        await (await self._transfer(user)).write(
+            path_text(path), data.read, None if mode is None else checked("mode", mode, int)
+        )
+
+    async def list_files(
+        self, path: StrPath = ".", *, recursive: bool = False, user: str | None = None
+    ) -> list[FileInfo]:
+        return await self._link.call(
+            ops.ListFiles(**await self._at(path, user), recursive=recursive)
+        )
+
+    async def stat(self, path: StrPath, *, user: str | None = None) -> FileInfo:
+        """A symlink is described, not followed."""
+        return await self._link.call(ops.Stat(**await self._at(path, user)))
+
+    async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
+        """Makes parents too. A folder that exists is no error."""
+        await self._link.call(ops.MakeFolder(**await self._at(path, user)))
+
+    async def move(self, source: StrPath, destination: StrPath, *, user: str | None = None) -> None:
+        op = ops.Move(**await self._at(source, user), destination=path_text(destination))
+        await self._link.call(op)
+
+    async def remove(
+        self, path: StrPath, *, recursive: bool = True, user: str | None = None
+    ) -> None:
+        await self._link.call(ops.Remove(**await self._at(path, user), recursive=recursive))
+
+    async def watch(
+        self, path: StrPath = ".", *, recursive: bool = True, user: str | None = None
+    ) -> AsyncWatch:
+        """Every change after this call returns is reported."""
+        op = ops.StartWatch(**await self._at(path, user), recursive=recursive)
+        return AsyncWatch(self._link, op.room, await self._link.call(op))
+
+    async def upload(
+        self, source: StrPath, target: StrPath | None = None, *, user: str | None = None
+    ) -> None:
+        """Streams a host file or folder to `target`, by default its own name in /workspace."""
+        transfer = await self._transfer(user)
+        name = os.path.basename(os.path.abspath(source))
+        with host_errors():
+            await transfer.upload(Path(source), name if target is None else path_text(target))
+
+    async def download(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        only: Callable[[FileInfo], bool] | None = None,
+        user: str | None = None,
+        max_size: int | str | None = None,
+    ) -> list[Path]:
+        """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
+        transfer = await self._transfer(user, max_size)
+        with host_errors():
+            return await transfer.download(path_text(source), Path(target), only)
+
+    async def changes(self, target: StrPath | None = None) -> AsyncChanges:
+        """What was changed in the copy-on-write mount at `target`, or in the only one."""
+        op = ops.ReadChanges(room=await self._id(), target=path_text(target))
+        return AsyncChanges(self._link, op.room, await self._link.call(op))
+
+    async def set_network(self, network: Network) -> None:
+        """Replaces the rules, and cuts what they no longer allow. Budgets count from the start."""
+        await self._link.call(ops.SetNetwork(room=await self._id(), network=network))
+
+    async def set_secret(self, name: str, secret: Secret) -> None:
+        """Adds or rotates a secret. The placeholder stays the same."""
+        secret = checked("secret", secret, Secret)
+        await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=secret))
+
+    async def revoke_secret(self, name: str) -> None:
+        """From the next request on, the placeholder is sent as it is."""
+        await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=None))
+
+    async def expose(self, port: int) -> str:
+        """A URL on the host's loopback for the room's port. Any local program can use it."""
+        return await self._link.call(ops.Expose(room=await self._id(), port=port))
+
+    async def unexpose(self, port: int) -> None:
+        await self._link.call(ops.Unexpose(room=await self._id(), port=port))
+
+    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+        """The room's audit log, oldest first. It can still be read after the room closes."""
+        return await self._link.call(ops.ListEvents(room=await self._id(), type=type, limit=limit))
+
+    async def actions(self) -> list[Action]:
+        """The room's outbound requests and host-function calls, and how each ended."""
+        return await self._link.call(ops.ListActions(room=await self._id()))
+
+    async def sleep(self) -> None:
+        """Pauses the room's processes until its next use."""
+        await self._link.call(ops.SleepRoom(room=await self._id()))
+
+    async def close(self) -> None:
+        """Destroys the room, with its processes and files. Closing twice is harmless."""
+        self._closed = True
+        if self._starting.locked():
+            async with self._starting:
+                pass
+        if self._info:
+            await self._link.call(ops.CloseRoom(room=self._info.id))

@@ -1,0 +1,120 @@
+"""The engine of this process, on a thread of its own that every caller shares."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from sandroom.model import operations as ops
+from sandroom.model.errors import RoomClosedError, UnsupportedError, WallUnavailableError
+from sandroom.model.settings import Settings
+
+# ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
+Deliver = Callable[[tuple[str, Any]], object]
+
+
+class Embedded:
+    def __init__(self) -> None:
+        if os.environ.get("SANDROOM_URL"):
+            raise UnsupportedError(
+                "SANDROOM_URL is set, but this version has no remote rooms.",
+                "Unset it to run rooms on this machine.",
+            )
+        if sys.platform != "linux":
+            raise WallUnavailableError(
+                f"The container wall needs Linux, and this is {sys.platform}.",
+                "Run it in a Linux virtual machine, or in WSL 2 on Windows.",
+            )
+        from sandroom.engine.engine import Engine
+        from sandroom.service.dispatcher import Dispatcher
+        from sandroom.service.handlers import Caller
+
+        self.dispatcher = Dispatcher(Engine(Settings.from_environment()))
+        self._caller = Caller("local")
+        self._loop = asyncio.SelectorEventLoop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
+        self._thread.start()
+
+    def submit(
+        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool
+    ) -> Callable[[], object]:
+        """Gives a function that abandons the operation."""
+        task: asyncio.Task[None] | None = None
+        result = None
+
+        async def run() -> None:
+            nonlocal result
+            emit = (lambda name, data: deliver((name, data))) if streamed else None
+            try:
+                result = await self.dispatcher.dispatch(self._caller, op, emit)
+            except asyncio.CancelledError:
+                deliver(("error", RoomClosedError("Sandroom has shut down.")))
+            except Exception as error:
+                deliver(("error", error))
+            else:
+                deliver(("result", result))
+
+        def start() -> None:
+            nonlocal task
+            self._tasks.add(task := self._loop.create_task(run()))
+            task.add_done_callback(self._tasks.discard)
+
+        def cancel() -> None:
+            assert task
+            if isinstance(op, ops.CreateRoom) and result:  # nobody will hear of this room
+                self.submit(ops.CloseRoom(room=result.id), lambda _: None, False)
+            elif not isinstance(op, ops.CloseRoom):
+                task.cancel()
+
+        self._loop.call_soon_threadsafe(start)
+        return lambda: None if self._loop.is_closed() else self._loop.call_soon_threadsafe(cancel)
+
+    async def _wind_down(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.dispatcher.engine.close()
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+_lock = threading.RLock()  # a signal handler may call in while it is held
+_current: Embedded | None = None
+_inherited: list[Embedded] = []
+
+
+def embedded() -> Embedded:
+    global _current
+    with _lock:
+        _current = _current or Embedded()
+        return _current
+
+
+@atexit.register
+def shutdown() -> None:
+    """Closes every room and stops the engine. The next call starts one with fresh settings."""
+    global _current
+    with _lock:
+        closing, _current = _current, None
+    if closing:
+        closing.close()
+
+
+def _start_afresh_in_child() -> None:
+    global _current, _lock
+    if _current:
+        _current.dispatcher.engine.records.run.release()
+        _inherited.append(_current)  # collecting it would unregister the parent's descriptors
+    _current, _lock = None, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,40 @@
+"""Presents sync and async host functions to the engine as plain callables."""
+
+import asyncio
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from sandroom.model.specs import Function
+
+
+@functools.cache
+def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """For a sync Room's async functions. Not the engine's loop, which keeps the deadlines."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="sandroom-async", daemon=True).start()
+    return loop
+
+
+def adapt(
+    granted: Function | Callable[..., Any], loop: asyncio.AbstractEventLoop | None
+) -> Function:
+    spec = granted if isinstance(granted, Function) else Function(granted)
+
+    async def awaited(pending: Awaitable[Any]) -> Any:
+        return await asyncio.wait_for(pending, spec.timeout + 1)  # after the engine has given up
+
+    @functools.wraps(spec.function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        result = spec.function(*args, **kwargs)
+        if not inspect.isawaitable(result):
+            return result
+        home = loop or _shared_loop(os.getpid())
+        return asyncio.run_coroutine_threadsafe(awaited(result), home).result()
+
+    return replace(spec, function=call)

@@ -1,0 +1,92 @@
+"""Carries an operation to the engine and waits, by awaiting or by blocking.
+
+The async handles are written once. Over a blocking link their coroutines never suspend, so the
+sync handles run them to the end in the caller's own thread, callbacks and Ctrl-C included.
+"""
+
+import asyncio
+import functools
+import inspect
+import queue
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from sandroom.model.operations import Operation
+from sandroom.sdk.embedded import embedded
+
+P = ParamSpec("P")
+R = TypeVar("R")
+OnOutput = Callable[[str, bytes], object]
+
+
+class Link:
+    def __init__(self, *, blocks: bool) -> None:
+        self.blocks = blocks
+
+    async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
+        inbox: Any
+        if self.blocks:
+            inbox = queue.SimpleQueue()
+            deliver = inbox.put
+        else:
+            inbox, loop = asyncio.Queue(), asyncio.get_running_loop()
+
+            def deliver(message: object) -> None:
+                with suppress(RuntimeError):  # the caller's loop has closed
+                    loop.call_soon_threadsafe(inbox.put_nowait, message)
+
+        abandon = embedded().submit(op, deliver, on_output is not None)
+        try:
+            while True:
+                kind, value = inbox.get() if self.blocks else await inbox.get()
+                if kind in ("result", "error"):
+                    break
+                if on_output and inspect.isawaitable(handled := on_output(kind, value)):
+                    await handled
+        except BaseException:
+            abandon()
+            raise
+        if kind == "error":
+            raise value
+        return value  # type: ignore[no-any-return]
+
+    async def offload(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Keeps the host's disk from stalling the caller's event loop."""
+        return (
+            work(*args, **kwargs) if self.blocks else await asyncio.to_thread(work, *args, **kwargs)
+        )
+
+
+AWAITING, BLOCKING = Link(blocks=False), Link(blocks=True)
+
+
+def finish(coroutine: Coroutine[Any, Any, R]) -> R:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: R = done.value
+        return result
+    coroutine.close()
+    raise TypeError("An async callback needs AsyncRoom.")
+
+
+def iterate(items: AsyncIterator[R]) -> Iterator[R]:
+    async def following() -> R:
+        return await anext(items)
+
+    with suppress(StopAsyncIteration):
+        while True:
+            yield finish(following())
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Any, P], R]:
+    """A sync method from an async one, for a handle that keeps its async twin in `_inner`."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return finish(method(self._inner, *args, **kwargs))
+
+    return wrapper

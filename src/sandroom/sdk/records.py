@@ -1,0 +1,24 @@
+"""The audit log and the ledger, across rooms and restarts."""
+
+from sandroom.model import operations as ops
+from sandroom.model.results import Action, Event, Outcome
+from sandroom.sdk.link import BLOCKING, finish
+
+
+def events(
+    *, room: str | None = None, type: str | None = None, limit: int | None = None
+) -> list[Event]:
+    """Oldest first. `type="network"` covers all of "network.*"; `limit` keeps the newest."""
+    return finish(BLOCKING.call(ops.ListEvents(room=room, type=type, limit=limit)))
+
+
+def actions(
+    *, room: str | None = None, outcome: Outcome | None = None, reconciled: bool | None = None
+) -> list[Action]:
+    """`outcome="unknown", reconciled=False` gives those that still need looking into."""
+    return finish(BLOCKING.call(ops.ListActions(room=room, outcome=outcome, reconciled=reconciled)))
+
+
+def reconcile(action_id: str, note: str = "") -> Action:
+    """Records that an action with an unknown outcome has been looked into."""
+    return finish(BLOCKING.call(ops.Reconcile(action=action_id, note=note)))

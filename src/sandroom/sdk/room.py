@@ -1,0 +1,86 @@
+"""The sync room handle, derived from AsyncRoom method by method."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from sandroom.model.results import Enforced, State
+from sandroom.sdk.async_room import AsyncRoom, RoomOptions
+from sandroom.sdk.changes import Changes
+from sandroom.sdk.link import BLOCKING, blocking, finish
+from sandroom.sdk.process import Process
+from sandroom.sdk.watch import Watch
+
+P = ParamSpec("P")
+Inner = TypeVar("Inner")
+Outer = TypeVar("Outer")
+
+
+def _giving(
+    handle: Callable[[Inner], Outer],
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Inner]],
+) -> Callable[Concatenate[Any, P], Outer]:
+    """Like `blocking`, for a method that gives an async handle."""
+
+    @wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Outer:
+        return handle(finish(method(self._inner, *args, **kwargs)))
+
+    return wrapper
+
+
+class Room:
+    """A disposable room, started by the time the constructor returns. Safe across threads."""
+
+    def __init__(self, **options: Unpack[RoomOptions]) -> None:
+        self._inner = AsyncRoom(**options)
+        self._inner._link = BLOCKING
+        finish(self._inner.start())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Room {self.id}>"
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def state(self) -> State:
+        return self._inner.state
+
+    @property
+    def enforced(self) -> Enforced:
+        return self._inner.enforced
+
+    exec = blocking(AsyncRoom.exec)
+    run = blocking(AsyncRoom.run)
+    interrupt = blocking(AsyncRoom.interrupt)
+    spawn = _giving(Process, AsyncRoom.spawn)
+    attach = _giving(Process, AsyncRoom.attach)
+    processes = blocking(AsyncRoom.processes)
+    read_file = blocking(AsyncRoom.read_file)
+    write_file = blocking(AsyncRoom.write_file)
+    list_files = blocking(AsyncRoom.list_files)
+    stat = blocking(AsyncRoom.stat)
+    mkdir = blocking(AsyncRoom.mkdir)
+    move = blocking(AsyncRoom.move)
+    remove = blocking(AsyncRoom.remove)
+    watch = _giving(Watch, AsyncRoom.watch)
+    upload = blocking(AsyncRoom.upload)
+    download = blocking(AsyncRoom.download)
+    changes = _giving(Changes, AsyncRoom.changes)
+    set_network = blocking(AsyncRoom.set_network)
+    set_secret = blocking(AsyncRoom.set_secret)
+    revoke_secret = blocking(AsyncRoom.revoke_secret)
+    expose = blocking(AsyncRoom.expose)
+    unexpose = blocking(AsyncRoom.unexpose)
+    events = blocking(AsyncRoom.events)
+    actions = blocking(AsyncRoom.actions)
+    sleep = blocking(AsyncRoom.sleep)
+    close = blocking(AsyncRoom.close)

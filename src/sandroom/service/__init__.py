@@ -1,0 +1,1 @@
+"""The one dispatcher that every operation goes through."""

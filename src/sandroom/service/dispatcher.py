@@ -1,0 +1,95 @@
+"""Validates, authorises and audits an operation, then hands it to its handler."""
+
+import re
+from typing import Any, TypeVar
+
+import msgspec
+
+from sandroom.engine.engine import Engine
+from sandroom.engine.room import LiveRoom
+from sandroom.engine.watchdog import Emit
+from sandroom.model import operations as ops
+from sandroom.model.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    SandroomError,
+    host_file_error,
+)
+from sandroom.model.results import Result
+from sandroom.service.handlers import HANDLERS, Caller, Handler
+
+R = TypeVar("R")
+# Never stdin, file contents or variables: they often hold what should not be kept.
+_AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
+_AUDITED |= {"path", "destination", "target", "port"}
+
+
+def _validated(op: ops.Operation[R]) -> ops.Operation[R]:
+    """A struct's constructor checks no types."""
+    try:
+        return msgspec.convert(msgspec.structs.asdict(op), type(op))
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(re.sub(r" - at `\$\.", " for `", f"{error}.")) from None
+
+
+def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
+    detail = {name: getattr(op, name) for name in op.__struct_fields__ if name in _AUDITED}
+    if isinstance(op, ops.WriteFile):
+        detail["bytes"] = len(op.data)
+    elif isinstance(op, ops.SetNetwork):
+        detail |= msgspec.structs.asdict(op.network)
+    return detail
+
+
+class Dispatcher:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+
+    async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
+        op, handler = _validated(op), HANDLERS[type(op)]
+        if caller.scopes is not None and op.scope not in caller.scopes:
+            raise ForbiddenError(f"This needs the {op.scope!r} scope.")
+        result: R
+        try:
+            if handler.in_room:
+                assert isinstance(op, ops.OnRoom)
+                room = self.engine.open_room(caller.tenant, op.room)
+                result = await self._in_room(room, handler, op, emit)
+            else:
+                result = await handler.function(self.engine, caller, op)
+        except SandroomError:
+            raise
+        except OSError as error:
+            if error.filename:
+                raise host_file_error(error) from error
+            raise SandroomError(f"The host failed: {error}.") from error
+        return result
+
+    async def _in_room(
+        self, room: LiveRoom, handler: Handler, op: ops.Operation[Any], emit: Emit | None
+    ) -> Any:
+        if event := handler.event:
+            room.audit.record(event, **_request_detail(op))
+        if handler.wakes:
+            room.hold()
+        try:
+            result = await handler.function(room, op, *[emit] * handler.streams)
+        except BaseException as error:
+            if event:
+                room.audit.record_end(
+                    f"{event}.failed", error=getattr(error, "code", "interrupted")
+                )
+            raise
+        finally:
+            if handler.wakes:
+                room.release()
+        if event and isinstance(result, Result):
+            room.audit.record_end(
+                f"{event}.done",
+                exit_code=result.exit_code,
+                stopped_by=result.stopped_by,
+                seconds=round(result.seconds, 6),
+            )
+        elif event and isinstance(result, bytes):
+            room.audit.record_end(f"{event}.done", bytes=len(result))
+        return result
