@@ -1,0 +1,3 @@
+from sandroom.cli import main
+
+main()

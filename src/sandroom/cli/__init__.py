@@ -1,0 +1,61 @@
+"""The `sandroom` command. Each subcommand's module is imported only when it is needed."""
+
+import os
+import pkgutil
+import sys
+import warnings
+
+import click
+
+from sandroom.model.errors import SandroomError
+from sandroom.model.settings import printable
+
+FAILED = 125
+_COMMANDS = {
+    "run": "rooms:run",
+    "exec": "rooms:execute",
+    "shell": "rooms:shell",
+    "wrap": "wrap:wrap",
+    "logs": "logs:logs",
+    "ledger": "logs:ledger",
+    "doctor": "doctor:doctor",
+}
+
+
+def tell(message: object) -> None:
+    """On stderr, which leaves stdout to the room."""
+    click.echo(f"sandroom: {printable(str(message))}", err=True)
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        location = _COMMANDS.get(cmd_name)
+        return pkgutil.resolve_name(f"{__name__}.{location}") if location else None
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sandroom")
+def sandroom() -> None:
+    """Run code that nobody vouches for in a disposable room.
+
+    A command's exit code is passed on. 124 is a timeout, and 125 a failure of Sandroom itself.
+    """
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    try:
+        sys.exit(sandroom(prog_name="sandroom", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+    except SandroomError as error:
+        tell(error)
+    except click.Abort:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(141)
+    sys.exit(FAILED)

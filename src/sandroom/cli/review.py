@@ -1,0 +1,55 @@
+"""Shows what a wrapped command changed, and asks before applying it."""
+
+import re
+
+import click
+
+from sandroom.cli import FAILED, tell
+from sandroom.model.errors import SandroomError
+from sandroom.model.settings import Settings, printable
+from sandroom.sdk.room import Room
+
+_BINARY = re.compile(r"^GIT binary patch\n(?:.+\n)+\n", re.MULTILINE)
+_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
+
+
+def _agreed(count: int) -> bool | None:
+    """Asks on the terminal, since stdin was the command's. None if there is no terminal."""
+    import termios
+
+    try:
+        with open("/dev/tty", "rb+", buffering=0) as terminal:
+            # The command could have made the terminal type an answer of its own.
+            termios.tcflush(terminal, termios.TCIFLUSH)
+            terminal.write(b"Apply the changes to %d file%s? [y/N] " % (count, b"s" * (count != 1)))
+            return terminal.readline().strip().lower() in (b"y", b"yes")
+    except (OSError, termios.error):
+        return None
+
+
+def _keep(room: Room, diff: str) -> None:
+    patch = Settings.from_environment().folder("reviews") / f"{room.id}.patch"
+    patch.write_bytes(diff.encode())
+    tell(f"nothing was applied; the changes are in {patch}, for `git apply`")
+
+
+def review(room: Room, target: str, exit_code: int) -> int:
+    changes = room.changes(target)
+    if not changes.files:
+        tell("no file was changed")
+        return exit_code
+    for line in printable(_BINARY.sub("(binary content)\n", changes.diff)).split("\n")[:-1]:
+        click.secho(line, fg=_COLOURS.get(line[:1]), err=True)
+    answer = _agreed(len(changes.files))
+    if answer is None:
+        _keep(room, changes.diff)
+    elif not answer:
+        tell("the changes were dropped")
+    else:
+        try:
+            changes.apply()
+        except SandroomError as error:
+            tell(error.message)
+            _keep(room, changes.diff)
+            return FAILED
+    return exit_code

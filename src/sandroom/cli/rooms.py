@@ -1,0 +1,120 @@
+"""run, exec and shell: one room, then gone."""
+
+import codecs
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.cli import tell
+from sandroom.cli.attach import attach, on_a_terminal
+from sandroom.cli.options import PASS_THROUGH, F, open_room, policy_from, room_flags
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.results import FileInfo
+from sandroom.sdk.room import Room
+from sandroom.sdk.transfer import host_errors
+
+_INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
+
+
+def _one_shot_flags(command: F) -> F:
+    flags: list[Callable[[F], F]] = [
+        room_flags,
+        click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
+        click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
+        click.option(
+            "-f",
+            "--file",
+            metavar="PATH",
+            multiple=True,
+            help="Copy a file or folder into /workspace.",
+        ),
+    ]
+    for flag in flags:
+        command = flag(command)
+    return command
+
+
+def _check_inputs(paths: Sequence[str]) -> None:
+    names = [os.path.basename(os.path.abspath(path)) for path in paths]
+    for path, name in zip(paths, names, strict=True):
+        with host_errors():
+            os.stat(path)
+        if names.count(name) > 1:
+            raise InvalidRequestError(
+                f"Two inputs are named {name}.", "Pass their folders instead."
+            )
+
+
+def _run_attached(room: Room, flags: dict[str, Any], argv: list[str], pty: bool = False) -> int:
+    for path in flags["file"]:
+        room.upload(path)
+    if not flags["out"]:
+        return attach(room, argv, pty=pty, user=flags["user"])
+    with host_errors():
+        Path(flags["out"]).mkdir(parents=True, exist_ok=True)  # fails before the work, not after
+    inputs = set(room.list_files(recursive=True))
+    exit_code = attach(room, argv, pty=pty, user=flags["user"])
+
+    def is_output(info: FileInfo) -> bool:
+        return info.type == "file" and info not in inputs and "__pycache__/" not in info.name
+
+    saved = room.download(".", flags["out"], only=is_output, user=flags["user"])
+    tell(f"saved {len(saved)} file{'s' * (len(saved) != 1)} in {flags['out']}")
+    return exit_code
+
+
+def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
+    text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    if path.suffix.lower() in _INTERPRETERS:
+        return [_INTERPRETERS[path.suffix.lower()], f"./{path.name}"], text
+    if text.startswith(b"#!") or content.startswith(b"\x7fELF"):
+        return [f"./{path.name}"], text if text.startswith(b"#!") else content
+    raise InvalidRequestError(
+        f"{path.name} is not a .py or .sh file, and has no #! line.",
+        f"Name its program: sandroom exec --file {shlex.quote(str(path))} -- PROGRAM ...",
+    )
+
+
+@click.command(context_settings=PASS_THROUGH)
+@_one_shot_flags
+@click.argument("script", metavar="FILE")
+@click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
+    """Run a Python or shell script in a new room. Options go before FILE."""
+    path, policy = Path(script), policy_from(flags)
+    _check_inputs([script, *flags["file"]])
+    with host_errors():
+        argv, content = _script_command(path, path.read_bytes())
+    ours = {name for option in run.params for name in option.opts if name.startswith("--")}
+    if arguments[:1] == ("--",):
+        arguments = arguments[1:]
+    elif misplaced := sorted(ours.intersection(arguments)):
+        tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
+    with open_room(policy) as room:
+        room.write_file(path.name, content, mode=0o755)
+        return _run_attached(room, flags, [*argv, *arguments])
+
+
+@click.command("exec", context_settings=PASS_THROUGH)
+@_one_shot_flags
+@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
+    """Run a command in a new room."""
+    _check_inputs(flags["file"])
+    with open_room(policy_from(flags)) as room:
+        return _run_attached(room, flags, list(command), tty)
+
+
+@click.command()
+@_one_shot_flags
+def shell(**flags: Any) -> int:
+    """Open a shell in a new room, with no timeout."""
+    _check_inputs(flags["file"])
+    policy = policy_from(flags, timeout="unlimited", output="unlimited", lifetime="unlimited")
+    with open_room(policy) as room:
+        return _run_attached(room, flags, ["bash"], on_a_terminal())
