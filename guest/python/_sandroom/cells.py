@@ -7,10 +7,12 @@ process's own, so output from C code and from child processes is captured too.
 import ast
 import builtins
 import json
+import linecache
 import os
 import signal
 import sys
 import time
+import traceback
 import types
 from typing import Any
 
@@ -58,8 +60,6 @@ class Runner:
         )
 
     def run(self, source: str, limit: int) -> dict[str, Any]:
-        import linecache
-
         self.count += 1
         name, source = f"<cell {self.count}>", source.removeprefix("\ufeff")
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
@@ -80,8 +80,6 @@ class Runner:
 
 
 def report(error: BaseException) -> dict[str, Any]:
-    import traceback
-
     exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
     if isinstance(error, SystemExit):
         exit_code = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)

@@ -7,7 +7,6 @@ import ctypes
 import gc
 import importlib
 import json
-import linecache  # noqa: F401 (imported for the children, like traceback)
 import os
 import resource
 import socket

@@ -1,0 +1,90 @@
+"""Times Sandroom beside its peers. Arguments pick rows by name; with none, all run.
+
+Each contender has a process of its own. They take turns, so that noise falls on all alike.
+"""
+
+import json
+import math
+import statistics
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).parent
+
+
+class Row(NamedTuple):
+    ours: list[str]
+    peers: dict[str, float]  # the most that our time may be, as a multiple of the peer's
+    turns: int
+    in_a_row: int
+    pause: float = 0.1  # between turns, for work that goes on in the background
+
+
+ROWS = {
+    "exec": Row(["live_room"], {"no_sandbox": 1.5}, 40, 50, 0.01),
+    "lifecycle": Row(
+        ["whole_room", "whole_room_without_pool"], {"bare_bubblewrap": 2, "runc": 1 / 3}, 2, 500
+    ),
+    "pool": Row(["pooled_room"], {"nono": 1, "sandlock": 1, "srt_library": 1}, 100, 1, 0.05),
+    "preload": Row(["preloaded_pandas"], {"plain_pandas": 1 / 10}, 2, 100),
+    "command": Row(["sandroom_command"], {"srt_command": 1}, 30, 1),
+    "tunnel": Row(["tunnel_download"], {"direct_download": 3}, 20, 1),
+    "request": Row(["proxied_requests"], {"direct_requests": 3}, 20, 200),
+    "function": Row(["host_function"], {"live_room": 1}, 20, 100, 0.01),
+}
+MEMORY = ("idle_rooms", "tunnel_growth")
+
+
+def ask(worker: subprocess.Popen[str], count: int) -> list[float]:
+    """Empty if the contender failed, which it has reported on stderr."""
+    if worker.poll() is not None:
+        return []
+    worker.stdin.write(f"{count}\n")
+    return json.loads(worker.stdout.readline() or "[]")
+
+
+def measure(row: Row) -> dict[str, list[float]]:
+    with ExitStack() as running:
+        workers = {}
+        for name in [*row.ours, *row.peers]:
+            command = [sys.executable, HERE / "contenders.py", name]
+            worker = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
+            if ask(running.enter_context(worker), 3):  # also warms it up
+                workers[name] = worker
+        samples = {name: [] for name in workers}
+        for _ in range(row.turns):
+            for name, worker in workers.items():
+                time.sleep(row.pause)
+                samples[name] += ask(worker, row.in_a_row)
+        return samples
+
+
+def report(row: Row, samples: dict[str, list[float]]) -> None:
+    for name in [*row.ours, *row.peers]:
+        if not (times := sorted(samples.get(name, []))):
+            print(f"  {name:24} not measured")
+            continue
+        median, p95 = statistics.median(times), times[math.ceil(len(times) * 0.95) - 1]
+        line = (
+            f"  {name:24} median {median * 1e3:8.2f} ms  p95 {p95 * 1e3:8.2f} ms  n={len(times):<5}"
+        )
+        if name in row.peers and samples.get(row.ours[0]):
+            ratio, target = statistics.median(samples[row.ours[0]]) / median, row.peers[name]
+            line += f" ours/this {ratio:.3f}; at most {target:.3g}: "
+            line += "met" if ratio <= target else "MISSED"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*ROWS, *MEMORY]:
+        if name in MEMORY:
+            subprocess.run([sys.executable, HERE / "memory.py", name], check=True)
+        elif name in ROWS:
+            print(name, flush=True)
+            report(ROWS[name], measure(ROWS[name]))
+        else:
+            sys.exit(f"Choose from: {', '.join([*ROWS, *MEMORY])}")

@@ -1,0 +1,138 @@
+import base64
+import threading
+
+import pytest
+from support import eventually
+
+import sandroom
+from sandroom import Limits, Room
+
+
+@pytest.fixture(params=[[], ["decimal"]], ids=["started", "forked"])
+def room(request):
+    with Room(preload=request.param) as room:
+        yield room
+
+
+def test_variables_persist_and_the_last_expression_is_the_value(room):
+    first = room.run("x = {'a': [1, 2.5, None, (True, 'é')], 'big': 2**80}")
+    assert (first.value, first.text, first.ok) == (None, None, True)
+    cell = room.run("print('out'); x")
+    assert cell.value == {"a": [1, 2.5, None, [True, "é"]], "big": 2**80}
+    assert cell.stdout == "out\n" and cell.text.startswith("{'a'")
+    for code in ("{1, 2}", "float('nan')", "a = []; a.append(a); a", "{1: 2}"):
+        cell = room.run(code)
+        assert cell.value is None and cell.text and cell.ok
+
+
+def test_top_level_await(room):
+    room.run(
+        "import asyncio\ntask = await asyncio.sleep(0, asyncio.create_task(asyncio.sleep(0.05, 6)))"
+    )
+    assert room.run("await task * 7").value == 42
+    assert room.run("asyncio.run(asyncio.sleep(0, 1))").value == 1
+
+
+def test_a_traceback_shows_the_users_lines_only(room):
+    room.run("def half(n):\n    return n / 0")
+    cell = room.run("\r\n\r\nhalf(3)\r\n")
+    assert (cell.error.name, cell.exit_code) == ("ZeroDivisionError", 1)
+    assert '"<cell 2>", line 3' in cell.error.traceback and "return n / 0" in cell.error.traceback
+    assert "_sandroom" not in cell.error.traceback
+    assert "line 2" in room.run("1\n1 +").error.traceback
+
+
+def test_output_of_children_and_c_code_is_captured(room):
+    cell = room.run("import os; os.system('seq 100000'); n = os.write(2, b'raw')")
+    assert cell.stdout.endswith("\n100000\n") and cell.stderr == "raw"
+    assert room.run("1").stdout == ""
+
+
+def test_a_timeout_keeps_output_and_variables(room):
+    room.run("kept = 5")
+    cell = room.run("print('word')\nwhile True: pass", timeout=0.5)
+    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word\n", "timeout", False)
+    assert room.run("import asyncio; await asyncio.sleep(60)", timeout=1).stopped_by == "timeout"
+    assert room.run("kept").value == 5
+
+
+def test_a_cell_that_ignores_the_interrupt_loses_its_state(room):
+    room.run("kept = 5; import signal")
+    cell = room.run(
+        "signal.signal(2, signal.SIG_IGN); print('word')\nwhile True: pass", timeout=0.3
+    )
+    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word\n", "timeout", True)
+    after = room.run("kept")
+    assert after.error.name == "NameError" and not after.state_lost
+
+
+def test_interrupt_from_another_thread(room):
+    def interrupt():
+        eventually(lambda: room.exec("test -e began").ok)
+        room.interrupt()
+
+    threading.Thread(target=interrupt).start()
+    cell = room.run("kept = 1; open('began', 'w').close()\nwhile True: pass")
+    assert (cell.error.name, cell.stopped_by) == ("KeyboardInterrupt", None)
+    assert room.run("kept").value == 1
+
+
+def test_exits(room):
+    assert room.run("x = 1; raise SystemExit(3)").exit_code == 3
+    assert room.run("x").value == 1
+    died = room.run("import os; os._exit(6)")
+    assert (died.exit_code, died.state_lost) == (6, True)
+    pid = room.run("import os; os.getpid()").value
+    room.exec(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.01; done")
+    assert room.run("2").state_lost
+
+
+@pytest.mark.parametrize(
+    "junk", ["b'junk\\n'", "b'{\"value\":' + b'[' * 99999 + b'\\n'", "b'x' * 10**8"]
+)
+def test_a_malformed_reply_costs_only_the_interpreter(room, junk):
+    cell = room.run(f"import os, time; os.write(3, {junk}); time.sleep(5)")
+    assert cell.state_lost and cell.error.name == "InterpreterDied"
+    assert room.run("1 + 1").value == 2
+
+
+def test_the_workspace_is_importable_and_cannot_shadow_the_runner(room):
+    room.write_file("json.py", "raise SystemExit('shadowed')")
+    room.write_file("traceback.py", "raise SystemExit('shadowed')")
+    room.write_file("mine.py", "N = 8")
+    assert room.run("import mine; mine.N").value == 8
+    assert room.run("1 / 0").error.name == "ZeroDivisionError"
+
+
+def test_large_values_are_capped():
+    with Room(limits=Limits(output="8KiB")) as room:
+        cell = room.run("'x' * 10**6")
+        assert cell.truncated and cell.value is None and 0 < len(cell.text) <= 8192
+
+
+def test_languages(room):
+    assert room.run("echo hi", language="bash").stdout == "hi\n"
+    with pytest.raises(sandroom.InvalidRequestError, match="cobol"):
+        room.run("1", language="cobol")
+
+
+@pytest.mark.parametrize("preload", [[], ["pandas", "matplotlib.pyplot"]])
+def test_figures_and_data_frames(preload):
+    with Room(packages=["pandas", "matplotlib"], preload=preload) as room:
+        room.run("import pandas as pd, matplotlib.pyplot as plt; f = pd.DataFrame({'n': [1, 2]})")
+        assert "<table" in room.run("f").outputs[0]["text/html"]
+        assert room.run("f.n.sum()").value == 3
+        for code in ("f.plot()", "plt.plot([1, 2]); plt.show()", "plt.figure()"):
+            cell = room.run(code)
+            (figure,) = cell.outputs
+            assert base64.b64decode(figure["image/png"]).startswith(b"\x89PNG")
+            assert cell.stderr == ""
+
+
+def test_numpy_fits_a_small_room_on_a_large_host(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 128)
+    with Room(packages=["pandas", "matplotlib"], limits=Limits(processes=16)) as room:
+        cell = room.run(
+            "import numpy, os; numpy.ones((99, 99)) @ numpy.ones(99); os.listdir('/proc/self/task')"
+        )
+        assert len(cell.value) == 1

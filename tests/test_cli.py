@@ -1,0 +1,89 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import Terminal, cli, eventually, host_processes, unique_seconds
+
+
+def test_exec_passes_on_streams_and_the_exit_code():
+    data = os.urandom(1 << 20)
+    done = cli(
+        "exec", "-e", "A=b", "--", "sh", "-c", "cat; echo $A >&2; exit 7", input=data, text=False
+    )
+    assert (done.stdout, done.returncode) == (data, 7) and done.stderr.endswith(b"b\n")
+
+
+def test_run_takes_files_in_and_saves_what_changed(tmp_path):
+    (tmp_path / "data.txt").write_text("abc")
+    (tmp_path / "job.py").write_text(
+        "import os, sys; os.mkdir('sub'); os.symlink('/etc/passwd', 'link')\n"
+        "open('sub/out.txt', 'w').write(open('data.txt').read().upper()); print(sys.argv[1:])"
+    )
+    done = cli("run", "--file", "data.txt", "--out", "out", "job.py", "--flag", "a b", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "['--flag', 'a b']\n")
+    assert os.listdir(tmp_path / "out") == ["sub"]
+    assert (tmp_path / "out/sub/out.txt").read_text() == "ABC"
+
+
+@pytest.mark.parametrize(
+    ("name", "lines"),
+    [("A.PY", ["print('hi')"]), ("a.sh", ["x=hi", "echo $x"]), ("a", ["#!/bin/sh", "echo hi"])],
+)
+def test_scripts_saved_on_windows_run(tmp_path, name, lines):
+    (tmp_path / name).write_text("\n".join([*lines, ""]), encoding="utf-8-sig", newline="\r\n")
+    assert cli("run", tmp_path / name, text=False).stdout == b"hi\n"
+
+
+def test_limits_are_reported():
+    done = cli("exec", "--timeout", "0.3", "--output", "10", "--", "yes")
+    assert (done.returncode, done.stdout) == (124, "y\n" * 5)
+    assert "--timeout" in done.stderr and "--output" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["exec", "--memory", "12 parsecs", "true"], "12 parsecs"),
+        (["exec", "--wall", "brick", "true"], "brick"),
+        (["exec", "--file", "gone.csv", "true"], "gone.csv"),
+        (["exec", "--mount", "/gone:/data", "true"], "/gone"),
+        (["exec", "--secret", "UNSET_NAME@example.com", "true"], "UNSET_NAME"),
+        (["exec", "--policy", "gone.toml", "true"], "gone.toml"),
+        (["exec", "--no-such-flag", "true"], "--no-such-flag"),
+        (["run", "gone.py"], "gone.py"),
+        (["run", "/etc/passwd"], "#!"),
+    ],
+)
+def test_sandrooms_own_failures_exit_with_125(arguments, words):
+    done = cli(*arguments)
+    assert done.returncode == 125 and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_signals_reach_the_command():
+    seconds = unique_seconds()
+    script = f"trap 'exit 42' TERM; sleep {seconds} & wait"
+    command = [sys.executable, "-m", "sandroom", "exec", "--", "bash", "-c", f"echo up; {script}"]
+    with subprocess.Popen(command, stdin=-3, stdout=-1) as process:
+        process.stdout.readline()
+        eventually(lambda: host_processes(seconds))
+        process.send_signal(signal.SIGTERM)
+    assert process.returncode == 42 and not host_processes(seconds)
+
+
+def test_shell_on_a_terminal():
+    with Terminal("shell") as terminal:
+        terminal.expect("user@sandroom")
+        terminal.resize(33, 111)
+        terminal.type("sleep 0.3; stty size; exit 6\n")
+        terminal.expect("33 111")
+        assert terminal.wait() == 6 and terminal.is_restored()
+
+
+def test_doctor():
+    report = json.loads(cli("doctor", "--json").stdout)["walls"]["container"]
+    assert report["works"] and report["enforced"]["disk"] == 1 << 30
+    broken = cli("doctor", env=os.environ | {"SANDROOM_BWRAP": "/bin/true"})
+    assert broken.returncode == 1 and "remedy" in broken.stdout

@@ -1,0 +1,125 @@
+import time
+
+import pytest
+from support import eventually
+
+import sandroom
+from sandroom import Limits, Room
+
+ALLOCATE = "x = b'1' * (400 << 20)"
+
+
+def test_memory_stops_a_command_and_the_room_goes_on(needs_cgroups):
+    with Room() as roomy:
+        assert roomy.exec(["python", "-c", ALLOCATE]).ok
+    with Room(limits=Limits(memory="128MiB")) as room:
+        assert room.enforced.memory == 128 << 20
+        assert room.exec(["python", "-c", ALLOCATE]).stopped_by == "memory"
+        assert room.exec("exit 1").stopped_by is None
+        cell = room.run(ALLOCATE)
+        assert (cell.stopped_by, cell.state_lost) == ("memory", True)
+        assert room.run("1").value == 1
+
+
+def test_files_do_not_use_up_memory_or_add_to_it(needs_cgroups):
+    with Room(limits=Limits(memory="128MiB", disk="512MiB")) as room:
+        assert room.exec("head -c 300M /dev/zero > big").ok
+        assert room.exec(["python", "-c", "x = b'1' * (64 << 20)"]).ok
+        assert room.exec(["python", "-c", "x = b'1' * (200 << 20)"]).stopped_by == "memory"
+        room.exec("rm big; sleep 0.5")
+        assert room.exec(["python", "-c", "x = b'1' * (200 << 20)"]).stopped_by == "memory"
+
+
+@pytest.mark.parametrize("folder", ["/workspace", "/tmp", "/dev/shm", "/home/user", "/opt/venv"])
+def test_one_disk_limit_covers_every_writable_folder(folder):
+    with Room(limits=Limits(disk="8MiB")) as room:
+        assert room.exec("head -c 6M /dev/zero > /var/tmp/first").ok
+        assert "No space" in room.exec(f"head -c 6M /dev/zero > {folder}/second").stderr
+        with pytest.raises(sandroom.DiskFullError):
+            room.write_file("more", bytes(1 << 20))
+        assert room.exec("rm /var/tmp/first && echo x > small").ok
+
+
+def test_inodes_are_limited_and_dev_is_read_only():
+    with Room(limits=Limits(disk="1MiB")) as room:
+        assert "No space" in room.exec("seq 5000 | xargs touch").stderr
+        assert "Read-only" in room.exec("touch /dev/x").stderr
+
+
+def test_processes_are_limited():
+    count = """
+import os, time
+made = 0
+try:
+    while made < 50:
+        if not os.fork():
+            time.sleep(2); os._exit(0)
+        made += 1
+except BlockingIOError:
+    print(made)"""
+    with Room(limits=Limits(processes=10)) as room:
+        assert room.exec(["python", "-c", count]).stdout == "9\n"
+
+
+def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
+    with Room(limits=Limits(processes=40)) as busy:
+        spin = busy.spawn("for i in $(seq 30); do (while :; do :; done) & done; wait", timeout=1.5)
+        assert room.exec("echo here").stdout == "here\n"
+        assert spin.wait().stopped_by == "timeout"
+        eventually(lambda: busy.exec("ls -d /proc/[0-9]*").stdout.count("\n") == 2)
+
+
+def test_cpu_time_is_limited(needs_cgroups):
+    spin = "import time\nend = time.time() + 2\nwhile time.time() < end: pass\ntime.process_time()"
+    with Room(limits=Limits(cpus=0.1)) as room:
+        assert room.run(spin).value < 0.6
+
+
+def test_the_default_timeout_applies():
+    with Room(limits=Limits(timeout=0.2)) as room:
+        assert room.exec("sleep 30").stopped_by == "timeout"
+        assert room.exec("sleep 0.4", timeout="unlimited").ok
+
+
+def test_lifetime_closes_the_room_even_during_a_command():
+    room = Room(limits=Limits(lifetime=0.5))
+    for command in ("sleep 30", "true"):
+        with pytest.raises(sandroom.RoomClosedError, match="lifetime"):
+            room.exec(command)
+    assert room.state == "closed"
+
+
+def test_an_idle_room_sleeps_and_wakes():
+    with Room(limits=Limits(idle=0.3)) as room:
+        room.run("kept = 1")
+        assert room.exec("(while :; do date +%s.%N >> ticks; sleep 0.02; done) & sleep 0.6").ok
+        assert room.state == "running"
+        eventually(lambda: room.state == "sleeping")
+        time.sleep(1.2)
+        room.exec("sleep 0.2")
+        ticks = [float(line) for line in room.read_file("ticks").split()]
+        assert max(b - a for a, b in zip(ticks, ticks[1:], strict=False)) > 1
+        assert room.run("kept").value == 1
+
+
+def test_the_cap_on_live_rooms(restart):
+    restart(max_rooms=2)
+    first, _second = Room(), Room()
+    with pytest.raises(sandroom.TooManyRoomsError, match="SANDROOM_MAX_ROOMS"):
+        Room()
+    first.close()
+    assert Room().exec("true").ok
+
+
+def test_without_cgroups_an_explicit_limit_is_refused_and_a_default_one_warns(restart):
+    restart(cgroup="off")
+    for limits in (Limits(memory="1GiB"), Limits(cpus=1), Limits(gas=100)):
+        with pytest.raises(sandroom.LimitUnenforceableError):
+            Room(limits=limits)
+    with pytest.warns(sandroom.SandroomWarning, match="not in total"), Room() as room:
+        assert (room.enforced.memory, room.enforced.cpus, room.enforced.processes) == (
+            None,
+            None,
+            256,
+        )
+        assert room.run("x = b'1' * (600 << 20)").error.name == "MemoryError"

@@ -1,0 +1,107 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import eventually, host_processes, make_wheel
+
+import sandroom
+from sandroom import Limits, Mount, Room
+
+DESCRIBE = """
+import json, os, resource, subprocess, sys
+def read(name):
+    with open(f"/proc/self/{name}") as file:
+        return file.read()
+status = dict(line.split(":", 1) for line in read("status").splitlines())
+fields = "Uid Gid Groups CapInh CapPrm CapEff CapBnd CapAmb NoNewPrivs Seccomp Umask PPid".split()
+print(json.dumps({
+    "namespaces": {n: os.readlink(f"/proc/self/ns/{n}") for n in os.listdir("/proc/self/ns")},
+    "status": {field: status[field] for field in fields},
+    "proc": [read(name) for name in ("cgroup", "oom_score_adj", "uid_map", "mountinfo")],
+    "limits": [line for line in read("limits").splitlines() if "file locks" not in line],
+    "place": [os.getcwd(), os.nice(0), os.getsid(0) == os.getpid(), sys.executable],
+    "env": {k: v for k, v in os.environ.items() if k not in ("MPLBACKEND", "PWD")},
+    "setns": (c := __import__("ctypes")).CDLL(None, use_errno=True).setns(999, 0) and c.get_errno(),
+}))
+"""
+
+
+@pytest.mark.parametrize("writable_mount", [False, True])
+def test_a_forked_interpreter_is_confined_like_a_started_one(tmp_path, writable_mount):
+    mounts = [Mount(tmp_path, "/data", writable=True)] * writable_mount
+    with Room(
+        preload=["decimal"], env={"A": "b"}, mounts=mounts, limits=Limits(processes=20)
+    ) as room:
+        assert room.run("import sys; 'decimal' in sys.modules").value
+        forked = json.loads(room.run(DESCRIBE).stdout)
+        assert forked == json.loads(room.exec(["python", "-c", DESCRIBE]).stdout)
+        set_id = room.run("open('f', 'w').close(); os.chmod('f', 0o4755)")
+        assert set_id.ok == room.exec("chmod 4755 f").ok == (not writable_mount)
+
+
+def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
+    with Room(preload=["decimal"]) as room:
+        pid = room.run("import os; os.getpid()").value
+        links = room.exec(f"readlink /proc/{pid}/fd/*").stdout.split()
+        assert [link.partition(":")[0] for link in links] == ["/dev/null", "pipe", "pipe", "socket"]
+        assert room.run("bool(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)").value
+
+
+def test_it_is_under_the_rooms_memory_limit(needs_cgroups):
+    with Room(preload=["decimal"], limits=Limits(memory="64MiB")) as room:
+        assert room.run("x = b'1' * (200 << 20)").stopped_by == "memory"
+        assert room.run("import sys; 'decimal' in sys.modules").value
+
+
+def test_an_import_runs_confined(tmp_path, monkeypatch, servers):
+    monkeypatch.setenv("CANARY", "private")
+    (tmp_path / "canary").touch()
+    port = servers.start().server_port
+    probe = f"""
+import os, socket
+SAW = dict(
+    file=os.path.exists("{tmp_path}/canary"), variable="CANARY" in os.environ,
+    network=socket.socket().connect_ex(("127.0.0.1", {port})) == 0,
+    processes=any(name.isdigit() for name in os.listdir("/proc")),
+)
+PID = os.getpid()
+LEFT_OPEN = open("/tmp/shared", "w")
+"""
+    exec(probe.partition("PID")[0], control := {})
+    assert all(control["SAW"].values())
+    wheel = make_wheel(tmp_path, "prober", probe)
+    with Room(
+        packages=[wheel], preload=["prober"], mounts=[Mount(tmp_path, str(tmp_path))]
+    ) as room:
+        assert not any(room.run("import prober; prober.SAW").value.values())
+        left_open = "import os; os.readlink(f'/proc/self/fd/{prober.LEFT_OPEN.fileno()}')"
+        assert room.run(left_open).value == "/dev/null"
+        template = Path(f"/proc/{host_processes('prober')[0]}/status").read_text()
+        assert "CapPrm:\t0000000000000000" in template and "Seccomp:\t2" in template
+
+
+def test_rooms_of_one_template_share_no_state_or_randomness():
+    code = """
+import numpy, os, random, pandas
+seen = [hasattr(pandas, "mark"), os.path.exists("mark"), random.getrandbits(64), numpy.random.rand()]
+pandas.mark = open("mark", "w")
+seen"""
+    results = []
+    for _ in range(2):
+        with Room(packages=["pandas", "matplotlib"], preload=["pandas", "numpy.random"]) as room:
+            results.append(room.run(code).value)
+    first, second = results
+    assert first[:2] == second[:2] == [False, False]
+    assert first[2] != second[2] and first[3] != second[3]
+
+
+def test_a_module_that_maps_shared_memory_is_refused(tmp_path):
+    wheel = make_wheel(tmp_path, "sharer", "import mmap; SHARED = mmap.mmap(-1, 4096)")
+    with pytest.raises(sandroom.PackageError, match="shared memory"):
+        Room(packages=[wheel], preload=["sharer"])
+
+
+def test_a_missing_module_is_named_and_leaves_no_template():
+    with pytest.raises(sandroom.PackageError, match="No module named 'no_such_module'"):
+        Room(preload=["no_such_module"])
+    eventually(lambda: not host_processes("no_such_module"))
