@@ -180,7 +180,7 @@ class Terminal(ExitStack):
 
     def expect(self, text):
         while text not in self.seen:
-            assert select.select([self._master], [], [], 60)[0], self.seen
+            assert select.select([self._master], [], [], 30)[0], self.seen
             self.seen += os.read(self._master, 65536).decode(errors="replace")
 
     def type(self, text):

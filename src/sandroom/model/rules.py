@@ -21,7 +21,7 @@ _RULE = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:, ?[A-Za-z]+)*) +)?(?:(?P<scheme>[A-Za-z]+)://)?"
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
 )
-_DOT_SEGMENT = re.compile(r"/\.\.?(?:[/;\s]|$)")
+_DOT_SEGMENT = re.compile(r"/\.{2,}(?:[/;?#\s]|$)")
 
 
 def normalise_host(text: str) -> str:

@@ -12,6 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from sandroom.model.errors import SandroomError
 from sandroom.model.operations import Operation
 from sandroom.sdk.embedded import embedded
 
@@ -48,7 +49,8 @@ class Link:
             abandon()
             raise
         if kind == "error":
-            raise value
+            # A SandroomError says all there is to say. A bug keeps the engine's frames.
+            raise value.with_traceback(None) if isinstance(value, SandroomError) else value
         return value  # type: ignore[no-any-return]
 
     async def offload(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:

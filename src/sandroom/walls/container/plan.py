@@ -193,7 +193,8 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", _staged(opened)]
         if mount.copy_on_write:
             upper = f"{DISK}/upper{index}"
-            words += ["--ro-bind", upper, changes_folder(blueprint, mount)]
+            changes = changes_folder(blueprint, mount)
+            words += ["--dir", changes, "--ro-bind", upper, changes]
             bind = ["--overlay-src", _staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
         # Left to itself, bubblewrap makes the parents with mode 700.
         parent = PurePosixPath(mount.target).parent

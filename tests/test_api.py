@@ -1,0 +1,48 @@
+"""The shape of the public API and of the operation table."""
+
+import inspect
+import sys
+
+from support import run
+
+import sandroom
+from sandroom.model import errors, operations
+from sandroom.service.handlers import HANDLERS
+
+
+def public(thing):
+    return {name for name in dir(thing) if not name.startswith("_")}
+
+
+def test_all_lists_every_public_name():
+    names = {name for name in public(sandroom) if not inspect.ismodule(getattr(sandroom, name))}
+    assert names == set(sandroom.__all__)
+
+
+def test_sync_handles_have_every_async_method():
+    for name in ("Room", "Process", "Watch", "Changes"):
+        assert public(getattr(sandroom, name)) == public(getattr(sandroom, f"Async{name}")) - {
+            "start"
+        }
+
+
+def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route():
+    table = [kind for kind in vars(operations).values() if hasattr(kind, "route")]
+    assert set(table) == set(HANDLERS)
+    assert all(kind.scope and kind.__doc__ for kind in table)
+    assert len({kind.route for kind in table}) == len(table)
+
+
+def test_each_error_has_its_own_code():
+    kinds = [k for k in vars(errors).values() if isinstance(k, type) and hasattr(k, "default_hint")]
+    assert len({kind.code for kind in kinds}) == len(kinds)
+
+
+def test_sync_methods_keep_their_types(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "from sandroom import Room\nroom = Room()\n"
+        "reveal_type(room.exec('a').stdout)\nreveal_type(room.spawn('a').wait().ok)\n"
+        "room.exec('a', timeot=1)\n"
+    )
+    printed = run(sys.executable, "-m", "mypy", "use.py", cwd=tmp_path).stdout
+    assert 'str"' in printed and 'bool"' in printed and "timeot" in printed, printed

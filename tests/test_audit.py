@@ -1,0 +1,171 @@
+import asyncio
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing
+
+import pytest
+from support import PROJECT, cli, eventually
+
+import sandroom
+from sandroom import Network, Room, Secret
+from sandroom.model import operations as ops
+from sandroom.model.errors import ForbiddenError
+from sandroom.sdk.embedded import embedded
+from sandroom.service.handlers import Caller
+from sandroom.store.database import Database
+from sandroom.store.journal import Journal
+
+
+def test_the_log_tells_the_story(servers):
+    api, tunnel, denied = servers.start(), servers.start(tls=True), servers.start()
+    doors = {"network": Network([api.rule, tunnel.rule]), "functions": {"f": int}}
+    with Room(**doors, secrets={"T": Secret("real-value", [api.rule])}) as room:
+        room.write_file("a", "abc")
+        room.exec(f'curl -H "X: $T" "{api.url}/p?$(echo q=hid)den"; curl {denied.url}; exit 3')
+        room.run("host.f()")
+        room.read_file("a")
+        room.exec(["curl", tunnel.url])
+        eventually(lambda: room.actions()[-1].outcome != "pending")
+    events = room.events()
+    assert {(event.tenant, event.room) for event in events} == {("local", room.id)}
+    story = "room.created file.write exec network.request network.request.done network.denied "
+    story += "exec.done run function.call function.call.done run.done file.read file.read.done"
+    assert [event.type for event in events[:13]] == story.split()
+    assert events[-1].type == "room.closed" and events[6].detail["exit_code"] == 3
+    assert events[3].detail["secrets"] == ["T"] and events[5].detail["rule"] == denied.rule
+    assert "hidden" not in repr(events)
+    assert [(action.kind, action.target, action.outcome) for action in room.actions()] == [
+        ("request", f"GET {api.url}/p", "completed"),
+        ("request", f"GET {denied.url}/", "refused"),
+        ("function", "f", "completed"),
+        ("tunnel", tunnel.rule, "completed"),
+    ]
+    assert room.events(type="network.tunnel")[0].detail["inspected"] is False
+
+
+def test_a_request_without_an_answer_is_unknown(servers):
+    server = servers.start(lambda request: None)
+    with Room(network=Network([server.rule])) as room:
+        room.exec(["curl", "-XPOST", server.url])
+        assert [action.outcome for action in room.actions()] == ["unknown"]
+
+
+def test_after_sigkill_what_was_in_flight_is_unknown_until_reconciled(servers):
+    release = threading.Event()
+    server = servers.start(lambda request: release.wait(60) and b"")
+    program = f"""
+import sandroom, time
+room = sandroom.Room(
+    network=sandroom.Network(["{server.rule}"]),
+    functions={{"pay": lambda: print(room.id, flush=True) or time.sleep(60)}},
+)
+room.exec("curl -XPOST {server.url}/charge & host pay")"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=-1, text=True) as host:
+        room_id = host.stdout.readline().strip()
+        eventually(lambda: server.requests)
+        assert [action.outcome for action in sandroom.actions(room=room_id)] == ["pending"] * 2
+        host.kill()
+    release.set()
+    first, second = sandroom.actions(room=room_id, outcome="unknown", reconciled=False)
+    assert sandroom.reconcile(first.id, "it went through").reconciled
+    assert [a["id"] for a in json.loads(cli("ledger", room_id, "--unknown", "--json").stdout)] == [
+        second.id
+    ]
+    assert "reconciled" in cli("ledger", "--reconcile", second.id).stdout
+    assert sandroom.actions(room=room_id, reconciled=False) == []
+    with pytest.raises(sandroom.NotFoundError):
+        sandroom.reconcile("nope")
+
+
+def test_logs_show_a_rooms_text_as_text(room):
+    room.exec(["echo", "\x1b[2J\x9b\nforged line"])
+    shown = cli("logs", room.id, "--type", "exec").stdout
+    assert len(shown.splitlines()) == 2 and not {"\x1b", "\x9b"} & set(shown)
+    assert json.loads(cli("logs", room.id, "--json", "-n", "1").stdout)[0]["type"] == "exec.done"
+
+
+def test_nothing_leaves_when_it_cannot_be_recorded(servers):
+    server = servers.start()
+    with Room(network=Network([server.rule])) as room:
+        waiting = room.spawn(f"read; curl -s {server.url}")
+        journal = embedded().dispatcher.engine.records.journal
+        journal.close()
+        journal._fd = os.open("/dev/full", os.O_WRONLY)
+        waiting.write("\n")
+        assert "audit log" in waiting.wait().stdout and not server.requests
+
+
+def test_tenants_and_scopes_are_kept_apart(room):
+    def as_caller(caller, op):
+        engine = embedded()
+        return asyncio.run_coroutine_threadsafe(
+            engine.dispatcher.dispatch(caller, op), engine._loop
+        ).result()
+
+    stranger, true = Caller("stranger"), ops.Exec(room=room.id, command="true")
+    assert as_caller(Caller("local"), true).ok
+    with pytest.raises(sandroom.RoomClosedError):
+        as_caller(stranger, true)
+    with pytest.raises(ForbiddenError):
+        as_caller(Caller("local", frozenset({"files"})), true)
+    as_caller(stranger, ops.CloseRoom(room=room.id))
+    assert room.state == "running" and as_caller(stranger, ops.ListEvents()) == []
+
+
+@pytest.fixture
+def run_folder(tmp_path):
+    (tmp_path / "runs/a").mkdir(parents=True)
+    return tmp_path / "runs/a"
+
+
+def database(run_folder, days=30):
+    return Database(run_folder.parent.parent / "store.db", run_folder.parent, days)
+
+
+def test_each_event_is_stored_once_across_journal_files(run_folder):
+    journal = Journal(run_folder, database(run_folder).catch_up)
+    for number in range(3000):
+        journal.append("t", "r", "exec", {"number": number, "command": "x" * 1000})
+        if number % 700 == 0:
+            database(run_folder).catch_up()
+    database(run_folder).catch_up()
+    events = database(run_folder).events("t", None, None, None)
+    assert [event.detail["number"] for event in events] == list(range(3000))
+    assert len(os.listdir(run_folder)) == 1
+
+
+def test_retention_spares_unknown_outcomes(run_folder):
+    journal = Journal(run_folder, list)
+    for name in ("completed", "pending"):
+        detail = {"action": name, "kind": "request", "target": "", "outcome": name}
+        journal.append("t", "r", "network.request", detail)
+    time.sleep(0.05)
+    store = database(run_folder, days=0.01 / 86400)
+    store.catch_up(ended_run=run_folder)
+    assert store.events("t", None, None, None) == []
+    assert [action.outcome for action in store.actions()] == ["unknown"]
+
+
+def test_format_1_still_opens_and_a_newer_one_is_refused(run_folder):
+    samples = PROJECT / "tests/formats"
+    with closing(sqlite3.connect(run_folder.parent.parent / "store.db")) as sql:
+        sql.executescript((samples / "store-v1.sql").read_text())
+        (run_folder / "journal-v1-000000000.jsonl").write_bytes(
+            (samples / "journal-v1.jsonl").read_bytes()
+        )
+        store = database(run_folder, days=1e6)
+        store.catch_up(ended_run=run_folder)
+        types = [event.type for event in store.events("local", None, None, None)]
+        assert types == ["exec", "room.created", "function.call", "room.lost"]
+        assert [(a.outcome, a.note) for a in store.actions()] == [
+            ("unknown", "refunded"),
+            ("unknown", ""),
+        ]
+        sql.execute("PRAGMA user_version = 999")
+    with pytest.raises(sandroom.StoreError, match="newer"):
+        store.catch_up()

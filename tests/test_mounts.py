@@ -1,0 +1,124 @@
+import os
+import shutil
+
+import pytest
+from support import git, must
+
+import sandroom
+from sandroom import Mount, Room
+
+
+@pytest.fixture
+def data(tmp_path):
+    folder = tmp_path / "data"
+    for name, text in {
+        "keep": "k\n",
+        "edit": "1\n2\n",
+        "gone": "g\n",
+        "dir/a": "a\n",
+        "dir/sub/b": "b",
+    }.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def test_read_only_is_the_default_and_shows_nothing_around_it(data):
+    (data.parent / "canary").write_text("private")
+    (data / "link").symlink_to("../canary")
+    with Room(mounts=[Mount(data, "/deep/down/data"), Mount(data / "keep", "one")]) as room:
+        assert room.exec("cat /deep/down/data/keep one").stdout == "k\nk\n"
+        assert "private" not in room.exec("cat /deep/down/data/{link,../canary}").stdout
+        for user in ["user"] + ["root"] * room.enforced.root_user:
+            assert "Read-only" in room.exec("echo > /deep/down/data/keep", user=user).stderr
+
+
+def test_a_writable_mount_makes_the_callers_files_and_no_set_id_ones(data):
+    with Room(mounts=[Mount(data, "/data", writable=True)]) as room:
+        assert room.exec("echo new > /data/new && chmod 755 /data/new").ok
+        assert not room.exec("chmod u+s /data/new").ok and not room.exec("chmod g+s /data/new").ok
+        assert room.run("import os; os.open('/data/made', os.O_CREAT, 0o4755)").error
+    info = (data / "new").stat()
+    assert (info.st_uid, info.st_gid, info.st_mode & 0o7777) == (os.getuid(), os.getgid(), 0o755)
+
+
+def test_a_mount_through_a_symlink_of_another_is_refused(data, tmp_path):
+    (data / "link").symlink_to(tmp_path)
+    with pytest.raises(sandroom.InvalidRequestError, match="symlink"):
+        Room(mounts=[Mount(data, "/data", writable=True), Mount(data / "dir", "/data/link/x")])
+
+
+@pytest.mark.parametrize("target", ["/", "//", "/proc/x", "/data/../dev", "/.sandroom", ""])
+def test_bad_targets(target):
+    with pytest.raises(sandroom.InvalidRequestError):
+        Mount(".", target)
+
+
+EDITS = r"""set -e; cd /data; echo 3 >> edit; rm gone; touch keep; chmod +x edit
+rm -r dir; mkdir dir; echo c > dir/c; printf 'a\0b' > 'bin é'; ln -s ../keep dir/link; : > empty"""
+
+
+def snapshot(folder):
+    return {
+        str(path.relative_to(folder)): (
+            path.is_symlink(),
+            path.read_bytes(),
+            os.access(path, os.X_OK),
+        )
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def test_copy_on_write_gives_a_diff_that_applies(data, tmp_path):
+    before = snapshot(data)
+    copy = shutil.copytree(data, tmp_path / "copy")
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        assert room.exec(EDITS).ok
+        changes = room.changes()
+        assert snapshot(data) == before
+        assert {change.path: change.type for change in changes.files} == {
+            "edit": "modified",
+            **dict.fromkeys(["gone", "dir/a", "dir/sub/b"], "deleted"),
+            **dict.fromkeys(["dir/c", "dir/link", "bin é", "empty"], "added"),
+        }
+        assert " 2\n+3\n" in changes.diff
+        room.exec("echo unreviewed > /data/edit")
+        changes.apply()
+        assert (data / "edit").read_text() == "1\n2\n3\n" and not (data / "dir/sub").exists()
+        (tmp_path / "patch").write_text(changes.diff)
+        git(copy, "apply", tmp_path / "patch")
+        assert snapshot(copy) == snapshot(data)
+        room.changes().apply()
+        assert (data / "edit").read_text() == "unreviewed\n"
+
+
+def test_dropping_restores_the_rooms_view(data):
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        room.exec(EDITS)
+        room.changes("/data").drop()
+        assert room.changes().files == []
+        listing = "find . -type f | sort | xargs sha256sum"
+        assert room.exec(listing, cwd="/data").stdout == must("sh", "-c", listing, cwd=data)
+
+
+@pytest.mark.parametrize("meddle", ["host edit", "ln -s /etc link", "ln -s dir/../.. link"])
+def test_nothing_is_applied_on_a_conflict_or_a_link_that_leads_out(data, meddle):
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        room.exec("echo room > edit; echo a > added; sleep 0.05", cwd="/data")
+        if meddle == "host edit":
+            (data / "edit").write_text("host")
+        else:
+            room.exec(meddle, cwd="/data")
+        with pytest.raises(sandroom.ConflictError):
+            room.changes().apply()
+    assert not (data / "added").exists() and (data / "edit").read_text() != "room\n"
+
+
+def test_applying_does_not_follow_a_symlink_of_the_host(data, tmp_path):
+    (tmp_path / "outside").mkdir()
+    (data / "link").symlink_to(tmp_path / "outside")
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        assert room.exec("rm link && mkdir link && echo x > link/file", cwd="/data").ok
+        room.changes().apply()
+    assert os.listdir(tmp_path / "outside") == [] and (data / "link/file").read_text() == "x\n"

@@ -1,0 +1,46 @@
+import os
+import urllib.request
+
+import pytest
+import websockets
+from websockets.sync.client import connect
+
+from sandroom import Mount, Room
+
+fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_a_server_on_the_rooms_loopback_is_reachable_until_shut(room, address):
+    room.write_file("page", data := os.urandom(3 << 20))
+    next(iter(room.spawn(["python", "-m", "http.server", "-b", address, "8000"])))
+    url = room.expose(8000)
+    assert url.startswith("http://127.0.0.1:") and room.expose(8000) == url
+    room.sleep()
+    assert fetch(f"{url}/page").read() == data
+    assert [event.detail for event in room.events(type="port.connection")] == [{"port": 8000}]
+    room.unexpose(8000)
+    with pytest.raises(OSError, match="refused"):
+        fetch(url)
+
+
+def test_websockets_and_closing_the_room():
+    program = """
+from websockets.sync.server import serve
+server = serve(lambda c: [c.send(m.upper()) for m in c], "127.0.0.1", 9000)
+print("up"); server.serve_forever()"""
+    with Room(mounts=[Mount(os.path.dirname(websockets.__file__), "websockets")]) as room:
+        next(iter(room.spawn(["python", "-c", program])))
+        url = room.expose(9000)
+        with connect(url.replace("http", "ws"), proxy=None) as connection:
+            connection.send("hi")
+            assert connection.recv() == "HI"
+    with pytest.raises(OSError, match="refused"):
+        fetch(url)
+
+
+def test_an_exposed_port_never_leads_to_the_hosts_own(room, servers):
+    server = servers.start()
+    with pytest.raises(OSError):
+        fetch(room.expose(server.server_port))
+    assert not server.requests

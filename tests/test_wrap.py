@@ -1,0 +1,127 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from support import Terminal, cli, git, must
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    home = tmp_path / "home"
+    folder = home / "project"
+    folder.mkdir(parents=True)
+    (home / "canary").write_text("private")
+    (home / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
+    (folder / "file").write_text("one\n")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir(folder)
+    git(folder, "init", "-q")
+    return folder
+
+
+def wrap(script, *flags):
+    return cli("wrap", *flags, "--", "bash", "-c", script)
+
+
+def test_git_works_and_nothing_is_littered(project):
+    before = set(os.listdir(".git"))
+    done = wrap(
+        "git add -A && git diff --cached --name-only && git commit -qm first && touch new; exit 9"
+    )
+    assert (done.stdout, done.returncode) == ("file\n", 9), done.stderr
+    assert sorted(os.listdir()) == [".git", "file", "new"]
+    assert set(os.listdir(".git")) - before == {"index", "logs", "COMMIT_EDITMSG"}
+    assert (project / "new").stat().st_uid == os.getuid()
+    assert git(project, "log", "--format=%an %s") == "Test first\n"
+
+
+def test_it_sees_and_writes_only_the_project(project):
+    done = wrap("ls -A ..; cat ../canary; echo x > ../outside; echo x > inside")
+    assert done.stdout == "project\n"
+    assert (project / "inside").exists() and not (project.parent / "outside").exists()
+    assert wrap("cat ../canary", "--mount", project.parent / "canary").stdout == "private"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "echo x > .git/hooks/pre-commit",
+        "git config core.pager x",
+        "echo x > .git/commondir",
+        "mv .git .old",
+        "mv .git/hooks .git/old",
+        "echo x > tools/hooks/pre-commit",
+        "mv tools old",
+        "echo x >> shared.gitconfig",
+        "echo x >> linked-hook",
+        "echo x > vendor/.git/hooks/pre-commit",
+        "echo '#' >> policy.toml",
+        "rm policy.toml",
+    ],
+)
+def test_it_cannot_change_what_the_host_runs_later(project, change):
+    must("sh", "-c", "mkdir -p tools/hooks; touch shared.gitconfig linked-hook policy.toml")
+    git(project, "init", "-q", "vendor")
+    git(project, "config", "core.hooksPath", "tools/hooks")
+    git(project, "config", "include.path", "../shared.gitconfig")
+    (project / ".git/hooks/pre-push").symlink_to("../../linked-hook")
+    done = wrap(f"touch ran; {change}", "--policy", "policy.toml")
+    assert done.returncode == 1 or "could not" in done.stderr, done.stderr
+    assert (project / "ran").exists()
+    must("bash", "-c", change)
+
+
+def test_hooks_and_settings_of_a_new_repository_are_set_aside(project):
+    done = wrap(
+        "git init -q clean; git init -q armed; echo x > armed/.git/hooks/pre-commit;"
+        "git -C armed config core.pager x; echo x > .git/config.worktree"
+    )
+    assert (project / "clean/.git/config").exists() and (project / "clean/.git/hooks").exists()
+    for path in ("armed/.git/hooks", "armed/.git/config", ".git/config.worktree"):
+        assert not (project / path).exists() and path in done.stderr
+
+
+def test_denials_are_listed_with_their_flag_and_a_projects_policy_is_ignored(project, servers):
+    server = servers.start()
+    (project / "sandroom.toml").write_text(f"[network]\nallow = ['{server.rule}']")
+    assert f"--allow {server.rule}" in wrap(f"curl -s {server.url}").stderr
+    assert not server.requests
+    assert wrap(f"curl -s {server.url}", "--allow", server.rule).stdout == "hello"
+
+
+def test_the_home_folder_is_no_project(project):
+    done = cli("wrap", "true", cwd=project.parent)
+    assert done.returncode == 125 and "home folder" in done.stderr
+
+
+def test_a_stdio_server_answers_line_by_line(project):
+    command = [sys.executable, "-m", "sandroom", "wrap", "--", "sed", "-u", "s/ping/pong/"]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1) as server:
+        for number in range(3):
+            server.stdin.write(f"ping {number}\n")
+            assert server.stdout.readline() == f"pong {number}\n"
+    assert server.returncode == 0
+
+
+@pytest.mark.parametrize(("answer", "content"), [("y", "two\n"), ("n", "one\n")])
+def test_review_asks_first(project, answer, content):
+    script = r"test -t 0 && echo two > file; printf '\033[2J' > sly; touch .git/hooks/x"
+    with Terminal("wrap", "--review", "--", "sh", "-c", script) as terminal:
+        terminal.expect("[y/N]")
+        assert "+two" in terminal.seen and "\x1b[2J" not in terminal.seen
+        assert (project / "file").read_text() == "one\n"
+        terminal.type(answer + "\n")
+        assert terminal.wait() == 1
+    assert (project / "file").read_text() == content and not (project / ".git/hooks/x").exists()
+
+
+def test_review_without_a_terminal_keeps_a_patch(project):
+    done = cli("wrap", "--review", "sh", "-c", "echo two > file", start_new_session=True)
+    assert (project / "file").read_text() == "one\n"
+    git(
+        project,
+        "apply",
+        next(word for word in done.stderr.replace(",", " ").split() if word.endswith(".patch")),
+    )
+    assert (project / "file").read_text() == "two\n"
