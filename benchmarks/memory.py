@@ -41,9 +41,8 @@ def idle_rooms() -> None:
     each = (machine_in_use() - before) / ROOMS / MIB
     here = (kibibytes("/proc/self/status", "VmRSS") - ours) / ROOMS
     verdict = "met" if each <= 2 else "MISSED"
-    print(
-        f"{ROOMS} idle rooms: {each:.2f} MiB each, {here:.0f} KiB of it in Python; at most 2: {verdict}"
-    )
+    cost = f"{each:.2f} MiB each, {here:.0f} KiB of it in Python"
+    print(f"{ROOMS} idle rooms: {cost}; at most 2: {verdict}")
 
 
 def tunnel_growth() -> None:

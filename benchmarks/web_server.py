@@ -1,4 +1,4 @@
-"""web_server.py SIZE: serves /small, and SIZE bytes at /large, on a loopback port that it prints."""
+"""web_server.py SIZE: serves /small, and SIZE bytes at /large, on a port that it prints."""
 
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

@@ -122,6 +122,29 @@ def test_large_and_chunked_bodies_arrive_whole(opened):
         assert room.exec(command, stdin=data).stdout_bytes == data
 
 
+@pytest.mark.parametrize(
+    ("response", "body"),
+    [
+        (
+            b"HTTP/1.1 200\r\nTransfer-Encoding: chunked\r\n\r\n1\r\na\r\n2\r\nbc\r\n0\r\n\r\n",
+            "abc",
+        ),
+        (b"HTTP/1.0 200 OK\r\n\r\nuntil the end", "until the end"),
+        (b"HTTP/1.1 103 Hints\r\n\r\nHTTP/1.1 204 Nothing\r\n\r\n", ""),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\ncut", None),
+        (b"HTTP/1.1 101 Unasked\r\nUpgrade: h2c\r\n\r\n", None),
+    ],
+    ids=range(5),
+)
+@pytest.mark.parametrize("tls", [False, True])
+def test_each_way_that_a_response_ends(servers, tls, response, body):
+    server = servers.start(lambda request: request.handler.connection.sendall(response), tls=tls)
+    with Room(network=Network([server.rule + "/*"])) as room:
+        for version in ("--http1.1", "--http1.0"):
+            result = room.exec(["curl", "-sSf", version, server.url])
+            assert (result.stdout if result.ok else None) == body, result.stderr
+
+
 @pytest.mark.parametrize("tls", [False, True])
 @pytest.mark.parametrize("inspected", [False, True])
 def test_websockets(servers, tls, inspected):

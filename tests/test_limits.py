@@ -1,3 +1,4 @@
+import itertools
 import time
 
 import pytest
@@ -98,7 +99,7 @@ def test_an_idle_room_sleeps_and_wakes():
         time.sleep(1.2)
         room.exec("sleep 0.2")
         ticks = [float(line) for line in room.read_file("ticks").split()]
-        assert max(b - a for a, b in zip(ticks, ticks[1:], strict=False)) > 1
+        assert max(b - a for a, b in itertools.pairwise(ticks)) > 1
         assert room.run("kept").value == 1
 
 

@@ -16,7 +16,8 @@ def build_wheel(folder, *_, **__):
     with zipfile.ZipFile(f"{{folder}}/built-1.0-py3-none-any.whl", "w") as wheel:
         wheel.writestr("built.py", f"SAW = {{saw}}")
         info = "built-1.0.dist-info"
-        wheel.writestr(f"{{info}}/METADATA", "Metadata-Version: 2.1\\nName: built\\nVersion: 1.0\\n")
+        metadata = "Metadata-Version: 2.1\\nName: built\\nVersion: 1.0\\n"
+        wheel.writestr(f"{{info}}/METADATA", metadata)
         wheel.writestr(f"{{info}}/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\n")
         wheel.writestr(f"{{info}}/RECORD", "")
     return "built-1.0-py3-none-any.whl"

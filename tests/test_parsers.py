@@ -6,14 +6,15 @@ from contextlib import suppress
 
 import h11
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import HOST, PROJECT, must, need
 
 from sandroom import FileError, InvalidRequestError
 from sandroom.channel import frames
+from sandroom.egress import http1
 from sandroom.egress.policy import Destination, Policy, Refusal
-from sandroom.egress.requests import parse_request
+from sandroom.egress.requests import end_to_end, parse_request
 from sandroom.egress.secrets import Masker
 from sandroom.engine.files import parse_listing
 from sandroom.engine.processes import Backlog
@@ -150,15 +151,13 @@ def test_public_addresses_pass_unless_they_are_the_hosts():
 )
 def test_a_request_is_refused_or_has_one_meaning(method, target, host, extra):
     head = "\r\n".join([f"{method} {target} HTTP/1.1", f"Host: {host}", *extra, "", ""])
-    reader = h11.Connection(h11.SERVER)
-    reader.receive_data(head.encode())
     try:
-        outbound = parse_request(reader.next_event(), None)
-    except (Refusal, h11.RemoteProtocolError):
+        outbound = parse_request(http1.take_request(bytearray(head.encode())), None)
+    except (Refusal, http1.Malformed):
         return
     sent = {name.lower() for name, _ in outbound.headers}
     assert outbound.origin.to.host == normalise_host(host.partition(":")[0])
-    assert outbound.target.startswith("/") and outbound.method != "CONNECT"
+    assert outbound.target.startswith("/") and method != "CONNECT"
     assert sent in (set(), {b"content-length"}, {b"transfer-encoding"})
 
 
@@ -203,6 +202,55 @@ def test_a_backlog_keeps_the_end(pieces, offset):
         b"".join(data for _, data in backlog.read(offset)[0])
         == whole[max(offset, len(whole) - 20) :]
     )
+
+
+REQUESTS = [
+    b"POST /a HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\nabcGET",
+    b"PUT /a HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\nX:  y z \r\n\r\n"
+    b"2;e=1\r\nab\r\nA\r\n0123456789\r\n0\r\nT: t\r\n\r\nGET",
+]
+NOISE = [b"", b"\r", b"\n", b"\r\n", b" ", b"\t", b"\0", b":", b",", b"+", b"1", b"\x0b", b"\xff"]
+
+
+def read_by_h11(data):
+    reader, body = h11.Connection(h11.SERVER), b""
+    reader.receive_data(data)
+    head = reader.next_event()
+    while isinstance(event := reader.next_event(), h11.Data):
+        body += event.data
+    assert isinstance(event, h11.EndOfMessage)
+    return head.method.decode(), head.target.decode(), body, reader.trailing_data[0]
+
+
+@settings(max_examples=2000)
+@given(
+    st.sampled_from(REQUESTS),
+    st.lists(st.tuples(st.integers(0, 110), st.integers(0, 1), st.sampled_from(NOISE)), max_size=2),
+    st.integers(1, 30),
+)
+def test_what_we_accept_and_pass_on_reads_the_same_to_another_parser(original, edits, size):
+    data = bytearray(original)
+    for position, removed, inserted in edits:
+        data[position : position + removed] = inserted
+    buffer, request, body, sent = bytearray(), None, None, b""
+    try:
+        for start in range(0, len(data), size):
+            buffer += data[start : start + size]
+            if not request and (request := http1.take_request(buffer)):
+                body = http1.Body(request.length)
+            sent += body.take(buffer) if body else b""
+    except http1.Malformed:
+        assert edits
+        return
+    if not edits:
+        assert read_by_h11(original) == (request.method, request.target, sent, buffer)
+    if body and body.done:
+        headers = [(b"Host", b"a"), *end_to_end(request.headers)]
+        passed_on = http1.write_head(
+            f"{request.method} {request.target} HTTP/1.1".encode(), headers
+        )
+        passed_on += http1.write_body(sent, chunked=request.length == http1.CHUNKED, last=True)
+        assert read_by_h11(passed_on) == (request.method, request.target, sent, b"")
 
 
 def test_roomds_frame_parser_under_sanitizers(tmp_path):

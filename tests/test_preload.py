@@ -83,7 +83,8 @@ LEFT_OPEN = open("/tmp/shared", "w")
 def test_rooms_of_one_template_share_no_state_or_randomness():
     code = """
 import numpy, os, random, pandas
-seen = [hasattr(pandas, "mark"), os.path.exists("mark"), random.getrandbits(64), numpy.random.rand()]
+seen = [hasattr(pandas, "mark"), os.path.exists("mark")]
+seen += [random.getrandbits(64), numpy.random.rand()]
 pandas.mark = open("mark", "w")
 seen"""
     results = []

@@ -11,10 +11,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-import h11
-
+from sandroom.egress import http1
+from sandroom.egress.http1 import Headers
 from sandroom.egress.policy import Address, Destination, Policy, Refusal
-from sandroom.egress.secrets import Headers
 from sandroom.egress.trust import Trust
 from sandroom.linux.sockets import Wire
 from sandroom.model.rules import HOST_LOOPBACK
@@ -82,7 +81,7 @@ class Dialler:
                 return route
         except ssl.SSLCertVerificationError as error:
             reason = f"The certificate of {to} is not trusted: {error.verify_message}."
-        except (OSError, h11.ProtocolError) as error:
+        except (OSError, http1.Malformed) as error:
             reason = f"{to} cannot be reached: {getattr(error, 'strerror', None) or 'no answer'}."
         raise Refusal(reason, status=502)
 
@@ -132,14 +131,14 @@ class Dialler:
         if not opaque:
             return Route(wire, headers)
         with _closing_on_error(wire):
-            http = h11.Connection(h11.CLIENT)
             headers.append((b"Host", str(to).encode()))
-            await wire.send(
-                http.send(h11.Request(method="CONNECT", target=str(to), headers=headers))
-            )
-            while (answer := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(await wire.receive(1))  # what follows the head is the tunnel's
-            if not isinstance(answer, h11.Response) or answer.status_code // 100 != 2:
+            await wire.send(http1.write_head(f"CONNECT {to} HTTP/1.1".encode(), headers))
+            head = bytearray()  # read a byte at a time: what follows it is the tunnel's
+            while not (answer := http1.take_response(head, "CONNECT")) and (
+                byte := await wire.receive(1)
+            ):
+                head += byte
+            if not answer or answer.status // 100 != 2:
                 raise Refusal(f"The host's proxy refused {to}.", status=502)
         return Route(wire, None)
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sandroom.egress.http1 import Headers
 from sandroom.egress.policy import Destination, Refusal
 from sandroom.model.rules import Rule
 from sandroom.model.specs import Secret
 
-Headers = list[tuple[bytes, bytes]]
 _SHORTEST_MASKED = 8  # a shorter value would turn up by chance, and downloads would be damaged
 
 

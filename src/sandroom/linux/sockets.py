@@ -89,8 +89,11 @@ class Wire:
             await other.send(buffer[:size])
             if size == len(buffer) < _BULK:
                 buffer = memoryview(bytearray(_BULK))
+        other.end_sending()
+
+    def end_sending(self) -> None:
         with suppress(OSError):  # the plain method: SSLSocket's would drop the TLS state
-            socket.socket.shutdown(other.socket, socket.SHUT_WR)
+            socket.socket.shutdown(self.socket, socket.SHUT_WR)
 
     def close(self) -> None:
         if isinstance(self.socket, ssl.SSLSocket):
