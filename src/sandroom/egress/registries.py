@@ -16,6 +16,7 @@ from sandroom.model.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.model.specs import Secret
 
 _READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
+APT_FOLDER = Path("/etc/apt")
 _URL = re.compile(r"https?://\S+")
 
 
@@ -95,7 +96,8 @@ def add_npm(found: Registries) -> None:
         found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
 
-def add_apt(found: Registries, folder: Path = Path("/etc/apt")) -> None:
+def add_apt(found: Registries) -> None:
+    folder, found.env["DEBIAN_FRONTEND"] = APT_FOLDER, "noninteractive"
     for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
         if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
             lines = [

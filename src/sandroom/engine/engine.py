@@ -11,6 +11,7 @@ from msgspec.structs import asdict, replace
 from sandroom.engine.pool import Pool
 from sandroom.engine.records import Records
 from sandroom.engine.room import LiveRoom
+from sandroom.images.apt_layer import apt_layer
 from sandroom.model.audit import Audit
 from sandroom.model.errors import (
     InvalidRequestError,
@@ -111,6 +112,7 @@ class Engine:
                     self.settings, wall, spec.packages, lambda *build: self._open(tenant, *build)
                 ),
             )
+        for_apt = spec.network and spec.network.registries and wall.guarantees.root_user
         blueprint = Blueprint(
             memory=quota.memory,
             cpus=quota.cpus,
@@ -118,6 +120,7 @@ class Engine:
             disk=quota.disk,
             required=quota.explicit & frozenset(wall.guarantees.lacking),
             layers=layers,
+            system_layer=await apt_layer(self.settings, wall.system_owner) if for_apt else None,
             preload=spec.preload,
             mounts=spec.mounts,
         )

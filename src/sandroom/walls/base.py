@@ -21,6 +21,7 @@ class Blueprint(Struct, frozen=True, kw_only=True):
     disk: int | None
     required: frozenset[str] = frozenset()  # limits that must hold
     layers: tuple[Path, ...] = ()
+    system_layer: Path | None = None  # with it, /usr is copy-on-write
     preload: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
 
@@ -59,6 +60,7 @@ class Wall(Protocol):
     python: Interpreter
     guarantees: Guarantees
     file_owner: tuple[int, int]  # the room's user, as the host sees it
+    system_owner: tuple[int, int]  # its root, if the host may give files to that
 
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]: ...
 

@@ -32,6 +32,10 @@ _OPEN_FILES = 16384
 _TEMPLATE_PROCESSES = 16384
 
 
+def _layers(blueprint: Blueprint) -> list[Path]:
+    return [*filter(None, [blueprint.system_layer]), *blueprint.layers]
+
+
 @dataclass(frozen=True)
 class Host:
     """What this machine gives every room."""
@@ -50,7 +54,7 @@ class Host:
         """Sandroom's own folders that a room is built from."""
         python = [self.root.python.prefix] if self.root.python.parts else []
         bwrap = [self.bwrap_prefix] if self.bwrap_prefix else []
-        return [self.root.folder, *blueprint.layers, *python, *bwrap]
+        return [self.root.folder, *_layers(blueprint), *python, *bwrap]
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,8 @@ def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tupl
     user = USER_ID if host.ids.has_range and not template else 0
     folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
     folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0), ("upper/workspace", "755", user)]
+    if blueprint.system_layer:
+        folders += [("upper-usr", "755", 0), ("work-usr", "755", 0)]
     if template:
         folders += [("upper/home", "755", 0), (f"upper{HOME}", "755", 0)]
     for index, mount in enumerate(blueprint.mounts):
@@ -172,10 +178,16 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
     root, python = _staged(handles.own[host.root.folder]), host.root.python
     words: list[object] = ["--overlay-src", root]
     words += [
-        w for layer in blueprint.layers for w in ("--overlay-src", _staged(handles.own[layer]))
+        w for layer in _layers(blueprint) for w in ("--overlay-src", _staged(handles.own[layer]))
     ]
     words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", "/"]
-    words += [word for path in host.root.system_folders for word in ("--ro-bind", path, path)]
+    for path in host.root.system_folders:
+        if path == "/usr" and blueprint.system_layer:
+            owned = f"{_staged(handles.own[blueprint.system_layer])}/usr"
+            words += ["--overlay-src", path, "--overlay-src", owned]
+            words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", path]
+        else:
+            words += ["--ro-bind", path, path]
     words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.

@@ -14,7 +14,7 @@ from sandroom.images.guest import guest_file, syscall_numbers
 from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.linux import cgroups
-from sandroom.linux.ids import USER_ID, choose_ids, open_user_namespace
+from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.model.errors import LimitUnenforceableError, WallUnavailableError
@@ -63,6 +63,11 @@ def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
     return parent
 
 
+def _system_owner(ids: Ids) -> tuple[int, int]:
+    """An ordinary user could neither give files away nor delete them afterwards."""
+    return ids.on_host(USER_ID if os.geteuid() else 0)
+
+
 def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
     uid = host.ids.on_host(USER_ID)[0]
     mechanisms = {
@@ -93,6 +98,7 @@ class ContainerWall:
         self.python = host.root.python
         self.guarantees = _guarantees(host, parent)
         self.file_owner = host.ids.on_host(USER_ID)
+        self.system_owner = _system_owner(host.ids)
         self._host = host
         self._user_namespace = user_namespace
         self._parent = parent
@@ -113,8 +119,7 @@ class ContainerWall:
             ) from None
         try:
             bwrap = await find_bubblewrap(settings)
-            user = ids.on_host(USER_ID)
-            root = await host_root(settings, python, user if os.geteuid() else ids.on_host(0), user)
+            root = await host_root(settings, python, _system_owner(ids), ids.on_host(USER_ID))
             parent = _make_parent_cgroup(settings.cgroup, run_folder)
         except BaseException:
             os.close(namespace)
