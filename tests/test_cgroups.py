@@ -1,5 +1,9 @@
 """Where cgroups are looked for, on the layouts that hosts have. test_limits has the real thing."""
 
+import errno
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,3 +29,83 @@ def test_a_folder_that_is_no_cgroup_is_refused(restart, tmp_path):
     restart(cgroup=tmp_path)
     with pytest.raises(sandroom.WallUnavailableError, match="SANDROOM_CGROUP"):
         sandroom.Room()
+
+
+@pytest.fixture
+def v2_tree(tmp_path, monkeypatch):
+    """Plain files in the shape of a v2 hierarchy. Gives a function that adds one cgroup."""
+
+    def add(path, controllers="cpu memory pids", members=(), own=False):
+        folder = tmp_path / path
+        folder.mkdir(exist_ok=True)
+        (folder / "cgroup.controllers").write_text(controllers)
+        (folder / "cgroup.procs").write_text(" ".join(map(str, members)))
+        (folder / "cgroup.subtree_control").touch()
+        (folder / "cgroup.type").touch()
+        if own:
+            monkeypatch.setattr(cgroups, "own_cgroups", lambda *_: {"": (tmp_path, folder)})
+        return folder
+
+    monkeypatch.setattr(cgroups, "_write", lambda path, value: path.write_text(str(value)))
+    add("")
+    return add
+
+
+def everything_in(folder):
+    return dict.fromkeys(cgroups.CONTROLLERS, cgroups.Place(str(folder), 2))
+
+
+def test_a_second_start_reuses_the_cgroup_that_the_first_one_left(v2_tree):
+    scope = v2_tree("a.scope", members=[os.getpid()], own=True)
+    assert cgroups.find_places() == everything_in(scope)
+    (leaf,) = (path for path in scope.iterdir() if path.is_dir())
+    v2_tree(scope)
+    v2_tree(leaf, members=[os.getpid()], own=True)
+    assert cgroups.find_places() == everything_in(scope)
+
+
+@pytest.mark.parametrize("controllers", ["cpu memory pids", "memory pids"])
+def test_the_nearest_empty_cgroup_with_the_most_controllers_wins(v2_tree, controllers):
+    near = v2_tree("a.slice", controllers)
+    v2_tree("a.slice/a.scope", controllers, members=[1, os.getpid()], own=True)
+    assert cgroups.find_places() == everything_in(near if "cpu" in controllers else near.parent)
+
+
+@pytest.mark.parametrize("marks", [[], ["user.delegate"]])
+def test_a_service_is_divided_only_if_it_is_delegated(v2_tree, monkeypatch, marks):
+    monkeypatch.setattr(os, "listxattr", lambda _: marks)
+    service = v2_tree("a.service", members=[os.getpid()], own=True)
+    assert cgroups.find_places() == everything_in(service if marks else service.parent)
+
+
+def test_a_named_folder_that_no_process_of_ours_can_move_to_is_refused(v2_tree, tmp_path):
+    v2_tree("session.scope", members=[1, os.getpid()], own=True)
+    named = v2_tree("named")
+    assert cgroups.find_places(str(named)) == everything_in(named)
+    (tmp_path / "cgroup.procs").unlink()
+    assert cgroups.find_places(str(named)) == {}
+
+
+def test_a_memory_limit_below_what_is_in_use_is_refused_and_kills_nothing(needs_cgroups):
+    hold = """
+import sys
+for path in sys.argv[1:]:
+    with open(path, "w") as file:
+        file.write("0")
+held = b"1" * (32 << 20)
+print(flush=True)
+sys.stdin.read()"""
+    group = cgroups.Cgroup(cgroups.find_places(), f"sandroom-test-{os.getpid()}")
+    group.create()
+    try:
+        group.limit_memory(128 << 20)
+        command = [sys.executable, "-c", hold, *group.join_files]
+        with subprocess.Popen(command, stdin=-1, stdout=-1) as holder:
+            holder.stdout.readline()
+            with pytest.raises(OSError) as raised:
+                group.limit_memory(8 << 20)
+            assert raised.value.errno == errno.EBUSY
+            group.limit_memory(64 << 20)
+        assert holder.returncode == 0
+    finally:
+        assert cgroups.remove_cgroups(group.folders, 5)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD = 100_000  # microseconds
 _MAX_PIDS = 1 << 22
+_LEAF = "sandroom.host"  # where this process goes to leave its own v2 cgroup empty
 
 
 def _write(path: str | Path, value: object) -> None:
@@ -54,46 +56,75 @@ def own_cgroups(mountinfo: str, membership: str) -> dict[str, tuple[Path, Path]]
     return found
 
 
+def _offered(folder: Path, wanted: Iterable[str]) -> list[str]:
+    return [name for name in wanted if name in _read(folder / "cgroup.controllers").split()]
+
+
 def _enable(folder: Path, wanted: Iterable[str]) -> list[str]:
     """Hands a v2 cgroup's controllers to its children, and says which they have."""
-    offered = [name for name in wanted if name in _read(folder / "cgroup.controllers").split()]
+    offered = _offered(folder, wanted)
     if missing := set(offered) - set(_read(folder / "cgroup.subtree_control").split()):
         _write(folder / "cgroup.subtree_control", " ".join(f"+{name}" for name in sorted(missing)))
     return offered
 
 
+def _may_manage(folder: Path) -> bool:
+    return os.access(folder / "cgroup.procs", os.W_OK)
+
+
+def _is_undelegated_service(folder: Path) -> bool:
+    """systemd starts ExecReload and ExecStop in it, which fails once it has controllers on."""
+    if folder.suffix != ".service" or not _may_manage(folder.parent):
+        return False
+    return not {"trusted.delegate", "user.delegate"} & set(os.listxattr(folder))
+
+
 def _v2_places(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Place]:
-    """The nearest cgroup that we may write and that holds no process, as v2 requires."""
-    for folder in candidates:
-        if not os.access(folder / "cgroup.procs", os.W_OK):
-            break
+    """Picks a cgroup that we may write and that holds no process, as v2 requires.
+
+    Our own is best. Failing that, the nearest one with the most controllers: systemd gives a
+    slice `cpu` only while some unit asks for it.
+    """
+    empty: dict[Path, int] = {}
+    for folder in takewhile(_may_manage, candidates):
         with suppress(OSError):
+            if not (offered := _offered(folder, wanted)):
+                continue
             is_root = not (folder / "cgroup.type").exists()
             members = [] if is_root else _read(folder / "cgroup.procs").split()
-            if members == [str(os.getpid())]:  # ours alone, as in a delegated unit: step aside
-                (folder / "host").mkdir(exist_ok=True)
-                _write(folder / "host/cgroup.procs", 0)
+            if members == [str(os.getpid())] and not _is_undelegated_service(folder):
+                (folder / _LEAF).mkdir(exist_ok=True)
+                _write(folder / _LEAF / "cgroup.procs", 0)
             elif members:
                 continue
-            if offered := _enable(folder, wanted):
-                return dict.fromkeys(offered, Place(str(folder), 2))
+            elif not (folder / _LEAF).exists():
+                empty[folder] = len(offered)
+                continue
+            return dict.fromkeys(_enable(folder, wanted), Place(str(folder), 2))
+    for folder in sorted(empty, key=lambda folder: -empty[folder]):
+        with suppress(OSError):
+            return dict.fromkeys(_enable(folder, wanted), Place(str(folder), 2))
     return {}
 
 
 def find_places(v2_folder: str = "") -> dict[str, Place]:
-    if v2_folder:
-        return _v2_places([Path(v2_folder)], list(CONTROLLERS))
     own = own_cgroups(*(Path("/proc/self", name).read_text() for name in ("mountinfo", "cgroup")))
+    upwards = []
+    if "" in own:
+        mount, folder = own[""]
+        folder = folder.parent if folder.name == _LEAF else folder
+        upwards = [path for path in (folder, *folder.parents) if path.is_relative_to(mount)]
+    if v2_folder:
+        chosen = Path(os.path.realpath(v2_folder))
+        # Moving a process takes write access to the ancestor that both cgroups share.
+        shared = next((path for path in upwards if chosen.is_relative_to(path)), chosen)
+        return _v2_places([chosen], list(CONTROLLERS)) if _may_manage(shared) else {}
     places = {
         name: Place(str(own[name][1]), 1)
         for name in CONTROLLERS
         if name in own and os.access(own[name][1], os.W_OK)
     }
-    if "" in own and (wanted := [name for name in CONTROLLERS if name not in own]):
-        mount, folder = own[""]
-        upwards = [path for path in (folder, *folder.parents) if path.is_relative_to(mount)]
-        places |= _v2_places(upwards, wanted)
-    return places
+    return places | _v2_places(upwards, [name for name in CONTROLLERS if name not in own])
 
 
 class Cgroup:
@@ -139,10 +170,12 @@ class Cgroup:
                 raise
 
     def limit_memory(self, size: int) -> None:
-        """Swap counts too. On v1, lowering it below what is in use raises EBUSY."""
+        """Swap counts too. Lowering it below what is in use raises EBUSY."""
         place, first = self.places["memory"], self._memory is None
         if place.version == 2:
             files, no_swap = ["memory.max"], "memory.swap.max"
+            if self._memory is not None and size < self._memory:
+                self._reclaim_down_to(size)
         else:
             files, no_swap = ["memory.limit_in_bytes"], "memory.swappiness"
             if os.path.exists(f"{place.folder}/memory.memsw.limit_in_bytes"):
@@ -154,6 +187,18 @@ class Cgroup:
             with suppress(FileNotFoundError):  # a kernel without swap
                 _write(f"{place.folder}/{no_swap}", 0)
         self._memory = size
+
+    def _reclaim_down_to(self, size: int) -> None:
+        """v2 meets a lower memory.max by killing. memory.high only drops caches."""
+        if self.memory_used() <= size:
+            return
+        high = f"{self.places['memory'].folder}/memory.high"
+        try:
+            _write(high, size)
+            if self.memory_used() > size:
+                raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        finally:
+            _write(high, "max")
 
     def memory_used(self) -> int:
         place = self.places["memory"]
