@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 from support import PROJECT, cli, eventually
@@ -14,6 +15,7 @@ from support import PROJECT, cli, eventually
 import sandroom
 from sandroom import Network, Room, Secret
 from sandroom.model import operations as ops
+from sandroom.model.audit import Pace
 from sandroom.model.errors import ForbiddenError
 from sandroom.sdk.embedded import embedded
 from sandroom.service.handlers import Caller
@@ -98,6 +100,22 @@ def test_nothing_leaves_when_it_cannot_be_recorded(servers):
         journal._fd = os.open("/dev/full", os.O_WRONLY)
         waiting.write("\n")
         assert "audit log" in waiting.wait().stdout and not server.requests
+
+
+def test_a_flood_is_slowed_after_its_burst(monkeypatch):
+    delays = []
+
+    async def sleep(seconds):
+        delays.append(round(seconds, 6))
+
+    async def flood(pace):
+        for _ in range(5):
+            await pace.wait()
+
+    monkeypatch.setattr("sandroom.model.audit.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("sandroom.model.audit.time", SimpleNamespace(monotonic=lambda: 100.0))
+    asyncio.run(flood(Pace(burst=3, a_second=2)))
+    assert delays == [0.5, 1]
 
 
 def test_tenants_and_scopes_are_kept_apart(room):

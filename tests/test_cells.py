@@ -2,7 +2,7 @@ import base64
 import threading
 
 import pytest
-from support import eventually
+from support import eventually, host_processes, unique_seconds
 
 import sandroom
 from sandroom import Limits, Room
@@ -59,11 +59,30 @@ def test_a_timeout_keeps_output_and_variables(room):
 def test_a_cell_that_ignores_the_interrupt_loses_its_state(room):
     room.run("kept = 5; import signal")
     cell = room.run(
-        "signal.signal(2, signal.SIG_IGN); print('word')\nwhile True: pass", timeout=0.3
+        "signal.signal(signal.SIGURG, signal.SIG_IGN); print('word')\nwhile True: pass", timeout=0.3
     )
     assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word\n", "timeout", True)
     after = room.run("kept")
     assert after.error.name == "NameError" and not after.state_lost
+
+
+def test_a_timeout_stops_the_cells_own_work_only(room):
+    earlier, own = unique_seconds(), unique_seconds()
+    room.run(f"import os; os.system('sleep {earlier} &')")
+    cell = room.run(f"os.system('setsid sleep {own} & sleep 30'); open('after', 'w')", timeout=1)
+    assert (cell.stopped_by, cell.state_lost, room.list_files()) == ("timeout", False, [])
+    assert host_processes(earlier) and not host_processes(own)
+
+
+def test_a_future_import_lasts(room):
+    room.run("from __future__ import annotations")
+    assert room.run("def f(x: Undefined): pass").ok
+
+
+def test_a_value_of_very_many_items_is_left_out(room):
+    cell = room.run("[[]] * 600_000")
+    assert cell.ok and cell.truncated and cell.value is None
+    assert len(room.run("',' * 2_000_000").value) == 2_000_000
 
 
 def test_interrupt_from_another_thread(room):

@@ -98,20 +98,40 @@ def test_git(opened, tmp_path):
     assert result.stdout == "the subject\n", result.stderr
 
 
+def apt_repository(folder, file):
+    control = "Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n"
+    for name, text in (("DEBIAN/control", control), (file, "installed")):
+        (folder / "tiny" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "tiny" / name).write_text(text)
+    must("dpkg-deb", "--root-owner-group", "--build", folder / "tiny", folder / "tiny.deb")
+    deb = (folder / "tiny.deb").read_bytes()
+    where = f"Filename: tiny.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
+    (folder / "Packages").write_text(control + where)
+    return serve_folder(folder)
+
+
 def test_apt(needs_root_user, opened, tmp_path):
     need("apt-get", "dpkg-deb")
-    control = "Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n"
-    (tmp_path / "tiny/DEBIAN").mkdir(parents=True)
-    (tmp_path / "tiny/DEBIAN/control").write_text(control)
-    (tmp_path / "tiny/from-apt").write_text("installed")
-    must("dpkg-deb", "--root-owner-group", "--build", tmp_path / "tiny", tmp_path / "tiny.deb")
-    deb = (tmp_path / "tiny.deb").read_bytes()
-    where = f"Filename: tiny.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
-    (tmp_path / "Packages").write_text(control + where)
-    server, room = opened(serve_folder(tmp_path))
+    server, room = opened(apt_repository(tmp_path, "from-apt"))
     room.write_file("/etc/apt/sources.list", f"deb [trusted=yes] {server.url} ./", user="root")
     result = room.exec("apt-get update && apt-get install -y tiny && cat /from-apt", user="root")
     assert result.stdout.endswith("installed"), result.stderr
+
+
+def test_with_registries_apt_installs_over_the_hosts_files(
+    needs_root_user, servers, tmp_path, monkeypatch
+):
+    need("apt-get", "dpkg-deb")
+    server = servers.start(apt_repository(tmp_path, "usr/bin/factor"))
+    (tmp_path / "sources.list").write_text(
+        f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./"
+    )
+    monkeypatch.setattr("sandroom.egress.registries.APT_FOLDER", tmp_path)
+    with Room(network=Network(registries=True)) as room:
+        install = "apt-get update && apt-get install -y tiny && cat /usr/bin/factor"
+        result = room.exec(install, user="root", timeout=200)
+        assert result.stdout.endswith("installed"), result.stderr
+    assert must("/usr/bin/factor", "6") == "6: 2 3\n"
 
 
 def test_large_and_chunked_bodies_arrive_whole(opened):
@@ -197,7 +217,15 @@ def test_rules_by_method_and_path(servers, tls):
             return room.exec(["curl", *report, *flags, server.url + path]).stdout
 
         assert status("/v1/items?q=1") == status("/v1/a", "-p") == "200"
-        for path in ("/v2", "/v1", "/v1/../admin", "/v1/%2e%2e/admin", "/v1/..;/admin"):
+        for path in (
+            "/v2",
+            "/v1",
+            "/v1/../admin",
+            "/v1/%2e%2e/admin",
+            "/v1/..;/admin",
+            "/v1/.%09./a",
+            "/v1/%25252e%25252e/a",
+        ):
             assert status(path) == status(path, "-p") == "403"
         assert status("/v1/items", "-XPOST") == "403"
         assert status("/v1/items", "-H", "Host: other.example") == "421"
@@ -211,6 +239,16 @@ def test_narrowing_the_rules_cuts_what_is_open(opened):
     eventually(lambda: server.requests)
     room.set_network(Network())
     assert not waiting.wait(20).ok
+    release.set()
+
+
+def test_abandoned_requests_do_not_block_later_ones(servers, monkeypatch):
+    monkeypatch.setattr("sandroom.engine.network._MAX_CONNECTIONS", 3)
+    release = threading.Event()
+    stalled, healthy = servers.start(lambda request: release.wait(60) and b""), servers.start()
+    with Room(network=Network([stalled.rule, healthy.rule])) as room:
+        room.exec(f"for n in 1 2 3; do curl -m 0.5 {stalled.url}; done")
+        assert room.exec(["curl", "-m", "20", healthy.url]).stdout == "hello"
     release.set()
 
 

@@ -59,6 +59,16 @@ def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room):
     assert room.exec("sleep 2.5; ls").stdout == ""
 
 
+@pytest.mark.parametrize("disguise", ["ulimit -x 1", "ulimit -R 5", "ulimit -x 0 -R 0"])
+def test_a_process_cannot_slip_out_of_its_tree(room, disguise):
+    room.exec("true")  # so that tag 1 is another command's
+    seconds = unique_seconds()
+    result = room.exec(
+        f"({disguise} && echo -n set; setsid sleep {seconds} &); sleep 30", timeout=1
+    )
+    assert result.stdout == "set" and not host_processes(seconds)
+
+
 def test_output_is_exact(room):
     assert room.exec(r"printf '\nq\n\nz'").stdout_bytes == b"\nq\n\nz"
     data = os.urandom(3 << 20)
@@ -113,6 +123,8 @@ def test_multiprocessing(room, method):
         ({"command": "true", "env": {"A": 1}}, "env"),
         ({"command": "true", "timeout": -1}, "timeout"),
         ({"command": "true", "timeout": float("nan")}, "timeout"),
+        ({"command": "true", "on_stdout": 3}, "function"),
+        ({"command": "true", "stdin": "\ud800"}, "Unicode"),
         ({"command": "true", "cwd": "nowhere"}, "nowhere"),
     ],
 )

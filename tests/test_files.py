@@ -51,6 +51,8 @@ def test_odd_names_stay_names(room):
             lambda room: room.exec("truncate -s 1T big") and room.read_file("big", max_size=9),
             OSError,
         ),
+        (lambda room: room.upload(123), ValueError),
+        (lambda room: room.download(".", "a\0"), ValueError),
         (lambda room: room.write_file("x", 5), ValueError),
         (lambda room: room.read_file("a\0b"), ValueError),
     ],
@@ -109,6 +111,13 @@ def test_a_sparse_file_cannot_fill_the_hosts_disk(tmp_path):
                 room.download(source, tmp_path)
             assert raised.value.errno == errno.EFBIG
     assert os.listdir(tmp_path) == []
+
+
+def test_what_cannot_be_read_is_named_after_the_rest_is_saved(room, tmp_path):
+    room.exec("mkdir -m 0 a; touch b c; chmod 0 b")
+    with pytest.raises(PermissionError, match="/workspace/a"):
+        room.download(".", tmp_path)
+    assert (tmp_path / "c").exists()
 
 
 def test_watch(room):

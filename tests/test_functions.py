@@ -60,6 +60,7 @@ def test_nothing_else_is_reachable(room):
     for name in ("posts", "posts.write", "double.__globals__"):
         assert "not granted" in room.run(f"_call({name!r}, [], {{}})").error.message
     assert "malformed" in room.run("_call('double', 5, [])").error.message
+    assert "100,000 items" in room.run("host.double([[]] * 200_000)").error.message
     assert "4 MiB" in room.run("host.double('x' * (5 << 20))").error.message
     assert room.run("host.double(1)").value == 2
     with Room() as bare:

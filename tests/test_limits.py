@@ -71,7 +71,11 @@ def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
 
 
 def test_cpu_time_is_limited(needs_cgroups):
-    spin = "import time\nend = time.time() + 2\nwhile time.time() < end: pass\ntime.process_time()"
+    spin = """
+import time
+used, end = time.process_time(), time.time() + 2
+while time.time() < end: pass
+time.process_time() - used"""
     with Room(limits=Limits(cpus=0.1)) as room:
         assert room.run(spin).value < 0.6
 

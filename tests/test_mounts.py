@@ -102,17 +102,34 @@ def test_dropping_restores_the_rooms_view(data):
         assert room.exec(listing, cwd="/data").stdout == must("sh", "-c", listing, cwd=data)
 
 
-@pytest.mark.parametrize("meddle", ["host edit", "ln -s /etc link", "ln -s dir/../.. link"])
-def test_nothing_is_applied_on_a_conflict_or_a_link_that_leads_out(data, meddle):
+@pytest.mark.parametrize("meddle", ["edit", "special file"])
+def test_nothing_is_applied_on_a_conflict(data, meddle):
     with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
-        room.exec("echo room > edit; echo a > added; sleep 0.05", cwd="/data")
-        if meddle == "host edit":
-            (data / "edit").write_text("host")
-        else:
-            room.exec(meddle, cwd="/data")
+        room.exec("echo room > edit; echo a > added; rm -r gone dir; sleep 0.05", cwd="/data")
+        (data / "edit").write_text("host") if meddle == "edit" else os.mkfifo(data / "dir/pipe")
+        before = snapshot(data)
         with pytest.raises(sandroom.ConflictError):
             room.changes().apply()
-    assert not (data / "added").exists() and (data / "edit").read_text() != "room\n"
+    assert snapshot(data) == before
+
+
+def test_links_that_lead_out_are_skipped_and_a_private_file_stays_private(data):
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        room.exec("ln -s /etc a; ln -s dir/../.. b; ln -s ../.. dir/c; umask 77; >key", cwd="/data")
+        changes = room.changes()
+        changes.apply()
+    assert changes.skipped == ["a", "b", "dir/c"] and not os.path.lexists(data / "a")
+    assert (data / "key").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_large_deleted_file_is_not_held_in_memory(data):
+    (data / "large").write_text("line\n" * (10 << 20))
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        room.remove("/data/large")
+        changes = room.changes()
+        assert len(changes.diff) < 1000
+        changes.apply()
+    assert not (data / "large").exists()
 
 
 def test_applying_does_not_follow_a_symlink_of_the_host(data, tmp_path):

@@ -72,6 +72,19 @@ def test_an_index_login_is_sent_but_never_enters_the_room(index, tmp_path, monke
         assert "word" not in room.exec("env").stdout
 
 
+def test_a_plain_login_name_does_not_damage_downloads(index, tmp_path, monkeypatch):
+    make_wheel(tmp_path / "index/acmecorp", "acmecorp")
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://acmecorp:word@127.0.0.1:{index.server_port}/")
+    with Room(packages=["acmecorp"]) as room:
+        assert room.run("import acmecorp").ok
+
+
+def test_a_login_in_a_package_url_is_not_shown(index, capsys):
+    with pytest.raises(sandroom.PackageError) as raised:
+        Room(packages=["a @ http://bob:made-up@refused.invalid/a-1-py3-none-any.whl"])
+    assert "made-up" not in str(raised.value) + capsys.readouterr().err
+
+
 def test_a_failed_install_says_why_and_leaves_nothing(index, home):
     with pytest.raises(sandroom.PackageError, match="no-such-package"):
         Room(packages=["no-such-package"])

@@ -9,6 +9,7 @@ from sandroom import Limits, Mount, Room
 
 DESCRIBE = """
 import json, os, resource, subprocess, sys
+TAGS = ("file locks", "realtime t")
 def read(name):
     with open(f"/proc/self/{name}") as file:
         return file.read()
@@ -18,7 +19,7 @@ print(json.dumps({
     "namespaces": {n: os.readlink(f"/proc/self/ns/{n}") for n in os.listdir("/proc/self/ns")},
     "status": {field: status[field] for field in fields},
     "proc": [read(name) for name in ("cgroup", "oom_score_adj", "uid_map", "mountinfo")],
-    "limits": [line for line in read("limits").splitlines() if "file locks" not in line],
+    "limits": [line for line in read("limits").splitlines() if line[4:14] not in TAGS],
     "place": [os.getcwd(), os.nice(0), os.getsid(0) == os.getpid(), sys.executable],
     "env": {k: v for k, v in os.environ.items() if k not in ("MPLBACKEND", "PWD")},
     "setns": (c := __import__("ctypes")).CDLL(None, use_errno=True).setns(999, 0) and c.get_errno(),

@@ -1,9 +1,12 @@
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from support import Terminal, cli, git, must
+
+import sandroom
 
 
 @pytest.fixture
@@ -55,15 +58,19 @@ def test_it_sees_and_writes_only_the_project(project):
         "mv tools old",
         "echo x >> shared.gitconfig",
         "echo x >> linked-hook",
+        "echo x >> filter.sh",
         "echo x > vendor/.git/hooks/pre-commit",
         "echo '#' >> policy.toml",
         "rm policy.toml",
     ],
 )
 def test_it_cannot_change_what_the_host_runs_later(project, change):
-    must("sh", "-c", "mkdir -p tools/hooks; touch shared.gitconfig linked-hook policy.toml")
+    must(
+        "sh", "-c", "mkdir -p tools/hooks; touch shared.gitconfig linked-hook filter.sh policy.toml"
+    )
     git(project, "init", "-q", "vendor")
     git(project, "config", "core.hooksPath", "tools/hooks")
+    git(project, "config", "filter.x.clean", "sh filter.sh")
     git(project, "config", "include.path", "../shared.gitconfig")
     (project / ".git/hooks/pre-push").symlink_to("../../linked-hook")
     done = wrap(f"touch ran; {change}", "--policy", "policy.toml")
@@ -72,14 +79,53 @@ def test_it_cannot_change_what_the_host_runs_later(project, change):
     must("bash", "-c", change)
 
 
-def test_hooks_and_settings_of_a_new_repository_are_set_aside(project):
-    done = wrap(
-        "git init -q clean; git init -q armed; echo x > armed/.git/hooks/pre-commit;"
-        "git -C armed config core.pager x; echo x > .git/config.worktree"
-    )
+ARM = """git init -q clean; git init -q armed; echo x > armed/.git/hooks/pre-commit
+git -C armed config core.pager x; git init -q astray; git -C astray config core.worktree /tmp
+echo x > .git/config.worktree; mkdir .git/rebase-merge
+echo exec x > .git/rebase-merge/git-rebase-todo
+chmod 111 armed"""
+ARMED = ["armed/.git/hooks/pre-commit", "armed/.git/config", "astray/.git/config"]
+ARMED += [".git/config.worktree", ".git/rebase-merge/git-rebase-todo"]
+
+
+def test_what_is_new_and_would_run_is_set_aside(project):
+    done = wrap(f"{ARM}; mkdir -p deep$(printf '/a%.0s' $(seq 1100))")
+    must("rm", "-r", "deep")
     assert (project / "clean/.git/config").exists() and (project / "clean/.git/hooks").exists()
-    for path in ("armed/.git/hooks", "armed/.git/config", ".git/config.worktree"):
-        assert not (project / path).exists() and path in done.stderr
+    assert not any((project / path).exists() for path in ARMED)
+    assert done.stderr.count(": moved ") == len(ARMED)
+
+
+@pytest.mark.parametrize("end", ["closed pipes", "sigkill"])
+def test_it_is_set_aside_however_wrap_ends(project, end):
+    command = [sys.executable, "-m", "sandroom", "wrap", "sh", "-c", f"{ARM}; echo armed; cat"]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1) as process:
+        process.stdout.readline()
+        assert all((project / path).exists() for path in ARMED)
+        if end == "sigkill":
+            process.kill()
+    if end == "sigkill":
+        wrap("true")
+    assert [path for path in [*ARMED, ".git/commondir"] if (project / path).exists()] == []
+
+
+def test_wrap_itself_runs_nothing_that_the_command_wrote(project, monkeypatch):
+    canary = project.parent / "ran"
+    (project / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{project}/bin:{os.environ['PATH']}")
+    wrap(
+        f"git init -q new; printf '#!/bin/sh\\ntouch {canary}' > bin/git; chmod +x bin/git;"
+        f"echo \"open('{canary}', 'w')\" > sqlite3.py"
+    )
+    assert not canary.exists()
+    must("git")
+    assert canary.exists()
+
+
+def test_an_installation_inside_the_project_is_read_only(project):
+    shutil.copytree(os.path.dirname(sandroom.__file__), project / "sandroom")
+    done = wrap("touch beside; echo >> sandroom/store/database.py")
+    assert "Read-only" in done.stderr and (project / "beside").exists()
 
 
 def test_denials_are_listed_with_their_flag_and_a_projects_policy_is_ignored(project, servers):

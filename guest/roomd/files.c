@@ -90,7 +90,7 @@ static int list_folder(char *path, bool recursive) {
         sprintf(path + end, "/%s", entry->d_name);
         error = describe(path, path + 2, &info);
         if (!error && recursive && S_ISDIR(info.st_mode)) error = list_folder(path, true);
-        if (error == ENOENT) error = 0; /* removed while we listed */
+        if (error == ENOENT || error == EACCES) error = 0; /* gone, or closed as its mode shows */
     }
     closedir(folder);
     return error;

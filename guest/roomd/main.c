@@ -45,7 +45,8 @@ static void send_signal(const struct frame *frame, const struct stream *stream) 
     if (scope == TO_ROOM) kill(-1, frame->argument);
     /* A child that has not reached setsid has no group yet. */
     if (stream && !stream->exited && kill(-stream->pid, frame->argument)) kill(stream->pid, frame->argument);
-    if (scope == TO_TREE) kill_tree(frame->stream);
+    if (scope == TO_TREE) kill_tree(frame->stream, 0, 0);
+    if (scope == TO_RECENT && stream) kill_tree(stream->id, stream->pid, stream->pid_at_input);
 }
 
 static void handle(const struct frame *frame) {

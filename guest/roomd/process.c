@@ -1,5 +1,4 @@
-/* Starts processes, and finds all that one of them started. */
-#include <dirent.h>
+/* Starts processes. */
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -16,10 +15,6 @@
 
 #include "roomd.h"
 
-/* Linux ignores this limit but hands it down through fork, exec and setsid, so it can carry the
- * id of the stream that a process descends from. */
-#define TAG_LIMIT RLIMIT_LOCKS
-
 int child_niceness;
 
 static _Noreturn void child_failed(const char *what, int exit_code) {
@@ -35,7 +30,7 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, cons
         if (dup2(stdio[i], i) < 0) _exit(126);
     if (syscall(SYS_close_range, 3, ~0U, 0) || setsid() < 0) child_failed("detaching", 126);
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
-    if (setrlimit(TAG_LIMIT, &(struct rlimit){tag, tag})) child_failed("tagging", 126);
+    if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
     if (spawn->gid != getgid() && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
@@ -120,35 +115,4 @@ int adopt_process(struct stream *stream, pid_t pid) {
     if (stream->input < 0 || pid < 2 || kill(pid, 0)) return ESRCH;
     stream->pid = pid;
     return 0;
-}
-
-static const char *read_proc(const char *pid, const char *name) {
-    static char text[4096];
-    snprintf(text, sizeof text, "/proc/%s/%s", pid, name);
-    int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t size = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    if (fd >= 0) close(fd);
-    text[size > 0 ? size : 0] = 0;
-    return text;
-}
-
-static bool kill_tagged_once(uint32_t tag) {
-    bool found = false;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; proc && (entry = readdir(proc));) {
-        unsigned long hard;
-        pid_t pid = atoi(entry->d_name);
-        const char *line = pid > 1 ? strstr(read_proc(entry->d_name, "limits"), "Max file locks") : NULL;
-        if (!line || sscanf(line, "Max file locks %*s %lu", &hard) != 1 || hard != tag) continue;
-        kill(pid, SIGKILL);
-        const char *name_end = strrchr(read_proc(entry->d_name, "stat"), ')');
-        found |= name_end && name_end[2] != 'Z';
-    }
-    if (proc) closedir(proc);
-    return found;
-}
-
-/* Nothing is reaped meanwhile, so a fork loop runs into the process limit and cannot outrun this. */
-void kill_tree(uint32_t tag) {
-    for (int pass = 0; pass < 1000 && kill_tagged_once(tag); pass++) usleep(500);
 }

@@ -9,7 +9,7 @@
 struct stream {
     struct stream *next;
     uint32_t id, credit;
-    pid_t pid;
+    pid_t pid, pid_at_input; /* the newest in the room when a duplex stream last got input */
     int input, output[3]; /* output[0] is the way back on a duplex stdin; -1 when closed */
     char *pending;        /* input that the process has not taken yet */
     size_t pending_size;
@@ -38,7 +38,11 @@ void settle_streams(void);
 extern int child_niceness;
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid);
-void kill_tree(uint32_t tag);
+
+/* tree.c */
+int tag_self(uint32_t tag);
+pid_t newest_pid(void);
+void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
 /* files.c and watch.c. These run in a child, as the room's user, and return 0 or an errno. */
 int run_builtin(char **argv);

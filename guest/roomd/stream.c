@@ -26,6 +26,7 @@ static void close_slot(int *fd) {
 void queue_input(struct stream *stream, const char *bytes, size_t size) {
     if (size > WINDOW - stream->pending_size) _exit(2);
     if (!stream->pending && !(stream->pending = malloc(WINDOW))) _exit(3);
+    if (stream->output[0] >= 0) stream->pid_at_input = newest_pid();
     memcpy(stream->pending + stream->pending_size, bytes, size);
     stream->pending_size += size;
     write_input(stream);

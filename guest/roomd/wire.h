@@ -16,8 +16,8 @@ enum kind {
     HELLO = 64, STARTED, OUTPUT, EXITED, FAILED,
 };
 
-enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16 };
-enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM };
+enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16, UNTAGGED = 32 };
+enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
 
 struct frame {
     uint32_t stream, size;

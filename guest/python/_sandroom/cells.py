@@ -20,6 +20,7 @@ from _sandroom import display
 from _sandroom.host import host
 
 _COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import
+_POSTPONED_ANNOTATIONS = 0x1000000  # from __future__ import annotations
 
 
 class Runner:
@@ -28,6 +29,7 @@ class Runner:
         self.main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.main.__dict__.update(__builtins__=builtins, host=host, display=display.display)
         self.count = 0
+        self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.interruptible = False
         self.loop: Any = None
 
@@ -37,7 +39,8 @@ class Runner:
 
     def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
         mode = "eval" if isinstance(tree, ast.Expression) else "exec"
-        code = compile(tree, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        code = compile(tree, name, mode, self.flags, dont_inherit=True)
+        self.flags |= code.co_flags & _POSTPONED_ANNOTATIONS
         result = eval(code, self.main.__dict__)
         if not code.co_flags & _COROUTINE:
             return result
@@ -113,7 +116,8 @@ def serve() -> None:
         for line in requests:
             request = json.loads(line)
             adopt_environment(request["env"])
-            signal.signal(signal.SIGINT, runner.interrupt)
+            for number in (signal.SIGINT, signal.SIGURG):
+                signal.signal(number, runner.interrupt)
             reply = runner.run(request["code"], request["limit"])
             for stream in (sys.stdout, sys.stderr):
                 try:  # noqa: SIM105 (contextlib is slow to import)

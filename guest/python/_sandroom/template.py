@@ -20,7 +20,7 @@ from _sandroom import cells
 
 _ALL_NAMESPACES = 0x7E020000
 _SET_DUMPABLE, _SET_SECCOMP, _DROP_FROM_BOUNDING_SET = 4, 22, 24
-_RLIMIT_LOCKS = 10
+_RLIMIT_LOCKS, _RLIMIT_RTTIME, _TAG_SUM = 10, 15, 1 << 62
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -37,16 +37,16 @@ def prctl(option: int, *arguments: int) -> int:
 def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
     for cgroup in fds[4:]:
         os.write(cgroup, b"0")
-    for target, fd in enumerate(fds[1:4]):
-        os.dup2(fd, target)
-    os.closerange(3, 2**31 - 1)
+    for fd in (*fds, *left_open):
+        os.close(fd)
     null = os.open(os.devnull, os.O_RDWR)
     for fd in left_open:  # a module may still close these numbers, so they must not be reused
         os.dup2(null, fd, inheritable=False) if fd != null else None
     if null not in left_open:
         os.close(null)
     os.setsid()
-    for name, value in (*request["limits"], (_RLIMIT_LOCKS, request["tag"])):
+    tags = ((_RLIMIT_LOCKS, request["tag"]), (_RLIMIT_RTTIME, _TAG_SUM - request["tag"]))
+    for name, value in (*request["limits"], *tags):
         hard = resource.getrlimit(name)[1]
         resource.setrlimit(name, (value if hard == -1 else min(value, hard),) * 2)
     for capability in set(range(64)) - set(request["capabilities"]):
@@ -80,6 +80,8 @@ def enter_next_room(left_open: list[int]) -> None:
     requests = socket.socket(fileno=0)
     message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 8)
     requests.detach()
+    for target, fd in enumerate(fds[1:4]):
+        os.dup2(fd, target)
     check(_libc.setns(fds[0], _ALL_NAMESPACES))
     # The first child is in the room's PID namespace. The second, an orphan, is roomd's.
     if child := os.fork():
@@ -93,7 +95,7 @@ def enter_next_room(left_open: list[int]) -> None:
 
 
 def open_descriptors() -> list[int]:
-    return [fd for fd in range(3, 1024) if _libc.fcntl(fd, 1) >= 0]
+    return [fd for fd in range(3, os.sysconf("SC_OPEN_MAX")) if _libc.fcntl(fd, 1) >= 0]
 
 
 def main() -> None:
@@ -113,8 +115,8 @@ def main() -> None:
         os.waitpid(spare, 0)
     try:
         enter_next_room(left_open)
-    except BaseException:
-        traceback.print_exc()
+    except BaseException as error:
+        os.write(2, repr(error).encode())
         os._exit(1)
     cells.serve()
 

@@ -31,10 +31,10 @@ class Connection:
         channel.setblocking(False)
         self._loop.add_reader(channel.fileno(), self._receive)
 
-    def new_stream(self, on_output: OnOutput, number: int = 0) -> Stream:
+    def new_stream(self, on_output: OnOutput) -> Stream:
         if self.failure:
             raise self.failure
-        stream = Stream(number or next(self._numbers), self.send, on_output)
+        stream = Stream(next(self._numbers), self.send, on_output)
         self._streams[stream.number] = stream
         return stream
 

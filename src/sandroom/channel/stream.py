@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections.abc import Callable
 from typing import Protocol
 
@@ -112,6 +113,13 @@ class Stream:
     def signal(self, number: int) -> None:
         scope = Scope.TREE if number == 9 else Scope.GROUP
         self._send(self.number, frames.SIGNAL, WORD.pack(scope), number)
+
+    def interrupt(self) -> None:
+        """For a cell runner: kills what it started since its last input.
+
+        The runner gets SIGURG, because os.system() makes it ignore SIGINT.
+        """
+        self._send(self.number, frames.SIGNAL, WORD.pack(Scope.RECENT), signal.SIGURG)
 
     def resize(self, rows: int, columns: int) -> None:
         self._send(self.number, frames.RESIZE, WORD.pack(rows) + WORD.pack(columns))

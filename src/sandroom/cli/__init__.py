@@ -4,6 +4,7 @@ import os
 import pkgutil
 import sys
 import warnings
+from contextlib import suppress
 
 import click
 
@@ -24,7 +25,8 @@ _COMMANDS = {
 
 def tell(message: object) -> None:
     """On stderr, which leaves stdout to the room."""
-    click.echo(f"sandroom: {printable(str(message))}", err=True)
+    with suppress(OSError):
+        click.echo(f"sandroom: {printable(str(message))}", err=True)
 
 
 class _LazyGroup(click.Group):
@@ -46,6 +48,9 @@ def sandroom() -> None:
 
 
 def main() -> None:
+    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
+        pass  # or a closed stdout would be taken by one of our own descriptors
+    os.close(null)
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     try:
         sys.exit(sandroom(prog_name="sandroom", standalone_mode=False))
@@ -58,4 +63,6 @@ def main() -> None:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(141)
+    except OSError as error:
+        tell(error)
     sys.exit(FAILED)

@@ -1,6 +1,7 @@
 """doctor: starts a real room, and says what holds in it."""
 
 import platform
+import re
 import warnings
 from typing import Any
 
@@ -12,6 +13,10 @@ from sandroom.model.settings import Settings, printable
 from sandroom.sdk.room import Room
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
+_OLD_KERNEL = (
+    "before Linux 6.6, a room cannot remove or replace a folder that comes from packages= or a "
+    "copy-on-write mount"
+)
 
 
 def _try_container() -> dict[str, Any]:
@@ -48,6 +53,8 @@ def doctor(as_json: bool) -> int:
         return 0 if container["works"] else 1
     if enforced := container.get("enforced"):
         rows |= enforced.mechanisms | {"python": str(container["python"])}
+        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
+            rows["note"] = _OLD_KERNEL
         rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
         rows |= {"warning": " ".join(enforced.warnings)} if enforced.warnings else {}
     else:

@@ -1,96 +1,95 @@
 """Keeps a wrapped command from changing what the host's git will run later.
 
-What exists is mounted read-only. What does not exist cannot be mounted without littering the
-project, so it is looked for afterwards and set aside.
+What exists is mounted read-only here. What does not exist cannot be mounted without littering the
+project, so git_sweep looks for it afterwards.
 """
 
 import fcntl
+import json
 import os
 import re
-import subprocess
+import signal
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from sandroom.cli import tell
+import msgspec
+
+from sandroom.cli.git_sweep import Baseline, find_repositories, git_settings, rebase_commands, sweep
+from sandroom.model.settings import Settings
 from sandroom.model.specs import Mount
 
-# What `git init`, `git clone` and `git config user.name` write. None of it runs a program.
-_HARMLESS = re.compile(
-    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks|worktree)"
-    r"|user\.(name|email)|extensions\.(objectformat|refstorage)|branch\..*\.(remote|merge)"
-    r"|(remote|submodule)\..*\.(url|fetch|active)"
+# Settings whose value is a command line, which may name a script of the project.
+_COMMANDS = re.compile(
+    r"(core\.(fsmonitor|pager|editor|sshcommand|askpass)|sequence\.editor|diff\.external)"
+    r"|(alias|pager)\..*|.*\.(clean|smudge|process|textconv|command|cmd|driver|helper|program)"
 )
 # A git folder that names itself as its common folder works as one that names none.
 _OWN_COMMON_FOLDER = "./\n"
+_STOPS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 
 
-def git_settings(*scope: str | Path) -> list[tuple[str, str]] | None:
-    """Only parses the files: git is never run inside the project. None if they cannot be read."""
-    command = ["git", "config", *scope, "--includes", "--null", "--list"]
-    try:
-        done = subprocess.run(command, cwd="/", capture_output=True, timeout=10, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return None
-    entries = (entry.partition("\n") for entry in os.fsdecode(done.stdout).split("\0")[:-1])
-    return [(key, value) for key, _, value in entries]
-
-
-def _scan(project: Path) -> tuple[list[Path], list[Path]]:
-    """(folders that git would take for its own, .git files that point to one)."""
-    folders, pointers = [], []
-
-    def unreadable(error: OSError) -> None:
-        tell(f"warning: {error.filename} could not be searched for git hooks")
-
-    for folder, subfolders, files in os.walk(project, onerror=unreadable):
-        names = {*subfolders, *files}
-        if {"objects", "refs"} <= names or {"HEAD", "commondir"} <= names:
-            folders.append(Path(folder))
-        if ".git" in files or (".git" in names and os.path.islink(f"{folder}/.git")):
-            pointers.append(Path(folder, ".git"))
-    return folders, pointers
-
-
-def _set_aside(path: Path, why: str) -> None:
-    aside = path.with_name(f"{path.name}.untrusted-{os.urandom(3).hex()}")
-    with suppress(PermissionError):
-        path.parent.chmod(path.parent.stat().st_mode | 0o700)
-    path.rename(aside)
-    tell(f"{why}: moved {path} to {aside.name}")
+def _finish_killed_wraps(records: Path, project: Path) -> None:
+    for path in records.glob("v1-*.json"):
+        with (
+            suppress(BlockingIOError, FileNotFoundError, json.JSONDecodeError),
+            path.open("rb") as file,
+        ):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            baseline = msgspec.convert(json.load(file), Baseline)
+            if (
+                project.is_relative_to(baseline.project)
+                or project in Path(baseline.project).parents
+            ):
+                sweep(baseline)
+                path.unlink()
 
 
 class GitGuard(ExitStack):
-    def __init__(self, project: Path, also: Iterable[Path]) -> None:
+    def __init__(self, project: Path) -> None:
         super().__init__()
         self._project = project
         self._read_only: set[Path] = set()
-        self._absent: set[Path] = set()
-        self._links: dict[Path, str] = {}
-        self._known, pointers = _scan(project)
-        self.callback(self._clean_up)
+        self._baseline = Baseline(str(project))
+
+    def arm(self, also: Iterable[Path]) -> None:
+        records = Settings.from_environment().folder("wraps")
+        _finish_killed_wraps(records, self._project)
+        repositories, pointers = find_repositories(self._project, warn=lambda _: None)
         user_settings = git_settings("--global") or []
         for path in (*also, *pointers):
             self._protect(path)
-        for folder in self._known:
+        for folder in repositories:
+            self._baseline.repositories[str(folder)] = rebase_commands(folder)
             self._protect_repository(folder, user_settings)
+        # If we are killed, the next wrap of this project finds the record unlocked.
+        path = records / f"v1-{os.urandom(6).hex()}.json"
+        record = self.enter_context(path.open("xb", buffering=0))
+        fcntl.flock(record, fcntl.LOCK_EX)
+        record.write(json.dumps(msgspec.to_builtins(self._baseline)).encode())
+
+        @self.callback
+        def finish() -> None:
+            for number in _STOPS:
+                signal.signal(number, signal.SIG_IGN)
+            sweep(self._baseline)
+            path.unlink()
 
     def _protect(self, path: Path) -> None:
         path = Path(os.path.normpath(path))
         for step in (*reversed(path.parents), path):
-            if step.is_symlink() and step.parent.resolve().is_relative_to(self._project):
-                self._links[step.parent.resolve() / step.name] = os.readlink(step)
+            if os.path.islink(step) and step.parent.resolve().is_relative_to(self._project):
+                self._baseline.links[str(step.parent.resolve() / step.name)] = os.readlink(step)
         real = Path(os.path.realpath(path))
-        if real.is_relative_to(self._project):
-            (self._read_only if real.exists() else self._absent).add(real)
+        if real.is_relative_to(self._project) and real.exists():
+            self._read_only.add(real)
+        elif real.is_relative_to(self._project):
+            self._baseline.absent.append(str(real))
 
     def _protect_hooks(self, folder: Path) -> None:
-        if (
-            not os.path.lexists(folder)
-            and folder.parent.is_dir()
-            and folder.is_relative_to(self._project)
-        ):
-            folder.mkdir()  # git ignores an empty folder
+        if folder.is_relative_to(self._project):
+            with suppress(FileExistsError, FileNotFoundError):
+                folder.mkdir()  # git ignores an empty folder
         # Husky's hooks, in .husky/_, run the scripts beside that folder.
         self._protect(folder.parent if folder.name == "_" else folder)
         for hook in folder.glob("*"):
@@ -110,14 +109,20 @@ class GitGuard(ExitStack):
                 self._protect_hooks(Path(os.path.normpath(work_tree / os.path.expanduser(value))))
             elif key.startswith("include") and key.endswith(".path"):
                 self._protect(folder / os.path.expanduser(value))
+            elif _COMMANDS.fullmatch(key):
+                for word in re.split(r"[\s!'\";|&]+", value):
+                    if os.path.isfile(work_tree / word):
+                        self._protect(work_tree / word)
 
     def _pin_common_folder(self, folder: Path) -> None:
         """A new `commondir` file would send git to other hooks and config at once."""
         path = folder / "commondir"
         with suppress(FileExistsError), path.open("x") as file:
             file.write(_OWN_COMMON_FOLDER)
-        held = self.enter_context(path.open())
-        if held.read() == _OWN_COMMON_FOLDER:
+        if not path.is_file():
+            return
+        held = self.enter_context(path.open("rb"))
+        if held.read(4) == _OWN_COMMON_FOLDER.encode():
             fcntl.flock(held, fcntl.LOCK_SH)
 
             @self.callback
@@ -138,28 +143,3 @@ class GitGuard(ExitStack):
         return [
             Mount(path, str(path), writable=path in pinned) for path in sorted(outermost | pinned)
         ]
-
-    def _clean_up(self) -> None:
-        for link, target in self._links.items():
-            if not link.is_symlink() or os.readlink(link) != target:
-                if os.path.lexists(link):
-                    _set_aside(link, "a protected symlink was replaced")
-                with suppress(FileNotFoundError):
-                    link.symlink_to(target)
-        for path in filter(os.path.lexists, self._absent):
-            _set_aside(path, "a protected path was created")
-        for folder in set(_scan(self._project)[0]) - set(self._known):
-            self._disarm(folder)
-
-    def _disarm(self, folder: Path) -> None:
-        hooks = folder / "hooks"
-        if hooks.is_dir() and (
-            hooks.is_symlink()
-            or not os.access(hooks, os.R_OK)
-            or any(not name.endswith(".sample") for name in os.listdir(hooks))
-        ):
-            _set_aside(hooks, "a new repository has hooks")
-        for config in filter(Path.is_file, (folder / "config", folder / "config.worktree")):
-            settings = git_settings("--file", config)
-            if settings is None or not all(_HARMLESS.fullmatch(key) for key, _ in settings):
-                _set_aside(config, "a new repository has settings that could run a program")

@@ -7,6 +7,7 @@ from datetime import datetime
 import click
 import msgspec
 
+from sandroom.cli import tell
 from sandroom.model.settings import printable
 from sandroom.sdk import records
 
@@ -32,6 +33,8 @@ def logs(room: str | None, kind: str | None, limit: int, as_json: bool) -> None:
     events = records.events(room=room, type=kind, limit=limit)
     if as_json:
         return print_json(events)
+    if not events:
+        tell("no events match")
     for event in events:
         detail = (
             f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in event.detail.items()

@@ -35,6 +35,8 @@ def _keep(room: Room, diff: str) -> None:
 
 def review(room: Room, target: str, exit_code: int) -> int:
     changes = room.changes(target)
+    for path in changes.skipped:
+        tell(f"left out: {path}, a symlink that leads out of the project")
     if not changes.files:
         tell("no file was changed")
         return exit_code

@@ -52,6 +52,7 @@ class ProxyConnection:
         """Whether another may follow."""
         self._subject = ("request", "")
         request = await self._room.head(http1.take_request)
+        await self._gate.audit.pace.wait()
         if request.method == "CONNECT" and not self._tunnel:
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)

@@ -17,6 +17,7 @@ from sandroom.model.specs import Secret
 
 _READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 APT_FOLDER = Path("/etc/apt")
+_SHORTEST_TOKEN = 24
 _URL = re.compile(r"https?://\S+")
 
 
@@ -41,7 +42,9 @@ class Registries:
         self.rules.append(Rule(to.host, frozenset([to.port]), _READING, any_address=True))
         login = []
         for part in (url.username, url.password) if with_login else ():
-            if part:
+            if part and part == url.username and url.password and len(part) < _SHORTEST_TOKEN:
+                login.append(part)  # a plain name, which the index's own pages may contain
+            elif part:
                 login.append(f"<registry login {len(self.secrets)}>")
                 self.secrets[login[-1]] = Secret(unquote(part), [str(to)])
         return url._replace(netloc=":".join(login) + "@" * bool(login) + authority).geturl()
@@ -113,9 +116,9 @@ def find_registries(*, pip_only: bool = False) -> Registries:
     try:
         for add in (add_pip,) if pip_only else (add_pip, add_npm, add_apt):
             add(found)
-    except ValueError as error:
+    except ValueError:  # its message could quote a password
         raise PackageError(
-            f"The host's package settings hold a malformed URL: {error}",
+            "The host's package settings hold a malformed URL.",
             "Check `pip config list`, `npm config list` and /etc/apt.",
         ) from None
     return found

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 from typing import Annotated, Any
 
 import msgspec
@@ -15,22 +14,32 @@ from sandroom.engine.room import LiveRoom
 from sandroom.engine.watchdog import Capture, Emit, Watchdog
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
+from sandroom.model import plain
 from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
 from sandroom.model.results import Cell, CellError
 from sandroom.model.specs import WORKSPACE
 
 _INTERRUPT_GRACE = 1
+_MAX_ITEMS = 1_000_000
 _SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
 _PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
 
 
 class _Reply(msgspec.Struct):
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
-    value: Any = None
+    value: msgspec.Raw = msgspec.Raw(b"null")
     text: str | None = None
-    outputs: list[dict[str, str]] = []
+    outputs: msgspec.Raw = msgspec.Raw(b"[]")
     error: CellError | None = None
     truncated: bool = False
+
+
+def _decode(raw: msgspec.Raw, kind: type, capture: Capture) -> Any:
+    try:
+        return plain.decode(raw, kind, _MAX_ITEMS)
+    except plain.MALFORMED:
+        capture.truncated = True
+        return None
 
 
 class Interpreter:
@@ -76,7 +85,7 @@ class Interpreter:
 
     def interrupt(self) -> None:
         if self._stream and self._capture:
-            self._stream.signal(signal.SIGINT)
+            self._stream.interrupt()
 
     def _on_output(self, number: int, data: bytes) -> None:
         if number and self._capture:
@@ -123,11 +132,13 @@ class Interpreter:
         if stream.ended:
             self._stream, self._lost_unreported = None, True
         capture.truncated |= reply.truncated
+        value = _decode(reply.value, object, capture)
+        outputs = _decode(reply.outputs, list[dict[str, str]], capture)
         return Cell(
             **asdict(watchdog.result(reply.exit_code, capture)),
-            value=reply.value,
+            value=value,
             text=reply.text,
-            outputs=reply.outputs,
+            outputs=outputs or [],
             error=reply.error,
             state_lost=self._lost_unreported,
         )
@@ -136,13 +147,15 @@ class Interpreter:
         await stream.until(self._replied)
         try:
             reply = msgspec.json.decode(self._reply, type=_Reply)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except plain.MALFORMED:
             cause = "ended" if stream.ended else "sent a malformed reply, and was stopped"
             if not stream.ended:
                 watchdog.kill()
                 await stream.until()
             message = f"The interpreter {cause} (exit code {stream.exit_code})."
             return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
+        if watchdog.stopping:  # it may have started more on its way out
+            stream.interrupt()
         await stream.sync()
         if watchdog.killing:  # the reply crossed our SIGKILL
             await stream.until()

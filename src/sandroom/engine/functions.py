@@ -14,20 +14,22 @@ import msgspec
 
 from sandroom.engine.room import LiveRoom
 from sandroom.linux.sockets import Server, Wire
+from sandroom.model import plain
 from sandroom.model.errors import FunctionError, StoreError
 from sandroom.model.specs import Function
 
 FUNCTIONS_PORT = 31281
 MAX_REQUEST = 4 << 20
-_MAX_CONNECTIONS = 64
+_MAX_ITEMS = 100_000
+_MAX_CONNECTIONS = 32
 _MAX_RUNNING = 16
 _log = logging.getLogger("sandroom")
 
 
 class _Call(msgspec.Struct):
     name: str
-    args: list[Any] = []
-    kwargs: dict[str, Any] = {}
+    args: msgspec.Raw
+    kwargs: msgspec.Raw
 
 
 def _failure(message: str) -> tuple[bytes, str | None]:
@@ -37,12 +39,17 @@ def _failure(message: str) -> tuple[bytes, str | None]:
 def _invoke(granted: Function, call: _Call) -> tuple[bytes, str | None]:
     """(the reply, the error in it). It never raises."""
     try:
-        value = granted.function(*call.args, **call.kwargs)
+        args = plain.decode(call.args, list[Any], _MAX_ITEMS)
+        kwargs = plain.decode(call.kwargs, dict[str, Any], _MAX_ITEMS)
+    except plain.MALFORMED:
+        return _failure("The arguments are malformed, too deep, or have over 100,000 items.")
+    try:
+        value = granted.function(*args, **kwargs)
     except FunctionError as error:
         return _failure(error.message)
     except BaseException as error:
         try:
-            inspect.signature(granted.function).bind(*call.args, **call.kwargs)
+            inspect.signature(granted.function).bind(*args, **kwargs)
         except TypeError as mismatch:
             return _failure(f"{call.name}: {mismatch}")
         except ValueError:  # a built-in with no signature
@@ -76,18 +83,19 @@ class FunctionDoor:
                 await self._refuse("", "The arguments exceed 4 MiB.")
                 return
             if data.endswith(b"\n"):
-                await wire.send(await self._answer(request) + b"\n")
+                await wire.send(await self._answer(bytes(request)) + b"\n")
                 request.clear()
 
     async def _refuse(self, name: str, reason: str) -> bytes:
         await self._room.audit.refuse_action("function.denied", "function", name, reason=reason)
         return _failure(reason)[0]
 
-    async def _answer(self, request: bytearray) -> bytes:
+    async def _answer(self, request: bytes) -> bytes:
         try:
             call = msgspec.json.decode(request, type=_Call)
-        except (ValueError, msgspec.DecodeError, RecursionError):
+        except plain.MALFORMED:
             return await self._refuse("", "The call is malformed, or nested too deeply.")
+        await self._room.audit.pace.wait()
         name = call.name
         if not (granted := self._granted.get(name)):
             known = ", ".join(self._granted)

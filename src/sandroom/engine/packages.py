@@ -3,17 +3,18 @@
 import asyncio
 import os
 import re
-import tarfile
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 
 from sandroom.engine import commands
+from sandroom.engine.files import list_files
 from sandroom.engine.room import LiveRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.images import cache, layers
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
+from sandroom.model.audit import without_logins
 from sandroom.model.errors import PackageError
 from sandroom.model.results import StreamName
 from sandroom.model.settings import Settings, printable
@@ -45,6 +46,7 @@ class _Builder:
         self._settings = settings
         self._wall = wall
         self._packages = packages
+        self._shown = without_logins(", ".join(packages))
         self._open_room = open_room
         self._unfinished_line = b""
 
@@ -60,7 +62,7 @@ class _Builder:
         from sandroom.egress.registries import find_registries
         from sandroom.engine.network import NetworkDoor
 
-        self._settings.say(f"installing {', '.join(self._packages)} (once; later rooms reuse it)")
+        self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
         registries = await asyncio.to_thread(find_registries, pip_only=True)
         mounts = [Mount(find_uv_bin(), _UV)]
 
@@ -103,32 +105,37 @@ class _Builder:
             )
             offline = "SANDROOM_OFFLINE allows only local files and find-links folders."
             raise PackageError(
-                f"Installing {', '.join(self._packages)} failed: {printable(cause[-2000:])}",
+                f"Installing {self._shown} failed: {printable(without_logins(cause[-2000:]))}",
                 offline if self._settings.offline else "",
             )
 
     async def _collect(self, room: LiveRoom, layer: Path) -> None:
-        pack = ops.Exec(
-            room=room.id, command=["tar", "-c", "--hard-dereference", "-C", _BUILT, "."]
-        )
-        payload, _ = await commands.command_payload(room, pack)
-        with tempfile.TemporaryFile(dir=layer) as archive:
+        listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
+        files = [info for info in listing if info.type == "file"]
+        size = sum(info.size for info in files)
+        if size > _MAX_LAYER:
+            raise PackageError("The packages take more than 24 GiB.")
+        argv = ["/usr/bin/xargs", "-0r", "/bin/cat", "--"]
+        payload, _ = await commands.command_payload(room, ops.Exec(room=room.id, command=argv))
+        with tempfile.TemporaryFile(dir=layer) as contents:
 
             def save(number: int, data: bytes) -> None:
-                if number == 1 and archive.tell() < _MAX_LAYER:
-                    archive.write(data)
+                if number == 1 and contents.tell() <= size:
+                    contents.write(data)
 
-            stream = room.chamber.connection.spawn(payload, save, end_input=True)
+            stream = room.chamber.connection.spawn(payload, save)
             watchdog = Watchdog(room, stream, _PATIENCE)
             try:
+                await stream.write(b"".join(os.fsencode(info.path) + b"\0" for info in files))
+                stream.end_input()
                 await stream.until()
-                if stream.exit_code:
-                    raise tarfile.TarError(f"tar exited with {stream.exit_code}")
-                archive.seek(0)
+                if stream.exit_code or contents.tell() != size:
+                    raise PackageError("The installed files changed while they were being stored.")
+                contents.seek(0)
                 await asyncio.to_thread(
-                    layers.unpack, archive, layer, self._wall.file_owner, _MAX_LAYER
+                    layers.unpack, contents, files, layer, self._wall.file_owner
                 )
-            except (OSError, OverflowError, ValueError, tarfile.TarError) as error:
+            except (OSError, OverflowError, ValueError) as error:
                 raise PackageError(f"The layer cannot be stored: {printable(str(error))}") from None
             finally:
                 watchdog.cancel()

@@ -33,12 +33,12 @@ class Capture:
 
 
 class Watchdog:
-    """With `interrupt_first`, SIGINT comes that many seconds before SIGKILL."""
+    """With `interrupt_first`, an interrupt comes that many seconds before SIGKILL."""
 
     def __init__(
         self, room: LiveRoom, stream: Stream, timeout: float | None, interrupt_first: float = 0
     ) -> None:
-        self.killing = False
+        self.stopping = self.killing = False
         self._room = room
         self._stream = stream
         self._interrupt_first = interrupt_first
@@ -58,10 +58,11 @@ class Watchdog:
         self.stop()
 
     def stop(self) -> None:
+        self.stopping = True
         if not self._interrupt_first:
             return self.kill()
         self._room.touch()
-        self._stream.signal(signal.SIGINT)
+        self._stream.interrupt()
         self._after(self._interrupt_first, self.kill)
 
     def kill(self) -> None:
@@ -83,7 +84,7 @@ class Watchdog:
         self.cancel()
         stopped_by: StoppedBy | None = None
         if self._timed_out:
-            stopped_by = "timeout"
+            stopped_by, exit_code = "timeout", exit_code or 128 + signal.SIGKILL
         elif exit_code and self._room.chamber.memory_kills() > self._kills:
             stopped_by = "memory"
         return Result(

@@ -1,6 +1,7 @@
 """Waiting on descriptors, and non-blocking sockets with or without TLS."""
 
 import asyncio
+import select
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
@@ -81,6 +82,13 @@ class Wire:
             return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
         return False
 
+    def has_hung_up(self) -> bool:
+        if self.socket.fileno() < 0:
+            return True
+        hang_up = select.poll()
+        hang_up.register(self.socket, select.POLLRDHUP)
+        return bool(hang_up.poll(0))
+
     async def pour_into(self, other: "Wire", count: Callable[[int], None]) -> None:
         buffer = memoryview(bytearray(CHUNK))
         while size := await self._retry(lambda: self.socket.recv_into(buffer)):  # noqa: B023
@@ -125,6 +133,7 @@ class Server:
         self._listener = listener
         self._handle = handle
         self._limit = limit
+        self._reaper: asyncio.TimerHandle | None = None
         self._connections: dict[asyncio.Task[None], Wire] = {}
         self._loop = asyncio.get_running_loop()
         self._listen()
@@ -147,6 +156,16 @@ class Server:
         task.add_done_callback(self._forget)
         if len(self._connections) >= self._limit:
             self._loop.remove_reader(self._listener.fileno())
+            self._reaper = self._reaper or self._loop.call_later(0.5, self._drop_abandoned)
+
+    def _drop_abandoned(self) -> None:
+        """While full, ends handlers that still wait on behalf of a client that has hung up."""
+        self._reaper = None
+        if len(self._connections) >= self._limit:
+            for task, wire in self._connections.items():
+                if wire.has_hung_up():
+                    task.cancel()
+            self._reaper = self._loop.call_later(0.5, self._drop_abandoned)
 
     async def _serve(self, wire: Wire) -> None:
         with suppress(OSError):

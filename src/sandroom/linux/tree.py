@@ -44,14 +44,14 @@ class Tree:
         with self._parent(f"{path}/-" if path else "-") as (folder, _):
             return os.listdir(folder)
 
-    def read(self, path: str) -> bytes:
-        """A file's content, or a symlink's target."""
+    def read_link(self, path: str) -> bytes:
         with self._parent(path) as (folder, name):
-            if stat.S_ISLNK(os.lstat(name, dir_fd=folder).st_mode):
-                return os.fsencode(os.readlink(name, dir_fd=folder))
+            return os.fsencode(os.readlink(name, dir_fd=folder))
+
+    def open(self, path: str) -> BinaryIO:
+        with self._parent(path) as (folder, name):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-            with open(os.open(name, flags, dir_fd=folder), "rb") as file:
-                return file.read()
+            return open(os.open(name, flags, dir_fd=folder), "rb")
 
     def make_folder(self, path: str) -> None:
         with self._parent(f"{path}/-", create=True):
@@ -67,16 +67,17 @@ class Tree:
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
 
     @contextmanager
-    def replace(self, path: str, *, executable: bool = False) -> Iterator[BinaryIO]:
+    def replace(self, path: str, mode: int) -> Iterator[BinaryIO]:
         """The file appears only once it is whole. One that was there passes on its permissions."""
         with self._parent(path, create=True) as (folder, name):
             partial = f".sandroom-{os.urandom(6).hex()}"
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            fd = os.open(partial, flags, 0o777 if executable else 0o666, dir_fd=folder)
+            fd = os.open(partial, flags, mode & 0o755 | 0o600, dir_fd=folder)
             try:
                 with open(fd, "wb") as file:
                     if (old := self.stat(path)) and stat.S_ISREG(old.st_mode):
-                        os.fchmod(fd, old.st_mode & 0o666 | (old.st_mode >> 2 & 0o111) * executable)
+                        executable = (old.st_mode >> 2 & 0o111) * bool(mode & 0o100)
+                        os.fchmod(fd, old.st_mode & 0o666 | executable)
                     yield file
                 os.rename(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
             except BaseException:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,11 +13,29 @@ from sandroom.model.results import Outcome
 
 _MAX_TEXT = 1000
 _MAX_ITEMS = 100
-# A room could fill the disk with refusals, so past a burst they are answered slowly.
-_REFUSAL_BURST, _REFUSALS_A_SECOND = 200, 20
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,2000}@")
 
 Append = Callable[[str, str, str, dict[str, Any]], None]
 Settle = Callable[..., None]  # (outcome, **detail)
+
+
+def without_logins(text: str) -> str:
+    return _URL_LOGIN.sub("[redacted]@", text) if "@" in text else text
+
+
+class Pace:
+    """Lets a burst through, then only so many a second: a room must not fill the host's disk."""
+
+    def __init__(self, burst: int, a_second: int) -> None:
+        self._head_start = burst / a_second
+        self._interval = 1 / a_second
+        self._busy_until = 0.0
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        self._busy_until = max(self._busy_until, now) + self._interval
+        if (delay := self._busy_until - now - self._head_start) > 0:
+            await asyncio.sleep(delay)
 
 
 class Audit:
@@ -26,7 +45,8 @@ class Audit:
         self._room = room
         self._hidden: list[str] = []
         self._actions = (f"{room}-{number}" for number in itertools.count(1))
-        self._refusals_until = 0.0
+        self._refusals = Pace(200, 20)
+        self.pace = Pace(50_000, 100)  # awaited before each action
 
     def hide(self, value: str) -> None:
         self._hidden = sorted({*self._hidden, value}, key=len, reverse=True)
@@ -35,6 +55,7 @@ class Audit:
         if isinstance(value, str):
             for hidden in self._hidden:
                 value = value.replace(hidden, "[redacted]")
+            value = without_logins(value[: 4 * _MAX_TEXT])
             value = value if len(value) <= _MAX_TEXT else value[:_MAX_TEXT] + "…"
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
         if isinstance(value, list | tuple):
@@ -69,6 +90,4 @@ class Audit:
         entry = {"action": next(self._actions), "kind": kind, "outcome": "refused"}
         with suppress(StoreError):
             self._write(event, {"target": target, **detail}, **entry)
-        now = time.monotonic()
-        self._refusals_until = max(self._refusals_until, now) + 1 / _REFUSALS_A_SECOND
-        await asyncio.sleep(self._refusals_until - now - _REFUSAL_BURST / _REFUSALS_A_SECOND)
+        await self._refusals.wait()

@@ -99,6 +99,11 @@ class FileInfo(Struct, frozen=True, kw_only=True):
     gid: int
     target: str | None  # of a symlink
 
+    @property
+    def is_closed_folder(self) -> bool:
+        """A recursive listing leaves out what is in such a folder."""
+        return self.type == "directory" and self.mode & 0o500 != 0o500
+
 
 class FileEvent(Struct, frozen=True):
     type: Literal["created", "modified", "deleted"]
@@ -115,6 +120,7 @@ class ChangeReport(Struct, frozen=True):
     id: str
     files: list[FileChange]
     diff: str
+    skipped: list[str]  # symlinks that lead out of the mount, which are never applied
 
 
 class Event(Struct, frozen=True):

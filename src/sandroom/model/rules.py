@@ -21,11 +21,13 @@ _RULE = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:, ?[A-Za-z]+)*) +)?(?:(?P<scheme>[A-Za-z]+)://)?"
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
 )
-_DOT_SEGMENT = re.compile(r"/\.{2,}(?:[/;?#\s]|$)")
+_MISLEADING = re.compile(r"/\.{2,}(?:[/;?# ]|$)|[\\\x00-\x1f]")
 
 
 def normalise_host(text: str) -> str:
     """One spelling for a name or an address. ValueError for anything else."""
+    if len(text) > 254:  # first, since IDNA is slow on a long name
+        raise ValueError("the host name is too long")
     if text.startswith("[") and text.endswith("]") and "%" not in text:
         return str(ipaddress.IPv6Address(text[1:-1]))
     name = text.removesuffix(".").encode("idna").decode().lower()
@@ -50,7 +52,7 @@ def join_authority(host: str, port: int) -> str:
 def is_plain_path(path: str) -> bool:
     """False if a server might resolve the path to another, as with /allowed/%2e%2e/other."""
     decoded = unquote(unquote(path))
-    return not (_DOT_SEGMENT.search(decoded) or "\\" in decoded or "\0" in decoded or "#" in path)
+    return not (_MISLEADING.search(decoded) or "#" in path or unquote(decoded) != decoded)
 
 
 class Rule(Struct, frozen=True):

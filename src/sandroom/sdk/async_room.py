@@ -29,7 +29,16 @@ from sandroom.model.results import (
     RoomInfo,
     State,
 )
-from sandroom.model.specs import Function, Mount, Network, RoomSpec, Secret, checked, path_text
+from sandroom.model.specs import (
+    Function,
+    Mount,
+    Network,
+    RoomSpec,
+    Secret,
+    check_text,
+    checked,
+    path_text,
+)
 from sandroom.model.units import parse_size
 from sandroom.sdk.changes import AsyncChanges
 from sandroom.sdk.functions import adapt
@@ -58,6 +67,11 @@ class RoomOptions(TypedDict, total=False):
 
 def _command(command: str | Sequence[StrPath]) -> Any:
     return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
+
+
+def _host_path(path: StrPath) -> Path:
+    check_text("The host path", text := checked("host path", path_text(path), str))
+    return Path(text)
 
 
 def _as_dict(mapping: Mapping[str, R] | None) -> Any:
@@ -139,6 +153,8 @@ class AsyncRoom:
     async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
         if not (on_stdout or on_stderr):
             return await self._link.call(op)
+        if not all(map(callable, filter(None, (on_stdout, on_stderr)))):
+            raise InvalidRequestError("on_stdout and on_stderr take a function.")
         callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
         result = await self._link.call(op, callbacks)
         for name in ("stdout", "stderr"):
@@ -301,7 +317,7 @@ class AsyncRoom:
     ) -> None:
         """Streams a host file or folder to `target`, by default its own name in /workspace."""
         transfer = await self._transfer(user)
-        name = os.path.basename(os.path.abspath(source))
+        name = os.path.basename(os.path.abspath(_host_path(source)))
         with host_errors():
             await transfer.upload(Path(source), name if target is None else path_text(target))
 
@@ -317,7 +333,7 @@ class AsyncRoom:
         """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
         transfer = await self._transfer(user, max_size)
         with host_errors():
-            return await transfer.download(path_text(source), Path(target), only)
+            return await transfer.download(path_text(source), _host_path(target), only)
 
     async def changes(self, target: StrPath | None = None) -> AsyncChanges:
         """What was changed in the copy-on-write mount at `target`, or in the only one."""

@@ -11,6 +11,7 @@ class AsyncChanges:
     def __init__(self, link: Link, room: str, report: ChangeReport) -> None:
         self.files = report.files
         self.diff = report.diff
+        self.skipped = report.skipped
         self._link = link
         self._room = room
         self._id = report.id
@@ -31,6 +32,7 @@ class Changes:
         self._inner = inner
         self.files = inner.files
         self.diff = inner.diff
+        self.skipped = inner.skipped
 
     apply = blocking(AsyncChanges.apply)
     drop = blocking(AsyncChanges.drop)

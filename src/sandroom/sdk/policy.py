@@ -94,7 +94,8 @@ class Policy(Struct):
 
     options: RoomOptions = msgspec.field(default_factory=RoomOptions)
     expose: list[int] = []
-    code_files: list[Path] = []  # the policy itself, and its host functions' modules
+    folder: Path = Path()
+    function_files: list[Path] = []
     secret_files: list[Path] = []
 
     @classmethod
@@ -102,7 +103,7 @@ class Policy(Struct):
         """Relative paths in the file start at its own folder."""
         import tomllib
 
-        policy = cls(code_files=[Path(os.path.abspath(path))])
+        policy = cls(folder=Path(os.path.abspath(path)).parent)
         text = _read(Path(path))
         try:
             policy._take(_table(tomllib.loads(text), _File, "the policy"))
@@ -113,7 +114,7 @@ class Policy(Struct):
         return policy
 
     def _path(self, text: str) -> Path:
-        return self.code_files[0].parent / os.path.expanduser(text)
+        return self.folder / os.path.expanduser(text)
 
     def _take(self, file: _File) -> None:
         mounts = [_table(table, _MountEntry, "[[mounts]]") for table in file.mounts]
@@ -156,5 +157,5 @@ class Policy(Struct):
         if source := getattr(
             sys.modules.get(getattr(function, "__module__", "")), "__file__", None
         ):
-            self.code_files.append(Path(source))
+            self.function_files.append(Path(source))
         return Function(function, entry.max_calls, entry.timeout)

@@ -4,6 +4,7 @@ import codecs
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from sandroom.model import operations as ops
+from sandroom.model.errors import InvalidRequestError
 from sandroom.model.results import ProcessInfo, Result, StreamName
 from sandroom.sdk.link import Link, blocking, iterate
 
@@ -11,7 +12,10 @@ new_decoder = codecs.getincrementaldecoder("utf-8")
 
 
 def as_bytes(data: str | bytes) -> bytes:
-    return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+    try:
+        return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The text is not valid Unicode: {error.reason}.") from None
 
 
 class TextCallbacks:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sandroom.linux.tree import Tree
 from sandroom.model import operations as ops
-from sandroom.model.errors import file_error, host_file_error
+from sandroom.model.errors import FilePermissionError, file_error, host_file_error
 from sandroom.model.results import FileInfo
 from sandroom.sdk.link import Link
 
@@ -94,7 +94,7 @@ class Transfer:
                 await self.write(target, file.read, 0o755 if mode & 0o100 else 0o644)
 
     async def _save(self, source: str, tree: Tree, name: str, mode: int) -> Path:
-        with tree.replace(name, executable=bool(mode & 0o100)) as file:
+        with tree.replace(name, mode) as file:
             async for chunk in self.read(source):
                 await self._link.offload(file.write, chunk)
         return Path(tree.root, name)
@@ -106,10 +106,11 @@ class Transfer:
         if info.type != "directory":
             target = target / info.name if target.is_dir() else target
             target.parent.mkdir(parents=True, exist_ok=True)
-            mode = info.mode if info.type == "file" else 0
+            mode = info.mode if info.type == "file" else 0o644
             return [await self._save(source, Tree(target.parent), target.name, mode)]
         listing = ops.ListFiles(room=self._room, user=self._user, path=source, recursive=True)
-        entries = list(filter(only, await self._link.call(listing)))
+        listed = await self._link.call(listing)
+        entries = list(filter(only, listed))
         if len(entries) > MAX_FILES:
             raise file_error(
                 errno.E2BIG, source, f"More than {MAX_FILES} files", "Pack them first."
@@ -121,9 +122,17 @@ class Transfer:
             self._spend(self._budget + 1, source)
         target.mkdir(parents=True, exist_ok=True)
         tree, saved = Tree(target), []
+        denied = [entry.path for entry in listed if entry.is_closed_folder]
         for entry in entries:
             if entry.type == "directory":
                 tree.make_folder(entry.name)
             elif entry.type == "file":
-                saved.append(await self._save(entry.path, tree, entry.name, entry.mode))
+                try:
+                    saved.append(await self._save(entry.path, tree, entry.name, entry.mode))
+                except FilePermissionError:
+                    denied.append(entry.path)
+        if denied:
+            raise file_error(
+                errno.EACCES, denied[0], hint=f"The other {len(saved)} files were saved."
+            )
         return saved

@@ -59,6 +59,8 @@ class Dispatcher:
                 result = await handler.function(self.engine, caller, op)
         except SandroomError:
             raise
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"Some text is not valid Unicode: {error.reason}.") from None
         except OSError as error:
             if error.filename:
                 raise host_file_error(error) from error

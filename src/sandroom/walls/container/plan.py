@@ -166,12 +166,12 @@ def _launcher_steps(
 
 
 def _identity(host: Host, template: bool) -> list[object]:
-    if template or host.ids.has_range:
-        # A template stays in the namespace that owns the rooms' namespaces, and has no capability
-        # there. roomd uses SETPCAP to shrink the bounding set, and gives it up.
-        names = ["SETPCAP", *([] if template else ROOT_CAPABILITIES)]
-        return [word for name in names for word in ("--cap-add", f"CAP_{name}")]
-    return ["--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
+    words: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
+    if template:
+        return words  # it stays in the namespace that owns the rooms', with no capability there
+    if host.ids.has_range:
+        return words + [word for name in ROOT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
+    return [*words, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
 def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:

@@ -26,8 +26,6 @@ from sandroom.walls.container.launch import receive_with_sender, socket_pair
 
 _IMPORT_PATIENCE = 300
 _FORK_PATIENCE = 30
-# A stream's number tags its processes with a limit that they can only lower.
-_HIGHEST_STREAM = 2**32 - 1
 
 
 class Template:
@@ -50,12 +48,11 @@ class Template:
     async def import_modules(self) -> None:
         blueprint, connection = self.chamber.blueprint, self.chamber.connection
         argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.template", *blueprint.preload]
-        payload = frames.spawn_payload(
-            argv, plan.environment(blueprint), WORKSPACE, (0, 0), frames.PASSED_STDIN
-        )
-        self._process = connection.new_stream(self._keep_tail, _HIGHEST_STREAM)
+        flags = frames.PASSED_STDIN | frames.UNTAGGED  # its children take their own tags
+        payload = frames.spawn_payload(argv, plan.environment(blueprint), WORKSPACE, (0, 0), flags)
+        self._process = connection.new_stream(self._keep_tail)
         with self._their_end:
-            spawn = frames.encode(_HIGHEST_STREAM, frames.SPAWN, payload)
+            spawn = frames.encode(self._process.number, frames.SPAWN, payload)
             connection.transmit(spawn, [self._their_end.fileno()])
         names = ", ".join(blueprint.preload)
         try:
@@ -113,7 +110,10 @@ class Template:
                         await ready(control.fileno())
                     pid = control.recv(frames.WORD.size)
             if len(pid) != frames.WORD.size:
-                raise SpawnError("The preloaded interpreter could not be forked into the room.")
+                os.set_blocking(outputs[1], False)
+                with open(outputs[1], "rb", buffering=0, closefd=False) as errors:
+                    cause = (errors.read(1000) or b"it was killed").decode(errors="replace")
+                raise SpawnError(f"The preloaded interpreter did not start: {printable(cause)}.")
             adopt = frames.encode(stream.number, frames.ADOPT, pid)
             room.connection.transmit(adopt, [control.fileno(), *outputs])
         return stream

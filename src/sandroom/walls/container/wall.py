@@ -55,7 +55,7 @@ def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
     if setting not in ("", "off") and not places:
         raise WallUnavailableError(
             f"SANDROOM_CGROUP={setting} is not a writable cgroup v2 folder with controllers.",
-            'Delegate one that holds no process, or set it to "off".',
+            'Delegate an empty one, and start this process in the same tree; or set it to "off".',
         )
     parent = cgroups.Cgroup(places, f"sandroom-{run_folder.name}")
     (run_folder / _CGROUP_RECORD).write_text("".join(f"{path}\n" for path in parent.folders))
