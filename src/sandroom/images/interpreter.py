@@ -22,7 +22,7 @@ class Interpreter:
     version: str
     abi_flags: str
 
-    @property
+    @cached_property
     def prefix(self) -> Path:
         return self.executable.parent.parent
 

@@ -5,7 +5,8 @@ import os
 import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from functools import cached_property
+from pathlib import Path
 
 from sandroom.images.host_root import EMPTY_FOLDER, HOME, PATH, ROOMD, HostRoot
 from sandroom.images.interpreter import VENV
@@ -46,7 +47,7 @@ class Host:
     ids: Ids
     controllers: frozenset[str]
 
-    @property
+    @cached_property
     def bwrap_prefix(self) -> Path | None:
         return None if self.bwrap.is_relative_to("/usr") else self.bwrap.parent.parent
 
@@ -124,6 +125,11 @@ def _staged(source: Source) -> str:
     return f"{DISK}/{source.fd}"
 
 
+def _staged_under(handles: Handles, folder: Path, path: Path) -> str:
+    """On strings, since pathlib would take a tenth of a room's start."""
+    return f"{_staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
+
+
 def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tuple[str, str, int]]:
     """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
@@ -198,8 +204,7 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
 
     binds: list[tuple[str, list[object]]] = []
     for part in python.parts:
-        source = f"{_staged(handles.own[python.prefix])}/{part.relative_to(python.prefix)}"
-        binds.append((str(part), ["--ro-bind", source, part]))
+        binds.append((str(part), ["--ro-bind", _staged_under(handles, python.prefix, part), part]))
     binds += [(str(path), ["--ro-bind", root + EMPTY_FOLDER, path]) for path in python.hidden]
     for index, (mount, opened) in enumerate(zip(blueprint.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", _staged(opened)]
@@ -209,19 +214,17 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
             words += ["--dir", changes, "--ro-bind", upper, changes]
             bind = ["--overlay-src", _staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
         # Left to itself, bubblewrap makes the parents with mode 700.
-        parent = PurePosixPath(mount.target).parent
+        parent = os.path.dirname(mount.target)
         binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
-    binds.sort(key=lambda bind: len(PurePosixPath(bind[0]).parts))  # outer ones first
+    binds.sort(key=lambda bind: bind[0].count("/"))  # outer ones first
     return words + [word for _, bind in binds for word in bind]
 
 
 def command_line(
     host: Host, blueprint: Blueprint, handles: Handles, *, template: bool = False
 ) -> list[str]:
-    bwrap: object = host.bwrap
-    if host.bwrap_prefix:
-        staged_prefix = _staged(handles.own[host.bwrap_prefix])
-        bwrap = f"{staged_prefix}/{host.bwrap.relative_to(host.bwrap_prefix)}"
+    prefix = host.bwrap_prefix
+    bwrap = _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap
     limits = resource_limits(host, blueprint, template=template)
     words = [
         host.launcher,
