@@ -18,14 +18,14 @@ HERE = Path(__file__).parent
 
 class Row(NamedTuple):
     ours: list[str]
-    peers: dict[str, float]  # the most that our time may be, as a multiple of the peer's
+    peers: dict[str, float | None]  # the most that our time may be, as a multiple of the peer's
     turns: int
     in_a_row: int
     pause: float = 0.1  # between turns, for work that goes on in the background
 
 
 ROWS = {
-    "exec": Row(["live_room"], {"no_sandbox": 1.5}, 40, 50, 0.01),
+    "exec": Row(["live_room"], {"no_sandbox": 1.5, "no_sandbox_or_pipes": None}, 40, 50, 0.01),
     "lifecycle": Row(
         ["whole_room", "whole_room_without_pool"], {"bare_bubblewrap": 2, "runc": 1 / 3}, 2, 500
     ),
@@ -74,8 +74,9 @@ def report(row: Row, samples: dict[str, list[float]]) -> None:
         )
         if name in row.peers and samples.get(row.ours[0]):
             ratio, target = statistics.median(samples[row.ours[0]]) / median, row.peers[name]
-            line += f" ours/this {ratio:.3f}; at most {target:.3g}: "
-            line += "met" if ratio <= target else "MISSED"
+            line += f" ours/this {ratio:.3f}"
+            if target:
+                line += f"; at most {target:.3g}: {'met' if ratio <= target else 'MISSED'}"
         print(line, flush=True)
 
 

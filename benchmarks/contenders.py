@@ -54,6 +54,10 @@ def no_sandbox() -> Work:
     yield lambda: subprocess.run([TRUE], capture_output=True, check=True)
 
 
+def no_sandbox_or_pipes() -> Work:
+    yield lambda: subprocess.run([TRUE], check=True)
+
+
 def live_room() -> Work:
     from sandroom import Room
 
