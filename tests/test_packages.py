@@ -70,6 +70,10 @@ def test_an_index_login_is_sent_but_never_enters_the_room(index, tmp_path, monke
     with Room(packages=["tiny"], network=sandroom.Network(registries=True)) as room:
         assert index.requests[-1].headers["Authorization"] == "Basic Ym90OnBhc3NAd29yZA=="
         assert "word" not in room.exec("env").stdout
+        room.set_network(sandroom.Network([index.rule], registries=True))
+        room.exec("curl -XPUT $PIP_INDEX_URL")
+        assert index.requests[-1].method == "PUT"
+        assert index.requests[-1].headers["Authorization"] != "Basic Ym90OnBhc3NAd29yZA=="
 
 
 def test_a_plain_login_name_does_not_damage_downloads(index, tmp_path, monkeypatch):

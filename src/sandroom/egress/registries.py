@@ -46,7 +46,7 @@ class Registries:
                 login.append(part)  # a plain name, which the index's own pages may contain
             elif part:
                 login.append(f"<registry login {len(self.secrets)}>")
-                self.secrets[login[-1]] = Secret(unquote(part), [str(to)])
+                self.secrets[login[-1]] = Secret(unquote(part), [f"GET,HEAD {to}"])
         return url._replace(netloc=":".join(login) + "@" * bool(login) + authority).geturl()
 
 

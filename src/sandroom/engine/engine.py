@@ -73,7 +73,7 @@ class Engine:
         self._container: tuple[Wall, Pool] | None = None
         self._rooms: dict[str, LiveRoom] = {}
         self._closed: dict[tuple[str, str], tuple[RoomInfo, SandroomError]] = {}
-        self._starting = 0
+        self._admitted = 0  # callers' rooms, from the request until they are gone
 
     async def _wall(self, name: str) -> tuple[Wall, Pool]:
         if name in _WALLS_NOT_BUILT:
@@ -90,13 +90,19 @@ class Engine:
         return self._container
 
     async def create(self, tenant: str, spec: RoomSpec) -> LiveRoom:
-        if len(self._rooms) + self._starting >= self.settings.max_rooms:
+        if self._admitted >= self.settings.max_rooms:
             raise TooManyRoomsError(f"{self.settings.max_rooms} rooms are open, which is the cap.")
-        self._starting += 1
+        self._admitted += 1
         try:
-            return await self._open(tenant, spec, {})
-        finally:
-            self._starting -= 1
+            room = await self._open(tenant, spec, {})
+        except BaseException:
+            self._leave()
+            raise
+        room.on_gone.append(self._leave)
+        return room
+
+    def _leave(self) -> None:
+        self._admitted -= 1
 
     async def _open(self, tenant: str, spec: RoomSpec, defaults: Mapping[str, object]) -> LiveRoom:
         wall, pool = await self._wall(spec.wall)
@@ -135,9 +141,12 @@ class Engine:
             Audit(self.records.journal.append, tenant, room_id),
             {**wall.environment(blueprint), **spec.env},
         )
-        room.started_ns, room.on_gone = asked_ns, lambda: self._forget(room)
+        room.started_ns = asked_ns
+        room.on_gone.append(lambda: self._forget(room))
         try:
             await self._open_doors(room, spec)
+            if room.why_closed:
+                raise room.why_closed
         except BaseException:
             await room.close()
             raise

@@ -21,7 +21,8 @@ from sandroom.model.settings import Settings, printable
 from sandroom.model.specs import Mount, Network, RoomSpec
 from sandroom.walls.base import Wall
 
-_MAX_LAYER = 24 << 30
+# Half of the machine's memory, since a room's disk is RAM.
+_MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _PATIENCE = 1800
 _BUILT = "/tmp/layer"
 _UV = "/opt/uv"
@@ -114,7 +115,7 @@ class _Builder:
         files = [info for info in listing if info.type == "file"]
         size = sum(info.size for info in files)
         if size > _MAX_LAYER:
-            raise PackageError("The packages take more than 24 GiB.")
+            raise PackageError("The packages take more than half of this machine's memory.")
         argv = ["/usr/bin/xargs", "-0r", "/bin/cat", "--"]
         payload, _ = await commands.command_payload(room, ops.Exec(room=room.id, command=argv))
         with tempfile.TemporaryFile(dir=layer) as contents:

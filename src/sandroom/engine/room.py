@@ -39,7 +39,7 @@ class LiveRoom:
         self.started_ns = time.time_ns()
         self.why_closed: SandroomError | None = None
         self._doors: list[Callable[[], Awaitable[None]]] = []
-        self.on_gone: Callable[[], None] | None = None
+        self.on_gone: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._parts: dict[Any, Any] = {}
         self._holds = 0
@@ -125,8 +125,8 @@ class LiveRoom:
             self.audit.record_end("room.closed", reason=why.message)
             self._parts.clear()
             self._doors.clear()
-            if self.on_gone:
-                self.on_gone()
+            while self.on_gone:
+                self.on_gone.pop()()
 
     async def close(self) -> None:
         await asyncio.shield(self._begin_closing(RoomClosedError("The room is closed.")))
