@@ -209,7 +209,7 @@ def test_bubblewrap_is_installed_when_too_old_unless_offline(tmp_path):
 
 
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_other_systems_can_import_and_get_a_clear_error(platform):
+def test_other_systems_can_import_and_get_a_clear_error(platform, tmp_path):
     program = f"""
 import asyncio, os, sys, click, msgspec, platformdirs
 sys.platform = "{platform}"
@@ -218,7 +218,7 @@ del os.register_at_fork, os.O_PATH, os.O_NOFOLLOW, os.geteuid
 from sandroom.cli import main
 main()"""
     for command in (["exec", "true"], ["wrap", "true"]):
-        done = run(sys.executable, "-c", program, *command)
+        done = run(sys.executable, "-c", program, *command, cwd=tmp_path)
         assert done.returncode == 125 and "needs Linux" in done.stderr
 
 

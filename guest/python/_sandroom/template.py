@@ -35,7 +35,11 @@ def prctl(option: int, *arguments: int) -> int:
 
 
 def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
-    for cgroup in fds[4:]:
+    for capability in set(range(64)) - set(request["capabilities"]):
+        prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
+    os.setresgid(*[request["user"]] * 3)
+    os.setresuid(*[request["user"]] * 3)
+    for cgroup in fds[4:]:  # only now: in cgroup v1, an ordinary user moves only its own processes
         os.write(cgroup, b"0")
     for fd in (*fds, *left_open):
         os.close(fd)
@@ -49,10 +53,6 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     for name, value in (*request["limits"], *tags):
         hard = resource.getrlimit(name)[1]
         resource.setrlimit(name, (value if hard == -1 else min(value, hard),) * 2)
-    for capability in set(range(64)) - set(request["capabilities"]):
-        prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
-    os.setresgid(*[request["user"]] * 3)
-    os.setresuid(*[request["user"]] * 3)
     check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
     check(prctl(_SET_DUMPABLE, 1))
     with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
