@@ -1,4 +1,4 @@
-"""Build hook: compiles the C in guest/ for every supported processor, with Zig from its wheel."""
+"""Build hook: builds guest/ for every supported processor and for WebAssembly, with Zig."""
 
 import json
 import platform
@@ -46,6 +46,15 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
 class GuestHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         guest = Path(self.root, "guest")
+        sys.path.insert(0, str(guest))
+        sys.dont_write_bytecode = True
+        from isolate.build import guest as isolate
+        from isolate.build import quickjs
+
+        archive = quickjs.fetch(guest / "vendor")
+        if self.target_name == "sdist":
+            build_data["artifacts"].append(f"guest/vendor/{archive.name}")
+            return
         built = Path(self.root, "src/sandroom/_guest")
         shutil.rmtree(built, ignore_errors=True)
         shutil.copytree(
@@ -55,5 +64,7 @@ class GuestHook(BuildHookInterface):
         # Zig takes a minute for its first build of a target, and a checkout runs only here.
         machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
         with ThreadPoolExecutor() as workers:
+            module = workers.submit(isolate.build, archive, built)
             list(workers.map(lambda machine: build_for(machine, guest, built), machines))
+            module.result()
         build_data["artifacts"].append("src/sandroom/_guest")

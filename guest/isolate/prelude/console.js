@@ -9,11 +9,7 @@ let indentation = "";
 const inspect = (value, options) => require("inspect").inspect(value, options);
 const number = (value) => (Object.is(value, -0) ? "-0" : String(value));
 
-// Most output is of these three types, and then inspect need not be loaded.
-function show(value) {
-  if (typeof value === "string") return value;
-  return typeof value === "number" || typeof value === "boolean" ? number(value) : inspect(value);
-}
+const show = (value) => (typeof value === "string" ? value : require("brief").show(value));
 
 function hasCustomText(object) {
   const isCustom = (method) =>

@@ -1,0 +1,1 @@
+"""Builds the isolate's guest. hatch_build.py calls `guest.build`."""

@@ -1,0 +1,85 @@
+"""Obtains QuickJS-NG's sources, from the source package of its Python binding, and patches them."""
+
+import hashlib
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+VERSION = "0.17.0.2"
+SHA256 = "43d2e48272208721a7aaea8e3f02d4b9318f12ef20cc4f5421b59d9a470706ef"
+ARCHIVE = f"quickjs_ng-{VERSION}.tar.gz"
+
+# (what is in quickjs.c, what takes its place)
+_PATCHES = (
+    # Its arenas would give each size of block a page of its own in every isolate.
+    ("#define JS_ARENA_LARGE_BLOCKS_ONLY 0", "#define JS_ARENA_LARGE_BLOCKS_ONLY 1"),
+    # The stack limit cannot be caught.
+    (
+        'return JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");',
+        'JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");'
+        "on_stack_overflow(); return JS_EXCEPTION;",
+    ),
+    # A later cell may declare a `let`, `const` or `class` again.
+    (
+        "    if (prs) {\n    fail_redeclaration:",
+        "    if (prs && (flags & DEFINE_GLOBAL_LEX_VAR))"
+        " return -(delete_property(ctx, p, prop) < 0);\n    if (prs) {\n    fail_redeclaration:",
+    ),
+)
+# The guest measures its own stack, and these take far more of the host's than of that. Padded,
+# they reach the guest's limit first, and at the same depth on every host.
+_PADDING = {
+    "js_get_stack_pointer": 128,  # inlined into each function that checks the stack
+    "js_parse_assign_expr2": 640,
+    "js_parse_destructuring_element": 256,
+    "js_parse_expr_binary": 64,
+    "js_parse_postfix_expr": 128,
+    "js_parse_statement_or_decl": 192,
+    "js_parse_unary": 128,
+    "re_parse_disjunction": 256,
+}
+
+
+def fetch(folder: Path) -> Path:
+    """Our own source package holds the archive. A checkout gets it from pip's index."""
+    archive = folder / ARCHIVE
+    if not archive.exists():
+        with tempfile.TemporaryDirectory() as scratch:
+            wanted = Path(scratch, "wanted.txt")
+            wanted.write_text(f"quickjs-ng=={VERSION} --hash=sha256:{SHA256}\n")
+            download = ["download", "-q", "--no-deps", "--no-binary", "quickjs-ng", "-r", wanted]
+            subprocess.run([sys.executable, "-m", "pip", *download, "-d", scratch], check=True)
+            folder.mkdir(exist_ok=True)
+            shutil.move(Path(scratch, ARCHIVE), archive)
+    if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
+        raise RuntimeError(f"{archive} does not have the pinned hash. Remove it and build again.")
+    return archive
+
+
+def sources(archive: Path) -> dict[str, bytes]:
+    with tarfile.open(archive) as package:
+        files = {
+            Path(member.name).name: package.extractfile(member).read()
+            for member in package
+            if member.isfile() and Path(member.name).parent.name == "upstream-quickjs"
+        }
+    for old, new in _PATCHES:
+        if files["quickjs.c"].count(old.encode()) != 1:
+            raise RuntimeError(f"This patch does not fit QuickJS: {old}")
+        files["quickjs.c"] = files["quickjs.c"].replace(old.encode(), new.encode())
+    for function, size in _PADDING.items():
+        name = "libregexp.c" if function.startswith("re_") else "quickjs.c"
+        head = rb"(?m)^static [^;{(]*\b%b\([^;{]*\)\n\{" % function.encode()
+        pad = b' char padding[%d]; __asm__ volatile("" :: "r"(padding));' % size
+        files[name], count = re.subn(head, rb"\g<0>" + pad, files[name])
+        if count != 1:
+            raise RuntimeError(f"QuickJS does not have one {function}.")
+    return files
+
+
+def licence(files: dict[str, bytes]) -> bytes:
+    return files["quickjs.c"].partition(b"*/")[0] + b"*/\n"

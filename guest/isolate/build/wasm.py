@@ -1,0 +1,98 @@
+"""As much of WebAssembly's binary format as the build needs."""
+
+from collections.abc import Sequence
+
+IMPORTS, MEMORIES, EXPORTS, CODE, DATA, DATA_COUNT = 2, 5, 7, 10, 11, 12
+_ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, DATA_COUNT, CODE, DATA)
+_MAGIC = b"\0asm\1\0\0\0"
+
+
+def unsigned(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + unsigned(number >> 7)
+
+
+def i32_const(number: int) -> bytes:
+    """Of a number that is not negative."""
+    digits = unsigned(number)
+    return b"\x41" + (digits[:-1] + bytes([digits[-1] | 128, 0]) if digits[-1] & 64 else digits)
+
+
+def sized(data: bytes) -> bytes:
+    return unsigned(len(data)) + data
+
+
+def vector(items: Sequence[bytes]) -> bytes:
+    return unsigned(len(items)) + b"".join(items)
+
+
+class Reader:
+    def __init__(self, data: bytes, position: int = 0) -> None:
+        self.data = data
+        self.position = position
+
+    @property
+    def at_end(self) -> bool:
+        return self.position == len(self.data)
+
+    def take(self, size: int) -> bytes:
+        self.position += size
+        return self.data[self.position - size : self.position]
+
+    def byte(self) -> int:
+        self.position += 1
+        return self.data[self.position - 1]
+
+    def number(self) -> int:
+        number = shift = 0
+        while (byte := self.byte()) > 127:
+            number, shift = number | (byte & 127) << shift, shift + 7
+        return number | byte << shift
+
+    def sized(self) -> bytes:
+        return self.take(self.number())
+
+
+class Module:
+    """Custom sections are dropped."""
+
+    def __init__(self, data: bytes) -> None:
+        reader, self.sections = Reader(data, len(_MAGIC)), {}
+        while not reader.at_end:
+            kind = reader.byte()
+            self.sections[kind] = reader.sized()
+        reader = Reader(self.sections[CODE])
+        self.bodies = [reader.sized() for _ in range(reader.number())]
+        reader, self.exports = Reader(self.sections[EXPORTS]), {}
+        for _ in range(reader.number()):
+            name = reader.sized().decode()
+            self.exports[name] = (reader.byte(), reader.number())
+
+    def index(self, export: str) -> int:
+        return self.exports[export][1]
+
+    def parameter_counts(self) -> list[int]:
+        """For each body."""
+        types, counts = Reader(self.sections[1]), []
+        for _ in range(types.number()):
+            types.byte()
+            counts.append(len(types.sized()))
+            types.sized()
+        functions = Reader(self.sections[3])
+        return [counts[functions.number()] for _ in range(functions.number())]
+
+    def set_data(self, passive: bytes, active: Sequence[tuple[int, bytes]]) -> None:
+        """The passive segment is number 0."""
+        placed = [b"\0" + i32_const(address) + b"\x0b" + sized(data) for address, data in active]
+        self.sections[DATA] = vector([b"\1" + sized(passive), *placed])
+        self.sections[DATA_COUNT] = unsigned(1 + len(placed))
+
+    def encode(self) -> bytes:
+        self.sections[CODE] = vector([sized(body) for body in self.bodies])
+        self.sections[EXPORTS] = vector(
+            [
+                sized(name.encode()) + bytes([kind]) + unsigned(index)
+                for name, (kind, index) in self.exports.items()
+            ]
+        )
+        present = [kind for kind in _ORDER if kind in self.sections]
+        return _MAGIC + b"".join(bytes([kind]) + sized(self.sections[kind]) for kind in present)
