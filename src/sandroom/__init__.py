@@ -13,6 +13,7 @@ from sandroom.model.errors import (
     RoomLostError,
     SandroomError,
     SandroomWarning,
+    SnapshotError,
     SpawnError,
     StoreError,
     TooManyRoomsError,
@@ -34,9 +35,11 @@ from sandroom.model.results import (
     Result,
 )
 from sandroom.model.specs import Function, Mount, Network, Secret
+from sandroom.sdk.async_isolate import AsyncIsolate
 from sandroom.sdk.async_room import AsyncRoom
 from sandroom.sdk.changes import AsyncChanges, Changes
 from sandroom.sdk.embedded import shutdown
+from sandroom.sdk.isolate import Isolate
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.process import AsyncProcess, Process
 from sandroom.sdk.records import actions, events, reconcile
@@ -46,6 +49,7 @@ from sandroom.sdk.watch import AsyncWatch, Watch
 __all__ = [
     "Action",
     "AsyncChanges",
+    "AsyncIsolate",
     "AsyncProcess",
     "AsyncRoom",
     "AsyncWatch",
@@ -63,6 +67,7 @@ __all__ = [
     "Function",
     "FunctionError",
     "InvalidRequestError",
+    "Isolate",
     "LimitUnenforceableError",
     "Limits",
     "Mount",
@@ -79,6 +84,7 @@ __all__ = [
     "SandroomError",
     "SandroomWarning",
     "Secret",
+    "SnapshotError",
     "SpawnError",
     "StoreError",
     "TooManyRoomsError",

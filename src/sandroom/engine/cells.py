@@ -11,11 +11,13 @@ from sandroom.channel import frames
 from sandroom.channel.stream import Stream
 from sandroom.engine import commands
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.watchdog import Capture, Emit, Watchdog
+from sandroom.engine.watchdog import Watchdog
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
 from sandroom.model import plain
+from sandroom.model.capture import Capture, Emit
 from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
+from sandroom.model.limits import deadline
 from sandroom.model.results import Cell, CellError
 from sandroom.model.specs import WORKSPACE
 
@@ -55,7 +57,7 @@ class Interpreter:
         self._running: asyncio.Task[Cell] | None = None
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
-        timeout = commands.deadline(op.timeout, self._room.quota.timeout)
+        timeout = deadline(op.timeout, self._room.quota.timeout)
         if op.language.lower() in _SHELL:
             command = ops.Exec(room=op.room, command=op.code, timeout=op.timeout)
             return Cell(**asdict(await commands.execute(self._room, command, emit)))

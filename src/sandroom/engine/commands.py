@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from sandroom.channel import frames
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.watchdog import Capture, Emit, Watchdog
+from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
+from sandroom.model.capture import Capture, Emit
 from sandroom.model.errors import (
     InvalidRequestError,
     SandroomError,
@@ -15,9 +16,9 @@ from sandroom.model.errors import (
     UnsupportedError,
     file_error,
 )
+from sandroom.model.limits import deadline
 from sandroom.model.results import Result
 from sandroom.model.specs import WORKSPACE, check_environment, check_text, room_path
-from sandroom.model.units import parse_seconds
 
 _LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
 _HELPER_PATIENCE = 120
@@ -134,10 +135,6 @@ async def command_payload(
     env = {**terminal, **room.env, **user.env, **(op.env or {})}
     cwd = WORKSPACE if op.cwd is None else room_path(op.cwd)
     return frames.spawn_payload(_argv(op.command), env, cwd, user.ids, flags, size), cwd
-
-
-def deadline(stated: float | str | None, default: float | None) -> float | None:
-    return default if stated is None else parse_seconds("timeout", stated)
 
 
 async def execute(room: LiveRoom, op: ops.Exec, emit: Emit | None = None) -> Result:

@@ -1,12 +1,10 @@
 """Host functions. guest/python/_sandroom/host.py is the other end."""
 
 import asyncio
-import inspect
 import json
-import logging
-import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -15,15 +13,14 @@ import msgspec
 from sandroom.engine.room import LiveRoom
 from sandroom.linux.sockets import Server, Wire
 from sandroom.model import plain
-from sandroom.model.errors import FunctionError, StoreError
+from sandroom.model.calls import MAX_REQUEST, MAX_RUNNING, describe_failure, refusal
+from sandroom.model.errors import StoreError
 from sandroom.model.specs import Function
+from sandroom.model.threads import start_thread
 
 FUNCTIONS_PORT = 31281
-MAX_REQUEST = 4 << 20
 _MAX_ITEMS = 100_000
 _MAX_CONNECTIONS = 32
-_MAX_RUNNING = 16
-_log = logging.getLogger("sandroom")
 
 
 class _Call(msgspec.Struct):
@@ -45,17 +42,9 @@ def _invoke(granted: Function, call: _Call) -> tuple[bytes, str | None]:
         return _failure("The arguments are malformed, too deep, or have over 100,000 items.")
     try:
         value = granted.function(*args, **kwargs)
-    except FunctionError as error:
-        return _failure(error.message)
+        value = value.result() if isinstance(value, Future) else value
     except BaseException as error:
-        try:
-            inspect.signature(granted.function).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            return _failure(f"{call.name}: {mismatch}")
-        except ValueError:  # a built-in with no signature
-            pass
-        _log.info("Host function %s raised", call.name, exc_info=True)
-        return _failure(f"{call.name} raised {type(error).__name__} on the host.")
+        return _failure(describe_failure(call.name, granted, args, kwargs, error))
     try:
         return json.dumps({"value": value}, allow_nan=False).encode(), None
     except (TypeError, ValueError, RecursionError):
@@ -97,19 +86,15 @@ class FunctionDoor:
             return await self._refuse("", "The call is malformed, or nested too deeply.")
         await self._room.audit.pace.wait()
         name = call.name
-        if not (granted := self._granted.get(name)):
-            known = ", ".join(self._granted)
-            return await self._refuse(name, f"{name[:100]!r} was not granted. Granted: {known}.")
-        if granted.max_calls is not None and self._calls[name] >= granted.max_calls:
-            return await self._refuse(
-                name, f"{name} has used its max_calls of {granted.max_calls}."
-            )
-        if self._running >= _MAX_RUNNING:
-            return await self._refuse(name, f"{_MAX_RUNNING} host calls are running already.")
+        if reason := refusal(self._granted, self._calls, name):
+            return await self._refuse(name, reason)
+        if self._running >= MAX_RUNNING:
+            return await self._refuse(name, f"{MAX_RUNNING} host calls are running already.")
         try:
             settle = self._room.audit.begin_action("function.call", "function", name)
         except StoreError:
             return _failure("The audit log cannot be written.")[0]
+        granted = self._granted[name]
         self._calls[name] += 1
         self._room.touch()
         outcome, (reply, error) = "unknown", _failure(f"{name} did not return in time.")
@@ -122,23 +107,11 @@ class FunctionDoor:
             settle(outcome, error=error)
         return reply
 
-    def _in_thread(
-        self, granted: Function, call: _Call
-    ) -> asyncio.Future[tuple[bytes, str | None]]:
-        """A daemon thread, so that a function that hangs holds up neither other rooms nor exit."""
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[tuple[bytes, str | None]] = loop.create_future()
-
-        def finish(answer: tuple[bytes, str | None]) -> None:
-            self._running -= 1
-            if not done.done():
-                done.set_result(answer)
-
-        def work() -> None:
-            answer = _invoke(granted, call)
-            with suppress(RuntimeError):  # the engine has shut down
-                loop.call_soon_threadsafe(finish, answer)
-
-        threading.Thread(target=work, name="sandroom-function", daemon=True).start()
+    def _in_thread(self, granted: Function, call: _Call) -> Awaitable[tuple[bytes, str | None]]:
+        running = asyncio.wrap_future(start_thread(lambda: _invoke(granted, call)))
         self._running += 1
-        return done
+        running.add_done_callback(self._returned)
+        return asyncio.shield(running)  # one that has timed out still counts as running
+
+    def _returned(self, _: object) -> None:
+        self._running -= 1

@@ -7,11 +7,13 @@ from collections import deque
 from msgspec.structs import replace
 
 from sandroom.channel import frames
-from sandroom.engine.commands import command_payload, deadline, spawn_failure
+from sandroom.engine.commands import command_payload, spawn_failure
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.watchdog import STREAM_NAMES, Capture, Watchdog
+from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
+from sandroom.model.capture import STREAM_NAMES, Capture
 from sandroom.model.errors import NotFoundError, WaitTimeoutError
+from sandroom.model.limits import deadline
 from sandroom.model.results import Output, ProcessInfo, Result, StreamName
 
 _KEPT_AFTER_END = 256

@@ -91,6 +91,12 @@ class FunctionError(SandroomError):
     default_hint = "A host function raised this."
 
 
+class SnapshotError(SandroomError, ValueError):
+    """A snapshot is damaged, from another build, or too large for the limits."""
+
+    code = "snapshot_unusable"
+
+
 class StoreError(SandroomError):
     code = "store_failed"
     default_hint = "Check that SANDROOM_HOME is writable and that its disk has space."

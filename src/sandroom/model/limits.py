@@ -10,7 +10,7 @@ from sandroom.model.units import parse_count, parse_number, parse_seconds, parse
 
 # name: (parser, default, the least that a room can start with)
 _LIMITS: dict[str, tuple[Callable[[str, object], Any], object, object]] = {
-    "memory": (parse_size, "512MiB", "16MiB"),
+    "memory": (parse_size, "512MiB", "256KiB"),
     "cpus": (parse_number, 1, 0.01),
     "processes": (parse_count, 256, 1),
     "disk": (parse_size, "1GiB", "64KiB"),
@@ -66,3 +66,7 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
                 )
         explicit = frozenset(name for name, value in stated.items() if value is not None)
         return Quota(**(_DEFAULTS | stated), explicit=explicit)
+
+
+def deadline(stated: float | str | None, default: float | None) -> float | None:
+    return default if stated is None else parse_seconds("timeout", stated)

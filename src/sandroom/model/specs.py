@@ -148,11 +148,16 @@ class Secret(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Function(Struct, frozen=True):
-    """A host function with a budget of calls, or its own deadline in seconds."""
+    """A host function with a budget of calls, or its own deadline in seconds.
+
+    It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called
+    `run`, as a sqlite3 connection needs, and no timeout can then end the wait for it.
+    """
 
     function: Callable[..., Any]
     max_calls: int | None = None
     timeout: float = 60
+    inline: bool = False
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -161,6 +166,13 @@ class Function(Struct, frozen=True):
             parse_count("max_calls", checked("max_calls", self.max_calls, int))
         if not checked("function timeout", self.timeout, float) > 0:
             raise InvalidRequestError("A function's timeout must be positive.")
+
+
+def check_function_name(name: str) -> None:
+    if not _is_dotted_name(name) or "._" in f".{name}":
+        raise InvalidRequestError(
+            f"{name!r} cannot name a host function.", 'Use a name such as "posts.read".'
+        )
 
 
 def check_secret_name(name: str) -> None:
@@ -196,10 +208,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if name in self.env:
                 raise InvalidRequestError(f"{name} is both a secret and in env.", "Keep one.")
         for name in self.functions:
-            if not _is_dotted_name(name) or "._" in f".{name}":
-                raise InvalidRequestError(
-                    f"{name!r} cannot name a host function.", 'Use a name such as "posts.read".'
-                )
+            check_function_name(name)
         if len(self.mounts) > MAX_MOUNTS:
             raise InvalidRequestError(f"A room has at most {MAX_MOUNTS} mounts.")
         targets = [mount.target for mount in self.mounts]

@@ -1,4 +1,4 @@
-"""Presents sync and async host functions to the engine as plain callables."""
+"""Presents host functions to the engine as plain callables: an async one gives a Future."""
 
 import asyncio
 import functools
@@ -35,6 +35,6 @@ def adapt(
         if not inspect.isawaitable(result):
             return result
         home = loop or _shared_loop(os.getpid())
-        return asyncio.run_coroutine_threadsafe(awaited(result), home).result()
+        return asyncio.run_coroutine_threadsafe(awaited(result), home)
 
     return replace(spec, function=call)

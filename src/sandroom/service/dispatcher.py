@@ -7,8 +7,8 @@ import msgspec
 
 from sandroom.engine.engine import Engine
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.watchdog import Emit
 from sandroom.model import operations as ops
+from sandroom.model.capture import Emit
 from sandroom.model.errors import (
     ForbiddenError,
     InvalidRequestError,

@@ -8,10 +8,10 @@ from sandroom.engine.cells import Interpreter
 from sandroom.engine.engine import Engine
 from sandroom.engine.processes import Processes, Spawned
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.watchdog import Emit
 from sandroom.engine.watches import Watches
 from sandroom.model import operations as ops
 from sandroom.model import results
+from sandroom.model.capture import Emit
 from sandroom.model.errors import NotFoundError
 from sandroom.model.specs import check_secret_name
 

@@ -17,7 +17,7 @@ from sandroom.linux import cgroups
 from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
-from sandroom.model.errors import LimitUnenforceableError, WallUnavailableError
+from sandroom.model.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
 from sandroom.model.settings import Settings
 from sandroom.walls.base import Blueprint, Guarantees
 from sandroom.walls.container import plan
@@ -27,6 +27,7 @@ from sandroom.walls.container.sources import MountOpener, open_source
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
 
+_LEAST_MEMORY = 16 << 20
 _CGROUP_RECORD = "cgroups"
 _CGROUP_REMEDY = (
     "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
@@ -134,6 +135,10 @@ class ContainerWall:
         return plan.environment(blueprint)
 
     async def start(self, blueprint: Blueprint) -> ContainerChamber:
+        if blueprint.memory and blueprint.memory < _LEAST_MEMORY:
+            raise InvalidRequestError(
+                "limits.memory is too small for a container.", "Use at least 16MiB."
+            )
         for limit in sorted(blueprint.required & self.guarantees.lacking.keys()):
             raise LimitUnenforceableError(
                 f"limits.{limit} cannot be enforced. {self.guarantees.lacking[limit]}",

@@ -1,0 +1,96 @@
+"""Where an isolate's files are kept: a flat map with a quota, which outlasts a lost guest.
+
+The rules of a file system are in guest/isolate/prelude/files.js.
+"""
+
+import base64
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+_ENTRY_COST = 256
+_FOLDERS = ("/", "/tmp", "/workspace")
+OnChange = Callable[[Literal["created", "modified", "deleted"], str], None]
+
+
+class Entry(NamedTuple):
+    data: bytearray | None  # None for a folder
+    modified: int  # milliseconds, by the isolate's clock
+
+
+def _cost(path: str, entry: Entry | None) -> int:
+    return _ENTRY_COST + len(path.encode()) + len(entry.data or b"") if entry else 0
+
+
+class FileStore:
+    """Safe across threads, so that the host's file calls need not wait for a running cell."""
+
+    def __init__(self, quota: int | None, entries: dict[str, Entry] | None = None) -> None:
+        self.on_change: OnChange = lambda *_: None
+        self._entries = entries or dict.fromkeys(_FOLDERS, Entry(None, 0))
+        self._quota = quota
+        self._lock = threading.Lock()
+        self.used = sum(_cost(*item) for item in self._entries.items())
+
+    def copy(self) -> dict[str, Entry]:
+        with self._lock:
+            return {
+                path: Entry(None if data is None else data.copy(), modified)
+                for path, (data, modified) in self._entries.items()
+            }
+
+    def _reserve(self, growth: int) -> bool:
+        fits = growth <= 0 or self._quota is None or self.used + growth <= self._quota
+        self.used += growth * fits
+        return fits
+
+    def _write(self, path: str, new: Entry, append: bool) -> bool:
+        old = self._entries.get(path)
+        if append and old and old.data is not None and new.data is not None:
+            if not self._reserve(len(new.data)):
+                return False
+            old.data.extend(new.data)
+            new = Entry(old.data, new.modified)
+        elif not self._reserve(_cost(path, new) - _cost(path, old)):
+            return False
+        self._entries[path] = new
+        self.on_change("modified" if old else "created", path)
+        return True
+
+    def _move(self, pairs: list[list[str]]) -> bool:
+        moves = {source: target for source, target in pairs if source in self._entries}
+        growth = sum(len(new.encode()) - len(old.encode()) for old, new in moves.items())
+        if not self._reserve(growth):
+            return False
+        for source, target in moves.items():
+            entry = self._entries.pop(source)
+            self.used -= _cost(target, self._entries.get(target))
+            self._entries[target] = entry
+            self.on_change("deleted", source)
+            self.on_change("created", target)
+        return True
+
+    def answer(self, message: list[Any]) -> object:
+        with self._lock:
+            match message:
+                case ["store.stat", str(path)]:
+                    entry = self._entries.get(path)
+                    size = None if not entry or entry.data is None else len(entry.data)
+                    return entry and [size, entry.modified]
+                case ["store.read", str(path), int(offset), int(length)]:
+                    data = self._entries.get(path, Entry(None, 0)).data or b""
+                    return base64.b64encode(data[offset : offset + length]).decode()
+                case ["store.list", str(prefix)]:
+                    return [path for path in self._entries if path.startswith(prefix)]
+                case ["store.write", str(path), str() | None as text, bool(append), int(modified)]:
+                    content = None if text is None else bytearray(base64.b64decode(text))
+                    return self._write(path, Entry(content, modified), append)
+                case ["store.move", list(pairs)] if all(
+                    isinstance(path, str) for pair in pairs for path in pair
+                ):
+                    return self._move(pairs)
+                case ["store.remove", str(path)]:
+                    self.used -= _cost(path, self._entries.pop(path, None))
+                    self.on_change("deleted", path)
+                    return None
+        raise ValueError("it sent an unknown message")

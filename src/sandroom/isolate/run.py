@@ -1,0 +1,113 @@
+"""One call into the guest, from its first message to its last: answers what it asks meanwhile."""
+
+import base64
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sandroom.isolate import values
+from sandroom.isolate.machine import Crashed, Machine, Meter
+from sandroom.model.capture import Capture
+
+if TYPE_CHECKING:
+    from sandroom.isolate.calls import Calls
+    from sandroom.isolate.runtime import Runtime
+
+_MALFORMED = (ValueError, TypeError, RecursionError, OverflowError)
+
+
+class Run:
+    def __init__(self, runtime: "Runtime", meter: Meter, capture: Capture) -> None:
+        self.meter = meter
+        self.exit_code = 0  # from process.exit
+        self._runtime = runtime
+        self.capture = capture
+        self._calls: Calls | None = None
+        self._last: Any = None
+
+    @property
+    def calls(self) -> "Calls":
+        if not self._calls:
+            from sandroom.isolate.calls import Calls
+
+            self._calls = Calls(self._runtime.grants, self._runtime.usage, self.meter)
+        return self._calls
+
+    def stop(self, reason: str) -> None:
+        """From any thread."""
+        self.meter.stop = self.meter.stop or reason
+        if self._calls:
+            self._calls.wake()
+
+    def _plan(self, message: Any, size: int) -> Callable[[], object]:
+        """Checks a message. What this gives acts on it, and may run the caller's own code."""
+        grants = self._runtime.grants
+        match message:
+            case ["done", dict()] | ["wait", int() | None]:
+                self._last = message
+            case ["write", 1 | 2 as stream, str(text)]:
+                data = text.encode()
+                return lambda: self.capture(stream, data)
+            case ["call", str(name), list(arguments)]:
+                return lambda: self.calls.call(name, arguments, size)
+            case ["fetch", str(method), str(url), list(fields), str() | None as text]:
+                headers = [(str(name), str(value)) for name, value in fields]
+                body = None if text is None else base64.b64decode(text)
+                return lambda: self.calls.fetch(method, url, headers, body)
+            case ["cancel", int(number)]:
+                self.calls.cancel(number)
+            case ["exit", int(code)]:
+                self.exit_code = code % 256
+                self.stop("exit")
+            case ["now"] if grants.clock is None:
+                return lambda: time.time_ns() // 1000 / 1000
+            case ["entropy", int(count)] if count <= 65536:
+                data = os.urandom(count)
+                return lambda: base64.b64encode(data).decode()
+            case ["module", str(name)]:
+                return lambda: grants.modules.get(name)
+            case ["functions"]:
+                return lambda: sorted(grants.functions)
+            case ["env"]:
+                return lambda: values.encode(dict(grants.env))
+            case ["seed" | "clock" as name]:
+                return lambda: getattr(grants, name)
+            case _:
+                stored = self._runtime.files.answer(message)
+                return lambda: stored
+        return lambda: None
+
+    def _answer(self, data: bytes) -> bytes:
+        try:
+            act = self._plan(values.loads(data), len(data))
+        except _MALFORMED:
+            raise Crashed("it sent a malformed message") from None
+        reply = act()
+        return b"null" if reply is None else values.dumps(reply)
+
+    def converse(self, machine: Machine, message: list[Any], pages: int) -> dict[str, Any]:
+        """The guest's result, which is empty if the meter stopped it."""
+        meter = self.meter
+        try:
+            while True:
+                self._last = None
+                machine.enter(values.dumps(message), meter, pages, self._answer)
+                if meter.stop:
+                    return {}
+                if not self._last:
+                    raise Crashed("it gave no answer")
+                if self._last[0] == "done":
+                    result: dict[str, Any] = self._last[1]
+                    return result
+                try:
+                    message = self.calls.next_event(self._last[1])
+                except _MALFORMED:
+                    raise Crashed("it sent a malformed message") from None
+                if meter.check():
+                    return {}
+        finally:
+            if self._calls:
+                self._calls.close()
+            if meter.raised:
+                raise meter.raised

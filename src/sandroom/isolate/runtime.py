@@ -1,0 +1,190 @@
+"""One isolate: a guest that may be lost and replaced, its files, and its limits."""
+
+import base64
+import errno
+import math
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+
+from sandroom.isolate import guest
+from sandroom.isolate.files import FileStore
+from sandroom.isolate.grants import Grants
+from sandroom.isolate.machine import PAGE, Crashed, Machine, Meter
+from sandroom.isolate.run import Run
+from sandroom.isolate.state import State, apply_to, capture_state
+from sandroom.model.capture import Capture, Emit
+from sandroom.model.errors import InvalidRequestError, SnapshotError, file_error
+from sandroom.model.limits import Quota
+from sandroom.model.results import Cell, CellError, FileInfo
+from sandroom.model.units import format_size
+
+if TYPE_CHECKING:
+    from sandroom.isolate.calls import Usage
+
+MAX_CODE = 64 << 20
+_LARGEST_RESULT = 64 << 20
+_SMALLEST_RESULT = 4096
+_FILE_CALL_PATIENCE = 120
+_FILE_CALL_PAGES = 4096
+_STOPPED = 137
+_PART = 8 << 20
+
+
+class _Done(msgspec.Struct):
+    exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    value: Any = None
+    text: str | None = None
+    error: CellError | None = None
+    truncated: bool = False
+
+
+def _failure(name: str, message: str, exit_code: int) -> _Done:
+    return _Done(exit_code, error=CellError(name, message, f"{name}: {message}"))
+
+
+class Runtime:
+    """`run`, `state` and `close` are for one thread at a time. Every method blocks."""
+
+    __slots__ = (
+        *("_files", "_machine", "_restored", "_usage"),
+        *("grants", "pages", "quota", "running"),
+    )
+
+    def __init__(self, quota: Quota, grants: Grants, state: State | None = None) -> None:
+        program = state.program if state else guest.load()
+        self.quota = quota
+        self.grants = grants
+        self.pages = program.pages + (quota.memory or 0) // PAGE
+        self.running: Run | None = None
+        self._restored = state is not None
+        self._usage: Usage | None = None
+        self._files = FileStore(quota.disk, state.files) if state else None
+        if state:
+            self._check_room_for(state)
+        self._machine = Machine(program)
+        if state:
+            apply_to(self._machine, state)
+
+    def _check_room_for(self, state: State) -> None:
+        needs = {"memory": state.size - state.program.pages * PAGE, "disk": self.files.used}
+        for limit, need in needs.items():
+            if need > (getattr(self.quota, limit) or math.inf):
+                raise SnapshotError(
+                    f"The snapshot needs {format_size(need)} of {limit}.", f"Raise limits.{limit}."
+                )
+
+    @property
+    def files(self) -> FileStore:
+        self._files = self._files or FileStore(self.quota.disk)
+        return self._files
+
+    @property
+    def usage(self) -> "Usage":
+        from sandroom.isolate.calls import Usage
+
+        self._usage = self._usage or Usage()
+        return self._usage
+
+    def _live_machine(self) -> Machine:
+        if not self._machine.usable:
+            self._machine.close()
+            self._machine = Machine(self._machine.program)
+        return self._machine
+
+    def prepare(self, timeout: float | None, emit: Emit | None) -> Run:
+        """Apart from `run`, so that another thread can stop it before it has begun."""
+        meter = Meter(self.quota.gas or math.inf, time.monotonic() + (timeout or math.inf))
+        self.running = Run(self, meter, Capture(self.quota.output, emit))
+        return self.running
+
+    def run(self, code: str, run: Run) -> Cell:
+        started, meter, capture = time.perf_counter(), run.meter, run.capture
+        limit = min(max(self.quota.output or _LARGEST_RESULT, _SMALLEST_RESULT), _LARGEST_RESULT)
+        try:
+            if len(code) > MAX_CODE:
+                raise InvalidRequestError("The code is longer than 64 Mi characters.")
+            machine = self._live_machine()
+            result = run.converse(machine, ["run", code, limit, self._restored], self.pages)
+            done = msgspec.convert(result, _Done)
+        except (Crashed, msgspec.ValidationError) as crash:
+            self._machine.close()
+            done = _failure("InterpreterDied", f"The isolate crashed: {crash}.", 134)
+            if "call stack exhausted" in str(crash):
+                done = _failure("RangeError", "Maximum call stack size exceeded", 1)
+        finally:
+            self.running = None
+        if not meter.stop:
+            self._restored = False
+        elif meter.stop == "exit":
+            done = _Done(run.exit_code)
+        elif meter.stop == "interrupt":
+            done = _failure("Interrupted", "The host interrupted the cell.", 130)
+        elif meter.stop != "raised":
+            done = _Done(_STOPPED)
+        stopped_by: Any = meter.stop if meter.stop in ("timeout", "memory", "gas") else None
+        return Cell(
+            exit_code=done.exit_code,
+            stdout_bytes=bytes(capture.kept["stdout"]),
+            stderr_bytes=bytes(capture.kept["stderr"]),
+            truncated=capture.truncated or done.truncated,
+            stopped_by=stopped_by,
+            seconds=time.perf_counter() - started,
+            value=done.value,
+            text=done.text,
+            error=done.error,
+            state_lost=not self._machine.usable,
+            gas_used=int(min(meter.used, meter.gas)),
+        )
+
+    def file_call(self, name: str, path: str, *arguments: object) -> Any:
+        """One of the `calls` in files.js, on a new guest that no cell can have tampered with."""
+        machine = Machine(guest.load())
+        run = Run(self, Meter(math.inf, time.monotonic() + _FILE_CALL_PATIENCE), Capture(0))
+        try:
+            result = run.converse(machine, ["file", name, [path, *arguments]], _FILE_CALL_PAGES)
+        except Crashed:
+            raise file_error(errno.E2BIG, path, "Too many entries") from None
+        finally:
+            machine.close()
+        if code := result.get("code", run.meter.stop and "ETIMEDOUT"):
+            raise file_error(getattr(errno, code), result.get("path", path), hint=_hint(code))
+        return result.get("value")
+
+    def read_file(self, path: str, offset: int = 0, length: int = 2**53) -> bytes:
+        data = bytearray()
+        while part := self.file_call(
+            "read", path, offset + len(data), min(length - len(data), _PART)
+        ):
+            data += base64.b64decode(part)
+        return bytes(data)
+
+    def write_file(self, path: str, data: bytes, append: bool = False) -> None:
+        for start in range(0, len(data) or 1, _PART):
+            part = base64.b64encode(data[start : start + _PART]).decode()
+            self.file_call("write", path, part, append or start > 0)
+
+    def list_files(self, path: str, recursive: bool) -> list[FileInfo]:
+        listed = map(_file_info, self.file_call("list", path, bool(recursive)))
+        return sorted(listed, key=lambda info: info.name.split("/"))
+
+    def stat(self, path: str) -> FileInfo:
+        return _file_info(self.file_call("stat", path))
+
+    def state(self) -> State:
+        return capture_state(self._live_machine(), self.files.copy())
+
+    def close(self) -> None:
+        self._machine.close()
+        self._files = None
+
+
+def _hint(code: str) -> str:
+    return "An isolate keeps / and /workspace." if code == "EPERM" else ""
+
+
+def _file_info(entry: dict[str, Any]) -> FileInfo:
+    mode = 0o644 if entry["type"] == "file" else 0o755
+    entry["modified"] /= 1000
+    return FileInfo(**entry, mode=mode, uid=1000, gid=1000, target=None)
