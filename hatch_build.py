@@ -61,6 +61,7 @@ class GuestHook(BuildHookInterface):
             guest / "python", built / "python", ignore=shutil.ignore_patterns("__pycache__")
         )
         shutil.copytree(guest / "node", built / "node")
+        shutil.copy(guest / "isolate/released.txt", built)
         # Zig takes a minute for its first build of a target, and a checkout runs only here.
         machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
         with ThreadPoolExecutor() as workers:

@@ -15,9 +15,6 @@ from sandroom.model.errors import WallUnavailableError
 from sandroom.model.settings import Settings
 
 GUEST_FILE = Path(__file__).parent.parent / "_guest/isolate.wasm"
-# SHA-256 of each guest that was ever released, this one included. A snapshot that carries one of
-# them is run on it. Append only.
-RELEASED = ("",)
 _loading = threading.Lock()
 
 
@@ -62,6 +59,11 @@ def own_code() -> bytes:
             "This installation has no isolate.wasm.", "In a checkout, run `pip install -e .`."
         )
     return GUEST_FILE.read_bytes()
+
+
+def was_released(code: bytes) -> bool:
+    digests = GUEST_FILE.with_name("released.txt").read_text().splitlines()
+    return hashlib.sha256(code).hexdigest() in digests
 
 
 def load(code: bytes | None = None) -> Program:

@@ -74,7 +74,7 @@ def _program_for(build: bytes, packed: bytes, trust_guest: bool) -> Program:
             "Restore it with the version that made it, and take a snapshot(with_guest=True).",
         )
     code = _unpack(packed, _MAX_GUEST)
-    if not trust_guest and hashlib.sha256(code).hexdigest() not in guest.RELEASED:
+    if not trust_guest and not guest.was_released(code):
         raise SnapshotError(
             f"{made_by}, which this version does not know.",
             "Upgrade Sandroom. If you made the snapshot yourself, pass trust_guest=True.",
