@@ -12,6 +12,7 @@ from sandroom.isolate import guest
 from sandroom.isolate.files import FileStore
 from sandroom.isolate.grants import Grants
 from sandroom.isolate.machine import PAGE, Crashed, Machine, Meter
+from sandroom.isolate.paging import Berth
 from sandroom.isolate.run import Run
 from sandroom.isolate.state import State, apply_to, capture_state
 from sandroom.model.capture import Capture, Emit
@@ -48,7 +49,7 @@ class Runtime:
     """`run`, `state` and `close` are for one thread at a time. Every method blocks."""
 
     __slots__ = (
-        *("_files", "_machine", "_restored", "_usage"),
+        *("_berth", "_files", "_restored", "_usage"),
         *("grants", "pages", "quota", "running"),
     )
 
@@ -63,9 +64,10 @@ class Runtime:
         self._files = FileStore(quota.disk, state.files) if state else None
         if state:
             self._check_room_for(state)
-        self._machine = Machine(program)
+        machine = Machine(program)
         if state:
-            apply_to(self._machine, state)
+            apply_to(machine, state)
+        self._berth = Berth(machine)
 
     def _check_room_for(self, state: State) -> None:
         needs = {"memory": state.size - state.program.pages * PAGE, "disk": self.files.used}
@@ -87,12 +89,6 @@ class Runtime:
         self._usage = self._usage or Usage()
         return self._usage
 
-    def _live_machine(self) -> Machine:
-        if not self._machine.usable:
-            self._machine.close()
-            self._machine = Machine(self._machine.program)
-        return self._machine
-
     def prepare(self, timeout: float | None, emit: Emit | None) -> Run:
         """Apart from `run`, so that another thread can stop it before it has begun."""
         meter = Meter(self.quota.gas or math.inf, time.monotonic() + (timeout or math.inf))
@@ -100,16 +96,19 @@ class Runtime:
         return self.running
 
     def run(self, code: str, run: Run) -> Cell:
+        with self._berth.lock:
+            return self._run(self._berth.machine(), code, run)
+
+    def _run(self, machine: Machine, code: str, run: Run) -> Cell:
         started, meter, capture = time.perf_counter(), run.meter, run.capture
         limit = min(max(self.quota.output or _LARGEST_RESULT, _SMALLEST_RESULT), _LARGEST_RESULT)
         try:
             if len(code) > MAX_CODE:
                 raise InvalidRequestError("The code is longer than 64 Mi characters.")
-            machine = self._live_machine()
             result = run.converse(machine, ["run", code, limit, self._restored], self.pages)
             done = msgspec.convert(result, _Done)
         except (Crashed, msgspec.ValidationError) as crash:
-            self._machine.close()
+            machine.close()
             done = _failure("InterpreterDied", f"The isolate crashed: {crash}.", 134)
             if "call stack exhausted" in str(crash):
                 done = _failure("RangeError", "Maximum call stack size exceeded", 1)
@@ -134,7 +133,7 @@ class Runtime:
             value=done.value,
             text=done.text,
             error=done.error,
-            state_lost=not self._machine.usable,
+            state_lost=not machine.usable,
             gas_used=int(min(meter.used, meter.gas)),
         )
 
@@ -173,10 +172,11 @@ class Runtime:
         return _file_info(self.file_call("stat", path))
 
     def state(self) -> State:
-        return capture_state(self._live_machine(), self.files.copy())
+        with self._berth.lock:
+            return capture_state(self._berth.machine(), self.files.copy())
 
     def close(self) -> None:
-        self._machine.close()
+        self._berth.close()
         self._files = None
 
 

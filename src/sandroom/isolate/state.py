@@ -1,6 +1,7 @@
 """An idle isolate as data: the blocks of memory that differ from a new one's, and its files."""
 
 import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from sandroom.isolate.files import Entry
@@ -21,6 +22,12 @@ class State(NamedTuple):
 @functools.cache
 def _pristine(program: Program) -> dict[int, bytes]:
     return _differences(Machine(program), {})
+
+
+def new_blocks(program: Program, numbers: Iterable[int]) -> list[bytes]:
+    """As a new isolate has them."""
+    pristine = _pristine(program)
+    return [pristine.get(number, _ZEROS) for number in numbers]
 
 
 def _differences(machine: Machine, base: dict[int, bytes]) -> dict[int, bytes]:

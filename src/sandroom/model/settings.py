@@ -20,6 +20,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cgroup: str = ""
     pool: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 2
     max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024
+    hot_isolates: Annotated[int, msgspec.Meta(ge=1)] = 1024
     audit_days: Annotated[float, msgspec.Meta(gt=0)] = 30
 
     @classmethod
