@@ -83,7 +83,7 @@ def test_shell_on_a_terminal():
 
 
 def test_doctor():
-    report = json.loads(cli("doctor", "--json").stdout)["walls"]["container"]
-    assert report["works"] and report["enforced"]["disk"] == 1 << 30
+    walls = json.loads(cli("doctor", "--json").stdout)["walls"]
+    assert walls["container"]["enforced"]["disk"] == 1 << 30 and walls["isolate"]["works"]
     broken = cli("doctor", env=os.environ | {"SANDROOM_BWRAP": "/bin/true"})
     assert broken.returncode == 1 and "remedy" in broken.stdout

@@ -243,7 +243,7 @@ def test_narrowing_the_rules_cuts_what_is_open(opened):
 
 
 def test_abandoned_requests_do_not_block_later_ones(servers, monkeypatch):
-    monkeypatch.setattr("sandroom.engine.network._MAX_CONNECTIONS", 3)
+    monkeypatch.setattr("sandroom.engine.proxy_door._MAX_CONNECTIONS", 3)
     release = threading.Event()
     stalled, healthy = servers.start(lambda request: release.wait(60) and b""), servers.start()
     with Room(network=Network([stalled.rule, healthy.rule])) as room:

@@ -168,6 +168,8 @@ def test_a_bad_frame_destroys_that_room_only(room, frame, cause):
     [
         (lambda: Limits(memory="12 parsecs"), "limits.memory cannot be '12 parsecs'"),
         (lambda: Limits(memory=512), "too small"),
+        (lambda: Room(limits=Limits(memory="1MiB")), "too small for a container"),
+        (lambda: Room(seed=0), "container wall has no seed"),
         (lambda: Room(wall="contaner"), "Did you mean 'container'"),
         (lambda: Room(wall="gvisor"), "no gvisor wall"),
         (lambda: Room(pakages=[]), "Did you mean 'packages'"),
@@ -211,15 +213,22 @@ def test_bubblewrap_is_installed_when_too_old_unless_offline(tmp_path):
 @pytest.mark.parametrize("platform", ["darwin", "win32"])
 def test_other_systems_can_import_and_get_a_clear_error(platform, tmp_path):
     program = f"""
-import asyncio, os, sys, click, msgspec, platformdirs
+import asyncio, os, sys, click, msgspec, platformdirs, wasmtime
 sys.platform = "{platform}"
-sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
-del os.register_at_fork, os.O_PATH, os.O_NOFOLLOW, os.geteuid
+del os.O_PATH, os.memfd_create, os.pidfd_open
+if sys.platform == "win32":
+    sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
+    del os.register_at_fork, os.O_NOFOLLOW, os.geteuid
 from sandroom.cli import main
 main()"""
     for command in (["exec", "true"], ["wrap", "true"]):
         done = run(sys.executable, "-c", program, *command, cwd=tmp_path)
         assert done.returncode == 125 and "needs Linux" in done.stderr
+    bare = program.replace("main()", "import sandroom; print(sandroom.Isolate().run('6*7').value)")
+    assert run(sys.executable, "-c", bare).stdout == "42\n"
+    if platform == "darwin":
+        (tmp_path / "a.js").write_text("console.log(6 * 7)")
+        assert run(sys.executable, "-c", program, "run", "a.js", cwd=tmp_path).stdout == "42\n"
 
 
 def test_a_remote_setting_never_runs_locally(restart):

@@ -1,5 +1,6 @@
 """Runs a command in a room as if it ran here: streams, terminal, signals and exit code."""
 
+import math
 import os
 import select
 import signal
@@ -9,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from sandroom.cli import tell
 from sandroom.model.errors import SandroomError
+from sandroom.model.results import Enforced, Result
 from sandroom.model.units import format_size
 from sandroom.sdk.process import Process
 from sandroom.sdk.room import Room
@@ -82,7 +84,7 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _write(fd: int, data: bytes) -> None:
+def write_all(fd: int, data: bytes) -> None:
     while data:
         select.select([], [fd], [])  # the caller may have made it non-blocking
         data = data[os.write(fd, data) :]
@@ -118,14 +120,21 @@ def attach(
         attached.enter_context(_forwarding_stdin(process))
         for name, data in process.output():
             space = None if limits.output is None else max(limits.output - printed[name], 0)
-            _write(1 if name == "stdout" else 2, data[:space])
+            write_all(1 if name == "stdout" else 2, data[:space])
             printed[name] += len(data)
         result = process.wait()
-    if limits.output and max(printed.values()) > limits.output:
+    return report(result, limits, cut=max(printed.values()) > (limits.output or math.inf))
+
+
+def report(result: Result, limits: Enforced, *, cut: bool) -> int:
+    """Says which limit was reached, and gives the exit code."""
+    if cut and limits.output:
         tell(f"output was cut at {format_size(limits.output)}; raise --output")
     if result.stopped_by == "timeout":
         tell(f"stopped by the timeout of {limits.timeout:g} s; raise --timeout")
         return TIMED_OUT
     if result.stopped_by == "memory":
         tell(f"stopped by the memory limit of {format_size(limits.memory or 0)}; raise --memory")
+    if result.stopped_by == "gas":
+        tell(f"stopped by the gas limit of {limits.gas:,}; raise --gas")
     return result.exit_code

@@ -3,6 +3,7 @@
 import platform
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -19,17 +20,27 @@ _OLD_KERNEL = (
 )
 
 
-def _try_container() -> dict[str, Any]:
+def _container(room: Room) -> dict[str, Any]:
+    cell = room.run("import sys; sys.version.split()[0]")
+    if not cell.ok:
+        raise WallUnavailableError(
+            f"Python does not run in a room: {cell.stderr.strip()[-500:]}",
+            "Set SANDROOM_PYTHON to another interpreter.",
+        )
+    return {"python": cell.value}
+
+
+def _isolate(room: Room) -> dict[str, Any]:
+    if (cell := room.run("6 * 7")).value != 42:
+        raise WallUnavailableError(f"JavaScript does not run: {cell.error}", "Reinstall Sandroom.")
+    return {}
+
+
+def _try(wall: str, probe: Callable[[Room], dict[str, Any]]) -> dict[str, Any]:
     warnings.simplefilter("ignore", SandroomWarning)  # they are part of the report
     try:
-        with Room() as room:
-            cell = room.run("import sys; sys.version.split()[0]")
-            if not cell.ok:
-                raise WallUnavailableError(
-                    f"Python does not run in a room: {cell.stderr.strip()[-500:]}",
-                    "Set SANDROOM_PYTHON to another interpreter.",
-                )
-            return {"works": True, "python": cell.value, "enforced": room.enforced}
+        with Room(wall=wall) as room:
+            return {"works": True, **probe(room), "enforced": room.enforced}
     except SandroomError as error:
         return {
             "works": False,
@@ -37,28 +48,31 @@ def _try_container() -> dict[str, Any]:
         }
 
 
+def _rows(wall: str, report: dict[str, Any]) -> dict[str, str]:
+    if not (enforced := report.get("enforced")):
+        return {"cause": report["error"]["message"], "remedy": report["error"]["hint"]}
+    rows = dict(enforced.mechanisms)
+    if wall == "container":
+        rows["python"] = str(report["python"])
+        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
+            rows["note"] = _OLD_KERNEL
+        rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
+    return rows | ({"warning": " ".join(enforced.warnings)} if enforced.warnings else {})
+
+
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> int:
     """Say what this machine can do, and how to get what it lacks."""
     machine = f"{platform.system()} {platform.release()} {platform.machine()}"
-    home, container = Settings.from_environment().home, _try_container()
-    rows = {
-        "machine": machine,
-        "home": home,
-        "container": "works" if container["works"] else "unavailable",
-    }
+    home = Settings.from_environment().home
+    walls = {"container": _try("container", _container), "isolate": _try("isolate", _isolate)}
     if as_json:
-        print_json({"machine": machine, "home": home, "walls": {"container": container}})
-        return 0 if container["works"] else 1
-    if enforced := container.get("enforced"):
-        rows |= enforced.mechanisms | {"python": str(container["python"])}
-        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
-            rows["note"] = _OLD_KERNEL
-        rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
-        rows |= {"warning": " ".join(enforced.warnings)} if enforced.warnings else {}
+        print_json({"machine": machine, "home": home, "walls": walls})
     else:
-        rows |= {"cause": container["error"]["message"], "remedy": container["error"]["hint"]}
-    for name, text in rows.items():
-        click.echo(f"{name:10} {printable(text)}")
-    return 0 if container["works"] else 1
+        click.echo(printable(f"{'machine':12} {machine}\n{'home':12} {home}"))
+        for wall, report in walls.items():
+            click.echo(f"{wall:12} {'works' if report['works'] else 'unavailable'}")
+            for name, text in _rows(wall, report).items():
+                click.echo(f"  {name:10} {printable(text)}")
+    return 0 if walls["container"]["works"] else 1

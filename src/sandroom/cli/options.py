@@ -22,6 +22,7 @@ _LIMITS = {
     "processes": ("N", "Processes and threads at once."),
     "disk": ("SIZE", "All that the room writes, mounts apart."),
     "output": ("SIZE", "For each of stdout and stderr."),
+    "gas": ("N", "Steps of work, in an isolate."),
     "timeout": ("TIME", "For the command, such as 30 or 5m."),
     "lifetime": ("TIME", 'For the room. Any limit can be "unlimited".'),
 }
@@ -35,7 +36,7 @@ def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]
 def room_flags(command: F) -> F:
     flags: list[Callable[[F], F]] = [
         click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
-        click.option("--wall", metavar="NAME", help="What contains the room: container."),
+        click.option("--wall", metavar="NAME", help="container or isolate."),
         *(click.option(f"--{name}", metavar=m, help=text) for name, (m, text) in _LIMITS.items()),
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
@@ -93,7 +94,8 @@ def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
     options = policy.options
     stated = [*asdict(options.get("limits") or Limits()).items(), *((n, flags[n]) for n in _LIMITS)]
     options["limits"] = Limits(**default_limits | {k: v for k, v in stated if v is not None})
-    options["wall"] = flags["wall"] or options.get("wall", "container")
+    if flags["wall"]:
+        options["wall"] = flags["wall"].lower()
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
     options["env"] = {**(options.get("env") or {}), **dict(map(_variable, flags["env"]))}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]

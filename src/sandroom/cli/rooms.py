@@ -4,12 +4,13 @@ import codecs
 import os
 import shlex
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from sandroom.cli import tell
+from sandroom.cli import javascript, tell
 from sandroom.cli.attach import attach, on_a_terminal
 from sandroom.cli.options import PASS_THROUGH, F, open_room, policy_from, room_flags
 from sandroom.model.errors import InvalidRequestError
@@ -18,6 +19,7 @@ from sandroom.sdk.room import Room
 from sandroom.sdk.transfer import host_errors
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
+_INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
 
 
 def _one_shot_flags(command: F) -> F:
@@ -50,14 +52,18 @@ def _check_inputs(paths: Sequence[str]) -> None:
 
 
 def _run_attached(room: Room, flags: dict[str, Any], argv: list[str], pty: bool = False) -> int:
+    return _with_files(room, flags, lambda: attach(room, argv, pty=pty, user=flags["user"]))
+
+
+def _with_files(room: Room, flags: dict[str, Any], work: Callable[[], int]) -> int:
     for path in flags["file"]:
         room.upload(path)
     if not flags["out"]:
-        return attach(room, argv, pty=pty, user=flags["user"])
+        return work()
     with host_errors():
         Path(flags["out"]).mkdir(parents=True, exist_ok=True)  # fails before the work, not after
     inputs = set(room.list_files(recursive=True))
-    exit_code = attach(room, argv, pty=pty, user=flags["user"])
+    exit_code = work()
 
     def is_output(info: FileInfo) -> bool:
         return info.type == "file" and info not in inputs and "__pycache__/" not in info.name
@@ -74,17 +80,21 @@ def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
     if text.startswith(b"#!") or content.startswith(b"\x7fELF"):
         return [f"./{path.name}"], text if text.startswith(b"#!") else content
     raise InvalidRequestError(
-        f"{path.name} is not a .py or .sh file, and has no #! line.",
+        f"{path.name} is not a .py, .sh or .js file, and has no #! line.",
         f"Name its program: sandroom exec --file {shlex.quote(str(path))} -- PROGRAM ...",
     )
 
 
 @click.command(context_settings=PASS_THROUGH)
 @_one_shot_flags
+@javascript.flags
 @click.argument("script", metavar="FILE")
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
-    """Run a Python or shell script in a new room. Options go before FILE."""
+    """Run a Python, shell or JavaScript file in a new room. Options go before FILE.
+
+    JavaScript runs in an isolate; with --wall container, it runs on Node.
+    """
     path, policy = Path(script), policy_from(flags)
     _check_inputs([script, *flags["file"]])
     with host_errors():
@@ -94,7 +104,11 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
         arguments = arguments[1:]
     elif misplaced := sorted(ours.intersection(arguments)):
         tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
+    javascript.apply_flags(policy, path, flags)
     with open_room(policy) as room:
+        if room.enforced.wall == "isolate":
+            work = partial(javascript.run_script, room, path, content, arguments)
+            return _with_files(room, flags, work)
         room.write_file(path.name, content, mode=0o755)
         return _run_attached(room, flags, [*argv, *arguments])
 

@@ -16,7 +16,7 @@ from sandroom.cli import tell
 from sandroom.cli.attach import attach, on_a_terminal
 from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
 from sandroom.model.errors import InvalidRequestError
-from sandroom.model.settings import Settings
+from sandroom.model.settings import Settings, need_linux
 from sandroom.model.specs import Mount, Network
 from sandroom.sdk.embedded import embedded
 from sandroom.sdk.policy import Policy
@@ -122,7 +122,8 @@ def wrap(
     installation = _stop_trusting(root)
     policy = policy_from(flags, **_LIMITS, processes=4096, disk="8GiB")
     _check_project(root, policy)
-    embedded()  # on another system, this gives the error before anything is touched
+    need_linux("wrap")
+    embedded()  # so that bad settings show before anything is touched
     from sandroom.cli.git_guard import GitGuard
     from sandroom.cli.git_sweep import git_settings
     from sandroom.cli.review import review

@@ -29,6 +29,7 @@ def _as_refusal(error: Exception) -> Refusal:
 
 class ProxyConnection:
     def __init__(self, gate: Gate, wire: Wire) -> None:
+        self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
         self._gate = gate
         self._room = Peer(wire)
         self._tunnel: Origin | None = None  # set while we look into a CONNECT
@@ -166,6 +167,7 @@ class ProxyConnection:
         await self._answer(refusal)
 
     async def _answer(self, refusal: Refusal) -> None:
+        self.refusal = refusal
         # Also in the status line, which is all that most clients show of a refused CONNECT.
         text = f"Sandroom: {refusal}".encode("ascii", "replace")
         headers = [

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from sandroom.channel import frames
 from sandroom.channel.stream import Stream
 from sandroom.engine import commands
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
@@ -45,7 +45,7 @@ def _decode(raw: msgspec.Raw, kind: type, capture: Capture) -> Any:
 
 
 class Interpreter:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
         self._turn = asyncio.Lock()
@@ -58,13 +58,14 @@ class Interpreter:
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
-        if op.language.lower() in _SHELL:
+        language = "python" if op.language is None else op.language.lower()
+        if language in _SHELL:
             command = ops.Exec(room=op.room, command=op.code, timeout=op.timeout)
             return Cell(**asdict(await commands.execute(self._room, command, emit)))
-        if op.language.lower() not in _PYTHON:
+        if language not in _PYTHON:
             raise InvalidRequestError(
                 f"This room cannot run {op.language!r} cells.",
-                suggestion(op.language, ["python", "bash"]) + " exec runs any program.",
+                suggestion(language, ["python", "bash"]) + " exec runs any program.",
             )
         await self._turn.acquire()
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()

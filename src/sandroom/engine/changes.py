@@ -8,8 +8,8 @@ import posixpath
 
 from sandroom.engine import files
 from sandroom.engine.diffs import Entry, render, same
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.originals import Change, Originals, leads_outside
-from sandroom.engine.room import LiveRoom
 from sandroom.model import operations as ops
 from sandroom.model.errors import ConflictError, InvalidRequestError, NotFoundError, file_error
 from sandroom.model.results import ChangeReport, FileChange, FileInfo
@@ -20,7 +20,7 @@ _MAX_BYTES = 256 << 20
 
 
 class Changes:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
         self._turn = asyncio.Lock()

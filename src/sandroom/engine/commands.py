@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sandroom.channel import frames
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
 from sandroom.model.capture import Capture, Emit
@@ -41,7 +41,7 @@ def spawn_failure(error: OSError, cwd: str) -> SandroomError:
 
 
 async def run_to_end(
-    room: LiveRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
+    room: LinuxRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
 ) -> Result:
     stream = room.chamber.connection.spawn(payload, capture, end_input=not stdin)
     watchdog = Watchdog(room, stream, timeout)
@@ -75,7 +75,7 @@ def check_helper(exit_code: int, path: str) -> None:
 
 
 async def call_helper(
-    room: LiveRoom,
+    room: LinuxRoom,
     user: User,
     name: str,
     path: str,
@@ -92,7 +92,7 @@ async def call_helper(
     return result.stdout_bytes
 
 
-async def find_user(room: LiveRoom, name: str | None) -> User:
+async def find_user(room: LinuxRoom, name: str | None) -> User:
     if name in (None, "user", "1000"):
         return DEFAULT_USER
     if not room.enforced.root_user:
@@ -126,7 +126,7 @@ def _argv(command: str | Sequence[str]) -> list[str]:
 
 
 async def command_payload(
-    room: LiveRoom, op: ops.Command[Any], flags: int = 0, size: tuple[int, int] = (0, 0)
+    room: LinuxRoom, op: ops.Command[Any], flags: int = 0, size: tuple[int, int] = (0, 0)
 ) -> tuple[bytes, str]:
     """(what roomd is sent, the working folder)."""
     check_environment(op.env or {})
@@ -137,7 +137,7 @@ async def command_payload(
     return frames.spawn_payload(_argv(op.command), env, cwd, user.ids, flags, size), cwd
 
 
-async def execute(room: LiveRoom, op: ops.Exec, emit: Emit | None = None) -> Result:
+async def execute(room: LinuxRoom, op: ops.Exec, emit: Emit | None = None) -> Result:
     timeout = deadline(op.timeout, room.quota.timeout)
     payload, cwd = await command_payload(room, op)
     return await run_to_end(room, payload, cwd, op.stdin, Capture(room.quota.output, emit), timeout)

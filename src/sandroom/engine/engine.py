@@ -4,33 +4,31 @@ import asyncio
 import os
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from functools import partial
+from importlib import import_module
+from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
-from sandroom.engine.pool import Pool
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.records import Records
-from sandroom.engine.room import LiveRoom
-from sandroom.images.apt_layer import apt_layer
+from sandroom.engine.room import Deed, LiveRoom
+from sandroom.engine.walls import LinuxWalls, check_wall_options, draw_blueprint
 from sandroom.model.audit import Audit
 from sandroom.model.errors import (
-    InvalidRequestError,
-    LimitUnenforceableError,
     NotFoundError,
     RoomClosedError,
     SandroomError,
     TooManyRoomsError,
-    UnsupportedError,
-    suggestion,
 )
+from sandroom.model.isolate_specs import isolate_quota
 from sandroom.model.limits import Quota
 from sandroom.model.results import Enforced, RoomInfo
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, RoomSpec
-from sandroom.walls.base import Blueprint, Wall
-from sandroom.walls.container.wall import ContainerWall
+from sandroom.walls.base import Wall
 
-_WALLS_NOT_BUILT = ("isolate", "gvisor", "microvm")
+Room = TypeVar("Room", bound=LiveRoom)
 _REMEMBERED_CLOSED = 1024
 
 
@@ -59,6 +57,7 @@ def _doors(spec: RoomSpec) -> dict[str, object]:
         "registries": spec.network and spec.network.registries,
         "secrets": list(spec.secrets),
         "functions": list(spec.functions),
+        "modules": list(spec.modules),
     }
     return {name: value for name, value in doors.items() if value}
 
@@ -69,32 +68,18 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.records = Records(settings)
-        self._preparing = asyncio.Lock()
-        self._container: tuple[Wall, Pool] | None = None
+        self._walls = LinuxWalls(settings, self.records.run.folder)
+        self._swept = False
         self._rooms: dict[str, LiveRoom] = {}
         self._closed: dict[tuple[str, str], tuple[RoomInfo, SandroomError]] = {}
         self._admitted = 0  # callers' rooms, from the request until they are gone
-
-    async def _wall(self, name: str) -> tuple[Wall, Pool]:
-        if name in _WALLS_NOT_BUILT:
-            raise UnsupportedError(f"This version has no {name} wall.", 'Use wall="container".')
-        if name != "container":
-            raise InvalidRequestError(
-                f"There is no wall {name!r}.", suggestion(name, ["container"])
-            )
-        async with self._preparing:
-            if not self._container:
-                self.records.sweep()
-                wall = await ContainerWall.prepare(self.settings, self.records.run.folder)
-                self._container = wall, Pool(wall, self.settings.pool)
-        return self._container
 
     async def create(self, tenant: str, spec: RoomSpec) -> LiveRoom:
         if self._admitted >= self.settings.max_rooms:
             raise TooManyRoomsError(f"{self.settings.max_rooms} rooms are open, which is the cap.")
         self._admitted += 1
         try:
-            room = await self._open(tenant, spec, {})
+            room = await self._open(tenant, spec)
         except BaseException:
             self._leave()
             raise
@@ -104,44 +89,44 @@ class Engine:
     def _leave(self) -> None:
         self._admitted -= 1
 
-    async def _open(self, tenant: str, spec: RoomSpec, defaults: Mapping[str, object]) -> LiveRoom:
-        wall, pool = await self._wall(spec.wall)
-        quota = replace(spec.limits.resolve(), **defaults)
-        if quota.gas:
-            raise LimitUnenforceableError("A container cannot count gas.", "Use limits.timeout.")
-        layers: tuple[Path, ...] = ()
-        if spec.packages:
-            from sandroom.engine.packages import package_layer
+    def _deed(self, tenant: str, quota: Quota, enforced: Enforced, env: Mapping[str, str]) -> Deed:
+        room_id = f"rm-{os.urandom(8).hex()}"
+        audit = Audit(self.records.journal.append, tenant, room_id)
+        return Deed(room_id, tenant, quota, enforced, audit, env)
 
-            layers = (
-                await package_layer(
-                    self.settings, wall, spec.packages, lambda *build: self._open(tenant, *build)
-                ),
-            )
-        for_apt = spec.network and spec.network.registries and wall.guarantees.root_user
-        blueprint = Blueprint(
-            memory=quota.memory,
-            cpus=quota.cpus,
-            processes=quota.processes,
-            disk=quota.disk,
-            required=quota.explicit & frozenset(wall.guarantees.lacking),
-            layers=layers,
-            system_layer=await apt_layer(self.settings, wall.system_owner) if for_apt else None,
-            preload=spec.preload,
-            mounts=spec.mounts,
+    async def _open(self, tenant: str, spec: RoomSpec) -> LiveRoom:
+        check_wall_options(spec)
+        if not self._swept:
+            self._swept = True
+            self.records.sweep()
+        if spec.wall == "isolate":
+            return await self._open_isolate(tenant, spec)
+        return await self._open_linux(tenant, spec, {})
+
+    async def _open_isolate(self, tenant: str, spec: RoomSpec) -> LiveRoom:
+        await asyncio.to_thread(import_module, "sandroom.isolate.runtime")  # it is slow
+        from sandroom.engine.isolate_room import IsolateRoom, enforced
+
+        quota = isolate_quota(spec.limits)
+        deed = self._deed(tenant, quota, enforced(quota), spec.env)
+        return await self._furnish(await IsolateRoom.start(deed, spec), spec)
+
+    async def _open_linux(
+        self, tenant: str, spec: RoomSpec, defaults: Mapping[str, object]
+    ) -> LinuxRoom:
+        wall, pool = await self._walls.get(spec.wall)
+        quota = replace(spec.limits.resolve(), **defaults)
+        blueprint = await draw_blueprint(
+            self.settings, wall, spec, quota, partial(self._open_linux, tenant)
         )
-        room_id, asked_ns = f"rm-{os.urandom(8).hex()}", time.time_ns()
-        room = self._rooms[room_id] = LiveRoom(
-            room_id,
-            tenant,
-            await pool.take(blueprint),
-            blueprint,
-            quota,
-            _enforced(spec.wall, wall, quota),
-            Audit(self.records.journal.append, tenant, room_id),
-            {**wall.environment(blueprint), **spec.env},
-        )
+        env, asked_ns = {**wall.environment(blueprint), **spec.env}, time.time_ns()
+        deed = self._deed(tenant, quota, _enforced(spec.wall, wall, quota), env)
+        room = LinuxRoom(deed, await pool.take(blueprint), blueprint)
         room.started_ns = asked_ns
+        return await self._furnish(room, spec)
+
+    async def _furnish(self, room: Room, spec: RoomSpec) -> Room:
+        self._rooms[room.id] = room
         room.on_gone.append(lambda: self._forget(room))
         try:
             await self._open_doors(room, spec)
@@ -157,12 +142,10 @@ class Engine:
             room.audit.hide(secret.value)
         room.audit.record("room.created", wall=spec.wall, **_doors(spec))
         if spec.network or spec.secrets:
-            from sandroom.engine.network import NetworkDoor
-
             for name, secret in spec.secrets.items():
-                room.part(NetworkDoor).set_secret(name, secret)
-            await room.part(NetworkDoor).set_network(spec.network or Network())
-        if spec.functions:
+                room.network.set_secret(name, secret)
+            await room.network.set_network(spec.network or Network())
+        if spec.functions and isinstance(room, LinuxRoom):
             from sandroom.engine.functions import FunctionDoor
 
             await FunctionDoor(room, spec.functions).open()
@@ -198,8 +181,5 @@ class Engine:
 
     async def close(self) -> None:
         await asyncio.gather(*(room.close() for room in self._rooms.values()))
-        if self._container:
-            wall, pool = self._container
-            await pool.close()
-            await wall.close()
+        await self._walls.close()
         self.records.close()

@@ -6,7 +6,7 @@ import stat
 from typing import Any, Literal
 
 from sandroom.engine import commands
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.model import operations as ops
 from sandroom.model.errors import FileError, file_error
 from sandroom.model.results import FileInfo
@@ -55,48 +55,48 @@ def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
 
 
 async def _call(
-    room: LiveRoom, op: ops.OnPath[Any], name: str, *words: object, **more: Any
+    room: LinuxRoom, op: ops.OnPath[Any], name: str, *words: object, **more: Any
 ) -> bytes:
     user = await commands.find_user(room, op.user)
     return await commands.call_helper(room, user, name, room_path(op.path), *words, **more)
 
 
-async def read_file(room: LiveRoom, op: ops.ReadFile) -> bytes:
+async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
     return await _call(room, op, "read", op.offset, op.length, limit=op.length)
 
 
-async def write_file(room: LiveRoom, op: ops.WriteFile) -> None:
+async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
     await _call(
         room, op, "write", int(op.append), "" if op.mode is None else op.mode, stdin=op.data
     )
 
 
-async def list_files(room: LiveRoom, op: ops.ListFiles) -> list[FileInfo]:
+async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
     listing = await _call(room, op, "list", int(op.recursive), limit=_MAX_LISTING)
     return parse_listing(listing, room_path(op.path))
 
 
-async def stat_file(room: LiveRoom, op: ops.Stat) -> FileInfo:
+async def stat_file(room: LinuxRoom, op: ops.Stat) -> FileInfo:
     entries = parse_listing(await _call(room, op, "stat", limit=8192), room_path(op.path))
     if len(entries) != 1:
         raise file_error(errno.EPROTO, op.path, "The room sent a malformed listing")
     return entries[0]
 
 
-async def make_folder(room: LiveRoom, op: ops.MakeFolder) -> None:
+async def make_folder(room: LinuxRoom, op: ops.MakeFolder) -> None:
     await _call(room, op, "mkdir")
 
 
-async def make_link(room: LiveRoom, op: ops.MakeLink) -> None:
+async def make_link(room: LinuxRoom, op: ops.MakeLink) -> None:
     check_text("The link's target", op.target)
     await _call(room, op, "link", op.target)
 
 
-async def remove(room: LiveRoom, op: ops.Remove) -> None:
+async def remove(room: LinuxRoom, op: ops.Remove) -> None:
     await _call(room, op, "remove", int(op.recursive))
 
 
-async def move(room: LiveRoom, op: ops.Move) -> None:
+async def move(room: LinuxRoom, op: ops.Move) -> None:
     source, destination = room_path(op.path), room_path(op.destination)
     try:
         await _call(room, op, "move", destination)

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.linux.sockets import Server, Wire
 from sandroom.model import plain
 from sandroom.model.calls import MAX_REQUEST, MAX_RUNNING, describe_failure, refusal
@@ -52,7 +52,7 @@ def _invoke(granted: Function, call: _Call) -> tuple[bytes, str | None]:
 
 
 class FunctionDoor:
-    def __init__(self, room: LiveRoom, granted: Mapping[str, Function]) -> None:
+    def __init__(self, room: LinuxRoom, granted: Mapping[str, Function]) -> None:
         self._room = room
         self._granted = granted
         self._calls: Counter[str] = Counter()

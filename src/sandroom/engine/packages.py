@@ -4,12 +4,13 @@ import asyncio
 import os
 import re
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from sandroom.engine import commands
 from sandroom.engine.files import list_files
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.walls import OpenRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.images import cache, layers
 from sandroom.images.interpreter import VENV
@@ -27,7 +28,6 @@ _PATIENCE = 1800
 _BUILT = "/tmp/layer"
 _UV = "/opt/uv"
 _PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed|Bytecode")
-OpenRoom = Callable[[RoomSpec, Mapping[str, object]], Awaitable[LiveRoom]]
 
 
 async def package_layer(
@@ -61,7 +61,7 @@ class _Builder:
         from uv import find_uv_bin
 
         from sandroom.egress.registries import find_registries
-        from sandroom.engine.network import NetworkDoor
+        from sandroom.engine.proxy_door import ProxyDoor
 
         self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
         registries = await asyncio.to_thread(find_registries, pip_only=True)
@@ -90,14 +90,14 @@ class _Builder:
         room = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
         try:
             if not self._settings.offline:
-                await room.part(NetworkDoor).set_network(Network(), registries)
+                await room.part(ProxyDoor).set_network(Network(), registries)
             room.hold()
             await self._install(room, argv)
             await self._collect(room, layer)
         finally:
             await room.close()
 
-    async def _install(self, room: LiveRoom, argv: list[str]) -> None:
+    async def _install(self, room: LinuxRoom, argv: list[str]) -> None:
         install = ops.Exec(room=room.id, command=argv, timeout=_PATIENCE)
         result = await commands.execute(room, install, self._show)
         if not result.ok:
@@ -110,7 +110,7 @@ class _Builder:
                 offline if self._settings.offline else "",
             )
 
-    async def _collect(self, room: LiveRoom, layer: Path) -> None:
+    async def _collect(self, room: LinuxRoom, layer: Path) -> None:
         listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
         files = [info for info in listing if info.type == "file"]
         size = sum(info.size for info in files)

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from contextlib import closing
 
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.linux.sockets import Server, Wire, relay
 from sandroom.model.errors import SandroomError
 
@@ -12,7 +12,7 @@ _MAX_CONNECTIONS = 128
 
 
 class Ports:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._servers: dict[int, Server] = {}
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from sandroom.channel import frames
 from sandroom.engine.commands import command_payload, spawn_failure
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
 from sandroom.model.capture import STREAM_NAMES, Capture
@@ -71,7 +71,7 @@ class Backlog:
 
 
 class Spawned:
-    def __init__(self, room: LiveRoom, process_id: str, op: ops.Spawn, payload: bytes) -> None:
+    def __init__(self, room: LinuxRoom, process_id: str, op: ops.Spawn, payload: bytes) -> None:
         timeout = deadline(op.timeout, None)
         self.id = process_id
         self._room = room
@@ -146,7 +146,7 @@ class Spawned:
 
 
 class Processes:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
         self._known: dict[str, Spawned] = {}

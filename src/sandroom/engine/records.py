@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from sandroom.images.cache import sweep_partial
+from sandroom.linux.cgroups import remove_recorded
 from sandroom.model.errors import StoreError
 from sandroom.model.settings import Settings
 from sandroom.store.journal import Journal
 from sandroom.store.runs import Run, dead_runs
-from sandroom.walls.container.wall import sweep
 
 if TYPE_CHECKING:
     from sandroom.store.database import Database
@@ -47,7 +47,7 @@ class Records:
             asyncio.get_running_loop().run_in_executor(None, store)
 
     def _clear(self, run_folder: Path) -> None:
-        swept = sweep(run_folder)
+        swept = remove_recorded(run_folder)
         with suppress(StoreError):
             self._database.catch_up(ended_run=run_folder)
             if swept:

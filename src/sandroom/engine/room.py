@@ -1,40 +1,41 @@
-"""One live room: its state, its clocks, and who may run as whom."""
+"""One live room: its state, its clocks and its doors, whatever its wall."""
 
 import asyncio
-import signal
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from sandroom.model.audit import Audit
 from sandroom.model.errors import RoomClosedError, SandroomError
 from sandroom.model.limits import Quota
 from sandroom.model.results import Enforced, RoomInfo, State
-from sandroom.walls.base import Blueprint, Chamber
+
+if TYPE_CHECKING:
+    from sandroom.engine.network import NetworkDoor
 
 Part = TypeVar("Part")
 
 
-class LiveRoom:
-    def __init__(
-        self,
-        room_id: str,
-        tenant: str,
-        chamber: Chamber,
-        blueprint: Blueprint,
-        quota: Quota,
-        enforced: Enforced,
-        audit: Audit,
-        env: Mapping[str, str],
-    ) -> None:
-        self.id = room_id
-        self.tenant = tenant
-        self.chamber = chamber
-        self.blueprint = blueprint
-        self.quota = quota
-        self.enforced = enforced
-        self.audit = audit
-        self.env = dict(env)
+class Deed(NamedTuple):
+    """Whose a room is, and on what terms."""
+
+    id: str
+    tenant: str
+    quota: Quota
+    enforced: Enforced
+    audit: Audit
+    env: Mapping[str, str]
+
+
+class LiveRoom(ABC):
+    def __init__(self, deed: Deed) -> None:
+        self.id = deed.id
+        self.tenant = deed.tenant
+        self.quota = quota = deed.quota
+        self.enforced = deed.enforced
+        self.audit = deed.audit
+        self.env = dict(deed.env)
         self.state: State = "running"
         self.started_ns = time.time_ns()
         self.why_closed: SandroomError | None = None
@@ -46,7 +47,6 @@ class LiveRoom:
         self._last_used = self._loop.time()
         self._closing: asyncio.Task[None] | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        chamber.connection.on_lost = self._begin_closing
         if quota.lifetime:
             self._timers["lifetime"] = self._loop.call_later(quota.lifetime, self._expire)
         self._check_idle()
@@ -55,7 +55,25 @@ class LiveRoom:
     def info(self) -> RoomInfo:
         return RoomInfo(self.id, self.state, self.enforced)
 
-    def part(self, kind: Callable[["LiveRoom"], Part]) -> Part:
+    @property
+    @abstractmethod
+    def network(self) -> "NetworkDoor": ...
+
+    @abstractmethod
+    def _pause(self) -> None: ...
+
+    @abstractmethod
+    def _resume(self) -> None: ...
+
+    @abstractmethod
+    def _cut_off(self, why: SandroomError) -> None:
+        """Fails the calls that are under way."""
+
+    @abstractmethod
+    async def _demolish(self) -> None:
+        """Returns when nothing of the inside is left."""
+
+    def part(self, kind: Callable[[Self], Part]) -> Part:
         """The room's interpreter, processes, ports and so on, each made on first use."""
         if kind not in self._parts:
             self._parts[kind] = kind(self)
@@ -71,10 +89,9 @@ class LiveRoom:
 
     def touch(self) -> None:
         self._last_used = self._loop.time()
-        self.chamber.expect_activity()
         if self.state == "sleeping":
             self.state = "running"
-            self.chamber.connection.signal_room(signal.SIGCONT)
+            self._resume()
             self.audit.record_end("room.woke")
             self._check_idle()
 
@@ -90,7 +107,7 @@ class LiveRoom:
     def sleep(self) -> None:
         if self.state == "running":
             self.state = "sleeping"
-            self.chamber.connection.signal_room(signal.SIGSTOP)
+            self._pause()
             self.audit.record_end("room.slept")
 
     def _check_idle(self) -> None:
@@ -112,7 +129,7 @@ class LiveRoom:
             self.state, self.why_closed = "closed", why
             for timer in self._timers.values():
                 timer.cancel()
-            self.chamber.connection.close(why)
+            self._cut_off(why)
             self._closing = self._loop.create_task(self._destroy(why))
         return self._closing
 
@@ -121,7 +138,7 @@ class LiveRoom:
             for close_door in self._doors:
                 await close_door()
         finally:
-            await self.chamber.destroy()
+            await self._demolish()
             self.audit.record_end("room.closed", reason=why.message)
             self._parts.clear()
             self._doors.clear()

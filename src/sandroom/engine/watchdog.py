@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from sandroom.channel.stream import Stream
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.model.capture import Capture
 from sandroom.model.results import Result, StoppedBy
 
@@ -17,7 +17,7 @@ class Watchdog:
     """With `interrupt_first`, an interrupt comes that many seconds before SIGKILL."""
 
     def __init__(
-        self, room: LiveRoom, stream: Stream, timeout: float | None, interrupt_first: float = 0
+        self, room: LinuxRoom, stream: Stream, timeout: float | None, interrupt_first: float = 0
     ) -> None:
         self.stopping = self.killing = False
         self._room = room

@@ -9,7 +9,7 @@ from typing import Literal
 
 from sandroom.engine import commands
 from sandroom.engine.files import is_plain_name
-from sandroom.engine.room import LiveRoom
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.model import operations as ops
 from sandroom.model.errors import NotFoundError, file_error
 from sandroom.model.results import FileEvent
@@ -24,7 +24,7 @@ _TYPES: dict[str, Literal["created", "modified", "deleted"]] = {
 
 
 class _Watch:
-    def __init__(self, room: LiveRoom, payload: bytes, folder: str) -> None:
+    def __init__(self, room: LinuxRoom, payload: bytes, folder: str) -> None:
         self.folder = folder
         self.stopped = False
         self.unread = bytearray()
@@ -51,7 +51,7 @@ class _Watch:
 
 
 class Watches:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
         self._open: dict[str, _Watch] = {}

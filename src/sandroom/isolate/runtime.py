@@ -4,6 +4,8 @@ import base64
 import errno
 import math
 import time
+from contextlib import suppress
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -31,6 +33,7 @@ _FILE_CALL_PATIENCE = 120
 _FILE_CALL_PAGES = 4096
 _STOPPED = 137
 _PART = 8 << 20
+_NEW_FILE = 4096  # about the most that its name can cost
 
 
 class _Done(msgspec.Struct):
@@ -79,7 +82,9 @@ class Runtime:
 
     @property
     def files(self) -> FileStore:
-        self._files = self._files or FileStore(self.quota.disk)
+        if not self._files:
+            store = FileStore(self.quota.disk)
+            self._files = self._files or store  # another thread may have made one meanwhile
         return self._files
 
     @property
@@ -88,6 +93,11 @@ class Runtime:
 
         self._usage = self._usage or Usage()
         return self._usage
+
+    def set_env(self, env: Mapping[str, str]) -> None:
+        """Between runs. The guest reads its grants again, as it does after a restore."""
+        if env != self.grants.env:
+            self.grants.env, self._restored = dict(env), True
 
     def prepare(self, timeout: float | None, emit: Emit | None) -> Run:
         """Apart from `run`, so that another thread can stop it before it has begun."""
@@ -160,6 +170,12 @@ class Runtime:
         return bytes(data)
 
     def write_file(self, path: str, data: bytes, append: bool = False) -> None:
+        if len(data) > _PART:  # or the first parts would replace the file, and a later one fail
+            replaced = 0
+            with suppress(FileNotFoundError):
+                replaced = 0 if append else self.stat(path).size
+            if not self.files.has_room_for(len(data) - replaced + _NEW_FILE * (not replaced)):
+                raise file_error(errno.ENOSPC, path)
         for start in range(0, len(data) or 1, _PART):
             part = base64.b64encode(data[start : start + _PART]).decode()
             self.file_call("write", path, part, append or start > 0)

@@ -231,3 +231,13 @@ def remove_cgroups(folders: Iterable[str], patience: float = 0) -> bool:
             continue
         remaining.pop()
     return True
+
+
+def record(folder: Path, cgroup: Cgroup) -> None:
+    (folder / "cgroups").write_text("".join(f"{path}\n" for path in cgroup.folders))
+
+
+def remove_recorded(folder: Path) -> bool:
+    """False if they are still in use."""
+    listed = folder / "cgroups"
+    return not listed.exists() or remove_cgroups(listed.read_text().splitlines(), 2)

@@ -91,12 +91,12 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
 
     scope, route = "exec", "POST /api/rooms/{room}/run"
     code: str
-    language: str = "python"
+    language: str | None = None  # the wall's own: Python, or JavaScript in an isolate
     timeout: float | str | None = None
 
 
 class InterruptCell(OnRoom[None], frozen=True, kw_only=True):
-    """Raise KeyboardInterrupt in the cell that is running, if any."""
+    """Interrupt the cell that is running, if any."""
 
     scope, route = "exec", "POST /api/rooms/{room}/interrupt"
 

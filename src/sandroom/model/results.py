@@ -62,6 +62,7 @@ class Enforced(Struct, frozen=True, kw_only=True):
     timeout: float | None
     idle: float | None
     lifetime: float | None
+    gas: int | None = None
     mechanisms: dict[str, str]  # what upholds each protection
     root_user: bool  # whether user="root" works
     warnings: tuple[str, ...]

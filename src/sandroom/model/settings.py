@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 import platformdirs
 
-from sandroom.model.errors import InvalidRequestError
+from sandroom.model.errors import InvalidRequestError, WallUnavailableError
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +46,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def say(self, progress: str) -> None:
         if not self.quiet:
             print(f"sandroom: {printable(progress)}", file=sys.stderr, flush=True)
+
+
+def need_linux(what: str) -> None:
+    if sys.platform != "linux":
+        raise WallUnavailableError(
+            f"{what} needs Linux, and this is {sys.platform}.",
+            "Run it in a Linux virtual machine, or in WSL 2 on Windows. An Isolate runs anywhere.",
+        )
 
 
 def printable(text: str) -> str:

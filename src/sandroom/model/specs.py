@@ -190,6 +190,9 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     network: Network | None = None
     secrets: dict[str, Secret] = {}
     functions: dict[str, Function] = {}
+    modules: dict[str, str] = {}
+    seed: int | str | None = None
+    clock: float | str | None = None
 
     def __post_init__(self) -> None:
         check_environment(self.env)
@@ -207,8 +210,10 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             check_secret_name(name)
             if name in self.env:
                 raise InvalidRequestError(f"{name} is both a secret and in env.", "Keep one.")
-        for name in self.functions:
+        for name, function in self.functions.items():
             check_function_name(name)
+            if function.inline:
+                raise InvalidRequestError(f"A Room cannot call {name} inline.", "Use Isolate.")
         if len(self.mounts) > MAX_MOUNTS:
             raise InvalidRequestError(f"A room has at most {MAX_MOUNTS} mounts.")
         targets = [mount.target for mount in self.mounts]

@@ -6,6 +6,7 @@ import io
 import os
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import IO, Any, Self, TypedDict, TypeVar, Unpack
 
@@ -17,6 +18,7 @@ from sandroom.model.errors import (
     SandroomWarning,
     suggestion,
 )
+from sandroom.model.isolate_specs import Clock, Modules, Seed, read_modules
 from sandroom.model.limits import Limits
 from sandroom.model.results import (
     Action,
@@ -63,6 +65,9 @@ class RoomOptions(TypedDict, total=False):
     network: Network | None
     secrets: Mapping[str, Secret] | None
     functions: Mapping[str, Function | Callable[..., Any]] | None
+    modules: Modules | None
+    seed: Seed
+    clock: Clock
 
 
 def _command(command: str | Sequence[StrPath]) -> Any:
@@ -88,6 +93,10 @@ class AsyncRoom:
             hint = suggestion(name, RoomOptions.__optional_keys__)
             raise InvalidRequestError(f"A room has no option {name!r}.", hint)
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        if "modules" in self._options:
+            self._options["modules"] = read_modules(self._options["modules"])
+        if isinstance(clock := self._options.get("clock"), datetime):
+            self._options["clock"] = clock.isoformat()
         self._spec(None)  # so that a mistake shows where it was made
         self._info: RoomInfo | None = None
         self._starting = asyncio.Lock()
@@ -190,17 +199,17 @@ class AsyncRoom:
         self,
         code: str,
         *,
-        language: str = "python",
+        language: str | None = None,
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """Runs a cell. Python variables persist, also through a timeout, unless `state_lost`."""
+        """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
         op = ops.RunCell(room=await self._id(), code=code, language=language, timeout=timeout)
         return await self._streamed(op, on_stdout, on_stderr)
 
     async def interrupt(self) -> None:
-        """Raises KeyboardInterrupt in the cell that is running."""
+        """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""
         await self._link.call(ops.InterruptCell(room=await self._id()))
 
     async def spawn(

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 from sandroom.model import operations as ops
-from sandroom.model.errors import RoomClosedError, UnsupportedError, WallUnavailableError
-from sandroom.model.settings import Settings
+from sandroom.model.errors import RoomClosedError, UnsupportedError
+from sandroom.model.settings import Settings, need_linux
 
 # ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
 Deliver = Callable[[tuple[str, Any]], object]
@@ -23,11 +23,8 @@ class Embedded:
                 "SANDROOM_URL is set, but this version has no remote rooms.",
                 "Unset it to run rooms on this machine.",
             )
-        if sys.platform != "linux":
-            raise WallUnavailableError(
-                f"The container wall needs Linux, and this is {sys.platform}.",
-                "Run it in a Linux virtual machine, or in WSL 2 on Windows.",
-            )
+        if sys.platform == "win32":
+            need_linux("A Room")  # on macOS, the isolate wall works
         from sandroom.engine.engine import Engine
         from sandroom.service.dispatcher import Dispatcher
         from sandroom.service.handlers import Caller

@@ -20,7 +20,7 @@ S = TypeVar("S", bound=Struct)
 
 class _File(Struct):
     version: Literal[1] = 1
-    wall: str = "container"
+    wall: str | None = None
     packages: list[str] = []
     preload: list[str] = []
     env: dict[str, str] = {}
@@ -30,6 +30,9 @@ class _File(Struct):
     mounts: list[dict[str, Any]] = []
     secrets: dict[str, dict[str, Any]] = {}
     functions: dict[str, dict[str, Any]] = {}
+    modules: dict[str, str] = {}
+    seed: int | str | None = None
+    clock: Any = None  # TOML has times of its own
 
 
 class _MountEntry(Struct):
@@ -120,7 +123,6 @@ class Policy(Struct):
         mounts = [_table(table, _MountEntry, "[[mounts]]") for table in file.mounts]
         self.expose = file.expose
         self.options = RoomOptions(
-            wall=file.wall.lower(),
             packages=[str(self._path(p)) if p.startswith(".") else p for p in file.packages],
             preload=file.preload,
             env=file.env,
@@ -133,6 +135,14 @@ class Policy(Struct):
             secrets={name: self._secret(name, table) for name, table in file.secrets.items()},
             functions={name: self._function(name, table) for name, table in file.functions.items()},
         )
+        if file.modules:
+            self.options["modules"] = {n: self._path(path) for n, path in file.modules.items()}
+        if file.seed is not None:
+            self.options["seed"] = file.seed
+        if file.clock is not None:
+            self.options["clock"] = file.clock
+        if file.wall is not None:
+            self.options["wall"] = file.wall.lower()
 
     def _secret(self, name: str, table: dict[str, Any]) -> Secret:
         entry = _table(table, _SecretEntry, f"[secrets.{name}]")

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from sandroom.engine.engine import Engine
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.room import LiveRoom
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
@@ -70,12 +71,17 @@ class Dispatcher:
     async def _in_room(
         self, room: LiveRoom, handler: Handler, op: ops.Operation[Any], emit: Emit | None
     ) -> Any:
+        function = handler.function
+        if not (handler.any_wall or isinstance(room, LinuxRoom)):
+            from sandroom.service.isolate_handlers import handler_for
+
+            function = handler_for(op)
         if event := handler.event:
             room.audit.record(event, **_request_detail(op))
         if handler.wakes:
             room.hold()
         try:
-            result = await handler.function(room, op, *[emit] * handler.streams)
+            result = await function(room, op, *[emit] * handler.streams)
         except BaseException as error:
             if event:
                 room.audit.record_end(
@@ -90,6 +96,7 @@ class Dispatcher:
                 f"{event}.done",
                 exit_code=result.exit_code,
                 stopped_by=result.stopped_by,
+                gas_used=getattr(result, "gas_used", None),
                 seconds=round(result.seconds, 6),
             )
         elif event and isinstance(result, bytes):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from sandroom.engine import commands, files
 from sandroom.engine.cells import Interpreter
 from sandroom.engine.engine import Engine
+from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.processes import Processes, Spawned
 from sandroom.engine.room import LiveRoom
 from sandroom.engine.watches import Watches
@@ -29,6 +30,7 @@ class Handler(NamedTuple):
     event: str | None = None
     streams: bool = False  # takes `emit` too
     wakes: bool = True
+    any_wall: bool = False  # otherwise an isolate room has its own, in isolate_handlers.py
 
 
 HANDLERS: dict[type[ops.Operation[Any]], Handler] = {}
@@ -79,91 +81,84 @@ async def _close_room(engine: Engine, caller: Caller, op: ops.CloseRoom) -> None
         await room.close()
 
 
-@_in_room(ops.SleepRoom, wakes=False)
+@_in_room(ops.SleepRoom, wakes=False, any_wall=True)
 async def _sleep(room: LiveRoom, op: ops.SleepRoom) -> None:
     room.sleep()
 
 
 @_in_room(ops.RunCell, "run", streams=True)
-async def _run_cell(room: LiveRoom, op: ops.RunCell, emit: Emit | None) -> results.Cell:
+async def _run_cell(room: LinuxRoom, op: ops.RunCell, emit: Emit | None) -> results.Cell:
     return await room.part(Interpreter).run(op, emit)
 
 
 @_in_room(ops.InterruptCell, "run.interrupt")
-async def _interrupt(room: LiveRoom, op: ops.InterruptCell) -> None:
+async def _interrupt(room: LinuxRoom, op: ops.InterruptCell) -> None:
     room.part(Interpreter).interrupt()
 
 
-def _process(room: LiveRoom, op: ops.OnProcess[Any]) -> Spawned:
+def _process(room: LinuxRoom, op: ops.OnProcess[Any]) -> Spawned:
     return room.part(Processes).get(op.process)
 
 
 @_in_room(ops.Spawn, "process.spawn")
-async def _spawn(room: LiveRoom, op: ops.Spawn) -> results.ProcessInfo:
+async def _spawn(room: LinuxRoom, op: ops.Spawn) -> results.ProcessInfo:
     return await room.part(Processes).spawn(op)
 
 
 @_in_room(ops.ListProcesses, wakes=False)
-async def _list_processes(room: LiveRoom, op: ops.ListProcesses) -> list[results.ProcessInfo]:
+async def _list_processes(room: LinuxRoom, op: ops.ListProcesses) -> list[results.ProcessInfo]:
     return room.part(Processes).describe()
 
 
 @_in_room(ops.ReadOutput)
-async def _read_output(room: LiveRoom, op: ops.ReadOutput) -> results.Output:
+async def _read_output(room: LinuxRoom, op: ops.ReadOutput) -> results.Output:
     return await _process(room, op).read(op.offset)
 
 
 @_in_room(ops.WriteInput)
-async def _write_input(room: LiveRoom, op: ops.WriteInput) -> None:
+async def _write_input(room: LinuxRoom, op: ops.WriteInput) -> None:
     await _process(room, op).write(op.data, op.end)
 
 
 @_in_room(ops.Resize)
-async def _resize(room: LiveRoom, op: ops.Resize) -> None:
+async def _resize(room: LinuxRoom, op: ops.Resize) -> None:
     _process(room, op).stream.resize(op.rows, op.columns)
 
 
 @_in_room(ops.Signal, "process.signal")
-async def _signal(room: LiveRoom, op: ops.Signal) -> None:
+async def _signal(room: LinuxRoom, op: ops.Signal) -> None:
     _process(room, op).signal(op.signal)
 
 
 @_in_room(ops.Wait)
-async def _wait(room: LiveRoom, op: ops.Wait) -> results.Result:
+async def _wait(room: LinuxRoom, op: ops.Wait) -> results.Result:
     return await _process(room, op).wait(op.timeout)
 
 
 @_in_room(ops.StartWatch)
-async def _start_watch(room: LiveRoom, op: ops.StartWatch) -> str:
+async def _start_watch(room: LinuxRoom, op: ops.StartWatch) -> str:
     return await room.part(Watches).start(op)
 
 
 @_in_room(ops.ReadWatch)
-async def _read_watch(room: LiveRoom, op: ops.ReadWatch) -> list[results.FileEvent]:
+async def _read_watch(room: LinuxRoom, op: ops.ReadWatch) -> list[results.FileEvent]:
     return await room.part(Watches).read(op)
 
 
 @_in_room(ops.StopWatch)
-async def _stop_watch(room: LiveRoom, op: ops.StopWatch) -> None:
+async def _stop_watch(room: LinuxRoom, op: ops.StopWatch) -> None:
     room.part(Watches).stop(op.watch)
 
 
-# Doors import what they need on first use: a room without them starts sooner.
-
-
-@_in_room(ops.SetNetwork, "network.changed")
+@_in_room(ops.SetNetwork, "network.changed", any_wall=True)
 async def _set_network(room: LiveRoom, op: ops.SetNetwork) -> None:
-    from sandroom.engine.network import NetworkDoor
-
-    await room.part(NetworkDoor).set_network(op.network)
+    await room.network.set_network(op.network)
 
 
-@_in_room(ops.SetSecret, wakes=False)
+@_in_room(ops.SetSecret, wakes=False, any_wall=True)
 async def _set_secret(room: LiveRoom, op: ops.SetSecret) -> None:
-    from sandroom.engine.network import NetworkDoor
-
     check_secret_name(op.name)
-    door = room.part(NetworkDoor)
+    door = room.network
     if op.secret:
         room.audit.record("secret.set", name=op.name, hosts=op.secret.hosts)
     elif not door.has_known(op.name):
@@ -173,29 +168,32 @@ async def _set_secret(room: LiveRoom, op: ops.SetSecret) -> None:
     door.set_secret(op.name, op.secret)
 
 
+# Doors import what they need on first use: a room without them starts sooner.
+
+
 @_in_room(ops.Expose, "port.expose")
-async def _expose(room: LiveRoom, op: ops.Expose) -> str:
+async def _expose(room: LinuxRoom, op: ops.Expose) -> str:
     from sandroom.engine.ports import Ports
 
     return await room.part(Ports).expose(op.port)
 
 
 @_in_room(ops.Unexpose, "port.unexpose")
-async def _unexpose(room: LiveRoom, op: ops.Unexpose) -> None:
+async def _unexpose(room: LinuxRoom, op: ops.Unexpose) -> None:
     from sandroom.engine.ports import Ports
 
     await room.part(Ports).unexpose(op.port)
 
 
 @_in_room(ops.ReadChanges, "mount.changes")
-async def _read_changes(room: LiveRoom, op: ops.ReadChanges) -> results.ChangeReport:
+async def _read_changes(room: LinuxRoom, op: ops.ReadChanges) -> results.ChangeReport:
     from sandroom.engine.changes import Changes
 
     return await room.part(Changes).read(op.target)
 
 
 @_in_room(ops.SettleChanges)
-async def _settle_changes(room: LiveRoom, op: ops.SettleChanges) -> None:
+async def _settle_changes(room: LinuxRoom, op: ops.SettleChanges) -> None:
     from sandroom.engine.changes import Changes
 
     await room.part(Changes).settle(op)

@@ -28,17 +28,10 @@ from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
 
 _LEAST_MEMORY = 16 << 20
-_CGROUP_RECORD = "cgroups"
 _CGROUP_REMEDY = (
     "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
     "or with SANDROOM_CGROUP set to a delegated cgroup v2 folder."
 )
-
-
-def sweep(run_folder: Path) -> bool:
-    """Removes the cgroups that a process recorded there. False if they are still in use."""
-    record = run_folder / _CGROUP_RECORD
-    return not record.exists() or cgroups.remove_cgroups(record.read_text().splitlines(), 2)
 
 
 @functools.cache
@@ -59,7 +52,7 @@ def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
             'Delegate an empty one, and start this process in the same tree; or set it to "off".',
         )
     parent = cgroups.Cgroup(places, f"sandroom-{run_folder.name}")
-    (run_folder / _CGROUP_RECORD).write_text("".join(f"{path}\n" for path in parent.folders))
+    cgroups.record(run_folder, parent)
     parent.create(as_parent=True)
     return parent
 

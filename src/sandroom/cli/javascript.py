@@ -1,0 +1,78 @@
+"""`sandroom run` for a script in an isolate."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.cli.attach import report, write_all
+from sandroom.cli.options import F
+from sandroom.model.errors import InvalidRequestError
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.room import Room
+
+SUFFIXES = (".js", ".mjs", ".cjs")
+_AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"
+
+
+def flags(command: F) -> F:
+    options: list[Callable[[F], F]] = [
+        click.option("--clock", metavar="TIME", help="Start an isolate's clock at this time."),
+        click.option("--seed", help="Make an isolate's randomness repeat."),
+        click.option(
+            "--module",
+            metavar="[NAME=]PATH",
+            multiple=True,
+            help="Let an isolate import a file, or a package's folder.",
+        ),
+    ]
+    for option in options:
+        command = option(command)
+    return command
+
+
+def _module(text: str) -> tuple[str, Path]:
+    name, equals, path = text.partition("=")
+    return (name, Path(path)) if equals else (Path(text).absolute().name, Path(text))
+
+
+def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
+    options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
+    wall = options.setdefault("wall", "isolate" if is_javascript else "container")
+    options["modules"] = {**(options.get("modules") or {}), **dict(map(_module, flags["module"]))}
+    if flags["seed"] is not None:
+        options["seed"] = flags["seed"]
+    if flags["clock"] is not None:
+        options["clock"] = flags["clock"]
+        with suppress(ValueError):
+            options["clock"] = float(flags["clock"])
+    if wall != "isolate":
+        return
+    if not is_javascript:
+        raise InvalidRequestError(f"An isolate cannot run {script.name}.", "It runs .js files.")
+    if flags["user"]:
+        raise InvalidRequestError("An isolate has one user.", "Add --wall container.")
+    if options.get("clock") is None:
+        options["clock"] = "real"
+
+
+def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str]) -> int:
+    try:
+        code = content.decode()
+    except UnicodeError:
+        raise InvalidRequestError(f"{script.name} is not UTF-8.", "Save it as UTF-8.") from None
+    argv = json.dumps([f"/workspace/{script.name}", *arguments])
+    cell = room.run(f"process.argv.push(...{argv});" + _AS_MAIN * ("module" in code))
+    if cell.ok:
+        cell = room.run(
+            f"{code}\n//# sourceURL={' '.join(script.name.splitlines())}",
+            on_stdout=lambda text: write_all(1, text.encode()),
+            on_stderr=lambda text: write_all(2, text.encode()),
+        )
+    if cell.error:
+        write_all(2, f"{cell.error.traceback}\n".encode(errors="replace"))
+    longest = max(len(cell.stdout_bytes), len(cell.stderr_bytes))
+    return report(cell, room.enforced, cut=cell.truncated and longest == room.enforced.output)

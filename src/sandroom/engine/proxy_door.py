@@ -1,0 +1,89 @@
+"""Connects a room to its proxy, and tells its programs how to use it."""
+
+import asyncio
+import os
+
+from sandroom.egress.authority import authority
+from sandroom.egress.proxy import ProxyConnection
+from sandroom.egress.registries import Registries, find_registries
+from sandroom.engine import commands
+from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.network import NetworkDoor
+from sandroom.images.host_root import CA_BUNDLES, NODE_PROXY
+from sandroom.linux.sockets import Server
+from sandroom.model.specs import Network
+
+PROXY_PORT = 31280
+_MAX_CONNECTIONS = 128
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
+)
+_PROXY_VARIABLES = {
+    "HTTP_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
+    "HTTPS_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
+    "NO_PROXY": "localhost,127.0.0.1,::1,0.0.0.0",
+}
+_ENVIRONMENT = {
+    **_PROXY_VARIABLES,
+    **{name.lower(): value for name, value in _PROXY_VARIABLES.items()},
+    **dict.fromkeys(_CA_VARIABLES, CA_BUNDLES[0]),
+    "NODE_USE_ENV_PROXY": "1",
+}
+_known_registries: dict[frozenset[tuple[str, str]], Registries] = {}
+
+
+async def host_registries() -> Registries:
+    """Asking pip and npm takes a second, so the answer is kept while the environment stays."""
+    key = frozenset(os.environ.items())
+    if key not in _known_registries:
+        found = await asyncio.to_thread(find_registries)
+        _known_registries.clear()
+        _known_registries[key] = found
+    return _known_registries[key]
+
+
+class ProxyDoor(NetworkDoor):
+    _room: LinuxRoom
+
+    def __init__(self, room: LinuxRoom) -> None:
+        super().__init__(room)
+        self._server: Server | None = None
+        self._turn = asyncio.Lock()
+
+    async def _write(self, path: str, data: bytes) -> None:
+        owner = commands.ROOT if self._room.enforced.root_user else commands.DEFAULT_USER
+        await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
+
+    async def _open(self) -> None:
+        room = self._room
+        await self._write(CA_BUNDLES[0], authority().certificate + self._trust.bundle)
+        listener = await room.chamber.connection.open_socket(listen_on=PROXY_PORT)
+        self._server = Server(
+            listener, lambda wire: ProxyConnection(self._gate, wire).serve(), _MAX_CONNECTIONS
+        )
+        await room.own(self._server.close)
+        node_options = f"--require {NODE_PROXY} {room.env.get('NODE_OPTIONS', '')}".strip()
+        room.env = _ENVIRONMENT | room.env | {"NODE_OPTIONS": node_options}
+
+    async def set_network(self, network: Network, registries: Registries | None = None) -> None:
+        async with self._turn:
+            registries = registries or (
+                await host_registries() if network.registries else Registries()
+            )
+            # Before anything that needs the room's help, so that it cannot delay a narrowing.
+            self._gate.set_network(network, registries.rules)
+            if not self._server:
+                await self._open()
+            env = registries.env
+            for name, login in registries.secrets.items():
+                self._room.audit.hide(login.value)
+                placeholder = self._gate.vault.set(name, login)
+                env = {key: value.replace(name, placeholder) for key, value in env.items()}
+            self._room.env = env | self._room.env
+            for path, text in registries.files.items():
+                await self._write(path, text.encode())
