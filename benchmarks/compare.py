@@ -35,8 +35,10 @@ ROWS = {
     "tunnel": Row(["tunnel_download"], {"direct_download": 3}, 20, 1),
     "request": Row(["proxied_requests"], {"direct_requests": 3}, 20, 200),
     "function": Row(["host_function"], {"live_room": 1}, 20, 100, 0.01),
+    "isolate": Row(["whole_isolate"], {"quickjs_rs": 1 / 3, "mini_racer": 1 / 8}, 20, 100, 0.01),
+    "gas": Row(["with_gas"], {"without_gas": 1.3}, 40, 1, 0.01),
 }
-MEMORY = ("idle_rooms", "tunnel_growth")
+MEMORY = ("idle_rooms", "tunnel_growth", "live_isolates", "hot_isolates", "node_isolates")
 
 
 def ask(worker: subprocess.Popen[str], count: int) -> list[float]:
@@ -51,7 +53,7 @@ def measure(row: Row) -> dict[str, list[float]]:
     with ExitStack() as running:
         workers = {}
         for name in [*row.ours, *row.peers]:
-            command = [sys.executable, HERE / "contenders.py", name]
+            command = [sys.executable, HERE / "contender.py", name]
             worker = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, bufsize=1)
             if ask(running.enter_context(worker), 3):  # also warms it up
                 workers[name] = worker

@@ -6,11 +6,14 @@ import sys
 import time
 from pathlib import Path
 
-from contenders import tunnel_download
+from isolates import RULE
+from rooms import tunnel_download
+from work import run
 
-from sandroom import Room
+from sandroom import Isolate, Limits, Room
 
 ROOMS = 1000
+ISOLATES = 10_000
 MIB = 1 << 20
 
 
@@ -52,6 +55,46 @@ def tunnel_growth() -> None:
             download()
         grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
         print(f"1 GiB through tunnels: the host's peak memory grew by {grown:.1f} MiB")
+
+
+def _process_holds() -> int:
+    """KiB of this process's share of memory, with its page tables."""
+    return kibibytes("/proc/self/smaps_rollup", "Pss") + kibibytes("/proc/self/status", "VmPTE")
+
+
+def live_isolates(label: str = "live isolates") -> None:
+    def used() -> Isolate:
+        isolate = Isolate(limits=Limits(gas=10**9))
+        assert isolate.run(RULE).value == 42
+        return isolate
+
+    run(sys.executable, "-c", "import sandroom; sandroom.Isolate()")  # compiles the module
+    before, isolates = _process_holds(), [used()]
+    first = _process_holds()
+    isolates += [used() for _ in range(ISOLATES - 1)]
+    each, started = (_process_holds() - first) / (ISOLATES - 1), time.perf_counter()
+    assert all(isolate.run("total({ items: [] })").value == 0 for isolate in isolates)
+    turn = (time.perf_counter() - started) / ISOLATES * 1e3
+    verdict = "met" if each <= 128 else "MISSED"
+    print(f"{ISOLATES} {label}: {each:.0f} KiB each; at most 128: {verdict}")
+    print(f"  a cell in each, in turn: {turn:.2f} ms")
+
+    from sandroom.isolate import guest
+
+    module, initial = guest.GUEST_FILE.stat().st_size / MIB, guest.load().pages * 64
+    print(f"  module {module:.2f} MiB; initial memory {initial} KiB; ", end="")
+    print(f"the first adds {(first - before) / 1024:.1f} MiB to the process")
+
+
+def hot_isolates() -> None:
+    os.environ["SANDROOM_HOT_ISOLATES"] = str(ISOLATES)
+    live_isolates("isolates, none packed away")
+
+
+def node_isolates() -> None:
+    here = Path(__file__).parent
+    run("npm", "run", "--prefix", here.parent / "js", "prepack")
+    print(run("node", here / "isolate_node.mjs", here.parent / "js"), end="")
 
 
 if __name__ == "__main__":

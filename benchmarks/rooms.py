@@ -1,7 +1,4 @@
-"""What is timed. Each contender sets up, then yields one piece of work that checks its own result.
-
-Run as a script, this serves one contender: for each count on stdin, that many timings on stdout.
-"""
+"""The contenders of the rows for rooms and doors."""
 
 import asyncio
 import json
@@ -14,7 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-Work = Iterator[Callable[[], object]]  # work may return its own time, to leave out its clean-up
+from work import Work, expect, run
+
 TRUE = "/usr/bin/true"
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 PANDAS = "import pandas as pd; print(pd.DataFrame({'n': range(100)}).n.sum())"
@@ -31,16 +29,6 @@ for _ in range(200):
     print(time.perf_counter() - started, file=times)
 os.write(1, times.getvalue().encode())
 """
-
-
-def run(*command: object) -> str:
-    words = [str(word) for word in command]
-    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
-
-
-def expect(condition: object) -> None:
-    if not condition:
-        raise RuntimeError("the work gave a wrong result")
 
 
 def bubblewrap() -> Path:
@@ -263,21 +251,3 @@ def host_function() -> Work:
             "    return now() - started"
         )
         yield lambda: room.run("[timed() for _ in range(20)]").value
-
-
-def serve(name: str) -> None:
-    with contextmanager(globals()[name])() as work:
-        for line in sys.stdin:
-            samples = []
-            while len(samples) < int(line):
-                started = time.perf_counter()
-                own = work()
-                taken = time.perf_counter() - started
-                samples += (
-                    own if isinstance(own, list) else [own if isinstance(own, float) else taken]
-                )
-            print(json.dumps(samples), flush=True)
-
-
-if __name__ == "__main__":
-    serve(sys.argv[1])
