@@ -1,0 +1,157 @@
+/// <reference lib="esnext.disposable" />
+
+/** Bytes, or text such as "512MiB", "10MB" or "unlimited". */
+export type Size = number | string;
+/** Seconds, or text such as "250ms", "5m" or "unlimited". */
+export type Seconds = number | string;
+
+/** What crosses between host and guest. */
+export type Plain =
+  | null | boolean | number | bigint | string | Uint8Array | Plain[] | { [key: string]: Plain };
+
+export interface Limits {
+  /** What the guest may add to its initial memory. 128 MiB unless stated. */
+  memory?: Size;
+  /** All files together. 64 MiB unless stated. */
+  disk?: Size;
+  /** Each of stdout, stderr and the value, for each run. 10 MiB unless stated. */
+  output?: Size;
+  /** Each run. 60 unless stated. In workerd it covers only waiting, and needs `gas`. */
+  timeout?: Seconds;
+  /** The isolate. Unlimited unless stated. */
+  lifetime?: Seconds;
+  /** Each run. Unlimited unless stated, or in workerd 1,000,000,000. */
+  gas?: number | "unlimited";
+  /** Less than 1 is refused. */
+  cpus?: number | "unlimited";
+  /** Has no effect on an isolate. */
+  processes?: number | "unlimited";
+  /** Has no effect on an isolate. */
+  idle?: Seconds;
+}
+
+/** Gets what the guest chose to send, so check it. A promise gives the guest a promise. */
+export type HostFunction = (...values: any[]) => unknown;
+
+export interface LimitedFunction {
+  function: HostFunction;
+  /** Over the life of the isolate. */
+  maxCalls?: number;
+  /** The guest gets an error after this long, 60 unless stated. The function is not stopped. */
+  timeout?: Seconds;
+}
+
+export interface IsolateOptions {
+  limits?: Limits;
+  /** "posts.read" becomes `host.posts.read`. */
+  functions?: Record<string, HostFunction | LimitedFunction>;
+  /** All that can be imported. Source, or under Node the file: URL of a file or a folder. */
+  modules?: Record<string, string | { readonly href: string }>;
+  env?: Record<string, string>;
+  /** Makes randomness, and the order in which host functions settle, repeatable. */
+  seed?: number | bigint | string | null;
+  /** "real", or where the virtual clock starts: seconds since 1970, or a time with a zone. */
+  clock?: number | string | Date | null;
+}
+
+export interface RestoreOptions extends IsolateOptions {
+  /** Runs a guest that the snapshot carries, though it was never released. No limit binds it. */
+  trustGuest?: boolean;
+  /** The isolate.wasm of other versions, each a WebAssembly.Module, for snapshots that they made. */
+  guests?: readonly object[];
+}
+
+export interface RunOptions {
+  language?: "javascript" | "js";
+  timeout?: Seconds;
+  /** Is not awaited. If it throws, the cell stops and `run` rejects with that error. */
+  onStdout?: (text: string) => void;
+  onStderr?: (text: string) => void;
+}
+
+export interface CellError {
+  name: string;
+  message: string;
+  traceback: string;
+}
+
+/** What a piece of code did. An error in it, or a limit that it hit, is a result. */
+export interface Cell {
+  ok: boolean;
+  exitCode: number;
+  stdout: string;
+  stderr: string;
+  stdoutBytes: Uint8Array;
+  stderrBytes: Uint8Array;
+  truncated: boolean;
+  stoppedBy: "timeout" | "memory" | "gas" | null;
+  seconds: number;
+  /** The last expression if it is plain data, or else null. */
+  value: Plain;
+  /** The last expression as a console shows it. */
+  text: string | null;
+  /** Empty for an isolate. */
+  outputs: Record<string, unknown>[];
+  error: CellError | null;
+  /** Whether the variables are gone. Files stay. */
+  stateLost: boolean;
+  gasUsed: number;
+}
+
+export interface FileInfo {
+  /** Relative to the folder that was listed. */
+  name: string;
+  path: string;
+  type: "file" | "directory";
+  size: number;
+  mode: number;
+  /** Seconds since 1970, by the isolate's clock. */
+  modified: number;
+  uid: number;
+  gid: number;
+  target: null;
+}
+
+/** JavaScript with no doors but those given here. Runs take turns, on the caller's thread. */
+export class Isolate {
+  private constructor();
+  static create(options?: IsolateOptions): Promise<Isolate>;
+  /** A snapshot holds no grants or limits: give them again. */
+  static restore(snapshot: ArrayBuffer | ArrayBufferView, options?: RestoreOptions): Promise<Isolate>;
+  /** Runs a cell, with its promises and timers. Variables persist, unless `stateLost`. */
+  run(code: string, options?: RunOptions): Promise<Cell>;
+  /** Stops the running cell. It has a chance to only while the cell waits or calls the host. */
+  interrupt(): void;
+  /** Variables, closures, pending promises and files. It carries the guest, except in workerd. */
+  snapshot(options?: { withGuest?: boolean }): Promise<Uint8Array>;
+  /** An independent copy, with the same options but for these. */
+  fork(changes?: IsolateOptions): Promise<Isolate>;
+  readFile(path: string): Promise<Uint8Array>;
+  /** Makes missing folders. A relative path starts at /workspace. */
+  writeFile(path: string, data: string | ArrayBuffer | ArrayBufferView): Promise<void>;
+  listFiles(path?: string, options?: { recursive?: boolean }): Promise<FileInfo[]>;
+  /** Stops a running cell, and leaves the memory to the collector. Closing twice is harmless. */
+  close(): Promise<void>;
+  [Symbol.asyncDispose](): Promise<void>;
+}
+
+export type ErrorCode =
+  | "conflict" | "disk_full" | "file_error" | "file_exists" | "file_not_found" | "function_failed"
+  | "invalid_request" | "is_a_directory" | "limit_unenforceable" | "not_a_directory"
+  | "permission_denied" | "room_closed" | "snapshot_unusable" | "too_many_rooms" | "unsupported"
+  | "wall_unavailable";
+
+/** What Sandroom could not do. `code` is stable; `hint` says what to change. */
+export class SandroomError extends Error {
+  constructor(code: ErrorCode, message: string, hint: string);
+  code: ErrorCode;
+  hint: string;
+  /** Of a file call, such as "ENOENT". */
+  errno?: string;
+  path?: string;
+}
+
+/** Throw this in a host function to show the guest its message. Others show only their type. */
+export class FunctionError extends SandroomError {
+  constructor(message: string, hint?: string);
+}

@@ -1,0 +1,73 @@
+// Where an isolate's files are kept: a flat map with a quota, which outlasts a lost guest.
+// The rules of a file system are in guest/isolate/prelude/files.js.
+import { EMPTY, extend, fromBase64, toBase64, toUtf8 } from "../bytes.js";
+import { fits } from "./values.js";
+
+const ENTRY_COST = 256;
+const FOLDERS = ["/", "/tmp", "/workspace"];
+
+const cost = (path, entry) => (entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0);
+
+export class FileStore {
+  #entries; // path: { data, modified }, where a folder's data is null
+  #quota;
+  used = 0;
+
+  constructor(quota, entries = new Map(FOLDERS.map((path) => [path, { data: null, modified: 0 }]))) {
+    this.#entries = entries;
+    this.#quota = quota;
+    for (const [path, entry] of entries) this.used += cost(path, entry);
+  }
+
+  copy() {
+    const copied = ([path, { data, modified }]) => [path, { data: data && data.slice(), modified }];
+    return new Map(Array.from(this.#entries, copied));
+  }
+
+  #reserve(growth) {
+    if (growth > 0 && this.used + growth > this.#quota) return false;
+    this.used += growth;
+    return true;
+  }
+
+  stat(path) {
+    const entry = this.#entries.get(path);
+    return entry && [entry.data && entry.data.length, entry.modified];
+  }
+
+  read(path, offset, length) {
+    return toBase64((this.#entries.get(path)?.data ?? EMPTY).subarray(offset, offset + length));
+  }
+
+  list(prefix) {
+    return [...this.#entries.keys()].filter((path) => path.startsWith(prefix));
+  }
+
+  write(path, text, append, modified) {
+    const [old, data] = [this.#entries.get(path), text === null ? null : fromBase64(text)];
+    const adds = append && old?.data && data;
+    if (!this.#reserve(adds ? data.length : cost(path, { data }) - cost(path, old))) return false;
+    this.#entries.set(path, { data: adds ? extend(old.data, data) : data, modified });
+    return true;
+  }
+
+  move(pairs) {
+    if (!pairs.every((pair) => fits(pair, "ss"))) throw new TypeError("it sent a malformed message");
+    const moves = new Map(pairs.filter(([source]) => this.#entries.has(source)));
+    let growth = 0;
+    for (const [source, target] of moves) growth += toUtf8(target).length - toUtf8(source).length;
+    if (!this.#reserve(growth)) return false;
+    for (const [source, target] of moves) {
+      const entry = this.#entries.get(source);
+      this.#entries.delete(source);
+      this.used -= cost(target, this.#entries.get(target));
+      this.#entries.set(target, entry);
+    }
+    return true;
+  }
+
+  remove(path) {
+    this.used -= cost(path, this.#entries.get(path));
+    this.#entries.delete(path);
+  }
+}

@@ -1,0 +1,22 @@
+// This package's guest module, compiled once.
+import { SandroomError } from "../errors.js";
+import { Program } from "./machine.js";
+import { platform } from "./platform.js";
+
+let program, loading;
+
+async function load() {
+  try {
+    return (program = new Program(await platform.guestModule(), platform.guestCode));
+  } catch (error) {
+    if (error instanceof SandroomError) throw error;
+    throw new SandroomError(
+      "wall_unavailable",
+      `isolate.wasm cannot be loaded: ${error.message}`,
+      "Keep the package's guest/ folder beside src/. A page's CSP must allow 'wasm-unsafe-eval'.",
+    );
+  }
+}
+
+// A failure is not kept, so the next call tries again.
+export const ownProgram = async () => program ?? (loading ??= load().finally(() => (loading = null)));

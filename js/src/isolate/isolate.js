@@ -1,0 +1,132 @@
+// The bare JavaScript sandbox, in the caller's own thread. index.d.ts documents it.
+import { asBytes, toUtf8 } from "../bytes.js";
+import { checkType, known, parseSeconds } from "../checks.js";
+import { invalid, SandroomError } from "../errors.js";
+import { ownProgram } from "./guest.js";
+import { now } from "./machine.js";
+import { checkEnforceable, OPTIONS, readGrants, readQuota } from "./options.js";
+import { Runtime } from "./runtime.js";
+import * as snapshots from "./snapshots.js";
+
+const ignore = () => {};
+const closed = (message) => new SandroomError("room_closed", message, "Create a new one.");
+const isModule = (guest) => guest instanceof WebAssembly.Module;
+
+export class Isolate {
+  #runtime;
+  #expiry;
+  #closed = false;
+  #turn = null; // settles when all that was asked so far is done
+
+  constructor(runtime) {
+    if (!(runtime instanceof Runtime)) {
+      throw invalid("An isolate is not made with `new`.", "Use `await Isolate.create(options)`.");
+    }
+    this.#runtime = runtime;
+    this.#expiry = now() + runtime.quota.lifetime;
+  }
+
+  static async create(options) {
+    options = known("Isolate.create", options, OPTIONS);
+    const [quota, grants] = [readQuota(options.limits), await readGrants(options)];
+    return new Isolate(new Runtime(await ownProgram(), quota, grants));
+  }
+
+  static async restore(snapshot, options) {
+    options = known("Isolate.restore", options, [...OPTIONS, "trustGuest", "guests"]);
+    const data = asBytes(snapshot)?.slice(); // a copy, so that it cannot change once it is checked
+    if (!data) throw invalid("Isolate.restore takes the bytes that snapshot() gave.");
+    const { trustGuest = false, guests = [] } = options;
+    checkType("trustGuest", trustGuest, "boolean");
+    if (!Array.isArray(guests) || !guests.every(isModule)) {
+      throw invalid("guests takes an array of WebAssembly modules.");
+    }
+    const [quota, grants] = [readQuota(options.limits), await readGrants(options)];
+    const state = await snapshots.decode(data, quota, { trustGuest, guests });
+    return new Isolate(new Runtime(state.program, quota, grants, state));
+  }
+
+  #checkOpen() {
+    if (this.#closed) throw closed("The isolate is closed.");
+    if (now() >= this.#expiry) throw closed("The isolate has reached its lifetime.");
+  }
+
+  #inTurn(work) {
+    if (this.#runtime.running?.isInGuest) {
+      const message = "A host function cannot use the isolate that is calling it.";
+      throw new SandroomError("conflict", message, "Use another isolate.");
+    }
+    const result = Promise.resolve(this.#turn).then(() => (this.#checkOpen(), work()));
+    this.#turn = result.then(ignore, ignore);
+    return result;
+  }
+
+  async run(code, options) {
+    checkType("code", code, "string");
+    const given = known("run", options, ["language", "timeout", "onStdout", "onStderr"]);
+    if (!/^(javascript|js)$/i.test(checkType("language", given.language ?? "js", "string"))) {
+      throw invalid(`An isolate cannot run '${given.language}' cells.`, "It runs JavaScript.");
+    }
+    const callbacks = ["onStdout", "onStderr"].map((name) =>
+      name in given ? checkType(name, given[name], "function") : null,
+    );
+    const runtime = this.#runtime;
+    const seconds = parseSeconds("timeout", given.timeout ?? runtime.quota.timeout);
+    if ("timeout" in given) checkEnforceable(runtime.quota, seconds);
+    return this.#inTurn(async () => {
+      const cell = await runtime.run(code, Math.min(seconds, this.#expiry - now()), callbacks);
+      if (this.#closed) this.#checkOpen();
+      return cell;
+    });
+  }
+
+  interrupt() {
+    this.#runtime.running?.stop("interrupt");
+  }
+
+  async snapshot(options) {
+    const { withGuest } = known("snapshot", options, ["withGuest"]);
+    checkType("withGuest", withGuest ?? true, "boolean");
+    return snapshots.encode(await this.#inTurn(() => this.#runtime.state()), withGuest);
+  }
+
+  async fork(changes) {
+    known("fork", changes, OPTIONS);
+    const quota = changes?.limits === undefined ? this.#runtime.quota : readQuota(changes.limits);
+    const [state, grants] = await Promise.all([
+      this.#inTurn(() => this.#runtime.state()),
+      readGrants(changes ?? {}, this.#runtime.grants),
+    ]);
+    return new Isolate(new Runtime(state.program, quota, grants, state));
+  }
+
+  async readFile(path) {
+    this.#checkOpen();
+    return this.#runtime.readFile(checkType("path", path, "string"));
+  }
+
+  async writeFile(path, data) {
+    this.#checkOpen();
+    const bytes = typeof data === "string" ? toUtf8(data) : asBytes(data)?.slice();
+    if (!bytes) throw invalid("data takes a string or bytes.");
+    return this.#runtime.writeFile(checkType("path", path, "string"), bytes);
+  }
+
+  async listFiles(path = ".", options = {}) {
+    this.#checkOpen();
+    const { recursive = false } = known("listFiles", options, ["recursive"]);
+    checkType("recursive", recursive, "boolean");
+    return this.#runtime.listFiles(checkType("path", path, "string"), recursive);
+  }
+
+  async close() {
+    this.#closed = true;
+    this.interrupt();
+    await this.#turn;
+    this.#runtime.close();
+  }
+
+  [Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose")]() {
+    return this.close();
+  }
+}

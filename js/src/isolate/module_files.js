@@ -1,0 +1,33 @@
+// Reads `modules` from the host's files, under Node.
+import { readdirSync, readFileSync, statSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { fileError, invalid } from "../errors.js";
+
+const MAX_SIZE = 256 << 20;
+const SOURCE = /.\.(js|mjs|cjs|json)$/;
+
+// A link inside a folder is left out, so that it brings nothing along.
+function* filesBelow(name, folder) {
+  for (const entry of readdirSync(folder, { withFileTypes: true })) {
+    const found = [`${name}/${entry.name}`, join(folder, entry.name)];
+    if (entry.isDirectory()) yield* filesBelow(...found);
+    else if (entry.isFile() && SOURCE.test(entry.name)) yield found;
+  }
+}
+
+export function read(name, url) {
+  const [path, sources] = [fileURLToPath(url), []];
+  const decoder = new TextDecoder("utf-8", { fatal: true });
+  let [key, file, size] = [name, path, 0];
+  try {
+    for ([key, file] of statSync(path).isDirectory() ? filesBelow(name, path) : [[name, path]]) {
+      if ((size += statSync(file).size) > MAX_SIZE) throw invalid("The modules are larger than 256 MiB.");
+      sources.push([key, decoder.decode(readFileSync(file)).replace(/\r\n?/g, "\n")]); // as Python does
+    }
+  } catch (error) {
+    if (error.syscall) throw fileError(error.code, error.path, "This is a path on the host.");
+    throw error instanceof TypeError ? invalid(`${file} is not UTF-8.`, "Save it as UTF-8.") : error;
+  }
+  return sources;
+}

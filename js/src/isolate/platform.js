@@ -1,0 +1,9 @@
+// What differs between hosts. The package's entry point for each fills it in.
+export const platform = {
+  guestModule: undefined, // () => WebAssembly.Module, or a promise of it
+  guestCode: undefined, // () => its bytes
+  readModules: undefined, // (name, file URL) => a promise of [name, source] pairs
+  crypto: () => globalThis.crypto,
+  compiles: true, // whether bytes can become a module
+  clockStalls: false, // whether time stands still while code runs
+};

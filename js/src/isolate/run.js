@@ -1,0 +1,120 @@
+// One call into the guest, from its first message to its last: answers what it asks meanwhile.
+import { toBase64, toUtf8 } from "../bytes.js";
+import { Calls, namesOf } from "./calls.js";
+import { Crashed } from "./machine.js";
+import { platform } from "./platform.js";
+import { dumps, encode, fits, loads } from "./values.js";
+
+// Word for word as in Python, since the length of a reply costs gas.
+const NO_FETCH =
+  'fetch has no network. Use Room(wall="isolate", network=Network(allow=[...])), or grant a ' +
+  "host function.";
+// What follows the name of each message, as `fits` reads it.
+const SHAPES = {
+  __proto__: null,
+  done: "o", wait: "I", write: "is", call: "sa", fetch: "ssaS", cancel: "i", exit: "i", now: "",
+  entropy: "i", module: "s", functions: "", env: "", seed: "", clock: "",
+  "store.stat": "s", "store.read": "sii", "store.list": "s", "store.write": "sSbi",
+  "store.move": "a", "store.remove": "s",
+};
+
+const malformed = () => new Crashed("it sent a malformed message");
+
+function read(data) {
+  try {
+    const [kind, ...values] = loads(data);
+    if (typeof kind === "string" && fits(values, SHAPES[kind])) return [kind, values];
+  } catch {}
+  throw malformed();
+}
+
+export class Run {
+  exitCode = 0; // from process.exit
+  isInGuest = false;
+  #runtime;
+  #streams;
+  #calls;
+  #last;
+
+  // `streams` holds a Capture for stdout and one for stderr.
+  constructor(runtime, meter, streams) {
+    this.meter = meter;
+    this.#runtime = runtime;
+    this.#streams = streams;
+  }
+
+  get calls() {
+    return (this.#calls ??= new Calls(this.#runtime.grants, this.#runtime.usage, this.meter));
+  }
+
+  stop(reason) {
+    this.meter.stop ??= reason;
+    this.#calls?.wake();
+  }
+
+  #write(stream, text) {
+    if (!this.#streams[stream - 1]) throw malformed();
+    try {
+      this.#streams[stream - 1].write(toUtf8(text));
+    } catch (error) {
+      this.meter.raised ??= [error];
+      this.stop("raised");
+    }
+  }
+
+  #reply(kind, values, size) {
+    const [{ grants }, [first, second]] = [this.#runtime, values];
+    switch (kind) {
+      case "done":
+      case "wait":
+        return void (this.#last = [kind, first]);
+      case "write":
+        return this.#write(first, second);
+      case "call":
+        return this.calls.call(first, second, size);
+      case "fetch":
+        return ["error", NO_FETCH];
+      case "cancel":
+        return this.calls.cancel(first);
+      case "exit":
+        this.exitCode = first & 255;
+        return this.stop("exit");
+      case "now":
+        if (grants.clock !== null) throw malformed();
+        return Date.now();
+      case "entropy":
+        if (first > 65536) throw malformed();
+        return toBase64(platform.crypto().getRandomValues(new Uint8Array(first)));
+      case "module":
+        return grants.modules.get(first);
+      case "functions":
+        return namesOf(grants.functions);
+      case "env":
+        return encode(grants.env);
+      case "seed":
+      case "clock":
+        return grants[kind];
+      default:
+        return this.#runtime.files[kind.slice("store.".length)](...values);
+    }
+  }
+
+  // The guest's result, which is empty if the meter stopped it.
+  async converse(machine, message, pages) {
+    const answer = (data) => dumps(this.#reply(...read(data), data.length));
+    for (;;) {
+      this.#last = null;
+      try {
+        this.isInGuest = true;
+        machine.enter(dumps(message), this.meter, pages, answer);
+      } finally {
+        this.isInGuest = false;
+      }
+      if (this.meter.stop) return {};
+      if (!this.#last) throw new Crashed("it gave no answer");
+      if (this.#last[0] === "done") return this.#last[1];
+      message = await this.calls.nextEvent(this.#last[1]);
+      if (this.meter.check()) return {};
+    }
+  }
+}

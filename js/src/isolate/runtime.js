@@ -1,0 +1,172 @@
+// One isolate: a guest that may be lost and replaced, its files, and its limits.
+import { byCodePoint, concat, fromBase64, fromUtf8, toBase64 } from "../bytes.js";
+import { formatSize } from "../checks.js";
+import { fileError, invalid, SandroomError } from "../errors.js";
+import { Capture } from "./capture.js";
+import { FileStore } from "./files.js";
+import { ownProgram } from "./guest.js";
+import { Crashed, Machine, Meter, now, PAGE } from "./machine.js";
+import { Run } from "./run.js";
+import { applyState, captureState } from "./state.js";
+import { fits } from "./values.js";
+
+const MAX_CODE = 64 << 20;
+const LARGEST_RESULT = 64 << 20;
+const SMALLEST_RESULT = 4096;
+const FILE_CALL_PATIENCE = 120;
+const FILE_CALL_PAGES = 4096;
+const STOPPED = 137;
+const PART = 8 << 20;
+const HOST_STACK_RAN_OUT = /call stack size|too much recursion/;
+
+const failure = (name, message, exitCode) => ({
+  exitCode,
+  error: { name, message, traceback: `${name}: ${message}` },
+});
+
+function checked({ exit_code: exitCode = 0, value, text = null, error, truncated = false }) {
+  const { name, message, traceback } = error ?? {};
+  const isSound =
+    fits([exitCode, text, truncated], "iSb") &&
+    exitCode === (exitCode & 255) &&
+    (!error || fits([name, message, traceback], "sss"));
+  if (!isSound) throw new Crashed("it sent a malformed result");
+  return { exitCode, value, text, truncated, error: error ? { name, message, traceback } : null };
+}
+
+export class Runtime {
+  running = null;
+  #machine;
+  #pages;
+  #restored;
+  #files;
+  #usage;
+
+  constructor(program, quota, grants, state) {
+    this.quota = quota;
+    this.grants = grants;
+    this.#pages = program.pages + Math.floor(quota.memory / PAGE);
+    this.#restored = Boolean(state);
+    if (state) {
+      this.#files = new FileStore(quota.disk, state.files);
+      this.#checkRoomFor({ memory: state.size - program.pages * PAGE, disk: this.#files.used });
+    }
+    this.#machine = new Machine(program);
+    if (state) applyState(this.#machine, state);
+  }
+
+  #checkRoomFor(needs) {
+    for (const [limit, need] of Object.entries(needs)) {
+      if (need > this.quota[limit]) {
+        const message = `The snapshot needs ${formatSize(need)} of ${limit}.`;
+        throw new SandroomError("snapshot_unusable", message, `Raise limits.${limit}.`);
+      }
+    }
+  }
+
+  get files() {
+    return (this.#files ??= new FileStore(this.quota.disk));
+  }
+
+  get usage() {
+    return (this.#usage ??= new Map());
+  }
+
+  #liveMachine() {
+    if (!this.#machine.usable) this.#machine = new Machine(this.#machine.program);
+    return this.#machine;
+  }
+
+  async #evaluate(code, run) {
+    const limit = Math.min(Math.max(this.quota.output, SMALLEST_RESULT), LARGEST_RESULT);
+    try {
+      this.running = run;
+      const message = ["run", code, limit, this.#restored];
+      return checked(await run.converse(this.#liveMachine(), message, this.#pages));
+    } catch (error) {
+      if (!(error instanceof Crashed)) throw error;
+      this.#machine.close();
+      return HOST_STACK_RAN_OUT.test(error.message)
+        ? failure("RangeError", "Maximum call stack size exceeded", 1)
+        : failure("InterpreterDied", `The isolate crashed: ${error.message}.`, 134);
+    } finally {
+      this.running = null;
+    }
+  }
+
+  async run(code, timeout, callbacks) {
+    if (code.length > MAX_CODE) throw invalid("The code is longer than 64 Mi characters.");
+    const started = now();
+    const meter = new Meter(this.quota.gas, started + timeout);
+    const [stdout, stderr] = callbacks.map((onText) => new Capture(this.quota.output, onText));
+    const run = new Run(this, meter, [stdout, stderr]);
+    let done = await this.#evaluate(code, run);
+    if (meter.raised) throw meter.raised[0];
+    if (!meter.stop) this.#restored = false;
+    else if (meter.stop === "exit") done = { exitCode: run.exitCode };
+    else if (meter.stop === "interrupt") done = failure("Interrupted", "The host interrupted the cell.", 130);
+    else done = { exitCode: STOPPED };
+    return {
+      ok: done.exitCode === 0,
+      exitCode: done.exitCode,
+      stdout: fromUtf8(stdout.kept),
+      stderr: fromUtf8(stderr.kept),
+      stdoutBytes: stdout.kept.slice(),
+      stderrBytes: stderr.kept.slice(),
+      truncated: stdout.truncated || stderr.truncated || Boolean(done.truncated),
+      stoppedBy: ["timeout", "memory", "gas"].includes(meter.stop) ? meter.stop : null,
+      seconds: now() - started,
+      value: done.value ?? null,
+      text: done.text ?? null,
+      outputs: [],
+      error: done.error ?? null,
+      stateLost: !this.#machine.usable,
+      gasUsed: Math.min(meter.used, meter.gas),
+    };
+  }
+
+  // One of the `calls` in the guest's files.js, on a new guest that no cell can have tampered with.
+  async #fileCall(name, path, ...values) {
+    const machine = new Machine(await ownProgram());
+    const run = new Run(this, new Meter(Infinity, now() + FILE_CALL_PATIENCE), []);
+    const result = await run.converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES).catch(() => {
+      throw fileError("E2BIG", path);
+    });
+    if (result.code || run.meter.stop) throw fileError(result.code ?? "ETIMEDOUT", result.path ?? path);
+    return result.value;
+  }
+
+  async readFile(path) {
+    const parts = [];
+    do {
+      parts.push(fromBase64(await this.#fileCall("read", path, parts.length * PART, PART)));
+    } while (parts.at(-1).length === PART);
+    return concat(parts);
+  }
+
+  async writeFile(path, data) {
+    for (let start = 0; start < (data.length || 1); start += PART) {
+      await this.#fileCall("write", path, toBase64(data.subarray(start, start + PART)), start > 0);
+    }
+  }
+
+  async listFiles(path, recursive) {
+    const listed = (await this.#fileCall("list", path, recursive)).map(fileInfo);
+    const key = (info) => info.name.replaceAll("/", "\0"); // a folder's files come right after it
+    return listed.sort((a, b) => byCodePoint(key(a), key(b)));
+  }
+
+  state() {
+    return captureState(this.#liveMachine(), this.files.copy());
+  }
+
+  close() {
+    this.#machine.close();
+    this.#files = null;
+  }
+}
+
+function fileInfo(entry) {
+  const mode = entry.type === "file" ? 0o644 : 0o755;
+  return { ...entry, modified: entry.modified / 1000, mode, uid: 1000, gid: 1000, target: null };
+}

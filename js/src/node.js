@@ -1,0 +1,15 @@
+// The entry point for Node.
+import { readFileSync } from "node:fs";
+import { createRequire } from "node:module";
+import { platform } from "./isolate/platform.js";
+
+const GUEST = new URL("../guest/isolate.wasm", import.meta.url);
+
+Object.assign(platform, {
+  guestModule: () => WebAssembly.compile(readFileSync(GUEST)),
+  guestCode: () => readFileSync(GUEST),
+  readModules: async (name, url) => (await import("./isolate/module_files.js")).read(name, url),
+  crypto: () => globalThis.crypto ?? createRequire(import.meta.url)("node:crypto").webcrypto,
+});
+
+export * from "./api.js";
