@@ -2,7 +2,7 @@
 // A reply is ["value", data], ["error", message] or ["later", id].
 import { byCodePoint } from "../bytes.js";
 import { FunctionError } from "../errors.js";
-import { Crashed, now } from "./machine.js";
+import { malformed, now } from "./machine.js";
 import { encode } from "./values.js";
 
 const MAX_PENDING = 1024;
@@ -118,7 +118,7 @@ export class Calls {
   async nextEvent(delay) {
     const [started, inOrder] = [now(), this.#grants.seed !== null];
     const awaited = [...this.#pending].slice(0, inOrder ? 1 : undefined);
-    if (delay === null && !awaited.length) throw new Crashed("it sent a malformed message");
+    if (delay === null && !awaited.length) throw malformed();
     const timed = delay !== null && !(inOrder && awaited.length);
     const expiry = Math.min(...awaited.map(([, call]) => call.expiry));
     const finished = (moment = now()) => awaited.find(([, call]) => call.outcome || call.expiry <= moment);

@@ -1,10 +1,17 @@
 // Where an isolate's files are kept: a flat map with a quota, which outlasts a lost guest.
 // The rules of a file system are in guest/isolate/prelude/files.js.
 import { EMPTY, extend, fromBase64, toBase64, toUtf8 } from "../bytes.js";
+import { malformed } from "./machine.js";
 import { fits } from "./values.js";
 
 const ENTRY_COST = 256;
 const FOLDERS = ["/", "/tmp", "/workspace"];
+const LONGEST_PATH = 4096;
+const PATH = /^(\/|(\/(?!\.\.?(\/|$))[^/\0\p{Surrogate}]+)+)$/u;
+
+// A guest that was tampered with must not get a name such as `../x` into a listing.
+export const isWellFormed = (path, modified = 0) =>
+  typeof path === "string" && path.length <= LONGEST_PATH && PATH.test(path) && Math.abs(modified) <= 2 ** 53;
 
 const cost = (path, entry) => (entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0);
 
@@ -24,8 +31,12 @@ export class FileStore {
     return new Map(Array.from(this.#entries, copied));
   }
 
+  hasRoomFor(growth) {
+    return growth <= 0 || this.used + growth <= this.#quota;
+  }
+
   #reserve(growth) {
-    if (growth > 0 && this.used + growth > this.#quota) return false;
+    if (!this.hasRoomFor(growth)) return false;
     this.used += growth;
     return true;
   }
@@ -44,6 +55,7 @@ export class FileStore {
   }
 
   write(path, text, append, modified) {
+    if (!isWellFormed(path, modified)) throw malformed();
     const [old, data] = [this.#entries.get(path), text === null ? null : fromBase64(text)];
     const adds = append && old?.data && data;
     if (!this.#reserve(adds ? data.length : cost(path, { data }) - cost(path, old))) return false;
@@ -52,7 +64,7 @@ export class FileStore {
   }
 
   move(pairs) {
-    if (!pairs.every((pair) => fits(pair, "ss"))) throw new TypeError("it sent a malformed message");
+    if (!pairs.every((pair) => fits(pair, "ss") && pair.every((path) => isWellFormed(path)))) throw malformed();
     const moves = new Map(pairs.filter(([source]) => this.#entries.has(source)));
     let growth = 0;
     for (const [source, target] of moves) growth += toUtf8(target).length - toUtf8(source).length;

@@ -52,7 +52,7 @@ export class Isolate {
   }
 
   #inTurn(work) {
-    if (this.#runtime.running?.isInGuest) {
+    if (this.#runtime.isInGuest) {
       const message = "A host function cannot use the isolate that is calling it.";
       throw new SandroomError("conflict", message, "Use another isolate.");
     }

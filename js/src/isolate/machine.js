@@ -15,6 +15,7 @@ export const now = () => performance.now() / 1000;
 
 // The instance trapped, or broke the protocol, and cannot be used again.
 export class Crashed extends Error {}
+export const malformed = () => new Crashed("it sent a malformed message");
 
 // The budget of one run.
 export class Meter {
@@ -66,11 +67,15 @@ export class Program {
 }
 
 export class Machine {
+  isRunning = false;
   #exports;
+  #enter;
 
   constructor(program) {
     this.program = program;
     this.#exports = instantiate(program.module);
+    // It never suspends. This only gives it a stack of its own, since a worker's is too small.
+    this.#enter = WebAssembly.promising?.(this.#exports.enter) ?? this.#exports.enter;
   }
 
   get usable() {
@@ -133,22 +138,29 @@ export class Machine {
     };
   }
 
-  // Runs the guest until it returns. `answer` gets each message that it writes.
-  enter(message, meter, pages, answer) {
-    const [outer, serve] = [serving, this.#server(message, meter, pages, answer)];
+  #call(serve) {
+    const outer = serving;
     try {
-      serving = serve;
-      this.#exports.enter();
+      [serving, this.isRunning] = [serve, true];
+      return this.#enter();
+    } finally {
+      [serving, this.isRunning] = [outer, false];
+    }
+  }
+
+  // Runs the guest until it returns. `answer` gets each message that it writes.
+  async enter(message, meter, pages, answer) {
+    const serve = this.#server(message, meter, pages, answer);
+    try {
+      await this.#call(serve);
     } catch (error) {
       this.close();
       throw new Crashed(error.message.slice(-200));
-    } finally {
-      serving = outer;
     }
     serve(); // counts the last of the gas
   }
 
   close() {
-    this.#exports = null;
+    this.#exports = this.#enter = null;
   }
 }

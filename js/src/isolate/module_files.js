@@ -20,8 +20,9 @@ export function read(name, url) {
   const [path, sources] = [fileURLToPath(url), []];
   const decoder = new TextDecoder("utf-8", { fatal: true });
   let [key, file, size] = [name, path, 0];
+  const ending = path.endsWith(".json") && !name.endsWith(".json") ? ".json" : ""; // for the guest
   try {
-    for ([key, file] of statSync(path).isDirectory() ? filesBelow(name, path) : [[name, path]]) {
+    for ([key, file] of statSync(path).isDirectory() ? filesBelow(name, path) : [[name + ending, path]]) {
       if ((size += statSync(file).size) > MAX_SIZE) throw invalid("The modules are larger than 256 MiB.");
       sources.push([key, decoder.decode(readFileSync(file)).replace(/\r\n?/g, "\n")]); // as Python does
     }

@@ -76,7 +76,7 @@ async function readModules(modules) {
   for (const [given, source] of entriesOf("modules", modules)) {
     const name = given.replace(/^\.\//, "");
     if (typeof source === "string") {
-      sources.push([[name, source]]);
+      sources.push([[name, source.replace(/^\ufeff/, "")]]);
     } else if (platform.readModules && source instanceof URL && source.protocol === "file:") {
       sources.push(await platform.readModules(name, source));
     } else {

@@ -1,7 +1,7 @@
 // One call into the guest, from its first message to its last: answers what it asks meanwhile.
 import { toBase64, toUtf8 } from "../bytes.js";
 import { Calls, namesOf } from "./calls.js";
-import { Crashed } from "./machine.js";
+import { Crashed, malformed } from "./machine.js";
 import { platform } from "./platform.js";
 import { dumps, encode, fits, loads } from "./values.js";
 
@@ -18,8 +18,6 @@ const SHAPES = {
   "store.move": "a", "store.remove": "s",
 };
 
-const malformed = () => new Crashed("it sent a malformed message");
-
 function read(data) {
   try {
     const [kind, ...values] = loads(data);
@@ -30,7 +28,6 @@ function read(data) {
 
 export class Run {
   exitCode = 0; // from process.exit
-  isInGuest = false;
   #runtime;
   #streams;
   #calls;
@@ -104,12 +101,7 @@ export class Run {
     const answer = (data) => dumps(this.#reply(...read(data), data.length));
     for (;;) {
       this.#last = null;
-      try {
-        this.isInGuest = true;
-        machine.enter(dumps(message), this.meter, pages, answer);
-      } finally {
-        this.isInGuest = false;
-      }
+      await machine.enter(dumps(message), this.meter, pages, answer);
       if (this.meter.stop) return {};
       if (!this.#last) throw new Crashed("it gave no answer");
       if (this.#last[0] === "done") return this.#last[1];

@@ -17,6 +17,7 @@ const FILE_CALL_PATIENCE = 120;
 const FILE_CALL_PAGES = 4096;
 const STOPPED = 137;
 const PART = 8 << 20;
+const NEW_FILE = 4096; // about the most that its name can cost
 const HOST_STACK_RAN_OUT = /call stack size|too much recursion/;
 
 const failure = (name, message, exitCode) => ({
@@ -70,6 +71,10 @@ export class Runtime {
 
   get usage() {
     return (this.#usage ??= new Map());
+  }
+
+  get isInGuest() {
+    return this.#machine.isRunning;
   }
 
   #liveMachine() {
@@ -144,7 +149,16 @@ export class Runtime {
     return concat(parts);
   }
 
+  // Or the first parts would replace the file, and a later one fail.
+  async #checkRoomForFile(path, size) {
+    const old = await this.#fileCall("stat", path).catch((error) => {
+      if (error.errno !== "ENOENT") throw error;
+    });
+    if (!this.files.hasRoomFor(old?.size ? size - old.size : size + NEW_FILE)) throw fileError("ENOSPC", path);
+  }
+
   async writeFile(path, data) {
+    if (data.length > PART) await this.#checkRoomForFile(path, data.length);
     for (let start = 0; start < (data.length || 1); start += PART) {
       await this.#fileCall("write", path, toBase64(data.subarray(start, start + PART)), start > 0);
     }

@@ -2,6 +2,7 @@
 import released from "../../guest/released.js";
 import { concat, EMPTY, fromUtf8, toHex, toUtf8 } from "../bytes.js";
 import { SandroomError } from "../errors.js";
+import { isWellFormed } from "./files.js";
 import { ownProgram } from "./guest.js";
 import { PAGE, Program } from "./machine.js";
 import { platform } from "./platform.js";
@@ -123,7 +124,7 @@ function readState(program, body, indexSize) {
     fits([size, blocks, files], "iaa") &&
     size % PAGE === 0 && size >= program.pages * PAGE && size <= 2 ** 31 &&
     blocks.every((number) => Number.isInteger(number) && number >= 0 && number * BLOCK < size) &&
-    files.every((file) => fits(file, "sIi"));
+    files.every((file) => fits(file, "sIi") && isWellFormed(file[0], file[2]));
   if (!isSound) throw damaged();
   const state = { program, size, blocks: new Map(), files: new Map() };
   for (const number of blocks) state.blocks.set(number, take(BLOCK));
