@@ -4,18 +4,27 @@ The rules of a file system are in guest/isolate/prelude/files.js.
 """
 
 import base64
+import re
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 _ENTRY_COST = 256
 _FOLDERS = ("/", "/tmp", "/workspace")
+_PATH = re.compile(r"/|(?:/(?!\.\.?(?:/|\Z))[^/\0\ud800-\udfff]+)+")
+_LONGEST_PATH = 4096
 OnChange = Callable[[Literal["created", "modified", "deleted"], str], None]
 
 
 class Entry(NamedTuple):
     data: bytearray | None  # None for a folder
     modified: int  # milliseconds, by the isolate's clock
+
+
+def is_well_formed(path: object, modified: int = 0) -> bool:
+    """A guest that was tampered with must not get a name such as `../x` into a listing."""
+    fits = isinstance(path, str) and len(path) <= _LONGEST_PATH and _PATH.fullmatch(path)
+    return bool(fits) and abs(modified) <= 2**53
 
 
 def _cost(path: str, entry: Entry | None) -> int:
@@ -39,8 +48,11 @@ class FileStore:
                 for path, (data, modified) in self._entries.items()
             }
 
+    def has_room_for(self, growth: int) -> bool:
+        return growth <= 0 or self._quota is None or self.used + growth <= self._quota
+
     def _reserve(self, growth: int) -> bool:
-        fits = growth <= 0 or self._quota is None or self.used + growth <= self._quota
+        fits = self.has_room_for(growth)
         self.used += growth * fits
         return fits
 
@@ -83,14 +95,17 @@ class FileStore:
                 case ["store.list", str(prefix)]:
                     return [path for path in self._entries if path.startswith(prefix)]
                 case ["store.write", str(path), str() | None as text, bool(append), int(modified)]:
+                    if not is_well_formed(path, modified):
+                        raise ValueError("it sent a malformed file")
                     content = None if text is None else bytearray(base64.b64decode(text))
                     return self._write(path, Entry(content, modified), append)
                 case ["store.move", list(pairs)] if all(
-                    isinstance(path, str) for pair in pairs for path in pair
+                    is_well_formed(path) for pair in pairs for path in pair
                 ):
                     return self._move(pairs)
                 case ["store.remove", str(path)]:
-                    self.used -= _cost(path, self._entries.pop(path, None))
-                    self.on_change("deleted", path)
+                    if entry := self._entries.pop(path, None):
+                        self.used -= _cost(path, entry)
+                        self.on_change("deleted", path)
                     return None
         raise ValueError("it sent an unknown message")

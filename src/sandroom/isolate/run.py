@@ -4,10 +4,12 @@ import base64
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandroom.isolate import values
 from sandroom.isolate.machine import Crashed, Machine, Meter
+from sandroom.isolate.stacks import Act, with_enough_stack
 from sandroom.model.capture import Capture
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ class Run:
         if self._calls:
             self._calls.wake()
 
-    def _plan(self, message: Any, size: int) -> Callable[[], object]:
+    def _plan(self, message: Any, size: int) -> Act:
         """Checks a message. What this gives acts on it, and may run the caller's own code."""
         grants = self._runtime.grants
         match message:
@@ -78,36 +80,45 @@ class Run:
                 return lambda: stored
         return lambda: None
 
-    def _answer(self, data: bytes) -> bytes:
+    def _answer(self, on_caller: Callable[[Act], object], data: bytes) -> bytes:
         try:
             act = self._plan(values.loads(data), len(data))
         except _MALFORMED:
             raise Crashed("it sent a malformed message") from None
-        reply = act()
+        reply = on_caller(act)
         return b"null" if reply is None else values.dumps(reply)
 
     def converse(self, machine: Machine, message: list[Any], pages: int) -> dict[str, Any]:
         """The guest's result, which is empty if the meter stopped it."""
-        meter = self.meter
         try:
-            while True:
-                self._last = None
-                machine.enter(values.dumps(message), meter, pages, self._answer)
-                if meter.stop:
-                    return {}
-                if not self._last:
-                    raise Crashed("it gave no answer")
-                if self._last[0] == "done":
-                    result: dict[str, Any] = self._last[1]
-                    return result
-                try:
-                    message = self.calls.next_event(self._last[1])
-                except _MALFORMED:
-                    raise Crashed("it sent a malformed message") from None
-                if meter.check():
-                    return {}
+            return with_enough_stack(partial(self._converse, machine, message, pages), self._abort)
         finally:
             if self._calls:
                 self._calls.close()
-            if meter.raised:
-                raise meter.raised
+            if self.meter.raised:
+                raise self.meter.raised
+
+    def _abort(self, error: BaseException) -> None:
+        self.meter.raised = self.meter.raised or error
+        self.stop("raised")
+
+    def _converse(
+        self, machine: Machine, message: list[Any], pages: int, on_caller: Callable[[Act], object]
+    ) -> dict[str, Any]:
+        meter, answer = self.meter, partial(self._answer, on_caller)
+        while True:
+            self._last = None
+            machine.enter(values.dumps(message), meter, pages, answer)
+            if meter.stop:
+                return {}
+            if not self._last:
+                raise Crashed("it gave no answer")
+            if self._last[0] == "done":
+                result: dict[str, Any] = self._last[1]
+                return result
+            try:
+                message = self.calls.next_event(self._last[1])
+            except _MALFORMED:
+                raise Crashed("it sent a malformed message") from None
+            if meter.check():
+                return {}

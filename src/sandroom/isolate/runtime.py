@@ -3,9 +3,10 @@
 import base64
 import errno
 import math
+import os
 import time
-from contextlib import suppress
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -52,7 +53,7 @@ class Runtime:
     """`run`, `state` and `close` are for one thread at a time. Every method blocks."""
 
     __slots__ = (
-        *("_berth", "_files", "_restored", "_usage"),
+        *("_berth", "_files", "_process", "_usage"),
         *("grants", "pages", "quota", "running"),
     )
 
@@ -62,7 +63,7 @@ class Runtime:
         self.grants = grants
         self.pages = program.pages + (quota.memory or 0) // PAGE
         self.running: Run | None = None
-        self._restored = state is not None
+        self._process = 0 if state else os.getpid()
         self._usage: Usage | None = None
         self._files = FileStore(quota.disk, state.files) if state else None
         if state:
@@ -97,7 +98,7 @@ class Runtime:
     def set_env(self, env: Mapping[str, str]) -> None:
         """Between runs. The guest reads its grants again, as it does after a restore."""
         if env != self.grants.env:
-            self.grants.env, self._restored = dict(env), True
+            self.grants.env, self._process = dict(env), 0
 
     def prepare(self, timeout: float | None, emit: Emit | None) -> Run:
         """Apart from `run`, so that another thread can stop it before it has begun."""
@@ -115,7 +116,8 @@ class Runtime:
         try:
             if len(code) > MAX_CODE:
                 raise InvalidRequestError("The code is longer than 64 Mi characters.")
-            result = run.converse(machine, ["run", code, limit, self._restored], self.pages)
+            restored = self._process != os.getpid()  # it then draws fresh randomness
+            result = run.converse(machine, ["run", code, limit, restored], self.pages)
             done = msgspec.convert(result, _Done)
         except (Crashed, msgspec.ValidationError) as crash:
             machine.close()
@@ -125,7 +127,7 @@ class Runtime:
         finally:
             self.running = None
         if not meter.stop:
-            self._restored = False
+            self._process = os.getpid()
         elif meter.stop == "exit":
             done = _Done(run.exit_code)
         elif meter.stop == "interrupt":

@@ -11,7 +11,7 @@ import msgspec
 import wasmtime
 
 from sandroom.isolate import guest
-from sandroom.isolate.files import Entry
+from sandroom.isolate.files import Entry, is_well_formed
 from sandroom.isolate.machine import PAGE, Program
 from sandroom.isolate.state import BLOCK, State
 from sandroom.model.errors import SnapshotError
@@ -105,6 +105,7 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         len(unpacked) != index_size + contents
         or index.size < program.pages * PAGE
         or any(number * BLOCK >= index.size for number in index.blocks)
+        or not all(is_well_formed(path, modified) for path, _, modified in index.files)
     ):
         _damaged()
     blocks = {number: body.read(BLOCK) for number in index.blocks}

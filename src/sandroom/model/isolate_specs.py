@@ -63,7 +63,8 @@ def clock_start(clock: Clock) -> int | None:
 def _files_of(name: str, path: Path) -> Iterator[tuple[str, Path]]:
     """A link inside a folder is left out, so that it brings nothing along."""
     if not path.is_dir():
-        yield name, path
+        is_data = path.suffix == ".json" and not name.endswith(".json")
+        yield name + ".json" * is_data, path  # the guest knows JSON by its name
     for folder, _, names in os.walk(path):
         for file in (Path(folder, name) for name in names):
             if file.suffix in _SOURCES and file.is_file() and not file.is_symlink():
@@ -80,7 +81,7 @@ def read_modules(modules: Modules) -> dict[str, str]:
             raise InvalidRequestError(f"The module {name!r} is neither source nor a Path.")
         name = name.removeprefix("./")
         if isinstance(source, str):
-            sources[name] = source
+            sources[name] = source.removeprefix("\ufeff")
             continue
         for key, file in _files_of(name, Path(source)):
             try:

@@ -2,12 +2,25 @@
 
 import asyncio
 import contextvars
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
 R = TypeVar("R")
+_STACK = 8 << 20  # glibc's default. With musl's, an isolate would not fit.
+_sizing: dict[int, threading.Lock] = {}  # by process, since os.fork could inherit one that is held
+
+
+def _start_with_large_stack(thread: threading.Thread) -> None:
+    """Python has only a setting for the whole process, which is put back."""
+    with _sizing.setdefault(os.getpid(), threading.Lock()):
+        before = threading.stack_size(_STACK)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(before)
 
 
 def start_thread(work: Callable[[], R]) -> Future[R]:
@@ -22,7 +35,9 @@ def start_thread(work: Callable[[], R]) -> Future[R]:
             future.set_exception(error)
 
     context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=[run], name="sandroom-work", daemon=True).start()
+    _start_with_large_stack(
+        threading.Thread(target=context.run, args=[run], name="sandroom-work", daemon=True)
+    )
     return future
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import contextvars
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from sandroom.model.errors import ConflictError, InvalidRequestError, RoomClosedError, suggestion
@@ -47,7 +49,10 @@ class IsolateOptions(TypedDict, total=False):
 class Isolate:
     """JavaScript with no doors but those given here. Safe across threads: runs take turns."""
 
-    __slots__ = ("__weakref__", "_closed", "_expiry", "_loop", "_options", "_runtime", "_turn")
+    __slots__ = (
+        *("__weakref__", "_closed", "_expiry", "_loop"),
+        *("_options", "_process", "_runtime", "_turn"),
+    )
 
     def __init__(
         self,
@@ -91,9 +96,16 @@ class Isolate:
                 raise InvalidRequestError("snapshot takes the bytes that snapshot() gave.")
             origin = snapshots.decode(bytes(origin), quota, trust_guest)
         self._runtime = Runtime(quota, grants, origin)
-        self._options: IsolateOptions = {**options, "modules": grants.modules}
+        # Copies, so that a fork does not gain what the caller later adds to its own dicts.
+        self._options: IsolateOptions = {
+            **options,
+            "functions": dict(functions) or None,
+            "modules": grants.modules,
+            "env": grants.env,
+        }
         self._loop = loop
         self._turn = threading.Lock()
+        self._process = 0  # the last to take a turn
         self._closed = False
         lifetime = quota.lifetime if "lifetime" in quota.explicit else None
         self._expiry = time.monotonic() + (lifetime or math.inf)
@@ -112,10 +124,13 @@ class Isolate:
             raise RoomClosedError("The isolate has reached its lifetime.", "Create a new one.")
 
     def _my_turn(self) -> threading.Lock:
+        if self._turn.locked() and self._process != os.getpid():  # its holder was left behind
+            raise ConflictError("The isolate was busy when the process forked.", "Make a new one.")
         if self._runtime.running in _entered.get():
             raise ConflictError(
                 "A host function cannot use the isolate that is calling it.", "Use another isolate."
             )
+        self._process = os.getpid()
         return self._turn
 
     def run(
@@ -201,9 +216,8 @@ class Isolate:
         """Stops a running cell, and frees the memory. Closing twice is harmless."""
         self._closed = True
         self.interrupt()
-        if self._runtime.running not in _entered.get():
-            with self._turn:
-                self._runtime.close()
+        with suppress(ConflictError), self._my_turn():  # else the run frees it, as it ends
+            self._runtime.close()
 
 
 def _path(path: StrPath) -> str:
