@@ -138,22 +138,38 @@ static size_t usable_size(const void *data) {
     return data ? size_of(at(data, -HEADER)) - HEADER : 0;
 }
 
+// The memory must not grow while there is room further down.
+static bool is_best_left_at_top(uint32_t size, uint32_t growth) {
+    if (growth <= space_at_top()) return true;
+    merge_quick_blocks();
+    return !first_that_fits(size);
+}
+
 void *heap_realloc(void *, void *data, size_t wanted) {
     if (!data) return allocate(NULL, wanted);
     struct block *block = at(data, -HEADER), *following = at(block, size_of(block));
     uint32_t size = block_size(wanted), had = size_of(block);
-    if (size > had && (char *)following == top) {
+    bool is_last = (char *)following == top;
+    uint32_t free_after = !is_last && following->header & FREE ? size_of(following) : 0;
+    if (size > had && is_last && is_best_left_at_top(size, size - had)) {
         raise_top(size - had);
         block->header += size - had;
-    } else if (size > had && following->header & FREE && had + size_of(following) >= size) {
+    } else if (size > had && had + free_after >= size) {
         take_from_bin(following);
-        block->header += size_of(following);
+        block->header += free_after;
     } else if (size > had) {
         void *moved = memcpy(allocate(NULL, wanted), data, had - HEADER);
         heap_free(NULL, data);
         return moved;
     }
     return trim(block, size);
+}
+
+// How much to allocate before cycles are next collected: never most of what the limit leaves.
+size_t heap_collection_interval(size_t live) {
+    size_t most = memory_limit() - (uintptr_t)&__heap_base;
+    size_t spare = most > live + PAGE ? most - live : PAGE;
+    return (live < spare ? live : spare) / 2;
 }
 
 const JSMallocFunctions heap_functions = {allocate_zeroed, allocate, heap_free, heap_realloc,

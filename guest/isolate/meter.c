@@ -38,6 +38,12 @@ EXPORT(call_host) __attribute__((noinline)) void call_host(int kind) {
 // The build puts a call to this wherever the fuel can run out.
 EXPORT(refuel) void refuel(void) { call_host(WANTS_FUEL); }
 
+uint32_t memory_limit(void) {
+    uint32_t pages;
+    GET(page_limit, pages);
+    return pages << 16;
+}
+
 // The module's only memory.grow, which the build checks.
 __attribute__((noinline)) void grow_memory(uint32_t least, uint32_t wanted) {
     uint32_t limit, have = __builtin_wasm_memory_size(0);

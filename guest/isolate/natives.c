@@ -50,6 +50,8 @@ NATIVE(evaluate_module) {
 // (name) removes a top-level `let`, `const` or `class`.
 NATIVE(forget) { return forget_lexical(ctx, argv[0]), JS_UNDEFINED; }
 
+NATIVE(forget_modules) { return (void)argv, forget_unfinished_modules(ctx), JS_UNDEFINED; }
+
 // (compiled code) -> bytecode, for the build
 NATIVE(serialise) {
     size_t size;
@@ -94,7 +96,13 @@ NATIVE(class_name) {
     return text;
 }
 
-NATIVE(proxy_target) { return JS_IsProxy(argv[0]) ? JS_GetProxyTarget(ctx, argv[0]) : JS_UNDEFINED; }
+// Null for a revoked proxy, and undefined for what is no proxy.
+NATIVE(proxy_target) {
+    JSValue target = JS_IsProxy(argv[0]) ? JS_GetProxyTarget(ctx, argv[0]) : JS_UNDEFINED;
+    if (!JS_IsException(target)) return target;
+    JS_FreeValue(ctx, JS_GetException(ctx));
+    return JS_NULL;
+}
 
 NATIVE(encode) {
     size_t size;
@@ -118,6 +126,7 @@ JSValue new_natives(void) {
         JS_CFUNC_DEF("execute", 1, execute),
         JS_CFUNC_DEF("evaluateModule", 1, evaluate_module),
         JS_CFUNC_DEF("forget", 1, forget),
+        JS_CFUNC_DEF("forgetUnfinishedModules", 0, forget_modules),
         JS_CFUNC_DEF("serialise", 1, serialise),
         JS_CFUNC_DEF("library", 2, library),
         JS_CFUNC_DEF("drain", 0, drain),

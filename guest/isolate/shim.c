@@ -4,7 +4,7 @@
 
 JSContext *context;
 JSValue hooks;  // what core.js exports
-static bool unwinding;
+bool unwinding;
 static JSValue overflow;
 
 static JSValue call_hook(const char *name, int count, JSValueConst *arguments) {

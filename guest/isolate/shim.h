@@ -26,15 +26,18 @@ extern volatile struct mailbox mailbox;
 void meter_begin(void);
 void meter_end(void);
 void call_host(int kind);
+uint32_t memory_limit(void);
 void grow_memory(uint32_t least, uint32_t wanted);
 
 // heap.c
 extern const JSMallocFunctions heap_functions;
+size_t heap_collection_interval(size_t live);
 void heap_seal(void);
 
 // shim.c
 extern JSContext *context;
 extern JSValue hooks;
+extern bool unwinding;
 void unwind(void);
 JSValue receive_text(void);
 JSValue exchange(JSValueConst message);
@@ -46,5 +49,6 @@ JSValue new_natives(void);
 void interrupt_at_next_poll(JSContext *ctx);
 void collect_soon(JSContext *ctx);
 void forget_lexical(JSContext *ctx, JSValueConst name);
+void forget_unfinished_modules(JSContext *ctx);
 void drop_jobs(JSContext *ctx);
 void on_stack_overflow(void);  // shim.c; QuickJS is patched to call it

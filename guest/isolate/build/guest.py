@@ -29,6 +29,9 @@ _MAILBOX = struct.Struct("<iiiIII")
 _BUILD_PLACEHOLDER = b"the build puts its own id here.\0"
 # memory.init of segment 0, with the function's three parameters.
 _COPY_PRELUDE = b"\0\x20\0\x20\1\x20\2\xfc\x08\0\0\x0b"
+# The prelude keeps its own references to these, since a cell may declare a `Map` or an `Error`.
+_BUILT_INS = """Object.getOwnPropertyNames(globalThis)
+  .filter((key) => !["undefined", "NaN", "Infinity", "eval", "performance"].includes(key))"""
 
 
 def _compile(files: dict[str, bytes], folder: Path) -> bytes:
@@ -80,13 +83,14 @@ def _runnable(module: wasm.Module) -> tuple[wasmtime.Store, wasmtime.Module]:
 
 
 def _bytecode(module: wasm.Module) -> dict[str, bytes]:
-    opening = '(function (native, require, exports) { "use strict"; '
     libraries = {
-        path.stem: opening + path.read_text("utf-8") + "\n})"
-        for path in sorted(SOURCES.glob("prelude/*.js"))
+        path.stem: path.read_text("utf-8") for path in sorted(SOURCES.glob("prelude/*.js"))
     }
     script = f"""(native) => {{
-      for (const [name, source] of Object.entries({json.dumps(libraries)})) try {{
+      for (const [name, body] of Object.entries({json.dumps(libraries)})) try {{
+        const used = {_BUILT_INS}.filter((key) => RegExp(`\\\\b${{key}}\\\\b`).test(body));
+        const source = '(function (native, require, exports) {{ "use strict"; ' +
+          `const {{ ${{used}} }} = native.builtIns; {{ ${{body}}\\n}} }})`;
         native.ask(native.serialise(native.compile(source, name, 0)).toHex());
       }} catch (error) {{ throw `${{error}}\\n${{error.stack}}`; }}
     }}"""
@@ -112,6 +116,7 @@ def _assemble(compiled: bytes) -> bytes:
     module.set_data(prelude, _segments(bytes(static)))
 
     script = f"""(native) => {{
+      native.builtIns = Object.fromEntries({_BUILT_INS}.map((key) => [key, globalThis[key]]));
       const core = {{ index: {json.dumps(index)} }};
       native.execute(native.library(...core.index.core))(native, undefined, core);
       return core.hooks;

@@ -17,30 +17,73 @@ ARCHIVE = f"quickjs_ng-{VERSION}.tar.gz"
 _PATCHES = (
     # Its arenas would give each size of block a page of its own in every isolate.
     ("#define JS_ARENA_LARGE_BLOCKS_ONLY 0", "#define JS_ARENA_LARGE_BLOCKS_ONLY 1"),
+    # Cycles are collected more often near the memory limit, since reaching that is final.
+    (
+        "(rt->malloc_state.malloc_size >> 1);",
+        "heap_collection_interval(rt->malloc_state.malloc_size);",
+    ),
     # The stack limit cannot be caught.
     (
         'return JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");',
         'JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");'
         "on_stack_overflow(); return JS_EXCEPTION;",
     ),
-    # A later cell may declare a `let`, `const` or `class` again.
+    (
+        "    return js_check_stack_overflow(ctx->rt, alloca_size);",  # in regular expressions
+        "return js_check_stack_overflow(ctx->rt, alloca_size) && (JS_ThrowStackOverflow(ctx), 1);",
+    ),
+    # While a cell is being stopped no error can be caught, not even one that replaced the first.
+    (
+        "bool JS_IsUncatchableError(JSValueConst val)\n{",
+        "bool JS_IsUncatchableError(JSValueConst val) { return unwinding; }"
+        " static bool is_marked_uncatchable(JSValueConst val)\n{",
+    ),
+    # These recursed without a look at the stack.
+    (
+        "            func = p->u.cfunc.c_function;\n",
+        "if (js_check_stack_overflow(ctx->rt, 0)) { JS_ThrowStackOverflow(ctx); goto fail; }"
+        " func = p->u.cfunc.c_function;\n",
+    ),
+    (
+        "return JS_IsInstanceOf(ctx, val, s->func_obj);",
+        "if (js_check_stack_overflow(ctx->rt, 0)) return JS_ThrowStackOverflow(ctx), -1;"
+        " return JS_IsInstanceOf(ctx, val, s->func_obj);",
+    ),
+    (
+        "            JS_FreeValueRT(rt, mr->value);\n            js_free_rt(rt, mr);",
+        "\nfree_weak_record(rt, mr);",
+    ),
+    # Without this, an error in a declaration or a loop's head gets the line of an earlier one.
+    ("    /* specific label handling */", "emit_source_loc(s);"),
+    # A later cell may declare a name again, in any way.
     (
         "    if (prs) {\n    fail_redeclaration:",
-        "    if (prs && (flags & DEFINE_GLOBAL_LEX_VAR))"
-        " return -(delete_property(ctx, p, prop) < 0);\n    if (prs) {\n    fail_redeclaration:",
+        "    if (prs) { return -(delete_property(ctx, p, prop) < 0);\n    fail_redeclaration:",
+    ),
+    (
+        "JS_PROP_CONFIGURABLE))\n            goto fail_redeclaration;",
+        "(JS_PROP_CONFIGURABLE | JS_PROP_WRITABLE)))\n goto fail_redeclaration;",
     ),
 )
+_TRAPS = """call_constructor define_own_property delete_property get get_own_property
+    get_own_property_names getPrototypeOf has isExtensible preventExtensions set setPrototypeOf"""
 # The guest measures its own stack, and these take far more of the host's than of that. Padded,
 # they reach the guest's limit first, and at the same depth on every host.
 _PADDING = {
     "js_get_stack_pointer": 128,  # inlined into each function that checks the stack
+    "JS_FlattenIntoArray": 128,
+    "JS_OrdinaryIsInstanceOf": 128,
     "js_parse_assign_expr2": 640,
     "js_parse_destructuring_element": 256,
     "js_parse_expr_binary": 64,
     "js_parse_postfix_expr": 128,
     "js_parse_statement_or_decl": 192,
     "js_parse_unary": 128,
-    "re_parse_disjunction": 256,
+    "js_resolve_module": 256,
+    "re_parse_disjunction": 384,
+    "re_parse_nested_class": 384,
+    **{f"js_iterator_{kind}_next": 256 for kind in ("concat", "helper", "wrap")},
+    **{f"js_proxy_{trap}": 384 for trap in _TRAPS.split()},
 }
 
 

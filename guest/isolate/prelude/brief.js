@@ -17,7 +17,8 @@ const isName = (key) =>
 
 function container(value, depth) {
   const isArray = native.className(value) === "Array";
-  if (depth > 1 || native.proxyTarget(value) || (isArray && value.length > 6)) return undefined;
+  if (depth > 1 || native.proxyTarget(value) !== undefined) return undefined;
+  if (isArray && value.length > 6) return undefined;
   if (!isArray && native.className(value) !== "Object") return undefined;
   if (Object.getPrototypeOf(value) !== (isArray ? Array : Object).prototype) return undefined;
   const keys = Reflect.ownKeys(value);

@@ -34,11 +34,20 @@ function takeImports(code, name) {
   return { rest: rest + code.slice(rest.length), imports, names };
 }
 
+// The engine never frees a module, so cells that begin alike share theirs.
+const imported = new Map();
+
 async function withImports({ imports, names }, compiled, name) {
-  const bindings = await modules.evaluate(`${imports}export { ${names} };`, name);
+  const id = name.slice(0, name.lastIndexOf("/") + 1) + imports.trim();
+  const source = `${imports}export { ${names} };`;
+  if (!imported.has(id)) imported.set(id, await modules.evaluate(source, name));
+  const bindings = imported.get(id);
   for (const key of names) {
     native.forget(key);
-    Object.defineProperty(globalThis, key, { get: () => bindings[key], configurable: true });
+    const define = (property) => Reflect.defineProperty(globalThis, key, property);
+    const set = (value) => define({ value, writable: true });
+    // A `var` of an earlier cell cannot become a getter.
+    if (!define({ get: () => bindings[key], set, configurable: true })) set(bindings[key]);
   }
   return native.execute(compiled);
 }
@@ -51,7 +60,7 @@ async function asModule(code, name) {
 
 exports.evaluate = (code, name) => {
   name = /^\/\/# sourceURL=(.+?)\s*$/m.exec(code.slice(code.lastIndexOf("//# sourceURL=")))?.[1] ?? name;
-  const isLiteral = code[0] === "{" && code.trimEnd().endsWith("}");
+  const isLiteral = code.trimStart()[0] === "{" && code.trimEnd().endsWith("}");
   const whole = (isLiteral && attempt(`(${code})`, name)) || attempt(code, name);
   if (whole) return native.execute(whole);
   const parts = takeImports(code, name);

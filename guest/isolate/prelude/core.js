@@ -27,7 +27,7 @@ function start(code, limit) {
   cell.exitCode = 0;
   const name = `cell-${++cell.count}`;
   let compiled;
-  if (code[0] !== "{" && !code.includes("//# sourceURL=")) {
+  if (code.trimStart()[0] !== "{" && !code.includes("//# sourceURL=")) {
     try {
       compiled = native.compile(code, name, AS_CELL);
     } catch {} // cells.js tries again, and reports it

@@ -2,6 +2,7 @@
 const { ask } = require("core");
 const WORKSPACE = "/workspace";
 const CHUNK = 1 << 20;
+const LONGEST_PATH = 4000;
 const REASONS = {
   EEXIST: "file already exists",
   EINVAL: "invalid argument",
@@ -21,10 +22,11 @@ function fail(code, path) {
 function absolute(path) {
   if (typeof path !== "string") throw new TypeError("The path must be a string");
   if (!path) fail("ENOENT", path);
-  if (path.length > 4000) fail("ENAMETOOLONG", path.slice(0, 100));
+  const whole = path[0] === "/" ? path : `${WORKSPACE}/${path}`;
+  if (whole.length > LONGEST_PATH) fail("ENAMETOOLONG", path.slice(0, 100));
   if (path.includes("\0") || !path.isWellFormed()) fail("EINVAL", path);
   const parts = [];
-  for (const part of (path[0] === "/" ? path : `${WORKSPACE}/${path}`).split("/")) {
+  for (const part of whole.split("/")) {
     if (part === "..") parts.pop();
     else if (part && part !== ".") parts.push(part);
   }
@@ -51,7 +53,8 @@ const isFolder = (path) => find(path)?.size === null;
 
 function put(path, content, append) {
   if (!isFolder(parent(path))) existing(path);
-  if (!ask("store.write", path, content, append, Date.now())) fail("ENOSPC", path);
+  const now = Math.floor(require("clock").now()); // code may have replaced Date
+  if (!ask("store.write", path, content, append, now)) fail("ENOSPC", path);
 }
 
 exports.absolute = absolute;
@@ -113,6 +116,7 @@ exports.move = (source, target) => {
   if (movesFolder && below(target).length) fail("ENOTEMPTY", target);
   const moved = movesFolder ? [source, ...below(source)] : [source];
   const pairs = moved.map((name) => [name, target + name.slice(source.length)]);
+  if (pairs.some((pair) => pair[1].length > LONGEST_PATH)) fail("ENAMETOOLONG", target);
   if (!ask("store.move", pairs)) fail("ENOSPC", target);
 };
 

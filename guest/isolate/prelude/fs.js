@@ -72,7 +72,15 @@ const calls = {
   lstat: stat,
 };
 
-const fs = (exports.fs = { promises: {}, existsSync: (path) => Boolean(path) && files.exists(path) });
+function existsSync(path) {
+  try {
+    return files.exists(path);
+  } catch {
+    return false;
+  }
+}
+
+const fs = (exports.fs = { promises: {}, existsSync });
 for (const [name, call] of Object.entries(calls)) {
   fs[`${name}Sync`] = call;
   const promised = (fs.promises[name] = async (...values) => call(...values));

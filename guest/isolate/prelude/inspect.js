@@ -20,12 +20,8 @@ const isObject = (value) => Object(value) === value;
 
 // Looking at the target runs no traps. Gives null for a revoked proxy.
 function behindProxies(value) {
-  try {
-    for (let target; (target = native.proxyTarget(value)) !== undefined; ) value = target;
-    return value;
-  } catch {
-    return null;
-  }
+  for (let target; (target = native.proxyTarget(value)) !== undefined; ) value = target;
+  return value;
 }
 
 function keyLabel(key, enumerable) {

@@ -1,13 +1,24 @@
 // Imports and `require`. Nothing can be loaded but the host's `modules`, and `fs`.
-const { ask } = require("core");
+const { ask, cell } = require("core");
 const AS_MODULE = 1;
 const ENDINGS = ["", ".js", ".mjs", ".cjs", ".json", "/index.js", "/index.mjs"];
 const BUILT_IN = { __proto__: null, fs: (fs) => fs, "fs/promises": (fs) => fs.promises };
-const HANDOVER = Symbol.for("sandroom.module");
+const HANDOVER = "sandroom.module"; // a global that no cell can declare
 
 const sources = new Map(); // fetched, and not yet compiled
 const known = new Set();
 const commonJs = new Map();
+const unfinished = new Set(); // of `commonJs`
+let lastCell;
+
+// A module whose loading ended with an earlier cell has only part of its exports.
+function forgetUnfinished() {
+  if (lastCell === cell.count) return;
+  lastCell = cell.count;
+  native.forgetUnfinishedModules();
+  for (const name of unfinished) commonJs.delete(name);
+  unfinished.clear();
+}
 
 function isThere(name) {
   if (known.has(name)) return true;
@@ -61,6 +72,7 @@ function inPackage(name, condition) {
 }
 
 exports.resolve = (name, base, condition = "import") => {
+  forgetUnfinished();
   if (name.replace(/^node:/, "") in BUILT_IN) return `node:${name.replace(/^node:/, "")}`;
   const isRelative = /^\.\.?(\/|$)/.test(name);
   const path = isRelative ? normalise(`${base}/../${name}`) : name;
@@ -78,6 +90,7 @@ function wrap(source, name) {
 
 function run(name, wrapped) {
   const module = { exports: {} };
+  unfinished.add(name);
   commonJs.set(name, module);
   try {
     wrapped.call(module.exports, module.exports, requireFrom(name), module);
@@ -85,6 +98,7 @@ function run(name, wrapped) {
     commonJs.delete(name);
     throw error;
   }
+  unfinished.delete(name);
   return module.exports;
 }
 
@@ -102,7 +116,7 @@ function load(name) {
 function facade(name, value) {
   const keys = Object(value) === value && !Array.isArray(value) ? Object.keys(value) : [];
   const named = keys.filter((key) => key !== "default" && key.isWellFormed()).map(JSON.stringify);
-  const slot = `globalThis[Symbol.for("${HANDOVER.description}")]`;
+  const slot = `globalThis["${HANDOVER}"]`;
   if (!globalThis[HANDOVER]) Object.defineProperty(globalThis, HANDOVER, { value: new Map() });
   globalThis[HANDOVER].set(name, value);
   const lines = named.map((key, n) => `const v${n} = v[${key}]; export { v${n} as ${key} };`);
@@ -129,6 +143,9 @@ function asEsModule(name) {
 exports.compile = (name) => native.compile(asEsModule(name), name, AS_MODULE);
 
 // Runs a cell's source as a module, and gives a promise of its namespace.
-exports.evaluate = (source, name) => native.evaluateModule(native.compile(source, name, AS_MODULE));
+exports.evaluate = (source, name) => {
+  forgetUnfinished();
+  return native.evaluateModule(native.compile(source, name, AS_MODULE));
+};
 
 exports.require = requireFrom("cell");
