@@ -37,6 +37,16 @@ ROWS = {
     "function": Row(["host_function"], {"live_room": 1}, 20, 100, 0.01),
     "isolate": Row(["whole_isolate"], {"quickjs_rs": 1 / 3, "mini_racer": 1 / 8}, 20, 100, 0.01),
     "gas": Row(["with_gas"], {"without_gas": 1.3}, 40, 1, 0.01),
+    "image": Row(["room_from_image", "room_from_recipe"], {"whole_room": 1.5}, 10, 50),
+    "snapshot": Row(
+        ["room_from_large_snapshot"], {"room_from_empty_snapshot": 3, "whole_room": 3}, 10, 50
+    ),
+    "postgres": Row(
+        ["postgres_room", "postgres_room_without_pool"], {"initdb_and_start": 1 / 5}, 20, 1, 0.5
+    ),
+    "database_fork": Row(
+        ["database_fork", "first_database_fork"], {"database_seeding": 1 / 10}, 8, 1, 0.5
+    ),
 }
 MEMORY = ("idle_rooms", "tunnel_growth", "live_isolates", "hot_isolates", "node_isolates")
 

@@ -5,12 +5,15 @@ import sys
 import time
 from contextlib import contextmanager
 
+import databases
 import isolates
 import rooms
+import state
 
 
 def serve(name: str) -> None:
-    with contextmanager((vars(rooms) | vars(isolates))[name])() as work:
+    contenders = vars(rooms) | vars(isolates) | vars(state) | vars(databases)
+    with contextmanager(contenders[name])() as work:
         for line in sys.stdin:
             samples = []
             while len(samples) < int(line):

@@ -6,8 +6,9 @@ import sys
 from support import run
 
 import sandroom
-from sandroom.model import errors, operations
-from sandroom.service.handlers import HANDLERS
+from sandroom.model import errors
+from sandroom.model.table import operations
+from sandroom.service.registry import HANDLERS, handler_of
 
 
 def public(thing):
@@ -15,7 +16,8 @@ def public(thing):
 
 
 def test_all_lists_every_public_name():
-    names = {name for name in public(sandroom) if not inspect.ismodule(getattr(sandroom, name))}
+    names = {name for name in [*vars(sandroom), *sandroom._LATER] if not name.startswith("_")}
+    names = {n for n in names if not inspect.ismodule(getattr(sandroom, n))} - {"TYPE_CHECKING"}
     assert names == set(sandroom.__all__)
 
 
@@ -27,8 +29,8 @@ def test_sync_handles_have_every_async_method():
 
 
 def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route():
-    table = [kind for kind in vars(operations).values() if hasattr(kind, "route")]
-    assert set(table) == set(HANDLERS)
+    table = operations()
+    assert all(map(handler_of, table)) and set(table) == set(HANDLERS)
     assert all(kind.scope and kind.__doc__ for kind in table)
     assert len({kind.route for kind in table}) == len(table)
 

@@ -101,6 +101,16 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
     return remove(path);
 }
 
+/* `numbers` is "uid gid mode mtime". The owner goes first, since changing it clears set-id bits. */
+static int adjust(const char *path, const char *numbers) {
+    int uid, gid, mode;
+    long long seconds;
+    if (sscanf(numbers, "%d %d %d %lld", &uid, &gid, &mode, &seconds) != 4) return EINVAL;
+    struct timespec times[2] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
+    if (lchown(path, (uid_t)uid, (gid_t)gid) || (mode >= 0 && chmod(path, (mode_t)mode))) return errno;
+    return result(utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW));
+}
+
 static int dispatch(const char *name, char *path, char *first, char *second) {
     static char relative[PATH_MAX] = ".";
     struct stat info;
@@ -112,6 +122,7 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "mkdir")) return make_folder(path);
     if (!strcmp(name, "move")) return result(rename(path, first));
     if (!strcmp(name, "link")) return result(symlink(first, path));
+    if (!strcmp(name, "adjust")) return adjust(path, first);
     if (!strcmp(name, "remove"))
         return result(flag ? nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS) : remove(path));
     if (!strcmp(name, "watch")) return watch(path, flag);

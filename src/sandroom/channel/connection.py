@@ -5,7 +5,8 @@ import itertools
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from sandroom.channel import frames
 from sandroom.channel.frames import WORD, FrameReader, ProtocolError, Scope
@@ -28,6 +29,7 @@ class Connection:
         self._wanted_sockets: dict[int, asyncio.Future[socket.socket]] = {}
         self._received_fds: deque[int] = deque()
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+        self._held_back: list[tuple[bytes, Sequence[int]]] | None = None
         channel.setblocking(False)
         self._loop.add_reader(channel.fileno(), self._receive)
 
@@ -57,21 +59,47 @@ class Connection:
         reply: asyncio.Future[socket.socket] = self._loop.create_future()
         self._wanted_sockets[number] = reply
         self.send(number, frames.SOCKET, WORD.pack(listen_on), 6 if ipv6 else 4)
-        stall = self._loop.call_later(_SOCKET_PATIENCE, self.lose, "it stopped answering")
-        try:
-            return await reply
-        finally:
-            stall.cancel()
+        if not (await asyncio.wait([reply], timeout=1))[0]:
+            self.lose_unless(reply.done, _SOCKET_PATIENCE, "it stopped answering")
+        return await reply
 
     def send(self, stream: int, kind: int, payload: bytes = b"", argument: int = 0) -> None:
         self.transmit(frames.encode(stream, kind, payload, argument))
 
     def transmit(self, data: bytes, fds: Sequence[int] = ()) -> None:
         """The caller keeps its descriptors."""
-        if not self.failure:
+        if not self.failure and self._held_back is not None:
+            self._held_back.append((data, [os.dup(fd) for fd in fds]))
+        elif not self.failure:
             self._unsent.append((data, [os.dup(fd) for fd in fds]))
             if len(self._unsent) == 1 and not self._flush():
                 self._loop.add_writer(self._socket.fileno(), self._resume_sending)
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Nothing new reaches roomd meanwhile. Not for two at once."""
+        held: list[tuple[bytes, Sequence[int]]] = []
+        self._held_back = held
+        try:
+            yield
+        finally:
+            self._held_back = None
+            for data, fds in held:
+                self.transmit(data, fds)
+                for fd in fds:
+                    os.close(fd)
+
+    def lose_unless(self, answered: Callable[[], object], patience: float, cause: str) -> None:
+        """Time in which the request may have been held back does not count."""
+
+        def check(was_held: bool) -> None:
+            is_held = self._held_back is not None
+            if not (answered() or self.failure) and (was_held or is_held):
+                self._loop.call_later(patience, check, is_held)
+            elif not answered():
+                self.lose(cause)
+
+        self._loop.call_later(patience, check, self._held_back is not None)
 
     def _resume_sending(self) -> None:
         if self._flush() and not self.failure:

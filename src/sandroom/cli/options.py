@@ -37,6 +37,8 @@ def room_flags(command: F) -> F:
     flags: list[Callable[[F], F]] = [
         click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
         click.option("--wall", metavar="NAME", help="container or isolate."),
+        click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
+        click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
         *(click.option(f"--{name}", metavar=m, help=text) for name, (m, text) in _LIMITS.items()),
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
@@ -96,6 +98,10 @@ def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
     options["limits"] = Limits(**default_limits | {k: v for k, v in stated if v is not None})
     if flags["wall"]:
         options["wall"] = flags["wall"].lower()
+    if flags["image"] is not None:
+        options["image"] = flags["image"]
+    if flags["snapshot"] is not None:
+        options["snapshot"] = flags["snapshot"]
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
     options["env"] = {**(options.get("env") or {}), **dict(map(_variable, flags["env"]))}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]

@@ -12,7 +12,9 @@ from sandroom.model.specs import Network
 
 
 class Gate:
-    def __init__(self, audit: Audit, dialler: Dialler, on_traffic: Callable[[], None]) -> None:
+    def __init__(
+        self, audit: Audit, dialler: Dialler, on_traffic: Callable[[int, int], None]
+    ) -> None:
         self.audit = audit
         self.dialler = dialler
         self.policy = Policy([])
@@ -44,15 +46,15 @@ class Gate:
             raise Refusal(
                 f"This room has used its max_requests of {self._max_requests}.", status=429
             )
-        self.spend_bytes(0)
+        self.spend_bytes()
         self._requests += 1
 
-    def spend_bytes(self, size: int) -> None:
-        """Before the bytes are passed on, in either direction."""
-        self._on_traffic()
-        self._bytes += size
+    def spend_bytes(self, sent: int = 0, received: int = 0) -> None:
+        """Before the bytes are passed on."""
+        self._bytes += sent + received
         if self._max_bytes is not None and self._bytes > self._max_bytes:
             raise Refusal(f"This room has used its max_bytes of {self._max_bytes}.", status=429)
+        self._on_traffic(sent, received)
 
 
 class Meter:
@@ -63,9 +65,9 @@ class Meter:
         self.totals = {"sent": 0, "received": 0}
 
     def sent(self, size: int) -> None:
-        self._gate.spend_bytes(size)
+        self._gate.spend_bytes(sent=size)
         self.totals["sent"] += size
 
     def received(self, size: int) -> None:
-        self._gate.spend_bytes(size)
+        self._gate.spend_bytes(received=size)
         self.totals["received"] += size

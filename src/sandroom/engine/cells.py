@@ -12,6 +12,7 @@ from sandroom.channel.stream import Stream
 from sandroom.engine import commands
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
+from sandroom.images.bare_root import CELL_RUNNER
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
 from sandroom.model import plain
@@ -19,7 +20,6 @@ from sandroom.model.capture import Capture, Emit
 from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
 from sandroom.model.limits import deadline
 from sandroom.model.results import Cell, CellError
-from sandroom.model.specs import WORKSPACE
 
 _INTERRUPT_GRACE = 1
 _MAX_ITEMS = 1_000_000
@@ -51,7 +51,6 @@ class Interpreter:
         self._turn = asyncio.Lock()
         self._stream: Stream | None = None
         self._sent_env: dict[str, str] = {}
-        self._lost_unreported = False
         self._capture: Capture | None = None  # of the running cell
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
@@ -77,7 +76,7 @@ class Interpreter:
         except asyncio.CancelledError:
             abandoned.set_result(None)
             raise
-        self._lost_unreported = False
+        self._room.lost_variables = False
         return cell
 
     def _end_turn(self, task: asyncio.Task[Cell]) -> None:
@@ -103,17 +102,21 @@ class Interpreter:
         if self._room.blueprint.preload:
             return await self._room.chamber.fork_interpreter(self._on_output)
         argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom"]
-        ids = commands.DEFAULT_USER.ids
-        payload = frames.spawn_payload(argv, self._room.env, WORKSPACE, ids, frames.DUPLEX)
+        if self._room.blueprint.own_system:
+            start = f"import sys; sys.path[0] = {CELL_RUNNER!r}; import _sandroom.__main__"
+            argv = ["python3", "-B", "-c", start]
+        user, workdir = self._room.interior.user, self._room.interior.workdir
+        payload = frames.spawn_payload(argv, self._room.env, workdir, user.ids, frames.DUPLEX)
         return self._room.chamber.connection.spawn(payload, self._on_output)
 
     async def _run(
         self, code: str, timeout: float | None, emit: Emit | None, abandoned: asyncio.Future[None]
     ) -> Cell:
         if self._stream and self._stream.ended:  # between two cells
-            self._stream, self._lost_unreported = None, True
+            self._stream, self._room.lost_variables = None, True
         if not self._stream:
             self._stream, self._sent_env = await self._start(), {}
+            self._room.has_variables = True
         stream, capture = self._stream, Capture(self._room.quota.output, emit)
         self._capture, self._reply = capture, bytearray()
         env = dict(self._room.env.items() - self._sent_env.items())
@@ -128,12 +131,12 @@ class Interpreter:
             raise
         except OSError as error:
             self._stream = None
-            raise commands.spawn_failure(error, WORKSPACE) from None
+            raise commands.spawn_failure(error, self._room.interior.workdir) from None
         finally:
             watchdog.cancel()
             self._capture = None
         if stream.ended:
-            self._stream, self._lost_unreported = None, True
+            self._stream, self._room.lost_variables = None, True
         capture.truncated |= reply.truncated
         value = _decode(reply.value, object, capture)
         outputs = _decode(reply.outputs, list[dict[str, str]], capture)
@@ -143,7 +146,7 @@ class Interpreter:
             text=reply.text,
             outputs=outputs or [],
             error=reply.error,
-            state_lost=self._lost_unreported,
+            state_lost=self._room.lost_variables,
         )
 
     async def _await_reply(self, stream: Stream, watchdog: Watchdog) -> _Reply:
@@ -156,6 +159,8 @@ class Interpreter:
                 watchdog.kill()
                 await stream.until()
             message = f"The interpreter {cause} (exit code {stream.exit_code})."
+            if stream.exit_code == 127 and self._room.blueprint.own_system:
+                message += " Cells need python3 in the image. exec runs any program."
             return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
         if watchdog.stopping:  # it may have started more on its way out
             stream.interrupt()

@@ -13,7 +13,7 @@ from sandroom.engine.originals import Change, Originals, leads_outside
 from sandroom.model import operations as ops
 from sandroom.model.errors import ConflictError, InvalidRequestError, NotFoundError, file_error
 from sandroom.model.results import ChangeReport, FileChange, FileInfo
-from sandroom.model.specs import Mount, room_path
+from sandroom.model.specs import Mount
 from sandroom.walls.base import changes_folder
 
 _MAX_BYTES = 256 << 20
@@ -32,7 +32,7 @@ class Changes:
         }
 
     def _mount(self, target: str | None) -> Mount:
-        path = target and posixpath.normpath(room_path(target))
+        path = target and posixpath.normpath(self._room.path(target))
         if len(chosen := [mount for mount in self._originals if path in (None, mount.target)]) != 1:
             targets = [mount.target for mount in self._originals]
             raise InvalidRequestError(

@@ -1,11 +1,12 @@
 """Runs a command in a room to its end."""
 
 import errno
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from sandroom.channel import frames
 from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.users import DEFAULT_USER, ROOT, User, look_up
 from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
 from sandroom.model.capture import Capture, Emit
@@ -18,20 +19,11 @@ from sandroom.model.errors import (
 )
 from sandroom.model.limits import deadline
 from sandroom.model.results import Result
-from sandroom.model.specs import WORKSPACE, check_environment, check_text, room_path
+from sandroom.model.specs import check_environment, check_text
 
 _LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
 _HELPER_PATIENCE = 120
 _MAX_PASSWD = 1 << 20
-
-
-class User(NamedTuple):
-    ids: tuple[int, int]
-    env: Mapping[str, str]
-
-
-DEFAULT_USER = User((1000, 1000), {})
-ROOT = User((0, 0), {"HOME": "/root", "USER": "root", "LOGNAME": "root"})
 
 
 def spawn_failure(error: OSError, cwd: str) -> SandroomError:
@@ -92,29 +84,39 @@ async def call_helper(
     return result.stdout_bytes
 
 
+def administrator(room: LinuxRoom) -> User:
+    return ROOT if room.enforced.root_user else DEFAULT_USER
+
+
+async def _read_table(room: LinuxRoom, path: str) -> bytes:
+    try:
+        return await call_helper(
+            room, administrator(room), "read", path, 0, _MAX_PASSWD, limit=_MAX_PASSWD
+        )
+    except FileNotFoundError:
+        return b""
+
+
+async def read_user(room: LinuxRoom, name: str) -> User:
+    groups = await _read_table(room, "/etc/group") if ":" in name else b""
+    return look_up(name, await _read_table(room, "/etc/passwd"), groups)
+
+
 async def find_user(room: LinuxRoom, name: str | None) -> User:
-    if name in (None, "user", "1000"):
-        return DEFAULT_USER
+    is_plain = not room.blueprint.trees or not room.enforced.root_user
+    if name is None or (is_plain and name in ("user", "1000")):
+        return room.interior.user
     if not room.enforced.root_user:
         raise UnsupportedError(
             f"user={name!r} needs a range of ids, and this account has none.",
             "Install the uidmap package and give the account a range in /etc/subuid and "
             "/etc/subgid.",
         )
-    if name in ("root", "0"):
-        return ROOT
-    passwd = await call_helper(room, ROOT, "read", "/etc/passwd", 0, _MAX_PASSWD, limit=_MAX_PASSWD)
-    for fields in (line.split(":") for line in passwd.decode(errors="replace").split("\n")):
-        if len(fields) == 7 and name in (fields[0], fields[2]):
-            ids = [int(n) for n in fields[2:4] if n.isdecimal() and len(n) <= 5]
-            if len(ids) == 2 and "\0" not in "".join(fields):
-                env = {"HOME": fields[5], "USER": fields[0], "LOGNAME": fields[0]}
-                return User((ids[0], ids[1]), env)
-    raise InvalidRequestError(f"The room has no user {name!r}.", 'Use "user", "root" or adduser.')
+    return ROOT if name in ("root", "0") else await read_user(room, name)
 
 
-def _argv(command: str | Sequence[str]) -> list[str]:
-    argv = ["/bin/bash", "-c", command] if isinstance(command, str) else list(command)
+def _argv(shell: str, command: str | Sequence[str]) -> list[str]:
+    argv = [shell, "-c", command] if isinstance(command, str) else list(command)
     check_text("The command", *argv)
     for word in argv:
         if len(word.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
@@ -133,8 +135,10 @@ async def command_payload(
     user = await find_user(room, op.user)
     terminal = {"TERM": "xterm-256color"} if flags & frames.PTY else {}
     env = {**terminal, **room.env, **user.env, **(op.env or {})}
-    cwd = WORKSPACE if op.cwd is None else room_path(op.cwd)
-    return frames.spawn_payload(_argv(op.command), env, cwd, user.ids, flags, size), cwd
+    cwd = room.interior.workdir if op.cwd is None else room.path(op.cwd)
+    return frames.spawn_payload(
+        _argv(room.interior.shell, op.command), env, cwd, user.ids, flags, size
+    ), cwd
 
 
 async def execute(room: LinuxRoom, op: ops.Exec, emit: Emit | None = None) -> Result:

@@ -11,7 +11,7 @@ from sandroom.model import operations as ops
 from sandroom.model.errors import FileError, file_error
 from sandroom.model.results import FileInfo
 from sandroom.model.settings import printable
-from sandroom.model.specs import check_text, room_path
+from sandroom.model.specs import check_text
 
 _MAX_LISTING = 32 << 20
 _TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
@@ -58,7 +58,7 @@ async def _call(
     room: LinuxRoom, op: ops.OnPath[Any], name: str, *words: object, **more: Any
 ) -> bytes:
     user = await commands.find_user(room, op.user)
-    return await commands.call_helper(room, user, name, room_path(op.path), *words, **more)
+    return await commands.call_helper(room, user, name, room.path(op.path), *words, **more)
 
 
 async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
@@ -73,11 +73,11 @@ async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
 
 async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
     listing = await _call(room, op, "list", int(op.recursive), limit=_MAX_LISTING)
-    return parse_listing(listing, room_path(op.path))
+    return parse_listing(listing, room.path(op.path))
 
 
 async def stat_file(room: LinuxRoom, op: ops.Stat) -> FileInfo:
-    entries = parse_listing(await _call(room, op, "stat", limit=8192), room_path(op.path))
+    entries = parse_listing(await _call(room, op, "stat", limit=8192), room.path(op.path))
     if len(entries) != 1:
         raise file_error(errno.EPROTO, op.path, "The room sent a malformed listing")
     return entries[0]
@@ -97,7 +97,7 @@ async def remove(room: LinuxRoom, op: ops.Remove) -> None:
 
 
 async def move(room: LinuxRoom, op: ops.Move) -> None:
-    source, destination = room_path(op.path), room_path(op.destination)
+    source, destination = room.path(op.path), room.path(op.destination)
     try:
         await _call(room, op, "move", destination)
     except FileError as error:

@@ -1,6 +1,7 @@
 """An isolate under the engine's management. Its work is done on threads, never on the loop."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from msgspec.structs import asdict
 
 from sandroom.engine.room import Deed, LiveRoom
+from sandroom.isolate import snapshots
 from sandroom.isolate.grants import Grants
 from sandroom.isolate.runtime import Runtime
 from sandroom.model import operations as ops
@@ -19,8 +21,8 @@ from sandroom.model.errors import FunctionError, SandroomError, StoreError
 from sandroom.model.isolate_specs import check_language, clock_start, seed_text
 from sandroom.model.limits import Quota, deadline
 from sandroom.model.results import Cell, Enforced
-from sandroom.model.specs import RoomSpec
 from sandroom.model.threads import in_own_thread
+from sandroom.walls.base import Reading
 
 if TYPE_CHECKING:
     from sandroom.engine.fetch import FetchDoor
@@ -76,13 +78,15 @@ class IsolateRoom(LiveRoom):
     def __init__(self, deed: Deed, runtime: Runtime) -> None:
         self.runtime = runtime
         self._turn = asyncio.Lock()
+        self._cpu_seconds = 0.0
         self._working: set[asyncio.Task[Any]] = set()
         super().__init__(deed)
         runtime.grants.fetch = self._fetch
         runtime.grants.ledger = _Ledger(self.audit)
 
     @classmethod
-    async def start(cls, deed: Deed, spec: RoomSpec) -> Self:
+    async def start(cls, deed: Deed, read_snapshot: Callable[[], bytes] | None) -> Self:
+        spec = deed.spec
         grants = Grants(
             functions=spec.functions,
             modules=spec.modules,
@@ -90,7 +94,12 @@ class IsolateRoom(LiveRoom):
             seed=seed_text(spec.seed),
             clock=clock_start(spec.clock),
         )
-        return cls(deed, await in_own_thread(lambda: Runtime(deed.quota, grants)))
+
+        def make() -> Runtime:
+            state = snapshots.decode(read_snapshot(), deed.quota, False) if read_snapshot else None
+            return Runtime(deed.quota, grants, state)
+
+        return cls(deed, await in_own_thread(make))
 
     @property
     def network(self) -> "FetchDoor":
@@ -108,7 +117,14 @@ class IsolateRoom(LiveRoom):
         """A task of its own: if the caller gives up, the thread is still seen to its end."""
         if self.why_closed:
             raise self.why_closed
-        self._working.add(task := self._loop.create_task(in_own_thread(work)))
+
+        def metered() -> R:
+            try:
+                return work()
+            finally:
+                self._cpu_seconds += time.thread_time()  # the thread did nothing else
+
+        self._working.add(task := self._loop.create_task(in_own_thread(metered)))
         task.add_done_callback(self._working.discard)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
@@ -141,6 +157,23 @@ class IsolateRoom(LiveRoom):
         except asyncio.CancelledError:
             run.stop("interrupt")
             raise
+
+    async def snapshot(self, inspect: Callable[[bytes], None]) -> bytes:
+        """Between two cells. `inspect` sees its memory and each file, and may raise."""
+
+        def save() -> bytes:
+            state = self.runtime.state()
+            inspect(b"".join(state.blocks.values()))
+            for entry in state.files.values():
+                inspect(bytes(entry.data or b""))
+            return snapshots.encode(state, True)
+
+        async with self._turn:
+            return await self.off_loop(save)
+
+    def _measure(self) -> Reading:
+        disk = self.runtime.files.used
+        return Reading(self._cpu_seconds, self.runtime.memory + disk, 0, disk)
 
     def interrupt(self) -> None:
         if run := self.runtime.running:

@@ -1,20 +1,43 @@
 """A room that runs Linux programs, through roomd."""
 
+import asyncio
+import os
 import signal
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
 from sandroom.engine.room import Deed, LiveRoom
+from sandroom.engine.users import DEFAULT_USER, User
 from sandroom.model.errors import SandroomError
-from sandroom.walls.base import Blueprint, Chamber
+from sandroom.model.images import Contents
+from sandroom.model.specs import WORKSPACE, room_path
+from sandroom.walls.base import Blueprint, Chamber, Reading
 
 if TYPE_CHECKING:
     from sandroom.engine.network import NetworkDoor
 
 
+class Interior(Struct, frozen=True):
+    contents: Contents
+    user: User = User(DEFAULT_USER.ids, {})
+    shell: str = "/bin/bash"
+    workdir: str = WORKSPACE
+
+
 class LinuxRoom(LiveRoom):
-    def __init__(self, deed: Deed, chamber: Chamber, blueprint: Blueprint) -> None:
+    def __init__(
+        self, deed: Deed, chamber: Chamber, blueprint: Blueprint, contents: Contents
+    ) -> None:
         self.chamber = chamber
         self.blueprint = blueprint
+        self.interior = Interior(contents)
+        self.supplied: set[str] = set()  # SHA-256s of the files that doors wrote under /etc
+        self.has_variables = False  # a cell has run
+        self.lost_variables = False  # and no result has said so yet
+        self._pausing = asyncio.Lock()
         super().__init__(deed)
         chamber.connection.on_lost = self._begin_closing
 
@@ -27,6 +50,30 @@ class LinuxRoom(LiveRoom):
     def touch(self) -> None:
         self.chamber.expect_activity()
         super().touch()
+
+    def path(self, path: str) -> str:
+        return room_path(path, self.interior.workdir)
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[list[int]]:
+        """Gives the folders of its changes. Nothing runs or starts meanwhile: calls wait."""
+        async with self._pausing:
+            self._pause()
+            try:
+                with self.chamber.connection.holding_back(), ExitStack() as opened:
+                    await self.chamber.until_stopped()
+                    if self.why_closed:
+                        raise self.why_closed
+                    folders = [os.dup(fd) for fd in self.chamber.changed_folders()]
+                    for fd in folders:
+                        opened.callback(os.close, fd)
+                    yield folders
+            finally:
+                if self.state == "running":
+                    self._resume()
+
+    def _measure(self) -> Reading:
+        return self.chamber.measure()
 
     def _pause(self) -> None:
         self.chamber.connection.signal_room(signal.SIGSTOP)

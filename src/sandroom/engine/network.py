@@ -13,7 +13,11 @@ class NetworkDoor(ABC):
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._trust = host_trust()
-        self._gate = Gate(room.audit, Dialler(self._trust), room.touch)
+        self._gate = Gate(room.audit, Dialler(self._trust), self._on_traffic)
+
+    def _on_traffic(self, sent: int, received: int) -> None:
+        self._room.touch()
+        self._room.meter.count(sent, received)
 
     @abstractmethod
     async def set_network(self, network: Network) -> None: ...

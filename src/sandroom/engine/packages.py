@@ -9,8 +9,8 @@ from pathlib import Path
 
 from sandroom.engine import commands
 from sandroom.engine.files import list_files
+from sandroom.engine.interior import OpenRoom
 from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.walls import OpenRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.images import cache, layers
 from sandroom.images.interpreter import VENV

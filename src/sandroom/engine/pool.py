@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -81,7 +82,7 @@ class Pool:
         while shelf.ready:
             self._discard(shelf.ready.pop())
 
-    async def close(self) -> None:
-        for blueprint in list(self._shelves):
+    async def drop(self, which: Callable[[Blueprint], bool]) -> None:
+        for blueprint in list(filter(which, self._shelves)):
             self._clear(blueprint)
         await asyncio.gather(*self._chores)

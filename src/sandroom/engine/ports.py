@@ -48,4 +48,8 @@ class Ports:
         except SandroomError:
             return
         with closing(inner):
-            await relay(inner, outer, lambda _: None, lambda _: room.touch())
+            await relay(inner, outer, room.meter.count, self._received)
+
+    def _received(self, size: int) -> None:
+        self._room.touch()
+        self._room.meter.count(received=size)

@@ -1,6 +1,7 @@
 """Connects a room to its proxy, and tells its programs how to use it."""
 
 import asyncio
+import hashlib
 import os
 
 from sandroom.egress.authority import authority
@@ -9,7 +10,8 @@ from sandroom.egress.registries import Registries, find_registries
 from sandroom.engine import commands
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.network import NetworkDoor
-from sandroom.images.host_root import CA_BUNDLES, NODE_PROXY
+from sandroom.images.bare_root import NODE_PROXY
+from sandroom.images.host_root import CA_BUNDLES
 from sandroom.linux.sockets import Server
 from sandroom.model.specs import Network
 
@@ -56,7 +58,8 @@ class ProxyDoor(NetworkDoor):
         self._turn = asyncio.Lock()
 
     async def _write(self, path: str, data: bytes) -> None:
-        owner = commands.ROOT if self._room.enforced.root_user else commands.DEFAULT_USER
+        owner = commands.administrator(self._room)
+        self._room.supplied.add(hashlib.sha256(data).hexdigest())
         await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
 
     async def _open(self) -> None:
@@ -85,5 +88,6 @@ class ProxyDoor(NetworkDoor):
                 placeholder = self._gate.vault.set(name, login)
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
             self._room.env = env | self._room.env
-            for path, text in registries.files.items():
+            # The host's apt sources are for the host's system.
+            for path, text in () if self._room.blueprint.own_system else registries.files.items():
                 await self._write(path, text.encode())

@@ -57,6 +57,13 @@ class Records:
         for folder in dead_runs(self._runs):
             self._clear(folder)
             sweep_partial(Path(self._settings.home))
+            self._clear_depot()
+
+    def _clear_depot(self) -> None:
+        if Path(self._settings.home, "depot").exists():
+            from sandroom.images import depot, garbage
+
+            garbage.collect(depot.Depot(self._settings))
 
     async def query(self, ask: Callable[["Database"], T]) -> T:
         def answer() -> T:

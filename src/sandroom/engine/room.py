@@ -6,10 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
+from msgspec.structs import asdict
+
+from sandroom.engine.usage import UsageMeter
 from sandroom.model.audit import Audit
 from sandroom.model.errors import RoomClosedError, SandroomError
 from sandroom.model.limits import Quota
-from sandroom.model.results import Enforced, RoomInfo, State
+from sandroom.model.results import Enforced, RoomInfo, Snapshot, State
+from sandroom.model.specs import RoomSpec
+from sandroom.walls.base import Reading
 
 if TYPE_CHECKING:
     from sandroom.engine.network import NetworkDoor
@@ -26,6 +31,8 @@ class Deed(NamedTuple):
     enforced: Enforced
     audit: Audit
     env: Mapping[str, str]
+    spec: RoomSpec
+    origin: Snapshot | None
 
 
 class LiveRoom(ABC):
@@ -36,6 +43,9 @@ class LiveRoom(ABC):
         self.enforced = deed.enforced
         self.audit = deed.audit
         self.env = dict(deed.env)
+        self.spec = deed.spec  # with its doors as they are now
+        self.origin = deed.origin
+        self.meter = UsageMeter(self._measure)
         self.state: State = "running"
         self.started_ns = time.time_ns()
         self.why_closed: SandroomError | None = None
@@ -53,11 +63,14 @@ class LiveRoom(ABC):
 
     @property
     def info(self) -> RoomInfo:
-        return RoomInfo(self.id, self.state, self.enforced)
+        return RoomInfo(self.id, self.state, self.enforced, self.origin)
 
     @property
     @abstractmethod
     def network(self) -> "NetworkDoor": ...
+
+    @abstractmethod
+    def _measure(self) -> Reading: ...
 
     @abstractmethod
     def _pause(self) -> None: ...
@@ -92,6 +105,7 @@ class LiveRoom(ABC):
         if self.state == "sleeping":
             self.state = "running"
             self._resume()
+            self.meter.start()
             self.audit.record_end("room.woke")
             self._check_idle()
 
@@ -108,6 +122,7 @@ class LiveRoom(ABC):
         if self.state == "running":
             self.state = "sleeping"
             self._pause()
+            self.meter.stop()
             self.audit.record_end("room.slept")
 
     def _check_idle(self) -> None:
@@ -129,6 +144,7 @@ class LiveRoom(ABC):
             self.state, self.why_closed = "closed", why
             for timer in self._timers.values():
                 timer.cancel()
+            self.meter.stop()
             self._cut_off(why)
             self._closing = self._loop.create_task(self._destroy(why))
         return self._closing
@@ -139,7 +155,7 @@ class LiveRoom(ABC):
                 await close_door()
         finally:
             await self._demolish()
-            self.audit.record_end("room.closed", reason=why.message)
+            self.audit.record_end("room.closed", reason=why.message, **asdict(self.meter.usage))
             self._parts.clear()
             self._doors.clear()
             while self.on_gone:

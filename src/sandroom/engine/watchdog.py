@@ -51,11 +51,12 @@ class Watchdog:
         self._stream.held = False  # its exit is reported only after its output
         self._stream.acknowledge()
         self._stream.signal(signal.SIGKILL)
-        self._after(_KILL_GRACE, self._give_up)
+        self._after(1, self._give_up)
 
     def _give_up(self) -> None:
-        if not self._stream.ended:
-            self._room.chamber.connection.lose("it did not stop a command when told to")
+        self._room.chamber.connection.lose_unless(
+            lambda: self._stream.ended, _KILL_GRACE, "it did not stop a command when told to"
+        )
 
     def cancel(self) -> None:
         if self._timer:

@@ -13,7 +13,6 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.model import operations as ops
 from sandroom.model.errors import NotFoundError, file_error
 from sandroom.model.results import FileEvent
-from sandroom.model.specs import room_path
 
 _MAX_UNREAD = 1 << 20
 _TYPES: dict[str, Literal["created", "modified", "deleted"]] = {
@@ -57,7 +56,7 @@ class Watches:
         self._open: dict[str, _Watch] = {}
 
     async def start(self, op: ops.StartWatch) -> str:
-        folder, user = room_path(op.path), await commands.find_user(self._room, op.user)
+        folder, user = self._room.path(op.path), await commands.find_user(self._room, op.user)
         payload = commands.helper_payload(user, "watch", folder, int(op.recursive))
         watch = _Watch(self._room, payload, folder)
         try:

@@ -23,9 +23,9 @@ def fingerprint(path: Path) -> tuple[int, int] | None:
     return info.st_size, info.st_mtime_ns
 
 
-def _try_lock(fd: int) -> bool:
+def try_lock(fd: int, how: int = fcntl.LOCK_EX) -> bool:
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(fd, how | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
     return True
@@ -40,7 +40,7 @@ async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> 
     if folder.exists():
         return folder
     with open(folder.with_name(folder.name + ".lock"), "w") as lock:
-        while not _try_lock(lock.fileno()):
+        while not try_lock(lock.fileno()):
             await asyncio.sleep(0.05)
         if not folder.exists():
             shutil.rmtree(_partial(folder), ignore_errors=True)
@@ -57,7 +57,7 @@ def sweep_partial(home: Path) -> None:
     """Removes what a killed process was building."""
     for partial in home.glob("*/*.partial"):
         with open(partial.with_suffix(".lock"), "w") as lock:
-            if _try_lock(lock.fileno()):
+            if try_lock(lock.fileno()):
                 shutil.rmtree(partial, ignore_errors=True)
 
 

@@ -9,16 +9,13 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandroom.images import cache
-from sandroom.images.guest import NODE_PRELOAD, PYTHON_SOURCES, guest_file
+from sandroom.images import bare_root, cache
+from sandroom.images.guest import PYTHON_SOURCES
 from sandroom.images.interpreter import VENV, Interpreter
 from sandroom.model.settings import Settings
-from sandroom.model.specs import PRIVATE_FOLDER, WORKSPACE
+from sandroom.model.specs import WORKSPACE
 
 FORMAT = 1
-ROOMD = f"{PRIVATE_FOLDER}/roomd"
-NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
-EMPTY_FOLDER = f"{PRIVATE_FOLDER}/empty"
 HOME = "/home/user"
 PATH = f"{VENV}/bin:{HOME}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
@@ -48,7 +45,7 @@ _GENERATED = {
     "account required pam_permit.so\nsession required pam_permit.so\n",
 }
 _FOLDERS = f"""
-    {EMPTY_FOLDER} /dev /proc /root /run /tmp /var/tmp /var/log /var/lib/dpkg /etc/skel
+    /root /run /tmp /var/tmp /var/log /var/lib/dpkg /etc/skel
     /etc/apt/apt.conf.d /etc/apt/preferences.d /etc/apt/sources.list.d /var/lib/apt/lists/partial
     /var/cache/apt/archives/partial {WORKSPACE} {HOME} {VENV}/bin
 """
@@ -126,9 +123,7 @@ def _build(root: Path, python: Interpreter, sources: list[Path]) -> None:
         (root / "etc" / name).write_text(text)
     (root / "etc/mtab").symlink_to("../proc/self/mounts")
     (root / "var/lib/dpkg/status").touch()
-    shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
-    (root / ROOMD[1:]).chmod(0o755)
-    shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
+    bare_root.furnish(root)
     for part in python.parts:  # mount points, so that no room spends time making them
         point = root / part.relative_to("/")
         point.parent.mkdir(parents=True, exist_ok=True)
@@ -141,12 +136,7 @@ async def host_root(
 ) -> HostRoot:
     sources = [Path(path) for name in _COPIED.split() for path in sorted(glob.glob(f"/etc/{name}"))]
     inputs = [*sources, python.executable, _pip_package(), *map(Path, CA_BUNDLES)]
-    ours = [
-        guest_file("roomd"),
-        NODE_PRELOAD,
-        Path(__file__),
-        *sorted(PYTHON_SOURCES.rglob("*.py")),
-    ]
+    ours = [Path(__file__), *bare_root.sources()]
     key = cache.digest(
         [python.executable, root_owner, user, [path.read_bytes() for path in ours]],
         [cache.fingerprint(path) for path in inputs],

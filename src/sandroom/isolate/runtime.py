@@ -54,7 +54,7 @@ class Runtime:
 
     __slots__ = (
         *("_berth", "_files", "_process", "_usage"),
-        *("grants", "pages", "quota", "running"),
+        *("grants", "memory", "pages", "quota", "running"),
     )
 
     def __init__(self, quota: Quota, grants: Grants, state: State | None = None) -> None:
@@ -71,6 +71,7 @@ class Runtime:
         machine = Machine(program)
         if state:
             apply_to(machine, state)
+        self.memory = state.size if state else program.pages * PAGE  # as of the last run
         self._berth = Berth(machine)
 
     def _check_room_for(self, state: State) -> None:
@@ -108,7 +109,9 @@ class Runtime:
 
     def run(self, code: str, run: Run) -> Cell:
         with self._berth.lock:
-            return self._run(self._berth.machine(), code, run)
+            cell = self._run(machine := self._berth.machine(), code, run)
+            self.memory = machine.size if machine.usable else self.memory
+            return cell
 
     def _run(self, machine: Machine, code: str, run: Run) -> Cell:
         started, meter, capture = time.perf_counter(), run.meter, run.capture

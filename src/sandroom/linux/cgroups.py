@@ -121,7 +121,7 @@ def find_places(v2_folder: str = "") -> dict[str, Place]:
         return _v2_places([chosen], list(CONTROLLERS)) if _may_manage(shared) else {}
     places = {
         name: Place(str(own[name][1]), 1)
-        for name in CONTROLLERS
+        for name in (*CONTROLLERS, "cpuacct")
         if name in own and os.access(own[name][1], os.W_OK)
     }
     return places | _v2_places(upwards, [name for name in CONTROLLERS if name not in own])
@@ -204,6 +204,22 @@ class Cgroup:
         place = self.places["memory"]
         name = "memory.current" if place.version == 2 else "memory.usage_in_bytes"
         return int(_read(f"{place.folder}/{name}"))
+
+    def peak_memory(self) -> int:
+        """0 on v2 before Linux 5.19."""
+        place = self.places["memory"]
+        name = "memory.peak" if place.version == 2 else "memory.max_usage_in_bytes"
+        with suppress(FileNotFoundError):
+            return int(_read(f"{place.folder}/{name}"))
+        return 0
+
+    def cpu_seconds(self) -> float | None:
+        if place := self.places.get("cpuacct"):
+            return int(_read(f"{place.folder}/cpuacct.usage")) / 1e9
+        for place in self._distinct:
+            if place.version == 2:  # counted with any controller
+                return int(_read(f"{place.folder}/cpu.stat").split()[1]) / 1e6
+        return None
 
     def memory_kills(self) -> int:
         place = self.places["memory"]

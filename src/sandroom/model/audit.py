@@ -43,18 +43,18 @@ class Audit:
         self._append = append
         self._tenant = tenant
         self._room = room
-        self._hidden: list[str] = []
+        self.hidden: list[str] = []
         self._actions = (f"{room}-{number}" for number in itertools.count(1))
         self._refusals = Pace(200, 20)
         self.pace = Pace(50_000, 100)  # awaited before each action
 
     def hide(self, value: str) -> None:
-        self._hidden = sorted({*self._hidden, value}, key=len, reverse=True)
+        self.hidden = sorted({*self.hidden, value}, key=len, reverse=True)
 
     def _redact(self, value: Any) -> Any:
         if isinstance(value, str):
-            for hidden in self._hidden:
-                value = value.replace(hidden, "[redacted]")
+            for secret in self.hidden:
+                value = value.replace(secret, "[redacted]")
             value = without_logins(value[: 4 * _MAX_TEXT])
             value = value if len(value) <= _MAX_TEXT else value[:_MAX_TEXT] + "…"
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()

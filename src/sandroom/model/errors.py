@@ -91,10 +91,18 @@ class FunctionError(SandroomError):
     default_hint = "A host function raised this."
 
 
+class ImageError(SandroomError, ValueError):
+    """An image is damaged or too large, or cannot be had."""
+
+    code = "image_unusable"
+    default_hint = "Get a good copy of it."
+
+
 class SnapshotError(SandroomError, ValueError):
     """A snapshot is damaged, from another build, or too large for the limits."""
 
     code = "snapshot_unusable"
+    default_hint = "Get a good copy of it."
 
 
 class StoreError(SandroomError):

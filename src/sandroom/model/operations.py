@@ -1,4 +1,4 @@
-"""The operation table. Each operation is one struct, with its result, scope and route."""
+"""Operations on rooms. Each is one struct, with its result, scope and route."""
 
 from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
@@ -16,6 +16,8 @@ from sandroom.model.results import (
     ProcessInfo,
     Result,
     RoomInfo,
+    Snapshot,
+    Usage,
 )
 from sandroom.model.specs import Network, RoomSpec, Secret
 
@@ -28,6 +30,11 @@ MAX_READ = 8 << 20
 class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
     scope: ClassVar[str]
     route: ClassVar[str]
+    can_be_cancelled: ClassVar[bool] = True
+
+    def undo(self, result: R) -> "Operation[None] | None":
+        """What to do if the caller has given up, and so will never hear of the result."""
+        return None
 
 
 class OnRoom(Operation[R], frozen=True, kw_only=True):
@@ -60,6 +67,9 @@ class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
     scope, route = "rooms", "POST /api/rooms"
     spec: RoomSpec
 
+    def undo(self, result: RoomInfo) -> "CloseRoom":
+        return CloseRoom(room=result.id)
+
 
 class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Describe a room, without waking it."""
@@ -73,10 +83,62 @@ class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     scope, route = "rooms", "POST /api/rooms/{room}/sleep"
 
 
+class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
+    """Say what a room has used, without waking it. This still works after it has closed."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}/usage"
+
+
+class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Start a room with this one's limits and doors, and what a snapshot of it would capture."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/fork"
+
+    def undo(self, result: RoomInfo) -> "CloseRoom":
+        return CloseRoom(room=result.id)
+
+
+class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
+    """Save a room's state."""
+
+    scope, route = "snapshots", "POST /api/rooms/{room}/snapshots"
+    expires_in: float | str | None = None
+
+
+class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
+    """List snapshots, oldest first."""
+
+    scope, route = "snapshots", "GET /api/snapshots"
+
+
+class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
+    """Remove a snapshot. Rooms that started from it go on."""
+
+    scope, route = "snapshots", "DELETE /api/snapshots/{snapshot}"
+    snapshot: str
+
+
+class ExportSnapshot(Operation[None], frozen=True, kw_only=True):
+    """Write a snapshot to one file on the host."""
+
+    scope, route = "host", "POST /api/snapshots/{snapshot}/export"
+    snapshot: str
+    file: str
+
+
+class ImportSnapshot(Operation[Snapshot], frozen=True, kw_only=True):
+    """Take in an exported snapshot from a file on the host, under a new id."""
+
+    scope, route = "host", "POST /api/snapshots/import"
+    file: str
+    expires_in: float | str | None = None
+
+
 class CloseRoom(OnRoom[None], frozen=True, kw_only=True):
     """Destroy a room with its processes and files."""
 
     scope, route = "rooms", "DELETE /api/rooms/{room}"
+    can_be_cancelled = False
 
 
 class Exec(Command[Result], frozen=True, kw_only=True):

@@ -68,10 +68,41 @@ class Enforced(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
 
 
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """A room's saved state. `omits` names what a room that starts from it does not get."""
+
+    id: str
+    owner: str
+    room: str
+    wall: str
+    created: float
+    expires: float | None
+    size: int  # with the layers that it shares with others
+    captures: tuple[str, ...]
+    omits: tuple[str, ...]
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """Sizes are bytes. Memory includes the room's files, which are held in RAM."""
+
+    cpu_seconds: float
+    memory_seconds: float  # bytes times seconds, while awake
+    awake_seconds: float
+    peak_memory: int
+    disk_bytes: int  # in use now
+    network_sent: int
+    network_received: int
+
+    @property
+    def network_bytes(self) -> int:
+        return self.network_sent + self.network_received
+
+
 class RoomInfo(Struct, frozen=True):
     id: str
     state: State
     enforced: Enforced
+    origin: Snapshot | None = None  # what it was restored or forked from
 
 
 class ProcessInfo(Struct, frozen=True):

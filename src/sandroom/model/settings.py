@@ -9,6 +9,7 @@ import msgspec
 import platformdirs
 
 from sandroom.model.errors import InvalidRequestError, WallUnavailableError
+from sandroom.model.units import parse_size
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,6 +23,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024
     hot_isolates: Annotated[int, msgspec.Meta(ge=1)] = 1024
     audit_days: Annotated[float, msgspec.Meta(gt=0)] = 30
+    snapshot_days: Annotated[float, msgspec.Meta(gt=0)] = 30
+    max_image_size: str = "16GiB"
+
+    @property
+    def image_size_limit(self) -> int:
+        return parse_size("SANDROOM_MAX_IMAGE_SIZE", self.max_image_size) or 2**62
 
     @classmethod
     def from_environment(cls) -> "Settings":

@@ -49,11 +49,11 @@ def check_environment(env: Mapping[str, str]) -> None:
             raise InvalidRequestError(f"{name!r} cannot name an environment variable.")
 
 
-def room_path(path: str) -> str:
+def room_path(path: str, start: str = WORKSPACE) -> str:
     check_text("The path", path)
     if not path:
-        raise InvalidRequestError("The path is empty.", f'Use "." for {WORKSPACE}.')
-    return posixpath.join(WORKSPACE, path)
+        raise InvalidRequestError("The path is empty.", f'Use "." for {start}.')
+    return posixpath.join(start, path)
 
 
 def path_text(path: object) -> Any:
@@ -89,6 +89,13 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidRequestError(f"Nothing can be mounted at {target}.", "Try /data.")
         force_setattr(self, "source", os.path.abspath(os.path.expanduser(source)))
         force_setattr(self, "target", target)
+
+
+def private_mount(source: object, name: str, *, copy_on_write: bool = False) -> Mount:
+    """For Sandroom's own tools, where no image can be in the way and no snapshot looks."""
+    mount = Mount(source, "/unused", copy_on_write=copy_on_write)
+    force_setattr(mount, "target", f"{PRIVATE_FOLDER}/tools/{name}")
+    return mount
 
 
 class Network(Struct, frozen=True, forbid_unknown_fields=True):
@@ -181,7 +188,9 @@ def check_secret_name(name: str) -> None:
 
 
 class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    wall: str = "container"
+    wall: str | None = None  # the snapshot's, or else "container"
+    image: str | None = None  # a stored one's name or id
+    snapshot: str | None = None
     limits: Limits = Limits()
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
@@ -190,12 +199,20 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     network: Network | None = None
     secrets: dict[str, Secret] = {}
     functions: dict[str, Function] = {}
+    databases: dict[str, str] = {}  # variable: the database's id
     modules: dict[str, str] = {}
     seed: int | str | None = None
     clock: float | str | None = None
 
     def __post_init__(self) -> None:
         check_environment(self.env)
+        if self.image is not None and self.snapshot is not None:
+            raise InvalidRequestError("A snapshot has its image already.", "Leave image= out.")
+        for name in self.databases:
+            if not _VARIABLE.fullmatch(name) or name in self.env or name in self.secrets:
+                raise InvalidRequestError(
+                    f"{name!r} cannot name a database.", "Use a free variable, like DATABASE_URL."
+                )
         for package in self.packages:
             if not package.strip() or package.lstrip()[0] == "-" or not package.isprintable():
                 raise InvalidRequestError(

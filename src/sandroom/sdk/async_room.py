@@ -8,7 +8,17 @@ import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Self, TypedDict, TypeVar, Unpack
+from typing import (
+    IO,
+    TYPE_CHECKING,
+    Any,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    runtime_checkable,
+)
 
 from sandroom.model import operations as ops
 from sandroom.model.errors import (
@@ -29,7 +39,9 @@ from sandroom.model.results import (
     ProcessInfo,
     Result,
     RoomInfo,
+    Snapshot,
     State,
+    Usage,
 )
 from sandroom.model.specs import (
     Function,
@@ -49,6 +61,11 @@ from sandroom.sdk.process import AsyncProcess, TextCallbacks, as_bytes
 from sandroom.sdk.transfer import Transfer, host_errors
 from sandroom.sdk.watch import AsyncWatch
 
+if TYPE_CHECKING:
+    from sandroom.sdk.async_database import AsyncDatabase
+    from sandroom.sdk.database import Database
+    from sandroom.sdk.image import Image
+
 R = TypeVar("R")
 StrPath = str | os.PathLike[str]
 OnText = Callable[[str], object] | None
@@ -56,7 +73,9 @@ Seconds = float | str | None
 
 
 class RoomOptions(TypedDict, total=False):
-    wall: str
+    wall: str | None
+    image: "Image | str | None"
+    snapshot: Snapshot | str | None
     limits: Limits | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None
@@ -65,16 +84,24 @@ class RoomOptions(TypedDict, total=False):
     network: Network | None
     secrets: Mapping[str, Secret] | None
     functions: Mapping[str, Function | Callable[..., Any]] | None
+    databases: "Mapping[str, Database | AsyncDatabase | str] | None"
     modules: Modules | None
     seed: Seed
     clock: Clock
+
+
+@runtime_checkable
+class _Prerequisite(Protocol):
+    """An image or a database, which has to exist before the room."""
+
+    async def _ready_id(self, link: Link) -> str: ...
 
 
 def _command(command: str | Sequence[StrPath]) -> Any:
     return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
 
 
-def _host_path(path: StrPath) -> Path:
+def host_path(path: StrPath) -> Path:
     check_text("The host path", text := checked("host path", path_text(path), str))
     return Path(text)
 
@@ -93,6 +120,8 @@ class AsyncRoom:
             hint = suggestion(name, RoomOptions.__optional_keys__)
             raise InvalidRequestError(f"A room has no option {name!r}.", hint)
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        if isinstance(snapshot := self._options.get("snapshot"), Snapshot):
+            self._options["snapshot"] = snapshot.id
         if "modules" in self._options:
             self._options["modules"] = read_modules(self._options["modules"])
         if isinstance(clock := self._options.get("clock"), datetime):
@@ -106,11 +135,26 @@ class AsyncRoom:
         options = {name: _as_dict(value) for name, value in self._options.items()}
         if isinstance(functions := options.get("functions"), dict):
             options["functions"] = {name: adapt(f, loop) for name, f in functions.items()}
+        if "image" in options and isinstance(options["image"], _Prerequisite):
+            options["image"] = ""  # until it is built
+        if isinstance(databases := options.get("databases"), dict):
+            options["databases"] = {
+                name: "" if isinstance(db, _Prerequisite) else db for name, db in databases.items()
+            }
         if isinstance(packages := options.get("packages"), list | tuple):
             options["packages"] = [
                 os.path.abspath(p) if isinstance(p, os.PathLike) else p for p in packages
             ]
         return checked("room option", options, RoomSpec)
+
+    async def _ready_prerequisites(self) -> None:
+        async def id_of(value: object) -> object:
+            return await value._ready_id(self._link) if isinstance(value, _Prerequisite) else value
+
+        if "image" in self._options:
+            self._options["image"] = await id_of(self._options["image"])
+        if databases := self._options.get("databases"):
+            self._options["databases"] = {name: await id_of(db) for name, db in databases.items()}
 
     async def _id(self) -> str:
         if not self._info:
@@ -118,6 +162,7 @@ class AsyncRoom:
                 if self._closed:
                     raise RoomClosedError("The room is closed.")
                 if not self._info:
+                    await self._ready_prerequisites()
                     spec = self._spec(None if self._link.blocks else asyncio.get_running_loop())
                     self._info = await self._link.call(ops.CreateRoom(spec=spec))
                     for warning in self._info.enforced.warnings:
@@ -149,6 +194,11 @@ class AsyncRoom:
     @property
     def enforced(self) -> Enforced:
         return self._started().enforced
+
+    @property
+    def origin(self) -> Snapshot | None:
+        """What the room was restored or forked from. It says what did not carry over."""
+        return self._started().origin
 
     @property
     def state(self) -> State:
@@ -326,7 +376,7 @@ class AsyncRoom:
     ) -> None:
         """Streams a host file or folder to `target`, by default its own name in /workspace."""
         transfer = await self._transfer(user)
-        name = os.path.basename(os.path.abspath(_host_path(source)))
+        name = os.path.basename(os.path.abspath(host_path(source)))
         with host_errors():
             await transfer.upload(Path(source), name if target is None else path_text(target))
 
@@ -342,7 +392,7 @@ class AsyncRoom:
         """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
         transfer = await self._transfer(user, max_size)
         with host_errors():
-            return await transfer.download(path_text(source), _host_path(target), only)
+            return await transfer.download(path_text(source), host_path(target), only)
 
     async def changes(self, target: StrPath | None = None) -> AsyncChanges:
         """What was changed in the copy-on-write mount at `target`, or in the only one."""
@@ -376,6 +426,21 @@ class AsyncRoom:
     async def actions(self) -> list[Action]:
         """The room's outbound requests and host-function calls, and how each ended."""
         return await self._link.call(ops.ListActions(room=await self._id()))
+
+    async def usage(self) -> Usage:
+        """Measured from the host. It does not wake the room, and works after it has closed."""
+        return await self._link.call(ops.GetUsage(room=await self._id()))
+
+    async def snapshot(self, *, expires_in: Seconds = None) -> Snapshot:
+        """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""
+        return await self._link.call(ops.TakeSnapshot(room=await self._id(), expires_in=expires_in))
+
+    async def fork(self) -> Self:
+        """A new room with the same limits and doors, and what a snapshot would capture."""
+        fork = type(self)()
+        fork._link = self._link
+        fork._info = await self._link.call(ops.ForkRoom(room=await self._id()))
+        return fork
 
     async def sleep(self) -> None:
         """Pauses the room's processes until its next use."""

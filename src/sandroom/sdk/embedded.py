@@ -27,7 +27,7 @@ class Embedded:
             need_linux("A Room")  # on macOS, the isolate wall works
         from sandroom.engine.engine import Engine
         from sandroom.service.dispatcher import Dispatcher
-        from sandroom.service.handlers import Caller
+        from sandroom.service.registry import Caller
 
         self.dispatcher = Dispatcher(Engine(Settings.from_environment()))
         self._caller = Caller("local")
@@ -62,9 +62,9 @@ class Embedded:
 
         def cancel() -> None:
             assert task
-            if isinstance(op, ops.CreateRoom) and result:  # nobody will hear of this room
-                self.submit(ops.CloseRoom(room=result.id), lambda _: None, False)
-            elif not isinstance(op, ops.CloseRoom):
+            if result and (undo := op.undo(result)):
+                self.submit(undo, lambda _: None, False)
+            elif op.can_be_cancelled:
                 task.cancel()
 
         self._loop.call_soon_threadsafe(start)

@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sandroom.model.errors import SandroomError
+from sandroom.model.errors import SandroomError, UnsupportedError
 from sandroom.model.operations import Operation
 from sandroom.sdk.embedded import embedded
 
@@ -61,6 +61,12 @@ class Link:
 
 
 AWAITING, BLOCKING = Link(blocks=False), Link(blocks=True)
+
+
+def link_for(client: object, *, blocks: bool) -> Link:
+    if client is not None:
+        raise UnsupportedError("This version has no remote rooms.", "Leave client= out.")
+    return BLOCKING if blocks else AWAITING
 
 
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:

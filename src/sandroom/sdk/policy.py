@@ -21,6 +21,7 @@ S = TypeVar("S", bound=Struct)
 class _File(Struct):
     version: Literal[1] = 1
     wall: str | None = None
+    image: str | None = None
     packages: list[str] = []
     preload: list[str] = []
     env: dict[str, str] = {}
@@ -141,6 +142,8 @@ class Policy(Struct):
             self.options["seed"] = file.seed
         if file.clock is not None:
             self.options["clock"] = file.clock
+        if file.image is not None:
+            self.options["image"] = file.image
         if file.wall is not None:
             self.options["wall"] = file.wall.lower()
 

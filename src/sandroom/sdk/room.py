@@ -4,7 +4,7 @@ from collections.abc import Callable, Coroutine
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from sandroom.model.results import Enforced, State
+from sandroom.model.results import Enforced, Snapshot, State
 from sandroom.sdk.async_room import AsyncRoom, RoomOptions
 from sandroom.sdk.changes import Changes
 from sandroom.sdk.link import BLOCKING, blocking, finish
@@ -58,6 +58,16 @@ class Room:
     def enforced(self) -> Enforced:
         return self._inner.enforced
 
+    @property
+    def origin(self) -> Snapshot | None:
+        return self._inner.origin
+
+    def fork(self) -> Self:
+        """A new room with the same limits and doors, and what a snapshot would capture."""
+        fork = object.__new__(type(self))
+        fork._inner = finish(self._inner.fork())
+        return fork
+
     exec = blocking(AsyncRoom.exec)
     run = blocking(AsyncRoom.run)
     interrupt = blocking(AsyncRoom.interrupt)
@@ -82,5 +92,7 @@ class Room:
     unexpose = blocking(AsyncRoom.unexpose)
     events = blocking(AsyncRoom.events)
     actions = blocking(AsyncRoom.actions)
+    usage = blocking(AsyncRoom.usage)
+    snapshot = blocking(AsyncRoom.snapshot)
     sleep = blocking(AsyncRoom.sleep)
     close = blocking(AsyncRoom.close)

@@ -17,7 +17,7 @@ from sandroom.model.errors import (
     host_file_error,
 )
 from sandroom.model.results import Result
-from sandroom.service.handlers import HANDLERS, Caller, Handler
+from sandroom.service.registry import Caller, Handler, handler_of
 
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
@@ -47,7 +47,7 @@ class Dispatcher:
         self.engine = engine
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
-        op, handler = _validated(op), HANDLERS[type(op)]
+        op, handler = _validated(op), handler_of(type(op))
         if caller.scopes is not None and op.scope not in caller.scopes:
             raise ForbiddenError(f"This needs the {op.scope!r} scope.")
         result: R
@@ -57,7 +57,7 @@ class Dispatcher:
                 room = self.engine.open_room(caller.tenant, op.room)
                 result = await self._in_room(room, handler, op, emit)
             else:
-                result = await handler.function(self.engine, caller, op)
+                result = await handler.function(self.engine, caller, op, *[emit] * handler.streams)
         except SandroomError:
             raise
         except UnicodeEncodeError as error:

@@ -1,8 +1,11 @@
 """What the engine needs from a wall."""
 
-from collections.abc import Mapping
+import fcntl
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import Struct
 
@@ -10,6 +13,20 @@ from sandroom.channel.connection import Connection
 from sandroom.channel.stream import OnOutput, Stream
 from sandroom.images.interpreter import Interpreter
 from sandroom.model.specs import PRIVATE_FOLDER, Mount
+
+
+class Bench(NamedTuple):
+    """A folder of the depot, with the rooms' own ids, for the porter to work on."""
+
+    folder: Path
+    writable: bool
+
+
+class Reading(NamedTuple):
+    cpu_seconds: float
+    memory: int
+    peak_memory: int
+    disk: int
 
 
 class Blueprint(Struct, frozen=True, kw_only=True):
@@ -20,10 +37,13 @@ class Blueprint(Struct, frozen=True, kw_only=True):
     processes: int | None
     disk: int | None
     required: frozenset[str] = frozenset()  # limits that must hold
-    layers: tuple[Path, ...] = ()
+    own_system: bool = False  # the trees are a whole root, with nothing of the host's
+    trees: tuple[Path, ...] = ()  # of an image or snapshot, and so hostile; lowest first
+    layers: tuple[Path, ...] = ()  # packages, above those
     system_layer: Path | None = None  # with it, /usr is copy-on-write
     preload: tuple[str, ...] = ()
     mounts: tuple[Mount, ...] = ()
+    bench: Bench | None = None
 
 
 class Guarantees(Struct, frozen=True):
@@ -38,6 +58,12 @@ def changes_folder(blueprint: Blueprint, mount: Mount) -> str:
     return f"{PRIVATE_FOLDER}/changes/{blueprint.mounts.index(mount)}"
 
 
+def hold_folder(folder: Path, held: ExitStack) -> None:
+    """Keeps it from being collected."""
+    held.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
 class Chamber(Protocol):
     """The inside of one started room."""
 
@@ -48,6 +74,15 @@ class Chamber(Protocol):
 
     def memory_kills(self) -> int:
         """How many processes the memory limit has killed so far."""
+
+    def measure(self) -> Reading:
+        """OSError once the room has died."""
+
+    async def until_stopped(self) -> None:
+        """After SIGSTOP: returns when no process can write any more."""
+
+    def changed_folders(self) -> Sequence[int]:
+        """Descriptors of the overlay's upper folder, and of that of /usr if there is one."""
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         """A cell runner with the blueprint's modules already imported."""
@@ -65,5 +100,8 @@ class Wall(Protocol):
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]: ...
 
     async def start(self, blueprint: Blueprint) -> Chamber: ...
+
+    async def drop_spares(self) -> None:
+        """Lets go of what it keeps only to start rooms sooner."""
 
     async def close(self) -> None: ...

@@ -1,17 +1,24 @@
 """One running container, with its cgroup."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import os
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 
 from sandroom.channel.connection import Connection
 from sandroom.channel.stream import OnOutput, Stream
+from sandroom.images.bare_root import UPPER, UPPER_USR
+from sandroom.linux import census
 from sandroom.linux.cgroups import Cgroup, remove_cgroups
-from sandroom.model.errors import RoomClosedError
-from sandroom.walls.base import Blueprint
+from sandroom.model.errors import ConflictError, RoomClosedError
+from sandroom.walls.base import Blueprint, Reading
 from sandroom.walls.container.launch import Container
 from sandroom.walls.container.memory import MemoryFollower
 
 Forker = Callable[["ContainerChamber", OnOutput], Awaitable[Stream]]
+_STOPPED = {b"T", b"t", b"Z", b"X"}
+_STOP_PATIENCE = 10
 
 
 async def discard(container: Container | None, cgroup: Cgroup) -> None:
@@ -24,7 +31,15 @@ async def discard(container: Container | None, cgroup: Cgroup) -> None:
 
 
 class ContainerChamber:
-    def __init__(self, container: Container, cgroup: Cgroup, blueprint: Blueprint) -> None:
+    def __init__(
+        self, container: Container, cgroup: Cgroup, blueprint: Blueprint, held: ExitStack
+    ) -> None:
+        self._root = f"/proc/{container.pid}/root"
+        self._held = held
+        self._uppers = []  # opened now, before any code could put something else there
+        for path in (UPPER, UPPER_USR) if blueprint.system_layer else (UPPER,):
+            self._uppers.append(os.open(self._root + path, os.O_RDONLY | os.O_DIRECTORY))
+            held.callback(os.close, self._uppers[-1])
         self.container = container
         self.cgroup = cgroup
         self.blueprint = blueprint
@@ -42,6 +57,33 @@ class ContainerChamber:
     def memory_kills(self) -> int:
         return self.cgroup.memory_kills() if self._follower else 0
 
+    def measure(self) -> Reading:
+        if self.connection.failure:
+            raise ProcessLookupError
+        space = os.fstatvfs(self._uppers[0])
+        disk = (space.f_blocks - space.f_bfree) * space.f_frsize
+        cpu = self.cgroup.cpu_seconds()
+        if cpu is not None and "memory" in self.cgroup.places:
+            return Reading(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
+        counted, resident = census.cpu_and_memory(f"{self._root}/proc")
+        return Reading(cpu or counted, resident + disk, 0, disk)
+
+    async def until_stopped(self) -> None:
+        started = time.monotonic()
+        while not self.connection.failure:
+            states = await asyncio.to_thread(census.thread_states, f"{self._root}/proc")
+            waited = time.monotonic() - started
+            # D for good is a parent in vfork, whose child has stopped.
+            if states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED):
+                return
+            if waited > _STOP_PATIENCE:
+                raise ConflictError("The room's processes do not stay paused.", "End them first.")
+            await asyncio.sleep(0.001 + waited / 10)
+        raise self.connection.failure
+
+    def changed_folders(self) -> Sequence[int]:
+        return self._uppers
+
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         assert self.forker
         return await self.forker(self, on_output)
@@ -52,5 +94,6 @@ class ContainerChamber:
             self._follower = None
         self.connection.close(RoomClosedError("The room is closed."))
         await discard(self.container, self.cgroup)
+        self._held.close()
         if self.on_destroyed:
             self.on_destroyed()

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sandroom.images.host_root import EMPTY_FOLDER, HOME, PATH, ROOMD, HostRoot
+from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
+from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID, Ids, map_text
+from sandroom.model.specs import PRIVATE_FOLDER
 from sandroom.walls.base import Blueprint, changes_folder
 
 # One sized tmpfs holds all that a room can write. It exists only in the room's own mount
@@ -31,10 +33,11 @@ _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 _OPEN_FILES = 16384
 # Without a cgroup, the processes of all rooms count against a template's limit.
 _TEMPLATE_PROCESSES = 16384
+_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def _layers(blueprint: Blueprint) -> list[Path]:
-    return [*filter(None, [blueprint.system_layer]), *blueprint.layers]
+def layers(blueprint: Blueprint) -> list[Path]:
+    return [*filter(None, [blueprint.system_layer]), *blueprint.trees, *blueprint.layers]
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Host:
     launcher: Path
     bwrap: Path
     root: HostRoot
+    bare_root: Path
     ids: Ids
     controllers: frozenset[str]
 
@@ -53,9 +57,20 @@ class Host:
 
     def paths(self, blueprint: Blueprint) -> list[Path]:
         """Sandroom's own folders that a room is built from."""
-        python = [self.root.python.prefix] if self.root.python.parts else []
-        bwrap = [self.bwrap_prefix] if self.bwrap_prefix else []
-        return [self.root.folder, *_layers(blueprint), *python, *bwrap]
+        tools = [self.bwrap_prefix, blueprint.bench and blueprint.bench.folder]
+        if not blueprint.own_system and self.root.python.parts:
+            tools.append(self.root.python.prefix)
+        return [self.lowest(blueprint), *layers(blueprint), *filter(None, tools)]
+
+    def lowest(self, blueprint: Blueprint) -> Path:
+        return self.bare_root if blueprint.own_system else self.root.folder
+
+    def mount_points(self, blueprint: Blueprint) -> list[str]:
+        """Those that an image or snapshot could be in the way of."""
+        points = [mount.target for mount in blueprint.mounts]
+        if blueprint.own_system:
+            return points
+        return [*points, *self.root.system_folders, *map(str, self.root.python.parts)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +90,7 @@ class Handles:
     own: Mapping[Path, Source]  # Host.paths
     mounts: Sequence[Source]  # Blueprint.mounts
     join_files: Sequence[str] = ()
+    with_usr: Sequence[Path] = ()  # the layers that have a usr folder
     template: int | None = None  # a pidfd in the PID namespace that the room nests under
 
     def descriptors(self) -> list[int]:
@@ -90,14 +106,11 @@ def environment(blueprint: Blueprint) -> dict[str, str]:
     # Numerical libraries start a thread for each of the host's cores, whatever the limits are.
     cores = os.cpu_count() or 1
     threads = min(math.ceil(blueprint.cpus or cores), cores, (blueprint.processes or 1 << 30) // 4)
+    on_host = {"PATH": PATH, "HOME": HOME, "USER": "user", "LOGNAME": "user"}
+    on_host |= {"SHELL": "/bin/bash", "VIRTUAL_ENV": VENV}
     return {
-        "PATH": PATH,
-        "HOME": HOME,
-        "USER": "user",
-        "LOGNAME": "user",
-        "SHELL": "/bin/bash",
+        **({"PATH": _IMAGE_PATH} if blueprint.own_system else on_host),
         "LANG": "C.UTF-8",
-        "VIRTUAL_ENV": VENV,
         "PYTHONUNBUFFERED": "1",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
         "POLARS_MAX_THREADS": str(max(threads, 1)),
@@ -134,7 +147,9 @@ def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tupl
     """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
     folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
-    folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0), ("upper/workspace", "755", user)]
+    if not blueprint.trees:  # which have them already, perhaps with other modes
+        folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0)]
+        folders += [("upper/workspace", "755", user)]
     if blueprint.system_layer:
         folders += [("upper-usr", "755", 0), ("work-usr", "755", 0)]
     if template:
@@ -171,29 +186,32 @@ def _launcher_steps(
     return steps
 
 
-def _identity(host: Host, template: bool) -> list[object]:
+def _identity(host: Host, blueprint: Blueprint, template: bool) -> list[object]:
     words: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
     if template:
         return words  # it stays in the namespace that owns the rooms', with no capability there
-    if host.ids.has_range:
+    if host.ids.has_range or blueprint.bench:  # the porter reads files of any mode
         return words + [word for name in ROOT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
     return [*words, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
 def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:
-    root, python = _staged(handles.own[host.root.folder]), host.root.python
+    root, python = _staged(handles.own[host.lowest(blueprint)]), host.root.python
     words: list[object] = ["--overlay-src", root]
-    words += [
-        w for layer in _layers(blueprint) for w in ("--overlay-src", _staged(handles.own[layer]))
-    ]
+    words += [w for p in layers(blueprint) for w in ("--overlay-src", _staged(handles.own[p]))]
     words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", "/"]
-    for path in host.root.system_folders:
+    words += ["--ro-bind", f"{DISK}/upper", UPPER]
+    for path in () if blueprint.own_system else host.root.system_folders:
         if path == "/usr" and blueprint.system_layer:
-            owned = f"{_staged(handles.own[blueprint.system_layer])}/usr"
-            words += ["--overlay-src", path, "--overlay-src", owned]
+            changed = (f"{_staged(handles.own[layer])}/usr" for layer in handles.with_usr)
+            words += [word for lower in (path, *changed) for word in ("--overlay-src", lower)]
             words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", path]
+            words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
         else:
             words += ["--ro-bind", path, path]
+    if bench := blueprint.bench:
+        how = "--bind" if bench.writable else "--ro-bind"
+        words += [how, _staged(handles.own[bench.folder]), f"{PRIVATE_FOLDER}/bench"]
     words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
@@ -203,9 +221,10 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
         words += ["--proc", "/proc"]
 
     binds: list[tuple[str, list[object]]] = []
-    for part in python.parts:
+    parts, hidden = ([], []) if blueprint.own_system else (python.parts, python.hidden)
+    for part in parts:
         binds.append((str(part), ["--ro-bind", _staged_under(handles, python.prefix, part), part]))
-    binds += [(str(path), ["--ro-bind", root + EMPTY_FOLDER, path]) for path in python.hidden]
+    binds += [(str(path), ["--ro-bind", root + EMPTY_FOLDER, path]) for path in hidden]
     for index, (mount, opened) in enumerate(zip(blueprint.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", _staged(opened)]
         if mount.copy_on_write:
@@ -233,7 +252,7 @@ def command_line(
         *(f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup")),
         *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
         *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
-        *_identity(host, template),
+        *_identity(host, blueprint, template),
         *_files(host, blueprint, handles, template),
         *("--", ROOMD, niceness(host, blueprint)),
         *(f"{name}={value}" for name, value in limits.items()),

@@ -1,7 +1,10 @@
 """Opens the host's side of each mount, so that a later swap of a path changes nothing."""
 
+import itertools
 import os
+import re
 import stat
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
@@ -10,6 +13,8 @@ from sandroom.linux.ids import Ids, open_user_namespace
 from sandroom.model.errors import InvalidRequestError, UnsupportedError, host_file_error
 from sandroom.model.specs import Mount
 from sandroom.walls.container.plan import Source
+
+_SYSTEM_LINKS = ("/bin", "/sbin", "/lib")
 
 
 def open_source(path: str | Path, opened: ExitStack) -> Source:
@@ -74,3 +79,23 @@ class MountOpener:
     def close(self) -> None:
         while self._owner_maps:
             os.close(self._owner_maps.popitem()[1])
+
+
+def check_mount_points(trees: Sequence[Path], points: Sequence[str]) -> None:
+    """bubblewrap would follow an image's symlink, too, while it can still see the host."""
+    # The host's /lib and the like lead into /usr in a room as well.
+    paths = {*points, *(os.path.realpath(p) for p in points if p.startswith(_SYSTEM_LINKS))}
+    for tree, point in itertools.product(trees, paths):
+        for end in (match.end() for match in re.finditer("[^/]+", point)):
+            try:
+                is_safe = not stat.S_ISLNK(os.lstat(f"{tree}{point[:end]}").st_mode)
+            except (FileNotFoundError, NotADirectoryError):
+                break
+            except PermissionError:
+                is_safe = False
+            if not is_safe:
+                raise InvalidRequestError(
+                    f"Nothing can be mounted at {point}: in the image or snapshot, {point[:end]} "
+                    "is a symlink, or in a private folder.",
+                    "Mount it somewhere else.",
+                )

@@ -18,7 +18,9 @@ def _blueprint_for(room: Blueprint) -> Blueprint:
         cpus=room.cpus,
         processes=room.processes and max(room.processes, _LEAST_PROCESSES),
         disk=64 << 20,
+        trees=room.trees,
         layers=room.layers,
+        system_layer=room.system_layer if room.trees else None,
         preload=room.preload,
     )
 
@@ -51,5 +53,5 @@ class Templates:
             self._all.remove(unused[0])
             await unused[0].close()
 
-    async def close(self) -> None:
+    async def retire_unused(self) -> None:
         await self._retire(keep=0)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from sandroom.images.bare_root import bare_root
 from sandroom.images.bubblewrap import find_bubblewrap
 from sandroom.images.guest import guest_file, syscall_numbers
 from sandroom.images.host_root import host_root
@@ -19,11 +20,11 @@ from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.model.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
 from sandroom.model.settings import Settings
-from sandroom.walls.base import Blueprint, Guarantees
+from sandroom.walls.base import Blueprint, Guarantees, hold_folder
 from sandroom.walls.container import plan
 from sandroom.walls.container.chamber import ContainerChamber, discard
 from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
-from sandroom.walls.container.sources import MountOpener, open_source
+from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
 
@@ -114,6 +115,7 @@ class ContainerWall:
         try:
             bwrap = await find_bubblewrap(settings)
             root = await host_root(settings, python, _system_owner(ids), ids.on_host(USER_ID))
+            bare = await bare_root(settings, _system_owner(ids))
             parent = _make_parent_cgroup(settings.cgroup, run_folder)
         except BaseException:
             os.close(namespace)
@@ -121,7 +123,7 @@ class ContainerWall:
         # Each room takes two descriptors, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        host = plan.Host(launcher, bwrap, root, ids, frozenset(parent.places))
+        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.places))
         return cls(host, namespace, parent)
 
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]:
@@ -173,8 +175,11 @@ class ContainerWall:
         self, blueprint: Blueprint, *, template: bool = False, under: Template | None = None
     ) -> ContainerChamber:
         cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
-        container = None
+        container, held, layers = None, ExitStack(), plan.layers(blueprint)
         try:
+            for layer in blueprint.trees:
+                hold_folder(layer, held)
+            check_mount_points(blueprint.trees, self._host.mount_points(blueprint))
             with ExitStack() as opened:
                 seccomp = opened.enter_context(open(os.memfd_create("seccomp"), "wb", buffering=0))
                 os.pwrite(seccomp.fileno(), _filter_for(blueprint, template), 0)
@@ -184,6 +189,7 @@ class ContainerWall:
                     {path: open_source(path, opened) for path in self._host.paths(blueprint)},
                     [self._mounts.open(m, blueprint.mounts, opened) for m in blueprint.mounts],
                     cgroup.join_files,
+                    [p for p in layers if blueprint.system_layer and (p / "usr").is_dir()],
                     under.chamber.container.pidfd if under else None,
                 )
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
@@ -191,12 +197,16 @@ class ContainerWall:
                 command = plan.command_line(self._host, blueprint, handles, template=template)
                 container = Container(command, handles.descriptors())
             await container.greet()
-            return ContainerChamber(container, cgroup, blueprint)
+            return ContainerChamber(container, cgroup, blueprint, held)
         except BaseException:
+            held.close()
             await discard(container, cgroup)
             raise
 
+    async def drop_spares(self) -> None:
+        await self._templates.retire_unused()
+
     async def close(self) -> None:
-        await self._templates.close()
+        await self.drop_spares()
         self._mounts.close()
         os.close(self._user_namespace)

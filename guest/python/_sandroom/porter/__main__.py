@@ -1,0 +1,47 @@
+"""Takes one request, with descriptors, from the socket on stdin, and prints the reply."""
+
+import json
+import os
+import resource
+import socket
+import sys
+import tarfile
+from typing import Any
+
+from _sandroom.porter import MAX_PATH, Budget, Refused
+from _sandroom.porter.pack import Packer
+from _sandroom.porter.unpack import Unpacker
+
+BENCH = "/.sandroom/bench"
+
+
+def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+    reply = {}
+    if "pack" in request:
+        sources = [*fds[1:]] or [os.open(BENCH, os.O_RDONLY)]
+        packer = Packer(fds[0], Budget(request["limit"]), request["owners"], request["leave_out"])
+        reply = packer.pack(*sources)
+        fds = fds[:1]
+    if "unpack" in request:
+        is_base = request["unpack"] == "base"
+        Unpacker(BENCH, Budget(request["limit"]), request["owners"], is_base).unpack(fds)
+    if request["durable"]:
+        import ctypes
+
+        if ctypes.CDLL(None, use_errno=True).syncfs(os.open(BENCH, os.O_RDONLY)):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return reply
+
+
+resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))
+sys.setrecursionlimit(2 * MAX_PATH)
+message, received, _, _ = socket.recv_fds(socket.socket(fileno=0), 1 << 16, 250)
+try:
+    answer = serve(json.loads(message), received)
+except Refused as refusal:
+    answer = {"refusal": str(refusal)[:1000]}
+except OSError as error:
+    answer = {"refusal": f"cannot be stored: {error}"[:1000], "errno": error.errno or 0}
+except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError) as error:
+    answer = {"refusal": f"is damaged: {error}"[:1000]}
+print(json.dumps(answer))

@@ -1,0 +1,111 @@
+"""An overlay's upper folder to a layer. It follows no link, whatever happens to the folder."""
+
+import hashlib
+import os
+import stat
+import tarfile
+from contextlib import suppress
+from typing import Any
+
+from _sandroom.porter import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
+
+_CHUNK = 1 << 20
+_USER = 1000
+_FLAGS = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+
+
+class Packer:
+    """`leave_out` holds the SHA-256s of files that Sandroom itself wrote under /etc."""
+
+    def __init__(self, target: int, budget: Budget, owners: bool, leave_out: list[str]) -> None:
+        self._target = open(target, "wb", closefd=False)  # noqa: SIM115
+        self._budget = budget
+        self._owners = owners
+        self._leave_out = leave_out
+        self._hash = hashlib.sha256()
+        self._linked: dict[tuple[int, int], str] = {}
+        self._buffer = memoryview(bytearray(_CHUNK))
+
+    def pack(self, root: int, usr: int | None = None) -> dict[str, Any]:
+        changes_usr = usr is not None and bool(os.listdir(usr))
+        self._add_children(root, "")
+        if usr is not None and changes_usr:
+            self._add(usr, ".", "usr")
+        self._write(bytes(2 * tarfile.BLOCKSIZE))
+        self._target.flush()
+        return {"digest": self._hash.hexdigest(), "changes_usr": changes_usr}
+
+    def _write(self, data: bytes | memoryview) -> None:
+        self._hash.update(data)
+        self._target.write(data)
+
+    def _header(self, entry: tarfile.TarInfo) -> None:
+        self._budget.spend(entry.name, entry.size)
+        self._write(entry.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
+
+    def _add_children(self, folder: int, prefix: str) -> None:
+        for name in sorted(os.listdir(folder)):
+            if prefix or name not in RESERVED:
+                self._add(folder, name, prefix + name)
+
+    def _describe(self, path: str, name: str, info: os.stat_result) -> tarfile.TarInfo:
+        entry = tarfile.TarInfo(path)
+        entry.type, entry.mode = _TYPES[stat.S_IFMT(info.st_mode)], stat.S_IMODE(info.st_mode)
+        entry.uid, entry.gid = (info.st_uid, info.st_gid) if self._owners else (_USER, _USER)
+        seconds, nanoseconds = divmod(max(info.st_mtime_ns, 0), 10**9)
+        marks = {LITERAL: "1"} if name.startswith(WHITEOUT) else {}
+        entry.mtime, entry.pax_headers = seconds, {"mtime": f"{seconds}.{nanoseconds:09}", **marks}
+        return entry
+
+    def _add(self, folder: int, name: str, path: str) -> None:
+        info = os.lstat(name, dir_fd=folder)
+        if stat.S_IFMT(info.st_mode) not in _TYPES:  # a whiteout, or a socket with no server now
+            self._header(tarfile.TarInfo(path.removesuffix(name) + WHITEOUT + name))
+            return
+        entry, identity = self._describe(path, name, info), (info.st_dev, info.st_ino)
+        if identity in self._linked:
+            entry.type, entry.linkname = tarfile.LNKTYPE, self._linked[identity]
+        elif entry.issym():
+            entry.linkname = os.readlink(name, dir_fd=folder)
+        elif entry.isdir() or entry.isreg():
+            opened = os.open(name, _FLAGS, dir_fd=folder)
+            try:
+                self._add_folder(opened, entry) if entry.isdir() else self._add_file(opened, entry)
+            finally:
+                os.close(opened)
+            return
+        self._header(entry)
+
+    def _add_folder(self, folder: int, entry: tarfile.TarInfo) -> None:
+        self._header(entry)
+        is_opaque = False
+        with suppress(OSError):
+            is_opaque = os.getxattr(folder, OPAQUE_ATTRIBUTE) == b"y"
+        if is_opaque:
+            self._header(tarfile.TarInfo(f"{entry.name}/{OPAQUE}"))
+        self._add_children(folder, f"{entry.name}/")
+
+    def _add_file(self, file: int, entry: tarfile.TarInfo) -> None:
+        info = os.fstat(file)
+        is_candidate = self._leave_out and entry.name.startswith("etc/")
+        if (
+            is_candidate
+            and hashlib.sha256(os.pread(file, 4 * _CHUNK, 0)).hexdigest() in self._leave_out
+        ):
+            return
+        if info.st_nlink > 1:
+            self._linked[info.st_dev, info.st_ino] = entry.name
+        entry.size = left = info.st_size
+        self._header(entry)
+        while left and (size := os.readv(file, [self._buffer[:left]])):
+            self._write(self._buffer[:size])
+            left -= size
+        if left or os.fstat(file).st_ctime_ns != info.st_ctime_ns:
+            raise Refused(f"changed while it was being read, at {entry.name!r}")
+        self._write(bytes(-entry.size % tarfile.BLOCKSIZE))

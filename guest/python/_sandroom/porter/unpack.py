@@ -1,0 +1,190 @@
+"""Layers to one folder: a whole root, or changes that an overlay lays over one."""
+
+import os
+import shutil
+import stat
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+
+from _sandroom.porter import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
+
+_NOBODY = 65534
+_MAX_LINKS = 40
+# What a container runtime is expected to supply.
+_FOLDERS = {"etc": 0o755, "tmp": 0o1777, "workspace": 0o777}
+_FILES = {
+    "etc/hosts": "127.0.0.1 localhost sandroom\n::1 localhost\n",
+    "etc/hostname": "sandroom\n",
+    "etc/resolv.conf": "",
+}
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _remove(path: str) -> bool:
+    """Whether there was anything."""
+    try:
+        os.unlink(path)
+    except FileNotFoundError:
+        return False
+    except IsADirectoryError:
+        shutil.rmtree(path)
+    return True
+
+
+def _nanoseconds(entry: tarfile.TarInfo) -> int:
+    fraction = entry.pax_headers.get("mtime", "").partition(".")[2]
+    return int(entry.mtime) * 10**9 + int(fraction[:9].ljust(9, "0"))
+
+
+def _stretches(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """(start, length) of what is stored. A sparse file has holes between them."""
+    return getattr(entry, "sparse", None) or [(0, entry.size)]
+
+
+class Unpacker:
+    def __init__(self, root: str, budget: Budget, owners: bool, is_base: bool) -> None:
+        self._root = root
+        self._budget = budget
+        self._owners = owners
+        self._is_base = is_base
+        self._folder_times: dict[str, int] = {}
+        self._parents: dict[str, str] = {}  # forgotten whenever anything is removed
+
+    def unpack(self, layers: list[int]) -> None:
+        os.umask(0o022)
+        for layer in layers:
+            entries = []
+            for entry in self._entries(layer):  # whiteouts first: they are about earlier layers
+                name = os.path.basename(entry.name)
+                if name.startswith(WHITEOUT) and LITERAL not in entry.pax_headers:
+                    self._white_out(entry.name, name)
+                else:
+                    entries.append(entry)
+            for entry in entries:
+                self._place(layer, entry)
+        for name in RESERVED:
+            _remove(f"{self._root}/{name}")
+        if self._is_base:
+            self._furnish()
+        for path, time in self._folder_times.items():
+            if _is_folder(path):
+                os.utime(path, ns=(time, time))
+
+    def _entries(self, layer: int) -> Iterator[tarfile.TarInfo]:
+        size, end = os.fstat(layer).st_size, 0
+        with open(layer, "rb", closefd=False) as file:
+            file.seek(0)
+            for entry in tarfile.TarFile(fileobj=file, encoding="utf-8") if size else ():
+                self._budget.spend(entry.name, max(entry.size, 0))
+                parts = [part for part in entry.name.split("/") if part not in ("", ".")]
+                if ".." in parts:
+                    raise Refused(f"has an entry that points outside its root: {entry.name!r}")
+                stored = sum(length for _, length in _stretches(entry))
+                entry.name, end = "/".join(parts), entry.offset_data + stored * entry.isreg()
+                if parts:
+                    yield entry
+            file.seek(end + -end % tarfile.BLOCKSIZE)
+            if end > size or any(file.read(tarfile.BLOCKSIZE)):  # tarfile takes it for the end
+                raise Refused("is damaged: it is cut short, or has a bad header")
+
+    def _folder(self, name: str, entry_name: str) -> str:
+        """Makes what is missing. A link is followed only to a folder of this root."""
+        done: list[str] = []
+        ahead, links = [(part, False) for part in reversed(name.split("/"))], 0
+        while ahead:
+            part, is_linked = ahead.pop()
+            path = "/".join([self._root, *done, part])
+            if part == ".." and done:
+                done.pop()
+            elif os.path.islink(path) and self._is_base and (links := links + 1) < _MAX_LINKS:
+                target = os.readlink(path)
+                done = [] if target.startswith("/") else done
+                ahead += [(part, True) for part in reversed(target.split("/"))]
+            elif part == ".." or os.path.islink(path) or (is_linked and not _is_folder(path)):
+                raise Refused(f"has an entry that points outside its root: {entry_name!r}")
+            elif part not in ("", "."):
+                self._make_folder(path)
+                done.append(part)
+        return "/".join([self._root, *done])
+
+    def _path(self, name: str) -> str:
+        parent, _, last = name.rpartition("/")
+        if parent not in self._parents:
+            self._parents[parent] = self._folder(parent, name)
+        if last in ("", ".", ".."):
+            raise Refused(f"has an entry that points outside its root: {name!r}")
+        return f"{self._parents[parent]}/{last}"
+
+    def _clear(self, path: str) -> bool:
+        if removed := _remove(path):
+            self._parents.clear()
+        return removed
+
+    def _make_folder(self, path: str) -> None:
+        if not _is_folder(path):
+            replaces = self._clear(path)
+            os.mkdir(path)
+            if replaces and not self._is_base:
+                os.setxattr(path, OPAQUE_ATTRIBUTE, b"y")
+
+    def _white_out(self, entry_name: str, name: str) -> None:
+        folder = entry_name.removesuffix(name)
+        if name != OPAQUE:
+            self._clear(path := self._path(folder + name.removeprefix(WHITEOUT)))
+            if not self._is_base:
+                os.mknod(path, stat.S_IFCHR, 0)
+            return
+        path = self._folder(folder, entry_name)
+        for child in os.listdir(path):
+            self._clear(f"{path}/{child}")
+        if not self._is_base:
+            os.setxattr(path, OPAQUE_ATTRIBUTE, b"y")
+
+    def _place(self, layer: int, entry: tarfile.TarInfo) -> None:
+        path, time = self._path(entry.name), _nanoseconds(entry)
+        if entry.isdir():
+            self._make_folder(path)
+            self._folder_times[path] = time
+        else:
+            self._clear(path)
+        if entry.islnk():
+            return os.link(self._path(entry.linkname), path, follow_symlinks=False)
+        if entry.issym():
+            os.symlink(entry.linkname, path)
+        elif entry.isfifo():
+            os.mkfifo(path)
+        elif entry.isreg():
+            self._copy(layer, entry, path)
+        elif not entry.isdir():
+            return  # a device, which a room could not use
+        if self._owners:
+            os.lchown(path, *(n if 0 <= n <= _NOBODY else _NOBODY for n in (entry.uid, entry.gid)))
+        if not entry.issym():
+            os.chmod(path, entry.mode & 0o7777)
+        os.utime(path, ns=(time, time), follow_symlinks=False)
+
+    def _copy(self, layer: int, entry: tarfile.TarInfo, path: str) -> None:
+        position = entry.offset_data
+        with open(path, "xb", buffering=0) as file:
+            for start, left in _stretches(entry):
+                file.seek(start)
+                while left > 0:
+                    if not (sent := os.sendfile(file.fileno(), layer, position, left)):
+                        raise Refused("is damaged: it is cut short")
+                    position, left = position + sent, left - sent
+            if entry.sparse:
+                file.truncate(entry.size)
+
+    def _furnish(self) -> None:
+        for name, mode in _FOLDERS.items():
+            with suppress(FileExistsError):
+                os.mkdir(path := f"{self._root}/{name}")
+                os.chmod(path, mode)
+        for name, text in _FILES.items():
+            self._clear(path := self._path(name))
+            with open(path, "x") as file:
+                file.write(text)

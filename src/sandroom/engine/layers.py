@@ -1,0 +1,178 @@
+"""Turns stored layers into folders that a room starts on, and a room's changes into a layer."""
+
+import asyncio
+import mmap
+import tempfile
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from sandroom.engine import porter
+from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.walls import LinuxWalls
+from sandroom.images import cache, garbage
+from sandroom.images.catalog import Catalog, Record
+from sandroom.images.depot import Depot
+from sandroom.model.errors import ImageError
+from sandroom.model.images import MAX_LAYERS, Contents
+from sandroom.model.settings import Settings
+from sandroom.walls.base import Wall, hold_folder
+
+_TREE_FORMAT = 1
+_GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
+_TIDY_DELAY = 2
+_SHORTEST_SECRET = 8  # a shorter one would turn up by chance
+
+
+def _groups(layers: Sequence[str]) -> list[Sequence[str]]:
+    merged = len(layers) // _GROUP * _GROUP
+    groups = [layers[start : start + _GROUP] for start in range(0, merged, _GROUP)]
+    return [*groups, *([layer] for layer in layers[merged:])]
+
+
+def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
+    if any(
+        len(secret) >= _SHORTEST_SECRET and data.find(secret.encode()) >= 0 for secret in secrets
+    ):
+        raise ImageError(
+            "The room holds the real value of one of its secrets, so it cannot be saved.",
+            "Remove the value from the room.",
+        )
+
+
+class Layers:
+    """Call its methods inside `depot.in_use()`."""
+
+    def __init__(self, settings: Settings, walls: LinuxWalls) -> None:
+        self.depot = Depot(settings)
+        self.catalog = Catalog(self.depot)
+        self._walls = walls
+        self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+        self._tidying: asyncio.Task[None] | None = None
+        self._untidy = False
+
+    async def _wall(self) -> Wall:
+        return (await self._walls.get("container"))[0]
+
+    def _place(self, wall: Wall, blobs: Sequence[str], kind: str) -> Path:
+        ids = (wall.file_owner, wall.system_owner, wall.guarantees.mechanisms["identity"])
+        return self.depot.trees / f"v{_TREE_FORMAT}-{cache.digest(blobs, kind, ids)}"
+
+    @asynccontextmanager
+    async def _new_tree(self, wall: Wall) -> AsyncIterator[Path]:
+        draft = Path(tempfile.mkdtemp(dir=self.depot.scratch))
+        try:
+            (draft / "root").mkdir()
+            cache.hand_over(draft / "root", wall.system_owner)
+            yield draft
+        finally:
+            if draft.exists():
+                await asyncio.to_thread(garbage.discard, draft)
+
+    def _plant(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
+        (draft / "blobs").write_text("\n".join(blobs))
+        with suppress(OSError):  # another process has made the same one
+            draft.rename(place)
+
+    async def _tree(self, blobs: Sequence[str], kind: str) -> Path:
+        wall = await self._wall()
+        place = self._place(wall, blobs, kind)
+        async with self._unpacking.setdefault(place, asyncio.Lock()):
+            if not place.exists():
+                paths = [await asyncio.to_thread(self.depot.checked, blob) for blob in blobs]
+                async with self._new_tree(wall) as draft:
+                    with ExitStack() as opened:
+                        fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
+                        how = {"unpack": kind, "limit": self.depot.max_size, "durable": True}
+                        await porter.carry(wall, draft / "root", fds, **how)
+                    self._plant(draft, place, blobs)
+        return place / "root"
+
+    async def trees(self, contents: Contents) -> tuple[Path, ...]:
+        """Lowest first."""
+        trees = [] if contents.base is None else [await self._tree(contents.base, "base")]
+        trees += [await self._tree(group, "changes") for group in _groups(contents.layers)]
+        return tuple(reversed(dict.fromkeys(reversed(trees))))  # an overlay takes each only once
+
+    async def hold(self, contents: Contents) -> ExitStack:
+        """Keeps layers that no record names, until it is closed."""
+        with ExitStack() as held:
+            for tree in await self.trees(contents):
+                hold_folder(tree, held)
+            return held.pop_all()
+
+    async def _package_layer(self, tenant: str, folder: Path) -> str:
+        """As a blob, so that a snapshot needs no index to open."""
+        key = f"packages {folder.name} {folder.stat().st_ctime_ns}"
+        if (known := self.catalog.steps.get(tenant, key)) and self.depot.has(known.blobs[0]):
+            return known.blobs[0]
+        with self.depot.draft() as draft, draft.open("wb") as file:
+            how = {"pack": True, "limit": self.depot.max_size, "leave_out": [], "durable": False}
+            digest = str(
+                (await porter.carry(await self._wall(), folder, [file.fileno()], **how)).digest
+            )
+            await asyncio.to_thread(self.depot.install, draft, self.depot.blobs / digest)
+        record = Record(name=key, contents=Contents(layers=(digest,)))
+        await asyncio.to_thread(self.catalog.steps.put, tenant, record)
+        return digest
+
+    async def capture(self, room: LinuxRoom, *, durable: bool = True) -> Contents:
+        """The room's contents as they are now. Its processes are paused meanwhile."""
+        wall, before = await self._wall(), room.interior.contents
+        layers = [*before.layers]
+        layers += [await self._package_layer(room.tenant, path) for path in room.blueprint.layers]
+        if len(layers) >= MAX_LAYERS:
+            raise ImageError(f"A room has at most {MAX_LAYERS} layers.", "Start from fewer.")
+        # A sparse file must not become more than the room could have written.
+        limit = min(room.quota.disk or self.depot.max_size, self.depot.max_size)
+        how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
+        async with self._new_tree(wall) as tree:
+            with self.depot.draft() as draft, draft.open("r+b") as file:
+                async with room.paused() as folders:
+                    fds = [file.fileno(), *folders]
+                    reply = await porter.carry(wall, tree / "root", fds, **how, durable=durable)
+                if secrets := room.audit.hidden:
+                    with mmap.mmap(file.fileno(), 0) as data:
+                        await asyncio.to_thread(refuse_secrets, data, secrets)
+                blob = self.depot.blobs / str(reply.digest)
+                durable = durable or blob.exists()
+                await asyncio.to_thread(self.depot.install, draft, blob, durable=durable)
+            self._plant(tree, self._place(wall, [blob.name], "changes"), [blob.name])
+        return replace(
+            before,
+            layers=(*layers, blob.name),
+            changes_usr=before.changes_usr or reply.changes_usr,
+            python=before.python or (wall.python.name if before.base is None else ""),
+        )
+
+    async def collect(self, *, patience: float = 0, every_idle_tree: bool = False) -> bool:
+        """Outside `in_use`. False if the depot stayed busy, and it is then tried again later."""
+        await self._walls.drop_spare_rooms(lambda blueprint: bool(blueprint.trees))
+        done = await asyncio.to_thread(
+            garbage.collect, self.depot, patience=patience, every_idle_tree=every_idle_tree
+        )
+        if not done:
+            self.tidy_soon()
+        return done
+
+    def tidy_soon(self) -> None:
+        self._untidy = True
+        if not self._tidying or self._tidying.done():
+            self._tidying = asyncio.create_task(self._tidy())
+
+    async def _tidy(self) -> None:
+        while self._untidy:
+            await asyncio.sleep(_TIDY_DELAY)
+            self._untidy = False
+            with suppress(OSError):
+                self._untidy |= not await asyncio.to_thread(garbage.collect, self.depot)
+
+    def close(self) -> None:
+        """When every room is gone. Blocks, since no thread can start while Python exits."""
+        if self._tidying:
+            self._tidying.cancel()
+            with suppress(OSError):
+                garbage.collect(self.depot)

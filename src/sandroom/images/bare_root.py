@@ -1,0 +1,48 @@
+"""The little that Sandroom adds to an image with a system of its own."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+from sandroom.images import cache
+from sandroom.images.guest import NODE_PRELOAD, PYTHON_SOURCES, guest_file
+from sandroom.model.settings import Settings
+from sandroom.model.specs import PRIVATE_FOLDER
+
+ROOMD = f"{PRIVATE_FOLDER}/roomd"
+NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
+EMPTY_FOLDER = f"{PRIVATE_FOLDER}/empty"
+CELL_RUNNER = f"{PRIVATE_FOLDER}/python"
+UPPER = f"{PRIVATE_FOLDER}/upper"  # what the room has changed, for the host to take a snapshot of
+UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
+
+
+def sources() -> list[Path]:
+    return [
+        guest_file("roomd"),
+        NODE_PRELOAD,
+        Path(__file__),
+        *sorted(PYTHON_SOURCES.rglob("*.py")),
+    ]
+
+
+def furnish(root: Path) -> None:
+    """What every room has."""
+    for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc"):
+        (root / folder[1:]).mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
+    (root / ROOMD[1:]).chmod(0o755)
+    shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
+
+
+async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
+    def build(root: Path) -> None:
+        furnish(root)
+        unused = shutil.ignore_patterns("__pycache__", "porter")
+        shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)
+        cache.hand_over(root, owner)
+
+    key = cache.digest(owner, [path.read_bytes() for path in sources()])
+    return await cache.build_once(
+        settings.folder("roots") / f"bare-{key}", lambda root: asyncio.to_thread(build, root)
+    )

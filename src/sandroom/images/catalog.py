@@ -1,0 +1,116 @@
+"""The records of images, snapshots and finished build steps: a small JSON file each."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from sandroom.images import cache
+from sandroom.images.depot import Depot
+from sandroom.model.errors import ImageError, SandroomError, SnapshotError
+from sandroom.model.images import Contents, Digest
+
+FORMAT = 1
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """An image, or a step's result, where the name is the step's key."""
+
+    format: int = FORMAT
+    name: str
+    created: float = msgspec.field(default_factory=time.time)
+    expires: float | None = None
+    contents: Contents
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return self.contents.blobs
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+
+class SnapshotRecord(Record, frozen=True, kw_only=True):
+    room: str
+    wall: str
+    memory: Digest | None = None  # the blob of an isolate's snapshot
+    had_variables: bool = False
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return (*self.contents.blobs, *filter(None, [self.memory]))
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Shelf(Generic[R]):
+    """One kind of record. Each tenant has a folder, so none can name another's."""
+
+    def __init__(self, depot: Depot, noun: str, kind: type[R], error: type[SandroomError]) -> None:
+        self.folder = depot.folder / f"{noun}s"
+        self._depot = depot
+        self._noun = noun
+        self._kind = kind
+        self._error = error
+
+    def _path(self, tenant: str, name: str) -> Path:
+        return self.folder / cache.digest(tenant) / f"{cache.digest(name)}.json"
+
+    def decode(self, data: bytes, label: str) -> R:
+        try:
+            if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+                raise self._error(
+                    f"The {self._noun} {label} has format {version}.", "Upgrade Sandroom."
+                )
+            return msgspec.json.decode(data, type=self._kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise self._error(
+                f"The {self._noun} {label} is damaged: {str(error)[:200]}.",
+                "Remove it, and import or make it again.",
+            ) from None
+
+    def get(self, tenant: str, name: str) -> R | None:
+        try:
+            return self.decode(self._path(tenant, name).read_bytes(), name)
+        except FileNotFoundError:
+            return None
+
+    def put(self, tenant: str, record: R) -> None:
+        """Blocks until it would survive a power cut."""
+        path = self._path(tenant, record.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self._depot.draft() as draft:
+            draft.write_bytes(msgspec.json.encode(record))
+            self._depot.install(draft, path)
+
+    def remove(self, tenant: str, name: str) -> bool:
+        try:
+            self._path(tenant, name).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def scan(self, tenant: str | None = None) -> Iterator[tuple[Path, R | SandroomError]]:
+        for path in self.folder.glob(f"{'*' if tenant is None else cache.digest(tenant)}/*.json"):
+            try:
+                yield path, self.decode(path.read_bytes(), f"in {path}")
+            except FileNotFoundError:
+                pass
+            except SandroomError as error:
+                yield path, error
+
+
+class Catalog:
+    def __init__(self, depot: Depot) -> None:
+        self.images = Shelf(depot, "image", Record, ImageError)
+        self.steps = Shelf(depot, "step", Record, ImageError)
+        self.snapshots = Shelf(depot, "snapshot", SnapshotRecord, SnapshotError)

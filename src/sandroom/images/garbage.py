@@ -1,0 +1,70 @@
+"""Removes the layers that no record names and no room uses, and what killed processes left."""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from sandroom.images.cache import try_lock
+from sandroom.images.catalog import Catalog, Record
+from sandroom.images.depot import Depot
+from sandroom.images.guest import guest_file
+from sandroom.linux.removal import remove_tree
+
+
+def _lock(path: Path, held: ExitStack) -> bool:
+    fd = os.open(path, os.O_RDONLY)
+    held.callback(os.close, fd)
+    return try_lock(fd, fcntl.LOCK_EX)
+
+
+def _recorded_blobs(depot: Depot) -> set[str]:
+    catalog, blobs = Catalog(depot), set[str]()
+    for path, record in (*catalog.images.scan(), *catalog.steps.scan(), *catalog.snapshots.scan()):
+        if not isinstance(record, Record):  # it could name any of them
+            return set(os.listdir(depot.blobs))
+        if record.has_expired:
+            path.unlink(missing_ok=True)
+        else:
+            blobs.update(record.blobs)
+    return blobs
+
+
+def _garbage(depot: Depot, every_idle_tree: bool) -> Iterator[Path]:
+    yield from list(depot.scratch.iterdir())
+    recorded, in_rooms = _recorded_blobs(depot), set[str]()
+    for tree in list(depot.trees.iterdir()):
+        blobs = []
+        with ExitStack() as held:
+            with suppress(FileNotFoundError):
+                blobs = (tree / "blobs").read_text().split()
+                if not _lock(tree / "root", held):
+                    in_rooms.update(blobs)
+                    continue
+            if every_idle_tree or not recorded.issuperset(blobs):
+                yield tree
+    yield from (depot.blobs / name for name in set(os.listdir(depot.blobs)) - recorded - in_rooms)
+
+
+def collect(depot: Depot, *, patience: float = 0, every_idle_tree: bool = False) -> bool:
+    """Blocks. False if the depot stayed busy. Others wait only while garbage is set aside."""
+    trash, deadline = depot.folder / "trash", time.monotonic() + patience
+    trash.mkdir(exist_ok=True)
+    with ExitStack() as held:
+        lock = os.open(depot.folder, os.O_RDONLY)
+        held.callback(os.close, lock)
+        while not try_lock(lock, fcntl.LOCK_EX):
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.02)
+        for path in _garbage(depot, every_idle_tree):
+            path.rename(trash / os.urandom(8).hex())
+    for path in trash.iterdir():
+        discard(path)
+    return True
+
+
+def discard(path: Path) -> None:
+    remove_tree(path, lambda: guest_file("launcher"))

@@ -1,0 +1,1 @@
+"""Kinds of room, as recipes over the engine."""

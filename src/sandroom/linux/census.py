@@ -1,0 +1,35 @@
+"""What the kernel says about the processes of one PID namespace, from its /proc."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+_TICKS = os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+
+
+def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
+    """(id, the fields of `stat` from the state on)."""
+    for name in filter(str.isdecimal, os.listdir(folder)):
+        with (
+            suppress(FileNotFoundError, ProcessLookupError),
+            open(f"{folder}/{name}/stat", "rb") as file,
+        ):
+            if fields := file.read().rpartition(b")")[2].split():
+                yield name, fields
+
+
+def thread_states(proc: str) -> set[bytes]:
+    """Of all but PID 1."""
+    states: set[bytes] = set()
+    for pid in filter(str.isdecimal, os.listdir(proc)):
+        with suppress(FileNotFoundError, ProcessLookupError):
+            states.update(fields[0] for _, fields in _stats(f"{proc}/{pid}/task") if pid != "1")
+    return states
+
+
+def cpu_and_memory(proc: str) -> tuple[float, int]:
+    """Seconds, with those of children that were waited for, and resident bytes."""
+    stats = [fields for _, fields in _stats(proc)]
+    ticks = sum(int(number) for fields in stats for number in fields[11:15])
+    return ticks / _TICKS, sum(int(fields[21]) for fields in stats) * _PAGE
