@@ -6,13 +6,14 @@ import time
 from contextlib import contextmanager
 
 import databases
+import images
 import isolates
 import rooms
 import state
 
 
 def serve(name: str) -> None:
-    contenders = vars(rooms) | vars(isolates) | vars(state) | vars(databases)
+    contenders = vars(rooms) | vars(isolates) | vars(state) | vars(images) | vars(databases)
     with contextmanager(contenders[name])() as work:
         for line in sys.stdin:
             samples = []

@@ -120,6 +120,7 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         (tmp_path / name).write_text(text)
         steps.append(f"mount --bind {tmp_path / name} /etc/{name}")
     suites = "wall limits preload lifecycle exec processes files mounts wrap secrets functions"
+    suites += " snapshots sleep_and_usage"
     with ExitStack() as cleanup:
         steps += [f"echo $$ > {path}" for path in (delegate_cgroups(cleanup) if equipped else [])]
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')

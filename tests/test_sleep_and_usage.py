@@ -1,0 +1,73 @@
+import urllib.request
+
+import pytest
+from support import eventually
+
+from sandroom import Limits, Network, Room
+
+SPIN = "import time\nwhile time.process_time() < 0.3: pass"
+
+
+def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
+    with Room(limits=Limits(idle=0.3)) as room:
+        room.run("x = 42")
+        pid = room.exec("yes > /dev/null & echo $!").stdout.strip()
+        eventually(lambda: room.state == "sleeping")
+
+        def is_still():
+            before = room.usage()
+            with Room() as clock:
+                clock.exec("sleep 0.3")
+            return room.usage() == before
+
+        eventually(is_still)
+        asleep = room.usage()
+        assert room.state == "sleeping" and room.run("x").value == 42 and room.state == "running"
+        assert room.exec(f"sleep 0.2; kill -0 {pid}").ok
+        assert room.usage().cpu_seconds > asleep.cpu_seconds
+
+
+def test_a_running_command_is_not_idle():
+    with Room(limits=Limits(idle=0.1)) as room:
+        assert room.exec("sleep 0.5").ok and room.run("import time; time.sleep(0.5)").ok
+        room.spawn("sleep 0.5")
+        eventually(lambda: room.processes()[0].exit_code == 0)
+        types = [event.type for event in room.events()]
+        for start, end in (("exec", "exec.done"), ("process.spawn", "process.ended")):
+            assert "room.slept" not in types[types.index(start) : types.index(end)]
+
+
+def test_traffic_to_an_exposed_port_wakes_it():
+    with Room(limits=Limits(idle=0.3)) as room:
+        room.write_file("page", "x" * 50_000)
+        room.exec("python -m http.server 8000 & until curl -s localhost:8000; do sleep .05; done")
+        url = room.expose(8000)
+        eventually(lambda: room.state == "sleeping")
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        assert len(opener.open(f"{url}/page").read()) == 50_000
+        assert 50_000 < room.usage().network_sent < 51_000
+
+
+def test_usage_follows_what_the_room_does(servers):
+    server = servers.start(lambda request: bytes(300_000))
+    with Room(network=Network(allow=[server.rule])) as room:
+        before = room.usage()
+        room.exec(["python", "-c", SPIN])
+        room.run("kept = bytearray(b'x') * (64 << 20)")
+        room.exec(f"head -c 5M /dev/urandom > f; head -c 100000 f | curl -s -T - {server.url}")
+        used = room.usage()
+    assert before.cpu_seconds < 0.2 < 0.29 < used.cpu_seconds < used.awake_seconds * 2
+    assert before.peak_memory < 32 << 20 < 64 << 20 < used.peak_memory
+    assert 0 < used.memory_seconds <= used.peak_memory * used.awake_seconds
+    assert used.disk_bytes - before.disk_bytes == pytest.approx(5 << 20, rel=0.01)
+    assert used.network_sent == pytest.approx(100_000, rel=0.02)
+    assert used.network_received == pytest.approx(300_000, rel=0.02)
+    assert room.usage().cpu_seconds >= used.cpu_seconds and room.usage() == room.usage()
+
+
+def test_an_isolates_usage():
+    with Room(wall="isolate") as room:
+        room.run("globalThis.kept = new Uint8Array(20 << 20); for (let i = 0; i < 1e6; i++);")
+        room.write_file("f", bytes(1 << 20))
+        used = room.usage()
+    assert used.cpu_seconds > 0 and used.peak_memory > 20 << 20 and used.disk_bytes >= 1 << 20

@@ -1,0 +1,369 @@
+import asyncio
+import hashlib
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import PROJECT, cli, eventually, make_wheel, run
+
+import sandroom
+from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
+from sandroom.model import operations as ops
+from sandroom.sdk.embedded import embedded
+from sandroom.service.registry import Caller
+
+TREE = r"""
+mkdir -p d/empty private; echo one > d/a; ln d/a hard; ln -s d/a soft; ln -s /nowhere dangling
+mkfifo pipe; echo two > .wh.real; echo three > "$(printf 'odd\xff name\nx')"; truncate -s 3M sparse
+chmod 4751 d/a; chmod 700 private; echo x > /tmp/t; echo y > ~/h; echo z > locked; chmod 0 locked
+touch -d '2001-02-03 04:05:06.789' d/a; rm /opt/venv/bin/pip3
+"""
+DESCRIBE = r"""
+find /workspace /tmp ~ /opt/venv/bin -mindepth 1 ! -type d -printf '%p %y %m %U %n %s %l\n' | sort
+find /workspace -mindepth 1 -printf '%p %m %T@\n' | sort; cat hard .wh.real; md5sum sparse
+"""
+
+
+@pytest.fixture
+def fresh_home(restart, tmp_path, home, enforced):
+    """An empty depot, beside the caches that exist already."""
+    (folder := tmp_path / "home").mkdir()
+    for name in {"roots", "tools"} & set(os.listdir(home)):
+        (folder / name).symlink_to(Path(home, name))
+    restart(home=folder)
+    yield folder
+    for snapshot in sandroom.snapshots():
+        sandroom.remove_snapshot(snapshot)
+
+
+def stored(home):
+    return [p for name in ("blobs", "trees", "scratch") for p in (home / "depot" / name).iterdir()]
+
+
+def test_files_deletions_modes_links_and_times_carry_over(room):
+    assert room.exec(["bash", "-ec", TREE]).ok
+    expected = room.exec(DESCRIBE).stdout_bytes
+    assert b"pip3" not in expected and b"/workspace/hard f 4751 1000 2" in expected
+    with Room(snapshot=room.snapshot()) as restored, room.fork() as fork, fork.fork() as second:
+        for copy in (restored, fork, second):
+            assert copy.exec(DESCRIBE).stdout_bytes == expected
+
+
+def test_a_replaced_folder_and_a_long_chain(room):
+    room.exec("mkdir a b; touch a/old b/gone")
+    current = room
+    for number in range(18):  # past where layers are merged
+        current.exec(f"echo {number} >> log")
+        if number == 3:
+            assert current.exec("rm -r a b && mkdir a && touch a/new b").ok
+        previous, current = current, current.fork()
+        previous.close()
+    with current:
+        assert current.exec("find . -type f | sort").stdout.split() == ["./a/new", "./b", "./log"]
+        assert current.read_file("log").split() == [b"%d" % n for n in range(18)]
+
+
+def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
+    room.run("x = 1")
+    room.write_file("f", "parent")
+    room.exec("sleep 60 &")
+    with room.fork() as one, room.fork() as two:
+        one.write_file("f", "one")
+        room.write_file("late", "")
+        assert (room.read_file("f"), two.read_file("f")) == (b"parent", b"parent")
+        assert [info.name for info in two.list_files()] == ["f"]
+        assert one.origin.captures == ("files",) and one.origin.omits == ("processes", "variables")
+        first = one.run("x")
+        assert first.state_lost and first.error.name == "NameError" and not one.run("1").state_lost
+        assert "sleep" not in one.exec("cat /proc/*/comm").stdout
+        assert len({room.id, one.id, two.id}) == 3
+    assert room.run("x").value == 1 and "sleep" in room.exec("cat /proc/*/comm").stdout
+
+
+def test_two_forks_draw_different_random_numbers():
+    draw = "import random, numpy; [random.getrandbits(64), numpy.random.rand()]"
+    with Room(packages=["numpy"], preload=["numpy.random", "random"]) as room:
+        room.run(draw)
+        with room.fork() as one, room.fork() as two:
+            first, second = one.run(draw).value, two.run(draw).value
+    assert first[0] != second[0] and first[1] != second[1]
+
+
+def test_a_snapshot_is_one_moment_while_a_writer_runs(room):
+    writer = """
+import itertools, os
+files = [os.open(name, os.O_CREAT | os.O_WRONLY) for name in "amz"]
+for n in itertools.count():
+    for file in files:
+        os.pwrite(file, b"%20d" % n, 0)"""
+    room.exec("head -c 8M /dev/urandom > b; cp b n")  # so that reading takes a while
+    process = room.spawn(["python", "-c", writer])
+    eventually(lambda: room.exec("test -s z").ok)
+    seen = set()
+    for _ in range(4):
+        with room.fork() as fork:
+            a, m, z = (int(fork.read_file(name)) for name in "amz")
+        assert a >= m >= z >= a - 1
+        seen.add(a)
+    assert len(seen) > 1 and room.processes()[0].exit_code is None
+    process.kill()
+
+
+def test_calls_and_snapshots_at_once(room):
+    with ThreadPoolExecutor(6) as workers:
+        saving = [workers.submit(room.snapshot) for _ in range(3)]
+        running = [workers.submit(room.exec, f"echo {n}") for n in range(12)]
+        assert [job.result().stdout for job in running] == [f"{n}\n" for n in range(12)]
+        assert len({job.result().id for job in saving}) == 3
+
+
+def test_a_sleeping_room_can_be_saved_and_sleeps_on(room):
+    room.write_file("f", "x")
+    room.sleep()
+    with room.fork() as fork:
+        assert fork.read_file("f") == b"x" and room.state == "sleeping"
+
+
+def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
+    server = servers.start()
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/f").write_text("mounted")
+    doors = {
+        "network": Network(allow=[server.rule]),
+        "secrets": {"TOKEN": Secret("real-value-123", hosts=[server.rule])},
+        "functions": {"seven": lambda: 7},
+        "mounts": [Mount(tmp_path / "data", "/data")],
+        "env": {"MODE": "env-value-456"},
+    }
+    probe = f'curl -sm5 -H "X-Key: $TOKEN" {server.url}; cat /data/f; echo $MODE'
+    with Room(limits=Limits(disk="32MiB"), **doors) as room:
+        snapshot = room.snapshot()
+        with room.fork() as fork:
+            assert fork.exec(probe).stdout == "hellomountedenv-value-456\n"
+            assert fork.run("host.seven()").value == 7 and fork.enforced.disk == 32 << 20
+        assert server.requests.pop().headers["X-Key"] == "real-value-123"
+        room.revoke_secret("TOKEN")
+        room.set_network(Network())
+        with room.fork() as fork:
+            assert "TOKEN" not in fork.exec("env").stdout and "hello" not in fork.exec(probe).stdout
+    with Room(snapshot=snapshot) as restored:
+        assert restored.exec(probe).stdout == "\n" and not server.requests
+    sandroom.export_snapshot(snapshot, tmp_path / "s")
+    for absent in (b"real-value-123", b"env-value-456", b"mounted", b"CERTIFICATE"):
+        assert absent not in (tmp_path / "s").read_bytes()
+
+
+@pytest.mark.parametrize("wall", ["container", "isolate"])
+def test_a_room_that_has_learned_its_secret_cannot_be_saved(wall, fresh_home):
+    with Room(wall=wall, secrets={"KEY": Secret("real-value-123", hosts=["example.com"])}) as room:
+        room.write_file("leak", "it is real-value-123!")
+        with pytest.raises(SnapshotError, match="secrets"):
+            room.snapshot()
+        assert not sandroom.snapshots() and not stored(fresh_home)
+        room.remove("leak")
+        assert room.snapshot().wall == wall
+
+
+def test_an_isolate_keeps_its_variables():
+    with Room(wall="isolate") as room:
+        room.run("let n = 41; const next = () => ++n")
+        room.write_file("f", "x")
+        snapshot = room.snapshot()
+        with room.fork() as fork, Room(snapshot=snapshot) as restored:
+            assert [it.run("next()").value for it in (room, fork, restored)] == [42] * 3
+            assert restored.read_file("f") == b"x" and snapshot.captures == ("files", "variables")
+    with pytest.raises(sandroom.InvalidRequestError, match="cannot start on the container"):
+        Room(snapshot=snapshot, wall="container")
+
+
+def test_it_survives_a_restart_an_export_and_the_loss_of_its_packages(fresh_home, tmp_path):
+    wheel = make_wheel(tmp_path, "kept", "answer = 42")
+    with Room(packages=[wheel]) as room:
+        room.write_file("f", "x")
+        snapshot = room.snapshot()
+    wheel.unlink()
+    sandroom.shutdown()
+    assert sandroom.snapshots() == [snapshot] and snapshot.owner == "local"
+    sandroom.export_snapshot(snapshot, tmp_path / "saved")
+    with Room(snapshot=snapshot.id) as survivor:
+        sandroom.remove_snapshot(snapshot)
+        assert survivor.run("import kept; kept.answer").value == 42
+    with pytest.raises(sandroom.NotFoundError):
+        Room(snapshot=snapshot)
+    with Room(snapshot=sandroom.import_snapshot(tmp_path / "saved")) as room:
+        assert room.exec("cat f; python -c 'import kept'").stdout == "x"
+
+
+def test_the_rooms_root_is_captured_with_owners(room, needs_root_user):
+    room.exec("echo x > /etc/mine; chown 42:7 /etc/mine; chmod 600 /etc/mine", user="root")
+    with room.fork() as fork:
+        assert fork.exec("stat -c '%u %g %a' /etc/mine; cat /etc/mine").stdout == "42 7 600\n"
+
+
+def test_expiry_and_removal_free_the_disk(fresh_home, room):
+    room.write_file("f", "x")
+    brief, lasting = room.snapshot(expires_in=0.2), room.snapshot(expires_in="unlimited")
+    assert lasting.expires is None and room.snapshot().expires > time.time() + 29 * 86400
+    eventually(lambda: brief not in sandroom.snapshots())
+    with pytest.raises(sandroom.NotFoundError, match="expired"):
+        Room(snapshot=brief)
+    with pytest.raises(sandroom.InvalidRequestError, match="expires_in"):
+        room.snapshot(expires_in="soon")
+    room.write_file("f", "y")
+    room.fork().close()
+    for snapshot in sandroom.snapshots():
+        sandroom.remove_snapshot(snapshot)
+    eventually(lambda: not stored(fresh_home))
+
+
+def test_another_tenant_cannot_find_it(room):
+    snapshot, engine = room.snapshot().id, embedded()
+
+    def as_other(op):
+        work = engine.dispatcher.dispatch(Caller("other"), op)
+        return asyncio.run_coroutine_threadsafe(work, engine._loop).result()
+
+    assert as_other(ops.ListSnapshots()) == []
+    spec = sandroom.model.specs.RoomSpec(snapshot=snapshot)
+    for op in (ops.CreateRoom(spec=spec), ops.RemoveSnapshot(snapshot=snapshot)):
+        with pytest.raises(sandroom.NotFoundError):
+            as_other(op)
+
+
+def tar_of(*entries):
+    """Each is (name, content), or (name, type, target)."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, *rest in entries:
+            entry = tarfile.TarInfo(name)
+            if len(rest) == 2:
+                entry.type, entry.linkname = rest
+            entry.size = len(content := rest[0] if len(rest) == 1 else b"")
+            archive.addfile(entry, io.BytesIO(content))
+    return data.getvalue()
+
+
+def exported(layer, **changes):
+    """Format 1, as tests/formats has it."""
+    digest = hashlib.sha256(layer).hexdigest()
+    text = (PROJECT / "tests/formats/snapshot-v1.json").read_text().replace("0" * 64, digest)
+    record = json.dumps(json.loads(text) | changes).encode()
+    return tar_of(("snapshot.json", record), (f"blobs/{digest}", layer))
+
+
+def test_format_1_opens(tmp_path):
+    layer = tar_of(("srv/kept", b"text"), ("etc/.wh.shells", b""))
+    (tmp_path / "s").write_bytes(exported(layer))
+    with Room(snapshot=sandroom.import_snapshot(tmp_path / "s")) as room:
+        assert room.exec("cat /srv/kept; echo $MODE; ls /etc/shells").stdout == "textsample\n"
+
+
+def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
+    restart(max_image_size="1MiB")
+    (outside := tmp_path / "outside").mkdir()
+    outside.chmod(0o777)
+    (outside / "canary").write_text("host")
+    good = exported(tar_of(("f", b"payload")))
+    cases = [
+        (b"", "not a snapshot"),
+        (os.urandom(4096), "not a snapshot"),
+        (good[:2000], "damaged"),
+        (good.replace(b"payload", b"PAYLOAD"), "hash does not match"),
+        (exported(b"x" * 1000), "damaged"),
+        (exported(tar_of(), format=2), "format 2"),
+        (exported(tar_of(), contents={"layers": ["../x"]}), "damaged"),
+        (exported(tar_of(("f", bytes(2 << 20)))), "larger than 1 MiB"),
+        (exported(tar_of((f"../../..{outside}/new", b"x"))), "outside its root"),
+        (exported(tar_of(("l", tarfile.SYMTYPE, str(outside)), ("l/new", b"x"))), "outside"),
+        (exported(tar_of(("l", tarfile.LNKTYPE, f"../../..{outside}/canary"))), "outside"),
+    ]
+    for data, words in cases:
+        (tmp_path / "s").write_bytes(data)
+        with pytest.raises(SnapshotError, match=words):
+            sandroom.import_snapshot(tmp_path / "s")
+    with pytest.raises(FileNotFoundError):
+        sandroom.import_snapshot(tmp_path / "absent")
+    assert not sandroom.snapshots() and os.listdir(outside) == ["canary"]
+    eventually(lambda: not stored(fresh_home))
+
+
+def test_a_snapshots_symlink_cannot_steer_a_mount(room, tmp_path):
+    room.exec("ln -s /etc in")
+    with pytest.raises(sandroom.InvalidRequestError, match="symlink"):
+        Room(snapshot=room.snapshot(), mounts=[Mount(tmp_path, "/workspace/in/here")])
+
+
+def test_a_huge_sparse_file_is_refused_and_the_room_goes_on(fresh_home):
+    with Room(limits=Limits(disk="8MiB")) as room:
+        room.exec("truncate -s 1T big")
+        with pytest.raises(SnapshotError, match=r"too large, at 'workspace/big'"):
+            room.snapshot()
+        assert room.exec("rm big").ok and not stored(fresh_home)
+
+
+def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
+    room.write_file("f", "content")
+    snapshot = room.snapshot()
+    (blob,) = (fresh_home / "depot/blobs").iterdir()
+    blob.write_bytes(blob.read_bytes().replace(b"content", b"CONTENT"))
+    with pytest.raises(SnapshotError, match="damaged"):
+        sandroom.export_snapshot(snapshot, tmp_path / "s")
+    assert not list(tmp_path.glob("*s*"))
+
+
+def test_a_full_disk_leaves_no_half_made_snapshot(fresh_home):
+    if os.geteuid():
+        pytest.skip("this account has no cgroups, nor mounts of its own")
+    program = """
+import os, sandroom
+with sandroom.Room() as room:
+    small = room.snapshot()
+    room.exec("head -c 20M /dev/urandom > big")
+    try:
+        room.snapshot()
+    except sandroom.DiskFullError as error:
+        print(error.code, sandroom.snapshots() == [small], os.listdir("depot/scratch"))
+    room.remove("big")
+    print(sandroom.Room(snapshot=room.snapshot()).exec("true").ok)"""
+    script = 'mkdir -p depot; mount -t tmpfs -o size=8m tmpfs depot; exec "$@"'
+    command = ["unshare", "--mount", "sh", "-ec", script, "sh", sys.executable, "-c", program]
+    done = run(*command, cwd=fresh_home)
+    assert done.stdout == "disk_full True []\nTrue\n", done.stderr
+
+
+def test_sigkill_loses_no_finished_snapshot(fresh_home):
+    program = """
+import itertools, sandroom
+room = sandroom.Room()
+for number in itertools.count():
+    room.exec(f"echo {number} > n; head -c 30M /dev/urandom > big")
+    print(room.snapshot().id, flush=True)"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=-1, text=True) as host:
+        finished = [host.stdout.readline().strip() for _ in range(2)]
+        eventually(lambda: os.listdir(fresh_home / "depot/scratch"))
+        host.kill()
+    for number, snapshot in enumerate(finished):
+        with Room(snapshot=snapshot) as room:
+            assert room.exec("cat n; wc -c < big").stdout.split() == [str(number), str(30 << 20)]
+    assert not os.listdir(fresh_home / "depot/scratch")
+    assert len(os.listdir(fresh_home / "depot/blobs")) == len(sandroom.snapshots())
+
+
+def test_the_command_line(fresh_home, tmp_path):
+    made = cli("snapshot", "create", "--", "sh", "-c", "echo noise; echo kept > f")
+    snapshot = made.stdout.strip()
+    assert made.stderr == "noise\n" and snapshot in cli("snapshot", "ls").stdout
+    assert cli("snapshot", "create", "--", "false").returncode == 1
+    cli("snapshot", "export", snapshot, tmp_path / "s")
+    cli("snapshot", "rm", snapshot)
+    copy = cli("snapshot", "import", tmp_path / "s").stdout.strip()
+    assert [row["id"] for row in json.loads(cli("snapshot", "ls", "--json").stdout)] == [copy]
+    assert cli("exec", "--snapshot", copy, "cat", "f").stdout == "kept\n"
+    assert "does not exist" in cli("snapshot", "rm", snapshot).stderr
