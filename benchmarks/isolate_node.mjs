@@ -26,7 +26,8 @@ const withOne = await mebibytes();
 while (live.length <= ISOLATES) live.push(await started(live.length));
 const each = ((await mebibytes()) - withOne) / ISOLATES;
 for (const [number, isolate] of live.entries()) {
-  if ((await isolate.run("mine")).value !== number) throw new Error(`isolate ${number} lost its state`);
+  if ((await isolate.run("mine")).value !== number)
+    throw new Error(`isolate ${number} lost its state`);
 }
 console.log(
   `${ISOLATES} live isolates under Node ${process.versions.node}: ${each.toFixed(3)} MiB each, ` +

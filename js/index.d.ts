@@ -7,7 +7,7 @@ export type Seconds = number | string;
 
 /** What crosses between host and guest. */
 export type Plain =
-  | null | boolean | number | bigint | string | Uint8Array | Plain[] | { [key: string]: Plain };
+  null | boolean | number | bigint | string | Uint8Array | Plain[] | { [key: string]: Plain };
 
 export interface Limits {
   /** What the guest may add to its initial memory. 128 MiB unless stated. */
@@ -57,7 +57,7 @@ export interface IsolateOptions {
 export interface RestoreOptions extends IsolateOptions {
   /** Runs a guest that the snapshot carries, though it was never released. No limit binds it. */
   trustGuest?: boolean;
-  /** The isolate.wasm of other versions, each a WebAssembly.Module, for snapshots that they made. */
+  /** The isolate.wasm of other versions, each a WebAssembly.Module, for their snapshots. */
   guests?: readonly object[];
 }
 
@@ -117,7 +117,10 @@ export class Isolate {
   private constructor();
   static create(options?: IsolateOptions): Promise<Isolate>;
   /** A snapshot holds no grants or limits: give them again. */
-  static restore(snapshot: ArrayBuffer | ArrayBufferView, options?: RestoreOptions): Promise<Isolate>;
+  static restore(
+    snapshot: ArrayBuffer | ArrayBufferView,
+    options?: RestoreOptions,
+  ): Promise<Isolate>;
   /** Runs a cell, with its promises and timers. Variables persist, unless `stateLost`. */
   run(code: string, options?: RunOptions): Promise<Cell>;
   /** Stops the running cell. It has a chance to only while the cell waits or calls the host. */
@@ -136,9 +139,21 @@ export class Isolate {
 }
 
 export type ErrorCode =
-  | "conflict" | "disk_full" | "file_error" | "file_exists" | "file_not_found" | "function_failed"
-  | "invalid_request" | "is_a_directory" | "limit_unenforceable" | "not_a_directory"
-  | "permission_denied" | "room_closed" | "snapshot_unusable" | "too_many_rooms" | "unsupported"
+  | "conflict"
+  | "disk_full"
+  | "file_error"
+  | "file_exists"
+  | "file_not_found"
+  | "function_failed"
+  | "invalid_request"
+  | "is_a_directory"
+  | "limit_unenforceable"
+  | "not_a_directory"
+  | "permission_denied"
+  | "room_closed"
+  | "snapshot_unusable"
+  | "too_many_rooms"
+  | "unsupported"
   | "wall_unavailable";
 
 /** What Sandroom could not do. `code` is stable; `hint` says what to change. */

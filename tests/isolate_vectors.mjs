@@ -9,13 +9,22 @@ const mapEntries = (record, change) => Object.fromEntries(Object.entries(record)
 const hostFunctions = ({ FunctionError }) => ({
   echo: (...values) => values,
   later: async (seconds, value) => (await sleep(seconds), value),
-  refuse() { throw new FunctionError("No é 😀"); },
-  refuse_later: async () => { throw new FunctionError("Not now"); },
-  leak() { throw new TypeError("canary"); },
-  opaque: () => new (class Row { secret = "canary"; })(),
+  refuse() {
+    throw new FunctionError("No é 😀");
+  },
+  refuse_later: async () => {
+    throw new FunctionError("Not now");
+  },
+  leak() {
+    throw new TypeError("canary");
+  },
+  opaque: () =>
+    new (class Row {
+      secret = "canary";
+    })(),
   awkward: () => ({
     b: [0.1, 1e-4, 1e-7, 1e21, -0, 2, NaN, -Infinity, 2n ** 64n, -(2n ** 53n), 2 ** 53 - 1],
-    10: "\0\x1f\x7f\u2028\"\\/é😀\ud800",
+    10: '\0\x1f\x7f\u2028"\\/é😀\ud800',
     2: new Uint8Array([0, 255]),
     ["__proto__"]: { $sandroom: ["bytes", ""] },
     4294967295: null,
@@ -37,8 +46,10 @@ function portable(value) {
 
 function optionsOf(sandroom, { functions, ...rest } = {}) {
   const options = mapEntries(rest, ([name, value]) => [camel(name), value]);
-  const grant = ([name, { use, max_calls, timeout }]) =>
-    [name, { function: hostFunctions(sandroom)[use], maxCalls: max_calls, timeout }];
+  const grant = ([name, { use, max_calls, timeout }]) => [
+    name,
+    { function: hostFunctions(sandroom)[use], maxCalls: max_calls, timeout },
+  ];
   return functions ? { ...options, functions: mapEntries(functions, grant) } : options;
 }
 
@@ -46,12 +57,16 @@ export async function play(sandroom, steps) {
   const { Isolate, SandroomError } = sandroom;
   const isolates = [];
   const actions = {
-    create: async (options) => void isolates.push(await Isolate.create(optionsOf(sandroom, options))),
-    fork: async (options) => void isolates.push(await isolates.at(-1).fork(optionsOf(sandroom, options))),
+    create: async (options) =>
+      void isolates.push(await Isolate.create(optionsOf(sandroom, options))),
+    fork: async (options) =>
+      void isolates.push(await isolates.at(-1).fork(optionsOf(sandroom, options))),
     async restore(data, { options }) {
       isolates.push(await Isolate.restore(fromHex(data), optionsOf(sandroom, options)));
     },
-    snapshot: async (options) => ({ data: toHex(await isolates.at(-1).snapshot(optionsOf(sandroom, options))) }),
+    snapshot: async (options) => ({
+      data: toHex(await isolates.at(-1).snapshot(optionsOf(sandroom, options))),
+    }),
     close: () => isolates.at(-1).close(),
     leave: () => isolates.pop().close(),
     write: (path, { data, times = 1 }) => isolates.at(-1).writeFile(path, data.repeat(times)),

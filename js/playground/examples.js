@@ -3,17 +3,20 @@ export default {
 console.log("Run number", runs);
 
 await new Promise((resolve) => setTimeout(resolve, 200));
-console.log(new URL("../b?x=1", "https://example.com/a/"));
+console.log(new URL("../b?x=1", "https://example.com/a/").href);
 
-({ runs, random: Math.random(), now: new Date() })
+// The clock starts at 0, and moves only while the code waits.
+({ runs, random: Math.random(), now: Date.now() })
 `,
-  "A host function": `// The page granted this one function. There is no DOM, storage or network.
+  "A host function": `// The page granted this one function.
+// There is no DOM, storage or network.
 console.log(typeof document, typeof indexedDB);
-await fetch("https://example.com/").catch((error) => console.error(error.name));
+await fetch("https://example.com/")
+  .catch((error) => console.error("fetch:", error.name));
 
 await host.sha256("sandroom")
 `,
-  "Files": `fs.writeFileSync("notes.txt", "kept in memory\\n");
+  Files: `fs.writeFileSync("notes.txt", "kept in memory\\n");
 console.log(fs.readdirSync("/workspace"));
 
 fs.readFileSync("notes.txt", "utf8")

@@ -6,8 +6,9 @@ let worker;
 
 function print(text, className) {
   const last = $("output").lastChild;
-  if (last?.className === className) last.firstChild.appendData(text);
-  else $("output").append(Object.assign(document.createElement("span"), { className, textContent: text }));
+  if (last?.className === className) return last.append(text);
+  const span = Object.assign(document.createElement("span"), { className, textContent: text });
+  $("output").append(span);
 }
 
 function setStatus(text, isBusy = false) {

@@ -4,7 +4,8 @@ import { Isolate } from "../src/browser.js";
 const functions = {
   async sha256(text) {
     const digest = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(text));
-    return Array.from(new Uint8Array(digest), (byte) => byte.toString(16).padStart(2, "0")).join("");
+    const pairs = Array.from(new Uint8Array(digest), (byte) => byte.toString(16).padStart(2, "0"));
+    return pairs.join("");
   },
 };
 let isolate, settingsInForce;
@@ -31,7 +32,8 @@ async function current(settings) {
 
 const actions = {
   async run(settings, code) {
-    const { value, ...cell } = await (await current(settings)).run(code, {
+    const ready = await current(settings);
+    const { value, ...cell } = await ready.run(code, {
       onStdout: (text) => postMessage(["output", text, "stdout"]),
       onStderr: (text) => postMessage(["output", text, "error"]),
     });

@@ -19,6 +19,7 @@ for (const digest of digests) {
 }
 
 mkdirSync(here("guest"), { recursive: true });
-for (const name of ["isolate.wasm", "LICENSE.quickjs"]) copyFileSync(built(name), here(`guest/${name}`));
+for (const name of ["isolate.wasm", "LICENSE.quickjs"])
+  copyFileSync(built(name), here(`guest/${name}`));
 for (const name of ["LICENSE", "NOTICE"]) copyFileSync(here(`../${name}`), here(name));
 writeFileSync(here("guest/released.js"), `export default ${JSON.stringify(digests, null, 2)};\n`);

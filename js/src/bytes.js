@@ -13,7 +13,8 @@ export const toHex = (bytes) => Array.from(bytes, (b) => b.toString(16).padStart
 // A view of the same bytes, or undefined for what is not binary.
 export function asBytes(value) {
   if (value instanceof ArrayBuffer) return new Uint8Array(value);
-  if (ArrayBuffer.isView(value)) return new Uint8Array(value.buffer, value.byteOffset, value.byteLength);
+  if (ArrayBuffer.isView(value))
+    return new Uint8Array(value.buffer, value.byteOffset, value.byteLength);
 }
 
 export function toBase64(bytes) {

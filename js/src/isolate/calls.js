@@ -8,7 +8,7 @@ import { encode } from "./values.js";
 const MAX_PENDING = 1024;
 const MAX_PENDING_BYTES = 32 << 20;
 const LONGEST_SLEEP = 3600; // seconds; setTimeout takes no more than 24 days
-// A guest that never has to wait must still let the event loop turn, after so many events or seconds.
+// Even a guest that never has to wait lets the event loop turn after so many events or seconds.
 const [BUSY_EVENTS, BUSY_SECONDS] = [1000, 0.02];
 
 export const namesOf = (functions) => [...functions.keys()].sort(byCodePoint);
@@ -75,7 +75,10 @@ export class Calls {
     try {
       const value = (0, granted.call)(...values);
       if (typeof value?.then === "function") {
-        Promise.resolve(value).then((value) => settle({ value }), (error) => settle({ error }));
+        Promise.resolve(value).then(
+          (value) => settle({ value }),
+          (error) => settle({ error }),
+        );
         this.#pending.set(id, call);
         return ["later", id];
       }
@@ -121,7 +124,8 @@ export class Calls {
     if (delay === null && !awaited.length) throw malformed();
     const timed = delay !== null && !(inOrder && awaited.length);
     const expiry = Math.min(...awaited.map(([, call]) => call.expiry));
-    const finished = (moment = now()) => awaited.find(([, call]) => call.outcome || call.expiry <= moment);
+    const finished = (moment = now()) =>
+      awaited.find(([, call]) => call.outcome || call.expiry <= moment);
     await this.#waitFor(finished, Math.min(timed ? started + delay / 1000 : Infinity, expiry));
     const [id, call] = finished() ?? [];
     if (!call) return ["wake"];

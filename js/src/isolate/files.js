@@ -6,21 +6,28 @@ import { fits } from "./values.js";
 
 const ENTRY_COST = 256;
 const FOLDERS = ["/", "/tmp", "/workspace"];
-const LONGEST_PATH = 4096;
+const SHORT_ENOUGH = /^.{1,4096}$/su; // in code points, as Python counts
 const PATH = /^(\/|(\/(?!\.\.?(\/|$))[^/\0\p{Surrogate}]+)+)$/u;
 
 // A guest that was tampered with must not get a name such as `../x` into a listing.
 export const isWellFormed = (path, modified = 0) =>
-  typeof path === "string" && path.length <= LONGEST_PATH && PATH.test(path) && Math.abs(modified) <= 2 ** 53;
+  typeof path === "string" &&
+  SHORT_ENOUGH.test(path) &&
+  PATH.test(path) &&
+  Math.abs(modified) <= 2 ** 53;
 
-const cost = (path, entry) => (entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0);
+const cost = (path, entry) =>
+  entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0;
 
 export class FileStore {
   #entries; // path: { data, modified }, where a folder's data is null
   #quota;
   used = 0;
 
-  constructor(quota, entries = new Map(FOLDERS.map((path) => [path, { data: null, modified: 0 }]))) {
+  constructor(
+    quota,
+    entries = new Map(FOLDERS.map((path) => [path, { data: null, modified: 0 }])),
+  ) {
     this.#entries = entries;
     this.#quota = quota;
     for (const [path, entry] of entries) this.used += cost(path, entry);
@@ -64,7 +71,8 @@ export class FileStore {
   }
 
   move(pairs) {
-    if (!pairs.every((pair) => fits(pair, "ss") && pair.every((path) => isWellFormed(path)))) throw malformed();
+    if (!pairs.every((pair) => fits(pair, "ss") && pair.every((path) => isWellFormed(path))))
+      throw malformed();
     const moves = new Map(pairs.filter(([source]) => this.#entries.has(source)));
     let growth = 0;
     for (const [source, target] of moves) growth += toUtf8(target).length - toUtf8(source).length;

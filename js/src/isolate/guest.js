@@ -19,4 +19,5 @@ async function load() {
 }
 
 // A failure is not kept, so the next call tries again.
-export const ownProgram = async () => program ?? (loading ??= load().finally(() => (loading = null)));
+export const ownProgram = async () =>
+  program ?? (loading ??= load().finally(() => (loading = null)));

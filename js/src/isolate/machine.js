@@ -1,4 +1,5 @@
-// One WebAssembly instance, its mailbox and its fuel. It meters as sandroom/isolate/machine.py does.
+// One WebAssembly instance, its mailbox and its fuel.
+// It meters as sandroom/isolate/machine.py does.
 import { toHex } from "../bytes.js";
 import { SandroomError } from "../errors.js";
 
@@ -108,7 +109,8 @@ export class Machine {
 
     function data(size) {
       const offset = box[DATA] >>> 0;
-      if (offset + size > memory.buffer.byteLength) throw new Crashed("it pointed outside its memory");
+      if (offset + size > memory.buffer.byteLength)
+        throw new Crashed("it pointed outside its memory");
       return new Uint8Array(memory.buffer, offset, size);
     }
 

@@ -22,13 +22,18 @@ export function read(name, url) {
   let [key, file, size] = [name, path, 0];
   const ending = path.endsWith(".json") && !name.endsWith(".json") ? ".json" : ""; // for the guest
   try {
-    for ([key, file] of statSync(path).isDirectory() ? filesBelow(name, path) : [[name + ending, path]]) {
-      if ((size += statSync(file).size) > MAX_SIZE) throw invalid("The modules are larger than 256 MiB.");
-      sources.push([key, decoder.decode(readFileSync(file)).replace(/\r\n?/g, "\n")]); // as Python does
+    const files = statSync(path).isDirectory() ? filesBelow(name, path) : [[name + ending, path]];
+    for ([key, file] of files) {
+      if ((size += statSync(file).size) > MAX_SIZE)
+        throw invalid("The modules are larger than 256 MiB.");
+      const text = decoder.decode(readFileSync(file)).replace(/\r\n?/g, "\n"); // as Python does
+      sources.push([key.replace(/^\.\//, ""), text]);
     }
   } catch (error) {
     if (error.syscall) throw fileError(error.code, error.path, "This is a path on the host.");
-    throw error instanceof TypeError ? invalid(`${file} is not UTF-8.`, "Save it as UTF-8.") : error;
+    throw error instanceof TypeError
+      ? invalid(`${file} is not UTF-8.`, "Save it as UTF-8.")
+      : error;
   }
   return sources;
 }

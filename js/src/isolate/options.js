@@ -1,6 +1,13 @@
 // An isolate's options, checked, as its quota and its grants.
 import {
-  checkType, entriesOf, known, parseCount, parseNumber, parseSeconds, parseSize, show,
+  checkType,
+  entriesOf,
+  known,
+  parseCount,
+  parseNumber,
+  parseSeconds,
+  parseSize,
+  show,
 } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { platform } from "./platform.js";
@@ -41,11 +48,18 @@ export function readQuota(limits) {
   for (const [name, [parse, usual, least]] of Object.entries(LIMITS)) {
     quota[name] = name in stated ? parse(`limits.${name}`, stated[name]) : usual;
     if (name in stated && quota[name] < parse(name, least)) {
-      throw invalid(`limits.${name} of ${show(stated[name])} is too small.`, `Use at least ${least}.`);
+      throw invalid(
+        `limits.${name} of ${show(stated[name])} is too small.`,
+        `Use at least ${least}.`,
+      );
     }
   }
   if (quota.cpus < 1) {
-    throw new SandroomError("limit_unenforceable", "An isolate takes one whole core.", "Use limits.gas.");
+    throw new SandroomError(
+      "limit_unenforceable",
+      "An isolate takes one whole core.",
+      "Use limits.gas.",
+    );
   }
   quota.memory = Math.min(quota.memory, MAX_MEMORY);
   quota.statesGas = quota.gas < Infinity;
@@ -64,11 +78,14 @@ function readFunction([name, granted]) {
     typeof granted === "function"
       ? { function: granted }
       : known(label, granted, ["function", "maxCalls", "timeout"]);
-  return [name, {
-    call: checkType(label, spec.function, "function"),
-    maxCalls: parseCount(`${label}.maxCalls`, spec.maxCalls ?? Infinity),
-    timeout: parseSeconds(`${label}.timeout`, spec.timeout ?? 60),
-  }];
+  return [
+    name,
+    {
+      call: checkType(label, spec.function, "function"),
+      maxCalls: parseCount(`${label}.maxCalls`, spec.maxCalls ?? Infinity),
+      timeout: parseSeconds(`${label}.timeout`, spec.timeout ?? 60),
+    },
+  ];
 }
 
 async function readModules(modules) {
@@ -80,7 +97,10 @@ async function readModules(modules) {
     } else if (platform.readModules && source instanceof URL && source.protocol === "file:") {
       sources.push(await platform.readModules(name, source));
     } else {
-      throw invalid(`The module ${show(name)} is not source.`, "Pass a string, or under Node a file: URL.");
+      throw invalid(
+        `The module ${show(name)} is not source.`,
+        "Pass a string, or under Node a file: URL.",
+      );
     }
   }
   return sources.flat();
@@ -88,7 +108,8 @@ async function readModules(modules) {
 
 function seedText(seed = null) {
   if (seed === null) return null;
-  if (typeof seed === "string" || typeof seed === "bigint" || Number.isSafeInteger(seed)) return `${seed}`;
+  if (typeof seed === "string" || typeof seed === "bigint" || Number.isSafeInteger(seed))
+    return `${seed}`;
   throw invalid(`seed cannot be ${show(seed)}.`, "Use an integer or a string.");
 }
 

@@ -12,10 +12,26 @@ const NO_FETCH =
 // What follows the name of each message, as `fits` reads it.
 const SHAPES = {
   __proto__: null,
-  done: "o", wait: "I", write: "is", call: "sa", fetch: "ssaS", cancel: "i", exit: "i", now: "",
-  entropy: "i", module: "s", functions: "", env: "", seed: "", clock: "",
-  "store.stat": "s", "store.read": "sii", "store.list": "s", "store.write": "sSbi",
-  "store.move": "a", "store.remove": "s",
+  done: "o",
+  wait: "I",
+  write: "is",
+  call: "sa",
+  fetch: "ssaS",
+  cancel: "i",
+  exit: "i",
+  now: "",
+  entropy: "i",
+  module: "s",
+  functions: "",
+  env: "",
+  seed: "",
+  clock: "",
+  "store.stat": "s",
+  "store.read": "sii",
+  "store.list": "s",
+  "store.write": "sSbi",
+  "store.move": "a",
+  "store.remove": "s",
 };
 
 function read(data) {

@@ -109,7 +109,8 @@ export class Runtime {
     if (meter.raised) throw meter.raised[0];
     if (!meter.stop) this.#restored = false;
     else if (meter.stop === "exit") done = { exitCode: run.exitCode };
-    else if (meter.stop === "interrupt") done = failure("Interrupted", "The host interrupted the cell.", 130);
+    else if (meter.stop === "interrupt")
+      done = failure("Interrupted", "The host interrupted the cell.", 130);
     else done = { exitCode: STOPPED };
     return {
       ok: done.exitCode === 0,
@@ -134,10 +135,13 @@ export class Runtime {
   async #fileCall(name, path, ...values) {
     const machine = new Machine(await ownProgram());
     const run = new Run(this, new Meter(Infinity, now() + FILE_CALL_PATIENCE), []);
-    const result = await run.converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES).catch(() => {
-      throw fileError("E2BIG", path);
-    });
-    if (result.code || run.meter.stop) throw fileError(result.code ?? "ETIMEDOUT", result.path ?? path);
+    const result = await run
+      .converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES)
+      .catch(() => {
+        throw fileError("E2BIG", path);
+      });
+    if (result.code || run.meter.stop)
+      throw fileError(result.code ?? "ETIMEDOUT", result.path ?? path);
     return result.value;
   }
 
@@ -154,7 +158,8 @@ export class Runtime {
     const old = await this.#fileCall("stat", path).catch((error) => {
       if (error.errno !== "ENOENT") throw error;
     });
-    if (!this.files.hasRoomFor(old?.size ? size - old.size : size + NEW_FILE)) throw fileError("ENOSPC", path);
+    if (!this.files.hasRoomFor(old?.size ? size - old.size : size + NEW_FILE))
+      throw fileError("ENOSPC", path);
   }
 
   async writeFile(path, data) {

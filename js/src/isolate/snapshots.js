@@ -25,7 +25,11 @@ const damaged = () => unusable("The snapshot is damaged.", "Restore it from a co
 async function sha256(data) {
   const { subtle } = platform.crypto();
   if (!subtle) {
-    throw new SandroomError("unsupported", "Snapshots need crypto.subtle.", "Serve the page over HTTPS.");
+    throw new SandroomError(
+      "unsupported",
+      "Snapshots need crypto.subtle.",
+      "Serve the page over HTTPS.",
+    );
   }
   return new Uint8Array(await subtle.digest("SHA-256", data));
 }
@@ -34,7 +38,9 @@ async function transform(stream, data, limit = Infinity) {
   let offset = 0;
   // In small pieces, since a host may inflate all of one before the limit is looked at.
   const pull = (source) =>
-    offset < data.length ? source.enqueue(data.subarray(offset, (offset += 32768))) : source.close();
+    offset < data.length
+      ? source.enqueue(data.subarray(offset, (offset += 32768)))
+      : source.close();
   const reader = new ReadableStream({ pull }).pipeThrough(stream).getReader();
   const parts = [];
   for (let part, size = 0; !(part = await reader.read()).done; parts.push(part.value)) {
@@ -63,7 +69,11 @@ async function packedGuest(program) {
 }
 
 export async function encode({ program, size, blocks, files }, withGuest = Boolean(program.code)) {
-  const listed = [...files].map(([path, { data, modified }]) => [path, data && data.length, modified]);
+  const listed = [...files].map(([path, { data, modified }]) => [
+    path,
+    data && data.length,
+    modified,
+  ]);
   const index = toUtf8(JSON.stringify({ size, blocks: [...blocks.keys()], files: listed }));
   const contents = [...files.values()].map((entry) => entry.data ?? EMPTY);
   const guest = withGuest ? await packedGuest(program) : EMPTY;
@@ -122,7 +132,9 @@ function readState(program, body, indexSize) {
   const { size, blocks, files } = JSON.parse(fromUtf8(take(indexSize)));
   const isSound =
     fits([size, blocks, files], "iaa") &&
-    size % PAGE === 0 && size >= program.pages * PAGE && size <= 2 ** 31 &&
+    size % PAGE === 0 &&
+    size >= program.pages * PAGE &&
+    size <= 2 ** 31 &&
     blocks.every((number) => Number.isInteger(number) && number >= 0 && number * BLOCK < size) &&
     files.every((file) => fits(file, "sIi") && isWellFormed(file[0], file[2]));
   if (!isSound) throw damaged();
@@ -139,11 +151,14 @@ export async function decode(data, quota, trust) {
   if (!MAGIC.every((byte, index) => data[index] === byte)) {
     throw unusable("This is not a snapshot of an isolate.", "Pass what snapshot() gave.");
   }
-  const number = (at) => new DataView(data.buffer, data.byteOffset, data.length).getUint32(at, true);
+  const number = (at) =>
+    new DataView(data.buffer, data.byteOffset, data.length).getUint32(at, true);
   try {
     const version = number(VERSION);
-    if (version > FORMAT) throw unusable(`The snapshot has format ${version}.`, "Upgrade Sandroom.");
-    const isWhole = toHex(await sha256(data.subarray(BUILD))) === toHex(data.subarray(DIGEST, BUILD));
+    if (version > FORMAT)
+      throw unusable(`The snapshot has format ${version}.`, "Upgrade Sandroom.");
+    const isWhole =
+      toHex(await sha256(data.subarray(BUILD))) === toHex(data.subarray(DIGEST, BUILD));
     const [start, indexSize] = [CONTENT + number(GUEST_SIZE), number(INDEX_SIZE)];
     if (version !== FORMAT || !isWhole || indexSize > MAX_INDEX) throw damaged();
     const id = toHex(data.subarray(BUILD, GUEST_SIZE));
