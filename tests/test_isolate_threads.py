@@ -184,6 +184,40 @@ def test_after_os_fork_idle_isolates_work_and_busy_ones_say_so():
     assert in_own_process(program) == "14\nbusy\n7 1\n"
 
 
+@pytest.mark.parametrize(
+    ("slowed", "work"),
+    [
+        ("paging.capture_state", "Isolate"),
+        ("files._cost", "lambda: idle.write_file('f', '')"),
+        ("guest._load", "Isolate"),
+    ],
+)
+def test_os_fork_leaves_no_lock_held(slowed, work):
+    program = f"""
+        import time
+        from sandroom.isolate import files, guest, paging
+        os.environ["SANDROOM_HOT_ISOLATES"] = "1"
+        idle, inside, usual = Isolate(), threading.Event(), {slowed}
+        idle.run("var n = 7; fs.writeFileSync('f', '')")
+
+        def slowly(*arguments):
+            {slowed} = usual
+            inside.set()
+            time.sleep(0.3)
+            return usual(*arguments)
+
+        {slowed} = slowly
+        threading.Thread(target={work}).start()
+        inside.wait()
+        if not (child := os.fork()):
+            signal.alarm(10)
+            print(idle.run("n").value, len(idle.list_files()), flush=True)
+            os._exit(0)
+        os.waitpid(child, 0)
+    """
+    assert in_own_process(program) == "7 1\n"
+
+
 def test_after_os_fork_randomness_differs():
     program = """
         isolate = Isolate()

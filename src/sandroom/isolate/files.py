@@ -5,14 +5,16 @@ The rules of a file system are in guest/isolate/prelude/files.js.
 
 import base64
 import re
-import threading
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
+
+from sandroom.isolate.forks import lock_that_forks_wait_for
 
 _ENTRY_COST = 256
 _FOLDERS = ("/", "/tmp", "/workspace")
 _PATH = re.compile(r"/|(?:/(?!\.\.?(?:/|\Z))[^/\0\ud800-\udfff]+)+")
 _LONGEST_PATH = 4096
+_lock = lock_that_forks_wait_for()  # one for all stores costs little: their work holds the GIL
 OnChange = Callable[[Literal["created", "modified", "deleted"], str], None]
 
 
@@ -38,11 +40,10 @@ class FileStore:
         self.on_change: OnChange = lambda *_: None
         self._entries = entries or dict.fromkeys(_FOLDERS, Entry(None, 0))
         self._quota = quota
-        self._lock = threading.Lock()
         self.used = sum(_cost(*item) for item in self._entries.items())
 
     def copy(self) -> dict[str, Entry]:
-        with self._lock:
+        with _lock:
             return {
                 path: Entry(None if data is None else data.copy(), modified)
                 for path, (data, modified) in self._entries.items()
@@ -83,7 +84,7 @@ class FileStore:
         return True
 
     def answer(self, message: list[Any]) -> object:
-        with self._lock:
+        with _lock:
             match message:
                 case ["store.stat", str(path)]:
                     entry = self._entries.get(path)

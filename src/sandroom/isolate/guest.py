@@ -4,18 +4,18 @@ import functools
 import hashlib
 import os
 import tempfile
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import wasmtime
 
+from sandroom.isolate.forks import lock_that_forks_wait_for
 from sandroom.isolate.machine import NATIVE_STACK, Program
 from sandroom.model.errors import WallUnavailableError
 from sandroom.model.settings import Settings
 
 GUEST_FILE = Path(__file__).parent.parent / "_guest/isolate.wasm"
-_loading = threading.Lock()
+_loading = lock_that_forks_wait_for()
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
 
+from sandroom.isolate.forks import lock_that_forks_wait_for
 from sandroom.isolate.machine import Machine
 from sandroom.isolate.state import BLOCK, State, apply_to, capture_state, new_blocks
 from sandroom.model.settings import Settings
@@ -20,6 +21,7 @@ from sandroom.model.settings import Settings
 _LARGEST = 4 << 20  # a larger one would hold up the caller who happens to pack it
 # Oldest first. Each step on it is one atomic call, so there is no lock for os.fork to inherit.
 _unpacked: OrderedDict[int, "weakref.ref[Berth]"] = OrderedDict()
+_packing = lock_that_forks_wait_for()  # or a child would find an idle isolate locked for ever
 
 
 @functools.cache
@@ -58,7 +60,8 @@ class Berth:
         with suppress(KeyError):  # another thread emptied it
             while len(_unpacked) >= _capacity():
                 if oldest := _unpacked.popitem(last=False)[1]():
-                    oldest._pack()
+                    with _packing:
+                        oldest._pack()
         _unpacked[id(self)] = weakref.ref(self)
 
     def _pack(self) -> None:
