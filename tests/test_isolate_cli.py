@@ -36,7 +36,7 @@ def test_a_commonjs_script_is_the_main_module(script):
         ("for (;;);", ["--timeout", "0.5"], 124, "raise --timeout"),
         ("new Uint8Array(9e6)", ["--memory", "1MiB"], 137, "raise --memory"),
         ("console.log('x'.repeat(99))", ["--output", "10"], 0, "raise --output"),
-        ("import 'node:os'", [], 1, "Cannot find module"),
+        ("import 'node:os'", [], 1, "with --module"),
         ("1", ["--mount", "."], 125, "no mounts"),
         ("1", ["--module", "gone.js"], 125, "gone.js"),
         ("1".encode("utf-16"), [], 125, "UTF-8"),
@@ -54,6 +54,26 @@ def test_modules_files_and_results(script, tmp_path):
         fs.writeFileSync("out.txt", shout(fs.readFileSync("in.txt", "utf8")))"""
     assert script(source, "--module", "shout.js", "-f", "in.txt", "--out", "out").returncode == 0
     assert [(p.name, p.read_text()) for p in (tmp_path / "out").iterdir()] == [("out.txt", "HI")]
+
+
+@pytest.mark.parametrize(
+    ("granted", "imported"),
+    [
+        ("app/lib/deep/a.js", "./lib/deep/a.js"),
+        ("app/lib/deep/a.js", "a.js"),
+        ("app/lib/deep", "./lib/deep/a.js"),
+        ("app", "./lib/deep/a.js"),
+        ("shared/a.js", "../shared/a.js"),
+        ("app/node_modules/@scope/pack", "@scope/pack/a.js"),
+        ("named=shared/a.js", "named"),
+    ],
+)
+def test_a_module_is_found_as_the_script_names_it(script, tmp_path, granted, imported):
+    for folder in ("app/lib/deep", "shared", "app/node_modules/@scope/pack"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "a.js").write_text("console.log('found')")
+    done = script(f"import '{imported}'", "--module", granted, name="app/main.js")
+    assert done.stdout == "found\n", done.stderr
 
 
 def test_the_clock_is_real_unless_flags_or_a_policy_fix_it(script, tmp_path):

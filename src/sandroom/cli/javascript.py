@@ -1,6 +1,7 @@
 """`sandroom run` for a script in an isolate."""
 
 import json
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import click
 
+from sandroom.cli import tell
 from sandroom.cli.attach import report, write_all
 from sandroom.cli.options import F
 from sandroom.model.errors import InvalidRequestError
@@ -34,15 +36,22 @@ def flags(command: F) -> F:
     return command
 
 
-def _module(text: str) -> tuple[str, Path]:
+def _modules(text: str, script: Path) -> dict[str, Path]:
+    """With no name, it has its own, and the path by which the script would import it."""
     name, equals, path = text.partition("=")
-    return (name, Path(path)) if equals else (Path(text).absolute().name, Path(text))
+    if equals:
+        return {name: Path(path)}
+    source = Path(os.path.abspath(text))
+    steps = Path(os.path.relpath(source, script.parent)).parts
+    nearby = "/".join(step for step in steps if step != "..")  # as the guest resolves it
+    return dict.fromkeys([source.name, nearby.rpartition("node_modules/")[2] or "."], source)
 
 
 def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
     options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
     wall = options.setdefault("wall", "isolate" if is_javascript else "container")
-    options["modules"] = {**(options.get("modules") or {}), **dict(map(_module, flags["module"]))}
+    for text in flags["module"]:
+        options["modules"] = {**(options.get("modules") or {}), **_modules(text, script)}
     if flags["seed"] is not None:
         options["seed"] = flags["seed"]
     if flags["clock"] is not None:
@@ -74,5 +83,7 @@ def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str
         )
     if cell.error:
         write_all(2, f"{cell.error.traceback}\n".encode(errors="replace"))
+        if cell.error.message.startswith("Cannot find module"):
+            tell("grant a file or a package's folder with --module, or use --wall container")
     longest = max(len(cell.stdout_bytes), len(cell.stderr_bytes))
     return report(cell, room.enforced, cut=cell.truncated and longest == room.enforced.output)

@@ -68,7 +68,7 @@ def _files_of(name: str, path: Path) -> Iterator[tuple[str, Path]]:
     for folder, _, names in os.walk(path):
         for file in (Path(folder, name) for name in names):
             if file.suffix in _SOURCES and file.is_file() and not file.is_symlink():
-                yield f"{name}/{file.relative_to(path).as_posix()}", file
+                yield f"{name}/{file.relative_to(path).as_posix()}".removeprefix("./"), file
 
 
 def read_modules(modules: Modules) -> dict[str, str]:
