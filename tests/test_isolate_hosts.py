@@ -134,6 +134,24 @@ def test_a_snapshot_holds_the_same_on_every_host(host):
     assert guest and opened(snapshot_by(host.play)) == (build, carried, index, contents)
 
 
+def test_the_stored_sample_of_format_1(host):
+    """isolate-v1.wat says what it holds."""
+    sample = Path(__file__).with_name("formats").joinpath("isolate-v1.snapshot").read_bytes()
+    files = [{"name": "empty", "size": 0}, {"type": "directory"}, {"size": 4, "modified": 6}]
+    steps = [
+        restoring(sample) | {"expect": {"raised": "snapshot_unusable"}},
+        restoring(sample, trust_guest=True),
+        {"run": "", "expect": {"value": 42}},
+        {"list": ".", "expect": {"files": files}},
+        {"read": "notes/é.txt", "expect": {"data": {"bytes": b"kept".hex()}}},
+    ]
+    check_expected(steps, on_wasmtime(json.dumps(steps)))
+    if host.name == "workerd":  # it cannot compile the guest that a snapshot carries
+        assert "cannot compile" in host.play(steps[1:2])[0]["message"]
+    else:
+        check_expected(steps, host.play(steps))
+
+
 def test_damaged_snapshots(host):
     good = snapshot_by(play, with_guest=False)
     build, _, index, contents = opened(good)

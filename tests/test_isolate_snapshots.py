@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import PROJECT
 
 from sandroom import Isolate, Limits, SnapshotError
 from sandroom.isolate import guest, values
@@ -167,6 +168,14 @@ def test_another_build_runs_only_if_it_is_carried_and_vouched_for(snapshot, monk
     trusted = Isolate(snapshot=carrying, trust_guest=True)
     monkeypatch.setattr(guest, "was_released", code.__eq__)
     assert Isolate(snapshot=trusted.snapshot()).run(USE).value == [2, 42, "b", "before+"]
+
+
+def test_the_installed_guest_is_the_last_one_listed():
+    """So the build is reproducible, and the next version will open this one's snapshots."""
+    digest = hashlib.sha256(guest.own_code()).hexdigest()
+    listed = (PROJECT / "guest/isolate/released.txt").read_text().split()
+    assert listed[-1] == digest, f"End guest/isolate/released.txt with {digest}, and build again."
+    assert guest.was_released(guest.own_code())
 
 
 TEXT = st.text(st.characters(exclude_categories=["Cs"]), max_size=8)
