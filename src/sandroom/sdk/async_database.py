@@ -1,0 +1,224 @@
+"""The database handle. `Database` is derived from it."""
+
+import asyncio
+import re
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from sandroom.model import database_operations as ops
+from sandroom.model import operations as room_ops
+from sandroom.model.databases import DatabaseError, DatabaseInfo, SeedFormat, engine_name
+from sandroom.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomWarning,
+)
+from sandroom.model.limits import Limits
+from sandroom.model.results import Enforced, Event, State, Usage
+from sandroom.model.specs import checked
+from sandroom.sdk.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
+from sandroom.sdk.async_room import Seconds, StrPath, host_path
+from sandroom.sdk.link import Link, finish, link_for
+from sandroom.sdk.transfer import CHUNK, host_errors
+
+Seeds = StrPath | Sequence[StrPath]
+_FORMATS: dict[str, SeedFormat] = {"sql": "sql", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
+
+
+def _format_of(path: Path, stated: str | None) -> SeedFormat:
+    name = path.suffix[1:] if stated is None else checked("format", stated, str)
+    if name.lower() not in _FORMATS:
+        raise InvalidRequestError(
+            f"{path.name} is not SQL, CSV or Parquet by its {'format' if stated else 'name'}.",
+            'Pass format="sql", "csv" or "parquet".',
+        )
+    return _FORMATS[name.lower()]
+
+
+class AsyncDatabase(AsyncStatements):
+    """A disposable database in a room. It starts with `async with`, `await`, or its first call."""
+
+    def __init__(
+        self,
+        engine: str = "postgres",
+        *,
+        seed: Seeds = (),
+        limits: Limits | None = None,
+        wall: str | None = None,
+        client: object = None,
+    ) -> None:
+        self.engine = engine_name(checked("engine", engine, str))
+        self._seeds = list(map(host_path, seed if isinstance(seed, list | tuple) else [seed]))  # type: ignore[list-item]
+        self._request = ops.CreateDatabase(
+            engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
+        )
+        self._client = client
+        self._link = link_for(client, blocks=False)
+        self._info: DatabaseInfo | None = None
+        self._dsn = ""
+        self._starting = asyncio.Lock()
+
+    async def _create(self, link: Link) -> None:
+        formats = [_format_of(path, None) for path in self._seeds]
+        info = await link.call(self._request)
+        try:
+            for path, format in zip(self._seeds, formats, strict=True):
+                await _seed(link, info.id, path, format, None, None)
+        except BaseException:
+            await link.call(ops.CloseDatabase(database=info.id))
+            raise
+        self._info = info
+        for warning in info.enforced.warnings:
+            warnings.warn(warning, SandroomWarning, stacklevel=1)
+
+    async def _ready_id(self, link: Link) -> str:
+        if self._closed:
+            raise RoomClosedError("The database is closed.", "Create a new one.")
+        if not self._info:
+            async with self._starting:
+                if not (self._info or self._closed):
+                    await self._create(link)
+            return await self._ready_id(link)
+        return self._info.id
+
+    async def _id(self) -> str:
+        return await self._ready_id(self._link)
+
+    async def _where(self) -> dict[str, Any]:
+        return {"database": await self._id(), "connection": None}
+
+    async def start(self) -> Self:
+        return await self._start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _started(self) -> DatabaseInfo:
+        if not self._info:
+            raise InvalidRequestError(
+                "The database has not started.", "Use `async with` or `await`."
+            )
+        return self._info
+
+    @property
+    def id(self) -> str:
+        return self._started().id
+
+    @property
+    def version(self) -> str:
+        """The engine's."""
+        return self._started().version
+
+    @property
+    def enforced(self) -> Enforced:
+        return self._started().enforced
+
+    @property
+    def state(self) -> State:
+        if self._closed:
+            return "closed"
+        try:
+            link = link_for(self._client, blocks=True)
+            return finish(link.call(ops.GetDatabase(database=self.id))).state
+        except (NotFoundError, RoomClosedError):
+            return "closed"
+
+    @property
+    def dsn(self) -> str:
+        """A URL for PostgreSQL's clients, with the password. Its port opens on first use."""
+        if not self._dsn:
+            link = link_for(self._client, blocks=True)
+            self._dsn = finish(link.call(ops.ExposeDatabase(database=self.id)))
+        return self._dsn
+
+    def connect(self) -> AsyncConnection:
+        """Another connection, for `async with` or `await`."""
+        return AsyncConnection(self)
+
+    def transaction(self) -> AsyncTransaction:
+        """A transaction on a connection of its own, for `async with` or `await`."""
+        return AsyncTransaction(self)
+
+    async def seed(
+        self,
+        path: StrPath,
+        *,
+        table: str | None = None,
+        format: str | None = None,
+        timeout: Seconds = None,
+    ) -> int:
+        """Runs a SQL file, or loads CSV or Parquet into `table`, by default named as the file."""
+        kind = _format_of(file := host_path(path), format)
+        return await _seed(self._link, await self._id(), file, kind, table, timeout)
+
+    async def fork(self) -> Self:
+        """A new database with the same limits, and all that has been committed."""
+        fork = type(self)(self.engine, client=self._client)
+        fork._link = self._link
+        fork._info = await self._link.call(ops.ForkDatabase(database=await self._id()))
+        for warning in fork._info.warnings:
+            warnings.warn(warning, SandroomWarning, stacklevel=1)
+        return fork
+
+    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+        """The audit log, oldest first. It can still be read after the database closes."""
+        room = self._info.id if self._info else await self._id()
+        return await self._link.call(room_ops.ListEvents(room=room, type=type, limit=limit))
+
+    async def usage(self) -> Usage:
+        """That of its room."""
+        room = self._info.id if self._info else await self._id()
+        return await self._link.call(room_ops.GetUsage(room=room))
+
+    async def close(self) -> None:
+        """Destroys the database, with its data. Closing twice is harmless."""
+        self._closed = True
+        if self._starting.locked():
+            async with self._starting:
+                pass
+        if self._info:
+            await self._tidy(ops.CloseDatabase(database=self._info.id))
+
+
+async def _upload(link: Link, database: str, path: Path) -> str:
+    upload = None
+    try:
+        with host_errors(), path.open("rb") as file:
+            while (data := await link.offload(file.read, CHUNK)) or upload is None:
+                upload = await link.call(
+                    ops.UploadSeed(database=database, upload=upload, data=data)
+                )
+            return upload
+    except BaseException:
+        await _drop(link, database, upload)
+        raise
+
+
+async def _drop(link: Link, database: str, upload: str | None) -> None:
+    if upload is not None:
+        with suppress(RoomClosedError, NotFoundError):
+            await link.call(ops.DropUpload(database=database, upload=upload))
+
+
+async def _seed(
+    link: Link, database: str, path: Path, format: SeedFormat, table: str | None, timeout: Seconds
+) -> int:
+    if table is None and format != "sql":
+        table = re.sub(r"\W+", "_", path.stem)
+    upload = await _upload(link, database, path)
+    try:
+        return await link.call(
+            ops.SeedDatabase(
+                database=database, upload=upload, format=format, table=table, timeout=timeout
+            )
+        )
+    except DatabaseError as error:
+        error.message = f"{path.name}: {error.message}"
+        raise
+    except InvalidRequestError:
+        await _drop(link, database, upload)
+        raise
