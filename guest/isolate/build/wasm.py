@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-IMPORTS, MEMORIES, EXPORTS, CODE, DATA, DATA_COUNT = 2, 5, 7, 10, 11, 12
-_ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, DATA_COUNT, CODE, DATA)
+CUSTOM, IMPORTS, MEMORIES, EXPORTS, CODE, DATA, DATA_COUNT = 0, 2, 5, 7, 10, 11, 12
+_ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, DATA_COUNT, CUSTOM, CODE, DATA)
 _MAGIC = b"\0asm\1\0\0\0"
 
 
@@ -53,13 +53,14 @@ class Reader:
 
 
 class Module:
-    """Custom sections are dropped."""
+    """The custom sections that it came with are dropped."""
 
     def __init__(self, data: bytes) -> None:
         reader, self.sections = Reader(data, len(_MAGIC)), {}
         while not reader.at_end:
             kind = reader.byte()
             self.sections[kind] = reader.sized()
+        self.sections.pop(CUSTOM, None)
         reader = Reader(self.sections[CODE])
         self.bodies = [reader.sized() for _ in range(reader.number())]
         reader, self.exports = Reader(self.sections[EXPORTS]), {}
@@ -85,6 +86,15 @@ class Module:
         placed = [b"\0" + i32_const(address) + b"\x0b" + sized(data) for address, data in active]
         self.sections[DATA] = vector([b"\1" + sized(passive), *placed])
         self.sections[DATA_COUNT] = unsigned(1 + len(placed))
+
+    def mark_unlikely(self, branches: dict[int, list[int]]) -> None:
+        """For each function's index, offsets into its body. A host may ignore them."""
+        functions = [
+            unsigned(index) + vector([unsigned(offset) + sized(b"\0") for offset in offsets])
+            for index, offsets in branches.items()
+            if offsets
+        ]
+        self.sections[CUSTOM] = sized(b"metadata.code.branch_hint") + vector(functions)
 
     def encode(self) -> bytes:
         self.sections[CODE] = vector([sized(body) for body in self.bodies])

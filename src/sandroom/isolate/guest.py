@@ -10,7 +10,7 @@ from pathlib import Path
 import wasmtime
 
 from sandroom.isolate.forks import lock_that_forks_wait_for
-from sandroom.isolate.machine import NATIVE_STACK, Program
+from sandroom.isolate.machine import NATIVE_STACK, Program, ffi
 from sandroom.model.errors import WallUnavailableError
 from sandroom.model.settings import Settings
 
@@ -24,6 +24,9 @@ def _engine() -> wasmtime.Engine:
     config.max_wasm_stack = NATIVE_STACK
     config.memory_may_move = False
     config.native_unwind_info = False
+    ffi.wasmtime_config_wasm_branch_hinting_set(
+        config.ptr(), True
+    )  # the guest marks its rare branches
     return wasmtime.Engine(config)
 
 
