@@ -275,6 +275,15 @@ def test_the_host_stores_only_plain_paths(message, path):
     assert (cell.state_lost, names) == ((False, ["fine"]) if "fine" in path else (True, []))
 
 
+@pytest.mark.parametrize(
+    ("option", "hint"), [("network", "Room("), ("gas", "Limits(gas="), ("sead", "seed")]
+)
+def test_a_misplaced_option_is_shown_its_place(option, hint):
+    with pytest.raises(InvalidRequestError) as raised:
+        Isolate(**{option: 1})
+    assert hint in raised.value.hint
+
+
 def test_the_clock_is_the_hosts_only_when_granted():
     before = time.time()
     assert before - 0.001 <= Isolate(clock="real").run("Date.now() / 1000").value <= time.time()

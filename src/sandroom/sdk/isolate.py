@@ -75,8 +75,7 @@ class Isolate:
         from sandroom.isolate.state import State
 
         for name in options.keys() - IsolateOptions.__optional_keys__:
-            hint = suggestion(name, IsolateOptions.__optional_keys__)
-            raise InvalidRequestError(f"An isolate has no option {name!r}.", hint)
+            raise InvalidRequestError(f"An isolate has no option {name!r}.", _hint_for(name))
         limits, functions = options.get("limits"), options.get("functions") or {}
         quota = isolate_quota(checked("limits", limits, Limits)) if limits else _DEFAULT_QUOTA
         for name in checked("functions", functions, dict[str, Any]) if functions else ():
@@ -218,6 +217,14 @@ class Isolate:
         self.interrupt()
         with suppress(ConflictError), self._my_turn():  # else the run frees it, as it ends
             self._runtime.close()
+
+
+def _hint_for(option: str) -> str:
+    if option in ("network", "secrets"):
+        return 'For fetch, use Room(wall="isolate").'
+    if option in Limits.__struct_fields__:
+        return f"Use limits=Limits({option}=...)."
+    return suggestion(option, IsolateOptions.__optional_keys__)
 
 
 def _path(path: StrPath) -> str:
