@@ -2,19 +2,36 @@
 
 import asyncio
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.linux.sockets import Server, Wire, relay
-from sandroom.model.errors import SandroomError
+from sandroom.model.errors import BusyError, SandroomError
 
 _MAX_CONNECTIONS = 128
+
+
+async def dial(room: LinuxRoom, address: str, port: int) -> Wire:
+    """From inside the room's network."""
+    inner = Wire(await room.chamber.connection.open_socket(ipv6=":" in address))
+    try:
+        await asyncio.get_running_loop().sock_connect(inner.socket, (address, port))
+    except BaseException:
+        inner.close()
+        raise
+    return inner
 
 
 class Ports:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._servers: dict[int, Server] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        room.on_gone.append(self._cut_connections)
+
+    def _cut_connections(self) -> None:
+        for task in self._connections:
+            task.cancel()
 
     async def expose(self, port: int) -> str:
         if port not in self._servers:
@@ -27,14 +44,19 @@ class Ports:
         if server := self._servers.pop(port, None):
             await server.close()
 
-    async def _dial(self, address: str, port: int) -> Wire:
-        inner = Wire(await self._room.chamber.connection.open_socket(ipv6=":" in address))
-        try:
-            await asyncio.get_running_loop().sock_connect(inner.socket, (address, port))
-        except BaseException:
-            inner.close()
-            raise
-        return inner
+    def connect(self, port: int) -> socket.socket:
+        """A connection to the port, with no listener on the host. It ends at once if refused."""
+        if len(self._connections) >= _MAX_CONNECTIONS:
+            raise BusyError(f"The room has {_MAX_CONNECTIONS} connections open.")
+        ours, theirs = socket.socketpair()
+
+        async def serve() -> None:
+            with theirs, suppress(OSError):
+                await self._serve(Wire(theirs), port)
+
+        self._connections.add(task := asyncio.create_task(serve()))
+        task.add_done_callback(self._connections.discard)
+        return ours
 
     async def _serve(self, outer: Wire, port: int) -> None:
         room = self._room
@@ -42,9 +64,9 @@ class Ports:
             room.audit.record("port.connection", port=port)
             room.touch()
             try:
-                inner = await self._dial("127.0.0.1", port)
+                inner = await dial(room, "127.0.0.1", port)
             except ConnectionRefusedError:
-                inner = await self._dial("::1", port)
+                inner = await dial(room, "::1", port)
         except SandroomError:
             return
         with closing(inner):

@@ -18,9 +18,9 @@ class OnDatabase(Operation[R], frozen=True, kw_only=True):
     database: str
 
 
-class Statement(OnDatabase[Page], frozen=True, kw_only=True):
+class Statement(OnDatabase[R], frozen=True, kw_only=True):
     sql: str
-    params: list[Any] | dict[str, Any] = []
+    params: list[Any] | dict[str, Any] | None = None
     connection: str | None = None  # otherwise the database's own
     max_rows: RowCap = MAX_ROWS
     timeout: float | str | None = None
@@ -72,7 +72,7 @@ class ExposeDatabase(OnDatabase[str], frozen=True, kw_only=True):
     route = "PUT /api/databases/{database}/dsn"
 
 
-class QueryDatabase(Statement, frozen=True, kw_only=True):
+class QueryDatabase(Statement[Page], frozen=True, kw_only=True):
     """Run SQL, and stop reading at `max_rows`. With `stream`, a cursor leads to the rest."""
 
     route = "POST /api/databases/{database}/query"
@@ -82,7 +82,7 @@ class QueryDatabase(Statement, frozen=True, kw_only=True):
         return CloseCursor(database=self.database, cursor=result.cursor) if result.cursor else None
 
 
-class ExecuteSql(Statement, frozen=True, kw_only=True):
+class ExecuteSql(Statement[Page], frozen=True, kw_only=True):
     """Run SQL to its end. Rows past `max_rows` are counted and dropped."""
 
     route = "POST /api/databases/{database}/execute"

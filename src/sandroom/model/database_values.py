@@ -107,6 +107,10 @@ _READERS: dict[str, Callable[[str], object]] = {
 }
 
 
+def _is_pair(value: object) -> bool:
+    return type(value) is list and len(value) == 2
+
+
 def check_form(values: list[Any], depth: int = 0) -> None:
     """ValueError unless each has the shape of a value. It does not read the text inside."""
     if depth > MAX_DEPTH:
@@ -118,6 +122,8 @@ def check_form(values: list[Any], depth: int = 0) -> None:
             tag, inner = next(iter(value.items())) if len(value) == 1 else (None, None)
             if tag == "struct" and type(inner) is dict:
                 check_form(list(inner.values()), depth + 1)
+            elif tag == "map" and type(inner) is list and all(map(_is_pair, inner)):
+                check_form(inner, depth + 1)
             elif tag not in _READERS or type(inner) is not str:
                 raise ValueError('an object names one type, as in {"decimal": "1.10"}')
 
@@ -132,8 +138,8 @@ def from_form(value: Any) -> Any:
     if tag == "struct":
         return {name: from_form(item) for name, item in inner.items()}
     try:
-        return _READERS[tag](inner)
-    except ArithmeticError:
+        return dict(from_form(inner)) if tag == "map" else _READERS[tag](inner)
+    except (ArithmeticError, TypeError):
         raise ValueError(f"{inner!r:.40} is not a {tag}") from None
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
-from sandroom.model.results import Enforced, State
+from sandroom.model.results import Enforced, State, StoppedBy
 
 EngineName = Literal["postgres", "sqlite", "duckdb"]
 SeedFormat = Literal["sql", "csv", "parquet"]
@@ -24,7 +24,7 @@ def engine_name(stated: str) -> EngineName:
 class DatabaseError(SandroomError):
     """A statement failed. `sqlstate` has PostgreSQL's codes, whatever the engine."""
 
-    code = "database_error"
+    code, status = "database_error", 422
     default_hint = "Correct the statement and try again."
 
     def __init__(
@@ -32,7 +32,7 @@ class DatabaseError(SandroomError):
         message: str,
         hint: str = "",
         sqlstate: str = "XX000",
-        stopped_by: Literal["timeout", "memory"] | None = None,
+        stopped_by: StoppedBy | None = None,
     ) -> None:
         super().__init__(message, hint)
         self.sqlstate = sqlstate

@@ -71,7 +71,7 @@ class AsyncStatements(ABC):
         with suppress(RoomClosedError, NotFoundError):
             await self._link.call(op)
 
-    async def _page(self, kind: type[ops.Statement], params: Params, **fields: Any) -> Page:
+    async def _page(self, kind: type[ops.Statement[Page]], params: Params, **fields: Any) -> Page:
         return await self._link.call(kind(params=_params(params), **fields, **await self._where()))
 
     async def query(

@@ -52,7 +52,8 @@ class AsyncDatabase(AsyncStatements):
         client: object = None,
     ) -> None:
         self.engine = engine_name(checked("engine", engine, str))
-        self._seeds = list(map(host_path, seed if isinstance(seed, list | tuple) else [seed]))  # type: ignore[list-item]
+        seeds: Any = seed if isinstance(seed, list | tuple) else [seed]
+        self._seeds = list(map(host_path, seeds))
         self._request = ops.CreateDatabase(
             engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
         )

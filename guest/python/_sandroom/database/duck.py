@@ -1,0 +1,194 @@
+"""DuckDB, in the driver's own process."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import duckdb
+
+from _sandroom.database import FOLDER, duck_values
+from _sandroom.database.seed_files import CsvFile, read_text
+from _sandroom.database.session import (
+    Engine,
+    Events,
+    Failure,
+    Head,
+    Params,
+    Session,
+    first_word,
+    quoted,
+    rolled_back,
+)
+
+_TYPES = {"integer": "bigint", "real": "double", "long": "text"}
+_COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "ALTER", "EXECUTE"}
+# The first that matches the error's message.
+_SQLSTATES = {
+    r"^Constraint.*(?i:duplicate key|unique constraint)": "23505",
+    r"^Constraint.*NOT NULL": "23502",
+    r"^Constraint.*foreign key": "23503",
+    r"^Constraint.*CHECK": "23514",
+    r"^Constraint": "23000",
+    r"^(Parser|Syntax)": "42601",
+    r"^Catalog.*(Table|View) with name .* does not exist": "42P01",
+    r"^Catalog.*Function with name|^Binder.*No function matches": "42883",
+    r"^Catalog.*already exists": "42P07",
+    r"^Binder.*(Referenced column|does not have a column)": "42703",
+    r"^(Catalog|Binder)": "42000",
+    r"^Transaction.*is aborted": "25P02",
+    r"^Transaction.*no transaction is active": "25P01",
+    r"^Transaction.*within a transaction": "25001",
+    r"No space left": "53100",
+    r"^Transaction.*(?i:conflict|constraint)": "40001",
+    r"^Out of Memory": "53200",
+    r"(?i:division by zero)": "22012",
+    r"^Out of Range": "22003",
+    r"^Conversion": "22P02",
+    r"^Invalid Input.*(?i:parameter)": "42P02",
+    r"^Invalid Input": "22000",
+    r"^(?i:interrupt)": "57014",
+    r"^IO.*No files found": "58P01",
+    r"^IO": "58030",
+    r"^Not implemented": "0A000",
+    r"^Dependency": "2BP01",
+}
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except duckdb.FatalException:
+        os._exit(1)  # it refuses all work until the host has started it again
+    except duckdb.Error as error:
+        text = str(error).partition("\n\nLINE ")[0]
+        found = (code for pattern, code in _SQLSTATES.items() if re.search(pattern, text))
+        raise Failure(next(found, "XX000"), text) from None
+
+
+class Duck(Engine):
+    version = duckdb.__version__
+
+    def __init__(self, memory: int) -> None:
+        config: dict[str, Any] = {
+            "threads": os.environ.get("OMP_NUM_THREADS", "1"),
+            "autoinstall_known_extensions": False,  # the room has no network
+            "python_enable_replacements": False,
+        }
+        if memory:
+            config["memory_limit"] = f"{memory // 2}B"
+        self._db = duckdb.connect(f"{FOLDER}/sandroom.duckdb", config=config)
+        self._db.execute("SET GLOBAL TimeZone = 'UTC'")
+
+    def connect(self) -> "DuckSession":
+        return DuckSession(self._db.cursor())
+
+
+class DuckSession(Session):
+    def __init__(self, connection: Any) -> None:
+        self._db = connection
+        self._has_begun = False
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._has_begun
+
+    def interrupt(self, by_force: bool) -> None:
+        self._db.interrupt()
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _control_transaction(self, sql: str) -> None:
+        word = first_word(sql)
+        if word in ("commit", "end") and self._has_begun:
+            try:
+                self._db.execute("SELECT 1").fetchall()
+            except duckdb.TransactionException:  # COMMIT would roll back and say nothing
+                self._control_transaction("ROLLBACK")
+                raise rolled_back() from None
+        self._has_begun = word in ("begin", "start")
+        self._db.execute(sql).fetchall()
+
+    def _start(self, statement: Any, params: Params) -> Any:
+        """Its relation, if it has one."""
+        self.check_stopping()
+        if statement.type.name == "TRANSACTION":
+            return self._control_transaction(statement.query)
+        return self._db.sql(statement.query, params=params or None)
+
+    def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
+        with _translated():
+            if isinstance(params, dict):
+                params = {name: duck_values.parameter(value) for name, value in params.items()}
+            else:
+                params = list(map(duck_values.parameter, params))
+            if not (statements := self._db.extract_statements(sql)):
+                return
+            *earlier, last = statements
+            if earlier and params:
+                raise Failure("42601", "A script cannot have parameters.", "Send one statement.")
+            for statement in earlier:
+                if (relation := self._start(statement, [])) is not None:
+                    for _ in relation.iter_rows():
+                        pass
+            if (relation := self._start(last, params)) is not None:
+                yield from self._read(relation, last.type.name in _COUNTING)
+
+    def _read(self, relation: Any, may_count: bool) -> Events:
+        if relation.columns == ["Count"] and may_count:
+            yield sum(count for (count,) in relation.fetchall())
+            return
+        if relation.columns == ["Success"] and not may_count and not relation.limit(1).fetchall():
+            return
+        casts, readers = zip(*map(duck_values.plan, relation.types), strict=True)
+        yield Head(relation.columns, list(map(str, relation.types)), may_count)
+        columns = ", ".join(f"CAST(#{n} AS {cast})" for n, cast in enumerate(casts, 1))
+        for row in relation.project(columns).iter_rows():
+            yield [read(value) for read, value in zip(readers, row, strict=True)]
+
+    def settle(self) -> dict[str, Any]:
+        if os.path.exists(f"{FOLDER}/sandroom.duckdb.wal"):
+            with suppress(Failure):  # while others write; the fork then replays the log
+                self.rows("CHECKPOINT")
+        return super().settle()
+
+    def load_sql(self, path: str) -> int:
+        with _translated():
+            statements = self._db.extract_statements(text := read_text(path))
+        self.run_file(text, (statement.query for statement in statements))
+        return 0
+
+    def _columns_of(self, name: str) -> list[str]:
+        with suppress(duckdb.CatalogException):
+            return list(self._db.sql(f"FROM {name}").columns)
+        return []
+
+    def _count(self, sql: str) -> int:
+        return int(self._db.execute(sql).fetchall()[0][0])
+
+    def load_csv(self, path: str, table: str) -> int:
+        file, name = CsvFile(path, self), quoted(*table.split("."))
+        with _translated():
+            existing = self._columns_of(name)
+            self.rows("BEGIN")
+            if not existing:
+                self.rows(f"CREATE TABLE {name} ({file.definition(_TYPES)})")
+            columns = ", ".join(map(quoted, file.columns_among(existing or file.names, table)))
+            how = f"FORMAT csv, HEADER, AUTO_DETECT false, DELIMITER '{file.delimiter}'"
+            how += ", QUOTE '\"', ESCAPE '\"'"
+            count = self._count(f"COPY {name} ({columns}) FROM '{file.tidied()}' ({how})")
+            self.rows("COMMIT")
+            return count
+
+    def load_parquet(self, path: str, table: str) -> int:
+        name = quoted(*table.split("."))
+        with _translated():
+            start = (
+                f"INSERT INTO {name} BY NAME"
+                if self._columns_of(name)
+                else f"CREATE TABLE {name} AS"
+            )
+            return self._count(f"{start} FROM read_parquet('{path}')")

@@ -1,0 +1,112 @@
+"""db: disposable databases."""
+
+import json
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from sandroom.cli import tell
+from sandroom.cli.logs import json_flag, print_json
+from sandroom.cli.tables import print_table
+from sandroom.model import database_operations as ops
+from sandroom.model.databases import DatabaseError
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.limits import Limits
+from sandroom.sdk.database import Database
+from sandroom.sdk.link import finish, link_for
+
+_LIMITS = {
+    "memory": ("SIZE", "Such as 2GiB."),
+    "cpus": ("N", "Cores' worth of CPU time."),
+    "disk": ("SIZE", "For the data, and a seed file while it loads."),
+    "timeout": ("TIME", "For each statement and seed, such as 30 or 5m."),
+    "lifetime": ("TIME", 'Any limit can be "unlimited".'),
+}
+
+
+def _database_flags(command: Callable[..., int]) -> Callable[..., int]:
+    for name, (metavar, text) in reversed(_LIMITS.items()):
+        command = click.option(f"--{name}", metavar=metavar, help=text)(command)
+    command = click.option("--wall", metavar="NAME", help="By default, container.")(command)
+    text = "Load a .sql, .csv or .parquet file first. A table takes its file's name."
+    return click.option("--seed", metavar="FILE", multiple=True, help=text)(command)
+
+
+def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database:
+    stated = {name: flags[name] for name in _LIMITS if flags[name] is not None}
+    limits = Limits(**default_limits | stated)
+    return Database(engine, seed=flags["seed"], limits=limits, wall=flags["wall"])
+
+
+def _shown(value: Any) -> str:
+    """A value in its JSON form, without the name of its type."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    match value:
+        case {"struct": fields}:
+            return f"{{{', '.join(f'{name}: {_shown(item)}' for name, item in fields.items())}}}"
+        case dict():
+            return _shown(*value.values())
+    return value if isinstance(value, str) else "NULL" if value is None else json.dumps(value)
+
+
+@click.group()
+def db() -> None:
+    """Start a disposable PostgreSQL, SQLite or DuckDB database in a room."""
+
+
+@db.command()
+@click.option("--engine", metavar="NAME", default="postgres", help="postgres, sqlite or duckdb.")
+@_database_flags
+@click.option("--param", metavar="TEXT", multiple=True, help="The next placeholder's value.")
+@click.option("--max-rows", type=int, default=ops.MAX_ROWS, show_default=True)
+@json_flag
+@click.argument("sql")
+def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Run SQL (or stdin, for -) in a new database, and print the last result.
+
+    The exit code is 1 if a statement fails, and 124 if one times out.
+    """
+    try:
+        sql = click.get_binary_stream("stdin").read().decode("utf-8-sig") if sql == "-" else sql
+    except UnicodeError:
+        raise InvalidRequestError("The SQL on stdin is not UTF-8.") from None
+    try:
+        with _open(engine, flags) as database:
+            op = ops.QueryDatabase(
+                database=database.id, sql=sql, params=list(param), max_rows=flags["max_rows"]
+            )
+            page = finish(link_for(None, blocks=True).call(op))
+    except DatabaseError as error:
+        tell(error)
+        return 124 if error.stopped_by == "timeout" else 1
+    if as_json:
+        print_json(page)
+    elif page.columns:
+        print_table(page.columns, [list(map(_shown, row)) for row in page.rows])
+    else:
+        tell(f"rows changed: {page.rowcount}")
+    if page.truncated:
+        tell(f"there are more than these {len(page.rows)} rows")
+    return 0
+
+
+@db.command()
+@_database_flags
+def start(**flags: Any) -> int:
+    """Start PostgreSQL, print its URL, and keep it until Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _open("postgres", flags, lifetime="unlimited") as database:
+        dsn = database.dsn
+        try:
+            click.echo(dsn)
+            tell(f"PostgreSQL {database.version} is ready; Ctrl-C destroys it")
+            while database.state != "closed":
+                time.sleep(1)
+        except KeyboardInterrupt:
+            return 0
+    tell("the database has closed")
+    return 0

@@ -1,0 +1,1 @@
+"""Database rooms: PostgreSQL, SQLite and DuckDB, each inside a room of its own."""
