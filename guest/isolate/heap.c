@@ -4,7 +4,8 @@
 
 #include "shim.h"
 
-enum { FREE = 1, AFTER_FREE = 2, FLAGS = 7, HEADER = 4, SMALLEST = 16, QUICK = 512, PAGE = 65536 };
+enum { FREE = 1, AFTER_FREE = 2, DEAD = 4, FLAGS = 7 };
+enum { HEADER = 4, SMALLEST = 16, QUICK = 512, PAGE = 65536 };
 
 // A free block also ends with its size. Headers sit at 4 modulo 8, which aligns what follows.
 struct block {
@@ -17,6 +18,9 @@ static char *top;                          // the first address that is in no bl
 static struct block *quick[QUICK / 8 + 1]; // by size; still marked as used, and so not merged
 static struct block *bins[32];             // by the size's highest bit
 static uint32_t filled_bins;
+// Until the heap is sealed no block is used twice, and build/layout.py may say where each goes.
+static bool sealed;
+static char **plan, *planned_top;
 
 static uint32_t size_of(const struct block *block) { return block->header & ~FLAGS; }
 static struct block *at(const void *base, int32_t offset) { return (void *)((char *)base + offset); }
@@ -98,15 +102,16 @@ static struct block *first_that_fits(uint32_t size) {
 }
 
 __attribute__((noinline)) static void *carve(uint32_t size) {
-    if (!top) top = &__heap_base + HEADER;
     struct block *block = first_that_fits(size);
     if (!block && size > space_at_top() && merge_quick_blocks()) block = first_that_fits(size);
     if (block) {
         take_from_bin(block);
         return trim(block, size);
     }
-    block = (struct block *)top;
-    raise_top(size);
+    if (!plan || !(block = (struct block *)*plan++)) {
+        block = (struct block *)top;
+        raise_top(size);
+    }
     block->header = size;
     return at(block, HEADER);
 }
@@ -126,7 +131,9 @@ static void *allocate_zeroed(void *, size_t count, size_t size) {
 void heap_free(void *, void *data) {
     if (!data) return;
     struct block *block = at(data, -HEADER);
-    if (size_of(block) > QUICK) {
+    if (!sealed) {
+        block->header |= DEAD;
+    } else if (size_of(block) > QUICK) {
         release(block);
     } else {
         block->next = quick[size_of(block) / 8];
@@ -145,8 +152,16 @@ static bool is_best_left_at_top(uint32_t size, uint32_t growth) {
     return !first_that_fits(size);
 }
 
+static void *move(void *data, size_t wanted) {
+    size_t had = usable_size(data);
+    void *moved = memcpy(allocate(NULL, wanted), data, had < wanted ? had : wanted);
+    heap_free(NULL, data);
+    return moved;
+}
+
 void *heap_realloc(void *, void *data, size_t wanted) {
     if (!data) return allocate(NULL, wanted);
+    if (!sealed) return move(data, wanted);
     struct block *block = at(data, -HEADER), *following = at(block, size_of(block));
     uint32_t size = block_size(wanted), had = size_of(block);
     bool is_last = (char *)following == top;
@@ -158,9 +173,7 @@ void *heap_realloc(void *, void *data, size_t wanted) {
         take_from_bin(following);
         block->header += free_after;
     } else if (size > had) {
-        void *moved = memcpy(allocate(NULL, wanted), data, had - HEADER);
-        heap_free(NULL, data);
-        return moved;
+        return move(data, wanted);
     }
     return trim(block, size);
 }
@@ -175,9 +188,21 @@ size_t heap_collection_interval(size_t live) {
 const JSMallocFunctions heap_functions = {allocate_zeroed, allocate, heap_free, heap_realloc,
                                           usable_size};
 
-// Gives up the holes between what exists now: to fill one would unshare its page.
+// For the build. Gives the first block's address.
+EXPORT(heap_begin) char *heap_begin(char **addresses) {
+    meter_begin();
+    top = &__heap_base + HEADER;
+    if (addresses) {
+        planned_top = *addresses;
+        plan = addresses + 1;
+        raise_top(planned_top - top);
+    }
+    return &__heap_base + HEADER;
+}
+
 void heap_seal(void) {
-    merge_quick_blocks();
-    while (filled_bins) take_from_bin(bins[__builtin_ctz(filled_bins)]);
+    if (plan) top = planned_top;
+    plan = NULL;
+    sealed = true;
     memset(top, 0, space_at_top());
 }

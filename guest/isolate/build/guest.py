@@ -11,11 +11,12 @@ from pathlib import Path
 
 import wasmtime
 
-from . import gas, quickjs, wasm
+from . import gas, layout, quickjs, wasm
 
 SOURCES = Path(__file__).parent.parent
 _STACK_BYTES = 480 << 10
 _PAGE = 65536
+_PLAN = 1024  # the far end of the stack, which initialising does not reach
 _ONE_IMPORT = b"\1\x08sandroom\4host\0"
 _FLAGS = (
     *("-target", "wasm32-wasi", "-mexec-model=reactor", "-std=gnu23", "-O2", "-s"),
@@ -47,27 +48,47 @@ def _compile(files: dict[str, bytes], folder: Path) -> bytes:
     return (folder / "guest.wasm").read_bytes()
 
 
-def _initialise(store: wasmtime.Store, module: wasmtime.Module, script: str) -> tuple[bytes, list]:
-    """(the memory after the script has run, what the script sent)."""
-    waiting, sent = script.encode(), []
+class _Initialised:
+    """An instance that has run the script. Whatever it asks is answered with null."""
 
-    def host() -> None:
-        nonlocal waiting
-        kind, _, _, size, data, pages = _MAILBOX.unpack(memory.read(store, mailbox, mailbox + 24))
+    def __init__(self, module: wasm.Module, script: str, plan: bytes = b"") -> None:
+        self._store, runnable = _runnable(module)
+        callback = wasmtime.Func(self._store, wasmtime.FuncType([], []), self._serve)
+        self._exports = wasmtime.Instance(self._store, runnable, [callback]).exports(self._store)
+        self._mailbox = self._exports["mailbox"](self._store)
+        self.sent: list[str] = []
+        self.call("_initialize")
+        self._write(_PLAN, plan)
+        self._offer(b"")
+        self.heap = self._exports["heap_begin"](self._store, _PLAN if plan else 0)
+        self.call("initialise", script)
+
+    def read(self, memory: str = "memory", *span: int) -> bytes:
+        return bytes(self._exports[memory].read(self._store, *span))
+
+    def _write(self, address: int, data: bytes) -> None:
+        if data:
+            self._exports["memory"].write(self._store, data, address)
+
+    def forget_writes(self) -> None:
+        self._exports["written"].write(self._store, bytes(len(self.read("written"))), 0)
+
+    def _offer(self, message: bytes) -> None:
+        self._waiting = message
+        self._write(self._mailbox, _MAILBOX.pack(0, 1 << 30, 0, len(message), 0, 4096))
+
+    def _serve(self) -> None:
+        mailbox = self.read("memory", self._mailbox, self._mailbox + _MAILBOX.size)
+        kind, _, _, size, data, _ = _MAILBOX.unpack(mailbox)
         if kind == _READS:
-            memory.write(store, waiting, data) if waiting else None
+            self._write(data, self._waiting)
         elif kind == _WRITES:
-            sent.append(memory.read(store, data, data + size).decode())
-            waiting = b""
-        memory.write(store, _MAILBOX.pack(0, 1 << 30, 0, len(waiting), 0, pages), mailbox)
+            self.sent.append(self.read("memory", data, data + size).decode())
+        self._offer(b"null" if kind == _WRITES else self._waiting)
 
-    callback = wasmtime.Func(store, wasmtime.FuncType([], []), host)
-    exports = wasmtime.Instance(store, module, [callback]).exports(store)
-    memory, mailbox = exports["memory"], exports["mailbox"](store)
-    memory.write(store, _MAILBOX.pack(0, 1 << 30, 0, len(waiting), 0, 4096), mailbox)
-    exports["_initialize"](store)
-    exports["initialise"](store)
-    return bytes(memory.read(store)), sent
+    def call(self, export: str, message: str = "") -> None:
+        self._offer(message.encode())
+        self._exports[export](self._store)
 
 
 def _segments(memory: bytes) -> list[tuple[int, bytes]]:
@@ -94,10 +115,26 @@ def _bytecode(module: wasm.Module) -> dict[str, bytes]:
         native.ask(native.serialise(native.compile(source, name, 0)).toHex());
       }} catch (error) {{ throw `${{error}}\\n${{error.stack}}`; }}
     }}"""
-    _, sent = _initialise(*_runnable(module), script)
+    sent = _Initialised(module, script).sent
     if " " in sent[-1]:
         raise RuntimeError(f"The prelude does not compile: {sent[-1]}")
     return dict(zip(libraries, map(bytes.fromhex, sent), strict=True))
+
+
+def _rehearse(module: wasm.Module, script: str) -> bytes:
+    """The plan of the heap."""
+    layout.mirror_stores(module)
+    guest = _Initialised(module, script)
+    if guest.sent:
+        raise RuntimeError(f"core.js failed: {guest.sent[0]}")
+    memory, written = guest.read(), []
+    guest.forget_writes()
+    for code in layout.REHEARSAL:
+        guest.call("enter", json.dumps(["run", code, 4096, False]))
+        written.append(guest.read("written"))
+    if failures := [message for message in guest.sent if '"error"' in message]:
+        raise RuntimeError(f"The rehearsal failed: {failures[0]}")
+    return layout.plan(memory, guest.heap, written)
 
 
 def _assemble(compiled: bytes) -> bytes:
@@ -111,7 +148,6 @@ def _assemble(compiled: bytes) -> bytes:
     prelude, index = b"", {}
     for name, code in _bytecode(module).items():
         index[name], prelude = (len(prelude), len(code)), prelude + code
-    gas.inject(module)
     module.bodies[module.index("copy_prelude") - 1] = _COPY_PRELUDE
     module.set_data(prelude, _segments(bytes(static)))
 
@@ -121,9 +157,11 @@ def _assemble(compiled: bytes) -> bytes:
       native.execute(native.library(...core.index.core))(native, undefined, core);
       return core.hooks;
     }}"""
-    memory, failure = _initialise(*_runnable(module), script)
-    if failure:
-        raise RuntimeError(f"core.js failed: {failure[0]}")
+    plan = _rehearse(wasm.Module(module.encode()), script)
+    gas.inject(module)
+    guest = _Initialised(module, script, plan)
+    heap_end = layout.checked_end(guest.read(), guest.heap, plan)
+    memory = guest.read()[: (heap_end // _PAGE + 1) * _PAGE]
     build_id = hashlib.sha256(module.encode() + memory).digest()
     memory = memory.replace(_BUILD_PLACEHOLDER, build_id)
     module.set_data(prelude, _segments(memory))

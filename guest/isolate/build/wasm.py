@@ -1,10 +1,23 @@
 """As much of WebAssembly's binary format as the build needs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 CUSTOM, IMPORTS, MEMORIES, EXPORTS, CODE, DATA, DATA_COUNT = 0, 2, 5, 7, 10, 11, 12
 _ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, DATA_COUNT, CUSTOM, CODE, DATA)
 _MAGIC = b"\0asm\1\0\0\0"
+LOOP, CALL, CALL_INDIRECT, _BRANCH_TABLE, GROW, _PREFIX = 0x03, 0x10, 0x11, 0x0E, 0x40, 0xFC
+COPY, FILL = 0xFC0A, 0xFC0B
+# How many variable-length numbers follow each opcode. An opcode that is not here stops the build.
+_NUMBERS = {
+    **dict.fromkeys([0, 1, 0x05, 0x0B, 0x0F, 0x1A, 0x1B, *range(0x45, 0xC5)], 0),
+    **dict.fromkeys([2, 3, 4, 0x0C, 0x0D, 0x10, *range(0x20, 0x25), *range(0x3F, 0x43)], 1),
+    **dict.fromkeys([CALL_INDIRECT, *range(0x28, 0x3F)], 2),
+    **dict.fromkeys(range(0xFC00, 0xFC08), 0),
+    0xFC08: 2,  # memory.init
+    COPY: 2,
+    FILL: 1,
+}
+_FLOAT_SIZES = {0x43: 4, 0x44: 8}
 
 
 def unsigned(number: int) -> bytes:
@@ -50,6 +63,31 @@ class Reader:
 
     def sized(self) -> bytes:
         return self.take(self.number())
+
+
+def _instructions(reader: Reader) -> Iterator[tuple[int, bytes]]:
+    while not reader.at_end:
+        start, opcode = reader.position, reader.byte()
+        if opcode == _PREFIX:
+            opcode = _PREFIX << 8 | reader.number()
+        if opcode in _FLOAT_SIZES:
+            reader.take(_FLOAT_SIZES[opcode])
+        else:
+            for _ in range(reader.number() + 1 if opcode == _BRANCH_TABLE else _NUMBERS[opcode]):
+                reader.number()
+        yield opcode, reader.data[start : reader.position]
+
+
+def with_locals(
+    body: bytes, parameters: int, kinds: bytes
+) -> tuple[bytes, int, list[tuple[int, bytes]]]:
+    """(its locals with these added, the index of the first, each opcode with its bytes)."""
+    reader = Reader(body)
+    groups = [(reader.number(), reader.byte()) for _ in range(reader.number())]
+    first = parameters + sum(count for count, _ in groups)
+    groups += [(1, kind) for kind in kinds]
+    declared = vector([unsigned(count) + bytes([kind]) for count, kind in groups])
+    return declared, first, list(_instructions(reader))
 
 
 class Module:
