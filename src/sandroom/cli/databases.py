@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from sandroom.model.databases import DatabaseError
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.sdk.database import Database
-from sandroom.sdk.link import finish, link_for
+from sandroom.sdk.link import call_now
 
 _LIMITS = {
     "memory": ("SIZE", "Such as 2GiB."),
@@ -71,7 +72,7 @@ def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags:
     The exit code is 1 if a statement fails, and 124 if one times out.
     """
     try:
-        sql = click.get_binary_stream("stdin").read().decode("utf-8-sig") if sql == "-" else sql
+        sql = sys.stdin.buffer.read().decode("utf-8-sig") if sql == "-" else sql
     except UnicodeError:
         raise InvalidRequestError("The SQL on stdin is not UTF-8.") from None
     try:
@@ -79,7 +80,7 @@ def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags:
             op = ops.QueryDatabase(
                 database=database.id, sql=sql, params=list(param), max_rows=flags["max_rows"]
             )
-            page = finish(link_for(None, blocks=True).call(op))
+            page = call_now(None, op)
     except DatabaseError as error:
         tell(error)
         return 124 if error.stopped_by == "timeout" else 1

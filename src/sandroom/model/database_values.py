@@ -25,11 +25,15 @@ _INTERVAL = re.compile(
 _PAST_MICROSECONDS = re.compile(r"\.\d{6}\d*[1-9]|^24")  # or 24:00, which would become 00:00
 
 
-def _integer(text: str) -> int:
-    """By way of Decimal, as int() refuses long numbers. It takes quadratic time."""
+def _digits(text: str) -> str:
     if not re.fullmatch(r"-?[0-9]{1,131072}", text):
         raise ValueError(f"{text!r:.40} is not an integer")
-    return int(Decimal(text))
+    return text
+
+
+def _integer(text: str) -> int:
+    """By way of Decimal, as int() refuses long numbers. It takes quadratic time."""
+    return int(Decimal(_digits(text)))
 
 
 def _json_fraction(text: str) -> float | Decimal:
@@ -105,6 +109,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "uuid": UUID,
     "json": _read_json,
 }
+_QUICK_READERS = {**_READERS, "bigint": _digits, "json": str}
 
 
 def _is_pair(value: object) -> bool:
@@ -128,19 +133,25 @@ def check_form(values: list[Any], depth: int = 0) -> None:
                 raise ValueError('an object names one type, as in {"decimal": "1.10"}')
 
 
-def from_form(value: Any) -> Any:
+def from_form(value: Any, readers: Mapping[str, Callable[[str], object]] = _READERS) -> Any:
     """After check_form. ValueError if the text does not suit the type."""
     if type(value) not in _NESTED:
         return value
     if type(value) is list:
-        return [from_form(item) for item in value]
+        return [from_form(item, readers) for item in value]
     ((tag, inner),) = value.items()
     if tag == "struct":
-        return {name: from_form(item) for name, item in inner.items()}
+        return {name: from_form(item, readers) for name, item in inner.items()}
     try:
-        return dict(from_form(inner)) if tag == "map" else _READERS[tag](inner)
+        return dict(from_form(inner, readers)) if tag == "map" else readers[tag](inner)
     except (ArithmeticError, TypeError):
         raise ValueError(f"{inner!r:.40} is not a {tag}") from None
+
+
+def check_parameters(values: list[Any]) -> None:
+    """ValueError if one is malformed. It takes linear time, so a server can afford it."""
+    check_form(values)
+    from_form(values, _QUICK_READERS)
 
 
 def to_form(value: object, depth: int = 0) -> Any:

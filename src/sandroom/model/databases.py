@@ -24,7 +24,7 @@ def engine_name(stated: str) -> EngineName:
 class DatabaseError(SandroomError):
     """A statement failed. `sqlstate` has PostgreSQL's codes, whatever the engine."""
 
-    code, status = "database_error", 422
+    code = "database_error"
     default_hint = "Correct the statement and try again."
 
     def __init__(

@@ -57,7 +57,6 @@ class AsyncDatabase(AsyncStatements):
         self._request = ops.CreateDatabase(
             engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
         )
-        self._client = client
         self._link = link_for(client, blocks=False)
         self._info: DatabaseInfo | None = None
         self._dsn = ""
@@ -123,8 +122,7 @@ class AsyncDatabase(AsyncStatements):
         if self._closed:
             return "closed"
         try:
-            link = link_for(self._client, blocks=True)
-            return finish(link.call(ops.GetDatabase(database=self.id))).state
+            return finish(self._link.sync.call(ops.GetDatabase(database=self.id))).state
         except (NotFoundError, RoomClosedError):
             return "closed"
 
@@ -132,8 +130,7 @@ class AsyncDatabase(AsyncStatements):
     def dsn(self) -> str:
         """A URL for PostgreSQL's clients, with the password. Its port opens on first use."""
         if not self._dsn:
-            link = link_for(self._client, blocks=True)
-            self._dsn = finish(link.call(ops.ExposeDatabase(database=self.id)))
+            self._dsn = finish(self._link.sync.call(ops.ExposeDatabase(database=self.id)))
         return self._dsn
 
     def connect(self) -> AsyncConnection:
@@ -158,7 +155,7 @@ class AsyncDatabase(AsyncStatements):
 
     async def fork(self) -> Self:
         """A new database with the same limits, and all that has been committed."""
-        fork = type(self)(self.engine, client=self._client)
+        fork = type(self)(self.engine)
         fork._link = self._link
         fork._info = await self._link.call(ops.ForkDatabase(database=await self._id()))
         for warning in fork._info.warnings:

@@ -14,7 +14,7 @@ from sandroom.sdk.async_connection import (
 )
 from sandroom.sdk.async_database import AsyncDatabase, Seeds
 from sandroom.sdk.async_room import Seconds
-from sandroom.sdk.link import Link, blocking, finish, iterate, link_for
+from sandroom.sdk.link import Link, blocking, finish, iterate
 
 
 class _Statements:
@@ -87,7 +87,7 @@ class Database(_Statements):
         client: object = None,
     ) -> None:
         self._inner = AsyncDatabase(engine, seed=seed, limits=limits, wall=wall, client=client)
-        self._inner._link = link_for(client, blocks=True)
+        self._inner._link = self._inner._link.sync
         finish(self._inner.start())
 
     def __exit__(self, *_: object) -> None:

@@ -22,6 +22,7 @@ from _sandroom.database.session import (
     rolled_back,
 )
 
+_BATCH = 256
 _TYPES = {"integer": "bigint", "real": "double", "long": "text"}
 _COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "ALTER", "EXECUTE"}
 # The first that matches the error's message.
@@ -68,6 +69,14 @@ def _translated() -> Iterator[None]:
         raise Failure(next(found, "XX000"), text) from None
 
 
+def _without_semicolon(sql: str) -> str:
+    """So that it can be a subquery, even with a comment after its end."""
+    data = sql.encode()
+    tokens = duckdb.tokenize(sql) if ";" in sql.rstrip().removesuffix(";") else []
+    ends = [start for start, _ in tokens if data[start : start + 1] == b";"]
+    return data[: ends[-1]].decode() if ends else sql
+
+
 class Duck(Engine):
     version = duckdb.__version__
 
@@ -112,42 +121,49 @@ class DuckSession(Session):
         self._has_begun = word in ("begin", "start")
         self._db.execute(sql).fetchall()
 
-    def _start(self, statement: Any, params: Params) -> Any:
-        """Its relation, if it has one."""
-        self.check_stopping()
-        if statement.type.name == "TRANSACTION":
-            return self._control_transaction(statement.query)
-        return self._db.sql(statement.query, params=params or None)
-
     def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
         with _translated():
             if isinstance(params, dict):
                 params = {name: duck_values.parameter(value) for name, value in params.items()}
             else:
                 params = list(map(duck_values.parameter, params))
-            if not (statements := self._db.extract_statements(sql)):
-                return
-            *earlier, last = statements
-            if earlier and params:
+            statements = self._db.extract_statements(sql)
+            if len(statements) > 1 and params:
                 raise Failure("42601", "A script cannot have parameters.", "Send one statement.")
-            for statement in earlier:
-                if (relation := self._start(statement, [])) is not None:
-                    for _ in relation.iter_rows():
-                        pass
-            if (relation := self._start(last, params)) is not None:
-                yield from self._read(relation, last.type.name in _COUNTING)
+            for statement in statements:
+                self.check_stopping()
+                if statement.type.name == "TRANSACTION":
+                    self._control_transaction(statement.query)
+                elif statement is not statements[-1]:
+                    self._db.execute(statement.query).complete()
+                else:
+                    yield from self._result(statement, params)
 
-    def _read(self, relation: Any, may_count: bool) -> Events:
+    def _result(self, statement: Any, params: Params) -> Events:
+        """A relation of a SELECT has not run yet. Any other holds what its statement returned."""
+        relation = self._db.sql(_without_semicolon(statement.query), params=params or None)
+        is_lazy, may_count = statement.type.name == "SELECT", statement.type.name in _COUNTING
+        if relation is None or (relation.columns == ["Success"] and not (is_lazy or may_count)):
+            return
         if relation.columns == ["Count"] and may_count:
             yield sum(count for (count,) in relation.fetchall())
             return
-        if relation.columns == ["Success"] and not may_count and not relation.limit(1).fetchall():
-            return
         casts, readers = zip(*map(duck_values.plan, relation.types), strict=True)
         yield Head(relation.columns, list(map(str, relation.types)), may_count)
-        columns = ", ".join(f"CAST(#{n} AS {cast})" for n, cast in enumerate(casts, 1))
-        for row in relation.project(columns).iter_rows():
-            yield [read(value) for read, value in zip(readers, row, strict=True)]
+        cast = relation.project(", ".join(f"CAST(#{n} AS {to})" for n, to in enumerate(casts, 1)))
+        rows = self._fetched(cast.sql_query(), params) if is_lazy else cast.iter_rows()
+        try:
+            for row in rows:
+                self.check_stopping()
+                yield [read(value) for read, value in zip(readers, row, strict=True)]
+        finally:
+            self._db.abort()
+
+    def _fetched(self, sql: str, params: Params) -> Iterator[tuple[Any, ...]]:
+        """A relation's own iterator would compute every row first."""
+        self._db.execute(sql, params or None)
+        while rows := self._db.fetchmany(_BATCH):
+            yield from rows
 
     def settle(self) -> dict[str, Any]:
         if os.path.exists(f"{FOLDER}/sandroom.duckdb.wal"):

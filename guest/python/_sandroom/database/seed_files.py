@@ -96,14 +96,15 @@ class CsvFile:
         return [name if name in existing else known[name.lower()] for name in self.names]
 
     def tidied(self) -> str:
-        """Its path, once it has no empty rows or mixed line endings, which loaders refuse."""
-        empty_row = rb'(?m)^(\xef\xbb\xbf)?["%s]*\r?(\n|(?<=.)\Z)' % self.delimiter.encode()
+        """Its path, once it has nothing that a loader would refuse or take for the end."""
+        odd_row = rb'(?m)^(\xef\xbb\xbf|\\\.)?["%s]*(\n|(?<=.)\Z)' % self.delimiter.encode()
         with open(self._path, "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
-            if data.find(b"\r") < 0 and not re.search(empty_row, data):
+            if data.find(b"\r") < 0 and not re.search(odd_row, data):
                 return self._path
         try:
             with open(draft := self._path + ".tidy", "w", encoding="utf-8", newline="") as copy:
-                csv.writer(copy, delimiter=self.delimiter).writerows(self._records())
+                writer = csv.writer(copy, delimiter=self.delimiter, quoting=csv.QUOTE_ALL)
+                writer.writerows(self._records())
             os.replace(draft, self._path)
         finally:
             if os.path.exists(draft):

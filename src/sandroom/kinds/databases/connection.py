@@ -208,12 +208,12 @@ class Connection:
             elif not had_begun:
                 raise DatabaseError("The connection has no transaction.", "Begin one.", "25P01")
             elif not self._was_committed:
-                raise _error(Failure("40000", "The transaction was rolled back earlier.", ""))
+                raise _error(Failure("40000", "The transaction had ended before COMMIT.", ""))
 
         await self._in_turn(work)
 
     async def _undo(self) -> None:
-        self._has_begun = False
+        self._has_begun = self._is_cancelled = False
         if self._in_transaction:
             with suppress(DatabaseError):  # then the connection is lost, which rolls back too
                 await self._control("ROLLBACK")

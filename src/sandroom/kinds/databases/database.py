@@ -13,7 +13,7 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.kinds.databases.connection import OWN_PATIENCE, Connection, Mode
 from sandroom.kinds.databases.driver import Driver
 from sandroom.model import database_operations as ops
-from sandroom.model.database_values import check_form, from_form
+from sandroom.model.database_values import check_parameters
 from sandroom.model.databases import DatabaseError, DatabaseInfo, EngineName, Page
 from sandroom.model.errors import (
     InvalidRequestError,
@@ -33,8 +33,7 @@ _PASSWORD = re.compile(r"(?is)(\b(?:password|secret)\s*)(e?'(?:[^'\\]|\\.|'')*'?
 def _checked_params(params: list[Any] | dict[str, Any] | None) -> list[Any] | dict[str, Any]:
     values = list(params.values()) if isinstance(params, dict) else params or []
     try:
-        check_form(values)
-        from_form(values)
+        check_parameters(values)
     except ValueError as error:
         raise InvalidRequestError(f"A parameter is malformed: {error}.") from None
     return params or []
