@@ -8,8 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include "cargo.h"
 #include "roomd.h"
 
 static int result(long returned) { return returned < 0 ? errno : 0; }
@@ -101,14 +103,25 @@ static int remove_entry(const char *path, const struct stat *info, int type, str
     return remove(path);
 }
 
-/* `numbers` is "uid gid mode mtime". The owner goes first, since changing it clears set-id bits. */
-static int adjust(const char *path, const char *numbers) {
-    int uid, gid, mode;
-    long long seconds;
-    if (sscanf(numbers, "%d %d %d %lld", &uid, &gid, &mode, &seconds) != 4) return EINVAL;
-    struct timespec times[2] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
-    if (lchown(path, (uid_t)uid, (gid_t)gid) || (mode >= 0 && chmod(path, (mode_t)mode))) return errno;
-    return result(utimensat(AT_FDCWD, path, times, AT_SYMLINK_NOFOLLOW));
+static int remove_tree(const char *path) {
+    return result(nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS));
+}
+
+/* Out of a layer or across mounts, a move is a copy. The host has mv make it, if there is one. */
+static int move(const char *from, const char *to) {
+    char root[] = "/", owner[40] = "-1 -1 -1";
+    struct stat info;
+    int ends[2], status, error = result(rename(from, to));
+    if (error != EXDEV || !access("/bin/mv", X_OK)) return error;
+    if (lstat(from, &info) || (S_ISDIR(info.st_mode) && rmdir(to) && errno != ENOENT) || pipe(ends)) return errno;
+    pid_t child = fork();
+    if (child < 0 || dup2(ends[!child], !child) < 0) return errno;
+    close(ends[0]), close(ends[1]);
+    if (!child) _exit((error = dump(from, to, false)) ? error : result(fflush(stdout)));
+    if (getuid()) sprintf(owner, "%u %u -1", getuid(), getgid());
+    if ((error = fill(root, owner))) return error;
+    if (waitpid(child, &status, 0) < 0) return errno;
+    return !WIFEXITED(status) ? EINTR : WEXITSTATUS(status) ? WEXITSTATUS(status) : remove_tree(from);
 }
 
 static int dispatch(const char *name, char *path, char *first, char *second) {
@@ -120,11 +133,11 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "stat")) return describe(path, "", &info);
     if (!strcmp(name, "list")) return chdir(path) ? errno : list_folder(relative, flag);
     if (!strcmp(name, "mkdir")) return make_folder(path);
-    if (!strcmp(name, "move")) return result(rename(path, first));
+    if (!strcmp(name, "move")) return move(path, first);
     if (!strcmp(name, "link")) return result(symlink(first, path));
-    if (!strcmp(name, "adjust")) return adjust(path, first);
-    if (!strcmp(name, "remove"))
-        return result(flag ? nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS) : remove(path));
+    if (!strcmp(name, "dump")) return dump(path, first, *second == '1');
+    if (!strcmp(name, "fill")) return fill(path, first);
+    if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "watch")) return watch(path, flag);
     return ENOSYS;
 }

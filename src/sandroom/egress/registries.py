@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -18,6 +19,7 @@ from sandroom.model.specs import Secret
 _READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 APT_FOLDER = Path("/etc/apt")
 _SHORTEST_TOKEN = 24
+_MOST_SOURCES = 100
 _URL = re.compile(r"https?://\S+")
 
 
@@ -30,7 +32,7 @@ class Registries:
     local_links: list[str] = field(default_factory=list)  # folders of the host
     local_index: str | None = None
 
-    def admit(self, address: str, *, with_login: bool = True) -> str:
+    def admit(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
         """Opens the URL's host for reading, and gives the URL for the room, without its login."""
         url = urlsplit(address)
         name = url.netloc.rpartition("@")[2].removesuffix(f":{url.port}")
@@ -39,7 +41,8 @@ class Registries:
         if to.is_host_loopback or to.host == "localhost":
             to = Destination(HOST_LOOPBACK, to.port)
             authority = str(to)
-        self.rules.append(Rule(to.host, frozenset([to.port]), _READING, any_address=True))
+        path = f"{url.path}*" if only_below else ""
+        self.rules.append(Rule(to.host, frozenset([to.port]), _READING, path, any_address=True))
         login = []
         for part in (url.username, url.password) if with_login else ():
             if part and part == url.username and url.password and len(part) < _SHORTEST_TOKEN:
@@ -48,6 +51,19 @@ class Registries:
                 login.append(f"<registry login {len(self.secrets)}>")
                 self.secrets[login[-1]] = Secret(unquote(part), [f"GET,HEAD {to}"])
         return url._replace(netloc=":".join(login) + "@" * bool(login) + authority).geturl()
+
+
+def public_sources(text: str) -> list[Rule]:
+    """The hosts of the URLs that an image names: for reading, and only at public addresses."""
+    rules, lines = [], (line.partition("#")[0] for line in text.splitlines())
+    for address in [url for line in lines for url in _URL.findall(line)][:_MOST_SOURCES]:
+        with suppress(ValueError):
+            url = urlsplit(address)
+            host = normalise_host(url.hostname or "")
+            # A rule that names an address, or the host's loopback, would open just that.
+            if host != HOST_LOOPBACK and not host.rpartition(".")[2].isdigit():
+                rules.append(Rule(host, frozenset([url.port or WEB_PORTS[url.scheme]]), _READING))
+    return rules
 
 
 def _ask(*command: str) -> str:

@@ -1,8 +1,8 @@
 """Builds what a Linux room starts on, and works out who and where its commands are."""
 
-import os
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,8 +10,9 @@ from sandroom.engine import commands
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.users import DEFAULT_USER, User
 from sandroom.images.apt_layer import apt_layer
+from sandroom.images.interpreter import VENV
 from sandroom.model.errors import FileError, LimitUnenforceableError, UnsupportedError
-from sandroom.model.images import Contents
+from sandroom.model.images import Contents, absolute
 from sandroom.model.limits import Quota
 from sandroom.model.settings import Settings
 from sandroom.model.specs import RoomSpec
@@ -19,7 +20,17 @@ from sandroom.walls.base import Blueprint, Wall
 
 OpenRoom = Callable[[RoomSpec, Mapping[str, object]], Awaitable[LinuxRoom]]
 _REMEMBERED = 256
-_defaults: dict[tuple[tuple[Path, ...], str], tuple[User, str]] = {}
+_MOST_FOLDERS = 64
+
+
+class _Defaults(NamedTuple):
+    user: User
+    shell: str
+    own_python: bool
+    lacks_workdir: bool
+
+
+_defaults: dict[object, _Defaults] = {}
 
 
 async def _system_layer(
@@ -87,36 +98,70 @@ def shortcomings(wall: Wall, contents: Contents) -> list[str]:
     return found
 
 
-async def _find_defaults(room: LinuxRoom) -> tuple[User, str]:
-    contents, user, shell = room.interior.contents, DEFAULT_USER, room.interior.shell
-    is_own = contents.base is not None
-    if wanted := contents.config.user or "root" * is_own:
-        user = await commands.read_user(room, wanted)
-        user = user if room.enforced.root_user else User(DEFAULT_USER.ids, user.env)
-    if is_own:
-        try:
-            await commands.call_helper(room, commands.administrator(room), "read", shell, 0, 0)
-        except FileError:
-            shell = "/bin/sh"
-    return user, shell
+async def image_user(room: LinuxRoom, name: str) -> User:
+    """With no range of ids, the only user stands in for each."""
+    user = await commands.read_user(room, name)
+    return user if room.enforced.root_user else User(DEFAULT_USER.ids, user.env)
+
+
+async def make_owned_folder(room: LinuxRoom, path: str, owner: User) -> None:
+    forced = "{} {} -1".format(*owner.ids)
+    await commands.call_helper(room, commands.administrator(room), "fill", f"{path}/", forced)
+
+
+async def exists(room: LinuxRoom, path: str) -> bool:
+    try:
+        await commands.call_helper(room, commands.administrator(room), "stat", path, limit=8192)
+    except FileError:
+        return False
+    return True
+
+
+async def _hides_hosts_python(room: LinuxRoom, search_path: str) -> bool:
+    for folder in search_path.split(":")[:_MOST_FOLDERS]:
+        if folder == f"{VENV}/bin":
+            break
+        if folder.startswith("/") and await exists(room, f"{folder}/python3"):
+            return True
+    return False
+
+
+async def _find_defaults(room: LinuxRoom) -> _Defaults:
+    config, is_own = room.interior.contents.config, room.interior.contents.base is not None
+    wanted = config.user or "root" * is_own
+    has_bash = not is_own or await exists(room, room.interior.shell)
+    return _Defaults(
+        user=await image_user(room, wanted) if wanted else DEFAULT_USER,
+        shell=room.interior.shell if has_bash else "/bin/sh",
+        own_python=is_own or await _hides_hosts_python(room, config.env.get("PATH", "")),
+        lacks_workdir=bool(config.workdir) and not await exists(room, absolute(config.workdir)),
+    )
 
 
 async def settle_in(room: LinuxRoom, stated_env: Mapping[str, str]) -> None:
     """Before any of the room's code runs, so the answer holds for all rooms of these trees."""
-    config = room.interior.contents.config
-    key = (room.blueprint.trees, config.user)
-    if key not in _defaults:
+    config, blueprint = room.interior.contents.config, room.blueprint
+    key = (blueprint.trees, config.user, config.workdir, config.env.get("PATH"))
+    if not (found := _defaults.get(key)):
         found = await _find_defaults(room)
         if len(_defaults) >= _REMEMBERED:
             _defaults.clear()
-        _defaults[key] = found
-    user, shell = _defaults[key]
-    room.env = {**room.env, **user.env, **config.env, **stated_env}
+        if not blueprint.mounts:  # which could have changed the answer
+            _defaults[key] = found
+    room.env = {**room.env, **found.user.env, **config.env, **stated_env}
     room.interior = replace(
         room.interior,
-        user=User(user.ids, {}),
-        shell=shell,
-        workdir=os.path.join("/", config.workdir or room.interior.workdir),
+        user=User(found.user.ids, {}),
+        shell=found.shell,
+        workdir=absolute(config.workdir or room.interior.workdir),
+        own_python=found.own_python,
     )
-    if room.blueprint.preload and user.ids != DEFAULT_USER.ids:
+    if found.lacks_workdir:
+        await make_owned_folder(room, room.interior.workdir, found.user)
+    if blueprint.preload and found.user.ids != DEFAULT_USER.ids:
         raise UnsupportedError("preload= needs the default user.", "Leave USER out of the image.")
+    if found.own_python and (blueprint.preload or blueprint.layers):
+        raise UnsupportedError(
+            "packages= and preload= use the host's Python, and this image has one of its own.",
+            "Add packages to the image with .pip().",
+        )

@@ -4,8 +4,9 @@ import asyncio
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandroom.engine import commands
 from sandroom.engine.files import list_files
@@ -22,12 +23,33 @@ from sandroom.model.settings import Settings, printable
 from sandroom.model.specs import Mount, Network, RoomSpec
 from sandroom.walls.base import Wall
 
+if TYPE_CHECKING:
+    from sandroom.egress.registries import Registries
+
 # Half of the machine's memory, since a room's disk is RAM.
-_MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _PATIENCE = 1800
 _BUILT = "/tmp/layer"
 _UV = "/opt/uv"
 _PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed|Bytecode")
+UV_FLAGS = (
+    *("--no-config", "--no-progress", "--compile-bytecode", "--link-mode", "hardlink"),
+    *("--index-strategy", "unsafe-best-match"),  # as pip chooses
+)
+
+
+def index_flags(
+    settings: Settings, registries: "Registries", lend: Callable[[str], str]
+) -> list[str]:
+    """For uv. `lend` mounts a folder of the host, and says where."""
+    flags = []
+    if registries.local_index:
+        flags += ["--default-index", f"file://{lend(registries.local_index)}"]
+    elif settings.offline or "PIP_NO_INDEX" in registries.env:
+        flags += ["--no-index"]
+    for link in (*registries.env.get("PIP_FIND_LINKS", "").split(), *registries.local_links):
+        flags += ["--find-links", lend(link) if link.startswith("/") else link]
+    return flags
 
 
 async def package_layer(
@@ -72,21 +94,14 @@ class _Builder:
             mounts.append(Mount(path, target, copy_on_write=built_in_place and os.path.isdir(path)))
             return target
 
-        argv = [_UV, "pip", "install", "--no-config", "--no-progress", "--compile-bytecode"]
-        argv += ["--link-mode", "hardlink", "--python", f"{VENV}/bin/python", "--prefix", _BUILT]
-        argv += ["--index-strategy", "unsafe-best-match"]  # as pip chooses
-        if registries.local_index:
-            argv += ["--default-index", f"file://{shared(registries.local_index)}"]
-        elif self._settings.offline or "PIP_NO_INDEX" in registries.env:
-            argv += ["--no-index"]
-        for link in (*registries.env.get("PIP_FIND_LINKS", "").split(), *registries.local_links):
-            argv += ["--find-links", shared(link) if link.startswith("/") else link]
+        argv = [_UV, "pip", "install", *UV_FLAGS, "--python", f"{VENV}/bin/python"]
+        argv += ["--prefix", _BUILT, *index_flags(self._settings, registries, shared)]
         argv += [
             "--",
             *(shared(p, built_in_place=True) if layers.is_local(p) else p for p in self._packages),
         ]
 
-        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": _MAX_LAYER}
+        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": MAX_LAYER}
         room = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
         try:
             if not self._settings.offline:
@@ -114,7 +129,7 @@ class _Builder:
         listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
         files = [info for info in listing if info.type == "file"]
         size = sum(info.size for info in files)
-        if size > _MAX_LAYER:
+        if size > MAX_LAYER:
             raise PackageError("The packages take more than half of this machine's memory.")
         argv = ["/usr/bin/xargs", "-0r", "/bin/cat", "--"]
         payload, _ = await commands.command_payload(room, ops.Exec(room=room.id, command=argv))

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+from contextlib import suppress
 
 from sandroom.egress.authority import authority
 from sandroom.egress.proxy import ProxyConnection
@@ -13,10 +14,13 @@ from sandroom.engine.network import NetworkDoor
 from sandroom.images.bare_root import NODE_PROXY
 from sandroom.images.host_root import CA_BUNDLES
 from sandroom.linux.sockets import Server
-from sandroom.model.specs import Network
+from sandroom.model.errors import FileError
+from sandroom.model.specs import PRIVATE_FOLDER, Network
 
 PROXY_PORT = 31280
 _MAX_CONNECTIONS = 128
+_MAX_BUNDLE = 1 << 20
+_PRIVATE_BUNDLE, _APT_CONFIG = f"{PRIVATE_FOLDER}/ca.pem", f"{PRIVATE_FOLDER}/apt.conf"
 _CA_VARIABLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
@@ -62,9 +66,27 @@ class ProxyDoor(NetworkDoor):
         self._room.supplied.add(hashlib.sha256(data).hexdigest())
         await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
 
+    async def _trust_in_own_system(self, bundle: bytes) -> None:
+        """With a second copy, since installing ca-certificates writes the usual one anew."""
+        room = self._room
+        with suppress(FileError):
+            read = ("read", CA_BUNDLES[0], 0, _MAX_BUNDLE)
+            owner = commands.administrator(room)
+            bundle += await commands.call_helper(room, owner, *read, limit=_MAX_BUNDLE)
+        with suppress(FileError):  # an image can have anything there
+            await self._write(CA_BUNDLES[0], bundle)
+        await self._write(_PRIVATE_BUNDLE, bundle)
+        await self._write(_APT_CONFIG, f'Acquire::https::CaInfo "{_PRIVATE_BUNDLE}";\n'.encode())
+        private = {**dict.fromkeys(_CA_VARIABLES, _PRIVATE_BUNDLE), "APT_CONFIG": _APT_CONFIG}
+        room.env = private | room.env
+
     async def _open(self) -> None:
         room = self._room
-        await self._write(CA_BUNDLES[0], authority().certificate + self._trust.bundle)
+        bundle = authority().certificate + self._trust.bundle
+        if room.blueprint.own_system:
+            await self._trust_in_own_system(bundle)
+        else:
+            await self._write(CA_BUNDLES[0], bundle)
         listener = await room.chamber.connection.open_socket(listen_on=PROXY_PORT)
         self._server = Server(
             listener, lambda wire: ProxyConnection(self._gate, wire).serve(), _MAX_CONNECTIONS

@@ -32,7 +32,7 @@ done
 _HOOK = 'DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};\n'
 
 
-def _is_possible() -> bool:
+def is_possible() -> bool:
     """A user namespace cannot overlay a folder that has other mounts below it."""
     mounts = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
     return (_DPKG / "status").exists() and not any(path.startswith("/usr/") for path in mounts)
@@ -57,7 +57,7 @@ def _build(layer: Path) -> None:
 
 
 async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
-    if not _is_possible():
+    if not is_possible():
         return None
 
     def build(partial: Path) -> None:

@@ -33,13 +33,13 @@ def furnish(root: Path) -> None:
     shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
     (root / ROOMD[1:]).chmod(0o755)
     shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
+    unused = shutil.ignore_patterns("__pycache__", "porter")
+    shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)
 
 
 async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
     def build(root: Path) -> None:
         furnish(root)
-        unused = shutil.ignore_patterns("__pycache__", "porter")
-        shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)
         cache.hand_over(root, owner)
 
     key = cache.digest(owner, [path.read_bytes() for path in sources()])

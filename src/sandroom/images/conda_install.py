@@ -1,30 +1,81 @@
-"""A script: conda_install.py PREFIX SPEC... installs programs from conda-forge, without root."""
+"""A script that installs programs from conda-forge, without root.
+
+    conda_install.py [--in-image] PREFIX SPEC...
+
+With --in-image it is in a room. So it may run the packages' own code, and it adds to what is there.
+"""
 
 import asyncio
 import os
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from rattler import Gateway, VirtualPackage, install, solve
+from rattler import (
+    Gateway,
+    MatchSpec,
+    PrefixRecord,
+    VirtualPackage,
+    VirtualPackageOverrides,
+    install,
+    solve,
+)
+
+_EARLIER_SPECS = "conda-meta/sandroom-specs"
 
 
-async def install_into(prefix: Path, specs: list[str]) -> None:
-    with tempfile.TemporaryDirectory(dir=prefix) as cache:
+def _name(spec: str) -> str:
+    return MatchSpec(spec).name.normalized
+
+
+def _with_earlier(prefix: Path, specs: list[str], installed: list[PrefixRecord]) -> list[str]:
+    if (prefix / _EARLIER_SPECS).exists():
+        earlier = (prefix / _EARLIER_SPECS).read_text().splitlines()
+    else:  # another installer's
+        earlier = [record.name.normalized for record in installed]
+    stated = set(map(_name, specs))
+    return [*(spec for spec in earlier if _name(spec) not in stated), *specs]
+
+
+def _compile(prefix: Path) -> None:
+    """rattler leaves that out, and each room would then compile what it imports."""
+    for folder in {path.resolve() for path in prefix.glob("lib/python3*/site-packages")}:
+        if (python := prefix / "bin/python3").exists():
+            subprocess.run([python, "-I", "-m", "compileall", "-qq", "-j0", folder])
+
+
+async def install_into(prefix: Path, specs: list[str], in_image: bool) -> None:
+    installed = [PrefixRecord.from_path(path) for path in prefix.glob("conda-meta/*.json")]
+    specs = _with_earlier(prefix, specs, installed)
+    with tempfile.TemporaryDirectory(dir=None if in_image else prefix) as cache:
         records = await solve(
             ["conda-forge"],
             specs,
             gateway=Gateway(cache_dir=Path(cache)),
-            virtual_packages=VirtualPackage.detect(),
+            locked_packages=installed,
+            virtual_packages=VirtualPackage.detect(VirtualPackageOverrides.from_env()),
+            add_pip_as_python_dependency=in_image,
         )
-        await install(records, prefix, cache_dir=Path(cache), show_progress=False)
+        if in_image:
+            size = sum(record.size or 0 for record in records) / 2**20
+            print(f"{len(records)} packages, {size:.0f} MiB to download at most", flush=True)
+        await install(
+            records, prefix, Path(cache), execute_link_scripts=in_image, show_progress=False
+        )
+    if in_image:
+        (prefix / _EARLIER_SPECS).write_text("\n".join(specs))
+        _compile(prefix)
 
 
 if __name__ == "__main__":
+    in_image = sys.argv[1] == "--in-image"
+    folder, *wanted = sys.argv[1 + in_image :]
     os.umask(0o022)  # a room's unprivileged ids run these programs
-    os.chmod(sys.argv[1], 0o755)
+    os.chmod(folder, 0o755)
     try:
-        asyncio.run(install_into(Path(sys.argv[1]), sys.argv[2:]))
+        asyncio.run(install_into(Path(folder), wanted, in_image))
     except Exception as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
     os._exit(0)  # rattler's threads can crash the interpreter's shutdown

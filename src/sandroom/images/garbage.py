@@ -11,6 +11,7 @@ from sandroom.images.cache import try_lock
 from sandroom.images.catalog import Catalog, Record
 from sandroom.images.depot import Depot
 from sandroom.images.guest import guest_file
+from sandroom.images.uploads import Uploads
 from sandroom.linux.removal import remove_tree
 
 
@@ -52,6 +53,7 @@ def collect(depot: Depot, *, patience: float = 0, every_idle_tree: bool = False)
     """Blocks. False if the depot stayed busy. Others wait only while garbage is set aside."""
     trash, deadline = depot.folder / "trash", time.monotonic() + patience
     trash.mkdir(exist_ok=True)
+    Uploads(depot).sweep()
     with ExitStack() as held:
         lock = os.open(depot.folder, os.O_RDONLY)
         held.callback(os.close, lock)
@@ -64,6 +66,17 @@ def collect(depot: Depot, *, patience: float = 0, every_idle_tree: bool = False)
     for path in trash.iterdir():
         discard(path)
     return True
+
+
+def collect_package_layers(depot: Depot, folder: Path) -> int:
+    """Blocks. Removes those that no room holds, and counts them."""
+    count = 0
+    for layer in list(folder.iterdir()):
+        with ExitStack() as held, suppress(FileNotFoundError):
+            if not layer.suffix and _lock(layer, held):
+                discard(layer.rename(depot.folder / "trash" / os.urandom(8).hex()))
+                count += 1
+    return count
 
 
 def discard(path: Path) -> None:

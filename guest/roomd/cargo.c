@@ -1,0 +1,140 @@
+#include "cargo.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
+#include <search.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "wire.h"
+
+struct linked {
+    dev_t device;
+    ino_t inode;
+    char name[];
+};
+
+static const char *top_name;
+static size_t top_length;
+
+static int carry(FILE *from, FILE *to, long long size) {
+    static char chunk[MAX_CHUNK];
+    for (size_t part; size > 0; size -= (long long)part) {
+        part = size < (long long)sizeof chunk ? (size_t)size : sizeof chunk;
+        if (fread(chunk, 1, part, from) != part) return EIO;
+        if (fwrite(chunk, 1, part, to) != part) return errno;
+    }
+    return 0;
+}
+
+static int by_identity(const void *a, const void *b) { return memcmp(a, b, sizeof(struct linked)); }
+
+/* The name under which this file was first seen, or "". NULL if memory has run out. */
+static const char *earlier_name(const struct stat *info, const char *name) {
+    static void *seen;
+    struct linked *file = malloc(sizeof *file + strlen(name) + 1), **first;
+    if (!file) return NULL;
+    file->device = info->st_dev, file->inode = info->st_ino;
+    strcpy(file->name, name);
+    if (!(first = tsearch(file, &seen, by_identity))) return NULL;
+    return *first == file ? "" : (*first)->name;
+}
+
+static int dump_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    static char name[PATH_MAX], link_target[PATH_MAX];
+    const char *target = "";
+    (void)walk;
+    if (type == FTW_DNR || type == FTW_NS) return EACCES;
+    if (snprintf(name, sizeof name, "%s%s", top_name, path + top_length) >= PATH_MAX) return ENAMETOOLONG;
+    if (S_ISLNK(info->st_mode)) {
+        ssize_t size = readlink(path, link_target, sizeof link_target - 1);
+        if (size < 0) return errno;
+        link_target[size] = 0, target = link_target;
+    } else if (S_ISREG(info->st_mode) && info->st_nlink > 1 && !(target = earlier_name(info, name))) {
+        return ENOMEM;
+    }
+    long long size = S_ISREG(info->st_mode) && !*target ? info->st_size : 0;
+    printf("%u %lld %lld %u %u%c%s%c%s%c", info->st_mode, size, (long long)info->st_mtime, info->st_uid,
+           info->st_gid, 0, name, 0, target, 0);
+    if (!size) return 0;
+    FILE *file = fopen(path, "r");
+    if (!file) return errno;
+    int error = carry(file, stdout, size);
+    fclose(file);
+    return error;
+}
+
+int dump(const char *path, const char *name, bool follow) {
+    if (follow && !(path = realpath(path, NULL))) return errno;
+    top_name = name, top_length = strlen(path);
+    int error = nftw(path, dump_entry, PATH_MAX / 2, FTW_PHYS);
+    return error < 0 ? errno : error;
+}
+
+/* Those that lead to the last slash. */
+static int make_folders(char *path, int uid, int gid) {
+    for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
+        *slash = 0;
+        bool failed = mkdir(path, 0755) ? errno != EEXIST : chown(path, (uid_t)uid, (gid_t)gid);
+        *slash = '/';
+        if (failed) return errno;
+    }
+    return 0;
+}
+
+static int make_file(const char *name, long long size) {
+    FILE *file = fopen(name, "wx");
+    if (!file) return errno;
+    int error = carry(stdin, file, size);
+    return fclose(file) ? errno : error;
+}
+
+static int fill_entry(const char *numbers, char *name, const char *target, const int forced[3]) {
+    struct stat existing;
+    unsigned mode;
+    long long size, seconds;
+    int uid, gid, error;
+    if (sscanf(numbers, "%u %lld %lld %d %d", &mode, &size, &seconds, &uid, &gid) != 5 || !*name) return EINVAL;
+    uid = forced[0] < 0 ? uid : forced[0], gid = forced[1] < 0 ? gid : forced[1];
+    if (S_ISDIR(mode) && !stat(name, &existing) && S_ISDIR(existing.st_mode)) return 0;
+    if (unlink(name) && errno != ENOENT) return errno;
+    if ((error = make_folders(name, uid, gid))) return error;
+    if (S_ISREG(mode) && *target) return link(target, name) ? errno : 0;
+
+    if (S_ISREG(mode)) error = make_file(name, size);
+    else if (S_ISDIR(mode)) error = mkdir(name, 0700) ? errno : 0;
+    else if (S_ISLNK(mode)) error = symlink(target, name) ? errno : 0;
+    else if (S_ISFIFO(mode)) error = mkfifo(name, 0600) ? errno : 0;
+    else return 0;
+    if (error) return error;
+
+    unsigned bits = forced[2] < 0 ? mode & 07777 : (unsigned)forced[2];
+    if (S_ISDIR(mode) && getuid()) bits |= S_IRWXU; /* only root could go on to fill it */
+    struct timespec times[2] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
+    /* The owner goes first, since changing it clears set-id bits. */
+    if (lchown(name, (uid_t)uid, (gid_t)gid) || (!S_ISLNK(mode) && chmod(name, bits))) return errno;
+    return utimensat(AT_FDCWD, name, times, AT_SYMLINK_NOFOLLOW) ? errno : 0;
+}
+
+int fill(char *folder, const char *forced_text) {
+    char *fields[3] = {0};
+    size_t sizes[3] = {0};
+    int forced[3], error;
+    if (sscanf(forced_text, "%d %d %d", &forced[0], &forced[1], &forced[2]) != 3) return EINVAL;
+    if ((error = make_folders(folder, forced[0], forced[1]))) return error;
+    if (chdir(folder)) return errno;
+    for (;;) {
+        for (int i = 0; i < 3; i++)
+            if (getdelim(&fields[i], &sizes[i], 0, stdin) < 0) return i || !feof(stdin) ? EIO : 0;
+        if ((error = fill_entry(fields[0], fields[1], fields[2], forced))) {
+            fputs(fields[1], stdout);
+            fflush(stdout);
+            return error;
+        }
+    }
+}

@@ -1,0 +1,1 @@
+"""Makes images: from OCI layers, and from steps that run in rooms."""

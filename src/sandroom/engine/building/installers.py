@@ -1,0 +1,195 @@
+"""The steps that install packages. The tools are the image's own, or are lent for the step."""
+
+import asyncio
+import functools
+import importlib.util
+import platform
+import posixpath
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sandroom.egress.registries import Registries
+from sandroom.engine.building import copying
+from sandroom.engine.building.registries import known_registries, open_network
+from sandroom.engine.building.workshop import SCRATCH, Job, Workshop, workshop
+from sandroom.engine.packages import UV_FLAGS, index_flags
+from sandroom.engine.users import DEFAULT_USER, User
+from sandroom.images import host_root
+from sandroom.images.interpreter import VENV
+from sandroom.model.errors import ImageError, SandroomError, UnsupportedError
+from sandroom.model.images import FILES, Apt, Conda, Contents, Npm, Pip, Placing
+from sandroom.model.specs import Mount, Network, private_mount
+
+CONDA, NPM = "/opt/conda", "/opt/npm"
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_REGISTRIES = Network(registries=True)
+_NO_TRACES = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
+_DESCRIBE_PYTHON = "import os, sys; print(os.stat(sys.prefix).st_uid, sys.executable)"
+_LOADERS = {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}
+_APT = f"""set -e
+mkdir -p {SCRATCH}/lists/partial {SCRATCH}/cache/archives/partial
+apt="apt-get -q -o Dir::State::Lists={SCRATCH}/lists -o Dir::Cache={SCRATCH}/cache"
+$apt update -o Acquire::Languages=none || echo "Going on without the sources that failed."
+$apt install -y --no-install-recommends -o Dpkg::Use-Pty=0 -- "$@"
+"""
+_NPM_SHIM = f"""#!/bin/sh
+# Outside a project, npm would take / for one, because of /node_modules.
+npm=$(IFS=:; for folder in $PATH; do
+    [ "$folder" != {NPM}/shim ] && [ -x "$folder/npm" ] && echo "$folder/npm" && break
+done)
+case " $* " in
+*" -g "* | *" --global"* | *" --prefix"*) ;;
+*" install "* | *" i "* | *" add "*) [ "$("$npm" prefix)" != / ] || mkdir -p node_modules ;;
+esac
+exec "$npm" "$@"
+"""
+
+
+def search_path(contents: Contents) -> str:
+    return contents.config.env.get(
+        "PATH", host_root.PATH if contents.base is None else _SYSTEM_PATH
+    )
+
+
+def _with_programs(contents: Contents, folders: str, **env: str) -> Contents:
+    path = search_path(contents)
+    env["PATH"] = path if f":{folders}:" in f":{path}:" else f"{folders}:{path}"
+    return replace(contents, config=replace(contents.config, env=contents.config.env | env))
+
+
+def _installer(shop: Workshop) -> User:
+    """On the host's system, a room's user can go on to change what was installed."""
+    return DEFAULT_USER if shop.contents.base is None else shop.administrator
+
+
+def _lend_module(name: str) -> Mount:
+    found = importlib.util.find_spec(name)
+    assert found and found.origin, "it is a dependency"
+    return private_mount(Path(found.origin).parent, name)
+
+
+async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
+    from uv import find_uv_bin
+
+    mounts = [uv := private_mount(find_uv_bin(), "uv"), lent_pip := _lend_module("pip")]
+
+    def lend(path: str) -> str:
+        mounts.append(private_mount(path, f"index-{len(mounts)}"))
+        return mounts[-1].target
+
+    registries = await known_registries(job)
+    flags = index_flags(job.engine.settings, registries, lend)
+    flags += ["--requirement", step.requirements] if step.requirements else []
+    async with workshop(job, contents, mounts) as shop:
+        found = re.fullmatch(
+            r"(\d{1,5}) (/.*)", await shop.ask("python3", "-Ic", _DESCRIBE_PYTHON) or ""
+        )
+        if not found:
+            raise ImageError("The image has no python3 on its PATH.", 'Add .conda("python") first.')
+        user, python = await shop.user(found[1]), found[2]
+        if step.upload:
+            await copying.unpack_upload(shop, step.upload, FILES, None, found[1], None)
+        if await shop.ask(uv.target, "--version"):
+            argv = [uv.target, "pip", "install", *UV_FLAGS, "--python", python]
+        else:  # uv needs glibc
+            argv = [python, lent_pip.target, "install", "--no-input", "--progress-bar", "off"]
+            argv += ["--root-user-action", "ignore", "--no-warn-script-location"]
+            flags = ["--index-url" if flag == "--default-index" else flag for flag in flags]
+        await open_network(shop, _REGISTRIES, registries)
+        env = {**_NO_TRACES, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
+        env["UV_CACHE_DIR"] = env["PIP_CACHE_DIR"] = f"{SCRATCH}/cache"
+        await shop.run([*argv, *flags, "--", *step.packages], user, cwd=SCRATCH, env=env)
+        return await shop.result()
+
+
+async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
+    async with workshop(job, contents) as shop:
+        if not await shop.ask("npm", "--version"):
+            raise ImageError("The image has no npm on its PATH.", 'Add .conda("nodejs") first.')
+        await open_network(shop, _REGISTRIES)
+        await shop.make_folder(NPM, user := _installer(shop))
+        # Not --global, which would give each package its own copy of a peer that they share.
+        argv = ["npm", "install", "--prefix", NPM, "--no-audit", "--no-fund", "--no-progress"]
+        argv += ["--no-update-notifier", "--cache", f"{SCRATCH}/cache", "--", *step.packages]
+        await shop.run(argv, user, cwd=NPM, env=_NO_TRACES)
+        # Node looks in every folder above a script. NODE_PATH would not serve `import`.
+        for link, target in (
+            (f"{NPM}/bin", "node_modules/.bin"),
+            ("/node_modules", f"{NPM}/node_modules"),
+        ):
+            if not await shop.exists(link):
+                await shop.call("link", link, target)
+        await shop.call("write", f"{NPM}/shim/npm", 0, 0o755, stdin=_NPM_SHIM.encode())
+        return _with_programs(await shop.result(), f"{NPM}/shim:{NPM}/bin")
+
+
+@functools.cache
+def _channel_url() -> str:
+    """Blocks. In its own process, so that rattler's threads and memory do not stay in this one."""
+    code = "from rattler import Channel; print(Channel('conda-forge').base_url)"
+    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    if not done.stdout:
+        raise SandroomError(f"py-rattler cannot be loaded: {done.stderr.strip()[-300:]}")
+    return done.stdout.strip()
+
+
+async def _glibc_version(shop: Workshop) -> str:
+    for argv in (("getconf", "GNU_LIBC_VERSION"), (_LOADERS[platform.machine()], "--version")):
+        if found := re.search(r"(?:glibc|version) (2\.\d+)", await shop.ask(*argv) or ""):
+            return found[1]
+    raise ImageError(
+        "conda-forge's programs need glibc, and the image has none.",
+        "Start from the host's system, or from one such as Debian.",
+    )
+
+
+async def _install_conda(shop: Workshop, step: Conda, tools: str, env: dict[str, str]) -> None:
+    registries = Registries()
+    registries.admit(await asyncio.to_thread(_channel_url), only_below=True)
+    await open_network(shop, _REGISTRIES, registries)
+    await shop.make_folder(CONDA, DEFAULT_USER)
+    argv = [f"{VENV}/bin/python", f"{tools}/conda_install.py", "--in-image", CONDA, *step.packages]
+    await shop.run(argv, DEFAULT_USER, cwd=SCRATCH, env=_NO_TRACES | env)
+
+
+async def conda(job: Job, contents: Contents, step: Conda) -> Contents:
+    script = private_mount(
+        Path(host_root.__file__).with_name("conda_install.py"), "conda_install.py"
+    )
+    mounts, tools = [script, _lend_module("rattler")], posixpath.dirname(script.target)
+    if contents.base is None:
+        async with workshop(job, contents, mounts) as shop:
+            await _install_conda(shop, step, tools, {})
+            return _with_programs(await shop.result(), f"{CONDA}/bin", CONDA_PREFIX=CONDA)
+    # The installer needs the host's Python, so the folder goes to a room of the host's and back.
+    async with workshop(job, contents) as shop, workshop(job, Contents(), mounts) as helper:
+        glibc = await _glibc_version(shop)
+        if await shop.exists(CONDA):
+            await copying.carry_over(shop, [CONDA], helper, Placing(target=CONDA, owner=""))
+            await shop.call("remove", CONDA, 1)
+        await _install_conda(helper, step, tools, {"CONDA_OVERRIDE_GLIBC": glibc})
+        await copying.carry_over(helper, [CONDA], shop, Placing(target=CONDA, owner="0"))
+        return _with_programs(await shop.result(), f"{CONDA}/bin", CONDA_PREFIX=CONDA)
+
+
+async def apt(job: Job, contents: Contents, step: Apt) -> Contents:
+    async with workshop(job, contents, may_change_usr=True) as shop:
+        if not shop.room.enforced.root_user:
+            raise UnsupportedError(
+                "apt needs a range of ids, and this account has none.",
+                "Use .conda(), or see `sandroom doctor` for how to get a range.",
+            )
+        can_write = contents.base is not None or shop.room.blueprint.system_layer
+        if not (can_write and await shop.ask("apt-get", "--version")):
+            raise UnsupportedError(
+                "This system has no apt, or its /usr cannot be overlaid.",
+                "Use .conda(), or start from a Debian or Ubuntu image.",
+            )
+        await open_network(shop, _REGISTRIES)
+        argv = ["/bin/sh", "-c", _APT, "apt", *step.packages]
+        await shop.run(argv, shop.administrator, env={"DEBIAN_FRONTEND": "noninteractive"})
+        return await shop.result()

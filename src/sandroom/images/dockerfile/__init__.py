@@ -1,0 +1,1 @@
+"""Reads Dockerfiles and their contexts, on the caller's side."""

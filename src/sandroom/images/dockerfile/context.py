@@ -1,0 +1,98 @@
+"""The folder that a Dockerfile copies from, less what its .dockerignore leaves out."""
+
+import fnmatch
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from sandroom.images.dockerfile.words import Malformed
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.images import absolute
+
+_WILDCARD = re.compile(r"[*?[]")
+
+
+def _fits(name: str, pattern: str) -> bool:
+    pattern = re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")).replace("[!]", "!")
+    return fnmatch.fnmatchcase(name, pattern)
+
+
+def covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether the pattern matches the path, or one of the folders that lead to it."""
+    depths = [0]
+    for part in pattern:
+        if part == "**" and depths:
+            depths = list(range(depths[0], len(path) + 1))
+        else:
+            depths = [d + 1 for d in depths if d < len(path) and _fits(path[d], part)]
+    return any(depths)
+
+
+class Ignored:
+    def __init__(self, text: str) -> None:
+        self._rules: list[tuple[bool, list[str]]] = []
+        for line in text.splitlines():
+            if line.strip() and not line.startswith("#"):
+                keeps = (line := line.strip()).startswith("!")
+                pattern = absolute(line.removeprefix("!").strip())
+                pattern = re.sub(r"/\*\*(?=[^/*])", "/**/*", re.sub(r"/\*\*$", "/*", pattern))
+                self._rules.append((keeps, pattern[1:].split("/")))
+        self.has_exceptions = any(keeps for keeps, _ in self._rules)
+
+    def __call__(self, name: str) -> bool:
+        path = name.split("/")
+        return next(
+            (not keeps for keeps, rule in reversed(self._rules) if covers(rule, path)), False
+        )
+
+
+class Context:
+    def __init__(self, folder: Path, dockerfile: Path) -> None:
+        self.root = Path(os.path.realpath(folder))
+        os.scandir(folder).close()
+        files = (Path(f"{dockerfile}.dockerignore"), folder / ".dockerignore")
+        found = next(filter(Path.is_file, files), None)
+        try:
+            self._ignored = Ignored(found.read_text(encoding="utf-8-sig") if found else "")
+        except UnicodeError:
+            raise InvalidRequestError(f"{found} is not UTF-8 text.", "Save it as UTF-8.") from None
+
+    def _name(self, path: str | Path) -> str:
+        return str(path).removeprefix(str(self.root)).lstrip("/")
+
+    def leaves_out(self, path: str | Path) -> bool:
+        """A folder stays if something in it does."""
+        if not ((name := self._name(path)) and self._ignored(name)):
+            return False
+        if not self._ignored.has_exceptions or os.path.islink(path) or not os.path.isdir(path):
+            return True
+        return all(self.leaves_out(os.path.join(path, child)) for child in os.listdir(path))
+
+    def _is_inside(self, path: Path) -> bool:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(self.root):
+            raise Malformed(
+                f"{self._name(path)} is a symlink that leads out of the context",
+                "Copy the file into the context.",
+            )
+        return real.exists() and not self.leaves_out(path) and not self.leaves_out(real)
+
+    def find(self, source: str) -> list[Path]:
+        if posixpath.normpath(source).split("/")[0] == "..":
+            raise Malformed(f"{source} is outside the context", "Use a wider context.")
+        paths = [self.root]
+        for part in filter(None, absolute(source).split("/")):
+            if _WILDCARD.search(part):
+                children = (child for p in paths if p.is_dir() for child in sorted(p.iterdir()))
+                paths = [c for c in children if _fits(c.name, part) and not self.leaves_out(c)]
+            else:
+                paths = [path / part for path in paths]
+            paths = list(filter(self._is_inside, paths))
+        if not paths and not _WILDCARD.search(source):
+            raise self.lacks(source)
+        return paths
+
+    def lacks(self, source: str) -> Malformed:
+        return Malformed(f"{source} is not in {self.root}", "Check the name, and .dockerignore.")

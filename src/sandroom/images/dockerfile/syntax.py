@@ -1,0 +1,173 @@
+"""A Dockerfile's text to its instructions. What Sandroom cannot build is refused here, up front."""
+
+import json
+import re
+from collections import deque
+from typing import NamedTuple
+
+from sandroom.images.dockerfile import words
+from sandroom.images.dockerfile.words import Malformed
+from sandroom.model.errors import InvalidRequestError, suggestion
+
+MAX_SIZE = 1 << 20
+_MAX_INSTRUCTIONS = 2000
+# They describe a container that Docker would run, and change no file.
+IGNORED = {"label", "maintainer", "expose", "volume", "stopsignal", "healthcheck"}
+_FLAGS = {
+    "from": {"platform"},
+    "run": {"network", "mount"},
+    "copy": {"from", "chown", "chmod", "link"},
+    "add": {"chown", "chmod", "link"},
+}
+_KNOWN = {*IGNORED, *_FLAGS, "arg", "env", "user", "workdir", "shell", "cmd", "entrypoint"}
+_DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(.*)", re.IGNORECASE)
+_HEREDOC = re.compile(r"[0-9]*<<(-?)([\"']?)([A-Za-z_./][^<\"'\s]*)\2")
+_FLAG = re.compile(r"--([A-Za-z-]+)(?:=((?:\"[^\"]*\"|'[^']*'|[^\s\"'])*))?(?:\s+|$)")
+
+
+class Heredoc(NamedTuple):
+    name: str
+    text: str
+    expands: bool
+
+
+class Instruction(NamedTuple):
+    line: int
+    name: str  # in lower case
+    flags: dict[str, str]
+    text: str
+    heredocs: tuple[Heredoc, ...] = ()
+
+    def __str__(self) -> str:
+        flags = (f"--{name}={value}" for name, value in self.flags.items() if name == "from")
+        return " ".join([self.name.upper(), *flags, *self.text[:400].split()])
+
+    @property
+    def as_list(self) -> list[str] | None:
+        """If it is in exec form."""
+        try:
+            found = json.loads(self.text) if self.text.startswith("[") else None
+        except (ValueError, RecursionError):
+            return None
+        return found if isinstance(found, list) and all(isinstance(w, str) for w in found) else None
+
+
+class Dockerfile(NamedTuple):
+    name: str
+    escape: str
+    arguments: list[Instruction]  # those before the first FROM
+    stages: list[list[Instruction]]  # each begins with its FROM
+
+
+def refusal(name: str, line: int, error: Malformed) -> InvalidRequestError:
+    cause, hint = (*error.args, "Correct that line.")[:2]
+    return InvalidRequestError(f"{name}, line {line}: {cause}.", hint)
+
+
+def heredoc_name(word: str) -> str | None:
+    found = _HEREDOC.fullmatch(word)
+    return found[3] if found else None
+
+
+def _is_blank(line: str) -> bool:
+    return line.lstrip()[:1] in ("", "#")
+
+
+def _joined(lines: deque[str], escape: str) -> str:
+    parts = [lines.popleft()]
+    while parts[-1].rstrip().endswith(escape):
+        parts[-1] = parts[-1].rstrip()[:-1]
+        while lines and _is_blank(lines[0]):
+            lines.popleft()
+        parts.append(lines.popleft() if lines else "")
+    return "".join(parts).strip()
+
+
+def _heredoc(opening: re.Match[str], lines: deque[str]) -> Heredoc:
+    strips, quote, name = opening.groups()
+    body: list[str] = []
+    while lines:
+        line = lines.popleft().lstrip("\t" * bool(strips))
+        if line == name:
+            return Heredoc(name, "".join(body), not quote)
+        body.append(f"{line}\n")
+    raise Malformed(f"the here-document {name:.40} never ends", f"Put {name:.40} alone on a line.")
+
+
+def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
+    flags, at = {}, 0
+    while name in _FLAGS and (found := _FLAG.match(text, at)):
+        flag, value, at = found[1].lower(), found[2] or "", found.end()
+        if flag not in _FLAGS[name]:
+            raise Malformed(
+                f"{name.upper()} --{flag:.40} is not supported", suggestion(flag, _FLAGS[name])
+            )
+        if flag == "mount" and "type=cache" not in value.lower().split(","):
+            raise Malformed(
+                "RUN --mount is supported only with type=cache, which is ignored",
+                "COPY the files instead. Keep secrets out of images.",
+            )
+        if flag == "network" and value.lower() not in ("default", "none"):
+            raise Malformed("RUN --network is default or none", "Name hosts with --allow.")
+        if flag != "link" and not value:
+            raise Malformed(f"--{flag} needs a value", f"Write --{flag}=VALUE.")
+        flags[flag] = value
+    return flags, text[at:]
+
+
+def _instruction(line: int, lines: deque[str], escape: str) -> Instruction:
+    written, text, *_ = (*_joined(lines, escape).split(None, 1), "", "")
+    if (name := written.lower()) == "onbuild":
+        raise Malformed("ONBUILD is not supported", "Put the instruction where it is needed.")
+    if name not in _KNOWN:
+        raise Malformed(f"{written!r:.40} is not an instruction", suggestion(name, _KNOWN))
+    flags, text = _take_flags(name, text)
+    if not text:
+        raise Malformed(f"{name.upper()} needs arguments")
+    found = Instruction(line, name, flags, text)
+    if name in ("run", "copy", "add") and found.as_list is None:
+        openings = filter(None, map(_HEREDOC.fullmatch, words.split(text, escape)))
+        found = found._replace(heredocs=tuple(_heredoc(opening, lines) for opening in openings))
+    if name == "add" and re.search(r"""(?:^|[\s"'])(?:[a-z+]{1,10}://|git@)""", text):
+        raise Malformed("ADD from a URL is not supported", "Use RUN with curl or git, and --allow.")
+    if name == "shell" and not found.as_list:
+        raise Malformed("SHELL takes a list", 'Write SHELL ["/bin/bash", "-c"].')
+    return found
+
+
+def parse(data: bytes, name: str) -> Dockerfile:
+    try:
+        if len(data) > MAX_SIZE or "\0" in (text := data.decode("utf-8-sig")):
+            raise UnicodeError
+    except UnicodeError:
+        raise InvalidRequestError(
+            f"{name} is not UTF-8 text of at most 1 MiB.", "Save it as UTF-8."
+        ) from None
+    lines = deque(re.split(r"\r\n|\n|\r", text))
+    total, line, count, file = len(lines), 1, 0, Dockerfile(name, "\\", [], [])
+    try:
+        while lines and (directive := _DIRECTIVE.fullmatch(lines[0].strip())):
+            lines.popleft()
+            if directive[1].lower() == "escape":
+                if directive[2] not in ("\\", "`"):
+                    raise Malformed("the escape character is \\ or `")
+                file = file._replace(escape=directive[2])
+            line += 1
+        while lines:
+            if _is_blank(lines[0]):
+                lines.popleft()
+                continue
+            line, count = total - len(lines) + 1, count + 1
+            if count > _MAX_INSTRUCTIONS:
+                raise Malformed(f"there are over {_MAX_INSTRUCTIONS} instructions", "Merge some.")
+            instruction = _instruction(line, lines, file.escape)
+            if instruction.name == "from":
+                file.stages.append([])
+            elif not file.stages and instruction.name != "arg":
+                raise Malformed("only ARG can come before the first FROM", "Begin with FROM host.")
+            (file.stages[-1] if file.stages else file.arguments).append(instruction)
+    except Malformed as error:
+        raise refusal(name, line, error) from None
+    if not file.stages:
+        raise InvalidRequestError(f"{name} has no FROM.", "Begin with FROM host.")
+    return file

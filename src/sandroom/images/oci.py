@@ -1,0 +1,183 @@
+"""Reads OCI's and Docker's references, manifests and configurations. No I/O."""
+
+import hashlib
+import platform
+import re
+from typing import Annotated, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandroom.model.errors import ImageError, InvalidRequestError
+from sandroom.model.images import MAX_BASE_LAYERS, ImageConfig, Text
+from sandroom.model.rules import normalise_host, split_authority
+
+T = TypeVar("T")
+MAX_DOCUMENT = 4 << 20
+MAX_NESTING = 4
+MANIFEST_TYPES = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REST = re.compile(
+    rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?", re.ASCII
+)
+Sha256 = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
+
+
+def this_architecture() -> str:
+    return {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+
+
+def hex_of(digest: str) -> str:
+    return digest.removeprefix("sha256:")
+
+
+class Reference(NamedTuple):
+    registry: str  # HOST[:PORT], or empty if it names none
+    repository: str
+    version: str  # a tag or a digest
+
+    def __str__(self) -> str:
+        mark = "@" if ":" in self.version else ":"
+        return f"{self.registry}/{self.repository}{mark}{self.version}".lstrip("/")
+
+
+def parse_reference(text: str) -> Reference:
+    registry, slash, rest = text.partition("/")
+    if not (slash and (re.search("[.:]", registry) or registry.lower() == "localhost")):
+        registry, rest = "", text
+    try:
+        if len(text) > 512 or not (match := _REST.fullmatch(rest)):
+            raise ValueError
+        if registry:
+            host, port = split_authority(registry)
+            normalise_host(host), int(port or 0)
+    except ValueError:
+        raise InvalidRequestError(
+            f"{text.rpartition('@')[2] if '@' in registry else text!r:.120} is not an image "
+            "reference.",
+            "Write REGISTRY/NAME[:TAG][@sha256:DIGEST], with a name in lower case and no login.",
+        ) from None
+    return Reference(registry.lower(), match[1], match[3] or match[2] or "latest")
+
+
+def full_reference(text: str, default_registry: str) -> Reference:
+    """`default_registry` is HOST[:PORT][/PREFIX]."""
+    reference = parse_reference(text)
+    if reference.registry:
+        return reference
+    default = default_registry.removeprefix("https://").strip("/")
+    if not default:
+        raise InvalidRequestError(
+            f"{text} names no registry.",
+            f"Write the full reference, as in registry.example.com/library/{text}, or set "
+            "SANDROOM_REGISTRY to the host that serves such names.",
+        )
+    official = "library/" * ("/" not in reference.repository)  # Docker's convention
+    if not (reference := parse_reference(f"{default}/{official}{text}")).registry:
+        raise InvalidRequestError(f"SANDROOM_REGISTRY={default} is not a host.")
+    return reference
+
+
+class Platform(Struct):
+    os: str = "linux"
+    architecture: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.os:.20}/{self.architecture:.20}"
+
+    def suits(self, architecture: str) -> bool:
+        return self.os == "linux" and self.architecture in ("", architecture)
+
+
+class Descriptor(Struct):
+    digest: Sha256
+    size: Annotated[int, Meta(ge=0)]
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+
+class Manifest(Struct):
+    """Or an index of manifests."""
+
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: list[Descriptor] | None = None
+
+
+class _Defaults(Struct, rename="pascal"):
+    env: list[Text] | None = None
+    user: Text | None = None
+    working_dir: Text | None = None
+    shell: tuple[Text, ...] | None = None
+    entrypoint: tuple[Text, ...] | None = None
+    cmd: tuple[Text, ...] | None = None
+
+
+class _Root(Struct):
+    diff_ids: list[Sha256] | None = None
+
+
+class _Configuration(Platform, kw_only=True):
+    rootfs: _Root
+    config: _Defaults | None = None
+
+
+def decode(data: bytes, kind: type[T], what: str, digest: str | None = None) -> T:
+    if len(data) > MAX_DOCUMENT:
+        raise ImageError(f"{what} is larger than 4 MiB.")
+    if digest and hashlib.sha256(data).hexdigest() != hex_of(digest):
+        raise ImageError(f"{what} is damaged: its hash does not match.")
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ImageError(f"{what} is damaged, or not an image's: {str(error)[:200]}.") from None
+
+
+def _wrong_platform(label: str, found: list[Platform], architecture: str) -> ImageError:
+    names = ", ".join(sorted({str(p) for p in found if p.os != "unknown"})[:20]) or "no platform"
+    return ImageError(
+        f"{label} is for {names!r}, and rooms here are linux/{architecture}.",
+        "Get the image for that platform.",
+    )
+
+
+def choose(entries: list[Descriptor], architecture: str, label: str) -> Descriptor:
+    for entry in entries:
+        if not entry.platform or entry.platform.suits(architecture):
+            return entry
+    raise _wrong_platform(label, [e.platform for e in entries if e.platform], architecture)
+
+
+def config_of(manifest: Manifest, label: str) -> Descriptor:
+    if not manifest.config:
+        raise ImageError(f"{label} has no manifest in OCI's format, or in Docker's second one.")
+    return manifest.config
+
+
+def read_config(
+    data: bytes, digest: str | None, layers: int, architecture: str, label: str
+) -> tuple[ImageConfig, list[str]]:
+    """Also gives the SHA-256 of each uncompressed layer."""
+    found = decode(data, _Configuration, f"The configuration of {label}", digest)
+    if not found.suits(architecture):
+        raise _wrong_platform(label, [found], architecture)
+    if len(digests := found.rootfs.diff_ids or []) != layers:
+        raise ImageError(f"{label} is damaged: it lists {layers} layers, and {len(digests)}.")
+    if layers > MAX_BASE_LAYERS:
+        raise ImageError(f"{label} has over {MAX_BASE_LAYERS} layers.", "Merge some of them.")
+    stated = found.config or _Defaults()
+    variables = (text.partition("=") for text in stated.env or ())
+    config = ImageConfig(
+        env={name: value for name, equals, value in variables if name and equals},
+        user=stated.user or "",
+        workdir=stated.working_dir or "",
+        shell=stated.shell or (),
+        entrypoint=stated.entrypoint or (),
+        cmd=stated.cmd or (),
+    )
+    return config, [hex_of(digest) for digest in digests]
