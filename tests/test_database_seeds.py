@@ -25,6 +25,8 @@ SAVED = {
     "upper": CLEAN.replace("id,name", "ID, Name "),
     "semicolons": CLEAN.replace(",", ";").replace("ë;", "ë,"),
     "tabs": CLEAN.replace(",", "\t").replace("ë\t", "ë,"),
+    "spaced": CLEAN.replace(",", ", ").replace("ë, ", "ë,") + "  \n",
+    "trailing": CLEAN.replace("\n", ",\n"),
     "quoted": CLEAN.replace("2,,", '"2","",'),
 }
 
@@ -56,6 +58,8 @@ def test_csv_as_people_save_it(db, tmp_path):
         ("a\n\nb", "1.0000000000000000001"),
         ("\\.", "1"),
     ]
+    db.seed(save(tmp_path / "german.csv", "a;b;c\n1.200;1,5;01/02/2024\n"))
+    assert db.query("SELECT * FROM german").rows == [("1.200", "1,5", "01/02/2024")]
     assert db.seed(save(tmp_path / "single.csv", "a\n1\n\\.\n2\n")) == 3
 
 

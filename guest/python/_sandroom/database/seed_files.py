@@ -23,6 +23,8 @@ _KINDS = {
         "timestamptz": _MOMENT + r"(Z|[+-]\d\d(:?\d\d)?)",
     }.items()
 }
+# Where the decimal mark is a comma, files have semicolons, and 1.200 may be 1200.
+_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}\.\d{3}").fullmatch
 _BAD_CSV = "22P04"
 
 
@@ -49,8 +51,14 @@ class CsvFile:
         with open(path, encoding="utf-8-sig") as file:
             first = next(filter(str.strip, file), "")
         self.delimiter = max(",;\t|", key=re.sub(r'"[^"]*"', "", first).count)
+        self._is_spaced = f"{self.delimiter} " in first
+        self._width = 0
         self.names: list[str] = []
-        self.names = [name.strip() for name in next(self._records(), [])]
+        header = [name.strip() for name in next(self._records(), [])]
+        self._width = len(header)
+        while header and not header[-1]:  # a delimiter at the end of each line
+            header.pop()
+        self.names = header
         if not (self.names and all(self.names)):
             hint = "Its first row must name every column."
             raise Failure(_BAD_CSV, "The file lacks a column's name.", hint)
@@ -59,13 +67,18 @@ class CsvFile:
 
     def _records(self) -> Iterator[list[str]]:
         with open(self._path, encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, delimiter=self.delimiter, strict=True)
+            reader = csv.reader(
+                file, delimiter=self.delimiter, skipinitialspace=self._is_spaced, strict=True
+            )
+            named = len(self.names) or None
             try:
-                for record in filter(any, reader):
+                for record in reader:
                     self._session.check_stopping()
-                    if self.names and len(record) != len(self.names):
-                        raise csv.Error(f"{len(record)} fields, under {len(self.names)} names")
-                    yield record
+                    if not any(map(str.strip, record)):
+                        continue
+                    if named and (len(record) != self._width or any(record[named:])):
+                        raise csv.Error(f"{len(record)} fields, under {named} names")
+                    yield record[:named]
             except csv.Error as error:
                 hint = "The first row names the columns, and each row has a field for each."
                 raise Failure(_BAD_CSV, f"{error}.", hint).at_line(reader.line_num) from None
@@ -81,7 +94,9 @@ class CsvFile:
         for row in self.rows():
             for index, field in enumerate(row):
                 kinds = suiting[index]
-                if field and kinds != [] and not (kinds and _KINDS[kinds[0]](field)):
+                if self.delimiter == ";" and _THOUSANDS(field):
+                    suiting[index] = []
+                elif field and kinds != [] and not (kinds and _KINDS[kinds[0]](field)):
                     suiting[index] = [kind for kind in kinds or _KINDS if _KINDS[kind](field)]
         best = [kinds[0] if kinds else "text" for kinds in suiting]
         columns = zip(self.names, best, strict=True)
@@ -97,9 +112,10 @@ class CsvFile:
 
     def tidied(self) -> str:
         """Its path, once it has nothing that a loader would refuse or take for the end."""
-        odd_row = rb'(?m)^(\xef\xbb\xbf|\\\.)?["%s]*(\n|(?<=.)\Z)' % self.delimiter.encode()
+        odd_row = rb'(?m)^(\xef\xbb\xbf|\\\.)?[" \t%s]*(\n|(?<=.)\Z)' % self.delimiter.encode()
         with open(self._path, "r+b") as file, mmap.mmap(file.fileno(), 0) as data:
-            if data.find(b"\r") < 0 and not re.search(odd_row, data):
+            is_plain = not self._is_spaced and self._width == len(self.names)
+            if is_plain and data.find(b"\r") < 0 and not re.search(odd_row, data):
                 return self._path
         try:
             with open(draft := self._path + ".tidy", "w", encoding="utf-8", newline="") as copy:
