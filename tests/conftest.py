@@ -37,6 +37,62 @@ def home():
     shutil.rmtree(folder)
 
 
+# The conformance suite: these run embedded, and again through a server.
+CONFORMANCE = """
+    exec cells processes files limits wall egress secrets mounts functions ports packages preload
+    sleep_and_usage snapshots isolate_room
+"""
+
+
+def pytest_generate_tests(metafunc):
+    is_shared = metafunc.module.__name__.removeprefix("test_") in CONFORMANCE.split()
+    if is_shared and not os.environ.get("ONLY_EMBEDDED"):
+        is_local = metafunc.definition.get_closest_marker("embedded")
+        metafunc.parametrize("backend", ["embedded", "remote"][: 2 - bool(is_local)], indirect=True)
+
+
+class Remote:
+    """One server for many tests, until one of them changes the settings."""
+
+    server = None
+
+    def use(self, monkeypatch):
+        from server_support import InProcess
+
+        self.server = self.server or InProcess()
+        monkeypatch.setenv("SANDROOM_URL", self.server.url)
+        monkeypatch.setenv("SANDROOM_TOKEN", self.server.token)
+
+    def stop(self):
+        sandroom.shutdown()
+        if self.server:
+            self.server.close()
+            self.server = None
+
+
+@pytest.fixture(scope="session")
+def remote(home):
+    yield (remote := Remote())
+    remote.stop()
+
+
+@pytest.fixture(autouse=True)
+def backend(request, remote, monkeypatch):
+    if (name := getattr(request, "param", "embedded")) == "remote":
+        remote.use(monkeypatch)
+    return name
+
+
+@pytest.fixture(scope="session")
+def served(home):
+    """One `sandroom serve` for many tests, each of which makes tenants of its own."""
+    from server_support import Served
+
+    with Served() as server:
+        yield server
+        assert not server.logged("failure")
+
+
 @pytest.fixture
 def room():
     with sandroom.Room() as room:
@@ -62,16 +118,18 @@ def needs_cgroups(enforced):
 
 
 @pytest.fixture
-def restart(monkeypatch):
+def restart(monkeypatch, backend, remote):
     """Gives the test an engine with these SANDROOM_* settings."""
 
     def apply(**settings):
-        sandroom.shutdown()
+        remote.stop()
         for name, value in settings.items():
             monkeypatch.setenv(f"SANDROOM_{name.upper()}", str(value))
+        if backend == "remote":
+            remote.use(monkeypatch)
 
     yield apply
-    sandroom.shutdown()
+    remote.stop()
 
 
 @pytest.fixture

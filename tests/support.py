@@ -3,6 +3,7 @@
 import os
 import select
 import shutil
+import socket
 import ssl
 import subprocess
 import sys
@@ -70,6 +71,11 @@ def host_processes(marker):
 def unique_seconds():
     """An argument for sleep by which its process can be found."""
     return f"600.{int.from_bytes(os.urandom(4))}"
+
+
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def make_wheel(folder, name, source=""):

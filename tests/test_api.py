@@ -7,6 +7,7 @@ from support import run
 
 import sandroom
 from sandroom.model import errors
+from sandroom.model.operations import RunOnce
 from sandroom.model.table import operations
 from sandroom.service.registry import HANDLERS, handler_of
 
@@ -30,7 +31,8 @@ def test_sync_handles_have_every_async_method():
 
 def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route():
     table = operations()
-    assert all(map(handler_of, table)) and set(table) == set(HANDLERS)
+    handled = set(table) - {RunOnce}  # which the dispatcher makes of others
+    assert all(map(handler_of, handled)) and handled == set(HANDLERS)
     assert all(kind.scope and kind.__doc__ for kind in table)
     assert len({kind.route for kind in table}) == len(table)
 

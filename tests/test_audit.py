@@ -21,6 +21,7 @@ from sandroom.sdk.embedded import embedded
 from sandroom.service.handlers import Caller
 from sandroom.store.database import Database
 from sandroom.store.journal import Journal
+from sandroom.store.sql import Sql
 
 
 def test_the_log_tells_the_story(servers):
@@ -142,7 +143,7 @@ def run_folder(tmp_path):
 
 
 def database(run_folder, days=30):
-    return Database(run_folder.parent.parent / "store.db", run_folder.parent, days)
+    return Database(Sql(run_folder.parent.parent / "store.db"), run_folder.parent, days)
 
 
 def test_each_event_is_stored_once_across_journal_files(run_folder):

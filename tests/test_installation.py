@@ -125,7 +125,7 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         steps += [f"echo $$ > {path}" for path in (delegate_cgroups(cleanup) if equipped else [])]
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
-        env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1"}
+        env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "ONLY_EMBEDDED": "1"}
         done = run(
             *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh"),
             *(installed, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"),

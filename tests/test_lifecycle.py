@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import eventually, host_processes, must, run, unique_seconds
+from support import eventually, host_processes, must, run, unique_seconds, unused_port
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Room
@@ -232,6 +232,6 @@ main()"""
 
 
 def test_a_remote_setting_never_runs_locally(restart):
-    restart(url="http://127.0.0.1:1")
-    with pytest.raises(sandroom.UnsupportedError, match="SANDROOM_URL"):
+    restart(url=f"http://127.0.0.1:{unused_port()}", token="made-up")
+    with pytest.raises(sandroom.ConnectionLostError, match="cannot be reached"):
         Room()

@@ -223,6 +223,7 @@ def test_expiry_and_removal_free_the_disk(fresh_home, room):
     eventually(lambda: not stored(fresh_home))
 
 
+@pytest.mark.embedded
 def test_another_tenant_cannot_find_it(room):
     snapshot, engine = room.snapshot().id, embedded()
 
@@ -279,7 +280,6 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
         (exported(b"x" * 1000), "damaged"),
         (exported(tar_of(), format=2), "format 2"),
         (exported(tar_of(), contents={"layers": ["../x"]}), "damaged"),
-        (exported(tar_of(("f", bytes(2 << 20)))), "larger than 1 MiB"),
         (exported(tar_of((f"../../..{outside}/new", b"x"))), "outside its root"),
         (exported(tar_of(("l", tarfile.SYMTYPE, str(outside)), ("l/new", b"x"))), "outside"),
         (exported(tar_of(("l", tarfile.LNKTYPE, f"../../..{outside}/canary"))), "outside"),
@@ -288,6 +288,9 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
         (tmp_path / "s").write_bytes(data)
         with pytest.raises(SnapshotError, match=words):
             sandroom.import_snapshot(tmp_path / "s")
+    (tmp_path / "s").write_bytes(exported(tar_of(("f", bytes(2 << 20)))))
+    with pytest.raises(sandroom.InvalidRequestError, match=r"too large.* 1 MiB"):
+        sandroom.import_snapshot(tmp_path / "s")
     with pytest.raises(FileNotFoundError):
         sandroom.import_snapshot(tmp_path / "absent")
     assert not sandroom.snapshots() and os.listdir(outside) == ["canary"]
@@ -318,6 +321,7 @@ def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
     assert not list(tmp_path.glob("*s*"))
 
 
+@pytest.mark.embedded
 def test_a_full_disk_leaves_no_half_made_snapshot(fresh_home):
     if os.geteuid():
         pytest.skip("this account has no cgroups, nor mounts of its own")
@@ -338,6 +342,7 @@ with sandroom.Room() as room:
     assert done.stdout == "disk_full True []\nTrue\n", done.stderr
 
 
+@pytest.mark.embedded
 def test_sigkill_loses_no_finished_snapshot(fresh_home):
     program = """
 import itertools, sandroom

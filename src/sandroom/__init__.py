@@ -4,15 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 from sandroom.model.errors import (
+    BusyError,
     ConflictError,
+    ConnectionLostError,
     DiskFullError,
     FileError,
+    ForbiddenError,
     FunctionError,
     ImageError,
     InvalidRequestError,
     LimitUnenforceableError,
     NotFoundError,
     PackageError,
+    RateLimitedError,
     RoomClosedError,
     RoomLostError,
     SandroomError,
@@ -20,11 +24,15 @@ from sandroom.model.errors import (
     SnapshotError,
     SpawnError,
     StoreError,
+    TooLargeError,
     TooManyRoomsError,
+    UnauthorizedError,
+    UnavailableError,
     UnsupportedError,
     WaitTimeoutError,
     WallUnavailableError,
 )
+from sandroom.model.images import ImageInfo
 from sandroom.model.limits import Limits
 from sandroom.model.results import (
     Action,
@@ -37,6 +45,7 @@ from sandroom.model.results import (
     FileInfo,
     ProcessInfo,
     Result,
+    RoomInfo,
     Snapshot,
     Usage,
 )
@@ -54,17 +63,26 @@ from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snap
 from sandroom.sdk.watch import AsyncWatch, Watch
 
 if TYPE_CHECKING:
-    from sandroom.model.databases import DatabaseError, Rows
+    from sandroom.model.databases import DatabaseError, Interval, Rows
+    from sandroom.sdk.async_connection import AsyncConnection, AsyncTransaction
     from sandroom.sdk.async_database import AsyncDatabase
-    from sandroom.sdk.database import Database
+    from sandroom.sdk.client import Client, connect
+    from sandroom.sdk.database import Connection, Database, Transaction
     from sandroom.sdk.image import Image
 
 # Imported on first use, so that a program that only wants a room starts sooner.
 _LATER = {
     "AsyncDatabase": "sdk.async_database",
+    "Client": "sdk.client",
+    "connect": "sdk.client",
     "Database": "sdk.database",
     "DatabaseError": "model.databases",
     "Image": "sdk.image",
+    "Interval": "model.databases",
+    "Connection": "sdk.database",
+    "Transaction": "sdk.database",
+    "AsyncConnection": "sdk.async_connection",
+    "AsyncTransaction": "sdk.async_connection",
     "Rows": "model.databases",
 }
 
@@ -82,15 +100,21 @@ if not TYPE_CHECKING:
 __all__ = [
     "Action",
     "AsyncChanges",
+    "AsyncConnection",
     "AsyncDatabase",
     "AsyncIsolate",
     "AsyncProcess",
     "AsyncRoom",
+    "AsyncTransaction",
     "AsyncWatch",
+    "BusyError",
     "Cell",
     "CellError",
     "Changes",
+    "Client",
     "ConflictError",
+    "Connection",
+    "ConnectionLostError",
     "Database",
     "DatabaseError",
     "DiskFullError",
@@ -100,10 +124,13 @@ __all__ = [
     "FileError",
     "FileEvent",
     "FileInfo",
+    "ForbiddenError",
     "Function",
     "FunctionError",
     "Image",
     "ImageError",
+    "ImageInfo",
+    "Interval",
     "InvalidRequestError",
     "Isolate",
     "LimitUnenforceableError",
@@ -115,9 +142,11 @@ __all__ = [
     "Policy",
     "Process",
     "ProcessInfo",
+    "RateLimitedError",
     "Result",
     "Room",
     "RoomClosedError",
+    "RoomInfo",
     "RoomLostError",
     "Rows",
     "SandroomError",
@@ -127,13 +156,18 @@ __all__ = [
     "SnapshotError",
     "SpawnError",
     "StoreError",
+    "TooLargeError",
     "TooManyRoomsError",
+    "Transaction",
+    "UnauthorizedError",
+    "UnavailableError",
     "UnsupportedError",
     "Usage",
     "WaitTimeoutError",
     "WallUnavailableError",
     "Watch",
     "actions",
+    "connect",
     "events",
     "export_snapshot",
     "import_snapshot",

@@ -1,6 +1,5 @@
 """snapshot: make, list, move and remove snapshots."""
 
-from datetime import datetime
 from typing import Any
 
 import click
@@ -8,7 +7,7 @@ import click
 from sandroom.cli import tell
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
-from sandroom.cli.tables import print_table
+from sandroom.cli.tables import print_table, when
 from sandroom.model.settings import printable
 from sandroom.model.units import format_size
 from sandroom.sdk import snapshots
@@ -45,10 +44,6 @@ def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> in
     return 0
 
 
-def _when(time: float | None) -> str:
-    return datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M") if time else "never"
-
-
 @snapshot.command("ls")
 @json_flag
 def list_all(as_json: bool) -> None:
@@ -56,7 +51,7 @@ def list_all(as_json: bool) -> None:
     found = snapshots.snapshots()
     if as_json:
         return print_json(found)
-    rows = [(s.id, s.wall, format_size(s.size), _when(s.created), _when(s.expires)) for s in found]
+    rows = [(s.id, s.wall, format_size(s.size), when(s.created), when(s.expires)) for s in found]
     print_table(("id", "wall", "size", "created", "expires"), rows)
 
 

@@ -1,10 +1,25 @@
 """Reports as aligned text."""
 
+import csv
+import sys
 from collections.abc import Sequence
+from datetime import datetime
 
 import click
 
 from sandroom.model.settings import printable
+
+
+def when(time: float | None) -> str:
+    return datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M") if time else "never"
+
+
+def print_csv(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """A spreadsheet takes no cell for a formula."""
+    writer = csv.writer(sys.stdout)
+    for row in (headings, *rows):
+        texts = ((cell, isinstance(cell, str) and cell.lstrip()[:1] in (*"=+-@",)) for cell in row)
+        writer.writerow(f"'{cell}" if is_risky else cell for cell, is_risky in texts)
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

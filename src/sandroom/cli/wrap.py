@@ -123,6 +123,8 @@ def wrap(
     policy = policy_from(flags, **_LIMITS, processes=4096, disk="8GiB")
     _check_project(root, policy)
     need_linux("wrap")
+    if os.environ.get("SANDROOM_URL"):
+        raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
     embedded()  # so that bad settings show before anything is touched
     from sandroom.cli.git_guard import GitGuard
     from sandroom.cli.git_sweep import git_settings

@@ -102,7 +102,7 @@ class Interpreter:
         if self._room.blueprint.preload:
             return await self._room.chamber.fork_interpreter(self._on_output)
         argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom"]
-        if self._room.blueprint.own_system:
+        if self._room.interior.own_python:
             start = f"import sys; sys.path[0] = {CELL_RUNNER!r}; import _sandroom.__main__"
             argv = ["python3", "-B", "-c", start]
         user, workdir = self._room.interior.user, self._room.interior.workdir

@@ -10,25 +10,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from msgspec.structs import asdict, replace
 
+from sandroom.engine.admission import Admission
 from sandroom.engine.interior import draw_blueprint, settle_in, shortcomings
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.records import Records
 from sandroom.engine.room import Deed, LiveRoom
+from sandroom.engine.tally import Tally
 from sandroom.engine.walls import LinuxWalls, check_wall_options
 from sandroom.model.audit import Audit
 from sandroom.model.errors import (
     InvalidRequestError,
     NotFoundError,
     RoomClosedError,
+    RoomLostError,
     SandroomError,
-    TooManyRoomsError,
 )
 from sandroom.model.images import Contents
 from sandroom.model.isolate_specs import isolate_quota
 from sandroom.model.limits import Quota
+from sandroom.model.metering import RateCard
 from sandroom.model.results import Enforced, RoomInfo, Usage
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, RoomSpec
+from sandroom.model.tenants import Terms
 from sandroom.walls.base import Wall
 
 if TYPE_CHECKING:
@@ -62,26 +66,6 @@ def _enforced(name: str, wall: Wall, quota: Quota, contents: Contents) -> Enforc
     )
 
 
-def _doors(spec: RoomSpec) -> dict[str, object]:
-    modes = {(False, False): "ro", (True, False): "rw", (False, True): "cow"}
-    doors = {
-        "image": spec.image,
-        "snapshot": spec.snapshot,
-        "packages": spec.packages,
-        "preload": spec.preload,
-        "mounts": [
-            f"{m.source}:{m.target}:{modes[m.writable, m.copy_on_write]}" for m in spec.mounts
-        ],
-        "allow": spec.network and spec.network.allow,
-        "registries": spec.network and spec.network.registries,
-        "secrets": list(spec.secrets),
-        "functions": list(spec.functions),
-        "databases": list(spec.databases.values()),
-        "modules": list(spec.modules),
-    }
-    return {name: value for name, value in doors.items() if value}
-
-
 class Engine:
     """Lives on one event loop, whose thread must outlast its rooms."""
 
@@ -94,7 +78,10 @@ class Engine:
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once the rooms are gone
         self._rooms: dict[str, LiveRoom] = {}
         self._closed: dict[tuple[str, str], _Remains] = {}
-        self._admitted = 0  # callers' rooms, from the request until they are gone
+        self.admission = Admission(settings.max_rooms)
+        self.terms: dict[str, Terms] = {}  # a tenant with none may do anything
+        self.tally = Tally(self.records.journal.append)
+        self.rates: RateCard | None = None
 
     @cached_property
     def layers(self) -> "Layers":
@@ -119,15 +106,13 @@ class Engine:
         self, tenant: str, spec: RoomSpec, origin: "SnapshotRecord | None" = None
     ) -> LiveRoom:
         """`origin` takes the place of spec.snapshot. Something must keep its layers meanwhile."""
-        if self._admitted >= self.settings.max_rooms:
-            raise TooManyRoomsError(f"{self.settings.max_rooms} rooms are open, which is the cap.")
-        self._admitted += 1
+        await self.admission.enter(tenant, self.terms.get(tenant))
         try:
             room = await self._open(tenant, spec, origin)
         except BaseException:
-            self._leave()
+            self.admission.leave(tenant)
             raise
-        room.on_gone.append(self._leave)
+        room.on_gone.append(partial(self.admission.leave, tenant))
         return room
 
     async def fork(self, room: LiveRoom) -> LiveRoom:
@@ -138,9 +123,6 @@ class Engine:
         fork.on_gone.append(self.layers.tidy_soon)
         room.audit.record_end("room.forked", fork=fork.id)
         return fork
-
-    def _leave(self) -> None:
-        self._admitted -= 1
 
     def _deed(
         self,
@@ -153,7 +135,8 @@ class Engine:
         room_id = f"rm-{os.urandom(8).hex()}"
         audit = Audit(self.records.journal.append, tenant, room_id)
         snapshot = self.snapshots.describe(tenant, origin) if origin else None
-        return Deed(room_id, tenant, quota, enforced, audit, spec.env, spec, snapshot)
+        report = partial(self.tally.add, tenant, enforced.wall)
+        return Deed(room_id, tenant, quota, enforced, audit, spec.env, spec, snapshot, report)
 
     def sweep_once(self) -> None:
         if not self._swept:
@@ -173,6 +156,10 @@ class Engine:
                 "Leave wall= out.",
             )
         spec = replace(spec, wall=wall)
+        if terms := self.terms.get(tenant):
+            terms.check_wall(wall)
+            quota = isolate_quota(spec.limits) if wall == "isolate" else spec.limits.resolve()
+            spec = replace(spec, limits=terms.fit_limits(spec.limits, quota, wall))
         if wall == "isolate":
             return await self._open_isolate(tenant, spec, origin)
         if spec.image is not None:
@@ -213,6 +200,8 @@ class Engine:
         blueprint = await draw_blueprint(
             self.settings, wall, spec, quota, contents, partial(self.open_linux, tenant)
         )
+        if blueprint.preload:
+            blueprint = replace(blueprint, tenant=tenant)
         if contents is not _HOST:
             blueprint = replace(blueprint, trees=await self.layers.trees(contents))
         deed = self._deed(tenant, spec, quota, _enforced(name, wall, quota, contents), origin)
@@ -239,7 +228,7 @@ class Engine:
     async def _open_doors(self, room: LiveRoom, spec: RoomSpec) -> None:
         for secret in spec.secrets.values():
             room.audit.hide(secret.value)
-        room.audit.record("room.created", wall=room.enforced.wall, **_doors(spec))
+        room.audit.record("room.created", wall=room.enforced.wall, **spec.doors())
         if spec.network or spec.secrets:
             for name, secret in spec.secrets.items():
                 room.network.set_secret(name, secret)
@@ -252,6 +241,7 @@ class Engine:
     def _forget(self, room: LiveRoom) -> None:
         assert room.why_closed
         del self._rooms[room.id]
+        self.tally.write()
         self._closed[room.tenant, room.id] = _Remains(
             room.info,
             room.meter.usage,
@@ -265,29 +255,45 @@ class Engine:
         room = self._rooms.get(room_id)
         return room if room and room.tenant == tenant else None
 
-    def describe(self, tenant: str, room_id: str) -> RoomInfo:
-        if room := self.find(tenant, room_id):
-            return room.info
-        if closed := self._closed.get((tenant, room_id)):
-            return closed.info
-        raise NotFoundError(f"There is no room {room_id!r}.")
+    def rooms(self, tenant: str | None) -> list[LiveRoom]:
+        """Of every tenant, for None."""
+        return [r for r in self._rooms.values() if tenant in (None, r.tenant) and not r.why_closed]
 
-    def usage(self, tenant: str, room_id: str) -> Usage:
-        self.describe(tenant, room_id)
+    async def why_gone(self, tenant: str, room_id: str) -> SandroomError:
+        closed = self.find(tenant, room_id) or self._closed.get((tenant, room_id))
+        if closed and (why := closed.why_closed):
+            return type(why)(why.message, why.hint)
+        ending = await self.records.query(lambda db: db.ending(tenant, room_id))
+        if ending == "room.lost":
+            return RoomLostError("The room was lost: the process that held it ended.")
+        if ending:
+            return RoomClosedError("The room is closed.")
+        return NotFoundError(f"There is no room {room_id!r:.80}.")
+
+    async def describe(self, tenant: str, room_id: str) -> RoomInfo:
+        if room := self.find(tenant, room_id) or self._closed.get((tenant, room_id)):
+            return room.info
+        raise await self.why_gone(tenant, room_id)
+
+    async def usage(self, tenant: str, room_id: str) -> Usage:
         if room := self.find(tenant, room_id):
             room.meter.sample()
-        return room.meter.usage if room else self._closed[tenant, room_id].usage
+            return room.meter.usage
+        if closed := self._closed.get((tenant, room_id)):
+            return closed.usage
+        raise await self.why_gone(tenant, room_id)
 
-    def open_room(self, tenant: str, room_id: str) -> LiveRoom:
+    async def open_room(self, tenant: str, room_id: str) -> LiveRoom:
         room = self.find(tenant, room_id)
         if room and not room.why_closed:
             return room
-        closed = room or self._closed.get((tenant, room_id))
-        why = closed.why_closed if closed else None
-        raise type(why)(why.message, why.hint) if why else RoomClosedError("The room is closed.")
+        raise await self.why_gone(tenant, room_id)
+
+    async def close_rooms(self) -> None:
+        await asyncio.gather(*(room.close() for room in self._rooms.values()))
 
     async def close(self) -> None:
-        await asyncio.gather(*(room.close() for room in self._rooms.values()))
+        await self.close_rooms()
         while self.on_close:
             await self.on_close.pop()()
         await self._walls.close()

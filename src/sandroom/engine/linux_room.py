@@ -25,6 +25,7 @@ class Interior(Struct, frozen=True):
     user: User = User(DEFAULT_USER.ids, {})
     shell: str = "/bin/bash"
     workdir: str = WORKSPACE
+    own_python: bool = False  # python3 on its PATH is not the host's
 
 
 class LinuxRoom(LiveRoom):

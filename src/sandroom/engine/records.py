@@ -17,6 +17,7 @@ from sandroom.store.runs import Run, dead_runs
 
 if TYPE_CHECKING:
     from sandroom.store.database import Database
+    from sandroom.store.sql import Sql
 
 T = TypeVar("T")
 
@@ -32,11 +33,16 @@ class Records:
         self.journal = Journal(self.run.folder, self._store_in_background)
 
     @cached_property
+    def sql(self) -> "Sql":
+        from sandroom.store.sql import open_store
+
+        return open_store(self._settings)
+
+    @cached_property
     def _database(self) -> "Database":
         from sandroom.store.database import Database
 
-        path = self._settings.folder("store") / "sandroom.db"
-        return Database(path, self._runs, self._settings.audit_days)
+        return Database(self.sql, self._runs, self._settings.audit_days)
 
     def _store_in_background(self) -> None:
         def store() -> None:
@@ -65,13 +71,14 @@ class Records:
 
             garbage.collect(depot.Depot(self._settings))
 
-    async def query(self, ask: Callable[["Database"], T]) -> T:
-        def answer() -> T:
-            self.sweep()
-            self._database.catch_up()
-            return ask(self._database)
+    def read(self, ask: Callable[["Database"], T]) -> T:
+        """Blocks."""
+        self.sweep()
+        self._database.catch_up()
+        return ask(self._database)
 
-        return await asyncio.to_thread(answer)
+    async def query(self, ask: Callable[["Database"], T]) -> T:
+        return await asyncio.to_thread(self.read, ask)
 
     def close(self) -> None:
         self.journal.close()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from msgspec.structs import asdict
@@ -33,20 +33,22 @@ class Deed(NamedTuple):
     env: Mapping[str, str]
     spec: RoomSpec
     origin: Snapshot | None
+    report_usage: Callable[[Sequence[float]], None]
 
 
 class LiveRoom(ABC):
     def __init__(self, deed: Deed) -> None:
         self.id = deed.id
         self.tenant = deed.tenant
-        self.quota = quota = deed.quota
+        self.quota = deed.quota
         self.enforced = deed.enforced
         self.audit = deed.audit
         self.env = dict(deed.env)
         self.spec = deed.spec  # with its doors as they are now
         self.origin = deed.origin
-        self.meter = UsageMeter(self._measure)
+        self.meter = UsageMeter(self._measure, deed.report_usage)
         self.state: State = "running"
+        self.ports: set[int] = set()  # those that are exposed
         self.started_ns = time.time_ns()
         self.why_closed: SandroomError | None = None
         self._doors: list[Callable[[], Awaitable[None]]] = []
@@ -57,13 +59,30 @@ class LiveRoom(ABC):
         self._last_used = self._loop.time()
         self._closing: asyncio.Task[None] | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        if quota.lifetime:
-            self._timers["lifetime"] = self._loop.call_later(quota.lifetime, self._expire)
+        self.created = time.time()
+        self.set_lifetime(self.quota.lifetime)
         self._check_idle()
 
     @property
     def info(self) -> RoomInfo:
-        return RoomInfo(self.id, self.state, self.enforced, self.origin)
+        return RoomInfo(
+            id=self.id,
+            state=self.state,
+            enforced=self.enforced,
+            origin=self.origin,
+            created=self.created,
+            expires=self.expires,
+            labels=self.spec.labels,
+            doors=self.spec.doors() | ({"ports": sorted(self.ports)} if self.ports else {}),
+        )
+
+    def set_lifetime(self, seconds: float | None) -> None:
+        """From now."""
+        if previous := self._timers.pop("lifetime", None):
+            previous.cancel()
+        self.expires = seconds and time.time() + seconds
+        if seconds:
+            self._timers["lifetime"] = self._loop.call_later(seconds, self._expire, seconds)
 
     @property
     @abstractmethod
@@ -135,8 +154,8 @@ class LiveRoom(ABC):
             else:
                 self.sleep()
 
-    def _expire(self) -> None:
-        message = f"The room reached its lifetime of {self.quota.lifetime:g} s."
+    def _expire(self, seconds: float) -> None:
+        message = f"The room reached its lifetime of {seconds:g} s."
         self._begin_closing(RoomClosedError(message, "Create one with a longer limits.lifetime."))
 
     def _begin_closing(self, why: SandroomError) -> asyncio.Task[None]:

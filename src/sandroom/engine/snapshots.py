@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -14,6 +13,7 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.room import LiveRoom
 from sandroom.images import archives
 from sandroom.images.catalog import SnapshotRecord
+from sandroom.images.uploads import Uploads
 from sandroom.model.errors import ImageError, NotFoundError, SnapshotError
 from sandroom.model.images import Contents
 from sandroom.model.results import Snapshot
@@ -110,14 +110,16 @@ class Snapshots:
             self.find(tenant, name)
         await self._layers.collect()
 
-    async def export(self, tenant: str, name: str, path: Path) -> None:
+    async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
         async with self.at_work():
-            await asyncio.to_thread(archives.write, self._depot, self.find(tenant, name), path)
+            record = self.find(tenant, name)
+            return await asyncio.to_thread(archives.stretch, self._depot, record, offset, length)
 
-    async def take_in(self, tenant: str, path: Path, expires_in: float | str | None) -> Snapshot:
+    async def take_in(self, tenant: str, upload: str, expires_in: float | str | None) -> Snapshot:
         self._expiry(expires_in)
         async with self.at_work():
-            record = await asyncio.to_thread(archives.read, self._depot, self._shelf, path)
+            file = Uploads(self._depot).open(tenant, upload)
+            record = await asyncio.to_thread(archives.read, self._depot, self._shelf, file)
             await self._layers.trees(record.contents)  # so that a bad layer shows now
             record = replace(record, name=_new_id(), expires=self._expiry(expires_in))
             await asyncio.to_thread(self._shelf.put, tenant, record)

@@ -1,9 +1,11 @@
 """What a room has used, by the host's own readings."""
 
 import asyncio
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from sandroom.model.metering import AMOUNTS
 from sandroom.model.results import Usage
 from sandroom.walls.base import Reading
 
@@ -11,7 +13,12 @@ _INTERVAL = 1
 
 
 class UsageMeter:
-    def __init__(self, read: Callable[[], Reading]) -> None:
+    def __init__(
+        self, read: Callable[[], Reading], report: Callable[[Sequence[float]], None]
+    ) -> None:
+        """`report` gets what was used since the last time, in the order of metering.AMOUNTS."""
+        self._report = report
+        self._reported: Sequence[float] = (0,) * len(AMOUNTS)
         self.sent = self.received = 0
         self._read = read
         self._loop = asyncio.get_running_loop()
@@ -35,6 +42,9 @@ class UsageMeter:
         self._since = None
         if self._timer:
             self._timer.cancel()
+        totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
+        self._report([*map(operator.sub, totals, self._reported)])
+        self._reported = totals
 
     def sample(self) -> None:
         with suppress(OSError):  # the room has died

@@ -20,6 +20,7 @@ _LACKS = {
     "container": (("modules", "seed", "clock"), "isolate"),
     "isolate": (("packages", "preload", "mounts", "image", "databases"), "container"),
 }
+BUILT = tuple(_LACKS)
 
 
 def check_wall_options(wall: str, spec: RoomSpec) -> None:

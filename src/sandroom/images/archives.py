@@ -3,6 +3,7 @@
 import io
 import os
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -18,29 +19,34 @@ _MAX_RECORD = 4 << 20
 _CHUNK = 1 << 20
 
 
-def _add(archive: tarfile.TarFile, name: str, size: int, file: IO[bytes]) -> None:
-    entry = tarfile.TarInfo(name)
-    entry.size = size
-    archive.addfile(entry, file)
-
-
-def write(depot: Depot, record: SnapshotRecord, path: Path) -> None:
-    draft, text = path.with_name(f".{path.name}.{os.urandom(4).hex()}"), msgspec.json.encode(record)
-    try:
+def _parts(depot: Depot, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
+    text = msgspec.json.encode(record)
+    members: list[tuple[str, bytes | Path, int]] = [(_RECORD, text, len(text))]
+    members += [
+        (f"blobs/{d}", depot.blobs / d, depot.size_of([d])) for d in dict.fromkeys(record.blobs)
+    ]
+    for name, content, size in members:
+        entry = tarfile.TarInfo(name)
+        entry.size = size
         # GNU's format gives any size in the one header, which is all that `read` takes.
-        with draft.open("xb") as file:
-            with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
-                _add(archive, _RECORD, len(text), io.BytesIO(text))
-                for blob in map(depot.checked, dict.fromkeys(record.blobs)):
-                    with blob.open("rb") as content:
-                        _add(archive, f"blobs/{blob.name}", blob.stat().st_size, content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
+        yield entry.tobuf(tarfile.GNU_FORMAT), tarfile.BLOCKSIZE
+        yield content, size
+        yield bytes(tarfile.BLOCKSIZE), -size % tarfile.BLOCKSIZE
+    yield bytes(2 * tarfile.BLOCKSIZE), 2 * tarfile.BLOCKSIZE
+
+
+def stretch(depot: Depot, record: SnapshotRecord, offset: int, length: int) -> bytes:
+    """Of the archive, which is never stored. Its layers are checked when its start is asked for."""
+    for digest in () if offset else record.blobs:
+        depot.checked(digest)
+    found = bytearray()
+    for content, size in _parts(depot, record):
+        if (wanted := min(size - offset, length - len(found))) > 0:
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+                file.seek(offset)
+                found += file.read(wanted)
+        offset = max(offset - size, 0)
+    return bytes(found)
 
 
 def _next_size(file: IO[bytes], name: str) -> int:
@@ -52,21 +58,21 @@ def _next_size(file: IO[bytes], name: str) -> int:
     return entry.size
 
 
-def read(depot: Depot, shelf: Shelf[SnapshotRecord], path: Path) -> SnapshotRecord:
-    with path.open("rb") as file:
+def read(depot: Depot, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> SnapshotRecord:
+    with file:
         try:
             text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
-            record, total = shelf.decode(text, f"in {path.name}"), 0
+            record, total = shelf.decode(text, "in that file"), 0
             for digest in dict.fromkeys(record.blobs):
                 size = _next_size(file, f"blobs/{digest}")
                 if (total := total + size) > depot.max_size:
                     limit = format_size(depot.max_size)
-                    raise SnapshotError(f"{path.name} is larger than {limit}.", TOO_LARGE)
+                    raise SnapshotError(f"The snapshot is larger than {limit}.", TOO_LARGE)
                 sizes = (min(_CHUNK, size - done) for done in range(0, size, _CHUNK))
                 depot.add(map(file.read, sizes), digest)
         except tarfile.TarError:
             raise SnapshotError(
-                f"{path.name} is damaged, or is not a snapshot.",
+                "The file is damaged, or is not a snapshot.",
                 "Pass a file that `sandroom snapshot export` wrote.",
             ) from None
     return record

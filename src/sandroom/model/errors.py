@@ -3,6 +3,7 @@
 import difflib
 import errno
 import os
+import re
 from collections.abc import Iterable
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ class SandroomError(Exception):
     """The base of every error. `code` is stable; `hint` says what to change."""
 
     code: ClassVar[str] = "error"
+    status: ClassVar[int] = 422  # over HTTP
     default_hint: ClassVar[str] = "Run `sandroom doctor` to check this machine."
 
     def __init__(self, message: str, hint: str = "") -> None:
@@ -23,7 +25,7 @@ class SandroomError(Exception):
 
 
 class InvalidRequestError(SandroomError, ValueError):
-    code = "invalid_request"
+    code, status = "invalid_request", 400
     default_hint = "Correct the value and try again."
 
 
@@ -32,30 +34,73 @@ class UnsupportedError(SandroomError):
 
 
 class WallUnavailableError(SandroomError):
-    code = "wall_unavailable"
+    code, status = "wall_unavailable", 409
 
 
 class LimitUnenforceableError(SandroomError):
-    code = "limit_unenforceable"
+    code, status = "limit_unenforceable", 409
 
 
-class TooManyRoomsError(SandroomError):
+class BusyError(SandroomError):
+    """Nothing was done, and the same call may work after `retry_after` seconds."""
+
+    code, status = "busy", 429
+    default_hint = "Try again shortly."
+    retry_after = 1
+
+
+class TooManyRoomsError(BusyError):
     code = "too_many_rooms"
     default_hint = "Close a room, or raise SANDROOM_MAX_ROOMS."
 
 
+class RateLimitedError(BusyError):
+    code = "rate_limited"
+    default_hint = "Slow down, or ask the operator for a higher rate."
+
+
+class UnavailableError(BusyError):
+    code, status = "unavailable", 503
+
+
+class ConnectionLostError(SandroomError, ConnectionError):
+    """The server cannot be reached. The message says whether the call may have run."""
+
+    code, status = "connection_lost", 502
+    default_hint = "Check that `sandroom serve` is running at that URL."
+
+
+class InternalError(SandroomError):
+    code, status = "internal", 500
+    default_hint = "The server's log has the details."
+
+
+class TooLargeError(InvalidRequestError):
+    code, status = "too_large", 413
+    default_hint = "Send it as a file."
+
+
+class WrongMethodError(InvalidRequestError):
+    code, status = "method_not_allowed", 405
+
+
+class UnauthorizedError(SandroomError):
+    code, status = "unauthorized", 401
+    default_hint = "Send `Authorization: Bearer TOKEN`, with a token from `sandroom token create`."
+
+
 class ForbiddenError(SandroomError):
-    code = "forbidden"
+    code, status = "forbidden", 403
     default_hint = "Ask the operator for that scope."
 
 
 class NotFoundError(SandroomError, LookupError):
-    code = "not_found"
+    code, status = "not_found", 404
     default_hint = "Check the id."
 
 
 class RoomClosedError(SandroomError):
-    code = "room_closed"
+    code, status = "room_closed", 410
     default_hint = "Create a new room."
 
 
@@ -66,12 +111,12 @@ class RoomLostError(RoomClosedError):
 
 
 class SpawnError(SandroomError):
-    code = "spawn_failed"
+    code, status = "spawn_failed", 409
     default_hint = "End some of the room's processes, or raise limits.processes or limits.memory."
 
 
 class WaitTimeoutError(SandroomError, TimeoutError):
-    code = "wait_timeout"
+    code, status = "wait_timeout", 408
     default_hint = "The process is still running: wait again, or kill it."
 
 
@@ -81,7 +126,7 @@ class PackageError(SandroomError):
 
 
 class ConflictError(SandroomError):
-    code = "conflict"
+    code, status = "conflict", 409
 
 
 class FunctionError(SandroomError):
@@ -106,7 +151,7 @@ class SnapshotError(SandroomError, ValueError):
 
 
 class StoreError(SandroomError):
-    code = "store_failed"
+    code, status = "store_failed", 503
     default_hint = "Check that SANDROOM_HOME is writable and that its disk has space."
 
 
@@ -118,16 +163,16 @@ class FileError(SandroomError, OSError):
 
 
 class MissingFileError(FileError, FileNotFoundError):
-    code = "file_not_found"
+    code, status = "file_not_found", 404
 
 
 class FilePermissionError(FileError, PermissionError):
-    code = "permission_denied"
+    code, status = "permission_denied", 403
     default_hint = "A room's user can write to /workspace, /tmp, its home and writable mounts."
 
 
 class ExistingFileError(FileError, FileExistsError):
-    code = "file_exists"
+    code, status = "file_exists", 409
 
 
 class IsAFolderError(FileError, IsADirectoryError):
@@ -171,6 +216,13 @@ def host_file_error(error: OSError) -> FileError:
     if isinstance(error, FileError):
         return error
     return file_error(error.errno, error.filename, hint="This is a path on the host.")
+
+
+def invalid(error: Exception) -> SandroomError:
+    """For one of msgspec's validation errors."""
+    if isinstance(error.__cause__, SandroomError):
+        return error.__cause__
+    return InvalidRequestError(re.sub(r" - at `\$\.(spec\.)?", " for `", f"{error}."[:1000]))
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

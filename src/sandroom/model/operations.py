@@ -1,9 +1,12 @@
 """Operations on rooms. Each is one struct, with its result, scope and route."""
 
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
 
+import msgspec
 from msgspec import Meta, Struct
 
+from sandroom.model.errors import invalid
+from sandroom.model.metering import Period, UsageRow
 from sandroom.model.results import (
     Action,
     Cell,
@@ -24,6 +27,7 @@ from sandroom.model.specs import Network, RoomSpec, Secret
 R = TypeVar("R")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Extent = Annotated[int, Meta(ge=1, le=65535)]
+Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
 MAX_READ = 8 << 20
 
 
@@ -31,6 +35,17 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
     scope: ClassVar[str]
     route: ClassVar[str]
     can_be_cancelled: ClassVar[bool] = True
+
+    @property
+    def starts_room(self) -> bool:
+        return type(self).__name__.startswith(("Create", "Fork", "RunOnce", "Build"))
+
+    def validated(self) -> Self:
+        """A struct's constructor checks no types."""
+        try:
+            return msgspec.convert(msgspec.structs.asdict(self), type(self))
+        except msgspec.ValidationError as error:
+            raise invalid(error) from None
 
     def undo(self, result: R) -> "Operation[None] | None":
         """What to do if the caller has given up, and so will never hear of the result."""
@@ -69,6 +84,32 @@ class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
         return CloseRoom(room=result.id)
+
+
+class RunOnce(Operation[Cell], frozen=True, kw_only=True):
+    """Start a room, write `files`, run either `code` or a `command`, and destroy the room."""
+
+    scope, route = "exec", "POST /api/run"
+    spec: RoomSpec
+    code: str | None = None
+    language: str | None = None  # JavaScript runs in an isolate, unless a wall is named
+    command: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    stdin: bytes = b""
+    files: Annotated[dict[str, bytes], Meta(max_length=1000)] = {}
+    timeout: float | str | None = None
+
+
+class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
+    """List open rooms, oldest first."""
+
+    scope, route = "rooms", "GET /api/rooms"
+
+
+class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Have the room close so long from now."""
+
+    scope, route = "rooms", "PUT /api/rooms/{room}/lifetime"
+    lifetime: float | str
 
 
 class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
@@ -118,19 +159,20 @@ class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
     snapshot: str
 
 
-class ExportSnapshot(Operation[None], frozen=True, kw_only=True):
-    """Write a snapshot to one file on the host."""
+class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
+    """Read part of a snapshot, as the one file that can be imported."""
 
-    scope, route = "host", "POST /api/snapshots/{snapshot}/export"
+    scope, route = "snapshots", "GET /api/snapshots/{snapshot}/content"
     snapshot: str
-    file: str
+    offset: Count = 0
+    length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
 
 
 class ImportSnapshot(Operation[Snapshot], frozen=True, kw_only=True):
-    """Take in an exported snapshot from a file on the host, under a new id."""
+    """Take in an exported snapshot that has been uploaded, under a new id."""
 
-    scope, route = "host", "POST /api/snapshots/import"
-    file: str
+    scope, route = "snapshots", "POST /api/snapshots"
+    upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
     expires_in: float | str | None = None
 
 
@@ -339,7 +381,23 @@ class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
     action: Literal["apply", "drop"]
 
 
-class ListEvents(Operation[list[Event]], frozen=True, kw_only=True):
+class ListRecords(Operation[R], frozen=True, kw_only=True):
+    """A list that is too long to make whole, and so is paged where it is stored."""
+
+    since: Time = 0
+    first: Count = 2**62
+
+
+class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
+    """Report what the tenant's rooms have used, for each wall and period."""
+
+    scope, route = "usage", "GET /api/usage"
+    until: Time = 1e12
+    by: Period = "total"
+    all_tenants: bool = False  # needs the operator scope
+
+
+class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
     """Read the audit log, oldest first. `limit` keeps the newest."""
 
     scope, route = "audit", "GET /api/events"
@@ -348,7 +406,7 @@ class ListEvents(Operation[list[Event]], frozen=True, kw_only=True):
     limit: Count | None = None
 
 
-class ListActions(Operation[list[Action]], frozen=True, kw_only=True):
+class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):
     """Read the ledger of outbound requests and host-function calls."""
 
     scope, route = "audit", "GET /api/actions"

@@ -98,11 +98,15 @@ class Usage(Struct, frozen=True, kw_only=True):
         return self.network_sent + self.network_received
 
 
-class RoomInfo(Struct, frozen=True):
+class RoomInfo(Struct, frozen=True, kw_only=True):
     id: str
     state: State
     enforced: Enforced
-    origin: Snapshot | None = None  # what it was restored or forked from
+    origin: Snapshot | None  # what it was restored or forked from
+    created: float
+    expires: float | None
+    labels: dict[str, str]
+    doors: dict[str, Any]  # those that are open, and what it started from; never a secret's value
 
 
 class ProcessInfo(Struct, frozen=True):

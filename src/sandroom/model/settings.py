@@ -19,6 +19,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     bwrap: str = ""
     python: str = ""
     cgroup: str = ""
+    registry: str = ""
+    postgres: str = ""
     pool: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 2
     max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024
     hot_isolates: Annotated[int, msgspec.Meta(ge=1)] = 1024

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
+from sandroom.model.audit import without_logins
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.model.rules import Rule, parse_rule
@@ -28,7 +29,9 @@ T = TypeVar("T")
 def checked(name: str, value: object, kind: type[T]) -> T:
     try:
         return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if isinstance(cause := error.__cause__, InvalidRequestError):
+            raise cause from None
         raise InvalidRequestError(f"Bad {name}: {error}.") from None
 
 
@@ -203,9 +206,12 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     modules: dict[str, str] = {}
     seed: int | str | None = None
     clock: float | str | None = None
+    labels: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         check_environment(self.env)
+        if len(self.labels) + sum(map(len, (*self.labels, *self.labels.values()))) > 65536:
+            raise InvalidRequestError("A room's labels take at most 64 KiB.")
         if self.image is not None and self.snapshot is not None:
             raise InvalidRequestError("A snapshot has its image already.", "Leave image= out.")
         for name in self.databases:
@@ -236,3 +242,22 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         targets = [mount.target for mount in self.mounts]
         if twice := [target for target in targets if targets.count(target) > 1]:
             raise InvalidRequestError(f"Two mounts have the target {twice[0]}.")
+
+    def doors(self) -> dict[str, Any]:
+        modes = {(False, False): "ro", (True, False): "rw", (False, True): "cow"}
+        doors = {
+            "image": self.image,
+            "snapshot": self.snapshot,
+            "packages": [without_logins(package) for package in self.packages],
+            "preload": self.preload,
+            "mounts": [
+                f"{m.source}:{m.target}:{modes[m.writable, m.copy_on_write]}" for m in self.mounts
+            ],
+            "allow": self.network and self.network.allow,
+            "registries": self.network and self.network.registries,
+            "secrets": list(self.secrets),
+            "functions": list(self.functions),
+            "databases": list(self.databases.values()),
+            "modules": list(self.modules),
+        }
+        return {name: value for name, value in doors.items() if value}

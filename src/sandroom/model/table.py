@@ -2,6 +2,8 @@
 
 import functools
 import pkgutil
+import re
+import typing
 from importlib import import_module
 from typing import Any
 
@@ -18,3 +20,19 @@ def operations() -> tuple[type[Operation[Any]], ...]:
         for kind in vars(module).values()
         if isinstance(kind, type) and hasattr(kind, "route") and kind.__module__ == module.__name__
     )
+
+
+@functools.cache
+def name_of(kind: type) -> str:
+    """Its RPC method, and its operationId."""
+    return re.sub(r"(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
+
+
+def is_paged(kind: type[Operation[Any]]) -> bool:
+    return kind.__name__.startswith("List")
+
+
+@functools.cache
+def result_type(kind: type[Operation[Any]]) -> Any:
+    """Inherited, where a family's base has fixed it."""
+    return typing.get_args(kind.__orig_bases__[0])[0]  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ import io
 import os
 import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import (
@@ -56,13 +57,14 @@ from sandroom.model.specs import (
 from sandroom.model.units import parse_size
 from sandroom.sdk.changes import AsyncChanges
 from sandroom.sdk.functions import adapt
-from sandroom.sdk.link import AWAITING, BLOCKING, Link, finish
+from sandroom.sdk.link import Link, finish, link_for
 from sandroom.sdk.process import AsyncProcess, TextCallbacks, as_bytes
 from sandroom.sdk.transfer import Transfer, host_errors
 from sandroom.sdk.watch import AsyncWatch
 
 if TYPE_CHECKING:
     from sandroom.sdk.async_database import AsyncDatabase
+    from sandroom.sdk.client import Client
     from sandroom.sdk.database import Database
     from sandroom.sdk.image import Image
 
@@ -88,6 +90,8 @@ class RoomOptions(TypedDict, total=False):
     modules: Modules | None
     seed: Seed
     clock: Clock
+    labels: Mapping[str, str] | None
+    client: "Client | None"
 
 
 @runtime_checkable
@@ -113,12 +117,11 @@ def _as_dict(mapping: Mapping[str, R] | None) -> Any:
 class AsyncRoom:
     """A disposable room. It starts with `async with`, `await`, or its first call."""
 
-    _link: Link = AWAITING
-
     def __init__(self, **options: Unpack[RoomOptions]) -> None:
         for name in options.keys() - RoomOptions.__optional_keys__:
             hint = suggestion(name, RoomOptions.__optional_keys__)
             raise InvalidRequestError(f"A room has no option {name!r}.", hint)
+        self._link = link_for(options.pop("client", None), blocks=False)
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         if isinstance(snapshot := self._options.get("snapshot"), Snapshot):
             self._options["snapshot"] = snapshot.id
@@ -169,6 +172,17 @@ class AsyncRoom:
                         warnings.warn(warning, SandroomWarning, stacklevel=1)
         return self._info.id
 
+    @classmethod
+    async def _existing(cls, link: Link, op: ops.Operation[RoomInfo]) -> Self:
+        room = cls()
+        room._link, room._info = link, await link.call(op)
+        return room
+
+    @classmethod
+    async def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a room that is open already."""
+        return await cls._existing(link_for(client, blocks=False), ops.GetRoom(room=room_id))
+
     async def start(self) -> Self:
         await self._id()
         return self
@@ -204,9 +218,11 @@ class AsyncRoom:
     def state(self) -> State:
         try:
             return (
-                "closed" if self._closed else finish(BLOCKING.call(ops.GetRoom(room=self.id))).state
+                "closed"
+                if self._closed
+                else finish(self._link.sync.call(ops.GetRoom(room=self.id))).state
             )
-        except NotFoundError:
+        except (NotFoundError, RoomClosedError):
             return "closed"
 
     async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
@@ -437,10 +453,11 @@ class AsyncRoom:
 
     async def fork(self) -> Self:
         """A new room with the same limits and doors, and what a snapshot would capture."""
-        fork = type(self)()
-        fork._link = self._link
-        fork._info = await self._link.call(ops.ForkRoom(room=await self._id()))
-        return fork
+        return await self._existing(self._link, ops.ForkRoom(room=await self._id()))
+
+    async def set_lifetime(self, lifetime: float | str) -> None:
+        """Has the room close so long from now."""
+        await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
 
     async def sleep(self) -> None:
         """Pauses the room's processes until its next use."""
@@ -453,4 +470,5 @@ class AsyncRoom:
             async with self._starting:
                 pass
         if self._info:
-            await self._link.call(ops.CloseRoom(room=self._info.id))
+            with suppress(NotFoundError):  # so long ago that it is forgotten
+                await self._link.call(ops.CloseRoom(room=self._info.id))

@@ -6,11 +6,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sandroom.model import operations as ops
-from sandroom.model.errors import RoomClosedError, UnsupportedError
+from sandroom.model.errors import RoomClosedError
 from sandroom.model.settings import Settings, need_linux
+
+if TYPE_CHECKING:
+    from sandroom.sdk.client import Client
 
 # ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
 Deliver = Callable[[tuple[str, Any]], object]
@@ -18,11 +21,6 @@ Deliver = Callable[[tuple[str, Any]], object]
 
 class Embedded:
     def __init__(self) -> None:
-        if os.environ.get("SANDROOM_URL"):
-            raise UnsupportedError(
-                "SANDROOM_URL is set, but this version has no remote rooms.",
-                "Unset it to run rooms on this machine.",
-            )
         if sys.platform == "win32":
             need_linux("A Room")  # on macOS, the isolate wall works
         from sandroom.engine.engine import Engine
@@ -86,6 +84,7 @@ class Embedded:
 _lock = threading.RLock()  # a signal handler may call in while it is held
 _current: Embedded | None = None
 _inherited: list[Embedded] = []
+_clients: dict[tuple[str, str | None], "Client"] = {}
 
 
 def embedded() -> Embedded:
@@ -95,12 +94,26 @@ def embedded() -> Embedded:
         return _current
 
 
+def default_client() -> "Client | None":
+    """The server of SANDROOM_URL, if that is set."""
+    if not (url := os.environ.get("SANDROOM_URL")):
+        return None
+    with _lock:
+        if (key := (url, os.environ.get("SANDROOM_TOKEN"))) not in _clients:
+            from sandroom.sdk.client import connect
+
+            _clients[key] = connect()
+        return _clients[key]
+
+
 @atexit.register
 def shutdown() -> None:
     """Closes every room and stops the engine. The next call starts one with fresh settings."""
     global _current
     with _lock:
         closing, _current = _current, None
+    while _clients:
+        _clients.popitem()[1].close()
     if closing:
         closing.close()
 

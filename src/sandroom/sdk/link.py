@@ -10,20 +10,27 @@ import inspect
 import queue
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from sandroom.model.errors import SandroomError, UnsupportedError
+from sandroom.model.errors import InvalidRequestError, SandroomError
 from sandroom.model.operations import Operation
-from sandroom.sdk.embedded import embedded
+from sandroom.sdk.embedded import Deliver, default_client, embedded
 
 P = ParamSpec("P")
 R = TypeVar("R")
 OnOutput = Callable[[str, bytes], object]
 
 
+class Backend(Protocol):
+    def submit(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Callable[[], object]:
+        """Gives a function that abandons the operation."""
+
+
 class Link:
-    def __init__(self, *, blocks: bool) -> None:
+    def __init__(self, backend: Callable[[], Backend], *, blocks: bool = False) -> None:
         self.blocks = blocks
+        self.sync: Link = self if blocks else Link(backend, blocks=True)
+        self._backend = backend
 
     async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
         inbox: Any
@@ -37,7 +44,7 @@ class Link:
                 with suppress(RuntimeError):  # the caller's loop has closed
                     loop.call_soon_threadsafe(inbox.put_nowait, message)
 
-        abandon = embedded().submit(op, deliver, on_output is not None)
+        abandon = self._backend().submit(op, deliver, on_output is not None)
         try:
             while True:
                 kind, value = inbox.get() if self.blocks else await inbox.get()
@@ -60,13 +67,19 @@ class Link:
         )
 
 
-AWAITING, BLOCKING = Link(blocks=False), Link(blocks=True)
+def _default_backend() -> Backend:
+    return client._remote() if (client := default_client()) else embedded()
+
+
+AWAITING = Link(_default_backend)
+BLOCKING = AWAITING.sync
 
 
 def link_for(client: object, *, blocks: bool) -> Link:
-    if client is not None:
-        raise UnsupportedError("This version has no remote rooms.", "Leave client= out.")
-    return BLOCKING if blocks else AWAITING
+    link = AWAITING if client is None else getattr(client, "_link", None)
+    if not isinstance(link, Link):
+        raise InvalidRequestError("client= takes what sandroom.connect() gives.")
+    return link.sync if blocks else link
 
 
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:
@@ -77,6 +90,10 @@ def finish(coroutine: Coroutine[Any, Any, R]) -> R:
         return result
     coroutine.close()
     raise TypeError("An async callback needs AsyncRoom.")
+
+
+def call_now(client: object, op: Operation[R]) -> R:
+    return finish(link_for(client, blocks=True).call(op))
 
 
 def iterate(items: AsyncIterator[R]) -> Iterator[R]:

@@ -2,20 +2,17 @@
 
 import os
 import sys
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Struct
 
-from sandroom.model.errors import InvalidRequestError, SandroomError, host_file_error, suggestion
+from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
-from sandroom.model.specs import Function, Mount, Network, Secret, checked
+from sandroom.model.specs import Function, Mount, Network, Secret
+from sandroom.model.toml_files import read_table, read_text, reading_toml
 from sandroom.sdk.async_room import RoomOptions
-
-MAX_SIZE = 1 << 20
-S = TypeVar("S", bound=Struct)
 
 
 class _File(Struct):
@@ -55,36 +52,6 @@ class _FunctionEntry(Struct):
     timeout: float = 60
 
 
-def _known_keys(table: dict[str, Any], known: Iterable[str], where: str) -> dict[str, Any]:
-    result = {}
-    for key, value in table.items():
-        if key.lower() not in known:
-            raise InvalidRequestError(f"Unknown key {key!r} in {where}.", suggestion(key, known))
-        if key.lower() in result:
-            raise InvalidRequestError(f"{where} has {key.lower()!r} twice.", "Keep one.")
-        result[key.lower()] = value
-    return result
-
-
-def _table(table: dict[str, Any], kind: type[S], where: str) -> S:
-    fields = _known_keys(table, kind.__struct_fields__, where)
-    # Specs check themselves, with better hints than a conversion keeps.
-    return kind(**fields) if kind in (Limits, Network) else checked(where, fields, kind)
-
-
-def _read(path: Path) -> str:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_SIZE + 1)
-    except OSError as error:
-        raise host_file_error(error) from None
-    except UnicodeError:
-        raise InvalidRequestError(f"{path.name} is not UTF-8.", "Save it as UTF-8.") from None
-    if len(text) > MAX_SIZE:
-        raise InvalidRequestError(f"{path.name} is larger than 1 MiB.")
-    return text
-
-
 def secret_from_environment(variable: str, hosts: list[str]) -> Secret:
     if not os.environ.get(variable):
         raise InvalidRequestError(
@@ -105,30 +72,25 @@ class Policy(Struct):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Relative paths in the file start at its own folder."""
-        import tomllib
-
         policy = cls(folder=Path(os.path.abspath(path)).parent)
-        text = _read(Path(path))
-        try:
-            policy._take(_table(tomllib.loads(text), _File, "the policy"))
-        except SandroomError as error:
-            raise InvalidRequestError(f"{path}: {error.message}", error.hint) from None
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"{path} is not valid TOML: {error}.") from None
+        with reading_toml(Path(path)) as table:
+            policy._take(read_table(table, _File, "the policy"))
         return policy
 
     def _path(self, text: str) -> Path:
         return self.folder / os.path.expanduser(text)
 
     def _take(self, file: _File) -> None:
-        mounts = [_table(table, _MountEntry, "[[mounts]]") for table in file.mounts]
+        mounts = [read_table(table, _MountEntry, "[[mounts]]") for table in file.mounts]
         self.expose = file.expose
         self.options = RoomOptions(
             packages=[str(self._path(p)) if p.startswith(".") else p for p in file.packages],
             preload=file.preload,
             env=file.env,
-            limits=_table(file.limits, Limits, "[limits]"),
-            network=None if file.network is None else _table(file.network, Network, "[network]"),
+            limits=read_table(file.limits, Limits, "[limits]"),
+            network=None
+            if file.network is None
+            else read_table(file.network, Network, "[network]"),
             mounts=[
                 Mount(m.source and self._path(m.source), m.target, m.writable, m.copy_on_write)
                 for m in mounts
@@ -148,18 +110,18 @@ class Policy(Struct):
             self.options["wall"] = file.wall.lower()
 
     def _secret(self, name: str, table: dict[str, Any]) -> Secret:
-        entry = _table(table, _SecretEntry, f"[secrets.{name}]")
+        entry = read_table(table, _SecretEntry, f"[secrets.{name}]")
         if entry.file is None:
             return secret_from_environment(entry.env or name, entry.hosts)
         if entry.env is not None:
             raise InvalidRequestError(f"[secrets.{name}] has both env and file.", "Keep one.")
         self.secret_files.append(self._path(entry.file))
-        return Secret(_read(self.secret_files[-1]).strip(), entry.hosts)
+        return Secret(read_text(self.secret_files[-1]).strip(), entry.hosts)
 
     def _function(self, name: str, table: dict[str, Any]) -> Function:
         import pkgutil
 
-        entry = _table(table, _FunctionEntry, f'[functions."{name}"]')
+        entry = read_table(table, _FunctionEntry, f'[functions."{name}"]')
         try:
             function = pkgutil.resolve_name(entry.call)
         except (ImportError, AttributeError, ValueError) as error:

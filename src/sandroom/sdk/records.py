@@ -1,24 +1,37 @@
 """The audit log and the ledger, across rooms and restarts."""
 
+from typing import TYPE_CHECKING
+
 from sandroom.model import operations as ops
 from sandroom.model.results import Action, Event, Outcome
-from sandroom.sdk.link import BLOCKING, finish
+from sandroom.sdk.link import call_now
+
+if TYPE_CHECKING:
+    from sandroom.sdk.client import Client
 
 
 def events(
-    *, room: str | None = None, type: str | None = None, limit: int | None = None
+    *,
+    room: str | None = None,
+    type: str | None = None,
+    limit: int | None = None,
+    client: "Client | None" = None,
 ) -> list[Event]:
     """Oldest first. `type="network"` covers all of "network.*"; `limit` keeps the newest."""
-    return finish(BLOCKING.call(ops.ListEvents(room=room, type=type, limit=limit)))
+    return call_now(client, ops.ListEvents(room=room, type=type, limit=limit))
 
 
 def actions(
-    *, room: str | None = None, outcome: Outcome | None = None, reconciled: bool | None = None
+    *,
+    room: str | None = None,
+    outcome: Outcome | None = None,
+    reconciled: bool | None = None,
+    client: "Client | None" = None,
 ) -> list[Action]:
     """`outcome="unknown", reconciled=False` gives those that still need looking into."""
-    return finish(BLOCKING.call(ops.ListActions(room=room, outcome=outcome, reconciled=reconciled)))
+    return call_now(client, ops.ListActions(room=room, outcome=outcome, reconciled=reconciled))
 
 
-def reconcile(action_id: str, note: str = "") -> Action:
+def reconcile(action_id: str, note: str = "", *, client: "Client | None" = None) -> Action:
     """Records that an action with an unknown outcome has been looked into."""
-    return finish(BLOCKING.call(ops.Reconcile(action=action_id, note=note)))
+    return call_now(client, ops.Reconcile(action=action_id, note=note))

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
+from sandroom.model.operations import GetRoom
 from sandroom.model.results import Enforced, Snapshot, State
 from sandroom.sdk.async_room import AsyncRoom, RoomOptions
 from sandroom.sdk.changes import Changes
-from sandroom.sdk.link import BLOCKING, blocking, finish
+from sandroom.sdk.link import blocking, finish, link_for
 from sandroom.sdk.process import Process
 from sandroom.sdk.watch import Watch
+
+if TYPE_CHECKING:
+    from sandroom.sdk.client import Client
 
 P = ParamSpec("P")
 Inner = TypeVar("Inner")
@@ -34,8 +38,15 @@ class Room:
 
     def __init__(self, **options: Unpack[RoomOptions]) -> None:
         self._inner = AsyncRoom(**options)
-        self._inner._link = BLOCKING
+        self._inner._link = self._inner._link.sync
         finish(self._inner.start())
+
+    @classmethod
+    def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a room that is open already."""
+        room, link = object.__new__(cls), link_for(client, blocks=True)
+        room._inner = finish(AsyncRoom._existing(link, GetRoom(room=room_id)))
+        return room
 
     def __enter__(self) -> Self:
         return self
@@ -94,5 +105,6 @@ class Room:
     actions = blocking(AsyncRoom.actions)
     usage = blocking(AsyncRoom.usage)
     snapshot = blocking(AsyncRoom.snapshot)
+    set_lifetime = blocking(AsyncRoom.set_lifetime)
     sleep = blocking(AsyncRoom.sleep)
     close = blocking(AsyncRoom.close)

@@ -1,34 +1,54 @@
 """Snapshots, across rooms and restarts."""
 
-import os
+from typing import TYPE_CHECKING
 
+from sandroom.linux.tree import Tree
 from sandroom.model import operations as ops
 from sandroom.model.results import Snapshot
 from sandroom.sdk.async_room import Seconds, StrPath, host_path
-from sandroom.sdk.link import BLOCKING, finish
+from sandroom.sdk.link import call_now, finish, link_for
+from sandroom.sdk.transfer import CHUNK, host_errors
+
+if TYPE_CHECKING:
+    from sandroom.sdk.client import Client
 
 
 def _id(snapshot: Snapshot | str) -> str:
     return snapshot.id if isinstance(snapshot, Snapshot) else snapshot
 
 
-def snapshots() -> list[Snapshot]:
+def snapshots(*, client: "Client | None" = None) -> list[Snapshot]:
     """Oldest first."""
-    return finish(BLOCKING.call(ops.ListSnapshots()))
+    return call_now(client, ops.ListSnapshots())
 
 
-def remove_snapshot(snapshot: Snapshot | str) -> None:
+def remove_snapshot(snapshot: Snapshot | str, *, client: "Client | None" = None) -> None:
     """Rooms that started from it go on."""
-    finish(BLOCKING.call(ops.RemoveSnapshot(snapshot=_id(snapshot))))
+    call_now(client, ops.RemoveSnapshot(snapshot=_id(snapshot)))
 
 
-def export_snapshot(snapshot: Snapshot | str, path: StrPath) -> None:
+def export_snapshot(
+    snapshot: Snapshot | str, path: StrPath, *, client: "Client | None" = None
+) -> None:
     """Writes one file, with the image that the room had, unless that is the host's system."""
-    file = os.path.abspath(host_path(path))
-    finish(BLOCKING.call(ops.ExportSnapshot(snapshot=_id(snapshot), file=file)))
+    target = host_path(path)
+    with host_errors(), Tree(target.parent).replace(target.name, 0o644) as file:
+        while True:
+            op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=file.tell(), length=CHUNK)
+            if file.write(call_now(client, op)) < CHUNK:
+                break
 
 
-def import_snapshot(path: StrPath, *, expires_in: Seconds = None) -> Snapshot:
+def import_snapshot(
+    path: StrPath, *, expires_in: Seconds = None, client: "Client | None" = None
+) -> Snapshot:
     """It gets a new id and expiry."""
-    file = os.path.abspath(host_path(path))
-    return finish(BLOCKING.call(ops.ImportSnapshot(file=file, expires_in=expires_in)))
+    from sandroom.sdk.uploads import Parcel, uploaded
+
+    link, parcel = link_for(client, blocks=True), Parcel.of_file(host_path(path))
+
+    async def take_in() -> Snapshot:
+        async with uploaded(link, [parcel]):
+            return await link.call(ops.ImportSnapshot(upload=parcel.digest, expires_in=expires_in))
+
+    return finish(take_in())

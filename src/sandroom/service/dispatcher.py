@@ -1,6 +1,6 @@
 """Validates, authorises and audits an operation, then hands it to its handler."""
 
-import re
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,26 +11,19 @@ from sandroom.engine.room import LiveRoom
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
 from sandroom.model.errors import (
-    ForbiddenError,
     InvalidRequestError,
     SandroomError,
     host_file_error,
 )
 from sandroom.model.results import Result
+from sandroom.service.authority import authorised
 from sandroom.service.registry import Caller, Handler, handler_of
+from sandroom.service.run_once import run_once
 
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
 _AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
-_AUDITED |= {"path", "destination", "target", "port"}
-
-
-def _validated(op: ops.Operation[R]) -> ops.Operation[R]:
-    """A struct's constructor checks no types."""
-    try:
-        return msgspec.convert(msgspec.structs.asdict(op), type(op))
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(re.sub(r" - at `\$\.", " for `", f"{error}.")) from None
+_AUDITED |= {"path", "destination", "target", "port", "lifetime"}
 
 
 def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
@@ -45,16 +38,20 @@ def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        self.overrides: dict[type[ops.Operation[Any]], Handler] = {}
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
-        op, handler = _validated(op), handler_of(type(op))
-        if caller.scopes is not None and op.scope not in caller.scopes:
-            raise ForbiddenError(f"This needs the {op.scope!r} scope.")
+        op = authorised(caller, op.validated())
+        if caller.terms:
+            self.engine.terms[caller.tenant] = caller.terms
+        if isinstance(op, ops.RunOnce):
+            return await run_once(partial(self.dispatch, caller._replace(scopes=None)), op, emit)  # type: ignore[return-value]
+        handler = self.overrides.get(type(op)) or handler_of(type(op))
         result: R
         try:
             if handler.in_room:
                 assert isinstance(op, ops.OnRoom)
-                room = self.engine.open_room(caller.tenant, op.room)
+                room = await self.engine.open_room(caller.tenant, op.room)
                 result = await self._in_room(room, handler, op, emit)
             else:
                 result = await handler.function(self.engine, caller, op, *[emit] * handler.streams)

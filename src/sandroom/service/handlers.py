@@ -1,7 +1,6 @@
 """One handler for each operation on rooms, with the name of its audit event."""
 
 import asyncio
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,7 +16,9 @@ from sandroom.model import operations as ops
 from sandroom.model import results
 from sandroom.model.capture import Emit
 from sandroom.model.errors import NotFoundError
+from sandroom.model.metering import UsageRow
 from sandroom.model.specs import check_secret_name
+from sandroom.model.units import parse_seconds
 from sandroom.service.registry import Caller, in_engine, in_room
 
 in_room(ops.Exec, "exec", streams=True)(commands.execute)
@@ -50,29 +51,50 @@ async def _create_room(engine: Engine, caller: Caller, op: ops.CreateRoom) -> re
 
 @in_engine(ops.GetRoom)
 async def _get_room(engine: Engine, caller: Caller, op: ops.GetRoom) -> results.RoomInfo:
-    return engine.describe(caller.tenant, op.room)
+    return await engine.describe(caller.tenant, op.room)
 
 
 @in_engine(ops.CloseRoom)
 async def _close_room(engine: Engine, caller: Caller, op: ops.CloseRoom) -> None:
     if room := engine.find(caller.tenant, op.room):
         await room.close()
+    elif isinstance(why := await engine.why_gone(caller.tenant, op.room), NotFoundError):
+        raise why
+
+
+@in_engine(ops.ListRooms)
+async def _list_rooms(engine: Engine, caller: Caller, op: ops.ListRooms) -> list[results.RoomInfo]:
+    return [room.info for room in engine.rooms(caller.tenant)]
+
+
+@in_room(ops.SetLifetime, "room.lifetime", wakes=False, any_wall=True)
+async def _set_lifetime(room: LiveRoom, op: ops.SetLifetime) -> results.RoomInfo:
+    room.set_lifetime(parse_seconds("lifetime", op.lifetime))
+    return room.info
 
 
 @in_engine(ops.GetUsage)
 async def _get_usage(engine: Engine, caller: Caller, op: ops.GetUsage) -> results.Usage:
-    return engine.usage(caller.tenant, op.room)
+    return await engine.usage(caller.tenant, op.room)
 
 
 @in_engine(ops.ForkRoom)
 async def _fork(engine: Engine, caller: Caller, op: ops.ForkRoom) -> results.RoomInfo:
-    fork = await engine.fork(engine.open_room(caller.tenant, op.room))
+    fork = await engine.fork(await engine.open_room(caller.tenant, op.room))
     return await _with_databases(engine, fork)
+
+
+async def _check_snapshot_count(engine: Engine, caller: Caller) -> None:
+    if caller.terms:
+        held = await asyncio.to_thread(engine.snapshots.list, caller.tenant)
+        caller.terms.check_count("snapshot", len(held))
 
 
 @in_engine(ops.TakeSnapshot)
 async def _snapshot(engine: Engine, caller: Caller, op: ops.TakeSnapshot) -> results.Snapshot:
-    return await engine.snapshots.take(engine.open_room(caller.tenant, op.room), op.expires_in)
+    room = await engine.open_room(caller.tenant, op.room)
+    await _check_snapshot_count(engine, caller)
+    return await engine.snapshots.take(room, op.expires_in)
 
 
 @in_engine(ops.ListSnapshots)
@@ -87,16 +109,17 @@ async def _remove_snapshot(engine: Engine, caller: Caller, op: ops.RemoveSnapsho
     await engine.snapshots.remove(caller.tenant, op.snapshot)
 
 
-@in_engine(ops.ExportSnapshot)
-async def _export_snapshot(engine: Engine, caller: Caller, op: ops.ExportSnapshot) -> None:
-    await engine.snapshots.export(caller.tenant, op.snapshot, Path(op.file))
+@in_engine(ops.ReadSnapshot)
+async def _read_snapshot(engine: Engine, caller: Caller, op: ops.ReadSnapshot) -> bytes:
+    return await engine.snapshots.read(caller.tenant, op.snapshot, op.offset, op.length)
 
 
 @in_engine(ops.ImportSnapshot)
 async def _import_snapshot(
     engine: Engine, caller: Caller, op: ops.ImportSnapshot
 ) -> results.Snapshot:
-    return await engine.snapshots.take_in(caller.tenant, Path(op.file), op.expires_in)
+    await _check_snapshot_count(engine, caller)
+    return await engine.snapshots.take_in(caller.tenant, op.upload, op.expires_in)
 
 
 @in_room(ops.SleepRoom, wakes=False, any_wall=True)
@@ -197,13 +220,16 @@ async def _set_secret(room: LiveRoom, op: ops.SetSecret) -> None:
 async def _expose(room: LinuxRoom, op: ops.Expose) -> str:
     from sandroom.engine.ports import Ports
 
-    return await room.part(Ports).expose(op.port)
+    url = await room.part(Ports).expose(op.port)
+    room.ports.add(op.port)
+    return url
 
 
 @in_room(ops.Unexpose, "port.unexpose")
 async def _unexpose(room: LinuxRoom, op: ops.Unexpose) -> None:
     from sandroom.engine.ports import Ports
 
+    room.ports.discard(op.port)
     await room.part(Ports).unexpose(op.port)
 
 
@@ -221,10 +247,22 @@ async def _settle_changes(room: LinuxRoom, op: ops.SettleChanges) -> None:
     await room.part(Changes).settle(op)
 
 
+@in_engine(ops.ListUsage)
+async def _list_usage(engine: Engine, caller: Caller, op: ops.ListUsage) -> list[UsageRow]:
+    from sandroom.store import usage
+
+    engine.tally.write()
+    tenant = None if op.all_tenants else caller.tenant
+    rows = await engine.records.query(
+        lambda _: usage.report(engine.records.sql, tenant, op.since, op.until, op.by, op.first)
+    )
+    return engine.rates.priced(rows) if engine.rates else rows
+
+
 @in_engine(ops.ListEvents)
 async def _list_events(engine: Engine, caller: Caller, op: ops.ListEvents) -> list[results.Event]:
     return await engine.records.query(
-        lambda db: db.events(caller.tenant, op.room, op.type, op.limit)
+        lambda db: db.events(caller.tenant, op.room, op.type, op.limit, op.since, op.first)
     )
 
 
@@ -234,7 +272,12 @@ async def _list_actions(
 ) -> list[results.Action]:
     return await engine.records.query(
         lambda db: db.actions(
-            tenant=caller.tenant, room=op.room, outcome=op.outcome, reconciled=op.reconciled
+            op.since,
+            op.first,
+            tenant=caller.tenant,
+            room=op.room,
+            outcome=op.outcome,
+            reconciled=op.reconciled,
         )
     )
 

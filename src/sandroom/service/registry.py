@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from sandroom.model import operations as ops
+from sandroom.model.tenants import Terms
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -12,6 +13,7 @@ F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 class Caller(NamedTuple):
     tenant: str
     scopes: frozenset[str] | None = None  # None is all
+    terms: Terms | None = None  # None for the host's own program
 
 
 class Handler(NamedTuple):

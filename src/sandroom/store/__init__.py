@@ -1,1 +1,1 @@
-"""The audit log and the external-action ledger."""
+"""The audit log, the ledger, usage, tenants and tokens."""

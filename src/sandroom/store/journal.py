@@ -13,6 +13,7 @@ from sandroom.model.errors import StoreError
 
 # Format 1: a JSON array a line, [time, tenant, room, type, detail].
 PATTERN = "journal-v1-*.jsonl"
+USAGE = "usage"  # a type that is no event: its detail is {wall: amounts}
 _SEAL_AT = 1 << 20
 _encode = msgspec.json.Encoder().encode
 

@@ -42,6 +42,7 @@ class Blueprint(Struct, frozen=True, kw_only=True):
     layers: tuple[Path, ...] = ()  # packages, above those
     system_layer: Path | None = None  # with it, /usr is copy-on-write
     preload: tuple[str, ...] = ()
+    tenant: str = ""  # with preload, since the rooms of one template have things in common
     mounts: tuple[Mount, ...] = ()
     bench: Bench | None = None
 

@@ -22,6 +22,7 @@ def _blueprint_for(room: Blueprint) -> Blueprint:
         layers=room.layers,
         system_layer=room.system_layer if room.trees else None,
         preload=room.preload,
+        tenant=room.tenant,
     )
 
 

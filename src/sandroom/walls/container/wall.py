@@ -177,7 +177,7 @@ class ContainerWall:
         cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
         container, held, layers = None, ExitStack(), plan.layers(blueprint)
         try:
-            for layer in blueprint.trees:
+            for layer in layers:
                 hold_folder(layer, held)
             check_mount_points(blueprint.trees, self._host.mount_points(blueprint))
             with ExitStack() as opened:

@@ -1,0 +1,51 @@
+"""mcp: tools for a model, on stdio."""
+
+import asyncio
+import os
+import signal
+from typing import Any
+
+import click
+
+from sandroom.cli.options import policy_from, room_flags
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.specs import RoomSpec
+from sandroom.sdk.async_room import AsyncRoom
+from sandroom.sdk.embedded import shutdown
+from sandroom.sdk.link import AWAITING
+from sandroom.sdk.policy import Policy
+
+
+def spec_of(policy: Policy) -> RoomSpec:
+    if policy.expose:
+        raise InvalidRequestError("An MCP room exposes no ports.", "Leave expose out.")
+    return AsyncRoom(**policy.options)._spec(None)
+
+
+async def _serve(spec: RoomSpec) -> None:
+    from mcp.server.stdio import stdio_server
+
+    from sandroom.server.mcp_tools import Workbench, mcp_server
+
+    bench = Workbench(spec, AWAITING.call)
+    server = mcp_server(spec, lambda _: bench)
+
+    async def stop() -> None:
+        await bench.clear()
+        shutdown()
+        os._exit(0)  # the thread that reads stdin cannot be stopped
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: asyncio.create_task(stop()))
+    try:
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+    finally:
+        await bench.clear()
+
+
+@click.command()
+@room_flags
+def mcp(**flags: Any) -> None:
+    """Serve MCP on stdio. The flags set the room's limits and doors, which no model can change."""
+    asyncio.run(_serve(spec_of(policy_from(flags))))

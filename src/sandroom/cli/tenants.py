@@ -1,0 +1,178 @@
+"""token and tenant: who may use the server, and on what terms. They work on SANDROOM_HOME."""
+
+import os
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import asdict
+
+from sandroom.cli.logs import json_flag, print_json
+from sandroom.cli.tables import print_table, when
+from sandroom.model.limits import Limits
+from sandroom.model.settings import Settings, printable
+from sandroom.model.specs import checked
+from sandroom.model.tenants import SCOPES, Terms, check_scope, tenant_name
+from sandroom.model.toml_files import known_keys, read_table, reading_toml
+from sandroom.model.units import parse_seconds
+from sandroom.store.access import CACHE_SECONDS, Access
+from sandroom.store.sql import open_store
+
+
+def _access() -> Access:
+    return Access(open_store(Settings.from_environment()))
+
+
+def _each(values: Sequence[str]) -> list[str]:
+    return [part.strip().lower() for value in values for part in value.split(",")]
+
+
+@click.group()
+def token() -> None:
+    """Manage the server's tokens. Only their hashes are stored."""
+
+
+@token.command()
+@click.option("--tenant", "name", required=True, metavar="NAME", help="It is made if it is new.")
+@click.option(
+    "--scope",
+    "scopes",
+    multiple=True,
+    metavar="NAME",
+    help=f"By default all of: {', '.join(SCOPES)}. Also: operator.",
+)
+@click.option("--expires-in", metavar="TIME", default="unlimited", help="Such as 90d.")
+@click.option("--note", default="", help="What it is for.")
+def create(name: str, scopes: Sequence[str], expires_in: str, note: str) -> None:
+    """Make a token, and print only that. It cannot be shown again."""
+    for scope in (wanted := _each(scopes) or SCOPES):
+        check_scope(scope)
+    seconds = parse_seconds("--expires-in", expires_in)
+    click.echo(_access().create_token(tenant_name(name), wanted, seconds, printable(note)))
+
+
+@token.command("ls")
+@click.option("--tenant", "name", metavar="NAME")
+@json_flag
+def list_tokens(name: str | None, as_json: bool) -> None:
+    """List tokens."""
+    found = _access().tokens(name and tenant_name(name))
+    if as_json:
+        return print_json(found)
+    rows = [
+        (
+            t.id,
+            t.tenant,
+            when(t.created),
+            "revoked" if t.revoked else when(t.expires),
+            "default" if t.scopes == SCOPES else ",".join(t.scopes),
+            t.note,
+        )
+        for t in found
+    ]
+    print_table(("id", "tenant", "created", "expires", "scopes", "note"), rows)
+
+
+@token.command()
+@click.argument("which", metavar="ID_OR_TOKEN")
+def revoke(which: str) -> None:
+    """Revoke a token. When this returns, no server accepts it."""
+    _access().revoke(printable(which))
+    time.sleep(CACHE_SECONDS)
+
+
+@click.group()
+def tenant() -> None:
+    """Manage what tenants may do."""
+
+
+def _read_terms(path: str) -> Terms:
+    with reading_toml(Path(path)) as table:
+        fields = known_keys(table, Terms.__struct_fields__, "the terms")
+        limits = checked("[limits]", fields.get("limits", {}), dict[str, Any])
+        return checked("terms", fields | {"limits": read_table(limits, Limits, "[limits]")}, Terms)
+
+
+def _ceiling_flags(command: Any) -> Any:
+    for name in reversed(Limits.__struct_fields__):
+        command = click.option(f"--{name}", metavar="MOST", help=f"The ceiling on limits.{name}.")(
+            command
+        )
+    return command
+
+
+@tenant.command("set")
+@click.argument("name")
+@click.option("--file", metavar="FILE", help="Start from the terms in this TOML file.")
+@click.option("--max-rooms", type=int, help="Open at once, with databases and agents.")
+@click.option("--max-snapshots", type=int)
+@click.option("--max-images", type=int)
+@click.option("--rate", type=float, help="Calls a second.")
+@click.option("--queue", type=int, help="Requests that may wait for a room.")
+@click.option("--queue-seconds", type=float, help="How long each may wait.")
+@_ceiling_flags
+@click.option("--wall", "walls", multiple=True, metavar="NAME", help="A wall that it may use.")
+@click.option("--allow", multiple=True, metavar="RULE", help="The widest network rules, or none.")
+@click.option(
+    "--registries/--no-registries", default=None, help="Package registries, and packages=."
+)
+@click.option(
+    "--mount",
+    "mounts",
+    multiple=True,
+    metavar="PATH",
+    help="A host path that it may read, or none.",
+)
+@click.option(
+    "--writable-mount",
+    "writable_mounts",
+    multiple=True,
+    metavar="PATH",
+    help="One that it may write to, or none.",
+)
+@click.option(
+    "--host-access/--no-host-access",
+    default=None,
+    help="Any host path, port and address: as good as your account.",
+)
+def set_terms(name: str, file: str | None, **flags: Any) -> None:
+    """Change a tenant's terms. What is not named stays. Open rooms keep their old terms."""
+    stated = {key: value for key, value in flags.items() if value not in (None, ())}
+    ceilings = {key: stated.pop(key) for key in Limits.__struct_fields__ if key in stated}
+    if "walls" in stated:
+        stated["walls"] = _each(stated["walls"])
+    for key in stated.keys() & {"allow", "mounts", "writable_mounts"}:
+        entries = [entry for entry in stated[key] if entry.lower() != "none"]
+        stated[key] = entries if key == "allow" else [*map(os.path.abspath, entries)]
+    from_file = _read_terms(file) if file else None
+
+    def change(before: Terms) -> Terms:
+        base = from_file or before
+        limits = Limits(**asdict(base.limits) | ceilings)
+        return checked("terms", asdict(base) | stated | {"limits": limits}, Terms)
+
+    _access().change_terms(tenant_name(name), change)
+    time.sleep(CACHE_SECONDS)
+
+
+@tenant.command("ls")
+@json_flag
+def list_tenants(as_json: bool) -> None:
+    """List tenants. With --json, all their terms."""
+    found = _access().tenants()
+    if as_json:
+        return print_json({name: asdict(t) | {"limits": t.ceilings} for name, t in found.items()})
+    rows = [
+        (
+            name,
+            t.max_rooms,
+            f"{t.rate:g}/s",
+            t.ceilings.memory,
+            ",".join(t.walls),
+            "host access" if t.host_access else " ".join(t.allow) or "none",
+        )
+        for name, t in found.items()
+    ]
+    print_table(("tenant", "rooms", "rate", "memory", "walls", "network"), rows)

@@ -1,0 +1,64 @@
+"""Keeps the number of rooms under the caps. A tenant's requests may wait their turn."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+from sandroom.model.errors import TooManyRoomsError
+from sandroom.model.tenants import Terms
+
+
+class _Waiter(NamedTuple):
+    tenant: str
+    terms: Terms
+    admitted: asyncio.Future[None]
+
+
+class Admission:
+    def __init__(self, max_rooms: int) -> None:
+        self.max_rooms = max_rooms
+        self.inside: Counter[str] = Counter()  # from the request until the room is gone
+        self.total = 0
+        self.waiting: list[_Waiter] = []
+
+    def _refusal(self, tenant: str, terms: Terms | None) -> TooManyRoomsError | None:
+        if terms and self.inside[tenant] >= terms.max_rooms:
+            return TooManyRoomsError(
+                f"This tenant has its {terms.max_rooms} rooms.",
+                "Close one, or ask the operator for more.",
+            )
+        if self.total >= self.max_rooms:
+            return TooManyRoomsError(f"{self.max_rooms} rooms are open, which is the cap.")
+        return None
+
+    def _count(self, tenant: str, change: int) -> None:
+        self.inside[tenant] += change
+        self.total += change
+
+    async def enter(self, tenant: str, terms: Terms | None) -> None:
+        if not (refusal := self._refusal(tenant, terms)):
+            return self._count(tenant, 1)
+        if not terms or sum(waiter.tenant == tenant for waiter in self.waiting) >= terms.queue:
+            raise refusal
+        waiter = _Waiter(tenant, terms, asyncio.get_running_loop().create_future())
+        self.waiting.append(waiter)
+        try:
+            await asyncio.wait([waiter.admitted], timeout=terms.queue_seconds)
+        except asyncio.CancelledError:
+            if waiter.admitted.done():
+                self.leave(tenant)
+            raise
+        finally:
+            with suppress(ValueError):
+                self.waiting.remove(waiter)
+        if not waiter.admitted.done():
+            raise refusal
+
+    def leave(self, tenant: str) -> None:
+        self._count(tenant, -1)
+        for waiter in list(self.waiting):
+            if not self._refusal(waiter.tenant, waiter.terms):
+                self.waiting.remove(waiter)
+                self._count(waiter.tenant, 1)
+                waiter.admitted.set_result(None)

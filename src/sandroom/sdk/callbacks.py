@@ -1,0 +1,67 @@
+"""The host functions that this process has granted to remote rooms."""
+
+import itertools
+import json
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from sandroom.model import wire
+from sandroom.model.calls import describe_failure
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.mailbox import Frame
+from sandroom.model.operations import Operation
+from sandroom.model.specs import Function
+from sandroom.model.threads import start_thread
+
+
+def _reply(number: object, **outcome: object) -> Frame:
+    wire.check_message(frame := wire.dumps({"jsonrpc": "2.0", "id": number, **outcome}))
+    return frame
+
+
+class Callbacks:
+    def __init__(self) -> None:
+        self._granted: dict[str, tuple[str, Function]] = {}
+        self._numbers = itertools.count(1)
+
+    def namer(self, op: Operation[Any]) -> Callable[[object], str]:
+        """Gives each of the operation's callables the key by which the server will call it."""
+
+        def name(function: object) -> str:
+            for label, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+                if granted.function is function:
+                    self._granted[key := str(next(self._numbers))] = label, granted
+                    return key
+            raise InvalidRequestError(f"A {type(function).__name__} cannot be sent to a server.")
+
+        return name
+
+    def release(self, key: str) -> None:
+        self._granted.pop(key, None)
+
+    def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
+        params = request["params"]
+        (name, granted), args, kwargs = (
+            self._granted[params["function"]],
+            params["args"],
+            params["kwargs"],
+        )
+
+        def failure(message: str) -> Frame:
+            return _reply(request["id"], error={"code": -32000, "message": message[:10_000]})
+
+        def work() -> Frame:
+            try:
+                value = granted.function(*args, **kwargs)
+                value = value.result() if isinstance(value, Future) else value
+            except BaseException as error:
+                return failure(describe_failure(name, granted, args, kwargs, error))
+            try:
+                return _reply(request["id"], result=json.loads(json.dumps(value)))
+            except InvalidRequestError as error:
+                return failure(f"{name} returned too much: {error.message}")
+            except (TypeError, ValueError, RecursionError):
+                return failure(f"{name} returned something that is not plain data.")
+
+        start_thread(lambda: send(work()))

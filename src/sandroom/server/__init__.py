@@ -1,0 +1,1 @@
+"""The engine behind one port: REST, RPC, MCP, previews and the dashboard."""

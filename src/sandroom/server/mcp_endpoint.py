@@ -1,0 +1,44 @@
+"""MCP over HTTP. Each token has a workbench, and more by name: /mcp?workbench=NAME."""
+
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+
+from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from sandroom.model.specs import RoomSpec
+from sandroom.server.desk import Desk
+from sandroom.server.mcp_tools import Workbench, mcp_server
+from sandroom.server.replies import token_of
+
+_REMEMBERED = 4096  # a room that is forgotten here ends with its lifetime
+
+
+class McpEndpoint:
+    def __init__(self, desk: Desk, spec: RoomSpec) -> None:
+        self._desk = desk
+        self._spec = spec
+        self._benches: dict[tuple[str, str], Workbench] = {}  # least recently used first
+        server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
+        self._manager = StreamableHTTPSessionManager(
+            server, json_response=True, stateless=True, json_cancel_on_disconnect=True
+        )
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        return self._manager.run()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        who = await self._desk.identities.of(token_of(request))
+        self._desk.identities.spend(who.caller)
+        key, call = (
+            (who.token_id, request.query_params.get("workbench", "")[:200]),
+            partial(self._desk.call, who),
+        )
+        bench = self._benches.pop(key, None) or Workbench(self._spec, call)
+        self._benches[key] = bench
+        bench.call, scope["workbench"] = call, bench  # with the terms as they are now
+        if len(self._benches) > _REMEMBERED:
+            del self._benches[next(iter(self._benches))]
+        await self._manager.handle_request(scope, receive, send)

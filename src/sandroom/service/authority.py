@@ -1,0 +1,53 @@
+"""Whether a caller may ask for an operation. Ceilings, walls and caps are kept by the engine."""
+
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from sandroom.images.layers import is_local
+from sandroom.model import operations as ops
+from sandroom.model.errors import ForbiddenError
+from sandroom.model.specs import RoomSpec
+from sandroom.model.tenants import OPERATOR, Terms
+from sandroom.service.registry import Caller
+
+Op = TypeVar("Op", bound=ops.Operation[Any])
+
+
+def need_scope(caller: Caller, scope: str) -> None:
+    if caller.scopes is not None and scope not in caller.scopes:
+        raise ForbiddenError(f"This needs the {scope!r} scope.")
+
+
+def _check_spec(caller: Caller, terms: Terms, spec: RoomSpec) -> None:
+    if spec.network or spec.secrets or spec.mounts or spec.functions:
+        need_scope(caller, "doors")
+    if spec.databases:
+        need_scope(caller, "databases")
+    if spec.snapshot is not None:
+        need_scope(caller, "snapshots")
+    if spec.network:
+        terms.check_network(spec.network)
+    for mount in spec.mounts:
+        terms.check_host_path(mount.source, writable=mount.writable)
+    for package in map(str.strip, spec.packages):
+        terms.check_host_path(package) if is_local(package) else terms.check_registries()
+
+
+def authorised(caller: Caller, op: Op) -> Op:
+    """The operation, with "unlimited" brought down to the tenant's ceiling."""
+    need_scope(caller, op.scope)
+    if not (terms := caller.terms):
+        return op
+    if isinstance(spec := getattr(op, "spec", None), RoomSpec):
+        _check_spec(caller, terms, spec)
+    if isinstance(op, ops.ListUsage) and op.all_tenants:
+        need_scope(caller, OPERATOR)
+    if isinstance(op, ops.SetNetwork):
+        terms.check_network(op.network)
+    if isinstance(op, ops.Spawn | ops.Wait | ops.ReadWatch):  # bounded by the room's lifetime
+        return op
+    for name in ("timeout", "lifetime"):
+        if (stated := getattr(op, name, None)) is not None:
+            op = replace(op, **{name: terms.fit_seconds(name, stated)})
+    return op

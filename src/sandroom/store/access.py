@@ -1,0 +1,80 @@
+"""Tenants and their tokens. Every method blocks."""
+
+import hashlib
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from sandroom.model.errors import NotFoundError
+from sandroom.model.tenants import Terms, TokenInfo
+from sandroom.store.sql import Sql, Transaction, where
+
+CACHE_SECONDS = 1  # for which a server may go on what it last read
+_COLUMNS = "id, tenant, scopes, created, expires, revoked, note"
+
+
+def _hash(token: str) -> str:
+    """A token is 192 random bits, so a slow hash would add nothing."""
+    return hashlib.sha256(token.encode(errors="replace")).hexdigest()
+
+
+def _token(row: Sequence[Any]) -> TokenInfo:
+    fields = dict(zip(_COLUMNS.split(", "), row, strict=True))
+    return msgspec.convert(fields | {"scopes": row[2].split()}, TokenInfo, strict=False)
+
+
+def _terms(sql: Transaction, tenant: str) -> Terms:
+    sql.execute("INSERT INTO tenants VALUES (?, '{}') ON CONFLICT (name) DO NOTHING", [tenant])
+    (text,) = sql.execute("SELECT terms FROM tenants WHERE name = ?", [tenant]).fetchone()
+    return msgspec.json.decode(text, type=Terms)
+
+
+class Access:
+    def __init__(self, store: Sql) -> None:
+        self._transaction = store.transaction
+
+    def create_token(
+        self, tenant: str, scopes: Sequence[str], seconds: float | None = None, note: str = ""
+    ) -> str:
+        token, now = f"sr_{secrets.token_hex(24)}", time.time()
+        with self._transaction() as sql:
+            _terms(sql, tenant)
+            described = [tenant, " ".join(scopes), now, seconds and now + seconds, note]
+            sql.execute(
+                "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, 0, ?)",
+                [f"tk-{_hash(token)[:12]}", _hash(token), *described],
+            )
+        return token
+
+    def tokens(self, tenant: str | None = None) -> list[TokenInfo]:
+        clause, values = where(tenant=tenant)
+        query = f"SELECT {_COLUMNS} FROM tokens WHERE {clause} ORDER BY created"
+        with self._transaction(writes=False) as sql:
+            return [_token(row) for row in sql.execute(query, values)]
+
+    def revoke(self, id_or_token: str) -> None:
+        with self._transaction() as sql:
+            query = "UPDATE tokens SET revoked = 1 WHERE id = ? OR hash = ?"
+            if not sql.execute(query, [id_or_token, _hash(id_or_token)]).rowcount:
+                raise NotFoundError("There is no such token.", "See `sandroom token ls`.")
+
+    def look_up(self, token: str) -> tuple[TokenInfo, Terms] | None:
+        query = f"SELECT {_COLUMNS}, terms FROM tokens JOIN tenants ON name = tenant WHERE hash = ?"
+        with self._transaction(writes=False) as sql:
+            row = sql.execute(query, [_hash(token)]).fetchone()
+        return (_token(row[:-1]), msgspec.json.decode(row[-1], type=Terms)) if row else None
+
+    def tenants(self) -> dict[str, Terms]:
+        with self._transaction(writes=False) as sql:
+            rows = sql.execute("SELECT name, terms FROM tenants ORDER BY name")
+            return {name: msgspec.json.decode(text, type=Terms) for name, text in rows}
+
+    def change_terms(self, tenant: str, change: Callable[[Terms], Terms]) -> Terms:
+        with self._transaction() as sql:
+            terms = change(_terms(sql, tenant))
+            text = msgspec.json.encode(terms).decode()
+            sql.execute("UPDATE tenants SET terms = ? WHERE name = ?", [text, tenant])
+        return terms

@@ -1,0 +1,87 @@
+"""The store's tables, and transactions on them. The SQL is kept portable."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from sandroom.model.errors import StoreError
+from sandroom.model.settings import Settings
+
+# Append only: a released step never changes.
+MIGRATIONS = (
+    """
+    CREATE TABLE events (
+        time DOUBLE PRECISION NOT NULL, position BIGINT NOT NULL, tenant TEXT NOT NULL,
+        room TEXT NOT NULL, type TEXT NOT NULL, detail TEXT NOT NULL);
+    CREATE INDEX events_by_room ON events (room, time);
+    CREATE INDEX events_by_time ON events (time);
+    CREATE TABLE actions (
+        id TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL, tenant TEXT NOT NULL,
+        room TEXT NOT NULL, kind TEXT NOT NULL, target TEXT NOT NULL, outcome TEXT NOT NULL,
+        reconciled INTEGER NOT NULL DEFAULT 0, note TEXT NOT NULL DEFAULT '', run TEXT NOT NULL);
+    CREATE INDEX actions_by_outcome ON actions (outcome);
+    CREATE INDEX actions_by_time ON actions (time);
+    CREATE TABLE open_rooms (room TEXT PRIMARY KEY, tenant TEXT NOT NULL, run TEXT NOT NULL);
+    CREATE TABLE journal_offsets (journal TEXT PRIMARY KEY, position BIGINT NOT NULL)
+    """,
+    """
+    CREATE TABLE tenants (name TEXT PRIMARY KEY, terms TEXT NOT NULL);
+    CREATE TABLE tokens (
+        id TEXT PRIMARY KEY, hash TEXT NOT NULL UNIQUE, tenant TEXT NOT NULL, scopes TEXT NOT NULL,
+        created DOUBLE PRECISION NOT NULL, expires DOUBLE PRECISION,
+        revoked INTEGER NOT NULL DEFAULT 0, note TEXT NOT NULL);
+    CREATE TABLE usage (
+        tenant TEXT NOT NULL, minute BIGINT NOT NULL, wall TEXT NOT NULL, rooms BIGINT NOT NULL,
+        awake_seconds DOUBLE PRECISION NOT NULL, cpu_seconds DOUBLE PRECISION NOT NULL,
+        memory_seconds DOUBLE PRECISION NOT NULL, network_sent BIGINT NOT NULL,
+        network_received BIGINT NOT NULL, PRIMARY KEY (tenant, minute, wall))
+    """,
+)
+Transaction = sqlite3.Connection
+
+
+def where(**equal: object) -> tuple[str, list[object]]:
+    stated = {column: value for column, value in equal.items() if value is not None}
+    return " AND ".join(f"{column} = ?" for column in stated) or "1 = 1", list(stated.values())
+
+
+class Sql:
+    """Every use blocks, and may be from any thread or process."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._is_current = False
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
+        try:
+            with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as sql:
+                sql.execute("PRAGMA synchronous = NORMAL")
+                sql.execute("BEGIN IMMEDIATE" if writes or not self._is_current else "BEGIN")
+                migrated = self._migrate(sql)
+                yield sql
+                sql.execute("COMMIT")
+                self._is_current = True
+                if migrated:
+                    with suppress(sqlite3.OperationalError):  # busy; it works in either mode
+                        sql.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.Error as error:
+            raise StoreError(f"The store at {self._path} failed: {error}.") from None
+
+    def _migrate(self, sql: sqlite3.Connection) -> bool:
+        (version,) = sql.execute("PRAGMA user_version").fetchone()
+        if version > len(MIGRATIONS):
+            raise StoreError(
+                f"{self._path} has format {version}, from a newer Sandroom.",
+                "Upgrade Sandroom, or use another SANDROOM_HOME.",
+            )
+        for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+            for statement in script.split(";"):
+                sql.execute(statement)
+            sql.execute(f"PRAGMA user_version = {number}")
+        return bool(version < len(MIGRATIONS))
+
+
+def open_store(settings: Settings) -> Sql:
+    return Sql(settings.folder("store") / "sandroom.db")

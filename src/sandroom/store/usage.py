@@ -1,0 +1,39 @@
+"""What each tenant used, by the minute. It is kept for good."""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from sandroom.model.metering import AMOUNTS, PERIODS, Period, UsageRow
+from sandroom.store.sql import Sql, Transaction, where
+
+_ADD = (
+    f"INSERT INTO usage VALUES (?, ?, ?{', ?' * len(AMOUNTS)}) "
+    "ON CONFLICT (tenant, minute, wall) DO UPDATE SET "
+    + ", ".join(f"{name} = usage.{name} + excluded.{name}" for name in AMOUNTS)
+)
+
+
+def add(sql: Transaction, tenant: str, at: float, walls: Mapping[str, Sequence[float]]) -> None:
+    for wall, amounts in walls.items():
+        sql.execute(_ADD, [tenant, int(at // 60), wall, *amounts])
+
+
+def report(
+    store: Sql, tenant: str | None, since: float, until: float, by: Period, first: int = 2**62
+) -> list[UsageRow]:
+    """Of the minutes that begin from `since` and before `until`. Periods are in UTC."""
+    clause, values = where(tenant=tenant)
+    minutes = PERIODS.get(by, 60 << 40) // 60
+    start = "MIN(minute)" if by == "total" else f"MIN(minute) / {minutes} * {minutes}"
+    query = (
+        f"SELECT tenant, wall, {start} * 60, {', '.join(f'SUM({name})' for name in AMOUNTS)} "
+        f"FROM usage WHERE {clause} AND minute * 60 >= ? AND minute * 60 < ? "
+        f"GROUP BY tenant, wall, minute / {minutes} ORDER BY 3, 1, 2 LIMIT ?"
+    )
+    with store.transaction(writes=False) as sql:
+        rows = sql.execute(query, [*values, since, until, first]).fetchall()
+    names = ("tenant", "wall", "time", *AMOUNTS)
+    return msgspec.convert(
+        [dict(zip(names, r, strict=True)) for r in rows], list[UsageRow], strict=False
+    )

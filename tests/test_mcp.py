@@ -1,0 +1,86 @@
+import asyncio
+import base64
+import json
+import os
+import sys
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+CHART = "import matplotlib.pyplot as plt; plt.plot([1, 4, 2]); plt.show()"
+
+
+async def text_of(client, tool, fails=False, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert result.is_error == fails, result
+    return result.content[0].text
+
+
+def test_on_stdio_under_the_operators_policy(servers):
+    allowed, other = servers.start(), servers.start()
+    flags = ["--package", "matplotlib", "--allow", allowed.rule, "--timeout", "20"]
+    command = StdioServerParameters(
+        command=sys.executable, args=["-m", "sandroom", "mcp", *flags], env=dict(os.environ)
+    )
+
+    async def main():
+        async with Client(command) as client:
+            tools = (await client.list_tools()).tools
+            assert len(tools) == 7 and all(len(tool.description) > 40 for tool in tools)
+            await text_of(client, "write_file", path="d/a.txt", content="é")
+            assert await text_of(client, "run_code", code="x = open('d/a.txt').read(); x") == "'é'"
+            assert "NameError" in await text_of(client, "run_code", True, code="x, y")
+            assert "a.txt" in await text_of(client, "list_files", path="d")
+            _, chart = (await client.call_tool("run_code", {"code": CHART})).content
+            assert chart.mime_type == "image/png" and base64.b64decode(chart.data)[1:4] == b"PNG"
+            await text_of(client, "run_code", code="plt.plot([1]); plt.savefig('c.png')")
+            assert (await client.call_tool("read_file", {"path": "c.png"})).content[
+                0
+            ].type == "image"
+            assert len(await text_of(client, "run_command", command="seq 1000000")) < 31_000
+            assert await text_of(client, "run_command", command=f"curl -s {allowed.url}") == "hello"
+            fetch = {"command": f"curl -f {other.url}"}
+            assert "[exit code 22]" in await text_of(client, "run_command", True, **fetch)
+            widened = await text_of(client, "run_command", True, **fetch, network={"allow": ["*"]})
+            assert "unknown field" in widened and not other.requests
+            assert "timeout" in await text_of(
+                client, "run_command", True, command="sleep 9", timeout=0.1
+            )
+            await text_of(client, "reset")
+            assert "No such file" in await text_of(client, "read_file", True, path="d/a.txt")
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("mode", ["auto", "legacy"])
+def test_over_http(served, mode):
+    async def use(token, work, query=""):
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(headers=headers, trust_env=False, timeout=60) as http:
+            transport = streamable_http_client(f"{served.url}/mcp{query}", http_client=http)
+            async with Client(transport, mode=mode) as client:
+                return await work(client)
+
+    async def fill(client):
+        await text_of(client, "run_command", command="touch mine")
+        await text_of(client, "run_sql", sql="CREATE TABLE t (n); INSERT INTO t VALUES (7)")
+        assert "SQLSTATE" in await text_of(client, "run_sql", True, sql="SELEC")
+        return json.loads(await text_of(client, "run_sql", sql="SELECT n * ? FROM t", params=[6]))
+
+    async def look(client):
+        listing = await text_of(client, "list_files")
+        await text_of(client, "reset")
+        return listing
+
+    token = served.token()
+    assert asyncio.run(use(token, fill))["rows"] == [[42]]
+    assert asyncio.run(use(served.token(), look)) == "[empty]"
+    assert asyncio.run(use(token, look, "?workbench=second")) == "[empty]"
+    assert "mine" in asyncio.run(use(token, look)) and served.client(token).rooms() == []
+    refused = use(
+        served.token(walls=("isolate",)), lambda c: text_of(c, "run_code", True, code="1")
+    )
+    assert "may not use the container wall" in asyncio.run(refused)
+    assert served.http("").post("/mcp", json={}).status_code == 401
