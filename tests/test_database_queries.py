@@ -30,7 +30,7 @@ def test_statements_scripts_and_parameters(db):
     assert db.query("DELETE FROM t WHERE id = 3 RETURNING name").rows == [(hostile,)]
     assert db.query("SELECT 1; SELECT '語;' ; ; -- the; end").rows == [("語;",)]
     assert db.query("SELECT id FROM t ORDER BY -id -- the end").rows == [(2,), (1,)]
-    for sql in ("", "-- nothing", "CREATE TEMP TABLE kept (a int)", "DROP TABLE kept"):
+    for sql in ("", "-- nothing", "CREATE TABLE u (a int)", "ALTER TABLE u ADD b int"):
         assert db.execute(sql).columns == [], sql
     if db.engine != "postgres":
         assert one(db, "SELECT $a + $b", {"a": 1, "b": 2}) == 3

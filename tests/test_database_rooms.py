@@ -79,7 +79,14 @@ def test_memory_and_disk_limits(engine, enforced):
         assert one(db, "SELECT a FROM t") == 7
 
 
-def test_forks_are_apart_and_never_stale(db, home):
+def test_a_database_that_cannot_start_says_why_and_leaves_no_room():
+    before = embedded().dispatcher.engine.rooms("local")
+    error = failure(Database, "postgres", limits=Limits(disk="64KiB"))
+    assert "No space left" in error.message and "limits.disk" in error.hint
+    assert embedded().dispatcher.engine.rooms("local") == before
+
+
+def test_forks_are_apart_and_never_stale(db):
     db.execute("CREATE TABLE t (a int); INSERT INTO t VALUES (1)")
     (pending := db.transaction()).execute("INSERT INTO t VALUES (100)")
     with db.fork() as first:

@@ -24,7 +24,7 @@ from _sandroom.database.session import (
 
 _BATCH = 256
 _TYPES = {"integer": "bigint", "real": "double", "long": "text"}
-_COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "ALTER", "EXECUTE"}
+_COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "EXECUTE"}
 # The first that matches the error's message.
 _SQLSTATES = {
     r"^Constraint.*(?i:duplicate key|unique constraint)": "23505",

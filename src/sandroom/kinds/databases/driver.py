@@ -25,7 +25,7 @@ _SMALLEST_PAGE, _LARGEST_PAGE = 4096, 64 << 20
 _LARGEST_REQUEST = 64 << 20
 _START_PATIENCE = 120
 _CANCEL_GRACE = 3
-_KEPT_LOG = 1500
+_KEPT_LOG, _SHOWN_LINES = 1500, 5
 _RESTARTS = "It starts again on its next use, with what was committed."
 
 
@@ -74,7 +74,7 @@ class Driver:
         self.kill("did not start")
         if isinstance(self._stream.failure, OSError):
             raise commands.spawn_failure(self._stream.failure, self._room.interior.workdir)
-        log = printable(self._log.decode(errors="replace").strip())
+        log = printable("\n".join(self._log.decode(errors="replace").splitlines()[-_SHOWN_LINES:]))
         raise DatabaseError(
             f"The database did not start: {log or 'it was killed'}",
             "Raise limits.memory, limits.disk or limits.processes.",
