@@ -45,7 +45,7 @@ ROWS = {
         ["postgres_room", "postgres_room_without_pool"], {"initdb_and_start": 1 / 5}, 20, 1, 0.5
     ),
     "database_fork": Row(
-        ["database_fork", "first_database_fork"], {"database_seeding": 1 / 10}, 8, 1, 0.5
+        ["database_fork", "first_database_fork", "database_fork_without_pool"], {"database_seeding": 1 / 10}, 8, 1, 0.5
     ),
 }
 MEMORY = ("idle_rooms", "tunnel_growth", "live_isolates", "hot_isolates", "node_isolates")

@@ -37,7 +37,7 @@ async def carry(wall: Wall, folder: Path, fds: Sequence[int], **request: Any) ->
     """It unpacks into `folder`. With no folder among `fds`, it packs that one."""
     bench = Bench(folder, writable="unpack" in request)
     chamber = await wall.start(
-        Blueprint(memory=None, cpus=None, processes=8, disk=1 << 20, bench=bench)
+        Blueprint(memory=None, cpus=None, processes=None, disk=1 << 20, bench=bench)
     )
     try:
         printed = Capture(1 << 16)

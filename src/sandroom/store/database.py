@@ -1,44 +1,19 @@
-"""The SQLite store. It takes in journals, and answers questions about them."""
+"""Takes journals into the store, and answers questions about the audit log and the ledger."""
 
-import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from sandroom.model.errors import ConflictError, NotFoundError, StoreError
+from sandroom.model.errors import ConflictError, NotFoundError
 from sandroom.model.results import Action, Event
-from sandroom.store import journal
+from sandroom.store import journal, usage
+from sandroom.store.sql import Sql, Transaction, where
 
-# Append only: a released step never changes.
-MIGRATIONS = (
-    """
-    CREATE TABLE events (
-        time DOUBLE PRECISION NOT NULL, position BIGINT NOT NULL, tenant TEXT NOT NULL,
-        room TEXT NOT NULL, type TEXT NOT NULL, detail TEXT NOT NULL);
-    CREATE INDEX events_by_room ON events (room, time);
-    CREATE INDEX events_by_time ON events (time);
-    CREATE TABLE actions (
-        id TEXT PRIMARY KEY, time DOUBLE PRECISION NOT NULL, tenant TEXT NOT NULL,
-        room TEXT NOT NULL, kind TEXT NOT NULL, target TEXT NOT NULL, outcome TEXT NOT NULL,
-        reconciled INTEGER NOT NULL DEFAULT 0, note TEXT NOT NULL DEFAULT '', run TEXT NOT NULL);
-    CREATE INDEX actions_by_outcome ON actions (outcome);
-    CREATE INDEX actions_by_time ON actions (time);
-    CREATE TABLE open_rooms (room TEXT PRIMARY KEY, tenant TEXT NOT NULL, run TEXT NOT NULL);
-    CREATE TABLE journal_offsets (journal TEXT PRIMARY KEY, position BIGINT NOT NULL)
-    """,
-)
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
-
-
-def _where(**equal: object) -> tuple[str, list[object]]:
-    stated = {column: value for column, value in equal.items() if value is not None}
-    return " AND ".join(f"{column} = ?" for column in stated) or "1 = 1", list(stated.values())
 
 
 def _action(row: tuple[Any, ...]) -> Action:
@@ -50,40 +25,12 @@ def _action(row: tuple[Any, ...]) -> Action:
 class Database:
     """Every method blocks, and may be called from any thread or process."""
 
-    def __init__(self, path: Path, runs: Path, retention_days: float) -> None:
-        self._path = path
+    def __init__(self, sql: Sql, runs: Path, retention_days: float) -> None:
+        self._transaction = sql.transaction
         self._runs = runs
         self._retention = retention_days * 86400
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as sql:
-                sql.execute("PRAGMA synchronous = NORMAL")
-                sql.execute("BEGIN IMMEDIATE")
-                migrated = self._migrate(sql)
-                yield sql
-                sql.execute("COMMIT")
-                if migrated:
-                    with suppress(sqlite3.OperationalError):  # busy; it works in either mode
-                        sql.execute("PRAGMA journal_mode = WAL")
-        except sqlite3.Error as error:
-            raise StoreError(f"The store at {self._path} failed: {error}.") from None
-
-    def _migrate(self, sql: sqlite3.Connection) -> bool:
-        (version,) = sql.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
-            raise StoreError(
-                f"{self._path} has format {version}, from a newer Sandroom.",
-                "Upgrade Sandroom, or use another SANDROOM_HOME.",
-            )
-        for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-            for statement in script.split(";"):
-                sql.execute(statement)
-            sql.execute(f"PRAGMA user_version = {number}")
-        return bool(version < len(MIGRATIONS))
-
-    def _take_in(self, sql: sqlite3.Connection, path: Path) -> None:
+    def _take_in(self, sql: Transaction, path: Path) -> None:
         run, name = path.parent.name, f"{path.parent.name}/{path.name}"
         query = "SELECT position FROM journal_offsets WHERE journal = ?"
         (position,) = sql.execute(query, [name]).fetchone() or (0,)
@@ -98,6 +45,9 @@ class Database:
                 at, tenant, room, kind, detail = _RECORD.decode(line)
             except msgspec.DecodeError:  # torn by a power cut
                 at, tenant, room, kind, detail = time.time(), "local", "", "audit.damaged", {}
+            if kind == journal.USAGE:
+                usage.add(sql, tenant, at, detail)
+                continue
             events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))
             if "action" in detail:
                 described = (detail["kind"], detail["target"], detail["outcome"])
@@ -119,7 +69,7 @@ class Database:
             [name, position],
         )
 
-    def _end_run(self, sql: sqlite3.Connection, run: str) -> None:
+    def _end_run(self, sql: Transaction, run: str) -> None:
         sql.execute(
             "UPDATE actions SET outcome = 'unknown' WHERE outcome = 'pending' AND run = ?", [run]
         )
@@ -152,25 +102,54 @@ class Database:
             path.unlink(missing_ok=True)
 
     def events(
-        self, tenant: str, room: str | None, kind: str | None, limit: int | None
+        self,
+        tenant: str,
+        room: str | None,
+        kind: str | None,
+        limit: int | None,
+        since: float = 0,
+        first: int = 2**62,
     ) -> list[Event]:
-        where, values = _where(tenant=tenant, room=room)
+        clause, values = where(tenant=tenant, room=room)
         if kind:  # "network" stands for "network.denied" and the rest too
-            where += " AND substr(type || '.', 1, ?) = ?"
+            clause += " AND substr(type || '.', 1, ?) = ?"
             values += [len(kind) + 1, kind + "."]
-        with self._transaction() as sql:
-            rows = sql.execute(
-                f"SELECT time, tenant, room, type, detail FROM events WHERE {where} "
-                "ORDER BY time DESC, position DESC LIMIT ?",
-                [*values, 2**62 if limit is None else limit],
-            ).fetchall()
-        return [Event(*row[:4], msgspec.json.decode(row[4])) for row in reversed(rows)]  # type: ignore[call-arg]
+        query = f"SELECT * FROM events WHERE {clause} AND time >= ?"
+        values.append(since)
+        if limit is not None:
+            query = f"SELECT * FROM ({query} ORDER BY time DESC, position DESC LIMIT ?) AS newest"
+            values.append(limit)
+        with self._transaction(writes=False) as sql:
+            rows = sql.execute(f"{query} ORDER BY time, position LIMIT ?", [*values, first])
+            return [
+                Event(at, *names, msgspec.json.decode(detail)) for at, _, *names, detail in rows
+            ]  # type: ignore[call-arg]
 
-    def actions(self, **equal: object) -> list[Action]:
-        where, values = _where(**equal)
-        with self._transaction() as sql:
-            query = f"SELECT {_ACTION_COLUMNS} FROM actions WHERE {where} ORDER BY time"
-            return [_action(row) for row in sql.execute(query, values)]
+    def actions(self, since: float = 0, first: int = 2**62, **equal: object) -> list[Action]:
+        clause, values = where(**equal)
+        query = f"SELECT {_ACTION_COLUMNS} FROM actions WHERE {clause} AND time >= ?"
+        with self._transaction(writes=False) as sql:
+            rows = sql.execute(f"{query} ORDER BY time, id LIMIT ?", [*values, since, first])
+            return [_action(row) for row in rows]
+
+    def ending(self, tenant: str, room: str) -> str | None:
+        """The event with which a room ended, while the audit log still has it."""
+        with self._transaction(writes=False) as sql:
+            row = sql.execute(
+                "SELECT type FROM events WHERE room = ? AND tenant = ? "
+                "AND type IN ('room.closed', 'room.lost')",
+                [room, tenant],
+            ).fetchone()
+        return row[0] if row else None
+
+    def open_rooms(self) -> list[Event]:
+        """How each room that is open, in any process, was created."""
+        with self._transaction(writes=False) as sql:
+            rows = sql.execute(
+                "SELECT time, e.tenant, e.room, type, detail FROM open_rooms AS o JOIN events AS e "
+                "ON e.room = o.room AND type = 'room.created' ORDER BY time"
+            )
+            return [Event(*row[:4], msgspec.json.decode(row[4])) for row in rows]  # type: ignore[call-arg]
 
     def reconcile(self, tenant: str, action_id: str, note: str) -> Action:
         if not (found := self.actions(tenant=tenant, id=action_id)):
