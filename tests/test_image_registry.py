@@ -17,7 +17,8 @@ import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding
-from image_support import Blobs, busybox_layer, entry, registry, sh, tar
+from image_support import Blobs, busybox_layer, entry, layout, registry, sh, tar
+from server_support import Served
 from support import cli
 
 import sandroom
@@ -90,6 +91,7 @@ def test_a_tag_is_pulled_once_and_a_digest_is_pinned(push, front, restart):
     image = Image.from_registry(f"{server.address}/team/app:v1")
     with Room(image=image.run("echo $A > a")) as room:
         assert sh(room, "cat a /text") == f"b\n{first.decode()}"
+    assert sandroom.events(type="image.pull")[-1].detail["reference"].endswith("/team/app:v1")
     second, _ = push("team/app:v1", busybox_layer())
     server.requests.clear()
     assert text_of(image) == first and not server.requests
@@ -367,3 +369,17 @@ def test_a_tenants_terms_hold_for_builds():
         build(shut, model.Run(command="sleep 20"))
     with pytest.raises(sandroom.TooManyRoomsError):
         build(Terms(max_rooms=0, queue=0), model.Run(command="true"))
+
+
+def test_the_same_calls_work_against_a_server(tmp_path):
+    (tmp_path / "big").write_bytes(data := os.urandom(9 << 20))
+    (tmp_path / "Dockerfile").write_text("FROM team/base:1\nCOPY big /\nRUN wc -c < big > size")
+    with Served() as server:
+        client = server.client(token := server.token())
+        base = Image.from_oci(layout(tmp_path / "oci", busybox_layer()))
+        built = base.build("team/base:1", client=client)
+        with Room(image=Image.from_dockerfile(tmp_path), client=client) as room:
+            assert int(room.read_file("/size")) == len(data)
+        assert Image.stored(client=client) == [built] and not Image.stored(client=server.client())
+        assert server.http(token).get(f"/api/images/{built.id}").json()["base"] == "own"
+        assert server.http(token).get("/api/images/team%2Fbase:1").json()["id"] == built.id

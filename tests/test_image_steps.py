@@ -171,6 +171,7 @@ def test_pip_takes_an_index_a_wheel_and_a_requirements_file(servers, tmp_path, m
 def test_npm_packages_can_be_run_required_and_imported():
     need("npm")
     with Room(image=Image().npm("is-number@7").npm("semver@7")) as room:
+        assert room.list_files("/tmp") == []
         room.write_file("a.mjs", "import is from 'is-number'; console.log(is(1))")
         assert sh(room, "node a.mjs; node -p 'require(`semver`).major(`3.0.0`)'") == "true\n3"
         assert sh(room, "semver -i minor 1.2.3") == "1.3.0"

@@ -1,4 +1,4 @@
-"""Images with a system of their own, the store, and what goes wrong. Any account can run these."""
+"""Images with a system of their own, the store, and what goes wrong."""
 
 import gzip
 import json
@@ -114,7 +114,7 @@ def test_a_layout_that_umoci_made(tmp_path):
         assert sh(room, "echo $VERSION; ls /bin/vi /bin/cat || true") == "2\n/bin/cat"
 
 
-def docker_save(path, layers, tags=("example.com/team/tool:1",)):
+def docker_save(path, layers, tags=("example.com/library/tool:1",)):
     """Docker's older format, in which a repeated layer is a symlink."""
     root = {"diff_ids": [digest(layer) for layer in layers]}
     config = json.dumps({"architecture": this_architecture(), "rootfs": root}).encode()
@@ -209,7 +209,7 @@ def test_a_bad_image_is_refused_and_leaves_nothing(new_home, restart, tmp_path):
 
 def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, home, enforced):
     if os.geteuid():
-        pytest.skip("this account has no range of ids")
+        pytest.skip("only root can mount the small disk")
     big = layout(tmp_path / "big", tar(entry("big", bytes(30 << 20))))
     (depot := tmp_path / "home/depot").mkdir(parents=True)
     for name in ("tools", "roots"):
@@ -278,12 +278,12 @@ def test_remove_and_prune_spare_what_is_in_use(new_home, tmp_path, monkeypatch):
 
 def test_the_command_line(new_home, tmp_path):
     saved = docker_save(tmp_path / "saved.tar", [busybox_layer()])
-    assert cli("image", "import", saved).stdout == "example.com/team/tool:1\n"
+    assert cli("image", "import", saved).stdout == "tool:1\n"
     (folder := tmp_path / "My App").mkdir()
-    (folder / "Dockerfile").write_text("FROM example.com/team/tool:1\nARG WHO\nENV WHO=$WHO\n")
+    (folder / "Dockerfile").write_text("FROM tool:1\nARG WHO\nENV WHO=$WHO\n")
     assert cli("image", "build", "--build-arg", "WHO=you", cwd=folder).stdout == "my-app\n"
     assert cli("exec", "--image", "my-app", "sh", "-c", "echo $WHO").stdout == "you\n"
-    assert cli("image", "rm", "example.com/team/tool:1").returncode == 0
+    assert cli("image", "rm", "tool:1").returncode == 0
     (listed,) = json.loads(cli("image", "ls", "--json").stdout)
     assert (listed["base"], listed["config"]["env"]["WHO"]) == ("own", "you")
     assert f"my-app  {listed['id']}  own" in cli("image", "ls").stdout

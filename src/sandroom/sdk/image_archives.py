@@ -177,6 +177,7 @@ def _found(
     layers = tuple(Layer(p.digest, digest) for p, digest in zip(parcels, digests, strict=True))
     # A bare tag, such as "v1", does not say what the image is.
     name = next((image_name(name) for name in names if ":" in name or "/" in name), "")
+    name = re.sub(r"^[^/]+/library/(?=[^/]+$)", "", name)  # as a FROM line would have it
     return Found(ImportImage(layers=layers, config=config), parcels, name)
 
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from sandroom.egress.registries import Registries
 from sandroom.engine.building import copying
 from sandroom.engine.building.registries import known_registries, open_network
-from sandroom.engine.building.workshop import SCRATCH, Job, Workshop, workshop
+from sandroom.engine.building.workshop import NO_TRACES, SCRATCH, Job, Workshop, workshop
 from sandroom.engine.packages import UV_FLAGS, index_flags
 from sandroom.engine.users import DEFAULT_USER, User
 from sandroom.images import host_root
@@ -27,7 +27,6 @@ from sandroom.model.specs import Mount, Network, private_mount
 CONDA, NPM = "/opt/conda", "/opt/npm"
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _REGISTRIES = Network(registries=True)
-_NO_TRACES = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
 _DESCRIBE_PYTHON = "import os, sys; print(os.stat(sys.prefix).st_uid, sys.executable)"
 _LOADERS = {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}
 _APT = f"""set -e
@@ -100,7 +99,7 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
             argv += ["--root-user-action", "ignore", "--no-warn-script-location"]
             flags = ["--index-url" if flag == "--default-index" else flag for flag in flags]
         await open_network(shop, _REGISTRIES, registries)
-        env = {**_NO_TRACES, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
+        env = {**NO_TRACES, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
         env["UV_CACHE_DIR"] = env["PIP_CACHE_DIR"] = f"{SCRATCH}/cache"
         await shop.run([*argv, *flags, "--", *step.packages], user, cwd=SCRATCH, env=env)
         return await shop.result()
@@ -115,7 +114,7 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
         # Not --global, which would give each package its own copy of a peer that they share.
         argv = ["npm", "install", "--prefix", NPM, "--no-audit", "--no-fund", "--no-progress"]
         argv += ["--no-update-notifier", "--cache", f"{SCRATCH}/cache", "--", *step.packages]
-        await shop.run(argv, user, cwd=NPM, env=_NO_TRACES)
+        await shop.run(argv, user, cwd=NPM, env=NO_TRACES)
         # Node looks in every folder above a script. NODE_PATH would not serve `import`.
         for link, target in (
             (f"{NPM}/bin", "node_modules/.bin"),
@@ -153,7 +152,7 @@ async def _install_conda(shop: Workshop, step: Conda, tools: str, env: dict[str,
     await open_network(shop, _REGISTRIES, registries)
     await shop.make_folder(CONDA, DEFAULT_USER)
     argv = [f"{VENV}/bin/python", f"{tools}/conda_install.py", "--in-image", CONDA, *step.packages]
-    await shop.run(argv, DEFAULT_USER, cwd=SCRATCH, env=_NO_TRACES | env)
+    await shop.run(argv, DEFAULT_USER, cwd=SCRATCH, env=NO_TRACES | env)
 
 
 async def conda(job: Job, contents: Contents, step: Conda) -> Contents:

@@ -18,6 +18,7 @@ from sandroom.engine.images import find_image, image_id
 from sandroom.images import oci
 from sandroom.images.depot import TOO_LARGE
 from sandroom.images.uploads import UploadMissing
+from sandroom.model.audit import Audit
 from sandroom.model.capture import Emit
 from sandroom.model.errors import ImageError, NotFoundError
 from sandroom.model.image_operations import Built, ImportImage, PullImage
@@ -156,6 +157,8 @@ class Intake:
             )
         from sandroom.engine.building import pulling
 
+        audit = Audit(self._engine.records.journal.append, tenant, "")
+        audit.record("image.pull", reference=str(reference))
         say(emit, f"pulling {reference}")
         async with pulling.connect(reference, op.login, terms) as registry:
             manifest, label = await registry.manifest(), str(reference)

@@ -27,6 +27,7 @@ from sandroom.model.tenants import Terms
 from sandroom.model.units import format_size
 
 SCRATCH = posixpath.dirname(FILES)  # no layer takes it in
+NO_TRACES = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
 _LIMITS = {"memory": 4 << 30, "cpus": None, "processes": 2048, "timeout": 3600, "lifetime": 7200}
 _MOST_DENIALS = 5
 
@@ -74,7 +75,7 @@ class Workshop:
 
     async def ask(self, *argv: str) -> str | None:
         """What it prints, if it succeeds."""
-        payload, cwd = await self._payload(argv, self.administrator, "/", {"HOME": SCRATCH})
+        payload, cwd = await self._payload(argv, self.administrator, "/", NO_TRACES)
         result = await commands.run_to_end(self.room, payload, cwd, b"", Capture(4096), 60)
         return result.stdout.strip() if result.ok else None
 
