@@ -5,6 +5,7 @@ import io
 import json
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 _METHODS = {
@@ -17,6 +18,7 @@ _METHODS = {
 }
 _MAX_DEPTH = 64
 _outputs: list[dict[str, str]] = []
+describers: list[Callable[[Any], dict[str, str]]] = []  # of further types
 
 
 class _NotPlain(Exception):
@@ -56,14 +58,14 @@ def _as_text(data: str | bytes) -> str:
 
 
 def _bundle(value: object) -> dict[str, str]:
+    bundle = {mime: text for describer in describers for mime, text in describer(value).items()}
     figures = sys.modules.get("matplotlib.figure")
     if figures and isinstance(value, figures.Figure):
         image = io.BytesIO()
         value.savefig(image, format="png", bbox_inches="tight")
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close(value)
-        return {"image/png": _as_text(image.getvalue())}
-    bundle = {}
+        return {"image/png": _as_text(image.getvalue()), **bundle}
     for mime, name in _METHODS.items():
         data = getattr(value, name)() if hasattr(type(value), name) else None
         data = data[0] if isinstance(data, tuple) else data  # (data, metadata)

@@ -19,6 +19,7 @@ from sandroom.model.settings import Settings
 from sandroom.model.tenants import OPERATOR
 from sandroom.server import catalog, dashboard, openapi, rest
 from sandroom.server.desk import Desk
+from sandroom.server.e2b.front import E2bFront
 from sandroom.server.guard import Guard, not_found
 from sandroom.server.identities import Identities
 from sandroom.server.listening import Listener, bind, tls_context
@@ -60,7 +61,8 @@ class Server:
             Route("/openapi.json", self._openapi),
             Route("/metrics", self._show_metrics),
         ]
-        self._app = Guard(Router(routes, redirect_slashes=False, default=not_found), options)
+        router = Router(routes, redirect_slashes=False, default=not_found)
+        self._app = Guard(E2bFront(router, self.desk, engine.records.sql), options)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # with which Starlette raises its errors, for the guard to put in JSON

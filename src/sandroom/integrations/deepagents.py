@@ -1,0 +1,77 @@
+"""A sandbox backend for deepagents: `create_deep_agent(backend=RoomBackend(room))`."""
+
+import os
+
+from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
+from deepagents.backends.sandbox import BaseSandbox
+
+from sandroom.model.errors import FileError, InvalidRequestError
+from sandroom.sdk.room import Room
+
+_LONGEST_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
+_ERRORS: dict[type[Exception], str] = {
+    FileNotFoundError: "file_not_found",
+    PermissionError: "permission_denied",
+    IsADirectoryError: "is_directory",
+    NotADirectoryError: "invalid_path",
+    InvalidRequestError: "invalid_path",
+}
+
+
+def _code(error: FileError | InvalidRequestError) -> str:
+    return next((code for kind, code in _ERRORS.items() if isinstance(error, kind)), error.message)
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise InvalidRequestError("deepagents takes only absolute paths.")
+    return path
+
+
+class RoomBackend(BaseSandbox):
+    """The agent's files and commands are the room's. Whoever made the room closes it."""
+
+    def __init__(self, room: Room) -> None:
+        if not isinstance(room, Room):
+            raise InvalidRequestError("RoomBackend takes a Room.", "It serves async agents too.")
+        self.room = room
+
+    @property
+    def id(self) -> str:
+        return self.room.id
+
+    def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
+        """With no `timeout`, the room's holds. 0 lifts it."""
+        try:
+            if len(command.encode(errors="replace")) > _LONGEST_COMMAND:
+                self.room.write_file(script := f"/tmp/.command-{os.urandom(8).hex()}", command)
+                command = f'eval "$(cat {script}; rm {script})"'
+            result = self.room.exec(
+                f"exec 2>&1; {command}", timeout="unlimited" if timeout == 0 else timeout
+            )
+        except InvalidRequestError as error:  # the model's mistake, for it to read
+            return ExecuteResponse(str(error), exit_code=126)
+        output = result.stdout + result.stderr
+        if result.stopped_by:
+            output += f"\nThe command was stopped at its {result.stopped_by} limit."
+        code = 124 if result.stopped_by == "timeout" else result.exit_code
+        return ExecuteResponse(output, exit_code=code, truncated=result.truncated)
+
+    def _upload(self, path: str, content: bytes) -> FileUploadResponse:
+        try:
+            self.room.write_file(_absolute(path), content)
+        except (FileError, InvalidRequestError) as error:
+            return FileUploadResponse(path, error=_code(error))
+        return FileUploadResponse(path)
+
+    def _download(self, path: str) -> FileDownloadResponse:
+        try:
+            return FileDownloadResponse(path, self.room.read_file(_absolute(path)))
+        except (FileError, InvalidRequestError) as error:
+            return FileDownloadResponse(path, error=_code(error))
+
+    def upload_files(self, files: list[tuple[str, bytes]]) -> list[FileUploadResponse]:
+        return [self._upload(path, content) for path, content in files]
+
+    def download_files(self, paths: list[str]) -> list[FileDownloadResponse]:
+        return [self._download(path) for path in paths]

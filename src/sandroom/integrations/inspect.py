@@ -1,0 +1,210 @@
+"""A sandbox provider for Inspect: `sandbox="sandroom"`, or `("sandroom", "policy.toml")`."""
+
+import asyncio
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, ClassVar, Literal, overload
+
+import anyio
+from inspect_ai.util import (
+    ExecResult,
+    OutputLimitExceededError,
+    SandboxEnvironment,
+    SandboxEnvironmentConfigType,
+    SandboxEnvironmentLimits,
+    SandboxTimeoutError,
+    SandboxUnavailableError,
+    SandboxUserUnsupportedError,
+    sandboxenv,
+)
+from msgspec.structs import replace
+
+from sandroom.model import operations as ops
+from sandroom.model.errors import (
+    ConnectionLostError,
+    FileError,
+    InvalidRequestError,
+    RoomClosedError,
+    SpawnError,
+    UnsupportedError,
+)
+from sandroom.model.limits import Limits
+from sandroom.sdk.async_room import AsyncRoom, RoomOptions
+from sandroom.sdk.image import Image
+from sandroom.sdk.link import AWAITING
+from sandroom.sdk.policy import Policy
+
+_LABEL = "inspect.task"
+_CONCURRENCY = 32
+_CANNOT_EXECUTE = 126
+
+
+def _options(config: SandboxEnvironmentConfigType | None) -> RoomOptions:
+    if config is None:
+        return RoomOptions()
+    if isinstance(config, str) and Path(config).suffix.lower() == ".toml":
+        return Policy.load(config).options
+    if isinstance(config, str) and "dockerfile" in Path(config).name.lower():
+        return RoomOptions(image=Image.from_dockerfile(config))
+    raise InvalidRequestError(
+        f"The sandbox cannot be configured with {config!r:.120}.",
+        "Give the path of a policy (.toml) or of a Dockerfile.",
+    )
+
+
+def _limits(stated: Limits) -> Limits:
+    """Inspect keeps its own time limits, so ours hold only where a policy states them."""
+    most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+    return replace(
+        stated,
+        timeout=stated.timeout or "unlimited",
+        lifetime=stated.lifetime or "unlimited",
+        idle=stated.idle or "unlimited",
+        output=stated.output or (None if most == Limits().resolve().output else most),
+    )
+
+
+@contextmanager
+def _inspects_errors(user: str | None) -> Iterator[None]:
+    try:
+        yield
+    except (RoomClosedError, ConnectionLostError, SpawnError) as error:
+        raise SandboxUnavailableError(str(error)) from error
+    except (InvalidRequestError, UnsupportedError) as error:
+        if user is not None and error.message.startswith(("The room has no user", "user=")):
+            raise SandboxUserUnsupportedError(str(error)) from error
+        raise
+
+
+class RoomEnvironment(SandboxEnvironment):
+    """One room for each sample. `sandbox().as_type(RoomEnvironment).room` is that room."""
+
+    _open: ClassVar[dict[AsyncRoom, object]] = {}  # with the configuration of each
+
+    def __init__(self, room: AsyncRoom) -> None:
+        super().__init__()
+        self.room = room
+
+    @classmethod
+    def config_files(cls) -> list[str]:
+        return ["sandroom.toml"]
+
+    @classmethod
+    def default_concurrency(cls) -> int:
+        return _CONCURRENCY
+
+    def default_polling_interval(self) -> float:
+        return 0.2
+
+    @classmethod
+    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
+        """So that a mistake in the configuration shows once, and its layers are built once."""
+        await cls.sample_cleanup(
+            task_name, config, await cls.sample_init(task_name, config, {}), interrupted=False
+        )
+
+    @classmethod
+    async def sample_init(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, SandboxEnvironment]:
+        options = await asyncio.to_thread(_options, config)
+        options["limits"] = _limits(options.get("limits") or Limits())
+        options["labels"] = {_LABEL: task_name}
+        cls._open[room := await AsyncRoom(**options)] = config
+        return {"default": cls(room)}
+
+    @classmethod
+    async def _close(cls, room: AsyncRoom) -> None:
+        with anyio.CancelScope(shield=True):
+            await room.close()
+        cls._open.pop(room, None)
+
+    @classmethod
+    async def sample_cleanup(
+        cls,
+        task_name: str,
+        config: SandboxEnvironmentConfigType | None,
+        environments: dict[str, SandboxEnvironment],
+        interrupted: bool,
+    ) -> None:
+        for environment in environments.values():
+            await cls._close(environment.as_type(RoomEnvironment).room)
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
+    ) -> None:
+        for room in [room for room, own in cls._open.items() if own == config]:
+            await cls._close(room) if cleanup else cls._open.pop(room)
+
+    @classmethod
+    async def cli_cleanup(cls, id: str | None) -> None:
+        """For rooms that were left on a server. Others end with the process that made them."""
+        for info in await AWAITING.call(ops.ListRooms()):
+            if _LABEL in info.labels and id in (None, info.id):
+                await AWAITING.call(ops.CloseRoom(room=info.id))
+
+    async def exec(
+        self,
+        cmd: list[str],
+        input: str | bytes | None = None,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        user: str | None = None,
+        timeout: int | None = None,
+        timeout_retry: bool = True,
+        concurrency: bool = True,
+    ) -> ExecResult[str]:
+        try:
+            with _inspects_errors(user):
+                result = await self.room.exec(
+                    cmd, stdin=input, cwd=cwd, env=env, user=user, timeout=timeout or None
+                )
+        except InvalidRequestError as error:  # a model's mistake must not end its sample
+            return ExecResult(False, _CANNOT_EXECUTE, "", str(error))
+        if result.stopped_by == "timeout":
+            message = f"The command timed out after {result.seconds:.0f} s."
+            raise SandboxTimeoutError(message, result.stdout + result.stderr, reason="command")
+        longest = max(len(result.stdout_bytes), len(result.stderr_bytes))
+        if result.truncated or longest > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE:
+            limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
+            if longest < SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE:
+                limit = f"{longest} bytes"  # the room's own
+            raise OutputLimitExceededError(limit, result.stdout + result.stderr)
+        denial = f"sandroom: {cmd[0]}: Permission denied\n"
+        if (result.exit_code, result.stderr) == (_CANNOT_EXECUTE, denial):
+            raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
+        return ExecResult(result.ok, result.exit_code, result.stdout, result.stderr)
+
+    async def write_file(
+        self, file: str, contents: str | bytes, *, user: str | None = None
+    ) -> None:
+        with _inspects_errors(user):
+            await self.room.write_file(file, contents, user=user)
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[True] = True, *, user: str | None = None
+    ) -> str: ...
+
+    @overload
+    async def read_file(
+        self, file: str, text: Literal[False], *, user: str | None = None
+    ) -> bytes: ...
+
+    async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
+        limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
+        try:
+            with _inspects_errors(user):
+                data = await self.room.read_file(file, user=user, max_size=limit)
+        except FileError as error:
+            if error.errno != errno.EFBIG:
+                raise
+            stated = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE_STR
+            raise OutputLimitExceededError(stated, None) from None
+        return data.decode() if text else data
+
+
+sandboxenv(name="sandroom")(RoomEnvironment)

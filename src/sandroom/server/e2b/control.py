@@ -1,0 +1,303 @@
+"""E2B's REST API for sandboxes and snapshots, which takes a tenant's token as its key."""
+
+import math
+import re
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import parse_qsl, unquote
+
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sandroom.model import operations as ops
+from sandroom.model import wire
+from sandroom.model.errors import (
+    ConflictError,
+    RoomClosedError,
+    SandroomError,
+)
+from sandroom.model.specs import Network
+from sandroom.server.desk import Desk
+from sandroom.server.e2b import creation, egress
+from sandroom.server.e2b.keys import Keys
+from sandroom.server.e2b.messages import body_of, stamp, text_of
+from sandroom.server.e2b.sandbox import Sandbox, unsupported
+from sandroom.server.idempotency import Idempotency
+from sandroom.server.identities import Identity
+from sandroom.server.replies import json_reply, token_of
+
+# The last version of E2B's daemon without file metadata. The SDKs refuse what came later.
+_ENVD_VERSION = "0.6.1"
+# The SDKs make host names of this, and would otherwise use E2B's own domain. It never resolves.
+_DOMAIN = "sandroom.invalid"
+_DONE = partial(Response, status_code=204)
+
+
+class _Options(Struct, kw_only=True, rename="camel"):
+    """Those of every call on one sandbox."""
+
+    timeout: creation.Seconds | None = None
+    memory: bool | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+    count: Annotated[int, Meta(ge=1, le=20)] = 1
+    name: str | None = None
+    paused_retention_seconds: creation.Seconds | None = None
+
+
+class _Query(Struct, kw_only=True, rename="camel"):
+    metadata: str = ""
+    state: str = "running,paused"
+    template: str | None = None
+    started_after: datetime | None = None
+    order: Literal["asc", "desc"] = "desc"
+    sandbox: str | None = field(default=None, name="sandboxID")
+    name: str | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+    next_token: Annotated[str, Meta(pattern=r"^[0-9]{1,12}\.[0-9]{1,20}_")] | None = None
+
+
+class _Row(NamedTuple):
+    created: float
+    id: str
+    shown: dict[str, Any]
+
+
+def _query(request: Request) -> _Query:
+    params = dict(request.query_params)
+    if states := request.query_params.getlist("state"):
+        params["state"] = ",".join(states)
+    query: _Query = wire.convert(params, _Query, strict=False)
+    return query
+
+
+def _page(rows: list[_Row], query: _Query) -> Response:
+    """A token names the last row, so that changes do not shift pages."""
+    is_falling = query.order == "desc"
+    rows.sort(key=lambda row: row[:2], reverse=is_falling)
+    if query.next_token:
+        created, _, name = query.next_token.partition("_")
+        last = (float(created), name)
+        rows = [row for row in rows if (row[:2] < last if is_falling else row[:2] > last)]
+    page = rows[: query.limit]
+    more = {"X-Next-Token": f"{page[-1].created!r}_{page[-1].id}"} if rows != page else {}
+    return json_reply([row.shown for row in page], headers=more)
+
+
+def _described(sandbox: Sandbox) -> dict[str, Any]:
+    marks, info = sandbox.marks, sandbox.info
+    wanted = wire.convert(wire.loads(marks.egress.encode()), egress.Egress)
+    return {
+        "sandboxID": sandbox.id,
+        "templateID": marks.template,
+        "alias": marks.template,
+        "clientID": "sandroom",
+        "domain": _DOMAIN,
+        "envdVersion": _ENVD_VERSION,
+        "metadata": sandbox.metadata,
+        "state": "paused" if sandbox.is_paused else "running",
+        "startedAt": stamp(info.created),
+        "endAt": stamp(sandbox.ends),
+        "expiresAt": stamp(info.expires) if sandbox.is_paused and info.expires else None,
+        "pausedRetentionSeconds": int(marks.retention) or None,
+        "cpuCount": math.ceil(info.enforced.cpus or 0),
+        "memoryMB": (info.enforced.memory or 0) >> 20,
+        "diskSizeMB": (info.enforced.disk or 0) >> 20,
+        "allowInternetAccess": wanted.internet,
+        "network": msgspec.to_builtins(replace(wanted, internet=None)),
+        "lifecycle": {
+            "onTimeout": "pause" if marks.auto_pause else "kill",
+            "autoResume": marks.auto_resume,
+        },
+    }
+
+
+def _need_running(sandbox: Sandbox) -> None:
+    if sandbox.is_paused:
+        raise ConflictError("The sandbox is paused.", "Connect to resume it.")
+
+
+class Control:
+    def __init__(self, desk: Desk, keys: Keys) -> None:
+        self._desk = desk
+        self._keys = keys
+        self._idempotency = Idempotency()
+
+    def routes(self) -> list[Route]:
+        one = "/sandboxes/{id}"
+        table: dict[str, Callable[[Request], Awaitable[Response]]] = {
+            "POST /sandboxes": self._create,
+            "GET /sandboxes": self._list,
+            f"GET {one}": self._get,
+            f"DELETE {one}": self._kill,
+            f"POST {one}/timeout": self._set_timeout,
+            f"POST {one}/connect": self._connect,
+            f"POST {one}/resume": partial(self._connect, status=201),
+            f"POST {one}/pause": self._pause,
+            f"PUT {one}/paused-retention": self._set_retention,
+            f"POST {one}/fork": self._fork,
+            f"PUT {one}/network": self._set_network,
+            f"GET {one}/metrics": self._metrics,
+            f"POST {one}/snapshots": self._snapshot,
+            "GET /snapshots": self._list_snapshots,
+            "DELETE /templates/{id}": self._remove_snapshot,
+        }
+        return [
+            Route(version + route.split()[1], handle, methods=route.split()[:1])
+            for route, handle in table.items()
+            for version in ("/v2", "")
+        ]
+
+    async def who(self, request: Request) -> Identity:
+        key = request.headers.get("x-api-key") or token_of(request)
+        return await self._desk.identities.of(key and re.sub("^e2b_", "sr_", key))
+
+    async def _find(self, request: Request, *, counts: bool = True) -> Sandbox:
+        who = await self.who(request)
+        return await Sandbox.find(self._desk, who, request.path_params["id"], counts=counts)
+
+    async def _opened(self, sandbox: Sandbox) -> dict[str, Any]:
+        """The interpreter's calls for contexts send back only the second token."""
+        token = await self._keys.make(sandbox.who, sandbox.id, sandbox.marks.secret)
+        return _described(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
+
+    async def _create(self, request: Request) -> Response:
+        who = await self.who(request)
+        new = await body_of(request, creation.NewSandbox)
+
+        async def work() -> dict[str, Any]:
+            return await self._opened(await creation.create(self._desk, who, new))
+
+        if (key := request.headers.get("idempotency-key")) is None:
+            return json_reply(await work(), 201)
+        asked = f"{who.token_id} {new!r}"
+        return json_reply(await self._idempotency.once(who.caller.tenant, key, asked, work), 201)
+
+    async def _list(self, request: Request) -> Response:
+        who, query, rows = await self.who(request), _query(request), []
+        metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
+        earliest = query.started_after.timestamp() if query.started_after else 0
+        for info in await self._desk.call(who, ops.ListRooms()):
+            with suppress(RoomClosedError):  # it is no sandbox
+                shown = _described(Sandbox(self._desk, who, info))
+                if (
+                    metadata.items() <= shown["metadata"].items()
+                    and shown["state"] in query.state.split(",")
+                    and query.template in (None, shown["templateID"])
+                    and info.created >= earliest
+                ):
+                    rows.append(_Row(info.created, info.id, shown))
+        return _page(rows, query)
+
+    async def _get(self, request: Request) -> Response:
+        return json_reply(await self._opened(await self._find(request)))
+
+    async def _kill(self, request: Request) -> Response:
+        sandbox = await self._find(request, counts=False)  # a tenant can always clean up
+        await sandbox.call(ops.CloseRoom(room=sandbox.id))
+        return _DONE()
+
+    async def _set_timeout(self, request: Request) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        _need_running(sandbox)
+        await sandbox.run_for(creation.fit_timeout(sandbox.terms, options.timeout))
+        return _DONE()
+
+    async def _connect(self, request: Request, status: int = 200) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        if options.memory is False or options.cpu_count or options.memory_mb:
+            raise unsupported("rebooting or resizing a sandbox", "Start one from a snapshot.")
+        seconds = creation.fit_timeout(sandbox.terms, options.timeout)
+        if sandbox.is_paused or sandbox.ends < time.time() + seconds:  # it never shortens a life
+            await sandbox.run_for(seconds)
+        return json_reply(await self._opened(sandbox), status)
+
+    async def _pause(self, request: Request) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        if options.memory is False:
+            raise unsupported("a pause that drops memory", "Take a snapshot, and kill the sandbox.")
+        _need_running(sandbox)
+        await sandbox.pause()
+        return _DONE()
+
+    async def _set_retention(self, request: Request) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox.terms.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
+        await sandbox.mark(retention=options.paused_retention_seconds or 0)
+        if sandbox.is_paused:
+            await sandbox.pause()
+        elif sandbox.marks.auto_pause:
+            await sandbox.run_for(max(sandbox.ends - time.time(), 0.05))
+        return _DONE()
+
+    async def _fork(self, request: Request) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        _need_running(sandbox)
+        seconds, results = creation.fit_timeout(sandbox.terms, options.timeout), []
+        for _ in range(options.count):
+            try:
+                fork = await creation.fork(self._desk, sandbox, seconds)
+                results.append({"sandbox": await self._opened(fork)})
+            except SandroomError as error:
+                results.append({"error": {"code": error.status, "message": text_of(error)}})
+        return json_reply(results, 201)
+
+    async def _set_network(self, request: Request) -> Response:
+        sandbox, settings = await self._find(request), await body_of(request, dict[str, Any])
+        _need_running(sandbox)
+        egress.check_settings(settings)
+        wanted = wire.convert(settings, egress.Egress)
+        network = egress.network_of(wanted, sandbox.who.caller) or Network()
+        await sandbox.call(ops.SetNetwork(room=sandbox.id, network=network))
+        await sandbox.mark(egress=msgspec.json.encode(wanted).decode())
+        return _DONE()
+
+    async def _metrics(self, request: Request) -> Response:
+        sandbox, now = await self._find(request), time.time()
+        usage, held = await sandbox.call(ops.GetUsage(room=sandbox.id)), sandbox.info.enforced
+        available = usage.awake_seconds * (held.cpus or 1)
+        sample = {
+            "timestamp": stamp(now),
+            "timestampUnix": int(now),
+            "cpuCount": _described(sandbox)["cpuCount"],
+            "cpuUsedPct": available and 100 * usage.cpu_seconds / available,
+            "memUsed": usage.peak_memory,
+            "memTotal": held.memory or 0,
+            "memCache": 0,
+            "diskUsed": usage.disk_bytes,
+            "diskTotal": held.disk or 0,
+        }
+        return json_reply([sample])
+
+    async def _snapshot(self, request: Request) -> Response:
+        sandbox, options = await self._find(request), await body_of(request, _Options)
+        if options.name:
+            raise unsupported("names for snapshots", "Keep the snapshot's id.")
+        op = ops.TakeSnapshot(room=sandbox.id, files_only=options.memory is False)
+        snapshot = await sandbox.call(op)
+        if options.memory and "processes" in snapshot.omits:
+            await sandbox.call(ops.RemoveSnapshot(snapshot=snapshot.id))
+            raise unsupported(f"full snapshots on the {snapshot.wall} wall", "Leave the mode out.")
+        return json_reply({"snapshotID": snapshot.id, "names": []}, 201)
+
+    async def _list_snapshots(self, request: Request) -> Response:
+        who, query = await self.who(request), _query(request)
+        rows = [
+            _Row(snapshot.created, snapshot.id, {"snapshotID": snapshot.id, "names": []})
+            for snapshot in await self._desk.call(who, ops.ListSnapshots())
+            if query.sandbox in (None, snapshot.room) and query.name in (None, snapshot.id)
+        ]
+        return _page(rows, query)
+
+    async def _remove_snapshot(self, request: Request) -> Response:
+        who = await self.who(request)
+        await self._desk.call(who, ops.RemoveSnapshot(snapshot=request.path_params["id"]))
+        return _DONE()

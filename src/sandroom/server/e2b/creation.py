@@ -1,0 +1,133 @@
+"""Starts a sandbox, from a template or from another."""
+
+import os
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+from msgspec.structs import replace
+
+from sandroom.model import operations as ops
+from sandroom.model import wire
+from sandroom.model.errors import InvalidRequestError, NotFoundError
+from sandroom.model.limits import Limits
+from sandroom.model.results import RoomInfo
+from sandroom.model.specs import RoomSpec
+from sandroom.model.tenants import Terms
+from sandroom.server.desk import Desk
+from sandroom.server.e2b import egress
+from sandroom.server.e2b.furnishing import furnish
+from sandroom.server.e2b.sandbox import RESERVED, Sandbox, labels_of, unsupported
+from sandroom.server.identities import Identity
+
+Seconds = Annotated[int, Meta(ge=0, le=10**9)]
+_DEFAULT_TIMEOUT = 300
+_FURNISHING_TIME = 30
+# What stands in for E2B's own templates, unless the tenant has an image of that name.
+_STAND_INS = {"base": (), "code-interpreter-v1": ("matplotlib", "numpy", "pandas")}
+
+
+class _Switch(Struct):
+    enabled: bool = False
+
+
+class NewSandbox(Struct, kw_only=True, rename="camel"):
+    template: str = field(name="templateID")
+    timeout: Seconds | None = None
+    cpu_count: int | None = None
+    memory_mb: int | None = field(default=None, name="memoryMB")
+    metadata: dict[str, str] | None = None
+    env_vars: dict[str, str] | None = None
+    internet: bool | None = field(default=None, name="allow_internet_access")
+    network: dict[str, Any] | None = None
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: _Switch | None = None
+    paused_retention_seconds: Seconds | None = None
+    mcp: Any = None
+    iam: Any = None
+    volume_mounts: Any = None
+
+    def __post_init__(self) -> None:
+        if self.mcp is not None:
+            raise unsupported("the MCP gateway")
+        if self.iam or self.volume_mounts:
+            raise unsupported("identity tokens" if self.iam else "volumes")
+        if not self.auto_pause_memory:
+            raise unsupported("a pause that drops memory")
+        if any(name.startswith(RESERVED) for name in self.metadata or ()):
+            raise InvalidRequestError(f"Metadata keys that start with {RESERVED} are reserved.")
+        egress.check_settings(self.network or {})
+
+
+def _within(terms: Terms, seconds: float) -> float:
+    return min(seconds, terms.ceilings.resolve().lifetime or seconds)
+
+
+def fit_timeout(terms: Terms, stated: float | None) -> float:
+    if stated is None:
+        return _within(terms, _DEFAULT_TIMEOUT)
+    terms.fit_seconds("lifetime", seconds := max(stated, 0.05))
+    return seconds
+
+
+def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomSpec:
+    wanted = replace(wire.convert(new.network or {}, egress.Egress), internet=new.internet)
+    terms.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
+    marks = labels_of(
+        secret=os.urandom(16).hex(),
+        template=new.template,
+        egress=msgspec.json.encode(wanted).decode(),
+        auto_pause=new.auto_pause,
+        auto_resume=bool(new.auto_resume and new.auto_resume.enabled),
+        retention=new.paused_retention_seconds or 0,
+    )
+    is_snapshot = new.template.startswith("sn-")
+    wall = next((wall for wall in terms.walls if wall != "isolate"), "container")
+    return RoomSpec(
+        wall=None if is_snapshot else "container" if "container" in terms.walls else wall,
+        image=None if is_snapshot else new.template,
+        snapshot=new.template if is_snapshot else None,
+        limits=Limits(
+            memory=new.memory_mb and new.memory_mb << 20,
+            cpus=new.cpu_count,
+            lifetime=_within(terms, max(seconds, _FURNISHING_TIME)),  # until it is ready
+            idle="unlimited",
+            output="unlimited",
+        ),
+        env=new.env_vars or {},
+        network=egress.network_of(wanted, who.caller),
+        labels=(new.metadata or {}) | marks,
+    )
+
+
+async def _settle(desk: Desk, who: Identity, info: RoomInfo, seconds: float) -> Sandbox:
+    try:
+        sandbox = Sandbox(desk, who, info)
+        await sandbox.mark(secret=os.urandom(16).hex(), pauses_at=0)  # a fork has its origin's
+        await furnish(sandbox)
+        await sandbox.run_for(seconds)
+    except BaseException:
+        await desk.call(who, ops.CloseRoom(room=info.id))
+        raise
+    return sandbox
+
+
+async def create(desk: Desk, who: Identity, new: NewSandbox) -> Sandbox:
+    terms = who.caller.terms
+    assert terms
+    seconds = fit_timeout(terms, new.timeout)
+    spec = _spec(new, who, terms, seconds)
+    try:
+        info = await desk.call(who, ops.CreateRoom(spec=spec))
+    except NotFoundError:
+        if new.template not in _STAND_INS:
+            raise
+        packages = _STAND_INS[new.template] if terms.registries else ()
+        stand_in = ops.CreateRoom(spec=replace(spec, image=None, packages=packages))
+        info = await desk.call(who, stand_in, counts=False)
+    return await _settle(desk, who, info, seconds)
+
+
+async def fork(desk: Desk, origin: Sandbox, seconds: float) -> Sandbox:
+    return await _settle(desk, origin.who, await origin.call(ops.ForkRoom(room=origin.id)), seconds)

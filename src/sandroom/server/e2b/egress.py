@@ -1,0 +1,52 @@
+"""E2B's network settings, as a network that the tenant may have. It is never wider than asked."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from sandroom.model.specs import Network
+from sandroom.server.e2b.sandbox import unsupported
+from sandroom.service.registry import Caller
+
+_EVERYWHERE = {"0.0.0.0/0", "::/0"}
+_LACKING = ("allowPublicTraffic", "dnsServers", "egressProxy", "httpsPorts", "maskRequestHost")
+
+
+class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
+    allow_out: list[str] | None = None
+    deny_out: list[str] | None = None
+    internet: bool | None = field(default=None, name="allow_internet_access")
+
+
+def check_settings(settings: dict[str, Any]) -> None:
+    if settings.get("rules"):
+        raise unsupported("network rules that transform requests", "Its own API has secrets.")
+    for name in (*_LACKING, "exposeLocalhostPorts"):
+        if settings.get(name):
+            raise unsupported(f"the network setting {name}")
+
+
+def _widest(caller: Caller) -> Network | None:
+    assert caller.terms and caller.scopes is not None
+    if "doors" not in caller.scopes or not (caller.terms.allow or caller.terms.registries):
+        return None
+    return Network(allow=caller.terms.allow, registries=caller.terms.registries)
+
+
+def _rule(entry: str) -> str:
+    if entry.count(":") > 1 and "[" not in entry and "://" not in entry:
+        return f"[{entry.removesuffix('/128')}]" if "/" not in entry.removesuffix("/128") else entry
+    return entry.removesuffix("/32")
+
+
+def network_of(egress: Egress, caller: Caller) -> Network | None:
+    allowed, denied = egress.allow_out or [], set(egress.deny_out or ())
+    if _EVERYWHERE & set(allowed):  # which in E2B wins over any denial
+        return _widest(caller)
+    if allowed:
+        return Network(allow=[_rule(entry) for entry in allowed])
+    if egress.internet is False or "0.0.0.0/0" in denied:
+        return None
+    if denied:
+        raise unsupported("denying only some addresses", "Name the hosts in allow_out instead.")
+    return _widest(caller)

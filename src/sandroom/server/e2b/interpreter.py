@@ -1,0 +1,189 @@
+"""The code interpreter's API: cells and contexts."""
+
+import asyncio
+import codecs
+import os
+import time
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sandroom.model import context_operations as contexts
+from sandroom.model import operations as ops
+from sandroom.model import wire
+from sandroom.model.errors import InvalidRequestError, NotFoundError
+from sandroom.model.results import Cell, CellError
+from sandroom.server.e2b.messages import Streamed, Write, body_of, encode
+from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.replies import json_reply
+
+_LANGUAGES: dict[str, contexts.Language] = {"python": "python", "bash": "bash"}
+_FORMATS = {
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "text/latex": "latex",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+}
+_DATA = {
+    "application/vnd.sandroom.table+json": "data",
+    "application/vnd.sandroom.chart+json": "chart",
+}
+
+
+class _Asked(Struct):
+    code: str = ""
+    context_id: str | None = None
+    language: str | None = None
+    env_vars: dict[str, str] | None = None
+    cwd: str | None = None
+
+
+def _language(name: str | None) -> contexts.Language:
+    if not (language := _LANGUAGES.get((name or "python").lower().strip())):
+        raise unsupported(f"{name!r:.40} cells", "Use python or bash. Commands run any program.")
+    return language
+
+
+async def _open(
+    visit: Visit, name: str, language: str | None, cwd: str = ""
+) -> contexts.ContextInfo:
+    """Each language's default context is named after it."""
+    folder = visit.path(cwd, None)
+    op = contexts.OpenContext(room=visit.id, name=name, language=_language(language), cwd=folder)
+    return await visit.call(op)
+
+
+async def _context_for(visit: Visit, asked: _Asked) -> contexts.ContextInfo:
+    if asked.context_id is None:
+        return await _open(visit, _language(asked.language), asked.language)
+    if asked.language:
+        raise InvalidRequestError("A cell takes a context or a language, not both.")
+    for info in await visit.call(contexts.ListContexts(room=visit.id)):
+        if info.id == asked.context_id:
+            return info
+    raise NotFoundError(f"The sandbox has no context {asked.context_id!r:.80}.")
+
+
+def _result(bundle: dict[str, str]) -> dict[str, Any]:
+    text = bundle.get("text/plain", "")
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    result = {"type": "result", "text": text[1:-1] if is_quoted else text, "is_main_result": False}
+    result |= {name: bundle[mime] for mime, name in _FORMATS.items() if mime in bundle}
+    for mime in _DATA.keys() & bundle.keys():
+        with suppress(ValueError):  # the room wrote it, and 1e999 can be read but not written
+            encode(data := wire.loads(bundle[mime].encode(errors="replace")))
+            result[_DATA[mime]] = data
+    return result
+
+
+def _conclusion(cell: Cell) -> list[dict[str, Any]]:
+    lines = [_result(bundle) for bundle in cell.outputs]
+    if cell.text is not None:
+        texts = [bundle.get("text/plain") for bundle in cell.outputs]
+        if cell.text not in texts:
+            lines.append(_result({"text/plain": cell.text}))
+            texts.append(cell.text)
+        main = lines[max(n for n, text in enumerate(texts) if text == cell.text)]
+        main["is_main_result"] = True
+        if isinstance(cell.value, dict | list):
+            main["json"] = cell.value
+    if cell.truncated:
+        lines.append(_printed("stderr", "Sandroom cut this cell's output at the tenant's limit.\n"))
+    error = cell.error
+    if cell.stopped_by:
+        name = "TimeoutError" if cell.stopped_by == "timeout" else "MemoryError"
+        message = f"The cell reached its {cell.stopped_by} limit."
+        error = CellError(name, message, error.traceback if error else "")
+    elif cell.exit_code and not error:
+        error = CellError("ExitCode", str(cell.exit_code), "")
+    if error:
+        details = {"name": error.name, "value": error.message, "traceback": error.traceback}
+        lines.append({"type": "error", **details})
+    return lines
+
+
+def _printed(stream: str, text: str) -> dict[str, Any]:
+    return {"type": stream, "text": text, "timestamp": time.time_ns()}
+
+
+def _lines(*messages: dict[str, Any]) -> bytes:
+    return b"".join(encode(message) + b"\n" for message in messages)
+
+
+async def execute(visit: Visit, request: Request) -> Response:
+    asked = await body_of(request, _Asked)
+    context = await _context_for(visit, asked)
+    op = ops.RunCell(
+        room=visit.id, code=asked.code, context=context.id, env=asked.env_vars, timeout="unlimited"
+    )
+
+    async def produce(write: Write) -> bytes:
+        unsent: list[tuple[str, bytearray]] = []  # bounded by the room's limit on output
+        changed = asyncio.Event()
+        new_decoder = codecs.getincrementaldecoder("utf-8")
+        decoders = {name: new_decoder("replace") for name in ("stdout", "stderr")}
+
+        def emit(name: str, data: bytes) -> None:
+            if not unsent or unsent[-1][0] != name:
+                unsent.append((name, bytearray()))
+            unsent[-1][1].extend(data)
+            changed.set()
+
+        running = asyncio.ensure_future(visit.call(op, emit))
+        running.add_done_callback(lambda _: changed.set())
+        try:
+            await write(
+                _lines({"type": "number_of_executions", "execution_count": context.cells + 1})
+            )
+            while unsent or not running.done():
+                await changed.wait()
+                await visit.check_key()
+                changed.clear()
+                texts = [(name, decoders[name].decode(data)) for name, data in unsent]
+                unsent.clear()
+                await write(_lines(*(_printed(name, text) for name, text in texts if text)))
+            return _lines(*_conclusion(running.result()))
+        finally:
+            running.cancel()  # which interrupts the cell
+
+    return Streamed("application/x-ndjson", produce)
+
+
+def _shown(info: contexts.ContextInfo) -> dict[str, str]:
+    return {"id": info.id, "language": info.language, "cwd": info.cwd}
+
+
+async def create_context(visit: Visit, request: Request) -> Response:
+    asked = await body_of(request, _Asked)
+    return json_reply(
+        _shown(await _open(visit, os.urandom(8).hex(), asked.language, asked.cwd or ""))
+    )
+
+
+async def list_contexts(visit: Visit, request: Request) -> Response:
+    await _open(visit, "python", None)
+    return json_reply([_shown(c) for c in await visit.call(contexts.ListContexts(room=visit.id))])
+
+
+async def restart_context(visit: Visit, request: Request) -> Response:
+    await visit.call(contexts.RestartContext(room=visit.id, name=request.path_params["name"]))
+    return Response(status_code=204)
+
+
+async def remove_context(visit: Visit, request: Request) -> Response:
+    await visit.call(contexts.CloseContext(room=visit.id, name=request.path_params["name"]))
+    return Response(status_code=204)
+
+
+ROUTES = {
+    "POST /execute": execute,
+    "POST /contexts": create_context,
+    "GET /contexts": list_contexts,
+    "POST /contexts/{name}/restart": restart_context,
+    "DELETE /contexts/{name}": remove_context,
+}

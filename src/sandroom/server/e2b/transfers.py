@@ -1,0 +1,138 @@
+"""Files' contents, up and down, a chunk at a time."""
+
+import posixpath
+import zlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sandroom.model import operations as ops
+from sandroom.model.errors import InvalidRequestError, TooLargeError
+from sandroom.server.e2b.files import place
+from sandroom.server.e2b.messages import Streamed, Write
+from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.replies import json_reply, read_up_to
+
+_BYTES = "application/octet-stream"
+_CHUNK = 2 << 20
+_MAX_FILES = 10_000
+_MAX_HEAD = 16 << 10
+Piece = str | bytes  # the name that starts a file, or some of its contents
+
+
+async def download(visit: Visit, request: Request) -> Response:
+    at = place(visit, request, request.query_params.get("path", ""))
+    first = await visit.call(ops.ReadFile(**at, length=_CHUNK))
+
+    async def produce(write: Write) -> bytes:
+        chunk, offset = first, 0
+        while len(chunk) == _CHUNK:
+            await write(chunk)
+            await visit.check_again()
+            offset += _CHUNK
+            chunk = await visit.call(ops.ReadFile(**at, offset=offset, length=_CHUNK))
+        return chunk
+
+    return Response(first, media_type=_BYTES) if len(first) < _CHUNK else Streamed(_BYTES, produce)
+
+
+async def _body(request: Request) -> AsyncIterator[bytes]:
+    encoding, more = request.headers.get("content-encoding", "identity").lower(), True
+    if encoding not in ("identity", "gzip"):
+        raise unsupported(f"the encoding {encoding!r:.40}")
+    inflater = zlib.decompressobj(16 + zlib.MAX_WBITS)
+    while more:
+        data, more = await read_up_to(request, _CHUNK)
+        if encoding == "identity":
+            yield data
+            continue
+        while piece := inflater.decompress(data, _CHUNK):
+            yield piece
+            data = inflater.unconsumed_tail
+        if inflater.unused_data or not (more or inflater.eof):
+            raise zlib.error("it is not one whole gzip stream")
+
+
+class _Form:
+    def __init__(self, boundary: bytes) -> None:
+        self.pieces: list[Piece] = []
+        self.ended = False
+        self._head = bytearray()
+        callbacks: Any = {
+            "on_header_field": self._on_head,
+            "on_header_value": self._on_head,
+            "on_header_end": lambda: self._head.append(0),
+            "on_headers_finished": self._on_file,
+            "on_part_data": lambda data, start, end: self.pieces.append(bytes(data[start:end])),
+            "on_end": lambda: setattr(self, "ended", True),
+        }
+        self.parser = MultipartParser(boundary, callbacks)
+
+    def _on_head(self, data: bytes, start: int, end: int) -> None:
+        self._head += data[start:end]
+        if len(self._head) > _MAX_HEAD:
+            raise TooLargeError("A part's headers are too long.", "Use a shorter path.")
+
+    def _on_file(self) -> None:
+        lines, self._head = self._head.split(b"\0"), bytearray()
+        line = next((h for h in lines if h.lower().startswith(b"content-disposition")), b"")
+        name = parse_options_header(bytes(line))[1].get(b"filename", b"")
+        self.pieces.append(name.decode(errors="surrogateescape").replace("%22", '"'))
+
+
+async def _pieces(request: Request) -> AsyncIterator[Piece]:
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind != b"multipart/form-data":
+        yield ""
+        async for chunk in _body(request):
+            yield chunk
+        return
+    form = _Form(options.get(b"boundary", b""))
+    async for chunk in _body(request):
+        form.parser.write(chunk)
+        pieces, form.pieces = form.pieces, []
+        for piece in pieces:
+            yield piece
+    if not form.ended:
+        raise FormParserError("it is cut short")
+
+
+async def upload(visit: Visit, request: Request) -> Response:
+    places: list[dict[str, Any]] = []
+    unwritten, is_new = bytearray(), True
+
+    async def flush() -> None:
+        nonlocal is_new
+        if places and (unwritten or is_new):
+            await visit.call(ops.WriteFile(**places[-1], data=bytes(unwritten), append=not is_new))
+        unwritten.clear()
+        is_new = False
+
+    try:
+        async for piece in _pieces(request):
+            if isinstance(piece, bytes):
+                unwritten += piece
+                if len(unwritten) >= _CHUNK:
+                    await visit.check_again()
+                    await flush()
+                continue
+            await flush()
+            if not (path := request.query_params.get("path") or piece):
+                raise InvalidRequestError("A file has no path.")
+            if len(places) >= _MAX_FILES:
+                raise TooLargeError(f"A request takes {_MAX_FILES} files.", "Send several.")
+            places.append(place(visit, request, path))
+            is_new = True
+    except (FormParserError, zlib.error) as error:
+        raise InvalidRequestError(f"The upload is malformed: {error}.") from None
+    await flush()
+    paths = [at["path"] for at in places]
+    return json_reply([{"name": posixpath.basename(p), "path": p, "type": "file"} for p in paths])
+
+
+ROUTES = {"GET /files": download, "POST /files": upload}

@@ -1,0 +1,31 @@
+"""Finds a token by its id, for credentials that are derived from it and end with it."""
+
+import time
+from typing import NamedTuple
+
+import msgspec
+
+from sandroom.model.tenants import Terms
+from sandroom.store.sql import Sql
+
+
+class Signer(NamedTuple):
+    key: bytes  # the token's hash, which no API gives out
+    tenant: str
+    scopes: frozenset[str]
+    terms: Terms
+    expires: float | None
+
+
+def find_signer(store: Sql, token_id: str) -> Signer | None:
+    """None if it is unknown, revoked or expired. Blocks."""
+    query = (
+        "SELECT hash, tenant, scopes, terms, expires FROM tokens JOIN tenants ON name = tenant "
+        "WHERE id = ? AND revoked = 0 AND (expires IS NULL OR expires > ?)"
+    )
+    with store.transaction(writes=False) as sql:
+        row = sql.execute(query, [token_id, time.time()]).fetchone()
+    if not row:
+        return None
+    terms = msgspec.json.decode(row[3], type=Terms)
+    return Signer(row[0].encode(), row[1], frozenset(row[2].split()), terms, row[4])
