@@ -32,6 +32,7 @@ def test_a_life_from_start_to_end(served):
     assert sandbox.get_host(80).endswith(".invalid")
     assert Sandbox.connect(sandbox.sandbox_id, timeout=10).commands.run("echo $X").stdout == "1\n"
     assert left(sandbox) > 50 and left(sandbox.connect(timeout=200)) > 150
+    assert sandbox.get_info(api_headers={"E2b-Sandbox-Id": sandbox.sandbox_id}).state == "running"
     sandbox.files.write("big", b"x" * (4 << 20))
     assert sandbox.get_metrics()[0].disk_used >= 4 << 20
     running = sandbox.commands.run("sleep 60", background=True)

@@ -22,7 +22,7 @@ from sandroom.server.replies import json_reply
 from sandroom.store.sql import Sql
 
 Handle = Callable[[Visit, Request], Awaitable[Response]]
-_API = re.compile(r"(/v[23]|/unstable)?/(sandboxes|snapshots|templates|volumes|secrets|files)(/|$)")
+_API = re.compile(r"(/v[23]|/unstable)?/(sandboxes|snapshots|templates|volumes|secrets)(/|$)")
 _PORTS = ("49983", "49999")  # of E2B's daemon, and of its interpreter
 _STATUSES = {"unsupported": 501, "disk_full": 507, "is_a_directory": 400, "not_a_directory": 400}
 
@@ -89,8 +89,9 @@ class E2bFront:
         raise unsupported(f"E2B's {request.method} {path!r:.120}")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_inside = any(name == b"e2b-sandbox-id" for name, _ in scope["headers"])
-        if scope["type"] != "http" or not (is_inside or _API.match(scope["path"])):
+        is_api = _API.match(scope["path"])  # older SDKs name the sandbox in those calls too
+        is_inside = not is_api and any(name == b"e2b-sandbox-id" for name, _ in scope["headers"])
+        if scope["type"] != "http" or not (is_api or is_inside or scope["path"] == "/files"):
             return await self._others(scope, receive, send)
         started = False
 
