@@ -1,12 +1,18 @@
+import asyncio
 import os
 import shutil
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from support import Servers
 
 import sandroom
+from sandroom.images import garbage
+from sandroom.images.monitors import find_kernel, find_runsc
+from sandroom.model.settings import Settings
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("quick")
@@ -27,41 +33,72 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+def guest_tools():
+    """runsc and a kernel, fetched once for all runs."""
+    if "SANDROOM_RUNSC" in os.environ or not shutil.which("apt-get"):
+        return {}
+    cache = Settings(home=str(Path(sys.prefix, "sandroom-tools")))
+    runsc, kernel = (asyncio.run(find(cache))[0] for find in (find_runsc, find_kernel))
+    return {"SANDROOM_RUNSC": str(runsc), "SANDROOM_KERNEL": str(kernel)}
+
+
 @pytest.fixture(scope="session", autouse=True)
 def home():
     folder = tempfile.mkdtemp(prefix="sandroom-home-")  # mode 700, like a real home folder
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SANDROOM_HOME", folder)
+        for name, value in guest_tools().items():
+            patch.setenv(name, value)
         yield folder
         sandroom.shutdown()
-    shutil.rmtree(folder)
+    garbage.discard(Path(folder))
 
 
-# The conformance suite: these run embedded, and again through a server.
+# The conformance suite: these run on each backend.
 CONFORMANCE = """
     exec cells processes files limits wall egress secrets mounts functions ports packages preload
     sleep_and_usage snapshots isolate_room
 """
+BACKENDS = ("container", "remote", "gvisor", "microvm")
 
 
 def pytest_generate_tests(metafunc):
-    is_shared = metafunc.module.__name__.removeprefix("test_") in CONFORMANCE.split()
-    if is_shared and not os.environ.get("ONLY_EMBEDDED"):
-        is_local = metafunc.definition.get_closest_marker("embedded")
-        metafunc.parametrize("backend", ["embedded", "remote"][: 2 - bool(is_local)], indirect=True)
+    name = metafunc.module.__name__.removeprefix("test_")
+    marker = metafunc.definition.get_closest_marker("backends")
+    if marker or name in CONFORMANCE.split():
+        usual = BACKENDS[:2] if name == "isolate_room" else BACKENDS
+        metafunc.parametrize("backend", marker.args if marker else usual, indirect=True)
 
 
-class Remote:
-    """One server for many tests, until one of them changes the settings."""
+def backend_of(item):
+    return getattr(item, "callspec", None) and item.callspec.params.get("backend")
 
-    server = None
 
-    def use(self, monkeypatch):
-        from server_support import InProcess
+def pytest_collection_modifyitems(items):
+    """Each backend's tests run together, so that it keeps its saved states."""
+    wanted = os.environ.get("BACKENDS", " ".join(BACKENDS)).split()
+    items[:] = [item for item in items if backend_of(item) in (None, *wanted)]
+    items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
 
-        self.server = self.server or InProcess()
-        monkeypatch.setenv("SANDROOM_URL", self.server.url)
-        monkeypatch.setenv("SANDROOM_TOKEN", self.server.token)
+
+class Backends:
+    """One engine or server for many tests, until one of them changes the settings."""
+
+    name, server = "container", None
+
+    def use(self, name, monkeypatch):
+        if name != self.name:
+            self.stop()
+        self.name = name
+        if name == "remote":
+            from server_support import InProcess
+
+            self.server = self.server or InProcess()
+            monkeypatch.setenv("SANDROOM_URL", self.server.url)
+            monkeypatch.setenv("SANDROOM_TOKEN", self.server.token)
+        elif name != "container":
+            monkeypatch.setenv("SANDROOM_WALL", name)
+            monkeypatch.setenv("SANDROOM_ACCELERATOR", os.environ.get("TEST_ACCELERATOR", "tcg"))
 
     def stop(self):
         sandroom.shutdown()
@@ -71,15 +108,14 @@ class Remote:
 
 
 @pytest.fixture(scope="session")
-def remote(home):
-    yield (remote := Remote())
-    remote.stop()
+def backends(home):
+    yield (backends := Backends())
+    backends.stop()
 
 
 @pytest.fixture(autouse=True)
-def backend(request, remote, monkeypatch):
-    if (name := getattr(request, "param", "embedded")) == "remote":
-        remote.use(monkeypatch)
+def backend(request, backends, enforced, monkeypatch):
+    backends.use(name := getattr(request, "param", "container"), monkeypatch)
     return name
 
 
@@ -118,18 +154,17 @@ def needs_cgroups(enforced):
 
 
 @pytest.fixture
-def restart(monkeypatch, backend, remote):
+def restart(monkeypatch, backend, backends):
     """Gives the test an engine with these SANDROOM_* settings."""
 
     def apply(**settings):
-        remote.stop()
+        backends.stop()
         for name, value in settings.items():
             monkeypatch.setenv(f"SANDROOM_{name.upper()}", str(value))
-        if backend == "remote":
-            remote.use(monkeypatch)
+        backends.use(backend, monkeypatch)
 
     yield apply
-    remote.stop()
+    backends.stop()
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import AsyncExitStack, ExitStack, suppress
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx2
@@ -93,23 +94,26 @@ class InProcess:
     """It sees the variables that a test sets, as the embedded engine does."""
 
     def __init__(self):
+        started = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(self._serve(started)), daemon=True
+        )
+        self._thread.start()
+        self.url = started.result(120)
+        self.token = new_token("local", host_access=True, limits=UNBOUNDED, rate=1e6, queue=0)
+
+    async def _serve(self, started):
         from sandroom.server.app import running
         from sandroom.server.options import Options
 
-        self._loop, self._opened = asyncio.new_event_loop(), AsyncExitStack()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
-        self.url = self._wait(self._opened.enter_async_context(running(Options(port=0)))).url
-        self.token = new_token("local", host_access=True, limits=UNBOUNDED, rate=1e6, queue=0)
-
-    def _wait(self, work):
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
+        async with running(Options(port=0)) as server:
+            started.set_result(server.url)
+            await self._stopping.wait()
 
     def close(self):
-        self._wait(self._opened.aclose())
-        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
-        self._loop.close()
 
 
 class FlakyLink(ExitStack):

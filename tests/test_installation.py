@@ -120,12 +120,12 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         (tmp_path / name).write_text(text)
         steps.append(f"mount --bind {tmp_path / name} /etc/{name}")
     suites = "wall limits preload lifecycle exec processes files mounts wrap secrets functions"
-    suites += " snapshots sleep_and_usage"
+    suites += " snapshots sleep_and_usage database_rooms image_steps"
     with ExitStack() as cleanup:
         steps += [f"echo $$ > {path}" for path in (delegate_cgroups(cleanup) if equipped else [])]
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
-        env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "ONLY_EMBEDDED": "1"}
+        env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
         done = run(
             *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh"),
             *(installed, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"),

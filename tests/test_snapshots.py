@@ -223,7 +223,7 @@ def test_expiry_and_removal_free_the_disk(fresh_home, room):
     eventually(lambda: not stored(fresh_home))
 
 
-@pytest.mark.embedded
+@pytest.mark.backends("container")
 def test_another_tenant_cannot_find_it(room):
     snapshot, engine = room.snapshot().id, embedded()
 
@@ -321,7 +321,7 @@ def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
     assert not list(tmp_path.glob("*s*"))
 
 
-@pytest.mark.embedded
+@pytest.mark.backends("container")
 def test_a_full_disk_leaves_no_half_made_snapshot(fresh_home):
     if os.geteuid():
         pytest.skip("this account has no cgroups, nor mounts of its own")
@@ -342,7 +342,7 @@ with sandroom.Room() as room:
     assert done.stdout == "disk_full True []\nTrue\n", done.stderr
 
 
-@pytest.mark.embedded
+@pytest.mark.backends("container")
 def test_sigkill_loses_no_finished_snapshot(fresh_home):
     program = """
 import itertools, sandroom

@@ -18,12 +18,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MOVE_MOUNT_FROM_FD = 4 };
+#include "steps.h"
 
-static int write_text(const char *path, const char *text) {
-    int fd = open(path, O_WRONLY | O_CLOEXEC);
-    return fd < 0 || write(fd, text, strlen(text)) < 0 ? -1 : close(fd);
-}
+enum { MOVE_MOUNT_FROM_FD = 4 };
 
 static int exit_code_of(pid_t child) {
     int status;
@@ -37,8 +34,6 @@ static int hold(char **unused) {
     if (unshare(CLONE_NEWUSER) || write(1, "", 1) < 0) return -1;
     exit(read(0, &byte, 1) < 0);
 }
-
-static int write_step(char **args) { return write_text(args[0], args[1]); }
 
 static int enter_users(char **args) { return setns(atoi(args[0]), CLONE_NEWUSER) || close(atoi(args[0])); }
 
@@ -80,11 +75,6 @@ static int become_root(char **unused) {
 
 static int mount_new(char **args) { return mount(args[0], args[1], args[0], MS_NOSUID | MS_NODEV, args[2]); }
 
-static int make_folder(char **args) {
-    uid_t owner = (uid_t)atoi(args[2]);
-    return mkdir(args[0], (mode_t)strtol(args[1], NULL, 8)) || (owner && chown(args[0], owner, owner));
-}
-
 static int make_mount_point(int source, const char *path) {
     struct stat info;
     if (fstat(source, &info)) return -1;
@@ -120,12 +110,7 @@ static int new_users(char **args) {
     return (errno = exit_code_of(mapper)) || chdir("/");
 }
 
-static int execute(char **args) { return execv(args[0], args); }
-
-static const struct step {
-    const char *name;
-    int arguments, (*run)(char **);
-} steps[] = {
+static const struct step steps[] = {
     {"hold", 0, hold},           {"write", 2, write_step},         {"enter-users", 1, enter_users},
     {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
     {"drop-groups", 0, drop_groups}, {"become-root", 0, become_root}, {"mount", 3, mount_new},
@@ -134,20 +119,6 @@ static const struct step {
 };
 
 int main(int argc, char **argv) {
-    umask(0);
     signal(SIGCHLD, SIG_DFL);
-    for (int i = 1; i < argc;) {
-        const struct step *step = steps;
-        while (step->name && strcmp(step->name, argv[i])) step++;
-        errno = EINVAL;
-        if (!step->name || i + step->arguments >= argc || step->run(argv + i + 1)) {
-            const char *cause = strerror(errno);
-            fputs("launcher:", stderr);
-            for (int j = i; j <= i + step->arguments && j < argc; j++) fprintf(stderr, " %s", argv[j]);
-            fprintf(stderr, ": %s\n", cause);
-            return 1;
-        }
-        i += 1 + step->arguments;
-    }
-    return 1;
+    return run_steps("launcher", steps, argc, argv);
 }

@@ -5,6 +5,8 @@
 #pragma once
 #include <stdbool.h>
 
+extern bool with_nanoseconds; /* as a sixth number */
+
 /* Prints the tree at `path`, with `name` in the place of that path. */
 int dump(const char *path, const char *name, bool follow);
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "roomd.h"
@@ -30,10 +31,10 @@ void receive_frames(void (*handle)(const struct frame *)) {
     struct iovec space = {inbox + inbox_size, sizeof inbox - inbox_size};
     struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1,
                              .msg_control = &control, .msg_controllen = sizeof control};
-    ssize_t received = recvmsg(CHANNEL, &message, MSG_CMSG_CLOEXEC);
+    ssize_t received = is_guest ? readv(CHANNEL, &space, 1) : recvmsg(CHANNEL, &message, MSG_CMSG_CLOEXEC);
     if (received < 0 && errno == EINTR) return;
     if (received <= 0) _exit(0);
-    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    struct cmsghdr *rights = is_guest ? NULL : CMSG_FIRSTHDR(&message);
     if (rights && rights->cmsg_type == SCM_RIGHTS) {
         size_t count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
         if (passed_count + count > MAX_PASSED) _exit(2);
@@ -51,6 +52,13 @@ void receive_frames(void (*handle)(const struct frame *)) {
     memmove(inbox, inbox + used, inbox_size -= used);
 }
 
+/* In one write: a VM's port would wake the host for each part. */
+static ssize_t write_whole(const struct iovec parts[2]) {
+    static char whole[HEADER_SIZE + MAX_CHUNK];
+    memcpy(mempcpy(whole, parts[0].iov_base, parts[0].iov_len), parts[1].iov_base, parts[1].iov_len);
+    return write(CHANNEL, whole, parts[0].iov_len + parts[1].iov_len);
+}
+
 /* Blocks: the host always reads, and credit bounds what it has to hold. */
 void send_frame(uint32_t stream, int kind, int argument, const void *payload, size_t size, int fd) {
     uint32_t header[3] = {(uint32_t)size, stream, (uint32_t)(kind | argument << 8)};
@@ -64,7 +72,7 @@ void send_frame(uint32_t stream, int kind, int argument, const void *payload, si
         message.msg_controllen = CMSG_SPACE(sizeof fd);
     }
     while (parts[0].iov_len + parts[1].iov_len) {
-        ssize_t sent = sendmsg(CHANNEL, &message, MSG_NOSIGNAL);
+        ssize_t sent = is_guest ? write_whole(parts) : sendmsg(CHANNEL, &message, MSG_NOSIGNAL);
         if (sent < 0 && errno == EINTR) continue;
         if (sent < 0) _exit(0);
         message.msg_control = NULL;

@@ -138,6 +138,7 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "dump")) return dump(path, first, *second == '1');
     if (!strcmp(name, "fill")) return fill(path, first);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
+    if (!strcmp(name, "layer")) return dump_layer(path, first);
     if (!strcmp(name, "watch")) return watch(path, flag);
     return ENOSYS;
 }

@@ -1,12 +1,15 @@
-/* roomd NICENESS [RESOURCE=LIMIT...]: the event loop. Stdin is the channel to the host. */
+/* roomd NICENESS [RESOURCE=LIMIT | guest=MEMORY | capable]...: the event loop.
+ * Stdin is the channel to the host. */
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <linux/capability.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -33,15 +36,17 @@ static void send_socket(const struct frame *frame) {
 
 static void open_stream(const struct frame *frame) {
     struct stream *stream = new_stream(frame->stream);
-    int error = frame->kind == SPAWN ? start_process(stream, frame)
-                                     : adopt_process(stream, (pid_t)frame_word(frame, 0));
+    int error = frame->kind == SPAWN   ? start_process(stream, frame)
+                : frame->kind == RELAY ? open_relay(stream, frame)
+                                       : adopt_process(stream, (pid_t)frame_word(frame, 0));
     if (!error) return;
     stream->exited = stream->reported = true;
     send_word(stream->id, FAILED, (uint32_t)error);
 }
 
-static void send_signal(const struct frame *frame, const struct stream *stream) {
+static void send_signal(const struct frame *frame, struct stream *stream) {
     uint32_t scope = frame_word(frame, 0);
+    if (stream && !stream->pid) return close_relay(stream);
     if (scope == TO_ROOM) kill(-1, frame->argument);
     /* A child that has not reached setsid has no group yet. */
     if (stream && !stream->exited && kill(-stream->pid, frame->argument)) kill(stream->pid, frame->argument);
@@ -52,7 +57,8 @@ static void send_signal(const struct frame *frame, const struct stream *stream) 
 static void handle(const struct frame *frame) {
     struct stream *stream = streams;
     while (stream && (stream->id != frame->stream || stream->reported)) stream = stream->next;
-    if (frame->kind == SPAWN || frame->kind == ADOPT) open_stream(frame);
+    if (frame->kind == SPAWN || frame->kind == ADOPT || frame->kind == RELAY) open_stream(frame);
+    else if (frame->kind == FREEZE || frame->kind == THAW) freeze_or_thaw(frame);
     else if (frame->kind == SOCKET) send_socket(frame);
     else if (frame->kind == SIGNAL) send_signal(frame, stream);
     else if (!stream) return; /* it ended while this frame was on its way */
@@ -88,6 +94,7 @@ static void reap(int signals) {
 static bool wants_output(const struct stream *stream) { return stream->credit || stream->reported; }
 
 static void serve_once(int signals) {
+    static int patience = -1;
     size_t count = 2;
     for (struct stream *stream = streams; stream; stream = stream->next) count += 4;
     struct pollfd fds[count], *slot = fds + 2;
@@ -95,9 +102,10 @@ static void serve_once(int signals) {
     fds[1] = (struct pollfd){signals, POLLIN, 0};
     for (struct stream *stream = streams; stream; stream = stream->next) {
         for (int i = 0; i < 3; i++) *slot++ = (struct pollfd){wants_output(stream) ? stream->output[i] : -1, POLLIN, 0};
-        *slot++ = (struct pollfd){stream->pending_size ? stream->input : -1, POLLOUT, 0};
+        short events = stream->pending_size ? POLLOUT : stream->awaited;
+        *slot++ = (struct pollfd){events ? stream->input : -1, events, 0};
     }
-    if (poll(fds, count, -1) < 0) {
+    if (poll(fds, count, patience) < 0) {
         if (errno == EINTR || errno == ENOMEM) return;
         _exit(3);
     }
@@ -105,17 +113,21 @@ static void serve_once(int signals) {
     for (struct stream *stream = streams; stream; stream = stream->next, slot += 4) {
         for (int i = 0; i < 3; i++)
             if (slot[i].revents && wants_output(stream)) forward_output(stream, i);
-        if (slot[3].revents) write_input(stream);
+        if (slot[3].revents) stream->awaited ? complete_relay(stream) : write_input(stream);
     }
     if (fds[1].revents) reap(signals);
     if (fds[0].revents) receive_frames(handle);
+    while (is_frozen) receive_frames(handle);
+    patience = tend_limits(fds[0].revents || fds[1].revents);
     settle_streams();
 }
 
-static int apply_limit(const char *text) {
+static int apply_option(const char *text) {
     int resource;
     unsigned long value;
     struct rlimit now;
+    if (!strcmp(text, "capable")) return 0;
+    if (!strncmp(text, "guest=", 6)) return become_guest(text + 6);
     if (sscanf(text, "%d=%lu", &resource, &value) != 2 || getrlimit(resource, &now)) return -1;
     now.rlim_cur = now.rlim_max = value < now.rlim_max ? value : now.rlim_max;
     return setrlimit(resource, &now);
@@ -142,9 +154,11 @@ int main(int argc, char **argv) {
     sigaddset(&child_exits, SIGCHLD);
     /* Without handlers, a PID 1 gets no signal from inside; undumpable, it cannot be read or traced. */
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
-    bool failed = argc < 2 || getpid() != 1 || prctl(PR_SET_DUMPABLE, 0) || fix_capabilities() ||
-                  sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, ~0U, 0);
-    for (int i = 2; i < argc && !failed; i++) failed = apply_limit(argv[i]);
+    /* runsc, which sets up namespaces of its own, gets a roomd that keeps all it was given. */
+    bool is_capable = !strcmp(argv[argc - 1], "capable");
+    bool failed = argc < 2 || getpid() != 1 || prctl(PR_SET_DUMPABLE, 0) || (!is_capable && fix_capabilities()) ||
+                  sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0);
+    for (int i = 2; i < argc && !failed; i++) failed = apply_option(argv[i]);
     int null = open("/dev/null", O_RDWR), signals = signalfd(-1, &child_exits, SFD_CLOEXEC | SFD_NONBLOCK);
     if (failed || null < 0 || signals < 0 || dup2(null, 1) < 0 || dup2(null, 2) < 0) {
         perror("roomd: starting");

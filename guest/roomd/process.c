@@ -1,6 +1,7 @@
 /* Starts processes. */
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,6 +16,7 @@
 
 #include "roomd.h"
 
+enum { MAX_FDS = 8 };
 int child_niceness;
 
 static _Noreturn void child_failed(const char *what, int exit_code) {
@@ -22,13 +24,14 @@ static _Noreturn void child_failed(const char *what, int exit_code) {
     _exit(exit_code);
 }
 
-static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, const int stdio[3]) {
+static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
-    for (int i = 0; i < 3; i++)
-        if (dup2(stdio[i], i) < 0) _exit(126);
-    if (syscall(SYS_close_range, 3, ~0U, 0) || setsid() < 0) child_failed("detaching", 126);
+    for (int i = 3; i < count; i++) fds[i] = fcntl(fds[i], F_DUPFD, count); /* out of each other's way */
+    for (int i = 0; i < count; i++)
+        if (dup2(fds[i], i) < 0) _exit(126);
+    if (syscall(SYS_close_range, count, INT_MAX, 0) || setsid() < 0) child_failed("detaching", 126);
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
     if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
@@ -55,7 +58,7 @@ static int open_terminal(struct stream *stream, const struct spawn *spawn, int s
     struct winsize size = {.ws_row = (unsigned short)spawn->rows, .ws_col = (unsigned short)spawn->columns};
     int master = stream->input = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_CLOEXEC);
     if (master < 0 || unlockpt(master) || ioctl(master, TIOCSWINSZ, &size)) return -1;
-    stdio[0] = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC);
+    stdio[0] = ptsname(master) ? open(ptsname(master), O_RDWR | O_NOCTTY | O_CLOEXEC) : -1;
     if (stdio[0] < 0 || fchown(stdio[0], spawn->uid, spawn->gid)) return -1;
     return (stream->output[1] = dup(master)) | (stdio[1] = dup(stdio[0])) | (stdio[2] = dup(stdio[0]));
 }
@@ -65,7 +68,8 @@ static int open_pipe(int *reading, int *writing) {
     if (pipe2(ends, O_CLOEXEC)) return -1;
     *reading = ends[0];
     *writing = ends[1];
-    return fchmod(ends[0], 0666); /* so that another user can reopen it as /dev/stdout */
+    /* So that another user can reopen it as /dev/stdout. gVisor refuses, without that need. */
+    return fchmod(ends[0], 0666) && !is_guest ? -1 : 0;
 }
 
 static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
@@ -91,17 +95,19 @@ static void never_block(const struct stream *stream) {
 int start_process(struct stream *stream, const struct frame *frame) {
     struct spawn spawn;
     struct stat cwd;
-    int stdio[3] = {-1, -1, -1}, error = parse_spawn(frame, &spawn);
+    int stdio[MAX_FDS] = {-1, -1, -1}, count = 3, error = parse_spawn(frame, &spawn);
     if (error) return error;
+    while (spawn.flags & PASSED_MORE && count < MAX_FDS && spawn.rows--) stdio[count++] = take_passed_fd();
     if (stat(spawn.cwd, &cwd)) error = errno;
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
     else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, stdio)) < 0)
         error = errno;
     else if ((stream->pid = fork()) < 0) error = errno;
-    else if (stream->pid == 0) become_child(&spawn, stream->id, stdio);
-    for (int i = 0; i < 3; i++)
+    else if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
+    for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);
     never_block(stream);
+    stream->is_builtin = spawn.flags & BUILTIN;
     if (!error && spawn.flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
     free(spawn.argv);
     return error;

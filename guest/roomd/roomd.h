@@ -15,8 +15,21 @@ struct stream {
     size_t pending_size;
     long to_drain[3];
     int exit_code;
-    bool input_ended, sync_wanted, exited, reported;
+    short awaited; /* the poll event that will complete a relayed socket, which has no process */
+    bool is_builtin, input_ended, sync_wanted, exited, reported;
 };
+
+/* guest.c */
+extern bool is_guest, is_frozen;
+int become_guest(const char *memory_limit);
+void freeze_or_thaw(const struct frame *frame);
+int tend_limits(bool is_active);
+
+/* relay.c */
+int open_relay(struct stream *stream, const struct frame *frame);
+void complete_relay(struct stream *stream);
+void close_listeners(void);
+void close_relay(struct stream *stream);
 
 /* channel.c */
 enum { CHANNEL = 0 };
@@ -28,6 +41,7 @@ void send_word(uint32_t stream, int kind, uint32_t word);
 /* stream.c */
 extern struct stream *streams;
 struct stream *new_stream(uint32_t id);
+void close_slot(int *fd);
 void queue_input(struct stream *stream, const char *bytes, size_t size);
 void write_input(struct stream *stream);
 long forward_output(struct stream *stream, int index);
@@ -41,9 +55,11 @@ int adopt_process(struct stream *stream, pid_t pid);
 
 /* tree.c */
 int tag_self(uint32_t tag);
+const char *read_proc(const char *folder, const char *name);
 pid_t newest_pid(void);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
-/* files.c and watch.c. These run in a child, as the room's user, and return 0 or an errno. */
+/* files.c, watch.c and layer.c. These run in a child, as the room's user, and return 0 or an errno. */
 int run_builtin(char **argv);
+int dump_layer(const char *upper, const char *lower);
 int watch(const char *path, bool recursive);

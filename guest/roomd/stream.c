@@ -2,6 +2,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "roomd.h"
@@ -18,7 +19,7 @@ struct stream *new_stream(uint32_t id) {
     return streams = stream;
 }
 
-static void close_slot(int *fd) {
+void close_slot(int *fd) {
     if (*fd >= 0) close(*fd);
     *fd = -1;
 }
@@ -26,7 +27,7 @@ static void close_slot(int *fd) {
 void queue_input(struct stream *stream, const char *bytes, size_t size) {
     if (size > WINDOW - stream->pending_size) _exit(2);
     if (!stream->pending && !(stream->pending = malloc(WINDOW))) _exit(3);
-    if (stream->output[0] >= 0) stream->pid_at_input = newest_pid();
+    if (stream->pid && stream->output[0] >= 0) stream->pid_at_input = newest_pid();
     memcpy(stream->pending + stream->pending_size, bytes, size);
     stream->pending_size += size;
     write_input(stream);
@@ -40,7 +41,9 @@ void write_input(struct stream *stream) {
         memmove(stream->pending, stream->pending + done, stream->pending_size -= done);
         send_word(stream->id, CREDIT, (uint32_t)done);
     }
-    if (stream->input_ended && !stream->pending_size) close_slot(&stream->input);
+    if (!stream->input_ended || stream->pending_size) return;
+    if (!stream->pid) shutdown(stream->input, SHUT_WR);
+    close_slot(&stream->input);
 }
 
 /* Needs credit, unless the exit was reported: later output is read and dropped, to spare a
@@ -50,6 +53,7 @@ long forward_output(struct stream *stream, int index) {
     size_t room = stream->reported || stream->credit > MAX_CHUNK ? MAX_CHUNK : stream->credit;
     ssize_t size = read(stream->output[index], chunk, room);
     if (size == 0 || (size < 0 && errno != EAGAIN)) close_slot(&stream->output[index]);
+    if (!stream->pid && stream->output[index] < 0) send_word(stream->id, SYNC, 0);
     if (size > 0 && !stream->reported) {
         stream->credit -= (uint32_t)size;
         send_frame(stream->id, OUTPUT, index, chunk, (size_t)size, -1);

@@ -16,12 +16,18 @@
 
 #define TAG_SUM (1UL << 62)
 
+/* gVisor lets only the second pair be set. */
+static const struct { int resource; const char *label; } marks[2][2] = {
+    {{RLIMIT_LOCKS, "Max file locks"}, {RLIMIT_RTTIME, "Max realtime timeout"}},
+    {{RLIMIT_RSS, "Max resident set"}, {RLIMIT_FSIZE, "Max file size"}},
+};
+
 int tag_self(uint32_t tag) {
-    return setrlimit(RLIMIT_LOCKS, &(struct rlimit){tag, tag}) ||
-           setrlimit(RLIMIT_RTTIME, &(struct rlimit){TAG_SUM - tag, TAG_SUM - tag});
+    return setrlimit(marks[is_guest][0].resource, &(struct rlimit){tag, tag}) ||
+           setrlimit(marks[is_guest][1].resource, &(struct rlimit){TAG_SUM - tag, TAG_SUM - tag});
 }
 
-static const char *read_proc(const char *folder, const char *name) {
+const char *read_proc(const char *folder, const char *name) {
     static char text[4096];
     snprintf(text, sizeof text, "/proc/%s/%s", folder, name);
     int fd = open(text, O_RDONLY | O_CLOEXEC);
@@ -33,7 +39,12 @@ static const char *read_proc(const char *folder, const char *name) {
 
 pid_t newest_pid(void) {
     const char *last_word = strrchr(read_proc(".", "loadavg"), ' ');
-    return last_word ? atoi(last_word) : 0;
+    pid_t newest = last_word ? atoi(last_word) : 0;
+    DIR *proc = newest ? NULL : opendir("/proc"); /* gVisor's is always 0 */
+    for (struct dirent *entry; proc && (entry = readdir(proc));)
+        if (atoi(entry->d_name) > newest) newest = atoi(entry->d_name);
+    if (proc) closedir(proc);
+    return newest;
 }
 
 static bool read_hard_limit(const char *limits, const char *name, unsigned long *value) {
@@ -48,10 +59,10 @@ static bool kill_once(uint32_t tag, pid_t spared, pid_t newer_than) {
         unsigned long id, complement;
         pid_t pid = atoi(entry->d_name);
         const char *limits = pid > 1 && pid != spared ? read_proc(entry->d_name, "limits") : "";
-        if (!read_hard_limit(limits, "Max file locks", &id) ||
-            !read_hard_limit(limits, "Max realtime timeout", &complement))
+        if (!read_hard_limit(limits, marks[is_guest][0].label, &id) ||
+            !read_hard_limit(limits, marks[is_guest][1].label, &complement))
             continue;
-        bool older = pid <= newer_than && newer_than <= newest_pid(); /* unless ids wrapped around */
+        bool older = pid <= newer_than && (is_guest || newer_than <= newest_pid()); /* unless ids wrapped around */
         if (id + complement == TAG_SUM && (id != tag || older)) continue;
         kill(pid, SIGKILL);
         const char *name_end = strrchr(read_proc(entry->d_name, "stat"), ')');

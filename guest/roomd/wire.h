@@ -12,11 +12,12 @@ enum {
 };
 
 enum kind {
-    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET,
-    HELLO = 64, STARTED, OUTPUT, EXITED, FAILED,
+    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW,
+    HELLO = 64, STARTED, OUTPUT, EXITED, FAILED, STARVED, DISK_USED, CARRIED,
 };
 
-enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16, UNTAGGED = 32 };
+enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16, UNTAGGED = 32,
+                  PASSED_MORE = 64 /* `rows` more descriptors, which become 3 and up */ };
 enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
 
 struct frame {

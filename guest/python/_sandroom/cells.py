@@ -23,6 +23,12 @@ _COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import
 _POSTPONED_ANNOTATIONS = 0x1000000  # from __future__ import annotations
 
 
+def parse(source: str, name: str) -> ast.Module:
+    tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+    assert isinstance(tree, ast.Module)
+    return tree
+
+
 class Runner:
     def __init__(self) -> None:
         # A real __main__, so that pickle and multiprocessing find what cells define.
@@ -32,6 +38,13 @@ class Runner:
         self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.interruptible = False
         self.loop: Any = None
+        self.parse: Any = parse
+
+    def become_notebook(self, cwd: str) -> None:
+        from _sandroom import notebook
+
+        os.chdir(cwd)
+        self.parse = notebook.adopt(parse)
 
     def interrupt(self, *_: object) -> None:
         if self.interruptible:
@@ -54,8 +67,7 @@ class Runner:
             task.cancel()  # or an interrupted cell would resume during the next
 
     def execute(self, source: str, name: str) -> object:
-        tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        assert isinstance(tree, ast.Module)
+        tree = self.parse(source, name)
         last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
         self.evaluate(tree, name)
         return (
@@ -104,6 +116,22 @@ def adopt_environment(env: dict[str, str]) -> None:
     sys.path[1:1] = [p for p in env.get("PYTHONPATH", "").split(":") if p and p not in sys.path]
 
 
+def swap_environment(env: dict[str, str | None]) -> dict[str, str | None]:
+    """Gives what would undo it."""
+    before = {name: os.environ.pop(name, None) for name in env}
+    os.environ.update({name: value for name, value in env.items() if value is not None})
+    return before
+
+
+def reseed() -> None:
+    """For a copy of another interpreter."""
+    for name in ("random", "numpy.random", "torch"):
+        if module := sys.modules.get(name):
+            module.seed()
+    if tempfile := sys.modules.get("tempfile"):
+        tempfile.__dict__.update(tempdir=None, _name_sequence=None)
+
+
 def serve() -> None:
     control, pid = os.dup(0), os.getpid()
     null = os.open(os.devnull, os.O_RDONLY)
@@ -116,9 +144,15 @@ def serve() -> None:
         for line in requests:
             request = json.loads(line)
             adopt_environment(request["env"])
+            if request["reseed"]:
+                reseed()
+            if request.get("notebook_in"):
+                runner.become_notebook(request["notebook_in"])
             for number in (signal.SIGINT, signal.SIGURG):
                 signal.signal(number, runner.interrupt)
+            before = swap_environment(request.get("cell_env") or {})
             reply = runner.run(request["code"], request["limit"])
+            swap_environment(before)
             for stream in (sys.stdout, sys.stderr):
                 try:  # noqa: SIM105 (contextlib is slow to import)
                     stream.flush()

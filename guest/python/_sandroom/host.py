@@ -21,20 +21,31 @@ def _connect() -> Any:
 
     if "SANDROOM_FUNCTIONS_PORT" not in os.environ:
         raise HostError("This room was granted no host functions. Pass functions= to the room.")
-    with socket.socket() as connection:
-        connection.connect(("127.0.0.1", int(os.environ["SANDROOM_FUNCTIONS_PORT"])))
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return connection.makefile("rwb")
+    connection = socket.socket()
+    connection.connect(("127.0.0.1", int(os.environ["SANDROOM_FUNCTIONS_PORT"])))
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _has_ended(connection: Any) -> bool:
+    import socket
+
+    try:
+        return not connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
 
 
 def _call(name: str, args: object, kwargs: object) -> Any:
     request = json.dumps({"name": name, "args": args, "kwargs": kwargs}, allow_nan=False)
     with _lock:
+        while _idle and _has_ended(_idle[-1]):  # as in a room that was restored
+            _idle.pop().close()
         connection = _idle.pop() if _idle else _connect()
     try:
-        connection.write(request.encode() + b"\n")
-        connection.flush()
-        reply = json.loads(connection.readline())
+        connection.sendall(request.encode() + b"\n")
+        with connection.makefile("rb") as replies:
+            reply = json.loads(replies.readline())
     except (OSError, ValueError):
         raise HostError("The host ended the call. Arguments may take at most 4 MiB.") from None
     _idle.append(connection)

@@ -66,15 +66,6 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     os.chdir("/workspace")
 
 
-def reseed() -> None:
-    """`random` reseeds itself at a fork. These do not."""
-    for name in ("numpy.random", "torch"):
-        if module := sys.modules.get(name):
-            module.seed()
-    if tempfile := sys.modules.get("tempfile"):
-        tempfile.__dict__["tempdir"] = None
-
-
 def enter_next_room(left_open: list[int]) -> None:
     """Returns only in the new cell runner."""
     requests = socket.socket(fileno=0)
@@ -90,7 +81,6 @@ def enter_next_room(left_open: list[int]) -> None:
     if os.fork():
         os._exit(0)
     confine(json.loads(message), fds, left_open)
-    reseed()
     os.write(0, struct.pack("<I", os.getpid()))
 
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from sandroom.channel import frames
 from sandroom.channel.frames import WORD, FrameReader, ProtocolError, Scope
 from sandroom.channel.stream import OnOutput, Stream
+from sandroom.linux.sockets import Listener
 from sandroom.model.errors import RoomLostError, SandroomError, SpawnError
 
 _RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
@@ -21,7 +22,6 @@ class Connection:
     def __init__(self, channel: socket.socket) -> None:
         self.failure: SandroomError | None = None
         self.on_lost: Callable[[SandroomError], object] | None = None
-        self._socket = channel
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader()
         self._numbers = itertools.count(1)
@@ -30,8 +30,20 @@ class Connection:
         self._received_fds: deque[int] = deque()
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         self._held_back: list[tuple[bytes, Sequence[int]]] | None = None
+        self._urgent: set[int] = set()  # streams that are not held back
+        self.explain_end: Callable[[], str] = lambda: "its first process ended"
+        self._attach(channel)
+
+    def _attach(self, channel: socket.socket) -> None:
+        self._socket = channel
         channel.setblocking(False)
         self._loop.add_reader(channel.fileno(), self._receive)
+
+    def _detach(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
 
     def new_stream(self, on_output: OnOutput) -> Stream:
         if self.failure:
@@ -51,7 +63,21 @@ class Connection:
     def signal_room(self, number: int) -> None:
         self.send(0, frames.SIGNAL, WORD.pack(Scope.ROOM), number)
 
-    async def open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
+    async def listen(self, port: int) -> Listener:
+        """On the room's loopback."""
+        return await self._open_socket(listen_on=port)
+
+    async def dial(self, address: str, port: int) -> socket.socket:
+        """127.0.0.1 or ::1, inside the room."""
+        inner = await self._open_socket(ipv6=":" in address)
+        try:
+            await self._loop.sock_connect(inner, (address, port))
+        except BaseException:
+            inner.close()
+            raise
+        return inner
+
+    async def _open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
         """A TCP socket of the room's network: listening on its loopback, or unconnected."""
         if self.failure:
             raise self.failure
@@ -64,11 +90,11 @@ class Connection:
         return await reply
 
     def send(self, stream: int, kind: int, payload: bytes = b"", argument: int = 0) -> None:
-        self.transmit(frames.encode(stream, kind, payload, argument))
+        self.transmit(frames.encode(stream, kind, payload, argument), urgent=stream in self._urgent)
 
-    def transmit(self, data: bytes, fds: Sequence[int] = ()) -> None:
+    def transmit(self, data: bytes, fds: Sequence[int] = (), *, urgent: bool = False) -> None:
         """The caller keeps its descriptors."""
-        if not self.failure and self._held_back is not None:
+        if not self.failure and self._held_back is not None and not urgent:
             self._held_back.append((data, [os.dup(fd) for fd in fds]))
         elif not self.failure:
             self._unsent.append((data, [os.dup(fd) for fd in fds]))
@@ -115,7 +141,7 @@ class Connection:
             except BlockingIOError:
                 return False
             except OSError:
-                self.lose("its first process ended")
+                self.lose(self.explain_end())
                 return True
             for fd in fds:
                 os.close(fd)
@@ -142,7 +168,7 @@ class Connection:
         except ProtocolError as error:
             self.lose(str(error))
         except OSError:
-            self.lose("its first process ended")
+            self.lose(self.explain_end())
 
     def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
         if stream := self._streams.get(number):
@@ -186,9 +212,7 @@ class Connection:
         if self.failure:
             return
         self.failure = failure
-        self._loop.remove_reader(self._socket.fileno())
-        self._loop.remove_writer(self._socket.fileno())
-        self._socket.close()
+        self._detach()
         for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
             os.close(fd)
         self._unsent.clear()

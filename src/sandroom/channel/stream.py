@@ -28,10 +28,10 @@ class Stream:
         self.held = False  # while true, the room gets no credit for more output
         self.on_end: Callable[[], None] | None = None
         self._send = send
-        self._on_output = on_output
-        self._input_credit = WINDOW
+        self.on_output = on_output
+        self.input_credit = WINDOW
         self._unacknowledged = 0
-        self._syncs = 0
+        self.syncs = 0
         self._waiters: list[asyncio.Future[None]] = []
         self._writing: asyncio.Lock | None = None
 
@@ -40,11 +40,11 @@ class Stream:
             self._unacknowledged += len(payload)
             if self._unacknowledged > WINDOW:
                 raise ProtocolError("it sent output without credit")
-            self._on_output(argument, payload)
+            self.on_output(argument, payload)
             self.acknowledge()
         elif kind == frames.CREDIT:
-            self._input_credit += frames.word(payload)
-            if self._input_credit > WINDOW:
+            self.input_credit += frames.word(payload)
+            if self.input_credit > WINDOW:
                 raise ProtocolError("it granted more credit than was used")
         elif kind == frames.EXITED and frames.word(payload) < 256:
             self.exit_code = frames.word(payload)
@@ -54,7 +54,7 @@ class Stream:
         elif kind == frames.STARTED:
             self.pid = frames.word(payload)
         elif kind == frames.SYNC:
-            self._syncs += 1
+            self.syncs += 1
         else:
             raise ProtocolError(f"it sent a malformed frame of kind {kind}")
         self.wake()
@@ -93,22 +93,22 @@ class Stream:
         async with self._writing:
             sent = 0
             while sent < len(data) and not self.ended:
-                piece = data[sent : sent + min(self._input_credit, WINDOW // 4)]
+                piece = data[sent : sent + min(self.input_credit, WINDOW // 4)]
                 if piece:
                     self._send(self.number, frames.INPUT, piece)
-                    self._input_credit -= len(piece)
+                    self.input_credit -= len(piece)
                     sent += len(piece)
                 else:
-                    await self.until(lambda: self._input_credit)
+                    await self.until(lambda: self.input_credit)
 
     def end_input(self) -> None:
         self._send(self.number, frames.INPUT_END)
 
     async def sync(self) -> None:
         """Returns once everything that the process has written so far has arrived."""
-        before = self._syncs
+        before = self.syncs
         self._send(self.number, frames.SYNC)
-        await self.until(lambda: self._syncs > before)
+        await self.until(lambda: self.syncs > before)
 
     def signal(self, number: int) -> None:
         scope = Scope.TREE if number == 9 else Scope.GROUP

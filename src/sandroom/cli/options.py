@@ -36,9 +36,10 @@ def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]
 def room_flags(command: F) -> F:
     flags: list[Callable[[F], F]] = [
         click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
-        click.option("--wall", metavar="NAME", help="container or isolate."),
+        click.option("--wall", metavar="NAME", help="container, gvisor, microvm or isolate."),
         click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
         click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
+        click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
         *(click.option(f"--{name}", metavar=m, help=text) for name, (m, text) in _LIMITS.items()),
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
@@ -101,7 +102,7 @@ def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
     if flags["image"] is not None:
         options["image"] = flags["image"]
     if flags["snapshot"] is not None:
-        options["snapshot"] = flags["snapshot"]
+        options["snapshot"], options["files_only"] = flags["snapshot"], flags["files_only"]
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
     options["env"] = {**(options.get("env") or {}), **dict(map(_variable, flags["env"]))}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]

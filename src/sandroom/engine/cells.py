@@ -1,4 +1,4 @@
-"""The room's Python interpreter. guest/python/_sandroom/cells.py is the other end."""
+"""A Python interpreter in a room. guest/python/_sandroom/cells.py is the other end."""
 
 import asyncio
 import json
@@ -17,9 +17,12 @@ from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
 from sandroom.model import plain
 from sandroom.model.capture import Capture, Emit
-from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
+from sandroom.model.checkpoints import CarriedRunner
+from sandroom.model.context_operations import ContextInfo
+from sandroom.model.errors import ConflictError, InvalidRequestError, SandroomError, suggestion
 from sandroom.model.limits import deadline
 from sandroom.model.results import Cell, CellError
+from sandroom.model.specs import check_environment
 
 _INTERRUPT_GRACE = 1
 _MAX_ITEMS = 1_000_000
@@ -45,8 +48,13 @@ def _decode(raw: msgspec.Raw, kind: type, capture: Capture) -> Any:
 
 
 class Interpreter:
-    def __init__(self, room: LinuxRoom) -> None:
+    def __init__(self, room: LinuxRoom, context: ContextInfo | None = None) -> None:
+        self.context = context
+        self.cells = 0
         self._room = room
+        self._closed = False
+        self._is_a_copy = False  # of another room's, and so with its random numbers
+        self._lost_variables = not context and room.lost_variables  # and no result has said so
         self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
         self._turn = asyncio.Lock()
         self._stream: Stream | None = None
@@ -57,9 +65,14 @@ class Interpreter:
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
-        language = "python" if op.language is None else op.language.lower()
+        own, cwd = (self.context.language, self.context.cwd) if self.context else ("python", None)
+        language = own if op.language is None else op.language.lower()
+        check_environment(op.env or {})
+        self.cells += 1
         if language in _SHELL:
-            command = ops.Exec(room=op.room, command=op.code, timeout=op.timeout)
+            command = ops.Exec(
+                room=op.room, command=op.code, cwd=cwd, env=op.env, timeout=op.timeout
+            )
             return Cell(**asdict(await commands.execute(self._room, command, emit)))
         if language not in _PYTHON:
             raise InvalidRequestError(
@@ -69,14 +82,14 @@ class Interpreter:
         await self._turn.acquire()
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own: if the caller gives up, the cell is still seen to its end.
-        self._running = asyncio.create_task(self._run(op.code, timeout, emit, abandoned))
+        self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
         self._running.add_done_callback(self._end_turn)
         try:
             cell = await asyncio.shield(self._running)
         except asyncio.CancelledError:
             abandoned.set_result(None)
             raise
-        self._room.lost_variables = False
+        self._lost_variables = False
         return cell
 
     def _end_turn(self, task: asyncio.Task[Cell]) -> None:
@@ -85,9 +98,36 @@ class Interpreter:
         if not task.cancelled():
             task.exception()  # a caller that gave up never reads it
 
+    def carried(self) -> CarriedRunner:
+        stream = self._stream
+        is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
+        number = stream.number if stream else 0
+        return CarriedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
+
+    def adopt(self, runner: CarriedRunner, stream: Stream | None) -> None:
+        """One that was in a cell is ended, since nobody here is waiting for that cell."""
+        self.cells, self._lost_variables = (
+            runner.cells,
+            runner.is_lost or bool(runner.stream and not stream),
+        )
+        self._room.has_variables |= bool(runner.stream)
+        if stream and runner.is_lost:
+            stream.signal(9)
+        elif stream:
+            self._stream, stream.on_output, self._is_a_copy = stream, self._on_output, True
+
     def interrupt(self) -> None:
         if self._stream and self._capture:
             self._stream.interrupt()
+
+    async def close(self) -> None:
+        """A cell that is running ends with it, and those that wait for their turn fail."""
+        self._closed = True
+        if (stream := self._stream) and not stream.ended:
+            watchdog = Watchdog(self._room, stream, None)
+            watchdog.kill()
+            await stream.until()
+            watchdog.cancel()
 
     def _on_output(self, number: int, data: bytes) -> None:
         if number and self._capture:
@@ -110,22 +150,34 @@ class Interpreter:
         return self._room.chamber.connection.spawn(payload, self._on_output)
 
     async def _run(
-        self, code: str, timeout: float | None, emit: Emit | None, abandoned: asyncio.Future[None]
+        self,
+        op: ops.RunCell,
+        timeout: float | None,
+        emit: Emit | None,
+        abandoned: asyncio.Future[None],
     ) -> Cell:
+        request: dict[str, object] = {"code": op.code, "cell_env": op.env, "limit": self._limit}
         if self._stream and self._stream.ended:  # between two cells
-            self._stream, self._room.lost_variables = None, True
-        if not self._stream:
+            self._stream, self._lost_variables = None, True
+        if not (self._stream or self._closed):
             self._stream, self._sent_env = await self._start(), {}
-            self._room.has_variables = True
+            self._room.has_variables, self._is_a_copy = True, bool(self._room.blueprint.preload)
+            request["notebook_in"] = self.context and self.context.cwd
+        if self._closed or not self._stream:
+            await self.close()  # it may have started meanwhile
+            raise ConflictError("The context was closed or restarted.", "Run the cell again.")
         stream, capture = self._stream, Capture(self._room.quota.output, emit)
         self._capture, self._reply = capture, bytearray()
-        env = dict(self._room.env.items() - self._sent_env.items())
-        self._sent_env = dict(self._room.env)
+        request["env"] = dict(self._room.env.items() - self._sent_env.items())
+        request["reseed"], self._sent_env, self._is_a_copy = (
+            self._is_a_copy,
+            dict(self._room.env),
+            False,
+        )
         watchdog = Watchdog(self._room, stream, timeout, _INTERRUPT_GRACE)
         abandoned.add_done_callback(lambda _: watchdog.stop() if self._capture is capture else None)
         try:
-            request = json.dumps({"code": code, "env": env, "limit": self._limit})
-            await stream.write(request.encode() + b"\n")
+            await stream.write(json.dumps(request).encode() + b"\n")
             reply = await self._await_reply(stream, watchdog)
         except SandroomError:
             raise
@@ -136,7 +188,7 @@ class Interpreter:
             watchdog.cancel()
             self._capture = None
         if stream.ended:
-            self._stream, self._room.lost_variables = None, True
+            self._stream, self._lost_variables = None, True
         capture.truncated |= reply.truncated
         value = _decode(reply.value, object, capture)
         outputs = _decode(reply.outputs, list[dict[str, str]], capture)
@@ -146,7 +198,7 @@ class Interpreter:
             text=reply.text,
             outputs=outputs or [],
             error=reply.error,
-            state_lost=self._room.lost_variables,
+            state_lost=self._lost_variables,
         )
 
     async def _await_reply(self, stream: Stream, watchdog: Watchdog) -> _Reply:

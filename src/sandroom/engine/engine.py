@@ -16,29 +16,33 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.records import Records
 from sandroom.engine.room import Deed, LiveRoom
 from sandroom.engine.tally import Tally
-from sandroom.engine.walls import LinuxWalls, check_wall_options
+from sandroom.engine.walls import GUEST_WALLS, LinuxWalls, check_wall_options
 from sandroom.model.audit import Audit
 from sandroom.model.errors import (
+    ForbiddenError,
     InvalidRequestError,
     NotFoundError,
     RoomClosedError,
     RoomLostError,
     SandroomError,
+    WallUnavailableError,
 )
 from sandroom.model.images import Contents
 from sandroom.model.isolate_specs import isolate_quota
 from sandroom.model.limits import Quota
 from sandroom.model.metering import RateCard
-from sandroom.model.results import Enforced, RoomInfo, Usage
+from sandroom.model.results import Enforced, RoomInfo, Snapshot, Usage
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, RoomSpec
 from sandroom.model.tenants import Terms
-from sandroom.walls.base import Wall
+from sandroom.walls.base import Blueprint, Wall
 
 if TYPE_CHECKING:
+    from sandroom.engine.checkpoints import Resumption
     from sandroom.engine.layers import Layers
     from sandroom.engine.snapshots import Snapshots
     from sandroom.images.catalog import SnapshotRecord
+    from sandroom.model.checkpoints import Checkpoint
 
 Room = TypeVar("Room", bound=LiveRoom)
 Part = TypeVar("Part")
@@ -62,7 +66,7 @@ def _enforced(name: str, wall: Wall, quota: Quota, contents: Contents) -> Enforc
         **(limits | dict.fromkeys(lacking)),
         mechanisms=dict(guarantees.mechanisms),
         root_user=guarantees.root_user,
-        warnings=(*warnings, *shortcomings(wall, contents)),
+        warnings=(*warnings, *guarantees.warnings, *shortcomings(wall, contents)),
     )
 
 
@@ -106,9 +110,12 @@ class Engine:
         self, tenant: str, spec: RoomSpec, origin: "SnapshotRecord | None" = None
     ) -> LiveRoom:
         """`origin` takes the place of spec.snapshot. Something must keep its layers meanwhile."""
+        return await self._admit(tenant, lambda: self._open(tenant, spec, origin))
+
+    async def _admit(self, tenant: str, start: Callable[[], Awaitable[LiveRoom]]) -> LiveRoom:
         await self.admission.enter(tenant, self.terms.get(tenant))
         try:
-            room = await self._open(tenant, spec, origin)
+            room = await start()
         except BaseException:
             self.admission.leave(tenant)
             raise
@@ -116,13 +123,29 @@ class Engine:
         return room
 
     async def fork(self, room: LiveRoom) -> LiveRoom:
-        spec = replace(room.spec, image=None, snapshot=None, packages=())
-        async with self.snapshots.at_work():
-            origin = await self.snapshots.capture(room, durable=False)
-            fork = await self.create(room.tenant, spec, origin)
-        fork.on_gone.append(self.layers.tidy_soon)
+        if isinstance(room, LinuxRoom) and room.enforced.wall in GUEST_WALLS:
+            fork = await self._admit(room.tenant, lambda: self._fork_with_memory(room))
+        else:
+            spec = replace(room.spec, image=None, snapshot=None, files_only=False, packages=())
+            async with self.snapshots.at_work():
+                origin = await self.snapshots.capture(room, durable=False)
+                fork = await self.create(room.tenant, spec, origin)
+            fork.on_gone.append(self.layers.tidy_soon)
         room.audit.record_end("room.forked", fork=fork.id)
         return fork
+
+    async def _fork_with_memory(self, room: LinuxRoom) -> LiveRoom:
+        from sandroom.engine.checkpoints import freeze
+
+        spec = self._fitted(room.tenant, room.spec)
+        if spec.limits != room.spec.limits:
+            raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
+        async with room.paused():
+            resumption = await freeze(room)
+        origin = self.snapshots.describe(room.tenant, self.snapshots.blank(room), with_memory=True)
+        return await self._move_in(
+            room.tenant, spec, room.quota, room.interior.contents, origin, resumption
+        )
 
     def _deed(
         self,
@@ -130,36 +153,45 @@ class Engine:
         spec: RoomSpec,
         quota: Quota,
         enforced: Enforced,
-        origin: "SnapshotRecord | None",
+        origin: Snapshot | None,
     ) -> Deed:
         room_id = f"rm-{os.urandom(8).hex()}"
         audit = Audit(self.records.journal.append, tenant, room_id)
-        snapshot = self.snapshots.describe(tenant, origin) if origin else None
         report = partial(self.tally.add, tenant, enforced.wall)
-        return Deed(room_id, tenant, quota, enforced, audit, spec.env, spec, snapshot, report)
+        return Deed(room_id, tenant, quota, enforced, audit, spec.env, spec, origin, report)
 
     def sweep_once(self) -> None:
         if not self._swept:
             self._swept = True
             self.records.sweep()
 
+    def _fitted(self, tenant: str, spec: RoomSpec) -> RoomSpec:
+        if not (terms := self.terms.get(tenant)):
+            return spec
+        assert spec.wall
+        terms.check_wall(spec.wall)
+        quota = isolate_quota(spec.limits) if spec.wall == "isolate" else spec.limits.resolve()
+        return replace(spec, limits=terms.fit_limits(spec.limits, quota, spec.wall))
+
     async def _open(self, tenant: str, spec: RoomSpec, origin: "SnapshotRecord | None") -> LiveRoom:
         self.sweep_once()
         if spec.snapshot is not None and not origin:
             async with self.snapshots.at_work():
                 return await self._open(tenant, spec, self.snapshots.find(tenant, spec.snapshot))
-        wall = spec.wall if spec.wall is not None else origin.wall if origin else "container"
+        wall = spec.wall if spec.wall is not None else origin.wall if origin else self.settings.wall
         check_wall_options(wall, spec)
         if origin and (wall == "isolate") != bool(origin.memory):
             raise InvalidRequestError(
                 f"A snapshot from the {origin.wall} wall cannot start on the {wall} wall.",
                 "Leave wall= out.",
             )
-        spec = replace(spec, wall=wall)
-        if terms := self.terms.get(tenant):
-            terms.check_wall(wall)
-            quota = isolate_quota(spec.limits) if wall == "isolate" else spec.limits.resolve()
-            spec = replace(spec, limits=terms.fit_limits(spec.limits, quota, wall))
+        if origin and origin.checkpoint and (spec.files_only or wall != origin.wall):
+            origin = replace(origin, checkpoint=None)
+        elif origin and origin.checkpoint:
+            from sandroom.engine.checkpoints import shaped
+
+            spec = shaped(spec, origin.checkpoint.shape)
+        spec = self._fitted(tenant, replace(spec, wall=wall))
         if wall == "isolate":
             return await self._open_isolate(tenant, spec, origin)
         if spec.image is not None:
@@ -178,7 +210,13 @@ class Engine:
         from sandroom.engine.isolate_room import IsolateRoom, enforced
 
         quota, blob = isolate_quota(spec.limits), origin and origin.memory
-        deed = self._deed(tenant, spec, quota, enforced(quota), origin)
+        deed = self._deed(
+            tenant,
+            spec,
+            quota,
+            enforced(quota),
+            self.snapshots.describe(tenant, origin) if origin else None,
+        )
         read = (lambda: self.layers.depot.checked(blob).read_bytes()) if blob else None
         return await self._furnish(await IsolateRoom.start(deed, read), spec)
 
@@ -194,29 +232,82 @@ class Engine:
 
         `limits` are fields of the quota, which hold where the machine can enforce them.
         """
-        name = spec.wall or "container"
-        wall, pool = await self._walls.get(name)
-        quota = replace(spec.limits.resolve(), **limits)
+        spec = replace(spec, wall=spec.wall or self.settings.wall)
+        wall, _ = await self._walls.get(spec.wall or "container")
+        quota, checkpoint = replace(spec.limits.resolve(), **limits), origin and origin.checkpoint
+        contents = checkpoint.base if checkpoint else contents
+
+        def open_room(own: RoomSpec, own_limits: Mapping[str, object]) -> Awaitable[LinuxRoom]:
+            """Installing a package runs its code, which gets no weaker a wall than the room's."""
+            return self.open_linux(tenant, replace(own, wall=spec.wall), own_limits)
+
+        writable_usr = checkpoint.shape.writable_usr if checkpoint else None
         blueprint = await draw_blueprint(
-            self.settings, wall, spec, quota, contents, partial(self.open_linux, tenant)
+            self.settings, wall, spec, quota, contents, open_room, writable_usr
         )
-        if blueprint.preload:
+        if blueprint.preload or spec.wall in GUEST_WALLS:
             blueprint = replace(blueprint, tenant=tenant)
         if contents is not _HOST:
             blueprint = replace(blueprint, trees=await self.layers.trees(contents))
-        deed = self._deed(tenant, spec, quota, _enforced(name, wall, quota, contents), origin)
-        deed = deed._replace(env={**wall.environment(blueprint), **spec.env})
-        asked_ns = time.time_ns()
-        room = LinuxRoom(deed, await pool.take(blueprint), blueprint, contents)
-        room.started_ns, room.lost_variables = asked_ns, bool(origin and origin.had_variables)
-        return await self._furnish(room, spec)
+        described = self.snapshots.describe(tenant, origin) if origin else None
+        if checkpoint:
+            return await self._restore(tenant, spec, quota, described, checkpoint, blueprint)
+        room = await self._move_in(tenant, spec, quota, contents, described, blueprint)
+        room.lost_variables = bool(origin and origin.had_variables)
+        return room
 
-    async def _furnish(self, room: Room, spec: RoomSpec) -> Room:
+    async def _restore(
+        self,
+        tenant: str,
+        spec: RoomSpec,
+        quota: Quota,
+        origin: Snapshot | None,
+        checkpoint: "Checkpoint",
+        blueprint: Blueprint,
+    ) -> LinuxRoom:
+        from sandroom.engine.checkpoints import refusal
+        from sandroom.walls.guest.wall import GuestWall
+
+        wall, _ = await self._walls.get(spec.wall or "container")
+        if not isinstance(wall, GuestWall):
+            raise refusal("its wall has no memory to restore")
+        resumption = await self.snapshots.checkpoints.resumption(checkpoint, wall, blueprint)
+        try:
+            return await self._move_in(tenant, spec, quota, checkpoint.base, origin, resumption)
+        except WallUnavailableError as error:
+            raise refusal(error.message.removesuffix(".")) from None
+
+    async def _move_in(
+        self,
+        tenant: str,
+        spec: RoomSpec,
+        quota: Quota,
+        contents: Contents,
+        origin: Snapshot | None,
+        source: "Blueprint | Resumption",
+    ) -> LinuxRoom:
+        wall, pool = await self._walls.get(name := spec.wall or "container")
+        blueprint = source if isinstance(source, Blueprint) else source.blueprint
+        deed = self._deed(tenant, spec, quota, _enforced(name, wall, quota, contents), origin)
+        deed, asked_ns = (
+            deed._replace(env={**wall.environment(blueprint), **spec.env}),
+            time.time_ns(),
+        )
+        furnish = partial(self._furnish, spec=spec, is_new=source is blueprint)
+        if name not in GUEST_WALLS:
+            room = LinuxRoom(deed, await pool.take(blueprint), blueprint, contents)
+            room.started_ns = asked_ns
+            return await furnish(room)
+        from sandroom.engine.guest_room import open_guest
+
+        return await open_guest(self.settings, deed, (wall, pool), contents, source, furnish)
+
+    async def _furnish(self, room: Room, spec: RoomSpec, is_new: bool = True) -> Room:
         self._rooms[room.id] = room
         room.on_gone.append(lambda: self._forget(room))
         try:
             if isinstance(room, LinuxRoom) and room.interior.contents is not _HOST:
-                await settle_in(room, spec.env)
+                await settle_in(room, spec.env, is_new)
             await self._open_doors(room, spec)
             if room.why_closed:
                 raise room.why_closed

@@ -59,7 +59,7 @@ class FunctionDoor:
         self._running = 0
 
     async def open(self) -> None:
-        listener = await self._room.chamber.connection.open_socket(listen_on=FUNCTIONS_PORT)
+        listener = await self._room.chamber.connection.listen(FUNCTIONS_PORT)
         await self._room.own(Server(listener, self._serve, _MAX_CONNECTIONS).close)
         self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
         self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._granted)

@@ -34,10 +34,12 @@ _defaults: dict[object, _Defaults] = {}
 
 
 async def _system_layer(
-    settings: Settings, wall: Wall, spec: RoomSpec, contents: Contents
+    settings: Settings, wall: Wall, spec: RoomSpec, contents: Contents, stated: bool | None
 ) -> Path | None:
     for_apt = spec.network and spec.network.registries and wall.guarantees.root_user
-    if contents.base is not None or not (for_apt or contents.changes_usr):
+    if contents.base is not None or not (
+        for_apt or contents.changes_usr if stated is None else stated
+    ):
         return None
     layer = await apt_layer(settings, wall.system_owner)
     if contents.changes_usr and not layer:
@@ -55,10 +57,11 @@ async def draw_blueprint(
     quota: Quota,
     contents: Contents,
     open_room: OpenRoom,
+    writable_usr: bool | None = None,
 ) -> Blueprint:
     """All but the contents' own trees."""
     if quota.gas:
-        raise LimitUnenforceableError("A container cannot count gas.", "Use limits.timeout.")
+        raise LimitUnenforceableError("Only an isolate can count gas.", "Use limits.timeout.")
     if contents.base is not None and (spec.packages or spec.preload):
         raise UnsupportedError(
             "packages= and preload= use the host's Python, and this image has a system of its own.",
@@ -77,7 +80,7 @@ async def draw_blueprint(
         required=quota.explicit & frozenset(wall.guarantees.lacking),
         own_system=contents.base is not None,
         layers=layers,
-        system_layer=await _system_layer(settings, wall, spec, contents),
+        system_layer=await _system_layer(settings, wall, spec, contents, writable_usr),
         preload=spec.preload,
         mounts=spec.mounts,
     )
@@ -138,15 +141,15 @@ async def _find_defaults(room: LinuxRoom) -> _Defaults:
     )
 
 
-async def settle_in(room: LinuxRoom, stated_env: Mapping[str, str]) -> None:
-    """Before any of the room's code runs, so the answer holds for all rooms of these trees."""
+async def settle_in(room: LinuxRoom, stated_env: Mapping[str, str], is_new: bool) -> None:
+    """In a new room no code has run, so the answer holds for all rooms of these trees."""
     config, blueprint = room.interior.contents.config, room.blueprint
     key = (blueprint.trees, config.user, config.workdir, config.env.get("PATH"))
     if not (found := _defaults.get(key)):
         found = await _find_defaults(room)
         if len(_defaults) >= _REMEMBERED:
             _defaults.clear()
-        if not blueprint.mounts:  # which could have changed the answer
+        if is_new and not blueprint.mounts:  # which could have changed the answer
             _defaults[key] = found
     room.env = {**room.env, **found.user.env, **config.env, **stated_env}
     room.interior = replace(

@@ -3,8 +3,8 @@
 import asyncio
 import mmap
 import tempfile
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -119,7 +119,13 @@ class Layers:
         await asyncio.to_thread(self.catalog.steps.put, tenant, record)
         return digest
 
-    async def capture(self, room: LinuxRoom, *, durable: bool = True) -> Contents:
+    async def capture(
+        self,
+        room: LinuxRoom,
+        *,
+        durable: bool = True,
+        meanwhile: Callable[[], Awaitable[None]] | None = None,
+    ) -> Contents:
         """The room's contents as they are now. Its processes are paused meanwhile."""
         wall, before = await self._wall(), room.interior.contents
         layers = [*before.layers]
@@ -131,9 +137,13 @@ class Layers:
         how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
         async with self._new_tree(wall) as tree:
             with self.depot.draft() as draft, draft.open("r+b") as file:
-                async with room.paused() as folders:
-                    fds = [file.fileno(), *folders]
+                async with room.paused(), AsyncExitStack() as outer:
+                    opened = outer.enter_context(ExitStack())
+                    changes = await room.chamber.open_changes(opened, self.depot.scratch, limit)
+                    fds = [file.fileno(), *changes]
                     reply = await porter.carry(wall, tree / "root", fds, **how, durable=durable)
+                    if meanwhile:
+                        await meanwhile()
                 if secrets := room.audit.hidden:
                     with mmap.mmap(file.fileno(), 0) as data:
                         await asyncio.to_thread(refuse_secrets, data, secrets)
@@ -144,7 +154,8 @@ class Layers:
         return replace(
             before,
             layers=(*layers, blob.name),
-            changes_usr=before.changes_usr or reply.changes_usr,
+            changes_usr=before.changes_usr
+            or (reply.changes_usr and bool(room.blueprint.system_layer)),
             python=before.python or (wall.python.name if before.base is None else ""),
         )
 

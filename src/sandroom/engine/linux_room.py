@@ -1,10 +1,8 @@
 """A room that runs Linux programs, through roomd."""
 
 import asyncio
-import os
-import signal
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -56,19 +54,12 @@ class LinuxRoom(LiveRoom):
         return room_path(path, self.interior.workdir)
 
     @asynccontextmanager
-    async def paused(self) -> AsyncIterator[list[int]]:
-        """Gives the folders of its changes. Nothing runs or starts meanwhile: calls wait."""
+    async def paused(self) -> AsyncIterator[None]:
+        """Nothing runs or starts meanwhile: calls wait."""
         async with self._pausing:
-            self._pause()
             try:
-                with self.chamber.connection.holding_back(), ExitStack() as opened:
-                    await self.chamber.until_stopped()
-                    if self.why_closed:
-                        raise self.why_closed
-                    folders = [os.dup(fd) for fd in self.chamber.changed_folders()]
-                    for fd in folders:
-                        opened.callback(os.close, fd)
-                    yield folders
+                async with self.chamber.still():
+                    yield
             finally:
                 if self.state == "running":
                     self._resume()
@@ -77,10 +68,10 @@ class LinuxRoom(LiveRoom):
         return self.chamber.measure()
 
     def _pause(self) -> None:
-        self.chamber.connection.signal_room(signal.SIGSTOP)
+        self.chamber.pause()
 
     def _resume(self) -> None:
-        self.chamber.connection.signal_room(signal.SIGCONT)
+        self.chamber.resume()
 
     def _cut_off(self, why: SandroomError) -> None:
         self.chamber.connection.close(why)

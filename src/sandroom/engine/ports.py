@@ -13,13 +13,7 @@ _MAX_CONNECTIONS = 128
 
 async def dial(room: LinuxRoom, address: str, port: int) -> Wire:
     """From inside the room's network."""
-    inner = Wire(await room.chamber.connection.open_socket(ipv6=":" in address))
-    try:
-        await asyncio.get_running_loop().sock_connect(inner.socket, (address, port))
-    except BaseException:
-        inner.close()
-        raise
-    return inner
+    return Wire(await room.chamber.connection.dial(address, port))
 
 
 class Ports:

@@ -7,11 +7,13 @@ from collections import deque
 from msgspec.structs import replace
 
 from sandroom.channel import frames
+from sandroom.channel.stream import Stream
 from sandroom.engine.commands import command_payload, spawn_failure
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
 from sandroom.model.capture import STREAM_NAMES, Capture
+from sandroom.model.checkpoints import CarriedProcess
 from sandroom.model.errors import NotFoundError, WaitTimeoutError
 from sandroom.model.limits import deadline
 from sandroom.model.results import Output, ProcessInfo, Result, StreamName
@@ -71,7 +73,10 @@ class Backlog:
 
 
 class Spawned:
-    def __init__(self, room: LinuxRoom, process_id: str, op: ops.Spawn, payload: bytes) -> None:
+    def __init__(
+        self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
+    ) -> None:
+        """`start` is what roomd is sent, or the stream of a process that runs already."""
         timeout = deadline(op.timeout, None)
         self.id = process_id
         self._room = room
@@ -79,14 +84,30 @@ class Spawned:
         self._backlog = Backlog(room.quota.output or _KEPT_WHEN_UNLIMITED)
         self._read_to = 0 if op.backpressure else None
         self._result: Result | None = None
-        self.stream = room.chamber.connection.spawn(payload, self._on_output)
-        self.stream.on_end = self._on_end
+        self.stream = (
+            room.chamber.connection.spawn(start, self._on_output)
+            if isinstance(start, bytes)
+            else start
+        )
+        self.stream.on_output, self.stream.on_end = self._on_output, self._on_end
         self._watchdog = Watchdog(room, self.stream, timeout)
         room.hold()
 
     @property
     def info(self) -> ProcessInfo:
         return ProcessInfo(self.id, self.stream.pid, self._op.command, self.stream.exit_code)
+
+    @property
+    def carried(self) -> CarriedProcess:
+        op, stream = self._op, self.stream
+        return CarriedProcess(
+            id=self.id,
+            stream=stream.number,
+            pid=stream.pid,
+            command=op.command,
+            pty=op.pty,
+            timeout=op.timeout,
+        )
 
     @property
     def output_size(self) -> int:
@@ -165,6 +186,17 @@ class Processes:
         self._forget_old()
         self._known[process.id] = process
         return process.info
+
+    def carried(self) -> list[CarriedProcess]:
+        return [process.carried for process in self._known.values() if not process.stream.ended]
+
+    def adopt(self, process: CarriedProcess, stream: Stream) -> None:
+        """In the order in which they were started. Its output and its timeout begin anew."""
+        op = ops.Spawn(
+            room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
+        )
+        stream.pid, self._numbers = process.pid, itertools.count(int(process.id[1:]) + 1)
+        self._known[process.id] = Spawned(self._room, process.id, op, stream)
 
     def _forget_old(self) -> None:
         ended = [known for known in self._known.values() if known.stream.ended]

@@ -87,7 +87,7 @@ class ProxyDoor(NetworkDoor):
             await self._trust_in_own_system(bundle)
         else:
             await self._write(CA_BUNDLES[0], bundle)
-        listener = await room.chamber.connection.open_socket(listen_on=PROXY_PORT)
+        listener = await room.chamber.connection.listen(PROXY_PORT)
         self._server = Server(
             listener, lambda wire: ProxyConnection(self._gate, wire).serve(), _MAX_CONNECTIONS
         )

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from sandroom.engine.usage import UsageMeter
 from sandroom.model.audit import Audit
-from sandroom.model.errors import RoomClosedError, SandroomError
+from sandroom.model.errors import RoomClosedError, SandroomError, UnsupportedError
 from sandroom.model.limits import Quota
 from sandroom.model.results import Enforced, RoomInfo, Snapshot, State
 from sandroom.model.specs import RoomSpec
@@ -144,6 +144,15 @@ class LiveRoom(ABC):
             self.meter.stop()
             self.audit.record_end("room.slept")
 
+    async def sleep_on_disk(self) -> None:
+        raise UnsupportedError(
+            f"A room on the {self.enforced.wall} wall cannot sleep on disk.",
+            "Use the gvisor or microvm wall, or take a snapshot and close it.",
+        )
+
+    def _fall_asleep(self) -> None:
+        self.sleep()
+
     def _check_idle(self) -> None:
         if previous := self._timers.pop("idle", None):
             previous.cancel()
@@ -152,7 +161,7 @@ class LiveRoom(ABC):
             if left > 0:
                 self._timers["idle"] = self._loop.call_later(left, self._check_idle)
             else:
-                self.sleep()
+                self._fall_asleep()
 
     def _expire(self, seconds: float) -> None:
         message = f"The room reached its lifetime of {seconds:g} s."

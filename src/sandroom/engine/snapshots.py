@@ -5,20 +5,26 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from sandroom.engine.layers import Layers, refuse_secrets
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.room import LiveRoom
+from sandroom.engine.walls import GUEST_WALLS
 from sandroom.images import archives
 from sandroom.images.catalog import SnapshotRecord
 from sandroom.images.uploads import Uploads
-from sandroom.model.errors import ImageError, NotFoundError, SnapshotError
+from sandroom.model.errors import ImageError, NotFoundError, SnapshotError, UnsupportedError
 from sandroom.model.images import Contents
 from sandroom.model.results import Snapshot
 from sandroom.model.settings import Settings
 from sandroom.model.units import parse_seconds
+
+if TYPE_CHECKING:
+    from sandroom.engine.checkpoints import Checkpoints
 
 
 def _new_id() -> str:
@@ -43,7 +49,18 @@ class Snapshots:
                 raise SnapshotError(error.message, error.hint) from None
             raise
 
-    def describe(self, tenant: str, record: SnapshotRecord) -> Snapshot:
+    @cached_property
+    def checkpoints(self) -> "Checkpoints":
+        from sandroom.engine.checkpoints import Checkpoints
+
+        return Checkpoints(self._settings, self._layers)
+
+    def describe(
+        self, tenant: str, record: SnapshotRecord, *, with_memory: bool = False
+    ) -> Snapshot:
+        captures: tuple[str, ...] = ("files", "variables") if record.memory else ("files",)
+        if record.checkpoint or with_memory:
+            captures = ("files", "processes", "variables")
         return Snapshot(
             id=record.name,
             owner=tenant,
@@ -52,8 +69,8 @@ class Snapshots:
             created=record.created,
             expires=record.expires,
             size=self._depot.size_of(record.blobs),
-            captures=("files", "variables") if record.memory else ("files",),
-            omits=() if record.memory else ("processes", "variables"),
+            captures=captures,
+            omits=() if len(captures) > 1 else ("processes", "variables"),
         )
 
     def _expiry(self, expires_in: float | str | None) -> float | None:
@@ -61,11 +78,24 @@ class Snapshots:
         seconds = parse_seconds("expires_in", stated)
         return seconds and time.time() + seconds
 
-    async def capture(self, room: LiveRoom, *, durable: bool) -> SnapshotRecord:
-        """Inside `at_work`. It is not recorded."""
-        record = SnapshotRecord(
+    def blank(self, room: LiveRoom) -> SnapshotRecord:
+        return SnapshotRecord(
             name=_new_id(), room=room.id, wall=room.enforced.wall, contents=Contents()
         )
+
+    async def capture(
+        self, room: LiveRoom, *, durable: bool, with_memory: bool = False
+    ) -> SnapshotRecord:
+        """Inside `at_work`. It is not recorded. An isolate's always has its memory."""
+        record = self.blank(room)
+        if with_memory and room.enforced.wall in GUEST_WALLS:
+            from sandroom.engine.guest_room import GuestRoom
+
+            assert isinstance(room, GuestRoom)
+            contents, checkpoint = await self.checkpoints.capture(room, room.wall)
+            return replace(
+                record, contents=contents, checkpoint=checkpoint, had_variables=room.has_variables
+            )
         if isinstance(room, LinuxRoom):
             contents = await self._layers.capture(room, durable=durable)
             return replace(record, contents=contents, had_variables=room.has_variables)
@@ -76,10 +106,16 @@ class Snapshots:
         data = await room.snapshot(lambda part: refuse_secrets(part, secrets) if secrets else None)
         return replace(record, memory=await asyncio.to_thread(self._depot.add, [data]))
 
-    async def take(self, room: LiveRoom, expires_in: float | str | None) -> Snapshot:
+    async def take(
+        self, room: LiveRoom, expires_in: float | str | None, files_only: bool
+    ) -> Snapshot:
         self._expiry(expires_in)
+        if files_only and not isinstance(room, LinuxRoom):
+            raise UnsupportedError(
+                "An isolate's files are saved with its memory.", "Leave files_only out."
+            )
         async with self.at_work():
-            record = await self.capture(room, durable=True)
+            record = await self.capture(room, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
             await asyncio.to_thread(self._shelf.put, room.tenant, record)
         self._layers.tidy_soon()  # others may have expired

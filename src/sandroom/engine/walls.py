@@ -1,6 +1,7 @@
 """Which walls there are, what each takes, and those that this process has prepared."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,23 +15,20 @@ from sandroom.model.settings import Settings, need_linux
 from sandroom.model.specs import RoomSpec
 from sandroom.walls.base import Blueprint, Wall
 
-_NOT_BUILT = ("gvisor", "microvm")
+GUEST_WALLS = ("gvisor", "microvm")  # whose rooms have a kernel of their own
 # The options that each wall lacks, and a wall that has them.
 _LACKS = {
-    "container": (("modules", "seed", "clock"), "isolate"),
-    "isolate": (("packages", "preload", "mounts", "image", "databases"), "container"),
+    **dict.fromkeys(("container", *GUEST_WALLS), (("modules", "seed", "clock"), "isolate")),
+    "isolate": (("packages", "preload", "mounts", "image", "databases", "files_only"), "container"),
 }
-BUILT = tuple(_LACKS)
 
 
 def check_wall_options(wall: str, spec: RoomSpec) -> None:
-    if wall in _NOT_BUILT:
-        raise UnsupportedError(f"This version has no {wall} wall.", 'Use wall="container".')
     if wall not in _LACKS:
         raise InvalidRequestError(f"There is no wall {wall!r}.", suggestion(wall, _LACKS))
     lacking, other = _LACKS[wall]
     for option in lacking:
-        if getattr(spec, option) not in (None, (), {}):
+        if getattr(spec, option) not in (None, (), {}) and getattr(spec, option) is not False:
             raise UnsupportedError(
                 f"The {wall} wall has no {option}.", f"Use the {other} wall for that."
             )
@@ -40,18 +38,31 @@ class LinuxWalls:
     def __init__(self, settings: Settings, run_folder: Path) -> None:
         self._settings = settings
         self._run_folder = run_folder
-        self._preparing = asyncio.Lock()
+        self._preparing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._prepared: dict[str, tuple[Wall, Pool]] = {}
 
     async def get(self, name: str) -> tuple[Wall, Pool]:
         need_linux(f"The {name} wall")
-        async with self._preparing:
+        async with self._preparing[name]:
             if name not in self._prepared:
-                from sandroom.walls.container.wall import ContainerWall
-
-                wall = await ContainerWall.prepare(self._settings, self._run_folder)
+                wall = await self._prepare(name)
                 self._prepared[name] = wall, Pool(wall, self._settings.pool)
         return self._prepared[name]
+
+    async def _prepare(self, name: str) -> Wall:
+        from sandroom.walls.container.wall import ContainerWall
+
+        if name == "container":
+            return await ContainerWall.prepare(self._settings, self._run_folder)
+        container = (await self.get("container"))[0]
+        assert isinstance(container, ContainerWall)
+        if name == "microvm":
+            from sandroom.walls.microvm.wall import microvm_wall
+
+            return await microvm_wall(self._settings, container, self._run_folder)
+        from sandroom.walls.gvisor import gvisor_wall
+
+        return await gvisor_wall(self._settings, container, self._run_folder)
 
     async def drop_spare_rooms(self, which: Callable[[Blueprint], bool]) -> None:
         for wall, pool in list(self._prepared.values()):
@@ -59,6 +70,6 @@ class LinuxWalls:
             await wall.drop_spares()
 
     async def close(self) -> None:
-        for wall, pool in self._prepared.values():
+        for wall, pool in reversed(self._prepared.values()):
             await pool.drop(lambda _: True)
             await wall.close()

@@ -4,6 +4,7 @@ import io
 import os
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -11,12 +12,17 @@ import msgspec
 
 from sandroom.images.catalog import Shelf, SnapshotRecord
 from sandroom.images.depot import TOO_LARGE, Depot
-from sandroom.model.errors import SnapshotError
+from sandroom.model.errors import ImageError, SnapshotError
 from sandroom.model.units import format_size
 
 _RECORD = "snapshot.json"
 _MAX_RECORD = 4 << 20
 _CHUNK = 1 << 20
+
+
+def _sparing_files(record: SnapshotRecord, digest: str) -> suppress:
+    """Damaged memory is left out, and is refused when a room asks for it."""
+    return suppress(*[ImageError] * (digest in record.memory_blobs))
 
 
 def _parts(depot: Depot, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
@@ -38,7 +44,8 @@ def _parts(depot: Depot, record: SnapshotRecord) -> Iterator[tuple[bytes | Path,
 def stretch(depot: Depot, record: SnapshotRecord, offset: int, length: int) -> bytes:
     """Of the archive, which is never stored. Its layers are checked when its start is asked for."""
     for digest in () if offset else record.blobs:
-        depot.checked(digest)
+        with _sparing_files(record, digest):
+            depot.checked(digest)
     found = bytearray()
     for content, size in _parts(depot, record):
         if (wanted := min(size - offset, length - len(found))) > 0:
@@ -69,7 +76,8 @@ def read(depot: Depot, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> Snapsho
                     limit = format_size(depot.max_size)
                     raise SnapshotError(f"The snapshot is larger than {limit}.", TOO_LARGE)
                 sizes = (min(_CHUNK, size - done) for done in range(0, size, _CHUNK))
-                depot.add(map(file.read, sizes), digest)
+                with _sparing_files(record, digest):
+                    depot.add(map(file.read, sizes), digest)
         except tarfile.TarError:
             raise SnapshotError(
                 "The file is damaged, or is not a snapshot.",

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from sandroom.images import cache
 from sandroom.images.depot import Depot
+from sandroom.model.checkpoints import Checkpoint
 from sandroom.model.errors import ImageError, SandroomError, SnapshotError
 from sandroom.model.images import Contents, Digest
 
@@ -43,10 +44,16 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
     wall: str
     memory: Digest | None = None  # the blob of an isolate's snapshot
     had_variables: bool = False
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def memory_blobs(self) -> tuple[str, ...]:
+        """Those without which its files can still be restored."""
+        return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        return (*self.contents.blobs, *filter(None, [self.memory]))
+        return (*self.contents.blobs, *filter(None, [self.memory]), *self.memory_blobs)
 
 
 R = TypeVar("R", bound=Record)

@@ -6,6 +6,7 @@ import socket
 import ssl
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any, Protocol
 
 CHUNK = 64 << 10
 _BULK = 512 << 10
@@ -83,12 +84,19 @@ class Wire:
             return isinstance(error, BlockingIOError | ssl.SSLWantReadError)
         return False
 
-    def has_hung_up(self) -> bool:
+    def _has_event(self, event: int) -> bool:
         if self.socket.fileno() < 0:
             return True
-        hang_up = select.poll()
-        hang_up.register(self.socket, select.POLLRDHUP)
-        return bool(hang_up.poll(0))
+        events = select.poll()
+        events.register(self.socket, event)
+        return bool(events.poll(0))
+
+    def has_hung_up(self) -> bool:
+        return self._has_event(select.POLLRDHUP)
+
+    def is_shut(self) -> bool:
+        """Both ways, which only a Unix socket can tell."""
+        return self._has_event(select.POLLHUP)
 
     async def pour_into(self, other: "Wire", count: Callable[[int], None]) -> None:
         buffer = memoryview(bytearray(CHUNK))
@@ -123,11 +131,21 @@ async def relay(
         raise errors.exceptions[0] from None
 
 
+class Listener(Protocol):
+    """As much of a listening socket as a server needs."""
+
+    def fileno(self) -> int: ...
+    def accept(self) -> tuple[socket.socket, object]: ...
+    def getsockname(self) -> Any: ...
+    def setblocking(self, flag: bool, /) -> None: ...
+    def close(self) -> None: ...
+
+
 class Server:
     """Runs a handler for each connection. Past `limit`, new ones wait in the kernel's queue."""
 
     def __init__(
-        self, listener: socket.socket, handle: Callable[[Wire], Awaitable[None]], limit: int
+        self, listener: Listener, handle: Callable[[Wire], Awaitable[None]], limit: int
     ) -> None:
         listener.setblocking(False)
         self.port: int = listener.getsockname()[1]

@@ -60,6 +60,10 @@ _ABSENT = """
     clone3 pidfd_open pidfd_getfd pidfd_send_signal io_uring_setup io_uring_enter io_uring_register
     mbind set_mempolicy getxattrat setxattrat listxattrat removexattrat"""
 
+# To build its own namespaces and root, and to start the processes that hold a room's memory. It
+# then loads a far narrower filter of its own.
+_FOR_RUNSC = "clone unshare setns mount umount2 pivot_root chroot ptrace sethostname pidfd_open"
+
 _DENY = fail(errno.EPERM)
 _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
@@ -115,13 +119,19 @@ _NO_SETUID_FILES = {
 
 
 def room_rules(
-    numbers: Mapping[str, int], *, writes_to_host: bool = False, enters_rooms: bool = False
+    numbers: Mapping[str, int],
+    *,
+    writes_to_host: bool = False,
+    enters_rooms: bool = False,
+    is_runsc: bool = False,
 ) -> dict[int, Rule]:
     """`writes_to_host` forbids set-id files, which would run as the host's user later."""
     rules = dict.fromkeys(numbers, Rule(_DENY))
     rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
     rules |= dict.fromkeys(_ABSENT.split(), Rule(fail(errno.ENOSYS)))
     rules |= _CONDITIONAL
+    if is_runsc:
+        rules |= dict.fromkeys(_FOR_RUNSC.split(), Rule(ALLOW))
     if writes_to_host:
         rules |= _NO_SETUID_FILES
     if enters_rooms:

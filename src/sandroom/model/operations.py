@@ -119,9 +119,18 @@ class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
 
 class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
-    """Pause the room's processes until its next use."""
+    """Pause the room's processes until its next use: now, or `after` a time, which replaces any."""
 
     scope, route = "rooms", "POST /api/rooms/{room}/sleep"
+    after: float | str | None = None
+    to_disk: bool = False  # now, on the gvisor and microvm walls
+
+
+class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Add or change labels, or remove those that are None. The others stay."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/labels"
+    labels: dict[str, str | None] = {}
 
 
 class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
@@ -143,6 +152,7 @@ class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
     """Save a room's state."""
 
     scope, route = "snapshots", "POST /api/rooms/{room}/snapshots"
+    files_only: bool = False
     expires_in: float | str | None = None
 
 
@@ -197,12 +207,15 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
     code: str
     language: str | None = None  # the wall's own: Python, or JavaScript in an isolate
     timeout: float | str | None = None
+    context: str | None = None  # another interpreter, which OpenContext made
+    env: dict[str, str] | None = None  # for this cell only
 
 
 class InterruptCell(OnRoom[None], frozen=True, kw_only=True):
     """Interrupt the cell that is running, if any."""
 
     scope, route = "exec", "POST /api/rooms/{room}/interrupt"
+    context: str | None = None
 
 
 class Spawn(Command[ProcessInfo], frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 import platformdirs
@@ -14,10 +14,17 @@ from sandroom.model.units import parse_size
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     home: str = ""
+    wall: Literal["container", "gvisor", "microvm"] = "container"
     offline: bool = False
     quiet: bool = False
     bwrap: str = ""
     python: str = ""
+    runsc: str = ""
+    qemu: str = ""
+    kernel: str = ""
+    accelerator: Literal["kvm", "tcg"] = "kvm"
+    seal_key: str = ""
+    sleep_to_disk: bool = False
     cgroup: str = ""
     registry: str = ""
     postgres: str = ""

@@ -93,6 +93,10 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
         force_setattr(self, "source", os.path.abspath(os.path.expanduser(source)))
         force_setattr(self, "target", target)
 
+    @property
+    def mode(self) -> str:
+        return "rw" if self.writable else "cow" if self.copy_on_write else "ro"
+
 
 def private_mount(source: object, name: str, *, copy_on_write: bool = False) -> Mount:
     """For Sandroom's own tools, where no image can be in the way and no snapshot looks."""
@@ -194,6 +198,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     wall: str | None = None  # the snapshot's, or else "container"
     image: str | None = None  # a stored one's name or id
     snapshot: str | None = None
+    files_only: bool = False  # of the snapshot, without its memory
     limits: Limits = Limits()
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
@@ -244,15 +249,12 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InvalidRequestError(f"Two mounts have the target {twice[0]}.")
 
     def doors(self) -> dict[str, Any]:
-        modes = {(False, False): "ro", (True, False): "rw", (False, True): "cow"}
         doors = {
             "image": self.image,
             "snapshot": self.snapshot,
             "packages": [without_logins(package) for package in self.packages],
             "preload": self.preload,
-            "mounts": [
-                f"{m.source}:{m.target}:{modes[m.writable, m.copy_on_write]}" for m in self.mounts
-            ],
+            "mounts": [f"{m.source}:{m.target}:{m.mode}" for m in self.mounts],
             "allow": self.network and self.network.allow,
             "registries": self.network and self.network.registries,
             "secrets": list(self.secrets),

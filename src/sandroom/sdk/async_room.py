@@ -78,6 +78,7 @@ class RoomOptions(TypedDict, total=False):
     wall: str | None
     image: "Image | str | None"
     snapshot: Snapshot | str | None
+    files_only: bool | None
     limits: Limits | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None
@@ -447,9 +448,11 @@ class AsyncRoom:
         """Measured from the host. It does not wake the room, and works after it has closed."""
         return await self._link.call(ops.GetUsage(room=await self._id()))
 
-    async def snapshot(self, *, expires_in: Seconds = None) -> Snapshot:
+    async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
         """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""
-        return await self._link.call(ops.TakeSnapshot(room=await self._id(), expires_in=expires_in))
+        return await self._link.call(
+            ops.TakeSnapshot(room=await self._id(), expires_in=expires_in, files_only=files_only)
+        )
 
     async def fork(self) -> Self:
         """A new room with the same limits and doors, and what a snapshot would capture."""
@@ -459,9 +462,9 @@ class AsyncRoom:
         """Has the room close so long from now."""
         await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
 
-    async def sleep(self) -> None:
-        """Pauses the room's processes until its next use."""
-        await self._link.call(ops.SleepRoom(room=await self._id()))
+    async def sleep(self, *, to_disk: bool = False) -> None:
+        """Pauses the room's processes until its next use. On disk, it gives its memory back."""
+        await self._link.call(ops.SleepRoom(room=await self._id(), to_disk=to_disk))
 
     async def close(self) -> None:
         """Destroys the room, with its processes and files. Closing twice is harmless."""

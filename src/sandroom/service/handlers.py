@@ -6,7 +6,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from sandroom.engine import commands, files
-from sandroom.engine.cells import Interpreter
+from sandroom.engine.bedtime import Bedtime
+from sandroom.engine.contexts import Contexts
 from sandroom.engine.engine import Engine
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.processes import Processes, Spawned
@@ -15,9 +16,9 @@ from sandroom.engine.watches import Watches
 from sandroom.model import operations as ops
 from sandroom.model import results
 from sandroom.model.capture import Emit
-from sandroom.model.errors import NotFoundError
+from sandroom.model.errors import InvalidRequestError, NotFoundError
 from sandroom.model.metering import UsageRow
-from sandroom.model.specs import check_secret_name
+from sandroom.model.specs import RoomSpec, check_secret_name
 from sandroom.model.units import parse_seconds
 from sandroom.service.registry import Caller, in_engine, in_room
 
@@ -94,7 +95,7 @@ async def _check_snapshot_count(engine: Engine, caller: Caller) -> None:
 async def _snapshot(engine: Engine, caller: Caller, op: ops.TakeSnapshot) -> results.Snapshot:
     room = await engine.open_room(caller.tenant, op.room)
     await _check_snapshot_count(engine, caller)
-    return await engine.snapshots.take(room, op.expires_in)
+    return await engine.snapshots.take(room, op.expires_in, op.files_only)
 
 
 @in_engine(ops.ListSnapshots)
@@ -124,17 +125,32 @@ async def _import_snapshot(
 
 @in_room(ops.SleepRoom, wakes=False, any_wall=True)
 async def _sleep(room: LiveRoom, op: ops.SleepRoom) -> None:
-    room.sleep()
+    if op.to_disk and op.after is not None:
+        raise InvalidRequestError("Pass either after or to_disk.")
+    if op.to_disk:
+        await room.sleep_on_disk()
+    elif op.after is None:
+        room.sleep()
+    else:
+        room.part(Bedtime).set(parse_seconds("after", op.after))
+
+
+@in_room(ops.SetLabels, wakes=False, any_wall=True)
+async def _set_labels(room: LiveRoom, op: ops.SetLabels) -> results.RoomInfo:
+    merged = {**room.spec.labels, **op.labels}
+    checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
+    room.spec = replace(room.spec, labels=checked.labels)
+    return room.info
 
 
 @in_room(ops.RunCell, "run", streams=True)
 async def _run_cell(room: LinuxRoom, op: ops.RunCell, emit: Emit | None) -> results.Cell:
-    return await room.part(Interpreter).run(op, emit)
+    return await room.part(Contexts).get(op.context).run(op, emit)
 
 
 @in_room(ops.InterruptCell, "run.interrupt")
 async def _interrupt(room: LinuxRoom, op: ops.InterruptCell) -> None:
-    room.part(Interpreter).interrupt()
+    room.part(Contexts).get(op.context).interrupt()
 
 
 def _process(room: LinuxRoom, op: ops.OnProcess[Any]) -> Spawned:
@@ -186,7 +202,7 @@ async def _read_watch(room: LinuxRoom, op: ops.ReadWatch) -> list[results.FileEv
     return await room.part(Watches).read(op)
 
 
-@in_room(ops.StopWatch)
+@in_room(ops.StopWatch, wakes=False)
 async def _stop_watch(room: LinuxRoom, op: ops.StopWatch) -> None:
     room.part(Watches).stop(op.watch)
 

@@ -49,9 +49,9 @@ _HANDLERS: dict[type[ops.Operation[Any]], Handle] = {
 
 
 def handler_for(op: ops.Operation[Any]) -> Handle:
-    if type(op) not in _HANDLERS:
+    if type(op) not in _HANDLERS or getattr(op, "context", None) or getattr(op, "env", None):
         raise UnsupportedError(
-            "An isolate has no processes, ports, links or mounts.",
+            "An isolate has no processes, ports, links, mounts, contexts or variables for a cell.",
             'Use run() with JavaScript, or wall="container".',
         )
     return _HANDLERS[type(op)]

@@ -16,6 +16,11 @@ _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
 
 
+def _event(row: tuple[Any, ...]) -> Event:
+    at, _, tenant, room, kind, detail = row
+    return Event(at, tenant, room, kind, msgspec.json.decode(detail))
+
+
 def _action(row: tuple[Any, ...]) -> Action:
     return msgspec.convert(
         dict(zip(_ACTION_COLUMNS.split(", "), row, strict=True)), Action, strict=False
@@ -121,9 +126,7 @@ class Database:
             values.append(limit)
         with self._transaction(writes=False) as sql:
             rows = sql.execute(f"{query} ORDER BY time, position LIMIT ?", [*values, first])
-            return [
-                Event(at, *names, msgspec.json.decode(detail)) for at, _, *names, detail in rows
-            ]  # type: ignore[call-arg]
+            return [*map(_event, rows)]
 
     def actions(self, since: float = 0, first: int = 2**62, **equal: object) -> list[Action]:
         clause, values = where(**equal)
@@ -146,10 +149,10 @@ class Database:
         """How each room that is open, in any process, was created."""
         with self._transaction(writes=False) as sql:
             rows = sql.execute(
-                "SELECT time, e.tenant, e.room, type, detail FROM open_rooms AS o JOIN events AS e "
+                "SELECT e.* FROM open_rooms AS o JOIN events AS e "
                 "ON e.room = o.room AND type = 'room.created' ORDER BY time"
             )
-            return [Event(*row[:4], msgspec.json.decode(row[4])) for row in rows]  # type: ignore[call-arg]
+            return [*map(_event, rows)]
 
     def reconcile(self, tenant: str, action_id: str, note: str) -> Action:
         if not (found := self.actions(tenant=tenant, id=action_id)):

@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -52,6 +52,7 @@ class Guarantees(Struct, frozen=True):
     lacking: dict[str, str]  # limit: why it does not hold
     remedy: str
     root_user: bool
+    warnings: tuple[str, ...] = ()
 
 
 def changes_folder(blueprint: Blueprint, mount: Mount) -> str:
@@ -68,7 +69,8 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
 class Chamber(Protocol):
     """The inside of one started room."""
 
-    connection: Connection
+    @property
+    def connection(self) -> Connection: ...
 
     def expect_activity(self) -> None:
         """Called when work begins."""
@@ -79,11 +81,16 @@ class Chamber(Protocol):
     def measure(self) -> Reading:
         """OSError once the room has died."""
 
-    async def until_stopped(self) -> None:
-        """After SIGSTOP: returns when no process can write any more."""
+    def pause(self) -> None:
+        """Until `resume`, it uses no CPU."""
 
-    def changed_folders(self) -> Sequence[int]:
-        """Descriptors of the overlay's upper folder, and of that of /usr if there is one."""
+    def resume(self) -> None: ...
+
+    def still(self) -> AbstractAsyncContextManager[None]:
+        """Meanwhile no process can write, and calls wait. It may then be left paused."""
+
+    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        """While still: the overlay's upper folders, or else one file that lists what is in them."""
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         """A cell runner with the blueprint's modules already imported."""

@@ -4,11 +4,13 @@ import json
 import os
 import resource
 import socket
+import stat
 import sys
 import tarfile
 from typing import Any
 
 from _sandroom.porter import MAX_PATH, Budget, Refused
+from _sandroom.porter.listing import ListingPacker
 from _sandroom.porter.pack import Packer
 from _sandroom.porter.unpack import Unpacker
 
@@ -19,8 +21,11 @@ def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     reply = {}
     if "pack" in request:
         sources = [*fds[1:]] or [os.open(BENCH, os.O_RDONLY)]
-        packer = Packer(fds[0], Budget(request["limit"]), request["owners"], request["leave_out"])
-        reply = packer.pack(*sources)
+        how = fds[0], Budget(request["limit"]), request["owners"], request["leave_out"]
+        if stat.S_ISREG(os.fstat(sources[0]).st_mode):
+            reply = ListingPacker(*how).pack_listing(sources[0])
+        else:
+            reply = Packer(*how).pack(*sources)
         fds = fds[:1]
     if "unpack" in request:
         is_base = request["unpack"] == "base"

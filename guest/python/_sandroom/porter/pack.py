@@ -37,6 +37,9 @@ class Packer:
         self._add_children(root, "")
         if usr is not None and changes_usr:
             self._add(usr, ".", "usr")
+        return self._finish(changes_usr)
+
+    def _finish(self, changes_usr: bool) -> dict[str, Any]:
         self._write(bytes(2 * tarfile.BLOCKSIZE))
         self._target.flush()
         return {"digest": self._hash.hexdigest(), "changes_usr": changes_usr}
@@ -54,26 +57,27 @@ class Packer:
             if prefix or name not in RESERVED:
                 self._add(folder, name, prefix + name)
 
-    def _describe(self, path: str, name: str, info: os.stat_result) -> tarfile.TarInfo:
+    def _describe(self, path: str, mode: int, owner: tuple[int, int], time: int) -> tarfile.TarInfo:
+        name = os.path.basename(path)
+        if stat.S_IFMT(mode) not in _TYPES:  # a whiteout, or a socket with no server now
+            return tarfile.TarInfo(path.removesuffix(name) + WHITEOUT + name)
         entry = tarfile.TarInfo(path)
-        entry.type, entry.mode = _TYPES[stat.S_IFMT(info.st_mode)], stat.S_IMODE(info.st_mode)
-        entry.uid, entry.gid = (info.st_uid, info.st_gid) if self._owners else (_USER, _USER)
-        seconds, nanoseconds = divmod(max(info.st_mtime_ns, 0), 10**9)
+        entry.type, entry.mode = _TYPES[stat.S_IFMT(mode)], stat.S_IMODE(mode)
+        entry.uid, entry.gid = owner if self._owners else (_USER, _USER)
+        seconds, nanoseconds = divmod(max(time, 0), 10**9)
         marks = {LITERAL: "1"} if name.startswith(WHITEOUT) else {}
         entry.mtime, entry.pax_headers = seconds, {"mtime": f"{seconds}.{nanoseconds:09}", **marks}
         return entry
 
     def _add(self, folder: int, name: str, path: str) -> None:
         info = os.lstat(name, dir_fd=folder)
-        if stat.S_IFMT(info.st_mode) not in _TYPES:  # a whiteout, or a socket with no server now
-            self._header(tarfile.TarInfo(path.removesuffix(name) + WHITEOUT + name))
-            return
-        entry, identity = self._describe(path, name, info), (info.st_dev, info.st_ino)
+        entry = self._describe(path, info.st_mode, (info.st_uid, info.st_gid), info.st_mtime_ns)
+        identity = info.st_dev, info.st_ino
         if identity in self._linked:
             entry.type, entry.linkname = tarfile.LNKTYPE, self._linked[identity]
         elif entry.issym():
             entry.linkname = os.readlink(name, dir_fd=folder)
-        elif entry.isdir() or entry.isreg():
+        elif entry.isdir() or stat.S_ISREG(info.st_mode):
             opened = os.open(name, _FLAGS, dir_fd=folder)
             try:
                 self._add_folder(opened, entry) if entry.isdir() else self._add_file(opened, entry)

@@ -85,7 +85,7 @@ class Door:
 
     async def open_in(self, client: LinuxRoom, port: int) -> str:
         self._room.audit.record("database.granted", to=client.id)
-        listener = await client.chamber.connection.open_socket(listen_on=port)
+        listener = await client.chamber.connection.listen(port)
         await client.own(Server(listener, partial(self._serve, client), _MAX_CONNECTIONS).close)
         return self._url(port)
 

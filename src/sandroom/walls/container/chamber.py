@@ -2,9 +2,11 @@
 
 import asyncio
 import os
+import signal
 import time
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 
 from sandroom.channel.connection import Connection
 from sandroom.channel.stream import OnOutput, Stream
@@ -46,6 +48,7 @@ class ContainerChamber:
         self.connection = Connection(container.channel)
         self.forker: Forker | None = None
         self.on_destroyed: Callable[[], None] | None = None
+        self._counts_kills = "memory" in cgroup.places
         self._follower: MemoryFollower | None = None
         if blueprint.memory and "memory" in cgroup.places:
             self._follower = MemoryFollower(cgroup, blueprint.memory, container.pid)
@@ -55,7 +58,7 @@ class ContainerChamber:
             self._follower.expect_activity()
 
     def memory_kills(self) -> int:
-        return self.cgroup.memory_kills() if self._follower else 0
+        return self.cgroup.memory_kills() if self._counts_kills else 0
 
     def measure(self) -> Reading:
         if self.connection.failure:
@@ -68,7 +71,20 @@ class ContainerChamber:
         counted, resident = census.cpu_and_memory(f"{self._root}/proc")
         return Reading(cpu or counted, resident + disk, 0, disk)
 
-    async def until_stopped(self) -> None:
+    def pause(self) -> None:
+        self.connection.signal_room(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self.connection.signal_room(signal.SIGCONT)
+
+    @asynccontextmanager
+    async def still(self) -> AsyncIterator[None]:
+        self.pause()
+        with self.connection.holding_back():
+            await self._until_stopped()
+            yield
+
+    async def _until_stopped(self) -> None:
         started = time.monotonic()
         while not self.connection.failure:
             states = await asyncio.to_thread(census.thread_states, f"{self._root}/proc")
@@ -81,14 +97,20 @@ class ContainerChamber:
             await asyncio.sleep(0.001 + waited / 10)
         raise self.connection.failure
 
-    def changed_folders(self) -> Sequence[int]:
-        return self._uppers
+    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        if self.connection.failure:
+            raise self.connection.failure
+        folders = [os.dup(fd) for fd in self._uppers]  # ours close with the room
+        for fd in folders:
+            opened.callback(os.close, fd)
+        return folders
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         assert self.forker
         return await self.forker(self, on_output)
 
     async def destroy(self) -> None:
+        self._counts_kills = False
         if self._follower:
             self._follower.stop()
             self._follower = None

@@ -134,16 +134,16 @@ def niceness(host: Host, blueprint: Blueprint) -> int:
     return 19 if blueprint.cpus and "cpu" in host.controllers else 0
 
 
-def _staged(source: Source) -> str:
+def staged(source: Source) -> str:
     return f"{DISK}/{source.fd}"
 
 
 def _staged_under(handles: Handles, folder: Path, path: Path) -> str:
     """On strings, since pathlib would take a tenth of a room's start."""
-    return f"{_staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
+    return f"{staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
 
 
-def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tuple[str, str, int]]:
+def disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tuple[str, str, int]]:
     """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
     folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
@@ -160,8 +160,8 @@ def _disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tupl
     return folders
 
 
-def _launcher_steps(
-    host: Host, blueprint: Blueprint, handles: Handles, template: bool
+def launcher_steps(
+    host: Host, blueprint: Blueprint, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
     sources = [*handles.own.values(), *handles.mounts]
     steps: list[object] = [word for path in handles.join_files for word in ("write", path, 0)]
@@ -174,16 +174,18 @@ def _launcher_steps(
     # Still the caller here. The room's ids could not reach a source under a private home folder.
     steps += [word for s in sources if s.path for word in ("reopen", s.fd, s.path)]
     if host.ids.has_range:
-        steps += ["drop-groups", "become-root"]
+        steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
     inodes = max(blueprint.disk // 4096, 1024) if blueprint.disk else 0
     steps += ["mount", "tmpfs", DISK, f"mode=755,size={blueprint.disk or 0},nr_inodes={inodes}"]
-    for path, mode, owner in _disk_folders(host, blueprint, template):
+    for path, mode, owner in disk_folders(host, blueprint, template):
         steps += ["mkdir", f"{DISK}/{path}", mode, owner]
-    steps += [word for s in sources for word in ("bind" if s.path else "attach", s.fd, _staged(s))]
-    if host.ids.has_range and not template:
-        steps += ["new-users", map_text(tuple((i, i, count) for i, _, count in host.ids.uids))]
-        steps += ["write", "/proc/sys/user/max_user_namespaces", 0]
+    steps += [word for s in sources for word in ("bind" if s.path else "attach", s.fd, staged(s))]
     return steps
+
+
+def own_user_namespace(host: Host, nested: int) -> list[object]:
+    ids = map_text(tuple((first, first, count) for first, _, count in host.ids.uids))
+    return ["new-users", ids, "write", "/proc/sys/user/max_user_namespaces", nested]
 
 
 def _identity(host: Host, blueprint: Blueprint, template: bool) -> list[object]:
@@ -195,23 +197,43 @@ def _identity(host: Host, blueprint: Blueprint, template: bool) -> list[object]:
     return [*words, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
-def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:
-    root, python = _staged(handles.own[host.lowest(blueprint)]), host.root.python
+Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's words)
+
+
+def tree(
+    host: Host, blueprint: Blueprint, handles: Handles, at: str = ""
+) -> tuple[list[object], Binds]:
+    """The room's system and layers, at the root or under `at`."""
+    root, python = staged(handles.own[host.lowest(blueprint)]), host.root.python
     words: list[object] = ["--overlay-src", root]
-    words += [w for p in layers(blueprint) for w in ("--overlay-src", _staged(handles.own[p]))]
-    words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", "/"]
-    words += ["--ro-bind", f"{DISK}/upper", UPPER]
+    words += [w for p in layers(blueprint) for w in ("--overlay-src", staged(handles.own[p]))]
+    words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
     for path in () if blueprint.own_system else host.root.system_folders:
         if path == "/usr" and blueprint.system_layer:
-            changed = (f"{_staged(handles.own[layer])}/usr" for layer in handles.with_usr)
+            changed = (f"{staged(handles.own[layer])}/usr" for layer in handles.with_usr)
             words += [word for lower in (path, *changed) for word in ("--overlay-src", lower)]
-            words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", path]
-            words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
+            words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", at + path]
         else:
-            words += ["--ro-bind", path, path]
+            words += ["--ro-bind", path, at + path]
+    parts, hidden = ([], []) if blueprint.own_system else (python.parts, python.hidden)
+    sources = [_staged_under(handles, python.prefix, part) for part in parts]
+    sources += [root + EMPTY_FOLDER] * len(hidden)
+    targets = [f"{at}{path}" for path in (*parts, *hidden)]
+    return words, [(t, ["--ro-bind", s, t]) for s, t in zip(sources, targets, strict=True)]
+
+
+def outer_first(binds: Binds) -> list[object]:
+    return [word for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for word in bind]
+
+
+def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:
+    words, binds = tree(host, blueprint, handles)
+    words += ["--ro-bind", f"{DISK}/upper", UPPER]
+    if blueprint.system_layer:
+        words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
     if bench := blueprint.bench:
         how = "--bind" if bench.writable else "--ro-bind"
-        words += [how, _staged(handles.own[bench.folder]), f"{PRIVATE_FOLDER}/bench"]
+        words += [how, staged(handles.own[bench.folder]), f"{PRIVATE_FOLDER}/bench"]
     words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
@@ -220,41 +242,43 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
     else:
         words += ["--proc", "/proc"]
 
-    binds: list[tuple[str, list[object]]] = []
-    parts, hidden = ([], []) if blueprint.own_system else (python.parts, python.hidden)
-    for part in parts:
-        binds.append((str(part), ["--ro-bind", _staged_under(handles, python.prefix, part), part]))
-    binds += [(str(path), ["--ro-bind", root + EMPTY_FOLDER, path]) for path in hidden]
     for index, (mount, opened) in enumerate(zip(blueprint.mounts, handles.mounts, strict=True)):
-        bind: list[object] = ["--bind" if mount.writable else "--ro-bind", _staged(opened)]
+        bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
         if mount.copy_on_write:
             upper = f"{DISK}/upper{index}"
             changes = changes_folder(blueprint, mount)
             words += ["--dir", changes, "--ro-bind", upper, changes]
-            bind = ["--overlay-src", _staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
+            bind = ["--overlay-src", staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
         # Left to itself, bubblewrap makes the parents with mode 700.
         parent = os.path.dirname(mount.target)
         binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
-    binds.sort(key=lambda bind: bind[0].count("/"))  # outer ones first
-    return words + [word for _, bind in binds for word in bind]
+    return words + outer_first(binds)
+
+
+def assemble(
+    host: Host, handles: Handles, steps: list[object], options: list[object], roomd: list[object]
+) -> list[str]:
+    prefix = host.bwrap_prefix
+    words = [
+        host.launcher,
+        *steps,
+        *("exec", _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap),
+        *(f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup")),
+        *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
+        *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
+        *options,
+        *("--", ROOMD, *roomd),
+    ]
+    return [str(word) for word in words]
 
 
 def command_line(
     host: Host, blueprint: Blueprint, handles: Handles, *, template: bool = False
 ) -> list[str]:
-    prefix = host.bwrap_prefix
-    bwrap = _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap
+    steps = launcher_steps(host, blueprint, handles, template)
+    if host.ids.has_range and not template:
+        steps += own_user_namespace(host, nested=0)
     limits = resource_limits(host, blueprint, template=template)
-    words = [
-        host.launcher,
-        *_launcher_steps(host, blueprint, handles, template),
-        *("exec", bwrap),
-        *(f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup")),
-        *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
-        *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
-        *_identity(host, blueprint, template),
-        *_files(host, blueprint, handles, template),
-        *("--", ROOMD, niceness(host, blueprint)),
-        *(f"{name}={value}" for name, value in limits.items()),
-    ]
-    return [str(word) for word in words]
+    options = _identity(host, blueprint, template) + _files(host, blueprint, handles, template)
+    roomd = [niceness(host, blueprint), *(f"{name}={value}" for name, value in limits.items())]
+    return assemble(host, handles, steps, options, roomd)

@@ -40,12 +40,15 @@ def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
 
 
 class MountOpener:
-    def __init__(self, launcher: Path, user: tuple[int, int]) -> None:
+    def __init__(self, launcher: Path, user: tuple[int, int], root: tuple[int, int]) -> None:
         self._launcher = launcher
         self._user = user
-        self._owner_maps: dict[tuple[int, int], int] = {}
+        self._root = root
+        self._owner_maps: dict[tuple[int, int, bool], int] = {}
 
-    def open(self, mount: Mount, mounts: tuple[Mount, ...], opened: ExitStack) -> Source:
+    def open(
+        self, mount: Mount, mounts: tuple[Mount, ...], opened: ExitStack, for_runsc: bool
+    ) -> Source:
         _check_nesting(mount, mounts)
         source = open_source(mount.source, opened)
         info = os.fstat(source.fd)
@@ -58,7 +61,9 @@ class MountOpener:
             return source
         # We are root and the room is not: show the owner's files as the room's user's.
         try:
-            tree = idmap.mapped_copy(source.fd, self._owner_map(info.st_uid, info.st_gid))
+            tree = idmap.mapped_copy(
+                source.fd, self._owner_map(info.st_uid, info.st_gid, for_runsc)
+            )
         except OSError as error:
             if info.st_mode & stat.S_IROTH and not (mount.writable or mount.copy_on_write):
                 return source
@@ -70,11 +75,15 @@ class MountOpener:
         opened.callback(os.close, tree)
         return Source(tree, None)
 
-    def _owner_map(self, uid: int, gid: int) -> int:
-        if (uid, gid) not in self._owner_maps:
-            ids = Ids(((uid, self._user[0], 1),), ((gid, self._user[1], 1),))
-            self._owner_maps[uid, gid] = open_user_namespace(self._launcher, ids)
-        return self._owner_maps[uid, gid]
+    def _owner_map(self, uid: int, gid: int, with_root: bool) -> int:
+        """runsc makes each file as the room's root, and then gives it to the user."""
+        if (key := (uid, gid, with_root)) not in self._owner_maps:
+            maps = (
+                ((owner, user, 1), *[(root, root, 1)] * (with_root and owner != root))
+                for owner, user, root in zip((uid, gid), self._user, self._root, strict=True)
+            )
+            self._owner_maps[key] = open_user_namespace(self._launcher, Ids(*maps))
+        return self._owner_maps[key]
 
     def close(self) -> None:
         while self._owner_maps:

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sandroom.images.bare_root import bare_root
 from sandroom.images.bubblewrap import find_bubblewrap
 from sandroom.images.guest import guest_file, syscall_numbers
@@ -27,6 +29,8 @@ from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
 from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
+from sandroom.walls.container.yard import Yard
+from sandroom.walls.container.yard import command_line as yard_command_line
 
 _LEAST_MEMORY = 16 << 20
 _CGROUP_REMEDY = (
@@ -36,13 +40,18 @@ _CGROUP_REMEDY = (
 
 
 @functools.cache
-def _seccomp_program(writes_to_host: bool, enters_rooms: bool) -> bytes:
-    rules = room_rules(syscall_numbers(), writes_to_host=writes_to_host, enters_rooms=enters_rooms)
+def _seccomp_program(writes_to_host: bool, enters_rooms: bool, is_runsc: bool) -> bytes:
+    rules = room_rules(
+        syscall_numbers(),
+        writes_to_host=writes_to_host,
+        enters_rooms=enters_rooms,
+        is_runsc=is_runsc,
+    )
     return compile_filter(platform.machine(), rules)
 
 
-def _filter_for(blueprint: Blueprint, template: bool = False) -> bytes:
-    return _seccomp_program(any(mount.writable for mount in blueprint.mounts), template)
+def _filter_for(blueprint: Blueprint, template: bool = False, is_runsc: bool = False) -> bytes:
+    return _seccomp_program(any(mount.writable for mount in blueprint.mounts), template, is_runsc)
 
 
 def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
@@ -94,11 +103,11 @@ class ContainerWall:
         self.guarantees = _guarantees(host, parent)
         self.file_owner = host.ids.on_host(USER_ID)
         self.system_owner = _system_owner(host.ids)
-        self._host = host
+        self.host = host
         self._user_namespace = user_namespace
         self._parent = parent
         self._numbers = itertools.count(1)
-        self._mounts = MountOpener(host.launcher, self.file_owner)
+        self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
         self._templates = Templates(self._start_template)
 
     @classmethod
@@ -129,16 +138,18 @@ class ContainerWall:
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]:
         return plan.environment(blueprint)
 
-    async def start(self, blueprint: Blueprint) -> ContainerChamber:
+    def check_limits(self, blueprint: Blueprint, guarantees: Guarantees) -> None:
         if blueprint.memory and blueprint.memory < _LEAST_MEMORY:
             raise InvalidRequestError(
                 "limits.memory is too small for a container.", "Use at least 16MiB."
             )
-        for limit in sorted(blueprint.required & self.guarantees.lacking.keys()):
+        for limit in sorted(blueprint.required & guarantees.lacking.keys()):
             raise LimitUnenforceableError(
-                f"limits.{limit} cannot be enforced. {self.guarantees.lacking[limit]}",
-                _CGROUP_REMEDY,
+                f"limits.{limit} cannot be enforced. {guarantees.lacking[limit]}", _CGROUP_REMEDY
             )
+
+    async def start(self, blueprint: Blueprint) -> ContainerChamber:
+        self.check_limits(blueprint, self.guarantees)
         if not blueprint.preload:
             return await self._launch(blueprint)
         template = await self._templates.acquire(blueprint)
@@ -154,7 +165,7 @@ class ContainerWall:
         return chamber
 
     async def _start_template(self, blueprint: Blueprint) -> Template:
-        template = Template(self._host, await self._launch(blueprint, template=True))
+        template = Template(self.host, await self._launch(blueprint, template=True))
         try:
             await template.import_modules()
         except BaseException:
@@ -171,30 +182,53 @@ class ContainerWall:
         if blueprint.processes and "pids" in cgroup.places:
             cgroup.limit_processes(blueprint.processes + helpers)
 
+    async def start_yard(self, blueprint: Blueprint, yard: Yard) -> ContainerChamber:
+        return await self._launch(blueprint, yard=yard)
+
     async def _launch(
-        self, blueprint: Blueprint, *, template: bool = False, under: Template | None = None
+        self,
+        blueprint: Blueprint,
+        *,
+        template: bool = False,
+        under: Template | None = None,
+        yard: Yard | None = None,
     ) -> ContainerChamber:
         cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
         container, held, layers = None, ExitStack(), plan.layers(blueprint)
         try:
             for layer in layers:
                 hold_folder(layer, held)
-            check_mount_points(blueprint.trees, self._host.mount_points(blueprint))
+            # In a yard, mounts are put in place by the room's own kernel.
+            points = self.host.mount_points(replace(blueprint, mounts=()) if yard else blueprint)
+            check_mount_points(blueprint.trees, points)
+            paths = self.host.paths(blueprint) + (
+                [self.host.root.folder, *yard.paths] if yard else []
+            )
+            is_runsc = bool(yard and yard.makes_namespaces)
             with ExitStack() as opened:
                 seccomp = opened.enter_context(open(os.memfd_create("seccomp"), "wb", buffering=0))
-                os.pwrite(seccomp.fileno(), _filter_for(blueprint, template), 0)
+                os.pwrite(seccomp.fileno(), _filter_for(blueprint, template, is_runsc), 0)
                 handles = plan.Handles(
                     self._user_namespace,
                     seccomp.fileno(),
-                    {path: open_source(path, opened) for path in self._host.paths(blueprint)},
-                    [self._mounts.open(m, blueprint.mounts, opened) for m in blueprint.mounts],
+                    {path: open_source(path, opened) for path in dict.fromkeys(paths)},
+                    [
+                        self._mounts.open(m, blueprint.mounts, opened, is_runsc)
+                        for m in blueprint.mounts
+                    ],
                     cgroup.join_files,
                     [p for p in layers if blueprint.system_layer and (p / "usr").is_dir()],
                     under.chamber.container.pidfd if under else None,
                 )
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
-                self._limit(cgroup, blueprint, helpers=3 if under else 2)
-                command = plan.command_line(self._host, blueprint, handles, template=template)
+                self._limit(
+                    cgroup, yard.limits(blueprint) if yard else blueprint, 3 if under else 2
+                )
+                if yard:
+                    command = yard_command_line(self.host, blueprint, yard, handles)
+                    blueprint = replace(yard.limits(blueprint), memory=None)  # nothing to follow
+                else:
+                    command = plan.command_line(self.host, blueprint, handles, template=template)
                 container = Container(command, handles.descriptors())
             await container.greet()
             return ContainerChamber(container, cgroup, blueprint, held)

@@ -1,0 +1,107 @@
+/* The first process on a room's own kernel. It runs the steps in its arguments, or else in /steps,
+ * and then becomes roomd. sandroom/walls/guest/steps.py chooses them. A failed step is fatal. */
+#include <linux/capability.h>
+#include <net/if.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+#include <sys/wait.h>
+
+#include "../launcher/steps.h"
+#include "share.h"
+
+static int mount_new(char **args) { return mount(args[0], args[1], args[0], MS_NOSUID, args[2]); }
+
+static int make_parents(char *path) {
+    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
+        *slash = 0;
+        if (access(path, F_OK) && mkdir(path, 0755)) return -1;
+    }
+    return 0;
+}
+
+static int make_point(char *path, bool is_folder) {
+    if (!access(path, F_OK)) return 0;
+    return make_parents(path) || (is_folder ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0));
+}
+
+static int bind_path(char **args) {
+    struct stat info;
+    return stat(args[0], &info) || make_point(args[1], S_ISDIR(info.st_mode)) || mount(args[0], args[1], NULL, MS_BIND, NULL);
+}
+
+static int read_only(char **args) { return mount(NULL, args[0], NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID, NULL); }
+
+static int make_device(char **args) { return mknod(args[0], S_IFCHR | 0666, makedev(atoi(args[1]), atoi(args[2]))); }
+
+static int make_link(char **args) { return symlink(args[0], args[1]); }
+
+static int load_module(char **args) {
+    int fd = open(args[0], O_RDONLY);
+    return fd < 0 || syscall(SYS_finit_module, fd, "", 0) || close(fd) || unlink(args[0]);
+}
+
+/* A port appears a moment after its driver has loaded. */
+static int open_as(char **args) {
+    int fd, patience = 5000;
+    while ((fd = open(args[1], O_RDWR)) < 0 && patience--) usleep(2000);
+    return fd < 0 || dup2(fd, atoi(args[0])) < 0 || close(fd);
+}
+
+static int start_loopback(char **args) {
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    return fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) || close(fd) || sethostname(args[0], strlen(args[0]));
+}
+
+/* Goes on as PID 1 of a new namespace, from which the rest of the VM cannot be seen. */
+static int new_pids(char **unused) {
+    (void)unused;
+    pid_t child = unshare(CLONE_NEWPID) ? -1 : fork();
+    if (child > 0) _exit(wait(NULL) < 0);
+    return child;
+}
+
+static int enter_root(char **args) { return chdir(args[0]) || chroot("."); }
+
+/* For an account with one id, whose files all appear to be root's. */
+static int become_user(char **args) {
+    return unshare(CLONE_NEWUSER) || (!access("/proc/self/setgroups", F_OK) && write_text("/proc/self/setgroups", "deny")) ||
+           write_text("/proc/self/uid_map", args[0]) || write_text("/proc/self/gid_map", args[0]);
+}
+
+/* After the next exec, only these are left. */
+static int keep_capabilities(char **args) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2];
+    for (int cap = 0; prctl(PR_CAPBSET_READ, cap) >= 0; cap++)
+        if (!(atoll(args[0]) >> cap & 1) && prctl(PR_CAPBSET_DROP, cap)) return -1;
+    if (syscall(SYS_capget, &header, sets)) return -1;
+    sets[0].inheritable = sets[1].inheritable = 0;
+    return syscall(SYS_capset, &header, sets) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+}
+
+static const struct step steps[] = {
+    {"mount", 3, mount_new},     {"mkdir", 3, make_folder},      {"bind", 2, bind_path},
+    {"read-only", 1, read_only}, {"device", 3, make_device},     {"link", 2, make_link},
+    {"write", 2, write_step},    {"module", 1, load_module},     {"open", 2, open_as},
+    {"network", 1, start_loopback}, {"new-pids", 0, new_pids},   {"enter-root", 1, enter_root},
+    {"become-user", 1, become_user}, {"keep-capabilities", 1, keep_capabilities},
+    {"mount-share", 2, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
+    {NULL, 0, NULL},
+};
+
+int main(int argc, char **argv) {
+    static char *words[1 << 16];
+    FILE *listed = argc < 2 ? fopen("/steps", "r") : NULL;
+    if (listed) {
+        for (size_t size = 0; argc < 1 << 15 && getdelim(&words[argc], &size, 0, listed) > 0; size = 0) argc++;
+        words[argc] = NULL, argv = words;
+    }
+    return run_steps("boot", steps, argc, argv);
+}

@@ -1,0 +1,59 @@
+"""A listing of changes, from a room with a kernel of its own, to a layer.
+
+guest/roomd/layer.c wrote it, unless the room has taken that kernel over.
+"""
+
+import hashlib
+import mmap
+import os
+import stat
+import tarfile
+from typing import Any
+
+from _sandroom.porter import MAX_PATH, RESERVED, Refused
+from _sandroom.porter.pack import Packer
+
+
+class ListingPacker(Packer):
+    def _field(self, data: mmap.mmap) -> str:
+        if (end := data.find(b"\0", data.tell(), data.tell() + 4 * MAX_PATH)) < 0:
+            raise Refused("is damaged: it is cut short")
+        return os.fsdecode(data.read(end + 1 - data.tell())[:-1])
+
+    def pack_listing(self, listing: int) -> dict[str, Any]:
+        data, changes_usr = mmap.mmap(listing, 0, prot=mmap.PROT_READ), False
+        while data.tell() < len(data):
+            mode, size, seconds, uid, gid, nanoseconds, *_ = map(
+                int, f"{self._field(data)} 0".split()
+            )
+            path, target = self._field(data).lstrip("/"), self._field(data)
+            if not 0 <= size <= len(data) - data.tell():
+                raise Refused("is damaged: it is cut short")
+            content = memoryview(data)[data.tell() : data.tell() + size]
+            data.seek(size, os.SEEK_CUR)
+            if not path or path.partition("/")[0] in RESERVED:
+                continue
+            changes_usr |= path.partition("/")[0] == "usr"
+            self._add_listed(path, mode, (uid, gid), seconds * 10**9 + nanoseconds, target, content)
+        return self._finish(changes_usr)
+
+    def _add_listed(
+        self,
+        path: str,
+        mode: int,
+        owner: tuple[int, int],
+        time: int,
+        target: str,
+        content: memoryview,
+    ) -> None:
+        entry = self._describe(path, mode, owner, time)
+        if entry.isreg() and target:
+            entry.type, target = tarfile.LNKTYPE, target.lstrip("/")
+        elif stat.S_ISREG(mode):
+            if path.startswith("etc/") and hashlib.sha256(content).hexdigest() in self._leave_out:
+                return
+            entry.size = len(content)
+        entry.linkname = target
+        self._header(entry)
+        self._write(content[: entry.size])
+        self._write(bytes(-entry.size % tarfile.BLOCKSIZE))

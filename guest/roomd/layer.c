@@ -1,0 +1,66 @@
+/* What a room has changed, from inside a guest kernel, in the entries of cargo.h.
+ *
+ * A deletion is a character device, as in the overlay. Those that an opaque folder implies are
+ * found by comparing, since reading its mark takes a capability that no room has. */
+#include <dirent.h>
+#include <errno.h>
+#include <ftw.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "cargo.h"
+#include "roomd.h"
+
+static const char *lower_root;
+static size_t upper_length;
+
+static bool has_stopped(const char *pid) {
+    char threads[2 * NAME_MAX], name[2 * NAME_MAX];
+    bool stopped = true;
+    snprintf(threads, sizeof threads, "/proc/%s/task", pid);
+    DIR *folder = opendir(threads);
+    for (struct dirent *entry; stopped && folder && (entry = readdir(folder));) {
+        snprintf(name, sizeof name, "task/%s/stat", entry->d_name);
+        const char *name_end = *entry->d_name == '.' ? NULL : strrchr(read_proc(pid, name), ')');
+        stopped = !name_end || name_end[2] != 'R';
+    }
+    if (folder) closedir(folder);
+    return stopped;
+}
+
+/* After SIGSTOP, a thread that is not running will stop before it does anything more. */
+static int await_stillness(void) {
+    DIR *proc = opendir("/proc");
+    int patience = 5000;
+    for (struct dirent *entry; proc && (entry = readdir(proc));) {
+        pid_t pid = atoi(entry->d_name);
+        while (pid > 1 && pid != getpid() && !has_stopped(entry->d_name))
+            if (usleep(1000), !patience--) return EBUSY;
+    }
+    return proc ? 0 : errno;
+}
+
+static int print_deletions(const char *path, const struct stat *info, int type, struct FTW *walk) {
+    static char name[PATH_MAX];
+    struct stat unused;
+    (void)info, (void)walk;
+    if (type != FTW_D || snprintf(name, sizeof name, "%s%s", lower_root, path + upper_length) >= PATH_MAX) return 0;
+    DIR *folder = opendir(name);
+    for (struct dirent *entry; folder && (entry = readdir(folder));)
+        if (snprintf(name, sizeof name, "%s/%s", path + upper_length, entry->d_name) < PATH_MAX &&
+            lstat(name, &unused) && errno == ENOENT)
+            printf("%u 0 0 0 0%c%s%c%c", S_IFCHR, 0, name, 0, 0);
+    if (folder) closedir(folder);
+    return 0;
+}
+
+int dump_layer(const char *upper, const char *lower) {
+    int error = await_stillness();
+    lower_root = lower, upper_length = strlen(upper), with_nanoseconds = true;
+    if (error || (error = dump(upper, "", false))) return error;
+    return nftw(upper, print_deletions, PATH_MAX / 2, FTW_PHYS) ? errno : 0;
+}

@@ -1,0 +1,164 @@
+"""Keeps the memory of a gVisor or microVM room in the depot, and gets it out again."""
+
+import asyncio
+import hmac
+import mmap
+import os
+import stat
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from sandroom.engine import continuity
+from sandroom.engine.layers import Layers, refuse_secrets
+from sandroom.engine.linux_room import LinuxRoom
+from sandroom.model.checkpoints import MAX_PARTS, Carried, Checkpoint, Shape
+from sandroom.model.errors import ImageError, SnapshotError
+from sandroom.model.images import Contents
+from sandroom.model.settings import Settings
+from sandroom.model.specs import Mount, RoomSpec
+from sandroom.walls.base import Blueprint
+from sandroom.walls.guest.chamber import GuestChamber, Saved
+from sandroom.walls.guest.monitor import Folder
+from sandroom.walls.guest.wall import GuestWall
+
+_FIXED_LIMITS = ("memory", "cpus", "processes", "disk")
+_CHUNK = 4 << 20
+
+
+class Resumption(NamedTuple):
+    blueprint: Blueprint
+    saved: Saved
+    carried: Carried
+
+
+def refusal(cause: str) -> SnapshotError:
+    return SnapshotError(
+        f"The snapshot's memory cannot be restored: {cause}.",
+        "Its files still can: pass files_only=True.",
+    )
+
+
+def _described(mounts: Sequence[Mount]) -> list[str]:
+    return [f"{mount.target}:{mount.mode}" for mount in mounts]
+
+
+async def freeze(room: LinuxRoom) -> Resumption:
+    """While the room is paused."""
+    chamber = room.chamber
+    assert isinstance(chamber, GuestChamber)
+    saved = await chamber.save()
+    return Resumption(room.blueprint, saved, continuity.describe(room, chamber))
+
+
+def shaped(spec: RoomSpec, shape: Shape) -> RoomSpec:
+    """With the limits and modules that the saved room had."""
+    wanted = spec.limits.resolve()
+    for name in _FIXED_LIMITS:
+        if getattr(spec.limits, name) is not None and getattr(wanted, name) != getattr(shape, name):
+            raise refusal(f"it had another limits.{name}")
+    if _described(spec.mounts) != shape.mounts:
+        raise refusal(f"it needs the mounts that it had ({', '.join(shape.mounts) or 'none'})")
+    if spec.packages or spec.preload not in ((), shape.preload):
+        raise refusal("packages= and preload= cannot be added to it")
+    changed = {
+        n: getattr(shape, n) for n in _FIXED_LIMITS if getattr(shape, n) != getattr(wanted, n)
+    }
+    limits = replace(spec.limits, **{name: value or "unlimited" for name, value in changed.items()})
+    return replace(spec, limits=limits, preload=shape.preload)
+
+
+class Checkpoints:
+    """runsc and QEMU trust what they restore, so they get only what this installation sealed."""
+
+    def __init__(self, settings: Settings, layers: Layers) -> None:
+        self._settings = settings
+        self._layers = layers
+        self._depot = layers.depot
+
+    @cached_property
+    def _key(self) -> bytes:
+        if self._settings.seal_key:
+            return self._settings.seal_key.encode()
+        path = self._settings.folder("store") / "seal.key"
+        with self._depot.draft() as draft, suppress(FileExistsError):
+            with draft.open("w") as file:
+                file.write(os.urandom(32).hex())
+                file.flush()
+                os.fsync(file.fileno())
+            os.link(draft, path)
+        return path.read_bytes()
+
+    def _seal(self, checkpoint: Checkpoint) -> str:
+        text = msgspec.json.encode(replace(checkpoint, seal=""), order="deterministic")
+        return hmac.new(self._key, text, "sha256").hexdigest()
+
+    def _copy_in(self, folder: Path, secrets: Sequence[str]) -> dict[str, str]:
+        """The monitor wrote the folder, so anything may be in it."""
+        parts = {}
+        for name in sorted(os.listdir(folder))[:MAX_PARTS]:
+            with open(
+                os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
+            ) as file:
+                if not stat.S_ISREG((info := os.fstat(file.fileno())).st_mode):
+                    raise ImageError("The room's memory was not saved as files.")
+                if secrets and info.st_size:
+                    with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+                        refuse_secrets(data, secrets)
+                parts[name] = self._depot.add(iter(partial(file.read, _CHUNK), b""))
+        return parts
+
+    async def capture(self, room: LinuxRoom, wall: GuestWall) -> tuple[Contents, Checkpoint]:
+        """Files and memory, of one moment."""
+        frozen: list[Resumption] = []
+
+        async def save_memory() -> None:
+            frozen.append(await freeze(room))
+
+        contents = await self._layers.capture(room, meanwhile=save_memory)
+        (blueprint, saved, carried), before = frozen[0], room.interior.contents
+        parts = await asyncio.to_thread(self._copy_in, saved.folder.path, room.audit.hidden)
+        saved.folder.remove()
+        shape = Shape(
+            **{name: getattr(blueprint, name) for name in _FIXED_LIMITS},
+            mounts=_described(blueprint.mounts),
+            writable_usr=bool(blueprint.system_layer),
+            preload=blueprint.preload,
+        )
+        checkpoint = Checkpoint(
+            parts=parts,
+            base=replace(before, layers=contents.layers[:-1]),
+            shape=shape,
+            versions=dict(wall.versions(blueprint)),
+            next_stream=saved.next_stream,
+            carried=carried,
+        )
+        checkpoint = msgspec.json.decode(msgspec.json.encode(checkpoint), type=Checkpoint)
+        return contents, replace(checkpoint, seal=self._seal(checkpoint))
+
+    def _lay_out(self, checkpoint: Checkpoint, folder: Path) -> None:
+        for name, digest in checkpoint.parts.items():
+            try:
+                (blob := self._depot.checked(digest)).chmod(0o644)  # the depot's folder is private
+            except ImageError:
+                raise refusal("it is damaged") from None
+            os.link(blob, folder / name)
+
+    async def resumption(
+        self, checkpoint: Checkpoint, wall: GuestWall, blueprint: Blueprint
+    ) -> Resumption:
+        for name, version in wall.versions(blueprint).items():
+            if checkpoint.versions.get(name) != version:
+                raise refusal(f"it was saved with another {name}")
+        if not hmac.compare_digest(checkpoint.seal.encode(), self._seal(checkpoint).encode()):
+            raise refusal(
+                "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"
+            )
+        folder = Folder(wall.run_folder)
+        await asyncio.to_thread(self._lay_out, checkpoint, folder.path)
+        return Resumption(blueprint, Saved(folder, checkpoint.next_stream), checkpoint.carried)

@@ -1,0 +1,140 @@
+"""Starts rooms on kernels of their own: from a saved, ready state, once one is worth having."""
+
+import asyncio
+import hashlib
+import platform
+import re
+import signal
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from sandroom.channel import frames
+from sandroom.images import cache
+from sandroom.images.guest import guest_file
+from sandroom.linux.ids import USER_ID
+from sandroom.model.errors import WallUnavailableError
+from sandroom.walls.base import Blueprint
+from sandroom.walls.container.wall import ContainerWall
+from sandroom.walls.guest.chamber import GuestChamber, Saved
+from sandroom.walls.guest.monitor import Folder, Monitor
+
+_KINDS = 16
+_SYSTEM_STAMPS = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm",
+    "/var/lib/pacman/local",
+    "/etc/ld.so.cache",
+)
+# So that a VM has read these, and gVisor has opened them, before it is saved.
+_WARM_UP = ["/bin/bash", "-c", "/usr/bin/true; python -c 'import _sandroom.cells'"]
+
+
+@dataclass
+class _Kind:
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    ready: Saved | None = None
+    runner: int = 0
+
+
+def _processor() -> str:
+    text = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    return cache.digest(platform.machine(), re.findall(r"(?m)^(?:flags|Features).*", text))
+
+
+class GuestWall:
+    def __init__(self, container: ContainerWall, monitor: Monitor, run_folder: Path) -> None:
+        self.python = container.python
+        self.guarantees = monitor.guarantees(container.guarantees)
+        self.file_owner = container.file_owner
+        self.system_owner = container.system_owner
+        self.environment = container.environment
+        self._container = container
+        self._monitor = monitor
+        self.run_folder = run_folder
+        self._kinds: dict[tuple[Blueprint, str], _Kind] = {}  # least recently used first
+
+    def _system(self, blueprint: Blueprint) -> str:
+        """A saved room has parts of the host's /usr in its memory."""
+        if blueprint.own_system:
+            return ""
+        stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
+        return cache.digest(self._container.host.root.folder.name, stamps)
+
+    @cached_property
+    def _fixed_versions(self) -> dict[str, str]:
+        programs = b"".join(guest_file(name).read_bytes() for name in ("roomd", "boot"))
+        return {
+            **self._monitor.version,
+            "CPU": _processor(),
+            "Sandroom": hashlib.sha256(programs).hexdigest()[:24],
+            "range of ids": str(self.guarantees.root_user),
+        }
+
+    def versions(self, blueprint: Blueprint) -> Mapping[str, str]:
+        """All must be the same where a room is restored with its memory."""
+        return {**self._fixed_versions, "host system": self._system(blueprint)}
+
+    async def restore(self, blueprint: Blueprint, saved: Saved | None) -> GuestChamber:
+        """It is frozen, if it was saved."""
+        self._container.check_limits(blueprint, self.guarantees)
+        scratch = Folder(self.run_folder)
+        plan = self._monitor.yard(blueprint, scratch.path, saved.folder.path if saved else None)
+        yard = await self._container.start_yard(blueprint, plan)
+        root = 0 if self.guarantees.root_user else USER_ID
+        chamber = GuestChamber(self._monitor, yard, blueprint, scratch, root)
+        try:
+            await chamber.boot(saved)
+        except BaseException:
+            await chamber.destroy()
+            raise
+        return chamber
+
+    async def _prepare(self, chamber: GuestChamber, kind: _Kind) -> None:
+        if chamber.blueprint.preload:
+            await chamber.start_runner()
+        if not (
+            chamber.blueprint.own_system or chamber.blueprint.trees or chamber.blueprint.layers
+        ):
+            env = self.environment(chamber.blueprint)
+            payload = frames.spawn_payload(_WARM_UP, env, "/", (USER_ID, USER_ID))
+            with suppress(OSError):
+                await chamber.connection.spawn(payload, lambda *_: None, end_input=True).until()
+        async with chamber.still():
+            kind.ready = await chamber.save()
+        kind.runner = chamber.runner.number if chamber.runner else 0
+
+    async def start(self, blueprint: Blueprint) -> GuestChamber:
+        """The second room of a kind is saved before it is handed out; with preload, the first."""
+        known = self._kinds.pop(key := (blueprint, self._system(blueprint)), None)
+        kind = self._kinds[key] = known or _Kind()
+        if len(self._kinds) > _KINDS:
+            del self._kinds[next(iter(self._kinds))]
+        if not (known or blueprint.preload):
+            return await self.restore(blueprint, None)
+        chamber = None
+        try:
+            async with kind.turn:
+                if not kind.ready:
+                    chamber = await self.restore(blueprint, None)
+                    await self._prepare(chamber, kind)
+                    return chamber
+            chamber = await self.restore(blueprint, kind.ready)
+            chamber.runner = chamber.carried.get(kind.runner)
+            await chamber.connection.thaw()
+            chamber.connection.signal_room(signal.SIGCONT)
+            return chamber
+        except BaseException as error:
+            if isinstance(error, WallUnavailableError):
+                kind.ready = None  # so that the next room boots afresh
+            if chamber:
+                await chamber.destroy()
+            raise
+
+    async def drop_spares(self) -> None:
+        self._kinds = {key: kind for key, kind in self._kinds.items() if not key[0].trees}
+
+    async def close(self) -> None:
+        self._kinds.clear()

@@ -1,0 +1,1 @@
+"""The microVM wall: QEMU's microvm machine, in a yard."""

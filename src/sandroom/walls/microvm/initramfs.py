@@ -1,0 +1,57 @@
+"""What a VM boots from: guest/boot, its steps, and the kernel modules that those need."""
+
+import gzip
+import lzma
+import re
+import stat
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import zstandard
+
+from sandroom.model.errors import WallUnavailableError
+
+_NEEDED = ("virtio_mmio", "virtio_console", "fuse", "overlay")
+_READERS = {".ko": open, ".xz": lzma.open, ".gz": gzip.open, ".zst": zstandard.open}
+_FOLDERS = ("dev", "proc", "cgroup", "disk", "new", "share")
+
+
+def read_modules(folder: Path) -> dict[str, bytes]:
+    """In the order in which they load. Blocks."""
+    files = {p.name.partition(".")[0].replace("-", "_"): p for p in folder.rglob("*.ko*")}
+    built_in = (folder / "modules.builtin").read_text().replace("-", "_")
+    found: dict[str, bytes] = {}
+
+    def add(name: str) -> None:
+        if name in found or f"/{name}.ko" in built_in:
+            return
+        if name not in files:
+            raise WallUnavailableError(
+                f"The kernel in {folder} has no {name}.", "Use another kernel."
+            )
+        with _READERS[files[name].suffix](files[name], "rb") as file:  # type: ignore[operator]
+            data = file.read()
+        for needed in re.findall(rb"[^,]+", b"".join(re.findall(rb"\0depends=([^\0]*)", data)[:1])):
+            add(needed.decode().replace("-", "_"))
+        found[name] = data
+
+    for name in _NEEDED:
+        add(name)
+    return found
+
+
+def _entry(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0, 0)) -> bytes:
+    """In cpio's "newc" format."""
+    fields = (0, mode, 0, 0, 1, 0, len(data), 0, 0, *device, len(name) + 1, 0)
+    head = b"070701" + b"".join(b"%08x" % field for field in fields) + name.encode() + b"\0"
+    return head + bytes(-len(head) % 4) + data + bytes(-len(data) % 4)
+
+
+def build(files: Mapping[str, bytes], steps: Iterable[object]) -> bytes:
+    listed = b"".join(str(word).encode(errors="surrogateescape") + b"\0" for word in steps)
+    entries = [_entry(name, stat.S_IFDIR | 0o755) for name in _FOLDERS]
+    entries.append(_entry("dev/console", stat.S_IFCHR | 0o600, device=(5, 1)))
+    entries += [
+        _entry(n, stat.S_IFREG | 0o755, data) for n, data in {**files, "steps": listed}.items()
+    ]
+    return b"".join([*entries, _entry("TRAILER!!!", 0)])

@@ -1,0 +1,177 @@
+"""Starts, saves and restores QEMU."""
+
+import asyncio
+import os
+import platform
+import re
+import socket
+import stat
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any, Self
+
+from msgspec.structs import replace
+
+from sandroom.images.guest import guest_file
+from sandroom.images.monitors import find_kernel, find_qemu
+from sandroom.linux.ids import USER_ID
+from sandroom.model.errors import SnapshotError, UnsupportedError, WallUnavailableError
+from sandroom.model.settings import Settings
+from sandroom.walls.base import Blueprint, Guarantees
+from sandroom.walls.container import plan
+from sandroom.walls.container.chamber import ContainerChamber
+from sandroom.walls.container.yard import SHARE, TOOLS, Yard
+from sandroom.walls.guest.monitor import Program
+from sandroom.walls.microvm import initramfs, machine
+from sandroom.walls.microvm.qmp import Qmp
+
+NO_KVM = (
+    "Use a machine with KVM and give this account /dev/kvm, or use the gvisor wall. "
+    "For tests only, SANDROOM_ACCELERATOR=tcg emulates a VM, which is no security boundary."
+)
+_EMULATED = "This VM is emulated in software (TCG), which is slow and is no security boundary."
+_STATE = "state"
+_OVERHEAD = 320 << 20  # QEMU's own
+_POLL = 0.004
+
+
+class _Run:
+    def __init__(self, program: Program, qmp: Qmp) -> None:
+        self.program = program
+        self.qmp = qmp
+
+    async def save(self, folder: Path) -> None:
+        try:
+            with (folder / _STATE).open("xb") as file:
+                await self.qmp.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
+                await self.qmp.call("stop")
+                await self.qmp.call("getfd", {"fdname": _STATE}, file.fileno())
+                await self.qmp.call("migrate", {"uri": f"fd:{_STATE}"})
+                while (status := await self.qmp.status("query-migrate")) in ("setup", "active"):
+                    await asyncio.sleep(_POLL)
+                while await self.qmp.status("query-status") == "finish-migrate":
+                    await asyncio.sleep(_POLL)
+                await self.qmp.call("cont")
+            if status != "completed":
+                raise OSError("it failed")
+        except OSError as error:
+            raise SnapshotError(
+                f"QEMU could not save the room: {error}.",
+                "Check the disk of SANDROOM_HOME, or save only the files.",
+            ) from None
+
+    def close(self) -> None:
+        self.qmp.close()
+
+
+def _kvm_device(host: plan.Host, run_folder: Path) -> Path:
+    """Root's rooms are in no group, so they get a node of their own, in a private folder."""
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        raise WallUnavailableError("This account cannot use /dev/kvm, or there is none.", NO_KVM)
+    if os.geteuid():
+        return Path("/dev/kvm")
+    (node := run_folder / "kvm").unlink(missing_ok=True)
+    os.mknod(node, stat.S_IFCHR | 0o600, os.stat("/dev/kvm").st_rdev)
+    os.chown(node, *host.ids.on_host(USER_ID))
+    return node
+
+
+class Qemu:
+    name = "the VM"
+
+    def __init__(
+        self, host: plan.Host, qemu: Path, kernel: Path, modules: dict[str, bytes], kvm: Path | None
+    ) -> None:
+        self.version: dict[str, str] = {}
+        self.accelerator: machine.Accelerator = "kvm" if kvm else "tcg"
+        self._host = host
+        self._qemu = qemu
+        self._kernel = kernel
+        self._modules = modules
+        self._kvm = kvm
+        speed = re.search(r"cpu MHz\s*: ([\d.]+)", Path("/proc/cpuinfo").read_text())
+        self._tsc_khz = round(float(speed[1] if speed else 2000) * 1000)
+
+    @classmethod
+    async def prepare(cls, settings: Settings, host: plan.Host, run_folder: Path) -> Self:
+        if platform.machine() != "x86_64":
+            raise WallUnavailableError("The microvm wall needs x86-64.", "Use the gvisor wall.")
+        kvm = None if settings.accelerator == "tcg" else _kvm_device(host, run_folder)
+        qemu, version = await find_qemu(settings)
+        kernel, folder = await find_kernel(settings)
+        self = cls(host, qemu, kernel, await asyncio.to_thread(initramfs.read_modules, folder), kvm)
+        self.version = {"QEMU": version, "kernel": folder.name, "accelerator": self.accelerator}
+        return self
+
+    def guarantees(self, container: Guarantees) -> Guarantees:
+        how = "KVM" if self._kvm else "software emulation: no security boundary"
+        own = {
+            "isolation": f"a QEMU microvm on {how}, inside a container",
+            "syscalls": f"served by the VM's kernel, {self.version['kernel']}",
+            "processes": "a cgroup in the VM",
+            "memory": "roomd kills the largest process; in total, the VM's size",
+        }
+        return replace(
+            container,
+            mechanisms=container.mechanisms | own,
+            lacking={limit: why for limit, why in container.lacking.items() if limit != "memory"},
+            warnings=() if self._kvm else (_EMULATED,),
+        )
+
+    def yard(self, blueprint: Blueprint, scratch: Path, saved: Path | None) -> Yard:
+        if any(mount.writable for mount in blueprint.mounts):
+            raise UnsupportedError(
+                "The microvm wall has no writable mounts.",
+                "Use copy_on_write=True and changes().apply(), or download().",
+            )
+        files = {"init": guest_file("boot").read_bytes(), **self._modules}
+        steps = machine.boot_steps(self._host, blueprint, self._modules)
+        (scratch / "initramfs").write_bytes(initramfs.build(files, steps))
+        (scratch / "initramfs").chmod(0o644)
+        tools = {"boot": guest_file("boot"), "kernel": self._kernel, "scratch": scratch}
+        if not self._qemu.is_relative_to("/usr"):
+            tools["qemu"] = self._qemu.parent.parent
+        return Yard(machine.ram(blueprint) + _OVERHEAD, 256, tools, kvm=self._kvm)
+
+    async def start(
+        self,
+        yard: ContainerChamber,
+        blueprint: Blueprint,
+        scratch: Path,
+        saved: Path | None,
+        channel: socket.socket,
+    ) -> _Run:
+        is_system = self._qemu.is_relative_to("/usr")
+        qemu = (
+            str(self._qemu)
+            if is_system
+            else f"{TOOLS}/qemu/{self._qemu.parent.name}/{self._qemu.name}"
+        )
+        argv = machine.command_line(qemu, blueprint, self.accelerator, self._tsc_khz, bool(saved))
+        user = USER_ID if self._host.ids.has_range else 0
+        with ExitStack() as passed:
+            state = [passed.enter_context((saved / _STATE).open("rb"))] if saved else []
+            served, asking = map(passed.enter_context, socket.socketpair())
+            ours, control = socket.socketpair()
+            fds: list[IO[Any] | socket.socket] = [
+                passed.enter_context(open(os.devnull)),
+                channel,
+                asking,
+                passed.enter_context(control),
+                *state,
+            ]
+            Program(yard, [f"{TOOLS}/boot", "serve-share", SHARE], (0, 0), [served.fileno()])
+            run = _Run(
+                Program(yard, argv, (user, user), [each.fileno() for each in fds]), Qmp(ours)
+            )
+        try:
+            while saved and await run.qmp.status("query-status") == "inmigrate":
+                await asyncio.sleep(_POLL)
+            if saved:
+                await run.qmp.call("cont")
+        except OSError:
+            run.program.stream.signal(9)  # its end is reported, with what it said
+        except BaseException:
+            run.close()
+            raise
+        return run
