@@ -45,8 +45,18 @@ ROWS = {
         ["postgres_room", "postgres_room_without_pool"], {"initdb_and_start": 1 / 5}, 20, 1, 0.5
     ),
     "database_fork": Row(
-        ["database_fork", "first_database_fork", "database_fork_without_pool"], {"database_seeding": 1 / 10}, 8, 1, 0.5
+        ["database_fork", "first_database_fork", "database_fork_without_pool"],
+        {"database_seeding": 1 / 10},
+        8,
+        1,
+        0.5,
     ),
+    **{
+        f"{cli}_agent": Row(
+            [f"{cli}_room", f"{cli}_room_and_version"], {f"{cli}_version": 2}, turns, 1, 0.2
+        )
+        for cli, turns in (("claude", 40), ("codex", 20), ("opencode", 5))
+    },
 }
 MEMORY = ("idle_rooms", "tunnel_growth", "live_isolates", "hot_isolates", "node_isolates")
 

@@ -5,15 +5,18 @@ import sys
 import time
 from contextlib import contextmanager
 
+import agents
 import databases
-import images
 import isolates
 import rooms
 import state
 
+import images
+
 
 def serve(name: str) -> None:
     contenders = vars(rooms) | vars(isolates) | vars(state) | vars(images) | vars(databases)
+    contenders |= agents.CONTENDERS
     with contextmanager(contenders[name])() as work:
         for line in sys.stdin:
             samples = []

@@ -23,7 +23,7 @@ def test_all_lists_every_public_name():
 
 
 def test_sync_handles_have_every_async_method():
-    for name in ("Room", "Process", "Watch", "Changes"):
+    for name in ("Room", "Process", "Watch", "Changes", "Agent"):
         assert public(getattr(sandroom, name)) == public(getattr(sandroom, f"Async{name}")) - {
             "start"
         }

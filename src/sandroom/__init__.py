@@ -63,7 +63,10 @@ from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snap
 from sandroom.sdk.watch import AsyncWatch, Watch
 
 if TYPE_CHECKING:
+    from sandroom.model.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
     from sandroom.model.databases import DatabaseError, Interval, Rows
+    from sandroom.sdk.agent import Agent
+    from sandroom.sdk.async_agent import AsyncAgent
     from sandroom.sdk.async_connection import AsyncConnection, AsyncTransaction
     from sandroom.sdk.async_database import AsyncDatabase
     from sandroom.sdk.client import Client, connect
@@ -72,6 +75,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that a program that only wants a room starts sooner.
 _LATER = {
+    "Agent": "sdk.agent",
+    "AgentEvent": "model.agents",
+    "AgentResult": "model.agents",
+    "AgentUsage": "model.agents",
+    "AsyncAgent": "sdk.async_agent",
+    "RepositoryError": "model.agents",
     "AsyncDatabase": "sdk.async_database",
     "Client": "sdk.client",
     "connect": "sdk.client",
@@ -99,6 +108,11 @@ if not TYPE_CHECKING:
 
 __all__ = [
     "Action",
+    "Agent",
+    "AgentEvent",
+    "AgentResult",
+    "AgentUsage",
+    "AsyncAgent",
     "AsyncChanges",
     "AsyncConnection",
     "AsyncDatabase",
@@ -143,6 +157,7 @@ __all__ = [
     "Process",
     "ProcessInfo",
     "RateLimitedError",
+    "RepositoryError",
     "Result",
     "Room",
     "RoomClosedError",

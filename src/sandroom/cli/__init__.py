@@ -20,6 +20,7 @@ _COMMANDS = {
     "image": "images:image",
     "snapshot": "snapshots:snapshot",
     "db": "databases:db",
+    "agent": "agents:agent",
     "serve": "serve:serve",
     "mcp": "mcp:mcp",
     "token": "tenants:token",

@@ -1,0 +1,1 @@
+"""Coding agents: a real CLI in a room, with one result for all of them."""

@@ -1,0 +1,1 @@
+../../../../images/claude-code/Dockerfile

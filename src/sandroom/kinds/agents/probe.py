@@ -1,0 +1,87 @@
+"""What can be found wrong quickly, before an agent is installed."""
+
+from msgspec.structs import replace
+
+from sandroom.engine import commands
+from sandroom.engine.engine import Engine
+from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.walls import check_wall_options
+from sandroom.model.agent_operations import CheckRepository
+from sandroom.model.agents import GIT_TOKEN, Remote, RepositoryError, Site
+from sandroom.model.errors import UnsupportedError
+from sandroom.model.operations import Exec
+from sandroom.model.settings import printable
+from sandroom.model.specs import Network, RoomSpec
+from sandroom.model.tenants import Terms
+
+_PATIENCE = 30
+# git's first request. The room has no image yet, and so perhaps no git.
+_ASK_FOR_REFS = """
+import base64, sys, urllib.error, urllib.parse, urllib.request
+
+url, login = sys.argv[1] + "/info/refs?service=git-upload-pack", sys.argv[2]
+basic = "Basic " + base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+for headers in [{}, {"Authorization": basic}][: 1 + bool(login)]:
+    try:
+        request = urllib.request.Request(url, headers={"User-Agent": "git/2", **headers})
+        with urllib.request.urlopen(request) as reply:
+            sys.exit("It is a web page." if reply.read(64).lstrip()[:1] == b"<" else 0)
+    except urllib.error.HTTPError as error:
+        why = f"Its server answered {error.code} {error.reason}."
+    except OSError as error:
+        sys.exit(str(error))
+sys.exit(why)
+"""
+
+
+def check_wall(spec: RoomSpec, terms: Terms | None) -> None:
+    wall = "container" if spec.wall is None else spec.wall
+    if wall == "isolate":
+        raise UnsupportedError("The isolate wall cannot run an agent.", "Leave wall= out.")
+    check_wall_options(wall, spec)
+    if terms:
+        terms.check_wall(wall)
+
+
+async def refusals(engine: Engine, room: LinuxRoom, site: Site, since: float) -> list[str]:
+    """Why the proxy turned back requests to the site. Clients seldom pass its reason on."""
+    events = await engine.records.query(
+        lambda db: db.events(room.tenant, room.id, "network", 200, since)
+    )
+    found = []
+    for event in events:
+        if event.type in ("network.denied", "network.failed"):
+            reason, rule = str(event.detail.get("reason")), event.detail.get("rule")
+            if site.host in f"{event.detail.get('target')} {reason}":
+                found.append(reason + f" The missing network rule is '{rule}'." * bool(rule))
+    return found
+
+
+async def unreadable(
+    engine: Engine, room: LinuxRoom, site: Site, since: float, why: str
+) -> RepositoryError:
+    why = [why, *await refusals(engine, room, site, since)][-1]
+    return RepositoryError(f"Cannot read {site.url()}: {printable(why.strip()[-600:])}")
+
+
+async def check_repository(
+    engine: Engine, tenant: str, terms: Terms | None, op: CheckRepository
+) -> None:
+    remote, extra = Remote.of(op.repo, op.git_token), op.network or Network()
+    network = replace(extra, allow=(*remote.rules, *extra.allow), registries=False)
+    secrets = {GIT_TOKEN: remote.token} if remote.token else {}
+    spec = RoomSpec(wall=op.wall, network=network, secrets=secrets)
+    check_wall(spec, terms)
+    if terms:
+        terms.check_network(network)
+    room = await engine.create(tenant, spec)
+    try:
+        assert isinstance(room, LinuxRoom)
+        login = remote.login(room.env.get(GIT_TOKEN, ""))
+        argv = ["python3", "-Ic", _ASK_FOR_REFS, remote.site.url(), login]
+        done = await commands.execute(room, Exec(room=room.id, command=argv, timeout=_PATIENCE))
+        if not done.ok:
+            why = done.stderr or f"It did not answer in {_PATIENCE} s."
+            raise await unreadable(engine, room, remote.site, 0, why)
+    finally:
+        await room.close()

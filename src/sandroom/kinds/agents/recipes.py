@@ -1,0 +1,95 @@
+"""Each agent's image. Its Dockerfile, which is a link into images/, is the only recipe."""
+
+import functools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from sandroom.engine.building.builder import Builder
+from sandroom.engine.building.workshop import Job, workshop
+from sandroom.engine.engine import Engine
+from sandroom.engine.images import find_image, image_id
+from sandroom.images.dockerfile import syntax
+from sandroom.kinds.agents.claude_code import ClaudeCode
+from sandroom.kinds.agents.codex import Codex
+from sandroom.kinds.agents.dialect import Dialect
+from sandroom.kinds.agents.opencode import OpenCode
+from sandroom.model.agents import AgentName
+from sandroom.model.image_operations import BuildImage
+from sandroom.model.images import HOST, AnyStep, Conda, Configure, Contents, Run
+from sandroom.model.specs import WORKSPACE
+
+DIALECTS: dict[AgentName, type[Dialect]] = {
+    "claude-code": ClaudeCode,
+    "codex": Codex,
+    "opencode": OpenCode,
+}
+# For each program: a command that succeeds if the image's will do, and conda-forge's package.
+_PROGRAMS = {
+    "git": ("git --version", "git"),
+    "node": ("command -v npm && node --version | grep -E '^v(1[89]|[2-9][0-9])'", "nodejs=22"),
+    "rg": ("rg --version", "ripgrep"),
+}
+_REMEMBERED = 1024
+
+
+class Recipe(NamedTuple):
+    version: str
+    install: str
+    env: dict[str, str]
+
+
+@functools.cache
+def recipe(name: AgentName) -> Recipe:
+    file = Path(__file__).with_name(f"{name}.Dockerfile")
+    _, run, env = syntax.parse(file.read_bytes(), file.name).stages[0]
+    (version,) = re.findall(r"\w@(\d\S*)", run.text)
+    variable, value = env.text.split("=", 1)
+    return Recipe(version, run.text, {variable: value})
+
+
+async def _lacking(job: Job, base: Contents, programs: tuple[str, ...]) -> list[str]:
+    async with workshop(job, base) as shop:
+        wanted = (_PROGRAMS[program] for program in programs)
+        return [package for check, package in wanted if not await shop.ask("sh", "-c", check)]
+
+
+async def _steps(job: Job, name: AgentName, base: Contents) -> list[AnyStep]:
+    """The same as the Dockerfile's, so that the two share a cache."""
+    version, install, env = recipe(name)
+    steps: list[AnyStep] = [Configure(env={"PATH": "$PATH"}, extends=True)]
+    if packages := await _lacking(job, base, DIALECTS[name].programs):
+        label = f"installing {', '.join(packages)} from conda-forge"
+        steps.append(Conda(label=label, packages=tuple(packages)))
+    label = f"installing {name} {version} (once; later agents reuse it)"
+    folder = WORKSPACE if base.base is None else "/"
+    steps.append(Run(label=label, command=("/bin/sh", "-c", install), user="root", cwd=folder))
+    return [*steps, Configure(env=env, extends=True)]
+
+
+class AgentImages:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._built: dict[tuple[str, str, str], str] = {}
+
+    async def ready(self, job: Job, name: AgentName, base: str) -> str:
+        """The image's id. Inside `depot.in_use`, so that it lasts."""
+        builder = self._engine.part(Builder)
+        contents = find_image(self._engine.layers.catalog, job.tenant, base).contents
+        key = (job.tenant, name, image_id(contents))
+        if key in self._built and builder.images.cached(job.tenant, self._built[key]):
+            return self._built[key]
+        if terms := job.terms:
+            # Steps run on the container wall. On the host's system, none of the tenant's code does.
+            terms = replace(terms, walls=("container",)) if base == HOST else terms
+            terms.check_wall("container")
+        self._engine.sweep_once()
+        op = BuildImage(base=base, steps=tuple(await _steps(job, name, contents)))
+        image = (await builder.build(job.tenant, terms, op, job.emit)).image
+        assert image, "no step needs an upload"
+        if len(self._built) >= _REMEMBERED:
+            self._built.clear()
+        self._built[key] = image.id
+        return image.id
