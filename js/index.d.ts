@@ -1,4 +1,5 @@
 /// <reference lib="esnext.disposable" />
+import type { ErrorCode } from "./methods.js";
 
 /** Bytes, or text such as "512MiB", "10MB" or "unlimited". */
 export type Size = number | string;
@@ -138,32 +139,21 @@ export class Isolate {
   [Symbol.asyncDispose](): Promise<void>;
 }
 
-export type ErrorCode =
-  | "conflict"
-  | "disk_full"
-  | "file_error"
-  | "file_exists"
-  | "file_not_found"
-  | "function_failed"
-  | "invalid_request"
-  | "is_a_directory"
-  | "limit_unenforceable"
-  | "not_a_directory"
-  | "permission_denied"
-  | "room_closed"
-  | "snapshot_unusable"
-  | "too_many_rooms"
-  | "unsupported"
-  | "wall_unavailable";
+export type { ErrorCode };
 
 /** What Sandroom could not do. `code` is stable; `hint` says what to change. */
 export class SandroomError extends Error {
   constructor(code: ErrorCode, message: string, hint: string);
   code: ErrorCode;
   hint: string;
-  /** Of a file call, such as "ENOENT". */
+  /** Of an isolate's file call, such as "ENOENT". */
   errno?: string;
   path?: string;
+  /** From a busy server: the seconds after which the same call may work. */
+  retryAfter?: number;
+  /** Of a statement that failed: PostgreSQL's code, whatever the engine. */
+  sqlstate?: string;
+  stoppedBy?: Cell["stoppedBy"];
 }
 
 /** Throw this in a host function to show the guest its message. Others show only their type. */

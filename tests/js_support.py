@@ -5,6 +5,7 @@ import hashlib
 import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import struct
@@ -23,7 +24,7 @@ from sandroom.isolate import guest
 
 PINNED = [
     *("lodash@4.18.1", "marked@18.4.2", "zod@4.6.7"),
-    *("typescript@7.1.2", "workerd@1.20261211.1"),
+    *("typescript@7.1.2", "workerd@1.20261211.1", "ws@8.23.4"),
 ]
 INSTALL = ("npm", "install", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", ".")
 PLAYER = Path(__file__).with_name("isolate_vectors.mjs")
@@ -52,7 +53,7 @@ using Workerd = import "/workerd/workerd.capnp";
 const config :Workerd.Config = (
   services = [
     (name = "main", worker = (compatibilityDate = "2025-01-01", modules = [%s])),
-    (name = "internet", network = (allow = [])),
+    (name = "internet", network = (allow = [%s])),
   ],
   sockets = [(name = "http", http = (), service = "main")],
 );
@@ -112,6 +113,18 @@ def run_node(script):
     return must("node", "--input-type=module", input=script, cwd=application())
 
 
+def check_types(source):
+    (application() / "typed.ts").write_text(source)
+    flags = ("--noEmit", "--strict", "--target", "es2022", "--module", "nodenext")
+    (tsc,) = application().glob("node_modules/@typescript/typescript-*/lib/tsc")
+    must(tsc, *flags, "typed.ts", cwd=application())
+
+
+def snippets(language):
+    manual = (PROJECT / "docs/javascript.md").read_text()
+    return re.findall(rf"^```{language}\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
+
+
 @contextmanager
 def started(*command, **options):
     program = shutil.which(command[0])
@@ -140,19 +153,26 @@ class QuietFiles(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def chromium_page():
-    """At the application's root. Playwright talks over a pipe, and no name resolves."""
+def chromium():
+    """Playwright talks over a pipe, and no name resolves."""
     need("chromium")
-    handler = functools.partial(QuietFiles, directory=application())
     flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, sync_playwright() as playwright:
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=flags)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def chromium_page():
+    """At the application's root."""
+    handler = functools.partial(QuietFiles, directory=application())
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server, chromium() as browser:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
-            browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=flags)
             page = browser.new_page(base_url=f"http://127.0.0.1:{server.server_port}")
             page.goto("/")
             yield page
-            browser.close()
         finally:
             server.shutdown()
 
@@ -171,12 +191,14 @@ def chromium_host(in_worker=False):
 
 
 @contextmanager
-def workerd(source, *files):
+def workerd(source, *files, reaches_loopback=False):
     """Gives a function that posts to the worker. The package is resolved as a bundler would."""
     folder = application()
     package = json.loads((folder / "node_modules/sandroom/package.json").read_text())
     entry = Path("node_modules/sandroom", package["exports"]["."]["workerd"])
-    (folder / "worker.js").write_text(source.replace('from "sandroom"', f'from "./{entry}"'))
+    client = Path("node_modules/sandroom", package["exports"]["./client"]["default"])
+    source = source.replace('from "sandroom"', f'from "./{entry}"')
+    (folder / "worker.js").write_text(source.replace('"sandroom/client"', f'"./{client}"'))
     paths = [folder / name for name in ("worker.js", PLAYER.name, *files)]
     for pattern in ("src/**/*.js", "guest/*.js", "guest/*.wasm"):
         paths += (folder / "node_modules/sandroom").glob(pattern)
@@ -185,7 +207,7 @@ def workerd(source, *files):
         for name in (path.relative_to(folder) for path in paths)
     ]
     config = folder / f"{os.urandom(4).hex()}.capnp"
-    config.write_text(WORKERD_CONFIG % ", ".join(modules))
+    config.write_text(WORKERD_CONFIG % (", ".join(modules), '"127.0.0.1/32"' * reaches_loopback))
     (program,) = folder.glob("node_modules/@cloudflare/workerd-*/bin/workerd")
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, given = listener.getsockname()[1], listener.fileno()

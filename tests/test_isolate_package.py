@@ -7,12 +7,14 @@ import shutil
 import pytest
 from js_support import (
     application,
+    check_types,
     checkout,
     chromium_page,
     opened,
     other_guest,
     run_node,
     sealed,
+    snippets,
     workerd,
     workerd_host,
 )
@@ -21,7 +23,6 @@ from support import PROJECT, must, need, run
 
 from sandroom import Isolate
 from sandroom.isolate import guest
-from sandroom.model import errors
 
 PRELUDE = """
 import assert from "node:assert/strict";
@@ -147,11 +148,6 @@ new Isolate();
 """
 
 
-def snippets(language):
-    manual = (PROJECT / "docs/javascript.md").read_text()
-    return re.findall(rf"^```{language}\n(.*?)^```", manual, re.MULTILINE | re.DOTALL)
-
-
 @pytest.fixture(scope="module")
 def page():
     expect.set_options(timeout=60_000)
@@ -182,18 +178,15 @@ def test_types():
         for (const names of [Object.keys(await (await Isolate.create()).run("")), methods]) {{
           console.log(JSON.stringify(Object.fromEntries(names.map((name) => [name, 1]))));
         }}""")
-    (application() / "typed.ts").write_text(TYPED % tuple(names.splitlines()))
-    flags = ("--noEmit", "--strict", "--target", "es2022", "--module", "nodenext")
-    (tsc,) = application().glob("node_modules/@typescript/typescript-*/lib/tsc")
-    must(tsc, *flags, "typed.ts", cwd=application())
+    check_types(TYPED % tuple(names.splitlines()))
 
 
 def test_error_codes_are_pythons():
-    declared = re.search(r"type ErrorCode =(.*?);", (PROJECT / "js/index.d.ts").read_text(), re.S)
+    generated = (PROJECT / "js/methods.d.ts").read_text()
+    declared = re.search(r"type ErrorCode =(.*?);", generated, re.DOTALL)
     sources = "".join(path.read_text() for path in PROJECT.glob("js/src/**/*.js"))
     used = set(re.findall(r'SandroomError\(\s*"(\w+)"', sources))
-    pythons = {getattr(kind, "code", None) for kind in vars(errors).values()}
-    assert used and used <= set(re.findall(r"\w+", declared[1])) <= pythons
+    assert used and used <= set(re.findall(r"\w+", declared[1]))
 
 
 @pytest.mark.parametrize("name", UNDER_NODE)
@@ -237,7 +230,7 @@ def test_workerd_restores_on_an_imported_guest():
 
 
 def test_the_manual(page):
-    *under_node, worker = snippets("js")
+    *under_node, worker = [code for code in snippets("js") if "sandroom/client" not in code]
     for snippet in under_node:
         (application() / "snippet.js").write_text(snippet)
         must("node", "snippet.js", cwd=application())

@@ -1,0 +1,199 @@
+/// <reference lib="esnext.disposable" />
+import type { HostFunction, Seconds, Size } from "./index.js";
+import type * as wire from "./methods.js";
+import type { Data, FileInfo, Methods, Paged, Snapshot } from "./methods.js";
+
+export { type ErrorCode, FunctionError, SandroomError } from "./index.js";
+export type { Data, FileInfo, Methods, Paged, Snapshot };
+
+type CamelName<Name> = Name extends `${infer Head}_${infer Tail}`
+  ? `${Head}${Capitalize<CamelName<Tail>>}`
+  : Name;
+type Camel<Fields> = { [Name in keyof Fields as CamelName<Name>]: Fields[Name] };
+/** What a handle passes on to a method: all but the parameters that it sets itself. */
+type Options<M extends Method, Own extends string> = Camel<
+  Omit<Params<M>, Own | "room" | "database" | "idempotency_key">
+>;
+/** `params` may be left out if none is required. */
+type Arguments<M extends Method> =
+  {} extends Params<M>
+    ? [params?: Params<M>, options?: CallOptions]
+    : [params: Params<M>, options?: CallOptions];
+
+export type Method = keyof Methods;
+export type Params<M extends Method> = Methods[M]["params"];
+export type ListMethod = Extract<Method, `list_${string}`>;
+export type StreamName = "stdout" | "stderr";
+
+export interface Abortable {
+  /** The call rejects at once with the signal's reason, and the server cancels it. */
+  signal?: AbortSignal;
+}
+
+export interface CallOptions extends Abortable {
+  /** Is not awaited. If it throws, the call is cancelled and rejects with that error. */
+  onOutput?: (stream: StreamName, data: Uint8Array) => void;
+}
+
+export interface ConnectOptions {
+  /** The runtime's own unless stated. */
+  WebSocket?: new (url: string, protocols: string[]) => object;
+  /** A connection that is silent for three times this long is made again. 10 unless stated. */
+  heartbeat?: Seconds;
+  /** After "disconnected", the next call starts a new session. */
+  onStatus?: (status: "connected" | "reconnecting" | "disconnected") => void;
+}
+
+/** Resolves once the server has accepted the token. */
+export function connect(
+  url: string | URL,
+  token: string,
+  options?: ConnectOptions,
+): Promise<Client>;
+
+export interface Client extends AsyncDisposable {
+  /** Any operation, with the server's own names. */
+  call<M extends Method>(method: M, ...rest: Arguments<M>): Promise<Methods[M]["result"]>;
+  /** Every item of a list, fetched a page at a time. */
+  list<M extends ListMethod>(
+    method: M,
+    ...rest: Arguments<M>
+  ): AsyncGenerator<Methods[M]["result"]["items"][number], void>;
+  createRoom(options?: RoomOptions & Abortable): Promise<Room>;
+  /** A handle on a room that is open already. It does not wake the room. */
+  room(id: string): Promise<Room>;
+  createDatabase(options?: Options<"create_database", never> & Abortable): Promise<Database>;
+  database(id: string): Promise<Database>;
+  /** Cancels the calls that are under way. Rooms stay open until their lifetime ends. */
+  close(): Promise<void>;
+}
+
+export interface RoomOptions extends Options<
+  "create_room",
+  "snapshot" | "network" | "mounts" | "functions" | "databases"
+> {
+  snapshot?: Snapshot | string;
+  network?: Camel<wire.NetworkInput>;
+  mounts?: readonly Camel<wire.MountInput>[];
+  /** Python's keyword arguments come as one more object. */
+  functions?: Record<string, HostFunction | Camel<Omit<wire.FunctionInput, "inline">>>;
+  /** By the variable that will hold each one's URL. */
+  databases?: Record<string, Database | string>;
+}
+
+export interface Listeners extends Abortable {
+  /** Is not awaited. If it throws, the call is cancelled and rejects with that error. */
+  onStdout?: (text: string) => void;
+  onStderr?: (text: string) => void;
+}
+
+export type Enforced = Camel<wire.Enforced>;
+/** What a command did. A failure, or a limit that it hit, is a result. */
+export type Result = Required<Camel<wire.Result>> & { ok: boolean };
+export type Cell = Required<Camel<wire.Cell>> & { ok: boolean };
+/** Text runs in bash, and an array as it is. */
+export type Command = string | readonly string[];
+
+export interface Room extends AsyncDisposable {
+  readonly id: string;
+  readonly enforced: Enforced;
+  exec(command: Command, options?: Options<"exec", "command"> & Listeners): Promise<Result>;
+  /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
+  run(code: string, options?: Options<"run_cell", "code"> & Listeners): Promise<Cell>;
+  interrupt(): Promise<void>;
+  /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
+  spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;
+  /** The whole file, in memory. `maxSize` is limits.disk unless stated. */
+  readFile(
+    path: string,
+    options?: { user?: string; maxSize?: Size } & Abortable,
+  ): Promise<Uint8Array>;
+  /** Makes missing folders. A relative path starts at /workspace. */
+  writeFile(
+    path: string,
+    data: Data,
+    options?: { user?: string; mode?: number } & Abortable,
+  ): Promise<void>;
+  listFiles(
+    path?: string,
+    options?: { user?: string; recursive?: boolean } & Abortable,
+  ): Promise<FileInfo[]>;
+  stat(path: string, options?: { user?: string }): Promise<FileInfo>;
+  mkdir(path: string, options?: { user?: string }): Promise<void>;
+  move(source: string, destination: string, options?: { user?: string }): Promise<void>;
+  remove(path: string, options?: { user?: string; recursive?: boolean }): Promise<void>;
+  /** A preview URL for the room's port. Whoever has it can use it. */
+  expose(port: number): Promise<string>;
+  unexpose(port: number): Promise<void>;
+  snapshot(options?: Options<"take_snapshot", never> & Abortable): Promise<Snapshot>;
+  fork(options?: Abortable): Promise<Room>;
+  /** Closing twice is harmless. */
+  close(): Promise<void>;
+}
+
+/** Iterating gives stdout and stderr as text, in the order in which they arrived. */
+export interface Process extends AsyncIterable<string> {
+  readonly id: string;
+  readonly pid: number;
+  /** Until the process ends, from where this handle left off. */
+  output(options?: Abortable): AsyncGenerator<[StreamName, Uint8Array], void>;
+  write(data: Data): Promise<void>;
+  /** On a terminal, this types Ctrl-D. */
+  closeStdin(): Promise<void>;
+  resize(rows: number, columns: number): Promise<void>;
+  /** SIGKILL unless stated. */
+  kill(signal?: number): Promise<void>;
+  wait(options?: { timeout?: number } & Abortable): Promise<Result>;
+}
+
+/** An integer past 2^53 is a bigint. Decimals, dates, times, intervals and UUIDs are text. */
+export type Value =
+  | null
+  | boolean
+  | number
+  | bigint
+  | string
+  | Uint8Array
+  | Value[]
+  | Map<Value, Value>
+  | { [key: string]: Value };
+/** A Date is sent as a timestamp in UTC, and a plain object as JSON. */
+export type Parameter = null | boolean | number | bigint | string | object;
+export type SqlParams = readonly Parameter[] | Record<string, Parameter> | null;
+
+export interface Rows extends Omit<wire.Page, "rows" | "cursor"> {
+  rows: Value[][];
+}
+
+export interface StatementOptions extends Abortable {
+  maxRows?: number;
+  timeout?: Seconds;
+}
+
+export interface Statements {
+  /** Stops reading at `maxRows`, 10,000 unless stated, and then says `truncated`. */
+  query(sql: string, params?: SqlParams, options?: StatementOptions): Promise<Rows>;
+  /** Always runs to the end, so `rowcount` counts every row. */
+  execute(sql: string, params?: SqlParams, options?: StatementOptions): Promise<Rows>;
+  /** Every row, a page at a time. */
+  stream(
+    sql: string,
+    params?: SqlParams,
+    options?: Omit<StatementOptions, "maxRows">,
+  ): AsyncGenerator<Value[], void>;
+}
+
+export interface Database extends Statements, AsyncDisposable {
+  readonly id: string;
+  readonly engine: wire.DatabaseInfo["engine"];
+  readonly version: string;
+  readonly enforced: Enforced;
+  /** What did not carry over into a fork. */
+  readonly warnings: string[];
+  /** On a connection of its own. It commits, or rolls back if `work` throws. */
+  transaction<T>(work: (transaction: Statements) => T | Promise<T>): Promise<T>;
+  /** Runs SQL, or loads CSV or Parquet into `table` and gives the number of rows. */
+  seed(data: Data, options: Options<"seed_database", "upload"> & Abortable): Promise<number>;
+  fork(options?: Abortable): Promise<Database>;
+  close(): Promise<void>;
+}

@@ -1,0 +1,1350 @@
+// scripts/client-types writes this from the operation table. Do not edit it.
+import type { HostFunction } from "./index.js";
+
+/** Text is sent as UTF-8. */
+export type Data = string | ArrayBuffer | ArrayBufferView;
+
+export interface Paged<Item> {
+  items: Item[];
+  /** The `cursor` of the next page. */
+  next: string | null;
+}
+
+export type ErrorCode =
+  | "busy"
+  | "conflict"
+  | "connection_lost"
+  | "database_error"
+  | "disk_full"
+  | "error"
+  | "file_error"
+  | "file_exists"
+  | "file_not_found"
+  | "forbidden"
+  | "function_failed"
+  | "image_unusable"
+  | "internal"
+  | "invalid_request"
+  | "is_a_directory"
+  | "limit_unenforceable"
+  | "method_not_allowed"
+  | "not_a_directory"
+  | "not_found"
+  | "package_failed"
+  | "permission_denied"
+  | "rate_limited"
+  | "repository_unusable"
+  | "room_closed"
+  | "room_lost"
+  | "snapshot_unusable"
+  | "spawn_failed"
+  | "store_failed"
+  | "too_large"
+  | "too_many_rooms"
+  | "unauthorized"
+  | "unavailable"
+  | "unsupported"
+  | "wait_timeout"
+  | "wall_unavailable";
+
+export interface Methods {
+  /** Start a room. */
+  create_room: {
+    params: {
+      wall?: string | null;
+      image?: string | null;
+      snapshot?: string | null;
+      files_only?: boolean;
+      limits?: LimitsInput;
+      packages?: readonly string[];
+      preload?: readonly string[];
+      env?: Record<string, string>;
+      mounts?: readonly MountInput[];
+      network?: NetworkInput | null;
+      secrets?: Record<string, SecretInput>;
+      functions?: Record<string, FunctionInput>;
+      databases?: Record<string, string>;
+      modules?: Record<string, string>;
+      seed?: number | string | null;
+      clock?: number | string | null;
+      labels?: Record<string, string>;
+      idempotency_key?: string;
+    };
+    result: RoomInfo;
+  };
+  /** Start a room, write `files`, run either `code` or a `command`, and destroy the room. */
+  run_once: {
+    params: {
+      wall?: string | null;
+      image?: string | null;
+      snapshot?: string | null;
+      files_only?: boolean;
+      limits?: LimitsInput;
+      packages?: readonly string[];
+      preload?: readonly string[];
+      env?: Record<string, string>;
+      mounts?: readonly MountInput[];
+      network?: NetworkInput | null;
+      secrets?: Record<string, SecretInput>;
+      functions?: Record<string, FunctionInput>;
+      databases?: Record<string, string>;
+      modules?: Record<string, string>;
+      seed?: number | string | null;
+      clock?: number | string | null;
+      labels?: Record<string, string>;
+      code?: string | null;
+      language?: string | null;
+      command?: string | readonly string[] | null;
+      stdin?: Data;
+      files?: Record<string, Data>;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Cell;
+  };
+  /** List open rooms, oldest first. */
+  list_rooms: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<RoomInfo>;
+  };
+  /** Have the room close so long from now. */
+  set_lifetime: {
+    params: {
+      room: string;
+      lifetime: number | string;
+    };
+    result: RoomInfo;
+  };
+  /** Describe a room, without waking it. */
+  get_room: {
+    params: {
+      room: string;
+    };
+    result: RoomInfo;
+  };
+  /** Pause the room's processes until its next use: now, or `after` a time, which replaces any. */
+  sleep_room: {
+    params: {
+      room: string;
+      after?: number | string | null;
+      to_disk?: boolean;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Add or change labels, or remove those that are None. The others stay. */
+  set_labels: {
+    params: {
+      room: string;
+      labels?: Record<string, string | null>;
+      idempotency_key?: string;
+    };
+    result: RoomInfo;
+  };
+  /** Say what a room has used, without waking it. This still works after it has closed. */
+  get_usage: {
+    params: {
+      room: string;
+    };
+    result: Usage;
+  };
+  /** Start a room with this one's limits and doors, and what a snapshot of it would capture. */
+  fork_room: {
+    params: {
+      room: string;
+      idempotency_key?: string;
+    };
+    result: RoomInfo;
+  };
+  /** Save a room's state. */
+  take_snapshot: {
+    params: {
+      room: string;
+      files_only?: boolean;
+      expires_in?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Snapshot;
+  };
+  /** List snapshots, oldest first. */
+  list_snapshots: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<Snapshot>;
+  };
+  /** Remove a snapshot. Rooms that started from it go on. */
+  remove_snapshot: {
+    params: {
+      snapshot: string;
+    };
+    result: null;
+  };
+  /** Read part of a snapshot, as the one file that can be imported. */
+  read_snapshot: {
+    params: {
+      snapshot: string;
+      offset?: number;
+      length?: number;
+    };
+    result: Uint8Array;
+  };
+  /** Take in an exported snapshot that has been uploaded, under a new id. */
+  import_snapshot: {
+    params: {
+      upload: string;
+      expires_in?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Snapshot;
+  };
+  /** Destroy a room with its processes and files. */
+  close_room: {
+    params: {
+      room: string;
+    };
+    result: null;
+  };
+  /** Run a command to its end. */
+  exec: {
+    params: {
+      room: string;
+      command: string | readonly string[];
+      cwd?: string | null;
+      env?: Record<string, string> | null;
+      user?: string | null;
+      timeout?: number | string | null;
+      stdin?: Data;
+      idempotency_key?: string;
+    };
+    result: Result;
+  };
+  /** Run code in the room's interpreter, which keeps its variables. */
+  run_cell: {
+    params: {
+      room: string;
+      code: string;
+      language?: string | null;
+      timeout?: number | string | null;
+      context?: string | null;
+      env?: Record<string, string> | null;
+      idempotency_key?: string;
+    };
+    result: Cell;
+  };
+  /** Interrupt the cell that is running, if any. */
+  interrupt_cell: {
+    params: {
+      room: string;
+      context?: string | null;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Start a command and leave it running. */
+  spawn: {
+    params: {
+      room: string;
+      command: string | readonly string[];
+      cwd?: string | null;
+      env?: Record<string, string> | null;
+      user?: string | null;
+      timeout?: number | string | null;
+      pty?: boolean;
+      rows?: number;
+      columns?: number;
+      backpressure?: boolean;
+      idempotency_key?: string;
+    };
+    result: ProcessInfo;
+  };
+  /** List spawned processes, running and recently ended. */
+  list_processes: {
+    params: {
+      room: string;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<ProcessInfo>;
+  };
+  /** Wait for output past an offset, or for the process to end. */
+  read_output: {
+    params: {
+      room: string;
+      process: string;
+      offset?: number;
+    };
+    result: Output;
+  };
+  /** Write to a process's stdin, and optionally end it. */
+  write_input: {
+    params: {
+      room: string;
+      process: string;
+      data?: Data;
+      end?: boolean;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Change the size of a process's terminal. */
+  resize: {
+    params: {
+      room: string;
+      process: string;
+      rows: number;
+      columns: number;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Signal a process's group. SIGKILL reaches everything that it started. */
+  signal: {
+    params: {
+      room: string;
+      process: string;
+      signal?: number;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Wait for a process to end. */
+  wait: {
+    params: {
+      room: string;
+      process: string;
+      timeout?: number | null;
+    };
+    result: Result;
+  };
+  /** Read part of a file. Less than `length` means that the file ended. */
+  read_file: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      offset?: number;
+      length?: number;
+    };
+    result: Uint8Array;
+  };
+  /** Write or append to a file, making its folders. */
+  write_file: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      data: Data;
+      append?: boolean;
+      mode?: number | null;
+    };
+    result: null;
+  };
+  /** List a folder, sorted by name. */
+  list_files: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      recursive?: boolean;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<FileInfo>;
+  };
+  /** Describe a path, without following a final symlink. */
+  stat: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+    };
+    result: FileInfo;
+  };
+  /** Make a folder and its parents. */
+  make_folder: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Make a symlink. */
+  make_link: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      target: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Rename a file or folder. */
+  move: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      destination: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Remove a file or folder. */
+  remove: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      recursive?: boolean;
+    };
+    result: null;
+  };
+  /** Begin watching a folder, and give the watch's id. */
+  start_watch: {
+    params: {
+      room: string;
+      path: string;
+      user?: string | null;
+      recursive?: boolean;
+      idempotency_key?: string;
+    };
+    result: string;
+  };
+  /** Wait for changes. The list is empty after a timeout, or once the watch is stopped. */
+  read_watch: {
+    params: {
+      room: string;
+      watch: string;
+      timeout?: number | null;
+    };
+    result: FileEvent[];
+  };
+  /** End a watch. */
+  stop_watch: {
+    params: {
+      room: string;
+      watch: string;
+    };
+    result: null;
+  };
+  /** Replace the room's network rules, and cut connections that they no longer allow. */
+  set_network: {
+    params: {
+      room: string;
+      network: NetworkInput;
+    };
+    result: null;
+  };
+  /** Add or rotate a secret, or revoke it with None. */
+  set_secret: {
+    params: {
+      room: string;
+      name: string;
+      secret: SecretInput | null;
+    };
+    result: null;
+  };
+  /** Give a URL on the host's loopback that reaches a port of the room. */
+  expose: {
+    params: {
+      room: string;
+      port: number;
+    };
+    result: string;
+  };
+  /** Shut an exposed port and its connections. */
+  unexpose: {
+    params: {
+      room: string;
+      port: number;
+    };
+    result: null;
+  };
+  /** Capture what the room changed in a copy-on-write mount. */
+  read_changes: {
+    params: {
+      room: string;
+      target?: string | null;
+      idempotency_key?: string;
+    };
+    result: ChangeReport;
+  };
+  /** Apply captured changes to the host, or drop them from the room. */
+  settle_changes: {
+    params: {
+      room: string;
+      changes: string;
+      action: "apply" | "drop";
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Report what the tenant's rooms have used, for each wall and period. */
+  list_usage: {
+    params: {
+      since?: number;
+      until?: number;
+      by?: "day" | "hour" | "minute" | "total";
+      all_tenants?: boolean;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<UsageRow>;
+  };
+  /** Read the audit log, oldest first. `limit` keeps the newest. */
+  list_events: {
+    params: {
+      since?: number;
+      room?: string | null;
+      type?: string | null;
+      limit?: number | null;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<Event>;
+  };
+  /** Read the ledger of outbound requests and host-function calls. */
+  list_actions: {
+    params: {
+      since?: number;
+      room?: string | null;
+      outcome?: "completed" | "pending" | "refused" | "unknown" | null;
+      reconciled?: boolean | null;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<Action>;
+  };
+  /** Record that an action's unknown outcome has been looked into. */
+  reconcile: {
+    params: {
+      action: string;
+      note?: string;
+      idempotency_key?: string;
+    };
+    result: Action;
+  };
+  /** Start a room with claude-code, codex or opencode. An install's progress is on stderr. */
+  create_agent: {
+    params: {
+      name: string;
+      api_key?: string;
+      base_url?: string | null;
+      model?: string | null;
+      permission_mode?: string | null;
+      image?: string | null;
+      limits?: LimitsInput;
+      wall?: string | null;
+      env?: Record<string, string> | null;
+      network?: NetworkInput | null;
+      idempotency_key?: string;
+    };
+    result: AgentInfo;
+  };
+  /** Fail unless a room can read the repository at this URL. It needs no agent installed. */
+  check_repository: {
+    params: {
+      repo: string;
+      git_token?: string | null;
+      wall?: string | null;
+      network?: NetworkInput | null;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** List open agents, oldest first. */
+  list_agents: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<AgentInfo>;
+  };
+  /** Describe an agent, without waking it. */
+  get_agent: {
+    params: {
+      agent: string;
+    };
+    result: AgentInfo;
+  };
+  /** Destroy an agent's room, with its files and conversations. */
+  close_agent: {
+    params: {
+      agent: string;
+    };
+    result: null;
+  };
+  /** Give the agent a task, perhaps on a repository. Events are sent as JSON lines on stdout. */
+  run_agent: {
+    params: {
+      agent: string;
+      prompt: string;
+      repo?: string | null;
+      ref?: string | null;
+      git_token?: string | null;
+      archive?: string | null;
+      resume?: boolean | string;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: AgentResult;
+  };
+  /** Run a command in an agent's room, to its end. */
+  exec_in_agent: {
+    params: {
+      agent: string;
+      command: string | readonly string[];
+      stdin?: Data;
+      cwd?: string | null;
+      env?: Record<string, string> | null;
+      user?: string | null;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Result;
+  };
+  /** Read part of a file in an agent's room. Less than `length` means that the file ended. */
+  read_agent_file: {
+    params: {
+      agent: string;
+      path: string;
+      user?: string | null;
+      offset?: number;
+      length?: number;
+    };
+    result: Uint8Array;
+  };
+  /** Write or append to a file in an agent's room, making its folders. */
+  write_agent_file: {
+    params: {
+      agent: string;
+      path: string;
+      data: Data;
+      user?: string | null;
+      append?: boolean;
+      mode?: number | null;
+    };
+    result: null;
+  };
+  /** Apply steps to an image, each in a room unless it is cached, and perhaps name the result. */
+  build_image: {
+    params: {
+      base?: string;
+      steps?: readonly (ConfigureInput | WorkdirInput | RunInput | CopyInput | CopyFromInput | PipInput | NpmInput | CondaInput | AptInput)[];
+      name?: string | null;
+      rebuild?: boolean;
+      limits?: LimitsInput;
+      idempotency_key?: string;
+    };
+    result: Built;
+  };
+  /** Get an image from an OCI registry, unless that reference was pulled before. */
+  pull_image: {
+    params: {
+      reference: string;
+      login?: LoginInput | null;
+      refresh?: boolean;
+      idempotency_key?: string;
+    };
+    result: ImageInfo;
+  };
+  /** Make an image of uploaded OCI layers, lowest first. */
+  import_image: {
+    params: {
+      layers: readonly LayerInput[];
+      config?: ImageConfigInput;
+      idempotency_key?: string;
+    };
+    result: Built;
+  };
+  /** Describe an image, by name or id. */
+  get_image: {
+    params: {
+      image: string;
+    };
+    result: ImageInfo;
+  };
+  /** List the images that have a name. */
+  list_images: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<ImageInfo>;
+  };
+  /** Remove a name, or every name of an id. Rooms and snapshots made from the image go on. */
+  remove_image: {
+    params: {
+      image: string;
+    };
+    result: null;
+  };
+  /** Remove cached steps and pulls, images with no name, and package layers that no room uses. */
+  prune_images: {
+    params: {
+      idempotency_key?: string;
+    };
+    result: Pruned;
+  };
+  /** Add a chunk to the upload with this SHA-256. With no data, ask how far it has come. */
+  write_upload: {
+    params: {
+      upload: string;
+      size: number;
+      offset?: number;
+      data?: Data;
+    };
+    result: UploadState;
+  };
+  /** Remove an upload, whole or not. One that does not exist is no error. */
+  remove_upload: {
+    params: {
+      upload: string;
+    };
+    result: null;
+  };
+  /** Add a context, unless one has that name. Its Python takes a notebook's ! and % lines. */
+  open_context: {
+    params: {
+      room: string;
+      name: string;
+      language?: "bash" | "python";
+      cwd?: string;
+    };
+    result: ContextInfo;
+  };
+  /** List the room's contexts, oldest first. */
+  list_contexts: {
+    params: {
+      room: string;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<ContextInfo>;
+  };
+  /** End a context's interpreter, so that its next cell has no variables. */
+  restart_context: {
+    params: {
+      room: string;
+      name: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** End a context's interpreter, and forget the context. */
+  close_context: {
+    params: {
+      room: string;
+      name: string;
+    };
+    result: null;
+  };
+  /** Start an empty database in a room of its own: postgres, sqlite or duckdb. */
+  create_database: {
+    params: {
+      engine?: string;
+      limits?: LimitsInput;
+      wall?: string | null;
+      idempotency_key?: string;
+    };
+    result: DatabaseInfo;
+  };
+  /** List open databases, oldest first. */
+  list_databases: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<DatabaseInfo>;
+  };
+  /** Describe a database, without waking it. */
+  get_database: {
+    params: {
+      database: string;
+    };
+    result: DatabaseInfo;
+  };
+  /** Start a database with this one's limits and all that has been committed to it. */
+  fork_database: {
+    params: {
+      database: string;
+      idempotency_key?: string;
+    };
+    result: DatabaseInfo;
+  };
+  /** Destroy a database with its data. */
+  close_database: {
+    params: {
+      database: string;
+    };
+    result: null;
+  };
+  /** Open PostgreSQL on the host's loopback, and give its URL, which holds the password. */
+  expose_database: {
+    params: {
+      database: string;
+    };
+    result: string;
+  };
+  /** Run SQL, and stop reading at `max_rows`. With `stream`, a cursor leads to the rest. */
+  query_database: {
+    params: {
+      database: string;
+      sql: string;
+      params?: readonly unknown[] | Record<string, unknown> | null;
+      connection?: string | null;
+      max_rows?: number;
+      timeout?: number | string | null;
+      stream?: boolean;
+      idempotency_key?: string;
+    };
+    result: Page;
+  };
+  /** Run SQL to its end. Rows past `max_rows` are counted and dropped. */
+  execute_sql: {
+    params: {
+      database: string;
+      sql: string;
+      params?: readonly unknown[] | Record<string, unknown> | null;
+      connection?: string | null;
+      max_rows?: number;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Page;
+  };
+  /** Stop the statement that is running on one connection, or on every one. */
+  cancel_sql: {
+    params: {
+      database: string;
+      connection?: string | null;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Read the next rows of a stream. The last page has no cursor. */
+  fetch_rows: {
+    params: {
+      database: string;
+      cursor: string;
+      max_rows?: number;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Page;
+  };
+  /** Drop the rest of a stream. */
+  close_cursor: {
+    params: {
+      database: string;
+      cursor: string;
+    };
+    result: null;
+  };
+  /** Open a connection with settings and temporary tables of its own, and give its id. */
+  open_connection: {
+    params: {
+      database: string;
+      idempotency_key?: string;
+    };
+    result: string;
+  };
+  /** Close a connection, which stops its statement and rolls its transaction back. */
+  close_connection: {
+    params: {
+      database: string;
+      connection: string;
+    };
+    result: null;
+  };
+  /** Begin a transaction, and give the id of its connection: by default a new one, just for it. */
+  begin_transaction: {
+    params: {
+      database: string;
+      connection?: string | null;
+      idempotency_key?: string;
+    };
+    result: string;
+  };
+  /** Commit. It is an error if the engine rolled the transaction back instead. */
+  commit_transaction: {
+    params: {
+      database: string;
+      connection: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Roll back, after stopping the statement that is running. */
+  roll_back_transaction: {
+    params: {
+      database: string;
+      connection: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /** Send the start of a file to load, or add to `upload`. Gives the upload's id. */
+  upload_seed: {
+    params: {
+      database: string;
+      data: Data;
+      upload?: string | null;
+      idempotency_key?: string;
+    };
+    result: string;
+  };
+  /** Remove an upload without loading it. */
+  drop_upload: {
+    params: {
+      database: string;
+      upload: string;
+    };
+    result: null;
+  };
+  /** Load an upload and remove it. Gives the number of rows from CSV or Parquet. */
+  seed_database: {
+    params: {
+      database: string;
+      upload: string;
+      format: "csv" | "parquet" | "sql";
+      table?: string | null;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: number;
+  };
+}
+
+/** Something that a room did to the outside world, and how it ended. */
+export interface Action {
+  id: string;
+  time: number;
+  tenant: string;
+  room: string;
+  kind: string;
+  target: string;
+  outcome: "completed" | "pending" | "refused" | "unknown";
+  reconciled: boolean;
+  note: string;
+}
+
+/** A step of a run. `tool` is the CLI's own name for one. */
+export interface AgentEvent {
+  type: "denial" | "notice" | "output" | "text" | "tool";
+  text: string;
+  tool: string | null;
+}
+
+export interface AgentInfo {
+  id: string;
+  name: "claude-code" | "codex" | "opencode";
+  version: string;
+  model: string | null;
+  permission_mode: "acceptEdits" | "bypassPermissions" | "default" | "plan";
+  state: "closed" | "running" | "sleeping";
+  created: number;
+  enforced: Enforced;
+}
+
+/** What an agent did. Unless it is `ok`, `error` says why. */
+export interface AgentResult {
+  ok: boolean;
+  error: string | null;
+  text: string;
+  diff: string;
+  usage: AgentUsage;
+  denials: AgentEvent[];
+  events: AgentEvent[];
+  truncated: boolean;
+  conversation: string | null;
+  stopped_by: "gas" | "memory" | "timeout" | null;
+  seconds: number;
+}
+
+/** Of one run, as the CLI reports it. */
+export interface AgentUsage {
+  input_tokens: number;
+  cached_tokens: number;
+  output_tokens: number;
+  cost: number | null;
+}
+
+/** Installs Debian packages, without those that they only recommend. */
+export interface AptInput {
+  type: "apt";
+  label?: string;
+  packages?: readonly string[];
+}
+
+/** The image, or else the uploads to send before asking again. */
+export interface Built {
+  image: ImageInfo | null;
+  missing: string[];
+}
+
+/** What a piece of code did. Binary entries of `outputs`, such as image/png, are base64. */
+export interface Cell {
+  exit_code: number;
+  stdout: string;
+  /** Only where the text loses some. */
+  stdout_bytes?: Uint8Array;
+  stderr: string;
+  /** Only where the text loses some. */
+  stderr_bytes?: Uint8Array;
+  truncated: boolean;
+  stopped_by: "gas" | "memory" | "timeout" | null;
+  seconds: number;
+  value: unknown;
+  text: string | null;
+  outputs: (Record<string, unknown>)[];
+  error: CellError | null;
+  state_lost: boolean;
+  gas_used: number | null;
+}
+
+export interface CellError {
+  name: string;
+  message: string;
+  traceback: string;
+}
+
+export interface ChangeReport {
+  id: string;
+  files: FileChange[];
+  diff: string;
+  skipped: string[];
+}
+
+/** Installs from conda-forge into /opt/conda. */
+export interface CondaInput {
+  type: "conda";
+  label?: string;
+  packages?: readonly string[];
+}
+
+/** Changes the defaults of rooms. None keeps one. */
+export interface ConfigureInput {
+  type: "configure";
+  label?: string;
+  env?: Record<string, string>;
+  extends?: boolean;
+  user?: string | null;
+  shell?: readonly string[] | null;
+  entrypoint?: readonly string[] | null;
+  cmd?: readonly string[] | null;
+}
+
+export interface ContextInfo {
+  id: string;
+  language: "bash" | "python";
+  cwd: string;
+  created: number;
+  cells: number;
+}
+
+/** Adds files, or the contents of folders, from another image. Sources may have wildcards. */
+export interface CopyFromInput {
+  type: "copyfrom";
+  label?: string;
+  target: string;
+  owner?: string | null;
+  mode?: number | null;
+  image: string;
+  sources: readonly string[];
+}
+
+/** Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now. */
+export interface CopyInput {
+  type: "copy";
+  label?: string;
+  target: string;
+  owner?: string | null;
+  mode?: number | null;
+  upload: string;
+}
+
+export interface DatabaseInfo {
+  id: string;
+  engine: "duckdb" | "postgres" | "sqlite";
+  version: string;
+  state: "closed" | "running" | "sleeping";
+  enforced: Enforced;
+  warnings: string[];
+}
+
+/** What really holds for a room. A limit that does not hold is None. */
+export interface Enforced {
+  wall: string;
+  memory: number | null;
+  cpus: number | null;
+  processes: number | null;
+  disk: number | null;
+  output: number | null;
+  timeout: number | null;
+  idle: number | null;
+  lifetime: number | null;
+  gas: number | null;
+  mechanisms: Record<string, string>;
+  root_user: boolean;
+  warnings: string[];
+}
+
+/** A line of the audit log. */
+export interface Event {
+  time: number;
+  tenant: string;
+  room: string;
+  type: string;
+  detail: Record<string, unknown>;
+}
+
+export interface FileChange {
+  path: string;
+  type: "added" | "deleted" | "modified";
+}
+
+export interface FileEvent {
+  type: "created" | "deleted" | "modified";
+  name: string;
+  path: string;
+}
+
+export interface FileInfo {
+  name: string;
+  path: string;
+  type: "directory" | "file" | "other" | "symlink";
+  size: number;
+  mode: number;
+  modified: number;
+  uid: number;
+  gid: number;
+  target: string | null;
+}
+
+/** A host function with a budget of calls, or its own deadline in seconds. */
+export interface FunctionInput {
+  function: HostFunction;
+  max_calls?: number | null;
+  timeout?: number;
+  inline?: boolean;
+}
+
+export interface ImageConfig {
+  env?: Record<string, string>;
+  user?: string;
+  workdir?: string;
+  shell?: string[];
+  entrypoint?: string[];
+  cmd?: string[];
+}
+
+export interface ImageConfigInput {
+  env?: Record<string, string>;
+  user?: string;
+  workdir?: string;
+  shell?: readonly string[];
+  entrypoint?: readonly string[];
+  cmd?: readonly string[];
+}
+
+/** An image that is ready for rooms. */
+export interface ImageInfo {
+  name: string;
+  id: string;
+  created: number;
+  size: number;
+  base: "host" | "own";
+  architecture: string;
+  config: ImageConfig;
+}
+
+/** A tar archive, which may be compressed with gzip or zstd. */
+export interface LayerInput {
+  upload: string;
+  uncompressed: string;
+}
+
+/** What a room may use. A limit left as None has a safe default; "unlimited" lifts it. */
+export interface LimitsInput {
+  memory?: number | string | null;
+  cpus?: number | string | null;
+  processes?: number | string | null;
+  disk?: number | string | null;
+  output?: number | string | null;
+  timeout?: number | string | null;
+  idle?: number | string | null;
+  lifetime?: number | string | null;
+  gas?: number | string | null;
+}
+
+/** For one pull. It is never stored. */
+export interface LoginInput {
+  username: string;
+  password: string;
+}
+
+/** A host folder or file in the room: read-only, `writable`, or `copy_on_write`. */
+export interface MountInput {
+  source: unknown;
+  target: string;
+  writable?: boolean;
+  copy_on_write?: boolean;
+}
+
+/** Where a room may connect. An allowed host can receive anything that the room knows. */
+export interface NetworkInput {
+  allow?: readonly string[];
+  registries?: boolean;
+  max_requests?: number | null;
+  max_bytes?: number | string | null;
+}
+
+/** Installs into /opt/npm. */
+export interface NpmInput {
+  type: "npm";
+  label?: string;
+  packages?: readonly string[];
+}
+
+/** A stretch of a process's output. `offset` is where to read next. */
+export interface Output {
+  pieces: (["stderr" | "stdout", Uint8Array])[];
+  offset: number;
+  ended: boolean;
+}
+
+/** Rows, with values in the JSON form of model/database_values.py. */
+export interface Page {
+  columns: string[];
+  types: string[];
+  rows: unknown[][];
+  rowcount: number;
+  truncated: boolean;
+  cursor: string | null;
+}
+
+/** Installs for the python3 on the image's PATH. Paths can lead into FILES. */
+export interface PipInput {
+  type: "pip";
+  label?: string;
+  packages?: readonly string[];
+  requirements?: string;
+  upload?: string | null;
+}
+
+export interface ProcessInfo {
+  id: string;
+  pid: number;
+  command: string | string[];
+  exit_code: number | null;
+}
+
+/** What a prune removed. */
+export interface Pruned {
+  steps: number;
+  package_layers: number;
+  bytes: number;
+}
+
+/** What a command did. A death by signal N is exit code 128 + N. */
+export interface Result {
+  exit_code: number;
+  stdout: string;
+  /** Only where the text loses some. */
+  stdout_bytes?: Uint8Array;
+  stderr: string;
+  /** Only where the text loses some. */
+  stderr_bytes?: Uint8Array;
+  truncated: boolean;
+  stopped_by: "gas" | "memory" | "timeout" | null;
+  seconds: number;
+}
+
+export interface RoomInfo {
+  id: string;
+  state: "closed" | "running" | "sleeping";
+  enforced: Enforced;
+  origin: Snapshot | null;
+  created: number;
+  expires: number | null;
+  labels: Record<string, string>;
+  doors: Record<string, unknown>;
+}
+
+/** Runs argv, a shell command, or a script that starts with #!. */
+export interface RunInput {
+  type: "run";
+  label?: string;
+  command: string | readonly string[];
+  user?: string;
+  cwd?: string;
+  env?: Record<string, string>;
+  network?: NetworkInput;
+}
+
+/** A value that the proxy puts into request headers for `hosts`; the room gets a placeholder. */
+export interface SecretInput {
+  value: string;
+  hosts: readonly string[];
+}
+
+/** A room's saved state. `omits` names what a room that starts from it does not get. */
+export interface Snapshot {
+  id: string;
+  owner: string;
+  room: string;
+  wall: string;
+  created: number;
+  expires: number | null;
+  size: number;
+  captures: string[];
+  omits: string[];
+}
+
+/** How far an upload has come. */
+export interface UploadState {
+  received: number;
+  complete: boolean;
+}
+
+/** Sizes are bytes. Memory includes the room's files, which are held in RAM. */
+export interface Usage {
+  cpu_seconds: number;
+  memory_seconds: number;
+  awake_seconds: number;
+  peak_memory: number;
+  disk_bytes: number;
+  network_sent: number;
+  network_received: number;
+}
+
+export interface UsageRow {
+  tenant: string;
+  wall: string;
+  time: number;
+  rooms: number;
+  awake_seconds: number;
+  cpu_seconds: number;
+  memory_seconds: number;
+  network_sent: number;
+  network_received: number;
+  cost: number | null;
+  currency: string | null;
+}
+
+/** Makes a folder, and makes it the one where commands and relative paths start. */
+export interface WorkdirInput {
+  type: "workdir";
+  label?: string;
+  path: string;
+  owner?: string;
+}

@@ -1,0 +1,122 @@
+// The calls that are under way. If their session ends, the next call starts another.
+import { checkType, entriesOf, known } from "../checks.js";
+import { Functions } from "./functions.js";
+import { parseExactly } from "./json.js";
+import METHODS from "./methods.js";
+import { lost, Session } from "./session.js";
+import { errorFrom, restoreBytes, writeFrame } from "./wire.js";
+
+const closed = () => lost("The client was closed.", "Connect again.");
+
+export class Calls {
+  #server;
+  #onStatus;
+  #session = null;
+  #pending = new Map();
+  #functions = new Functions();
+  #lastId = 0;
+  #isClosed = false;
+
+  constructor(server, onStatus) {
+    this.#server = server;
+    this.#onStatus = onStatus;
+  }
+
+  get session() {
+    return (this.#session ??= new Session(this.#server, {
+      receive: (frame) => this.#receive(frame),
+      status: (name) => this.#report(name),
+      end: (error, mayStartAgain) => this.#end(error, mayStartAgain),
+    }));
+  }
+
+  close() {
+    this.#isClosed = true;
+    this.#session?.end(closed());
+  }
+
+  async call(method, params, options) {
+    const { signal, onOutput } = known("A call's options", options, ["signal", "onOutput"]);
+    checkType("The method", method, "string");
+    params = Object.fromEntries(entriesOf("params", params));
+    if (onOutput) params.stream_output = Boolean(checkType("onOutput", onOutput, "function"));
+    if (this.#isClosed) throw closed();
+    signal?.throwIfAborted();
+
+    const call = { id: ++this.#lastId, params, onOutput, keys: [], ...METHODS[method] };
+    const abort = () => this.#abandon(call, signal.reason);
+    try {
+      if (params.functions) params.functions = this.#functions.grant(params.functions, call.keys);
+      call.frame = writeFrame({ id: call.id, method, params });
+      return await new Promise((resolve, reject) => {
+        signal?.addEventListener("abort", abort);
+        this.#start(Object.assign(call, { resolve, reject }));
+      });
+    } catch (error) {
+      this.#functions.release(call.keys);
+      throw error;
+    } finally {
+      signal?.removeEventListener("abort", abort);
+    }
+  }
+
+  #start(call) {
+    this.#pending.set(call.id, call);
+    call.position = this.session.post(call.frame);
+  }
+
+  #abandon(call, reason) {
+    if (call.isAbandoned || !this.#pending.has(call.id)) return;
+    call.isAbandoned = true;
+    call.reject(reason);
+    if (call.mustFinish) return;
+    this.session.post(writeFrame({ method: "rpc.cancel", params: { id: call.id } }));
+  }
+
+  // For a call that succeeded after its caller gave up: nobody would ever close what it opened.
+  #undo({ undo: [method, paths], params }, result) {
+    const follow = (path) => path.reduce((value, key) => value?.[key], { params, result });
+    const found = Object.entries(paths).map(([name, path]) => [name, follow(path)]);
+    if (found.every(([, value]) => value)) {
+      this.call(method, Object.fromEntries(found)).catch(() => {});
+    }
+  }
+
+  #receive({ message, text, attached }) {
+    const { id, method, params, error } = message;
+    const call = this.#pending.get(method ? params.id : id);
+    if (method === "function.call") {
+      const session = this.#session;
+      this.#functions.answer(parseExactly(text)).then((reply) => session.post(reply));
+    } else if (method === "function.release") {
+      this.#functions.release([params.function]);
+    } else if (method === "output" && call && !call.isAbandoned) {
+      try {
+        call.onOutput(params.stream, restoreBytes(params.data, "bytes", attached));
+      } catch (thrown) {
+        this.#abandon(call, thrown);
+      }
+    } else if (call && !method) {
+      const { result } = call.holdsAnyJson ? parseExactly(text) : message;
+      if (error) call.reject(errorFrom(error.data));
+      else if (!call.isAbandoned) call.resolve(restoreBytes(result, call.bytes, attached));
+      else if (call.undo) this.#undo(call, result);
+      this.#pending.delete(id);
+    }
+  }
+
+  #report(status) {
+    if (this.#onStatus) queueMicrotask(() => this.#onStatus(status));
+  }
+
+  // What was never written cannot have run, and so may go to a new session.
+  #end(error, mayStartAgain) {
+    const [calls, { everWritten }] = [[...this.#pending.values()], this.#session.mailbox];
+    const isSaved = (call) => mayStartAgain && !call.isAbandoned && call.position > everWritten;
+    this.#session = null;
+    this.#pending.clear();
+    this.#functions.keepOnly(calls.filter(isSaved).flatMap((call) => call.keys));
+    this.#report("disconnected");
+    for (const call of calls) isSaved(call) ? this.#start(call) : call.reject(error);
+  }
+}

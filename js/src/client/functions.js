@@ -1,0 +1,53 @@
+// The host functions that this program has granted to rooms.
+import { entriesOf, isRecord, show } from "../checks.js";
+import { FunctionError, invalid } from "../errors.js";
+import { writeFrame } from "./wire.js";
+
+export class Functions {
+  #granted = new Map();
+  #lastKey = 0;
+
+  // The same grants, with each function replaced by the key by which the server will call it.
+  // `keys` is told of each.
+  grant(functions, keys) {
+    const named = entriesOf("functions", functions).map(([name, given]) => {
+      const { function: call, ...terms } = isRecord(given) ? given : { function: given };
+      if (typeof call !== "function") throw invalid(`${name} takes a function, not ${show(call)}.`);
+      const key = `${++this.#lastKey}`;
+      keys.push(key);
+      this.#granted.set(key, { name, call });
+      return [name, { ...terms, function: key }];
+    });
+    return Object.fromEntries(named);
+  }
+
+  release(keys) {
+    for (const key of keys) this.#granted.delete(key);
+  }
+
+  keepOnly(keys) {
+    this.release([...this.#granted.keys()].filter((key) => !keys.includes(key)));
+  }
+
+  // Gives the reply. The room sees nothing of an exception but its type.
+  async answer({ id, params: { function: key, args, kwargs } }) {
+    const failure = (text) =>
+      writeFrame({ id, error: { code: -32000, message: text.slice(0, 1e4) } });
+    if (!this.#granted.has(key)) return failure("The function is no longer granted.");
+    const { name, call } = this.#granted.get(key);
+    let result;
+    try {
+      result = await call(...args, ...(Object.keys(kwargs).length ? [kwargs] : []));
+    } catch (error) {
+      if (error instanceof FunctionError) return failure(error.message);
+      const kind = error instanceof Error ? error.constructor.name : "Error";
+      return failure(`${name} raised ${kind} on the host.`);
+    }
+    try {
+      return writeFrame({ id, result: result ?? null }, { allowBytes: false });
+    } catch (error) {
+      const what = error?.code === "too_large" ? "too much" : "something that is not plain data";
+      return failure(`${name} returned ${what}.`);
+    }
+  }
+}

@@ -1,0 +1,70 @@
+// A process that runs in a room, and what commands give back.
+import { newDecoder, toUtf8 } from "../bytes.js";
+import { camelCase } from "./wire.js";
+
+export const resultOf = (result) => ({
+  ok: result.exit_code === 0 && result.stopped_by === null,
+  ...camelCase(result),
+  stdoutBytes: result.stdout_bytes ?? toUtf8(result.stdout),
+  stderrBytes: result.stderr_bytes ?? toUtf8(result.stderr),
+});
+
+// Gives whole characters, however the bytes of each stream were split. No bytes end the stream.
+export function streamDecoder() {
+  const decoders = { stdout: newDecoder(), stderr: newDecoder() };
+  return (name, bytes) => decoders[name].decode(bytes, { stream: Boolean(bytes) });
+}
+
+export class Process {
+  #call;
+  #offset = 0;
+  #unread = [];
+  #decode = streamDecoder();
+
+  // `call` is on the process's room.
+  constructor(call, { id, pid }) {
+    this.id = id;
+    this.pid = pid;
+    this.#call = (method, params, options) => call(method, { ...params, process: id }, options);
+  }
+
+  async *output(options) {
+    for (let ended = false; this.#unread.length || !ended;) {
+      if (this.#unread.length) {
+        yield this.#unread.pop();
+        continue;
+      }
+      const read = await this.#call("read_output", { offset: this.#offset }, options);
+      [this.#unread, this.#offset, ended] = [read.pieces.reverse(), read.offset, read.ended];
+    }
+  }
+
+  async *[Symbol.asyncIterator]() {
+    for await (const piece of this.output()) {
+      const text = this.#decode(...piece);
+      if (text) yield text;
+    }
+    const rest = this.#decode("stdout") + this.#decode("stderr");
+    if (rest) yield rest;
+  }
+
+  async write(data) {
+    await this.#call("write_input", { data });
+  }
+
+  async closeStdin() {
+    await this.#call("write_input", { end: true });
+  }
+
+  async resize(rows, columns) {
+    await this.#call("resize", { rows, columns });
+  }
+
+  async kill(signal = 9) {
+    await this.#call("signal", { signal });
+  }
+
+  async wait({ signal, ...options } = {}) {
+    return resultOf(await this.#call("wait", options, { signal }));
+  }
+}
