@@ -1,4 +1,7 @@
-"""Build hook: builds guest/ for every supported processor and for WebAssembly, with Zig."""
+"""Build hook: builds guest/ for every supported processor and for WebAssembly, with Zig.
+
+It also gathers the scripts that the dashboard takes from elsewhere.
+"""
 
 import json
 import platform
@@ -13,7 +16,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MACHINES = ("x86_64", "aarch64")
-PROGRAMS = ("roomd", "launcher")
+PROGRAMS = ("roomd", "launcher", "boot")
 FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-static", "-s", "-Wall", "-Wextra", "-Werror")
 
 
@@ -43,17 +46,25 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
         zig_cc(machine, *FLAGS, *sources, "-o", built / machine / program)
 
 
+def copy_client(source: Path, target: Path) -> None:
+    """The npm package's RPC client, for the dashboard."""
+    shutil.copytree(source / "client", target / "client")
+    for name in ("bytes.js", "checks.js", "errors.js"):
+        shutil.copy(source / name, target)
+
+
 class GuestHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         guest = Path(self.root, "guest")
         sys.path.insert(0, str(guest))
         sys.dont_write_bytecode = True
+        import xterm
         from isolate.build import guest as isolate
         from isolate.build import quickjs
 
-        archive = quickjs.fetch(guest / "vendor")
+        archive, terminal = quickjs.fetch(guest / "vendor"), xterm.fetch(guest / "vendor")
         if self.target_name == "sdist":
-            build_data["artifacts"].append(f"guest/vendor/{archive.name}")
+            build_data["artifacts"] += [f"guest/vendor/{p.name}" for p in (archive, *terminal)]
             return
         built = Path(self.root, "src/sandroom/_guest")
         shutil.rmtree(built, ignore_errors=True)
@@ -62,6 +73,8 @@ class GuestHook(BuildHookInterface):
         )
         shutil.copytree(guest / "node", built / "node")
         shutil.copy(guest / "isolate/released.txt", built)
+        xterm.build(terminal, built / "dashboard/xterm")
+        copy_client(Path(self.root, "js/src"), built / "dashboard/sandroom")
         # Zig takes a minute for its first build of a target, and a checkout runs only here.
         machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
         with ThreadPoolExecutor() as workers:

@@ -1,0 +1,173 @@
+// What the pages are made of.
+import { h, show } from "./dom.js";
+
+const REFRESH_SECONDS = 2;
+const refreshes = new EventTarget();
+
+export const refreshAll = () => refreshes.dispatchEvent(new Event("refresh"));
+document.addEventListener("visibilitychange", () => document.hidden || refreshAll());
+
+export const roomLink = (id, tab) => `#/rooms/${encodeURIComponent(id)}${tab ? `/${tab}` : ""}`;
+
+export const heading = (title, about, ...actions) =>
+  h(
+    "div.heading",
+    null,
+    h("div", null, h("h1", null, title), h("p.quiet", null, about)),
+    h("div.actions", null, actions),
+  );
+
+export const card = (title, ...children) =>
+  h("section.card", { "aria-label": title }, h("h2", null, title), children);
+
+export const empty = (title, ...more) =>
+  h(
+    "div.empty",
+    null,
+    h("strong", null, title),
+    more.map((part) => (part instanceof Node ? part : h("p", null, part))),
+  );
+
+export const stateOf = (state) => h("span.state", { "data-state": state }, state);
+
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    null,
+    pairs.map(([name, value]) => [h("dt", null, name), h("dd", null, value)]),
+  );
+
+// A column is [its heading, its class]. A row is [its key, ...its cells].
+export function table(columns, rows) {
+  const cell = (tag, index, ...rest) =>
+    h([tag, columns[index][1]].filter(Boolean).join("."), ...rest);
+  const head = columns.map(([name], index) =>
+    cell("th", index, { scope: "col" }, name || h("span.unseen", null, "Actions")),
+  );
+  const body = rows.map(([key, ...cells]) =>
+    h(
+      "tr",
+      { "data-key": key },
+      cells.map((content, index) =>
+        cell("td", index, { "data-label": columns[index][0] }, content),
+      ),
+    ),
+  );
+  return h("table", null, h("thead", null, h("tr", null, head)), h("tbody", null, body));
+}
+
+// A group of buttons, of which one is pressed.
+export function choice(label, names, chosen, choose) {
+  const press = (name) => {
+    for (const each of buttons) each.ariaPressed = each.textContent === name;
+    choose(name);
+  };
+  const buttons = names.map((name) =>
+    h("button", { "aria-pressed": `${name === chosen}`, onclick: () => press(name) }, name),
+  );
+  return h("div.choice", { role: "group", "aria-label": label }, buttons);
+}
+
+export function problem(error) {
+  const title = error.code === "forbidden" ? "This token may not do that." : "That did not work.";
+  return h(
+    "div.problem",
+    { role: "alert", "data-key": "problem" },
+    h("strong", null, title),
+    h("p", null, error.message),
+    error.hint && h("p.quiet", null, error.hint),
+  );
+}
+
+// Keeps `place` showing what `render` gives, until the signal. A hidden tab asks for nothing.
+export function live(place, signal, render, seconds = REFRESH_SECONDS) {
+  let [timer, turn] = [null, 0];
+  async function refresh() {
+    const mine = ++turn;
+    clearTimeout(timer);
+    const content = await render().catch(problem);
+    if (mine !== turn || signal.aborted) return;
+    show(place, content);
+    timer = setTimeout(() => document.hidden || refresh(), seconds * 1000);
+  }
+  refreshes.addEventListener("refresh", refresh, { signal });
+  signal.addEventListener("abort", () => clearTimeout(timer));
+  show(place, h("p.loading", { "data-key": "loading" }, "Loading…"));
+  refresh();
+  return place;
+}
+
+function raise(alert) {
+  alert.append(h("button", { onclick: () => alert.remove() }, "Dismiss"));
+  document.querySelector("#alerts").replaceChildren(alert);
+}
+
+export const tell = (...news) => raise(h("div.card", { role: "status" }, h("p", null, news)));
+// A call is aborted only when its page has been left.
+export const complain = (error) => error.name === "AbortError" || raise(problem(error));
+
+// A button that does its work once at a time, and says so if it fails.
+export function action(label, work, attributes) {
+  async function onclick({ currentTarget: button }) {
+    if (button.ariaBusy) return;
+    button.ariaBusy = true;
+    await (async () => work())().catch(complain);
+    button.ariaBusy = null;
+    refreshAll();
+  }
+  return h("button", { type: "button", ...attributes, onclick }, label);
+}
+
+export const field = (label, control, help) =>
+  h("label.field", null, h("span", null, label), control, help && h("small.quiet", null, help));
+
+export const select = (name, options) =>
+  h(
+    "select",
+    { name },
+    options.map((option) => h("option", null, option)),
+  );
+
+// A dialog that stays open, with the error, until `submit` succeeds with its fields.
+export function ask({ title, body, verb, isDestructive, submit }) {
+  const failure = h("div");
+  const confirm = h(isDestructive ? "button.danger" : "button.primary", null, verb);
+  const cancel = h(
+    "button",
+    { type: "button", autofocus: isDestructive, onclick: () => dialog.close() },
+    "Cancel",
+  );
+  async function onsubmit(event) {
+    event.preventDefault();
+    if (confirm.ariaBusy) return;
+    confirm.ariaBusy = true;
+    try {
+      await submit(Object.fromEntries(new FormData(event.target)));
+      dialog.close();
+    } catch (error) {
+      dialog.open ? show(failure, problem(error)) : complain(error);
+    }
+    confirm.ariaBusy = null;
+    refreshAll();
+  }
+  const form = h(
+    "form",
+    { onsubmit },
+    h("h2", null, title),
+    body,
+    failure,
+    h("div.actions", null, cancel, confirm),
+  );
+  const dialog = h("dialog", { "aria-label": title, onclose: () => dialog.remove() }, form);
+  document.body.append(dialog);
+  dialog.showModal();
+}
+
+export const confirmRemoval = (title, warning, verb, submit) =>
+  ask({ title, body: h("p", null, warning), verb, isDestructive: true, submit });
+
+export async function all(items) {
+  const found = [];
+  for await (const item of items) found.push(item);
+  return found;
+}
