@@ -295,7 +295,7 @@ def test_async_events_are_live_and_a_cancelled_run_is_stopped(model):
             await asyncio.to_thread(eventually, lambda: host_processes(seconds))
             running.cancel()
             await asyncio.to_thread(eventually, lambda: not host_processes(seconds))
-            assert (await agent.run("And?")).text == "Stopped."
+            assert (await agent.run("And?", resume=False)).text == "Stopped."
 
     asyncio.run(main())
 

@@ -183,6 +183,16 @@ def test_a_timeout_is_not_success_and_keeps_the_work(name, model):
         assert "Take your time" in json.dumps(model.turns[-1])
 
 
+@pytest.mark.parametrize("name", ["claude-code", "codex"])
+def test_a_lost_conversation_fails_once(name, model):
+    model.will("One.", "Two.")
+    with agent_for(model, name) as agent:
+        agent.run("First")
+        agent.exec("rm -r ~/.claude ~/.codex")
+        assert "no longer has that conversation" in agent.run("Second").error
+        assert agent.run("Second").text == "Two."
+
+
 def test_the_dockerfile_gives_the_image_that_an_agent_uses(model):
     with agent_for(model) as agent:
         used = agent.exec("stat -Lc '%i %Y' $(which claude)").stdout

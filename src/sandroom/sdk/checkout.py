@@ -55,7 +55,8 @@ def _files(folder: Path, *options: StrPath) -> Iterator[Path]:
 
 
 def _without_owner(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    return entry.replace(uid=0, gid=0, uname="", gname="", mtime=int(entry.mtime), deep=False)
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return entry
 
 
 def _folder_of(repo: StrPath) -> Path:

@@ -1,6 +1,7 @@
 """One agent in its room: its repository, its conversations, and what counts as success."""
 
 import asyncio
+import re
 import time
 
 from msgspec.structs import asdict, replace
@@ -35,6 +36,8 @@ from sandroom.model.tenants import Terms
 _KEPT_STDERR = 4096
 _MOST_REFUSALS = 3  # of the first request, which some CLIs would retry for ever
 _REMEMBERED_CONVERSATIONS = 1000
+# Its files were removed, or the CLI was killed before it had saved them.
+_LOST = re.compile(r"No conversation found|no rollout found|Session not found")
 
 
 class _Listener(Capture):
@@ -190,6 +193,10 @@ class LiveAgent:
         finally:
             usage = self._account(dialect)
         seconds, error, diff = time.perf_counter() - started, failure(dialect, done), ""
+        if conversation and error and not dialect.was_answered and _LOST.search(error):
+            del self._totals[conversation]
+            self._last = None
+            error = "The CLI no longer has that conversation. The next run begins a new one."
         try:
             diff = await self._workspace.diff()
         except (RepositoryError, SpawnError, FileError) as lack:

@@ -1,9 +1,6 @@
 """Creates agents, and knows which rooms hold one."""
 
-from contextlib import suppress
-from typing import Any
-
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sandroom.engine.building.workshop import Job
 from sandroom.engine.engine import Engine
@@ -15,32 +12,23 @@ from sandroom.kinds.agents.recipes import DIALECTS, AgentImages
 from sandroom.model.agent_operations import CreateAgent
 from sandroom.model.agents import AgentInfo, Setup
 from sandroom.model.capture import Emit
-from sandroom.model.errors import LimitUnenforceableError, NotFoundError
+from sandroom.model.errors import NotFoundError
 from sandroom.model.images import HOST
-from sandroom.model.limits import Limits
+from sandroom.model.limits import Limits, Quota
 from sandroom.model.specs import Network, RoomSpec
 from sandroom.model.tenants import Terms
 
-# In place of a room's defaults. Those that a machine may be unable to enforce come first.
-_LIMITS: dict[str, Any] = {
-    "cpus": 2,
-    "memory": "2GiB",
-    "processes": 1024,
-    "disk": "4GiB",
-    "output": "32MiB",
-    "timeout": "30m",
-    "lifetime": "4h",
-}
-_MAY_LACK = 3
+_USUAL = Limits(
+    memory="2GiB", cpus=2, processes=1024, disk="4GiB", output="32MiB", timeout="30m", lifetime="4h"
+).resolve()
 
 
-def _limits(stated: Limits, terms: Terms | None, without: int = 0) -> Limits:
-    """Like any default, ours come down to a ceiling instead of being refused."""
-    usual = [*_LIMITS.items()][without:]
-    limits = replace(stated, **{n: value for n, value in usual if getattr(stated, n) is None})
-    if not terms:
-        return limits
-    return terms.fit_limits(limits, replace(limits.resolve(), explicit=stated.resolve().explicit))
+class _AgentLimits(Limits, frozen=True):
+    """With larger defaults. Like any, they give way to a ceiling, and to what the machine lacks."""
+
+    def resolve(self) -> Quota:
+        unstated = (name for name in _USUAL.explicit if getattr(self, name) is None)
+        return replace(Limits.resolve(self), **{name: getattr(_USUAL, name) for name in unstated})
 
 
 class Agents:
@@ -59,15 +47,6 @@ class Agents:
         rooms = self._engine.rooms(tenant)
         return [self._open[room.id].info for room in rooms if room.id in self._open]
 
-    async def _open_room(
-        self, tenant: str, terms: Terms | None, spec: RoomSpec, stated: Limits
-    ) -> LiveRoom:
-        for without in range(1, _MAY_LACK + 1):
-            with suppress(LimitUnenforceableError):
-                return await self._engine.create(tenant, spec)
-            spec = replace(spec, limits=_limits(stated, terms, without))
-        return await self._engine.create(tenant, spec)
-
     async def create(
         self, tenant: str, terms: Terms | None, op: CreateAgent, emit: Emit | None
     ) -> AgentInfo:
@@ -76,7 +55,7 @@ class Agents:
         network = replace(extra, allow=(setup.site.rule, *extra.allow))
         spec = RoomSpec(
             wall=op.wall,
-            limits=_limits(op.limits, terms),
+            limits=_AgentLimits(**asdict(op.limits)),
             env=DIALECTS[setup.name].environment(setup) | (op.env or {}),
             network=network,
             secrets={setup.provider.key_variable: setup.key},
@@ -85,11 +64,12 @@ class Agents:
         check_wall(spec, terms)
         if terms:
             terms.check_network(network)
+            terms.fit_limits(spec.limits, spec.limits.resolve())  # before any install
         job = Job(self._engine, tenant, Limits(), terms, emit)
         async with self._engine.layers.depot.in_use():
             base = HOST if op.image is None else op.image
             spec = replace(spec, image=await self._images.ready(job, setup.name, base))
-            room = await self._open_room(tenant, terms, spec, op.limits)
+            room = await self._engine.create(tenant, spec)
             assert isinstance(room, LinuxRoom)
             self._open[room.id] = agent = LiveAgent(self._engine, room, setup)
             room.on_gone.append(lambda: self._forget(room))
