@@ -7,16 +7,19 @@ from contextlib import contextmanager
 
 import agents
 import databases
+import e2b_rows
 import isolates
 import rooms
+import server
 import state
+import walls
 
 import images
 
 
 def serve(name: str) -> None:
     contenders = vars(rooms) | vars(isolates) | vars(state) | vars(images) | vars(databases)
-    contenders |= agents.CONTENDERS
+    contenders |= vars(server) | vars(walls) | vars(e2b_rows) | agents.CONTENDERS
     with contextmanager(contenders[name])() as work:
         for line in sys.stdin:
             samples = []

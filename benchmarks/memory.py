@@ -8,6 +8,7 @@ from pathlib import Path
 
 from isolates import RULE
 from rooms import tunnel_download
+from server import server_load, server_transfer  # noqa: F401 (called by name)
 from work import run
 
 from sandroom import Isolate, Limits, Room
@@ -34,18 +35,24 @@ def machine_in_use() -> int:
     return used * 1024 - spare * os.sysconf("SC_PAGE_SIZE")
 
 
-def idle_rooms() -> None:
-    Room().close()
+def idle_rooms(wall: str = "container", count: int = ROOMS, most: int = 2) -> None:
+    for _ in range(2):  # the second is saved, where a wall does that
+        Room(wall=wall).close()
     time.sleep(3)
     before, ours = machine_in_use(), kibibytes("/proc/self/status", "VmRSS")
-    rooms = [Room() for _ in range(ROOMS)]
+    rooms = [Room(wall=wall) for _ in range(count)]
     assert all(room.exec(["true"]).ok for room in rooms)
     time.sleep(3)
-    each = (machine_in_use() - before) / ROOMS / MIB
-    here = (kibibytes("/proc/self/status", "VmRSS") - ours) / ROOMS
-    verdict = "met" if each <= 2 else "MISSED"
+    each = (machine_in_use() - before) / count / MIB
+    here = (kibibytes("/proc/self/status", "VmRSS") - ours) / count
+    verdict = "met" if each <= most else "MISSED"
     cost = f"{each:.2f} MiB each, {here:.0f} KiB of it in Python"
-    print(f"{ROOMS} idle rooms: {cost}; at most 2: {verdict}")
+    print(f"{count} idle {wall} rooms: {cost}; at most {most}: {verdict}")
+
+
+def idle_gvisor_rooms() -> None:
+    os.environ["SANDROOM_POOL"] = "0"
+    idle_rooms("gvisor", 30, 25)
 
 
 def tunnel_growth() -> None:

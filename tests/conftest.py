@@ -59,6 +59,7 @@ CONFORMANCE = """
     exec cells processes files limits wall egress secrets mounts functions ports packages preload
     sleep_and_usage snapshots isolate_room
 """
+FAMILIES = ("agent", "database", "image", "isolate", "server", "e2b")
 BACKENDS = ("container", "remote", "gvisor", "microvm")
 
 
@@ -70,15 +71,44 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", marker.args if marker else usual, indirect=True)
 
 
+# Emulation is slow. Unless EVERY_CASE is set, a VM runs these: some of each area.
+VM_SAMPLE = """
+    streams_options a_timeout_kills_the_whole output_is_exact a_terminal_resizes a_timeout_keeps_output
+    memory_stops one_disk_limit processes_are_limited host_files_are_absent host_listeners
+    copy_on_write_gives an_echo_is_masked traffic_to_an_exposed usage_follows files_deletions_modes
+    a_fork_has_the_doors it_is_under_the_rooms
+"""
+
+
+def is_run(item, seen):
+    """On the slower walls, the first case of a test stands for the others."""
+    backend = backend_of(item)
+    if backend not in (None, *os.environ.get("BACKENDS", " ".join(BACKENDS)).split()):
+        return False
+    is_shared = item.module.__name__.removeprefix("test_") in CONFORMANCE.split()
+    if not is_shared or backend in ("container", "remote") or os.environ.get("EVERY_CASE"):
+        return True
+    if seen.setdefault((backend, item.function), item) is not item:
+        return False
+    return backend == "gvisor" or any(part in item.originalname for part in VM_SAMPLE.split())
+
+
 def backend_of(item):
     return getattr(item, "callspec", None) and item.callspec.params.get("backend")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Each backend's tests run together, so that it keeps its saved states."""
-    wanted = os.environ.get("BACKENDS", " ".join(BACKENDS)).split()
-    items[:] = [item for item in items if backend_of(item) in (None, *wanted)]
-    items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
+    seen = {}
+    items[:] = [item for item in items if is_run(item, seen)]
+    items.sort(key=lambda item: BACKENDS.index(backend_of(item) or "container"))
+    for item in items:  # a worker takes a group whole, and builds what its tests share once
+        module = item.module.__name__
+        family = next((name for name in FAMILIES if module.startswith(f"test_{name}")), module)
+        backend = backend_of(item) or "container"
+        is_own = backend == "container" or module == "test_cgroup_v2"
+        item.add_marker(pytest.mark.xdist_group(family if is_own else backend))
 
 
 class Backends:
@@ -98,6 +128,7 @@ class Backends:
             monkeypatch.setenv("SANDROOM_TOKEN", self.server.token)
         elif name != "container":
             monkeypatch.setenv("SANDROOM_WALL", name)
+            monkeypatch.setenv("SANDROOM_POOL", os.environ.get("SANDROOM_POOL", "0"))
             monkeypatch.setenv("SANDROOM_ACCELERATOR", os.environ.get("TEST_ACCELERATOR", "tcg"))
 
     def stop(self):

@@ -19,6 +19,8 @@ from types import SimpleNamespace
 import pytest
 import trustme
 
+import sandroom
+
 HOST = "host.sandroom.internal"
 PROJECT = Path(__file__).parent.parent
 
@@ -66,6 +68,15 @@ def host_processes(marker):
             if marker.encode() in path.read_bytes().split(b"\0"):
                 found.append(int(path.parent.name))
     return found
+
+
+def processes_in(room, marker):
+    """The host sees a container's processes. Another kernel has to be asked for its own."""
+    if room.enforced.wall == "container":
+        return host_processes(marker)
+    room = sandroom.Room.connect(room.id)  # a sync handle
+    pattern = f"^{marker[:-1]}[{marker[-1]}]$"
+    return room.exec(f"grep -lsz '{pattern}' /proc/[0-9]*/cmdline").stdout.split()
 
 
 def unique_seconds():

@@ -205,3 +205,12 @@ def test_node_and_git_are_provided_where_they_are_lacking(model, tmp_path):
     with agent_for(model, "codex") as agent:
         result = agent.run_on_repo(make_repository(tmp_path / "app"), "Look around")
     assert result.ok and "+yes /opt/conda/bin/node /opt/conda/bin/git\n" in result.diff
+
+
+def test_on_gvisor(model, tmp_path):
+    origin = make_repository(tmp_path / "app")
+    model.will(Write("new.txt", "one\n"), "All done.")
+    with agent_for(model, wall="gvisor") as agent:
+        result = agent.run_on_repo(origin, "Add a file.")
+        assert result.ok and "+one" in result.diff
+        assert "gVisor" in agent.exec("dmesg").stdout

@@ -2,7 +2,7 @@ import base64
 import threading
 
 import pytest
-from support import eventually, host_processes, unique_seconds
+from support import eventually, processes_in, unique_seconds
 
 import sandroom
 from sandroom import Limits, Room
@@ -71,7 +71,7 @@ def test_a_timeout_stops_the_cells_own_work_only(room):
     room.run(f"import os; os.system('sleep {earlier} &')")
     cell = room.run(f"os.system('setsid sleep {own} & sleep 30'); open('after', 'w')", timeout=1)
     assert (cell.stopped_by, cell.state_lost, room.list_files()) == ("timeout", False, [])
-    assert host_processes(earlier) and not host_processes(own)
+    assert processes_in(room, earlier) and not processes_in(room, own)
 
 
 def test_a_future_import_lasts(room):

@@ -31,5 +31,5 @@ def test_the_policy_example(tmp_path, monkeypatch):
 def test_links():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
-            target = (page.parent / file if file else page).read_text().lower()
+            target = (page.parent / file if file else page).read_text(errors="replace").lower()
             assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target, (page.name, anchor)

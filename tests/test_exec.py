@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import eventually, host_processes, unique_seconds
+from support import eventually, host_processes, processes_in, unique_seconds
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Room
@@ -28,7 +28,7 @@ def test_a_background_child_does_not_delay_the_result_and_lives_until_close():
     with Room() as room:
         result = room.exec(f"sleep {seconds} & echo up")
         assert (result.stdout, result.stopped_by) == ("up\n", None)
-        eventually(lambda: host_processes(seconds))
+        eventually(lambda: processes_in(room, seconds))
     assert not host_processes(seconds)
 
 
@@ -55,18 +55,20 @@ def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room):
     command = f"(sleep 3; touch late) & (setsid sleep {doomed} &); setsid sleep {doomed} & wait"
     result = room.exec(command, timeout=1)
     assert result.stopped_by == "timeout" and not result.ok
-    assert not host_processes(doomed) and host_processes(spared)
+    assert not processes_in(room, doomed) and processes_in(room, spared)
     assert room.exec("sleep 2.5; ls").stdout == ""
 
 
 @pytest.mark.parametrize("disguise", ["ulimit -x 1", "ulimit -R 5", "ulimit -x 0 -R 0"])
 def test_a_process_cannot_slip_out_of_its_tree(room, disguise):
+    if room.enforced.wall != "container":  # which mark a tree with two other limits
+        disguise = disguise.replace("-x 1", "-x 0").replace("-x", "-m").replace("-R", "-f")
     room.exec("true")  # so that tag 1 is another command's
     seconds = unique_seconds()
     result = room.exec(
         f"({disguise} && echo -n set; setsid sleep {seconds} &); sleep 30", timeout=1
     )
-    assert result.stdout == "set" and not host_processes(seconds)
+    assert result.stdout == "set" and not processes_in(room, seconds)
 
 
 def test_output_is_exact(room):
@@ -144,7 +146,7 @@ def test_ctrl_c_stops_the_command_and_keeps_the_room(room):
     seconds, main = unique_seconds(), threading.get_ident()
 
     def press():
-        eventually(lambda: host_processes(seconds))
+        eventually(lambda: processes_in(room, seconds))
         signal.pthread_kill(main, signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -152,7 +154,7 @@ def test_ctrl_c_stops_the_command_and_keeps_the_room(room):
     with pytest.raises(KeyboardInterrupt):
         room.exec(["sleep", seconds])
     signal.signal(signal.SIGINT, previous)
-    eventually(lambda: not host_processes(seconds))
+    eventually(lambda: not processes_in(room, seconds))
     assert room.exec("true").ok
 
 
@@ -166,9 +168,9 @@ def test_async_rooms_cancel_and_mix_with_sync_ones():
         async with AsyncRoom() as room:
             sleeping = asyncio.create_task(room.exec(["sleep", seconds]))
             await room.exec("echo hi", on_stdout=hear)
-            await asyncio.to_thread(eventually, lambda: host_processes(seconds))
+            await asyncio.to_thread(eventually, lambda: processes_in(room, seconds))
             sleeping.cancel()
-            await asyncio.to_thread(eventually, lambda: not host_processes(seconds))
+            await asyncio.to_thread(eventually, lambda: not processes_in(room, seconds))
             assert [text async for text in await room.spawn("echo a")] == ["a\n"]
             with Room() as other:
                 assert other.exec("true").ok

@@ -201,3 +201,9 @@ def test_it_sleeps_wakes_and_expires():
         assert room.run("n").value == 42
     with isolate(limits=Limits(lifetime=1)) as room, pytest.raises(sandroom.RoomClosedError):
         room.run("for (;;);")
+
+
+def test_values_that_json_lacks_reach_the_caller_and_its_functions():
+    with Room(wall="isolate", functions={"twice": lambda data: data * 2}) as room:
+        code = "[host.twice(new Uint8Array(2500).fill(104)), -Infinity, 2n ** 70n, {$sandroom: 1}]"
+        assert room.run(code).value == [b"h" * 5000, float("-inf"), 2**70, {"$sandroom": 1}]

@@ -171,7 +171,6 @@ def test_a_bad_frame_destroys_that_room_only(room, frame, cause):
         (lambda: Room(limits=Limits(memory="1MiB")), "too small for a container"),
         (lambda: Room(seed=0), "container wall has no seed"),
         (lambda: Room(wall="contaner"), "Did you mean 'container'"),
-        (lambda: Room(wall="gvisor"), "no gvisor wall"),
         (lambda: Room(pakages=[]), "Did you mean 'packages'"),
         (lambda: Room(packages="pandas"), "packages"),
         (lambda: Room(packages=["--index-url=x"]), "not a package"),

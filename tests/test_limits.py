@@ -41,10 +41,11 @@ def test_one_disk_limit_covers_every_writable_folder(folder):
         assert room.exec("rm /var/tmp/first && echo x > small").ok
 
 
+@pytest.mark.backends("container", "remote", "microvm")
 def test_inodes_are_limited_and_dev_is_read_only():
     with Room(limits=Limits(disk="1MiB")) as room:
         assert "No space" in room.exec("seq 5000 | xargs touch").stderr
-        assert "Read-only" in room.exec("touch /dev/x").stderr
+        assert not room.exec("touch /dev/x").ok
 
 
 def test_processes_are_limited():
@@ -59,7 +60,8 @@ try:
 except BlockingIOError:
     print(made)"""
     with Room(limits=Limits(processes=10)) as room:
-        assert room.exec(["python", "-c", count]).stdout == "9\n"
+        made = 10 if room.enforced.wall == "gvisor" else 9  # which counts only what is forked
+        assert room.exec(["python", "-c", count]).stdout == f"{made}\n"
 
 
 def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
@@ -77,7 +79,12 @@ used, end = time.process_time(), time.time() + 2
 while time.time() < end: pass
 time.process_time() - used"""
     with Room(limits=Limits(cpus=0.1)) as room:
-        assert room.run(spin).value < 0.6
+        room.run("1")
+        before, inside = room.usage(), room.run(spin).value
+        after = room.usage()
+    used, awake = after.cpu_seconds - before.cpu_seconds, after.awake_seconds - before.awake_seconds
+    assert 0 < used < 0.3 * awake
+    assert inside < 0.6 or room.enforced.wall != "container"  # another kernel cannot tell
 
 
 def test_the_default_timeout_applies():
@@ -116,6 +123,7 @@ def test_the_cap_on_live_rooms(restart):
     assert Room().exec("true").ok
 
 
+@pytest.mark.backends("container", "remote")
 def test_without_cgroups_an_explicit_limit_is_refused_and_a_default_one_warns(restart):
     restart(cgroup="off")
     for limits in (Limits(memory="1GiB"), Limits(cpus=1), Limits(gas=100)):

@@ -33,11 +33,14 @@ def test_read_only_is_the_default_and_shows_nothing_around_it(data):
             assert "Read-only" in room.exec("echo > /deep/down/data/keep", user=user).stderr
 
 
+@pytest.mark.backends("container", "remote", "gvisor")
 def test_a_writable_mount_makes_the_callers_files_and_no_set_id_ones(data):
     with Room(mounts=[Mount(data, "/data", writable=True)]) as room:
         assert room.exec("echo new > /data/new && chmod 755 /data/new").ok
-        assert not room.exec("chmod u+s /data/new").ok and not room.exec("chmod g+s /data/new").ok
+        for bit in ("u+s", "g+s"):  # gVisor hides the host's refusal
+            assert room.exec(f"chmod {bit} /data/new").ok == (room.enforced.wall == "gvisor")
         assert room.run("import os; os.open('/data/made', os.O_CREAT, 0o4755)").error
+    assert not (data / "made").exists()
     info = (data / "new").stat()
     assert (info.st_uid, info.st_gid, info.st_mode & 0o7777) == (os.getuid(), os.getgid(), 0o755)
 
@@ -45,7 +48,7 @@ def test_a_writable_mount_makes_the_callers_files_and_no_set_id_ones(data):
 def test_a_mount_through_a_symlink_of_another_is_refused(data, tmp_path):
     (data / "link").symlink_to(tmp_path)
     with pytest.raises(sandroom.InvalidRequestError, match="symlink"):
-        Room(mounts=[Mount(data, "/data", writable=True), Mount(data / "dir", "/data/link/x")])
+        Room(mounts=[Mount(data, "/data"), Mount(data / "dir", "/data/link/x")])
 
 
 @pytest.mark.parametrize("target", ["/", "//", "/proc/x", "/data/../dev", "/.sandroom", ""])

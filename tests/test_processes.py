@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from support import eventually, host_processes, unique_seconds
+from support import eventually, processes_in, unique_seconds
 
 import sandroom
 from sandroom import Limits, Room
@@ -34,9 +34,9 @@ def test_a_terminal_resizes_and_takes_ctrl_c(room):
     read_until(shell, "41 123")
     seconds = unique_seconds()
     shell.write(f"sleep {seconds}\n")
-    eventually(lambda: host_processes(seconds))
+    eventually(lambda: processes_in(room, seconds))
     shell.write("\x03")
-    eventually(lambda: not host_processes(seconds))
+    eventually(lambda: not processes_in(room, seconds))
     shell.write("exit 5\n")
     assert shell.wait(20).exit_code == 5
 
@@ -53,10 +53,10 @@ def test_signals(room):
 def test_kill_reaches_what_left_the_group(room):
     seconds = unique_seconds()
     process = room.spawn(f"setsid sleep {seconds} & wait")
-    eventually(lambda: host_processes(seconds))
+    eventually(lambda: processes_in(room, seconds))
     process.kill()
     assert process.wait().exit_code == 137
-    assert not host_processes(seconds)
+    assert not processes_in(room, seconds)
 
 
 def test_attaching_again_replays_the_output(room):

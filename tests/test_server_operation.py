@@ -9,7 +9,7 @@ from pathlib import Path
 import httpx2
 import pytest
 import trustme
-from server_support import Served
+from server_support import Served, new_token
 from support import cli, eventually, host_processes, unique_seconds, unused_port
 
 import sandroom
@@ -34,7 +34,9 @@ def start_echo(room):
 
 
 def test_a_shutdown_drains(home):
+    new_token(), new_token()
     with Served() as served, ThreadPoolExecutor() as workers:
+        assert "gvisor" in eventually(lambda: served.logged("tenants.share_kernel"))[0]["message"]
         http, room = served.http(), Room(client=served.client())
         room.exec("mkfifo go")
         running = workers.submit(room.exec, "touch began; cat go")

@@ -5,7 +5,7 @@ from support import eventually
 
 from sandroom import Limits, Network, Room
 
-SPIN = "import time\nwhile time.process_time() < 0.3: pass"
+SPIN = "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass"
 
 
 def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
@@ -56,8 +56,8 @@ def test_usage_follows_what_the_room_does(servers):
         room.run("kept = bytearray(b'x') * (64 << 20)")
         room.exec(f"head -c 5M /dev/urandom > f; head -c 100000 f | curl -s -T - {server.url}")
         used = room.usage()
-    assert before.cpu_seconds < 0.2 < 0.29 < used.cpu_seconds < used.awake_seconds * 2
-    assert before.peak_memory < 32 << 20 < 64 << 20 < used.peak_memory
+    assert 0.25 < used.cpu_seconds - before.cpu_seconds < used.awake_seconds * 2
+    assert used.peak_memory - before.peak_memory > 48 << 20 and used.peak_memory > 64 << 20
     assert 0 < used.memory_seconds <= used.peak_memory * used.awake_seconds
     assert used.disk_bytes - before.disk_bytes == pytest.approx(5 << 20, rel=0.01)
     assert used.network_sent == pytest.approx(100_000, rel=0.02)
@@ -65,6 +65,7 @@ def test_usage_follows_what_the_room_does(servers):
     assert room.usage().cpu_seconds >= used.cpu_seconds and room.usage() == room.usage()
 
 
+@pytest.mark.backends("container", "remote")
 def test_an_isolates_usage():
     with Room(wall="isolate") as room:
         room.run("globalThis.kept = new Uint8Array(20 << 20); for (let i = 0; i < 1e6; i++);")

@@ -56,6 +56,7 @@ def test_files_deletions_modes_links_and_times_carry_over(room):
             assert copy.exec(DESCRIBE).stdout_bytes == expected
 
 
+@pytest.mark.backends("container", "remote")
 def test_a_replaced_folder_and_a_long_chain(room):
     room.exec("mkdir a b; touch a/old b/gone")
     current = room
@@ -70,6 +71,7 @@ def test_a_replaced_folder_and_a_long_chain(room):
         assert current.read_file("log").split() == [b"%d" % n for n in range(18)]
 
 
+@pytest.mark.backends("container", "remote")
 def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
     room.run("x = 1")
     room.write_file("f", "parent")
@@ -108,7 +110,7 @@ for n in itertools.count():
     eventually(lambda: room.exec("test -s z").ok)
     seen = set()
     for _ in range(4):
-        with room.fork() as fork:
+        with Room(snapshot=room.snapshot(files_only=True), wall="container") as fork:
             a, m, z = (int(fork.read_file(name)) for name in "amz")
         assert a >= m >= z >= a - 1
         seen.add(a)
@@ -144,7 +146,7 @@ def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
     }
     probe = f'curl -sm5 -H "X-Key: $TOKEN" {server.url}; cat /data/f; echo $MODE'
     with Room(limits=Limits(disk="32MiB"), **doors) as room:
-        snapshot = room.snapshot()
+        snapshot = room.snapshot(files_only=True)
         with room.fork() as fork:
             assert fork.exec(probe).stdout == "hellomountedenv-value-456\n"
             assert fork.run("host.seven()").value == 7 and fork.enforced.disk == 32 << 20
@@ -171,6 +173,7 @@ def test_a_room_that_has_learned_its_secret_cannot_be_saved(wall, fresh_home):
         assert room.snapshot().wall == wall
 
 
+@pytest.mark.backends("container", "remote")
 def test_an_isolate_keeps_its_variables():
     with Room(wall="isolate") as room:
         room.run("let n = 41; const next = () => ++n")
@@ -207,6 +210,7 @@ def test_the_rooms_root_is_captured_with_owners(room, needs_root_user):
         assert fork.exec("stat -c '%u %g %a' /etc/mine; cat /etc/mine").stdout == "42 7 600\n"
 
 
+@pytest.mark.backends("container", "remote")
 def test_expiry_and_removal_free_the_disk(fresh_home, room):
     room.write_file("f", "x")
     brief, lasting = room.snapshot(expires_in=0.2), room.snapshot(expires_in="unlimited")
@@ -259,6 +263,7 @@ def exported(layer, **changes):
     return tar_of(("snapshot.json", record), (f"blobs/{digest}", layer))
 
 
+@pytest.mark.backends("container", "remote")
 def test_format_1_opens(tmp_path):
     layer = tar_of(("srv/kept", b"text"), ("etc/.wh.shells", b""))
     (tmp_path / "s").write_bytes(exported(layer))
@@ -266,6 +271,7 @@ def test_format_1_opens(tmp_path):
         assert room.exec("cat /srv/kept; echo $MODE; ls /etc/shells").stdout == "textsample\n"
 
 
+@pytest.mark.backends("container", "remote")
 def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
     restart(max_image_size="1MiB")
     (outside := tmp_path / "outside").mkdir()
@@ -297,12 +303,14 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
     eventually(lambda: not stored(fresh_home))
 
 
+@pytest.mark.backends("container", "remote")
 def test_a_snapshots_symlink_cannot_steer_a_mount(room, tmp_path):
     room.exec("ln -s /etc in")
     with pytest.raises(sandroom.InvalidRequestError, match="symlink"):
         Room(snapshot=room.snapshot(), mounts=[Mount(tmp_path, "/workspace/in/here")])
 
 
+@pytest.mark.backends("container", "remote")
 def test_a_huge_sparse_file_is_refused_and_the_room_goes_on(fresh_home):
     with Room(limits=Limits(disk="8MiB")) as room:
         room.exec("truncate -s 1T big")
@@ -311,6 +319,7 @@ def test_a_huge_sparse_file_is_refused_and_the_room_goes_on(fresh_home):
         assert room.exec("rm big").ok and not stored(fresh_home)
 
 
+@pytest.mark.backends("container", "remote")
 def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
     room.write_file("f", "content")
     snapshot = room.snapshot()
@@ -361,6 +370,7 @@ for number in itertools.count():
     assert len(os.listdir(fresh_home / "depot/blobs")) == len(sandroom.snapshots())
 
 
+@pytest.mark.backends("container", "remote")
 def test_the_command_line(fresh_home, tmp_path):
     made = cli("snapshot", "create", "--", "sh", "-c", "echo noise; echo kept > f")
     snapshot = made.stdout.strip()

@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <sys/sysinfo.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -84,12 +85,13 @@ int tend_limits(bool is_active) {
     if (is_active && delay > BUSY_MS) due = now + (delay = BUSY_MS);
     if ((now < due && !is_active) || statvfs("/", &disk)) return (int)(now < due ? due - now : IDLE_MS);
     report_disk(&disk);
+    if (waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT)) return -1; /* it is alone */
     if (now < due) return (int)(due - now);
     if (sysinfo(&memory)) return IDLE_MS;
     long long allowed = limit + baseline + (long long)((disk.f_blocks - disk.f_bfree) * disk.f_frsize +
                                                        (disk.f_files - disk.f_ffree) * INODE_COST);
     long long used = (long long)(memory.totalram - memory.freeram) * memory.mem_unit; /* with caches */
-    delay = llabs(used - used_before) >> 20 ? BUSY_MS : delay < IDLE_MS ? delay + delay / 16 : IDLE_MS;
+    delay = llabs(used - used_before) >> 20 ? BUSY_MS : delay < IDLE_MS ? delay + delay / 8 : IDLE_MS;
     used_before = used, due = now + delay;
     pid_t victim = limit && used > allowed && unavailable() > allowed ? largest_process() : 0;
     if (victim) {

@@ -63,16 +63,19 @@ static int open_terminal(struct stream *stream, const struct spawn *spawn, int s
     return (stream->output[1] = dup(master)) | (stdio[1] = dup(stdio[0])) | (stdio[2] = dup(stdio[0]));
 }
 
-static int open_pipe(int *reading, int *writing) {
+/* The process must be able to reopen it as /dev/stdout. In gVisor only its maker can. */
+static int open_pipe(int *reading, int *writing, uid_t user) {
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC)) return -1;
+    if (is_guest && syscall(SYS_setresuid, -1, user, -1)) return -1;
+    int failed = pipe2(ends, O_CLOEXEC);
+    if (is_guest && syscall(SYS_setresuid, -1, getuid(), -1)) _exit(3);
+    if (failed) return -1;
     *reading = ends[0];
     *writing = ends[1];
-    /* So that another user can reopen it as /dev/stdout. gVisor refuses, without that need. */
     return fchmod(ends[0], 0666) && !is_guest ? -1 : 0;
 }
 
-static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
+static int open_pipes(struct stream *stream, uint32_t flags, uid_t user, int stdio[3]) {
     int ends[2];
     if (flags & PASSED_STDIN) {
         if ((stdio[0] = take_passed_fd()) < 0) return -1;
@@ -80,10 +83,10 @@ static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
         if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
         stdio[0] = ends[0];
         if ((stream->output[0] = dup(stream->input = ends[1])) < 0) return -1;
-    } else if (open_pipe(&stdio[0], &stream->input)) {
+    } else if (open_pipe(&stdio[0], &stream->input, user)) {
         return -1;
     }
-    return open_pipe(&stream->output[1], &stdio[1]) || open_pipe(&stream->output[2], &stdio[2]) ? -1 : 0;
+    return open_pipe(&stream->output[1], &stdio[1], user) || open_pipe(&stream->output[2], &stdio[2], user) ? -1 : 0;
 }
 
 static void never_block(const struct stream *stream) {
@@ -100,7 +103,7 @@ int start_process(struct stream *stream, const struct frame *frame) {
     while (spawn.flags & PASSED_MORE && count < MAX_FDS && spawn.rows--) stdio[count++] = take_passed_fd();
     if (stat(spawn.cwd, &cwd)) error = errno;
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
-    else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, stdio)) < 0)
+    else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, spawn.uid, stdio)) < 0)
         error = errno;
     else if ((stream->pid = fork()) < 0) error = errno;
     else if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);

@@ -11,6 +11,7 @@ import click
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.model.errors import SandroomError, SandroomWarning, WallUnavailableError
 from sandroom.model.settings import Settings, printable
+from sandroom.model.tenants import WALLS
 from sandroom.sdk.room import Room
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
@@ -66,7 +67,7 @@ def doctor(as_json: bool) -> int:
     """Say what this machine can do, and how to get what it lacks."""
     machine = f"{platform.system()} {platform.release()} {platform.machine()}"
     home = Settings.from_environment().home
-    walls = {"container": _try("container", _container), "isolate": _try("isolate", _isolate)}
+    walls = {wall: _try(wall, _isolate if wall == "isolate" else _container) for wall in WALLS}
     if as_json:
         print_json({"machine": machine, "home": home, "walls": walls})
     else:

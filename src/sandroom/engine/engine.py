@@ -178,7 +178,8 @@ class Engine:
         if spec.snapshot is not None and not origin:
             async with self.snapshots.at_work():
                 return await self._open(tenant, spec, self.snapshots.find(tenant, spec.snapshot))
-        wall = spec.wall if spec.wall is not None else origin.wall if origin else self.settings.wall
+        usual = origin.wall if origin and origin.wall != "container" else self.settings.wall
+        wall = usual if spec.wall is None else spec.wall
         check_wall_options(wall, spec)
         if origin and (wall == "isolate") != bool(origin.memory):
             raise InvalidRequestError(

@@ -53,6 +53,7 @@ async def open_guest(
     assert isinstance(wall, GuestWall)
     if isinstance(source, Blueprint):
         chamber = await pool.take(source)
+        chamber.resume()
     else:
         chamber = await wall.restore(source.blueprint, source.saved)
     assert isinstance(chamber, GuestChamber)

@@ -64,6 +64,7 @@ class Pool:
             while len(shelf.ready) < self._size and self._shelves.get(blueprint) is shelf:
                 chamber = await self._wall.start(blueprint)
                 if self._shelves.get(blueprint) is shelf:
+                    chamber.wait_in_pool()
                     shelf.ready.append(chamber)
                 else:
                     await chamber.destroy()

@@ -19,6 +19,10 @@ SCOPES = (
     *("databases", "agents", "audit", "usage"),
 )
 OPERATOR = "operator"  # a scope that no token has by default: every tenant's metrics and usage
+SHARED_KERNEL = (
+    "Several tenants may use containers, which share the host's kernel. Between strangers, run "
+    "`sandroom tenant set NAME --wall gvisor`, and the server with SANDROOM_WALL=gvisor."
+)
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
 _ASK = "Ask the operator, who can change that with `sandroom tenant set`."
 _CEILINGS = Limits(

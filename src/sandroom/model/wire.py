@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import inspect
 
-from sandroom.model import table
+from sandroom.model import table, tagged
 from sandroom.model.errors import (
     FileError,
     InvalidRequestError,
@@ -27,7 +27,7 @@ from sandroom.model.errors import (
     invalid,
 )
 from sandroom.model.operations import Operation
-from sandroom.model.results import Result
+from sandroom.model.results import Cell, Result
 from sandroom.model.units import UNLIMITED
 
 MAX_JSON = 16 << 20
@@ -185,6 +185,19 @@ def convert(value: Any, kind: Any, attached: memoryview = NOTHING, *, strict: bo
         raise InvalidRequestError(f"Some text is not valid Unicode: {error}.") from None
 
 
+def plain_data(**fields: object) -> dict[str, Any]:
+    """An isolate's values may hold bytes or NaN. All are then tagged, and `is_tagged` says so."""
+    try:
+        json.dumps(fields, allow_nan=False)
+    except (TypeError, ValueError):
+        return {**{name: tagged.encode(value) for name, value in fields.items()}, "is_tagged": True}
+    return fields
+
+
+def untagged(value: object) -> Any:
+    return json.loads(json.dumps(value), object_hook=tagged.untag)
+
+
 def plain(value: object, name_function: Callable[[Any], str] | None = None) -> Any:
     """What `dumps` takes. A result's output is text, with its bytes too where text loses some."""
     found = msgspec.to_builtins(
@@ -195,6 +208,8 @@ def plain(value: object, name_function: Callable[[Any], str] | None = None) -> A
             found[name] = getattr(value, name)
             if "\ufffd" not in found[name]:
                 del found[f"{name}_bytes"]
+    if isinstance(value, Cell):
+        found |= plain_data(value=value.value)
     return found
 
 
@@ -229,6 +244,8 @@ def result_from(kind: Any, value: Any, attached: memoryview) -> Any:
     if isinstance(kind, type) and issubclass(kind, Result):
         for name in ("stdout", "stderr"):
             value.setdefault(f"{name}_bytes", value[name])
+        if value.get("is_tagged"):
+            value["value"] = untagged(value["value"])
     return convert(value, kind, attached)
 
 

@@ -1,7 +1,6 @@
 """The host functions that this process has granted to remote rooms."""
 
 import itertools
-import json
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -42,6 +41,7 @@ class Callbacks:
 
     def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
         params = request["params"]
+        params = wire.untagged(params) if params.get("is_tagged") else params
         (name, granted), args, kwargs = (
             self._granted[params["function"]],
             params["args"],
@@ -58,7 +58,7 @@ class Callbacks:
             except BaseException as error:
                 return failure(describe_failure(name, granted, args, kwargs, error))
             try:
-                return _reply(request["id"], result=json.loads(json.dumps(value)))
+                return _reply(request["id"], **wire.plain_data(result=value))
             except InvalidRequestError as error:
                 return failure(f"{name} returned too much: {error.message}")
             except (TypeError, ValueError, RecursionError):

@@ -13,10 +13,11 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import Receive, Scope, Send
 
 from sandroom.engine.engine import Engine
+from sandroom.engine.walls import GUEST_WALLS
 from sandroom.model import operations as ops
 from sandroom.model.errors import InvalidRequestError, UnavailableError
 from sandroom.model.settings import Settings
-from sandroom.model.tenants import OPERATOR
+from sandroom.model.tenants import OPERATOR, SHARED_KERNEL
 from sandroom.server import catalog, dashboard, openapi, rest
 from sandroom.server.desk import Desk
 from sandroom.server.e2b.front import E2bFront
@@ -118,7 +119,13 @@ async def running(options: Options) -> AsyncIterator[Server]:
         engine.rates = options.rates
         opened.push_async_callback(engine.close)
         server = Server(engine, options, previews)
-        server.url, server.catalog = origin_of(bound, options), await catalog.build(engine)
+        server.url, server.catalog = origin_of(bound, options), catalog.build(engine)
+        engine.sweep_once()
+        await catalog.add_walls(engine, server.catalog, ("container", "isolate"))
+        # These may have to be fetched, and a KVM that does not work takes seconds to show it.
+        probing = asyncio.create_task(catalog.add_walls(engine, server.catalog, GUEST_WALLS))
+        opened.push_async_callback(asyncio.wait, [probing])
+        opened.callback(probing.cancel)
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)
@@ -127,13 +134,20 @@ async def running(options: Options) -> AsyncIterator[Server]:
         yield server
 
 
+async def _warn_of_a_shared_kernel(server: Server) -> None:
+    tenants = await asyncio.to_thread(Access(server.engine.records.sql).tenants)
+    if len(sharing := [name for name, terms in tenants.items() if "container" in terms.walls]) > 1:
+        log("tenants.share_kernel", "warning", tenants=sharing[:20], message=SHARED_KERNEL)
+
+
 async def serve(options: Options) -> None:
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
     with LogWriter():
         async with running(options) as server:
-            log("listening", url=server.url, walls=server.catalog["walls"])
+            log("listening", url=server.url, walls=list(server.catalog["walls"]))
+            await _warn_of_a_shared_kernel(server)
             await signalled.wait()
             await _drain(server.desk, options.drain_seconds, signalled)
         log("stopped")

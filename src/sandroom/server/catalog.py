@@ -1,16 +1,17 @@
 """What a caller can learn without a token."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Any
 
 from msgspec import to_builtins
 
 from sandroom.engine.engine import Engine
-from sandroom.engine.probe import probe_walls
+from sandroom.engine.probe import probe
 from sandroom.model import wire
 from sandroom.model.errors import SandroomError
 from sandroom.model.limits import Limits
-from sandroom.model.tenants import Terms
+from sandroom.model.tenants import WALLS, Terms
 from sandroom.server import desk, rpc, rpc_session
 from sandroom.server.logs import log
 
@@ -18,26 +19,34 @@ _LINKS = {
     "openapi": "/openapi.json",
     "health": "/health",
     "dashboard": "/",
-    **{name: f"/api/{name}" for name in ("rooms", "run", "databases", "snapshots", "images")},
+    **{
+        name: f"/api/{name}"
+        for name in ("rooms", "run", "databases", "agents", "snapshots", "images")
+    },
     **{name: f"/api/{name}" for name in ("events", "usage")},
     **{name: f"/{name}" for name in ("rpc", "mcp", "metrics")},
 }
 
 
-async def build(engine: Engine) -> dict[str, Any]:
-    """It starts a room behind each wall. Why one does not work is only for the operator's log."""
-    walls = await probe_walls(engine)
-    for name, found in walls.items():
-        if isinstance(found, SandroomError):
-            log("wall.unavailable", wall=name, message=found.message, hint=found.hint)
-        else:
-            for warning in found.warnings:
-                log("wall.weakened", "warning", wall=name, message=warning)
+async def add_walls(engine: Engine, catalog: dict[str, Any], walls: Sequence[str]) -> None:
+    """It starts a room behind each. Why one does not work is only for the operator's log."""
+    for wall in walls:
+        try:
+            for warning in (await probe(engine, wall)).warnings:
+                log("wall.weakened", "warning", wall=wall, message=warning)
+            catalog["walls"].append(wall)
+        except SandroomError as error:
+            log("wall.unavailable", wall=wall, message=error.message, hint=error.hint)
+        catalog["walls_being_tried"].remove(wall)
+
+
+def build(engine: Engine) -> dict[str, Any]:
     defaults = to_builtins(Limits().resolve())
     return {
         "service": "sandroom",
         "version": version("sandroom"),
-        "walls": [name for name, found in walls.items() if not isinstance(found, SandroomError)],
+        "walls": [],
+        "walls_being_tried": list(WALLS),
         "limits": {
             "room_defaults": {name: defaults[name] for name in Limits.__struct_fields__},
             "max_rooms": engine.admission.max_rooms,

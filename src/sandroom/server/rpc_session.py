@@ -86,7 +86,12 @@ class Session:
     def _post(self, message: object) -> None:
         self.is_overfull |= self._weight > _END_AT
         if not (self._ended or self.is_overfull):
-            self.mailbox.put(wire.dumps(message, attach=self._binary))
+            try:
+                frame = wire.dumps(message, attach=self._binary)
+            except (TypeError, ValueError) as error:  # a bug, which must not leave a caller waiting
+                number = message.get("id") if isinstance(message, dict) else None
+                frame = wire.dumps(_failure(number, _FAILED, typed(error)))
+            self.mailbox.put(frame)
             self._weigh()
             self._has_mail.set()
 
@@ -244,13 +249,15 @@ class Session:
             await self.has_space.wait()
             if self._ended:
                 raise FunctionError("The client that granted the function has gone.")
-            params = {"function": key, "args": args, "kwargs": kwargs}
+            params = {"function": key, **wire.plain_data(args=args, kwargs=kwargs)}
             self._post(
                 {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
             )
             match await waiting:
                 case {"error": {"message": str(message)}}:
                     raise FunctionError(message)
+                case {"result": result, "is_tagged": True}:
+                    return wire.untagged(result)
                 case {"result": result}:
                     return result
             raise FunctionError("The client sent a malformed reply.")

@@ -86,6 +86,9 @@ class Chamber(Protocol):
 
     def resume(self) -> None: ...
 
+    def wait_in_pool(self) -> None:
+        """If that pauses it, whoever takes it resumes it."""
+
     def still(self) -> AbstractAsyncContextManager[None]:
         """Meanwhile no process can write, and calls wait. It may then be left paused."""
 

@@ -31,9 +31,7 @@ _numbers = itertools.count()
 
 def config(host: plan.Host, room: Blueprint) -> dict[str, Any]:
     """The OCI bundle's. Pure."""
-    limits = (
-        {resource.RLIMIT_NPROC: room.processes + (not host.ids.has_range)} if room.processes else {}
-    )
+    limits = {resource.RLIMIT_NPROC: max(room.processes, 2)} if room.processes else {}
     words = [*steps.files(host, room, "", disk="", overlay=""), *steps.start(host, room, limits)]
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     mounts = [

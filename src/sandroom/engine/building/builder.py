@@ -153,7 +153,7 @@ class Builder:
         return contents
 
     def _check_terms(self, tenant: str, terms: Terms, op: BuildImage) -> None:
-        terms.check_wall("container")
+        terms.check_wall(self._engine.settings.wall)
         for step in op.steps:
             if isinstance(step, model.Install):
                 terms.check_registries()

@@ -35,7 +35,8 @@ sys.exit(why)
 
 
 def check_wall(spec: RoomSpec, terms: Terms | None) -> None:
-    wall = "container" if spec.wall is None else spec.wall
+    wall = spec.wall
+    assert wall is not None
     if wall == "isolate":
         raise UnsupportedError("The isolate wall cannot run an agent.", "Leave wall= out.")
     check_wall_options(wall, spec)
@@ -70,7 +71,9 @@ async def check_repository(
     remote, extra = Remote.of(op.repo, op.git_token), op.network or Network()
     network = replace(extra, allow=(*remote.rules, *extra.allow), registries=False)
     secrets = {GIT_TOKEN: remote.token} if remote.token else {}
-    spec = RoomSpec(wall=op.wall, network=network, secrets=secrets)
+    spec = RoomSpec(
+        wall=engine.settings.wall if op.wall is None else op.wall, network=network, secrets=secrets
+    )
     check_wall(spec, terms)
     if terms:
         terms.check_network(network)

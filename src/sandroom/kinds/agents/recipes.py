@@ -82,9 +82,9 @@ class AgentImages:
         if key in self._built and builder.images.cached(job.tenant, self._built[key]):
             return self._built[key]
         if terms := job.terms:
-            # Steps run on the container wall. On the host's system, none of the tenant's code does.
-            terms = replace(terms, walls=("container",)) if base == HOST else terms
-            terms.check_wall("container")
+            # Steps run on the default wall. On the host's system, none of the tenant's code does.
+            terms = replace(terms, walls=(self._engine.settings.wall,)) if base == HOST else terms
+            terms.check_wall(self._engine.settings.wall)
         self._engine.sweep_once()
         op = BuildImage(base=base, steps=tuple(await _steps(job, name, contents)))
         image = (await builder.build(job.tenant, terms, op, job.emit)).image

@@ -54,7 +54,7 @@ class Agents:
         extra = op.network or Network()
         network = replace(extra, allow=(setup.site.rule, *extra.allow))
         spec = RoomSpec(
-            wall=op.wall,
+            wall=self._engine.settings.wall if op.wall is None else op.wall,
             limits=_AgentLimits(**asdict(op.limits)),
             env=DIALECTS[setup.name].environment(setup) | (op.env or {}),
             network=network,

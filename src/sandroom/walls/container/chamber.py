@@ -77,6 +77,9 @@ class ContainerChamber:
     def resume(self) -> None:
         self.connection.signal_room(signal.SIGCONT)
 
+    def wait_in_pool(self) -> None:
+        """Nothing runs in it."""
+
     @asynccontextmanager
     async def still(self) -> AsyncIterator[None]:
         self.pause()

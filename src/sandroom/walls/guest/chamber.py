@@ -130,6 +130,8 @@ class GuestChamber:
         if not self._turn.locked():
             self.yard.pause()
 
+    wait_in_pool = pause  # an idle kernel still ticks
+
     def resume(self) -> None:
         self._wants_to_run = True
         if self._shelf and not self._turn.locked():

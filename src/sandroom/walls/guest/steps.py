@@ -8,7 +8,8 @@ from sandroom.model.specs import PRIVATE_FOLDER
 from sandroom.walls.base import Blueprint, changes_folder
 from sandroom.walls.container import plan
 
-LOWER = f"{PRIVATE_FOLDER}/lower"
+_HIDDEN = f"{PRIVATE_FOLDER}/private"  # or a search of the room would see every file twice
+LOWER = f"{_HIDDEN}/lower"
 Steps = list[object]
 _DEVICES = {
     "null": (1, 3),
@@ -59,6 +60,7 @@ def files(host: plan.Host, room: Blueprint, share: str, *, disk: str, overlay: s
     for path, mode, owner in plan.disk_folders(host, room, False):
         steps += ["mkdir", f"/disk/{path}", mode, owner]
     steps += _overlay(f"{share}/lower", "", "/new", overlay)
+    steps += ["mkdir", f"/new{_HIDDEN}", 700, 0]
     steps += [*_read_only("/disk/upper", UPPER), *_read_only(f"{share}/lower", LOWER), *_devices()]
     binds: plan.Binds = []
     for path in map(

@@ -1,6 +1,7 @@
 """Prepares the microVM wall. A machine may have /dev/kvm and run no guest, so one is tried."""
 
 import asyncio
+import time
 from pathlib import Path
 
 from sandroom.images import cache
@@ -12,20 +13,33 @@ from sandroom.walls.guest.wall import GuestWall
 from sandroom.walls.microvm.qemu import NO_KVM, Qemu
 
 _TRIAL = Blueprint(memory=64 << 20, cpus=1, processes=8, disk=1 << 20)
-_PATIENCE = 10
+_PATIENCE = 8
+_RETRY = 600
+
+
+async def _trial(wall: GuestWall) -> str:
+    """Why it failed, or nothing."""
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            await (await wall.restore(_TRIAL, None)).destroy()
+    except (TimeoutError, WallUnavailableError) as error:
+        return getattr(error, "message", f"It did not boot in {_PATIENCE} s.")
+    return ""
 
 
 async def microvm_wall(settings: Settings, container: ContainerWall, run_folder: Path) -> GuestWall:
     qemu = await Qemu.prepare(settings, container.host, run_folder)
     wall = GuestWall(container, qemu, run_folder)
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    proof = settings.folder("tools") / f"kvm-works-{cache.digest(boot, qemu.version)}"
-    if qemu.accelerator == "kvm" and not proof.exists():
-        try:
-            async with asyncio.timeout(_PATIENCE):
-                await (await wall.restore(_TRIAL, None)).destroy()
-        except (TimeoutError, WallUnavailableError) as error:
-            cause = getattr(error, "message", f"It did not boot in {_PATIENCE} s.")
-            raise WallUnavailableError(f"KVM runs no guest here. {cause}", NO_KVM) from None
-        proof.touch()
+    verdict = settings.folder("tools") / f"kvm-{cache.digest(boot, qemu.version)}"
+    if qemu.accelerator == "kvm":
+        # A failure is tried again after a while, in case the machine was only busy.
+        if not verdict.exists() or (
+            verdict.read_text() and verdict.stat().st_mtime < time.time() - _RETRY
+        ):
+            cause = await _trial(wall)
+            verdict.with_suffix(f".{run_folder.name}").write_text(cause)
+            verdict.with_suffix(f".{run_folder.name}").replace(verdict)
+        if cause := verdict.read_text():
+            raise WallUnavailableError(f"KVM runs no guest here. {cause}", NO_KVM)
     return wall

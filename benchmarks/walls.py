@@ -1,0 +1,99 @@
+"""The contenders of the rows for gVisor and microVMs."""
+
+import asyncio
+import itertools
+import json
+import os
+import subprocess
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from work import Work, expect, run
+
+TRUE = "/usr/bin/true"
+
+
+@contextmanager
+def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
+    """(runsc with its flags, a bundle on the host's root)."""
+    from sandroom.images.monitors import find_runsc
+    from sandroom.model.settings import Settings
+
+    runsc, _ = asyncio.run(find_runsc(Settings.from_environment()))
+    with tempfile.TemporaryDirectory() as folder:
+        process = {"args": argv, "cwd": "/", "user": {"uid": 0, "gid": 0}}
+        config = {
+            "ociVersion": "1.0.0",
+            "root": {"path": "/", "readonly": True},
+            "process": process,
+        }
+        Path(folder, "config.json").write_text(json.dumps(config))
+        flags = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
+        yield [str(runsc), f"--root={folder}/state", *flags], folder
+        subprocess.run(["umount", f"{folder}/state/null-netns"], capture_output=True)
+
+
+def runsc_run() -> Work:
+    names = map(str, itertools.count())
+    with _bundle(TRUE) as (runsc, bundle):
+        yield lambda: run(*runsc, "run", f"--bundle={bundle}", next(names))
+
+
+def runsc_exec() -> Work:
+    with _bundle("/usr/bin/sleep", "infinity") as (runsc, bundle):
+        sandbox = subprocess.Popen(
+            [*runsc, "run", f"--bundle={bundle}", "live"], stdin=-3, stdout=-3
+        )
+        while subprocess.run([*runsc, "exec", "live", TRUE], capture_output=True).returncode:
+            expect(sandbox.poll() is None)
+        yield lambda: run(*runsc, "exec", "live", TRUE)
+        run(*runsc, "kill", "live", "KILL")
+        sandbox.wait()
+
+
+def gvisor_live_room() -> Work:
+    from sandroom import Room
+
+    with Room(wall="gvisor") as room:
+        yield lambda: expect(room.exec([TRUE]).ok)
+
+
+def _new_room(wall: str, pool: int, *, is_cold: bool = False) -> Work:
+    """From the request to the result."""
+    os.environ["SANDROOM_POOL"] = str(pool)
+    from sandroom import Limits, Room
+
+    warnings.simplefilter("ignore")
+    kinds = itertools.count(256) if is_cold else itertools.repeat(256)  # a new kind has to boot
+
+    def work() -> float:
+        started = time.perf_counter()
+        with Room(wall=wall, limits=Limits(processes=next(kinds))) as room:
+            expect(room.exec([TRUE]).ok)
+            return time.perf_counter() - started
+
+    yield work
+
+
+def gvisor_new_room() -> Work:
+    yield from _new_room("gvisor", 0)
+
+
+def gvisor_pooled_room() -> Work:
+    yield from _new_room("gvisor", 2)
+
+
+def microvm_new_room() -> Work:
+    yield from _new_room("microvm", 0)
+
+
+def microvm_pooled_room() -> Work:
+    yield from _new_room("microvm", 2)
+
+
+def microvm_cold_boot() -> Work:
+    yield from _new_room("microvm", 0, is_cold=True)
