@@ -73,10 +73,11 @@ def pytest_generate_tests(metafunc):
 
 # Emulation is slow. Unless EVERY_CASE is set, a VM runs these: some of each area.
 VM_SAMPLE = """
-    streams_options a_timeout_kills_the_whole output_is_exact a_terminal_resizes a_timeout_keeps_output
-    memory_stops one_disk_limit processes_are_limited host_files_are_absent host_listeners
+    streams_options a_timeout_kills_the_whole output_is_exact a_terminal_resizes memory_stops
+    a_timeout_keeps_output one_disk_limit processes_are_limited host_files_are_absent host_listeners
     copy_on_write_gives an_echo_is_masked traffic_to_an_exposed usage_follows files_deletions_modes
-    a_fork_has_the_doors it_is_under_the_rooms
+    a_fork_has_the_doors it_is_under_the_rooms large_and_chunked a_refusal_names
+    from_a_cell_a_script write_list_stat test_watch
 """
 
 

@@ -136,6 +136,7 @@ def test_languages(room):
 
 
 @pytest.mark.parametrize("preload", [[], ["pandas", "matplotlib.pyplot"]])
+@pytest.mark.backends("container", "remote")
 def test_figures_and_data_frames(preload):
     with Room(packages=["pandas", "matplotlib"], preload=preload) as room:
         room.run("import pandas as pd, matplotlib.pyplot as plt; f = pd.DataFrame({'n': [1, 2]})")
@@ -148,6 +149,7 @@ def test_figures_and_data_frames(preload):
             assert cell.stderr == ""
 
 
+@pytest.mark.backends("container", "remote")
 def test_numpy_fits_a_small_room_on_a_large_host(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 128)
     with Room(packages=["pandas", "matplotlib"], limits=Limits(processes=16)) as room:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,16 +24,14 @@ def yard_of(room):
 
 def monitor_processes(room):
     """{host pid: its status}, of all in the room's yard but roomd."""
-    yard, found = yard_of(room), {}
-    members = Path(yard.cgroup.folders[0], "cgroup.procs").read_text().split()
-    for pid in map(int, members):
-        try:
-            lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-        except OSError:
-            continue
-        status = {name: value.strip() for name, _, value in (line.partition(":") for line in lines)}
-        if status["Name"] not in ("roomd", "bwrap"):
-            found[pid] = status
+    statuses, found = {}, {}
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with suppress(OSError):
+            fields = (line.partition(":") for line in path.read_text().splitlines())
+            statuses[int(path.parent.name)] = {name: value.strip() for name, _, value in fields}
+    parents = {yard_of(room).container.pid}
+    while children := {pid: s for pid, s in statuses.items() if int(s["PPid"]) in parents}:
+        found, parents = found | children, set(children)
     return found
 
 
@@ -148,8 +147,9 @@ def test_sleeping_on_disk_gives_the_memory_back():
 def test_a_monitor_that_dies_is_reported_at_once(room, backend):
     waiting = room.spawn("sleep 600")
     for pid, status in monitor_processes(room).items():
-        if status["Name"] != "boot":
-            os.kill(pid, signal.SIGKILL) if os.path.exists(f"/proc/{pid}") else None
+        with suppress(ProcessLookupError):
+            if status["Name"] != "boot":
+                os.kill(pid, signal.SIGKILL)
     with pytest.raises(sandroom.RoomLostError, match=r"gVisor ended|the VM ended"):
         waiting.wait(20)
     assert room.state == "closed"
@@ -170,6 +170,7 @@ def test_an_image(tmp_path):
         assert room.exec("cat page; echo $MODE").stdout == "from the imageset\n"
 
 
+@pytest.mark.backends("gvisor")
 def test_a_package_is_installed_behind_the_rooms_own_wall(tmp_path, backend):
     with Room(packages=[make_wheel(tmp_path, f"built_on_{backend}", "n = 1")]) as room:
         assert room.run(f"import built_on_{backend} as m; m.n").value == 1

@@ -126,17 +126,28 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
         env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
-        done = run(
-            *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh"),
-            *(installed, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"),
-            *("--basetemp", account_home / "tmp"),
-            *(public / f"source/tests/test_{name}.py" for name in suites.split()),
-            env=os.environ | env,
-            cwd=account_home,
-            timeout=800,
+
+        def run_tests(names, *flags, **more):
+            done = run(
+                *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh"),
+                *(installed, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *flags),
+                *("--basetemp", account_home / "tmp"),
+                *(public / f"source/tests/test_{name}.py" for name in names.split()),
+                env=os.environ | env | more,
+                cwd=account_home,
+                timeout=800,
+            )
+            assert done.returncode == 0, done.stdout[-20000:] + done.stderr
+            return done.stdout.splitlines()[-1]
+
+        assert ("skipped" in run_tests(suites)) != equipped
+        runsc = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
+        rootless = (
+            "forks_keep or files_restore or sleeping_on_disk or writable_mount or streams_opt"
         )
-    assert done.returncode == 0, done.stdout[-20000:] + done.stderr
-    assert ("skipped" in done.stdout.splitlines()[-1]) != equipped
+        assert "5 passed" in run_tests(
+            "guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor", SANDROOM_RUNSC=runsc
+        )
 
 
 def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):

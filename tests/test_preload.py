@@ -84,6 +84,7 @@ LEFT_OPEN = open("/tmp/shared", "w")
         assert "CapPrm:\t0000000000000000" in template and "Seccomp:\t2" in template
 
 
+@pytest.mark.backends("container", "remote")
 def test_rooms_of_one_template_share_no_state_or_randomness():
     code = """
 import numpy, os, random, pandas

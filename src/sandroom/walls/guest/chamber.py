@@ -171,8 +171,8 @@ class GuestChamber:
 
     async def _write_out(self, *, stays_frozen: bool = False) -> tuple[Path, int]:
         assert self._run
-        folder = Path(tempfile.mkdtemp(dir=self._scratch.path))
-        folder.chmod(0o777)
+        made = Folder(self._scratch.path.parent)  # not yet where the monitor could swap it
+        folder = made.path.rename(self._scratch.path / made.path.name)
         next_stream = await self.connection.freeze()
         try:
             await self._run.save(folder)

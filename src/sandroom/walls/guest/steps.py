@@ -85,7 +85,7 @@ def start(host: plan.Host, room: Blueprint, limits: dict[int, int]) -> Steps:
     steps: Steps = ["mount", "proc", "/new/proc", ""]
     kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
     if not host.ids.has_range:
-        steps += ["become-user", f"{USER_ID} 0 1"]
+        steps, kept = [*steps, "become-user", f"{USER_ID} 0 1"], []
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]

@@ -13,6 +13,7 @@ from sandroom.walls.guest import steps
 Accelerator = Literal["kvm", "tcg"]
 CHANNEL_FD, SHARE_FD, QMP_FD, STATE_FD = range(3, 7)
 _KERNEL_SHARE = 128 << 20  # and room for a command that roomd has not caught yet
+_MOST_PROCESSORS = 64
 _CONFINED = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off cryptomgr.notests no_timer_check"
 
@@ -45,7 +46,8 @@ def boot_steps(host: plan.Host, room: Blueprint, modules: Iterable[str]) -> step
 def command_line(
     qemu: str, room: Blueprint, accelerator: Accelerator, tsc_khz: int, restores: bool
 ) -> list[object]:
-    cores = os.cpu_count() or 1
+    # Several emulated processors can crash a kernel that is patching its own code.
+    cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS) if accelerator == "kvm" else 1
     # Under emulation the kernel cannot calibrate its clock, and may then hang.
     clock = f" tsc_early_khz={tsc_khz} tsc=reliable mitigations=off" if accelerator == "tcg" else ""
     words: list[object] = [qemu, "-M", "microvm,acpi=on,rtc=on", "-nodefaults", "-no-user-config"]
