@@ -60,7 +60,7 @@ def test_a_driver_that_lies_is_stopped_and_started_again():
         db.execute("CREATE TABLE t AS SELECT 7 AS a")
         driver = embedded().dispatcher.engine.find("local", db.id).chamber.connection._streams
         (stream,) = driver.values()
-        embedded()._loop.call_soon_threadsafe(stream._on_output, 0, b'{"id": 99, "result": 1}\n')
+        embedded()._loop.call_soon_threadsafe(stream.on_output, 0, b'{"id": 99, "result": 1}\n')
         assert one(db, "SELECT a FROM t") == 7
         assert "malformed" in db.events(type="database.restarted")[0].detail["reason"]
 

@@ -144,6 +144,12 @@ def test_sleeping_on_disk_gives_the_memory_back():
         room.sleep(to_disk=True)
 
 
+def test_a_timeout_reaches_a_sleeping_room(room):
+    room.spawn("sleep 600", timeout=0.5)
+    room.sleep()
+    assert eventually(lambda: room.processes()[0].exit_code) == 137
+
+
 def test_a_monitor_that_dies_is_reported_at_once(room, backend):
     waiting = room.spawn("sleep 600")
     for pid, status in monitor_processes(room).items():

@@ -234,3 +234,16 @@ def test_a_remote_setting_never_runs_locally(restart):
     restart(url=f"http://127.0.0.1:{unused_port()}", token="made-up")
     with pytest.raises(sandroom.ConnectionLostError, match="cannot be reached"):
         Room()
+
+
+def test_a_room_that_gives_credit_without_reading_is_lost(monkeypatch):
+    monkeypatch.setattr("sandroom.channel.connection._MAX_QUEUED", 4 << 20)
+    with Room() as room:
+        assert room.exec(["wc", "-c"], stdin=bytes(16 << 20)).ok
+        process, chamber = room.spawn("sleep 60"), chamber_of(room)
+        os.kill(chamber.container.pid, signal.SIGSTOP)
+        (stream,) = chamber.connection._streams.values()
+        stream.input_credit = 1 << 30  # as a run of credit frames would have left it
+        with pytest.raises(sandroom.RoomLostError, match="did not read"):
+            process.write(bytes(8 << 20))
+            process.wait()

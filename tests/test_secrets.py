@@ -81,7 +81,7 @@ def test_an_echo_is_masked_and_the_value_is_nowhere(room, api, home):
     assert "PRIVATE KEY" not in room.exec("cat $SSL_CERT_FILE").stdout
     assert "[redacted]" in repr(room.events()) and VALUE not in repr(room.events())
     for path in (*Path(home).glob("store/*"), *Path(home).glob("runs/*/*")):
-        assert path.is_dir() or VALUE.encode() not in path.read_bytes()
+        assert not path.is_file() or VALUE.encode() not in path.read_bytes()
 
 
 def test_rotating_and_revoking_reach_an_open_connection(room, api):

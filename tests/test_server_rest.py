@@ -44,8 +44,9 @@ def test_what_needs_no_token(served):
     for name, link in catalog["links"].items():
         is_open = name in ("openapi", "health", "dashboard")
         assert anyone.get(link).status_code in ((200,) if is_open else (401, 405)), link
-    for link in ("/nope", "/api/", "/api/rooms/x/nope", "/%00", "/api/rooms/x/ports/y"):
+    for link in ("/nope", "/api/", "/api/rooms/x/nope", "/%00"):
         assert error_of(anyone.get(link)) == (404, "not_found")
+    assert error_of(served.http().put(f"/api/rooms/x/ports/{'9' * 5000}"))[0] == 400
     assert error_of(anyone.patch("/api/rooms")) == (405, "method_not_allowed")
 
 
@@ -151,6 +152,8 @@ def test_lists_are_paged_and_changes_do_not_shift_them(http, path):
     assert pages(http, "/api/events", page_size=2, limit=5) == events[-5:]
     for bad in ({"cursor": "x"}, {"cursor": "WzFd"}, {"page_size": 0}, {"pagesize": 1}):
         assert error_of(http.get("/api/rooms", params=bad)) == (400, "invalid_request")
+    far = base64.urlsafe_b64encode(b"[[0, []], 99999999]").decode()
+    assert error_of(http.get("/api/events", params={"cursor": far}))[0] == 400
 
 
 def test_an_idempotency_key_makes_one_room(served, http):

@@ -227,3 +227,22 @@ def test_a_mailbox_delivers_each_message_once_and_in_order(steps):
             flying.clear()
             sender.resume(len(arrived))
     assert arrived == sent
+
+
+def test_attached_data_cannot_be_taken_twice():
+    params = {"files": {name: {"attached": [0, 3]} for name in "ab"}}
+    with pytest.raises(sandroom.InvalidRequestError, match="bytes"):
+        wire.operation_from(ops.RunOnce, params, wire.Attached(memoryview(b"abc")))
+
+
+def test_batches_that_would_race_or_swell(plain):
+    socket, room = plain
+
+    def batch(methods, **params):
+        request = {"jsonrpc": "2.0", "params": {"room": room, **params}}
+        socket.send(json.dumps([request | {"id": n, "method": m} for n, m in enumerate(methods)]))
+        return receive(socket)
+
+    assert "cannot read files" in batch(["read_file"] * 2, path="f")["error"]["message"]
+    exposed, _ = batch(["expose", "unexpose"], port=8000)
+    assert "result" in exposed or exposed["error"]["data"]["code"] == "conflict"

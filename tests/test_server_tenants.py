@@ -15,7 +15,7 @@ import sandroom
 from sandroom import ForbiddenError, Limits, Mount, Network, Room
 from sandroom.model import table
 from sandroom.model.rules import parse_rule
-from sandroom.model.tenants import SCOPES, contains
+from sandroom.model.tenants import SCOPES, Terms, contains
 
 
 def test_a_token_is_printed_alone_stored_hashed_and_revocable(served, home):
@@ -258,3 +258,29 @@ def test_usage_costs_and_metrics(served, tmp_path):
         e for e in served.logged("call") if e["operation"] == "run_cell" and e["room"] == room.id
     ]
     assert (last["tenant"], last["outcome"]) == ("metered", "ok")
+
+
+def test_a_read_only_grant_cannot_be_applied_to_and_a_withdrawn_one_is_not_forked(served, tmp_path):
+    client = served.client(served.token("narrowed", mounts=(str(tmp_path),)))
+    with Room(client=client, mounts=[Mount(tmp_path, "/data", copy_on_write=True)]) as room:
+        room.write_file("/data/new", "x")
+        with pytest.raises(ForbiddenError, match="write to"):
+            room.changes().apply()
+        assert not os.listdir(tmp_path)
+        room.fork().close()
+        cli("tenant", "set", "narrowed", "--mount", "none")
+        with pytest.raises(ForbiddenError):
+            room.fork()
+
+
+def test_snapshots_under_way_count_against_the_cap(served):
+    client = served.client(served.token(max_snapshots=2))
+    with Room(client=client) as room, ThreadPoolExecutor(6) as workers:
+        failures = [job.exception() for job in [workers.submit(room.snapshot) for _ in range(6)]]
+    assert 0 < len(sandroom.snapshots(client=client)) == failures.count(None) <= 2
+
+
+def test_an_install_is_held_to_the_ceilings():
+    terms = Terms(limits=Limits(memory="256MiB", cpus=1))
+    wanted = {"memory": 4 << 30, "cpus": None, "processes": 8}
+    assert terms.under_ceilings(wanted) == {"memory": 256 << 20, "cpus": 1, "processes": 8}

@@ -16,6 +16,7 @@ from sandroom.model.errors import RoomLostError, SandroomError, SpawnError
 
 _RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
 _SOCKET_PATIENCE = 30
+_MAX_QUEUED, _FRAME_COST = 256 << 20, 200
 
 
 class Connection:
@@ -30,6 +31,7 @@ class Connection:
         self._received_fds: deque[int] = deque()
         self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
         self._held_back: list[tuple[bytes, Sequence[int]]] | None = None
+        self._queued = 0  # unsent and held back
         self._urgent: set[int] = set()  # streams that are not held back
         self.explain_end: Callable[[], str] = lambda: "its first process ended"
         self._attach(channel)
@@ -94,6 +96,9 @@ class Connection:
 
     def transmit(self, data: bytes, fds: Sequence[int] = (), *, urgent: bool = False) -> None:
         """The caller keeps its descriptors."""
+        self._queued += len(data) + _FRAME_COST
+        if self._queued > _MAX_QUEUED:
+            self.lose("it gave credit and did not read")
         if not self.failure and self._held_back is not None and not urgent:
             self._held_back.append((data, [os.dup(fd) for fd in fds]))
         elif not self.failure:
@@ -111,6 +116,7 @@ class Connection:
         finally:
             self._held_back = None
             for data, fds in held:
+                self._queued -= len(data) + _FRAME_COST
                 self.transmit(data, fds)
                 for fd in fds:
                     os.close(fd)
@@ -146,6 +152,7 @@ class Connection:
             for fd in fds:
                 os.close(fd)
             self._unsent.popleft()
+            self._queued -= sent + _FRAME_COST * (sent == len(data))
             if sent < len(data):
                 self._unsent.appendleft((data[sent:], ()))
         return True

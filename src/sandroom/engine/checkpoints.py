@@ -2,14 +2,13 @@
 
 import asyncio
 import hmac
-import mmap
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -46,6 +45,16 @@ def refusal(cause: str) -> SnapshotError:
 
 def _described(mounts: Sequence[Mount]) -> list[str]:
     return [f"{mount.target}:{mount.mode}" for mount in mounts]
+
+
+def _without(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
+    """Read, not mapped: the monitor may still be able to shorten the file."""
+    overlap, tail = max((len(secret.encode()) for secret in secrets), default=0), b""
+    while chunk := file.read(_CHUNK):
+        if secrets:
+            refuse_secrets(tail + chunk, secrets)
+            tail = chunk[-overlap:]
+        yield chunk
 
 
 async def freeze(room: LinuxRoom) -> Resumption:
@@ -105,12 +114,9 @@ class Checkpoints:
             with open(
                 os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
             ) as file:
-                if not stat.S_ISREG((info := os.fstat(file.fileno())).st_mode):
+                if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise ImageError("The room's memory was not saved as files.")
-                if secrets and info.st_size:
-                    with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-                        refuse_secrets(data, secrets)
-                parts[name] = self._depot.add(iter(partial(file.read, _CHUNK), b""))
+                parts[name] = self._depot.add(_without(secrets, file))
         return parts
 
     async def capture(self, room: LinuxRoom, wall: GuestWall) -> tuple[Contents, Checkpoint]:

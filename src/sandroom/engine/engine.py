@@ -240,6 +240,8 @@ class Engine:
 
         def open_room(own: RoomSpec, own_limits: Mapping[str, object]) -> Awaitable[LinuxRoom]:
             """Installing a package runs its code, which gets no weaker a wall than the room's."""
+            terms = self.terms.get(tenant)
+            own_limits = terms.under_ceilings(own_limits) if terms else own_limits
             return self.open_linux(tenant, replace(own, wall=spec.wall), own_limits)
 
         writable_usr = checkpoint.shape.writable_usr if checkpoint else None

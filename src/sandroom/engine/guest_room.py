@@ -11,7 +11,7 @@ from sandroom.engine.checkpoints import Resumption
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.pool import Pool
 from sandroom.engine.room import Deed
-from sandroom.model.errors import SandroomError
+from sandroom.model.errors import SandroomError, UnsupportedError
 from sandroom.model.images import Contents
 from sandroom.model.settings import Settings
 from sandroom.walls.base import Blueprint, Wall
@@ -26,6 +26,8 @@ class GuestRoom(LinuxRoom):
     _shelving: asyncio.Task[None] | None = None
 
     async def sleep_on_disk(self) -> None:
+        if self.blueprint.mounts:  # it could not wake if a file that it has open were gone
+            raise UnsupportedError("A room with mounts cannot sleep on disk.", "Use sleep().")
         self.sleep()
         await self.chamber.shelve()
         self.audit.record_end("room.shelved")
@@ -36,7 +38,7 @@ class GuestRoom(LinuxRoom):
                 await self.chamber.shelve()
 
         self.sleep()
-        if self.idles_on_disk:
+        if self.idles_on_disk and not self.blueprint.mounts:
             self._shelving = asyncio.create_task(shelve())
 
 

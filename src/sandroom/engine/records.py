@@ -25,6 +25,7 @@ T = TypeVar("T")
 class Records:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
         try:
             self._runs = settings.folder("runs")
             self.run = Run(self._runs)
@@ -78,7 +79,8 @@ class Records:
         return ask(self._database)
 
     async def query(self, ask: Callable[["Database"], T]) -> T:
-        return await asyncio.to_thread(self.read, ask)
+        async with self._queries:
+            return await asyncio.to_thread(self.read, ask)
 
     def close(self) -> None:
         self.journal.close()

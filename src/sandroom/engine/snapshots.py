@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -35,6 +36,7 @@ class Snapshots:
     def __init__(self, settings: Settings, layers: Layers) -> None:
         self._settings = settings
         self._layers = layers
+        self.under_way: Counter[str] = Counter()  # by tenant
         self._depot = layers.depot
         self._shelf = layers.catalog.snapshots
 

@@ -48,6 +48,7 @@ class Watchdog:
 
     def kill(self) -> None:
         self.killing = True
+        self._room.touch()  # roomd may be asleep with the rest
         self._stream.held = False  # its exit is reported only after its output
         self._stream.acknowledge()
         self._stream.signal(signal.SIGKILL)

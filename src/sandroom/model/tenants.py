@@ -2,7 +2,8 @@
 
 import ipaddress
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
@@ -124,6 +125,12 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
                     )
                 lowered[name] = most
         return replace(limits, **lowered)
+
+    def under_ceilings(self, amounts: Mapping[str, Any]) -> dict[str, Any]:
+        """For the limits that Sandroom chooses for work on the tenant's behalf."""
+        highest = self.ceilings.resolve()
+        pairs = {name: (amount, getattr(highest, name)) for name, amount in amounts.items()}
+        return {name: min(filter(None, pair), default=None) for name, pair in pairs.items()}
 
     def fit_seconds(self, name: str, stated: float | str) -> float | str:
         wanted = parse_seconds(name, stated)

@@ -1,12 +1,12 @@
-"""Blocking work, off an event loop."""
+"""Work that blocks, or that cannot be left half done."""
 
 import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
 
 R = TypeVar("R")
 _STACK = 8 << 20  # glibc's default. With musl's, an isolate would not fit.
@@ -43,3 +43,13 @@ def start_thread(work: Callable[[], R]) -> Future[R]:
 
 async def in_own_thread(work: Callable[[], R]) -> R:
     return await asyncio.wrap_future(start_thread(work))
+
+
+async def to_its_end(work: Coroutine[Any, Any, R]) -> R:
+    """For work that must not be left half done: a caller who gives up still waits for it."""
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        if not task.done():
+            await asyncio.wait([task])

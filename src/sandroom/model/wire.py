@@ -41,13 +41,31 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _FILE_FIELDS = ("errno", "strerror", "filename")
 
 R = TypeVar("R")
-Restore = Callable[[Any, memoryview], Any]
-NOTHING = memoryview(b"")
+
+
+class Attached:
+    """The data after a message's JSON. No more can be taken from it than there is."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data, self._left = data, len(data)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def take(self, start: int, end: int) -> bytes:
+        if not (0 <= start <= end <= len(self._data) and end - start <= self._left):
+            raise ValueError
+        self._left -= end - start
+        return bytes(self._data[start:end])
+
+
+Restore = Callable[[Any, Attached], Any]
+NOTHING = Attached(memoryview(b""))
 
 
 class Message(NamedTuple):
     value: Any
-    attached: memoryview = NOTHING
+    attached: Attached = NOTHING
 
 
 def dumps(value: object, *, attach: bool = False) -> str | bytes:
@@ -97,11 +115,11 @@ def loads(data: bytes, *, bounded: bool = True) -> Any:
         raise InvalidRequestError(f"That is not JSON: {error}.") from None
 
 
-def _split(frame: str | bytes) -> tuple[bytes, memoryview]:
+def _split(frame: str | bytes) -> tuple[bytes, Attached]:
     if isinstance(frame, str):
         return frame.encode(), NOTHING
     end = _LENGTH.size + int.from_bytes(frame[: _LENGTH.size])
-    return frame[_LENGTH.size : end], memoryview(frame)[end:]
+    return frame[_LENGTH.size : end], Attached(memoryview(frame)[end:])
 
 
 def read_message(frame: str | bytes, *, bounded: bool = True) -> Message:
@@ -116,7 +134,7 @@ def check_message(frame: str | bytes) -> None:
     _check_bounds(_split(frame)[0])
 
 
-def to_bytes(value: Any, attached: memoryview) -> Any:
+def to_bytes(value: Any, attached: Attached) -> Any:
     """What is none of the forms is left for validation to refuse."""
     with suppress(ValueError, TypeError):
         match value:
@@ -124,8 +142,8 @@ def to_bytes(value: Any, attached: memoryview) -> Any:
                 return value.encode(errors="surrogateescape")
             case {"base64": str(text)}:
                 return base64.b64decode(text, validate=True)
-            case {"attached": [int(start), int(end)]} if 0 <= start <= end <= len(attached):
-                return bytes(attached[start:end])
+            case {"attached": [int(start), int(end)]}:
+                return attached.take(start, end)
     return value
 
 
@@ -134,7 +152,7 @@ def _each(restorers: dict[Any, Restore | None], kind: type) -> Restore | None:
     if not any(restorers.values()):
         return None
 
-    def restore(value: Any, attached: memoryview) -> Any:
+    def restore(value: Any, attached: Attached) -> Any:
         if isinstance(value, kind):
             for key in range(len(value)) if isinstance(value, list) else list(value):  # type: ignore[call-overload]
                 if inner := restorers.get(key) or restorers.get(None):
@@ -174,7 +192,7 @@ def _restorer_for(kind: Any) -> Restore | None:
     return _restorer(inspect.type_info(kind))
 
 
-def convert(value: Any, kind: Any, attached: memoryview = NOTHING, *, strict: bool = True) -> Any:
+def convert(value: Any, kind: Any, attached: Attached = NOTHING, *, strict: bool = True) -> Any:
     restore = _restorer_for(kind)
     try:
         value = restore(value, attached) if restore else value
@@ -229,7 +247,7 @@ def params_of(op: Operation[Any], name_function: Callable[[Any], str] | None = N
 
 
 def operation_from(
-    kind: type[Operation[R]], params: Any, attached: memoryview = NOTHING, *, strict: bool = True
+    kind: type[Operation[R]], params: Any, attached: Attached = NOTHING, *, strict: bool = True
 ) -> Operation[R]:
     if not isinstance(params, dict):
         raise InvalidRequestError("The request must be a JSON object.")
@@ -240,7 +258,7 @@ def operation_from(
     return op
 
 
-def result_from(kind: Any, value: Any, attached: memoryview) -> Any:
+def result_from(kind: Any, value: Any, attached: Attached) -> Any:
     if isinstance(kind, type) and issubclass(kind, Result):
         for name in ("stdout", "stderr"):
             value.setdefault(f"{name}_bytes", value[name])

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import functools
+import inspect
 import itertools
 import secrets
 import ssl
@@ -85,6 +86,9 @@ class Remote:
         """Gives a function that abandons the operation."""
         op = op.validated()
         call = _Call(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
+        for name, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+            is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
+            call.params["functions"][name]["is_async"] = is_async
         if streamed:
             call.params["stream_output"] = True
         if table.is_paged(type(op)):
@@ -114,7 +118,7 @@ class Remote:
                 )
             )
 
-    def _finish(self, call: _Call, reply: dict[str, Any], attached: memoryview) -> None:
+    def _finish(self, call: _Call, reply: dict[str, Any], attached: wire.Attached) -> None:
         if "error" in reply:
             call.deliver(("error", wire.error_from_json(reply["error"]["data"])))
             return

@@ -50,10 +50,17 @@ class Desk:
     def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:
         if self.draining and op.starts_room:
             raise UnavailableError("The server is shutting down.")
-        if op.can_be_cancelled:  # a tenant can always clean up
+        if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
             self.identities.spend(caller)
-            if self._under_way[caller.tenant] >= MAX_CALLS:
-                raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
+        if self._under_way[caller.tenant] >= MAX_CALLS * (1 if op.can_be_cancelled else 2):
+            raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
+
+    async def _counted(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+        self._under_way[caller.tenant] += 1
+        try:
+            return await self._dispatch(caller, op, emit)
+        finally:
+            self._under_way[caller.tenant] -= 1
 
     async def call(
         self, who: Identity, op: ops.Operation[R], emit: Emit | None = None, *, counts: bool = True
@@ -65,12 +72,8 @@ class Desk:
         try:
             if counts:
                 self._admit(caller, op)
-            self._under_way[caller.tenant] += 1
-            try:
-                work = self._dispatch(caller, op, emit)
-                result: R = await (work if op.can_be_cancelled else asyncio.shield(work))
-            finally:
-                self._under_way[caller.tenant] -= 1
+            work = self._counted(caller, op, emit)
+            result: R = await (work if op.can_be_cancelled else asyncio.shield(work))
             outcome = "ok"
             return result
         except Exception as error:

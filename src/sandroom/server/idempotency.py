@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandroom.model import wire
-from sandroom.model.errors import BusyError, ConflictError, InvalidRequestError
+from sandroom.model.errors import ConflictError, InvalidRequestError, SandroomError
 
 KEPT_SECONDS = 86400
 KEPT_KEYS = 10_000  # for each tenant
@@ -24,6 +24,16 @@ class _Entry:
     size: int = 0
 
 
+async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None]:
+    """An error is kept as JSON, since its traceback would keep the whole request."""
+    try:
+        return await work, None
+    except SandroomError as error:
+        if error.status in (429, 503):
+            raise
+        return None, wire.error_to_json(error)
+
+
 class Idempotency:
     def __init__(self) -> None:
         self._tenants: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)  # oldest first
@@ -35,9 +45,9 @@ class Idempotency:
 
     def _settle(self, tenant: str, key: str, task: asyncio.Task[Any]) -> None:
         entries = self._tenants[tenant]
-        if task.cancelled() or isinstance(task.exception(), BusyError):
+        if task.cancelled() or task.exception():
             return self._drop(tenant, key)  # so that it can be tried again
-        if key in entries and not task.exception():
+        if key in entries:
             entries[key].size = len(wire.dumps(task.result()))
             self._sizes[tenant] += entries[key].size
         for entry in entries.values():
@@ -58,7 +68,7 @@ class Idempotency:
             if old != key and (len(entries) >= KEPT_KEYS or entry.expires < time.monotonic()):
                 self._drop(tenant, old)
         if key not in entries:
-            task = asyncio.ensure_future(work())
+            task = asyncio.ensure_future(_outcome_of(work()))
             task.add_done_callback(lambda _: self._settle(tenant, key, task))
             entries[key] = _Entry(digest, time.monotonic() + KEPT_SECONDS, task)
         if entries[key].request != digest:
@@ -67,4 +77,7 @@ class Idempotency:
             )
         if not (outcome := entries[key].outcome):
             raise ConflictError("That request has run, and its result is gone.", "Use a new key.")
-        return await asyncio.shield(outcome)
+        result, error = await asyncio.shield(outcome)
+        if error:
+            raise wire.error_from_json(error)
+        return result

@@ -12,14 +12,15 @@ from sandroom.server.desk import Desk
 from sandroom.server.mcp_tools import Workbench, mcp_server
 from sandroom.server.replies import token_of
 
-_REMEMBERED = 4096  # a room that is forgotten here ends with its lifetime
+_REMEMBERED = 256  # a room that is forgotten here ends with its lifetime
 
 
 class McpEndpoint:
     def __init__(self, desk: Desk, spec: RoomSpec) -> None:
         self._desk = desk
         self._spec = spec
-        self._benches: dict[tuple[str, str], Workbench] = {}  # least recently used first
+        # For each tenant, least recently used first.
+        self._benches: dict[str, dict[tuple[str, str], Workbench]] = {}
         server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, json_cancel_on_disconnect=True
@@ -36,9 +37,10 @@ class McpEndpoint:
             (who.token_id, request.query_params.get("workbench", "")[:200]),
             partial(self._desk.call, who),
         )
-        bench = self._benches.pop(key, None) or Workbench(self._spec, call)
-        self._benches[key] = bench
+        benches = self._benches.setdefault(who.caller.tenant, {})
+        bench = benches.pop(key, None) or Workbench(self._spec, call)
+        benches[key] = bench
         bench.call, scope["workbench"] = call, bench  # with the terms as they are now
-        if len(self._benches) > _REMEMBERED:
-            del self._benches[next(iter(self._benches))]
+        if len(benches) > _REMEMBERED:
+            del benches[next(iter(benches))]
         await self._manager.handle_request(scope, receive, send)

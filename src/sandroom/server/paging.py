@@ -53,6 +53,8 @@ async def page_of(
     start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((0, []), 0)
     size = paging.page_size
     if isinstance(op, ops.ListRecords):
+        if start.seen > _MAX_RECORDS * (100 if isinstance(op, ops.ListUsage) else 1):
+            raise InvalidRequestError("That cursor is too far in.", "Narrow the list with `since`.")
         size = min(size, _MAX_RECORDS)
         op = replace(op, since=max(op.since, start.key[0]), first=start.seen + size + 1)
         op = replace(op, limit=None) if paging.cursor and isinstance(op, ops.ListEvents) else op

@@ -20,6 +20,7 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.ports import Ports
 from sandroom.model import operations as ops
 from sandroom.model.errors import (
+    ConflictError,
     InvalidRequestError,
     NotFoundError,
     SandroomError,
@@ -46,7 +47,8 @@ class Preview:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def _is_key(self, given: str) -> bool:
-        return hmac.compare_digest(given.encode(errors="replace"), self.key.encode())
+        is_same = hmac.compare_digest(given.encode(errors="replace"), self.key.encode())
+        return is_same and bool(self.key)
 
     def _has_cookie(self, request: HTTPConnection) -> bool:
         """Previews on other ports or names are the same site, and their pages would send it too."""
@@ -122,6 +124,9 @@ class Previews:
             self._suffix = match[1]
 
     async def expose(self, room: LinuxRoom, op: ops.Expose) -> str:
+        return await asyncio.shield(self._expose(room, op))  # half open, it could not be shut
+
+    async def _expose(self, room: LinuxRoom, op: ops.Expose) -> str:
         if (label := f"{op.port}-{room.id}") not in self._open:
             if len(room.ports) >= MAX_PORTS:
                 raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
@@ -134,6 +139,9 @@ class Previews:
                 preview.listener = listener
             else:
                 preview.origin = (self._options.preview_url or "").replace("*", label)
+            if self._open.get(label) is not preview:
+                await preview.close()
+                raise ConflictError("The port was shut while it was being exposed.", "Try again.")
             await room.own(partial(self._shut, label))
         return f"{self._open[label].origin}/~{self._open[label].key}"
 

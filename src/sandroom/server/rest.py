@@ -77,7 +77,7 @@ async def _serve(desk: Desk, kind: Kind, request: Request) -> Response:
         for name, value in request.path_params.items():
             if name in params:
                 raise InvalidRequestError(f"`{name}` is in the path already.", "Leave it out.")
-            params[name] = value
+            params[name] = wire.convert(value, int, strict=False) if name == "port" else value
     if kind is ops.WriteFile:
         op = wire.operation_from(kind, params | {"data": ""}, strict=False)
         return await _upload(desk, who, op, request)
@@ -94,6 +94,6 @@ def routes(desk: Desk) -> list[Route]:
     found = []
     for kind in table.operations():
         method, path = kind.route.split()
-        path = path.replace("{image}", "{image:path}").replace("{port}", "{port:int}")
+        path = path.replace("{image}", "{image:path}")
         found.append(Route(path, partial(_serve, desk, kind), methods=[method], name=kind.__name__))
     return found

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import weakref
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -34,6 +33,7 @@ _PARSE_ERROR, _BAD_REQUEST, _NO_METHOD, _BAD_PARAMS, _FAILED = (
     -32000,
 )
 METHODS = {table.name_of(kind): kind for kind in table.operations()}
+_READS = [name for name, kind in METHODS.items() if table.result_type(kind) is bytes]
 
 
 class _Cancelled(SandroomError):
@@ -67,6 +67,7 @@ class Session:
         self.tasks: set[asyncio.Task[Any]] = set()
         self._by_id: dict[object, asyncio.Task[Any]] = {}
         self._held = 0  # bytes of the requests that are under way
+        self._gathered = 0  # bytes of replies that wait for the rest of their batch
         self._reads = asyncio.Semaphore(2)
         self._callbacks: dict[object, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
@@ -119,6 +120,9 @@ class Session:
                 with suppress(ValueError):
                     self.mailbox.acknowledge(count)
                 return self._weigh()
+            case list() if any(isinstance(m, dict) and m.get("method") in _READS for m in message):
+                refusal = InvalidRequestError("A batch cannot read files.", "Send those alone.")
+                self._post(_failure(None, _BAD_REQUEST, refusal))
             case [_, *others] if len(others) < MAX_BATCH:
                 replies = [
                     self._take(each, attached, len(frame) // len(message)) for each in message
@@ -140,10 +144,18 @@ class Session:
         task.add_done_callback(self.tasks.discard)
 
     async def _gather(self, replies: list[asyncio.Future[Any]]) -> None:
+        size = 0
+        try:
+            for finished in asyncio.as_completed(map(asyncio.shield, replies)):
+                size += (more := len(wire.dumps(await finished)))
+                self._gathered += more
+                self.is_overfull |= self._gathered > _END_AT
+        finally:
+            self._gathered -= size
         if replies:
-            self._post([await asyncio.shield(reply) for reply in replies])
+            self._post([reply.result() for reply in replies])
 
-    def _take(self, message: Any, attached: memoryview, size: int) -> asyncio.Future[Any] | None:
+    def _take(self, message: Any, attached: wire.Attached, size: int) -> asyncio.Future[Any] | None:
         """Gives the reply, if one is due."""
         reply = self._loop.create_future()
         is_object = isinstance(message, dict) and _is_id(message.get("id"))
@@ -214,7 +226,7 @@ class Session:
         answer = partial(
             self._desk.answer, self.who, kind, request, emit=emit, key=key, bind=self._bind
         )
-        if table.result_type(kind) is not bytes:
+        if method not in _READS:
             await self.has_space.wait()
             return await answer()
         async with self._reads:  # or many small requests would all be answered at once, largely
@@ -224,13 +236,18 @@ class Session:
     def _bind(self, functions: Any) -> None:
         for name, granted in functions.items() if isinstance(functions, dict) else ():
             if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
-                granted["function"] = self._proxy(key, granted)
+                granted["function"] = self._proxy(
+                    key, granted, bool(granted.pop("is_async", False))
+                )
 
-    def _proxy(self, key: str, granted: dict[str, Any]) -> object:
-        def call(*args: Any, **kwargs: Any) -> Future[Any]:
+    def _proxy(self, key: str, granted: dict[str, Any], is_async: bool) -> object:
+        """In an isolate, only an async function gives a promise."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
             patience = granted.get("timeout", 60) + 1  # after the room has given up
             work = asyncio.wait_for(self._call_back(key, args, kwargs), patience)
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
+            answer = asyncio.run_coroutine_threadsafe(work, self._loop)
+            return answer if is_async else answer.result()
 
         def release() -> None:
             with suppress(RuntimeError):  # the server has stopped

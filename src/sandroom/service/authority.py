@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sandroom.images.layers import is_local
 from sandroom.model import operations as ops
 from sandroom.model.errors import ForbiddenError
-from sandroom.model.specs import RoomSpec
+from sandroom.model.specs import PRIVATE_FOLDER, RoomSpec
 from sandroom.model.tenants import OPERATOR, Terms
 from sandroom.service.registry import Caller
 
@@ -32,6 +32,18 @@ def _check_spec(caller: Caller, terms: Terms, spec: RoomSpec) -> None:
         terms.check_host_path(mount.source, writable=mount.writable)
     for package in map(str.strip, spec.packages):
         terms.check_host_path(package) if is_local(package) else terms.check_registries()
+
+
+def check_on_room(caller: Caller, op: ops.Operation[Any], spec: RoomSpec) -> None:
+    """For what depends on the doors that the room has."""
+    if not (terms := caller.terms):
+        return
+    if isinstance(op, ops.ForkRoom):  # the terms may have narrowed since
+        mounts = tuple(m for m in spec.mounts if not m.target.startswith(f"{PRIVATE_FOLDER}/"))
+        _check_spec(caller, terms, replace(spec, mounts=mounts, packages=(), snapshot=None))
+    elif isinstance(op, ops.SettleChanges) and op.action == "apply":
+        for mount in (mount for mount in spec.mounts if mount.copy_on_write):
+            terms.check_host_path(mount.source, writable=True)
 
 
 def authorised(caller: Caller, op: Op) -> Op:

@@ -16,7 +16,7 @@ from sandroom.model.errors import (
     host_file_error,
 )
 from sandroom.model.results import Result
-from sandroom.service.authority import authorised
+from sandroom.service.authority import authorised, check_on_room
 from sandroom.service.registry import Caller, Handler, handler_of
 from sandroom.service.run_once import run_once
 
@@ -52,6 +52,7 @@ class Dispatcher:
             if handler.in_room:
                 assert isinstance(op, ops.OnRoom)
                 room = await self.engine.open_room(caller.tenant, op.room)
+                check_on_room(caller, op, room.spec)
                 result = await self._in_room(room, handler, op, emit)
             else:
                 result = await handler.function(self.engine, caller, op, *[emit] * handler.streams)

@@ -1,6 +1,8 @@
 """One handler for each operation on rooms, with the name of its audit event."""
 
 import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -20,6 +22,7 @@ from sandroom.model.errors import InvalidRequestError, NotFoundError
 from sandroom.model.metering import UsageRow
 from sandroom.model.specs import RoomSpec, check_secret_name
 from sandroom.model.units import parse_seconds
+from sandroom.service.authority import check_on_room
 from sandroom.service.registry import Caller, in_engine, in_room
 
 in_room(ops.Exec, "exec", streams=True)(commands.execute)
@@ -81,21 +84,31 @@ async def _get_usage(engine: Engine, caller: Caller, op: ops.GetUsage) -> result
 
 @in_engine(ops.ForkRoom)
 async def _fork(engine: Engine, caller: Caller, op: ops.ForkRoom) -> results.RoomInfo:
-    fork = await engine.fork(await engine.open_room(caller.tenant, op.room))
-    return await _with_databases(engine, fork)
+    room = await engine.open_room(caller.tenant, op.room)
+    check_on_room(caller, op, room.spec)
+    return await _with_databases(engine, await engine.fork(room))
 
 
-async def _check_snapshot_count(engine: Engine, caller: Caller) -> None:
-    if caller.terms:
-        held = await asyncio.to_thread(engine.snapshots.list, caller.tenant)
-        caller.terms.check_count("snapshot", len(held))
+@asynccontextmanager
+async def _one_more_snapshot(engine: Engine, caller: Caller) -> AsyncIterator[None]:
+    """Those under way count too."""
+    under_way = engine.snapshots.under_way
+    others = under_way[caller.tenant]
+    under_way[caller.tenant] += 1
+    try:
+        if caller.terms:
+            held = await asyncio.to_thread(engine.snapshots.list, caller.tenant)
+            caller.terms.check_count("snapshot", len(held) + others)
+        yield
+    finally:
+        under_way[caller.tenant] -= 1
 
 
 @in_engine(ops.TakeSnapshot)
 async def _snapshot(engine: Engine, caller: Caller, op: ops.TakeSnapshot) -> results.Snapshot:
     room = await engine.open_room(caller.tenant, op.room)
-    await _check_snapshot_count(engine, caller)
-    return await engine.snapshots.take(room, op.expires_in, op.files_only)
+    async with _one_more_snapshot(engine, caller):
+        return await engine.snapshots.take(room, op.expires_in, op.files_only)
 
 
 @in_engine(ops.ListSnapshots)
@@ -119,8 +132,8 @@ async def _read_snapshot(engine: Engine, caller: Caller, op: ops.ReadSnapshot) -
 async def _import_snapshot(
     engine: Engine, caller: Caller, op: ops.ImportSnapshot
 ) -> results.Snapshot:
-    await _check_snapshot_count(engine, caller)
-    return await engine.snapshots.take_in(caller.tenant, op.upload, op.expires_in)
+    async with _one_more_snapshot(engine, caller):
+        return await engine.snapshots.take_in(caller.tenant, op.upload, op.expires_in)
 
 
 @in_room(ops.SleepRoom, wakes=False, any_wall=True)

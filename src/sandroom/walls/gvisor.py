@@ -89,7 +89,11 @@ class Gvisor:
         self._runsc = runsc
 
     def guarantees(self, container: Guarantees) -> Guarantees:
-        total = "no total" if "memory" in container.lacking else "a cgroup holds the total"
+        total = (
+            "no total"
+            if "memory" in container.lacking
+            else "a cgroup holds it with disk, if both are limited"
+        )
         own = {
             "isolation": f"gVisor ({self.version['runsc']}, systrap), inside a container",
             "syscalls": "served by gVisor, which makes few of the host's",

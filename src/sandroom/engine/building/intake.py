@@ -24,6 +24,7 @@ from sandroom.model.errors import ImageError, NotFoundError
 from sandroom.model.image_operations import Built, ImportImage, PullImage
 from sandroom.model.images import Contents, ImageInfo
 from sandroom.model.tenants import Terms
+from sandroom.model.threads import to_its_end
 from sandroom.model.units import format_size
 
 _CHUNK = 1 << 20
@@ -84,9 +85,8 @@ class Intake:
                 await asyncio.to_thread(add, await fetch(lacking[digest]), digest)
             # So that a pull that is cut off need not fetch it again.
             expires = time.time() + _KEPT_FOR
-            await self._images.remember(
-                tenant, f"layer {digest}", Contents(layers=(digest,)), expires
-            )
+            layer = Contents(layers=(digest,))
+            await to_its_end(self._images.remember(tenant, f"layer {digest}", layer, expires))
 
         try:
             async with asyncio.TaskGroup() as tasks:

@@ -83,11 +83,9 @@ def command_line(host: plan.Host, room: Blueprint, yard: Yard, handles: plan.Han
     steps += ["mkdir", f"{plan.DISK}/yard/tmp", 1777, 0]
     if host.ids.has_range:
         steps += plan.own_user_namespace(host, _NESTED_NAMESPACES * yard.makes_namespaces)
-    granted = (
-        ["ALL"]
-        if yard.makes_namespaces
-        else [f"CAP_{name}" for name in ("SETPCAP", *plan.ROOT_CAPABILITIES)]
-    )
+    # With one id, QEMU is the yard's root, so that root must have no capability.
+    needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range else ())]
+    granted = ["ALL"] if yard.makes_namespaces else [f"CAP_{name}" for name in needed]
     options = [word for name in granted for word in ("--cap-add", name)]
     roomd: list[object] = [0, "4=0", *["capable"] * yard.makes_namespaces]  # 4 is RLIMIT_CORE
     return plan.assemble(

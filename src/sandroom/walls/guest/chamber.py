@@ -7,10 +7,10 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from sandroom.channel import frames
 from sandroom.channel.guest import GuestConnection
@@ -29,6 +29,7 @@ from sandroom.model.errors import (
 )
 from sandroom.model.settings import printable
 from sandroom.model.specs import WORKSPACE
+from sandroom.model.threads import to_its_end
 from sandroom.walls.base import Blueprint, Reading
 from sandroom.walls.container import plan
 from sandroom.walls.container.chamber import ContainerChamber
@@ -85,11 +86,19 @@ class GuestChamber:
         said = (telling or lines[-1:] or [""])[0][:300]
         return f"{self._monitor.name} ended" + (f": {said}" if said else "")
 
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(work, _PATIENCE)
+        except TimeoutError:
+            self.connection.lose(f"{self._monitor.name} stopped answering")
+            raise self.connection.failure or RoomLostError("The room was lost.") from None
+
     async def _start_monitor(self, saved: Path | None, channel: socket.socket) -> None:
         with channel:
-            self._run = run = await self._monitor.start(
+            starting = self._monitor.start(
                 self.yard, self.blueprint, self._scratch.path, saved, channel
             )
+            self._run = run = await self._in_time(starting)
 
         def ended() -> None:
             if self._run is run:
@@ -110,8 +119,8 @@ class GuestChamber:
                 await greeted
         except RoomLostError:
             with suppress(TimeoutError, OSError, SandroomError):
-                assert self._run
-                await asyncio.wait_for(self._run.program.stream.until(), 1)  # for its last words
+                if self._run:
+                    await asyncio.wait_for(self._run.program.stream.until(), 1)  # its last words
             raise WallUnavailableError(f"The room did not start: {self._explain_end()}.") from None
 
     def expect_activity(self) -> None:
@@ -175,7 +184,7 @@ class GuestChamber:
         folder = made.path.rename(self._scratch.path / made.path.name)
         next_stream = await self.connection.freeze()
         try:
-            await self._run.save(folder)
+            await self._in_time(self._run.save(folder))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             stays_frozen = False
@@ -202,12 +211,12 @@ class GuestChamber:
                 self.yard.connection.signal_room(signal.SIGKILL)
                 await run.program.stream.until()
 
-        await _to_its_end(work())
+        await to_its_end(work())
 
     @asynccontextmanager
     async def still(self) -> AsyncIterator[None]:
         async with self._at_work():
-            await _to_its_end(self._unshelve())
+            await to_its_end(self._unshelve())
             with self.connection.holding_back():
                 self.connection.signal_room_now(signal.SIGSTOP)
                 try:
@@ -217,10 +226,14 @@ class GuestChamber:
 
     async def save(self) -> Saved:
         """While still."""
-        written, next_stream = await _to_its_end(self._write_out())
-        kept = Folder(self._scratch.path.parent)
-        written.rename(kept.path)  # out of the monitor's reach
-        return Saved(kept, next_stream)
+
+        async def work() -> Saved:
+            written, next_stream = await self._write_out()
+            kept = Folder(self._scratch.path.parent)
+            written.rename(kept.path)  # which fails if the monitor has put a link in its place
+            return Saved(kept, next_stream)
+
+        return await to_its_end(work())
 
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
         listing = opened.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
@@ -291,13 +304,3 @@ class GuestChamber:
         if self._shelf:
             self._shelf[1].close()
         self._scratch.remove()
-
-
-async def _to_its_end(work: Coroutine[Any, Any, T]) -> T:
-    """A room that was left half saved could not go on, so a caller who gives up still waits."""
-    task = asyncio.create_task(work)
-    try:
-        return await asyncio.shield(task)
-    finally:
-        if not task.done():
-            await asyncio.wait([task])

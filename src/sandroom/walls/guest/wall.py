@@ -15,7 +15,7 @@ from sandroom.channel import frames
 from sandroom.images import cache
 from sandroom.images.guest import guest_file
 from sandroom.linux.ids import USER_ID
-from sandroom.model.errors import WallUnavailableError
+from sandroom.model.errors import SnapshotError, WallUnavailableError
 from sandroom.walls.base import Blueprint
 from sandroom.walls.container.wall import ContainerWall
 from sandroom.walls.guest.chamber import GuestChamber, Saved
@@ -102,8 +102,9 @@ class GuestWall:
             payload = frames.spawn_payload(_WARM_UP, env, "/", (USER_ID, USER_ID))
             with suppress(OSError):
                 await chamber.connection.spawn(payload, lambda *_: None, end_input=True).until()
-        async with chamber.still():
-            kind.ready = await chamber.save()
+        with suppress(SnapshotError):  # such as a full disk: rooms then boot, one by one
+            async with chamber.still():
+                kind.ready = await chamber.save()
         kind.runner = chamber.runner.number if chamber.runner else 0
 
     async def start(self, blueprint: Blueprint) -> GuestChamber:
@@ -121,14 +122,17 @@ class GuestWall:
                     chamber = await self.restore(blueprint, None)
                     await self._prepare(chamber, kind)
                     return chamber
-            chamber = await self.restore(blueprint, kind.ready)
+                ready = kind.ready
+            try:
+                chamber = await self.restore(blueprint, ready)
+            except WallUnavailableError:
+                kind.ready = None
+                return await self.restore(blueprint, None)
             chamber.runner = chamber.carried.get(kind.runner)
             await chamber.connection.thaw()
             chamber.connection.signal_room(signal.SIGCONT)
             return chamber
-        except BaseException as error:
-            if isinstance(error, WallUnavailableError):
-                kind.ready = None  # so that the next room boots afresh
+        except BaseException:
             if chamber:
                 await chamber.destroy()
             raise

@@ -53,7 +53,7 @@ def command_line(
     words: list[object] = [qemu, "-M", "microvm,acpi=on,rtc=on", "-nodefaults", "-no-user-config"]
     words += ["-display", "none", "-no-reboot", "-sandbox", _CONFINED, "-serial", "stdio"]
     words += (
-        ["-accel", "kvm", "-cpu", "host"]
+        ["-accel", "kvm", "-cpu", "host,-vmx,-svm,pmu=off"]
         if accelerator == "kvm"
         else ["-accel", "tcg,tb-size=128", "-cpu", "Nehalem,+rdrand"]
     )

@@ -70,6 +70,11 @@ def _kvm_device(host: plan.Host, run_folder: Path) -> Path:
         raise WallUnavailableError("This account cannot use /dev/kvm, or there is none.", NO_KVM)
     if os.geteuid():
         return Path("/dev/kvm")
+    if os.statvfs(run_folder).f_flag & os.ST_NODEV:
+        raise WallUnavailableError(
+            "As root, KVM needs a device node in SANDROOM_HOME, which is mounted nodev.",
+            "Move SANDROOM_HOME, or run as an ordinary user who may use /dev/kvm.",
+        )
     (node := run_folder / "kvm").unlink(missing_ok=True)
     os.mknod(node, stat.S_IFCHR | 0o600, os.stat("/dev/kvm").st_rdev)
     os.chown(node, *host.ids.on_host(USER_ID))
