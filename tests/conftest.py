@@ -151,9 +151,9 @@ def backend(request, backends, enforced, monkeypatch):
     return name
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def served(home):
-    """One `sandroom serve` for many tests, each of which makes tenants of its own."""
+    """One `sandroom serve` for a module's tests, each of which makes tenants of its own."""
     from server_support import Served
 
     with Served() as server:

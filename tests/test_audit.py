@@ -128,11 +128,11 @@ def test_tenants_and_scopes_are_kept_apart(room):
 
     stranger, true = Caller("stranger"), ops.Exec(room=room.id, command="true")
     assert as_caller(Caller("local"), true).ok
-    with pytest.raises(sandroom.RoomClosedError):
-        as_caller(stranger, true)
+    for op in (true, ops.CloseRoom(room=room.id)):
+        with pytest.raises(sandroom.NotFoundError):
+            as_caller(stranger, op)
     with pytest.raises(ForbiddenError):
         as_caller(Caller("local", frozenset({"files"})), true)
-    as_caller(stranger, ops.CloseRoom(room=room.id))
     assert room.state == "running" and as_caller(stranger, ops.ListEvents()) == []
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -73,14 +74,12 @@ LEFT_OPEN = open("/tmp/shared", "w")
 """
     exec(probe.partition("PID")[0], control := {})
     assert all(control["SAW"].values())
-    wheel = make_wheel(tmp_path, "prober", probe)
-    with Room(
-        packages=[wheel], preload=["prober"], mounts=[Mount(tmp_path, str(tmp_path))]
-    ) as room:
-        assert not any(room.run("import prober; prober.SAW").value.values())
+    wheel = make_wheel(tmp_path, name := f"prober{os.getpid()}", probe)
+    with Room(packages=[wheel], preload=[name], mounts=[Mount(tmp_path, str(tmp_path))]) as room:
+        assert not any(room.run(f"import {name} as prober; prober.SAW").value.values())
         left_open = "import os; os.readlink(f'/proc/self/fd/{prober.LEFT_OPEN.fileno()}')"
         assert room.run(left_open).value == "/dev/null"
-        template = Path(f"/proc/{host_processes('prober')[0]}/status").read_text()
+        template = Path(f"/proc/{host_processes(name)[0]}/status").read_text()
         assert "CapPrm:\t0000000000000000" in template and "Seccomp:\t2" in template
 
 
