@@ -48,7 +48,9 @@ def runsc_exec() -> Work:
         sandbox = subprocess.Popen(
             [*runsc, "run", f"--bundle={bundle}", "live"], stdin=-3, stdout=-3
         )
-        while subprocess.run([*runsc, "exec", "live", TRUE], capture_output=True).returncode:
+        while subprocess.run(
+            [*runsc, "exec", "live", TRUE], stdin=-3, capture_output=True
+        ).returncode:
             expect(sandbox.poll() is None)
         yield lambda: run(*runsc, "exec", "live", TRUE)
         run(*runsc, "kill", "live", "KILL")

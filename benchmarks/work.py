@@ -8,7 +8,7 @@ Work = Iterator[Callable[[], object]]  # work may return its own time, to leave 
 
 def run(*command: object) -> str:
     words = [str(word) for word in command]
-    return subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    return subprocess.check_output(words, stdin=subprocess.DEVNULL, text=True)
 
 
 def expect(condition: object) -> None:

@@ -103,7 +103,9 @@ def pytest_collection_modifyitems(items):
     """Each backend's tests run together, so that it keeps its saved states."""
     seen = {}
     items[:] = [item for item in items if is_run(item, seen)]
-    items.sort(key=lambda item: BACKENDS.index(backend_of(item) or "container"))
+    # The longest go first, so that both workers end together.
+    items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
+    items.sort(key=lambda item: item.module.__name__ != "test_installation")
     for item in items:  # a worker takes a group whole, and builds what its tests share once
         module = item.module.__name__
         family = next((name for name in FAMILIES if module.startswith(f"test_{name}")), module)

@@ -140,12 +140,12 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
             assert done.returncode == 0, done.stdout[-20000:] + done.stderr
             return done.stdout.splitlines()[-1]
 
-        assert ("skipped" in run_tests(suites)) != equipped
+        assert ("skipped" in run_tests(suites, "-k", "not a_full_disk_leaves")) != equipped
         runsc = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
         rootless = (
             "forks_keep or files_restore or sleeping_on_disk or writable_mount or streams_opt"
         )
-        assert "5 passed" in run_tests(
+        assert "6 passed" in run_tests(
             "guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor", SANDROOM_RUNSC=runsc
         )
 

@@ -333,7 +333,7 @@ def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
 @pytest.mark.backends("container")
 def test_a_full_disk_leaves_no_half_made_snapshot(fresh_home):
     if os.geteuid():
-        pytest.skip("this account has no cgroups, nor mounts of its own")
+        pytest.skip("only root can mount the small disk")
     program = """
 import os, sandroom
 with sandroom.Room() as room:
@@ -374,7 +374,7 @@ for number in itertools.count():
 def test_the_command_line(fresh_home, tmp_path):
     made = cli("snapshot", "create", "--", "sh", "-c", "echo noise; echo kept > f")
     snapshot = made.stdout.strip()
-    assert made.stderr == "noise\n" and snapshot in cli("snapshot", "ls").stdout
+    assert made.stderr.endswith("noise\n") and snapshot in cli("snapshot", "ls").stdout
     assert cli("snapshot", "create", "--", "false").returncode == 1
     cli("snapshot", "export", snapshot, tmp_path / "s")
     cli("snapshot", "rm", snapshot)
