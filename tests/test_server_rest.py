@@ -260,6 +260,7 @@ def test_schemathesis_finds_no_server_error(served, tmp_path):
         *("-H", f"Authorization: Bearer {token}", "--seed", 1, "--max-examples", 8),
         *("--phases", "fuzzing", "--generation-database", "none", "--suppress-health-check", "all"),
         *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
+        *("--request-timeout", 120),  # a prune removes all that earlier tests left in this home
         *(word for name in spared for word in ("--exclude-operation-id", name)),
         cwd=tmp_path,
     )
