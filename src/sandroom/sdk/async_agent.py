@@ -39,7 +39,7 @@ from sandroom.model.results import Enforced, Result, State
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, checked
 from sandroom.sdk.async_room import AsyncRoom, OnText, Seconds, StrPath
-from sandroom.sdk.link import Link, OnOutput, finish, link_for
+from sandroom.sdk.link import Link, OnOutput, link_for, state_of
 
 if TYPE_CHECKING:
     from sandroom.sdk.client import Client
@@ -184,12 +184,7 @@ class AsyncAgent:
 
     @property
     def state(self) -> State:
-        if self._closed:
-            return "closed"
-        try:
-            return finish(self._link.sync.call(ops.GetAgent(agent=self.id))).state
-        except (NotFoundError, RoomClosedError):
-            return "closed"
+        return "closed" if self._closed else state_of(self._link, ops.GetAgent(agent=self.id))
 
     def _task(self, on_event: OnEvent, **fields: Any) -> ops.RunAgent:
         self._check_open()

@@ -22,7 +22,7 @@ from sandroom.model.results import Enforced, Event, State, Usage
 from sandroom.model.specs import checked
 from sandroom.sdk.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
 from sandroom.sdk.async_room import Seconds, StrPath, host_path
-from sandroom.sdk.link import Link, finish, link_for
+from sandroom.sdk.link import Link, finish, link_for, state_of
 from sandroom.sdk.transfer import CHUNK, host_errors
 
 Seeds = StrPath | Sequence[StrPath]
@@ -119,12 +119,7 @@ class AsyncDatabase(AsyncStatements):
 
     @property
     def state(self) -> State:
-        if self._closed:
-            return "closed"
-        try:
-            return finish(self._link.sync.call(ops.GetDatabase(database=self.id))).state
-        except (NotFoundError, RoomClosedError):
-            return "closed"
+        return "closed" if self._closed else state_of(self._link, ops.GetDatabase(database=self.id))
 
     @property
     def dsn(self) -> str:

@@ -57,7 +57,7 @@ from sandroom.model.specs import (
 from sandroom.model.units import parse_size
 from sandroom.sdk.changes import AsyncChanges
 from sandroom.sdk.functions import adapt
-from sandroom.sdk.link import Link, finish, link_for
+from sandroom.sdk.link import Link, link_for, state_of
 from sandroom.sdk.process import AsyncProcess, TextCallbacks, as_bytes
 from sandroom.sdk.transfer import Transfer, host_errors
 from sandroom.sdk.watch import AsyncWatch
@@ -217,14 +217,7 @@ class AsyncRoom:
 
     @property
     def state(self) -> State:
-        try:
-            return (
-                "closed"
-                if self._closed
-                else finish(self._link.sync.call(ops.GetRoom(room=self.id))).state
-            )
-        except (NotFoundError, RoomClosedError):
-            return "closed"
+        return "closed" if self._closed else state_of(self._link, ops.GetRoom(room=self.id))
 
     async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
         if not (on_stdout or on_stderr):

@@ -12,8 +12,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from sandroom.model.errors import InvalidRequestError, SandroomError
+from sandroom.model.errors import InvalidRequestError, NotFoundError, RoomClosedError, SandroomError
 from sandroom.model.operations import Operation
+from sandroom.model.results import State
 from sandroom.sdk.embedded import Deliver, default_client, embedded
 
 P = ParamSpec("P")
@@ -115,3 +116,12 @@ def blocking(
         return finish(method(self._inner, *args, **kwargs))
 
     return wrapper
+
+
+def state_of(link: Link, lookup: Operation[Any]) -> State:
+    """Of the room, database or agent that `lookup` describes. One that is gone is closed."""
+    try:
+        state: State = finish(link.sync.call(lookup)).state
+    except (NotFoundError, RoomClosedError):
+        return "closed"
+    return state
