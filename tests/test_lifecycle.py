@@ -83,12 +83,14 @@ import sandroom, time
 rooms = [sandroom.Room(preload=p) for p in ([], [], [], ["json"])]
 for room in rooms:
     room.spawn(["sleep", "{seconds}"])
+input()  # asleep, a process might never get as far as its exec
 rooms[0].sleep()
 print(rooms[0].id, flush=True)
 time.sleep(60)"""
-    with subprocess.Popen([sys.executable, "-c", program], stdout=-1, text=True) as host:
-        room_id = host.stdout.readline().strip()
+    with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as host:
         eventually(lambda: len(host_processes(seconds)) == 4)
+        print(file=host.stdin, flush=True)
+        room_id = host.stdout.readline().strip()
         folders, runs = cgroups_of(home), os.listdir(f"{home}/runs")
         host.kill()
     eventually(lambda: not host_processes(seconds))

@@ -6,6 +6,15 @@ from support import eventually
 from sandroom import Limits, Network, Room
 
 SPIN = "import time\nend = time.process_time() + 0.3\nwhile time.process_time() < end: pass"
+SLOW_SERVER = """
+import http.server, time
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        time.sleep(1)  # longer than the room may idle
+        self.wfile.write(bytes(50_000))
+http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()"""
 
 
 def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
@@ -39,13 +48,15 @@ def test_a_running_command_is_not_idle():
 
 def test_traffic_to_an_exposed_port_wakes_it():
     with Room(limits=Limits(idle=0.3)) as room:
-        room.write_file("page", "x" * 50_000)
-        room.exec("python -m http.server 8000 & until curl -s localhost:8000; do sleep .05; done")
+        room.write_file("slow.py", SLOW_SERVER)
+        room.exec("python slow.py & until curl -sI localhost:8000; do sleep .05; done")
         url = room.expose(8000)
         eventually(lambda: room.state == "sleeping")
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        assert len(opener.open(f"{url}/page").read()) == 50_000
+        with opener.open(url, timeout=60) as answer:
+            assert len(answer.read()) == 50_000
         assert 50_000 < room.usage().network_sent < 51_000
+        eventually(lambda: room.state == "sleeping")
 
 
 def test_usage_follows_what_the_room_does(servers):

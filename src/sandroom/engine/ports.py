@@ -54,17 +54,19 @@ class Ports:
 
     async def _serve(self, outer: Wire, port: int) -> None:
         room = self._room
+        room.hold()  # a slow answer makes no traffic, and asleep it would never come
         try:
             room.audit.record("port.connection", port=port)
-            room.touch()
             try:
                 inner = await dial(room, "127.0.0.1", port)
             except ConnectionRefusedError:
                 inner = await dial(room, "::1", port)
+            with closing(inner):
+                await relay(inner, outer, room.meter.count, self._received)
         except SandroomError:
-            return
-        with closing(inner):
-            await relay(inner, outer, room.meter.count, self._received)
+            pass
+        finally:
+            room.release()
 
     def _received(self, size: int) -> None:
         self._room.touch()
