@@ -60,11 +60,11 @@ ROWS = {
     "rpc": Row(["exec_over_rpc"], {"live_room": 2}, 20, 50, 0.01),
     "rest": Row(["exec_over_rest"], {"live_room": 3}, 20, 50, 0.01),
     "e2b": Row(["e2b_command"], {"shell_and_two_rest_execs": 1, "rest_exec": None}, 20, 50, 0.01),
-    "gvisor_exec": Row(["gvisor_live_room"], {"runsc_exec": 1 / 3}, 10, 10),
+    "gvisor_exec": Row(["gvisor_live_room"], {"runsc_exec": 1 / 3}, 40, 10),
     "gvisor_room": Row(["gvisor_new_room"], {"runsc_run": 1}, 20, 1),
-    "gvisor_pool": Row(["gvisor_pooled_room"], {"runsc_run": 1 / 5}, 15, 1, 0.4),
+    "gvisor_pool": Row(["gvisor_pooled_room"], {"runsc_run": 1 / 5}, 30, 1, 0.5),
     "microvm": Row(
-        ["microvm_new_room", "microvm_pooled_room"], {"microvm_cold_boot": 1 / 10}, 5, 1, 0.5
+        ["microvm_new_room", "microvm_pooled_room"], {"microvm_cold_boot": 1 / 10}, 9, 1, 0.5
     ),
 }
 MEMORY = ("idle_rooms", "tunnel_growth", "live_isolates", "hot_isolates", "node_isolates")

@@ -10,7 +10,6 @@ from sandroom.walls.base import Blueprint, Chamber, Wall
 
 _KINDS = 8
 _SHELF_LIFE = 120
-_REFILL_DELAY = 0.005  # lets a short command finish before the next room competes with it
 
 
 @dataclass
@@ -44,7 +43,9 @@ class Pool:
         if known and (not chamber or not shelf.ready):
             self._refill(blueprint, shelf)
         elif known:
-            shelf.timers.append(loop.call_later(_REFILL_DELAY, self._refill, blueprint, shelf))
+            # A short command can finish before the next room competes with it.
+            delay = self._wall.short_command_seconds
+            shelf.timers.append(loop.call_later(delay, self._refill, blueprint, shelf))
         return chamber or await self._wall.start(blueprint)
 
     def _next_ready(self, shelf: _Shelf) -> Chamber | None:
@@ -63,8 +64,8 @@ class Pool:
         with suppress(Exception):  # the next request meets the same error, and reports it
             while len(shelf.ready) < self._size and self._shelves.get(blueprint) is shelf:
                 chamber = await self._wall.start(blueprint)
+                await chamber.wait_in_pool()
                 if self._shelves.get(blueprint) is shelf:
-                    chamber.wait_in_pool()
                     shelf.ready.append(chamber)
                 else:
                     await chamber.destroy()

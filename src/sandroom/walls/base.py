@@ -86,7 +86,7 @@ class Chamber(Protocol):
 
     def resume(self) -> None: ...
 
-    def wait_in_pool(self) -> None:
+    async def wait_in_pool(self) -> None:
         """If that pauses it, whoever takes it resumes it."""
 
     def still(self) -> AbstractAsyncContextManager[None]:
@@ -105,6 +105,7 @@ class Chamber(Protocol):
 class Wall(Protocol):
     python: Interpreter
     guarantees: Guarantees
+    short_command_seconds: float
     file_owner: tuple[int, int]  # the room's user, as the host sees it
     system_owner: tuple[int, int]  # its root, if the host may give files to that
 

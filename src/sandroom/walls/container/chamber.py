@@ -77,7 +77,7 @@ class ContainerChamber:
     def resume(self) -> None:
         self.connection.signal_room(signal.SIGCONT)
 
-    def wait_in_pool(self) -> None:
+    async def wait_in_pool(self) -> None:
         """Nothing runs in it."""
 
     @asynccontextmanager

@@ -98,6 +98,8 @@ def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
 
 
 class ContainerWall:
+    short_command_seconds = 0.005
+
     def __init__(self, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup) -> None:
         self.python = host.root.python
         self.guarantees = _guarantees(host, parent)

@@ -38,6 +38,7 @@ from sandroom.walls.guest.steps import LOWER
 
 T = TypeVar("T")
 _PATIENCE = 600
+_WARM_UPS = 3
 _ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
 
 
@@ -139,7 +140,19 @@ class GuestChamber:
         if not self._turn.locked():
             self.yard.pause()
 
-    wait_in_pool = pause  # an idle kernel still ticks
+    async def warm_up(self, argv: list[str]) -> None:
+        """Only with the host's own programs, since an image's could do anything."""
+        room = self.blueprint
+        if not (room.own_system or room.trees or room.layers):
+            payload = frames.spawn_payload(argv, plan.environment(room), "/", (USER_ID, USER_ID))
+            with suppress(OSError, SandroomError):
+                await self.connection.spawn(payload, lambda *_: None, end_input=True).until()
+
+    async def wait_in_pool(self) -> None:
+        # A restored kernel is slow at its first commands, until it has touched its memory.
+        for _ in range(_WARM_UPS):
+            await self.warm_up(["/usr/bin/true"])
+        self.pause()  # an idle kernel still ticks
 
     def resume(self) -> None:
         self._wants_to_run = True

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from sandroom.channel import frames
 from sandroom.images import cache
 from sandroom.images.guest import guest_file
 from sandroom.linux.ids import USER_ID
@@ -45,6 +44,8 @@ def _processor() -> str:
 
 
 class GuestWall:
+    short_command_seconds = 0.1
+
     def __init__(self, container: ContainerWall, monitor: Monitor, run_folder: Path) -> None:
         self.python = container.python
         self.guarantees = monitor.guarantees(container.guarantees)
@@ -95,13 +96,7 @@ class GuestWall:
     async def _prepare(self, chamber: GuestChamber, kind: _Kind) -> None:
         if chamber.blueprint.preload:
             await chamber.start_runner()
-        if not (
-            chamber.blueprint.own_system or chamber.blueprint.trees or chamber.blueprint.layers
-        ):
-            env = self.environment(chamber.blueprint)
-            payload = frames.spawn_payload(_WARM_UP, env, "/", (USER_ID, USER_ID))
-            with suppress(OSError):
-                await chamber.connection.spawn(payload, lambda *_: None, end_input=True).until()
+        await chamber.warm_up(_WARM_UP)
         with suppress(SnapshotError):  # such as a full disk: rooms then boot, one by one
             async with chamber.still():
                 kind.ready = await chamber.save()
