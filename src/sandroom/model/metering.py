@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Self
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from sandroom.model.results import Usage
 from sandroom.model.toml_files import read_table, reading_toml
 
 GIB = 1 << 30
@@ -42,6 +43,15 @@ class RateCard(Struct, frozen=True, kw_only=True):
     cpu_hour: Price = 0
     memory_gib_hour: Price = 0
     network_gib: Price = 0
+    # Shared overhead, which only the benchmark spreads over tasks.
+    idle_room_hour: Price = 0
+    storage_gib_hour: Price = 0
+    control_plane_hour: Price = 0
+    maintenance_hour: Price = 0
+    tasks_per_hour: Annotated[float, Meta(ge=1e-6, le=1e12)] | None = None
+    # What a server holds, which a client cannot see.
+    spare_rooms: Annotated[int, Meta(ge=0, le=10**9)] | None = None
+    stored_gib: Price | None = None
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -51,8 +61,12 @@ class RateCard(Struct, frozen=True, kw_only=True):
     def priced(self, rows: list[UsageRow]) -> list[UsageRow]:
         return [replace(row, cost=self.cost(row), currency=self.currency) for row in rows]
 
+    def for_time(self, used: UsageRow | Usage) -> float:
+        amount = used.awake_seconds * self.awake_hour + used.cpu_seconds * self.cpu_hour
+        return (amount + used.memory_seconds / GIB * self.memory_gib_hour) / 3600
+
+    def for_network(self, used: UsageRow | Usage) -> float:
+        return (used.network_sent + used.network_received) / GIB * self.network_gib
+
     def cost(self, row: UsageRow) -> float:
-        by_time = row.awake_seconds * self.awake_hour + row.cpu_seconds * self.cpu_hour
-        by_time += row.memory_seconds / GIB * self.memory_gib_hour
-        network = (row.network_sent + row.network_received) / GIB * self.network_gib
-        return round(row.rooms * self.room + by_time / 3600 + network, 9)
+        return round(row.rooms * self.room + self.for_time(row) + self.for_network(row), 9)
