@@ -1,0 +1,86 @@
+"""The selector: from evidence to a decision. page/selector.js has the same rule."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sandroom.model.errors import InvalidRequestError
+from sandroom.verify.report import (
+    REQUIREMENTS,
+    Decision,
+    Requirement,
+    RequirementName,
+    Status,
+    WallReport,
+)
+
+Requirements = Mapping[RequirementName, Requirement]
+_WORST_FIRST: dict[Status, Decision] = {
+    "failed": "blocked",
+    "unverified": "unresolved",
+    "verified": "fit",
+}
+
+
+class Verdict(Struct, frozen=True):
+    decision: Decision
+    coverage: float
+    requirements: Requirements
+    stale: Sequence[str] = ()
+
+
+def _complete(requirements: Requirements) -> dict[RequirementName, Requirement]:
+    return {name: requirements.get(name, Requirement()) for name in REQUIREMENTS}
+
+
+def worst_status(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=list(_WORST_FIRST).index)
+
+
+def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
+    order = list(_WORST_FIRST.values())
+    return min(verdicts, key=lambda verdict: (order.index(verdict.decision), verdict.coverage))
+
+
+def decide(requirements: Requirements) -> tuple[Decision, float]:
+    """The decision and the coverage. A requirement that is missing is required and unverified."""
+    statuses = [each.evidence for each in _complete(requirements).values() if each.required]
+    if not statuses:
+        raise InvalidRequestError(
+            "All six requirements are waived, so there is nothing to decide.",
+            "Keep at least one required.",
+        )
+    return _WORST_FIRST[worst_status(statuses)], statuses.count("verified") / len(statuses)
+
+
+def judge(requirements: Requirements, stale: Sequence[str] = ()) -> Verdict:
+    return Verdict(*decide(requirements), _complete(requirements), stale)
+
+
+def judge_wall(wall: WallReport, stale: Sequence[str] = ()) -> Verdict:
+    """Believes no recorded decision, and no evidence that is better than its checks."""
+    requirements = _complete(wall.requirements)
+    for check in wall.checks:
+        said = requirements[check.requirement]
+        if worst_status([said.evidence, check.status]) != said.evidence:
+            reason = f"{check.id}: {check.reason}"
+            requirements[check.requirement] = replace(said, evidence=check.status, reason=reason)
+    for name, said in requirements.items():
+        if stale and said.evidence == "verified":
+            reason = "Verified once, but the report is stale."
+            requirements[name] = replace(said, evidence="unverified", reason=reason)
+    return judge(requirements, stale)
+
+
+def waive(requirements: Requirements, justifications: Mapping[str, str]) -> Requirements:
+    result = _complete(requirements)
+    for name, said in result.items():
+        if name in justifications:
+            said = result[name] = replace(said, required=False, justification=justifications[name])
+        if not (said.required or said.justification.strip()):
+            raise InvalidRequestError(
+                f"{name} is not required, but {name}.justification is missing or blank.",
+                "Say why your work can do without it.",
+            )
+    return result
