@@ -68,7 +68,7 @@ def judge_wall(wall: WallReport, stale: Sequence[str] = ()) -> Verdict:
             requirements[check.requirement] = replace(said, evidence=check.status, reason=reason)
     for name, said in requirements.items():
         if stale and said.evidence == "verified":
-            reason = "Verified once, but the report is stale."
+            reason = "Verified, but stale."
             requirements[name] = replace(said, evidence="unverified", reason=reason)
     return judge(requirements, stale)
 

@@ -133,7 +133,7 @@ def render(report: Report, stale: Mapping[str, list[str]] | None = None) -> str:
         _banner(
             "This report is stale",
             [
-                "What was verified counts as unverified until ",
+                "On these walls, what was verified counts as unverified until ",
                 tag("code", "sandroom verify"),
                 " runs again.",
             ],

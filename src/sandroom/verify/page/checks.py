@@ -23,6 +23,7 @@ def _finding(wall: str, check: Check) -> Html:
 
 
 def _check(walls: Mapping[str, WallReport], found: list[tuple[str, Check]]) -> Html:
+    found = sorted(found, key=lambda each: each[1].status)  # failed, unverified, verified
     first = found[0][1]
     about = tag("span.quiet", tag("code", first.id), f" · {words(first.requirement)}")
     cells = []

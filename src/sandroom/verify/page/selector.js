@@ -8,7 +8,8 @@ function decide(statuses) {
 
 function update(form) {
   const show = (selector, text) => (form.querySelector(selector).textContent = text);
-  const [statuses, remarks, lines] = [[], new Set(), ["version = 1"]];
+  const [statuses, lines] = [[], ["version = 1"]];
+  let remark = "";
   for (const group of form.querySelectorAll("fieldset")) {
     const { evidence, waived, justification } = group.elements;
     const why = justification.value.trim();
@@ -20,16 +21,16 @@ function update(form) {
     lines.push("", `[${group.name}]`, `evidence = "${evidence.value}"`);
     if (waived.checked && why) lines.push("required = false", `justification = ${JSON.stringify(why)}`);
     else statuses.push(evidence.value);
-    if (waived.checked && !why) remarks.add("A waiver counts only with a justification.");
+    if (waived.checked && !why) remark = "A waiver needs a justification.";
     if (!("blank" in form.dataset) && (!isRecorded || waived.checked !== waived.defaultChecked))
-      remarks.add("Changed by you: not what was recorded.");
+      remark ||= "Edited: not as recorded.";
   }
-  if (!statuses.length) remarks.add("Keep at least one required.");
+  if (!statuses.length) remark = "Keep at least one required.";
   const [decision, coverage] = decide(statuses);
   form.querySelector(".chip").dataset.status = show(".chip", decision);
   form.querySelector("meter").value = coverage;
   show(".coverage", statuses.length ? `${Math.round(coverage * 100)}% coverage` : "no coverage");
-  show(".remark", [...remarks].join(" "));
+  show(".remark", remark);
   if ("blank" in form.dataset) show(".export", lines.join("\n"));
 }
 

@@ -1,5 +1,6 @@
 """The selector's forms, which selector.js brings to life."""
 
+import re
 from collections.abc import Mapping
 from typing import get_args
 
@@ -8,9 +9,9 @@ from sandroom.verify.page.markup import Html, chip, section, tag, words
 from sandroom.verify.report import REQUIREMENTS, Requirement, Status
 
 _RULE = (
-    "One required requirement that failed blocks a candidate, and one that is unverified leaves it "
-    "unresolved. Coverage is the share of required ones that are verified. Speed never makes up "
-    "for a failure. What you change here is not saved."
+    "Unless it is waived, a failed requirement blocks a candidate, and an unverified one leaves "
+    "it unresolved. Coverage is the share of required ones that are verified. Speed never makes "
+    "up for a failure. What you change here is not saved."
 )
 
 
@@ -18,13 +19,15 @@ def _requirement(name: str, said: Requirement) -> Html:
     options = (tag("option", each, selected=each == said.evidence) for each in get_args(Status))
     waived = tag("input", type="checkbox", name="waived", checked=not said.required)
     why = tag("textarea", said.justification, name="justification", rows=2)
+    parts = enumerate(re.split(r"(--\w[\w-]{1,24})", said.reason))
+    reason = (tag("code", part) if n % 2 else part for n, part in parts)  # a flag stays whole
     return tag(
         "fieldset",
         tag("legend", words(name)),
         tag("select", options, name="evidence", aria_label="Evidence", data_status=said.evidence),
         tag("label", waived, " Waive"),
         tag("label.why", "Justification", why, hidden=said.required),
-        said.reason and tag("p.quiet.reason", said.reason),
+        said.reason and tag("p.quiet.reason", reason),
         name=name,
         disabled=True,  # until the script runs
     )
