@@ -6,9 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from sandroom.model.errors import InvalidRequestError, host_file_error, suggestion
 from sandroom.model.limits import Limits
@@ -162,7 +161,7 @@ def _read(path: Path, table: dict[str, Any]) -> Workload:
         digest = _digest(path, {"`files`": file.files, "database.seed": need.seed if need else []})
     except OSError as error:
         raise host_file_error(error) from None
-    fields = msgspec.structs.asdict(file) | {
+    fields: dict[str, Any] = asdict(file) | {
         "name": file.name or path.stem,
         "packages": [str(path.parent / p) if p.startswith(".") else p for p in file.packages],
         "limits": read_table(file.limits, Limits, "[limits]"),

@@ -2,6 +2,9 @@
 
 import subprocess
 from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from sandroom.verify.bench.worker import NotMeasuredError
 
 Work = Iterator[Callable[[], object]]  # work may return its own time, to leave out its clean-up
 
@@ -9,6 +12,13 @@ Work = Iterator[Callable[[], object]]  # work may return its own time, to leave 
 def run(*command: object) -> str:
     words = [str(word) for word in command]
     return subprocess.check_output(words, stdin=subprocess.DEVNULL, text=True)
+
+
+def in_checkout(name: str) -> Path:
+    root = Path(__file__).parents[5]
+    if not ((root / "hatch_build.py").exists() and (root / name).exists()):
+        raise NotMeasuredError(f"It needs {name}/ of a checkout; run scripts/bench in one.")
+    return root / name
 
 
 def expect(condition: object) -> None:

@@ -1,6 +1,5 @@
 """The contenders of the rows for rooms and doors."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -10,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from work import Work, expect, run
+from sandroom import Network, Room, shutdown
+from sandroom.verify.bench.peers import SYSTEM, bubblewrap_program, program, srt_path
+from sandroom.verify.bench.rows.work import Work, expect, run
 
 TRUE = "/usr/bin/true"
-SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 PANDAS = "import pandas as pd; print(pd.DataFrame({'n': range(100)}).n.sum())"
 DOWNLOAD = 256 << 20
 REQUESTS = """
@@ -31,13 +32,6 @@ os.write(1, times.getvalue().encode())
 """
 
 
-def bubblewrap() -> Path:
-    from sandroom.images.bubblewrap import find_bubblewrap
-    from sandroom.model.settings import Settings
-
-    return asyncio.run(find_bubblewrap(Settings.from_environment()))
-
-
 def no_sandbox() -> Work:
     yield lambda: subprocess.run([TRUE], capture_output=True, check=True)
 
@@ -47,15 +41,11 @@ def no_sandbox_or_pipes() -> Work:
 
 
 def live_room() -> Work:
-    from sandroom import Room
-
     with Room() as room:
         yield lambda: expect(room.exec([TRUE]).ok)
 
 
 def whole_room() -> Work:
-    from sandroom import Room
-
     def work() -> None:
         with Room() as room:
             expect(room.exec([TRUE]).ok)
@@ -71,13 +61,13 @@ def whole_room_without_pool() -> Work:
 def bare_bubblewrap() -> Work:
     binds = [word for path in SYSTEM for word in ("--ro-bind", path, path)]
     flags = ["--unshare-all", "--unshare-user", "--proc", "/proc", "--dev", "/dev"]
-    command = [bubblewrap(), *flags, *binds, TRUE]
+    command = [bubblewrap_program(), *flags, *binds, TRUE]
     yield lambda: run(*command)
 
 
 def runc() -> Work:
     with tempfile.TemporaryDirectory() as bundle:
-        run("runc", "spec", "--bundle", bundle, *["--rootless"] * bool(os.geteuid()))
+        run(program("runc"), "spec", "--bundle", bundle, *["--rootless"] * bool(os.geteuid()))
         path = Path(bundle, "config.json")
         config = json.loads(path.read_text())
         config["process"] |= {"terminal": False, "args": [TRUE]}
@@ -94,8 +84,6 @@ def runc() -> Work:
 
 
 def pooled_room() -> Work:
-    from sandroom import Room
-
     def work() -> float:
         started = time.perf_counter()
         with Room() as room:
@@ -124,20 +112,20 @@ def sandlock() -> Work:
     yield lambda: expect(Sandbox(fs_readable=SYSTEM).run([TRUE]).success)
 
 
-def _for_srt(folder: str) -> dict[str, object]:
-    path = f"{bubblewrap().parent}:{os.environ['PATH']}"
-    return {"cwd": folder, "env": {"PATH": path, "HOME": folder}, "text": True}
+def _for_srt(folder: str) -> dict[str, Any]:
+    return {"cwd": folder, "env": {"PATH": srt_path(), "HOME": folder}, "text": True}
 
 
 def srt_library() -> Work:
     script = Path(__file__).with_name("srt_library.mjs")
-    command = ["node", script, Path(os.environ["SRT_PACKAGE"], "dist/index.js")]
+    command = ["node", str(script), str(Path(program("srt")).resolve().with_name("index.js"))]
     with (
         tempfile.TemporaryDirectory() as folder,
         subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=1, **_for_srt(folder)) as node,
     ):
 
         def work() -> float:
+            assert node.stdin and node.stdout
             node.stdin.write("\n")
             return float(node.stdout.readline())
 
@@ -145,19 +133,17 @@ def srt_library() -> Work:
 
 
 def srt_command() -> Work:
-    command = ["node", Path(os.environ["SRT_PACKAGE"], "dist/cli.js"), "true"]
+    command = [program("srt"), "true"]
     with tempfile.TemporaryDirectory() as folder:
         options = _for_srt(folder)
         yield lambda: subprocess.run(command, capture_output=True, check=True, **options)
 
 
 def sandroom_command() -> Work:
-    yield lambda: run(Path(sys.executable).with_name("sandroom"), "exec", "--", "true")
+    yield lambda: run(sys.executable, "-P", "-m", "sandroom", "exec", "--", "true")
 
 
 def preloaded_pandas() -> Work:
-    from sandroom import Room
-
     def work() -> None:
         with Room(packages=["pandas"], preload=["pandas"]) as room:
             expect(room.run(PANDAS).stdout == "4950\n")
@@ -167,8 +153,6 @@ def preloaded_pandas() -> Work:
 
 def plain_pandas() -> Work:
     """The same interpreter on the same compiled files, with the same one BLAS thread."""
-    from sandroom import Room, shutdown
-
     with tempfile.TemporaryDirectory() as folder:
         with Room(packages=["pandas"]) as room:
             packages = room.run("import site; site.getsitepackages()[0]").value
@@ -182,8 +166,9 @@ def plain_pandas() -> Work:
 @contextmanager
 def web_server() -> Iterator[int]:
     script = Path(__file__).with_name("web_server.py")
-    with subprocess.Popen([sys.executable, script, str(DOWNLOAD)], stdout=-1) as server:
+    with subprocess.Popen([sys.executable, "-P", script, str(DOWNLOAD)], stdout=-1) as server:
         try:
+            assert server.stdout
             yield int(server.stdout.readline())
         finally:
             server.kill()
@@ -192,8 +177,6 @@ def web_server() -> Iterator[int]:
 @contextmanager
 def client(in_room: bool) -> Iterator[tuple[Callable[..., str], str]]:
     """(a way to run a command, the server's address from there)."""
-    from sandroom import Network, Room
-
     with web_server() as port:
         if not in_room:
             os.environ.pop("HTTP_PROXY", None)
@@ -205,6 +188,7 @@ def client(in_room: bool) -> Iterator[tuple[Callable[..., str], str]]:
 
 
 def _download(in_room: bool) -> Work:
+    program("curl")
     with client(in_room) as (execute, address):
 
         def work() -> float:
@@ -240,8 +224,6 @@ def direct_requests() -> Work:
 
 
 def host_function() -> Work:
-    from sandroom import Room
-
     with Room(functions={"add": lambda a, b: a + b}) as room:
         room.run(
             "from time import perf_counter as now\n"

@@ -1,9 +1,9 @@
-// Memory of live isolates under Node. Takes the folder of the npm package, and prints one line.
+// Memory of live isolates under Node. Takes the npm package's folder and a count; prints a line.
 import { resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
 import { pathToFileURL } from "node:url";
 
-const ISOLATES = 5000;
+const ISOLATES = Number(process.argv[3]);
 const TARGET = 0.35;
 
 async function mebibytes() {

@@ -7,8 +7,10 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
-from work import Work, expect
+from sandroom import Database
+from sandroom.verify.bench.rows.work import Work, expect
 
 ROWS = 500_000
 SEED = f"""
@@ -22,8 +24,6 @@ NOBODY = 65534
 
 
 def postgres_room() -> Work:
-    from sandroom import Database
-
     def work() -> float:
         started = time.perf_counter()
         with Database("postgres") as db:
@@ -46,10 +46,10 @@ def initdb_and_start() -> Work:
     from sandroom.model.settings import Settings
 
     programs = asyncio.run(find_postgres(Settings.from_environment())).server.parent
-    how = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": "/"}
+    how: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": "/"}
     how |= {"user": NOBODY} if os.geteuid() == 0 else {}  # it refuses to run as root
 
-    def first_query(folder: Path, server: subprocess.Popen[bytes]) -> None:
+    def first_query(folder: Path, server: subprocess.Popen[Any]) -> None:
         status = folder / "data/postmaster.pid"
         while not (status.exists() and "\nready" in status.read_text()):
             expect(server.poll() is None)
@@ -61,11 +61,11 @@ def initdb_and_start() -> Work:
         folder = Path(tempfile.mkdtemp())
         os.chown(folder, how.get("user", -1), -1)
         started = time.perf_counter()
-        initdb = [programs / "initdb", "--no-sync", "-U", "postgres", "-A", "trust"]
+        initdb: list[Any] = [programs / "initdb", "--no-sync", "-U", "postgres", "-A", "trust"]
         subprocess.run([*initdb, folder / "data"], check=True, **how)
-        postgres = [programs / "postgres", "-F", "-h", "", "-k", folder, "-D", folder / "data"]
+        postgres: list[Any] = [programs / "postgres", "-F", "-h", "", "-k", folder]
         try:
-            with subprocess.Popen(postgres, **how) as server:
+            with subprocess.Popen([*postgres, "-D", folder / "data"], **how) as server:
                 try:
                     first_query(folder, server)
                     return time.perf_counter() - started
@@ -77,16 +77,14 @@ def initdb_and_start() -> Work:
     yield work
 
 
-def seeded():
-    from sandroom import Database
-
+def seeded() -> Database:
     db = Database("postgres")
     db.execute(SEED)
     expect(db.query(LAST_ORDER).rows == [(ROWS % 9973,)])
     return db
 
 
-def time_fork(db) -> float:
+def time_fork(db: Database) -> float:
     started = time.perf_counter()
     with db.fork() as fork:
         expect(fork.query(LAST_ORDER).rows == [(ROWS % 9973,)])

@@ -5,14 +5,15 @@ import itertools
 import json
 import os
 import subprocess
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from work import Work, expect, run
+from sandroom import Limits, Room
+from sandroom.verify.bench.peers import runsc_state
+from sandroom.verify.bench.rows.work import Work, expect, run
 
 TRUE = "/usr/bin/true"
 
@@ -24,7 +25,7 @@ def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
     from sandroom.model.settings import Settings
 
     runsc, _ = asyncio.run(find_runsc(Settings.from_environment()))
-    with tempfile.TemporaryDirectory() as folder:
+    with runsc_state() as folder:
         process = {"args": argv, "cwd": "/", "user": {"uid": 0, "gid": 0}}
         config = {
             "ociVersion": "1.0.0",
@@ -34,7 +35,6 @@ def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
         Path(folder, "config.json").write_text(json.dumps(config))
         flags = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
         yield [str(runsc), f"--root={folder}/state", *flags], folder
-        subprocess.run(["umount", f"{folder}/state/null-netns"], capture_output=True)
 
 
 def runsc_run() -> Work:
@@ -52,14 +52,14 @@ def runsc_exec() -> Work:
             [*runsc, "exec", "live", TRUE], stdin=-3, capture_output=True
         ).returncode:
             expect(sandbox.poll() is None)
-        yield lambda: run(*runsc, "exec", "live", TRUE)
-        run(*runsc, "kill", "live", "KILL")
-        sandbox.wait()
+        try:
+            yield lambda: run(*runsc, "exec", "live", TRUE)
+        finally:
+            run(*runsc, "kill", "live", "KILL")
+            sandbox.wait()
 
 
 def gvisor_live_room() -> Work:
-    from sandroom import Room
-
     with Room(wall="gvisor") as room:
         yield lambda: expect(room.exec([TRUE]).ok)
 
@@ -67,8 +67,6 @@ def gvisor_live_room() -> Work:
 def _new_room(wall: str, pool: int, *, is_cold: bool = False) -> Work:
     """From the request to the result."""
     os.environ["SANDROOM_POOL"] = str(pool)
-    from sandroom import Limits, Room
-
     warnings.simplefilter("ignore")
     kinds = itertools.count(256) if is_cold else itertools.repeat(256)  # a new kind has to boot
 

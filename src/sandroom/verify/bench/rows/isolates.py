@@ -3,9 +3,11 @@
 import os
 import sys
 import tempfile
+from importlib import import_module
 from pathlib import Path
 
-from work import Work, expect
+from sandroom import Isolate, Limits
+from sandroom.verify.bench.rows.work import Work, expect, in_checkout
 
 RULE = """
 function total(order) { return order.items.reduce((sum, item) => sum + item.n * item.price, 0); }
@@ -22,8 +24,6 @@ CPU_BOUND = {
 
 
 def whole_isolate() -> Work:
-    from sandroom import Isolate, Limits
-
     def work() -> None:
         with Isolate(limits=limits) as isolate:
             expect(isolate.run(RULE).value == 42)
@@ -53,8 +53,6 @@ def mini_racer() -> Work:
 
 
 def with_gas() -> Work:
-    from sandroom import Isolate, Limits
-
     def work() -> None:
         for body, result in CPU_BOUND.items():
             expect(isolate.run(f"(() => {{ {body} }})()").value == result)
@@ -65,14 +63,14 @@ def with_gas() -> Work:
 
 def without_gas() -> Work:
     """The same guest, built without the step that injects the counting."""
-    sources = Path(__file__).parent.parent / "guest"
+    sources = in_checkout("guest")
     sys.path.insert(0, str(sources))
-    from isolate.build import gas, guest, quickjs
+    gas, guest, quickjs = (import_module(f"isolate.build.{n}") for n in ("gas", "guest", "quickjs"))
 
     from sandroom.isolate import guest as installed
 
     with tempfile.TemporaryDirectory() as folder:
-        gas.inject = lambda module: None
+        vars(gas)["inject"] = lambda module: None
         guest.build(quickjs.fetch(sources / "vendor"), Path(folder))
         installed.GUEST_FILE, os.environ["SANDROOM_HOME"] = Path(folder, "isolate.wasm"), folder
         yield from with_gas()

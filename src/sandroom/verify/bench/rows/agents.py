@@ -1,15 +1,16 @@
 """The contenders of the rows for coding agents. No model is called."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 
-from work import Work, expect
+from sandroom import Agent
+from sandroom.verify.bench.rows.work import Work, expect
 
 PROGRAMS = {"claude-code": "claude", "codex": "codex", "opencode": "opencode"}
 
 
-def _agent(name: str):
-    from sandroom import Agent
-
+def _agent(name: str) -> Agent:
     return Agent(name, api_key="made-up", base_url="http://127.0.0.1:9")
 
 
@@ -29,12 +30,13 @@ def _version(name: str) -> Work:
         yield lambda: expect(agent.version in agent.exec([PROGRAMS[name], "--version"]).stdout)
 
 
-def _contenders(name: str, program: str) -> dict[str, object]:
-    return {
-        f"{program}_room": lambda: _ready(name, ["/usr/bin/true"]),
-        f"{program}_room_and_version": lambda: _ready(name, [program, "--version"]),
-        f"{program}_version": lambda: _version(name),
-    }
-
-
-CONTENDERS = {k: v for pair in PROGRAMS.items() for k, v in _contenders(*pair).items()}
+def __getattr__(contender: str) -> Callable[[], Work]:
+    """PROGRAM_room, PROGRAM_room_and_version and PROGRAM_version, for each agent."""
+    for name, program in PROGRAMS.items():
+        if contender == f"{program}_room":
+            return partial(_ready, name, ["/usr/bin/true"])
+        if contender == f"{program}_room_and_version":
+            return partial(_ready, name, [program, "--version"])
+        if contender == f"{program}_version":
+            return partial(_version, name)
+    raise AttributeError(contender)

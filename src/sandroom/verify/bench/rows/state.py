@@ -1,6 +1,7 @@
 """The contenders of the row for snapshots."""
 
-from work import Work, expect
+from sandroom import Room, remove_snapshot
+from sandroom.verify.bench.rows.work import Work, expect
 
 FILL = """
 import os
@@ -12,8 +13,6 @@ for number in range(10_000):
 
 
 def _room_from_snapshot(code: str, proof: str) -> Work:
-    from sandroom import Room, remove_snapshot
-
     with Room() as room:
         expect(room.run(code).ok)
         snapshot = room.snapshot(expires_in="1h")
@@ -22,8 +21,10 @@ def _room_from_snapshot(code: str, proof: str) -> Work:
         with Room(snapshot=snapshot) as room:
             expect(room.exec(["/usr/bin/test", "-e", proof]).ok)
 
-    yield work
-    remove_snapshot(snapshot)
+    try:
+        yield work
+    finally:
+        remove_snapshot(snapshot)
 
 
 def room_from_large_snapshot() -> Work:

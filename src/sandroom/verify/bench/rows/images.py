@@ -1,22 +1,20 @@
 """The contenders of the row for images."""
 
+import os
 from pathlib import Path
 
-from work import Work, expect
+from sandroom import Image, Room
+from sandroom.verify.bench.rows.work import Work, expect
 
 TRUE = "/usr/bin/true"
 
 
-def _recipe():
-    from sandroom import Image
-
+def _recipe() -> Image:
     image = Image().pip("six").copy(Path(__file__).with_name("work.py"))
     return image.run("date > built").env(MODE="benchmark")
 
 
-def _rooms(image: object) -> Work:
-    from sandroom import Room
-
+def _rooms(image: Image | str) -> Work:
     def work() -> None:
         with Room(image=image) as room:
             expect(room.exec([TRUE]).ok)
@@ -25,7 +23,11 @@ def _rooms(image: object) -> Work:
 
 
 def room_from_image() -> Work:
-    yield from _rooms(_recipe().build("benchmark").name)
+    _recipe().build(name := f"benchmark-{os.urandom(4).hex()}")
+    try:
+        yield from _rooms(name)
+    finally:
+        Image.remove(name)
 
 
 def room_from_recipe() -> Work:
