@@ -22,6 +22,7 @@ REPORT = Report(
             check("failed", evidence=["read 12 bytes of " + "long" * 100]),
             check("verified", id="files.allowed", evidence=["all is well"]),
             doors={"network": "shut"},
+            enforced={"memory": 1 << 20, "warnings": ["No cgroups."]},
             latency={"ready": [n / 1000 for n in range(40, 0, -1)], "nothing": []},
         ),
         "gvisor": wall(check("verified"), latency={"ready": [0, 2.5]}, versions={"runsc": "1"}),
@@ -122,6 +123,7 @@ def test_it_reads_on_a_phone_without_javascript(opened):
     assert outcomes == ["blocked83% coverage", "unresolved0% coverage"]
     for part in (METHOD, NOTICE, "is stale", "runsc was 1 and is 2.", "No KVM.", "shut", "not run"):
         assert part in text
+    assert "container: No cgroups." in text and "1,048,576" in text
     assert "read 12 bytes" in text and "all is well" not in text  # only a failure starts open
     assert "median 20.5 ms, p95 38 ms, n = 40" in text and "median 1.25 s, p95 2.5 s, n = 2" in text
     assert "is stale" not in render(REPORT, {"gvisor": []})

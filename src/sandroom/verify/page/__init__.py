@@ -87,11 +87,11 @@ def _text(value: Any) -> str:
         return "\n".join(f"{key}: {_text(part)}" for key, part in value.items()) or "none"
     if isinstance(value, list | tuple):
         return "\n".join(map(_text, value)) or "none"
-    return (
-        ("yes" if value else "no")
-        if isinstance(value, bool)
-        else str("none" if value is None else value)
-    )
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int | float):
+        return f"{value:,}".removesuffix(".0")
+    return "none" if value is None else str(value)
 
 
 def _compared(report: Report, field: str) -> Html:
@@ -129,6 +129,8 @@ def render(report: Report, stale: Mapping[str, list[str]] | None = None) -> str:
         tag("p.quiet", NOTICE, " ", later),
         tag("nav", links),
     ]
+    warned = ((name, wall.enforced.get("warnings")) for name, wall in report.walls.items())
+    warnings = [(name, _text(said)) for name, said in warned if said]
     main = [
         _banner(
             "This report is stale",
@@ -140,6 +142,7 @@ def render(report: Report, stale: Mapping[str, list[str]] | None = None) -> str:
             [(name, change) for name, verdict in verdicts.items() for change in verdict.stale],
         ),
         _summary(report, verdicts),
+        _banner("Warnings", "The rooms came with these.", warnings),
         _banner("Unavailable walls", "These were not tested.", list(report.unavailable.items())),
         sections.values(),
     ]
