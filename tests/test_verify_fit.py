@@ -130,6 +130,7 @@ BAD_FILES = {
     ".evidence": report_text().replace("verified", "good"),
     "'checks' twice": report_text().replace('"checks":', '"checks":[],"checks":'),
     "justification is missing": report_text().replace("true", "false", 1),
+    "`policy` contains a NUL": report_text().replace('"policy":null', r'"policy":"\u0000"'),
     "holds no report": "<p>Hello",
 }
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from sandroom.model.errors import InvalidRequestError, SandroomError, host_file_error, suggestion
-from sandroom.model.specs import checked
+from sandroom.model.specs import check_text, checked
 from sandroom.model.toml_files import known_keys, read_table, reading_toml
 from sandroom.verify.fit import Requirements, waive
 from sandroom.verify.report import REQUIREMENTS, Report, Requirement
@@ -95,6 +95,7 @@ def _parse_report(text: str) -> Report:
         message = f"Its format is {data['format']!r:.100}, and this Sandroom reads only 1."
         raise InvalidRequestError(message, "Upgrade Sandroom.")
     report = checked("report", data, Report)
+    check_text("`policy`", report.policy or "")
     if not 0 < len(report.walls) <= _MAX_WALLS:
         raise InvalidRequestError(f"`walls` must have from 1 to {_MAX_WALLS} walls.")
     if not 0 <= report.created < _MAX_SECONDS:
