@@ -151,6 +151,13 @@ export interface Methods {
     };
     result: Usage;
   };
+  /** Say which kernel, runtime and image a room runs on. */
+  get_versions: {
+    params: {
+      room: string;
+    };
+    result: Versions;
+  };
   /** Start a room with this one's limits and doors, and what a snapshot of it would capture. */
   fork_room: {
     params: {
@@ -1339,6 +1346,12 @@ export interface UsageRow {
   network_received: number;
   cost: number | null;
   currency: string | null;
+}
+
+/** What a room runs on. */
+export interface Versions {
+  parts: Record<string, string>;
+  host: string;
 }
 
 /** Makes a folder, and makes it the one where commands and relative paths start. */

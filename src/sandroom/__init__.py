@@ -48,6 +48,7 @@ from sandroom.model.results import (
     RoomInfo,
     Snapshot,
     Usage,
+    Versions,
 )
 from sandroom.model.specs import Function, Mount, Network, Secret
 from sandroom.sdk.async_isolate import AsyncIsolate
@@ -178,6 +179,7 @@ __all__ = [
     "UnavailableError",
     "UnsupportedError",
     "Usage",
+    "Versions",
     "WaitTimeoutError",
     "WallUnavailableError",
     "Watch",

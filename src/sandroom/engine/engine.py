@@ -76,7 +76,7 @@ class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.records = Records(settings)
-        self._walls = LinuxWalls(settings, self.records.run.folder)
+        self.walls = LinuxWalls(settings, self.records.run.folder)
         self._swept = False
         self._parts: dict[Any, Any] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once the rooms are gone
@@ -91,7 +91,7 @@ class Engine:
     def layers(self) -> "Layers":
         from sandroom.engine.layers import Layers
 
-        return Layers(self.settings, self._walls)
+        return Layers(self.settings, self.walls)
 
     @cached_property
     def snapshots(self) -> "Snapshots":
@@ -234,7 +234,7 @@ class Engine:
         `limits` are fields of the quota, which hold where the machine can enforce them.
         """
         spec = replace(spec, wall=spec.wall or self.settings.wall)
-        wall, _ = await self._walls.get(spec.wall or "container")
+        wall, _ = await self.walls.get(spec.wall or "container")
         quota, checkpoint = replace(spec.limits.resolve(), **limits), origin and origin.checkpoint
         contents = checkpoint.base if checkpoint else contents
 
@@ -271,7 +271,7 @@ class Engine:
         from sandroom.engine.checkpoints import refusal
         from sandroom.walls.guest.wall import GuestWall
 
-        wall, _ = await self._walls.get(spec.wall or "container")
+        wall, _ = await self.walls.get(spec.wall or "container")
         if not isinstance(wall, GuestWall):
             raise refusal("its wall has no memory to restore")
         resumption = await self.snapshots.checkpoints.resumption(checkpoint, wall, blueprint)
@@ -289,7 +289,7 @@ class Engine:
         origin: Snapshot | None,
         source: "Blueprint | Resumption",
     ) -> LinuxRoom:
-        wall, pool = await self._walls.get(name := spec.wall or "container")
+        wall, pool = await self.walls.get(name := spec.wall or "container")
         blueprint = source if isinstance(source, Blueprint) else source.blueprint
         deed = self._deed(tenant, spec, quota, _enforced(name, wall, quota, contents), origin)
         deed, asked_ns = (
@@ -390,7 +390,7 @@ class Engine:
         await self.close_rooms()
         while self.on_close:
             await self.on_close.pop()()
-        await self._walls.close()
+        await self.walls.close()
         if "layers" in vars(self):
             self.layers.close()
         self.records.close()

@@ -16,12 +16,15 @@ _OLDEST = (0, 11)  # the first with overlays
 _REMEDY = "Install bubblewrap 0.11 or later, on PATH or at SANDROOM_BWRAP"
 
 
-def _is_recent(program: str) -> bool:
+def version_of(program: str | Path) -> str:
     try:
-        printed = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+        return subprocess.run([program, "--version"], capture_output=True, text=True).stdout.strip()
     except OSError:
-        return False
-    match = re.match(r"bubblewrap (\d+)\.(\d+)", printed)
+        return ""
+
+
+def _is_recent(program: str) -> bool:
+    match = re.match(r"bubblewrap (\d+)\.(\d+)", version_of(program))
     return match is not None and (int(match[1]), int(match[2])) >= _OLDEST
 
 

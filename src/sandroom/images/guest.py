@@ -1,5 +1,6 @@
 """The programs that the build hook made from guest/."""
 
+import hashlib
 import json
 import platform
 from pathlib import Path
@@ -19,6 +20,11 @@ def guest_file(name: str) -> Path:
             "Rooms run on x86-64 and aarch64. In a checkout, run `pip install -e .` to build it.",
         )
     return path
+
+
+def digest_of(*names: str) -> str:
+    programs = b"".join(guest_file(name).read_bytes() for name in names)
+    return hashlib.sha256(programs).hexdigest()[:24]
 
 
 def syscall_numbers() -> dict[str, int]:

@@ -21,6 +21,7 @@ from sandroom.model.results import (
     RoomInfo,
     Snapshot,
     Usage,
+    Versions,
 )
 from sandroom.model.specs import Network, RoomSpec, Secret
 
@@ -137,6 +138,12 @@ class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
     """Say what a room has used, without waking it. This still works after it has closed."""
 
     scope, route = "rooms", "GET /api/rooms/{room}/usage"
+
+
+class GetVersions(OnRoom[Versions], frozen=True, kw_only=True):
+    """Say which kernel, runtime and image a room runs on."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}/versions"
 
 
 class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):

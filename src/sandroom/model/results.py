@@ -98,6 +98,13 @@ class Usage(Struct, frozen=True, kw_only=True):
         return self.network_sent + self.network_received
 
 
+class Versions(Struct, frozen=True, kw_only=True):
+    """What a room runs on."""
+
+    parts: dict[str, str]  # by name: a version, or a digest
+    host: str  # equal for two processes that share a kernel, a loopback and files
+
+
 class RoomInfo(Struct, frozen=True, kw_only=True):
     id: str
     state: State

@@ -43,6 +43,7 @@ from sandroom.model.results import (
     Snapshot,
     State,
     Usage,
+    Versions,
 )
 from sandroom.model.specs import (
     Function,
@@ -440,6 +441,10 @@ class AsyncRoom:
     async def usage(self) -> Usage:
         """Measured from the host. It does not wake the room, and works after it has closed."""
         return await self._link.call(ops.GetUsage(room=await self._id()))
+
+    async def versions(self) -> Versions:
+        """Of the kernel, runtime and image that the room runs on."""
+        return await self._link.call(ops.GetVersions(room=await self._id()))
 
     async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
         """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""

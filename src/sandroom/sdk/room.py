@@ -104,6 +104,7 @@ class Room:
     events = blocking(AsyncRoom.events)
     actions = blocking(AsyncRoom.actions)
     usage = blocking(AsyncRoom.usage)
+    versions = blocking(AsyncRoom.versions)
     snapshot = blocking(AsyncRoom.snapshot)
     set_lifetime = blocking(AsyncRoom.set_lifetime)
     sleep = blocking(AsyncRoom.sleep)

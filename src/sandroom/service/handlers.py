@@ -82,6 +82,13 @@ async def _get_usage(engine: Engine, caller: Caller, op: ops.GetUsage) -> result
     return await engine.usage(caller.tenant, op.room)
 
 
+@in_engine(ops.GetVersions)
+async def _get_versions(engine: Engine, caller: Caller, op: ops.GetVersions) -> results.Versions:
+    from sandroom.engine.versions import versions_of
+
+    return await versions_of(await engine.open_room(caller.tenant, op.room), engine.walls)
+
+
 @in_engine(ops.ForkRoom)
 async def _fork(engine: Engine, caller: Caller, op: ops.ForkRoom) -> results.RoomInfo:
     room = await engine.open_room(caller.tenant, op.room)

@@ -111,6 +111,9 @@ class Wall(Protocol):
 
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]: ...
 
+    def versions(self, blueprint: Blueprint) -> Mapping[str, str]:
+        """Of the parts that such a room is made of. It blocks."""
+
     async def start(self, blueprint: Blueprint) -> Chamber: ...
 
     async def drop_spares(self) -> None:

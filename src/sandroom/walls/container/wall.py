@@ -11,9 +11,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sandroom.images import cache
 from sandroom.images.bare_root import bare_root
-from sandroom.images.bubblewrap import find_bubblewrap
-from sandroom.images.guest import guest_file, syscall_numbers
+from sandroom.images.bubblewrap import find_bubblewrap, version_of
+from sandroom.images.guest import digest_of, guest_file, syscall_numbers
 from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.linux import cgroups
@@ -33,6 +34,12 @@ from sandroom.walls.container.yard import Yard
 from sandroom.walls.container.yard import command_line as yard_command_line
 
 _LEAST_MEMORY = 16 << 20
+_SYSTEM_STAMPS = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm",
+    "/var/lib/pacman/local",
+    "/etc/ld.so.cache",
+)
 _CGROUP_REMEDY = (
     "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
     "or with SANDROOM_CGROUP set to a delegated cgroup v2 folder."
@@ -139,6 +146,21 @@ class ContainerWall:
 
     def environment(self, blueprint: Blueprint) -> Mapping[str, str]:
         return plan.environment(blueprint)
+
+    def system_stamp(self, blueprint: Blueprint) -> str:
+        """It changes with the host's packages, if the room sees them."""
+        if blueprint.own_system:
+            return ""
+        stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
+        return cache.digest(self.host.root.folder.name, stamps)
+
+    def versions(self, blueprint: Blueprint) -> Mapping[str, str]:
+        return {
+            "bubblewrap": version_of(self.host.bwrap),
+            "roomd and launcher": digest_of("roomd", "launcher"),
+            "seccomp filter": cache.digest(_filter_for(blueprint)),
+            "host system": self.system_stamp(blueprint),
+        }
 
     def check_limits(self, blueprint: Blueprint, guarantees: Guarantees) -> None:
         if blueprint.memory and blueprint.memory < _LEAST_MEMORY:

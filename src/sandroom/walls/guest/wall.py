@@ -1,7 +1,6 @@
 """Starts rooms on kernels of their own: from a saved, ready state, once one is worth having."""
 
 import asyncio
-import hashlib
 import platform
 import re
 import signal
@@ -12,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from sandroom.images import cache
-from sandroom.images.guest import guest_file
+from sandroom.images.guest import digest_of
 from sandroom.linux.ids import USER_ID
 from sandroom.model.errors import SnapshotError, WallUnavailableError
 from sandroom.walls.base import Blueprint
@@ -21,12 +20,6 @@ from sandroom.walls.guest.chamber import GuestChamber, Saved
 from sandroom.walls.guest.monitor import Folder, Monitor
 
 _KINDS = 16
-_SYSTEM_STAMPS = (
-    "/var/lib/dpkg/status",
-    "/var/lib/rpm",
-    "/var/lib/pacman/local",
-    "/etc/ld.so.cache",
-)
 # So that a VM has read these, and gVisor has opened them, before it is saved.
 _WARM_UP = ["/bin/bash", "-c", "/usr/bin/true; python -c 'import _sandroom.cells'"]
 
@@ -53,24 +46,17 @@ class GuestWall:
         self.system_owner = container.system_owner
         self.environment = container.environment
         self._container = container
+        self._system = container.system_stamp  # a saved room has parts of it in its memory
         self._monitor = monitor
         self.run_folder = run_folder
         self._kinds: dict[tuple[Blueprint, str], _Kind] = {}  # least recently used first
 
-    def _system(self, blueprint: Blueprint) -> str:
-        """A saved room has parts of the host's /usr in its memory."""
-        if blueprint.own_system:
-            return ""
-        stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
-        return cache.digest(self._container.host.root.folder.name, stamps)
-
     @cached_property
     def _fixed_versions(self) -> dict[str, str]:
-        programs = b"".join(guest_file(name).read_bytes() for name in ("roomd", "boot"))
         return {
             **self._monitor.version,
             "CPU": _processor(),
-            "Sandroom": hashlib.sha256(programs).hexdigest()[:24],
+            "Sandroom": digest_of("roomd", "boot"),
             "range of ids": str(self.guarantees.root_user),
         }
 
