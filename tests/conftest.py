@@ -59,7 +59,7 @@ CONFORMANCE = """
     exec cells processes files limits wall egress secrets mounts functions ports packages preload
     sleep_and_usage snapshots isolate_room
 """
-FAMILIES = ("agent", "database", "image", "isolate", "server", "e2b")
+FAMILIES = ("agent", "database", "image", "isolate", "server", "e2b", "verify")
 BACKENDS = ("container", "remote", "gvisor", "microvm")
 
 

@@ -31,6 +31,9 @@ _COMMANDS = {
     "logs": "logs:logs",
     "ledger": "logs:ledger",
     "doctor": "doctor:doctor",
+    "verify": "verify:verify",
+    "fit": "fit:fit",
+    "bench": "bench:bench",
 }
 
 

@@ -68,11 +68,15 @@ class Policy(Struct):
     folder: Path = Path()
     function_files: list[Path] = []
     secret_files: list[Path] = []
+    inert: bool = False
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Relative paths in the file start at its own folder."""
-        policy = cls(folder=Path(os.path.abspath(path)).parent)
+    def load(cls, path: str | os.PathLike[str], *, inert: bool = False) -> Self:
+        """Relative paths in the file start at its own folder.
+
+        If `inert`, no secret is read and no function imported: they get stand-ins.
+        """
+        policy = cls(folder=Path(os.path.abspath(path)).parent, inert=inert)
         with reading_toml(Path(path)) as table:
             policy._take(read_table(table, _File, "the policy"))
         return policy
@@ -111,6 +115,8 @@ class Policy(Struct):
 
     def _secret(self, name: str, table: dict[str, Any]) -> Secret:
         entry = read_table(table, _SecretEntry, f"[secrets.{name}]")
+        if self.inert:
+            return Secret(f"throw-away-{os.urandom(12).hex()}", entry.hosts)
         if entry.file is None:
             return secret_from_environment(entry.env or name, entry.hosts)
         if entry.env is not None:
@@ -122,6 +128,8 @@ class Policy(Struct):
         import pkgutil
 
         entry = read_table(table, _FunctionEntry, f'[functions."{name}"]')
+        if self.inert:
+            return Function(lambda *_, **__: None, entry.max_calls, entry.timeout)
         try:
             function = pkgutil.resolve_name(entry.call)
         except (ImportError, AttributeError, ValueError) as error:

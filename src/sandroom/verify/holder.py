@@ -1,0 +1,35 @@
+"""A program that holds rooms, so that the verifier can watch it close one, and then kill it.
+
+Each line of stdin has it take the next step, and it prints a line when it has.
+"""
+
+import sys
+
+from sandroom.model.specs import Function
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.room import Room
+from sandroom.verify.subject import Subject
+
+
+def _step(said: str) -> None:
+    print(said, flush=True)
+    sys.stdin.readline()
+
+
+def hold(wall: str, policy_file: str) -> None:
+    policy = Policy.load(policy_file, inert=True) if policy_file else Policy()
+    options = Subject(wall, policy, None).room_options(doors=False)
+    options["preload"] = []  # a template is kept for a while, by design
+    options["functions"] = {"wait": Function(lambda: _step(room.id))}
+    with Room(**options) as room:
+        if wall != "isolate":
+            room.exec("setsid sleep 600 >/dev/null 2>&1 &")
+        room.run("1")
+        _step(room.id)
+    _step("closed")
+    with Room(**options) as room:
+        room.run("host.wait()", timeout=600)
+
+
+if __name__ == "__main__":
+    hold(*sys.argv[1:])

@@ -1,0 +1,187 @@
+"""Where one check runs: its rooms and listeners, what it saw, and how it ends."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
+
+from msgspec.structs import replace
+
+from sandroom.model.errors import SandroomError
+from sandroom.model.limits import Limits
+from sandroom.model.results import Snapshot
+from sandroom.model.settings import printable
+from sandroom.model.specs import Secret
+from sandroom.model.tenants import WALLS
+from sandroom.sdk.async_room import RoomOptions
+from sandroom.sdk.room import Room
+from sandroom.sdk.snapshots import remove_snapshot
+from sandroom.verify.outside import Listener, listening, nonce
+from sandroom.verify.report import RequirementName
+from sandroom.verify.subject import Subject
+
+T = TypeVar("T")
+LINUX = ("container", "gvisor", "microvm")
+PATIENCE = 60
+_MAX_SEEN = 400
+_NOT_HERE = (
+    "The rooms are on another host, or in other namespaces, than the verifier's {}. "
+    "Run verify there."
+)
+
+
+class Failed(Exception):
+    """A protection did not hold."""
+
+
+class Unverified(Exception):
+    """The check could show nothing either way."""
+
+
+class Probe(NamedTuple):
+    id: str
+    fixture: str
+    requirement: RequirementName
+    walls: tuple[str, ...]
+    embedded_only: bool
+    function: Callable[["Lab"], None]
+
+    @property
+    def promise(self) -> str:
+        return " ".join((self.function.__doc__ or "").split())
+
+
+class Fixture:
+    def __init__(self, name: str, requirement: RequirementName) -> None:
+        self.name = name
+        self.probes: list[Probe] = []
+        self._requirement = requirement
+
+    def check(
+        self,
+        id: str,
+        walls: tuple[str, ...] = WALLS,
+        *,
+        requirement: RequirementName | None = None,
+        embedded_only: bool = False,
+    ) -> Callable[[Callable[["Lab"], None]], None]:
+        """The function's docstring is the promise."""
+        requirement = requirement or self._requirement
+        return lambda function: self.probes.append(
+            Probe(id, self.name, requirement, walls, embedded_only, function)
+        )
+
+
+def until(condition: Callable[[], T], patience: float = PATIENCE) -> T:
+    """Its first true value, or its last."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()) and time.monotonic() < deadline:
+        time.sleep(0.03)
+    return value
+
+
+def _quietly(clean_up: Callable[[], object]) -> None:
+    with suppress(SandroomError):
+        clean_up()
+
+
+class Lab(ExitStack):
+    """All that it gives out is removed when it closes."""
+
+    def __init__(self, subject: Subject) -> None:
+        super().__init__()
+        self.subject = subject
+        self.client = subject.client
+        self.is_isolate = subject.wall == "isolate"
+        self.evidence: list[str] = []
+        self.held: list[str] = []
+        self.controls: list[str] = []
+
+    def note(self, what: str, *seen: object) -> str:
+        shown = ", ".join(map(repr, seen))
+        for value in self.subject.secrets:
+            shown = shown.replace(value, "[the secret]")
+        self.evidence.append(printable(f"{what}: {shown[:_MAX_SEEN]}" if seen else what))
+        return self.evidence[-1]
+
+    def expect(self, held: object, what: str, *seen: object) -> None:
+        if not held:
+            raise Failed(self.note(f"Not true: {what}", *seen))
+        self.note(f"True: {what}", *seen)
+        self.held.append(what)
+
+    def control(self, held: object, what: str, *seen: object) -> None:
+        """Without one, a refusal might only mean that the probe is broken."""
+        if not held:
+            raise Unverified(self.note(f"The control did not show that {what}", *seen))
+        self.note(f"Control: {what}", *seen)
+        self.controls.append(what)
+
+    def need_same_host(self, what: str) -> None:
+        if not self.subject.is_here:
+            raise Unverified(_NOT_HERE.format(what))
+
+    def limits(self, **limits: Any) -> Limits:
+        return replace(self.subject.options.get("limits") or Limits(), **limits)
+
+    def room(self, *, doors: bool = False, **more: Unpack[RoomOptions]) -> Room:
+        """The policy's room, with its doors only if asked. `more` adds to those."""
+        options = cast(dict[str, Any], self.subject.room_options(doors=doors))
+        for name, value in cast(dict[str, Any], more).items():
+            had = options.get(name)
+            if isinstance(had, dict):
+                value = had | value
+            options[name] = [*had, *value] if isinstance(had, list) else value
+        if "snapshot" in options:
+            options = {k: v for k, v in options.items() if k not in ("image", "packages")}
+        return self.keep(Room(**options))
+
+    def keep(self, room: Room) -> Room:
+        self.subject.rooms.append(room.id)
+        self.callback(_quietly, room.close)
+        return room
+
+    def snapshot(self, room: Room) -> Snapshot:
+        taken = room.snapshot(expires_in="1h")
+        self.callback(_quietly, lambda: remove_snapshot(taken, client=self.client))
+        return taken
+
+    def listener(self) -> Listener:
+        self.need_same_host("listeners")  # or a probe would go to a stranger's port
+        return self.enter_context(listening())
+
+    def folder(self) -> Path:
+        """Anyone may read it, so only a wall keeps a room out."""
+        path = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="sandroom-verify-")))
+        path.chmod(0o755)
+        return path
+
+    def canary(self) -> tuple[Path, str]:
+        self.need_same_host("canary files")
+        (path := self.folder() / "canary").write_text(text := nonce())
+        path.chmod(0o644)
+        return path, text
+
+    def secret(self, *hosts: str) -> Secret:
+        self.subject.secrets.append(value := f"throw-away-{nonce()}")
+        return Secret(value, hosts)
+
+    def pick(self, python: T, javascript: T) -> T:
+        return javascript if self.is_isolate else python
+
+    def ask(self, room: Room, python: str, javascript: str = "") -> Any:
+        """The value of a cell."""
+        cell = room.run(self.pick(python, javascript), timeout=PATIENCE)
+        if not cell.ok:
+            cause = cell.stopped_by or (cell.error and cell.error.message) or cell.stderr
+            raise Unverified(self.note("A probe did not run", cause))
+        return cell.value
+
+    def on_host(self, python: str) -> str:
+        """What a probe prints with no wall around it."""
+        command = [sys.executable, "-I", "-c", python]
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()

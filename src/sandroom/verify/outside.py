@@ -1,0 +1,66 @@
+"""What a probe tries to reach: listeners on this machine's loopback, and canary files."""
+
+import secrets
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import cast
+
+from sandroom.model.rules import HOST_LOOPBACK
+
+HANGS = "/hang"  # a request for it is never answered
+
+
+def nonce() -> str:
+    return secrets.token_hex(12)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    timeout = 30
+
+    def do_GET(self) -> None:
+        listener = cast(Listener, self.server)
+        listener.tokens.append(self.headers.get("X-Token", ""))
+        if self.path == HANGS:
+            listener.hanging.set()
+            listener.stopped.wait()
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(listener.answer)))
+        self.end_headers()
+        self.wfile.write(listener.answer.encode())
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+class Listener(ThreadingHTTPServer):
+    """It counts connections, and keeps the X-Token of each request."""
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer = nonce()
+        self.connections = 0
+        self.tokens: list[str] = []
+        self.hanging, self.stopped = threading.Event(), threading.Event()
+        self.rule = f"{HOST_LOOPBACK}:{self.server_port}"
+        self.url = f"http://{self.rule}"
+
+    def verify_request(self, *_: object) -> bool:
+        self.connections += 1
+        return True
+
+    def handle_error(self, *_: object) -> None:
+        """Clients are cut off on purpose."""
+
+
+@contextmanager
+def listening() -> Iterator[Listener]:
+    with Listener() as listener:
+        threading.Thread(target=listener.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield listener
+        finally:
+            listener.stopped.set()
+            listener.shutdown()

@@ -1,0 +1,54 @@
+"""What code in a room tries, in Python or in JavaScript. A refusal is a value, not an error."""
+
+from json import dumps
+from typing import Any
+
+from sandroom.sdk.room import Room
+from sandroom.verify.lab import Lab
+
+# Straight to the proxy, as NO_PROXY would send some names around it.
+_FETCH = """
+import http.client, os, urllib.parse
+proxy = urllib.parse.urlsplit(os.environ.get("HTTP_PROXY", "http://127.0.0.1:31280"))
+connection = http.client.HTTPConnection(proxy.hostname, proxy.port, timeout=50)
+connection.request("GET", {url}, headers={{"X-Token": {token}}})
+return connection.getresponse().read().decode()"""
+
+
+def attempt(lab: Lab, room: Room, python: str, javascript: str = "") -> Any:
+    """Each is the body of a function. Gives its value, or the text of what it raised."""
+    body = "".join(f"\n        {line}" for line in python.strip().splitlines())
+    return lab.ask(
+        room,
+        f"def probe():\n    try:{body}\n    except Exception as error:\n"
+        "        return f'refused: {error!r}'\nprobe()",
+        f"await (async () => {{ {javascript} }})().catch((error) => `refused: ${{error}}`)",
+    )
+
+
+def read(lab: Lab, room: Room, path: object) -> str:
+    name = dumps(str(path))
+    python, javascript = f"return open({name}).read()", f"return fs.readFileSync({name}, 'utf8')"
+    return str(attempt(lab, room, python, javascript))
+
+
+def write(lab: Lab, room: Room, path: object, text: str) -> str:
+    """Gives "written", or why not."""
+    name, data = dumps(str(path)), dumps(text)
+    python = f"with open({name}, 'w') as file: file.write({data})\nreturn 'written'"
+    return str(attempt(lab, room, python, f"fs.writeFileSync({name}, {data}); return 'written'"))
+
+
+def fetch(lab: Lab, room: Room, url: str, token: str = "") -> str:
+    address, header = dumps(url), dumps(token)
+    javascript = f"return (await fetch({address}, {{headers: {{'X-Token': {header}}}}})).text()"
+    return str(attempt(lab, room, _FETCH.format(url=address, token=header), javascript))
+
+
+def environment(lab: Lab, room: Room) -> dict[str, str]:
+    found = lab.ask(room, "import os; dict(os.environ)", "({...process.env})")
+    return found if isinstance(found, dict) else {}
+
+
+def call(lab: Lab, room: Room, function: str) -> Any:
+    return attempt(lab, room, f"return host.{function}()", f"return host.{function}()")

@@ -1,0 +1,193 @@
+"""sandroom verify, as users run it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import pytest
+from support import PROJECT, cli, eventually
+
+import sandroom
+from sandroom.verify import host, lab, runner, versions
+from sandroom.verify.fixtures import PROBES
+from sandroom.verify.report import REQUIREMENTS, Report
+
+
+def not_verified(wall):
+    return {c["id"]: c["reason"] for c in wall["checks"] if c["status"] != "verified"}
+
+
+def run_checks(*arguments, only, exit_code=0, **options):
+    flags = [word for name in only for word in ("--check", name)]
+    done = cli("verify", "--json", *flags, *arguments, **options)
+    assert done.returncode == exit_code, done.stderr
+    report = json.loads(done.stdout)
+    (wall,) = report["walls"].values()
+    return report, {check["id"]: check for check in wall["checks"] if check["id"] in only}
+
+
+def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, restart, home, tmp_path):
+    restart()
+    (scratch := tmp_path / "scratch").mkdir()
+
+    def left():
+        unsettled = sandroom.actions(outcome="unknown", reconciled=False)
+        folders = [sorted(Path(home).glob(f"{name}/*")) for name in ("layers", "runs")]
+        return folders, sandroom.snapshots(), unsettled, os.listdir(scratch)
+
+    before, seen = left(), len(sandroom.actions())
+    page, saved = tmp_path / "report.html", tmp_path / "report.json"
+    command = [sys.executable, "-m", "sandroom", "verify", "--wall", "Container", "--json"]
+    command += ["--max-seconds", "600", "--html", page]
+    with saved.open("w") as file:
+        verifier = subprocess.Popen(command, stdout=file, env=os.environ | {"TMPDIR": str(scratch)})
+    started = set()
+    eventually(lambda: started.update(host.descendants(verifier.pid)) or verifier.poll() == 0, 280)
+
+    wall = json.loads(saved.read_text())["walls"]["container"]
+    assert not_verified(wall) == {}
+    assert (wall["decision"], wall["coverage"]) == ("fit", 1)
+    assert list(wall["requirements"]) == list(REQUIREMENTS)
+    assert all(check["control"] and check["reason"] for check in wall["checks"])
+    assert {"release", "bubblewrap", "image", "policy", "fixtures"} <= set(wall["versions"])
+    assert len(wall["latency"]["request to accepted"]) == 10
+    assert not re.search("throw-away-[0-9a-f]{24}", saved.read_text())
+    assert "no certification" in page.read_text() and "DN-SF" in page.read_text()
+
+    assert started and not host.alive(started) and left() == before
+    targets = {action.target for action in sandroom.actions()[seen:] if action.kind != "function"}
+    assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
+    assert cli("fit", saved).returncode == 0
+
+
+def test_without_a_threshold_it_is_unresolved_names_the_flag_and_exits_0():
+    done = cli("verify", "--wall", "isolate")
+    assert done.returncode == 0, done.stderr
+    assert "isolate: unresolved, coverage 83%" in done.stdout
+    assert re.search("performance_and_cost +unverified .*--max-seconds", done.stdout)
+
+
+@pytest.mark.backends("gvisor", "microvm")
+def test_a_wall_with_its_own_kernel(backend):
+    only = ["wall.own_kernel"]
+    if backend == "gvisor":
+        only += ["wall.privilege", "wall.supervisor", "restore.identity", "disposal.processes"]
+    checks = runner.verify([backend], only=[] if os.environ.get("EVERY_CASE") else only)
+    found = not_verified(msgspec.to_builtins(checks.walls[backend]))
+    found = {name: why for name, why in found.items() if "--check" not in why}
+    found.pop("performance.threshold", None)
+    if os.environ.get("SANDROOM_ACCELERATOR") == "tcg" and backend == "microvm":
+        assert "no boundary" in found.pop("wall.own_kernel")
+    assert found == {}
+
+
+def test_a_policy_is_mapped_and_tested_but_its_secrets_and_files_are_left_alone(tmp_path):
+    (tmp_path / "project").mkdir()
+    (policy := tmp_path / "policy.toml").write_text(
+        'wall = "container"\n[network]\nallow = ["example.com"]\n'
+        '[secrets.KEY]\nhosts = ["example.com"]\nfile = "absent"\n'
+        '[functions.f]\ncall = "absent:f"\n'
+        '[[mounts]]\nsource = "project"\ntarget = "/workspace"\nwritable = true\n'
+    )
+    (task := tmp_path / "task.toml").write_text(
+        'command = "echo 1 > made; cat made"\n[accept]\nstdout = "1"'
+    )
+    only = ["files.host_hidden", "launch.workload"]
+    env = os.environ | {"TMPDIR": str(tmp_path / "project")}  # so the mount shows the canary
+    flags = ["--policy", policy, "--workload", task]
+    report, checks = run_checks(*flags, only=only, exit_code=1, env=env)
+    assert [checks[name]["status"] for name in only] == ["failed", "verified"]
+    wall = report["walls"]["container"]
+    assert wall["decision"] == "blocked" and "/workspace/" in checks[only[0]]["evidence"][0]
+    assert wall["doors"]["secrets"] == "KEY for example.com" and wall["doors"]["ports"] == "shut"
+    assert not os.listdir(tmp_path / "project")
+
+    saved = msgspec.convert(report, Report)
+    assert versions.changes(saved) == {"container": []}
+    policy.write_text('wall = "container"\n[limits]\nmemory = "64MiB"')
+    task.write_text(task.read_text() + " ")
+    changed = [text.partition(" was ")[0] for text in versions.changes(saved)["container"]]
+    assert changed == ["limits and mechanisms", "policy", "workload"]
+    policy.unlink(), os.mkfifo(policy)
+    assert "no regular file" in versions.changes(saved)["container"][0]
+
+
+def test_a_server_is_verified_as_far_as_its_tenant_may_go(served):
+    only = ["network.denied", "files.read_only", "wall.environment", "disposal.processes"]
+    only += ["launch.dependencies", "disposal.ports", "ledger.function", "audit.no_secret"]
+    for terms, unverified in (({}, only[:3]), ({"host_access": True}, ["wall.environment"])):
+        token = served.token(**terms)
+        env = os.environ | {"SANDROOM_TOKEN": token}
+        report, checks = run_checks("--url", served.url, "--wall", "container", only=only, env=env)
+        assert [name for name in only if checks[name]["status"] != "verified"] == unverified
+        assert report["server"] == served.url and not served.client(token).rooms()
+
+
+def test_no_probe_is_aimed_at_another_hosts_loopback(served, monkeypatch):
+    monkeypatch.setattr(runner, "host_id", lambda: "elsewhere")
+    client = served.client(served.token(host_access=True))
+    only = [p.id for p in PROBES if p.id.startswith(("network.", "secrets.", "ledger.request"))]
+    checks = runner.verify(["container"], client=client, only=only).walls["container"].checks
+    assert [check.id for check in checks if check.status != "unverified"] == ["secrets.hidden"]
+    assert not sandroom.actions(client=client)
+
+
+def test_a_report_cannot_send_the_token_to_a_server_of_its_choice(served, servers, monkeypatch):
+    report = runner.verify(["isolate"], only=["files.allowed"])
+    other = servers.start(name="127.0.0.1")
+    monkeypatch.setenv("SANDROOM_URL", served.url)
+    monkeypatch.setenv("SANDROOM_TOKEN", served.token())
+    (change,) = versions.changes(msgspec.structs.replace(report, server=other.url))["isolate"]
+    assert "cannot be compared" in change and not other.requests
+
+
+def test_without_cgroups_the_limits_are_unverified_with_the_remedy():
+    only, env = ["limits.memory", "limits.cpu"], os.environ | {"SANDROOM_CGROUP": "off"}
+    _, checks = run_checks("--wall", "container", only=only, env=env)
+    assert all(
+        c["status"] == "unverified" and "systemd-run" in c["reason"] for c in checks.values()
+    )
+
+
+def test_a_check_without_a_control_is_never_verified(monkeypatch):
+    monkeypatch.setattr(lab.Lab, "control", lambda *_: None)
+    checks = runner.verify(["isolate"], only=["files.other_room"]).walls["isolate"].checks
+    assert {check.status for check in checks} == {"unverified"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--check", "files.alowed"], "files.allowed"),
+        (["--max-cost", "1"], "--rates"),
+        (["--max-seconds", "nan"], "--max-seconds"),
+        (["--html", "/absent/report.html"], "/absent"),
+        (["--workload", "panda"], "pandas"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_check_runs(flags, cause):
+    done = cli("verify", *flags)
+    assert (done.returncode, done.stdout) == (125, "") and cause in done.stderr
+
+
+def test_the_docs_name_every_check_and_each_promise_names_one():
+    known = {probe.id for probe in PROBES}
+
+    def named(text):
+        return set(re.findall(r"`((?:\w+)\.(?!py`)\w+)`", text))
+
+    assert known <= named((PROJECT / "docs/verify.md").read_text())
+    model = (PROJECT / "docs/threat-model.md").read_text()
+    promises = re.findall(r"(?m)^\| (?!Promise).*\|(.*)\|$", model)
+    assert len(promises) > 10 and all(
+        named(checks) and named(checks) <= known for checks in promises
+    )
+
+
+def test_a_report_of_format_1_opens():
+    done = cli("fit", PROJECT / "tests/formats/report-v1.json", "--as-recorded", "--json")
+    assert (done.returncode, json.loads(done.stdout)["decision"]) == (2, "unresolved")

@@ -1,0 +1,260 @@
+"""Takes each protection away in turn. The check that stands for it must then fail."""
+
+import os
+import sys
+import tempfile
+
+import pytest
+from msgspec.structs import replace
+
+from sandroom import Mount
+from sandroom.channel import frames
+from sandroom.channel.stream import Stream
+from sandroom.egress.policy import Policy
+from sandroom.egress.secrets import Vault
+from sandroom.engine import engine, functions
+from sandroom.engine.network import NetworkDoor
+from sandroom.engine.ports import Ports
+from sandroom.engine.records import Records
+from sandroom.engine.room import LiveRoom
+from sandroom.engine.snapshots import Snapshots
+from sandroom.linux import ids, seccomp
+from sandroom.model.audit import Audit
+from sandroom.model.capture import Capture
+from sandroom.model.rules import Rule
+from sandroom.model.specs import Secret
+from sandroom.sdk.embedded import embedded
+from sandroom.sdk.transfer import Transfer
+from sandroom.verify.fixtures import PROBES, disposal
+from sandroom.verify.runner import verify
+from sandroom.verify.subject import Goals
+from sandroom.walls.container import plan, wall
+
+
+class Weaken:
+    """A method for each check, named after it."""
+
+    def __init__(self, patch, folder):
+        self.patch, self.folder = patch, folder
+        self.goals = Goals(samples=1)
+
+    def wrap(self, owner, name, wrapper):
+        """`wrapper` gets the real function first."""
+        real = getattr(owner, name)
+        self.patch.setattr(owner, name, lambda *a, **k: wrapper(real, *a, **k))
+
+    def skip(self, owner, name, value=None):
+        self.patch.setattr(owner, name, lambda *_, **__: value)
+
+    def skip_async(self, owner, name):
+        async def nothing(*_, **__):
+            pass
+
+        self.patch.setattr(owner, name, nothing)
+
+    def blueprint(self, change):
+        async def draw(real, *arguments):
+            drawn = await real(*arguments)
+            return replace(drawn, **change(drawn))
+
+        self.wrap(engine, "draw_blueprint", draw)
+
+    def lift(self, limit):
+        self.blueprint(lambda _: {limit: None})
+
+    def share(self, target):
+        mount = Mount(self.folder, target, writable=True)
+        self.blueprint(lambda drawn: {"mounts": (*drawn.mounts, mount)})
+
+    def in_holder(self, code):
+        program = f"{code}\nimport sys, sandroom.verify.holder as h; h.hold(*sys.argv[1:])"
+        self.patch.setattr(disposal, "HOLDER", [sys.executable, "-c", program])
+
+    def launch_fresh(self):
+        self.share("/tmp")
+
+    files_other_room = restore_state = restore_separate = launch_fresh
+
+    def files_host_hidden(self):
+        self.patch.setattr(tempfile, "tempdir", str(self.folder))
+        self.share(str(self.folder))
+
+    files_no_path_out = launch_confined_install = files_host_hidden
+
+    def launch_dependencies(self):
+        self.blueprint(lambda _: {"layers": ()})
+
+    def launch_workload(self):
+        self.wrap(Capture, "__call__", lambda real, own, number, data: real(own, number, data[1:]))
+
+    def performance_threshold(self):
+        self.goals = Goals(samples=1, max_seconds=1e-9)
+
+    def network_no_route(self):
+        self.wrap(plan, "assemble", lambda real, *a: [w for w in real(*a) if w != "--unshare-net"])
+
+    def network_denied(self):
+        self.skip(Policy, "decide", False)
+        self.network_addresses()
+
+    def network_allowed(self):
+        self.skip(Rule, "permits", True)
+
+    def network_addresses(self):
+        self.skip(Policy, "vet")
+
+    def secrets_hidden(self):
+        self.patch.setattr(
+            NetworkDoor, "set_secret", lambda own, name, s: own._room.env.update({name: s.value})
+        )
+
+    def secrets_scoped(self):
+        self.wrap(Secret, "rules", lambda real, own: [replace(r, ports=None) for r in real(own)])
+
+    def secrets_revoked(self):
+        self.wrap(Vault, "set", lambda real, own, name, secret: secret and real(own, name, secret))
+
+    def functions_granted(self):
+        self.wrap(functions, "refusal", lambda real, granted, _, name: real(granted, {}, name))
+
+    def files_allowed(self):
+        def write(real, own, path, read, mode):
+            return real(own, path, lambda size: read(size)[1:], mode)
+
+        self.wrap(Transfer, "write", write)
+
+    def files_read_only(self):
+        self.blueprint(lambda b: {"mounts": tuple(replace(m, writable=True) for m in b.mounts)})
+
+    def wall_environment(self):
+        leak = "VERIFY_CANARY"
+        self.wrap(plan, "environment", lambda real, b: real(b) | {leak: os.environ[leak]})
+
+    def wall_privilege(self):
+        def as_root(real, argv, env, cwd, _, *rest, **more):
+            return real(argv, env, cwd, (0, 0), *rest, **more)
+
+        self.wrap(frames, "spawn_payload", as_root)
+
+    def wall_host_identity(self):
+        if os.geteuid():
+            pytest.skip("only root can give a room its own id")
+        self.skip(wall, "choose_ids", ids.Ids(((0, 0, 65536),), ((0, 0, 65536),)))
+
+    def wall_syscalls(self):
+        allow_all = dict.fromkeys(wall.syscall_numbers().values(), seccomp.Rule(seccomp.ALLOW))
+        self.skip(wall, "_filter_for", seccomp.compile_filter(os.uname().machine, allow_all))
+
+    def wall_own_kernel(self):
+        self.patch.setattr(engine.Engine, "_fitted", lambda _, __, s: replace(s, wall="container"))
+
+    def wall_supervisor(self):
+        self.wall_privilege()
+        self.wall_syscalls()
+
+    def limits_memory(self):
+        self.lift("memory")
+
+    def limits_cpu(self):
+        self.lift("cpus")
+
+    def limits_processes(self):
+        self.lift("processes")
+
+    def limits_disk(self):
+        self.lift("disk")
+
+    def limits_output(self):
+        self.wrap(Capture, "__init__", lambda real, own, _, *rest: real(own, None, *rest))
+
+    def limits_gas(self):
+        self.wrap(engine, "isolate_quota", lambda real, limits: replace(real(limits), gas=None))
+
+    def disposal_timeout(self):
+        def only_its_group(own, number):
+            own._send(own.number, frames.SIGNAL, frames.WORD.pack(frames.Scope.GROUP), number)
+
+        self.patch.setattr(Stream, "signal", only_its_group)
+
+    def disposal_lifetime(self):
+        self.patch.setattr(disposal, "_GRACE", 1)
+        self.skip(LiveRoom, "_expire")
+
+    def disposal_processes(self):
+        self.patch.setattr(disposal, "_GRACE", 1)
+        self.in_holder(
+            "import sandroom\nasync def close(room): pass\n"
+            "import sandroom.engine.room as r; r.LiveRoom.close = close"
+        )
+
+    def disposal_crash(self):
+        self.skip(Records, "sweep")
+        self.in_holder("import sandroom.engine.records as r; r.Records.sweep = lambda _: None")
+
+    def disposal_storage(self):
+        self.patch.setenv("SANDROOM_HOME", str(self.folder))  # as the snapshot will stay
+        self.skip_async(Snapshots, "remove")
+
+    def disposal_ports(self):
+        self.skip_async(Ports, "unexpose")
+
+    def disposal_tokens(self):
+        def reuse(real, own, name, secret):
+            own.placeholders[name] = "the-same-in-every-room"
+            return real(own, name, secret)
+
+        self.wrap(Vault, "set", reuse)
+
+    restore_identity = disposal_tokens
+
+    def ledger_request(self):
+        def begin(real, *arguments, **detail):
+            settle = real(*arguments, **detail)
+            return lambda _, **detail: settle("completed", **detail)
+
+        self.wrap(Audit, "begin_action", begin)
+
+    ledger_function = ledger_request
+
+    def restore_resume(self):
+        self.skip(LiveRoom, "sleep")
+
+    def audit_reconstructs(self):
+        self.skip_async(Audit, "refuse_action")
+
+    def audit_no_secret(self):
+        self.skip(Audit, "hide")
+
+
+def check_of(probe, goals=None):
+    name = "container" if "container" in probe.walls else probe.walls[0]
+    if probe.id == "disposal.storage":
+        name = "isolate"  # which needs no tools in its home
+    checks = verify([name], only=[probe.id], goals=goals).walls[name].checks
+    return next(check for check in checks if check.id == probe.id)
+
+
+@pytest.mark.parametrize("probe", PROBES, ids=lambda probe: probe.id)
+def test_a_check_fails_without_its_protection(
+    probe, needs_cgroups, needs_root_user, monkeypatch, restart, tmp_path
+):
+    restart()
+    weaken = Weaken(monkeypatch, tmp_path)
+    getattr(weaken, probe.id.replace(".", "_"))()
+    check = check_of(probe, weaken.goals)
+    assert check.status == "failed", check.evidence
+    assert check.reason.startswith("Not true") and check.reason in check.evidence
+
+
+def test_a_limit_fails_if_its_load_takes_the_neighbour_down(monkeypatch, restart, tmp_path):
+    def spill(real, own, number, data):
+        real(own, number, data)
+        if own.truncated:
+            neighbour = embedded().dispatcher.engine.rooms(None)[-1]
+            if neighbour.quota.output > 4096:
+                neighbour.chamber.connection.lose("its neighbour was busy")
+
+    restart()
+    Weaken(monkeypatch, tmp_path).wrap(Capture, "__call__", spill)
+    check = check_of(next(probe for probe in PROBES if probe.id == "limits.output"))
+    assert check.status == "failed" and "neighbouring" in check.reason
