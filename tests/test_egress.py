@@ -401,7 +401,7 @@ def test_registries_are_the_hosts_and_read_only(servers, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", f"http://localhost:{index.server_port}/")
     monkeypatch.setenv("npm_config_registry", f"http://127.0.0.1:{npm.server_port}/")
     with Room(network=Network(registries=True)) as room:
-        result = room.exec("pip install tiny && npm install tiny")
+        result = room.exec("pip install tiny && npm install tiny", timeout=240)
         assert result.ok, result.stderr
         assert "not with PUT" in room.exec(["curl", "-s", "-XPUT", npm.url]).stdout
 
