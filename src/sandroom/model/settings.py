@@ -24,6 +24,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kernel: str = ""
     accelerator: Literal["kvm", "tcg"] = "kvm"
     seal_key: str = ""
+    store: str = ""  # a PostgreSQL URL, in place of SQLite
+    bucket: str = ""  # an S3 URL, for snapshots and images
+    cluster_key: str = ""
     sleep_to_disk: bool = False
     cgroup: str = ""
     registry: str = ""

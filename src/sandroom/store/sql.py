@@ -37,6 +37,12 @@ MIGRATIONS = (
         memory_seconds DOUBLE PRECISION NOT NULL, network_sent BIGINT NOT NULL,
         network_received BIGINT NOT NULL, PRIMARY KEY (tenant, minute, wall))
     """,
+    """
+    CREATE TABLE nodes (run TEXT PRIMARY KEY, name TEXT NOT NULL, beats BIGINT NOT NULL);
+    CREATE TABLE places (
+        tenant TEXT NOT NULL, run TEXT NOT NULL, rooms BIGINT NOT NULL, PRIMARY KEY (tenant, run));
+    CREATE TABLE pins (name TEXT PRIMARY KEY, run TEXT NOT NULL, time DOUBLE PRECISION NOT NULL)
+    """,
 )
 Transaction = sqlite3.Connection
 
