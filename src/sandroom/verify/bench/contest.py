@@ -20,7 +20,7 @@ from sandroom.verify.bench.report import Series, WorkloadReport, machine, spread
 from sandroom.verify.bench.worker import NotMeasuredError, Worker
 
 SAMPLES = 20
-_BUDGET = 40  # seconds, after which no turn begins unless the samples were asked for
+_BUDGET = 50  # seconds, unless a number of samples was asked for
 _NO_POOL = {"SANDROOM_POOL": "0"}
 _OURS = {
     "cold": "A new process, whose engine starts at the request.",
@@ -99,7 +99,7 @@ def run(
                 hint or "Correct the workload, or what it depends on.",
             )
         began += first.ready  # a download is no part of the budget
-        ask(1)  # stocks the pool
+        peer_budget = 5 + ask(1).seconds * 2  # this second request also stocks the pool
         if is_remote:
             reason = "A client can neither restart a server nor empty its pool."
             not_measured |= {"cold": reason, "unpooled": reason}
@@ -118,9 +118,12 @@ def run(
             try:
                 if no_peers:
                     raise NotMeasuredError(no_peers)
-                ask = start("peer", (name, plan, first.enforced.timeout))
+                timeout = first.enforced.timeout if samples else peer_budget * plan.concurrency
+                ask = start("peer", (name, plan, timeout))
                 if failure := ask(1).tasks[0][-1].failure:
-                    raise NotMeasuredError(failure)
+                    if not samples and "by its timeout" in failure:
+                        raise NotMeasuredError("It is too slow for a quick run. Give --samples.")
+                    raise NotMeasuredError(f"It failed with the benchmark's grants. {failure}")
                 contenders[name] = ask
             except NotMeasuredError as error:
                 not_measured[name] = str(error)
@@ -129,6 +132,7 @@ def run(
         turns: dict[str, list[Turn]] = {name: [] for name in contenders}
         left = samples or max(SAMPLES, plan.concurrency)
         while left > 0:
+            round_began = time.monotonic()
             for name, ask in list(contenders.items()):
                 try:
                     turns[name].append(ask(min(left, plan.concurrency)))
@@ -137,7 +141,8 @@ def run(
                     del contenders[name], turns[name]
                 time.sleep(refill if name == "prewarmed" else 0.01)
             left -= plan.concurrency
-            if not samples and time.monotonic() - began > _BUDGET:
+            next_ends = time.monotonic() + (time.monotonic() - round_began)
+            if not samples and next_ends - began > _BUDGET:
                 break
 
     held = trial.holdings_of(workload, options, pooled=True) if rates else Holdings()

@@ -21,6 +21,7 @@ from sandroom.verify.bench.worker import NotMeasuredError
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 PYTHON = os.path.realpath(sys.executable)
 _READABLE = SYSTEM + [sys.base_prefix] * (not f"{sys.base_prefix}/".startswith("/usr/"))
+RUNSC_FLAGS = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -132,7 +133,7 @@ def runsc() -> Peer:
     except WallUnavailableError:
         raise NotMeasuredError("runsc is not installed.") from None
     with runsc_state() as state:
-        yield _oci([str(found), "--platform=systrap", "--network=none", "--ignore-cgroups"], state)
+        yield _oci([str(found), *RUNSC_FLAGS], state)
 
 
 def _result(done: Any) -> Result:

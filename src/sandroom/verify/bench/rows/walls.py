@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandroom import Limits, Room
-from sandroom.verify.bench.peers import runsc_state
+from sandroom.verify.bench.peers import RUNSC_FLAGS, runsc_state
 from sandroom.verify.bench.rows.work import Work, expect, run
 
 TRUE = "/usr/bin/true"
@@ -33,8 +33,7 @@ def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
             "process": process,
         }
         Path(folder, "config.json").write_text(json.dumps(config))
-        flags = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
-        yield [str(runsc), f"--root={folder}/state", *flags], folder
+        yield [str(runsc), f"--root={folder}/state", *RUNSC_FLAGS], folder
 
 
 def runsc_run() -> Work:

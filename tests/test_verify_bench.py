@@ -1,0 +1,182 @@
+"""`sandroom bench`: what it counts and reports. How fast anything is has no place here."""
+
+import json
+import os
+import pkgutil
+import re
+
+import pytest
+from msgspec.structs import replace
+from support import PROJECT, cli
+
+from sandroom import InvalidRequestError, Usage
+from sandroom.model.metering import GIB, RateCard
+from sandroom.verify.bench import rows
+from sandroom.verify.bench.cost import Holdings
+from sandroom.verify.bench.peers import PEERS
+from sandroom.verify.bench.trial import Attempt, percentile, summarize, with_retries
+
+RATES = PROJECT / "tests/formats/rates-v1.toml"
+CARD = RateCard.load(RATES)
+OURS = ["cold", "unpooled", "prewarmed"]
+# Compute: 1 for the room + 1 h * 2 + 0.5 h * 4 + 2 GiB h * 8 = 21. Network: 0.75 GiB * 16 = 12.
+ROOM = Usage(
+    awake_seconds=3600,
+    cpu_seconds=1800,
+    memory_seconds=2 * GIB * 3600,
+    peak_memory=3 * GIB,
+    disk_bytes=GIB,
+    network_sent=GIB // 4,
+    network_received=GIB // 2,
+)
+GOOD = Attempt(ready=3, accepted=4, usage=[ROOM])
+BAD = Attempt(ready=1, failure="wrong", queued=0.5, usage=[ROOM])
+
+
+def bench(*flags, code=0, **env):
+    done = cli("bench", "--json", *flags, env=os.environ | env)
+    assert done.returncode == code, done.stderr
+    return json.loads(done.stdout)
+
+
+def workload(folder, command):
+    (folder / "task.toml").write_text(f'command = "{command}"\n[accept]\nstdout = "42"')
+    return "--workload", folder / "task.toml"
+
+
+def test_percentiles_are_by_nearest_rank():
+    assert [percentile([50, 15, 40, 20, 35], p) for p in (5, 30, 40, 50, 100)] == [
+        15,
+        20,
+        20,
+        35,
+        50,
+    ]
+    assert [percentile(range(1, 101), p) for p in (7, 95)] == [7, 95]
+    with pytest.raises(InvalidRequestError):
+        percentile([], 50)
+
+
+def test_each_amount_falls_in_one_part():
+    with_database = replace(GOOD, usage=[ROOM, ROOM])
+    found = summarize([[with_database], [BAD, GOOD], [BAD, BAD]], 9, CARD, Holdings(2, 4 * GIB))
+    assert found.cost.hours == 2  # 3 tasks, at 1.5 an hour
+    assert found.cost.parts == {
+        "compute": 63,
+        "network": 36,
+        "retries": 99,
+        "idle_pool": 12,
+        "storage": 40,
+        "control_plane": 14,
+        "maintenance": 22,
+    }
+    assert (found.cost.total, found.cost.shared, found.cost_per_accepted) == (286, 88, 143)
+    assert (found.ready, found.accepted, found.queued) == ([3, 1, 1], [4, 4], [0, 0.5, 1])
+    assert found.failures == ["wrong"] * 3
+
+
+def test_what_cannot_be_measured_comes_from_the_card_or_is_flagged():
+    cost = summarize([[GOOD]] * 3, 9, CARD, Holdings()).cost
+    assert (cost.parts["idle_pool"], cost.parts["storage"], cost.notes) == (60, 1000, [])
+    silent = replace(CARD, tasks_per_hour=None, spare_rooms=None, stored_gib=None)
+    cost = summarize([[GOOD]], 1800, silent, Holdings()).cost
+    assert cost.shared == 9  # half an hour of 7 + 11
+    assert all(key in str(cost.notes) for key in ("tasks_per_hour", "spare_rooms", "stored_gib"))
+
+
+def test_retries_stop_at_the_first_accepted_result():
+    outcomes = iter([BAD, GOOD, BAD])
+    assert with_retries(lambda _: next(outcomes), 0, 5) == [BAD, GOOD]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "cpu_hour = -1",
+        'room = "1"',
+        "maintenance_hour = nan",
+        "tasks_per_hour = 0",
+        "cpu_hours = 1",
+    ],
+)
+def test_a_malformed_card_names_the_key(tmp_path, line):
+    (tmp_path / "rates.toml").write_text(line)
+    with pytest.raises(InvalidRequestError, match=line.split()[0]):
+        RateCard.load(tmp_path / "rates.toml")
+
+
+def test_a_run_has_each_series_and_accounts_for_each_peer():
+    report = bench("--samples", 3, "--concurrency", 2, "--rates", RATES)
+    series = report["series"]
+    assert sorted([*series, *report["not_measured"]]) == sorted([*OURS, *PEERS])
+    assert series["bubblewrap"]["accepted"]["n"] == 3 and series["bubblewrap"]["ready"] is None
+    for name in OURS:
+        ready, accepted, cost = (series[name][key] for key in ("ready", "accepted", "cost"))
+        assert (ready["n"], accepted["n"], series[name]["failures"]) == (3, 3, [])
+        assert accepted["median"] == sorted(accepted["samples"])[1]
+        assert cost["parts"]["idle_pool"] == (12 if name == "prewarmed" else 0)
+        assert cost["parts"]["compute"] > 3 and cost["parts"]["storage"] > 0
+        assert cost["per_accepted"] == pytest.approx(sum(cost["parts"].values()) / 3)
+    assert (report["concurrency"], report["pool"], report["enforced"]["disk"]) == (2, 2, GIB)
+    assert report["percentile_method"] == "nearest rank" and report["machine"]["cores"]
+
+
+def test_failed_work_is_counted_when_nothing_is_accepted(tmp_path):
+    flags = (*workload(tmp_path, "echo 41"), "--samples", 1, "--retries", 2, "--rates", RATES)
+    done = cli("bench", *flags, "--no-peers")
+    assert done.returncode == 1, done.stderr
+    assert re.search(r"^prewarmed +1 +0 +3 ", done.stdout, re.MULTILINE)
+    assert re.search(r"^retries +3\.", done.stdout, re.MULTILINE)  # three rooms, at 1 each
+    assert "none accepted" in done.stdout and "printed '41'" in done.stdout
+
+
+def test_a_request_past_the_cap_is_queued(tmp_path):
+    flags = (*workload(tmp_path, "sleep 0.4; echo 42"), "--samples", 2, "--concurrency", 2)
+    report = bench(*flags, "--no-peers", SANDROOM_MAX_ROOMS="1", SANDROOM_POOL="0")
+    found = report["series"]["unpooled"]
+    assert found["failures"] == [] and sum(map(bool, found["queued"]["samples"])) == 1
+    assert "prewarmed" in report["not_measured"]
+
+
+def test_a_server_has_no_cold_series(served, tmp_path):
+    flags = (*workload(tmp_path, "sleep 0.4; echo 42"), "--samples", 2, "--concurrency", 2)
+    token = served.token(max_rooms=1, queue=0)
+    report = bench(*flags, "--url", served.url, "--rates", RATES, SANDROOM_TOKEN=token)
+    ((name, found),) = report["series"].items()
+    assert (name, found["accepted"]["n"], report["pool"]) == ("prewarmed", 2, None)
+    assert found["cost"]["parts"]["compute"] > 2 and "cold" in report["not_measured"]
+    assert sum(map(bool, found["queued"]["samples"])) == 1
+    assert token not in json.dumps(report)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--row", "exce"], "Did you mean 'exec'"),
+        (["--row", "exec", "--wall", "gvisor"], "--wall"),
+        (["--wall", "isolate", "--workload", "pandas"], "no packages"),
+        (["--wall", "paper"], "no wall 'paper'"),
+    ],
+)
+def test_a_run_that_cannot_start_says_why(flags, cause):
+    done = cli("bench", *flags)
+    assert done.returncode == 125 and cause in done.stderr
+
+
+def test_rows_give_ratios_findings_and_reasons():
+    names = ("--row", "exec", "--row", "gvisor_exec", "--row", "live_isolates")
+    found = bench(*names, "--samples", 2, SANDROOM_RUNSC="/absent")["rows"]
+    times, peer = found["exec"]["times"], found["exec"]["peers"]["no_sandbox"]
+    assert {each["n"] for each in times.values()} == {2}
+    assert peer["ratio"] == times["live_room"]["median"] / times["no_sandbox"]["median"]
+    assert "SANDROOM_RUNSC" in found["gvisor_exec"]["not_measured"]["runsc_exec"]
+    assert found["live_isolates"]["findings"][0].startswith("2 live isolates")
+
+
+def test_each_row_names_real_contenders_and_is_in_the_manual():
+    manual = (PROJECT / "docs/benchmark.md").read_text()
+    assert list(bench("--list")) == list(rows.ROWS)
+    for name, row in rows.ROWS.items():
+        assert f"`{name}`" in manual
+        for each in [*row.ours, *row.peers] if isinstance(row, rows.Row) else [row.function]:
+            assert callable(pkgutil.resolve_name(f"{rows.__name__}.{each}"))
