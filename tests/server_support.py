@@ -9,8 +9,9 @@ import sys
 import tempfile
 import threading
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import httpx2
 from support import eventually, unused_port
@@ -38,13 +39,13 @@ def new_token(tenant=None, scopes=SCOPES, home=None, **terms):
 
 
 class Served(ExitStack):
-    """`sandroom serve`. Its clients are closed with it."""
+    """`sandroom serve`, or a node or gateway. Its clients are closed with it."""
 
-    def __init__(self, *flags, port=None, env=None):
+    def __init__(self, *flags, port=None, env=None, role="serve"):
         super().__init__()
         self.port = port or unused_port()
         self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
-        command = [sys.executable, "-m", "sandroom", "serve", "--port", self.port, *flags]
+        command = [sys.executable, "-m", "sandroom", role, "--port", self.port, *flags]
         env = os.environ | {name: str(value) for name, value in (env or {}).items()}
         self.home = env["SANDROOM_HOME"]
         self.process = subprocess.Popen(map(str, command), stderr=self._log, env=env)
@@ -90,6 +91,31 @@ class Served(ExitStack):
         return int(status.split("VmRSS:")[1].split()[0]) << 10
 
 
+@asynccontextmanager
+async def _cluster():
+    """For THROUGH_GATEWAY=1, which also takes the tests that need the node's own host."""
+    from sandroom.cluster import discovery, gateway, node
+    from sandroom.server.options import Options
+
+    os.environ["SANDROOM_CLUSTER_KEY"] = os.urandom(16).hex()
+    previews = f"http://*.localhost:{(port := unused_port())}"
+    async with node.running(Options(port=0, preview_url=previews), 0) as (one, _):
+        nodes = discovery.Given([one.url.partition("//")[2]])
+        with localhost_names():
+            async with gateway.running(Options(port=port, preview_url=previews), nodes) as front:
+                yield front
+
+
+def localhost_names():
+    """Resolves names under localhost, which not every system does."""
+
+    def resolve(host, *rest, real=socket.getaddrinfo, **more):
+        is_local = host and os.fsdecode(host).endswith(".localhost")
+        return real("127.0.0.1" if is_local else host, *rest, **more)
+
+    return mock.patch("socket.getaddrinfo", resolve)
+
+
 class InProcess:
     """It sees the variables that a test sets, as the embedded engine does."""
 
@@ -103,11 +129,12 @@ class InProcess:
         self.token = new_token("local", host_access=True, limits=UNBOUNDED, rate=1e6, queue=0)
 
     async def _serve(self, started):
-        from sandroom.server.app import running
+        from sandroom.server.app import Server, running
         from sandroom.server.options import Options
 
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
-        async with running(Options(port=0)) as server:
+        is_cluster = os.environ.get("THROUGH_GATEWAY")
+        async with _cluster() if is_cluster else running(Options(port=0), Server) as server:
             started.set_result(server.url)
             await self._stopping.wait()
 

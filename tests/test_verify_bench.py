@@ -140,7 +140,7 @@ def test_a_request_past_the_cap_is_queued(tmp_path):
 
 def test_a_server_has_no_cold_series(served, tmp_path):
     flags = (*workload(tmp_path, "sleep 0.4; echo 42"), "--samples", 2, "--concurrency", 2)
-    token = served.token(max_rooms=1, queue=0)
+    token = served.token(max_rooms=1)
     report = bench(*flags, "--url", served.url, "--rates", RATES, SANDROOM_TOKEN=token)
     ((name, found),) = report["series"].items()
     assert (name, found["accepted"]["n"], report["pool"]) == ("prewarmed", 2, None)

@@ -22,6 +22,8 @@ _COMMANDS = {
     "db": "databases:db",
     "agent": "agents:agent",
     "serve": "serve:serve",
+    "node": "serve:node",
+    "gateway": "serve:gateway",
     "mcp": "mcp:mcp",
     "token": "tenants:token",
     "tenant": "tenants:tenant",

@@ -1,7 +1,9 @@
-"""serve: the engine behind one port."""
+"""serve: the engine behind one port. node and gateway: the same, on many machines."""
 
 import asyncio
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
@@ -12,46 +14,110 @@ from sandroom.model.units import parse_seconds
 from sandroom.sdk.policy import Policy
 from sandroom.server.options import Options
 
+F = TypeVar("F", bound=Callable[..., Any])
+_PORT = click.IntRange(0, 65535)
 
-@click.command()
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", type=click.IntRange(0, 65535), default=8700, show_default=True)
-@click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM certificate chain.")
-@click.option("--tls-key", metavar="FILE", help="Its key, if that is in a file of its own.")
-@click.option(
-    "--hostname",
-    "hostnames",
-    metavar="NAME",
-    multiple=True,
-    help="A name by which clients reach it.",
-)
-@click.option(
-    "--origin", "origins", metavar="URL", multiple=True, help="A site whose pages may call it."
-)
-@click.option(
-    "--preview-url",
-    metavar="URL",
-    help="Such as https://*.preview.example.com. By default, each preview has a port.",
-)
-@click.option("--rates", metavar="FILE", help="A TOML rate card, with which usage has costs.")
-@click.option(
-    "--drain",
-    metavar="TIME",
-    default="30",
-    show_default=True,
-    help="How long calls get to finish at a shutdown.",
-)
-@click.option("--mcp-policy", metavar="FILE", help="The limits and doors of rooms at /mcp.")
-def serve(rates: str | None, drain: str, mcp_policy: str | None, **flags: Any) -> None:
-    """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
-    from sandroom.server import app
 
-    if flags["tls_key"] and not flags["tls_cert"]:
+def _flags(*flags: Callable[[F], F]) -> Callable[[F], F]:
+    def add(command: F) -> F:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return add
+
+
+def _listening(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
+    return _flags(
+        click.option(
+            "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
+        ),
+        click.option("--port", type=_PORT, default=port, show_default=True),
+        click.option("--preview-url", metavar="URL", help="Such as https://*.preview.example.com."),
+        click.option(
+            "--drain",
+            metavar="TIME",
+            default=drain,
+            show_default=True,
+            help=f"How long {waits_for} get to finish at a shutdown.",
+        ),
+    )
+
+
+def _facing_clients(command: F) -> F:
+    add: Callable[[F], F] = _flags(
+        click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM chain."),
+        click.option("--tls-key", metavar="FILE", help="Its key, if that is in a file of its own."),
+        click.option(
+            "--hostname",
+            "hostnames",
+            metavar="NAME",
+            multiple=True,
+            help="A name by which clients reach it.",
+        ),
+        click.option(
+            "--origin", "origins", metavar="URL", multiple=True, help="A site that may call it."
+        ),
+    )
+    return add(command)
+
+
+def _holding_rooms(command: F) -> F:
+    add: Callable[[F], F] = _flags(
+        click.option("--rates", metavar="FILE", help="A rate card, with which usage has costs."),
+        click.option("--mcp-policy", metavar="FILE", help="The limits and doors of rooms at /mcp."),
+    )
+    return add(command)
+
+
+def _options(
+    drain: str, rates: str | None = None, mcp_policy: str | None = None, **flags: Any
+) -> Options:
+    if flags.get("tls_key") and not flags["tls_cert"]:
         raise InvalidRequestError("--tls-key needs --tls-cert.")
-    options = Options(
+    return Options(
         mcp_room=spec_of(Policy.load(mcp_policy) if mcp_policy else Policy()),
         rates=RateCard.load(rates) if rates else None,
         drain_seconds=0 if drain == "0" else parse_seconds("--drain", drain) or 1e9,
         **flags,
     )
-    asyncio.run(app.serve(options))
+
+
+@click.command()
+@_listening(8700, "30", "calls")
+@_facing_clients
+@_holding_rooms
+def serve(**flags: Any) -> None:
+    """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
+    from sandroom.server import app
+
+    asyncio.run(app.serve(_options(**flags)))
+
+
+@click.command()
+@_listening(8710, "10m", "rooms")
+@click.option("--health-port", type=_PORT, default=8711, show_default=True, help="For probes.")
+@_holding_rooms
+def node(health_port: int, **flags: Any) -> int:
+    """Hold rooms for a cluster's gateways."""
+    from sandroom.cluster import node
+
+    return asyncio.run(node.serve(_options(**flags), health_port))
+
+
+@click.command()
+@_listening(8700, "30", "calls")
+@_facing_clients
+@click.option("--selector", metavar="LABELS", help="Those of the nodes' pods, in Kubernetes.")
+@click.option("--node", "nodes", metavar="HOST:PORT", multiple=True, help="A node, outside it.")
+def gateway(selector: str | None, nodes: tuple[str, ...], **flags: Any) -> None:
+    """Serve what `serve` does, with rooms on a cluster's nodes."""
+    from sandroom.cluster import discovery, gateway
+
+    if bool(selector) == bool(nodes):
+        raise click.UsageError("Pass either --selector or --node.")
+    for address in nodes:
+        if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
+            raise click.UsageError(f"--node takes HOST:PORT, not {address!r}.")
+    source = discovery.Pods(selector) if selector else discovery.Given(nodes)
+    asyncio.run(gateway.serve(_options(**flags), source))

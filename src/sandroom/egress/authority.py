@@ -1,4 +1,4 @@
-"""A certificate authority for inspected connections. Its key is only in this process's memory."""
+"""A certificate authority, as for inspected connections. Its key is never written down."""
 
 import datetime
 import functools
@@ -19,9 +19,9 @@ def _name(text: str) -> x509.Name:
 
 
 class Authority:
-    def __init__(self) -> None:
-        self._key = ec.generate_private_key(ec.SECP256R1())
-        self._name = _name(f"Sandroom proxy {os.urandom(4).hex()}")
+    def __init__(self, name: str, key: ec.EllipticCurvePrivateKey) -> None:
+        self._key = key
+        self._name = _name(name)
         signs_certificates = x509.KeyUsage(
             False, False, False, False, False, True, True, False, False
         )
@@ -55,16 +55,19 @@ class Authority:
             builder = builder.add_extension(extension, critical=extension in critical)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
-    def _context_for(self, host: str) -> ssl.SSLContext:
-        """Serves as `host`, and ends a handshake that asks for any other name."""
+    def certify(self, context: ssl.SSLContext, host: str) -> None:
+        """Gives the context a key of its own, which is good only for its side of a handshake."""
         try:
             name: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
         except ValueError:
             name = x509.DNSName(host)
         key = ec.generate_private_key(ec.SECP256R1())
-        purpose = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+        serves = context.protocol == ssl.PROTOCOL_TLS_SERVER
+        purpose = x509.ExtendedKeyUsage(
+            [ExtendedKeyUsageOID.SERVER_AUTH if serves else ExtendedKeyUsageOID.CLIENT_AUTH]
+        )
         certificate = self._issue(
-            _name("Sandroom proxy"),
+            _name("Sandroom"),
             key,
             [x509.BasicConstraints(False, None)],
             [x509.SubjectAlternativeName([name]), purpose],
@@ -72,10 +75,13 @@ class Authority:
         private = key.private_bytes(
             _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # ssl wants a path
             file.write(certificate + private)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+
+    def _context_for(self, host: str) -> ssl.SSLContext:
+        """Serves as `host`, and ends a handshake that asks for any other name."""
+        self.certify(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), host)
         context.set_alpn_protocols(["http/1.1"])
         context.sni_callback = lambda _, asked, __: (
             None
@@ -87,4 +93,5 @@ class Authority:
 
 @functools.cache
 def authority() -> Authority:
-    return Authority()
+    name = f"Sandroom proxy {os.urandom(4).hex()}"
+    return Authority(name, ec.generate_private_key(ec.SECP256R1()))

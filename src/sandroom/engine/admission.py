@@ -15,6 +15,12 @@ class _Waiter(NamedTuple):
     admitted: asyncio.Future[None]
 
 
+def at_its_cap(terms: Terms) -> TooManyRoomsError:
+    return TooManyRoomsError(
+        f"This tenant has its {terms.max_rooms} rooms.", "Close one, or ask the operator for more."
+    )
+
+
 class Admission:
     def __init__(self, max_rooms: int) -> None:
         self.max_rooms = max_rooms
@@ -24,10 +30,7 @@ class Admission:
 
     def _refusal(self, tenant: str, terms: Terms | None) -> TooManyRoomsError | None:
         if terms and self.inside[tenant] >= terms.max_rooms:
-            return TooManyRoomsError(
-                f"This tenant has its {terms.max_rooms} rooms.",
-                "Close one, or ask the operator for more.",
-            )
+            return at_its_cap(terms)
         if self.total >= self.max_rooms:
             return TooManyRoomsError(f"{self.max_rooms} rooms are open, which is the cap.")
         return None
@@ -36,9 +39,11 @@ class Admission:
         self.inside[tenant] += change
         self.total += change
 
-    async def enter(self, tenant: str, terms: Terms | None) -> None:
+    async def enter(self, tenant: str, terms: Terms | None) -> bool:
+        """Whether it had to wait."""
         if not (refusal := self._refusal(tenant, terms)):
-            return self._count(tenant, 1)
+            self._count(tenant, 1)
+            return False
         if not terms or sum(waiter.tenant == tenant for waiter in self.waiting) >= terms.queue:
             raise refusal
         waiter = _Waiter(tenant, terms, asyncio.get_running_loop().create_future())
@@ -54,6 +59,7 @@ class Admission:
                 self.waiting.remove(waiter)
         if not waiter.admitted.done():
             raise refusal
+        return True
 
     def leave(self, tenant: str) -> None:
         self._count(tenant, -1)

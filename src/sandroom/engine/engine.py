@@ -77,6 +77,7 @@ class Engine:
         self.settings = settings
         self.records = Records(settings)
         self.walls = LinuxWalls(settings, self.records.run.folder)
+        self.id_prefix = "rm-"
         self._swept = False
         self._parts: dict[Any, Any] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once the rooms are gone
@@ -113,13 +114,17 @@ class Engine:
         return await self._admit(tenant, lambda: self._open(tenant, spec, origin))
 
     async def _admit(self, tenant: str, start: Callable[[], Awaitable[LiveRoom]]) -> LiveRoom:
-        await self.admission.enter(tenant, self.terms.get(tenant))
+        asked = time.perf_counter()
+        waited = await self.admission.enter(tenant, self.terms.get(tenant))
+        seconds = round(time.perf_counter() - asked, 6)
         try:
             room = await start()
         except BaseException:
             self.admission.leave(tenant)
             raise
         room.on_gone.append(partial(self.admission.leave, tenant))
+        if waited:
+            room.audit.record_end("room.queued", seconds=seconds)
         return room
 
     async def fork(self, room: LiveRoom) -> LiveRoom:
@@ -155,7 +160,7 @@ class Engine:
         enforced: Enforced,
         origin: Snapshot | None,
     ) -> Deed:
-        room_id = f"rm-{os.urandom(8).hex()}"
+        room_id = self.id_prefix + os.urandom(8).hex()
         audit = Audit(self.records.journal.append, tenant, room_id)
         report = partial(self.tally.add, tenant, enforced.wall)
         return Deed(room_id, tenant, quota, enforced, audit, spec.env, spec, origin, report)

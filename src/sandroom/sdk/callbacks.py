@@ -24,6 +24,9 @@ class Callbacks:
         self._granted: dict[str, tuple[str, Function]] = {}
         self._numbers = itertools.count(1)
 
+    def __len__(self) -> int:
+        return len(self._granted)
+
     def namer(self, op: Operation[Any]) -> Callable[[object], str]:
         """Gives each of the operation's callables the key by which the server will call it."""
 

@@ -33,6 +33,10 @@ _UNSURE = " A call that was under way may or may not have run."
 _WHOLE = 1_000_000
 
 
+class NeverSentError(ConnectionLostError):
+    """The server could not be reached, so the call has not run."""
+
+
 class _SessionEnded(Exception):
     pass
 
@@ -57,9 +61,15 @@ def _refusal(error: InvalidStatus) -> SandroomError:
 
 
 class Remote:
-    """Its state belongs to its own thread, but for `submit` and `close`."""
+    """Its state belongs to `loop`, or else to a thread of its own, but for `submit` and `close`."""
 
-    def __init__(self, url: str, token: str, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        tls: ssl.SSLContext | None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
         self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1"
         self._token = token
         self._tls = tls
@@ -69,9 +79,10 @@ class Remote:
         self._has_mail = asyncio.Event()
         self._session: asyncio.Task[None] | None = None
         self._callbacks = Callbacks()
-        self._loop = asyncio.new_event_loop()
+        self._loop = loop or asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
-        self._thread.start()
+        if not loop:
+            self._thread.start()
 
     def _frame(self, call: _Call) -> Frame:
         call.number = next(self._numbers)
@@ -81,18 +92,21 @@ class Remote:
         return frame
 
     def submit(
-        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool
+        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool, key: object = None
     ) -> Callable[[], object]:
         """Gives a function that abandons the operation."""
         op = op.validated()
         call = _Call(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
         for name, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
             is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
+            is_async |= getattr(granted.function, "is_async", False) is True
             call.params["functions"][name]["is_async"] = is_async
+        if key is not None:
+            call.params["idempotency_key"] = key
         if streamed:
             call.params["stream_output"] = True
         if table.is_paged(type(op)):
-            call.params["page_size"] = _WHOLE
+            call.params["page_size"] = max(min(_WHOLE, getattr(op, "first", _WHOLE)), 1)
         self._loop.call_soon_threadsafe(self._start, call, self._frame(call))
         return lambda: (
             None if self._loop.is_closed() else self._loop.call_soon_threadsafe(self._abandon, call)
@@ -125,7 +139,7 @@ class Remote:
         value = reply["result"]
         if table.is_paged(type(call.op)):
             call.items += value["items"]
-            if value["next"]:
+            if value["next"] and len(call.items) < getattr(call.op, "first", 2**62):
                 call.params["cursor"] = value["next"]
                 return self._start(call, self._frame(call))
             value = call.items
@@ -183,12 +197,12 @@ class Remote:
             max_size=None,
             open_timeout=30,
             close_timeout=1,
-            proxy=None if self._is_local else True,
+            proxy=None if self._is_direct else True,
             ssl=self._tls,
         )
 
     @property
-    def _is_local(self) -> bool:
+    def _is_direct(self) -> bool:
         return urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
 
     async def _stay_connected(self) -> None:
@@ -215,7 +229,7 @@ class Remote:
                     raise _SessionEnded from None
             except (OSError, WebSocketException) as error:
                 if not dropped:
-                    raise ConnectionLostError(f"The server cannot be reached: {error}.") from None
+                    raise NeverSentError(f"The server cannot be reached: {error}.") from None
             assert dropped
             if (away := time.monotonic() - dropped) > LINGER:
                 raise ConnectionLostError("The connection to the server was lost." + _UNSURE)
@@ -243,13 +257,13 @@ class Remote:
                 else:
                     call.deliver(("error", copy.copy(failure)))
 
-    def close(self) -> None:
-        async def end() -> None:
-            if session := self._session:
-                session.cancel()
-                await asyncio.wait([session])
+    async def end(self) -> None:
+        if session := self._session:
+            session.cancel()
+            await asyncio.wait([session])
 
-        asyncio.run_coroutine_threadsafe(end(), self._loop).result()
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self.end(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

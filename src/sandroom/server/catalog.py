@@ -40,7 +40,7 @@ async def add_walls(engine: Engine, catalog: dict[str, Any], walls: Sequence[str
         catalog["walls_being_tried"].remove(wall)
 
 
-def build(engine: Engine) -> dict[str, Any]:
+def build(max_rooms: int) -> dict[str, Any]:
     defaults = to_builtins(Limits().resolve())
     return {
         "service": "sandroom",
@@ -49,7 +49,7 @@ def build(engine: Engine) -> dict[str, Any]:
         "walls_being_tried": list(WALLS),
         "limits": {
             "room_defaults": {name: defaults[name] for name in Limits.__struct_fields__},
-            "max_rooms": engine.admission.max_rooms,
+            "max_rooms": max_rooms,
             "json_bytes": wire.MAX_JSON,
             "json_depth": wire.MAX_DEPTH,
             "json_items": wire.MAX_ITEMS,

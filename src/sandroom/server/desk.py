@@ -38,17 +38,19 @@ def typed(error: Exception) -> SandroomError:
 
 
 class Desk:
-    def __init__(self, dispatch: Dispatch, identities: Identities, metrics: Metrics) -> None:
+    refuses_while_draining = True
+
+    def __init__(self, dispatch: Dispatch, identities: Identities) -> None:
         self.identities = identities
         self.draining = False
         self.working = 0  # calls that a shutdown waits for
         self._dispatch = dispatch
-        self._metrics = metrics
-        self._idempotency = Idempotency()
+        self.metrics = Metrics()
+        self.idempotency = Idempotency()
         self._under_way: Counter[str] = Counter()
 
     def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:
-        if self.draining and op.starts_room:
+        if self.draining and self.refuses_while_draining and op.starts_room:
             raise UnavailableError("The server is shutting down.")
         if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
             self.identities.spend(caller)
@@ -82,7 +84,7 @@ class Desk:
         finally:
             self.working -= is_work
             name, seconds = table.name_of(type(op)), time.perf_counter() - started
-            self._metrics.count_call(caller.tenant, name, outcome, seconds)
+            self.metrics.count_call(caller.tenant, name, outcome, seconds)
             room = getattr(op, "room", None)
             log(
                 "call",
@@ -128,4 +130,4 @@ class Desk:
             return await work()
         if not kind.route.startswith("POST") or request.attached:
             raise InvalidRequestError("This request takes no idempotency key.", "Leave it out.")
-        return await self._idempotency.once(who.caller.tenant, key, fingerprint, work)
+        return await self.idempotency.once(who.caller.tenant, key, fingerprint, work)

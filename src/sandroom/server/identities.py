@@ -1,55 +1,50 @@
 """Who is calling, and how fast."""
 
-import asyncio
 import math
 import re
 import time
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from sandroom.model.errors import RateLimitedError, UnauthorizedError
+from sandroom.server.recall import Recall
 from sandroom.service.registry import Caller
-from sandroom.store.access import CACHE_SECONDS, Access
-
-_TOKEN = re.compile(r"sr_[0-9a-f]{48}")
-_REMEMBERED = 10_000
-_LOOKUPS_AT_ONCE = 2  # so that guesses take no more of the threads
+from sandroom.store.access import Access
+from sandroom.store.signing import Signer
+from sandroom.store.sql import Sql
 
 
 class Identity(NamedTuple):
-    token_id: str
     caller: Caller
+
+    @property
+    def token_id(self) -> str:
+        return self.caller.token_id
+
+    @classmethod
+    def of_signer(cls, token_id: str, signer: Signer) -> Self:
+        return cls(Caller(signer.tenant, signer.scopes, signer.terms, token_id))
 
 
 class Identities:
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        self._known: dict[str, tuple[float, Identity]] = {}  # until when
-        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+    shape = re.compile(r"sr_[0-9a-f]{48}")
+
+    def __init__(self, store: Sql, grace: float = 0) -> None:
+        self.store = store
+        self.grace = grace
+        self._known = Recall(self._look_up, grace)
         self._busy_until: dict[str, float] = {}
 
-    def _recall(self, token: str) -> Identity | None:
-        until, identity = self._known.get(token, (0, None))
-        return identity if time.time() < until else None
+    def _look_up(self, token: str) -> tuple[Identity, float | None] | None:
+        if not (found := Access(self.store).look_up(token)) or found[0].revoked:
+            return None
+        info, terms = found
+        return Identity(Caller(info.tenant, frozenset(info.scopes), terms, info.id)), info.expires
 
     async def of(self, token: str | None) -> Identity:
         if not token:
             raise UnauthorizedError("This needs a token.")
-        if identity := self._recall(token):
-            return identity
-        asked, found = time.time(), None
-        if _TOKEN.fullmatch(token):
-            async with self._lookups:
-                if identity := self._recall(token):
-                    return identity
-                asked = time.time()
-                found = await asyncio.to_thread(self._access.look_up, token)
-        if not found or found[0].revoked or (found[0].expires or math.inf) <= asked:
+        if not (identity := self.shape.fullmatch(token) and await self._known.get(token)):
             raise UnauthorizedError("The token is unknown, expired or revoked.")
-        info, terms = found
-        if len(self._known) >= _REMEMBERED:
-            self._known.clear()
-        identity = Identity(info.id, Caller(info.tenant, frozenset(info.scopes), terms))
-        self._known[token] = min(asked + CACHE_SECONDS, info.expires or math.inf), identity
         return identity
 
     def spend(self, caller: Caller) -> None:

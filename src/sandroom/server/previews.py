@@ -115,13 +115,7 @@ class Previews:
         self._options = options
         self._tls = tls
         self._open: dict[str, Preview] = {}
-        self._suffix = ""
-        if pattern := options.preview_url:
-            if not (match := re.fullmatch(r"https?://\*(\.[a-z0-9.-]+)(:\d+)?", pattern)):
-                raise InvalidRequestError(
-                    f"--preview-url cannot be {pattern!r}.", "Use https://*.preview.example.com"
-                )
-            self._suffix = match[1]
+        self._suffix = preview_suffix(options)
 
     async def expose(self, room: LinuxRoom, op: ops.Expose) -> str:
         return await asyncio.shield(self._expose(room, op))  # half open, it could not be shut
@@ -155,14 +149,32 @@ class Previews:
 
     async def serve_if_named(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """For a request to the server's own port."""
-        if not self._suffix:
+        if (label := preview_label(scope, self._suffix)) is None:
             return False
-        name = HTTPConnection(scope).headers.get("host", "").lower().partition(":")[0]
-        if not name.endswith(self._suffix):
-            return False
-        missing = error_reply(NotFoundError("There is no such preview."))
-        await self._open.get(name.removesuffix(self._suffix), missing)(scope, receive, send)
+        await self._open.get(label, no_such_preview)(scope, receive, send)
         return True
+
+
+async def no_such_preview(scope: Scope, receive: Receive, send: Send) -> None:
+    await error_reply(NotFoundError("There is no such preview."))(scope, receive, send)
+
+
+def preview_suffix(options: Options) -> str:
+    if not (pattern := options.preview_url):
+        return ""
+    if not (match := re.fullmatch(r"https?://\*(\.[a-z0-9.-]+)(:\d+)?", pattern)):
+        raise InvalidRequestError(
+            f"--preview-url cannot be {pattern!r}.", "Use https://*.preview.example.com"
+        )
+    return match[1]
+
+
+def preview_label(scope: Scope, suffix: str) -> str | None:
+    """PORT-ROOM, if the request is for a preview's name."""
+    if not suffix:
+        return None
+    name = HTTPConnection(scope).headers.get("host", "").lower().partition(":")[0]
+    return name.removesuffix(suffix) if name.endswith(suffix) else None
 
 
 def origin_of(bound: socket.socket, options: Options) -> str:

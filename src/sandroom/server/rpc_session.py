@@ -255,6 +255,8 @@ class Session:
                     partial(self._notify, "function.release", function=key)
                 )
 
+        if is_async:
+            call.is_async = True  # type: ignore[attr-defined]  # for a gateway, which passes it on
         if self.name:
             weakref.finalize(call, release).atexit = False
         return call

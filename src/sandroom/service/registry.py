@@ -14,6 +14,7 @@ class Caller(NamedTuple):
     tenant: str
     scopes: frozenset[str] | None = None  # None is all
     terms: Terms | None = None  # None for the host's own program
+    token_id: str = ""
 
 
 class Handler(NamedTuple):

@@ -19,7 +19,6 @@ from sandroom.server.e2b.messages import text_of
 from sandroom.server.e2b.sandbox import Visit, unsupported
 from sandroom.server.logs import log
 from sandroom.server.replies import json_reply
-from sandroom.store.sql import Sql
 
 Handle = Callable[[Visit, Request], Awaitable[Response]]
 _API = re.compile(r"(/v[23]|/unstable)?/(sandboxes|snapshots|templates|volumes|secrets)(/|$)")
@@ -46,10 +45,10 @@ def _error_reply(error: SandroomError, scope: Scope, *, is_inside: bool) -> Resp
 class E2bFront:
     """All other requests go on to `others`."""
 
-    def __init__(self, others: ASGIApp, desk: Desk, store: Sql) -> None:
+    def __init__(self, others: ASGIApp, desk: Desk) -> None:
         self._others = others
         self._desk = desk
-        self._keys = Keys(store)
+        self._keys = Keys(desk.identities)
         self._control = Control(desk, self._keys)
         self._outside = self._control.routes()
         table: dict[str, Handle] = {

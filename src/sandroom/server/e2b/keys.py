@@ -5,22 +5,15 @@ tenant's token, so it opens one room and ends with that token. The secret is in 
 so a copy of the store is not enough to make one.
 """
 
-import asyncio
 import hmac
-import math
 import re
-import time
 
 from sandroom.model.errors import UnauthorizedError
-from sandroom.server.identities import Identity
-from sandroom.service.registry import Caller
-from sandroom.store.access import CACHE_SECONDS
+from sandroom.server.identities import Identities, Identity
+from sandroom.server.recall import Recall
 from sandroom.store.signing import Signer, find_signer
-from sandroom.store.sql import Sql
 
 _SHAPE = re.compile(r"(tk-[0-9a-f]{12})\.([0-9a-f]{64})\.([0-9a-f]{32})")
-_REMEMBERED = 10_000
-_LOOKUPS_AT_ONCE = 2
 
 
 def refusal() -> UnauthorizedError:
@@ -35,23 +28,16 @@ def _signature(signer: Signer, room: str) -> str:
 
 
 class Keys:
-    def __init__(self, store: Sql) -> None:
-        self._store = store
-        self._known: dict[str, tuple[float, Signer]] = {}  # until when
-        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+    def __init__(self, identities: Identities) -> None:
+        def look_up(token_id: str) -> tuple[Signer, float | None] | None:
+            signer = find_signer(identities.store, token_id)
+            return (signer, signer.expires) if signer else None
+
+        self._known = Recall(look_up, identities.grace)
 
     async def _signer(self, token_id: str) -> Signer:
-        until, known = self._known.get(token_id, (0, None))
-        if known and time.time() < until:
-            return known
-        async with self._lookups:
-            asked = time.time()
-            signer = await asyncio.to_thread(find_signer, self._store, token_id)
-        if not signer:
+        if not (signer := await self._known.get(token_id)):
             raise refusal()
-        if len(self._known) >= _REMEMBERED:
-            self._known.clear()
-        self._known[token_id] = min(asked + CACHE_SECONDS, signer.expires or math.inf), signer
         return signer
 
     async def make(self, who: Identity, room: str, secret: str) -> str:
@@ -64,4 +50,4 @@ class Keys:
         signer = await self._signer(parts[1])
         if not hmac.compare_digest(parts[2], _signature(signer, room)):
             raise refusal()
-        return Identity(parts[1], Caller(signer.tenant, signer.scopes, signer.terms)), parts[3]
+        return Identity.of_signer(parts[1], signer), parts[3]

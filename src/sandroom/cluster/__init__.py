@@ -1,0 +1,1 @@
+"""Nodes that hold rooms, and gateways that lead to them. docs/cluster.md says how."""

@@ -1,0 +1,66 @@
+"""Where the nodes are: the pods that Kubernetes lists, or addresses that were given."""
+
+import asyncio
+import os
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import httpx2
+
+from sandroom.model.errors import InvalidRequestError
+from sandroom.model.rules import join_authority
+
+ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+Found = dict[str, bool]  # HOST:PORT: whether it may be given new rooms
+
+
+def addresses(pods: list[dict[str, Any]]) -> Found:
+    """A pod that is not ready, or is being deleted, may still hold rooms."""
+    found = {}
+    for pod in pods:
+        status = pod.get("status", {})
+        ports = [port for each in pod["spec"]["containers"] for port in each.get("ports", ())]
+        conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
+        is_ready = conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+        for port in ports if status.get("phase") == "Running" and status.get("podIP") else ():
+            if port.get("name") == "node":
+                found[join_authority(status["podIP"], port["containerPort"])] = is_ready
+    return found
+
+
+class Given:
+    def __init__(self, nodes: Sequence[str]) -> None:
+        self._found = dict.fromkeys(nodes, True)
+
+    async def find(self) -> Found:
+        return self._found
+
+    async def close(self) -> None:
+        pass
+
+
+class Pods:
+    def __init__(self, selector: str) -> None:
+        try:
+            host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))
+            namespace = (ACCOUNT / "namespace").read_text().strip()
+            tls = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
+        except (KeyError, OSError) as error:
+            raise InvalidRequestError(
+                f"--selector needs a pod with a service account, and {error} is missing.",
+                "Outside Kubernetes, name the nodes with --node.",
+            ) from None
+        self._url = f"https://{join_authority(host, int(port))}/api/v1/namespaces/{namespace}/pods"
+        self._query = {"labelSelector": selector, "resourceVersion": "0"}  # from the API's cache
+        self._http = httpx2.AsyncClient(verify=tls, trust_env=False, timeout=10)
+
+    async def find(self) -> Found:
+        token = (ACCOUNT / "token").read_text().strip()  # each time, as it is rotated
+        headers = {"Authorization": f"Bearer {token}"}
+        reply = await self._http.get(self._url, params=self._query, headers=headers)
+        return addresses((await asyncio.to_thread(reply.raise_for_status().json))["items"])
+
+    async def close(self) -> None:
+        await self._http.aclose()

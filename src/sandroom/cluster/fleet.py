@@ -1,0 +1,194 @@
+"""The nodes that a gateway knows, and when it gives one up.
+
+A node is lost once it neither answers this gateway nor beats in the store. Its row is then
+deleted, which it notices if it comes back, and so a room that was called lost stays lost.
+"""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import httpx2
+import msgspec
+
+from sandroom.cluster.discovery import Found, Given, Pods
+from sandroom.cluster.peer import Peer
+from sandroom.cluster.status import STATUS_PATH, Status
+from sandroom.model.errors import ConnectionLostError, RoomLostError, StoreError, UnavailableError
+from sandroom.server.logs import log, log_failure
+from sandroom.store.fleet import Roster
+
+SILENCE = 8
+_SILENCE_IF_REFUSED = 3  # nothing listens at its address
+_ROUND = 0.5
+_PINS_LOOK = 3600
+LOST = "The room was lost: its node has gone."
+_UNSURE = "The room's node does not answer. A call that was under way may or may not have run."
+
+
+class Fleet:
+    def __init__(self, source: Given | Pods, roster: Roster, tls: ssl.SSLContext) -> None:
+        self.peers: dict[str, Peer] = {}  # by run
+        self.roster = roster
+        self._source = source
+        self._tls = tls
+        self._found: Found = {}
+        self._http = httpx2.AsyncClient(
+            verify=tls, trust_env=False, timeout=SILENCE, limits=httpx2.Limits(max_connections=None)
+        )
+        self._polls: dict[str, asyncio.Task[None]] = {}
+        self._refusing: set[str] = set()  # addresses
+        self._beats: dict[str, tuple[int, float]] = {}  # by run: its count, and since when
+        self._complaints: dict[str, str] = {}
+
+    def _complain(self, about: str, error: Exception | None) -> None:
+        """Once for each change."""
+        if not error:
+            self._complaints.pop(about, None)
+        elif self._complaints.get(about) != (text := repr(error)):
+            self._complaints[about] = text
+            log("unreachable", "warning", what=about, message=text[:300])
+
+    def ready(self) -> list[Peer]:
+        return [
+            peer
+            for peer in self.peers.values()
+            if peer.answers and not peer.status.draining and self._found.get(peer.address)
+        ]
+
+    async def _poll(self, address: str) -> None:
+        status = None
+        try:
+            reply = await self._http.get(f"https://{address}{STATUS_PATH}")
+            status = msgspec.json.decode(reply.raise_for_status().content, type=Status)
+            self._complain(address, None)
+        except (httpx2.HTTPError, OSError, msgspec.DecodeError) as error:
+            self._complain(address, error)
+            if isinstance(error, httpx2.ConnectError):
+                self._refusing.add(address)
+        if status:
+            self._refusing.discard(address)
+        for peer in self.peers.values():
+            if peer.address == address:
+                peer.answers = bool(status and status.run == peer.run)
+        if status and status.run in self.peers:
+            peer = self.peers[status.run]
+            peer.status, peer.heard, peer.placed = status, time.monotonic(), 0
+        elif status and not (status.draining and status.run not in self._beats):
+            self.peers[status.run] = Peer(address, status, self._tls)
+            log("node.joined", name=status.name, run=status.run, address=address)
+
+    async def _look(self) -> None:
+        try:
+            self._found = await self._source.find()
+            self._complain("Kubernetes", None)
+        except (httpx2.HTTPError, OSError, ValueError, LookupError) as error:
+            self._complain("Kubernetes", error)  # the nodes that were known go on
+
+    async def _ask_all(self) -> None:
+        self._polls = {address: poll for address, poll in self._polls.items() if not poll.done()}
+        addresses = {*self._found, *(peer.address for peer in self.peers.values())}
+        for address in addresses - self._polls.keys():
+            self._polls[address] = asyncio.create_task(self._poll(address))
+        self._refusing &= addresses
+        for gone in self._complaints.keys() - addresses - {"Kubernetes", "the store"}:
+            del self._complaints[gone]
+
+    def _is_silent(self, run: str, since: float) -> bool:
+        if not (peer := self.peers.get(run)):
+            return time.monotonic() - since > SILENCE
+        is_replaced = any(p.address == peer.address and p.answers for p in self.peers.values())
+        is_gone = not peer.answers and (is_replaced or peer.address in self._refusing)
+        patience = _SILENCE_IF_REFUSED if is_gone else SILENCE
+        return time.monotonic() - max(since, peer.heard) > patience
+
+    async def _reap(self) -> None:
+        known = list(self.peers.values())  # which had joined before the store is read
+        try:
+            counts = await asyncio.to_thread(self.roster.beats)
+            self._complain("the store", None)
+            fresh = {run: (count, time.monotonic()) for run, count in counts.items()}
+            self._beats = fresh | {r: b for r, b in self._beats.items() if counts.get(r) == b[0]}
+            for run, (count, since) in list(self._beats.items()):
+                if self._is_silent(run, since) and await asyncio.to_thread(
+                    self.roster.end, run, count
+                ):
+                    del counts[run]
+                    log("node.lost", "error", run=run)
+        except StoreError as error:
+            self._beats = dict.fromkeys(self._beats, (-1, 0))  # no node could have beaten
+            return self._complain("the store", error)
+        for peer in known:
+            if peer.run not in counts:
+                del self.peers[peer.run]
+                log("node.left", name=peer.status.name, run=peer.run)
+                await peer.cut(RoomLostError, LOST)
+
+    async def _tend(self) -> None:
+        for peer in list(self.peers.values()):
+            if peer.heard < time.monotonic() - 2 * SILENCE:  # and the store cannot settle it
+                await peer.cut(ConnectionLostError, _UNSURE)
+            await peer.close_idle()
+
+    async def _forget_old_pins(self) -> None:
+        with suppress(StoreError):
+            await asyncio.to_thread(self.roster.forget_old_pins)
+
+    async def refresh(self) -> None:
+        await self._look()
+        await self._ask_all()
+        if self._polls:
+            await asyncio.wait(self._polls.values(), timeout=2)
+
+    async def owner(self, run: str | None) -> Peer | None:
+        """None if that run has ended, or never was."""
+        if not run or run in self.peers:
+            return self.peers.get(run or "")
+        if run not in await asyncio.to_thread(self.roster.beats):
+            return None
+        await self.refresh()
+        if run not in self.peers:
+            raise UnavailableError("The room's node cannot be reached.")
+        return self.peers[run]
+
+    async def know_all(self) -> None:
+        """So that a list leaves out no node that has only just joined."""
+        with suppress(StoreError):
+            if (await asyncio.to_thread(self.roster.beats)).keys() - self.peers.keys():
+                await self.refresh()
+
+    async def may_settle(self, peer: Peer) -> bool:
+        """Waits a little on a node that was not reached. False once it is time to say so."""
+        await asyncio.sleep(_ROUND)
+        return peer.run not in self.peers or (
+            not peer.answers and peer.heard > time.monotonic() - 2 * SILENCE
+        )
+
+    async def keep(self) -> None:
+        async def every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
+            while True:
+                await asyncio.sleep(seconds)
+                try:
+                    await work()
+                except Exception as error:  # a gateway that stopped watching would fail silently
+                    log_failure(error)
+
+        try:
+            await asyncio.gather(
+                every(2 * _ROUND, self._look),
+                every(_ROUND, self._ask_all),
+                every(_ROUND, self._reap),
+                every(2 * _ROUND, self._tend),
+                every(_PINS_LOOK, self._forget_old_pins),
+            )
+        finally:
+            for poll in self._polls.values():
+                poll.cancel()
+
+    async def close(self) -> None:
+        for peer in self.peers.values():
+            await peer.cut(ConnectionLostError, "The gateway is shutting down.")
+        await self._http.aclose()
+        await self._source.close()

@@ -1,0 +1,121 @@
+"""A server's front with no engine: it keeps nothing, and passes each call to a node."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from sandroom.cluster import placement
+from sandroom.cluster.discovery import Given, Pods
+from sandroom.cluster.fleet import Fleet
+from sandroom.cluster.routing import PassedOnKeys, Router
+from sandroom.cluster.status import PREVIEW_HEADER, run_of
+from sandroom.cluster.trust import GRACE, cluster_tls
+from sandroom.model.errors import SandroomError
+from sandroom.model.settings import Settings
+from sandroom.model.tenants import WALLS
+from sandroom.server import catalog
+from sandroom.server.desk import Desk
+from sandroom.server.front import Front, drain, stop_signals
+from sandroom.server.identities import Identities
+from sandroom.server.listening import Listener, bind, tls_context
+from sandroom.server.logs import LogWriter, log
+from sandroom.server.options import Options
+from sandroom.server.previews import no_such_preview, origin_of, preview_label, preview_suffix
+from sandroom.server.replies import error_reply, token_of
+from sandroom.store.fleet import Roster
+from sandroom.store.sql import Sql, open_store
+
+_OURS_TO_CHECK = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
+
+
+class _Workbenches:
+    """MCP's tools name no room, so a token's workbench stays on the node that first served it."""
+
+    def __init__(self, desk: Desk, fleet: Fleet, router: Router) -> None:
+        self._desk, self._fleet, self._router = desk, fleet, router
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        who = await self._desk.identities.of(token_of(request))
+        self._desk.identities.spend(who.caller)
+        name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
+        peer = await self._router.pinned(name, placement.ranked(self._fleet.ready(), None, None))
+        headers = [header for header in scope["headers"] if header[0] not in _OURS_TO_CHECK]
+        headers += [(b"host", b"localhost"), (b"authorization", f"Bearer {who.token_id}".encode())]
+        self._desk.working += 1
+        try:
+            await peer.pass_on({**scope, "raw_path": b"/mcp", "headers": headers}, receive, send)
+        finally:
+            self._desk.working -= 1
+
+
+class _OpenDesk(Desk):
+    """While it drains, a gateway turns nothing away: the rooms are not its own."""
+
+    refuses_while_draining = False
+
+
+class Gateway(Front):
+    def __init__(self, fleet: Fleet, store: Sql, options: Options) -> None:
+        self._fleet = fleet
+        self._suffix = preview_suffix(options)
+        router = Router(fleet)
+        desk = _OpenDesk(router.dispatch, Identities(store, GRACE))
+        desk.idempotency = PassedOnKeys()
+        super().__init__(desk, options, _Workbenches(desk, fleet, router))
+
+    def describe(self) -> dict[str, Any]:
+        ready = [peer.status for peer in self._fleet.ready()]
+        walls = [wall for wall in WALLS if any(wall in node.walls for node in ready)]
+        found = catalog.build(sum(node.max_rooms for node in ready))
+        return found | {"walls": walls, "walls_being_tried": [], "nodes": len(ready)}
+
+    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+        nodes = [peer.status for peer in self._fleet.peers.values()]
+        rooms = [row[:3] for node in nodes for row in node.rooms for _ in range(row[3])]
+        return rooms, [tenant for node in nodes for tenant in node.waiting]
+
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        if (label := preview_label(scope, self._suffix)) is None:
+            return False
+        scope["headers"] = [*scope["headers"], (PREVIEW_HEADER, b"1")]
+        try:
+            peer = await self._fleet.owner(run_of(label.partition("-")[2]))
+            await (peer.pass_on if peer else no_such_preview)(scope, receive, send)
+        except SandroomError as error:
+            with suppress(RuntimeError):  # the answer had begun, and is now cut off
+                await error_reply(error)(scope, receive, send)
+        return True
+
+
+@asynccontextmanager
+async def running(options: Options, source: Given | Pods) -> AsyncIterator[Gateway]:
+    settings, tls = Settings.from_environment(), tls_context(options)
+    inner_tls, store = cluster_tls(settings, serves=False), open_store(settings)
+    async with AsyncExitStack() as opened:
+        bound = opened.enter_context(bind(options.host, options.port))
+        fleet = Fleet(source, Roster(store), inner_tls)
+        opened.push_async_callback(fleet.close)
+        gateway = Gateway(fleet, store, options)
+        gateway.url = origin_of(bound, options)
+        await fleet.refresh()
+        opened.push_async_callback(asyncio.wait, [keeping := asyncio.create_task(fleet.keep())])
+        opened.callback(keeping.cancel)
+        await (listener := Listener()).start(gateway, bound, tls)
+        opened.push_async_callback(gateway.rpc.close)
+        opened.push_async_callback(listener.close)
+        yield gateway
+
+
+async def serve(options: Options, source: Given | Pods) -> None:
+    signalled = stop_signals()
+    with LogWriter():
+        async with running(options, source) as gateway:
+            log("listening", url=gateway.url, nodes=gateway.describe()["nodes"])
+            await signalled.wait()
+            await drain(gateway.desk, options.drain_seconds, signalled)
+        log("stopped")

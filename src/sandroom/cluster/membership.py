@@ -1,0 +1,141 @@
+"""A node's standing in the shared store: its heartbeat, its share of the caps, and its records."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from sandroom.engine.admission import Admission, at_its_cap
+from sandroom.engine.engine import Engine
+from sandroom.model.errors import StoreError, UnavailableError
+from sandroom.model.tenants import Terms
+from sandroom.server.logs import log
+from sandroom.store.fleet import Roster
+
+T = TypeVar("T")
+_BEAT = 1
+_ASK_AGAIN = 0.1
+NO_DATABASE = "The cluster's database cannot be reached, so no room can start. Open rooms go on."
+
+
+class Membership(Admission):
+    """A room is admitted by this node, and then by the cluster."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine.settings.max_rooms)
+        self.run = engine.records.run.id
+        self.is_down = False
+        self._engine = engine
+        self._roster = Roster(engine.records.sql)
+        self._thread = ThreadPoolExecutor(1, "sandroom-store")  # so that no build delays a beat
+        self._turn = asyncio.Lock()  # counts reach the store in the order that they were taken
+        self._claimed: Counter[str] = Counter()
+        self._changed: set[str] = set()
+        self._asking: Counter[str] = Counter()
+        self._due = asyncio.Event()
+        self._next: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+
+    async def join(self, name: str) -> None:
+        await self._in_thread(lambda: self._roster.join(self.run, name))
+
+    async def _claim(self, tenant: str, terms: Terms) -> bool:
+        async with self._turn:
+            if not self.is_down:
+                rooms, cap = self._claimed[tenant] + 1, terms.max_rooms
+                self._changed.add(tenant)  # if this is cut short, the next beat puts it right
+                with suppress(StoreError):
+                    fits = await self._in_thread(
+                        lambda: self._roster.claim(self.run, tenant, rooms, cap)
+                    )
+                    self._claimed[tenant] += fits
+                    return fits
+                self.is_down = True
+        raise UnavailableError(NO_DATABASE)
+
+    async def _wait_for_a_place(self, tenant: str, terms: Terms, deadline: float) -> None:
+        if self._asking[tenant] >= terms.queue:
+            raise at_its_cap(terms)
+        self._asking[tenant] += 1
+        try:
+            while time.monotonic() < deadline:
+                await asyncio.sleep(_ASK_AGAIN)
+                if await self._claim(tenant, terms):
+                    return
+            raise at_its_cap(terms)
+        finally:
+            self._asking[tenant] -= 1
+
+    async def enter(self, tenant: str, terms: Terms | None) -> bool:
+        if not terms:  # the node's own probe
+            await super().enter(tenant, terms)
+            self._claimed[tenant] += 1
+            return False
+        deadline = time.monotonic() + terms.queue_seconds
+        waited = await super().enter(tenant, terms)
+        try:
+            if await self._claim(tenant, terms):
+                return waited
+            await self._wait_for_a_place(tenant, terms, deadline)
+        except BaseException:
+            super().leave(tenant)
+            raise
+        return True
+
+    def leave(self, tenant: str) -> None:
+        super().leave(tenant)
+        self._claimed[tenant] -= 1
+        self._changed.add(tenant)
+        self._due.set()
+
+    async def settle(self) -> None:
+        """Returns when all that has happened here is in the store, unless that is down."""
+        if not self.is_down:
+            self._due.set()
+            await asyncio.shield(self._next)
+
+    async def _sync(self) -> bool:
+        self._engine.tally.write()
+        async with self._turn:
+            counts = {tenant: self._claimed[tenant] for tenant in self._changed}
+            self._changed = set()
+            try:
+                is_member = await self._in_thread(lambda: self._roster.beat(self.run, counts))
+            except StoreError:
+                self._changed |= counts.keys()
+                raise
+        await self._in_thread(self._engine.records.flush)
+        return is_member
+
+    async def keep(self) -> None:
+        """Returns if the gateways have given this node up for lost."""
+        is_member = True
+        try:
+            while is_member:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._due.wait(), _BEAT)
+                self._due.clear()
+                this, self._next = self._next, self._next.get_loop().create_future()
+                try:
+                    is_member, self.is_down = await self._sync(), False
+                except StoreError as error:
+                    if not self.is_down:
+                        log("store.down", "error", message=error.message)
+                    self.is_down = True
+                finally:
+                    this.set_result(None)
+        finally:
+            self.is_down = True
+            self._next.set_result(None)
+
+    async def resign(self) -> None:
+        """When its rooms are gone."""
+        with suppress(StoreError):
+            await self._sync()
+            await self._in_thread(lambda: self._roster.end(self.run))
+        self._thread.shutdown()

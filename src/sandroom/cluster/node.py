@@ -1,0 +1,162 @@
+"""A server that only gateways can reach."""
+
+import asyncio
+import re
+import socket
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from msgspec import to_builtins
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from sandroom.cluster.membership import Membership
+from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
+from sandroom.cluster.trust import GRACE, cluster_tls
+from sandroom.engine.engine import Engine
+from sandroom.model import operations as ops
+from sandroom.model.capture import Emit
+from sandroom.model.errors import UnsupportedError
+from sandroom.model.settings import Settings
+from sandroom.server import app
+from sandroom.server.front import drain, stop_signals
+from sandroom.server.identities import Identities, Identity
+from sandroom.server.listening import Listener, bind
+from sandroom.server.logs import LogWriter, log
+from sandroom.server.options import Options
+from sandroom.server.previews import Previews, no_such_preview
+from sandroom.server.replies import json_reply
+from sandroom.service.registry import Caller
+from sandroom.store.signing import find_signer
+
+_CACHE_LOOK = 2
+
+
+class _Vouched(Identities):
+    """A gateway has seen the token, and counted the call. It passes on only the token's id."""
+
+    shape = re.compile(r"tk-[0-9a-f]{12}")
+
+    def _look_up(self, token: str) -> tuple[Identity, float | None] | None:
+        if not (found := find_signer(self.store, token)):
+            return None
+        return Identity.of_signer(token, found), found.expires
+
+    def spend(self, caller: Caller) -> None:
+        pass
+
+
+class Node(app.Server):
+    def __init__(self, engine: Engine, options: Options, previews: Previews) -> None:
+        self.name = socket.gethostname()
+        self.membership = engine.admission = Membership(engine)
+        self.is_member = False
+        self.cached: frozenset[str] = frozenset()
+        self._has_previews = bool(options.preview_url)
+        engine.id_prefix += self.membership.run
+        identities = _Vouched(engine.records.sql, GRACE)
+        super().__init__(engine, options, previews, identities, [Route(STATUS_PATH, self._status)])
+
+    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+        if isinstance(op, ops.Expose) and not self._has_previews:
+            raise UnsupportedError(
+                "This cluster has no previews.", "The operator can give it --preview-url."
+            )
+        try:
+            result = await super().dispatch(caller, op, emit)
+        finally:
+            if isinstance(op, ops.RunOnce) or not op.can_be_cancelled:
+                await self.membership.settle()  # its usage must outlast this node
+        if op.starts_room and op.undo(result):
+            await self._announce(caller, op, result)
+        return result
+
+    async def _announce(self, caller: Caller, op: ops.Operation[Any], result: Any) -> None:
+        """So that the room is known to be lost, if this node is."""
+        try:
+            await self.membership.settle()
+        except asyncio.CancelledError:
+            if undo := op.undo(result):
+                await super().dispatch(caller, undo, None)
+            raise
+
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        others = [header for header in scope["headers"] if header[0] != PREVIEW_HEADER]
+        if len(others) == len(scope["headers"]):
+            return False
+        scope["headers"] = others
+        if not await super().serve_if_preview(scope, receive, send):
+            await no_such_preview(scope, receive, send)
+        return True
+
+    @property
+    def is_ready(self) -> bool:
+        return self.is_member and not self.desk.draining
+
+    async def _status(self, request: Request) -> Response:
+        rooms, waiting = self.census()
+        status = Status(
+            run=self.membership.run,
+            name=self.name,
+            draining=not self.is_ready,
+            wall=self.engine.settings.wall,
+            walls=self.catalog["walls"],
+            max_rooms=self.membership.max_rooms,
+            taken=self.membership.total,
+            rooms=[(*kind, count) for kind, count in Counter(rooms).items()],
+            waiting=list(waiting),
+            cached=self.cached,
+        )
+        return json_reply(to_builtins(status))
+
+    async def watch_cache(self) -> None:
+        while True:
+            await asyncio.sleep(_CACHE_LOOK)
+
+    async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_well = self.is_ready or scope["path"] == "/live"
+        reply = json_reply({"status": "ok" if is_well else "draining"}, 200 if is_well else 503)
+        await reply(scope, receive, send)
+
+
+@asynccontextmanager
+async def running(
+    options: Options, health_port: int
+) -> AsyncIterator[tuple[Node, asyncio.Task[None]]]:
+    """The task ends if the node has been given up for lost."""
+    tls = cluster_tls(Settings.from_environment(), serves=True)
+    async with AsyncExitStack() as opened:
+        bound = opened.enter_context(bind(options.host, health_port))
+        node = await opened.enter_async_context(app.running(options, Node, tls))
+        await node.membership.join(node.name)
+        opened.push_async_callback(node.membership.resign)
+        for job in (node.watch_cache(), node.membership.keep()):
+            opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
+            opened.callback(task.cancel)
+        opened.push_async_callback(node.engine.close_rooms)
+        await (probes := Listener()).start(node.answer_probe, bound, None)
+        opened.push_async_callback(probes.close)
+        node.is_member = True
+        yield node, task
+        node.desk.draining = True
+
+
+async def serve(options: Options, health_port: int) -> int:
+    signalled = stop_signals()
+    with LogWriter():
+        async with running(options, health_port) as (node, keeping):
+            keeping.add_done_callback(lambda _: signalled.set())
+            await app.announce(node, run=node.membership.run)
+            await signalled.wait()
+            if not keeping.done():
+                seconds = options.drain_seconds
+                await drain(node.desk, seconds, signalled, lambda: node.membership.total)
+            if is_lost := keeping.done():
+                keeping.result()
+                log("node.fenced", "error", message="The gateways gave this node up for lost.")
+        log("stopped")
+    return int(is_lost)

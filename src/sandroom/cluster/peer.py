@@ -1,0 +1,137 @@
+"""One node, as a gateway reaches it."""
+
+import asyncio
+import socket
+import ssl
+import time
+from collections import defaultdict
+from contextlib import closing, suppress
+from typing import Any
+
+from starlette.types import Receive, Scope, Send
+
+from sandroom.cluster.status import Status
+from sandroom.linux.sockets import Wire, relay
+from sandroom.model import operations as ops
+from sandroom.model.capture import Emit
+from sandroom.model.errors import SandroomError, UnavailableError
+from sandroom.sdk.remote import Remote
+from sandroom.server.forward import forward
+
+# A node bounds each session, and many clients share these. So a full one gets a sibling.
+_FULL, _CALL_WEIGHT = 16 << 20, 64 << 10
+_IDLE = 120
+_DIAL_PATIENCE = 5
+
+
+class _Lane(Remote):
+    """An RPC session, for one token."""
+
+    _is_direct = True
+    weight = 0
+    used = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.weight or self._callbacks) and self.used < time.monotonic() - _IDLE
+
+
+def _weight(op: ops.Operation[Any]) -> int:
+    bulk = [getattr(op, name, "") for name in ("data", "stdin", "code", "sql")]
+    return _CALL_WEIGHT + sum(map(len, [*bulk, *getattr(op, "files", {}).values()]))
+
+
+class Peer:
+    def __init__(self, address: str, status: Status, tls: ssl.SSLContext) -> None:
+        self.address = address
+        self.run = status.run
+        self.status = status
+        self.heard = time.monotonic()
+        self.answers = True  # it did when it was last asked
+        self.placed = 0  # rooms since its last status
+        self._tls = tls
+        self._lanes: defaultdict[str, list[_Lane]] = defaultdict(list)
+        self._waiting: set[asyncio.Future[Any]] = set()
+
+    def _lane(self, token_id: str) -> _Lane:
+        lanes = self._lanes[token_id]
+        if not (lane := next((lane for lane in lanes if lane.weight < _FULL), None)):
+            lane = _Lane(f"https://{self.address}", token_id, self._tls, asyncio.get_running_loop())
+            lanes.append(lane)
+        return lane
+
+    async def call(
+        self, token_id: str, op: ops.Operation[Any], emit: Emit | None, key: object = None
+    ) -> Any:
+        answer = asyncio.get_running_loop().create_future()
+
+        def deliver(message: tuple[str, Any]) -> None:
+            if answer.done():
+                return
+            if message[0] == "result":
+                answer.set_result(message[1])
+            elif message[0] == "error":
+                answer.set_exception(message[1])
+            elif emit:
+                emit(*message)  # type: ignore[arg-type]
+
+        lane, weight = self._lane(token_id), _weight(op)
+        abandon = lane.submit(op, deliver, emit is not None, key)
+        lane.weight += weight
+        self._waiting.add(answer)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            abandon()
+            raise
+        finally:
+            self._waiting.discard(answer)
+            lane.weight, lane.used = lane.weight - weight, time.monotonic()
+
+    async def _dial(self) -> Wire:
+        host, _, port = self.address.rpartition(":")
+        made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        wire = Wire(made)
+        try:
+            async with asyncio.timeout(_DIAL_PATIENCE):
+                await asyncio.get_running_loop().sock_connect(made, (host.strip("[]"), int(port)))
+                await wire.start_tls(self._tls, "node")
+        except BaseException as error:
+            wire.close()
+            if isinstance(error, OSError):
+                raise UnavailableError("The room's node cannot be reached.") from None
+            raise
+        return wire
+
+    async def pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A request as it is."""
+
+        async def carry() -> None:
+            with theirs, suppress(OSError):
+                await relay(wire, Wire(theirs), lambda _: None, lambda _: None)
+
+        with closing(wire := await self._dial()):
+            ours, theirs = socket.socketpair()
+            carrying = asyncio.create_task(carry())
+            try:
+                await forward(scope, receive, send, ours)
+            finally:
+                carrying.cancel()
+                await asyncio.wait([carrying])
+                theirs.close()
+
+    async def close_idle(self) -> None:
+        idle = [lane for lanes in self._lanes.values() for lane in lanes if lane.is_idle]
+        for token_id, lanes in list(self._lanes.items()):
+            lanes[:] = [lane for lane in lanes if lane not in idle]
+            if not lanes:
+                del self._lanes[token_id]
+        await asyncio.gather(*(lane.end() for lane in idle))
+
+    async def cut(self, kind: type[SandroomError], message: str) -> None:
+        """Fails the calls that are under way."""
+        for answer in self._waiting:
+            if not answer.done():
+                answer.set_exception(kind(message))
+        lanes, self._lanes = self._lanes, defaultdict(list)
+        await asyncio.gather(*(lane.end() for each in lanes.values() for lane in each))

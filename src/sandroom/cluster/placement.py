@@ -1,0 +1,27 @@
+"""Which node gets a new room. Pure."""
+
+import hashlib
+import random
+from collections.abc import Sequence
+
+from sandroom.cluster.peer import Peer
+
+# A node that has the image counts as this much emptier: it is preferred, but does not get all.
+_CACHED = 0.25
+
+
+def ranked(peers: Sequence[Peer], wall: str | None, image: str | None) -> list[Peer]:
+    """Best first. If none has the wall, any will do: it says why not."""
+
+    def merit(peer: Peer) -> tuple[float, float]:
+        free = 1 - (peer.status.taken + peer.placed) / peer.status.max_rooms
+        bonus = _CACHED if free > 0 and image in peer.status.cached else 0
+        return free + bonus, random.random()
+
+    able = [peer for peer in peers if (wall or peer.status.wall) in peer.status.walls]
+    return sorted(able or peers, key=merit, reverse=True)
+
+
+def steady(peers: Sequence[Peer], name: str) -> list[Peer]:
+    """In an order that every gateway agrees on, and that a node's coming or going hardly moves."""
+    return sorted(peers, key=lambda peer: hashlib.sha256(f"{name} {peer.run}".encode()).digest())

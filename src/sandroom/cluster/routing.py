@@ -1,0 +1,174 @@
+"""Takes each operation to the node that can do it."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from sandroom.cluster import placement
+from sandroom.cluster.fleet import Fleet
+from sandroom.cluster.membership import NO_DATABASE
+from sandroom.cluster.peer import Peer
+from sandroom.cluster.status import run_of
+from sandroom.model import agent_operations, database_operations
+from sandroom.model import operations as ops
+from sandroom.model.capture import Emit
+from sandroom.model.errors import (
+    BusyError,
+    ConnectionLostError,
+    InvalidRequestError,
+    RoomLostError,
+    StoreError,
+    UnavailableError,
+)
+from sandroom.sdk.remote import NeverSentError
+from sandroom.server.idempotency import Idempotency
+from sandroom.service.registry import Caller
+
+
+def cache_key(tenant: str, name: str) -> str:
+    return name
+
+
+_key: ContextVar[object] = ContextVar("key", default=None)
+_LISTS = (ops.ListRooms, database_operations.ListDatabases, agent_operations.ListAgents)
+_CREATIONS = (ops.CreateRoom, database_operations.CreateDatabase, agent_operations.CreateAgent)
+
+
+class PassedOnKeys(Idempotency):
+    """A repeat may come through another gateway, so the node is given the key too."""
+
+    async def once(
+        self, tenant: str, key: object, request: str, work: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        async def with_key() -> Any:
+            _key.set(key)  # in a task of its own
+            return await work()
+
+        return await super().once(tenant, key, request, with_key)
+
+
+def _room_of(op: ops.Operation[Any]) -> str | None:
+    return next(filter(None, (getattr(op, n, None) for n in ("room", "database", "agent"))), None)
+
+
+class Router:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._pins: dict[str, str] = {}  # for when the store is down
+
+    async def _ready(self) -> list[Peer]:
+        if not self._fleet.ready():
+            await self._fleet.refresh()
+        if not (ready := self._fleet.ready()):
+            raise UnavailableError("The cluster has no node that is ready.")
+        return ready
+
+    async def _any(self, tenant: str) -> list[Peer]:
+        """The same for a tenant each time, since its uploads and build steps stay on a node."""
+        draining = [peer for peer in self._fleet.peers.values() if peer.answers]
+        return placement.steady(self._fleet.ready() or draining or await self._ready(), tenant)
+
+    async def pinned(self, name: str, choices: Sequence[Peer]) -> Peer:
+        """The node that this name went to before, through any gateway, or else the first."""
+        name = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+        try:
+            first = choices[0].run if choices else None
+            run = await asyncio.to_thread(self._fleet.roster.pin, name, first)
+        except StoreError:
+            if not (run := self._pins.get(name)):
+                raise UnavailableError(NO_DATABASE) from None
+        if not (peer := await self._fleet.owner(run)):
+            raise UnavailableError("The cluster has no node that is ready.")
+        if len(self._pins) > 10_000:
+            self._pins.clear()
+        self._pins[name] = peer.run
+        return peer
+
+    async def _unpin(self, name: str) -> None:
+        name = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+        with suppress(StoreError):
+            await asyncio.to_thread(self._fleet.roster.unpin, name)
+
+    async def _choices(self, caller: Caller, op: ops.Operation[Any]) -> list[Peer]:
+        spec = getattr(op, "spec", op)
+        if len(runs := set(map(run_of, getattr(spec, "databases", {}).values()))) > 1:
+            raise InvalidRequestError(
+                "A room's databases must be on one node, and these are not.",
+                "Fork one database, or put the tables in one.",
+            )
+        if runs and (peer := await self._fleet.owner(runs.pop())):
+            return [peer]
+        source = getattr(spec, "image", None) or getattr(spec, "snapshot", None)
+        image = source and cache_key(caller.tenant, source)
+        return placement.ranked(await self._ready(), getattr(spec, "wall", None), image)
+
+    async def _on_owner(
+        self, caller: Caller, room: str, op: ops.Operation[Any], emit: Emit | None
+    ) -> Any:
+        """Once a room's node has gone, any other can say what became of it."""
+        is_record = isinstance(op, ops.ListRecords)
+        while peer := await self._fleet.owner(run_of(room)):
+            try:
+                return await peer.call(caller.token_id, op, emit, _key.get())
+            except NeverSentError:
+                peer.answers = False
+                if not await self._fleet.may_settle(peer):
+                    raise UnavailableError("The room's node cannot be reached.") from None
+            except RoomLostError:
+                if peer.run in self._fleet.peers or not (is_record or not op.can_be_cancelled):
+                    raise
+        return await self._first_able(caller, await self._any(caller.tenant), op, emit)
+
+    async def _first_able(
+        self, caller: Caller, peers: Sequence[Peer], op: ops.Operation[Any], emit: Emit | None
+    ) -> Any:
+        # A room that a lost node made is lost with it, so making one again repeats nothing.
+        may_repeat = isinstance(op, _CREATIONS) or op.route.startswith("GET")
+        failure: BusyError = UnavailableError("No node of the cluster can be reached.")
+        for peer in peers:
+            peer.placed += op.starts_room
+            try:
+                return await peer.call(caller.token_id, op, emit, _key.get())
+            except NeverSentError:
+                peer.answers = False
+            except UnavailableError as error:
+                failure = error
+            except (RoomLostError, ConnectionLostError):
+                if not may_repeat or peer.answers:
+                    raise
+        raise failure
+
+    async def _on_all(self, caller: Caller, op: ops.Operation[Any]) -> list[Any]:
+        async def items(peer: Peer) -> list[Any]:
+            while peer.run in self._fleet.peers:
+                try:
+                    return list(await peer.call(caller.token_id, op, None))
+                except (NeverSentError, RoomLostError):
+                    if not await self._fleet.may_settle(peer):
+                        raise UnavailableError("A node cannot be reached.") from None
+            return []
+
+        await self._fleet.know_all()
+        lists = await asyncio.gather(*map(items, list(self._fleet.peers.values())))
+        return [item for each in lists for item in each]
+
+    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+        if room := _room_of(op):
+            return await self._on_owner(caller, room, op, emit)
+        if isinstance(op, _LISTS):
+            return await self._on_all(caller, op)
+        if isinstance(op, (*_CREATIONS, ops.RunOnce)):
+            peers = await self._choices(caller, op)
+        else:
+            peers = await self._any(caller.tenant)
+        if _key.get() is None:
+            return await self._first_able(caller, peers, op, emit)
+        pin = f"key {caller.tenant} {_key.get()}"
+        try:
+            return await self._first_able(caller, [await self.pinned(pin, peers)], op, emit)
+        except BusyError:  # nothing was done, and another node may have space
+            await self._unpin(pin)
+            raise

@@ -1,0 +1,27 @@
+"""What a node tells the gateways. During an upgrade they differ by a release: only add fields."""
+
+import re
+
+from msgspec import Struct
+
+STATUS_PATH = "/cluster/status"
+PREVIEW_HEADER = b"sandroom-preview"  # on a visitor's request, which must never reach the API
+_ROOM_ID = re.compile(r"rm-([0-9a-f]{12})[0-9a-f]{16}")
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    run: str
+    name: str
+    draining: bool
+    wall: str  # its default
+    walls: list[str]
+    max_rooms: int
+    taken: int
+    rooms: list[tuple[str, str, str, int]] = []  # tenant, wall, state and how many
+    waiting: list[str] = []
+    cached: frozenset[str] = frozenset()
+
+
+def run_of(room: str) -> str | None:
+    """A room's id names its node's run, so a call is routed with no look-up."""
+    return found[1] if (found := _ROOM_ID.fullmatch(room)) else None

@@ -1,0 +1,109 @@
+"""The routes of a server or a gateway, and how either runs until it is told to stop."""
+
+import asyncio
+import functools
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from sandroom.model import operations as ops
+from sandroom.model.errors import InvalidRequestError, UnavailableError
+from sandroom.model.tenants import OPERATOR
+from sandroom.server import dashboard, openapi, rest
+from sandroom.server.desk import Desk
+from sandroom.server.e2b.front import E2bFront
+from sandroom.server.guard import Guard, not_found
+from sandroom.server.logs import log
+from sandroom.server.options import Options
+from sandroom.server.replies import json_reply, token_of
+from sandroom.server.rpc import Rpc
+
+
+class Front(ABC):
+    def __init__(
+        self, desk: Desk, options: Options, mcp: ASGIApp, more: Sequence[BaseRoute] = ()
+    ) -> None:
+        self.url = ""
+        self.desk = desk
+        self.rpc = Rpc(desk)
+        self._document = functools.cache(openapi.document)
+        routes: list[BaseRoute] = [
+            *rest.routes(desk),
+            WebSocketRoute("/rpc", self.rpc.serve),
+            Route("/rpc", self._not_a_websocket, methods=["GET", "POST"]),
+            Route("/mcp", mcp),
+            *dashboard.routes(),
+            Route("/health", self.health),
+            Route("/api", self._show_catalog),
+            Route("/openapi.json", self._openapi),
+            Route("/metrics", self._show_metrics),
+            *more,
+        ]
+        router = Router(routes, redirect_slashes=False, default=not_found)
+        self._app = Guard(E2bFront(router, desk), options)
+
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The catalog."""
+
+    @abstractmethod
+    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+        """(the tenant, wall and state of each room, the tenant of each request that waits)."""
+
+    @abstractmethod
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # with which Starlette raises its errors, for the guard to put in JSON
+        if not await self.serve_if_preview(scope, receive, send):
+            await self._app(scope, receive, send)
+
+    async def _not_a_websocket(self, request: Request) -> Response:
+        await self.desk.identities.of(token_of(request))
+        raise InvalidRequestError("/rpc is a WebSocket.", "Connect with ws:// or wss://.")
+
+    async def health(self, request: Request) -> Response:
+        if self.desk.draining:
+            raise UnavailableError("The server is shutting down.")
+        return json_reply({"status": "ok"})
+
+    async def _show_catalog(self, request: Request) -> Response:
+        return json_reply({"status": "draining" if self.desk.draining else "ok", **self.describe()})
+
+    async def _openapi(self, request: Request) -> Response:
+        return json_reply(self._document())
+
+    async def _show_metrics(self, request: Request) -> Response:
+        who = await self.desk.identities.of(token_of(request))
+        sees_all = OPERATOR in (who.caller.scopes or ())
+        usage = await self.desk.call(who, ops.ListUsage(all_tenants=sees_all))
+        tenant = None if sees_all else who.caller.tenant
+        text = self.desk.metrics.render(tenant, *self.census(), usage)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def stop_signals() -> asyncio.Event:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return signalled
+
+
+async def drain(
+    desk: Desk, seconds: float, signalled: asyncio.Event, rooms: Callable[[], int] = int
+) -> None:
+    """Waits for the calls, and for the rooms if they are counted. A second signal cuts it short."""
+    desk.draining = True
+    signalled.clear()
+    log("draining", calls=desk.working)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (desk.working or rooms()) and not signalled.is_set():
+                await asyncio.sleep(0.05)

@@ -1,0 +1,81 @@
+"""What the nodes of a cluster share: who is alive, and how many rooms each holds. All block."""
+
+import time
+from collections.abc import Mapping
+
+from sandroom.store.database import end_run
+from sandroom.store.sql import Sql
+
+_PINNED_SECONDS = 86400
+_SET_PLACES = (
+    "INSERT INTO places VALUES (?, ?, ?) "
+    "ON CONFLICT (tenant, run) DO UPDATE SET rooms = excluded.rooms"
+)
+
+
+class Roster:
+    def __init__(self, store: Sql) -> None:
+        self._transaction = store.transaction
+
+    def join(self, run: str, name: str) -> None:
+        with self._transaction() as sql:
+            sql.execute("INSERT INTO nodes VALUES (?, ?, 0)", [run, name])
+
+    def beat(self, run: str, changed: Mapping[str, int]) -> bool:
+        """`changed` has tenants' counts of rooms. False if the run has been given up for lost."""
+        with self._transaction() as sql:
+            if not sql.execute("UPDATE nodes SET beats = beats + 1 WHERE run = ?", [run]).rowcount:
+                return False
+            sql.executemany(_SET_PLACES, [(tenant, run, n) for tenant, n in changed.items()])
+        return True
+
+    def claim(self, run: str, tenant: str, rooms: int, cap: int) -> bool:
+        """Raises the run's count to `rooms`, unless the tenant would then be over its cap."""
+        with self._transaction() as sql:
+            sql.lock(f"places {tenant}")
+            (others,) = sql.execute(
+                "SELECT COALESCE(SUM(rooms), 0) FROM places JOIN nodes USING (run) "
+                "WHERE tenant = ? AND run != ?",
+                [tenant, run],
+            ).fetchone()
+            if fits := bool(others + rooms <= cap):
+                sql.execute(_SET_PLACES, [tenant, run, rooms])
+        return fits
+
+    def beats(self) -> dict[str, int]:
+        """A count, and no time, so that no two clocks are compared."""
+        with self._transaction(writes=False) as sql:
+            return dict(sql.execute("SELECT run, beats FROM nodes").fetchall())
+
+    def end(self, run: str, beats: int | None = None) -> bool:
+        """Its rooms are then lost. With `beats`, only if it has not beaten since."""
+        with self._transaction() as sql:
+            query = "DELETE FROM nodes WHERE run = ? AND beats <= ?"
+            if not sql.execute(query, [run, 2**62 if beats is None else beats]).rowcount:
+                return False
+            for table in ("places", "pins"):
+                sql.execute(f"DELETE FROM {table} WHERE run = ?", [run])
+            end_run(sql, run)
+        return True
+
+    def pin(self, name: str, run: str | None) -> str | None:
+        """The living run that the name is tied to. If it has none, that becomes `run`."""
+        with self._transaction() as sql:
+            sql.lock(f"pin {name}")
+            query = "SELECT run FROM pins JOIN nodes USING (run) WHERE pins.name = ?"
+            (run,) = sql.execute(query, [name]).fetchone() or (run,)
+            if run:
+                sql.execute(
+                    "INSERT INTO pins VALUES (?, ?, ?) "
+                    "ON CONFLICT (name) DO UPDATE SET run = excluded.run, time = excluded.time",
+                    [name, run, time.time()],
+                )
+        return run
+
+    def unpin(self, name: str) -> None:
+        with self._transaction() as sql:
+            sql.execute("DELETE FROM pins WHERE name = ?", [name])
+
+    def forget_old_pins(self) -> None:
+        with self._transaction() as sql:
+            sql.execute("DELETE FROM pins WHERE time < ?", [time.time() - _PINNED_SECONDS])
