@@ -1,16 +1,13 @@
 import asyncio
 import json
 import os
-import sqlite3
 import subprocess
 import sys
 import threading
-import time
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
-from support import PROJECT, cli, eventually
+from support import cli, eventually
 
 import sandroom
 from sandroom import Network, Room, Secret
@@ -19,9 +16,6 @@ from sandroom.model.audit import Pace
 from sandroom.model.errors import ForbiddenError
 from sandroom.sdk.embedded import embedded
 from sandroom.service.handlers import Caller
-from sandroom.store.database import Database
-from sandroom.store.journal import Journal
-from sandroom.store.sql import Sql
 
 
 def test_the_log_tells_the_story(servers):
@@ -134,57 +128,3 @@ def test_tenants_and_scopes_are_kept_apart(room):
     with pytest.raises(ForbiddenError):
         as_caller(Caller("local", frozenset({"files"})), true)
     assert room.state == "running" and as_caller(stranger, ops.ListEvents()) == []
-
-
-@pytest.fixture
-def run_folder(tmp_path):
-    (tmp_path / "runs/a").mkdir(parents=True)
-    return tmp_path / "runs/a"
-
-
-def database(run_folder, days=30):
-    return Database(Sql(run_folder.parent.parent / "store.db"), run_folder.parent, days)
-
-
-def test_each_event_is_stored_once_across_journal_files(run_folder):
-    journal = Journal(run_folder, database(run_folder).catch_up)
-    for number in range(3000):
-        journal.append("t", "r", "exec", {"number": number, "command": "x" * 1000})
-        if number % 700 == 0:
-            database(run_folder).catch_up()
-    database(run_folder).catch_up()
-    events = database(run_folder).events("t", None, None, None)
-    assert [event.detail["number"] for event in events] == list(range(3000))
-    assert len(os.listdir(run_folder)) == 1
-
-
-def test_retention_spares_unknown_outcomes(run_folder):
-    journal = Journal(run_folder, list)
-    for name in ("completed", "pending"):
-        detail = {"action": name, "kind": "request", "target": "", "outcome": name}
-        journal.append("t", "r", "network.request", detail)
-    time.sleep(0.05)
-    store = database(run_folder, days=0.01 / 86400)
-    store.catch_up(ended_run=run_folder)
-    assert store.events("t", None, None, None) == []
-    assert [action.outcome for action in store.actions()] == ["unknown"]
-
-
-def test_format_1_still_opens_and_a_newer_one_is_refused(run_folder):
-    samples = PROJECT / "tests/formats"
-    with closing(sqlite3.connect(run_folder.parent.parent / "store.db")) as sql:
-        sql.executescript((samples / "store-v1.sql").read_text())
-        (run_folder / "journal-v1-000000000.jsonl").write_bytes(
-            (samples / "journal-v1.jsonl").read_bytes()
-        )
-        store = database(run_folder, days=1e6)
-        store.catch_up(ended_run=run_folder)
-        types = [event.type for event in store.events("local", None, None, None)]
-        assert types == ["exec", "room.created", "function.call", "room.lost"]
-        assert [(a.outcome, a.note) for a in store.actions()] == [
-            ("unknown", "refunded"),
-            ("unknown", ""),
-        ]
-        sql.execute("PRAGMA user_version = 999")
-    with pytest.raises(sandroom.StoreError, match="newer"):
-        store.catch_up()

@@ -26,6 +26,7 @@ class Records:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
+        self._owes_sweep = False  # the store was down when a dead run was found
         try:
             self._runs = settings.folder("runs")
             self.run = Run(self._runs)
@@ -45,26 +46,48 @@ class Records:
 
         return Database(self.sql, self._runs, self._settings.audit_days)
 
-    def _store_in_background(self) -> None:
-        def store() -> None:
+    def _in_background(self, work: Callable[[], None]) -> None:
+        def attempt() -> None:
             with suppress(StoreError):  # the journal stays, and the next reader hears of it
-                self._database.catch_up()
+                work()
 
         with suppress(RuntimeError):  # the interpreter is exiting
-            asyncio.get_running_loop().run_in_executor(None, store)
+            asyncio.get_running_loop().run_in_executor(None, attempt)
 
-    def _clear(self, run_folder: Path) -> None:
+    def _store_in_background(self) -> None:
+        self._in_background(lambda: self._database.catch_up())
+
+    def flush(self) -> None:
+        """Blocks until the store has this process's journal, or raises StoreError."""
+        self._database.flush(self.run.folder)
+        if self._owes_sweep:
+            self._sweep()
+
+    def _clear(self, run_folder: Path, *, asks_store: bool = True) -> bool:
+        """False if its journal has to wait for the store."""
         swept = remove_recorded(run_folder)
         with suppress(StoreError):
-            self._database.catch_up(ended_run=run_folder)
-            if swept:
-                shutil.rmtree(run_folder)
+            if asks_store:
+                self._database.catch_up(ended_run=run_folder)
+                if swept:
+                    shutil.rmtree(run_folder)
+                return True
+        return False
 
-    def sweep(self) -> None:
+    def _sweep(self) -> None:
+        store_works = True
         for folder in dead_runs(self._runs):
-            self._clear(folder)
+            store_works = self._clear(folder, asks_store=store_works)
             sweep_partial(Path(self._settings.home))
             self._clear_depot()
+        self._owes_sweep = not store_works
+
+    def sweep(self) -> None:
+        """On the event loop, which must not wait for a store on another machine."""
+        if self._settings.store:
+            self._in_background(self._sweep)
+        else:
+            self._sweep()
 
     def _clear_depot(self) -> None:
         if Path(self._settings.home, "depot").exists():
@@ -74,7 +97,7 @@ class Records:
 
     def read(self, ask: Callable[["Database"], T]) -> T:
         """Blocks."""
-        self.sweep()
+        self._sweep()
         self._database.catch_up()
         return ask(self._database)
 

@@ -74,6 +74,7 @@ class Access:
 
     def change_terms(self, tenant: str, change: Callable[[Terms], Terms]) -> Terms:
         with self._transaction() as sql:
+            sql.lock(f"terms {tenant}")
             terms = change(_terms(sql, tenant))
             text = msgspec.json.encode(terms).decode()
             sql.execute("UPDATE tenants SET terms = ? WHERE name = ?", [text, tenant])

@@ -1,6 +1,9 @@
 """Takes journals into the store, and answers questions about the audit log and the ledger."""
 
+import os
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ from sandroom.store.sql import Sql, Transaction, where
 
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
+_FORGET_OFFSET = "DELETE FROM journal_offsets WHERE journal = ?"
+_EXPIRE_EVERY = 600  # seconds, in a shared store
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
 
 
@@ -27,82 +32,145 @@ def _action(row: tuple[Any, ...]) -> Action:
     )
 
 
+def _name(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"
+
+
+def _take_in(sql: Transaction, path: Path) -> int:
+    """Gives the position up to which the store now has the journal."""
+    run = path.parent.name
+    sql.lock(f"run {run}")
+    query = "SELECT position FROM journal_offsets WHERE journal = ?"
+    (position,) = sql.execute(query, [_name(path)]).fetchone() or (0,)
+    try:
+        with path.open("rb") as file:
+            file.seek(position)
+            lines = file.read().split(b"\n")[:-1]
+    except FileNotFoundError:
+        return 0
+    events, actions, used, opened, closed = [], [], [], [], []
+    for line in lines:
+        position += len(line) + 1
+        try:
+            at, tenant, room, kind, detail = _RECORD.decode(line)
+        except (msgspec.DecodeError, UnicodeError):  # torn by a power cut
+            at, tenant, room, kind, detail = time.time(), "local", "", "audit.damaged", {}
+        if kind == journal.USAGE:
+            used.append((tenant, at, detail))
+            continue
+        events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))
+        if "action" in detail:
+            described = (detail["kind"], detail["target"], detail["outcome"])
+            actions.append((detail["action"], at, tenant, room, *described, run))
+        elif kind == "room.created":
+            opened.append((room, tenant, run))
+        elif kind == "room.closed":
+            closed.append((room,))
+    sql.executemany("INSERT INTO open_rooms VALUES (?, ?, ?) ON CONFLICT DO NOTHING", opened)
+    sql.executemany("DELETE FROM open_rooms WHERE room = ?", closed)
+    sql.executemany(_ADD_EVENT, events)
+    sql.executemany(
+        "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+        "ON CONFLICT (id) DO UPDATE SET outcome = excluded.outcome",
+        actions,
+    )
+    sql.execute(
+        "INSERT INTO journal_offsets VALUES (?, ?) "
+        "ON CONFLICT (journal) DO UPDATE SET position = excluded.position",
+        [_name(path), position],
+    )
+    usage.add(sql, used)  # last, since other nodes wait for these rows
+    return int(position)
+
+
+def end_run(sql: Transaction, run: str) -> None:
+    """Its open rooms are lost, and its pending actions unknown. Its journal may still follow."""
+    sql.lock(f"run {run}")
+    sql.execute(
+        "UPDATE actions SET outcome = 'unknown' WHERE outcome = 'pending' AND run = ?", [run]
+    )
+    lost = sql.execute("SELECT tenant, room FROM open_rooms WHERE run = ?", [run]).fetchall()
+    sql.executemany(_ADD_EVENT, [(time.time(), 0, *room, "room.lost", "{}") for room in lost])
+    sql.execute("DELETE FROM open_rooms WHERE run = ?", [run])
+
+
 class Database:
     """Every method blocks, and may be called from any thread or process."""
 
     def __init__(self, sql: Sql, runs: Path, retention_days: float) -> None:
         self._transaction = sql.transaction
+        self._is_shared = sql.is_shared
         self._runs = runs
         self._retention = retention_days * 86400
+        self._next_expiry = 0.0
+        self._taken: dict[Path, int] = {}  # how much of each run's last journal is stored
 
-    def _take_in(self, sql: Transaction, path: Path) -> None:
-        run, name = path.parent.name, f"{path.parent.name}/{path.name}"
-        query = "SELECT position FROM journal_offsets WHERE journal = ?"
-        (position,) = sql.execute(query, [name]).fetchone() or (0,)
-        try:
-            lines = path.read_bytes()[position:].split(b"\n")[:-1]
-        except FileNotFoundError:
-            return
-        events, actions = [], []
-        for line in lines:
-            position += len(line) + 1
+    def _expire(self, sql: Transaction) -> None:
+        sql.lock("retention")
+        expired = [time.time() - self._retention]
+        sql.execute("DELETE FROM events WHERE time < ?", expired)
+        sql.execute(
+            "DELETE FROM actions WHERE time < ? "
+            "AND (outcome IN ('completed', 'refused') OR reconciled = 1)",
+            expired,
+        )
+
+    def _retire(self, path: Path) -> None:
+        """Its offset goes only when no power cut could bring the file back."""
+        self._taken.pop(path, None)
+        with suppress(FileNotFoundError):
+            path.unlink()
+            folder = os.open(path.parent, os.O_RDONLY)
             try:
-                at, tenant, room, kind, detail = _RECORD.decode(line)
-            except msgspec.DecodeError:  # torn by a power cut
-                at, tenant, room, kind, detail = time.time(), "local", "", "audit.damaged", {}
-            if kind == journal.USAGE:
-                usage.add(sql, tenant, at, detail)
-                continue
-            events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))
-            if "action" in detail:
-                described = (detail["kind"], detail["target"], detail["outcome"])
-                actions.append((detail["action"], at, tenant, room, *described, run))
-            elif kind == "room.created":
-                sql.execute("INSERT INTO open_rooms VALUES (?, ?, ?)", [room, tenant, run])
-            elif kind == "room.closed":
-                sql.execute("DELETE FROM open_rooms WHERE room = ?", [room])
-        sql.executemany(_ADD_EVENT, events)
-        sql.executemany(
-            "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
-            "ON CONFLICT (id) DO UPDATE SET outcome = excluded.outcome",
-            actions,
-        )
-        sql.execute(
-            "INSERT INTO journal_offsets VALUES (?, ?) "
-            "ON CONFLICT (journal) DO UPDATE SET position = excluded.position",
-            [name, position],
-        )
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+            with self._transaction() as sql:
+                sql.execute(_FORGET_OFFSET, [_name(path)])
 
-    def _end_run(self, sql: Transaction, run: str) -> None:
-        sql.execute(
-            "UPDATE actions SET outcome = 'unknown' WHERE outcome = 'pending' AND run = ?", [run]
-        )
-        lost = sql.execute("SELECT tenant, room FROM open_rooms WHERE run = ?", [run]).fetchall()
-        sql.executemany(_ADD_EVENT, [(time.time(), 0, *room, "room.lost", "{}") for room in lost])
-        sql.execute("DELETE FROM open_rooms WHERE run = ?", [run])
+    def flush(self, run: Path, *, has_ended: bool = False) -> None:
+        """Takes in what is new of one run, a file at a time, and touches no other run's rows."""
+        paths = sorted(run.glob(journal.PATTERN))
+        for path in paths:
+            with suppress(FileNotFoundError):
+                if path.stat().st_size > self._taken.get(path, 0):
+                    with self._transaction() as sql:
+                        position = _take_in(sql, path)
+                    self._taken[path] = position
+            if has_ended or path != paths[-1]:
+                self._retire(path)
+        if has_ended:
+            with self._transaction() as sql:
+                end_run(sql, run.name)
+        if time.monotonic() >= self._next_expiry:
+            self._next_expiry = time.monotonic() + _EXPIRE_EVERY
+            with self._transaction() as sql:
+                self._expire(sql)
 
     def catch_up(self, ended_run: Path | None = None) -> None:
-        """Takes in the journals of every run, or closes the books of one that has ended."""
+        """Takes in the journals of this home's runs, or closes the books of one that has ended."""
+        runs = [ended_run] if ended_run else sorted(self._runs.glob("[!.]*"))
+        if self._is_shared:
+            for run in runs:
+                self.flush(run, has_ended=bool(ended_run))
+        else:
+            self._catch_up_at_once(runs, ended_run)
+
+    def _catch_up_at_once(self, runs: Sequence[Path], ended_run: Path | None) -> None:
         finished: list[Path] = []
         with self._transaction() as sql:
             for (name,) in sql.execute("SELECT journal FROM journal_offsets").fetchall():
                 if not (self._runs / name).exists():
-                    sql.execute("DELETE FROM journal_offsets WHERE journal = ?", [name])
-            for run in [ended_run] if ended_run else sorted(self._runs.glob("[!.]*")):
+                    sql.execute(_FORGET_OFFSET, [name])
+            for run in runs:
                 paths = sorted(run.glob(journal.PATTERN))
                 for path in paths:
-                    self._take_in(sql, path)
+                    _take_in(sql, path)
                 finished += paths if ended_run else paths[:-1]
             if ended_run:
-                self._end_run(sql, ended_run.name)
-            expired = [time.time() - self._retention]
-            sql.execute("DELETE FROM events WHERE time < ?", expired)
-            sql.execute(
-                "DELETE FROM actions WHERE time < ? "
-                "AND (outcome IN ('completed', 'refused') OR reconciled = 1)",
-                expired,
-            )
+                end_run(sql, ended_run.name)
+            self._expire(sql)
         for path in finished:
             path.unlink(missing_ok=True)
 
@@ -140,7 +208,7 @@ class Database:
         with self._transaction(writes=False) as sql:
             row = sql.execute(
                 "SELECT type FROM events WHERE room = ? AND tenant = ? "
-                "AND type IN ('room.closed', 'room.lost')",
+                "AND type IN ('room.closed', 'room.lost') ORDER BY type",
                 [room, tenant],
             ).fetchone()
         return row[0] if row else None

@@ -1,9 +1,10 @@
 """The store's tables, and transactions on them. The SQL is kept portable."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 from sandroom.model.errors import StoreError
 from sandroom.model.settings import Settings
@@ -38,13 +39,46 @@ MIGRATIONS = (
         network_received BIGINT NOT NULL, PRIMARY KEY (tenant, minute, wall))
     """,
     """
+    CREATE TABLE shelves (
+        id TEXT PRIMARY KEY, shelf TEXT NOT NULL, tenant TEXT NOT NULL, name TEXT NOT NULL,
+        record TEXT NOT NULL, expires DOUBLE PRECISION);
+    CREATE INDEX shelves_by_tenant ON shelves (tenant, shelf);
+    CREATE TABLE holds (
+        holder TEXT NOT NULL, digest TEXT NOT NULL, expires DOUBLE PRECISION,
+        PRIMARY KEY (holder, digest));
+    CREATE INDEX holds_by_digest ON holds (digest);
+    CREATE TABLE objects (
+        name TEXT PRIMARY KEY, digest TEXT NOT NULL, size BIGINT NOT NULL, state TEXT NOT NULL);
+    CREATE INDEX objects_by_digest ON objects (digest);
     CREATE TABLE nodes (run TEXT PRIMARY KEY, name TEXT NOT NULL, beats BIGINT NOT NULL);
     CREATE TABLE places (
         tenant TEXT NOT NULL, run TEXT NOT NULL, rooms BIGINT NOT NULL, PRIMARY KEY (tenant, run));
     CREATE TABLE pins (name TEXT PRIMARY KEY, run TEXT NOT NULL, time DOUBLE PRECISION NOT NULL)
     """,
 )
-Transaction = sqlite3.Connection
+
+
+class Rows(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class Transaction(Protocol):
+    def execute(self, query: str, values: Sequence[Any] = (), /) -> Rows: ...
+    def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> Rows: ...
+    def lock(self, name: str) -> None:
+        """Others who ask for the name wait until this transaction ends."""
+
+
+class Sql(Protocol):
+    """Every use blocks, and may be from any thread or process."""
+
+    is_shared: bool  # with other homes, and then writers run side by side
+
+    def transaction(self, *, writes: bool = True) -> AbstractContextManager[Transaction]: ...
 
 
 def where(**equal: object) -> tuple[str, list[object]]:
@@ -52,8 +86,26 @@ def where(**equal: object) -> tuple[str, list[object]]:
     return " AND ".join(f"{column} = ?" for column in stated) or "1 = 1", list(stated.values())
 
 
-class Sql:
-    """Every use blocks, and may be from any thread or process."""
+def migrate(sql: Transaction, version: int, place: object, text_type: str = "TEXT") -> int | None:
+    """Gives the new version, if there is one."""
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"{place} has format {version}, from a newer Sandroom.",
+            "Upgrade Sandroom, or use another SANDROOM_HOME or SANDROOM_STORE.",
+        )
+    for script in MIGRATIONS[version:]:
+        for statement in script.replace("TEXT", text_type).split(";"):
+            sql.execute(statement)
+    return len(MIGRATIONS) if version < len(MIGRATIONS) else None
+
+
+class _Connection(sqlite3.Connection):
+    def lock(self, name: str) -> None:
+        """Writers take turns already."""
+
+
+class Sqlite:
+    is_shared = False
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -62,10 +114,12 @@ class Sql:
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
         try:
-            with closing(sqlite3.connect(self._path, timeout=30, isolation_level=None)) as sql:
+            with closing(_Connection(self._path, timeout=30, isolation_level=None)) as sql:
                 sql.execute("PRAGMA synchronous = NORMAL")
                 sql.execute("BEGIN IMMEDIATE" if writes or not self._is_current else "BEGIN")
-                migrated = self._migrate(sql)
+                (version,) = sql.execute("PRAGMA user_version").fetchone()
+                if migrated := migrate(sql, version, self._path):
+                    sql.execute(f"PRAGMA user_version = {migrated}")
                 yield sql
                 sql.execute("COMMIT")
                 self._is_current = True
@@ -75,19 +129,14 @@ class Sql:
         except sqlite3.Error as error:
             raise StoreError(f"The store at {self._path} failed: {error}.") from None
 
-    def _migrate(self, sql: sqlite3.Connection) -> bool:
-        (version,) = sql.execute("PRAGMA user_version").fetchone()
-        if version > len(MIGRATIONS):
-            raise StoreError(
-                f"{self._path} has format {version}, from a newer Sandroom.",
-                "Upgrade Sandroom, or use another SANDROOM_HOME.",
-            )
-        for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
-            for statement in script.split(";"):
-                sql.execute(statement)
-            sql.execute(f"PRAGMA user_version = {number}")
-        return bool(version < len(MIGRATIONS))
-
 
 def open_store(settings: Settings) -> Sql:
-    return Sql(settings.folder("store") / "sandroom.db")
+    if not settings.store:
+        return Sqlite(settings.folder("store") / "sandroom.db")
+    try:
+        from sandroom.store.postgres import Postgres
+    except ImportError:
+        raise StoreError(
+            "SANDROOM_STORE needs psycopg.", "Install the extra: pip install 'sandroom[cluster]'."
+        ) from None
+    return Postgres(settings.store)

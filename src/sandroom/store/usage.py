@@ -1,6 +1,6 @@
 """What each tenant used, by the minute. It is kept for good."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -14,9 +14,14 @@ _ADD = (
 )
 
 
-def add(sql: Transaction, tenant: str, at: float, walls: Mapping[str, Sequence[float]]) -> None:
-    for wall, amounts in walls.items():
-        sql.execute(_ADD, [tenant, int(at // 60), wall, *amounts])
+def add(sql: Transaction, used: Iterable[tuple[str, float, Mapping[str, Sequence[float]]]]) -> None:
+    """(tenant, time, amounts by wall). Nodes write rows in one order, and so cannot deadlock."""
+    rows = [
+        [tenant, int(at // 60), wall, *amounts]
+        for tenant, at, walls in used
+        for wall, amounts in walls.items()
+    ]
+    sql.executemany(_ADD, sorted(rows))
 
 
 def report(

@@ -1,0 +1,142 @@
+"""What a cluster shares, for real and on loopback: PostgreSQL, and SeaweedFS as its bucket."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psycopg
+
+from sandroom.images import cache
+from sandroom.images.postgres import find_postgres
+from sandroom.model.settings import Settings
+
+TOOLS = Settings(home=str(Path(sys.prefix, "sandroom-tools")))  # fetched once for all runs
+NOBODY = 65534
+
+
+def from_conda_forge(name, *specs):
+    """The prefix that has those packages."""
+
+    async def install(partial):
+        installer = Path(cache.__file__).with_name("conda_install.py")
+        subprocess.run([sys.executable, "-P", installer, partial, *specs], check=True)
+
+    return asyncio.run(cache.build_once(TOOLS.folder("tools") / name, install))
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as held:
+        taken = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in taken]
+
+
+class Service:
+    """It keeps its data and its port from `stop` to `start`. Leaving `with` removes it."""
+
+    stop_signal = signal.SIGKILL
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="sandroom-service-"))
+        self.process, self._names = None, (f"test{number}" for number in itertools.count())
+
+    def _launch(self, command, is_ready, **options):
+        with (self.folder / "log").open("ab") as log:
+            self.process = subprocess.Popen(
+                command, stdout=log, stderr=log, cwd=self.folder, env={}, **options
+            )
+        deadline = time.monotonic() + 60
+        while not is_ready():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise RuntimeError((self.folder / "log").read_text()[-3000:])
+            time.sleep(0.05)
+
+    def stop(self):
+        if self.process:
+            self.process.send_signal(self.stop_signal)
+            self.process.wait()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self.folder)
+
+
+class Postgres(Service):
+    """`database()` gives a new value for SANDROOM_STORE."""
+
+    stop_signal = signal.SIGINT
+
+    def __init__(self):
+        super().__init__()
+        self.programs = asyncio.run(find_postgres(TOOLS)).server.parent
+        self.password, (self.port,) = secrets.token_hex(8), free_ports(1)
+        (self.folder / "password").write_text(self.password)
+        self._account = {}
+        if os.getuid() == 0:  # as which it refuses to run
+            self._account = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
+            cache.hand_over(self.folder, (NOBODY, NOBODY))
+        options = "-N -U sandroom -A scram-sha-256 --pwfile password -E UTF8 --no-locale data"
+        command = [self.programs / "initdb", *options.split()]
+        subprocess.run(command, cwd=self.folder, check=True, stdout=-3, env={}, **self._account)
+
+    def url(self, database):
+        return f"postgresql://sandroom:{self.password}@127.0.0.1:{self.port}/{database}"
+
+    def _answers(self):
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self.url("postgres")):
+            return True
+
+    def start(self):
+        options = ["-D", "data", "-F", "-h", "127.0.0.1", "-p", str(self.port), "-k", ""]
+        self._launch([self.programs / "postgres", *options], self._answers, **self._account)
+
+    def database(self, options=""):
+        with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {(name := next(self._names))} {options}")
+        return self.url(name)
+
+
+class Relay:
+    """Stands before a port of loopback. While `flowing` is clear, it is silent."""
+
+    def __init__(self, target):
+        self.flowing, self._target, self._sockets = threading.Event(), target, []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.flowing.set()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while near := self._listener.accept()[0]:
+                far = socket.create_connection(("127.0.0.1", self._target))
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(1 << 16)) and self.flowing.wait():
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def close(self):
+        self.flowing.set()
+        for each in (self._listener, *self._sockets):
+            with contextlib.suppress(OSError), each:
+                each.shutdown(socket.SHUT_RDWR)
