@@ -27,6 +27,7 @@ class UsageMeter:
         self._peak = 0
         self._since: float | None = None  # the last reading, while awake
         self._timer: asyncio.TimerHandle | None = None
+        self._pass_on()  # so that it counts even if this process dies at once
         self.start()
 
     def start(self) -> None:
@@ -42,6 +43,9 @@ class UsageMeter:
         self._since = None
         if self._timer:
             self._timer.cancel()
+        self._pass_on()
+
+    def _pass_on(self) -> None:
         totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
         self._report([*map(operator.sub, totals, self._reported)])
         self._reported = totals
