@@ -1,4 +1,5 @@
 import os
+import re
 import urllib.request
 
 import pytest
@@ -8,6 +9,7 @@ from websockets.sync.client import connect
 from sandroom import Mount, Room
 
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+SHUT = "refused|404"  # a preview that has a name shares the server's port
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
@@ -15,12 +17,12 @@ def test_a_server_on_the_rooms_loopback_is_reachable_until_shut(room, address):
     room.write_file("page", data := os.urandom(3 << 20))
     next(iter(room.spawn(["python", "-m", "http.server", "-b", address, "8000"])))
     url = room.expose(8000)
-    assert url.startswith("http://127.0.0.1:") and room.expose(8000) == url
+    assert re.match(r"http://(127.0.0.1|[\w-]+\.localhost):", url) and room.expose(8000) == url
     room.sleep()
     assert fetch(f"{url}/page").read() == data
     assert [event.detail for event in room.events(type="port.connection")] == [{"port": 8000}]
     room.unexpose(8000)
-    with pytest.raises(OSError, match="refused"):
+    with pytest.raises(OSError, match=SHUT):
         fetch(url)
 
 
@@ -35,7 +37,7 @@ print("up"); server.serve_forever()"""
         with connect(url.replace("http", "ws"), proxy=None) as connection:
             connection.send("hi")
             assert connection.recv() == "HI"
-    with pytest.raises(OSError, match="refused"):
+    with pytest.raises(OSError, match=SHUT):
         fetch(url)
 
 

@@ -136,6 +136,10 @@ class Router:
                 peer.answers = False
             except UnavailableError as error:
                 failure = error
+            except StoreError:
+                if not op.starts_room:
+                    raise
+                raise UnavailableError(NO_DATABASE) from None
             except (RoomLostError, ConnectionLostError):
                 if not may_repeat or peer.answers:
                     raise
