@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import secrets
 import shutil
@@ -15,7 +16,10 @@ import threading
 import time
 from pathlib import Path
 
+import boto3
 import psycopg
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
 
 from sandroom.images import cache
 from sandroom.images.postgres import find_postgres
@@ -109,6 +113,60 @@ class Postgres(Service):
         with psycopg.connect(self.url("postgres"), autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {(name := next(self._names))} {options}")
         return self.url(name)
+
+
+class Seaweed(Service):
+    """`bucket()` gives a new value for SANDROOM_BUCKET, and `keys` are the variables beside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.program = from_conda_forge("seaweedfs-4.18", "seaweedfs=4.18") / "bin/weed"
+        parts = [f"{p}.port{k}" for p in ("s3", "master", "volume", "filer") for k in ("", ".grpc")]
+        self._ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self.port, secret = self._ports["s3.port"], secrets.token_hex(16)
+        self.keys = {"AWS_ACCESS_KEY_ID": "sandroom", "AWS_SECRET_ACCESS_KEY": secret}
+        login = {"accessKey": "sandroom", "secretKey": secret}
+        identity = {"name": "sandroom", "credentials": [login], "actions": ["Admin"]}
+        (self.folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.client = boto3.client(
+            "s3",
+            "us-east-1",
+            endpoint_url=f"http://127.0.0.1:{self.port}",
+            aws_access_key_id="sandroom",
+            aws_secret_access_key=secret,
+            config=Config(retries={"max_attempts": 0}, proxies={}),
+        )
+
+    def _answers(self):
+        with contextlib.suppress(BotoCoreError, ClientError):
+            if not self.client.list_buckets()["Buckets"]:
+                self.client.create_bucket(Bucket="rooms")
+            return self.client.put_object(Bucket="rooms", Key="ready", Body=b"yes")
+
+    def start(self):
+        options = """
+            -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -volume.max=64
+            -master.volumeSizeLimitMB=256 -volume.minFreeSpace=0 -master.raftHashicorp
+            -master.electionTimeout=100ms -master.heartbeatInterval=50ms
+            -s3 -s3.config=s3.json -s3.port.iceberg=0 -s3.iam=false
+        """.split()  # noqa: SIM905
+        options += [f"-{name}={port}" for name, port in self._ports.items()]
+        options += [f"-{part}.localSocket={self.folder}/{part}.sock" for part in ("s3", "filer")]
+        self._launch([self.program, "server", *options], self._answers)
+
+    def __exit__(self, *_):
+        super().__exit__()
+        for port in self._ports.values():  # its parts talk through these, in no other folder
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink()
+
+    def bucket(self):
+        return f"http://127.0.0.1:{self.port}/rooms/{next(self._names)}"
+
+    def objects(self, url):
+        """The keys that are under one value of `bucket()`."""
+        found = self.client.list_objects_v2(Bucket="rooms", Prefix=url.split("/", 4)[4] + "/")
+        return [entry["Key"] for entry in found.get("Contents", ()) if entry["Size"]]
 
 
 class Relay:
