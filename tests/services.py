@@ -55,6 +55,8 @@ class Service:
         self.process, self._names = None, (f"test{number}" for number in itertools.count())
 
     def _launch(self, command, is_ready, **options):
+        """It ends with the calling thread, even if the tests are killed."""
+        command = [shutil.which("setpriv"), "--pdeathsig", self.stop_signal.name, *command]
         with (self.folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
                 command, stdout=log, stderr=log, cwd=self.folder, env={}, **options
@@ -176,12 +178,16 @@ class Relay:
         self.flowing, self._target, self._sockets = threading.Event(), target, []
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
+        self._is_cut = False
         self.flowing.set()
         threading.Thread(target=self._accept, daemon=True).start()
 
     def _accept(self):
         with contextlib.suppress(OSError):
             while near := self._listener.accept()[0]:
+                if self._is_cut:
+                    near.close()
+                    continue
                 far = socket.create_connection(("127.0.0.1", self._target))
                 self._sockets += [near, far]
                 for ends in ((near, far), (far, near)):
@@ -193,8 +199,22 @@ class Relay:
                 sink.sendall(data)
             sink.shutdown(socket.SHUT_WR)
 
+    def _hang_up(self):
+        while self._sockets:
+            with contextlib.suppress(OSError), self._sockets.pop() as each:
+                each.shutdown(socket.SHUT_RDWR)
+
+    @contextlib.contextmanager
+    def cut(self):
+        """Meanwhile it hangs up on everyone."""
+        self._is_cut = True
+        self._hang_up()
+        try:
+            yield
+        finally:
+            self._is_cut = False
+
     def close(self):
         self.flowing.set()
-        for each in (self._listener, *self._sockets):
-            with contextlib.suppress(OSError), each:
-                each.shutdown(socket.SHUT_RDWR)
+        self._sockets.append(self._listener)
+        self._hang_up()

@@ -182,7 +182,8 @@ class Engine:
         self.sweep_once()
         if spec.snapshot is not None and not origin:
             async with self.snapshots.at_work():
-                return await self._open(tenant, spec, self.snapshots.find(tenant, spec.snapshot))
+                origin = await self.snapshots.find(tenant, spec.snapshot, spec.files_only)
+                return await self._open(tenant, spec, origin)
         usual = origin.wall if origin and origin.wall != "container" else self.settings.wall
         wall = usual if spec.wall is None else spec.wall
         check_wall_options(wall, spec)
@@ -201,10 +202,10 @@ class Engine:
         if wall == "isolate":
             return await self._open_isolate(tenant, spec, origin)
         if spec.image is not None:
-            from sandroom.engine.images import find_image
+            from sandroom.engine.images import open_image
 
             async with self.layers.depot.in_use():
-                contents = find_image(self.layers.catalog, tenant, spec.image).contents
+                contents = await open_image(self.layers, tenant, spec.image)
                 return await self.open_linux(tenant, spec, {}, contents)
         contents = origin.contents if origin else _HOST
         return await self.open_linux(tenant, spec, {}, contents, origin)

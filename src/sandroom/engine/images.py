@@ -1,7 +1,8 @@
 """Stored images, and whose they are.
 
 An image with a name is a record of `catalog.images`. Every other result is cache: a record of
-`catalog.steps`, under its id and under the key of each step or pull that gave it.
+`catalog.steps`, under its id and under the key of each step or pull that gave it. In a
+cluster the ids are shared, and so `catalog.ids` is a shelf of its own.
 """
 
 import asyncio
@@ -28,11 +29,11 @@ def image_id(contents: Contents) -> str:
 
 
 def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
-    return (record for _, record in catalog.images.scan(tenant) if isinstance(record, Record))
+    return (record for record in catalog.images.records(tenant) if isinstance(record, Record))
 
 
 def _by_id(catalog: Catalog, tenant: str, wanted: str) -> Record | None:
-    if record := catalog.steps.get(tenant, wanted):
+    if record := catalog.ids.get(tenant, wanted):
         return record
     records = (*_ALWAYS.values(), *_named(catalog, tenant))
     return next((record for record in records if image_id(record.contents) == wanted), None)
@@ -51,6 +52,13 @@ def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
             "Image.from_registry().",
         )
     return record
+
+
+async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
+    """Inside `in_use`. Its blobs are then in the depot."""
+    record = await layers.ask(find_image, layers.catalog, tenant, name)
+    shelf = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
+    return (await layers.fetch(shelf, tenant, record)).contents
 
 
 class Images:
@@ -83,7 +91,17 @@ class Images:
             record = self._catalog.steps.get(tenant, key)
         except ValueError:  # it is damaged, and will be made again
             return None
-        return record if record and all(map(self._depot.has, record.blobs)) else None
+        if not (record and all(map(self._depot.has, record.blobs))):
+            return None
+        if self._layers.commons:
+            self._catalog.steps.mark_used(tenant, record)
+        return record
+
+    async def kept(self, tenant: str, key: str) -> Record | None:
+        """The image with that id."""
+        if self._layers.commons:
+            return await asyncio.to_thread(self._catalog.ids.get, tenant, key)
+        return self.cached(tenant, key)
 
     async def remember(
         self, tenant: str, key: str, contents: Contents, expires: float | None = None
@@ -95,15 +113,18 @@ class Images:
     async def keep(self, tenant: str, contents: Contents, name: str | None = None) -> Record:
         """Makes it an image, which its id or the name finds."""
         key = image_id(contents)
-        record = self.cached(tenant, key) or await self.remember(tenant, key, contents)
+        known = await self.kept(tenant, key)
+        record = known or Record(name=key, contents=contents)
+        if not known or self._layers.commons:  # which mends a blob that the bucket has lost
+            await self._layers.save(self._catalog.ids, tenant, record)
         if name is not None:
             record = Record(name=image_name(name), created=record.created, contents=contents)
-            await asyncio.to_thread(self._catalog.images.put, tenant, record)
+            await self._layers.save(self._catalog.images, tenant, record)
         return record
 
     def blobs_of(self, tenant: str) -> set[str]:
         """Those that the tenant has shown it has. Knowing a digest must not be enough. Blocks."""
-        shelves = (self._catalog.images, self._catalog.steps)
+        shelves = (self._catalog.images, self._catalog.steps, self._catalog.copies[1])
         records = (record for shelf in shelves for _, record in shelf.scan(tenant))
         blobs = {blob for r in records if isinstance(r, Record) for blob in r.blobs}
         return set(filter(self._depot.has, blobs))
@@ -111,7 +132,7 @@ class Images:
     def named(self, tenant: str) -> list[Record]:
         """Blocks."""
         found = []
-        for _, record in self._catalog.images.scan(tenant):
+        for record in self._catalog.images.records(tenant):
             if isinstance(record, Record):
                 found.append(record)
             else:
@@ -131,6 +152,7 @@ class Images:
         for each in doomed:
             self._catalog.images.remove(tenant, each)
         if names <= doomed:
+            self._catalog.ids.remove(tenant, image_id(contents))
             for path, record in self._catalog.steps.scan(tenant):
                 if isinstance(record, Record) and record.blobs == contents.blobs:
                     path.unlink(missing_ok=True)
@@ -142,12 +164,19 @@ class Images:
     def _stored_bytes(self) -> int:
         return self._depot.size_of(os.listdir(self._depot.blobs))
 
+    def _forget_ids(self, tenant: str) -> None:
+        for record in list(self._catalog.ids.records(tenant)):
+            if isinstance(record, Record):
+                self._catalog.ids.remove(tenant, record.name)
+
     async def prune(self, tenant: str) -> tuple[int, int, int]:
         """(steps, package layers, bytes)"""
         before, steps = self._stored_bytes(), 0
         for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
             path.unlink(missing_ok=True)
             steps += not (isinstance(record, Record) and is_image_id(record.name))
+        if self._layers.commons:
+            await asyncio.to_thread(self._forget_ids, tenant)
         if not await self._layers.collect(patience=_PRUNE_PATIENCE, every_idle_tree=True):
             raise ConflictError(
                 "A build or a snapshot is under way, so no space was freed.",

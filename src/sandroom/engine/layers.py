@@ -4,8 +4,10 @@ import asyncio
 import mmap
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -14,16 +16,22 @@ from sandroom.engine import porter
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.walls import LinuxWalls
 from sandroom.images import cache, garbage
-from sandroom.images.catalog import Catalog, Record
+from sandroom.images.catalog import Catalog, R, Record, Shelf
 from sandroom.images.depot import Depot
 from sandroom.model.errors import ImageError
 from sandroom.model.images import MAX_LAYERS, Contents
 from sandroom.model.settings import Settings
 from sandroom.walls.base import Wall, hold_folder
 
+if TYPE_CHECKING:
+    from sandroom.engine.commons import Commons
+
+T = TypeVar("T")
 _TREE_FORMAT = 1
 _GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
 _TIDY_DELAY = 2
+_COMMONS_TIDY_DELAY = 300
+_TRANSFERS = 4
 _SHORTEST_SECRET = 8  # a shorter one would turn up by chance
 
 
@@ -48,11 +56,47 @@ class Layers:
 
     def __init__(self, settings: Settings, walls: LinuxWalls) -> None:
         self.depot = Depot(settings)
-        self.catalog = Catalog(self.depot)
+        self.commons: Commons | None = None
+        if settings.bucket:
+            from sandroom.engine import commons
+
+            self.commons = commons.Commons(settings, self.depot)
+        self.catalog = self.commons or Catalog(self.depot)
+        # A slow bucket must not take the threads that all other work shares.
+        self._transfers = ThreadPoolExecutor(_TRANSFERS) if self.commons else None
+        self._tidying_commons: asyncio.Task[None] | None = None
         self._walls = walls
         self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
         self._tidying: asyncio.Task[None] | None = None
         self._untidy = False
+
+    def cached(self) -> set[str]:
+        """The `cache_key` of each image and snapshot whose blobs are here. Blocks."""
+        return self.catalog.cached()
+
+    async def ask(self, question: Callable[..., T], *args: Any) -> T:
+        """Of the catalog, which in a cluster is on another machine."""
+        return await asyncio.to_thread(question, *args) if self.commons else question(*args)
+
+    async def _transfer(self, work: Callable[..., None], *args: Any) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._transfers, work, *args)
+
+    async def save(self, shelf: Shelf[R], tenant: str, record: R) -> None:
+        await self._transfer(shelf.put, tenant, record)
+        if self.commons:
+            self.tidy_soon()
+
+    async def fetch(self, shelf: Shelf[R], tenant: str, record: R, files_only: bool = False) -> R:
+        """Brings its blobs from the bucket, if there is one."""
+        if not (self.commons and record.blobs):
+            return record
+        for digest in record.blobs:
+            if not (self.depot.has(digest) or (files_only and record.can_spare(digest))):
+                with suppress(*[ImageError] * record.can_spare(digest)):
+                    await self._transfer(self.commons.blobs.fetch, digest)
+                self.tidy_soon()
+        await asyncio.to_thread(shelf.mark_used, tenant, record)
+        return record
 
     async def _wall(self) -> Wall:
         return (await self._walls.get("container"))[0]
@@ -162,6 +206,8 @@ class Layers:
     async def collect(self, *, patience: float = 0, every_idle_tree: bool = False) -> bool:
         """Outside `in_use`. False if the depot stayed busy, and it is then tried again later."""
         await self._walls.drop_spare_rooms(lambda blueprint: bool(blueprint.trees))
+        if self.commons:
+            await self._transfer(self.commons.collect)
         done = await asyncio.to_thread(
             garbage.collect, self.depot, patience=patience, every_idle_tree=every_idle_tree
         )
@@ -173,16 +219,32 @@ class Layers:
         self._untidy = True
         if not self._tidying or self._tidying.done():
             self._tidying = asyncio.create_task(self._tidy())
+        if self.commons and not self._tidying_commons:
+            self._tidying_commons = asyncio.create_task(self._tidy_commons(self.commons))
+
+    async def _tidy_commons(self, commons: "Commons") -> None:
+        """Other nodes remove things, and snapshots expire, while this one is idle."""
+        while True:
+            await asyncio.sleep(_COMMONS_TIDY_DELAY)
+            with suppress(OSError):
+                await self._transfer(commons.collect)
+            self.tidy_soon()
 
     async def _tidy(self) -> None:
         while self._untidy:
             await asyncio.sleep(_TIDY_DELAY)
             self._untidy = False
             with suppress(OSError):
+                if self.commons:
+                    await asyncio.to_thread(garbage.trim_cache, self.depot)
                 self._untidy |= not await asyncio.to_thread(garbage.collect, self.depot)
 
     def close(self) -> None:
         """When every room is gone. Blocks, since no thread can start while Python exits."""
+        if self._tidying_commons:
+            self._tidying_commons.cancel()
+        if self._transfers:
+            self._transfers.shutdown(wait=False, cancel_futures=True)
         if self._tidying:
             self._tidying.cancel()
             with suppress(OSError):

@@ -70,7 +70,7 @@ class Snapshots:
             wall=record.wall,
             created=record.created,
             expires=record.expires,
-            size=self._depot.size_of(record.blobs),
+            size=record.size_in(self._depot),
             captures=captures,
             omits=() if len(captures) > 1 else ("processes", "variables"),
         )
@@ -119,24 +119,25 @@ class Snapshots:
         async with self.at_work():
             record = await self.capture(room, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
-            await asyncio.to_thread(self._shelf.put, room.tenant, record)
+            await self._layers.save(self._shelf, room.tenant, record)
         self._layers.tidy_soon()  # others may have expired
         room.audit.record_end("snapshot.saved", snapshot=record.name)
         return self.describe(room.tenant, record)
 
-    def find(self, tenant: str, name: str) -> SnapshotRecord:
-        record = self._shelf.get(tenant, name)
+    async def find(self, tenant: str, name: str, files_only: bool = False) -> SnapshotRecord:
+        """Inside `at_work`. Its blobs are then in the depot."""
+        record = await self._layers.ask(self._shelf.get, tenant, name)
         if not record or record.has_expired:
             state = "has expired" if record else "does not exist, or has expired"
             raise NotFoundError(
                 f"The snapshot {name!r:.80} {state}.", "See `sandroom snapshot ls`."
             )
-        return record
+        return await self._layers.fetch(self._shelf, tenant, record, files_only)
 
     def list(self, tenant: str) -> list[Snapshot]:
         """Blocks."""
         found = []
-        for _, record in self._shelf.scan(tenant):
+        for record in self._shelf.records(tenant):
             if not isinstance(record, SnapshotRecord):
                 self._settings.say(f"warning: {record.message}")
             elif not record.has_expired:
@@ -144,13 +145,13 @@ class Snapshots:
         return sorted(found, key=lambda snapshot: snapshot.created)
 
     async def remove(self, tenant: str, name: str) -> None:
-        if not self._shelf.remove(tenant, name):
-            self.find(tenant, name)
+        if not await self._layers.ask(self._shelf.remove, tenant, name):
+            await self.find(tenant, name)
         await self._layers.collect()
 
     async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
         async with self.at_work():
-            record = self.find(tenant, name)
+            record = await self.find(tenant, name)
             return await asyncio.to_thread(archives.stretch, self._depot, record, offset, length)
 
     async def take_in(self, tenant: str, upload: str, expires_in: float | str | None) -> Snapshot:
@@ -160,5 +161,5 @@ class Snapshots:
             record = await asyncio.to_thread(archives.read, self._depot, self._shelf, file)
             await self._layers.trees(record.contents)  # so that a bad layer shows now
             record = replace(record, name=_new_id(), expires=self._expiry(expires_in))
-            await asyncio.to_thread(self._shelf.put, tenant, record)
+            await self._layers.save(self._shelf, tenant, record)
         return self.describe(tenant, record)

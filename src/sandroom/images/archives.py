@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+from msgspec.structs import replace
 
-from sandroom.images.catalog import Shelf, SnapshotRecord
+from sandroom.images.catalog import LOST, Shelf, SnapshotRecord
 from sandroom.images.depot import TOO_LARGE, Depot
 from sandroom.model.errors import ImageError, SnapshotError
 from sandroom.model.units import format_size
@@ -22,7 +23,7 @@ _CHUNK = 1 << 20
 
 def _sparing_files(record: SnapshotRecord, digest: str) -> suppress:
     """Damaged memory is left out, and is refused when a room asks for it."""
-    return suppress(*[ImageError] * (digest in record.memory_blobs))
+    return suppress(*[ImageError] * record.can_spare(digest))
 
 
 def _parts(depot: Depot, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
@@ -66,6 +67,7 @@ def _next_size(file: IO[bytes], name: str) -> int:
 
 
 def read(depot: Depot, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> SnapshotRecord:
+    brought = set()
     with file:
         try:
             text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
@@ -77,10 +79,13 @@ def read(depot: Depot, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> Snapsho
                     raise SnapshotError(f"The snapshot is larger than {limit}.", TOO_LARGE)
                 sizes = (min(_CHUNK, size - done) for done in range(0, size, _CHUNK))
                 with _sparing_files(record, digest):
-                    depot.add(map(file.read, sizes), digest)
+                    brought.add(depot.add(map(file.read, sizes), digest))
         except tarfile.TarError:
             raise SnapshotError(
                 "The file is damaged, or is not a snapshot.",
                 "Pass a file that `sandroom snapshot export` wrote.",
             ) from None
-    return record
+    if checkpoint := record.checkpoint:  # to name another tenant's blob must not be to have it
+        parts = {name: d if d in brought else LOST for name, d in checkpoint.parts.items()}
+        record = replace(record, checkpoint=replace(checkpoint, parts=parts))
+    return replace(record, size=msgspec.UNSET)

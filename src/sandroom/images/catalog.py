@@ -1,20 +1,28 @@
 """The records of images, snapshots and finished build steps: a small JSON file each."""
 
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from sandroom.images import cache
 from sandroom.images.depot import Depot
 from sandroom.model.checkpoints import Checkpoint
 from sandroom.model.errors import ImageError, SandroomError, SnapshotError
-from sandroom.model.images import Contents, Digest
+from sandroom.model.images import Contents, Digest, image_name
 
 FORMAT = 1
+LOST = "0" * 64  # stands for a part of memory that an import did not bring
+
+
+def cache_key(tenant: str, name: str) -> str:
+    """For an image's name or id, or a snapshot's id, as `Catalog.cached` has it."""
+    return f"{cache.digest(tenant)}/{cache.digest(image_name(name))}"
 
 
 class _Versioned(Struct):
@@ -29,6 +37,13 @@ class Record(Struct, frozen=True, kw_only=True):
     created: float = msgspec.field(default_factory=time.time)
     expires: float | None = None
     contents: Contents
+    size: int | UnsetType = UNSET  # stated when its blobs may be in a bucket alone
+
+    def size_in(self, depot: Depot) -> int:
+        return depot.size_of(self.blobs) if self.size is UNSET else self.size
+
+    def can_spare(self, digest: str) -> bool:
+        return False
 
     @property
     def blobs(self) -> tuple[str, ...]:
@@ -51,6 +66,9 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
         """Those without which its files can still be restored."""
         return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
 
+    def can_spare(self, digest: str) -> bool:
+        return digest in self.memory_blobs and digest not in (*self.contents.blobs, self.memory)
+
     @property
     def blobs(self) -> tuple[str, ...]:
         return (*self.contents.blobs, *filter(None, [self.memory]), *self.memory_blobs)
@@ -62,8 +80,10 @@ R = TypeVar("R", bound=Record)
 class Shelf(Generic[R]):
     """One kind of record. Each tenant has a folder, so none can name another's."""
 
-    def __init__(self, depot: Depot, noun: str, kind: type[R], error: type[SandroomError]) -> None:
-        self.folder = depot.folder / f"{noun}s"
+    def __init__(
+        self, depot: Depot, noun: str, kind: type[R], error: type[SandroomError], folder: str = ""
+    ) -> None:
+        self.folder = depot.folder / (folder or f"{noun}s")
         self._depot = depot
         self._noun = noun
         self._kind = kind
@@ -106,6 +126,14 @@ class Shelf(Generic[R]):
             return False
         return True
 
+    def mark_used(self, tenant: str, record: R) -> None:
+        """A node of a cluster keeps what it has used last."""
+        with suppress(FileNotFoundError):
+            os.utime(self._path(tenant, record.name))
+
+    def records(self, tenant: str) -> Iterator[R | SandroomError]:
+        return (record for _, record in self.scan(tenant))
+
     def scan(self, tenant: str | None = None) -> Iterator[tuple[Path, R | SandroomError]]:
         for path in self.folder.glob(f"{'*' if tenant is None else cache.digest(tenant)}/*.json"):
             try:
@@ -121,3 +149,14 @@ class Catalog:
         self.images = Shelf(depot, "image", Record, ImageError)
         self.steps = Shelf(depot, "step", Record, ImageError)
         self.snapshots = Shelf(depot, "snapshot", SnapshotRecord, SnapshotError)
+        self.ids = self.steps  # images, by id
+        self.copies = (  # of a cluster's records
+            Shelf(depot, "image", Record, ImageError, "copies/images"),
+            Shelf(depot, "image", Record, ImageError, "copies/ids"),
+            Shelf(depot, "snapshot", SnapshotRecord, SnapshotError, "copies/snapshots"),
+        )
+
+    def cached(self) -> set[str]:
+        shelves = (self.images, self.ids, self.snapshots)
+        paths = (path for shelf in shelves for path in shelf.folder.glob("*/*.json"))
+        return {f"{path.parent.name}/{path.stem}" for path in paths}

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -14,6 +15,8 @@ from sandroom.images.guest import guest_file
 from sandroom.images.uploads import Uploads
 from sandroom.linux.removal import remove_tree
 
+_CACHED_FOR = 7 * 86400
+
 
 def _lock(path: Path, held: ExitStack) -> bool:
     fd = os.open(path, os.O_RDONLY)
@@ -23,7 +26,8 @@ def _lock(path: Path, held: ExitStack) -> bool:
 
 def _recorded_blobs(depot: Depot) -> set[str]:
     catalog, blobs = Catalog(depot), set[str]()
-    for path, record in (*catalog.images.scan(), *catalog.steps.scan(), *catalog.snapshots.scan()):
+    shelves = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
+    for path, record in (entry for shelf in shelves for entry in shelf.scan()):
         if not isinstance(record, Record):  # it could name any of them
             return set(os.listdir(depot.blobs))
         if record.has_expired:
@@ -31,6 +35,24 @@ def _recorded_blobs(depot: Depot) -> set[str]:
         else:
             blobs.update(record.blobs)
     return blobs
+
+
+def trim_cache(depot: Depot) -> None:
+    """On a node of a cluster, forgets the copies and build steps that were used longest ago."""
+    catalog, entries = Catalog(depot), []
+    for shelf in (catalog.steps, *catalog.copies):
+        for path, record in shelf.scan():
+            with suppress(FileNotFoundError):
+                entries.append((path.stat().st_mtime, path, record))
+    space, kept = min(depot.max_size, shutil.disk_usage(depot.folder).total // 5), set[str]()
+    for used, path, record in sorted(entries, reverse=True):
+        if isinstance(record, Record) and used > time.time() - _CACHED_FOR:
+            with suppress(FileNotFoundError):
+                if (size := depot.size_of(set(record.blobs) - kept)) <= space or not kept:
+                    space = max(space - size, 0)
+                    kept.update(record.blobs)
+                    continue
+        path.unlink(missing_ok=True)
 
 
 def _garbage(depot: Depot, every_idle_tree: bool) -> Iterator[Path]:

@@ -33,7 +33,8 @@ async def _import(
 
 @in_engine(ops.GetImage)
 async def _get(engine: Engine, caller: Caller, op: ops.GetImage) -> ImageInfo:
-    return engine.part(Builder).describe(find_image(engine.layers.catalog, caller.tenant, op.image))
+    record = await engine.layers.ask(find_image, engine.layers.catalog, caller.tenant, op.image)
+    return engine.part(Builder).describe(record)
 
 
 @in_engine(ops.ListImages)

@@ -13,7 +13,7 @@ from sandroom.engine.building.progress import say
 from sandroom.engine.building.registries import open_network
 from sandroom.engine.building.workshop import SCRATCH, Job, is_in_usr, workshop
 from sandroom.engine.engine import Engine
-from sandroom.engine.images import Images, find_image, image_id
+from sandroom.engine.images import Images, find_image, image_id, open_image
 from sandroom.images import cache, oci
 from sandroom.images.catalog import Record
 from sandroom.images.interpreter import find_interpreter
@@ -99,7 +99,7 @@ class Builder:
             name="" if model.is_image_id(record.name) else record.name,
             id=image_id(record.contents),
             created=record.created,
-            size=self._engine.layers.depot.size_of(record.blobs),
+            size=record.size_in(self._engine.layers.depot),
             base="host" if record.contents.base is None else "own",
             architecture=oci.this_architecture(),
             config=record.contents.config,
@@ -132,7 +132,7 @@ class Builder:
     async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:
         if isinstance(step, model.Configure):
             return _configure(contents, step)
-        key = self._key(job.tenant, contents, step)
+        key = await self._engine.layers.ask(self._key, job.tenant, contents, step)
         label = printable(without_logins(step.label or type(step).__name__.lower()))
         label = label if len(label) <= 200 else f"{label[:200]}…"
         async with self.images.turn(job.tenant, key):
@@ -166,16 +166,17 @@ class Builder:
     async def build(
         self, tenant: str, terms: Terms | None, op: BuildImage, emit: Emit | None
     ) -> Built:
+        layers = self._engine.layers
         if op.name is not None:
             model.check_image_name(op.name)
         if terms:
-            self._check_terms(tenant, terms, op)
+            await layers.ask(self._check_terms, tenant, terms, op)
         self._engine.sweep_once()
         job = Job(self._engine, tenant, op.limits, terms, emit)
         async with self.images.at_work():
-            contents, done = find_image(self._engine.layers.catalog, tenant, op.base).contents, 0
+            contents, done = await open_image(layers, tenant, op.base), 0
             if not op.rebuild:
-                contents, done = self._skip_cached(tenant, contents, op.steps)
+                contents, done = await layers.ask(self._skip_cached, tenant, contents, op.steps)
             if missing := self._missing(tenant, op.steps[done:]):
                 return Built(missing=missing)
             for number, step in enumerate(op.steps[done:], done):

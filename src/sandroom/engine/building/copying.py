@@ -19,7 +19,7 @@ from typing import IO
 from sandroom.engine import commands
 from sandroom.engine.building.workshop import Job, Workshop, is_in_usr, workshop
 from sandroom.engine.files import parse_listing
-from sandroom.engine.images import find_image
+from sandroom.engine.images import open_image
 from sandroom.engine.users import DEFAULT_USER
 from sandroom.engine.watchdog import Watchdog
 from sandroom.images.depot import TOO_LARGE
@@ -220,7 +220,7 @@ async def carry_over(source: Workshop, paths: Sequence[str], shop: Workshop, ste
 
 
 async def copy_from(job: Job, contents: Contents, step: CopyFrom) -> Contents:
-    origin = find_image(job.engine.layers.catalog, job.tenant, step.image).contents
+    origin = await open_image(job.engine.layers, job.tenant, step.image)
     async with (
         workshop(job, origin) as source,
         workshop(job, contents, may_change_usr=is_in_usr(contents, step.target)) as shop,

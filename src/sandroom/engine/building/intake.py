@@ -125,7 +125,8 @@ class Intake:
         self._engine.sweep_once()
         async with self._images.at_work():
             with suppress(NotFoundError, ImageError):
-                record = find_image(self._engine.layers.catalog, tenant, image_id(contents))
+                layers = self._engine.layers
+                record = await layers.ask(find_image, layers.catalog, tenant, image_id(contents))
                 if all(map(self._depot.has, contents.blobs)):
                     return Built(image=self._builder.describe(record))
             async with self._images.turn(tenant, image_id(contents)):

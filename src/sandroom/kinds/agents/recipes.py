@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sandroom.engine.building.builder import Builder
 from sandroom.engine.building.workshop import Job, workshop
 from sandroom.engine.engine import Engine
-from sandroom.engine.images import find_image, image_id
+from sandroom.engine.images import image_id, open_image
 from sandroom.images.dockerfile import syntax
 from sandroom.kinds.agents.claude_code import ClaudeCode
 from sandroom.kinds.agents.codex import Codex
@@ -77,9 +77,9 @@ class AgentImages:
     async def ready(self, job: Job, name: AgentName, base: str) -> str:
         """The image's id. Inside `depot.in_use`, so that it lasts."""
         builder = self._engine.part(Builder)
-        contents = find_image(self._engine.layers.catalog, job.tenant, base).contents
+        contents = await open_image(self._engine.layers, job.tenant, base)
         key = (job.tenant, name, image_id(contents))
-        if key in self._built and builder.images.cached(job.tenant, self._built[key]):
+        if key in self._built and await builder.images.kept(job.tenant, self._built[key]):
             return self._built[key]
         if terms := job.terms:
             # Steps run on the default wall. On the host's system, none of the tenant's code does.
