@@ -278,7 +278,11 @@ def test_first_calls_from_threads_share_one_room(agent):
     assert Room.connect(agent.id).exec("claude --version").ok and KEY not in repr(
         vars(agent._inner)
     )
+    assert agent.state == "running"
+    Room.connect(agent.id).sleep()
+    assert agent.state == "sleeping"
     agent.close()
+    assert agent.state == "closed"
     with pytest.raises(RoomClosedError):
         agent.run("Anything")
 

@@ -19,7 +19,7 @@ from sandroom.sdk.policy import Policy
 def spec_of(policy: Policy) -> RoomSpec:
     if policy.expose:
         raise InvalidRequestError("An MCP room exposes no ports.", "Leave expose out.")
-    return AsyncRoom(**policy.options)._spec(None)
+    return AsyncRoom(**policy.options)._draft.spec(None)
 
 
 async def _serve(spec: RoomSpec) -> None:

@@ -31,10 +31,11 @@ from sandroom.model.errors import (
     UnsupportedError,
 )
 from sandroom.model.limits import Limits
-from sandroom.sdk.async_room import AsyncRoom, RoomOptions
+from sandroom.sdk.async_room import AsyncRoom
 from sandroom.sdk.image import Image
 from sandroom.sdk.link import AWAITING
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.room_options import RoomOptions
 
 _LABEL = "inspect.task"
 _CONCURRENCY = 32

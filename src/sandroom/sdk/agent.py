@@ -4,8 +4,8 @@ import threading
 from typing import Self, Unpack
 
 from sandroom.model.agents import AgentName
-from sandroom.model.results import Enforced, State
 from sandroom.sdk.async_agent import AgentOptions, AsyncAgent
+from sandroom.sdk.handle import Handle
 from sandroom.sdk.link import blocking, finish
 
 
@@ -23,12 +23,14 @@ class _ThreadTurn:
         self._lock.release()
 
 
-class Agent:
+class Agent(Handle):
     """A coding agent in a room of its own. It starts with `init`, or its first use.
 
     Without `api_key`, the key and the base URL come from the provider's usual variables. It is safe
     across threads, and runs take turns.
     """
+
+    _inner: AsyncAgent
 
     def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
         self._inner = AsyncAgent(name, **options)
@@ -39,12 +41,6 @@ class Agent:
         """Starts the room, after installing the agent if this is its first use."""
         finish(self._inner.init())
         return self
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return f"<Agent {self.name} {self.id if self._inner._info else '(not started)'}>"
@@ -57,22 +53,9 @@ class Agent:
         return self._inner.name
 
     @property
-    def id(self) -> str:
-        """Also that of its room."""
-        return self._started().id
-
-    @property
     def version(self) -> str:
         """The CLI's."""
         return self._started().version
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._started().enforced
-
-    @property
-    def state(self) -> State:
-        return "closed" if self._inner._closed else self._started().state
 
     run = blocking(AsyncAgent.run)
     run_on_repo = blocking(AsyncAgent.run_on_repo)

@@ -1,10 +1,8 @@
 """The coding-agent handle. `Agent` is derived from it."""
 
-import asyncio
 import inspect
 import os
 import tempfile
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
@@ -26,20 +24,14 @@ from sandroom.model.agents import (
     is_url,
     provider_of,
 )
-from sandroom.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    RoomClosedError,
-    SandroomError,
-    SandroomWarning,
-    suggestion,
-)
+from sandroom.model.errors import InvalidRequestError, NotFoundError, SandroomError, suggestion
 from sandroom.model.limits import Limits, deadline
-from sandroom.model.results import Enforced, Result, State
+from sandroom.model.results import Result
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, checked
 from sandroom.sdk.async_room import AsyncRoom, OnText, Seconds, StrPath
-from sandroom.sdk.link import Link, OnOutput, link_for, state_of
+from sandroom.sdk.handle import AsyncHandle
+from sandroom.sdk.link import Link, OnOutput, link_for
 
 if TYPE_CHECKING:
     from sandroom.sdk.client import Client
@@ -102,18 +94,20 @@ def _event_reader(on_event: OnEvent) -> OnOutput | None:
     return read
 
 
-class AsyncAgent:
+class AsyncAgent(AsyncHandle[AgentInfo]):
     """A coding agent in a room of its own. It starts with `init`, or its first call.
 
     Without `api_key`, the key and the base URL come from the provider's usual variables.
     """
+
+    _noun, _start_hint = "agent", "Call init() first."
 
     def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
         for option in options.keys() - AgentOptions.__optional_keys__:
             hint = suggestion(option, AgentOptions.__optional_keys__)
             raise InvalidRequestError(f"An agent has no option {option!r}.", hint)
         self._name = agent_name(checked("agent", name, str))
-        self._link = link_for(options.pop("client", None), blocks=False)
+        super().__init__(link_for(options.pop("client", None), blocks=False))
         fields: dict[str, Any] = {
             option: dict(value) if isinstance(value, Mapping) else value
             for option, value in options.items()
@@ -127,27 +121,21 @@ class AsyncAgent:
             op = replace(op, api_key=os.environ.get(provider.key_variable, ""), base_url=url)
         Setup.of(op.name, op.api_key, op.base_url, op.model, op.permission_mode)
         self._request = op
-        self._info: AgentInfo | None = None
-        self._starting = asyncio.Lock()
-        self._closed = False
 
-    def _check_open(self) -> None:
-        if self._closed:
-            raise RoomClosedError("The agent is closed.", "Create a new one.")
+    def _lookup(self) -> ops.GetAgent:
+        return ops.GetAgent(agent=self.id)
+
+    async def _create(self) -> AgentInfo:
+        op = self._request
+        if self._recipe:
+            op = replace(op, image=await self._recipe._ready_id(self._link))
+        return await self._link.call(op, _show_progress)
 
     async def init(self) -> Self:
         """Starts the room, after installing the agent if this is its first use."""
         self._check_open()
         if not self._info:
-            async with self._starting:
-                self._check_open()
-                if not self._info:
-                    op = self._request
-                    if self._recipe:
-                        op = replace(op, image=await self._recipe._ready_id(self._link))
-                    self._info = await self._link.call(op, _show_progress)
-                    for warning in self._info.enforced.warnings:
-                        warnings.warn(warning, SandroomWarning, stacklevel=1)
+            await self._start_once(self._create)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -156,35 +144,14 @@ class AsyncAgent:
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    def _started(self) -> AgentInfo:
-        if not self._info:
-            raise InvalidRequestError("The agent has not started.", "Call init() first.")
-        return self._info
-
     @property
     def name(self) -> AgentName:
         return self._name
 
     @property
-    def id(self) -> str:
-        """Also that of its room."""
-        return self._started().id
-
-    @property
     def version(self) -> str:
         """The CLI's."""
         return self._started().version
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._started().enforced
-
-    @property
-    def state(self) -> State:
-        return "closed" if self._closed else state_of(self._link, ops.GetAgent(agent=self.id))
 
     def _task(self, on_event: OnEvent, **fields: Any) -> ops.RunAgent:
         self._check_open()
@@ -294,10 +261,6 @@ class AsyncAgent:
 
     async def close(self) -> None:
         """Destroys the room, with its files and conversations. Closing twice is harmless."""
-        self._closed = True
-        if self._starting.locked():
-            async with self._starting:
-                pass
-        if self._info:
+        if info := await self._mark_closed():
             with suppress(NotFoundError):
-                await self._link.call(ops.CloseAgent(agent=self._info.id))
+                await self._link.call(ops.CloseAgent(agent=info.id))

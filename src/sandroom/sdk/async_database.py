@@ -1,8 +1,6 @@
 """The database handle. `Database` is derived from it."""
 
-import asyncio
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,18 +9,14 @@ from typing import Any, Self
 from sandroom.model import database_operations as ops
 from sandroom.model import operations as room_ops
 from sandroom.model.databases import DatabaseError, DatabaseInfo, SeedFormat, engine_name
-from sandroom.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    RoomClosedError,
-    SandroomWarning,
-)
+from sandroom.model.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.model.limits import Limits
-from sandroom.model.results import Enforced, Event, State, Usage
+from sandroom.model.results import Event, Usage
 from sandroom.model.specs import checked
 from sandroom.sdk.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
 from sandroom.sdk.async_room import Seconds, StrPath, host_path
-from sandroom.sdk.link import Link, finish, link_for, state_of
+from sandroom.sdk.handle import AsyncHandle, warn
+from sandroom.sdk.link import Link, finish, link_for
 from sandroom.sdk.transfer import CHUNK, host_errors
 
 Seeds = StrPath | Sequence[StrPath]
@@ -39,8 +33,10 @@ def _format_of(path: Path, stated: str | None) -> SeedFormat:
     return _FORMATS[name.lower()]
 
 
-class AsyncDatabase(AsyncStatements):
+class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
     """A disposable database in a room. It starts with `async with`, `await`, or its first call."""
+
+    _noun = "database"
 
     def __init__(
         self,
@@ -57,12 +53,13 @@ class AsyncDatabase(AsyncStatements):
         self._request = ops.CreateDatabase(
             engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
         )
-        self._link = link_for(client, blocks=False)
-        self._info: DatabaseInfo | None = None
+        super().__init__(link_for(client, blocks=False))
         self._dsn = ""
-        self._starting = asyncio.Lock()
 
-    async def _create(self, link: Link) -> None:
+    def _lookup(self) -> ops.GetDatabase:
+        return ops.GetDatabase(database=self.id)
+
+    async def _create(self, link: Link) -> DatabaseInfo:
         formats = [_format_of(path, None) for path in self._seeds]
         info = await link.call(self._request)
         try:
@@ -71,19 +68,13 @@ class AsyncDatabase(AsyncStatements):
         except BaseException:
             await link.call(ops.CloseDatabase(database=info.id))
             raise
-        self._info = info
-        for warning in info.enforced.warnings:
-            warnings.warn(warning, SandroomWarning, stacklevel=1)
+        return info
 
     async def _ready_id(self, link: Link) -> str:
-        if self._closed:
-            raise RoomClosedError("The database is closed.", "Create a new one.")
-        if not self._info:
-            async with self._starting:
-                if not (self._info or self._closed):
-                    await self._create(link)
-            return await self._ready_id(link)
-        return self._info.id
+        self._check_open()
+        info = self._info or await self._start_once(lambda: self._create(link))
+        self._check_open()  # it may have been closed meanwhile
+        return info.id
 
     async def _id(self) -> str:
         return await self._ready_id(self._link)
@@ -94,32 +85,10 @@ class AsyncDatabase(AsyncStatements):
     async def start(self) -> Self:
         return await self._start()
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    def _started(self) -> DatabaseInfo:
-        if not self._info:
-            raise InvalidRequestError(
-                "The database has not started.", "Use `async with` or `await`."
-            )
-        return self._info
-
-    @property
-    def id(self) -> str:
-        return self._started().id
-
     @property
     def version(self) -> str:
         """The engine's."""
         return self._started().version
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._started().enforced
-
-    @property
-    def state(self) -> State:
-        return "closed" if self._closed else state_of(self._link, ops.GetDatabase(database=self.id))
 
     @property
     def dsn(self) -> str:
@@ -153,8 +122,7 @@ class AsyncDatabase(AsyncStatements):
         fork = type(self)(self.engine)
         fork._link = self._link
         fork._info = await self._link.call(ops.ForkDatabase(database=await self._id()))
-        for warning in fork._info.warnings:
-            warnings.warn(warning, SandroomWarning, stacklevel=1)
+        warn(fork._info.warnings)
         return fork
 
     async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
@@ -169,12 +137,8 @@ class AsyncDatabase(AsyncStatements):
 
     async def close(self) -> None:
         """Destroys the database, with its data. Closing twice is harmless."""
-        self._closed = True
-        if self._starting.locked():
-            async with self._starting:
-                pass
-        if self._info:
-            await self._tidy(ops.CloseDatabase(database=self._info.id))
+        if info := await self._mark_closed():
+            await self._tidy(ops.CloseDatabase(database=info.id))
 
 
 async def _upload(link: Link, database: str, path: Path) -> str:

@@ -4,103 +4,42 @@ import asyncio
 import inspect
 import io
 import os
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
-from typing import (
-    IO,
-    TYPE_CHECKING,
-    Any,
-    Protocol,
-    Self,
-    TypedDict,
-    TypeVar,
-    Unpack,
-    runtime_checkable,
-)
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from sandroom.model import operations as ops
-from sandroom.model.errors import (
-    InvalidRequestError,
-    NotFoundError,
-    RoomClosedError,
-    SandroomWarning,
-    suggestion,
-)
-from sandroom.model.isolate_specs import Clock, Modules, Seed, read_modules
-from sandroom.model.limits import Limits
+from sandroom.model.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.model.results import (
     Action,
     Cell,
-    Enforced,
     Event,
     FileInfo,
     ProcessInfo,
     Result,
     RoomInfo,
     Snapshot,
-    State,
     Usage,
     Versions,
 )
-from sandroom.model.specs import (
-    Function,
-    Mount,
-    Network,
-    RoomSpec,
-    Secret,
-    check_text,
-    checked,
-    path_text,
-)
+from sandroom.model.specs import Network, Secret, check_text, checked, path_text
 from sandroom.model.units import parse_size
 from sandroom.sdk.changes import AsyncChanges
-from sandroom.sdk.functions import adapt
-from sandroom.sdk.link import Link, link_for, state_of
+from sandroom.sdk.handle import AsyncHandle
+from sandroom.sdk.link import Link, link_for
 from sandroom.sdk.process import AsyncProcess, TextCallbacks, as_bytes
+from sandroom.sdk.room_options import Draft, RoomOptions, as_dict, check_names
 from sandroom.sdk.transfer import Transfer, host_errors
 from sandroom.sdk.watch import AsyncWatch
 
 if TYPE_CHECKING:
-    from sandroom.sdk.async_database import AsyncDatabase
     from sandroom.sdk.client import Client
-    from sandroom.sdk.database import Database
-    from sandroom.sdk.image import Image
 
 R = TypeVar("R")
 StrPath = str | os.PathLike[str]
 OnText = Callable[[str], object] | None
 Seconds = float | str | None
-
-
-class RoomOptions(TypedDict, total=False):
-    wall: str | None
-    image: "Image | str | None"
-    snapshot: Snapshot | str | None
-    files_only: bool | None
-    limits: Limits | None
-    packages: Sequence[str] | None
-    preload: Sequence[str] | None
-    env: Mapping[str, str] | None
-    mounts: Sequence[Mount] | None
-    network: Network | None
-    secrets: Mapping[str, Secret] | None
-    functions: Mapping[str, Function | Callable[..., Any]] | None
-    databases: "Mapping[str, Database | AsyncDatabase | str] | None"
-    modules: Modules | None
-    seed: Seed
-    clock: Clock
-    labels: Mapping[str, str] | None
-    client: "Client | None"
-
-
-@runtime_checkable
-class _Prerequisite(Protocol):
-    """An image or a database, which has to exist before the room."""
-
-    async def _ready_id(self, link: Link) -> str: ...
 
 
 def _command(command: str | Sequence[StrPath]) -> Any:
@@ -112,67 +51,26 @@ def host_path(path: StrPath) -> Path:
     return Path(text)
 
 
-def _as_dict(mapping: Mapping[str, R] | None) -> Any:
-    return dict(mapping) if isinstance(mapping, Mapping) else mapping
-
-
-class AsyncRoom:
+class AsyncRoom(AsyncHandle[RoomInfo]):
     """A disposable room. It starts with `async with`, `await`, or its first call."""
 
+    _noun, _closed_hint = "room", RoomClosedError.default_hint
+
     def __init__(self, **options: Unpack[RoomOptions]) -> None:
-        for name in options.keys() - RoomOptions.__optional_keys__:
-            hint = suggestion(name, RoomOptions.__optional_keys__)
-            raise InvalidRequestError(f"A room has no option {name!r}.", hint)
-        self._link = link_for(options.pop("client", None), blocks=False)
-        self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
-        if isinstance(snapshot := self._options.get("snapshot"), Snapshot):
-            self._options["snapshot"] = snapshot.id
-        if "modules" in self._options:
-            self._options["modules"] = read_modules(self._options["modules"])
-        if isinstance(clock := self._options.get("clock"), datetime):
-            self._options["clock"] = clock.isoformat()
-        self._spec(None)  # so that a mistake shows where it was made
-        self._info: RoomInfo | None = None
-        self._starting = asyncio.Lock()
-        self._closed = False
+        check_names(options)
+        super().__init__(link_for(options.pop("client", None), blocks=False))
+        self._draft = Draft(options)
 
-    def _spec(self, loop: asyncio.AbstractEventLoop | None) -> RoomSpec:
-        options = {name: _as_dict(value) for name, value in self._options.items()}
-        if isinstance(functions := options.get("functions"), dict):
-            options["functions"] = {name: adapt(f, loop) for name, f in functions.items()}
-        if "image" in options and isinstance(options["image"], _Prerequisite):
-            options["image"] = ""  # until it is built
-        if isinstance(databases := options.get("databases"), dict):
-            options["databases"] = {
-                name: "" if isinstance(db, _Prerequisite) else db for name, db in databases.items()
-            }
-        if isinstance(packages := options.get("packages"), list | tuple):
-            options["packages"] = [
-                os.path.abspath(p) if isinstance(p, os.PathLike) else p for p in packages
-            ]
-        return checked("room option", options, RoomSpec)
+    def _lookup(self) -> ops.GetRoom:
+        return ops.GetRoom(room=self.id)
 
-    async def _ready_prerequisites(self) -> None:
-        async def id_of(value: object) -> object:
-            return await value._ready_id(self._link) if isinstance(value, _Prerequisite) else value
-
-        if "image" in self._options:
-            self._options["image"] = await id_of(self._options["image"])
-        if databases := self._options.get("databases"):
-            self._options["databases"] = {name: await id_of(db) for name, db in databases.items()}
+    async def _create(self) -> RoomInfo:
+        await self._draft.ready_prerequisites(self._link)
+        spec = self._draft.spec(None if self._link.blocks else asyncio.get_running_loop())
+        return await self._link.call(ops.CreateRoom(spec=spec))
 
     async def _id(self) -> str:
-        if not self._info:
-            async with self._starting:
-                if self._closed:
-                    raise RoomClosedError("The room is closed.")
-                if not self._info:
-                    await self._ready_prerequisites()
-                    spec = self._spec(None if self._link.blocks else asyncio.get_running_loop())
-                    self._info = await self._link.call(ops.CreateRoom(spec=spec))
-                    for warning in self._info.enforced.warnings:
-                        warnings.warn(warning, SandroomWarning, stacklevel=1)
-        return self._info.id
+        return (self._info or await self._start_once(self._create)).id
 
     @classmethod
     async def _existing(cls, link: Link, op: ops.Operation[RoomInfo]) -> Self:
@@ -195,30 +93,10 @@ class AsyncRoom:
     async def __aenter__(self) -> Self:
         return await self.start()
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    def _started(self) -> RoomInfo:
-        if not self._info:
-            raise InvalidRequestError("The room has not started.", "Use `async with` or `await`.")
-        return self._info
-
-    @property
-    def id(self) -> str:
-        return self._started().id
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._started().enforced
-
     @property
     def origin(self) -> Snapshot | None:
         """What the room was restored or forked from. It says what did not carry over."""
         return self._started().origin
-
-    @property
-    def state(self) -> State:
-        return "closed" if self._closed else state_of(self._link, ops.GetRoom(room=self.id))
 
     async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
         if not (on_stdout or on_stderr):
@@ -250,7 +128,7 @@ class AsyncRoom:
             command=_command(command),
             stdin=as_bytes(stdin or b""),
             cwd=path_text(cwd),
-            env=_as_dict(env),
+            env=as_dict(env),
             user=user,
             timeout=timeout,
         )
@@ -298,7 +176,7 @@ class AsyncRoom:
             rows=rows,
             columns=columns,
             cwd=path_text(cwd),
-            env=_as_dict(env),
+            env=as_dict(env),
             user=user,
             timeout=timeout,
             backpressure=backpressure,
@@ -466,10 +344,6 @@ class AsyncRoom:
 
     async def close(self) -> None:
         """Destroys the room, with its processes and files. Closing twice is harmless."""
-        self._closed = True
-        if self._starting.locked():
-            async with self._starting:
-                pass
-        if self._info:
+        if info := await self._mark_closed():
             with suppress(NotFoundError):  # so long ago that it is forgotten
-                await self._link.call(ops.CloseRoom(room=self._info.id))
+                await self._link.call(ops.CloseRoom(room=info.id))

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from sandroom.model.databases import EngineName
 from sandroom.model.limits import Limits
-from sandroom.model.results import Enforced, State
 from sandroom.sdk.async_connection import (
     AsyncConnection,
     AsyncStatements,
@@ -14,6 +13,7 @@ from sandroom.sdk.async_connection import (
 )
 from sandroom.sdk.async_database import AsyncDatabase, Seeds
 from sandroom.sdk.async_room import Seconds
+from sandroom.sdk.handle import Handle
 from sandroom.sdk.link import Link, blocking, finish, iterate
 
 
@@ -72,7 +72,7 @@ class Connection(_Statements):
     close = blocking(AsyncConnection.close)
 
 
-class Database(_Statements):
+class Database(Handle, _Statements):
     """A disposable database in a room, ready when the constructor returns. Safe across threads."""
 
     _inner: AsyncDatabase
@@ -90,18 +90,11 @@ class Database(_Statements):
         self._inner._link = self._inner._link.sync
         finish(self._inner.start())
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"<Database {self.engine} {self.id}>"
 
     async def _ready_id(self, link: Link) -> str:
         return await self._inner._ready_id(link)
-
-    @property
-    def id(self) -> str:
-        return self._inner.id
 
     @property
     def engine(self) -> EngineName:
@@ -111,14 +104,6 @@ class Database(_Statements):
     def version(self) -> str:
         """The engine's."""
         return self._inner.version
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._inner.enforced
-
-    @property
-    def state(self) -> State:
-        return self._inner.state
 
     @property
     def dsn(self) -> str:

@@ -12,9 +12,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from sandroom.model.errors import InvalidRequestError, NotFoundError, RoomClosedError, SandroomError
+from sandroom.model.errors import InvalidRequestError, SandroomError
 from sandroom.model.operations import Operation
-from sandroom.model.results import State
 from sandroom.sdk.embedded import Deliver, default_client, embedded
 
 P = ParamSpec("P")
@@ -73,7 +72,6 @@ def _default_backend() -> Backend:
 
 
 AWAITING = Link(_default_backend)
-BLOCKING = AWAITING.sync
 
 
 def link_for(client: object, *, blocks: bool) -> Link:
@@ -116,12 +114,3 @@ def blocking(
         return finish(method(self._inner, *args, **kwargs))
 
     return wrapper
-
-
-def state_of(link: Link, lookup: Operation[Any]) -> State:
-    """Of the room, database or agent that `lookup` describes. One that is gone is closed."""
-    try:
-        state: State = finish(link.sync.call(lookup)).state
-    except (NotFoundError, RoomClosedError):
-        return "closed"
-    return state

@@ -12,7 +12,7 @@ from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.model.specs import Function, Mount, Network, Secret
 from sandroom.model.toml_files import read_table, read_text, reading_toml
-from sandroom.sdk.async_room import RoomOptions
+from sandroom.sdk.room_options import RoomOptions
 
 
 class _File(Struct):

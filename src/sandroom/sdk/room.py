@@ -5,11 +5,13 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from sandroom.model.operations import GetRoom
-from sandroom.model.results import Enforced, Snapshot, State
-from sandroom.sdk.async_room import AsyncRoom, RoomOptions
+from sandroom.model.results import Snapshot
+from sandroom.sdk.async_room import AsyncRoom
 from sandroom.sdk.changes import Changes
+from sandroom.sdk.handle import Handle
 from sandroom.sdk.link import blocking, finish, link_for
 from sandroom.sdk.process import Process
+from sandroom.sdk.room_options import RoomOptions
 from sandroom.sdk.watch import Watch
 
 if TYPE_CHECKING:
@@ -33,8 +35,10 @@ def _giving(
     return wrapper
 
 
-class Room:
+class Room(Handle):
     """A disposable room, started by the time the constructor returns. Safe across threads."""
+
+    _inner: AsyncRoom
 
     def __init__(self, **options: Unpack[RoomOptions]) -> None:
         self._inner = AsyncRoom(**options)
@@ -48,26 +52,8 @@ class Room:
         room._inner = finish(AsyncRoom._existing(link, GetRoom(room=room_id)))
         return room
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def __repr__(self) -> str:
         return f"<Room {self.id}>"
-
-    @property
-    def id(self) -> str:
-        return self._inner.id
-
-    @property
-    def state(self) -> State:
-        return self._inner.state
-
-    @property
-    def enforced(self) -> Enforced:
-        return self._inner.enforced
 
     @property
     def origin(self) -> Snapshot | None:

@@ -17,8 +17,8 @@ from sandroom.model.results import Snapshot
 from sandroom.model.settings import printable
 from sandroom.model.specs import Secret
 from sandroom.model.tenants import WALLS
-from sandroom.sdk.async_room import RoomOptions
 from sandroom.sdk.room import Room
+from sandroom.sdk.room_options import RoomOptions
 from sandroom.sdk.snapshots import remove_snapshot
 from sandroom.verify.outside import Listener, listening, nonce
 from sandroom.verify.report import RequirementName

@@ -9,9 +9,9 @@ from msgspec import Struct
 from sandroom.model.metering import RateCard
 from sandroom.model.results import Enforced
 from sandroom.model.specs import Mount
-from sandroom.sdk.async_room import RoomOptions
 from sandroom.sdk.client import Client
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.room_options import RoomOptions
 
 _DOORS = ("mounts", "network", "secrets", "functions")
 

@@ -14,9 +14,9 @@ import msgspec
 from msgspec import Struct
 
 from sandroom.model.results import Result
-from sandroom.sdk.async_room import RoomOptions
 from sandroom.sdk.client import connect
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.room_options import RoomOptions
 from sandroom.verify import workloads
 from sandroom.verify.bench import peers
 from sandroom.verify.bench.trial import Attempt, Task, attempt, with_retries

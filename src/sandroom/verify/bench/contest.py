@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sandroom.model.errors import InvalidRequestError, UnsupportedError
 from sandroom.model.metering import RateCard
 from sandroom.model.settings import Settings
-from sandroom.sdk.async_room import RoomOptions
+from sandroom.sdk.room_options import RoomOptions
 from sandroom.verify import workloads
 from sandroom.verify.bench import trial
 from sandroom.verify.bench.contenders import Plan, Turn

@@ -13,10 +13,10 @@ from sandroom.model.limits import Limits
 from sandroom.model.metering import RateCard
 from sandroom.model.results import Enforced, Usage
 from sandroom.model.settings import Settings
-from sandroom.sdk.async_room import RoomOptions
 from sandroom.sdk.database import Database
 from sandroom.sdk.embedded import default_client
 from sandroom.sdk.room import Room
+from sandroom.sdk.room_options import RoomOptions
 from sandroom.verify.bench.cost import Cost, Holdings, price, stored_bytes
 from sandroom.verify.workloads import Workload, fault
 
