@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from sandroom.cli import tell
+from sandroom.cli.flags import F, limit_flags, variable, with_flags
 from sandroom.cli.logs import json_flag, print_json
-from sandroom.cli.options import _variable
 from sandroom.model.agents import MAX_PROMPT, AgentEvent, AgentResult
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
@@ -27,10 +26,8 @@ _LIMITS = {
 _WIDEST = 200
 
 
-def _limit_flags(command: Callable[..., int]) -> Callable[..., int]:
-    for name, (metavar, text) in reversed(_LIMITS.items()):
-        command = click.option(f"--{name}", metavar=metavar, help=text)(command)
-    return command
+def _limit_flags(command: F) -> F:
+    return with_flags(command, *limit_flags(_LIMITS))
 
 
 def _show(event: AgentEvent) -> None:
@@ -91,7 +88,7 @@ def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
     """
     options = {n: flags[n] for n in ("model", "base_url", "permission_mode", "image", "wall")}
     options["limits"] = Limits(lifetime="unlimited", **{limit: flags[limit] for limit in _LIMITS})
-    options["env"] = dict(map(_variable, flags["env"]))
+    options["env"] = dict(map(variable, flags["env"]))
     if flags["allow"] or flags["registries"]:
         options["network"] = Network(allow=flags["allow"], registries=flags["registries"])
     settings, token = Settings.from_environment(), _token(flags["git_token_from"])

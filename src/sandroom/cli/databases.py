@@ -4,12 +4,12 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import click
 
 from sandroom.cli import tell
+from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
 from sandroom.model import database_operations as ops
@@ -28,12 +28,14 @@ _LIMITS = {
 }
 
 
-def _database_flags(command: Callable[..., int]) -> Callable[..., int]:
-    for name, (metavar, text) in reversed(_LIMITS.items()):
-        command = click.option(f"--{name}", metavar=metavar, help=text)(command)
-    command = click.option("--wall", metavar="NAME", help="By default, container.")(command)
+def _database_flags(command: F) -> F:
     text = "Load a .sql, .csv or .parquet file first. A table takes its file's name."
-    return click.option("--seed", metavar="FILE", multiple=True, help=text)(command)
+    return with_flags(
+        command,
+        click.option("--seed", metavar="FILE", multiple=True, help=text),
+        click.option("--wall", metavar="NAME", help="By default, container."),
+        *limit_flags(_LIMITS),
+    )
 
 
 def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import click
 
 from sandroom.cli import tell
 from sandroom.cli.attach import report, write_all
-from sandroom.cli.options import F
+from sandroom.cli.flags import F, with_flags
 from sandroom.model.errors import InvalidRequestError
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.room import Room
@@ -21,19 +21,17 @@ _AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {
 
 
 def flags(command: F) -> F:
-    options: list[Callable[[F], F]] = [
-        click.option("--clock", metavar="TIME", help="Start an isolate's clock at this time."),
-        click.option("--seed", help="Make an isolate's randomness repeat."),
+    return with_flags(
+        command,
         click.option(
             "--module",
             metavar="[NAME=]PATH",
             multiple=True,
             help="Let an isolate import a file, or a package's folder.",
         ),
-    ]
-    for option in options:
-        command = option(command)
-    return command
+        click.option("--seed", help="Make an isolate's randomness repeat."),
+        click.option("--clock", metavar="TIME", help="Start an isolate's clock at this time."),
+    )
 
 
 def _modules(text: str, script: Path) -> dict[str, Path]:

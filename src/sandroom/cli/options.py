@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 from msgspec.structs import asdict, replace
 
 from sandroom.cli import tell
+from sandroom.cli.flags import F, limit_flags, variable, with_flags
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.model.specs import Mount, Network, Secret
 from sandroom.sdk.policy import Policy, secret_from_environment
 from sandroom.sdk.room import Room
 
-F = TypeVar("F", bound=Callable[..., Any])
 PASS_THROUGH = {"allow_interspersed_args": False}
 _LIMITS = {
     "memory": ("SIZE", "Such as 512MiB."),
@@ -34,13 +34,14 @@ def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]
 
 
 def room_flags(command: F) -> F:
-    flags: list[Callable[[F], F]] = [
+    return with_flags(
+        command,
         click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
         click.option("--wall", metavar="NAME", help="container, gvisor, microvm or isolate."),
         click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
         click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
         click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
-        *(click.option(f"--{name}", metavar=m, help=text) for name, (m, text) in _LIMITS.items()),
+        *limit_flags(_LIMITS),
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
         _many(
@@ -60,17 +61,7 @@ def room_flags(command: F) -> F:
         _many(
             "--expose", metavar="PORT", type=int, help="Print a URL that reaches the room's port."
         ),
-    ]
-    for flag in reversed(flags):
-        command = flag(command)
-    return command
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise InvalidRequestError(f"--env {name}: it is not set here.", f"Use --env {name}=VALUE.")
-    return name, value if equals else os.environ[name]
+    )
 
 
 def _mount(text: str) -> Mount:
@@ -104,7 +95,7 @@ def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
     if flags["snapshot"] is not None:
         options["snapshot"], options["files_only"] = flags["snapshot"], flags["files_only"]
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
-    options["env"] = {**(options.get("env") or {}), **dict(map(_variable, flags["env"]))}
+    options["env"] = {**(options.get("env") or {}), **dict(map(variable, flags["env"]))}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]
     options["secrets"] = {**(options.get("secrets") or {}), **dict(map(_secret, flags["secret"]))}
     if flags["allow"] or flags["registries"]:

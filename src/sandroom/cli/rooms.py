@@ -12,7 +12,8 @@ import click
 
 from sandroom.cli import javascript, tell
 from sandroom.cli.attach import attach, on_a_terminal
-from sandroom.cli.options import PASS_THROUGH, F, open_room, policy_from, room_flags
+from sandroom.cli.flags import F, with_flags
+from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.results import FileInfo
 from sandroom.sdk.room import Room
@@ -23,10 +24,8 @@ _INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
 
 
 def _one_shot_flags(command: F) -> F:
-    flags: list[Callable[[F], F]] = [
-        room_flags,
-        click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
-        click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
+    return with_flags(
+        command,
         click.option(
             "-f",
             "--file",
@@ -34,10 +33,10 @@ def _one_shot_flags(command: F) -> F:
             multiple=True,
             help="Copy a file or folder into /workspace.",
         ),
-    ]
-    for flag in flags:
-        command = flag(command)
-    return command
+        click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
+        click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
+        room_flags,
+    )
 
 
 def _check_inputs(paths: Sequence[str]) -> None:

@@ -3,10 +3,11 @@
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
+from sandroom.cli.flags import F, with_flags
 from sandroom.cli.mcp import spec_of
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.metering import RateCard
@@ -14,21 +15,12 @@ from sandroom.model.units import parse_seconds
 from sandroom.sdk.policy import Policy
 from sandroom.server.options import Options
 
-F = TypeVar("F", bound=Callable[..., Any])
 _PORT = click.IntRange(0, 65535)
 
 
-def _flags(*flags: Callable[[F], F]) -> Callable[[F], F]:
-    def add(command: F) -> F:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return add
-
-
 def _listening(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
-    return _flags(
+    return lambda command: with_flags(
+        command,
         click.option(
             "--host", default="127.0.0.1", show_default=True, help="The address to listen on."
         ),
@@ -45,7 +37,8 @@ def _listening(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
 
 
 def _facing_clients(command: F) -> F:
-    add: Callable[[F], F] = _flags(
+    return with_flags(
+        command,
         click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM chain."),
         click.option("--tls-key", metavar="FILE", help="Its key, if that is in a file of its own."),
         click.option(
@@ -59,15 +52,14 @@ def _facing_clients(command: F) -> F:
             "--origin", "origins", metavar="URL", multiple=True, help="A site that may call it."
         ),
     )
-    return add(command)
 
 
 def _holding_rooms(command: F) -> F:
-    add: Callable[[F], F] = _flags(
+    return with_flags(
+        command,
         click.option("--rates", metavar="FILE", help="A rate card, with which usage has costs."),
         click.option("--mcp-policy", metavar="FILE", help="The limits and doors of rooms at /mcp."),
     )
-    return add(command)
 
 
 def _options(

@@ -9,6 +9,7 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
+from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table, when
 from sandroom.model.limits import Limits
@@ -95,12 +96,9 @@ def _read_terms(path: str) -> Terms:
         return checked("terms", fields | {"limits": read_table(limits, Limits, "[limits]")}, Terms)
 
 
-def _ceiling_flags(command: Any) -> Any:
-    for name in reversed(Limits.__struct_fields__):
-        command = click.option(f"--{name}", metavar="MOST", help=f"The ceiling on limits.{name}.")(
-            command
-        )
-    return command
+def _ceiling_flags(command: F) -> F:
+    ceilings = {n: ("MOST", f"The ceiling on limits.{n}.") for n in Limits.__struct_fields__}
+    return with_flags(command, *limit_flags(ceilings))
 
 
 @tenant.command("set")
