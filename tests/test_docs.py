@@ -7,6 +7,9 @@ import pytest
 from support import PROJECT, must
 
 from sandroom import Policy
+from sandroom.cli import sandroom
+from sandroom.model.metering import RateCard
+from sandroom.model.settings import Settings
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 
@@ -26,6 +29,20 @@ def test_the_policy_example(tmp_path, monkeypatch):
     (example,) = blocks(PROJECT / "docs/command-line.md", "toml")
     (tmp_path / "policy.toml").write_text(example)
     assert Policy.load(tmp_path / "policy.toml").expose == [8000]
+
+
+def test_the_rate_card_example():
+    assert RateCard.load(PROJECT / "examples/rates.toml").cpu_hour == 0.04
+
+
+def test_each_command_and_setting_is_listed():
+    def text(*names):
+        return "".join((PROJECT / f"docs/{name}.md").read_text() for name in names)
+
+    commands = re.findall(r"`(?:sandroom )?(\w+)", text("command-line").split("\n\n")[1])
+    assert set(sandroom.list_commands(None)) <= set(commands)
+    settings = re.findall(r"`SANDROOM_(\w+)", text("getting-started", "walls"))
+    assert {name.upper() for name in Settings.__struct_fields__} <= set(settings)
 
 
 def test_links():
