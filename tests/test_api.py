@@ -6,8 +6,9 @@ import sys
 from support import run
 
 import sandroom
-from sandroom.model import errors
+from sandroom.model import errors, wire
 from sandroom.model.operations import RunOnce
+from sandroom.model.specs import RoomSpec
 from sandroom.model.table import operations
 from sandroom.service.registry import HANDLERS, handler_of
 
@@ -35,6 +36,12 @@ def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route():
     assert all(map(handler_of, handled)) and handled == set(HANDLERS)
     assert all(kind.scope and kind.__doc__ for kind in table)
     assert len({kind.route for kind in table}) == len(table)
+
+
+def test_a_call_names_only_what_it_uses_so_that_an_older_server_takes_it():
+    op = RunOnce(spec=RoomSpec(wall="isolate", seed=0), code="1")
+    assert wire.params_of(op) == {"wall": "isolate", "seed": 0, "code": "1"}
+    assert wire.operation_from(RunOnce, wire.params_of(op)) == op
 
 
 def test_each_error_has_its_own_code():

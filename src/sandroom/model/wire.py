@@ -240,10 +240,27 @@ def _finite(value: Any) -> Any:
     return value
 
 
+@functools.cache
+def _defaults(kind: Any) -> dict[str, object]:
+    return {
+        field.name: field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+        for field in msgspec.structs.fields(kind)
+        if not field.required
+    }
+
+
 def params_of(op: Operation[Any], name_function: Callable[[Any], str] | None = None) -> Any:
-    """The fields of a `spec` stand beside the operation's own."""
+    """The fields of a `spec` stand beside the operation's own.
+
+    Defaults are left out, so that an older server takes every call that uses nothing new.
+    """
     params = _finite(plain(op, name_function))
-    return params.pop("spec", {}) | params
+    params = params.pop("spec", {}) | params
+    for part in filter(None, (op, getattr(op, "spec", None))):
+        for name, default in _defaults(part.__class__).items():
+            if type(value := getattr(part, name)) is type(default) and value == default:
+                del params[name]
+    return params
 
 
 def operation_from(

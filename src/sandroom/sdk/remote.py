@@ -245,6 +245,7 @@ class Remote:
                 "The server has restarted, or ended the session." + _UNSURE
             )
             unsent = [c for c in self._calls.values() if c.position > self._mailbox.ever_written]
+            unsent = [c for c in unsent if not (c.is_abandoned and c.op.can_be_cancelled)]
         except SandroomError as error:
             failure = error
         except (ValueError, LookupError, TypeError) as error:
