@@ -159,6 +159,16 @@ def test_a_check_without_a_control_is_never_verified(monkeypatch):
     assert {check.status for check in checks} == {"unverified"}
 
 
+def test_a_clean_up_that_goes_wrong_hides_no_failure(monkeypatch):
+    def check(own):
+        own.callback(os.rmdir, "/absent")
+        own.expect(False, "it held")
+
+    monkeypatch.setattr(runner, "PROBES", [PROBES[0]._replace(function=check)])
+    (found,) = runner.verify(["isolate"]).walls["isolate"].checks
+    assert found.status == "failed" and "Cleaning up failed" in found.evidence[-1]
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

@@ -17,7 +17,7 @@ from sandroom.engine.network import NetworkDoor
 from sandroom.engine.ports import Ports
 from sandroom.engine.records import Records
 from sandroom.engine.room import LiveRoom
-from sandroom.engine.snapshots import Snapshots
+from sandroom.images import garbage
 from sandroom.linux import ids, seccomp
 from sandroom.model.audit import Audit
 from sandroom.model.capture import Capture
@@ -188,12 +188,12 @@ class Weaken:
         )
 
     def disposal_crash(self):
-        self.skip(Records, "sweep")
-        self.in_holder("import sandroom.engine.records as r; r.Records.sweep = lambda _: None")
+        self.skip(Records, "_sweep")
+        self.in_holder("import sandroom.engine.records as r; r.Records._sweep = lambda _: None")
 
     def disposal_storage(self):
-        self.patch.setenv("SANDROOM_HOME", str(self.folder))  # as the snapshot will stay
-        self.skip_async(Snapshots, "remove")
+        self.patch.setattr(disposal, "_GRACE", 0.2)
+        self.skip(garbage, "collect", True)
 
     def disposal_ports(self):
         self.skip_async(Ports, "unexpose")
@@ -228,8 +228,6 @@ class Weaken:
 
 def check_of(probe, goals=None):
     name = "container" if "container" in probe.walls else probe.walls[0]
-    if probe.id == "disposal.storage":
-        name = "isolate"  # which needs no tools in its home
     checks = verify([name], only=[probe.id], goals=goals).walls[name].checks
     return next(check for check in checks if check.id == probe.id)
 

@@ -1,8 +1,11 @@
-"""What the host's own /proc says of a room."""
+"""What the host's own /proc and disk say of a room."""
 
+import mmap
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+from sandroom.model.settings import Settings
 
 CANARY_VARIABLE = "VERIFY_CANARY"
 
@@ -28,6 +31,17 @@ def descendants(ancestor: int) -> set[int]:
     while more := {pid for pid, parent in parents.items() if parent in found} - found:
         found |= more
     return found - {ancestor}
+
+
+def stored_with(text: str, since: float) -> list[str]:
+    """The layers in SANDROOM_HOME that are that new, and hold the text."""
+    found = []
+    for path in Path(Settings.from_environment().home, "depot/blobs").glob("*"):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            if path.stat().st_mtime > since - 2:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    found += [path.name] * (data.find(text.encode()) >= 0)
+    return found
 
 
 def alive(pids: set[int]) -> set[int]:

@@ -43,8 +43,7 @@ OnCheck = Callable[[str, Check], object]
 
 def _ending(probe: Probe, lab: Lab) -> tuple[Status, str]:
     try:
-        with lab:
-            probe.function(lab)
+        probe.function(lab)
     except Failed as failure:
         return "failed", str(failure)
     except RoomLostError as error:
@@ -68,7 +67,13 @@ def _sentence(parts: list[str]) -> str:
 def _check(probe: Probe, subject: Subject, is_wanted: bool) -> Check:
     lab, started = Lab(subject), time.perf_counter()
     status: Status
-    status, reason = _ending(probe, lab) if is_wanted else ("unverified", "--check left it out.")
+    status, reason = "unverified", "--check left it out."
+    try:
+        with lab:
+            if is_wanted:
+                status, reason = _ending(probe, lab)
+    except (SandroomError, OSError) as error:  # which must not hide how the check ended
+        lab.note("Cleaning up failed", error)
     return Check(
         id=probe.id,
         fixture=probe.fixture,
