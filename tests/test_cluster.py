@@ -22,12 +22,15 @@ from support import cli, eventually, unused_port
 import sandroom
 from sandroom import Database, Room
 from sandroom.cluster import discovery, placement
+from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import Status, run_of
 from sandroom.cluster.trust import cluster_tls
+from sandroom.engine.engine import Engine
 from sandroom.model.settings import Settings
 from sandroom.model.tenants import SCOPES, Terms
 from sandroom.server import recall
 from sandroom.store.access import Access
+from sandroom.store.fleet import Roster
 from sandroom.store.sql import open_store
 
 KEY = "a made-up key of thirty-two or more characters"
@@ -128,6 +131,8 @@ def test_rooms_spread_over_nodes_and_either_gateway_reaches_them(cluster, stack)
             Room.connect(unknown, client=second)
     with pytest.raises(sandroom.WallUnavailableError, match="runsc"):
         Room(wall="gvisor", client=first)
+    with pytest.raises(sandroom.UnsupportedError, match="SANDROOM_BUCKET"):
+        rooms[0].snapshot()
 
 
 def test_streams_functions_and_cancelling_pass_through(cluster):
@@ -177,6 +182,31 @@ def test_a_request_waits_for_a_place_on_another_node(cluster):
     threading.Timer(1, held.close).start()
     with Room(client=second) as room:
         assert held.state == "closed" and room.events(type="room.queued")
+
+
+def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
+    async def main():
+        engine = Engine(Settings(home=str(tmp_path), max_rooms=1))
+        here, roster = Membership(engine), Roster(engine.records.sql)
+        terms = Terms(max_rooms=1, queue_seconds=60)
+        await here.join("here")
+        roster.join("there", "there")
+        assert roster.claim("there", "full", 1, 1)
+        waiting = asyncio.create_task(here.enter("full", terms))
+        await asyncio.sleep(0.3)
+        await asyncio.wait_for(here.enter("other", terms), 30)  # the node's only place
+        waiting.cancel()
+        late = asyncio.create_task(here.enter("other", terms))
+        await asyncio.sleep(0.01)
+        here.leave("other")
+        late.cancel()  # just as it is let in
+        await asyncio.wait([waiting, late])
+        await here.enter("other", terms)
+        assert not roster.claim("there", "other", 1, 1)
+        await here.resign()
+        await engine.close()
+
+    asyncio.run(main())
 
 
 def test_an_idempotency_key_holds_across_gateways(cluster):

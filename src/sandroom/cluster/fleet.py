@@ -41,6 +41,9 @@ class Fleet:
         self._polls: dict[str, asyncio.Task[None]] = {}
         self._refusing: set[str] = set()  # addresses
         self._beats: dict[str, tuple[int, float]] = {}  # by run: its count, and since when
+        self._given_up: dict[str, str] = {}  # by address: a run that may not know it yet
+        self._counting: asyncio.Task[dict[str, int]] | None = None
+        self._counting_turn = asyncio.Lock()
         self._complaints: dict[str, str] = {}
 
     def _complain(self, about: str, error: Exception | None) -> None:
@@ -76,6 +79,8 @@ class Fleet:
         if status and status.run in self.peers:
             peer = self.peers[status.run]
             peer.status, peer.heard, peer.placed = status, time.monotonic(), 0
+        elif status and self._given_up.get(address) == status.run:
+            return
         elif status and not (status.draining and status.run not in self._beats):
             self.peers[status.run] = Peer(address, status, self._tls)
             log("node.joined", name=status.name, run=status.run, address=address)
@@ -93,6 +98,7 @@ class Fleet:
         for address in addresses - self._polls.keys():
             self._polls[address] = asyncio.create_task(self._poll(address))
         self._refusing &= addresses
+        self._given_up = {at: run for at, run in self._given_up.items() if at in addresses}
         for gone in self._complaints.keys() - addresses - {"Kubernetes", "the store"}:
             del self._complaints[gone]
 
@@ -122,7 +128,7 @@ class Fleet:
             return self._complain("the store", error)
         for peer in known:
             if peer.run not in counts:
-                del self.peers[peer.run]
+                self._given_up[peer.address] = self.peers.pop(peer.run).run
                 log("node.left", name=peer.status.name, run=peer.run)
                 await peer.cut(RoomLostError, LOST)
 
@@ -142,11 +148,22 @@ class Fleet:
         if self._polls:
             await asyncio.wait(self._polls.values(), timeout=2)
 
+    async def _living(self) -> set[str]:
+        """By a query that begins after the call. Callers share it, as anyone can cause one."""
+
+        async def count() -> dict[str, int]:
+            async with self._counting_turn:
+                self._counting = None
+                return await asyncio.to_thread(self.roster.beats)
+
+        self._counting = self._counting or asyncio.create_task(count())
+        return set(await asyncio.shield(self._counting))
+
     async def owner(self, run: str | None) -> Peer | None:
         """None if that run has ended, or never was."""
         if not run or run in self.peers:
             return self.peers.get(run or "")
-        if run not in await asyncio.to_thread(self.roster.beats):
+        if run not in await self._living():
             return None
         await self.refresh()
         if run not in self.peers:
@@ -156,7 +173,7 @@ class Fleet:
     async def know_all(self) -> None:
         """So that a list leaves out no node that has only just joined."""
         with suppress(StoreError):
-            if (await asyncio.to_thread(self.roster.beats)).keys() - self.peers.keys():
+            if await self._living() - self.peers.keys():
                 await self.refresh()
 
     async def may_settle(self, peer: Peer) -> bool:

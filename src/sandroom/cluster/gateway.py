@@ -43,7 +43,7 @@ class _Workbenches:
         who = await self._desk.identities.of(token_of(request))
         self._desk.identities.spend(who.caller)
         name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
-        peer = await self._router.pinned(name, placement.ranked(self._fleet.ready(), None, None))
+        peer, _ = await self._router.pinned(name, placement.ranked(self._fleet.ready(), None, None))
         headers = [header for header in scope["headers"] if header[0] not in _OURS_TO_CHECK]
         headers += [(b"host", b"localhost"), (b"authorization", f"Bearer {who.token_id}".encode())]
         self._desk.working += 1

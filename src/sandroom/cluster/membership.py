@@ -58,18 +58,15 @@ class Membership(Admission):
                 self.is_down = True
         raise UnavailableError(NO_DATABASE)
 
-    async def _wait_for_a_place(self, tenant: str, terms: Terms, deadline: float) -> None:
-        if self._asking[tenant] >= terms.queue:
-            raise at_its_cap(terms)
-        self._asking[tenant] += 1
+    async def _try(self, tenant: str, terms: Terms) -> tuple[bool, bool]:
+        """(whether it is in, whether it waited for this node). If not in, it holds nothing."""
+        waited, is_in = await super().enter(tenant, terms), False
         try:
-            while time.monotonic() < deadline:
-                await asyncio.sleep(_ASK_AGAIN)
-                if await self._claim(tenant, terms):
-                    return
-            raise at_its_cap(terms)
+            is_in = await self._claim(tenant, terms)
         finally:
-            self._asking[tenant] -= 1
+            if not is_in:
+                self._give_back(tenant)
+        return is_in, waited
 
     async def enter(self, tenant: str, terms: Terms | None) -> bool:
         if not terms:  # the node's own probe
@@ -77,15 +74,19 @@ class Membership(Admission):
             self._claimed[tenant] += 1
             return False
         deadline = time.monotonic() + terms.queue_seconds
-        waited = await super().enter(tenant, terms)
+        is_in, waited = await self._try(tenant, terms)
+        if is_in:
+            return waited
+        self._asking[tenant] += 1
         try:
-            if await self._claim(tenant, terms):
-                return waited
-            await self._wait_for_a_place(tenant, terms, deadline)
-        except BaseException:
-            super().leave(tenant)
-            raise
-        return True
+            has_a_turn = self._asking[tenant] <= terms.queue
+            while has_a_turn and time.monotonic() < deadline:
+                await asyncio.sleep(_ASK_AGAIN)
+                if (await self._try(tenant, terms))[0]:
+                    return True
+            raise at_its_cap(terms)
+        finally:
+            self._asking[tenant] -= 1
 
     def leave(self, tenant: str) -> None:
         super().leave(tenant)

@@ -5,7 +5,7 @@ import re
 import socket
 from collections import Counter
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from msgspec import to_builtins
@@ -20,7 +20,7 @@ from sandroom.cluster.trust import GRACE, cluster_tls
 from sandroom.engine.engine import Engine
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
-from sandroom.model.errors import UnsupportedError
+from sandroom.model.errors import SandroomError, UnsupportedError
 from sandroom.model.settings import Settings
 from sandroom.server import app
 from sandroom.server.front import drain, stop_signals
@@ -57,6 +57,7 @@ class Node(app.Server):
         self.is_member = False
         self.cached: frozenset[str] = frozenset()
         self._has_previews = bool(options.preview_url)
+        self._keeps_apart = bool(engine.settings.store and not engine.layers.commons)
         engine.id_prefix += self.membership.run
         identities = _Vouched(engine.records.sql, GRACE)
         super().__init__(engine, options, previews, identities, [Route(STATUS_PATH, self._status)])
@@ -65,6 +66,10 @@ class Node(app.Server):
         if isinstance(op, ops.Expose) and not self._has_previews:
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
+            )
+        if self._keeps_apart and op.scope in ("snapshots", "images"):  # other nodes would miss them
+            raise UnsupportedError(
+                f"This cluster has no {op.scope}.", "The operator can give it SANDROOM_BUCKET."
             )
         try:
             result = await super().dispatch(caller, op, emit)
@@ -115,6 +120,8 @@ class Node(app.Server):
 
     async def watch_cache(self) -> None:
         while True:
+            with suppress(OSError, SandroomError):  # it is only a hint
+                self.cached = frozenset(await asyncio.to_thread(self.engine.layers.cached))
             await asyncio.sleep(_CACHE_LOOK)
 
     async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:

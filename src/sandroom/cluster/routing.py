@@ -12,6 +12,7 @@ from sandroom.cluster.fleet import Fleet
 from sandroom.cluster.membership import NO_DATABASE
 from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import run_of
+from sandroom.images.catalog import cache_key
 from sandroom.model import agent_operations, database_operations
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
@@ -26,11 +27,6 @@ from sandroom.model.errors import (
 from sandroom.sdk.remote import NeverSentError
 from sandroom.server.idempotency import Idempotency
 from sandroom.service.registry import Caller
-
-
-def cache_key(tenant: str, name: str) -> str:
-    return name
-
 
 _key: ContextVar[object] = ContextVar("key", default=None)
 _LISTS = (ops.ListRooms, database_operations.ListDatabases, agent_operations.ListAgents)
@@ -48,6 +44,10 @@ class PassedOnKeys(Idempotency):
             return await work()
 
         return await super().once(tenant, key, request, with_key)
+
+
+def _hashed(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()
 
 
 def _room_of(op: ops.Operation[Any]) -> str | None:
@@ -71,12 +71,12 @@ class Router:
         draining = [peer for peer in self._fleet.peers.values() if peer.answers]
         return placement.steady(self._fleet.ready() or draining or await self._ready(), tenant)
 
-    async def pinned(self, name: str, choices: Sequence[Peer]) -> Peer:
-        """The node that this name went to before, through any gateway, or else the first."""
-        name = hashlib.sha256(name.encode(errors="replace")).hexdigest()
+    async def pinned(self, name: str, choices: Sequence[Peer]) -> tuple[Peer, bool]:
+        """(the node that this name went to before, or else the first; whether it is new)."""
+        name, is_new = _hashed(name), False
         try:
             first = choices[0].run if choices else None
-            run = await asyncio.to_thread(self._fleet.roster.pin, name, first)
+            run, is_new = await asyncio.to_thread(self._fleet.roster.pin, name, first)
         except StoreError:
             if not (run := self._pins.get(name)):
                 raise UnavailableError(NO_DATABASE) from None
@@ -85,12 +85,7 @@ class Router:
         if len(self._pins) > 10_000:
             self._pins.clear()
         self._pins[name] = peer.run
-        return peer
-
-    async def _unpin(self, name: str) -> None:
-        name = hashlib.sha256(name.encode(errors="replace")).hexdigest()
-        with suppress(StoreError):
-            await asyncio.to_thread(self._fleet.roster.unpin, name)
+        return peer, is_new
 
     async def _choices(self, caller: Caller, op: ops.Operation[Any]) -> list[Peer]:
         spec = getattr(op, "spec", op)
@@ -102,7 +97,9 @@ class Router:
         if runs and (peer := await self._fleet.owner(runs.pop())):
             return [peer]
         source = getattr(spec, "image", None) or getattr(spec, "snapshot", None)
-        image = source and cache_key(caller.tenant, source)
+        image = None
+        with suppress(InvalidRequestError):  # the node says what is wrong with the name
+            image = source and cache_key(caller.tenant, source)
         return placement.ranked(await self._ready(), getattr(spec, "wall", None), image)
 
     async def _on_owner(
@@ -171,8 +168,11 @@ class Router:
         if _key.get() is None:
             return await self._first_able(caller, peers, op, emit)
         pin = f"key {caller.tenant} {_key.get()}"
+        peer, is_new = await self.pinned(pin, peers)
         try:
-            return await self._first_able(caller, [await self.pinned(pin, peers)], op, emit)
-        except BusyError:  # nothing was done, and another node may have space
-            await self._unpin(pin)
+            return await self._first_able(caller, [peer], op, emit)
+        except BusyError:
+            if is_new:  # so nothing was ever done, and another node may have space
+                with suppress(StoreError):
+                    await asyncio.to_thread(self._fleet.roster.unpin, _hashed(pin))
             raise

@@ -52,7 +52,7 @@ class Admission:
             await asyncio.wait([waiter.admitted], timeout=terms.queue_seconds)
         except asyncio.CancelledError:
             if waiter.admitted.done():
-                self.leave(tenant)
+                self._give_back(tenant)
             raise
         finally:
             with suppress(ValueError):
@@ -62,6 +62,9 @@ class Admission:
         return True
 
     def leave(self, tenant: str) -> None:
+        self._give_back(tenant)
+
+    def _give_back(self, tenant: str) -> None:
         self._count(tenant, -1)
         for waiter in list(self.waiting):
             if not self._refusal(waiter.tenant, waiter.terms):

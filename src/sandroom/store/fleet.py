@@ -58,19 +58,20 @@ class Roster:
             end_run(sql, run)
         return True
 
-    def pin(self, name: str, run: str | None) -> str | None:
-        """The living run that the name is tied to. If it has none, that becomes `run`."""
+    def pin(self, name: str, run: str | None) -> tuple[str | None, bool]:
+        """(the living run that the name is tied to, whether that is `run` from now on)."""
         with self._transaction() as sql:
             sql.lock(f"pin {name}")
             query = "SELECT run FROM pins JOIN nodes USING (run) WHERE pins.name = ?"
-            (run,) = sql.execute(query, [name]).fetchone() or (run,)
+            known = sql.execute(query, [name]).fetchone()
+            run = known[0] if known else run
             if run:
                 sql.execute(
                     "INSERT INTO pins VALUES (?, ?, ?) "
                     "ON CONFLICT (name) DO UPDATE SET run = excluded.run, time = excluded.time",
                     [name, run, time.time()],
                 )
-        return run
+        return run, not known
 
     def unpin(self, name: str) -> None:
         with self._transaction() as sql:
