@@ -81,11 +81,25 @@ def test_the_main_job_runs_from_a_git_url(public, tmp_path):
     assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
 
 
-def test_a_python_outside_the_system_works_and_hides_its_packages(tmp_path):
-    """conda-forge's build is relocatable, like uv's. It is also a newer Python than ours."""
+@pytest.fixture(scope="module")
+def newer_python(tmp_path_factory):
+    """conda-forge's build is relocatable, like uv's. Gives its prefix."""
     installer = PROJECT / "src/sandroom/images/conda_install.py"
-    (prefix := tmp_path / "python").mkdir()
-    must(sys.executable, "-P", installer, prefix, "python=3.13")
+    must(sys.executable, "-P", installer, prefix := tmp_path_factory.mktemp("py"), "python=3.13")
+    return prefix
+
+
+def test_the_wheel_works_on_python_3_13(newer_python, wheel, tmp_path):
+    python = install(newer_python / "bin/python", tmp_path / "venv", wheel)
+    assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+    printed = must(
+        python, "-m", "sandroom", "verify", "--wall", "isolate", "--html", tmp_path / "r"
+    )
+    assert "coverage 83%" in printed
+
+
+def test_a_python_outside_the_system_works_and_hides_its_packages(newer_python):
+    prefix = newer_python
     (prefix / "private").touch()
     (prefix / "lib/python3.13/site-packages/private.py").touch()
     env = os.environ | {"SANDROOM_PYTHON": str(prefix / "bin/python")}
