@@ -29,8 +29,8 @@ static void *serve(void *unused) {
     return unused;
 }
 
-/* Only for a child of another user, which nothing in the room can stop before it is born.
- * Gives its pid, or 0 if it must be forked after all. */
+/* Only for a child of another user than roomd's. Before it is born, only the room's root could stop
+ * it, and in gVisor that can end roomd anyway. Gives its pid, or 0 if it must be forked after all. */
 pid_t start_quickly(const struct frame *frame, const int stdio[3]) {
     static pthread_t thread;
     static struct frame copy; /* the child may outlast the inbox */
