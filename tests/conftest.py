@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from kube_left_out import why_left_out
 from support import Servers
 
 import sandroom
@@ -60,15 +61,18 @@ CONFORMANCE = """
     sleep_and_usage snapshots isolate_room
 """
 FAMILIES = ("agent", "database", "image", "isolate", "server", "e2b", "verify")
-BACKENDS = ("container", "remote", "gvisor", "microvm")
+BACKENDS = ("container", "remote", "gvisor", "microvm", "cluster")
 
 
 def pytest_generate_tests(metafunc):
     name = metafunc.module.__name__.removeprefix("test_")
     marker = metafunc.definition.get_closest_marker("backends")
     if marker or name in CONFORMANCE.split():
-        usual = BACKENDS[:2] if name == "isolate_room" else BACKENDS
-        metafunc.parametrize("backend", marker.args if marker else usual, indirect=True)
+        usual = BACKENDS[:2] if name == "isolate_room" else BACKENDS[:4]
+        chosen = [*(marker.args if marker else usual)]
+        if name in CONFORMANCE.split() and "remote" in chosen and not why_left_out(metafunc):
+            chosen.append("cluster")
+        metafunc.parametrize("backend", chosen, indirect=True)
 
 
 # Emulation is slow. Unless EVERY_CASE is set, a VM runs these: some of each area.
@@ -87,11 +91,12 @@ def is_run(item, seen):
     if backend not in (None, *os.environ.get("BACKENDS", " ".join(BACKENDS)).split()):
         return False
     is_shared = item.module.__name__.removeprefix("test_") in CONFORMANCE.split()
-    if not is_shared or backend in ("container", "remote") or os.environ.get("EVERY_CASE"):
+    is_whole = os.environ.get("EVERY_CASE") and backend != "cluster"
+    if not is_shared or backend in ("container", "remote") or is_whole:
         return True
     if seen.setdefault((backend, item.function), item) is not item:
         return False
-    return backend == "gvisor" or any(part in item.originalname for part in VM_SAMPLE.split())
+    return backend != "microvm" or any(part in item.originalname for part in VM_SAMPLE.split())
 
 
 def backend_of(item):
@@ -104,6 +109,7 @@ def pytest_collection_modifyitems(items):
     seen = {}
     items[:] = [item for item in items if is_run(item, seen)]
     # The longest go first, so that both workers end together.
+    items.sort(key=lambda item: item.module.__name__ == "test_kubernetes")  # it kills nodes
     items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
     items.sort(key=lambda item: item.module.__name__ != "test_installation")
     for item in items:  # a worker takes a group whole, and builds what its tests share once
@@ -112,6 +118,8 @@ def pytest_collection_modifyitems(items):
         backend = backend_of(item) or "container"
         is_own = backend == "container" or module == "test_cgroup_v2"
         item.add_marker(pytest.mark.xdist_group(family if is_own else backend))
+        if backend == "cluster":  # whichever is first starts it
+            item.add_marker(pytest.mark.timeout(1200))
 
 
 class Backends:
@@ -123,16 +131,23 @@ class Backends:
         if name != self.name:
             self.stop()
         self.name = name
-        if name == "remote":
-            from server_support import InProcess
-
-            self.server = self.server or InProcess()
+        if name in ("remote", "cluster"):
+            self.server = self.server or self._start_server()
             monkeypatch.setenv("SANDROOM_URL", self.server.url)
             monkeypatch.setenv("SANDROOM_TOKEN", self.server.token)
         elif name != "container":
             monkeypatch.setenv("SANDROOM_WALL", name)
             monkeypatch.setenv("SANDROOM_POOL", os.environ.get("SANDROOM_POOL", "0"))
             monkeypatch.setenv("SANDROOM_ACCELERATOR", os.environ.get("TEST_ACCELERATOR", "tcg"))
+
+    def _start_server(self):
+        if self.name == "cluster":
+            from kube_release import release
+
+            return release()
+        from server_support import InProcess
+
+        return InProcess()
 
     def stop(self):
         sandroom.shutdown()
