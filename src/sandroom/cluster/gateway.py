@@ -1,6 +1,5 @@
 """A server's front with no engine: it keeps nothing, and passes each call to a node."""
 
-import asyncio
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -19,7 +18,7 @@ from sandroom.model.settings import Settings
 from sandroom.model.tenants import WALLS
 from sandroom.server import catalog
 from sandroom.server.desk import Desk
-from sandroom.server.front import Front, drain, stop_signals
+from sandroom.server.front import Front, drain, run_beside, stop_signals
 from sandroom.server.identities import Identities
 from sandroom.server.listening import Listener, bind, tls_context
 from sandroom.server.logs import LogWriter, log
@@ -103,8 +102,7 @@ async def running(options: Options, source: Given | Pods) -> AsyncIterator[Gatew
         gateway = Gateway(fleet, store, options)
         gateway.url = origin_of(bound, options)
         await fleet.refresh()
-        opened.push_async_callback(asyncio.wait, [keeping := asyncio.create_task(fleet.keep())])
-        opened.callback(keeping.cancel)
+        run_beside(opened, fleet.keep())
         await (listener := Listener()).start(gateway, bound, tls)
         opened.push_async_callback(gateway.rpc.close)
         opened.push_async_callback(listener.close)

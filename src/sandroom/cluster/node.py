@@ -23,7 +23,7 @@ from sandroom.model.capture import Emit
 from sandroom.model.errors import SandroomError, UnsupportedError
 from sandroom.model.settings import Settings
 from sandroom.server import app
-from sandroom.server.front import drain, stop_signals
+from sandroom.server.front import drain, run_beside, stop_signals
 from sandroom.server.identities import Identities, Identity
 from sandroom.server.listening import Listener, bind
 from sandroom.server.logs import LogWriter, log
@@ -141,14 +141,13 @@ async def running(
         node = await opened.enter_async_context(app.running(options, Node, tls))
         await node.membership.join(node.name)
         opened.push_async_callback(node.membership.resign)
-        for job in (node.watch_cache(), node.membership.keep()):
-            opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
-            opened.callback(task.cancel)
+        run_beside(opened, node.watch_cache())
+        keeping = run_beside(opened, node.membership.keep())
         opened.push_async_callback(node.engine.close_rooms)
         await (probes := Listener()).start(node.answer_probe, bound, None)
         opened.push_async_callback(probes.close)
         node.is_member = True
-        yield node, task
+        yield node, keeping
         node.desk.draining = True
 
 

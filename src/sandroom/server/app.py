@@ -1,6 +1,7 @@
 """Puts an engine behind a front, runs it, and drains it."""
 
 import asyncio
+import gc
 import ssl
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -11,13 +12,14 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.engine.engine import Engine
 from sandroom.engine.walls import GUEST_WALLS
+from sandroom.linux.heap import give_back_free_memory
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
 from sandroom.model.settings import Settings
 from sandroom.model.tenants import SHARED_KERNEL
 from sandroom.server import catalog
 from sandroom.server.desk import Desk
-from sandroom.server.front import Front, drain, stop_signals
+from sandroom.server.front import Front, drain, run_beside, stop_signals
 from sandroom.server.identities import Identities
 from sandroom.server.listening import Listener, bind, tls_context
 from sandroom.server.logs import LogWriter, log
@@ -27,6 +29,8 @@ from sandroom.server.previews import Previews, origin_of
 from sandroom.service.dispatcher import Dispatcher
 from sandroom.service.registry import Caller, handler_of
 from sandroom.store.access import Access
+
+_SHED_EVERY = 10
 
 
 class Server(Front):
@@ -64,6 +68,19 @@ class Server(Front):
         return await self._previews.serve_if_named(scope, receive, send)
 
 
+async def _shed_memory(desk: Desk) -> None:
+    """A full collection stops every room's calls, so it waits for a lull."""
+    seen = collected = 0
+    while True:
+        await asyncio.sleep(_SHED_EVERY)
+        if desk.calls != collected:
+            if desk.calls == seen:
+                gc.collect()
+                collected = seen
+            seen = desk.calls
+            await asyncio.to_thread(give_back_free_memory)
+
+
 S = TypeVar("S", bound=Server)
 
 
@@ -85,9 +102,8 @@ async def running(
         engine.sweep_once()
         await catalog.add_walls(engine, server.catalog, ("container", "isolate"))
         # These may have to be fetched, and a KVM that does not work takes seconds to show it.
-        probing = asyncio.create_task(catalog.add_walls(engine, server.catalog, GUEST_WALLS))
-        opened.push_async_callback(asyncio.wait, [probing])
-        opened.callback(probing.cancel)
+        run_beside(opened, catalog.add_walls(engine, server.catalog, GUEST_WALLS))
+        run_beside(opened, _shed_memory(server.desk))
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)

@@ -43,6 +43,7 @@ class Desk:
     def __init__(self, dispatch: Dispatch, identities: Identities) -> None:
         self.identities = identities
         self.draining = False
+        self.calls = 0  # that have ended
         self.working = 0  # calls that a shutdown waits for
         self._dispatch = dispatch
         self.metrics = Metrics()
@@ -83,6 +84,7 @@ class Desk:
             raise known from None
         finally:
             self.working -= is_work
+            self.calls += 1
             name, seconds = table.name_of(type(op)), time.perf_counter() - started
             self.metrics.count_call(caller.tenant, name, outcome, seconds)
             room = getattr(op, "room", None)

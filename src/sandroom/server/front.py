@@ -4,8 +4,8 @@ import asyncio
 import functools
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 from starlette.requests import Request
@@ -87,6 +87,13 @@ class Front(ABC):
         tenant = None if sees_all else who.caller.tenant
         text = self.desk.metrics.render(tenant, *self.census(), usage)
         return Response(text, media_type="text/plain; version=0.0.4")
+
+
+def run_beside(opened: AsyncExitStack, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Until the stack closes."""
+    opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
+    opened.callback(task.cancel)
+    return task
 
 
 def stop_signals() -> asyncio.Event:
