@@ -116,6 +116,14 @@ ROWS: dict[str, Row | Survey] = {
         50,
         0.01,
     ),
+    "gateway": Row(
+        "`true` through the SDK, a gateway and a node",
+        ["server.exec_through_gateway"],
+        {"server.exec_over_rpc": 2},
+        20,
+        50,
+        0.01,
+    ),
     "rest": Row(
         "`true` over REST", ["server.exec_over_rest"], {"rooms.live_room": 3}, 20, 50, 0.01
     ),

@@ -28,11 +28,23 @@ TRUE = "/usr/bin/true"
 _MIB = 1 << 20
 
 
-@contextmanager
-def served() -> Iterator[tuple[int, str, int]]:
-    """(port, token, process id). It has a home of its own, so that no token is left in ours."""
+def _start(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tuple[int, int]:
+    """(port, process id)."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
+    command = [sys.executable, "-P", "-m", "sandroom", role, "--port", str(port), "--drain", "1"]
+    log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    server = stack.enter_context(subprocess.Popen([*command, *flags], stderr=log, env=env))
+    stack.callback(server.terminate)
+    while b"listening" not in os.pread(log.fileno(), 1 << 16, 0):
+        expect(server.poll() is None)
+        time.sleep(0.1)
+    return port, server.pid
+
+
+@contextmanager
+def served(*, as_cluster: bool = False) -> Iterator[tuple[int, str, int]]:
+    """(port, token, process id). It has a home of its own, so that no token is left in ours."""
     with ExitStack() as stack:
         home = tempfile.mkdtemp(prefix="sandroom-bench-")
         stack.callback(discard, Path(home))
@@ -40,14 +52,14 @@ def served() -> Iterator[tuple[int, str, int]]:
         access.change_terms("bench", lambda _: Terms(allow=(), registries=False, rate=1e6))
         token = access.create_token("bench", SCOPES, 3600)
         env = os.environ | {"SANDROOM_HOME": home, "SANDROOM_BWRAP": str(bubblewrap_program())}
-        command = [sys.executable, "-P", "-m", "sandroom", "serve", "--port", str(port)]
-        log = stack.enter_context(tempfile.TemporaryFile())
-        server = stack.enter_context(subprocess.Popen(command, stderr=log, env=env))
-        stack.callback(server.terminate)
-        while b"listening" not in os.pread(log.fileno(), 1 << 16, 0):
-            expect(server.poll() is None)
-            time.sleep(0.1)
-        yield port, token, server.pid
+        env |= {"SANDROOM_STORE": "", "SANDROOM_BUCKET": "", "SANDROOM_OFFLINE": "1"}
+        if as_cluster:
+            env["SANDROOM_CLUSTER_KEY"] = os.urandom(16).hex()
+            node, _ = _start(stack, env, "node", "--health-port", "0")
+            port, pid = _start(stack, env, "gateway", "--node", f"127.0.0.1:{node}")
+        else:
+            port, pid = _start(stack, env, "serve")
+        yield port, token, pid
 
 
 def _caller(port: int, token: str) -> Callable[..., http.client.HTTPResponse]:
@@ -61,11 +73,15 @@ def _caller(port: int, token: str) -> Callable[..., http.client.HTTPResponse]:
     return call
 
 
-def exec_over_rpc() -> Work:
-    with served() as (port, token, _):
+def exec_over_rpc(*, as_cluster: bool = False) -> Work:
+    with served(as_cluster=as_cluster) as (port, token, _):
         client = sandroom.connect(f"http://127.0.0.1:{port}", token)
         with client, sandroom.Room(client=client) as room:
             yield lambda: expect(room.exec([TRUE]).ok)
+
+
+def exec_through_gateway() -> Work:
+    yield from exec_over_rpc(as_cluster=True)
 
 
 def exec_over_rest() -> Work:
@@ -108,7 +124,7 @@ def server_load(count: int) -> Iterator[str]:
             started = time.monotonic()
             outcomes = asyncio.run(round_of(f"http://127.0.0.1:{port}", token, rooms))
             taken = time.monotonic() - started
-            time.sleep(2)
+            time.sleep(min(25, 2 + count / 100))  # in a lull, a server gives memory back
             state = (
                 f"{len(os.listdir(f'/proc/{pid}/fd'))} descriptors, {_status(pid, 'VmRSS'):.1f} MiB"
             )
