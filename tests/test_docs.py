@@ -1,8 +1,10 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import shlex
 import sys
 
+import click
 import pytest
 from support import PROJECT, must
 
@@ -22,6 +24,20 @@ def blocks(page, language):
 def test_python_examples(page, tmp_path):
     for example in blocks(page, "python"):
         must(sys.executable, "-c", example, cwd=tmp_path)
+
+
+def test_shell_examples_use_commands_and_flags_that_exist():
+    """They name files and hosts of the reader's, so they are parsed, and not run."""
+    text = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    calls = re.findall(r"(?m)(?:^|[(;]|-- |:8700 ) ?sandroom ((?:'.*?'|\".*?\"|[^\n;>&)#])+)", text)
+    assert len(calls) > 30
+    for call in calls:
+        command, words = sandroom, shlex.split(call)
+        while isinstance(command, click.Group):
+            command = command.get_command(None, words.pop(0))
+            assert command, call
+        context = click.Context(command, **command.context_settings)
+        command.make_parser(context).parse_args(words)
 
 
 def test_the_policy_example(tmp_path, monkeypatch):
