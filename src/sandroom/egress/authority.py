@@ -11,6 +11,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from sandroom.linux.libc import memory_file
+
 _PEM = serialization.Encoding.PEM
 
 
@@ -75,7 +77,7 @@ class Authority:
         private = key.private_bytes(
             _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
         )
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:  # ssl wants a path
+        with memory_file("certificate") as file:  # ssl wants a path
             file.write(certificate + private)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
 

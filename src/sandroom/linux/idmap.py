@@ -1,29 +1,23 @@
 """Id-mapped mounts, which show a folder's owner as another user. They need root."""
 
-import ctypes
 import os
 import struct
+
+from sandroom.linux.libc import system_call
 
 _OPEN_TREE, _MOUNT_SETATTR = 428, 442  # the same on every processor
 _CLONE, _EMPTY_PATH, _RECURSIVE = 0x1, 0x1000, 0x8000
 _IDMAP, _PRIVATE = 0x100000, 0x40000
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _call(number: int, *arguments: int | bytes) -> int:
-    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
-    result: int = _libc.syscall(ctypes.c_long(number), *words)
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
 
 
 def mapped_copy(source: int, user_namespace: int) -> int:
     """A detached copy of the tree at `source`, with ids as the namespace maps them."""
-    tree = _call(_OPEN_TREE, source, b"", _CLONE | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE)
+    tree = system_call(_OPEN_TREE, source, b"", _CLONE | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE)
     attributes = struct.pack("QQQQ", _IDMAP, 0, _PRIVATE, user_namespace)
     try:
-        _call(_MOUNT_SETATTR, tree, b"", _EMPTY_PATH | _RECURSIVE, attributes, len(attributes))
+        system_call(
+            _MOUNT_SETATTR, tree, b"", _EMPTY_PATH | _RECURSIVE, attributes, len(attributes)
+        )
     except OSError:
         os.close(tree)
         raise

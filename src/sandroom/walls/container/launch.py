@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from sandroom.channel import frames
+from sandroom.linux.libc import pidfd_open, pidfd_send_signal
 from sandroom.linux.sockets import ready
 from sandroom.model.errors import WallUnavailableError
 from sandroom.model.settings import printable
@@ -75,7 +76,7 @@ class Container:
                 async with asyncio.timeout(_PATIENCE):
                     greeting, self.pid = await receive_with_sender(self.channel, len(_GREETING))
             if greeting == _GREETING:
-                self.pidfd = os.pidfd_open(self.pid)
+                self.pidfd = pidfd_open(self.pid)
                 self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
                 return
             os.set_blocking(errors.fileno(), False)
@@ -90,12 +91,12 @@ class Container:
         self.channel.close()
         if self.pidfd >= 0:
             with suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self.pidfd, signal.SIGKILL)
+                pidfd_send_signal(self.pidfd, signal.SIGKILL)
             await ready(self.pidfd)
             os.close(self.pidfd)
             self.pidfd = -1
         if self._process.poll() is None:
-            exited = os.pidfd_open(self._process.pid)
+            exited = pidfd_open(self._process.pid)
             kill = asyncio.get_running_loop().call_later(1, os.killpg, self._process.pid, 9)
             try:
                 await ready(exited)

@@ -19,6 +19,7 @@ from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.linux import cgroups
 from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
+from sandroom.linux.libc import memory_file
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.model.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
@@ -230,7 +231,7 @@ class ContainerWall:
             )
             is_runsc = bool(yard and yard.makes_namespaces)
             with ExitStack() as opened:
-                seccomp = opened.enter_context(open(os.memfd_create("seccomp"), "wb", buffering=0))
+                seccomp = opened.enter_context(memory_file("seccomp"))
                 os.pwrite(seccomp.fileno(), _filter_for(blueprint, template, is_runsc), 0)
                 handles = plan.Handles(
                     self._user_namespace,

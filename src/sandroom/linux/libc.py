@@ -1,0 +1,32 @@
+"""Calls that Python lacks. conda's builds, made for an old glibc, have no pidfds or memfds."""
+
+import ctypes
+import os
+from io import FileIO
+
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every processor
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def system_call(number: int, *arguments: int | bytes) -> int:
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
+    return _checked(_libc.syscall(ctypes.c_long(number), *words))
+
+
+def memory_file(name: str) -> FileIO:
+    return FileIO(_checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC)), "w")
+
+
+def pidfd_open(pid: int) -> int:
+    return system_call(_PIDFD_OPEN, pid, 0)
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
