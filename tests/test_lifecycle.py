@@ -83,11 +83,13 @@ import sandroom, time
 rooms = [sandroom.Room(preload=p) for p in ([], [], [], ["json"])]
 for room in rooms:
     room.spawn(["sleep", "{seconds}"])
+print(flush=True)
 input()  # asleep, a process might never get as far as its exec
 rooms[0].sleep()
 print(rooms[0].id, flush=True)
 time.sleep(60)"""
     with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as host:
+        host.stdout.readline()
         eventually(lambda: len(host_processes(seconds)) == 4)
         print(file=host.stdin, flush=True)
         room_id = host.stdout.readline().strip()
