@@ -206,35 +206,3 @@ def test_emulation_is_never_a_fallback_and_doctor_says_what_is_missing():
         assert "KVM" in walls["microvm"]["enforced"]["mechanisms"]["isolation"]
     else:
         assert "SANDROOM_ACCELERATOR=tcg" in walls["microvm"]["error"]["hint"]
-
-
-STOP_THE_UNBORN = """
-import os, signal
-print(flush=True)
-while True:
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        try:
-            if open(f"/proc/{pid}/comm").read() == "roomd\\n" and pid != 1:
-                os.kill(pid, signal.SIGSTOP)
-                break
-        except OSError:
-            pass
-    else:
-        continue
-    for target in ("self", pid):
-        try:
-            print(bool(open(f"/proc/{target}/mem", "rb")))
-        except PermissionError:
-            print(False)
-    break"""
-
-
-@pytest.mark.backends("gvisor")
-def test_a_command_stopped_before_its_exec_neither_blocks_nor_exposes_roomd(needs_root_user, room):
-    watcher = room.spawn(["python", "-c", STOP_THE_UNBORN], timeout=120)
-    next(iter(watcher))
-    slow_search = ":".join(["/usr/lib/nothing"] * 7000)
-    while room.processes()[0].exit_code is None:
-        room.exec(["true"], env={"PATH": slow_search}, timeout=2)
-    assert watcher.wait().stdout.split() == ["True", "False"]  # its own memory, then roomd's
-    assert room.exec("echo alive").stdout == "alive\n"

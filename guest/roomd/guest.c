@@ -17,7 +17,7 @@
 #include "roomd.h"
 
 enum { BUSY_MS = 25, IDLE_MS = 1000, GRACE_MS = 250, INODE_COST = 1024 };
-bool is_guest, is_gvisor, is_frozen;
+bool is_guest, is_frozen;
 static int keeper = -1; /* a VM's process outside the room: guest/boot/files.c */
 static long long limit, baseline;
 static uint32_t disk_reported;

@@ -1,4 +1,4 @@
-/* roomd NICENESS [RESOURCE=LIMIT | guest=MEMORY | gvisor | capable]...: the event loop.
+/* roomd NICENESS [RESOURCE=LIMIT | guest=MEMORY | capable]...: the event loop.
  * Stdin is the channel to the host. */
 #include <errno.h>
 #include <fcntl.h>
@@ -127,7 +127,6 @@ static int apply_option(const char *text) {
     unsigned long value;
     struct rlimit now;
     if (!strcmp(text, "capable")) return 0;
-    if (!strcmp(text, "gvisor")) return is_gvisor = true, 0;
     if (!strncmp(text, "guest=", 6)) return become_guest(text + 6);
     if (sscanf(text, "%d=%lu", &resource, &value) != 2 || getrlimit(resource, &now)) return -1;
     now.rlim_cur = now.rlim_max = value < now.rlim_max ? value : now.rlim_max;

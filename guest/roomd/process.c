@@ -16,6 +16,7 @@
 
 #include "roomd.h"
 
+enum { MAX_FDS = 8 };
 int child_niceness;
 
 static _Noreturn void child_failed(const char *what, int exit_code) {
@@ -23,17 +24,7 @@ static _Noreturn void child_failed(const char *what, int exit_code) {
     _exit(exit_code);
 }
 
-/* When memory runs out, the kernel must pick this process and not roomd. A process may write its
- * score only while dumpable, which is safe once it holds nothing of roomd's. */
-static void offer_to_oom_killer(void) {
-    prctl(PR_SET_DUMPABLE, 1);
-    int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-    if (score >= 0 && write(score, "1000", 4) < 0) child_failed("oom_score_adj", 126);
-}
-
-_Noreturn void become_child(struct child *child) {
-    const struct spawn *spawn = &child->spawn;
-    int *fds = child->fds, count = child->count;
+static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
@@ -42,13 +33,18 @@ _Noreturn void become_child(struct child *child) {
         if (dup2(fds[i], i) < 0) _exit(126);
     if (syscall(SYS_close_range, count, INT_MAX, 0) || setsid() < 0) child_failed("detaching", 126);
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
-    if (!(spawn->flags & UNTAGGED) && tag_self(child->tag)) child_failed("tagging", 126);
+    if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
     if (spawn->gid != getgid() && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
     if (spawn->uid != getuid() && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
         child_failed("changing user", 126);
-    if (!child->shares_memory) offer_to_oom_killer(); /* which gVisor does not have */
+
+    /* When memory runs out, the kernel must pick this process and not roomd. A process may write
+     * its score only while dumpable, which is safe now that it holds nothing of roomd's. */
+    prctl(PR_SET_DUMPABLE, 1);
+    int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (score >= 0 && write(score, "1000", 4) < 0) child_failed("oom_score_adj", 126);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
     if (chdir(spawn->cwd)) child_failed(spawn->cwd, 126);
@@ -99,31 +95,24 @@ static void never_block(const struct stream *stream) {
         if (fds[i] >= 0) fcntl(fds[i], F_SETFL, O_NONBLOCK);
 }
 
-static pid_t start_child(struct child *child, const struct frame *frame) {
-    bool may_share = is_gvisor && !(child->spawn.flags & BUILTIN) && child->spawn.uid != getuid();
-    pid_t pid = may_share ? start_quickly(frame, child->fds) : 0;
-    if (!pid && !(pid = fork())) become_child(child);
-    return pid;
-}
-
 int start_process(struct stream *stream, const struct frame *frame) {
-    struct child child = {.tag = stream->id, .fds = {-1, -1, -1}, .count = 3};
-    struct spawn *spawn = &child.spawn;
+    struct spawn spawn;
     struct stat cwd;
-    int *stdio = child.fds, error = parse_spawn(frame, spawn);
+    int stdio[MAX_FDS] = {-1, -1, -1}, count = 3, error = parse_spawn(frame, &spawn);
     if (error) return error;
-    while (spawn->flags & PASSED_MORE && child.count < MAX_FDS && spawn->rows--) stdio[child.count++] = take_passed_fd();
-    if (stat(spawn->cwd, &cwd)) error = errno;
+    while (spawn.flags & PASSED_MORE && count < MAX_FDS && spawn.rows--) stdio[count++] = take_passed_fd();
+    if (stat(spawn.cwd, &cwd)) error = errno;
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
-    else if ((spawn->flags & PTY ? open_terminal(stream, spawn, stdio) : open_pipes(stream, spawn->flags, spawn->uid, stdio)) < 0)
+    else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, spawn.uid, stdio)) < 0)
         error = errno;
-    else if ((stream->pid = start_child(&child, frame)) < 0) error = errno;
-    for (int i = 0; i < child.count; i++)
+    else if ((stream->pid = fork()) < 0) error = errno;
+    else if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
+    for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);
     never_block(stream);
-    stream->is_builtin = spawn->flags & BUILTIN;
-    if (!error && spawn->flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
-    free(spawn->argv);
+    stream->is_builtin = spawn.flags & BUILTIN;
+    if (!error && spawn.flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
+    free(spawn.argv);
     return error;
 }
 

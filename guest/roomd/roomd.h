@@ -20,7 +20,7 @@ struct stream {
 };
 
 /* guest.c */
-extern bool is_guest, is_gvisor, is_frozen;
+extern bool is_guest, is_frozen;
 int become_guest(const char *memory_limit);
 void freeze_or_thaw(const struct frame *frame);
 int tend_limits(bool is_active);
@@ -49,20 +49,9 @@ void begin_drain(struct stream *stream);
 void settle_streams(void);
 
 /* process.c */
-enum { MAX_FDS = 8 };
-struct child {
-    struct spawn spawn;
-    uint32_t tag;
-    int fds[MAX_FDS], count;
-    bool shares_memory;
-};
 extern int child_niceness;
-_Noreturn void become_child(struct child *child);
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid);
-
-/* quick.c */
-pid_t start_quickly(const struct frame *frame, const int stdio[3]);
 
 /* tree.c */
 int tag_self(uint32_t tag);

@@ -49,7 +49,7 @@ def config(host: plan.Host, room: Blueprint) -> dict[str, Any]:
         "root": {"path": SHARE, "readonly": True},
         "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *mounts],
         "process": {
-            "args": ["/boot", *map(str, words), "gvisor"],
+            "args": ["/boot", *map(str, words)],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
