@@ -282,7 +282,7 @@ def test_usage_charts(page, served):
     with open_store(Settings(home=served.home)).transaction() as sql:
         for hours, rooms in ((2, 30), (5, 10), (50, 1000)):
             used = {"container": [rooms, 1800, 45, 3600 << 30, 1 << 20, 1 << 20]}
-            usage.add(sql, "charted", time.time() - hours * 3600, used)
+            usage.add(sql, [("charted", time.time() - hours * 3600, used)])
     sign_in(page, served.token("charted"), "/#/usage")
     expect(page.locator(".total")).to_have_text(["40", "1 h", "1.5 min", "2 GiB·h", "4 MiB"])
     bars = page.get_by_role("region", name="Rooms started").locator("rect.wall")
