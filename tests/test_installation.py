@@ -1,5 +1,6 @@
 """The product as people get it: a wheel or a git URL, other Pythons, and ordinary accounts."""
 
+import json
 import os
 import re
 import shutil
@@ -141,18 +142,21 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
         env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
 
-        def run_tests(names, *flags, **more):
+        def run_python(*arguments, **more):
             done = run(
-                *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh"),
-                *(installed, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *flags),
-                *("--basetemp", account_home / "tmp"),
-                *(public / f"source/tests/test_{name}.py" for name in names.split()),
+                *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh", installed, *arguments),
                 env=os.environ | env | more,
                 cwd=account_home,
                 timeout=800,
             )
             assert done.returncode == 0, done.stdout[-20000:] + done.stderr
-            return done.stdout.splitlines()[-1]
+            return done.stdout
+
+        def run_tests(names, *flags, **more):
+            flags += ("-q", "-p", "no:cacheprovider", "--tb=short")
+            flags += ("--basetemp", account_home / "tmp")
+            files = [public / f"source/tests/test_{name}.py" for name in names.split()]
+            return run_python("-m", "pytest", *flags, *files, **more).splitlines()[-1]
 
         assert ("skipped" in run_tests(suites, "-k", "not a_full_disk_leaves")) != equipped
         runsc = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
@@ -162,6 +166,10 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         assert "6 passed" in run_tests(
             "guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor", SANDROOM_RUNSC=runsc
         )
+        report = run_python(
+            "-m", "sandroom", "bench", "--samples=1", "--json", SANDROOM_RUNSC=runsc
+        )
+        assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
 
 
 def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):

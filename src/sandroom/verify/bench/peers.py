@@ -21,7 +21,9 @@ from sandroom.verify.bench.worker import NotMeasuredError
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 PYTHON = os.path.realpath(sys.executable)
 _READABLE = SYSTEM + [sys.base_prefix] * (not f"{sys.base_prefix}/".startswith("/usr/"))
+_ROOTLESS = ["--rootless"] * bool(os.geteuid())  # a flag of runsc itself, and of `runc spec`
 RUNSC_FLAGS = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
+RUNSC_FLAGS += _ROOTLESS
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -81,10 +83,9 @@ def bubblewrap() -> Peer:
     yield lambda job: _spawn([*command, "--bind", job.folder, job.folder, *job.argv], job)
 
 
-def _oci(runtime: Sequence[str], state: str) -> Callable[[Job], Result]:
+def _oci(runtime: Sequence[str], state: str, *spec_flags: str) -> Callable[[Job], Result]:
     """With the runtime's own default configuration."""
-    rootless = ["--rootless"] * bool(os.geteuid())
-    subprocess.run([runtime[0], "spec", "--bundle", state, *rootless], check=True)
+    subprocess.run([runtime[0], "spec", "--bundle", state, *spec_flags], check=True)
     usual = json.loads(Path(state, "config.json").read_text())
     usual["process"].pop("rlimits", None)
     runtime = [*runtime, f"--root={state}/state"]
@@ -111,7 +112,7 @@ def _oci(runtime: Sequence[str], state: str) -> Callable[[Job], Result]:
 
 def runc() -> Peer:
     with tempfile.TemporaryDirectory() as state:
-        yield _oci([program("runc")], state)
+        yield _oci([program("runc")], state, *_ROOTLESS)
 
 
 @contextmanager
