@@ -18,12 +18,17 @@ from support import PROJECT, cli, eventually
 
 import sandroom
 from sandroom import Room, StoreError
+from sandroom.engine.commons import Blobs, SharedShelf
 from sandroom.engine.records import Records
+from sandroom.images.bucket import Bucket
+from sandroom.images.catalog import Catalog
+from sandroom.images.depot import Depot
 from sandroom.model.settings import Settings
 from sandroom.sdk.embedded import embedded
 from sandroom.store import usage
 from sandroom.store.access import Access
 from sandroom.store.database import Database, end_run
+from sandroom.store.fleet import Roster
 from sandroom.store.journal import USAGE, Journal
 from sandroom.store.signing import find_signer
 from sandroom.store.sql import open_store
@@ -181,7 +186,7 @@ def run_script(settings, script):
             sql.executescript(script)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_older_formats_still_open_and_a_newer_one_is_refused(settings, run, version):
     run_script(settings, (SAMPLES / f"store-v{version}.sql").read_text())
     (run / "journal-v1-000000000.jsonl").write_bytes((SAMPLES / "journal-v1.jsonl").read_bytes())
@@ -192,12 +197,27 @@ def test_older_formats_still_open_and_a_newer_one_is_refused(settings, run, vers
         ("unknown", "refunded"),
         ("unknown", ""),
     ]
-    if version == 2:
+    if version >= 2:
         info, terms = Access(open_store(settings)).look_up("sr_" + "0" * 48)
         assert (info.note, terms.rate, rooms_used(settings)) == ("sample", 7, {"acme": 2})
     run_script(settings, "PRAGMA user_version = 999")
     with pytest.raises(StoreError, match="newer"):
         database(settings).catch_up()
+
+
+def test_what_a_cluster_stored_in_format_3_still_opens(settings, monkeypatch):
+    run_script(settings, (SAMPLES / "store-v3.sql").read_text())
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "made-up")
+    blobs = Blobs(depot := Depot(settings), open_store(settings), Bucket("http://127.0.0.1:9/b"))
+    snapshots = SharedShelf(Catalog(depot).copies[2], blobs)
+    blobs.collect()
+    saved = snapshots.get("acme", "sn-0123456789abcdef")
+    assert (saved.size, saved.contents.config.env) == (10240, {"MODE": "sample"})
+    assert list(snapshots.records("acme")) == [saved]
+    with blobs.transaction() as sql:
+        assert sql.execute("SELECT digest, state FROM objects").fetchall() == [("1" * 64, "ready")]
+    assert Roster(open_store(settings)).beats() == {"b": 12}
 
 
 def test_a_journal_may_follow_the_end_of_its_run(settings, run):
