@@ -1,9 +1,11 @@
 import asyncio
+import gc
 import os
 import signal
 import socket
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -50,6 +52,17 @@ def test_many_rooms_leave_nothing(restart, home):
     assert not [child for folder in folders for child in Path(folder).iterdir() if child.is_dir()]
     sandroom.shutdown()
     assert not any(map(os.path.exists, folders)) and not os.listdir(f"{home}/runs")
+
+
+@pytest.mark.parametrize("wall", ["container", "isolate", "gvisor"])
+def test_a_closed_room_is_freed_without_the_cycle_collector(wall, request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    with Room(wall=wall, functions={"f": int}) as room:
+        room.run("host.f()")
+        engine = embedded().dispatcher.engine
+        (live,) = [weakref.ref(each) for each in engine.rooms(None) if each.id == room.id]
+    eventually(lambda: not live())
 
 
 def test_a_cancelled_start_leaves_no_room(restart):

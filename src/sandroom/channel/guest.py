@@ -13,16 +13,12 @@ from sandroom.channel import frames
 from sandroom.channel.connection import Connection
 from sandroom.channel.frames import WINDOW, WORD, ProtocolError
 from sandroom.channel.relay import Relay, RelayedListener
-from sandroom.channel.stream import OnOutput, Stream
+from sandroom.channel.stream import OnOutput, Stream, discard
 from sandroom.linux.sockets import Listener
 from sandroom.model.errors import SandroomError
 
 _PATIENCE = 120
 _MAX_CARRIED = 4096
-
-
-def _discard(number: int, data: bytes) -> None:
-    pass
 
 
 class GuestConnection(Connection):
@@ -52,7 +48,7 @@ class GuestConnection(Connection):
         carried = self._carried
         if carried is None or len(carried) >= _MAX_CARRIED or not 0 < number < self._first_number:
             raise ProtocolError("it named a stream that it could not have had")
-        self._streams[number] = carried[number] = Stream(number, self.send, _discard)
+        self._streams[number] = carried[number] = Stream(number, self.send, discard)
         carried[number].input_credit = max(WINDOW - unread_input, 0)
 
     async def _ask(self, frame: bytes) -> None:
@@ -112,11 +108,11 @@ class GuestConnection(Connection):
         finally:
             if not stream.ended:
                 stream.signal(9)
-                stream.on_output = _discard
+                stream.on_output = discard
             self._urgent.discard(stream.number)
 
     def _relay(self, port: int, family: int) -> Relay:
-        relay = Relay(self.new_stream(_discard))
+        relay = Relay(self.new_stream(discard))
         self.send(relay.stream.number, frames.RELAY, WORD.pack(port), family)
         return relay
 

@@ -12,6 +12,10 @@ from sandroom.channel.frames import WINDOW, WORD, ProtocolError, Scope
 OnOutput = Callable[[int, bytes], None]  # 1 is stdout, 2 stderr, 0 the way back on a duplex stdin
 
 
+def discard(number: int, data: bytes) -> None:
+    pass
+
+
 class Sender(Protocol):
     def __call__(
         self, stream: int, kind: int, payload: bytes = ..., argument: int = ...
@@ -68,6 +72,7 @@ class Stream:
         self.ended, self.failure = True, failure
         if self.on_end:
             self.on_end()
+        self.on_end, self.on_output = None, discard  # their owners hold this stream in turn
         self.wake()
 
     def wake(self) -> None:

@@ -192,3 +192,4 @@ class IsolateRoom(LiveRoom):
             with suppress(Exception):
                 await task
         await in_own_thread(self.runtime.close)
+        self.runtime.grants.fetch = None

@@ -75,6 +75,7 @@ class LinuxRoom(LiveRoom):
 
     def _cut_off(self, why: SandroomError) -> None:
         self.chamber.connection.close(why)
+        self.chamber.connection.on_lost = None
 
     async def _demolish(self) -> None:
         await self.chamber.destroy()

@@ -172,7 +172,7 @@ class LiveRoom(ABC):
             self.state, self.why_closed = "closed", why
             for timer in self._timers.values():
                 timer.cancel()
-            self.meter.stop()
+            self.meter.finish()
             self._cut_off(why)
             self._closing = self._loop.create_task(self._destroy(why))
         return self._closing

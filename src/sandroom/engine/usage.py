@@ -20,7 +20,7 @@ class UsageMeter:
         self._report = report
         self._reported: Sequence[float] = (0,) * len(AMOUNTS)
         self.sent = self.received = 0
-        self._read = read
+        self._read: Callable[[], Reading] | None = read
         self._loop = asyncio.get_running_loop()
         self._last = Reading(0, 0, 0, 0)
         self._cpu = self._awake = self._memory_seconds = 0.0
@@ -45,6 +45,11 @@ class UsageMeter:
             self._timer.cancel()
         self._pass_on()
 
+    def finish(self) -> None:
+        """Lets go of the room, which then need not wait for the cycle collector."""
+        self.stop()
+        self._read = None
+
     def _pass_on(self) -> None:
         totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
         self._report([*map(operator.sub, totals, self._reported)])
@@ -52,7 +57,7 @@ class UsageMeter:
 
     def sample(self) -> None:
         with suppress(OSError):  # the room has died
-            self._last = self._read()
+            self._last = self._read() if self._read else self._last
         self._cpu = max(self._cpu, self._last.cpu_seconds)
         self._peak = max(self._peak, self._last.peak_memory, self._last.memory)
         if self._since is not None:

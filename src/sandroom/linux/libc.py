@@ -24,6 +24,12 @@ def memory_file(name: str) -> FileIO:
     return FileIO(_checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC)), "w")
 
 
+def give_back_free_memory() -> None:
+    """glibc keeps what is freed in the middle of its heaps, until it is asked."""
+    if trim := getattr(_libc, "malloc_trim", None):  # musl has no need of it
+        trim(0)
+
+
 def pidfd_open(pid: int) -> int:
     return system_call(_PIDFD_OPEN, pid, 0)
 

@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.engine.engine import Engine
 from sandroom.engine.walls import GUEST_WALLS
-from sandroom.linux.heap import give_back_free_memory
+from sandroom.linux.libc import give_back_free_memory
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
 from sandroom.model.settings import Settings

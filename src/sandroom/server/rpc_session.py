@@ -236,15 +236,14 @@ class Session:
     def _bind(self, functions: Any) -> None:
         for name, granted in functions.items() if isinstance(functions, dict) else ():
             if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
-                granted["function"] = self._proxy(
-                    key, granted, bool(granted.pop("is_async", False))
-                )
+                is_async = bool(granted.pop("is_async", False))
+                granted["function"] = self._proxy(key, granted.get("timeout", 60), is_async)
 
-    def _proxy(self, key: str, granted: dict[str, Any], is_async: bool) -> object:
+    def _proxy(self, key: str, timeout: float, is_async: bool) -> object:
         """In an isolate, only an async function gives a promise."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            patience = granted.get("timeout", 60) + 1  # after the room has given up
+            patience = timeout + 1  # after the room has given up
             work = asyncio.wait_for(self._call_back(key, args, kwargs), patience)
             answer = asyncio.run_coroutine_threadsafe(work, self._loop)
             return answer if is_async else answer.result()
