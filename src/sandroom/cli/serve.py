@@ -81,8 +81,10 @@ def _options(
 @_holding_rooms
 def serve(**flags: Any) -> None:
     """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
+    from sandroom.linux.libc import keep_one_heap
     from sandroom.server import app
 
+    keep_one_heap()
     asyncio.run(app.serve(_options(**flags)))
 
 
@@ -93,7 +95,9 @@ def serve(**flags: Any) -> None:
 def node(health_port: int, **flags: Any) -> int:
     """Hold rooms for a cluster's gateways."""
     from sandroom.cluster import node
+    from sandroom.linux.libc import keep_one_heap
 
+    keep_one_heap()
     return asyncio.run(node.serve(_options(**flags), health_port))
 
 

@@ -6,6 +6,7 @@ from io import FileIO
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every processor
 _MFD_CLOEXEC = 1
+_M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -22,6 +23,12 @@ def system_call(number: int, *arguments: int | bytes) -> int:
 
 def memory_file(name: str) -> FileIO:
     return FileIO(_checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC)), "w")
+
+
+def keep_one_heap() -> None:
+    """glibc gives threads heaps of their own, whose ends it keeps even when it is asked."""
+    if set_option := getattr(_libc, "mallopt", None):
+        set_option(_M_ARENA_MAX, 1)
 
 
 def give_back_free_memory() -> None:
