@@ -202,6 +202,7 @@ def test_emulation_is_never_a_fallback_and_doctor_says_what_is_missing():
     env = os.environ | {"SANDROOM_RUNSC": "/absent"}
     walls = json.loads(cli("doctor", "--json", env=env).stdout)["walls"]
     assert "SANDROOM_RUNSC" in walls["gvisor"]["error"]["hint"]
+    assert "not a program that this account can run" in walls["gvisor"]["error"]["message"]
     if walls["microvm"]["works"]:
         assert "KVM" in walls["microvm"]["enforced"]["mechanisms"]["isolation"]
     else:

@@ -141,6 +141,8 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
         env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
+        env["SANDROOM_RUNSC"] = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
+        env["SANDROOM_HOME"] = str(account_home / "sandroom")
 
         def run_python(*arguments, **more):
             done = run(
@@ -159,16 +161,11 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
             return run_python("-m", "pytest", *flags, *files, **more).splitlines()[-1]
 
         assert ("skipped" in run_tests(suites, "-k", "not a_full_disk_leaves")) != equipped
-        runsc = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
         rootless = (
             "forks_keep or files_restore or sleeping_on_disk or writable_mount or streams_opt"
         )
-        assert "6 passed" in run_tests(
-            "guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor", SANDROOM_RUNSC=runsc
-        )
-        report = run_python(
-            "-m", "sandroom", "bench", "--samples=1", "--json", SANDROOM_RUNSC=runsc
-        )
+        assert "6 passed" in run_tests("guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor")
+        report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
         assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
 
 

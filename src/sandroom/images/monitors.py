@@ -95,8 +95,9 @@ async def find_runsc(settings: Settings) -> tuple[Path, str]:
     found = shutil.which(settings.runsc or "runsc")
     if not _is_recent(version := await _version(found)):
         if settings.runsc:
+            wanted = "a recent runsc" if found else "a program that this account can run"
             raise WallUnavailableError(
-                f"SANDROOM_RUNSC={settings.runsc} is not a recent runsc.", _GET_RUNSC
+                f"SANDROOM_RUNSC={settings.runsc} is not {wanted}.", _GET_RUNSC
             )
         lacking = f"{found} is too old" if found else "runsc is not installed"
         found = str(await _from_debian(settings, "runsc", lacking, _GET_RUNSC) / "usr/bin/runsc")
