@@ -144,6 +144,21 @@ def test_sleeping_on_disk_gives_the_memory_back():
         room.sleep(to_disk=True)
 
 
+@pytest.mark.backends("gvisor")
+def test_a_room_outlives_sleeps_amid_starting_processes(room):
+    def is_stopped():
+        return {status["State"][0] for status in monitor_processes(room).values()} <= {"T", "Z"}
+
+    # Each process lives on, so that gVisor sets up a new one on the host for the next.
+    for _ in range(8):
+        room.spawn("for n in $(seq 12); do sleep 600 & done; wait")
+        for _ in range(10):
+            room.sleep()
+            eventually(is_stopped)
+            room.write_file("awake", "")
+    eventually(lambda: room.exec("pgrep -c sleep").stdout == "96\n")
+
+
 def test_a_timeout_reaches_a_sleeping_room(room):
     room.spawn("sleep 600", timeout=0.5)
     room.sleep()

@@ -19,13 +19,18 @@ def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
                 yield name, fields
 
 
-def thread_states(proc: str) -> set[bytes]:
-    """Of all but PID 1."""
-    states: set[bytes] = set()
+def states_by_process(proc: str) -> dict[str, set[bytes]]:
+    """Of the threads of all but PID 1."""
+    states = {}
     for pid in filter(str.isdecimal, os.listdir(proc)):
         with suppress(FileNotFoundError, ProcessLookupError):
-            states.update(fields[0] for _, fields in _stats(f"{proc}/{pid}/task") if pid != "1")
+            if pid != "1":
+                states[pid] = {fields[0] for _, fields in _stats(f"{proc}/{pid}/task")}
     return states
+
+
+def thread_states(proc: str) -> set[bytes]:
+    return set().union(*states_by_process(proc).values())
 
 
 def cpu_and_memory(proc: str) -> tuple[float, int]:

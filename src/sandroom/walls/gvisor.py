@@ -21,6 +21,7 @@ from sandroom.walls.container.yard import SHARE, TOOLS, Yard
 from sandroom.walls.guest import steps
 from sandroom.walls.guest.monitor import Program
 from sandroom.walls.guest.wall import GuestWall
+from sandroom.walls.systrap import stop_sentry
 
 _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--network=none"]
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the yard has the cgroup, and boot the overlay
@@ -75,6 +76,9 @@ class _Run:
                 f"gVisor could not save the room: {saving.printed.partition(chr(10))[0][:300]}",
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             )
+
+    async def prepare_to_stop(self) -> None:
+        await stop_sentry(self._yard.proc)
 
     def close(self) -> None:
         """Its processes end with the yard."""

@@ -37,6 +37,7 @@ class ContainerChamber:
         self, container: Container, cgroup: Cgroup, blueprint: Blueprint, held: ExitStack
     ) -> None:
         self._root = f"/proc/{container.pid}/root"
+        self.proc = f"{self._root}/proc"
         self._held = held
         self._uppers = []  # opened now, before any code could put something else there
         for path in (UPPER, UPPER_USR) if blueprint.system_layer else (UPPER,):
@@ -68,7 +69,7 @@ class ContainerChamber:
         cpu = self.cgroup.cpu_seconds()
         if cpu is not None and "memory" in self.cgroup.places:
             return Reading(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
-        counted, resident = census.cpu_and_memory(f"{self._root}/proc")
+        counted, resident = census.cpu_and_memory(self.proc)
         return Reading(cpu or counted, resident + disk, 0, disk)
 
     def pause(self) -> None:
@@ -90,7 +91,7 @@ class ContainerChamber:
     async def _until_stopped(self) -> None:
         started = time.monotonic()
         while not self.connection.failure:
-            states = await asyncio.to_thread(census.thread_states, f"{self._root}/proc")
+            states = await asyncio.to_thread(census.thread_states, self.proc)
             waited = time.monotonic() - started
             # D for good is a parent in vfork, whose child has stopped.
             if states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED):

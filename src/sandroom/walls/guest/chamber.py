@@ -69,6 +69,8 @@ class GuestChamber:
         self._run: Run | None = None
         self._turn = asyncio.Lock()
         self._wants_to_run = True
+        self._is_stopped = False
+        self._stopping: asyncio.Task[None] | None = None
         self._shelf: tuple[Path, ExitStack] | None = None  # while it is on disk
         self._waking: asyncio.Task[None] | None = None
         ours, self._first_channel = socket.socketpair()
@@ -137,8 +139,24 @@ class GuestChamber:
     def pause(self) -> None:
         """From outside, so that it holds whatever the room's kernel does."""
         self._wants_to_run = False
-        if not self._turn.locked():
-            self.yard.pause()
+        if self._run and not (self._turn.locked() or self._is_stopped or self.connection.failure):
+            self._stopping = self._stopping or asyncio.create_task(self._stop())
+
+    async def _stop(self) -> None:
+        async with self._turn:
+            if self._run and not self._wants_to_run:
+                with suppress(OSError):
+                    await self._run.prepare_to_stop()
+                self.yard.pause()
+                self._is_stopped = True
+            self._stopping = None
+        if self._wants_to_run:
+            self.resume()
+
+    def _go_on(self) -> None:
+        if self._is_stopped:  # a needless SIGCONT can end gVisor
+            self._is_stopped = False
+            self.yard.resume()
 
     async def warm_up(self, argv: list[str]) -> None:
         """Only with the host's own programs, since an image's could do anything."""
@@ -159,13 +177,13 @@ class GuestChamber:
         if self._shelf and not self._turn.locked():
             self._waking = self._waking or asyncio.create_task(self._wake())
         elif not self._turn.locked():
-            self.yard.resume()
+            self._go_on()
 
     @asynccontextmanager
     async def _at_work(self) -> AsyncIterator[None]:
         try:
             async with self._turn:
-                self.yard.resume()
+                self._go_on()
                 yield
         finally:
             self.resume() if self._wants_to_run else self.pause()
@@ -309,6 +327,8 @@ class GuestChamber:
     async def destroy(self) -> None:
         self.connection.close(RoomClosedError("The room is closed."))
         self._first_channel.close()
+        if self._stopping:  # before the yard's pid can be another's
+            self._stopping.cancel()
         await self.yard.destroy()
         if self._waking:
             await self._waking

@@ -71,6 +71,9 @@ class Run(Protocol):
     async def save(self, folder: Path) -> None:
         """Into an empty folder of its scratch. The room then runs on."""
 
+    async def prepare_to_stop(self) -> None:
+        """All in the yard are then sent SIGSTOP, and later SIGCONT. It takes a bounded time."""
+
     def close(self) -> None: ...
 
 

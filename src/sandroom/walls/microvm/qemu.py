@@ -60,6 +60,9 @@ class _Run:
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             ) from None
 
+    async def prepare_to_stop(self) -> None:
+        """QEMU can be stopped at any moment."""
+
     def close(self) -> None:
         self.qmp.close()
 
