@@ -8,9 +8,14 @@ _TICKS = os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
+def ids(folder: str) -> Iterator[str]:
+    """Of the processes in a /proc, or of the threads in a process's `task`."""
+    return filter(str.isdecimal, os.listdir(folder))
+
+
 def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
     """(id, the fields of `stat` from the state on)."""
-    for name in filter(str.isdecimal, os.listdir(folder)):
+    for name in ids(folder):
         with (
             suppress(FileNotFoundError, ProcessLookupError),
             open(f"{folder}/{name}/stat", "rb") as file,
@@ -22,7 +27,7 @@ def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
 def states_by_process(proc: str) -> dict[str, set[bytes]]:
     """Of the threads of all but PID 1."""
     states = {}
-    for pid in filter(str.isdecimal, os.listdir(proc)):
+    for pid in ids(proc):
         with suppress(FileNotFoundError, ProcessLookupError):
             if pid != "1":
                 states[pid] = {fields[0] for _, fields in _stats(f"{proc}/{pid}/task")}

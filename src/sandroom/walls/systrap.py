@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from sandroom.linux import census
+from sandroom.linux.libc import pidfd_send_signal
 
 _PATIENCE = 1  # after it the room is stopped anyway, so that it cannot keep itself awake
 _TO_SETTLE = 0.03
@@ -18,7 +19,7 @@ _POLL = 0.001
 
 
 def _sentry(proc: str) -> str:
-    for pid in sorted(filter(str.isdecimal, os.listdir(proc)), key=int):
+    for pid in sorted(census.ids(proc), key=int):
         if Path(proc, pid, "cmdline").read_bytes().startswith(b"runsc-sandbox\0"):
             return pid
     raise ProcessLookupError
@@ -46,11 +47,11 @@ async def stop_sentry(proc: str) -> None:
     try:
         while time.monotonic() < deadline:
             if not _stopped(census.states_by_process(proc)):
-                signal.pidfd_send_signal(handle, signal.SIGSTOP)
+                pidfd_send_signal(handle, signal.SIGSTOP)
                 states = await _settled(proc)
                 if _stopped(states) == {sentry} and states[sentry] == {b"T"}:
                     return
-                signal.pidfd_send_signal(handle, signal.SIGCONT)
+                pidfd_send_signal(handle, signal.SIGCONT)
             await asyncio.sleep(_POLL)
     finally:
         os.close(handle)
