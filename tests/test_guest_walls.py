@@ -35,6 +35,10 @@ def monitor_processes(room):
     return found
 
 
+def is_stopped(room):
+    return {status["State"][0] for status in monitor_processes(room).values()} <= {"T", "Z"}
+
+
 def test_the_kernel_is_its_own_and_its_monitor_is_confined(room, backend):
     assert room.exec("uname -r").stdout.strip() != os.uname().release
     assert room.enforced.wall == backend
@@ -146,17 +150,24 @@ def test_sleeping_on_disk_gives_the_memory_back():
 
 @pytest.mark.backends("gvisor")
 def test_a_room_outlives_sleeps_amid_starting_processes(room):
-    def is_stopped():
-        return {status["State"][0] for status in monitor_processes(room).values()} <= {"T", "Z"}
-
     # Each process lives on, so that gVisor sets up a new one on the host for the next.
     for _ in range(8):
         room.spawn("for n in $(seq 12); do sleep 600 & done; wait")
         for _ in range(10):
             room.sleep()
-            eventually(is_stopped)
+            eventually(lambda: is_stopped(room))
             room.write_file("awake", "")
     eventually(lambda: room.exec("pgrep -c sleep").stdout == "96\n")
+
+
+@pytest.mark.backends("gvisor")
+def test_a_room_that_always_seems_to_start_a_process_is_stopped_anyway(room):
+    room.exec("true")
+    os.kill(next(iter(monitor_processes(room))), signal.SIGSTOP)  # runsc, which only waits
+    assert not is_stopped(room)
+    room.sleep()
+    eventually(lambda: is_stopped(room))
+    assert room.exec("true").ok
 
 
 def test_a_timeout_reaches_a_sleeping_room(room):
