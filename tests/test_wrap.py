@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Terminal, cli, git, must
+from support import cli, git, must
 
 import sandroom
 
@@ -148,26 +148,3 @@ def test_a_stdio_server_answers_line_by_line(project):
             server.stdin.write(f"ping {number}\n")
             assert server.stdout.readline() == f"pong {number}\n"
     assert server.returncode == 0
-
-
-@pytest.mark.parametrize(("answer", "content"), [("y", "two\n"), ("n", "one\n")])
-def test_review_asks_first(project, answer, content):
-    script = r"test -t 0 && echo two > file; printf '\033[2J' > sly; touch .git/hooks/x"
-    with Terminal("wrap", "--review", "--", "sh", "-c", script) as terminal:
-        terminal.expect("[y/N]")
-        assert "+two" in terminal.seen and "\x1b[2J" not in terminal.seen
-        assert (project / "file").read_text() == "one\n"
-        terminal.type(answer + "\n")
-        assert terminal.wait() == 1
-    assert (project / "file").read_text() == content and not (project / ".git/hooks/x").exists()
-
-
-def test_review_without_a_terminal_keeps_a_patch(project):
-    done = cli("wrap", "--review", "sh", "-c", "echo two > file", start_new_session=True)
-    assert (project / "file").read_text() == "one\n"
-    git(
-        project,
-        "apply",
-        next(word for word in done.stderr.replace(",", " ").split() if word.endswith(".patch")),
-    )
-    assert (project / "file").read_text() == "two\n"

@@ -1,12 +1,16 @@
 """Shows what a wrapped command changed, and asks before applying it."""
 
 import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import click
 
 from sandroom.cli import FAILED, tell
+from sandroom.cli.options import open_room
 from sandroom.model.errors import SandroomError
 from sandroom.model.settings import Settings, printable
+from sandroom.sdk.policy import Policy
 from sandroom.sdk.room import Room
 
 _BINARY = re.compile(r"^GIT binary patch\n(?:.+\n)+\n", re.MULTILINE)
@@ -33,7 +37,7 @@ def _keep(room: Room, diff: str) -> None:
     tell(f"nothing was applied; the changes are in {patch}, for `git apply`")
 
 
-def review(room: Room, target: str, exit_code: int) -> int:
+def _review(room: Room, target: str, exit_code: int) -> int:
     changes = room.changes(target)
     for path in changes.skipped:
         tell(f"left out: {path}, a symlink that leads out of the project")
@@ -55,3 +59,24 @@ def review(room: Room, target: str, exit_code: int) -> int:
             _keep(room, changes.diff)
             return FAILED
     return exit_code
+
+
+def run_reviewed(
+    run: Callable[[Room], int],
+    policy: Policy,
+    command: Sequence[str],
+    *,
+    folders: Sequence[Path],
+    protected: Sequence[Path],
+) -> int:
+    """Opens the room, calls `run` in it, and reviews what changed. Gives wrap's exit code.
+
+    `folders` are the project, then any git folders outside it. The policy must mount each one
+    copy-on-write at its own path. The caller's guard must stay armed until this returns.
+    `protected` are the paths that the user named, for the guard of a review that is applied later.
+    """
+    with open_room(policy) as room:
+        exit_code = run(room)
+        for folder in folders:
+            exit_code = _review(room, str(folder), exit_code)
+        return exit_code

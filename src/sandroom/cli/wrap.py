@@ -128,7 +128,7 @@ def wrap(
     embedded()  # so that bad settings show before anything is touched
     from sandroom.cli.git_guard import GitGuard
     from sandroom.cli.git_sweep import git_settings
-    from sandroom.cli.review import review
+    from sandroom.cli.review import run_reviewed
 
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the guard gets to finish
         signal.signal(number, lambda number, _: sys.exit(128 + number))
@@ -144,7 +144,8 @@ def wrap(
         ]
         options["network"] = options.get("network") or Network()  # so that denials are seen
         options["env"] = {"PATH": _room_path(host_path, mounts), **(options["env"] or {})}
-        with open_room(policy) as room:
+
+        def run(room: Room) -> int:
             for key, value in git_settings("--global") or []:
                 if key in ("user.name", "user.email"):  # or no commit could be made
                     room.exec(["git", "config", "--global", key, value])
@@ -153,4 +154,9 @@ def wrap(
             if exit_code:
                 _explain_failure(room, root, command[0], exit_code)
             _report_denials(room)
-            return review(room, str(root), exit_code) if reviewed else exit_code
+            return exit_code
+
+        if reviewed:
+            return run_reviewed(run, policy, command, folders=[root], protected=named)
+        with open_room(policy) as room:
+            return run(room)
