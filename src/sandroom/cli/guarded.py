@@ -1,0 +1,190 @@
+"""Says which paths of a project are protected from a room, and which are hidden. Does no I/O.
+
+`wrap`, `--out` and reviews all decide here. Paths are relative to the project, with `/`.
+"""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+# Programs read these when the user only opens or enters a folder, and run what they name.
+_EDITORS = """
+    .vscode .idea .zed .fleet .theia .helix .vim *.code-workspace *.sublime-project *.ipr *.iws
+    .devcontainer .devcontainer.json .gitpod.yml .exrc .vimrc .nvimrc .lvimrc .nvim.lua .lazy.lua
+    .neoconf.json .dir-locals.el .dir-locals-2.el .kateproject
+"""
+_SHELLS = """
+    .envrc .envrc.* .direnv/*.rc .direnv/bin .autoenv* .rvmrc .rtx.toml .mise mise.toml mise.*.toml
+    .mise.toml .mise.*.toml mise/config*.toml mise/conf.d .config/mise .config/mise*.toml
+    .profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .zshrc .zshenv .zprofile
+    .zlogin .config/fish .config/autostart .config/systemd .ssh
+"""
+_AGENTS = """
+    .claude .claude.json .mcp.json .cursor .codex .gemini .qwen .opencode opencode.json
+    opencode.jsonc .agents .windsurf .roo .kilocode .kiro .amazonq .continue .junie .trae .augment
+    .factory .amp .pi .crush.json crush.json .aider.conf.yml .clinerules/hooks .github/hooks
+    .github/copilot .github/mcp.json
+"""
+_HOOK_MANAGERS = """
+    .husky .huskyrc* .githooks .git-hooks .pre-commit-config.y*ml prek.toml hk.pkl .overcommit.yml
+    lefthook*.y*ml lefthook*.toml lefthook*.json* .lefthook* .config/lefthook* .lintstagedrc*
+    lint-staged.config.* .simple-git-hooks.* .gitconfig .hg/hgrc .sl/config .jj/repo/config.toml
+"""
+AUTO_RUN = (_EDITORS + _SHELLS + _AGENTS + _HOOK_MANAGERS).split()
+ENV_FILES = (".env", ".env.*", ".env-*", ".env_*", ".env~", "*.env", ".flaskenv", ".dev.vars")
+# The parts of a git folder that run programs, or send git to other ones that do.
+GIT_PARTS = ("hooks", "config", "config.worktree", "commondir", "rebase-merge/git-rebase-todo")
+# Packages ship such files by accident, and a package manager must be able to replace them.
+DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages"})
+
+_EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)([._-]|$)")
+_SET_ASIDE = re.compile(r".*\.untrusted-[0-9a-f]{6}", re.DOTALL)
+_IN_GIT_FOLDER = re.compile(
+    r"((?:.*/)?\.git/(?:(?:modules/.+?|worktrees/[^/]+)/)*?"
+    rf"(?:{'|'.join(map(re.escape, GIT_PARTS))}))(?:/.*)?",
+    re.DOTALL,
+)
+
+
+def fold(name: str) -> str:
+    """Some file systems ignore letter case, and the dots and spaces at the end of a name."""
+    return name.casefold().rstrip(". ") or name
+
+
+def is_example(name: str) -> bool:
+    return bool(_EXAMPLE.search(fold(name)))
+
+
+def _expression(name: str) -> str:
+    return re.escape(fold(name)).replace(r"\*", ".*").replace(r"\?", ".")
+
+
+class _Pattern:
+    """A path whose names may hold `*` and `?`. A name of `**` stands for any number of folders."""
+
+    def __init__(self, text: str) -> None:
+        self.names = [name for name in text.split("/") if name not in ("", ".")]
+
+    @cached_property
+    def _expressions(self) -> list[re.Pattern[str] | None]:
+        return [None if n == "**" else re.compile(_expression(n), re.DOTALL) for n in self.names]
+
+    def _positions(self, names: Sequence[str]) -> set[int]:
+        """How many of the pattern's names can be used up by these names."""
+        steps, positions = self._expressions, {0}
+        for name in names:
+            reached = set()
+            for position in positions:
+                while position < len(steps) and steps[position] is None:
+                    reached |= {position, position + 1}
+                    position += 1
+                if position < len(steps) and (step := steps[position]) and step.fullmatch(name):
+                    reached.add(position + 1)
+            positions = reached
+        return positions
+
+    def matches(self, names: Sequence[str]) -> bool:
+        return len(self.names) in self._positions(names)
+
+    def may_match_below(self, names: Sequence[str]) -> bool:
+        return any(position < len(self.names) for position in self._positions(names))
+
+
+def _any_of(names: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(_expression, names)) or "(?!)", re.DOTALL)
+
+
+class PathSet:
+    """Sandroom's defaults at any depth, with what the user added and took out.
+
+    A pattern covers all that is below it, and the one that names the deeper path wins.
+    """
+
+    def __init__(self, defaults: Sequence[str], added: Sequence[str], removed: Sequence[str]):
+        self._defaults = [_Pattern(f"**/{text}") for text in defaults]
+        self._added = [_Pattern(text) for text in added]
+        self._removed = [_Pattern(text) for text in removed]
+        self._default_names = _any_of(pattern.names[-1] for pattern in self._defaults)
+        self._added_names = _any_of(pattern.names[-1] for pattern in self._added if pattern.names)
+
+    def may_end_with(self, name: str) -> bool:
+        """A quick test for a walk, which is false for most names."""
+        name = fold(name)
+        return bool(self._default_names.fullmatch(name) or self._added_names.fullmatch(name))
+
+    def _is_default(self, names: Sequence[str]) -> bool:
+        return (
+            bool(self._default_names.fullmatch(names[-1]))
+            and not _SET_ASIDE.fullmatch(names[-1])
+            and DEPENDENCY_FOLDERS.isdisjoint(names)
+            and any(pattern.matches(names) for pattern in self._defaults)
+        )
+
+    def is_removed(self, path: str) -> bool:
+        """Whether the user took out this path, or a folder above it."""
+        names = [fold(name) for name in path.split("/")]
+        prefixes = (names[:depth] for depth in range(len(names) + 1))
+        return any(pattern.matches(prefix) for prefix in prefixes for pattern in self._removed)
+
+    def has_exception_below(self, path: str) -> bool:
+        names = [fold(name) for name in path.split("/")]
+        return any(pattern.may_match_below(names) for pattern in self._removed)
+
+    def part(self, path: str, *, defaults: bool = True) -> str | None:
+        """The path or the outermost folder above it that is in the set, if there is one."""
+        spelled = path.split("/")
+        names = [fold(name) for name in spelled]
+        is_in = any(not pattern.names for pattern in self._added)
+        defaults = defaults and all(pattern.names for pattern in self._removed)
+        for depth in range(1, len(names) + 1):
+            prefix = names[:depth]
+            if any(pattern.matches(prefix) for pattern in self._removed):
+                is_in = defaults = False
+            elif any(pattern.matches(prefix) for pattern in self._added):
+                is_in = not _SET_ASIDE.fullmatch(prefix[-1])
+            elif defaults and self._is_default(prefix):
+                is_in = True
+            if is_in and not any(pattern.may_match_below(prefix) for pattern in self._removed):
+                return "/".join(spelled[:depth])
+        return path if is_in else None
+
+
+class Rules:
+    """The defaults, with the patterns of `--protect`, `--unprotect`, `--hide` and `--show`."""
+
+    def __init__(
+        self,
+        protect: Sequence[str] = (),
+        unprotect: Sequence[str] = (),
+        hide: Sequence[str] = (),
+        show: Sequence[str] = (),
+    ) -> None:
+        self.protect, self.unprotect = list(protect), list(unprotect)
+        self.hide, self.show = list(hide), list(show)
+        self.protected = PathSet(AUTO_RUN, protect, unprotect)
+        self.hidden = PathSet(ENV_FILES, hide, show)
+
+    def protected_part(self, path: str, *, is_link: bool = False) -> str | None:
+        """For a file or symlink that a room wrote: what must not arrive under its own name.
+
+        That is the path, or a folder above it. Git's parts are known here only by their names.
+        """
+        if part := self.protected.part(path):
+            return part
+        if self.protected.is_removed(path):
+            return None
+        names = path.split("/")
+        folded = "/".join(map(fold, names))
+        if fold(names[-1]) == ".git" or (is_link and leads_to_auto_run(names[-1])):
+            return path
+        if (match := _IN_GIT_FOLDER.fullmatch(folded)) and not folded.endswith(".sample"):
+            return "/".join(names[: match[1].count("/") + 1])
+        return None
+
+
+_AUTO_RUN_PARENTS = frozenset(name for path in AUTO_RUN for name in path.split("/")[:-1]) - {"repo"}
+
+
+def leads_to_auto_run(name: str) -> bool:
+    """A symlink such as `.github` would bring the protected `.github/hooks` with it."""
+    return fold(name) in _AUTO_RUN_PARENTS
