@@ -649,6 +649,7 @@ export interface Methods {
       name?: string | null;
       rebuild?: boolean;
       limits?: LimitsInput;
+      wall?: string | null;
       idempotency_key?: string;
     };
     result: Built;

@@ -74,7 +74,7 @@ def _token(variable: str | None) -> str | None:
 @click.option("--ref", metavar="NAME", help="A branch, tag or commit.")
 @click.option("--git-token-from", metavar="VARIABLE", help="For a private repository.")
 @click.option("--image", metavar="NAME", help="Install the agent on a stored image.")
-@click.option("--wall", metavar="NAME", help="By default, container.")
+@click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL.")
 @_limit_flags
 @click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set or pass a variable.")
 @click.option("--allow", metavar="RULE", multiple=True, help="Open the network to another host.")

@@ -51,6 +51,7 @@ def _name_after(path: Path) -> str:
 @click.option("--build-arg", "args", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG.")
 @click.option("--allow", metavar="RULE", multiple=True, help="Let RUN reach a host.")
 @click.option("--rebuild", "--no-cache", is_flag=True, help="Run every step and pull anew.")
+@click.option("--wall", metavar="NAME", help="For each step.")
 @click.option("--memory", metavar="SIZE", help="For each step.")
 @click.option("--disk", metavar="SIZE", help="For each step.")
 @click.option("--timeout", metavar="TIME", help="For each step.")
@@ -63,6 +64,7 @@ def build(
     args: tuple[str, ...],
     allow: tuple[str, ...],
     rebuild: bool,
+    wall: str | None,
     as_json: bool,
     **limits: str | None,
 ) -> None:
@@ -76,7 +78,7 @@ def build(
         network=Network(allow=allow),
     )
     name = _name_after(folder.resolve()) if name is None else name
-    _report(recipe.build(name, rebuild=rebuild, limits=Limits(**limits)), as_json)
+    _report(recipe.build(name, rebuild=rebuild, limits=Limits(**limits), wall=wall), as_json)
 
 
 @image.command("import")

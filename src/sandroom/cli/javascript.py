@@ -47,7 +47,8 @@ def _modules(text: str, script: Path) -> dict[str, Path]:
 
 def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
     options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
-    wall = options.setdefault("wall", "isolate" if is_javascript else "container")
+    if is_javascript:
+        options.setdefault("wall", "isolate")
     for text in flags["module"]:
         options["modules"] = {**(options.get("modules") or {}), **_modules(text, script)}
     if flags["seed"] is not None:
@@ -56,7 +57,7 @@ def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
         options["clock"] = flags["clock"]
         with suppress(ValueError):
             options["clock"] = float(flags["clock"])
-    if wall != "isolate":
+    if options.get("wall") != "isolate":
         return
     if not is_javascript:
         raise InvalidRequestError(f"An isolate cannot run {script.name}.", "It runs .js files.")

@@ -100,7 +100,8 @@ class Router:
         image = None
         with suppress(InvalidRequestError):  # the node says what is wrong with the name
             image = source and cache_key(caller.tenant, source)
-        return placement.ranked(await self._ready(), getattr(spec, "wall", None), image)
+        wall = getattr(spec, "wall", None)
+        return placement.ranked(await self._ready(), wall, image, caller.terms)
 
     async def _on_owner(
         self, caller: Caller, room: str, op: ops.Operation[Any], emit: Emit | None

@@ -9,7 +9,7 @@ class Bedtime:
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._timer: asyncio.TimerHandle | None = None
-        room.on_gone.append(lambda: self.set(None))
+        room.when_gone(lambda: self.set(None))
 
     def set(self, seconds: float | None) -> None:
         """From now. None is never."""

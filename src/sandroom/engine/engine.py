@@ -25,16 +25,18 @@ from sandroom.model.errors import (
     RoomClosedError,
     RoomLostError,
     SandroomError,
+    UnsupportedError,
     WallUnavailableError,
 )
+from sandroom.model.failures import logging_failure
 from sandroom.model.images import Contents
 from sandroom.model.isolate_specs import isolate_quota
 from sandroom.model.limits import Quota
 from sandroom.model.metering import RateCard
-from sandroom.model.results import Enforced, RoomInfo, Snapshot, Usage
+from sandroom.model.results import Enforced, RoomInfo, Snapshot, State, Usage
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, RoomSpec
-from sandroom.model.tenants import Terms
+from sandroom.model.tenants import Terms, choose_wall
 from sandroom.walls.base import Blueprint, Wall
 
 if TYPE_CHECKING:
@@ -81,6 +83,9 @@ class Engine:
         self._swept = False
         self._parts: dict[Any, Any] = {}
         self.on_close: list[Callable[[], Awaitable[None]]] = []  # run once the rooms are gone
+        # Doors that a layer above provides. They open before a restored room's processes go on.
+        self.door_openers: list[Callable[[LiveRoom], Awaitable[None]]] = []
+        self.on_state_change: Callable[[str, State], None] = lambda room, state: None
         self._rooms: dict[str, LiveRoom] = {}
         self._closed: dict[tuple[str, str], _Remains] = {}
         self.admission = Admission(settings.max_rooms)
@@ -122,7 +127,7 @@ class Engine:
         except BaseException:
             self.admission.leave(tenant)
             raise
-        room.on_gone.append(partial(self.admission.leave, tenant))
+        room.when_gone(partial(self.admission.leave, tenant))
         if waited:
             room.audit.record_end("room.queued", seconds=seconds)
         return room
@@ -135,14 +140,14 @@ class Engine:
             async with self.snapshots.at_work():
                 origin = await self.snapshots.capture(room, durable=False)
                 fork = await self.create(room.tenant, spec, origin)
-            fork.on_gone.append(self.layers.tidy_soon)
+            fork.when_gone(self.layers.tidy_soon)
         room.audit.record_end("room.forked", fork=fork.id)
         return fork
 
     async def _fork_with_memory(self, room: LinuxRoom) -> LiveRoom:
         from sandroom.engine.checkpoints import freeze
 
-        spec = self._fitted(room.tenant, room.spec)
+        spec = self.granted(room.tenant, room.spec)
         if spec.limits != room.spec.limits:
             raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
         async with room.paused():
@@ -170,11 +175,24 @@ class Engine:
             self._swept = True
             self.records.sweep()
 
-    def _fitted(self, tenant: str, spec: RoomSpec) -> RoomSpec:
+    def wall_for(
+        self, tenant: str, asked: str | None, origin: "SnapshotRecord | None" = None
+    ) -> str:
+        """A snapshot keeps its wall, except that a container's moves to the default one."""
+        default = origin.wall if origin and origin.wall != "container" else self.settings.wall
+        return choose_wall(asked, default, self.terms.get(tenant))
+
+    def linux_wall_for(self, tenant: str, asked: str | None, purpose: str) -> str:
+        if asked == "isolate":
+            raise UnsupportedError(f"The isolate wall cannot {purpose}.", "Leave wall= out.")
+        return self.wall_for(tenant, asked)
+
+    def granted(self, tenant: str, spec: RoomSpec) -> RoomSpec:
+        """Gives the spec with its wall chosen, and its limits under the tenant's ceilings."""
+        spec = replace(spec, wall=self.wall_for(tenant, spec.wall))
         if not (terms := self.terms.get(tenant)):
             return spec
         assert spec.wall
-        terms.check_wall(spec.wall)
         quota = isolate_quota(spec.limits) if spec.wall == "isolate" else spec.limits.resolve()
         return replace(spec, limits=terms.fit_limits(spec.limits, quota, spec.wall))
 
@@ -184,8 +202,7 @@ class Engine:
             async with self.snapshots.at_work():
                 origin = await self.snapshots.find(tenant, spec.snapshot, spec.files_only)
                 return await self._open(tenant, spec, origin)
-        usual = origin.wall if origin and origin.wall != "container" else self.settings.wall
-        wall = usual if spec.wall is None else spec.wall
+        wall = self.wall_for(tenant, spec.wall, origin)
         check_wall_options(wall, spec)
         if origin and (wall == "isolate") != bool(origin.memory):
             raise InvalidRequestError(
@@ -198,7 +215,7 @@ class Engine:
             from sandroom.engine.checkpoints import shaped
 
             spec = shaped(spec, origin.checkpoint.shape)
-        spec = self._fitted(tenant, replace(spec, wall=wall))
+        spec = self.granted(tenant, replace(spec, wall=wall))
         if wall == "isolate":
             return await self._open_isolate(tenant, spec, origin)
         if spec.image is not None:
@@ -206,9 +223,9 @@ class Engine:
 
             async with self.layers.depot.in_use():
                 contents = await open_image(self.layers, tenant, spec.image)
-                return await self.open_linux(tenant, spec, {}, contents)
+                return await self._open_linux(tenant, spec, {}, contents)
         contents = origin.contents if origin else _HOST
-        return await self.open_linux(tenant, spec, {}, contents, origin)
+        return await self._open_linux(tenant, spec, {}, contents, origin)
 
     async def _open_isolate(
         self, tenant: str, spec: RoomSpec, origin: "SnapshotRecord | None"
@@ -227,28 +244,38 @@ class Engine:
         read = (lambda: self.layers.depot.checked(blob).read_bytes()) if blob else None
         return await self._furnish(await IsolateRoom.start(deed, read), spec)
 
-    async def open_linux(
+    async def open_for_work(
+        self,
+        tenant: str,
+        spec: RoomSpec,
+        defaults: Mapping[str, object],
+        contents: Contents = _HOST,
+    ) -> LinuxRoom:
+        """Opens a room for Sandroom's own work, such as a build. The cap on rooms leaves it out.
+
+        `defaults` are fields of the quota, for the limits that the spec does not state.
+        """
+        unstated = {name: most for name, most in defaults.items() if not getattr(spec.limits, name)}
+        if terms := self.terms.get(tenant):
+            unstated = terms.under_ceilings(unstated)
+        return await self._open_linux(tenant, self.granted(tenant, spec), unstated, contents)
+
+    async def _open_linux(
         self,
         tenant: str,
         spec: RoomSpec,
         limits: Mapping[str, object],
-        contents: Contents = _HOST,
+        contents: Contents,
         origin: "SnapshotRecord | None" = None,
     ) -> LinuxRoom:
-        """Also for Sandroom's own work, which the cap on rooms does not count.
-
-        `limits` are fields of the quota, which hold where the machine can enforce them.
-        """
-        spec = replace(spec, wall=spec.wall or self.settings.wall)
-        wall, _ = await self.walls.get(spec.wall or "container")
+        assert spec.wall
+        wall, _ = await self.walls.get(spec.wall)
         quota, checkpoint = replace(spec.limits.resolve(), **limits), origin and origin.checkpoint
         contents = checkpoint.base if checkpoint else contents
 
         def open_room(own: RoomSpec, own_limits: Mapping[str, object]) -> Awaitable[LinuxRoom]:
             """Installing a package runs its code, which gets no weaker a wall than the room's."""
-            terms = self.terms.get(tenant)
-            own_limits = terms.under_ceilings(own_limits) if terms else own_limits
-            return self.open_linux(tenant, replace(own, wall=spec.wall), own_limits)
+            return self.open_for_work(tenant, replace(own, wall=spec.wall), own_limits)
 
         writable_usr = checkpoint.shape.writable_usr if checkpoint else None
         blueprint = await draw_blueprint(
@@ -277,7 +304,8 @@ class Engine:
         from sandroom.engine.checkpoints import refusal
         from sandroom.walls.guest.wall import GuestWall
 
-        wall, _ = await self.walls.get(spec.wall or "container")
+        assert spec.wall
+        wall, _ = await self.walls.get(spec.wall)
         if not isinstance(wall, GuestWall):
             raise refusal("its wall has no memory to restore")
         resumption = await self.snapshots.checkpoints.resumption(checkpoint, wall, blueprint)
@@ -295,7 +323,8 @@ class Engine:
         origin: Snapshot | None,
         source: "Blueprint | Resumption",
     ) -> LinuxRoom:
-        wall, pool = await self.walls.get(name := spec.wall or "container")
+        assert spec.wall
+        wall, pool = await self.walls.get(name := spec.wall)
         blueprint = source if isinstance(source, Blueprint) else source.blueprint
         deed = self._deed(tenant, spec, quota, _enforced(name, wall, quota, contents), origin)
         deed, asked_ns = (
@@ -313,7 +342,8 @@ class Engine:
 
     async def _furnish(self, room: Room, spec: RoomSpec, is_new: bool = True) -> Room:
         self._rooms[room.id] = room
-        room.on_gone.append(lambda: self._forget(room))
+        room.when_gone(lambda: self._forget(room))
+        room.on_state_change = self.on_state_change
         try:
             if isinstance(room, LinuxRoom) and room.interior.contents is not _HOST:
                 await settle_in(room, spec.env, is_new)
@@ -337,6 +367,8 @@ class Engine:
             from sandroom.engine.functions import FunctionDoor
 
             await FunctionDoor(room, spec.functions).open()
+        for open_doors in self.door_openers:
+            await open_doors(room)
 
     def _forget(self, room: LiveRoom) -> None:
         assert room.why_closed
@@ -395,8 +427,10 @@ class Engine:
     async def close(self) -> None:
         await self.close_rooms()
         while self.on_close:
-            await self.on_close.pop()()
+            with logging_failure("Shutting down"):
+                await self.on_close.pop()()
         await self.walls.close()
         if "layers" in vars(self):
-            self.layers.close()
+            with logging_failure("Tidying the layers"):
+                self.layers.close()
         self.records.close()

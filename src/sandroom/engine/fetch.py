@@ -43,6 +43,7 @@ class FetchDoor(NetworkDoor):
         if network.registries:
             raise UnsupportedError("An isolate has no package clients.", "Use modules=.")
         self._gate.set_network(network)
+        self._record_rules(network)
 
     async def fetch(
         self, method: str, url: str, headers: list[tuple[str, str]], body: bytes | None

@@ -4,14 +4,14 @@ import asyncio
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 
 from sandroom.engine import continuity
 from sandroom.engine.checkpoints import Resumption
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.pool import Pool
 from sandroom.engine.room import Deed
-from sandroom.model.errors import SandroomError, UnsupportedError
+from sandroom.model.errors import UnsupportedError
+from sandroom.model.failures import logging_failure
 from sandroom.model.images import Contents
 from sandroom.model.settings import Settings
 from sandroom.walls.base import Blueprint, Wall
@@ -34,7 +34,8 @@ class GuestRoom(LinuxRoom):
 
     def _fall_asleep(self) -> None:
         async def shelve() -> None:
-            with suppress(SandroomError, OSError):  # it then sleeps in memory
+            # After a failure it sleeps in memory.
+            with logging_failure(f"Writing room {self.id} to disk"):
                 await self.chamber.shelve()
 
         self.sleep()

@@ -31,7 +31,7 @@ class IsolateWatches:
         self._numbers = itertools.count(1)
         self._open: dict[str, _Watch] = {}
         room.runtime.files.on_change = self._on_change
-        room.on_gone.append(self._stop_all)
+        room.when_gone(self._stop_all)
 
     def _on_change(self, kind: Any, path: str) -> None:
         """On the thread that made the change."""

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 
+from msgspec.structs import replace
+
 from sandroom.egress.dialler import Dialler
 from sandroom.egress.gate import Gate
 from sandroom.egress.trust import host_trust
@@ -21,6 +23,10 @@ class NetworkDoor(ABC):
 
     @abstractmethod
     async def set_network(self, network: Network) -> None: ...
+
+    def _record_rules(self, network: Network) -> None:
+        """Called once the rules are in force, so that a failure never leaves a false record."""
+        self._room.spec = replace(self._room.spec, network=network)
 
     def has_known(self, name: str) -> bool:
         return name in self._gate.vault.placeholders

@@ -3,9 +3,9 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from sandroom.model.failures import logging_failure
 from sandroom.walls.base import Blueprint, Chamber, Wall
 
 _KINDS = 8
@@ -61,21 +61,29 @@ class Pool:
             self._track(shelf.filling)
 
     async def _fill(self, blueprint: Blueprint, shelf: _Shelf) -> None:
-        with suppress(Exception):  # the next request meets the same error, and reports it
+        with logging_failure("Starting a spare room"):
             while len(shelf.ready) < self._size and self._shelves.get(blueprint) is shelf:
                 chamber = await self._wall.start(blueprint)
-                await chamber.wait_in_pool()
+                try:
+                    await chamber.wait_in_pool()
+                except BaseException:
+                    await self._destroy(chamber)
+                    raise
                 if self._shelves.get(blueprint) is shelf:
                     shelf.ready.append(chamber)
                 else:
-                    await chamber.destroy()
+                    await self._destroy(chamber)
 
     def _track(self, task: asyncio.Task[None]) -> None:
         self._chores.add(task)
         task.add_done_callback(self._chores.discard)
 
+    async def _destroy(self, chamber: Chamber) -> None:
+        with logging_failure("Tearing down a spare room"):
+            await chamber.destroy()
+
     def _discard(self, chamber: Chamber) -> None:
-        self._track(asyncio.create_task(chamber.destroy()))
+        self._track(asyncio.create_task(self._destroy(chamber)))
 
     def _clear(self, blueprint: Blueprint) -> None:
         shelf = self._shelves.pop(blueprint)
@@ -87,4 +95,6 @@ class Pool:
     async def drop(self, which: Callable[[Blueprint], bool]) -> None:
         for blueprint in list(filter(which, self._shelves)):
             self._clear(blueprint)
-        await asyncio.gather(*self._chores)
+        # Unlike gather, wait leaves the tasks running if the caller is cancelled.
+        if self._chores:
+            await asyncio.wait(self._chores)

@@ -21,7 +21,7 @@ class Ports:
         self._room = room
         self._servers: dict[int, Server] = {}
         self._connections: set[asyncio.Task[None]] = set()
-        room.on_gone.append(self._cut_connections)
+        room.when_gone(self._cut_connections)
 
     def _cut_connections(self) -> None:
         for task in self._connections:

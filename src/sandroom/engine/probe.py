@@ -10,8 +10,9 @@ TENANT = "_probe"  # which no tenant can be named
 async def probe(engine: Engine, wall: str) -> Enforced:
     """It takes no place from a tenant."""
     spec = RoomSpec(wall=wall)
-    room = await (
-        engine.create(TENANT, spec) if wall == "isolate" else engine.open_linux(TENANT, spec, {})
-    )
+    if wall == "isolate":
+        room = await engine.create(TENANT, spec)
+    else:
+        room = await engine.open_for_work(TENANT, spec, {})
     await room.close()
     return room.enforced

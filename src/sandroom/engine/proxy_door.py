@@ -104,6 +104,7 @@ class ProxyDoor(NetworkDoor):
             self._gate.set_network(network, registries.rules)
             if not self._server:
                 await self._open()
+            self._record_rules(network)
             env = registries.env
             for name, login in registries.secrets.items():
                 self._room.audit.hide(login.value)

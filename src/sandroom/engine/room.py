@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from sandroom.engine.usage import UsageMeter
 from sandroom.model.audit import Audit
 from sandroom.model.errors import RoomClosedError, SandroomError, UnsupportedError
+from sandroom.model.failures import logging_failure
 from sandroom.model.limits import Quota
 from sandroom.model.results import Enforced, RoomInfo, Snapshot, State
 from sandroom.model.specs import RoomSpec
@@ -52,7 +53,8 @@ class LiveRoom(ABC):
         self.started_ns = time.time_ns()
         self.why_closed: SandroomError | None = None
         self._doors: list[Callable[[], Awaitable[None]]] = []
-        self.on_gone: list[Callable[[], None]] = []
+        self._on_gone: list[Callable[[], None]] | None = []  # None once it is gone
+        self.on_state_change: Callable[[str, State], None] = lambda room, state: None
         self._loop = asyncio.get_running_loop()
         self._parts: dict[Any, Any] = {}
         self._holds = 0
@@ -119,10 +121,21 @@ class LiveRoom(ABC):
             raise self.why_closed
         self._doors.append(close_door)
 
+    def when_gone(self, callback: Callable[[], None]) -> None:
+        """Calls back after the teardown, at once if that has happened meanwhile."""
+        if self._on_gone is None:
+            callback()
+        else:
+            self._on_gone.append(callback)
+
+    def _enter(self, state: State) -> None:
+        self.state = state
+        self.on_state_change(self.id, state)
+
     def touch(self) -> None:
         self._last_used = self._loop.time()
         if self.state == "sleeping":
-            self.state = "running"
+            self._enter("running")
             self._resume()
             self.meter.start()
             self.audit.record_end("room.woke")
@@ -139,7 +152,7 @@ class LiveRoom(ABC):
 
     def sleep(self) -> None:
         if self.state == "running":
-            self.state = "sleeping"
+            self._enter("sleeping")
             self._pause()
             self.meter.stop()
             self.audit.record_end("room.slept")
@@ -169,25 +182,29 @@ class LiveRoom(ABC):
 
     def _begin_closing(self, why: SandroomError) -> asyncio.Task[None]:
         if not self._closing:
-            self.state, self.why_closed = "closed", why
+            self.why_closed = why
+            self._enter("closed")
             for timer in self._timers.values():
                 timer.cancel()
-            self.meter.finish()
-            self._cut_off(why)
+            with logging_failure(f"Metering room {self.id}"):
+                self.meter.finish()
+            with logging_failure(f"Ending the calls of room {self.id}"):
+                self._cut_off(why)
             self._closing = self._loop.create_task(self._destroy(why))
         return self._closing
 
     async def _destroy(self, why: SandroomError) -> None:
-        try:
-            for close_door in self._doors:
-                await close_door()
-        finally:
-            await self._demolish()
-            self.audit.record_end("room.closed", reason=why.message, **asdict(self.meter.usage))
-            self._parts.clear()
-            self._doors.clear()
-            while self.on_gone:
-                self.on_gone.pop()()
+        """Every step runs, whichever of the others fail."""
+        for step in (*self._doors, self._demolish):
+            with logging_failure(f"Tearing down room {self.id}"):
+                await step()
+        self.audit.record_end("room.closed", reason=why.message, **asdict(self.meter.usage))
+        self._parts.clear()
+        self._doors.clear()
+        callbacks, self._on_gone = self._on_gone or [], None
+        for callback in reversed(callbacks):
+            with logging_failure(f"Cleaning up after room {self.id}"):
+                callback()
 
     async def close(self) -> None:
         await asyncio.shield(self._begin_closing(RoomClosedError("The room is closed.")))

@@ -6,11 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from sandroom.engine.pool import Pool
-from sandroom.model.errors import (
-    InvalidRequestError,
-    UnsupportedError,
-    suggestion,
-)
+from sandroom.model.errors import UnsupportedError
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import Settings, need_linux
 from sandroom.model.specs import RoomSpec
 from sandroom.walls.base import Blueprint, Wall
@@ -24,8 +21,6 @@ _LACKS = {
 
 
 def check_wall_options(wall: str, spec: RoomSpec) -> None:
-    if wall not in _LACKS:
-        raise InvalidRequestError(f"There is no wall {wall!r}.", suggestion(wall, _LACKS))
     lacking, other = _LACKS[wall]
     for option in lacking:
         if getattr(spec, option) not in (None, (), {}) and getattr(spec, option) is not False:
@@ -72,4 +67,5 @@ class LinuxWalls:
     async def close(self) -> None:
         for wall, pool in reversed(self._prepared.values()):
             await pool.drop(lambda _: True)
-            await wall.close()
+            with logging_failure("Closing a wall"):
+                await wall.close()

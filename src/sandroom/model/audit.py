@@ -12,7 +12,7 @@ from sandroom.model.errors import StoreError
 from sandroom.model.results import Outcome
 
 _MAX_TEXT = 1000
-_MAX_ITEMS = 100
+_MAX_ITEMS = 1000  # as many as a room has network rules
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,2000}@")
 
 Append = Callable[[str, str, str, dict[str, Any]], None]
@@ -55,11 +55,15 @@ class Audit:
         if isinstance(value, str):
             for secret in self.hidden:
                 value = value.replace(secret, "[redacted]")
+            is_cut = len(value) > 4 * _MAX_TEXT
             value = without_logins(value[: 4 * _MAX_TEXT])
-            value = value if len(value) <= _MAX_TEXT else value[:_MAX_TEXT] + "…"
+            if is_cut or len(value) > _MAX_TEXT:
+                value = value[:_MAX_TEXT] + "…"
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
         if isinstance(value, list | tuple):
-            return [self._redact(item) for item in value[:_MAX_ITEMS]]
+            kept = [self._redact(item) for item in value[:_MAX_ITEMS]]
+            left_out = len(value) - len(kept)
+            return [*kept, f"… and {left_out} more"] if left_out else kept
         return value
 
     def record(self, event: str, /, **detail: Any) -> None:

@@ -61,6 +61,7 @@ class BuildImage(Operation[Built], frozen=True, kw_only=True):
     name: str | None = None
     rebuild: bool = False
     limits: Limits = Limits()  # for each step's room
+    wall: str | None = None  # the same
 
 
 class PullImage(Operation[ImageInfo], frozen=True, kw_only=True):

@@ -15,6 +15,7 @@ from sandroom.model.specs import Network
 from sandroom.model.units import parse_seconds
 
 WALLS = ("container", "isolate", "gvisor", "microvm")
+_LINUX_WALLS = ("container", "gvisor", "microvm")  # weakest first
 SCOPES = (
     *("rooms", "exec", "files", "doors", "snapshots", "images"),
     *("databases", "agents", "audit", "usage"),
@@ -102,12 +103,6 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
         stated = {name: value for name, value in asdict(self.limits).items() if value is not None}
         return replace(_CEILINGS, **stated)
 
-    def check_wall(self, wall: str) -> None:
-        if wall not in self.walls:
-            raise ForbiddenError(
-                f"This tenant may not use the {wall} wall, only: {', '.join(self.walls)}.", _ASK
-            )
-
     def fit_limits(self, limits: Limits, quota: Quota, wall: str = "container") -> Limits:
         """A default or "unlimited" comes down to its ceiling. A number above it is refused."""
         ceilings, lowered = self.ceilings, {}
@@ -166,6 +161,24 @@ class Terms(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     def check_count(self, noun: str, count: int) -> None:
         if count >= (most := getattr(self, f"max_{noun}s")):
             raise ForbiddenError(f"This tenant has its {most} {noun}s.", f"Remove one. Or: {_ASK}")
+
+
+def choose_wall(asked: str | None, default: str, terms: Terms | None) -> str:
+    """Decides the wall of every room. Where the tenant may not use the default wall, it gets the
+    first of its own that is stronger, and never a weaker one."""
+    if asked is not None and asked not in WALLS:
+        raise InvalidRequestError(f"There is no wall {asked!r}.", suggestion(asked, WALLS))
+    wall = asked or default
+    if not terms or wall in terms.walls:
+        return wall
+    if asked is None and default in _LINUX_WALLS:
+        stronger = _LINUX_WALLS[_LINUX_WALLS.index(default) :]
+        for permitted in terms.walls:
+            if permitted in stronger:
+                return permitted
+    raise ForbiddenError(
+        f"This tenant may not use the {wall} wall, only: {', '.join(terms.walls)}.", _ASK
+    )
 
 
 class TokenInfo(Struct, frozen=True, kw_only=True):

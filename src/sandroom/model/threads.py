@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 R = TypeVar("R")
@@ -51,5 +52,6 @@ async def to_its_end(work: Coroutine[Any, Any, R]) -> R:
     try:
         return await asyncio.shield(task)
     finally:
-        if not task.done():
-            await asyncio.wait([task])
+        while not task.done():
+            with suppress(asyncio.CancelledError):  # the first cancellation is raised afterwards
+                await asyncio.wait([task])

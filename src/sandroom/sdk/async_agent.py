@@ -113,7 +113,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
             for option, value in options.items()
             if value is not None
         }
-        self._recipe = fields.pop("image") if hasattr(fields.get("image"), "_ready_id") else None
+        self._recipe = fields.pop("image") if hasattr(fields.get("image"), "_build_for") else None
         op = checked("agent option", {"name": self.name, **fields}, ops.CreateAgent)
         if "api_key" not in fields:
             provider = provider_of(self.name, op.model)
@@ -128,7 +128,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
     async def _create(self) -> AgentInfo:
         op = self._request
         if self._recipe:
-            op = replace(op, image=await self._recipe._ready_id(self._link))
+            op = replace(op, image=await self._recipe._build_for(self._link, op.wall))
         return await self._link.call(op, _show_progress)
 
     async def init(self) -> Self:

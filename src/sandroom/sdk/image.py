@@ -236,8 +236,9 @@ class Image:
         base = await self._base(session)
         return await session.build(base.id, steps, name) if steps or name else base
 
-    async def _ready_id(self, link: Link) -> str:
-        return (await self._make(Session(link))).id
+    async def _build_for(self, link: Link, wall: str | None) -> str:
+        """A step runs the image's code, so it gets the wall of the room that asked for it."""
+        return (await self._make(Session(link, wall=wall))).id
 
     def build(
         self,
@@ -245,15 +246,17 @@ class Image:
         *,
         rebuild: bool = False,
         limits: Limits | None = None,
+        wall: str | None = None,
         client: object = None,
     ) -> ImageInfo:
         """Builds it now. With a name, it is stored for `Room(image=name)`, and outlasts a prune.
 
-        `rebuild` runs every step and pull anew. `limits` are for each step's room.
+        `rebuild` runs every step and pull anew. `limits` and `wall` are for each step's room.
         """
         if name is not None:
             model.check_image_name(checked("image name", name, str))
-        return finish(self._make(Session(link_for(client, blocks=True), rebuild, limits), name))
+        session = Session(link_for(client, blocks=True), rebuild, limits, wall)
+        return finish(self._make(session, name))
 
     @staticmethod
     def stored(*, client: object = None) -> list[ImageInfo]:

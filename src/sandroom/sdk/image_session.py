@@ -25,10 +25,17 @@ def _show(_: str, data: bytes) -> None:
 
 
 class Session:
-    def __init__(self, link: Link, rebuild: bool = False, limits: Limits | None = None) -> None:
+    def __init__(
+        self,
+        link: Link,
+        rebuild: bool = False,
+        limits: Limits | None = None,
+        wall: str | None = None,
+    ) -> None:
         self.link = link
         self._rebuild = rebuild
         self._limits = Limits() if limits is None else limits
+        self._wall = wall
         self._parcels: dict[str, Parcel] = {}
 
     def offer(self, parcels: Iterable[Parcel]) -> None:
@@ -59,7 +66,12 @@ class Session:
     ) -> ImageInfo:
         return await self.make(
             ops.BuildImage(
-                base=base, steps=tuple(steps), name=name, rebuild=self._rebuild, limits=self._limits
+                base=base,
+                steps=tuple(steps),
+                name=name,
+                rebuild=self._rebuild,
+                limits=self._limits,
+                wall=self._wall,
             )
         )
 

@@ -46,9 +46,16 @@ class RoomOptions(TypedDict, total=False):
 
 @runtime_checkable
 class _Prerequisite(Protocol):
-    """An image or a database, which has to exist before the room."""
+    """A database, which has to exist before the room."""
 
     async def _ready_id(self, link: Link) -> str: ...
+
+
+@runtime_checkable
+class _Recipe(Protocol):
+    """An image, which has to be built before the room."""
+
+    async def _build_for(self, link: Link, wall: str | None) -> str: ...
 
 
 def as_dict(mapping: Mapping[str, R] | None) -> Any:
@@ -78,7 +85,7 @@ class Draft:
         options = {name: as_dict(value) for name, value in self._options.items()}
         if isinstance(functions := options.get("functions"), dict):
             options["functions"] = {name: adapt(f, loop) for name, f in functions.items()}
-        if "image" in options and isinstance(options["image"], _Prerequisite):
+        if isinstance(options.get("image"), _Recipe):
             options["image"] = ""  # until it is built
         if isinstance(databases := options.get("databases"), dict):
             options["databases"] = {
@@ -94,7 +101,7 @@ class Draft:
         async def id_of(value: object) -> object:
             return await value._ready_id(link) if isinstance(value, _Prerequisite) else value
 
-        if "image" in self._options:
-            self._options["image"] = await id_of(self._options["image"])
+        if isinstance(image := self._options.get("image"), _Recipe):
+            self._options["image"] = await image._build_for(link, self._options.get("wall"))
         if databases := self._options.get("databases"):
             self._options["databases"] = {name: await id_of(db) for name, db in databases.items()}

@@ -35,9 +35,17 @@ def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
     return detail
 
 
+async def _open_database_doors(engine: Engine, room: LiveRoom) -> None:
+    if room.spec.databases:
+        from sandroom.kinds.databases.door import open_databases
+
+        await open_databases(engine, room)
+
+
 class Dispatcher:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
+        engine.door_openers.append(partial(_open_database_doors, engine))
         self.overrides: dict[type[ops.Operation[Any]], Handler] = {}
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:

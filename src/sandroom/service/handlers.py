@@ -36,21 +36,9 @@ in_room(ops.Move, "file.move")(files.move)
 in_room(ops.Remove, "file.remove")(files.remove)
 
 
-async def _with_databases(engine: Engine, room: LiveRoom) -> results.RoomInfo:
-    if room.spec.databases:
-        from sandroom.kinds.databases.door import open_databases
-
-        try:
-            await open_databases(engine, room)
-        except BaseException:
-            await room.close()
-            raise
-    return room.info
-
-
 @in_engine(ops.CreateRoom)
 async def _create_room(engine: Engine, caller: Caller, op: ops.CreateRoom) -> results.RoomInfo:
-    return await _with_databases(engine, await engine.create(caller.tenant, op.spec))
+    return (await engine.create(caller.tenant, op.spec)).info
 
 
 @in_engine(ops.GetRoom)
@@ -93,7 +81,7 @@ async def _get_versions(engine: Engine, caller: Caller, op: ops.GetVersions) -> 
 async def _fork(engine: Engine, caller: Caller, op: ops.ForkRoom) -> results.RoomInfo:
     room = await engine.open_room(caller.tenant, op.room)
     check_on_room(caller, op, room.spec)
-    return await _with_databases(engine, await engine.fork(room))
+    return (await engine.fork(room)).info
 
 
 @asynccontextmanager
@@ -229,7 +217,6 @@ async def _stop_watch(room: LinuxRoom, op: ops.StopWatch) -> None:
 
 @in_room(ops.SetNetwork, "network.changed", any_wall=True)
 async def _set_network(room: LiveRoom, op: ops.SetNetwork) -> None:
-    room.spec = replace(room.spec, network=op.network)
     await room.network.set_network(op.network)
 
 

@@ -153,7 +153,6 @@ class Builder:
         return contents
 
     def _check_terms(self, tenant: str, terms: Terms, op: BuildImage) -> None:
-        terms.check_wall(self._engine.settings.wall)
         for step in op.steps:
             if isinstance(step, model.Install):
                 terms.check_registries()
@@ -169,10 +168,11 @@ class Builder:
         layers = self._engine.layers
         if op.name is not None:
             model.check_image_name(op.name)
+        wall = self._engine.linux_wall_for(tenant, op.wall, "build an image")
         if terms:
             await layers.ask(self._check_terms, tenant, terms, op)
         self._engine.sweep_once()
-        job = Job(self._engine, tenant, op.limits, terms, emit)
+        job = Job(self._engine, tenant, wall, op.limits, terms, emit)
         async with self.images.at_work():
             contents, done = await open_image(layers, tenant, op.base), 0
             if not op.rebuild:

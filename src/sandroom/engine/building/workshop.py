@@ -37,6 +37,7 @@ class Job(NamedTuple):
 
     engine: Engine
     tenant: str
+    wall: str
     limits: Limits
     terms: Terms | None
     emit: Emit | None
@@ -133,23 +134,17 @@ def is_in_usr(contents: Contents, path: str) -> bool:
     return path == "/" or path.startswith(("/usr", "/bin", "/sbin", "/lib"))
 
 
-def _unstated(usual: Mapping[str, object], stated: Limits) -> dict[str, object]:
-    return {name: value for name, value in usual.items() if getattr(stated, name) is None}
-
-
 @asynccontextmanager
 async def workshop(
     job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
 ) -> AsyncIterator[Workshop]:
-    stated, usual = job.limits, _LIMITS | {"disk": min(MAX_LAYER, job.engine.layers.depot.max_size)}
-    if job.terms:
-        stated = job.terms.fit_limits(stated, replace(stated.resolve(), **_unstated(usual, stated)))
+    defaults = _LIMITS | {"disk": min(MAX_LAYER, job.engine.layers.depot.max_size)}
     # Each step picks its own user, and may be the one that adds the image's.
     start = replace(contents, config=replace(contents.config, user="", workdir=""))
     if may_change_usr and contents.base is None and await asyncio.to_thread(apt_layer.is_possible):
         start = replace(start, changes_usr=True)
-    spec = RoomSpec(limits=stated, mounts=tuple(mounts))
-    room = await job.engine.open_linux(job.tenant, spec, _unstated(usual, stated), start)
+    spec = RoomSpec(wall=job.wall, limits=job.limits, mounts=tuple(mounts))
+    room = await job.engine.open_for_work(job.tenant, spec, defaults, start)
     try:
         room.hold()
         workdir = absolute(contents.config.workdir or room.interior.workdir)

@@ -5,10 +5,8 @@ from msgspec.structs import replace
 from sandroom.engine import commands
 from sandroom.engine.engine import Engine
 from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.walls import check_wall_options
 from sandroom.model.agent_operations import CheckRepository
 from sandroom.model.agents import GIT_TOKEN, Remote, RepositoryError, Site
-from sandroom.model.errors import UnsupportedError
 from sandroom.model.operations import Exec
 from sandroom.model.settings import printable
 from sandroom.model.specs import Network, RoomSpec
@@ -32,16 +30,6 @@ for headers in [{}, {"Authorization": basic}][: 1 + bool(login)]:
         sys.exit(str(error))
 sys.exit(why)
 """
-
-
-def check_wall(spec: RoomSpec, terms: Terms | None) -> None:
-    wall = spec.wall
-    assert wall is not None
-    if wall == "isolate":
-        raise UnsupportedError("The isolate wall cannot run an agent.", "Leave wall= out.")
-    check_wall_options(wall, spec)
-    if terms:
-        terms.check_wall(wall)
 
 
 async def refusals(engine: Engine, room: LinuxRoom, site: Site, since: float) -> list[str]:
@@ -71,10 +59,8 @@ async def check_repository(
     remote, extra = Remote.of(op.repo, op.git_token), op.network or Network()
     network = replace(extra, allow=(*remote.rules, *extra.allow), registries=False)
     secrets = {GIT_TOKEN: remote.token} if remote.token else {}
-    spec = RoomSpec(
-        wall=engine.settings.wall if op.wall is None else op.wall, network=network, secrets=secrets
-    )
-    check_wall(spec, terms)
+    wall = engine.linux_wall_for(tenant, op.wall, "run an agent")
+    spec = RoomSpec(wall=wall, network=network, secrets=secrets)
     if terms:
         terms.check_network(network)
     room = await engine.create(tenant, spec)

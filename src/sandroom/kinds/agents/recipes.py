@@ -5,8 +5,6 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from sandroom.engine.building.builder import Builder
 from sandroom.engine.building.workshop import Job, workshop
 from sandroom.engine.engine import Engine
@@ -18,7 +16,7 @@ from sandroom.kinds.agents.dialect import Dialect
 from sandroom.kinds.agents.opencode import OpenCode
 from sandroom.model.agents import AgentName
 from sandroom.model.image_operations import BuildImage
-from sandroom.model.images import HOST, AnyStep, Conda, Configure, Contents, Run
+from sandroom.model.images import AnyStep, Conda, Configure, Contents, Run
 from sandroom.model.specs import WORKSPACE
 
 DIALECTS: dict[AgentName, type[Dialect]] = {
@@ -81,13 +79,9 @@ class AgentImages:
         key = (job.tenant, name, image_id(contents))
         if key in self._built and await builder.images.kept(job.tenant, self._built[key]):
             return self._built[key]
-        if terms := job.terms:
-            # Steps run on the default wall. On the host's system, none of the tenant's code does.
-            terms = replace(terms, walls=(self._engine.settings.wall,)) if base == HOST else terms
-            terms.check_wall(self._engine.settings.wall)
         self._engine.sweep_once()
-        op = BuildImage(base=base, steps=tuple(await _steps(job, name, contents)))
-        image = (await builder.build(job.tenant, terms, op, job.emit)).image
+        op = BuildImage(base=base, wall=job.wall, steps=tuple(await _steps(job, name, contents)))
+        image = (await builder.build(job.tenant, job.terms, op, job.emit)).image
         assert image, "no step needs an upload"
         if len(self._built) >= _REMEMBERED:
             self._built.clear()

@@ -7,7 +7,6 @@ from sandroom.engine.engine import Engine
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.room import LiveRoom
 from sandroom.kinds.agents.agent import LiveAgent
-from sandroom.kinds.agents.probe import check_wall
 from sandroom.kinds.agents.recipes import DIALECTS, AgentImages
 from sandroom.model.agent_operations import CreateAgent
 from sandroom.model.agents import AgentInfo, Setup
@@ -53,26 +52,26 @@ class Agents:
         setup = Setup.of(op.name, op.api_key, op.base_url, op.model, op.permission_mode)
         extra = op.network or Network()
         network = replace(extra, allow=(setup.site.rule, *extra.allow))
+        wall = self._engine.linux_wall_for(tenant, op.wall, "run an agent")
         spec = RoomSpec(
-            wall=self._engine.settings.wall if op.wall is None else op.wall,
+            wall=wall,
             limits=_AgentLimits(**asdict(op.limits)),
             env=DIALECTS[setup.name].environment(setup) | (op.env or {}),
             network=network,
             secrets={setup.provider.key_variable: setup.key},
             labels={"kind": "agent", "agent": setup.name},
         )
-        check_wall(spec, terms)
         if terms:
             terms.check_network(network)
-            terms.fit_limits(spec.limits, spec.limits.resolve())  # before any install
-        job = Job(self._engine, tenant, Limits(), terms, emit)
+        self._engine.granted(tenant, spec)  # a refusal should come before any install
+        job = Job(self._engine, tenant, wall, Limits(), terms, emit)
         async with self._engine.layers.depot.in_use():
             base = HOST if op.image is None else op.image
             spec = replace(spec, image=await self._images.ready(job, setup.name, base))
             room = await self._engine.create(tenant, spec)
             assert isinstance(room, LinuxRoom)
             self._open[room.id] = agent = LiveAgent(self._engine, room, setup)
-            room.on_gone.append(lambda: self._forget(room))
+            room.when_gone(lambda: self._forget(room))
         return agent.info
 
     def _forget(self, room: LiveRoom) -> None:

@@ -14,7 +14,7 @@ from sandroom.kinds.databases.replies import Settled
 from sandroom.kinds.databases.template import Template
 from sandroom.model import database_operations as ops
 from sandroom.model.databases import DatabaseInfo, EngineName, engine_name
-from sandroom.model.errors import NotFoundError, UnsupportedError
+from sandroom.model.errors import NotFoundError
 from sandroom.model.settings import printable
 from sandroom.model.specs import RoomSpec
 
@@ -70,7 +70,7 @@ class Databases:
         finally:
             room.release()
         self._open[room.id] = database
-        room.on_gone.append(lambda: self._forget(room))
+        room.when_gone(lambda: self._forget(room))
         return database
 
     def _forget(self, room: LinuxRoom) -> None:
@@ -78,10 +78,8 @@ class Databases:
 
     async def create(self, tenant: str, op: ops.CreateDatabase) -> DatabaseInfo:
         name = engine_name(op.engine)
-        if op.wall == "isolate":
-            raise UnsupportedError("The isolate wall cannot run a database.", "Leave wall= out.")
         spec = RoomSpec(
-            wall=op.wall,
+            wall=self._engine.linux_wall_for(tenant, op.wall, "run a database"),
             limits=op.limits,
             packages=(DUCKDB,) if name == "duckdb" else (),
             labels={"kind": "database", "engine": name},
@@ -124,7 +122,7 @@ class Databases:
         async with self._engine.snapshots.at_work():
             origin, settled = await self._capture(parent)
             fork = await self._start(room.tenant, spec, origin, parent.engine, parent.arguments)
-        fork.room.on_gone.append(self._engine.layers.tidy_soon)
+        fork.room.when_gone(self._engine.layers.tidy_soon)
         room.audit.record_end("room.forked", fork=fork.room.id)
         if not settled.unlogged:
             return fork.info

@@ -67,7 +67,7 @@ class Template:
         self._engine.settings.say("preparing PostgreSQL (once; later databases reuse it)")
         self._engine.sweep_once()
         # Every tenant starts from what this room writes, so none may be able to call into it.
-        room = await self._engine.open_linux(_SHARED, RoomSpec(mounts=postgres.mounts), {})
+        room = await self._engine.open_for_work(_SHARED, RoomSpec(mounts=postgres.mounts), {})
         try:
             argv = [f"{postgres.programs}/initdb", "-A", "trust", *_INITDB, _CLUSTER]
             done = await commands.execute(room, ops.Exec(room=room.id, command=argv, timeout=300))

@@ -83,9 +83,7 @@ def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomS
         retention=new.paused_retention_seconds or 0,
     )
     is_snapshot = new.template.startswith("sn-")
-    wall = next((wall for wall in terms.walls if wall != "isolate"), "container")
     return RoomSpec(
-        wall=None if is_snapshot else "container" if "container" in terms.walls else wall,
         image=None if is_snapshot else new.template,
         snapshot=new.template if is_snapshot else None,
         limits=Limits(

@@ -16,6 +16,7 @@ import {
   table,
 } from "./parts.js";
 
+const DEFAULT_WALL = "default";
 const MAX_CHIPS = 5;
 // Of `doors`, these only say what a room started from.
 export const SOURCES = ["image", "snapshot", "packages", "preload", "modules"];
@@ -66,7 +67,7 @@ async function askForRoom(client) {
       "div.fields",
       null,
       field("Name", input("name", "optional")),
-      field("Wall", select("wall", walls)),
+      field("Wall", select("wall", [DEFAULT_WALL, ...walls])),
     ),
     h(
       "div.fields",
@@ -93,7 +94,7 @@ async function askForRoom(client) {
       .map((rule) => rule.trim())
       .filter(Boolean);
     const { id } = await client.call("create_room", {
-      wall,
+      wall: wall === DEFAULT_WALL ? null : wall,
       labels: name.trim() ? { name: name.trim() } : {},
       limits: Object.fromEntries(Object.entries(stated).filter(([, value]) => value.trim())),
       network:
