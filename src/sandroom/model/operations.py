@@ -162,6 +162,9 @@ class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
     files_only: bool = False
     expires_in: float | str | None = None
 
+    def undo(self, result: Snapshot) -> "RemoveSnapshot":
+        return RemoveSnapshot(snapshot=result.id)
+
 
 class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
     """List snapshots, oldest first."""
@@ -233,6 +236,9 @@ class Spawn(Command[ProcessInfo], frozen=True, kw_only=True):
     rows: Extent = 24
     columns: Extent = 80
     backpressure: bool = False
+
+    def undo(self, result: ProcessInfo) -> "Signal":
+        return Signal(room=self.room, process=result.id)
 
 
 class ListProcesses(OnRoom[list[ProcessInfo]], frozen=True, kw_only=True):
@@ -340,6 +346,9 @@ class StartWatch(OnPath[str], frozen=True, kw_only=True):
 
     route = "POST /api/rooms/{room}/watches"
     recursive: bool = True
+
+    def undo(self, result: str) -> "StopWatch":
+        return StopWatch(room=self.room, watch=result)
 
 
 class ReadWatch(OnRoom[list[FileEvent]], frozen=True, kw_only=True):
