@@ -153,10 +153,12 @@ class QuietFiles(SimpleHTTPRequestHandler):
 
 
 @contextmanager
-def chromium():
-    """Playwright talks over a pipe, and no name resolves."""
+def chromium(*loopback_names):
+    """Playwright talks over a pipe, and no other name resolves."""
     need("chromium")
-    flags = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    rules = [f"MAP {name} 127.0.0.1" for name in loopback_names]
+    rules += ["MAP * ~NOTFOUND", "EXCLUDE 127.0.0.1"]
+    flags = ["--no-proxy-server", f"--host-resolver-rules={', '.join(rules)}"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path="/usr/bin/chromium", args=flags)
         yield browser

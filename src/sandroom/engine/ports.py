@@ -2,8 +2,10 @@
 
 import asyncio
 import socket
+from collections.abc import Callable
 from contextlib import closing, suppress
 
+from sandroom.engine.browser_hosts import redirect_origin
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.linux.sockets import Server, Wire, relay
 from sandroom.model.errors import BusyError, SandroomError
@@ -14,6 +16,44 @@ _MAX_CONNECTIONS = 128
 async def dial(room: LinuxRoom, address: str, port: int) -> Wire:
     """From inside the room's network."""
     return Wire(await room.chamber.connection.dial(address, port))
+
+
+def _redirect(start: bytes, room: str) -> bytes | None:
+    """Gives the reply that sends a browser to the room's own host name, if one sent `start`."""
+    if b"navigate" not in start:
+        return None
+    import h11
+
+    reader = h11.Connection(h11.SERVER)
+    reader.receive_data(start)
+    try:
+        request = reader.next_event()
+    except h11.ProtocolError:
+        return None
+    if not isinstance(request, h11.Request) or not request.target.startswith(b"/"):
+        return None
+    headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+    if not (origin := redirect_origin(headers, room)):
+        return None
+    location = origin.encode() + request.target
+    fields = [(b"location", location), (b"content-length", b"0"), (b"connection", b"close")]
+    return reader.send(h11.Response(status_code=307, headers=fields))
+
+
+class _Visitor(Wire):
+    """A connection from the host. It may speak any protocol, and need not speak first."""
+
+    def __init__(self, wire: Wire, room: str) -> None:
+        super().__init__(wire.socket)
+        self._room = room
+
+    async def pour_into(self, other: Wire, count: Callable[[int], None]) -> None:
+        if reply := _redirect(await self.receive(flags=socket.MSG_PEEK), self._room):
+            await self.receive()
+            await self.send(reply)
+            other.end_sending()
+        else:
+            await super().pour_into(other, count)
 
 
 class Ports:
@@ -30,7 +70,11 @@ class Ports:
     async def expose(self, port: int) -> str:
         if port not in self._servers:
             listener = socket.create_server(("127.0.0.1", 0), backlog=512)
-            self._servers[port] = Server(listener, lambda w: self._serve(w, port), _MAX_CONNECTIONS)
+            self._servers[port] = Server(
+                listener,
+                lambda wire: self._serve(_Visitor(wire, self._room.id), port),
+                _MAX_CONNECTIONS,
+            )
             await self._room.own(lambda: self.unexpose(port))
         return f"http://127.0.0.1:{self._servers[port].port}"
 

@@ -1,6 +1,7 @@
 """Exposed ports on a server. Each has an origin of its own, and a key in its URL.
 
-A browser trades the key for a cookie, so that a page's own paths work.
+On a host name of its own, a browser trades the key for a cookie, so that a page's own paths work.
+On a name that previews share, they would share cookies too, so there a page is sandboxed instead.
 """
 
 import asyncio
@@ -16,6 +17,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from sandroom.engine.browser_hosts import is_loopback, is_own_host, redirect_origin
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.ports import Ports
 from sandroom.model import operations as ops
@@ -27,18 +29,78 @@ from sandroom.model.errors import (
     UnauthorizedError,
 )
 from sandroom.model.rules import join_authority
-from sandroom.server.forward import forward
+from sandroom.server.forward import Header, forward
 from sandroom.server.listening import Listener, bind
 from sandroom.server.options import Options
 from sandroom.server.replies import error_reply
 
 MAX_PORTS = 32  # for each room
 _COOKIE = "sandroom-preview-"
+_DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
+# Without allow-same-origin, a page has an opaque origin, which has no cookies and no storage.
+_SANDBOX = b"sandbox allow-scripts allow-forms allow-modals allow-popups allow-downloads"
+_SHARED_HINT = (
+    "Use the URL that expose gave. On this server, a page can use only relative paths: absolute "
+    "ones need a host name for each preview, which the operator gives with --preview-url."
+)
 _KEY = re.compile(rb"/~([0-9a-f]{32})(/.*)?", re.DOTALL)
 
 
+def _is_browser(request: HTTPConnection) -> bool:
+    """Browsers mark their requests, but not WebSockets, and not plain HTTP to another machine."""
+    headers = request.headers
+    if is_loopback(headers) and request.scope["type"] == "http":
+        return "sec-fetch-site" in headers
+    return headers.get("user-agent", "").startswith("Mozilla/")
+
+
+def _wants_page(request: HTTPConnection) -> bool:
+    return request.scope.get("method") == "GET" and "text/html" in request.headers.get("accept", "")
+
+
+def _with_query(path: bytes, scope: Scope) -> str:
+    query: bytes = scope["query_string"]
+    return (path + b"?" + query if query else path).decode("latin-1")
+
+
+def _with_cookies(scope: Scope, cookies: str) -> Scope:
+    headers = [header for header in scope["headers"] if header[0] != b"cookie"]
+    if cookies:
+        headers.append((b"cookie", cookies.encode("latin-1")))
+    return {**scope, "headers": headers}
+
+
+def _changing_headers(send: Send, change: Callable[[list[Header]], list[Header]]) -> Send:
+    async def sending(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = change(list(message["headers"]))
+        await send(message)
+
+    return sending
+
+
+def _sandboxed(headers: list[Header]) -> list[Header]:
+    """The page's own requests come from an opaque origin, and prove themselves by the key."""
+    removed = (b"set-cookie", b"clear-site-data", b"access-control-allow-origin")
+    added = [(b"content-security-policy", _SANDBOX), (b"access-control-allow-origin", b"*")]
+    return [header for header in headers if header[0] not in removed] + added
+
+
+def _host_only(headers: list[Header]) -> list[Header]:
+    """A cookie with a Domain would go to the other previews under that domain too."""
+    return [
+        (name, _DOMAIN.sub(b"", value) if name == b"set-cookie" else value)
+        for name, value in headers
+    ]
+
+
 class Preview:
-    def __init__(self, label: str, connect: Callable[[], socket.socket]) -> None:
+    def __init__(
+        self, room: str, label: str, connect: Callable[[], socket.socket], *, is_named: bool
+    ) -> None:
+        """`is_named` says that --preview-url gave it a host name of its own."""
+        self._room = room
+        self._is_named = is_named
         self.key = secrets.token_hex(16)
         self.origin = ""
         self.listener: Listener | None = None
@@ -63,24 +125,44 @@ class Preview:
             and self._is_key(request.cookies.get(self._cookie, ""))
         )
 
+    def _path_after_key(self, scope: Scope) -> bytes | None:
+        keyed = _KEY.fullmatch(scope["raw_path"])
+        if keyed and self._is_key(keyed[1].decode()):
+            return b"/" + (keyed[2] or b"").lstrip(b"/\\")
+        return None
+
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HTTPConnection(scope)
-        if (keyed := _KEY.fullmatch(scope["raw_path"])) and self._is_key(keyed[1].decode()):
-            scope["raw_path"] = b"/" + (keyed[2] or b"").lstrip(b"/\\")
-            if scope.get("method") == "GET" and "text/html" in request.headers.get("accept", ""):
-                query = b"?" * bool(scope["query_string"]) + scope["query_string"]
-                reply = RedirectResponse((scope["raw_path"] + query).decode("latin-1"))
-                secure = self.origin.startswith("https")
-                reply.set_cookie(self._cookie, self.key, httponly=True, secure=secure)
+        request, path = HTTPConnection(scope), self._path_after_key(scope)
+        is_secure = self.origin.startswith("https")
+        has_own_host = self._is_named or is_own_host(request.headers, self._room)
+        if not has_own_host and _is_browser(request):
+            if not is_secure and (origin := redirect_origin(request.headers, self._room)):
+                reply = RedirectResponse(origin + _with_query(scope["raw_path"], scope))
                 return await reply(scope, receive, send)
-        elif not self._has_cookie(request):
+            return await self._serve_sandboxed(path, scope, receive, send)
+        if path and _wants_page(request):
+            reply = RedirectResponse(_with_query(path, scope))
+            reply.set_cookie(self._cookie, self.key, httponly=True, secure=is_secure)
+            return await reply(scope, receive, send)
+        if not (path or self._has_cookie(request)):
             raise UnauthorizedError("This preview is private.", "Use the URL that expose gave.")
         # A cookie goes to every port of a host, so none of ours may reach a room.
         cookies = "; ".join(request.headers.getlist("cookie")).split(";")
         others = "; ".join(c.strip() for c in cookies if c.strip() and _COOKIE not in c)
-        scope["headers"] = [header for header in scope["headers"] if header[0] != b"cookie"]
-        scope["headers"] += [(b"cookie", others.encode("latin-1"))] * bool(others)
-        await forward(scope, receive, send, self._connect())
+        inward = _with_cookies({**scope, "raw_path": path or scope["raw_path"]}, others)
+        await forward(inward, receive, _changing_headers(send, _host_only), self._connect())
+
+    async def _serve_sandboxed(
+        self, path: bytes | None, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if not path:
+            raise UnauthorizedError("This preview is private.", _SHARED_HINT)
+        if _wants_page(HTTPConnection(scope)) and scope["raw_path"].count(b"/") == 1:
+            # Relative paths have to resolve below the key.
+            reply = RedirectResponse(_with_query(scope["raw_path"] + b"/", scope))
+            return await reply(scope, receive, send)
+        inward = _with_cookies({**scope, "raw_path": path}, "")
+        await forward(inward, receive, _changing_headers(send, _sandboxed), self._connect())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = False
@@ -125,7 +207,8 @@ class Previews:
             if len(room.ports) >= MAX_PORTS:
                 raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
             bound = None if self._suffix else bind(self._options.host, 0)
-            preview = self._open[label] = Preview(label, partial(room.part(Ports).connect, op.port))
+            connect = partial(room.part(Ports).connect, op.port)
+            preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
             room.ports.add(op.port)
             if bound:
                 preview.origin = origin_of(bound, self._options)
