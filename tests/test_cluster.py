@@ -256,6 +256,19 @@ def test_e2bs_sdk_works_through_either_gateway(cluster, monkeypatch):
     assert made.kill()
 
 
+def test_an_async_rooms_state_follows_what_another_gateway_does(cluster):
+    near, far = cluster.clients()
+
+    async def scenario():
+        async with sandroom.AsyncRoom(client=near) as room:
+            other = Room.connect(room.id, client=far)
+            for change, state in ((other.sleep, "sleeping"), (other.close, "closed")):
+                change()
+                eventually(lambda: room.state == state)  # noqa: B023
+
+    asyncio.run(scenario())
+
+
 def test_a_preview_is_routed_and_leads_nowhere_else(cluster):
     token = cluster.token()
     http = cluster.gateways[0].http("")

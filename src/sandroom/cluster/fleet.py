@@ -18,6 +18,7 @@ from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import STATUS_PATH, Status
 from sandroom.model.errors import ConnectionLostError, RoomLostError, StoreError, UnavailableError
 from sandroom.server.logs import log, log_failure
+from sandroom.server.states import StateFeed
 from sandroom.store.fleet import Roster
 
 SILENCE = 8
@@ -32,6 +33,7 @@ class Fleet:
     def __init__(self, source: Given | Pods, roster: Roster, tls: ssl.SSLContext) -> None:
         self.peers: dict[str, Peer] = {}  # by run
         self.roster = roster
+        self.states = StateFeed()
         self._source = source
         self._tls = tls
         self._found: Found = {}
@@ -82,7 +84,7 @@ class Fleet:
         elif status and self._given_up.get(address) == status.run:
             return
         elif status and not (status.draining and status.run not in self._beats):
-            self.peers[status.run] = Peer(address, status, self._tls)
+            self.peers[status.run] = Peer(address, status, self._tls, self.states)
             log("node.joined", name=status.name, run=status.run, address=address)
 
     async def _look(self) -> None:

@@ -42,7 +42,8 @@ class _Workbenches:
         who = await self._desk.identities.of(token_of(request))
         self._desk.identities.spend(who.caller)
         name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
-        peer, _ = await self._router.pinned(name, placement.ranked(self._fleet.ready(), None, None))
+        choices = placement.ranked(self._fleet.ready(), None, None, who.caller.terms)
+        peer, _ = await self._router.pinned(name, choices)
         headers = [header for header in scope["headers"] if header[0] not in _OURS_TO_CHECK]
         headers += [(b"host", b"localhost"), (b"authorization", f"Bearer {who.token_id}".encode())]
         self._desk.working += 1
@@ -64,7 +65,7 @@ class Gateway(Front):
         self._suffix = preview_suffix(options)
         router = Router(fleet)
         desk = _OpenDesk(router.dispatch, Identities(store, GRACE))
-        desk.idempotency = PassedOnKeys()
+        desk.idempotency, desk.states = PassedOnKeys(), fleet.states
         super().__init__(desk, options, _Workbenches(desk, fleet, router))
 
     def describe(self) -> dict[str, Any]:

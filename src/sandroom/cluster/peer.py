@@ -14,9 +14,11 @@ from sandroom.cluster.status import Status
 from sandroom.linux.sockets import Wire, relay
 from sandroom.model import operations as ops
 from sandroom.model.capture import Emit
-from sandroom.model.errors import SandroomError, UnavailableError
+from sandroom.model.errors import RoomLostError, SandroomError, UnavailableError
 from sandroom.sdk.remote import Remote
+from sandroom.sdk.states import KnownStates
 from sandroom.server.forward import forward
+from sandroom.server.states import StateFeed
 
 # A node bounds each session, and many clients share these. So a full one gets a sibling.
 _FULL, _CALL_WEIGHT = 16 << 20, 64 << 10
@@ -33,7 +35,12 @@ class _Lane(Remote):
 
     @property
     def is_idle(self) -> bool:
-        return not (self.weight or self._callbacks) and self.used < time.monotonic() - _IDLE
+        is_needed = self.weight or self._callbacks or self._states.open
+        return not is_needed and self.used < time.monotonic() - _IDLE
+
+    def report_rooms_closed(self) -> None:
+        for room in list(self._states.open):
+            self._states.set(room, "closed")
 
 
 def _weight(op: ops.Operation[Any]) -> int:
@@ -42,7 +49,9 @@ def _weight(op: ops.Operation[Any]) -> int:
 
 
 class Peer:
-    def __init__(self, address: str, status: Status, tls: ssl.SSLContext) -> None:
+    def __init__(
+        self, address: str, status: Status, tls: ssl.SSLContext, states: StateFeed
+    ) -> None:
         self.address = address
         self.run = status.run
         self.status = status
@@ -50,13 +59,15 @@ class Peer:
         self.answers = True  # it did when it was last asked
         self.placed = 0  # rooms since its last status
         self._tls = tls
+        self._states = states
         self._lanes: defaultdict[str, list[_Lane]] = defaultdict(list)
         self._waiting: set[asyncio.Future[Any]] = set()
 
     def _lane(self, token_id: str) -> _Lane:
         lanes = self._lanes[token_id]
         if not (lane := next((lane for lane in lanes if lane.weight < _FULL), None)):
-            lane = _Lane(f"https://{self.address}", token_id, self._tls, asyncio.get_running_loop())
+            states, loop = KnownStates(self._states.publish), asyncio.get_running_loop()
+            lane = _Lane(f"https://{self.address}", token_id, self._tls, states, loop=loop)
             lanes.append(lane)
         return lane
 
@@ -76,13 +87,14 @@ class Peer:
                 emit(*message)  # type: ignore[arg-type]
 
         lane, weight = self._lane(token_id), _weight(op)
-        abandon = lane.submit(op, deliver, emit is not None, key)
+        call = lane.prepare(op, deliver, emit is not None, key)
+        call.start()
         lane.weight += weight
         self._waiting.add(answer)
         try:
             return await answer
         except asyncio.CancelledError:
-            abandon()
+            call.abandon()
             raise
         finally:
             self._waiting.discard(answer)
@@ -133,5 +145,9 @@ class Peer:
         for answer in self._waiting:
             if not answer.done():
                 answer.set_exception(kind(message))
-        lanes, self._lanes = self._lanes, defaultdict(list)
-        await asyncio.gather(*(lane.end() for each in lanes.values() for lane in each))
+        lanes = [lane for each in self._lanes.values() for lane in each]
+        self._lanes = defaultdict(list)
+        if kind is RoomLostError:
+            for lane in lanes:
+                lane.report_rooms_closed()
+        await asyncio.gather(*(lane.end() for lane in lanes))

@@ -63,6 +63,9 @@ class Watches:
             await watch.stream.until(lambda: watch.unread)  # its first record says "ready"
         except OSError as error:
             raise commands.spawn_failure(error, folder) from None
+        except asyncio.CancelledError:
+            watch.stop()
+            raise
         commands.check_helper(watch.stream.exit_code or 0, folder)
         self._open[watch_id := f"w{next(self._numbers)}"] = watch
         return watch_id

@@ -33,6 +33,13 @@ def is_paged(kind: type[Operation[Any]]) -> bool:
 
 
 @functools.cache
+def describes_room(kind: type[Operation[Any]]) -> bool:
+    """Whether its result has the `id` and `state` of a room, a database or an agent."""
+    fields = getattr(result_type(kind), "__struct_fields__", ())
+    return "id" in fields and "enforced" in fields
+
+
+@functools.cache
 def result_type(kind: type[Operation[Any]]) -> Any:
     """Inherited, where a family's base has fixed it."""
     return typing.get_args(kind.__orig_bases__[0])[0]  # type: ignore[attr-defined]

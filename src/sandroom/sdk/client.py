@@ -11,8 +11,10 @@ from sandroom.model import operations as ops
 from sandroom.model.errors import InvalidRequestError, UnauthorizedError
 from sandroom.model.metering import Period, UsageRow
 from sandroom.model.results import RoomInfo
+from sandroom.model.settings import Settings
 from sandroom.sdk.link import Link, finish
 from sandroom.sdk.remote import Remote
+from sandroom.sdk.states import KnownStates
 
 _URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?", re.IGNORECASE)
 
@@ -39,12 +41,22 @@ class Client:
             raise InvalidRequestError(f"The CA file {ca_file} cannot be used: {error}.") from None
         self._lock = threading.RLock()
         self._remotes: dict[int, Remote] = {}  # by process, so that a forked child makes its own
+        self._states = KnownStates()
         self._link = Link(self._remote)
 
     def _remote(self) -> Remote:
         with self._lock:
             if os.getpid() not in self._remotes:
-                self._remotes[os.getpid()] = Remote(self.url, self._token, self._tls)
+                self._states.mark_outdated()
+                # A stronger wall that this machine asks for holds on a server too.
+                wall = Settings.from_environment().wall
+                self._remotes[os.getpid()] = Remote(
+                    self.url,
+                    self._token,
+                    self._tls,
+                    self._states,
+                    default_wall=None if wall == "container" else wall,
+                )
                 atexit.register(self.close)
             return self._remotes[os.getpid()]
 

@@ -6,10 +6,11 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sandroom.model import operations as ops
 from sandroom.model.errors import RoomClosedError
+from sandroom.model.results import State
 from sandroom.model.settings import Settings, need_linux
 
 if TYPE_CHECKING:
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
 
 # ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
 Deliver = Callable[[tuple[str, Any]], object]
+
+
+class Call(NamedTuple):
+    """An operation that is ready to be sent. The caller can abandon it from before its start, so
+    that Ctrl-C finds no moment at which it has begun and cannot be undone."""
+
+    start: Callable[[], object]
+    abandon: Callable[[], object]
 
 
 class Embedded:
@@ -34,12 +43,10 @@ class Embedded:
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
         self._thread.start()
 
-    def submit(
-        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool
-    ) -> Callable[[], object]:
-        """Gives a function that abandons the operation."""
+    def prepare(self, op: ops.Operation[Any], deliver: Deliver, streamed: bool) -> Call:
         task: asyncio.Task[None] | None = None
         result = None
+        is_abandoned = False
 
         async def run() -> None:
             nonlocal result
@@ -52,21 +59,34 @@ class Embedded:
                 deliver(("error", error))
             else:
                 deliver(("result", result))
+                if is_abandoned:
+                    undo()
+
+        def undo() -> None:
+            if result and (opposite := op.undo(result)):
+                self.prepare(opposite, lambda _: None, False).start()
 
         def start() -> None:
             nonlocal task
             self._tasks.add(task := self._loop.create_task(run()))
             task.add_done_callback(self._tasks.discard)
 
-        def cancel() -> None:
-            assert task
-            if result and (undo := op.undo(result)):
-                self.submit(undo, lambda _: None, False)
-            elif op.can_be_cancelled:
+        def abandon() -> None:
+            nonlocal is_abandoned
+            is_abandoned = True
+            if task and task.done():
+                undo()
+            elif task and op.can_be_cancelled:
                 task.cancel()
 
-        self._loop.call_soon_threadsafe(start)
-        return lambda: None if self._loop.is_closed() else self._loop.call_soon_threadsafe(cancel)
+        return Call(
+            lambda: self._loop.call_soon_threadsafe(start),
+            lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(abandon),
+        )
+
+    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+        found = self.dispatcher.engine.find(self._caller.tenant, room)
+        return found.state if found else "closed"
 
     async def _wind_down(self) -> None:
         for task in self._tasks:

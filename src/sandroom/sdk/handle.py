@@ -59,17 +59,26 @@ class AsyncHandle(ABC, Generic[Info]):
             raise RoomClosedError(f"The {self._noun} is closed.", self._closed_hint)
 
     async def _start_once(self, create: Callable[[], Awaitable[Info]]) -> Info:
-        async with self._starting:
-            self._check_open()
-            if not self._info:
-                self._info = await create()
-                warn(self._info.enforced.warnings)
-            return self._info
+        is_ours = False
+        try:
+            async with self._starting:
+                self._check_open()
+                if not self._info:
+                    is_ours = True
+                    self._info = await create()
+                    warn(self._info.enforced.warnings)
+        except BaseException:
+            if is_ours and self._info:  # the caller gets no handle to close it with
+                await self.close()
+            raise
+        if self._closed:  # the `close` that waits for this start may have been cancelled
+            await self.close()
+        return self._info
 
     async def _mark_closed(self) -> Info | None:
         """Waits for a start that is under way, and gives what there is to destroy."""
         self._closed = True
-        if self._starting.locked():
+        if not self._info and self._starting.locked():
             async with self._starting:
                 pass
         return self._info
@@ -92,6 +101,8 @@ class AsyncHandle(ABC, Generic[Info]):
     def state(self) -> State:
         if self._closed:
             return "closed"
+        if not self._link.blocks:  # a property cannot await, and must not stall the event loop
+            return self._link.known_state(self.id, self._lookup())
         try:
             state: State = finish(self._link.sync.call(self._lookup())).state
         except (NotFoundError, RoomClosedError):

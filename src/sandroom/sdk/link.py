@@ -14,7 +14,8 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from sandroom.model.errors import InvalidRequestError, SandroomError
 from sandroom.model.operations import Operation
-from sandroom.sdk.embedded import Deliver, default_client, embedded
+from sandroom.model.results import State
+from sandroom.sdk.embedded import Call, Deliver, default_client, embedded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,8 +23,10 @@ OnOutput = Callable[[str, bytes], object]
 
 
 class Backend(Protocol):
-    def submit(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Callable[[], object]:
-        """Gives a function that abandons the operation."""
+    def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call: ...
+
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
+        """Answers without waiting. `lookup` is sent if the answer may be out of date."""
 
 
 class Link:
@@ -44,8 +47,9 @@ class Link:
                 with suppress(RuntimeError):  # the caller's loop has closed
                     loop.call_soon_threadsafe(inbox.put_nowait, message)
 
-        abandon = self._backend().submit(op, deliver, on_output is not None)
+        call = self._backend().prepare(op, deliver, on_output is not None)
         try:
+            call.start()
             while True:
                 kind, value = inbox.get() if self.blocks else await inbox.get()
                 if kind in ("result", "error"):
@@ -53,12 +57,15 @@ class Link:
                 if on_output and inspect.isawaitable(handled := on_output(kind, value)):
                     await handled
         except BaseException:
-            abandon()
+            call.abandon()
             raise
         if kind == "error":
             # A SandroomError says all there is to say. A bug keeps the engine's frames.
             raise value.with_traceback(None) if isinstance(value, SandroomError) else value
         return value  # type: ignore[no-any-return]
+
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
+        return self._backend().known_state(room, lookup)
 
     async def offload(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Keeps the host's disk from stalling the caller's event loop."""

@@ -9,7 +9,6 @@ import secrets
 import ssl
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,12 +21,16 @@ from sandroom.model import operations as ops
 from sandroom.model import table, wire
 from sandroom.model.errors import (
     ConnectionLostError,
+    NotFoundError,
+    RoomClosedError,
     SandroomError,
     UnauthorizedError,
 )
 from sandroom.model.mailbox import LINGER, Frame, Mailbox
+from sandroom.model.results import State
 from sandroom.sdk.callbacks import Callbacks
-from sandroom.sdk.embedded import Deliver
+from sandroom.sdk.embedded import Call, Deliver
+from sandroom.sdk.states import KnownStates
 
 _UNSURE = " A call that was under way may or may not have run."
 _WHOLE = 1_000_000
@@ -60,17 +63,29 @@ def _refusal(error: InvalidStatus) -> SandroomError:
         return ConnectionLostError(f"The server answered with status {error.response.status_code}.")
 
 
+def _leaves_wall_open(op: ops.Operation[Any]) -> bool:
+    """Whether it makes a room, and neither names a wall nor starts from a snapshot that has one."""
+    spec = getattr(op, "spec", op)
+    return getattr(spec, "wall", "") is None and getattr(spec, "snapshot", None) is None
+
+
 class Remote:
-    """Its state belongs to `loop`, or else to a thread of its own, but for `submit` and `close`."""
+    """Its state belongs to `loop`, or else to a thread of its own, but for the public methods."""
 
     def __init__(
         self,
         url: str,
         token: str,
         tls: ssl.SSLContext | None,
+        states: KnownStates,
+        *,
         loop: asyncio.AbstractEventLoop | None = None,
+        default_wall: str | None = None,
     ) -> None:
-        self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1"
+        self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1&states=1"
+        self._states = states
+        self._looking_up: set[str] = set()
+        self._default_wall = default_wall
         self._token = token
         self._tls = tls
         self._numbers = itertools.count(1)
@@ -91,26 +106,39 @@ class Remote:
         wire.check_message(frame)
         return frame
 
-    def submit(
+    def prepare(
         self, op: ops.Operation[Any], deliver: Deliver, streamed: bool, key: object = None
-    ) -> Callable[[], object]:
-        """Gives a function that abandons the operation."""
+    ) -> Call:
         op = op.validated()
         call = _Call(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
         for name, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
             is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
             is_async |= getattr(granted.function, "is_async", False) is True
             call.params["functions"][name]["is_async"] = is_async
+        if self._default_wall and _leaves_wall_open(op):
+            call.params["wall"] = self._default_wall
         if key is not None:
             call.params["idempotency_key"] = key
         if streamed:
             call.params["stream_output"] = True
         if table.is_paged(type(op)):
             call.params["page_size"] = max(min(_WHOLE, getattr(op, "first", _WHOLE)), 1)
-        self._loop.call_soon_threadsafe(self._start, call, self._frame(call))
-        return lambda: (
-            None if self._loop.is_closed() else self._loop.call_soon_threadsafe(self._abandon, call)
+        frame = self._frame(call)
+        return Call(
+            lambda: self._loop.call_soon_threadsafe(self._start, call, frame),
+            lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(self._abandon, call),
         )
+
+    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+        def answered(message: tuple[str, Any]) -> None:
+            self._looking_up.discard(room)
+            if isinstance(message[1], NotFoundError | RoomClosedError):
+                self._states.set(room, "closed")
+
+        if room in self._states.outdated and room not in self._looking_up:
+            self._looking_up.add(room)
+            self.prepare(lookup, answered, False).start()
+        return self._states.open.get(room, "closed")
 
     def _post(self, frame: Frame) -> int:
         self._has_mail.set()
@@ -124,7 +152,7 @@ class Remote:
     def _abandon(self, call: _Call) -> None:
         call.is_abandoned = True
         if call.result and (undo := call.op.undo(call.result)):
-            self.submit(undo, lambda _: None, False)
+            self.prepare(undo, lambda _: None, False).start()
         elif call.number in self._calls and call.op.can_be_cancelled:
             self._post(
                 wire.dumps(
@@ -144,6 +172,8 @@ class Remote:
                 return self._start(call, self._frame(call))
             value = call.items
         call.result = wire.result_from(table.result_type(type(call.op)), value, attached)
+        if table.describes_room(type(call.op)):
+            self._states.set(call.result.id, call.result.state)
         call.deliver(("result", call.result))
         if call.is_abandoned:
             self._abandon(call)
@@ -158,6 +188,8 @@ class Remote:
             self._has_mail.set()
         if method == "output" and (call := self._calls.get(params["id"])):
             call.deliver((params["stream"], wire.to_bytes(params["data"], attached)))
+        elif method == "room.state":
+            self._states.set(params["room"], params["state"])
         elif method == "function.call":
             self._callbacks.answer(
                 message, functools.partial(self._post_from_thread, self._mailbox)
@@ -252,6 +284,7 @@ class Remote:
             failure = ConnectionLostError(f"That is no Sandroom server: {error!r}.")
         finally:
             calls, self._calls, self._session, self._mailbox = self._calls, {}, None, Mailbox()
+            self._states.mark_outdated()
             for call in calls.values():
                 if call in unsent:
                     self._start(call, self._frame(call))

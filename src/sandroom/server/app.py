@@ -49,6 +49,7 @@ class Server(Front):
         for kind, function in ((ops.Expose, previews.expose), (ops.Unexpose, previews.unexpose)):
             self._dispatcher.overrides[kind] = handler_of(kind)._replace(function=function)
         desk = Desk(self.dispatch, identities or Identities(engine.records.sql))
+        engine.on_state_change = desk.states.publish
         self.mcp = McpEndpoint(desk, options.mcp_room)
         super().__init__(desk, options, self.mcp, more)
 

@@ -23,6 +23,7 @@ from sandroom.server.identities import Identities, Identity
 from sandroom.server.logs import log, log_failure
 from sandroom.server.metrics import Metrics
 from sandroom.server.paging import Paging, page_of
+from sandroom.server.states import StateFeed
 from sandroom.service.registry import Caller
 
 R = TypeVar("R")
@@ -48,6 +49,7 @@ class Desk:
         self._dispatch = dispatch
         self.metrics = Metrics()
         self.idempotency = Idempotency()
+        self.states = StateFeed()
         self._under_way: Counter[str] = Counter()
 
     def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:

@@ -47,7 +47,9 @@ class Rpc:
         if self._counts[who.caller.tenant] >= MAX_SESSIONS:
             raise BusyError(f"This tenant has {MAX_SESSIONS} RPC sessions.")
         self._counts[who.caller.tenant] += 1
-        session = Session(self._desk, who, key[1], binary="binary" in query)
+        session = Session(
+            self._desk, who, key[1], binary="binary" in query, sends_states="states" in query
+        )
         if key[1]:
             self._resumable[key] = session
         return session

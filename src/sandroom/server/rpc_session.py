@@ -17,6 +17,7 @@ from sandroom.model.errors import (
     suggestion,
 )
 from sandroom.model.mailbox import Frame, Mailbox
+from sandroom.model.results import State
 from sandroom.server.desk import Desk, typed
 from sandroom.server.identities import Identity
 
@@ -53,7 +54,9 @@ def _is_id(value: object) -> bool:
 class Session:
     """With a name, it can be resumed, and its client acknowledges what it has read."""
 
-    def __init__(self, desk: Desk, who: Identity, name: str, *, binary: bool) -> None:
+    def __init__(
+        self, desk: Desk, who: Identity, name: str, *, binary: bool, sends_states: bool
+    ) -> None:
         self.who = who
         self.name = name
         self.mailbox = Mailbox()
@@ -62,6 +65,8 @@ class Session:
         self.has_space.set()
         self._desk = desk
         self._binary = binary
+        self._sends_states = sends_states
+        self._followed: set[str] = set()  # rooms
         self._loop = asyncio.get_running_loop()
         self._has_mail = asyncio.Event()
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -228,10 +233,20 @@ class Session:
         )
         if method not in _READS:
             await self.has_space.wait()
-            return await answer()
+            result = await answer()
+            if self._sends_states and table.describes_room(kind) and result["state"] != "closed":
+                self._followed.add(result["id"])
+                self._desk.states.subscribe(result["id"], self._send_state)
+            return result
         async with self._reads:  # or many small requests would all be answered at once, largely
             await self.has_space.wait()
             return await answer()
+
+    def _send_state(self, room: str, state: State) -> None:
+        self._notify("room.state", room=room, state=state)
+        if state == "closed":
+            self._followed.discard(room)
+            self._desk.states.unsubscribe(room, self._send_state)
 
     def _bind(self, functions: Any) -> None:
         for name, granted in functions.items() if isinstance(functions, dict) else ():
@@ -287,5 +302,7 @@ class Session:
         self._ended, self.mailbox = True, Mailbox()
         self.is_overfull = False
         self.has_space.set()
+        for room in self._followed:
+            self._desk.states.unsubscribe(room, self._send_state)
         for task in self.tasks:
             task.cancel()
