@@ -45,6 +45,14 @@ def test_the_log_tells_the_story(servers):
     assert room.events(type="network.tunnel")[0].detail["inspected"] is False
 
 
+def test_a_long_list_is_whole_or_says_how_much_is_missing():
+    rules = [f"host{number}.example" for number in range(150)]
+    with Room(network=Network(rules)) as room:
+        room.exec(["true"] * 1200)
+    assert all(rule in repr(room.events(type="room.created")[0].detail) for rule in rules)
+    assert room.events(type="exec")[0].detail["command"][1000:] == ["… and 200 more"]
+
+
 def test_a_request_without_an_answer_is_unknown(servers):
     server = servers.start(lambda request: None)
     with Room(network=Network([server.rule])) as room:

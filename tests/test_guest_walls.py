@@ -209,12 +209,32 @@ def test_a_package_is_installed_behind_the_rooms_own_wall(tmp_path, backend):
     assert {e.detail["wall"] for e in sandroom.events(type="room.created", limit=2)} == {backend}
 
 
+# Connects to the database as soon as a jump of the clock shows that it was restored.
+KNOCK = """
+import os, socket, time, urllib.parse
+door = ("127.0.0.1", urllib.parse.urlsplit(os.environ["URL"]).port)
+last = time.time()
+print("watching")
+while not os.path.exists("stop"):
+    if time.time() - last > 0.05:
+        socket.create_connection(door).close()
+    last = time.time()
+    time.sleep(0.001)"""
+
+
 @pytest.mark.backends("gvisor")
 def test_postgresql():
     with Database("postgres", wall="gvisor") as database:
         database.execute("CREATE TABLE t AS SELECT 42 AS n")
         with database.fork() as fork, Room(databases={"URL": fork}) as room:
             assert room.exec("psql $URL -Atc 'SELECT n FROM t'").stdout == "42\n"
+
+            # A restored process finds the door open from its first instruction on.
+            knocking = room.spawn(["python", "-c", KNOCK])
+            assert next(iter(knocking)).startswith("watching")
+            with room.fork() as restored:
+                restored.write_file("stop", "")
+                assert restored.attach(knocking.id).wait().exit_code == 0
 
 
 @pytest.mark.backends("microvm")
