@@ -926,6 +926,18 @@ export interface Methods {
       format: "csv" | "parquet" | "sql";
       table?: string | null;
       timeout?: number | string | null;
+      encoding?: string | null;
+      delimiter?: string | null;
+      skip?: number | null;
+      skip_footer?: number | null;
+      header?: boolean | null;
+      columns?: readonly string[] | null;
+      fill?: boolean | null;
+      trim?: boolean | null;
+      decimal?: "," | "." | null;
+      date_order?: "dmy" | "mdy" | "ymd" | null;
+      null?: readonly string[] | null;
+      types?: Record<string, "boolean" | "date" | "integer" | "number" | "text" | "timestamp"> | null;
       idempotency_key?: string;
     };
     result: number;

@@ -1,11 +1,14 @@
 """Seed files as people save them, and `sandroom db`."""
 
 # ruff: noqa: F811
+import base64
 import json
+import re
 import signal
 import subprocess
 import sys
 from datetime import date
+from decimal import Decimal
 
 import duckdb
 import psycopg
@@ -27,6 +30,9 @@ SAVED = {
     "tabs": CLEAN.replace(",", "\t").replace("ë\t", "ë,"),
     "spaced": CLEAN.replace(",", ", ").replace("ë, ", "ë,") + "  \n",
     "trailing": CLEAN.replace("\n", ",\n"),
+    "sep": "sep=,\r\n" + CLEAN,
+    "title": "Goods in stock\n" + CLEAN,
+    "german": 'id;name;zip;price;day\n1;"Zoë, ""Z""";007;1,5;29.02.2024\n2;;123;2;01.03.2024\n',
     "quoted": CLEAN.replace("2,,", '"2","",'),
 }
 
@@ -54,13 +60,62 @@ def test_csv_as_people_save_it(db, tmp_path):
     assert db.seed(save(tmp_path / "odd.csv", text), table="it's odd") == 2
     result = db.query('SELECT * FROM "it\'s odd"')
     assert result.columns[0].lower() == odd.lower()
-    assert [(a, str(n)) for a, n in result.rows] == [
-        ("a\n\nb", "1.0000000000000000001"),
-        ("\\.", "1"),
+    assert [(a, Decimal(n)) for a, n in result.rows] == [
+        ("a\n\nb", Decimal("1.0000000000000000001")),
+        ("\\.", 1),
     ]
-    db.seed(save(tmp_path / "german.csv", "a;b;c\n1.200;1,5;01/02/2024\n"))
-    assert db.query("SELECT * FROM german").rows == [("1.200", "1,5", "01/02/2024")]
     assert db.seed(save(tmp_path / "single.csv", "a\n1\n\\.\n2\n")) == 3
+    check_values(db, tmp_path)
+    check_options(db, tmp_path)
+
+
+def check_values(db, folder):
+    text = 'active,total,n,country\ntrue,"1,200.50",NA,NA\nFALSE,904.25,10,DE\nTrue,,9,FR\n'
+    db.execute("CREATE TABLE old (active boolean, total numeric(9, 2), n int, country text)")
+    for table in ("new", "old"):
+        db.seed(save(folder / f"{table}.csv", text))
+        assert one(db, f"SELECT count(*) FROM {table} WHERE active") == 2
+        summary = db.query(f"SELECT sum(total), max(n), count(n), max(country) FROM {table}")
+        assert summary.rows == [(2104.75, 10, 2, "NA")]
+
+
+def check_options(db, folder):
+    """Each error names the option that then loads the file."""
+    db.execute("CREATE TABLE days (born date)")
+    days = save(folder / "days.csv", "born\n01/02/2024\n03/04/2024\n")
+    assert re.search("(?s)'born'.*date_order=", str(failure(db.seed, days)))
+    db.seed(days, date_order="dmy")
+    assert str(one(db, "SELECT min(born) FROM days")) == "2024-02-01"
+
+    excel = save(folder / "excel.csv", "name\r\nZoë €\r\n", "cp1252")
+    script = save(folder / "more.sql", "INSERT INTO excel VALUES ('Zoë €');", "cp1252")
+    for file in (excel, script):
+        assert "encoding=" in str(failure(db.seed, file))
+        db.seed(file, encoding="cp1252")
+    assert db.query("SELECT name FROM excel").rows == [("Zoë €",)] * 2
+    with pytest.raises(InvalidRequestError, match="skip= does not apply"):
+        db.seed(script, skip=1)
+    with pytest.raises(InvalidRequestError, match="Did you mean 'encoding'"):
+        db.seed(excel, encodng="cp1252")
+
+
+def test_options_on_the_command_line_and_over_rest(served, tmp_path):
+    seed = save(tmp_path / "t.csv", "name,born,n\nZoë,01/02/2024,1\n", "cp1252")
+    other = save(tmp_path / "other.csv", CLEAN, "cp1252")
+    command = ["db", "query", "--engine", "sqlite", "--seed", seed, "--seed", other, "--json"]
+    assert "--encoding" in cli(*command, "SELECT 1").stderr
+    flags = ["--encoding", "cp1252", "--date-order", "mdy", "--types", "t.n=text"]
+    expected = [["Zoë", "2024-01-02", "1"]]
+    assert json.loads(cli(*command, *flags, "SELECT * FROM t").stdout)["rows"] == expected
+
+    http = served.http(served.token())
+    url = "/api/databases/" + http.post("/api/databases", json={"engine": "sqlite"}).json()["id"]
+    data = {"base64": base64.b64encode(seed.read_bytes()).decode()}
+    upload = http.post(f"{url}/uploads", json={"data": data}).json()
+    options = {"encoding": "cp1252", "date_order": "mdy", "types": {"n": "text"}}
+    http.post(f"{url}/uploads/{upload}/seed", json={"format": "csv", "table": "t", **options})
+    assert http.post(f"{url}/query", json={"sql": "SELECT * FROM t"}).json()["rows"] == expected
+    http.delete(url)
 
 
 def test_a_bad_seed_names_its_line_and_leaves_nothing(db, tmp_path):

@@ -67,6 +67,11 @@ def test_over_http(served, mode):
         await text_of(client, "run_command", command="touch mine")
         await text_of(client, "run_sql", sql="CREATE TABLE t (n); INSERT INTO t VALUES (7)")
         assert "SQLSTATE" in await text_of(client, "run_sql", True, sql="SELEC")
+        await text_of(client, "write_file", path="days.csv", content="born\n01/02/2024\n")
+        load = {"sql": "SELECT born FROM days", "seed": {"path": "days.csv"}}
+        assert "date_order=" in await text_of(client, "run_sql", True, **load)
+        load["seed"]["date_order"] = "dmy"
+        assert json.loads(await text_of(client, "run_sql", **load))["rows"] == [["2024-02-01"]]
         return json.loads(await text_of(client, "run_sql", sql="SELECT n * ? FROM t", params=[6]))
 
     async def look(client):

@@ -1,6 +1,7 @@
 """db: disposable databases."""
 
 import json
+import re
 import signal
 import sys
 import time
@@ -13,7 +14,7 @@ from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
 from sandroom.model import database_operations as ops
-from sandroom.model.databases import DatabaseError
+from sandroom.model.databases import DatabaseError, seed_options_for
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.sdk.database import Database
@@ -28,11 +29,51 @@ _LIMITS = {
 }
 
 
+def _seed_flags() -> list[Any]:
+    """A flag that is left out gives None, so that the file is left to show what it can."""
+    option = click.option
+    orders = click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False)
+    return [
+        option("--encoding", metavar="NAME", help="Of the seeds, such as cp1252, if not UTF-8."),
+        option("--delimiter", metavar="CHAR", help=r"Between a CSV file's fields; \t is a tab."),
+        option("--skip", type=int, metavar="N", help="Lines above the header."),
+        option("--skip-footer", type=int, metavar="N", help="Rows below the data."),
+        option("--header/--no-header", default=None, help="Whether a row names the columns."),
+        option("--columns", metavar="A,B,...", help="Names for the fields; none leaves one out."),
+        option("--fill/--no-fill", default=None, help="Give a short row NULLs."),
+        option("--trim/--no-trim", default=None, help="Drop spaces around a field."),
+        option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+        option("--date-order", type=orders, help="Of the day, the month and the year."),
+        option("--null", metavar="TEXT", multiple=True, help="A value that means NULL."),
+        option("--types", metavar="COLUMN=TYPE", multiple=True, help="Such as zip=text."),
+    ]
+
+
+def _seed_options(flags: dict[str, Any]) -> dict[str, Any]:
+    options = {name: flags[name] for name in seed_options_for("csv") if flags[name] != ()}
+    if flags["delimiter"] == r"\t":
+        options["delimiter"] = "\t"
+    if flags["columns"] is not None:
+        options["columns"] = [name.strip() for name in flags["columns"].split(",")]
+    if not all("=" in pair for pair in flags["types"]):
+        raise InvalidRequestError("--types takes COLUMN=TYPE.", "Such as --types zip=text.")
+    if flags["types"]:
+        options["types"] = dict(pair.rsplit("=", 1) for pair in flags["types"])
+    return options
+
+
+def _flags_named_in(hint: str) -> list[str]:
+    spellings = {"header": "--no-header", "types": "--types COLUMN=TYPE"}
+    named = [name for name in seed_options_for("csv") if re.search(rf"\b{name}=", hint)]
+    return [spellings.get(name, "--" + name.replace("_", "-")) for name in named]
+
+
 def _database_flags(command: F) -> F:
     text = "Load a .sql, .csv or .parquet file first. A table takes its file's name."
     return with_flags(
         command,
         click.option("--seed", metavar="FILE", multiple=True, help=text),
+        *_seed_flags(),
         click.option("--wall", metavar="NAME", help="By default, container."),
         *limit_flags(_LIMITS),
     )
@@ -41,7 +82,13 @@ def _database_flags(command: F) -> F:
 def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database:
     stated = {name: flags[name] for name in _LIMITS if flags[name] is not None}
     limits = Limits(**default_limits | stated)
-    return Database(engine, seed=flags["seed"], limits=limits, wall=flags["wall"])
+    options = _seed_options(flags)
+    try:
+        return Database(engine, seed=flags["seed"], limits=limits, wall=flags["wall"], **options)
+    except DatabaseError as error:
+        if named := _flags_named_in(error.hint):
+            error.hint += f" On the command line, use {', '.join(named)}."
+        raise
 
 
 def _shown(value: Any) -> str:

@@ -1,16 +1,29 @@
 """Operations on database rooms. Values are in the JSON form of model/database_values.py."""
 
-from typing import Annotated, Any
+import re
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from sandroom.model.databases import DatabaseInfo, Page, SeedFormat
+from sandroom.model.databases import (
+    ColumnType,
+    DatabaseInfo,
+    DateOrder,
+    DecimalMark,
+    Page,
+    SeedFormat,
+    SeedOptions,
+    seed_format,
+)
 from sandroom.model.limits import Limits
 from sandroom.model.operations import Operation, R
 
 MAX_ROWS = 10_000  # by default
 RowCap = Annotated[int, Meta(ge=1, le=1_000_000)]
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
+LineCount = Annotated[int, Meta(ge=0, le=100_000)]
 
 
 class OnDatabase(Operation[R], frozen=True, kw_only=True):
@@ -182,3 +195,29 @@ class SeedDatabase(OnDatabase[int], frozen=True, kw_only=True):
     format: SeedFormat
     table: Name | None = None  # for CSV and Parquet; it is created if it is missing
     timeout: float | str | None = None
+    encoding: Name | None = None  # by default, UTF-8; the options after it are for CSV alone
+    delimiter: Annotated[str, Meta(pattern=r'^[^"\r\n]$', max_length=1)] | None = None
+    skip: LineCount | None = None  # lines above the header
+    skip_footer: LineCount | None = None  # rows below the data
+    header: bool | None = None
+    columns: list[str] | None = None  # names instead of the header's; "" leaves a column out
+    fill: bool | None = None  # whether a short row gets NULLs
+    trim: bool | None = None  # whether spaces around a field that has no quotes are dropped
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    null: list[str] | None = None  # values that mean NULL in any column
+    types: dict[str, ColumnType] | None = None
+
+    @classmethod
+    def for_file(cls, path: PurePath, options: Mapping[str, Any]) -> Self:
+        """The file's name gives the format and the table. The caller adds the two ids."""
+        fields = {**options, "format": seed_format(path, options.get("format"))}
+        if fields.get("table") is None and fields["format"] != "sql":
+            fields["table"] = re.sub(r"\W+", "_", path.stem)
+        if isinstance(fields.get("null"), str):
+            fields["null"] = [fields["null"]]
+        return cls(database="", upload="", **fields).validated()
+
+    def stated_options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in SeedOptions.__annotations__}
+        return {name: value for name, value in options.items() if value is not None}

@@ -1,15 +1,21 @@
-"""What a database room gives back."""
+"""What a database room takes and gives back."""
 
-from typing import Any, Literal
+from pathlib import PurePath
+from typing import Any, Literal, TypedDict
 
 from msgspec import Struct
 
 from sandroom.model.errors import InvalidRequestError, SandroomError, suggestion
 from sandroom.model.results import Enforced, State, StoppedBy
+from sandroom.model.specs import checked
 
 EngineName = Literal["postgres", "sqlite", "duckdb"]
 SeedFormat = Literal["sql", "csv", "parquet"]
+DecimalMark = Literal[".", ","]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+ColumnType = Literal["text", "integer", "number", "boolean", "date", "timestamp"]
 _ENGINES: dict[str, EngineName] = {"postgres": "postgres", "sqlite": "sqlite", "duckdb": "duckdb"}
+_FORMATS: dict[str, SeedFormat] = {"sql": "sql", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
 _OTHER_NAMES = {"postgresql": "postgres", "sqlite3": "sqlite"}
 
 
@@ -19,6 +25,37 @@ def engine_name(stated: str) -> EngineName:
     raise InvalidRequestError(
         f"There is no database engine {stated!r:.80}.", suggestion(stated, _ENGINES)
     )
+
+
+class SeedOptions(TypedDict, total=False):
+    """How to read a seed file. SQL takes only `encoding`, and Parquet takes none."""
+
+    encoding: str | None
+    delimiter: str | None
+    skip: int | None
+    skip_footer: int | None
+    header: bool | None
+    columns: list[str] | None
+    fill: bool | None
+    trim: bool | None
+    decimal: DecimalMark | None
+    date_order: DateOrder | None
+    null: list[str] | None
+    types: dict[str, ColumnType] | None
+
+
+def seed_format(path: PurePath, stated: object) -> SeedFormat:
+    name = path.suffix[1:] if stated is None else checked("format", stated, str)
+    if name.lower() not in _FORMATS:
+        raise InvalidRequestError(
+            f"{path.name} is not SQL, CSV or Parquet by its {'format' if stated else 'name'}.",
+            'Pass format="sql", "csv" or "parquet".',
+        )
+    return _FORMATS[name.lower()]
+
+
+def seed_options_for(format: SeedFormat) -> list[str]:
+    return {"csv": list(SeedOptions.__annotations__), "sql": ["encoding"], "parquet": []}[format]
 
 
 class DatabaseError(SandroomError):

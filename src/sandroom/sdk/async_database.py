@@ -1,36 +1,18 @@
 """The database handle. `Database` is derived from it."""
 
-import re
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from sandroom.model import database_operations as ops
 from sandroom.model import operations as room_ops
-from sandroom.model.databases import DatabaseError, DatabaseInfo, SeedFormat, engine_name
-from sandroom.model.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.model.databases import DatabaseInfo, SeedOptions, engine_name
 from sandroom.model.limits import Limits
 from sandroom.model.results import Event, Usage
 from sandroom.model.specs import checked
 from sandroom.sdk.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
-from sandroom.sdk.async_room import Seconds, StrPath, host_path
+from sandroom.sdk.async_room import Seconds, StrPath
 from sandroom.sdk.handle import AsyncHandle, warn
 from sandroom.sdk.link import Link, finish, link_for
-from sandroom.sdk.transfer import CHUNK, host_errors
-
-Seeds = StrPath | Sequence[StrPath]
-_FORMATS: dict[str, SeedFormat] = {"sql": "sql", "csv": "csv", "tsv": "csv", "parquet": "parquet"}
-
-
-def _format_of(path: Path, stated: str | None) -> SeedFormat:
-    name = path.suffix[1:] if stated is None else checked("format", stated, str)
-    if name.lower() not in _FORMATS:
-        raise InvalidRequestError(
-            f"{path.name} is not SQL, CSV or Parquet by its {'format' if stated else 'name'}.",
-            'Pass format="sql", "csv" or "parquet".',
-        )
-    return _FORMATS[name.lower()]
+from sandroom.sdk.seeds import SeedFile, Seeds, seed_files
 
 
 class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
@@ -46,10 +28,10 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         limits: Limits | None = None,
         wall: str | None = None,
         client: object = None,
+        **options: Unpack[SeedOptions],
     ) -> None:
         self.engine = engine_name(checked("engine", engine, str))
-        seeds: Any = seed if isinstance(seed, list | tuple) else [seed]
-        self._seeds = list(map(host_path, seeds))
+        self._seeds = seed_files(seed, options)
         self._request = ops.CreateDatabase(
             engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
         )
@@ -60,11 +42,10 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         return ops.GetDatabase(database=self.id)
 
     async def _create(self, link: Link) -> DatabaseInfo:
-        formats = [_format_of(path, None) for path in self._seeds]
         info = await link.call(self._request)
         try:
-            for path, format in zip(self._seeds, formats, strict=True):
-                await _seed(link, info.id, path, format, None, None)
+            for file in self._seeds:
+                await file.load(link, info.id)
         except BaseException:
             await link.call(ops.CloseDatabase(database=info.id))
             raise
@@ -112,10 +93,11 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         table: str | None = None,
         format: str | None = None,
         timeout: Seconds = None,
+        **options: Unpack[SeedOptions],
     ) -> int:
         """Runs a SQL file, or loads CSV or Parquet into `table`, by default named as the file."""
-        kind = _format_of(file := host_path(path), format)
-        return await _seed(self._link, await self._id(), file, kind, table, timeout)
+        file = SeedFile.of(path, {"table": table, "format": format, "timeout": timeout, **options})
+        return await file.load(self._link, await self._id())
 
     async def fork(self) -> Self:
         """A new database with the same limits, and all that has been committed."""
@@ -139,43 +121,3 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         """Destroys the database, with its data. Closing twice is harmless."""
         if info := await self._mark_closed():
             await self._tidy(ops.CloseDatabase(database=info.id))
-
-
-async def _upload(link: Link, database: str, path: Path) -> str:
-    upload = None
-    try:
-        with host_errors(), path.open("rb") as file:
-            while (data := await link.offload(file.read, CHUNK)) or upload is None:
-                upload = await link.call(
-                    ops.UploadSeed(database=database, upload=upload, data=data)
-                )
-            return upload
-    except BaseException:
-        await _drop(link, database, upload)
-        raise
-
-
-async def _drop(link: Link, database: str, upload: str | None) -> None:
-    if upload is not None:
-        with suppress(RoomClosedError, NotFoundError):
-            await link.call(ops.DropUpload(database=database, upload=upload))
-
-
-async def _seed(
-    link: Link, database: str, path: Path, format: SeedFormat, table: str | None, timeout: Seconds
-) -> int:
-    if table is None and format != "sql":
-        table = re.sub(r"\W+", "_", path.stem)
-    upload = await _upload(link, database, path)
-    try:
-        return await link.call(
-            ops.SeedDatabase(
-                database=database, upload=upload, format=format, table=table, timeout=timeout
-            )
-        )
-    except DatabaseError as error:
-        error.message = f"{path.name}: {error.message}"
-        raise
-    except InvalidRequestError:
-        await _drop(link, database, upload)
-        raise

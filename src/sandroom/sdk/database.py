@@ -1,9 +1,9 @@
 """The sync database handles, derived from the async ones method by method."""
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from sandroom.model.databases import EngineName
+from sandroom.model.databases import EngineName, SeedOptions
 from sandroom.model.limits import Limits
 from sandroom.sdk.async_connection import (
     AsyncConnection,
@@ -11,10 +11,11 @@ from sandroom.sdk.async_connection import (
     AsyncTransaction,
     Params,
 )
-from sandroom.sdk.async_database import AsyncDatabase, Seeds
+from sandroom.sdk.async_database import AsyncDatabase
 from sandroom.sdk.async_room import Seconds
 from sandroom.sdk.handle import Handle
 from sandroom.sdk.link import Link, blocking, finish, iterate
+from sandroom.sdk.seeds import Seeds
 
 
 class _Statements:
@@ -85,8 +86,11 @@ class Database(Handle, _Statements):
         limits: Limits | None = None,
         wall: str | None = None,
         client: object = None,
+        **options: Unpack[SeedOptions],
     ) -> None:
-        self._inner = AsyncDatabase(engine, seed=seed, limits=limits, wall=wall, client=client)
+        self._inner = AsyncDatabase(
+            engine, seed=seed, limits=limits, wall=wall, client=client, **options
+        )
         self._inner._link = self._inner._link.sync
         finish(self._inner.start())
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal
 
 import mcp_types as types
@@ -13,11 +14,19 @@ import msgspec
 from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from sandroom.model import database_operations as sql_ops
 from sandroom.model import operations as ops
 from sandroom.model import table, wire
-from sandroom.model.errors import NotFoundError, RoomClosedError, SandroomError, suggestion
+from sandroom.model.databases import ColumnType, DatabaseError, DateOrder, DecimalMark, SeedFormat
+from sandroom.model.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomError,
+    suggestion,
+)
 from sandroom.model.limits import Limits
 from sandroom.model.results import Cell, Result
 from sandroom.model.specs import RoomSpec
@@ -29,6 +38,7 @@ Timeout = Annotated[float, Meta(gt=0, description="In seconds. It can only short
 _MAX_TEXT = 30_000
 _MAX_IMAGE = 4 << 20
 _MAX_IMAGES = 8
+_SEED_CHUNK = 2 << 20
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
 
@@ -101,13 +111,17 @@ class Workbench:
 
         return await self._use("room", ops.CreateRoom(spec=self._spec), work)
 
-    async def query(self, engine: str, **fields: Any) -> Any:
+    async def in_database(self, engine: str, op: sql_ops.OnDatabase[Any]) -> Any:
+        """`op` gets the database's id here."""
         wall = None if self._spec.wall == "isolate" else self._spec.wall
         limits = self._spec.limits if wall == self._spec.wall else Limits()
         start = sql_ops.CreateDatabase(engine=engine, wall=wall, limits=limits)
-        return await self._use(
-            engine, start, lambda info: sql_ops.QueryDatabase(database=info.id, **fields)
-        )
+        return await self._use(engine, start, lambda info: replace(op, database=info.id))
+
+    async def drop_upload(self, engine: str, upload: str) -> None:
+        if info := self._open.get(engine):
+            with suppress(RoomClosedError, NotFoundError):
+                await self.call(sql_ops.DropUpload(database=info.id, upload=upload))
 
     async def clear(self) -> None:
         while self._open:
@@ -184,16 +198,64 @@ class ListFiles(Tool):
         return "\n".join(f"{f.type}\t{f.size}\t{f.name}" for f in files) or "[empty]"
 
 
+class Seed(Struct, forbid_unknown_fields=True):
+    """A .csv, .sql or .parquet file of the sandbox to load first. Loading it again adds its rows
+    again. Most files need only `path`; an error names any other option that one needs."""
+
+    path: Path
+    table: Annotated[str, Meta(description="By default, the file's name.")] | None = None
+    format: SeedFormat | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    skip: int | None = None
+    skip_footer: int | None = None
+    header: bool | None = None
+    columns: list[str] | None = None
+    fill: bool | None = None
+    trim: bool | None = None
+    decimal: DecimalMark | None = None
+    date_order: DateOrder | None = None
+    null: list[str] | None = None
+    types: dict[str, ColumnType] | None = None
+
+    async def load(self, bench: Workbench, engine: str) -> None:
+        options = asdict(self)
+        request = sql_ops.SeedDatabase.for_file(PurePosixPath(options.pop("path")), options)
+        upload, offset, is_whole = None, 0, False
+        try:
+            while not is_whole:
+                data = await bench.in_room(
+                    ops.ReadFile, path=self.path, offset=offset, length=_SEED_CHUNK
+                )
+                piece = sql_ops.UploadSeed(database="", upload=upload, data=data)
+                upload = await bench.in_database(engine, piece)
+                offset, is_whole = offset + len(data), len(data) < _SEED_CHUNK
+        except BaseException:
+            if upload is not None:
+                await bench.drop_upload(engine, upload)
+            raise
+        await bench.in_database(engine, replace(request, upload=upload))
+
+
 class RunSql(Tool):
-    """Run SQL in a scratch database, which starts empty, lasts between calls, and cannot see the
-    sandbox's files. You get the last statement's first 200 rows, as JSON."""
+    """Run SQL in a scratch database, which starts empty, lasts between calls, and sees only the
+    files that you load with `seed`. You get the last statement's first 200 rows, as JSON."""
 
     sql: str
     engine: Literal["sqlite", "postgres", "duckdb"] = "sqlite"
     params: Annotated[list[Any], Meta(description="For ? placeholders, or $1 in postgres.")] = []
+    seed: Seed | None = None
 
     async def use(self, bench: Workbench) -> str:
-        page = await bench.query(self.engine, sql=self.sql, params=self.params, max_rows=200)
+        if self.seed:
+            await self.seed.load(bench, self.engine)
+        query = sql_ops.QueryDatabase(database="", sql=self.sql, params=self.params, max_rows=200)
+        try:
+            page = await bench.in_database(self.engine, query)
+        except (DatabaseError, InvalidRequestError) as error:
+            if self.seed:
+                error.hint += " The seed was loaded, so leave it out of the next call."
+            raise
         shown = ("columns", "rows", "rowcount", "truncated")
         return json.dumps({name: getattr(page, name) for name in shown}, ensure_ascii=False)
 
@@ -207,7 +269,10 @@ class Reset(Tool):
 
 
 def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
-    schema = msgspec.json.schema(kind)["$defs"][kind.__name__]
+    definitions = msgspec.json.schema(kind)["$defs"]
+    schema = definitions.pop(kind.__name__)
+    if "Seed" in definitions:  # written in place, since some clients follow no $ref
+        schema["properties"]["seed"] = definitions["Seed"]
     text = " ".join(schema.pop("description").split())
     return types.Tool(
         name=name,

@@ -9,7 +9,7 @@ from typing import Any
 import duckdb
 
 from _sandroom.database import FOLDER, duck_values
-from _sandroom.database.seed_files import CsvFile, read_text
+from _sandroom.database.seed_files import read_script
 from _sandroom.database.session import (
     Engine,
     Events,
@@ -23,7 +23,6 @@ from _sandroom.database.session import (
 )
 
 _BATCH = 256
-_TYPES = {"integer": "bigint", "real": "double", "long": "text"}
 _COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "EXECUTE"}
 # The first that matches the error's message.
 _SQLSTATES = {
@@ -171,31 +170,37 @@ class DuckSession(Session):
                 self.rows("CHECKPOINT")
         return super().settle()
 
-    def load_sql(self, path: str) -> int:
+    def load_sql(self, path: str, encoding: str | None = None) -> int:
         with _translated():
-            statements = self._db.extract_statements(text := read_text(path))
+            statements = self._db.extract_statements(text := read_script(path, encoding))
         self.run_file(text, (statement.query for statement in statements))
         return 0
 
-    def _columns_of(self, name: str) -> list[str]:
+    def _columns_of(self, name: str) -> dict[str, str]:
+        """Gives each column's type, or nothing if there is no such table."""
         with suppress(duckdb.CatalogException):
-            return list(self._db.sql(f"FROM {name}").columns)
-        return []
+            relation = self._db.sql(f"FROM {name}")
+            return dict(zip(relation.columns, map(str, relation.types), strict=True))
+        return {}
 
     def _count(self, sql: str) -> int:
         return int(self._db.execute(sql).fetchall()[0][0])
 
-    def load_csv(self, path: str, table: str) -> int:
-        file, name = CsvFile(path, self), quoted(*table.split("."))
+    def load_csv(self, path: str, table: str, **options: Any) -> int:
+        from _sandroom.database import duck_seeds
+        from _sandroom.database.csv_file import CsvFile
+
+        name = quoted(*table.split("."))
         with _translated():
-            existing = self._columns_of(name)
+            types = self._columns_of(name)
+            existing = {column: duck_seeds.declared(type) for column, type in types.items()}
+            file = CsvFile(path, options, table, existing, self.check_stopping)
             self.rows("BEGIN")
             if not existing:
-                self.rows(f"CREATE TABLE {name} ({file.definition(_TYPES)})")
-            columns = ", ".join(map(quoted, file.columns_among(existing or file.names, table)))
-            how = f"FORMAT csv, HEADER, AUTO_DETECT false, DELIMITER '{file.delimiter}'"
-            how += ", QUOTE '\"', ESCAPE '\"'"
-            count = self._count(f"COPY {name} ({columns}) FROM '{file.tidied()}' ({how})")
+                self.rows(f"CREATE TABLE {name} ({file.definition(duck_seeds.type_of)})")
+            columns = ", ".join(map(quoted, file.names))
+            how = "FORMAT csv, HEADER, AUTO_DETECT false, DELIMITER ',', QUOTE '\"', ESCAPE '\"'"
+            count = self._count(f"COPY {name} ({columns}) FROM '{file.rewritten()}' ({how})")
             self.rows("COMMIT")
             return count
 

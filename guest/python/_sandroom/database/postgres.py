@@ -195,16 +195,16 @@ class PostgresSession(Session):
             elif kind == b"d":
                 yield [body.decode().removesuffix("\n")]
 
-    def load_sql(self, path: str) -> int:
+    def load_sql(self, path: str, encoding: str | None = None) -> int:
         from _sandroom.database.postgres_seeds import load_sql
 
-        load_sql(self, path)
+        load_sql(self, path, encoding)
         return 0
 
-    def load_csv(self, path: str, table: str) -> int:
+    def load_csv(self, path: str, table: str, **options: Any) -> int:
         from _sandroom.database.postgres_seeds import load_csv
 
-        return load_csv(self, path, table)
+        return load_csv(self, path, table, options)
 
     def settle(self) -> dict[str, Any]:
         """After a checkpoint, a fork has next to no log to replay."""

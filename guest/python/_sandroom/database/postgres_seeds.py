@@ -1,12 +1,15 @@
 """Loads files into PostgreSQL with psql and COPY."""
 
+import os
 import re
 import subprocess
 import tempfile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from _sandroom.database import SOCKETS
-from _sandroom.database.seed_files import CsvFile, check_is_text
+from _sandroom.database.csv_columns import FLOAT, TIMES, Column, Declared
+from _sandroom.database.csv_file import CsvFile
+from _sandroom.database.seed_files import BAD_ENCODING, ENCODING_HINT, read_lines
 from _sandroom.database.session import Failure, quoted
 
 if TYPE_CHECKING:
@@ -18,9 +21,19 @@ _REPORT = re.compile(
     re.MULTILINE,
 )
 _TYPES = {"integer": "bigint", "real": "numeric", "long": "numeric"}
+_DECLARED = dict.fromkeys(("int2", "int4", "int8"), Declared("integer"))
+_DECLARED |= dict.fromkeys(("numeric", "float4", "float8"), FLOAT)
+_DECLARED |= {"bool": Declared("boolean")} | TIMES
 _FIND = "SELECT pg_catalog.to_regclass($1)::text"
-_COLUMNS = """SELECT attname FROM pg_catalog.pg_attribute
-WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped"""
+# A domain counts as the type that it is based on.
+_COLUMNS = """WITH RECURSIVE columns(number, name, type) AS (
+    SELECT attnum, attname, atttypid FROM pg_catalog.pg_attribute
+    WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped
+    UNION ALL SELECT number, name, typbasetype
+    FROM columns JOIN pg_catalog.pg_type ON oid = type WHERE typtype = 'd'
+) SELECT name, typname FROM columns JOIN pg_catalog.pg_type ON oid = type
+WHERE typtype <> 'd' ORDER BY number"""
+_SET_ENCODING = re.compile(r"(?i)SET client_encoding *(=|TO) *'?[\w-]+'?;\s*")
 
 
 def _psql(session: "PostgresSession", path: str, *options: str) -> None:
@@ -39,11 +52,31 @@ def _psql(session: "PostgresSession", path: str, *options: str) -> None:
     if not (report := _REPORT.search(printed)):
         raise Failure("XX000", f"psql failed: {printed[-1000:].strip() or psql.returncode}")
     failure = Failure(report[2] or "42601", "\n".join(filter(None, report.group(3, 4))))
+    if failure.sqlstate == BAD_ENCODING:
+        failure.hint = ENCODING_HINT
     raise failure.at_line(int(report[1])) if report[1] else failure
 
 
-def load_sql(session: "PostgresSession", path: str) -> None:
-    check_is_text(path)
+def _convert_to_utf8(path: str, encoding: str) -> None:
+    draft = f"{path}.utf8"
+    try:
+        with open(draft, "w", encoding="utf-8", newline="") as copy:
+            for line in read_lines(path, encoding):
+                # A dump names the encoding that it had, in which it would be read a second time.
+                copy.write("\n" if _SET_ENCODING.fullmatch(line) else line)
+        os.replace(draft, path)
+    finally:
+        if os.path.exists(draft):
+            os.unlink(draft)
+
+
+def load_sql(session: "PostgresSession", path: str, encoding: str | None) -> None:
+    if encoding:
+        _convert_to_utf8(path, encoding)
+    else:
+        # This refuses UTF-16, of which psql would read nothing. A dump may name its own encoding.
+        for _ in read_lines(path, "latin-1"):
+            session.check_stopping()
     try:
         _psql(session, path, "--single-transaction")
     except Failure as failure:
@@ -52,17 +85,23 @@ def load_sql(session: "PostgresSession", path: str) -> None:
         _psql(session, path)  # it has VACUUM or the like, and all before that was rolled back
 
 
-def load_csv(session: "PostgresSession", path: str, table: str) -> int:
-    file, parts = CsvFile(path, session), table.split(".")
+def _type_of(column: Column) -> str:
+    return _TYPES.get(column.type, column.type)
+
+
+def load_csv(session: "PostgresSession", path: str, table: str, options: dict[str, Any]) -> int:
+    parts = table.split(".")
     folded = quoted(*(part.lower() for part in parts))  # as a name without quotes would be
     name = session.rows(_FIND, quoted(*parts))[0][0] or session.rows(_FIND, folded)[0][0]
+    types = session.rows(_COLUMNS, name) if name else []
+    existing = {column: _DECLARED.get(type, Declared("text")) for column, type in types}
+    file = CsvFile(path, options, table, existing, session.check_stopping)
+    columns = ", ".join(quoted(column if name else column.lower()) for column in file.names)
     session.rows("BEGIN")
     if not name:
-        session.rows(f"CREATE TABLE {(name := folded)} ({file.definition(_TYPES, str.lower)})")
-    existing = [column for (column,) in session.rows(_COLUMNS, name)]
-    columns = ", ".join(map(quoted, file.columns_among(existing, table)))
-    how = f"FORMAT csv, HEADER, DELIMITER '{file.delimiter}', FORCE_NULL ({columns})"
-    *_, count = session.run(f"COPY {name} ({columns}) FROM '{file.tidied()}' ({how})", [])
+        session.rows(f"CREATE TABLE {(name := folded)} ({file.definition(_type_of, str.lower)})")
+    how = f"FORMAT csv, HEADER, FORCE_NULL ({columns})"
+    *_, count = session.run(f"COPY {name} ({columns}) FROM '{file.rewritten()}' ({how})", [])
     session.rows("COMMIT")
     assert isinstance(count, int)
     return count

@@ -22,8 +22,6 @@ from _sandroom.database.session import (
 _LOCK_SECONDS = 5
 _TOKEN = re.compile(r"""(?s)'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|--[^\n]*|/\*.*?(?:\*/|\Z)|;""")
 _WRITES = ("insert", "update", "delete", "replace")
-_TYPES = {"long": "text", "boolean": "text", "date": "text"}
-_TYPES |= {"timestamp": "text", "timestamptz": "text"}
 # The first whose key is in the error's name or message.
 _SQLSTATES = {
     "SQLITE_CONSTRAINT_UNIQUE": "23505",
@@ -76,6 +74,8 @@ def _translated() -> Iterator[None]:
         described = f"{getattr(error, 'sqlite_errorname', '')} {error}"
         sqlstate = next((code for key, code in _SQLSTATES.items() if key in described), "42000")
         raise Failure(sqlstate, str(error)) from None
+    except OverflowError:
+        raise Failure("22003", "SQLite's integers have 64 bits.", "Store it as text.") from None
 
 
 def _text(data: bytes) -> str | bytes:
@@ -174,27 +174,26 @@ class SqliteSession(Session):
     def _has_log(self) -> bool:
         return bool(self.rows("PRAGMA wal_checkpoint(PASSIVE)")[0][1] > 0)
 
-    def load_sql(self, path: str) -> int:
-        from _sandroom.database.seed_files import read_text
+    def load_sql(self, path: str, encoding: str | None = None) -> int:
+        from _sandroom.database.seed_files import read_script
 
-        self.run_file(text := read_text(path), split(text))
+        self.run_file(text := read_script(path, encoding), split(text))
         return 0
 
-    def load_csv(self, path: str, table: str) -> int:
-        from _sandroom.database.seed_files import CsvFile
+    def load_csv(self, path: str, table: str, **options: Any) -> int:
+        from _sandroom.database import sqlite_seeds
+        from _sandroom.database.csv_file import CsvFile
 
-        file, name = CsvFile(path, self), quoted(*table.split("."))
         self.rows("BEGIN IMMEDIATE")
-        if not self.rows("SELECT 1 FROM pragma_table_info(?)", table.rpartition(".")[2]):
-            self.rows(f"CREATE TABLE {name} ({file.definition(_TYPES)})")
+        types = self.rows("SELECT name, type FROM pragma_table_info(?)", table.rpartition(".")[2])
+        existing = {column: sqlite_seeds.declared(type) for column, type in types}
+        file = CsvFile(path, options, table, existing, self.check_stopping)
+        name = quoted(*table.split("."))
+        if not existing:
+            self.rows(f"CREATE TABLE {name} ({file.definition(sqlite_seeds.type_of)})")
+        columns = ", ".join(map(quoted, file.names))
+        insert = f"INSERT INTO {name} ({columns}) VALUES ({', '.join('?' * len(file.names))})"
         with _translated():
-            existing = [
-                column[0]
-                for column in self._db.execute(f"SELECT * FROM {name} LIMIT 0").description
-            ]
-            columns = ", ".join(map(quoted, file.columns_among(existing, table)))
-            fields = ", ".join(["NULLIF(?, '')"] * len(file.names))
-            insert = f"INSERT INTO {name} ({columns}) VALUES ({fields})"
-            count = self._db.executemany(insert, file.rows()).rowcount
+            count = self._db.executemany(insert, sqlite_seeds.typed_rows(file)).rowcount
         self.rows("COMMIT")
         return count

@@ -14,7 +14,7 @@ from sandroom.kinds.databases.connection import OWN_PATIENCE, Connection, Mode
 from sandroom.kinds.databases.driver import Driver
 from sandroom.model import database_operations as ops
 from sandroom.model.database_values import check_parameters
-from sandroom.model.databases import DatabaseError, DatabaseInfo, EngineName, Page
+from sandroom.model.databases import DatabaseError, DatabaseInfo, EngineName, Page, seed_options_for
 from sandroom.model.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -232,8 +232,13 @@ class LiveDatabase:
                 raise InvalidRequestError(
                     "CSV and Parquet need a table's name, and SQL takes none."
                 )
+            options = op.stated_options()
+            if unused := [name for name in options if name not in seed_options_for(op.format)]:
+                raise InvalidRequestError(
+                    f"{unused[0]}= does not apply to a {op.format} file.", "Leave it out."
+                )
             timeout = deadline(op.timeout, self.room.quota.timeout)
-            arguments = {"path": path} | ({"table": op.table} if op.table else {})
+            arguments = options | {"path": path} | ({"table": op.table} if op.table else {})
             with self._audited("database.seed", format=op.format, table=op.table) as outcome:
                 async with self._new_connection() as connection:
                     count = await connection.call(f"load_{op.format}", int, timeout, **arguments)
