@@ -198,7 +198,7 @@ def needs_root_user(enforced):
 
 @pytest.fixture
 def needs_cgroups(enforced):
-    if not (enforced.memory and enforced.cpus):
+    if not all(enforced.mechanisms[limit].startswith("cgroup") for limit in ("memory", "cpus")):
         pytest.skip("this account has no cgroups")
 
 

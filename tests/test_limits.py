@@ -10,7 +10,7 @@ from sandroom import Limits, Room
 ALLOCATE = "x = b'1' * (400 << 20)"
 
 
-def test_memory_stops_a_command_and_the_room_goes_on(needs_cgroups):
+def test_memory_stops_a_command_and_the_room_goes_on():
     with Room() as roomy:
         assert roomy.exec(["python", "-c", ALLOCATE]).ok
     with Room(limits=Limits(memory="128MiB")) as room:
@@ -22,7 +22,7 @@ def test_memory_stops_a_command_and_the_room_goes_on(needs_cgroups):
         assert room.run("1").value == 1
 
 
-def test_files_do_not_use_up_memory_or_add_to_it(needs_cgroups):
+def test_files_do_not_use_up_memory_or_add_to_it():
     with Room(limits=Limits(memory="128MiB", disk="512MiB")) as room:
         assert room.exec("head -c 300M /dev/zero > big").ok
         assert room.exec(["python", "-c", "x = b'1' * (64 << 20)"]).ok
@@ -72,7 +72,7 @@ def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
         eventually(lambda: busy.exec("ls -d /proc/[0-9]*").stdout.count("\n") == 2)
 
 
-def test_cpu_time_is_limited(needs_cgroups):
+def test_cpu_time_is_limited():
     spin = """
 import time
 used, end = time.process_time(), time.time() + 2
@@ -124,15 +124,6 @@ def test_the_cap_on_live_rooms(restart):
 
 
 @pytest.mark.backends("container", "remote")
-def test_without_cgroups_an_explicit_limit_is_refused_and_a_default_one_warns(restart):
-    restart(cgroup="off")
-    for limits in (Limits(memory="1GiB"), Limits(cpus=1), Limits(gas=100)):
-        with pytest.raises(sandroom.LimitUnenforceableError):
-            Room(limits=limits)
-    with pytest.warns(sandroom.SandroomWarning, match="not in total"), Room() as room:
-        assert (room.enforced.memory, room.enforced.cpus, room.enforced.processes) == (
-            None,
-            None,
-            256,
-        )
-        assert room.run("x = b'1' * (600 << 20)").error.name == "MemoryError"
+def test_only_an_isolate_counts_gas():
+    with pytest.raises(sandroom.LimitUnenforceableError):
+        Room(limits=Limits(gas=100))

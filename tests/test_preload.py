@@ -51,7 +51,7 @@ def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
         assert room.run("bool(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)").value
 
 
-def test_it_is_under_the_rooms_memory_limit(needs_cgroups):
+def test_it_is_under_the_rooms_memory_limit():
     with Room(preload=["decimal"], limits=Limits(memory="64MiB")) as room:
         assert room.run("x = b'1' * (200 << 20)").stopped_by == "memory"
         assert room.run("import sys; 'decimal' in sys.modules").value

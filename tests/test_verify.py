@@ -145,12 +145,10 @@ def test_a_report_cannot_send_the_token_to_a_server_of_its_choice(served, server
     assert "cannot be compared" in change and not other.requests
 
 
-def test_without_cgroups_the_limits_are_unverified_with_the_remedy():
+def test_without_cgroups_the_limits_are_verified():
     only, env = ["limits.memory", "limits.cpu"], os.environ | {"SANDROOM_CGROUP": "off"}
     _, checks = run_checks("--wall", "container", only=only, env=env)
-    assert all(
-        c["status"] == "unverified" and "systemd-run" in c["reason"] for c in checks.values()
-    )
+    assert [checks[name]["status"] for name in only] == ["verified"] * 2, checks
 
 
 def test_a_check_without_a_control_is_never_verified(monkeypatch):

@@ -61,14 +61,12 @@ class _Remains(NamedTuple):
 def _enforced(name: str, wall: Wall, quota: Quota, contents: Contents) -> Enforced:
     guarantees = wall.guarantees
     limits = {key: value for key, value in asdict(quota).items() if key not in ("gas", "explicit")}
-    lacking = {limit: why for limit, why in guarantees.lacking.items() if limits[limit]}
-    warnings = [" ".join([*lacking.values(), guarantees.remedy])] if lacking else []
     return Enforced(
         wall=name,
-        **(limits | dict.fromkeys(lacking)),
+        **limits,
         mechanisms=dict(guarantees.mechanisms),
         root_user=guarantees.root_user,
-        warnings=(*warnings, *guarantees.warnings, *shortcomings(wall, contents)),
+        warnings=(*guarantees.warnings, *shortcomings(wall, contents)),
     )
 
 

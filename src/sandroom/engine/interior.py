@@ -77,7 +77,6 @@ async def draw_blueprint(
         cpus=quota.cpus,
         processes=quota.processes,
         disk=quota.disk,
-        required=quota.explicit & frozenset(wall.guarantees.lacking),
         own_system=contents.base is not None,
         layers=layers,
         system_layer=await _system_layer(settings, wall, spec, contents, writable_usr),

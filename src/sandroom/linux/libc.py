@@ -4,7 +4,10 @@ import ctypes
 import os
 from io import FileIO
 
-_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # the same on every processor
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # the same on every processor
+_KCMP = {"x86_64": 312, "aarch64": 272}
+_KCMP_VM = 1
+_PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _MFD_CLOEXEC = 1
 _M_ARENA_MAX = -8
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -43,3 +46,30 @@ def pidfd_open(pid: int) -> int:
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
     system_call(_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0)
+
+
+def pidfd_getfd(pidfd: int, number: int) -> int:
+    return system_call(_PIDFD_GETFD, pidfd, number, 0)
+
+
+def enter_namespace(fd: int, kind: int) -> None:
+    _checked(_libc.setns(fd, kind))
+
+
+def share_memory(pid: int, other: int) -> bool:
+    """Whether two processes have one address space. False if the kernel does not say."""
+    try:
+        return system_call(_KCMP[os.uname().machine], pid, other, _KCMP_VM, 0, 0) == 0
+    except OSError:
+        return False
+
+
+def stop_thread(thread: int) -> None:
+    """By tracing it, until the calling thread ends."""
+    for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
+        _checked(_libc.ptrace(request, thread, None, None))
+
+
+def remove_ipc_object(kind: str, number: int) -> None:
+    """`kind` is shm, msg or sem. The command for it, IPC_RMID, is 0."""
+    _checked(getattr(_libc, f"{kind}ctl")(number, 0, 0))

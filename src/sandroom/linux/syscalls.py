@@ -18,7 +18,7 @@ _ALLOWED = {
     "extended attributes: cp, tar and installers copy them": """
         fgetxattr flistxattr fremovexattr fsetxattr getxattr lgetxattr listxattr llistxattr
         lremovexattr lsetxattr removexattr setxattr""",
-    "a process's own memory: the cgroup bounds it": """
+    "a process's own memory: the memory limit bounds it": """
         brk get_mempolicy madvise map_shadow_stack membarrier memfd_create mincore mlock mlock2
         mlockall mmap mprotect mremap mseal msync munlock munlockall munmap pkey_alloc pkey_free
         pkey_mprotect""",
@@ -124,6 +124,7 @@ def room_rules(
     writes_to_host: bool = False,
     enters_rooms: bool = False,
     is_runsc: bool = False,
+    is_pinned: bool = False,
 ) -> dict[int, Rule]:
     """`writes_to_host` forbids set-id files, which would run as the host's user later."""
     rules = dict.fromkeys(numbers, Rule(_DENY))
@@ -134,6 +135,8 @@ def room_rules(
         rules |= dict.fromkeys(_FOR_RUNSC.split(), Rule(ALLOW))
     if writes_to_host:
         rules |= _NO_SETUID_FILES
+    if is_pinned:  # it succeeds and changes nothing, as asking for more than a cpuset has does
+        rules["sched_setaffinity"] = Rule(fail(0), (((Argument(0, 1),), _DENY),))
     if enters_rooms:
         rules["setns"] = Rule(ALLOW)
     return {numbers[name]: rule for name, rule in rules.items() if name in numbers}

@@ -36,7 +36,6 @@ class Blueprint(Struct, frozen=True, kw_only=True):
     cpus: float | None
     processes: int | None
     disk: int | None
-    required: frozenset[str] = frozenset()  # limits that must hold
     own_system: bool = False  # the trees are a whole root, with nothing of the host's
     trees: tuple[Path, ...] = ()  # of an image or snapshot, and so hostile; lowest first
     layers: tuple[Path, ...] = ()  # packages, above those
@@ -49,8 +48,6 @@ class Blueprint(Struct, frozen=True, kw_only=True):
 
 class Guarantees(Struct, frozen=True):
     mechanisms: dict[str, str]
-    lacking: dict[str, str]  # limit: why it does not hold
-    remedy: str
     root_user: bool
     warnings: tuple[str, ...] = ()
 
@@ -99,7 +96,10 @@ class Chamber(Protocol):
         """A cell runner with the blueprint's modules already imported."""
 
     async def destroy(self) -> None:
-        """Returns when no process or file of the room is left."""
+        """Returns when no process or file of the room is left, even if it is cancelled.
+
+        If a step fails, the others still run, and then the error is raised.
+        """
 
 
 class Wall(Protocol):

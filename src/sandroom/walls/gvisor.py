@@ -93,11 +93,7 @@ class Gvisor:
         self._runsc = runsc
 
     def guarantees(self, container: Guarantees) -> Guarantees:
-        total = (
-            "no total"
-            if "memory" in container.lacking
-            else "a cgroup holds it with disk, if both are limited"
-        )
+        total = f"with disk, if both are limited: {container.mechanisms['memory']}"
         own = {
             "isolation": f"gVisor ({self.version['runsc']}, systrap), inside a container",
             "syscalls": "served by gVisor, which makes few of the host's",

@@ -1,11 +1,12 @@
 """One running container, with its cgroup."""
 
 import asyncio
+import errno
 import os
 import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 
 from sandroom.channel.connection import Connection
@@ -14,27 +15,46 @@ from sandroom.images.bare_root import UPPER, UPPER_USR
 from sandroom.linux import census
 from sandroom.linux.cgroups import Cgroup, remove_cgroups
 from sandroom.model.errors import ConflictError, RoomClosedError
+from sandroom.model.threads import to_its_end
 from sandroom.walls.base import Blueprint, Reading
 from sandroom.walls.container.launch import Container
 from sandroom.walls.container.memory import MemoryFollower
+from sandroom.walls.container.watcher import Watch
 
 Forker = Callable[["ContainerChamber", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
 _STOP_PATIENCE = 10
 
 
-async def discard(container: Container | None, cgroup: Cgroup) -> None:
+async def discard(container: Container | None, cgroup: Cgroup, held: ExitStack) -> None:
+    """Ends the processes, removes their cgroup, and then closes `held`.
+
+    Every step runs, even if an earlier one fails or the caller is cancelled.
+    """
+    steps = AsyncExitStack()  # last in, first out
+    steps.push(held)
+    steps.push_async_callback(_remove, cgroup)
     if container:
-        await container.end()
+        steps.push_async_callback(container.end)
+    await to_its_end(steps.aclose())
+
+
+async def _remove(cgroup: Cgroup) -> None:
     for _ in range(200):  # a dead process can linger in its cgroup for a moment
         if remove_cgroups(cgroup.folders):
             return
         await asyncio.sleep(0.005)
+    raise OSError(errno.EBUSY, "The cgroup could not be removed", " ".join(cgroup.folders))
 
 
 class ContainerChamber:
     def __init__(
-        self, container: Container, cgroup: Cgroup, blueprint: Blueprint, held: ExitStack
+        self,
+        container: Container,
+        cgroup: Cgroup,
+        blueprint: Blueprint,
+        held: ExitStack,
+        watch: Watch | None,
     ) -> None:
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
@@ -48,18 +68,31 @@ class ContainerChamber:
         self.blueprint = blueprint
         self.connection = Connection(container.channel)
         self.forker: Forker | None = None
-        self.on_destroyed: Callable[[], None] | None = None
         self._counts_kills = "memory" in cgroup.places
+        self._watch = watch
+        if watch:
+            watch.on_failure = self._lose
         self._follower: MemoryFollower | None = None
         if blueprint.memory and "memory" in cgroup.places:
             self._follower = MemoryFollower(cgroup, blueprint.memory, container.pid)
 
+    def on_destroyed(self, callback: Callable[[], None]) -> None:
+        self._held.callback(callback)
+
+    def _lose(self, cause: str) -> None:
+        self.container.kill()
+        self.connection.lose(cause)
+
     def expect_activity(self) -> None:
+        if self._watch:
+            self._watch.expect_activity()
         if self._follower:
             self._follower.expect_activity()
 
     def memory_kills(self) -> int:
-        return self.cgroup.memory_kills() if self._counts_kills else 0
+        if self._counts_kills:
+            return self.cgroup.memory_kills()
+        return self._watch.memory_kills() if self._watch else 0
 
     def measure(self) -> Reading:
         if self.connection.failure:
@@ -118,8 +151,7 @@ class ContainerChamber:
         if self._follower:
             self._follower.stop()
             self._follower = None
-        self.connection.close(RoomClosedError("The room is closed."))
-        await discard(self.container, self.cgroup)
-        self._held.close()
-        if self.on_destroyed:
-            self.on_destroyed()
+        try:
+            self.connection.close(RoomClosedError("The room is closed."))
+        finally:
+            await discard(self.container, self.cgroup, self._held)

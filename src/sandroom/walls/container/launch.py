@@ -86,12 +86,16 @@ class Container:
             f"The container did not start: {cause}", NAMESPACE_REMEDY if denied else ""
         )
 
+    def kill(self) -> None:
+        if self.pidfd >= 0:
+            with suppress(ProcessLookupError):
+                pidfd_send_signal(self.pidfd, signal.SIGKILL)
+
     async def end(self) -> None:
         """When PID 1 is gone, the kernel has already killed everything else in its namespace."""
         self.channel.close()
         if self.pidfd >= 0:
-            with suppress(ProcessLookupError):
-                pidfd_send_signal(self.pidfd, signal.SIGKILL)
+            self.kill()
             await ready(self.pidfd)
             os.close(self.pidfd)
             self.pidfd = -1

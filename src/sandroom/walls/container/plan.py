@@ -120,8 +120,6 @@ def environment(blueprint: Blueprint) -> dict[str, str]:
 
 def resource_limits(host: Host, blueprint: Blueprint, *, template: bool = False) -> dict[int, int]:
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
-    if blueprint.memory and "memory" not in host.controllers:
-        limits[resource.RLIMIT_DATA] = blueprint.memory  # RLIMIT_AS would crash Node
     if blueprint.processes and "pids" not in host.controllers:
         # With one id, roomd counts too.
         others = _TEMPLATE_PROCESSES if template else 0 if host.ids.has_range else 1

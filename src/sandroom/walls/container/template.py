@@ -16,8 +16,8 @@ from sandroom.channel import frames
 from sandroom.channel.stream import OnOutput, Stream
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
-from sandroom.linux.sockets import ready
 from sandroom.model.errors import PackageError, SpawnError
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import printable
 from sandroom.model.specs import WORKSPACE
 from sandroom.walls.container import plan
@@ -34,6 +34,7 @@ class Template:
         self.rooms = 0
         self._host = host
         self._requests, self._their_end = socket_pair(socket.SOCK_SEQPACKET)
+        chamber.on_destroyed(self._requests.close)
         self._process: Stream | None = None
         self._printed = b""
         self._turn = asyncio.Lock()
@@ -80,7 +81,7 @@ class Template:
     ) -> Stream:
         has_root = self._host.ids.has_range
         with ExitStack() as ours:
-            control, their_control = map(ours.enter_context, socket.socketpair())
+            control, their_control = map(ours.enter_context, socket_pair())
             outputs = []
             stream = room.connection.new_stream(on_output)
             request = {
@@ -107,17 +108,20 @@ class Template:
                 pid = b""
                 with suppress(TimeoutError, OSError):
                     async with asyncio.timeout(_FORK_PATIENCE):
-                        await ready(control.fileno())
-                    pid = control.recv(frames.WORD.size)
+                        pid, host_pid = await receive_with_sender(control, frames.WORD.size)
             if len(pid) != frames.WORD.size:
                 os.set_blocking(outputs[1], False)
                 with open(outputs[1], "rb", buffering=0, closefd=False) as errors:
                     cause = (errors.read(1000) or b"it was killed").decode(errors="replace")
                 raise SpawnError(f"The preloaded interpreter did not start: {printable(cause)}.")
+            control.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 0)
+            if "cpu" not in self._host.controllers:  # it still has the template's cores
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(host_pid, os.sched_getaffinity(room.container.pid))
             adopt = frames.encode(stream.number, frames.ADOPT, pid)
             room.connection.transmit(adopt, [control.fileno(), *outputs])
         return stream
 
     async def close(self) -> None:
-        self._requests.close()
-        await self.chamber.destroy()
+        with logging_failure("Cleaning up after a template"):
+            await self.chamber.destroy()

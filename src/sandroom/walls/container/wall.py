@@ -23,6 +23,7 @@ from sandroom.linux.libc import memory_file
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.model.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import Settings
 from sandroom.walls.base import Blueprint, Guarantees, hold_folder
 from sandroom.walls.container import plan
@@ -31,6 +32,7 @@ from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
 from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
+from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
 from sandroom.walls.container.yard import Yard
 from sandroom.walls.container.yard import command_line as yard_command_line
 
@@ -48,18 +50,25 @@ _CGROUP_REMEDY = (
 
 
 @functools.cache
-def _seccomp_program(writes_to_host: bool, enters_rooms: bool, is_runsc: bool) -> bytes:
+def _seccomp_program(
+    writes_to_host: bool, enters_rooms: bool, is_runsc: bool, is_pinned: bool
+) -> bytes:
     rules = room_rules(
         syscall_numbers(),
         writes_to_host=writes_to_host,
         enters_rooms=enters_rooms,
         is_runsc=is_runsc,
+        is_pinned=is_pinned,
     )
     return compile_filter(platform.machine(), rules)
 
 
-def _filter_for(blueprint: Blueprint, template: bool = False, is_runsc: bool = False) -> bytes:
-    return _seccomp_program(any(mount.writable for mount in blueprint.mounts), template, is_runsc)
+def _filter_for(
+    host: plan.Host, blueprint: Blueprint, template: bool = False, is_runsc: bool = False
+) -> bytes:
+    writes_to_host = any(mount.writable for mount in blueprint.mounts)
+    is_pinned = "cpu" not in host.controllers and needs_pinning(blueprint.cpus)
+    return _seccomp_program(writes_to_host, template, is_runsc, is_pinned)
 
 
 def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
@@ -87,22 +96,14 @@ def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
         "syscalls": "seccomp allow-list, no new privileges",
         "identity": f"host uid {uid}" + (", in a range of ids" if host.ids.has_range else ""),
         "disk": "sized tmpfs",
-        "memory": "RLIMIT_DATA for each process; no total",
-        "cpus": "none",
+        "memory": "a watcher of the total, which kills the largest process",
+        "cpus": "CPU affinity, and pauses for a fraction of a core",
         "processes": "RLIMIT_NPROC",
     }
     for limit, controller in (("memory", "memory"), ("cpus", "cpu"), ("processes", "pids")):
         if place := parent.places.get(controller):
             mechanisms[limit] = f"cgroup v{place.version}"
-    lacking = {
-        limit: f"{consequence}, because there is no writable {controller} cgroup."
-        for limit, controller, consequence in (
-            ("memory", "memory", "Memory is limited for each process but not in total"),
-            ("cpus", "cpu", "CPU use is not limited"),
-        )
-        if controller not in parent.places
-    }
-    return Guarantees(mechanisms, lacking, _CGROUP_REMEDY, host.ids.has_range)
+    return Guarantees(mechanisms, host.ids.has_range)
 
 
 class ContainerWall:
@@ -119,6 +120,7 @@ class ContainerWall:
         self._numbers = itertools.count(1)
         self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
         self._templates = Templates(self._start_template)
+        self._watcher = Watcher(self.python.executable, user_namespace)
 
     @classmethod
     async def prepare(cls, settings: Settings, run_folder: Path) -> "ContainerWall":
@@ -159,22 +161,24 @@ class ContainerWall:
         return {
             "bubblewrap": version_of(self.host.bwrap),
             "roomd and launcher": digest_of("roomd", "launcher"),
-            "seccomp filter": cache.digest(_filter_for(blueprint)),
+            "seccomp filter": cache.digest(_filter_for(self.host, blueprint)),
             "host system": self.system_stamp(blueprint),
         }
 
-    def check_limits(self, blueprint: Blueprint, guarantees: Guarantees) -> None:
+    def check_limits(self, blueprint: Blueprint) -> None:
         if blueprint.memory and blueprint.memory < _LEAST_MEMORY:
             raise InvalidRequestError(
                 "limits.memory is too small for a container.", "Use at least 16MiB."
             )
-        for limit in sorted(blueprint.required & guarantees.lacking.keys()):
+        is_fraction = needs_pinning(blueprint.cpus) and (blueprint.cpus or 0) % 1
+        if is_fraction and "cpu" not in self.host.controllers and not can_pause_processes():
             raise LimitUnenforceableError(
-                f"limits.{limit} cannot be enforced. {guarantees.lacking[limit]}", _CGROUP_REMEDY
+                "A fraction of a CPU needs a cgroup or ptrace, and this account has neither.",
+                f"Use a whole number for limits.cpus. {_CGROUP_REMEDY}",
             )
 
     async def start(self, blueprint: Blueprint) -> ContainerChamber:
-        self.check_limits(blueprint, self.guarantees)
+        self.check_limits(blueprint)
         if not blueprint.preload:
             return await self._launch(blueprint)
         template = await self._templates.acquire(blueprint)
@@ -183,18 +187,20 @@ class ContainerWall:
         except BaseException:
             self._templates.release(template)
             raise
-        chamber.on_destroyed = lambda: self._templates.release(template)
+        chamber.on_destroyed(lambda: self._templates.release(template))
         chamber.forker = lambda room, output: template.fork_into(
-            room, _filter_for(blueprint), output
+            room, _filter_for(self.host, blueprint), output
         )
         return chamber
 
     async def _start_template(self, blueprint: Blueprint) -> Template:
-        template = Template(self.host, await self._launch(blueprint, template=True))
+        chamber = await self._launch(blueprint, template=True)
         try:
+            template = Template(self.host, chamber)
             await template.import_modules()
         except BaseException:
-            await template.close()
+            with logging_failure("Cleaning up after a template that did not start"):
+                await chamber.destroy()
             raise
         return template
 
@@ -220,7 +226,14 @@ class ContainerWall:
     ) -> ContainerChamber:
         cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
         container, held, layers = None, ExitStack(), plan.layers(blueprint)
+        limits = yard.limits(blueprint) if yard else blueprint
+        watched_memory = None if "memory" in cgroup.places else limits.memory
+        watched_cpus = (
+            limits.cpus if "cpu" not in cgroup.places and needs_pinning(limits.cpus) else None
+        )
         try:
+            if watched_memory or watched_cpus:
+                self._watcher.start()  # it gets ready while the container does
             for layer in layers:
                 hold_folder(layer, held)
             # In a yard, mounts are put in place by the room's own kernel.
@@ -232,7 +245,8 @@ class ContainerWall:
             is_runsc = bool(yard and yard.makes_namespaces)
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
-                os.pwrite(seccomp.fileno(), _filter_for(blueprint, template, is_runsc), 0)
+                program = _filter_for(self.host, blueprint, template, is_runsc)
+                os.pwrite(seccomp.fileno(), program, 0)
                 handles = plan.Handles(
                     self._user_namespace,
                     seccomp.fileno(),
@@ -246,26 +260,31 @@ class ContainerWall:
                     under.chamber.container.pidfd if under else None,
                 )
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
-                self._limit(
-                    cgroup, yard.limits(blueprint) if yard else blueprint, 3 if under else 2
-                )
+                self._limit(cgroup, limits, 3 if under else 2)
                 if yard:
                     command = yard_command_line(self.host, blueprint, yard, handles)
-                    blueprint = replace(yard.limits(blueprint), memory=None)  # nothing to follow
+                    blueprint = replace(limits, memory=None)  # nothing to follow
                 else:
                     command = plan.command_line(self.host, blueprint, handles, template=template)
                 container = Container(command, handles.descriptors())
             await container.greet()
-            return ContainerChamber(container, cgroup, blueprint, held)
+            watch = None
+            if watched_memory or watched_cpus:
+                await self._watcher.ready()
+                watch = self._watcher.watch(container.pid, watched_memory, watched_cpus, is_runsc)
+                held.callback(watch.end)
+            return ContainerChamber(container, cgroup, blueprint, held, watch)
         except BaseException:
-            held.close()
-            await discard(container, cgroup)
+            with logging_failure("Cleaning up after a container that did not start"):
+                await discard(container, cgroup, held)
             raise
 
     async def drop_spares(self) -> None:
         await self._templates.retire_unused()
 
     async def close(self) -> None:
-        await self.drop_spares()
-        self._mounts.close()
-        os.close(self._user_namespace)
+        with ExitStack() as steps:
+            steps.callback(os.close, self._user_namespace)
+            steps.callback(self._mounts.close)
+            steps.callback(self._watcher.close)
+            await self.drop_spares()

@@ -8,7 +8,7 @@ import signal
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -27,6 +27,7 @@ from sandroom.model.errors import (
     SandroomError,
     WallUnavailableError,
 )
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import printable
 from sandroom.model.specs import WORKSPACE
 from sandroom.model.threads import to_its_end
@@ -163,7 +164,7 @@ class GuestChamber:
         room = self.blueprint
         if not (room.own_system or room.trees or room.layers):
             payload = frames.spawn_payload(argv, plan.environment(room), "/", (USER_ID, USER_ID))
-            with suppress(OSError, SandroomError):
+            with logging_failure(f"Warming up {self._monitor.name}"):
                 await self.connection.spawn(payload, lambda *_: None, end_input=True).until()
 
     async def wait_in_pool(self) -> None:
@@ -325,15 +326,25 @@ class GuestChamber:
         return runner
 
     async def destroy(self) -> None:
-        self.connection.close(RoomClosedError("The room is closed."))
-        self._first_channel.close()
+        steps = AsyncExitStack()  # last in, first out
+        steps.callback(self._scratch.remove)
+        steps.push_async_callback(self._close_monitor)
+        steps.push_async_callback(self.yard.destroy)
+        steps.callback(self._first_channel.close)
         if self._stopping:  # before the yard's pid can be another's
             self._stopping.cancel()
-        await self.yard.destroy()
-        if self._waking:
-            await self._waking
-        if self._run:
-            self._run.close()
-        if self._shelf:
-            self._shelf[1].close()
-        self._scratch.remove()
+        try:
+            self.connection.close(RoomClosedError("The room is closed."))
+        finally:
+            await to_its_end(steps.aclose())
+
+    async def _close_monitor(self) -> None:
+        """A wake-up that is under way may still start one, so this waits for that."""
+        try:
+            if self._waking:
+                await self._waking
+        finally:
+            if self._run:
+                self._run.close()
+            if self._shelf:
+                self._shelf[1].close()

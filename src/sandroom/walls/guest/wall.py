@@ -5,7 +5,6 @@ import platform
 import re
 import signal
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +12,9 @@ from pathlib import Path
 from sandroom.images import cache
 from sandroom.images.guest import digest_of
 from sandroom.linux.ids import USER_ID
-from sandroom.model.errors import SnapshotError, WallUnavailableError
-from sandroom.walls.base import Blueprint
+from sandroom.model.errors import WallUnavailableError
+from sandroom.model.failures import logging_failure
+from sandroom.walls.base import Blueprint, Chamber
 from sandroom.walls.container.wall import ContainerWall
 from sandroom.walls.guest.chamber import GuestChamber, Saved
 from sandroom.walls.guest.monitor import Folder, Monitor
@@ -34,6 +34,12 @@ class _Kind:
 def _processor() -> str:
     text = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
     return cache.digest(platform.machine(), re.findall(r"(?m)^(?:flags|Features).*", text))
+
+
+async def _abandon(chamber: Chamber) -> None:
+    """A failure here is only logged, so that the caller hears why the room did not start."""
+    with logging_failure("Cleaning up after a room that did not start"):
+        await chamber.destroy()
 
 
 class GuestWall:
@@ -66,16 +72,17 @@ class GuestWall:
 
     async def restore(self, blueprint: Blueprint, saved: Saved | None) -> GuestChamber:
         """It is frozen, if it was saved."""
-        self._container.check_limits(blueprint, self.guarantees)
+        self._container.check_limits(blueprint)
         scratch = Folder(self.run_folder)
         plan = self._monitor.yard(blueprint, scratch.path, saved.folder.path if saved else None)
         yard = await self._container.start_yard(blueprint, plan)
         root = 0 if self.guarantees.root_user else USER_ID
-        chamber = GuestChamber(self._monitor, yard, blueprint, scratch, root)
+        chamber = None
         try:
+            chamber = GuestChamber(self._monitor, yard, blueprint, scratch, root)
             await chamber.boot(saved)
         except BaseException:
-            await chamber.destroy()
+            await _abandon(chamber or yard)
             raise
         return chamber
 
@@ -83,9 +90,12 @@ class GuestWall:
         if chamber.blueprint.preload:
             await chamber.start_runner()
         await chamber.warm_up(_WARM_UP)
-        with suppress(SnapshotError):  # such as a full disk: rooms then boot, one by one
+        # After a failure, such as a full disk, rooms boot one by one.
+        with logging_failure(f"Saving a ready state of {self._monitor.name}"):
             async with chamber.still():
                 kind.ready = await chamber.save()
+        if chamber.connection.failure:
+            raise chamber.connection.failure
         kind.runner = chamber.runner.number if chamber.runner else 0
 
     async def start(self, blueprint: Blueprint) -> GuestChamber:
@@ -107,6 +117,8 @@ class GuestWall:
             try:
                 chamber = await self.restore(blueprint, ready)
             except WallUnavailableError:
+                with logging_failure(f"Starting {self._monitor.name} from its ready state"):
+                    raise
                 kind.ready = None
                 return await self.restore(blueprint, None)
             chamber.runner = chamber.carried.get(kind.runner)
@@ -115,7 +127,7 @@ class GuestWall:
             return chamber
         except BaseException:
             if chamber:
-                await chamber.destroy()
+                await _abandon(chamber)
             raise
 
     async def drop_spares(self) -> None:

@@ -122,7 +122,6 @@ class Qemu:
         return replace(
             container,
             mechanisms=container.mechanisms | own,
-            lacking={limit: why for limit, why in container.lacking.items() if limit != "memory"},
             warnings=() if self._kvm else (_EMULATED,),
         )
 

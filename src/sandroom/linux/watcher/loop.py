@@ -1,0 +1,221 @@
+"""Decides when each room is checked.
+
+No room can gain more memory than the whole machine does. So the loop reads one figure, the
+machine's, and checks a room when that has grown by as much as the room had to spare. Idle rooms
+therefore cost next to nothing, however many there are.
+"""
+
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sandroom.linux import libc
+from sandroom.linux.watcher import EXPECT_ACTIVITY, READY, REPORT, REQUEST, WATCH_GVISOR
+from sandroom.linux.watcher.cpu import CpuLimit
+from sandroom.linux.watcher.memory import MemoryLimit
+from sandroom.linux.watcher.processes import ProcessTable, pid_namespace, read, sum_of_sizes
+
+_FASTEST_GROWTH = 8e9  # bytes a second
+_SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.05
+_LEAST_GROWTH = 2 << 20  # less is noise in the machine's figure
+_BUSY_INTERVAL, _IDLE_INTERVAL = 0.25, 8.0
+_FRACTION_INTERVALS = (0.01, 0.5)
+_NEW_USER, _NEW_IPC = 0x10000000, 0x08000000
+
+
+def _machine_memory() -> int:
+    names = (b"AnonPages", b"Shmem", b"PageTables", b"SUnreclaim")
+    text = read("/proc/meminfo")
+    return sum_of_sizes(text, *names, b"SwapTotal") - sum_of_sizes(text, b"SwapFree")
+
+
+def _is_alive(pid: int) -> bool:
+    """A process loses its memory first of all when it ends, and with that its command line."""
+    return bool(read(f"/proc/{pid}/cmdline"))
+
+
+class _Check:
+    """Work that is repeated, ever more seldom while it finds the room idle.
+
+    Each run has a thread of its own, so that a room which is slow to inspect delays no other.
+    """
+
+    def __init__(self, work: Callable[[], bool], busy: float, idle: float) -> None:
+        self.due = time.monotonic() + busy
+        self.is_running = False
+        self._work = work
+        self._interval = self._busy = busy
+        self._idle = idle
+
+    def expect_activity(self) -> None:
+        self._interval = self._busy
+        self.due = min(self.due, time.monotonic() + self._busy)
+
+    def start(self) -> None:
+        if not self.is_running:
+            self.is_running = True
+            threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        with suppress(FileNotFoundError, ProcessLookupError):  # the room has ended
+            self._interval = self._busy if self._work() else min(self._interval * 1.5, self._idle)
+        self.due = time.monotonic() + self._interval
+        self.is_running = False
+
+
+class _Room:
+    def __init__(self, watcher: "_Watcher", number: int, pid: int) -> None:
+        self.number = number
+        self.pidfd = libc.pidfd_open(pid)
+        self.namespace = pid_namespace(pid)
+        if not self.namespace and _is_alive(pid):
+            raise PermissionError("The room's processes cannot be inspected.")
+        self.checks: list[_Check] = []
+        self._watcher = watcher
+        self._pid = pid
+        self._memory: tuple[MemoryLimit, _Check] | None = None
+        self._growth_at_check = watcher.growth
+
+    def limit_memory(self, size: int) -> None:
+        limit = MemoryLimit(size, self._pid, lambda: _report(self.number))
+
+        def work() -> bool:
+            max_age = 0 if self.spare_memory <= 0 else _BUSY_INTERVAL
+            pids = self._watcher.table.members(self.namespace, max_age)
+            if not max_age:  # a process that an older listing lacks may have done the growing
+                self._growth_at_check = self._watcher.growth
+            try:
+                libc.enter_namespace(self.pidfd, _NEW_IPC)
+                return limit.check(pids)
+            except PermissionError:  # the kernel's answer about a process that is half gone
+                if _is_alive(self._pid):
+                    raise
+                return False
+
+        self.checks.append(check := _Check(work, _BUSY_INTERVAL, _IDLE_INTERVAL))
+        self._memory = limit, check
+
+    def limit_cpus(self, cpus: float, is_gvisor: bool) -> None:
+        def members() -> list[int]:
+            max_age = _FRACTION_INTERVALS[0] if limit.is_fraction else _BUSY_INTERVAL
+            return self._watcher.table.members(self.namespace, max_age)
+
+        limit = CpuLimit(cpus, self._pid, members, is_gvisor)
+        intervals = _FRACTION_INTERVALS if limit.is_fraction else (_BUSY_INTERVAL, _IDLE_INTERVAL)
+        self.checks.append(_Check(limit.check, *intervals))
+
+    @property
+    def spare_memory(self) -> float:
+        """The least that the room can have left. Below zero, it is due for a check."""
+        if not self._memory:
+            return float("inf")
+        headroom = self._memory[0].headroom
+        grown = self._watcher.growth - self._growth_at_check
+        # Half, because memory that is freed elsewhere hides some growth.
+        return headroom if headroom < 0 else max(headroom // 2, _LEAST_GROWTH) - grown
+
+    def start_due_checks(self, now: float) -> None:
+        if self._memory and self.spare_memory <= 0:
+            self._memory[1].start()
+        for check in self.checks:
+            if check.due <= now:
+                check.start()
+
+
+def _report(number: int) -> None:
+    with suppress(BlockingIOError):  # the owner is not reading, and the kill must not wait for it
+        os.write(sys.stdout.fileno(), REPORT.pack(number))
+
+
+class _Watcher:
+    def __init__(self, owner: int) -> None:
+        self.table = ProcessTable()
+        self.growth = 0  # the sum of all rises in the machine's memory
+        self._owner = owner
+        self._memory = _machine_memory()
+        self._wait = _LONGEST_WAIT
+        self._rooms: dict[int, _Room] = {}
+        self._by_pidfd: dict[int, _Room] = {}
+        self._ended: list[_Room] = []
+        self._events = select.epoll()
+        for fd in (owner, sys.stdin.fileno()):
+            self._events.register(fd, select.EPOLLIN)
+
+    def run(self) -> None:
+        """Until the owner ends, or closes its end."""
+        next_round = 0.0
+        while True:
+            wait = max(next_round - time.monotonic(), 0) if self._rooms or self._ended else None
+            for fd, _ in self._events.poll(wait):
+                if fd in self._by_pidfd:
+                    self._forget(self._by_pidfd[fd])
+                elif fd == self._owner or not (data := os.read(fd, REQUEST.size * 256)):
+                    return
+                else:
+                    for request in REQUEST.iter_unpack(data):
+                        self._handle(*request)
+            if (now := time.monotonic()) >= next_round:
+                next_round = now + self._round(now)
+
+    def _handle(self, action: int, number: int, pid: int, memory: int, cpus: float) -> None:
+        if action == EXPECT_ACTIVITY:
+            for check in self._rooms[number].checks if number in self._rooms else ():
+                check.expect_activity()
+            return
+        if not self._rooms:  # nothing was followed meanwhile
+            self._memory = _machine_memory()
+        with suppress(ProcessLookupError):  # it has ended already
+            room = self._rooms[number] = _Room(self, number, pid)
+            self._by_pidfd[room.pidfd] = room
+            self._events.register(room.pidfd, select.EPOLLIN)
+            self.table.rooms.add(room.namespace)
+            if memory:
+                room.limit_memory(memory)
+            if cpus:
+                room.limit_cpus(cpus, action == WATCH_GVISOR)
+
+    def _forget(self, room: _Room) -> None:
+        self._events.unregister(room.pidfd)
+        del self._rooms[room.number], self._by_pidfd[room.pidfd]
+        # The kernel may already have given the namespace's number to a newer room.
+        if all(other.namespace != room.namespace for other in self._rooms.values()):
+            self.table.rooms.discard(room.namespace)
+        self._ended.append(room)
+
+    def _round(self, now: float) -> float:
+        """Gives the seconds until the next."""
+        memory, before = _machine_memory(), self._memory
+        is_still = abs(memory - before) < _LEAST_GROWTH
+        if not is_still:
+            self.growth += max(memory - before, 0)
+            self._memory = memory
+        spare, due = float("inf"), now + _LONGEST_WAIT
+        for room in self._rooms.values():
+            room.start_due_checks(now)
+            spare = min(spare, room.spare_memory)
+            due = min([due, *(check.due for check in room.checks if not check.is_running)])
+        for room in [room for room in self._ended if not any(c.is_running for c in room.checks)]:
+            self._ended.remove(room)
+            os.close(room.pidfd)
+        wait = self._wait * 1.25 if is_still else spare / _FASTEST_GROWTH
+        self._wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
+        return max(min(self._wait, due - now), _SHORTEST_WAIT)
+
+
+def _fail(failure: threading.ExceptHookArgs) -> None:
+    """The owner ends all rooms when the watcher ends, so none goes on without its limit."""
+    threading.__excepthook__(failure)
+    os._exit(1)
+
+
+def main(user_namespace: int, owner: int) -> None:
+    threading.excepthook = _fail
+    libc.enter_namespace(user_namespace, _NEW_USER)
+    os.set_blocking(sys.stdout.fileno(), False)
+    watcher = _Watcher(owner)
+    _report(READY)
+    watcher.run()

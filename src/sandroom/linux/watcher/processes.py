@@ -1,0 +1,98 @@
+"""Finds the processes of each room in the host's /proc."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+
+def read(path: str) -> bytes:
+    """Empty if the process has ended, or may not be inspected."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def numbers_in(folder: str) -> list[int]:
+    """Of a process's threads or descriptors. Empty if it has ended."""
+    try:
+        return [int(name) for name in os.listdir(folder)]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+
+
+def sum_of_sizes(text: bytes, *names: bytes) -> int:
+    """Adds up lines such as `VmSwap:  12 kB`, in bytes."""
+    total = 0
+    for name in names:
+        if rest := text.partition(b"\n" + name + b":")[2]:
+            total += int(rest.split(maxsplit=1)[0]) << 10
+    return total
+
+
+class Stat:
+    """The fields that the watcher uses, of a process's or a thread's `stat` file."""
+
+    def __init__(self, folder: str) -> None:
+        fields = read(f"{folder}/stat").rpartition(b")")[2].split() or [b"X", *[b"0"] * 19]
+        self.state = fields[0]
+        self.parent = int(fields[1])
+        self.started = int(fields[19])  # with the id, it tells one process from every other
+        # These two include the children that it has waited for.
+        self.page_faults = sum(map(int, fields[7:11]))
+        self.cpu_ticks = sum(map(int, fields[11:15]))
+
+
+def pid_namespace(pid: int) -> str:
+    """Empty for a process that is in no room."""
+    with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
+        return os.readlink(f"/proc/{pid}/ns/pid")
+    return ""
+
+
+class ProcessTable:
+    """One listing of /proc serves all rooms, and only new processes are looked at."""
+
+    def __init__(self) -> None:
+        self.rooms: set[str] = set()  # their PID namespaces
+        self._lock = threading.Lock()
+        self._listed_at = float("-inf")
+        # By id and inode, since ids are used again: a process's namespace, then its ancestors'.
+        self._namespaces: dict[tuple[int, int], tuple[str, ...]] = {}
+        self._members: dict[str, list[int]] = {}
+
+    def members(self, room: str, max_age: float) -> list[int]:
+        with self._lock:
+            if room not in self._members or time.monotonic() - self._listed_at > max_age:
+                self._refresh()
+            return self._members.get(room, [])
+
+    def _refresh(self) -> None:
+        self._listed_at = time.monotonic()
+        with os.scandir("/proc") as entries:
+            inodes = {int(entry.name): entry.inode() for entry in entries if entry.name.isdecimal()}
+        known = {key: self._namespaces[key] for key in inodes.items() & self._namespaces.keys()}
+
+        def namespaces_of(pid: int) -> tuple[str, ...]:
+            # Ancestors place a process that is in a nested namespace, as gVisor's are, or that has
+            # run a program which it may not read, and so hides its own.
+            unknown = []
+            while pid in inodes and (pid, inodes[pid]) not in known and pid not in unknown:
+                unknown.append(pid)
+                pid = Stat(f"/proc/{pid}").parent
+            found = known.get((pid, inodes.get(pid, 0)), ())
+            for pid in reversed(unknown):
+                if (own := pid_namespace(pid)) and own not in found:
+                    found = (own, *found)
+                known[pid, inodes[pid]] = found
+            return found
+
+        members: dict[str, list[int]] = {room: [] for room in self.rooms.copy()}
+        for pid in inodes:
+            for namespace in namespaces_of(pid):
+                if namespace in members:
+                    members[namespace].append(pid)
+                    break
+        self._namespaces, self._members = known, members

@@ -1,0 +1,175 @@
+"""Counts a room's memory that is in no one process: memfds, shared mappings and System V IPC.
+
+Files on the room's disk are left out, even while they are mapped, because `disk` limits them.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+from sandroom.linux import libc
+from sandroom.linux.watcher.processes import numbers_in, read, sum_of_sizes
+
+PAGE = os.sysconf("SC_PAGE_SIZE")
+_SCAN_TIME = 0.05  # for one check, so that a room full of descriptors cannot delay its checks
+_REMOVED = 1000  # SHM_DEST, which the table shows in octal digits before a segment's mode
+_IPC_OVERHEAD = 64  # the kernel's bytes for each message or semaphore
+
+# The kernel keeps memfds and shared anonymous mappings in one file system of its own.
+with libc.memory_file("sample") as _sample:
+    _DEVICE = os.fstat(_sample.fileno()).st_dev
+    _MOUNT_LINE = read(f"/proc/self/fdinfo/{_sample.fileno()}").splitlines()[2]
+_DEVICE_COLUMN = b" %02x:%02x " % (os.major(_DEVICE), os.minor(_DEVICE))
+
+
+def _ipc_objects(kind: str) -> list[dict[bytes, int]]:
+    """Of the calling thread's IPC namespace. The table is missing on a kernel without System V."""
+    header, *rows = read(f"/proc/sysvipc/{kind}").splitlines() or [b""]
+    return [dict(zip(header.split(), map(int, row.split()), strict=True)) for row in rows]
+
+
+def system_v_size() -> int:
+    segments = sum(row[b"rss"] + row[b"swap"] for row in _ipc_objects("shm"))
+    queues = sum(row[b"cbytes"] + row[b"qnum"] * _IPC_OVERHEAD for row in _ipc_objects("msg"))
+    return segments + queues + sum(row[b"nsems"] * _IPC_OVERHEAD for row in _ipc_objects("sem"))
+
+
+def _removed_segments_size() -> int:
+    """Of the segments that go when their last process detaches."""
+    rows = _ipc_objects("shm")
+    return sum(row[b"rss"] + row[b"swap"] for row in rows if row[b"perms"] >= _REMOVED)
+
+
+def remove_system_v_objects() -> None:
+    """They outlive their processes. A segment stays for as long as it is attached."""
+    for kind, column in (("shm", b"shmid"), ("msg", b"msqid"), ("sem", b"semid")):
+        for row in _ipc_objects(kind):
+            with suppress(OSError):
+                libc.remove_ipc_object(kind, row[column])
+
+
+def _memfds_by_copy(pid: int) -> list[os.stat_result]:
+    """For an undumpable process, whose `fd` folder belongs to the host's root."""
+    found = []
+    pidfd = libc.pidfd_open(pid)
+    try:
+        for number in numbers_in(f"/proc/{pid}/fdinfo"):
+            if _MOUNT_LINE in read(f"/proc/{pid}/fdinfo/{number}").splitlines():
+                with suppress(OSError), open(libc.pidfd_getfd(pidfd, number), "rb", 0) as copy:
+                    found.append(os.fstat(copy.fileno()))
+    finally:
+        os.close(pidfd)
+    return found
+
+
+def _memfds(pid: int) -> dict[int, int]:
+    """The bytes in each that the process has open, by inode."""
+    found = []
+    try:
+        for number in numbers_in(f"/proc/{pid}/fd"):
+            path = f"/proc/{pid}/fd/{number}"
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if os.readlink(path).startswith("/memfd:"):
+                    found.append(os.stat(path))
+    except PermissionError:
+        with suppress(OSError):
+            found = _memfds_by_copy(pid)
+    return {file.st_ino: file.st_blocks * 512 for file in found}
+
+
+def _parse_mapping(line: bytes) -> tuple[int, int] | None:
+    """The inode and the least size of what a line of `maps` shows, if that is shared memory."""
+    if _DEVICE_COLUMN not in line:
+        return None
+    addresses, _, offset, device, inode, name = line.split(maxsplit=5)
+    if device != _DEVICE_COLUMN.strip() or name.startswith(b"/SYSV"):
+        return None
+    start, end = (int(address, 16) for address in addresses.split(b"-"))
+    return int(inode), int(offset, 16) + end - start
+
+
+def _mappings(pid: int) -> list[tuple[int, int]]:
+    text = read(f"/proc/{pid}/maps")
+    lines = text.split(b"\n") if _DEVICE_COLUMN in text else []
+    return [mapping for line in lines if (mapping := _parse_mapping(line))]
+
+
+def _resident(pid: int, inodes: dict[int, int]) -> int:
+    """The process's share of the pages of these mappings."""
+    total = 0
+    for entry in read(f"/proc/{pid}/smaps").split(b"\nVmFlags:"):
+        heading = entry.partition(b"\nSize:")[0].rpartition(b"\n")[2]
+        if (mapping := _parse_mapping(heading)) and mapping[0] in inodes:
+            # Pages that were copied on write are counted with the process's own.
+            total += max(sum_of_sizes(entry, b"Pss") - sum_of_sizes(entry, b"Anonymous"), 0)
+    return total
+
+
+def machine_total() -> int:
+    """All shared memory and tmpfs files on the machine."""
+    return sum_of_sizes(read("/proc/meminfo"), b"Shmem")
+
+
+class SharedMemory:
+    """What one room has, as of the last `update`."""
+
+    def __init__(self, first_process: int, machine_total: int) -> None:
+        self.system_v = self.system_v_removed = self.in_memfds = 0
+        self._root = f"/proc/{first_process}/root"
+        self._memfds: dict[int, dict[int, int]] = {}  # by process, the longest unscanned first
+        self._mappings: dict[int, list[tuple[int, int]]] = {}
+        self._sizes: dict[int, int] = {}  # of what is mapped but not open, by inode
+        self._estimate = 0
+        self._unexplained = machine_total
+        self._page_faults = 0
+
+    def held_by(self, pid: int) -> int:
+        mapped = sum(self._sizes.get(inode, 0) for inode in dict(self._mappings.get(pid, ())))
+        return sum(self._memfds.get(pid, {}).values()) + min(mapped, self._estimate)
+
+    @property
+    def most_in_mappings(self) -> int:
+        return sum(self._sizes.values())
+
+    def in_mappings(self) -> int:
+        """This reads page tables, which is slow."""
+        users = [pid for pid, found in self._mappings.items() if found] if self._sizes else []
+        return max(sum(_resident(pid, self._sizes) for pid in users), self._estimate)
+
+    def update(self, pids: list[int], page_faults: int) -> None:
+        self._scan(pids)
+        memfds: dict[int, int] = {}
+        for found in self._memfds.values():
+            memfds |= found
+        sizes: dict[int, int] = {}
+        for mappings in self._mappings.values():
+            for inode, size in mappings:
+                if inode not in memfds:  # unmapping a part of it frees nothing
+                    sizes[inode] = max(size, sizes.get(inode, 0), self._sizes.get(inode, 0))
+        self._sizes, self.in_memfds, self.system_v = sizes, sum(memfds.values()), system_v_size()
+        self.system_v_removed = _removed_segments_size() if self.system_v else 0
+        self._update_estimate(page_faults)
+
+    def _scan(self, pids: list[int]) -> None:
+        for pid in self._memfds.keys() - set(pids):
+            del self._memfds[pid], self._mappings[pid]
+        deadline = time.monotonic() + _SCAN_TIME
+        for pid in [*(set(pids) - self._memfds.keys()), *self._memfds]:
+            self._memfds.pop(pid, None)
+            self._memfds[pid], self._mappings[pid] = _memfds(pid), _mappings(pid)
+            if time.monotonic() > deadline:
+                break
+
+    def _update_estimate(self, page_faults: int) -> None:
+        """A mapping keeps the pages that a child touched, after the child has ended.
+
+        No file in /proc shows those. So the room is charged for the growth of the machine's shared
+        memory, as far as both the size of its mappings and its page faults could explain that.
+        """
+        disk = os.statvfs(self._root)
+        files = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
+        unexplained = machine_total() - files - self.in_memfds - self.system_v
+        touched = max(page_faults - self._page_faults, 0) * PAGE
+        growth = min(unexplained - self._unexplained, touched)
+        self._estimate = min(max(self._estimate + growth, 0), self.most_in_mappings)
+        self._unexplained, self._page_faults = unexplained, page_faults

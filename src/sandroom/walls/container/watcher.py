@@ -1,0 +1,173 @@
+"""Starts the watcher, and hands it the containers whose limits no cgroup holds.
+
+linux/watcher is the other end.
+"""
+
+import asyncio
+import itertools
+import math
+import os
+import random
+import subprocess
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from sandroom.linux import watcher as messages
+from sandroom.linux.libc import pidfd_open
+from sandroom.model.errors import WallUnavailableError
+from sandroom.model.settings import printable
+
+_PATIENCE = 60
+_ACTIVITY_INTERVAL = 1
+
+
+def needs_pinning(cpus: float | None) -> bool:
+    """Whether the limit is less than the cores that a room would inherit from this process."""
+    return cpus is not None and 0 < cpus < len(os.sched_getaffinity(os.getpid()))
+
+
+def can_pause_processes() -> bool:
+    """The watcher needs ptrace to give a room a fraction of a core."""
+    setting = Path("/proc/sys/kernel/yama/ptrace_scope")
+    return not setting.exists() or setting.read_text().strip() != "3"
+
+
+class Watch:
+    """One container's entry with the watcher."""
+
+    def __init__(self, watcher: "Watcher", number: int, cores: set[int]) -> None:
+        self.number = number
+        self.cores = cores
+        self.kills = 0
+        self.on_failure: Callable[[str], None] = lambda _: None
+        self._watcher = watcher
+        self._active_at = time.monotonic()
+
+    def memory_kills(self) -> int:
+        self._watcher.read_reports()
+        return self.kills
+
+    def expect_activity(self) -> None:
+        if (now := time.monotonic()) - self._active_at > _ACTIVITY_INTERVAL:
+            self._active_at = now
+            self._watcher.send(messages.EXPECT_ACTIVITY, self.number)
+
+    def end(self) -> None:
+        self._watcher.forget(self)
+
+
+class Watcher:
+    """Its process starts with `start`, and again if it has ended."""
+
+    def __init__(self, python: Path, user_namespace: int) -> None:
+        self._python = python
+        self._user_namespace = user_namespace
+        self._process: subprocess.Popen[bytes] | None = None
+        self._settled = asyncio.Event()  # it is ready, or has failed
+        self._failure = ""
+        self._numbers = itertools.count(1)
+        self._watches: dict[int, Watch] = {}
+        self._rooms_on_core: Counter[int] = Counter()
+
+    def start(self) -> None:
+        if self._process:
+            return
+        fds = (self._user_namespace, pidfd_open(os.getpid()))
+        try:
+            self._process = subprocess.Popen(
+                [self._python, "-I", "-S", messages.__path__[0], *map(str, fds)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                bufsize=0,
+                pass_fds=fds,
+                cwd="/",
+                start_new_session=True,  # out of reach of Ctrl-C and Ctrl-Z
+            )
+        finally:
+            os.close(fds[1])
+        for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
+            assert pipe
+            os.set_blocking(pipe.fileno(), False)
+        self._settled = asyncio.Event()
+        assert self._process.stdout
+        asyncio.get_running_loop().add_reader(self._process.stdout, self.read_reports)
+
+    async def ready(self) -> None:
+        self.start()
+        if not self._settled.is_set():
+            try:
+                await asyncio.wait_for(self._settled.wait(), _PATIENCE)
+            except TimeoutError:
+                self._fail()
+        self._check_alive()
+
+    def _check_alive(self) -> None:
+        if not self._process:
+            raise WallUnavailableError(
+                f"The room did not start: {self._failure}.", "`sandroom doctor` tries again."
+            )
+
+    def watch(self, pid: int, memory: int | None, cpus: float | None, is_gvisor: bool) -> Watch:
+        """After `ready`, and before anything but `pid`, its first process, runs in a container."""
+        cores: set[int] = set()
+        if cpus:
+            allowed = list(os.sched_getaffinity(os.getpid()))
+            random.Random().shuffle(allowed)  # so that owners do not all begin with the same core
+            least_used = sorted(allowed, key=self._rooms_on_core.__getitem__)
+            cores = set(least_used[: math.ceil(cpus)])
+            os.sched_setaffinity(pid, cores)
+        watch = Watch(self, next(self._numbers), cores)
+        action = messages.WATCH_GVISOR if is_gvisor else messages.WATCH
+        self.send(action, watch.number, pid, memory or 0, cpus or 0)
+        self._check_alive()
+        self._watches[watch.number] = watch
+        self._rooms_on_core.update(cores)
+        return watch
+
+    def forget(self, watch: Watch) -> None:
+        if self._watches.pop(watch.number, None):
+            self._rooms_on_core.subtract(watch.cores)
+
+    def send(
+        self, action: int, number: int, pid: int = 0, memory: int = 0, cpus: float = 0
+    ) -> None:
+        if self._process and self._process.stdin:
+            request = messages.REQUEST.pack(action, number, pid, memory, cpus)
+            try:
+                os.write(self._process.stdin.fileno(), request)
+            except OSError:
+                self._fail()
+
+    def read_reports(self) -> None:
+        if not (self._process and self._process.stdout):
+            return
+        reports = self._process.stdout.read(messages.REPORT.size << 13)  # None if there are none
+        if reports == b"":
+            self._fail()
+        for (number,) in messages.REPORT.iter_unpack(reports or b""):
+            if number == messages.READY:
+                self._settled.set()
+            elif watch := self._watches.get(number):
+                watch.kills += 1
+
+    def _fail(self) -> None:
+        """No room may go on without its limits."""
+        errors = self._process and self._process.stderr and self._process.stderr.read(1 << 16)
+        last_line = (errors or b"").decode(errors="replace").strip().rpartition("\n")[2]
+        self._failure = "the process that watches its limits ended"
+        self._failure += f" ({printable(last_line)})" if last_line else ""
+        self.close()
+        for watch in list(self._watches.values()):
+            watch.on_failure(self._failure)
+
+    def close(self) -> None:
+        process, self._process = self._process, None
+        self._settled.set()
+        if process and process.stdout:
+            asyncio.get_running_loop().remove_reader(process.stdout)
+            with process, suppress(ProcessLookupError):
+                process.kill()

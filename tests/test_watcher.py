@@ -1,0 +1,209 @@
+"""Memory and CPU limits where there is no cgroup, as on most ordinary accounts."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import eventually, need
+
+import sandroom
+from sandroom import Limits, Room
+from sandroom.linux.watcher import memory, processes, shared_memory
+
+pytestmark = pytest.mark.filterwarnings("error::sandroom.SandroomWarning")
+PRELUDE = """
+import ctypes, mmap, os, subprocess, sys, threading, time
+libc = ctypes.CDLL(None)
+libc.shmat.restype = ctypes.c_void_p
+MIB = 1 << 20
+
+def fill(mapping, start=0, end=None):
+    for offset in range(start, end or len(mapping), 4096):
+        mapping[offset] = 1
+
+def in_children(count, work):
+    for number in range(count):
+        if not os.fork():
+            work(number)
+            os._exit(0)
+    for _ in range(count):
+        if os.wait()[1]:
+            sys.exit(1)
+
+def hold(size, seconds=SECONDS):
+    kept = b"1" * size
+    time.sleep(seconds)
+"""
+# Each takes SIZE bytes.
+WAYS_TO_TAKE_MEMORY = {
+    "many processes": "in_children(16, lambda _: hold(SIZE // 16))",
+    "a memfd that is never mapped": """
+fd = os.memfd_create("data")
+for _ in range(SIZE // MIB): os.write(fd, bytes(MIB))""",
+    "a memfd that is mapped and open": """
+os.ftruncate(fd := os.memfd_create("data"), SIZE)
+fill(kept := mmap.mmap(fd, SIZE))""",
+    "a memfd of an undumpable process": """
+libc.prctl(4, 0)
+os.posix_fallocate(os.memfd_create("data"), 0, SIZE)""",
+    "a shared mapping that children fill and leave": """
+kept, part = mmap.mmap(-1, SIZE), SIZE // 8
+for n in range(8): in_children(1, lambda _: fill(kept, n * part, (n + 1) * part))""",
+    "System V segments that are detached": """
+for _ in range(8):
+    address = libc.shmat(libc.shmget(0, SIZE // 8, 0o600), None, 0)
+    ctypes.memset(address, 1, SIZE // 8)
+    libc.shmdt(ctypes.c_void_p(address))""",
+    "a process whose first thread has ended": """
+threading.Thread(target=lambda: (hold(SIZE), os._exit(0))).start()
+libc.pthread_exit(None)""",
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def without_cgroups(backends):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SANDROOM_CGROUP", "off")
+        backends.stop()
+        yield
+        backends.stop()
+
+
+def python(room, program, size=0, seconds=20):
+    constants = f"SIZE, SECONDS = {size} << 20, {seconds}"
+    return room.exec(["python", "-c", "\n".join([constants, PRELUDE, program])])
+
+
+@pytest.mark.parametrize(
+    "program",
+    ["in_children(3, lambda _: hold(400 * MIB))", "fill(kept := mmap.mmap(-1, 900 * MIB))"],
+    ids=["three processes", "a shared mapping"],
+)
+def test_a_default_room_is_stopped_by_memory(room, program):
+    assert (room.enforced.memory, room.enforced.cpus) == (512 << 20, 1)
+    assert "watcher" in room.enforced.mechanisms["memory"]
+    assert python(room, program).stopped_by == "memory"
+    assert room.exec("exit 1").stopped_by is None
+
+
+@pytest.mark.parametrize("program", WAYS_TO_TAKE_MEMORY.values(), ids=WAYS_TO_TAKE_MEMORY)
+def test_memory_counts_however_it_is_taken(program):
+    with Room(limits=Limits(memory="96MiB")) as room:
+        room.run("bystander = 1")
+        assert python(room, f"{program}\ntime.sleep(SECONDS)", 48, seconds=0.3).ok
+        assert python(room, f"{program}\ntime.sleep(SECONDS)", 192).stopped_by == "memory"
+        assert room.run("bystander").value == 1
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "kept = b'1' * SIZE; in_children(8, lambda _: time.sleep(0.6))",
+        "kept = b'1' * SIZE\nfor _ in range(100): subprocess.run('true')",
+        "kept = mmap.mmap(-1, SIZE); in_children(4, lambda _: (fill(kept), time.sleep(0.6)))",
+        "fill(kept := mmap.mmap(-1, 100 * SIZE), 0, SIZE); time.sleep(0.6)",
+        """
+os.ftruncate(fd := os.open("/dev/shm/data", os.O_RDWR | os.O_CREAT), 2 * SIZE)
+fill(kept := mmap.mmap(fd, 0)); hold(SIZE, 0.6)""",
+    ],
+    ids=["forks", "vfork", "one mapping in four processes", "a sparse mapping", "a mapped file"],
+)
+def test_nothing_counts_twice_and_files_count_as_disk(program):
+    with Room(limits=Limits(memory="96MiB")) as room:
+        result = python(room, program, 64)
+        assert result.ok, result
+
+
+def test_reserved_address_space_is_free(room):
+    need("node")
+    threads = """
+from concurrent.futures import ThreadPoolExecutor
+together = threading.Barrier(64)
+with ThreadPoolExecutor(64) as pool: list(pool.map(lambda _: together.wait(20), range(64)))
+kept = mmap.mmap(-1, 2 << 30, flags=mmap.MAP_PRIVATE)"""
+    assert python(room, threads).ok
+    assert room.exec(["node", "-e", "new WebAssembly.Memory({initial: 16384})"]).ok
+
+
+def test_a_stated_limit_holds():
+    with Room(limits=Limits(memory="1GiB", cpus=1)) as room:
+        assert room.enforced.memory == 1 << 30
+        assert python(room, "hold(600 * MIB, 0.3)").ok
+
+
+def test_a_room_cannot_leave_its_cores():
+    widen = "import os; os.sched_setaffinity(0, range(os.cpu_count())); os.sched_getaffinity(0)"
+    for options in ({}, {"preload": ["json"]}):
+        with Room(**options) as room:
+            assert room.run(f"{widen}.__len__()").value == 1
+    with Room(limits=Limits(cpus="unlimited")) as room:
+        assert room.run(f"{widen}.__len__()").value >= len(os.sched_getaffinity(0))
+
+
+def watcher_of(owner):
+    tasks = Path(f"/proc/{owner}/task").iterdir()
+    children = [int(pid) for task in tasks for pid in processes.read(f"{task}/children").split()]
+    (pid,) = [pid for pid in children if b"linux/watcher" in processes.read(f"/proc/{pid}/cmdline")]
+    return pid
+
+
+def test_rooms_end_with_their_watcher_and_the_next_room_gets_a_new_one(room):
+    waiting = room.spawn("sleep 600")
+    os.kill(watcher_of(os.getpid()), signal.SIGKILL)
+    with pytest.raises(sandroom.RoomLostError, match="watches its limits"):
+        waiting.wait(20)
+    with Room() as later:
+        assert python(later, "hold(600 * MIB)").stopped_by == "memory"
+
+
+def test_the_limit_holds_while_the_owner_is_suspended_and_the_watcher_ends_with_it(tmp_path):
+    program = """
+import os, signal, sys, sandroom
+room = sandroom.Room(limits=sandroom.Limits(memory="64MiB"), mounts=[sandroom.Mount(sys.argv[1], "/out", writable=True)])
+room.spawn("touch /out/started; until [ -e /out/go ]; do sleep 0.02; done; "
+           "python -c \\"import time; kept = b'1' * (128 << 20); time.sleep(60)\\"; echo $? > /out/code")
+input()"""  # noqa: E501
+    with subprocess.Popen([sys.executable, "-c", program, tmp_path], stdin=-1) as owner:
+        try:
+            eventually((tmp_path / "started").exists)
+            watcher = watcher_of(owner.pid)
+            owner.send_signal(signal.SIGSTOP)
+            (tmp_path / "go").touch()
+            eventually(lambda: processes.read(f"{tmp_path}/code") == b"137\n")
+        finally:
+            owner.kill()
+    eventually(lambda: processes.Stat(f"/proc/{watcher}").state in b"ZX")
+
+
+@given(st.dictionaries(st.integers(1), st.integers(1, 1000)), st.integers(1, 3000))
+def test_no_more_processes_are_killed_than_the_excess_needs(sizes, excess):
+    victims = memory.choose_victims(sizes, excess)
+    freed = [sizes[pid] for pid in victims]
+    assert freed == sorted(sizes.values(), reverse=True)[: len(victims)]
+    assert sum(freed[:-1]) < excess
+    assert sum(freed) >= excess or len(victims) == len(sizes)
+
+
+@given(st.binary(max_size=15))
+def test_a_process_cannot_forge_its_figures_with_its_name(tmp_path_factory, name):
+    folder = tmp_path_factory.getbasetemp()
+    fields = " ".join(map(str, range(4, 53))).encode()  # each holds its number in proc(5)
+    (folder / "stat").write_bytes(b"7 (" + name + b") R " + fields)
+    stat = processes.Stat(str(folder))
+    assert (stat.state, stat.parent, stat.started) == (b"R", 4, 22)
+    assert (stat.page_faults, stat.cpu_ticks) == (10 + 11 + 12 + 13, 14 + 15 + 16 + 17)
+
+
+@given(st.binary(max_size=20), st.integers(1, 1 << 30), st.integers(0, 1 << 30), st.booleans())
+def test_a_mapping_is_shared_memory_by_its_device_and_not_by_its_name(
+    name, size, offset, is_shared
+):
+    column = shared_memory._DEVICE_COLUMN
+    line = b"%x-%x rw-s %08x" % (4096, 4096 + size, offset) + (column if is_shared else b" fe:01 ")
+    parsed = shared_memory._parse_mapping(line + b"42   /memfd:" + name + column)
+    assert parsed == ((42, offset + size) if is_shared else None)
