@@ -37,6 +37,18 @@ def test_scripts_saved_on_windows_run(tmp_path, name, lines):
     assert cli("run", tmp_path / name, text=False).stdout == b"hi\n"
 
 
+def test_a_shell_script_with_cr_line_ends_runs_or_is_refused(tmp_path):
+    (script := tmp_path / "a.sh").write_bytes(b"#!/bin/sh\rx=hi\recho $x\r\n")
+    assert cli("run", script, text=False).stdout == b"hi\n"
+    for content, words in [
+        (b"#!/bin/sh\recho hi\necho\n", "line 1"),
+        ("echo hi\n".encode("utf-16"), "UTF-8"),
+    ]:
+        script.write_bytes(content)
+        done = cli("run", script)
+        assert done.returncode == 125 and words in done.stderr
+
+
 def test_limits_are_reported():
     done = cli("exec", "--timeout", "0.3", "--output", "10", "--", "yes")
     assert (done.returncode, done.stdout) == (124, "y\n" * 5)

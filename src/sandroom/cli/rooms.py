@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from sandroom.sdk.transfer import host_errors
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 _INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
+_COMMENT_WITH_CR = re.compile(rb"^[ \t]*#[ -~]*\r+[^\r\n]", re.MULTILINE)
 
 
 def _one_shot_flags(command: F) -> F:
@@ -72,8 +74,24 @@ def _with_files(room: Room, flags: dict[str, Any], work: Callable[[], int]) -> i
     return exit_code
 
 
+def _is_shell(path: Path, text: bytes) -> bool:
+    interpreter = _INTERPRETERS.get(path.suffix.lower())
+    return interpreter == "bash" or (not interpreter and text.startswith(b"#!"))
+
+
 def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidRequestError(f"{path.name} is not UTF-8.", "Save it as UTF-8.")
     text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    # Among LF line ends, a CR is data. With CR line ends, an editor may have added one last LF.
+    if b"\n" not in text.rstrip(b"\n"):
+        text = text.replace(b"\r", b"\n")
+    elif _is_shell(path, text) and (comment := _COMMENT_WITH_CR.search(text)):
+        line = text.count(b"\n", 0, comment.start()) + 1
+        raise InvalidRequestError(
+            f"{path.name} mixes CR and LF line ends, so the comment on line {line} hides code.",
+            "Save it with LF line ends.",
+        )
     if path.suffix.lower() in _INTERPRETERS:
         return [_INTERPRETERS[path.suffix.lower()], f"./{path.name}"], text
     if text.startswith(b"#!") or content.startswith(b"\x7fELF"):
