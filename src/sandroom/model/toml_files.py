@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
-from msgspec import Struct
+import msgspec
+from msgspec import Struct, inspect
 
 from sandroom.model.errors import InvalidRequestError, SandroomError, host_file_error, suggestion
 from sandroom.model.limits import Limits
@@ -13,6 +14,22 @@ from sandroom.model.specs import Network, checked
 
 MAX_SIZE = 1 << 20
 S = TypeVar("S", bound=Struct)
+_TYPE_NAMES = {
+    str: "string",
+    int: "integer",
+    float: "float",
+    bool: "boolean",
+    list: "array",
+    dict: "table",
+}
+_WANTED = {
+    inspect.StrType: "a string",
+    inspect.IntType: "an integer",
+    inspect.FloatType: "a number",
+    inspect.BoolType: "a boolean (true or false)",
+    inspect.DictType: "a table",
+    inspect.StructType: "a table",
+}
 
 
 def known_keys(table: dict[str, Any], known: Iterable[str], where: str) -> dict[str, Any]:
@@ -26,8 +43,52 @@ def known_keys(table: dict[str, Any], known: Iterable[str], where: str) -> dict[
     return result
 
 
+def _describe(kind: inspect.Type) -> str:
+    """A type in TOML's words."""
+    match kind:
+        case inspect.UnionType(types=types):
+            return " or ".join(_describe(t) for t in types if not isinstance(t, inspect.NoneType))
+        case inspect.LiteralType(values=values):
+            return " or ".join(f"the {_TYPE_NAMES[type(value)]} {value!r}" for value in values)
+        case inspect.CollectionType(item_type=item):
+            return f"an array in which each item is {_describe(item)}"
+        case inspect.IntType(ge=int(least), le=int(most)):
+            return f"an integer from {least} to {most}"
+        case inspect.FloatType(gt=0):
+            return "a positive number"
+    return _WANTED.get(type(kind), "a valid value")
+
+
+def _show(value: object) -> str:
+    shown = str(value).lower() if isinstance(value, bool) else repr(value)
+    name = _TYPE_NAMES.get(type(value), "date or time")
+    # A table could hold a secret that was put in the wrong place.
+    if "{" in shown or type(value) not in _TYPE_NAMES:
+        return "an array of tables" if isinstance(value, list) else f"a {name}"
+    return f"the {name} {shown:.60}"
+
+
+def _check_type(key: str, value: object, kind: Any, where: str) -> None:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        wanted = inspect.type_info(kind)
+        if isinstance(wanted, inspect.DictType) and isinstance(value, dict):
+            for name, item in value.items():
+                _check_type(f"{key}.{name}", item, get_args(kind)[1], where)
+        raise InvalidRequestError(
+            f"The key {key!r} in {where} must be {_describe(wanted)}, not {_show(value)}."
+        ) from None
+
+
 def read_table(table: dict[str, Any], kind: type[S], where: str) -> S:
     fields = known_keys(table, kind.__struct_fields__, where)
+    for field in () if kind is Limits else msgspec.structs.fields(kind):
+        if field.name in fields:
+            _check_type(field.name, fields[field.name], field.type, where)
+        elif field.required:
+            wanted = _describe(inspect.type_info(field.type))
+            raise InvalidRequestError(f"The key {field.name!r} is missing in {where}: {wanted}.")
     # Specs check themselves, with better hints than a conversion keeps.
     return kind(**fields) if kind in (Limits, Network) else checked(where, fields, kind)
 

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -9,8 +11,17 @@ import msgspec
 from msgspec import Struct
 
 from sandroom.model.errors import InvalidRequestError
+from sandroom.model.isolate_specs import clock_start
 from sandroom.model.limits import Limits
-from sandroom.model.specs import Function, Mount, Network, Secret
+from sandroom.model.specs import (
+    Function,
+    Mount,
+    Network,
+    RoomSpec,
+    Secret,
+    check_function_name,
+    check_secret_name,
+)
 from sandroom.model.toml_files import read_table, read_text, reading_toml
 from sandroom.sdk.room_options import RoomOptions
 
@@ -31,6 +42,10 @@ class _File(Struct):
     modules: dict[str, str] = {}
     seed: int | str | None = None
     clock: Any = None  # TOML has times of its own
+    protect: list[str] = []
+    unprotect: list[str] = []
+    hide: list[str] = []
+    show: list[str] = []
 
 
 class _MountEntry(Struct):
@@ -49,7 +64,28 @@ class _SecretEntry(Struct):
 class _FunctionEntry(Struct):
     call: str
     max_calls: int | None = None
-    timeout: float = 60
+    timeout: Annotated[float, msgspec.Meta(gt=0)] = 60
+
+
+@contextmanager
+def _naming(where: str) -> Iterator[None]:
+    """Adds the place in the file to an error of a spec, which does not know it."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"In {where}: {error.message}", error.hint) from None
+
+
+def _check_values(file: _File) -> None:
+    """Finds now, with the key's name, what would otherwise fail when the room is made."""
+    for key in ("packages", "preload", "env"):
+        with _naming(f"the key {key!r}"):
+            RoomSpec(**{key: getattr(file, key)})
+    with _naming("the key 'clock'"):
+        clock_start(file.clock)
+    for key in ("protect", "unprotect", "hide", "show"):
+        if any(not path or "\0" in path for path in getattr(file, key)):
+            raise InvalidRequestError(f"The key {key!r} in the policy has an item that is no path.")
 
 
 def secret_from_environment(variable: str, hosts: list[str]) -> Secret:
@@ -69,6 +105,11 @@ class Policy(Struct):
     function_files: list[Path] = []
     secret_files: list[Path] = []
     inert: bool = False
+    # Patterns for the paths of a writable folder. The command line applies them.
+    protect: list[str] = []
+    unprotect: list[str] = []
+    hide: list[str] = []
+    show: list[str] = []
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, inert: bool = False) -> Self:
@@ -85,8 +126,10 @@ class Policy(Struct):
         return self.folder / os.path.expanduser(text)
 
     def _take(self, file: _File) -> None:
-        mounts = [read_table(table, _MountEntry, "[[mounts]]") for table in file.mounts]
+        _check_values(file)
         self.expose = file.expose
+        self.protect, self.unprotect = file.protect, file.unprotect
+        self.hide, self.show = file.hide, file.show
         self.options = RoomOptions(
             packages=[str(self._path(p)) if p.startswith(".") else p for p in file.packages],
             preload=file.preload,
@@ -95,10 +138,7 @@ class Policy(Struct):
             network=None
             if file.network is None
             else read_table(file.network, Network, "[network]"),
-            mounts=[
-                Mount(m.source and self._path(m.source), m.target, m.writable, m.copy_on_write)
-                for m in mounts
-            ],
+            mounts=list(map(self._mount, file.mounts)),
             secrets={name: self._secret(name, table) for name, table in file.secrets.items()},
             functions={name: self._function(name, table) for name, table in file.functions.items()},
         )
@@ -113,21 +153,37 @@ class Policy(Struct):
         if file.wall is not None:
             self.options["wall"] = file.wall.lower()
 
+    def _mount(self, table: dict[str, Any]) -> Mount:
+        entry = read_table(table, _MountEntry, "[[mounts]]")
+        source = entry.source and self._path(entry.source)
+        with _naming("[[mounts]]"):
+            return Mount(source, entry.target, entry.writable, entry.copy_on_write)
+
     def _secret(self, name: str, table: dict[str, Any]) -> Secret:
         entry = read_table(table, _SecretEntry, f"[secrets.{name}]")
+        with _naming(f"[secrets.{name}]"):
+            check_secret_name(name)
+            return self._read_secret(name, entry)
+
+    def _read_secret(self, name: str, entry: _SecretEntry) -> Secret:
         if self.inert:
             return Secret(f"throw-away-{os.urandom(12).hex()}", entry.hosts)
         if entry.file is None:
             return secret_from_environment(entry.env or name, entry.hosts)
         if entry.env is not None:
-            raise InvalidRequestError(f"[secrets.{name}] has both env and file.", "Keep one.")
+            raise InvalidRequestError("It has both env and file.", "Keep one.")
         self.secret_files.append(self._path(entry.file))
         return Secret(read_text(self.secret_files[-1]).strip(), entry.hosts)
 
     def _function(self, name: str, table: dict[str, Any]) -> Function:
+        entry = read_table(table, _FunctionEntry, f'[functions."{name}"]')
+        with _naming(f'[functions."{name}"]'):
+            check_function_name(name)
+            return self._import_function(entry)
+
+    def _import_function(self, entry: _FunctionEntry) -> Function:
         import pkgutil
 
-        entry = read_table(table, _FunctionEntry, f'[functions."{name}"]')
         if self.inert:
             return Function(lambda *_, **__: None, entry.max_calls, entry.timeout)
         try:
