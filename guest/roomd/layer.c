@@ -17,6 +17,7 @@
 
 static const char *lower_root;
 static size_t upper_length;
+static dev_t root_device;
 
 static bool has_stopped(const char *pid) {
     char threads[2 * NAME_MAX], name[2 * NAME_MAX];
@@ -46,19 +47,24 @@ static int await_stillness(void) {
 
 static int print_deletions(const char *path, const struct stat *info, int type, struct FTW *walk) {
     static char name[PATH_MAX];
-    struct stat unused;
+    struct stat seen;
     (void)info, (void)walk;
+    /* What a mount covers has not been deleted. */
+    if (type == FTW_D && path[upper_length] && (lstat(path + upper_length, &seen) || seen.st_dev != root_device)) return 0;
     if (type != FTW_D || snprintf(name, sizeof name, "%s%s", lower_root, path + upper_length) >= PATH_MAX) return 0;
     DIR *folder = opendir(name);
     for (struct dirent *entry; folder && (entry = readdir(folder));)
         if (snprintf(name, sizeof name, "%s/%s", path + upper_length, entry->d_name) < PATH_MAX &&
-            lstat(name, &unused) && errno == ENOENT)
+            lstat(name, &seen) && errno == ENOENT)
             printf("%u 0 0 0 0%c%s%c%c", S_IFCHR, 0, name, 0, 0);
     if (folder) closedir(folder);
     return 0;
 }
 
 int dump_layer(const char *upper, const char *lower) {
+    struct stat root;
+    if (stat("/", &root)) return errno;
+    root_device = root.st_dev;
     int error = await_stillness();
     lower_root = lower, upper_length = strlen(upper), with_nanoseconds = true;
     if (error || (error = dump(upper, "", false))) return error;

@@ -18,7 +18,11 @@ class Refused(Exception):
 
 class Budget:
     def __init__(self, size: int) -> None:
-        self._size = size
+        self._limit = size
+        self.renew()
+
+    def renew(self) -> None:
+        self._size = self._limit
         self._entries = MAX_ENTRIES
 
     def spend(self, name: str, size: int) -> None:

@@ -47,6 +47,6 @@ except Refused as refusal:
     answer = {"refusal": str(refusal)[:1000]}
 except OSError as error:
     answer = {"refusal": f"cannot be stored: {error}"[:1000], "errno": error.errno or 0}
-except (tarfile.TarError, ValueError, OverflowError, MemoryError, RecursionError) as error:
+except (tarfile.TarError, ValueError, ArithmeticError, MemoryError, RecursionError) as error:
     answer = {"refusal": f"is damaged: {error}"[:1000]}
 print(json.dumps(answer))

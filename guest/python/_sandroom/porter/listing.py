@@ -20,8 +20,13 @@ class ListingPacker(Packer):
             raise Refused("is damaged: it is cut short")
         return os.fsdecode(data.read(end + 1 - data.tell())[:-1])
 
+    def _is_supplied(self, path: str, content: memoryview) -> bool:
+        return path.startswith("etc/") and hashlib.sha256(content).hexdigest() in self._leave_out
+
     def pack_listing(self, listing: int) -> dict[str, Any]:
         data, changes_usr = mmap.mmap(listing, 0, prot=mmap.PROT_READ), False
+        left_out: dict[str, memoryview] = {}
+        stored_as: dict[str, str] = {}
         while data.tell() < len(data):
             mode, size, seconds, uid, gid, nanoseconds, *_ = map(
                 int, f"{self._field(data)} 0".split()
@@ -31,8 +36,17 @@ class ListingPacker(Packer):
                 raise Refused("is damaged: it is cut short")
             content = memoryview(data)[data.tell() : data.tell() + size]
             data.seek(size, os.SEEK_CUR)
-            if not path or path.partition("/")[0] in RESERVED:
+            is_file = stat.S_ISREG(mode)
+            first = target.lstrip("/") if is_file and target else path  # of a file's names
+            if is_file and first in left_out:  # a later name takes the place of the first
+                content, target = left_out[first], stored_as.get(first, "")
+            is_supplied = is_file and not target and self._is_supplied(path, content)
+            if not path or path.partition("/")[0] in RESERVED or is_supplied:
+                if first == path:
+                    left_out[path] = content
                 continue
+            if first in left_out:
+                stored_as.setdefault(first, path)
             changes_usr |= path.partition("/")[0] == "usr"
             self._add_listed(path, mode, (uid, gid), seconds * 10**9 + nanoseconds, target, content)
         return self._finish(changes_usr)
@@ -50,8 +64,6 @@ class ListingPacker(Packer):
         if entry.isreg() and target:
             entry.type, target = tarfile.LNKTYPE, target.lstrip("/")
         elif stat.S_ISREG(mode):
-            if path.startswith("etc/") and hashlib.sha256(content).hexdigest() in self._leave_out:
-                return
             entry.size = len(content)
         entry.linkname = target
         self._header(entry)

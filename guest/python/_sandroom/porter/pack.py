@@ -5,6 +5,7 @@ import os
 import stat
 import tarfile
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
 from _sandroom.porter import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
@@ -18,6 +19,15 @@ _TYPES = {
     stat.S_IFLNK: tarfile.SYMTYPE,
     stat.S_IFIFO: tarfile.FIFOTYPE,
 }
+
+
+def _whiteout(path: str) -> tarfile.TarInfo:
+    name = os.path.basename(path)
+    if WHITEOUT + name != OPAQUE:
+        return tarfile.TarInfo(path.removesuffix(name) + WHITEOUT + name)
+    entry = tarfile.TarInfo(path)  # in the form that overlayfs has, or it would hide its siblings
+    entry.type, entry.pax_headers = tarfile.CHRTYPE, {LITERAL: "1"}
+    return entry
 
 
 class Packer:
@@ -58,15 +68,14 @@ class Packer:
                 self._add(folder, name, prefix + name)
 
     def _describe(self, path: str, mode: int, owner: tuple[int, int], time: int) -> tarfile.TarInfo:
-        name = os.path.basename(path)
         if stat.S_IFMT(mode) not in _TYPES:  # a whiteout, or a socket with no server now
-            return tarfile.TarInfo(path.removesuffix(name) + WHITEOUT + name)
+            return _whiteout(path)
         entry = tarfile.TarInfo(path)
         entry.type, entry.mode = _TYPES[stat.S_IFMT(mode)], stat.S_IMODE(mode)
         entry.uid, entry.gid = owner if self._owners else (_USER, _USER)
-        seconds, nanoseconds = divmod(max(time, 0), 10**9)
-        marks = {LITERAL: "1"} if name.startswith(WHITEOUT) else {}
-        entry.mtime, entry.pax_headers = seconds, {"mtime": f"{seconds}.{nanoseconds:09}", **marks}
+        marks = {LITERAL: "1"} if os.path.basename(path).startswith(WHITEOUT) else {}
+        entry.mtime = max(time, 0) // 10**9
+        entry.pax_headers = {"mtime": f"{Decimal(time).scaleb(-9):f}", **marks}
         return entry
 
     def _add(self, folder: int, name: str, path: str) -> None:
@@ -75,8 +84,10 @@ class Packer:
         identity = info.st_dev, info.st_ino
         if identity in self._linked:
             entry.type, entry.linkname = tarfile.LNKTYPE, self._linked[identity]
-        elif entry.issym():
-            entry.linkname = os.readlink(name, dir_fd=folder)
+        elif entry.issym() or entry.isfifo():
+            entry.linkname = os.readlink(name, dir_fd=folder) if entry.issym() else ""
+            if info.st_nlink > 1:
+                self._linked[identity] = path
         elif entry.isdir() or stat.S_ISREG(info.st_mode):
             opened = os.open(name, _FLAGS, dir_fd=folder)
             try:

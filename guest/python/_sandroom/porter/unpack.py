@@ -1,4 +1,9 @@
-"""Layers to one folder: a whole root, or changes that an overlay lays over one."""
+"""Layers to one folder: a whole root, or changes that an overlay lays over one.
+
+The folder shows what overlayfs would show with each layer in a folder of its own. One thing goes
+further, as in containerd: where a whole root's layer has `bin/x` and no entry for `bin`, a symlink
+at `bin` is followed.
+"""
 
 import os
 import shutil
@@ -6,10 +11,14 @@ import stat
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
+from decimal import Decimal
 
 from _sandroom.porter import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
 
 _NOBODY = 65534
+_IDS = range(65536)
+# Overlayfs lists the whiteouts of a folder that is in one layer only, unless it has this mark.
+_ORIGIN_ATTRIBUTE = "user.overlay.origin"
 _MAX_LINKS = 40
 # What a container runtime is expected to supply.
 _FOLDERS = {"etc": 0o755, "tmp": 0o1777, "workspace": 0o777}
@@ -36,8 +45,22 @@ def _remove(path: str) -> bool:
 
 
 def _nanoseconds(entry: tarfile.TarInfo) -> int:
-    fraction = entry.pax_headers.get("mtime", "").partition(".")[2]
-    return int(entry.mtime) * 10**9 + int(fraction[:9].ljust(9, "0"))
+    """tarfile's own float is too coarse."""
+    return int(Decimal(entry.pax_headers.get("mtime", entry.mtime)) * 10**9)
+
+
+def _is_whiteout(entry: tarfile.TarInfo) -> bool:
+    return os.path.basename(entry.name).startswith(WHITEOUT) and LITERAL not in entry.pax_headers
+
+
+def _hidden_path(whiteout: tarfile.TarInfo) -> tuple[str, ...]:
+    """The parts of the path that it hides. For all that is in a folder, the last one is "/"."""
+    *folder, name = whiteout.name.split("/")
+    return (*folder, "/" if name == OPAQUE else name.removeprefix(WHITEOUT))
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.split("/") if part not in ("", ".")]
 
 
 def _stretches(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
@@ -53,26 +76,41 @@ class Unpacker:
         self._is_base = is_base
         self._folder_times: dict[str, int] = {}
         self._parents: dict[str, str] = {}  # forgotten whenever anything is removed
+        self._stated_folders: set[str] = set()  # those that the current layer has an entry for
+        self._devices: set[str] = set()  # paths at which one was left out
 
     def unpack(self, layers: list[int]) -> None:
         os.umask(0o022)
         for layer in layers:
-            entries = []
-            for entry in self._entries(layer):  # whiteouts first: they are about earlier layers
-                name = os.path.basename(entry.name)
-                if name.startswith(WHITEOUT) and LITERAL not in entry.pax_headers:
-                    self._white_out(entry.name, name)
-                else:
-                    entries.append(entry)
-            for entry in entries:
-                self._place(layer, entry)
+            if not self._is_base:  # each was saved within the limits, so together they must open
+                self._budget.renew()
+            self._apply(layer)
         for name in RESERVED:
             _remove(f"{self._root}/{name}")
         if self._is_base:
             self._furnish()
         for path, time in self._folder_times.items():
-            if _is_folder(path):
+            if os.path.isdir(path) and os.path.realpath(path) == path:  # or it has been replaced
                 os.utime(path, ns=(time, time))
+
+    def _apply(self, layer: int) -> None:
+        whiteouts, entries = [], []
+        for entry in self._entries(layer):
+            if _is_whiteout(entry):
+                whiteouts.append(_hidden_path(entry))
+            else:
+                entries.append(entry)
+        last_entries = {entry.name: entry for entry in entries}
+        self._stated_folders = {name for name, entry in last_entries.items() if entry.isdir()}
+        self._parents.clear()
+        # Whiteouts go first, since they are about earlier layers. One inside another adds nothing.
+        outer = None
+        for parts in sorted(whiteouts):
+            if outer is None or parts[: len(outer)] != outer:
+                outer = parts
+                self._white_out("/".join(parts[:-1]), parts[-1])
+        for entry in entries:
+            self._place(layer, entry)
 
     def _entries(self, layer: int) -> Iterator[tarfile.TarInfo]:
         size, end = os.fstat(layer).st_size, 0
@@ -80,7 +118,7 @@ class Unpacker:
             file.seek(0)
             for entry in tarfile.TarFile(fileobj=file, encoding="utf-8") if size else ():
                 self._budget.spend(entry.name, max(entry.size, 0))
-                parts = [part for part in entry.name.split("/") if part not in ("", ".")]
+                parts = _parts(entry.name)
                 if ".." in parts:
                     raise Refused(f"has an entry that points outside its root: {entry.name!r}")
                 stored = sum(length for _, length in _stretches(entry))
@@ -94,10 +132,15 @@ class Unpacker:
     def _folder(self, name: str, entry_name: str) -> str:
         """Makes what is missing. A link is followed only to a folder of this root."""
         done: list[str] = []
-        ahead, links = [(part, False) for part in reversed(name.split("/"))], 0
+        named: list[str] = []  # the same folder, as the layer spells it
+        ahead, links = [(part, False) for part in reversed(_parts(name))], 0
         while ahead:
             part, is_linked = ahead.pop()
             path = "/".join([self._root, *done, part])
+            if not is_linked:
+                named.append(part)
+                if os.path.islink(path) and "/".join(named) in self._stated_folders:
+                    self._make_folder(path)
             if part == ".." and done:
                 done.pop()
             elif os.path.islink(path) and self._is_base and (links := links + 1) < _MAX_LINKS:
@@ -131,14 +174,16 @@ class Unpacker:
             if replaces and not self._is_base:
                 os.setxattr(path, OPAQUE_ATTRIBUTE, b"y")
 
-    def _white_out(self, entry_name: str, name: str) -> None:
-        folder = entry_name.removesuffix(name)
-        if name != OPAQUE:
-            self._clear(path := self._path(folder + name.removeprefix(WHITEOUT)))
-            if not self._is_base:
-                os.mknod(path, stat.S_IFCHR, 0)
-            return
-        path = self._folder(folder, entry_name)
+    def _hide(self, path: str) -> None:
+        self._clear(path)
+        if not self._is_base:
+            os.mknod(path, stat.S_IFCHR, 0)
+            os.setxattr(os.path.dirname(path), _ORIGIN_ATTRIBUTE, b"")
+
+    def _white_out(self, folder: str, name: str) -> None:
+        if name != "/":
+            return self._hide(self._path(f"{folder}/{name}".lstrip("/")))
+        path = self._folder(folder, f"{folder}/{OPAQUE}")
         for child in os.listdir(path):
             self._clear(f"{path}/{child}")
         if not self._is_base:
@@ -146,13 +191,20 @@ class Unpacker:
 
     def _place(self, layer: int, entry: tarfile.TarInfo) -> None:
         path, time = self._path(entry.name), _nanoseconds(entry)
+        source = self._path(entry.linkname) if entry.islnk() else None
+        if entry.ischr() or entry.isblk() or source in self._devices:  # a room could not use it
+            self._devices.add(path)
+            return self._hide(path)
+        self._devices.discard(path)
+        if source == path:  # tar writes this for a file that it was given twice
+            return
         if entry.isdir():
             self._make_folder(path)
             self._folder_times[path] = time
         else:
             self._clear(path)
-        if entry.islnk():
-            return os.link(self._path(entry.linkname), path, follow_symlinks=False)
+        if source:
+            return os.link(source, path, follow_symlinks=False)
         if entry.issym():
             os.symlink(entry.linkname, path)
         elif entry.isfifo():
@@ -160,9 +212,9 @@ class Unpacker:
         elif entry.isreg():
             self._copy(layer, entry, path)
         elif not entry.isdir():
-            return  # a device, which a room could not use
+            raise Refused(f"has an entry of an unknown type: {entry.name!r}")
         if self._owners:
-            os.lchown(path, *(n if 0 <= n <= _NOBODY else _NOBODY for n in (entry.uid, entry.gid)))
+            os.lchown(path, *(n if n in _IDS else _NOBODY for n in (entry.uid, entry.gid)))
         if not entry.issym():
             os.chmod(path, entry.mode & 0o7777)
         os.utime(path, ns=(time, time), follow_symlinks=False)
