@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from decimal import Decimal
-from itertools import filterfalse
+from itertools import filterfalse, islice
 from typing import NamedTuple, Self
 
 from _sandroom.database import csv_values as values
@@ -18,6 +18,10 @@ _NOUNS = {"integer": "an integer", "timestamptz": "a timestamp"}
 # Most numbers are so, and need no second look: short, with at most a minus and a point.
 _is_plain = re.compile(r"-?(?=.{1,15}\Z)(0|[1-9]\d*)(\.\d+)?", re.ASCII).fullmatch
 _is_plain_integer = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII).fullmatch
+# Nor do these timestamps, whose day is in every month.
+_is_plain_timestamp = re.compile(
+    r"[1-9]\d{3}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d", re.ASCII
+).fullmatch
 _DIGITS_TO_ONES = str.maketrans("023456789", "111111111")
 
 
@@ -97,7 +101,9 @@ class Column:
         for missing in ("", *self._options.null):
             line_of.pop(missing, None)
         others = list(filterfalse(_is_plain, line_of))
-        chosen = [*_one_of_each_shape(line_of.keys() - others), *others]
+        chosen = [*_one_of_each_shape(line_of.keys() - others)]
+        chosen += islice(filter(_is_plain_timestamp, others), 1)
+        chosen += filterfalse(_is_plain_timestamp, others)
         for value in sorted(chosen, key=line_of.__getitem__):
             self._look_at(Example(line_of[value], value.strip()))
             if self._family == "text":
@@ -295,6 +301,8 @@ class Column:
         return f"{whole:f}" if exact.is_finite() and exact == whole else None
 
     def _write_date(self, value: str) -> str | None:
+        if self.type == "timestamp" and _is_plain_timestamp(value):
+            return value.replace("T", " ")
         dates = values.read_dates(value)
         if not (dates and (moment := dates.by_order.get(self._reading))):
             return None
