@@ -4,7 +4,6 @@ import asyncio
 import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, ClassVar, Literal, overload
 
 import anyio
@@ -21,6 +20,7 @@ from inspect_ai.util import (
 )
 from msgspec.structs import replace
 
+from sandroom.integrations import inspect_config
 from sandroom.model import operations as ops
 from sandroom.model.errors import (
     ConnectionLostError,
@@ -30,29 +30,14 @@ from sandroom.model.errors import (
     SpawnError,
     UnsupportedError,
 )
+from sandroom.model.image_operations import GetImage
 from sandroom.model.limits import Limits
 from sandroom.sdk.async_room import AsyncRoom
-from sandroom.sdk.image import Image
 from sandroom.sdk.link import AWAITING
-from sandroom.sdk.policy import Policy
-from sandroom.sdk.room_options import RoomOptions
 
 _LABEL = "inspect.task"
 _CONCURRENCY = 32
 _CANNOT_EXECUTE = 126
-
-
-def _options(config: SandboxEnvironmentConfigType | None) -> RoomOptions:
-    if config is None:
-        return RoomOptions()
-    if isinstance(config, str) and Path(config).suffix.lower() == ".toml":
-        return Policy.load(config).options
-    if isinstance(config, str) and "dockerfile" in Path(config).name.lower():
-        return RoomOptions(image=Image.from_dockerfile(config))
-    raise InvalidRequestError(
-        f"The sandbox cannot be configured with {config!r:.120}.",
-        "Give the path of a policy (.toml) or of a Dockerfile.",
-    )
 
 
 def _limits(stated: Limits) -> Limits:
@@ -65,6 +50,14 @@ def _limits(stated: Limits) -> Limits:
         idle=stated.idle or "unlimited",
         output=stated.output or (None if most == Limits().resolve().output else most),
     )
+
+
+async def _start_entrypoint(room: AsyncRoom) -> None:
+    """Inspect's Docker provider runs a Dockerfile's ENTRYPOINT with this command for its CMD."""
+    info = await AWAITING.call(ops.GetRoom(room=room.id))
+    image = await AWAITING.call(GetImage(image=info.doors["image"]))
+    if image.config.entrypoint:
+        await room.spawn([*image.config.entrypoint, "tail", "-f", "/dev/null"])
 
 
 @contextmanager
@@ -90,7 +83,13 @@ class RoomEnvironment(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["sandroom.toml"]
+        return inspect_config.config_files()
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        """Otherwise Inspect would drop a task's Dockerfile or compose file, and run without it."""
+        inspect_config.check_sample()
+        return True
 
     @classmethod
     def default_concurrency(cls) -> int:
@@ -110,10 +109,12 @@ class RoomEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options = await asyncio.to_thread(_options, config)
+        options = await asyncio.to_thread(inspect_config.room_options, config)
         options["limits"] = _limits(options.get("limits") or Limits())
         options["labels"] = {_LABEL: task_name}
         cls._open[room := await AsyncRoom(**options)] = config
+        if inspect_config.is_docker_image(config):
+            await _start_entrypoint(room)
         return {"default": cls(room)}
 
     @classmethod
