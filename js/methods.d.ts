@@ -1165,6 +1165,7 @@ export interface ImageConfig {
   shell?: string[];
   entrypoint?: string[];
   cmd?: string[];
+  on_build?: string[];
 }
 
 export interface ImageConfigInput {
@@ -1174,6 +1175,7 @@ export interface ImageConfigInput {
   shell?: readonly string[];
   entrypoint?: readonly string[];
   cmd?: readonly string[];
+  on_build?: readonly string[];
 }
 
 /** An image that is ready for rooms. */

@@ -192,6 +192,13 @@ def test_copy_add_and_dockerignore(recipe, tmp_path, enforced):
     assert image.build().id == before
 
 
+def test_a_base_with_onbuild_is_refused(recipe, tmp_path):
+    folder = layout(tmp_path / "oci", busybox_layer(), OnBuild=["COPY . /app"])
+    base = Image.from_oci(folder).build()
+    with pytest.raises(InvalidRequestError, match=r"line 1: .* has ONBUILD COPY \. /app"):
+        recipe(f"FROM {base.id}").build()
+
+
 def test_run_reaches_what_the_build_allows(recipe, servers):
     server = servers.start()
     text, network = f"FROM busybox\nRUN wget -q -O /got {server.url}", Network([server.rule])
@@ -213,6 +220,8 @@ def test_run_reaches_what_the_build_allows(recipe, servers):
         ("RUN --network=host true", "default or none"),
         ("RUN <<EOF\ntrue", "never ends"),
         ("COPY --parents a b", "--parents is not supported"),
+        ("RUN --mount=type=cache,from=busybox,target=/c true", "from= is not supported"),
+        ("COPY --chown=a --chown=b a b", "--chown is given twice"),
         ("COPY --chmod=u+x a b", "octal"),
         ("COPY a", "a source and a target"),
         ("COPY gone /", "gone is not in"),

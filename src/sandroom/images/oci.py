@@ -116,6 +116,7 @@ class _Defaults(Struct, rename="pascal"):
     shell: tuple[Text, ...] | None = None
     entrypoint: tuple[Text, ...] | None = None
     cmd: tuple[Text, ...] | None = None
+    on_build: tuple[Text, ...] | None = None
 
 
 class _Root(Struct):
@@ -179,5 +180,6 @@ def read_config(
         shell=stated.shell or (),
         entrypoint=stated.entrypoint or (),
         cmd=stated.cmd or (),
+        on_build=stated.on_build or (),
     )
     return config, [hex_of(digest) for digest in digests]

@@ -20,13 +20,16 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}")
 _ID = re.compile(r"im-[0-9a-f]{24}")
 
 
-class ImageConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ImageConfig(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
     env: dict[Text, Text] = {}
     user: Text = ""  # NAME or UID, with an optional :GROUP
     workdir: Text = ""
     shell: tuple[Text, ...] = ()  # for a Dockerfile's RUN
     entrypoint: tuple[Text, ...] = ()  # kept, and never run
     cmd: tuple[Text, ...] = ()
+    on_build: tuple[Text, ...] = ()  # an imported image's ONBUILD instructions
 
     def __post_init__(self) -> None:
         check_environment(self.env)

@@ -140,6 +140,9 @@ class Build:
                 raise Malformed(f"rooms here are {native}, not {wanted:.40}", "Drop --platform.")
             name = words.expand(heading.text.split()[0], self.globals, self.file.escape)
             base, inherited = await self.find(session, name, number)
+            if triggers := base.config.on_build:
+                cause = f"{name:.80} has ONBUILD {triggers[0]:.80}, and ONBUILD is not supported"
+                raise Malformed(cause, "Start from its own base, and write those steps here.")
         # As in Docker, there is always a PATH to add to.
         base = await session.build(base.id, [model.Configure(env={"PATH": "$PATH"}, extends=True)])
         stage = _Stage(self, session, number, base, inherited)

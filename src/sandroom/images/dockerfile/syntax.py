@@ -107,6 +107,10 @@ def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
                 "RUN --mount is supported only with type=cache, which is ignored",
                 "COPY the files instead. Keep secrets out of images.",
             )
+        if flag == "mount" and re.search(r"(?i)(^|,)[\"']?from=", value):
+            raise Malformed("RUN --mount with from= is not supported", "Use COPY --from instead.")
+        if flag != "mount" and flag in flags:
+            raise Malformed(f"--{flag} is given twice", "Keep one.")
         if flag == "network" and value.lower() not in ("default", "none"):
             raise Malformed("RUN --network is default or none", "Name hosts with --allow.")
         if flag != "link" and not value:
