@@ -89,3 +89,4 @@ def test_over_http(served, mode):
     )
     assert "may not use the container wall" in asyncio.run(refused)
     assert served.http("").post("/mcp", json={}).status_code == 401
+    assert "wrokbench" in served.http(token).post("/mcp?wrokbench=a", json={}).text

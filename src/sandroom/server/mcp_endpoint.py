@@ -2,17 +2,26 @@
 
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from typing import Annotated
 
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from sandroom.model import wire
 from sandroom.model.specs import RoomSpec
 from sandroom.server.desk import Desk
 from sandroom.server.mcp_tools import Workbench, mcp_server
 from sandroom.server.replies import token_of
 
 _REMEMBERED = 256  # a room that is forgotten here ends with its lifetime
+
+
+class _Query(Struct, forbid_unknown_fields=True):
+    """A name that was misspelt or cut short would put two clients in one room."""
+
+    workbench: Annotated[str, Meta(max_length=200)] = ""
 
 
 class McpEndpoint:
@@ -33,10 +42,8 @@ class McpEndpoint:
         request = Request(scope)
         who = await self._desk.identities.of(token_of(request))
         self._desk.identities.spend(who.caller)
-        key, call = (
-            (who.token_id, request.query_params.get("workbench", "")[:200]),
-            partial(self._desk.call, who),
-        )
+        query = wire.convert(dict(request.query_params), _Query)
+        key, call = (who.token_id, query.workbench), partial(self._desk.call, who)
         benches = self._benches.setdefault(who.caller.tenant, {})
         bench = benches.pop(key, None) or Workbench(self._spec, call)
         benches[key] = bench
