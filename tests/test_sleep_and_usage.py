@@ -83,3 +83,37 @@ def test_an_isolates_usage():
         room.write_file("f", bytes(1 << 20))
         used = room.usage()
     assert used.cpu_seconds > 0 and used.peak_memory > 20 << 20 and used.disk_bytes >= 1 << 20
+
+
+def pauses(room):
+    """Pauses the room in each way that there is. Gives each room that then has its processes."""
+    room.sleep()
+    yield room
+    room.sleep()
+    snapshot = room.snapshot()
+    yield room
+    with room.fork() as fork:
+        yield room
+        if "processes" in snapshot.captures:
+            yield fork
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_shell_and_its_jobs_cannot_tell_that_the_room_was_paused(room):
+    def state(of, name):
+        return of.exec(f"cut -d' ' -f3 /proc/$(cat {name})/stat").stdout.strip()
+
+    shell = room.spawn(["bash", "--norc", "-i"], pty=True)
+    shell.write("sleep 600 & echo $! > running; sleep 601 & echo $! > held; kill -STOP $!\n")
+    shell.write("bash --norc -i\n")  # a shell that is itself a job
+    shell.write("sh -c 'echo $$ > foreground; exec cat > typed'; echo $? > status; exit\n")
+    eventually(lambda: room.exec("test -e typed").ok and state(room, "held") == "T")
+    for each in pauses(room):
+        assert state(each, "held") == "T"
+        assert {state(each, "running"), state(each, "foreground")} <= {"R", "S"}
+    shell.write("still mine\n\x04")
+    eventually(lambda: room.exec("test -s status").ok)
+    assert room.exec("cat typed status").stdout == "still mine\n0\n"
+    shell.write("jobs -r > jobs; kill -CONT $(cat held); echo > continued\n")
+    eventually(lambda: room.exec("test -e continued").ok)
+    assert "sleep 600" in room.read_file("jobs").decode() and state(room, "held") != "T"

@@ -19,27 +19,13 @@ static const char *lower_root;
 static size_t upper_length;
 static dev_t root_device;
 
-static bool has_stopped(const char *pid) {
-    char threads[2 * NAME_MAX], name[2 * NAME_MAX];
-    bool stopped = true;
-    snprintf(threads, sizeof threads, "/proc/%s/task", pid);
-    DIR *folder = opendir(threads);
-    for (struct dirent *entry; stopped && folder && (entry = readdir(folder));) {
-        snprintf(name, sizeof name, "task/%s/stat", entry->d_name);
-        const char *name_end = *entry->d_name == '.' ? NULL : strrchr(read_proc(pid, name), ')');
-        stopped = !name_end || name_end[2] != 'R';
-    }
-    if (folder) closedir(folder);
-    return stopped;
-}
-
 /* After SIGSTOP, a thread that is not running will stop before it does anything more. */
 static int await_stillness(void) {
     DIR *proc = opendir("/proc");
     int patience = 5000;
     for (struct dirent *entry; proc && (entry = readdir(proc));) {
         pid_t pid = atoi(entry->d_name);
-        while (pid > 1 && pid != getpid() && !has_stopped(entry->d_name))
+        while (pid > 1 && pid != getpid() && !all_threads_in(pid, "SIDTtZX"))
             if (usleep(1000), !patience--) return EBUSY;
     }
     return proc ? 0 : errno;

@@ -22,6 +22,10 @@
 
 #include "roomd.h"
 
+/* runsc sets up namespaces of its own, so it gets a roomd that keeps all it was given. Its
+ * processes must also stop all at once: see sandroom/walls/systrap.py. */
+static bool is_capable;
+
 /* A TCP socket of the room's network: listening on loopback if a port is given, else unconnected. */
 static void send_socket(const struct frame *frame) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)frame_word(frame, 0)),
@@ -44,10 +48,16 @@ static void open_stream(const struct frame *frame) {
     send_word(stream->id, FAILED, (uint32_t)error);
 }
 
+static void signal_room(int number) {
+    if (number == SIGSTOP && !is_capable) pause_room();
+    else if (number == SIGCONT && !is_capable) resume_room();
+    else kill(-1, number);
+}
+
 static void send_signal(const struct frame *frame, struct stream *stream) {
     uint32_t scope = frame_word(frame, 0);
     if (stream && !stream->pid) return close_relay(stream);
-    if (scope == TO_ROOM) kill(-1, frame->argument);
+    if (scope == TO_ROOM) signal_room(frame->argument);
     /* A child that has not reached setsid has no group yet. */
     if (stream && !stream->exited && kill(-stream->pid, frame->argument)) kill(stream->pid, frame->argument);
     if (scope == TO_TREE) kill_tree(frame->stream, 0, 0);
@@ -154,8 +164,7 @@ int main(int argc, char **argv) {
     sigaddset(&child_exits, SIGCHLD);
     /* Without handlers, a PID 1 gets no signal from inside; undumpable, it cannot be read or traced. */
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
-    /* runsc, which sets up namespaces of its own, gets a roomd that keeps all it was given. */
-    bool is_capable = !strcmp(argv[argc - 1], "capable");
+    is_capable = !strcmp(argv[argc - 1], "capable");
     bool failed = argc < 2 || getpid() != 1 || prctl(PR_SET_DUMPABLE, 0) || (!is_capable && fix_capabilities()) ||
                   sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0);
     for (int i = 2; i < argc && !failed; i++) failed = apply_option(argv[i]);

@@ -59,6 +59,11 @@ const char *read_proc(const char *folder, const char *name);
 pid_t newest_pid(void);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
+/* pause.c */
+void pause_room(void);
+void resume_room(void);
+bool all_threads_in(pid_t pid, const char *states);
+
 /* files.c, watch.c and layer.c. These run in a child, as the room's user, and return 0 or an errno. */
 int run_builtin(char **argv);
 int dump_layer(const char *upper, const char *lower);
