@@ -328,26 +328,33 @@ export interface Methods {
     };
     result: Result;
   };
-  /** Read part of a file. Less than `length` means that the file ended. */
+  /** Read part of a file, or a transfer's next part. Less than `length` means that it ended. */
   read_file: {
     params: {
       room: string;
       path: string;
       user?: string | null;
+      transfer?: string | null;
+      part?: number;
       offset?: number;
       length?: number;
+      limit?: number;
     };
     result: Uint8Array;
   };
-  /** Write or append to a file, making its folders. */
+  /** Write or append to a file, whole or not at all, making its folders. */
   write_file: {
     params: {
       room: string;
       path: string;
       user?: string | null;
+      transfer?: string | null;
+      part?: number;
       data: Data;
       append?: boolean;
       mode?: number | null;
+      keep_mode?: boolean;
+      more?: boolean;
     };
     result: null;
   };
@@ -389,6 +396,7 @@ export interface Methods {
       path: string;
       user?: string | null;
       target: string;
+      replace?: boolean;
       idempotency_key?: string;
     };
     result: null;
@@ -626,6 +634,9 @@ export interface Methods {
       user?: string | null;
       offset?: number;
       length?: number;
+      limit?: number;
+      transfer?: string | null;
+      part?: number;
     };
     result: Uint8Array;
   };
@@ -638,6 +649,17 @@ export interface Methods {
       user?: string | null;
       append?: boolean;
       mode?: number | null;
+      transfer?: string | null;
+      part?: number;
+      more?: boolean;
+    };
+    result: null;
+  };
+  /** Give up a read or a write that is under way in an agent's room. */
+  cancel_agent_transfer: {
+    params: {
+      agent: string;
+      transfer: string;
     };
     result: null;
   };
@@ -941,6 +963,14 @@ export interface Methods {
       idempotency_key?: string;
     };
     result: number;
+  };
+  /** Give up a read or a write that is under way. One that has ended is no error. */
+  cancel_transfer: {
+    params: {
+      room: string;
+      transfer: string;
+    };
+    result: null;
   };
 }
 

@@ -88,7 +88,8 @@ def test_symlinks_never_lead_to_the_host(room, tmp_path):
     for call in (lambda: room.read_file("in/link"), lambda: room.write_file("in/link", "x")):
         with pytest.raises(FileNotFoundError):
             call()
-    assert room.download("in", tmp_path / "out") == [tmp_path / "out/plain"]
+    with pytest.warns(sandroom.SandroomWarning, match="in/link"):
+        assert room.download("in", tmp_path / "out") == [tmp_path / "out/plain"]
     assert os.listdir(tmp_path / "out") == ["plain"] and canary.read_text() == "private"
 
 

@@ -8,6 +8,7 @@
 #include <sys/inotify.h>
 #include <unistd.h>
 
+#include "files.h"
 #include "roomd.h"
 
 enum { APPEARED = IN_CREATE | IN_MOVED_TO, VANISHED = IN_DELETE | IN_MOVED_FROM };
@@ -19,7 +20,8 @@ static void report(char letter, const char *path) { printf("%c%s%c", letter, pat
 
 /* `announce` reports what a new folder gained before its watch began. */
 static int add_folder(const char *path, bool recursive, bool announce) {
-    int error = 0, id = inotify_add_watch(notifier, path, APPEARED | VANISHED | IN_MODIFY | IN_ONLYDIR | IN_DONT_FOLLOW);
+    uint32_t mask = APPEARED | VANISHED | IN_MODIFY | IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK;
+    int error = 0, id = inotify_add_watch(notifier, path, mask);
     if (id < 0) return errno == ENOENT || errno == ENOTDIR ? 0 : errno;
     if (id >= folder_count && !(folders = realloc(folders, (size_t)(id + 1) * sizeof *folders))) return ENOMEM;
     while (folder_count <= id) folders[folder_count++] = NULL;
@@ -28,7 +30,7 @@ static int add_folder(const char *path, bool recursive, bool announce) {
     DIR *folder = recursive ? opendir(path) : NULL;
     for (struct dirent *entry; folder && !error && (entry = readdir(folder));) {
         char *child;
-        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..") || parse_temporary(entry->d_name, NULL)) continue;
         if (asprintf(&child, "%s/%s", path, entry->d_name) < 0) return ENOMEM;
         if (announce) report('c', child);
         if (entry->d_type == DT_DIR) error = add_folder(child, true, announce);
@@ -38,9 +40,25 @@ static int add_folder(const char *path, bool recursive, bool announce) {
     return error;
 }
 
+/* A write ends with a rename from a temporary name. It is reported as the write that it is. */
+static int report_event(const struct inotify_event *event, bool recursive) {
+    static char changed[PATH_MAX + NAME_MAX + 2];
+    /* By cookie, since renames in several folders can interleave their events. */
+    static struct { uint32_t cookie; enum temporary purpose; } renames[64];
+    size_t slot = event->cookie % 64;
+    enum temporary purpose = parse_temporary(event->name, NULL);
+    if (purpose && event->mask & IN_MOVED_FROM) renames[slot].cookie = event->cookie, renames[slot].purpose = purpose;
+    if (purpose) return 0;
+    if (event->mask & IN_MOVED_TO && event->cookie == renames[slot].cookie) purpose = renames[slot].purpose;
+    snprintf(changed, sizeof changed, "%s/%s", folders[event->wd], event->name);
+    if (event->mask & APPEARED && purpose != MODIFIES) report('c', changed);
+    if (event->mask & IN_MODIFY || purpose == CREATES || purpose == MODIFIES) report('m', changed);
+    if (event->mask & VANISHED) report('d', changed);
+    return recursive && event->mask & IN_ISDIR && event->mask & APPEARED ? add_folder(changed, true, true) : 0;
+}
+
 int watch(const char *path, bool recursive) {
     static _Alignas(struct inotify_event) char events[1 << 14];
-    static char changed[PATH_MAX + NAME_MAX + 2];
     if (chdir(path) || (notifier = inotify_init()) < 0) return errno;
     int error = add_folder(".", recursive, false);
     if (!error) report('r', "./"); /* ready */
@@ -50,10 +68,7 @@ int watch(const char *path, bool recursive) {
         for (struct inotify_event *event = (void *)events; !error && (char *)event < events + size;
              event = (void *)(event->name + event->len)) {
             if (event->mask & IN_Q_OVERFLOW) return EOVERFLOW;
-            if (!event->len || event->wd >= folder_count || !folders[event->wd]) continue;
-            snprintf(changed, sizeof changed, "%s/%s", folders[event->wd], event->name);
-            report(event->mask & APPEARED ? 'c' : event->mask & VANISHED ? 'd' : 'm', changed);
-            if (recursive && event->mask & IN_ISDIR && event->mask & APPEARED) error = add_folder(changed, true, true);
+            if (event->len && event->wd < folder_count && folders[event->wd]) error = report_event(event, recursive);
         }
     }
     return error;

@@ -22,6 +22,7 @@ export default {
   close_agent: { mustFinish: true },
   exec_in_agent: { bytes: {"stdout_bytes": "bytes", "stderr_bytes": "bytes"} },
   read_agent_file: { bytes: "bytes" },
+  cancel_agent_transfer: { mustFinish: true },
   remove_upload: { mustFinish: true },
   create_database: { undo: ["close_database", {"database": ["result", "id"]}] },
   fork_database: { undo: ["close_database", {"database": ["result", "id"]}] },
@@ -37,4 +38,5 @@ export default {
   roll_back_transaction: { mustFinish: true },
   upload_seed: { undo: ["drop_upload", {"database": ["params", "database"], "upload": ["result"]}] },
   drop_upload: { mustFinish: true },
+  cancel_transfer: { mustFinish: true },
 };

@@ -1,11 +1,12 @@
 // The handle on a room. Options go to the server as they are, and it refuses a misspelt one.
-import { asBytes, concat, toUtf8 } from "../bytes.js";
+import { asBytes, concat, toHex, toUtf8 } from "../bytes.js";
 import { checkType, entriesOf, formatSize, isRecord, parseSize, show } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { Process, resultOf, streamDecoder } from "./process.js";
 import { camelCase, snakeCase } from "./wire.js";
 
 const CHUNK = 2 << 20;
+const SMALL_FILE = 256 << 10;
 
 const idOf = (given) => given?.id ?? given;
 const inSnakeCase = (given) => (isRecord(given) ? snakeCase(given) : given);
@@ -76,27 +77,47 @@ export class Room {
     return new Process(this.#call, await this.#call("spawn", { ...options, command }));
   }
 
-  async readFile(path, { signal, maxSize = this.enforced.disk ?? "unlimited", ...options } = {}) {
-    const [chunks, most] = [[], parseSize("maxSize", maxSize)];
-    for (let offset = 0; offset === chunks.length * CHUNK; offset += chunks.at(-1).length) {
-      const params = { ...options, path, offset, length: CHUNK };
-      chunks.push(await this.#call("read_file", params, { signal }));
-      if (offset + chunks.at(-1).length > most) {
-        const message = `${show(path)} is larger than ${formatSize(most)}.`;
-        throw new SandroomError("too_large", message, "Raise maxSize, or read it in parts.");
-      }
+  // Runs `work` with the name of a new transfer, which is cancelled if the work fails.
+  async #inTransfer(work) {
+    const transfer = toHex(crypto.getRandomValues(new Uint8Array(12)));
+    try {
+      return await work(transfer);
+    } catch (error) {
+      this.#call("cancel_transfer", { transfer }).catch(() => {});
+      throw error;
     }
-    return concat(chunks);
   }
 
-  async writeFile(path, contents, { signal, mode, ...options } = {}) {
-    let append = false;
-    for (const [data, isLast] of chunksOf(contents)) {
-      // It stays writable until the last chunk.
-      const params = { path, data, append, mode: isLast || mode == null ? mode : mode | 0o200 };
-      await this.#call("write_file", { ...options, ...params }, { signal });
-      append = true;
-    }
+  async readFile(path, { signal, maxSize = this.enforced.disk ?? "unlimited", ...options } = {}) {
+    const most = parseSize("maxSize", maxSize);
+    const read = async (params, sizeSoFar) => {
+      const chunk = await this.#call("read_file", { ...options, path, ...params }, { signal });
+      if (sizeSoFar + chunk.length <= most) return chunk;
+      const message = `${show(path)} is larger than ${formatSize(most)}.`;
+      throw new SandroomError("too_large", message, "Raise maxSize, or read it in parts.");
+    };
+    // Most files are small, and one plain call reads them with nothing left open.
+    const start = await read({ offset: 0, length: SMALL_FILE }, 0);
+    if (start.length < SMALL_FILE) return concat([start]);
+    return this.#inTransfer(async (transfer) => {
+      const chunks = [];
+      do {
+        const part = chunks.length;
+        chunks.push(await read({ transfer, part, offset: 0, length: CHUNK }, part * CHUNK));
+      } while (chunks.at(-1).length === CHUNK);
+      return concat(chunks);
+    });
+  }
+
+  async writeFile(path, contents, { signal, ...options } = {}) {
+    const chunks = [...chunksOf(contents)];
+    const write = (params) => this.#call("write_file", { ...options, path, ...params }, { signal });
+    if (chunks.length === 1) return void (await write({ data: chunks[0][0] }));
+    await this.#inTransfer(async (transfer) => {
+      for (const [part, [data, isLast]] of chunks.entries()) {
+        await write({ data, transfer, part, more: !isLast });
+      }
+    });
   }
 
   async listFiles(path = ".", { signal, ...options } = {}) {

@@ -38,12 +38,12 @@ export class FileStore {
     return new Map(Array.from(this.#entries, copied));
   }
 
-  hasRoomFor(growth) {
-    return growth <= 0 || this.used + growth <= this.#quota;
+  contents(path) {
+    return this.#entries.get(path)?.data;
   }
 
   #reserve(growth) {
-    if (!this.hasRoomFor(growth)) return false;
+    if (growth > 0 && this.used + growth > this.#quota) return false;
     this.used += growth;
     return true;
   }
@@ -61,9 +61,11 @@ export class FileStore {
     return [...this.#entries.keys()].filter((path) => path.startsWith(prefix));
   }
 
-  write(path, text, append, modified) {
+  // `contents` stands in for the data, where the host holds that already.
+  write(path, text, append, modified, contents) {
     if (!isWellFormed(path, modified)) throw malformed();
-    const [old, data] = [this.#entries.get(path), text === null ? null : fromBase64(text)];
+    const old = this.#entries.get(path);
+    const data = text === null ? null : (contents ?? fromBase64(text));
     const adds = append && old?.data && data;
     if (!this.#reserve(adds ? data.length : cost(path, { data }) - cost(path, old))) return false;
     this.#entries.set(path, { data: adds ? extend(old.data, data) : data, modified });

@@ -44,6 +44,7 @@ function read(data) {
 
 export class Run {
   exitCode = 0; // from process.exit
+  fileContents; // of a write by the host
   #runtime;
   #streams;
   #calls;
@@ -107,6 +108,8 @@ export class Run {
       case "seed":
       case "clock":
         return grants[kind];
+      case "store.write":
+        return this.#runtime.files.write(...values, this.fileContents);
       default:
         return this.#runtime.files[kind.slice("store.".length)](...values);
     }

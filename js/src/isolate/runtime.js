@@ -1,5 +1,5 @@
 // One isolate: a guest that may be lost and replaced, its files, and its limits.
-import { byCodePoint, concat, fromBase64, fromUtf8, toBase64 } from "../bytes.js";
+import { byCodePoint, fromUtf8 } from "../bytes.js";
 import { formatSize } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
 import { Capture } from "./capture.js";
@@ -16,8 +16,6 @@ const SMALLEST_RESULT = 4096;
 const FILE_CALL_PATIENCE = 120;
 const FILE_CALL_PAGES = 4096;
 const STOPPED = 137;
-const PART = 8 << 20;
-const NEW_FILE = 4096; // about the most that its name can cost
 const HOST_STACK_RAN_OUT = /call stack size|too much recursion/;
 
 const failure = (name, message, exitCode) => ({
@@ -132,9 +130,10 @@ export class Runtime {
   }
 
   // One of the `calls` in the guest's files.js, on a new guest that no cell can have tampered with.
-  async #fileCall(name, path, ...values) {
+  async #fileCall(name, [path, ...values], contents) {
     const machine = new Machine(await ownProgram());
     const run = new Run(this, new Meter(Infinity, now() + FILE_CALL_PATIENCE), []);
+    run.fileContents = contents;
     const result = await run
       .converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES)
       .catch(() => {
@@ -146,31 +145,19 @@ export class Runtime {
   }
 
   async readFile(path) {
-    const parts = [];
-    do {
-      parts.push(fromBase64(await this.#fileCall("read", path, parts.length * PART, PART)));
-    } while (parts.at(-1).length === PART);
-    return concat(parts);
+    const found = await this.#fileCall("stat", [path]);
+    const contents = this.files.contents(found.path);
+    if (!contents) throw fileError(found.type === "directory" ? "EISDIR" : "ENOENT", found.path);
+    return contents.slice();
   }
 
-  // Or the first parts would replace the file, and a later one fail.
-  async #checkRoomForFile(path, size) {
-    const old = await this.#fileCall("stat", path).catch((error) => {
-      if (error.errno !== "ENOENT") throw error;
-    });
-    if (!this.files.hasRoomFor(old?.size ? size - old.size : size + NEW_FILE))
-      throw fileError("ENOSPC", path);
-  }
-
+  // The guest applies the rules to an empty write, and the store takes `data` in one step.
   async writeFile(path, data) {
-    if (data.length > PART) await this.#checkRoomForFile(path, data.length);
-    for (let start = 0; start < (data.length || 1); start += PART) {
-      await this.#fileCall("write", path, toBase64(data.subarray(start, start + PART)), start > 0);
-    }
+    await this.#fileCall("write", [path, "", false], data);
   }
 
   async listFiles(path, recursive) {
-    const listed = (await this.#fileCall("list", path, recursive)).map(fileInfo);
+    const listed = (await this.#fileCall("list", [path, recursive])).map(fileInfo);
     const key = (info) => info.name.replaceAll("/", "\0"); // a folder's files come right after it
     return listed.sort((a, b) => byCodePoint(key(a), key(b)));
   }

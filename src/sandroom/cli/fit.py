@@ -7,9 +7,11 @@ from msgspec.structs import replace
 
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import when
+from sandroom.linux.staging import write_whole
 from sandroom.model.errors import InvalidRequestError, suggestion
 from sandroom.model.settings import printable
 from sandroom.model.toml_files import known_keys
+from sandroom.sdk.transfer import host_errors
 from sandroom.verify import evidence, page
 from sandroom.verify.fit import Verdict, judge, judge_wall, waive, worst_verdict
 from sandroom.verify.report import NOTICE, REQUIREMENTS, Report
@@ -104,7 +106,8 @@ def fit(
     else:
         raise InvalidRequestError(f"{file} is an evidence file: it has no walls.", "Drop --wall.")
     if html and text:
-        html.write_text(text, encoding="utf-8")
+        with host_errors(), write_whole(html) as page_file:
+            page_file.write(text.encode())
     if as_json:
         print_json({"decision": verdict.decision, "coverage": verdict.coverage, **details})
     elif isinstance(found, Report):

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from sandroom.cli.logs import json_flag, print_json
+from sandroom.linux.staging import write_whole
 from sandroom.model.errors import host_file_error
 from sandroom.model.metering import RateCard
 from sandroom.model.settings import printable
@@ -101,7 +102,7 @@ def verify(
     )
     with ExitStack() as opened:
         try:  # now, and not after minutes of work
-            file = html and opened.enter_context(html.open("a", encoding="utf-8"))
+            file = html and opened.enter_context(write_whole(html))
         except OSError as error:
             raise host_file_error(error) from None
         is_remote = url or os.environ.get("SANDROOM_URL")
@@ -114,7 +115,6 @@ def verify(
             on_check=(lambda *_: None) if as_json else _print_check,
         )
         if file:
-            file.truncate(0)
-            file.write(page.render(report))
+            file.write(page.render(report).encode())
     print_json(report) if as_json else _print_summary(report)
     return int(any(c.status == "failed" for wall in report.walls.values() for c in wall.checks))

@@ -6,14 +6,19 @@ import stat
 from typing import Any, Literal
 
 from sandroom.engine import commands
+from sandroom.engine.file_streams import FileReader, FileWriter, WriteFlag
 from sandroom.engine.linux_room import LinuxRoom
+from sandroom.engine.transfers import Transfers
 from sandroom.model import operations as ops
-from sandroom.model.errors import FileError, file_error
+from sandroom.model.capture import Capture
+from sandroom.model.errors import file_error
 from sandroom.model.results import FileInfo
 from sandroom.model.settings import printable
 from sandroom.model.specs import check_text
+from sandroom.model.threads import to_its_end
 
 _MAX_LISTING = 32 << 20
+_MOVE_PATIENCE = 600
 _TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "directory",
@@ -62,13 +67,21 @@ async def _call(
 
 
 async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
-    return await _call(room, op, "read", op.offset, op.length, limit=op.length)
+    async def start() -> FileReader:
+        user = await commands.find_user(room, op.user)
+        return FileReader(room, user, room.path(op.path), op.offset, op.total)
+
+    return await room.part(Transfers).read(op, start)
 
 
 async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
-    await _call(
-        room, op, "write", int(op.append), "" if op.mode is None else op.mode, stdin=op.data
-    )
+    async def start() -> FileWriter:
+        user = await commands.find_user(room, op.user)
+        flags = WriteFlag(WriteFlag.APPEND * op.append | WriteFlag.KEEP_MODE * op.keep_mode)
+        return FileWriter(room, user, room.path(op.path), flags, op.mode)
+
+    async with room.changing_files():
+        await room.part(Transfers).write(op, start)
 
 
 async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
@@ -89,22 +102,24 @@ async def make_folder(room: LinuxRoom, op: ops.MakeFolder) -> None:
 
 async def make_link(room: LinuxRoom, op: ops.MakeLink) -> None:
     check_text("The link's target", op.target)
-    await _call(room, op, "link", op.target)
+    async with room.changing_files():
+        await _call(room, op, "link", op.target, int(op.replace))
 
 
 async def remove(room: LinuxRoom, op: ops.Remove) -> None:
     await _call(room, op, "remove", int(op.recursive))
 
 
+async def _move(room: LinuxRoom, op: ops.Move) -> None:
+    source, user = room.path(op.path), await commands.find_user(room, op.user)
+    payload = commands.helper_payload(user, "move", source, room.path(op.destination))
+    async with room.changing_files():
+        moved = await commands.run_to_end(room, payload, "/", b"", Capture(4096), _MOVE_PATIENCE)
+    if moved.exit_code == errno.EXDEV:  # it had to be copied, and the copy failed
+        raise file_error(errno.EXDEV, source, printable(moved.stderr.strip()[:300]))
+    commands.check_helper(moved.exit_code, source)
+
+
 async def move(room: LinuxRoom, op: ops.Move) -> None:
-    source, destination = room.path(op.path), room.path(op.destination)
-    try:
-        await _call(room, op, "move", destination)
-    except FileError as error:
-        if error.errno != errno.EXDEV:
-            raise
-        # Across mounts, or out of a read-only layer, a move is a copy.
-        argv = ["/bin/mv", "-T", "--", source, destination]
-        moved = await commands.execute(room, ops.Exec(room=op.room, command=argv, user=op.user))
-        if not moved.ok:
-            raise file_error(errno.EXDEV, source, printable(moved.stderr.strip()[:300])) from None
+    """Across mounts a move is a copy, which is not stopped halfway for a caller who gives up."""
+    await to_its_end(_move(room, op))

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from sandroom.engine.network import NetworkDoor
 
 
+_CHANGE_PATIENCE = 120  # seconds, which is also all that a file call gets
+
+
 class Interior(Struct, frozen=True):
     contents: Contents
     user: User = User(DEFAULT_USER.ids, {})
@@ -37,6 +40,7 @@ class LinuxRoom(LiveRoom):
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # and no result has said so yet
         self._pausing = asyncio.Lock()
+        self._file_changes: set[asyncio.Future[None]] = set()
         super().__init__(deed)
         chamber.connection.on_lost = self._begin_closing
 
@@ -53,10 +57,31 @@ class LinuxRoom(LiveRoom):
     def path(self, path: str) -> str:
         return room_path(path, self.interior.workdir)
 
+    def pause_only_after(self, change: asyncio.Future[None]) -> None:
+        self._file_changes.add(change)
+        change.add_done_callback(self._file_changes.discard)
+
+    @asynccontextmanager
+    async def changing_files(self) -> AsyncIterator[None]:
+        """Keeps a snapshot from catching a file call halfway, with its temporary name."""
+        async with self._pausing:
+            self.pause_only_after(change := self._loop.create_future())
+        try:
+            yield
+        finally:
+            change.set_result(None)
+
+    async def _finish_file_changes(self) -> None:
+        deadline = self._loop.time() + _CHANGE_PATIENCE
+        while self._file_changes and (left := deadline - self._loop.time()) > 0:
+            self.touch()
+            await asyncio.wait(self._file_changes, timeout=left)
+
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
         """Nothing runs or starts meanwhile: calls wait."""
         async with self._pausing:
+            await self._finish_file_changes()
             try:
                 async with self.chamber.still():
                     yield

@@ -49,11 +49,11 @@ class FileStore:
                 for path, (data, modified) in self._entries.items()
             }
 
-    def has_room_for(self, growth: int) -> bool:
-        return growth <= 0 or self._quota is None or self.used + growth <= self._quota
+    def contents(self, path: str) -> bytearray | None:
+        return self._entries.get(path, Entry(None, 0)).data
 
     def _reserve(self, growth: int) -> bool:
-        fits = self.has_room_for(growth)
+        fits = growth <= 0 or self._quota is None or self.used + growth <= self._quota
         self.used += growth * fits
         return fits
 
@@ -83,7 +83,8 @@ class FileStore:
             self.on_change("created", target)
         return True
 
-    def answer(self, message: list[Any]) -> object:
+    def answer(self, message: list[Any], contents: bytes | bytearray = b"") -> object:
+        """`contents` stands in for the data of a write, where the host holds that already."""
         with _lock:
             match message:
                 case ["store.stat", str(path)]:
@@ -98,7 +99,9 @@ class FileStore:
                 case ["store.write", str(path), str() | None as text, bool(append), int(modified)]:
                     if not is_well_formed(path, modified):
                         raise ValueError("it sent a malformed file")
-                    content = None if text is None else bytearray(base64.b64decode(text))
+                    content = (
+                        None if text is None else bytearray(contents or base64.b64decode(text))
+                    )
                     return self._write(path, Entry(content, modified), append)
                 case ["store.move", list(pairs)] if all(
                     is_well_formed(path) for pair in pairs for path in pair

@@ -23,6 +23,7 @@ class Run:
     def __init__(self, runtime: "Runtime", meter: Meter, capture: Capture) -> None:
         self.meter = meter
         self.exit_code = 0  # from process.exit
+        self.file_contents: bytes | bytearray = b""  # of a write by the host
         self._runtime = runtime
         self.capture = capture
         self._calls: Calls | None = None
@@ -76,7 +77,7 @@ class Run:
             case ["seed" | "clock" as name]:
                 return lambda: getattr(grants, name)
             case _:
-                stored = self._runtime.files.answer(message)
+                stored = self._runtime.files.answer(message, self.file_contents)
                 return lambda: stored
         return lambda: None
 

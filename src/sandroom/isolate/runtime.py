@@ -1,12 +1,10 @@
 """One isolate: a guest that may be lost and replaced, its files, and its limits."""
 
-import base64
 import errno
 import math
 import os
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -33,8 +31,6 @@ _SMALLEST_RESULT = 4096
 _FILE_CALL_PATIENCE = 120
 _FILE_CALL_PAGES = 4096
 _STOPPED = 137
-_PART = 8 << 20
-_NEW_FILE = 4096  # about the most that its name can cost
 
 
 class _Done(msgspec.Struct):
@@ -152,10 +148,13 @@ class Runtime:
             gas_used=int(min(meter.used, meter.gas)),
         )
 
-    def file_call(self, name: str, path: str, *arguments: object) -> Any:
+    def file_call(
+        self, name: str, path: str, *arguments: object, contents: bytes | bytearray = b""
+    ) -> Any:
         """One of the `calls` in files.js, on a new guest that no cell can have tampered with."""
         machine = Machine(guest.load())
         run = Run(self, Meter(math.inf, time.monotonic() + _FILE_CALL_PATIENCE), Capture(0))
+        run.file_contents = contents
         try:
             result = run.converse(machine, ["file", name, [path, *arguments]], _FILE_CALL_PAGES)
         except Crashed:
@@ -166,24 +165,20 @@ class Runtime:
             raise file_error(getattr(errno, code), result.get("path", path), hint=_hint(code))
         return result.get("value")
 
-    def read_file(self, path: str, offset: int = 0, length: int = 2**53) -> bytes:
-        data = bytearray()
-        while part := self.file_call(
-            "read", path, offset + len(data), min(length - len(data), _PART)
-        ):
-            data += base64.b64decode(part)
-        return bytes(data)
+    def open_file(self, path: str) -> bytearray:
+        """The file's own buffer, not to be changed. Only an append alters it, by extending it."""
+        info = self.stat(path)
+        contents = self.files.contents(info.path)
+        if contents is None:
+            raise file_error(errno.EISDIR if info.type == "directory" else errno.ENOENT, info.path)
+        return contents
 
-    def write_file(self, path: str, data: bytes, append: bool = False) -> None:
-        if len(data) > _PART:  # or the first parts would replace the file, and a later one fail
-            replaced = 0
-            with suppress(FileNotFoundError):
-                replaced = 0 if append else self.stat(path).size
-            if not self.files.has_room_for(len(data) - replaced + _NEW_FILE * (not replaced)):
-                raise file_error(errno.ENOSPC, path)
-        for start in range(0, len(data) or 1, _PART):
-            part = base64.b64encode(data[start : start + _PART]).decode()
-            self.file_call("write", path, part, append or start > 0)
+    def read_file(self, path: str) -> bytes:
+        return bytes(self.open_file(path))
+
+    def write_file(self, path: str, data: bytes | bytearray, append: bool = False) -> None:
+        """The guest applies the rules to an empty write, and the store takes `data` in one step."""
+        self.file_call("write", path, "", append, contents=data)
 
     def list_files(self, path: str, recursive: bool) -> list[FileInfo]:
         listed = map(_file_info, self.file_call("list", path, bool(recursive)))

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
+from sandroom.linux.staging import kept_mode, staged, take_over
+
 
 class Tree:
     def __init__(self, root: str | os.PathLike[str]) -> None:
@@ -67,19 +69,21 @@ class Tree:
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
 
     @contextmanager
-    def replace(self, path: str, mode: int) -> Iterator[BinaryIO]:
-        """The file appears only once it is whole. One that was there passes on its permissions."""
-        with self._parent(path, create=True) as (folder, name):
-            partial = f".sandroom-{os.urandom(6).hex()}"
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
-            fd = os.open(partial, flags, mode & 0o755 | 0o600, dir_fd=folder)
-            try:
-                with open(fd, "wb") as file:
-                    if (old := self.stat(path)) and stat.S_ISREG(old.st_mode):
-                        executable = (old.st_mode >> 2 & 0o111) * bool(mode & 0o100)
-                        os.fchmod(fd, old.st_mode & 0o666 | executable)
-                    yield file
-                os.rename(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
-            except BaseException:
-                os.unlink(partial, dir_fd=folder)
-                raise
+    def replace(
+        self, path: str, mode: int, *, stays_executable: bool = False
+    ) -> Iterator[BinaryIO]:
+        """The file appears only once it is whole. One that was there passes on its owner and mode.
+
+        Whether it is executable follows `mode`, unless `stays_executable`. Other hard links to the
+        old file, which may be outside the tree, keep the old contents.
+        """
+        with (
+            self._parent(path, create=True) as (folder, name),
+            staged(name, mode & 0o755 | 0o600, folder) as file,
+        ):
+            if (old := self.stat(path)) and stat.S_ISREG(old.st_mode):
+                kept = kept_mode(old.st_mode, mode)
+                if not (stays_executable or mode & stat.S_IXUSR):
+                    kept &= 0o666
+                take_over(file.fileno(), old, f"/proc/self/fd/{folder}/{name}", kept)
+            yield file

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from sandroom.model.agents import AgentInfo, AgentResult
 from sandroom.model.limits import Limits
-from sandroom.model.operations import MAX_READ, Count, Operation, R
+from sandroom.model.operations import MAX_COUNT, MAX_READ, Count, Operation, R, TransferId
 from sandroom.model.results import Result
 from sandroom.model.specs import Network
 
@@ -108,6 +108,9 @@ class ReadAgentFile(OnAgent[bytes], frozen=True, kw_only=True):
     user: str | None = None
     offset: Count = 0
     length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
+    limit: Count = MAX_COUNT
+    transfer: TransferId | None = None
+    part: Count = 0
 
 
 class WriteAgentFile(OnAgent[None], frozen=True, kw_only=True):
@@ -119,3 +122,14 @@ class WriteAgentFile(OnAgent[None], frozen=True, kw_only=True):
     user: str | None = None
     append: bool = False
     mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    transfer: TransferId | None = None
+    part: Count = 0
+    more: bool = False
+
+
+class CancelAgentTransfer(OnAgent[None], frozen=True, kw_only=True):
+    """Give up a read or a write that is under way in an agent's room."""
+
+    route = "DELETE /api/agents/{agent}/transfers/{transfer}"
+    can_be_cancelled = False
+    transfer: TransferId

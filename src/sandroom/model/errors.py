@@ -189,7 +189,7 @@ class DiskFullError(FileError):
 
 
 class SandroomWarning(UserWarning):
-    """A default protection does not hold on this machine. `room.enforced` has the details."""
+    """A default protection does not hold on this machine, or a transfer has left something out."""
 
 
 _FILE_ERRORS: dict[int, type[FileError]] = {

@@ -29,7 +29,9 @@ R = TypeVar("R")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Extent = Annotated[int, Meta(ge=1, le=65535)]
 Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
+TransferId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
 MAX_READ = 8 << 20
+MAX_COUNT = 2**62
 
 
 class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -66,6 +68,13 @@ class OnPath(OnRoom[R], frozen=True, kw_only=True):
     scope = "files"
     path: str
     user: str | None = None
+
+
+class FilePart(OnPath[R], frozen=True, kw_only=True):
+    """Calls that name the same `transfer` read or write one version of a file between them."""
+
+    transfer: TransferId | None = None  # chosen by the caller
+    part: Count = 0  # counts the transfer's calls. Its options are those of the first.
 
 
 class Command(OnRoom[R], frozen=True, kw_only=True):
@@ -284,21 +293,28 @@ class Wait(OnProcess[Result], frozen=True, kw_only=True):
     timeout: Annotated[float, Meta(ge=0)] | None = None
 
 
-class ReadFile(OnPath[bytes], frozen=True, kw_only=True):
-    """Read part of a file. Less than `length` means that the file ended."""
+class ReadFile(FilePart[bytes], frozen=True, kw_only=True):
+    """Read part of a file, or a transfer's next part. Less than `length` means that it ended."""
 
     route = "GET /api/rooms/{room}/files/content"
     offset: Count = 0
     length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
+    limit: Count = MAX_COUNT  # for all of a transfer's parts together
+
+    @property
+    def total(self) -> int:
+        return self.limit if self.transfer else min(self.length, self.limit)
 
 
-class WriteFile(OnPath[None], frozen=True, kw_only=True):
-    """Write or append to a file, making its folders."""
+class WriteFile(FilePart[None], frozen=True, kw_only=True):
+    """Write or append to a file, whole or not at all, making its folders."""
 
     route = "PUT /api/rooms/{room}/files/content"
     data: bytes
     append: bool = False
     mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    keep_mode: bool = False  # `mode` is for a new file, and can only make an old one executable
+    more: bool = False  # the transfer has further parts, and the file changes with the last
 
 
 class ListFiles(OnPath[list[FileInfo]], frozen=True, kw_only=True):
@@ -325,6 +341,7 @@ class MakeLink(OnPath[None], frozen=True, kw_only=True):
 
     route = "POST /api/rooms/{room}/files/link"
     target: str
+    replace: bool = False  # a file, a symlink or an empty folder that is there
 
 
 class Move(OnPath[None], frozen=True, kw_only=True):

@@ -29,6 +29,7 @@ from sandroom.model.limits import Limits, deadline
 from sandroom.model.results import Result
 from sandroom.model.settings import Settings
 from sandroom.model.specs import Network, checked
+from sandroom.model.transfer_operations import CancelTransfer
 from sandroom.sdk.async_room import AsyncRoom, OnText, Seconds, StrPath
 from sandroom.sdk.handle import AsyncHandle
 from sandroom.sdk.link import Link, OnOutput, link_for
@@ -43,6 +44,7 @@ _TWINS: dict[type, Callable[..., ops.OnAgent[Any]]] = {
     room_ops.Exec: ops.ExecInAgent,
     room_ops.ReadFile: ops.ReadAgentFile,
     room_ops.WriteFile: ops.WriteAgentFile,
+    CancelTransfer: ops.CancelAgentTransfer,
 }
 
 
@@ -65,13 +67,15 @@ class _AgentLink(Link):
     def __init__(self, link: Link) -> None:
         self.blocks, self._link = link.blocks, link
 
-    async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
+    def _twin(self, op: room_ops.Operation[R]) -> ops.OnAgent[R]:
         twin = _TWINS[type(op)]
         fields = asdict(op)
         fields["agent"] = fields.pop("room")
         known = {n: v for n, v in fields.items() if n in twin.__struct_fields__}  # type: ignore[attr-defined]
-        result: R = await self._link.call(twin(**known), on_output)
-        return result
+        return twin(**known)
+
+    async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
+        return await self._link.call(self._twin(op), on_output)
 
 
 def _show_progress(_: str, data: bytes) -> None:

@@ -207,7 +207,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     ) -> bytes:
         """The whole file, in memory. `max_size` defaults to limits.disk."""
         transfer = await self._transfer(user, max_size)
-        return b"".join([chunk async for chunk in transfer.read(path_text(path))])
+        return await transfer.read(path_text(path))
 
     async def write_file(
         self,
@@ -217,7 +217,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         mode: int | None = None,
         user: str | None = None,
     ) -> None:
-        """Makes missing folders. An open file is streamed."""
+        """Writes all of the data or none, and makes missing folders. An open file is streamed."""
         if isinstance(data, str | bytes | bytearray | memoryview):
             data = io.BytesIO(as_bytes(data))
         if not hasattr(data, "read"):
@@ -280,8 +280,10 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     ) -> list[Path]:
         """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
         transfer = await self._transfer(user, max_size)
+        mounts = self._started().doors.get("mounts", ())  # each is SOURCE:TARGET:MODE
+        writable = [mount.rsplit(":/", 1)[0] for mount in mounts if mount.endswith(":rw")]
         with host_errors():
-            return await transfer.download(path_text(source), host_path(target), only)
+            return await transfer.download(path_text(source), host_path(target), only, writable)
 
     async def changes(self, target: StrPath | None = None) -> AsyncChanges:
         """What was changed in the copy-on-write mount at `target`, or in the only one."""

@@ -1,8 +1,9 @@
 """Snapshots, across rooms and restarts."""
 
+import itertools
 from typing import TYPE_CHECKING
 
-from sandroom.linux.tree import Tree
+from sandroom.linux.staging import write_whole
 from sandroom.model import operations as ops
 from sandroom.model.results import Snapshot
 from sandroom.sdk.async_room import Seconds, StrPath, host_path
@@ -31,10 +32,9 @@ def export_snapshot(
     snapshot: Snapshot | str, path: StrPath, *, client: "Client | None" = None
 ) -> None:
     """Writes one file, with the image that the room had, unless that is the host's system."""
-    target = host_path(path)
-    with host_errors(), Tree(target.parent).replace(target.name, 0o644) as file:
-        while True:
-            op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=file.tell(), length=CHUNK)
+    with host_errors(), write_whole(host_path(path), 0o644) as file:
+        for offset in itertools.count(0, CHUNK):
+            op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=offset, length=CHUNK)
             if file.write(call_now(client, op)) < CHUNK:
                 break
 

@@ -11,7 +11,8 @@ import msgspec
 from sandroom.model import table
 from sandroom.model.operations import WriteFile
 from sandroom.server.paging import Paging
-from sandroom.server.rest import BYTES, Kind, success_status, takes_json
+from sandroom.server.replies import BYTES
+from sandroom.server.rest import TRANSFER_FIELDS, Kind, streams_file, success_status, takes_json
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
@@ -63,6 +64,8 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
     if table.is_paged(kind):
         fields.pop("first", None)
         fields |= schemas["Paging"]["properties"]
+    if streams_file(kind):
+        fields = {name: schema for name, schema in fields.items() if name not in TRANSFER_FIELDS}
     if table.result_type(kind) is bytes:
         fields["length"] = {"type": "integer", "minimum": 0, "description": "By default, all."}
     parameters = [

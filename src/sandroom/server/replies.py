@@ -1,16 +1,21 @@
 """The little that every HTTP handler needs."""
 
 import asyncio
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, HTTPConnection, Request
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from sandroom.model import wire
 from sandroom.model.errors import SandroomError, TooLargeError
+from sandroom.model.transfers import Download
 
 R = TypeVar("R")
+Write = Callable[[bytes], Awaitable[None]]
+BYTES = "application/octet-stream"
 _BEARER = "bearer."  # a browser's WebSocket cannot set a header, only subprotocols
 BODY_PATIENCE = 60
 
@@ -90,3 +95,45 @@ async def while_connected(request: Request, work: Awaitable[R]) -> R:
         timer.cancel()
         if watcher:
             watcher.cancel()
+
+
+class Streamed(Response):
+    """Lighter than Starlette's, which starts two tasks for every reply.
+
+    `produce` writes as it goes, and gives the last bytes. It is cancelled if the client leaves.
+    Nothing is sent before its first write, so an early error is an ordinary reply.
+    """
+
+    def __init__(self, media_type: str, produce: Callable[[Write], Awaitable[bytes]]) -> None:
+        self._head = [(b"content-type", media_type.encode())]
+        self._produce = produce
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = False
+
+        async def write(data: bytes, more: bool = True) -> None:
+            nonlocal started
+            if not started:
+                started = True
+                await send({"type": "http.response.start", "status": 200, "headers": self._head})
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        await write(await while_connected(Request(scope, receive), self._produce(write)), False)
+
+
+async def file_reply(download: Download) -> Response:
+    """A failure after the first chunk cuts the connection, so that the client sees one too."""
+
+    async def produce(write: Write) -> bytes:
+        async with reading:
+            chunk = first
+            while not download.is_done:
+                await write(chunk)
+                chunk = await download.read()
+            return chunk
+
+    async with AsyncExitStack() as opened:
+        await opened.enter_async_context(download)
+        first = await download.read()
+        reading = opened.pop_all()
+    return Response(first, media_type=BYTES) if download.is_done else Streamed(BYTES, produce)

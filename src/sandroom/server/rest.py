@@ -1,23 +1,34 @@
 """A REST route for each operation."""
 
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 
 from sandroom.model import operations as ops
 from sandroom.model import table, wire
 from sandroom.model.errors import InvalidRequestError
+from sandroom.model.transfers import Call, Download, Upload
 from sandroom.server.desk import Desk
 from sandroom.server.identities import Identity
-from sandroom.server.replies import json_reply, read_body, read_up_to, token_of, while_connected
+from sandroom.server.replies import (
+    BYTES,
+    Streamed,
+    Write,
+    file_reply,
+    json_reply,
+    read_body,
+    read_up_to,
+    token_of,
+    while_connected,
+)
 
 Kind = type[ops.Operation[Any]]
-BYTES = "application/octet-stream"
+# A route that streams a file makes the transfer itself.
+TRANSFER_FIELDS = ("transfer", "part", "more", "limit")
 _CHUNK = 2 << 20
 
 
@@ -31,6 +42,10 @@ def takes_json(kind: Kind) -> bool:
     return kind.route.startswith(("POST", "PUT")) and kind is not ops.WriteFile
 
 
+def streams_file(kind: Kind) -> bool:
+    return kind is ops.WriteFile or table.result_type(kind) is bytes
+
+
 def _query(request: Request) -> dict[str, str]:
     query = dict(request.query_params)
     if len(query) < len(request.query_params.multi_items()):
@@ -38,31 +53,47 @@ def _query(request: Request) -> dict[str, str]:
     return query
 
 
-async def _download(desk: Desk, who: Identity, op: Any, length: int | None) -> Response:
+def _as_one_request(desk: Desk, who: Identity) -> Call:
+    """Only the first of its calls counts against the tenant's rate."""
+    is_first = True
+
+    async def call(op: ops.Operation[Any]) -> Any:
+        nonlocal is_first
+        counts, is_first = is_first, False
+        return await desk.call(who, op, counts=counts)
+
+    return call
+
+
+async def _download(call: Call, op: Any, length: int | None) -> Response:
     """To the end of the file, or for `length` bytes."""
-    end = 2**62 if length is None else op.offset + length
-    op = replace(op, length=min(_CHUNK, end - op.offset))
-    first = await desk.call(who, op)
+    limit = ops.MAX_COUNT if length is None else length
+    if not isinstance(op, ops.ReadSnapshot):
+        return await file_reply(Download(call, replace(op, length=_CHUNK, limit=limit)))
 
-    async def chunks(op: Any, chunk: bytes) -> AsyncIterator[bytes]:
-        yield chunk
-        while len(chunk) == _CHUNK and (offset := op.offset + _CHUNK) < end:
-            op = replace(op, offset=offset, length=min(_CHUNK, end - offset))
-            yield (chunk := await desk.call(who, op, counts=False))
+    async def read(done: int) -> Any:  # a snapshot never changes, so offsets will do
+        return await call(replace(op, offset=op.offset + done, length=min(_CHUNK, limit - done)))
 
-    if len(first) < _CHUNK:
-        return Response(first, media_type=BYTES)
-    return StreamingResponse(chunks(op, first), media_type=BYTES)
+    async def produce(write: Write) -> bytes:
+        chunk: bytes = first
+        done = 0
+        while len(chunk) == _CHUNK:
+            await write(chunk)
+            done += _CHUNK
+            chunk = await read(done)
+        return chunk
+
+    first = await read(0)
+    return Response(first, media_type=BYTES) if len(first) < _CHUNK else Streamed(BYTES, produce)
 
 
-async def _upload(desk: Desk, who: Identity, op: Any, request: Request) -> Response:
-    mode, more, is_first = op.mode, True, True
-    while more:
+async def _upload(call: Call, op: Any, request: Request) -> Response:
+    async with Upload(call, op) as upload:
         data, more = await read_up_to(request, _CHUNK)
-        # It stays writable until the last chunk.
-        op = replace(op, data=data, mode=mode | 0o200 if more and mode is not None else mode)
-        await desk.call(who, op, counts=is_first)
-        op, is_first = replace(op, append=True), False
+        while more:
+            await upload.write(data)
+            data, more = await read_up_to(request, _CHUNK)
+        await upload.finish(data)
     return Response(status_code=204)
 
 
@@ -78,12 +109,15 @@ async def _serve(desk: Desk, kind: Kind, request: Request) -> Response:
             if name in params:
                 raise InvalidRequestError(f"`{name}` is in the path already.", "Leave it out.")
             params[name] = wire.convert(value, int, strict=False) if name == "port" else value
+    if streams_file(kind) and (stated := [name for name in TRANSFER_FIELDS if name in params]):
+        raise InvalidRequestError(f"This route takes no `{stated[0]}`.", "It streams a whole file.")
     if kind is ops.WriteFile:
-        op = wire.operation_from(kind, params | {"data": ""}, strict=False)
-        return await _upload(desk, who, op, request)
+        write = wire.operation_from(ops.WriteFile, params | {"data": ""}, strict=False)
+        return await _upload(_as_one_request(desk, who), write, request)
     if table.result_type(kind) is bytes:
         length = wire.convert(params.pop("length", None), ops.Count | None, strict=False)
-        return await _download(desk, who, wire.operation_from(kind, params, strict=False), length)
+        read = wire.operation_from(kind, params, strict=False)
+        return await _download(_as_one_request(desk, who), read, length)
     key = request.headers.get("idempotency-key") if request.method == "POST" else None
     answer = desk.answer(who, kind, wire.Message(params), key=key, strict=takes_json(kind))
     result, status = await while_connected(request, answer), success_status(kind)

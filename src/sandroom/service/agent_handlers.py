@@ -14,6 +14,7 @@ from sandroom.model.agents import AgentInfo, AgentResult
 from sandroom.model.capture import Emit
 from sandroom.model.errors import RoomClosedError
 from sandroom.model.specs import Network
+from sandroom.model.transfer_operations import CancelTransfer
 from sandroom.service.authority import need_scope
 from sandroom.service.dispatcher import Dispatcher
 from sandroom.service.registry import Caller, in_engine
@@ -74,3 +75,4 @@ def _as_in_room(operation: type[ops.OnAgent[Any]], twin: type[room_ops.OnRoom[An
 _as_in_room(ops.ExecInAgent, room_ops.Exec)
 _as_in_room(ops.ReadAgentFile, room_ops.ReadFile)
 _as_in_room(ops.WriteAgentFile, room_ops.WriteFile)
+_as_in_room(ops.CancelAgentTransfer, CancelTransfer)

@@ -23,7 +23,7 @@ from sandroom.service.run_once import run_once
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
 _AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
-_AUDITED |= {"path", "destination", "target", "port", "lifetime"}
+_AUDITED |= {"path", "destination", "target", "port", "lifetime", "transfer"}
 
 
 def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:

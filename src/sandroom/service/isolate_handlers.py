@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from sandroom.engine import isolate_files
 from sandroom.engine.isolate_room import IsolateRoom
 from sandroom.engine.isolate_watches import IsolateWatches
 from sandroom.isolate.runtime import Runtime
@@ -15,8 +16,7 @@ Handle = Callable[..., Awaitable[Any]]
 
 def _file_call(call: Callable[[Runtime, str, Any], object]) -> Handle:
     async def handle(room: IsolateRoom, op: ops.OnPath[Any]) -> object:
-        if op.user not in (None, "user", "1000"):
-            raise UnsupportedError("An isolate has one user.", "Leave user= out.")
+        isolate_files.check_user(op)
         return await room.off_loop(lambda: call(room.runtime, room_path(op.path), op))
 
     return handle
@@ -33,8 +33,8 @@ async def _stop_watch(room: IsolateRoom, op: ops.StopWatch) -> None:
 _HANDLERS: dict[type[ops.Operation[Any]], Handle] = {
     ops.RunCell: IsolateRoom.run,
     ops.InterruptCell: _interrupt,
-    ops.ReadFile: _file_call(lambda it, path, op: it.read_file(path, op.offset, op.length)),
-    ops.WriteFile: _file_call(lambda it, path, op: it.write_file(path, op.data, op.append)),
+    ops.ReadFile: isolate_files.read_file,
+    ops.WriteFile: isolate_files.write_file,
     ops.ListFiles: _file_call(lambda it, path, op: it.list_files(path, op.recursive)),
     ops.Stat: _file_call(lambda it, path, op: it.stat(path)),
     ops.MakeFolder: _file_call(lambda it, path, op: it.file_call("mkdir", path)),

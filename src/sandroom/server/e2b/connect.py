@@ -16,9 +16,9 @@ from sandroom.model.errors import (
     WaitTimeoutError,
 )
 from sandroom.server.desk import typed
-from sandroom.server.e2b.messages import Streamed, Write, encode, text_of
+from sandroom.server.e2b.messages import encode, text_of
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import read_up_to
+from sandroom.server.replies import Streamed, Write, read_up_to
 
 T = TypeVar("T")
 Message = dict[str, Any]

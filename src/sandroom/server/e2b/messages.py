@@ -1,20 +1,18 @@
 """What the three protocols share: JSON bodies, times, users and streamed replies."""
 
 import base64
-from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import TypeVar
 
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from sandroom.model import wire
 from sandroom.model.errors import InvalidRequestError, SandroomError
-from sandroom.server.replies import read_body, while_connected
+from sandroom.server.replies import Streamed as Streamed
+from sandroom.server.replies import Write as Write
+from sandroom.server.replies import read_body
 
 T = TypeVar("T")
-Write = Callable[[bytes], Awaitable[None]]
 
 
 async def body_of(request: Request, kind: type[T]) -> T:
@@ -47,27 +45,3 @@ def user_of(request: Request) -> str | None:
         return base64.b64decode(encoded).decode().partition(":")[0] or None
     except ValueError:
         raise InvalidRequestError("The user in the Authorization header is malformed.") from None
-
-
-class Streamed(Response):
-    """Lighter than Starlette's, which starts two tasks for every reply.
-
-    `produce` writes as it goes, and gives the last bytes. It is cancelled if the client leaves.
-    Nothing is sent before its first write, so an early error is an ordinary reply.
-    """
-
-    def __init__(self, media_type: str, produce: Callable[[Write], Awaitable[bytes]]) -> None:
-        self._head = [(b"content-type", media_type.encode())]
-        self._produce = produce
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = False
-
-        async def write(data: bytes, more: bool = True) -> None:
-            nonlocal started
-            if not started:
-                started = True
-                await send({"type": "http.response.start", "status": 200, "headers": self._head})
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
-        await write(await while_connected(Request(scope, receive), self._produce(write)), False)

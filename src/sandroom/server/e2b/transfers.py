@@ -3,6 +3,7 @@
 import posixpath
 import zlib
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from typing import Any
 
 from python_multipart import MultipartParser
@@ -13,32 +14,31 @@ from starlette.responses import Response
 
 from sandroom.model import operations as ops
 from sandroom.model.errors import InvalidRequestError, TooLargeError
+from sandroom.model.transfers import Call, Download, Upload
 from sandroom.server.e2b.files import place
-from sandroom.server.e2b.messages import Streamed, Write
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import json_reply, read_up_to
+from sandroom.server.replies import file_reply, json_reply, read_up_to
 
-_BYTES = "application/octet-stream"
 _CHUNK = 2 << 20
 _MAX_FILES = 10_000
 _MAX_HEAD = 16 << 10
 Piece = str | bytes  # the name that starts a file, or some of its contents
 
 
+def _checking(visit: Visit) -> Call:
+    """A long transfer must not outlast its key, or wake a sandbox that has been paused."""
+
+    async def call(op: ops.Operation[Any]) -> Any:
+        if isinstance(op, ops.FilePart) and op.transfer:
+            await visit.check_again()
+        return await visit.call(op)
+
+    return call
+
+
 async def download(visit: Visit, request: Request) -> Response:
     at = place(visit, request, request.query_params.get("path", ""))
-    first = await visit.call(ops.ReadFile(**at, length=_CHUNK))
-
-    async def produce(write: Write) -> bytes:
-        chunk, offset = first, 0
-        while len(chunk) == _CHUNK:
-            await write(chunk)
-            await visit.check_again()
-            offset += _CHUNK
-            chunk = await visit.call(ops.ReadFile(**at, offset=offset, length=_CHUNK))
-        return chunk
-
-    return Response(first, media_type=_BYTES) if len(first) < _CHUNK else Streamed(_BYTES, produce)
+    return await file_reply(Download(_checking(visit), ops.ReadFile(**at, length=_CHUNK)))
 
 
 async def _body(request: Request) -> AsyncIterator[bytes]:
@@ -103,35 +103,37 @@ async def _pieces(request: Request) -> AsyncIterator[Piece]:
 
 
 async def upload(visit: Visit, request: Request) -> Response:
-    places: list[dict[str, Any]] = []
-    unwritten, is_new = bytearray(), True
+    """Each file is written once all of it has arrived."""
+    paths: list[str] = []
+    current: Upload | None = None
+    unwritten = bytearray()
 
-    async def flush() -> None:
-        nonlocal is_new
-        if places and (unwritten or is_new):
-            await visit.call(ops.WriteFile(**places[-1], data=bytes(unwritten), append=not is_new))
+    def take() -> bytes:
+        data = bytes(unwritten)
         unwritten.clear()
-        is_new = False
+        return data
 
     try:
-        async for piece in _pieces(request):
-            if isinstance(piece, bytes):
-                unwritten += piece
-                if len(unwritten) >= _CHUNK:
-                    await visit.check_again()
-                    await flush()
-                continue
-            await flush()
-            if not (path := request.query_params.get("path") or piece):
-                raise InvalidRequestError("A file has no path.")
-            if len(places) >= _MAX_FILES:
-                raise TooLargeError(f"A request takes {_MAX_FILES} files.", "Send several.")
-            places.append(place(visit, request, path))
-            is_new = True
+        async with AsyncExitStack() as uploads:
+            async for piece in _pieces(request):
+                if isinstance(piece, bytes):
+                    unwritten += piece
+                    if current and len(unwritten) >= _CHUNK:
+                        await current.write(take())
+                    continue
+                if current:
+                    await current.finish(take())
+                if not (path := request.query_params.get("path") or piece):
+                    raise InvalidRequestError("A file has no path.")
+                if len(paths) >= _MAX_FILES:
+                    raise TooLargeError(f"A request takes {_MAX_FILES} files.", "Send several.")
+                op = ops.WriteFile(**place(visit, request, path), data=b"")
+                current = await uploads.enter_async_context(Upload(_checking(visit), op))
+                paths.append(op.path)
+            if current:
+                await current.finish(take())
     except (FormParserError, zlib.error) as error:
         raise InvalidRequestError(f"The upload is malformed: {error}.") from None
-    await flush()
-    paths = [at["path"] for at in places]
     return json_reply([{"name": posixpath.basename(p), "path": p, "type": "file"} for p in paths])
 
 
