@@ -93,6 +93,9 @@ def test_rpc_parts_make_one_version_or_none(served, token, room):
         call(rpc, "write_file", **at, transfer="dropped", data="a", more=True)
         assert call(rpc, "cancel_transfer", room=room.id, transfer="dropped") is None
         assert not is_transferring(room)
+        call(rpc, "write_file", **at, transfer="abandoned", data="a", more=True)
+        assert is_transferring(room)
+    eventually(lambda: not is_transferring(room))
     assert room.read_file("/tmp/f") == b"new"
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import io
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -73,6 +74,18 @@ def test_racing_writes_and_reads_see_one_whole_version():
 @everywhere
 def test_a_write_that_fails_or_fills_the_disk_leaves_the_old_file():
     check_failures(None)
+
+
+def test_a_cell_reads_one_version_of_a_file_that_the_host_replaces():
+    read = """Array.from({ length: 10 }, () => fs.readFileSync("f")).map(
+        (bytes) => [bytes[0], bytes.at(-1), bytes.length - 2 ** 21])"""
+    versions = itertools.cycle([bytes([number]) * (2 * MIB + number) for number in (1, 2, 3)])
+    with sandroom.Isolate() as isolate, ThreadPoolExecutor(1) as pool:
+        isolate.write_file("f", next(versions))
+        cell = pool.submit(isolate.run, read)
+        while not cell.done():
+            isolate.write_file("f", next(versions))
+    assert [len(set(seen)) for seen in cell.result().value] == [1] * 10
 
 
 def test_an_isolates_writes_are_whole_too():

@@ -49,6 +49,9 @@ class FileStore:
                 for path, (data, modified) in self._entries.items()
             }
 
+    def entry(self, path: str) -> Entry | None:
+        return self._entries.get(path)
+
     def contents(self, path: str) -> bytearray | None:
         return self._entries.get(path, Entry(None, 0)).data
 
@@ -87,13 +90,6 @@ class FileStore:
         """`contents` stands in for the data of a write, where the host holds that already."""
         with _lock:
             match message:
-                case ["store.stat", str(path)]:
-                    entry = self._entries.get(path)
-                    size = None if not entry or entry.data is None else len(entry.data)
-                    return entry and [size, entry.modified]
-                case ["store.read", str(path), int(offset), int(length)]:
-                    data = self._entries.get(path, Entry(None, 0)).data or b""
-                    return base64.b64encode(data[offset : offset + length]).decode()
                 case ["store.list", str(prefix)]:
                     return [path for path in self._entries if path.startswith(prefix)]
                 case ["store.write", str(path), str() | None as text, bool(append), int(modified)]:
@@ -113,3 +109,33 @@ class FileStore:
                         self.on_change("deleted", path)
                     return None
         raise ValueError("it sent an unknown message")
+
+
+class FileView:
+    """The store as one run sees it, which reads one version of a file that the host replaces.
+
+    The guest reads a file by asking for its size, and then for each chunk, with a further stat
+    before each. So the chunks come from the version that the first of those stats described.
+    """
+
+    def __init__(self, store: FileStore, contents: bytes | bytearray = b"") -> None:
+        self._store = store
+        self._contents = contents
+        self._described: list[tuple[str, Entry | None]] = []  # by the last two stats
+        self._reading: tuple[str, Entry | None] = ("", None)
+
+    def answer(self, message: list[Any]) -> object:
+        match message:
+            case ["store.stat", str(path)]:
+                entry = self._store.entry(path)
+                self._described = [*self._described[-1:], (path, entry)]
+                return entry and [None if entry.data is None else len(entry.data), entry.modified]
+            case ["store.read", str(path), int(offset), int(length)]:
+                if not offset or self._reading[0] != path:
+                    described = (each for each in self._described if each[0] == path)
+                    self._reading = next(described, (path, self._store.entry(path)))
+                entry, self._described = self._reading[1], []
+                data = (entry and entry.data) or b""
+                return base64.b64encode(data[offset : offset + length]).decode()
+        self._described, self._reading = [], ("", None)
+        return self._store.answer(message, self._contents)

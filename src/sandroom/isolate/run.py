@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandroom.isolate import values
+from sandroom.isolate.files import FileView
 from sandroom.isolate.machine import Crashed, Machine, Meter
 from sandroom.isolate.stacks import Act, with_enough_stack
 from sandroom.model.capture import Capture
@@ -23,7 +24,7 @@ class Run:
     def __init__(self, runtime: "Runtime", meter: Meter, capture: Capture) -> None:
         self.meter = meter
         self.exit_code = 0  # from process.exit
-        self.file_contents: bytes | bytearray = b""  # of a write by the host
+        self.files: FileView | None = None  # made on first use
         self._runtime = runtime
         self.capture = capture
         self._calls: Calls | None = None
@@ -77,7 +78,8 @@ class Run:
             case ["seed" | "clock" as name]:
                 return lambda: getattr(grants, name)
             case _:
-                stored = self._runtime.files.answer(message, self.file_contents)
+                self.files = self.files or FileView(self._runtime.files)
+                stored = self.files.answer(message)
                 return lambda: stored
         return lambda: None
 

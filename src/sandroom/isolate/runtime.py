@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 
 from sandroom.isolate import guest
-from sandroom.isolate.files import FileStore
+from sandroom.isolate.files import FileStore, FileView
 from sandroom.isolate.grants import Grants
 from sandroom.isolate.machine import PAGE, Crashed, Machine, Meter
 from sandroom.isolate.paging import Berth
@@ -154,7 +154,7 @@ class Runtime:
         """One of the `calls` in files.js, on a new guest that no cell can have tampered with."""
         machine = Machine(guest.load())
         run = Run(self, Meter(math.inf, time.monotonic() + _FILE_CALL_PATIENCE), Capture(0))
-        run.file_contents = contents
+        run.files = FileView(self.files, contents)
         try:
             result = run.converse(machine, ["file", name, [path, *arguments]], _FILE_CALL_PAGES)
         except Crashed:

@@ -77,6 +77,9 @@ class _AgentLink(Link):
     async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
         return await self._link.call(self._twin(op), on_output)
 
+    def send(self, op: room_ops.Operation[Any]) -> None:
+        self._link.send(self._twin(op))
+
 
 def _show_progress(_: str, data: bytes) -> None:
     for line in data.decode(errors="replace").splitlines():

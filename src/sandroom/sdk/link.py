@@ -64,6 +64,10 @@ class Link:
             raise value.with_traceback(None) if isinstance(value, SandroomError) else value
         return value  # type: ignore[no-any-return]
 
+    def send(self, op: Operation[Any]) -> None:
+        """Starts a clean-up, and does not wait to hear how it went."""
+        self._backend().prepare(op, lambda _: None, False).start()
+
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         return self._backend().known_state(room, lookup)
 

@@ -80,7 +80,7 @@ class Transfer:
 
     async def _read(self, path: str, take: Callable[[bytes], Awaitable[object]]) -> None:
         op = ops.ReadFile(**self._in_room, path=path, length=CHUNK)
-        async with Download(self._link.call, op) as download:
+        async with Download(self._link.call, op, self._link.send) as download:
             while not download.is_done:
                 chunk = await download.read()
                 self._spend(len(chunk), path)
@@ -110,7 +110,7 @@ class Transfer:
             return chunk.encode() if isinstance(chunk, str) else chunk
 
         op = ops.WriteFile(**self._in_room, path=path, data=b"", mode=mode, keep_mode=keep_mode)
-        async with Upload(self._link.call, op) as upload:
+        async with Upload(self._link.call, op, self._link.send) as upload:
             chunk = await next_chunk()
             while chunk and (following := await next_chunk()):
                 await upload.write(chunk)

@@ -110,6 +110,7 @@ class Desk:
         key: object = None,
         strict: bool = True,
         bind: Callable[[Any], None] | None = None,
+        on_result: Callable[[ops.Operation[Any], Any], None] | None = None,
     ) -> Any:
         """From JSON to JSON. `bind` puts callables in place of the functions that it names."""
         if not isinstance(params := request.value, dict):
@@ -128,7 +129,10 @@ class Desk:
         async def work() -> Any:
             if paging:
                 return await page_of(partial(self.call, who), op, paging)
-            return wire.plain(await self.call(who, op, emit))
+            result = await self.call(who, op, emit)
+            if on_result:
+                on_result(op, result)
+            return wire.plain(result)
 
         if key is None:
             return await work()

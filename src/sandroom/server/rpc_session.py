@@ -20,6 +20,7 @@ from sandroom.model.mailbox import Frame, Mailbox
 from sandroom.model.results import State
 from sandroom.server.desk import Desk, typed
 from sandroom.server.identities import Identity
+from sandroom.server.open_transfers import OpenTransfers
 
 MAX_CALLS = 1024
 MAX_BATCH = 100
@@ -76,6 +77,7 @@ class Session:
         self._reads = asyncio.Semaphore(2)
         self._callbacks: dict[object, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
+        self._transfers = OpenTransfers()
         self._ended = False
 
     def greeting(self) -> str:
@@ -229,7 +231,14 @@ class Session:
         if params.pop("stream_output", False):
             emit = lambda name, data: self._notify("output", id=number, stream=name, data=data)  # noqa: E731
         answer = partial(
-            self._desk.answer, self.who, kind, request, emit=emit, key=key, bind=self._bind
+            self._desk.answer,
+            self.who,
+            kind,
+            request,
+            emit=emit,
+            key=key,
+            bind=self._bind,
+            on_result=self._transfers.note,
         )
         if method not in _READS:
             await self.has_space.wait()
@@ -306,3 +315,6 @@ class Session:
             self._desk.states.unsubscribe(room, self._send_state)
         for task in self.tasks:
             task.cancel()
+        if self._transfers:
+            call = partial(self._desk.call, self.who, counts=False)
+            self._own(self._loop.create_task(self._transfers.cancel_all(call)))
