@@ -17,8 +17,6 @@ from sandroom.sdk.transfer import CHUNK
 MIB = 1 << 20
 HELPERS = "grep -sl roomd /proc/*/comm | grep -v /1/"
 pytestmark = pytest.mark.backends("container")
-on_each_kernel = pytest.mark.backends("container", "gvisor", "microvm")
-everywhere = pytest.mark.backends("container", "remote", "gvisor", "microvm")
 
 
 class Source(io.RawIOBase):
@@ -71,7 +69,7 @@ def test_racing_writes_and_reads_see_one_whole_version():
     check_races(None)
 
 
-@everywhere
+@pytest.mark.backends("container", "remote", "gvisor", "microvm")
 def test_a_write_that_fails_or_fills_the_disk_leaves_the_old_file():
     check_failures(None)
 
@@ -129,7 +127,7 @@ def test_a_write_under_way_is_in_no_listing_watch_or_fork(room):
     assert room.stat("f").size == 3 * CHUNK
 
 
-@on_each_kernel
+@pytest.mark.backends("container", "gvisor", "microvm")
 def test_a_replaced_file_stays_what_it_was(room, tmp_path):
     room.exec(
         "echo old | tee private uploaded linked target; chmod 600 private; chmod 750 uploaded;"
@@ -168,7 +166,7 @@ def test_a_fifo_gets_the_data(room):
     assert reader.wait().stdout.strip() == str(CHUNK + 1)
 
 
-@on_each_kernel
+@pytest.mark.backends("container", "gvisor")  # a microVM has no writable mounts
 def test_a_write_to_a_mount_is_whole_on_the_host(tmp_path):
     (folder := tmp_path / "folder").mkdir()
     (folder / "f").write_text("old")

@@ -80,7 +80,8 @@ static int follow_links(char path[PATH_MAX], int *count) {
 static int open_unnamed(const char *path) {
     static char name[PATH_MAX];
     int fd = open(dirname(strcpy(name, path)), O_TMPFILE | O_RDWR, 0666);
-    if (fd >= 0 || errno != EOPNOTSUPP || (errno = name_temporary(name, path, CREATES))) return fd;
+    if (fd >= 0 || (errno != EOPNOTSUPP && errno != EISDIR)) return fd;
+    if ((errno = name_temporary(name, path, CREATES))) return -1;
     fd = open(name, O_RDWR | O_CREAT | O_EXCL, 0666); /* gVisor and NFS have no O_TMPFILE */
     return fd < 0 || unlink(name) ? -1 : fd;
 }
