@@ -78,6 +78,7 @@ def test_values(read, written, loaded):
         ("a\n13/01/2024\n01/13/2024\n", "'a'", {"types": {"a": "text"}}, ("01/13/2024",)),
         ("a,b\n1,2\n3,#DIV/0!\n", "'b'", {"null": ["#DIV/0!"]}, ("3", "")),
         ("a,b\nx,2\ny,3\nTotal,5\n", "'a'", {"skip_footer": 1}, ("y", "3")),
+        ("Sales\nn\n1\n2\n", "'Sales'", {"skip": 1}, ("2",)),
         ("a,b\n1,2\n3\n", "'b'", {"fill": True}, ("3", "")),
         (",b\n0,x\n1,y\n", "Column 1", {"columns": ["", "b"]}, ("y",)),
         ("x,2\ny,3\n", "'2'", {"header": False, "columns": ["a", "b"]}, ("y", "3")),
@@ -108,7 +109,9 @@ DATE_FORMATS = {"%Y-%m-%d": "ymd", "%d.%m.%Y": "dmy", "%m/%d/%Y": "mdy", "%d %b 
     table=tables,
     delimiter=st.sampled_from(",;|\t"),
     newline=st.sampled_from(["\n", "\r\n", "\r"]),
-    above=st.sampled_from(["", "\ufeff", "sep={}\n", "Sales by day\n", "Sales\n\n", "\n"]),
+    above=st.sampled_from(
+        ["", "\ufeff", "sep={}\n", "Sales by day\n", "Sales\n\n", "Sales, Q1\n", "\n"]
+    ),
     quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     marks=st.sampled_from([("", "."), (",", "."), ("", ","), (".", ","), (" ", ",")]),
     missing=st.sampled_from(["", "NA", "#N/A", "null"]),

@@ -113,9 +113,12 @@ def _count_titles(sample: list[Record], delimiter: str) -> int:
         is_comment = record.text.startswith("#") and len(record.fields) != width
         is_narrow = len(record.filled) < fullest - 1 or len(record.fields) < width
         has_gap_below = following.line > record.line + len(record.text.splitlines())
-        if ((is_comment or len(record.filled) == 1 < fullest) and count == index) or (
-            is_narrow and has_gap_below
-        ):
+        is_short = len(record.fields) < width and len(record.filled) < fullest
+        is_above_a_header = _is_like_a_header(following) and _has_values(sample[index + 2 :])
+        is_title = (
+            is_comment or len(record.filled) == 1 < fullest or (is_short and is_above_a_header)
+        )
+        if (is_title and count == index) or (is_narrow and has_gap_below):
             count = index + 1
         elif not is_narrow:
             break
@@ -200,7 +203,7 @@ class Layout:
             message = f"{self.names[typed[0]]!r} looks like a value, not the name of a column."
             hint = f"If there is no header, pass header=False and columns=[...]. {keep}"
             raise Failure(BAD_CSV, message, hint).at_line(header.line)
-        if not is_new or len(rows) < 3 or len(header.filled) < 2 or _has_values(rows[:1]):
+        if not is_new or len(rows) < 3 or _has_values(rows[:1]):
             return
         for index, (name, label) in enumerate(zip(self.names, rows[0].fields, strict=False)):
             is_word = label.lower() not in MISSING and not re.search(r"\d", label)
