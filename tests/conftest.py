@@ -223,3 +223,18 @@ def servers(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     with Servers(tmp_path, monkeypatch) as started:
         yield started
+
+
+@pytest.fixture
+def new_home(restart, home, tmp_path, enforced):
+    """Empty, but for what takes long to make."""
+    (folder := tmp_path / "home").mkdir()
+    for name in ("tools", "roots"):
+        if Path(home, name).exists():
+            (folder / name).symlink_to(Path(home, name))
+    restart(home=folder)
+    yield folder
+    sandroom.shutdown()
+    from sandroom.images.garbage import discard
+
+    discard(folder / "depot")

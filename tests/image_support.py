@@ -1,5 +1,6 @@
 """Images, layouts and registries that the tests make for themselves."""
 
+import asyncio
 import functools
 import gzip
 import hashlib
@@ -15,9 +16,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx2
+import msgspec
 from support import eventually, must, need, run
 
 from sandroom.images.oci import this_architecture
+from sandroom.sdk.embedded import embedded
+from sandroom.service.registry import Caller
 
 OCI = "application/vnd.oci.image"
 _DOWNLOADS = tempfile.TemporaryDirectory()
@@ -175,3 +179,11 @@ def depot_files(home=None):
     depot = Path(home or os.environ["SANDROOM_HOME"], "depot")
     places = ("blobs/*", "trees/*", "scratch/*", "images/*/*", "steps/*/*", "uploads/*/*")
     return {str(path.relative_to(depot)) for place in places for path in depot.glob(place)}
+
+
+def call(tenant, op, terms=None):
+    """As a server would, after the operation and before its result has been through JSON."""
+    op = msgspec.json.decode(msgspec.json.encode(op), type=type(op))
+    work = embedded().dispatcher.dispatch(Caller(tenant, terms=terms), op)
+    result = asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
+    return msgspec.json.decode(msgspec.json.encode(result), type=type(result))

@@ -17,7 +17,7 @@ import trustme
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding
-from image_support import Blobs, busybox_layer, entry, layout, registry, sh, tar
+from image_support import Blobs, busybox_layer, call, entry, layout, registry, sh, tar
 from server_support import Served
 from support import cli
 
@@ -31,8 +31,6 @@ from sandroom.model import images as model
 from sandroom.model.errors import ForbiddenError
 from sandroom.model.tenants import Terms
 from sandroom.model.upload_operations import MAX_CHUNK, WriteUpload
-from sandroom.sdk.embedded import embedded
-from sandroom.service.registry import Caller
 
 LOGIN = {"username": "bot", "password": "made-up"}
 BASIC = f"Basic {base64.b64encode(b'bot:made-up').decode()}"
@@ -242,14 +240,6 @@ def test_references(text, full):
     with pytest.raises(sandroom.InvalidRequestError) as raised:
         oci.full_reference(text, "hub.example")
     assert "word" not in str(raised.value)
-
-
-def call(tenant, op, terms=None):
-    """As a server would, after the operation and before its result has been through JSON."""
-    op = msgspec.json.decode(msgspec.json.encode(op), type=type(op))
-    work = embedded().dispatcher.dispatch(Caller(tenant, terms=terms), op)
-    result = asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
-    return msgspec.json.decode(msgspec.json.encode(result), type=type(result))
 
 
 def upload(tenant, data):

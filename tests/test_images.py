@@ -33,21 +33,6 @@ from sandroom.images import cache
 from sandroom.images.oci import this_architecture
 
 
-@pytest.fixture
-def new_home(restart, home, tmp_path, enforced):
-    """Empty, but for what takes long to make."""
-    (folder := tmp_path / "home").mkdir()
-    for name in ("tools", "roots"):
-        if Path(home, name).exists():
-            (folder / name).symlink_to(Path(home, name))
-    restart(home=folder)
-    yield folder
-    sandroom.shutdown()
-    from sandroom.images.garbage import discard
-
-    discard(folder / "depot")
-
-
 def test_whiteouts_owners_and_defaults_are_honoured(tmp_path, enforced):
     first = tar(
         *(entry(name, "old") for name in ("gone", "kept", "emptied/a", "tree/deep/a", "changed")),

@@ -20,6 +20,7 @@ from sandroom.images.bucket import Bucket
 from sandroom.images.catalog import LOST, Catalog, R, Record, Shelf, SnapshotRecord
 from sandroom.images.depot import Depot
 from sandroom.model.errors import ImageError, SandroomError, StoreError
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import Settings
 from sandroom.store.sql import Sql, Transaction, open_store
 
@@ -141,10 +142,13 @@ class SharedShelf(Shelf[R]):
                 )
                 sql.execute(_RELEASE, [upload])
         except BaseException:
-            with suppress(StoreError), self._transaction() as sql:
+            with (
+                logging_failure(f"Releasing the upload of {record.name}"),
+                self._transaction() as sql,
+            ):
                 _hold(sql, upload, (), None)
             raise
-        with suppress(OSError):  # it is saved all the same
+        with logging_failure(f"Caching {record.name} on this node"):  # it is saved all the same
             self.mark_used(tenant, record)
 
     def mark_used(self, tenant: str, record: R) -> None:
@@ -199,7 +203,7 @@ class Commons(Catalog):
 
     def collect(self) -> None:
         """What an outage prevents is left for the next time, on any node."""
-        with suppress(StoreError):
+        with logging_failure("Cleaning up the bucket"):
             for shelf in (self.images, self.ids, self.snapshots):
                 shelf.drop_stale_copies()
             self.blobs.collect()

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
 from importlib import import_module
@@ -17,6 +18,7 @@ from sandroom.engine.records import Records
 from sandroom.engine.room import Deed, LiveRoom
 from sandroom.engine.tally import Tally
 from sandroom.engine.walls import GUEST_WALLS, LinuxWalls, check_wall_options
+from sandroom.images import package_users
 from sandroom.model.audit import Audit
 from sandroom.model.errors import (
     ForbiddenError,
@@ -85,7 +87,8 @@ class Engine:
         self.door_openers: list[Callable[[LiveRoom], Awaitable[None]]] = []
         self.on_state_change: Callable[[str, State], None] = lambda room, state: None
         self._rooms: dict[str, LiveRoom] = {}
-        self._closed: dict[tuple[str, str], _Remains] = {}
+        # By tenant, so that a busy one cannot push out what another may still ask about.
+        self._closed: defaultdict[str, dict[str, _Remains]] = defaultdict(dict)
         self.admission = Admission(settings.max_rooms)
         self.terms: dict[str, Terms] = {}  # a tenant with none may do anything
         self.tally = Tally(self.records.journal.append)
@@ -279,6 +282,8 @@ class Engine:
         blueprint = await draw_blueprint(
             self.settings, wall, spec, quota, contents, open_room, writable_usr
         )
+        for layer in filter(None, (*blueprint.layers, blueprint.system_layer)):
+            package_users.add(layer, tenant)
         if blueprint.preload or spec.wall in GUEST_WALLS:
             blueprint = replace(blueprint, tenant=tenant)
         if contents is not _HOST:
@@ -372,13 +377,14 @@ class Engine:
         assert room.why_closed
         del self._rooms[room.id]
         self.tally.write()
-        self._closed[room.tenant, room.id] = _Remains(
+        closed = self._closed[room.tenant]
+        closed[room.id] = _Remains(
             room.info,
             room.meter.usage,
             type(room.why_closed)(room.why_closed.message, room.why_closed.hint),
         )
-        if len(self._closed) > _REMEMBERED_CLOSED:
-            del self._closed[next(iter(self._closed))]
+        if len(closed) > _REMEMBERED_CLOSED:
+            del closed[next(iter(closed))]
 
     def find(self, tenant: str, room_id: str) -> LiveRoom | None:
         """The one place where ownership is checked. Another tenant's room does not exist."""
@@ -390,7 +396,7 @@ class Engine:
         return [r for r in self._rooms.values() if tenant in (None, r.tenant) and not r.why_closed]
 
     async def why_gone(self, tenant: str, room_id: str) -> SandroomError:
-        closed = self.find(tenant, room_id) or self._closed.get((tenant, room_id))
+        closed = self.find(tenant, room_id) or self._closed[tenant].get(room_id)
         if closed and (why := closed.why_closed):
             return type(why)(why.message, why.hint)
         ending = await self.records.query(lambda db: db.ending(tenant, room_id))
@@ -401,7 +407,7 @@ class Engine:
         return NotFoundError(f"There is no room {room_id!r:.80}.")
 
     async def describe(self, tenant: str, room_id: str) -> RoomInfo:
-        if room := self.find(tenant, room_id) or self._closed.get((tenant, room_id)):
+        if room := self.find(tenant, room_id) or self._closed[tenant].get(room_id):
             return room.info
         raise await self.why_gone(tenant, room_id)
 
@@ -409,7 +415,7 @@ class Engine:
         if room := self.find(tenant, room_id):
             room.meter.sample()
             return room.meter.usage
-        if closed := self._closed.get((tenant, room_id)):
+        if closed := self._closed[tenant].get(room_id):
             return closed.usage
         raise await self.why_gone(tenant, room_id)
 

@@ -159,7 +159,7 @@ class Images:
 
     async def remove(self, tenant: str, name: str) -> None:
         await asyncio.to_thread(self._forget, tenant, name)
-        await self._layers.collect()
+        await self._layers.collect(tenant)
 
     def _stored_bytes(self) -> int:
         return self._depot.size_of(os.listdir(self._depot.blobs))
@@ -170,18 +170,20 @@ class Images:
                 self._catalog.ids.remove(tenant, record.name)
 
     async def prune(self, tenant: str) -> tuple[int, int, int]:
-        """(steps, package layers, bytes)"""
+        """Removes caches that only this tenant uses. Gives (steps, package layers, bytes)."""
         before, steps = self._stored_bytes(), 0
         for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
             path.unlink(missing_ok=True)
             steps += not (isinstance(record, Record) and is_image_id(record.name))
         if self._layers.commons:
             await asyncio.to_thread(self._forget_ids, tenant)
-        if not await self._layers.collect(patience=_PRUNE_PATIENCE, every_idle_tree=True):
+        if not await self._layers.collect(tenant, patience=_PRUNE_PATIENCE, pruning=True):
             raise ConflictError(
                 "A build or a snapshot is under way, so no space was freed.",
                 "Prune again when it has ended.",
             )
         folder = self._settings.folder("layers")
-        packages = await asyncio.to_thread(garbage.collect_package_layers, self._depot, folder)
+        packages = await asyncio.to_thread(
+            garbage.collect_package_layers, self._depot, folder, tenant
+        )
         return steps, packages, max(before - self._stored_bytes(), 0)

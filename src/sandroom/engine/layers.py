@@ -1,11 +1,18 @@
 """Turns stored layers into folders that a room starts on, and a room's changes into a layer."""
 
 import asyncio
+import errno
 import mmap
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    suppress,
+)
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,19 +22,20 @@ from msgspec.structs import replace
 from sandroom.engine import porter
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.walls import LinuxWalls
-from sandroom.images import cache, garbage
+from sandroom.images import cache, garbage, manifests
 from sandroom.images.catalog import Catalog, R, Record, Shelf
 from sandroom.images.depot import Depot
 from sandroom.model.errors import ImageError
+from sandroom.model.failures import logging_failure
 from sandroom.model.images import MAX_LAYERS, Contents
 from sandroom.model.settings import Settings
-from sandroom.walls.base import Wall, hold_folder
+from sandroom.walls.base import Blueprint, Wall, hold_folder
 
 if TYPE_CHECKING:
     from sandroom.engine.commons import Commons
 
 T = TypeVar("T")
-_TREE_FORMAT = 1
+_TREE_FORMAT = 2
 _GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
 _TIDY_DELAY = 2
 _COMMONS_TIDY_DELAY = 300
@@ -106,7 +114,7 @@ class Layers:
         return self.depot.trees / f"v{_TREE_FORMAT}-{cache.digest(blobs, kind, ids)}"
 
     @asynccontextmanager
-    async def _new_tree(self, wall: Wall) -> AsyncIterator[Path]:
+    async def _new_tree(self, wall: Wall, what: str) -> AsyncIterator[Path]:
         draft = Path(tempfile.mkdtemp(dir=self.depot.scratch))
         try:
             (draft / "root").mkdir()
@@ -114,25 +122,36 @@ class Layers:
             yield draft
         finally:
             if draft.exists():
-                await asyncio.to_thread(garbage.discard, draft)
+                await asyncio.to_thread(garbage.discard, draft, what)
 
-    def _plant(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
+    async def _plant(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
         (draft / "blobs").write_text("\n".join(blobs))
-        with suppress(OSError):  # another process has made the same one
+        await asyncio.to_thread(manifests.write, draft / "root")
+        try:
             draft.rename(place)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another has made the same one
+                raise
+
+    async def _unpack(self, wall: Wall, blobs: Sequence[str], kind: str, place: Path) -> None:
+        paths = [await asyncio.to_thread(self.depot.checked, blob) for blob in blobs]
+        async with self._new_tree(wall, "a partly unpacked layer") as draft:
+            with ExitStack() as opened:
+                fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
+                how = {"unpack": kind, "limit": self.depot.max_size, "durable": True}
+                await porter.carry(wall, draft / "root", fds, **how)
+            await self._plant(draft, place, blobs)
 
     async def _tree(self, blobs: Sequence[str], kind: str) -> Path:
+        """Unpacks the blobs, unless a folder holds them already and is intact."""
         wall = await self._wall()
-        place = self._place(wall, blobs, kind)
-        async with self._unpacking.setdefault(place, asyncio.Lock()):
-            if not place.exists():
-                paths = [await asyncio.to_thread(self.depot.checked, blob) for blob in blobs]
-                async with self._new_tree(wall) as draft:
-                    with ExitStack() as opened:
-                        fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
-                        how = {"unpack": kind, "limit": self.depot.max_size, "durable": True}
-                        await porter.carry(wall, draft / "root", fds, **how)
-                    self._plant(draft, place, blobs)
+        first = self._place(wall, blobs, kind)
+        async with self._unpacking.setdefault(first, asyncio.Lock()):
+            places = manifests.successive_places(first)
+            while (place := next(places)).exists():
+                if await manifests.is_intact(place / "root"):
+                    return place / "root"
+            await self._unpack(wall, blobs, kind, place)
         return place / "root"
 
     async def trees(self, contents: Contents) -> tuple[Path, ...]:
@@ -179,7 +198,7 @@ class Layers:
         # A sparse file must not become more than the room could have written.
         limit = min(room.quota.disk or self.depot.max_size, self.depot.max_size)
         how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
-        async with self._new_tree(wall) as tree:
+        async with self._new_tree(wall, f"the copy of room {room.id}") as tree:
             with self.depot.draft() as draft, draft.open("r+b") as file:
                 async with room.paused(), AsyncExitStack() as outer:
                     opened = outer.enter_context(ExitStack())
@@ -194,7 +213,7 @@ class Layers:
                 blob = self.depot.blobs / str(reply.digest)
                 durable = durable or blob.exists()
                 await asyncio.to_thread(self.depot.install, draft, blob, durable=durable)
-            self._plant(tree, self._place(wall, [blob.name], "changes"), [blob.name])
+            await self._plant(tree, self._place(wall, [blob.name], "changes"), [blob.name])
         return replace(
             before,
             layers=(*layers, blob.name),
@@ -203,13 +222,18 @@ class Layers:
             python=before.python or (wall.python.name if before.base is None else ""),
         )
 
-    async def collect(self, *, patience: float = 0, every_idle_tree: bool = False) -> bool:
+    async def collect(self, tenant: str, *, patience: float = 0, pruning: bool = False) -> bool:
         """Outside `in_use`. False if the depot stayed busy, and it is then tried again later."""
-        await self._walls.drop_spare_rooms(lambda blueprint: bool(blueprint.trees))
+
+        def is_in_the_way(spare: Blueprint) -> bool:
+            has_layers = bool(spare.trees or (pruning and spare.layers))
+            return has_layers and spare.tenant in ("", tenant)
+
+        await self._walls.drop_spare_rooms(is_in_the_way)
         if self.commons:
             await self._transfer(self.commons.collect)
         done = await asyncio.to_thread(
-            garbage.collect, self.depot, patience=patience, every_idle_tree=every_idle_tree
+            garbage.collect, self.depot, patience=patience, pruning=tenant if pruning else None
         )
         if not done:
             self.tidy_soon()
@@ -226,15 +250,20 @@ class Layers:
         """Other nodes remove things, and snapshots expire, while this one is idle."""
         while True:
             await asyncio.sleep(_COMMONS_TIDY_DELAY)
-            with suppress(OSError):
-                await self._transfer(commons.collect)
+            await self._transfer(commons.collect)
             self.tidy_soon()
+
+    def _logging_failure(self) -> AbstractContextManager[None]:
+        """There is nothing to clean up if SANDROOM_HOME has been removed."""
+        if self.depot.folder.exists():
+            return logging_failure("Removing unused layers")
+        return suppress(FileNotFoundError)
 
     async def _tidy(self) -> None:
         while self._untidy:
             await asyncio.sleep(_TIDY_DELAY)
             self._untidy = False
-            with suppress(OSError):
+            with self._logging_failure():
                 if self.commons:
                     await asyncio.to_thread(garbage.trim_cache, self.depot)
                 self._untidy |= not await asyncio.to_thread(garbage.collect, self.depot)
@@ -247,5 +276,5 @@ class Layers:
             self._transfers.shutdown(wait=False, cancel_futures=True)
         if self._tidying:
             self._tidying.cancel()
-            with suppress(OSError):
+            with self._logging_failure():
                 garbage.collect(self.depot)

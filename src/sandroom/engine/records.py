@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from sandroom.images.cache import sweep_partial
 from sandroom.linux.cgroups import remove_recorded
 from sandroom.model.errors import StoreError
+from sandroom.model.failures import logging_failure
 from sandroom.model.settings import Settings
 from sandroom.store.journal import Journal
 from sandroom.store.runs import Run, dead_runs
@@ -46,16 +47,16 @@ class Records:
 
         return Database(self.sql, self._runs, self._settings.audit_days)
 
-    def _in_background(self, work: Callable[[], None]) -> None:
+    def _in_background(self, what: str, work: Callable[[], None]) -> None:
         def attempt() -> None:
-            with suppress(StoreError):  # the journal stays, and the next reader hears of it
+            with logging_failure(what):  # the journal stays, for the next attempt
                 work()
 
         with suppress(RuntimeError):  # the interpreter is exiting
             asyncio.get_running_loop().run_in_executor(None, attempt)
 
     def _store_in_background(self) -> None:
-        self._in_background(lambda: self._database.catch_up())
+        self._in_background("Storing the audit journal", lambda: self._database.catch_up())
 
     def flush(self) -> None:
         """Blocks until the store has this process's journal, or raises StoreError."""
@@ -65,27 +66,32 @@ class Records:
 
     def _clear(self, run_folder: Path, *, asks_store: bool = True) -> bool:
         """False if its journal has to wait for the store."""
-        swept = remove_recorded(run_folder)
-        with suppress(StoreError):
-            if asks_store:
+        swept = is_stored = False
+        with logging_failure(f"Removing the cgroups listed in {run_folder}"):
+            swept = remove_recorded(run_folder)
+        if asks_store:
+            with logging_failure(f"Storing the audit journal in {run_folder}"):
                 self._database.catch_up(ended_run=run_folder)
-                if swept:
-                    shutil.rmtree(run_folder)
-                return True
-        return False
+                is_stored = True
+        if swept and is_stored:
+            with logging_failure(f"Removing {run_folder}"):
+                shutil.rmtree(run_folder)
+        return is_stored
 
     def _sweep(self) -> None:
         store_works = True
         for folder in dead_runs(self._runs):
             store_works = self._clear(folder, asks_store=store_works)
-            sweep_partial(Path(self._settings.home))
-            self._clear_depot()
+            with logging_failure("Removing half-built caches"):
+                sweep_partial(Path(self._settings.home))
+            with logging_failure("Removing unused layers"):
+                self._clear_depot()
         self._owes_sweep = not store_works
 
     def sweep(self) -> None:
         """On the event loop, which must not wait for a store on another machine."""
         if self._settings.store:
-            self._in_background(self._sweep)
+            self._in_background("Cleaning up after ended processes", self._sweep)
         else:
             self._sweep()
 
@@ -107,6 +113,6 @@ class Records:
 
     def close(self) -> None:
         self.journal.close()
-        with suppress(OSError):  # SANDROOM_HOME may be gone
+        if self.run.folder.exists():  # SANDROOM_HOME may be gone
             self._clear(self.run.folder)
         self.run.release()

@@ -147,7 +147,7 @@ class Snapshots:
     async def remove(self, tenant: str, name: str) -> None:
         if not await self._layers.ask(self._shelf.remove, tenant, name):
             await self.find(tenant, name)
-        await self._layers.collect()
+        await self._layers.collect(tenant)
 
     async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
         async with self.at_work():

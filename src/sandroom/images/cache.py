@@ -6,9 +6,13 @@ import hashlib
 import os
 import shutil
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+
+from sandroom.images import manifests
+from sandroom.model.failures import logging_failure
 
 
 def digest(*inputs: object) -> str:
@@ -35,22 +39,42 @@ def _partial(folder: Path) -> Path:
     return folder.with_name(folder.name + ".partial")
 
 
+def _remove_partial(partial: Path) -> None:
+    with logging_failure(f"Removing {partial}"), suppress(FileNotFoundError):
+        shutil.rmtree(partial)
+
+
+async def _intact_or_free_place(folder: Path) -> Path:
+    places = manifests.successive_places(folder)
+    while (place := next(places)).exists():
+        if not manifests.path_of(place).exists():  # an earlier version of Sandroom built it
+            await asyncio.to_thread(manifests.write, place)
+            break
+        if await manifests.is_intact(place):
+            break
+    return place
+
+
 async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> Path:
-    """Other threads and processes that want the same folder wait for the first."""
-    if folder.exists():
-        return folder
+    """Gives the built folder, which has another name if the first one was damaged.
+
+    Other threads and processes that want the same folder wait for the first.
+    """
+    if (place := await _intact_or_free_place(folder)).exists():
+        return place
     with open(folder.with_name(folder.name + ".lock"), "w") as lock:
         while not try_lock(lock.fileno()):
             await asyncio.sleep(0.05)
-        if not folder.exists():
-            shutil.rmtree(_partial(folder), ignore_errors=True)
+        if not (place := await _intact_or_free_place(folder)).exists():
+            _remove_partial(partial := _partial(folder))
             try:
-                _partial(folder).mkdir()
-                await build(_partial(folder))
-                _partial(folder).rename(folder)
+                partial.mkdir()
+                await build(partial)
+                await asyncio.to_thread(manifests.write, partial, place)
+                partial.rename(place)
             finally:
-                shutil.rmtree(_partial(folder), ignore_errors=True)
-    return folder
+                _remove_partial(partial)
+    return place
 
 
 def sweep_partial(home: Path) -> None:
@@ -58,7 +82,7 @@ def sweep_partial(home: Path) -> None:
     for partial in home.glob("*/*.partial"):
         with open(partial.with_suffix(".lock"), "w") as lock:
             if try_lock(lock.fileno()):
-                shutil.rmtree(partial, ignore_errors=True)
+                _remove_partial(partial)
 
 
 def hand_over(tree: Path, owner: tuple[int, int]) -> None:

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sandroom.images import cache, manifests, package_users
 from sandroom.images.cache import try_lock
 from sandroom.images.catalog import Catalog, Record
 from sandroom.images.depot import Depot
 from sandroom.images.guest import guest_file
 from sandroom.images.uploads import Uploads
 from sandroom.linux.removal import remove_tree
+from sandroom.model.failures import logging_failure
 
 _CACHED_FOR = 7 * 86400
 
@@ -24,17 +26,23 @@ def _lock(path: Path, held: ExitStack) -> bool:
     return try_lock(fd, fcntl.LOCK_EX)
 
 
-def _recorded_blobs(depot: Depot) -> set[str]:
-    catalog, blobs = Catalog(depot), set[str]()
+def _recorded_blobs(depot: Depot, pruning: str | None) -> tuple[set[str], set[str]]:
+    """Gives those of all records, and those of every tenant but the one that is pruning."""
+    catalog, blobs, of_others = Catalog(depot), set[str](), set[str]()
     shelves = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
+    own_folder = cache.digest(pruning)
     for path, record in (entry for shelf in shelves for entry in shelf.scan()):
         if not isinstance(record, Record):  # it could name any of them
-            return set(os.listdir(depot.blobs))
+            with logging_failure("Removing unused layers"):
+                raise record
+            return (every := set(os.listdir(depot.blobs))), every
         if record.has_expired:
             path.unlink(missing_ok=True)
-        else:
-            blobs.update(record.blobs)
-    return blobs
+            continue
+        blobs.update(record.blobs)
+        if not (pruning and path.parent.name == own_folder):
+            of_others.update(record.blobs)
+    return blobs, of_others
 
 
 def trim_cache(depot: Depot) -> None:
@@ -55,24 +63,29 @@ def trim_cache(depot: Depot) -> None:
         path.unlink(missing_ok=True)
 
 
-def _garbage(depot: Depot, every_idle_tree: bool) -> Iterator[Path]:
+def _garbage(depot: Depot, pruning: str | None) -> Iterator[Path]:
     yield from list(depot.scratch.iterdir())
-    recorded, in_rooms = _recorded_blobs(depot), set[str]()
+    recorded, wanted = _recorded_blobs(depot, pruning)
+    in_rooms = set[str]()
     for tree in list(depot.trees.iterdir()):
         blobs = []
         with ExitStack() as held:
             with suppress(FileNotFoundError):
-                blobs = (tree / "blobs").read_text().split()
+                blobs = (tree / "blobs").read_text(errors="replace").split()
                 if not _lock(tree / "root", held):
                     in_rooms.update(blobs)
                     continue
-            if every_idle_tree or not recorded.issuperset(blobs):
+            is_empty_base = not blobs  # which no record names
+            if not wanted.issuperset(blobs) or (pruning and is_empty_base):
                 yield tree
     yield from (depot.blobs / name for name in set(os.listdir(depot.blobs)) - recorded - in_rooms)
 
 
-def collect(depot: Depot, *, patience: float = 0, every_idle_tree: bool = False) -> bool:
-    """Blocks. False if the depot stayed busy. Others wait only while garbage is set aside."""
+def collect(depot: Depot, *, patience: float = 0, pruning: str | None = None) -> bool:
+    """Blocks. False if the depot stayed busy. Others wait only while garbage is set aside.
+
+    A tenant that is `pruning` also loses the idle unpacked layers that no other tenant has.
+    """
     trash, deadline = depot.folder / "trash", time.monotonic() + patience
     trash.mkdir(exist_ok=True)
     Uploads(depot).sweep()
@@ -83,23 +96,27 @@ def collect(depot: Depot, *, patience: float = 0, every_idle_tree: bool = False)
             if time.monotonic() >= deadline:
                 return False
             time.sleep(0.02)
-        for path in _garbage(depot, every_idle_tree):
+        for path in _garbage(depot, pruning):
             path.rename(trash / os.urandom(8).hex())
     for path in trash.iterdir():
         discard(path)
     return True
 
 
-def collect_package_layers(depot: Depot, folder: Path) -> int:
-    """Blocks. Removes those that no room holds, and counts them."""
+def collect_package_layers(depot: Depot, folder: Path, tenant: str) -> int:
+    """Blocks. Removes those that only this tenant uses and no room holds, and counts them."""
     count = 0
-    for layer in list(folder.iterdir()):
+    for layer in package_users.leave_shared(folder, tenant):
         with ExitStack() as held, suppress(FileNotFoundError):
-            if not layer.suffix and _lock(layer, held):
+            if _lock(layer, held):
+                package_users.remove(layer, tenant)
+                manifests.path_of(layer).unlink(missing_ok=True)
                 discard(layer.rename(depot.folder / "trash" / os.urandom(8).hex()))
                 count += 1
     return count
 
 
-def discard(path: Path) -> None:
-    remove_tree(path, lambda: guest_file("launcher"))
+def discard(path: Path, what: str = "an unused layer") -> None:
+    """Blocks. What cannot be removed is logged, and the next collection tries again."""
+    with logging_failure(f"Removing {what} at {path}"):
+        remove_tree(path, lambda: guest_file("launcher"))

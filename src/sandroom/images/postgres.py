@@ -72,7 +72,7 @@ async def _from_conda_forge(settings: Settings) -> Installation:
             )
         (partial / "installed-at").write_text(str(partial))
 
-    await cache.build_once(prefix, install)
+    prefix = await cache.build_once(prefix, install)
     # The installer wrote that path into the programs, which look for time zones under it.
     mount = Mount(prefix, (prefix / "installed-at").read_text())
     return Installation(f"{mount.target}/bin", prefix / "bin/postgres", (mount,))

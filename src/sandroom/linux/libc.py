@@ -40,6 +40,14 @@ def give_back_free_memory() -> None:
         trim(0)
 
 
+def inotify_init() -> int:
+    return _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+
+
+def inotify_add_watch(fd: int, path: str, mask: int) -> int:
+    return _checked(_libc.inotify_add_watch(fd, os.fsencode(path), ctypes.c_uint32(mask)))
+
+
 def pidfd_open(pid: int) -> int:
     return system_call(_PIDFD_OPEN, pid, 0)
 

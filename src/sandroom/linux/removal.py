@@ -1,28 +1,37 @@
-"""Removes a tree whose files belong to a room's ids."""
+"""Reads and removes trees whose files belong to a room's ids."""
 
 import os
 import shutil
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from sandroom.linux.ids import choose_ids, open_user_namespace
 
 
+def run_as_owner(
+    program: str, arguments: Sequence[str], launcher: Callable[[], Path], cwd: Path | None = None
+) -> subprocess.CompletedProcess[bytes]:
+    """Blocks. An ordinary user runs it as root of the rooms' user namespace."""
+    command = [shutil.which(program, path=os.defpath) or program, *arguments]
+    if not os.geteuid():
+        return subprocess.run(command, capture_output=True, cwd=cwd)
+    namespace = open_user_namespace(launcher(), choose_ids())
+    try:
+        steps = [str(launcher()), "enter-users", str(namespace), "become-root", "exec", *command]
+        return subprocess.run(steps, pass_fds=[namespace], capture_output=True, cwd=cwd)
+    finally:
+        os.close(namespace)
+
+
 def remove_tree(path: Path, launcher: Callable[[], Path]) -> None:
-    """Blocks. An ordinary user has to be root of the rooms' namespace for it."""
+    """Blocks. Raises OSError if anything is left."""
     with suppress(OSError, RecursionError):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     if not path.exists():
         return
-    command = [shutil.which("rm", path=os.defpath) or "rm", "-rf", "--", str(path)]
-    if not os.geteuid():
-        subprocess.run(command, capture_output=True)
-        return
-    namespace = open_user_namespace(launcher(), choose_ids())
-    try:
-        steps = [str(launcher()), "enter-users", str(namespace), "become-root", "exec"]
-        subprocess.run([*steps, *command], pass_fds=[namespace], capture_output=True)
-    finally:
-        os.close(namespace)
+    done = run_as_owner("rm", ["-rf", "--", str(path)], launcher)
+    if path.exists():
+        first_error = done.stderr.partition(b"\n")[0][:500].decode(errors="replace")
+        raise OSError(ascii(first_error))  # it can quote a name that a room chose
