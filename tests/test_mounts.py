@@ -125,6 +125,18 @@ def test_links_that_lead_out_are_skipped_and_a_private_file_stays_private(data):
     assert (data / "key").stat().st_mode & 0o777 == 0o600
 
 
+def test_a_mode_is_applied_and_what_cannot_be_is_named(data):
+    with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:
+        room.exec("chmod 600 keep; chmod 700 dir; mkfifo pipe; ln edit twin", cwd="/data")
+        changes = room.changes()
+        assert [change.path for change in changes.files] == ["keep", "twin"]
+        assert changes.skipped == ["dir", "pipe"]
+        changes.apply()
+        assert room.changes().files == []
+    assert (data / "keep").stat().st_mode & 0o777 == 0o600
+    assert (data / "twin").read_text() == "1\n2\n"
+
+
 def test_a_large_deleted_file_is_not_held_in_memory(data):
     (data / "large").write_text("line\n" * (10 << 20))
     with Room(mounts=[Mount(data, "/data", copy_on_write=True)]) as room:

@@ -17,6 +17,7 @@ _COMMANDS = {
     "exec": "rooms:execute",
     "shell": "rooms:shell",
     "wrap": "wrap:wrap",
+    "review": "reviews:review",
     "image": "images:image",
     "snapshot": "snapshots:snapshot",
     "db": "databases:db",

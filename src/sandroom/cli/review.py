@@ -1,64 +1,79 @@
-"""Shows what a wrapped command changed, and asks before applying it."""
+"""`wrap --review`: saves what a command changed, shows it, and asks before applying it."""
 
-import re
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-import click
-
 from sandroom.cli import FAILED, tell
-from sandroom.cli.options import open_room
-from sandroom.model.errors import SandroomError
-from sandroom.model.settings import Settings, printable
+from sandroom.cli.guarded import Rules
+from sandroom.cli.reviews.keeper import run_and_keep
+from sandroom.cli.reviews.kept import Folder, Kept, Review
+from sandroom.cli.reviews.settling import apply_review
+from sandroom.cli.reviews.showing import left_out, plural, show, write_patch
+from sandroom.cli.reviews.sorting import sort_changes
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.room import Room
 
-_BINARY = re.compile(r"^GIT binary patch\n(?:.+\n)+\n", re.MULTILINE)
-_COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 
-
-def _agreed(count: int) -> bool | None:
-    """Asks on the terminal, since stdin was the command's. None if there is no terminal."""
+def _agreed(count: int) -> bool:
+    """Asks on the terminal, since stdin was the command's."""
     import termios
 
+    question = f"Apply the changes to {plural(count, 'file')}? If not, they are kept. [y/N] "
     try:
         with open("/dev/tty", "rb+", buffering=0) as terminal:
             # The command could have made the terminal type an answer of its own.
             termios.tcflush(terminal, termios.TCIFLUSH)
-            terminal.write(b"Apply the changes to %d file%s? [y/N] " % (count, b"s" * (count != 1)))
+            terminal.write(question.encode())
             return terminal.readline().strip().lower() in (b"y", b"yes")
     except (OSError, termios.error):
-        return None
+        return False
 
 
-def _keep(room: Room, diff: str) -> None:
-    patch = Settings.from_environment().folder("reviews") / f"{room.id}.patch"
-    patch.write_bytes(diff.encode())
-    tell(f"nothing was applied; the changes are in {patch}, for `git apply`")
-
-
-def _review(room: Room, target: str, exit_code: int) -> int:
-    changes = room.changes(target)
-    for path in changes.skipped:
-        tell(f"left out: {path}, a symlink that leads out of the project")
-    if not changes.files:
-        tell("no file was changed")
-        return exit_code
-    for line in printable(_BINARY.sub("(binary content)\n", changes.diff)).split("\n")[:-1]:
-        click.secho(line, fg=_COLOURS.get(line[:1]), err=True)
-    answer = _agreed(len(changes.files))
-    if answer is None:
-        _keep(room, changes.diff)
-    elif not answer:
-        tell("the changes were dropped")
-    else:
+def _offer(kept: Kept, review: Review) -> bool:
+    """Shows the review, and says whether the user wants it applied."""
+    with kept.contents() as contents:
+        parts = sort_changes(review, contents, review.rules)
+        with suppress(OSError):  # it is only a copy
+            write_patch(kept, parts[0], contents)
         try:
-            changes.apply()
-        except SandroomError as error:
-            tell(error.message)
-            _keep(room, changes.diff)
-            return FAILED
-    return exit_code
+            show(kept, review, parts, contents, err=True)
+        except OSError:  # the terminal has gone, and nobody may agree to what they have not seen
+            return False
+    if not any(part.shown or part.git or part.ignored for part in parts):
+        return False
+    return _agreed(sum(part.file_count for part in parts))
+
+
+def _tell_kept(kept: Kept) -> None:
+    tell(f"nothing was applied; the changes are kept as review {kept.id}")
+    tell(f"next: sandroom review show {kept.id}, or `apply` or `drop` in place of `show`")
+    if kept.patch.exists():
+        tell(f"the files in the diff are also in {kept.patch}, for `git apply`")
+
+
+def new_review(command: Sequence[str], folders: Sequence[Path], rules: Rules) -> Review:
+    return Review(
+        created=time.time(),
+        command=list(command),
+        folders=[Folder(str(folder)) for folder in folders],
+        patterns={name: getattr(rules, name) for name in ("protect", "unprotect", "hide", "show")},
+    )
+
+
+def with_changes(kept: Kept) -> Review | None:
+    """Gives the review that a keeper has just ended. One with nothing in it is dropped."""
+    if kept.is_only_a_patch:  # the room did not open, and the keeper has said why
+        return None
+    review = kept.load()
+    if review.is_saved and not review.is_empty:
+        return review
+    for line in left_out(review):
+        tell(line)
+    tell("no file was changed" if review.is_saved else "the changes could not be saved")
+    kept.drop()
+    return None
 
 
 def run_reviewed(
@@ -68,15 +83,26 @@ def run_reviewed(
     *,
     folders: Sequence[Path],
     protected: Sequence[Path],
+    rules: Rules | None = None,
 ) -> int:
     """Opens the room, calls `run` in it, and reviews what changed. Gives wrap's exit code.
 
+    `run` is called in a forked process, so only its result and its output come back.
     `folders` are the project, then any git folders outside it. The policy must mount each one
     copy-on-write at its own path. The caller's guard must stay armed until this returns.
-    `protected` are the paths that the user named, for the guard of a review that is applied later.
+    `protected` are paths that are held back, besides those that `rules` name.
     """
-    with open_room(policy) as room:
-        exit_code = run(room)
-        for folder in folders:
-            exit_code = _review(room, str(folder), exit_code)
+    started = new_review(command, folders, rules or Rules())
+    started.protected = list(map(str, protected))
+    kept, exit_code = run_and_keep(run, policy, started)
+    if not (review := with_changes(kept)):
         return exit_code
+    is_applied = False
+    try:
+        if not _offer(kept, review):
+            return exit_code
+        is_applied = apply_review(kept, review.rules) == 0
+        return exit_code if is_applied else FAILED
+    finally:
+        if not is_applied:
+            _tell_kept(kept)

@@ -5,31 +5,148 @@ import errno
 import itertools
 import os
 import posixpath
+import tempfile
+from dataclasses import dataclass, field
 
 from sandroom.engine import files
-from sandroom.engine.diffs import Entry, render, same
+from sandroom.engine.applying import Update, apply
+from sandroom.engine.diffs import render
+from sandroom.engine.entries import Change, ContentFile, Entry, in_tree_order, same
 from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.originals import Change, Originals, leads_outside
+from sandroom.engine.originals import Originals, is_link_out
+from sandroom.engine.upper_folder import TooLarge, UpperFolder
 from sandroom.model import operations as ops
-from sandroom.model.errors import ConflictError, InvalidRequestError, NotFoundError, file_error
-from sandroom.model.results import ChangeReport, FileChange, FileInfo
+from sandroom.model.errors import (
+    ConflictError,
+    FileError,
+    InvalidRequestError,
+    NotFoundError,
+    file_error,
+)
+from sandroom.model.results import ChangeReport, FileChange
 from sandroom.model.specs import Mount
-from sandroom.walls.base import changes_folder
 
-_MAX_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20  # a report is made in memory
+_NAMES_ALLOWANCE = 64 << 20
+_KEPT_FOR_DIFFS = 32 << 20  # of the host's files; the rest show as binary
+
+
+@dataclass
+class Captured:
+    contents: ContentFile
+    written: dict[str, Entry]  # as the room has them
+    unread: dict[str, int]  # path: errno
+    changes: list[Change] = field(default_factory=list)
+    refused_modes: list[str] = field(default_factory=list)
+
+
+class _Comparison:
+    """Fills in a Captured from the host's side. Every method blocks."""
+
+    def __init__(self, captured: Captured, originals: Originals, kept_for_diffs: int) -> None:
+        self._captured = captured
+        self._originals = originals
+        self._limit = captured.contents.end + kept_for_diffs
+
+    def _change(self, path: str, after: Entry | None) -> Change:
+        contents = self._captured.contents
+        return self._originals.change(path, after, contents if contents.end < self._limit else None)
+
+    def add_written(self) -> tuple[list[str], list[str]]:
+        """Gives the host's folders that are still folders in the room, and those that are not."""
+        kept, replaced = [""], list[str]()
+        for path, entry in self._captured.written.items():
+            if self._originals.is_applied(path, entry):
+                continue
+            try:
+                change = self._change(path, entry)
+            except PermissionError:
+                change = Change(path, None, entry, raced=True)
+            if not same(change.before, change.after):
+                self._captured.changes.append(change)
+            elif change.before and change.before.mode != entry.mode:
+                self._captured.refused_modes.append(path)
+            if change.before and change.before.type == "directory":
+                (kept if entry.type == "directory" else replaced).append(path)
+        return kept, replaced
+
+    def add_removed(self, folder: str, remaining: set[str]) -> None:
+        try:
+            for path in self._originals.paths_below(folder, but=remaining):
+                if (change := self._change(path, None)).before:
+                    self._captured.changes.append(change)
+        except (PermissionError, FileNotFoundError, NotADirectoryError) as error:
+            self._captured.unread[folder] = error.errno or errno.EIO
+
+
+async def capture(
+    room: LinuxRoom,
+    mount: Mount,
+    originals: Originals,
+    contents: ContentFile,
+    *,
+    budget: int,
+    kept_for_diffs: int,
+    is_last: bool = False,
+) -> Captured:
+    """Copies out at most `budget` bytes. `is_last` is as for UpperFolder."""
+    upper = UpperFolder(room, mount, contents, budget, is_last)
+    captured = Captured(contents, await upper.read(), upper.unread)
+    comparison = _Comparison(captured, originals, kept_for_diffs)
+    kept, replaced = await asyncio.to_thread(comparison.add_written)
+    for folder in replaced:
+        await asyncio.to_thread(comparison.add_removed, folder, set())
+    for folder in kept:  # a name that the room's listing lacks was deleted
+        try:
+            remaining = await upper.names(f"{mount.target}/{folder}")
+        except FileError as error:
+            captured.unread[folder] = error.errno or errno.EIO
+        else:
+            await asyncio.to_thread(comparison.add_removed, folder, remaining)
+    captured.changes = in_tree_order(captured.changes)
+    return captured
+
+
+def _split(captured: Captured) -> tuple[list[Change], list[str]]:
+    """Gives the changes that can be applied, and the paths of those that are skipped."""
+    applied, skipped = [], list(captured.refused_modes)
+    for change in captured.changes:
+        is_special = any(entry and entry.type == "other" for entry in (change.before, change.after))
+        if is_special or is_link_out(captured.contents, change):
+            skipped.append(change.path)
+        else:
+            applied.append(change)
+    return applied, sorted(skipped)
+
+
+def _report(report_id: str, captured: Captured) -> ChangeReport:
+    changes, skipped = _split(captured)
+    listed = [FileChange(change.path, change.type) for change in changes if not change.is_folder]
+    diff = "".join(render(captured.contents, c.path, c.before, c.after) for c in changes)
+    return ChangeReport(report_id, listed, diff, skipped)
 
 
 class Changes:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
-        self._turn = asyncio.Lock()
-        self._latest: dict[str, tuple[Mount, list[Change]]] = {}
+        self._lock = asyncio.Lock()
+        self._latest: dict[Mount, tuple[str, Captured]] = {}
         self._originals = {
             mount: Originals(mount.source, room.started_ns)
             for mount in room.blueprint.mounts
             if mount.copy_on_write
         }
+        room.when_gone(self._forget_all)
+
+    def _forget(self, mount: Mount) -> None:
+        if latest := self._latest.pop(mount, None):
+            latest[1].contents.file.close()
+
+    def _forget_all(self) -> None:
+        if not self._lock.locked():  # or a thread is still reading, and the files close when freed
+            for mount in list(self._latest):
+                self._forget(mount)
 
     def _mount(self, target: str | None) -> Mount:
         path = target and posixpath.normpath(self._room.path(target))
@@ -41,98 +158,81 @@ class Changes:
             )
         return chosen[0]
 
-    async def _list(self, path: str, *, recursive: bool = False) -> list[FileInfo]:
-        op = ops.ListFiles(room=self._room.id, path=path, recursive=recursive)
-        return await files.list_files(self._room, op)
-
-    async def _in_room(self, info: FileInfo) -> Entry:
-        if info.is_closed_folder:
-            raise file_error(errno.EACCES, info.name, hint="Make it readable in the room first.")
-        if info.type == "directory":
-            return Entry("directory")
-        if info.type == "symlink":
-            return Entry.holding("symlink", os.fsencode(info.target or ""))
-        data = bytearray()
-        for offset in range(0, info.size, ops.MAX_READ):
-            length = min(info.size - offset, ops.MAX_READ)
-            op = ops.ReadFile(room=self._room.id, path=info.path, offset=offset, length=length)
-            data += await files.read_file(self._room, op)
-        return Entry.holding("file", bytes(data), info.mode & 0o777)
-
-    async def _capture(self, mount: Mount) -> list[Change]:
-        originals, changes = self._originals[mount], []
-        touched = await self._list(changes_folder(self._room.blueprint, mount), recursive=True)
-        if sum(info.size for info in touched if info.type == "file") > _MAX_BYTES:
-            raise ConflictError("The changes exceed 256 MiB.", "Use download, or a writable mount.")
-        originals.begin_reading()
-        folders = [""]  # in both; a name that the room's listing lacks was deleted
-        for info in (info for info in touched if info.type != "other"):
-            after = await self._in_room(info)
-            before = await asyncio.to_thread(originals.entry, info.name)
-            if not same(before, after):
-                changes.append(Change(info.name, before, after))
-            if before and before.type == after.type == "directory":
-                folders.append(info.name)
-            elif before and before.type == "directory":
-                changes += await asyncio.to_thread(list, originals.removed(info.name, set()))
-        for folder in folders:
-            remaining = {info.name for info in await self._list(f"{mount.target}/{folder}")}
-            changes += await asyncio.to_thread(list, originals.removed(folder, remaining))
-        return sorted(changes, key=lambda change: change.path.split("/"))
+    async def _capture(self, mount: Mount, contents: ContentFile) -> Captured:
+        too_large = ConflictError(
+            "The changes exceed 256 MiB.", "Use download, or a writable mount."
+        )
+        try:
+            captured = await capture(
+                self._room,
+                mount,
+                self._originals[mount],
+                contents,
+                budget=_MAX_BYTES + _NAMES_ALLOWANCE,
+                kept_for_diffs=_KEPT_FOR_DIFFS,
+            )
+        except TooLarge:
+            raise too_large from None
+        if sum(entry.size for entry in captured.written.values()) > _MAX_BYTES:
+            raise too_large
+        for path, number in captured.unread.items():
+            raise file_error(number, path, hint="Make it readable in the room first.")
+        return captured
 
     async def read(self, target: str | None) -> ChangeReport:
         mount, report_id = self._mount(target), f"c{next(self._numbers)}"
-        async with self._turn:
-            changes = await self._capture(mount)
-        self._latest = {key: held for key, held in self._latest.items() if held[0] != mount}
-        self._latest[report_id] = (mount, changes)
-        shown = list(filter(_is_safe, changes))
-        listed = [
-            FileChange(path, "modified" if before and after else "added" if after else "deleted")
-            for path, before, after in shown
-            if any(entry and entry.type != "directory" for entry in (before, after))
-        ]
-        diff = await asyncio.to_thread(lambda: "".join(render(*change) for change in shown))
-        return ChangeReport(report_id, listed, diff, [c.path for c in changes if not _is_safe(c)])
+        async with self._lock:
+            contents = ContentFile(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+            try:
+                captured = await self._capture(mount, contents)
+                report = await asyncio.to_thread(_report, report_id, captured)
+            except Exception:
+                contents.file.close()
+                raise
+            self._forget(mount)
+            self._latest[mount] = report_id, captured
+        return report
 
     async def settle(self, op: ops.SettleChanges) -> None:
-        async with self._turn:
-            if op.changes not in self._latest:
+        async with self._lock:
+            mount = next((m for m, latest in self._latest.items() if latest[0] == op.changes), None)
+            if not mount:
                 raise NotFoundError(
                     "Those changes are settled or outdated.", "Call changes() again."
                 )
-            mount, changes = self._latest[op.changes]
-            paths = [change.path for change in changes]
+            captured = self._latest[mount][1]
+            paths = [change.path for change in captured.changes]
             self._room.audit.record(f"mount.{op.action}", source=mount.source, paths=paths)
             if op.action == "apply":
-                safe = list(filter(_is_safe, changes))
-                await asyncio.to_thread(self._originals[mount].apply, safe)
+                await asyncio.to_thread(self._apply, mount, captured)
             else:
-                await self._drop(mount, changes)
-            self._latest.pop(op.changes, None)
+                await self._drop(mount, captured.changes)
+            self._forget(mount)
+
+    def _apply(self, mount: Mount, captured: Captured) -> None:
+        changes, _ = _split(captured)
+        apply([Update(mount.source, captured.contents, changes)])
+        files_written = (c.path for c in changes if c.after and c.after.type != "directory")
+        self._originals[mount].note_applied({p: captured.written[p] for p in files_written})
 
     async def _drop(self, mount: Mount, changes: list[Change]) -> None:
-        room = self._room
-        for path, _, after in reversed(changes):
-            if after:
-                await files.remove(room, ops.Remove(room=room.id, path=f"{mount.target}/{path}"))
-        for name, before, _ in changes:
-            path = f"{mount.target}/{name}"
+        room, tree = self._room, self._originals[mount].tree
+        for change in reversed(changes):
+            if change.after:
+                path = f"{mount.target}/{change.path}"
+                await files.remove(room, ops.Remove(room=room.id, path=path))
+        for change in changes:
+            path, before = f"{mount.target}/{change.path}", change.before
             if before and before.type == "directory":
                 await files.make_folder(room, ops.MakeFolder(room=room.id, path=path))
             elif before and before.type == "symlink":
-                target = os.fsdecode(before.data or b"")
+                target = os.fsdecode(tree.read_link(change.path))
                 await files.make_link(room, ops.MakeLink(room=room.id, path=path, target=target))
-            elif before:
-                with self._originals[mount].tree.open(name) as file:
+            elif before and before.type == "file":
+                with tree.open(change.path) as file:
                     while data := await asyncio.to_thread(file.read, ops.MAX_READ):
                         await files.write_file(
                             room, ops.WriteFile(room=room.id, path=path, data=data, append=True)
                         )
                 op = ops.WriteFile(room=room.id, path=path, data=b"", append=True, mode=before.mode)
                 await files.write_file(room, op)
-
-
-def _is_safe(change: Change) -> bool:
-    path, _, after = change
-    return not (after and after.type == "symlink" and leads_outside(path, after.data or b""))

@@ -5,8 +5,8 @@ import atexit
 import os
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from sandroom.model import operations as ops
 from sandroom.model.errors import RoomClosedError
@@ -14,8 +14,10 @@ from sandroom.model.results import State
 from sandroom.model.settings import Settings, need_linux
 
 if TYPE_CHECKING:
+    from sandroom.engine.room import LiveRoom
     from sandroom.sdk.client import Client
 
+T = TypeVar("T")
 # ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
 Deliver = Callable[[tuple[str, Any]], object]
 
@@ -87,6 +89,19 @@ class Embedded:
     def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
         found = self.dispatcher.engine.find(self._caller.tenant, room)
         return found.state if found else "closed"
+
+    def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
+        """Blocks while the engine does work that no client may ask for, so is no operation."""
+
+        async def run() -> T:
+            room = await self.dispatcher.engine.open_room(self._caller.tenant, room_id)
+            room.hold()
+            try:
+                return await work(room)
+            finally:
+                room.release()
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
     async def _wind_down(self) -> None:
         for task in self._tasks:

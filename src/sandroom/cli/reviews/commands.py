@@ -1,0 +1,176 @@
+"""The subcommands of `sandroom review`."""
+
+import json
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.cli import FAILED, tell
+from sandroom.cli.guarded import Rules
+from sandroom.cli.review import new_review, with_changes
+from sandroom.cli.reviews.keeper import run_and_keep
+from sandroom.cli.reviews.kept import Kept, Review
+from sandroom.cli.reviews.settling import apply_review, export
+from sandroom.cli.reviews.showing import held_back, show
+from sandroom.cli.reviews.sorting import sort_changes
+from sandroom.cli.tables import print_table, when
+from sandroom.model.errors import ConflictError, InvalidRequestError, SandroomError
+from sandroom.model.limits import Limits
+from sandroom.model.settings import printable
+from sandroom.model.specs import Mount
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.room import Room
+
+_BINARY = re.compile(r"^GIT binary patch\n(?:.+\n)+\n", re.MULTILINE)
+_GIT_FILE_IN_PATCH = re.compile(rb'^diff --git "?a/(?:\S*/)?\.git/', re.MULTILINE)
+
+
+commands = click.Group()
+
+
+def _describe(kept: Kept) -> dict[str, Any]:
+    row = dict.fromkeys(("id", "state", "created", "files", "project", "command")) | {"id": kept.id}
+    if kept.is_only_a_patch:
+        files = len(re.findall(rb"^diff --git ", kept.patch.read_bytes(), re.MULTILINE))
+        return row | {"state": "patch", "created": kept.patch.stat().st_mtime, "files": files}
+    try:
+        review = kept.load()
+    except SandroomError as error:
+        tell(error.message)
+        return row | {"state": "unreadable"}
+    changes = [change for folder in review.folders for change in folder.changes]
+    return row | {
+        "state": "kept" if review.is_saved else "running" if kept.is_running() else "lost",
+        "created": review.created,
+        "files": sum(not change.is_folder for change in changes),
+        "project": review.project,
+        "command": review.command,
+    }
+
+
+def _saved(kept: Kept) -> Review:
+    review = kept.load()
+    if not review.is_saved and kept.is_running():
+        raise ConflictError(f"The command of review {kept.id} is still running.", "Wait for it.")
+    if not review.is_saved:
+        raise ConflictError(
+            f"Review {kept.id} is lost: its keeper was killed, or the machine went down.",
+            f"Run `sandroom review drop {kept.id}`.",
+        )
+    return review
+
+
+def _allowing(rules: Rules, paths: Sequence[str]) -> Rules:
+    protect = [pattern for pattern in rules.protect if pattern not in paths]
+    return Rules(protect, [*rules.unprotect, *paths], rules.hide, rules.show)
+
+
+def _review_of_patch(patch: Path, project: Path) -> Kept | None:
+    """`git apply` runs in a room, and what it changes there is a review like any other."""
+    command = ["git", "apply", "--exclude=.git/*", "--exclude=*/.git/*", "--allow-empty", "-"]
+    limits = Limits(memory="unlimited", cpus="unlimited", disk="8GiB", timeout="unlimited")
+    policy = Policy()
+    policy.options["limits"] = limits
+    policy.options["mounts"] = [Mount(project, str(project), copy_on_write=True)]
+
+    def run(room: Room) -> int:
+        if not (done := room.exec(command, cwd=project, stdin=patch.read_bytes())).ok:
+            tell(f"nothing was applied in {project}: {done.stderr.strip()}")
+        return done.exit_code
+
+    kept, exit_code = run_and_keep(run, policy, new_review(command, [project], Rules()))
+    if exit_code:
+        kept.drop()
+    return kept if not exit_code and with_changes(kept) else None
+
+
+@commands.command("ls")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_reviews(as_json: bool) -> None:
+    """List them, oldest first."""
+    found = []
+    for kept in Kept.all():
+        with suppress(FileNotFoundError):  # it has just been applied or dropped
+            found.append(_describe(kept))
+    found.sort(key=lambda row: row["created"] or 0)
+    if as_json:
+        return click.echo(json.dumps(found))
+    for row in found:
+        row["created"] = row["created"] and when(row["created"])
+        row["command"] = shlex.join(row["command"] or ())[:80]
+    rows = [["" if cell is None else cell for cell in row.values()] for row in found]
+    print_table(("id", "state", "created", "files", "project", "command"), rows)
+
+
+@commands.command("show")
+@click.argument("review_id", metavar="ID")
+@click.option("--all", "everything", is_flag=True, help="Also show ignored and large files.")
+def show_review(review_id: str, everything: bool) -> None:
+    """Print the diff and the commits."""
+    if (kept := Kept.find(review_id)).is_only_a_patch:
+        text = kept.patch.read_bytes().decode(errors="replace")
+        return click.echo(printable(_BINARY.sub("(binary content)\n", text)), nl=False)
+    saved = _saved(kept)
+    with kept.contents() as contents:
+        parts = sort_changes(saved, contents, saved.rules)
+        show(kept, saved, parts, contents, everything=everything)
+
+
+@commands.command("apply")
+@click.argument("review_id", metavar="ID")
+@click.option("--unprotect", metavar="PATH", multiple=True, help="Apply a held-back path too.")
+@click.option("--exclude", metavar="PATH", multiple=True, help="Leave a path in the review.")
+def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, ...]) -> int:
+    """Write the changes to their project: all of them, or none if one conflicts."""
+    from sandroom.cli.git_guard import GitGuard
+
+    named = kept = Kept.find(review_id)
+    if is_patch := named.is_only_a_patch:
+        if not (made := _review_of_patch(named.patch, Path.cwd())):
+            return FAILED
+        kept = made
+    saved = _saved(kept)
+    with GitGuard(Path(saved.project)) as guard:
+        if Path(saved.project).is_dir():
+            guard.arm([])
+        exit_code = apply_review(kept, _allowing(saved.rules, unprotect), excluded=exclude)
+    if is_patch and exit_code:
+        kept.drop()
+    elif is_patch and _GIT_FILE_IN_PATCH.search(named.patch.read_bytes()):
+        tell(f"git cannot apply a patch to its own folder, so {named.patch} is kept")
+    elif is_patch:
+        named.drop()
+    return exit_code
+
+
+@commands.command("export")
+@click.argument("review_id", metavar="ID")
+@click.argument("folder", metavar="DIR")
+@click.option("--unprotect", metavar="PATH", multiple=True, help="Write a held-back path too.")
+def export_review(review_id: str, folder: str, unprotect: tuple[str, ...]) -> None:
+    """Write the command's version of each changed file to a new folder."""
+    if (kept := Kept.find(review_id)).is_only_a_patch:
+        raise InvalidRequestError(f"Review {kept.id} is only a patch.", f"Copy {kept.patch}.")
+    parts = export(kept, folder, _allowing(_saved(kept).rules, unprotect))
+    for line in held_back(parts, f"sandroom review export {kept.id} DIR"):
+        tell(line)
+
+
+@commands.command("drop")
+@click.argument("review_ids", metavar="ID...", nargs=-1, required=True)
+def drop_reviews(review_ids: tuple[str, ...]) -> None:
+    """Delete them for good."""
+    for kept in [Kept.find(review_id) for review_id in dict.fromkeys(review_ids)]:
+        if kept.is_only_a_patch:
+            kept.drop()
+            continue
+        try:
+            with kept.locked(wait=False), kept.contents():
+                kept.drop()
+        except BlockingIOError:
+            raise ConflictError(f"Review {kept.id} is in use.", "Wait for it.") from None
