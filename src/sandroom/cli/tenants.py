@@ -92,8 +92,9 @@ def tenant() -> None:
 def _read_terms(path: str) -> Terms:
     with reading_toml(Path(path)) as table:
         fields = known_keys(table, Terms.__struct_fields__, "the terms")
-        limits = checked("[limits]", fields.get("limits", {}), dict[str, Any])
-        return checked("terms", fields | {"limits": read_table(limits, Limits, "[limits]")}, Terms)
+        if isinstance(limits := fields.get("limits"), dict):
+            fields["limits"] = read_table(limits, Limits, "[limits]")
+        return read_table(fields, Terms, "the terms")
 
 
 def _ceiling_flags(command: F) -> F:

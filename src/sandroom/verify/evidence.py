@@ -61,7 +61,8 @@ def _requirement(name: str, value: object) -> Requirement:
 def _read_candidate(path: Path) -> Candidate:
     with reading_toml(path) as file:
         keys = known_keys(file, (*REQUIREMENTS, *_Heading.__struct_fields__), "the file")
-        heading = checked("key", keys, _Heading)
+        top = {key: value for key, value in keys.items() if key not in REQUIREMENTS}
+        heading = read_table(top, _Heading, "the file")
         kind = None if heading.kind is None else _one_of("kind", heading.kind, _KINDS)
         requirements = {name: _requirement(name, keys.get(name, {})) for name in REQUIREMENTS}
         return Candidate(heading.name.strip() or path.stem, kind, waive(requirements, {}))
