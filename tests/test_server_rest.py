@@ -109,6 +109,20 @@ def test_files_are_streamed_raw(http, path):
     assert error_of(http.get(link, params={"path": "absent"})) == (404, "file_not_found")
 
 
+def test_no_part_of_a_request_is_ignored(http, path):
+    link = f"{path}/files/content?path=f"
+    http.put(link, content=b"old")
+    for reply, words in [
+        (http.request("GET", link, json={"offset": 1}), "no body"),
+        (http.put(f"{link}&data=new"), "`data`"),
+        (http.put(link, content=b"new", headers={"Content-Encoding": "gzip"}), "Content-Encoding"),
+        (http.put(link, content=b"new", headers={"If-None-Match": "*"}), "If-None-Match"),
+        (http.put(f"{link}&append=true", headers={"Idempotency-Key": "k"}), "Idempotency-Key"),
+    ]:
+        assert reply.status_code == 400 and words in reply.text
+    assert http.request("GET", link, json={}).content == b"old"
+
+
 def test_snapshots_and_databases(http, path):
     http.put(f"{path}/files/content?path=f", content=b"kept")
     snapshot = http.post(f"{path}/snapshots").json()["id"]

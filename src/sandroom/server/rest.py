@@ -30,6 +30,8 @@ Kind = type[ops.Operation[Any]]
 # A route that streams a file makes the transfer itself.
 TRANSFER_FIELDS = ("transfer", "part", "more", "limit")
 _CHUNK = 2 << 20
+# Each would change what is stored, or whether it is.
+_UPLOAD_HEADERS = ("Content-Encoding", "Content-Range", "If-Match", "If-None-Match")
 
 
 def success_status(kind: Kind) -> int:
@@ -97,6 +99,25 @@ async def _upload(call: Call, op: Any, request: Request) -> Response:
     return Response(status_code=204)
 
 
+async def _refuse_unused(kind: Kind, request: Request, query: dict[str, str]) -> None:
+    """Names a part of a request without JSON that would otherwise be ignored."""
+    headers = request.headers
+    if kind is not ops.WriteFile:
+        has_body = "content-length" in headers or "transfer-encoding" in headers
+        if has_body and (await read_body(request)).strip() not in (b"", b"{}", b"null"):
+            raise InvalidRequestError("This route takes its fields in the query, and no body.")
+        return
+    if "data" in query:
+        raise InvalidRequestError("This route takes no `data`.", "The body is the file's contents.")
+    unused = [name for name in _UPLOAD_HEADERS if headers.get(name, "identity") != "identity"]
+    if "idempotency-key" in headers and wire.convert(
+        query.get("append", False), bool, strict=False
+    ):
+        unused.append("Idempotency-Key")
+    if unused:
+        raise InvalidRequestError(f"This upload takes no {unused[0]} header.", "Leave it out.")
+
+
 async def _serve(desk: Desk, kind: Kind, request: Request) -> Response:
     who = await desk.identities.of(token_of(request))
     params: Any = _query(request) if request.scope["query_string"] else {}
@@ -104,6 +125,8 @@ async def _serve(desk: Desk, kind: Kind, request: Request) -> Response:
         if params:
             raise InvalidRequestError("This route takes JSON in the body, and no query.")
         params = wire.loads(await read_body(request) or b"{}")
+    else:
+        await _refuse_unused(kind, request, params)
     if isinstance(params, dict):
         for name, value in request.path_params.items():
             if name in params:
