@@ -201,3 +201,32 @@ def test_what_is_not_supported_says_so(served):
             call()
     assert listed() == [sandbox.sandbox_id] and sandbox.list_snapshots().next_items() == []
     assert "signed URLs" in served.http("").get(sandbox.download_url("f")).json()["message"]
+
+
+def test_no_field_is_ignored(served, tenant):
+    http, new = served.http(tenant()), {"templateID": "base"}
+    defaults = {"secure": True, "newSwitch": False, "newList": [], "network": {"newRule": None}}
+    name = http.post("/sandboxes", json=new | defaults).json()["sandboxID"]
+    url = f"/sandboxes/{name}"
+    for reply, word in [
+        (http.post("/sandboxes", json=new | {"gpu": 1}), "gpu"),
+        (http.post("/sandboxes", json=new | {"allowInternetAccess": False}), "allowInternetAccess"),
+        (http.post("/sandboxes", json=new | {"autoResume": {"policy": "any"}}), "policy"),
+        (http.put(f"{url}/network", json={"deny_out": ["0.0.0.0/0"]}), "deny_out"),
+        (http.post(f"{url}/fork", json={"memoryMB": 64}), "memoryMB"),
+        (http.get("/v2/sandboxes?team=a"), "team"),
+        (http.get("/v2/sandboxes?state=stopped"), "state"),
+    ]:
+        assert reply.is_error and word in reply.json()["message"]
+    assert http.get(f"{url}/metrics?start=1&end=2").json() == []
+    assert len(http.get(f"{url}/metrics?start=1").json()) == 1
+    http.post(f"{url}/pause")
+    resumed = http.post(f"{url}/resume", json={"autoPause": True}).json()
+    assert resumed["lifecycle"]["onTimeout"] == "pause"
+    for route in ("fork", "snapshots"):
+        first, again = (
+            http.post(f"{url}/{route}", headers={"Idempotency-Key": route}) for _ in "12"
+        )
+        assert first.status_code == 201 and first.json() == again.json()
+    assert len(listed()) == 2
+    http.delete(f"/templates/{first.json()['snapshotID']}")

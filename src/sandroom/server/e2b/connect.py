@@ -16,6 +16,7 @@ from sandroom.model.errors import (
     WaitTimeoutError,
 )
 from sandroom.server.desk import typed
+from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.messages import encode, text_of
 from sandroom.server.e2b.sandbox import Visit, unsupported
 from sandroom.server.replies import Streamed, Write, read_up_to
@@ -89,7 +90,7 @@ async def received(request: Request, kind: type[T]) -> AsyncIterator[T]:
         data, more = await read_up_to(request, 1)
         unread += data
         for frame in split_frames(unread):
-            yield wire.convert(wire.loads(frame), kind)
+            yield parse(wire.loads(frame), kind)
     if unread:
         raise InvalidRequestError("The last message is cut short.")
 

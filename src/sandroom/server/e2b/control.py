@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -27,6 +27,7 @@ from sandroom.model.errors import (
 from sandroom.model.specs import Network
 from sandroom.server.desk import Desk
 from sandroom.server.e2b import creation, egress
+from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.keys import Keys
 from sandroom.server.e2b.messages import body_of, stamp, text_of
 from sandroom.server.e2b.sandbox import Sandbox, unsupported
@@ -39,30 +40,60 @@ _ENVD_VERSION = "0.6.1"
 # The SDKs make host names of this, and would otherwise use E2B's own domain. It never resolves.
 _DOMAIN = "sandroom.invalid"
 _DONE = partial(Response, status_code=204)
+_RECENT_SECONDS = 5  # a range that ends at the caller's "now" has ended by the time it arrives
+T = TypeVar("T")
 
 
-class _Options(Struct, kw_only=True, rename="camel"):
-    """Those of every call on one sandbox."""
-
+class _Timeout(Struct, kw_only=True, rename="camel"):
     timeout: creation.Seconds | None = None
+
+
+class _Connect(_Timeout, kw_only=True):
     memory: bool | None = None
     cpu_count: int | None = None
     memory_mb: int | None = field(default=None, name="memoryMB")
+    auto_pause: bool | None = None
+
+
+class _Fork(_Timeout, kw_only=True):
     count: Annotated[int, Meta(ge=1, le=20)] = 1
-    name: str | None = None
+
+
+class _Pause(Struct, rename="camel"):
+    memory: bool | None = None
+    require_healthy_guest: bool | None = None  # a pause here always keeps the memory, or fails
+
+
+class _Retention(Struct, rename="camel"):
     paused_retention_seconds: creation.Seconds | None = None
 
 
-class _Query(Struct, kw_only=True, rename="camel"):
-    metadata: str = ""
-    state: str = "running,paused"
-    template: str | None = None
-    started_after: datetime | None = None
-    order: Literal["asc", "desc"] = "desc"
-    sandbox: str | None = field(default=None, name="sandboxID")
+class _Snapshot(Struct):
+    memory: bool | None = None
     name: str | None = None
+
+
+class _Paging(Struct, kw_only=True, rename="camel"):
+    order: Literal["asc", "desc"] = "desc"
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
     next_token: Annotated[str, Meta(pattern=r"^[0-9]{1,12}\.[0-9]{1,20}_")] | None = None
+
+
+class _SandboxQuery(_Paging, kw_only=True):
+    metadata: str = ""
+    state: Annotated[str, Meta(pattern=r"^((running|paused),?)+$")] = "running,paused"
+    template: str | None = None
+    started_after: datetime | None = None
+
+
+class _SnapshotQuery(_Paging, kw_only=True):
+    sandbox: str | None = field(default=None, name="sandboxID")
+    name: str | None = None
+
+
+class _TimeRange(Struct):
+    start: int = 0
+    end: int | None = None
 
 
 class _Row(NamedTuple):
@@ -71,15 +102,14 @@ class _Row(NamedTuple):
     shown: dict[str, Any]
 
 
-def _query(request: Request) -> _Query:
+def _query(request: Request, kind: type[T]) -> T:
     params = dict(request.query_params)
     if states := request.query_params.getlist("state"):
         params["state"] = ",".join(states)
-    query: _Query = wire.convert(params, _Query, strict=False)
-    return query
+    return parse(params, kind, strict=False)
 
 
-def _page(rows: list[_Row], query: _Query) -> Response:
+def _page(rows: list[_Row], query: _Paging) -> Response:
     """A token names the last row, so that changes do not shift pages."""
     is_falling = query.order == "desc"
     rows.sort(key=lambda row: row[:2], reverse=is_falling)
@@ -176,13 +206,19 @@ class Control:
         async def work() -> dict[str, Any]:
             return await self._opened(await creation.create(self._desk, who, new))
 
+        return await self._once(request, who, new, work)
+
+    async def _once(
+        self, request: Request, who: Identity, body: Struct, work: Callable[[], Awaitable[Any]]
+    ) -> Response:
+        """Makes something, or gives what an earlier request with the same key has made."""
         if (key := request.headers.get("idempotency-key")) is None:
             return json_reply(await work(), 201)
-        asked = f"{who.token_id} {new!r}"
+        asked = f"{who.token_id} {request.path_params} {body!r}"
         return json_reply(await self._idempotency.once(who.caller.tenant, key, asked, work), 201)
 
     async def _list(self, request: Request) -> Response:
-        who, query, rows = await self.who(request), _query(request), []
+        who, query, rows = await self.who(request), _query(request, _SandboxQuery), []
         metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
         earliest = query.started_after.timestamp() if query.started_after else 0
         for info in await self._desk.call(who, ops.ListRooms()):
@@ -206,22 +242,26 @@ class Control:
         return _DONE()
 
     async def _set_timeout(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Timeout)
         _need_running(sandbox)
         await sandbox.run_for(creation.fit_timeout(sandbox.terms, options.timeout))
         return _DONE()
 
     async def _connect(self, request: Request, status: int = 200) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Connect)
         if options.memory is False or options.cpu_count or options.memory_mb:
             raise unsupported("rebooting or resizing a sandbox", "Start one from a snapshot.")
         seconds = creation.fit_timeout(sandbox.terms, options.timeout)
+        if options.auto_pause not in (None, sandbox.marks.auto_pause):
+            if not sandbox.is_paused:
+                raise ConflictError("The sandbox is running.", "autoPause applies to a paused one.")
+            await sandbox.mark(auto_pause=options.auto_pause)
         if sandbox.is_paused or sandbox.ends < time.time() + seconds:  # it never shortens a life
             await sandbox.run_for(seconds)
         return json_reply(await self._opened(sandbox), status)
 
     async def _pause(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Pause)
         if options.memory is False:
             raise unsupported("a pause that drops memory", "Take a snapshot, and kill the sandbox.")
         _need_running(sandbox)
@@ -229,7 +269,7 @@ class Control:
         return _DONE()
 
     async def _set_retention(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Retention)
         sandbox.terms.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
         await sandbox.mark(retention=options.paused_retention_seconds or 0)
         if sandbox.is_paused:
@@ -239,22 +279,26 @@ class Control:
         return _DONE()
 
     async def _fork(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Fork)
         _need_running(sandbox)
-        seconds, results = creation.fit_timeout(sandbox.terms, options.timeout), []
-        for _ in range(options.count):
-            try:
-                fork = await creation.fork(self._desk, sandbox, seconds)
-                results.append({"sandbox": await self._opened(fork)})
-            except SandroomError as error:
-                results.append({"error": {"code": error.status, "message": text_of(error)}})
-        return json_reply(results, 201)
+        seconds = creation.fit_timeout(sandbox.terms, options.timeout)
+
+        async def work() -> list[dict[str, Any]]:
+            results = []
+            for _ in range(options.count):
+                try:
+                    fork = await creation.fork(self._desk, sandbox, seconds)
+                    results.append({"sandbox": await self._opened(fork)})
+                except SandroomError as error:
+                    results.append({"error": {"code": error.status, "message": text_of(error)}})
+            return results
+
+        return await self._once(request, sandbox.who, options, work)
 
     async def _set_network(self, request: Request) -> Response:
         sandbox, settings = await self._find(request), await body_of(request, dict[str, Any])
         _need_running(sandbox)
-        egress.check_settings(settings)
-        wanted = wire.convert(settings, egress.Egress)
+        wanted = egress.parse_settings(settings)
         network = egress.network_of(wanted, sandbox.who.caller) or Network()
         await sandbox.call(ops.SetNetwork(room=sandbox.id, network=network))
         await sandbox.mark(egress=msgspec.json.encode(wanted).decode())
@@ -262,11 +306,19 @@ class Control:
 
     async def _metrics(self, request: Request) -> Response:
         sandbox, now = await self._find(request), time.time()
+        asked = _query(request, _TimeRange)
+        end = now if asked.end is None else min(asked.end, now)
+        if asked.start > end or end < int(sandbox.info.created):
+            return json_reply([])
+        if end < now - _RECENT_SECONDS:
+            raise unsupported(
+                "metrics of the past", "Leave `end` out, for a sample of the present."
+            )
         usage, held = await sandbox.call(ops.GetUsage(room=sandbox.id)), sandbox.info.enforced
         available = usage.awake_seconds * (held.cpus or 1)
         sample = {
-            "timestamp": stamp(now),
-            "timestampUnix": int(now),
+            "timestamp": stamp(end),
+            "timestampUnix": int(end),
             "cpuCount": _described(sandbox)["cpuCount"],
             "cpuUsedPct": available and 100 * usage.cpu_seconds / available,
             "memUsed": usage.peak_memory,
@@ -278,18 +330,23 @@ class Control:
         return json_reply([sample])
 
     async def _snapshot(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Options)
+        sandbox, options = await self._find(request), await body_of(request, _Snapshot)
         if options.name:
             raise unsupported("names for snapshots", "Keep the snapshot's id.")
         op = ops.TakeSnapshot(room=sandbox.id, files_only=options.memory is False)
-        snapshot = await sandbox.call(op)
-        if options.memory and "processes" in snapshot.omits:
-            await sandbox.call(ops.RemoveSnapshot(snapshot=snapshot.id))
-            raise unsupported(f"full snapshots on the {snapshot.wall} wall", "Leave the mode out.")
-        return json_reply({"snapshotID": snapshot.id, "names": []}, 201)
+
+        async def work() -> dict[str, Any]:
+            snapshot = await sandbox.call(op)
+            if options.memory and "processes" in snapshot.omits:
+                await sandbox.call(ops.RemoveSnapshot(snapshot=snapshot.id))
+                what = f"full snapshots on the {snapshot.wall} wall"
+                raise unsupported(what, "Leave the mode out.")
+            return {"snapshotID": snapshot.id, "names": []}
+
+        return await self._once(request, sandbox.who, options, work)
 
     async def _list_snapshots(self, request: Request) -> Response:
-        who, query = await self.who(request), _query(request)
+        who, query = await self.who(request), _query(request, _SnapshotQuery)
         rows = [
             _Row(snapshot.created, snapshot.id, {"snapshotID": snapshot.id, "names": []})
             for snapshot in await self._desk.call(who, ops.ListSnapshots())

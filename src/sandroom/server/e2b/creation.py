@@ -8,7 +8,6 @@ from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from sandroom.model import operations as ops
-from sandroom.model import wire
 from sandroom.model.errors import InvalidRequestError, NotFoundError
 from sandroom.model.limits import Limits
 from sandroom.model.results import RoomInfo
@@ -44,6 +43,7 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
     auto_pause_memory: bool = True
     auto_resume: _Switch | None = None
     paused_retention_seconds: Seconds | None = None
+    secure: bool | None = None  # every sandbox here needs its access token, which the SDKs send
     mcp: Any = None
     iam: Any = None
     volume_mounts: Any = None
@@ -57,7 +57,6 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
             raise unsupported("a pause that drops memory")
         if any(name.startswith(RESERVED) for name in self.metadata or ()):
             raise InvalidRequestError(f"Metadata keys that start with {RESERVED} are reserved.")
-        egress.check_settings(self.network or {})
 
 
 def _within(terms: Terms, seconds: float) -> float:
@@ -72,7 +71,9 @@ def fit_timeout(terms: Terms, stated: float | None) -> float:
 
 
 def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomSpec:
-    wanted = replace(wire.convert(new.network or {}, egress.Egress), internet=new.internet)
+    wanted = egress.parse_settings(new.network or {})
+    if wanted.internet is not False and new.internet is not None:  # a refusal in either place holds
+        wanted = replace(wanted, internet=new.internet)
     terms.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
     marks = labels_of(
         secret=os.urandom(16).hex(),

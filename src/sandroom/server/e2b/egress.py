@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from sandroom.model.specs import Network
+from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.sandbox import unsupported
 from sandroom.service.registry import Caller
 
@@ -18,12 +19,13 @@ class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
     internet: bool | None = field(default=None, name="allow_internet_access")
 
 
-def check_settings(settings: dict[str, Any]) -> None:
+def parse_settings(settings: dict[str, Any]) -> Egress:
     if settings.get("rules"):
         raise unsupported("network rules that transform requests", "Its own API has secrets.")
     for name in (*_LACKING, "exposeLocalhostPorts"):
         if settings.get(name):
             raise unsupported(f"the network setting {name}")
+    return parse(settings, Egress)
 
 
 def _widest(caller: Caller) -> Network | None:

@@ -8,6 +8,7 @@ from starlette.requests import Request
 
 from sandroom.model import wire
 from sandroom.model.errors import InvalidRequestError, SandroomError
+from sandroom.server.e2b.fields import parse
 from sandroom.server.replies import Streamed as Streamed
 from sandroom.server.replies import Write as Write
 from sandroom.server.replies import read_body
@@ -16,8 +17,7 @@ T = TypeVar("T")
 
 
 async def body_of(request: Request, kind: type[T]) -> T:
-    parsed: T = wire.convert(wire.loads(await read_body(request) or b"{}") or {}, kind)
-    return parsed
+    return parse(wire.loads(await read_body(request) or b"{}") or {}, kind)
 
 
 def encode(value: object) -> bytes:
