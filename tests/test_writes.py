@@ -12,7 +12,7 @@ import pytest
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Mount, Room
-from sandroom.sdk.transfer import CHUNK
+from sandroom.sdk.transfer import CHUNK, Transfer
 
 MIB = 1 << 20
 HELPERS = "grep -sl roomd /proc/*/comm | grep -v /1/"
@@ -72,6 +72,23 @@ def test_racing_writes_and_reads_see_one_whole_version():
 @pytest.mark.backends("container", "remote", "gvisor", "microvm")
 def test_a_write_that_fails_or_fills_the_disk_leaves_the_old_file():
     check_failures(None)
+
+
+def test_a_read_begins_again_if_the_file_is_overwritten_in_place(room, tmp_path, monkeypatch):
+    room.exec("touch f; ln f twin")
+    original, pending = Transfer._spend, []
+
+    def after_each_chunk(*arguments):
+        original(*arguments)
+        if pending:
+            room.write_file("twin", pending.pop())
+
+    monkeypatch.setattr(Transfer, "_spend", after_each_chunk)
+    for read in (room.read_file, lambda name: room.download(name, tmp_path)[0].read_bytes()):
+        room.write_file("f", b"a" * (CHUNK + 2 * MIB))
+        pending.append(new := b"b" * (CHUNK + 1))
+        is_new = read("f") == new
+        assert is_new and not pending
 
 
 def test_a_cell_reads_one_version_of_a_file_that_the_host_replaces():

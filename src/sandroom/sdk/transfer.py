@@ -31,6 +31,7 @@ CHUNK = 4 << 20
 MAX_FILES = 100_000
 _MOST_NAMED = 20
 _MAX_LINKS = 40
+_RESTARTS = 5
 
 
 @contextmanager
@@ -86,13 +87,28 @@ class Transfer:
                 self._spend(len(chunk), path)
                 await take(chunk)
 
+    async def _read_restarting(
+        self, path: str, take: Callable[[bytes], Awaitable[object]], forget: Callable[[], object]
+    ) -> None:
+        """Begins again if the file is overwritten in place meanwhile."""
+        budget = self._budget
+        for _ in range(_RESTARTS):
+            try:
+                return await self._read(path, take)
+            except FileError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+            self._budget = budget
+            forget()
+        await self._read(path, take)
+
     async def read(self, path: str) -> bytes:
         chunks: list[bytes] = []
 
         async def keep(chunk: bytes) -> None:
             chunks.append(chunk)
 
-        await self._read(path, keep)
+        await self._read_restarting(path, keep, chunks.clear)
         return b"".join(chunks)
 
     async def write(
@@ -145,7 +161,14 @@ class Transfer:
 
     async def _save(self, source: str, target: AbstractContextManager[BinaryIO]) -> None:
         with target as file:
-            await self._read(source, lambda chunk: self._link.offload(file.write, chunk))
+
+            async def write(chunk: bytes) -> None:
+                await self._link.offload(file.write, chunk)
+
+            if "a" in file.mode:  # a device or a FIFO, which cannot take anything back
+                await self._read(source, write)
+            else:
+                await self._read_restarting(source, write, lambda: file.truncate(file.seek(0)))
 
     async def _download_file(self, info: FileInfo, target: Path, writable: Sequence[str]) -> Path:
         mode = info.mode if info.type == "file" else 0o644
