@@ -1,10 +1,11 @@
-"""The container wall on cgroup v2, which most hosts have, inside a VM that has nothing else."""
+"""The container wall on cgroup v2, as root and under a real systemd, inside a VM."""
 
 import asyncio
+import re
 import sysconfig
 
 import pytest
-from support import PROJECT
+from support import PROJECT, need
 
 from sandroom import Limits, Mount, Room
 from sandroom.images.bubblewrap import find_bubblewrap
@@ -19,25 +20,18 @@ SELECTED = {
 }
 # A process in a chroot may make no user namespace, so the room's root becomes the VM's.
 BECOME_THE_MACHINE = """
-import ctypes, os, sys
+import ctypes, os
 libc = ctypes.CDLL(None)
 assert not libc.setns(os.open("/proc/self/ns/mnt", os.O_RDONLY), 0)
 os.chdir("/new")
 assert not libc.mount(b".", b"/", None, 8192, None)
 os.chroot(".")
-os.execv("/bin/bash", ["bash", "-ec", sys.argv[1]])"""
-PREPARE = """
-mkdir -p /sys/fs/cgroup /stand-in/pip; touch /stand-in/pip/__init__.py  # pip is slow to compile
-mount -t cgroup2 none /sys/fs/cgroup; mount -t tmpfs none /tmp; cd /sys/fs/cgroup
-echo +memory +cpu +pids > cgroup.subtree_control
-mkdir unit; chown -R $ACCOUNT unit; echo $$ > unit/cgroup.procs; cd /tmp
-/usr/bin/python3 -c 'import os; assert "cgroup" not in open("/proc/mounts").read().split()'
-exec setpriv --reuid $ACCOUNT --regid $ACCOUNT --clear-groups /usr/bin/python3 -m pytest -q \
-    -p no:cacheprovider -p pytest_timeout --tb=short -k "$WANTED" $FILES"""
+os.execv("/bin/bash", ["bash", "-e", "/project/tests/systemd/boot.sh"])"""
 
 
-@pytest.mark.parametrize("account", [0, 1000], ids=["root", "delegated"])
-def test_limits_sleep_and_clean_up(account, monkeypatch, restart):
+def test_limits_sleep_and_clean_up_as_root_and_in_a_login_session(monkeypatch, restart):
+    need("busctl", "dbus-daemon")
+
     def start_with_all_capabilities(*arguments):
         words = usual(*arguments)
         words[words.index("keep-capabilities") + 1] = (1 << 41) - 1
@@ -54,7 +48,6 @@ def test_limits_sleep_and_clean_up(account, monkeypatch, restart):
     if not bwrap.is_relative_to("/usr"):
         mounts, bwrap = [*mounts, Mount(bwrap.parent.parent, "/bwrap")], "/bwrap/bin/bwrap"
     env = {
-        "ACCOUNT": str(account),
         "WANTED": " or ".join(name for names in SELECTED.values() for name in names),
         "FILES": " ".join(f"/project/tests/test_{name}.py" for name in SELECTED),
         "PYTHONPATH": "/stand-in:/project/src:/packages",
@@ -67,5 +60,7 @@ def test_limits_sleep_and_clean_up(account, monkeypatch, restart):
     }
     limits = Limits(memory="2GiB", processes="unlimited", timeout=1400)
     with Room(mounts=mounts, limits=limits, env=env) as room:
-        done = room.exec(["/usr/bin/python3", "-c", BECOME_THE_MACHINE, PREPARE], user="root")
-    assert done.ok and "6 passed" in done.stdout, done.stdout[-8000:] + done.stderr
+        done = room.exec(["/usr/bin/python3", "-c", BECOME_THE_MACHINE], user="root")
+    print(done.stdout[-8000:], done.stderr[-8000:])
+    assert done.ok and re.findall(r"\d+ passed", done.stdout) == ["4 passed", "7 passed"]
+    assert "The session and the scope have ended." in done.stdout

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import sandroom
-from sandroom.linux import cgroups
+from sandroom.linux import cgroups, systemd
 
 V2 = "30 25 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1 = "31 25 0:27 /docker/a /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct"
@@ -84,6 +84,25 @@ def test_a_named_folder_that_no_process_of_ours_can_move_to_is_refused(v2_tree, 
     assert cgroups.find_places(str(named)) == everything_in(named)
     (tmp_path / "cgroup.procs").unlink()
     assert cgroups.find_places(str(named)) == {}
+
+
+@pytest.mark.parametrize(
+    ("own", "controllers", "asks"),
+    [
+        ("user-1000.slice/session-3.scope", "memory pids", True),
+        ("user-1000.slice/session-3.scope", "", False),
+        ("user-1000.slice/session-3.scope", None, False),
+        ("user-1000.slice/job.service", "memory pids", False),
+        ("user-0.slice/session-3.scope", "memory pids", False),
+    ],
+    ids=["a login", "nothing delegated", "no user manager", "a service", "another's login"],
+)
+def test_systemd_is_asked_only_from_the_accounts_own_login(v2_tree, own, controllers, asks):
+    parent = v2_tree(Path(own).parent)
+    if controllers is not None:
+        v2_tree(parent / "user@1000.service", controllers)
+    expected = parent / "user@1000.service" if asks else None
+    assert systemd.user_manager(v2_tree(own), 1000) == expected
 
 
 def test_a_memory_limit_below_what_is_in_use_is_refused_and_kills_nothing(needs_cgroups):

@@ -107,8 +107,17 @@ def _v2_places(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Place
     return {}
 
 
+def _read_own_cgroups() -> dict[str, tuple[Path, Path]]:
+    return own_cgroups(*(Path("/proc/self", name).read_text() for name in ("mountinfo", "cgroup")))
+
+
+def own_v2_folder() -> Path | None:
+    own = _read_own_cgroups()
+    return own[""][1] if "" in own else None
+
+
 def find_places(v2_folder: str = "") -> dict[str, Place]:
-    own = own_cgroups(*(Path("/proc/self", name).read_text() for name in ("mountinfo", "cgroup")))
+    own = _read_own_cgroups()
     upwards = []
     if "" in own:
         mount, folder = own[""]

@@ -1,5 +1,6 @@
 """Prepares this machine once, then starts containers."""
 
+import asyncio
 import functools
 import itertools
 import os
@@ -17,7 +18,7 @@ from sandroom.images.bubblewrap import find_bubblewrap, version_of
 from sandroom.images.guest import digest_of, guest_file, syscall_numbers
 from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
-from sandroom.linux import cgroups
+from sandroom.linux import cgroups, systemd
 from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
 from sandroom.linux.libc import memory_file
 from sandroom.linux.seccomp import compile_filter
@@ -71,8 +72,10 @@ def _filter_for(
     return _seccomp_program(writes_to_host, template, is_runsc, is_pinned)
 
 
-def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
+async def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
     places = {} if setting == "off" else cgroups.find_places(setting)
+    if not setting and not places and await asyncio.to_thread(systemd.enter_delegated_scope):
+        places = cgroups.find_places()
     if setting not in ("", "off") and not places:
         raise WallUnavailableError(
             f"SANDROOM_CGROUP={setting} is not a writable cgroup v2 folder with controllers.",
@@ -102,7 +105,8 @@ def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
     }
     for limit, controller in (("memory", "memory"), ("cpus", "cpu"), ("processes", "pids")):
         if place := parent.places.get(controller):
-            mechanisms[limit] = f"cgroup v{place.version}"
+            scope = ", in a scope from systemd" if systemd.is_our_scope(place.folder) else ""
+            mechanisms[limit] = f"cgroup v{place.version}{scope}"
     return Guarantees(mechanisms, host.ids.has_range)
 
 
@@ -137,7 +141,7 @@ class ContainerWall:
             bwrap = await find_bubblewrap(settings)
             root = await host_root(settings, python, _system_owner(ids), ids.on_host(USER_ID))
             bare = await bare_root(settings, _system_owner(ids))
-            parent = _make_parent_cgroup(settings.cgroup, run_folder)
+            parent = await _make_parent_cgroup(settings.cgroup, run_folder)
         except BaseException:
             os.close(namespace)
             raise
