@@ -119,6 +119,16 @@ def test_nothing_counts_twice_and_files_count_as_disk(program):
         assert result.ok, result
 
 
+def test_usage_counts_forked_pages_once(room):
+    room.run("""
+import os, time
+kept = b"1" * (64 << 20)
+for _ in range(8):
+    if not os.fork():
+        time.sleep(60)""")
+    assert 64 << 20 < room.usage().peak_memory < 200 << 20
+
+
 def test_reserved_address_space_is_free(room):
     need("node")
     threads = """

@@ -15,6 +15,10 @@ from sandroom.model.tenants import WALLS
 from sandroom.sdk.room import Room
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
+_NO_CGROUP = (
+    "none for memory, so a room can pass its limit for a moment. A login session under systemd "
+    "gets one by itself; give a service Delegate=yes, or set SANDROOM_CGROUP"
+)
 _OLD_KERNEL = (
     "before Linux 6.6, a room cannot remove or replace a folder that comes from packages= or a "
     "copy-on-write mount"
@@ -57,6 +61,8 @@ def _rows(wall: str, report: dict[str, Any]) -> dict[str, str]:
         rows["python"] = str(report["python"])
         if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
             rows["note"] = _OLD_KERNEL
+        if not enforced.mechanisms["memory"].startswith("cgroup"):
+            rows["cgroup"] = _NO_CGROUP
         rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
     return rows | ({"warning": " ".join(enforced.warnings)} if enforced.warnings else {})
 

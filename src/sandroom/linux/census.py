@@ -40,6 +40,17 @@ def thread_states(proc: str) -> set[bytes]:
 
 def cpu_and_memory(proc: str) -> tuple[float, int]:
     """Seconds, with those of children that were waited for, and resident bytes."""
-    stats = [fields for _, fields in _stats(proc)]
-    ticks = sum(int(number) for fields in stats for number in fields[11:15])
-    return ticks / _TICKS, sum(int(fields[21]) for fields in stats) * _PAGE
+    stats = dict(_stats(proc))
+    ticks = sum(int(number) for fields in stats.values() for number in fields[11:15])
+    sizes = {pid: int(fields[21]) * _PAGE for pid, fields in stats.items()}
+    if len(sizes) > 2:  # PID 1 and one more have nothing in common, which saves the slower count
+        sizes = {pid: _proportional_size(f"{proc}/{pid}", size) for pid, size in sizes.items()}
+    return ticks / _TICKS, sum(sizes.values())
+
+
+def _proportional_size(process: str, resident: int) -> int:
+    """A page that several processes share, as after a fork, is divided among them."""
+    with suppress(OSError), open(f"{process}/smaps_rollup", "rb") as file:
+        if rest := file.read().partition(b"\nPss:")[2]:
+            return int(rest.split(maxsplit=1)[0]) << 10
+    return resident

@@ -84,10 +84,11 @@ class _Room:
         limit = MemoryLimit(size, self._pid, lambda: _report(self.number))
 
         def work() -> bool:
-            max_age = 0 if self.spare_memory <= 0 else _BUSY_INTERVAL
-            pids = self._watcher.table.members(self.namespace, max_age)
-            if not max_age:  # a process that an older listing lacks may have done the growing
+            since = time.monotonic() - _BUSY_INTERVAL
+            if self.spare_memory <= 0:  # a process that an older listing lacks may have grown
                 self._growth_at_check = self._watcher.growth
+                since = self._watcher.round_at if limit.headroom < 0 else self._watcher.grown_at
+            pids = self._watcher.table.members(self.namespace, since)
             try:
                 libc.enter_namespace(self.pidfd, _NEW_IPC)
                 return limit.check(pids)
@@ -102,7 +103,7 @@ class _Room:
     def limit_cpus(self, cpus: float, is_gvisor: bool) -> None:
         def members() -> list[int]:
             max_age = _FRACTION_INTERVALS[0] if limit.is_fraction else _BUSY_INTERVAL
-            return self._watcher.table.members(self.namespace, max_age)
+            return self._watcher.table.members(self.namespace, time.monotonic() - max_age)
 
         limit = CpuLimit(cpus, self._pid, members, is_gvisor)
         intervals = _FRACTION_INTERVALS if limit.is_fraction else (_BUSY_INTERVAL, _IDLE_INTERVAL)
@@ -135,6 +136,7 @@ class _Watcher:
     def __init__(self, owner: int) -> None:
         self.table = ProcessTable()
         self.growth = 0  # the sum of all rises in the machine's memory
+        self.grown_at = self.round_at = 0.0  # when the figure last rose, and was last read
         self._owner = owner
         self._memory = _machine_memory()
         self._wait = _LONGEST_WAIT
@@ -189,8 +191,10 @@ class _Watcher:
     def _round(self, now: float) -> float:
         """Gives the seconds until the next."""
         memory, before = _machine_memory(), self._memory
+        self.round_at = now
         is_still = abs(memory - before) < _LEAST_GROWTH
         if not is_still:
+            self.grown_at = now if memory > before else self.grown_at
             self.growth += max(memory - before, 0)
             self._memory = memory
         spare, due = float("inf"), now + _LONGEST_WAIT

@@ -63,9 +63,10 @@ class ProcessTable:
         self._namespaces: dict[tuple[int, int], tuple[str, ...]] = {}
         self._members: dict[str, list[int]] = {}
 
-    def members(self, room: str, max_age: float) -> list[int]:
+    def members(self, room: str, since: float) -> list[int]:
+        """From a listing that is no older than `since`, a monotonic time."""
         with self._lock:
-            if room not in self._members or time.monotonic() - self._listed_at > max_age:
+            if room not in self._members or self._listed_at < since:
                 self._refresh()
             return self._members.get(room, [])
 
