@@ -123,11 +123,14 @@ def test_without_a_terminal_there_is_a_patch_too(project):
 def test_ignored_bulk_and_what_cannot_be_saved_cost_nothing_of_the_rest(project):
     script = """echo two > file; mkdir -p build/closed; truncate -s 260M build/large
         echo kept > build/closed/inner; chmod 0 build/closed/inner build/closed
+        (mkdir deep; cd deep; echo kept > near; for _ in $(seq 21); do
+            mkdir $(printf %0200d 0); cd -P 0*; done) 2> /dev/null
         mkfifo pipe; truncate -s 1T absurd; git rm -q --cached file; echo file >> .gitignore"""
     shown = wrap(script).stderr
-    assert "+two" in shown and "ignored by git: build (2 added" in shown and len(shown) < 3000
+    assert "+two" in shown and "ignored by git: build (2 added" in shown and len(shown) < 12_000
     assert "left out: pipe" in shown and "left out: absurd" in shown
     assert apply().returncode == 0 and Kept.all() == []
+    assert (project / "deep/near").read_text() == "kept\n"
     assert (project / "build/large").stat().st_size == 260 << 20
     assert (project / "build/closed/inner").read_text() == "kept\n"
 

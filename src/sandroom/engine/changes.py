@@ -98,7 +98,7 @@ async def capture(
         await asyncio.to_thread(comparison.add_removed, folder, set())
     for folder in kept:  # a name that the room's listing lacks was deleted
         try:
-            remaining = await upper.names(f"{mount.target}/{folder}")
+            remaining = {info.name for info in await upper.listing(f"{mount.target}/{folder}")}
         except FileError as error:
             captured.unread[folder] = error.errno or errno.EIO
         else:

@@ -12,6 +12,7 @@ from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.watchdog import Watchdog
 from sandroom.model import operations as ops
 from sandroom.model.errors import FileError, SandroomError
+from sandroom.model.results import FileInfo
 from sandroom.model.specs import Mount
 from sandroom.walls.base import changes_folder
 
@@ -128,10 +129,10 @@ class UpperFolder:
         self._parser = DumpParser(contents, budget)
         self._is_last = is_last
 
-    async def names(self, folder: str) -> set[str]:
+    async def listing(self, folder: str) -> list[FileInfo]:
         user = "root" if self._room.enforced.root_user else None
         op = ops.ListFiles(room=self._room.id, path=folder, user=user)
-        return {info.name for info in await files.list_files(self._room, op)}
+        return await files.list_files(self._room, op)
 
     async def _dump(self, path: str) -> int:
         """Gives 0, or the errno that stopped it. The host's own errors are raised."""
@@ -185,13 +186,15 @@ class UpperFolder:
                 self.unread[path] = error
                 continue
             try:
-                names = await self.names(f"{self._upper}/{path}")
+                listing = await self.listing(f"{self._upper}/{path}")
             except FileError as failure:
                 self.unread[path] = failure.errno or errno.EIO
                 continue
-            for name in names:
+            for info in listing:
                 self._parser.charge(0)
-                child = os.path.join(path, name)
+                child = os.path.join(path, info.name)
                 if child not in entries or f"{self._parser.latest}/".startswith(f"{child}/"):
                     pending.append(child)
+                if info.type == "directory":  # a stream that fails may not even have named it
+                    entries.setdefault(child, Entry("directory", info.mode & 0o777))
         return entries

@@ -100,11 +100,12 @@ class Kept:
         return not self.folder.exists()
 
     @contextmanager
-    def locked(self, *, wait: bool = True) -> Iterator[int]:
-        """Raises BlockingIOError if it would have to wait."""
+    def locked(self, *, wait: bool = True, shared: bool = False) -> Iterator[int]:
+        """Without `wait`, it raises BlockingIOError if another process has the lock."""
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         fd = os.open(self.folder, os.O_RDONLY)
         try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(fd, kind | (0 if wait else fcntl.LOCK_NB))
             yield fd
         finally:
             os.close(fd)
@@ -127,7 +128,7 @@ class Kept:
 
     def is_running(self) -> bool:
         try:
-            with self.locked(wait=False):
+            with self.locked(wait=False, shared=True):
                 return False
         except BlockingIOError:
             return not self._read().is_saved
