@@ -49,7 +49,7 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
 def copy_client(source: Path, target: Path) -> None:
     """The npm package's RPC client, for the dashboard."""
     shutil.copytree(source / "client", target / "client")
-    for name in ("bytes.js", "checks.js", "errors.js"):
+    for name in ("bytes.js", "checks.js", "errors.js", "tagged.js"):
         shutil.copy(source / name, target)
 
 

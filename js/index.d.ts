@@ -8,7 +8,17 @@ export type Seconds = number | string;
 
 /** What crosses between host and guest. */
 export type Plain =
-  null | boolean | number | bigint | string | Uint8Array | Plain[] | { [key: string]: Plain };
+  | null
+  | boolean
+  | number
+  | bigint
+  | string
+  | Uint8Array
+  | Date
+  | Plain[]
+  | Set<Plain>
+  | Map<Plain, Plain>
+  | { [key: string]: Plain };
 
 export interface Limits {
   /** What the guest may add to its initial memory. 128 MiB unless stated. */
@@ -51,7 +61,10 @@ export interface IsolateOptions {
   env?: Record<string, string>;
   /** Makes randomness, and the order in which host functions settle, repeatable. */
   seed?: number | bigint | string | null;
-  /** "real", or where the virtual clock starts: seconds since 1970, or a time with a zone. */
+  /**
+   * "real", or where a virtual clock starts: seconds since 1970, or a time with a zone. With neither
+   * this nor `seed`, each cell starts at the real time.
+   */
   clock?: number | string | Date | null;
 }
 
@@ -89,6 +102,8 @@ export interface Cell {
   seconds: number;
   /** The last expression if it is plain data, or else null. */
   value: Plain;
+  /** Why `value` is null, though there was a last expression. */
+  valueOmitted: string | null;
   /** The last expression as a console shows it. */
   text: string | null;
   /** Empty for an isolate. */

@@ -1054,6 +1054,7 @@ export interface Cell {
   stopped_by: "gas" | "memory" | "timeout" | null;
   seconds: number;
   value: unknown;
+  value_omitted: string | null;
   text: string | null;
   outputs: (Record<string, unknown>)[];
   error: CellError | null;

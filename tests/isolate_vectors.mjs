@@ -35,6 +35,9 @@ const hostFunctions = ({ FunctionError }) => ({
 function portable(value) {
   if (value instanceof Uint8Array) return { bytes: toHex(value) };
   if (Array.isArray(value)) return value.map(portable);
+  if (value instanceof Date) return { date: value.getTime() };
+  if (value instanceof Set) return { set: portable([...value].sort()) };
+  if (value instanceof Map) return { map: portable([...value]) };
   if (typeof value === "bigint") {
     return Number.isSafeInteger(Number(value)) ? Number(value) : { bigint: `${value}` };
   }

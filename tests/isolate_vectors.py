@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from datetime import datetime
 
 from msgspec import structs, to_builtins
 
@@ -44,6 +45,12 @@ def portable(value):
             return {"bytes": value.hex()}
         case list() | tuple():
             return [portable(item) for item in value]
+        case datetime():
+            return {"date": round(value.timestamp() * 1000)}
+        case set():
+            return {"set": portable(sorted(value))}
+        case dict() if not all(isinstance(key, str) for key in value):
+            return {"map": portable(list(value.items()))}
         case dict():
             return {key: portable(item) for key, item in value.items()}
         case int() if abs(value) >= 2**53:

@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import threading
 
@@ -5,7 +6,7 @@ import pytest
 from support import eventually, processes_in, unique_seconds
 
 import sandroom
-from sandroom import Limits, Room
+from sandroom import AsyncRoom, Limits, Room
 
 
 @pytest.fixture(params=[[], ["decimal"]], ids=["started", "forked"])
@@ -20,9 +21,41 @@ def test_variables_persist_and_the_last_expression_is_the_value(room):
     cell = room.run("print('out'); x")
     assert cell.value == {"a": [1, 2.5, None, [True, "é"]], "big": 2**80}
     assert cell.stdout == "out\n" and cell.text.startswith("{'a'")
-    for code in ("{1, 2}", "float('nan')", "a = []; a.append(a); a", "{1: 2}"):
+    for code in ("a = []; a.append(a); a", "{'f': print}"):
         cell = room.run(code)
-        assert cell.value is None and cell.text and cell.ok
+        assert cell.value is None and cell.value_omitted and cell.text and cell.ok
+
+
+def test_values_that_json_lacks_cross_whole(room):
+    imports = """from datetime import date, datetime; from decimal import Decimal
+from zoneinfo import ZoneInfo"""
+    code = """{"day": date(2024, 2, 29), 1: {2}, (3, 4): b"\\xff", "nan": float("nan"),
+        "cost": Decimal("1.10"), "at": datetime(2024, 7, 1, tzinfo=ZoneInfo("Asia/Tokyo"))}"""
+    exec(imports, names := {})
+    assert repr(room.run(f"{imports}\n{code}").value) == repr(eval(code, names))
+    assert room.run("7 ** 6000").value == 7**6000
+
+
+def test_a_forged_value_is_left_out(room):
+    forge = """from _sandroom import display
+display.describe = lambda *_: {"value": {"$sandroom": ["pickle", "gAQu"]}, "is_tagged": True}"""
+    cell = room.run(f"{forge}\n1")
+    assert cell.value is None and "malformed" in cell.value_omitted and not cell.state_lost
+
+
+def test_variables_survive_a_cancel_at_any_moment():
+    async def main():
+        async with AsyncRoom() as room:
+            await room.run("import time; kept = 42")
+            for step in range(60):
+                cell = asyncio.create_task(room.run("time.sleep(600)" if step % 3 else "1"))
+                await asyncio.sleep(step * step * 1e-6)
+                cell.cancel()
+                await asyncio.wait([cell])
+                after = await room.run("kept")
+                assert (after.value, after.state_lost) == (42, False), step
+
+    asyncio.run(main())
 
 
 def test_top_level_await(room):

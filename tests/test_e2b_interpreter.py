@@ -20,6 +20,8 @@ def test_cells():
     assert cell.execution_count == 2 and [message.line for message in seen] == ["a\n"]
     assert run("os.getcwd()").text == "/home/user" and run("x;").results == []
     assert run("{'a': [1]}").results[0].json == {"a": [1]}
+    dated = run("import datetime; {1: datetime.date(2024, 2, 29), 'set': {2}}").results[0]
+    assert dated.json == {"1": "2024-02-29", "set": [2]}
     error = run("1 / 0").error
     assert (error.name, error.value) == ("ZeroDivisionError", "division by zero")
     assert run("os.environ['A']", envs={"A": "cell"}).text == "cell"

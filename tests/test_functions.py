@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from datetime import date
 
 import pytest
 
@@ -53,6 +54,24 @@ def test_errors_show_only_what_the_host_meant_to(room):
     assert room.run("host.refuse()").error.message == "no such post"
     assert "missing a required argument" in room.run("host.posts.read()").error.message
     assert "plain data" in room.run("host.leak()").error.message
+
+
+def test_arguments_are_checked_against_annotations():
+    def double(n: int):
+        return n * 2
+
+    def label(code: str, day: date):
+        return {day: code}
+
+    functions = {"double": Function(double, max_calls=1), "label": label}
+    with Room(functions=functions) as room:
+        assert "argument 'n' must be int" in room.run("host.double('50')").error.message
+        assert room.run("host.double(50)").value == 100
+        assert [action.outcome for action in room.actions()] == ["refused", "completed"]
+        code = "import datetime; host.label('a', datetime.date.min)"
+        assert room.run(code).value == {date.min: "a"}
+        assert '"1.50"' in room.exec("host label 1.50 day=2024-02-29").stdout
+        assert "argument 'day' must be" in room.exec("host label a soon").stderr
 
 
 def test_nothing_else_is_reachable(room):

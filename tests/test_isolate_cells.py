@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from datetime import UTC, datetime
 
 import pytest
 
@@ -65,9 +66,16 @@ def test_a_cell_may_use_the_names_of_built_ins(declaration):
         ("{a: 1, b: undefined}", {"a": 1}, "{ a: 1, b: undefined }"),
         ("\n  {a: [true]}\n", {"a": [True]}, "{ a: [ true ] }"),
         ("{ let a = 1; a + 1 }", 2, "2"),
-        ("new Map([['k', new Set([1])]])", {"k": [1]}, "Map(1) { 'k' => Set(1) { 1 } }"),
+        ("new Map([['k', new Set([1])]])", {"k": {1}}, "Map(1) { 'k' => Set(1) { 1 } }"),
         ("Uint8Array.of(0, 255)", b"\0\xff", "Uint8Array(2) [ 0, 255 ]"),
-        ("new Date(0)", "1970-01-01T00:00:00.000Z", "1970-01-01T00:00:00.000Z"),
+        ("new Date(1)", datetime(1970, 1, 1, 0, 0, 0, 1000, UTC), "1970-01-01T00:00:00.001Z"),
+        ("[new Date(NaN), new Date(8e15)]", [None, "+255479-11-28T14:13:20.000Z"], ...),
+        ("new Map([[1, 'a'], [[2n], 'b']])", {1: "a", (2,): "b"}, ...),
+        (
+            "[new Set([{}]), new Set([1, true]), new Map([[{}, 1]])]",
+            [[{}], [1, True], [[{}, 1]]],
+            ...,
+        ),
         ("({$sandroom: ['bigint', 'f']})", {"$sandroom": ["bigint", "f"]}, ...),
         ("(function f() {})", None, "[Function: f]"),
         ("const a = []; a[0] = a", None, "<ref *1> [ [Circular *1] ]"),

@@ -21,7 +21,7 @@ def test_nothing_is_granted_by_default(tmp_path, monkeypatch):
     monkeypatch.setenv("CANARY", "secret")
     (canary := tmp_path / "canary.js").write_text("exports.a = 'secret'")
     isolate, path = Isolate(), repr(str(canary))
-    assert isolate.run("[process.env, Object.keys(host), Date.now()]").value == [{}, [], 0]
+    assert isolate.run("[process.env, Object.keys(host)]").value == [{}, []]
     assert "ENOENT" in outcome(isolate, f"fs.readFileSync({path})")
     for name in (path, "'node:child_process'", "'qjs:os'", "'core'"):
         assert "Cannot find module" in outcome(isolate, f"import({name})")
@@ -284,12 +284,12 @@ def test_a_misplaced_option_is_shown_its_place(option, hint):
     assert hint in raised.value.hint
 
 
-def test_the_clock_is_the_hosts_only_when_granted():
+def test_the_clock_can_be_the_hosts_or_start_at_a_given_time():
     before = time.time()
     assert before - 0.001 <= Isolate(clock="real").run("Date.now() / 1000").value <= time.time()
     cell = Isolate(clock="2030-01-01T02:00+02:00").run("""const start = Date.now();
         await new Promise((r) => setTimeout(r, 25)); while (Date.now() < start + 30);
-        [new Date(), new Date().getTimezoneOffset()]""")
+        [new Date().toJSON(), new Date().getTimezoneOffset()]""")
     assert cell.value == ["2030-01-01T00:00:00.030Z", 0]
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 from support import HOST, eventually
@@ -194,6 +195,30 @@ def test_cancelling_a_cell_keeps_the_room():
     assert asyncio.run(main()) == 42
 
 
+def test_variables_survive_a_cancel_at_any_moment():
+    async def main():
+        async with AsyncRoom(wall="isolate") as room:
+            await room.run("var kept = 42")
+            for step in range(60):
+                cell = asyncio.create_task(room.run("for (;;);"))
+                await asyncio.sleep(step * step * 1e-6)
+                cell.cancel()
+                await asyncio.wait([cell])
+                assert (await room.run("kept")).value == 42, step
+
+    asyncio.run(main())
+
+
+def test_arguments_are_checked_against_annotations():
+    def double(n: int):
+        return n * 2
+
+    with Room(wall="isolate", functions={"double": double}) as room:
+        assert "argument 'n' must be int" in room.run("host.double('50')").error.message
+        assert room.run("host.double(50)").value == 100
+        assert [action.outcome for action in room.actions()] == ["refused", "completed"]
+
+
 def test_it_sleeps_wakes_and_expires():
     with isolate(limits=Limits(idle=0.05)) as room:
         room.run("var n = 42")
@@ -207,3 +232,5 @@ def test_values_that_json_lacks_reach_the_caller_and_its_functions():
     with Room(wall="isolate", functions={"twice": lambda data: data * 2}) as room:
         code = "[host.twice(new Uint8Array(2500).fill(104)), -Infinity, 2n ** 70n, {$sandroom: 1}]"
         assert room.run(code).value == [b"h" * 5000, float("-inf"), 2**70, {"$sandroom": 1}]
+        dated = room.run("new Map([[1, new Set([new Date(0)])]])").value
+        assert dated == {1: {datetime(1970, 1, 1, tzinfo=UTC)}}

@@ -128,6 +128,13 @@ SCRIPTS = {
           once: /max_calls of 1/, shown: /^Out of stock\.$/, odd: /not plain data/,
           hidden: /^hidden raised RangeError on the host\.$/,
         })) assert.match((await room.run(`host.${name}()`)).error.message, message);""",
+    "values that JSON lacks": """
+        const room = await client.createRoom({ functions: { size: (set) => set.size } });
+        const cell = await room.run(`import datetime, decimal
+{1: datetime.date(2024, 2, 29), 2: [{3}, b"a", float("nan"), decimal.Decimal("1.10"), 2 ** 5000]}`);
+        const list = [new Set([3]), bytes(97), NaN, "1.10", 2n ** 5000n];
+        assert.deepEqual(cell.value, new Map([[1, "2024-02-29"], [2, list]]));
+        assert.equal((await room.run("host.size({1, 2})")).value, 2);""",
     "cancelling": """
         const room = await client.createRoom();
         const isSleeping = async () => (await room.exec("grep -qx sleep /proc/*/comm")).ok;

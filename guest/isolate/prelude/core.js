@@ -114,6 +114,26 @@ onDemand("random", "crypto");
 onDemand("timers", "clearImmediate clearInterval clearTimeout setImmediate setInterval setTimeout");
 onDemand("url", "URL URLSearchParams");
 Math.random = { random: () => require("random").fraction() }.random;
+
+// The engine's own versions of these ignore their locale and their options.
+const localised = (kind, name, library, implementation) => {
+  const { [name]: value } = {
+    [name](...values) {
+      return require(library)[implementation](this, ...values);
+    },
+  };
+  defineProperty(kind.prototype, name, { value, writable: true, configurable: true });
+};
+localised(Array, "toLocaleString", "locale", "list");
+localised(Object.getPrototypeOf(Int8Array), "toLocaleString", "locale", "list");
+localised(String, "toLocaleUpperCase", "locale", "upperCase");
+localised(String, "toLocaleLowerCase", "locale", "lowerCase");
+localised(String, "localeCompare", "locale_compare", "compare");
+localised(Number, "toLocaleString", "locale_number", "number");
+localised(BigInt, "toLocaleString", "locale_number", "bigint");
+localised(Date, "toLocaleString", "locale_date", "both");
+localised(Date, "toLocaleDateString", "locale_date", "date");
+localised(Date, "toLocaleTimeString", "locale_date", "time");
 globalThis.self = globalThis.global = globalThis;
 
 // Most isolates need these. Loaded now, their code is in pages that all isolates share.

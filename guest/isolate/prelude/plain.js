@@ -15,14 +15,24 @@ function number(value) {
   return tagged("number", new Uint8Array(bits.buffer).toHex());
 }
 
+// A year that Python cannot hold stays text, and an invalid date is null, as in JSON.
+function date(value) {
+  const text = new Date(Date.prototype.getTime.call(value)).toJSON();
+  return text?.length === 24 && text >= "0001" ? tagged("datetime", text) : text;
+}
+
 // `budget` bounds the work on huge values, and on those that hold one part many times.
-exports.encode = (root, budget) => {
+// A cell's value keeps its dates and sets. A host function gets them as text and lists, which its
+// annotations can convert.
+exports.encode = (root, budget, keepsTypes) => {
   const parents = [];
   let items = 0;
 
   function spend(size) {
     if ((budget -= size) < 0 || parents.length > MAX_DEPTH) throw TOO_LARGE;
   }
+
+  const set = (members) => (keepsTypes ? tagged("set", members) : members);
 
   function container(value, kind) {
     if (ArrayBuffer.isView(value) && kind !== "DataView") {
@@ -34,14 +44,17 @@ exports.encode = (root, budget) => {
       spend(value.length);
       return Array.from(value, convert);
     }
+    if (kind === "Date" && keepsTypes) return spend(24), date(value);
     if (typeof value.toJSON === "function") return convert(value.toJSON());
-    if (kind === "Set") return Array.from(value, convert);
+    if (kind === "Set") return set(Array.from(value, convert));
     const entries = kind === "Map" ? [...value] : Object.entries(value);
     const isRecord = kind === "Map" || kind === "Object" || kind === "Module";
     if (!isRecord) throw new TypeError(`it holds a ${kind || "symbol"}`);
+    if (kind === "Map" && entries.some(([key]) => typeof key !== "string")) {
+      return tagged("map", entries.map((pair) => pair.map(convert)));
+    }
     const record = { __proto__: null };
     for (const [key, item] of entries) {
-      if (typeof key !== "string") throw new TypeError("it holds a Map whose keys are not strings");
       spend(key.length);
       if (item !== undefined) record[key] = convert(item);
     }

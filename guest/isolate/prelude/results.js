@@ -21,9 +21,10 @@ exports.done = (value) => {
   if (value !== undefined) {
     result.text = show(value);
     try {
-      result.value = require("plain").encode(value, cell.limit);
+      result.value = require("plain").encode(value, cell.limit, true);
     } catch (error) {
       result.truncated = error === require("plain").TOO_LARGE;
+      result.value_omitted = require("errors").describe(error).message.slice(0, 200).toWellFormed();
     }
   }
   return JSON.stringify(["done", result]);

@@ -2,6 +2,7 @@
 
 Stdin is a socket to the host, with one JSON object a line each way. Stdout and stderr are the
 process's own, so output from C code and from child processes is captured too.
+A reply starts with a space, which is sent as soon as the cell can be interrupted.
 """
 
 import ast
@@ -30,13 +31,13 @@ def parse(source: str, name: str) -> ast.Module:
 
 
 class Runner:
-    def __init__(self) -> None:
+    def __init__(self, control: int) -> None:
+        self.control = control
         # A real __main__, so that pickle and multiprocessing find what cells define.
         self.main = sys.modules["__main__"] = types.ModuleType("__main__")
         self.main.__dict__.update(__builtins__=builtins, host=host, display=display.display)
         self.count = 0
         self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        self.interruptible = False
         self.loop: Any = None
         self.parse: Any = parse
 
@@ -46,9 +47,12 @@ class Runner:
         os.chdir(cwd)
         self.parse = notebook.adopt(parse)
 
-    def interrupt(self, *_: object) -> None:
-        if self.interruptible:
-            raise KeyboardInterrupt
+    def interrupt(self, _: int, frame: types.FrameType | None) -> None:
+        """Raises only under `attempt`. A flag would be cleared too late for a second signal."""
+        while frame:
+            if frame.f_code is Runner.attempt.__code__:
+                raise KeyboardInterrupt
+            frame = frame.f_back
 
     def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
         mode = "eval" if isinstance(tree, ast.Expression) else "exec"
@@ -74,21 +78,21 @@ class Runner:
             self.evaluate(ast.Expression(last.value), name) if isinstance(last, ast.Expr) else None
         )
 
+    def attempt(self, source: str, name: str, limit: int) -> dict[str, Any]:
+        os.write(self.control, b" ")
+        reply = {}
+        if (result := self.execute(source, name)) is not None:
+            self.main.__dict__["_"] = result
+            reply = display.describe(result, limit)
+        display.collect_figures()
+        return reply
+
     def run(self, source: str, limit: int) -> dict[str, Any]:
         self.count += 1
         name, source = f"<cell {self.count}>", source.removeprefix("\ufeff")
         linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-        reply: dict[str, Any] = {}
         try:
-            try:
-                self.interruptible = True
-                result = self.execute(source, name)
-                if result is not None:
-                    self.main.__dict__["_"] = result
-                    reply.update(display.describe(result, limit))
-                display.collect_figures()
-            finally:
-                self.interruptible = False
+            reply = self.attempt(source, name, limit)
         except BaseException as error:
             reply = report(error)
         return display.fit(reply, limit)
@@ -139,7 +143,7 @@ def serve() -> None:
     os.close(null)
     sys.argv[:] = [""]
     sys.path.insert(0, "")
-    runner = Runner()
+    runner = Runner(control)
     with open(control, "rb") as requests, open(control, "wb", closefd=False) as replies:
         for line in requests:
             request = json.loads(line)

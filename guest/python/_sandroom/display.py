@@ -3,10 +3,11 @@
 import binascii
 import io
 import json
-import math
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from _sandroom import tagged
 
 _METHODS = {
     "text/html": "_repr_html_",
@@ -16,41 +17,20 @@ _METHODS = {
     "image/png": "_repr_png_",
     "image/jpeg": "_repr_jpeg_",
 }
-_MAX_DEPTH = 64
 _outputs: list[dict[str, str]] = []
 describers: list[Callable[[Any], dict[str, str]]] = []  # of further types
 
 
-class _NotPlain(Exception):
-    pass
-
-
-class _Plainer:
-    """JSON's types only. `budget` bounds the work on huge or self-sharing values."""
-
-    def __init__(self, budget: int) -> None:
-        self.budget = budget
-
-    def convert(self, value: Any, depth: int = 0) -> Any:
-        self.budget -= 1 + (len(value) if isinstance(value, str) else 0)
-        if self.budget < 0 or depth > _MAX_DEPTH:
-            raise _NotPlain
-        numpy = sys.modules.get("numpy")
-        if numpy and isinstance(value, numpy.generic | numpy.ndarray):
-            if value.size > self.budget or value.dtype.kind in "mM":
-                raise _NotPlain
-            value = value.tolist()
-        if value is None or isinstance(value, str | bool):
-            return value
-        if isinstance(value, int) and value.bit_length() < 4096:
-            return value
-        if isinstance(value, float) and math.isfinite(value):
-            return value
-        if isinstance(value, list | tuple):
-            return [self.convert(item, depth + 1) for item in value]
-        if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-            return {key: self.convert(item, depth + 1) for key, item in value.items()}
-        raise _NotPlain
+def _repr(value: object) -> str:
+    """Python's limit on the digits of an integer would make a long one fail the cell."""
+    if not hasattr(sys, "set_int_max_str_digits"):
+        return repr(value)
+    digits = sys.get_int_max_str_digits()
+    try:
+        sys.set_int_max_str_digits(0)
+        return repr(value)
+    finally:
+        sys.set_int_max_str_digits(digits)
 
 
 def _as_text(data: str | bytes) -> str:
@@ -85,14 +65,14 @@ def collect_figures() -> None:
 
 
 def describe(value: object, limit: int) -> dict[str, Any]:
-    text = repr(value)
+    text = _repr(value)
     if bundle := _bundle(value):
         _outputs.append({"text/plain": text, **bundle})
-    plainer = _Plainer(limit)
     try:
-        return {"text": text, "value": plainer.convert(value)}
-    except _NotPlain:
-        return {"text": text, "truncated": plainer.budget < 0}
+        return {"text": text, **tagged.encode({"value": value}, limit)}
+    except Exception as error:  # the value's own methods run while it is written
+        is_large = isinstance(error, tagged.TooLarge)
+        return {"text": text, "value_omitted": str(error)[:200], "truncated": is_large}
 
 
 def encode(value: object) -> bytes:
@@ -106,7 +86,7 @@ def fit(reply: dict[str, Any], limit: int) -> dict[str, Any]:
             while len(encode(text := holder.get(key, ""))) > limit:
                 holder[key], reply["truncated"] = text[: min(len(text), limit) * 7 // 8], True
     if "value" in reply and len(encode(reply["value"])) > limit:
-        reply["value"], reply["truncated"] = None, True
+        reply.update(value=None, value_omitted="it is too large", truncated=True)
     reply["outputs"] = []
     for output in _outputs:
         if (size := len(encode(output))) <= limit:

@@ -6,7 +6,10 @@ import os
 import sys
 from typing import Any
 
-_USAGE = "usage: host [FUNCTION [VALUE | NAME=VALUE]...]\nA value is JSON, or else a string."
+from _sandroom import tagged
+
+_USAGE = """usage: host [FUNCTION [VALUE | NAME=VALUE]...]
+A value is JSON where it can be, unless the function takes a string there."""
 _idle: list[Any] = []  # connections; a call that was interrupted never returns its own
 _lock = _thread.allocate_lock()
 os.register_at_fork(after_in_child=_idle.clear)
@@ -36,8 +39,13 @@ def _has_ended(connection: Any) -> bool:
         return not isinstance(error, BlockingIOError)
 
 
-def _call(name: str, args: object, kwargs: object) -> Any:
-    request = json.dumps({"name": name, "args": args, "kwargs": kwargs}, allow_nan=False)
+def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
+    try:
+        request = json.dumps(
+            {"name": name, **tagged.encode({"args": args, "kwargs": kwargs}), **more}
+        )
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"host.{name} cannot be given this argument: {error}") from None
     with _lock:
         while _idle and _has_ended(_idle[-1]):  # as in a room that was restored
             _idle.pop().close()
@@ -51,7 +59,7 @@ def _call(name: str, args: object, kwargs: object) -> Any:
     _idle.append(connection)
     if "error" in reply:
         raise HostError(reply["error"])
-    return reply["value"]
+    return tagged.decode(reply)["value"]
 
 
 class _Name:
@@ -82,19 +90,38 @@ def _value(text: str) -> Any:
         return text
 
 
+def _printable(value: Any) -> object:
+    if isinstance(value, set | frozenset):
+        return list(value)
+    _, content = tagged.encode({"value": value})["value"][tagged.TAG]
+    return content
+
+
+def _show(value: object) -> str:
+    """JSON, with text for such values as dates. Keys that JSON cannot have need the tags."""
+    try:
+        return json.dumps(value, ensure_ascii=False, default=_printable)
+    except (TypeError, ValueError):
+        return json.dumps(tagged.encode({"value": value})["value"], ensure_ascii=False)
+
+
 def main(words: list[str]) -> None:
     if not words or words[0].startswith("-"):
         print(_USAGE, "Granted:", *os.environ.get("SANDROOM_FUNCTIONS", "none").split(), sep="\n")
         return
-    args, kwargs = [], {}
+    args: list[object] = []
+    kwargs, typed = {}, {}
     for word in words[1:]:
         name, equals, text = word.partition("=")
         if equals and name.isidentifier():
             kwargs[name] = _value(text)
         else:
+            name, text = str(len(args)), word
             args.append(_value(word))
+        if not isinstance(_value(text), str):
+            typed[name] = text
     try:
-        print(json.dumps(_call(words[0], args, kwargs), ensure_ascii=False))
+        print(_show(_call(words[0], args, kwargs, words=typed)))
     except HostError as error:
         sys.exit(f"host: {error}")
 

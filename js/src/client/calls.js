@@ -1,5 +1,6 @@
 // The calls that are under way. If their session ends, the next call starts another.
 import { checkType, entriesOf, known } from "../checks.js";
+import { untagFields } from "../tagged.js";
 import { Functions } from "./functions.js";
 import { parseExactly } from "./json.js";
 import METHODS from "./methods.js";
@@ -97,7 +98,7 @@ export class Calls {
         this.#abandon(call, thrown);
       }
     } else if (call && !method) {
-      const { result } = call.holdsAnyJson ? parseExactly(text) : message;
+      const result = call.holdsAnyJson ? untagFields(parseExactly(text).result) : message.result;
       if (error) call.reject(errorFrom(error.data));
       else if (!call.isAbandoned) call.resolve(restoreBytes(result, call.bytes, attached));
       else if (call.undo) this.#undo(call, result);

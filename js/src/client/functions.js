@@ -1,6 +1,7 @@
 // The host functions that this program has granted to rooms.
 import { entriesOf, isRecord, show } from "../checks.js";
 import { FunctionError, invalid } from "../errors.js";
+import { untagFields } from "../tagged.js";
 import { writeFrame } from "./wire.js";
 
 export class Functions {
@@ -30,7 +31,8 @@ export class Functions {
   }
 
   // Gives the reply. The room sees nothing of an exception but its type.
-  async answer({ id, params: { function: key, args, kwargs } }) {
+  async answer({ id, params }) {
+    const { function: key, args, kwargs } = untagFields(params);
     const failure = (text) =>
       writeFrame({ id, error: { code: -32000, message: text.slice(0, 1e4) } });
     if (!this.#granted.has(key)) return failure("The function is no longer granted.");

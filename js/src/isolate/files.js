@@ -19,15 +19,15 @@ export const isWellFormed = (path, modified = 0) =>
 const cost = (path, entry) =>
   entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0;
 
+export const firstFolders = (modified) =>
+  new Map(FOLDERS.map((path) => [path, { data: null, modified }]));
+
 export class FileStore {
   #entries; // path: { data, modified }, where a folder's data is null
   #quota;
   used = 0;
 
-  constructor(
-    quota,
-    entries = new Map(FOLDERS.map((path) => [path, { data: null, modified: 0 }])),
-  ) {
+  constructor(quota, entries) {
     this.#entries = entries;
     this.#quota = quota;
     for (const [path, entry] of entries) this.used += cost(path, entry);

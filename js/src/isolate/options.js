@@ -113,10 +113,11 @@ function seedText(seed = null) {
   throw invalid(`seed cannot be ${show(seed)}.`, "Use an integer or a string.");
 }
 
-// Milliseconds since 1970, or null for the host's clock.
-function clockStart(clock) {
-  if (typeof clock === "string" && clock.toLowerCase() === "real") return null;
-  let start = typeof (clock ??= 0) === "number" ? Math.round(clock * 1000) : NaN;
+// Milliseconds since 1970, "real" for the host's clock, or null for the default.
+function clockStart(clock = null) {
+  if (clock === null) return null;
+  if (typeof clock === "string" && clock.toLowerCase() === "real") return "real";
+  let start = typeof clock === "number" ? Math.round(clock * 1000) : NaN;
   if (clock instanceof Date) start = clock.getTime();
   if (typeof clock === "string" && MOMENT.test(clock)) start = Date.parse(clock.replace(" ", "T"));
   if (start >= 0 && start <= 8.64e15) return start;

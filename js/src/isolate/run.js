@@ -1,6 +1,7 @@
 // One call into the guest, from its first message to its last: answers what it asks meanwhile.
 import { toBase64, toUtf8 } from "../bytes.js";
 import { Calls, namesOf } from "./calls.js";
+import { virtualStart } from "./clock.js";
 import { Crashed, malformed } from "./machine.js";
 import { platform } from "./platform.js";
 import { dumps, encode, fits, loads } from "./values.js";
@@ -47,14 +48,16 @@ export class Run {
   fileContents; // of a write by the host
   #runtime;
   #streams;
+  #clock;
   #calls;
   #last;
 
   // `streams` holds a Capture for stdout and one for stderr.
-  constructor(runtime, meter, streams) {
+  constructor(runtime, meter, streams, clock) {
     this.meter = meter;
     this.#runtime = runtime;
     this.#streams = streams;
+    this.#clock = clock;
   }
 
   get calls() {
@@ -94,8 +97,8 @@ export class Run {
         this.exitCode = first & 255;
         return this.stop("exit");
       case "now":
-        if (grants.clock !== null) throw malformed();
-        return Date.now();
+        if (virtualStart(grants) !== null) throw malformed();
+        return grants.clock === "real" ? Date.now() : this.#clock.read();
       case "entropy":
         if (first > 65536) throw malformed();
         return toBase64(platform.crypto().getRandomValues(new Uint8Array(first)));
@@ -106,8 +109,9 @@ export class Run {
       case "env":
         return encode(grants.env);
       case "seed":
+        return grants.seed;
       case "clock":
-        return grants[kind];
+        return virtualStart(grants);
       case "store.write":
         return this.#runtime.files.write(...values, this.fileContents);
       default:
@@ -118,6 +122,7 @@ export class Run {
   // The guest's result, which is empty if the meter stopped it.
   async converse(machine, message, pages) {
     const answer = (data) => dumps(this.#reply(...read(data), data.length));
+    this.#clock.startCell();
     for (;;) {
       this.#last = null;
       await machine.enter(dumps(message), this.meter, pages, answer);
@@ -126,6 +131,7 @@ export class Run {
       if (this.#last[0] === "done") return this.#last[1];
       message = await this.calls.nextEvent(this.#last[1]);
       if (this.meter.check()) return {};
+      this.#clock.advance(message[0] === "wake" ? this.#last[1] : message[3]);
     }
   }
 }

@@ -3,7 +3,8 @@ import { byCodePoint, fromUtf8 } from "../bytes.js";
 import { formatSize } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
 import { Capture } from "./capture.js";
-import { FileStore } from "./files.js";
+import { CoarseClock, virtualStart } from "./clock.js";
+import { FileStore, firstFolders } from "./files.js";
 import { ownProgram } from "./guest.js";
 import { Crashed, Machine, Meter, now, PAGE } from "./machine.js";
 import { Run } from "./run.js";
@@ -23,18 +24,22 @@ const failure = (name, message, exitCode) => ({
   error: { name, message, traceback: `${name}: ${message}` },
 });
 
-function checked({ exit_code: exitCode = 0, value, text = null, error, truncated = false }) {
+function checked(done) {
+  const { exit_code: exitCode = 0, value_omitted: valueOmitted = null } = done;
+  const { value, text = null, error, truncated = false } = done;
   const { name, message, traceback } = error ?? {};
   const isSound =
-    fits([exitCode, text, truncated], "iSb") &&
+    fits([exitCode, text, valueOmitted, truncated], "iSSb") &&
     exitCode === (exitCode & 255) &&
     (!error || fits([name, message, traceback], "sss"));
   if (!isSound) throw new Crashed("it sent a malformed result");
-  return { exitCode, value, text, truncated, error: error ? { name, message, traceback } : null };
+  const failed = error ? { name, message, traceback } : null;
+  return { exitCode, value, valueOmitted, text, truncated, error: failed };
 }
 
 export class Runtime {
   running = null;
+  #clock = new CoarseClock();
   #machine;
   #pages;
   #restored;
@@ -64,7 +69,11 @@ export class Runtime {
   }
 
   get files() {
-    return (this.#files ??= new FileStore(this.quota.disk));
+    this.#files ??= new FileStore(
+      this.quota.disk,
+      firstFolders(virtualStart(this.grants) ?? Date.now()),
+    );
+    return this.#files;
   }
 
   get usage() {
@@ -102,7 +111,7 @@ export class Runtime {
     const started = now();
     const meter = new Meter(this.quota.gas, started + timeout);
     const [stdout, stderr] = callbacks.map((onText) => new Capture(this.quota.output, onText));
-    const run = new Run(this, meter, [stdout, stderr]);
+    const run = new Run(this, meter, [stdout, stderr], this.#clock);
     let done = await this.#evaluate(code, run);
     if (meter.raised) throw meter.raised[0];
     if (!meter.stop) this.#restored = false;
@@ -121,6 +130,7 @@ export class Runtime {
       stoppedBy: ["timeout", "memory", "gas"].includes(meter.stop) ? meter.stop : null,
       seconds: now() - started,
       value: done.value ?? null,
+      valueOmitted: done.valueOmitted ?? null,
       text: done.text ?? null,
       outputs: [],
       error: done.error ?? null,
@@ -132,7 +142,8 @@ export class Runtime {
   // One of the `calls` in the guest's files.js, on a new guest that no cell can have tampered with.
   async #fileCall(name, [path, ...values], contents) {
     const machine = new Machine(await ownProgram());
-    const run = new Run(this, new Meter(Infinity, now() + FILE_CALL_PATIENCE), []);
+    const meter = new Meter(Infinity, now() + FILE_CALL_PATIENCE);
+    const run = new Run(this, meter, [], new CoarseClock());
     run.fileContents = contents;
     const result = await run
       .converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES)

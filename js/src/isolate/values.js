@@ -1,9 +1,9 @@
 // Plain data to and from the guest. guest/isolate/prelude/plain.js is the other end.
 // This writes the same bytes as sandroom/isolate/values.py, since reading them costs the guest gas.
-import { asBytes, fromBase64, fromUtf8, toBase64, toHex, toUtf8 } from "../bytes.js";
+import { asBytes, fromUtf8, toBase64, toHex, toUtf8 } from "../bytes.js";
 import { isRecord } from "../checks.js";
+import { TAG, untag } from "../tagged.js";
 
-const TAG = "$sandroom";
 const MAX_DEPTH = 100;
 const MAX_ITEMS = 4_000_000; // with the tags, four times what the prelude sends
 const [QUOTE, BACKSLASH, COMMA, BRACKET, BRACE] = toUtf8('"\\,[{');
@@ -46,25 +46,9 @@ export function encode(value, depth = 0) {
   throw new TypeError("it is not plain data");
 }
 
-function untag([kind, content]) {
-  if (kind === "entries" && Array.isArray(content)) return Object.fromEntries(decode(content));
-  if (typeof content !== "string") throw new TypeError("a tag is malformed");
-  if (kind === "bytes") return fromBase64(content);
-  if (kind === "bigint") {
-    return content[0] === "-" ? -BigInt(`0x${content.slice(1)}`) : BigInt(`0x${content}`);
-  }
-  if (kind !== "number" || content.length !== 16) throw new TypeError("a tag is malformed");
-  bits.setBigUint64(0, BigInt(`0x${content}`));
-  return bits.getFloat64(0);
-}
-
-function decode(value) {
-  if (typeof value !== "object" || value === null) return value;
-  if (Array.isArray(value)) return value.map(decode);
-  if (Object.hasOwn(value, TAG)) return untag(value[TAG]);
-  // Each key is the object's own already, so not even "__proto__" reaches a setter.
-  for (const key of Object.keys(value)) value[key] = decode(value[key]);
-  return value;
+function readDate(kind, text) {
+  if (kind !== "datetime") throw new TypeError("a tag is malformed");
+  return new Date(text);
 }
 
 function countItems(data) {
@@ -83,7 +67,7 @@ export function loads(data) {
   if (data.length > MAX_ITEMS && countItems(data) > MAX_ITEMS) {
     throw new RangeError("it has too many items");
   }
-  return decode(JSON.parse(fromUtf8(data)));
+  return untag(JSON.parse(fromUtf8(data)), readDate);
 }
 
 const KINDS = {

@@ -5,13 +5,13 @@ import json
 from typing import Annotated, Any
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from sandroom.channel import frames
 from sandroom.channel.stream import Stream
 from sandroom.engine import commands
 from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.watchdog import Watchdog
+from sandroom.engine.watchdog import CellWatchdog, Watchdog
 from sandroom.images.bare_root import CELL_RUNNER
 from sandroom.images.interpreter import VENV
 from sandroom.model import operations as ops
@@ -23,9 +23,10 @@ from sandroom.model.errors import ConflictError, InvalidRequestError, SandroomEr
 from sandroom.model.limits import deadline
 from sandroom.model.results import Cell, CellError
 from sandroom.model.specs import check_environment
+from sandroom.model.threads import in_own_thread
 
-_INTERRUPT_GRACE = 1
 _MAX_ITEMS = 1_000_000
+_QUICK_TO_READ = 4096  # bytes of a tagged value; a larger one is read off the loop
 _SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
 _PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
 
@@ -33,18 +34,32 @@ _PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
 class _Reply(msgspec.Struct):
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
     value: msgspec.Raw = msgspec.Raw(b"null")
+    is_tagged: bool = False
+    value_omitted: str | None = None
     text: str | None = None
     outputs: msgspec.Raw = msgspec.Raw(b"[]")
     error: CellError | None = None
     truncated: bool = False
 
 
-def _decode(raw: msgspec.Raw, kind: type, capture: Capture) -> Any:
+async def _read_value(reply: _Reply) -> Any:
+    def read() -> Any:
+        try:
+            return plain.decode_value(reply.value, reply.is_tagged, _MAX_ITEMS)
+        except plain.MALFORMED as error:
+            reply.value_omitted, reply.truncated = f"{error!s:.200}", True
+            return None
+
+    is_slow = reply.is_tagged and len(reply.value) > _QUICK_TO_READ
+    return await in_own_thread(read) if is_slow else read()
+
+
+def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
     try:
-        return plain.decode(raw, kind, _MAX_ITEMS)
+        return plain.decode(reply.outputs, list[dict[str, str]], _MAX_ITEMS)
     except plain.MALFORMED:
-        capture.truncated = True
-        return None
+        reply.truncated = True
+        return []
 
 
 class Interpreter:
@@ -60,6 +75,8 @@ class Interpreter:
         self._stream: Stream | None = None
         self._sent_env: dict[str, str] = {}
         self._capture: Capture | None = None  # of the running cell
+        self._watchdog: CellWatchdog | None = None  # the same
+        self._interrupt_is_due = False  # for a cell whose interpreter is still starting
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
 
@@ -80,6 +97,7 @@ class Interpreter:
                 suggestion(language, ["python", "bash"]) + " exec runs any program.",
             )
         await self._turn.acquire()
+        self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own: if the caller gives up, the cell is still seen to its end.
         self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
@@ -117,8 +135,9 @@ class Interpreter:
             self._stream, stream.on_output, self._is_a_copy = stream, self._on_output, True
 
     def interrupt(self) -> None:
-        if self._stream and self._capture:
-            self._stream.interrupt()
+        self._interrupt_is_due = True
+        if self._watchdog:
+            self._watchdog.interrupt()
 
     async def close(self) -> None:
         """A cell that is running ends with it, and those that wait for their turn fail."""
@@ -134,6 +153,8 @@ class Interpreter:
             self._capture(number, data)
         elif not number and not self._replied():
             self._reply += data
+            if self._watchdog:  # the first byte of a reply is sent as the cell begins
+                self._watchdog.begin()
 
     def _replied(self) -> bool:
         return self._reply.endswith(b"\n") or len(self._reply) > 4 * self._limit
@@ -156,6 +177,8 @@ class Interpreter:
         emit: Emit | None,
         abandoned: asyncio.Future[None],
     ) -> Cell:
+        if abandoned.done():
+            raise asyncio.CancelledError
         request: dict[str, object] = {"code": op.code, "cell_env": op.env, "limit": self._limit}
         if self._stream and self._stream.ended:  # between two cells
             self._stream, self._lost_variables = None, True
@@ -174,7 +197,9 @@ class Interpreter:
             dict(self._room.env),
             False,
         )
-        watchdog = Watchdog(self._room, stream, timeout, _INTERRUPT_GRACE)
+        self._watchdog = watchdog = CellWatchdog(self._room, stream, timeout)
+        if self._interrupt_is_due:
+            watchdog.interrupt()
         abandoned.add_done_callback(lambda _: watchdog.stop() if self._capture is capture else None)
         try:
             await stream.write(json.dumps(request).encode() + b"\n")
@@ -186,17 +211,17 @@ class Interpreter:
             raise commands.spawn_failure(error, self._room.interior.workdir) from None
         finally:
             watchdog.cancel()
-            self._capture = None
+            self._capture = self._watchdog = None
         if stream.ended:
             self._stream, self._lost_variables = None, True
-        capture.truncated |= reply.truncated
-        value = _decode(reply.value, object, capture)
-        outputs = _decode(reply.outputs, list[dict[str, str]], capture)
+        result = watchdog.result(reply.exit_code, capture)
+        value, outputs = await _read_value(reply), _read_outputs(reply)
         return Cell(
-            **asdict(watchdog.result(reply.exit_code, capture)),
+            **asdict(replace(result, truncated=result.truncated or reply.truncated)),
             value=value,
+            value_omitted=reply.value_omitted,
             text=reply.text,
-            outputs=outputs or [],
+            outputs=outputs,
             error=reply.error,
             state_lost=self._lost_variables,
         )

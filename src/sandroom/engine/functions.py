@@ -6,15 +6,24 @@ from collections import Counter
 from collections.abc import Awaitable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.linux.sockets import Server, Wire
-from sandroom.model import plain
-from sandroom.model.calls import MAX_REQUEST, MAX_RUNNING, describe_failure, refusal
+from sandroom.model import plain, tagged
+from sandroom.model.calls import (
+    BAD_ARGUMENTS,
+    MAX_REQUEST,
+    MAX_RUNNING,
+    BadArguments,
+    describe_failure,
+    refusal,
+    shell_words,
+)
 from sandroom.model.errors import StoreError
+from sandroom.model.results import Outcome
 from sandroom.model.specs import Function
 from sandroom.model.threads import start_thread
 
@@ -27,27 +36,40 @@ class _Call(msgspec.Struct):
     name: str
     args: msgspec.Raw
     kwargs: msgspec.Raw
+    words: msgspec.Raw = msgspec.Raw(b"{}")
+    is_tagged: bool = False
 
 
-def _failure(message: str) -> tuple[bytes, str | None]:
-    return json.dumps({"error": message}).encode(), message
+class _Answer(NamedTuple):
+    reply: bytes
+    outcome: Outcome = "completed"
+    error: str | None = None  # for the audit log
 
 
-def _invoke(granted: Function, call: _Call) -> tuple[bytes, str | None]:
-    """(the reply, the error in it). It never raises."""
+def _failure(message: str, outcome: Outcome = "completed") -> _Answer:
+    reply = json.dumps({"error": message}).encode()
+    return _Answer(reply, outcome, BAD_ARGUMENTS if outcome == "refused" else message)
+
+
+def _invoke(granted: Function, call: _Call) -> _Answer:
+    """It never raises."""
     try:
-        args = plain.decode(call.args, list[Any], _MAX_ITEMS)
-        kwargs = plain.decode(call.kwargs, dict[str, Any], _MAX_ITEMS)
+        args = msgspec.convert(plain.decode_value(call.args, call.is_tagged, _MAX_ITEMS), list)
+        kwargs = plain.decode_value(call.kwargs, call.is_tagged, _MAX_ITEMS)
+        kwargs = msgspec.convert(kwargs, dict[str, Any])
+        shell_words.set(plain.decode(call.words, dict[str, str], _MAX_ITEMS))
     except plain.MALFORMED:
-        return _failure("The arguments are malformed, too deep, or have over 100,000 items.")
+        problem = "The arguments are malformed, too deep, or have over 100,000 items."
+        return _failure(problem, "refused")
     try:
         value = granted.function(*args, **kwargs)
         value = value.result() if isinstance(value, Future) else value
     except BaseException as error:
-        return _failure(describe_failure(call.name, granted, args, kwargs, error))
+        outcome: Outcome = "refused" if isinstance(error, BadArguments) else "completed"
+        return _failure(describe_failure(call.name, error), outcome)
     try:
-        return json.dumps({"value": value}, allow_nan=False).encode(), None
-    except (TypeError, ValueError, RecursionError):
+        return _Answer(json.dumps(tagged.encode({"value": value})).encode())
+    except Exception:  # its own methods run while it is written
         return _failure(f"{call.name} returned something that is not plain data.")
 
 
@@ -77,7 +99,7 @@ class FunctionDoor:
 
     async def _refuse(self, name: str, reason: str) -> bytes:
         await self._room.audit.refuse_action("function.denied", "function", name, reason=reason)
-        return _failure(reason)[0]
+        return _failure(reason).reply
 
     async def _answer(self, request: bytes) -> bytes:
         try:
@@ -93,21 +115,22 @@ class FunctionDoor:
         try:
             settle = self._room.audit.begin_action("function.call", "function", name)
         except StoreError:
-            return _failure("The audit log cannot be written.")[0]
+            return _failure("The audit log cannot be written.").reply
         granted = self._granted[name]
         self._calls[name] += 1
         self._room.touch()
-        outcome, (reply, error) = "unknown", _failure(f"{name} did not return in time.")
+        answer = _failure(f"{name} did not return in time.", "unknown")
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(granted.timeout):
-                    reply, error = await self._in_thread(granted, call)
-                outcome = "completed"
+                    answer = await self._in_thread(granted, call)
         finally:
-            settle(outcome, error=error)
-        return reply
+            settle(answer.outcome, error=answer.error)
+        if answer.outcome == "refused":
+            self._calls[name] -= 1
+        return answer.reply
 
-    def _in_thread(self, granted: Function, call: _Call) -> Awaitable[tuple[bytes, str | None]]:
+    def _in_thread(self, granted: Function, call: _Call) -> Awaitable[_Answer]:
         running = asyncio.wrap_future(start_thread(lambda: _invoke(granted, call)))
         self._running += 1
         running.add_done_callback(self._returned)

@@ -11,18 +11,14 @@ from sandroom.model.capture import Capture
 from sandroom.model.results import Result, StoppedBy
 
 _KILL_GRACE = 10
+_START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
 
 
 class Watchdog:
-    """With `interrupt_first`, an interrupt comes that many seconds before SIGKILL."""
-
-    def __init__(
-        self, room: LinuxRoom, stream: Stream, timeout: float | None, interrupt_first: float = 0
-    ) -> None:
+    def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
         self.stopping = self.killing = False
         self._room = room
         self._stream = stream
-        self._interrupt_first = interrupt_first
         self._started = time.perf_counter()
         self._kills = room.chamber.memory_kills()
         self._timed_out = False
@@ -40,11 +36,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self.stopping = True
-        if not self._interrupt_first:
-            return self.kill()
-        self._room.touch()
-        self._stream.interrupt()
-        self._after(self._interrupt_first, self.kill)
+        self.kill()
 
     def kill(self) -> None:
         self.killing = True
@@ -78,3 +70,44 @@ class Watchdog:
             stopped_by=stopped_by,
             seconds=time.perf_counter() - self._started,
         )
+
+
+class CellWatchdog(Watchdog):
+    """Interrupts a cell before it kills the interpreter, so that the variables survive.
+
+    An interpreter ignores an interrupt that comes before the cell has begun, so that one is held.
+    """
+
+    def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
+        super().__init__(room, stream, timeout)
+        self._has_begun = self._is_held = False
+
+    def begin(self) -> None:
+        """Call when the interpreter says that the cell can be interrupted."""
+        if self._has_begun or self.killing:
+            return
+        self._has_begun = True
+        if self.stopping:
+            self._send_stop()
+        elif self._is_held:
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        self._is_held = not self._has_begun
+        self._room.touch()
+        if self._has_begun:
+            self._stream.interrupt()
+
+    def stop(self) -> None:
+        if not (self.stopping or self.killing):
+            self.stopping = True
+            self._send_stop()
+
+    def _send_stop(self) -> None:
+        self.interrupt()
+        self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._last_chance)
+
+    def _last_chance(self) -> None:
+        """Python misses a signal that comes just before it blocks, or while it runs a finaliser."""
+        self._stream.interrupt()
+        self._after(_LAST_GRACE, self.kill)

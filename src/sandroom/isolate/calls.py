@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 from sandroom.isolate import values
 from sandroom.isolate.grants import Grants
 from sandroom.isolate.machine import Meter
-from sandroom.model.calls import MAX_REQUEST, MAX_RUNNING, describe_failure, refusal
+from sandroom.model.calls import (
+    BAD_ARGUMENTS,
+    MAX_REQUEST,
+    MAX_RUNNING,
+    BadArguments,
+    describe_failure,
+    refusal,
+)
 from sandroom.model.errors import FunctionError
 from sandroom.model.specs import Function
 from sandroom.model.threads import start_thread
@@ -113,7 +120,7 @@ class Calls:
         expiry = time.monotonic() + granted.timeout
         self._pending[number] = call = _Pending(
             *(name, self._start(granted, arguments), expiry, size, settle),
-            lambda error: describe_failure(name, granted, arguments, {}, error),
+            lambda error: describe_failure(name, error),
         )
         future = call.future
         self._wait_for(future.done, expiry)
@@ -146,6 +153,10 @@ class Calls:
             return ["error", late]
         if error := call.future.exception():
             reply = ["error", call.explain(error)]
+            if isinstance(error, BadArguments):
+                self._usage.calls[call.name] -= 1
+                call.settle("refused", error=BAD_ARGUMENTS)
+                return reply
         else:
             try:
                 reply = ["value", values.encode(call.future.result())]

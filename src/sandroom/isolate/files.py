@@ -29,6 +29,10 @@ def is_well_formed(path: object, modified: int = 0) -> bool:
     return bool(fits) and abs(modified) <= 2**53
 
 
+def first_folders(modified: int) -> dict[str, Entry]:
+    return dict.fromkeys(_FOLDERS, Entry(None, modified))
+
+
 def _cost(path: str, entry: Entry | None) -> int:
     return _ENTRY_COST + len(path.encode()) + len(entry.data or b"") if entry else 0
 
@@ -36,9 +40,9 @@ def _cost(path: str, entry: Entry | None) -> int:
 class FileStore:
     """Safe across threads, so that the host's file calls need not wait for a running cell."""
 
-    def __init__(self, quota: int | None, entries: dict[str, Entry] | None = None) -> None:
+    def __init__(self, quota: int | None, entries: dict[str, Entry]) -> None:
         self.on_change: OnChange = lambda *_: None
-        self._entries = entries or dict.fromkeys(_FOLDERS, Entry(None, 0))
+        self._entries = entries
         self._quota = quota
         self.used = sum(_cost(*item) for item in self._entries.items())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Protocol
+from typing import Literal, Protocol
 
 from msgspec import Struct
 
@@ -27,6 +27,6 @@ class Grants(Struct, kw_only=True):
     modules: Mapping[str, str]
     env: Mapping[str, str]
     seed: str | None
-    clock: int | None  # where it starts, in milliseconds since 1970; None is the host's own
+    clock: int | Literal["real"] | None  # a number is where it starts, in milliseconds since 1970
     fetch: Fetch | None = None
     ledger: Ledger | None = None

@@ -195,18 +195,19 @@ class Machine:
         outer, trap = getattr(_thread, "server", None), _TrapPointer()
         server = self._serve(message, meter, pages, answer)
         next(server)
-        self._usable = False
         try:
+            self._usable = False
             _thread.server = server
             error = ffi.wasmtime_func_call_unchecked(
                 self._context, byref(self._enter), None, 0, byref(trap)
             )
         finally:
-            _thread.server = outer
+            # Ctrl-C is raised as soon as the guest returns, which must not cost it its variables.
+            _thread.server, self._usable = outer, not trap
         if error or trap:
+            self._usable = False
             cause = _message(error) if error else wasmtime.Trap._from_ptr(trap).message
             raise Crashed(cause.rpartition("wasm trap: ")[2].strip()[-200:])
-        self._usable = True
         next(server)  # counts the last of the gas
 
     def close(self) -> None:

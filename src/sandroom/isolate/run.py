@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandroom.isolate import values
+from sandroom.isolate.clock import CoarseClock, virtual_start
 from sandroom.isolate.files import FileView
 from sandroom.isolate.machine import Crashed, Machine, Meter
 from sandroom.isolate.stacks import Act, with_enough_stack
@@ -21,11 +22,14 @@ _MALFORMED = (ValueError, TypeError, RecursionError, OverflowError)
 
 
 class Run:
-    def __init__(self, runtime: "Runtime", meter: Meter, capture: Capture) -> None:
+    def __init__(
+        self, runtime: "Runtime", meter: Meter, capture: Capture, clock: CoarseClock
+    ) -> None:
         self.meter = meter
         self.exit_code = 0  # from process.exit
         self.files: FileView | None = None  # made on first use
         self._runtime = runtime
+        self._clock = clock
         self.capture = capture
         self._calls: Calls | None = None
         self._last: Any = None
@@ -64,8 +68,10 @@ class Run:
             case ["exit", int(code)]:
                 self.exit_code = code % 256
                 self.stop("exit")
-            case ["now"] if grants.clock is None:
+            case ["now"] if grants.clock == "real":
                 return lambda: time.time_ns() // 1000 / 1000
+            case ["now"] if virtual_start(grants) is None:
+                return self._clock.read
             case ["entropy", int(count)] if count <= 65536:
                 data = os.urandom(count)
                 return lambda: base64.b64encode(data).decode()
@@ -75,8 +81,10 @@ class Run:
                 return lambda: sorted(grants.functions)
             case ["env"]:
                 return lambda: values.encode(dict(grants.env))
-            case ["seed" | "clock" as name]:
-                return lambda: getattr(grants, name)
+            case ["seed"]:
+                return lambda: grants.seed
+            case ["clock"]:
+                return lambda: virtual_start(grants)
             case _:
                 self.files = self.files or FileView(self._runtime.files)
                 stored = self.files.answer(message)
@@ -109,6 +117,9 @@ class Run:
         self, machine: Machine, message: list[Any], pages: int, on_caller: Callable[[Act], object]
     ) -> dict[str, Any]:
         meter, answer = self.meter, partial(self._answer, on_caller)
+        if meter.stop:  # before it began, so the guest need not be disturbed
+            return {}
+        self._clock.start_cell()
         while True:
             self._last = None
             machine.enter(values.dumps(message), meter, pages, answer)
@@ -125,3 +136,5 @@ class Run:
                 raise Crashed("it sent a malformed message") from None
             if meter.check():
                 return {}
+            waited = self._last[1] if message[0] == "wake" else message[3]
+            self._clock.advance(waited or 0)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 
 from sandroom.isolate import guest
-from sandroom.isolate.files import FileStore, FileView
+from sandroom.isolate.clock import CoarseClock, virtual_start
+from sandroom.isolate.files import FileStore, FileView, first_folders
 from sandroom.isolate.grants import Grants
 from sandroom.isolate.machine import PAGE, Crashed, Machine, Meter
 from sandroom.isolate.paging import Berth
@@ -36,6 +37,7 @@ _STOPPED = 137
 class _Done(msgspec.Struct):
     exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
     value: Any = None
+    value_omitted: str | None = None
     text: str | None = None
     error: CellError | None = None
     truncated: bool = False
@@ -49,7 +51,7 @@ class Runtime:
     """`run`, `state` and `close` are for one thread at a time. Every method blocks."""
 
     __slots__ = (
-        *("_berth", "_files", "_process", "_usage"),
+        *("_berth", "_clock", "_files", "_process", "_usage"),
         *("grants", "memory", "pages", "quota", "running"),
     )
 
@@ -61,6 +63,7 @@ class Runtime:
         self.running: Run | None = None
         self._process = 0 if state else os.getpid()
         self._usage: Usage | None = None
+        self._clock = CoarseClock()
         self._files = FileStore(quota.disk, state.files) if state else None
         if state:
             self._check_room_for(state)
@@ -81,7 +84,9 @@ class Runtime:
     @property
     def files(self) -> FileStore:
         if not self._files:
-            store = FileStore(self.quota.disk)
+            start = virtual_start(self.grants)
+            now = time.time_ns() // 1_000_000 if start is None else start
+            store = FileStore(self.quota.disk, first_folders(now))
             self._files = self._files or store  # another thread may have made one meanwhile
         return self._files
 
@@ -100,7 +105,7 @@ class Runtime:
     def prepare(self, timeout: float | None, emit: Emit | None) -> Run:
         """Apart from `run`, so that another thread can stop it before it has begun."""
         meter = Meter(self.quota.gas or math.inf, time.monotonic() + (timeout or math.inf))
-        self.running = Run(self, meter, Capture(self.quota.output, emit))
+        self.running = Run(self, meter, Capture(self.quota.output, emit), self._clock)
         return self.running
 
     def run(self, code: str, run: Run) -> Cell:
@@ -142,6 +147,7 @@ class Runtime:
             stopped_by=stopped_by,
             seconds=time.perf_counter() - started,
             value=done.value,
+            value_omitted=done.value_omitted,
             text=done.text,
             error=done.error,
             state_lost=not machine.usable,
@@ -153,7 +159,8 @@ class Runtime:
     ) -> Any:
         """One of the `calls` in files.js, on a new guest that no cell can have tampered with."""
         machine = Machine(guest.load())
-        run = Run(self, Meter(math.inf, time.monotonic() + _FILE_CALL_PATIENCE), Capture(0))
+        meter = Meter(math.inf, time.monotonic() + _FILE_CALL_PATIENCE)
+        run = Run(self, meter, Capture(0), CoarseClock())
         run.files = FileView(self.files, contents)
         try:
             result = run.converse(machine, ["file", name, [path, *arguments]], _FILE_CALL_PAGES)

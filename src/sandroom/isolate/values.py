@@ -3,13 +3,16 @@
 Every host writes the same bytes for the same value, since reading them costs the guest gas.
 """
 
+import base64
 import json
 import re
+import struct
 from typing import Any
 
-from sandroom.model.tagged import encode as encode
-from sandroom.model.tagged import untag
+from sandroom.model import tagged
+from sandroom.model.tagged import MAX_DEPTH, TAG, tag
 
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 _MAX_ITEMS = 4_000_000  # with the tags, four times what the prelude sends
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _serialise = json.JSONEncoder(
@@ -17,11 +20,43 @@ _serialise = json.JSONEncoder(
 ).encode
 
 
+def _key_order(item: tuple[str, object]) -> int:
+    """JavaScript lists the keys that are array indexes first."""
+    return min(int(item[0]), 2**32 - 1) if _INDEX.fullmatch(item[0]) else 2**32 - 1
+
+
+def encode(value: object, depth: int = 0) -> object:
+    """TypeError or ValueError if it is not plain data."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, int):
+        return value if abs(value) < 2**53 else tag("bigint", f"{value:x}")
+    if isinstance(value, float):
+        if 1e-4 <= abs(value) < 2**53 or str(value) == "0.0":
+            return int(value) if value.is_integer() else value
+        return tag("number", struct.pack(">d", value).hex())
+    if isinstance(value, bytes | bytearray):
+        return tag("bytes", base64.b64encode(value).decode())
+    if depth > MAX_DEPTH:
+        raise ValueError("it is too deep")
+    if isinstance(value, list | tuple):
+        return [encode(item, depth + 1) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+        record = {_key_text(key): encode(item, depth + 1) for key, item in value.items()}
+        if len(record) < len(value):
+            raise ValueError("two of its keys are the same as text")
+        items = sorted(record.items(), key=_key_order)
+        return tag("entries", items) if TAG in record else dict(items)
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def _key_text(key: str | int) -> str:
+    """As JSON writes it. `str` would give an enum's name, and True with a capital."""
+    return str.__str__(key) if isinstance(key, str) else json.dumps(key)
+
+
 def dumps(message: object) -> bytes:
     return _serialise(message).encode(errors="backslashreplace")
-
-
-_parse = json.JSONDecoder(object_hook=untag).decode
 
 
 def _count_items(data: bytes) -> int:
@@ -29,9 +64,9 @@ def _count_items(data: bytes) -> int:
 
 
 def loads(data: bytes) -> Any:
-    """ValueError, TypeError or RecursionError if it is malformed, or would take too much memory."""
+    """ValueError if it is malformed, or would take too much memory."""
     if len(data) > _MAX_ITEMS < _count_items(data) and (
         _count_items(_STRING.sub(b"", data)) > _MAX_ITEMS
     ):
         raise ValueError("it has too many items")
-    return _parse(data.decode(errors="surrogatepass"))
+    return tagged.loads(data)

@@ -1,16 +1,24 @@
 """What every wall says about a call to a host function."""
 
-import inspect
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from contextvars import ContextVar
 
 from sandroom.model.errors import FunctionError
 from sandroom.model.specs import Function
 
 MAX_REQUEST = 4 << 20
 MAX_RUNNING = 16
+BAD_ARGUMENTS = "The arguments do not fit the function."  # for the log, which holds no arguments
+BAD_ARGUMENTS_CODE = -32602  # JSON-RPC's "Invalid params"
 _log = logging.getLogger("sandroom")
+
+# During a call from the `host` command: each argument as it was typed, by position or name.
+shell_words: ContextVar[Mapping[str, str] | None] = ContextVar("shell_words", default=None)
+
+
+class BadArguments(Exception):
+    """The function was not run, because the arguments do not fit its signature."""
 
 
 def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str) -> str | None:
@@ -21,21 +29,11 @@ def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str
     return None
 
 
-def describe_failure(
-    name: str,
-    granted: Function,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    error: BaseException,
-) -> str:
+def describe_failure(name: str, error: BaseException) -> str:
     """For the room, which sees nothing of an exception but its type."""
     if isinstance(error, FunctionError):
         return error.message
-    try:
-        inspect.signature(granted.function).bind(*args, **kwargs)
-    except TypeError as mismatch:
-        return f"{name}: {mismatch}"
-    except ValueError:  # a built-in with no signature
-        pass
+    if isinstance(error, BadArguments):
+        return f"{name}: {error}"
     _log.info("Host function %s raised", name, exc_info=error)
     return f"{name} raised {type(error).__name__} on the host."

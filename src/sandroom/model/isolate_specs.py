@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -42,12 +43,14 @@ def seed_text(seed: Seed) -> str | None:
     return None if seed is None else str(seed)
 
 
-def clock_start(clock: Clock) -> int | None:
-    """Milliseconds since 1970, or None for the host's clock."""
-    if isinstance(clock, str) and clock.lower() == "real":
+def clock_start(clock: Clock) -> int | Literal["real"] | None:
+    """Milliseconds since 1970, "real" for the host's clock, or None for the default."""
+    if clock is None:
         return None
+    if isinstance(clock, str) and clock.lower() == "real":
+        return "real"
     try:
-        moment = datetime.fromisoformat(clock) if isinstance(clock, str) else clock or 0
+        moment = datetime.fromisoformat(clock) if isinstance(clock, str) else clock
         if isinstance(moment, datetime):
             moment = moment.timestamp() if moment.tzinfo else math.nan
         if not isinstance(moment, bool) and 0 <= moment <= 8.64e12:

@@ -43,6 +43,7 @@ class Cell(Result, frozen=True, kw_only=True):
     """What a piece of code did. Binary entries of `outputs`, such as image/png, are base64."""
 
     value: Any = None
+    value_omitted: str | None = None  # why `value` is None, though there was a last expression
     text: str | None = None
     outputs: list[dict[str, Any]] = []
     error: CellError | None = None

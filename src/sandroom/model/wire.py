@@ -203,31 +203,32 @@ def convert(value: Any, kind: Any, attached: Attached = NOTHING, *, strict: bool
         raise InvalidRequestError(f"Some text is not valid Unicode: {error}.") from None
 
 
-def plain_data(**fields: object) -> dict[str, Any]:
-    """An isolate's values may hold bytes or NaN. All are then tagged, and `is_tagged` says so."""
+def _is_json(value: object) -> bool:
+    """Whether JSON holds it whole. This is far quicker than looking at each item in Python."""
     try:
-        json.dumps(fields, allow_nan=False)
-    except (TypeError, ValueError):
-        return {**{name: tagged.encode(value) for name, value in fields.items()}, "is_tagged": True}
-    return fields
+        return bool(msgspec.json.decode(msgspec.json.encode(value)) == value)
+    except (TypeError, ValueError, ArithmeticError, RecursionError):
+        return False
 
 
-def untagged(value: object) -> Any:
-    return json.loads(json.dumps(value), object_hook=tagged.untag)
+def _value_fields(value: object) -> dict[str, Any]:
+    try:
+        return {"value": value} if _is_json(value) else tagged.encode({"value": value})
+    except tagged.TooLarge as error:
+        return {"truncated": True, "value_omitted": str(error)}
 
 
 def plain(value: object, name_function: Callable[[Any], str] | None = None) -> Any:
     """What `dumps` takes. A result's output is text, with its bytes too where text loses some."""
-    found = msgspec.to_builtins(
-        value, builtin_types=(bytes,), str_keys=True, enc_hook=name_function
-    )
+    bare = msgspec.structs.replace(value, value=None) if isinstance(value, Cell) else value
+    found = msgspec.to_builtins(bare, builtin_types=(bytes,), str_keys=True, enc_hook=name_function)
     if isinstance(value, Result):
         for name in ("stdout", "stderr"):
             found[name] = getattr(value, name)
             if "\ufffd" not in found[name]:
                 del found[f"{name}_bytes"]
     if isinstance(value, Cell):
-        found |= plain_data(value=value.value)
+        found |= _value_fields(value.value)
     return found
 
 
@@ -280,7 +281,7 @@ def result_from(kind: Any, value: Any, attached: Attached) -> Any:
         for name in ("stdout", "stderr"):
             value.setdefault(f"{name}_bytes", value[name])
         if value.get("is_tagged"):
-            value["value"] = untagged(value["value"])
+            value["value"] = tagged.loads(json.dumps(value["value"]))
     return convert(value, kind, attached)
 
 

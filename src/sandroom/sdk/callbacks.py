@@ -5,8 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from sandroom.model import wire
-from sandroom.model.calls import describe_failure
+from sandroom.model import tagged, wire
+from sandroom.model.calls import BAD_ARGUMENTS_CODE, BadArguments, describe_failure, shell_words
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.mailbox import Frame
 from sandroom.model.operations import Operation
@@ -44,24 +44,23 @@ class Callbacks:
 
     def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
         params = request["params"]
-        params = wire.untagged(params) if params.get("is_tagged") else params
-        (name, granted), args, kwargs = (
-            self._granted[params["function"]],
-            params["args"],
-            params["kwargs"],
-        )
+        name, granted = self._granted[params["function"]]
 
-        def failure(message: str) -> Frame:
-            return _reply(request["id"], error={"code": -32000, "message": message[:10_000]})
+        def failure(message: str, code: int = -32000) -> Frame:
+            return _reply(request["id"], error={"code": code, "message": message[:10_000]})
 
         def work() -> Frame:
             try:
-                value = granted.function(*args, **kwargs)
+                call = tagged.decode(params)
+                shell_words.set(call.get("words"))
+                value = granted.function(*call["args"], **call["kwargs"])
                 value = value.result() if isinstance(value, Future) else value
+            except BadArguments as error:
+                return failure(str(error), BAD_ARGUMENTS_CODE)
             except BaseException as error:
-                return failure(describe_failure(name, granted, args, kwargs, error))
+                return failure(describe_failure(name, error))
             try:
-                return _reply(request["id"], **wire.plain_data(result=value))
+                return _reply(request["id"], **tagged.encode({"result": value}))
             except InvalidRequestError as error:
                 return failure(f"{name} returned too much: {error.message}")
             except (TypeError, ValueError, RecursionError):

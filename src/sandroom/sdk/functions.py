@@ -1,4 +1,7 @@
-"""Presents host functions to the engine as plain callables: an async one gives a Future."""
+"""Presents host functions to the engine as plain callables: an async one gives a Future.
+
+Each checks its arguments first, here, where the annotations are, even if the room is remote.
+"""
 
 import asyncio
 import functools
@@ -10,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from sandroom.model.calls import shell_words
 from sandroom.model.specs import Function
 
 
@@ -25,13 +29,21 @@ def adapt(
     granted: Function | Callable[..., Any], loop: asyncio.AbstractEventLoop | None
 ) -> Function:
     spec = granted if isinstance(granted, Function) else Function(granted)
+    checker = None  # made by the first call, when the names in annotations are all defined
 
     async def awaited(pending: Awaitable[Any]) -> Any:
         return await asyncio.wait_for(pending, spec.timeout + 1)  # after the engine has given up
 
     @functools.wraps(spec.function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        result = spec.function(*args, **kwargs)
+        nonlocal checker
+        if checker is None:
+            from sandroom.sdk.arguments import Checker
+
+            checker = Checker(spec.function)
+        positional, named = checker.check(args, kwargs, shell_words.get() or {})
+        shell_words.set(None)  # the function may run an isolate, whose calls are not the shell's
+        result = spec.function(*positional, **named)
         if not inspect.isawaitable(result):
             return result
         home = loop or _shared_loop(os.getpid())

@@ -53,6 +53,9 @@ def _as_on_the_wire(node: Schema) -> Schema:
         fields |= {"stdout": _TEXT, "stderr": _TEXT}
         for name in ("stdout_bytes", "stderr_bytes"):
             fields[name] = _ref("Bytes") | {"description": "Only where the text loses some."}
+    if "value_omitted" in fields:
+        tags = 'Whether `value` has {"$sandroom": [kind, content]} where JSON has no form.'
+        fields["is_tagged"] = {"type": "boolean", "default": False, "description": tags}
     return node
 
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sandroom.model import table, wire
+from sandroom.model import table, tagged, wire
+from sandroom.model.calls import BAD_ARGUMENTS_CODE, BadArguments, shell_words
 from sandroom.model.errors import (
     BusyError,
     FunctionError,
@@ -18,6 +19,7 @@ from sandroom.model.errors import (
 )
 from sandroom.model.mailbox import Frame, Mailbox
 from sandroom.model.results import State
+from sandroom.model.threads import in_own_thread
 from sandroom.server.desk import Desk, typed
 from sandroom.server.identities import Identity
 from sandroom.server.open_transfers import OpenTransfers
@@ -268,7 +270,10 @@ class Session:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             patience = timeout + 1  # after the room has given up
-            work = asyncio.wait_for(self._call_back(key, args, kwargs), patience)
+            params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
+            if words := shell_words.get():
+                params["words"] = words
+            work = asyncio.wait_for(self._call_back(params), patience)
             answer = asyncio.run_coroutine_threadsafe(work, self._loop)
             return answer if is_async else answer.result()
 
@@ -284,22 +289,23 @@ class Session:
             weakref.finalize(call, release).atexit = False
         return call
 
-    async def _call_back(self, key: str, args: object, kwargs: object) -> Any:
+    async def _call_back(self, params: dict[str, Any]) -> Any:
         number = f"f{next(self._numbers)}"
         self._callbacks[number] = waiting = self._loop.create_future()
         try:
             await self.has_space.wait()
             if self._ended:
                 raise FunctionError("The client that granted the function has gone.")
-            params = {"function": key, **wire.plain_data(args=args, kwargs=kwargs)}
             self._post(
                 {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
             )
             match await waiting:
-                case {"error": {"message": str(message)}}:
+                case {"error": {"message": str(message)} as error}:
+                    if error.get("code") == BAD_ARGUMENTS_CODE:
+                        raise BadArguments(message)
                     raise FunctionError(message)
-                case {"result": result, "is_tagged": True}:
-                    return wire.untagged(result)
+                case {"result": _, "is_tagged": True} as reply:
+                    return (await in_own_thread(partial(tagged.decode, reply)))["result"]
                 case {"result": result}:
                     return result
             raise FunctionError("The client sent a malformed reply.")

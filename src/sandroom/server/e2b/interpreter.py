@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
@@ -91,7 +92,9 @@ def _conclusion(cell: Cell) -> list[dict[str, Any]]:
         main = lines[max(n for n, text in enumerate(texts) if text == cell.text)]
         main["is_main_result"] = True
         if isinstance(cell.value, dict | list):
-            main["json"] = cell.value
+            # E2B's SDKs know no tags, so dates and their like become text, and NaN null.
+            with suppress(TypeError, ValueError, RecursionError):
+                main["json"] = msgspec.json.decode(msgspec.json.encode(cell.value))
     if cell.truncated:
         lines.append(_printed("stderr", "Sandroom cut this cell's output at the tenant's limit.\n"))
     error = cell.error

@@ -1,0 +1,61 @@
+// toLocaleString of numbers and BigInts, in en-US.
+const { readOptions } = require("locale");
+
+const range = (first, last) => Array.from({ length: last - first + 1 }, (_, at) => first + at);
+const SYMBOLS = { USD: "$", EUR: "€", GBP: "£", JPY: "¥", INR: "₹", CAD: "CA$", AUD: "A$" };
+const OPTIONS = {
+  style: ["decimal", "percent", "currency"],
+  currency: Object.keys(SYMBOLS),
+  useGrouping: [true, false],
+  minimumIntegerDigits: range(1, 21),
+  minimumFractionDigits: range(0, 20),
+  maximumFractionDigits: range(0, 20),
+};
+
+function fractionDigits(options) {
+  const cents = options.currency === "JPY" ? 0 : 2;
+  const usual = { decimal: [0, 3], percent: [0, 0], currency: [cents, cents] };
+  const [usualLeast, usualMost] = usual[options.style ?? "decimal"];
+  const least = options.minimumFractionDigits ?? Math.min(usualLeast, options.maximumFractionDigits ?? 20);
+  const most = options.maximumFractionDigits ?? Math.max(usualMost, least);
+  if (least > most) throw new RangeError("maximumFractionDigits value is out of range.");
+  return [least, most];
+}
+
+// The digits of size * 10 ** places. As in ICU, it is the shortest decimal form that is rounded,
+// so 1.005 gives 1.01 where toFixed gives 1.00.
+function scaled(size, places) {
+  const [, whole, fraction = "", exponent = 0] = /^(\d+)(?:\.(\d+))?(?:e(.+))?$/.exec(`${size}`);
+  const shift = Number(exponent) + places - fraction.length;
+  const digits = BigInt(whole + fraction);
+  const unit = 10n ** BigInt(Math.abs(shift));
+  return `${shift >= 0 ? digits * unit : (digits + unit / 2n) / unit}`;
+}
+
+function grouped(digits) {
+  const first = digits.length % 3 || 3;
+  return digits.slice(0, first) + digits.slice(first).replace(/.../g, ",$&");
+}
+
+function unsigned(size, options) {
+  const [least, most] = fractionDigits(options);
+  if (size !== size) return "NaN";
+  if (size === Infinity) return "∞";
+  const width = most + (options.minimumIntegerDigits ?? 1);
+  const digits = scaled(size, most + (options.style === "percent" ? 2 : 0)).padStart(width, "0");
+  const whole = digits.slice(0, digits.length - most);
+  const fraction = digits.slice(whole.length).replace(/0+$/, "").padEnd(least, "0");
+  return (options.useGrouping === false ? whole : grouped(whole)) + (fraction && `.${fraction}`);
+}
+
+function format(value, locales, given) {
+  const options = readOptions(locales, given, OPTIONS);
+  const symbol = options.style === "currency" ? SYMBOLS[options.currency] : "";
+  if (symbol === undefined) throw new TypeError("Currency code is required with currency style.");
+  const isNegative = value < 0 || Object.is(value, -0);
+  const text = unsigned(isNegative ? -value : value, options);
+  return (isNegative ? "-" : "") + symbol + text + (options.style === "percent" ? "%" : "");
+}
+
+exports.number = (value, ...rest) => format(Number.prototype.valueOf.call(value), ...rest);
+exports.bigint = (value, ...rest) => format(BigInt.prototype.valueOf.call(value), ...rest);

@@ -1,0 +1,1 @@
+../../../src/sandroom/model/tagged.py
