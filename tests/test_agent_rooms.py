@@ -112,6 +112,7 @@ def test_a_checkout_goes_as_it_is_without_its_secrets_and_stays_unchanged(agent,
     (folder / ".gitignore").write_text(".env\n")
     (tmp_path / "outside").write_text(TOKEN)
     (folder / "link").symlink_to(tmp_path / "outside")
+    (folder / ".env.local").write_text(TOKEN)
     for name in (".env", ".git-credentials", ".git/hooks/pre-push", "vendored/.git/description"):
         (folder / name).write_text(TOKEN)
     before = files_of(folder, but=None)

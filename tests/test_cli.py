@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Terminal, cli, eventually, host_processes, unique_seconds
+from support import Terminal, cli, eventually, git, host_processes, unique_seconds
 
 
 def test_exec_passes_on_streams_and_the_exit_code():
@@ -35,6 +35,38 @@ def test_run_takes_files_in_and_saves_what_changed(tmp_path):
 def test_scripts_saved_on_windows_run(tmp_path, name, lines):
     (tmp_path / name).write_text("\n".join([*lines, ""]), encoding="utf-8-sig", newline="\r\n")
     assert cli("run", tmp_path / name, text=False).stdout == b"hi\n"
+
+
+def test_out_replaces_and_installs_nothing_unasked(tmp_path):
+    git(tmp_path, "init", "-q")
+    git(tmp_path, "config", "core.hooksPath", "hooks")
+    protected = [".git/hooks/pre-commit", "hooks/pre-commit", "a/.vscode/tasks.json", "b/config"]
+    written = [*protected, "notes.txt", "data.txt", "link/file", "b/objects/x", "b/refs/x"]
+    script = f"for f in {' '.join(written)}; do mkdir -p $(dirname $f); echo new > $f; done"
+    for name, text in {"x.sh": script, "notes.txt": "mine", "data.txt": "mine"}.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link").symlink_to(".git/hooks")
+    done = cli("run", "-f", "data.txt", "--out", ".", "x.sh", cwd=tmp_path)
+    assert done.returncode == 0 and "--overwrite" in done.stderr, done.stderr
+    assert [(tmp_path / name).read_text() for name in ("notes.txt", "data.txt")] == [
+        "mine",
+        "new\n",
+    ]
+    assert not any((tmp_path / name).exists() for name in [*protected, "link/file"])
+    kept = [
+        path for path in tmp_path.rglob("*") if path.is_file() and path.read_bytes() == b"new\n"
+    ]
+    assert len(kept) == len(written) and "--unprotect a/.vscode\n" in done.stderr
+
+    cli("run", "--out", ".", "--overwrite", "--unprotect", "a/.vscode", "x.sh", cwd=tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "new\n"
+    assert [(tmp_path / name).exists() for name in protected] == [False, False, True, False]
+
+
+def test_files_that_are_not_saved_are_named(tmp_path):
+    (tmp_path / "x.sh").write_text("touch result.csv")
+    lines = cli("run", tmp_path / "x.sh").stderr.splitlines()
+    assert "not saved: result.csv;" in lines[-1] and "--out" in lines[-1]
 
 
 def test_a_shell_script_with_cr_line_ends_runs_or_is_refused(tmp_path):

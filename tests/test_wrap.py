@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -83,9 +84,12 @@ ARM = """git init -q clean; git init -q armed; echo x > armed/.git/hooks/pre-com
 git -C armed config core.pager x; git init -q astray; git -C astray config core.worktree /tmp
 echo x > .git/config.worktree; mkdir .git/rebase-merge
 echo exec x > .git/rebase-merge/git-rebase-todo
+mkdir -p .vscode a/b/.claude; touch .vscode/tasks.json a/b/.claude/settings.json .envrc .mcp.json
+mkdir astray/sub; echo gitdir: /elsewhere > astray/sub/.git; ln -s a .github
 chmod 111 armed"""
 ARMED = ["armed/.git/hooks/pre-commit", "armed/.git/config", "astray/.git/config"]
-ARMED += [".git/config.worktree", ".git/rebase-merge/git-rebase-todo"]
+ARMED += [".git/config.worktree", ".git/rebase-merge/git-rebase-todo", "astray/sub/.git"]
+ARMED += [".vscode", "a/b/.claude", ".envrc", ".mcp.json", ".github"]
 
 
 def test_what_is_new_and_would_run_is_set_aside(project):
@@ -94,6 +98,9 @@ def test_what_is_new_and_would_run_is_set_aside(project):
     assert (project / "clean/.git/config").exists() and (project / "clean/.git/hooks").exists()
     assert not any((project / path).exists() for path in ARMED)
     assert done.stderr.count(": moved ") == len(ARMED)
+    for path in ARMED:
+        assert f"--unprotect {path.removesuffix('/pre-commit')}\n" in done.stderr
+    assert len([*project.glob("a/b/.claude.untrusted-*/settings.json")]) == 1
 
 
 @pytest.mark.parametrize("end", ["closed pipes", "sigkill"])
@@ -104,9 +111,115 @@ def test_it_is_set_aside_however_wrap_ends(project, end):
         assert all((project / path).exists() for path in ARMED)
         if end == "sigkill":
             process.kill()
-    if end == "sigkill":
-        wrap("true")
+            process.stderr.read()  # it ends when the process that sweeps does
     assert [path for path in [*ARMED, ".git/commondir"] if (project / path).exists()] == []
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def commit(folder):
+    git(folder, "add", "-A")
+    git(folder, "commit", "-qm", "start")
+
+
+def test_files_that_run_unasked_are_read_only_unless_a_flag_or_key_allows_them(project):
+    names = [".vscode/tasks.json", ".vscode/settings.json", "a/.envrc", "shared.json", "Makefile"]
+    write(project, dict.fromkeys([*names, "a/code"], "old\n"))
+    (project / ".mcp.json").symlink_to("shared.json")
+    (project.parent / "policy.toml").write_text("protect = ['Makefile']\nunprotect = ['.envrc']")
+    commit(project)
+    script = f"for f in {' '.join(names)} .envrc; do echo new > $f; done; git mv a/code .; mv a b"
+    done = wrap(script, "--policy", "../policy.toml", "--unprotect", ".vscode/settings.json")
+    changed = [
+        path for path in project.rglob("*") if path.is_file() and path.read_bytes() == b"new\n"
+    ]
+    assert sorted(changed) == [project / ".envrc", project / ".vscode/settings.json"]
+    assert (project / "b/.envrc").exists() and (project / "code").exists()
+    for name in (".vscode/tasks.json", "a/.envrc", "shared.json"):
+        assert f"--unprotect {name}" in done.stderr
+
+
+def test_env_files_are_hidden_and_git_records_no_change_to_them(project):
+    write(project, {".env.example": "example\n", ".env.test": "canary\n", "keys/old": "canary\n"})
+    commit(project)
+    write(
+        project, dict.fromkeys([".env", "a b/.env.local", "a b/.env.sample", "keys/new"], "canary")
+    )
+    write(project, {".env.local": "shown\n", "v/.env/pyvenv.cfg": "venv\n"})
+    (project.parent / ".config/git").mkdir(parents=True)
+    (project.parent / ".config/git/ignore").write_text(".env.local\nv\n")
+    script = """cat .env* */.env.* v/.env/* keys/*; echo x > .env; git status --short
+    echo two > file; git stash -q && git stash pop -q && git add -A && git commit -qm second"""
+    done = wrap(script, "--show", ".env.local", "--hide", "keys")
+    assert (done.stdout.split(), done.returncode) == (["example", "shown", "venv"], 0), done.stderr
+    assert "--show .env " in done.stderr and "--show 'a b/.env.local'" in done.stderr
+    assert git(project, "show", "--format=", "--name-only") == "file\n"
+    assert git(project, "diff") == "" and (project / ".env").read_text() == "canary"
+
+
+def test_a_review_holds_back_new_protected_files_until_they_are_named(project):
+    git(project, "commit", "-qm", "start", "--allow-empty")
+    git(project, "worktree", "add", "-q", linked := project.parent / "linked")
+    write(linked, {".env": "canary"})
+    script = "cat .env; touch .envrc .mcp.json code; git add code; git commit -qm second"
+    done = cli("wrap", "--review", "sh", "-c", script, cwd=linked, start_new_session=True)
+    assert "canary" not in done.stdout and sorted(os.listdir(linked)) == [".env", ".git"]
+    review = re.search(r"review show (\S+?),", done.stderr)[1]
+    done = cli("review", "apply", review, "--unprotect", ".envrc", cwd=linked)
+    assert sorted(os.listdir(linked)) == [".env", ".envrc", ".git", "code"], done.stderr
+    assert git(linked, "log", "--format=%s") == "second\nstart\n"
+    cli("review", "drop", review)
+
+
+def test_any_writable_mount_of_the_command_line_is_guarded(project):
+    write(project, {".env": "canary", ".envrc": "old"})
+    script = "cd /p; cat .env; for f in .envrc .git/hooks/x .mcp.json new; do echo new > $f; done"
+    done = cli("exec", "--mount", ".:/p:rw", "bash", "-c", script)
+    assert done.stdout == "" and "--unprotect .mcp.json" in done.stderr
+    assert [os.path.exists(n) for n in (".git/hooks/x", ".mcp.json", "new")] == [False, False, True]
+    assert (project / ".envrc").read_text() == "old"
+
+
+@pytest.mark.parametrize("layout", ["submodule", "worktree", "separate", "subfolder"])
+def test_git_works_wherever_its_folder_lives(project, layout):
+    write(project, {"sub/file": "one\n", "other/code": "code\n"})
+    commit(project)
+    folder, beside = project / "sub", project.parent / "beside"
+    if layout == "submodule":
+        git(
+            project, "-c", "protocol.file.allow=always", "submodule", "add", "-q", project, "module"
+        )
+        folder = project / "module"
+    elif layout == "worktree":
+        git(project, "worktree", "add", "-q", folder := project.parent / "linked")
+    elif layout == "separate":
+        git(
+            project,
+            "clone",
+            "-q",
+            "--separate-git-dir",
+            "../git",
+            ".",
+            folder := project / "../copy",
+        )
+    git(folder, "worktree", "add", "-q", beside)
+    git(folder, "config", "core.hooksPath", str((folder / "hooks").resolve()))
+    write(project, {"notes": "canary", "other/build/notes": "canary"})
+    script = f"""git status --short; cat {project}/notes {project}/other/build/notes
+    echo two > file && git add -A && git commit -qm second; git worktree prune
+    common=$(git rev-parse --git-common-dir)
+    for f in $common/hooks/x $common/config hooks/x {project}/file; do echo x >> $f; done"""
+    done = cli("wrap", "bash", "-c", script, cwd=folder)
+    assert done.stdout == "" and "--unprotect hooks" in done.stderr, done.stderr
+    assert git(folder, "show", "--format=%s", "--name-only", "--relative") == "second\n\nfile\n"
+    common = folder / git(folder, "rev-parse", "--git-common-dir").strip()
+    assert not (common / "hooks/x").exists() and not (folder / "hooks/x").exists()
+    assert "\nx\n" not in (common / "config").read_text() + (project / "file").read_text()
+    assert git(beside, "status", "--short") == "" and not (common / "commondir").exists()
 
 
 def test_wrap_itself_runs_nothing_that_the_command_wrote(project, monkeypatch):

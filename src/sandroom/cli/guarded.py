@@ -3,6 +3,7 @@
 `wrap`, `--out` and reviews all decide here. Paths are relative to the project, with `/`.
 """
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -53,6 +54,15 @@ def fold(name: str) -> str:
 
 def is_example(name: str) -> bool:
     return bool(_EXAMPLE.search(fold(name)))
+
+
+def aside_name(name: str, label: str = "untrusted") -> str:
+    """A name that no program looks for, and that is short enough for any file system."""
+    return f"{os.fsdecode(os.fsencode(name)[:200])}.{label}-{os.urandom(3).hex()}"
+
+
+def is_set_aside(name: str) -> bool:
+    return bool(_SET_ASIDE.fullmatch(name))
 
 
 def _expression(name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from sandroom.cli.options import policy_from, room_flags
+from sandroom.cli.options import guarding, policy_from, room_flags
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.specs import RoomSpec
 from sandroom.sdk.async_room import AsyncRoom
@@ -48,4 +48,5 @@ async def _serve(spec: RoomSpec) -> None:
 @room_flags
 def mcp(**flags: Any) -> None:
     """Serve MCP on stdio. The flags set the room's limits and doors, which no model can change."""
-    asyncio.run(_serve(spec_of(policy_from(flags))))
+    with guarding(policy := policy_from(flags)):
+        asyncio.run(_serve(spec_of(policy)))

@@ -1,7 +1,10 @@
 """The flags that describe a room. They add to a policy file, and override its limits."""
 
 import os
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import click
@@ -9,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from sandroom.cli import tell
 from sandroom.cli.flags import F, limit_flags, variable, with_flags
+from sandroom.cli.path_flags import add_path_flags, path_flags
 from sandroom.model.errors import InvalidRequestError
 from sandroom.model.limits import Limits
 from sandroom.model.specs import Mount, Network, Secret
@@ -49,6 +53,7 @@ def room_flags(command: F) -> F:
             metavar="SOURCE[:TARGET][:rw]",
             help="Show a host path, read-only by default.",
         ),
+        path_flags,
         _many("--allow", metavar="RULE", help="Open the network to a host, such as example.com."),
         click.option(
             "--registries", is_flag=True, help="Open the host's pip, npm and apt indexes."
@@ -83,7 +88,9 @@ def _secret(text: str) -> tuple[str, Secret]:
     return name, secret_from_environment(name, hosts.split(","))
 
 
-def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
+def policy_from(
+    flags: dict[str, Any], project: Path | None = None, **default_limits: Any
+) -> Policy:
     policy = Policy() if flags["policy"] is None else Policy.load(flags["policy"])
     options = policy.options
     stated = [*asdict(options.get("limits") or Limits()).items(), *((n, flags[n]) for n in _LIMITS)]
@@ -106,7 +113,24 @@ def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
             registries=network.registries or flags["registries"],
         )
     policy.expose = [*policy.expose, *flags["expose"]]
+    add_path_flags(policy, flags, project)
     return policy
+
+
+def guarding(policy: Policy) -> AbstractContextManager[None]:
+    """Guards the policy's writable folders as wrap guards its project. Open the room inside it."""
+    mounts = policy.options.get("mounts") or ()
+    is_local = sys.platform == "linux" and not os.environ.get("SANDROOM_URL")
+    if is_local and any(mount.writable and os.path.isdir(mount.source) for mount in mounts):
+        from sandroom.cli.guarded_mounts import guard_stated_mounts
+
+        return guard_stated_mounts(policy)
+    if mounts and (policy.hide or (policy.protect and not is_local)):
+        raise InvalidRequestError(
+            "Paths can be hidden and protected only in a writable folder of this machine.",
+            "Mount only what the room may have.",
+        )
+    return nullcontext()
 
 
 def open_room(policy: Policy) -> Room:

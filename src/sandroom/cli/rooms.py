@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,12 @@ import click
 from sandroom.cli import javascript, tell
 from sandroom.cli.attach import attach, on_a_terminal
 from sandroom.cli.flags import F, with_flags
-from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
-from sandroom.model.errors import InvalidRequestError
+from sandroom.cli.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
+from sandroom.cli.path_flags import some_of
+from sandroom.model.errors import InvalidRequestError, SandroomError
 from sandroom.model.results import FileInfo
+from sandroom.model.specs import WORKSPACE
+from sandroom.sdk.policy import Policy
 from sandroom.sdk.room import Room
 from sandroom.sdk.transfer import host_errors
 
@@ -36,6 +40,7 @@ def _one_shot_flags(command: F) -> F:
             help="Copy a file or folder into /workspace.",
         ),
         click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
+        click.option("--overwrite", is_flag=True, help="Let --out replace any file."),
         click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
         room_flags,
     )
@@ -52,26 +57,51 @@ def _check_inputs(paths: Sequence[str]) -> None:
             )
 
 
-def _run_attached(room: Room, flags: dict[str, Any], argv: list[str], pty: bool = False) -> int:
-    return _with_files(room, flags, lambda: attach(room, argv, pty=pty, user=flags["user"]))
+def _mount_points(policy: Policy) -> list[str]:
+    """What is written below these is not the room's to lose."""
+    mounts = policy.options.get("mounts") or ()
+    return [f"{mount.target}/" for mount in mounts if not mount.copy_on_write]
 
 
-def _with_files(room: Room, flags: dict[str, Any], work: Callable[[], int]) -> int:
+def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callable[[], int]) -> int:
+    out = None
+    if flags["out"]:
+        from sandroom.cli.outputs import OutputFolder
+
+        passed_in = [*flags["file"], *filter(None, [flags.get("script")])]
+        out = OutputFolder(flags["out"], passed_in, policy, flags["overwrite"])
     for path in flags["file"]:
         room.upload(path)
-    if not flags["out"]:
-        return work()
-    with host_errors():
-        Path(flags["out"]).mkdir(parents=True, exist_ok=True)  # fails before the work, not after
-    inputs = set(room.list_files(recursive=True))
+    mounted = () if out else tuple(_mount_points(policy))
+
+    def files() -> list[FileInfo]:
+        if f"{WORKSPACE}/".startswith(mounted):
+            return []
+        return [
+            info
+            for info in room.list_files(recursive=True, user=flags["user"])
+            if not (info.type == "directory" or "__pycache__/" in info.name)
+            and not f"{WORKSPACE}/{info.name}/".startswith(mounted)
+        ]
+
+    inputs: set[FileInfo] | None = None
+    with nullcontext() if out else suppress(SandroomError):  # a mere notice must not fail the run
+        inputs = set(files())
     exit_code = work()
-
-    def is_output(info: FileInfo) -> bool:
-        return info.type == "file" and info not in inputs and "__pycache__/" not in info.name
-
-    saved = room.download(".", flags["out"], only=is_output, user=flags["user"])
-    tell(f"saved {len(saved)} file{'s' * (len(saved) != 1)} in {flags['out']}")
+    if out:
+        out.save(room, [info for info in files() if info not in (inputs or ())], flags["user"])
+    elif inputs is not None:
+        with suppress(SandroomError):
+            if names := sorted(info.name for info in files() if info not in inputs):
+                tell(f"not saved: {some_of(names)}; to keep what a command writes: --out DIR")
     return exit_code
+
+
+def _run_attached(policy: Policy, flags: dict[str, Any], argv: list[str], pty: bool) -> int:
+    _check_inputs(flags["file"])
+    with guarding(policy), open_room(policy) as room:
+        work = partial(attach, room, argv, pty=pty, user=flags["user"])
+        return _with_files(room, policy, flags, work)
 
 
 def _is_shell(path: Path, text: bytes) -> bool:
@@ -122,12 +152,13 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
     elif misplaced := sorted(ours.intersection(arguments)):
         tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
     javascript.apply_flags(policy, path, flags)
-    with open_room(policy) as room:
+    with guarding(policy), open_room(policy) as room:
         if room.enforced.wall == "isolate":
             work = partial(javascript.run_script, room, path, content, arguments)
-            return _with_files(room, flags, work)
-        room.write_file(path.name, content, mode=0o755)
-        return _run_attached(room, flags, [*argv, *arguments])
+        else:
+            room.write_file(path.name, content, mode=0o755)
+            work = partial(attach, room, [*argv, *arguments], user=flags["user"])
+        return _with_files(room, policy, flags | {"script": script}, work)
 
 
 @click.command("exec", context_settings=PASS_THROUGH)
@@ -136,16 +167,12 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
     """Run a command in a new room."""
-    _check_inputs(flags["file"])
-    with open_room(policy_from(flags)) as room:
-        return _run_attached(room, flags, list(command), tty)
+    return _run_attached(policy_from(flags), flags, list(command), tty)
 
 
 @click.command()
 @_one_shot_flags
 def shell(**flags: Any) -> int:
     """Open a shell in a new room, with no timeout."""
-    _check_inputs(flags["file"])
     policy = policy_from(flags, timeout="unlimited", output="unlimited", lifetime="unlimited")
-    with open_room(policy) as room:
-        return _run_attached(room, flags, ["bash"], on_a_terminal())
+    return _run_attached(policy, flags, ["bash"], on_a_terminal())

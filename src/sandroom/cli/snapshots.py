@@ -6,7 +6,7 @@ import click
 
 from sandroom.cli import tell
 from sandroom.cli.logs import json_flag, print_json
-from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
+from sandroom.cli.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
 from sandroom.cli.tables import print_table, when
 from sandroom.model.settings import printable
 from sandroom.model.units import format_size
@@ -32,7 +32,7 @@ def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> in
     def show(text: str) -> None:
         click.echo(printable(text), err=True, nl=False)
 
-    with open_room(policy_from(flags)) as room:
+    with guarding(policy := policy_from(flags)), open_room(policy) as room:
         for path in flags["file"]:
             room.upload(path)
         if command:

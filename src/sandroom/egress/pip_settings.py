@@ -10,4 +10,5 @@ if __name__ == "__main__":
     indexes = [] if options.no_index else [options.index_url, *options.extra_index_urls]
     uses_default = any(f"//{PyPI.netloc}/" in index for index in indexes)
     file_hosts = [f"https://{PyPI.file_storage_domain}"] if uses_default else []
-    print(json.dumps({"indexes": indexes, "links": options.find_links, "files": file_hosts}))
+    found = {"indexes": indexes, "links": options.find_links, "files": file_hosts}
+    print(json.dumps(found | {"is_default": options.index_url.rstrip("/") == PyPI.simple_url}))

@@ -11,9 +11,10 @@ from sandroom.egress.dialler import Route
 from sandroom.egress.exchange import Exchange, Peer
 from sandroom.egress.gate import Gate, Meter
 from sandroom.egress.policy import Destination, Refusal
-from sandroom.egress.requests import Origin, parse_destination, parse_request
+from sandroom.egress.requests import Origin, forwarded_origin, parse_destination, parse_request
 from sandroom.linux.sockets import Wire, relay
 from sandroom.model.errors import StoreError
+from sandroom.model.rules import HOST_LOOPBACK
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _TLS_HANDSHAKE = b"\x16"
@@ -28,7 +29,9 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class ProxyConnection:
-    def __init__(self, gate: Gate, wire: Wire) -> None:
+    def __init__(self, gate: Gate, wire: Wire, forwarded_port: int | None = None) -> None:
+        """With `forwarded_port`, the client takes us for the server at that port of the host."""
+        self._forwarded_port = forwarded_port
         self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
         self._gate = gate
         self._room = Peer(wire)
@@ -54,7 +57,7 @@ class ProxyConnection:
         self._subject = ("request", "")
         request = await self._room.head(http1.take_request)
         await self._gate.audit.pace.wait()
-        if request.method == "CONNECT" and not self._tunnel:
+        if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)
 
@@ -125,8 +128,10 @@ class ProxyConnection:
             self._kept = None
 
     async def _forward(self, request: http1.Request) -> bool:
-        outbound = parse_request(request, self._tunnel)
-        gate, origin, method, path = self._gate, outbound.origin, request.method, outbound.path
+        port = self._forwarded_port
+        outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
+        origin = Origin(Destination(HOST_LOOPBACK, port), tls=False) if port else outbound.origin
+        gate, method, path = self._gate, request.method, outbound.path
         self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
         with self._while_allowed(lambda: gate.policy.decide(origin.to, method, path)):
             gate.spend_request()
@@ -136,7 +141,11 @@ class ProxyConnection:
             prefix = "" if route.proxy_headers is None else origin
             head = http1.write_head(
                 f"{method} {prefix}{outbound.target} HTTP/1.1".encode(),
-                [(b"Host", origin.authority.encode()), *headers, *(route.proxy_headers or [])],
+                [
+                    (b"Host", outbound.origin.authority.encode()),
+                    *headers,
+                    *(route.proxy_headers or []),
+                ],
             )
             meter, cut = Meter(gate), None
             exchange = Exchange(request, self._room, server, meter, masker)

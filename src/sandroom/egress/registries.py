@@ -12,14 +12,18 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from sandroom.egress.policy import Destination
+from sandroom.egress.requests import LOOPBACK_NAMES
+from sandroom.egress.uv_settings import UvIndex, host_indexes, uv_config
 from sandroom.model.errors import PackageError
 from sandroom.model.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
-from sandroom.model.specs import Secret
+from sandroom.model.specs import PRIVATE_FOLDER, Secret
 
 _READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 APT_FOLDER = Path("/etc/apt")
 _SHORTEST_TOKEN = 24
 _MOST_SOURCES = 100
+_LOWEST_FREE_PORT = 1024
+_CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
 _URL = re.compile(r"https?://\S+")
 
 
@@ -28,9 +32,20 @@ class Registries:
     rules: list[Rule] = field(default_factory=list)
     secrets: dict[str, Secret] = field(default_factory=dict)  # named where they stand in `env`
     env: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # for the host's system only
+    config_files: dict[str, str] = field(default_factory=dict)  # may name secrets, as `env` does
+    # Indexes on the host's loopback. The room reaches them at the same address as the host does,
+    # since package managers write that address into lock files.
+    forwarded_ports: set[int] = field(default_factory=set)
     local_links: list[str] = field(default_factory=list)  # folders of the host
     local_index: str | None = None
+    pip_indexes: list[str] = field(default_factory=list)  # the main one first
+    is_pip_default: bool = False  # whether pip's main index is the public one
+
+    def use_uv_as_pip(self) -> None:
+        """For Sandroom's own installs, in which uv stands in for pip and reads no config file."""
+        settings = {"UV_DEFAULT_INDEX": self.pip_indexes[:1], "UV_INDEX": self.pip_indexes[1:]}
+        self.env |= {name: " ".join(urls) for name, urls in settings.items() if urls}
 
     def admit(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
         """Opens the URL's host for reading, and gives the URL for the room, without its login."""
@@ -39,8 +54,11 @@ class Registries:
         to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
         authority = url.netloc.rpartition("@")[2]
         if to.is_host_loopback or to.host == "localhost":
+            if url.scheme == "http" and to.port >= _LOWEST_FREE_PORT and to.host in LOOPBACK_NAMES:
+                self.forwarded_ports.add(to.port)
+            else:
+                authority = str(Destination(HOST_LOOPBACK, to.port))
             to = Destination(HOST_LOOPBACK, to.port)
-            authority = str(to)
         path = f"{url.path}*" if only_below else ""
         self.rules.append(Rule(to.host, frozenset([to.port]), _READING, path, any_address=True))
         login = []
@@ -94,6 +112,7 @@ def add_pip(found: Registries) -> None:
     found.local_links = [path for path in local if os.path.isdir(path)]
     if pip["indexes"] and not _URL.match(pip["indexes"][0]):
         found.local_index = _local_path(pip["indexes"][0])
+    found.pip_indexes, found.is_pip_default = indexes, pip["is_default"]
     plain = [urlsplit(url).netloc.rpartition("@")[2] for url in indexes + links if url[4] == ":"]
     settings = {
         "PIP_INDEX_URL": indexes[:1],
@@ -101,10 +120,24 @@ def add_pip(found: Registries) -> None:
         "PIP_FIND_LINKS": links,
         "PIP_TRUSTED_HOST": plain,
         "PIP_NO_INDEX": [] if indexes else ["1"],
-        "UV_DEFAULT_INDEX": indexes[:1],
-        "UV_INDEX": indexes[1:],
     }
     found.env |= {name: " ".join(values) for name, values in settings.items() if values}
+
+
+def add_uv(found: Registries) -> None:
+    """In a file, because `uv add` copies an index from a variable into pyproject.toml."""
+    indexes = [
+        index._replace(url=found.admit(index.url))
+        for index in host_indexes()
+        if _URL.match(index.url)
+    ]
+    if not indexes:
+        indexes = [UvIndex(url) for url in found.pip_indexes[1:]]
+    if not any(index.default for index in indexes) and not found.is_pip_default:
+        indexes += [UvIndex(url, default=True) for url in found.pip_indexes[:1]]
+    if indexes:
+        found.config_files[f"{_CONFIG_FOLDER}/uv/uv.toml"] = uv_config(indexes)
+        found.env["XDG_CONFIG_DIRS"] = f"{_CONFIG_FOLDER}:/etc/xdg"
 
 
 def add_npm(found: Registries) -> None:
@@ -130,11 +163,11 @@ def add_apt(found: Registries) -> None:
 def find_registries(*, pip_only: bool = False) -> Registries:
     found = Registries()
     try:
-        for add in (add_pip,) if pip_only else (add_pip, add_npm, add_apt):
+        for add in (add_pip,) if pip_only else (add_pip, add_uv, add_npm, add_apt):
             add(found)
     except ValueError:  # its message could quote a password
         raise PackageError(
-            "The host's package settings hold a malformed URL.",
-            "Check `pip config list`, `npm config list` and /etc/apt.",
+            "The host's package settings hold a malformed URL or file.",
+            "Check `pip config list`, `npm config list`, uv.toml and /etc/apt.",
         ) from None
     return found

@@ -11,6 +11,7 @@ from sandroom.model.rules import WEB_PORTS, normalise_host, split_authority
 _ABSOLUTE = re.compile(r"(https?|wss?)://([^/?#]*)([^#]*)", re.IGNORECASE)
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"te", b"trailer", b"upgrade", b"http2-settings"}
 _HOP_BY_HOP |= {b"proxy-authenticate", b"proxy-authorization", b"proxy-connection", b"host"}
+LOOPBACK_NAMES = ("127.0.0.1", "localhost")
 UPGRADE: Headers = [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 
 
@@ -53,6 +54,14 @@ def end_to_end(headers: Headers) -> Headers:
 def wants_websocket(request: Request) -> bool:
     """Any other upgrade, such as h2c, would carry requests that no rule has seen."""
     return request.fields.get(b"upgrade", b"").lower() == b"websocket"
+
+
+def forwarded_origin(request: Request, port: int) -> Origin:
+    """For a request to a port of the room that stands for the same port of the host."""
+    named = parse_destination(request.fields.get(b"host", b"").decode("latin-1"), 80)
+    if named.host not in LOOPBACK_NAMES or named.port != port:
+        raise Refusal(f"The Host header names {named}, not the loopback's port {port}.", status=421)
+    return Origin(named, tls=False)
 
 
 def parse_request(request: Request, tunnel: Origin | None) -> Outbound:

@@ -87,6 +87,7 @@ class _Builder:
 
         self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
         registries = await asyncio.to_thread(find_registries, pip_only=True)
+        registries.use_uv_as_pip()
         mounts = [Mount(find_uv_bin(), _UV)]
 
         def shared(path: str, *, built_in_place: bool = False) -> str:

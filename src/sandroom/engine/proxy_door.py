@@ -58,7 +58,7 @@ class ProxyDoor(NetworkDoor):
 
     def __init__(self, room: LinuxRoom) -> None:
         super().__init__(room)
-        self._server: Server | None = None
+        self._ports: set[int] = set()
         self._turn = asyncio.Lock()
 
     async def _write(self, path: str, data: bytes) -> None:
@@ -80,6 +80,16 @@ class ProxyDoor(NetworkDoor):
         private = {**dict.fromkeys(_CA_VARIABLES, _PRIVATE_BUNDLE), "APT_CONFIG": _APT_CONFIG}
         room.env = private | room.env
 
+    async def _serve(self, port: int) -> None:
+        forwarded = None if port == PROXY_PORT else port
+        server = Server(
+            await self._room.chamber.connection.listen(port),
+            lambda wire: ProxyConnection(self._gate, wire, forwarded).serve(),
+            _MAX_CONNECTIONS,
+        )
+        self._ports.add(port)
+        await self._room.own(server.close)
+
     async def _open(self) -> None:
         room = self._room
         bundle = authority().certificate + self._trust.bundle
@@ -87,11 +97,7 @@ class ProxyDoor(NetworkDoor):
             await self._trust_in_own_system(bundle)
         else:
             await self._write(CA_BUNDLES[0], bundle)
-        listener = await room.chamber.connection.listen(PROXY_PORT)
-        self._server = Server(
-            listener, lambda wire: ProxyConnection(self._gate, wire).serve(), _MAX_CONNECTIONS
-        )
-        await room.own(self._server.close)
+        await self._serve(PROXY_PORT)
         node_options = f"--require {NODE_PROXY} {room.env.get('NODE_OPTIONS', '')}".strip()
         room.env = _ENVIRONMENT | room.env | {"NODE_OPTIONS": node_options}
 
@@ -102,15 +108,19 @@ class ProxyDoor(NetworkDoor):
             )
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
             self._gate.set_network(network, registries.rules)
-            if not self._server:
+            if PROXY_PORT not in self._ports:
                 await self._open()
             self._record_rules(network)
-            env = registries.env
+            for port in registries.forwarded_ports - self._ports:
+                await self._serve(port)
+            env, files = registries.env, registries.config_files
             for name, login in registries.secrets.items():
                 self._room.audit.hide(login.value)
                 placeholder = self._gate.vault.set(name, login)
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
+                files = {path: text.replace(name, placeholder) for path, text in files.items()}
             self._room.env = env | self._room.env
             # The host's apt sources are for the host's system.
-            for path, text in () if self._room.blueprint.own_system else registries.files.items():
+            files = files if self._room.blueprint.own_system else files | registries.files
+            for path, text in files.items():
                 await self._write(path, text.encode())

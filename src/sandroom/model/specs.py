@@ -20,7 +20,7 @@ from sandroom.model.units import parse_count, parse_size
 WORKSPACE = "/workspace"
 PRIVATE_FOLDER = "/.sandroom"
 MAX_RULES = 1000
-MAX_MOUNTS = 256
+MAX_MOUNTS = 900  # bubblewrap takes 9,000 arguments, and a mount needs five or more
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from sandroom.sdk.transfer import host_errors
 
 _DEPTH = 100  # commits
 _HISTORY = ("HEAD", "objects", "refs", "packed-refs", "shallow")
-_LOGINS = (".git-credentials", ".netrc")  # left out unless they are tracked
+_LOGINS = (".git-credentials", ".netrc", ".env", ".env.*")  # left out unless they are tracked
 _HINT = "Pass the folder of a repository, or its https:// URL."
 
 

@@ -102,6 +102,7 @@ class Policy(Struct):
     options: RoomOptions = msgspec.field(default_factory=RoomOptions)
     expose: list[int] = []
     folder: Path = Path()
+    file: Path | None = None
     function_files: list[Path] = []
     secret_files: list[Path] = []
     inert: bool = False
@@ -117,7 +118,8 @@ class Policy(Struct):
 
         If `inert`, no secret is read and no function imported: they get stand-ins.
         """
-        policy = cls(folder=Path(os.path.abspath(path)).parent, inert=inert)
+        file = Path(os.path.abspath(path))
+        policy = cls(folder=file.parent, file=file, inert=inert)
         with reading_toml(Path(path)) as table:
             policy._take(read_table(table, _File, "the policy"))
         return policy

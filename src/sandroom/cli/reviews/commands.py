@@ -127,7 +127,7 @@ def show_review(review_id: str, everything: bool) -> None:
 @click.option("--exclude", metavar="PATH", multiple=True, help="Leave a path in the review.")
 def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, ...]) -> int:
     """Write the changes to their project: all of them, or none if one conflicts."""
-    from sandroom.cli.git_guard import GitGuard
+    from sandroom.cli.guard import Guard
 
     named = kept = Kept.find(review_id)
     if is_patch := named.is_only_a_patch:
@@ -135,10 +135,11 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
             return FAILED
         kept = made
     saved = _saved(kept)
-    with GitGuard(Path(saved.project)) as guard:
+    rules = _allowing(saved.rules, unprotect)
+    with Guard(Path(saved.project), rules) as guard:
         if Path(saved.project).is_dir():
-            guard.arm([])
-        exit_code = apply_review(kept, _allowing(saved.rules, unprotect), excluded=exclude)
+            guard.arm()
+        exit_code = apply_review(kept, rules, excluded=exclude)
     if is_patch and exit_code:
         kept.drop()
     elif is_patch and _GIT_FILE_IN_PATCH.search(named.patch.read_bytes()):

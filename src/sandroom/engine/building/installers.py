@@ -98,6 +98,7 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
             argv = [python, lent_pip.target, "install", "--no-input", "--progress-bar", "off"]
             argv += ["--root-user-action", "ignore", "--no-warn-script-location"]
             flags = ["--index-url" if flag == "--default-index" else flag for flag in flags]
+        registries.use_uv_as_pip()
         await open_network(shop, _REGISTRIES, registries)
         env = {**NO_TRACES, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
         env["UV_CACHE_DIR"] = env["PIP_CACHE_DIR"] = f"{SCRATCH}/cache"

@@ -29,8 +29,9 @@ def open_source(path: str | Path, opened: ExitStack) -> Source:
 def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
     """bubblewrap would follow a symlink in the outer mount while it can still see the host."""
     target = PurePosixPath(mount.target)
+    above = {mount.target, *map(str, target.parents)}
     for outer in mounts:
-        if outer is not mount and target.is_relative_to(outer.target):
+        if outer is not mount and outer.target in above:
             point = Path(os.path.realpath(outer.source), target.relative_to(outer.target))
             if os.path.realpath(point) != str(point):
                 raise InvalidRequestError(

@@ -1,0 +1,236 @@
+"""Finds the user's own programs, so that a wrapped command gets the ones that it gets outside.
+
+It starts at the folders of PATH and at virtual environments, and follows symlinks and `#!` lines.
+Of each installation that it reaches, only the subfolders that hold code are shown. Tools keep their
+logins beside those, as in `~/.cargo/credentials.toml`.
+"""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from sandroom.model.specs import Mount
+
+_SYSTEM = re.compile(r"/(usr|s?bin|lib\w*|etc|proc|sys|dev|mnt/[a-z])(/.*)?", re.DOTALL)
+_STORES = (Path("/nix/store"), Path("/gnu/store"))  # public, and every package needs others
+_PROGRAM_FOLDERS = ("bin", "sbin", "shims", "condabin")
+_LIBRARIES = ("lib", "lib32", "lib64", "libexec", "include")
+# A version manager keeps whole installations in these.
+_COLLECTIONS = ("versions", "installs", "toolchains", "tools", "Cellar")
+_CODE = (
+    *(*_PROGRAM_FOLDERS, *_LIBRARIES, *_COLLECTIONS),
+    *("share", "opt", "plugins", "*env.d", "version", "pyvenv.cfg", "*-linux-gnu"),
+    *("compiler_compat", "ssl/*cert.pem", "ssl/openssl.cnf", "boot", "conf/logging"),
+)
+# If an installation has the first path, the others hold code too.
+_MORE_CODE = {
+    "pkg/tool": ("pkg", "src", "go.env", "VERSION"),  # Go
+    "lib/jvm.cfg": ("conf", "jmods", "release"),  # Java
+}
+# Folders that a program finds by a variable and not beside itself: the default, and what to show.
+# With no parts, the room gets the variable. Otherwise the parts are linked into a writable folder.
+_DATA_FOLDERS = {
+    "RUSTUP_HOME": (".rustup", ("toolchains", "settings.toml")),
+    "UV_PYTHON_INSTALL_DIR": (".local/share/uv/python", ()),
+}
+_VERSION_FILES = (
+    ".python-version",
+    ".node-version",
+    ".nvmrc",
+    ".ruby-version",
+    ".tool-versions",
+    "rust-toolchain",
+    "rust-toolchain.toml",
+)
+_CHOICE = re.compile(
+    r"(\w+ENV|ASDF_\w+|MISE_\w+)_VERSION|RUSTUP_TOOLCHAIN|UV_PYTHON|CONDA_DEFAULT_ENV"
+)
+_LOCATION = re.compile(r"(?!CARGO_)\w+_(HOME|ROOT|PREFIX|DATA_DIR)|GOROOT|VIRTUAL_ENV")
+_SETTINGS_FILES = ("pip.conf", ".condarc", "etc/npmrc", "bin/postactivate")
+_PRIVATE_NAME = re.compile(
+    r"^\.|credential|token|secret|passw|auth|config|activate$|\.(pem|key|env)$", re.IGNORECASE
+)
+_MOST_LINKS = 40
+
+
+def _is_program(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def _is_python(path: Path) -> bool:
+    """Whether this is the interpreter of a whole installation, which has the standard library."""
+    is_named = path.parent.name == "bin" and path.name.startswith(("python", "pypy"))
+    return is_named and _is_program(path) and any(path.parent.parent.glob("lib*/py*/os.py"))
+
+
+class Toolchain:
+    """`project` is the room's to write, so nothing in it decides freely what else is shown."""
+
+    def __init__(self, project: Path, private: Sequence[Path]) -> None:
+        self._project, self._home = project, Path.home()
+        self._private = [path.resolve() for path in (project, self._home, *private)]
+        self._shown: dict[Path, Path] = {}  # from the path in the room to the real one
+        self._installations: set[Path] = set()
+        self._followed: set[Path] = set()
+        self._hidden: set[Path] = set()
+        self._links: dict[Path, Path] = {}
+        self.env: dict[str, str] = {}
+
+    def _spellings(self, path: Path, *, through_project: bool = False) -> list[Path]:
+        """The path after each symlink on the way to it, ending with the real one.
+
+        All of them must exist in the room. Empty if the path is missing or enters the project.
+        """
+        spellings, done, rest = [Path(os.path.normpath(path))], "/", list(path.parts[1:])
+        while rest and len(spellings) < _MOST_LINKS:
+            step = os.path.normpath(os.path.join(done, rest.pop(0)))
+            if step == str(self._project) and not through_project:
+                return []
+            if os.path.islink(step):
+                target = Path(done, os.readlink(step), *rest)
+                spellings.append(Path(os.path.normpath(target)))
+                done, rest = "/", list(target.parts[1:])
+            else:
+                done = step
+        return [*spellings, Path(done)] if not rest and os.path.exists(done) else []
+
+    def _show(self, path: Path) -> None:
+        spellings = self._spellings(path)
+        if not spellings or any(own.is_relative_to(spellings[-1]) for own in self._private):
+            return
+        real = spellings[-1]
+        for spelling in spellings if real.is_dir() or real.is_file() else ():
+            if store := next(filter(spelling.is_relative_to, _STORES), None):
+                self._shown[store] = store
+            elif not _SYSTEM.fullmatch(str(spelling)) and os.path.realpath(spelling) == str(real):
+                self._shown[spelling] = real
+
+    def _show_programs(self, folder: Path) -> None:
+        """A folder of programs, and the rest of its installation."""
+        if folder in self._followed or _SYSTEM.fullmatch(str(folder)):
+            return
+        self._followed.add(folder)
+        self._show(folder)
+        with suppress(OSError):
+            self._hidden.update(filter(_is_private, folder.iterdir()))
+        prefix = folder.parent
+        if folder.name not in _PROGRAM_FOLDERS or self._home.is_relative_to(prefix):
+            return
+        self._installations.add(prefix)
+        # Every program keeps its data in ~/.local/share.
+        patterns = [*(_LIBRARIES if prefix == self._home / ".local" else _CODE)]
+        for mark, more in _MORE_CODE.items():
+            patterns += more if os.path.exists(prefix / mark) else ()
+        for part in (part for pattern in patterns for part in prefix.glob(pattern)):
+            self._show(part)
+            for depth in ("*", "*/*", "*/envs/*") if part.name in _COLLECTIONS else ():
+                self._hidden.update(f for n in _SETTINGS_FILES for f in part.glob(f"{depth}/{n}"))
+        if os.path.isfile(prefix / "pyvenv.cfg"):
+            self.add_program(prefix / "bin/python")
+
+    def add_program(self, program: Path) -> None:
+        if program in self._followed or not _is_program(program):
+            return
+        self._followed.add(program)
+        spellings = self._spellings(program)
+        for path in dict.fromkeys(spellings):
+            if "node_modules" in path.parts:
+                self._show(Path(*path.parts[: path.parts.index("node_modules") + 1]))
+            elif path.parent.name in _PROGRAM_FOLDERS:
+                self._show_programs(path.parent)
+            elif path.parent not in self._shown:
+                self._show(path)
+        with suppress(OSError, ValueError), program.open("rb") as file:
+            if spellings and (line := re.match(rb"#![ \t]*(/\S+)", file.read(512))):
+                self.add_program(Path(os.fsdecode(line[1])))
+
+    def add_path(self, entries: Iterable[str]) -> None:
+        for entry in dict.fromkeys(map(Path, filter(os.path.isabs, entries))):
+            for folder in dict.fromkeys(self._spellings(entry)):
+                is_users = self._home in folder.parents or folder.name in _PROGRAM_FOLDERS
+                with suppress(OSError):
+                    if is_users and not _SYSTEM.fullmatch(str(folder)):
+                        self._show_programs(folder)
+                        for program in folder.iterdir():
+                            self.add_program(program)
+                    elif folder.is_relative_to("/usr/local"):
+                        for link in filter(Path.is_symlink, folder.iterdir()):
+                            if self._home in Path(os.path.realpath(link)).parents:
+                                self.add_program(link)
+
+    def add_environment(self, folder: Path) -> None:
+        """A virtual environment's Python. An earlier room may have written any symlink here."""
+        spellings = self._spellings(folder / "bin/python", through_project=True)
+        if not spellings or not _is_python(spellings[-1]):
+            return
+        for path in (path for path in spellings if not path.is_relative_to(self._project)):
+            is_linked_environment = path.parent.parent == Path(os.path.realpath(folder))
+            if _is_python(path) or (is_linked_environment and _has_config(folder)):
+                self._show_programs(path.parent)
+            else:
+                self._show(path)
+
+    def add_settings(self, environ: Mapping[str, str], start: Path) -> None:
+        """The files and variables by which version managers choose a version."""
+        for variable, (default, parts) in _DATA_FOLDERS.items():
+            folder = self._home / (environ.get(variable) or default)
+            if os.path.isdir(folder) and not parts:
+                self.env[variable] = str(folder)
+                self._show(folder)
+            for part in (part for part in parts if os.path.exists(folder / part)):
+                self._links[Path(default, part)] = folder / part
+                self._show(folder / part)
+        for folder in (*start.parents, self._home):
+            for name in _VERSION_FILES:
+                if not os.path.islink(folder / name):
+                    self._show(folder / name)
+        for name, value in environ.items():
+            is_known = Path(value) in self._installations or Path(value).is_relative_to(
+                self._project
+            )
+            if _CHOICE.fullmatch(name) or (_LOCATION.fullmatch(name) and is_known):
+                self.env[name] = value
+
+    def home_links(self) -> dict[Path, Path]:
+        """Symlinks for the room's home folder, since programs look for their files under `~`."""
+        targets = (Path(mount.target) for mount in self.mounts())
+        links = {
+            path.relative_to(self._home): path for path in targets if self._home in path.parents
+        }
+        links.pop(Path(".local/bin"), None)  # the room has its own, which is writable
+        return links | self._links
+
+    def mounts(self) -> list[Mount]:
+        return [
+            Mount(real, str(path))
+            for path, real in sorted(self._shown.items())
+            if self._shown.keys().isdisjoint(path.parents)
+        ]
+
+    def shows(self, path: Path) -> bool:
+        is_shown = not self._shown.keys().isdisjoint((path, *path.parents))
+        return is_shown or path.is_relative_to(self._project) or bool(_SYSTEM.fullmatch(str(path)))
+
+    def reaches(self, program: Path) -> bool:
+        return all(map(self.shows, self._spellings(program, through_project=True)))
+
+    def hidden(self) -> Iterator[Path]:
+        """The files among the code that may hold logins, at each path that the room has them."""
+        real_paths = {
+            Path(os.path.realpath(path)) for path in self._hidden if not path.is_symlink()
+        }
+        for mount in self.mounts():
+            for path in sorted(real_paths):
+                if Path(mount.source) in path.parents:
+                    yield Path(mount.target, path.relative_to(mount.source))
+
+
+def _has_config(environment: Path) -> bool:
+    return os.path.isfile(environment / "pyvenv.cfg")
+
+
+def _is_private(path: Path) -> bool:
+    """For what lies directly in a folder of programs."""
+    return bool(_PRIVATE_NAME.search(path.name)) and not _is_program(path)

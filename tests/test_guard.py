@@ -1,0 +1,94 @@
+"""The guard and its sweep, with the test in the place of the room."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support import PROJECT, git
+
+from sandroom.cli.git_folders import repository_at, tracked_files
+from sandroom.cli.guard import Guard
+from sandroom.cli.guard_records import finish_abandoned
+from sandroom.cli.outer_repository import outer_repository
+from sandroom.cli.path_flags import rules_for
+from sandroom.sdk.policy import Policy
+
+
+@pytest.fixture
+def project(tmp_path):
+    git(tmp_path, "init", "-q", "project")
+    return tmp_path / "project"
+
+
+def touch(*paths):
+    for path in paths:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("text")
+
+
+@pytest.mark.parametrize(("version", "left"), [(1, [".envrc", ".vscode"]), (2, [".vscode"])])
+def test_a_record_that_a_crash_left_is_finished(project, tmp_path, version, left):
+    sample = (PROJECT / f"tests/formats/wrap-v{version}.json").read_text()
+    (record := tmp_path / f"v{version}-0.json").write_text(sample.replace("/PROJECT", str(project)))
+    names = [".git/config.worktree", ".envrc", ".vscode"]
+    touch(*(project / name for name in names))
+    finish_abandoned(tmp_path, project)
+    assert [name for name in names if (project / name).exists()] == left and not record.exists()
+
+
+def test_a_swapped_folder_and_a_long_name_are_set_aside(project):
+    long = project / ("a" * 240 + ".code-workspace")
+    touch(project / "app/.envrc", project / "node_modules/x/.envrc")
+    with Guard(project) as guard:
+        guard.arm()
+        (project / "app").rename(project / "moved")
+        (project / "node_modules/x").rename(project / "app")
+        touch(long)
+    assert (project / "moved/.envrc").exists()
+    assert not (project / "app/.envrc").exists() and not long.exists()
+
+
+def test_a_file_that_the_user_saves_meanwhile_stays(project, capsys):
+    touch(project / ".envrc", project / ".env", project / "a", project / "b")
+    with Guard(project) as guard:
+        guard.arm()
+        (project / "a").rename(project / ".envrc")
+        (project / "b").rename(project / ".env")
+    assert (project / ".envrc").exists() and capsys.readouterr().err.count("from outside") == 2
+
+
+def test_a_symlink_cannot_aim_an_exception_at_another_file(project):
+    (project / "allowed").symlink_to(".env")
+    rules = rules_for(Policy(show=["allowed"], hide=["allowed"]), project)
+    assert rules.show == ["allowed"] and ".env" in rules.hide
+
+
+def test_a_git_file_cannot_claim_another_projects_repository(project, tmp_path):
+    git(project, "commit", "-qm", "start", "--allow-empty")
+    git(project, "worktree", "add", "-q", linked := tmp_path / "linked")
+    assert outer_repository(linked, []).git_folders == [project / ".git"]
+    (other := tmp_path / "unpacked").mkdir()
+    for target in (".git", ".git/worktrees/linked"):
+        (other / ".git").write_text(f"gitdir: {project / target}\n")
+        outer = outer_repository(other, [])
+        assert not outer.git_folders and "another work tree" in outer.refusal
+
+
+def test_a_repository_of_the_home_folder_is_not_shown(project, monkeypatch):
+    (project / "app").mkdir()
+    monkeypatch.setenv("HOME", str(project))
+    outer = outer_repository(project / "app", [])
+    assert not outer.git_folders and not outer.work_tree
+
+
+@pytest.mark.parametrize("hashing", ["sha1", "sha256"])
+def test_the_index_is_read_without_running_the_repositorys_programs(tmp_path, hashing):
+    git(tmp_path, "init", "-q", f"--object-format={hashing}")
+    touch(tmp_path / (name := os.fsdecode(b"a/\xff\n")))
+    git(tmp_path, "add", "-A")
+    git(tmp_path, "update-index", "--split-index")
+    git(tmp_path, "config", "core.fsmonitor", f"touch {tmp_path}/ran #")
+    assert tracked_files(repository_at(tmp_path)) == {name}
+    assert not Path(tmp_path, "ran").exists()
+    git(tmp_path, "ls-files", "--modified")
+    assert Path(tmp_path, "ran").exists()
