@@ -148,6 +148,16 @@ def test_a_layer_with_no_known_user_is_the_home_owners(tmp_path):
     assert garbage.collect_package_layers(depot, folder, "local") == 1
 
 
+def test_layers_that_an_earlier_version_unpacked_are_collected(tmp_path):
+    depot = Depot(Settings(home=str(tmp_path)))
+    for name in ("v1-older", "v2-current"):
+        (depot.trees / name / "root").mkdir(parents=True)
+        (depot.trees / name / "blobs").touch()
+    manifests.write(depot.trees / "v2-current/root")
+    garbage.collect(depot)
+    assert os.listdir(depot.trees) == ["v2-current"]
+
+
 def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatch, caplog):
     depot = Depot(Settings(home=str(tmp_path)))
     for text in ("stuck", "free"):

@@ -98,7 +98,7 @@ def pauses(room):
             yield fork
 
 
-@pytest.mark.backends("container", "gvisor")
+@pytest.mark.backends("container", "gvisor", "microvm")
 def test_a_shell_and_its_jobs_cannot_tell_that_the_room_was_paused(room):
     def state(of, name):
         return of.exec(f"cut -d' ' -f3 /proc/$(cat {name})/stat").stdout.strip()

@@ -48,7 +48,8 @@ async def _intact_or_free_place(folder: Path) -> Path:
     places = manifests.successive_places(folder)
     while (place := next(places)).exists():
         if not manifests.path_of(place).exists():  # an earlier version of Sandroom built it
-            await asyncio.to_thread(manifests.write, place)
+            if os.access(place.parent, os.W_OK):
+                await asyncio.to_thread(manifests.write, place)
             break
         if await manifests.is_intact(place):
             break

@@ -76,7 +76,8 @@ def _garbage(depot: Depot, pruning: str | None) -> Iterator[Path]:
                     in_rooms.update(blobs)
                     continue
             is_empty_base = not blobs  # which no record names
-            if not wanted.issuperset(blobs) or (pruning and is_empty_base):
+            is_outdated = not manifests.path_of(tree / "root").exists()
+            if is_outdated or not wanted.issuperset(blobs) or (pruning and is_empty_base):
                 yield tree
     yield from (depot.blobs / name for name in set(os.listdir(depot.blobs)) - recorded - in_rooms)
 
