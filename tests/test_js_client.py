@@ -81,6 +81,13 @@ SCRIPTS = {
         }
         await refused(room.readFile("in/5", { maxSize: 4 }), "too_large");
         await room.writeFile("marked", "\ufeffé");
+        const signal = new AbortController().signal;
+        let parts = 0;
+        signal.throwIfAborted = () => assert.ok(parts++ < 1, "given up");
+        const partial = room.writeFile("marked", new Uint8Array(3 << 20), { signal });
+        await assert.rejects(partial, { message: "given up" });
+        const helpers = "grep -sl roomd /proc/*/comm | grep -v /1/";
+        await eventually(async () => (await room.exec(helpers)).exitCode);
         assert.deepEqual(await room.readFile("marked"), bytes(239, 187, 191, 195, 169));
         await room.mkdir("out");
         await room.move("marked", "out/moved");

@@ -17,9 +17,9 @@ from sandroom.model import operations as ops
 from sandroom.model import wire
 from sandroom.model.errors import InvalidRequestError, NotFoundError
 from sandroom.model.results import Cell, CellError
-from sandroom.server.e2b.messages import Streamed, Write, body_of, encode
+from sandroom.server.e2b.messages import body_of, encode
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import json_reply
+from sandroom.server.replies import Streamed, Write, json_reply
 
 _LANGUAGES: dict[str, contexts.Language] = {"python": "python", "bash": "bash"}
 _FORMATS = {

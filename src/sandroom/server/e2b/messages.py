@@ -9,8 +9,6 @@ from starlette.requests import Request
 from sandroom.model import wire
 from sandroom.model.errors import InvalidRequestError, SandroomError
 from sandroom.server.e2b.fields import parse
-from sandroom.server.replies import Streamed as Streamed
-from sandroom.server.replies import Write as Write
 from sandroom.server.replies import read_body
 
 T = TypeVar("T")
