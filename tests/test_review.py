@@ -169,6 +169,30 @@ def test_what_the_user_changes_while_the_command_runs_is_not_overwritten(project
     assert (project / "file").read_text() == "mine\n"
 
 
+def test_a_linked_worktree_with_a_hidden_file_and_hooks_that_were_set_up_later(
+    project, monkeypatch
+):
+    git(project, "worktree", "add", "-q", linked := project.parent / "linked")
+    (linked / ".env").write_text("KEY=canary\n")
+    monkeypatch.chdir(linked)
+    script = "echo two > file; git commit -qam Second; mkdir tools; echo : > tools/pre-commit"
+    shown = wrap(script).stderr
+    assert "Second" in shown and "canary" not in shown and "objects" not in shown
+    git(project, "config", "core.hooksPath", "tools")
+    assert "held back: tools" in apply().stderr
+    assert git(linked, "log", "--format=%s").split() == ["Second", "First"]
+    assert git(linked, "status", "--short") == "?? .env\n"
+    assert (linked / ".env").read_text() == "KEY=canary\n"
+
+
+def test_a_project_below_the_top_of_its_repository(project, monkeypatch):
+    (below := project / "below").mkdir()
+    monkeypatch.chdir(below)
+    assert "Second" in wrap("echo new > new; git add new; git commit -qm Second").stderr
+    assert apply().returncode == 0 and git(project, "status", "--short") == ""
+    assert git(project, "ls-files", "below") == "below/new\n"
+
+
 def test_a_patch_that_the_first_release_kept(project, home):
     Path(home, "reviews").mkdir(exist_ok=True)
     shutil.copy(PROJECT / "tests/formats/review-v0.patch", Path(home, "reviews/abc123.patch"))

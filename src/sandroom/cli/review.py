@@ -94,6 +94,9 @@ def run_reviewed(
     """
     started = new_review(command, folders, rules or Rules())
     started.protected = list(map(str, protected))
+    # The project is a file system of its own in the room, and its repository may be above it.
+    env = policy.options.get("env") or {}
+    policy.options["env"] = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", **env}
     kept, exit_code = run_and_keep(run, policy, started)
     if not (review := with_changes(kept)):
         return exit_code

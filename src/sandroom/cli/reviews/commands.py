@@ -139,7 +139,9 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
     with Guard(Path(saved.project), rules) as guard:
         if Path(saved.project).is_dir():
             guard.arm()
-        exit_code = apply_review(kept, rules, excluded=exclude)
+        # Git's config may have come to name other hooks and scripts since the command ran.
+        protected = [mount.source for mount in guard.mounts(pin_folders=False)]
+        exit_code = apply_review(kept, rules, protected, exclude)
     if is_patch and exit_code:
         kept.drop()
     elif is_patch and _GIT_FILE_IN_PATCH.search(named.patch.read_bytes()):

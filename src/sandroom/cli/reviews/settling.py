@@ -118,7 +118,7 @@ def _apply(kept: Kept, rules: Rules, protected: Sequence[str], excluded: set[str
         count = 0
         for index, (part, (_, settled)) in enumerate(zip(parts, planned, strict=True)):
             done = {change.path for change in settled}
-            count += sum(not (c.is_folder or in_git_folder(part.prefix + c.path)) for c in settled)
+            count += sum(not change.is_folder for change in settled)
             rest = [change for change in part.folder.changes if change.path not in done]
             review.folders[index] = replace(part.folder, changes=rest, left_out={})
         if ".git" not in excluded:
