@@ -140,6 +140,24 @@ def test_a_tenant_prunes_only_what_it_alone_uses(new_home, tmp_path, monkeypatch
     assert left_after_prune("ann") == ([], [])
 
 
+def test_a_prune_spares_another_tenants_preloaded_template(new_home):
+    source = "import os; MARK = os.urandom(8).hex()"
+    step = model.Run(command=f"echo '{source}' > $(echo /opt/venv/lib/*/site-packages)/marked.py")
+    call("ann", image_operations.BuildImage(steps=(step,), name="named"))
+
+    def mark_of_template():
+        room = call("ann", operations.CreateRoom(spec=RoomSpec(image="named", preload=("marked",))))
+        cell = call("ann", operations.RunCell(room=room.id, code="import marked; marked.MARK"))
+        call("ann", operations.CloseRoom(room=room.id))
+        return cell.value
+
+    first = mark_of_template()
+    call("bob", image_operations.PruneImages())
+    assert mark_of_template() == first is not None
+    call("ann", image_operations.PruneImages())
+    assert mark_of_template() != first
+
+
 def test_a_layer_with_no_known_user_is_the_home_owners(tmp_path):
     depot = Depot(settings := Settings(home=str(tmp_path)))
     garbage.collect(depot)

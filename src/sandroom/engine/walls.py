@@ -62,7 +62,7 @@ class LinuxWalls:
     async def drop_spare_rooms(self, which: Callable[[Blueprint], bool]) -> None:
         for wall, pool in list(self._prepared.values()):
             await pool.drop(which)
-            await wall.drop_spares()
+            await wall.drop_spares(which)
 
     async def close(self) -> None:
         for wall, pool in reversed(self._prepared.values()):

@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -116,7 +116,7 @@ class Wall(Protocol):
 
     async def start(self, blueprint: Blueprint) -> Chamber: ...
 
-    async def drop_spares(self) -> None:
-        """Lets go of what it keeps only to start rooms sooner."""
+    async def drop_spares(self, which: Callable[[Blueprint], bool]) -> None:
+        """Lets go of what it keeps only to start such rooms sooner."""
 
     async def close(self) -> None: ...

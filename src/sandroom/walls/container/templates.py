@@ -54,5 +54,8 @@ class Templates:
             self._all.remove(unused[0])
             await unused[0].close()
 
-    async def retire_unused(self) -> None:
-        await self._retire(keep=0)
+    async def retire_unused(self, which: Callable[[Blueprint], bool]) -> None:
+        for template in list(self._all):
+            if template in self._all and not template.rooms and which(template.chamber.blueprint):
+                self._all.remove(template)
+                await template.close()

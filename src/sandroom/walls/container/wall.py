@@ -6,7 +6,7 @@ import itertools
 import os
 import platform
 import resource
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -283,12 +283,12 @@ class ContainerWall:
                 await discard(container, cgroup, held)
             raise
 
-    async def drop_spares(self) -> None:
-        await self._templates.retire_unused()
+    async def drop_spares(self, which: Callable[[Blueprint], bool]) -> None:
+        await self._templates.retire_unused(which)
 
     async def close(self) -> None:
         with ExitStack() as steps:
             steps.callback(os.close, self._user_namespace)
             steps.callback(self._mounts.close)
             steps.callback(self._watcher.close)
-            await self.drop_spares()
+            await self.drop_spares(lambda _: True)

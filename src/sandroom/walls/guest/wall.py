@@ -4,7 +4,7 @@ import asyncio
 import platform
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -130,8 +130,8 @@ class GuestWall:
                 await _abandon(chamber)
             raise
 
-    async def drop_spares(self) -> None:
-        self._kinds = {key: kind for key, kind in self._kinds.items() if not key[0].trees}
+    async def drop_spares(self, which: Callable[[Blueprint], bool]) -> None:
+        self._kinds = {key: kind for key, kind in self._kinds.items() if not which(key[0])}
 
     async def close(self) -> None:
         self._kinds.clear()
