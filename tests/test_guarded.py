@@ -68,3 +68,9 @@ def test_the_flag_that_is_named_allows_the_path(above, below):
     part = Rules().protected_part(path)
     assert part == "/".join([*above, ".claude"])
     assert Rules(unprotect=[part]).protected_part(path) is None
+
+
+def test_a_deep_nest_of_submodules_is_decided():
+    folder = ".git/" + "modules/" * 400
+    assert Rules().protected_part(f"{folder}a/hooks/x") == f"{folder}a/hooks"
+    assert Rules().protected_part(f"{folder}a/HEAD") is None

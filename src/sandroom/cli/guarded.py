@@ -41,7 +41,7 @@ DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages"})
 _EXAMPLE = re.compile(r"(^|[._-])(example|sample|template|tmpl|tpl|dist|defaults?|schema)([._-]|$)")
 _SET_ASIDE = re.compile(r".*\.untrusted-[0-9a-f]{6}", re.DOTALL)
 _IN_GIT_FOLDER = re.compile(
-    r"((?:.*/)?\.git/(?:(?:modules/.+?|worktrees/[^/]+)/)*?"
+    r"((?:.*/)?\.git/(?:worktrees/[^/]+/)*?(?:modules/.+?/)??"
     rf"(?:{'|'.join(map(re.escape, GIT_PARTS))}))(?:/.*)?",
     re.DOTALL,
 )
