@@ -161,7 +161,7 @@ class Secret(Struct, frozen=True, forbid_unknown_fields=True):
         return [parse_rule(text, any_port_by_default=True) for text in self.hosts]
 
 
-class Function(Struct, frozen=True):
+class Function(Struct, frozen=True, forbid_unknown_fields=True):
     """A host function with a budget of calls, or its own deadline in seconds.
 
     It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called

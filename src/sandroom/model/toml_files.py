@@ -56,6 +56,12 @@ def _describe(kind: inspect.Type) -> str:
             return f"an integer from {least} to {most}"
         case inspect.FloatType(gt=0):
             return "a positive number"
+        case inspect.FloatType(ge=int() | float() as least, le=int() | float() as most):
+            return f"a number from {least:g} to {most:g}"
+        case inspect.StrType(max_length=int(most)):
+            return f"a string of at most {most} characters"
+        case inspect.StrType(pattern=r"\S"):
+            return "a string that is not blank"
     return _WANTED.get(type(kind), "a valid value")
 
 
@@ -83,7 +89,9 @@ def _check_type(key: str, value: object, kind: Any, where: str) -> None:
 
 def read_table(table: dict[str, Any], kind: type[S], where: str) -> S:
     fields = known_keys(table, kind.__struct_fields__, where)
-    for field in () if kind is Limits else msgspec.structs.fields(kind):
+    for field in msgspec.structs.fields(kind):
+        if kind is Limits and type(fields.get(field.name)) is float:
+            continue  # Limits takes 1e9 or inf for a size too
         if field.name in fields:
             _check_type(field.name, fields[field.name], field.type, where)
         elif field.required:
