@@ -48,11 +48,12 @@ def test_a_layer_is_built_once_compiled_and_private_to_each_room(index, tmp_path
     assert len(index.requests) == asked and capsys.readouterr().err == ""
 
 
-def test_a_source_packages_build_runs_confined(index, tmp_path, monkeypatch):
+def test_a_source_packages_build_runs_confined(index, servers, tmp_path, monkeypatch):
     monkeypatch.setenv("CANARY", "private")
     source = tmp_path / "built-1.0"
     source.mkdir()
-    (source / "backend.py").write_text(BACKEND.format(canary=str(source), port=index.server_port))
+    port = servers.start().server_port
+    (source / "backend.py").write_text(BACKEND.format(canary=str(source), port=port))
     (source / "pyproject.toml").write_text(
         '[build-system]\nrequires = []\nbuild-backend = "backend"\nbackend-path = ["."]'
     )
@@ -62,6 +63,15 @@ def test_a_source_packages_build_runs_confined(index, tmp_path, monkeypatch):
     for package in ("built", source):
         with Room(packages=[package]) as room:
             assert room.run("import built; built.SAW").value == [False, False, False]
+
+
+def test_a_loopback_index_keeps_its_address_and_can_only_be_read(index, tmp_path):
+    make_wheel(tmp_path / "index/tiny", "tiny")
+    status = f"curl -s --noproxy '*' -o /dev/null -w '%{{http_code}}' 127.0.0.1:{index.server_port}"
+    with Room(network=sandroom.Network(registries=True)) as room:
+        assert room.exec(f"{status}/tiny/").stdout == "200"
+        assert room.exec(f"{status}/tiny/ -X PUT").stdout == "403"
+    assert [request.method for request in index.requests] == ["GET"]
 
 
 def test_an_index_login_is_sent_but_never_enters_the_room(index, tmp_path, monkeypatch):

@@ -133,6 +133,21 @@ def test_a_sleeping_room_can_be_saved_and_sleeps_on(room):
         assert fork.read_file("f") == b"x" and room.state == "sleeping"
 
 
+def test_a_fork_has_the_changes_in_a_copy_on_write_mount(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    for name in ("edited", "deleted", "contested"):
+        (project / name).write_text("host")
+    edits = "cd /p; echo room > edited; rm deleted; mkdir d; seq 400000 > d/new; chmod 700 d/new"
+    look = "cd /p; find . -printf '%p %y %m %l\\n' | sort; cat edited d/new | cksum"
+    with Room(mounts=[Mount(project, "/p", copy_on_write=True)]) as room:
+        assert room.exec(f"{edits}; ln -s d/new link; echo room > contested").ok
+        (project / "contested").write_text("the user's newer work")
+        with room.fork() as fork:
+            assert fork.exec(look).stdout == room.exec(look).stdout
+            with pytest.raises(sandroom.ConflictError, match="contested"):
+                fork.changes().apply()
+
+
 def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
     server = servers.start()
     (tmp_path / "data").mkdir()

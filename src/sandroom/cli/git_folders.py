@@ -28,9 +28,11 @@ def _git(*arguments: str | Path, **variables: str) -> list[str] | None:
     return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-def git_settings(*scope: str | Path) -> list[tuple[str, str]] | None:
+def git_settings(*scope: str | Path, includes: bool = True) -> list[tuple[str, str]] | None:
     """Only parses the files. None if they cannot be read."""
-    lines = _git("config", *scope, "--includes", "--null", "--list")
+    lines = _git(
+        "config", *scope, "--includes" if includes else "--no-includes", "--null", "--list"
+    )
     if lines is None:
         return None
     return [(key, value) for key, _, value in (line.partition("\n") for line in lines)]

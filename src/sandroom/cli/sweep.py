@@ -80,7 +80,8 @@ def _has_hooks(hooks: Path) -> bool:
 def _runs_programs(config: Path, baseline: Baseline) -> bool:
     if not os.path.lexists(config):
         return False
-    settings = git_settings("--file", config) if os.path.isfile(config) else None
+    # The room wrote this file, so the paths that it names are not opened.
+    settings = git_settings("--file", config, includes=False) if os.path.isfile(config) else None
     return settings is None or not all(
         baseline.holds(Path(os.path.realpath(config.parent / value)))
         if key == "core.worktree"

@@ -3,17 +3,20 @@
 import asyncio
 import errno
 import itertools
-import os
 import posixpath
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
-from sandroom.engine import files
+from msgspec.structs import replace
+
 from sandroom.engine.applying import Update, apply
 from sandroom.engine.diffs import render
-from sandroom.engine.entries import Change, ContentFile, Entry, in_tree_order, same
+from sandroom.engine.entries import CHUNK, Change, ContentFile, Entry, in_tree_order, same
 from sandroom.engine.linux_room import LinuxRoom
 from sandroom.engine.originals import Originals, is_link_out
+from sandroom.engine.replay import replay
 from sandroom.engine.upper_folder import TooLarge, UpperFolder
 from sandroom.model import operations as ops
 from sandroom.model.errors import (
@@ -25,8 +28,10 @@ from sandroom.model.errors import (
 )
 from sandroom.model.results import ChangeReport, FileChange
 from sandroom.model.specs import Mount
+from sandroom.model.units import format_size
 
 _MAX_BYTES = 256 << 20  # a report is made in memory
+_MAX_FORKED = 16 << 30  # for a room with no limit on its disk
 _NAMES_ALLOWANCE = 64 << 20
 _KEPT_FOR_DIFFS = 32 << 20  # of the host's files; the rest show as binary
 
@@ -158,9 +163,11 @@ class Changes:
             )
         return chosen[0]
 
-    async def _capture(self, mount: Mount, contents: ContentFile) -> Captured:
+    async def _capture(
+        self, mount: Mount, contents: ContentFile, most: int, *, kept_for_diffs: int
+    ) -> Captured:
         too_large = ConflictError(
-            "The changes exceed 256 MiB.", "Use download, or a writable mount."
+            f"The changes exceed {format_size(most)}.", "Use download, or a writable mount."
         )
         try:
             captured = await capture(
@@ -168,12 +175,12 @@ class Changes:
                 mount,
                 self._originals[mount],
                 contents,
-                budget=_MAX_BYTES + _NAMES_ALLOWANCE,
-                kept_for_diffs=_KEPT_FOR_DIFFS,
+                budget=most + _NAMES_ALLOWANCE,
+                kept_for_diffs=kept_for_diffs,
             )
         except TooLarge:
             raise too_large from None
-        if sum(entry.size for entry in captured.written.values()) > _MAX_BYTES:
+        if sum(entry.size for entry in captured.written.values()) > most:
             raise too_large
         for path, number in captured.unread.items():
             raise file_error(number, path, hint="Make it readable in the room first.")
@@ -184,7 +191,9 @@ class Changes:
         async with self._lock:
             contents = ContentFile(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             try:
-                captured = await self._capture(mount, contents)
+                captured = await self._capture(
+                    mount, contents, _MAX_BYTES, kept_for_diffs=_KEPT_FOR_DIFFS
+                )
                 report = await asyncio.to_thread(_report, report_id, captured)
             except Exception:
                 contents.file.close()
@@ -216,23 +225,28 @@ class Changes:
         self._originals[mount].note_applied({p: captured.written[p] for p in files_written})
 
     async def _drop(self, mount: Mount, changes: list[Change]) -> None:
-        room, tree = self._room, self._originals[mount].tree
-        for change in reversed(changes):
-            if change.after:
-                path = f"{mount.target}/{change.path}"
-                await files.remove(room, ops.Remove(room=room.id, path=path))
-        for change in changes:
-            path, before = f"{mount.target}/{change.path}", change.before
-            if before and before.type == "directory":
-                await files.make_folder(room, ops.MakeFolder(room=room.id, path=path))
-            elif before and before.type == "symlink":
-                target = os.fsdecode(tree.read_link(change.path))
-                await files.make_link(room, ops.MakeLink(room=room.id, path=path, target=target))
-            elif before and before.type == "file":
-                with tree.open(change.path) as file:
-                    while data := await asyncio.to_thread(file.read, ops.MAX_READ):
-                        await files.write_file(
-                            room, ops.WriteFile(room=room.id, path=path, data=data, append=True)
-                        )
-                op = ops.WriteFile(room=room.id, path=path, data=b"", append=True, mode=before.mode)
-                await files.write_file(room, op)
+        tree = self._originals[mount].tree
+
+        def read_original(path: str, entry: Entry) -> Iterator[bytes]:
+            if entry.type == "symlink":
+                yield tree.read_link(path)
+            else:
+                with tree.open(path) as file:
+                    yield from iter(partial(file.read, CHUNK), b"")
+
+        reverted = [Change(change.path, change.after, change.before) for change in changes]
+        await replay(self._room, mount.target, reverted, read_original)
+
+    async def copy_to(self, fork: LinuxRoom) -> None:
+        """Makes the changes that are not yet applied again, in a fork with the same mounts."""
+        for mount in self._originals:
+            with tempfile.TemporaryFile(buffering=0) as file:
+                await self._copy_mount(mount, ContentFile(file), fork)
+
+    async def _copy_mount(self, mount: Mount, contents: ContentFile, fork: LinuxRoom) -> None:
+        most = self._room.quota.disk or _MAX_FORKED
+        async with self._lock:
+            captured = await self._capture(mount, contents, most, kept_for_diffs=0)
+        # The fork gets the room's own modes, not those that the host would grant.
+        changes = [replace(c, after=captured.written.get(c.path)) for c in captured.changes]
+        await replay(fork, mount.target, changes, lambda _, entry: contents.chunks(entry))

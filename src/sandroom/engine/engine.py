@@ -142,8 +142,25 @@ class Engine:
                 origin = await self.snapshots.capture(room, durable=False)
                 fork = await self.create(room.tenant, spec, origin)
             fork.when_gone(self.layers.tidy_soon)
+            await self._copy_mount_changes(room, fork)
+        # What the host changed since the first room started conflicts with the fork's changes too.
+        fork.started_ns = room.started_ns
         room.audit.record_end("room.forked", fork=fork.id)
         return fork
+
+    async def _copy_mount_changes(self, room: LiveRoom, fork: LiveRoom) -> None:
+        if any(mount.copy_on_write for mount in room.spec.mounts):
+            from sandroom.engine.changes import Changes
+
+            assert isinstance(room, LinuxRoom) and isinstance(fork, LinuxRoom)
+            room.hold()
+            try:
+                await room.part(Changes).copy_to(fork)
+            except BaseException:
+                await fork.close()
+                raise
+            finally:
+                room.release()
 
     async def _fork_with_memory(self, room: LinuxRoom) -> LiveRoom:
         from sandroom.engine.checkpoints import freeze
