@@ -2,9 +2,11 @@
 
 No room can gain more memory than the whole machine does. So the loop reads one figure, the
 machine's, and checks a room when that has grown by as much as the room had to spare. Idle rooms
-therefore cost next to nothing, however many there are.
+therefore cost little, however many there are. Memory that is freed elsewhere can hide a room's
+growth, so each room is also checked at intervals.
 """
 
+import math
 import os
 import select
 import sys
@@ -44,12 +46,19 @@ class _Check:
     Each run has a thread of its own, so that a room which is slow to inspect delays no other.
     """
 
-    def __init__(self, work: Callable[[], bool], busy: float, idle: float) -> None:
+    def __init__(
+        self, work: Callable[[], bool], busy: float, idle: float, ended: threading.Event
+    ) -> None:
         self.due = time.monotonic() + busy
         self.is_running = False
         self._work = work
         self._interval = self._busy = busy
         self._idle = idle
+        self._ended = ended
+
+    @property
+    def is_idle(self) -> bool:
+        return self._interval >= 1
 
     def expect_activity(self) -> None:
         self._interval = self._busy
@@ -63,8 +72,10 @@ class _Check:
     def _run(self) -> None:
         with suppress(FileNotFoundError, ProcessLookupError):  # the room has ended
             self._interval = self._busy if self._work() else min(self._interval * 1.5, self._idle)
-        self.due = time.monotonic() + self._interval
+        due = time.monotonic() + self._interval
+        self.due = math.ceil(due) if self.is_idle else due  # so that idle rooms share a listing
         self.is_running = False
+        self._ended.set()
 
 
 class _Room:
@@ -79,6 +90,7 @@ class _Room:
         self._pid = pid
         self._memory: tuple[MemoryLimit, _Check] | None = None
         self._growth_at_check = watcher.growth
+        self._lowest = watcher.memory  # the machine's figure, since the last check
 
     def limit_memory(self, size: int) -> None:
         limit = MemoryLimit(size, self._pid, lambda: _report(self.number))
@@ -86,7 +98,7 @@ class _Room:
         def work() -> bool:
             since = time.monotonic() - _BUSY_INTERVAL
             if self.spare_memory <= 0:  # a process that an older listing lacks may have grown
-                self._growth_at_check = self._watcher.growth
+                self._growth_at_check, self._lowest = self._watcher.growth, self._watcher.memory
                 since = self._watcher.round_at if limit.headroom < 0 else self._watcher.grown_at
             pids = self._watcher.table.members(self.namespace, since)
             try:
@@ -97,7 +109,8 @@ class _Room:
                     raise
                 return False
 
-        self.checks.append(check := _Check(work, _BUSY_INTERVAL, _IDLE_INTERVAL))
+        check = _Check(work, _BUSY_INTERVAL, _IDLE_INTERVAL, self._watcher.changed)
+        self.checks.append(check)
         self._memory = limit, check
 
     def limit_cpus(self, cpus: float, is_gvisor: bool) -> None:
@@ -107,7 +120,7 @@ class _Room:
 
         limit = CpuLimit(cpus, self._pid, members, is_gvisor)
         intervals = _FRACTION_INTERVALS if limit.is_fraction else (_BUSY_INTERVAL, _IDLE_INTERVAL)
-        self.checks.append(_Check(limit.check, *intervals))
+        self.checks.append(_Check(limit.check, *intervals, self._watcher.changed))
 
     @property
     def spare_memory(self) -> float:
@@ -115,11 +128,15 @@ class _Room:
         if not self._memory:
             return float("inf")
         headroom = self._memory[0].headroom
-        grown = self._watcher.growth - self._growth_at_check
+        if self._memory[1].is_idle:  # other programs that take memory and free it do not add up
+            grown = self._watcher.memory - self._lowest
+        else:
+            grown = self._watcher.growth - self._growth_at_check
         # Half, because memory that is freed elsewhere hides some growth.
         return headroom if headroom < 0 else max(headroom // 2, _LEAST_GROWTH) - grown
 
-    def start_due_checks(self, now: float) -> None:
+    def start_due_checks(self, now: float, lowest: int) -> None:
+        self._lowest = min(self._lowest, lowest)
         if self._memory and self.spare_memory <= 0:
             self._memory[1].start()
         for check in self.checks:
@@ -138,7 +155,10 @@ class _Watcher:
         self.growth = 0  # the sum of all rises in the machine's memory
         self.grown_at = self.round_at = 0.0  # when the figure last rose, and was last read
         self._owner = owner
-        self._memory = _machine_memory()
+        self.memory = self._lowest = _machine_memory()
+        # The rooms are gone through again at this time or this growth, or after a change.
+        self._next_due = self._next_growth = 0.0
+        self.changed = threading.Event()
         self._wait = _LONGEST_WAIT
         self._rooms: dict[int, _Room] = {}
         self._by_pidfd: dict[int, _Room] = {}
@@ -164,12 +184,13 @@ class _Watcher:
                 next_round = now + self._round(now)
 
     def _handle(self, action: int, number: int, pid: int, memory: int, cpus: float) -> None:
+        self.changed.set()
         if action == EXPECT_ACTIVITY:
             for check in self._rooms[number].checks if number in self._rooms else ():
                 check.expect_activity()
             return
         if not self._rooms:  # nothing was followed meanwhile
-            self._memory = _machine_memory()
+            self.memory = self._lowest = _machine_memory()
         with suppress(ProcessLookupError):  # it has ended already
             room = self._rooms[number] = _Room(self, number, pid)
             self._by_pidfd[room.pidfd] = room
@@ -187,27 +208,36 @@ class _Watcher:
         if all(other.namespace != room.namespace for other in self._rooms.values()):
             self.table.rooms.discard(room.namespace)
         self._ended.append(room)
+        self.changed.set()
 
     def _round(self, now: float) -> float:
         """Gives the seconds until the next."""
-        memory, before = _machine_memory(), self._memory
-        self.round_at = now
-        is_still = abs(memory - before) < _LEAST_GROWTH
+        self.round_at, memory = now, _machine_memory()
+        is_still = abs(memory - self.memory) < _LEAST_GROWTH
         if not is_still:
-            self.grown_at = now if memory > before else self.grown_at
-            self.growth += max(memory - before, 0)
-            self._memory = memory
-        spare, due = float("inf"), now + _LONGEST_WAIT
+            if memory > self.memory:
+                self.grown_at = now
+                self.growth += memory - self.memory
+            self.memory, self._lowest = memory, min(self._lowest, memory)
+        if self.changed.is_set() or now >= self._next_due or self.growth >= self._next_growth:
+            self._go_through_rooms(now)
+        wait = (
+            self._wait * 1.25 if is_still else (self._next_growth - self.growth) / _FASTEST_GROWTH
+        )
+        self._wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
+        return max(min(self._wait, self._next_due - now), _SHORTEST_WAIT)
+
+    def _go_through_rooms(self, now: float) -> None:
+        self.changed.clear()
+        spare = due = math.inf
         for room in self._rooms.values():
-            room.start_due_checks(now)
+            room.start_due_checks(now, self._lowest)
             spare = min(spare, room.spare_memory)
             due = min([due, *(check.due for check in room.checks if not check.is_running)])
+        self._lowest, self._next_due, self._next_growth = self.memory, due, self.growth + spare
         for room in [room for room in self._ended if not any(c.is_running for c in room.checks)]:
             self._ended.remove(room)
             os.close(room.pidfd)
-        wait = self._wait * 1.25 if is_still else spare / _FASTEST_GROWTH
-        self._wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
-        return max(min(self._wait, due - now), _SHORTEST_WAIT)
 
 
 def _fail(failure: threading.ExceptHookArgs) -> None:

@@ -96,7 +96,9 @@ class MemoryLimit:
         system_v = shared.system_v - (shared.system_v_removed if is_freeing else 0)
         available = self._limit - system_v - shared.in_memfds
         self.headroom = available - sum(private.values()) - shared.most_in_mappings
-        if self.headroom < 0:  # by the quick count, which is never too low
+        if (largest := max(private.values(), default=0)) > available:
+            self.headroom = available - largest  # however much the others share with it
+        elif self.headroom < 0:  # by the quick count, which is never too low
             # After vfork, a child shows all of its parent's memory as its own.
             separate = [pid for pid in private if not libc.share_memory(pid, stats[pid].parent)]
             exact = sum(_proportional(pid, private[pid], page_tables[pid]) for pid in separate)
