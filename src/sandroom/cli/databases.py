@@ -74,7 +74,7 @@ def _database_flags(command: F) -> F:
         command,
         click.option("--seed", metavar="FILE", multiple=True, help=text),
         *_seed_flags(),
-        click.option("--wall", metavar="NAME", help="By default, container."),
+        click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL."),
         *limit_flags(_LIMITS),
     )
 
