@@ -1275,7 +1275,7 @@ export interface Output {
   ended: boolean;
 }
 
-/** Rows, with values in the JSON form of model/database_values.py. */
+/** Rows, with values in the JSON form of api/database_values.py. */
 export interface Page {
   columns: string[];
   types: string[];

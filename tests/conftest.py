@@ -11,9 +11,9 @@ from kube_left_out import why_left_out
 from support import Servers
 
 import sandroom
-from sandroom.images import garbage
-from sandroom.images.monitors import find_kernel, find_runsc
-from sandroom.model.settings import Settings
+from sandroom.api.settings import Settings
+from sandroom.images.tools.monitors import find_kernel, find_runsc
+from sandroom.storage import garbage
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)
 settings.load_profile("quick")
@@ -235,6 +235,6 @@ def new_home(restart, home, tmp_path, enforced):
     restart(home=folder)
     yield folder
     sandroom.shutdown()
-    from sandroom.images.garbage import discard
+    from sandroom.storage.garbage import discard
 
     discard(folder / "depot")

@@ -5,9 +5,9 @@ import os
 import pytest
 
 
-def variables(served, **terms):
+def variables(served, **policy):
     """For a new tenant, which by default can reach nothing."""
-    token = served.token(**{"allow": (), "registries": False} | terms)
+    token = served.token(**{"allow": (), "registries": False} | policy)
     urls = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL"), served.url)
     return urls | {"E2B_API_KEY": token, "E2B_DOMAIN": "e2b.invalid"}
 
@@ -20,8 +20,8 @@ def tenant(served, monkeypatch):
             monkeypatch.delenv(name)
     clients = []
 
-    def become(**terms):
-        for name, value in variables(served, **terms).items():
+    def become(**policy):
+        for name, value in variables(served, **policy).items():
             monkeypatch.setenv(name, value)
         clients.append(served.http(token := os.environ["E2B_API_KEY"]))
         return token

@@ -20,7 +20,7 @@ import msgspec
 from support import eventually, must, need, run
 
 from sandroom.images.oci import this_architecture
-from sandroom.sdk.embedded import embedded
+from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.registry import Caller
 
 OCI = "application/vnd.oci.image"
@@ -174,16 +174,18 @@ def sh(room, command, **options):
     return result.stdout.strip()
 
 
-def depot_files(home=None):
-    """All that the depot holds, but for the insides of unpacked layers."""
-    depot = Path(home or os.environ["SANDROOM_HOME"], "depot")
+def blob_store_files(home=None):
+    """All that the blob store holds, but for the insides of unpacked layers."""
+    blob_store = Path(home or os.environ["SANDROOM_HOME"], "depot")
     places = ("blobs/*", "trees/*", "scratch/*", "images/*/*", "steps/*/*", "uploads/*/*")
-    return {str(path.relative_to(depot)) for place in places for path in depot.glob(place)}
+    return {
+        str(path.relative_to(blob_store)) for place in places for path in blob_store.glob(place)
+    }
 
 
-def call(tenant, op, terms=None):
+def call(tenant, op, policy=None):
     """As a server would, after the operation and before its result has been through JSON."""
     op = msgspec.json.decode(msgspec.json.encode(op), type=type(op))
-    work = embedded().dispatcher.dispatch(Caller(tenant, terms=terms), op)
+    work = embedded().dispatcher.dispatch(Caller(tenant, policy=policy), op)
     result = asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
     return msgspec.json.decode(msgspec.json.encode(result), type=type(result))

@@ -12,8 +12,8 @@ from inspect_ai.util._sandbox.registry import registry_find_sandboxenv
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from sandroom import InvalidRequestError
-from sandroom.model.operations import ListRooms
-from sandroom.sdk.link import call_now
+from sandroom.api.operations.rooms import ListRooms
+from sandroom.sdk.transport.link import call_now
 
 
 @pytest.fixture

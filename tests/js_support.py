@@ -20,7 +20,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 from support import PROJECT, must, need
 
-from sandroom.isolate import guest
+from sandroom.walls.isolate import guest
 
 PINNED = [
     *("lodash@4.18.1", "marked@18.4.2", "zod@4.6.7"),

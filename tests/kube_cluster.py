@@ -16,9 +16,9 @@ from image_support import debian_program
 from kube_image import cached
 from support import PROJECT, must, run
 
-from sandroom.images.guest import guest_file
 from sandroom.linux import cgroups
 from sandroom.linux.ids import Ids, open_user_namespace
+from sandroom.linux.programs import guest_file
 
 MACHINE = "192.0.2.1"
 FIRST_ID = 700000
@@ -36,7 +36,7 @@ _ENVIRONMENT = {
 
 
 def _install(folder):
-    installer = PROJECT / "src/sandroom/images/conda_install.py"
+    installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
     must(sys.executable, "-P", installer, folder, *_FROM_CONDA.split(), timeout=900)
     for package in _FROM_DEBIAN:
         must("cp", "-a", debian_program(package, "usr"), folder)

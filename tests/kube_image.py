@@ -12,11 +12,11 @@ from image_support import Blobs, debian_program, entry, tar
 from support import PROJECT, must
 
 from sandroom import Image
-from sandroom.images.cache import build_once
-from sandroom.images.catalog import Record, Shelf
-from sandroom.images.depot import Depot
-from sandroom.model.errors import ImageError
-from sandroom.model.settings import Settings
+from sandroom.api.errors import ImageError
+from sandroom.api.settings import Settings
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.cache import build_once
+from sandroom.storage.catalog import Record, Shelf
 
 NAME = "localhost/sandroom"
 
@@ -63,9 +63,9 @@ def image_archive(folder):
     dockerfile = PROJECT / "deploy/Dockerfile"
     built = Image.from_dockerfile(dockerfile, context=folder, args={"BASE": "trixie"})
     config = built.build("deployed").config
-    depot = Depot(Settings.from_environment())
-    shelf = Shelf(depot, "image", Record, ImageError)
-    layers = [depot.checked(d).read_bytes() for d in shelf.get("local", "deployed").blobs]
+    blob_store = BlobStore(Settings.from_environment())
+    shelf = Shelf(blob_store, "image", Record, ImageError)
+    layers = [blob_store.checked(d).read_bytes() for d in shelf.get("local", "deployed").blobs]
     pause = tar(
         entry("pause", debian_program("catatonit", "bin/catatonit").read_bytes(), mode=0o755)
     )

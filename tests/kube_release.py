@@ -16,7 +16,7 @@ from support import PROJECT, must, need
 
 import sandroom
 from sandroom.cluster.status import run_of
-from sandroom.images import garbage
+from sandroom.storage import garbage
 
 PREVIEWS = "preview.test"
 _failures = []

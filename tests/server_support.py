@@ -18,8 +18,8 @@ from support import eventually, unused_port
 from websockets.sync.client import connect
 
 import sandroom
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import SCOPES, Terms
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.store.access import Access
 from sandroom.store.sql import open_store
 
@@ -30,11 +30,11 @@ def access(home=None):
     return Access(open_store(Settings(home=str(home or os.environ["SANDROOM_HOME"]))))
 
 
-def new_token(tenant=None, scopes=SCOPES, home=None, **terms):
+def new_token(tenant=None, scopes=SCOPES, home=None, **policy):
     """By default, of a new tenant."""
     tenant = tenant or f"t{os.urandom(4).hex()}"
-    if terms:
-        access(home).change_terms(tenant, lambda _: Terms(**terms))
+    if policy:
+        access(home).change_policy(tenant, lambda _: TenantPolicy(**policy))
     return access(home).create_token(tenant, scopes)
 
 
@@ -66,8 +66,8 @@ class Served(ExitStack):
         entries = [json.loads(line) for line in lines if line.startswith("{")]
         return [entry for entry in entries if entry["event"] == event]
 
-    def token(self, *arguments, **terms):
-        return new_token(*arguments, home=self.home, **terms)
+    def token(self, *arguments, **policy):
+        return new_token(*arguments, home=self.home, **policy)
 
     def http(self, token=None, **options):
         """Of a new tenant, unless there is a token. An empty one is none."""
@@ -129,8 +129,8 @@ class InProcess:
         self.token = new_token("local", host_access=True, limits=UNBOUNDED, rate=1e6, queue=0)
 
     async def _serve(self, started):
-        from sandroom.server.app import Server, running
         from sandroom.server.options import Options
+        from sandroom.server.server import Server, running
 
         self._loop, self._stopping = asyncio.get_running_loop(), asyncio.Event()
         is_cluster = os.environ.get("THROUGH_GATEWAY")

@@ -21,9 +21,9 @@ import psycopg
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from sandroom.images import cache
-from sandroom.images.postgres import find_postgres
-from sandroom.model.settings import Settings
+from sandroom.api.settings import Settings
+from sandroom.images.tools.postgres import find_postgres
+from sandroom.storage import cache
 
 TOOLS = Settings(home=str(Path(sys.prefix, "sandroom-tools")))  # fetched once for all runs
 NOBODY = 65534

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sandroom import InvalidRequestError, Result
-from sandroom.kinds.agents import dialect as limits
-from sandroom.kinds.agents.agent import failure
-from sandroom.kinds.agents.recipes import DIALECTS
-from sandroom.model.agents import AgentEvent, Remote, Setup
-from sandroom.model.specs import Network
+from sandroom.api.agents import AgentEvent, Remote, Setup
+from sandroom.api.specs import Network
+from sandroom.workloads.agents import adapter as limits
+from sandroom.workloads.agents.agent import failure
+from sandroom.workloads.agents.recipes import ADAPTERS
 
 EXITED = Result(exit_code=0)
 CALL = {"type": "tool_use", "id": "t", "name": "Write", "input": {"file_path": "a"}}
@@ -49,7 +49,7 @@ RUNS = {
         {"type": "step_finish", "part": {"reason": "stop", "tokens": TOKENS, "cost": 0.5}},
     ],
 }
-each_agent = pytest.mark.parametrize("name", DIALECTS)
+each_agent = pytest.mark.parametrize("name", ADAPTERS)
 words = st.sampled_from(["result", "error", "text", "failed", "-x", "\ud800", "EACCES"])
 junk = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | words,
@@ -64,7 +64,7 @@ def printed(messages, **options):
 
 def read(name, *pieces):
     lines = []
-    reader = DIALECTS[name](lines.append)
+    reader = ADAPTERS[name](lines.append)
     for piece in pieces:
         reader.feed(piece)
     assert [msgspec.json.decode(line, type=AgentEvent) for line in lines] == reader.events
@@ -163,7 +163,7 @@ def test_a_url_opens_one_host_or_is_refused(text):
     ],
 )
 def test_the_default_hosts(name, model, url):
-    setup, kind = Setup.of(name, "made-up", None, model, None), DIALECTS[name]
+    setup, kind = Setup.of(name, "made-up", None, model, None), ADAPTERS[name]
     assert setup.key.hosts == (f"{url.split('/')[2]}:443",)
     told = " ".join([*kind.environment(setup).values(), *kind.command(setup, None)])
     assert url in told.replace('"', " ").split() and "made-up" not in told

@@ -47,8 +47,8 @@ from sandroom import (
     RoomClosedError,
     UnsupportedError,
 )
-from sandroom.model import table
-from sandroom.model.tenants import Terms
+from sandroom.api.operations import table
+from sandroom.api.tenants import TenantPolicy
 
 # ruff: noqa: F811
 
@@ -335,10 +335,10 @@ def test_the_manuals_example(model, tmp_path):
 def owner(served, model):
     """A token of the tenant whose images the embedded engine has built."""
     kept = []
-    terms = Terms(allow=(model.server.rule,), limits=Limits(disk="1GiB", timeout=100))
-    access().change_terms("local", lambda earlier: kept.append(earlier) or terms)
+    policy = TenantPolicy(allow=(model.server.rule,), limits=Limits(disk="1GiB", timeout=100))
+    access().change_policy("local", lambda earlier: kept.append(earlier) or policy)
     yield lambda *scopes: new_token("local", scopes)
-    access().change_terms("local", lambda _: kept[0])
+    access().change_policy("local", lambda _: kept[0])
 
 
 def test_through_a_server(served, owner, model, servers, tmp_path):

@@ -6,10 +6,10 @@ import sys
 from support import run
 
 import sandroom
-from sandroom.model import errors, wire
-from sandroom.model.operations import RunOnce
-from sandroom.model.specs import RoomSpec
-from sandroom.model.table import operations
+from sandroom.api import errors, wire
+from sandroom.api.operations.rooms import RunOnce
+from sandroom.api.operations.table import operations
+from sandroom.api.specs import RoomSpec
 from sandroom.service.registry import HANDLERS, handler_of
 
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, TypedDict
 import msgspec
 import pytest
 
-from sandroom.model.calls import BadArguments
+from sandroom.api.calls import BadArguments
 from sandroom.sdk.functions import adapt
 
 

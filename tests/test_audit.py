@@ -11,11 +11,11 @@ from support import cli, eventually
 
 import sandroom
 from sandroom import Network, Room, Secret
-from sandroom.model import operations as ops
-from sandroom.model.audit import Pace
-from sandroom.model.errors import ForbiddenError
-from sandroom.sdk.embedded import embedded
-from sandroom.service.handlers import Caller
+from sandroom.api.audit import Pace
+from sandroom.api.errors import ForbiddenError
+from sandroom.api.operations import rooms as ops
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.service.handlers.rooms import Caller
 
 
 def test_the_log_tells_the_story(servers):
@@ -115,8 +115,8 @@ def test_a_flood_is_slowed_after_its_burst(monkeypatch):
         for _ in range(5):
             await pace.wait()
 
-    monkeypatch.setattr("sandroom.model.audit.asyncio", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr("sandroom.model.audit.time", SimpleNamespace(monotonic=lambda: 100.0))
+    monkeypatch.setattr("sandroom.api.audit.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("sandroom.api.audit.time", SimpleNamespace(monotonic=lambda: 100.0))
     asyncio.run(flood(Pace(burst=3, a_second=2)))
     assert delays == [0.5, 1]
 

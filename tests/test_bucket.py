@@ -18,15 +18,15 @@ from services import Postgres, Relay, Seaweed, free_ports
 
 import sandroom
 from sandroom import Image, NotFoundError, Room, StoreError
-from sandroom.engine.commons import Commons
-from sandroom.images import archives, garbage
-from sandroom.images.bucket import Bucket
-from sandroom.images.catalog import LOST, Record, cache_key
-from sandroom.images.depot import Depot
-from sandroom.model.errors import ImageError
-from sandroom.model.images import Contents
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import SCOPES
+from sandroom.api.errors import ImageError
+from sandroom.api.images import Contents
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SCOPES
+from sandroom.storage import archives, garbage
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.bucket import Bucket
+from sandroom.storage.catalog import LOST, Record, cache_key
+from sandroom.storage.shared_catalog import SharedCatalog
 from sandroom.store.access import Access
 from sandroom.store.sql import open_store
 
@@ -137,23 +137,23 @@ def test_a_bucket_that_is_down_leaves_nothing_and_the_room_goes_on(pair):
 
 
 class Node:
-    """A depot and its catalog, with no engine."""
+    """A blob store and its catalog, with no engine."""
 
     def __init__(self, settings, home):
         settings = replace(settings, home=str(home))
-        self.depot = Depot(settings)
-        self.commons = Commons(settings, self.depot)
+        self.blob_store = BlobStore(settings)
+        self.shared_catalog = SharedCatalog(settings, self.blob_store)
 
     def put(self, name, data, **fields):
-        digest = self.depot.add([data])
+        digest = self.blob_store.add([data])
         record = Record(name=name, contents=Contents(layers=(digest,)), **fields)
-        self.commons.images.put("t", record)
+        self.shared_catalog.images.put("t", record)
         return digest
 
     def download(self, digest):
-        (self.depot.blobs / digest).unlink(missing_ok=True)
-        self.commons.blobs.fetch(digest)
-        return self.depot.checked(digest).read_bytes()
+        (self.blob_store.blobs / digest).unlink(missing_ok=True)
+        self.shared_catalog.blobs.fetch(digest)
+        return self.blob_store.checked(digest).read_bytes()
 
 
 @pytest.fixture
@@ -166,8 +166,8 @@ def test_collecting_never_takes_what_another_node_has_saved(services, settings, 
         node = Node(settings, tmp_path / str(number))
         for _ in range(15):
             assert node.download(node.put(f"n{number}", b"the same")) == b"the same"
-            node.commons.images.remove("t", f"n{number}")
-            node.commons.blobs.collect()
+            node.shared_catalog.images.remove("t", f"n{number}")
+            node.shared_catalog.blobs.collect()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(churn, range(3)))
@@ -177,10 +177,10 @@ def test_collecting_never_takes_what_another_node_has_saved(services, settings, 
 def test_an_upload_under_way_is_kept_and_what_has_expired_is_not(services, settings, tmp_path):
     node = Node(settings, tmp_path)
     node.put("old", b"old", expires=time.time() - 1)
-    node.commons.blobs.send("upload", {digest := node.depot.add([b"new"])})
-    node.commons.collect()
+    node.shared_catalog.blobs.send("upload", {digest := node.blob_store.add([b"new"])})
+    node.shared_catalog.collect()
     (key,) = services.seaweed.objects(settings.bucket)
-    assert digest in key and not node.commons.images.get("t", "old")
+    assert digest in key and not node.shared_catalog.images.get("t", "old")
 
 
 @pytest.mark.parametrize("harm", ["damaged", "lost"])
@@ -191,7 +191,7 @@ def test_a_bad_object_is_refused_until_a_node_sends_it_again(services, settings,
     client.put_object(**place, Body=b"evil") if harm == "damaged" else client.delete_object(**place)
     with pytest.raises(ImageError, match=harm):
         b.download(digest)
-    assert not b.depot.has(digest)
+    assert not b.blob_store.has(digest)
     a.put("two", b"good")
     assert b.download(digest) == b"good"
 
@@ -201,13 +201,13 @@ def test_the_cache_keeps_what_was_used_last_and_still_exists(settings, tmp_path)
     a, b = Node(settings, tmp_path / "a"), Node(settings, tmp_path / "b")
     digests = {name: a.put(name, name.encode() * 1000) for name in "pqrst"}
     time.sleep(0.02)
-    a.commons.images.mark_used("t", a.commons.images.get("t", "p"))
-    garbage.trim_cache(a.depot)
-    assert a.commons.cached() == {cache_key("t", name) for name in ("p:latest", "s", "t")}
-    b.commons.images.remove("t", "s")
-    a.commons.collect()
-    garbage.collect(a.depot)
-    assert set(os.listdir(a.depot.blobs)) == {digests["p"], digests["t"]}
+    a.shared_catalog.images.mark_used("t", a.shared_catalog.images.get("t", "p"))
+    garbage.trim_cache(a.blob_store)
+    assert a.shared_catalog.cached() == {cache_key("t", name) for name in ("p:latest", "s", "t")}
+    b.shared_catalog.images.remove("t", "s")
+    a.shared_catalog.collect()
+    garbage.collect(a.blob_store)
+    assert set(os.listdir(a.blob_store.blobs)) == {digests["p"], digests["t"]}
     assert a.download(digests["q"]) == b"q" * 1000
 
 
@@ -220,7 +220,7 @@ def test_a_refusal_names_its_cause_and_saves_nothing(settings, tmp_path, monkeyp
     with pytest.raises(StoreError, match="SignatureDoesNotMatch") as caught:
         node.put("one", b"data")
     assert "canary" not in str(caught.value)
-    assert not node.commons.images.get("t", "one") and not node.commons.cached()
+    assert not node.shared_catalog.images.get("t", "one") and not node.shared_catalog.cached()
     for url in ("s3://rooms", "http://127.0.0.1", "http://me:canary@127.0.0.1/rooms"):
         with pytest.raises(StoreError, match="not a bucket's URL"):
             Bucket(url)
@@ -247,11 +247,13 @@ def test_an_import_gets_no_blob_by_naming_it(settings, tmp_path):
             for name, data in (("snapshot.json", text), (f"blobs/{canary}", b"")):
                 (entry := tarfile.TarInfo(name)).size = len(data)
                 archive.addfile(entry, io.BytesIO(data))
-        return archives.read(node.depot, node.commons.snapshots, (tmp_path / "file").open("rb"))
+        return archives.read(
+            node.blob_store, node.shared_catalog.snapshots, (tmp_path / "file").open("rb")
+        )
 
     record = take_in()
     assert record.blobs == (LOST,)
-    node.commons.snapshots.put("stranger", record)
-    assert b"canary" not in archives.stretch(node.depot, record, 0, 1 << 20)
+    node.shared_catalog.snapshots.put("stranger", record)
+    assert b"canary" not in archives.stretch(node.blob_store, record, 0, 1 << 20)
     with pytest.raises(ImageError, match="hash does not match"):
         take_in(canary)

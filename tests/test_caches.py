@@ -13,12 +13,13 @@ from support import make_wheel
 
 import sandroom
 from sandroom import Image, Room
-from sandroom.images import cache, garbage, manifests
-from sandroom.images.depot import Depot
-from sandroom.model import image_operations, operations
-from sandroom.model import images as model
-from sandroom.model.settings import Settings
-from sandroom.model.specs import RoomSpec
+from sandroom.api import images as model
+from sandroom.api.operations import images as image_operations
+from sandroom.api.operations import rooms
+from sandroom.api.settings import Settings
+from sandroom.api.specs import RoomSpec
+from sandroom.storage import cache, garbage, manifests
+from sandroom.storage.blob_store import BlobStore
 
 FORMATS = Path(__file__).with_name("formats")
 DAMAGE = {
@@ -106,7 +107,7 @@ def test_a_process_that_dies_while_unpacking_leaves_no_layer(new_home):
     Image.prune()
     program = f"""
 import os, sandroom
-from sandroom.engine import porter
+from sandroom.rooms import porter
 async def die(wall, folder, *_, **__):
     (folder / "workspace").mkdir()
     (folder / "workspace/saved").write_text("wh")
@@ -124,8 +125,8 @@ def test_a_tenant_prunes_only_what_it_alone_uses(new_home, tmp_path, monkeypatch
     for name, tenants in uses.items():
         spec = RoomSpec(packages=(str(make_wheel(tmp_path, name)),))
         for tenant in tenants:
-            room = call(tenant, operations.CreateRoom(spec=spec))
-            call(tenant, operations.CloseRoom(room=room.id))
+            room = call(tenant, rooms.CreateRoom(spec=spec))
+            call(tenant, rooms.CloseRoom(room=room.id))
     for tenant in ("ann", "bob"):
         step = model.Run(command=f"touch {tenant}s")
         call(tenant, image_operations.BuildImage(steps=(step,), name="named"))
@@ -146,9 +147,9 @@ def test_a_prune_spares_another_tenants_preloaded_template(new_home):
     call("ann", image_operations.BuildImage(steps=(step,), name="named"))
 
     def mark_of_template():
-        room = call("ann", operations.CreateRoom(spec=RoomSpec(image="named", preload=("marked",))))
-        cell = call("ann", operations.RunCell(room=room.id, code="import marked; marked.MARK"))
-        call("ann", operations.CloseRoom(room=room.id))
+        room = call("ann", rooms.CreateRoom(spec=RoomSpec(image="named", preload=("marked",))))
+        cell = call("ann", rooms.RunCell(room=room.id, code="import marked; marked.MARK"))
+        call("ann", rooms.CloseRoom(room=room.id))
         return cell.value
 
     first = mark_of_template()
@@ -159,27 +160,27 @@ def test_a_prune_spares_another_tenants_preloaded_template(new_home):
 
 
 def test_a_layer_with_no_known_user_is_the_home_owners(tmp_path):
-    depot = Depot(settings := Settings(home=str(tmp_path)))
-    garbage.collect(depot)
+    blob_store = BlobStore(settings := Settings(home=str(tmp_path)))
+    garbage.collect(blob_store)
     ((folder := settings.folder("layers")) / "v1-older").mkdir()
-    assert garbage.collect_package_layers(depot, folder, "ann") == 0
-    assert garbage.collect_package_layers(depot, folder, "local") == 1
+    assert garbage.collect_package_layers(blob_store, folder, "ann") == 0
+    assert garbage.collect_package_layers(blob_store, folder, "local") == 1
 
 
 def test_layers_that_an_earlier_version_unpacked_are_collected(tmp_path):
-    depot = Depot(Settings(home=str(tmp_path)))
+    blob_store = BlobStore(Settings(home=str(tmp_path)))
     for name in ("v1-older", "v2-current"):
-        (depot.trees / name / "root").mkdir(parents=True)
-        (depot.trees / name / "blobs").touch()
-    manifests.write(depot.trees / "v2-current/root")
-    garbage.collect(depot)
-    assert os.listdir(depot.trees) == ["v2-current"]
+        (blob_store.trees / name / "root").mkdir(parents=True)
+        (blob_store.trees / name / "blobs").touch()
+    manifests.write(blob_store.trees / "v2-current/root")
+    garbage.collect(blob_store)
+    assert os.listdir(blob_store.trees) == ["v2-current"]
 
 
 def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatch, caplog):
-    depot = Depot(Settings(home=str(tmp_path)))
+    blob_store = BlobStore(Settings(home=str(tmp_path)))
     for text in ("stuck", "free"):
-        (depot.scratch / text).write_text(text)
+        (blob_store.scratch / text).write_text(text)
 
     def remove_tree(path, launcher):
         if path.read_text() == "stuck":
@@ -187,7 +188,7 @@ def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatc
         path.unlink()
 
     monkeypatch.setattr(garbage, "remove_tree", remove_tree)
-    assert garbage.collect(depot)
-    (stuck,) = (depot.folder / "trash").iterdir()
+    assert garbage.collect(blob_store)
+    (stuck,) = (blob_store.folder / "trash").iterdir()
     (message,) = caplog.messages
     assert stuck.read_text() == "stuck" and str(stuck) in message and "resource busy" in message

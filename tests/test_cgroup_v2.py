@@ -8,9 +8,9 @@ import pytest
 from support import PROJECT, need
 
 from sandroom import Limits, Mount, Room
-from sandroom.images.bubblewrap import find_bubblewrap
-from sandroom.model.settings import Settings
-from sandroom.walls.guest import steps
+from sandroom.api.settings import Settings
+from sandroom.images.tools.bubblewrap import find_bubblewrap
+from sandroom.walls.jail import steps
 
 pytestmark = [pytest.mark.backends("microvm"), pytest.mark.timeout(1500)]
 SELECTED = {

@@ -8,10 +8,10 @@ from support import eventually, must
 
 import sandroom
 from sandroom import Network, Room
-from sandroom.engine.pool import Pool
-from sandroom.engine.proxy_door import ProxyDoor
-from sandroom.model import operations as ops
-from sandroom.sdk.embedded import embedded
+from sandroom.api.operations import rooms as ops
+from sandroom.rooms.doors.proxy import ProxyDoor
+from sandroom.rooms.pool import Pool
+from sandroom.sdk.transport.embedded import embedded
 
 
 def live(room):
@@ -26,7 +26,7 @@ async def fail(*_):
 def test_an_error_in_teardown_is_logged_and_the_place_is_given_back(restart, caplog, step):
     restart(max_rooms=1)
     room = Room()
-    instance = live(room).chamber
+    instance = live(room).instance
     if step == "door":
         live(room)._doors.append(fail)
     else:
@@ -98,7 +98,7 @@ def test_a_failure_in_the_pool_is_logged(caplog):
 # This raises it at each of those points in turn.
 INTERRUPTED_STARTS = """
 import itertools, sys, time, sandroom
-from sandroom.sdk.embedded import embedded
+from sandroom.sdk.transport.embedded import embedded
 
 def interrupt_at(number):
     points = itertools.count()

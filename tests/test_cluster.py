@@ -21,14 +21,14 @@ from support import cli, eventually, unused_port
 
 import sandroom
 from sandroom import Database, Room
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.cluster import discovery, placement
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import Status, run_of
 from sandroom.cluster.trust import cluster_tls
-from sandroom.engine.engine import Engine
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import SCOPES, Terms
-from sandroom.server import recall
+from sandroom.rooms.engine import Engine
+from sandroom.server.middleware import ttl_cache
 from sandroom.store.access import Access
 from sandroom.store.fleet import Roster
 from sandroom.store.sql import open_store
@@ -76,13 +76,15 @@ class Cluster(ExitStack):
             http = gateway.http("")
             eventually(lambda: http.get("/api").json()["nodes"] == 2, 60)  # noqa: B023
 
-    def token(self, scopes=SCOPES, **terms):
-        self.access.change_terms(tenant := f"t{os.urandom(4).hex()}", lambda _: Terms(**terms))
+    def token(self, scopes=SCOPES, **policy):
+        self.access.change_policy(
+            tenant := f"t{os.urandom(4).hex()}", lambda _: TenantPolicy(**policy)
+        )
         return self.access.create_token(tenant, scopes)
 
-    def clients(self, **terms):
+    def clients(self, **policy):
         """Of one new tenant, at each gateway."""
-        token = self.token(**terms)
+        token = self.token(**policy)
         return [gateway.client(token) for gateway in self.gateways]
 
     def node_of(self, room):
@@ -188,20 +190,20 @@ def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
     async def main():
         engine = Engine(Settings(home=str(tmp_path), max_rooms=1))
         here, roster = Membership(engine), Roster(engine.records.sql)
-        terms = Terms(max_rooms=1, queue_seconds=60)
+        policy = TenantPolicy(max_rooms=1, queue_seconds=60)
         await here.join("here")
         roster.join("there", "there")
         assert roster.claim("there", "full", 1, 1)
-        waiting = asyncio.create_task(here.enter("full", terms))
+        waiting = asyncio.create_task(here.enter("full", policy))
         await asyncio.sleep(0.3)
-        await asyncio.wait_for(here.enter("other", terms), 30)  # the node's only place
+        await asyncio.wait_for(here.enter("other", policy), 30)  # the node's only place
         waiting.cancel()
-        late = asyncio.create_task(here.enter("other", terms))
+        late = asyncio.create_task(here.enter("other", policy))
         await asyncio.sleep(0.01)
         here.leave("other")
         late.cancel()  # just as it is let in
         await asyncio.wait([waiting, late])
-        await here.enter("other", terms)
+        await here.enter("other", policy)
         assert not roster.claim("there", "other", 1, 1)
         await here.resign()
         await engine.close()
@@ -392,7 +394,7 @@ def test_while_the_database_is_down_rooms_go_on_and_new_ones_are_refused(cluster
 
 def test_a_token_outlasts_an_outage_only_for_the_grace(monkeypatch):
     now, answers = [1000.0], {"good": ("who", None), "short": ("who", 1100)}
-    monkeypatch.setattr(recall, "time", SimpleNamespace(time=lambda: now[0]))
+    monkeypatch.setattr(ttl_cache, "time", SimpleNamespace(time=lambda: now[0]))
 
     def look_up(key):
         if now[0] > 1000:
@@ -400,7 +402,7 @@ def test_a_token_outlasts_an_outage_only_for_the_grace(monkeypatch):
         return answers.get(key)
 
     async def known_at(*times):
-        known, found = recall.Recall(look_up, grace=900), []
+        known, found = ttl_cache.TtlCache(look_up, grace=900), []
         for now[0] in times:
             got = await asyncio.gather(*map(known.get, [*answers, "new"]), return_exceptions=True)
             found.append([each == "who" for each in got])

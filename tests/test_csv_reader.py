@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from msgspec.structs import fields
 from support import PROJECT
 
-from sandroom.model.database_operations import SeedDatabase
-from sandroom.model.databases import seed_options_for
-from sandroom.server.mcp_tools import Seed
+from sandroom.api.databases import seed_options_for
+from sandroom.api.operations.databases import SeedDatabase
+from sandroom.server.mcp.tools import Seed
 
 sys.path.insert(0, str(PROJECT / "guest/python"))
 from _sandroom.database.csv_file import CsvFile

@@ -10,7 +10,7 @@ from server_support import FlakyLink, access
 from support import HOST, PROJECT, eventually
 
 from sandroom import Database, Limits, Network, Room, Secret
-from sandroom.model.settings import Settings
+from sandroom.api.settings import Settings
 from sandroom.store import usage
 from sandroom.store.sql import open_store
 

@@ -13,10 +13,10 @@ from support import eventually
 
 import sandroom
 from sandroom import Database, Limits, NotFoundError, SandroomWarning
-from sandroom.model import database_operations as ops
-from sandroom.model.operations import CreateRoom
-from sandroom.model.specs import RoomSpec
-from sandroom.sdk.embedded import embedded
+from sandroom.api.operations import databases as ops
+from sandroom.api.operations.rooms import CreateRoom
+from sandroom.api.specs import RoomSpec
+from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.registry import Caller
 
 
@@ -58,7 +58,7 @@ def test_sql_reaches_no_port_of_the_host(postgres, servers):
 def test_a_driver_that_lies_is_stopped_and_started_again():
     with Database("duckdb") as db:
         db.execute("CREATE TABLE t AS SELECT 7 AS a")
-        driver = embedded().dispatcher.engine.find("local", db.id).chamber.connection._streams
+        driver = embedded().dispatcher.engine.find("local", db.id).instance.connection._streams
         (stream,) = driver.values()
         embedded()._loop.call_soon_threadsafe(stream.on_output, 0, b'{"id": 99, "result": 1}\n')
         assert one(db, "SELECT a FROM t") == 7

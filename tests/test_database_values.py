@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from support import PROJECT, cli, must, need
 
 from sandroom import Database, Interval
-from sandroom.kinds.databases.replies import Malformed, ReplyReader, read_result
-from sandroom.model.database_values import check_form, from_form, to_form
-from sandroom.model.databases import Page
+from sandroom.api.database_values import check_form, from_form, to_form
+from sandroom.api.databases import Page
+from sandroom.workloads.databases.replies import Malformed, ReplyReader, read_result
 
 sys.path.insert(0, str(PROJECT / "guest/python"))
 from _sandroom.database import postgres as guest_postgres

@@ -9,9 +9,9 @@ import pytest
 from support import PROJECT, must
 
 from sandroom import Policy
+from sandroom.api.metering import RateCard
+from sandroom.api.settings import Settings
 from sandroom.cli import sandroom
-from sandroom.model.metering import RateCard
-from sandroom.model.settings import Settings
 
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
 

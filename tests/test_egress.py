@@ -17,7 +17,7 @@ from websockets.sync.server import serve
 
 import sandroom
 from sandroom import Network, Room, Secret
-from sandroom.egress.dialler import Dialler
+from sandroom.network.dialler import Dialler
 
 RAW = """
 import socket
@@ -126,7 +126,7 @@ def test_with_registries_apt_installs_over_the_hosts_files(
     (tmp_path / "sources.list").write_text(
         f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./"
     )
-    monkeypatch.setattr("sandroom.egress.registries.APT_FOLDER", tmp_path)
+    monkeypatch.setattr("sandroom.network.registries.APT_FOLDER", tmp_path)
     with Room(network=Network(registries=True)) as room:
         install = "apt-get update && apt-get install -y tiny && cat /usr/bin/factor"
         result = room.exec(install, user="root", timeout=200)
@@ -243,7 +243,7 @@ def test_narrowing_the_rules_cuts_what_is_open(opened):
 
 
 def test_abandoned_requests_do_not_block_later_ones(servers, monkeypatch):
-    monkeypatch.setattr("sandroom.engine.proxy_door._MAX_CONNECTIONS", 3)
+    monkeypatch.setattr("sandroom.rooms.doors.proxy._MAX_CONNECTIONS", 3)
     release = threading.Event()
     stalled, healthy = servers.start(lambda request: release.wait(60) and b""), servers.start()
     with Room(network=Network([stalled.rule, healthy.rule])) as room:

@@ -12,24 +12,24 @@ from support import cli, eventually, make_wheel
 
 import sandroom
 from sandroom import Database, Image, Limits, Mount, Room, SnapshotError
-from sandroom.sdk.embedded import embedded
+from sandroom.sdk.transport.embedded import embedded
 
 pytestmark = pytest.mark.backends("gvisor", "microvm")
 DRAW = "import os, random, time; [x, random.getrandbits(64), os.urandom(8).hex(), time.time()]"
 
 
-def yard_of(room):
-    return embedded().dispatcher.engine.find("local", room.id).chamber.yard
+def jail_of(room):
+    return embedded().dispatcher.engine.find("local", room.id).instance.jail
 
 
 def monitor_processes(room):
-    """{host pid: its status}, of all in the room's yard but roomd."""
+    """{host pid: its status}, of all in the room's jail but roomd."""
     statuses, found = {}, {}
     for path in Path("/proc").glob("[0-9]*/status"):
         with suppress(OSError):
             fields = (line.partition(":") for line in path.read_text().splitlines())
             statuses[int(path.parent.name)] = {name: value.strip() for name, _, value in fields}
-    parents = {yard_of(room).container.pid}
+    parents = {jail_of(room).container.pid}
     while children := {pid: s for pid, s in statuses.items() if int(s["PPid"]) in parents}:
         found, parents = found | children, set(children)
     return found
@@ -188,8 +188,8 @@ def test_a_monitor_that_dies_is_reported_at_once(room, backend):
 
 
 def test_passing_the_hosts_own_memory_limit_is_named(room):
-    yard = yard_of(room)
-    yard.cgroup.limit_memory(yard.cgroup.memory_used() + (16 << 20))
+    jail = jail_of(room)
+    jail.cgroup.limit_memory(jail.cgroup.memory_used() + (16 << 20))
     with pytest.raises(sandroom.RoomLostError, match="memory limit"):
         for _ in range(5):
             room.exec("head -c 400M /dev/urandom > big; head -c 400M /dev/zero > bigger")

@@ -23,14 +23,14 @@ from support import cli
 
 import sandroom
 from sandroom import Image, ImageError, Limits, Network, Room
-from sandroom.egress.dialler import Dialler
-from sandroom.engine.building import pulling
-from sandroom.images import cache, oci
-from sandroom.model import image_operations as ops
-from sandroom.model import images as model
-from sandroom.model.errors import ForbiddenError
-from sandroom.model.tenants import Terms
-from sandroom.model.upload_operations import MAX_CHUNK, WriteUpload
+from sandroom.api import images as model
+from sandroom.api.errors import ForbiddenError
+from sandroom.api.operations import images as ops
+from sandroom.api.operations.uploads import MAX_CHUNK, WriteUpload
+from sandroom.api.tenants import TenantPolicy
+from sandroom.images import oci, pulling
+from sandroom.network.dialler import Dialler
+from sandroom.storage import cache
 
 LOGIN = {"username": "bot", "password": "made-up"}
 BASIC = f"Basic {base64.b64encode(b'bot:made-up').decode()}"
@@ -318,12 +318,12 @@ def test_a_tenants_terms_hold_for_pulls(push, front):
     by_name = ops.PullImage(reference=f"localhost:{server.server_port}/terms:v1")
     for op, allow in ((pull, ("*:*",)), (by_name, ("*:*",))):
         with pytest.raises(ForbiddenError):
-            call("eve", op, Terms(allow=allow))
+            call("eve", op, TenantPolicy(allow=allow))
     assert not server.requests
     with pytest.raises(ForbiddenError, match=store.address):
-        call("eve", pull, Terms(allow=(server.address,)))
+        call("eve", pull, TenantPolicy(allow=(server.address,)))
     assert server.requests and not store.requests
-    assert call("eve", pull, Terms(allow=(server.address, store.address))).base == "own"
+    assert call("eve", pull, TenantPolicy(allow=(server.address, store.address))).base == "own"
 
 
 def test_a_tenants_pull_goes_to_the_address_that_was_judged(monkeypatch, servers):
@@ -333,18 +333,22 @@ def test_a_tenants_pull_goes_to_the_address_that_was_judged(monkeypatch, servers
     monkeypatch.setattr(Dialler, "resolve", resolve)
     monkeypatch.setattr(Dialler, "is_own", lambda self, address: False)
     asyncio.run(
-        pulling.keep_to_terms(Terms(), request := httpx2.Request("GET", "https://a.example/"))
+        pulling.keep_to_policy(
+            TenantPolicy(), request := httpx2.Request("GET", "https://a.example/")
+        )
     )
     assert (request.url.host, request.headers["Host"]) == ("1.2.3.4", "a.example")
     with pytest.raises(ForbiddenError, match="not at a public address"):
-        asyncio.run(pulling.keep_to_terms(Terms(), httpx2.Request("GET", "https://b.example/")))
+        asyncio.run(
+            pulling.keep_to_policy(TenantPolicy(), httpx2.Request("GET", "https://b.example/"))
+        )
 
 
 def test_a_tenants_terms_hold_for_builds():
-    def build(terms, *steps, **more):
-        return call("fay", ops.BuildImage(steps=steps, **more), terms).image
+    def build(policy, *steps, **more):
+        return call("fay", ops.BuildImage(steps=steps, **more), policy).image
 
-    shut = Terms(allow=(), registries=False, max_images=1, limits=Limits(timeout=0.5))
+    shut = TenantPolicy(allow=(), registries=False, max_images=1, limits=Limits(timeout=0.5))
     assert build(shut, model.Run(command="test -z $HTTP_PROXY"), name="one")
     assert build(shut, name="one")
     for steps, more, message in (
@@ -358,7 +362,7 @@ def test_a_tenants_terms_hold_for_builds():
     with pytest.raises(ImageError, match=r"limits\.timeout"):
         build(shut, model.Run(command="sleep 20"))
     with pytest.raises(sandroom.TooManyRoomsError):
-        build(Terms(max_rooms=0, queue=0), model.Run(command="true"))
+        build(TenantPolicy(max_rooms=0, queue=0), model.Run(command="true"))
 
 
 def test_the_same_calls_work_against_a_server(tmp_path):

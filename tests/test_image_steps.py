@@ -11,7 +11,7 @@ from support import HOST, make_wheel, must, need, serve_folder
 
 import sandroom
 from sandroom import Image, ImageError, Limits, Network, Room
-from sandroom.egress.registries import public_sources
+from sandroom.network.registries import public_sources
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,7 @@ def apt_source(needs_root_user, servers, tmp_path, monkeypatch):
     server = servers.start(serve_folder(tmp_path))
     source = f"deb [trusted=yes] http://127.0.0.1:{server.server_port} ./"
     (tmp_path / "sources.list").write_text(source)
-    monkeypatch.setattr("sandroom.egress.registries.APT_FOLDER", tmp_path)
+    monkeypatch.setattr("sandroom.network.registries.APT_FOLDER", tmp_path)
     return source.replace("127.0.0.1", HOST)
 
 

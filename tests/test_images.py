@@ -14,9 +14,9 @@ import pytest
 import zstandard
 from image_support import (
     Blobs,
+    blob_store_files,
     busybox_layer,
     debian_program,
-    depot_files,
     digest,
     entry,
     layout,
@@ -29,8 +29,8 @@ from support import host_processes as processes
 
 import sandroom
 from sandroom import Image, ImageError, Room
-from sandroom.images import cache
 from sandroom.images.oci import this_architecture
+from sandroom.storage import cache
 
 
 def test_whiteouts_owners_and_defaults_are_honoured(tmp_path, enforced):
@@ -188,7 +188,7 @@ def test_a_bad_image_is_refused_and_leaves_nothing(new_home, restart, tmp_path):
         with pytest.raises(ImageError, match=message):
             Image.from_oci(make(tmp_path / name)).build("bad")
     sandroom.shutdown()
-    assert depot_files() == set() and (tmp_path / "canary").read_text() == "untouched"
+    assert blob_store_files() == set() and (tmp_path / "canary").read_text() == "untouched"
     assert Image.from_oci(layout(tmp_path / "good", GOOD)).build("good").size == len(GOOD)
 
 
@@ -196,17 +196,17 @@ def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, home, enforced):
     if os.geteuid():
         pytest.skip("only root can mount the small disk")
     big = layout(tmp_path / "big", tar(entry("big", bytes(30 << 20))))
-    (depot := tmp_path / "home/depot").mkdir(parents=True)
+    (blob_store := tmp_path / "home/depot").mkdir(parents=True)
     for name in ("tools", "roots"):
-        (depot.parent / name).symlink_to(Path(home, name))
+        (blob_store.parent / name).symlink_to(Path(home, name))
     script = """
         for size in 20m 40m; do  # too small for the layer, and for its unpacked copy
             mount -t tmpfs -o size=$size none "$1"
             "$2" -m sandroom image import "$3"
             find "$1" -type f -size +1
         done"""
-    env = os.environ | {"SANDROOM_HOME": str(depot.parent)}
-    done = run("unshare", "-m", "sh", "-c", script, "sh", depot, sys.executable, big, env=env)
+    env = os.environ | {"SANDROOM_HOME": str(blob_store.parent)}
+    done = run("unshare", "-m", "sh", "-c", script, "sh", blob_store, sys.executable, big, env=env)
     assert done.stderr.count("The disk of SANDROOM_HOME is full") == 2 and not done.stdout, done
 
 
@@ -220,7 +220,7 @@ def test_sigkill_during_a_build_loses_no_finished_step(new_home):
     eventually(lambda: not processes(seconds))
     done = run(sys.executable, "-c", f"import sandroom; print({first}.build().id)")
     assert done.stderr == "" and Image.stored() == []
-    assert not [name for name in depot_files() if name.startswith("scratch")]
+    assert not [name for name in blob_store_files() if name.startswith("scratch")]
     with Room(image=done.stdout.strip()) as room:
         assert len(room.read_file("once")) == 8
 
@@ -258,7 +258,7 @@ def test_remove_and_prune_spare_what_is_in_use(new_home, tmp_path, monkeypatch):
         assert room.read_file(used.name) == used.read_bytes()
     for snapshot in sandroom.snapshots():
         sandroom.remove_snapshot(snapshot)
-    assert Image.prune().package_layers == 1 and depot_files() == set()
+    assert Image.prune().package_layers == 1 and blob_store_files() == set()
 
 
 def test_the_command_line(new_home, tmp_path):

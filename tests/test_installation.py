@@ -85,7 +85,7 @@ def test_the_main_job_runs_from_a_git_url(public, tmp_path):
 @pytest.fixture(scope="module")
 def newer_python(tmp_path_factory):
     """conda-forge's build is relocatable, like uv's. Gives its prefix."""
-    installer = PROJECT / "src/sandroom/images/conda_install.py"
+    installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
     must(sys.executable, "-P", installer, prefix := tmp_path_factory.mktemp("py"), "python=3.13")
     return prefix
 

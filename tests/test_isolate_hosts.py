@@ -10,7 +10,7 @@ import pytest
 from isolate_vectors import play
 from js_support import HOSTS, application, opened, other_guest, run_node, sealed
 
-from sandroom.model.isolate_specs import read_modules
+from sandroom.api.isolate_specs import read_modules
 
 VECTORS = tomllib.loads(Path(__file__).with_name("isolate_vectors.toml").read_text("utf-8"))
 LIBRARIES = {

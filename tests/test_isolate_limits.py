@@ -6,7 +6,7 @@ import pytest
 from support import eventually, must, need
 
 from sandroom import Isolate, Limits, LimitUnenforceableError, RoomClosedError
-from sandroom.isolate import guest
+from sandroom.walls.isolate import guest
 
 TOOLS = """const N = 30000, {log} = console, {bind} = Function.prototype; var kept = 7;
 const chain = (link, add) => { for (let i = 0; i < N; i++) link = add(link); return link };

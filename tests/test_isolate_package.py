@@ -22,7 +22,7 @@ from playwright.sync_api import expect
 from support import PROJECT, must, need, run
 
 from sandroom import Isolate
-from sandroom.isolate import guest
+from sandroom.walls.isolate import guest
 
 PRELUDE = """
 import assert from "node:assert/strict";

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sandroom import Isolate, Limits
-from sandroom.isolate import paging
+from sandroom.walls.isolate import paging
 
 SETUP = "let n = 0, open; const next = () => ++n; const gate = new Promise((r) => (open = r)); 0"
 USE = "open(next()); [await gate, next(), Math.random()]"

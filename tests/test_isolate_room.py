@@ -11,7 +11,7 @@ from support import HOST, eventually
 
 import sandroom
 from sandroom import AsyncRoom, Function, FunctionError, Limits, Mount, Network, Room, Secret
-from sandroom.engine.fetch import _request
+from sandroom.rooms.doors.fetch import _request
 
 
 def isolate(**options):

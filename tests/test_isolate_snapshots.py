@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import PROJECT
 
 from sandroom import Isolate, Limits, SnapshotError
-from sandroom.isolate import guest, values
+from sandroom.walls.isolate import guest, values
 
 SET_UP = """const next = ((n) => () => ++n)(0); next();
     let settle; const pending = new Promise((resolve) => (settle = resolve)).then((n) => n * 7);

@@ -24,8 +24,8 @@ BUSY = ["for (;;);", "setTimeout(() => {}, 1e9)", "host.hang()", "await host.han
 # The most stack that code can make the host use: a guest that does not look at its own.
 DEEP = """
 import wasmtime
-from sandroom.isolate import guest
-from sandroom.isolate.state import State
+from sandroom.walls.isolate import guest
+from sandroom.walls.isolate.state import State
 
 def overflowing():
     code = wasmtime.wat2wasm('''(module (import "sandroom" "host" (func))
@@ -113,7 +113,7 @@ def test_a_function_may_close_its_own_isolate(inline):
 def test_ctrl_c_stops_the_cell_and_keeps_the_state(small_stack):
     program = f"""
         import asyncio
-        from sandroom.isolate import stacks
+        from sandroom.walls.isolate import stacks
         signal.signal(signal.SIGINT, signal.default_int_handler)
         if {small_stack}:
             stacks._stack.spare = 0
@@ -195,7 +195,7 @@ def test_after_os_fork_idle_isolates_work_and_busy_ones_say_so():
 def test_os_fork_leaves_no_lock_held(slowed, work):
     program = f"""
         import time
-        from sandroom.isolate import files, guest, paging
+        from sandroom.walls.isolate import files, guest, paging
         os.environ["SANDROOM_HOT_ISOLATES"] = "1"
         idle, inside, usual = Isolate(), threading.Event(), {slowed}
         idle.run("var n = 7; fs.writeFileSync('f', '')")

@@ -11,7 +11,7 @@ from image_support import entry, layout, symlink, tar
 from support import must
 
 from sandroom import Image, Mount, Room
-from sandroom.images.guest import PYTHON_SOURCES
+from sandroom.linux.programs import PYTHON_SOURCES
 
 TESTS = Path(__file__).parent
 RANDOM_TREES = (TESTS / "random_trees.py").read_text()

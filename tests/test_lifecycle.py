@@ -13,8 +13,8 @@ from support import eventually, host_processes, must, run, unique_seconds, unuse
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Room
-from sandroom.channel import frames
-from sandroom.sdk.embedded import embedded
+from sandroom.protocol import frames
+from sandroom.sdk.transport.embedded import embedded
 
 
 def cgroups_of(home):
@@ -127,14 +127,14 @@ print(os.wait()[1] >> 8, room.exec("echo alive").stdout)"""
     assert must(sys.executable, "-c", program).split() == ["3", "alive"]
 
 
-def chamber_of(room):
-    return embedded().dispatcher.engine.find("local", room.id).chamber
+def instance_of(room):
+    return embedded().dispatcher.engine.find("local", room.id).instance
 
 
 def test_a_room_that_dies_is_reported(room):
     with Room() as doomed:
         waiting = doomed.spawn("sleep 60")
-        os.kill(chamber_of(doomed).container.pid, signal.SIGKILL)
+        os.kill(instance_of(doomed).container.pid, signal.SIGKILL)
         with pytest.raises(sandroom.RoomLostError):
             waiting.wait()
         assert doomed.state == "closed"
@@ -142,9 +142,9 @@ def test_a_room_that_dies_is_reported(room):
 
 
 def test_the_host_keeps_the_deadline_when_roomd_does_not_answer(monkeypatch):
-    monkeypatch.setattr("sandroom.engine.watchdog._KILL_GRACE", 0.3)
+    monkeypatch.setattr("sandroom.rooms.features.watchdog._KILL_GRACE", 0.3)
     with Room() as room:
-        os.kill(chamber_of(room).container.pid, signal.SIGSTOP)
+        os.kill(instance_of(room).container.pid, signal.SIGSTOP)
         with pytest.raises(sandroom.RoomLostError, match="did not stop"):
             room.exec("true", timeout=0.1)
 
@@ -164,7 +164,7 @@ def test_a_bad_frame_destroys_that_room_only(room, frame, cause):
     with Room() as hostile:
         waiting = hostile.spawn(["sleep", seconds])
         eventually(lambda: host_processes(seconds))
-        connection = chamber_of(hostile).connection
+        connection = instance_of(hostile).connection
         ours, theirs = socket.socketpair()  # stands in for a roomd that was taken over
 
         def swap():
@@ -254,12 +254,12 @@ def test_a_remote_setting_never_runs_locally(restart):
 
 
 def test_a_room_that_gives_credit_without_reading_is_lost(monkeypatch):
-    monkeypatch.setattr("sandroom.channel.connection._MAX_QUEUED", 4 << 20)
+    monkeypatch.setattr("sandroom.protocol.connection._MAX_QUEUED", 4 << 20)
     with Room() as room:
         assert room.exec(["wc", "-c"], stdin=bytes(16 << 20)).ok
-        process, chamber = room.spawn("sleep 60"), chamber_of(room)
-        os.kill(chamber.container.pid, signal.SIGSTOP)
-        (stream,) = chamber.connection._streams.values()
+        process, instance = room.spawn("sleep 60"), instance_of(room)
+        os.kill(instance.container.pid, signal.SIGSTOP)
+        (stream,) = instance.connection._streams.values()
         stream.input_credit = 1 << 30  # as a run of credit frames would have left it
         with pytest.raises(sandroom.RoomLostError, match="did not read"):
             process.write(bytes(8 << 20))

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from support import HOST, PROJECT, must, need
 
 from sandroom import FileError, InvalidRequestError
-from sandroom.channel import frames
-from sandroom.egress import http1
-from sandroom.egress.policy import Destination, Policy, Refusal
-from sandroom.egress.requests import end_to_end, parse_request
-from sandroom.egress.secrets import Masker
-from sandroom.engine.files import parse_listing
-from sandroom.engine.processes import Backlog
-from sandroom.model.rules import normalise_host, parse_rule
-from sandroom.model.units import parse_seconds, parse_size
+from sandroom.api.rules import normalise_host, parse_rule
+from sandroom.api.units import parse_seconds, parse_size
+from sandroom.network import http1
+from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.network.requests import end_to_end, parse_request
+from sandroom.network.secrets import Masker
+from sandroom.protocol import frames
+from sandroom.rooms.features.files import parse_listing
+from sandroom.rooms.features.processes import Backlog
 
 
 def mixed(*pieces):

@@ -18,12 +18,19 @@ from sandroom.cli.guarded import Rules
 from sandroom.cli.reviews.git_files import index_meaning, is_plain_config
 from sandroom.cli.reviews.kept import Folder, Review
 from sandroom.cli.reviews.sorting import sort_changes
-from sandroom.engine import diffs
-from sandroom.engine.applying import Update, apply
-from sandroom.engine.entries import Change, ContentFile, Entry, in_tree_order, parents, same
-from sandroom.engine.originals import granted_mode, read_entry
-from sandroom.engine.upper_folder import DumpParser, TooLarge
 from sandroom.linux.tree import Tree
+from sandroom.rooms.features.changes import diffs
+from sandroom.rooms.features.changes.applying import Update, apply
+from sandroom.rooms.features.changes.entries import (
+    Change,
+    ContentFile,
+    Entry,
+    in_tree_order,
+    parents,
+    same,
+)
+from sandroom.rooms.features.changes.originals import granted_mode, read_entry
+from sandroom.rooms.features.changes.upper_folder import DumpParser, TooLarge
 
 NAMES = ["a", "b c", '-"\n\x1b', "é", os.fsdecode(b"\xff")]
 

@@ -5,8 +5,8 @@ import struct
 
 import pytest
 
-from sandroom.images.guest import syscall_numbers
 from sandroom.linux import syscalls
+from sandroom.linux.programs import syscall_numbers
 from sandroom.linux.seccomp import ALLOW, KILL, compile_filter, fail
 
 X86_64, I386, AARCH64, ARM = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028

@@ -11,7 +11,7 @@ from openapi_spec_validator import validate
 from support import eventually, host_processes, run, unique_seconds
 
 from sandroom import Limits
-from sandroom.model import table
+from sandroom.api.operations import table
 
 CEILINGS = Limits(memory="128MiB", disk="32MiB", timeout=2)
 

@@ -13,9 +13,9 @@ from websockets.sync.client import connect
 
 import sandroom
 from sandroom import Room
-from sandroom.model import operations as ops
-from sandroom.model import results, wire
-from sandroom.model.mailbox import Mailbox
+from sandroom.api import results, wire
+from sandroom.api.operations import rooms as ops
+from sandroom.api.replay_buffer import ReplayBuffer
 
 
 def send(socket, method, number=1, **params):
@@ -201,7 +201,7 @@ def test_operations_and_results_survive_the_wire(data, text, attach):
     def carried(value):
         return wire.read_message(wire.dumps(value, attach=attach))
 
-    op = ops.RunOnce(spec=sandroom.model.specs.RoomSpec(), code=text + "\udcff", files={text: data})
+    op = ops.RunOnce(spec=sandroom.api.specs.RoomSpec(), code=text + "\udcff", files={text: data})
     assert wire.operation_from(ops.RunOnce, *carried(wire.params_of(op))) == op
     for result in (
         results.Cell(exit_code=0, stdout_bytes=data, value={"base64": text}),
@@ -212,7 +212,7 @@ def test_operations_and_results_survive_the_wire(data, text, attach):
 
 @given(st.lists(st.sampled_from(["put", "write", "deliver", "acknowledge", "drop"]), max_size=60))
 def test_a_mailbox_delivers_each_message_once_and_in_order(steps):
-    sender, sent, flying, arrived = Mailbox(), [], [], []
+    sender, sent, flying, arrived = ReplayBuffer(), [], [], []
     for step in [*steps, "drop", *["write", "deliver"] * 60]:
         if step == "put":
             sent.append(str(len(sent)))

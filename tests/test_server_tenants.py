@@ -13,9 +13,9 @@ from websockets.exceptions import ConnectionClosed
 
 import sandroom
 from sandroom import ForbiddenError, Limits, Mount, Network, Room
-from sandroom.model import table
-from sandroom.model.rules import parse_rule
-from sandroom.model.tenants import SCOPES, Terms, contains
+from sandroom.api.operations import table
+from sandroom.api.rules import parse_rule
+from sandroom.api.tenants import SCOPES, TenantPolicy, contains
 
 
 def test_a_token_is_printed_alone_stored_hashed_and_revocable(served, home):
@@ -213,8 +213,8 @@ def test_setting_terms_from_flags_and_a_file(served, tmp_path):
         "1MiB",
     )
     assert http.post("/api/run", json={"code": "1"}).status_code == 403
-    terms = json.loads(cli("tenant", "ls", "--json").stdout)["changed"]
-    assert (terms["max_rooms"], terms["allow"], terms["limits"]["memory"]) == (3, [], "64MiB")
+    policy = json.loads(cli("tenant", "ls", "--json").stdout)["changed"]
+    assert (policy["max_rooms"], policy["allow"], policy["limits"]["memory"]) == (3, [], "64MiB")
     (tmp_path / "terms.toml").write_text("max_room = 1")
     for flags, words in [
         (["--file", tmp_path / "terms.toml"], "max_rooms"),
@@ -281,6 +281,6 @@ def test_snapshots_under_way_count_against_the_cap(served):
 
 
 def test_an_install_is_held_to_the_ceilings():
-    terms = Terms(limits=Limits(memory="256MiB", cpus=1))
+    policy = TenantPolicy(limits=Limits(memory="256MiB", cpus=1))
     wanted = {"memory": 4 << 30, "cpus": None, "processes": 8}
-    assert terms.under_ceilings(wanted) == {"memory": 256 << 20, "cpus": 1, "processes": 8}
+    assert policy.under_ceilings(wanted) == {"memory": 256 << 20, "cpus": 1, "processes": 8}

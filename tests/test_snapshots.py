@@ -15,8 +15,8 @@ from support import PROJECT, cli, eventually, make_wheel, run
 
 import sandroom
 from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
-from sandroom.model import operations as ops
-from sandroom.sdk.embedded import embedded
+from sandroom.api.operations import rooms as ops
+from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.registry import Caller
 
 TREE = r"""
@@ -33,7 +33,7 @@ find /workspace -mindepth 1 -printf '%p %m %T@\n' | sort; cat hard .wh.real; md5
 
 @pytest.fixture
 def fresh_home(restart, tmp_path, home, enforced):
-    """An empty depot, beside the caches that exist already."""
+    """An empty blob store, beside the caches that exist already."""
     (folder := tmp_path / "home").mkdir()
     for name in {"roots", "tools"} & set(os.listdir(home)):
         (folder / name).symlink_to(Path(home, name))
@@ -251,7 +251,7 @@ def test_another_tenant_cannot_find_it(room):
         return asyncio.run_coroutine_threadsafe(work, engine._loop).result()
 
     assert as_other(ops.ListSnapshots()) == []
-    spec = sandroom.model.specs.RoomSpec(snapshot=snapshot)
+    spec = sandroom.api.specs.RoomSpec(snapshot=snapshot)
     for op in (ops.CreateRoom(spec=spec), ops.RemoveSnapshot(snapshot=snapshot)):
         with pytest.raises(sandroom.NotFoundError):
             as_other(op)

@@ -18,13 +18,13 @@ from support import PROJECT, cli, eventually
 
 import sandroom
 from sandroom import Room, StoreError
-from sandroom.engine.commons import Blobs, SharedShelf
-from sandroom.engine.records import Records
-from sandroom.images.bucket import Bucket
-from sandroom.images.catalog import Catalog
-from sandroom.images.depot import Depot
-from sandroom.model.settings import Settings
-from sandroom.sdk.embedded import embedded
+from sandroom.api.settings import Settings
+from sandroom.rooms.records import Records
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.bucket import Bucket
+from sandroom.storage.catalog import Catalog
+from sandroom.storage.shared_catalog import Blobs, SharedShelf
 from sandroom.store import usage
 from sandroom.store.access import Access
 from sandroom.store.database import Database, end_run
@@ -160,10 +160,10 @@ def test_many_start_at_once_and_no_change_of_terms_is_lost(settings):
     def raise_the_rate(_):
         access = Access(open_store(settings))
         for _ in range(5):
-            last = access.change_terms("t", lambda terms: replace(terms, rate=terms.rate + 1))
+            last = access.change_policy("t", lambda policy: replace(policy, rate=policy.rate + 1))
         return last.rate
 
-    usual = Access(open_store(Settings(home=f"{settings.home}/other"))).change_terms("t", replace)
+    usual = Access(open_store(Settings(home=f"{settings.home}/other"))).change_policy("t", replace)
     assert max(side_by_side(6, raise_the_rate)) == usual.rate + 30
 
 
@@ -198,8 +198,8 @@ def test_older_formats_still_open_and_a_newer_one_is_refused(settings, run, vers
         ("unknown", ""),
     ]
     if version >= 2:
-        info, terms = Access(open_store(settings)).look_up("sr_" + "0" * 48)
-        assert (info.note, terms.rate, rooms_used(settings)) == ("sample", 7, {"acme": 2})
+        info, policy = Access(open_store(settings)).look_up("sr_" + "0" * 48)
+        assert (info.note, policy.rate, rooms_used(settings)) == ("sample", 7, {"acme": 2})
     run_script(settings, "PRAGMA user_version = 999")
     with pytest.raises(StoreError, match="newer"):
         database(settings).catch_up()
@@ -209,8 +209,10 @@ def test_what_a_cluster_stored_in_format_3_still_opens(settings, monkeypatch):
     run_script(settings, (SAMPLES / "store-v3.sql").read_text())
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "made-up")
-    blobs = Blobs(depot := Depot(settings), open_store(settings), Bucket("http://127.0.0.1:9/b"))
-    snapshots = SharedShelf(Catalog(depot).copies[2], blobs)
+    blobs = Blobs(
+        blob_store := BlobStore(settings), open_store(settings), Bucket("http://127.0.0.1:9/b")
+    )
+    snapshots = SharedShelf(Catalog(blob_store).copies[2], blobs)
     blobs.collect()
     saved = snapshots.get("acme", "sn-0123456789abcdef")
     assert (saved.size, saved.contents.config.env) == (10240, {"MODE": "sample"})

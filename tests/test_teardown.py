@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from sandroom import Room
+from sandroom.api.errors import SnapshotError
 from sandroom.linux.cgroups import Cgroup, Place
-from sandroom.model.errors import SnapshotError
-from sandroom.walls.container import chamber
+from sandroom.walls.container import instance
 from sandroom.walls.container.launch import Container
-from sandroom.walls.guest.chamber import GuestChamber
+from sandroom.walls.jail.instance import GuestInstance
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def test_two_cancels_lose_no_step(cgroup):
     async def scenario():
         container, held, closed = Container(["/bin/head", "-c1", "-"], ()), ExitStack(), []
         held.callback(closed.append, "held")
-        task = asyncio.create_task(chamber.discard(container, cgroup, held))
+        task = asyncio.create_task(instance.discard(container, cgroup, held))
         for _ in range(2):
             await asyncio.sleep(0)
             task.cancel()
@@ -44,7 +44,7 @@ def test_a_cgroup_that_stays_is_an_error_and_the_next_step_still_runs(cgroup):
     held, closed = ExitStack(), []
     held.callback(closed.append, "held")
     with pytest.raises(OSError, match=cgroup.folders[0]):
-        asyncio.run(chamber.discard(None, cgroup, held))
+        asyncio.run(instance.discard(None, cgroup, held))
     assert closed == ["held"]
 
 
@@ -54,7 +54,7 @@ def test_a_failure_in_cgroup_clean_up_is_logged_with_the_rooms_id(
 ):
     restart(pool=0)
     with monkeypatch.context() as patch, Room() as room:
-        patch.setattr(chamber, "remove_cgroups", lambda _: False)
+        patch.setattr(instance, "remove_cgroups", lambda _: False)
     (message,) = caplog.messages
     assert room.id in message and "cgroup could not be removed" in message
     assert not list(Path(home).glob("runs/*/guest-*"))
@@ -66,7 +66,7 @@ def test_a_ready_state_that_cannot_be_saved_is_logged(restart, monkeypatch, capl
         raise SnapshotError("The disk is full.")
 
     restart()
-    monkeypatch.setattr(GuestChamber, "save", fail)
+    monkeypatch.setattr(GuestInstance, "save", fail)
     with Room(preload=["json"]) as room:
         assert room.run("1").value == 1
     assert "The disk is full" in caplog.text

@@ -4,9 +4,9 @@ import pytest
 from msgspec import inspect
 
 from sandroom import InvalidRequestError
-from sandroom.cli.tenants import _read_terms
-from sandroom.model import table
-from sandroom.model.metering import RateCard
+from sandroom.api.metering import RateCard
+from sandroom.api.operations import table
+from sandroom.cli.tenants import _read_policy
 from sandroom.verify import evidence, workloads
 
 
@@ -17,15 +17,15 @@ def workload(path):
 @pytest.mark.parametrize(
     ("read", "text", "words"),
     [
-        (_read_terms, 'max_rooms = "3"', "'max_rooms' .* an integer .*, not the string '3'"),
-        (_read_terms, 'walls = "gvisor"', "'walls' .* must be an array"),
-        (_read_terms, "limits = 3", "'limits' .* must be a table"),
+        (_read_policy, 'max_rooms = "3"', "'max_rooms' .* an integer .*, not the string '3'"),
+        (_read_policy, 'walls = "gvisor"', "'walls' .* must be an array"),
+        (_read_policy, "limits = 3", "'limits' .* must be a table"),
         (
-            _read_terms,
+            _read_policy,
             "[limits]\nmemory = true",
             "'memory' .* an integer or a string, not the bool",
         ),
-        (_read_terms, "max_room = 3", "Unknown key 'max_room'"),
+        (_read_policy, "max_room = 3", "Unknown key 'max_room'"),
         (RateCard.load, 'room = "1"', "'room' .* must be a number .*, not the string '1'"),
         (RateCard.load, "room = -1", "'room' .* must be a number from 0 to"),
         (RateCard.load, f'currency = "{"x" * 17}"', "a string of at most 16 characters"),

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandroom.model import tagged, wire
-from sandroom.model.results import Cell
+from sandroom.api import tagged, wire
+from sandroom.api.results import Cell
 
 BERLIN = ZoneInfo("Europe/Berlin")
 ZONES = st.sampled_from([None, UTC, timezone(timedelta(minutes=-210))])

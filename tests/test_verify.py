@@ -119,8 +119,8 @@ def test_a_policy_is_mapped_and_tested_but_its_secrets_and_files_are_left_alone(
 def test_a_server_is_verified_as_far_as_its_tenant_may_go(served):
     only = ["network.denied", "files.read_only", "wall.environment", "disposal.processes"]
     only += ["launch.dependencies", "disposal.ports", "ledger.function", "audit.no_secret"]
-    for terms, unverified in (({}, only[:3]), ({"host_access": True}, ["wall.environment"])):
-        token = served.token(**terms)
+    for policy, unverified in (({}, only[:3]), ({"host_access": True}, ["wall.environment"])):
+        token = served.token(**policy)
         env = os.environ | {"SANDROOM_TOKEN": token}
         report, checks = run_checks("--url", served.url, "--wall", "container", only=only, env=env)
         assert [name for name in only if checks[name]["status"] != "verified"] == unverified

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from support import PROJECT, cli
 
 from sandroom import InvalidRequestError, Usage
-from sandroom.model.metering import GIB, RateCard
+from sandroom.api.metering import GIB, RateCard
 from sandroom.verify.bench import rows
 from sandroom.verify.bench.cost import Holdings
 from sandroom.verify.bench.peers import PEERS

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import PROJECT, cli
 
+from sandroom.api.errors import InvalidRequestError
 from sandroom.cli.fit import fit
-from sandroom.model.errors import InvalidRequestError
 from sandroom.verify import evidence, page
 from sandroom.verify.fit import decide
 from sandroom.verify.report import REQUIREMENTS, Check, Report, Requirement, WallReport

@@ -8,27 +8,28 @@ import pytest
 from msgspec.structs import replace
 
 from sandroom import Mount
-from sandroom.channel import frames
-from sandroom.channel.stream import Stream
-from sandroom.egress.policy import Policy
-from sandroom.egress.secrets import Vault
-from sandroom.engine import engine, functions
-from sandroom.engine.network import NetworkDoor
-from sandroom.engine.ports import Ports
-from sandroom.engine.records import Records
-from sandroom.engine.room import LiveRoom
-from sandroom.images import garbage
+from sandroom.api.audit import Audit
+from sandroom.api.capture import Capture
+from sandroom.api.rules import Rule
+from sandroom.api.specs import Secret
 from sandroom.linux import ids, seccomp
-from sandroom.model.audit import Audit
-from sandroom.model.capture import Capture
-from sandroom.model.rules import Rule
-from sandroom.model.specs import Secret
-from sandroom.sdk.embedded import embedded
-from sandroom.sdk.transfer import Transfer
+from sandroom.network.policy import Policy
+from sandroom.network.secrets import Vault
+from sandroom.protocol import frames
+from sandroom.protocol.stream import Stream
+from sandroom.rooms import engine
+from sandroom.rooms.doors import functions
+from sandroom.rooms.doors.network import NetworkDoor
+from sandroom.rooms.doors.ports import Ports
+from sandroom.rooms.records import Records
+from sandroom.rooms.room import LiveRoom
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.sdk.transport.transfer import Transfer
+from sandroom.storage import garbage
 from sandroom.verify.fixtures import PROBES, disposal
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
-from sandroom.walls.container import plan, wall
+from sandroom.walls.container import driver, plan
 
 
 class Weaken:
@@ -52,7 +53,7 @@ class Weaken:
 
         self.patch.setattr(owner, name, nothing)
 
-    def blueprint(self, change):
+    def config(self, change):
         async def draw(real, *arguments):
             drawn = await real(*arguments)
             return replace(drawn, **change(drawn))
@@ -60,11 +61,11 @@ class Weaken:
         self.wrap(engine, "draw_blueprint", draw)
 
     def lift(self, limit):
-        self.blueprint(lambda _: {limit: None})
+        self.config(lambda _: {limit: None})
 
     def share(self, target):
         mount = Mount(self.folder, target, writable=True)
-        self.blueprint(lambda drawn: {"mounts": (*drawn.mounts, mount)})
+        self.config(lambda drawn: {"mounts": (*drawn.mounts, mount)})
 
     def in_holder(self, code):
         program = f"{code}\nimport sys, sandroom.verify.holder as h; h.hold(*sys.argv[1:])"
@@ -82,7 +83,7 @@ class Weaken:
     files_no_path_out = launch_confined_install = files_host_hidden
 
     def launch_dependencies(self):
-        self.blueprint(lambda _: {"layers": ()})
+        self.config(lambda _: {"layers": ()})
 
     def launch_workload(self):
         self.wrap(Capture, "__call__", lambda real, own, number, data: real(own, number, data[1:]))
@@ -124,7 +125,7 @@ class Weaken:
         self.wrap(Transfer, "write", write)
 
     def files_read_only(self):
-        self.blueprint(lambda b: {"mounts": tuple(replace(m, writable=True) for m in b.mounts)})
+        self.config(lambda b: {"mounts": tuple(replace(m, writable=True) for m in b.mounts)})
 
     def wall_environment(self):
         leak = "VERIFY_CANARY"
@@ -139,14 +140,16 @@ class Weaken:
     def wall_host_identity(self):
         if os.geteuid():
             pytest.skip("only root can give a room its own id")
-        self.skip(wall, "choose_ids", ids.Ids(((0, 0, 65536),), ((0, 0, 65536),)))
+        self.skip(driver, "choose_ids", ids.Ids(((0, 0, 65536),), ((0, 0, 65536),)))
 
     def wall_syscalls(self):
-        allow_all = dict.fromkeys(wall.syscall_numbers().values(), seccomp.Rule(seccomp.ALLOW))
-        self.skip(wall, "_filter_for", seccomp.compile_filter(os.uname().machine, allow_all))
+        allow_all = dict.fromkeys(driver.syscall_numbers().values(), seccomp.Rule(seccomp.ALLOW))
+        self.skip(driver, "_filter_for", seccomp.compile_filter(os.uname().machine, allow_all))
 
     def wall_own_kernel(self):
-        self.patch.setattr(engine.Engine, "_fitted", lambda _, __, s: replace(s, wall="container"))
+        self.patch.setattr(
+            engine.Engine, "_fitted", lambda _, __, s: replace(s, driver="container")
+        )
 
     def wall_supervisor(self):
         self.wall_privilege()
@@ -184,12 +187,12 @@ class Weaken:
         self.patch.setattr(disposal, "_GRACE", 1)
         self.in_holder(
             "import sandroom\nasync def close(room): pass\n"
-            "import sandroom.engine.room as r; r.LiveRoom.close = close"
+            "import sandroom.rooms.room as r; r.LiveRoom.close = close"
         )
 
     def disposal_crash(self):
         self.skip(Records, "_sweep")
-        self.in_holder("import sandroom.engine.records as r; r.Records._sweep = lambda _: None")
+        self.in_holder("import sandroom.rooms.records as r; r.Records._sweep = lambda _: None")
 
     def disposal_storage(self):
         self.patch.setattr(disposal, "_GRACE", 0.2)
@@ -250,7 +253,7 @@ def test_a_limit_fails_if_its_load_takes_the_neighbour_down(monkeypatch, restart
         if own.truncated:
             neighbour = embedded().dispatcher.engine.rooms(None)[-1]
             if neighbour.quota.output > 4096:
-                neighbour.chamber.connection.lose("its neighbour was busy")
+                neighbour.instance.connection.lose("its neighbour was busy")
 
     restart()
     Weaken(monkeypatch, tmp_path).wrap(Capture, "__call__", spill)

@@ -12,7 +12,7 @@ from support import eventually, host_processes, must, unique_seconds
 
 import sandroom
 from sandroom import Mount, Room
-from sandroom.images.guest import syscall_numbers
+from sandroom.linux.programs import syscall_numbers
 
 NAMESPACES = ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup")
 CALL = """

@@ -8,8 +8,8 @@ from support import cli
 
 import sandroom
 from sandroom import Image, Room
-from sandroom.model.errors import ForbiddenError
-from sandroom.model.tenants import Terms, choose_wall
+from sandroom.api.errors import ForbiddenError
+from sandroom.api.tenants import TenantPolicy, choose_wall
 
 GVISOR_KERNEL = "dmesg 2>&1 | grep -c gVisor"
 
@@ -25,7 +25,7 @@ GVISOR_KERNEL = "dmesg 2>&1 | grep -c gVisor"
     ],
 )
 def test_the_wall_that_is_chosen(asked, default, permitted, chosen):
-    assert choose_wall(asked, default, permitted and Terms(walls=permitted)) == chosen
+    assert choose_wall(asked, default, permitted and TenantPolicy(walls=permitted)) == chosen
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_the_wall_that_is_chosen(asked, default, permitted, chosen):
 )
 def test_a_tenant_never_falls_back_to_a_weaker_wall(asked, default):
     with pytest.raises(ForbiddenError, match=f"may not use the {asked or default} wall"):
-        choose_wall(asked, default, Terms(walls=("container", "isolate")))
+        choose_wall(asked, default, TenantPolicy(walls=("container", "isolate")))
 
 
 def test_a_servers_default_wall_holds_for_each_way_in(monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Mount, Room
-from sandroom.sdk.transfer import CHUNK, Transfer
+from sandroom.sdk.transport.transfer import CHUNK, Transfer
 
 MIB = 1 << 20
 HELPERS = "grep -sl roomd /proc/*/comm | grep -v /1/"

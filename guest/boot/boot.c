@@ -1,5 +1,5 @@
 /* The first process on a room's own kernel. It runs the steps in its arguments, or else in /steps,
- * and then becomes roomd. sandroom/walls/guest/steps.py chooses them. A failed step is fatal. */
+ * and then becomes roomd. sandroom/walls/jail/steps.py chooses them. A failed step is fatal. */
 #include <linux/capability.h>
 #include <net/if.h>
 #include <sched.h>

@@ -14,7 +14,7 @@ int remove_tree(const char *path);
 /* read.c */
 int read_file(const char *path, long long offset, unsigned long long length);
 
-/* write.c. sandroom/engine/file_streams.py has the same flags. */
+/* write.c. sandroom/rooms/features/file_streams.py has the same flags. */
 enum write_flag {
     APPEND = 1,
     KEEP_MODE = 2, /* a file that exists keeps its mode, except that it may become executable */

@@ -23,7 +23,7 @@
 #include "roomd.h"
 
 /* runsc sets up namespaces of its own, so it gets a roomd that keeps all it was given. Its
- * processes must also stop all at once: see sandroom/walls/systrap.py. */
+ * processes must also stop all at once: see sandroom/walls/gvisor/systrap.py. */
 static bool is_capable;
 
 /* A TCP socket of the room's network: listening on loopback if a port is given, else unconnected. */

@@ -1,4 +1,4 @@
-/* The frames between the host and roomd. sandroom/channel/frames.py is the other end. */
+/* The frames between the host and roomd. sandroom/protocol/frames.py is the other end. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>

@@ -1,4 +1,4 @@
-// Checks of what callers pass, with sizes and durations as sandroom/model/units.py reads them.
+// Checks of what callers pass, with sizes and durations as sandroom/api/units.py reads them.
 import { invalid } from "./errors.js";
 
 const QUANTITY = /^\s*([0-9]{1,19})(?:\.([0-9]{1,9}))?\s*([a-z]*)\s*$/;

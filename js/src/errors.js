@@ -1,4 +1,4 @@
-// What Sandroom could not do. The codes are those of sandroom/model/errors.py.
+// What Sandroom could not do. The codes are those of sandroom/api/errors.py.
 
 export class SandroomError extends Error {
   constructor(code, message, hint) {

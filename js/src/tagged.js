@@ -1,5 +1,5 @@
 // Reads JSON with {"$sandroom": [kind, content]} where JSON has no form.
-// sandroom/model/tagged.py and guest/isolate/prelude/plain.js write it.
+// sandroom/api/tagged.py and guest/isolate/prelude/plain.js write it.
 import { fromBase64 } from "./bytes.js";
 
 export const TAG = "$sandroom";

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from sandroom.model.errors import (
+from sandroom.api.errors import (
     BusyError,
     ConflictError,
     ConnectionLostError,
@@ -32,9 +32,9 @@ from sandroom.model.errors import (
     WaitTimeoutError,
     WallUnavailableError,
 )
-from sandroom.model.images import ImageInfo
-from sandroom.model.limits import Limits
-from sandroom.model.results import (
+from sandroom.api.images import ImageInfo
+from sandroom.api.limits import Limits
+from sandroom.api.results import (
     Action,
     Cell,
     CellError,
@@ -50,50 +50,50 @@ from sandroom.model.results import (
     Usage,
     Versions,
 )
-from sandroom.model.specs import Function, Mount, Network, Secret
-from sandroom.sdk.async_isolate import AsyncIsolate
-from sandroom.sdk.async_room import AsyncRoom
-from sandroom.sdk.changes import AsyncChanges, Changes
-from sandroom.sdk.embedded import shutdown
-from sandroom.sdk.isolate import Isolate
+from sandroom.api.specs import Function, Mount, Network, Secret
+from sandroom.sdk.handles.async_isolate import AsyncIsolate
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.handles.changes import AsyncChanges, Changes
+from sandroom.sdk.handles.isolate import Isolate
+from sandroom.sdk.handles.process import AsyncProcess, Process
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.handles.watch import AsyncWatch, Watch
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.process import AsyncProcess, Process
 from sandroom.sdk.records import actions, events, reconcile
-from sandroom.sdk.room import Room
 from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
-from sandroom.sdk.watch import AsyncWatch, Watch
+from sandroom.sdk.transport.embedded import shutdown
 
 if TYPE_CHECKING:
-    from sandroom.model.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
-    from sandroom.model.databases import DatabaseError, Interval, Rows
-    from sandroom.sdk.agent import Agent
-    from sandroom.sdk.async_agent import AsyncAgent
-    from sandroom.sdk.async_connection import AsyncConnection, AsyncTransaction
-    from sandroom.sdk.async_database import AsyncDatabase
-    from sandroom.sdk.client import Client, connect
-    from sandroom.sdk.database import Connection, Database, Transaction
-    from sandroom.sdk.image import Image
+    from sandroom.api.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
+    from sandroom.api.databases import DatabaseError, Interval, Rows
+    from sandroom.sdk.handles.agent import Agent
+    from sandroom.sdk.handles.async_agent import AsyncAgent
+    from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncTransaction
+    from sandroom.sdk.handles.async_database import AsyncDatabase
+    from sandroom.sdk.handles.database import Connection, Database, Transaction
+    from sandroom.sdk.image.recipe import Image
+    from sandroom.sdk.transport.client import Client, connect
 
 # Imported on first use, so that a program that only wants a room starts sooner.
 _LATER = {
-    "Agent": "sdk.agent",
-    "AgentEvent": "model.agents",
-    "AgentResult": "model.agents",
-    "AgentUsage": "model.agents",
-    "AsyncAgent": "sdk.async_agent",
-    "RepositoryError": "model.agents",
-    "AsyncDatabase": "sdk.async_database",
-    "Client": "sdk.client",
-    "connect": "sdk.client",
-    "Database": "sdk.database",
-    "DatabaseError": "model.databases",
-    "Image": "sdk.image",
-    "Interval": "model.databases",
-    "Connection": "sdk.database",
-    "Transaction": "sdk.database",
-    "AsyncConnection": "sdk.async_connection",
-    "AsyncTransaction": "sdk.async_connection",
-    "Rows": "model.databases",
+    "Agent": "sdk.handles.agent",
+    "AgentEvent": "api.agents",
+    "AgentResult": "api.agents",
+    "AgentUsage": "api.agents",
+    "AsyncAgent": "sdk.handles.async_agent",
+    "RepositoryError": "api.agents",
+    "AsyncDatabase": "sdk.handles.async_database",
+    "Client": "sdk.transport.client",
+    "connect": "sdk.transport.client",
+    "Database": "sdk.handles.database",
+    "DatabaseError": "api.databases",
+    "Image": "sdk.image.recipe",
+    "Interval": "api.databases",
+    "Connection": "sdk.handles.database",
+    "Transaction": "sdk.handles.database",
+    "AsyncConnection": "sdk.handles.async_connection",
+    "AsyncTransaction": "sdk.handles.async_connection",
+    "Rows": "api.databases",
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,5 @@
 // Plain data, as it crosses to and from the host: JSON, with a tag around what JSON would lose.
-// sandroom/isolate/values.py and js/src/isolate/values.js are the other end.
+// sandroom/walls/isolate/values.py and js/src/isolate/values.js are the other end.
 const TAG = "$sandroom";
 const MAX_DEPTH = 100;
 const MAX_ITEMS = 1_000_000;

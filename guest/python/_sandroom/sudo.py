@@ -22,7 +22,7 @@ from typing import Any
 BELL = "/dev/shm/.sudo"
 _USAGE = "usage: sudo [-EHinsS] [-u USER] [NAME=VALUE]... [COMMAND]"
 _PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGWINCH)
-_PATIENCE = 30
+_TIMEOUT = 30
 
 
 def _request(words: list[str]) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def ask(words: list[str]) -> int:
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("\0" + name)
         listener.listen()
-        listener.settimeout(_PATIENCE)
+        listener.settimeout(_TIMEOUT)
         os.write(os.open(BELL, os.O_WRONLY | os.O_NONBLOCK), f"{name}\n".encode())
         peer = listener.accept()[0]
     socket.send_fds(peer, [b"\0"], [0, 1, 2])

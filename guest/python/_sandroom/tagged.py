@@ -1,1 +1,1 @@
-../../../src/sandroom/model/tagged.py
+../../../src/sandroom/api/tagged.py

@@ -1,4 +1,4 @@
-// JSON in which an integer keeps every digit, within the bounds of sandroom/model/wire.py.
+// JSON in which an integer keeps every digit, within the bounds of sandroom/api/wire.py.
 import { isRecord, show } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 

@@ -1,4 +1,4 @@
-// This end of sandroom/model/mailbox.py: it counts what came, and keeps what is not known to have gone.
+// This end of sandroom/api/replay_buffer.py: it counts what came, and keeps what is not known to have gone.
 
 export const LINGER = 60; // seconds for which the server keeps a session with no connection
 const [ACK_AFTER_MESSAGES, ACK_AFTER_BYTES] = [64, 1 << 20];

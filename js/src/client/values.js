@@ -1,4 +1,4 @@
-// A database's values, to and from the JSON form of sandroom/model/database_values.py.
+// A database's values, to and from the JSON form of sandroom/api/database_values.py.
 import { asBytes, fromBase64, toBase64 } from "../bytes.js";
 import { isRecord, show } from "../checks.js";
 import { invalid } from "../errors.js";

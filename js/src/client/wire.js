@@ -1,4 +1,4 @@
-// Messages as sandroom/model/wire.py has them: JSON, or a length, the JSON and attached data.
+// Messages as sandroom/api/wire.py has them: JSON, or a length, the JSON and attached data.
 import { asBytes, concat, EMPTY, fromBase64, fromUtf8, toBase64, toUtf8 } from "../bytes.js";
 import { SandroomError } from "../errors.js";
 import { stringify, tooLarge } from "./json.js";

@@ -1,4 +1,4 @@
-// What an isolate is told of the time. sandroom/isolate/clock.py does the same.
+// What an isolate is told of the time. sandroom/walls/isolate/clock.py does the same.
 const READING = 10; // microseconds, so that a loop that watches the clock ends
 const LARGEST_LEAD = 1_000_000; // microseconds; any more means that the host's clock was set back
 

@@ -1,5 +1,5 @@
 // One WebAssembly instance, its mailbox and its fuel.
-// It meters as sandroom/isolate/machine.py does.
+// It meters as sandroom/walls/isolate/machine.py does.
 import { toHex } from "../bytes.js";
 import { SandroomError } from "../errors.js";
 

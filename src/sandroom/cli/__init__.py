@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import click
 
-from sandroom.model.errors import SandroomError
-from sandroom.model.settings import printable
+from sandroom.api.errors import SandroomError
+from sandroom.api.settings import printable
 
 FAILED = 125
 _COMMANDS = {

@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
+from sandroom.api.agents import MAX_PROMPT, AgentEvent, AgentResult
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.settings import Settings, printable
+from sandroom.api.specs import Network
 from sandroom.cli import tell
 from sandroom.cli.flags import F, limit_flags, variable, with_flags
 from sandroom.cli.logs import json_flag, print_json
-from sandroom.model.agents import MAX_PROMPT, AgentEvent, AgentResult
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.limits import Limits
-from sandroom.model.settings import Settings, printable
-from sandroom.model.specs import Network
-from sandroom.sdk.agent import Agent
+from sandroom.sdk.handles.agent import Agent
 
 _LIMITS = {
     "memory": ("SIZE", "By default, 2GiB."),

@@ -8,12 +8,12 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from sandroom.api.errors import SandroomError
+from sandroom.api.results import Enforced, Result
+from sandroom.api.units import format_size
 from sandroom.cli import tell
-from sandroom.model.errors import SandroomError
-from sandroom.model.results import Enforced, Result
-from sandroom.model.units import format_size
-from sandroom.sdk.process import Process
-from sandroom.sdk.room import Room
+from sandroom.sdk.handles.process import Process
+from sandroom.sdk.handles.room import Room
 
 TIMED_OUT = 124
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import click
 from click.core import ParameterSource
 
+from sandroom.api.errors import InvalidRequestError, suggestion
+from sandroom.api.metering import RateCard
+from sandroom.api.settings import printable
+from sandroom.api.units import format_size
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
-from sandroom.model.errors import InvalidRequestError, suggestion
-from sandroom.model.metering import RateCard
-from sandroom.model.settings import printable
-from sandroom.model.units import format_size
 from sandroom.verify.bench import contest, rows
 from sandroom.verify.bench.contenders import Plan
 from sandroom.verify.bench.cost import SHARED, Cost

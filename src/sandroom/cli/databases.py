@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
+from sandroom.api.databases import DatabaseError, seed_options_for
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.operations import databases as ops
 from sandroom.cli import tell
 from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
-from sandroom.model import database_operations as ops
-from sandroom.model.databases import DatabaseError, seed_options_for
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.limits import Limits
-from sandroom.sdk.database import Database
-from sandroom.sdk.link import call_now
+from sandroom.sdk.handles.database import Database
+from sandroom.sdk.transport.link import call_now
 
 _LIMITS = {
     "memory": ("SIZE", "Such as 2GiB."),

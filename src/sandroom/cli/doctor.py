@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableError
+from sandroom.api.settings import Settings, printable
+from sandroom.api.tenants import WALLS
 from sandroom.cli.logs import json_flag, print_json
-from sandroom.model.errors import SandroomError, SandroomWarning, WallUnavailableError
-from sandroom.model.settings import Settings, printable
-from sandroom.model.tenants import WALLS
-from sandroom.sdk.room import Room
+from sandroom.sdk.handles.room import Room
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
 _NO_CGROUP = (

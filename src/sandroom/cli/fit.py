@@ -5,13 +5,13 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
+from sandroom.api.errors import InvalidRequestError, suggestion
+from sandroom.api.settings import printable
+from sandroom.api.toml_files import known_keys
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import when
 from sandroom.linux.staging import write_whole
-from sandroom.model.errors import InvalidRequestError, suggestion
-from sandroom.model.settings import printable
-from sandroom.model.toml_files import known_keys
-from sandroom.sdk.transfer import host_errors
+from sandroom.sdk.transport.transfer import host_errors
 from sandroom.verify import evidence, page
 from sandroom.verify.fit import Verdict, judge, judge_wall, waive, worst_verdict
 from sandroom.verify.report import NOTICE, REQUIREMENTS, Report

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from sandroom.model.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

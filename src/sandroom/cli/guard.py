@@ -9,6 +9,8 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sandroom.api.settings import Settings
+from sandroom.api.specs import Mount
 from sandroom.cli import git_guard
 from sandroom.cli.git_folders import (
     Repository,
@@ -24,8 +26,6 @@ from sandroom.cli.guarded import AUTO_RUN, Rules, fold, is_example
 from sandroom.cli.path_flags import tell_paths
 from sandroom.cli.survey import Survey, survey
 from sandroom.cli.sweep import Baseline, Identity, rebase_commands
-from sandroom.model.settings import Settings
-from sandroom.model.specs import Mount
 
 
 def _outermost(paths: set[Path]) -> set[Path]:

@@ -9,14 +9,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import sandroom
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.specs import MAX_MOUNTS, Mount
 from sandroom.cli import tell
 from sandroom.cli.guard import Guard
 from sandroom.cli.masks import Masks
 from sandroom.cli.path_flags import rules_for
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.specs import MAX_MOUNTS, Mount
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.transfer import host_errors
+from sandroom.sdk.transport.transfer import host_errors
 
 
 def stop_trusting(folder: Path) -> list[Path]:

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.images import ImageInfo
+from sandroom.api.limits import Limits
+from sandroom.api.specs import Network
+from sandroom.api.units import format_size
 from sandroom.cli import tell
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
 from sandroom.images.oci import this_architecture
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.images import ImageInfo
-from sandroom.model.limits import Limits
-from sandroom.model.specs import Network
-from sandroom.model.units import format_size
-from sandroom.sdk.image import Image
+from sandroom.sdk.image.recipe import Image
 
 _LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:tar|tgz|gz|xz|bz2|zst|oci)$", re.IGNORECASE)
 
@@ -100,7 +100,7 @@ def take_in(
 ) -> None:
     """Store an image from a registry, an OCI layout or an archive. Prints only its name."""
     if os.path.exists(source) or _LOOKS_LIKE_A_PATH.search(source):
-        from sandroom.sdk.image_archives import read_image
+        from sandroom.sdk.image.archives import read_image
 
         path = Path(os.path.abspath(source))
         if name is None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import InvalidRequestError
 from sandroom.cli import tell
 from sandroom.cli.attach import report, write_all
 from sandroom.cli.flags import F, with_flags
-from sandroom.model.errors import InvalidRequestError
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 
 SUFFIXES = (".js", ".mjs", ".cjs")
 _AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"

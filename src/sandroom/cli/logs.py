@@ -7,8 +7,8 @@ from datetime import datetime
 import click
 import msgspec
 
+from sandroom.api.settings import printable
 from sandroom.cli import tell
-from sandroom.model.settings import printable
 from sandroom.sdk import records
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from sandroom.api.specs import Mount
 from sandroom.cli.git_folders import enclosing_repository, git_settings, tracked_files
-from sandroom.model.specs import Mount
 
 _IN_ROOM = "/run/sandroom-git"
 _CONFIG = f"""[include]

@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.specs import RoomSpec
 from sandroom.cli.options import guarding, policy_from, room_flags
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.specs import RoomSpec
-from sandroom.sdk.async_room import AsyncRoom
-from sandroom.sdk.embedded import shutdown
-from sandroom.sdk.link import AWAITING
+from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.transport.embedded import shutdown
+from sandroom.sdk.transport.link import AWAITING
 
 
 def spec_of(policy: Policy) -> RoomSpec:
@@ -25,7 +25,7 @@ def spec_of(policy: Policy) -> RoomSpec:
 async def _serve(spec: RoomSpec) -> None:
     from mcp.server.stdio import stdio_server
 
-    from sandroom.server.mcp_tools import Workbench, mcp_server
+    from sandroom.server.mcp.tools import Workbench, mcp_server
 
     bench = Workbench(spec, AWAITING.call)
     server = mcp_server(spec, lambda _: bench)

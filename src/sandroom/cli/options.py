@@ -10,14 +10,14 @@ from typing import Any
 import click
 from msgspec.structs import asdict, replace
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.specs import Mount, Network, Secret
 from sandroom.cli import tell
 from sandroom.cli.flags import F, limit_flags, variable, with_flags
 from sandroom.cli.path_flags import add_path_flags, path_flags
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.limits import Limits
-from sandroom.model.specs import Mount, Network, Secret
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy, secret_from_environment
-from sandroom.sdk.room import Room
 
 PASS_THROUGH = {"allow_interspersed_args": False}
 _LIMITS = {

@@ -4,10 +4,10 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from sandroom.api.settings import Settings
+from sandroom.api.specs import MAX_MOUNTS
 from sandroom.cli.git_folders import Repository, enclosing_repository, is_its_own, tracked_files
 from sandroom.cli.guarded import Rules, is_example
-from sandroom.model.settings import Settings
-from sandroom.model.specs import MAX_MOUNTS
 
 
 @dataclass

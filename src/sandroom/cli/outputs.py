@@ -10,16 +10,16 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from sandroom.api.results import FileInfo
 from sandroom.cli import tell
 from sandroom.cli.git_folders import git_settings, repository_at, repository_settings
 from sandroom.cli.git_guard import paths_that_git_runs
 from sandroom.cli.guarded import GIT_PARTS, aside_name
 from sandroom.cli.path_flags import flag_for, rules_for, shown_path, some_of
 from sandroom.linux.tree import Tree
-from sandroom.model.results import FileInfo
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
-from sandroom.sdk.transfer import host_errors
+from sandroom.sdk.transport.transfer import host_errors
 
 _GIT_MARKS = (("objects", "refs"), ("HEAD", "commondir"))  # either pair makes a git folder
 

@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from sandroom.api.settings import Settings
+from sandroom.api.specs import Mount
 from sandroom.cli import tell
 from sandroom.cli.guarded_mounts import GuardedMounts
 from sandroom.cli.outer_repository import outer_repository
@@ -12,10 +14,8 @@ from sandroom.cli.path_flags import tell_paths
 from sandroom.cli.toolchain import Toolchain
 from sandroom.images.host_root import PATH
 from sandroom.images.interpreter import VENV, find_interpreter
-from sandroom.model.settings import Settings
-from sandroom.model.specs import Mount
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 
 _LINK_INTO_HOME = """cd || exit
 while [ $# -gt 0 ]; do mkdir -p "$(dirname "./$1")" && ln -sT "$2" "./$1"; shift 2; done"""

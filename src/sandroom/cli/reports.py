@@ -8,20 +8,20 @@ from typing import Any, get_args
 import click
 from msgspec.structs import asdict
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.metering import GIB, Period, RateCard, UsageRow
+from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import tenant_name
+from sandroom.api.units import format_size, parse_seconds
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_csv, print_table, when
-from sandroom.model import operations as ops
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.metering import GIB, Period, RateCard, UsageRow
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import tenant_name
-from sandroom.model.units import format_size, parse_seconds
-from sandroom.sdk.embedded import default_client
-from sandroom.sdk.link import call_now
+from sandroom.sdk.transport.embedded import default_client
+from sandroom.sdk.transport.link import call_now
 
 
 def _rooms_of_this_machine() -> list[dict[str, Any]]:
-    from sandroom.engine.records import Records
+    from sandroom.rooms.records import Records
 
     records = Records(Settings.from_environment())
     try:
@@ -87,7 +87,7 @@ def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> l
     if default_client():
         op = ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
         return [row for row in call_now(None, op) if tenant in (None, row.tenant)]
-    from sandroom.engine.records import Records
+    from sandroom.rooms.records import Records
     from sandroom.store.usage import report
 
     records = Records(Settings.from_environment())

@@ -12,8 +12,8 @@ from sandroom.cli.reviews.kept import Folder, Kept, Review
 from sandroom.cli.reviews.settling import apply_review
 from sandroom.cli.reviews.showing import left_out, plural, show, write_patch
 from sandroom.cli.reviews.sorting import sort_changes
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 
 
 def _agreed(count: int) -> bool:

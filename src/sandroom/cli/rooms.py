@@ -12,17 +12,17 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.api.results import FileInfo
+from sandroom.api.specs import WORKSPACE
 from sandroom.cli import javascript, tell
 from sandroom.cli.attach import attach, on_a_terminal
 from sandroom.cli.flags import F, with_flags
 from sandroom.cli.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
 from sandroom.cli.path_flags import some_of
-from sandroom.model.errors import InvalidRequestError, SandroomError
-from sandroom.model.results import FileInfo
-from sandroom.model.specs import WORKSPACE
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
-from sandroom.sdk.transfer import host_errors
+from sandroom.sdk.transport.transfer import host_errors
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 _INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")

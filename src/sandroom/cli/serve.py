@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.metering import RateCard
+from sandroom.api.units import parse_seconds
 from sandroom.cli.flags import F, with_flags
 from sandroom.cli.mcp import spec_of
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.metering import RateCard
-from sandroom.model.units import parse_seconds
 from sandroom.sdk.policy import Policy
 from sandroom.server.options import Options
 
@@ -82,10 +82,10 @@ def _options(
 def serve(**flags: Any) -> None:
     """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
     from sandroom.linux.libc import keep_one_heap
-    from sandroom.server import app
+    from sandroom.server import server
 
     keep_one_heap()
-    asyncio.run(app.serve(_options(**flags)))
+    asyncio.run(server.serve(_options(**flags)))
 
 
 @click.command()

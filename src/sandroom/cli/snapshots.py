@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
+from sandroom.api.settings import printable
+from sandroom.api.units import format_size
 from sandroom.cli import tell
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
 from sandroom.cli.tables import print_table, when
-from sandroom.model.settings import printable
-from sandroom.model.units import format_size
 from sandroom.sdk import snapshots
 
 _expiry_flag = click.option("--expires-in", metavar="TIME", help='Such as 7d, or "unlimited".')

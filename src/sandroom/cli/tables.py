@@ -7,7 +7,7 @@ from datetime import datetime
 
 import click
 
-from sandroom.model.settings import printable
+from sandroom.api.settings import printable
 
 
 def when(time: float | None) -> str:

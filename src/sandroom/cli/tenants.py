@@ -9,15 +9,15 @@ from typing import Any
 import click
 from msgspec.structs import asdict
 
+from sandroom.api.limits import Limits
+from sandroom.api.settings import Settings, printable
+from sandroom.api.specs import checked
+from sandroom.api.tenants import SCOPES, TenantPolicy, check_scope, tenant_name
+from sandroom.api.toml_files import known_keys, read_table, reading_toml
+from sandroom.api.units import parse_seconds
 from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table, when
-from sandroom.model.limits import Limits
-from sandroom.model.settings import Settings, printable
-from sandroom.model.specs import checked
-from sandroom.model.tenants import SCOPES, Terms, check_scope, tenant_name
-from sandroom.model.toml_files import known_keys, read_table, reading_toml
-from sandroom.model.units import parse_seconds
 from sandroom.store.access import CACHE_SECONDS, Access
 from sandroom.store.sql import open_store
 
@@ -89,12 +89,12 @@ def tenant() -> None:
     """Manage what tenants may do."""
 
 
-def _read_terms(path: str) -> Terms:
+def _read_policy(path: str) -> TenantPolicy:
     with reading_toml(Path(path)) as table:
-        fields = known_keys(table, Terms.__struct_fields__, "the terms")
+        fields = known_keys(table, TenantPolicy.__struct_fields__, "the terms")
         if isinstance(limits := fields.get("limits"), dict):
             fields["limits"] = read_table(limits, Limits, "[limits]")
-        return read_table(fields, Terms, "the terms")
+        return read_table(fields, TenantPolicy, "the terms")
 
 
 def _ceiling_flags(command: F) -> F:
@@ -136,8 +136,8 @@ def _ceiling_flags(command: F) -> F:
     default=None,
     help="Any host path, port and address: as good as your account.",
 )
-def set_terms(name: str, file: str | None, **flags: Any) -> None:
-    """Change a tenant's terms. What is not named stays. Open rooms keep their old terms."""
+def set_policy(name: str, file: str | None, **flags: Any) -> None:
+    """Change a tenant's policy. What is not named stays. Open rooms keep their old terms."""
     stated = {key: value for key, value in flags.items() if value not in (None, ())}
     ceilings = {key: stated.pop(key) for key in Limits.__struct_fields__ if key in stated}
     if "walls" in stated:
@@ -145,14 +145,14 @@ def set_terms(name: str, file: str | None, **flags: Any) -> None:
     for key in stated.keys() & {"allow", "mounts", "writable_mounts"}:
         entries = [entry for entry in stated[key] if entry.lower() != "none"]
         stated[key] = entries if key == "allow" else [*map(os.path.abspath, entries)]
-    from_file = _read_terms(file) if file else None
+    from_file = _read_policy(file) if file else None
 
-    def change(before: Terms) -> Terms:
+    def change(before: TenantPolicy) -> TenantPolicy:
         base = from_file or before
         limits = Limits(**asdict(base.limits) | ceilings)
-        return checked("terms", asdict(base) | stated | {"limits": limits}, Terms)
+        return checked("terms", asdict(base) | stated | {"limits": limits}, TenantPolicy)
 
-    _access().change_terms(tenant_name(name), change)
+    _access().change_policy(tenant_name(name), change)
     time.sleep(CACHE_SECONDS)
 
 

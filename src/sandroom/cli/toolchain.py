@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sandroom.model.specs import Mount
+from sandroom.api.specs import Mount
 
 _SYSTEM = re.compile(r"/(usr|s?bin|lib\w*|etc|proc|sys|dev|mnt/[a-z])(/.*)?", re.DOTALL)
 _STORES = (Path("/nix/store"), Path("/gnu/store"))  # public, and every package needs others

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import click
 
+from sandroom.api.errors import host_file_error
+from sandroom.api.metering import RateCard
+from sandroom.api.settings import printable
+from sandroom.api.tenants import WALLS
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.linux.staging import write_whole
-from sandroom.model.errors import host_file_error
-from sandroom.model.metering import RateCard
-from sandroom.model.settings import printable
-from sandroom.model.tenants import WALLS
-from sandroom.sdk.client import connect
+from sandroom.sdk.transport.client import connect
 from sandroom.verify import page, runner
 from sandroom.verify.report import Check, Report
 from sandroom.verify.subject import Goals

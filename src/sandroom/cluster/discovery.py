@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx2
 
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.rules import join_authority
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.rules import join_authority
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 Found = dict[str, bool]  # HOST:PORT: whether it may be given new rooms

@@ -13,12 +13,12 @@ from contextlib import suppress
 import httpx2
 import msgspec
 
+from sandroom.api.errors import ConnectionLostError, RoomLostError, StoreError, UnavailableError
 from sandroom.cluster.discovery import Found, Given, Pods
 from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import STATUS_PATH, Status
-from sandroom.model.errors import ConnectionLostError, RoomLostError, StoreError, UnavailableError
 from sandroom.server.logs import log, log_failure
-from sandroom.server.states import StateFeed
+from sandroom.server.middleware.states import StateFeed
 from sandroom.store.fleet import Roster
 
 SILENCE = 8

@@ -7,24 +7,24 @@ from typing import Any
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from sandroom.api.errors import SandroomError
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import WALLS
 from sandroom.cluster import placement
 from sandroom.cluster.discovery import Given, Pods
 from sandroom.cluster.fleet import Fleet
 from sandroom.cluster.routing import PassedOnKeys, Router
 from sandroom.cluster.status import PREVIEW_HEADER, run_of
 from sandroom.cluster.trust import GRACE, cluster_tls
-from sandroom.model.errors import SandroomError
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import WALLS
 from sandroom.server import catalog
-from sandroom.server.desk import Desk
-from sandroom.server.front import Front, drain, run_beside, stop_signals
-from sandroom.server.identities import Identities
-from sandroom.server.listening import Listener, bind, tls_context
+from sandroom.server.app import App, drain, run_beside, stop_signals
+from sandroom.server.http.listening import Listener, bind, tls_context
+from sandroom.server.http.replies import error_reply, token_of
 from sandroom.server.logs import LogWriter, log
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.identities import Identities
 from sandroom.server.options import Options
 from sandroom.server.previews import no_such_preview, origin_of, preview_label, preview_suffix
-from sandroom.server.replies import error_reply, token_of
 from sandroom.store.fleet import Roster
 from sandroom.store.sql import Sql, open_store
 
@@ -34,39 +34,39 @@ _OURS_TO_CHECK = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
 class _Workbenches:
     """MCP's tools name no room, so a token's workbench stays on the node that first served it."""
 
-    def __init__(self, desk: Desk, fleet: Fleet, router: Router) -> None:
-        self._desk, self._fleet, self._router = desk, fleet, router
+    def __init__(self, middleware: Middleware, fleet: Fleet, router: Router) -> None:
+        self._middleware, self._fleet, self._router = middleware, fleet, router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
-        who = await self._desk.identities.of(token_of(request))
-        self._desk.identities.spend(who.caller)
+        who = await self._middleware.identities.of(token_of(request))
+        self._middleware.identities.spend(who.caller)
         name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
-        choices = placement.ranked(self._fleet.ready(), None, None, who.caller.terms)
+        choices = placement.ranked(self._fleet.ready(), None, None, who.caller.policy)
         peer, _ = await self._router.pinned(name, choices)
         headers = [header for header in scope["headers"] if header[0] not in _OURS_TO_CHECK]
         headers += [(b"host", b"localhost"), (b"authorization", f"Bearer {who.token_id}".encode())]
-        self._desk.working += 1
+        self._middleware.working += 1
         try:
             await peer.pass_on({**scope, "raw_path": b"/mcp", "headers": headers}, receive, send)
         finally:
-            self._desk.working -= 1
+            self._middleware.working -= 1
 
 
-class _OpenDesk(Desk):
+class _GatewayMiddleware(Middleware):
     """While it drains, a gateway turns nothing away: the rooms are not its own."""
 
     refuses_while_draining = False
 
 
-class Gateway(Front):
+class Gateway(App):
     def __init__(self, fleet: Fleet, store: Sql, options: Options) -> None:
         self._fleet = fleet
         self._suffix = preview_suffix(options)
         router = Router(fleet)
-        desk = _OpenDesk(router.dispatch, Identities(store, GRACE))
-        desk.idempotency, desk.states = PassedOnKeys(), fleet.states
-        super().__init__(desk, options, _Workbenches(desk, fleet, router))
+        middleware = _GatewayMiddleware(router.dispatch, Identities(store, GRACE))
+        middleware.idempotency, middleware.states = PassedOnKeys(), fleet.states
+        super().__init__(middleware, options, _Workbenches(middleware, fleet, router))
 
     def describe(self) -> dict[str, Any]:
         ready = [peer.status for peer in self._fleet.ready()]
@@ -116,5 +116,5 @@ async def serve(options: Options, source: Given | Pods) -> None:
         async with running(options, source) as gateway:
             log("listening", url=gateway.url, nodes=gateway.describe()["nodes"])
             await signalled.wait()
-            await drain(gateway.desk, options.drain_seconds, signalled)
+            await drain(gateway.middleware, options.drain_seconds, signalled)
         log("stopped")

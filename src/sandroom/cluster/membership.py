@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
-from sandroom.engine.admission import Admission, at_its_cap
-from sandroom.engine.engine import Engine
-from sandroom.model.errors import StoreError, UnavailableError
-from sandroom.model.tenants import Terms
+from sandroom.api.errors import StoreError, UnavailableError
+from sandroom.api.tenants import TenantPolicy
+from sandroom.rooms.admission import Admission, at_its_cap
+from sandroom.rooms.engine import Engine
 from sandroom.server.logs import log
 from sandroom.store.fleet import Roster
 
@@ -44,10 +44,10 @@ class Membership(Admission):
     async def join(self, name: str) -> None:
         await self._in_thread(lambda: self._roster.join(self.run, name))
 
-    async def _claim(self, tenant: str, terms: Terms) -> bool:
+    async def _claim(self, tenant: str, policy: TenantPolicy) -> bool:
         async with self._turn:
             if not self.is_down:
-                rooms, cap = self._claimed[tenant] + 1, terms.max_rooms
+                rooms, cap = self._claimed[tenant] + 1, policy.max_rooms
                 self._changed.add(tenant)  # if this is cut short, the next beat puts it right
                 with suppress(StoreError):
                     fits = await self._in_thread(
@@ -58,33 +58,33 @@ class Membership(Admission):
                 self.is_down = True
         raise UnavailableError(NO_DATABASE)
 
-    async def _try(self, tenant: str, terms: Terms) -> tuple[bool, bool]:
+    async def _try(self, tenant: str, policy: TenantPolicy) -> tuple[bool, bool]:
         """(whether it is in, whether it waited for this node). If not in, it holds nothing."""
-        waited, is_in = await super().enter(tenant, terms), False
+        waited, is_in = await super().enter(tenant, policy), False
         try:
-            is_in = await self._claim(tenant, terms)
+            is_in = await self._claim(tenant, policy)
         finally:
             if not is_in:
                 self._give_back(tenant)
         return is_in, waited
 
-    async def enter(self, tenant: str, terms: Terms | None) -> bool:
-        if not terms:  # the node's own probe
-            await super().enter(tenant, terms)
+    async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
+        if not policy:  # the node's own probe
+            await super().enter(tenant, policy)
             self._claimed[tenant] += 1
             return False
-        deadline = time.monotonic() + terms.queue_seconds
-        is_in, waited = await self._try(tenant, terms)
+        deadline = time.monotonic() + policy.queue_seconds
+        is_in, waited = await self._try(tenant, policy)
         if is_in:
             return waited
         self._asking[tenant] += 1
         try:
-            has_a_turn = self._asking[tenant] <= terms.queue
+            has_a_turn = self._asking[tenant] <= policy.queue
             while has_a_turn and time.monotonic() < deadline:
                 await asyncio.sleep(_ASK_AGAIN)
-                if (await self._try(tenant, terms))[0]:
+                if (await self._try(tenant, policy))[0]:
                     return True
-            raise at_its_cap(terms)
+            raise at_its_cap(policy)
         finally:
             self._asking[tenant] -= 1
 
@@ -101,7 +101,7 @@ class Membership(Admission):
             await asyncio.shield(self._next)
 
     async def _sync(self) -> bool:
-        self._engine.tally.write()
+        self._engine.usage_counter.write()
         async with self._turn:
             counts = {tenant: self._claimed[tenant] for tenant in self._changed}
             self._changed = set()

@@ -14,22 +14,22 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from sandroom.api.capture import Emit
+from sandroom.api.errors import SandroomError, UnsupportedError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import Settings
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
 from sandroom.cluster.trust import GRACE, cluster_tls
-from sandroom.engine.engine import Engine
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import SandroomError, UnsupportedError
-from sandroom.model.settings import Settings
-from sandroom.server import app
-from sandroom.server.front import drain, run_beside, stop_signals
-from sandroom.server.identities import Identities, Identity
-from sandroom.server.listening import Listener, bind
+from sandroom.rooms.engine import Engine
+from sandroom.server import server
+from sandroom.server.app import drain, run_beside, stop_signals
+from sandroom.server.http.listening import Listener, bind
+from sandroom.server.http.replies import json_reply
 from sandroom.server.logs import LogWriter, log
+from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.options import Options
 from sandroom.server.previews import Previews, no_such_preview
-from sandroom.server.replies import json_reply
 from sandroom.service.registry import Caller
 from sandroom.store.signing import find_signer
 
@@ -50,14 +50,14 @@ class _Vouched(Identities):
         pass
 
 
-class Node(app.Server):
+class Node(server.Server):
     def __init__(self, engine: Engine, options: Options, previews: Previews) -> None:
         self.name = socket.gethostname()
         self.membership = engine.admission = Membership(engine)
         self.is_member = False
         self.cached: frozenset[str] = frozenset()
         self._has_previews = bool(options.preview_url)
-        self._keeps_apart = bool(engine.settings.store and not engine.layers.commons)
+        self._keeps_apart = bool(engine.settings.store and not engine.layers.shared_catalog)
         engine.id_prefix += self.membership.run
         identities = _Vouched(engine.records.sql, GRACE)
         super().__init__(engine, options, previews, identities, [Route(STATUS_PATH, self._status)])
@@ -100,7 +100,7 @@ class Node(app.Server):
 
     @property
     def is_ready(self) -> bool:
-        return self.is_member and not self.desk.draining
+        return self.is_member and not self.middleware.draining
 
     async def _status(self, request: Request) -> Response:
         rooms, waiting = self.census()
@@ -138,7 +138,7 @@ async def running(
     tls = cluster_tls(Settings.from_environment(), serves=True)
     async with AsyncExitStack() as opened:
         bound = opened.enter_context(bind(options.host, health_port))
-        node = await opened.enter_async_context(app.running(options, Node, tls))
+        node = await opened.enter_async_context(server.running(options, Node, tls))
         await node.membership.join(node.name)
         opened.push_async_callback(node.membership.resign)
         run_beside(opened, node.watch_cache())
@@ -148,7 +148,7 @@ async def running(
         opened.push_async_callback(probes.close)
         node.is_member = True
         yield node, keeping
-        node.desk.draining = True
+        node.middleware.draining = True
 
 
 async def serve(options: Options, health_port: int) -> int:
@@ -156,11 +156,11 @@ async def serve(options: Options, health_port: int) -> int:
     with LogWriter():
         async with running(options, health_port) as (node, keeping):
             keeping.add_done_callback(lambda _: signalled.set())
-            await app.announce(node, run=node.membership.run)
+            await server.announce(node, run=node.membership.run)
             await signalled.wait()
             if not keeping.done():
                 seconds = options.drain_seconds
-                await drain(node.desk, seconds, signalled, lambda: node.membership.total)
+                await drain(node.middleware, seconds, signalled, lambda: node.membership.total)
             if is_lost := keeping.done():
                 keeping.result()
                 log("node.fenced", "error", message="The gateways gave this node up for lost.")

@@ -10,20 +10,20 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
+from sandroom.api.capture import Emit
+from sandroom.api.errors import RoomLostError, SandroomError, UnavailableError
+from sandroom.api.operations import rooms as ops
 from sandroom.cluster.status import Status
 from sandroom.linux.sockets import Wire, relay
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import RoomLostError, SandroomError, UnavailableError
-from sandroom.sdk.remote import Remote
-from sandroom.sdk.states import KnownStates
-from sandroom.server.forward import forward
-from sandroom.server.states import StateFeed
+from sandroom.sdk.transport.remote import Remote
+from sandroom.sdk.transport.states import KnownStates
+from sandroom.server.http.forward import forward
+from sandroom.server.middleware.states import StateFeed
 
 # A node bounds each session, and many clients share these. So a full one gets a sibling.
 _FULL, _CALL_WEIGHT = 16 << 20, 64 << 10
 _IDLE = 120
-_DIAL_PATIENCE = 5
+_DIAL_TIMEOUT = 5
 
 
 class _Lane(Remote):
@@ -105,7 +105,7 @@ class Peer:
         made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
         wire = Wire(made)
         try:
-            async with asyncio.timeout(_DIAL_PATIENCE):
+            async with asyncio.timeout(_DIAL_TIMEOUT):
                 await asyncio.get_running_loop().sock_connect(made, (host.strip("[]"), int(port)))
                 await wire.start_tls(self._tls, "node")
         except BaseException as error:

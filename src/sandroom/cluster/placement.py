@@ -4,23 +4,23 @@ import hashlib
 import random
 from collections.abc import Sequence
 
+from sandroom.api.errors import SandroomError
+from sandroom.api.tenants import TenantPolicy, choose_wall
 from sandroom.cluster.peer import Peer
-from sandroom.model.errors import SandroomError
-from sandroom.model.tenants import Terms, choose_wall
 
 # A node that has the image counts as this much emptier: it is preferred, but does not get all.
 _CACHED = 0.25
 
 
-def _has_wall(peer: Peer, asked: str | None, terms: Terms | None) -> bool:
+def _has_wall(peer: Peer, asked: str | None, policy: TenantPolicy | None) -> bool:
     try:
-        return choose_wall(asked, peer.status.wall, terms) in peer.status.walls
+        return choose_wall(asked, peer.status.wall, policy) in peer.status.walls
     except SandroomError:
         return False
 
 
 def ranked(
-    peers: Sequence[Peer], wall: str | None, image: str | None, terms: Terms | None = None
+    peers: Sequence[Peer], wall: str | None, image: str | None, policy: TenantPolicy | None = None
 ) -> list[Peer]:
     """Best first. If none has the wall, any will do: it says why not."""
 
@@ -29,7 +29,7 @@ def ranked(
         bonus = _CACHED if free > 0 and image in peer.status.cached else 0
         return free + bonus, random.random()
 
-    able = [peer for peer in peers if _has_wall(peer, wall, terms)]
+    able = [peer for peer in peers if _has_wall(peer, wall, policy)]
     return sorted(able or peers, key=merit, reverse=True)
 
 

@@ -7,16 +7,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
-from sandroom.cluster import placement
-from sandroom.cluster.fleet import Fleet
-from sandroom.cluster.membership import NO_DATABASE
-from sandroom.cluster.peer import Peer
-from sandroom.cluster.status import run_of
-from sandroom.images.catalog import cache_key
-from sandroom.model import agent_operations, database_operations
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import (
+from sandroom.api.capture import Emit
+from sandroom.api.errors import (
     BusyError,
     ConnectionLostError,
     InvalidRequestError,
@@ -24,13 +16,21 @@ from sandroom.model.errors import (
     StoreError,
     UnavailableError,
 )
-from sandroom.sdk.remote import NeverSentError
-from sandroom.server.idempotency import Idempotency
+from sandroom.api.operations import agents, databases
+from sandroom.api.operations import rooms as ops
+from sandroom.cluster import placement
+from sandroom.cluster.fleet import Fleet
+from sandroom.cluster.membership import NO_DATABASE
+from sandroom.cluster.peer import Peer
+from sandroom.cluster.status import run_of
+from sandroom.sdk.transport.remote import NeverSentError
+from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.service.registry import Caller
+from sandroom.storage.catalog import cache_key
 
 _key: ContextVar[object] = ContextVar("key", default=None)
-_LISTS = (ops.ListRooms, database_operations.ListDatabases, agent_operations.ListAgents)
-_CREATIONS = (ops.CreateRoom, database_operations.CreateDatabase, agent_operations.CreateAgent)
+_LISTS = (ops.ListRooms, databases.ListDatabases, agents.ListAgents)
+_CREATIONS = (ops.CreateRoom, databases.CreateDatabase, agents.CreateAgent)
 
 
 class PassedOnKeys(Idempotency):
@@ -101,7 +101,7 @@ class Router:
         with suppress(InvalidRequestError):  # the node says what is wrong with the name
             image = source and cache_key(caller.tenant, source)
         wall = getattr(spec, "wall", None)
-        return placement.ranked(await self._ready(), wall, image, caller.terms)
+        return placement.ranked(await self._ready(), wall, image, caller.policy)
 
     async def _on_owner(
         self, caller: Caller, room: str, op: ops.Operation[Any], emit: Emit | None

@@ -5,9 +5,9 @@ import ssl
 
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sandroom.egress.authority import Authority
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.settings import Settings
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.settings import Settings
+from sandroom.network.authority import Authority
 
 GRACE = 900  # seconds for which a token that was good stays so, while the database is down
 _SHORTEST = 32

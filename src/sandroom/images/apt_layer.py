@@ -9,8 +9,8 @@ import os
 import shutil
 from pathlib import Path
 
-from sandroom.images import cache
-from sandroom.model.settings import Settings
+from sandroom.api.settings import Settings
+from sandroom.storage import cache
 
 FORMAT = 1
 _DPKG = Path("/var/lib/dpkg")

@@ -4,10 +4,10 @@ import asyncio
 import shutil
 from pathlib import Path
 
-from sandroom.images import cache
-from sandroom.images.guest import NODE_PRELOAD, PYTHON_SOURCES, guest_file
-from sandroom.model.settings import Settings
-from sandroom.model.specs import PRIVATE_FOLDER
+from sandroom.api.settings import Settings
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.linux.programs import NODE_PRELOAD, PYTHON_SOURCES, guest_file
+from sandroom.storage import cache
 
 ROOMD = f"{PRIVATE_FOLDER}/roomd"
 NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
@@ -26,7 +26,7 @@ def sources() -> list[Path]:
     ]
 
 
-def furnish(root: Path) -> None:
+def provision(root: Path) -> None:
     """What every room has."""
     for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def furnish(root: Path) -> None:
 
 async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
     def build(root: Path) -> None:
-        furnish(root)
+        provision(root)
         cache.hand_over(root, owner)
 
     key = cache.digest(owner, [path.read_bytes() for path in sources()])

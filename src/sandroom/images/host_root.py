@@ -9,11 +9,12 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from sandroom.images import bare_root, cache
-from sandroom.images.guest import PYTHON_SOURCES
+from sandroom.api.settings import Settings
+from sandroom.api.specs import WORKSPACE
+from sandroom.images import bare_root
 from sandroom.images.interpreter import VENV, Interpreter
-from sandroom.model.settings import Settings
-from sandroom.model.specs import WORKSPACE
+from sandroom.linux.programs import PYTHON_SOURCES
+from sandroom.storage import cache
 
 FORMAT = 1
 HOME = "/home/user"
@@ -123,7 +124,7 @@ def _build(root: Path, python: Interpreter, sources: list[Path]) -> None:
         (root / "etc" / name).write_text(text)
     (root / "etc/mtab").symlink_to("../proc/self/mounts")
     (root / "var/lib/dpkg/status").touch()
-    bare_root.furnish(root)
+    bare_root.provision(root)
     for part in python.parts:  # mount points, so that no room spends time making them
         point = root / part.relative_to("/")
         point.parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sandroom.model.errors import WallUnavailableError
+from sandroom.api.errors import WallUnavailableError
 
 VENV = "/opt/venv"
 _DESCRIBE = (

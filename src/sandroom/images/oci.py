@@ -8,9 +8,9 @@ from typing import Annotated, NamedTuple, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from sandroom.model.errors import ImageError, InvalidRequestError
-from sandroom.model.images import MAX_BASE_LAYERS, ImageConfig, Text
-from sandroom.model.rules import normalise_host, split_authority
+from sandroom.api.errors import ImageError, InvalidRequestError
+from sandroom.api.images import MAX_BASE_LAYERS, ImageConfig, Text
+from sandroom.api.rules import normalise_host, split_authority
 
 T = TypeVar("T")
 MAX_DOCUMENT = 4 << 20

@@ -5,8 +5,8 @@ import os
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
-from sandroom.model.errors import FileError, InvalidRequestError
-from sandroom.sdk.room import Room
+from sandroom.api.errors import FileError, InvalidRequestError
+from sandroom.sdk.handles.room import Room
 
 _LONGEST_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
 _ERRORS: dict[type[Exception], str] = {

@@ -20,9 +20,7 @@ from inspect_ai.util import (
 )
 from msgspec.structs import replace
 
-from sandroom.integrations import inspect_config
-from sandroom.model import operations as ops
-from sandroom.model.errors import (
+from sandroom.api.errors import (
     ConnectionLostError,
     FileError,
     InvalidRequestError,
@@ -30,10 +28,12 @@ from sandroom.model.errors import (
     SpawnError,
     UnsupportedError,
 )
-from sandroom.model.image_operations import GetImage
-from sandroom.model.limits import Limits
-from sandroom.sdk.async_room import AsyncRoom
-from sandroom.sdk.link import AWAITING
+from sandroom.api.limits import Limits
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.images import GetImage
+from sandroom.integrations import inspect_config
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.transport.link import AWAITING
 
 _LABEL = "inspect.task"
 _CONCURRENCY = 32

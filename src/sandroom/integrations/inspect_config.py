@@ -8,10 +8,10 @@ from typing import Any
 from inspect_ai._eval.task.util import task_run_dir
 from inspect_ai.util import SandboxEnvironmentConfigType, is_dockerfile
 
-from sandroom.model.errors import InvalidRequestError
-from sandroom.sdk.image import Image
+from sandroom.api.errors import InvalidRequestError
+from sandroom.sdk.handles.room_options import RoomOptions
+from sandroom.sdk.image.recipe import Image
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room_options import RoomOptions
 
 _POLICY = "sandroom.toml"
 # In the order in which Inspect's own Docker provider looks for them.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sandroom.linux import cgroups
 
-_PATIENCE = 10
+_TIMEOUT = 10
 _SLICE = "app.slice"
 _START_UNIT = (
     *("busctl", "--user", "call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1"),
@@ -55,7 +55,7 @@ def enter_delegated_scope() -> bool:
         return False
     finally:
         os.close(reading)
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _TIMEOUT
     while cgroups.own_v2_folder() != scope:  # systemd answers first, and then starts the unit
         if time.monotonic() > deadline:
             return False
@@ -87,6 +87,6 @@ def _run(command: list[str], stdin: int = subprocess.DEVNULL) -> None:
         },
         cwd="/",
         start_new_session=True,
-        timeout=_PATIENCE,
+        timeout=_TIMEOUT,
         check=True,
     )

@@ -15,7 +15,7 @@ from typing import Any
 
 import msgspec
 
-from sandroom.model.calls import BadArguments
+from sandroom.api.calls import BadArguments
 
 _log = logging.getLogger("sandroom")
 

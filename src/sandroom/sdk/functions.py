@@ -13,8 +13,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sandroom.model.calls import shell_words
-from sandroom.model.specs import Function
+from sandroom.api.calls import shell_words
+from sandroom.api.specs import Function
 
 
 @functools.cache

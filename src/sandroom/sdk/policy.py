@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import Struct
 
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.isolate_specs import clock_start
-from sandroom.model.limits import Limits
-from sandroom.model.specs import (
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.isolate_specs import clock_start
+from sandroom.api.limits import Limits
+from sandroom.api.specs import (
     Function,
     Mount,
     Network,
@@ -22,8 +22,8 @@ from sandroom.model.specs import (
     check_function_name,
     check_secret_name,
 )
-from sandroom.model.toml_files import read_table, read_text, reading_toml
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.api.toml_files import read_table, read_text, reading_toml
+from sandroom.sdk.handles.room_options import RoomOptions
 
 
 class _File(Struct):

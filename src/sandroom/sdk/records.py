@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from sandroom.model import operations as ops
-from sandroom.model.results import Action, Event, Outcome
-from sandroom.sdk.link import call_now
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Action, Event, Outcome
+from sandroom.sdk.transport.link import call_now
 
 if TYPE_CHECKING:
-    from sandroom.sdk.client import Client
+    from sandroom.sdk.transport.client import Client
 
 
 def events(

@@ -3,15 +3,15 @@
 import itertools
 from typing import TYPE_CHECKING
 
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Snapshot
 from sandroom.linux.staging import write_whole
-from sandroom.model import operations as ops
-from sandroom.model.results import Snapshot
-from sandroom.sdk.async_room import Seconds, StrPath, host_path
-from sandroom.sdk.link import call_now, finish, link_for
-from sandroom.sdk.transfer import CHUNK, host_errors
+from sandroom.sdk.handles.async_room import Seconds, StrPath, host_path
+from sandroom.sdk.transport.link import call_now, finish, link_for
+from sandroom.sdk.transport.transfer import CHUNK, host_errors
 
 if TYPE_CHECKING:
-    from sandroom.sdk.client import Client
+    from sandroom.sdk.transport.client import Client
 
 
 def _id(snapshot: Snapshot | str) -> str:
@@ -43,7 +43,7 @@ def import_snapshot(
     path: StrPath, *, expires_in: Seconds = None, client: "Client | None" = None
 ) -> Snapshot:
     """It gets a new id and expiry."""
-    from sandroom.sdk.uploads import Parcel, uploaded
+    from sandroom.sdk.transport.uploads import Parcel, uploaded
 
     link, parcel = link_for(client, blocks=True), Parcel.of_file(host_path(path))
 

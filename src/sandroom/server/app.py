@@ -1,130 +1,119 @@
-"""Puts an engine behind a front, runs it, and drains it."""
+"""The routes of a server or a gateway, and how either runs until it is told to stop."""
 
 import asyncio
-import gc
-import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any, TypeVar
+import functools
+import signal
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import Any
 
-from starlette.routing import BaseRoute
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandroom.engine.engine import Engine
-from sandroom.engine.walls import GUEST_WALLS
-from sandroom.linux.libc import give_back_free_memory
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import SHARED_KERNEL
-from sandroom.server import catalog
-from sandroom.server.desk import Desk
-from sandroom.server.front import Front, drain, run_beside, stop_signals
-from sandroom.server.identities import Identities
-from sandroom.server.listening import Listener, bind, tls_context
-from sandroom.server.logs import LogWriter, log
-from sandroom.server.mcp_endpoint import McpEndpoint
+from sandroom.api.errors import InvalidRequestError, UnavailableError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.tenants import OPERATOR
+from sandroom.server import dashboard
+from sandroom.server.e2b.app import E2bApp
+from sandroom.server.http import openapi, rest
+from sandroom.server.http.guard import Guard, not_found
+from sandroom.server.http.replies import json_reply, token_of
+from sandroom.server.logs import log
+from sandroom.server.middleware.calls import Middleware
 from sandroom.server.options import Options
-from sandroom.server.previews import Previews, origin_of
-from sandroom.service.dispatcher import Dispatcher
-from sandroom.service.registry import Caller, handler_of
-from sandroom.store.access import Access
-
-_SHED_EVERY = 10
+from sandroom.server.rpc.endpoint import Rpc
 
 
-class Server(Front):
+class App(ABC):
     def __init__(
-        self,
-        engine: Engine,
-        options: Options,
-        previews: Previews,
-        identities: Identities | None = None,
-        more: Sequence[BaseRoute] = (),
+        self, middleware: Middleware, options: Options, mcp: ASGIApp, more: Sequence[BaseRoute] = ()
     ) -> None:
-        self.engine = engine
-        self.catalog = catalog.build(engine.admission.max_rooms)
-        self._previews = previews
-        self._dispatcher = Dispatcher(engine)
-        for kind, function in ((ops.Expose, previews.expose), (ops.Unexpose, previews.unexpose)):
-            self._dispatcher.overrides[kind] = handler_of(kind)._replace(function=function)
-        desk = Desk(self.dispatch, identities or Identities(engine.records.sql))
-        engine.on_state_change = desk.states.publish
-        self.mcp = McpEndpoint(desk, options.mcp_room)
-        super().__init__(desk, options, self.mcp, more)
+        self.url = ""
+        self.middleware = middleware
+        self.rpc = Rpc(middleware)
+        self._document = functools.cache(openapi.document)
+        routes: list[BaseRoute] = [
+            *rest.routes(middleware),
+            WebSocketRoute("/rpc", self.rpc.serve),
+            Route("/rpc", self._not_a_websocket, methods=["GET", "POST"]),
+            Route("/mcp", mcp),
+            *dashboard.routes(),
+            Route("/health", self.health),
+            Route("/api", self._show_catalog),
+            Route("/openapi.json", self._openapi),
+            Route("/metrics", self._show_metrics),
+            *more,
+        ]
+        router = Router(routes, redirect_slashes=False, default=not_found)
+        self._app = Guard(E2bApp(router, middleware), options)
 
-    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
-        return await self._dispatcher.dispatch(caller, op, emit)
-
+    @abstractmethod
     def describe(self) -> dict[str, Any]:
-        return self.catalog
+        """The catalog."""
 
+    @abstractmethod
     def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
-        return (
-            [(room.tenant, room.enforced.wall, room.state) for room in self.engine.rooms(None)],
-            [waiter.tenant for waiter in self.engine.admission.waiting],
+        """(the tenant, wall and state of each room, the tenant of each request that waits)."""
+
+    @abstractmethod
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["app"] = self  # with which Starlette raises its errors, for the guard to put in JSON
+        if not await self.serve_if_preview(scope, receive, send):
+            await self._app(scope, receive, send)
+
+    async def _not_a_websocket(self, request: Request) -> Response:
+        await self.middleware.identities.of(token_of(request))
+        raise InvalidRequestError("/rpc is a WebSocket.", "Connect with ws:// or wss://.")
+
+    async def health(self, request: Request) -> Response:
+        if self.middleware.draining:
+            raise UnavailableError("The server is shutting down.")
+        return json_reply({"status": "ok"})
+
+    async def _show_catalog(self, request: Request) -> Response:
+        return json_reply(
+            {"status": "draining" if self.middleware.draining else "ok", **self.describe()}
         )
 
-    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        return await self._previews.serve_if_named(scope, receive, send)
+    async def _openapi(self, request: Request) -> Response:
+        return json_reply(self._document())
+
+    async def _show_metrics(self, request: Request) -> Response:
+        who = await self.middleware.identities.of(token_of(request))
+        sees_all = OPERATOR in (who.caller.scopes or ())
+        usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
+        tenant = None if sees_all else who.caller.tenant
+        text = self.middleware.metrics.render(tenant, *self.census(), usage)
+        return Response(text, media_type="text/plain; version=0.0.4")
 
 
-async def _shed_memory(desk: Desk) -> None:
-    """A full collection stops every room's calls, so it waits for a lull."""
-    seen = collected = 0
-    while True:
-        await asyncio.sleep(_SHED_EVERY)
-        if desk.calls != collected:
-            if desk.calls == seen:
-                gc.collect()
-                collected = seen
-            seen = desk.calls
-            await asyncio.to_thread(give_back_free_memory)
+def run_beside(opened: AsyncExitStack, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """Until the stack closes."""
+    opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
+    opened.callback(task.cancel)
+    return task
 
 
-S = TypeVar("S", bound=Server)
+def stop_signals() -> asyncio.Event:
+    signalled = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
+    return signalled
 
 
-@asynccontextmanager
-async def running(
-    options: Options,
-    make: Callable[[Engine, Options, Previews], S],
-    tls: ssl.SSLContext | None = None,
-) -> AsyncIterator[S]:
-    tls = tls or tls_context(options)
-    previews, listener = Previews(options, tls), Listener()
-    async with AsyncExitStack() as opened:
-        bound = opened.enter_context(bind(options.host, options.port))
-        engine = Engine(Settings.from_environment())
-        engine.rates = options.rates
-        opened.push_async_callback(engine.close)
-        server = make(engine, options, previews)
-        server.url = origin_of(bound, options)
-        engine.sweep_once()
-        await catalog.add_walls(engine, server.catalog, ("container", "isolate"))
-        # These may have to be fetched, and a KVM that does not work takes seconds to show it.
-        run_beside(opened, catalog.add_walls(engine, server.catalog, GUEST_WALLS))
-        run_beside(opened, _shed_memory(server.desk))
-        await listener.start(server, bound, tls)
-        opened.push_async_callback(server.rpc.close)
-        opened.push_async_callback(listener.close)
-        opened.push_async_callback(engine.close_rooms)  # first, so that callers hear of it
-        await opened.enter_async_context(server.mcp.running())
-        yield server
-
-
-async def announce(server: Server, **detail: object) -> None:
-    log("listening", "info", url=server.url, walls=list(server.catalog["walls"]), **detail)
-    tenants = await asyncio.to_thread(Access(server.engine.records.sql).tenants)
-    if len(sharing := [name for name, terms in tenants.items() if "container" in terms.walls]) > 1:
-        log("tenants.share_kernel", "warning", tenants=sharing[:20], message=SHARED_KERNEL)
-
-
-async def serve(options: Options) -> None:
-    signalled = stop_signals()
-    with LogWriter():
-        async with running(options, Server) as server:
-            await announce(server)
-            await signalled.wait()
-            await drain(server.desk, options.drain_seconds, signalled)
-        log("stopped")
+async def drain(
+    middleware: Middleware, seconds: float, signalled: asyncio.Event, rooms: Callable[[], int] = int
+) -> None:
+    """Waits for the calls, and for the rooms if they are counted. A second signal cuts it short."""
+    middleware.draining = True
+    signalled.clear()
+    log("draining", calls=middleware.working)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (middleware.working or rooms()) and not signalled.is_set():
+                await asyncio.sleep(0.05)

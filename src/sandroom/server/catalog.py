@@ -6,14 +6,15 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from sandroom.engine.engine import Engine
-from sandroom.engine.probe import probe
-from sandroom.model import wire
-from sandroom.model.errors import SandroomError
-from sandroom.model.limits import Limits
-from sandroom.model.tenants import WALLS, Terms
-from sandroom.server import desk, rpc, rpc_session
+from sandroom.api import wire
+from sandroom.api.errors import SandroomError
+from sandroom.api.limits import Limits
+from sandroom.api.tenants import WALLS, TenantPolicy
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.probe import probe
 from sandroom.server.logs import log
+from sandroom.server.middleware import calls
+from sandroom.server.rpc import endpoint, session
 
 _LINKS = {
     "openapi": "/openapi.json",
@@ -54,10 +55,10 @@ def build(max_rooms: int) -> dict[str, Any]:
             "json_depth": wire.MAX_DEPTH,
             "json_items": wire.MAX_ITEMS,
             "rpc_message_bytes": wire.MAX_MESSAGE,
-            "rpc_sessions": rpc.MAX_SESSIONS,
-            "rpc_calls": rpc_session.MAX_CALLS,
-            "tenant_calls": desk.MAX_CALLS,
-            "default_rate": Terms().rate,
+            "rpc_sessions": endpoint.MAX_SESSIONS,
+            "rpc_calls": session.MAX_CALLS,
+            "tenant_calls": calls.MAX_CALLS,
+            "default_rate": TenantPolicy().rate,
         },
         "authentication": "Authorization: Bearer TOKEN",
         "links": _LINKS,

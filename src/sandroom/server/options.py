@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from sandroom.model.metering import RateCard
-from sandroom.model.specs import RoomSpec
+from sandroom.api.metering import RateCard
+from sandroom.api.specs import RoomSpec
 
 
 class Options(Struct, frozen=True, kw_only=True):

@@ -17,22 +17,22 @@ from starlette.requests import HTTPConnection
 from starlette.responses import RedirectResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from sandroom.engine.browser_hosts import is_loopback, is_own_host, redirect_origin
-from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.ports import Ports
-from sandroom.model import operations as ops
-from sandroom.model.errors import (
+from sandroom.api.errors import (
     ConflictError,
     InvalidRequestError,
     NotFoundError,
     SandroomError,
     UnauthorizedError,
 )
-from sandroom.model.rules import join_authority
-from sandroom.server.forward import Header, forward
-from sandroom.server.listening import Listener, bind
+from sandroom.api.operations import rooms as ops
+from sandroom.api.rules import join_authority
+from sandroom.rooms.doors.browser_hosts import is_loopback, is_own_host, redirect_origin
+from sandroom.rooms.doors.ports import Ports
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.server.http.forward import Header, forward
+from sandroom.server.http.listening import Listener, bind
+from sandroom.server.http.replies import error_reply
 from sandroom.server.options import Options
-from sandroom.server.replies import error_reply
 
 MAX_PORTS = 32  # for each room
 _COOKIE = "sandroom-preview-"

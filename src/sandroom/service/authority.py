@@ -4,11 +4,11 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from sandroom.images.layers import is_local
-from sandroom.model import operations as ops
-from sandroom.model.errors import ForbiddenError
-from sandroom.model.specs import PRIVATE_FOLDER, RoomSpec
-from sandroom.model.tenants import OPERATOR, Terms
+from sandroom.api.errors import ForbiddenError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import PRIVATE_FOLDER, RoomSpec
+from sandroom.api.tenants import OPERATOR, TenantPolicy
+from sandroom.images.package_layers import is_local
 from sandroom.service.registry import Caller
 
 Op = TypeVar("Op", bound=ops.Operation[Any])
@@ -19,7 +19,7 @@ def need_scope(caller: Caller, scope: str) -> None:
         raise ForbiddenError(f"This needs the {scope!r} scope.")
 
 
-def _check_spec(caller: Caller, terms: Terms, spec: RoomSpec) -> None:
+def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
     if spec.network or spec.secrets or spec.mounts or spec.functions:
         need_scope(caller, "doors")
     if spec.databases:
@@ -27,39 +27,39 @@ def _check_spec(caller: Caller, terms: Terms, spec: RoomSpec) -> None:
     if spec.snapshot is not None:
         need_scope(caller, "snapshots")
     if spec.network:
-        terms.check_network(spec.network)
+        policy.check_network(spec.network)
     for mount in spec.mounts:
-        terms.check_host_path(mount.source, writable=mount.writable)
+        policy.check_host_path(mount.source, writable=mount.writable)
     for package in map(str.strip, spec.packages):
-        terms.check_host_path(package) if is_local(package) else terms.check_registries()
+        policy.check_host_path(package) if is_local(package) else policy.check_registries()
 
 
 def check_on_room(caller: Caller, op: ops.Operation[Any], spec: RoomSpec) -> None:
     """For what depends on the doors that the room has."""
-    if not (terms := caller.terms):
+    if not (policy := caller.policy):
         return
     if isinstance(op, ops.ForkRoom):  # the terms may have narrowed since
         mounts = tuple(m for m in spec.mounts if not m.target.startswith(f"{PRIVATE_FOLDER}/"))
-        _check_spec(caller, terms, replace(spec, mounts=mounts, packages=(), snapshot=None))
+        _check_spec(caller, policy, replace(spec, mounts=mounts, packages=(), snapshot=None))
     elif isinstance(op, ops.SettleChanges) and op.action == "apply":
         for mount in (mount for mount in spec.mounts if mount.copy_on_write):
-            terms.check_host_path(mount.source, writable=True)
+            policy.check_host_path(mount.source, writable=True)
 
 
 def authorised(caller: Caller, op: Op) -> Op:
     """The operation, with "unlimited" brought down to the tenant's ceiling."""
     need_scope(caller, op.scope)
-    if not (terms := caller.terms):
+    if not (policy := caller.policy):
         return op
     if isinstance(spec := getattr(op, "spec", None), RoomSpec):
-        _check_spec(caller, terms, spec)
+        _check_spec(caller, policy, spec)
     if isinstance(op, ops.ListUsage) and op.all_tenants:
         need_scope(caller, OPERATOR)
     if isinstance(op, ops.SetNetwork):
-        terms.check_network(op.network)
+        policy.check_network(op.network)
     if isinstance(op, ops.Spawn | ops.Wait | ops.ReadWatch):  # bounded by the room's lifetime
         return op
     for name in ("timeout", "lifetime"):
         if (stated := getattr(op, name, None)) is not None:
-            op = replace(op, **{name: terms.fit_seconds(name, stated)})
+            op = replace(op, **{name: policy.fit_seconds(name, stated)})
     return op

@@ -5,17 +5,17 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from sandroom.engine.engine import Engine
-from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.room import LiveRoom
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import (
+from sandroom.api.capture import Emit
+from sandroom.api.errors import (
     InvalidRequestError,
     SandroomError,
     host_file_error,
 )
-from sandroom.model.results import Result
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Result
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.room import LiveRoom
 from sandroom.service.authority import authorised, check_on_room
 from sandroom.service.registry import Caller, Handler, handler_of
 from sandroom.service.run_once import run_once
@@ -37,7 +37,7 @@ def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
 
 async def _open_database_doors(engine: Engine, room: LiveRoom) -> None:
     if room.spec.databases:
-        from sandroom.kinds.databases.door import open_databases
+        from sandroom.workloads.databases.door import open_databases
 
         await open_databases(engine, room)
 
@@ -50,8 +50,8 @@ class Dispatcher:
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
         op = authorised(caller, op.validated())
-        if caller.terms:
-            self.engine.terms[caller.tenant] = caller.terms
+        if caller.policy:
+            self.engine.policy[caller.tenant] = caller.policy
         if isinstance(op, ops.RunOnce):
             return await run_once(partial(self.dispatch, caller._replace(scopes=None)), op, emit)  # type: ignore[return-value]
         handler = self.overrides.get(type(op)) or handler_of(type(op))
@@ -79,7 +79,7 @@ class Dispatcher:
     ) -> Any:
         function = handler.function
         if not (handler.any_wall or isinstance(room, LinuxRoom)):
-            from sandroom.service.isolate_handlers import handler_for
+            from sandroom.service.handlers.isolates import handler_for
 
             function = handler_for(op)
         if event := handler.event:

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
-from sandroom.model import operations as ops
-from sandroom.model.tenants import Terms
+from sandroom.api.operations import rooms as ops
+from sandroom.api.tenants import TenantPolicy
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
@@ -13,7 +13,7 @@ F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 class Caller(NamedTuple):
     tenant: str
     scopes: frozenset[str] | None = None  # None is all
-    terms: Terms | None = None  # None for the host's own program
+    policy: TenantPolicy | None = None  # None for the host's own program
     token_id: str = ""
 
 
@@ -48,8 +48,8 @@ def in_engine(operation: type[ops.Operation[Any]], *, streams: bool = False) -> 
 
 
 def handler_of(operation: type[ops.Operation[Any]]) -> Handler:
-    """model/X_operations.py is handled in service/X_handlers.py."""
+    """api/operations/X.py is handled in service/handlers/X.py."""
     if operation not in HANDLERS:
-        family = operation.__module__.rpartition(".")[2].removesuffix("operations")
-        import_module(f"sandroom.service.{family}handlers")
+        family = operation.__module__.rpartition(".")[2]
+        import_module(f"sandroom.service.handlers.{family}")
     return HANDLERS[operation]

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.results import Cell
+from sandroom.api.capture import Emit
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Cell
 
 
 async def run_once(call: Callable[..., Awaitable[Any]], op: ops.RunOnce, emit: Emit | None) -> Cell:

@@ -8,8 +8,8 @@ from typing import Any
 
 import msgspec
 
-from sandroom.model.errors import NotFoundError
-from sandroom.model.tenants import Terms, TokenInfo
+from sandroom.api.errors import NotFoundError
+from sandroom.api.tenants import TenantPolicy, TokenInfo
 from sandroom.store.sql import Sql, Transaction, where
 
 CACHE_SECONDS = 1  # for which a server may go on what it last read
@@ -26,10 +26,10 @@ def _token(row: Sequence[Any]) -> TokenInfo:
     return msgspec.convert(fields | {"scopes": row[2].split()}, TokenInfo, strict=False)
 
 
-def _terms(sql: Transaction, tenant: str) -> Terms:
+def _policy(sql: Transaction, tenant: str) -> TenantPolicy:
     sql.execute("INSERT INTO tenants VALUES (?, '{}') ON CONFLICT (name) DO NOTHING", [tenant])
     (text,) = sql.execute("SELECT terms FROM tenants WHERE name = ?", [tenant]).fetchone()
-    return msgspec.json.decode(text, type=Terms)
+    return msgspec.json.decode(text, type=TenantPolicy)
 
 
 class Access:
@@ -41,7 +41,7 @@ class Access:
     ) -> str:
         token, now = f"sr_{secrets.token_hex(24)}", time.time()
         with self._transaction() as sql:
-            _terms(sql, tenant)
+            _policy(sql, tenant)
             described = [tenant, " ".join(scopes), now, seconds and now + seconds, note]
             sql.execute(
                 "INSERT INTO tokens VALUES (?, ?, ?, ?, ?, ?, 0, ?)",
@@ -61,21 +61,23 @@ class Access:
             if not sql.execute(query, [id_or_token, _hash(id_or_token)]).rowcount:
                 raise NotFoundError("There is no such token.", "See `sandroom token ls`.")
 
-    def look_up(self, token: str) -> tuple[TokenInfo, Terms] | None:
+    def look_up(self, token: str) -> tuple[TokenInfo, TenantPolicy] | None:
         query = f"SELECT {_COLUMNS}, terms FROM tokens JOIN tenants ON name = tenant WHERE hash = ?"
         with self._transaction(writes=False) as sql:
             row = sql.execute(query, [_hash(token)]).fetchone()
-        return (_token(row[:-1]), msgspec.json.decode(row[-1], type=Terms)) if row else None
+        return (_token(row[:-1]), msgspec.json.decode(row[-1], type=TenantPolicy)) if row else None
 
-    def tenants(self) -> dict[str, Terms]:
+    def tenants(self) -> dict[str, TenantPolicy]:
         with self._transaction(writes=False) as sql:
             rows = sql.execute("SELECT name, terms FROM tenants ORDER BY name")
-            return {name: msgspec.json.decode(text, type=Terms) for name, text in rows}
+            return {name: msgspec.json.decode(text, type=TenantPolicy) for name, text in rows}
 
-    def change_terms(self, tenant: str, change: Callable[[Terms], Terms]) -> Terms:
+    def change_policy(
+        self, tenant: str, change: Callable[[TenantPolicy], TenantPolicy]
+    ) -> TenantPolicy:
         with self._transaction() as sql:
             sql.lock(f"terms {tenant}")
-            terms = change(_terms(sql, tenant))
-            text = msgspec.json.encode(terms).decode()
+            policy = change(_policy(sql, tenant))
+            text = msgspec.json.encode(policy).decode()
             sql.execute("UPDATE tenants SET terms = ? WHERE name = ?", [text, tenant])
-        return terms
+        return policy

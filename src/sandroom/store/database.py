@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from sandroom.model.errors import ConflictError, NotFoundError
-from sandroom.model.results import Action, Event
+from sandroom.api.errors import ConflictError, NotFoundError
+from sandroom.api.results import Action, Event
 from sandroom.store import journal, usage
 from sandroom.store.sql import Sql, Transaction, where
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from sandroom.model.errors import StoreError
+from sandroom.api.errors import StoreError
 
 # Format 1: a JSON array a line, [time, tenant, room, type, detail].
 PATTERN = "journal-v1-*.jsonl"

@@ -14,7 +14,7 @@ from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import ConnectionTimeout
 
-from sandroom.model.errors import StoreError
+from sandroom.api.errors import StoreError
 from sandroom.store.sql import Rows, Transaction, migrate
 
 _ANSWER_WITHIN = 2

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from sandroom.model.tenants import Terms
+from sandroom.api.tenants import TenantPolicy
 from sandroom.store.sql import Sql
 
 
@@ -13,7 +13,7 @@ class Signer(NamedTuple):
     key: bytes  # the token's hash, which no API gives out
     tenant: str
     scopes: frozenset[str]
-    terms: Terms
+    policy: TenantPolicy
     expires: float | None
 
 
@@ -27,5 +27,5 @@ def find_signer(store: Sql, token_id: str) -> Signer | None:
         row = sql.execute(query, [token_id, time.time()]).fetchone()
     if not row:
         return None
-    terms = msgspec.json.decode(row[3], type=Terms)
-    return Signer(row[0].encode(), row[1], frozenset(row[2].split()), terms, row[4])
+    policy = msgspec.json.decode(row[3], type=TenantPolicy)
+    return Signer(row[0].encode(), row[1], frozenset(row[2].split()), policy, row[4])

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from sandroom.model.errors import StoreError
-from sandroom.model.settings import Settings
+from sandroom.api.errors import StoreError
+from sandroom.api.settings import Settings
 
 # Append only: a released step never changes.
 MIGRATIONS = (

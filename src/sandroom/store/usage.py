@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from sandroom.model.metering import AMOUNTS, PERIODS, Period, UsageRow
+from sandroom.api.metering import AMOUNTS, PERIODS, Period, UsageRow
 from sandroom.store.sql import Sql, Transaction, where
 
 _ADD = (

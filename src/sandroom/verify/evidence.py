@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from sandroom.model.errors import InvalidRequestError, SandroomError, host_file_error, suggestion
-from sandroom.model.specs import check_text, checked
-from sandroom.model.toml_files import known_keys, read_table, reading_toml
+from sandroom.api.errors import InvalidRequestError, SandroomError, host_file_error, suggestion
+from sandroom.api.specs import check_text, checked
+from sandroom.api.toml_files import known_keys, read_table, reading_toml
 from sandroom.verify.fit import Requirements, waive
 from sandroom.verify.report import REQUIREMENTS, Report, Requirement
 

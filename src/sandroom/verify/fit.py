@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sandroom.model.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError
 from sandroom.verify.report import (
     REQUIREMENTS,
     Decision,

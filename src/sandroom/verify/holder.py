@@ -5,9 +5,9 @@ Each line of stdin has it take the next step, and it prints a line when it has.
 
 import sys
 
-from sandroom.model.specs import Function
+from sandroom.api.specs import Function
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 from sandroom.verify.subject import Subject
 
 

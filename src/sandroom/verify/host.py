@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from sandroom.model.settings import Settings
+from sandroom.api.settings import Settings
 
 CANARY_VARIABLE = "VERIFY_CANARY"
 

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
 from msgspec.structs import replace
 
-from sandroom.model.errors import SandroomError
-from sandroom.model.limits import Limits
-from sandroom.model.results import Snapshot
-from sandroom.model.settings import printable
-from sandroom.model.specs import Secret
-from sandroom.model.tenants import WALLS
-from sandroom.sdk.room import Room
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.api.errors import SandroomError
+from sandroom.api.limits import Limits
+from sandroom.api.results import Snapshot
+from sandroom.api.settings import printable
+from sandroom.api.specs import Secret
+from sandroom.api.tenants import WALLS
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.snapshots import remove_snapshot
 from sandroom.verify.outside import Listener, listening, nonce
 from sandroom.verify.report import RequirementName
@@ -26,7 +26,7 @@ from sandroom.verify.subject import Subject
 
 T = TypeVar("T")
 LINUX = ("container", "gvisor", "microvm")
-PATIENCE = 60
+TIMEOUT = 60
 _MAX_SEEN = 400
 _NOT_HERE = (
     "The rooms are on another host, or in other namespaces, than the verifier's {}. "
@@ -76,7 +76,7 @@ class Fixture:
         )
 
 
-def until(condition: Callable[[], T], patience: float = PATIENCE) -> T:
+def until(condition: Callable[[], T], patience: float = TIMEOUT) -> T:
     """Its first true value, or its last."""
     deadline = time.monotonic() + patience
     while not (value := condition()) and time.monotonic() < deadline:
@@ -175,7 +175,7 @@ class Lab(ExitStack):
 
     def ask(self, room: Room, python: str, javascript: str = "") -> Any:
         """The value of a cell."""
-        cell = room.run(self.pick(python, javascript), timeout=PATIENCE)
+        cell = room.run(self.pick(python, javascript), timeout=TIMEOUT)
         if not cell.ok:
             cause = cell.stopped_by or (cell.error and cell.error.message) or cell.stderr
             raise Unverified(self.note("A probe did not run", cause))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import cast
 
-from sandroom.model.rules import HOST_LOOPBACK
+from sandroom.api.rules import HOST_LOOPBACK
 
 HANGS = "/hang"  # a request for it is never answered
 

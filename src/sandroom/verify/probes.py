@@ -3,7 +3,7 @@
 from json import dumps
 from typing import Any
 
-from sandroom.sdk.room import Room
+from sandroom.sdk.handles.room import Room
 from sandroom.verify.lab import Lab
 
 # Straight to the proxy, as NO_PROXY would send some names around it.

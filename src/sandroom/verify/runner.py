@@ -8,8 +8,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from sandroom.linux.host import host_id
-from sandroom.model.errors import (
+from sandroom.api.errors import (
     InvalidRequestError,
     RoomLostError,
     SandroomError,
@@ -17,10 +16,11 @@ from sandroom.model.errors import (
     WallUnavailableError,
     suggestion,
 )
-from sandroom.model.tenants import WALLS
-from sandroom.sdk.client import Client
+from sandroom.api.tenants import WALLS
+from sandroom.linux.host import host_id
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
+from sandroom.sdk.transport.client import Client
 from sandroom.verify import versions, workloads
 from sandroom.verify.fit import decide
 from sandroom.verify.fixtures import PROBES

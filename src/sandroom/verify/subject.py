@@ -6,12 +6,12 @@ from typing import Any, cast
 
 from msgspec import Struct
 
-from sandroom.model.metering import RateCard
-from sandroom.model.results import Enforced
-from sandroom.model.specs import Mount
-from sandroom.sdk.client import Client
+from sandroom.api.metering import RateCard
+from sandroom.api.results import Enforced
+from sandroom.api.specs import Mount
+from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.sdk.transport.client import Client
 
 _DOORS = ("mounts", "network", "secrets", "functions")
 

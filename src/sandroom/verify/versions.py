@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from sandroom.model.errors import InvalidRequestError, SandroomError
+from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 from sandroom.verify import workloads
 from sandroom.verify.report import Report
 from sandroom.verify.subject import Goals, Subject

@@ -1,4 +1,4 @@
-"""Runs a database inside a room. src/sandroom/kinds/databases/driver.py is the other end."""
+"""Runs a database inside a room. src/sandroom/workloads/databases/driver.py is the other end."""
 
 FOLDER = "/workspace"
 CLUSTER = f"{FOLDER}/postgres"

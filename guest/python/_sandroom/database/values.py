@@ -1,4 +1,4 @@
-"""Engines' values to their JSON form. src/sandroom/model/database_values.py is the other end."""
+"""Engines' values to their JSON form. src/sandroom/api/database_values.py is the other end."""
 
 import binascii
 import math

@@ -1,6 +1,6 @@
 """Turns a room's changes into a layer, and layers into folders. It runs in a room of its own.
 
-A layer is a tar archive, with OCI's whiteouts. sandroom/engine/porter.py is the other end.
+A layer is a tar archive, with OCI's whiteouts. sandroom/rooms/snapshots/packer.py is the other end.
 """
 
 WHITEOUT = ".wh."

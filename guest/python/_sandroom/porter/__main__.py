@@ -14,13 +14,13 @@ from _sandroom.porter.listing import ListingPacker
 from _sandroom.porter.pack import Packer
 from _sandroom.porter.unpack import Unpacker
 
-BENCH = "/.sandroom/bench"
+FOLDER = "/.sandroom/bench"
 
 
 def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
     reply = {}
     if "pack" in request:
-        sources = [*fds[1:]] or [os.open(BENCH, os.O_RDONLY)]
+        sources = [*fds[1:]] or [os.open(FOLDER, os.O_RDONLY)]
         how = fds[0], Budget(request["limit"]), request["owners"], request["leave_out"]
         if stat.S_ISREG(os.fstat(sources[0]).st_mode):
             reply = ListingPacker(*how).pack_listing(sources[0])
@@ -29,11 +29,11 @@ def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
         fds = fds[:1]
     if "unpack" in request:
         is_base = request["unpack"] == "base"
-        Unpacker(BENCH, Budget(request["limit"]), request["owners"], is_base).unpack(fds)
+        Unpacker(FOLDER, Budget(request["limit"]), request["owners"], is_base).unpack(fds)
     if request["durable"]:
         import ctypes
 
-        if ctypes.CDLL(None, use_errno=True).syncfs(os.open(BENCH, os.O_RDONLY)):
+        if ctypes.CDLL(None, use_errno=True).syncfs(os.open(FOLDER, os.O_RDONLY)):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return reply
 

@@ -88,7 +88,7 @@ class Unpacker:
         for name in RESERVED:
             _remove(f"{self._root}/{name}")
         if self._is_base:
-            self._furnish()
+            self._provision()
         for path, time in self._folder_times.items():
             if os.path.isdir(path) and os.path.realpath(path) == path:  # or it has been replaced
                 os.utime(path, ns=(time, time))
@@ -231,7 +231,7 @@ class Unpacker:
             if entry.sparse:
                 file.truncate(entry.size)
 
-    def _furnish(self) -> None:
+    def _provision(self) -> None:
         for name, mode in _FOLDERS.items():
             with suppress(FileExistsError):
                 os.mkdir(path := f"{self._root}/{name}")

@@ -2,7 +2,7 @@
 
 import click
 
-from sandroom.model.settings import need_linux
+from sandroom.api.settings import need_linux
 
 
 def _commands() -> dict[str, click.Command]:

@@ -10,6 +10,10 @@ from typing import Any
 
 import click
 
+from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError
+from sandroom.api.limits import Limits
+from sandroom.api.settings import printable
+from sandroom.api.specs import Mount
 from sandroom.cli import FAILED, tell
 from sandroom.cli.guarded import Rules
 from sandroom.cli.review import new_review, with_changes
@@ -19,12 +23,8 @@ from sandroom.cli.reviews.settling import apply_review, export
 from sandroom.cli.reviews.showing import held_back, show
 from sandroom.cli.reviews.sorting import sort_changes
 from sandroom.cli.tables import print_table, when
-from sandroom.model.errors import ConflictError, InvalidRequestError, SandroomError
-from sandroom.model.limits import Limits
-from sandroom.model.settings import printable
-from sandroom.model.specs import Mount
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
 
 _BINARY = re.compile(r"^GIT binary patch\n(?:.+\n)+\n", re.MULTILINE)
 _GIT_FILE_IN_PATCH = re.compile(rb'^diff --git "?a/(?:\S*/)?\.git/', re.MULTILINE)

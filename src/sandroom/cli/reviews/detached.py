@@ -9,10 +9,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
+from sandroom.api.errors import SandroomError
 from sandroom.cli import FAILED, tell
 from sandroom.cli.attach import on_a_terminal, write_all
-from sandroom.model.errors import SandroomError
-from sandroom.sdk.embedded import shutdown
+from sandroom.sdk.transport.embedded import shutdown
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

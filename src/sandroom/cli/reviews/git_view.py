@@ -7,10 +7,10 @@ full, and never hide a file that was tracked beforehand.
 import os
 from contextlib import suppress
 
+from sandroom.api.errors import SandroomError
 from sandroom.cli.reviews.kept import Folder
-from sandroom.engine.entries import parents
-from sandroom.model.errors import SandroomError
-from sandroom.sdk.room import Room
+from sandroom.rooms.features.changes.entries import parents
+from sandroom.sdk.handles.room import Room
 
 _ENVIRONMENT = {
     "PATH": "/usr/local/bin:/usr/bin:/bin",

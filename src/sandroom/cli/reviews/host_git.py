@@ -5,9 +5,9 @@ from pathlib import Path
 
 from sandroom.cli.reviews.git_files import Meanings, Role, index_meaning, role_of
 from sandroom.cli.reviews.kept import Folder
-from sandroom.engine.entries import ContentFile
-from sandroom.engine.originals import Originals
 from sandroom.linux.tree import Tree
+from sandroom.rooms.features.changes.entries import ContentFile
+from sandroom.rooms.features.changes.originals import Originals
 
 _LARGEST = 256 << 20
 _GIT_FOLDERS = ("", "worktrees/*/", "modules/*/", "modules/*/*/", "modules/*/*/*/")

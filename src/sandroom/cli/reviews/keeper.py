@@ -15,22 +15,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sandroom.api.errors import SandroomError
+from sandroom.api.limits import Limits
 from sandroom.cli import tell
 from sandroom.cli.options import open_room
 from sandroom.cli.reviews.detached import STOPS, accept_signals, run_detached
 from sandroom.cli.reviews.git_view import GitView
 from sandroom.cli.reviews.host_git import GitBaseline, prefix_of
 from sandroom.cli.reviews.kept import Folder, Kept, Review
-from sandroom.engine.changes import capture
-from sandroom.engine.entries import Change, ContentFile, parents
-from sandroom.engine.linux_room import LinuxRoom
-from sandroom.engine.originals import Originals
-from sandroom.engine.room import LiveRoom
-from sandroom.model.errors import SandroomError
-from sandroom.model.limits import Limits
-from sandroom.sdk.embedded import embedded
+from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
+from sandroom.rooms.features.changes.originals import Originals
+from sandroom.rooms.features.changes.tracker import capture
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.room import LiveRoom
+from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room import Room
+from sandroom.sdk.transport.embedded import embedded
 
 _KEPT_FOR_DIFFS = 1 << 30
 _SPARSE_FACTOR = 4  # holes and hard links let files add up to more than the room's disk
@@ -134,10 +134,10 @@ class _Keeper:
 
     async def _capture(self, room: LiveRoom, git: GitView) -> list[Folder]:
         assert isinstance(room, LinuxRoom)
-        room.chamber.connection.signal_room(signal.SIGKILL)
+        room.instance.connection.signal_room(signal.SIGKILL)
         disk, folders = room.quota.disk, list[Folder]()
         for planned, baseline in zip(self._review.folders, self._baselines, strict=True):
-            mount = next(m for m in room.blueprint.mounts if m.target == planned.path)
+            mount = next(m for m in room.config.mounts if m.target == planned.path)
             originals = Originals(mount.source, room.started_ns)
             captured = await capture(
                 room,

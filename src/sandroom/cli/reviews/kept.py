@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
+from sandroom.api.settings import Settings
 from sandroom.cli.guarded import Rules
-from sandroom.engine.entries import Change, ContentFile
-from sandroom.model.errors import InvalidRequestError, NotFoundError, UnsupportedError
-from sandroom.model.settings import Settings
+from sandroom.rooms.features.changes.entries import Change, ContentFile
 
 VERSION = 1
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
 from sandroom.cli import tell
 from sandroom.cli.guarded import Rules
 from sandroom.cli.reviews.detached import run_detached
@@ -13,12 +14,18 @@ from sandroom.cli.reviews.host_git import current_meanings
 from sandroom.cli.reviews.kept import Kept, Review
 from sandroom.cli.reviews.showing import held_back, plural
 from sandroom.cli.reviews.sorting import Sorted, sort_changes
-from sandroom.engine.applying import Update, apply
-from sandroom.engine.diffs import quoted
-from sandroom.engine.entries import Change, ContentFile, Entry, in_tree_order, parents, same
-from sandroom.engine.originals import read_entry
 from sandroom.linux.tree import Tree
-from sandroom.model.errors import ConflictError, InvalidRequestError, NotFoundError
+from sandroom.rooms.features.changes.applying import Update, apply
+from sandroom.rooms.features.changes.diffs import quoted
+from sandroom.rooms.features.changes.entries import (
+    Change,
+    ContentFile,
+    Entry,
+    in_tree_order,
+    parents,
+    same,
+)
+from sandroom.rooms.features.changes.originals import read_entry
 
 
 def _against_the_hosts_git(part: Sorted, changes: list[Change]) -> list[Change]:

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from sandroom.api.settings import printable
 from sandroom.cli.reviews.git_files import in_git_folder
 from sandroom.cli.reviews.kept import Kept, Review
 from sandroom.cli.reviews.sorting import Sorted
-from sandroom.engine.diffs import quoted, render
-from sandroom.engine.entries import Change, ContentFile
-from sandroom.engine.originals import LARGEST_KEPT
-from sandroom.model.settings import printable
+from sandroom.rooms.features.changes.diffs import quoted, render
+from sandroom.rooms.features.changes.entries import Change, ContentFile
+from sandroom.rooms.features.changes.originals import LARGEST_KEPT
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _LARGEST_SHOWN = 1 << 20

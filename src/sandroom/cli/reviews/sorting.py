@@ -9,9 +9,9 @@ from sandroom.cli.guarded import Rules, fold
 from sandroom.cli.reviews.git_files import in_git_folder, is_plain_config, role_of
 from sandroom.cli.reviews.host_git import prefix_of
 from sandroom.cli.reviews.kept import Folder, Review
-from sandroom.engine.entries import Change, ContentFile, parents
-from sandroom.engine.originals import is_link_out
 from sandroom.linux.tree import Tree
+from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
+from sandroom.rooms.features.changes.originals import is_link_out
 
 _GIT_MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})  # either pair makes a git folder
 _LARGEST_CONFIG = 1 << 16

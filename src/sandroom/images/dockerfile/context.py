@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.images import absolute
 from sandroom.images.dockerfile.words import Malformed
-from sandroom.model.errors import InvalidRequestError
-from sandroom.model.images import absolute
 
 _WILDCARD = re.compile(r"[*?[]")
 

@@ -5,9 +5,9 @@ import re
 from collections import deque
 from typing import NamedTuple
 
+from sandroom.api.errors import InvalidRequestError, suggestion
 from sandroom.images.dockerfile import words
 from sandroom.images.dockerfile.words import Malformed
-from sandroom.model.errors import InvalidRequestError, suggestion
 
 MAX_SIZE = 1 << 20
 _MAX_INSTRUCTIONS = 2000

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from sandroom.model.images import MAX_TEXT
+from sandroom.api.images import MAX_TEXT
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import BaseRoute, Route
 
-from sandroom.model.errors import NotFoundError
+from sandroom.api.errors import NotFoundError
 
 _OWN = Path(__file__).with_name("static")
 _BUILT = Path(__file__).parents[2] / "_guest/dashboard"  # the RPC client and xterm.js

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.model import wire
-from sandroom.model.errors import (
+from sandroom.api import wire
+from sandroom.api.errors import (
     InvalidRequestError,
     SandroomError,
     TooLargeError,
     WaitTimeoutError,
 )
-from sandroom.server.desk import typed
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.messages import encode, text_of
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import Streamed, Write, read_up_to
+from sandroom.server.http.replies import Streamed, Write, read_up_to
+from sandroom.server.middleware.calls import typed
 
 T = TypeVar("T")
 Message = dict[str, Any]

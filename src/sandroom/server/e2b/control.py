@@ -17,23 +17,23 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from sandroom.model import operations as ops
-from sandroom.model import wire
-from sandroom.model.errors import (
+from sandroom.api import wire
+from sandroom.api.errors import (
     ConflictError,
     RoomClosedError,
     SandroomError,
 )
-from sandroom.model.specs import Network
-from sandroom.server.desk import Desk
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import Network
 from sandroom.server.e2b import creation, egress
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.keys import Keys
 from sandroom.server.e2b.messages import body_of, stamp, text_of
 from sandroom.server.e2b.sandbox import Sandbox, unsupported
-from sandroom.server.idempotency import Idempotency
-from sandroom.server.identities import Identity
-from sandroom.server.replies import json_reply, token_of
+from sandroom.server.http.replies import json_reply, token_of
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.idempotency import Idempotency
+from sandroom.server.middleware.identities import Identity
 
 # The last version of E2B's daemon without file metadata. The SDKs refuse what came later.
 _ENVD_VERSION = "0.6.1"
@@ -156,8 +156,8 @@ def _need_running(sandbox: Sandbox) -> None:
 
 
 class Control:
-    def __init__(self, desk: Desk, keys: Keys) -> None:
-        self._desk = desk
+    def __init__(self, middleware: Middleware, keys: Keys) -> None:
+        self._middleware = middleware
         self._keys = keys
         self._idempotency = Idempotency()
 
@@ -188,11 +188,11 @@ class Control:
 
     async def who(self, request: Request) -> Identity:
         key = request.headers.get("x-api-key") or token_of(request)
-        return await self._desk.identities.of(key and re.sub("^e2b_", "sr_", key))
+        return await self._middleware.identities.of(key and re.sub("^e2b_", "sr_", key))
 
     async def _find(self, request: Request, *, counts: bool = True) -> Sandbox:
         who = await self.who(request)
-        return await Sandbox.find(self._desk, who, request.path_params["id"], counts=counts)
+        return await Sandbox.find(self._middleware, who, request.path_params["id"], counts=counts)
 
     async def _opened(self, sandbox: Sandbox) -> dict[str, Any]:
         """The interpreter's calls for contexts send back only the second token."""
@@ -204,7 +204,7 @@ class Control:
         new = await body_of(request, creation.NewSandbox)
 
         async def work() -> dict[str, Any]:
-            return await self._opened(await creation.create(self._desk, who, new))
+            return await self._opened(await creation.create(self._middleware, who, new))
 
         return await self._once(request, who, new, work)
 
@@ -221,9 +221,9 @@ class Control:
         who, query, rows = await self.who(request), _query(request, _SandboxQuery), []
         metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
         earliest = query.started_after.timestamp() if query.started_after else 0
-        for info in await self._desk.call(who, ops.ListRooms()):
+        for info in await self._middleware.call(who, ops.ListRooms()):
             with suppress(RoomClosedError):  # it is no sandbox
-                shown = _described(Sandbox(self._desk, who, info))
+                shown = _described(Sandbox(self._middleware, who, info))
                 if (
                     metadata.items() <= shown["metadata"].items()
                     and shown["state"] in query.state.split(",")
@@ -244,14 +244,14 @@ class Control:
     async def _set_timeout(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Timeout)
         _need_running(sandbox)
-        await sandbox.run_for(creation.fit_timeout(sandbox.terms, options.timeout))
+        await sandbox.run_for(creation.fit_timeout(sandbox.policy, options.timeout))
         return _DONE()
 
     async def _connect(self, request: Request, status: int = 200) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Connect)
         if options.memory is False or options.cpu_count or options.memory_mb:
             raise unsupported("rebooting or resizing a sandbox", "Start one from a snapshot.")
-        seconds = creation.fit_timeout(sandbox.terms, options.timeout)
+        seconds = creation.fit_timeout(sandbox.policy, options.timeout)
         if options.auto_pause not in (None, sandbox.marks.auto_pause):
             if not sandbox.is_paused:
                 raise ConflictError("The sandbox is running.", "autoPause applies to a paused one.")
@@ -270,7 +270,7 @@ class Control:
 
     async def _set_retention(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Retention)
-        sandbox.terms.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
+        sandbox.policy.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
         await sandbox.mark(retention=options.paused_retention_seconds or 0)
         if sandbox.is_paused:
             await sandbox.pause()
@@ -281,13 +281,13 @@ class Control:
     async def _fork(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Fork)
         _need_running(sandbox)
-        seconds = creation.fit_timeout(sandbox.terms, options.timeout)
+        seconds = creation.fit_timeout(sandbox.policy, options.timeout)
 
         async def work() -> list[dict[str, Any]]:
             results = []
             for _ in range(options.count):
                 try:
-                    fork = await creation.fork(self._desk, sandbox, seconds)
+                    fork = await creation.fork(self._middleware, sandbox, seconds)
                     results.append({"sandbox": await self._opened(fork)})
                 except SandroomError as error:
                     results.append({"error": {"code": error.status, "message": text_of(error)}})
@@ -349,12 +349,12 @@ class Control:
         who, query = await self.who(request), _query(request, _SnapshotQuery)
         rows = [
             _Row(snapshot.created, snapshot.id, {"snapshotID": snapshot.id, "names": []})
-            for snapshot in await self._desk.call(who, ops.ListSnapshots())
+            for snapshot in await self._middleware.call(who, ops.ListSnapshots())
             if query.sandbox in (None, snapshot.room) and query.name in (None, snapshot.id)
         ]
         return _page(rows, query)
 
     async def _remove_snapshot(self, request: Request) -> Response:
         who = await self.who(request)
-        await self._desk.call(who, ops.RemoveSnapshot(snapshot=request.path_params["id"]))
+        await self._middleware.call(who, ops.RemoveSnapshot(snapshot=request.path_params["id"]))
         return _DONE()

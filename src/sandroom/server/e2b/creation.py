@@ -7,21 +7,21 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from sandroom.model import operations as ops
-from sandroom.model.errors import InvalidRequestError, NotFoundError
-from sandroom.model.limits import Limits
-from sandroom.model.results import RoomInfo
-from sandroom.model.specs import RoomSpec
-from sandroom.model.tenants import Terms
-from sandroom.server.desk import Desk
+from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.limits import Limits
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import RoomInfo
+from sandroom.api.specs import RoomSpec
+from sandroom.api.tenants import TenantPolicy
 from sandroom.server.e2b import egress
-from sandroom.server.e2b.furnishing import furnish
+from sandroom.server.e2b.provision import provision
 from sandroom.server.e2b.sandbox import RESERVED, Sandbox, labels_of, unsupported
-from sandroom.server.identities import Identity
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.identities import Identity
 
 Seconds = Annotated[int, Meta(ge=0, le=10**9)]
 _DEFAULT_TIMEOUT = 300
-_FURNISHING_TIME = 30
+_PROVISIONING_TIME = 30
 # What stands in for E2B's own templates, unless the tenant has an image of that name.
 _STAND_INS = {"base": (), "code-interpreter-v1": ("matplotlib", "numpy", "pandas")}
 
@@ -59,22 +59,22 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
             raise InvalidRequestError(f"Metadata keys that start with {RESERVED} are reserved.")
 
 
-def _within(terms: Terms, seconds: float) -> float:
-    return min(seconds, terms.ceilings.resolve().lifetime or seconds)
+def _within(policy: TenantPolicy, seconds: float) -> float:
+    return min(seconds, policy.ceilings.resolve().lifetime or seconds)
 
 
-def fit_timeout(terms: Terms, stated: float | None) -> float:
+def fit_timeout(policy: TenantPolicy, stated: float | None) -> float:
     if stated is None:
-        return _within(terms, _DEFAULT_TIMEOUT)
-    terms.fit_seconds("lifetime", seconds := max(stated, 0.05))
+        return _within(policy, _DEFAULT_TIMEOUT)
+    policy.fit_seconds("lifetime", seconds := max(stated, 0.05))
     return seconds
 
 
-def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomSpec:
+def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) -> RoomSpec:
     wanted = egress.parse_settings(new.network or {})
     if wanted.internet is not False and new.internet is not None:  # a refusal in either place holds
         wanted = replace(wanted, internet=new.internet)
-    terms.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
+    policy.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
     marks = labels_of(
         secret=os.urandom(16).hex(),
         template=new.template,
@@ -90,7 +90,7 @@ def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomS
         limits=Limits(
             memory=new.memory_mb and new.memory_mb << 20,
             cpus=new.cpu_count,
-            lifetime=_within(terms, max(seconds, _FURNISHING_TIME)),  # until it is ready
+            lifetime=_within(policy, max(seconds, _PROVISIONING_TIME)),  # until it is ready
             idle="unlimited",
             output="unlimited",
         ),
@@ -100,33 +100,35 @@ def _spec(new: NewSandbox, who: Identity, terms: Terms, seconds: float) -> RoomS
     )
 
 
-async def _settle(desk: Desk, who: Identity, info: RoomInfo, seconds: float) -> Sandbox:
+async def _settle(middleware: Middleware, who: Identity, info: RoomInfo, seconds: float) -> Sandbox:
     try:
-        sandbox = Sandbox(desk, who, info)
+        sandbox = Sandbox(middleware, who, info)
         await sandbox.mark(secret=os.urandom(16).hex(), pauses_at=0)  # a fork has its origin's
-        await furnish(sandbox)
+        await provision(sandbox)
         await sandbox.run_for(seconds)
     except BaseException:
-        await desk.call(who, ops.CloseRoom(room=info.id))
+        await middleware.call(who, ops.CloseRoom(room=info.id))
         raise
     return sandbox
 
 
-async def create(desk: Desk, who: Identity, new: NewSandbox) -> Sandbox:
-    terms = who.caller.terms
-    assert terms
-    seconds = fit_timeout(terms, new.timeout)
-    spec = _spec(new, who, terms, seconds)
+async def create(middleware: Middleware, who: Identity, new: NewSandbox) -> Sandbox:
+    policy = who.caller.policy
+    assert policy
+    seconds = fit_timeout(policy, new.timeout)
+    spec = _spec(new, who, policy, seconds)
     try:
-        info = await desk.call(who, ops.CreateRoom(spec=spec))
+        info = await middleware.call(who, ops.CreateRoom(spec=spec))
     except NotFoundError:
         if new.template not in _STAND_INS:
             raise
-        packages = _STAND_INS[new.template] if terms.registries else ()
+        packages = _STAND_INS[new.template] if policy.registries else ()
         stand_in = ops.CreateRoom(spec=replace(spec, image=None, packages=packages))
-        info = await desk.call(who, stand_in, counts=False)
-    return await _settle(desk, who, info, seconds)
+        info = await middleware.call(who, stand_in, counts=False)
+    return await _settle(middleware, who, info, seconds)
 
 
-async def fork(desk: Desk, origin: Sandbox, seconds: float) -> Sandbox:
-    return await _settle(desk, origin.who, await origin.call(ops.ForkRoom(room=origin.id)), seconds)
+async def fork(middleware: Middleware, origin: Sandbox, seconds: float) -> Sandbox:
+    return await _settle(
+        middleware, origin.who, await origin.call(ops.ForkRoom(room=origin.id)), seconds
+    )

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from sandroom.model.specs import Network
+from sandroom.api.specs import Network
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.sandbox import unsupported
 from sandroom.service.registry import Caller
@@ -29,10 +29,10 @@ def parse_settings(settings: dict[str, Any]) -> Egress:
 
 
 def _widest(caller: Caller) -> Network | None:
-    assert caller.terms and caller.scopes is not None
-    if "doors" not in caller.scopes or not (caller.terms.allow or caller.terms.registries):
+    assert caller.policy and caller.scopes is not None
+    if "doors" not in caller.scopes or not (caller.policy.allow or caller.policy.registries):
         return None
-    return Network(allow=caller.terms.allow, registries=caller.terms.registries)
+    return Network(allow=caller.policy.allow, registries=caller.policy.registries)
 
 
 def _rule(entry: str) -> str:

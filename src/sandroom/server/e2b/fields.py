@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 from msgspec import inspect
 
-from sandroom.model import wire
-from sandroom.model.errors import UnsupportedError, suggestion
+from sandroom.api import wire
+from sandroom.api.errors import UnsupportedError, suggestion
 
 T = TypeVar("T")
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)

@@ -10,13 +10,13 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.model import operations as ops
-from sandroom.model.errors import FileError, InvalidRequestError, SandroomError, file_error
-from sandroom.model.results import FileEvent, FileInfo
+from sandroom.api.errors import FileError, InvalidRequestError, SandroomError, file_error
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import FileEvent, FileInfo
 from sandroom.server.e2b import connect
 from sandroom.server.e2b.messages import body_of, stamp, user_of
 from sandroom.server.e2b.sandbox import Visit
-from sandroom.server.replies import json_reply, while_connected
+from sandroom.server.http.replies import json_reply, while_connected
 
 _MAX_ENTRIES = 100_000
 _SETTLING = 0.02  # for the events of a change that has only just been made

@@ -12,14 +12,14 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.model import context_operations as contexts
-from sandroom.model import operations as ops
-from sandroom.model import wire
-from sandroom.model.errors import InvalidRequestError, NotFoundError
-from sandroom.model.results import Cell, CellError
+from sandroom.api import wire
+from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.operations import contexts as contexts
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Cell, CellError
 from sandroom.server.e2b.messages import body_of, encode
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import Streamed, Write, json_reply
+from sandroom.server.http.replies import Streamed, Write, json_reply
 
 _LANGUAGES: dict[str, contexts.Language] = {"python": "python", "bash": "bash"}
 _FORMATS = {

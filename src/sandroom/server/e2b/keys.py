@@ -8,9 +8,9 @@ so a copy of the store is not enough to make one.
 import hmac
 import re
 
-from sandroom.model.errors import UnauthorizedError
-from sandroom.server.identities import Identities, Identity
-from sandroom.server.recall import Recall
+from sandroom.api.errors import UnauthorizedError
+from sandroom.server.middleware.identities import Identities, Identity
+from sandroom.server.middleware.ttl_cache import TtlCache
 from sandroom.store.signing import Signer, find_signer
 
 _SHAPE = re.compile(r"(tk-[0-9a-f]{12})\.([0-9a-f]{64})\.([0-9a-f]{32})")
@@ -33,7 +33,7 @@ class Keys:
             signer = find_signer(identities.store, token_id)
             return (signer, signer.expires) if signer else None
 
-        self._known = Recall(look_up, identities.grace)
+        self._known = TtlCache(look_up, identities.grace)
 
     async def _signer(self, token_id: str) -> Signer:
         if not (signer := await self._known.get(token_id)):

@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from sandroom.model import wire
-from sandroom.model.errors import InvalidRequestError, SandroomError
+from sandroom.api import wire
+from sandroom.api.errors import InvalidRequestError, SandroomError
 from sandroom.server.e2b.fields import parse
-from sandroom.server.replies import read_body
+from sandroom.server.http.replies import read_body
 
 T = TypeVar("T")
 

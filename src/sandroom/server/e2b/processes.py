@@ -7,18 +7,18 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.model import operations as ops
-from sandroom.model.errors import (
+from sandroom.api.errors import (
     ConflictError,
     InvalidRequestError,
     NotFoundError,
     WaitTimeoutError,
 )
-from sandroom.model.results import ProcessInfo
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import ProcessInfo
 from sandroom.server.e2b import connect
 from sandroom.server.e2b.messages import body_of, user_of
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import json_reply, while_connected
+from sandroom.server.http.replies import json_reply, while_connected
 
 _KEEPALIVE: connect.Message = {"event": {"keepalive": {}}}
 _TERMINAL = ["/bin/bash", "-i", "-l"]  # the one command that the SDKs give a terminal

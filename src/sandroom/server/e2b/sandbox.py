@@ -8,14 +8,14 @@ from typing import Any, Self, TypeVar
 import msgspec
 from msgspec import Struct
 
-from sandroom.model import operations as ops
-from sandroom.model.capture import Emit
-from sandroom.model.errors import NotFoundError, RoomClosedError, UnsupportedError
-from sandroom.model.results import RoomInfo
-from sandroom.model.tenants import Terms
-from sandroom.server.desk import Desk
+from sandroom.api.capture import Emit
+from sandroom.api.errors import NotFoundError, RoomClosedError, UnsupportedError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import RoomInfo
+from sandroom.api.tenants import TenantPolicy
 from sandroom.server.e2b.keys import Keys, refusal
-from sandroom.server.identities import Identity
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.identities import Identity
 
 R = TypeVar("R")
 RESERVED = "e2b:"  # the other labels are the sandbox's metadata
@@ -50,10 +50,10 @@ def unsupported(what: str, hint: str = "docs/e2b.md lists what it does.") -> Uns
 class Sandbox:
     """For the length of one request."""
 
-    def __init__(self, desk: Desk, who: Identity, info: RoomInfo) -> None:
+    def __init__(self, middleware: Middleware, who: Identity, info: RoomInfo) -> None:
         self.id = info.id
         self.who = who
-        self._desk = desk
+        self._middleware = middleware
         self._adopt(info)
 
     def _adopt(self, info: RoomInfo) -> None:
@@ -65,17 +65,21 @@ class Sandbox:
             raise gone(info.id) from None
 
     @classmethod
-    async def find(cls, desk: Desk, who: Identity, room: str, *, counts: bool = True) -> Self:
+    async def find(
+        cls, middleware: Middleware, who: Identity, room: str, *, counts: bool = True
+    ) -> Self:
         """This is the call that counts against the tenant's rate."""
         try:
-            return cls(desk, who, await desk.call(who, ops.GetRoom(room=room), counts=counts))
+            return cls(
+                middleware, who, await middleware.call(who, ops.GetRoom(room=room), counts=counts)
+            )
         except (NotFoundError, RoomClosedError):
             raise gone(room) from None
 
     @property
-    def terms(self) -> Terms:
-        assert self.who.caller.terms
-        return self.who.caller.terms
+    def policy(self) -> TenantPolicy:
+        assert self.who.caller.policy
+        return self.who.caller.policy
 
     @property
     def is_paused(self) -> bool:
@@ -91,7 +95,7 @@ class Sandbox:
 
     async def call(self, op: ops.Operation[R], emit: Emit | None = None) -> R:
         try:
-            return await self._desk.call(self.who, op, emit, counts=op.starts_room)
+            return await self._middleware.call(self.who, op, emit, counts=op.starts_room)
         except RoomClosedError:
             raise gone(self.id) from None
 
@@ -101,7 +105,7 @@ class Sandbox:
     async def run_for(self, seconds: float) -> None:
         """From now. It resumes a paused sandbox."""
         was_paused, pauses_at = self.is_paused, 0.0
-        self.terms.fit_seconds("lifetime", seconds)
+        self.policy.fit_seconds("lifetime", seconds)
         lifetime: float | str = seconds
         if self.marks.auto_pause:
             pauses_at = time.time() + seconds
@@ -113,7 +117,7 @@ class Sandbox:
             await self.call(ops.Stat(room=self.id, path="/"))  # any use wakes a room
 
     def _kept(self, running: float) -> float | str:
-        most = self.terms.fit_seconds("lifetime", "unlimited")
+        most = self.policy.fit_seconds("lifetime", "unlimited")
         if not (retention := self.marks.retention):
             return most
         return running + retention if isinstance(most, str) else min(running + retention, most)
@@ -138,9 +142,11 @@ class Visit(Sandbox):
     _token: str
 
     @classmethod
-    async def admit(cls, desk: Desk, keys: Keys, room: str, token: str, *, resumes: bool) -> Self:
+    async def admit(
+        cls, middleware: Middleware, keys: Keys, room: str, token: str, *, resumes: bool
+    ) -> Self:
         who, secret = await keys.check(token, room)
-        visit = await cls.find(desk, who, room)
+        visit = await cls.find(middleware, who, room)
         if not hmac.compare_digest(secret.encode(), visit.marks.secret.encode()):
             raise refusal()
         visit._keys, visit._token = keys, token

@@ -12,12 +12,12 @@ from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.model import operations as ops
-from sandroom.model.errors import InvalidRequestError, TooLargeError
-from sandroom.model.transfers import Call, Download, Upload
+from sandroom.api.errors import InvalidRequestError, TooLargeError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.transfers import Call, Download, Upload
 from sandroom.server.e2b.files import place
 from sandroom.server.e2b.sandbox import Visit, unsupported
-from sandroom.server.replies import file_reply, json_reply, read_up_to
+from sandroom.server.http.replies import file_reply, json_reply, read_up_to
 
 _CHUNK = 2 << 20
 _MAX_FILES = 10_000

@@ -13,10 +13,10 @@ from functools import partial
 import msgspec
 from msgspec import Struct
 
-from sandroom.model.results import Result
-from sandroom.sdk.client import connect
+from sandroom.api.results import Result
+from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.sdk.transport.client import connect
 from sandroom.verify import workloads
 from sandroom.verify.bench import peers
 from sandroom.verify.bench.trial import Attempt, Task, attempt, with_retries

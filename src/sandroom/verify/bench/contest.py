@@ -7,10 +7,10 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
-from sandroom.model.errors import InvalidRequestError, UnsupportedError
-from sandroom.model.metering import RateCard
-from sandroom.model.settings import Settings
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.api.errors import InvalidRequestError, UnsupportedError
+from sandroom.api.metering import RateCard
+from sandroom.api.settings import Settings
+from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.verify import workloads
 from sandroom.verify.bench import trial
 from sandroom.verify.bench.contenders import Plan, Turn

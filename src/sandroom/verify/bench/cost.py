@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from sandroom.model.metering import GIB, RateCard
-from sandroom.model.results import Usage
-from sandroom.model.settings import Settings
+from sandroom.api.metering import GIB, RateCard
+from sandroom.api.results import Usage
+from sandroom.api.settings import Settings
 
 SHARED = ("idle_pool", "storage", "control_plane", "maintenance")
 

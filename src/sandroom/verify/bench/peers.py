@@ -14,8 +14,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sandroom.model.results import Result
-from sandroom.model.settings import Settings
+from sandroom.api.results import Result
+from sandroom.api.settings import Settings
 from sandroom.verify.bench.worker import NotMeasuredError
 
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
@@ -48,7 +48,7 @@ def program(name: str) -> str:
 
 
 def bubblewrap_program() -> Path:
-    from sandroom.images.bubblewrap import find_bubblewrap
+    from sandroom.images.tools.bubblewrap import find_bubblewrap
 
     return asyncio.run(find_bubblewrap(Settings.from_environment()))
 
@@ -125,8 +125,8 @@ def runsc_state() -> Iterator[str]:
 
 
 def runsc() -> Peer:
-    from sandroom.images.monitors import find_runsc
-    from sandroom.model.errors import WallUnavailableError
+    from sandroom.api.errors import WallUnavailableError
+    from sandroom.images.tools.monitors import find_runsc
 
     os.environ["SANDROOM_OFFLINE"] = "1"  # one that the gvisor wall has fetched counts
     try:

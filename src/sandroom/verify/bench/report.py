@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from sandroom.model.results import Enforced
+from sandroom.api.results import Enforced
 from sandroom.verify.bench.cost import Cost
 from sandroom.verify.bench.trial import PERCENTILE_METHOD, percentile
 

@@ -8,21 +8,21 @@ from contextlib import ExitStack, suppress
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from sandroom.model.errors import BusyError, InvalidRequestError, SandroomError
-from sandroom.model.limits import Limits
-from sandroom.model.metering import RateCard
-from sandroom.model.results import Enforced, Usage
-from sandroom.model.settings import Settings
-from sandroom.sdk.database import Database
-from sandroom.sdk.embedded import default_client
-from sandroom.sdk.room import Room
-from sandroom.sdk.room_options import RoomOptions
+from sandroom.api.errors import BusyError, InvalidRequestError, SandroomError
+from sandroom.api.limits import Limits
+from sandroom.api.metering import RateCard
+from sandroom.api.results import Enforced, Usage
+from sandroom.api.settings import Settings
+from sandroom.sdk.handles.database import Database
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.handles.room_options import RoomOptions
+from sandroom.sdk.transport.embedded import default_client
 from sandroom.verify.bench.cost import Cost, Holdings, price, stored_bytes
 from sandroom.verify.workloads import Workload, fault
 
 PERCENTILE_METHOD = "nearest rank"
 WARM_UPS = 2  # the pool is stocked from the second request on
-_PATIENCE = 30  # seconds for which a request that is turned away as busy asks again
+_TIMEOUT = 30  # seconds for which a request that is turned away as busy asks again
 
 
 class Attempt(Struct, kw_only=True):
@@ -101,7 +101,7 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
                 return open_rooms()
             except BusyError as error:
                 stack.close()  # a database that waited here would keep another task's room out
-                if time.perf_counter() - started > _PATIENCE:
+                if time.perf_counter() - started > _TIMEOUT:
                     raise
                 time.sleep(error.retry_after if is_remote(options) else 0.01)
                 outcome.queued = time.perf_counter() - started

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 
 import msgspec
 
-from sandroom.model.errors import SandroomError
+from sandroom.api.errors import SandroomError
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from sandroom.model.settings import printable
+from sandroom.api.settings import printable
 
 _VOID = ("input", "meta")
 

@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal, Self
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
-from sandroom.model.errors import InvalidRequestError, host_file_error, suggestion
-from sandroom.model.limits import Limits
-from sandroom.model.results import Cell, Result
-from sandroom.model.specs import RoomSpec, check_text
-from sandroom.model.toml_files import read_table, reading_toml
+from sandroom.api.errors import InvalidRequestError, host_file_error, suggestion
+from sandroom.api.limits import Limits
+from sandroom.api.results import Cell, Result
+from sandroom.api.specs import RoomSpec, check_text
+from sandroom.api.toml_files import read_table, reading_toml
 
 SHIPPED = ("basic", "pandas", "database", "chromium")
 _TAIL = 600

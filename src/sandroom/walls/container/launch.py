@@ -9,13 +9,13 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sandroom.channel import frames
+from sandroom.api.errors import WallUnavailableError
+from sandroom.api.settings import printable
 from sandroom.linux.libc import pidfd_open, pidfd_send_signal
 from sandroom.linux.sockets import ready
-from sandroom.model.errors import WallUnavailableError
-from sandroom.model.settings import printable
+from sandroom.protocol import frames
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _GREETING = frames.encode(0, frames.HELLO, frames.WORD.pack(frames.PROTOCOL_VERSION))
 _CREDENTIALS = struct.Struct("iII")
 
@@ -73,7 +73,7 @@ class Container:
         with self._process.stderr as errors:
             greeting = b""
             with suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_TIMEOUT):
                     greeting, self.pid = await receive_with_sender(self.channel, len(_GREETING))
             if greeting == _GREETING:
                 self.pidfd = pidfd_open(self.pid)

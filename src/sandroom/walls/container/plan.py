@@ -1,4 +1,4 @@
-"""Blueprint to command line. Pure, so that policy can be tested without starting anything."""
+"""LaunchConfig to command line. Pure, so that policy can be tested without starting anything."""
 
 import math
 import os
@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID, Ids, map_text
-from sandroom.model.specs import PRIVATE_FOLDER
-from sandroom.walls.base import Blueprint, changes_folder
+from sandroom.walls.driver import LaunchConfig, changes_folder
 
 # One sized tmpfs holds all that a room can write. It exists only in the room's own mount
 # namespaces, so nothing is left to delete, even after a crash.
@@ -36,8 +36,8 @@ _TEMPLATE_PROCESSES = 16384
 _IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def layers(blueprint: Blueprint) -> list[Path]:
-    return [*filter(None, [blueprint.system_layer]), *blueprint.trees, *blueprint.layers]
+def layers(config: LaunchConfig) -> list[Path]:
+    return [*filter(None, [config.system_layer]), *config.trees, *config.layers]
 
 
 @dataclass(frozen=True)
@@ -55,20 +55,20 @@ class Host:
     def bwrap_prefix(self) -> Path | None:
         return None if self.bwrap.is_relative_to("/usr") else self.bwrap.parent.parent
 
-    def paths(self, blueprint: Blueprint) -> list[Path]:
+    def paths(self, config: LaunchConfig) -> list[Path]:
         """Sandroom's own folders that a room is built from."""
-        tools = [self.bwrap_prefix, blueprint.bench and blueprint.bench.folder]
-        if not blueprint.own_system and self.root.python.parts:
+        tools = [self.bwrap_prefix, config.packer_folder and config.packer_folder.folder]
+        if not config.own_system and self.root.python.parts:
             tools.append(self.root.python.prefix)
-        return [self.lowest(blueprint), *layers(blueprint), *filter(None, tools)]
+        return [self.lowest(config), *layers(config), *filter(None, tools)]
 
-    def lowest(self, blueprint: Blueprint) -> Path:
-        return self.bare_root if blueprint.own_system else self.root.folder
+    def lowest(self, config: LaunchConfig) -> Path:
+        return self.bare_root if config.own_system else self.root.folder
 
-    def mount_points(self, blueprint: Blueprint) -> list[str]:
+    def mount_points(self, config: LaunchConfig) -> list[str]:
         """Those that an image or snapshot could be in the way of."""
-        points = [mount.target for mount in blueprint.mounts]
-        if blueprint.own_system:
+        points = [mount.target for mount in config.mounts]
+        if config.own_system:
             return points
         return [*points, *self.root.system_folders, *map(str, self.root.python.parts)]
 
@@ -88,7 +88,7 @@ class Handles:
     user_namespace: int
     seccomp: int
     own: Mapping[Path, Source]  # Host.paths
-    mounts: Sequence[Source]  # Blueprint.mounts
+    mounts: Sequence[Source]  # LaunchConfig.mounts
     join_files: Sequence[str] = ()
     with_usr: Sequence[Path] = ()  # the layers that have a usr folder
     template: int | None = None  # a pidfd in the PID namespace that the room nests under
@@ -102,14 +102,14 @@ class Handles:
         return fds if self.template is None else [*fds, self.template]
 
 
-def environment(blueprint: Blueprint) -> dict[str, str]:
+def environment(config: LaunchConfig) -> dict[str, str]:
     # Numerical libraries start a thread for each of the host's cores, whatever the limits are.
     cores = os.cpu_count() or 1
-    threads = min(math.ceil(blueprint.cpus or cores), cores, (blueprint.processes or 1 << 30) // 4)
+    threads = min(math.ceil(config.cpus or cores), cores, (config.processes or 1 << 30) // 4)
     on_host = {"PATH": PATH, "HOME": HOME, "USER": "user", "LOGNAME": "user"}
     on_host |= {"SHELL": "/bin/bash", "VIRTUAL_ENV": VENV}
     return {
-        **({"PATH": _IMAGE_PATH} if blueprint.own_system else on_host),
+        **({"PATH": _IMAGE_PATH} if config.own_system else on_host),
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
@@ -118,18 +118,18 @@ def environment(blueprint: Blueprint) -> dict[str, str]:
     }
 
 
-def resource_limits(host: Host, blueprint: Blueprint, *, template: bool = False) -> dict[int, int]:
+def resource_limits(host: Host, config: LaunchConfig, *, template: bool = False) -> dict[int, int]:
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
-    if blueprint.processes and "pids" not in host.controllers:
+    if config.processes and "pids" not in host.controllers:
         # With one id, roomd counts too.
         others = _TEMPLATE_PROCESSES if template else 0 if host.ids.has_range else 1
-        limits[resource.RLIMIT_NPROC] = blueprint.processes + others
+        limits[resource.RLIMIT_NPROC] = config.processes + others
     return limits
 
 
-def niceness(host: Host, blueprint: Blueprint) -> int:
+def niceness(host: Host, config: LaunchConfig) -> int:
     """Inside a CPU cgroup, this only lets roomd go first. The room's share is unchanged."""
-    return 19 if blueprint.cpus and "cpu" in host.controllers else 0
+    return 19 if config.cpus and "cpu" in host.controllers else 0
 
 
 def staged(source: Source) -> str:
@@ -141,25 +141,25 @@ def _staged_under(handles: Handles, folder: Path, path: Path) -> str:
     return f"{staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
 
 
-def disk_folders(host: Host, blueprint: Blueprint, template: bool) -> list[tuple[str, str, int]]:
+def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple[str, str, int]]:
     """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
     folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
-    if not blueprint.trees:  # which have them already, perhaps with other modes
+    if not config.trees:  # which have them already, perhaps with other modes
         folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0)]
         folders += [("upper/workspace", "755", user)]
-    if blueprint.system_layer:
+    if config.system_layer:
         folders += [("upper-usr", "755", 0), ("work-usr", "755", 0)]
     if template:
         folders += [("upper/home", "755", 0), (f"upper{HOME}", "755", 0)]
-    for index, mount in enumerate(blueprint.mounts):
+    for index, mount in enumerate(config.mounts):
         if mount.copy_on_write:
             folders += [(f"upper{index}", "755", user), (f"work{index}", "755", 0)]
     return folders
 
 
 def launcher_steps(
-    host: Host, blueprint: Blueprint, handles: Handles, template: bool, keeps_groups: bool = False
+    host: Host, config: LaunchConfig, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
     sources = [*handles.own.values(), *handles.mounts]
     steps: list[object] = [word for path in handles.join_files for word in ("write", path, 0)]
@@ -173,9 +173,9 @@ def launcher_steps(
     steps += [word for s in sources if s.path for word in ("reopen", s.fd, s.path)]
     if host.ids.has_range:
         steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
-    inodes = max(blueprint.disk // 4096, 1024) if blueprint.disk else 0
-    steps += ["mount", "tmpfs", DISK, f"mode=755,size={blueprint.disk or 0},nr_inodes={inodes}"]
-    for path, mode, owner in disk_folders(host, blueprint, template):
+    inodes = max(config.disk // 4096, 1024) if config.disk else 0
+    steps += ["mount", "tmpfs", DISK, f"mode=755,size={config.disk or 0},nr_inodes={inodes}"]
+    for path, mode, owner in disk_folders(host, config, template):
         steps += ["mkdir", f"{DISK}/{path}", mode, owner]
     steps += [word for s in sources for word in ("bind" if s.path else "attach", s.fd, staged(s))]
     return steps
@@ -186,11 +186,11 @@ def own_user_namespace(host: Host, nested: int) -> list[object]:
     return ["new-users", ids, "write", "/proc/sys/user/max_user_namespaces", nested]
 
 
-def _identity(host: Host, blueprint: Blueprint, template: bool) -> list[object]:
+def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
     words: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
     if template:
         return words  # it stays in the namespace that owns the rooms', with no capability there
-    if host.ids.has_range or blueprint.bench:  # the porter reads files of any mode
+    if host.ids.has_range or config.packer_folder:  # the packer reads files of any mode
         return words + [word for name in ROOT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
     return [*words, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
@@ -199,21 +199,21 @@ Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's words)
 
 
 def tree(
-    host: Host, blueprint: Blueprint, handles: Handles, at: str = ""
+    host: Host, config: LaunchConfig, handles: Handles, at: str = ""
 ) -> tuple[list[object], Binds]:
     """The room's system and layers, at the root or under `at`."""
-    root, python = staged(handles.own[host.lowest(blueprint)]), host.root.python
+    root, python = staged(handles.own[host.lowest(config)]), host.root.python
     words: list[object] = ["--overlay-src", root]
-    words += [w for p in layers(blueprint) for w in ("--overlay-src", staged(handles.own[p]))]
+    words += [w for p in layers(config) for w in ("--overlay-src", staged(handles.own[p]))]
     words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
-    for path in () if blueprint.own_system else host.root.system_folders:
-        if path == "/usr" and blueprint.system_layer:
+    for path in () if config.own_system else host.root.system_folders:
+        if path == "/usr" and config.system_layer:
             changed = (f"{staged(handles.own[layer])}/usr" for layer in handles.with_usr)
             words += [word for lower in (path, *changed) for word in ("--overlay-src", lower)]
             words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", at + path]
         else:
             words += ["--ro-bind", path, at + path]
-    parts, hidden = ([], []) if blueprint.own_system else (python.parts, python.hidden)
+    parts, hidden = ([], []) if config.own_system else (python.parts, python.hidden)
     sources = [_staged_under(handles, python.prefix, part) for part in parts]
     sources += [root + EMPTY_FOLDER] * len(hidden)
     targets = [f"{at}{path}" for path in (*parts, *hidden)]
@@ -224,14 +224,14 @@ def outer_first(binds: Binds) -> list[object]:
     return [word for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for word in bind]
 
 
-def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -> list[object]:
-    words, binds = tree(host, blueprint, handles)
+def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -> list[object]:
+    words, binds = tree(host, config, handles)
     words += ["--ro-bind", f"{DISK}/upper", UPPER]
-    if blueprint.system_layer:
+    if config.system_layer:
         words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
-    if bench := blueprint.bench:
-        how = "--bind" if bench.writable else "--ro-bind"
-        words += [how, staged(handles.own[bench.folder]), f"{PRIVATE_FOLDER}/bench"]
+    if packer_folder := config.packer_folder:
+        how = "--bind" if packer_folder.writable else "--ro-bind"
+        words += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/bench"]
     words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
@@ -240,11 +240,11 @@ def _files(host: Host, blueprint: Blueprint, handles: Handles, template: bool) -
     else:
         words += ["--proc", "/proc"]
 
-    for index, (mount, opened) in enumerate(zip(blueprint.mounts, handles.mounts, strict=True)):
+    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
         if mount.copy_on_write:
             upper = f"{DISK}/upper{index}"
-            changes = changes_folder(blueprint, mount)
+            changes = changes_folder(config, mount)
             words += ["--dir", changes, "--ro-bind", upper, changes]
             bind = ["--overlay-src", staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
         # Left to itself, bubblewrap makes the parents with mode 700.
@@ -271,12 +271,12 @@ def assemble(
 
 
 def command_line(
-    host: Host, blueprint: Blueprint, handles: Handles, *, template: bool = False
+    host: Host, config: LaunchConfig, handles: Handles, *, template: bool = False
 ) -> list[str]:
-    steps = launcher_steps(host, blueprint, handles, template)
+    steps = launcher_steps(host, config, handles, template)
     if host.ids.has_range and not template:
         steps += own_user_namespace(host, nested=0)
-    limits = resource_limits(host, blueprint, template=template)
-    options = _identity(host, blueprint, template) + _files(host, blueprint, handles, template)
-    roomd = [niceness(host, blueprint), *(f"{name}={value}" for name, value in limits.items())]
+    limits = resource_limits(host, config, template=template)
+    options = _identity(host, config, template) + _files(host, config, handles, template)
+    roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
     return assemble(host, handles, steps, options, roomd)

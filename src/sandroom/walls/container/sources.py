@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 
+from sandroom.api.errors import InvalidRequestError, UnsupportedError, host_file_error
+from sandroom.api.specs import Mount
 from sandroom.linux import idmap
 from sandroom.linux.ids import Ids, open_user_namespace
-from sandroom.model.errors import InvalidRequestError, UnsupportedError, host_file_error
-from sandroom.model.specs import Mount
 from sandroom.walls.container.plan import Source
 
 _SYSTEM_LINKS = ("/bin", "/sbin", "/lib")

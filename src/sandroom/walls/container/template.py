@@ -12,29 +12,29 @@ from pathlib import Path
 
 import msgspec
 
-from sandroom.channel import frames
-from sandroom.channel.stream import OnOutput, Stream
+from sandroom.api.errors import PackageError, SpawnError
+from sandroom.api.failures import logging_failure
+from sandroom.api.settings import printable
+from sandroom.api.specs import WORKSPACE
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
-from sandroom.model.errors import PackageError, SpawnError
-from sandroom.model.failures import logging_failure
-from sandroom.model.settings import printable
-from sandroom.model.specs import WORKSPACE
+from sandroom.protocol import frames
+from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container import plan
-from sandroom.walls.container.chamber import ContainerChamber
+from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.launch import receive_with_sender, socket_pair
 
-_IMPORT_PATIENCE = 300
-_FORK_PATIENCE = 30
+_IMPORT_TIMEOUT = 300
+_FORK_TIMEOUT = 30
 
 
 class Template:
-    def __init__(self, host: plan.Host, chamber: ContainerChamber) -> None:
-        self.chamber = chamber
+    def __init__(self, host: plan.Host, instance: ContainerInstance) -> None:
+        self.instance = instance
         self.rooms = 0
         self._host = host
         self._requests, self._their_end = socket_pair(socket.SOCK_SEQPACKET)
-        chamber.on_destroyed(self._requests.close)
+        instance.on_destroyed(self._requests.close)
         self._process: Stream | None = None
         self._printed = b""
         self._turn = asyncio.Lock()
@@ -47,22 +47,22 @@ class Template:
         self._printed = (self._printed + data)[-2000:]
 
     async def import_modules(self) -> None:
-        blueprint, connection = self.chamber.blueprint, self.chamber.connection
-        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.template", *blueprint.preload]
+        config, connection = self.instance.config, self.instance.connection
+        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.template", *config.preload]
         flags = frames.PASSED_STDIN | frames.UNTAGGED  # its children take their own tags
-        payload = frames.spawn_payload(argv, plan.environment(blueprint), WORKSPACE, (0, 0), flags)
+        payload = frames.spawn_payload(argv, plan.environment(config), WORKSPACE, (0, 0), flags)
         self._process = connection.new_stream(self._keep_tail)
         with self._their_end:
             spawn = frames.encode(self._process.number, frames.SPAWN, payload)
             connection.transmit(spawn, [self._their_end.fileno()])
-        names = ", ".join(blueprint.preload)
+        names = ", ".join(config.preload)
         try:
-            async with asyncio.timeout(_IMPORT_PATIENCE):
+            async with asyncio.timeout(_IMPORT_TIMEOUT):
                 imported, pid = await receive_with_sender(self._requests, 1)
                 if not imported:
                     await self._process.until()
         except TimeoutError:
-            raise PackageError(f"Importing {names} took over {_IMPORT_PATIENCE} s.") from None
+            raise PackageError(f"Importing {names} took over {_IMPORT_TIMEOUT} s.") from None
         if not imported:
             cause = printable(self._printed.decode(errors="replace").strip())
             raise PackageError(
@@ -77,7 +77,7 @@ class Template:
         self._requests.setblocking(False)
 
     async def fork_into(
-        self, room: ContainerChamber, seccomp: bytes, on_output: OnOutput
+        self, room: ContainerInstance, seccomp: bytes, on_output: OnOutput
     ) -> Stream:
         has_root = self._host.ids.has_range
         with ExitStack() as ours:
@@ -87,7 +87,7 @@ class Template:
             request = {
                 "user": USER_ID,
                 "capabilities": list(plan.ROOT_CAPABILITIES.values()) if has_root else [],
-                "limits": list(plan.resource_limits(self._host, room.blueprint).items()),
+                "limits": list(plan.resource_limits(self._host, room.config).items()),
                 "tag": stream.number,
                 "seccomp": seccomp.hex(),
             }
@@ -107,7 +107,7 @@ class Template:
                         socket.send_fds(self._requests, [msgspec.json.encode(request)], fds)
                 pid = b""
                 with suppress(TimeoutError, OSError):
-                    async with asyncio.timeout(_FORK_PATIENCE):
+                    async with asyncio.timeout(_FORK_TIMEOUT):
                         pid, host_pid = await receive_with_sender(control, frames.WORD.size)
             if len(pid) != frames.WORD.size:
                 os.set_blocking(outputs[1], False)
@@ -124,4 +124,4 @@ class Template:
 
     async def close(self) -> None:
         with logging_failure("Cleaning up after a template"):
-            await self.chamber.destroy()
+            await self.instance.destroy()

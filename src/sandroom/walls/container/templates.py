@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from sandroom.walls.base import Blueprint
 from sandroom.walls.container.template import Template
+from sandroom.walls.driver import LaunchConfig
 
 _SPARE = 4
 _LEAST_MEMORY = 2 << 30
 _LEAST_PROCESSES = 64
 
 
-def _blueprint_for(room: Blueprint) -> Blueprint:
+def _config_for(room: LaunchConfig) -> LaunchConfig:
     """No mounts, and limits that a forked child can lower to its room's."""
-    return Blueprint(
+    return LaunchConfig(
         memory=room.memory and max(room.memory, _LEAST_MEMORY),
         cpus=room.cpus,
         processes=room.processes and max(room.processes, _LEAST_PROCESSES),
@@ -27,21 +27,21 @@ def _blueprint_for(room: Blueprint) -> Blueprint:
 
 
 class Templates:
-    def __init__(self, start: Callable[[Blueprint], Awaitable[Template]]) -> None:
+    def __init__(self, start: Callable[[LaunchConfig], Awaitable[Template]]) -> None:
         self._start = start
-        self._current: dict[Blueprint, Template] = {}
+        self._current: dict[LaunchConfig, Template] = {}
         self._all: list[Template] = []  # least recently used first
-        self._locks: dict[Blueprint, asyncio.Lock] = {}
+        self._locks: dict[LaunchConfig, asyncio.Lock] = {}
 
-    async def acquire(self, room: Blueprint) -> Template:
-        blueprint = _blueprint_for(room)
-        async with self._locks.setdefault(blueprint, asyncio.Lock()):
-            template = self._current.get(blueprint)
+    async def acquire(self, room: LaunchConfig) -> Template:
+        config = _config_for(room)
+        async with self._locks.setdefault(config, asyncio.Lock()):
+            template = self._current.get(config)
             if template and template.alive:
                 self._all.remove(template)
             else:
                 await self._retire(keep=_SPARE - 1)
-                template = self._current[blueprint] = await self._start(blueprint)
+                template = self._current[config] = await self._start(config)
             self._all.append(template)
             template.rooms += 1
             return template
@@ -54,8 +54,8 @@ class Templates:
             self._all.remove(unused[0])
             await unused[0].close()
 
-    async def retire_unused(self, which: Callable[[Blueprint], bool]) -> None:
+    async def retire_unused(self, which: Callable[[LaunchConfig], bool]) -> None:
         for template in list(self._all):
-            if template in self._all and not template.rooms and which(template.chamber.blueprint):
+            if template in self._all and not template.rooms and which(template.instance.config):
                 self._all.remove(template)
                 await template.close()

@@ -15,12 +15,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from sandroom.api.errors import WallUnavailableError
+from sandroom.api.settings import printable
 from sandroom.linux import watcher as messages
 from sandroom.linux.libc import pidfd_open
-from sandroom.model.errors import WallUnavailableError
-from sandroom.model.settings import printable
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _ACTIVITY_INTERVAL = 1
 
 
@@ -100,7 +100,7 @@ class Watcher:
         self.start()
         if not self._settled.is_set():
             try:
-                await asyncio.wait_for(self._settled.wait(), _PATIENCE)
+                await asyncio.wait_for(self._settled.wait(), _TIMEOUT)
             except TimeoutError:
                 self._fail()
         self._check_alive()

@@ -1,1 +1,1 @@
-"""The microVM wall: QEMU's microvm machine, in a yard."""
+"""The microVM wall: QEMU's microvm machine, in a jail."""

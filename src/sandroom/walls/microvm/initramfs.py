@@ -9,7 +9,7 @@ from pathlib import Path
 
 import zstandard
 
-from sandroom.model.errors import WallUnavailableError
+from sandroom.api.errors import WallUnavailableError
 
 _NEEDED = ("virtio_mmio", "virtio_console", "fuse", "overlay")
 _READERS = {".ko": open, ".xz": lzma.open, ".gz": gzip.open, ".zst": zstandard.open}

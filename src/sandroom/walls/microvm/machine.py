@@ -1,14 +1,14 @@
-"""Blueprint to QEMU's command line and the VM's boot steps. Pure."""
+"""LaunchConfig to QEMU's command line and the VM's boot steps. Pure."""
 
 import math
 import os
 from collections.abc import Iterable
 from typing import Literal
 
-from sandroom.walls.base import Blueprint
 from sandroom.walls.container import plan
-from sandroom.walls.container.yard import TOOLS
-from sandroom.walls.guest import steps
+from sandroom.walls.container.jail_plan import TOOLS
+from sandroom.walls.driver import LaunchConfig
+from sandroom.walls.jail import steps
 
 Accelerator = Literal["kvm", "tcg"]
 CHANNEL_FD, SHARE_FD, QMP_FD, STATE_FD = range(3, 7)
@@ -18,14 +18,14 @@ _CONFINED = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=
 _KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off cryptomgr.notests no_timer_check"
 
 
-def ram(room: Blueprint) -> int:
+def ram(room: LaunchConfig) -> int:
     """The room's files are in it too. Only what is touched costs the host anything."""
     half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     wanted = room.memory + room.disk if room.memory and room.disk else max(half, room.memory or 0)
     return (wanted + wanted // 32 + _KERNEL_SHARE) >> 21 << 21
 
 
-def boot_steps(host: plan.Host, room: Blueprint, modules: Iterable[str]) -> steps.Steps:
+def boot_steps(host: plan.Host, room: LaunchConfig, modules: Iterable[str]) -> steps.Steps:
     words: steps.Steps = ["mount", "devtmpfs", "/dev", "", "mount", "proc", "/proc", ""]
     words += [word for name in modules for word in ("module", f"/{name}")]
     words += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2", "mount-share", 9, "/share"]
@@ -44,7 +44,7 @@ def boot_steps(host: plan.Host, room: Blueprint, modules: Iterable[str]) -> step
 
 
 def command_line(
-    qemu: str, room: Blueprint, accelerator: Accelerator, tsc_khz: int, restores: bool
+    qemu: str, room: LaunchConfig, accelerator: Accelerator, tsc_khz: int, restores: bool
 ) -> list[object]:
     # Several emulated processors can crash a kernel that is patching its own code.
     cores = min(len(os.sched_getaffinity(0)), _MOST_PROCESSORS) if accelerator == "kvm" else 1

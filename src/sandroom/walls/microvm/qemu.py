@@ -12,16 +12,16 @@ from typing import IO, Any, Self
 
 from msgspec.structs import replace
 
-from sandroom.images.guest import guest_file
-from sandroom.images.monitors import find_kernel, find_qemu
+from sandroom.api.errors import SnapshotError, UnsupportedError, WallUnavailableError
+from sandroom.api.settings import Settings
+from sandroom.images.tools.monitors import find_kernel, find_qemu
 from sandroom.linux.ids import USER_ID
-from sandroom.model.errors import SnapshotError, UnsupportedError, WallUnavailableError
-from sandroom.model.settings import Settings
-from sandroom.walls.base import Blueprint, Guarantees
+from sandroom.linux.programs import guest_file
 from sandroom.walls.container import plan
-from sandroom.walls.container.chamber import ContainerChamber
-from sandroom.walls.container.yard import SHARE, TOOLS, Yard
-from sandroom.walls.guest.monitor import Program
+from sandroom.walls.container.instance import ContainerInstance
+from sandroom.walls.container.jail_plan import SHARE, TOOLS, Jail
+from sandroom.walls.driver import Guarantees, LaunchConfig
+from sandroom.walls.jail.monitor import Program
 from sandroom.walls.microvm import initramfs, machine
 from sandroom.walls.microvm.qmp import Qmp
 
@@ -125,25 +125,25 @@ class Qemu:
             warnings=() if self._kvm else (_EMULATED,),
         )
 
-    def yard(self, blueprint: Blueprint, scratch: Path, saved: Path | None) -> Yard:
-        if any(mount.writable for mount in blueprint.mounts):
+    def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
+        if any(mount.writable for mount in config.mounts):
             raise UnsupportedError(
                 "The microvm wall has no writable mounts.",
                 "Use copy_on_write=True and changes().apply(), or download().",
             )
         files = {"init": guest_file("boot").read_bytes(), **self._modules}
-        steps = machine.boot_steps(self._host, blueprint, self._modules)
+        steps = machine.boot_steps(self._host, config, self._modules)
         (scratch / "initramfs").write_bytes(initramfs.build(files, steps))
         (scratch / "initramfs").chmod(0o644)
         tools = {"boot": guest_file("boot"), "kernel": self._kernel, "scratch": scratch}
         if not self._qemu.is_relative_to("/usr"):
             tools["qemu"] = self._qemu.parent.parent
-        return Yard(machine.ram(blueprint) + _OVERHEAD, 256, tools, kvm=self._kvm)
+        return Jail(machine.ram(config) + _OVERHEAD, 256, tools, kvm=self._kvm)
 
     async def start(
         self,
-        yard: ContainerChamber,
-        blueprint: Blueprint,
+        jail: ContainerInstance,
+        config: LaunchConfig,
         scratch: Path,
         saved: Path | None,
         channel: socket.socket,
@@ -154,7 +154,7 @@ class Qemu:
             if is_system
             else f"{TOOLS}/qemu/{self._qemu.parent.name}/{self._qemu.name}"
         )
-        argv = machine.command_line(qemu, blueprint, self.accelerator, self._tsc_khz, bool(saved))
+        argv = machine.command_line(qemu, config, self.accelerator, self._tsc_khz, bool(saved))
         user = USER_ID if self._host.ids.has_range else 0
         with ExitStack() as passed:
             state = [passed.enter_context((saved / _STATE).open("rb"))] if saved else []
@@ -167,9 +167,9 @@ class Qemu:
                 passed.enter_context(control),
                 *state,
             ]
-            Program(yard, [f"{TOOLS}/boot", "serve-share", SHARE], (0, 0), [served.fileno()])
+            Program(jail, [f"{TOOLS}/boot", "serve-share", SHARE], (0, 0), [served.fileno()])
             run = _Run(
-                Program(yard, argv, (user, user), [each.fileno() for each in fds]), Qmp(ours)
+                Program(jail, argv, (user, user), [each.fileno() for each in fds]), Qmp(ours)
             )
         try:
             while saved and await run.qmp.status("query-status") == "inmigrate":

@@ -8,7 +8,7 @@ from typing import Any
 from sandroom.linux.sockets import Wire
 
 _MAX_LINE = 1 << 16
-_PATIENCE = 120
+_TIMEOUT = 120
 
 
 class Qmp:
@@ -45,7 +45,7 @@ class Qmp:
             await self.call("qmp_capabilities")
         request = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
         socket.send_fds(self._wire.socket, [request], [] if fd is None else [fd])
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             return await self._reply()
 
     async def status(self, command: str) -> object:

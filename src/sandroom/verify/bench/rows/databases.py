@@ -42,8 +42,8 @@ def initdb_and_start() -> Work:
     """The same programs with no sandbox, and as quick as they get: no syncing, and no pg_ctl."""
     import psycopg
 
-    from sandroom.images.postgres import find_postgres
-    from sandroom.model.settings import Settings
+    from sandroom.api.settings import Settings
+    from sandroom.images.tools.postgres import find_postgres
 
     programs = asyncio.run(find_postgres(Settings.from_environment())).server.parent
     how: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "cwd": "/"}

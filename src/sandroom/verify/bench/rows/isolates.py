@@ -67,7 +67,7 @@ def without_gas() -> Work:
     sys.path.insert(0, str(sources))
     gas, guest, quickjs = (import_module(f"isolate.build.{n}") for n in ("gas", "guest", "quickjs"))
 
-    from sandroom.isolate import guest as installed
+    from sandroom.walls.isolate import guest as installed
 
     with tempfile.TemporaryDirectory() as folder:
         vars(gas)["inject"] = lambda module: None

@@ -84,7 +84,7 @@ def live_isolates(count: int, label: str = "live isolates") -> Iterator[str]:
     yield f"{count} {label}: {each:.0f} KiB each; at most 128: {verdict}"
     yield f"a cell in each, in turn: {turn:.2f} ms"
 
-    from sandroom.isolate import guest
+    from sandroom.walls.isolate import guest
 
     module, initial = guest.GUEST_FILE.stat().st_size / MIB, guest.load().pages * 64
     yield f"module {module:.2f} MiB; initial memory {initial} KiB"

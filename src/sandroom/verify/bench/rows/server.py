@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import sandroom
-from sandroom.images.garbage import discard
-from sandroom.model.settings import Settings
-from sandroom.model.tenants import SCOPES, Terms
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SCOPES, TenantPolicy
+from sandroom.storage.garbage import discard
 from sandroom.store.access import Access
 from sandroom.store.sql import open_store
 from sandroom.verify.bench.peers import bubblewrap_program
@@ -49,7 +49,7 @@ def served(*, as_cluster: bool = False) -> Iterator[tuple[int, str, int]]:
         home = tempfile.mkdtemp(prefix="sandroom-bench-")
         stack.callback(discard, Path(home))
         access = Access(open_store(Settings(home=home)))
-        access.change_terms("bench", lambda _: Terms(allow=(), registries=False, rate=1e6))
+        access.change_policy("bench", lambda _: TenantPolicy(allow=(), registries=False, rate=1e6))
         token = access.create_token("bench", SCOPES, 3600)
         env = os.environ | {"SANDROOM_HOME": home, "SANDROOM_BWRAP": str(bubblewrap_program())}
         env |= {"SANDROOM_STORE": "", "SANDROOM_BUCKET": "", "SANDROOM_OFFLINE": "1"}

@@ -21,8 +21,8 @@ TRUE = "/usr/bin/true"
 @contextmanager
 def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
     """(runsc with its flags, a bundle on the host's root)."""
-    from sandroom.images.monitors import find_runsc
-    from sandroom.model.settings import Settings
+    from sandroom.api.settings import Settings
+    from sandroom.images.tools.monitors import find_runsc
 
     runsc, _ = asyncio.run(find_runsc(Settings.from_environment()))
     with runsc_state() as folder:

@@ -1,0 +1,270 @@
+"""Coding agents: what a caller may ask of them, and what they give back. No I/O."""
+
+import re
+from typing import Literal, NamedTuple, cast, get_args
+from urllib.parse import unquote, urlsplit
+
+from msgspec import Struct
+
+from sandroom.api.errors import InvalidRequestError, SandroomError, UnsupportedError, suggestion
+from sandroom.api.results import Enforced, State, StoppedBy
+from sandroom.api.rules import (
+    HOST_LOOPBACK,
+    WEB_PORTS,
+    is_plain_path,
+    join_authority,
+    normalise_host,
+    split_authority,
+)
+from sandroom.api.specs import Secret
+
+AgentName = Literal["claude-code", "codex", "opencode"]
+PermissionMode = Literal["bypassPermissions", "acceptEdits", "default", "plan"]
+EventType = Literal["text", "tool", "output", "denial", "notice"]
+GIT_TOKEN = "SANDROOM_GIT_TOKEN"  # the secret's name
+MAX_PROMPT = 4 << 20
+_LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+_URL_PATH = re.compile(r"[\w./~%+@:,=-]{0,1000}", re.ASCII)
+_WORD = re.compile(r"\w[\w./:@+\[\]-]{0,254}")
+
+
+class RepositoryError(SandroomError):
+    """A repository cannot be reached, read, or put in the room."""
+
+    code = "repository_unusable"
+    default_hint = "Check its URL. A private one needs git_token=."
+
+
+class AgentInfo(Struct, frozen=True, kw_only=True):
+    id: str  # also that of its room
+    name: AgentName
+    version: str
+    model: str | None  # None is the CLI's default
+    permission_mode: PermissionMode
+    state: State
+    created: float
+    enforced: Enforced
+
+
+class AgentEvent(Struct, frozen=True):
+    """A step of a run. `tool` is the CLI's own name for one."""
+
+    type: EventType
+    text: str
+    tool: str | None = None
+
+
+class AgentUsage(Struct, frozen=True, kw_only=True):
+    """Of one run, as the CLI reports it."""
+
+    input_tokens: int = 0  # with those that were cached
+    cached_tokens: int = 0
+    output_tokens: int = 0  # with reasoning
+    cost: float | None = None  # in US dollars, by the CLI's price list
+
+
+class AgentResult(Struct, frozen=True, kw_only=True):
+    """What an agent did. Unless it is `ok`, `error` says why."""
+
+    ok: bool
+    error: str | None
+    text: str
+    diff: str
+    usage: AgentUsage
+    denials: list[AgentEvent]
+    events: list[AgentEvent]
+    truncated: bool  # some events were dropped
+    conversation: str | None
+    stopped_by: StoppedBy | None
+    seconds: float
+
+
+class Provider(NamedTuple):
+    name: str
+    url: str
+
+    @property
+    def key_variable(self) -> str:
+        return f"{self.name.upper()}_API_KEY"
+
+    @property
+    def url_variable(self) -> str:
+        return f"{self.name.upper()}_BASE_URL"
+
+
+ANTHROPIC = Provider("anthropic", "https://api.anthropic.com")
+OPENAI = Provider("openai", "https://api.openai.com/v1")
+
+
+class Site(NamedTuple):
+    """A URL as a room reaches it, without its login."""
+
+    scheme: str
+    host: str
+    port: int
+    path: str  # with no slash at its end
+
+    @property
+    def rule(self) -> str:
+        return join_authority(self.host, self.port)
+
+    def url(self, login: str = "") -> str:
+        authority = self.rule.removesuffix(f":{WEB_PORTS[self.scheme]}")
+        return f"{self.scheme}://{login}{'@' * bool(login)}{authority}{self.path}"
+
+    def secret(self, what: str, value: str, hosts: list[str]) -> Secret:
+        if self.scheme == "http" and self.host != HOST_LOOPBACK:
+            raise InvalidRequestError(
+                f"The {what} would go to {self.host} unencrypted.", "Use an https:// URL."
+            )
+        return Secret(value.strip(), hosts)
+
+
+def _read_url(what: str, url: str) -> tuple[Site, str]:
+    """With the login. No error repeats the URL, which may hold a token."""
+    try:
+        parts = urlsplit(url.strip())
+        login, _, authority = parts.netloc.rpartition("@")
+        name, port = split_authority(authority)
+        host = normalise_host(name)
+        number = int(port or WEB_PORTS[parts.scheme])
+        is_plain = _URL_PATH.fullmatch(parts.path) and is_plain_path(parts.path)
+        if parts.scheme not in ("http", "https") or parts.query or parts.fragment or not is_plain:
+            raise ValueError
+    except (ValueError, KeyError):
+        raise InvalidRequestError(
+            f"The {what} is not an http:// or https:// URL of a host and a plain path.",
+            "Write it as https://example.com/path. A room cannot use SSH.",
+        ) from None
+    host = HOST_LOOPBACK if host in _LOOPBACK else host
+    return Site(parts.scheme, host, number, parts.path.rstrip("/")), login
+
+
+def check_word(what: str, text: str) -> str:
+    """It goes on a command line, where it must not pass for a flag."""
+    if not _WORD.fullmatch(text):
+        raise InvalidRequestError(f"{text!r:.80} cannot name a {what}.")
+    return text
+
+
+def check_ref(ref: str | None) -> None:
+    if ref is not None:
+        check_word("branch, tag or commit", ref)
+
+
+def _choose(what: str, text: str, choices: tuple[str, ...]) -> str:
+    for choice in choices:
+        if re.sub(r"[-_ ]", "", text).lower() == choice.replace("-", "").lower():
+            return choice
+    raise InvalidRequestError(f"There is no {what} {text!r:.80}.", suggestion(text[:80], choices))
+
+
+def agent_name(text: str) -> AgentName:
+    return cast(AgentName, _choose("agent", text, get_args(AgentName)))
+
+
+def provider_of(name: AgentName, model: str | None) -> Provider:
+    if name != "opencode":
+        return OPENAI if name == "codex" else ANTHROPIC
+    if re.match(r"openai/|gpt-|o\d", model or ""):
+        return OPENAI
+    if "/" in (model or "") and not re.match("anthropic/", model or ""):
+        raise UnsupportedError(
+            f"OpenCode is set up for Anthropic's and OpenAI's APIs only, not for {model!r:.80}.",
+            'Write model="anthropic/NAME" or "openai/NAME", with base_url= for another server.',
+        )
+    return ANTHROPIC
+
+
+class Setup(NamedTuple):
+    """A request for an agent, checked."""
+
+    name: AgentName
+    provider: Provider
+    site: Site
+    key: Secret
+    model: str | None
+    mode: PermissionMode
+
+    @classmethod
+    def of(
+        cls, name: str, api_key: str, base_url: str | None, model: str | None, mode: str | None
+    ) -> "Setup":
+        name = agent_name(name)
+        provider = provider_of(name, None if model is None else check_word("model", model))
+        modes = get_args(PermissionMode)
+        mode = _choose("permission mode", modes[0] if mode is None else mode, modes)
+        if name == "codex" and mode != modes[0]:
+            raise UnsupportedError(
+                f"Codex has no permission mode {mode!r} here: its sandbox cannot start in a room.",
+                "Leave permission_mode out. The room still contains it.",
+            )
+        site, login = _read_url("base_url", provider.url if base_url is None else base_url)
+        if login:
+            raise InvalidRequestError("The base_url holds a login.", "Pass the key as api_key.")
+        if not api_key.strip():
+            raise InvalidRequestError(
+                f"{name} needs an API key.",
+                f"Pass api_key=, or set {provider.key_variable} where the SDK or the command runs.",
+            )
+        key = site.secret("API key", api_key, [site.rule])
+        return cls(name, provider, site, key, model, cast(PermissionMode, mode))
+
+
+class Remote(NamedTuple):
+    """A repository's URL, checked."""
+
+    site: Site
+    user: str  # as in a URL. Empty if the token stands in its place.
+    token: Secret | None
+
+    @classmethod
+    def of(cls, url: str, token: str | None) -> "Remote":
+        site, login = _read_url("repository", url)
+        user, _, password = login.partition(":")
+        if token is None and not password:
+            user, password = "", user  # as in https://TOKEN@example.com
+        elif not re.fullmatch(r"[\w.%+~-]*", user, re.ASCII):
+            raise InvalidRequestError("The user in the repository's URL needs percent-encoding.")
+        else:
+            user = user or "x-access-token"
+        if not (value := unquote(password) if token is None else token) and token is None:
+            return cls(site, "", None)
+        hosts = [f"{site.rule}{path}/*" for path in _spellings(site.path)]
+        return cls(site, user, site.secret("git token", value, hosts))
+
+    @property
+    def rules(self) -> list[str]:
+        """Enough to fetch this repository, and neither to push nor to reach another."""
+        folders = [f"{self.site.rule}{path}" for path in _spellings(self.site.path)]
+        return [r for f in folders for r in (f"GET,HEAD {f}/*", f"POST {f}/git-upload-pack")]
+
+    def login(self, placeholder: str) -> str:
+        if not self.token:
+            return ""
+        return f"{self.user}:{placeholder}" if self.user else f"{placeholder}:"
+
+
+def _spellings(path: str) -> list[str]:
+    """Servers redirect from the one to the other."""
+    bare = path.removesuffix(".git").rstrip("/")
+    return [*dict.fromkeys([path, f"{bare}.git"] if bare else [path])]
+
+
+def is_url(repository: str) -> bool:
+    """Or else it is a path. As in git, `user@host:path` is not one."""
+    return bool(re.match(r"\s*(?!file:)([a-z+]+://|[^/@:]+@[^/@:]+:)", repository, re.IGNORECASE))
+
+
+def check_prompt(prompt: str) -> bytes:
+    if not prompt.lstrip("\ufeff").strip():
+        raise InvalidRequestError("The prompt is empty.", "Say what the agent should do.")
+    try:
+        data = prompt.encode()
+    except UnicodeError as error:
+        raise InvalidRequestError(f"The prompt is not valid Unicode: {error}.") from None
+    if len(data) > MAX_PROMPT:
+        raise InvalidRequestError(
+            f"The prompt is larger than {MAX_PROMPT >> 20} MiB.", "Put it in a file in the room."
+        )
+    return data

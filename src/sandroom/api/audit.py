@@ -1,0 +1,97 @@
+"""One room's entries in the audit log and the ledger."""
+
+import asyncio
+import itertools
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from sandroom.api.errors import StoreError
+from sandroom.api.results import Outcome
+
+_MAX_TEXT = 1000
+_MAX_ITEMS = 1000  # as many as a room has network rules
+_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,2000}@")
+
+Append = Callable[[str, str, str, dict[str, Any]], None]
+Settle = Callable[..., None]  # (outcome, **detail)
+
+
+def without_logins(text: str) -> str:
+    return _URL_LOGIN.sub("[redacted]@", text) if "@" in text else text
+
+
+class Pace:
+    """Lets a burst through, then only so many a second: a room must not fill the host's disk."""
+
+    def __init__(self, burst: int, a_second: int) -> None:
+        self._head_start = burst / a_second
+        self._interval = 1 / a_second
+        self._busy_until = 0.0
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        self._busy_until = max(self._busy_until, now) + self._interval
+        if (delay := self._busy_until - now - self._head_start) > 0:
+            await asyncio.sleep(delay)
+
+
+class Audit:
+    def __init__(self, append: Append, tenant: str, room: str) -> None:
+        self._append = append
+        self._tenant = tenant
+        self._room = room
+        self.hidden: list[str] = []
+        self._actions = (f"{room}-{number}" for number in itertools.count(1))
+        self._refusals = Pace(200, 20)
+        self.pace = Pace(50_000, 100)  # awaited before each action
+
+    def hide(self, value: str) -> None:
+        self.hidden = sorted({*self.hidden, value}, key=len, reverse=True)
+
+    def _redact(self, value: Any) -> Any:
+        if isinstance(value, str):
+            for secret in self.hidden:
+                value = value.replace(secret, "[redacted]")
+            is_cut = len(value) > 4 * _MAX_TEXT
+            value = without_logins(value[: 4 * _MAX_TEXT])
+            if is_cut or len(value) > _MAX_TEXT:
+                value = value[:_MAX_TEXT] + "…"
+            return value if value.isascii() else value.encode(errors="backslashreplace").decode()
+        if isinstance(value, list | tuple):
+            kept = [self._redact(item) for item in value[:_MAX_ITEMS]]
+            left_out = len(value) - len(kept)
+            return [*kept, f"… and {left_out} more"] if left_out else kept
+        return value
+
+    def record(self, event: str, /, **detail: Any) -> None:
+        """Raises StoreError, so that what cannot be recorded does not happen."""
+        self._write(event, detail)
+
+    def record_end(self, event: str, /, **detail: Any) -> None:
+        """For what has happened already."""
+        with suppress(StoreError):
+            self._write(event, detail)
+
+    def _write(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
+        clean = {key: self._redact(value) for key, value in detail.items() if value is not None}
+        self._append(self._tenant, self._room, event, clean | ledger)
+
+    def begin_action(self, event: str, kind: str, target: str, **detail: Any) -> Settle:
+        """Call before anything leaves. If the process dies first, the outcome is unknown."""
+        entry = {"action": next(self._actions), "kind": kind}
+        self._write(event, {"target": target, **detail}, **entry, outcome="pending")
+
+        def settle(outcome: Outcome, **detail: Any) -> None:
+            with suppress(StoreError):
+                self._write(f"{event}.done", {"target": target, **detail}, **entry, outcome=outcome)
+
+        return settle
+
+    async def refuse_action(self, event: str, kind: str, target: str, **detail: Any) -> None:
+        entry = {"action": next(self._actions), "kind": kind, "outcome": "refused"}
+        with suppress(StoreError):
+            self._write(event, {"target": target, **detail}, **entry)
+        await self._refusals.wait()

@@ -1,0 +1,39 @@
+"""What every wall says about a call to a host function."""
+
+import logging
+from collections.abc import Mapping
+from contextvars import ContextVar
+
+from sandroom.api.errors import FunctionError
+from sandroom.api.specs import Function
+
+MAX_REQUEST = 4 << 20
+MAX_RUNNING = 16
+BAD_ARGUMENTS = "The arguments do not fit the function."  # for the log, which holds no arguments
+BAD_ARGUMENTS_CODE = -32602  # JSON-RPC's "Invalid params"
+_log = logging.getLogger("sandroom")
+
+# During a call from the `host` command: each argument as it was typed, by position or name.
+shell_words: ContextVar[Mapping[str, str] | None] = ContextVar("shell_words", default=None)
+
+
+class BadArguments(Exception):
+    """The function was not run, because the arguments do not fit its signature."""
+
+
+def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str) -> str | None:
+    if name not in granted:
+        return f"{name[:100]!r} was not granted. Granted: {', '.join(sorted(granted)) or 'none'}."
+    if (budget := granted[name].max_calls) is not None and calls.get(name, 0) >= budget:
+        return f"{name} has used its max_calls of {budget}."
+    return None
+
+
+def describe_failure(name: str, error: BaseException) -> str:
+    """For the room, which sees nothing of an exception but its type."""
+    if isinstance(error, FunctionError):
+        return error.message
+    if isinstance(error, BadArguments):
+        return f"{name}: {error}"
+    _log.info("Host function %s raised", name, exc_info=error)
+    return f"{name} raised {type(error).__name__} on the host."

@@ -1,0 +1,72 @@
+"""Limits as the caller states them, and as numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import Struct
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.units import parse_count, parse_number, parse_seconds, parse_size
+
+# name: (parser, default, the least that a room can start with)
+_LIMITS: dict[str, tuple[Callable[[str, object], Any], object, object]] = {
+    "memory": (parse_size, "512MiB", "256KiB"),
+    "cpus": (parse_number, 1, 0.01),
+    "processes": (parse_count, 256, 1),
+    "disk": (parse_size, "1GiB", "64KiB"),
+    "output": (parse_size, "10MiB", 1),
+    "timeout": (parse_seconds, 60, 0.001),
+    "idle": (parse_seconds, 300, 0.001),
+    "lifetime": (parse_seconds, 3600, 0.001),
+    "gas": (parse_count, "unlimited", 1),
+}
+_DEFAULTS = {name: parse(name, default) for name, (parse, default, _) in _LIMITS.items()}
+
+
+class Quota(Struct, frozen=True, kw_only=True):
+    """Limits in bytes and seconds. None is unlimited."""
+
+    memory: int | None
+    cpus: float | None
+    processes: int | None
+    disk: int | None
+    output: int | None
+    timeout: float | None
+    idle: float | None
+    lifetime: float | None
+    gas: int | None
+    explicit: frozenset[str]  # these must hold, or the room is refused
+
+
+class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """What a room may use. A limit left as None has a safe default; "unlimited" lifts it."""
+
+    memory: int | str | None = None
+    cpus: float | str | None = None
+    processes: int | str | None = None
+    disk: int | str | None = None
+    output: int | str | None = None
+    timeout: float | str | None = None
+    idle: float | str | None = None
+    lifetime: float | str | None = None
+    gas: int | str | None = None
+
+    def __post_init__(self) -> None:
+        self.resolve()
+
+    def resolve(self) -> Quota:
+        stated = {}
+        for name, (parse, _, least) in _LIMITS.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            stated[name] = parse(f"limits.{name}", value)
+            if stated[name] is not None and stated[name] < parse(name, least):
+                raise InvalidRequestError(
+                    f"limits.{name} of {value!r} is too small.", f"Use at least {least}."
+                )
+        explicit = frozenset(name for name, value in stated.items() if value is not None)
+        return Quota(**(_DEFAULTS | stated), explicit=explicit)
+
+
+def deadline(stated: float | str | None, default: float | None) -> float | None:
+    return default if stated is None else parse_seconds("timeout", stated)

@@ -1,0 +1,1 @@
+"""The operation table: one struct for each thing that a caller can ask for."""

@@ -1,0 +1,107 @@
+"""Operations on images. Those that take long send their progress as stderr."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from sandroom.api.images import (
+    HOST,
+    MAX_BASE_LAYERS,
+    MAX_LAYERS,
+    AnyStep,
+    Digest,
+    ImageConfig,
+    ImageInfo,
+)
+from sandroom.api.limits import Limits
+from sandroom.api.operations.rooms import Operation
+
+
+class Built(Struct, frozen=True, kw_only=True):
+    """The image, or else the uploads to send before asking again."""
+
+    image: ImageInfo | None = None
+    missing: tuple[Digest, ...] = ()
+
+
+class Pruned(Struct, frozen=True, kw_only=True):
+    """What a prune removed."""
+
+    steps: int
+    package_layers: int
+    bytes: int  # of the archives of layers
+
+
+class Layer(Struct, frozen=True, forbid_unknown_fields=True):
+    """A tar archive, which may be compressed with gzip or zstd."""
+
+    upload: Digest
+    uncompressed: Digest
+
+
+class Login(Struct, frozen=True, forbid_unknown_fields=True):
+    """For one pull. It is never stored."""
+
+    username: str
+    password: str
+
+    def __repr__(self) -> str:
+        return f"Login({self.username!r}, <hidden>)"
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:  # msgspec's would show the password
+        return [("username", self.username)]
+
+
+class BuildImage(Operation[Built], frozen=True, kw_only=True):
+    """Apply steps to an image, each in a room unless it is cached, and perhaps name the result."""
+
+    scope, route = "images", "POST /api/images"
+    base: str = HOST  # or "scratch", or an image's name or id
+    steps: Annotated[tuple[AnyStep, ...], Meta(max_length=MAX_LAYERS)] = ()
+    name: str | None = None
+    rebuild: bool = False
+    limits: Limits = Limits()  # for each step's room
+    wall: str | None = None  # the same
+
+
+class PullImage(Operation[ImageInfo], frozen=True, kw_only=True):
+    """Get an image from an OCI registry, unless that reference was pulled before."""
+
+    scope, route = "images", "POST /api/images/pull"
+    reference: str
+    login: Login | None = None
+    refresh: bool = False
+
+
+class ImportImage(Operation[Built], frozen=True, kw_only=True):
+    """Make an image of uploaded OCI layers, lowest first."""
+
+    scope, route = "images", "POST /api/images/import"
+    layers: Annotated[tuple[Layer, ...], Meta(max_length=MAX_BASE_LAYERS)]
+    config: ImageConfig = ImageConfig()
+
+
+class GetImage(Operation[ImageInfo], frozen=True, kw_only=True):
+    """Describe an image, by name or id."""
+
+    scope, route = "images", "GET /api/images/{image}"
+    image: str
+
+
+class ListImages(Operation[list[ImageInfo]], frozen=True, kw_only=True):
+    """List the images that have a name."""
+
+    scope, route = "images", "GET /api/images"
+
+
+class RemoveImage(Operation[None], frozen=True, kw_only=True):
+    """Remove a name, or every name of an id. Rooms and snapshots made from the image go on."""
+
+    scope, route = "images", "DELETE /api/images/{image}"
+    image: str
+
+
+class PruneImages(Operation[Pruned], frozen=True, kw_only=True):
+    """Remove cached steps and pulls, images with no name, and package layers that no room uses."""
+
+    scope, route = "images", "POST /api/images/prune"

@@ -1,0 +1,469 @@
+"""Operations on rooms. Each is one struct, with its result, scope and route."""
+
+from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from sandroom.api.errors import invalid
+from sandroom.api.metering import Period, UsageRow
+from sandroom.api.results import (
+    Action,
+    Cell,
+    ChangeReport,
+    Event,
+    FileEvent,
+    FileInfo,
+    Outcome,
+    Output,
+    ProcessInfo,
+    Result,
+    RoomInfo,
+    Snapshot,
+    Usage,
+    Versions,
+)
+from sandroom.api.specs import Network, RoomSpec, Secret
+
+R = TypeVar("R")
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Extent = Annotated[int, Meta(ge=1, le=65535)]
+Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
+TransferId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+MAX_READ = 8 << 20
+MAX_COUNT = 2**62
+
+
+class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
+    scope: ClassVar[str]
+    route: ClassVar[str]
+    can_be_cancelled: ClassVar[bool] = True
+
+    @property
+    def starts_room(self) -> bool:
+        return type(self).__name__.startswith(("Create", "Fork", "RunOnce", "Build"))
+
+    def validated(self) -> Self:
+        """A struct's constructor checks no types."""
+        try:
+            return msgspec.convert(msgspec.structs.asdict(self), type(self))
+        except msgspec.ValidationError as error:
+            raise invalid(error) from None
+
+    def undo(self, result: R) -> "Operation[None] | None":
+        """What to do if the caller has given up, and so will never hear of the result."""
+        return None
+
+
+class OnRoom(Operation[R], frozen=True, kw_only=True):
+    room: str
+
+
+class OnProcess(OnRoom[R], frozen=True, kw_only=True):
+    scope = "exec"
+    process: str
+
+
+class OnPath(OnRoom[R], frozen=True, kw_only=True):
+    scope = "files"
+    path: str
+    user: str | None = None
+
+
+class FilePart(OnPath[R], frozen=True, kw_only=True):
+    """Calls that name the same `transfer` read or write one version of a file between them."""
+
+    transfer: TransferId | None = None  # chosen by the caller
+    part: Count = 0  # counts the transfer's calls. Its options are those of the first.
+
+
+class Command(OnRoom[R], frozen=True, kw_only=True):
+    scope = "exec"
+    command: str | Annotated[list[str], Meta(min_length=1)]
+    cwd: str | None = None
+    env: dict[str, str] | None = None
+    user: str | None = None
+    timeout: float | str | None = None
+
+
+class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
+    """Start a room."""
+
+    scope, route = "rooms", "POST /api/rooms"
+    spec: RoomSpec
+
+    def undo(self, result: RoomInfo) -> "CloseRoom":
+        return CloseRoom(room=result.id)
+
+
+class RunOnce(Operation[Cell], frozen=True, kw_only=True):
+    """Start a room, write `files`, run either `code` or a `command`, and destroy the room."""
+
+    scope, route = "exec", "POST /api/run"
+    spec: RoomSpec
+    code: str | None = None
+    language: str | None = None  # JavaScript runs in an isolate, unless a wall is named
+    command: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    stdin: bytes = b""
+    files: Annotated[dict[str, bytes], Meta(max_length=1000)] = {}
+    timeout: float | str | None = None
+
+
+class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
+    """List open rooms, oldest first."""
+
+    scope, route = "rooms", "GET /api/rooms"
+
+
+class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Have the room close so long from now."""
+
+    scope, route = "rooms", "PUT /api/rooms/{room}/lifetime"
+    lifetime: float | str
+
+
+class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Describe a room, without waking it."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}"
+
+
+class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
+    """Pause the room's processes until its next use: now, or `after` a time, which replaces any."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/sleep"
+    after: float | str | None = None
+    to_disk: bool = False  # now, on the gvisor and microvm walls
+
+
+class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Add or change labels, or remove those that are None. The others stay."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/labels"
+    labels: dict[str, str | None] = {}
+
+
+class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
+    """Say what a room has used, without waking it. This still works after it has closed."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}/usage"
+
+
+class GetVersions(OnRoom[Versions], frozen=True, kw_only=True):
+    """Say which kernel, runtime and image a room runs on."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}/versions"
+
+
+class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Start a room with this one's limits and doors, and what a snapshot of it would capture."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/fork"
+
+    def undo(self, result: RoomInfo) -> "CloseRoom":
+        return CloseRoom(room=result.id)
+
+
+class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
+    """Save a room's state."""
+
+    scope, route = "snapshots", "POST /api/rooms/{room}/snapshots"
+    files_only: bool = False
+    expires_in: float | str | None = None
+
+    def undo(self, result: Snapshot) -> "RemoveSnapshot":
+        return RemoveSnapshot(snapshot=result.id)
+
+
+class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
+    """List snapshots, oldest first."""
+
+    scope, route = "snapshots", "GET /api/snapshots"
+
+
+class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
+    """Remove a snapshot. Rooms that started from it go on."""
+
+    scope, route = "snapshots", "DELETE /api/snapshots/{snapshot}"
+    snapshot: str
+
+
+class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
+    """Read part of a snapshot, as the one file that can be imported."""
+
+    scope, route = "snapshots", "GET /api/snapshots/{snapshot}/content"
+    snapshot: str
+    offset: Count = 0
+    length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
+
+
+class ImportSnapshot(Operation[Snapshot], frozen=True, kw_only=True):
+    """Take in an exported snapshot that has been uploaded, under a new id."""
+
+    scope, route = "snapshots", "POST /api/snapshots"
+    upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
+    expires_in: float | str | None = None
+
+
+class CloseRoom(OnRoom[None], frozen=True, kw_only=True):
+    """Destroy a room with its processes and files."""
+
+    scope, route = "rooms", "DELETE /api/rooms/{room}"
+    can_be_cancelled = False
+
+
+class Exec(Command[Result], frozen=True, kw_only=True):
+    """Run a command to its end."""
+
+    route = "POST /api/rooms/{room}/exec"
+    stdin: bytes = b""
+
+
+class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
+    """Run code in the room's interpreter, which keeps its variables."""
+
+    scope, route = "exec", "POST /api/rooms/{room}/run"
+    code: str
+    language: str | None = None  # the wall's own: Python, or JavaScript in an isolate
+    timeout: float | str | None = None
+    context: str | None = None  # another interpreter, which OpenContext made
+    env: dict[str, str] | None = None  # for this cell only
+
+
+class InterruptCell(OnRoom[None], frozen=True, kw_only=True):
+    """Interrupt the cell that is running, if any."""
+
+    scope, route = "exec", "POST /api/rooms/{room}/interrupt"
+    context: str | None = None
+
+
+class Spawn(Command[ProcessInfo], frozen=True, kw_only=True):
+    """Start a command and leave it running."""
+
+    route = "POST /api/rooms/{room}/processes"
+    pty: bool = False
+    rows: Extent = 24
+    columns: Extent = 80
+    backpressure: bool = False
+
+    def undo(self, result: ProcessInfo) -> "Signal":
+        return Signal(room=self.room, process=result.id)
+
+
+class ListProcesses(OnRoom[list[ProcessInfo]], frozen=True, kw_only=True):
+    """List spawned processes, running and recently ended."""
+
+    scope, route = "exec", "GET /api/rooms/{room}/processes"
+
+
+class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
+    """Wait for output past an offset, or for the process to end."""
+
+    route = "GET /api/rooms/{room}/processes/{process}/output"
+    offset: Count = 0
+
+
+class WriteInput(OnProcess[None], frozen=True, kw_only=True):
+    """Write to a process's stdin, and optionally end it."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/input"
+    data: bytes = b""
+    end: bool = False
+
+
+class Resize(OnProcess[None], frozen=True, kw_only=True):
+    """Change the size of a process's terminal."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/size"
+    rows: Extent
+    columns: Extent
+
+
+class Signal(OnProcess[None], frozen=True, kw_only=True):
+    """Signal a process's group. SIGKILL reaches everything that it started."""
+
+    route = "POST /api/rooms/{room}/processes/{process}/signal"
+    signal: Annotated[int, Meta(ge=1, le=64)] = 9
+
+
+class Wait(OnProcess[Result], frozen=True, kw_only=True):
+    """Wait for a process to end."""
+
+    route = "GET /api/rooms/{room}/processes/{process}/result"
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+
+
+class ReadFile(FilePart[bytes], frozen=True, kw_only=True):
+    """Read part of a file, or a transfer's next part. Less than `length` means that it ended."""
+
+    route = "GET /api/rooms/{room}/files/content"
+    offset: Count = 0
+    length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
+    limit: Count = MAX_COUNT  # for all of a transfer's parts together
+
+    @property
+    def total(self) -> int:
+        return self.limit if self.transfer else min(self.length, self.limit)
+
+
+class WriteFile(FilePart[None], frozen=True, kw_only=True):
+    """Write or append to a file, whole or not at all, making its folders."""
+
+    route = "PUT /api/rooms/{room}/files/content"
+    data: bytes
+    append: bool = False
+    mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
+    keep_mode: bool = False  # `mode` is for a new file, and can only make an old one executable
+    more: bool = False  # the transfer has further parts, and the file changes with the last
+
+
+class ListFiles(OnPath[list[FileInfo]], frozen=True, kw_only=True):
+    """List a folder, sorted by name."""
+
+    route = "GET /api/rooms/{room}/files"
+    recursive: bool = False
+
+
+class Stat(OnPath[FileInfo], frozen=True, kw_only=True):
+    """Describe a path, without following a final symlink."""
+
+    route = "GET /api/rooms/{room}/files/stat"
+
+
+class MakeFolder(OnPath[None], frozen=True, kw_only=True):
+    """Make a folder and its parents."""
+
+    route = "POST /api/rooms/{room}/files/folder"
+
+
+class MakeLink(OnPath[None], frozen=True, kw_only=True):
+    """Make a symlink."""
+
+    route = "POST /api/rooms/{room}/files/link"
+    target: str
+    replace: bool = False  # a file, a symlink or an empty folder that is there
+
+
+class Move(OnPath[None], frozen=True, kw_only=True):
+    """Rename a file or folder."""
+
+    route = "POST /api/rooms/{room}/files/move"
+    destination: str
+
+
+class Remove(OnPath[None], frozen=True, kw_only=True):
+    """Remove a file or folder."""
+
+    route = "DELETE /api/rooms/{room}/files"
+    recursive: bool = True
+
+
+class StartWatch(OnPath[str], frozen=True, kw_only=True):
+    """Begin watching a folder, and give the watch's id."""
+
+    route = "POST /api/rooms/{room}/watches"
+    recursive: bool = True
+
+    def undo(self, result: str) -> "StopWatch":
+        return StopWatch(room=self.room, watch=result)
+
+
+class ReadWatch(OnRoom[list[FileEvent]], frozen=True, kw_only=True):
+    """Wait for changes. The list is empty after a timeout, or once the watch is stopped."""
+
+    scope, route = "files", "GET /api/rooms/{room}/watches/{watch}"
+    watch: str
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+
+
+class StopWatch(OnRoom[None], frozen=True, kw_only=True):
+    """End a watch."""
+
+    scope, route = "files", "DELETE /api/rooms/{room}/watches/{watch}"
+    watch: str
+
+
+class SetNetwork(OnRoom[None], frozen=True, kw_only=True):
+    """Replace the room's network rules, and cut connections that they no longer allow."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/network"
+    network: Network
+
+
+class SetSecret(OnRoom[None], frozen=True, kw_only=True):
+    """Add or rotate a secret, or revoke it with None."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/secrets/{name}"
+    name: str
+    secret: Secret | None
+
+
+class Expose(OnRoom[str], frozen=True, kw_only=True):
+    """Give a URL on the host's loopback that reaches a port of the room."""
+
+    scope, route = "doors", "PUT /api/rooms/{room}/ports/{port}"
+    port: Extent
+
+
+class Unexpose(OnRoom[None], frozen=True, kw_only=True):
+    """Shut an exposed port and its connections."""
+
+    scope, route = "doors", "DELETE /api/rooms/{room}/ports/{port}"
+    port: Extent
+
+
+class ReadChanges(OnRoom[ChangeReport], frozen=True, kw_only=True):
+    """Capture what the room changed in a copy-on-write mount."""
+
+    scope, route = "doors", "POST /api/rooms/{room}/changes"
+    target: str | None = None
+
+
+class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
+    """Apply captured changes to the host, or drop them from the room."""
+
+    scope, route = "doors", "POST /api/rooms/{room}/changes/{changes}"
+    changes: str
+    action: Literal["apply", "drop"]
+
+
+class ListRecords(Operation[R], frozen=True, kw_only=True):
+    """A list that is too long to make whole, and so is paged where it is stored."""
+
+    since: Time = 0
+    first: Count = 2**62
+
+
+class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
+    """Report what the tenant's rooms have used, for each wall and period."""
+
+    scope, route = "usage", "GET /api/usage"
+    until: Time = 1e12
+    by: Period = "total"
+    all_tenants: bool = False  # needs the operator scope
+
+
+class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
+    """Read the audit log, oldest first. `limit` keeps the newest."""
+
+    scope, route = "audit", "GET /api/events"
+    room: str | None = None
+    type: str | None = None
+    limit: Count | None = None
+
+
+class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):
+    """Read the ledger of outbound requests and host-function calls."""
+
+    scope, route = "audit", "GET /api/actions"
+    room: str | None = None
+    outcome: Outcome | None = None
+    reconciled: bool | None = None
+
+
+class Reconcile(Operation[Action], frozen=True, kw_only=True):
+    """Record that an action's unknown outcome has been looked into."""
+
+    scope, route = "audit", "POST /api/actions/{action}/reconcile"
+    action: str
+    note: str = ""

@@ -1,0 +1,11 @@
+"""Operations on a read or a write of a file that takes several calls."""
+
+from sandroom.api.operations.rooms import OnRoom, TransferId
+
+
+class CancelTransfer(OnRoom[None], frozen=True, kw_only=True):
+    """Give up a read or a write that is under way. One that has ended is no error."""
+
+    scope, route = "files", "DELETE /api/rooms/{room}/transfers/{transfer}"
+    can_be_cancelled = False
+    transfer: TransferId

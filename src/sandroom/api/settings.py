@@ -1,0 +1,80 @@
+"""Settings of this installation, read from SANDROOM_* variables."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import platformdirs
+
+from sandroom.api.errors import InvalidRequestError, WallUnavailableError
+from sandroom.api.units import parse_size
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    home: str = ""
+    wall: Literal["container", "gvisor", "microvm"] = "container"
+    offline: bool = False
+    quiet: bool = False
+    bwrap: str = ""
+    python: str = ""
+    runsc: str = ""
+    qemu: str = ""
+    kernel: str = ""
+    accelerator: Literal["kvm", "tcg"] = "kvm"
+    seal_key: str = ""
+    store: str = ""  # a PostgreSQL URL, in place of SQLite
+    bucket: str = ""  # an S3 URL, for snapshots and images
+    cluster_key: str = ""
+    sleep_to_disk: bool = False
+    cgroup: str = ""
+    registry: str = ""
+    postgres: str = ""
+    pool: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 2
+    max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024
+    hot_isolates: Annotated[int, msgspec.Meta(ge=1)] = 1024
+    audit_days: Annotated[float, msgspec.Meta(gt=0)] = 30
+    snapshot_days: Annotated[float, msgspec.Meta(gt=0)] = 30
+    max_image_size: str = "16GiB"
+
+    @property
+    def image_size_limit(self) -> int:
+        return parse_size("SANDROOM_MAX_IMAGE_SIZE", self.max_image_size) or 2**62
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        values = {"home": platformdirs.user_data_dir("sandroom")}
+        for name in cls.__struct_fields__:
+            variable = f"SANDROOM_{name.upper()}"
+            if value := os.environ.get(variable):
+                values[name] = value
+                try:
+                    msgspec.convert(values, cls, strict=False)
+                except msgspec.ValidationError as error:
+                    raise InvalidRequestError(f"{variable} cannot be {value!r}: {error}.") from None
+        values["home"] = os.path.abspath(os.path.expanduser(values["home"]))
+        return msgspec.convert(values, cls, strict=False)
+
+    def folder(self, name: str) -> Path:
+        """A folder of the home, private to this user."""
+        path = Path(self.home, name)
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return path
+
+    def say(self, progress: str) -> None:
+        if not self.quiet:
+            print(f"sandroom: {printable(progress)}", file=sys.stderr, flush=True)
+
+
+def need_linux(what: str) -> None:
+    if sys.platform != "linux":
+        raise WallUnavailableError(
+            f"{what} needs Linux, and this is {sys.platform}.",
+            "Run it in a Linux virtual machine, or in WSL 2 on Windows. An Isolate runs anywhere.",
+        )
+
+
+def printable(text: str) -> str:
+    """Text from a room, with nothing left in it that a terminal would act on."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,265 @@
+"""What a caller asks a room to be. Each spec checks itself when it is made."""
+
+import keyword
+import os
+import posixpath
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import force_setattr
+
+from sandroom.api.audit import without_logins
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.rules import Rule, parse_rule
+from sandroom.api.units import parse_count, parse_size
+
+WORKSPACE = "/workspace"
+PRIVATE_FOLDER = "/.sandroom"
+MAX_RULES = 1000
+MAX_MOUNTS = 900  # bubblewrap takes 9,000 arguments, and a mount needs five or more
+_VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+T = TypeVar("T")
+
+
+def checked(name: str, value: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if isinstance(cause := error.__cause__, InvalidRequestError):
+            raise cause from None
+        raise InvalidRequestError(f"Bad {name}: {error}.") from None
+
+
+def check_text(name: str, *texts: str) -> None:
+    """Text that is about to become a C string."""
+    for text in texts:
+        try:
+            if b"\0" in text.encode(errors="surrogateescape"):
+                raise InvalidRequestError(f"{name} contains a NUL character.")
+        except UnicodeEncodeError as error:
+            raise InvalidRequestError(f"{name} is not valid Unicode: {error.reason}.") from None
+
+
+def check_environment(env: Mapping[str, str]) -> None:
+    for name, value in env.items():
+        check_text(f"Variable {name!r}", name, value)
+        if not name or "=" in name:
+            raise InvalidRequestError(f"{name!r} cannot name an environment variable.")
+
+
+def room_path(path: str, start: str = WORKSPACE) -> str:
+    check_text("The path", path)
+    if not path:
+        raise InvalidRequestError("The path is empty.", f'Use "." for {start}.')
+    return posixpath.join(start, path)
+
+
+def path_text(path: object) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+
+def _is_dotted_name(name: str) -> bool:
+    return all(part.isidentifier() and not keyword.iskeyword(part) for part in name.split("."))
+
+
+class Mount(Struct, frozen=True, forbid_unknown_fields=True):
+    """A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
+
+    It shows everything under `source`, sockets included. A writable one is outside limits.disk.
+    """
+
+    source: Any  # str or os.PathLike; kept as an absolute str
+    target: str
+    writable: bool = False
+    copy_on_write: bool = False
+
+    def __post_init__(self) -> None:
+        source = checked("mount source", path_text(self.source), str)
+        target = room_path(checked("mount target", path_text(self.target), str))
+        target = "/" + posixpath.normpath(target).lstrip("/")
+        checked("mount mode", (self.writable, self.copy_on_write), tuple[bool, bool])
+        check_text("The mount source", source)
+        if not source:
+            raise InvalidRequestError("The mount source is empty.", 'Use "." for this folder.')
+        if self.writable and self.copy_on_write:
+            raise InvalidRequestError("A mount is either writable or copy_on_write, not both.")
+        if "/" + target.split("/")[1] in ("/", "/proc", "/dev", PRIVATE_FOLDER):
+            raise InvalidRequestError(f"Nothing can be mounted at {target}.", "Try /data.")
+        force_setattr(self, "source", os.path.abspath(os.path.expanduser(source)))
+        force_setattr(self, "target", target)
+
+    @property
+    def mode(self) -> str:
+        return "rw" if self.writable else "cow" if self.copy_on_write else "ro"
+
+
+def private_mount(source: object, name: str, *, copy_on_write: bool = False) -> Mount:
+    """For Sandroom's own tools, where no image can be in the way and no snapshot looks."""
+    mount = Mount(source, "/unused", copy_on_write=copy_on_write)
+    force_setattr(mount, "target", f"{PRIVATE_FOLDER}/tools/{name}")
+    return mount
+
+
+class Network(Struct, frozen=True, forbid_unknown_fields=True):
+    """Where a room may connect. An allowed host can receive anything that the room knows."""
+
+    allow: Sequence[str] = ()
+    registries: bool = False
+    max_requests: int | None = None
+    max_bytes: int | str | None = None
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "allow", checked("network.allow", self.allow, tuple[str, ...]))
+        checked("network.registries", self.registries, bool)
+        if len(self.allow) > MAX_RULES:
+            raise InvalidRequestError(f"A network has at most {MAX_RULES} rules.", "Use wildcards.")
+        self.rules(), self.request_budget(), self.byte_budget()
+
+    def rules(self) -> list[Rule]:
+        return [parse_rule(text) for text in self.allow]
+
+    def request_budget(self) -> int | None:
+        stated = self.max_requests
+        return None if stated is None else parse_count("network.max_requests", stated)
+
+    def byte_budget(self) -> int | None:
+        return None if self.max_bytes is None else parse_size("network.max_bytes", self.max_bytes)
+
+
+class Secret(Struct, frozen=True, forbid_unknown_fields=True):
+    """A value that the proxy puts into request headers for `hosts`; the room gets a placeholder.
+
+    It opens no route: the network must allow the hosts too.
+    """
+
+    value: str
+    hosts: Sequence[str]
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "hosts", checked("secret hosts", self.hosts, tuple[str, ...]))
+        value = checked("secret value", self.value, str)
+        if not (0 < len(value) <= 16384 and value.isprintable() and value == value.strip()):
+            raise InvalidRequestError(
+                "A secret must be one line of up to 16,384 characters, with no space at its ends.",
+                "If it came from a file, strip() the line ending.",
+            )
+        if not self.hosts or any(rule.host == "*" for rule in self.rules()):
+            raise InvalidRequestError("A secret needs named hosts.", 'Pass hosts=["example.com"].')
+
+    def __repr__(self) -> str:
+        return f"Secret(<hidden>, hosts={list(self.hosts)})"
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:  # msgspec's would show the value
+        return [("hosts", self.hosts)]
+
+    def rules(self) -> list[Rule]:
+        return [parse_rule(text, any_port_by_default=True) for text in self.hosts]
+
+
+class Function(Struct, frozen=True, forbid_unknown_fields=True):
+    """A host function with a budget of calls, or its own deadline in seconds.
+
+    It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called
+    `run`, as a sqlite3 connection needs, and no timeout can then end the wait for it.
+    """
+
+    function: Callable[..., Any]
+    max_calls: int | None = None
+    timeout: float = 60
+    inline: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise InvalidRequestError(f"A host function must be callable, not {self.function!r}.")
+        if self.max_calls is not None:
+            parse_count("max_calls", checked("max_calls", self.max_calls, int))
+        if not checked("function timeout", self.timeout, float) > 0:
+            raise InvalidRequestError("A function's timeout must be positive.")
+
+
+def check_function_name(name: str) -> None:
+    if not _is_dotted_name(name) or "._" in f".{name}":
+        raise InvalidRequestError(
+            f"{name!r} cannot name a host function.", 'Use a name such as "posts.read".'
+        )
+
+
+def check_secret_name(name: str) -> None:
+    if not _VARIABLE.fullmatch(name):
+        raise InvalidRequestError(f"{name!r} cannot name a secret.", "Use a name like API_TOKEN.")
+
+
+class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    wall: str | None = None  # the snapshot's, or else "container"
+    image: str | None = None  # a stored one's name or id
+    snapshot: str | None = None
+    files_only: bool = False  # of the snapshot, without its memory
+    limits: Limits = Limits()
+    packages: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    env: dict[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+    network: Network | None = None
+    secrets: dict[str, Secret] = {}
+    functions: dict[str, Function] = {}
+    databases: dict[str, str] = {}  # variable: the database's id
+    modules: dict[str, str] = {}
+    seed: int | str | None = None
+    clock: float | str | None = None
+    labels: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        check_environment(self.env)
+        if len(self.labels) + sum(map(len, (*self.labels, *self.labels.values()))) > 65536:
+            raise InvalidRequestError("A room's labels take at most 64 KiB.")
+        if self.image is not None and self.snapshot is not None:
+            raise InvalidRequestError("A snapshot has its image already.", "Leave image= out.")
+        for name in self.databases:
+            if not _VARIABLE.fullmatch(name) or name in self.env or name in self.secrets:
+                raise InvalidRequestError(
+                    f"{name!r} cannot name a database.", "Use a free variable, like DATABASE_URL."
+                )
+        for package in self.packages:
+            if not package.strip() or package.lstrip()[0] == "-" or not package.isprintable():
+                raise InvalidRequestError(
+                    f"{package!r} is not a package.", 'Use names such as "pandas" or "rich>=13".'
+                )
+        for module in self.preload:
+            if not _is_dotted_name(module):
+                raise InvalidRequestError(
+                    f"{module!r} is not a module name.", 'preload= takes names such as "pandas".'
+                )
+        for name in self.secrets:
+            check_secret_name(name)
+            if name in self.env:
+                raise InvalidRequestError(f"{name} is both a secret and in env.", "Keep one.")
+        for name, function in self.functions.items():
+            check_function_name(name)
+            if function.inline:
+                raise InvalidRequestError(f"A Room cannot call {name} inline.", "Use Isolate.")
+        if len(self.mounts) > MAX_MOUNTS:
+            raise InvalidRequestError(f"A room has at most {MAX_MOUNTS} mounts.")
+        targets = [mount.target for mount in self.mounts]
+        if twice := [target for target in targets if targets.count(target) > 1]:
+            raise InvalidRequestError(f"Two mounts have the target {twice[0]}.")
+
+    def doors(self) -> dict[str, Any]:
+        doors = {
+            "image": self.image,
+            "snapshot": self.snapshot,
+            "packages": [without_logins(package) for package in self.packages],
+            "preload": self.preload,
+            "mounts": [f"{m.source}:{m.target}:{m.mode}" for m in self.mounts],
+            "allow": self.network and self.network.allow,
+            "registries": self.network and self.network.registries,
+            "secrets": list(self.secrets),
+            "functions": list(self.functions),
+            "databases": list(self.databases.values()),
+            "modules": list(self.modules),
+        }
+        return {name: value for name, value in doors.items() if value}

@@ -1,0 +1,263 @@
+"""Reads from an OCI registry. What it gets is trusted only as far as its hash."""
+
+import asyncio
+import base64
+import hashlib
+import ipaddress
+import re
+import socket
+import urllib.request
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import IO, TypeVar
+
+import httpx2
+import msgspec
+
+from sandroom.api.errors import ForbiddenError, ImageError, NotFoundError
+from sandroom.api.operations.images import Login
+from sandroom.api.rules import WEB_PORTS
+from sandroom.api.settings import printable
+from sandroom.api.specs import Network
+from sandroom.api.tenants import TenantPolicy
+from sandroom.images import oci
+from sandroom.images.oci import Descriptor, Manifest, Reference
+from sandroom.network.dialler import Dialler
+from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.network.trust import host_trust
+
+T = TypeVar("T")
+_TIMEOUT = 60
+_DOCUMENT_TIMEOUT = 120
+_MAX_REDIRECTS = 5
+_ATTEMPTS = 3
+_PARAMETER = re.compile(r'(\w{1,40})=(?:"([^"]*)"|([^\s,]+))')
+_RETRY = "Check the reference and the connection. Layers that have arrived are kept."
+
+
+class _Token(msgspec.Struct):
+    token: str = ""
+    access_token: str = ""
+
+
+class _Busy(httpx2.TransportError):
+    pass
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.rstrip(".") == "localhost"
+
+
+def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
+    """A registry names other URLs, for tokens and for blobs."""
+    is_local = is_loopback(url.host)
+    if url.scheme not in ("https", "http" if is_local else "https") or (
+        is_local and not is_loopback(registry.host)
+    ):
+        raise ImageError(
+            f"The registry leads to {url.scheme:.10}://{url.host:.200}, which is refused.",
+            "A registry that is not on loopback must stay on HTTPS, and off loopback.",
+        )
+
+
+async def keep_to_policy(policy: TenantPolicy, request: httpx2.Request) -> None:
+    """Judges the name, then its addresses, and then points the request at one of those."""
+    url, dialler = request.url, Dialler(host_trust())
+    to = Destination(url.raw_host.decode(), url.port or WEB_PORTS[url.scheme])
+    policy.check_rule(f"GET {to}")
+    has_proxy = bool(urllib.request.getproxies_environment().keys() & {"https", "all"})
+    try:
+        addresses = await dialler.resolve(to.host)
+        for address in addresses:
+            Policy(Network(allow=policy.allow).rules()).vet(to, address, dialler.is_own)
+    except Refusal:
+        raise ForbiddenError(
+            f"This tenant may not pull from {to}, which is not at a public address.",
+            "Ask the operator, or import the image from an archive.",
+        ) from None
+    except socket.gaierror as error:
+        if not has_proxy:  # behind one, outside names often do not resolve
+            raise httpx2.ConnectError(str(error)) from None
+    if not has_proxy:
+        request.url = url.copy_with(host=str(min(addresses, key=lambda found: found.version)))
+        request.extensions["sni_hostname"] = to.host
+        request.headers["Connection"] = "close"  # or another name could get this connection
+
+
+async def _read(response: httpx2.Response) -> bytes:
+    data = bytearray()
+    async with asyncio.timeout(_DOCUMENT_TIMEOUT):
+        async for chunk in response.aiter_raw():  # raw, so that nothing can expand
+            data += chunk
+            if len(data) > oci.MAX_DOCUMENT:
+                break
+    return bytes(data)
+
+
+class Registry:
+    def __init__(
+        self,
+        client: httpx2.AsyncClient,
+        reference: Reference,
+        login: Login | None,
+        policy: TenantPolicy | None,
+    ) -> None:
+        self._policy = policy
+        self._client = client
+        self._reference = reference
+        self._root = httpx2.URL(f"https://{reference.registry}/v2/")
+        self._authorization = ""
+        self._basic = ""
+        if login:
+            pair = f"{login.username}:{login.password}".encode()
+            self._basic = f"Basic {base64.b64encode(pair).decode()}"
+
+    async def _send(self, url: httpx2.URL, authorization: str) -> tuple[httpx2.Response, bool]:
+        """Follows redirects, and says whether they left the first origin, as no login does."""
+        origin = (url.scheme, url.host, url.port)
+        for _ in range(_MAX_REDIRECTS + 1):
+            check_route(self._root, url)
+            headers = {"Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*"]), "User-Agent": "sandroom"}
+            has_left = (url.scheme, url.host, url.port) != origin
+            if authorization and not has_left:
+                headers["Authorization"] = authorization
+            request = httpx2.Request("GET", url, headers=headers)
+            request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT).as_dict()
+            if self._policy and not self._policy.host_access:
+                await keep_to_policy(self._policy, request)
+            response = await self._client.send(request, stream=True)
+            if not response.has_redirect_location:
+                return response, has_left
+            await response.aclose()
+            url = url.join(response.headers["Location"])
+        raise ImageError(f"{self._reference.registry} redirects without end.", _RETRY)
+
+    def _refusal(self) -> ForbiddenError:
+        return ForbiddenError(
+            f"{self._reference} does not exist, or "
+            + ("this login may not pull it." if self._basic else "needs a login."),
+            "Check the name, and username= and password= (or --username).",
+        )
+
+    async def _log_in(self, challenge: str) -> None:
+        scheme, _, rest = challenge[:4096].partition(" ")
+        asked = {name.lower(): a or b for name, a, b in _PARAMETER.findall(rest)}
+        if scheme.lower() != "bearer" or "realm" not in asked:
+            self._authorization = self._basic
+            return
+        query = {"scope": f"repository:{self._reference.repository}:pull"}
+        query |= {"service": asked["service"]} if "service" in asked else {}
+        realm = httpx2.URL(asked["realm"]).copy_merge_params(query)
+        response, _ = await self._send(realm, self._basic)
+        try:
+            self._check(response, "its token")
+            found = oci.decode(await _read(response), _Token, "The registry's token")
+        finally:
+            await response.aclose()
+        if not re.fullmatch(r"[!-~]+", token := found.token or found.access_token):
+            raise self._refusal()
+        self._authorization = f"Bearer {token}"
+
+    def _check(self, response: httpx2.Response, what: str) -> None:
+        status = response.status_code
+        if status in (401, 403):
+            raise self._refusal()
+        if status == 404 and what == "its manifest":
+            raise NotFoundError(f"There is no image {self._reference}.", "Check its name and tag.")
+        if status in (429, 500, 502, 503, 504):
+            raise _Busy(f"it answers {status} {response.reason_phrase:.40} for {what}")
+        if status != 200:
+            raise ImageError(
+                f"{self._reference}: the registry answers {status} for {what}.", _RETRY
+            )
+
+    @asynccontextmanager
+    async def _get(self, path: str, what: str) -> AsyncIterator[httpx2.Response]:
+        url = self._root.join(f"{self._reference.repository}/{path}")
+        response, has_left = await self._send(url, self._authorization)
+        # A token can expire. A challenge from where a redirect led is not the registry's.
+        if response.status_code == 401 and not has_left:
+            await response.aclose()
+            await self._log_in(response.headers.get("WWW-Authenticate", ""))
+            response, _ = await self._send(url, self._authorization)
+        try:
+            self._check(response, what)
+            yield response
+        finally:
+            await response.aclose()
+
+    async def _persist(self, work: Callable[[], Awaitable[T]]) -> T:
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                return await work()
+            except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
+                is_passing = isinstance(
+                    error, _Busy | httpx2.ReadError | httpx2.RemoteProtocolError
+                )
+                if attempt == _ATTEMPTS or not is_passing:
+                    cause = printable(str(error) or "no answer")[:300]
+                    raise ImageError(
+                        f"{self._reference} cannot be pulled: {cause}.", _RETRY
+                    ) from None
+            await asyncio.sleep(attempt / 4)
+        raise AssertionError
+
+    async def choose_scheme(self) -> None:
+        if is_loopback(self._root.host):
+            try:
+                await (await self._send(self._root, ""))[0].aclose()
+            except httpx2.HTTPError as error:
+                if "CERTIFICATE_VERIFY_FAILED" not in str(error):
+                    self._root = self._root.copy_with(scheme="http", port=self._root.port)
+
+    async def document(self, path: str, what: str) -> bytes:
+        async def fetch() -> bytes:
+            async with self._get(path, what) as response:
+                return await _read(response)
+
+        return await self._persist(fetch)
+
+    async def manifest(self) -> Manifest:
+        label, version = str(self._reference), self._reference.version
+        for _ in range(oci.MAX_NESTING):
+            data = await self.document(f"manifests/{version}", "its manifest")
+            digest = version if ":" in version else None
+            found = oci.decode(data, Manifest, f"The manifest of {label}", digest)
+            if found.manifests is None:
+                return found
+            version = oci.choose(found.manifests, oci.this_architecture(), label).digest
+        raise ImageError(f"The indexes of {label} nest too deeply.")
+
+    async def download(self, layer: Descriptor, file: IO[bytes]) -> None:
+        name = f"layer {oci.hex_of(layer.digest):.12}"
+
+        async def fetch() -> None:
+            digest = hashlib.sha256()
+            file.seek(0)
+            file.truncate()
+            async with self._get(f"blobs/{layer.digest}", name) as response:
+                async for chunk in response.aiter_raw():
+                    digest.update(chunk)
+                    if file.tell() + len(chunk) > layer.size:
+                        break
+                    file.write(chunk)
+            if digest.hexdigest() != oci.hex_of(layer.digest):
+                raise ImageError(
+                    f"The {name} of {self._reference} is damaged: its hash does not match."
+                )
+
+        await self._persist(fetch)
+
+
+@asynccontextmanager
+async def connect(
+    reference: Reference, login: Login | None, policy: TenantPolicy | None
+) -> AsyncIterator[Registry]:
+    context = await asyncio.to_thread(lambda: host_trust().context)
+    uses_proxy = not is_loopback(httpx2.URL(f"https://{reference.registry}").host)
+    async with httpx2.AsyncClient(verify=context, trust_env=uses_proxy) as client:
+        registry = Registry(client, reference, login, policy)
+        await registry.choose_scheme()
+        yield registry

@@ -1,0 +1,32 @@
+"""The programs that the build hook made from guest/."""
+
+import hashlib
+import json
+import platform
+from pathlib import Path
+
+from sandroom.api.errors import WallUnavailableError
+
+_BUILT = Path(__file__).parent.parent / "_guest"
+PYTHON_SOURCES = _BUILT / "python"
+NODE_PRELOAD = _BUILT / "node/proxy.cjs"
+
+
+def guest_file(name: str) -> Path:
+    path = _BUILT / platform.machine() / name
+    if not path.exists():
+        raise WallUnavailableError(
+            f"This installation has no {name} for {platform.machine()}.",
+            "Rooms run on x86-64 and aarch64. In a checkout, run `pip install -e .` to build it.",
+        )
+    return path
+
+
+def digest_of(*names: str) -> str:
+    programs = b"".join(guest_file(name).read_bytes() for name in names)
+    return hashlib.sha256(programs).hexdigest()[:24]
+
+
+def syscall_numbers() -> dict[str, int]:
+    numbers: dict[str, int] = json.loads(guest_file("syscalls.json").read_bytes())
+    return numbers

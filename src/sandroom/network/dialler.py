@@ -1,0 +1,147 @@
+"""Opens connections for a room: directly to a vetted address, or through the host's own proxy."""
+
+import asyncio
+import base64
+import ipaddress
+import socket
+import ssl
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from sandroom.api.rules import HOST_LOOPBACK
+from sandroom.linux.sockets import Wire
+from sandroom.network import http1
+from sandroom.network.http1 import Headers
+from sandroom.network.policy import Address, Destination, Policy, Refusal
+from sandroom.network.trust import Trust
+
+_TIMEOUT = 30
+_TIMEOUT_WITH_MORE_TO_TRY = 4
+_LOOKUPS_AT_ONCE = 2  # they take threads that every room shares
+
+
+class Route(NamedTuple):
+    wire: Wire
+    proxy_headers: Headers | None  # if set, requests go to a proxy, in absolute form
+
+
+@contextmanager
+def _closing_on_error(wire: Wire | socket.socket) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        wire.close()
+        raise
+
+
+class Dialler:
+    """Tests replace `resolve`, `is_own` and `connect`, so that nothing leaves the machine."""
+
+    def __init__(self, trust: Trust) -> None:
+        self._trust = trust
+        self._proxies = urllib.request.getproxies_environment()
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+
+    async def resolve(self, host: str) -> list[Address]:
+        async with self._lookups:
+            found = await asyncio.get_running_loop().getaddrinfo(
+                host, None, type=socket.SOCK_STREAM
+            )
+        return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
+
+    def is_own(self, address: Address) -> bool:
+        """Asks the routing table; no packet is sent."""
+        try:
+            with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
+                probe.connect((str(address), 9))
+                return ipaddress.ip_address(probe.getsockname()[0]) == address
+        except OSError:
+            return False  # no route at all
+
+    async def connect(self, address: Address, port: int) -> Wire:
+        connection = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        with _closing_on_error(connection):
+            connection.setblocking(False)
+            await asyncio.get_running_loop().sock_connect(connection, (str(address), port))
+            return Wire(connection)
+
+    async def open(
+        self, policy: Policy, to: Destination, *, tls: bool, tunnel: bool = False
+    ) -> Route:
+        """The policy must have allowed the name already."""
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                route = await self._route(policy, to, tls or tunnel)
+                if tls:
+                    with _closing_on_error(route.wire):
+                        await route.wire.start_tls(self._trust.context, to.host)
+                return route
+        except ssl.SSLCertVerificationError as error:
+            reason = f"The certificate of {to} is not trusted: {error.verify_message}."
+        except (OSError, http1.Malformed) as error:
+            reason = f"{to} cannot be reached: {getattr(error, 'strerror', None) or 'no answer'}."
+        raise Refusal(reason, status=502)
+
+    async def _route(self, policy: Policy, to: Destination, opaque: bool) -> Route:
+        if to.host == HOST_LOOPBACK:
+            loopback = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
+            return Route(await self._connect_to_first(loopback, to.port), None)
+        proxy = self._proxy_for(to, opaque)
+        try:
+            addresses = await self.resolve(to.host)
+        except socket.gaierror:
+            if not proxy:
+                raise
+            addresses = []  # behind a proxy, outside names often do not resolve
+        for address in addresses:
+            policy.vet(to, address, self.is_own)
+        if proxy:
+            return await self._through(proxy, to, opaque)
+        return Route(await self._connect_to_first(addresses, to.port), None)
+
+    async def _connect_to_first(self, addresses: list[Address], port: int) -> Wire:
+        errors = []
+        for address in addresses:
+            try:
+                patience = None if address == addresses[-1] else _TIMEOUT_WITH_MORE_TO_TRY
+                async with asyncio.timeout(patience):
+                    return await self.connect(address, port)
+            except OSError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _proxy_for(self, to: Destination, opaque: bool) -> str | None:
+        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+        if to.is_host_loopback or bypass(str(to), self._proxies):
+            return None
+        return self._proxies.get("https" if opaque else "http") or self._proxies.get("all")
+
+    async def _through(self, proxy: str, to: Destination, opaque: bool) -> Route:
+        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        if url.scheme != "http" or not url.hostname:
+            raise Refusal("The host's proxy is not an http:// one.", status=502)
+        headers: Headers = []
+        if url.username:
+            login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
+            headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login)))
+        wire = await self._connect_to_first(await self.resolve(url.hostname), url.port or 80)
+        if not opaque:
+            return Route(wire, headers)
+        with _closing_on_error(wire):
+            headers.append((b"Host", str(to).encode()))
+            await wire.send(http1.write_head(f"CONNECT {to} HTTP/1.1".encode(), headers))
+            head = bytearray()  # read a byte at a time: what follows it is the tunnel's
+            while not (answer := http1.take_response(head, "CONNECT")) and (
+                byte := await wire.receive(1)
+            ):
+                head += byte
+            if not answer or answer.status // 100 != 2:
+                raise Refusal(f"The host's proxy refused {to}.", status=502)
+        return Route(wire, None)
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET6 if address.version == 6 else socket.AF_INET

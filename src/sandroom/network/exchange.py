@@ -1,0 +1,135 @@
+"""Carries one allowed request to its server, and the response back."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from sandroom.linux.sockets import Wire, relay
+from sandroom.network import http1
+from sandroom.network.gate import Meter
+from sandroom.network.requests import UPGRADE, end_to_end, wants_websocket
+from sandroom.network.secrets import Masker
+
+Head = TypeVar("Head")
+
+
+class Peer:
+    """One end of a connection, with what has arrived from it and is not yet read."""
+
+    def __init__(self, wire: Wire) -> None:
+        self.wire = wire
+        self.unread = bytearray()
+
+    async def receive(self) -> None:
+        if not (data := await self.wire.receive()):
+            raise ConnectionResetError
+        self.unread += data
+
+    async def head(self, take: Callable[[bytearray], Head | None]) -> Head:
+        while not self.unread or (head := take(self.unread)) is None:
+            await self.receive()
+        return head
+
+
+class Exchange:
+    def __init__(
+        self, request: http1.Request, room: Peer, server: Peer, meter: Meter, masker: Masker
+    ) -> None:
+        self.status: int | None = None  # once known, the server has acted on the request
+        self.answered = False  # the room has been sent the head of a response
+        self.room_reusable = self.server_reusable = False
+        self._request = request
+        self._body = http1.Body(request.length)
+        self._room = room
+        self._server = server
+        self._meter = meter
+        self._masker = masker
+
+    async def run(self, head: bytes) -> None:
+        await self._send_to_server(head + self._next_of_body())
+        if self._body.done:
+            response = await self._return_response()
+        else:
+            # At once, since a server may answer before it has read the body.
+            try:
+                async with asyncio.TaskGroup() as both:
+                    sending = both.create_task(self._send_rest_of_body())
+                    response = await self._return_response()
+                    if sending.cancel():
+                        return
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
+        if response.status == 101:
+            await self._send_to_server(bytes(self._room.unread))
+            await self._send_to_room(bytes(self._server.unread))
+            await relay(self._room.wire, self._server.wire, self._meter.sent, self._meter.received)
+        else:
+            self.room_reusable = self._keeps_room(response)
+            self.server_reusable = response.keeps_alive and not self._server.unread
+
+    def _keeps_room(self, response: http1.Response) -> bool:
+        return self._request.keeps_alive and response.length != http1.UNTIL_CLOSE
+
+    def _next_of_body(self) -> bytes:
+        data, chunked = self._body.take(self._room.unread), self._request.length == http1.CHUNKED
+        return http1.write_body(data, chunked=chunked, last=self._body.done)
+
+    async def _send_rest_of_body(self) -> None:
+        while not self._body.done:
+            await self._room.receive()
+            await self._send_to_server(self._next_of_body())
+
+    async def _send_to_server(self, data: bytes) -> None:
+        self._meter.sent(len(data))
+        with suppress(OSError):  # the response, or its absence, will say why
+            await self._server.wire.send(data)
+
+    async def _send_to_room(self, data: bytes) -> None:
+        self._meter.received(len(data))
+        self.answered = self.status is not None
+        await self._room.wire.send(data)
+
+    def _head_for_room(self, response: http1.Response) -> bytes:
+        headers = end_to_end(response.headers)
+        if response.status == 101:
+            headers += UPGRADE
+        elif response.status >= 200 and not self._keeps_room(response):
+            headers.append((b"Connection", b"close"))
+        if self._request.is_old:
+            headers = [header for header in headers if header[0].lower() != b"transfer-encoding"]
+        start = b"HTTP/1.1 %d %b" % (response.status, response.reason)
+        return self._masker.whole(http1.write_head(start, headers))
+
+    async def _final_head(self) -> http1.Response:
+        while True:
+            method = self._request.method
+            response = await self._server.head(partial(http1.take_response, method=method))
+            if response.status == 101 and not wants_websocket(self._request):
+                raise http1.Malformed("the server changed protocol unasked")
+            if response.status >= 200 or response.status == 101:
+                return response
+            await self._send_to_room(self._head_for_room(response))
+
+    async def _return_response(self) -> http1.Response:
+        """What arrives together leaves together, in one write."""
+        response = await self._final_head()
+        self.status = response.status
+        body, ready = http1.Body(response.length), self._head_for_room(response)
+        chunked = response.length == http1.CHUNKED and not self._request.is_old
+        while True:
+            data = self._masker.feed(body.take(self._server.unread))
+            data += self._masker.finish() if body.done else b""
+            await self._send_to_room(
+                ready + http1.write_body(data, chunked=chunked, last=body.done)
+            )
+            if body.done:
+                return response
+            ready = b""
+            if data := await self._server.wire.receive():
+                self._server.unread += data
+            elif response.length == http1.UNTIL_CLOSE:
+                body.done = True
+            else:
+                raise ConnectionResetError

@@ -1,0 +1,73 @@
+"""One room's network door: its rules, secrets and budgets, all changeable while it is open."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from sandroom.api.audit import Audit
+from sandroom.api.rules import Rule
+from sandroom.api.specs import Network
+from sandroom.network.dialler import Dialler
+from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.network.secrets import Vault
+
+
+class Gate:
+    def __init__(
+        self, audit: Audit, dialler: Dialler, on_traffic: Callable[[int, int], None]
+    ) -> None:
+        self.audit = audit
+        self.dialler = dialler
+        self.policy = Policy([])
+        self.vault = Vault()
+        # For each connection in use, a check that raises Refusal once it is no longer allowed.
+        self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
+        self._on_traffic = on_traffic
+        self._requests = self._bytes = 0
+        self._max_requests: int | None = None
+        self._max_bytes: int | None = None
+
+    def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
+        self.policy = Policy([*network.rules(), *registry_rules])
+        self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
+        self.cut_disallowed()
+
+    def cut_disallowed(self) -> None:
+        for task, check in list(self.in_use.items()):
+            try:
+                check()
+            except Refusal:
+                task.cancel()
+
+    def must_inspect(self, to: Destination) -> bool:
+        return self.policy.decide(to) or bool(self.vault.held_for(to))
+
+    def spend_request(self) -> None:
+        if self._max_requests is not None and self._requests >= self._max_requests:
+            raise Refusal(
+                f"This room has used its max_requests of {self._max_requests}.", status=429
+            )
+        self.spend_bytes()
+        self._requests += 1
+
+    def spend_bytes(self, sent: int = 0, received: int = 0) -> None:
+        """Before the bytes are passed on."""
+        self._bytes += sent + received
+        if self._max_bytes is not None and self._bytes > self._max_bytes:
+            raise Refusal(f"This room has used its max_bytes of {self._max_bytes}.", status=429)
+        self._on_traffic(sent, received)
+
+
+class Meter:
+    """The bytes of one request or tunnel."""
+
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self.totals = {"sent": 0, "received": 0}
+
+    def sent(self, size: int) -> None:
+        self._gate.spend_bytes(sent=size)
+        self.totals["sent"] += size
+
+    def received(self, size: int) -> None:
+        self._gate.spend_bytes(received=size)
+        self.totals["received"] += size

@@ -1,0 +1,90 @@
+"""Decides what a room may reach. No I/O: a name is judged before anything looks it up."""
+
+import ipaddress
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from sandroom.api.rules import HOST_LOOPBACK, Rule, join_authority
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+_GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
+# What `is_global` lets through in some Python version: ranges that embed IPv4 or serve protocols,
+# and Azure's host endpoint.
+_NOT_PUBLIC = [
+    ipaddress.ip_network(network)
+    for network in ("2001::/23", "2002::/16", "192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32")
+]
+
+
+class Refusal(Exception):
+    """`rule`, if there is one, is what the caller would have to allow."""
+
+    def __init__(self, reason: str, rule: str | None = None, status: int = 403) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.rule = rule
+        self.status = status
+
+    def __str__(self) -> str:
+        return self.reason + (f" The missing rule is '{self.rule}'." if self.rule else "")
+
+
+class Destination(NamedTuple):
+    host: str  # normalised
+    port: int
+
+    def __str__(self) -> str:
+        return join_authority(self.host, self.port)
+
+    @property
+    def is_host_loopback(self) -> bool:
+        return self.host in (HOST_LOOPBACK, "127.0.0.1", "::1")
+
+    @property
+    def as_rule(self) -> str:
+        plain = self.port in (80, 443) and self.host != HOST_LOOPBACK and ":" not in self.host
+        return self.host if plain else str(self)
+
+
+def is_public(address: Address) -> bool:
+    if address.version == 6 and (
+        address not in _GLOBAL_UNICAST or address.packed[10:12] == b"^\xfe"
+    ):
+        return False  # the second is ISATAP
+    return (
+        address.is_global
+        and not address.is_multicast
+        and not any(address in n for n in _NOT_PUBLIC)
+    )
+
+
+class Policy:
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._rules = rules
+
+    def decide(self, to: Destination, method: str | None = None, path: str = "") -> bool:
+        """Raises Refusal. With no method it judges a tunnel, and says if it must be inspected."""
+        rules = [rule for rule in self._rules if rule.covers(*to)]
+        if not rules:
+            raise Refusal(f"This room may not reach {to}.", to.as_rule)
+        if method is None:
+            return all(rule.needs_inspection for rule in rules)
+        if not any(rule.permits(method, path) for rule in rules):
+            raise Refusal(
+                f"This room may reach {to}, but not with {method} {path[:200]}.",
+                f"{method} {to.as_rule}{path[:200]}",
+            )
+        return False
+
+    def vet(self, to: Destination, address: Address, is_own: Callable[[Address], bool]) -> None:
+        """Raises Refusal unless `to` may be reached at this address."""
+        exact = Destination(str(address), to.port)
+        for rule in self._rules:
+            if (rule.any_address and rule.covers(*to)) or (
+                rule.host == exact.host and rule.covers(*exact)
+            ):
+                return
+        if not is_public(address) or is_own(address):
+            missing = Destination(HOST_LOOPBACK, to.port) if address.is_loopback else exact
+            raise Refusal(f"{to} is at {address}, which is not a public address.", str(missing))

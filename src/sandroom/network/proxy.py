@@ -1,0 +1,197 @@
+"""Serves one connection from a room: plain requests, tunnels, and tunnels that it looks into."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+
+from sandroom.api.errors import StoreError
+from sandroom.api.rules import HOST_LOOPBACK
+from sandroom.linux.sockets import Wire, relay
+from sandroom.network import http1
+from sandroom.network.authority import authority
+from sandroom.network.dialler import Route
+from sandroom.network.exchange import Exchange, Peer
+from sandroom.network.gate import Gate, Meter
+from sandroom.network.policy import Destination, Refusal
+from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
+
+_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
+_TLS_HANDSHAKE = b"\x16"
+_BROKEN = (OSError, http1.Malformed, Refusal)
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return error
+    cause = f": {error}" if isinstance(error, http1.Malformed) else ""
+    return Refusal(f"The connection broke{cause}.", status=502)
+
+
+class ProxyConnection:
+    def __init__(self, gate: Gate, wire: Wire, forwarded_port: int | None = None) -> None:
+        """With `forwarded_port`, the client takes us for the server at that port of the host."""
+        self._forwarded_port = forwarded_port
+        self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
+        self._gate = gate
+        self._room = Peer(wire)
+        self._tunnel: Origin | None = None  # set while we look into a CONNECT
+        self._kept: tuple[tuple[Origin, object], Route, Peer] | None = None
+        self._subject = ("request", "")  # (kind, target) for the ledger
+
+    async def serve(self) -> None:
+        try:
+            while await self._serve_request():
+                pass
+        except http1.Malformed as error:
+            await self._refuse(Refusal(f"The request is not HTTP/1.1: {error}.", status=400))
+        except Refusal as refusal:
+            await self._refuse(refusal)
+        except StoreError:
+            await self._refuse(Refusal("The audit log cannot be written.", status=503))
+        finally:
+            self._drop_server()
+
+    async def _serve_request(self) -> bool:
+        """Whether another may follow."""
+        self._subject = ("request", "")
+        request = await self._room.head(http1.take_request)
+        await self._gate.audit.pace.wait()
+        if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
+            return await self._connect(parse_destination(request.target))
+        return await self._forward(request)
+
+    @contextmanager
+    def _while_allowed(self, check: Callable[[], object]) -> Iterator[None]:
+        task = asyncio.current_task()
+        assert task
+        check()
+        self._gate.in_use[task] = check
+        try:
+            yield
+        finally:
+            del self._gate.in_use[task]
+
+    async def _connect(self, to: Destination) -> bool:
+        self._subject, wire = ("tunnel", str(to)), self._room.wire
+        if not self._gate.must_inspect(to):
+            await self._pass_through(to)
+            return False
+        if self._room.unread:
+            raise Refusal("Data came before the tunnel was open.", status=400)
+        await wire.send(_ESTABLISHED)
+        self._tunnel = Origin(to, await wire.receive(1, socket.MSG_PEEK) == _TLS_HANDSHAKE)
+        if self._tunnel.tls:
+            try:
+                await wire.start_tls(authority().context_for(to.host))
+            except OSError:
+                why = f"The client named another host than {to.host}, or distrusts the proxy."
+                await self._gate.audit.refuse_action("network.denied", *self._subject, reason=why)
+                return False
+        return True
+
+    async def _pass_through(self, to: Destination) -> None:
+        gate, meter = self._gate, Meter(self._gate)
+
+        def check() -> None:
+            if gate.must_inspect(to):
+                raise Refusal("The tunnel now has to be inspected.")
+
+        with self._while_allowed(check):
+            gate.spend_request()
+            route = await gate.dialler.open(gate.policy, to, tls=False, tunnel=True)
+            with closing(route.wire):
+                settle = gate.audit.begin_action("network.tunnel", *self._subject, inspected=False)
+                outcome, reason = "unknown", None
+                try:
+                    await self._room.wire.send(_ESTABLISHED)
+                    meter.sent(len(self._room.unread))
+                    await route.wire.send(bytes(self._room.unread))
+                    await relay(self._room.wire, route.wire, meter.sent, meter.received)
+                    outcome = "completed"
+                except _BROKEN as error:
+                    reason = _as_refusal(error).reason
+                finally:
+                    settle(outcome, inspected=False, reason=reason, **meter.totals)
+
+    async def _server_for(self, origin: Origin) -> tuple[Route, Peer]:
+        key = (origin, self._gate.policy)  # under new rules, the address is vetted anew
+        if not (self._kept and self._kept[0] == key and self._kept[1].wire.is_quiet()):
+            self._drop_server()
+            route = await self._gate.dialler.open(self._gate.policy, origin.to, tls=origin.tls)
+            self._kept = (key, route, Peer(route.wire))
+        return self._kept[1:]
+
+    def _drop_server(self) -> None:
+        if self._kept:
+            self._kept[1].wire.close()
+            self._kept = None
+
+    async def _forward(self, request: http1.Request) -> bool:
+        port = self._forwarded_port
+        outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
+        origin = Origin(Destination(HOST_LOOPBACK, port), tls=False) if port else outbound.origin
+        gate, method, path = self._gate, request.method, outbound.path
+        self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
+        with self._while_allowed(lambda: gate.policy.decide(origin.to, method, path)):
+            gate.spend_request()
+            route, server = await self._server_for(origin)
+            # After the wait for the connection, so that a revocation during it counts.
+            headers, used, masker = gate.vault.inject(*origin, method, path, outbound.headers)
+            prefix = "" if route.proxy_headers is None else origin
+            head = http1.write_head(
+                f"{method} {prefix}{outbound.target} HTTP/1.1".encode(),
+                [
+                    (b"Host", outbound.origin.authority.encode()),
+                    *headers,
+                    *(route.proxy_headers or []),
+                ],
+            )
+            meter, cut = Meter(gate), None
+            exchange = Exchange(request, self._room, server, meter, masker)
+            settle = gate.audit.begin_action(
+                "network.request", *self._subject, secrets=used or None
+            )
+            try:
+                await exchange.run(head)
+            except _BROKEN as error:
+                cut = _as_refusal(error)
+            finally:
+                unanswered = "unknown" if meter.totals["sent"] else "refused"
+                outcome = "completed" if exchange.status else unanswered
+                settle(outcome, status=exchange.status, reason=cut and cut.reason, **meter.totals)
+        if not exchange.server_reusable:
+            self._drop_server()
+        if cut and not exchange.answered:
+            await self._answer(cut)
+        elif not cut and not exchange.room_reusable and request.length:
+            await self._linger()
+        return exchange.room_reusable
+
+    async def _refuse(self, refusal: Refusal) -> None:
+        event = "network.failed" if refusal.status == 502 else "network.denied"
+        await self._gate.audit.refuse_action(
+            event, *self._subject, reason=refusal.reason, rule=refusal.rule
+        )
+        await self._answer(refusal)
+
+    async def _answer(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+        # Also in the status line, which is all that most clients show of a refused CONNECT.
+        text = f"Sandroom: {refusal}".encode("ascii", "replace")
+        headers = [
+            (b"Content-Type", b"text/plain"),
+            (b"Content-Length", b"%d" % (len(text) + 1)),
+            (b"Connection", b"close"),
+        ]
+        head = http1.write_head(b"HTTP/1.1 %d %b" % (refusal.status, text), headers)
+        await self._room.wire.send(head + text + b"\n")
+        await self._linger()
+
+    async def _linger(self) -> None:
+        """Closing on unread data resets the connection, and the client would lose its answer."""
+        self._room.wire.end_sending()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                while await self._room.wire.receive():
+                    pass

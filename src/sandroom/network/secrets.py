@@ -1,0 +1,111 @@
+"""Swaps placeholders for secrets on the way out, and masks them on the way back."""
+
+import base64
+import binascii
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sandroom.api.rules import Rule
+from sandroom.api.specs import Secret
+from sandroom.network.http1 import Headers
+from sandroom.network.policy import Destination, Refusal
+
+_SHORTEST_MASKED = 8  # a shorter value would turn up by chance, and downloads would be damaged
+
+
+class _Held(NamedTuple):
+    name: str
+    placeholder: bytes
+    value: bytes
+    rules: list[Rule]
+
+
+class Masker:
+    """Overwrites values in a stream, keeping its length. It knows only their plain form."""
+
+    def __init__(self, values: Sequence[bytes]) -> None:
+        self._values = [value for value in values if len(value) >= _SHORTEST_MASKED]
+        self._held_back = b""
+
+    def whole(self, data: bytes) -> bytes:
+        for value in self._values:
+            data = data.replace(value, b"*" * len(value))
+        return data
+
+    def feed(self, data: bytes) -> bytes:
+        """Holds back only an ending that could begin a value, so event streams do not stall."""
+        data = self.whole(self._held_back + data)
+        cut = len(data)
+        for value in self._values:
+            start = data.find(value[:1], max(len(data) - len(value) + 1, 0))
+            while start >= 0 and not value.startswith(data[start:]):
+                start = data.find(value[:1], start + 1)
+            cut = min(cut, start) if start >= 0 else cut
+        self._held_back = data[cut:]
+        return data[:cut]
+
+    def finish(self) -> bytes:
+        rest, self._held_back = self._held_back, b""
+        return rest
+
+
+class Injection(NamedTuple):
+    headers: Headers
+    used: list[str]
+    masker: Masker
+
+
+def _swap(name: bytes, value: bytes, secret: _Held) -> bytes:
+    if name.lower() == b"authorization" and value[:6].lower() == b"basic ":
+        try:
+            credentials = base64.b64decode(value[6:].strip(), validate=True)
+        except binascii.Error:
+            credentials = b""
+        if secret.placeholder in credentials:
+            return value[:6] + base64.b64encode(
+                credentials.replace(secret.placeholder, secret.value)
+            )
+    return value.replace(secret.placeholder, secret.value)
+
+
+class Vault:
+    def __init__(self) -> None:
+        self.placeholders: dict[str, str] = {}
+        self._held: dict[str, _Held] = {}
+
+    def set(self, name: str, secret: Secret | None) -> str:
+        """Gives the name's placeholder, which outlasts rotation and revocation."""
+        placeholder = self.placeholders.setdefault(name, f"sandroom-secret-{os.urandom(12).hex()}")
+        self._held.pop(name, None)
+        if secret:
+            self._held[name] = _Held(
+                name, placeholder.encode(), secret.value.encode(), secret.rules()
+            )
+        return placeholder
+
+    def held_for(self, to: Destination) -> list[_Held]:
+        return [held for held in self._held.values() if any(r.covers(*to) for r in held.rules)]
+
+    def inject(
+        self, to: Destination, tls: bool, method: str, path: str, headers: Headers
+    ) -> Injection:
+        held = self.held_for(to)
+        used, masked = [], [secret.value for secret in held]
+        for secret in held:
+            if not any(rule.covers(*to) and rule.permits(method, path) for rule in secret.rules):
+                continue
+            swapped = [(name, _swap(name, value, secret)) for name, value in headers]
+            if swapped == headers:
+                continue
+            if not (tls or to.is_host_loopback) or method == "TRACE":
+                raise Refusal(
+                    f"The secret {secret.name} is sent only over HTTPS, and never with TRACE."
+                )
+            masked += [v[6:] for _, v in set(swapped) - set(headers) if v[:6].lower() == b"basic "]
+            headers = swapped
+            used.append(secret.name)
+        if used:  # a compressed echo could not be masked
+            headers = [header for header in headers if header[0].lower() != b"accept-encoding"]
+            headers.append((b"Accept-Encoding", b"identity"))
+        return Injection(headers, used, Masker(masked))

@@ -1,0 +1,230 @@
+"""Multiplexes streams over the socket to one roomd, and trusts nothing that comes back."""
+
+import asyncio
+import itertools
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from sandroom.api.errors import RoomLostError, SandroomError, SpawnError
+from sandroom.linux.sockets import Listener
+from sandroom.protocol import frames
+from sandroom.protocol.frames import WORD, FrameReader, ProtocolError, Scope
+from sandroom.protocol.stream import OnOutput, Stream
+
+_RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
+_SOCKET_TIMEOUT = 30
+_MAX_QUEUED, _FRAME_COST = 256 << 20, 200
+
+
+class Connection:
+    def __init__(self, channel: socket.socket) -> None:
+        self.failure: SandroomError | None = None
+        self.on_lost: Callable[[SandroomError], object] | None = None
+        self._loop = asyncio.get_running_loop()
+        self._reader = FrameReader()
+        self._numbers = itertools.count(1)
+        self._streams: dict[int, Stream] = {}
+        self._wanted_sockets: dict[int, asyncio.Future[socket.socket]] = {}
+        self._received_fds: deque[int] = deque()
+        self._unsent: deque[tuple[bytes, Sequence[int]]] = deque()
+        self._held_back: list[tuple[bytes, Sequence[int]]] | None = None
+        self._queued = 0  # unsent and held back
+        self._urgent: set[int] = set()  # streams that are not held back
+        self.explain_end: Callable[[], str] = lambda: "its first process ended"
+        self._attach(channel)
+
+    def _attach(self, channel: socket.socket) -> None:
+        self._socket = channel
+        channel.setblocking(False)
+        self._loop.add_reader(channel.fileno(), self._receive)
+
+    def _detach(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            self._socket.close()
+
+    def new_stream(self, on_output: OnOutput) -> Stream:
+        if self.failure:
+            raise self.failure
+        stream = Stream(next(self._numbers), self.send, on_output)
+        self._streams[stream.number] = stream
+        return stream
+
+    def spawn(self, payload: bytes, on_output: OnOutput, *, end_input: bool = False) -> Stream:
+        stream = self.new_stream(on_output)
+        data = frames.encode(stream.number, frames.SPAWN, payload)
+        if end_input:  # in the same write, to save waking roomd twice
+            data += frames.encode(stream.number, frames.INPUT_END)
+        self.transmit(data)
+        return stream
+
+    def signal_room(self, number: int) -> None:
+        self.send(0, frames.SIGNAL, WORD.pack(Scope.ROOM), number)
+
+    async def listen(self, port: int) -> Listener:
+        """On the room's loopback."""
+        return await self._open_socket(listen_on=port)
+
+    async def dial(self, address: str, port: int) -> socket.socket:
+        """127.0.0.1 or ::1, inside the room."""
+        inner = await self._open_socket(ipv6=":" in address)
+        try:
+            await self._loop.sock_connect(inner, (address, port))
+        except BaseException:
+            inner.close()
+            raise
+        return inner
+
+    async def _open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
+        """A TCP socket of the room's network: listening on its loopback, or unconnected."""
+        if self.failure:
+            raise self.failure
+        number = next(self._numbers)
+        reply: asyncio.Future[socket.socket] = self._loop.create_future()
+        self._wanted_sockets[number] = reply
+        self.send(number, frames.SOCKET, WORD.pack(listen_on), 6 if ipv6 else 4)
+        if not (await asyncio.wait([reply], timeout=1))[0]:
+            self.lose_unless(reply.done, _SOCKET_TIMEOUT, "it stopped answering")
+        return await reply
+
+    def send(self, stream: int, kind: int, payload: bytes = b"", argument: int = 0) -> None:
+        self.transmit(frames.encode(stream, kind, payload, argument), urgent=stream in self._urgent)
+
+    def transmit(self, data: bytes, fds: Sequence[int] = (), *, urgent: bool = False) -> None:
+        """The caller keeps its descriptors."""
+        self._queued += len(data) + _FRAME_COST
+        if self._queued > _MAX_QUEUED:
+            self.lose("it gave credit and did not read")
+        if not self.failure and self._held_back is not None and not urgent:
+            self._held_back.append((data, [os.dup(fd) for fd in fds]))
+        elif not self.failure:
+            self._unsent.append((data, [os.dup(fd) for fd in fds]))
+            if len(self._unsent) == 1 and not self._flush():
+                self._loop.add_writer(self._socket.fileno(), self._resume_sending)
+
+    @contextmanager
+    def holding_back(self) -> Iterator[None]:
+        """Nothing new reaches roomd meanwhile. Not for two at once."""
+        held: list[tuple[bytes, Sequence[int]]] = []
+        self._held_back = held
+        try:
+            yield
+        finally:
+            self._held_back = None
+            for data, fds in held:
+                self._queued -= len(data) + _FRAME_COST
+                self.transmit(data, fds)
+                for fd in fds:
+                    os.close(fd)
+
+    def lose_unless(self, answered: Callable[[], object], patience: float, cause: str) -> None:
+        """Time in which the request may have been held back does not count."""
+
+        def check(was_held: bool) -> None:
+            is_held = self._held_back is not None
+            if not (answered() or self.failure) and (was_held or is_held):
+                self._loop.call_later(patience, check, is_held)
+            elif not answered():
+                self.lose(cause)
+
+        self._loop.call_later(patience, check, self._held_back is not None)
+
+    def _resume_sending(self) -> None:
+        if self._flush() and not self.failure:
+            self._loop.remove_writer(self._socket.fileno())
+
+    def _flush(self) -> bool:
+        while self._unsent:
+            data, fds = self._unsent[0]
+            try:
+                sent = (
+                    socket.send_fds(self._socket, [data], fds) if fds else self._socket.send(data)
+                )
+            except BlockingIOError:
+                return False
+            except OSError:
+                self.lose(self.explain_end())
+                return True
+            for fd in fds:
+                os.close(fd)
+            self._unsent.popleft()
+            self._queued -= sent + _FRAME_COST * (sent == len(data))
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], ()))
+        return True
+
+    def _receive(self) -> None:
+        try:
+            # Unless one is wanted, the kernel drops any descriptor that the room sends.
+            if len(self._received_fds) < len(self._wanted_sockets):
+                data, fds, _, _ = socket.recv_fds(self._socket, _RECEIVE_SIZE, 1)
+                self._received_fds.extend(fds)
+            else:
+                data = self._socket.recv(_RECEIVE_SIZE)
+            if not data:
+                raise ConnectionResetError
+            for frame in self._reader.feed(data):
+                if not self.failure:
+                    self._deliver(*frame)
+        except BlockingIOError:
+            pass
+        except ProtocolError as error:
+            self.lose(str(error))
+        except OSError:
+            self.lose(self.explain_end())
+
+    def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
+        if stream := self._streams.get(number):
+            stream.receive(kind, argument, payload)
+            if stream.ended:
+                self._streams.pop(number, None)
+        elif number in self._wanted_sockets and kind == frames.SOCKET:
+            received = self._take_socket()
+            if (reply := self._wanted_sockets.pop(number)).done():
+                received.close()
+            else:
+                reply.set_result(received)
+        elif number in self._wanted_sockets and kind == frames.FAILED:
+            code = frames.word(payload) % 256
+            if not (reply := self._wanted_sockets.pop(number)).done():
+                reply.set_exception(SpawnError(f"The room has no socket: {os.strerror(code)}."))
+        else:
+            raise ProtocolError(f"it sent a frame for stream {number}, which is not open")
+
+    def _take_socket(self) -> socket.socket:
+        if not self._received_fds:
+            raise ProtocolError("it promised a socket and sent none")
+        received = socket.socket(fileno=self._received_fds[0])  # OSError if it is no socket
+        self._received_fds.popleft()
+        if received.family == socket.AF_UNIX or received.type != socket.SOCK_STREAM:
+            received.close()
+            raise ProtocolError("it sent a socket that is not TCP")
+        received.setblocking(False)
+        received.set_inheritable(False)
+        return received
+
+    def lose(self, cause: str) -> None:
+        if not self.failure:
+            failure = RoomLostError(f"The room was lost: {cause}.")
+            self.close(failure)
+            if self.on_lost:
+                self.on_lost(failure)
+
+    def close(self, failure: SandroomError) -> None:
+        """Everything that still waits on the room gets `failure`."""
+        if self.failure:
+            return
+        self.failure = failure
+        self._detach()
+        for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
+            os.close(fd)
+        self._unsent.clear()
+        while self._streams:
+            self._streams.popitem()[1].end(failure)
+        for reply in self._wanted_sockets.values():
+            if not reply.done():
+                reply.set_exception(failure)

@@ -1,0 +1,80 @@
+"""The frames between the host and roomd, with no I/O. guest/roomd/wire.h is the other end."""
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
+
+from sandroom.api.errors import InvalidRequestError
+
+PROTOCOL_VERSION = 1
+HEADER = struct.Struct("<IIBB")  # payload size, stream, kind, argument
+WORD = struct.Struct("<I")
+MAX_PAYLOAD = 4 << 20  # to the room
+MAX_CHUNK = 64 << 10  # from the room
+WINDOW = 512 << 10
+
+SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW = range(
+    1, 13
+)
+HELLO, STARTED, OUTPUT, EXITED, FAILED, STARVED, DISK_USED, CARRIED = range(64, 72)
+PTY, DUPLEX, BUILTIN, ANNOUNCE, PASSED_STDIN, UNTAGGED, PASSED_MORE = 1, 2, 4, 8, 16, 32, 64
+
+
+class Scope(IntEnum):
+    GROUP = 0
+    TREE = 1
+    ROOM = 2
+    RECENT = 3
+
+
+class ProtocolError(Exception):
+    """The room sent something that roomd never would."""
+
+
+def encode(stream: int, kind: int, payload: bytes | memoryview = b"", argument: int = 0) -> bytes:
+    return HEADER.pack(len(payload), stream, kind, argument) + payload
+
+
+def word(payload: bytes) -> int:
+    if len(payload) != WORD.size:
+        raise ProtocolError("a frame has the wrong size")
+    return int.from_bytes(payload, "little")
+
+
+def spawn_payload(
+    argv: Sequence[str],
+    env: Mapping[str, str],
+    cwd: str,
+    ids: tuple[int, int],
+    flags: int = 0,
+    size: tuple[int, int] = (0, 0),
+) -> bytes:
+    strings = "\0".join([cwd, *argv, *(f"{name}={value}" for name, value in env.items()), ""])
+    payload = struct.pack("<7I", flags, *ids, *size, len(argv), len(env))
+    payload += strings.encode(errors="surrogateescape")
+    if len(payload) > MAX_PAYLOAD:
+        raise InvalidRequestError(
+            "The command and its environment exceed 4 MiB.", "Pass the data as stdin or a file."
+        )
+    return payload
+
+
+class FrameReader:
+    """Holds at most one incomplete frame, and refuses a large one from its header."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def feed(self, data: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+        """Yields (stream, kind, argument, payload)."""
+        data, start = self._rest + data, 0
+        while len(data) - start >= HEADER.size:
+            size, stream, kind, argument = HEADER.unpack_from(data, start)
+            if size > MAX_CHUNK:
+                raise ProtocolError(f"a frame of {size} bytes exceeds the limit of {MAX_CHUNK}")
+            end = start + HEADER.size + size
+            if end > len(data):
+                break
+            yield stream, kind, argument, data[end - size : end]
+            start = end
+        self._rest = data[start:]

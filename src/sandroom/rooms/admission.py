@@ -1,0 +1,73 @@
+"""Keeps the number of rooms under the caps. A tenant's requests may wait their turn."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from typing import NamedTuple
+
+from sandroom.api.errors import TooManyRoomsError
+from sandroom.api.tenants import TenantPolicy
+
+
+class _Waiter(NamedTuple):
+    tenant: str
+    policy: TenantPolicy
+    admitted: asyncio.Future[None]
+
+
+def at_its_cap(policy: TenantPolicy) -> TooManyRoomsError:
+    return TooManyRoomsError(
+        f"This tenant has its {policy.max_rooms} rooms.", "Close one, or ask the operator for more."
+    )
+
+
+class Admission:
+    def __init__(self, max_rooms: int) -> None:
+        self.max_rooms = max_rooms
+        self.inside: Counter[str] = Counter()  # from the request until the room is gone
+        self.total = 0
+        self.waiting: list[_Waiter] = []
+
+    def _refusal(self, tenant: str, policy: TenantPolicy | None) -> TooManyRoomsError | None:
+        if policy and self.inside[tenant] >= policy.max_rooms:
+            return at_its_cap(policy)
+        if self.total >= self.max_rooms:
+            return TooManyRoomsError(f"{self.max_rooms} rooms are open, which is the cap.")
+        return None
+
+    def _count(self, tenant: str, change: int) -> None:
+        self.inside[tenant] += change
+        self.total += change
+
+    async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
+        """Whether it had to wait."""
+        if not (refusal := self._refusal(tenant, policy)):
+            self._count(tenant, 1)
+            return False
+        if not policy or sum(waiter.tenant == tenant for waiter in self.waiting) >= policy.queue:
+            raise refusal
+        waiter = _Waiter(tenant, policy, asyncio.get_running_loop().create_future())
+        self.waiting.append(waiter)
+        try:
+            await asyncio.wait([waiter.admitted], timeout=policy.queue_seconds)
+        except asyncio.CancelledError:
+            if waiter.admitted.done():
+                self._give_back(tenant)
+            raise
+        finally:
+            with suppress(ValueError):
+                self.waiting.remove(waiter)
+        if not waiter.admitted.done():
+            raise refusal
+        return True
+
+    def leave(self, tenant: str) -> None:
+        self._give_back(tenant)
+
+    def _give_back(self, tenant: str) -> None:
+        self._count(tenant, -1)
+        for waiter in list(self.waiting):
+            if not self._refusal(waiter.tenant, waiter.policy):
+                self.waiting.remove(waiter)
+                self._count(waiter.tenant, 1)
+                waiter.admitted.set_result(None)

@@ -1,0 +1,1 @@
+"""The ways out of a room: the network, host functions and exposed ports."""

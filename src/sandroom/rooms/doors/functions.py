@@ -1,0 +1,140 @@
+"""Host functions. guest/python/_sandroom/host.py is the other end."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Awaitable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+
+from sandroom.api import plain, tagged
+from sandroom.api.calls import (
+    BAD_ARGUMENTS,
+    MAX_REQUEST,
+    MAX_RUNNING,
+    BadArguments,
+    describe_failure,
+    refusal,
+    shell_words,
+)
+from sandroom.api.errors import StoreError
+from sandroom.api.results import Outcome
+from sandroom.api.specs import Function
+from sandroom.api.threads import start_thread
+from sandroom.linux.sockets import Server, Wire
+from sandroom.rooms.linux_room import LinuxRoom
+
+FUNCTIONS_PORT = 31281
+_MAX_ITEMS = 100_000
+_MAX_CONNECTIONS = 32
+
+
+class _Call(msgspec.Struct):
+    name: str
+    args: msgspec.Raw
+    kwargs: msgspec.Raw
+    words: msgspec.Raw = msgspec.Raw(b"{}")
+    is_tagged: bool = False
+
+
+class _Answer(NamedTuple):
+    reply: bytes
+    outcome: Outcome = "completed"
+    error: str | None = None  # for the audit log
+
+
+def _failure(message: str, outcome: Outcome = "completed") -> _Answer:
+    reply = json.dumps({"error": message}).encode()
+    return _Answer(reply, outcome, BAD_ARGUMENTS if outcome == "refused" else message)
+
+
+def _invoke(granted: Function, call: _Call) -> _Answer:
+    """It never raises."""
+    try:
+        args = msgspec.convert(plain.decode_value(call.args, call.is_tagged, _MAX_ITEMS), list)
+        kwargs = plain.decode_value(call.kwargs, call.is_tagged, _MAX_ITEMS)
+        kwargs = msgspec.convert(kwargs, dict[str, Any])
+        shell_words.set(plain.decode(call.words, dict[str, str], _MAX_ITEMS))
+    except plain.MALFORMED:
+        problem = "The arguments are malformed, too deep, or have over 100,000 items."
+        return _failure(problem, "refused")
+    try:
+        value = granted.function(*args, **kwargs)
+        value = value.result() if isinstance(value, Future) else value
+    except BaseException as error:
+        outcome: Outcome = "refused" if isinstance(error, BadArguments) else "completed"
+        return _failure(describe_failure(call.name, error), outcome)
+    try:
+        return _Answer(json.dumps(tagged.encode({"value": value})).encode())
+    except Exception:  # its own methods run while it is written
+        return _failure(f"{call.name} returned something that is not plain data.")
+
+
+class FunctionDoor:
+    def __init__(self, room: LinuxRoom, granted: Mapping[str, Function]) -> None:
+        self._room = room
+        self._granted = granted
+        self._calls: Counter[str] = Counter()
+        self._running = 0
+
+    async def open(self) -> None:
+        listener = await self._room.instance.connection.listen(FUNCTIONS_PORT)
+        await self._room.own(Server(listener, self._serve, _MAX_CONNECTIONS).close)
+        self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
+        self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._granted)
+
+    async def _serve(self, wire: Wire) -> None:
+        request = bytearray()
+        while data := await wire.receive():
+            request += data
+            if len(request) > MAX_REQUEST:
+                await self._refuse("", "The arguments exceed 4 MiB.")
+                return
+            if data.endswith(b"\n"):
+                await wire.send(await self._answer(bytes(request)) + b"\n")
+                request.clear()
+
+    async def _refuse(self, name: str, reason: str) -> bytes:
+        await self._room.audit.refuse_action("function.denied", "function", name, reason=reason)
+        return _failure(reason).reply
+
+    async def _answer(self, request: bytes) -> bytes:
+        try:
+            call = msgspec.json.decode(request, type=_Call)
+        except plain.MALFORMED:
+            return await self._refuse("", "The call is malformed, or nested too deeply.")
+        await self._room.audit.pace.wait()
+        name = call.name
+        if reason := refusal(self._granted, self._calls, name):
+            return await self._refuse(name, reason)
+        if self._running >= MAX_RUNNING:
+            return await self._refuse(name, f"{MAX_RUNNING} host calls are running already.")
+        try:
+            settle = self._room.audit.begin_action("function.call", "function", name)
+        except StoreError:
+            return _failure("The audit log cannot be written.").reply
+        granted = self._granted[name]
+        self._calls[name] += 1
+        self._room.touch()
+        answer = _failure(f"{name} did not return in time.", "unknown")
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(granted.timeout):
+                    answer = await self._in_thread(granted, call)
+        finally:
+            settle(answer.outcome, error=answer.error)
+        if answer.outcome == "refused":
+            self._calls[name] -= 1
+        return answer.reply
+
+    def _in_thread(self, granted: Function, call: _Call) -> Awaitable[_Answer]:
+        running = asyncio.wrap_future(start_thread(lambda: _invoke(granted, call)))
+        self._running += 1
+        running.add_done_callback(self._returned)
+        return asyncio.shield(running)  # one that has timed out still counts as running
+
+    def _returned(self, _: object) -> None:
+        self._running -= 1

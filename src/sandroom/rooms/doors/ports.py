@@ -1,0 +1,117 @@
+"""Makes a port of the room's loopback reachable on the host's."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from sandroom.api.errors import BusyError, SandroomError
+from sandroom.linux.sockets import Server, Wire, relay
+from sandroom.rooms.doors.browser_hosts import redirect_origin
+from sandroom.rooms.linux_room import LinuxRoom
+
+_MAX_CONNECTIONS = 128
+
+
+async def dial(room: LinuxRoom, address: str, port: int) -> Wire:
+    """From inside the room's network."""
+    return Wire(await room.instance.connection.dial(address, port))
+
+
+def _redirect(start: bytes, room: str) -> bytes | None:
+    """Gives the reply that sends a browser to the room's own host name, if one sent `start`."""
+    if b"navigate" not in start:
+        return None
+    import h11
+
+    reader = h11.Connection(h11.SERVER)
+    reader.receive_data(start)
+    try:
+        request = reader.next_event()
+    except h11.ProtocolError:
+        return None
+    if not isinstance(request, h11.Request) or not request.target.startswith(b"/"):
+        return None
+    headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
+    if not (origin := redirect_origin(headers, room)):
+        return None
+    location = origin.encode() + request.target
+    fields = [(b"location", location), (b"content-length", b"0"), (b"connection", b"close")]
+    return reader.send(h11.Response(status_code=307, headers=fields))
+
+
+class _Visitor(Wire):
+    """A connection from the host. It may speak any protocol, and need not speak first."""
+
+    def __init__(self, wire: Wire, room: str) -> None:
+        super().__init__(wire.socket)
+        self._room = room
+
+    async def pour_into(self, other: Wire, count: Callable[[int], None]) -> None:
+        if reply := _redirect(await self.receive(flags=socket.MSG_PEEK), self._room):
+            await self.receive()
+            await self.send(reply)
+            other.end_sending()
+        else:
+            await super().pour_into(other, count)
+
+
+class Ports:
+    def __init__(self, room: LinuxRoom) -> None:
+        self._room = room
+        self._servers: dict[int, Server] = {}
+        self._connections: set[asyncio.Task[None]] = set()
+        room.when_gone(self._cut_connections)
+
+    def _cut_connections(self) -> None:
+        for task in self._connections:
+            task.cancel()
+
+    async def expose(self, port: int) -> str:
+        if port not in self._servers:
+            listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+            self._servers[port] = Server(
+                listener,
+                lambda wire: self._serve(_Visitor(wire, self._room.id), port),
+                _MAX_CONNECTIONS,
+            )
+            await self._room.own(lambda: self.unexpose(port))
+        return f"http://127.0.0.1:{self._servers[port].port}"
+
+    async def unexpose(self, port: int) -> None:
+        if server := self._servers.pop(port, None):
+            await server.close()
+
+    def connect(self, port: int) -> socket.socket:
+        """A connection to the port, with no listener on the host. It ends at once if refused."""
+        if len(self._connections) >= _MAX_CONNECTIONS:
+            raise BusyError(f"The room has {_MAX_CONNECTIONS} connections open.")
+        ours, theirs = socket.socketpair()
+
+        async def serve() -> None:
+            with theirs, suppress(OSError):
+                await self._serve(Wire(theirs), port)
+
+        self._connections.add(task := asyncio.create_task(serve()))
+        task.add_done_callback(self._connections.discard)
+        return ours
+
+    async def _serve(self, outer: Wire, port: int) -> None:
+        room = self._room
+        room.hold()  # a slow answer makes no traffic, and asleep it would never come
+        try:
+            room.audit.record("port.connection", port=port)
+            try:
+                inner = await dial(room, "127.0.0.1", port)
+            except ConnectionRefusedError:
+                inner = await dial(room, "::1", port)
+            with closing(inner):
+                await relay(inner, outer, room.meter.count, self._received)
+        except SandroomError:
+            pass
+        finally:
+            room.release()
+
+    def _received(self, size: int) -> None:
+        self._room.touch()
+        self._room.meter.count(received=size)

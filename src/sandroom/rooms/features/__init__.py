@@ -1,0 +1,1 @@
+"""What a caller does inside a room: commands, cells, files, processes and watches."""

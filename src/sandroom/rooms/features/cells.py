@@ -1,0 +1,247 @@
+"""A Python interpreter in a room. guest/python/_sandroom/cells.py is the other end."""
+
+import asyncio
+import json
+from typing import Annotated, Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from sandroom.api import plain
+from sandroom.api.capture import Capture, Emit
+from sandroom.api.checkpoints import CarriedRunner
+from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError, suggestion
+from sandroom.api.limits import deadline
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.contexts import ContextInfo
+from sandroom.api.results import Cell, CellError
+from sandroom.api.specs import check_environment
+from sandroom.api.threads import in_own_thread
+from sandroom.images.bare_root import CELL_RUNNER
+from sandroom.images.interpreter import VENV
+from sandroom.protocol import frames
+from sandroom.protocol.stream import Stream
+from sandroom.rooms.features import commands
+from sandroom.rooms.features.watchdog import CellWatchdog, Watchdog
+from sandroom.rooms.linux_room import LinuxRoom
+
+_MAX_ITEMS = 1_000_000
+_QUICK_TO_READ = 4096  # bytes of a tagged value; a larger one is read off the loop
+_SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
+_PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
+
+
+class _Reply(msgspec.Struct):
+    exit_code: Annotated[int, msgspec.Meta(ge=0, le=255)] = 0
+    value: msgspec.Raw = msgspec.Raw(b"null")
+    is_tagged: bool = False
+    value_omitted: str | None = None
+    text: str | None = None
+    outputs: msgspec.Raw = msgspec.Raw(b"[]")
+    error: CellError | None = None
+    truncated: bool = False
+
+
+async def _read_value(reply: _Reply) -> Any:
+    def read() -> Any:
+        try:
+            return plain.decode_value(reply.value, reply.is_tagged, _MAX_ITEMS)
+        except plain.MALFORMED as error:
+            reply.value_omitted, reply.truncated = f"{error!s:.200}", True
+            return None
+
+    is_slow = reply.is_tagged and len(reply.value) > _QUICK_TO_READ
+    return await in_own_thread(read) if is_slow else read()
+
+
+def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
+    try:
+        return plain.decode(reply.outputs, list[dict[str, str]], _MAX_ITEMS)
+    except plain.MALFORMED:
+        reply.truncated = True
+        return []
+
+
+class Interpreter:
+    def __init__(self, room: LinuxRoom, context: ContextInfo | None = None) -> None:
+        self.context = context
+        self.cells = 0
+        self._room = room
+        self._closed = False
+        self._is_a_copy = False  # of another room's, and so with its random numbers
+        self._lost_variables = not context and room.lost_variables  # and no result has said so
+        self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
+        self._turn = asyncio.Lock()
+        self._stream: Stream | None = None
+        self._sent_env: dict[str, str] = {}
+        self._capture: Capture | None = None  # of the running cell
+        self._watchdog: CellWatchdog | None = None  # the same
+        self._interrupt_is_due = False  # for a cell whose interpreter is still starting
+        self._reply = bytearray()
+        self._running: asyncio.Task[Cell] | None = None
+
+    async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
+        timeout = deadline(op.timeout, self._room.quota.timeout)
+        own, cwd = (self.context.language, self.context.cwd) if self.context else ("python", None)
+        language = own if op.language is None else op.language.lower()
+        check_environment(op.env or {})
+        self.cells += 1
+        if language in _SHELL:
+            command = ops.Exec(
+                room=op.room, command=op.code, cwd=cwd, env=op.env, timeout=op.timeout
+            )
+            return Cell(**asdict(await commands.execute(self._room, command, emit)))
+        if language not in _PYTHON:
+            raise InvalidRequestError(
+                f"This room cannot run {op.language!r} cells.",
+                suggestion(language, ["python", "bash"]) + " exec runs any program.",
+            )
+        await self._turn.acquire()
+        self._interrupt_is_due = False
+        abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        # A task of its own: if the caller gives up, the cell is still seen to its end.
+        self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
+        self._running.add_done_callback(self._end_turn)
+        try:
+            cell = await asyncio.shield(self._running)
+        except asyncio.CancelledError:
+            abandoned.set_result(None)
+            raise
+        self._lost_variables = False
+        return cell
+
+    def _end_turn(self, task: asyncio.Task[Cell]) -> None:
+        self._capture = None
+        self._turn.release()
+        if not task.cancelled():
+            task.exception()  # a caller that gave up never reads it
+
+    def carried(self) -> CarriedRunner:
+        stream = self._stream
+        is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
+        number = stream.number if stream else 0
+        return CarriedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
+
+    def adopt(self, runner: CarriedRunner, stream: Stream | None) -> None:
+        """One that was in a cell is ended, since nobody here is waiting for that cell."""
+        self.cells, self._lost_variables = (
+            runner.cells,
+            runner.is_lost or bool(runner.stream and not stream),
+        )
+        self._room.has_variables |= bool(runner.stream)
+        if stream and runner.is_lost:
+            stream.signal(9)
+        elif stream:
+            self._stream, stream.on_output, self._is_a_copy = stream, self._on_output, True
+
+    def interrupt(self) -> None:
+        self._interrupt_is_due = True
+        if self._watchdog:
+            self._watchdog.interrupt()
+
+    async def close(self) -> None:
+        """A cell that is running ends with it, and those that wait for their turn fail."""
+        self._closed = True
+        if (stream := self._stream) and not stream.ended:
+            watchdog = Watchdog(self._room, stream, None)
+            watchdog.kill()
+            await stream.until()
+            watchdog.cancel()
+
+    def _on_output(self, number: int, data: bytes) -> None:
+        if number and self._capture:
+            self._capture(number, data)
+        elif not number and not self._replied():
+            self._reply += data
+            if self._watchdog:  # the first byte of a reply is sent as the cell begins
+                self._watchdog.begin()
+
+    def _replied(self) -> bool:
+        return self._reply.endswith(b"\n") or len(self._reply) > 4 * self._limit
+
+    async def _start(self) -> Stream:
+        if self._room.config.preload:
+            return await self._room.instance.fork_interpreter(self._on_output)
+        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom"]
+        if self._room.exec_defaults.own_python:
+            start = f"import sys; sys.path[0] = {CELL_RUNNER!r}; import _sandroom.__main__"
+            argv = ["python3", "-B", "-c", start]
+        user, workdir = self._room.exec_defaults.user, self._room.exec_defaults.workdir
+        payload = frames.spawn_payload(argv, self._room.env, workdir, user.ids, frames.DUPLEX)
+        return self._room.instance.connection.spawn(payload, self._on_output)
+
+    async def _run(
+        self,
+        op: ops.RunCell,
+        timeout: float | None,
+        emit: Emit | None,
+        abandoned: asyncio.Future[None],
+    ) -> Cell:
+        if abandoned.done():
+            raise asyncio.CancelledError
+        request: dict[str, object] = {"code": op.code, "cell_env": op.env, "limit": self._limit}
+        if self._stream and self._stream.ended:  # between two cells
+            self._stream, self._lost_variables = None, True
+        if not (self._stream or self._closed):
+            self._stream, self._sent_env = await self._start(), {}
+            self._room.has_variables, self._is_a_copy = True, bool(self._room.config.preload)
+            request["notebook_in"] = self.context and self.context.cwd
+        if self._closed or not self._stream:
+            await self.close()  # it may have started meanwhile
+            raise ConflictError("The context was closed or restarted.", "Run the cell again.")
+        stream, capture = self._stream, Capture(self._room.quota.output, emit)
+        self._capture, self._reply = capture, bytearray()
+        request["env"] = dict(self._room.env.items() - self._sent_env.items())
+        request["reseed"], self._sent_env, self._is_a_copy = (
+            self._is_a_copy,
+            dict(self._room.env),
+            False,
+        )
+        self._watchdog = watchdog = CellWatchdog(self._room, stream, timeout)
+        if self._interrupt_is_due:
+            watchdog.interrupt()
+        abandoned.add_done_callback(lambda _: watchdog.stop() if self._capture is capture else None)
+        try:
+            await stream.write(json.dumps(request).encode() + b"\n")
+            reply = await self._await_reply(stream, watchdog)
+        except SandroomError:
+            raise
+        except OSError as error:
+            self._stream = None
+            raise commands.spawn_failure(error, self._room.exec_defaults.workdir) from None
+        finally:
+            watchdog.cancel()
+            self._capture = self._watchdog = None
+        if stream.ended:
+            self._stream, self._lost_variables = None, True
+        result = watchdog.result(reply.exit_code, capture)
+        value, outputs = await _read_value(reply), _read_outputs(reply)
+        return Cell(
+            **asdict(replace(result, truncated=result.truncated or reply.truncated)),
+            value=value,
+            value_omitted=reply.value_omitted,
+            text=reply.text,
+            outputs=outputs,
+            error=reply.error,
+            state_lost=self._lost_variables,
+        )
+
+    async def _await_reply(self, stream: Stream, watchdog: Watchdog) -> _Reply:
+        await stream.until(self._replied)
+        try:
+            reply = msgspec.json.decode(self._reply, type=_Reply)
+        except plain.MALFORMED:
+            cause = "ended" if stream.ended else "sent a malformed reply, and was stopped"
+            if not stream.ended:
+                watchdog.kill()
+                await stream.until()
+            message = f"The interpreter {cause} (exit code {stream.exit_code})."
+            if stream.exit_code == 127 and self._room.config.own_system:
+                message += " Cells need python3 in the image. exec runs any program."
+            return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
+        if watchdog.stopping:  # it may have started more on its way out
+            stream.interrupt()
+        await stream.sync()
+        if watchdog.killing:  # the reply crossed our SIGKILL
+            await stream.until()
+        return reply

@@ -1,0 +1,147 @@
+"""Runs a command in a room to its end."""
+
+import errno
+from collections.abc import Sequence
+from typing import Any
+
+from sandroom.api.capture import Capture, Emit
+from sandroom.api.errors import (
+    InvalidRequestError,
+    SandroomError,
+    SpawnError,
+    UnsupportedError,
+    file_error,
+)
+from sandroom.api.limits import deadline
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Result
+from sandroom.api.specs import check_environment, check_text
+from sandroom.protocol import frames
+from sandroom.rooms.features.watchdog import Watchdog
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.users import DEFAULT_USER, ROOT, User, look_up
+
+_LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
+_HELPER_TIMEOUT = 120
+_MAX_PASSWD = 1 << 20
+
+
+def spawn_failure(error: OSError, cwd: str) -> SandroomError:
+    if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENAMETOOLONG):
+        return file_error(error.errno, cwd, hint="cwd must be a folder in the room.")
+    return SpawnError(f"The room cannot start another process: {error.strerror}.")
+
+
+async def run_to_end(
+    room: LinuxRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
+) -> Result:
+    stream = room.instance.connection.spawn(payload, capture, end_input=not stdin)
+    watchdog = Watchdog(room, stream, timeout)
+    try:
+        if stdin:
+            await stream.write(stdin)
+            stream.end_input()
+        await stream.until()
+    except OSError as error:
+        raise spawn_failure(error, cwd) from None
+    finally:
+        watchdog.cancel() if stream.ended else watchdog.stop()
+    assert stream.exit_code is not None
+    return watchdog.result(stream.exit_code, capture)
+
+
+def helper_payload(
+    user: User, name: str, path: str, first: object = "", second: object = ""
+) -> bytes:
+    argv = [name, path, str(first), str(second)]
+    return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN)
+
+
+def check_helper(exit_code: int, path: str) -> None:
+    """A helper's exit code is an errno, unless a signal ended it."""
+    if exit_code >= 126:
+        hint = "The room may be out of memory, or its code killed the call."
+        raise file_error(errno.EINTR, path, "The file call was stopped", hint)
+    if exit_code:
+        raise file_error(exit_code, path)
+
+
+async def call_helper(
+    room: LinuxRoom,
+    user: User,
+    name: str,
+    path: str,
+    *arguments: object,
+    stdin: bytes = b"",
+    limit: int = 0,
+) -> bytes:
+    """One of roomd's file calls, as guest/roomd/files.c names them."""
+    payload = helper_payload(user, name, path, *arguments)
+    result = await run_to_end(room, payload, "/", stdin, Capture(limit), _HELPER_TIMEOUT)
+    check_helper(result.exit_code, path)
+    if result.truncated:
+        raise file_error(errno.E2BIG, path, "Too many entries", "Take a smaller folder.")
+    return result.stdout_bytes
+
+
+def administrator(room: LinuxRoom) -> User:
+    return ROOT if room.enforced.root_user else DEFAULT_USER
+
+
+async def _read_table(room: LinuxRoom, path: str) -> bytes:
+    try:
+        return await call_helper(
+            room, administrator(room), "read", path, 0, _MAX_PASSWD, limit=_MAX_PASSWD
+        )
+    except FileNotFoundError:
+        return b""
+
+
+async def read_user(room: LinuxRoom, name: str) -> User:
+    groups = await _read_table(room, "/etc/group") if ":" in name else b""
+    return look_up(name, await _read_table(room, "/etc/passwd"), groups)
+
+
+async def find_user(room: LinuxRoom, name: str | None) -> User:
+    is_plain = not room.config.trees or not room.enforced.root_user
+    if name is None or (is_plain and name in ("user", "1000")):
+        return room.exec_defaults.user
+    if not room.enforced.root_user:
+        raise UnsupportedError(
+            f"user={name!r} needs a range of ids, and this account has none.",
+            "Install the uidmap package and give the account a range in /etc/subuid and "
+            "/etc/subgid.",
+        )
+    return ROOT if name in ("root", "0") else await read_user(room, name)
+
+
+def _argv(shell: str, command: str | Sequence[str]) -> list[str]:
+    argv = [shell, "-c", command] if isinstance(command, str) else list(command)
+    check_text("The command", *argv)
+    for word in argv:
+        if len(word.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
+            raise InvalidRequestError(
+                "Linux takes at most 128 KiB in one argument or shell command.",
+                "Write it to a file with write_file, or pass it as stdin.",
+            )
+    return argv
+
+
+async def command_payload(
+    room: LinuxRoom, op: ops.Command[Any], flags: int = 0, size: tuple[int, int] = (0, 0)
+) -> tuple[bytes, str]:
+    """(what roomd is sent, the working folder)."""
+    check_environment(op.env or {})
+    user = await find_user(room, op.user)
+    terminal = {"TERM": "xterm-256color"} if flags & frames.PTY else {}
+    env = {**terminal, **room.env, **user.env, **(op.env or {})}
+    cwd = room.exec_defaults.workdir if op.cwd is None else room.path(op.cwd)
+    return frames.spawn_payload(
+        _argv(room.exec_defaults.shell, op.command), env, cwd, user.ids, flags, size
+    ), cwd
+
+
+async def execute(room: LinuxRoom, op: ops.Exec, emit: Emit | None = None) -> Result:
+    timeout = deadline(op.timeout, room.quota.timeout)
+    payload, cwd = await command_payload(room, op)
+    return await run_to_end(room, payload, cwd, op.stdin, Capture(room.quota.output, emit), timeout)

@@ -1,0 +1,125 @@
+"""File calls. They run inside the room as its user, and what comes back is checked."""
+
+import errno
+import posixpath
+import stat
+from typing import Any, Literal
+
+from sandroom.api.capture import Capture
+from sandroom.api.errors import file_error
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import FileInfo
+from sandroom.api.settings import printable
+from sandroom.api.specs import check_text
+from sandroom.api.threads import to_its_end
+from sandroom.rooms.features import commands
+from sandroom.rooms.features.file_streams import FileReader, FileWriter, WriteFlag
+from sandroom.rooms.features.transfers import Transfers
+from sandroom.rooms.linux_room import LinuxRoom
+
+_MAX_LISTING = 32 << 20
+_MOVE_TIMEOUT = 600
+_TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "directory",
+    stat.S_IFLNK: "symlink",
+}
+
+
+def is_plain_name(name: str) -> bool:
+    return not {"", ".", ".."} & set(name.split("/"))
+
+
+def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
+    """An empty name stands for `folder` itself."""
+    *fields, rest = data.decode(errors="surrogateescape").split("\0")
+    entries = []
+    try:
+        if rest:
+            raise ValueError
+        for numbers, name, target in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
+            mode, size, modified, uid, gid = numbers.split()
+            if not is_plain_name(name) and (name or len(fields) > 3):
+                raise ValueError
+            entries.append(
+                FileInfo(
+                    name=name or posixpath.basename(posixpath.normpath(folder)),
+                    path=posixpath.normpath(posixpath.join(folder, name)),
+                    type=_TYPES.get(stat.S_IFMT(int(mode)), "other"),
+                    size=max(int(size), 0),
+                    mode=stat.S_IMODE(int(mode)),
+                    modified=float(modified),
+                    uid=int(uid),
+                    gid=int(gid),
+                    target=target or None,
+                )
+            )
+    except (ValueError, OverflowError):
+        raise file_error(errno.EPROTO, folder, "The room sent a malformed listing") from None
+    return sorted(entries, key=lambda entry: entry.name.split("/"))
+
+
+async def _call(
+    room: LinuxRoom, op: ops.OnPath[Any], name: str, *words: object, **more: Any
+) -> bytes:
+    user = await commands.find_user(room, op.user)
+    return await commands.call_helper(room, user, name, room.path(op.path), *words, **more)
+
+
+async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
+    async def start() -> FileReader:
+        user = await commands.find_user(room, op.user)
+        return FileReader(room, user, room.path(op.path), op.offset, op.total)
+
+    return await room.part(Transfers).read(op, start)
+
+
+async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
+    async def start() -> FileWriter:
+        user = await commands.find_user(room, op.user)
+        flags = WriteFlag(WriteFlag.APPEND * op.append | WriteFlag.KEEP_MODE * op.keep_mode)
+        return FileWriter(room, user, room.path(op.path), flags, op.mode)
+
+    async with room.changing_files():
+        await room.part(Transfers).write(op, start)
+
+
+async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
+    listing = await _call(room, op, "list", int(op.recursive), limit=_MAX_LISTING)
+    return parse_listing(listing, room.path(op.path))
+
+
+async def stat_file(room: LinuxRoom, op: ops.Stat) -> FileInfo:
+    entries = parse_listing(await _call(room, op, "stat", limit=8192), room.path(op.path))
+    if len(entries) != 1:
+        raise file_error(errno.EPROTO, op.path, "The room sent a malformed listing")
+    return entries[0]
+
+
+async def make_folder(room: LinuxRoom, op: ops.MakeFolder) -> None:
+    await _call(room, op, "mkdir")
+
+
+async def make_link(room: LinuxRoom, op: ops.MakeLink) -> None:
+    check_text("The link's target", op.target)
+    async with room.changing_files():
+        await _call(room, op, "link", op.target, int(op.replace))
+
+
+async def remove(room: LinuxRoom, op: ops.Remove) -> None:
+    await _call(room, op, "remove", int(op.recursive))
+
+
+async def _move(room: LinuxRoom, op: ops.Move) -> None:
+    source, user = room.path(op.path), await commands.find_user(room, op.user)
+    payload = commands.helper_payload(user, "move", source, room.path(op.destination))
+    async with room.changing_files():
+        moved = await commands.run_to_end(room, payload, "/", b"", Capture(4096), _MOVE_TIMEOUT)
+    if moved.exit_code == errno.EXDEV:  # it had to be copied, and the copy failed
+        raise file_error(errno.EXDEV, source, printable(moved.stderr.strip()[:300]))
+    commands.check_helper(moved.exit_code, source)
+
+
+async def move(room: LinuxRoom, op: ops.Move) -> None:
+    """Across mounts a move is a copy, which is not stopped halfway for a caller who gives up."""
+    await to_its_end(_move(room, op))

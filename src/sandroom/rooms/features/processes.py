@@ -1,0 +1,218 @@
+"""Processes that run on while the caller does other things, and can be attached to again."""
+
+import asyncio
+import itertools
+from collections import deque
+
+from msgspec.structs import replace
+
+from sandroom.api.capture import STREAM_NAMES, Capture
+from sandroom.api.checkpoints import CarriedProcess
+from sandroom.api.errors import NotFoundError, WaitTimeoutError
+from sandroom.api.limits import deadline
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Output, ProcessInfo, Result, StreamName
+from sandroom.protocol import frames
+from sandroom.protocol.stream import Stream
+from sandroom.rooms.features.commands import command_payload, spawn_failure
+from sandroom.rooms.features.watchdog import Watchdog
+from sandroom.rooms.linux_room import LinuxRoom
+
+_KEPT_AFTER_END = 256
+_BYTES_KEPT_AFTER_END = 128 << 20
+_UNREAD_LIMIT = 1 << 20
+_KEPT_WHEN_UNLIMITED = 16 << 20
+_BATCH = 1 << 20
+_PIECE_COST = 128  # what a piece takes beyond its bytes
+
+
+class Backlog:
+    """The latest output. An offset counts the bytes of both streams since the start."""
+
+    def __init__(self, limit: int) -> None:
+        self.start = self.end = 0
+        self._limit = limit
+        self._pieces: deque[tuple[StreamName, bytearray]] = deque()
+
+    def append(self, name: StreamName, data: bytes, keep_from: int | None) -> None:
+        last = self._pieces[-1] if self._pieces else None
+        if last and last[0] == name and len(last[1]) < frames.MAX_CHUNK:
+            last[1].extend(data)
+        else:
+            self._pieces.append((name, bytearray(data)))
+        self.end += len(data)
+        while (excess := self._excess(keep_from)) > 0:
+            first = self._pieces[0][1]
+            self.start += min(excess, len(first))
+            del first[:excess]
+            if not first:
+                self._pieces.popleft()
+
+    def _excess(self, keep_from: int | None) -> int:
+        overhead = max(len(self._pieces) - 1024, 0) * _PIECE_COST
+        excess = self.end - self.start + overhead - self._limit
+        return excess if keep_from is None else min(excess, keep_from - self.start)
+
+    def read(self, offset: int) -> tuple[list[tuple[StreamName, bytes]], int]:
+        offset = min(max(offset, self.start), self.end)
+        position, wanted = self.end, []
+        for name, data in reversed(self._pieces):  # readers are usually near the end
+            if position <= offset:
+                break
+            position -= len(data)
+            wanted.append((name, data, max(offset - position, 0)))
+        pieces, size = [], 0
+        while wanted and size < _BATCH:
+            name, data, skip = wanted.pop()
+            pieces.append((name, bytes(data[skip:])))
+            size += len(data) - skip
+        return pieces, offset + size
+
+    def joined(self, name: StreamName) -> bytes:
+        return b"".join(data for source, data in self._pieces if source == name)
+
+
+class Spawned:
+    def __init__(
+        self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
+    ) -> None:
+        """`start` is what roomd is sent, or the stream of a process that runs already."""
+        timeout = deadline(op.timeout, None)
+        self.id = process_id
+        self._room = room
+        self._op = op
+        self._backlog = Backlog(room.quota.output or _KEPT_WHEN_UNLIMITED)
+        self._read_to = 0 if op.backpressure else None
+        self._result: Result | None = None
+        self.stream = (
+            room.instance.connection.spawn(start, self._on_output)
+            if isinstance(start, bytes)
+            else start
+        )
+        self.stream.on_output, self.stream.on_end = self._on_output, self._on_end
+        self._watchdog = Watchdog(room, self.stream, timeout)
+        room.hold()
+
+    @property
+    def info(self) -> ProcessInfo:
+        return ProcessInfo(self.id, self.stream.pid, self._op.command, self.stream.exit_code)
+
+    @property
+    def carried(self) -> CarriedProcess:
+        op, stream = self._op, self.stream
+        return CarriedProcess(
+            id=self.id,
+            stream=stream.number,
+            pid=stream.pid,
+            command=op.command,
+            pty=op.pty,
+            timeout=op.timeout,
+        )
+
+    @property
+    def output_size(self) -> int:
+        return self._backlog.end - self._backlog.start
+
+    def _on_output(self, number: int, data: bytes) -> None:
+        keep_from = None if self._watchdog.killing else self._read_to
+        self._backlog.append(STREAM_NAMES[number], data, keep_from)
+        self._pace()
+
+    def _pace(self) -> None:
+        unread = 0 if self._read_to is None else self._backlog.end - self._read_to
+        self.stream.held = unread > _UNREAD_LIMIT and not self._watchdog.killing
+        self.stream.acknowledge()
+
+    def _on_end(self) -> None:
+        self._room.release()
+        self._watchdog.cancel()
+        if (code := self.stream.exit_code) is not None:
+            self._result = self._watchdog.result(code, Capture(0))
+            self._room.audit.record_end(
+                "process.ended", process=self.id, exit_code=code, stopped_by=self._result.stopped_by
+            )
+
+    async def read(self, offset: int) -> Output:
+        if self._read_to is not None:
+            self._read_to = max(self._read_to, min(offset, self._backlog.end))
+            self._pace()
+        await self.stream.until(lambda: self._backlog.end > offset)
+        pieces, offset = self._backlog.read(offset)
+        return Output(pieces, offset, self.stream.ended and offset == self._backlog.end)
+
+    async def write(self, data: bytes, end: bool) -> None:
+        await self.stream.write(data)
+        if end and self._op.pty:
+            await self.stream.write(b"\x04")
+        elif end:
+            self.stream.end_input()
+
+    def signal(self, number: int) -> None:
+        self._watchdog.stop() if number == 9 else self.stream.signal(number)
+
+    async def wait(self, timeout: float | None) -> Result:
+        try:
+            async with asyncio.timeout(timeout):
+                await self.stream.until()
+        except TimeoutError:
+            raise WaitTimeoutError(f"Process {self.id} did not end in {timeout:g} s.") from None
+        assert self._result
+        stdout, stderr = self._backlog.joined("stdout"), self._backlog.joined("stderr")
+        return replace(
+            self._result,
+            stdout_bytes=stdout,
+            stderr_bytes=stderr,
+            truncated=self._backlog.start > 0,
+        )
+
+
+class Processes:
+    def __init__(self, room: LinuxRoom) -> None:
+        self._room = room
+        self._numbers = itertools.count(1)
+        self._known: dict[str, Spawned] = {}
+
+    async def spawn(self, op: ops.Spawn) -> ProcessInfo:
+        flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
+        payload, cwd = await command_payload(self._room, op, flags, (op.rows, op.columns))
+        process = Spawned(self._room, f"p{next(self._numbers)}", op, payload)
+        try:
+            await process.stream.until(lambda: process.stream.pid)
+        except OSError as error:
+            raise spawn_failure(error, cwd) from None
+        except asyncio.CancelledError:
+            process.signal(9)
+            raise
+        self._forget_old()
+        self._known[process.id] = process
+        return process.info
+
+    def carried(self) -> list[CarriedProcess]:
+        return [process.carried for process in self._known.values() if not process.stream.ended]
+
+    def adopt(self, process: CarriedProcess, stream: Stream) -> None:
+        """In the order in which they were started. Its output and its timeout begin anew."""
+        op = ops.Spawn(
+            room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
+        )
+        stream.pid, self._numbers = process.pid, itertools.count(int(process.id[1:]) + 1)
+        self._known[process.id] = Spawned(self._room, process.id, op, stream)
+
+    def _forget_old(self) -> None:
+        ended = [known for known in self._known.values() if known.stream.ended]
+        size = 0
+        for count, known in enumerate(reversed(ended)):
+            if count >= _KEPT_AFTER_END or size > _BYTES_KEPT_AFTER_END:
+                del self._known[known.id]
+            size += known.output_size
+
+    def get(self, process_id: str) -> Spawned:
+        if process_id not in self._known:
+            raise NotFoundError(
+                f"The room has no process {process_id!r}.",
+                f"It remembers running ones, and up to {_KEPT_AFTER_END} that have ended.",
+            )
+        return self._known[process_id]
+
+    def describe(self) -> list[ProcessInfo]:
+        return [process.info for process in self._known.values()]

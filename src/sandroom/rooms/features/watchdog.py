@@ -1,0 +1,113 @@
+"""Keeps a command's deadline on the host, and works out what stopped it."""
+
+import asyncio
+import signal
+import time
+from collections.abc import Callable
+
+from sandroom.api.capture import Capture
+from sandroom.api.results import Result, StoppedBy
+from sandroom.protocol.stream import Stream
+from sandroom.rooms.linux_room import LinuxRoom
+
+_KILL_GRACE = 10
+_START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
+
+
+class Watchdog:
+    def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
+        self.stopping = self.killing = False
+        self._room = room
+        self._stream = stream
+        self._started = time.perf_counter()
+        self._kills = room.instance.memory_kills()
+        self._timed_out = False
+        self._timer: asyncio.TimerHandle | None = None
+        if timeout:
+            self._after(timeout, self._time_out)
+
+    def _after(self, seconds: float, action: Callable[[], None]) -> None:
+        self.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, action)
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.stop()
+
+    def stop(self) -> None:
+        self.stopping = True
+        self.kill()
+
+    def kill(self) -> None:
+        self.killing = True
+        self._room.touch()  # roomd may be asleep with the rest
+        self._stream.held = False  # its exit is reported only after its output
+        self._stream.acknowledge()
+        self._stream.signal(signal.SIGKILL)
+        self._after(1, self._give_up)
+
+    def _give_up(self) -> None:
+        self._room.instance.connection.lose_unless(
+            lambda: self._stream.ended, _KILL_GRACE, "it did not stop a command when told to"
+        )
+
+    def cancel(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def result(self, exit_code: int, capture: Capture) -> Result:
+        self.cancel()
+        stopped_by: StoppedBy | None = None
+        if self._timed_out:
+            stopped_by, exit_code = "timeout", exit_code or 128 + signal.SIGKILL
+        elif exit_code and self._room.instance.memory_kills() > self._kills:
+            stopped_by = "memory"
+        return Result(
+            exit_code=exit_code,
+            stdout_bytes=bytes(capture.kept["stdout"]),
+            stderr_bytes=bytes(capture.kept["stderr"]),
+            truncated=capture.truncated,
+            stopped_by=stopped_by,
+            seconds=time.perf_counter() - self._started,
+        )
+
+
+class CellWatchdog(Watchdog):
+    """Interrupts a cell before it kills the interpreter, so that the variables survive.
+
+    An interpreter ignores an interrupt that comes before the cell has begun, so that one is held.
+    """
+
+    def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
+        super().__init__(room, stream, timeout)
+        self._has_begun = self._is_held = False
+
+    def begin(self) -> None:
+        """Call when the interpreter says that the cell can be interrupted."""
+        if self._has_begun or self.killing:
+            return
+        self._has_begun = True
+        if self.stopping:
+            self._send_stop()
+        elif self._is_held:
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        self._is_held = not self._has_begun
+        self._room.touch()
+        if self._has_begun:
+            self._stream.interrupt()
+
+    def stop(self) -> None:
+        if not (self.stopping or self.killing):
+            self.stopping = True
+            self._send_stop()
+
+    def _send_stop(self) -> None:
+        self.interrupt()
+        self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._last_chance)
+
+    def _last_chance(self) -> None:
+        """Python misses a signal that comes just before it blocks, or while it runs a finaliser."""
+        self._stream.interrupt()
+        self._after(_LAST_GRACE, self.kill)

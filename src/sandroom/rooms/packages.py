@@ -1,0 +1,165 @@
+"""Builds a package layer inside a room that can reach only the host's Python indexes."""
+
+import asyncio
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sandroom.api.audit import without_logins
+from sandroom.api.errors import PackageError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import StreamName
+from sandroom.api.settings import Settings, printable
+from sandroom.api.specs import Mount, Network, RoomSpec
+from sandroom.images import package_layers
+from sandroom.images.interpreter import VENV
+from sandroom.rooms.features import commands
+from sandroom.rooms.features.files import list_files
+from sandroom.rooms.features.watchdog import Watchdog
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.provision import OpenRoom
+from sandroom.storage import cache
+from sandroom.walls.driver import LinuxDriver
+
+if TYPE_CHECKING:
+    from sandroom.network.registries import Registries
+
+# Half of the machine's memory, since a room's disk is RAM.
+MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+_TIMEOUT = 1800
+_BUILT = "/tmp/layer"
+_UV = "/opt/uv"
+_PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed|Bytecode")
+UV_FLAGS = (
+    *("--no-config", "--no-progress", "--compile-bytecode", "--link-mode", "hardlink"),
+    *("--index-strategy", "unsafe-best-match"),  # as pip chooses
+)
+
+
+def index_flags(
+    settings: Settings, registries: "Registries", lend: Callable[[str], str]
+) -> list[str]:
+    """For uv. `lend` mounts a folder of the host, and says where."""
+    flags = []
+    if registries.local_index:
+        flags += ["--default-index", f"file://{lend(registries.local_index)}"]
+    elif settings.offline or "PIP_NO_INDEX" in registries.env:
+        flags += ["--no-index"]
+    for link in (*registries.env.get("PIP_FIND_LINKS", "").split(), *registries.local_links):
+        flags += ["--find-links", lend(link) if link.startswith("/") else link]
+    return flags
+
+
+async def package_layer(
+    settings: Settings, wall: LinuxDriver, packages: Sequence[str], open_room: OpenRoom
+) -> Path:
+    stripped = (package.strip() for package in packages)
+    wanted = [
+        os.path.abspath(os.path.expanduser(p)) if package_layers.is_local(p) else p
+        for p in stripped
+    ]
+    name = package_layers.layer_name(wanted, wall.python, wall.file_owner)
+    builder = _Builder(settings, wall, wanted, open_room)
+    return await cache.build_once(settings.folder("layers") / name, builder.build)
+
+
+class _Builder:
+    def __init__(
+        self, settings: Settings, wall: LinuxDriver, packages: list[str], open_room: OpenRoom
+    ) -> None:
+        self._settings = settings
+        self._wall = wall
+        self._packages = packages
+        self._shown = without_logins(", ".join(packages))
+        self._open_room = open_room
+        self._unfinished_line = b""
+
+    def _show(self, _: StreamName, data: bytes) -> None:
+        *lines, self._unfinished_line = (self._unfinished_line + data)[-65536:].split(b"\n")
+        for line in lines:
+            if _PROGRESS.match(text := line.decode(errors="replace").strip()):
+                self._settings.say(f"  {text[:200]}")
+
+    async def build(self, layer: Path) -> None:
+        from uv import find_uv_bin
+
+        from sandroom.network.registries import find_registries
+        from sandroom.rooms.doors.proxy import ProxyDoor
+
+        self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
+        registries = await asyncio.to_thread(find_registries, pip_only=True)
+        registries.use_uv_as_pip()
+        mounts = [Mount(find_uv_bin(), _UV)]
+
+        def shared(path: str, *, built_in_place: bool = False) -> str:
+            target = f"/opt/sources/{len(mounts)}/{os.path.basename(path.rstrip('/'))}"
+            mounts.append(Mount(path, target, copy_on_write=built_in_place and os.path.isdir(path)))
+            return target
+
+        argv = [_UV, "pip", "install", *UV_FLAGS, "--python", f"{VENV}/bin/python"]
+        argv += ["--prefix", _BUILT, *index_flags(self._settings, registries, shared)]
+        argv += [
+            "--",
+            *(
+                shared(p, built_in_place=True) if package_layers.is_local(p) else p
+                for p in self._packages
+            ),
+        ]
+
+        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": MAX_LAYER}
+        room = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
+        try:
+            if not self._settings.offline:
+                await room.part(ProxyDoor).set_network(Network(), registries)
+            room.hold()
+            await self._install(room, argv)
+            await self._collect(room, layer)
+        finally:
+            await room.close()
+
+    async def _install(self, room: LinuxRoom, argv: list[str]) -> None:
+        install = ops.Exec(room=room.id, command=argv, timeout=_TIMEOUT)
+        result = await commands.execute(room, install, self._show)
+        if not result.ok:
+            cause = (
+                f"stopped by {result.stopped_by}" if result.stopped_by else result.stderr.strip()
+            )
+            offline = "SANDROOM_OFFLINE allows only local files and find-links folders."
+            raise PackageError(
+                f"Installing {self._shown} failed: {printable(without_logins(cause[-2000:]))}",
+                offline if self._settings.offline else "",
+            )
+
+    async def _collect(self, room: LinuxRoom, layer: Path) -> None:
+        listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
+        files = [info for info in listing if info.type == "file"]
+        size = sum(info.size for info in files)
+        if size > MAX_LAYER:
+            raise PackageError("The packages take more than half of this machine's memory.")
+        argv = ["/usr/bin/xargs", "-0r", "/bin/cat", "--"]
+        payload, _ = await commands.command_payload(room, ops.Exec(room=room.id, command=argv))
+        with tempfile.TemporaryFile(dir=layer) as contents:
+
+            def save(number: int, data: bytes) -> None:
+                if number == 1 and contents.tell() <= size:
+                    contents.write(data)
+
+            stream = room.instance.connection.spawn(payload, save)
+            watchdog = Watchdog(room, stream, _TIMEOUT)
+            try:
+                await stream.write(b"".join(os.fsencode(info.path) + b"\0" for info in files))
+                stream.end_input()
+                await stream.until()
+                if stream.exit_code or contents.tell() != size:
+                    raise PackageError("The installed files changed while they were being stored.")
+                contents.seek(0)
+                await asyncio.to_thread(
+                    package_layers.unpack, contents, files, layer, self._wall.file_owner
+                )
+            except (OSError, OverflowError, ValueError) as error:
+                raise PackageError(f"The layer cannot be stored: {printable(str(error))}") from None
+            finally:
+                watchdog.cancel()

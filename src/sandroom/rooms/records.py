@@ -1,0 +1,118 @@
+"""This process's place in SANDROOM_HOME: its journal, the store, and what dead processes left."""
+
+import asyncio
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from sandroom.api.errors import StoreError
+from sandroom.api.failures import logging_failure
+from sandroom.api.settings import Settings
+from sandroom.linux.cgroups import remove_recorded
+from sandroom.storage.cache import sweep_partial
+from sandroom.store.journal import Journal
+from sandroom.store.runs import Run, dead_runs
+
+if TYPE_CHECKING:
+    from sandroom.store.database import Database
+    from sandroom.store.sql import Sql
+
+T = TypeVar("T")
+
+
+class Records:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
+        self._owes_sweep = False  # the store was down when a dead run was found
+        try:
+            self._runs = settings.folder("runs")
+            self.run = Run(self._runs)
+        except OSError as error:
+            raise StoreError(f"{settings.home} cannot be used: {error.strerror}.") from None
+        self.journal = Journal(self.run.folder, self._store_in_background)
+
+    @cached_property
+    def sql(self) -> "Sql":
+        from sandroom.store.sql import open_store
+
+        return open_store(self._settings)
+
+    @cached_property
+    def _database(self) -> "Database":
+        from sandroom.store.database import Database
+
+        return Database(self.sql, self._runs, self._settings.audit_days)
+
+    def _in_background(self, what: str, work: Callable[[], None]) -> None:
+        def attempt() -> None:
+            with logging_failure(what):  # the journal stays, for the next attempt
+                work()
+
+        with suppress(RuntimeError):  # the interpreter is exiting
+            asyncio.get_running_loop().run_in_executor(None, attempt)
+
+    def _store_in_background(self) -> None:
+        self._in_background("Storing the audit journal", lambda: self._database.catch_up())
+
+    def flush(self) -> None:
+        """Blocks until the store has this process's journal, or raises StoreError."""
+        self._database.flush(self.run.folder)
+        if self._owes_sweep:
+            self._sweep()
+
+    def _clear(self, run_folder: Path, *, asks_store: bool = True) -> bool:
+        """False if its journal has to wait for the store."""
+        swept = is_stored = False
+        with logging_failure(f"Removing the cgroups listed in {run_folder}"):
+            swept = remove_recorded(run_folder)
+        if asks_store:
+            with logging_failure(f"Storing the audit journal in {run_folder}"):
+                self._database.catch_up(ended_run=run_folder)
+                is_stored = True
+        if swept and is_stored:
+            with logging_failure(f"Removing {run_folder}"):
+                shutil.rmtree(run_folder)
+        return is_stored
+
+    def _sweep(self) -> None:
+        store_works = True
+        for folder in dead_runs(self._runs):
+            store_works = self._clear(folder, asks_store=store_works)
+            with logging_failure("Removing half-built caches"):
+                sweep_partial(Path(self._settings.home))
+            with logging_failure("Removing unused layers"):
+                self._clear_blob_store()
+        self._owes_sweep = not store_works
+
+    def sweep(self) -> None:
+        """On the event loop, which must not wait for a store on another machine."""
+        if self._settings.store:
+            self._in_background("Cleaning up after ended processes", self._sweep)
+        else:
+            self._sweep()
+
+    def _clear_blob_store(self) -> None:
+        if Path(self._settings.home, "depot").exists():
+            from sandroom.storage import blob_store, garbage
+
+            garbage.collect(blob_store.BlobStore(self._settings))
+
+    def read(self, ask: Callable[["Database"], T]) -> T:
+        """Blocks."""
+        self._sweep()
+        self._database.catch_up()
+        return ask(self._database)
+
+    async def query(self, ask: Callable[["Database"], T]) -> T:
+        async with self._queries:
+            return await asyncio.to_thread(self.read, ask)
+
+    def close(self) -> None:
+        self.journal.close()
+        if self.run.folder.exists():  # SANDROOM_HOME may be gone
+            self._clear(self.run.folder)
+        self.run.release()

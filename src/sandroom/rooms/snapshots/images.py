@@ -1,0 +1,189 @@
+"""Stored images, and whose they are.
+
+An image with a name is a record of `catalog.images`. Every other result is cache: a record of
+`catalog.steps`, under its id and under the key of each step or pull that gave it. In a
+cluster the ids are shared, and so `catalog.ids` is a shelf of its own.
+"""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+
+from sandroom.api.errors import ConflictError, NotFoundError
+from sandroom.api.images import HOST, SCRATCH, Contents, image_name, is_image_id
+from sandroom.api.settings import Settings
+from sandroom.rooms.snapshots.layers import Layers
+from sandroom.storage import cache, garbage
+from sandroom.storage.catalog import Catalog, Record
+
+_ALWAYS = {
+    HOST: Record(name=HOST, created=0, contents=Contents()),
+    SCRATCH: Record(name=SCRATCH, created=0, contents=Contents(base=())),
+}
+_PRUNE_TIMEOUT = 5
+
+
+def image_id(contents: Contents) -> str:
+    return f"im-{cache.digest(contents)}"
+
+
+def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
+    return (record for record in catalog.images.records(tenant) if isinstance(record, Record))
+
+
+def _by_id(catalog: Catalog, tenant: str, wanted: str) -> Record | None:
+    if record := catalog.ids.get(tenant, wanted):
+        return record
+    records = (*_ALWAYS.values(), *_named(catalog, tenant))
+    return next((record for record in records if image_id(record.contents) == wanted), None)
+
+
+def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
+    """The one place where ownership is checked. Another tenant's image does not exist."""
+    if is_image_id(name):
+        record = _by_id(catalog, tenant, name)
+    else:
+        record = _ALWAYS.get(name) or catalog.images.get(tenant, image_name(name))
+    if not record:
+        raise NotFoundError(
+            f"There is no image {name!r:.80}.",
+            "See `sandroom image ls`. One from a registry needs `sandroom image import` first, or "
+            "Image.from_registry().",
+        )
+    return record
+
+
+async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
+    """Inside `in_use`. Its blobs are then in the blob store."""
+    record = await layers.ask(find_image, layers.catalog, tenant, name)
+    shelf = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
+    return (await layers.fetch(shelf, tenant, record)).contents
+
+
+class Images:
+    def __init__(self, settings: Settings, layers: Layers) -> None:
+        self._settings = settings
+        self._layers = layers
+        self._blob_store = layers.blob_store
+        self._catalog = layers.catalog
+
+    @asynccontextmanager
+    async def at_work(self) -> AsyncIterator[None]:
+        try:
+            async with self._blob_store.in_use():
+                yield
+        except BaseException:
+            self._layers.tidy_soon()
+            raise
+
+    @asynccontextmanager
+    async def turn(self, tenant: str, key: str) -> AsyncIterator[None]:
+        """Inside `at_work`. Others who want the same result, in any process, wait for the first."""
+        path = self._blob_store.scratch / f"{cache.digest(tenant, key)}.lock"
+        with path.open("w") as lock:
+            while not cache.try_lock(lock.fileno()):
+                await asyncio.sleep(0.05)
+            yield
+
+    def cached(self, tenant: str, key: str) -> Record | None:
+        try:
+            record = self._catalog.steps.get(tenant, key)
+        except ValueError:  # it is damaged, and will be made again
+            return None
+        if not (record and all(map(self._blob_store.has, record.blobs))):
+            return None
+        if self._layers.shared_catalog:
+            self._catalog.steps.mark_used(tenant, record)
+        return record
+
+    async def kept(self, tenant: str, key: str) -> Record | None:
+        """The image with that id."""
+        if self._layers.shared_catalog:
+            return await asyncio.to_thread(self._catalog.ids.get, tenant, key)
+        return self.cached(tenant, key)
+
+    async def remember(
+        self, tenant: str, key: str, contents: Contents, expires: float | None = None
+    ) -> Record:
+        record = Record(name=key, contents=contents, expires=expires)
+        await asyncio.to_thread(self._catalog.steps.put, tenant, record)
+        return record
+
+    async def keep(self, tenant: str, contents: Contents, name: str | None = None) -> Record:
+        """Makes it an image, which its id or the name finds."""
+        key = image_id(contents)
+        known = await self.kept(tenant, key)
+        record = known or Record(name=key, contents=contents)
+        if not known or self._layers.shared_catalog:  # which mends a blob that the bucket has lost
+            await self._layers.save(self._catalog.ids, tenant, record)
+        if name is not None:
+            record = Record(name=image_name(name), created=record.created, contents=contents)
+            await self._layers.save(self._catalog.images, tenant, record)
+        return record
+
+    def blobs_of(self, tenant: str) -> set[str]:
+        """Those that the tenant has shown it has. Knowing a digest must not be enough. Blocks."""
+        shelves = (self._catalog.images, self._catalog.steps, self._catalog.copies[1])
+        records = (record for shelf in shelves for _, record in shelf.scan(tenant))
+        blobs = {blob for r in records if isinstance(r, Record) for blob in r.blobs}
+        return set(filter(self._blob_store.has, blobs))
+
+    def named(self, tenant: str) -> list[Record]:
+        """Blocks."""
+        found = []
+        for record in self._catalog.images.records(tenant):
+            if isinstance(record, Record):
+                found.append(record)
+            else:
+                self._settings.say(f"warning: {record.message}")
+        return sorted(found, key=lambda record: record.name)
+
+    def _forget(self, tenant: str, name: str) -> None:
+        if name in _ALWAYS:
+            raise ConflictError(f"The image {name} is built in.", "See `sandroom image ls`.")
+        try:
+            contents = find_image(self._catalog, tenant, name).contents
+        except ValueError:  # it is damaged
+            self._catalog.images.remove(tenant, image_name(name))
+            return
+        names = {r.name for r in _named(self._catalog, tenant) if r.contents == contents}
+        doomed = names if is_image_id(name) else {image_name(name)}
+        for each in doomed:
+            self._catalog.images.remove(tenant, each)
+        if names <= doomed:
+            self._catalog.ids.remove(tenant, image_id(contents))
+            for path, record in self._catalog.steps.scan(tenant):
+                if isinstance(record, Record) and record.blobs == contents.blobs:
+                    path.unlink(missing_ok=True)
+
+    async def remove(self, tenant: str, name: str) -> None:
+        await asyncio.to_thread(self._forget, tenant, name)
+        await self._layers.collect(tenant)
+
+    def _stored_bytes(self) -> int:
+        return self._blob_store.size_of(os.listdir(self._blob_store.blobs))
+
+    def _forget_ids(self, tenant: str) -> None:
+        for record in list(self._catalog.ids.records(tenant)):
+            if isinstance(record, Record):
+                self._catalog.ids.remove(tenant, record.name)
+
+    async def prune(self, tenant: str) -> tuple[int, int, int]:
+        """Removes caches that only this tenant uses. Gives (steps, package layers, bytes)."""
+        before, steps = self._stored_bytes(), 0
+        for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
+            path.unlink(missing_ok=True)
+            steps += not (isinstance(record, Record) and is_image_id(record.name))
+        if self._layers.shared_catalog:
+            await asyncio.to_thread(self._forget_ids, tenant)
+        if not await self._layers.collect(tenant, patience=_PRUNE_TIMEOUT, pruning=True):
+            raise ConflictError(
+                "A build or a snapshot is under way, so no space was freed.",
+                "Prune again when it has ended.",
+            )
+        folder = self._settings.folder("layers")
+        packages = await asyncio.to_thread(
+            garbage.collect_package_layers, self._blob_store, folder, tenant
+        )
+        return steps, packages, max(before - self._stored_bytes(), 0)

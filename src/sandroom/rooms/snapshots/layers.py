@@ -1,0 +1,289 @@
+"""Turns stored layers into folders that a room starts on, and a room's changes into a layer."""
+
+import asyncio
+import errno
+import mmap
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    suppress,
+)
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import ImageError
+from sandroom.api.failures import logging_failure
+from sandroom.api.images import MAX_LAYERS, Contents
+from sandroom.api.settings import Settings
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.snapshots import packer
+from sandroom.rooms.walls import LinuxWalls
+from sandroom.storage import cache, garbage, manifests
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.catalog import Catalog, R, Record, Shelf
+from sandroom.walls.driver import LaunchConfig, LinuxDriver, hold_folder
+
+if TYPE_CHECKING:
+    from sandroom.storage.shared_catalog import SharedCatalog
+
+T = TypeVar("T")
+_TREE_FORMAT = 2
+_GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
+_TIDY_DELAY = 2
+_SHARED_TIDY_DELAY = 300
+_TRANSFERS = 4
+_SHORTEST_SECRET = 8  # a shorter one would turn up by chance
+
+
+def _groups(layers: Sequence[str]) -> list[Sequence[str]]:
+    merged = len(layers) // _GROUP * _GROUP
+    groups = [layers[start : start + _GROUP] for start in range(0, merged, _GROUP)]
+    return [*groups, *([layer] for layer in layers[merged:])]
+
+
+def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
+    if any(
+        len(secret) >= _SHORTEST_SECRET and data.find(secret.encode()) >= 0 for secret in secrets
+    ):
+        raise ImageError(
+            "The room holds the real value of one of its secrets, so it cannot be saved.",
+            "Remove the value from the room.",
+        )
+
+
+class Layers:
+    """Call its methods inside `blob store.in_use()`."""
+
+    def __init__(self, settings: Settings, walls: LinuxWalls) -> None:
+        self.blob_store = BlobStore(settings)
+        self.shared_catalog: SharedCatalog | None = None
+        if settings.bucket:
+            from sandroom.storage import shared_catalog
+
+            self.shared_catalog = shared_catalog.SharedCatalog(settings, self.blob_store)
+        self.catalog = self.shared_catalog or Catalog(self.blob_store)
+        # A slow bucket must not take the threads that all other work shares.
+        self._transfers = ThreadPoolExecutor(_TRANSFERS) if self.shared_catalog else None
+        self._tidying_shared: asyncio.Task[None] | None = None
+        self._walls = walls
+        self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
+        self._tidying: asyncio.Task[None] | None = None
+        self._untidy = False
+
+    def cached(self) -> set[str]:
+        """The `cache_key` of each image and snapshot whose blobs are here. Blocks."""
+        return self.catalog.cached()
+
+    async def ask(self, question: Callable[..., T], *args: Any) -> T:
+        """Of the catalog, which in a cluster is on another machine."""
+        return await asyncio.to_thread(question, *args) if self.shared_catalog else question(*args)
+
+    async def _transfer(self, work: Callable[..., None], *args: Any) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._transfers, work, *args)
+
+    async def save(self, shelf: Shelf[R], tenant: str, record: R) -> None:
+        await self._transfer(shelf.put, tenant, record)
+        if self.shared_catalog:
+            self.tidy_soon()
+
+    async def fetch(self, shelf: Shelf[R], tenant: str, record: R, files_only: bool = False) -> R:
+        """Brings its blobs from the bucket, if there is one."""
+        if not (self.shared_catalog and record.blobs):
+            return record
+        for digest in record.blobs:
+            if not (self.blob_store.has(digest) or (files_only and record.can_spare(digest))):
+                with suppress(*[ImageError] * record.can_spare(digest)):
+                    await self._transfer(self.shared_catalog.blobs.fetch, digest)
+                self.tidy_soon()
+        await asyncio.to_thread(shelf.mark_used, tenant, record)
+        return record
+
+    async def _wall(self) -> LinuxDriver:
+        return (await self._walls.get("container"))[0]
+
+    def _place(self, wall: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
+        ids = (wall.file_owner, wall.system_owner, wall.guarantees.mechanisms["identity"])
+        return self.blob_store.trees / f"v{_TREE_FORMAT}-{cache.digest(blobs, kind, ids)}"
+
+    @asynccontextmanager
+    async def _new_tree(self, wall: LinuxDriver, what: str) -> AsyncIterator[Path]:
+        draft = Path(tempfile.mkdtemp(dir=self.blob_store.scratch))
+        try:
+            (draft / "root").mkdir()
+            cache.hand_over(draft / "root", wall.system_owner)
+            yield draft
+        finally:
+            if draft.exists():
+                await asyncio.to_thread(garbage.discard, draft, what)
+
+    async def _plant(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
+        (draft / "blobs").write_text("\n".join(blobs))
+        await asyncio.to_thread(manifests.write, draft / "root")
+        try:
+            draft.rename(place)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another has made the same one
+                raise
+
+    async def _unpack(
+        self, wall: LinuxDriver, blobs: Sequence[str], kind: str, place: Path
+    ) -> None:
+        paths = [await asyncio.to_thread(self.blob_store.checked, blob) for blob in blobs]
+        async with self._new_tree(wall, "a partly unpacked layer") as draft:
+            with ExitStack() as opened:
+                fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
+                how = {"unpack": kind, "limit": self.blob_store.max_size, "durable": True}
+                await packer.carry(wall, draft / "root", fds, **how)
+            await self._plant(draft, place, blobs)
+
+    async def _tree(self, blobs: Sequence[str], kind: str) -> Path:
+        """Unpacks the blobs, unless a folder holds them already and is intact."""
+        wall = await self._wall()
+        first = self._place(wall, blobs, kind)
+        async with self._unpacking.setdefault(first, asyncio.Lock()):
+            places = manifests.successive_places(first)
+            while (place := next(places)).exists():
+                if await manifests.is_intact(place / "root"):
+                    return place / "root"
+            await self._unpack(wall, blobs, kind, place)
+        return place / "root"
+
+    async def trees(self, contents: Contents) -> tuple[Path, ...]:
+        """Lowest first."""
+        trees = [] if contents.base is None else [await self._tree(contents.base, "base")]
+        trees += [await self._tree(group, "changes") for group in _groups(contents.layers)]
+        return tuple(reversed(dict.fromkeys(reversed(trees))))  # an overlay takes each only once
+
+    async def hold(self, contents: Contents) -> ExitStack:
+        """Keeps layers that no record names, until it is closed."""
+        with ExitStack() as held:
+            for tree in await self.trees(contents):
+                hold_folder(tree, held)
+            return held.pop_all()
+
+    async def _package_layer(self, tenant: str, folder: Path) -> str:
+        """As a blob, so that a snapshot needs no index to open."""
+        key = f"packages {folder.name} {folder.stat().st_ctime_ns}"
+        if (known := self.catalog.steps.get(tenant, key)) and self.blob_store.has(known.blobs[0]):
+            return known.blobs[0]
+        with self.blob_store.draft() as draft, draft.open("wb") as file:
+            how = {
+                "pack": True,
+                "limit": self.blob_store.max_size,
+                "leave_out": [],
+                "durable": False,
+            }
+            digest = str(
+                (await packer.carry(await self._wall(), folder, [file.fileno()], **how)).digest
+            )
+            await asyncio.to_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
+        record = Record(name=key, contents=Contents(layers=(digest,)))
+        await asyncio.to_thread(self.catalog.steps.put, tenant, record)
+        return digest
+
+    async def capture(
+        self,
+        room: LinuxRoom,
+        *,
+        durable: bool = True,
+        meanwhile: Callable[[], Awaitable[None]] | None = None,
+    ) -> Contents:
+        """The room's contents as they are now. Its processes are paused meanwhile."""
+        wall, before = await self._wall(), room.exec_defaults.contents
+        layers = [*before.layers]
+        layers += [await self._package_layer(room.tenant, path) for path in room.config.layers]
+        if len(layers) >= MAX_LAYERS:
+            raise ImageError(f"A room has at most {MAX_LAYERS} layers.", "Start from fewer.")
+        # A sparse file must not become more than the room could have written.
+        limit = min(room.quota.disk or self.blob_store.max_size, self.blob_store.max_size)
+        how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
+        async with self._new_tree(wall, f"the copy of room {room.id}") as tree:
+            with self.blob_store.draft() as draft, draft.open("r+b") as file:
+                async with room.paused(), AsyncExitStack() as outer:
+                    opened = outer.enter_context(ExitStack())
+                    changes = await room.instance.open_changes(
+                        opened, self.blob_store.scratch, limit
+                    )
+                    fds = [file.fileno(), *changes]
+                    reply = await packer.carry(wall, tree / "root", fds, **how, durable=durable)
+                    if meanwhile:
+                        await meanwhile()
+                if secrets := room.audit.hidden:
+                    with mmap.mmap(file.fileno(), 0) as data:
+                        await asyncio.to_thread(refuse_secrets, data, secrets)
+                blob = self.blob_store.blobs / str(reply.digest)
+                durable = durable or blob.exists()
+                await asyncio.to_thread(self.blob_store.install, draft, blob, durable=durable)
+            await self._plant(tree, self._place(wall, [blob.name], "changes"), [blob.name])
+        return replace(
+            before,
+            layers=(*layers, blob.name),
+            changes_usr=before.changes_usr
+            or (reply.changes_usr and bool(room.config.system_layer)),
+            python=before.python or (wall.python.name if before.base is None else ""),
+        )
+
+    async def collect(self, tenant: str, *, patience: float = 0, pruning: bool = False) -> bool:
+        """Outside `in_use`. False if the blob store stayed busy. It is then tried again later."""
+
+        def is_in_the_way(spare: LaunchConfig) -> bool:
+            has_layers = bool(spare.trees or (pruning and spare.layers))
+            return has_layers and spare.tenant in ("", tenant)
+
+        await self._walls.drop_spare_rooms(is_in_the_way)
+        if self.shared_catalog:
+            await self._transfer(self.shared_catalog.collect)
+        done = await asyncio.to_thread(
+            garbage.collect, self.blob_store, patience=patience, pruning=tenant if pruning else None
+        )
+        if not done:
+            self.tidy_soon()
+        return done
+
+    def tidy_soon(self) -> None:
+        self._untidy = True
+        if not self._tidying or self._tidying.done():
+            self._tidying = asyncio.create_task(self._tidy())
+        if self.shared_catalog and not self._tidying_shared:
+            self._tidying_shared = asyncio.create_task(self._tidy_shared(self.shared_catalog))
+
+    async def _tidy_shared(self, shared_catalog: "SharedCatalog") -> None:
+        """Other nodes remove things, and snapshots expire, while this one is idle."""
+        while True:
+            await asyncio.sleep(_SHARED_TIDY_DELAY)
+            await self._transfer(shared_catalog.collect)
+            self.tidy_soon()
+
+    def _logging_failure(self) -> AbstractContextManager[None]:
+        """There is nothing to clean up if SANDROOM_HOME has been removed."""
+        if self.blob_store.folder.exists():
+            return logging_failure("Removing unused layers")
+        return suppress(FileNotFoundError)
+
+    async def _tidy(self) -> None:
+        while self._untidy:
+            await asyncio.sleep(_TIDY_DELAY)
+            self._untidy = False
+            with self._logging_failure():
+                if self.shared_catalog:
+                    await asyncio.to_thread(garbage.trim_cache, self.blob_store)
+                self._untidy |= not await asyncio.to_thread(garbage.collect, self.blob_store)
+
+    def close(self) -> None:
+        """When every room is gone. Blocks, since no thread can start while Python exits."""
+        if self._tidying_shared:
+            self._tidying_shared.cancel()
+        if self._transfers:
+            self._transfers.shutdown(wait=False, cancel_futures=True)
+        if self._tidying:
+            self._tidying.cancel()
+            with self._logging_failure():
+                garbage.collect(self.blob_store)

@@ -1,0 +1,167 @@
+"""Snapshots and forks of rooms, and whose they are."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import ImageError, NotFoundError, SnapshotError, UnsupportedError
+from sandroom.api.images import Contents
+from sandroom.api.results import Snapshot
+from sandroom.api.settings import Settings
+from sandroom.api.units import parse_seconds
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.room import LiveRoom
+from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
+from sandroom.rooms.walls import GUEST_WALLS
+from sandroom.storage import archives
+from sandroom.storage.catalog import SnapshotRecord
+from sandroom.storage.uploads import Uploads
+
+if TYPE_CHECKING:
+    from sandroom.rooms.snapshots.checkpoints import Checkpoints
+
+
+def _new_id() -> str:
+    return f"sn-{os.urandom(8).hex()}"
+
+
+class Snapshots:
+    def __init__(self, settings: Settings, layers: Layers) -> None:
+        self._settings = settings
+        self._layers = layers
+        self.under_way: Counter[str] = Counter()  # by tenant
+        self._blob_store = layers.blob_store
+        self._shelf = layers.catalog.snapshots
+
+    @asynccontextmanager
+    async def at_work(self) -> AsyncIterator[None]:
+        try:
+            async with self._blob_store.in_use():
+                yield
+        except BaseException as error:
+            self._layers.tidy_soon()
+            if isinstance(error, ImageError):
+                raise SnapshotError(error.message, error.hint) from None
+            raise
+
+    @cached_property
+    def checkpoints(self) -> "Checkpoints":
+        from sandroom.rooms.snapshots.checkpoints import Checkpoints
+
+        return Checkpoints(self._settings, self._layers)
+
+    def describe(
+        self, tenant: str, record: SnapshotRecord, *, with_memory: bool = False
+    ) -> Snapshot:
+        captures: tuple[str, ...] = ("files", "variables") if record.memory else ("files",)
+        if record.checkpoint or with_memory:
+            captures = ("files", "processes", "variables")
+        return Snapshot(
+            id=record.name,
+            owner=tenant,
+            room=record.room,
+            wall=record.wall,
+            created=record.created,
+            expires=record.expires,
+            size=record.size_in(self._blob_store),
+            captures=captures,
+            omits=() if len(captures) > 1 else ("processes", "variables"),
+        )
+
+    def _expiry(self, expires_in: float | str | None) -> float | None:
+        stated = self._settings.snapshot_days * 86400 if expires_in is None else expires_in
+        seconds = parse_seconds("expires_in", stated)
+        return seconds and time.time() + seconds
+
+    def blank(self, room: LiveRoom) -> SnapshotRecord:
+        return SnapshotRecord(
+            name=_new_id(), room=room.id, wall=room.enforced.wall, contents=Contents()
+        )
+
+    async def capture(
+        self, room: LiveRoom, *, durable: bool, with_memory: bool = False
+    ) -> SnapshotRecord:
+        """Inside `at_work`. It is not recorded. An isolate's always has its memory."""
+        record = self.blank(room)
+        if with_memory and room.enforced.wall in GUEST_WALLS:
+            from sandroom.rooms.guest_room import GuestRoom
+
+            assert isinstance(room, GuestRoom)
+            contents, checkpoint = await self.checkpoints.capture(room, room.wall)
+            return replace(
+                record, contents=contents, checkpoint=checkpoint, had_variables=room.has_variables
+            )
+        if isinstance(room, LinuxRoom):
+            contents = await self._layers.capture(room, durable=durable)
+            return replace(record, contents=contents, had_variables=room.has_variables)
+        from sandroom.rooms.isolate_room import IsolateRoom
+
+        assert isinstance(room, IsolateRoom)
+        secrets = room.audit.hidden
+        data = await room.snapshot(lambda part: refuse_secrets(part, secrets) if secrets else None)
+        return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
+
+    async def take(
+        self, room: LiveRoom, expires_in: float | str | None, files_only: bool
+    ) -> Snapshot:
+        self._expiry(expires_in)
+        if files_only and not isinstance(room, LinuxRoom):
+            raise UnsupportedError(
+                "An isolate's files are saved with its memory.", "Leave files_only out."
+            )
+        async with self.at_work():
+            record = await self.capture(room, durable=True, with_memory=not files_only)
+            record = replace(record, expires=self._expiry(expires_in))
+            await self._layers.save(self._shelf, room.tenant, record)
+        self._layers.tidy_soon()  # others may have expired
+        room.audit.record_end("snapshot.saved", snapshot=record.name)
+        return self.describe(room.tenant, record)
+
+    async def find(self, tenant: str, name: str, files_only: bool = False) -> SnapshotRecord:
+        """Inside `at_work`. Its blobs are then in the blob store."""
+        record = await self._layers.ask(self._shelf.get, tenant, name)
+        if not record or record.has_expired:
+            state = "has expired" if record else "does not exist, or has expired"
+            raise NotFoundError(
+                f"The snapshot {name!r:.80} {state}.", "See `sandroom snapshot ls`."
+            )
+        return await self._layers.fetch(self._shelf, tenant, record, files_only)
+
+    def list(self, tenant: str) -> list[Snapshot]:
+        """Blocks."""
+        found = []
+        for record in self._shelf.records(tenant):
+            if not isinstance(record, SnapshotRecord):
+                self._settings.say(f"warning: {record.message}")
+            elif not record.has_expired:
+                found.append(self.describe(tenant, record))
+        return sorted(found, key=lambda snapshot: snapshot.created)
+
+    async def remove(self, tenant: str, name: str) -> None:
+        if not await self._layers.ask(self._shelf.remove, tenant, name):
+            await self.find(tenant, name)
+        await self._layers.collect(tenant)
+
+    async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
+        async with self.at_work():
+            record = await self.find(tenant, name)
+            return await asyncio.to_thread(
+                archives.stretch, self._blob_store, record, offset, length
+            )
+
+    async def take_in(self, tenant: str, upload: str, expires_in: float | str | None) -> Snapshot:
+        self._expiry(expires_in)
+        async with self.at_work():
+            file = Uploads(self._blob_store).open(tenant, upload)
+            record = await asyncio.to_thread(archives.read, self._blob_store, self._shelf, file)
+            await self._layers.trees(record.contents)  # so that a bad layer shows now
+            record = replace(record, name=_new_id(), expires=self._expiry(expires_in))
+            await self._layers.save(self._shelf, tenant, record)
+        return self.describe(tenant, record)

@@ -1,0 +1,84 @@
+"""What a room has used, by the host's own readings."""
+
+import asyncio
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from sandroom.api.metering import AMOUNTS
+from sandroom.api.results import Usage
+from sandroom.walls.driver import Reading
+
+_INTERVAL = 1
+
+
+class UsageMeter:
+    def __init__(
+        self, read: Callable[[], Reading], report: Callable[[Sequence[float]], None]
+    ) -> None:
+        """`report` gets what was used since the last time, in the order of metering.AMOUNTS."""
+        self._report = report
+        self._reported: Sequence[float] = (0,) * len(AMOUNTS)
+        self.sent = self.received = 0
+        self._read: Callable[[], Reading] | None = read
+        self._loop = asyncio.get_running_loop()
+        self._last = Reading(0, 0, 0, 0)
+        self._cpu = self._awake = self._memory_seconds = 0.0
+        self._peak = 0
+        self._since: float | None = None  # the last reading, while awake
+        self._timer: asyncio.TimerHandle | None = None
+        self._pass_on()  # so that it counts even if this process dies at once
+        self.start()
+
+    def start(self) -> None:
+        self._since = self._loop.time()
+        self._timer = self._loop.call_later(_INTERVAL, self._tick)
+
+    def _tick(self) -> None:
+        self.stop()
+        self.start()
+
+    def stop(self) -> None:
+        self.sample()
+        self._since = None
+        if self._timer:
+            self._timer.cancel()
+        self._pass_on()
+
+    def finish(self) -> None:
+        """Lets go of the room, which then need not wait for the cycle collector."""
+        self.stop()
+        self._read = None
+
+    def _pass_on(self) -> None:
+        totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
+        self._report([*map(operator.sub, totals, self._reported)])
+        self._reported = totals
+
+    def sample(self) -> None:
+        with suppress(OSError):  # the room has died
+            self._last = self._read() if self._read else self._last
+        self._cpu = max(self._cpu, self._last.cpu_seconds)
+        self._peak = max(self._peak, self._last.peak_memory, self._last.memory)
+        if self._since is not None:
+            now = self._loop.time()
+            self._awake += now - self._since
+            self._memory_seconds += (now - self._since) * self._last.memory
+            self._since = now
+
+    def count(self, sent: int = 0, received: int = 0) -> None:
+        self.sent += sent
+        self.received += received
+
+    @property
+    def usage(self) -> Usage:
+        """As of the last sample."""
+        return Usage(
+            cpu_seconds=round(self._cpu, 6),
+            memory_seconds=round(self._memory_seconds),
+            awake_seconds=round(self._awake, 6),
+            peak_memory=self._peak,
+            disk_bytes=self._last.disk,
+            network_sent=self.sent,
+            network_received=self.received,
+        )

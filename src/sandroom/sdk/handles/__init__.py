@@ -1,0 +1,1 @@
+"""The objects that programs hold: rooms, processes, databases, agents and isolates."""

@@ -1,0 +1,65 @@
+"""The sync coding-agent handle, derived from AsyncAgent method by method."""
+
+import threading
+from typing import Self, Unpack
+
+from sandroom.api.agents import AgentName
+from sandroom.sdk.handles.async_agent import AgentOptions, AsyncAgent
+from sandroom.sdk.handles.handle import Handle
+from sandroom.sdk.transport.link import blocking, finish
+
+
+class _ThreadTurn:
+    """Stands in for an asyncio.Lock, where coroutines run in their callers' threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.locked = self._lock.locked
+
+    async def __aenter__(self) -> None:
+        self._lock.acquire()
+
+    async def __aexit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class Agent(Handle):
+    """A coding agent in a room of its own. It starts with `init`, or its first use.
+
+    Without `api_key`, the key and the base URL come from the provider's usual variables. It is safe
+    across threads, and runs take turns.
+    """
+
+    _inner: AsyncAgent
+
+    def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
+        self._inner = AsyncAgent(name, **options)
+        self._inner._link = self._inner._link.sync
+        self._inner._starting = _ThreadTurn()  # type: ignore[assignment]
+
+    def init(self) -> Self:
+        """Starts the room, after installing the agent if this is its first use."""
+        finish(self._inner.init())
+        return self
+
+    def __repr__(self) -> str:
+        return f"<Agent {self.name} {self.id if self._inner._info else '(not started)'}>"
+
+    def _started(self) -> AsyncAgent:
+        return self._inner if self._inner._info else self.init()._inner
+
+    @property
+    def name(self) -> AgentName:
+        return self._inner.name
+
+    @property
+    def version(self) -> str:
+        """The CLI's."""
+        return self._started().version
+
+    run = blocking(AsyncAgent.run)
+    run_on_repo = blocking(AsyncAgent.run_on_repo)
+    exec = blocking(AsyncAgent.exec)
+    read_file = blocking(AsyncAgent.read_file)
+    write_file = blocking(AsyncAgent.write_file)
+    close = blocking(AsyncAgent.close)

@@ -1,0 +1,273 @@
+"""The coding-agent handle. `Agent` is derived from it."""
+
+import inspect
+import os
+import tempfile
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from sandroom.api.agents import (
+    AgentEvent,
+    AgentInfo,
+    AgentName,
+    AgentResult,
+    Setup,
+    agent_name,
+    check_prompt,
+    check_ref,
+    is_url,
+    provider_of,
+)
+from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError, suggestion
+from sandroom.api.limits import Limits, deadline
+from sandroom.api.operations import agents as ops
+from sandroom.api.operations import rooms as room_ops
+from sandroom.api.operations.transfers import CancelTransfer
+from sandroom.api.results import Result
+from sandroom.api.settings import Settings
+from sandroom.api.specs import Network, checked
+from sandroom.sdk.handles.async_room import AsyncRoom, OnText, Seconds, StrPath
+from sandroom.sdk.handles.handle import AsyncHandle
+from sandroom.sdk.transport.link import Link, OnOutput, link_for
+
+if TYPE_CHECKING:
+    from sandroom.sdk.image.recipe import Image
+    from sandroom.sdk.transport.client import Client
+
+R = TypeVar("R")
+OnEvent = Callable[[AgentEvent], object] | None
+_TWINS: dict[type, Callable[..., ops.OnAgent[Any]]] = {
+    room_ops.Exec: ops.ExecInAgent,
+    room_ops.ReadFile: ops.ReadAgentFile,
+    room_ops.WriteFile: ops.WriteAgentFile,
+    CancelTransfer: ops.CancelAgentTransfer,
+}
+
+
+class AgentOptions(TypedDict, total=False):
+    api_key: str | None
+    base_url: str | None
+    model: str | None
+    permission_mode: str | None
+    image: "Image | str | None"
+    limits: Limits | None
+    wall: str | None
+    env: Mapping[str, str] | None
+    network: Network | None
+    client: "Client | None"
+
+
+class _AgentLink(Link):
+    """Sends a room's calls as the agent's, which need no other scope."""
+
+    def __init__(self, link: Link) -> None:
+        self.blocks, self._link = link.blocks, link
+
+    def _twin(self, op: room_ops.Operation[R]) -> ops.OnAgent[R]:
+        twin = _TWINS[type(op)]
+        fields = asdict(op)
+        fields["agent"] = fields.pop("room")
+        known = {n: v for n, v in fields.items() if n in twin.__struct_fields__}  # type: ignore[attr-defined]
+        return twin(**known)
+
+    async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
+        return await self._link.call(self._twin(op), on_output)
+
+    def send(self, op: room_ops.Operation[Any]) -> None:
+        self._link.send(self._twin(op))
+
+
+def _show_progress(_: str, data: bytes) -> None:
+    for line in data.decode(errors="replace").splitlines():
+        Settings.from_environment().say(line)
+
+
+def _event_reader(on_event: OnEvent) -> OnOutput | None:
+    if on_event is None:
+        return None
+    pending = bytearray()
+
+    async def read(_: str, data: bytes) -> None:
+        pending.extend(data)
+        *lines, pending[:] = pending.split(b"\n")
+        for line in lines:
+            if inspect.isawaitable(handled := on_event(msgspec.json.decode(line, type=AgentEvent))):
+                await handled
+
+    return read
+
+
+class AsyncAgent(AsyncHandle[AgentInfo]):
+    """A coding agent in a room of its own. It starts with `init`, or its first call.
+
+    Without `api_key`, the key and the base URL come from the provider's usual variables.
+    """
+
+    _noun, _start_hint = "agent", "Call init() first."
+
+    def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
+        for option in options.keys() - AgentOptions.__optional_keys__:
+            hint = suggestion(option, AgentOptions.__optional_keys__)
+            raise InvalidRequestError(f"An agent has no option {option!r}.", hint)
+        self._name = agent_name(checked("agent", name, str))
+        super().__init__(link_for(options.pop("client", None), blocks=False))
+        fields: dict[str, Any] = {
+            option: dict(value) if isinstance(value, Mapping) else value
+            for option, value in options.items()
+            if value is not None
+        }
+        self._recipe = fields.pop("image") if hasattr(fields.get("image"), "_build_for") else None
+        op = checked("agent option", {"name": self.name, **fields}, ops.CreateAgent)
+        if "api_key" not in fields:
+            provider = provider_of(self.name, op.model)
+            url = op.base_url or os.environ.get(provider.url_variable) or None
+            op = replace(op, api_key=os.environ.get(provider.key_variable, ""), base_url=url)
+        Setup.of(op.name, op.api_key, op.base_url, op.model, op.permission_mode)
+        self._request = op
+
+    def _lookup(self) -> ops.GetAgent:
+        return ops.GetAgent(agent=self.id)
+
+    async def _create(self) -> AgentInfo:
+        op = self._request
+        if self._recipe:
+            op = replace(op, image=await self._recipe._build_for(self._link, op.wall))
+        return await self._link.call(op, _show_progress)
+
+    async def init(self) -> Self:
+        """Starts the room, after installing the agent if this is its first use."""
+        self._check_open()
+        if not self._info:
+            await self._start_once(self._create)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.init().__await__()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    @property
+    def name(self) -> AgentName:
+        return self._name
+
+    @property
+    def version(self) -> str:
+        """The CLI's."""
+        return self._started().version
+
+    def _task(self, on_event: OnEvent, **fields: Any) -> ops.RunAgent:
+        self._check_open()
+        op = ops.RunAgent(agent="", **fields).validated()
+        check_prompt(op.prompt)
+        check_ref(op.ref)
+        deadline(op.timeout, None)
+        if not (on_event is None or callable(on_event)):
+            raise InvalidRequestError("on_event takes a function.")
+        return op
+
+    async def _perform(self, op: ops.RunAgent, on_event: OnEvent) -> AgentResult:
+        op = replace(op, agent=(await self.init()).id)
+        return await self._link.call(op, _event_reader(on_event))
+
+    async def run(
+        self,
+        prompt: str,
+        *,
+        resume: bool | str = True,
+        timeout: Seconds = None,
+        on_event: OnEvent = None,
+    ) -> AgentResult:
+        """Works on the room's files. It continues the last conversation, or the one named."""
+        op = self._task(on_event, prompt=prompt, resume=resume, timeout=timeout)
+        return await self._perform(op, on_event)
+
+    async def run_on_repo(
+        self,
+        repo: StrPath,
+        prompt: str,
+        *,
+        ref: str | None = None,
+        git_token: str | None = None,
+        timeout: Seconds = None,
+        on_event: OnEvent = None,
+    ) -> AgentResult:
+        """Works on a copy of a URL or a local path, in place of any earlier repository."""
+        op = self._task(on_event, prompt=prompt, ref=ref, git_token=git_token, timeout=timeout)
+        if isinstance(repo, str) and is_url(repo):
+            if not self._info:
+                doors: dict[str, Any] = {
+                    "wall": self._request.wall,
+                    "network": self._request.network,
+                }
+                await self._link.call(ops.CheckRepository(repo=repo, git_token=git_token, **doors))
+            return await self._perform(replace(op, repo=repo), on_event)
+        from sandroom.sdk.handles.checkout import pack_checkout
+
+        archive = f"/tmp/repository-{os.urandom(8).hex()}.tar"
+        with tempfile.TemporaryFile() as file:
+            await self._link.offload(pack_checkout, repo, ref, file)
+            try:
+                await self.write_file(archive, file)
+            except SandroomError:
+                if self._info:
+                    with suppress(SandroomError):
+                        await self.exec(["rm", "-f", archive])
+                raise
+        return await self._perform(replace(op, archive=archive, ref=None, git_token=None), on_event)
+
+    async def _room(self) -> AsyncRoom:
+        room = AsyncRoom()
+        room._link, room._info = _AgentLink(self._link), (await self.init())._info  # type: ignore[assignment]
+        return room
+
+    async def exec(
+        self,
+        command: str | Sequence[StrPath],
+        *,
+        stdin: str | bytes | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Result:
+        """As for a room."""
+        return await (await self._room()).exec(
+            command,
+            stdin=stdin,
+            cwd=cwd,
+            env=env,
+            user=user,
+            timeout=timeout,
+            on_stdout=on_stdout,
+            on_stderr=on_stderr,
+        )
+
+    async def read_file(
+        self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
+    ) -> bytes:
+        """As for a room."""
+        return await (await self._room()).read_file(path, user=user, max_size=max_size)
+
+    async def write_file(
+        self,
+        path: StrPath,
+        data: str | bytes | IO[bytes] | IO[str],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> None:
+        """As for a room."""
+        await (await self._room()).write_file(path, data, mode=mode, user=user)
+
+    async def close(self) -> None:
+        """Destroys the room, with its files and conversations. Closing twice is harmless."""
+        if info := await self._mark_closed():
+            with suppress(NotFoundError):
+                await self._link.call(ops.CloseAgent(agent=info.id))

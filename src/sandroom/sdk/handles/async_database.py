@@ -1,0 +1,123 @@
+"""The database handle. `Database` is derived from it."""
+
+from typing import Any, Self, Unpack
+
+from sandroom.api.databases import DatabaseInfo, SeedOptions, engine_name
+from sandroom.api.limits import Limits
+from sandroom.api.operations import databases as ops
+from sandroom.api.operations import rooms as room_ops
+from sandroom.api.results import Event, Usage
+from sandroom.api.specs import checked
+from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
+from sandroom.sdk.handles.async_room import Seconds, StrPath
+from sandroom.sdk.handles.handle import AsyncHandle, warn
+from sandroom.sdk.handles.seeds import SeedFile, Seeds, seed_files
+from sandroom.sdk.transport.link import Link, finish, link_for
+
+
+class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
+    """A disposable database in a room. It starts with `async with`, `await`, or its first call."""
+
+    _noun = "database"
+
+    def __init__(
+        self,
+        engine: str = "postgres",
+        *,
+        seed: Seeds = (),
+        limits: Limits | None = None,
+        wall: str | None = None,
+        client: object = None,
+        **options: Unpack[SeedOptions],
+    ) -> None:
+        self.engine = engine_name(checked("engine", engine, str))
+        self._seeds = seed_files(seed, options)
+        self._request = ops.CreateDatabase(
+            engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
+        )
+        super().__init__(link_for(client, blocks=False))
+        self._dsn = ""
+
+    def _lookup(self) -> ops.GetDatabase:
+        return ops.GetDatabase(database=self.id)
+
+    async def _create(self, link: Link) -> DatabaseInfo:
+        info = await link.call(self._request)
+        try:
+            for file in self._seeds:
+                await file.load(link, info.id)
+        except BaseException:
+            await link.call(ops.CloseDatabase(database=info.id))
+            raise
+        return info
+
+    async def _ready_id(self, link: Link) -> str:
+        self._check_open()
+        info = self._info or await self._start_once(lambda: self._create(link))
+        self._check_open()  # it may have been closed meanwhile
+        return info.id
+
+    async def _id(self) -> str:
+        return await self._ready_id(self._link)
+
+    async def _where(self) -> dict[str, Any]:
+        return {"database": await self._id(), "connection": None}
+
+    async def start(self) -> Self:
+        return await self._start()
+
+    @property
+    def version(self) -> str:
+        """The engine's."""
+        return self._started().version
+
+    @property
+    def dsn(self) -> str:
+        """A URL for PostgreSQL's clients, with the password. Its port opens on first use."""
+        if not self._dsn:
+            self._dsn = finish(self._link.sync.call(ops.ExposeDatabase(database=self.id)))
+        return self._dsn
+
+    def connect(self) -> AsyncConnection:
+        """Another connection, for `async with` or `await`."""
+        return AsyncConnection(self)
+
+    def transaction(self) -> AsyncTransaction:
+        """A transaction on a connection of its own, for `async with` or `await`."""
+        return AsyncTransaction(self)
+
+    async def seed(
+        self,
+        path: StrPath,
+        *,
+        table: str | None = None,
+        format: str | None = None,
+        timeout: Seconds = None,
+        **options: Unpack[SeedOptions],
+    ) -> int:
+        """Runs a SQL file, or loads CSV or Parquet into `table`, by default named as the file."""
+        file = SeedFile.of(path, {"table": table, "format": format, "timeout": timeout, **options})
+        return await file.load(self._link, await self._id())
+
+    async def fork(self) -> Self:
+        """A new database with the same limits, and all that has been committed."""
+        fork = type(self)(self.engine)
+        fork._link = self._link
+        fork._info = await self._link.call(ops.ForkDatabase(database=await self._id()))
+        warn(fork._info.warnings)
+        return fork
+
+    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+        """The audit log, oldest first. It can still be read after the database closes."""
+        room = self._info.id if self._info else await self._id()
+        return await self._link.call(room_ops.ListEvents(room=room, type=type, limit=limit))
+
+    async def usage(self) -> Usage:
+        """That of its room."""
+        room = self._info.id if self._info else await self._id()
+        return await self._link.call(room_ops.GetUsage(room=room))
+
+    async def close(self) -> None:
+        """Destroys the database, with its data. Closing twice is harmless."""
+        if info := await self._mark_closed():
+            await self._tidy(ops.CloseDatabase(database=info.id))

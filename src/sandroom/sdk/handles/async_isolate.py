@@ -1,0 +1,115 @@
+"""An Isolate whose work is done on other threads, so that it never holds up the event loop."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from sandroom.api.results import Cell
+from sandroom.api.threads import in_own_thread
+from sandroom.sdk.handles.async_room import OnText, Seconds
+from sandroom.sdk.handles.isolate import Isolate, IsolateOptions
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _awaiting(
+    method: Callable[Concatenate[Isolate, P], R],
+) -> Callable[Concatenate["AsyncIsolate", P], Coroutine[Any, Any, R]]:
+    @wraps(method)
+    async def wrapper(self: "AsyncIsolate", /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return await in_own_thread(partial(method, await self._started(), *args, **kwargs))
+
+    return wrapper
+
+
+def _on_this_loop(callback: OnText) -> OnText:
+    loop = asyncio.get_running_loop()
+
+    async def call(text: str) -> None:
+        if callback and inspect.isawaitable(handled := callback(text)):
+            await handled
+
+    return callback and (lambda text: asyncio.run_coroutine_threadsafe(call(text), loop).result())
+
+
+class AsyncIsolate:
+    """It starts with `async with`, `await`, or its first call. Async functions use your loop."""
+
+    def __init__(
+        self,
+        *,
+        snapshot: bytes | None = None,
+        trust_guest: bool = False,
+        **options: Unpack[IsolateOptions],
+    ) -> None:
+        self._origin = (snapshot, trust_guest)
+        self._options = options
+        self._inner: Isolate | None = None
+        self._starting = asyncio.Lock()
+
+    async def _started(self) -> Isolate:
+        async with self._starting:
+            if not self._inner:
+                start, loop = object.__new__(Isolate)._start, asyncio.get_running_loop()
+                self._inner = await in_own_thread(
+                    partial(start, self._options, loop, *self._origin)
+                )
+                self._origin = (None, False)
+        return self._inner
+
+    async def start(self) -> Self:
+        await self._started()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def run(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """As `Isolate.run`. Cancelling it interrupts the cell."""
+        inner, runs, cancelled = await self._started(), [], False
+
+        def on_start(run: Any) -> None:
+            runs.append(run)
+            if cancelled:
+                run.stop("interrupt")
+
+        callbacks = _on_this_loop(on_stdout), _on_this_loop(on_stderr)
+        try:
+            return await in_own_thread(
+                partial(inner._run, code, language, timeout, *callbacks, on_start)
+            )
+        except asyncio.CancelledError:
+            cancelled = True
+            for run in runs:
+                run.stop("interrupt")
+            raise
+
+    async def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
+        """An independent copy, with the same options but for these."""
+        copy = type(self)()
+        copy._inner = await in_own_thread(partial((await self._started()).fork, **changes))
+        return copy
+
+    interrupt = _awaiting(Isolate.interrupt)
+    snapshot = _awaiting(Isolate.snapshot)
+    read_file = _awaiting(Isolate.read_file)
+    write_file = _awaiting(Isolate.write_file)
+    list_files = _awaiting(Isolate.list_files)
+    close = _awaiting(Isolate.close)

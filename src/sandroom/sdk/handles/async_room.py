@@ -1,0 +1,351 @@
+"""The room handle. `Room` is derived from it."""
+
+import asyncio
+import inspect
+import io
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, Unpack
+
+from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import (
+    Action,
+    Cell,
+    Event,
+    FileInfo,
+    ProcessInfo,
+    Result,
+    RoomInfo,
+    Snapshot,
+    Usage,
+    Versions,
+)
+from sandroom.api.specs import Network, Secret, check_text, checked, path_text
+from sandroom.api.units import parse_size
+from sandroom.sdk.handles.changes import AsyncChanges
+from sandroom.sdk.handles.handle import AsyncHandle
+from sandroom.sdk.handles.process import AsyncProcess, TextCallbacks, as_bytes
+from sandroom.sdk.handles.room_options import Draft, RoomOptions, as_dict, check_names
+from sandroom.sdk.handles.watch import AsyncWatch
+from sandroom.sdk.transport.link import Link, link_for
+from sandroom.sdk.transport.transfer import Transfer, host_errors
+
+if TYPE_CHECKING:
+    from sandroom.sdk.transport.client import Client
+
+R = TypeVar("R")
+StrPath = str | os.PathLike[str]
+OnText = Callable[[str], object] | None
+Seconds = float | str | None
+
+
+def _command(command: str | Sequence[StrPath]) -> Any:
+    return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
+
+
+def host_path(path: StrPath) -> Path:
+    check_text("The host path", text := checked("host path", path_text(path), str))
+    return Path(text)
+
+
+class AsyncRoom(AsyncHandle[RoomInfo]):
+    """A disposable room. It starts with `async with`, `await`, or its first call."""
+
+    _noun, _closed_hint = "room", RoomClosedError.default_hint
+
+    def __init__(self, **options: Unpack[RoomOptions]) -> None:
+        check_names(options)
+        super().__init__(link_for(options.pop("client", None), blocks=False))
+        self._draft = Draft(options)
+
+    def _lookup(self) -> ops.GetRoom:
+        return ops.GetRoom(room=self.id)
+
+    async def _create(self) -> RoomInfo:
+        await self._draft.ready_prerequisites(self._link)
+        spec = self._draft.spec(None if self._link.blocks else asyncio.get_running_loop())
+        return await self._link.call(ops.CreateRoom(spec=spec))
+
+    async def _id(self) -> str:
+        return (self._info or await self._start_once(self._create)).id
+
+    @classmethod
+    async def _existing(cls, link: Link, op: ops.Operation[RoomInfo]) -> Self:
+        room = cls()
+        room._link, room._info = link, await link.call(op)
+        return room
+
+    @classmethod
+    async def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a room that is open already."""
+        return await cls._existing(link_for(client, blocks=False), ops.GetRoom(room=room_id))
+
+    async def start(self) -> Self:
+        await self._id()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    @property
+    def origin(self) -> Snapshot | None:
+        """What the room was restored or forked from. It says what did not carry over."""
+        return self._started().origin
+
+    async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
+        if not (on_stdout or on_stderr):
+            return await self._link.call(op)
+        if not all(map(callable, filter(None, (on_stdout, on_stderr)))):
+            raise InvalidRequestError("on_stdout and on_stderr take a function.")
+        callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
+        result = await self._link.call(op, callbacks)
+        for name in ("stdout", "stderr"):
+            if inspect.isawaitable(handled := callbacks(name, b"")):
+                await handled
+        return result
+
+    async def exec(
+        self,
+        command: str | Sequence[StrPath],
+        *,
+        stdin: str | bytes | None = None,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Result:
+        """Runs a command to its end: a str in bash, a list as argv. Background children live on."""
+        op = ops.Exec(
+            room=await self._id(),
+            command=_command(command),
+            stdin=as_bytes(stdin or b""),
+            cwd=path_text(cwd),
+            env=as_dict(env),
+            user=user,
+            timeout=timeout,
+        )
+        return await self._streamed(op, on_stdout, on_stderr)
+
+    async def run(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
+        op = ops.RunCell(room=await self._id(), code=code, language=language, timeout=timeout)
+        return await self._streamed(op, on_stdout, on_stderr)
+
+    async def interrupt(self) -> None:
+        """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""
+        await self._link.call(ops.InterruptCell(room=await self._id()))
+
+    async def spawn(
+        self,
+        command: str | Sequence[StrPath],
+        *,
+        pty: bool = False,
+        rows: int = 24,
+        columns: int = 80,
+        cwd: StrPath | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+        timeout: Seconds = None,
+        backpressure: bool = False,
+    ) -> AsyncProcess:
+        """Starts a command, by default with no timeout.
+
+        Output past limits.output pushes out the oldest. With `backpressure` none is lost: the
+        process waits until it is read.
+        """
+        op = ops.Spawn(
+            room=await self._id(),
+            command=_command(command),
+            pty=pty,
+            rows=rows,
+            columns=columns,
+            cwd=path_text(cwd),
+            env=as_dict(env),
+            user=user,
+            timeout=timeout,
+            backpressure=backpressure,
+        )
+        return AsyncProcess(self._link, op.room, await self._link.call(op))
+
+    async def processes(self) -> list[ProcessInfo]:
+        """What was spawned, running or lately ended."""
+        return await self._link.call(ops.ListProcesses(room=await self._id()))
+
+    async def attach(self, process_id: str) -> AsyncProcess:
+        """A new handle on a spawned process. It reads from the oldest output still kept."""
+        for info in await self.processes():
+            if info.id == process_id:
+                return AsyncProcess(self._link, self.id, info)
+        raise NotFoundError(f"The room has no process {process_id!r}.")
+
+    async def _at(self, path: StrPath, user: str | None) -> dict[str, Any]:
+        return {"room": await self._id(), "path": path_text(path), "user": user}
+
+    async def _transfer(self, user: str | None, max_size: int | str | None = None) -> Transfer:
+        room = await self._id()
+        budget = self.enforced.disk if max_size is None else parse_size("max_size", max_size)
+        return Transfer(self._link, room, user, budget)
+
+    async def read_file(
+        self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
+    ) -> bytes:
+        """The whole file, in memory. `max_size` defaults to limits.disk."""
+        transfer = await self._transfer(user, max_size)
+        return await transfer.read(path_text(path))
+
+    async def write_file(
+        self,
+        path: StrPath,
+        data: str | bytes | IO[bytes] | IO[str],
+        *,
+        mode: int | None = None,
+        user: str | None = None,
+    ) -> None:
+        """Writes all of the data or none, and makes missing folders. An open file is streamed."""
+        if isinstance(data, str | bytes | bytearray | memoryview):
+            data = io.BytesIO(as_bytes(data))
+        if not hasattr(data, "read"):
+            raise InvalidRequestError(
+                f"data cannot be a {type(data).__name__}.",
+                "Pass str, bytes or an open file. upload() takes a path.",
+            )
+        await (await self._transfer(user)).write(
+            path_text(path), data.read, None if mode is None else checked("mode", mode, int)
+        )
+
+    async def list_files(
+        self, path: StrPath = ".", *, recursive: bool = False, user: str | None = None
+    ) -> list[FileInfo]:
+        return await self._link.call(
+            ops.ListFiles(**await self._at(path, user), recursive=recursive)
+        )
+
+    async def stat(self, path: StrPath, *, user: str | None = None) -> FileInfo:
+        """A symlink is described, not followed."""
+        return await self._link.call(ops.Stat(**await self._at(path, user)))
+
+    async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
+        """Makes parents too. A folder that exists is no error."""
+        await self._link.call(ops.MakeFolder(**await self._at(path, user)))
+
+    async def move(self, source: StrPath, destination: StrPath, *, user: str | None = None) -> None:
+        op = ops.Move(**await self._at(source, user), destination=path_text(destination))
+        await self._link.call(op)
+
+    async def remove(
+        self, path: StrPath, *, recursive: bool = True, user: str | None = None
+    ) -> None:
+        await self._link.call(ops.Remove(**await self._at(path, user), recursive=recursive))
+
+    async def watch(
+        self, path: StrPath = ".", *, recursive: bool = True, user: str | None = None
+    ) -> AsyncWatch:
+        """Every change after this call returns is reported."""
+        op = ops.StartWatch(**await self._at(path, user), recursive=recursive)
+        return AsyncWatch(self._link, op.room, await self._link.call(op))
+
+    async def upload(
+        self, source: StrPath, target: StrPath | None = None, *, user: str | None = None
+    ) -> None:
+        """Streams a host file or folder to `target`, by default its own name in /workspace."""
+        transfer = await self._transfer(user)
+        name = os.path.basename(os.path.abspath(host_path(source)))
+        with host_errors():
+            await transfer.upload(Path(source), name if target is None else path_text(target))
+
+    async def download(
+        self,
+        source: StrPath,
+        target: StrPath,
+        *,
+        only: Callable[[FileInfo], bool] | None = None,
+        user: str | None = None,
+        max_size: int | str | None = None,
+    ) -> list[Path]:
+        """Streams a file, or a folder's regular files, to the host, and lists what it wrote."""
+        transfer = await self._transfer(user, max_size)
+        mounts = self._started().doors.get("mounts", ())  # each is SOURCE:TARGET:MODE
+        writable = [mount.rsplit(":/", 1)[0] for mount in mounts if mount.endswith(":rw")]
+        with host_errors():
+            return await transfer.download(path_text(source), host_path(target), only, writable)
+
+    async def changes(self, target: StrPath | None = None) -> AsyncChanges:
+        """What was changed in the copy-on-write mount at `target`, or in the only one."""
+        op = ops.ReadChanges(room=await self._id(), target=path_text(target))
+        return AsyncChanges(self._link, op.room, await self._link.call(op))
+
+    async def set_network(self, network: Network) -> None:
+        """Replaces the rules, and cuts what they no longer allow. Budgets count from the start."""
+        await self._link.call(ops.SetNetwork(room=await self._id(), network=network))
+
+    async def set_secret(self, name: str, secret: Secret) -> None:
+        """Adds or rotates a secret. The placeholder stays the same."""
+        secret = checked("secret", secret, Secret)
+        await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=secret))
+
+    async def revoke_secret(self, name: str) -> None:
+        """From the next request on, the placeholder is sent as it is."""
+        await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=None))
+
+    async def expose(self, port: int) -> str:
+        """A URL on the host's loopback for the room's port. Any local program can use it."""
+        return await self._link.call(ops.Expose(room=await self._id(), port=port))
+
+    async def unexpose(self, port: int) -> None:
+        await self._link.call(ops.Unexpose(room=await self._id(), port=port))
+
+    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+        """The room's audit log, oldest first. It can still be read after the room closes."""
+        return await self._link.call(ops.ListEvents(room=await self._id(), type=type, limit=limit))
+
+    async def actions(self) -> list[Action]:
+        """The room's outbound requests and host-function calls, and how each ended."""
+        return await self._link.call(ops.ListActions(room=await self._id()))
+
+    async def usage(self) -> Usage:
+        """Measured from the host. It does not wake the room, and works after it has closed."""
+        return await self._link.call(ops.GetUsage(room=await self._id()))
+
+    async def versions(self) -> Versions:
+        """Of the kernel, runtime and image that the room runs on."""
+        return await self._link.call(ops.GetVersions(room=await self._id()))
+
+    async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
+        """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""
+        return await self._link.call(
+            ops.TakeSnapshot(room=await self._id(), expires_in=expires_in, files_only=files_only)
+        )
+
+    async def fork(self) -> Self:
+        """A new room with the same limits and doors, and what a snapshot would capture."""
+        return await self._existing(self._link, ops.ForkRoom(room=await self._id()))
+
+    async def set_lifetime(self, lifetime: float | str) -> None:
+        """Has the room close so long from now."""
+        await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
+
+    async def sleep(self, *, to_disk: bool = False) -> None:
+        """Pauses the room's processes until its next use. On disk, it gives its memory back."""
+        await self._link.call(ops.SleepRoom(room=await self._id(), to_disk=to_disk))
+
+    async def close(self) -> None:
+        """Destroys the room, with its processes and files. Closing twice is harmless."""
+        if info := await self._mark_closed():
+            with suppress(NotFoundError):  # so long ago that it is forgotten
+                await self._link.call(ops.CloseRoom(room=info.id))

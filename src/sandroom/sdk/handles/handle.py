@@ -1,0 +1,141 @@
+"""What the handles of rooms, databases and agents share. Each starts once, and closes for good."""
+
+import asyncio
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+from sandroom.api.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomWarning,
+)
+from sandroom.api.operations.rooms import Operation
+from sandroom.api.results import Enforced, State
+from sandroom.sdk.transport.link import Link, finish
+
+
+class _Described(Protocol):
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def enforced(self) -> Enforced: ...
+
+
+Info = TypeVar("Info", bound=_Described)
+
+
+def warn(texts: Iterable[str]) -> None:
+    for text in texts:
+        warnings.warn(text, SandroomWarning, stacklevel=1)
+
+
+class AsyncHandle(ABC, Generic[Info]):
+    _noun: str
+    _start_hint = "Use `async with` or `await`."
+    _closed_hint = "Create a new one."
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._info: Info | None = None
+        self._starting = asyncio.Lock()
+        self._closed = False
+
+    @abstractmethod
+    def _lookup(self) -> Operation[Any]:
+        """The operation that describes it as it is now."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RoomClosedError(f"The {self._noun} is closed.", self._closed_hint)
+
+    async def _start_once(self, create: Callable[[], Awaitable[Info]]) -> Info:
+        is_ours = False
+        try:
+            async with self._starting:
+                self._check_open()
+                if not self._info:
+                    is_ours = True
+                    self._info = await create()
+                    warn(self._info.enforced.warnings)
+        except BaseException:
+            if is_ours and self._info:  # the caller gets no handle to close it with
+                await self.close()
+            raise
+        if self._closed:  # the `close` that waits for this start may have been cancelled
+            await self.close()
+        return self._info
+
+    async def _mark_closed(self) -> Info | None:
+        """Waits for a start that is under way, and gives what there is to destroy."""
+        self._closed = True
+        if not self._info and self._starting.locked():
+            async with self._starting:
+                pass
+        return self._info
+
+    def _started(self) -> Info:
+        if not self._info:
+            raise InvalidRequestError(f"The {self._noun} has not started.", self._start_hint)
+        return self._info
+
+    @property
+    def id(self) -> str:
+        """That of a database or an agent is also that of its room."""
+        return self._started().id
+
+    @property
+    def enforced(self) -> Enforced:
+        return self._started().enforced
+
+    @property
+    def state(self) -> State:
+        if self._closed:
+            return "closed"
+        if not self._link.blocks:  # a property cannot await, and must not stall the event loop
+            return self._link.known_state(self.id, self._lookup())
+        try:
+            state: State = finish(self._link.sync.call(self._lookup())).state
+        except (NotFoundError, RoomClosedError):
+            return "closed"
+        return state
+
+
+class Handle(ABC):
+    """The sync twin of `_inner`."""
+
+    _inner: AsyncHandle[Any]
+
+    @abstractmethod
+    def close(self, /) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _started(self) -> AsyncHandle[Any]:
+        return self._inner
+
+    @property
+    def id(self) -> str:
+        """That of a database or an agent is also that of its room."""
+        return self._started().id
+
+    @property
+    def enforced(self) -> Enforced:
+        return self._started().enforced
+
+    @property
+    def state(self) -> State:
+        return "closed" if self._inner._closed else self._started().state

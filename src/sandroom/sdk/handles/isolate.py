@@ -1,0 +1,231 @@
+"""The bare JavaScript sandbox, in the caller's own process and thread."""
+
+import asyncio
+import contextvars
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
+
+from sandroom.api.errors import ConflictError, InvalidRequestError, RoomClosedError, suggestion
+from sandroom.api.isolate_specs import (
+    Clock,
+    Modules,
+    Seed,
+    check_language,
+    clock_start,
+    isolate_quota,
+    read_modules,
+    seed_text,
+)
+from sandroom.api.limits import Limits, deadline
+from sandroom.api.results import Cell, FileInfo
+from sandroom.api.specs import Function, check_function_name, checked, path_text
+from sandroom.sdk.functions import adapt
+from sandroom.sdk.handles.async_room import OnText, Seconds, StrPath
+from sandroom.sdk.handles.process import TextCallbacks, as_bytes
+
+if TYPE_CHECKING:
+    from sandroom.walls.isolate.run import Run
+    from sandroom.walls.isolate.state import State
+
+_DEFAULT_QUOTA = isolate_quota(Limits())
+# Host functions inherit this, so that one that calls back in gets an error instead of a deadlock.
+_entered: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("entered", default=())
+
+
+class IsolateOptions(TypedDict, total=False):
+    limits: Limits | None
+    functions: Mapping[str, Function | Callable[..., Any]] | None
+    modules: Modules | None
+    env: Mapping[str, str] | None
+    seed: Seed
+    clock: Clock
+
+
+class Isolate:
+    """JavaScript with no doors but those given here. Safe across threads: runs take turns."""
+
+    __slots__ = (
+        *("__weakref__", "_closed", "_expiry", "_loop"),
+        *("_options", "_process", "_runtime", "_turn"),
+    )
+
+    def __init__(
+        self,
+        *,
+        snapshot: bytes | None = None,
+        trust_guest: bool = False,
+        **options: Unpack[IsolateOptions],
+    ) -> None:
+        self._start(options, None, snapshot, trust_guest)
+
+    def _start(
+        self,
+        options: IsolateOptions,
+        loop: asyncio.AbstractEventLoop | None,
+        origin: "bytes | State | None",
+        trust_guest: bool = False,
+    ) -> Self:
+        from sandroom.walls.isolate.grants import Grants
+        from sandroom.walls.isolate.runtime import Runtime
+        from sandroom.walls.isolate.state import State
+
+        for name in options.keys() - IsolateOptions.__optional_keys__:
+            raise InvalidRequestError(f"An isolate has no option {name!r}.", _hint_for(name))
+        limits, functions = options.get("limits"), options.get("functions") or {}
+        quota = isolate_quota(checked("limits", limits, Limits)) if limits else _DEFAULT_QUOTA
+        for name in checked("functions", functions, dict[str, Any]) if functions else ():
+            check_function_name(name)
+        env = options.get("env")
+        grants = Grants(
+            functions={name: adapt(function, loop) for name, function in functions.items()},
+            modules=read_modules(options.get("modules") or {}),
+            env=checked("env", env, dict[str, str]) if env else {},
+            seed=seed_text(options.get("seed")),
+            clock=clock_start(options.get("clock")),
+        )
+        if origin is not None and not isinstance(origin, State):
+            from sandroom.walls.isolate import snapshots
+
+            if not isinstance(origin, bytes | bytearray | memoryview):
+                raise InvalidRequestError("snapshot takes the bytes that snapshot() gave.")
+            origin = snapshots.decode(bytes(origin), quota, trust_guest)
+        self._runtime = Runtime(quota, grants, origin)
+        # Copies, so that a fork does not gain what the caller later adds to its own dicts.
+        self._options: IsolateOptions = {
+            **options,
+            "functions": dict(functions) or None,
+            "modules": grants.modules,
+            "env": grants.env,
+        }
+        self._loop = loop
+        self._turn = threading.Lock()
+        self._process = 0  # the last to take a turn
+        self._closed = False
+        lifetime = quota.lifetime if "lifetime" in quota.explicit else None
+        self._expiry = time.monotonic() + (lifetime or math.inf)
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RoomClosedError("The isolate is closed.", "Create a new one.")
+        if time.monotonic() >= self._expiry:
+            raise RoomClosedError("The isolate has reached its lifetime.", "Create a new one.")
+
+    def _my_turn(self) -> threading.Lock:
+        if self._turn.locked() and self._process != os.getpid():  # its holder was left behind
+            raise ConflictError("The isolate was busy when the process forked.", "Make a new one.")
+        if self._runtime.running in _entered.get():
+            raise ConflictError(
+                "A host function cannot use the isolate that is calling it.", "Use another isolate."
+            )
+        self._process = os.getpid()
+        return self._turn
+
+    def run(
+        self,
+        code: str,
+        *,
+        language: str | None = None,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Runs a cell, with its promises and timers. Variables persist, unless `state_lost`."""
+        return self._run(code, language, timeout, on_stdout, on_stderr, None)
+
+    def _run(
+        self,
+        code: str,
+        language: str | None,
+        timeout: Seconds,
+        on_stdout: OnText,
+        on_stderr: OnText,
+        on_start: "Callable[[Run], None] | None",
+    ) -> Cell:
+        if not isinstance(code, str):
+            raise InvalidRequestError(f"code takes a str, not {type(code).__name__}.")
+        check_language(language)
+        seconds = deadline(timeout, self._runtime.quota.timeout) or math.inf
+        emit = TextCallbacks(stdout=on_stdout, stderr=on_stderr) or None
+        with self._my_turn():
+            run = self._runtime.prepare(min(seconds, self._expiry - time.monotonic()), emit)
+            outer = _entered.set((*_entered.get(), run))
+            try:
+                self._check_open()  # after `prepare`, so that close() cannot slip between
+                if on_start:
+                    on_start(run)
+                cell = self._runtime.run(code, run)
+            finally:
+                self._runtime.running = None
+                _entered.reset(outer)
+                if self._closed:
+                    self._runtime.close()
+        if self._closed:
+            self._check_open()
+        return cell
+
+    def interrupt(self) -> None:
+        """Stops the cell that is running, from another thread."""
+        if run := self._runtime.running:
+            run.stop("interrupt")
+
+    def _state(self) -> "State":
+        with self._my_turn():
+            self._check_open()
+            return self._runtime.state()
+
+    def snapshot(self, *, with_guest: bool = True) -> bytes:
+        """Variables, closures, pending promises and files, for `Isolate(snapshot=...)`.
+
+        Without the guest it is far smaller, but opens only while the guest's build is the same.
+        """
+        from sandroom.walls.isolate import snapshots
+
+        return snapshots.encode(self._state(), with_guest)
+
+    def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
+        """An independent copy, with the same options but for these."""
+        return object.__new__(type(self))._start(self._options | changes, self._loop, self._state())
+
+    def read_file(self, path: StrPath) -> bytes:
+        self._check_open()
+        return self._runtime.read_file(_path(path))
+
+    def write_file(self, path: StrPath, data: str | bytes) -> None:
+        """Makes missing folders. A relative path starts at /workspace."""
+        self._check_open()
+        self._runtime.write_file(_path(path), checked("data", as_bytes(data), bytes))
+
+    def list_files(self, path: StrPath = ".", *, recursive: bool = False) -> list[FileInfo]:
+        self._check_open()
+        return self._runtime.list_files(_path(path), recursive)
+
+    def close(self) -> None:
+        """Stops a running cell, and frees the memory. Closing twice is harmless."""
+        self._closed = True
+        self.interrupt()
+        with suppress(ConflictError), self._my_turn():  # else the run frees it, as it ends
+            self._runtime.close()
+
+
+def _hint_for(option: str) -> str:
+    if option in ("network", "secrets"):
+        return 'For fetch, use Room(wall="isolate").'
+    if option in Limits.__struct_fields__:
+        return f"Use limits=Limits({option}=...)."
+    return suggestion(option, IsolateOptions.__optional_keys__)
+
+
+def _path(path: StrPath) -> str:
+    return checked("path", path_text(path), str)

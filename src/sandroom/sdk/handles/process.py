@@ -1,0 +1,115 @@
+"""Handles on a process that runs in a room."""
+
+import codecs
+from collections.abc import AsyncIterator, Callable, Iterator
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import ProcessInfo, Result, StreamName
+from sandroom.sdk.transport.link import Link, blocking, iterate
+
+new_decoder = codecs.getincrementaldecoder("utf-8")
+
+
+def as_bytes(data: str | bytes) -> bytes:
+    try:
+        return data.encode(errors="surrogateescape") if isinstance(data, str) else data
+    except UnicodeEncodeError as error:
+        raise InvalidRequestError(f"The text is not valid Unicode: {error.reason}.") from None
+
+
+class TextCallbacks:
+    """Feeds on_stdout and on_stderr whole characters, however the bytes were split."""
+
+    def __init__(self, **callbacks: Callable[[str], object] | None) -> None:
+        self._streams = {
+            name: (callback, new_decoder("replace"))
+            for name, callback in callbacks.items()
+            if callback
+        }
+
+    def __bool__(self) -> bool:
+        return bool(self._streams)
+
+    def __call__(self, name: str, data: bytes) -> object:
+        """Empty data ends the stream."""
+        if name in self._streams:
+            callback, decoder = self._streams[name]
+            if text := decoder.decode(data, final=not data):
+                return callback(text)
+        return None
+
+
+class AsyncProcess:
+    """Iterating gives stdout and stderr as text, in the order in which they arrived."""
+
+    def __init__(self, link: Link, room: str, info: ProcessInfo) -> None:
+        self.id = info.id
+        self.pid = info.pid
+        self._link = link
+        self._room = room
+        self._offset = 0
+        self._unread: list[tuple[StreamName, bytes]] = []
+        self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
+
+    async def output(self) -> AsyncIterator[tuple[StreamName, bytes]]:
+        """("stdout" or "stderr", bytes) until the process ends, from where this handle left off."""
+        ended = False
+        while self._unread or not ended:
+            if self._unread:
+                yield self._unread.pop()
+                continue
+            op = ops.ReadOutput(room=self._room, process=self.id, offset=self._offset)
+            output = await self._link.call(op)
+            self._unread, self._offset, ended = output.pieces[::-1], output.offset, output.ended
+
+    async def __aiter__(self) -> AsyncIterator[str]:
+        async for name, data in self.output():
+            if text := self._decoders[name].decode(data):
+                yield text
+        if rest := "".join(decoder.decode(b"", final=True) for decoder in self._decoders.values()):
+            yield rest
+
+    async def write(self, data: str | bytes) -> None:
+        """Writes to stdin, and waits while the process is not reading."""
+        await self._link.call(ops.WriteInput(room=self._room, process=self.id, data=as_bytes(data)))
+
+    async def close_stdin(self) -> None:
+        """Ends stdin. On a terminal, this types Ctrl-D."""
+        await self._link.call(ops.WriteInput(room=self._room, process=self.id, end=True))
+
+    async def resize(self, rows: int, columns: int) -> None:
+        await self._link.call(
+            ops.Resize(room=self._room, process=self.id, rows=rows, columns=columns)
+        )
+
+    async def kill(self, signal: int = 9) -> None:
+        """Signals its process group. SIGKILL reaches everything that it started."""
+        number = int(signal) if isinstance(signal, int) else signal
+        await self._link.call(ops.Signal(room=self._room, process=self.id, signal=number))
+
+    async def wait(self, timeout: float | None = None) -> Result:
+        """Its result, with the last limits.output bytes that it printed."""
+        return await self._link.call(ops.Wait(room=self._room, process=self.id, timeout=timeout))
+
+
+class Process:
+    """Iterating gives stdout and stderr as text, in the order in which they arrived."""
+
+    def __init__(self, inner: AsyncProcess) -> None:
+        self._inner = inner
+        self.id = inner.id
+        self.pid = inner.pid
+
+    def output(self) -> Iterator[tuple[StreamName, bytes]]:
+        """("stdout" or "stderr", bytes) until the process ends, from where this handle left off."""
+        return iterate(self._inner.output())
+
+    def __iter__(self) -> Iterator[str]:
+        return iterate(aiter(self._inner))
+
+    write = blocking(AsyncProcess.write)
+    close_stdin = blocking(AsyncProcess.close_stdin)
+    resize = blocking(AsyncProcess.resize)
+    kill = blocking(AsyncProcess.kill)
+    wait = blocking(AsyncProcess.wait)

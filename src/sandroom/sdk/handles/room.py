@@ -1,0 +1,97 @@
+"""The sync room handle, derived from AsyncRoom method by method."""
+
+from collections.abc import Callable, Coroutine
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from sandroom.api.operations.rooms import GetRoom
+from sandroom.api.results import Snapshot
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.handles.changes import Changes
+from sandroom.sdk.handles.handle import Handle
+from sandroom.sdk.handles.process import Process
+from sandroom.sdk.handles.room_options import RoomOptions
+from sandroom.sdk.handles.watch import Watch
+from sandroom.sdk.transport.link import blocking, finish, link_for
+
+if TYPE_CHECKING:
+    from sandroom.sdk.transport.client import Client
+
+P = ParamSpec("P")
+Inner = TypeVar("Inner")
+Outer = TypeVar("Outer")
+
+
+def _giving(
+    handle: Callable[[Inner], Outer],
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Inner]],
+) -> Callable[Concatenate[Any, P], Outer]:
+    """Like `blocking`, for a method that gives an async handle."""
+
+    @wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Outer:
+        return handle(finish(method(self._inner, *args, **kwargs)))
+
+    return wrapper
+
+
+class Room(Handle):
+    """A disposable room, started by the time the constructor returns. Safe across threads."""
+
+    _inner: AsyncRoom
+
+    def __init__(self, **options: Unpack[RoomOptions]) -> None:
+        self._inner = AsyncRoom(**options)
+        self._inner._link = self._inner._link.sync
+        finish(self._inner.start())
+
+    @classmethod
+    def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a room that is open already."""
+        room, link = object.__new__(cls), link_for(client, blocks=True)
+        room._inner = finish(AsyncRoom._existing(link, GetRoom(room=room_id)))
+        return room
+
+    def __repr__(self) -> str:
+        return f"<Room {self.id}>"
+
+    @property
+    def origin(self) -> Snapshot | None:
+        return self._inner.origin
+
+    def fork(self) -> Self:
+        """A new room with the same limits and doors, and what a snapshot would capture."""
+        fork = object.__new__(type(self))
+        fork._inner = finish(self._inner.fork())
+        return fork
+
+    exec = blocking(AsyncRoom.exec)
+    run = blocking(AsyncRoom.run)
+    interrupt = blocking(AsyncRoom.interrupt)
+    spawn = _giving(Process, AsyncRoom.spawn)
+    attach = _giving(Process, AsyncRoom.attach)
+    processes = blocking(AsyncRoom.processes)
+    read_file = blocking(AsyncRoom.read_file)
+    write_file = blocking(AsyncRoom.write_file)
+    list_files = blocking(AsyncRoom.list_files)
+    stat = blocking(AsyncRoom.stat)
+    mkdir = blocking(AsyncRoom.mkdir)
+    move = blocking(AsyncRoom.move)
+    remove = blocking(AsyncRoom.remove)
+    watch = _giving(Watch, AsyncRoom.watch)
+    upload = blocking(AsyncRoom.upload)
+    download = blocking(AsyncRoom.download)
+    changes = _giving(Changes, AsyncRoom.changes)
+    set_network = blocking(AsyncRoom.set_network)
+    set_secret = blocking(AsyncRoom.set_secret)
+    revoke_secret = blocking(AsyncRoom.revoke_secret)
+    expose = blocking(AsyncRoom.expose)
+    unexpose = blocking(AsyncRoom.unexpose)
+    events = blocking(AsyncRoom.events)
+    actions = blocking(AsyncRoom.actions)
+    usage = blocking(AsyncRoom.usage)
+    versions = blocking(AsyncRoom.versions)
+    snapshot = blocking(AsyncRoom.snapshot)
+    set_lifetime = blocking(AsyncRoom.set_lifetime)
+    sleep = blocking(AsyncRoom.sleep)
+    close = blocking(AsyncRoom.close)

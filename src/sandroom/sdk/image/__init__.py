@@ -1,0 +1,1 @@
+"""Describes images, and sends what their builds need."""

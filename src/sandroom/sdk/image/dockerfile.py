@@ -1,0 +1,293 @@
+"""Carries out a Dockerfile, stage by stage, as steps of the engine's."""
+
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sandroom.api import images as model
+from sandroom.api.errors import InvalidRequestError, NotFoundError, suggestion
+from sandroom.api.images import AnyStep, ImageInfo
+from sandroom.api.operations.images import GetImage
+from sandroom.api.specs import WORKSPACE, Network
+from sandroom.images.dockerfile import syntax, words
+from sandroom.images.dockerfile.context import Context
+from sandroom.images.dockerfile.syntax import Instruction
+from sandroom.images.dockerfile.words import Malformed
+from sandroom.sdk.image import files
+from sandroom.sdk.image.session import Session
+from sandroom.sdk.transport.transfer import host_errors
+from sandroom.sdk.transport.uploads import Parcel
+
+_FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
+_DEEPEST = 100
+
+
+class Build:
+    """The constructor blocks. Only the stages that the target needs are built."""
+
+    def __init__(
+        self, path: Path, context: Path, args: Mapping[str, str], network: Network
+    ) -> None:
+        with host_errors():
+            with path.open("rb") as file:
+                self.file = syntax.parse(file.read(syntax.MAX_SIZE + 1), path.name)
+            self.context = Context(context, path)
+        self.args = args
+        self.network = network
+        self.globals: dict[str, str] = {}
+        self._names: list[str] = []
+        self._built: dict[int, tuple[ImageInfo, dict[str, str]]] = {}
+        self._outside: dict[str, ImageInfo] = {}
+        self._depth = 0
+
+    @contextmanager
+    def at(self, instruction: Instruction) -> Iterator[None]:
+        try:
+            with host_errors():
+                yield
+        except Malformed as error:
+            raise syntax.refusal(self.file.name, instruction.line, error) from None
+
+    def declare(self, text: str, into: dict[str, str], known: Mapping[str, str]) -> None:
+        for word in words.split(text, self.file.escape):
+            name, has_default, default = word.partition("=")
+            if not name:
+                raise Malformed("ARG needs a name")
+            if name in self.args:
+                into[name] = self.args[name]
+            elif has_default:
+                into[name] = words.expand(default, {**into, **known}, self.file.escape)
+            elif name in self.globals:
+                into[name] = self.globals[name]
+
+    def _read_headings(self, architecture: str) -> None:
+        platform = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture}
+        self.globals = {side + k: v for side in ("BUILD", "TARGET") for k, v in platform.items()}
+        for instruction in self.file.arguments:
+            with self.at(instruction):
+                self.declare(instruction.text, self.globals, {})
+        for heading, *_ in self.file.stages:
+            with self.at(heading):
+                if not (found := _FROM.fullmatch(heading.text)):
+                    raise Malformed("FROM takes IMAGE, and perhaps AS NAME")
+                if (name := (found[2] or "").lower()) and name in self._names:
+                    raise Malformed(f"two stages are called {name}")
+                self._names.append(name)
+
+    def _check_args(self) -> None:
+        lines = (i for group in (self.file.arguments, *self.file.stages) for i in group)
+        stated = (
+            w for i in lines if i.name == "arg" for w in words.split(i.text, self.file.escape)
+        )
+        declared = {word.partition("=")[0] for word in stated}
+        for name in sorted(self.args.keys() - declared):
+            raise InvalidRequestError(
+                f"{self.file.name} has no ARG {name!r:.80}.",
+                f"It has: {', '.join(sorted(declared)) or 'none'}.",
+            )
+
+    async def run(self, session: Session, target: str | None) -> ImageInfo:
+        self._check_args()
+        self._read_headings(await session.architecture())
+        if target is None:
+            return (await self._stage(session, len(self._names) - 1))[0]
+        if not target or target.lower() not in self._names:
+            raise InvalidRequestError(
+                f"{self.file.name} has no stage {target!r:.80}.",
+                suggestion(target, filter(None, self._names)),
+            )
+        return (await self._stage(session, self._names.index(target.lower())))[0]
+
+    async def find(
+        self, session: Session, name: str, before: int
+    ) -> tuple[ImageInfo, dict[str, str]]:
+        """An earlier stage, with its arguments. Or else a stored image, or one from a registry."""
+        if not name:
+            raise Malformed("the image's name is empty", "Give its ARG a value.")
+        if name.isdecimal() and len(name) < 6:
+            if int(name) >= before:
+                raise Malformed(f"no stage {name} comes before this one")
+            return await self._stage(session, int(name))
+        if name.lower() in self._names[:before]:
+            return await self._stage(session, self._names.index(name.lower()))
+        if name not in self._outside:
+            with suppress(NotFoundError):
+                self._outside[name] = await session.link.call(GetImage(image=name))
+        if name not in self._outside:
+            try:
+                self._outside[name] = await session.pull(name)
+            except InvalidRequestError as error:
+                cause = f"no earlier stage or stored image is called that, and {error.message[:-1]}"
+                raise Malformed(cause, error.hint) from None
+        return self._outside[name], {}
+
+    async def _stage(self, session: Session, number: int) -> tuple[ImageInfo, dict[str, str]]:
+        if number in self._built:
+            return self._built[number]
+        heading, *body = self.file.stages[number]
+        self._depth += 1
+        with self.at(heading):
+            if self._depth > _DEEPEST:
+                raise Malformed(f"over {_DEEPEST} stages depend on one another")
+            native = self.globals["TARGETPLATFORM"]
+            wanted = words.expand(heading.flags.get("platform", native), self.globals)
+            if wanted.lower().split("/")[:2] != native.split("/"):
+                raise Malformed(f"rooms here are {native}, not {wanted:.40}", "Drop --platform.")
+            name = words.expand(heading.text.split()[0], self.globals, self.file.escape)
+            base, inherited = await self.find(session, name, number)
+            if triggers := base.config.on_build:
+                cause = f"{name:.80} has ONBUILD {triggers[0]:.80}, and ONBUILD is not supported"
+                raise Malformed(cause, "Start from its own base, and write those steps here.")
+        # As in Docker, there is always a PATH to add to.
+        base = await session.build(base.id, [model.Configure(env={"PATH": "$PATH"}, extends=True)])
+        stage = _Stage(self, session, number, base, inherited)
+        for instruction in body:
+            with self.at(instruction):
+                await stage.add(instruction)
+        self._built[number] = await session.build(base.id, stage.steps), stage.arguments
+        self._depth -= 1
+        return self._built[number]
+
+
+class _Stage:
+    def __init__(
+        self,
+        build: Build,
+        session: Session,
+        number: int,
+        base: ImageInfo,
+        arguments: dict[str, str],
+    ) -> None:
+        self.steps: list[AnyStep] = []
+        self.arguments = dict(arguments)
+        self._build = build
+        self._session = session
+        self._number = number
+        self._escape = build.file.escape
+        self._env = dict(base.config.env)
+        self._user = base.config.user or "root"
+        self._cwd = base.config.workdir or (WORKSPACE if base.base == "host" else "/")
+        self._shell = base.config.shell or ("/bin/sh", "-c")
+        self._has_cmd = False
+
+    def _expand(self, text: str) -> str:
+        return words.expand(text, self.arguments | self._env, self._escape)
+
+    def _label(self, instruction: Instruction) -> str:
+        return f"{self._build.file.name}, line {instruction.line}: {instruction}"
+
+    def _argv(self, instruction: Instruction) -> tuple[str, ...]:
+        listed = instruction.as_list
+        return (*self._shell, instruction.text) if listed is None else tuple(listed)
+
+    async def add(self, instruction: Instruction) -> None:
+        text, steps = instruction.text, self.steps
+        match instruction.name:
+            case "arg":
+                self._build.declare(text, self.arguments, self._env)
+            case "env":
+                self._env |= (stated := self._variables(text))
+                steps.append(model.Configure(env=stated))
+            case "user":
+                self._user = self._expand(text) or "root"
+                steps.append(model.Configure(user=self._user))
+            case "workdir":
+                self._cwd = model.absolute(posixpath.join(self._cwd, self._expand(text)))
+                label = self._label(instruction)
+                steps.append(model.Workdir(label=label, path=self._cwd, owner=self._user))
+            case "shell":
+                self._shell = self._argv(instruction)
+                steps.append(model.Configure(shell=self._shell))
+            case "cmd":
+                self._has_cmd = True
+                steps.append(model.Configure(cmd=self._argv(instruction)))
+            case "entrypoint":
+                cmd = None if self._has_cmd else ()
+                steps.append(model.Configure(entrypoint=self._argv(instruction), cmd=cmd))
+            case "run":
+                steps.append(self._run(instruction))
+            case "copy" | "add":
+                steps.append(await self._copy(instruction))
+
+    def _variables(self, text: str) -> dict[str, str]:
+        stated = words.split(text, self._escape)
+        pairs = [word.split("=", 1) for word in stated]
+        if "=" not in stated[0]:  # the older form, in which the rest of the line is the value
+            pairs = [text.split(None, 1)]
+        found = {self._expand(pair[0]): self._expand(pair[1]) for pair in pairs if len(pair) == 2}
+        if any(len(pair) != 2 for pair in pairs) or any(not n or "=" in n for n in found):
+            raise Malformed("ENV takes NAME=VALUE", "Quote a value that has spaces.")
+        return found
+
+    def _run(self, instruction: Instruction) -> model.Run:
+        command: str | tuple[str, ...] = self._argv(instruction)
+        if documents := instruction.heredocs:
+            script = "".join([instruction.text, *(f"\n{d.text}{d.name}" for d in documents)])
+            script = documents[0].text if syntax.heredoc_name(instruction.text) else script
+            command = script if script.startswith("#!") else (*self._shell, script)
+        if not command:
+            raise Malformed("RUN needs a command")
+        is_shut = instruction.flags.get("network", "").lower() == "none"
+        return model.Run(
+            label=self._label(instruction),
+            command=command,
+            user=self._user,
+            cwd=self._cwd,
+            env={name: value for name, value in self.arguments.items() if name not in self._env},
+            network=Network() if is_shut else replace(self._build.network, registries=True),
+        )
+
+    async def _copy(self, instruction: Instruction) -> AnyStep:
+        *sources, target = instruction.as_list or words.split(instruction.text, self._escape)
+        if not sources:
+            raise Malformed(f"{instruction.name.upper()} needs a source and a target")
+        flags = {name: self._expand(value) for name, value in instruction.flags.items()}
+        if not re.fullmatch("0?[0-7]{1,4}", flags.get("chmod", "0")):
+            raise Malformed("--chmod takes an octal mode", "Write --chmod=755.")
+        placing: dict[str, Any] = {
+            "label": self._label(instruction),
+            "target": posixpath.join(self._cwd, self._path(instruction, target)),
+            "owner": flags.get("chown") or None,
+            "mode": int(flags["chmod"], 8) if "chmod" in flags else None,
+        }
+        if "from" in flags:
+            image, _ = await self._build.find(self._session, flags["from"], self._number)
+            paths = tuple(self._path(instruction, source) for source in sources)
+            return model.CopyFrom(image=image.id, sources=paths, **placing)
+        parcel, is_folder = await self._session.link.offload(self._gather, instruction, sources)
+        self._session.offer([parcel])
+        placing["target"] += "/" * is_folder
+        return model.Copy(upload=parcel.digest, **placing)
+
+    def _path(self, instruction: Instruction, word: str) -> str:
+        if instruction.as_list is None:
+            return self._expand(word)
+        return words.expand_document(word, self.arguments | self._env)
+
+    def _gather(self, instruction: Instruction, sources: list[str]) -> tuple[Parcel, bool]:
+        """Also says whether the target has to be a folder."""
+        context, documents = self._build.context, {d.name: d for d in instruction.heredocs}
+        items: list[files.Item] = []
+        is_folder = False
+        for source in sources:
+            if document := documents.get(syntax.heredoc_name(source) or ""):
+                text = document.text
+                if document.expands:
+                    text = words.expand_document(text, self.arguments | self._env)
+                items.append(files.Inline(document.name, text.encode()))
+                continue
+            for path in context.find(self._path(instruction, source)):
+                if instruction.name == "add" and path.is_file() and files.is_archive(path):
+                    items.append(files.Unpacked(files.on_disk("", path)))
+                    is_folder = True
+                else:
+                    items += files.items_at(path, leaves_out=context.leaves_out)
+                    is_folder |= path.is_dir()
+        if not (items or is_folder):
+            raise context.lacks(sources[0])
+        return files.pack(f"A source of line {instruction.line}", items), is_folder

@@ -1,0 +1,162 @@
+"""The caller's files as a tar archive that depends only on their names, modes and content."""
+
+import hashlib
+import io
+import lzma
+import os
+import posixpath
+import stat
+import tarfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from sandroom.api.errors import ConflictError, ImageError, InvalidRequestError
+from sandroom.sdk.transport.transfer import CHUNK
+from sandroom.sdk.transport.uploads import Parcel
+
+DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+_MAX_FILES = 1_000_000
+_SETTLED = 2  # seconds; a file can change again within one tick of its clock
+_REMEMBERED = 256
+_known: dict[bytes, tuple[str, int]] = {}
+
+
+class OnDisk(NamedTuple):
+    name: str
+    path: str
+    mode: int
+    size: int
+    version: tuple[int, int, int]  # the first is when it last changed
+
+
+class Inline(NamedTuple):
+    name: str
+    data: bytes
+
+
+class Unpacked(NamedTuple):
+    """A tar archive's entries, with their own owners and times."""
+
+    archive: OnDisk
+
+
+Item = OnDisk | Inline | Unpacked
+
+
+def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
+    info = os.stat(path, follow_symlinks=follow)
+    version = (info.st_ctime_ns, info.st_mtime_ns, info.st_ino)
+    return OnDisk(name, str(path), info.st_mode, info.st_size, version)
+
+
+def items_at(
+    path: Path, prefix: str = "", leaves_out: Callable[[str], bool] = lambda _: False
+) -> list[OnDisk]:
+    """A file, or a folder's contents. A symlink inside stays one, so it brings nothing along."""
+    top = on_disk(prefix + path.name, path)
+    if stat.S_ISREG(top.mode):
+        return [top]
+    if not stat.S_ISDIR(top.mode):
+        raise InvalidRequestError(f"{path} is not a regular file or a folder.")
+    items, ahead = [], [(os.path.realpath(path), prefix)]
+    while ahead:
+        folder, prefix = ahead.pop()
+        for name in sorted(os.listdir(folder)):
+            if not leaves_out(child := os.path.join(folder, name)):
+                item = on_disk(prefix + name, child, follow=False)
+                if stat.S_ISDIR(item.mode):
+                    ahead.append((child, f"{item.name}/"))
+                if stat.S_IFMT(item.mode) in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
+                    items.append(item)
+        if len(items) > _MAX_FILES:
+            raise InvalidRequestError(f"{path} holds over {_MAX_FILES:,} files.", "Copy fewer.")
+    return items
+
+
+def is_archive(path: Path) -> bool:
+    """By content, as in Docker. Zeros, which tarfile takes for an empty archive, are not one."""
+    try:
+        with tarfile.open(path) as archive:
+            return archive.next() is not None
+    except (*DAMAGED, IsADirectoryError):
+        return False
+
+
+def _entry(header: tarfile.TarInfo, file: IO[bytes] | None) -> Iterator[bytes]:
+    yield header.tobuf(tarfile.GNU_FORMAT, "utf-8", "surrogateescape")
+    left = header.size
+    while file and left and (piece := file.read(min(left, CHUNK))):
+        left -= len(piece)
+        yield piece
+    if left:
+        raise ConflictError(f"{header.name} changed while it was being read.", "Try again.")
+    yield bytes(-header.size % tarfile.BLOCKSIZE)
+
+
+def _from_disk(item: OnDisk) -> Iterator[bytes]:
+    header = tarfile.TarInfo(item.name)
+    header.mode = stat.S_IMODE(item.mode)
+    if stat.S_ISREG(item.mode):
+        header.size = item.size
+        with open(item.path, "rb") as file:
+            yield from _entry(header, file)
+        return
+    header.type = tarfile.DIRTYPE
+    if stat.S_ISLNK(item.mode):
+        header.type, header.linkname = tarfile.SYMTYPE, os.readlink(item.path)
+    yield from _entry(header, None)
+
+
+def _from_archive(path: str) -> Iterator[bytes]:
+    try:
+        with tarfile.open(path) as archive:
+            for found in archive:
+                if found.size < 0:
+                    raise tarfile.HeaderError("a size is negative")
+                if found.ischr() or found.isblk():  # which a room could not use
+                    continue
+                header = tarfile.TarInfo(found.name)
+                header.type = tarfile.REGTYPE if found.isreg() else found.type
+                header.mode, header.uid, header.gid = found.mode, found.uid, found.gid
+                header.size, header.linkname = found.size * found.isreg(), found.linkname
+                header.mtime = max(int(found.mtime), 1)
+                yield from _entry(header, archive.extractfile(found) if found.isreg() else None)
+    except (*DAMAGED, OSError, ValueError, OverflowError) as error:
+        raise ImageError(f"{posixpath.basename(path)} is damaged: {error}.") from None
+
+
+def _archive(items: Sequence[Item]) -> Iterator[bytes]:
+    for item in items:
+        if isinstance(item, Inline):
+            header = tarfile.TarInfo(item.name)
+            header.size = len(item.data)
+            yield from _entry(header, io.BytesIO(item.data))
+        elif isinstance(item, Unpacked):
+            yield from _from_archive(item.archive.path)
+        else:
+            yield from _from_disk(item)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def pack(label: str, items: Sequence[Item]) -> Parcel:
+    """Blocks. Files that have not changed since the last time are not read again."""
+
+    def read() -> Iterator[bytes]:
+        return _archive(items)
+
+    key = hashlib.sha256(ascii(items).encode()).digest()
+    if known := _known.get(key):
+        return Parcel(label, *known, read)
+    files = (
+        i.archive if isinstance(i, Unpacked) else i for i in items if not isinstance(i, Inline)
+    )
+    is_settled = all(file.version[0] / 1e9 < time.time() - _SETTLED for file in files)
+    parcel = Parcel.of(label, read)
+    if len(_known) >= _REMEMBERED:
+        _known.clear()
+    if is_settled:
+        _known[key] = parcel.digest, parcel.size
+    return parcel

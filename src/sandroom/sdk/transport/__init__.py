@@ -1,0 +1,1 @@
+"""Carries operations to the rooms of this process, or to a server."""

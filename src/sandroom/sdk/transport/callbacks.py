@@ -1,0 +1,69 @@
+"""The host functions that this process has granted to remote rooms."""
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from sandroom.api import tagged, wire
+from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, describe_failure, shell_words
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations.rooms import Operation
+from sandroom.api.replay_buffer import Frame
+from sandroom.api.specs import Function
+from sandroom.api.threads import start_thread
+
+
+def _reply(number: object, **outcome: object) -> Frame:
+    wire.check_message(frame := wire.dumps({"jsonrpc": "2.0", "id": number, **outcome}))
+    return frame
+
+
+class Callbacks:
+    def __init__(self) -> None:
+        self._granted: dict[str, tuple[str, Function]] = {}
+        self._numbers = itertools.count(1)
+
+    def __len__(self) -> int:
+        return len(self._granted)
+
+    def namer(self, op: Operation[Any]) -> Callable[[object], str]:
+        """Gives each of the operation's callables the key by which the server will call it."""
+
+        def name(function: object) -> str:
+            for label, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+                if granted.function is function:
+                    self._granted[key := str(next(self._numbers))] = label, granted
+                    return key
+            raise InvalidRequestError(f"A {type(function).__name__} cannot be sent to a server.")
+
+        return name
+
+    def release(self, key: str) -> None:
+        self._granted.pop(key, None)
+
+    def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
+        params = request["params"]
+        name, granted = self._granted[params["function"]]
+
+        def failure(message: str, code: int = -32000) -> Frame:
+            return _reply(request["id"], error={"code": code, "message": message[:10_000]})
+
+        def work() -> Frame:
+            try:
+                call = tagged.decode(params)
+                shell_words.set(call.get("words"))
+                value = granted.function(*call["args"], **call["kwargs"])
+                value = value.result() if isinstance(value, Future) else value
+            except BadArguments as error:
+                return failure(str(error), BAD_ARGUMENTS_CODE)
+            except BaseException as error:
+                return failure(describe_failure(name, error))
+            try:
+                return _reply(request["id"], **tagged.encode({"result": value}))
+            except InvalidRequestError as error:
+                return failure(f"{name} returned too much: {error.message}")
+            except (TypeError, ValueError, RecursionError):
+                return failure(f"{name} returned something that is not plain data.")
+
+        start_thread(lambda: send(work()))

@@ -1,0 +1,101 @@
+"""A server to pass as `client=`."""
+
+import atexit
+import os
+import re
+import ssl
+import threading
+from typing import Self
+
+from sandroom.api.errors import InvalidRequestError, UnauthorizedError
+from sandroom.api.metering import Period, UsageRow
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import RoomInfo
+from sandroom.api.settings import Settings
+from sandroom.sdk.transport.link import Link, finish
+from sandroom.sdk.transport.remote import Remote
+from sandroom.sdk.transport.states import KnownStates
+
+_URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?", re.IGNORECASE)
+
+
+class Client:
+    """Safe across threads and event loops. It connects on first use, and again after a drop."""
+
+    def __init__(
+        self, url: str, token: str, *, ca_file: str | os.PathLike[str] | None = None
+    ) -> None:
+        if not isinstance(url, str) or not _URL.fullmatch(url.strip()):
+            raise InvalidRequestError(
+                f"{url!r:.80} is no server's URL.", "Try http://127.0.0.1:8700"
+            )
+        if not isinstance(token, str) or not re.fullmatch(r"[!-~]+", token.strip()):
+            raise UnauthorizedError("The server needs a token.", "Pass one, or set SANDROOM_TOKEN.")
+        scheme, _, rest = url.strip().rstrip("/").partition(":")
+        self.url = f"{scheme.lower()}:{rest}"
+        self._token = token.strip()
+        try:
+            is_tls = self.url.startswith("https")
+            self._tls = ssl.create_default_context(cafile=ca_file) if is_tls else None
+        except OSError as error:
+            raise InvalidRequestError(f"The CA file {ca_file} cannot be used: {error}.") from None
+        self._lock = threading.RLock()
+        self._remotes: dict[int, Remote] = {}  # by process, so that a forked child makes its own
+        self._states = KnownStates()
+        self._link = Link(self._remote)
+
+    def _remote(self) -> Remote:
+        with self._lock:
+            if os.getpid() not in self._remotes:
+                self._states.mark_outdated()
+                # A stronger wall that this machine asks for holds on a server too.
+                wall = Settings.from_environment().wall
+                self._remotes[os.getpid()] = Remote(
+                    self.url,
+                    self._token,
+                    self._tls,
+                    self._states,
+                    default_wall=None if wall == "container" else wall,
+                )
+                atexit.register(self.close)
+            return self._remotes[os.getpid()]
+
+    def __repr__(self) -> str:
+        return f"<Client {self.url}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def rooms(self) -> list[RoomInfo]:
+        """The tenant's open rooms. `Room.connect(id, client=...)` gives a handle on one."""
+        return finish(self._link.sync.call(ops.ListRooms()))
+
+    def usage(
+        self, *, since: float = 0, until: float = 1e12, by: Period = "total"
+    ) -> list[UsageRow]:
+        return finish(self._link.sync.call(ops.ListUsage(since=since, until=until, by=by)))
+
+    def close(self) -> None:
+        """Stops the calls that are under way. Rooms go on until they are closed, or expire."""
+        with self._lock:
+            remote = self._remotes.pop(os.getpid(), None)
+        atexit.unregister(self.close)
+        if remote:
+            remote.close()
+
+
+def connect(
+    url: str | None = None,
+    token: str | None = None,
+    *,
+    ca_file: str | os.PathLike[str] | None = None,
+) -> Client:
+    """By default, to SANDROOM_URL with SANDROOM_TOKEN."""
+    return Client(
+        url or os.environ.get("SANDROOM_URL", ""),
+        token or os.environ.get("SANDROOM_TOKEN", ""),
+        ca_file=ca_file or os.environ.get("SANDROOM_CA_FILE") or None,
+    )

@@ -1,0 +1,165 @@
+"""The engine of this process, on a thread of its own that every caller shares."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from sandroom.api.errors import RoomClosedError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import State
+from sandroom.api.settings import Settings, need_linux
+
+if TYPE_CHECKING:
+    from sandroom.rooms.room import LiveRoom
+    from sandroom.sdk.transport.client import Client
+
+T = TypeVar("T")
+# ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
+Deliver = Callable[[tuple[str, Any]], object]
+
+
+class Call(NamedTuple):
+    """An operation that is ready to be sent. The caller can abandon it from before its start, so
+    that Ctrl-C finds no moment at which it has begun and cannot be undone."""
+
+    start: Callable[[], object]
+    abandon: Callable[[], object]
+
+
+class Embedded:
+    def __init__(self) -> None:
+        if sys.platform == "win32":
+            need_linux("A Room")  # on macOS, the isolate wall works
+        from sandroom.rooms.engine import Engine
+        from sandroom.service.dispatcher import Dispatcher
+        from sandroom.service.registry import Caller
+
+        self.dispatcher = Dispatcher(Engine(Settings.from_environment()))
+        self._caller = Caller("local")
+        self._loop = asyncio.SelectorEventLoop()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
+        self._thread.start()
+
+    def prepare(self, op: ops.Operation[Any], deliver: Deliver, streamed: bool) -> Call:
+        task: asyncio.Task[None] | None = None
+        result = None
+        is_abandoned = False
+
+        async def run() -> None:
+            nonlocal result
+            emit = (lambda name, data: deliver((name, data))) if streamed else None
+            try:
+                result = await self.dispatcher.dispatch(self._caller, op, emit)
+            except asyncio.CancelledError:
+                deliver(("error", RoomClosedError("Sandroom has shut down.")))
+            except Exception as error:
+                deliver(("error", error))
+            else:
+                deliver(("result", result))
+                if is_abandoned:
+                    undo()
+
+        def undo() -> None:
+            if result and (opposite := op.undo(result)):
+                self.prepare(opposite, lambda _: None, False).start()
+
+        def start() -> None:
+            nonlocal task
+            self._tasks.add(task := self._loop.create_task(run()))
+            task.add_done_callback(self._tasks.discard)
+
+        def abandon() -> None:
+            nonlocal is_abandoned
+            is_abandoned = True
+            if task and task.done():
+                undo()
+            elif task and op.can_be_cancelled:
+                task.cancel()
+
+        return Call(
+            lambda: self._loop.call_soon_threadsafe(start),
+            lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(abandon),
+        )
+
+    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+        found = self.dispatcher.engine.find(self._caller.tenant, room)
+        return found.state if found else "closed"
+
+    def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
+        """Blocks while the engine does work that no client may ask for, so is no operation."""
+
+        async def run() -> T:
+            room = await self.dispatcher.engine.open_room(self._caller.tenant, room_id)
+            room.hold()
+            try:
+                return await work(room)
+            finally:
+                room.release()
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+
+    async def _wind_down(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.dispatcher.engine.close()
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+_lock = threading.RLock()  # a signal handler may call in while it is held
+_current: Embedded | None = None
+_inherited: list[Embedded] = []
+_clients: dict[tuple[str, str | None], "Client"] = {}
+
+
+def embedded() -> Embedded:
+    global _current
+    with _lock:
+        _current = _current or Embedded()
+        return _current
+
+
+def default_client() -> "Client | None":
+    """The server of SANDROOM_URL, if that is set."""
+    if not (url := os.environ.get("SANDROOM_URL")):
+        return None
+    with _lock:
+        if (key := (url, os.environ.get("SANDROOM_TOKEN"))) not in _clients:
+            from sandroom.sdk.transport.client import connect
+
+            _clients[key] = connect()
+        return _clients[key]
+
+
+@atexit.register
+def shutdown() -> None:
+    """Closes every room and stops the engine. The next call starts one with fresh settings."""
+    global _current
+    with _lock:
+        closing, _current = _current, None
+    while _clients:
+        _clients.popitem()[1].close()
+    if closing:
+        closing.close()
+
+
+def _start_afresh_in_child() -> None:
+    global _current, _lock
+    if _current:
+        _current.dispatcher.engine.records.run.release()
+        _inherited.append(_current)  # collecting it would unregister the parent's descriptors
+    _current, _lock = None, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh_in_child)

@@ -1,0 +1,127 @@
+"""Carries an operation to the engine and waits, by awaiting or by blocking.
+
+The async handles are written once. Over a blocking link their coroutines never suspend, so the
+sync handles run them to the end in the caller's own thread, callbacks and Ctrl-C included.
+"""
+
+import asyncio
+import functools
+import inspect
+import queue
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.api.operations.rooms import Operation
+from sandroom.api.results import State
+from sandroom.sdk.transport.embedded import Call, Deliver, default_client, embedded
+
+P = ParamSpec("P")
+R = TypeVar("R")
+OnOutput = Callable[[str, bytes], object]
+
+
+class Backend(Protocol):
+    def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call: ...
+
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
+        """Answers without waiting. `lookup` is sent if the answer may be out of date."""
+
+
+class Link:
+    def __init__(self, backend: Callable[[], Backend], *, blocks: bool = False) -> None:
+        self.blocks = blocks
+        self.sync: Link = self if blocks else Link(backend, blocks=True)
+        self._backend = backend
+
+    async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
+        inbox: Any
+        if self.blocks:
+            inbox = queue.SimpleQueue()
+            deliver = inbox.put
+        else:
+            inbox, loop = asyncio.Queue(), asyncio.get_running_loop()
+
+            def deliver(message: object) -> None:
+                with suppress(RuntimeError):  # the caller's loop has closed
+                    loop.call_soon_threadsafe(inbox.put_nowait, message)
+
+        call = self._backend().prepare(op, deliver, on_output is not None)
+        try:
+            call.start()
+            while True:
+                kind, value = inbox.get() if self.blocks else await inbox.get()
+                if kind in ("result", "error"):
+                    break
+                if on_output and inspect.isawaitable(handled := on_output(kind, value)):
+                    await handled
+        except BaseException:
+            call.abandon()
+            raise
+        if kind == "error":
+            # A SandroomError says all there is to say. A bug keeps the engine's frames.
+            raise value.with_traceback(None) if isinstance(value, SandroomError) else value
+        return value  # type: ignore[no-any-return]
+
+    def send(self, op: Operation[Any]) -> None:
+        """Starts a clean-up, and does not wait to hear how it went."""
+        self._backend().prepare(op, lambda _: None, False).start()
+
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
+        return self._backend().known_state(room, lookup)
+
+    async def offload(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        """Keeps the host's disk from stalling the caller's event loop."""
+        return (
+            work(*args, **kwargs) if self.blocks else await asyncio.to_thread(work, *args, **kwargs)
+        )
+
+
+def _default_backend() -> Backend:
+    return client._remote() if (client := default_client()) else embedded()
+
+
+AWAITING = Link(_default_backend)
+
+
+def link_for(client: object, *, blocks: bool) -> Link:
+    link = AWAITING if client is None else getattr(client, "_link", None)
+    if not isinstance(link, Link):
+        raise InvalidRequestError("client= takes what sandroom.connect() gives.")
+    return link.sync if blocks else link
+
+
+def finish(coroutine: Coroutine[Any, Any, R]) -> R:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: R = done.value
+        return result
+    coroutine.close()
+    raise TypeError("An async callback needs AsyncRoom.")
+
+
+def call_now(client: object, op: Operation[R]) -> R:
+    return finish(link_for(client, blocks=True).call(op))
+
+
+def iterate(items: AsyncIterator[R]) -> Iterator[R]:
+    async def following() -> R:
+        return await anext(items)
+
+    with suppress(StopAsyncIteration):
+        while True:
+            yield finish(following())
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate[Any, P], R]:
+    """A sync method from an async one, for a handle that keeps its async twin in `_inner`."""
+
+    @functools.wraps(method)
+    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return finish(method(self._inner, *args, **kwargs))
+
+    return wrapper

@@ -1,0 +1,313 @@
+"""A server, reached over one WebSocket that is made again when it drops."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import itertools
+import secrets
+import ssl
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from sandroom.api import wire
+from sandroom.api.errors import (
+    ConnectionLostError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomError,
+    UnauthorizedError,
+)
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import table
+from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
+from sandroom.api.results import State
+from sandroom.sdk.transport.callbacks import Callbacks
+from sandroom.sdk.transport.embedded import Call, Deliver
+from sandroom.sdk.transport.states import KnownStates
+
+_UNSURE = " A call that was under way may or may not have run."
+_WHOLE = 1_000_000
+
+
+class NeverSentError(ConnectionLostError):
+    """The server could not be reached, so the call has not run."""
+
+
+class _SessionEnded(Exception):
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class _Call:
+    op: ops.Operation[Any]
+    deliver: Deliver
+    params: dict[str, Any]
+    number: int = 0
+    position: int = 0  # among the messages of its session
+    items: list[Any] = field(default_factory=list)
+    result: Any = None
+    is_abandoned: bool = False
+
+
+def _refusal(error: InvalidStatus) -> SandroomError:
+    try:
+        return wire.error_from_json(wire.loads(bytes(error.response.body))["error"])
+    except (ValueError, LookupError, TypeError):
+        return ConnectionLostError(f"The server answered with status {error.response.status_code}.")
+
+
+def _leaves_wall_open(op: ops.Operation[Any]) -> bool:
+    """Whether it makes a room, and neither names a wall nor starts from a snapshot that has one."""
+    spec = getattr(op, "spec", op)
+    return getattr(spec, "wall", "") is None and getattr(spec, "snapshot", None) is None
+
+
+class Remote:
+    """Its state belongs to `loop`, or else to a thread of its own, but for the public methods."""
+
+    def __init__(
+        self,
+        url: str,
+        token: str,
+        tls: ssl.SSLContext | None,
+        states: KnownStates,
+        *,
+        loop: asyncio.AbstractEventLoop | None = None,
+        default_wall: str | None = None,
+    ) -> None:
+        self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1&states=1"
+        self._states = states
+        self._looking_up: set[str] = set()
+        self._default_wall = default_wall
+        self._token = token
+        self._tls = tls
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, _Call] = {}
+        self._replay_buffer = ReplayBuffer()
+        self._has_mail = asyncio.Event()
+        self._session: asyncio.Task[None] | None = None
+        self._callbacks = Callbacks()
+        self._loop = loop or asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
+        if not loop:
+            self._thread.start()
+
+    def _frame(self, call: _Call) -> Frame:
+        call.number = next(self._numbers)
+        request = {"jsonrpc": "2.0", "id": call.number, "method": table.name_of(type(call.op))}
+        frame = wire.dumps(request | {"params": call.params}, attach=True)
+        wire.check_message(frame)
+        return frame
+
+    def prepare(
+        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool, key: object = None
+    ) -> Call:
+        op = op.validated()
+        call = _Call(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
+        for name, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+            is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
+            is_async |= getattr(granted.function, "is_async", False) is True
+            call.params["functions"][name]["is_async"] = is_async
+        if self._default_wall and _leaves_wall_open(op):
+            call.params["wall"] = self._default_wall
+        if key is not None:
+            call.params["idempotency_key"] = key
+        if streamed:
+            call.params["stream_output"] = True
+        if table.is_paged(type(op)):
+            call.params["page_size"] = max(min(_WHOLE, getattr(op, "first", _WHOLE)), 1)
+        frame = self._frame(call)
+        return Call(
+            lambda: self._loop.call_soon_threadsafe(self._start, call, frame),
+            lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(self._abandon, call),
+        )
+
+    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+        def answered(message: tuple[str, Any]) -> None:
+            self._looking_up.discard(room)
+            if isinstance(message[1], NotFoundError | RoomClosedError):
+                self._states.set(room, "closed")
+
+        if room in self._states.outdated and room not in self._looking_up:
+            self._looking_up.add(room)
+            self.prepare(lookup, answered, False).start()
+        return self._states.open.get(room, "closed")
+
+    def _post(self, frame: Frame) -> int:
+        self._has_mail.set()
+        return self._replay_buffer.put(frame)
+
+    def _start(self, call: _Call, frame: Frame) -> None:
+        self._calls[call.number] = call
+        call.position = self._post(frame)
+        self._session = self._session or self._loop.create_task(self._keep_session())
+
+    def _abandon(self, call: _Call) -> None:
+        call.is_abandoned = True
+        if call.result and (undo := call.op.undo(call.result)):
+            self.prepare(undo, lambda _: None, False).start()
+        elif call.number in self._calls and call.op.can_be_cancelled:
+            self._post(
+                wire.dumps(
+                    {"jsonrpc": "2.0", "method": "rpc.cancel", "params": {"id": call.number}}
+                )
+            )
+
+    def _finish(self, call: _Call, reply: dict[str, Any], attached: wire.Attached) -> None:
+        if "error" in reply:
+            call.deliver(("error", wire.error_from_json(reply["error"]["data"])))
+            return
+        value = reply["result"]
+        if table.is_paged(type(call.op)):
+            call.items += value["items"]
+            if value["next"] and len(call.items) < getattr(call.op, "first", 2**62):
+                call.params["cursor"] = value["next"]
+                return self._start(call, self._frame(call))
+            value = call.items
+        call.result = wire.result_from(table.result_type(type(call.op)), value, attached)
+        if table.describes_room(type(call.op)):
+            self._states.set(call.result.id, call.result.state)
+        call.deliver(("result", call.result))
+        if call.is_abandoned:
+            self._abandon(call)
+
+    def _receive(self, frame: Frame) -> None:
+        message, attached = wire.read_message(frame, bounded=False)
+        method, params = message.get("method"), message.get("params")
+        if method == "rpc.ack":
+            return self._replay_buffer.acknowledge(params["received"])
+        self._replay_buffer.count(frame)
+        if self._replay_buffer.is_ack_due:
+            self._has_mail.set()
+        if method == "output" and (call := self._calls.get(params["id"])):
+            call.deliver((params["stream"], wire.to_bytes(params["data"], attached)))
+        elif method == "room.state":
+            self._states.set(params["room"], params["state"])
+        elif method == "function.call":
+            self._callbacks.answer(
+                message, functools.partial(self._post_from_thread, self._replay_buffer)
+            )
+        elif method == "function.release":
+            self._callbacks.release(params["function"])
+        elif not method and (call := self._calls.get(message["id"])):
+            number = call.number
+            self._finish(call, message, attached)
+            del self._calls[number]
+
+    def _post_from_thread(self, replay_buffer: ReplayBuffer, frame: Frame) -> None:
+        with suppress(RuntimeError):  # closed meanwhile
+            self._loop.call_soon_threadsafe(
+                lambda: replay_buffer is self._replay_buffer and self._post(frame)
+            )
+
+    async def _write(self, socket: ClientConnection) -> None:
+        with suppress(ConnectionClosed):
+            while True:
+                self._has_mail.clear()
+                while (frame := self._replay_buffer.take()) is not None:
+                    await socket.send(frame)
+                await self._has_mail.wait()
+
+    async def _converse(self, socket: ClientConnection) -> None:
+        writer = self._loop.create_task(self._write(socket))
+        try:
+            while True:
+                self._receive(await socket.recv())
+        finally:
+            writer.cancel()
+
+    def _connect(self, query: str) -> connect:
+        return connect(
+            self._url + query,
+            additional_headers={"Authorization": f"Bearer {self._token}"},
+            compression=None,
+            max_size=None,
+            open_timeout=30,
+            close_timeout=1,
+            proxy=None if self._is_direct else True,
+            ssl=self._tls,
+        )
+
+    @property
+    def _is_direct(self) -> bool:
+        return urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
+
+    async def _stay_connected(self) -> None:
+        """Raises once the session is beyond saving."""
+        name, dropped = secrets.token_hex(16), None
+        while True:
+            resuming = f"&received={self._replay_buffer.received}" if dropped else ""
+            try:
+                async with self._connect(f"&session={name}{resuming}") as socket:
+                    hello = wire.read_message(await socket.recv()).value
+                    self._replay_buffer.resume(hello["params"]["received"])
+                    try:
+                        await self._converse(socket)
+                    except asyncio.CancelledError:
+                        await socket.close()
+                        raise
+                    finally:
+                        dropped = time.monotonic()
+            except InvalidStatus as error:
+                refusal = _refusal(error)
+                if not dropped or isinstance(refusal, UnauthorizedError):
+                    raise refusal from None
+                if refusal.status == 404:
+                    raise _SessionEnded from None
+            except (OSError, WebSocketException) as error:
+                if not dropped:
+                    raise NeverSentError(f"The server cannot be reached: {error}.") from None
+            assert dropped
+            if (away := time.monotonic() - dropped) > LINGER:
+                raise ConnectionLostError("The connection to the server was lost." + _UNSURE)
+            await asyncio.sleep(min(0.02 + away / 2, 1))
+
+    async def _keep_session(self) -> None:
+        failure: SandroomError = ConnectionLostError("The client was closed.", "Connect again.")
+        unsent: list[_Call] = []
+        try:
+            await self._stay_connected()
+        except _SessionEnded:
+            failure = ConnectionLostError(
+                "The server has restarted, or ended the session." + _UNSURE
+            )
+            unsent = [
+                c for c in self._calls.values() if c.position > self._replay_buffer.ever_written
+            ]
+            unsent = [c for c in unsent if not (c.is_abandoned and c.op.can_be_cancelled)]
+        except SandroomError as error:
+            failure = error
+        except (ValueError, LookupError, TypeError) as error:
+            failure = ConnectionLostError(f"That is no Sandroom server: {error!r}.")
+        finally:
+            calls, self._calls, self._session, self._replay_buffer = (
+                self._calls,
+                {},
+                None,
+                ReplayBuffer(),
+            )
+            self._states.mark_outdated()
+            for call in calls.values():
+                if call in unsent:
+                    self._start(call, self._frame(call))
+                else:
+                    call.deliver(("error", copy.copy(failure)))
+
+    async def end(self) -> None:
+        if session := self._session:
+            session.cancel()
+            await asyncio.wait([session])
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self.end(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()

@@ -1,0 +1,112 @@
+"""Picks out the requests of E2B's SDKs, and gives them errors in the forms that they read."""
+
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Match, Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sandroom.api.errors import SandroomError
+from sandroom.server.e2b import connect, files, interpreter, processes, transfers
+from sandroom.server.e2b.control import Control
+from sandroom.server.e2b.keys import Keys
+from sandroom.server.e2b.messages import text_of
+from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.http.replies import json_reply
+from sandroom.server.logs import log
+from sandroom.server.middleware.calls import Middleware, typed
+
+Handle = Callable[[Visit, Request], Awaitable[Response]]
+_API = re.compile(r"(/v[23]|/unstable)?/(sandboxes|snapshots|templates|volumes|secrets)(/|$)")
+_PORTS = ("49983", "49999")  # of E2B's daemon, and of its interpreter
+_STATUSES = {"unsupported": 501, "disk_full": 507, "is_a_directory": 400, "not_a_directory": 400}
+
+
+async def _health(visit: Visit, request: Request) -> Response:
+    return Response(status_code=204)
+
+
+def _error_reply(error: SandroomError, scope: Scope, *, is_inside: bool) -> Response:
+    status = _STATUSES.get(error.code, error.status)
+    headers = {"Retry-After": "1"} if status in (429, 503) else {"Should-Retry": "false"}
+    if status == 410:
+        status = 502 if is_inside else 404
+    if Headers(scope=scope).get("content-type") == connect.STREAM:
+        return Response(connect.ending(error), media_type=connect.STREAM)
+    if scope["path"].startswith(("/process.", "/filesystem.")):
+        return json_reply(connect.described(error), status, headers)
+    return json_reply({"code": status, "message": text_of(error)}, status, headers)
+
+
+class E2bApp:
+    """All other requests go on to `others`."""
+
+    def __init__(self, others: ASGIApp, middleware: Middleware) -> None:
+        self._others = others
+        self._middleware = middleware
+        self._keys = Keys(middleware.identities)
+        self._control = Control(middleware, self._keys)
+        self._outside = self._control.routes()
+        table: dict[str, Handle] = {
+            **processes.ROUTES,
+            **interpreter.ROUTES,
+            **transfers.ROUTES,
+            **files.ROUTES,
+            "GET /health": _health,
+        }
+        self._inside = [
+            Route(route.split()[1], partial(self._visit, handle), methods=route.split()[:1])
+            for route, handle in table.items()
+        ]
+
+    async def _visit(self, handle: Handle, request: Request) -> Response:
+        headers = request.headers
+        token = headers.get("x-access-token") or headers.get("e2b-traffic-access-token", "")
+        room, resumes = headers["e2b-sandbox-id"], handle is not _health
+        visit = await Visit.admit(self._middleware, self._keys, room, token, resumes=resumes)
+        return await handle(visit, request)
+
+    async def _answer(self, request: Request, *, is_inside: bool) -> Response:
+        if is_inside and request.headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
+            raise unsupported("E2B's way to reach a sandbox's ports", "Expose the room's port.")
+        for route in self._inside if is_inside else self._outside:
+            match, found = route.matches(request.scope)
+            if match is Match.FULL:
+                request.scope.update(found)
+                response: Response = await route.endpoint(request)
+                return response
+        if (path := request.scope["path"]) == "/files":
+            raise unsupported("signed URLs for files", "Use files.read and files.write.")
+        if "/templates" in path:
+            raise unsupported(
+                "building templates", "A template is an image: `sandroom image build`."
+            )
+        raise unsupported(f"E2B's {request.method} {path!r:.120}")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_api = _API.match(scope["path"])  # older SDKs name the sandbox in those calls too
+        is_inside = not is_api and any(name == b"e2b-sandbox-id" for name, _ in scope["headers"])
+        if scope["type"] != "http" or not (is_api or is_inside or scope["path"] == "/files"):
+            return await self._others(scope, receive, send)
+        started = False
+
+        async def sending(message: Message) -> None:
+            nonlocal started
+            started = True
+            await send(message)
+
+        try:
+            response = await self._answer(Request(scope, receive), is_inside=is_inside)
+            await response(scope, receive, sending)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            known = typed(error)
+            if known.code in ("unauthorized", "forbidden"):
+                log("refused", "warning", code=known.code, client=(scope["client"] or [""])[0])
+            if not started:  # otherwise the connection is cut, which the client can tell
+                await _error_reply(known, scope, is_inside=is_inside)(scope, receive, send)

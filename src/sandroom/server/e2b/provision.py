@@ -1,0 +1,48 @@
+"""Makes a new room look as programs for E2B expect."""
+
+import asyncio
+
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import WORKSPACE
+from sandroom.images.bare_root import CELL_RUNNER
+from sandroom.server.e2b.sandbox import Sandbox
+
+_TIMEOUT = 20
+# Each step may fail in an unusual image, which then goes without.
+# guest/python/_sandroom/sudo.py is the other end of the bell.
+_AS_ROOT = f"""
+own="export PATH='$PATH' # Sandroom"
+while IFS= read -r line; do [ "$line" = "$own" ] && own=; done </etc/profile
+prompt='[ -z "$PS1" ] || [ -z "$BASH" ] || PS1="\\u@\\h:\\w\\\\$ "'
+[ -z "$own" ] || printf '\\n%s\\n%s\\n' "$own" "$prompt" >>/etc/profile
+
+python=$(command -v python3) || exit
+sudo="$python -I -S {CELL_RUNNER}/_sandroom/sudo.py" bell=/dev/shm/.sudo
+IFS=:
+for folder in $PATH; do
+    [ -d "$folder" ] && [ -w "$folder" ] || continue
+    printf '#!/bin/sh\\nexec %s ask "$@"\\n' "$sudo" >"$folder/sudo" && chmod 755 "$folder/sudo"
+    break
+done
+unset IFS
+mkfifo -m 622 $bell || exit
+exec 3<>$bell
+cd /
+while read -r name <&3; do ($sudo serve "$name" 3<&- &); done >/dev/null 2>&1 &
+"""
+
+
+async def provision(sandbox: Sandbox) -> None:
+    """A login shell keeps the image's PATH, and sudo works. It notes where paths start."""
+
+    def shell(script: str, user: str | None) -> ops.Exec:
+        patience = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)
+        command = ["/bin/sh", "-c", script]
+        return ops.Exec(room=sandbox.id, command=command, user=user, timeout=patience)
+
+    found, _ = await asyncio.gather(
+        sandbox.call(shell('printf "%s\\n" "$PWD"; cd && printf %s "$PWD"', None)),
+        sandbox.call(shell(_AS_ROOT, "root" if sandbox.info.enforced.root_user else None)),
+    )
+    workdir, _, home = found.stdout[:4096].partition("\n")
+    await sandbox.mark(home=home or workdir or "/", workdir="" if workdir == WORKSPACE else workdir)

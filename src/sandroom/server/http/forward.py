@@ -1,0 +1,125 @@
+"""Passes an HTTP request or a WebSocket on to a socket, whose answers are not trusted."""
+
+import asyncio
+import socket
+from collections.abc import Sequence
+from contextlib import closing, suppress
+
+import h11
+from starlette.types import Receive, Scope, Send
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import WebSocketException
+
+from sandroom.api.errors import SandroomError
+from sandroom.linux.sockets import Wire
+
+Header = tuple[bytes, bytes]
+_HOP = {b"connection", b"keep-alive", b"upgrade", b"te", b"trailer", b"expect"}
+_MAX_MESSAGE = 16 << 20
+
+
+class NoAnswerError(SandroomError):
+    code, status = "no_answer", 502
+    default_hint = "Start a web server on that port in the room."
+
+
+async def _first_to_end(*jobs: "asyncio.Future[None]") -> None:
+    try:
+        for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED))[0]:
+            job.result()
+    finally:
+        for job in jobs:
+            job.cancel()
+        await asyncio.gather(*jobs, return_exceptions=True)
+
+
+async def _http(scope: Scope, receive: Receive, send: Send, wire: Wire, target: bytes) -> None:
+    peer = h11.Connection(h11.CLIENT)
+
+    async def write(event: h11.Event) -> None:
+        with suppress(OSError):  # it may have answered without reading
+            await wire.send(peer.send(event) or b"")
+
+    async def upward() -> None:
+        while (message := await receive())["type"] == "http.request":
+            if message.get("body"):
+                await write(h11.Data(message["body"]))
+            if not message.get("more_body"):
+                await write(h11.EndOfMessage())
+
+    async def downward() -> None:
+        while not isinstance(event := peer.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                peer.receive_data(await wire.receive())
+            elif isinstance(event, h11.Response):
+                headers = [
+                    (n, v) for n, v in event.headers if n not in {*_HOP, b"transfer-encoding"}
+                ]
+                await send(
+                    {"type": "http.response.start", "status": event.status_code, "headers": headers}
+                )
+            elif isinstance(event, h11.Data):
+                await send(
+                    {"type": "http.response.body", "body": bytes(event.data), "more_body": True}
+                )
+            elif not isinstance(event, h11.InformationalResponse):
+                raise ConnectionResetError
+        await send({"type": "http.response.body"})
+
+    headers = [(n, v) for n, v in scope["headers"] if n not in _HOP] + [(b"connection", b"close")]
+    await write(h11.Request(method=scope["method"], target=target, headers=headers))
+    await _first_to_end(asyncio.create_task(downward()), asyncio.create_task(upward()))
+
+
+async def _relay_messages(receive: Receive, send: Send, inner: ClientConnection) -> None:
+    async def upward() -> None:
+        while (message := await receive())["type"] == "websocket.receive":
+            await inner.send(message["bytes"] if message.get("text") is None else message["text"])
+
+    async def downward() -> None:
+        with suppress(WebSocketException):
+            async for data in inner:
+                await send(
+                    {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
+                )
+        code = inner.close_code if inner.close_code not in (None, 1005, 1006) else 1011
+        await send({"type": "websocket.close", "code": code})
+
+    await receive()
+    await send({"type": "websocket.accept", "subprotocol": inner.subprotocol})
+    await _first_to_end(asyncio.create_task(downward()), asyncio.create_task(upward()))
+
+
+async def _websocket(
+    scope: Scope, receive: Receive, send: Send, to: socket.socket, target: bytes
+) -> None:
+    passed: Sequence[Header] = [
+        (name, value)
+        for name, value in scope["headers"]
+        if name not in {*_HOP, b"host"} and not name.startswith(b"sec-websocket-")
+    ]
+    async with connect(
+        (b"ws://" + dict(scope["headers"])[b"host"] + target).decode("latin-1"),
+        sock=to,
+        additional_headers=[(name.decode(), value.decode("latin-1")) for name, value in passed],
+        subprotocols=scope["subprotocols"] or None,
+        user_agent_header=None,
+        compression=None,
+        ping_interval=None,
+        max_size=_MAX_MESSAGE,
+        max_queue=1,
+    ) as inner:
+        await _relay_messages(receive, send, inner)
+
+
+async def forward(scope: Scope, receive: Receive, send: Send, to: socket.socket) -> None:
+    """It closes the socket."""
+    target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
+    try:
+        with closing(to):
+            if scope["type"] == "http":
+                await _http(scope, receive, send, Wire(to), target)
+            else:
+                await _websocket(scope, receive, send, to, target)
+    except (OSError, ValueError, h11.ProtocolError, WebSocketException):
+        raise NoAnswerError("The room's port gave no HTTP answer.") from None

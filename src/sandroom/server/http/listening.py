@@ -1,0 +1,111 @@
+"""Serves ASGI applications on sockets, with bounds on connections and on slow requests."""
+
+import asyncio
+import socket
+import ssl
+from typing import Any
+
+import h11
+import uvicorn
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.server import ServerState
+
+from sandroom.api import wire
+from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.server.options import Options
+
+MAX_CONNECTIONS = 4096
+_HEAD_TIMEOUT = 75  # for a whole request head; longer than a load balancer keeps an idle one
+
+
+class _Protocol(H11Protocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._deadline = self.loop.call_later(_HEAD_TIMEOUT, self._check, None)
+        if len(self.connections) > MAX_CONNECTIONS:
+            transport.abort()
+
+    def _check(self, last: object) -> None:
+        """uvicorn's own timer starts again with each byte."""
+        if self.cycle is last and (not last or self.cycle.response_complete):
+            self.transport.abort()
+        else:
+            self._deadline = self.loop.call_later(_HEAD_TIMEOUT, self._check, self.cycle)
+
+    def handle_websocket_upgrade(self, event: h11.Request) -> None:
+        self._deadline.cancel()
+        super().handle_websocket_upgrade(event)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        super().connection_lost(exc)
+
+    def send_400_response(self, msg: str) -> None:
+        error = InvalidRequestError("That is not HTTP/1.1, or its head is over 64 KiB.")
+        body = wire.dumps({"error": wire.error_to_json(error)})
+        head = "HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close"
+        if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            self.transport.write(f"{head}\r\ncontent-length: {len(body)}\r\n\r\n{body!s}".encode())
+        self.transport.close()
+
+
+def tls_context(options: Options) -> ssl.SSLContext | None:
+    if not options.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(options.tls_cert, options.tls_key, password=lambda: "")
+    except OSError as error:
+        raise InvalidRequestError(
+            f"The certificate {options.tls_cert} or its key cannot be used: {error}.",
+            "Pass PEM files, with a key that has no password.",
+        ) from None
+    return context
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise SandroomError(
+            f"Cannot listen on {host}:{port}: {error.strerror}.", "Choose another --host or --port."
+        ) from None
+
+
+class Listener:
+    async def start(self, app: ASGIApp, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_HEAD_TIMEOUT,
+            h11_max_incomplete_event_size=64 << 10,
+            ws="websockets-sansio",
+            ws_max_size=wire.MAX_MESSAGE,
+            ws_per_message_deflate=False,
+        )
+        self._state = ServerState()
+
+        def connected() -> asyncio.Protocol:
+            return _Protocol(config, self._state, {})
+
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(connected, sock=bound, ssl=tls, backlog=2048)
+
+    async def close(self) -> None:
+        self._server.close()
+        for connection in list(self._state.connections):
+            connection.shutdown()
+        if self._state.tasks:
+            await asyncio.wait(self._state.tasks, timeout=1)  # for the last replies to go out
+        for connection in list(self._state.connections):
+            connection.transport.abort()
+        for task in self._state.tasks:
+            task.cancel()
+        await asyncio.gather(*self._state.tasks, return_exceptions=True)

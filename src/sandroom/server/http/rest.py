@@ -1,0 +1,159 @@
+"""A REST route for each operation."""
+
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from sandroom.api import wire
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import table
+from sandroom.api.transfers import Call, Download, Upload
+from sandroom.server.http.replies import (
+    BYTES,
+    Streamed,
+    Write,
+    file_reply,
+    json_reply,
+    read_body,
+    read_up_to,
+    token_of,
+    while_connected,
+)
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.identities import Identity
+
+Kind = type[ops.Operation[Any]]
+# A route that streams a file makes the transfer itself.
+TRANSFER_FIELDS = ("transfer", "part", "more", "limit")
+_CHUNK = 2 << 20
+# Each would change what is stored, or whether it is.
+_UPLOAD_HEADERS = ("Content-Encoding", "Content-Range", "If-Match", "If-None-Match")
+
+
+def success_status(kind: Kind) -> int:
+    if table.result_type(kind) is type(None):
+        return 204
+    return 201 if kind.__name__.startswith(("Create", "Fork", "Take", "Spawn")) else 200
+
+
+def takes_json(kind: Kind) -> bool:
+    return kind.route.startswith(("POST", "PUT")) and kind is not ops.WriteFile
+
+
+def streams_file(kind: Kind) -> bool:
+    return kind is ops.WriteFile or table.result_type(kind) is bytes
+
+
+def _query(request: Request) -> dict[str, str]:
+    query = dict(request.query_params)
+    if len(query) < len(request.query_params.multi_items()):
+        raise InvalidRequestError("A query parameter is given twice.", "Keep one.")
+    return query
+
+
+def _as_one_request(middleware: Middleware, who: Identity) -> Call:
+    """Only the first of its calls counts against the tenant's rate."""
+    is_first = True
+
+    async def call(op: ops.Operation[Any]) -> Any:
+        nonlocal is_first
+        counts, is_first = is_first, False
+        return await middleware.call(who, op, counts=counts)
+
+    return call
+
+
+async def _download(call: Call, op: Any, length: int | None) -> Response:
+    """To the end of the file, or for `length` bytes."""
+    limit = ops.MAX_COUNT if length is None else length
+    if not isinstance(op, ops.ReadSnapshot):
+        return await file_reply(Download(call, replace(op, length=_CHUNK, limit=limit)))
+
+    async def read(done: int) -> Any:  # a snapshot never changes, so offsets will do
+        return await call(replace(op, offset=op.offset + done, length=min(_CHUNK, limit - done)))
+
+    async def produce(write: Write) -> bytes:
+        chunk: bytes = first
+        done = 0
+        while len(chunk) == _CHUNK:
+            await write(chunk)
+            done += _CHUNK
+            chunk = await read(done)
+        return chunk
+
+    first = await read(0)
+    return Response(first, media_type=BYTES) if len(first) < _CHUNK else Streamed(BYTES, produce)
+
+
+async def _upload(call: Call, op: Any, request: Request) -> Response:
+    async with Upload(call, op) as upload:
+        data, more = await read_up_to(request, _CHUNK)
+        while more:
+            await upload.write(data)
+            data, more = await read_up_to(request, _CHUNK)
+        await upload.finish(data)
+    return Response(status_code=204)
+
+
+async def _refuse_unused(kind: Kind, request: Request, query: dict[str, str]) -> None:
+    """Names a part of a request without JSON that would otherwise be ignored."""
+    headers = request.headers
+    if kind is not ops.WriteFile:
+        has_body = "content-length" in headers or "transfer-encoding" in headers
+        if has_body and (await read_body(request)).strip() not in (b"", b"{}", b"null"):
+            raise InvalidRequestError("This route takes its fields in the query, and no body.")
+        return
+    if "data" in query:
+        raise InvalidRequestError("This route takes no `data`.", "The body is the file's contents.")
+    unused = [name for name in _UPLOAD_HEADERS if headers.get(name, "identity") != "identity"]
+    if "idempotency-key" in headers and wire.convert(
+        query.get("append", False), bool, strict=False
+    ):
+        unused.append("Idempotency-Key")
+    if unused:
+        raise InvalidRequestError(f"This upload takes no {unused[0]} header.", "Leave it out.")
+
+
+async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Response:
+    who = await middleware.identities.of(token_of(request))
+    params: Any = _query(request) if request.scope["query_string"] else {}
+    if takes_json(kind):
+        if params:
+            raise InvalidRequestError("This route takes JSON in the body, and no query.")
+        params = wire.loads(await read_body(request) or b"{}")
+    else:
+        await _refuse_unused(kind, request, params)
+    if isinstance(params, dict):
+        for name, value in request.path_params.items():
+            if name in params:
+                raise InvalidRequestError(f"`{name}` is in the path already.", "Leave it out.")
+            params[name] = wire.convert(value, int, strict=False) if name == "port" else value
+    if streams_file(kind) and (stated := [name for name in TRANSFER_FIELDS if name in params]):
+        raise InvalidRequestError(f"This route takes no `{stated[0]}`.", "It streams a whole file.")
+    if kind is ops.WriteFile:
+        write = wire.operation_from(ops.WriteFile, params | {"data": ""}, strict=False)
+        return await _upload(_as_one_request(middleware, who), write, request)
+    if table.result_type(kind) is bytes:
+        length = wire.convert(params.pop("length", None), ops.Count | None, strict=False)
+        read = wire.operation_from(kind, params, strict=False)
+        return await _download(_as_one_request(middleware, who), read, length)
+    key = request.headers.get("idempotency-key") if request.method == "POST" else None
+    answer = middleware.answer(who, kind, wire.Message(params), key=key, strict=takes_json(kind))
+    result, status = await while_connected(request, answer), success_status(kind)
+    return Response(status_code=204) if status == 204 else json_reply(result, status)
+
+
+def routes(middleware: Middleware) -> list[Route]:
+    found = []
+    for kind in table.operations():
+        method, path = kind.route.split()
+        path = path.replace("{image}", "{image:path}")
+        found.append(
+            Route(path, partial(_serve, middleware, kind), methods=[method], name=kind.__name__)
+        )
+    return found

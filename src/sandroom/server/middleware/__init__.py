@@ -1,0 +1,1 @@
+"""What every call passes, whatever its protocol: identity, rate, paging and metrics."""

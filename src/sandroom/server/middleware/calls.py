@@ -1,0 +1,142 @@
+"""Where every protocol hands in its calls: rate, draining, paging, idempotency, log and metrics."""
+
+import asyncio
+import json
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from sandroom.api import wire
+from sandroom.api.capture import Emit
+from sandroom.api.errors import (
+    BusyError,
+    InternalError,
+    InvalidRequestError,
+    SandroomError,
+    UnavailableError,
+)
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import table
+from sandroom.server.logs import log, log_failure
+from sandroom.server.middleware.idempotency import Idempotency
+from sandroom.server.middleware.identities import Identities, Identity
+from sandroom.server.middleware.metrics import Metrics
+from sandroom.server.middleware.paging import Paging, page_of
+from sandroom.server.middleware.states import StateFeed
+from sandroom.service.registry import Caller
+
+R = TypeVar("R")
+Dispatch = Callable[[Caller, ops.Operation[Any], Emit | None], Awaitable[Any]]
+MAX_CALLS = 2048  # under way, for each tenant
+
+
+def typed(error: Exception) -> SandroomError:
+    if isinstance(error, SandroomError):
+        return error
+    log_failure(error)
+    return InternalError("Sandroom has a bug.")
+
+
+class Middleware:
+    refuses_while_draining = True
+
+    def __init__(self, dispatch: Dispatch, identities: Identities) -> None:
+        self.identities = identities
+        self.draining = False
+        self.calls = 0  # that have ended
+        self.working = 0  # calls that a shutdown waits for
+        self._dispatch = dispatch
+        self.metrics = Metrics()
+        self.idempotency = Idempotency()
+        self.states = StateFeed()
+        self._under_way: Counter[str] = Counter()
+
+    def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:
+        if self.draining and self.refuses_while_draining and op.starts_room:
+            raise UnavailableError("The server is shutting down.")
+        if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
+            self.identities.spend(caller)
+        if self._under_way[caller.tenant] >= MAX_CALLS * (1 if op.can_be_cancelled else 2):
+            raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
+
+    async def _counted(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+        self._under_way[caller.tenant] += 1
+        try:
+            return await self._dispatch(caller, op, emit)
+        finally:
+            self._under_way[caller.tenant] -= 1
+
+    async def call(
+        self, who: Identity, op: ops.Operation[R], emit: Emit | None = None, *, counts: bool = True
+    ) -> R:
+        """With `counts` false, it goes on with a request that was admitted already."""
+        caller, started, outcome = who.caller, time.perf_counter(), "cancelled"
+        is_work = not isinstance(op, ops.ReadWatch)
+        self.working += is_work
+        try:
+            if counts:
+                self._admit(caller, op)
+            work = self._counted(caller, op, emit)
+            result: R = await (work if op.can_be_cancelled else asyncio.shield(work))
+            outcome = "ok"
+            return result
+        except Exception as error:
+            outcome = (known := typed(error)).code
+            raise known from None
+        finally:
+            self.working -= is_work
+            self.calls += 1
+            name, seconds = table.name_of(type(op)), time.perf_counter() - started
+            self.metrics.count_call(caller.tenant, name, outcome, seconds)
+            room = getattr(op, "room", None)
+            log(
+                "call",
+                operation=name,
+                tenant=caller.tenant,
+                token=who.token_id,
+                room=room and room[:40],
+                outcome=outcome,
+                seconds=round(seconds, 6),
+            )
+
+    async def answer(
+        self,
+        who: Identity,
+        kind: type[ops.Operation[Any]],
+        request: wire.Message,
+        *,
+        emit: Emit | None = None,
+        key: object = None,
+        strict: bool = True,
+        bind: Callable[[Any], None] | None = None,
+        on_result: Callable[[ops.Operation[Any], Any], None] | None = None,
+    ) -> Any:
+        """From JSON to JSON. `bind` puts callables in place of the functions that it names."""
+        if not isinstance(params := request.value, dict):
+            raise InvalidRequestError("The request must be a JSON object.")
+        fingerprint = "" if key is None else json.dumps([kind.route, params], sort_keys=True)
+        paging = None
+        if table.is_paged(kind):
+            stated = {name: params.pop(name) for name in Paging.__struct_fields__ if name in params}
+            paging = wire.convert(stated, Paging, strict=strict)
+        if params.get("functions"):
+            if not bind:
+                raise InvalidRequestError("Host functions are called back over /rpc.", "Use that.")
+            bind(params["functions"])
+        op = wire.operation_from(kind, params, request.attached, strict=strict)
+
+        async def work() -> Any:
+            if paging:
+                return await page_of(partial(self.call, who), op, paging)
+            result = await self.call(who, op, emit)
+            if on_result:
+                on_result(op, result)
+            return wire.plain(result)
+
+        if key is None:
+            return await work()
+        if not kind.route.startswith("POST") or request.attached:
+            raise InvalidRequestError("This request takes no idempotency key.", "Leave it out.")
+        return await self.idempotency.once(who.caller.tenant, key, fingerprint, work)

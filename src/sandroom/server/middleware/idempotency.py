@@ -1,0 +1,83 @@
+"""Runs a request once for each key, and gives its outcome to whoever asks again."""
+
+import asyncio
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sandroom.api import wire
+from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError
+
+KEPT_SECONDS = 86400
+KEPT_KEYS = 10_000  # for each tenant
+_KEPT_BYTES = 16 << 20
+
+
+@dataclass(slots=True)
+class _Entry:
+    request: bytes
+    expires: float
+    outcome: asyncio.Task[Any] | None  # None once it has made way for newer ones
+    size: int = 0
+
+
+async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None]:
+    """An error is kept as JSON, since its traceback would keep the whole request."""
+    try:
+        return await work, None
+    except SandroomError as error:
+        if error.status in (429, 503):
+            raise
+        return None, wire.error_to_json(error)
+
+
+class Idempotency:
+    def __init__(self) -> None:
+        self._tenants: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)  # oldest first
+        self._sizes: defaultdict[str, int] = defaultdict(int)
+
+    def _drop(self, tenant: str, key: str) -> None:
+        if entry := self._tenants[tenant].pop(key, None):
+            self._sizes[tenant] -= entry.size
+
+    def _settle(self, tenant: str, key: str, task: asyncio.Task[Any]) -> None:
+        entries = self._tenants[tenant]
+        if task.cancelled() or task.exception():
+            return self._drop(tenant, key)  # so that it can be tried again
+        if key in entries:
+            entries[key].size = len(wire.dumps(task.result()))
+            self._sizes[tenant] += entries[key].size
+        for entry in entries.values():
+            if self._sizes[tenant] <= _KEPT_BYTES:
+                break
+            if entry.size:
+                self._sizes[tenant] -= entry.size
+                entry.outcome, entry.size = None, 0
+
+    async def once(
+        self, tenant: str, key: object, request: str, work: Callable[[], Awaitable[Any]]
+    ) -> Any:
+        """The work goes on if the caller gives up, since the caller may come back for it."""
+        if not isinstance(key, str) or not 0 < len(key) <= 255:
+            raise InvalidRequestError("An idempotency key is 1 to 255 characters.")
+        entries, digest = self._tenants[tenant], hashlib.sha256(request.encode()).digest()
+        for old, entry in [next(iter(entries.items()))] if entries else ():
+            if old != key and (len(entries) >= KEPT_KEYS or entry.expires < time.monotonic()):
+                self._drop(tenant, old)
+        if key not in entries:
+            task = asyncio.ensure_future(_outcome_of(work()))
+            task.add_done_callback(lambda _: self._settle(tenant, key, task))
+            entries[key] = _Entry(digest, time.monotonic() + KEPT_SECONDS, task)
+        if entries[key].request != digest:
+            raise ConflictError(
+                "That idempotency key was used for another request.", "Use a new one."
+            )
+        if not (outcome := entries[key].outcome):
+            raise ConflictError("That request has run, and its result is gone.", "Use a new key.")
+        result, error = await asyncio.shield(outcome)
+        if error:
+            raise wire.error_from_json(error)
+        return result

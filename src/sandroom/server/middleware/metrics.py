@@ -1,0 +1,83 @@
+"""Prometheus metrics. A tenant's token shows only that tenant's series."""
+
+from collections import Counter as Count
+from collections.abc import Iterable, Iterator, Sequence
+from types import SimpleNamespace
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    Metric,
+    ProcessCollector,
+    generate_latest,
+)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from sandroom.api.metering import UsageRow
+
+_BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
+_USAGE = {
+    "rooms": ("rooms_started", "Rooms that have started."),
+    "awake_seconds": ("awake_seconds", "Time for which rooms were awake."),
+    "cpu_seconds": ("cpu_seconds", "CPU time of rooms."),
+    "memory_seconds": ("memory_byte_seconds", "Memory of rooms, times seconds awake."),
+    "network_sent": ("network_sent_bytes", "Sent by rooms."),
+    "network_received": ("network_received_bytes", "Received by rooms."),
+}
+
+
+def _counted(name: str, text: str, labels: Sequence[str], keys: Iterable[Sequence[str]]) -> Metric:
+    family = GaugeMetricFamily(f"sandroom_{name}", text, labels=labels)
+    for key, count in Count(keys).items():
+        family.add_metric(key, count)
+    return family
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        ProcessCollector(registry=self._registry)
+        labels = ["tenant", "operation"]
+        self._calls = Counter(
+            "sandroom_calls", "Calls, by outcome.", [*labels, "outcome"], registry=self._registry
+        )
+        self._seconds = Histogram(
+            "sandroom_call_seconds",
+            "Time in calls.",
+            labels,
+            registry=self._registry,
+            buckets=_BUCKETS,
+        )
+
+    def count_call(self, tenant: str, operation: str, outcome: str, seconds: float) -> None:
+        self._calls.labels(tenant, operation, outcome).inc()
+        self._seconds.labels(tenant, operation).observe(seconds)
+
+    def render(
+        self,
+        tenant: str | None,
+        rooms: Iterable[tuple[str, str, str]],
+        waiting: Iterable[str],
+        usage: Sequence[UsageRow],
+    ) -> bytes:
+        """All series, for None. `rooms` has the tenant, wall and state of each."""
+        families = [
+            *self._registry.collect(),
+            _counted("rooms", "Open rooms.", ["tenant", "wall", "state"], rooms),
+            _counted("queued", "Requests that wait for a room.", ["tenant"], zip(waiting)),
+        ]
+        for field, (name, text) in _USAGE.items():
+            family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])
+            for row in usage:
+                family.add_metric([row.tenant, row.wall], getattr(row, field))
+            families.append(family)
+
+        def collect() -> Iterator[Metric]:
+            for shown in families:
+                shown.samples = [
+                    s for s in shown.samples if tenant in (None, s.labels.get("tenant"))
+                ]
+                yield shown
+
+        return generate_latest(SimpleNamespace(collect=collect))

@@ -1,0 +1,69 @@
+"""Lists, a page at a time. A cursor holds an item's key, so that changes do not shift pages."""
+
+import base64
+import functools
+import json
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from sandroom.api import wire
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import FileInfo, ProcessInfo
+
+_MAX_RECORDS = 10_000  # in a page that is read from the store
+
+
+class Paging(Struct, frozen=True):
+    cursor: Annotated[str, Meta(max_length=32768)] | None = None
+    page_size: Annotated[int, Meta(ge=1, le=1_000_000)] = 1000
+
+
+class _Cursor(Struct, array_like=True):
+    key: tuple[ops.Time, list[str]]
+    seen: Annotated[int, Meta(ge=0, le=2**31)]  # of the items with that key
+
+
+def _key(op: ops.Operation[Any], item: Any) -> tuple[float, list[str]]:
+    if isinstance(op, ops.ListUsage):  # a later `since` would change its sums
+        return op.since, []
+    if isinstance(op, ops.ListRecords):
+        return item.time, []
+    if isinstance(item, FileInfo):
+        return 0, item.name.split("/")
+    if isinstance(item, ProcessInfo):
+        return int(item.id[1:]), []
+    return getattr(item, "created", 0), [item.id, getattr(item, "name", None) or ""]
+
+
+def _read_cursor(text: str) -> _Cursor:
+    try:
+        cursor: _Cursor = wire.convert(wire.loads(base64.urlsafe_b64decode(text)), _Cursor)
+    except ValueError:
+        raise InvalidRequestError("That is no cursor.", "Pass the `next` of a page.") from None
+    return cursor
+
+
+async def page_of(
+    call: Callable[[Any], Awaitable[Any]], op: ops.Operation[Any], paging: Paging
+) -> dict[str, Any]:
+    start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((0, []), 0)
+    size = paging.page_size
+    if isinstance(op, ops.ListRecords):
+        if start.seen > _MAX_RECORDS * (100 if isinstance(op, ops.ListUsage) else 1):
+            raise InvalidRequestError("That cursor is too far in.", "Narrow the list with `since`.")
+        size = min(size, _MAX_RECORDS)
+        op = replace(op, since=max(op.since, start.key[0]), first=start.seen + size + 1)
+        op = replace(op, limit=None) if paging.cursor and isinstance(op, ops.ListEvents) else op
+    key = functools.partial(_key, op)
+    ahead = sorted((item for item in await call(op) if key(item) >= start.key), key=key)
+    begin = sum(key(item) == start.key for item in ahead[: start.seen])
+    following = None
+    if len(ahead) > (end := begin + size):
+        last = key(ahead[end - 1])
+        position = [last, sum(key(item) == last for item in ahead[:end])]
+        following = base64.urlsafe_b64encode(json.dumps(position).encode()).decode()
+    return {"items": wire.plain(ahead[begin:end]), "next": following}

@@ -1,0 +1,1 @@
+"""JSON-RPC 2.0 on a WebSocket, which the Python and JavaScript clients use."""

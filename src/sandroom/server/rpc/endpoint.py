@@ -1,0 +1,129 @@
+"""JSON-RPC 2.0 on a WebSocket: connections, and the sessions that can outlast them."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from sandroom.api.errors import (
+    BusyError,
+    InvalidRequestError,
+    NotFoundError,
+    StoreError,
+    UnauthorizedError,
+)
+from sandroom.api.replay_buffer import LINGER
+from sandroom.server.http.replies import token_of
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.rpc.session import Session
+
+MAX_SESSIONS = 1024  # for each tenant
+_RECHECK = 1
+_UNAUTHORIZED, _OVERFULL = 4401, 4429
+
+
+class Rpc:
+    def __init__(self, middleware: Middleware) -> None:
+        self._middleware = middleware
+        self._resumable: dict[tuple[str, str], Session] = {}
+        self._holders: dict[Session, asyncio.Task[None] | asyncio.TimerHandle] = {}
+        self._counts: Counter[str] = Counter()
+
+    async def _session_for(self, socket: WebSocket, token: str | None) -> Session:
+        who, query = await self._middleware.identities.of(token), socket.query_params
+        self._middleware.identities.spend(who.caller)
+        key = who.token_id, query.get("session", "")
+        if len(key[1]) > 64:
+            raise InvalidRequestError("A session's name has at most 64 characters.")
+        if session := self._resumable.get(key):
+            try:
+                session.replay_buffer.resume(int(query.get("received", "")))
+            except ValueError as error:
+                raise InvalidRequestError(f"Bad `received`: {error}."[:200]) from None
+            return session
+        if "received" in query:
+            raise NotFoundError("That session has ended.", "Start a new one.")
+        if self._counts[who.caller.tenant] >= MAX_SESSIONS:
+            raise BusyError(f"This tenant has {MAX_SESSIONS} RPC sessions.")
+        self._counts[who.caller.tenant] += 1
+        session = Session(
+            self._middleware, who, key[1], binary="binary" in query, sends_states="states" in query
+        )
+        if key[1]:
+            self._resumable[key] = session
+        return session
+
+    def _end(self, session: Session) -> None:
+        del self._holders[session]
+        self._resumable.pop((session.who.token_id, session.name), None)
+        self._counts[session.who.caller.tenant] -= 1
+        session.end()
+
+    async def close(self) -> None:
+        """When no connection is left."""
+        tasks = [task for session in self._holders for task in session.tasks]
+        for session, holder in list(self._holders.items()):
+            holder.cancel()
+            self._end(session)
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _read(self, socket: WebSocket, session: Session, token: str | None) -> None:
+        while (message := await socket.receive())["type"] == "websocket.receive":
+            session.who = await self._middleware.identities.of(token)
+            session.receive(message["bytes"] if message.get("text") is None else message["text"])
+            if not session.name:  # a resumable one has to go on reading acknowledgements
+                await session.has_space.wait()
+        raise WebSocketDisconnect(message["code"])
+
+    async def _write(self, socket: WebSocket, session: Session) -> None:
+        if session.name:
+            await socket.send_text(session.greeting())
+        while True:
+            frame = await session.next_frame()
+            await socket.send(
+                {"type": "websocket.send", "text" if isinstance(frame, str) else "bytes": frame}
+            )
+
+    async def _supervise(self, session: Session, token: str | None) -> None:
+        while not session.is_overfull:
+            await asyncio.sleep(_RECHECK)
+            with suppress(StoreError):  # calls that are under way go on
+                await self._middleware.identities.of(token)
+        raise BusyError("Too much is unread.")
+
+    async def serve(self, socket: WebSocket) -> None:
+        token, task = token_of(socket), asyncio.current_task()
+        session = await self._session_for(socket, token)
+        if previous := self._holders.get(session):
+            previous.cancel()
+        assert task
+        self._holders[session], code, jobs = task, None, []
+        try:
+            offered = "sandroom" in socket.scope["subprotocols"]
+            await socket.accept("sandroom" if offered else None)
+            work = self._write(socket, session), self._read(socket, session, token)
+            jobs = [*map(asyncio.create_task, (*work, self._supervise(session, token)))]
+            await asyncio.gather(*jobs)
+        except UnauthorizedError:
+            code = _UNAUTHORIZED
+        except BusyError:
+            code = _OVERFULL
+        except WebSocketDisconnect as closed:
+            code = closed.code if closed.code == 1000 else None
+        except (OSError, RuntimeError, StoreError):  # the connection has broken
+            pass
+        except asyncio.CancelledError:
+            if self._holders.get(session) is task:
+                raise
+        finally:
+            for job in jobs:
+                job.cancel()
+            if self._holders.get(session) is task and session.name and not code:
+                loop = asyncio.get_running_loop()
+                self._holders[session] = loop.call_later(LINGER, self._end, session)
+            elif self._holders.get(session) is task:
+                self._end(session)
+        if code in (_UNAUTHORIZED, _OVERFULL):
+            with suppress(OSError, RuntimeError, WebSocketDisconnect):
+                await asyncio.wait_for(socket.close(code), 1)

@@ -1,0 +1,133 @@
+"""Puts an engine behind a front, runs it, and drains it."""
+
+import asyncio
+import gc
+import ssl
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any, TypeVar
+
+from starlette.routing import BaseRoute
+from starlette.types import Receive, Scope, Send
+
+from sandroom.api.capture import Emit
+from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SHARED_KERNEL
+from sandroom.linux.libc import give_back_free_memory
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.walls import GUEST_WALLS
+from sandroom.server import catalog
+from sandroom.server.app import App, drain, run_beside, stop_signals
+from sandroom.server.http.listening import Listener, bind, tls_context
+from sandroom.server.logs import LogWriter, log
+from sandroom.server.mcp.endpoint import McpEndpoint
+from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.identities import Identities
+from sandroom.server.options import Options
+from sandroom.server.previews import Previews, origin_of
+from sandroom.service.dispatcher import Dispatcher
+from sandroom.service.registry import Caller, handler_of
+from sandroom.store.access import Access
+
+_SHED_EVERY = 10
+
+
+class Server(App):
+    def __init__(
+        self,
+        engine: Engine,
+        options: Options,
+        previews: Previews,
+        identities: Identities | None = None,
+        more: Sequence[BaseRoute] = (),
+    ) -> None:
+        self.engine = engine
+        self.catalog = catalog.build(engine.admission.max_rooms)
+        self._previews = previews
+        self._dispatcher = Dispatcher(engine)
+        for kind, function in ((ops.Expose, previews.expose), (ops.Unexpose, previews.unexpose)):
+            self._dispatcher.overrides[kind] = handler_of(kind)._replace(function=function)
+        middleware = Middleware(self.dispatch, identities or Identities(engine.records.sql))
+        engine.on_state_change = middleware.states.publish
+        self.mcp = McpEndpoint(middleware, options.mcp_room)
+        super().__init__(middleware, options, self.mcp, more)
+
+    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+        return await self._dispatcher.dispatch(caller, op, emit)
+
+    def describe(self) -> dict[str, Any]:
+        return self.catalog
+
+    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+        return (
+            [(room.tenant, room.enforced.wall, room.state) for room in self.engine.rooms(None)],
+            [waiter.tenant for waiter in self.engine.admission.waiting],
+        )
+
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        return await self._previews.serve_if_named(scope, receive, send)
+
+
+async def _shed_memory(middleware: Middleware) -> None:
+    """A full collection stops every room's calls, so it waits for a lull."""
+    seen = collected = 0
+    while True:
+        await asyncio.sleep(_SHED_EVERY)
+        if middleware.calls != collected:
+            if middleware.calls == seen:
+                gc.collect()
+                collected = seen
+            seen = middleware.calls
+            await asyncio.to_thread(give_back_free_memory)
+
+
+S = TypeVar("S", bound=Server)
+
+
+@asynccontextmanager
+async def running(
+    options: Options,
+    make: Callable[[Engine, Options, Previews], S],
+    tls: ssl.SSLContext | None = None,
+) -> AsyncIterator[S]:
+    tls = tls or tls_context(options)
+    previews, listener = Previews(options, tls), Listener()
+    async with AsyncExitStack() as opened:
+        bound = opened.enter_context(bind(options.host, options.port))
+        engine = Engine(Settings.from_environment())
+        engine.rates = options.rates
+        opened.push_async_callback(engine.close)
+        server = make(engine, options, previews)
+        server.url = origin_of(bound, options)
+        engine.sweep_once()
+        await catalog.add_walls(engine, server.catalog, ("container", "isolate"))
+        # These may have to be fetched, and a KVM that does not work takes seconds to show it.
+        run_beside(opened, catalog.add_walls(engine, server.catalog, GUEST_WALLS))
+        run_beside(opened, _shed_memory(server.middleware))
+        await listener.start(server, bound, tls)
+        opened.push_async_callback(server.rpc.close)
+        opened.push_async_callback(listener.close)
+        opened.push_async_callback(engine.close_rooms)  # first, so that callers hear of it
+        await opened.enter_async_context(server.mcp.running())
+        yield server
+
+
+async def announce(server: Server, **detail: object) -> None:
+    log("listening", "info", url=server.url, walls=list(server.catalog["walls"]), **detail)
+    tenants = await asyncio.to_thread(Access(server.engine.records.sql).tenants)
+    if (
+        len(sharing := [name for name, policy in tenants.items() if "container" in policy.walls])
+        > 1
+    ):
+        log("tenants.share_kernel", "warning", tenants=sharing[:20], message=SHARED_KERNEL)
+
+
+async def serve(options: Options) -> None:
+    signalled = stop_signals()
+    with LogWriter():
+        async with running(options, Server) as server:
+            await announce(server)
+            await signalled.wait()
+            await drain(server.middleware, options.drain_seconds, signalled)
+        log("stopped")

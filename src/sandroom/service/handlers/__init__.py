@@ -1,0 +1,1 @@
+"""One function for each operation, grouped as in `api/operations`."""

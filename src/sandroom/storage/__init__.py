@@ -1,0 +1,1 @@
+"""Where layers, snapshots and images are kept: on this machine's disk, and in a bucket."""

@@ -1,0 +1,92 @@
+"""An exported snapshot: a plain tar of its record, and then of each blob. Both functions block."""
+
+import io
+import os
+import tarfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+import msgspec
+from msgspec.structs import replace
+
+from sandroom.api.errors import ImageError, SnapshotError
+from sandroom.api.units import format_size
+from sandroom.storage.blob_store import TOO_LARGE, BlobStore
+from sandroom.storage.catalog import LOST, Shelf, SnapshotRecord
+
+_RECORD = "snapshot.json"
+_MAX_RECORD = 4 << 20
+_CHUNK = 1 << 20
+
+
+def _sparing_files(record: SnapshotRecord, digest: str) -> suppress:
+    """Damaged memory is left out, and is refused when a room asks for it."""
+    return suppress(*[ImageError] * record.can_spare(digest))
+
+
+def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
+    text = msgspec.json.encode(record)
+    members: list[tuple[str, bytes | Path, int]] = [(_RECORD, text, len(text))]
+    members += [
+        (f"blobs/{d}", blob_store.blobs / d, blob_store.size_of([d]))
+        for d in dict.fromkeys(record.blobs)
+    ]
+    for name, content, size in members:
+        entry = tarfile.TarInfo(name)
+        entry.size = size
+        # GNU's format gives any size in the one header, which is all that `read` takes.
+        yield entry.tobuf(tarfile.GNU_FORMAT), tarfile.BLOCKSIZE
+        yield content, size
+        yield bytes(tarfile.BLOCKSIZE), -size % tarfile.BLOCKSIZE
+    yield bytes(2 * tarfile.BLOCKSIZE), 2 * tarfile.BLOCKSIZE
+
+
+def stretch(blob_store: BlobStore, record: SnapshotRecord, offset: int, length: int) -> bytes:
+    """Of the archive, which is never stored. Its layers are checked when its start is asked for."""
+    for digest in () if offset else record.blobs:
+        with _sparing_files(record, digest):
+            blob_store.checked(digest)
+    found = bytearray()
+    for content, size in _parts(blob_store, record):
+        if (wanted := min(size - offset, length - len(found))) > 0:
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
+                file.seek(offset)
+                found += file.read(wanted)
+        offset = max(offset - size, 0)
+    return bytes(found)
+
+
+def _next_size(file: IO[bytes], name: str) -> int:
+    """Header by header: tarfile would read an extended one of any size into memory."""
+    file.seek(-file.tell() % tarfile.BLOCKSIZE, os.SEEK_CUR)
+    entry = tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
+    if entry.name != name or entry.size < 0:
+        raise tarfile.HeaderError
+    return entry.size
+
+
+def read(blob_store: BlobStore, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> SnapshotRecord:
+    brought = set()
+    with file:
+        try:
+            text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
+            record, total = shelf.decode(text, "in that file"), 0
+            for digest in dict.fromkeys(record.blobs):
+                size = _next_size(file, f"blobs/{digest}")
+                if (total := total + size) > blob_store.max_size:
+                    limit = format_size(blob_store.max_size)
+                    raise SnapshotError(f"The snapshot is larger than {limit}.", TOO_LARGE)
+                sizes = (min(_CHUNK, size - done) for done in range(0, size, _CHUNK))
+                with _sparing_files(record, digest):
+                    brought.add(blob_store.add(map(file.read, sizes), digest))
+        except tarfile.TarError:
+            raise SnapshotError(
+                "The file is damaged, or is not a snapshot.",
+                "Pass a file that `sandroom snapshot export` wrote.",
+            ) from None
+    if checkpoint := record.checkpoint:  # to name another tenant's blob must not be to have it
+        parts = {name: d if d in brought else LOST for name, d in checkpoint.parts.items()}
+        record = replace(record, checkpoint=replace(checkpoint, parts=parts))
+    return replace(record, size=msgspec.UNSET)

@@ -1,0 +1,167 @@
+"""The records of images, snapshots and finished build steps: a small JSON file each."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from sandroom.api.checkpoints import Checkpoint
+from sandroom.api.errors import ImageError, SandroomError, SnapshotError
+from sandroom.api.images import Contents, Digest, image_name
+from sandroom.storage import cache
+from sandroom.storage.blob_store import BlobStore
+
+FORMAT = 1
+LOST = "0" * 64  # stands for a part of memory that an import did not bring
+
+
+def cache_key(tenant: str, name: str) -> str:
+    """For an image's name or id, or a snapshot's id, as `Catalog.cached` has it."""
+    return f"{cache.digest(tenant)}/{cache.digest(image_name(name))}"
+
+
+class _Versioned(Struct):
+    format: int
+
+
+class Record(Struct, frozen=True, kw_only=True):
+    """An image, or a step's result, where the name is the step's key."""
+
+    format: int = FORMAT
+    name: str
+    created: float = msgspec.field(default_factory=time.time)
+    expires: float | None = None
+    contents: Contents
+    size: int | UnsetType = UNSET  # stated when its blobs may be in a bucket alone
+
+    def size_in(self, blob_store: BlobStore) -> int:
+        return blob_store.size_of(self.blobs) if self.size is UNSET else self.size
+
+    def can_spare(self, digest: str) -> bool:
+        return False
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return self.contents.blobs
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= time.time()
+
+
+class SnapshotRecord(Record, frozen=True, kw_only=True):
+    room: str
+    wall: str
+    memory: Digest | None = None  # the blob of an isolate's snapshot
+    had_variables: bool = False
+    checkpoint: Checkpoint | None = None
+
+    @property
+    def memory_blobs(self) -> tuple[str, ...]:
+        """Those without which its files can still be restored."""
+        return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
+
+    def can_spare(self, digest: str) -> bool:
+        return digest in self.memory_blobs and digest not in (*self.contents.blobs, self.memory)
+
+    @property
+    def blobs(self) -> tuple[str, ...]:
+        return (*self.contents.blobs, *filter(None, [self.memory]), *self.memory_blobs)
+
+
+R = TypeVar("R", bound=Record)
+
+
+class Shelf(Generic[R]):
+    """One kind of record. Each tenant has a folder, so none can name another's."""
+
+    def __init__(
+        self,
+        blob_store: BlobStore,
+        noun: str,
+        kind: type[R],
+        error: type[SandroomError],
+        folder: str = "",
+    ) -> None:
+        self.folder = blob_store.folder / (folder or f"{noun}s")
+        self._blob_store = blob_store
+        self._noun = noun
+        self._kind = kind
+        self._error = error
+
+    def _path(self, tenant: str, name: str) -> Path:
+        return self.folder / cache.digest(tenant) / f"{cache.digest(name)}.json"
+
+    def decode(self, data: bytes, label: str) -> R:
+        try:
+            if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+                raise self._error(
+                    f"The {self._noun} {label} has format {version}.", "Upgrade Sandroom."
+                )
+            return msgspec.json.decode(data, type=self._kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise self._error(
+                f"The {self._noun} {label} is damaged: {str(error)[:200]}.",
+                "Remove it, and import or make it again.",
+            ) from None
+
+    def get(self, tenant: str, name: str) -> R | None:
+        try:
+            return self.decode(self._path(tenant, name).read_bytes(), name)
+        except FileNotFoundError:
+            return None
+
+    def put(self, tenant: str, record: R) -> None:
+        """Blocks until it would survive a power cut."""
+        path = self._path(tenant, record.name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self._blob_store.draft() as draft:
+            draft.write_bytes(msgspec.json.encode(record))
+            self._blob_store.install(draft, path)
+
+    def remove(self, tenant: str, name: str) -> bool:
+        try:
+            self._path(tenant, name).unlink()
+        except FileNotFoundError:
+            return False
+        return True
+
+    def mark_used(self, tenant: str, record: R) -> None:
+        """A node of a cluster keeps what it has used last."""
+        with suppress(FileNotFoundError):
+            os.utime(self._path(tenant, record.name))
+
+    def records(self, tenant: str) -> Iterator[R | SandroomError]:
+        return (record for _, record in self.scan(tenant))
+
+    def scan(self, tenant: str | None = None) -> Iterator[tuple[Path, R | SandroomError]]:
+        for path in self.folder.glob(f"{'*' if tenant is None else cache.digest(tenant)}/*.json"):
+            try:
+                yield path, self.decode(path.read_bytes(), f"in {path}")
+            except FileNotFoundError:
+                pass
+            except SandroomError as error:
+                yield path, error
+
+
+class Catalog:
+    def __init__(self, blob_store: BlobStore) -> None:
+        self.images = Shelf(blob_store, "image", Record, ImageError)
+        self.steps = Shelf(blob_store, "step", Record, ImageError)
+        self.snapshots = Shelf(blob_store, "snapshot", SnapshotRecord, SnapshotError)
+        self.ids = self.steps  # images, by id
+        self.copies = (  # of a cluster's records
+            Shelf(blob_store, "image", Record, ImageError, "copies/images"),
+            Shelf(blob_store, "image", Record, ImageError, "copies/ids"),
+            Shelf(blob_store, "snapshot", SnapshotRecord, SnapshotError, "copies/snapshots"),
+        )
+
+    def cached(self) -> set[str]:
+        shelves = (self.images, self.ids, self.snapshots)
+        paths = (path for shelf in shelves for path in shelf.folder.glob("*/*.json"))
+        return {f"{path.parent.name}/{path.stem}" for path in paths}

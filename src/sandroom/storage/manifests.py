@@ -1,0 +1,145 @@
+"""Notices that a cached folder is no longer as it was built.
+
+A manifest beside the folder sums up the name, mode, size and time of every entry. Checking it reads
+no file, but its cost still grows with the folder. So a process that checks a large folder twice has
+the kernel watch it from then on.
+"""
+
+import asyncio
+import errno
+import hashlib
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from sandroom.linux.inotify import Watch, Watcher
+from sandroom.linux.programs import guest_file
+from sandroom.linux.removal import run_as_owner
+
+_FEW_ENTRIES = 64  # checking them is as quick as asking a thread to
+_REMEMBERED = 4096
+_LONGEST_COMMAND = 1 << 15
+
+
+class _Manifest(msgspec.Struct, frozen=True):
+    format: int
+    digest: str  # with times in whole seconds, which is all that a container image keeps
+    newest_ns: int
+    entries: int
+    folders: int
+    has_closed_folders: bool  # which cannot be watched, so only a full check covers them
+
+
+_watcher = Watcher()
+_checked: dict[tuple[int, int, _Manifest], Watch] = {}  # by device and inode
+os.register_at_fork(after_in_child=_watcher.reset_after_fork)
+
+
+def path_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.manifest")
+
+
+def _list(folder: str, before_listing: Callable[[str], None]) -> list[tuple[str, os.stat_result]]:
+    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        before_listing(folder)
+        return [(name, os.lstat(name, dir_fd=fd)) for name in sorted(os.listdir(fd))]
+    finally:
+        os.close(fd)
+
+
+def _list_closed(root: Path, folders: list[str]) -> bytes:
+    """Lists folders that only the rooms' root can open, such as an image's /root."""
+    starts = [f".{folder.removeprefix(str(root))}" for folder in folders]
+    if sum(map(len, starts)) > _LONGEST_COMMAND:
+        starts = ["."]
+    arguments = [*starts, "!", "-type", "d", "-printf", r"%p %M %s %T@\0"]
+    listing = run_as_owner("find", arguments, lambda: guest_file("launcher"), root).stdout
+    return b"\0".join(sorted(listing.split(b"\0")))
+
+
+def _survey(root: Path, before_listing: Callable[[str], None] = lambda _: None) -> _Manifest:
+    digest, newest, entries, folders = hashlib.sha256(), 0, 0, 0
+    ahead, closed = [str(root)], []
+    while ahead:
+        folder, lines = ahead.pop(), []
+        try:
+            listing = _list(folder, before_listing)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
+                raise
+            closed.append(folder)
+            continue
+        for name, info in listing:
+            if stat.S_ISDIR(info.st_mode):  # whose size and time differ between file systems
+                lines.append(f"{name}/{info.st_mode}")
+                ahead.append(f"{folder}/{name}")
+            else:
+                lines.append(f"{name}/{info.st_mode} {info.st_size} {info.st_mtime_ns // 10**9}")
+                newest = max(newest, info.st_mtime_ns)
+        digest.update(os.fsencode("\0".join(lines) + "\0\0"))
+        entries, folders = entries + len(listing), folders + 1
+    if closed:
+        digest.update(_list_closed(root, closed))
+    return _Manifest(1, digest.hexdigest(), newest, entries, folders, bool(closed))
+
+
+def write(folder: Path, final_place: Path | None = None) -> None:
+    """Blocks. Call it before the folder is moved to its final place."""
+    path = path_of(final_place or folder)
+    draft = path.with_name(f"{path.name}-{os.urandom(4).hex()}")
+    try:
+        draft.write_bytes(msgspec.json.encode(_survey(folder)))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _matches(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
+    found = _survey(folder, lambda path: _watcher.add(watch, path))
+    return found.digest == manifest.digest and found.newest_ns <= manifest.newest_ns
+
+
+async def _check(folder: Path, manifest: _Manifest) -> bool:
+    watch = Watch(has_changed=True)
+    if manifest.entries <= _FEW_ENTRIES and not manifest.has_closed_folders:
+        return _matches(folder, manifest, watch)
+    info = folder.stat()
+    key = info.st_dev, info.st_ino, manifest
+    if earlier := _checked.get(key):
+        if not _watcher.has_changed(earlier):
+            return True
+        watch = _watcher.new_watch(manifest.folders)
+    if not await asyncio.to_thread(_matches, folder, manifest, watch):
+        return False
+    if len(_checked) >= _REMEMBERED:
+        _checked.clear()
+    _checked[key] = watch
+    return True
+
+
+async def is_intact(folder: Path) -> bool:
+    """A folder that fails once fails for good: its manifest is emptied."""
+    try:
+        if not (text := path_of(folder).read_bytes()):
+            return False
+        if await _check(folder, msgspec.json.decode(text, type=_Manifest)):
+            return True
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeError):
+        pass
+    import logging
+
+    logging.getLogger("sandroom").warning("%s is damaged, so it is made again.", folder)
+    path_of(folder).write_bytes(b"")
+    return False
+
+
+def successive_places(place: Path) -> Iterator[Path]:
+    """A damaged folder is replaced under a new name, since open and spare rooms may be on it."""
+    yield place
+    for number in itertools.count(2):
+        yield place.with_name(f"{place.name}-r{number}")

@@ -1,0 +1,209 @@
+"""The images and snapshots that a cluster shares: records in the store, and blobs in a bucket.
+
+The store lists every object, and who holds its blob: a record, or an upload under way. Each upload
+has a new name, and an object is doomed for good before it is deleted. So a slow collector can
+never delete what another node has just written or come to rely on. Everything here blocks.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import msgspec
+from msgspec.structs import replace
+
+from sandroom.api.errors import ImageError, SandroomError, StoreError
+from sandroom.api.failures import logging_failure
+from sandroom.api.settings import Settings
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.bucket import Bucket
+from sandroom.storage.catalog import LOST, Catalog, R, Record, Shelf, SnapshotRecord
+from sandroom.store.sql import Sql, Transaction, open_store
+
+_LONGEST_UPLOAD = 86400
+_LOCK = "bucket"  # over every change to holds, and the dooming of objects
+_RELEASE = "DELETE FROM holds WHERE holder = ?"
+_SET_STATE = "UPDATE objects SET state = ? WHERE name = ? AND state = ?"
+
+
+def _hold(sql: Transaction, holder: str, digests: Iterable[str], expires: float | None) -> None:
+    sql.lock(_LOCK)
+    sql.execute(_RELEASE, [holder])
+    sql.executemany("INSERT INTO holds VALUES (?, ?, ?)", [(holder, d, expires) for d in digests])
+
+
+def _ready(sql: Transaction, holder: str) -> dict[str, int]:
+    """The sizes of its blobs that the bucket has."""
+    query = "SELECT digest, size FROM holds JOIN objects USING (digest) WHERE holder = ?"
+    return dict(sql.execute(f"{query} AND state = 'ready'", [holder]).fetchall())
+
+
+class Blobs:
+    """An object's states: writing, ready, suspect (a reader found it bad) and doomed."""
+
+    def __init__(self, blob_store: BlobStore, store: Sql, bucket: Bucket) -> None:
+        self.transaction = store.transaction
+        self._blob_store = blob_store
+        self._bucket = bucket
+        self._fetching: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+
+    def send(self, holder: str, digests: set[str]) -> None:
+        """Those that the bucket lacks. They stay until the holder is released, or for a day."""
+        with self.transaction() as sql:
+            _hold(sql, holder, digests, time.time() + _LONGEST_UPLOAD)
+            lacking = digests - _ready(sql, holder).keys()
+        for digest in lacking:
+            path, name = self._blob_store.checked(digest), f"blobs/{digest}-{os.urandom(8).hex()}"
+            with self.transaction() as sql:
+                row = [name, digest, path.stat().st_size]
+                sql.execute("INSERT INTO objects VALUES (?, ?, ?, 'writing')", row)
+            state = "doomed"
+            try:
+                self._bucket.write(name, path)
+                state = "ready"
+            finally:
+                with self.transaction() as sql:
+                    sql.execute(_SET_STATE, [state, name, "writing"])
+
+    def fetch(self, digest: str) -> None:
+        with self._fetching.setdefault(digest, threading.Lock()):
+            if self._blob_store.has(digest):
+                return
+            with self.transaction(writes=False) as sql:
+                query = "SELECT name FROM objects WHERE digest = ? AND state IN (?, ?)"
+                values = [digest, "ready", "suspect"]
+                row = sql.execute(f"{query} ORDER BY state", values).fetchone()
+            if not row:
+                raise ImageError(f"The layer {digest:.12} is missing.", "Make it again.")
+            try:
+                self._blob_store.add(self._bucket.read(row[0]), digest)
+            except ImageError:
+                with self.transaction() as sql:  # so that the next node with a good copy sends it
+                    sql.execute(_SET_STATE, ["suspect", row[0], "ready"])
+                raise
+
+    def collect(self) -> None:
+        with self.transaction() as sql:
+            sql.lock(_LOCK)
+            now = [time.time()]
+            sql.execute("DELETE FROM shelves WHERE expires <= ?", now)
+            sql.execute("DELETE FROM holds WHERE expires <= ?", now)
+            sql.execute(
+                "UPDATE objects SET state = 'doomed' "
+                "WHERE NOT EXISTS (SELECT 1 FROM holds WHERE holds.digest = objects.digest)"
+            )
+            doomed = sql.execute("SELECT name FROM objects WHERE state = 'doomed'").fetchall()
+        for (name,) in doomed:
+            with suppress(ImageError):  # it was never written
+                self._bucket.delete(name)
+            with self.transaction() as sql:
+                sql.execute("DELETE FROM objects WHERE name = ?", [name])
+
+
+class SharedShelf(Shelf[R]):
+    """Its folder has only copies, which keep their blobs in this node's blob store."""
+
+    def __init__(self, copies: Shelf[R], blobs: Blobs) -> None:
+        vars(self).update(vars(copies))
+        self._blobs = blobs
+        self._transaction = blobs.transaction
+
+    def _id(self, path: Path) -> str:
+        return str(path.relative_to(self.folder.parent).with_suffix(""))
+
+    def _text(self, sql: Transaction, path: Path) -> str | None:
+        row = sql.execute("SELECT record FROM shelves WHERE id = ?", [self._id(path)]).fetchone()
+        return row[0] if row else None
+
+    def get(self, tenant: str, name: str) -> R | None:
+        with self._transaction(writes=False) as sql:
+            text = self._text(sql, self._path(tenant, name))
+        return self.decode(text.encode(), name) if text else None
+
+    def put(self, tenant: str, record: R) -> None:
+        digests, upload = set(record.blobs) - {LOST}, f"upload {os.urandom(8).hex()}"
+        holder = self._id(self._path(tenant, record.name))
+        try:
+            self._blobs.send(upload, digests)
+            with self._transaction() as sql:
+                _hold(sql, holder, digests, record.expires)
+                if (sizes := _ready(sql, holder)).keys() != digests:
+                    raise StoreError("A layer left the bucket while it was saved.", "Try again.")
+                record = replace(record, size=sum(sizes.values()))
+                text = msgspec.json.encode(record).decode()
+                sql.execute(
+                    "INSERT INTO shelves VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
+                    "DO UPDATE SET record = excluded.record, expires = excluded.expires",
+                    [holder, self.folder.name, tenant, record.name, text, record.expires],
+                )
+                sql.execute(_RELEASE, [upload])
+        except BaseException:
+            with (
+                logging_failure(f"Releasing the upload of {record.name}"),
+                self._transaction() as sql,
+            ):
+                _hold(sql, upload, (), None)
+            raise
+        with logging_failure(f"Caching {record.name} on this node"):  # it is saved all the same
+            self.mark_used(tenant, record)
+
+    def mark_used(self, tenant: str, record: R) -> None:
+        with suppress(FileNotFoundError):
+            if (path := self._path(tenant, record.name)).read_bytes() == msgspec.json.encode(
+                record
+            ):
+                return os.utime(path)
+        super().put(tenant, record)
+
+    def remove(self, tenant: str, name: str) -> bool:
+        holder = self._id(self._path(tenant, name))
+        with self._transaction() as sql:
+            _hold(sql, holder, (), None)
+            removed = sql.execute("DELETE FROM shelves WHERE id = ?", [holder]).rowcount
+        super().remove(tenant, name)
+        return bool(removed)
+
+    def records(self, tenant: str) -> Iterator[R | SandroomError]:
+        with self._transaction(writes=False) as sql:
+            query = "SELECT name, record FROM shelves WHERE tenant = ? AND shelf = ?"
+            rows = sql.execute(query, [tenant, self.folder.name]).fetchall()
+        for name, text in rows:
+            try:
+                yield self.decode(text.encode(), name)
+            except SandroomError as error:
+                yield error
+
+    def drop_stale_copies(self) -> None:
+        """Of what another node has removed or replaced."""
+        for path in self.folder.glob("*/*.json"):
+            with self._transaction(writes=False) as sql:
+                text = self._text(sql, path)
+            with suppress(FileNotFoundError):
+                if not text or path.read_bytes() != text.encode():
+                    path.unlink()
+
+
+class SharedCatalog(Catalog):
+    def __init__(self, settings: Settings, blob_store: BlobStore) -> None:
+        super().__init__(blob_store)
+        if not settings.store:
+            raise StoreError(
+                "SANDROOM_BUCKET needs SANDROOM_STORE, for the records of what is in it.",
+                "Set both, or neither.",
+            )
+        self.blobs = Blobs(blob_store, open_store(settings), Bucket(settings.bucket))
+        images, ids, snapshots = self.copies
+        self.images: SharedShelf[Record] = SharedShelf(images, self.blobs)
+        self.ids: SharedShelf[Record] = SharedShelf(ids, self.blobs)
+        self.snapshots: SharedShelf[SnapshotRecord] = SharedShelf(snapshots, self.blobs)
+
+    def collect(self) -> None:
+        """What an outage prevents is left for the next time, on any node."""
+        with logging_failure("Cleaning up the bucket"):
+            for shelf in (self.images, self.ids, self.snapshots):
+                shelf.drop_stale_copies()
+            self.blobs.collect()

@@ -1,0 +1,289 @@
+"""Prepares this machine once, then starts containers."""
+
+import asyncio
+import functools
+import itertools
+import os
+import platform
+import resource
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
+from sandroom.api.failures import logging_failure
+from sandroom.api.settings import Settings
+from sandroom.images.bare_root import bare_root
+from sandroom.images.host_root import host_root
+from sandroom.images.interpreter import find_interpreter
+from sandroom.images.tools.bubblewrap import find_bubblewrap, version_of
+from sandroom.linux import cgroups, systemd
+from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
+from sandroom.linux.libc import memory_file
+from sandroom.linux.programs import digest_of, guest_file, syscall_numbers
+from sandroom.linux.seccomp import compile_filter
+from sandroom.linux.syscalls import room_rules
+from sandroom.storage import cache
+from sandroom.walls.container import plan
+from sandroom.walls.container.instance import ContainerInstance, discard
+from sandroom.walls.container.jail_plan import Jail
+from sandroom.walls.container.jail_plan import command_line as jail_command_line
+from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
+from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
+from sandroom.walls.container.template import Template
+from sandroom.walls.container.templates import Templates
+from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
+from sandroom.walls.driver import Guarantees, LaunchConfig, hold_folder
+
+_LEAST_MEMORY = 16 << 20
+_SYSTEM_STAMPS = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm",
+    "/var/lib/pacman/local",
+    "/etc/ld.so.cache",
+)
+_CGROUP_REMEDY = (
+    "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
+    "or with SANDROOM_CGROUP set to a delegated cgroup v2 folder."
+)
+
+
+@functools.cache
+def _seccomp_program(
+    writes_to_host: bool, enters_rooms: bool, is_runsc: bool, is_pinned: bool
+) -> bytes:
+    rules = room_rules(
+        syscall_numbers(),
+        writes_to_host=writes_to_host,
+        enters_rooms=enters_rooms,
+        is_runsc=is_runsc,
+        is_pinned=is_pinned,
+    )
+    return compile_filter(platform.machine(), rules)
+
+
+def _filter_for(
+    host: plan.Host, config: LaunchConfig, template: bool = False, is_runsc: bool = False
+) -> bytes:
+    writes_to_host = any(mount.writable for mount in config.mounts)
+    is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
+    return _seccomp_program(writes_to_host, template, is_runsc, is_pinned)
+
+
+async def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
+    places = {} if setting == "off" else cgroups.find_places(setting)
+    if not setting and not places and await asyncio.to_thread(systemd.enter_delegated_scope):
+        places = cgroups.find_places()
+    if setting not in ("", "off") and not places:
+        raise WallUnavailableError(
+            f"SANDROOM_CGROUP={setting} is not a writable cgroup v2 folder with controllers.",
+            'Delegate an empty one, and start this process in the same tree; or set it to "off".',
+        )
+    parent = cgroups.Cgroup(places, f"sandroom-{run_folder.name}")
+    cgroups.record(run_folder, parent)
+    parent.create(as_parent=True)
+    return parent
+
+
+def _system_owner(ids: Ids) -> tuple[int, int]:
+    """An ordinary user could neither give files away nor delete them afterwards."""
+    return ids.on_host(USER_ID if os.geteuid() else 0)
+
+
+def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
+    uid = host.ids.on_host(USER_ID)[0]
+    mechanisms = {
+        "isolation": "user, mount, PID, network, IPC, UTS and cgroup namespaces",
+        "syscalls": "seccomp allow-list, no new privileges",
+        "identity": f"host uid {uid}" + (", in a range of ids" if host.ids.has_range else ""),
+        "disk": "sized tmpfs",
+        "memory": "a watcher of the total, which kills the largest process",
+        "cpus": "CPU affinity, and pauses for a fraction of a core",
+        "processes": "RLIMIT_NPROC",
+    }
+    for limit, controller in (("memory", "memory"), ("cpus", "cpu"), ("processes", "pids")):
+        if place := parent.places.get(controller):
+            scope = ", in a scope from systemd" if systemd.is_our_scope(place.folder) else ""
+            mechanisms[limit] = f"cgroup v{place.version}{scope}"
+    return Guarantees(mechanisms, host.ids.has_range)
+
+
+class ContainerDriver:
+    short_command_seconds = 0.005
+
+    def __init__(self, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup) -> None:
+        self.python = host.root.python
+        self.guarantees = _guarantees(host, parent)
+        self.file_owner = host.ids.on_host(USER_ID)
+        self.system_owner = _system_owner(host.ids)
+        self.host = host
+        self._user_namespace = user_namespace
+        self._parent = parent
+        self._numbers = itertools.count(1)
+        self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
+        self._templates = Templates(self._start_template)
+        self._watcher = Watcher(self.python.executable, user_namespace)
+
+    @classmethod
+    async def prepare(cls, settings: Settings, run_folder: Path) -> "ContainerDriver":
+        launcher, python = guest_file("launcher"), find_interpreter(settings.python)
+        try:
+            ids = choose_ids()
+            namespace = open_user_namespace(launcher, ids)
+        except OSError as error:
+            raise WallUnavailableError(
+                f"This machine refuses to make a user namespace ({error}), so no room can start.",
+                NAMESPACE_REMEDY,
+            ) from None
+        try:
+            bwrap = await find_bubblewrap(settings)
+            root = await host_root(settings, python, _system_owner(ids), ids.on_host(USER_ID))
+            bare = await bare_root(settings, _system_owner(ids))
+            parent = await _make_parent_cgroup(settings.cgroup, run_folder)
+        except BaseException:
+            os.close(namespace)
+            raise
+        # Each room takes two descriptors, and the usual soft limit is 1,024.
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.places))
+        return cls(host, namespace, parent)
+
+    def environment(self, config: LaunchConfig) -> Mapping[str, str]:
+        return plan.environment(config)
+
+    def system_stamp(self, config: LaunchConfig) -> str:
+        """It changes with the host's packages, if the room sees them."""
+        if config.own_system:
+            return ""
+        stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
+        return cache.digest(self.host.root.folder.name, stamps)
+
+    def versions(self, config: LaunchConfig) -> Mapping[str, str]:
+        return {
+            "bubblewrap": version_of(self.host.bwrap),
+            "roomd and launcher": digest_of("roomd", "launcher"),
+            "seccomp filter": cache.digest(_filter_for(self.host, config)),
+            "host system": self.system_stamp(config),
+        }
+
+    def check_limits(self, config: LaunchConfig) -> None:
+        if config.memory and config.memory < _LEAST_MEMORY:
+            raise InvalidRequestError(
+                "limits.memory is too small for a container.", "Use at least 16MiB."
+            )
+        is_fraction = needs_pinning(config.cpus) and (config.cpus or 0) % 1
+        if is_fraction and "cpu" not in self.host.controllers and not can_pause_processes():
+            raise LimitUnenforceableError(
+                "A fraction of a CPU needs a cgroup or ptrace, and this account has neither.",
+                f"Use a whole number for limits.cpus. {_CGROUP_REMEDY}",
+            )
+
+    async def start(self, config: LaunchConfig) -> ContainerInstance:
+        self.check_limits(config)
+        if not config.preload:
+            return await self._launch(config)
+        template = await self._templates.acquire(config)
+        try:
+            instance = await self._launch(config, under=template)
+        except BaseException:
+            self._templates.release(template)
+            raise
+        instance.on_destroyed(lambda: self._templates.release(template))
+        instance.forker = lambda room, output: template.fork_into(
+            room, _filter_for(self.host, config), output
+        )
+        return instance
+
+    async def _start_template(self, config: LaunchConfig) -> Template:
+        instance = await self._launch(config, template=True)
+        try:
+            template = Template(self.host, instance)
+            await template.import_modules()
+        except BaseException:
+            with logging_failure("Cleaning up after a template that did not start"):
+                await instance.destroy()
+            raise
+        return template
+
+    def _limit(self, cgroup: cgroups.Cgroup, config: LaunchConfig, helpers: int) -> None:
+        cgroup.create()
+        if config.memory and "memory" in cgroup.places:
+            cgroup.limit_memory(config.memory)
+        if config.cpus and "cpu" in cgroup.places:
+            cgroup.limit_cpus(config.cpus)
+        if config.processes and "pids" in cgroup.places:
+            cgroup.limit_processes(config.processes + helpers)
+
+    async def start_jail(self, config: LaunchConfig, jail: Jail) -> ContainerInstance:
+        return await self._launch(config, jail=jail)
+
+    async def _launch(
+        self,
+        config: LaunchConfig,
+        *,
+        template: bool = False,
+        under: Template | None = None,
+        jail: Jail | None = None,
+    ) -> ContainerInstance:
+        cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
+        container, held, layers = None, ExitStack(), plan.layers(config)
+        limits = jail.limits(config) if jail else config
+        watched_memory = None if "memory" in cgroup.places else limits.memory
+        watched_cpus = (
+            limits.cpus if "cpu" not in cgroup.places and needs_pinning(limits.cpus) else None
+        )
+        try:
+            if watched_memory or watched_cpus:
+                self._watcher.start()  # it gets ready while the container does
+            for layer in layers:
+                hold_folder(layer, held)
+            # In a jail, mounts are put in place by the room's own kernel.
+            points = self.host.mount_points(replace(config, mounts=()) if jail else config)
+            check_mount_points(config.trees, points)
+            paths = self.host.paths(config) + ([self.host.root.folder, *jail.paths] if jail else [])
+            is_runsc = bool(jail and jail.makes_namespaces)
+            with ExitStack() as opened:
+                seccomp = opened.enter_context(memory_file("seccomp"))
+                program = _filter_for(self.host, config, template, is_runsc)
+                os.pwrite(seccomp.fileno(), program, 0)
+                handles = plan.Handles(
+                    self._user_namespace,
+                    seccomp.fileno(),
+                    {path: open_source(path, opened) for path in dict.fromkeys(paths)},
+                    [self._mounts.open(m, config.mounts, opened, is_runsc) for m in config.mounts],
+                    cgroup.join_files,
+                    [p for p in layers if config.system_layer and (p / "usr").is_dir()],
+                    under.instance.container.pidfd if under else None,
+                )
+                # bubblewrap and roomd, and the launcher if it has to wait outside.
+                self._limit(cgroup, limits, 3 if under else 2)
+                if jail:
+                    command = jail_command_line(self.host, config, jail, handles)
+                    config = replace(limits, memory=None)  # nothing to follow
+                else:
+                    command = plan.command_line(self.host, config, handles, template=template)
+                container = Container(command, handles.descriptors())
+            await container.greet()
+            watch = None
+            if watched_memory or watched_cpus:
+                await self._watcher.ready()
+                watch = self._watcher.watch(container.pid, watched_memory, watched_cpus, is_runsc)
+                held.callback(watch.end)
+            return ContainerInstance(container, cgroup, config, held, watch)
+        except BaseException:
+            with logging_failure("Cleaning up after a container that did not start"):
+                await discard(container, cgroup, held)
+            raise
+
+    async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
+        await self._templates.retire_unused(which)
+
+    async def close(self) -> None:
+        with ExitStack() as steps:
+            steps.callback(os.close, self._user_namespace)
+            steps.callback(self._mounts.close)
+            steps.callback(self._watcher.close)
+            await self.drop_spares(lambda _: True)

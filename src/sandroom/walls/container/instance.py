@@ -1,0 +1,157 @@
+"""One running container, with its cgroup."""
+
+import asyncio
+import errno
+import os
+import signal
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+
+from sandroom.api.errors import ConflictError, RoomClosedError
+from sandroom.api.threads import to_its_end
+from sandroom.images.bare_root import UPPER, UPPER_USR
+from sandroom.linux import process_stats
+from sandroom.linux.cgroups import Cgroup, remove_cgroups
+from sandroom.protocol.connection import Connection
+from sandroom.protocol.stream import OnOutput, Stream
+from sandroom.walls.container.launch import Container
+from sandroom.walls.container.memory import MemoryFollower
+from sandroom.walls.container.watcher import Watch
+from sandroom.walls.driver import LaunchConfig, Reading
+
+Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
+_STOPPED = {b"T", b"t", b"Z", b"X"}
+_STOP_TIMEOUT = 10
+
+
+async def discard(container: Container | None, cgroup: Cgroup, held: ExitStack) -> None:
+    """Ends the processes, removes their cgroup, and then closes `held`.
+
+    Every step runs, even if an earlier one fails or the caller is cancelled.
+    """
+    steps = AsyncExitStack()  # last in, first out
+    steps.push(held)
+    steps.push_async_callback(_remove, cgroup)
+    if container:
+        steps.push_async_callback(container.end)
+    await to_its_end(steps.aclose())
+
+
+async def _remove(cgroup: Cgroup) -> None:
+    for _ in range(200):  # a dead process can linger in its cgroup for a moment
+        if remove_cgroups(cgroup.folders):
+            return
+        await asyncio.sleep(0.005)
+    raise OSError(errno.EBUSY, "The cgroup could not be removed", " ".join(cgroup.folders))
+
+
+class ContainerInstance:
+    def __init__(
+        self,
+        container: Container,
+        cgroup: Cgroup,
+        config: LaunchConfig,
+        held: ExitStack,
+        watch: Watch | None,
+    ) -> None:
+        self._root = f"/proc/{container.pid}/root"
+        self.proc = f"{self._root}/proc"
+        self._held = held
+        self._uppers = []  # opened now, before any code could put something else there
+        for path in (UPPER, UPPER_USR) if config.system_layer else (UPPER,):
+            self._uppers.append(os.open(self._root + path, os.O_RDONLY | os.O_DIRECTORY))
+            held.callback(os.close, self._uppers[-1])
+        self.container = container
+        self.cgroup = cgroup
+        self.config = config
+        self.connection = Connection(container.channel)
+        self.forker: Forker | None = None
+        self._counts_kills = "memory" in cgroup.places
+        self._watch = watch
+        if watch:
+            watch.on_failure = self._lose
+        self._follower: MemoryFollower | None = None
+        if config.memory and "memory" in cgroup.places:
+            self._follower = MemoryFollower(cgroup, config.memory, container.pid)
+
+    def on_destroyed(self, callback: Callable[[], None]) -> None:
+        self._held.callback(callback)
+
+    def _lose(self, cause: str) -> None:
+        self.container.kill()
+        self.connection.lose(cause)
+
+    def expect_activity(self) -> None:
+        if self._watch:
+            self._watch.expect_activity()
+        if self._follower:
+            self._follower.expect_activity()
+
+    def memory_kills(self) -> int:
+        if self._counts_kills:
+            return self.cgroup.memory_kills()
+        return self._watch.memory_kills() if self._watch else 0
+
+    def measure(self) -> Reading:
+        if self.connection.failure:
+            raise ProcessLookupError
+        space = os.fstatvfs(self._uppers[0])
+        disk = (space.f_blocks - space.f_bfree) * space.f_frsize
+        cpu = self.cgroup.cpu_seconds()
+        if cpu is not None and "memory" in self.cgroup.places:
+            return Reading(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
+        counted, resident = process_stats.cpu_and_memory(self.proc)
+        return Reading(cpu or counted, resident + disk, 0, disk)
+
+    def pause(self) -> None:
+        self.connection.signal_room(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self.connection.signal_room(signal.SIGCONT)
+
+    async def wait_in_pool(self) -> None:
+        """Nothing runs in it."""
+
+    @asynccontextmanager
+    async def still(self) -> AsyncIterator[None]:
+        self.pause()
+        with self.connection.holding_back():
+            await self._until_stopped()
+            yield
+
+    async def _until_stopped(self) -> None:
+        started = time.monotonic()
+        while not self.connection.failure:
+            states = await asyncio.to_thread(process_stats.thread_states, self.proc)
+            waited = time.monotonic() - started
+            # D for good is a parent in vfork, whose child has stopped.
+            if states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED):
+                return
+            if waited > _STOP_TIMEOUT:
+                raise ConflictError("The room's processes do not stay paused.", "End them first.")
+            await asyncio.sleep(0.001 + waited / 10)
+        raise self.connection.failure
+
+    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        if self.connection.failure:
+            raise self.connection.failure
+        folders = [os.dup(fd) for fd in self._uppers]  # ours close with the room
+        for fd in folders:
+            opened.callback(os.close, fd)
+        return folders
+
+    async def fork_interpreter(self, on_output: OnOutput) -> Stream:
+        assert self.forker
+        return await self.forker(self, on_output)
+
+    async def destroy(self) -> None:
+        self._counts_kills = False
+        if self._follower:
+            self._follower.stop()
+            self._follower = None
+        try:
+            self.connection.close(RoomClosedError("The room is closed."))
+        finally:
+            await discard(self.container, self.cgroup, self._held)

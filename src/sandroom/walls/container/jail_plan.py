@@ -1,0 +1,97 @@
+"""A jail: the container in which runsc or QEMU runs. Pure, like plan.py.
+
+It holds the room's files at SHARE, read-only but for writable mounts, and the monitor's tools. So
+what breaks out of gVisor or a VM is still behind the container wall.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.images.bare_root import UPPER
+from sandroom.walls.container import plan
+from sandroom.walls.driver import LaunchConfig
+
+SHARE = f"{PRIVATE_FOLDER}/share"
+TOOLS = f"{PRIVATE_FOLDER}/tools"
+_DISK = 32 << 20
+_NESTED_NAMESPACES = 16
+
+
+@dataclass(frozen=True)
+class Jail:
+    memory: int | None
+    processes: int | None
+    tools: Mapping[str, Path]  # under TOOLS, by name
+    writable: frozenset[str] = frozenset()
+    kvm: Path | None = None
+    makes_namespaces: bool = False
+
+    @property
+    def paths(self) -> list[Path]:
+        return [*self.tools.values(), *filter(None, [self.kvm])]
+
+    def limits(self, room: LaunchConfig) -> LaunchConfig:
+        return LaunchConfig(
+            memory=self.memory, cpus=room.cpus, processes=self.processes, disk=_DISK
+        )
+
+
+def _files(host: plan.Host, room: LaunchConfig, jail: Jail, handles: plan.Handles) -> list[object]:
+    root, disk = plan.staged(handles.own[host.root.folder]), plan.DISK
+    words: list[object] = [
+        "--overlay-src",
+        root,
+        "--overlay",
+        f"{disk}/yard",
+        f"{disk}/yard-work",
+        "/",
+    ]
+    words += [word for path in host.root.system_folders for word in ("--ro-bind", path, path)]
+    words += ["--ro-bind", f"{disk}/yard", UPPER, "--dev", "/dev", "--proc", "/proc"]
+    if jail.kvm:
+        words += ["--dev-bind", plan.staged(handles.own[jail.kvm]), "/dev/kvm"]
+    words += ["--remount-ro", "/dev", "--dir", TOOLS]
+    for name, path in jail.tools.items():
+        how = "--bind" if name in jail.writable else "--ro-bind"
+        words += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
+    words += ["--size", 1 << 16, "--tmpfs", SHARE]
+    words += [
+        w
+        for name in ("dev", "proc", "sys", "tmp", "disk", "new", "mounts")
+        for w in ("--dir", f"{SHARE}/{name}")
+    ]
+    words += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
+    layers, binds = plan.tree(host, room, handles, f"{SHARE}/lower")
+    words += [*layers, *plan.outer_first(binds), "--remount-ro", f"{SHARE}/lower"]
+    if room.system_layer:
+        words += ["--remount-ro", f"{SHARE}/lower/usr"]
+    for index, (mount, opened) in enumerate(zip(room.mounts, handles.mounts, strict=True)):
+        how = "--bind" if mount.writable else "--ro-bind"
+        words += [how, plan.staged(opened), f"{SHARE}/mounts/{index}"]
+    return [*words, "--remount-ro", SHARE]
+
+
+def command_line(
+    host: plan.Host, room: LaunchConfig, jail: Jail, handles: plan.Handles
+) -> list[str]:
+    # An ordinary user may be able to open /dev/kvm only as a member of its group.
+    keeps_groups = jail.kvm == Path("/dev/kvm")
+    steps = plan.launcher_steps(
+        host, replace(room, disk=_DISK, mounts=()), handles, False, keeps_groups
+    )
+    steps += [w for name in ("yard", "yard-work") for w in ("mkdir", f"{plan.DISK}/{name}", 755, 0)]
+    steps += ["mkdir", f"{plan.DISK}/yard/tmp", 1777, 0]
+    if host.ids.has_range:
+        steps += plan.own_user_namespace(host, _NESTED_NAMESPACES * jail.makes_namespaces)
+    # With one id, QEMU is the jail's root, so that root must have no capability.
+    needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range else ())]
+    granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
+    options = [word for name in granted for word in ("--cap-add", name)]
+    roomd: list[object] = [0, "4=0", *["capable"] * jail.makes_namespaces]  # 4 is RLIMIT_CORE
+    return plan.assemble(
+        host, handles, steps, [*options, *_files(host, room, jail, handles)], roomd
+    )

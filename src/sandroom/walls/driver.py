@@ -1,0 +1,122 @@
+"""What the engine needs from a wall."""
+
+import fcntl
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, ExitStack
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from msgspec import Struct
+
+from sandroom.api.specs import PRIVATE_FOLDER, Mount
+from sandroom.images.interpreter import Interpreter
+from sandroom.protocol.connection import Connection
+from sandroom.protocol.stream import OnOutput, Stream
+
+
+class PackerFolder(NamedTuple):
+    """A folder of the blob store, with the rooms' own ids, for the packer to work on."""
+
+    folder: Path
+    writable: bool
+
+
+class Reading(NamedTuple):
+    cpu_seconds: float
+    memory: int
+    peak_memory: int
+    disk: int
+
+
+class LaunchConfig(Struct, frozen=True, kw_only=True):
+    """All that must be known before a room starts. Equal configs make interchangeable rooms."""
+
+    memory: int | None
+    cpus: float | None
+    processes: int | None
+    disk: int | None
+    own_system: bool = False  # the trees are a whole root, with nothing of the host's
+    trees: tuple[Path, ...] = ()  # of an image or snapshot, and so hostile; lowest first
+    layers: tuple[Path, ...] = ()  # packages, above those
+    system_layer: Path | None = None  # with it, /usr is copy-on-write
+    preload: tuple[str, ...] = ()
+    tenant: str = ""  # with preload, since the rooms of one template have things in common
+    mounts: tuple[Mount, ...] = ()
+    packer_folder: PackerFolder | None = None
+
+
+class Guarantees(Struct, frozen=True):
+    mechanisms: dict[str, str]
+    root_user: bool
+    warnings: tuple[str, ...] = ()
+
+
+def changes_folder(config: LaunchConfig, mount: Mount) -> str:
+    """Where a room can list what it touched in a copy-on-write mount."""
+    return f"{PRIVATE_FOLDER}/changes/{config.mounts.index(mount)}"
+
+
+def hold_folder(folder: Path, held: ExitStack) -> None:
+    """Keeps it from being collected."""
+    held.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+class Instance(Protocol):
+    """The inside of one started room."""
+
+    @property
+    def connection(self) -> Connection: ...
+
+    def expect_activity(self) -> None:
+        """Called when work begins."""
+
+    def memory_kills(self) -> int:
+        """How many processes the memory limit has killed so far."""
+
+    def measure(self) -> Reading:
+        """OSError once the room has died."""
+
+    def pause(self) -> None:
+        """Until `resume`, it uses no CPU."""
+
+    def resume(self) -> None: ...
+
+    async def wait_in_pool(self) -> None:
+        """If that pauses it, whoever takes it resumes it."""
+
+    def still(self) -> AbstractAsyncContextManager[None]:
+        """Meanwhile no process can write, and calls wait. It may then be left paused."""
+
+    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        """While still: the overlay's upper folders, or else one file that lists what is in them."""
+
+    async def fork_interpreter(self, on_output: OnOutput) -> Stream:
+        """A cell runner with the launch config's modules already imported."""
+
+    async def destroy(self) -> None:
+        """Returns when no process or file of the room is left, even if it is cancelled.
+
+        If a step fails, the others still run, and then the error is raised.
+        """
+
+
+class LinuxDriver(Protocol):
+    python: Interpreter
+    guarantees: Guarantees
+    short_command_seconds: float
+    file_owner: tuple[int, int]  # the room's user, as the host sees it
+    system_owner: tuple[int, int]  # its root, if the host may give files to that
+
+    def environment(self, config: LaunchConfig) -> Mapping[str, str]: ...
+
+    def versions(self, config: LaunchConfig) -> Mapping[str, str]:
+        """Of the parts that such a room is made of. It blocks."""
+
+    async def start(self, config: LaunchConfig) -> Instance: ...
+
+    async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
+        """Lets go of what it keeps only to start such rooms sooner."""
+
+    async def close(self) -> None: ...

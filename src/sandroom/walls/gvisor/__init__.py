@@ -1,0 +1,1 @@
+"""The gVisor wall: runsc, on its systrap platform, in a jail."""

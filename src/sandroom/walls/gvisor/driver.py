@@ -1,0 +1,136 @@
+"""The gVisor wall: runsc, on its systrap platform, in a jail."""
+
+import itertools
+import json
+import resource
+import socket
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import SnapshotError
+from sandroom.api.settings import Settings
+from sandroom.images.tools.monitors import find_runsc
+from sandroom.linux.programs import guest_file
+from sandroom.walls.container import plan
+from sandroom.walls.container.driver import ContainerDriver
+from sandroom.walls.container.instance import ContainerInstance
+from sandroom.walls.container.jail_plan import SHARE, TOOLS, Jail
+from sandroom.walls.driver import Guarantees, LaunchConfig
+from sandroom.walls.gvisor.systrap import stop_sentry
+from sandroom.walls.jail import steps
+from sandroom.walls.jail.driver import JailDriver
+from sandroom.walls.jail.monitor import Program
+
+_RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--network=none"]
+_RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup, and boot the overlay
+_OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
+_TO_BOOT = ["SYS_ADMIN", "SYS_CHROOT", "MKNOD", "SETPCAP", "SETFCAP", *plan.ROOT_CAPABILITIES]
+_numbers = itertools.count()
+
+
+def oci_config(host: plan.Host, room: LaunchConfig) -> dict[str, Any]:
+    """The OCI bundle's. Pure."""
+    limits = {resource.RLIMIT_NPROC: max(room.processes, 2)} if room.processes else {}
+    words = [*steps.files(host, room, "", disk="", overlay=""), *steps.start(host, room, limits)]
+    capabilities = [f"CAP_{name}" for name in _TO_BOOT]
+    mounts = [
+        {
+            "destination": f"/mounts/{index}",
+            "source": f"{SHARE}/mounts/{index}",
+            "type": "bind",
+            "options": ["rbind", "rw" if mount.writable else "ro"],
+        }
+        for index, mount in enumerate(room.mounts)
+    ]
+    return {
+        "ociVersion": "1.0.0",
+        "hostname": "sandroom",
+        "root": {"path": SHARE, "readonly": True},
+        "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *mounts],
+        "process": {
+            "args": ["/boot", *map(str, words)],
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+        },
+        "linux": {"namespaces": [{"type": n} for n in ("pid", "network", "ipc", "uts", "mount")]},
+    }
+
+
+class _Run:
+    def __init__(self, jail: ContainerInstance, verb: list[str], channel: socket.socket) -> None:
+        self._jail = jail
+        self._name = f"room-{next(_numbers)}"
+        argv = [*_RUNSC, *verb, f"--bundle={TOOLS}/scratch", self._name]
+        self.program = Program(jail, argv, (0, 0), [channel.fileno()])
+
+    async def save(self, folder: Path) -> None:
+        image = f"--image-path={TOOLS}/scratch/{folder.name}"
+        argv = [*_RUNSC, "checkpoint", "--leave-running", "--compression=none", image, self._name]
+        saving = Program(self._jail, argv, (0, 0))
+        await saving.stream.until()
+        if saving.stream.exit_code:
+            raise SnapshotError(
+                f"gVisor could not save the room: {saving.printed.partition(chr(10))[0][:300]}",
+                "Check the disk of SANDROOM_HOME, or save only the files.",
+            )
+
+    async def prepare_to_stop(self) -> None:
+        await stop_sentry(self._jail.proc)
+
+    def close(self) -> None:
+        """Its processes end with the jail."""
+
+
+class Gvisor:
+    name = "gVisor"
+
+    def __init__(self, host: plan.Host, runsc: Path, version: str) -> None:
+        self.version = {"runsc": version}
+        self._host = host
+        self._runsc = runsc
+
+    def guarantees(self, container: Guarantees) -> Guarantees:
+        total = f"with disk, if both are limited: {container.mechanisms['memory']}"
+        own = {
+            "isolation": f"gVisor ({self.version['runsc']}, systrap), inside a container",
+            "syscalls": "served by gVisor, which makes few of the host's",
+            "processes": "RLIMIT_NPROC in gVisor",
+            "memory": f"roomd kills the largest process; {total}",
+        }
+        return replace(container, mechanisms=container.mechanisms | own)
+
+    def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
+        (scratch / "config.json").write_text(json.dumps(oci_config(self._host, config)))
+        (scratch / "config.json").chmod(0o644)
+        tools = {"boot": guest_file("boot"), "runsc": self._runsc, "scratch": scratch}
+        memory, disk = config.memory, config.disk
+        return Jail(
+            memory=memory + disk + _OVERHEAD if memory and disk else None,
+            # Each of the room's processes takes one of the host's, with threads. gVisor has more.
+            processes=config.processes and 8 * config.processes + 512,
+            tools=tools | ({"saved": saved} if saved else {}),
+            writable=frozenset({"scratch"}),
+            makes_namespaces=True,
+        )
+
+    async def start(
+        self,
+        jail: ContainerInstance,
+        config: LaunchConfig,
+        scratch: Path,
+        saved: Path | None,
+        channel: socket.socket,
+    ) -> _Run:
+        if not saved:
+            return _Run(jail, ["run"], channel)
+        inside = f"scratch/{saved.name}" if saved.parent == scratch else "saved"
+        return _Run(jail, ["restore", f"--image-path={TOOLS}/{inside}"], channel)
+
+
+async def gvisor_wall(
+    settings: Settings, container: ContainerDriver, run_folder: Path
+) -> JailDriver:
+    return JailDriver(container, Gvisor(container.host, *await find_runsc(settings)), run_folder)

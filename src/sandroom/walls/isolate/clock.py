@@ -1,0 +1,41 @@
+"""What an isolate is told of the time. js/src/isolate/clock.js does the same."""
+
+import time
+
+from sandroom.walls.isolate.grants import Grants
+
+_READING = 10  # microseconds, so that a loop that watches the clock ends
+_LARGEST_LEAD = 1_000_000  # microseconds; any more means that the host's clock was set back
+
+
+def virtual_start(grants: Grants) -> int | None:
+    """Where the guest's own clock starts, in milliseconds since 1970. With None it asks us."""
+    if grants.clock is None:
+        return None if grants.seed is None else 0
+    return None if grants.clock == "real" else grants.clock
+
+
+class CoarseClock:
+    """The default clock. It is right when a cell starts, but cannot time the cell's computing.
+
+    It is kept by the host, so that it also serves the guests that older snapshots carry.
+    """
+
+    __slots__ = ("_microseconds",)
+
+    def __init__(self) -> None:
+        self._microseconds = 0
+
+    def start_cell(self) -> None:
+        """The last cell's readings may have put it a little ahead, and it must not go back."""
+        real = time.time_ns() // 1_000_000 * 1000
+        if not 0 <= self._microseconds - real <= _LARGEST_LEAD:
+            self._microseconds = real
+
+    def advance(self, milliseconds: int) -> None:
+        self._microseconds += max(milliseconds, 0) * 1000
+
+    def read(self) -> float:
+        """Milliseconds since 1970."""
+        self._microseconds += _READING
+        return self._microseconds / 1000

@@ -1,0 +1,75 @@
+"""The guest module, compiled once for this machine and kept in SANDROOM_HOME."""
+
+import functools
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import wasmtime
+
+from sandroom.api.errors import WallUnavailableError
+from sandroom.api.settings import Settings
+from sandroom.walls.isolate.forks import lock_that_forks_wait_for
+from sandroom.walls.isolate.machine import NATIVE_STACK, Program, ffi
+
+GUEST_FILE = Path(__file__).parents[2] / "_guest/isolate.wasm"
+_loading = lock_that_forks_wait_for()
+
+
+@functools.cache
+def _engine() -> wasmtime.Engine:
+    config = wasmtime.Config()
+    config.max_wasm_stack = NATIVE_STACK
+    config.memory_may_move = False
+    config.native_unwind_info = False
+    ffi.wasmtime_config_wasm_branch_hinting_set(
+        config.ptr(), True
+    )  # the guest marks its rare branches
+    return wasmtime.Engine(config)
+
+
+def _store_atomically(path: Path, data: bytes | bytearray) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        with open(Path(scratch, path.name), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
+
+
+def _compiled(code: bytes) -> wasmtime.Module:
+    """wasmtime refuses a file from another version or processor, which is then compiled anew."""
+    settings, name = Settings.from_environment(), f"{hashlib.sha256(code).hexdigest()[:32]}.cwasm"
+    with suppress(OSError, wasmtime.WasmtimeError):
+        return wasmtime.Module.deserialize_file(_engine(), str(settings.folder("guests") / name))
+    module = wasmtime.Module(_engine(), code)
+    with suppress(OSError):  # with no place to keep it, each process compiles its own
+        _store_atomically(path := settings.folder("guests") / name, module.serialize())
+        return wasmtime.Module.deserialize_file(_engine(), str(path))  # shares its pages
+    return module
+
+
+@functools.cache
+def _load(code: bytes | None) -> Program:
+    return Program(_engine(), _compiled(code or own_code()), code)
+
+
+def own_code() -> bytes:
+    if not GUEST_FILE.exists():
+        raise WallUnavailableError(
+            "This installation has no isolate.wasm.", "In a checkout, run `pip install -e .`."
+        )
+    return GUEST_FILE.read_bytes()
+
+
+def was_released(code: bytes) -> bool:
+    digests = GUEST_FILE.with_name("released.txt").read_text().splitlines()
+    return hashlib.sha256(code).hexdigest() in digests
+
+
+def load(code: bytes | None = None) -> Program:
+    """This installation's guest, or another that the caller vouches for."""
+    with _loading:
+        return _load(code)

@@ -1,0 +1,222 @@
+"""One WebAssembly instance, its mailbox and its fuel.
+
+This uses wasmtime's C functions, since its Python classes take twice as long to make an instance,
+and pass a callback's exception through a variable that all threads share.
+"""
+
+import ctypes
+import functools
+import itertools
+import operator
+import threading
+import time
+from collections.abc import Callable, Iterator
+from ctypes import byref
+from typing import Any
+
+import wasmtime
+from wasmtime import _ffi
+
+from sandroom.api.errors import TooManyRoomsError
+
+ffi: Any = _ffi
+PAGE = 65536
+NATIVE_STACK = 1536 << 10
+_WANTS_FUEL, _READS, _WRITES, _OUT_OF_MEMORY = range(1, 5)
+_GO_ON, _UNWIND, _TRAP = range(3)
+_SLICE = 2_000_000  # gas between two looks at the clock
+# Gas for unwinding, which is not charged. A built-in that needs more is cut off, with the state.
+_GRACE = {"gas": 1_000_000}
+_LONG_GRACE = 20_000_000
+
+
+class Crashed(Exception):
+    """The instance trapped, or broke the protocol, and cannot be used again."""
+
+
+class Meter:
+    """The budget of one run. Another thread may set `stop`."""
+
+    __slots__ = ("deadline", "gas", "raised", "stop", "used")
+
+    def __init__(self, gas: float, deadline: float) -> None:
+        self.gas = gas
+        self.deadline = deadline  # on time.monotonic
+        self.used = 0
+        self.stop: str | None = None
+        self.raised: BaseException | None = None  # by the host, while the guest was running
+
+    def check(self) -> str | None:
+        if not self.stop and self.used > self.gas:
+            self.stop = "gas"
+        elif not self.stop and time.monotonic() >= self.deadline:
+            self.stop = "timeout"
+        return self.stop
+
+
+class _Mailbox(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int32) for name in ("kind", "fuel", "stop")),
+        *((name, ctypes.c_uint32) for name in ("size", "data", "pages")),
+        ("build", ctypes.c_ubyte * 32),
+    )
+
+
+# A signal handler can raise at the first instruction of a Python callback, before any `try`, and
+# ctypes would then hand wasmtime garbage. So the callback is made of C functions alone, which
+# resume this thread's generator inside its `try`.
+_thread = threading.local()
+_servers = map(operator.attrgetter("server"), itertools.repeat(_thread))
+_host = ctypes.CFUNCTYPE(ctypes.c_size_t)(functools.partial(next, map(next, _servers)))
+
+
+def _message(error: Any) -> str:
+    return str(wasmtime.WasmtimeError._from_ptr(error))
+
+
+class Program:
+    """A guest module, linked and ready to be instantiated."""
+
+    def __init__(
+        self, engine: wasmtime.Engine, module: wasmtime.Module, code: bytes | None
+    ) -> None:
+        self.engine = engine
+        self.code = code  # None for this installation's own
+        linker, signature = wasmtime.Linker(engine), wasmtime.FuncType([], [])
+        ffi.wasmtime_linker_define_func_unchecked(
+            *(linker.ptr(), b"sandroom", 8, b"host", 4, signature.ptr()),
+            ctypes.cast(_host, ffi.wasmtime_func_unchecked_callback_t),
+            *(None, _NO_FINALISER),
+        )
+        self.linked = linker.instantiate_pre(module)
+        store = wasmtime.Store(engine)
+        exports: Any = self.linked.instantiate(store).exports(store)
+        self.mailbox: int = exports["mailbox"](store)
+        self.pages: int = exports["memory"].size(store)
+        start = self.mailbox + _Mailbox.build.offset
+        self.build = bytes(exports["memory"].read(store, start, start + 32))
+
+
+class Machine:
+    """For one thread at a time."""
+
+    __slots__ = ("_base", "_context", "_enter", "_memory", "_store", "_usable", "program")
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._usable = True
+        self._store = ffi.wasmtime_store_new(program.engine.ptr(), None, _NO_FINALISER)
+        self._context = ffi.wasmtime_store_context(self._store)
+        instance, trap = ffi.wasmtime_instance_t(), _TrapPointer()
+        if error := ffi.wasmtime_instance_pre_instantiate(
+            program.linked.ptr(), self._context, byref(instance), byref(trap)
+        ):
+            self.close()
+            raise TooManyRoomsError(
+                f"This process cannot hold another isolate: {_message(error)}",
+                "Close some. Each takes 4 GiB of address space and a few of vm.max_map_count.",
+            )
+        item = ffi.wasmtime_extern_t()
+        ffi.wasmtime_instance_export_get(self._context, byref(instance), b"enter", 5, byref(item))
+        self._enter = ffi.wasmtime_func_t.from_buffer_copy(item.of)
+        ffi.wasmtime_instance_export_get(self._context, byref(instance), b"memory", 6, byref(item))
+        self._memory = ffi.wasmtime_memory_t.from_buffer_copy(item.of)
+        data = ffi.wasmtime_memory_data(self._context, byref(self._memory))
+        self._base = ctypes.addressof(data.contents)
+
+    @property
+    def usable(self) -> bool:
+        return self._usable
+
+    @property
+    def size(self) -> int:
+        return int(ffi.wasmtime_memory_data_size(self._context, byref(self._memory)))
+
+    def _address(self, offset: int, size: int) -> int:
+        if offset + size > self.size:
+            raise Crashed("it pointed outside its memory")
+        return self._base + offset
+
+    def read(self, offset: int, size: int) -> bytes:
+        return ctypes.string_at(self._address(offset, size), size)
+
+    def write(self, offset: int, data: bytes) -> None:
+        ctypes.memmove(self._address(offset, len(data)), data, len(data))
+
+    def grow_to(self, size: int) -> None:
+        pages, before = (size - self.size) // PAGE, ctypes.c_uint64()
+        if error := ffi.wasmtime_memory_grow(
+            self._context, byref(self._memory), pages, byref(before)
+        ):
+            raise TooManyRoomsError(f"The host has no memory for the isolate: {_message(error)}")
+
+    def _serve(
+        self, waiting: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
+    ) -> Iterator[int]:
+        """Is resumed for each call of the import, and once more at the end."""
+        box = _Mailbox.from_address(self._base + self.program.mailbox)
+        granted = int(min(_SLICE, meter.gas - meter.used))
+        box.fuel, box.size, box.pages = granted, len(waiting), pages
+        unwinding = False
+        while True:
+            try:
+                yield 0
+                while True:
+                    kind, box.kind = box.kind, 0
+                    if not unwinding:
+                        meter.used += granted - box.fuel
+                    if kind == _OUT_OF_MEMORY:
+                        meter.stop = meter.stop or "memory"
+                    elif not unwinding and not meter.check() and kind == _READS:
+                        self.write(box.data, waiting)
+                    elif not meter.stop and kind == _WRITES:
+                        waiting = answer(self.read(box.data, box.size))
+                        box.size = len(waiting)
+                    if not (meter.stop or unwinding):
+                        box.fuel = granted = int(min(_SLICE, meter.gas - meter.used))
+                        box.stop = _GO_ON
+                    elif not unwinding and kind != _OUT_OF_MEMORY:
+                        box.fuel, box.stop = _GRACE.get(str(meter.stop), _LONG_GRACE), _UNWIND
+                        unwinding = True
+                    elif kind in (_READS, _WRITES):
+                        box.stop = _UNWIND
+                    yield 0
+            except GeneratorExit:
+                return
+            except BaseException as error:
+                meter.raised, meter.stop = meter.raised or error, meter.stop or "raised"
+                if not (unwinding or isinstance(error, Crashed)):
+                    box.fuel, box.stop, unwinding = _LONG_GRACE, _UNWIND, True
+
+    def enter(
+        self, message: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
+    ) -> None:
+        """Runs the guest until it returns. `answer` gets each message that it writes."""
+        outer, trap = getattr(_thread, "server", None), _TrapPointer()
+        server = self._serve(message, meter, pages, answer)
+        next(server)
+        try:
+            self._usable = False
+            _thread.server = server
+            error = ffi.wasmtime_func_call_unchecked(
+                self._context, byref(self._enter), None, 0, byref(trap)
+            )
+        finally:
+            # Ctrl-C is raised as soon as the guest returns, which must not cost it its variables.
+            _thread.server, self._usable = outer, not trap
+        if error or trap:
+            self._usable = False
+            cause = _message(error) if error else wasmtime.Trap._from_ptr(trap).message
+            raise Crashed(cause.rpartition("wasm trap: ")[2].strip()[-200:])
+        next(server)  # counts the last of the gas
+
+    def close(self) -> None:
+        store, self._store, self._usable = self._store, None, False
+        if store:
+            ffi.wasmtime_store_delete(store)
+
+    __del__ = close
+
+
+_TrapPointer = ctypes.POINTER(ffi.wasm_trap_t)
+_NO_FINALISER = ctypes.cast(0, ctypes.CFUNCTYPE(None, ctypes.c_void_p))

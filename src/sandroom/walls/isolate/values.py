@@ -1,0 +1,72 @@
+"""Plain data to and from the guest. guest/isolate/prelude/plain.js is the other end.
+
+Every host writes the same bytes for the same value, since reading them costs the guest gas.
+"""
+
+import base64
+import json
+import re
+import struct
+from typing import Any
+
+from sandroom.api import tagged
+from sandroom.api.tagged import MAX_DEPTH, TAG, tag
+
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+_MAX_ITEMS = 4_000_000  # with the tags, four times what the prelude sends
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
+_serialise = json.JSONEncoder(
+    ensure_ascii=False, separators=(",", ":"), check_circular=False
+).encode
+
+
+def _key_order(item: tuple[str, object]) -> int:
+    """JavaScript lists the keys that are array indexes first."""
+    return min(int(item[0]), 2**32 - 1) if _INDEX.fullmatch(item[0]) else 2**32 - 1
+
+
+def encode(value: object, depth: int = 0) -> object:
+    """TypeError or ValueError if it is not plain data."""
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, int):
+        return value if abs(value) < 2**53 else tag("bigint", f"{value:x}")
+    if isinstance(value, float):
+        if 1e-4 <= abs(value) < 2**53 or str(value) == "0.0":
+            return int(value) if value.is_integer() else value
+        return tag("number", struct.pack(">d", value).hex())
+    if isinstance(value, bytes | bytearray):
+        return tag("bytes", base64.b64encode(value).decode())
+    if depth > MAX_DEPTH:
+        raise ValueError("it is too deep")
+    if isinstance(value, list | tuple):
+        return [encode(item, depth + 1) for item in value]
+    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
+        record = {_key_text(key): encode(item, depth + 1) for key, item in value.items()}
+        if len(record) < len(value):
+            raise ValueError("two of its keys are the same as text")
+        items = sorted(record.items(), key=_key_order)
+        return tag("entries", items) if TAG in record else dict(items)
+    raise TypeError(f"{type(value).__name__} is not plain data")
+
+
+def _key_text(key: str | int) -> str:
+    """As JSON writes it. `str` would give an enum's name, and True with a capital."""
+    return str.__str__(key) if isinstance(key, str) else json.dumps(key)
+
+
+def dumps(message: object) -> bytes:
+    return _serialise(message).encode(errors="backslashreplace")
+
+
+def _count_items(data: bytes) -> int:
+    return data.count(b",") + data.count(b"[") + data.count(b"{")
+
+
+def loads(data: bytes) -> Any:
+    """ValueError if it is malformed, or would take too much memory."""
+    if len(data) > _MAX_ITEMS < _count_items(data) and (
+        _count_items(_STRING.sub(b"", data)) > _MAX_ITEMS
+    ):
+        raise ValueError("it has too many items")
+    return tagged.loads(data)

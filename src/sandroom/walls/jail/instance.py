@@ -1,0 +1,350 @@
+"""One room on a kernel of its own, and the jail around it."""
+
+import asyncio
+import errno
+import os
+import shutil
+import signal
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from sandroom.api.errors import (
+    ConflictError,
+    ImageError,
+    PackageError,
+    RoomClosedError,
+    RoomLostError,
+    SandroomError,
+    WallUnavailableError,
+)
+from sandroom.api.failures import logging_failure
+from sandroom.api.settings import printable
+from sandroom.api.specs import WORKSPACE
+from sandroom.api.threads import to_its_end
+from sandroom.images.bare_root import UPPER
+from sandroom.images.interpreter import VENV
+from sandroom.linux.ids import USER_ID
+from sandroom.protocol import frames
+from sandroom.protocol.guest import GuestConnection
+from sandroom.protocol.stream import OnOutput, Stream
+from sandroom.walls.container import plan
+from sandroom.walls.container.instance import ContainerInstance
+from sandroom.walls.driver import LaunchConfig, Reading
+from sandroom.walls.jail.monitor import Folder, Monitor, Run
+from sandroom.walls.jail.steps import LOWER
+
+T = TypeVar("T")
+_TIMEOUT = 600
+_WARM_UPS = 3
+_ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
+
+
+class Saved(NamedTuple):
+    """A frozen room."""
+
+    folder: Folder
+    next_stream: int
+
+
+class GuestInstance:
+    def __init__(
+        self,
+        monitor: Monitor,
+        jail: ContainerInstance,
+        config: LaunchConfig,
+        scratch: Folder,
+        root: int,
+    ) -> None:
+        """`root` is the id of the user that may read all of the room's files."""
+        self.jail = jail
+        self.config = config
+        self.runner: Stream | None = None  # with the modules imported, until it is handed out
+        self.carried: dict[int, Stream] = {}  # the commands that a restored room had
+        self._monitor = monitor
+        self._scratch = scratch
+        self._root = root
+        self._run: Run | None = None
+        self._turn = asyncio.Lock()
+        self._wants_to_run = True
+        self._is_stopped = False
+        self._stopping: asyncio.Task[None] | None = None
+        self._shelf: tuple[Path, ExitStack] | None = None  # while it is on disk
+        self._waking: asyncio.Task[None] | None = None
+        ours, self._first_channel = socket.socketpair()
+        self.connection = GuestConnection(ours)
+        self.connection.explain_end = self._explain_end
+        jail.connection.on_lost = lambda _: self.connection.lose(self._explain_end())
+
+    def _explain_end(self) -> str:
+        with suppress(OSError):
+            if self.jail.memory_kills():
+                return f"{self._monitor.name} was killed for passing the memory limit"
+        lines = self._run.program.printed.splitlines() if self._run else []
+        telling = [
+            line for line in lines if "panic" in line or line.startswith(("boot:", "roomd:"))
+        ]
+        said = (telling or lines[-1:] or [""])[0][:300]
+        return f"{self._monitor.name} ended" + (f": {said}" if said else "")
+
+    async def _in_time(self, work: Awaitable[T]) -> T:
+        try:
+            return await asyncio.wait_for(work, _TIMEOUT)
+        except TimeoutError:
+            self.connection.lose(f"{self._monitor.name} stopped answering")
+            raise self.connection.failure or RoomLostError("The room was lost.") from None
+
+    async def _start_monitor(self, saved: Path | None, channel: socket.socket) -> None:
+        with channel:
+            starting = self._monitor.start(
+                self.jail, self.config, self._scratch.path, saved, channel
+            )
+            self._run = run = await self._in_time(starting)
+
+        def ended() -> None:
+            if self._run is run:
+                self.connection.lose(self._explain_end())
+
+        run.program.stream.on_end = ended
+
+    async def boot(self, saved: Saved | None) -> None:
+        """A restored room stays frozen."""
+        try:
+            if saved:
+                await self._start_monitor(saved.folder.path, self._first_channel)
+                self.carried = await self.connection.take_over(saved.next_stream)
+            else:
+                greeted = asyncio.ensure_future(self.connection.greeted())
+                greeted.add_done_callback(lambda done: done.cancelled() or done.exception())
+                await self._start_monitor(None, self._first_channel)
+                await greeted
+        except RoomLostError:
+            with suppress(TimeoutError, OSError, SandroomError):
+                if self._run:
+                    await asyncio.wait_for(self._run.program.stream.until(), 1)  # its last words
+            raise WallUnavailableError(f"The room did not start: {self._explain_end()}.") from None
+
+    def expect_activity(self) -> None:
+        """roomd keeps its own watch on memory."""
+
+    def memory_kills(self) -> int:
+        return self.connection.memory_kills
+
+    def measure(self) -> Reading:
+        disk = min(self.connection.disk_used, self.config.disk or 1 << 62)
+        return self.jail.measure()._replace(disk=disk)
+
+    def pause(self) -> None:
+        """From outside, so that it holds whatever the room's kernel does."""
+        self._wants_to_run = False
+        if self._run and not (self._turn.locked() or self._is_stopped or self.connection.failure):
+            self._stopping = self._stopping or asyncio.create_task(self._stop())
+
+    async def _stop(self) -> None:
+        async with self._turn:
+            if self._run and not self._wants_to_run:
+                with suppress(OSError):
+                    await self._run.prepare_to_stop()
+                self.jail.pause()
+                self._is_stopped = True
+            self._stopping = None
+        if self._wants_to_run:
+            self.resume()
+
+    def _go_on(self) -> None:
+        if self._is_stopped:  # a needless SIGCONT can end gVisor
+            self._is_stopped = False
+            self.jail.resume()
+
+    async def warm_up(self, argv: list[str]) -> None:
+        """Only with the host's own programs, since an image's could do anything."""
+        room = self.config
+        if not (room.own_system or room.trees or room.layers):
+            payload = frames.spawn_payload(argv, plan.environment(room), "/", (USER_ID, USER_ID))
+            with logging_failure(f"Warming up {self._monitor.name}"):
+                await self.connection.spawn(payload, lambda *_: None, end_input=True).until()
+
+    async def wait_in_pool(self) -> None:
+        # A restored kernel is slow at its first commands, until it has touched its memory.
+        for _ in range(_WARM_UPS):
+            await self.warm_up(["/usr/bin/true"])
+        self.pause()  # an idle kernel still ticks
+
+    def resume(self) -> None:
+        self._wants_to_run = True
+        if self._shelf and not self._turn.locked():
+            self._waking = self._waking or asyncio.create_task(self._wake())
+        elif not self._turn.locked():
+            self._go_on()
+
+    @asynccontextmanager
+    async def _at_work(self) -> AsyncIterator[None]:
+        try:
+            async with self._turn:
+                self._go_on()
+                yield
+        finally:
+            self.resume() if self._wants_to_run else self.pause()
+
+    async def _wake(self) -> None:
+        async with self._at_work():
+            await self._unshelve()
+            self._waking = None
+
+    async def _unshelve(self) -> None:
+        if not self._shelf or self.connection.failure:
+            self._shelf = None
+            return
+        (folder, holding), self._shelf = self._shelf, None
+        with holding:
+            try:
+                ours, theirs = socket.socketpair()
+                self.connection.plug(ours)
+                await self._start_monitor(folder, theirs)
+                await self.connection.thaw()
+            except (OSError, SandroomError) as error:
+                self.connection.lose(f"it could not be woken from disk ({error!s:.200})")
+            finally:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    async def _write_out(self, *, stays_frozen: bool = False) -> tuple[Path, int]:
+        assert self._run
+        made = Folder(self._scratch.path.parent)  # not yet where the monitor could swap it
+        folder = made.path.rename(self._scratch.path / made.path.name)
+        next_stream = await self.connection.freeze()
+        try:
+            await self._in_time(self._run.save(folder))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            stays_frozen = False
+            raise
+        finally:
+            if not stays_frozen:
+                await self.connection.thaw()
+        return folder, next_stream
+
+    async def shelve(self) -> None:
+        """To disk, until `resume`. Calls wait meanwhile."""
+
+        async def work() -> None:
+            async with self._at_work():
+                if self._shelf or self._wants_to_run:
+                    return
+                with ExitStack() as holding:
+                    holding.enter_context(self.connection.holding_back())
+                    folder, _ = await self._write_out(stays_frozen=True)
+                    run, self._run, self._shelf = self._run, None, (folder, holding.pop_all())
+                assert run
+                self.connection.unplug()
+                run.close()
+                self.jail.connection.signal_room(signal.SIGKILL)
+                await run.program.stream.until()
+
+        await to_its_end(work())
+
+    @asynccontextmanager
+    async def still(self) -> AsyncIterator[None]:
+        async with self._at_work():
+            await to_its_end(self._unshelve())
+            with self.connection.holding_back():
+                self.connection.signal_room_now(signal.SIGSTOP)
+                try:
+                    yield
+                finally:
+                    self.connection.signal_room_now(signal.SIGCONT)
+
+    async def save(self) -> Saved:
+        """While still."""
+
+        async def work() -> Saved:
+            written, next_stream = await self._write_out()
+            kept = Folder(self._scratch.path.parent)
+            written.rename(kept.path)  # which fails if the monitor has put a link in its place
+            return Saved(kept, next_stream)
+
+        return await to_its_end(work())
+
+    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        listing = opened.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
+        failure: Exception | None = None
+
+        def store(number: int, data: bytes) -> None:
+            nonlocal failure
+            try:
+                if listing.tell() > limit + _ENTRY_ALLOWANCE:
+                    raise ImageError("The room's changes are too large.", "Remove sparse files.")
+                if not failure:
+                    listing.write(data if number == 1 else b"")
+            except (OSError, ImageError) as error:
+                failure = error
+
+        argv, ids = ["layer", UPPER, LOWER, ""], (self._root, self._root)
+        payload = frames.spawn_payload(argv, {}, "/", ids, frames.BUILTIN)
+        with self.connection.spawn_now(payload, store) as stream, suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT):
+                await stream.until(lambda: failure)
+        if failure:
+            raise failure
+        if stream.exit_code != 0:
+            cause = os.strerror(stream.exit_code or errno.ETIMEDOUT)
+            raise ConflictError(
+                f"The room's files could not be read: {cause}.", "End its processes first."
+            )
+        listing.flush()
+        return [listing.fileno()]
+
+    async def start_runner(self) -> None:
+        printed, is_ready = bytearray(), False
+
+        def on_output(number: int, data: bytes) -> None:
+            nonlocal is_ready
+            is_ready |= not number
+            printed[:] = (printed + data)[-2000:]
+
+        argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.preloaded", *self.config.preload]
+        env = plan.environment(self.config)
+        payload = frames.spawn_payload(argv, env, WORKSPACE, (USER_ID, USER_ID), frames.DUPLEX)
+        stream = self.connection.spawn(payload, on_output)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_TIMEOUT):
+                await stream.until(lambda: is_ready)
+        if not is_ready:
+            stream.signal(signal.SIGKILL)
+            cause = printable(printed.decode(errors="replace").strip()) or "it was stopped"
+            raise PackageError(f"Preloading {', '.join(self.config.preload)} failed: {cause}")
+        self.runner = stream
+
+    async def fork_interpreter(self, on_output: OnOutput) -> Stream:
+        if not self.runner or self.runner.ended:
+            await self.start_runner()
+        assert self.runner
+        runner, self.runner = self.runner, None
+        runner.on_output = on_output
+        return runner
+
+    async def destroy(self) -> None:
+        steps = AsyncExitStack()  # last in, first out
+        steps.callback(self._scratch.remove)
+        steps.push_async_callback(self._close_monitor)
+        steps.push_async_callback(self.jail.destroy)
+        steps.callback(self._first_channel.close)
+        if self._stopping:  # before the jail's pid can be another's
+            self._stopping.cancel()
+        try:
+            self.connection.close(RoomClosedError("The room is closed."))
+        finally:
+            await to_its_end(steps.aclose())
+
+    async def _close_monitor(self) -> None:
+        """A wake-up that is under way may still start one, so this waits for that."""
+        try:
+            if self._waking:
+                await self._waking
+        finally:
+            if self._run:
+                self._run.close()
+            if self._shelf:
+                self._shelf[1].close()

@@ -1,0 +1,92 @@
+"""LaunchConfig to the steps of guest/boot, which build the room on its own kernel. Pure."""
+
+import resource
+
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.images.bare_root import ROOMD, UPPER
+from sandroom.linux.ids import USER_ID
+from sandroom.walls.container import plan
+from sandroom.walls.driver import LaunchConfig, changes_folder
+
+_HIDDEN = f"{PRIVATE_FOLDER}/private"  # or a search of the room would see every file twice
+LOWER = f"{_HIDDEN}/lower"
+Steps = list[object]
+_DEVICES = {
+    "null": (1, 3),
+    "zero": (1, 5),
+    "full": (1, 7),
+    "random": (1, 8),
+    "urandom": (1, 9),
+    "tty": (5, 0),
+}
+_LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd"}
+_LINKS |= {name: f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout", "stderr"))}
+_SETPCAP = 8
+_OPEN_FILES = 16384
+
+
+def _read_only(source: str, target: str) -> Steps:
+    return ["bind", source, f"/new{target}", "read-only", f"/new{target}"]
+
+
+def _overlay(lower: str, name: str, target: str, options: str) -> Steps:
+    folders = f"lowerdir={lower},upperdir=/disk/upper{name},workdir=/disk/work{name}"
+    return ["mount", "overlay", target, folders + options]
+
+
+def _devices() -> Steps:
+    steps: Steps = ["mkdir", "/disk/dev", 755, 0, "bind", "/disk/dev", "/new/dev"]
+    steps += [
+        w for name, numbers in _DEVICES.items() for w in ("device", f"/new/dev/{name}", *numbers)
+    ]
+    steps += [w for name, target in _LINKS.items() for w in ("link", target, f"/new/dev/{name}")]
+    steps += [
+        "mkdir",
+        "/new/dev/pts",
+        755,
+        0,
+        "mount",
+        "devpts",
+        "/new/dev/pts",
+        "newinstance,ptmxmode=0666,mode=0620",
+    ]
+    return [*steps, "bind", "/disk/shm", "/new/dev/shm"]
+
+
+def files(host: plan.Host, room: LaunchConfig, share: str, *, disk: str, overlay: str) -> Steps:
+    """`disk` and `overlay` are more options for those file systems."""
+    size = f",size={room.disk}" if room.disk else ""
+    steps: Steps = ["mount", "tmpfs", "/disk", f"mode=755{size}{disk}"]
+    for path, mode, owner in plan.disk_folders(host, room, False):
+        steps += ["mkdir", f"/disk/{path}", mode, owner]
+    steps += _overlay(f"{share}/lower", "", "/new", overlay)
+    steps += ["mkdir", f"/new{_HIDDEN}", 700, 0]
+    steps += [*_read_only("/disk/upper", UPPER), *_read_only(f"{share}/lower", LOWER), *_devices()]
+    binds: plan.Binds = []
+    for path in map(
+        str, () if room.own_system else (*host.root.system_folders, *host.root.python.parts)
+    ):
+        if not (path == "/usr" and room.system_layer):
+            binds.append((path, _read_only(f"{share}/lower{path}", path)))
+    for index, mount in enumerate(room.mounts):
+        source, bind = f"{share}/mounts/{index}", Steps()
+        if mount.copy_on_write:
+            steps += _read_only(f"/disk/upper{index}", changes_folder(room, mount))
+            bind = ["mkdir", merged := f"/disk/merged{index}", 755, 0]
+            bind, source = bind + _overlay(source, str(index), merged, overlay), merged
+        bind += ["bind", source, f"/new{mount.target}"]
+        if not (mount.writable or mount.copy_on_write):
+            bind += ["read-only", f"/new{mount.target}"]
+        binds.append((mount.target, bind))
+    return steps + plan.outer_first(binds)
+
+
+def start(host: plan.Host, room: LaunchConfig, limits: dict[int, int]) -> Steps:
+    steps: Steps = ["mount", "proc", "/new/proc", ""]
+    kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
+    if not host.ids.has_range:
+        steps, kept = [*steps, "become-user", f"{USER_ID} 0 1"], []
+    steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
+    options = [f"{name}={value}" for name, value in limits.items()]
+    return [*steps, "exec", ROOMD, 19, *options, f"guest={room.memory or 0}"]

@@ -1,0 +1,253 @@
+"""One agent in its room: its repository, its conversations, and what counts as success."""
+
+import asyncio
+import re
+import time
+
+from msgspec.structs import asdict, replace
+
+from sandroom.api.agents import (
+    GIT_TOKEN,
+    AgentInfo,
+    AgentResult,
+    AgentUsage,
+    Remote,
+    RepositoryError,
+    Setup,
+    check_prompt,
+    check_ref,
+)
+from sandroom.api.capture import Capture, Emit
+from sandroom.api.errors import FileError, InvalidRequestError, NotFoundError, SpawnError
+from sandroom.api.limits import deadline
+from sandroom.api.operations.agents import RunAgent
+from sandroom.api.operations.rooms import Exec
+from sandroom.api.results import Result
+from sandroom.api.specs import Network
+from sandroom.api.tenants import TenantPolicy
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.features import commands
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.workloads.agents.adapter import AgentAdapter
+from sandroom.workloads.agents.probe import refusals, unreadable
+from sandroom.workloads.agents.recipes import ADAPTERS, recipe
+from sandroom.workloads.agents.workspace import Workspace, why_failed
+
+_KEPT_STDERR = 4096
+_MOST_REFUSALS = 3  # of the first request, which some CLIs would retry for ever
+_REMEMBERED_CONVERSATIONS = 1000
+# Its files were removed, or the CLI was killed before it had saved them.
+_LOST = re.compile(r"No conversation found|no rollout found|Session not found")
+
+
+class _Listener(Capture):
+    """Hands stdout to the dialect, and keeps the end of stderr."""
+
+    def __init__(self, adapter: AgentAdapter) -> None:
+        super().__init__(0)
+        self.gave_up = asyncio.get_running_loop().create_future()
+        self._adapter = adapter
+
+    def __call__(self, number: int, data: bytes) -> None:
+        if number == 2:
+            self.kept["stderr"] = (self.kept["stderr"] + data)[-_KEPT_STDERR:]
+        elif not self.gave_up.done():
+            self._adapter.feed(data)
+            if self._adapter.is_hopeless:
+                self.gave_up.set_result(None)
+
+
+def failure(adapter: AgentAdapter, done: Result | None) -> str | None:
+    """Each CLI exits with 0 after a denied edit, so all of these must be looked at."""
+    if done and done.stopped_by:
+        return why_failed(done)
+    if adapter.error or not done:
+        return adapter.error
+    if adapter.denials:
+        return f"{adapter.denials[0].tool} was denied: {adapter.denials[0].text}"
+    if not done.ok:
+        return why_failed(done)
+    return None if adapter.is_finished else "It ended before it had finished its answer."
+
+
+def _difference(total: AgentUsage, earlier: AgentUsage) -> AgentUsage:
+    if total.input_tokens < earlier.input_tokens:  # the CLI has lost count, or said nothing
+        return total
+    return AgentUsage(
+        input_tokens=total.input_tokens - earlier.input_tokens,
+        cached_tokens=max(total.cached_tokens - earlier.cached_tokens, 0),
+        output_tokens=max(total.output_tokens - earlier.output_tokens, 0),
+        cost=total.cost and round(max(total.cost - (earlier.cost or 0), 0), 10),
+    )
+
+
+class LiveAgent:
+    def __init__(self, engine: Engine, room: LinuxRoom, setup: Setup) -> None:
+        self.room = room
+        self._engine = engine
+        self._setup = setup
+        self._workspace = Workspace(room)
+        self._turn = asyncio.Lock()
+        self._remote: Remote | None = None
+        self._totals: dict[str, AgentUsage] = {}  # of each conversation that can be continued
+        self._last: str | None = None
+
+    @property
+    def info(self) -> AgentInfo:
+        return AgentInfo(
+            id=self.room.id,
+            name=self._setup.name,
+            version=recipe(self._setup.name).version,
+            model=self._setup.model,
+            permission_mode=self._setup.mode,
+            state=self.room.state,
+            created=self.room.created,
+            enforced=self.room.enforced,
+        )
+
+    async def _open_door_to(self, remote: Remote | None) -> None:
+        """In place of the last repository's."""
+        room, earlier = self.room, self._remote.rules if self._remote else []
+        network = room.spec.network or Network()
+        allow = [rule for rule in network.allow if rule not in earlier]
+        network = replace(network, allow=(*allow, *(remote.rules if remote else ())))
+        token = remote.token if remote else None
+        secrets = {name: each for name, each in room.spec.secrets.items() if name != GIT_TOKEN}
+        secrets |= {GIT_TOKEN: token} if token else {}
+        room.audit.record("network.changed", allow=network.allow, secrets=list(secrets))
+        room.spec, self._remote = replace(room.spec, network=network, secrets=secrets), remote
+        room.network.set_secret(GIT_TOKEN, token)
+        await room.network.set_network(network)
+
+    async def _clone(self, remote: Remote, ref: str | None) -> None:
+        room, earlier, started = self.room, self._remote, time.time()
+        await self._open_door_to(remote)
+        try:
+            url = remote.site.url(remote.login(room.env.get(GIT_TOKEN, "")))
+            if not (done := await self._workspace.fetch(url, ref)).ok:
+                raise await unreadable(self._engine, room, remote.site, started, why_failed(done))
+            await self._workspace.move_in()
+        except BaseException:
+            if not room.why_closed:
+                await self._open_door_to(earlier)
+            raise
+
+    async def _load(self, op: RunAgent, remote: Remote | None) -> None:
+        if remote:
+            await self._clone(remote, op.ref)
+        elif op.archive is not None:
+            await self._workspace.unpack(op.archive)
+            await self._workspace.move_in()
+            if self._remote:
+                await self._open_door_to(None)
+        else:
+            return
+        self._last = None
+
+    async def _converse(
+        self, adapter: AgentAdapter, argv: list[str], prompt: bytes, timeout: float | None
+    ) -> Result | None:
+        """None if it was hopeless, and so was stopped."""
+        room, site, started = self.room, self._setup.site, time.time()
+        payload, cwd = await commands.command_payload(room, Exec(room=room.id, command=argv))
+        listener = _Listener(adapter)
+        running = asyncio.create_task(
+            commands.run_to_end(room, payload, cwd, prompt, listener, timeout)
+        )
+        try:
+            while not (running.done() or adapter.is_hopeless):
+                patience = None if adapter.was_answered else 1 + (time.time() - started) / 10
+                ends = [running, listener.gave_up]
+                await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
+                if not (adapter.was_answered or adapter.is_hopeless):
+                    reasons = await refusals(self._engine, room, site, started)
+                    if len(reasons) >= (1 if running.done() else _MOST_REFUSALS):
+                        adapter.give_up(f"No request got to the model. {reasons[-1]}")
+            if not running.done():
+                return None
+            adapter.feed(b"\n")
+            return running.result()
+        finally:
+            running.cancel()  # which kills it, with all that it started
+            await asyncio.gather(running, return_exceptions=True)
+
+    def _account(self, adapter: AgentAdapter) -> AgentUsage:
+        """Also notes the conversation. One that the model never joined cannot be continued."""
+        if not (name := adapter.conversation) or not (adapter.was_answered or name in self._totals):
+            return adapter.usage
+        earlier = self._totals.pop(name, AgentUsage())
+        self._totals[name] = adapter.usage if adapter.usage.input_tokens else earlier
+        if len(self._totals) > _REMEMBERED_CONVERSATIONS:
+            del self._totals[next(iter(self._totals))]
+        self._last = name
+        return _difference(adapter.usage, earlier) if adapter.counts_earlier_runs else adapter.usage
+
+    async def _work(
+        self, conversation: str | None, prompt: bytes, timeout: float | None, emit: Emit | None
+    ) -> AgentResult:
+        await self._workspace.begin()
+        adapter = ADAPTERS[self._setup.name](lambda line: emit and emit("stdout", line))
+        argv, started = adapter.command(self._setup, conversation), time.perf_counter()
+        try:
+            done = await self._converse(adapter, argv, prompt, timeout)
+        finally:
+            usage = self._account(adapter)
+        seconds, error, diff = time.perf_counter() - started, failure(adapter, done), ""
+        if conversation and error and not adapter.was_answered and _LOST.search(error):
+            del self._totals[conversation]
+            self._last = None
+            error = "The CLI no longer has that conversation. The next run begins a new one."
+        try:
+            diff = await self._workspace.diff()
+        except (RepositoryError, SpawnError, FileError) as lack:
+            error = f"{error or ''} {lack.message} {lack.hint}".lstrip()
+        return AgentResult(
+            ok=error is None,
+            error=error,
+            text=adapter.text,
+            diff=diff,
+            usage=usage,
+            denials=adapter.denials,
+            events=adapter.events,
+            truncated=adapter.truncated,
+            conversation=adapter.conversation if adapter.conversation in self._totals else None,
+            stopped_by=done.stopped_by if done else None,
+            seconds=seconds,
+        )
+
+    def _remote_of(self, op: RunAgent, policy: TenantPolicy | None) -> Remote | None:
+        if op.repo is None:
+            if op.ref is not None or op.git_token is not None:
+                raise InvalidRequestError("ref and git_token go with a repository's URL.")
+            return None
+        if op.archive is not None:
+            raise InvalidRequestError("Give either repo or archive, not both.")
+        remote = Remote.of(op.repo, op.git_token)
+        check_ref(op.ref)
+        if policy:
+            policy.check_network(Network(allow=remote.rules))
+        return remote
+
+    async def run(
+        self, op: RunAgent, policy: TenantPolicy | None, emit: Emit | None
+    ) -> AgentResult:
+        room, remote = self.room, self._remote_of(op, policy)
+        prompt, timeout = check_prompt(op.prompt), deadline(op.timeout, room.quota.timeout)
+        async with self._turn:
+            if isinstance(op.resume, str) and op.resume not in self._totals:
+                raise NotFoundError(f"This agent has no conversation {op.resume!r:.80}.")
+            room.audit.record("agent.run", prompt=op.prompt, repo=remote and remote.site.url())
+            room.hold()
+            try:
+                await self._load(op, remote)
+                conversation = self._last if op.resume is True else op.resume or None
+                result = await self._work(conversation, prompt, timeout, emit)
+            except BaseException as error:
+                code = getattr(error, "code", "interrupted")
+                room.audit.record_end("agent.run.failed", error=code)
+                raise
+            finally:
+                room.release()
+        outcome = {"ok": result.ok, "stopped_by": result.stopped_by, "denials": len(result.denials)}
+        room.audit.record_end("agent.run.done", **outcome, **asdict(result.usage))
+        return result

@@ -1,0 +1,161 @@
+"""The room in which one step runs."""
+
+import asyncio
+import posixpath
+import stat
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from sandroom.api.capture import Capture, Emit
+from sandroom.api.errors import ImageError, InvalidRequestError
+from sandroom.api.images import FILES, Contents, absolute
+from sandroom.api.limits import Limits
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import WORKSPACE, Mount, RoomSpec
+from sandroom.api.tenants import TenantPolicy
+from sandroom.api.units import format_size
+from sandroom.images import apt_layer
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.features import commands
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.packages import MAX_LAYER
+from sandroom.rooms.provision import exists, image_user, make_owned_folder
+from sandroom.rooms.users import DEFAULT_USER, User
+from sandroom.workloads.builds.progress import Transcript
+
+SCRATCH = posixpath.dirname(FILES)  # no layer takes it in
+NO_TRACES = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
+_LIMITS = {"memory": 4 << 30, "cpus": None, "processes": 2048, "timeout": 3600, "lifetime": 7200}
+_MOST_DENIALS = 5
+
+
+class Job(NamedTuple):
+    """What the steps of one build share."""
+
+    engine: Engine
+    tenant: str
+    wall: str
+    limits: Limits
+    policy: TenantPolicy | None
+    emit: Emit | None
+
+
+class BuildContainer:
+    def __init__(self, job: Job, room: LinuxRoom) -> None:
+        self.job = job
+        self.room = room
+        self.contents = room.exec_defaults.contents
+        self.administrator = commands.administrator(room)
+
+    async def user(self, name: str = "") -> User:
+        """By default, the one that the image's rooms have."""
+        name = name or self.contents.config.user or "root" * (self.contents.base is not None)
+        return await image_user(self.room, name) if name else DEFAULT_USER
+
+    async def call(self, name: str, path: str, *words: object, **more: Any) -> bytes:
+        """One of roomd's file calls."""
+        return await commands.call_helper(self.room, self.administrator, name, path, *words, **more)
+
+    async def exists(self, path: str) -> bool:
+        return await exists(self.room, path)
+
+    async def make_folder(self, path: str, owner: User) -> None:
+        await make_owned_folder(self.room, path, owner)
+
+    async def _payload(
+        self, command: str | Sequence[str], user: User, cwd: str | None, env: Mapping[str, str]
+    ) -> tuple[bytes, str]:
+        self.room.exec_defaults = replace(self.room.exec_defaults, user=User(user.ids, {}))
+        own = {name: self.contents.config.env.get(name, text) for name, text in user.env.items()}
+        words = command if isinstance(command, str) else list(command)
+        op = ops.Exec(room=self.room.id, command=words, cwd=cwd, env={**own, **env})
+        return await commands.command_payload(self.room, op)
+
+    async def ask(self, *argv: str) -> str | None:
+        """What it prints, if it succeeds."""
+        payload, cwd = await self._payload(argv, self.administrator, "/", NO_TRACES)
+        result = await commands.run_to_end(self.room, payload, cwd, b"", Capture(4096), 60)
+        return result.stdout.strip() if result.ok else None
+
+    async def run(
+        self,
+        command: str | Sequence[str],
+        user: User,
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] = {},
+    ) -> None:
+        room, transcript = self.room, Transcript(self.job.emit)
+        room.audit.record("exec", command=command)
+        payload, cwd = await self._payload(command, user, cwd, env)
+        result = await commands.run_to_end(room, payload, cwd, b"", transcript, room.quota.timeout)
+        output = transcript.finish()
+        if result.stopped_by:
+            raise ImageError(
+                f"It was stopped by limits.{result.stopped_by}.{output}",
+                "Pass larger limits to Image.build().",
+            )
+        if not result.ok:
+            raise ImageError(
+                f"It failed with exit code {result.exit_code}.{output}", await self._hint(output)
+            )
+
+    async def _hint(self, output: str) -> str:
+        job, room = self.job, self.room
+        denials = await job.engine.records.query(
+            lambda db: db.events(job.tenant, room.id, "network.denied", 100)
+        )
+        rules = {event.detail["rule"] for event in denials if event.detail.get("rule")}
+        if (disk := room.quota.disk) and (
+            "No space left" in output or room.instance.measure().disk > disk * 0.99
+        ):
+            return f"A step can write {format_size(disk)}. Split it, or raise limits.disk."
+        if job.engine.settings.offline:
+            return "SANDROOM_OFFLINE keeps the package registries shut."
+        if rules:
+            return (
+                f"It was denied {', '.join(sorted(rules)[:_MOST_DENIALS])}. To allow a host, use "
+                "network= on .run() or from_dockerfile(), or --allow."
+            )
+        if "Permission denied" in output and room.enforced.root_user:
+            return 'If it needs root, use .run(..., user="root"), or USER root.'
+        return "Earlier steps stay cached: correct this one and build again."
+
+    async def result(self) -> Contents:
+        return await self.job.engine.layers.capture(self.room)
+
+
+def is_in_usr(contents: Contents, path: str) -> bool:
+    """Or could lead there. Making the host's /usr writable takes seconds, the first time."""
+    path = absolute(posixpath.join(contents.config.workdir or WORKSPACE, path))
+    return path == "/" or path.startswith(("/usr", "/bin", "/sbin", "/lib"))
+
+
+@asynccontextmanager
+async def build_container(
+    job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
+) -> AsyncIterator[BuildContainer]:
+    defaults = _LIMITS | {"disk": min(MAX_LAYER, job.engine.layers.blob_store.max_size)}
+    # Each step picks its own user, and may be the one that adds the image's.
+    start = replace(contents, config=replace(contents.config, user="", workdir=""))
+    if may_change_usr and contents.base is None and await asyncio.to_thread(apt_layer.is_possible):
+        start = replace(start, changes_usr=True)
+    spec = RoomSpec(wall=job.wall, limits=job.limits, mounts=tuple(mounts))
+    room = await job.engine.open_for_work(job.tenant, spec, defaults, start)
+    try:
+        room.hold()
+        workdir = absolute(contents.config.workdir or room.exec_defaults.workdir)
+        room.exec_defaults = replace(room.exec_defaults, contents=contents, workdir=workdir)
+        container = BuildContainer(job, room)
+        if not await container.exists(workdir):
+            with suppress(InvalidRequestError):
+                await container.make_folder(workdir, await container.user())
+            await container.make_folder(workdir, container.administrator)
+        open_to_all = f"{stat.S_IFDIR | 0o1777} 0 0 -1 -1\0{SCRATCH}\0\0"
+        await container.call("fill", "/", "-1 -1 -1", stdin=open_to_all.encode())
+        yield container
+    finally:
+        await room.close()

@@ -1,0 +1,192 @@
+"""Applies steps to an image. Each result is cached under its parent and its own content."""
+
+import re
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from sandroom.api import images as model
+from sandroom.api.audit import without_logins
+from sandroom.api.capture import Emit
+from sandroom.api.errors import DiskFullError, FileError, ImageError, SandroomError
+from sandroom.api.images import Contents, ImageInfo, Step
+from sandroom.api.operations.images import BuildImage, Built
+from sandroom.api.settings import printable
+from sandroom.api.tenants import TenantPolicy
+from sandroom.images import oci
+from sandroom.images.interpreter import find_interpreter
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.snapshots.images import Images, find_image, image_id, open_image
+from sandroom.storage import cache
+from sandroom.storage.catalog import Record
+from sandroom.storage.uploads import UploadMissing, Uploads
+from sandroom.workloads.builds import copying, installers
+from sandroom.workloads.builds.build_container import SCRATCH, Job, build_container, is_in_usr
+from sandroom.workloads.builds.progress import say
+from sandroom.workloads.builds.registries import open_network
+
+_KEY_FORMAT = 1
+
+
+def _configure(contents: Contents, step: model.Configure) -> Contents:
+    env = dict(contents.config.env)
+    for name, value in step.env.items():
+        earlier = installers.search_path(contents) if name == "PATH" else env.get(name, "")
+        own_name = rf"\${re.escape(name)}\b|\$\{{{re.escape(name)}\}}"
+        env[name] = earlier.join(re.split(own_name, value)) if step.extends else value
+        if len(env[name]) > model.MAX_TEXT:
+            raise ImageError(f"{name:.80} is longer than 128 KiB.", "Put it in a file.")
+    stated = {name: getattr(step, name) for name in ("user", "shell", "entrypoint", "cmd")}
+    stated = {name: value for name, value in stated.items() if value is not None}
+    return replace(contents, config=replace(contents.config, env=env, **stated))
+
+
+async def _workdir(job: Job, contents: Contents, step: model.Workdir) -> Contents:
+    async with build_container(
+        job, contents, may_change_usr=is_in_usr(contents, step.path)
+    ) as container:
+        path = model.absolute(container.room.path(step.path))
+        if not await container.exists(f"{path}/."):
+            await container.make_folder(path, await container.user(step.owner))
+            contents = await container.result()
+    return replace(contents, config=replace(contents.config, workdir=path))
+
+
+async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
+    async with build_container(job, contents, may_change_usr=True) as container:
+        command = step.command
+        if isinstance(command, str) and command.startswith("#!"):
+            await container.call("write", f"{SCRATCH}/script", 0, 0o755, stdin=command.encode())
+            command = (f"{SCRATCH}/script",)
+        await open_network(container, step.network)
+        await container.run(
+            command, await container.user(step.user), cwd=step.cwd or None, env=step.env
+        )
+        return await container.result()
+
+
+_WORKERS: dict[type[Step], Callable[[Job, Contents, Any], Awaitable[Contents]]] = {
+    model.Workdir: _workdir,
+    model.Run: _run,
+    model.Copy: copying.copy,
+    model.CopyFrom: copying.copy_from,
+    model.Pip: installers.pip,
+    model.Npm: installers.npm,
+    model.Conda: installers.conda,
+    model.Apt: installers.apt,
+}
+
+
+def _failure(label: str, error: SandroomError) -> SandroomError:
+    message, hint = f"{label}: {error.message}", error.hint
+    if isinstance(error, FileError) and error.filename:  # in the step's room, not on the host
+        is_generic = hint == error.default_hint and not isinstance(error, DiskFullError)
+        return ImageError(message, "Check the step's paths." if is_generic else hint)
+    error.message, error.args = message, (message,)
+    return error
+
+
+class Builder:
+    def __init__(self, engine: Engine) -> None:
+        self.images = Images(engine.settings, engine.layers)
+        self.uploads = Uploads(engine.layers.blob_store)
+        self._engine = engine
+
+    @cached_property
+    def _host_python(self) -> str:
+        return find_interpreter(self._engine.settings.python).name
+
+    def describe(self, record: Record) -> ImageInfo:
+        return ImageInfo(
+            name="" if model.is_image_id(record.name) else record.name,
+            id=image_id(record.contents),
+            created=record.created,
+            size=record.size_in(self._engine.layers.blob_store),
+            base="host" if record.contents.base is None else "own",
+            architecture=oci.this_architecture(),
+            config=record.contents.config,
+        )
+
+    def _key(self, tenant: str, contents: Contents, step: Step) -> str:
+        step = replace(step, label="")
+        if isinstance(step, model.CopyFrom):  # a name can come to mean another image
+            source = find_image(self._engine.layers.catalog, tenant, step.image)
+            step = replace(step, image=image_id(source.contents))
+        python = self._host_python if contents.base is None else ""
+        return f"step {cache.digest(_KEY_FORMAT, contents, python, step)}"
+
+    def _skip_cached(
+        self, tenant: str, contents: Contents, steps: Sequence[Step]
+    ) -> tuple[Contents, int]:
+        for number, step in enumerate(steps):
+            if isinstance(step, model.Configure):
+                contents = _configure(contents, step)
+            elif record := self.images.cached(tenant, self._key(tenant, contents, step)):
+                contents = record.contents
+            else:
+                return contents, number
+        return contents, len(steps)
+
+    def _missing(self, tenant: str, steps: Sequence[Step]) -> tuple[str, ...]:
+        digests = dict.fromkeys(filter(None, (getattr(step, "upload", None) for step in steps)))
+        return tuple(digest for digest in digests if not self.uploads.has(tenant, digest))
+
+    async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:
+        if isinstance(step, model.Configure):
+            return _configure(contents, step)
+        key = await self._engine.layers.ask(self._key, job.tenant, contents, step)
+        label = printable(without_logins(step.label or type(step).__name__.lower()))
+        label = label if len(label) <= 200 else f"{label[:200]}…"
+        async with self.images.turn(job.tenant, key):
+            if not rebuild and (record := self.images.cached(job.tenant, key)):
+                return record.contents
+            await self._engine.admission.enter(job.tenant, job.policy)
+            say(job.emit, label)
+            started = time.monotonic()
+            try:
+                contents = await _WORKERS[type(step)](job, contents, step)
+            except SandroomError as error:
+                raise _failure(label, error) from None
+            finally:
+                self._engine.admission.leave(job.tenant)
+            await self.images.remember(job.tenant, key, contents)
+        if (seconds := time.monotonic() - started) >= 1:
+            say(job.emit, f"  done in {seconds:.1f} s")
+        return contents
+
+    def _check_policy(self, tenant: str, policy: TenantPolicy, op: BuildImage) -> None:
+        for step in op.steps:
+            if isinstance(step, model.Install):
+                policy.check_registries()
+            elif isinstance(step, model.Run):  # which can do without the registries
+                policy.check_network(replace(step.network, registries=False))
+        if op.name is not None:
+            names = {record.name for record in self.images.named(tenant)}
+            policy.check_count("image", len(names - {model.image_name(op.name)}))
+
+    async def build(
+        self, tenant: str, policy: TenantPolicy | None, op: BuildImage, emit: Emit | None
+    ) -> Built:
+        layers = self._engine.layers
+        if op.name is not None:
+            model.check_image_name(op.name)
+        wall = self._engine.linux_wall_for(tenant, op.wall, "build an image")
+        if policy:
+            await layers.ask(self._check_policy, tenant, policy, op)
+        self._engine.sweep_once()
+        job = Job(self._engine, tenant, wall, op.limits, policy, emit)
+        async with self.images.at_work():
+            contents, done = await open_image(layers, tenant, op.base), 0
+            if not op.rebuild:
+                contents, done = await layers.ask(self._skip_cached, tenant, contents, op.steps)
+            if missing := self._missing(tenant, op.steps[done:]):
+                return Built(missing=missing)
+            for number, step in enumerate(op.steps[done:], done):
+                try:
+                    contents = await self._apply(job, contents, step, op.rebuild)
+                except UploadMissing:  # another build of the tenant's has removed it
+                    return Built(missing=self._missing(tenant, op.steps[number:]))
+            return Built(image=self.describe(await self.images.keep(tenant, contents, op.name)))

@@ -1,0 +1,259 @@
+"""Puts files into a step's room, from an upload or from another image.
+
+roomd writes them, inside the room, so an image needs no tools and its symlinks lead nowhere else.
+guest/roomd/cargo.h describes the stream.
+"""
+
+import asyncio
+import errno
+import fnmatch
+import posixpath
+import re
+import stat
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+from sandroom.api.capture import Capture
+from sandroom.api.errors import ImageError, file_error
+from sandroom.api.images import Contents, Copy, CopyFrom, Placing, absolute
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.rooms.features import commands
+from sandroom.rooms.features.files import parse_listing
+from sandroom.rooms.features.watchdog import Watchdog
+from sandroom.rooms.snapshots.images import open_image
+from sandroom.rooms.users import DEFAULT_USER
+from sandroom.storage.blob_store import TOO_LARGE
+from sandroom.storage.uploads import Uploads
+from sandroom.workloads.builds.build_container import (
+    BuildContainer,
+    Job,
+    build_container,
+    is_in_usr,
+)
+
+_CHUNK = 1 << 20
+_LONGEST_NAME = 4000
+_NOBODY = 65534
+_RESERVED = (PRIVATE_FOLDER, "/dev", "/proc")
+_WILDCARD = re.compile(r"[*?[]")
+_KINDS = {
+    tarfile.REGTYPE: stat.S_IFREG,
+    tarfile.LNKTYPE: stat.S_IFREG,
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+_LONG_FIELDS = {tarfile.GNUTYPE_LONGNAME: "name", tarfile.GNUTYPE_LONGLINK: "linkname"}
+_FROM_THE_ROOT = "A source in another image starts at its root, not at its WORKDIR."
+_SEVERAL = "There are several files, so the target must be a folder.", "End it with a slash."
+
+
+def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """One by one: tarfile would read an extended header of any size into memory."""
+    long: dict[str, str] = {}
+    while any(block := file.read(tarfile.BLOCKSIZE)):
+        entry = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
+        if entry.type in _LONG_FIELDS and 0 < entry.size <= _LONGEST_NAME:
+            text = file.read(entry.size).partition(b"\0")[0]
+            long[_LONG_FIELDS[entry.type]] = text.decode(errors="surrogateescape")
+        elif entry.type in _KINDS and entry.size >= 0:
+            while long:
+                setattr(entry, *long.popitem())
+            yield entry
+        else:
+            raise tarfile.HeaderError
+        file.read(-file.tell() % tarfile.BLOCKSIZE)
+
+
+def _inside(name: str) -> str:
+    if ".." in name.split("/"):
+        raise ImageError(f"An entry points outside its root: {name!r:.200}.")
+    return name.strip("/") or "."
+
+
+def from_tar(file: IO[bytes], only_name: str | None) -> Iterator[bytes]:
+    now = int(time.time())
+    try:
+        for count, entry in enumerate(_headers(file)):
+            if only_name and count:
+                raise ImageError(*_SEVERAL)
+            left = entry.size * entry.isreg()
+            uid, gid = (n if 0 <= n <= _NOBODY else _NOBODY for n in (entry.uid, entry.gid))
+            mode = _KINDS[entry.type] | entry.mode & 0o7777
+            link = _inside(entry.linkname) if entry.islnk() else entry.linkname * entry.issym()
+            name = only_name or _inside(entry.name)
+            header = f"{mode} {left} {entry.mtime or now} {uid} {gid}\0{name}\0{link}\0"
+            yield header.encode(errors="surrogateescape")
+            while left:
+                if not (chunk := file.read(min(left, _CHUNK))):
+                    raise tarfile.ReadError
+                left -= len(chunk)
+                yield chunk
+    except tarfile.TarError:
+        raise ImageError(
+            "The upload is damaged, or is not a tar archive in GNU's format."
+        ) from None
+
+
+def _gather(pieces: Iterator[bytes]) -> bytes:
+    gathered = bytearray()
+    while len(gathered) < _CHUNK and (piece := next(pieces, None)):
+        gathered += piece
+    return bytes(gathered)
+
+
+async def fill(
+    container: BuildContainer,
+    folder: str,
+    pieces: Iterator[bytes],
+    owner: str | None,
+    mode: int | None = None,
+) -> None:
+    room, printed = container.room, Capture(4096)
+    uid, gid = (-1, -1) if room.enforced.root_user else DEFAULT_USER.ids
+    if owner is not None:
+        uid, gid = await _owner(container, owner)
+    forced = f"{uid} {gid} {-1 if mode is None else mode}"
+    payload = commands.helper_payload(container.administrator, "fill", f"{folder}/", forced)
+    stream = room.instance.connection.spawn(payload, printed)
+    watchdog = Watchdog(room, stream, room.quota.timeout)
+    try:
+        while not stream.ended and (data := await asyncio.to_thread(_gather, pieces)):
+            await stream.write(data)
+        stream.end_input()
+        await stream.until()
+    finally:
+        watchdog.cancel()
+    path = posixpath.normpath(
+        posixpath.join(folder, printed.kept["stdout"].decode(errors="replace"))
+    )
+    commands.check_helper(stream.exit_code or 0, path)
+
+
+async def _owner(container: BuildContainer, name: str) -> tuple[int, int]:
+    is_bare_id = name.isdecimal()  # which stands for the group too, as in Docker
+    return (await container.user(f"{name}:{name}" if is_bare_id else name)).ids
+
+
+async def _destination(container: BuildContainer, step: Placing) -> tuple[str, str | None]:
+    """(folder, the name that an only file takes)"""
+    path = container.room.path(step.target)
+    normal = absolute(path)
+    if "/" + normal.split("/")[1] in _RESERVED:
+        raise ImageError(f"An image cannot hold {normal}.", "Pick another target.")
+    if path.endswith(("/", "/.")) or await container.exists(f"{path}/."):
+        return normal, None
+    return posixpath.dirname(normal), posixpath.basename(normal)
+
+
+async def unpack_upload(
+    container: BuildContainer,
+    upload: str,
+    folder: str,
+    name: str | None,
+    owner: str | None,
+    mode: int | None,
+) -> None:
+    with Uploads(container.job.engine.layers.blob_store).open(container.job.tenant, upload) as file:
+        await fill(container, folder, from_tar(file, name), owner, mode)
+
+
+async def copy(job: Job, contents: Contents, step: Copy) -> Contents:
+    async with build_container(
+        job, contents, may_change_usr=is_in_usr(contents, step.target)
+    ) as container:
+        folder, name = await _destination(container, step)
+        await unpack_upload(container, step.upload, folder, name, step.owner, step.mode)
+        return await container.result()
+
+
+async def _children(container: BuildContainer, folder: str) -> list[str]:
+    try:
+        listing = await container.call("list", folder, 0, limit=32 << 20)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [entry.path for entry in parse_listing(listing, folder) if entry.path not in _RESERVED]
+
+
+async def _matches(container: BuildContainer, pattern: str) -> list[str]:
+    paths = ["/"]
+    for part in filter(None, absolute(pattern).split("/")):
+        if _WILDCARD.search(part):
+            found = [child for path in paths for child in await _children(container, path)]
+            glob = part.replace("[^", "[!")
+            paths = [p for p in found if fnmatch.fnmatchcase(posixpath.basename(p), glob)]
+        else:
+            paths = [posixpath.join(path, part) for path in paths]
+    return [path for path in paths if await container.exists(path)]
+
+
+async def _dump(
+    container: BuildContainer, path: str, name: str, follow: bool, file: IO[bytes]
+) -> None:
+    room, limit = container.room, container.job.engine.layers.blob_store.max_size
+    failures: list[Exception] = []
+
+    def save(number: int, data: bytes) -> None:
+        try:
+            if file.tell() > limit:  # a sparse file can be larger than any disk
+                raise ImageError(f"{path} is too large.", TOO_LARGE)
+            if number == 1 and not failures:
+                file.write(data)
+        except (OSError, ImageError) as error:
+            failures[:] = [error]
+            stream.signal(9)
+
+    payload = commands.helper_payload(container.administrator, "dump", path, name, int(follow))
+    stream = room.instance.connection.spawn(payload, save, end_input=True)
+    watchdog = Watchdog(room, stream, room.quota.timeout)
+    try:
+        await stream.until()
+    finally:
+        watchdog.cancel()
+    if failures:
+        raise failures[0]
+    commands.check_helper(stream.exit_code or 0, path)
+
+
+async def carry_over(
+    source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: Placing
+) -> None:
+    folder, only_name = await _destination(container, step)
+    with tempfile.TemporaryFile(dir=container.job.engine.layers.blob_store.scratch) as file:
+        for path in paths:
+            if only_name and len(paths) > 1:
+                raise ImageError(*_SEVERAL)
+            if await source.exists(f"{path}/."):
+                folder, only_name = posixpath.join(folder, only_name or ""), None
+                if path != "/":
+                    await _dump(source, path, ".", True, file)
+                    continue
+                for child in await _children(source, path):
+                    await _dump(source, child, child[1:], False, file)
+            else:
+                await _dump(source, path, only_name or posixpath.basename(path), True, file)
+        file.seek(0)
+        await fill(container, folder, iter(lambda: file.read(_CHUNK), b""), step.owner, step.mode)
+
+
+async def copy_from(job: Job, contents: Contents, step: CopyFrom) -> Contents:
+    origin = await open_image(job.engine.layers, job.tenant, step.image)
+    async with (
+        build_container(job, origin) as source,
+        build_container(
+            job, contents, may_change_usr=is_in_usr(contents, step.target)
+        ) as container,
+    ):
+        paths: list[str] = []
+        for pattern in step.sources:
+            found = await _matches(source, pattern)
+            if not found and not _WILDCARD.search(pattern):
+                raise file_error(errno.ENOENT, pattern, hint=_FROM_THE_ROOT)
+            paths += found
+        if not paths:
+            raise file_error(errno.ENOENT, step.sources[0], hint=_FROM_THE_ROOT)
+        await carry_over(source, paths, container, step)
+        return await container.result()

@@ -1,0 +1,203 @@
+"""Takes in an image with a system of its own, from uploads or from a registry."""
+
+import asyncio
+import gzip
+import tempfile
+import time
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import IO
+
+import zstandard
+
+from sandroom.api.audit import Audit
+from sandroom.api.capture import Emit
+from sandroom.api.errors import ImageError, NotFoundError
+from sandroom.api.images import Contents, ImageInfo
+from sandroom.api.operations.images import Built, ImportImage, PullImage
+from sandroom.api.tenants import TenantPolicy
+from sandroom.api.threads import to_its_end
+from sandroom.api.units import format_size
+from sandroom.images import oci
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.snapshots.images import find_image, image_id
+from sandroom.storage.blob_store import TOO_LARGE
+from sandroom.storage.uploads import UploadMissing
+from sandroom.workloads.builds.builder import Builder
+from sandroom.workloads.builds.progress import say
+
+_CHUNK = 1 << 20
+_AT_ONCE = 3
+_KEPT_FOR = 86400
+Fetch = Callable[[int], Awaitable[IO[bytes]]]  # a layer's number, to its compressed form
+
+
+def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    magic = file.read(4)
+    file.seek(0)
+    read = file.read
+    if magic.startswith(b"\x1f\x8b"):
+        read = gzip.GzipFile(fileobj=file, mode="rb").read
+    elif magic == zstandard.FRAME_HEADER:
+        read = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True).read
+    try:
+        yield from iter(lambda: read(_CHUNK), b"")
+    except (gzip.BadGzipFile, EOFError, zlib.error, zstandard.ZstdError) as error:
+        raise ImageError(f"A layer is damaged: {error}.") from None
+
+
+class Intake:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._builder = engine.part(Builder)
+        self._images = self._builder.images
+        self._blob_store = engine.layers.blob_store
+
+    def _too_large(self) -> ImageError:
+        return ImageError(
+            f"The image is larger than {format_size(self._blob_store.max_size)}.", TOO_LARGE
+        )
+
+    async def _lacking(self, tenant: str, digests: Sequence[str]) -> dict[str, int]:
+        """Each layer that the tenant does not have, with its number."""
+        owned = await asyncio.to_thread(self._images.blobs_of, tenant)
+        return {digest: number for number, digest in enumerate(digests) if digest not in owned}
+
+    async def _store(self, tenant: str, lacking: dict[str, int], fetch: Fetch) -> None:
+        places, left, stopped = asyncio.Semaphore(_AT_ONCE), self._blob_store.max_size, False
+
+        def counted(file: IO[bytes]) -> Iterator[bytes]:
+            nonlocal left
+            for chunk in _decompressed(file):
+                left -= len(chunk)
+                if left < 0 or stopped:
+                    raise self._too_large()
+                yield chunk
+
+        def add(file: IO[bytes], digest: str) -> None:
+            with file:
+                self._blob_store.add(counted(file), digest)
+
+        async def store(digest: str) -> None:
+            async with places:
+                await asyncio.to_thread(add, await fetch(lacking[digest]), digest)
+            # So that a pull that is cut off need not fetch it again.
+            expires = time.time() + _KEPT_FOR
+            layer = Contents(layers=(digest,))
+            await to_its_end(self._images.remember(tenant, f"layer {digest}", layer, expires))
+
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for digest in lacking:
+                    tasks.create_task(store(digest))
+        except ExceptionGroup as group:
+            if isinstance(group.exceptions[0], OSError):  # such as a full disk
+                self._release(tenant, lacking)
+            raise group.exceptions[0] from None
+        finally:
+            stopped = True
+
+    def _release(self, tenant: str, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._engine.layers.catalog.steps.remove(tenant, f"layer {digest}")
+
+    async def _unpack(self, tenant: str, contents: Contents, emit: Emit | None) -> ImageInfo:
+        """Now, so that a bad layer shows before the image exists."""
+        say(emit, f"unpacking {format_size(self._blob_store.size_of(contents.blobs))}")
+        try:
+            await self._engine.layers.trees(contents)
+            record = await self._images.keep(tenant, contents)
+        except (ImageError, OSError):
+            self._release(tenant, contents.blobs)
+            raise
+        self._release(tenant, contents.blobs)
+        return self._builder.describe(record)
+
+    async def take_in(self, tenant: str, op: ImportImage, emit: Emit | None) -> Built:
+        contents = Contents(base=tuple(layer.uncompressed for layer in op.layers), config=op.config)
+        uploads = self._builder.uploads
+
+        async def fetch(number: int) -> IO[bytes]:
+            return uploads.open(tenant, op.layers[number].upload)
+
+        self._engine.sweep_once()
+        async with self._images.at_work():
+            with suppress(NotFoundError, ImageError):
+                layers = self._engine.layers
+                record = await layers.ask(find_image, layers.catalog, tenant, image_id(contents))
+                if all(map(self._blob_store.has, contents.blobs)):
+                    return Built(image=self._builder.describe(record))
+            async with self._images.turn(tenant, image_id(contents)):
+                lacking = await self._lacking(tenant, contents.blobs)
+                needed = [op.layers[number].upload for number in lacking.values()]
+                if missing := tuple(d for d in needed if not uploads.has(tenant, d)):
+                    return Built(missing=missing)
+                try:
+                    await self._store(tenant, lacking, fetch)
+                except UploadMissing:  # another import of the tenant's has removed it
+                    return Built(missing=tuple(needed))
+                except ImageError:
+                    self._release(tenant, contents.blobs)
+                    raise
+                return Built(image=await self._unpack(tenant, contents, emit))
+
+    async def _download(
+        self,
+        tenant: str,
+        policy: TenantPolicy | None,
+        reference: oci.Reference,
+        op: PullImage,
+        emit: Emit | None,
+    ) -> Contents:
+        if self._engine.settings.offline:
+            raise ImageError(
+                f"SANDROOM_OFFLINE forbids pulling {reference}.",
+                "Unset it, or import the image from an archive.",
+            )
+        from sandroom.images import pulling
+
+        audit = Audit(self._engine.records.journal.append, tenant, "")
+        audit.record("image.pull", reference=str(reference))
+        say(emit, f"pulling {reference}")
+        async with pulling.connect(reference, op.login, policy) as registry:
+            manifest, label = await registry.manifest(), str(reference)
+            digest, layers = oci.config_of(manifest, label).digest, manifest.layers or []
+            data = await registry.document(f"blobs/{digest}", "its configuration")
+            config, blobs = oci.read_config(
+                data, digest, len(layers), oci.this_architecture(), label
+            )
+            if sum(layer.size for layer in layers) > self._blob_store.max_size:
+                raise self._too_large()
+
+            async def fetch(number: int) -> IO[bytes]:
+                say(
+                    emit,
+                    f"  layer {number + 1} of {len(layers)}, {format_size(layers[number].size)}",
+                )
+                file = tempfile.TemporaryFile(dir=self._blob_store.scratch)  # noqa: SIM115
+                try:
+                    await registry.download(layers[number], file)
+                except BaseException:
+                    with suppress(OSError):
+                        file.close()
+                    raise
+                return file
+
+            await self._store(tenant, await self._lacking(tenant, blobs), fetch)
+        return Contents(base=tuple(blobs), config=config)
+
+    async def pull(
+        self, tenant: str, policy: TenantPolicy | None, op: PullImage, emit: Emit | None
+    ) -> ImageInfo:
+        reference = oci.full_reference(op.reference, self._engine.settings.registry)
+        key = f"pull {reference}"
+        self._engine.sweep_once()
+        async with self._images.at_work(), self._images.turn(tenant, key):
+            if not op.refresh and (record := self._images.cached(tenant, key)):
+                return self._builder.describe(await self._images.keep(tenant, record.contents))
+            contents = await self._download(tenant, policy, reference, op, emit)
+            image = await self._unpack(tenant, contents, emit)
+            await self._images.remember(tenant, key, contents)
+            return image

@@ -1,0 +1,84 @@
+"""The empty cluster that every PostgreSQL room starts on. initdb makes it once, in a room."""
+
+import asyncio
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import UnsupportedError
+from sandroom.api.images import Contents
+from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import printable
+from sandroom.api.specs import WORKSPACE, RoomSpec
+from sandroom.images.tools.postgres import Installation, find_postgres
+from sandroom.rooms.engine import Engine
+from sandroom.rooms.features import commands
+from sandroom.storage import cache
+from sandroom.storage.catalog import Record, SnapshotRecord
+
+_SHARED = ""  # the owner of its record. No tenant has this name, so none can replace it.
+_CLUSTER = f"{WORKSPACE}/postgres"
+_INITDB = ["-U", "postgres", "-E", "UTF8", "--locale=C.UTF-8", "--wal-segsize=1", "--no-sync"]
+_FILES = {
+    # Only the room's own processes can reach the socket.
+    "pg_hba.conf": "local all all trust\nhost all all 127.0.0.1/32 scram-sha-256\n",
+    # The disk is memory, so no write is torn or lost, and a short log makes a small fork.
+    "postgresql.conf": """
+listen_addresses = '127.0.0.1'
+timezone = 'UTC'
+log_timezone = 'UTC'
+default_text_search_config = 'pg_catalog.english'
+password_encryption = 'scram-sha-256'
+fsync = off
+full_page_writes = off
+wal_level = minimal
+max_wal_senders = 0
+wal_recycle = off
+min_wal_size = 2MB
+max_wal_size = 64MB
+max_logical_replication_workers = 0
+jit = off
+log_min_error_statement = panic
+""",
+}
+
+
+class Template:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._installation: Installation | None = None
+        self._turn = asyncio.Lock()
+
+    async def installation(self) -> Installation:
+        self._installation = self._installation or await find_postgres(self._engine.settings)
+        return self._installation
+
+    async def cluster(self, postgres: Installation) -> SnapshotRecord:
+        """Inside `at_work`."""
+        layers = self._engine.layers
+        key = f"postgres {cache.digest(postgres.identity(), _INITDB, _FILES)}"
+        async with self._turn:
+            record = layers.catalog.steps.get(_SHARED, key)
+            if not (record and all(map(layers.blob_store.has, record.blobs))):
+                record = Record(name=key, contents=await self._build(postgres))
+                await asyncio.to_thread(layers.catalog.steps.put, _SHARED, record)
+        return SnapshotRecord(name="postgres", room="", wall="container", contents=record.contents)
+
+    async def _build(self, postgres: Installation) -> Contents:
+        self._engine.settings.say("preparing PostgreSQL (once; later databases reuse it)")
+        self._engine.sweep_once()
+        # Every tenant starts from what this room writes, so none may be able to call into it.
+        room = await self._engine.open_for_work(_SHARED, RoomSpec(mounts=postgres.mounts), {})
+        try:
+            argv = [f"{postgres.programs}/initdb", "-A", "trust", *_INITDB, _CLUSTER]
+            done = await commands.execute(room, ops.Exec(room=room.id, command=argv, timeout=300))
+            if not done.ok:
+                raise UnsupportedError(
+                    f"{argv[0]} failed in a room: {printable(done.stderr.strip()[-500:])}",
+                    "Set SANDROOM_POSTGRES=conda-forge to use another PostgreSQL.",
+                )
+            for name, text in _FILES.items():
+                path, user = f"{_CLUSTER}/{name}", room.exec_defaults.user
+                await commands.call_helper(room, user, "write", path, 0, stdin=text.encode())
+            return replace(await self._engine.layers.capture(room), python="")
+        finally:
+            await room.close()
