@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from kube_left_out import why_left_out
 from support import Servers
+from support.kube.left_out import why_left_out
 
 import sandroom
 from sandroom.api.settings import Settings
@@ -65,7 +65,7 @@ BACKENDS = ("container", "remote", "gvisor", "microvm", "cluster")
 
 
 def pytest_generate_tests(metafunc):
-    name = metafunc.module.__name__.removeprefix("test_")
+    name = metafunc.definition.path.stem.removeprefix("test_")
     marker = metafunc.definition.get_closest_marker("backends")
     if marker or name in CONFORMANCE.split():
         usual = BACKENDS[:2] if name == "isolate_room" else BACKENDS[:4]
@@ -90,7 +90,7 @@ def is_run(item, seen):
     backend = backend_of(item)
     if backend not in (None, *os.environ.get("BACKENDS", " ".join(BACKENDS)).split()):
         return False
-    is_shared = item.module.__name__.removeprefix("test_") in CONFORMANCE.split()
+    is_shared = item.path.stem.removeprefix("test_") in CONFORMANCE.split()
     is_whole = os.environ.get("EVERY_CASE") and backend != "cluster"
     if not is_shared or backend in ("container", "remote") or is_whole:
         return True
@@ -109,11 +109,11 @@ def pytest_collection_modifyitems(items):
     seen = {}
     items[:] = [item for item in items if is_run(item, seen)]
     # The longest go first, so that both workers end together.
-    items.sort(key=lambda item: item.module.__name__ == "test_kubernetes")  # it kills nodes
+    items.sort(key=lambda item: item.path.stem == "test_kubernetes")  # it kills nodes
     items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
-    items.sort(key=lambda item: item.module.__name__ != "test_installation")
+    items.sort(key=lambda item: item.path.stem != "test_installation")
     for item in items:  # a worker takes a group whole, and builds what its tests share once
-        module = item.module.__name__
+        module = item.path.stem
         family = next((name for name in FAMILIES if module.startswith(f"test_{name}")), module)
         backend = backend_of(item) or "container"
         is_own = backend == "container" or module == "test_cgroup_v2"
@@ -142,10 +142,10 @@ class Backends:
 
     def _start_server(self):
         if self.name == "cluster":
-            from kube_release import release
+            from support.kube.release import release
 
             return release()
-        from server_support import InProcess
+        from support.server import InProcess
 
         return InProcess()
 
@@ -171,7 +171,7 @@ def backend(request, backends, enforced, monkeypatch):
 @pytest.fixture(scope="module")
 def served(home):
     """One `sandroom serve` for a module's tests, each of which makes tenants of its own."""
-    from server_support import Served
+    from support.server import Served
 
     with Served() as server:
         yield server

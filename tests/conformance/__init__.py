@@ -1,0 +1,1 @@
+"""What a room does, checked on every wall and through a server."""

@@ -1,0 +1,1 @@
+"""Parts of Sandroom together, with real rooms, servers and clients."""

@@ -1,0 +1,359 @@
+"""Dockerfiles: how they are read, and what they build."""
+
+import fnmatch
+import gzip
+import shlex
+import tarfile
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import PROJECT, need
+from support.images import busybox_layer, entry, layout, sh, symlink, tar
+
+from sandroom import Image, ImageError, InvalidRequestError, Network, Room
+from sandroom.images.dockerfile import syntax, words
+from sandroom.images.dockerfile.context import Ignored
+
+
+@pytest.fixture(scope="module", autouse=True)
+def busybox(tmp_path_factory, home):
+    folder = layout(tmp_path_factory.mktemp("busybox") / "oci", busybox_layer(), Env=["BASE=1"])
+    Image.from_oci(folder).build("busybox")
+    yield
+    Image.remove("busybox")
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    def write(text, files=(), **options):
+        for name, content in {"Dockerfile": text, **dict(files)}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_bytes(
+                content if isinstance(content, bytes) else content.encode()
+            )
+        return Image.from_dockerfile(tmp_path, **options)
+
+    return write
+
+
+def files_in(room, folder):
+    return [
+        info.name for info in room.list_files(folder, recursive=True) if info.type != "directory"
+    ]
+
+
+STAGES = r"""# syntax=ignored
+ARG BASE=busybox
+ARG VERSION=1
+
+FROM $BASE AS unused
+RUN exit 1
+
+FROM --platform=$BUILDPLATFORM ${BASE} AS Builder
+ARG VERSION
+ARG MODE=debug BASE_TOO=${BASE}
+ENV GREETING="hello world" \
+    # a comment, and then an empty line
+
+    PATH=/out:$PATH
+WORKDIR /out
+RUN printf '#!/bin/sh\necho %s\n' "$VERSION $MODE $BASE_TOO $GREETING" > tool \
+ && chmod 750 tool && ln tool twin && ln -s tool link && mkdir sub && echo 1 > sub/a.txt \
+ && touch -t 200001010000 sub/a.txt
+
+FROM builder AS checked
+RUN ["tool"]
+
+FROM busybox
+LABEL any=thing
+EXPOSE 80
+COPY --from=checked /out /app
+COPY --from=1 --chown=app:staff --chmod=600 out/s*/*.txt /data/
+COPY --from=busybox /etc/group /group.copy
+ENV OLD form with spaces
+USER app
+WORKDIR /home/app
+WORKDIR sub
+SHELL ["/bin/sh", "-euc"]
+RUN --mount=type=cache,target=/cache echo "[${VERSION:-}] $-" > seen
+ENTRYPOINT ["never"]
+CMD run
+"""
+
+
+def test_stages(recipe, enforced):
+    image = recipe(STAGES, args={"VERSION": "2"})
+    config = image.build().config
+    assert (config.entrypoint, config.cmd) == (("never",), ("/bin/sh", "-euc", "run"))
+    with Room(image=image) as room:
+        assert (
+            sh(room, "tail -1 /app/link", user="root" if enforced.root_user else None)
+            == "echo 2 debug 1 hello world"
+        )
+        assert (
+            sh(room, "pwd; echo $OLD $BASE [$GREETING]") == "/home/app/sub\nform with spaces 1 []"
+        )
+        assert sh(room, "cat seen").startswith("[] ") and "u" in sh(room, "cat seen")
+        assert (
+            sh(room, "stat -c '%a %h' /app/twin /data/a.txt /group.copy") == "750 2\n600 1\n644 1"
+        )
+        assert room.stat("/app/sub/a.txt").modified == 946684800
+        if enforced.root_user:
+            assert sh(room, "stat -c %u:%g /app /data/a.txt .").split() == [
+                "0:0",
+                "500:50",
+                "500:600",
+            ]
+    with Room(image=recipe(STAGES, target="BUILDER")) as room:
+        assert sh(room, "tool") == "1 debug 1 hello world"
+    with pytest.raises(ImageError, match="Dockerfile, line 6: RUN exit 1: It failed"):
+        recipe(STAGES, target="unused").build()
+    for options, message in (
+        ({"target": "buidler"}, "'builder'"),
+        ({"args": {"MOED": ""}}, "It has: .* MODE"),
+    ):
+        with pytest.raises(InvalidRequestError, match=message):
+            recipe(STAGES, **options).build()
+
+
+HEREDOCS = """\
+FROM busybox
+ARG WHO=you
+RUN <<EOF
+echo "$WHO" > /a
+# not a comment of the Dockerfile's
+echo 'two' >> /a
+EOF
+RUN <<'END'
+#!/bin/awk -f
+BEGIN { print "awk" > "/b" }
+END
+RUN cat <<-ONE > /c && cat <<"TWO" >> /c
+\t$WHO
+\tONE
+$WHO
+TWO
+COPY <<EOF <<'RAW' /texts/
+"$WHO" \\$WHO \\n
+EOF
+$WHO
+RAW
+COPY --chmod=0755 <<EOF script
+echo $((1<<2))
+EOF
+RUN echo "<<NOT" $((1 << 2)) > /d
+"""
+
+
+def test_heredocs_and_a_file_as_windows_saves_it(recipe):
+    with Room(image=(clean := recipe(HEREDOCS).build().id)) as room:
+        assert sh(room, "cat /a /b /c /texts/EOF /texts/RAW /d; sh /script").splitlines() == [
+            *("you", "two", "awk", "you", "$WHO", '"you" $WHO \\n', "$WHO", "<<NOT 4", "4")
+        ]
+    lower = HEREDOCS.replace("RUN ", "  run\t").replace("FROM", "from").replace("COPY", "Copy")
+    assert recipe(b"\xef\xbb\xbf" + lower.replace("\n", "\r\n").encode()).build().id == clean
+
+
+def test_copy_add_and_dockerignore(recipe, tmp_path, enforced):
+    archive = tar(
+        entry("./tools/run", "x", mode=0o755, uid=500, mtime=1000),
+        entry("./tools/twin", type=tarfile.LNKTYPE, linkname="./tools/run"),
+        symlink("link", "tools/run"),
+    )
+    names = "a.py .env sub/b.py sub/c.log d.log logs/keep.txt logs/drop.txt node_modules/x"
+    files = dict.fromkeys([*names.split(), "with space"], "text") | {
+        "t.tgz": gzip.compress(archive)
+    }
+    files[".dockerignore"] = (
+        "\ufeff.env\r\n# a\r\n**/*.log\r\n/node_modules/\r\nlogs\r\n!logs/keep.txt"
+    )
+    image = recipe(
+        "FROM scratch\nCOPY . all\nCOPY *.py sub /flat/\nCOPY a.py /renamed\nCOPY a.py /flat/sub\n"
+        'COPY ["with space", "/flat"]\nADD t.tgz /unpacked\nCOPY t.tgz /packed\nADD a.py /added\n'
+        "FROM scratch\nCOPY --from=0 / /",
+        files,
+    )
+    with Room(image=image) as room:
+        assert files_in(room, "/all") == [
+            *(".dockerignore", "Dockerfile", "a.py", "logs/keep.txt", "sub/b.py", "t.tgz"),
+            "with space",
+        ]
+        assert files_in(room, "/flat") == ["a.py", "b.py", "sub", "with space"]
+        assert files_in(room, "/unpacked") == ["link", "tools/run", "tools/twin"]
+        assert room.read_file("/packed") == files["t.tgz"]
+        assert room.read_file("/renamed") == room.read_file("/added") == b"text"
+        twin = room.stat("/unpacked/tools/twin")
+        assert (twin.mode, twin.modified) == (0o755, 1000)
+        assert twin.uid == (500 if enforced.root_user else 1000)
+    before = image.build().id
+    (tmp_path / "sub/c.log").write_text("ignored, so no step runs again")
+    assert image.build().id == before
+
+
+def test_a_base_with_onbuild_is_refused(recipe, tmp_path):
+    folder = layout(tmp_path / "oci", busybox_layer(), OnBuild=["COPY . /app"])
+    base = Image.from_oci(folder).build()
+    with pytest.raises(InvalidRequestError, match=r"line 1: .* has ONBUILD COPY \. /app"):
+        recipe(f"FROM {base.id}").build()
+
+
+def test_run_reaches_what_the_build_allows(recipe, servers):
+    server = servers.start()
+    text, network = f"FROM busybox\nRUN wget -q -O /got {server.url}", Network([server.rule])
+    for shut, allowed in ((text, None), (text.replace("RUN", "RUN --network=none"), network)):
+        with pytest.raises(ImageError, match="line 2"):
+            recipe(shut, network=allowed).build()
+    assert not server.requests
+    with Room(image=recipe(text, network=network)) as room:
+        assert room.read_file("/got") == b"hello"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("RUNN true", "not an instruction.*\n.*'run'"),
+        ("ONBUILD RUN true", "not supported"),
+        ("RUN", "needs arguments"),
+        ("RUN --mount=type=secret,id=a true", "only with type=cache"),
+        ("RUN --network=host true", "default or none"),
+        ("RUN <<EOF\ntrue", "never ends"),
+        ("COPY --parents a b", "--parents is not supported"),
+        ("RUN --mount=type=cache,from=busybox,target=/c true", "from= is not supported"),
+        ("COPY --chown=a --chown=b a b", "--chown is given twice"),
+        ("COPY --chmod=u+x a b", "octal"),
+        ("COPY a", "a source and a target"),
+        ("COPY gone /", "gone is not in"),
+        ("COPY gone* /", r"gone\* is not in"),
+        ("COPY .env /", r"(?s)\.env is not in.*dockerignore"),
+        ("COPY ../a /", "outside the context"),
+        ("COPY out/canary /", "leads out of the context"),
+        ("COPY a a /file", "must be a folder"),
+        ("COPY --from=busybox /gone /", "No such file"),
+        ("COPY --from=3 a b", "no stage 3"),
+        ("COPY --from=later a b", "no earlier stage or stored image"),
+        ("COPY --chown=ghost a b", "no user 'ghost'"),
+        ("ADD https://example.com/a /", "URL is not supported"),
+        ("ADD dots.tar /a", "outside its root"),
+        ("ENV A", "NAME=VALUE"),
+        ('ENV A="b', 'closing " is missing'),
+        ('ENV A="${B:?set it}"', "B needs a value: set it"),
+        ("ENV A=${B:0:1}", "not a substitution"),
+        ("SHELL bash -c", "takes a list"),
+        ("FROM --platform=linux/s390x busybox", "not linux/s390x"),
+        ("FROM $UNSET", "name is empty"),
+        ("FROM a b", "FROM takes"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(recipe, tmp_path, tmp_path_factory, line, message):
+    (tmp_path / "out").symlink_to(outside := tmp_path_factory.mktemp("outside"))
+    (outside / "canary").touch()
+    files = {"a": "", ".env": "", ".dockerignore": ".env", "dots.tar": tar(entry("../../a"))}
+    with pytest.raises((InvalidRequestError, ImageError), match=message) as raised:
+        recipe(f"FROM \\\n  busybox\n\n{line}\n", files).build()
+    assert raised.value.message.startswith("Dockerfile, line 4: ")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "has no FROM"),
+        ("RUN true", "line 1: only ARG"),
+        ("FROM host".encode("utf-16"), "not UTF-8"),
+        ("#" * (2 << 20), "at most 1 MiB"),
+        ("FROM host\n" + "USER a\n" * 3000, "over 2000 instructions"),
+        ("FROM host\nENV A=" + "${A:-" * 999, "nest too deeply"),
+        ("FROM host\nENV A=ab\n" + "ENV A=$A$A\n" * 60, "longer than 128 KiB"),
+        (
+            "FROM host AS s0\n" + "".join(f"FROM s{n} AS s{n + 1}\n" for n in range(900)),
+            "100 stages",
+        ),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_a_file_past_a_limit_is_refused(recipe, text, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        recipe(text).build()
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("$A-${A}x$UNSET", "a.b.c-a.b.cx"),
+        (r"""'$A' "$A \" \x" \$A $ $-""", r"""$A a.b.c " \x $A $ $-"""),
+        ("${EMPTY:-d} ${EMPTY-d} ${UNSET-${A}}", "d  a.b.c"),
+        ("${EMPTY:+p} ${EMPTY+p} ${A:+'}'}", " p }"),
+        ("${A#*.} ${A##*.} ${A%.*} ${A%%.*} ${A#x}", "b.c c a.b a a.b.c"),
+        ("${A/./-} ${A//./}", "a-b.c abc"),
+    ],
+)
+def test_substitution(text, value):
+    assert words.expand(text, {"A": "a.b.c", "EMPTY": ""}) == value
+
+
+def test_the_escape_directive():
+    file = syntax.parse(b"# Escape = `\nFROM host\nENV A=c:\\ `\n  B=`$", "Dockerfile")
+    stated = words.split(file.stages[0][1].text, file.escape)
+    assert [words.expand(word, {}, file.escape) for word in stated] == ["A=c:\\", "B=$"]
+
+
+@given(st.text("ab \t'\"\\", max_size=20))
+def test_words_are_split_and_unquoted_as_a_shell_would(text):
+    with suppress(ValueError):  # shlex refuses an open quote
+        expected = shlex.split(text)
+        assert [words.expand(word, {}) for word in words.split(text)] == expected
+
+
+@given(st.text("ab", max_size=8), st.text("ab*?", max_size=5))
+def test_trimming_agrees_with_fnmatch(value, pattern):
+    ends = [end for end in range(len(value) + 1) if fnmatch.fnmatchcase(value[:end], pattern)] or [
+        0
+    ]
+    found = words.expand(f"${{V#{pattern}}} ${{V##{pattern}}}", {"V": value})
+    assert found == f"{value[ends[0] :]} {value[ends[-1] :]}"
+
+
+PIECES = "FROM RUN COPY ENV ARG SHELL --from= --x <<E <<-'E' E \\ # [ ] \" ' $ ${A :- } / a"
+
+
+@given(st.lists(st.sampled_from([*PIECES.split(), *"  \n\n\t\x0b", "\r\n"]), max_size=40))
+def test_any_text_is_read_or_refused(pieces):
+    text = "FROM host\nRUN " + "".join(pieces)
+    with suppress(InvalidRequestError, words.Malformed):
+        for instruction in syntax.parse(text.encode(), "Dockerfile").stages[0]:
+            assert instruction.name in text.split("\n")[instruction.line - 1].lower()
+            words.expand(instruction.text, {"A": "a"})
+
+
+@pytest.mark.parametrize(
+    ("rules", "ignored", "kept"),
+    [
+        ("*.md\n!README.md", "a.md a.md/b", "README.md sub/a.md"),
+        ("*/temp?", "a/temp1 a/temp1/b", "temp1 a/b/temp1"),
+        ("**/cache\n**.pyc", "cache a/b/cache/c a/b.pyc", "cached"),
+        ("./a/../b/\n[^x]y\nc/**", "b/c zy c/d/e", "a xy c"),
+        ("*\n!src\nsrc/*.tmp", "a src/a.tmp", "src/a.py"),
+    ],
+)
+def test_dockerignore(rules, ignored, kept):
+    assert list(filter(Ignored(rules), f"{ignored} {kept}".split())) == ignored.split()
+
+
+def test_the_python_data_image_that_we_ship():
+    with Room(image=Image.from_dockerfile(PROJECT / "images/python-data")) as room:
+        cell = room.run(
+            "import pandas as pd\n"
+            "pd.DataFrame({'n': [1, 2]}).to_parquet('a'); pd.read_parquet('a').to_excel('a.xlsx')\n"
+            "pd.read_excel('a.xlsx').n.plot(); int(pd.read_excel('a.xlsx').n.sum())"
+        )
+        assert (cell.value, cell.stderr) == (3, "") and "image/png" in cell.outputs[0]
+
+
+def test_the_node_image_that_we_ship():
+    need("npm")
+    with Room(image=Image.from_dockerfile(PROJECT / "images/node")) as room:
+        room.write_file("a.ts", "const n:number=6*7;console.log(n)")
+        assert (
+            sh(room, "tsx a.ts && prettier a.ts") == "42\nconst n: number = 6 * 7;\nconsole.log(n);"
+        )

@@ -1,0 +1,99 @@
+"""An isolate makes up no time, and no answer for a locale."""
+
+import json
+import subprocess
+import time
+from collections import Counter
+
+import pytest
+from support import PROGRAMS
+
+from sandroom import Isolate
+
+BUSY = "for (let i = 0; i < 2e6; i++);"
+
+
+def milliseconds():
+    return time.time_ns() // 1_000_000
+
+
+def test_each_cell_starts_at_the_real_time():
+    first = Isolate()
+    fixed = Isolate(seed=1)
+    assert fixed.run("Date.now()").value == 0
+    first.run("Date.now()")
+    for isolate in (first, first, first.fork(), Isolate(snapshot=fixed.snapshot(with_guest=False))):
+        time.sleep(0.005)
+        assert milliseconds() <= isolate.run("Date.now()").value <= milliseconds()
+
+
+def test_the_default_clock_cannot_time_computing():
+    code = f"""{{ const start = performance.now(); {BUSY}
+        await new Promise((resolve) => setTimeout(resolve, 3)); performance.now() - start }}"""
+    coarse = Isolate().run(code).value
+    assert 2 < coarse < 4.2 < Isolate(clock="real").run(code).value
+
+
+def test_the_default_clock_ends_a_loop_that_watches_it_and_never_goes_back():
+    isolate = Isolate()
+    assert isolate.run("const end = Date.now() + 3; while (Date.now() < end);").ok
+    readings = [isolate.run("performance.now()").value for _ in range(50)]
+    assert readings == sorted(set(readings))
+
+
+def test_files_and_first_folders_have_the_isolates_time():
+    before = milliseconds()
+    isolate, fixed = Isolate(), Isolate(clock=5)
+    isolate.write_file("by-host", "")
+    isolate.run("fs.writeFileSync('by-cell', '')")
+    times = [round(file.modified * 1000) for file in isolate.list_files("/", recursive=True)]
+    assert len(times) == 4 and before <= min(times) <= max(times) <= milliseconds()
+    assert {file.modified for file in fixed.list_files("/")} == {5}
+
+
+def test_copies_draw_their_own_random_numbers():
+    original = Isolate()
+    original.run("const { random } = Math; random()")
+    stored = original.snapshot(with_guest=False)
+    copies = [original, original.fork(), Isolate(snapshot=stored), Isolate(snapshot=stored)]
+    assert len({isolate.run("random()").value for isolate in copies}) == 4
+
+
+def test_a_method_that_takes_a_locale_gives_nodes_answer_or_throws():
+    source = (PROGRAMS / "isolate_locales.js").read_text()
+    code = f"{source}\nJSON.stringify(localeCalls({(rounds := 400)}))"
+    node = subprocess.run(
+        ["env", "TZ=UTC", "LC_ALL=en_US.UTF-8", "node", "-p", code], capture_output=True, check=True
+    )
+    rows = zip(json.loads(Isolate().run(code).value), json.loads(node.stdout), strict=True)
+    answered = Counter()
+    for ours, nodes in rows:
+        if ours[-1] is not None:
+            assert ours == nodes
+            answered[ours[0]] += 1
+    assert len(answered) == 6 and min(answered.values()) > rounds / 4
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("(1234.5).toLocaleString('de-DE')", "de-DE"),
+        ("[1234n].toLocaleString('de-DE')", "de-DE"),
+        ("new Date().toLocaleString('en-US', { timeZone: 'Asia/Tokyo' })", "Asia/Tokyo"),
+        ("new Date().toLocaleString('en', Object.create({ timeZone: 'Asia/Tokyo' }))", "Tokyo"),
+        ("'i'.toLocaleUpperCase('tr')", "locale tr"),
+        ("'語'.localeCompare('本')", "語"),
+        ("new Intl.NumberFormat('de-DE')", "Intl"),
+    ],
+)
+def test_the_error_names_what_is_unknown(code, named):
+    assert named in Isolate().run(code).error.message
+
+
+def test_the_usual_calls_are_answered():
+    code = """[(1234.5).toLocaleString(), new Date(0).toLocaleString(),
+        (1234.5).toLocaleString("en-US", { style: "currency", currency: "USD" }),
+        new Date(0).toLocaleDateString("en-US", { dateStyle: "long", timeZone: "UTC" }),
+        ["b", "É", "a", "Z"].sort((a, b) => a.localeCompare(b)).join("")]"""
+    expected = ["1,234.5", "1/1/1970, 12:00:00 AM", "$1,234.50", "January 1, 1970", "abÉZ"]
+    assert Isolate().run(code).value == expected

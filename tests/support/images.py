@@ -1,0 +1,191 @@
+"""Images, layouts and registries that the tests make for themselves."""
+
+import asyncio
+import functools
+import gzip
+import hashlib
+import io
+import json
+import os
+import re
+import socket
+import subprocess
+import tarfile
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx2
+import msgspec
+
+from sandroom.images.oci import this_architecture
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.service.registry import Caller
+from support import eventually, must, need, run
+
+OCI = "application/vnd.oci.image"
+_DOWNLOADS = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def debian_program(package, path):
+    """Unpacked, not installed."""
+    need("apt-get", "dpkg")
+    folder = Path(_DOWNLOADS.name)
+    lists = ["-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}/cache"]
+    if run("apt-get", "download", package, cwd=folder).returncode:  # the host's lists are stale
+        if not (folder / "lists").exists():
+            (folder / "lists/partial").mkdir(parents=True)
+            run("apt-get", *lists, "update")
+        must("apt-get", *lists, "download", package, cwd=folder)
+    must("dpkg", "-x", next(folder.glob(f"{package}_*.deb")), folder / package)
+    return next((folder / package).rglob(path))
+
+
+def entry(name, content=None, **fields):
+    """A file, a folder if the name ends in a slash, or whatever `fields` say."""
+    info = tarfile.TarInfo(name)
+    if name.endswith("/"):
+        info.type, info.mode = tarfile.DIRTYPE, 0o755
+    data = content.encode() if isinstance(content, str) else content or b""
+    info.size = len(data)
+    for field, value in fields.items():
+        setattr(info, field, value)
+    return info, data
+
+
+def symlink(name, target):
+    return entry(name, type=tarfile.SYMTYPE, linkname=target)
+
+
+def tar(*entries, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w", format=format) as archive:
+        for info, data in entries:
+            archive.addfile(info, io.BytesIO(data))
+    return file.getvalue()
+
+
+@functools.cache
+def busybox_layer():
+    """With /bin as a link, as most systems have it now."""
+    program = debian_program("busybox-static", "bin/busybox")
+    names = set(must(program, "--list").split()) - {"busybox"}
+    return tar(
+        entry("usr/bin/busybox", program.read_bytes(), mode=0o755),
+        *(symlink(f"usr/bin/{name}", "busybox") for name in sorted(names)),
+        symlink("bin", "usr/bin"),
+        entry("etc/passwd", "root:x:0:0::/root:/bin/sh\napp:x:500:600::/home/app:/bin/sh\n"),
+        entry("etc/group", "root:x:0:\napp:x:600:\nstaff:x:50:\n"),
+        entry("root/", mode=0o700),
+        entry("home/app/", uid=500, gid=600),
+    )
+
+
+def host_files(*paths):
+    """Entries for programs of the host, with the libraries that they need."""
+    libraries = re.findall(r"(/\S+) \(0x", run("ldd", *paths).stdout)
+    return [entry(p[1:], Path(p).read_bytes(), mode=0o755) for p in sorted({*paths, *libraries})]
+
+
+def digest(data):
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+class Blobs(dict):
+    """An image's blobs, by digest."""
+
+    def add(self, kind, data, **more):
+        data = data if isinstance(data, bytes) else json.dumps(data).encode()
+        self[digest(data)] = data
+        return {"mediaType": f"{OCI}.{kind}", "digest": digest(data), "size": len(data), **more}
+
+    def image(self, *layers, compress=None, architecture=None, diff_ids=None, **config):
+        compress = compress or functools.partial(gzip.compress, compresslevel=1, mtime=0)
+        platform = {"os": "linux", "architecture": architecture or this_architecture()}
+        root = {"type": "layers", "diff_ids": diff_ids or [digest(layer) for layer in layers]}
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": f"{OCI}.manifest.v1+json",
+            "config": self.add("config.v1+json", {**platform, "config": config, "rootfs": root}),
+            "layers": [self.add("layer.v1.tar+gzip", compress(layer)) for layer in layers],
+        }
+        return self.add("manifest.v1+json", manifest, platform=platform)
+
+    def index(self, *images):
+        index = {"schemaVersion": 2, "mediaType": f"{OCI}.index.v1+json", "manifests": images}
+        return self.add("index.v1+json", index)
+
+    def save(self, folder, *images):
+        (folder / "blobs/sha256").mkdir(parents=True)
+        for name, data in self.items():
+            (folder / "blobs" / name.replace(":", "/")).write_bytes(data)
+        (folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+        (folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": images}))
+        return folder
+
+    def push(self, address, name, tag, top):
+        with httpx2.Client(base_url=f"http://{address}/v2/{name}/", trust_env=False) as client:
+            for key, data in self.items():  # children come before their parents
+                if data.startswith(b'{"schemaVersion"'):
+                    kind = {"Content-Type": json.loads(data)["mediaType"]}
+                    for version in (key, *[tag] * (key == top["digest"])):
+                        done = client.put(f"manifests/{version}", content=data, headers=kind)
+                        assert done.status_code == 201, done.text
+                else:
+                    place = client.post("blobs/uploads/").headers["Location"]
+                    client.put(f"{place}&digest={key}", content=data).raise_for_status()
+
+
+def layout(folder, *layers, **options):
+    blobs = Blobs()
+    return blobs.save(folder, blobs.image(*layers, **options))
+
+
+@contextmanager
+def registry(storage, auth=None):
+    """Debian's registry, on loopback. Gives its address."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {
+        "version": "0.1",
+        "storage": {"filesystem": {"rootdirectory": str(storage)}},
+        "http": {"addr": f"127.0.0.1:{port}"},
+        **({"auth": auth} if auth else {}),
+    }
+    (file := storage.with_name(f"registry-{port}.yml")).write_text(json.dumps(settings))
+    command = [debian_program("docker-registry", "bin/docker-registry"), "serve", file]
+    quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+
+    def listens():
+        with socket.socket() as probe:
+            return not probe.connect_ex(("127.0.0.1", port))
+
+    with subprocess.Popen(command, env={}, **quiet) as server:
+        try:
+            eventually(listens)
+            yield f"127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def sh(room, command, **options):
+    result = room.exec(command, **options)
+    assert result.ok, result.stderr
+    return result.stdout.strip()
+
+
+def blob_store_files(home=None):
+    """All that the blob store holds, but for the insides of unpacked layers."""
+    blob_store = Path(home or os.environ["SANDROOM_HOME"], "depot")
+    places = ("blobs/*", "trees/*", "scratch/*", "images/*/*", "steps/*/*", "uploads/*/*")
+    return {
+        str(path.relative_to(blob_store)) for place in places for path in blob_store.glob(place)
+    }
+
+
+def call(tenant, op, policy=None):
+    """As a server would, after the operation and before its result has been through JSON."""
+    op = msgspec.json.decode(msgspec.json.encode(op), type=type(op))
+    work = embedded().dispatcher.dispatch(Caller(tenant, policy=policy), op)
+    result = asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
+    return msgspec.json.decode(msgspec.json.encode(result), type=type(result))

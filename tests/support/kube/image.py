@@ -1,0 +1,87 @@
+"""Builds deploy/Dockerfile with Sandroom, into an archive for containerd in the given folder."""
+
+import asyncio
+import functools
+import gzip
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from sandroom import Image
+from sandroom.api.errors import ImageError
+from sandroom.api.settings import Settings
+from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.cache import build_once
+from sandroom.storage.catalog import Record, Shelf
+from support import PROJECT, must
+from support.images import Blobs, debian_program, entry, tar
+
+NAME = "localhost/sandroom"
+
+
+def cached(name, build):
+    """A folder that lasts as long as this Python's environment."""
+    (tools := Path(sys.prefix, "sandroom-tools")).mkdir(exist_ok=True)
+    return asyncio.run(build_once(tools / name, lambda to: asyncio.to_thread(build, to)))
+
+
+def _bootstrap(folder):
+    """Stands in for debian:trixie-slim, so that no image registry is needed."""
+    sites = must("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
+    mirror = next(site for site in sites if site.rstrip("/").endswith("/debian"))
+    must(
+        *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc"),
+        *(debian_program("mmdebstrap", "bin/mmdebstrap"), "--variant=apt", "--mode=root"),
+        *("--dpkgopt=force-unsafe-io", "trixie", folder / "root.tar", f"deb {mirror} trixie main"),
+        env=os.environ | {"TMPDIR": str(folder)},
+        timeout=900,
+    )
+    blobs = Blobs()
+    image = blobs.image((folder / "root.tar").read_bytes(), Env=["PATH=/usr/sbin:/usr/bin"])
+    blobs.save(folder / "oci", image)
+    (folder / "root.tar").unlink()
+
+
+def _wheel(folder):
+    """With the guest programs that are built already: Zig would take minutes."""
+    shutil.copytree(PROJECT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "constraints.txt"):
+        shutil.copy(PROJECT / name, folder)
+    must(sys.executable, "-m", "pip", "install", "-q", "--target", folder / "tool", "hatchling")
+    env = os.environ | {"PYTHONPATH": str(folder / "tool")}
+    must(
+        sys.executable, "-m", "hatchling", "build", "-t", "wheel", "--no-hooks", cwd=folder, env=env
+    )
+
+
+def image_archive(folder):
+    """Tagged `test`, and again as `pause`, which runs catatonit."""
+    _wheel(folder)
+    Image.from_oci(cached("trixie-1", _bootstrap) / "oci").build("trixie")
+    dockerfile = PROJECT / "deploy/Dockerfile"
+    built = Image.from_dockerfile(dockerfile, context=folder, args={"BASE": "trixie"})
+    config = built.build("deployed").config
+    blob_store = BlobStore(Settings.from_environment())
+    shelf = Shelf(blob_store, "image", Record, ImageError)
+    layers = [blob_store.checked(d).read_bytes() for d in shelf.get("local", "deployed").blobs]
+    pause = tar(
+        entry("pause", debian_program("catatonit", "bin/catatonit").read_bytes(), mode=0o755)
+    )
+    blobs, store = Blobs(), functools.partial(gzip.compress, compresslevel=0)
+    env = [f"{name}={value}" for name, value in config.env.items()]
+    images = {
+        "test": blobs.image(
+            *layers, compress=store, Env=env, User=config.user, Entrypoint=config.entrypoint
+        ),
+        "pause": blobs.image(pause, Entrypoint=["/pause", "-P"]),
+    }
+    for tag, image in images.items():
+        image["annotations"] = {"io.containerd.image.name": f"{NAME}:{tag}"}
+    must(
+        "tar", "-cf", folder / "image.tar", "-C", blobs.save(folder / "oci", *images.values()), "."
+    )
+
+
+if __name__ == "__main__":
+    image_archive(Path(sys.argv[1]))

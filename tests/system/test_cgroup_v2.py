@@ -1,0 +1,71 @@
+"""The container wall on cgroup v2, as root and under a real systemd, inside a VM."""
+
+import asyncio
+import re
+import sysconfig
+
+import pytest
+from support import PROJECT, need
+
+from sandroom import Limits, Mount, Room
+from sandroom.api.settings import Settings
+from sandroom.images.tools.bubblewrap import find_bubblewrap
+from sandroom.walls.jail import steps
+
+pytestmark = [pytest.mark.backends("microvm"), pytest.mark.timeout(1500)]
+SELECTED = {
+    "conformance/test_limits": [
+        "memory_stops",
+        "files_do_not_use_up",
+        "processes_are_limited",
+        "cpu_time",
+    ],
+    "conformance/test_sleep_and_usage": ["an_idle_room_sleeps_uses"],
+    "integration/test_lifecycle": ["after_sigkill"],
+}
+# A process in a chroot may make no user namespace, so the room's root becomes the VM's.
+BECOME_THE_MACHINE = """
+import ctypes, os
+libc = ctypes.CDLL(None)
+assert not libc.setns(os.open("/proc/self/ns/mnt", os.O_RDONLY), 0)
+os.chdir("/new")
+assert not libc.mount(b".", b"/", None, 8192, None)
+os.chroot(".")
+os.execv("/bin/bash", ["bash", "-e", "/project/tests/system/systemd/boot.sh"])"""
+
+
+def test_limits_sleep_and_clean_up_as_root_and_in_a_login_session(monkeypatch, restart):
+    need("busctl", "dbus-daemon")
+
+    def start_with_all_capabilities(*arguments):
+        words = usual(*arguments)
+        words[words.index("keep-capabilities") + 1] = (1 << 41) - 1
+        return [word for word in words if not str(word).startswith("guest=")] + ["guest=0"]
+
+    usual = steps.start
+    monkeypatch.setattr(steps, "start", start_with_all_capabilities)
+    restart()
+    bwrap = asyncio.run(find_bubblewrap(Settings.from_environment()))
+    mounts = [
+        Mount(PROJECT / name, f"/project/{name}") for name in ("src", "tests", "pyproject.toml")
+    ]
+    mounts += [Mount(sysconfig.get_path("purelib"), "/packages")]
+    if not bwrap.is_relative_to("/usr"):
+        mounts, bwrap = [*mounts, Mount(bwrap.parent.parent, "/bwrap")], "/bwrap/bin/bwrap"
+    env = {
+        "WANTED": " or ".join(name for names in SELECTED.values() for name in names),
+        "FILES": " ".join(f"/project/tests/{name}.py" for name in SELECTED),
+        "PYTHONPATH": "/stand-in:/project/src:/packages",
+        "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+        "BACKENDS": "container",
+        "CI": "true",
+        "SANDROOM_RUNSC": "unused",
+        "SANDROOM_POOL": "0",
+        "SANDROOM_BWRAP": str(bwrap),
+    }
+    limits = Limits(memory="2GiB", processes="unlimited", timeout=1400)
+    with Room(mounts=mounts, limits=limits, env=env) as room:
+        done = room.exec(["/usr/bin/python3", "-c", BECOME_THE_MACHINE], user="root")
+    print(done.stdout[-8000:], done.stderr[-8000:])
+    assert done.ok and re.findall(r"\d+ passed", done.stdout) == ["4 passed", "7 passed"]
+    assert "The session and the scope have ended." in done.stdout

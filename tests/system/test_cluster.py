@@ -1,0 +1,458 @@
+"""Nodes and gateways as processes on loopback, with a real PostgreSQL."""
+
+import asyncio
+import os
+import signal
+import socket
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import httpx2
+import pytest
+from e2b import Sandbox
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
+from support import cli, eventually, unused_port
+from support.server import Served, localhost_names
+from support.services import Postgres
+
+import sandroom
+from sandroom import Database, Room
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import SCOPES, TenantPolicy
+from sandroom.cluster import discovery, placement
+from sandroom.cluster.membership import Membership
+from sandroom.cluster.status import Status, run_of
+from sandroom.cluster.trust import cluster_tls
+from sandroom.rooms.engine import Engine
+from sandroom.server.middleware import ttl_cache
+from sandroom.store.access import Access
+from sandroom.store.fleet import Roster
+from sandroom.store.sql import open_store
+
+KEY = "a made-up key of thirty-two or more characters"
+
+
+class Cluster(ExitStack):
+    """Two gateways, and places for three nodes, of which two are started."""
+
+    def __init__(self, postgres, folder, home):
+        super().__init__()
+        self.postgres, self._folder, self._tools = postgres, folder, f"{home}/tools"
+        self.env = {"SANDROOM_STORE": postgres.database(), "SANDROOM_CLUSTER_KEY": KEY}
+        self.access = Access(open_store(Settings(store=self.env["SANDROOM_STORE"])))
+        self.ports, first = [unused_port() for _ in range(3)], unused_port()
+        self._previews = ["--preview-url", f"http://*.localhost:{first}"]
+        self.nodes = {}
+        self.gateways = [self.start_gateway(first), self.start_gateway()]
+        self.fill()
+
+    def start_gateway(self, port=None):
+        nodes = [word for each in self.ports for word in ("--node", f"127.0.0.1:{each}")]
+        gateway = Served(*nodes, *self._previews, port=port, env=self.env, role="gateway")
+        return self.enter_context(gateway)
+
+    def start_node(self, port):
+        """With nothing of an earlier one's disk."""
+        (home := self._folder / os.urandom(4).hex()).mkdir()
+        (home / "tools").symlink_to(self._tools)
+        env = self.env | {"SANDROOM_HOME": home, "SANDROOM_MAX_ROOMS": 20, "SANDROOM_POOL": 0}
+        env |= {"SANDROOM_RUNSC": "absent", "SANDROOM_QEMU": "absent"}
+        health = unused_port()
+        node = Served("--health-port", health, *self._previews, port=port, env=env, role="node")
+        node.health = f"http://127.0.0.1:{health}"
+        self.nodes[node.logged("listening")[0]["run"]] = self.enter_context(node)
+        self.callback(node.process.send_signal, signal.SIGCONT)
+
+    def fill(self):
+        self.nodes = {run: n for run, n in self.nodes.items() if n.process.poll() is None}
+        free = [port for port in self.ports if port not in [n.port for n in self.nodes.values()]]
+        for port in free[: 2 - len(self.nodes)]:
+            self.start_node(port)
+        for gateway in self.gateways:
+            http = gateway.http("")
+            eventually(lambda: http.get("/api").json()["nodes"] == 2, 60)  # noqa: B023
+
+    def token(self, scopes=SCOPES, **policy):
+        self.access.change_policy(
+            tenant := f"t{os.urandom(4).hex()}", lambda _: TenantPolicy(**policy)
+        )
+        return self.access.create_token(tenant, scopes)
+
+    def clients(self, **policy):
+        """Of one new tenant, at each gateway."""
+        token = self.token(**policy)
+        return [gateway.client(token) for gateway in self.gateways]
+
+    def node_of(self, room):
+        return self.nodes[run_of(room.id)]
+
+
+@pytest.fixture(scope="module")
+def running(home, enforced, tmp_path_factory):
+    with Postgres() as postgres, Cluster(postgres, tmp_path_factory.mktemp("c"), home) as cluster:
+        yield cluster
+        for served in (*cluster.gateways, *cluster.nodes.values()):
+            assert not served.logged("failure")
+
+
+@pytest.fixture
+def cluster(running):
+    running.fill()
+    return running
+
+
+def on_each_node(client, stack):
+    rooms = {}
+    while len(rooms) < 2:
+        room = stack.enter_context(Room(client=client))
+        rooms.setdefault(run_of(room.id), room)
+    return list(rooms.values())
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+def test_rooms_spread_over_nodes_and_either_gateway_reaches_them(cluster, stack):
+    first, second = cluster.clients()
+    rooms = on_each_node(first, stack)
+    for room in rooms:
+        room.run(f"name = {room.id!r}")
+        assert Room.connect(room.id, client=second).run("name").value == room.id
+    assert {room.id for room in rooms} <= {info.id for info in second.rooms()}
+    with pytest.raises(sandroom.NotFoundError):
+        Room.connect(rooms[0].id, client=cluster.clients()[0])
+    for unknown in ("rm-" + "0" * 28, "nonsense"):
+        with pytest.raises(sandroom.NotFoundError):
+            Room.connect(unknown, client=second)
+    with pytest.raises(sandroom.WallUnavailableError, match="runsc"):
+        Room(wall="gvisor", client=first)
+    with pytest.raises(sandroom.UnsupportedError, match="SANDROOM_BUCKET"):
+        rooms[0].snapshot()
+
+
+def test_streams_functions_and_cancelling_pass_through(cluster):
+    async def later(number):
+        return number + 1
+
+    client, _ = cluster.clients()
+    with Room(client=client, functions={"twice": lambda n: 2 * n}) as room:
+        heard = []
+        assert room.exec("host twice 21", on_stdout=heard.append).stdout == "".join(heard) == "42\n"
+        room.write_file("large", data := os.urandom(9 << 20))
+        assert room.read_file("large") == data
+
+        def give_up(_):
+            raise KeyError
+
+        with pytest.raises(KeyError):
+            room.exec("echo; exec sleep 600", on_stdout=give_up, timeout=600)
+        eventually(lambda: "sleep" not in room.exec("cat /proc/[0-9]*/comm").stdout)
+    with Room(client=client, wall="isolate", functions={"later": later}) as room:
+        assert room.run("await host.later(1).then((n) => n * 21)").value == 42
+
+
+def test_a_tenants_cap_holds_across_nodes_and_gateways(cluster):
+    clients = cluster.clients(max_rooms=3, queue=0)
+
+    def try_one(number):
+        try:
+            return Room(client=clients[number % 2])
+        except sandroom.TooManyRoomsError:
+            return None
+
+    with ThreadPoolExecutor(10) as threads:
+        rooms = [*filter(None, threads.map(try_one, range(10)))]
+    assert len(rooms) == 3
+    for number in range(6):  # a place is free, on any node, as soon as close has returned
+        rooms.pop(0).close()
+        rooms.append(try_one(number))
+        assert rooms[-1] and not try_one(number)
+    for room in rooms:
+        room.close()
+
+
+def test_a_request_waits_for_a_place_on_another_node(cluster):
+    first, second = cluster.clients(max_rooms=1, queue_seconds=60)
+    held = Room(client=first)
+    threading.Timer(1, held.close).start()
+    with Room(client=second) as room:
+        assert held.state == "closed" and room.events(type="room.queued")
+
+
+def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
+    async def main():
+        engine = Engine(Settings(home=str(tmp_path), max_rooms=1))
+        here, roster = Membership(engine), Roster(engine.records.sql)
+        policy = TenantPolicy(max_rooms=1, queue_seconds=60)
+        await here.join("here")
+        roster.join("there", "there")
+        assert roster.claim("there", "full", 1, 1)
+        waiting = asyncio.create_task(here.enter("full", policy))
+        await asyncio.sleep(0.3)
+        await asyncio.wait_for(here.enter("other", policy), 30)  # the node's only place
+        waiting.cancel()
+        late = asyncio.create_task(here.enter("other", policy))
+        await asyncio.sleep(0.01)
+        here.leave("other")
+        late.cancel()  # just as it is let in
+        await asyncio.wait([waiting, late])
+        await here.enter("other", policy)
+        assert not roster.claim("there", "other", 1, 1)
+        await here.resign()
+        await engine.close()
+
+    asyncio.run(main())
+
+
+def test_an_idempotency_key_holds_across_gateways(cluster):
+    token = cluster.token()
+    https = [gateway.http(token) for gateway in cluster.gateways]
+    for key in map(str, range(4)):
+        made = [h.post("/api/rooms", headers={"Idempotency-Key": key}).json() for h in https]
+        assert made[0]["id"] == made[1]["id"]
+        path, body = f"/api/rooms/{made[0]['id']}", {"command": "echo >> n; wc -l < n"}
+        for http in https:
+            done = http.post(f"{path}/exec", json=body, headers={"Idempotency-Key": f"x{key}"})
+            assert done.json()["stdout"] == "1\n"
+        assert len(https[1].get("/api/rooms").json()["items"]) == 1
+        https[0].delete(path)
+
+
+def test_a_room_goes_to_its_databases_node(cluster):
+    client, _ = cluster.clients()
+    with Database(client=client) as database:
+        for _ in range(3):
+            with Room(client=client, databases={"URL": database}) as room:
+                assert room.exec("psql -Atc 'SELECT 42' $URL").stdout == "42\n"
+
+
+def test_mcp_keeps_its_workbench_through_either_gateway(cluster):
+    headers = {"Authorization": f"Bearer {cluster.token()}"}
+
+    async def run(gateway, code):
+        async with (
+            httpx2.AsyncClient(headers=headers, trust_env=False, timeout=60) as http,
+            Client(streamable_http_client(f"{gateway.url}/mcp", http_client=http)) as client,
+        ):
+            return (await client.call_tool("run_code", {"code": code})).content[0].text
+
+    asyncio.run(run(cluster.gateways[0], "n = 0"))
+    counts = [asyncio.run(run(gateway, "n += 1; n")) for gateway in cluster.gateways * 2]
+    assert counts == ["1", "2", "3", "4"]
+
+
+def test_e2bs_sdk_works_through_either_gateway(cluster, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    key = {"api_key": cluster.token(allow=(), registries=False), "domain": "e2b.invalid"}
+    first, second = ({"api_url": g.url, "sandbox_url": g.url} | key for g in cluster.gateways)
+    made = Sandbox.create(**first)
+    made.files.write("note", "hello")
+    assert Sandbox.connect(made.sandbox_id, **second).commands.run("cat note").stdout == "hello"
+    assert made.kill()
+
+
+def test_an_async_rooms_state_follows_what_another_gateway_does(cluster):
+    near, far = cluster.clients()
+
+    async def scenario():
+        async with sandroom.AsyncRoom(client=near) as room:
+            other = Room.connect(room.id, client=far)
+            for change, state in ((other.sleep, "sleeping"), (other.close, "closed")):
+                change()
+                eventually(lambda: room.state == state)  # noqa: B023
+
+    asyncio.run(scenario())
+
+
+def test_a_preview_is_routed_and_leads_nowhere_else(cluster):
+    token = cluster.token()
+    http = cluster.gateways[0].http("")
+    with Room(client=cluster.gateways[1].client(token)) as room, localhost_names():
+        room.write_file("page", data := os.urandom(3 << 20))
+        room.exec("python -m http.server 8000 & until curl -s localhost:8000; do sleep .05; done")
+        url = room.expose(8000)
+        assert http.get(f"{url}/page").content == data
+        token_id = cluster.access.look_up(token)[0].id  # all that a node asks of a gateway
+        for port, status in ((8000, 401), (8001, 404)):
+            origin = url.partition("/~")[0].replace("8000-", f"{port}-")
+            reply = http.get(f"{origin}/api/rooms", headers={"Authorization": f"Bearer {token_id}"})
+            assert reply.status_code == status
+        assert cluster.gateways[0].http(token_id).get("/api/rooms").status_code == 401
+
+
+def test_nodes_and_gateways_accept_only_each_other(cluster):
+    def asks(context):
+        address = ("127.0.0.1", next(iter(cluster.nodes.values())).port)
+        try:
+            with socket.create_connection(address) as raw, context.wrap_socket(raw) as tls:
+                tls.sendall(b"GET /cluster/status HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                return b" 200 " in tls.recv(100)
+        except OSError:
+            return False
+
+    assert asks(cluster_tls(Settings(cluster_key=KEY), serves=False))
+    stranger = cluster_tls(Settings(cluster_key=KEY + "!"), serves=False)
+    assert not asks(stranger)  # it refuses the node
+    stranger.verify_mode = ssl.CERT_NONE
+    assert not asks(stranger)  # and the node refuses it
+    assert not asks(ssl._create_unverified_context())
+
+
+def test_a_revoked_token_stops_everywhere(cluster):
+    token = cluster.token()
+    http = cluster.gateways[1].http(token)
+    assert http.post("/api/run", json={"code": "1"}).json()["value"] == 1
+    cluster.access.revoke(token)
+    eventually(lambda: http.get("/api/rooms").status_code == 401)
+
+
+def test_a_killed_nodes_rooms_are_lost_and_the_rest_goes_on(cluster, stack):
+    client, other = cluster.clients(max_rooms=30)
+    doomed, spared = on_each_node(client, stack)
+    with Room(client=client) as closed:
+        closed.exec("true")
+    started = len(client.rooms()) + 1
+    waiting = doomed.spawn("sleep 600")
+    with ThreadPoolExecutor() as threads:
+        under_way = threads.submit(waiting.wait)
+        cluster.node_of(doomed).process.kill()
+        with Room(client=other) as fresh:  # before any gateway knows
+            assert run_of(fresh.id) == run_of(spared.id)
+        assert isinstance(under_way.exception(60), sandroom.RoomLostError)
+    for each in (client, other):
+        with pytest.raises(sandroom.RoomLostError):
+            Room.connect(doomed.id, client=each)
+    assert spared.exec("true").ok and doomed.events()[-1].type == "room.lost"
+    assert {run_of(info.id) for info in other.rooms()} == {run_of(spared.id)}
+    assert sum(row.rooms for row in client.usage()) == started + 1
+    assert closed.events()[-1].type == "room.closed"
+
+
+def test_a_node_that_was_given_up_does_not_come_back(cluster, stack):
+    client, _ = cluster.clients()
+    node = cluster.node_of(room := stack.enter_context(Room(client=client)))
+    node.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(sandroom.RoomLostError):
+        room.exec("true")
+    node.process.send_signal(signal.SIGCONT)
+    assert node.process.wait(60) == 1 and node.logged("node.fenced")
+    assert room.state == "closed"
+
+
+def test_a_draining_node_takes_no_room_and_waits_for_its_own(cluster, stack):
+    client, _ = cluster.clients()
+    node = cluster.node_of(room := Room(client=client))
+    http = node.http("", base_url=node.health)
+    assert http.get("/health").status_code == 200
+    node.process.terminate()
+    eventually(lambda: http.get("/health").status_code == 503)
+    assert http.get("/live").status_code == 200
+    others = [stack.enter_context(Room(client=client)) for _ in range(4)]
+    assert run_of(room.id) not in {run_of(other.id) for other in others}
+    assert room.exec("echo here").stdout == "here\n" and node.process.poll() is None
+    room.close()
+    assert node.process.wait(60) == 0
+    assert room.events()[-1].type == "room.closed"
+
+
+def test_rooms_outlive_a_killed_gateway(cluster, stack):
+    client, _ = cluster.clients()
+    room = stack.enter_context(Room(client=client))
+    room.run("x = 42")
+    (killed := cluster.gateways[0]).process.kill()
+    killed.process.wait()
+    cluster.gateways[0] = cluster.start_gateway(killed.port)
+    assert room.run("x").value == 42
+
+
+def test_while_the_database_is_down_rooms_go_on_and_new_ones_are_refused(cluster, stack):
+    client, _ = cluster.clients()
+    room, closing = (stack.enter_context(Room(client=client)) for _ in range(2))
+    cluster.postgres.stop()
+    try:
+        with pytest.raises(sandroom.UnavailableError, match="database cannot be reached"):
+            Room(client=client)
+        assert room.exec("sleep 2; echo on").stdout == "on\n"  # past the time a token is cached
+        assert room.exec("echo during").ok
+        closing.close()
+        refused = cluster.gateways[0].http("sr_" + "0" * 48).get("/api/rooms")
+        assert refused.status_code == 503 and cluster.postgres.password not in refused.text
+    finally:
+        cluster.postgres.start()
+    http = cluster.gateways[1].http(cluster.token())
+    eventually(lambda: all(http.post("/api/run", json={"code": "1"}).is_success for _ in range(4)))
+    assert room.exec("true").ok and "echo during" in str(room.events())
+    assert closing.events()[-1].type == "room.closed"
+
+
+def test_a_token_outlasts_an_outage_only_for_the_grace(monkeypatch):
+    now, answers = [1000.0], {"good": ("who", None), "short": ("who", 1100)}
+    monkeypatch.setattr(ttl_cache, "time", SimpleNamespace(time=lambda: now[0]))
+
+    def look_up(key):
+        if now[0] > 1000:
+            raise sandroom.StoreError("It is down.")
+        return answers.get(key)
+
+    async def known_at(*times):
+        known, found = ttl_cache.TtlCache(look_up, grace=900), []
+        for now[0] in times:
+            got = await asyncio.gather(*map(known.get, [*answers, "new"]), return_exceptions=True)
+            found.append([each == "who" for each in got])
+        return found
+
+    assert asyncio.run(known_at(1000, 1050, 1500, 2000)) == [
+        [True, True, False],
+        [True, True, False],
+        [True, False, False],
+        [False, False, False],
+    ]
+
+
+def test_placement_goes_by_wall_then_space_and_cached_image():
+    def peer(run, taken, walls=("container",), cached=()):
+        shown = {"max_rooms": 100, "taken": taken, "walls": walls, "cached": frozenset(cached)}
+        status = Status(run=run, name=run, draining=False, wall="container", **shown)
+        return SimpleNamespace(run=run, status=status, placed=0)
+
+    def best(*peers, wall=None, image="wanted"):
+        return placement.ranked(peers, wall, image)[0].run
+
+    assert best(peer("a", 50), peer("b", 10)) == "b"
+    assert best(peer("a", 99, ["gvisor"]), peer("b", 0), wall="gvisor") == "a"
+    assert best(peer("a", 30, cached=["wanted"]), peer("b", 10)) == "a"
+    assert best(peer("a", 60, cached=["wanted"]), peer("b", 10)) == "b"
+    assert best(peer("a", 100, cached=["wanted"]), peer("b", 99)) == "b"
+
+
+def test_a_pod_that_is_leaving_is_reached_but_gets_no_rooms():
+    def pod(address, ready="True", phase="Running", **metadata):
+        conditions = [{"type": "Ready", "status": ready}]
+        ports = [{"name": "health", "containerPort": 2}, {"name": "node", "containerPort": 1}]
+        status = {"phase": phase, "podIP": address, "conditions": conditions}
+        return {"metadata": metadata, "spec": {"containers": [{"ports": ports}]}, "status": status}
+
+    pods = [pod("a"), pod("::1", "False"), pod("c", deletionTimestamp=""), pod("d", phase="Failed")]
+    assert discovery.addresses([*pods, pod(None)]) == {"a:1": True, "[::1]:1": False, "c:1": False}
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("node --port 0 --health-port 0", "SANDROOM_CLUSTER_KEY"),
+        ("gateway", "--selector or --node"),
+        ("gateway --node nonsense", "HOST:PORT"),
+        ("gateway --selector a=b", "service account"),
+    ],
+)
+def test_a_wrong_start_says_why(command, cause):
+    env = {name: value for name, value in os.environ.items() if "KUBERNETES" not in name}
+    done = cli(*command.split(), env=env)
+    assert done.returncode == 125 and cause in done.stderr

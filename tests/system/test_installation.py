@@ -1,0 +1,198 @@
+"""The product as people get it: a wheel or a git URL, other Pythons, and ordinary accounts."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import tarfile
+import tempfile
+import zipfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from support import PROJECT, cli, git, must, need, run
+
+from sandroom import Room
+from sandroom.linux import cgroups
+
+pytestmark = pytest.mark.timeout(900)
+SYSTEM_PYTHON = "/usr/bin/python3"
+ACCOUNT = 54321
+MAIN_JOB = """
+from sandroom import Room
+with Room(preload=["csv"]) as room:
+    room.write_file("in.csv", "1,2")
+    print(room.run("import csv; sum(map(int, *csv.reader(open('in.csv'))))").value)"""
+
+
+@pytest.fixture(scope="module")
+def public():
+    """A folder that any account can read, with a clean copy of the project in git."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        folder.chmod(0o755)
+        for file in git(PROJECT, "ls-files", "-co", "--exclude-standard").splitlines():
+            if (PROJECT / file).exists():
+                (folder / "source" / file).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(PROJECT / file, folder / "source" / file)
+        for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "copy"]):
+            git(folder / "source", *command)
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def wheel(public):
+    """Built from the sdist."""
+    must(sys.executable, "-m", "build", "-o", public / "dist", public / "source", timeout=800)
+    return next(public.glob("dist/*.whl"))
+
+
+def install(python, folder, *requirements):
+    must(python, "-m", "venv", "--without-pip", folder)
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q"]
+    must(*pip, "-c", PROJECT / "constraints.txt", *requirements, timeout=800)
+    return folder / "bin/python"
+
+
+@pytest.fixture(scope="module")
+def installed(public, wheel):
+    """The wheel, on the distribution's Python."""
+    if run(SYSTEM_PYTHON, "-c", "import tomllib").returncode:
+        pytest.skip("the distribution's Python is older than 3.11")
+    tools = ["pytest", "pytest-timeout", "hypothesis", "trustme", "websockets"]
+    return install(SYSTEM_PYTHON, public / "venv", wheel, *tools)
+
+
+def test_the_wheel_holds_programs_for_both_processors(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        for machine, number in (("x86_64", 62), ("aarch64", 183)):
+            for program in ("roomd", "launcher"):
+                assert archive.read(f"sandroom/_guest/{machine}/{program}")[18] == number
+        assert "sandroom/py.typed" in archive.namelist()
+
+
+def test_the_main_job_runs_from_the_wheel(installed, tmp_path):
+    assert must(installed, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+
+
+def test_the_main_job_runs_from_a_git_url(public, tmp_path):
+    python = install(sys.executable, tmp_path / "venv", f"git+file://{public}/source")
+    assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+
+
+@pytest.fixture(scope="module")
+def newer_python(tmp_path_factory):
+    """conda-forge's build is relocatable, like uv's. Gives its prefix."""
+    installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
+    must(sys.executable, "-P", installer, prefix := tmp_path_factory.mktemp("py"), "python=3.13")
+    return prefix
+
+
+def test_the_wheel_works_on_python_3_13(newer_python, wheel, tmp_path):
+    python = install(newer_python / "bin/python", tmp_path / "venv", wheel)
+    assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+    printed = must(
+        python, "-m", "sandroom", "verify", "--wall", "isolate", "--html", tmp_path / "r"
+    )
+    assert "coverage 83%" in printed
+
+
+def test_a_python_outside_the_system_works_and_hides_its_packages(newer_python):
+    prefix = newer_python
+    (prefix / "private").touch()
+    (prefix / "lib/python3.13/site-packages/private.py").touch()
+    env = os.environ | {"SANDROOM_PYTHON": str(prefix / "bin/python")}
+    script = f"python -c 'import ssl, sqlite3'; python -V; find {prefix} -name 'private*'"
+    assert cli("exec", "sh", "-ec", script, env=env).stdout.startswith("Python 3.13")
+    assert "private" not in cli("exec", "sh", "-ec", script, env=env).stdout
+    assert must(sys.executable, "-c", MAIN_JOB, env=env) == "3\n"
+
+
+def delegate_cgroups(cleanup):
+    """Cgroups of the test's own that the account may manage. Gives the files that join them."""
+    group = cgroups.Cgroup(cgroups.find_places(), f"sandroom-test-{os.getpid()}")
+    cleanup.callback(cgroups.remove_cgroups, group.folders, 5)
+    group.create()
+    for folder in group.folders:
+        must("chown", "-R", str(ACCOUNT), folder)
+    return [f"{folder}/cgroup.procs" for folder in group.folders]
+
+
+@pytest.mark.parametrize("equipped", [False, True], ids=["bare", "with ids and cgroups"])
+def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
+    if os.geteuid():
+        pytest.skip("this whole run is an ordinary user's")
+    need("newuidmap", "setpriv")
+    account_home = Path(tempfile.mkdtemp(dir=public))
+    os.chown(account_home, ACCOUNT, ACCOUNT)
+    # The account exists only in a mount namespace of this test.
+    tables = {"passwd": f"tester:x:{ACCOUNT}:{ACCOUNT}::{account_home}:/bin/sh\n"}
+    tables |= dict.fromkeys(("subuid", "subgid"), "tester:800000:65536\n" * equipped)
+    steps = []
+    for name, text in tables.items():
+        (tmp_path / name).write_text(text)
+        steps.append(f"mount --bind {tmp_path / name} /etc/{name}")
+    suites = "wall limits preload lifecycle exec processes files mounts wrap secrets functions"
+    suites += " snapshots sleep_and_usage database_rooms image_steps"
+    with ExitStack() as cleanup:
+        steps += [f"echo $$ > {path}" for path in (delegate_cgroups(cleanup) if equipped else [])]
+        steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
+        env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
+        env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
+        env["SANDROOM_RUNSC"] = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
+        env["SANDROOM_HOME"] = str(account_home / "sandroom")
+
+        def run_python(*arguments, **more):
+            done = run(
+                *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh", installed, *arguments),
+                env=os.environ | env | more,
+                cwd=account_home,
+                timeout=800,
+            )
+            assert done.returncode == 0, done.stdout[-20000:] + done.stderr
+            return done.stdout
+
+        def run_tests(names, *flags, **more):
+            flags += ("-q", "-p", "no:cacheprovider", "--tb=short")
+            flags += ("--basetemp", account_home / "tmp")
+            files = [
+                f for name in names.split() for f in public.glob(f"source/tests/*/test_{name}.py")
+            ]
+            return run_python("-m", "pytest", *flags, *files, **more).splitlines()[-1]
+
+        assert ("skipped" in run_tests(suites, "-k", "not a_full_disk_leaves")) != equipped
+        rootless = (
+            "forks_keep or files_restore or sleeping_on_disk or writable_mount or streams_opt"
+        )
+        assert "6 passed" in run_tests("guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor")
+        report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
+        assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
+
+
+def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):
+    download = ["download", "-q", "--no-deps", "--no-binary", "click", "-d", tmp_path]
+    must(sys.executable, "-m", "pip", *download, "-c", PROJECT / "constraints.txt", "click")
+    with tarfile.open(next(tmp_path.glob("click-*.tar.gz"))) as archive:
+        archive.extractall(tmp_path / "project", filter="data")
+    (project,) = (tmp_path / "project").iterdir()
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:timeout"]
+
+    def counts(output):
+        return re.findall(r"(\d+) ([a-z]+)", output.splitlines()[-1].partition(" in ")[0])
+
+    with Room(packages=[f"pytest=={pytest.__version__}", project]) as room:
+        room.upload(project, "project")
+        inside = counts(room.exec(["python", *arguments], cwd="project", timeout=300).stdout)
+    env = {"PATH": "/usr/local/bin:/usr/bin", "LANG": "C.UTF-8", "HOME": str(tmp_path)}
+    outside = counts(run(sys.executable, *arguments, cwd=project, env=env).stdout)
+    print(inside)
+    assert inside == outside and int({kind: n for n, kind in inside}["passed"]) > 1000
+
+
+def test_the_demo(tmp_path):
+    printed = must(sys.executable, PROJECT / "examples/demo.py", tmp_path)
+    assert printed.count("stopped: ") == 3
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "summary.csv").read_text().startswith("region,count,sum,mean\neast,")

@@ -1,0 +1,1 @@
+"""Tests that start no room, and need only the virtual environment."""
