@@ -1,3 +1,5 @@
+"""The fixtures that all tiers share. support/selection.py decides what runs where."""
+
 import asyncio
 import os
 import shutil
@@ -8,7 +10,11 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support import Servers
-from support.kube.left_out import why_left_out
+from support.selection import (  # noqa: F401 (pytest finds its hooks here)
+    pytest_collection_modifyitems,
+    pytest_configure,
+    pytest_generate_tests,
+)
 
 import sandroom
 from sandroom.api.settings import Settings
@@ -34,92 +40,25 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
-def guest_tools():
-    """runsc and a kernel, fetched once for all runs."""
-    if "SANDROOM_RUNSC" in os.environ or not shutil.which("apt-get"):
-        return {}
-    cache = Settings(home=str(Path(sys.prefix, "sandroom-tools")))
-    runsc, kernel = (asyncio.run(find(cache))[0] for find in (find_runsc, find_kernel))
-    return {"SANDROOM_RUNSC": str(runsc), "SANDROOM_KERNEL": str(kernel)}
-
-
 @pytest.fixture(scope="session", autouse=True)
 def home():
     folder = tempfile.mkdtemp(prefix="sandroom-home-")  # mode 700, like a real home folder
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SANDROOM_HOME", folder)
-        for name, value in guest_tools().items():
-            patch.setenv(name, value)
         yield folder
         sandroom.shutdown()
     garbage.discard(Path(folder))
 
 
-# The conformance suite: these run on each backend.
-CONFORMANCE = """
-    exec cells processes files limits wall egress secrets mounts functions ports packages preload
-    sleep_and_usage snapshots isolate_room
-"""
-FAMILIES = ("agent", "database", "image", "isolate", "server", "e2b", "verify")
-BACKENDS = ("container", "remote", "gvisor", "microvm", "cluster")
-
-
-def pytest_generate_tests(metafunc):
-    name = metafunc.definition.path.stem.removeprefix("test_")
-    marker = metafunc.definition.get_closest_marker("backends")
-    if marker or name in CONFORMANCE.split():
-        usual = BACKENDS[:2] if name == "isolate_room" else BACKENDS[:4]
-        chosen = [*(marker.args if marker else usual)]
-        if name in CONFORMANCE.split() and "remote" in chosen and not why_left_out(metafunc):
-            chosen.append("cluster")
-        metafunc.parametrize("backend", chosen, indirect=True)
-
-
-# Emulation is slow. Unless EVERY_CASE is set, a VM runs these: some of each area.
-VM_SAMPLE = """
-    streams_options a_timeout_kills_the_whole output_is_exact a_terminal_resizes memory_stops
-    a_timeout_keeps_output one_disk_limit processes_are_limited host_files_are_absent host_listeners
-    copy_on_write_gives an_echo_is_masked traffic_to_an_exposed usage_follows files_deletions_modes
-    a_fork_has_the_doors it_is_under_the_rooms large_and_chunked a_refusal_names
-    from_a_cell_a_script write_list_stat test_watch
-"""
-
-
-def is_run(item, seen):
-    """On the slower walls, the first case of a test stands for the others."""
-    backend = backend_of(item)
-    if backend not in (None, *os.environ.get("BACKENDS", " ".join(BACKENDS)).split()):
-        return False
-    is_shared = item.path.stem.removeprefix("test_") in CONFORMANCE.split()
-    is_whole = os.environ.get("EVERY_CASE") and backend != "cluster"
-    if not is_shared or backend in ("container", "remote") or is_whole:
-        return True
-    if seen.setdefault((backend, item.function), item) is not item:
-        return False
-    return backend != "microvm" or any(part in item.originalname for part in VM_SAMPLE.split())
-
-
-def backend_of(item):
-    return getattr(item, "callspec", None) and item.callspec.params.get("backend")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Each backend's tests run together, so that it keeps its saved states."""
-    seen = {}
-    items[:] = [item for item in items if is_run(item, seen)]
-    # The longest go first, so that both workers end together.
-    items.sort(key=lambda item: item.path.stem == "test_kubernetes")  # it kills nodes
-    items.sort(key=lambda item: -BACKENDS.index(backend_of(item) or "container"))
-    items.sort(key=lambda item: item.path.stem != "test_installation")
-    for item in items:  # a worker takes a group whole, and builds what its tests share once
-        module = item.path.stem
-        family = next((name for name in FAMILIES if module.startswith(f"test_{name}")), module)
-        backend = backend_of(item) or "container"
-        is_own = backend == "container" or module == "test_cgroup_v2"
-        item.add_marker(pytest.mark.xdist_group(family if is_own else backend))
-        if backend == "cluster":  # whichever is first starts it
-            item.add_marker(pytest.mark.timeout(1200))
+@pytest.fixture(scope="session")
+def guest_tools():
+    """Points the engine at runsc and a kernel, which are fetched once for all runs."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "SANDROOM_RUNSC" not in os.environ and shutil.which("apt-get"):
+            cache = Settings(home=str(Path(sys.prefix, "sandroom-tools")))
+            patch.setenv("SANDROOM_RUNSC", str(asyncio.run(find_runsc(cache))[0]))
+            patch.setenv("SANDROOM_KERNEL", str(asyncio.run(find_kernel(cache))[0]))
+        yield
 
 
 class Backends:
@@ -157,7 +96,7 @@ class Backends:
 
 
 @pytest.fixture(scope="session")
-def backends(home):
+def backends(home, guest_tools):
     yield (backends := Backends())
     backends.stop()
 
@@ -185,7 +124,7 @@ def room():
 
 
 @pytest.fixture(scope="session")
-def enforced(home):
+def enforced(home, guest_tools):
     with sandroom.Room() as room:
         return room.enforced
 

@@ -81,6 +81,7 @@ def test_output_of_children_and_c_code_is_captured(room):
     assert room.run("1").stdout == ""
 
 
+@pytest.mark.vm_sample
 def test_a_timeout_keeps_output_and_variables(room):
     room.run("kept = 5")
     cell = room.run("print('word')\nwhile True: pass", timeout=0.5)
@@ -168,6 +169,7 @@ def test_languages(room):
         room.run("1", language="cobol")
 
 
+@pytest.mark.not_in_cluster("the test's cluster reaches no package index")
 @pytest.mark.parametrize("preload", [[], ["pandas", "matplotlib.pyplot"]])
 @pytest.mark.backends("container", "remote")
 def test_figures_and_data_frames(preload):
@@ -182,6 +184,7 @@ def test_figures_and_data_frames(preload):
             assert cell.stderr == ""
 
 
+@pytest.mark.not_in_cluster("the test's cluster reaches no package index")
 @pytest.mark.backends("container", "remote")
 def test_numpy_fits_a_small_room_on_a_large_host(monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 128)

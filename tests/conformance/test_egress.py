@@ -19,6 +19,8 @@ import sandroom
 from sandroom import Network, Room, Secret
 from sandroom.network.dialler import Dialler
 
+pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
+
 RAW = """
 import socket
 def raw(data):
@@ -134,6 +136,7 @@ def test_with_registries_apt_installs_over_the_hosts_files(
     assert must("/usr/bin/factor", "6") == "6: 2 3\n"
 
 
+@pytest.mark.vm_sample
 def test_large_and_chunked_bodies_arrive_whole(opened):
     server, room = opened(lambda request: request.body)
     data = os.urandom(5 << 20)
@@ -187,6 +190,7 @@ def test_websockets(servers, tls, inspected):
         assert cell.stdout == "HI\n", cell.error
 
 
+@pytest.mark.vm_sample
 def test_a_refusal_names_the_missing_rule_and_the_server_sees_nothing(servers):
     plain, secure = servers.start(), servers.start(tls=True)
     with Room(network=Network()) as room:

@@ -16,6 +16,8 @@ def test_a_string_goes_to_bash_and_a_list_is_argv(room):
     assert room.exec(["echo", "$HOME; `id`", ""]).stdout == "$HOME; `id` \n"
 
 
+@pytest.mark.rootless_gvisor
+@pytest.mark.vm_sample
 def test_streams_options_and_exit_code(room):
     command = "cat; echo $PWD $A >/dev/stderr; exit 3"
     result = room.exec(command, stdin="in", cwd="/tmp", env={"A": "b"})
@@ -49,6 +51,7 @@ def test_output_is_streamed_before_the_end_and_a_callback_can_use_the_room(room)
     assert room.exec(command, on_stdout=lambda _: room.write_file("go", ""), timeout=20).ok
 
 
+@pytest.mark.vm_sample
 def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room):
     spared, doomed = unique_seconds(), unique_seconds()
     room.exec(f"sleep {spared} &")
@@ -71,6 +74,7 @@ def test_a_process_cannot_slip_out_of_its_tree(room, disguise):
     assert result.stdout == "set" and not processes_in(room, seconds)
 
 
+@pytest.mark.vm_sample
 def test_output_is_exact(room):
     assert room.exec(r"printf '\nq\n\nz'").stdout_bytes == b"\nq\n\nz"
     data = os.urandom(3 << 20)

@@ -9,6 +9,7 @@ import sandroom
 from sandroom import Limits, Room
 
 
+@pytest.mark.vm_sample
 def test_write_list_stat_move_remove(room):
     room.write_file("a/b/é 語.txt", "text")
     room.write_file("/tmp/run", b"#!/bin/sh\necho ran", mode=0o555)
@@ -121,6 +122,7 @@ def test_what_cannot_be_read_is_named_after_the_rest_is_saved(room, tmp_path):
     assert (tmp_path / "c").exists()
 
 
+@pytest.mark.vm_sample
 def test_watch(room):
     with room.watch() as watch:
         assert watch.get(timeout=0.05) is None

@@ -34,6 +34,7 @@ def room():
         yield room
 
 
+@pytest.mark.vm_sample
 def test_from_a_cell_a_script_and_the_shell(room):
     assert room.run("host.posts.read(7, draft=True)").value == {"number": 7, "draft": True}
     assert room.run("host.double([1])").value == [1, 1]

@@ -13,6 +13,8 @@ import sandroom
 from sandroom import AsyncRoom, Function, FunctionError, Limits, Mount, Network, Room, Secret
 from sandroom.rooms.doors.fetch import _request
 
+pytestmark = [pytest.mark.backends("container", "remote"), pytest.mark.family("isolate")]
+
 
 def isolate(**options):
     return Room(wall="isolate", **options)

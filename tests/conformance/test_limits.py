@@ -10,6 +10,8 @@ from sandroom import Limits, Room
 ALLOCATE = "x = b'1' * (400 << 20)"
 
 
+@pytest.mark.cgroup_v2(as_root=True)
+@pytest.mark.vm_sample
 def test_memory_stops_a_command_and_the_room_goes_on():
     with Room() as roomy:
         assert roomy.exec(["python", "-c", ALLOCATE]).ok
@@ -22,6 +24,7 @@ def test_memory_stops_a_command_and_the_room_goes_on():
         assert room.run("1").value == 1
 
 
+@pytest.mark.cgroup_v2
 def test_files_do_not_use_up_memory_or_add_to_it():
     with Room(limits=Limits(memory="128MiB", disk="512MiB")) as room:
         assert room.exec("head -c 300M /dev/zero > big").ok
@@ -31,6 +34,7 @@ def test_files_do_not_use_up_memory_or_add_to_it():
         assert room.exec(["python", "-c", "x = b'1' * (200 << 20)"]).stopped_by == "memory"
 
 
+@pytest.mark.vm_sample
 @pytest.mark.parametrize("folder", ["/workspace", "/tmp", "/dev/shm", "/home/user", "/opt/venv"])
 def test_one_disk_limit_covers_every_writable_folder(folder):
     with Room(limits=Limits(disk="8MiB")) as room:
@@ -48,6 +52,8 @@ def test_inodes_are_limited_and_dev_is_read_only():
         assert not room.exec("touch /dev/x").ok
 
 
+@pytest.mark.cgroup_v2(as_root=True)
+@pytest.mark.vm_sample
 def test_processes_are_limited():
     count = """
 import os, time
@@ -72,6 +78,7 @@ def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
         eventually(lambda: busy.exec("ls -d /proc/[0-9]*").stdout.count("\n") == 2)
 
 
+@pytest.mark.cgroup_v2(as_root=True)
 def test_cpu_time_is_limited():
     spin = """
 import time

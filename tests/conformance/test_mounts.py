@@ -7,6 +7,8 @@ from support import git, must
 import sandroom
 from sandroom import Mount, Room
 
+pytestmark = pytest.mark.not_in_cluster("the server must share the test's files")
+
 
 @pytest.fixture
 def data(tmp_path):
@@ -33,6 +35,7 @@ def test_read_only_is_the_default_and_shows_nothing_around_it(data):
             assert "Read-only" in room.exec("echo > /deep/down/data/keep", user=user).stderr
 
 
+@pytest.mark.rootless_gvisor
 @pytest.mark.backends("container", "remote", "gvisor")
 def test_a_writable_mount_makes_the_callers_files_and_no_set_id_ones(data):
     with Room(mounts=[Mount(data, "/data", writable=True)]) as room:
@@ -73,6 +76,7 @@ def snapshot(folder):
     }
 
 
+@pytest.mark.vm_sample
 def test_copy_on_write_gives_a_diff_that_applies(data, tmp_path):
     before = snapshot(data)
     copy = shutil.copytree(data, tmp_path / "copy")

@@ -8,6 +8,8 @@ from support import make_wheel, serve_folder
 import sandroom
 from sandroom import Room
 
+pytestmark = pytest.mark.not_in_cluster("the test's cluster reaches no package index")
+
 BACKEND = """
 import os, socket, zipfile
 def build_wheel(folder, *_, **__):

@@ -8,6 +8,8 @@ from websockets.sync.client import connect
 
 from sandroom import Mount, Room
 
+pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
+
 fetch = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 SHUT = "refused|404"  # a preview that has a name shares the server's port
 

@@ -8,6 +8,10 @@ from support import eventually, host_processes, make_wheel
 import sandroom
 from sandroom import Limits, Mount, Room
 
+pytestmark = pytest.mark.not_in_cluster(
+    "cgroup v1 lets only the machine's root move a forked interpreter"
+)
+
 DESCRIBE = """
 import json, os, resource, subprocess, sys
 TAGS = ("file locks", "realtime t")
@@ -51,6 +55,7 @@ def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
         assert room.run("bool(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)").value
 
 
+@pytest.mark.vm_sample
 def test_it_is_under_the_rooms_memory_limit():
     with Room(preload=["decimal"], limits=Limits(memory="64MiB")) as room:
         assert room.run("x = b'1' * (200 << 20)").stopped_by == "memory"

@@ -25,6 +25,7 @@ def test_write_read_and_wait(room):
     assert (result.exit_code, result.stdout, result.stderr) == (4, "one\n", "bye\n")
 
 
+@pytest.mark.vm_sample
 def test_a_terminal_resizes_and_takes_ctrl_c(room):
     shell = room.spawn(["bash"], pty=True, rows=30, columns=100)
     shell.write("stty size\n")

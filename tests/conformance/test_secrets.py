@@ -7,6 +7,8 @@ from support import HOST
 import sandroom
 from sandroom import Network, Room, Secret
 
+pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
+
 VALUE = "real-value-0123456789"
 
 
@@ -68,6 +70,7 @@ def test_the_tunnel_the_handshake_and_the_host_header_must_agree(room, api):
     assert not api.requests
 
 
+@pytest.mark.vm_sample
 def test_an_echo_is_masked_and_the_value_is_nowhere(room, api, home):
     api.respond = lambda request: (200, {"Echo": VALUE}, str(request.headers).encode())
     echoed = room.exec(f'curl -si -u a:$TOKEN -H "X: $TOKEN" {api.url} | tee saved').stdout

@@ -17,6 +17,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 http.server.HTTPServer(("127.0.0.1", 8000), Handler).serve_forever()"""
 
 
+@pytest.mark.cgroup_v2
 def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
     with Room(limits=Limits(idle=0.3)) as room:
         room.run("x = 42")
@@ -46,6 +47,8 @@ def test_a_running_command_is_not_idle():
             assert "room.slept" not in types[types.index(start) : types.index(end)]
 
 
+@pytest.mark.not_in_cluster("the server must share the test's loopback")
+@pytest.mark.vm_sample
 def test_traffic_to_an_exposed_port_wakes_it():
     with Room(limits=Limits(idle=0.3)) as room:
         room.write_file("slow.py", SLOW_SERVER)
@@ -59,6 +62,7 @@ def test_traffic_to_an_exposed_port_wakes_it():
         eventually(lambda: room.state == "sleeping")
 
 
+@pytest.mark.vm_sample
 def test_usage_follows_what_the_room_does(servers):
     server = servers.start(lambda request: bytes(300_000))
     with Room(network=Network(allow=[server.rule])) as room:

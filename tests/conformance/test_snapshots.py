@@ -47,6 +47,7 @@ def stored(home):
     return [p for name in ("blobs", "trees", "scratch") for p in (home / "depot" / name).iterdir()]
 
 
+@pytest.mark.vm_sample
 def test_files_deletions_modes_links_and_times_carry_over(room):
     assert room.exec(["bash", "-ec", TREE]).ok
     expected = room.exec(DESCRIBE).stdout_bytes
@@ -89,6 +90,7 @@ def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
     assert room.run("x").value == 1 and "sleep" in room.exec("cat /proc/*/comm").stdout
 
 
+@pytest.mark.not_in_cluster("the test's cluster reaches no package index")
 def test_two_forks_draw_different_random_numbers():
     draw = "import random, numpy; [random.getrandbits(64), numpy.random.rand()]"
     with Room(packages=["numpy"], preload=["numpy.random", "random"]) as room:
@@ -148,6 +150,7 @@ def test_a_fork_has_the_changes_in_a_copy_on_write_mount(tmp_path):
                 fork.changes().apply()
 
 
+@pytest.mark.vm_sample
 def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
     server = servers.start()
     (tmp_path / "data").mkdir()
@@ -318,6 +321,7 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
     eventually(lambda: not stored(fresh_home))
 
 
+@pytest.mark.not_in_cluster("the server must share the test's files")
 @pytest.mark.backends("container", "remote")
 def test_a_snapshots_symlink_cannot_steer_a_mount(room, tmp_path):
     room.exec("ln -s /etc in")
@@ -345,6 +349,7 @@ def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
     assert not list(tmp_path.glob("*s*"))
 
 
+@pytest.mark.root_only
 @pytest.mark.backends("container")
 def test_a_full_disk_leaves_no_half_made_snapshot(fresh_home):
     if os.geteuid():

@@ -37,6 +37,8 @@ def test_the_default_room_has_what_programs_expect(room):
     assert result.stdout.split() == ["user", "sandroom", "1", "/opt/venv/bin/python"], result.stderr
 
 
+@pytest.mark.not_in_cluster("the server must share the test's files")
+@pytest.mark.vm_sample
 def test_host_files_are_absent_until_mounted(room, tmp_path):
     (tmp_path / "canary").write_text("private")
     assert not room.exec(["cat", tmp_path / "canary"]).ok
@@ -65,6 +67,8 @@ def test_no_host_variable_or_descriptor_gets_in(monkeypatch, restart, tmp_path):
             assert room.exec(["ls", "/proc/self/fd"]).stdout.split() == ["0", "1", "2", "3"]
 
 
+@pytest.mark.not_in_cluster("the server must share the test's loopback")
+@pytest.mark.vm_sample
 def test_host_listeners_are_unreachable(room):
     name = f"\0sandroom-test-{os.getpid()}"
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(socket.AF_UNIX) as unix:

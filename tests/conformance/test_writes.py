@@ -16,7 +16,12 @@ from sandroom.sdk.transport.transfer import CHUNK, Transfer
 
 MIB = 1 << 20
 HELPERS = "grep -sl roomd /proc/*/comm | grep -v /1/"
-pytestmark = pytest.mark.backends("container")
+pytestmark = [
+    pytest.mark.backends("container"),
+    pytest.mark.not_in_cluster(
+        "the cluster is slow, and the remote backend has the same transfers"
+    ),
+]
 
 
 class Source(io.RawIOBase):
@@ -69,6 +74,7 @@ def test_racing_writes_and_reads_see_one_whole_version():
     check_races(None)
 
 
+@pytest.mark.vm_sample
 @pytest.mark.backends("container", "remote", "gvisor", "microvm")
 def test_a_write_that_fails_or_fills_the_disk_leaves_the_old_file():
     check_failures(None)
@@ -144,6 +150,7 @@ def test_a_write_under_way_is_in_no_listing_watch_or_fork(room):
     assert room.stat("f").size == 3 * CHUNK
 
 
+@pytest.mark.vm_sample
 @pytest.mark.backends("container", "gvisor", "microvm")
 def test_a_replaced_file_stays_what_it_was(room, tmp_path):
     room.exec(

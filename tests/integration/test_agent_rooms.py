@@ -50,6 +50,8 @@ from sandroom import (
 from sandroom.api.operations import table
 from sandroom.api.tenants import TenantPolicy
 
+pytestmark = pytest.mark.family("agent")
+
 # ruff: noqa: F811
 
 

@@ -22,6 +22,8 @@ from support.agents import (
 import sandroom
 from sandroom import Image, Room
 
+pytestmark = pytest.mark.family("agent")
+
 AGENTS = ("claude-code", "codex", "opencode")
 # ruff: noqa: F811
 

@@ -11,6 +11,8 @@ from support.databases import one, postgres  # noqa: F401
 
 from sandroom import Database, Limits, Room, RoomClosedError, UnsupportedError
 
+pytestmark = pytest.mark.family("database")
+
 
 def test_psql_and_sqlalchemy(postgres):
     need("psql")

@@ -12,6 +12,8 @@ from support.databases import ENDLESS, db, failure, mark, numbers, one, postgres
 import sandroom
 from sandroom import AsyncDatabase, Database, InvalidRequestError, Limits, RoomClosedError
 
+pytestmark = pytest.mark.family("database")
+
 
 def test_statements_scripts_and_parameters(db):
     result = db.execute(

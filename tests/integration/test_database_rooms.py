@@ -19,6 +19,8 @@ from sandroom.api.specs import RoomSpec
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.registry import Caller
 
+pytestmark = pytest.mark.family("database")
+
 
 def dispatch(tenant, op):
     """Both ways through JSON, as for a remote caller."""

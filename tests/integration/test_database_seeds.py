@@ -18,6 +18,8 @@ from support.databases import db, failure, one, postgres  # noqa: F401
 
 from sandroom import Database, InvalidRequestError, Limits, UnsupportedError
 
+pytestmark = pytest.mark.family("database")
+
 CLEAN = 'id,name,zip,price,day\n1,"Zoë, ""Z""",007,1.5,2024-02-29\n2,,123,2,2024-03-01\n'
 SAVED = {
     "bom": "\ufeff" + CLEAN,

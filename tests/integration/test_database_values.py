@@ -24,6 +24,8 @@ sys.path.insert(0, str(PROJECT / "guest/python"))
 from _sandroom.database import postgres as guest_postgres
 from _sandroom.database import sqlite as guest_sqlite
 
+pytestmark = pytest.mark.family("database")
+
 sys.path.pop(0)
 
 ZONE = timezone(timedelta(hours=5, minutes=30))

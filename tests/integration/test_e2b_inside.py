@@ -19,6 +19,8 @@ from support.e2b import tenant  # noqa: F401
 from sandroom import Limits
 from sandroom.server.e2b import connect
 
+pytestmark = pytest.mark.family("e2b")
+
 # ruff: noqa: F811
 INHERITED = dict(os.environ)  # with any proxy, which npm may need
 

@@ -9,6 +9,8 @@ from e2b_code_interpreter import Sandbox
 from support import eventually
 from support.e2b import tenant  # noqa: F401
 
+pytestmark = pytest.mark.family("e2b")
+
 # ruff: noqa: F811
 
 

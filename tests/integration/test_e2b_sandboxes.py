@@ -13,6 +13,8 @@ from support.server import access
 import sandroom
 from sandroom import Limits
 
+pytestmark = pytest.mark.family("e2b")
+
 # ruff: noqa: F811
 
 

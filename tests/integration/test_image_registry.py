@@ -32,6 +32,8 @@ from sandroom.images import oci, pulling
 from sandroom.network.dialler import Dialler
 from sandroom.storage import cache
 
+pytestmark = pytest.mark.family("image")
+
 LOGIN = {"username": "bot", "password": "made-up"}
 BASIC = f"Basic {base64.b64encode(b'bot:made-up').decode()}"
 HTPASSWD = "bot:$2b$04$zHPHC0NtgeihbUy/92d72ujewvlMeAnwAtsq0hWBYpY16cdG2EivK\n"

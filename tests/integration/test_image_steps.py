@@ -13,6 +13,8 @@ import sandroom
 from sandroom import Image, ImageError, Limits, Network, Room
 from sandroom.network.registries import public_sources
 
+pytestmark = pytest.mark.family("image")
+
 
 @pytest.fixture(scope="module")
 def busybox(tmp_path_factory):

@@ -32,6 +32,8 @@ from sandroom import Image, ImageError, Room
 from sandroom.images.oci import this_architecture
 from sandroom.storage import cache
 
+pytestmark = pytest.mark.family("image")
+
 
 def test_whiteouts_owners_and_defaults_are_honoured(tmp_path, enforced):
     first = tar(

@@ -10,6 +10,8 @@ from support import PROGRAMS
 
 from sandroom import Isolate
 
+pytestmark = pytest.mark.family("isolate")
+
 BUSY = "for (let i = 0; i < 2e6; i++);"
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from sandroom import InvalidRequestError, Isolate, Limits
 
+pytestmark = pytest.mark.family("isolate")
+
 
 @pytest.fixture
 def isolate():

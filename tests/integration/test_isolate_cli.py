@@ -3,6 +3,8 @@
 import pytest
 from support import cli, need
 
+pytestmark = pytest.mark.family("isolate")
+
 
 @pytest.fixture
 def script(tmp_path):

@@ -10,6 +10,8 @@ import pytest
 
 from sandroom import Function, FunctionError, InvalidRequestError, Isolate, Limits
 
+pytestmark = pytest.mark.family("isolate")
+
 ATTEMPT = "const attempt = async (f) => { try { return await f() } catch (e) { return `${e}` } };"
 
 

@@ -12,6 +12,8 @@ from support.js import HOSTS, application, opened, other_guest, run_node, sealed
 
 from sandroom.api.isolate_specs import read_modules
 
+pytestmark = pytest.mark.family("isolate")
+
 VECTORS = tomllib.loads((PROJECT / "tests/support/isolate_vectors.toml").read_text("utf-8"))
 LIBRARIES = {
     "lodash": """

@@ -8,6 +8,8 @@ from support import eventually, must, need
 from sandroom import Isolate, Limits, LimitUnenforceableError, RoomClosedError
 from sandroom.walls.isolate import guest
 
+pytestmark = pytest.mark.family("isolate")
+
 TOOLS = """const N = 30000, {log} = console, {bind} = Function.prototype; var kept = 7;
 const chain = (link, add) => { for (let i = 0; i < N; i++) link = add(link); return link };
 const bound = (f) => (delete (f = bind.call(f)).name, f);

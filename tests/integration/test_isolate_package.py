@@ -24,6 +24,8 @@ from support.js import (
 from sandroom import Isolate
 from sandroom.walls.isolate import guest
 
+pytestmark = pytest.mark.family("isolate")
+
 PRELUDE = """
 import assert from "node:assert/strict";
 import { mkdirSync, symlinkSync, writeFileSync } from "node:fs";

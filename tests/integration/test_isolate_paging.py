@@ -7,6 +7,8 @@ import pytest
 from sandroom import Isolate, Limits
 from sandroom.walls.isolate import paging
 
+pytestmark = pytest.mark.family("isolate")
+
 SETUP = "let n = 0, open; const next = () => ++n; const gate = new Promise((r) => (open = r)); 0"
 USE = "open(next()); [await gate, next(), Math.random()]"
 

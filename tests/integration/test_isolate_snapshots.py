@@ -14,6 +14,8 @@ from support import PROJECT
 from sandroom import Isolate, Limits, SnapshotError
 from sandroom.walls.isolate import guest, values
 
+pytestmark = pytest.mark.family("isolate")
+
 SET_UP = """const next = ((n) => () => ++n)(0); next();
     let settle; const pending = new Promise((resolve) => (settle = resolve)).then((n) => n * 7);
     const letters = (function* () { yield* "ab" })(); letters.next();

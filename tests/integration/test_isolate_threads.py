@@ -11,6 +11,8 @@ from support import must
 
 from sandroom import AsyncIsolate, Function, Isolate, RoomClosedError
 
+pytestmark = pytest.mark.family("isolate")
+
 PRELUDE = """
 import os, signal, threading
 from sandroom import ConflictError, Function, Isolate

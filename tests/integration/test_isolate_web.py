@@ -9,6 +9,8 @@ from support import must, need
 
 from sandroom import Isolate
 
+pytestmark = pytest.mark.family("isolate")
+
 # One snippet a line; an indented line continues the one before.
 INSPECT = r"""
 log(1, -0, 2n, "s", null, undefined, Symbol("a"), [-0, "s", NaN], {}, [], [[]], {a: {}})

@@ -88,6 +88,7 @@ def test_a_cancelled_start_leaves_no_room(restart):
         eventually(there_is_space)
 
 
+@pytest.mark.cgroup_v2(as_root=True)
 def test_after_sigkill_and_a_restart_nothing_is_left(restart, home):
     restart()
     seconds = unique_seconds()

@@ -15,6 +15,8 @@ from support.server import Served, new_token
 import sandroom
 from sandroom import Room
 
+pytestmark = pytest.mark.family("server")
+
 ECHO = """
 import http.server
 class Echo(http.server.BaseHTTPRequestHandler):

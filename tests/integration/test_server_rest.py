@@ -13,6 +13,8 @@ from support import eventually, host_processes, run, unique_seconds
 from sandroom import Limits
 from sandroom.api.operations import table
 
+pytestmark = pytest.mark.family("server")
+
 CEILINGS = Limits(memory="128MiB", disk="32MiB", timeout=2)
 
 

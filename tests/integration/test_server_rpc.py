@@ -17,6 +17,8 @@ from sandroom.api import results, wire
 from sandroom.api.operations import rooms as ops
 from sandroom.api.replay_buffer import ReplayBuffer
 
+pytestmark = pytest.mark.family("server")
+
 
 def send(socket, method, number=1, **params):
     socket.send(json.dumps({"jsonrpc": "2.0", "id": number, "method": method, "params": params}))

@@ -17,6 +17,8 @@ from sandroom.api.operations import table
 from sandroom.api.rules import parse_rule
 from sandroom.api.tenants import SCOPES, TenantPolicy, contains
 
+pytestmark = pytest.mark.family("server")
+
 
 def test_a_token_is_printed_alone_stored_hashed_and_revocable(served, home):
     made = cli("token", "create", "--tenant", "Revoked", "--note", "for a test")

@@ -10,6 +10,8 @@ from support.e2b import tenant  # noqa: F401
 
 from sandroom import Room
 
+pytestmark = pytest.mark.family("server")
+
 # ruff: noqa: F811
 MIB = 1 << 20
 

@@ -16,6 +16,8 @@ from sandroom.verify import host, lab, runner, versions
 from sandroom.verify.fixtures import PROBES
 from sandroom.verify.report import REQUIREMENTS, Report
 
+pytestmark = pytest.mark.family("verify")
+
 
 def not_verified(wall):
     return {c["id"]: c["reason"] for c in wall["checks"] if c["status"] != "verified"}

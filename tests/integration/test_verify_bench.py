@@ -16,6 +16,8 @@ from sandroom.verify.bench.cost import Holdings
 from sandroom.verify.bench.peers import PEERS
 from sandroom.verify.bench.trial import Attempt, percentile, summarize, with_retries
 
+pytestmark = pytest.mark.family("verify")
+
 RATES = PROJECT / "tests/formats/rates-v1.toml"
 CARD = RateCard.load(RATES)
 OURS = ["cold", "unpooled", "prewarmed"]

@@ -16,6 +16,8 @@ from sandroom.verify import evidence, page
 from sandroom.verify.fit import decide
 from sandroom.verify.report import REQUIREMENTS, Check, Report, Requirement, WallReport
 
+pytestmark = pytest.mark.family("verify")
+
 SAMPLE = PROJECT / "tests/formats/evidence-v1.toml"
 VERIFIED = dict.fromkeys(REQUIREMENTS, Requirement(evidence="verified"))
 

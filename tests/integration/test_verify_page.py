@@ -14,6 +14,8 @@ from sandroom.verify.fit import decide
 from sandroom.verify.page import render, render_candidate
 from sandroom.verify.report import METHOD, NOTICE, REQUIREMENTS, Report, Requirement
 
+pytestmark = pytest.mark.family("verify")
+
 STRINGS = ("id", "fixture", "promise", "reason", "control")
 REPORT = Report(
     created=1.8e9,

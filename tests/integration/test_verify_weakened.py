@@ -31,6 +31,8 @@ from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
 from sandroom.walls.container import driver, plan
 
+pytestmark = pytest.mark.family("verify")
+
 
 class Weaken:
     """A method for each check, named after it."""

@@ -9,6 +9,8 @@ from sandroom import InvalidRequestError, Limits, Mount
 from sandroom.verify import workloads
 from sandroom.verify.bench.trial import attempt, measure, rejects_a_wrong_result
 
+pytestmark = pytest.mark.family("verify")
+
 TASK = 'command = "echo 42"\n'
 ACCEPT = '[accept]\nstdout = "42"\n'
 

@@ -12,17 +12,17 @@ from sandroom.api.settings import Settings
 from sandroom.images.tools.bubblewrap import find_bubblewrap
 from sandroom.walls.jail import steps
 
-pytestmark = [pytest.mark.backends("microvm"), pytest.mark.timeout(1500)]
-SELECTED = {
-    "conformance/test_limits": [
-        "memory_stops",
-        "files_do_not_use_up",
-        "processes_are_limited",
-        "cpu_time",
-    ],
-    "conformance/test_sleep_and_usage": ["an_idle_room_sleeps_uses"],
-    "integration/test_lifecycle": ["after_sigkill"],
-}
+pytestmark = [
+    pytest.mark.backends("microvm"),
+    pytest.mark.timeout(1500),
+    pytest.mark.xdist_group("cgroup_v2"),
+]
+# The files that have tests marked cgroup_v2. Collecting the others would take minutes in the VM.
+FILES = [
+    "conformance/test_limits.py",
+    "conformance/test_sleep_and_usage.py",
+    "integration/test_lifecycle.py",
+]
 # A process in a chroot may make no user namespace, so the room's root becomes the VM's.
 BECOME_THE_MACHINE = """
 import ctypes, os
@@ -53,8 +53,7 @@ def test_limits_sleep_and_clean_up_as_root_and_in_a_login_session(monkeypatch, r
     if not bwrap.is_relative_to("/usr"):
         mounts, bwrap = [*mounts, Mount(bwrap.parent.parent, "/bwrap")], "/bwrap/bin/bwrap"
     env = {
-        "WANTED": " or ".join(name for names in SELECTED.values() for name in names),
-        "FILES": " ".join(f"/project/tests/{name}.py" for name in SELECTED),
+        "FILES": " ".join(f"/project/tests/{name}" for name in FILES),
         "PYTHONPATH": "/stand-in:/project/src:/packages",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "BACKENDS": "container",

@@ -58,6 +58,7 @@ def test_the_kernel_is_its_own_and_its_monitor_is_confined(room, backend):
     assert not any(os.path.exists(f"/proc/{pid}") for pid in seen)
 
 
+@pytest.mark.rootless_gvisor
 def test_forks_keep_processes_and_variables_with_fresh_randomness_and_time():
     with Room(functions={"seven": lambda: 7}) as room:
         room.run("import random, tempfile; x = host.seven(); gone = tempfile.TemporaryFile()")
@@ -90,6 +91,7 @@ def test_a_cell_that_was_running_is_lost_only_in_the_fork():
             assert cell.state_lost and cell.error.name == "NameError"
 
 
+@pytest.mark.rootless_gvisor
 def test_its_files_restore_alone_and_on_another_wall(room):
     room.exec("mkdir -p a/b; touch a/b/old; ln a/b/old hard; rm /opt/venv/bin/pip3")
     with Room(snapshot=room.snapshot(files_only=True)) as second:
@@ -104,6 +106,7 @@ def test_its_files_restore_alone_and_on_another_wall(room):
             assert restored.origin.omits and restored.run("x").state_lost
 
 
+@pytest.mark.rootless_gvisor
 def test_memory_that_cannot_be_trusted_is_refused_and_the_files_restore(home, backend, tmp_path):
     with Room(limits=Limits(disk="64MiB")) as room:
         room.write_file("f", "kept")
@@ -134,6 +137,7 @@ def test_memory_that_cannot_be_trusted_is_refused_and_the_files_restore(home, ba
     sandroom.remove_snapshot(snapshot)
 
 
+@pytest.mark.rootless_gvisor
 def test_sleeping_on_disk_gives_the_memory_back():
     with Room(functions={"seven": lambda: 7}) as room:
         room.run("x = host.seven()")

@@ -17,7 +17,7 @@ from support import PROJECT, cli, git, must, need, run
 from sandroom import Room
 from sandroom.linux import cgroups
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.timeout(900), pytest.mark.runs_first]
 SYSTEM_PYTHON = "/usr/bin/python3"
 ACCOUNT = 54321
 MAIN_JOB = """
@@ -25,6 +25,29 @@ from sandroom import Room
 with Room(preload=["csv"]) as room:
     room.write_file("in.csv", "1,2")
     print(room.run("import csv; sum(map(int, *csv.reader(open('in.csv'))))").value)"""
+# An ordinary user runs these files, which import only what the `installed` fixture has.
+ORDINARY_USERS_FILES = [
+    "conformance/test_wall.py",
+    "conformance/test_limits.py",
+    "conformance/test_preload.py",
+    "integration/test_lifecycle.py",
+    "conformance/test_exec.py",
+    "conformance/test_processes.py",
+    "conformance/test_files.py",
+    "conformance/test_mounts.py",
+    "integration/test_wrap.py",
+    "conformance/test_secrets.py",
+    "conformance/test_functions.py",
+    "conformance/test_snapshots.py",
+    "conformance/test_sleep_and_usage.py",
+    "integration/test_database_rooms.py",
+    "integration/test_image_steps.py",
+]
+ROOTLESS_GVISOR_FILES = [
+    "system/test_guest_walls.py",
+    "conformance/test_mounts.py",
+    "conformance/test_exec.py",
+]
 
 
 @pytest.fixture(scope="module")
@@ -134,8 +157,6 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
     for name, text in tables.items():
         (tmp_path / name).write_text(text)
         steps.append(f"mount --bind {tmp_path / name} /etc/{name}")
-    suites = "wall limits preload lifecycle exec processes files mounts wrap secrets functions"
-    suites += " snapshots sleep_and_usage database_rooms image_steps"
     with ExitStack() as cleanup:
         steps += [f"echo $$ > {path}" for path in (delegate_cgroups(cleanup) if equipped else [])]
         steps.append(f'exec setpriv --reuid {ACCOUNT} --regid {ACCOUNT} --clear-groups "$@"')
@@ -157,16 +178,13 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         def run_tests(names, *flags, **more):
             flags += ("-q", "-p", "no:cacheprovider", "--tb=short")
             flags += ("--basetemp", account_home / "tmp")
-            files = [
-                f for name in names.split() for f in public.glob(f"source/tests/*/test_{name}.py")
-            ]
+            files = [public / "source/tests" / name for name in names]
             return run_python("-m", "pytest", *flags, *files, **more).splitlines()[-1]
 
-        assert ("skipped" in run_tests(suites, "-k", "not a_full_disk_leaves")) != equipped
-        rootless = (
-            "forks_keep or files_restore or sleeping_on_disk or writable_mount or streams_opt"
-        )
-        assert "6 passed" in run_tests("guest_walls mounts exec", "-k", rootless, BACKENDS="gvisor")
+        summary = run_tests(ORDINARY_USERS_FILES, "-m", "not root_only")
+        assert ("skipped" in summary) != equipped
+        summary = run_tests(ROOTLESS_GVISOR_FILES, "-m", "rootless_gvisor", BACKENDS="gvisor")
+        assert "6 passed" in summary
         report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
         assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
 

@@ -19,7 +19,7 @@ import sandroom
 from sandroom import Room
 from sandroom.cluster.status import run_of
 
-pytestmark = pytest.mark.backends("cluster")
+pytestmark = [pytest.mark.backends("cluster"), pytest.mark.runs_last]
 
 
 @pytest.fixture

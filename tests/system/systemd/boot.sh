@@ -10,9 +10,8 @@ echo +memory +cpu +pids >cgroup.subtree_control
 mkdir unit
 cd /tmp
 export PYTEST="/usr/bin/python3 -m pytest -q -p no:cacheprovider -p pytest_timeout --tb=short"
-# The two that are left out use the cgroup's files in the same way on any account.
-as_root="($WANTED) and not (files_do_not_use_up or an_idle_room)"
-(echo 0 >/sys/fs/cgroup/unit/cgroup.procs && exec $PYTEST -k "$as_root" $FILES)
+# The tests that are left out use the cgroup's files in the same way on any account.
+(echo 0 >/sys/fs/cgroup/unit/cgroup.procs && exec $PYTEST -m 'cgroup_v2(as_root=True)' $FILES)
 
 mkdir -p /units/user /run
 export -p >/units/environment

@@ -3,7 +3,7 @@
 cd /tmp
 systemd-run --quiet --scope --unit session-1 --slice user-1000.slice \
     setpriv --reuid 1000 --regid 1000 --clear-groups \
-    $PYTEST -k "$WANTED or in_a_scope" $FILES /project/tests/system/systemd/login_checks.py
+    $PYTEST -m cgroup_v2 $FILES /project/tests/system/systemd/login_checks.py
 
 cd /sys/fs/cgroup/user.slice/user-1000.slice
 for _ in $(seq 60); do

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from sandroom.linux import cgroups
 
 
+@pytest.mark.cgroup_v2
 def test_rooms_are_in_a_scope_and_the_session_stays_open(enforced):
     for limit in ("memory", "cpus", "processes"):
         assert enforced.mechanisms[limit] == "cgroup v2, in a scope from systemd"
