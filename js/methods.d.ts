@@ -48,7 +48,9 @@ export type ErrorCode =
   | "wall_unavailable";
 
 export interface Methods {
-  /** Start a room. */
+  /**
+   * Start a room.
+   */
   create_room: {
     params: {
       wall?: string | null;
@@ -58,21 +60,35 @@ export interface Methods {
       limits?: LimitsInput;
       packages?: readonly string[];
       preload?: readonly string[];
-      env?: Record<string, string>;
+      env?: {
+        [k: string]: string;
+      };
       mounts?: readonly MountInput[];
       network?: NetworkInput | null;
-      secrets?: Record<string, SecretInput>;
-      functions?: Record<string, FunctionInput>;
-      databases?: Record<string, string>;
-      modules?: Record<string, string>;
+      secrets?: {
+        [k: string]: SecretInput;
+      };
+      functions?: {
+        [k: string]: FunctionInput;
+      };
+      databases?: {
+        [k: string]: string;
+      };
+      modules?: {
+        [k: string]: string;
+      };
       seed?: number | string | null;
       clock?: number | string | null;
-      labels?: Record<string, string>;
+      labels?: {
+        [k: string]: string;
+      };
       idempotency_key?: string;
     };
     result: RoomInfo;
   };
-  /** Start a room, write `files`, run either `code` or a `command`, and destroy the room. */
+  /**
+   * Start a room, write `files`, run either `code` or a `command`, and destroy the room.
+   */
   run_once: {
     params: {
       wall?: string | null;
@@ -82,27 +98,43 @@ export interface Methods {
       limits?: LimitsInput;
       packages?: readonly string[];
       preload?: readonly string[];
-      env?: Record<string, string>;
+      env?: {
+        [k: string]: string;
+      };
       mounts?: readonly MountInput[];
       network?: NetworkInput | null;
-      secrets?: Record<string, SecretInput>;
-      functions?: Record<string, FunctionInput>;
-      databases?: Record<string, string>;
-      modules?: Record<string, string>;
+      secrets?: {
+        [k: string]: SecretInput;
+      };
+      functions?: {
+        [k: string]: FunctionInput;
+      };
+      databases?: {
+        [k: string]: string;
+      };
+      modules?: {
+        [k: string]: string;
+      };
       seed?: number | string | null;
       clock?: number | string | null;
-      labels?: Record<string, string>;
+      labels?: {
+        [k: string]: string;
+      };
       code?: string | null;
       language?: string | null;
       command?: string | readonly string[] | null;
       stdin?: Data;
-      files?: Record<string, Data>;
+      files?: {
+        [k: string]: Data;
+      };
       timeout?: number | string | null;
       idempotency_key?: string;
     };
     result: Cell;
   };
-  /** List open rooms, oldest first. */
+  /**
+   * List open rooms, oldest first.
+   */
   list_rooms: {
     params: {
       cursor?: string | null;
@@ -110,7 +142,9 @@ export interface Methods {
     };
     result: Paged<RoomInfo>;
   };
-  /** Have the room close so long from now. */
+  /**
+   * Have the room close so long from now.
+   */
   set_lifetime: {
     params: {
       room: string;
@@ -118,14 +152,18 @@ export interface Methods {
     };
     result: RoomInfo;
   };
-  /** Describe a room, without waking it. */
+  /**
+   * Describe a room, without waking it.
+   */
   get_room: {
     params: {
       room: string;
     };
     result: RoomInfo;
   };
-  /** Pause the room's processes until its next use: now, or `after` a time, which replaces any. */
+  /**
+   * Pause the room's processes until its next use: now, or `after` a time, which replaces any.
+   */
   sleep_room: {
     params: {
       room: string;
@@ -135,30 +173,40 @@ export interface Methods {
     };
     result: null;
   };
-  /** Add or change labels, or remove those that are None. The others stay. */
+  /**
+   * Add or change labels, or remove those that are None. The others stay.
+   */
   set_labels: {
     params: {
       room: string;
-      labels?: Record<string, string | null>;
+      labels?: {
+        [k: string]: string | null;
+      };
       idempotency_key?: string;
     };
     result: RoomInfo;
   };
-  /** Say what a room has used, without waking it. This still works after it has closed. */
+  /**
+   * Say what a room has used, without waking it. This still works after it has closed.
+   */
   get_usage: {
     params: {
       room: string;
     };
     result: Usage;
   };
-  /** Say which kernel, runtime and image a room runs on. */
+  /**
+   * Say which kernel, runtime and image a room runs on.
+   */
   get_versions: {
     params: {
       room: string;
     };
     result: Versions;
   };
-  /** Start a room with this one's limits and doors, and what a snapshot of it would capture. */
+  /**
+   * Start a room with this one's limits and doors, and what a snapshot of it would capture.
+   */
   fork_room: {
     params: {
       room: string;
@@ -166,7 +214,9 @@ export interface Methods {
     };
     result: RoomInfo;
   };
-  /** Save a room's state. */
+  /**
+   * Save a room's state.
+   */
   take_snapshot: {
     params: {
       room: string;
@@ -176,7 +226,9 @@ export interface Methods {
     };
     result: Snapshot;
   };
-  /** List snapshots, oldest first. */
+  /**
+   * List snapshots, oldest first.
+   */
   list_snapshots: {
     params: {
       cursor?: string | null;
@@ -184,14 +236,18 @@ export interface Methods {
     };
     result: Paged<Snapshot>;
   };
-  /** Remove a snapshot. Rooms that started from it go on. */
+  /**
+   * Remove a snapshot. Rooms that started from it go on.
+   */
   remove_snapshot: {
     params: {
       snapshot: string;
     };
     result: null;
   };
-  /** Read part of a snapshot, as the one file that can be imported. */
+  /**
+   * Read part of a snapshot, as the one file that can be imported.
+   */
   read_snapshot: {
     params: {
       snapshot: string;
@@ -200,7 +256,9 @@ export interface Methods {
     };
     result: Uint8Array;
   };
-  /** Take in an exported snapshot that has been uploaded, under a new id. */
+  /**
+   * Take in an exported snapshot that has been uploaded, under a new id.
+   */
   import_snapshot: {
     params: {
       upload: string;
@@ -209,20 +267,26 @@ export interface Methods {
     };
     result: Snapshot;
   };
-  /** Destroy a room with its processes and files. */
+  /**
+   * Destroy a room with its processes and files.
+   */
   close_room: {
     params: {
       room: string;
     };
     result: null;
   };
-  /** Run a command to its end. */
+  /**
+   * Run a command to its end.
+   */
   exec: {
     params: {
       room: string;
       command: string | readonly string[];
       cwd?: string | null;
-      env?: Record<string, string> | null;
+      env?: {
+        [k: string]: string;
+      } | null;
       user?: string | null;
       timeout?: number | string | null;
       stdin?: Data;
@@ -230,7 +294,9 @@ export interface Methods {
     };
     result: Result;
   };
-  /** Run code in the room's interpreter, which keeps its variables. */
+  /**
+   * Run code in the room's interpreter, which keeps its variables.
+   */
   run_cell: {
     params: {
       room: string;
@@ -238,12 +304,16 @@ export interface Methods {
       language?: string | null;
       timeout?: number | string | null;
       context?: string | null;
-      env?: Record<string, string> | null;
+      env?: {
+        [k: string]: string;
+      } | null;
       idempotency_key?: string;
     };
     result: Cell;
   };
-  /** Interrupt the cell that is running, if any. */
+  /**
+   * Interrupt the cell that is running, if any.
+   */
   interrupt_cell: {
     params: {
       room: string;
@@ -252,13 +322,17 @@ export interface Methods {
     };
     result: null;
   };
-  /** Start a command and leave it running. */
+  /**
+   * Start a command and leave it running.
+   */
   spawn: {
     params: {
       room: string;
       command: string | readonly string[];
       cwd?: string | null;
-      env?: Record<string, string> | null;
+      env?: {
+        [k: string]: string;
+      } | null;
       user?: string | null;
       timeout?: number | string | null;
       pty?: boolean;
@@ -269,7 +343,9 @@ export interface Methods {
     };
     result: ProcessInfo;
   };
-  /** List spawned processes, running and recently ended. */
+  /**
+   * List spawned processes, running and recently ended.
+   */
   list_processes: {
     params: {
       room: string;
@@ -278,7 +354,9 @@ export interface Methods {
     };
     result: Paged<ProcessInfo>;
   };
-  /** Wait for output past an offset, or for the process to end. */
+  /**
+   * Wait for output past an offset, or for the process to end.
+   */
   read_output: {
     params: {
       room: string;
@@ -287,7 +365,9 @@ export interface Methods {
     };
     result: Output;
   };
-  /** Write to a process's stdin, and optionally end it. */
+  /**
+   * Write to a process's stdin, and optionally end it.
+   */
   write_input: {
     params: {
       room: string;
@@ -298,7 +378,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Change the size of a process's terminal. */
+  /**
+   * Change the size of a process's terminal.
+   */
   resize: {
     params: {
       room: string;
@@ -309,7 +391,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Signal a process's group. SIGKILL reaches everything that it started. */
+  /**
+   * Signal a process's group. SIGKILL reaches everything that it started.
+   */
   signal: {
     params: {
       room: string;
@@ -319,7 +403,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Wait for a process to end. */
+  /**
+   * Wait for a process to end.
+   */
   wait: {
     params: {
       room: string;
@@ -328,7 +414,9 @@ export interface Methods {
     };
     result: Result;
   };
-  /** Read part of a file, or a transfer's next part. Less than `length` means that it ended. */
+  /**
+   * Read part of a file, or a transfer's next part. Less than `length` means that it ended.
+   */
   read_file: {
     params: {
       room: string;
@@ -342,7 +430,9 @@ export interface Methods {
     };
     result: Uint8Array;
   };
-  /** Write or append to a file, whole or not at all, making its folders. */
+  /**
+   * Write or append to a file, whole or not at all, making its folders.
+   */
   write_file: {
     params: {
       room: string;
@@ -358,7 +448,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** List a folder, sorted by name. */
+  /**
+   * List a folder, sorted by name.
+   */
   list_files: {
     params: {
       room: string;
@@ -370,7 +462,9 @@ export interface Methods {
     };
     result: Paged<FileInfo>;
   };
-  /** Describe a path, without following a final symlink. */
+  /**
+   * Describe a path, without following a final symlink.
+   */
   stat: {
     params: {
       room: string;
@@ -379,7 +473,9 @@ export interface Methods {
     };
     result: FileInfo;
   };
-  /** Make a folder and its parents. */
+  /**
+   * Make a folder and its parents.
+   */
   make_folder: {
     params: {
       room: string;
@@ -389,7 +485,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Make a symlink. */
+  /**
+   * Make a symlink.
+   */
   make_link: {
     params: {
       room: string;
@@ -401,7 +499,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Rename a file or folder. */
+  /**
+   * Rename a file or folder.
+   */
   move: {
     params: {
       room: string;
@@ -412,7 +512,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Remove a file or folder. */
+  /**
+   * Remove a file or folder.
+   */
   remove: {
     params: {
       room: string;
@@ -422,7 +524,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Begin watching a folder, and give the watch's id. */
+  /**
+   * Begin watching a folder, and give the watch's id.
+   */
   start_watch: {
     params: {
       room: string;
@@ -433,7 +537,9 @@ export interface Methods {
     };
     result: string;
   };
-  /** Wait for changes. The list is empty after a timeout, or once the watch is stopped. */
+  /**
+   * Wait for changes. The list is empty after a timeout, or once the watch is stopped.
+   */
   read_watch: {
     params: {
       room: string;
@@ -442,7 +548,9 @@ export interface Methods {
     };
     result: FileEvent[];
   };
-  /** End a watch. */
+  /**
+   * End a watch.
+   */
   stop_watch: {
     params: {
       room: string;
@@ -450,7 +558,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Replace the room's network rules, and cut connections that they no longer allow. */
+  /**
+   * Replace the room's network rules, and cut connections that they no longer allow.
+   */
   set_network: {
     params: {
       room: string;
@@ -458,7 +568,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Add or rotate a secret, or revoke it with None. */
+  /**
+   * Add or rotate a secret, or revoke it with None.
+   */
   set_secret: {
     params: {
       room: string;
@@ -467,7 +579,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Give a URL on the host's loopback that reaches a port of the room. */
+  /**
+   * Give a URL on the host's loopback that reaches a port of the room.
+   */
   expose: {
     params: {
       room: string;
@@ -475,7 +589,9 @@ export interface Methods {
     };
     result: string;
   };
-  /** Shut an exposed port and its connections. */
+  /**
+   * Shut an exposed port and its connections.
+   */
   unexpose: {
     params: {
       room: string;
@@ -483,7 +599,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Capture what the room changed in a copy-on-write mount. */
+  /**
+   * Capture what the room changed in a copy-on-write mount.
+   */
   read_changes: {
     params: {
       room: string;
@@ -492,7 +610,9 @@ export interface Methods {
     };
     result: ChangeReport;
   };
-  /** Apply captured changes to the host, or drop them from the room. */
+  /**
+   * Apply captured changes to the host, or drop them from the room.
+   */
   settle_changes: {
     params: {
       room: string;
@@ -502,7 +622,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Report what the tenant's rooms have used, for each wall and period. */
+  /**
+   * Report what the tenant's rooms have used, for each wall and period.
+   */
   list_usage: {
     params: {
       since?: number;
@@ -514,7 +636,9 @@ export interface Methods {
     };
     result: Paged<UsageRow>;
   };
-  /** Read the audit log, oldest first. `limit` keeps the newest. */
+  /**
+   * Read the audit log, oldest first. `limit` keeps the newest.
+   */
   list_events: {
     params: {
       since?: number;
@@ -526,19 +650,23 @@ export interface Methods {
     };
     result: Paged<Event>;
   };
-  /** Read the ledger of outbound requests and host-function calls. */
+  /**
+   * Read the ledger of outbound requests and host-function calls.
+   */
   list_actions: {
     params: {
       since?: number;
       room?: string | null;
-      outcome?: "completed" | "pending" | "refused" | "unknown" | null;
+      outcome?: ("completed" | "pending" | "refused" | "unknown") | null;
       reconciled?: boolean | null;
       cursor?: string | null;
       page_size?: number;
     };
     result: Paged<Action>;
   };
-  /** Record that an action's unknown outcome has been looked into. */
+  /**
+   * Record that an action's unknown outcome has been looked into.
+   */
   reconcile: {
     params: {
       action: string;
@@ -547,7 +675,9 @@ export interface Methods {
     };
     result: Action;
   };
-  /** Start a room with claude-code, codex or opencode. An install's progress is on stderr. */
+  /**
+   * Start a room with claude-code, codex or opencode. An install's progress is on stderr.
+   */
   create_agent: {
     params: {
       name: string;
@@ -558,13 +688,17 @@ export interface Methods {
       image?: string | null;
       limits?: LimitsInput;
       wall?: string | null;
-      env?: Record<string, string> | null;
+      env?: {
+        [k: string]: string;
+      } | null;
       network?: NetworkInput | null;
       idempotency_key?: string;
     };
     result: AgentInfo;
   };
-  /** Fail unless a room can read the repository at this URL. It needs no agent installed. */
+  /**
+   * Fail unless a room can read the repository at this URL. It needs no agent installed.
+   */
   check_repository: {
     params: {
       repo: string;
@@ -575,7 +709,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** List open agents, oldest first. */
+  /**
+   * List open agents, oldest first.
+   */
   list_agents: {
     params: {
       cursor?: string | null;
@@ -583,21 +719,27 @@ export interface Methods {
     };
     result: Paged<AgentInfo>;
   };
-  /** Describe an agent, without waking it. */
+  /**
+   * Describe an agent, without waking it.
+   */
   get_agent: {
     params: {
       agent: string;
     };
     result: AgentInfo;
   };
-  /** Destroy an agent's room, with its files and conversations. */
+  /**
+   * Destroy an agent's room, with its files and conversations.
+   */
   close_agent: {
     params: {
       agent: string;
     };
     result: null;
   };
-  /** Give the agent a task, perhaps on a repository. Events are sent as JSON lines on stdout. */
+  /**
+   * Give the agent a task, perhaps on a repository. Events are sent as JSON lines on stdout.
+   */
   run_agent: {
     params: {
       agent: string;
@@ -612,21 +754,27 @@ export interface Methods {
     };
     result: AgentResult;
   };
-  /** Run a command in an agent's room, to its end. */
+  /**
+   * Run a command in an agent's room, to its end.
+   */
   exec_in_agent: {
     params: {
       agent: string;
       command: string | readonly string[];
       stdin?: Data;
       cwd?: string | null;
-      env?: Record<string, string> | null;
+      env?: {
+        [k: string]: string;
+      } | null;
       user?: string | null;
       timeout?: number | string | null;
       idempotency_key?: string;
     };
     result: Result;
   };
-  /** Read part of a file in an agent's room. Less than `length` means that the file ended. */
+  /**
+   * Read part of a file in an agent's room. Less than `length` means that the file ended.
+   */
   read_agent_file: {
     params: {
       agent: string;
@@ -640,7 +788,9 @@ export interface Methods {
     };
     result: Uint8Array;
   };
-  /** Write or append to a file in an agent's room, making its folders. */
+  /**
+   * Write or append to a file in an agent's room, making its folders.
+   */
   write_agent_file: {
     params: {
       agent: string;
@@ -655,7 +805,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Give up a read or a write that is under way in an agent's room. */
+  /**
+   * Give up a read or a write that is under way in an agent's room.
+   */
   cancel_agent_transfer: {
     params: {
       agent: string;
@@ -663,11 +815,23 @@ export interface Methods {
     };
     result: null;
   };
-  /** Apply steps to an image, each in a room unless it is cached, and perhaps name the result. */
+  /**
+   * Apply steps to an image, each in a room unless it is cached, and perhaps name the result.
+   */
   build_image: {
     params: {
       base?: string;
-      steps?: readonly (ConfigureInput | WorkdirInput | RunInput | CopyInput | CopyFromInput | PipInput | NpmInput | CondaInput | AptInput)[];
+      steps?: readonly (
+        | ConfigureInput
+        | WorkdirInput
+        | RunInput
+        | CopyInput
+        | CopyFromInput
+        | PipInput
+        | NpmInput
+        | CondaInput
+        | AptInput
+      )[];
       name?: string | null;
       rebuild?: boolean;
       limits?: LimitsInput;
@@ -676,7 +840,9 @@ export interface Methods {
     };
     result: Built;
   };
-  /** Get an image from an OCI registry, unless that reference was pulled before. */
+  /**
+   * Get an image from an OCI registry, unless that reference was pulled before.
+   */
   pull_image: {
     params: {
       reference: string;
@@ -686,7 +852,9 @@ export interface Methods {
     };
     result: ImageInfo;
   };
-  /** Make an image of uploaded OCI layers, lowest first. */
+  /**
+   * Make an image of uploaded OCI layers, lowest first.
+   */
   import_image: {
     params: {
       layers: readonly LayerInput[];
@@ -695,14 +863,18 @@ export interface Methods {
     };
     result: Built;
   };
-  /** Describe an image, by name or id. */
+  /**
+   * Describe an image, by name or id.
+   */
   get_image: {
     params: {
       image: string;
     };
     result: ImageInfo;
   };
-  /** List the images that have a name. */
+  /**
+   * List the images that have a name.
+   */
   list_images: {
     params: {
       cursor?: string | null;
@@ -710,21 +882,27 @@ export interface Methods {
     };
     result: Paged<ImageInfo>;
   };
-  /** Remove a name, or every name of an id. Rooms and snapshots made from the image go on. */
+  /**
+   * Remove a name, or every name of an id. Rooms and snapshots made from the image go on.
+   */
   remove_image: {
     params: {
       image: string;
     };
     result: null;
   };
-  /** Remove cached steps and pulls, images with no name, and package layers that no room uses. */
+  /**
+   * Remove cached steps and pulls, images with no name, and package layers that no room uses.
+   */
   prune_images: {
     params: {
       idempotency_key?: string;
     };
     result: Pruned;
   };
-  /** Add a chunk to the upload with this SHA-256. With no data, ask how far it has come. */
+  /**
+   * Add a chunk to the upload with this SHA-256. With no data, ask how far it has come.
+   */
   write_upload: {
     params: {
       upload: string;
@@ -734,14 +912,18 @@ export interface Methods {
     };
     result: UploadState;
   };
-  /** Remove an upload, whole or not. One that does not exist is no error. */
+  /**
+   * Remove an upload, whole or not. One that does not exist is no error.
+   */
   remove_upload: {
     params: {
       upload: string;
     };
     result: null;
   };
-  /** Add a context, unless one has that name. Its Python takes a notebook's ! and % lines. */
+  /**
+   * Add a context, unless one has that name. Its Python takes a notebook's ! and % lines.
+   */
   open_context: {
     params: {
       room: string;
@@ -751,7 +933,9 @@ export interface Methods {
     };
     result: ContextInfo;
   };
-  /** List the room's contexts, oldest first. */
+  /**
+   * List the room's contexts, oldest first.
+   */
   list_contexts: {
     params: {
       room: string;
@@ -760,7 +944,9 @@ export interface Methods {
     };
     result: Paged<ContextInfo>;
   };
-  /** End a context's interpreter, so that its next cell has no variables. */
+  /**
+   * End a context's interpreter, so that its next cell has no variables.
+   */
   restart_context: {
     params: {
       room: string;
@@ -769,7 +955,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** End a context's interpreter, and forget the context. */
+  /**
+   * End a context's interpreter, and forget the context.
+   */
   close_context: {
     params: {
       room: string;
@@ -777,7 +965,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Start an empty database in a room of its own: postgres, sqlite or duckdb. */
+  /**
+   * Start an empty database in a room of its own: postgres, sqlite or duckdb.
+   */
   create_database: {
     params: {
       engine?: string;
@@ -787,7 +977,9 @@ export interface Methods {
     };
     result: DatabaseInfo;
   };
-  /** List open databases, oldest first. */
+  /**
+   * List open databases, oldest first.
+   */
   list_databases: {
     params: {
       cursor?: string | null;
@@ -795,14 +987,18 @@ export interface Methods {
     };
     result: Paged<DatabaseInfo>;
   };
-  /** Describe a database, without waking it. */
+  /**
+   * Describe a database, without waking it.
+   */
   get_database: {
     params: {
       database: string;
     };
     result: DatabaseInfo;
   };
-  /** Start a database with this one's limits and all that has been committed to it. */
+  /**
+   * Start a database with this one's limits and all that has been committed to it.
+   */
   fork_database: {
     params: {
       database: string;
@@ -810,26 +1006,37 @@ export interface Methods {
     };
     result: DatabaseInfo;
   };
-  /** Destroy a database with its data. */
+  /**
+   * Destroy a database with its data.
+   */
   close_database: {
     params: {
       database: string;
     };
     result: null;
   };
-  /** Open PostgreSQL on the host's loopback, and give its URL, which holds the password. */
+  /**
+   * Open PostgreSQL on the host's loopback, and give its URL, which holds the password.
+   */
   expose_database: {
     params: {
       database: string;
     };
     result: string;
   };
-  /** Run SQL, and stop reading at `max_rows`. With `stream`, a cursor leads to the rest. */
+  /**
+   * Run SQL, and stop reading at `max_rows`. With `stream`, a cursor leads to the rest.
+   */
   query_database: {
     params: {
       database: string;
       sql: string;
-      params?: readonly unknown[] | Record<string, unknown> | null;
+      params?:
+        | readonly unknown[]
+        | {
+            [k: string]: unknown;
+          }
+        | null;
       connection?: string | null;
       max_rows?: number;
       timeout?: number | string | null;
@@ -838,12 +1045,19 @@ export interface Methods {
     };
     result: Page;
   };
-  /** Run SQL to its end. Rows past `max_rows` are counted and dropped. */
+  /**
+   * Run SQL to its end. Rows past `max_rows` are counted and dropped.
+   */
   execute_sql: {
     params: {
       database: string;
       sql: string;
-      params?: readonly unknown[] | Record<string, unknown> | null;
+      params?:
+        | readonly unknown[]
+        | {
+            [k: string]: unknown;
+          }
+        | null;
       connection?: string | null;
       max_rows?: number;
       timeout?: number | string | null;
@@ -851,7 +1065,9 @@ export interface Methods {
     };
     result: Page;
   };
-  /** Stop the statement that is running on one connection, or on every one. */
+  /**
+   * Stop the statement that is running on one connection, or on every one.
+   */
   cancel_sql: {
     params: {
       database: string;
@@ -860,7 +1076,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Read the next rows of a stream. The last page has no cursor. */
+  /**
+   * Read the next rows of a stream. The last page has no cursor.
+   */
   fetch_rows: {
     params: {
       database: string;
@@ -871,7 +1089,9 @@ export interface Methods {
     };
     result: Page;
   };
-  /** Drop the rest of a stream. */
+  /**
+   * Drop the rest of a stream.
+   */
   close_cursor: {
     params: {
       database: string;
@@ -879,7 +1099,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Open a connection with settings and temporary tables of its own, and give its id. */
+  /**
+   * Open a connection with settings and temporary tables of its own, and give its id.
+   */
   open_connection: {
     params: {
       database: string;
@@ -887,7 +1109,9 @@ export interface Methods {
     };
     result: string;
   };
-  /** Close a connection, which stops its statement and rolls its transaction back. */
+  /**
+   * Close a connection, which stops its statement and rolls its transaction back.
+   */
   close_connection: {
     params: {
       database: string;
@@ -895,7 +1119,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Begin a transaction, and give the id of its connection: by default a new one, just for it. */
+  /**
+   * Begin a transaction, and give the id of its connection: by default a new one, just for it.
+   */
   begin_transaction: {
     params: {
       database: string;
@@ -904,7 +1130,9 @@ export interface Methods {
     };
     result: string;
   };
-  /** Commit. It is an error if the engine rolled the transaction back instead. */
+  /**
+   * Commit. It is an error if the engine rolled the transaction back instead.
+   */
   commit_transaction: {
     params: {
       database: string;
@@ -913,7 +1141,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Roll back, after stopping the statement that is running. */
+  /**
+   * Roll back, after stopping the statement that is running.
+   */
   roll_back_transaction: {
     params: {
       database: string;
@@ -922,7 +1152,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Send the start of a file to load, or add to `upload`. Gives the upload's id. */
+  /**
+   * Send the start of a file to load, or add to `upload`. Gives the upload's id.
+   */
   upload_seed: {
     params: {
       database: string;
@@ -932,7 +1164,9 @@ export interface Methods {
     };
     result: string;
   };
-  /** Remove an upload without loading it. */
+  /**
+   * Remove an upload without loading it.
+   */
   drop_upload: {
     params: {
       database: string;
@@ -940,7 +1174,9 @@ export interface Methods {
     };
     result: null;
   };
-  /** Load an upload and remove it. Gives the number of rows from CSV or Parquet. */
+  /**
+   * Load an upload and remove it. Gives the number of rows from CSV or Parquet.
+   */
   seed_database: {
     params: {
       database: string;
@@ -956,15 +1192,19 @@ export interface Methods {
       columns?: readonly string[] | null;
       fill?: boolean | null;
       trim?: boolean | null;
-      decimal?: "," | "." | null;
-      date_order?: "dmy" | "mdy" | "ymd" | null;
+      decimal?: ("," | ".") | null;
+      date_order?: ("dmy" | "mdy" | "ymd") | null;
       null?: readonly string[] | null;
-      types?: Record<string, "boolean" | "date" | "integer" | "number" | "text" | "timestamp"> | null;
+      types?: {
+        [k: string]: "boolean" | "date" | "integer" | "number" | "text" | "timestamp";
+      } | null;
       idempotency_key?: string;
     };
     result: number;
   };
-  /** Give up a read or a write that is under way. One that has ended is no error. */
+  /**
+   * Give up a read or a write that is under way. One that has ended is no error.
+   */
   cancel_transfer: {
     params: {
       room: string;
@@ -973,260 +1213,9 @@ export interface Methods {
     result: null;
   };
 }
-
-/** Something that a room did to the outside world, and how it ended. */
-export interface Action {
-  id: string;
-  time: number;
-  tenant: string;
-  room: string;
-  kind: string;
-  target: string;
-  outcome: "completed" | "pending" | "refused" | "unknown";
-  reconciled: boolean;
-  note: string;
-}
-
-/** A step of a run. `tool` is the CLI's own name for one. */
-export interface AgentEvent {
-  type: "denial" | "notice" | "output" | "text" | "tool";
-  text: string;
-  tool: string | null;
-}
-
-export interface AgentInfo {
-  id: string;
-  name: "claude-code" | "codex" | "opencode";
-  version: string;
-  model: string | null;
-  permission_mode: "acceptEdits" | "bypassPermissions" | "default" | "plan";
-  state: "closed" | "running" | "sleeping";
-  created: number;
-  enforced: Enforced;
-}
-
-/** What an agent did. Unless it is `ok`, `error` says why. */
-export interface AgentResult {
-  ok: boolean;
-  error: string | null;
-  text: string;
-  diff: string;
-  usage: AgentUsage;
-  denials: AgentEvent[];
-  events: AgentEvent[];
-  truncated: boolean;
-  conversation: string | null;
-  stopped_by: "gas" | "memory" | "timeout" | null;
-  seconds: number;
-}
-
-/** Of one run, as the CLI reports it. */
-export interface AgentUsage {
-  input_tokens: number;
-  cached_tokens: number;
-  output_tokens: number;
-  cost: number | null;
-}
-
-/** Installs Debian packages, without those that they only recommend. */
-export interface AptInput {
-  type: "apt";
-  label?: string;
-  packages?: readonly string[];
-}
-
-/** The image, or else the uploads to send before asking again. */
-export interface Built {
-  image: ImageInfo | null;
-  missing: string[];
-}
-
-/** What a piece of code did. Binary entries of `outputs`, such as image/png, are base64. */
-export interface Cell {
-  exit_code: number;
-  stdout: string;
-  /** Only where the text loses some. */
-  stdout_bytes?: Uint8Array;
-  stderr: string;
-  /** Only where the text loses some. */
-  stderr_bytes?: Uint8Array;
-  truncated: boolean;
-  stopped_by: "gas" | "memory" | "timeout" | null;
-  seconds: number;
-  value: unknown;
-  value_omitted: string | null;
-  text: string | null;
-  outputs: (Record<string, unknown>)[];
-  error: CellError | null;
-  state_lost: boolean;
-  gas_used: number | null;
-}
-
-export interface CellError {
-  name: string;
-  message: string;
-  traceback: string;
-}
-
-export interface ChangeReport {
-  id: string;
-  files: FileChange[];
-  diff: string;
-  skipped: string[];
-}
-
-/** Installs from conda-forge into /opt/conda. */
-export interface CondaInput {
-  type: "conda";
-  label?: string;
-  packages?: readonly string[];
-}
-
-/** Changes the defaults of rooms. None keeps one. */
-export interface ConfigureInput {
-  type: "configure";
-  label?: string;
-  env?: Record<string, string>;
-  extends?: boolean;
-  user?: string | null;
-  shell?: readonly string[] | null;
-  entrypoint?: readonly string[] | null;
-  cmd?: readonly string[] | null;
-}
-
-export interface ContextInfo {
-  id: string;
-  language: "bash" | "python";
-  cwd: string;
-  created: number;
-  cells: number;
-}
-
-/** Adds files, or the contents of folders, from another image. Sources may have wildcards. */
-export interface CopyFromInput {
-  type: "copyfrom";
-  label?: string;
-  target: string;
-  owner?: string | null;
-  mode?: number | null;
-  image: string;
-  sources: readonly string[];
-}
-
-/** Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now. */
-export interface CopyInput {
-  type: "copy";
-  label?: string;
-  target: string;
-  owner?: string | null;
-  mode?: number | null;
-  upload: string;
-}
-
-export interface DatabaseInfo {
-  id: string;
-  engine: "duckdb" | "postgres" | "sqlite";
-  version: string;
-  state: "closed" | "running" | "sleeping";
-  enforced: Enforced;
-  warnings: string[];
-}
-
-/** What really holds for a room. A limit that does not hold is None. */
-export interface Enforced {
-  wall: string;
-  memory: number | null;
-  cpus: number | null;
-  processes: number | null;
-  disk: number | null;
-  output: number | null;
-  timeout: number | null;
-  idle: number | null;
-  lifetime: number | null;
-  gas: number | null;
-  mechanisms: Record<string, string>;
-  root_user: boolean;
-  warnings: string[];
-}
-
-/** A line of the audit log. */
-export interface Event {
-  time: number;
-  tenant: string;
-  room: string;
-  type: string;
-  detail: Record<string, unknown>;
-}
-
-export interface FileChange {
-  path: string;
-  type: "added" | "deleted" | "modified";
-}
-
-export interface FileEvent {
-  type: "created" | "deleted" | "modified";
-  name: string;
-  path: string;
-}
-
-export interface FileInfo {
-  name: string;
-  path: string;
-  type: "directory" | "file" | "other" | "symlink";
-  size: number;
-  mode: number;
-  modified: number;
-  uid: number;
-  gid: number;
-  target: string | null;
-}
-
-/** A host function with a budget of calls, or its own deadline in seconds. */
-export interface FunctionInput {
-  function: HostFunction;
-  max_calls?: number | null;
-  timeout?: number;
-  inline?: boolean;
-}
-
-export interface ImageConfig {
-  env?: Record<string, string>;
-  user?: string;
-  workdir?: string;
-  shell?: string[];
-  entrypoint?: string[];
-  cmd?: string[];
-  on_build?: string[];
-}
-
-export interface ImageConfigInput {
-  env?: Record<string, string>;
-  user?: string;
-  workdir?: string;
-  shell?: readonly string[];
-  entrypoint?: readonly string[];
-  cmd?: readonly string[];
-  on_build?: readonly string[];
-}
-
-/** An image that is ready for rooms. */
-export interface ImageInfo {
-  name: string;
-  id: string;
-  created: number;
-  size: number;
-  base: "host" | "own";
-  architecture: string;
-  config: ImageConfig;
-}
-
-/** A tar archive, which may be compressed with gzip or zstd. */
-export interface LayerInput {
-  upload: string;
-  uncompressed: string;
-}
-
-/** What a room may use. A limit left as None has a safe default; "unlimited" lifts it. */
+/**
+ * What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
+ */
 export interface LimitsInput {
   memory?: number | string | null;
   cpus?: number | string | null;
@@ -1238,90 +1227,31 @@ export interface LimitsInput {
   lifetime?: number | string | null;
   gas?: number | string | null;
 }
-
-/** For one pull. It is never stored. */
-export interface LoginInput {
-  username: string;
-  password: string;
-}
-
-/** A host folder or file in the room: read-only, `writable`, or `copy_on_write`. */
-export interface MountInput {
-  source: unknown;
-  target: string;
-  writable?: boolean;
-  copy_on_write?: boolean;
-}
-
-/** Where a room may connect. An allowed host can receive anything that the room knows. */
+/**
+ * Where a room may connect. An allowed host can receive anything that the room knows.
+ */
 export interface NetworkInput {
   allow?: readonly string[];
   registries?: boolean;
   max_requests?: number | null;
   max_bytes?: number | string | null;
 }
-
-/** Installs into /opt/npm. */
-export interface NpmInput {
-  type: "npm";
-  label?: string;
-  packages?: readonly string[];
+/**
+ * A value that the proxy puts into request headers for `hosts`; the room gets a placeholder.
+ */
+export interface SecretInput {
+  value: string;
+  hosts: readonly string[];
 }
-
-/** A stretch of a process's output. `offset` is where to read next. */
-export interface Output {
-  pieces: (["stderr" | "stdout", Uint8Array])[];
-  offset: number;
-  ended: boolean;
+/**
+ * A host function with a budget of calls, or its own deadline in seconds.
+ */
+export interface FunctionInput {
+  function: HostFunction;
+  max_calls?: number | null;
+  timeout?: number;
+  inline?: boolean;
 }
-
-/** Rows, with values in the JSON form of api/database_values.py. */
-export interface Page {
-  columns: string[];
-  types: string[];
-  rows: unknown[][];
-  rowcount: number;
-  truncated: boolean;
-  cursor: string | null;
-}
-
-/** Installs for the python3 on the image's PATH. Paths can lead into FILES. */
-export interface PipInput {
-  type: "pip";
-  label?: string;
-  packages?: readonly string[];
-  requirements?: string;
-  upload?: string | null;
-}
-
-export interface ProcessInfo {
-  id: string;
-  pid: number;
-  command: string | string[];
-  exit_code: number | null;
-}
-
-/** What a prune removed. */
-export interface Pruned {
-  steps: number;
-  package_layers: number;
-  bytes: number;
-}
-
-/** What a command did. A death by signal N is exit code 128 + N. */
-export interface Result {
-  exit_code: number;
-  stdout: string;
-  /** Only where the text loses some. */
-  stdout_bytes?: Uint8Array;
-  stderr: string;
-  /** Only where the text loses some. */
-  stderr_bytes?: Uint8Array;
-  truncated: boolean;
-  stopped_by: "gas" | "memory" | "timeout" | null;
-  seconds: number;
-}
-
 export interface RoomInfo {
   id: string;
   state: "closed" | "running" | "sleeping";
@@ -1329,28 +1259,36 @@ export interface RoomInfo {
   origin: Snapshot | null;
   created: number;
   expires: number | null;
-  labels: Record<string, string>;
-  doors: Record<string, unknown>;
+  labels: {
+    [k: string]: string;
+  };
+  doors: {
+    [k: string]: unknown;
+  };
 }
-
-/** Runs argv, a shell command, or a script that starts with #!. */
-export interface RunInput {
-  type: "run";
-  label?: string;
-  command: string | readonly string[];
-  user?: string;
-  cwd?: string;
-  env?: Record<string, string>;
-  network?: NetworkInput;
+/**
+ * What really holds for a room. A limit that does not hold is None.
+ */
+export interface Enforced {
+  wall: string;
+  memory: number | null;
+  cpus: number | null;
+  processes: number | null;
+  disk: number | null;
+  output: number | null;
+  timeout: number | null;
+  idle: number | null;
+  lifetime: number | null;
+  gas: number | null;
+  mechanisms: {
+    [k: string]: string;
+  };
+  root_user: boolean;
+  warnings: string[];
 }
-
-/** A value that the proxy puts into request headers for `hosts`; the room gets a placeholder. */
-export interface SecretInput {
-  value: string;
-  hosts: readonly string[];
-}
-
-/** A room's saved state. `omits` names what a room that starts from it does not get. */
+/**
+ * A room's saved state. `omits` names what a room that starts from it does not get.
+ */
 export interface Snapshot {
   id: string;
   owner: string;
@@ -1362,14 +1300,42 @@ export interface Snapshot {
   captures: string[];
   omits: string[];
 }
-
-/** How far an upload has come. */
-export interface UploadState {
-  received: number;
-  complete: boolean;
+/**
+ * What a piece of code did. Binary entries of `outputs`, such as image/png, are base64.
+ */
+export interface Cell {
+  exit_code: number;
+  /**
+   * Only where the text loses some.
+   */
+  stdout_bytes?: Uint8Array;
+  /**
+   * Only where the text loses some.
+   */
+  stderr_bytes?: Uint8Array;
+  truncated: boolean;
+  stopped_by: ("gas" | "memory" | "timeout") | null;
+  seconds: number;
+  value: unknown;
+  value_omitted: string | null;
+  text: string | null;
+  outputs: {
+    [k: string]: unknown;
+  }[];
+  error: CellError | null;
+  state_lost: boolean;
+  gas_used: number | null;
+  stdout: string;
+  stderr: string;
 }
-
-/** Sizes are bytes. Memory includes the room's files, which are held in RAM. */
+export interface CellError {
+  name: string;
+  message: string;
+  traceback: string;
+}
+/**
+ * Sizes are bytes. Memory includes the room's files, which are held in RAM.
+ */
 export interface Usage {
   cpu_seconds: number;
   memory_seconds: number;
@@ -1379,7 +1345,331 @@ export interface Usage {
   network_sent: number;
   network_received: number;
 }
-
+/**
+ * What a room runs on.
+ */
+export interface Versions {
+  parts: {
+    [k: string]: string;
+  };
+  host: string;
+}
+/**
+ * What a command did. A death by signal N is exit code 128 + N.
+ */
+export interface Result {
+  exit_code: number;
+  /**
+   * Only where the text loses some.
+   */
+  stdout_bytes?: Uint8Array;
+  /**
+   * Only where the text loses some.
+   */
+  stderr_bytes?: Uint8Array;
+  truncated: boolean;
+  stopped_by: ("gas" | "memory" | "timeout") | null;
+  seconds: number;
+  stdout: string;
+  stderr: string;
+}
+export interface ProcessInfo {
+  id: string;
+  pid: number;
+  command: string | string[];
+  exit_code: number | null;
+}
+/**
+ * A stretch of a process's output. `offset` is where to read next.
+ */
+export interface Output {
+  pieces: ["stderr" | "stdout", Uint8Array][];
+  offset: number;
+  ended: boolean;
+}
+export interface FileInfo {
+  name: string;
+  path: string;
+  type: "directory" | "file" | "other" | "symlink";
+  size: number;
+  mode: number;
+  modified: number;
+  uid: number;
+  gid: number;
+  target: string | null;
+}
+export interface FileEvent {
+  type: "created" | "deleted" | "modified";
+  name: string;
+  path: string;
+}
+export interface ChangeReport {
+  id: string;
+  files: FileChange[];
+  diff: string;
+  skipped: string[];
+}
+export interface FileChange {
+  path: string;
+  type: "added" | "deleted" | "modified";
+}
+/**
+ * Something that a room did to the outside world, and how it ended.
+ */
+export interface Action {
+  id: string;
+  time: number;
+  tenant: string;
+  room: string;
+  kind: string;
+  target: string;
+  outcome: "completed" | "pending" | "refused" | "unknown";
+  reconciled: boolean;
+  note: string;
+}
+export interface AgentInfo {
+  id: string;
+  name: "claude-code" | "codex" | "opencode";
+  version: string;
+  model: string | null;
+  permission_mode: "acceptEdits" | "bypassPermissions" | "default" | "plan";
+  state: "closed" | "running" | "sleeping";
+  created: number;
+  enforced: Enforced;
+}
+/**
+ * What an agent did. Unless it is `ok`, `error` says why.
+ */
+export interface AgentResult {
+  ok: boolean;
+  error: string | null;
+  text: string;
+  diff: string;
+  usage: AgentUsage;
+  denials: AgentEvent[];
+  events: AgentEvent[];
+  truncated: boolean;
+  conversation: string | null;
+  stopped_by: ("gas" | "memory" | "timeout") | null;
+  seconds: number;
+}
+/**
+ * Of one run, as the CLI reports it.
+ */
+export interface AgentUsage {
+  input_tokens: number;
+  cached_tokens: number;
+  output_tokens: number;
+  cost: number | null;
+}
+/**
+ * A step of a run. `tool` is the CLI's own name for one.
+ */
+export interface AgentEvent {
+  type: "denial" | "notice" | "output" | "text" | "tool";
+  text: string;
+  tool: string | null;
+}
+/**
+ * The image, or else the uploads to send before asking again.
+ */
+export interface Built {
+  image: ImageInfo | null;
+  missing: string[];
+}
+/**
+ * An image that is ready for rooms.
+ */
+export interface ImageInfo {
+  name: string;
+  id: string;
+  created: number;
+  size: number;
+  base: "host" | "own";
+  architecture: string;
+  config: ImageConfig;
+}
+export interface ImageConfig {
+  env?: {
+    [k: string]: string;
+  };
+  user?: string;
+  workdir?: string;
+  shell?: string[];
+  entrypoint?: string[];
+  cmd?: string[];
+  on_build?: string[];
+}
+/**
+ * For one pull. It is never stored.
+ */
+export interface LoginInput {
+  username: string;
+  password: string;
+}
+export interface ImageConfigInput {
+  env?: {
+    [k: string]: string;
+  };
+  user?: string;
+  workdir?: string;
+  shell?: readonly string[];
+  entrypoint?: readonly string[];
+  cmd?: readonly string[];
+  on_build?: readonly string[];
+}
+/**
+ * What a prune removed.
+ */
+export interface Pruned {
+  steps: number;
+  package_layers: number;
+  bytes: number;
+}
+/**
+ * How far an upload has come.
+ */
+export interface UploadState {
+  received: number;
+  complete: boolean;
+}
+export interface ContextInfo {
+  id: string;
+  language: "bash" | "python";
+  cwd: string;
+  created: number;
+  cells: number;
+}
+export interface DatabaseInfo {
+  id: string;
+  engine: "duckdb" | "postgres" | "sqlite";
+  version: string;
+  state: "closed" | "running" | "sleeping";
+  enforced: Enforced;
+  warnings: string[];
+}
+/**
+ * Rows, with values in the JSON form of api/database_values.py.
+ */
+export interface Page {
+  columns: string[];
+  types: string[];
+  rows: unknown[][];
+  rowcount: number;
+  truncated: boolean;
+  cursor: string | null;
+}
+/**
+ * A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
+ */
+export interface MountInput {
+  source: unknown;
+  target: string;
+  writable?: boolean;
+  copy_on_write?: boolean;
+}
+/**
+ * Changes the defaults of rooms. None keeps one.
+ */
+export interface ConfigureInput {
+  type: "configure";
+  label?: string;
+  env?: {
+    [k: string]: string;
+  };
+  extends?: boolean;
+  user?: string | null;
+  shell?: readonly string[] | null;
+  entrypoint?: readonly string[] | null;
+  cmd?: readonly string[] | null;
+}
+/**
+ * Makes a folder, and makes it the one where commands and relative paths start.
+ */
+export interface WorkdirInput {
+  type: "workdir";
+  label?: string;
+  path: string;
+  owner?: string;
+}
+/**
+ * Runs argv, a shell command, or a script that starts with #!.
+ */
+export interface RunInput {
+  type: "run";
+  label?: string;
+  command: string | readonly string[];
+  user?: string;
+  cwd?: string;
+  env?: {
+    [k: string]: string;
+  };
+  network?: NetworkInput;
+}
+/**
+ * Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now.
+ */
+export interface CopyInput {
+  type: "copy";
+  label?: string;
+  target: string;
+  owner?: string | null;
+  mode?: number | null;
+  upload: string;
+}
+/**
+ * Adds files, or the contents of folders, from another image. Sources may have wildcards.
+ */
+export interface CopyFromInput {
+  type: "copyfrom";
+  label?: string;
+  target: string;
+  owner?: string | null;
+  mode?: number | null;
+  image: string;
+  sources: readonly string[];
+}
+/**
+ * Installs for the python3 on the image's PATH. Paths can lead into FILES.
+ */
+export interface PipInput {
+  type: "pip";
+  label?: string;
+  packages?: readonly string[];
+  requirements?: string;
+  upload?: string | null;
+}
+/**
+ * Installs into /opt/npm.
+ */
+export interface NpmInput {
+  type: "npm";
+  label?: string;
+  packages?: readonly string[];
+}
+/**
+ * Installs from conda-forge into /opt/conda.
+ */
+export interface CondaInput {
+  type: "conda";
+  label?: string;
+  packages?: readonly string[];
+}
+/**
+ * Installs Debian packages, without those that they only recommend.
+ */
+export interface AptInput {
+  type: "apt";
+  label?: string;
+  packages?: readonly string[];
+}
+/**
+ * A tar archive, which may be compressed with gzip or zstd.
+ */
+export interface LayerInput {
+  upload: string;
+  uncompressed: string;
+}
 export interface UsageRow {
   tenant: string;
   wall: string;
@@ -1393,17 +1683,15 @@ export interface UsageRow {
   cost: number | null;
   currency: string | null;
 }
-
-/** What a room runs on. */
-export interface Versions {
-  parts: Record<string, string>;
-  host: string;
-}
-
-/** Makes a folder, and makes it the one where commands and relative paths start. */
-export interface WorkdirInput {
-  type: "workdir";
-  label?: string;
-  path: string;
-  owner?: string;
+/**
+ * A line of the audit log.
+ */
+export interface Event {
+  time: number;
+  tenant: string;
+  room: string;
+  type: string;
+  detail: {
+    [k: string]: unknown;
+  };
 }
