@@ -5,6 +5,7 @@ import type { Data, FileInfo, Methods, Paged, Snapshot } from "./methods.js";
 
 export { type ErrorCode, FunctionError, SandroomError } from "./index.js";
 export type { Data, FileInfo, Methods, Paged, Snapshot };
+export type { Action, Event, FileChange, FileEvent, Versions } from "./methods.js";
 
 type CamelName<Name> = Name extends `${infer Head}_${infer Tail}`
   ? `${Head}${Capitalize<CamelName<Tail>>}`
@@ -91,18 +92,28 @@ export type Enforced = Camel<wire.Enforced>;
 /** What a command did. A failure, or a limit that it hit, is a result. */
 export type Result = Required<Camel<wire.Result>> & { ok: boolean };
 export type Cell = Required<Camel<wire.Cell>> & { ok: boolean };
+export type ProcessInfo = Camel<wire.ProcessInfo>;
+export type Usage = Camel<wire.Usage>;
 /** Text runs in bash, and an array as it is. */
 export type Command = string | readonly string[];
 
 export interface Room extends AsyncDisposable {
   readonly id: string;
   readonly enforced: Enforced;
+  /** What the room was restored or forked from. It says what did not carry over. */
+  readonly origin: Snapshot | null;
+  /** Asks the server, without waking the room. */
+  state(): Promise<wire.RoomInfo["state"]>;
   exec(command: Command, options?: Options<"exec", "command"> & Listeners): Promise<Result>;
   /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
   run(code: string, options?: Options<"run_cell", "code"> & Listeners): Promise<Cell>;
   interrupt(): Promise<void>;
   /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
   spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;
+  /** What was spawned, whether it is running or has lately ended. */
+  processes(): Promise<ProcessInfo[]>;
+  /** A new handle on a spawned process. It reads from the oldest output that is still kept. */
+  attach(processId: string): Promise<Process>;
   /** The whole file, in memory. `maxSize` is limits.disk unless stated. */
   readFile(
     path: string,
@@ -122,13 +133,69 @@ export interface Room extends AsyncDisposable {
   mkdir(path: string, options?: { user?: string }): Promise<void>;
   move(source: string, destination: string, options?: { user?: string }): Promise<void>;
   remove(path: string, options?: { user?: string; recursive?: boolean }): Promise<void>;
+  /** Reports every change after this call resolves. It is recursive unless stated. */
+  watch(path?: string, options?: { user?: string; recursive?: boolean }): Promise<Watch>;
+  /** Node only. Streams a local file or folder to `target`, by default its own name in /workspace. */
+  upload(
+    source: string | URL,
+    target?: string,
+    options?: { user?: string } & Abortable,
+  ): Promise<void>;
+  /**
+   * Node only. Streams a file, or a folder's regular files, to this machine, and gives the paths that
+   * it wrote. `maxSize` is for all of them together, and is limits.disk unless stated.
+   */
+  download(
+    source: string,
+    target: string | URL,
+    options?: { only?: (file: FileInfo) => boolean; user?: string; maxSize?: Size } & Abortable,
+  ): Promise<string[]>;
+  /** What was changed in the copy-on-write mount at `target`, or in the only one. */
+  changes(target?: string): Promise<Changes>;
+  /** Replaces the rules, and cuts what they no longer allow. Budgets count from the room's start. */
+  setNetwork(network: Camel<wire.NetworkInput>): Promise<void>;
+  /** Adds or rotates a secret. The placeholder stays the same. */
+  setSecret(name: string, secret: wire.SecretInput): Promise<void>;
+  /** From the next request on, the placeholder is sent as it is. */
+  revokeSecret(name: string): Promise<void>;
   /** A preview URL for the room's port. Whoever has it can use it. */
   expose(port: number): Promise<string>;
   unexpose(port: number): Promise<void>;
+  /** The room's audit log, oldest first. `limit` keeps the newest. It outlasts the room. */
+  events(
+    options?: Options<"list_events", "cursor" | "page_size"> & Abortable,
+  ): Promise<wire.Event[]>;
+  /** The room's outbound requests and host-function calls, and how each ended. */
+  actions(
+    options?: Options<"list_actions", "cursor" | "page_size"> & Abortable,
+  ): Promise<wire.Action[]>;
+  /** Measured from the host. It does not wake the room, and works after the room has closed. */
+  usage(): Promise<Usage>;
+  /** The versions of the kernel, runtime and image that the room runs on. */
+  versions(): Promise<wire.Versions>;
   snapshot(options?: Options<"take_snapshot", never> & Abortable): Promise<Snapshot>;
   fork(options?: Abortable): Promise<Room>;
+  /** Has the room close so long from now. */
+  setLifetime(lifetime: Seconds): Promise<void>;
+  /** Pauses the room's processes until its next use. With `toDisk`, it gives its memory back. */
+  sleep(options?: Options<"sleep_room", never>): Promise<void>;
   /** Closing twice is harmless. */
   close(): Promise<void>;
+}
+
+/** Iterating gives each change since the watch began, until it is closed. */
+export interface Watch extends AsyncIterable<wire.FileEvent>, AsyncDisposable {
+  /** The next change, or null after `timeout` seconds or once the watch is closed. */
+  get(options?: { timeout?: number }): Promise<wire.FileEvent | null>;
+  close(): Promise<void>;
+}
+
+/** `files` and `diff` as they were when read. Later writes in the room are no part of it. */
+export interface Changes extends Readonly<Omit<wire.ChangeReport, "id">> {
+  /** Writes exactly these changes to the host, or none if the host changed one of the files. */
+  apply(): Promise<void>;
+  /** Undoes them in the room. Closing the room drops them too. */
+  drop(): Promise<void>;
 }
 
 /** Iterating gives stdout and stderr as text, in the order in which they arrived. */

@@ -27,6 +27,7 @@ const FILE_ERRORS = {
   EEXIST: ["File exists", "file_exists"],
   EINVAL: ["Invalid argument"],
   EISDIR: ["Is a directory", "is_a_directory"],
+  ELOOP: ["Too many levels of symbolic links"],
   ENAMETOOLONG: ["File name too long"],
   ENOENT: ["No such file or directory", "file_not_found"],
   ENOSPC: ["No space left on device", "disk_full", "Remove some files, or raise limits.disk."],

@@ -95,6 +95,40 @@ SCRIPTS = {
         const names = (await room.listFiles(".", { recursive: true })).map((file) => file.name);
         assert.deepEqual(names, ["out", "out/moved"]);
         await assert.rejects(room.readFile("in"), { code: "file_not_found", path: /in$/ });""",
+    "attaching and watching": """
+        const room = await client.createRoom();
+        const { id } = await room.spawn("echo early; cat");
+        const attached = await (await client.room(room.id)).attach(id);
+        assert.deepEqual((await room.processes()).map((p) => [p.id, p.exitCode]), [[id, null]]);
+        await attached.closeStdin();
+        assert.deepEqual(await all(attached), ["early\\n"]);
+        await refused(room.attach("p99"), "not_found");
+        const watch = await room.watch();
+        assert.equal(await watch.get({ timeout: 0.01 }), null);
+        await room.exec("mkdir a b");
+        const seen = [];
+        for await (const { type, name } of watch) if (seen.push(`${type} ${name}`) === 2) break;
+        assert.deepEqual(seen, ["created a", "created b"]);
+        const waiting = watch.get();
+        await watch.close();
+        assert.equal(await waiting, null);
+        await room.close();
+        await watch.close();""",
+    "a room's life": """
+        const room = await client.createRoom();
+        assert.deepEqual([await room.state(), room.origin], ["running", null]);
+        await room.exec("true");
+        await room.sleep();
+        assert.equal(await room.state(), "sleeping");
+        await refused(room.sleep({ toDisc: true }), "invalid_request");
+        assert.ok(Object.keys((await room.versions()).parts).length);
+        assert.equal((await room.fork()).origin.room, room.id);
+        await room.setLifetime(0.01);
+        await eventually(async () => (await room.state()) === "closed");
+        assert.ok((await room.usage()).awakeSeconds > 0);
+        assert.equal((await room.events())[0].type, "room.created");
+        const newest = () => room.events({ type: "room", limit: 1 });
+        await eventually(async () => (await newest())[0].type === "room.closed");""",
     "paging": """
         const room = await client.createRoom();
         await room.exec("touch $(seq 100 124)");
@@ -240,6 +274,108 @@ SCRIPTS = {
           assert.deepEqual(parseExactly(stringify(value)), value);
         }""",
 }
+# These run in a folder of their own, with a token that reaches the server's host.
+LOCAL_PRELUDE = """
+import fs from "node:fs";
+process.chdir(%s);
+const warnings = [];
+process.on("warning", ({ name, message }) => name === "SandroomWarning" && warnings.push(message));
+const read = (path) => fs.readFileSync(path, "utf8");
+const modeOf = (path) => fs.statSync(path).mode & 0o777;
+"""
+WITH_LOCAL_FILES = {
+    "folders go in and come out": """
+        const room = await client.createRoom();
+        const large = new Uint8Array((2 << 20) + 1).map((_, index) => index % 251);
+        fs.mkdirSync("in/empty", { recursive: true });
+        fs.writeFileSync("in/large", large);
+        fs.writeFileSync("in/none", "");
+        fs.writeFileSync("in/tool", "echo ran", { mode: 0o700 });
+        fs.writeFileSync("canary", "private");
+        fs.symlinkSync("../canary", "in/link");
+        await room.upload("in/");
+        assert.equal((await room.exec("in/tool; readlink in/link")).stdout, "ran\\n../canary\\n");
+        const saved = await room.download("in", "out");
+        const names = ["large", "none", "tool"];
+        assert.deepEqual(saved, names.map((name) => fs.realpathSync(`out/${name}`)));
+        assert.deepEqual(fs.readdirSync("out").sort(), ["empty", ...names]);
+        assert.equal(Buffer.compare(fs.readFileSync("out/large"), large), 0);
+        assert.equal(modeOf("out/tool") & 0o100, 0o100);
+        await eventually(() => warnings.length);
+        assert.match(warnings[0], /left out ".*in.link"/);
+        const only = (file) => file.name === "tool";
+        assert.equal((await room.download("in", "some", { only })).length, 1);
+        await room.upload("canary", "named/copy");
+        await room.download("named/copy", "out");
+        fs.chmodSync("out/copy", 0o600);
+        await room.download("in/tool", "out/copy");
+        assert.deepEqual([read("out/copy"), modeOf("out/copy")], ["echo ran", 0o700]);
+        await refused(room.upload("missing"), "file_not_found");
+        await refused(room.download("in", "out", { max_size: 1 }), "invalid_request");""",
+    "a download stays in its folder, and is whole or absent": """
+        for (const name of ["out", "elsewhere", "shared"]) fs.mkdirSync(name);
+        const mounts = [{ source: fs.realpathSync("shared"), target: "/shared", writable: true }];
+        const room = await client.createRoom({ mounts });
+        await room.exec("mkdir -p a/sub b/shut; echo new | tee a/file a/sub/file b/open b/secret");
+        fs.writeFileSync("elsewhere/file", "canary");
+        fs.symlinkSync("../elsewhere/file", "out/file");
+        fs.symlinkSync("../elsewhere", "out/sub");
+        await refused(room.download("a", "out"), "not_a_directory");
+        assert.equal(read("out/file"), "new\\n");
+        fs.symlinkSync("../elsewhere", "shared/link");
+        fs.symlinkSync("shared/link", "chain");
+        for (const target of ["shared", "shared/link/file", "chain/file"]) {
+          await refused(room.download("a/file", target), "invalid_request");
+        }
+        const call = client.call.bind(client);
+        client.call = async (method, ...rest) => {
+          const result = await call(method, ...rest);
+          if (method === "list_files") result.items[0].name = "../elsewhere/file";
+          return result;
+        };
+        await refused(room.download("a", "out"), "file_error");
+        client.call = call;
+        assert.equal(read("elsewhere/file"), "canary");
+        await room.exec("truncate -s 5M sparse; chmod 0 b/shut b/secret");
+        await refused(room.download("sparse", "out/file", { maxSize: "3MiB" }), "too_large");
+        assert.deepEqual([fs.readdirSync("out"), read("out/file")], [["file", "sub"], "new\\n"]);
+        const denied = { code: "permission_denied", hint: /shut.*secret/ };
+        await assert.rejects(room.download("b", "b"), denied);
+        assert.equal(read("b/open"), "new\\n");""",
+    "changes": """
+        fs.writeFileSync("kept", "old");
+        const mounts = [{ source: process.cwd(), target: "/work", copyOnWrite: true }];
+        const room = await client.createRoom({ mounts });
+        await room.writeFile("/work/kept", "dropped");
+        await (await room.changes()).drop();
+        await room.writeFile("/work/new", "applied");
+        const changes = await room.changes("/work");
+        assert.deepEqual(changes.files, [{ path: "new", type: "added" }]);
+        assert.ok(changes.diff.includes("+applied") && !fs.existsSync("new"));
+        await changes.apply();
+        assert.deepEqual([read("kept"), read("new")], ["old", "applied"]);""",
+    "network rules and secrets": """
+        const { createServer } = await import("node:http");
+        const keys = [];
+        const api = createServer((request, reply) => (keys.push(request.headers.key), reply.end()));
+        await once(api.listen(0, "127.0.0.1"), "listening");
+        const host = `127.0.0.1:${api.address().port}`;
+        const room = await client.createRoom({ network: { allow: [] } });
+        const get = async () =>
+          (await room.exec(`curl -sf --noproxy '' -H "Key: $KEY" http://${host}/`)).ok;
+        assert.equal(await get(), false);
+        await room.setNetwork({ allow: [`http://${host}`], maxRequests: 9 });
+        await room.setSecret("KEY", { value: "made-up-key", hosts: [`http://${host}`] });
+        await refused(room.setSecret("KEY", null), "invalid_request");
+        assert.ok(await get());
+        await room.revokeSecret("KEY");
+        assert.ok(await get());
+        assert.deepEqual(keys.map((key) => key === "made-up-key"), [true, false]);
+        const completed = () => room.actions({ outcome: "completed" });
+        await eventually(async () => (await completed()).length === 2);
+        api.close();
+        api.closeAllConnections();""",
+}
 ON_A_FLAKY_LINK = {
     "nothing is lost or repeated": r"""
         const calls = [];
@@ -305,7 +441,7 @@ ON_A_FLAKY_LINK = {
 }
 TYPED = """
 import { connect, SandroomError } from "sandroom/client";
-import type { Cell, Client, Database, Process, Room } from "sandroom/client";
+import type { Cell, Client, Database, Process, Room, Watch } from "sandroom/client";
 await using client = await connect("url", "token", { WebSocket });
 await using db = await client.createDatabase({ engine: "sqlite", limits: { memory: "1GiB" } });
 await using room = await client.createRoom({
@@ -323,7 +459,9 @@ for await (const { state } of client.list("list_rooms")) state === "sleeping";
 const isBusy = (error: unknown) => error instanceof SandroomError && error.code === "rate_limited";
 // These list what the running package has, so the types can neither lack nor invent a name.
 type Names<T> = Record<Exclude<keyof T, symbol>, 1>;
-const names: [Names<Client>, Names<Room>, Names<Process>, Names<Database>, Names<Cell>] = %s;
+const names: [
+  Names<Client>, Names<Room>, Names<Process>, Names<Database>, Names<Cell>, Names<Watch>,
+] = %s;
 // @ts-expect-error
 await client.call("list_room");
 // @ts-expect-error
@@ -342,6 +480,7 @@ const namesOf = (value) => value === Object.prototype ? [] :
   [...Object.getOwnPropertyNames(value), ...namesOf(Object.getPrototypeOf(value))];
 const [room, db] = [await client.createRoom(), await client.createDatabase({ engine: "sqlite" })];
 const handles = [client, room, await room.spawn("true"), db, await room.run("")];
+handles.push(await room.watch());
 await ask(JSON.stringify(handles.map((handle) => Object.fromEntries(
   namesOf(handle).filter((name) => name !== "constructor").map((name) => [name, 1])))));
 """
@@ -365,6 +504,12 @@ def test_the_generated_files_are_current():
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_under_node(served, name):
     play(SCRIPTS[name], served.url, served.token())
+
+
+@pytest.mark.parametrize("name", WITH_LOCAL_FILES)
+def test_with_local_files(served, name, tmp_path):
+    script = LOCAL_PRELUDE % json.dumps(str(tmp_path)) + WITH_LOCAL_FILES[name]
+    play(script, served.url, served.token(host_access=True))
 
 
 @pytest.mark.parametrize("name", ON_A_FLAKY_LINK)
@@ -420,13 +565,14 @@ def test_in_workerd(served):
           await room.writeFile("a", new Uint8Array(5000));
           const { stdoutBytes } = await room.exec("cat a");
           const { length } = await room.readFile("a");
+          const local = await room.upload("a").catch((error) => error);
           await room.close();
           await client.close();
-          return Response.json([code, stdoutBytes.length, length]);
+          return Response.json([code, stdoutBytes.length, length, local.code]);
         } };"""
     with workerd(source, reaches_loopback=True) as send:
         reply = send(json.dumps([served.url, served.token()]))
-    assert reply == '["unauthorized",5000,5000]'
+    assert reply == '["unauthorized",5000,5000,"unsupported"]'
 
 
 def test_the_manual(served):

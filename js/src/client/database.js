@@ -1,7 +1,8 @@
 // The handle on a database room, and on a transaction in it.
 import { entriesOf } from "../checks.js";
 import { SandroomError } from "../errors.js";
-import { chunksOf, ignoreNotFound } from "./room.js";
+import { chunksOf } from "./files.js";
+import { asyncDispose, ignoreNotFound } from "./handles.js";
 import { fromForm, toForm } from "./values.js";
 import { camelCase, snakeCase } from "./wire.js";
 
@@ -88,7 +89,7 @@ export class Database extends Statements {
   async seed(contents, { signal, ...options } = {}) {
     let upload;
     try {
-      for (const [data] of chunksOf(contents)) {
+      for (const data of chunksOf(contents)) {
         upload = await this.#call("upload_seed", { data, upload }, { signal });
       }
       return await this.#call("seed_database", { ...options, upload }, { signal });
@@ -106,7 +107,7 @@ export class Database extends Statements {
     await this.#call("close_database").catch(ignoreNotFound);
   }
 
-  [Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose")]() {
+  [asyncDispose]() {
     return this.close();
   }
 }

@@ -3,6 +3,7 @@ import { checkType, known, parseSeconds } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { Calls } from "./calls.js";
 import { Database } from "./database.js";
+import { asyncDispose } from "./handles.js";
 import { Room, roomParams } from "./room.js";
 import { snakeCase } from "./wire.js";
 
@@ -49,7 +50,7 @@ class Client {
     this.#calls.close();
   }
 
-  [Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose")]() {
+  [asyncDispose]() {
     return this.close();
   }
 }

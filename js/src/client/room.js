@@ -1,12 +1,22 @@
 // The handle on a room. Options go to the server as they are, and it refuses a misspelt one.
-import { asBytes, concat, toHex, toUtf8 } from "../bytes.js";
-import { checkType, entriesOf, formatSize, isRecord, parseSize, show } from "../checks.js";
-import { invalid, SandroomError } from "../errors.js";
+import { checkType, entriesOf, isRecord, known, parseSize, show } from "../checks.js";
+import { SandroomError } from "../errors.js";
+import { Changes } from "./changes.js";
+import { chunksOf, ReadBudget, readWhole, writeChunks } from "./files.js";
+import { asyncDispose, ignoreNotFound } from "./handles.js";
 import { Process, resultOf, streamDecoder } from "./process.js";
+import { Watch } from "./watch.js";
 import { camelCase, snakeCase } from "./wire.js";
 
-const CHUNK = 2 << 20;
-const SMALL_FILE = 256 << 10;
+const PAGE_SIZE = 100_000;
+
+// node.js replaces `load`. Bundlers for other runtimes thus never meet an import of node:fs.
+export const localFiles = {
+  load() {
+    const hint = "Use writeFile() and readFile().";
+    throw new SandroomError("unsupported", "This runtime has no local files.", hint);
+  },
+};
 
 const idOf = (given) => given?.id ?? given;
 const inSnakeCase = (given) => (isRecord(given) ? snakeCase(given) : given);
@@ -22,33 +32,45 @@ export const roomParams = ({ snapshot, network, mounts, functions, databases, ..
   databases: mapValues("databases", databases, idOf),
 });
 
-// At least one, so that an empty file is written too.
-export function* chunksOf(data) {
-  const bytes = typeof data === "string" ? toUtf8(data) : asBytes(data);
-  if (!bytes) throw invalid(`data takes text or bytes, not ${show(data)}.`);
-  for (let start = 0; start === 0 || start < bytes.length; start += CHUNK) {
-    yield [bytes.subarray(start, start + CHUNK), start + CHUNK >= bytes.length];
-  }
-}
-
-// For what the server has closed so long ago that it is forgotten.
-export function ignoreNotFound(error) {
-  if (error.code !== "not_found") throw error;
-}
+// The server describes each mount as SOURCE:TARGET:MODE.
+const writableSources = (mounts = []) =>
+  mounts
+    .filter((mount) => mount.endsWith(":rw"))
+    .map((mount) => mount.replace(/:\/(?!.*:\/).*/s, ""));
 
 export class Room {
   #client;
+  #writableMounts;
   #call = (method, params, options) =>
     this.#client.call(method, { ...params, room: this.id }, options);
 
-  constructor(client, { id, enforced }) {
+  constructor(client, { id, enforced, origin, doors }) {
     this.#client = client;
+    this.#writableMounts = writableSources(doors.mounts);
     this.id = id;
     this.enforced = camelCase(enforced);
+    this.origin = origin;
+  }
+
+  async #list(method, { signal, ...options } = {}) {
+    const params = { ...options, room: this.id, page_size: PAGE_SIZE };
+    const items = [];
+    for await (const item of this.#client.list(method, params, { signal })) items.push(item);
+    return items;
+  }
+
+  async state() {
+    try {
+      return (await this.#call("get_room")).state;
+    } catch (error) {
+      if (error.code === "not_found" || error.code === "room_closed") return "closed";
+      throw error;
+    }
   }
 
   async #streamed(method, params, { signal, onStdout, onStderr, ...options } = {}) {
-    const [listeners, decode] = [{ stdout: onStdout, stderr: onStderr }, streamDecoder()];
+    const listeners = { stdout: onStdout, stderr: onStderr };
+    const decode = streamDecoder();
     const listening = Object.keys(listeners).filter((name) => listeners[name]);
     for (const name of listening) checkType(`A listener to ${name}`, listeners[name], "function");
     const feed = (name, bytes) => {
@@ -77,53 +99,32 @@ export class Room {
     return new Process(this.#call, await this.#call("spawn", { ...options, command }));
   }
 
-  // Runs `work` with the name of a new transfer, which is cancelled if the work fails.
-  async #inTransfer(work) {
-    const transfer = toHex(crypto.getRandomValues(new Uint8Array(12)));
-    try {
-      return await work(transfer);
-    } catch (error) {
-      this.#call("cancel_transfer", { transfer }).catch(() => {});
-      throw error;
-    }
+  async processes() {
+    return (await this.#list("list_processes")).map(camelCase);
   }
 
-  async readFile(path, { signal, maxSize = this.enforced.disk ?? "unlimited", ...options } = {}) {
-    const most = parseSize("maxSize", maxSize);
-    const read = async (params, sizeSoFar) => {
-      const chunk = await this.#call("read_file", { ...options, path, ...params }, { signal });
-      if (sizeSoFar + chunk.length <= most) return chunk;
-      const message = `${show(path)} is larger than ${formatSize(most)}.`;
-      throw new SandroomError("too_large", message, "Raise maxSize, or read it in parts.");
-    };
-    // Most files are small, and one plain call reads them with nothing left open.
-    const start = await read({ offset: 0, length: SMALL_FILE }, 0);
-    if (start.length < SMALL_FILE) return concat([start]);
-    return this.#inTransfer(async (transfer) => {
-      const chunks = [];
-      do {
-        const part = chunks.length;
-        chunks.push(await read({ transfer, part, offset: 0, length: CHUNK }, part * CHUNK));
-      } while (chunks.at(-1).length === CHUNK);
-      return concat(chunks);
-    });
+  async attach(id) {
+    const info = (await this.processes()).find((process) => process.id === id);
+    if (info) return new Process(this.#call, info);
+    const message = `The room has no process ${show(id)}.`;
+    throw new SandroomError("not_found", message, "processes() lists those that it has.");
+  }
+
+  #readBudget(maxSize) {
+    return new ReadBudget(parseSize("maxSize", maxSize ?? this.enforced.disk ?? "unlimited"));
+  }
+
+  async readFile(path, { signal, maxSize, ...options } = {}) {
+    const budget = this.#readBudget(maxSize);
+    return readWhole(this.#call, { ...options, path }, { signal, budget });
   }
 
   async writeFile(path, contents, { signal, ...options } = {}) {
-    const chunks = [...chunksOf(contents)];
-    const write = (params) => this.#call("write_file", { ...options, path, ...params }, { signal });
-    if (chunks.length === 1) return void (await write({ data: chunks[0][0] }));
-    await this.#inTransfer(async (transfer) => {
-      for (const [part, [data, isLast]] of chunks.entries()) {
-        await write({ data, transfer, part, more: !isLast });
-      }
-    });
+    await writeChunks(this.#call, { ...options, path }, { signal }, chunksOf(contents));
   }
 
-  async listFiles(path = ".", { signal, ...options } = {}) {
-    const [files, params] = [[], { ...options, room: this.id, path, page_size: 100_000 }];
-    for await (const file of this.#client.list("list_files", params, { signal })) files.push(file);
-    return files;
+  listFiles(path = ".", options = {}) {
+    return this.#list("list_files", { ...options, path });
   }
 
   stat(path, options) {
@@ -142,12 +143,64 @@ export class Room {
     await this.#call("remove", { ...options, path });
   }
 
+  async watch(path = ".", options = {}) {
+    return new Watch(this.#call, await this.#call("start_watch", { ...options, path }));
+  }
+
+  async upload(source, target, options) {
+    const given = known("upload", options, ["user", "signal"]);
+    const { upload } = await localFiles.load();
+    await upload({ call: this.#call }, source, target, given);
+  }
+
+  async download(source, target, options) {
+    const { maxSize, ...given } = known("download", options, ["only", "user", "maxSize", "signal"]);
+    if (given.only) checkType("only", given.only, "function");
+    const limits = { budget: this.#readBudget(maxSize), writableMounts: this.#writableMounts };
+    const room = { call: this.#call, listFiles: this.listFiles.bind(this) };
+    const { download } = await localFiles.load();
+    return download(room, source, target, { ...given, ...limits });
+  }
+
+  async changes(target) {
+    return new Changes(this.#call, await this.#call("read_changes", { target }));
+  }
+
+  async setNetwork(network) {
+    await this.#call("set_network", { network: inSnakeCase(network) });
+  }
+
+  async setSecret(name, secret) {
+    // The server takes null as a revocation, which a caller's slip must not become.
+    await this.#call("set_secret", { name, secret: secret ?? undefined });
+  }
+
+  async revokeSecret(name) {
+    await this.#call("set_secret", { name, secret: null });
+  }
+
   expose(port) {
     return this.#call("expose", { port });
   }
 
   async unexpose(port) {
     await this.#call("unexpose", { port });
+  }
+
+  events(options) {
+    return this.#list("list_events", options);
+  }
+
+  actions(options) {
+    return this.#list("list_actions", options);
+  }
+
+  async usage() {
+    return camelCase(await this.#call("get_usage"));
+  }
+
+  versions() {
+    return this.#call("get_versions");
   }
 
   snapshot({ signal, ...options } = {}) {
@@ -158,11 +211,19 @@ export class Room {
     return new Room(this.#client, await this.#call("fork_room", {}, options));
   }
 
+  async setLifetime(lifetime) {
+    await this.#call("set_lifetime", { lifetime });
+  }
+
+  async sleep(options = {}) {
+    await this.#call("sleep_room", snakeCase(options));
+  }
+
   async close() {
     await this.#call("close_room").catch(ignoreNotFound);
   }
 
-  [Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose")]() {
+  [asyncDispose]() {
     return this.close();
   }
 }
