@@ -1,9 +1,8 @@
-/* roomd NICENESS [RESOURCE=LIMIT | guest=MEMORY | capable]...: the event loop.
+/* roomd NICENESS [RESOURCE=LIMIT | guest=MEMORY | ptrace | capable]...: the event loop.
  * Stdin is the channel to the host. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <linux/capability.h>
 #include <netinet/in.h>
 #include <poll.h>
 #include <signal.h>
@@ -91,7 +90,8 @@ static void reap(int signals) {
     struct signalfd_siginfo ignored;
     int status;
     if (read(signals, &ignored, sizeof ignored) < 0) return;
-    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL)) > 0;) {
+    /* __WNOTHREAD leaves out the stops of the tracer thread's tracees. */
+    for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL | __WNOTHREAD)) > 0;) {
         for (struct stream *stream = streams; stream; stream = stream->next) {
             if (stream->pid != pid || stream->exited) continue;
             stream->exited = true;
@@ -137,25 +137,14 @@ static int apply_option(const char *text) {
     unsigned long value;
     struct rlimit now;
     if (!strcmp(text, "capable")) return 0;
+    if (!strcmp(text, "ptrace")) {
+        pauses_by_ptrace = true;
+        return 0;
+    }
     if (!strncmp(text, "guest=", 6)) return become_guest(text + 6);
     if (sscanf(text, "%d=%lu", &resource, &value) != 2 || getrlimit(resource, &now)) return -1;
     now.rlim_cur = now.rlim_max = value < now.rlim_max ? value : now.rlim_max;
     return setrlimit(resource, &now);
-}
-
-/* Makes the capabilities that we hold the most that any descendant can have. CAP_SETPCAP was
- * given only for this. */
-static int fix_capabilities(void) {
-    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
-    struct __user_cap_data_struct sets[2];
-    if (syscall(SYS_capget, &header, sets)) return -1;
-    sets[0].effective = sets[0].permitted &= ~(1u << CAP_SETPCAP);
-    sets[0].inheritable = sets[1].inheritable = 0;
-    for (int cap = 0; cap < 64; cap++) {
-        bool held = sets[cap / 32].permitted >> cap % 32 & 1;
-        if (!held && prctl(PR_CAPBSET_READ, cap) == 1 && prctl(PR_CAPBSET_DROP, cap)) return -1;
-    }
-    return (int)syscall(SYS_capset, &header, sets);
 }
 
 int main(int argc, char **argv) {
@@ -165,7 +154,7 @@ int main(int argc, char **argv) {
     /* Without handlers, a PID 1 gets no signal from inside; undumpable, it cannot be read or traced. */
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
     is_capable = !strcmp(argv[argc - 1], "capable");
-    bool failed = argc < 2 || getpid() != 1 || prctl(PR_SET_DUMPABLE, 0) || (!is_capable && fix_capabilities()) ||
+    bool failed = argc < 2 || getpid() != 1 || prctl(PR_SET_DUMPABLE, 0) || (!is_capable && limit_capabilities()) ||
                   sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0);
     for (int i = 2; i < argc && !failed; i++) failed = apply_option(argv[i]);
     int null = open("/dev/null", O_RDWR), signals = signalfd(-1, &child_exits, SFD_CLOEXEC | SFD_NONBLOCK);

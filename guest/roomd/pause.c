@@ -1,7 +1,10 @@
 /* Pauses and resumes the room's processes so that they cannot tell. It needs no cgroup.
  *
- * A shell hears when a child stops, and takes it for a job that the user suspended. So a parent
- * stops before its children and goes on after them. What was stopped already stays stopped. */
+ * In gVisor, tracer.c holds every process that it can. All others get SIGSTOP, in this order:
+ * - A parent stops before its children, or a shell would take them for jobs that the user suspended.
+ * - A job's member that roomd has adopted stops last. If the rest of the job ended while it was
+ *   stopped, the kernel would send SIGHUP to the newly orphaned process group.
+ * They continue in the reverse order. What was stopped already stays stopped. */
 #include <dirent.h>
 #include <signal.h>
 #include <stdio.h>
@@ -12,28 +15,35 @@
 
 #include "roomd.h"
 
-enum { PID_LIMIT = 1 << 22, PATIENCE_SECONDS = 2 };
-enum mark { UNSEEN, PAUSED, WAS_STOPPED };
+enum { PID_LIMIT = 1 << 22, TIMEOUT_SECONDS = 2 };
+enum mark { UNSEEN, PAUSED, HELD /* by the user's own stop signal, or by the tracer */ };
+enum scope { NOT_ADOPTED, IN_ORDER, AT_ONCE };
+enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
 #define BIT(number) (1ULL << ((number) - 1))
 #define STOP_SIGNALS (BIT(SIGSTOP) | BIT(SIGTSTP) | BIT(SIGTTIN) | BIT(SIGTTOU))
 /* States in /proc. D may be a parent in vfork, which cannot stop before its child has gone on. */
 #define STILL "TtDZX"
 #define NOT_STOPPED "RSIDZXt"
 
+bool pauses_by_ptrace;
 static char *marks;  /* by pid, while the room is paused */
-static pid_t *order; /* the marked ones, parents first */
+static pid_t *order; /* the marked processes, in the order in which they stopped */
 static size_t count;
 
+char thread_state(pid_t pid, pid_t thread) {
+    char folder[48];
+    snprintf(folder, sizeof folder, "%d/task/%d", pid, thread);
+    const char *name_end = strrchr(read_proc(folder, "stat"), ')');
+    return name_end ? name_end[2] : 'X';
+}
+
 bool all_threads_in(pid_t pid, const char *states) {
-    char folder[32], name[300];
+    char folder[32];
     bool are_in = true;
     snprintf(folder, sizeof folder, "/proc/%d/task", pid);
     DIR *threads = opendir(folder);
-    for (struct dirent *entry; are_in && threads && (entry = readdir(threads));) {
-        snprintf(name, sizeof name, "%s/stat", entry->d_name);
-        const char *name_end = *entry->d_name == '.' ? NULL : strrchr(read_proc(folder + strlen("/proc/"), name), ')');
-        are_in = !name_end || strchr(states, name_end[2]);
-    }
+    for (struct dirent *entry; are_in && threads && (entry = readdir(threads));)
+        are_in = !atoi(entry->d_name) || strchr(states, thread_state(pid, atoi(entry->d_name)));
     if (threads) closedir(threads);
     return are_in;
 }
@@ -43,48 +53,67 @@ static unsigned long long field(const char *status, const char *label, int base)
     return line ? strtoull(line + strlen(label), NULL, base) : 0;
 }
 
-/* If patient, it leaves a process whose parent still runs, or that has yet to act on a stop signal. */
-static void pause_process(const char *name, bool is_patient) {
+static void mark_held(pid_t pid) {
+    if (marks[pid]) return;
+    marks[pid] = HELD;
+    order[count++] = pid;
+}
+
+static void stop_process(pid_t pid) {
+    marks[pid] = PAUSED;
+    kill(pid, SIGSTOP);
+}
+
+/* Stops a process that has no mark yet, unless its turn has not come. */
+static enum progress pause_process(const char *name, enum scope scope) {
     const char *status = read_proc(name, "status");
     pid_t pid = atoi(name), parent = (pid_t)field(status, "\nPPid:", 10);
     unsigned long long pending = field(status, "\nSigPnd:", 16) | field(status, "\nShdPnd:", 16);
     bool may_stop = pending & ~field(status, "\nSigBlk:", 16) & STOP_SIGNALS;
-    if (is_patient && parent > 1 && !(marks[parent] && all_threads_in(parent, STILL))) return;
-    if (is_patient && may_stop && !all_threads_in(pid, STILL)) return;
+    if (scope == NOT_ADOPTED && parent == 1 && getpgid(pid) != getsid(pid)) return ONLY_WAITING;
+    if (scope != AT_ONCE && parent > 1 && !(marks[parent] && all_threads_in(parent, STILL))) return ONLY_WAITING;
+    if (scope != AT_ONCE && may_stop && !all_threads_in(pid, STILL)) return STOPPING;
     bool was_stopped = pending & BIT(SIGSTOP) || !all_threads_in(pid, NOT_STOPPED);
-    marks[pid] = was_stopped ? WAS_STOPPED : PAUSED;
-    order[count++] = pid;
-    if (!was_stopped) kill(pid, SIGSTOP);
+    mark_held(pid);
+    if (!was_stopped) stop_process(pid);
+    return STOPPING;
 }
 
-/* Gives true once it finds nothing left to do. */
-static bool pause_once(bool is_patient) {
-    bool is_done = true;
+static enum progress pause_once(enum scope scope) {
+    enum progress progress = ALL_STILL;
     DIR *proc = opendir("/proc");
     for (struct dirent *entry; proc && (entry = readdir(proc));) {
         pid_t pid = atoi(entry->d_name);
         if (pid < 2 || (marks[pid] && all_threads_in(pid, STILL))) continue;
-        is_done = false;
-        if (!marks[pid]) pause_process(entry->d_name, is_patient);
-        else marks[pid] = PAUSED, kill(pid, SIGSTOP); /* another process may have continued it */
+        enum progress found = STOPPING;
+        if (marks[pid]) stop_process(pid); /* another process may have continued it */
+        else found = pause_process(entry->d_name, scope);
+        if (found > progress) progress = found;
     }
     if (proc) closedir(proc);
-    return is_done;
+    return progress;
 }
 
 void pause_room(void) {
     struct timespec start, now;
-    if (!marks) marks = calloc(PID_LIMIT, 1), order = calloc(PID_LIMIT, sizeof *order);
+    if (!marks) {
+        marks = calloc(PID_LIMIT, 1);
+        order = calloc(PID_LIMIT, sizeof *order);
+    }
     if (!marks || !order) _exit(3);
+    bool is_traced = pauses_by_ptrace && start_tracer(mark_held);
     clock_gettime(CLOCK_MONOTONIC, &start);
-    for (useconds_t delay = 50; !pause_once(true); delay += delay / 4) {
+    enum scope scope = NOT_ADOPTED;
+    enum progress progress;
+    for (useconds_t delay = 50; (progress = pause_once(scope)) != ALL_STILL; delay += delay / 4) {
+        if (progress == ONLY_WAITING) scope = IN_ORDER;
         clock_gettime(CLOCK_MONOTONIC, &now);
-        if (now.tv_sec - start.tv_sec > PATIENCE_SECONDS) break;
+        if (now.tv_sec - start.tv_sec > TIMEOUT_SECONDS) break;
         usleep(delay);
     }
     /* Processes that wake one another, or fork without end, must not keep the room running. */
-    pause_once(false);
-    kill(-1, SIGSTOP);
+    pause_once(AT_ONCE);
+    if (!is_traced) kill(-1, SIGSTOP);
 }
 
 void resume_room(void) {
@@ -95,6 +124,8 @@ void resume_room(void) {
     if (proc) closedir(proc);
     while (count)
         if (marks[order[--count]] == PAUSED) kill(order[count], SIGCONT);
-    free(marks), free(order);
+    stop_tracer();
+    free(marks);
+    free(order);
     marks = NULL;
 }

@@ -39,6 +39,7 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
         child_failed("changing group", 126);
     if (spawn->uid != getuid() && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
         child_failed("changing user", 126);
+    if (pauses_by_ptrace && spawn->uid == 0 && drop_ptrace_capability()) child_failed("capabilities", 126);
 
     /* When memory runs out, the kernel must pick this process and not roomd. A process may write
      * its score only while dumpable, which is safe now that it holds nothing of roomd's. */

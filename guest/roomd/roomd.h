@@ -59,9 +59,19 @@ const char *read_proc(const char *folder, const char *name);
 pid_t newest_pid(void);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
+/* capabilities.c */
+int limit_capabilities(void);
+int drop_ptrace_capability(void);
+
+/* tracer.c. start_tracer calls on_held for each process that it holds, and returns whether it runs. */
+bool start_tracer(void (*on_held)(pid_t));
+void stop_tracer(void);
+
 /* pause.c */
+extern bool pauses_by_ptrace;
 void pause_room(void);
 void resume_room(void);
+char thread_state(pid_t pid, pid_t thread);
 bool all_threads_in(pid_t pid, const char *states);
 
 /* files.c, watch.c and layer.c. These run in a child, as the room's user, and return 0 or an errno. */

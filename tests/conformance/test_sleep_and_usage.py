@@ -121,3 +121,24 @@ def test_a_shell_and_its_jobs_cannot_tell_that_the_room_was_paused(room):
     shell.write("jobs -r > jobs; kill -CONT $(cat held); echo > continued\n")
     eventually(lambda: room.exec("test -e continued").ok)
     assert "sleep 600" in room.read_file("jobs").decode() and state(room, "held") != "T"
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_pause_does_not_hang_up_a_command_that_is_starting_children(room):
+    """The `sleep` stops at once, while the loops are still reaping their children."""
+    loops = "for i in 1 2 3; do (while :; do (:); done) & done"
+    command = room.spawn(f"(sleep 600 &); {loops}; touch started; read line; exit 7")
+    eventually(lambda: room.exec("test -e started").ok)
+    for _ in range(4):
+        room.snapshot(files_only=True)
+    with room.fork() as fork:
+        assert fork.exec("pgrep -x sleep").ok == (room.enforced.wall == "gvisor")
+    command.write("\n")
+    assert command.wait().exit_code == 7
+
+
+@pytest.mark.backends("gvisor")
+def test_only_roomd_may_trace_any_process(room):
+    user = "root" if room.enforced.root_user else "user"
+    for line in room.exec("grep ^Cap /proc/self/status", user=user).stdout.splitlines():
+        assert not int(line.split()[1], 16) & 1 << 19, line  # CAP_SYS_PTRACE

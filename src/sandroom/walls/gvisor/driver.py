@@ -27,13 +27,15 @@ _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--networ
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup, and boot the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _TO_BOOT = ["SYS_ADMIN", "SYS_CHROOT", "MKNOD", "SETPCAP", "SETFCAP", *plan.ROOT_CAPABILITIES]
+_TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
 _numbers = itertools.count()
 
 
 def oci_config(host: plan.Host, room: LaunchConfig) -> dict[str, Any]:
     """The OCI bundle's. Pure."""
     limits = {resource.RLIMIT_NPROC: max(room.processes, 2)} if room.processes else {}
-    words = [*steps.files(host, room, "", disk="", overlay=""), *steps.start(host, room, limits)]
+    words = steps.files(host, room, "", disk="", overlay="")
+    words += steps.start(host, room, limits, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     mounts = [
         {

@@ -22,6 +22,7 @@ _DEVICES = {
 _LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd"}
 _LINKS |= {name: f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout", "stderr"))}
 _SETPCAP = 8
+_SYS_PTRACE = 19
 _OPEN_FILES = 16384
 
 
@@ -81,12 +82,19 @@ def files(host: plan.Host, room: LaunchConfig, share: str, *, disk: str, overlay
     return steps + plan.outer_first(binds)
 
 
-def start(host: plan.Host, room: LaunchConfig, limits: dict[int, int]) -> Steps:
+def start(
+    host: plan.Host, room: LaunchConfig, limits: dict[int, int], *, ptrace: bool = False
+) -> Steps:
+    """With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c."""
     steps: Steps = ["mount", "proc", "/new/proc", ""]
     kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
+    if ptrace:
+        kept.append(_SYS_PTRACE)
     if not host.ids.has_range:
         steps, kept = [*steps, "become-user", f"{USER_ID} 0 1"], []
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]
+    if ptrace:
+        options.append("ptrace")
     return [*steps, "exec", ROOMD, 19, *options, f"guest={room.memory or 0}"]
