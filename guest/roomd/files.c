@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cargo.h"
+#include "archive.h"
 #include "files.h"
 #include "roomd.h"
 

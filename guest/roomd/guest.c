@@ -18,7 +18,7 @@
 
 enum { BUSY_MS = 25, IDLE_MS = 1000, GRACE_MS = 250, INODE_COST = 1024 };
 bool is_guest, is_frozen;
-static int keeper = -1; /* a VM's process outside the room: guest/boot/files.c */
+static int keeper = -1; /* a VM's process outside the room: guest/boot/fuse.c */
 static long long limit, baseline;
 static uint32_t disk_reported;
 
@@ -43,7 +43,7 @@ static void start_over(void) {
         else if (stream->is_builtin && !stream->exited) kill(stream->pid, SIGKILL);
         stream->credit = WINDOW, stream->sync_wanted = false;
         stream->reported = !stream->pid || stream->is_builtin;
-        if (!stream->reported) send_word(stream->id, CARRIED, (uint32_t)stream->pending_size);
+        if (!stream->reported) send_word(stream->id, RESTORED, (uint32_t)stream->pending_size);
     }
     disk_reported = 0;
 }
@@ -95,7 +95,7 @@ int tend_limits(bool is_active) {
     used_before = used, due = now + delay;
     pid_t victim = limit && used > allowed && unavailable() > allowed ? largest_process() : 0;
     if (victim) {
-        send_word(0, STARVED, 0);
+        send_word(0, OOM_KILLED, 0);
         kill(victim, SIGKILL);
         due = now + GRACE_MS; /* for its memory to come back */
     }

@@ -1,4 +1,4 @@
-/* What a room has changed, from inside a guest kernel, in the entries of cargo.h.
+/* What a room has changed, from inside a guest kernel, in the entries of archive.h.
  *
  * A deletion is a character device, as in the overlay. Those that an opaque folder implies are
  * found by comparing, since reading its mark takes a capability that no room has. */
@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "cargo.h"
+#include "archive.h"
 #include "roomd.h"
 
 static const char *lower_root;

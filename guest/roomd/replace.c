@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "cargo.h"
+#include "archive.h"
 #include "files.h"
 
 #define PREFIX ".sandroom-partial-"

@@ -106,12 +106,12 @@ def test_a_process_that_dies_while_unpacking_leaves_no_layer(new_home):
     Image.prune()
     program = f"""
 import os, sandroom
-from sandroom.rooms import porter
+from sandroom.rooms.snapshots import packer
 async def die(wall, folder, *_, **__):
     (folder / "workspace").mkdir()
     (folder / "workspace/saved").write_text("wh")
     os._exit(9)
-porter.carry = die
+packer.carry = die
 sandroom.Room(snapshot={snapshot.id!r})"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
     with Room(snapshot=snapshot) as room:

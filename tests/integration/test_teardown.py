@@ -9,7 +9,7 @@ import pytest
 
 from sandroom import Room
 from sandroom.api.errors import SnapshotError
-from sandroom.linux.cgroups import Cgroup, Place
+from sandroom.linux.cgroups import Cgroup, Location
 from sandroom.walls.container import instance
 from sandroom.walls.container.launch import Container
 from sandroom.walls.jail.instance import GuestInstance
@@ -18,7 +18,7 @@ from sandroom.walls.jail.instance import GuestInstance
 @pytest.fixture
 def cgroup(tmp_path):
     """A plain folder can be made and removed in the same way."""
-    (made := Cgroup({"memory": Place(str(tmp_path), 2)}, "room")).create()
+    (made := Cgroup({"memory": Location(str(tmp_path), 2)}, "room")).create()
     return made
 
 

@@ -135,7 +135,7 @@ def test_a_python_outside_the_system_works_and_hides_its_packages(newer_python):
 
 def delegate_cgroups(cleanup):
     """Cgroups of the test's own that the account may manage. Gives the files that join them."""
-    group = cgroups.Cgroup(cgroups.find_places(), f"sandroom-test-{os.getpid()}")
+    group = cgroups.Cgroup(cgroups.find_parents(), f"sandroom-test-{os.getpid()}")
     cleanup.callback(cgroups.remove_cgroups, group.folders, 5)
     group.create()
     for folder in group.folders:

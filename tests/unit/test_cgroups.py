@@ -52,38 +52,38 @@ def v2_tree(tmp_path, monkeypatch):
 
 
 def everything_in(folder):
-    return dict.fromkeys(cgroups.CONTROLLERS, cgroups.Place(str(folder), 2))
+    return dict.fromkeys(cgroups.CONTROLLERS, cgroups.Location(str(folder), 2))
 
 
 def test_a_second_start_reuses_the_cgroup_that_the_first_one_left(v2_tree):
     scope = v2_tree("a.scope", members=[os.getpid()], own=True)
-    assert cgroups.find_places() == everything_in(scope)
+    assert cgroups.find_parents() == everything_in(scope)
     (leaf,) = (path for path in scope.iterdir() if path.is_dir())
     v2_tree(scope)
     v2_tree(leaf, members=[os.getpid()], own=True)
-    assert cgroups.find_places() == everything_in(scope)
+    assert cgroups.find_parents() == everything_in(scope)
 
 
 @pytest.mark.parametrize("controllers", ["cpu memory pids", "memory pids"])
 def test_the_nearest_empty_cgroup_with_the_most_controllers_wins(v2_tree, controllers):
     near = v2_tree("a.slice", controllers)
     v2_tree("a.slice/a.scope", controllers, members=[1, os.getpid()], own=True)
-    assert cgroups.find_places() == everything_in(near if "cpu" in controllers else near.parent)
+    assert cgroups.find_parents() == everything_in(near if "cpu" in controllers else near.parent)
 
 
 @pytest.mark.parametrize("marks", [[], ["user.delegate"]])
 def test_a_service_is_divided_only_if_it_is_delegated(v2_tree, monkeypatch, marks):
     monkeypatch.setattr(os, "listxattr", lambda _: marks)
     service = v2_tree("a.service", members=[os.getpid()], own=True)
-    assert cgroups.find_places() == everything_in(service if marks else service.parent)
+    assert cgroups.find_parents() == everything_in(service if marks else service.parent)
 
 
 def test_a_named_folder_that_no_process_of_ours_can_move_to_is_refused(v2_tree, tmp_path):
     v2_tree("session.scope", members=[1, os.getpid()], own=True)
     named = v2_tree("named")
-    assert cgroups.find_places(str(named)) == everything_in(named)
+    assert cgroups.find_parents(str(named)) == everything_in(named)
     (tmp_path / "cgroup.procs").unlink()
-    assert cgroups.find_places(str(named)) == {}
+    assert cgroups.find_parents(str(named)) == {}
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ for path in sys.argv[1:]:
 held = b"1" * (32 << 20)
 print(flush=True)
 sys.stdin.read()"""
-    group = cgroups.Cgroup(cgroups.find_places(), f"sandroom-test-{os.getpid()}")
+    group = cgroups.Cgroup(cgroups.find_parents(), f"sandroom-test-{os.getpid()}")
     group.create()
     try:
         group.limit_memory(128 << 20)

@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from sandroom.linux.staging import write_whole
+from sandroom.linux.staging import atomic_write
 from sandroom.linux.tree import Tree
 
 
@@ -33,12 +33,12 @@ def test_a_file_changes_only_on_success_and_stays_what_it_was(old, make):
     before, path = identity(old), old.with_name("other") if make else old
     if make:
         make(old, path)
-    with pytest.raises(KeyboardInterrupt), write_whole(path) as file:
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as file:
         file.write(b"new")
         file.flush()
         raise KeyboardInterrupt
     assert old.read_text() == "old and long"
-    with write_whole(path) as file:
+    with atomic_write(path) as file:
         file.write(b"new")
     assert (old.read_text(), identity(old)) == ("new", before)
     assert set(os.listdir(old.parent)) == {old.name, path.name}
@@ -49,14 +49,14 @@ def test_a_dangling_symlink_and_a_fifo_are_written_through(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
         for name in ("link", "pipe"):
-            with write_whole(tmp_path / name) as file:
+            with atomic_write(tmp_path / name) as file:
                 file.write(b"new")
         assert reader.read() == (tmp_path / "made").read_bytes() == b"new"
     assert stat.S_ISFIFO((tmp_path / "pipe").stat().st_mode)
 
 
 def test_an_error_names_the_path(tmp_path):
-    with pytest.raises(FileNotFoundError) as raised, write_whole(tmp_path / "no/file"):
+    with pytest.raises(FileNotFoundError) as raised, atomic_write(tmp_path / "no/file"):
         pass
     assert raised.value.filename == str(tmp_path / "no/file")
 

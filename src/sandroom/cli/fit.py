@@ -10,7 +10,7 @@ from sandroom.api.settings import printable
 from sandroom.api.toml_files import known_keys
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import when
-from sandroom.linux.staging import write_whole
+from sandroom.linux.staging import atomic_write
 from sandroom.sdk.transport.transfer import host_errors
 from sandroom.verify import evidence, page
 from sandroom.verify.fit import Verdict, judge, judge_wall, waive, worst_verdict
@@ -106,7 +106,7 @@ def fit(
     else:
         raise InvalidRequestError(f"{file} is an evidence file: it has no walls.", "Drop --wall.")
     if html and text:
-        with host_errors(), write_whole(html) as page_file:
+        with host_errors(), atomic_write(html) as page_file:
             page_file.write(text.encode())
     if as_json:
         print_json({"decision": verdict.decision, "coverage": verdict.coverage, **details})

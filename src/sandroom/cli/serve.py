@@ -81,10 +81,10 @@ def _options(
 @_holding_rooms
 def serve(**flags: Any) -> None:
     """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
-    from sandroom.linux.libc import keep_one_heap
+    from sandroom.linux.libc import use_one_malloc_arena
     from sandroom.server import server
 
-    keep_one_heap()
+    use_one_malloc_arena()
     asyncio.run(server.serve(_options(**flags)))
 
 
@@ -95,9 +95,9 @@ def serve(**flags: Any) -> None:
 def node(health_port: int, **flags: Any) -> int:
     """Hold rooms for a cluster's gateways."""
     from sandroom.cluster import node
-    from sandroom.linux.libc import keep_one_heap
+    from sandroom.linux.libc import use_one_malloc_arena
 
-    keep_one_heap()
+    use_one_malloc_arena()
     return asyncio.run(node.serve(_options(**flags), health_port))
 
 

@@ -11,7 +11,7 @@ from sandroom.api.metering import RateCard
 from sandroom.api.settings import printable
 from sandroom.api.tenants import WALLS
 from sandroom.cli.logs import json_flag, print_json
-from sandroom.linux.staging import write_whole
+from sandroom.linux.staging import atomic_write
 from sandroom.sdk.transport.client import connect
 from sandroom.verify import page, runner
 from sandroom.verify.report import Check, Report
@@ -102,7 +102,7 @@ def verify(
     )
     with ExitStack() as opened:
         try:  # now, and not after minutes of work
-            file = html and opened.enter_context(write_whole(html))
+            file = html and opened.enter_context(atomic_write(html))
         except OSError as error:
             raise host_file_error(error) from None
         is_remote = url or os.environ.get("SANDROOM_URL")

@@ -14,7 +14,7 @@ from sandroom.api.capture import Emit
 from sandroom.api.errors import RoomLostError, SandroomError, UnavailableError
 from sandroom.api.operations import rooms as ops
 from sandroom.cluster.status import Status
-from sandroom.linux.sockets import Wire, relay
+from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.sdk.transport.remote import Remote
 from sandroom.sdk.transport.states import KnownStates
 from sandroom.server.http.forward import forward
@@ -100,10 +100,10 @@ class Peer:
             self._waiting.discard(answer)
             lane.weight, lane.used = lane.weight - weight, time.monotonic()
 
-    async def _dial(self) -> Wire:
+    async def _dial(self) -> AsyncSocket:
         host, _, port = self.address.rpartition(":")
         made = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-        wire = Wire(made)
+        wire = AsyncSocket(made)
         try:
             async with asyncio.timeout(_DIAL_TIMEOUT):
                 await asyncio.get_running_loop().sock_connect(made, (host.strip("[]"), int(port)))
@@ -120,7 +120,7 @@ class Peer:
 
         async def carry() -> None:
             with theirs, suppress(OSError):
-                await relay(wire, Wire(theirs), lambda _: None, lambda _: None)
+                await relay(wire, AsyncSocket(theirs), lambda _: None, lambda _: None)
 
         with closing(wire := await self._dial()):
             ours, theirs = socket.socketpair()

@@ -33,7 +33,7 @@ def provision(root: Path) -> None:
     shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
     (root / ROOMD[1:]).chmod(0o755)
     shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
-    unused = shutil.ignore_patterns("__pycache__", "porter")
+    unused = shutil.ignore_patterns("__pycache__", "packer")
     shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)
 
 

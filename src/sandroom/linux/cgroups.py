@@ -32,7 +32,7 @@ def _read(path: str | Path) -> str:
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
     """A cgroup folder under which a controller can be used."""
 
     folder: str
@@ -79,7 +79,7 @@ def _is_undelegated_service(folder: Path) -> bool:
     return not {"trusted.delegate", "user.delegate"} & set(os.listxattr(folder))
 
 
-def _v2_places(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Place]:
+def _v2_parents(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Location]:
     """Picks a cgroup that we may write and that holds no process, as v2 requires.
 
     Our own is best. Failing that, the nearest one with the most controllers: systemd gives a
@@ -100,10 +100,10 @@ def _v2_places(candidates: Iterable[Path], wanted: list[str]) -> dict[str, Place
             elif not (folder / _LEAF).exists():
                 empty[folder] = len(offered)
                 continue
-            return dict.fromkeys(_enable(folder, wanted), Place(str(folder), 2))
+            return dict.fromkeys(_enable(folder, wanted), Location(str(folder), 2))
     for folder in sorted(empty, key=lambda folder: -empty[folder]):
         with suppress(OSError):
-            return dict.fromkeys(_enable(folder, wanted), Place(str(folder), 2))
+            return dict.fromkeys(_enable(folder, wanted), Location(str(folder), 2))
     return {}
 
 
@@ -116,7 +116,7 @@ def own_v2_folder() -> Path | None:
     return own[""][1] if "" in own else None
 
 
-def find_places(v2_folder: str = "") -> dict[str, Place]:
+def find_parents(v2_folder: str = "") -> dict[str, Location]:
     own = _read_own_cgroups()
     upwards = []
     if "" in own:
@@ -127,29 +127,29 @@ def find_places(v2_folder: str = "") -> dict[str, Place]:
         chosen = Path(os.path.realpath(v2_folder))
         # Moving a process takes write access to the ancestor that both cgroups share.
         shared = next((path for path in upwards if chosen.is_relative_to(path)), chosen)
-        return _v2_places([chosen], list(CONTROLLERS)) if _may_manage(shared) else {}
-    places = {
-        name: Place(str(own[name][1]), 1)
+        return _v2_parents([chosen], list(CONTROLLERS)) if _may_manage(shared) else {}
+    locations = {
+        name: Location(str(own[name][1]), 1)
         for name in (*CONTROLLERS, "cpuacct")
         if name in own and os.access(own[name][1], os.W_OK)
     }
-    return places | _v2_places(upwards, [name for name in CONTROLLERS if name not in own])
+    return locations | _v2_parents(upwards, [name for name in CONTROLLERS if name not in own])
 
 
 class Cgroup:
     """A new cgroup of the same name in each hierarchy."""
 
-    def __init__(self, parents: dict[str, Place], name: str) -> None:
-        self.places = {
-            controller: Place(f"{parent.folder}/{name}", parent.version)
+    def __init__(self, parents: dict[str, Location], name: str) -> None:
+        self.locations = {
+            controller: Location(f"{parent.folder}/{name}", parent.version)
             for controller, parent in parents.items()
         }
-        self._distinct = list(dict.fromkeys(self.places.values()))
+        self._distinct = list(dict.fromkeys(self.locations.values()))
         self._memory: int | None = None
 
     @property
     def folders(self) -> list[str]:
-        return [place.folder for place in self._distinct]
+        return [location.folder for location in self._distinct]
 
     @property
     def join_files(self) -> list[str]:
@@ -159,49 +159,49 @@ class Cgroup:
         ]
 
     def create(self, *, as_parent: bool = False) -> None:
-        for place in self._distinct:
-            os.mkdir(place.folder)
-            if as_parent and place.version == 2:
-                _enable(Path(place.folder), self.places)
+        for location in self._distinct:
+            os.mkdir(location.folder)
+            if as_parent and location.version == 2:
+                _enable(Path(location.folder), self.locations)
 
     def limit_processes(self, count: int) -> None:
-        _write(f"{self.places['pids'].folder}/pids.max", min(count, _MAX_PIDS))
+        _write(f"{self.locations['pids'].folder}/pids.max", min(count, _MAX_PIDS))
 
     def limit_cpus(self, cpus: float) -> None:
-        place = self.places["cpu"]
+        location = self.locations["cpu"]
         quota = int(min(cpus, os.cpu_count() or cpus) * _PERIOD)
-        if place.version == 2:
-            return _write(f"{place.folder}/cpu.max", f"{quota} {_PERIOD}")
+        if location.version == 2:
+            return _write(f"{location.folder}/cpu.max", f"{quota} {_PERIOD}")
         try:
-            _write(f"{place.folder}/cpu.cfs_quota_us", quota)
+            _write(f"{location.folder}/cpu.cfs_quota_us", quota)
         except OSError as error:
             if error.errno != errno.EINVAL:  # v1's way of saying that an ancestor allows less
                 raise
 
     def limit_memory(self, size: int) -> None:
         """Swap counts too. Lowering it below what is in use raises EBUSY."""
-        place, first = self.places["memory"], self._memory is None
-        if place.version == 2:
+        location, first = self.locations["memory"], self._memory is None
+        if location.version == 2:
             files, no_swap = ["memory.max"], "memory.swap.max"
             if self._memory is not None and size < self._memory:
                 self._reclaim_down_to(size)
         else:
             files, no_swap = ["memory.limit_in_bytes"], "memory.swappiness"
-            if os.path.exists(f"{place.folder}/memory.memsw.limit_in_bytes"):
+            if os.path.exists(f"{location.folder}/memory.memsw.limit_in_bytes"):
                 raising = self._memory is not None and size > self._memory
                 files.insert(0 if raising else 1, "memory.memsw.limit_in_bytes")
         for name in files:
-            _write(f"{place.folder}/{name}", size)
+            _write(f"{location.folder}/{name}", size)
         if first:
             with suppress(FileNotFoundError):  # a kernel without swap
-                _write(f"{place.folder}/{no_swap}", 0)
+                _write(f"{location.folder}/{no_swap}", 0)
         self._memory = size
 
     def _reclaim_down_to(self, size: int) -> None:
         """v2 meets a lower memory.max by killing. memory.high only drops caches."""
         if self.memory_used() <= size:
             return
-        high = f"{self.places['memory'].folder}/memory.high"
+        high = f"{self.locations['memory'].folder}/memory.high"
         try:
             _write(high, size)
             if self.memory_used() > size:
@@ -210,30 +210,30 @@ class Cgroup:
             _write(high, "max")
 
     def memory_used(self) -> int:
-        place = self.places["memory"]
-        name = "memory.current" if place.version == 2 else "memory.usage_in_bytes"
-        return int(_read(f"{place.folder}/{name}"))
+        location = self.locations["memory"]
+        name = "memory.current" if location.version == 2 else "memory.usage_in_bytes"
+        return int(_read(f"{location.folder}/{name}"))
 
     def peak_memory(self) -> int:
         """0 on v2 before Linux 5.19."""
-        place = self.places["memory"]
-        name = "memory.peak" if place.version == 2 else "memory.max_usage_in_bytes"
+        location = self.locations["memory"]
+        name = "memory.peak" if location.version == 2 else "memory.max_usage_in_bytes"
         with suppress(FileNotFoundError):
-            return int(_read(f"{place.folder}/{name}"))
+            return int(_read(f"{location.folder}/{name}"))
         return 0
 
     def cpu_seconds(self) -> float | None:
-        if place := self.places.get("cpuacct"):
-            return int(_read(f"{place.folder}/cpuacct.usage")) / 1e9
-        for place in self._distinct:
-            if place.version == 2:  # counted with any controller
-                return int(_read(f"{place.folder}/cpu.stat").split()[1]) / 1e6
+        if location := self.locations.get("cpuacct"):
+            return int(_read(f"{location.folder}/cpuacct.usage")) / 1e9
+        for location in self._distinct:
+            if location.version == 2:  # counted with any controller
+                return int(_read(f"{location.folder}/cpu.stat").split()[1]) / 1e6
         return None
 
     def memory_kills(self) -> int:
-        place = self.places["memory"]
-        name = "memory.events" if place.version == 2 else "memory.oom_control"
-        words = _read(f"{place.folder}/{name}").split()
+        location = self.locations["memory"]
+        name = "memory.events" if location.version == 2 else "memory.oom_control"
+        words = _read(f"{location.folder}/{name}").split()
         return int(words[words.index("oom_kill") + 1])
 
 

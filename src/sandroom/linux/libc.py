@@ -28,13 +28,13 @@ def memory_file(name: str) -> FileIO:
     return FileIO(_checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC)), "w")
 
 
-def keep_one_heap() -> None:
+def use_one_malloc_arena() -> None:
     """glibc gives threads heaps of their own, whose ends it keeps even when it is asked."""
     if set_option := getattr(_libc, "mallopt", None):
         set_option(_M_ARENA_MAX, 1)
 
 
-def give_back_free_memory() -> None:
+def trim_heap() -> None:
     """glibc keeps what is freed in the middle of its heaps, until it is asked."""
     if trim := getattr(_libc, "malloc_trim", None):  # musl has no need of it
         trim(0)

@@ -25,7 +25,7 @@ async def ready(fd: int, *, to_write: bool = False) -> None:
         (loop.remove_writer if to_write else loop.remove_reader)(fd)
 
 
-class Wire:
+class AsyncSocket:
     """One task may receive while another sends. Nothing is buffered."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -76,7 +76,7 @@ class Wire:
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as wanted:
                 await ready(secured.fileno(), to_write=isinstance(wanted, ssl.SSLWantWriteError))
 
-    def is_quiet(self) -> bool:
+    def is_idle(self) -> bool:
         """Whether an idle connection is still open, with nothing to read."""
         try:
             self.socket.recv(1)
@@ -94,11 +94,11 @@ class Wire:
     def has_hung_up(self) -> bool:
         return self._has_event(select.POLLRDHUP)
 
-    def is_shut(self) -> bool:
+    def is_fully_closed(self) -> bool:
         """Both ways, which only a Unix socket can tell."""
         return self._has_event(select.POLLHUP)
 
-    async def pour_into(self, other: "Wire", count: Callable[[int], None]) -> None:
+    async def copy_to(self, other: "AsyncSocket", count: Callable[[int], None]) -> None:
         buffer = memoryview(bytearray(CHUNK))
         while size := await self._retry(lambda: self.socket.recv_into(buffer)):  # noqa: B023
             assert isinstance(size, int)
@@ -120,13 +120,16 @@ class Wire:
 
 
 async def relay(
-    inner: Wire, outer: Wire, sent: Callable[[int], None], received: Callable[[int], None]
+    inner: AsyncSocket,
+    outer: AsyncSocket,
+    sent: Callable[[int], None],
+    received: Callable[[int], None],
 ) -> None:
     """Copies both ways until both have ended, or one fails."""
     try:
         async with asyncio.TaskGroup() as directions:
-            directions.create_task(inner.pour_into(outer, sent))
-            directions.create_task(outer.pour_into(inner, received))
+            directions.create_task(inner.copy_to(outer, sent))
+            directions.create_task(outer.copy_to(inner, received))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
@@ -145,7 +148,7 @@ class Server:
     """Runs a handler for each connection. Past `limit`, new ones wait in the kernel's queue."""
 
     def __init__(
-        self, listener: Listener, handle: Callable[[Wire], Awaitable[None]], limit: int
+        self, listener: Listener, handle: Callable[[AsyncSocket], Awaitable[None]], limit: int
     ) -> None:
         listener.setblocking(False)
         self.port: int = listener.getsockname()[1]
@@ -153,7 +156,7 @@ class Server:
         self._handle = handle
         self._limit = limit
         self._reaper: asyncio.TimerHandle | None = None
-        self._connections: dict[asyncio.Task[None], Wire] = {}
+        self._connections: dict[asyncio.Task[None], AsyncSocket] = {}
         self._loop = asyncio.get_running_loop()
         self._listen()
 
@@ -163,7 +166,7 @@ class Server:
 
     def _accept(self) -> None:
         try:
-            wire = Wire(self._listener.accept()[0])
+            wire = AsyncSocket(self._listener.accept()[0])
         except (BlockingIOError, ConnectionError):
             return
         except OSError:  # out of descriptors
@@ -186,7 +189,7 @@ class Server:
                     task.cancel()
             self._reaper = self._loop.call_later(0.5, self._drop_abandoned)
 
-    async def _serve(self, wire: Wire) -> None:
+    async def _serve(self, wire: AsyncSocket) -> None:
         with suppress(OSError):
             await self._handle(wire)
 

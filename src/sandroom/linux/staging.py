@@ -49,7 +49,7 @@ def kept_mode(old_mode: int, mode: int) -> int:
     return old_mode & 0o777 | (old_mode >> 2 & 0o111 if becomes_executable else 0)
 
 
-def take_over(fd: int, old: os.stat_result, old_path: str, mode: int) -> bool:
+def copy_metadata(fd: int, old: os.stat_result, old_path: str, mode: int) -> bool:
     """Gives a new file `mode`, and the old one's owner and access list. Says if the owner held."""
     if not hasattr(os, "fchown"):  # Windows has none of these
         return True
@@ -96,7 +96,7 @@ def _overwrite(source: BinaryIO, path: str) -> None:
 @contextmanager
 def _renamed_over(path: str, old: os.stat_result, mode: int) -> Iterator[BinaryIO]:
     with staged(path, 0o600) as file:
-        if not take_over(file.fileno(), old, path, kept_mode(old.st_mode, mode)):
+        if not copy_metadata(file.fileno(), old, path, kept_mode(old.st_mode, mode)):
             raise _NotReplaceable
         yield file
 
@@ -112,7 +112,7 @@ def _is_mount_point(path: str) -> bool:
 
 
 @contextmanager
-def write_whole(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str], mode: int = 0o666) -> Iterator[BinaryIO]:
     """Opens a path that the user named. A regular file changes only if the block succeeds.
 
     As with open(), symlinks are followed, and `mode` is for a file that is new.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from sandroom.linux.staging import kept_mode, staged, take_over
+from sandroom.linux.staging import copy_metadata, kept_mode, staged
 
 
 class Tree:
@@ -85,5 +85,5 @@ class Tree:
                 kept = kept_mode(old.st_mode, mode)
                 if not (stays_executable or mode & stat.S_IXUSR):
                     kept &= 0o666
-                take_over(file.fileno(), old, f"/proc/self/fd/{folder}/{name}", kept)
+                copy_metadata(file.fileno(), old, f"/proc/self/fd/{folder}/{name}", kept)
             yield file

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from sandroom.api.rules import HOST_LOOPBACK
-from sandroom.linux.sockets import Wire
+from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
 from sandroom.network.http1 import Headers
 from sandroom.network.policy import Address, Destination, Policy, Refusal
@@ -24,12 +24,12 @@ _LOOKUPS_AT_ONCE = 2  # they take threads that every room shares
 
 
 class Route(NamedTuple):
-    wire: Wire
+    wire: AsyncSocket
     proxy_headers: Headers | None  # if set, requests go to a proxy, in absolute form
 
 
 @contextmanager
-def _closing_on_error(wire: Wire | socket.socket) -> Iterator[None]:
+def _closing_on_error(wire: AsyncSocket | socket.socket) -> Iterator[None]:
     try:
         yield
     except BaseException:
@@ -61,12 +61,12 @@ class Dialler:
         except OSError:
             return False  # no route at all
 
-    async def connect(self, address: Address, port: int) -> Wire:
+    async def connect(self, address: Address, port: int) -> AsyncSocket:
         connection = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         with _closing_on_error(connection):
             connection.setblocking(False)
             await asyncio.get_running_loop().sock_connect(connection, (str(address), port))
-            return Wire(connection)
+            return AsyncSocket(connection)
 
     async def open(
         self, policy: Policy, to: Destination, *, tls: bool, tunnel: bool = False
@@ -102,7 +102,7 @@ class Dialler:
             return await self._through(proxy, to, opaque)
         return Route(await self._connect_to_first(addresses, to.port), None)
 
-    async def _connect_to_first(self, addresses: list[Address], port: int) -> Wire:
+    async def _connect_to_first(self, addresses: list[Address], port: int) -> AsyncSocket:
         errors = []
         for address in addresses:
             try:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from sandroom.linux.sockets import Wire, relay
+from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.network import http1
 from sandroom.network.gate import Meter
 from sandroom.network.requests import UPGRADE, end_to_end, wants_websocket
@@ -18,7 +18,7 @@ Head = TypeVar("Head")
 class Peer:
     """One end of a connection, with what has arrived from it and is not yet read."""
 
-    def __init__(self, wire: Wire) -> None:
+    def __init__(self, wire: AsyncSocket) -> None:
         self.wire = wire
         self.unread = bytearray()
 

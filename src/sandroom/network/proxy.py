@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager, suppress
 
 from sandroom.api.errors import StoreError
 from sandroom.api.rules import HOST_LOOPBACK
-from sandroom.linux.sockets import Wire, relay
+from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.network import http1
 from sandroom.network.authority import authority
 from sandroom.network.dialler import Route
@@ -29,7 +29,7 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class ProxyConnection:
-    def __init__(self, gate: Gate, wire: Wire, forwarded_port: int | None = None) -> None:
+    def __init__(self, gate: Gate, wire: AsyncSocket, forwarded_port: int | None = None) -> None:
         """With `forwarded_port`, the client takes us for the server at that port of the host."""
         self._forwarded_port = forwarded_port
         self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
@@ -116,7 +116,7 @@ class ProxyConnection:
 
     async def _server_for(self, origin: Origin) -> tuple[Route, Peer]:
         key = (origin, self._gate.policy)  # under new rules, the address is vetted anew
-        if not (self._kept and self._kept[0] == key and self._kept[1].wire.is_quiet()):
+        if not (self._kept and self._kept[0] == key and self._kept[1].wire.is_idle()):
             self._drop_server()
             route = await self._gate.dialler.open(self._gate.policy, origin.to, tls=origin.tls)
             self._kept = (key, route, Peer(route.wire))

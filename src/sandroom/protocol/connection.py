@@ -34,14 +34,14 @@ class Connection:
         self._queued = 0  # unsent and held back
         self._urgent: set[int] = set()  # streams that are not held back
         self.explain_end: Callable[[], str] = lambda: "its first process ended"
-        self._attach(channel)
+        self.attach(channel)
 
-    def _attach(self, channel: socket.socket) -> None:
+    def attach(self, channel: socket.socket) -> None:
         self._socket = channel
         channel.setblocking(False)
         self._loop.add_reader(channel.fileno(), self._receive)
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
@@ -219,7 +219,7 @@ class Connection:
         if self.failure:
             return
         self.failure = failure
-        self._detach()
+        self.detach()
         for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
             os.close(fd)
         self._unsent.clear()

@@ -18,7 +18,7 @@ from sandroom.protocol.relay import Relay, RelayedListener
 from sandroom.protocol.stream import OnOutput, Stream, discard
 
 _TIMEOUT = 120
-_MAX_CARRIED = 4096
+_MAX_RESTORED = 4096
 
 
 class GuestConnection(Connection):
@@ -31,11 +31,11 @@ class GuestConnection(Connection):
         super().__init__(channel)
 
     def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
-        if kind == frames.CARRIED:
+        if kind == frames.RESTORED:
             self._carry(number, frames.word(payload))
         elif number:
             super()._deliver(number, kind, argument, payload)
-        elif kind == frames.STARVED:
+        elif kind == frames.OOM_KILLED:
             self.memory_kills += 1
         elif kind == frames.DISK_USED:
             self.disk_used = frames.word(payload) << 10
@@ -46,7 +46,7 @@ class GuestConnection(Connection):
 
     def _carry(self, number: int, unread_input: int) -> None:
         carried = self._carried
-        if carried is None or len(carried) >= _MAX_CARRIED or not 0 < number < self._first_number:
+        if carried is None or len(carried) >= _MAX_RESTORED or not 0 < number < self._first_number:
             raise ProtocolError("it named a stream that it could not have had")
         self._streams[number] = carried[number] = Stream(number, self.send, discard)
         carried[number].input_credit = max(WINDOW - unread_input, 0)
@@ -65,7 +65,7 @@ class GuestConnection(Connection):
         if self.failure:
             raise self.failure
 
-    def greeted(self) -> Awaitable[None]:
+    def wait_for_hello(self) -> Awaitable[None]:
         return self._ask(b"")
 
     async def freeze(self) -> int:
@@ -73,7 +73,7 @@ class GuestConnection(Connection):
         await self._ask(frames.encode(0, frames.FREEZE, b"\0"))
         return next(self._numbers)
 
-    async def take_over(self, first_number: int) -> dict[int, Stream]:
+    async def adopt_restored(self, first_number: int) -> dict[int, Stream]:
         """Of a room that was saved while frozen. Gives the streams of its commands."""
         self._first_number, self._numbers = first_number, itertools.count(first_number)
         carried: dict[int, Stream] = {}
@@ -85,13 +85,6 @@ class GuestConnection(Connection):
     async def thaw(self) -> None:
         now = struct.pack("<qq", *divmod(time.time_ns(), 10**9))
         await self._ask(frames.encode(0, frames.THAW, now + os.urandom(32)))
-
-    def unplug(self) -> None:
-        """While it is frozen, and its kernel is about to end."""
-        self._detach()
-
-    def plug(self, channel: socket.socket) -> None:
-        self._attach(channel)
 
     def signal_room_now(self, number: int) -> None:
         frame = frames.encode(0, frames.SIGNAL, WORD.pack(frames.Scope.ROOM), number)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from sandroom.api.errors import SandroomError
-from sandroom.linux.sockets import Wire
+from sandroom.linux.sockets import AsyncSocket
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
 
@@ -38,11 +38,11 @@ class Relay:
             self.stream.signal(9)
             raise
         ours, theirs = socket.socketpair()
-        self.task = asyncio.create_task(self._carry(Wire(ours)))
+        self.task = asyncio.create_task(self._carry(AsyncSocket(ours)))
         self.task.add_done_callback(lambda _: ours.close())
         return theirs
 
-    async def _outward(self, wire: Wire) -> None:
+    async def _outward(self, wire: AsyncSocket) -> None:
         while self._unwritten or not (self.stream.syncs or self.stream.ended):
             await self.stream.until(lambda: self._unwritten or self.stream.syncs)
             data, self._unwritten = self._unwritten, bytearray()
@@ -51,15 +51,15 @@ class Relay:
             await wire.send(memoryview(data))
         wire.end_sending()
 
-    async def _inward(self, wire: Wire) -> None:
+    async def _inward(self, wire: AsyncSocket) -> None:
         while not self.stream.ended and (data := await wire.receive(frames.WINDOW // 2)):
             await self.stream.write(data)
         self.stream.end_input()
         await self.stream.until(lambda: self.stream.input_credit == frames.WINDOW)
-        if wire.is_shut():  # and not just done sending
+        if wire.is_fully_closed():  # and not just done sending
             raise ConnectionResetError
 
-    async def _carry(self, wire: Wire) -> None:
+    async def _carry(self, wire: AsyncSocket) -> None:
         try:
             async with asyncio.TaskGroup() as directions:
                 directions.create_task(self._outward(wire))

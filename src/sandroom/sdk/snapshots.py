@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Snapshot
-from sandroom.linux.staging import write_whole
+from sandroom.linux.staging import atomic_write
 from sandroom.sdk.handles.async_room import Seconds, StrPath, host_path
 from sandroom.sdk.transport.link import call_now, finish, link_for
 from sandroom.sdk.transport.transfer import CHUNK, host_errors
@@ -32,7 +32,7 @@ def export_snapshot(
     snapshot: Snapshot | str, path: StrPath, *, client: "Client | None" = None
 ) -> None:
     """Writes one file, with the image that the room had, unless that is the host's system."""
-    with host_errors(), write_whole(host_path(path), 0o644) as file:
+    with host_errors(), atomic_write(host_path(path), 0o644) as file:
         for offset in itertools.count(0, CHUNK):
             op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=offset, length=CHUNK)
             if file.write(call_now(client, op)) < CHUNK:

@@ -14,7 +14,7 @@ from sandroom.api.capture import Emit
 from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
-from sandroom.linux.libc import give_back_free_memory
+from sandroom.linux.libc import trim_heap
 from sandroom.rooms.engine import Engine
 from sandroom.rooms.walls import GUEST_WALLS
 from sandroom.server import catalog
@@ -79,7 +79,7 @@ async def _shed_memory(middleware: Middleware) -> None:
                 gc.collect()
                 collected = seen
             seen = middleware.calls
-            await asyncio.to_thread(give_back_free_memory)
+            await asyncio.to_thread(trim_heap)
 
 
 S = TypeVar("S", bound=Server)

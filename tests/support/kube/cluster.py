@@ -63,7 +63,7 @@ class Cluster(ExitStack):
         users = open_user_namespace(guest_file("launcher"), Ids(ids, ids))
         self.callback(os.close, users)
         # The nodes make their rooms' cgroups in these.
-        group = cgroups.Cgroup(cgroups.find_places(), f"sandroom-kube-{os.getpid()}")
+        group = cgroups.Cgroup(cgroups.find_parents(), f"sandroom-kube-{os.getpid()}")
         group.create()
         self.cgroups = group.folders
         must("chown", "-R", f"{FIRST_ID}:{FIRST_ID}", *group.folders)

@@ -13,9 +13,9 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from _sandroom.porter import Budget
-from _sandroom.porter.pack import Packer
-from _sandroom.porter.unpack import Unpacker
+from _sandroom.packer import Budget
+from _sandroom.packer.pack import Packer
+from _sandroom.packer.unpack import Unpacker
 from random_trees import NAMES, PLAIN_NAMES, change, describe, entries
 
 LIBC = ctypes.CDLL(None, use_errno=True)

@@ -8,7 +8,7 @@ from functools import partial
 from sandroom.api.errors import FunctionError, UnsupportedError
 from sandroom.api.specs import Network
 from sandroom.api.units import format_size
-from sandroom.linux.sockets import Wire
+from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
 from sandroom.network.exchange import Peer
 from sandroom.network.proxy import ProxyConnection
@@ -50,7 +50,7 @@ class FetchDoor(NetworkDoor):
     ) -> object:
         """[status, reason, headers, body], for guest/isolate/prelude/fetch.js."""
         request = _request(method, url, headers, body)
-        ours, theirs = map(Wire, socket.socketpair())
+        ours, theirs = map(AsyncSocket, socket.socketpair())
         proxy = ProxyConnection(self._gate, theirs)
         serving = asyncio.create_task(proxy.serve())
         serving.add_done_callback(lambda _: theirs.close())

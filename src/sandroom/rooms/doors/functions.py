@@ -24,7 +24,7 @@ from sandroom.api.errors import StoreError
 from sandroom.api.results import Outcome
 from sandroom.api.specs import Function
 from sandroom.api.threads import start_thread
-from sandroom.linux.sockets import Server, Wire
+from sandroom.linux.sockets import AsyncSocket, Server
 from sandroom.rooms.linux_room import LinuxRoom
 
 FUNCTIONS_PORT = 31281
@@ -86,7 +86,7 @@ class FunctionDoor:
         self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
         self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._granted)
 
-    async def _serve(self, wire: Wire) -> None:
+    async def _serve(self, wire: AsyncSocket) -> None:
         request = bytearray()
         while data := await wire.receive():
             request += data

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from sandroom.api.errors import BusyError, SandroomError
-from sandroom.linux.sockets import Server, Wire, relay
+from sandroom.linux.sockets import AsyncSocket, Server, relay
 from sandroom.rooms.doors.browser_hosts import redirect_origin
 from sandroom.rooms.linux_room import LinuxRoom
 
 _MAX_CONNECTIONS = 128
 
 
-async def dial(room: LinuxRoom, address: str, port: int) -> Wire:
+async def dial(room: LinuxRoom, address: str, port: int) -> AsyncSocket:
     """From inside the room's network."""
-    return Wire(await room.instance.connection.dial(address, port))
+    return AsyncSocket(await room.instance.connection.dial(address, port))
 
 
 def _redirect(start: bytes, room: str) -> bytes | None:
@@ -40,20 +40,20 @@ def _redirect(start: bytes, room: str) -> bytes | None:
     return reader.send(h11.Response(status_code=307, headers=fields))
 
 
-class _Visitor(Wire):
+class _Visitor(AsyncSocket):
     """A connection from the host. It may speak any protocol, and need not speak first."""
 
-    def __init__(self, wire: Wire, room: str) -> None:
+    def __init__(self, wire: AsyncSocket, room: str) -> None:
         super().__init__(wire.socket)
         self._room = room
 
-    async def pour_into(self, other: Wire, count: Callable[[int], None]) -> None:
+    async def copy_to(self, other: AsyncSocket, count: Callable[[int], None]) -> None:
         if reply := _redirect(await self.receive(flags=socket.MSG_PEEK), self._room):
             await self.receive()
             await self.send(reply)
             other.end_sending()
         else:
-            await super().pour_into(other, count)
+            await super().copy_to(other, count)
 
 
 class Ports:
@@ -90,13 +90,13 @@ class Ports:
 
         async def serve() -> None:
             with theirs, suppress(OSError):
-                await self._serve(Wire(theirs), port)
+                await self._serve(AsyncSocket(theirs), port)
 
         self._connections.add(task := asyncio.create_task(serve()))
         task.add_done_callback(self._connections.discard)
         return ours
 
-    async def _serve(self, outer: Wire, port: int) -> None:
+    async def _serve(self, outer: AsyncSocket, port: int) -> None:
         room = self._room
         room.hold()  # a slow answer makes no traffic, and asleep it would never come
         try:

@@ -1,6 +1,6 @@
 """Has layers packed and unpacked in a room, where a hostile archive can reach nothing.
 
-guest/python/_sandroom/porter is the other end.
+guest/python/_sandroom/packer is the other end.
 """
 
 import errno
@@ -20,7 +20,7 @@ from sandroom.protocol import frames
 from sandroom.storage.blob_store import TOO_LARGE, disk_full
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, PackerFolder
 
-_COMMAND = [f"{VENV}/bin/python", "-I", "-m", "_sandroom.porter"]
+_COMMAND = [f"{VENV}/bin/python", "-I", "-m", "_sandroom.packer"]
 _ODD_DISK = (
     "SANDROOM_HOME needs a file system with extended attributes, such as ext4, XFS or Btrfs."
 )

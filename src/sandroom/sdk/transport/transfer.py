@@ -23,7 +23,7 @@ from sandroom.api.errors import (
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo
 from sandroom.api.transfers import Download, Upload
-from sandroom.linux.staging import write_whole
+from sandroom.linux.staging import atomic_write
 from sandroom.linux.tree import Tree
 from sandroom.sdk.transport.link import Link
 
@@ -176,7 +176,7 @@ class Transfer:
         target = target if is_named_by_caller else target / info.name
         target.parent.mkdir(parents=True, exist_ok=True)
         if is_named_by_caller and not _may_be_planted(target, writable):
-            await self._save(info.path, write_whole(target, mode & 0o755 | 0o600))
+            await self._save(info.path, atomic_write(target, mode & 0o755 | 0o600))
         else:
             replacing = Tree(target.parent).replace(target.name, mode, stays_executable=True)
             await self._save(info.path, replacing)

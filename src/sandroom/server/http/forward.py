@@ -11,7 +11,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import WebSocketException
 
 from sandroom.api.errors import SandroomError
-from sandroom.linux.sockets import Wire
+from sandroom.linux.sockets import AsyncSocket
 
 Header = tuple[bytes, bytes]
 _HOP = {b"connection", b"keep-alive", b"upgrade", b"te", b"trailer", b"expect"}
@@ -33,7 +33,9 @@ async def _first_to_end(*jobs: "asyncio.Future[None]") -> None:
         await asyncio.gather(*jobs, return_exceptions=True)
 
 
-async def _http(scope: Scope, receive: Receive, send: Send, wire: Wire, target: bytes) -> None:
+async def _http(
+    scope: Scope, receive: Receive, send: Send, wire: AsyncSocket, target: bytes
+) -> None:
     peer = h11.Connection(h11.CLIENT)
 
     async def write(event: h11.Event) -> None:
@@ -118,7 +120,7 @@ async def forward(scope: Scope, receive: Receive, send: Send, to: socket.socket)
     try:
         with closing(to):
             if scope["type"] == "http":
-                await _http(scope, receive, send, Wire(to), target)
+                await _http(scope, receive, send, AsyncSocket(to), target)
             else:
                 await _websocket(scope, receive, send, to, target)
     except (OSError, ValueError, h11.ProtocolError, WebSocketException):

@@ -73,9 +73,9 @@ def _filter_for(
 
 
 async def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
-    places = {} if setting == "off" else cgroups.find_places(setting)
+    places = {} if setting == "off" else cgroups.find_parents(setting)
     if not setting and not places and await asyncio.to_thread(systemd.enter_delegated_scope):
-        places = cgroups.find_places()
+        places = cgroups.find_parents()
     if setting not in ("", "off") and not places:
         raise WallUnavailableError(
             f"SANDROOM_CGROUP={setting} is not a writable cgroup v2 folder with controllers.",
@@ -104,7 +104,7 @@ def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
         "processes": "RLIMIT_NPROC",
     }
     for limit, controller in (("memory", "memory"), ("cpus", "cpu"), ("processes", "pids")):
-        if place := parent.places.get(controller):
+        if place := parent.locations.get(controller):
             scope = ", in a scope from systemd" if systemd.is_our_scope(place.folder) else ""
             mechanisms[limit] = f"cgroup v{place.version}{scope}"
     return Guarantees(mechanisms, host.ids.has_range)
@@ -148,7 +148,7 @@ class ContainerDriver:
         # Each room takes two descriptors, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.places))
+        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.locations))
         return cls(host, namespace, parent)
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]:
@@ -210,11 +210,11 @@ class ContainerDriver:
 
     def _limit(self, cgroup: cgroups.Cgroup, config: LaunchConfig, helpers: int) -> None:
         cgroup.create()
-        if config.memory and "memory" in cgroup.places:
+        if config.memory and "memory" in cgroup.locations:
             cgroup.limit_memory(config.memory)
-        if config.cpus and "cpu" in cgroup.places:
+        if config.cpus and "cpu" in cgroup.locations:
             cgroup.limit_cpus(config.cpus)
-        if config.processes and "pids" in cgroup.places:
+        if config.processes and "pids" in cgroup.locations:
             cgroup.limit_processes(config.processes + helpers)
 
     async def start_jail(self, config: LaunchConfig, jail: Jail) -> ContainerInstance:
@@ -228,12 +228,12 @@ class ContainerDriver:
         under: Template | None = None,
         jail: Jail | None = None,
     ) -> ContainerInstance:
-        cgroup = cgroups.Cgroup(self._parent.places, str(next(self._numbers)))
+        cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
         container, held, layers = None, ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
-        watched_memory = None if "memory" in cgroup.places else limits.memory
+        watched_memory = None if "memory" in cgroup.locations else limits.memory
         watched_cpus = (
-            limits.cpus if "cpu" not in cgroup.places and needs_pinning(limits.cpus) else None
+            limits.cpus if "cpu" not in cgroup.locations and needs_pinning(limits.cpus) else None
         )
         try:
             if watched_memory or watched_cpus:

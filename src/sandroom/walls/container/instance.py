@@ -68,12 +68,12 @@ class ContainerInstance:
         self.config = config
         self.connection = Connection(container.channel)
         self.forker: Forker | None = None
-        self._counts_kills = "memory" in cgroup.places
+        self._counts_kills = "memory" in cgroup.locations
         self._watch = watch
         if watch:
             watch.on_failure = self._lose
         self._follower: MemoryFollower | None = None
-        if config.memory and "memory" in cgroup.places:
+        if config.memory and "memory" in cgroup.locations:
             self._follower = MemoryFollower(cgroup, config.memory, container.pid)
 
     def on_destroyed(self, callback: Callable[[], None]) -> None:
@@ -100,7 +100,7 @@ class ContainerInstance:
         space = os.fstatvfs(self._uppers[0])
         disk = (space.f_blocks - space.f_bfree) * space.f_frsize
         cpu = self.cgroup.cpu_seconds()
-        if cpu is not None and "memory" in self.cgroup.places:
+        if cpu is not None and "memory" in self.cgroup.locations:
             return Reading(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
         counted, resident = process_stats.cpu_and_memory(self.proc)
         return Reading(cpu or counted, resident + disk, 0, disk)

@@ -231,7 +231,7 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
         words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
     if packer_folder := config.packer_folder:
         how = "--bind" if packer_folder.writable else "--ro-bind"
-        words += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/bench"]
+        words += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/packer"]
     words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.

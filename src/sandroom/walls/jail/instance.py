@@ -115,9 +115,9 @@ class GuestInstance:
         try:
             if saved:
                 await self._start_monitor(saved.folder.path, self._first_channel)
-                self.carried = await self.connection.take_over(saved.next_stream)
+                self.carried = await self.connection.adopt_restored(saved.next_stream)
             else:
-                greeted = asyncio.ensure_future(self.connection.greeted())
+                greeted = asyncio.ensure_future(self.connection.wait_for_hello())
                 greeted.add_done_callback(lambda done: done.cancelled() or done.exception())
                 await self._start_monitor(None, self._first_channel)
                 await greeted
@@ -202,7 +202,7 @@ class GuestInstance:
         with holding:
             try:
                 ours, theirs = socket.socketpair()
-                self.connection.plug(ours)
+                self.connection.attach(ours)
                 await self._start_monitor(folder, theirs)
                 await self.connection.thaw()
             except (OSError, SandroomError) as error:
@@ -238,7 +238,7 @@ class GuestInstance:
                     folder, _ = await self._write_out(stays_frozen=True)
                     run, self._run, self._shelf = self._run, None, (folder, holding.pop_all())
                 assert run
-                self.connection.unplug()
+                self.connection.detach()
                 run.close()
                 self.jail.connection.signal_room(signal.SIGKILL)
                 await run.program.stream.until()

@@ -5,7 +5,7 @@ import json
 import socket
 from typing import Any
 
-from sandroom.linux.sockets import Wire
+from sandroom.linux.sockets import AsyncSocket
 
 _MAX_LINE = 1 << 16
 _TIMEOUT = 120
@@ -15,7 +15,7 @@ class Qmp:
     """Every failure is an OSError."""
 
     def __init__(self, channel: socket.socket) -> None:
-        self._wire = Wire(channel)
+        self._wire = AsyncSocket(channel)
         self._unread = b""
         self._is_open = False
 

@@ -1,7 +1,7 @@
 """Puts files into a step's room, from an upload or from another image.
 
 roomd writes them, inside the room, so an image needs no tools and its symlinks lead nowhere else.
-guest/roomd/cargo.h describes the stream.
+guest/roomd/archive.h describes the stream.
 """
 
 import asyncio

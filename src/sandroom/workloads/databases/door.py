@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from functools import partial
 
 from sandroom.api.errors import InvalidRequestError, SandroomError, UnsupportedError
-from sandroom.linux.sockets import Server, Wire, relay
+from sandroom.linux.sockets import AsyncSocket, Server, relay
 from sandroom.rooms.doors.ports import dial
 from sandroom.rooms.engine import Engine
 from sandroom.rooms.linux_room import LinuxRoom
@@ -89,7 +89,7 @@ class Door:
         await client.own(Server(listener, partial(self._serve, client), _MAX_CONNECTIONS).close)
         return self._url(port)
 
-    async def _serve(self, client: LinuxRoom | None, outer: Wire) -> None:
+    async def _serve(self, client: LinuxRoom | None, outer: AsyncSocket) -> None:
         room = self._room
         assert self._database
         await (client or room).audit.pace.wait()

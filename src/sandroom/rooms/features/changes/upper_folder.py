@@ -25,7 +25,7 @@ class TooLarge(Exception):
 
 
 class DumpParser:
-    """Takes the stream of guest/roomd/cargo.h in pieces of any size. It is hostile.
+    """Takes the stream of guest/roomd/archive.h in pieces of any size. It is hostile.
 
     Names are "." and "./path". An entry is added once its contents are whole.
     """

@@ -10,8 +10,8 @@ import stat
 import tarfile
 from typing import Any
 
-from _sandroom.porter import MAX_PATH, RESERVED, Refused
-from _sandroom.porter.pack import Packer
+from _sandroom.packer import MAX_PATH, RESERVED, Refused
+from _sandroom.packer.pack import Packer
 
 
 class ListingPacker(Packer):

@@ -1,4 +1,4 @@
-#include "cargo.h"
+#include "archive.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -9,12 +9,12 @@ import sys
 import tarfile
 from typing import Any
 
-from _sandroom.porter import MAX_PATH, Budget, Refused
-from _sandroom.porter.listing import ListingPacker
-from _sandroom.porter.pack import Packer
-from _sandroom.porter.unpack import Unpacker
+from _sandroom.packer import MAX_PATH, Budget, Refused
+from _sandroom.packer.listing import ListingPacker
+from _sandroom.packer.pack import Packer
+from _sandroom.packer.unpack import Unpacker
 
-FOLDER = "/.sandroom/bench"
+FOLDER = "/.sandroom/packer"
 
 
 def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:

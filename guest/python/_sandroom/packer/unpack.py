@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
 
-from _sandroom.porter import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
+from _sandroom.packer import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
 
 _NOBODY = 65534
 _IDS = range(65536)
