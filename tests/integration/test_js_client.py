@@ -145,6 +145,8 @@ SCRIPTS = {
         for (const copy of [await client.room(fork.id), await client.createRoom({ snapshot })]) {
           assert.equal(text(await copy.readFile("index.html")), "first");
         }
+        const plain = await client.createRoom({ snapshot, filesOnly: true });
+        assert.equal(text(await plain.readFile("index.html")), "first");
         await room.spawn("python3 -m http.server 8000 --bind 127.0.0.1");
         await eventually(async () => (await room.exec(": </dev/tcp/127.0.0.1/8000")).ok);
         const address = await room.expose(8000);

@@ -35,7 +35,7 @@ class Statements {
 
   #page(method, sql, params, { signal, ...options } = {}) {
     const statement = { sql, params: formOf(params), connection: this.#connection };
-    return this.#call(method, { ...snakeCase(options), ...statement }, { signal });
+    return this.#call(method, { ...options, ...statement }, { signal });
   }
 
   async query(sql, params, options) {
@@ -66,7 +66,8 @@ export class Database extends Statements {
   #call;
 
   constructor(client, { id, engine, version, enforced, warnings }) {
-    const call = (method, params, more) => client.call(method, { ...params, database: id }, more);
+    const call = (method, params = {}, options = {}) =>
+      client.call(method, { ...snakeCase(params), database: id }, options);
     super(call);
     this.#client = client;
     this.#call = call;

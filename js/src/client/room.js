@@ -1,4 +1,4 @@
-// The handle on a room. Options go to the server as they are, and it refuses a misspelt one.
+// The handle on a room. Options go to the server in snake_case, and it refuses a misspelt one.
 import { checkType, entriesOf, isRecord, known, parseSize, show } from "../checks.js";
 import { SandroomError } from "../errors.js";
 import { Changes } from "./changes.js";
@@ -24,7 +24,7 @@ const mapValues = (name, record, change) =>
   Object.fromEntries(entriesOf(name, record).map(([key, value]) => [key, change(value)]));
 
 export const roomParams = ({ snapshot, network, mounts, functions, databases, ...others }) => ({
-  ...others,
+  ...snakeCase(others),
   snapshot: idOf(snapshot),
   network: inSnakeCase(network),
   mounts: Array.isArray(mounts) ? mounts.map(inSnakeCase) : mounts,
@@ -41,8 +41,8 @@ const writableSources = (mounts = []) =>
 export class Room {
   #client;
   #writableMounts;
-  #call = (method, params, options) =>
-    this.#client.call(method, { ...params, room: this.id }, options);
+  #call = (method, params = {}, options = {}) =>
+    this.#client.call(method, { ...snakeCase(params), room: this.id }, options);
 
   constructor(client, { id, enforced, origin, doors }) {
     this.#client = client;
@@ -53,7 +53,7 @@ export class Room {
   }
 
   async #list(method, { signal, ...options } = {}) {
-    const params = { ...options, room: this.id, page_size: PAGE_SIZE };
+    const params = { ...snakeCase(options), room: this.id, page_size: PAGE_SIZE };
     const items = [];
     for await (const item of this.#client.list(method, params, { signal })) items.push(item);
     return items;
@@ -204,7 +204,7 @@ export class Room {
   }
 
   snapshot({ signal, ...options } = {}) {
-    return this.#call("take_snapshot", snakeCase(options), { signal });
+    return this.#call("take_snapshot", options, { signal });
   }
 
   async fork(options) {
@@ -215,8 +215,8 @@ export class Room {
     await this.#call("set_lifetime", { lifetime });
   }
 
-  async sleep(options = {}) {
-    await this.#call("sleep_room", snakeCase(options));
+  async sleep(options) {
+    await this.#call("sleep_room", options);
   }
 
   async close() {
