@@ -19,7 +19,7 @@ def two_are_hot(monkeypatch):
 
 
 def is_packed(isolate):
-    return isolate._runtime._berth._packed is not None
+    return isolate._runtime._paged._packed is not None
 
 
 def test_state_gas_and_snapshots_are_the_same(two_are_hot):

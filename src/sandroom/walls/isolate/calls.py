@@ -1,6 +1,7 @@
-"""One run's calls to host functions and to fetch, and its waiting."""
+"""Makes one run's calls to host functions and to fetch, and waits for those and for timers."""
 
 import itertools
+import math
 import queue
 import threading
 import time
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from sandroom.api.calls import (
@@ -35,8 +37,8 @@ _NO_FETCH = (
 Reply = list[Any]  # ["value", data], ["error", message] or ["later", id]
 
 
-class Usage:
-    """What outlasts a run: how often each function was called, and those that still hang."""
+class CallUsage:
+    """Counts across all of an isolate's runs: calls of each function, and threads still busy."""
 
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
@@ -44,20 +46,22 @@ class Usage:
 
 
 class _Pending(NamedTuple):
-    name: str
+    name: str  # empty for a fetch
     future: Future[Any]
-    expiry: float
-    size: int
-    settle: Callable[..., None]
-    explain: Callable[[BaseException], str]
+    expiry: float  # on time.monotonic
+    size: int  # of the arguments
+    settle: Callable[..., None]  # records the outcome in the ledger
+    explain: Callable[[BaseException], str]  # words a failure for the guest
 
 
-def _unrecorded(*_: object, **__: object) -> None:
+def _record_nothing(*_: object, **__: object) -> None:
     pass
 
 
 class Calls:
-    def __init__(self, grants: Grants, usage: Usage, meter: Meter) -> None:
+    """The host calls that one run has under way. Only `wake` may be used from another thread."""
+
+    def __init__(self, grants: Grants, usage: CallUsage, meter: Meter) -> None:
         self._grants = grants
         self._usage = usage
         self._meter = meter
@@ -70,7 +74,10 @@ class Calls:
 
     def _wait_for(self, condition: Callable[[], object], until: float) -> None:
         until = min(until, self._meter.deadline)
-        while not (condition() or self._meter.check()) and (left := until - time.monotonic()) > 0:
+        while not (condition() or self._meter.check()):
+            left = until - time.monotonic()
+            if left <= 0:
+                return
             with suppress(queue.Empty):
                 self._wakeups.get(timeout=min(left, 3600))
 
@@ -86,7 +93,8 @@ class Calls:
                 self._usage.threads.release()
 
         if not granted.inline:
-            (future := start_thread(work)).add_done_callback(self.wake)
+            future = start_thread(work)
+            future.add_done_callback(self.wake)
             return future
         future = Future()
         try:
@@ -96,6 +104,7 @@ class Calls:
         return future
 
     def _refusal(self, name: str, size: int) -> str | None:
+        """Says why a call may not start. If it may, this has taken a thread's slot for it."""
         if reason := refusal(self._grants.functions, self._usage.calls, name):
             return reason
         if self._is_full(size):
@@ -105,27 +114,26 @@ class Calls:
         return None
 
     def call(self, name: str, arguments: list[Any], size: int) -> Reply:
+        """Calls a host function and waits for it. One that returns a Future is answered later."""
         ledger = self._grants.ledger
         if reason := self._refusal(name, size):
             if ledger:
                 ledger.refuse(name, reason)
             return ["error", reason]
         try:
-            settle = ledger.begin(name) if ledger else _unrecorded
+            settle = ledger.begin(name) if ledger else _record_nothing
         except FunctionError as error:
             self._usage.threads.release()
             return ["error", error.message]
         self._usage.calls[name] += 1
         granted, number = self._grants.functions[name], next(self._ids)
         expiry = time.monotonic() + granted.timeout
-        self._pending[number] = call = _Pending(
-            *(name, self._start(granted, arguments), expiry, size, settle),
-            lambda error: describe_failure(name, error),
-        )
-        future = call.future
+        future = self._start(granted, arguments)
+        call = _Pending(name, future, expiry, size, settle, partial(describe_failure, name))
+        self._pending[number] = call
         self._wait_for(future.done, expiry)
         if future.done() and not future.exception() and isinstance(future.result(), Future):
-            return self._later(number, call._replace(future=future.result()))
+            return self._defer(number, call._replace(future=future.result()))
         return self._finish(number)
 
     def fetch(self, method: str, url: str, headers: Any, body: bytes | None) -> Reply:
@@ -134,23 +142,23 @@ class Calls:
         if sum(call.name == "" for call in self._pending.values()) >= _MAX_FETCHES:
             return ["error", f"{_MAX_FETCHES} requests are waiting already."]
         future = self._grants.fetch(method, url, headers, body)
-        call = _Pending("", future, float("inf"), 0, _unrecorded, lambda e: str(e.args[0]))
-        return self._later(next(self._ids), call)
+        call = _Pending("", future, math.inf, 0, _record_nothing, lambda e: str(e.args[0]))
+        return self._defer(next(self._ids), call)
 
-    def _later(self, number: int, call: _Pending) -> Reply:
+    def _defer(self, number: int, call: _Pending) -> Reply:
         self._pending[number] = call
         call.future.add_done_callback(self.wake)
         return ["later", number]
 
     def _finish(self, number: int) -> Reply:
+        """Records a call's outcome and returns the guest's reply. A late call is given up."""
         call = self._pending.pop(number)
         reply: Reply
         if not call.future.done() or call.future.cancelled():
             call.future.cancel()
-            call.settle(
-                "unknown", error=(late := f"{call.name or 'fetch'} did not return in time.")
-            )
-            return ["error", late]
+            message = f"{call.name or 'fetch'} did not return in time."
+            call.settle("unknown", error=message)
+            return ["error", message]
         if error := call.future.exception():
             reply = ["error", call.explain(error)]
             if isinstance(error, BadArguments):
@@ -171,21 +179,27 @@ class Calls:
 
     def next_event(self, delay: int | None) -> list[Any]:
         """Waits for a call or a timer. With a seed, calls come in order, and before any timer."""
-        started, in_order = time.monotonic(), self._grants.seed is not None
+        started = time.monotonic()
+        in_order = self._grants.seed is not None
         awaited = dict(itertools.islice(self._pending.items(), 1 if in_order else None))
         if delay is None and not awaited:
             raise ValueError("it waited for nothing")
-        timed = delay is not None and not (in_order and awaited)
-        timer = started + delay / 1000 if delay is not None and timed else float("inf")
+        if in_order and awaited:
+            delay = None
+        timer = math.inf if delay is None else started + delay / 1000
 
         def finished() -> int | None:
             now = time.monotonic()
-            return next((n for n, c in awaited.items() if c.future.done() or c.expiry <= now), None)
+            for number, call in awaited.items():
+                if call.future.done() or call.expiry <= now:
+                    return number
+            return None
 
         self._wait_for(finished, min([timer, *(call.expiry for call in awaited.values())]))
-        if not (number := finished()):
+        number = finished()
+        if number is None:
             return ["wake"]
-        waited = min(int((time.monotonic() - started) * 1000), delay or 0) if timed else 0
+        waited = 0 if delay is None else min(int((time.monotonic() - started) * 1000), delay)
         return ["settle", number, self._finish(number), waited]
 
     def close(self) -> None:

@@ -1,15 +1,18 @@
-"""What an isolate is told of the time. js/src/isolate/clock.js does the same."""
+"""The time as an isolate sees it. js/src/isolate/clock.js does the same."""
 
 import time
 
 from sandroom.walls.isolate.grants import Grants
 
-_READING = 10  # microseconds, so that a loop that watches the clock ends
+_STEP = 10  # microseconds added by each reading, so that a loop that watches the clock ends
 _LARGEST_LEAD = 1_000_000  # microseconds; any more means that the host's clock was set back
 
 
 def virtual_start(grants: Grants) -> int | None:
-    """Where the guest's own clock starts, in milliseconds since 1970. With None it asks us."""
+    """Returns where the guest's virtual clock starts, in milliseconds since 1970.
+
+    None means that it has none, and asks the host for the time.
+    """
     if grants.clock is None:
         return None if grants.seed is None else 0
     return None if grants.clock == "real" else grants.clock
@@ -27,7 +30,7 @@ class CoarseClock:
         self._microseconds = 0
 
     def start_cell(self) -> None:
-        """The last cell's readings may have put it a little ahead, and it must not go back."""
+        """Sets the clock to the real time, unless the last cell left it a little ahead of that."""
         real = time.time_ns() // 1_000_000 * 1000
         if not 0 <= self._microseconds - real <= _LARGEST_LEAD:
             self._microseconds = real
@@ -36,6 +39,6 @@ class CoarseClock:
         self._microseconds += max(milliseconds, 0) * 1000
 
     def read(self) -> float:
-        """Milliseconds since 1970."""
-        self._microseconds += _READING
+        """Returns milliseconds since 1970, and never the same value twice."""
+        self._microseconds += _STEP
         return self._microseconds / 1000

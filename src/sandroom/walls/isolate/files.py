@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from sandroom.walls.isolate.forks import lock_that_forks_wait_for
+from sandroom.walls.isolate.forks import fork_safe_lock
 
 _ENTRY_COST = 256
 _FOLDERS = ("/", "/tmp", "/workspace")
 _PATH = re.compile(r"/|(?:/(?!\.\.?(?:/|\Z))[^/\0\ud800-\udfff]+)+")
 _LONGEST_PATH = 4096
-_lock = lock_that_forks_wait_for()  # one for all stores costs little: their work holds the GIL
+_lock = fork_safe_lock()  # one for all stores costs little: their work holds the GIL
 OnChange = Callable[[Literal["created", "modified", "deleted"], str], None]
 
 
@@ -22,14 +22,18 @@ class Entry(NamedTuple):
     data: bytearray | None  # None for a folder
     modified: int  # milliseconds, by the isolate's clock
 
+    @property
+    def size(self) -> int | None:
+        return None if self.data is None else len(self.data)
+
 
 def is_well_formed(path: object, modified: int = 0) -> bool:
-    """A guest that was tampered with must not get a name such as `../x` into a listing."""
+    """Checks an entry, so that a compromised guest cannot get a name like `../x` into a listing."""
     fits = isinstance(path, str) and len(path) <= _LONGEST_PATH and _PATH.fullmatch(path)
     return bool(fits) and abs(modified) <= 2**53
 
 
-def first_folders(modified: int) -> dict[str, Entry]:
+def initial_folders(modified: int) -> dict[str, Entry]:
     return dict.fromkeys(_FOLDERS, Entry(None, modified))
 
 
@@ -38,7 +42,7 @@ def _cost(path: str, entry: Entry | None) -> int:
 
 
 class FileStore:
-    """Safe across threads, so that the host's file calls need not wait for a running cell."""
+    """One isolate's files. It is thread-safe, so the host need not wait for a running cell."""
 
     def __init__(self, quota: int | None, entries: dict[str, Entry]) -> None:
         self.on_change: OnChange = lambda *_: None
@@ -60,9 +64,11 @@ class FileStore:
         return self._entries.get(path, Entry(None, 0)).data
 
     def _reserve(self, growth: int) -> bool:
-        fits = growth <= 0 or self._quota is None or self.used + growth <= self._quota
-        self.used += growth * fits
-        return fits
+        """Charges `growth` bytes to the quota, or returns False if they do not fit."""
+        if growth > 0 and self._quota is not None and self.used + growth > self._quota:
+            return False
+        self.used += growth
+        return True
 
     def _write(self, path: str, new: Entry, append: bool) -> bool:
         old = self._entries.get(path)
@@ -91,7 +97,7 @@ class FileStore:
         return True
 
     def answer(self, message: list[Any], contents: bytes | bytearray = b"") -> object:
-        """`contents` stands in for the data of a write, where the host holds that already."""
+        """Answers a guest's message. If there is `contents`, a write stores it as its data."""
         with _lock:
             match message:
                 case ["store.list", str(prefix)]:
@@ -99,10 +105,8 @@ class FileStore:
                 case ["store.write", str(path), str() | None as text, bool(append), int(modified)]:
                     if not is_well_formed(path, modified):
                         raise ValueError("it sent a malformed file")
-                    content = (
-                        None if text is None else bytearray(contents or base64.b64decode(text))
-                    )
-                    return self._write(path, Entry(content, modified), append)
+                    data = None if text is None else bytearray(contents or base64.b64decode(text))
+                    return self._write(path, Entry(data, modified), append)
                 case ["store.move", list(pairs)] if all(
                     is_well_formed(path) for pair in pairs for path in pair
                 ):
@@ -116,7 +120,7 @@ class FileStore:
 
 
 class FileView:
-    """The store as one run sees it, which reads one version of a file that the host replaces.
+    """One run's view of the store. A read gets one version of a file, even if the host replaces it.
 
     The guest reads a file by asking for its size, and then for each chunk, with a further stat
     before each. So the chunks come from the version that the first of those stats described.
@@ -133,13 +137,14 @@ class FileView:
             case ["store.stat", str(path)]:
                 entry = self._store.entry(path)
                 self._described = [*self._described[-1:], (path, entry)]
-                return entry and [None if entry.data is None else len(entry.data), entry.modified]
+                return [entry.size, entry.modified] if entry else None
             case ["store.read", str(path), int(offset), int(length)]:
                 if not offset or self._reading[0] != path:
                     described = (each for each in self._described if each[0] == path)
                     self._reading = next(described, (path, self._store.entry(path)))
-                entry, self._described = self._reading[1], []
-                data = (entry and entry.data) or b""
+                self._described = []
+                _, entry = self._reading
+                data = entry.data if entry and entry.data else b""
                 return base64.b64encode(data[offset : offset + length]).decode()
         self._described, self._reading = [], ("", None)
         return self._store.answer(message, self._contents)

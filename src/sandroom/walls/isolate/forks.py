@@ -4,8 +4,12 @@ import os
 import threading
 
 
-def lock_that_forks_wait_for() -> "threading.RLock":
-    """It lives for ever, so make one for a module. Take no second one while you hold it."""
+def fork_safe_lock() -> "threading.RLock":
+    """Makes a lock that os.fork waits for.
+
+    The lock is never freed, so make one for each module and not for each object. Take no second
+    one while you hold it, or a fork could deadlock.
+    """
     lock = threading.RLock()  # a signal handler may fork while its own thread holds this
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(

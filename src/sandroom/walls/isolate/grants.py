@@ -1,4 +1,4 @@
-"""All that an isolate can reach."""
+"""What the host grants to an isolate. Its code can reach nothing else."""
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -9,15 +9,15 @@ from msgspec import Struct
 from sandroom.api.audit import Settle
 from sandroom.api.specs import Function
 
-# (method, URL, headers, body), to a future that fails with FunctionError
+# Starts a request from a method, URL, headers and body. The future fails with FunctionError.
 Fetch = Callable[[str, str, list[tuple[str, str]], bytes | None], Future[object]]
 
 
 class Ledger(Protocol):
-    """Called on the isolate's thread, which it may hold up."""
+    """Records host-function calls. It is called on the isolate's thread, which it may block."""
 
     def begin(self, name: str) -> Settle:
-        """Raises FunctionError if the call cannot be recorded."""
+        """Records that a call starts. Raises FunctionError if it cannot be recorded."""
 
     def refuse(self, name: str, reason: str) -> None: ...
 

@@ -11,11 +11,11 @@ import wasmtime
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import Settings
-from sandroom.walls.isolate.forks import lock_that_forks_wait_for
+from sandroom.walls.isolate.forks import fork_safe_lock
 from sandroom.walls.isolate.machine import NATIVE_STACK, Program, ffi
 
 GUEST_FILE = Path(__file__).parents[2] / "_guest/isolate.wasm"
-_loading = lock_that_forks_wait_for()
+_loading = fork_safe_lock()
 
 
 @functools.cache
@@ -24,9 +24,8 @@ def _engine() -> wasmtime.Engine:
     config.max_wasm_stack = NATIVE_STACK
     config.memory_may_move = False
     config.native_unwind_info = False
-    ffi.wasmtime_config_wasm_branch_hinting_set(
-        config.ptr(), True
-    )  # the guest marks its rare branches
+    # The guest marks its rare branches.
+    ffi.wasmtime_config_wasm_branch_hinting_set(config.ptr(), True)
     return wasmtime.Engine(config)
 
 
@@ -40,13 +39,18 @@ def _store_atomically(path: Path, data: bytes | bytearray) -> None:
 
 
 def _compiled(code: bytes) -> wasmtime.Module:
-    """wasmtime refuses a file from another version or processor, which is then compiled anew."""
-    settings, name = Settings.from_environment(), f"{hashlib.sha256(code).hexdigest()[:32]}.cwasm"
+    """Loads the module from the cache, or compiles it and caches it.
+
+    wasmtime refuses a cached file from another version or processor, which is then replaced.
+    """
+    settings = Settings.from_environment()
+    name = f"{hashlib.sha256(code).hexdigest()[:32]}.cwasm"
     with suppress(OSError, wasmtime.WasmtimeError):
         return wasmtime.Module.deserialize_file(_engine(), str(settings.folder("guests") / name))
     module = wasmtime.Module(_engine(), code)
     with suppress(OSError):  # with no place to keep it, each process compiles its own
-        _store_atomically(path := settings.folder("guests") / name, module.serialize())
+        path = settings.folder("guests") / name
+        _store_atomically(path, module.serialize())
         return wasmtime.Module.deserialize_file(_engine(), str(path))  # shares its pages
     return module
 
@@ -57,6 +61,7 @@ def _load(code: bytes | None) -> Program:
 
 
 def own_code() -> bytes:
+    """Returns the WebAssembly of this installation's guest."""
     if not GUEST_FILE.exists():
         raise WallUnavailableError(
             "This installation has no isolate.wasm.", "In a checkout, run `pip install -e .`."
@@ -65,11 +70,12 @@ def own_code() -> bytes:
 
 
 def was_released(code: bytes) -> bool:
+    """Says whether a guest that a snapshot carries came from a release of Sandroom."""
     digests = GUEST_FILE.with_name("released.txt").read_text().splitlines()
     return hashlib.sha256(code).hexdigest() in digests
 
 
 def load(code: bytes | None = None) -> Program:
-    """This installation's guest, or another that the caller vouches for."""
+    """Loads this installation's guest, or `code`, which the caller must trust."""
     with _loading:
         return _load(code)

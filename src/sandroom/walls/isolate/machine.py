@@ -22,11 +22,13 @@ from sandroom.api.errors import TooManyRoomsError
 ffi: Any = _ffi
 PAGE = 65536
 NATIVE_STACK = 1536 << 10
+# Why the guest called the host, and what the host tells it to do. guest/isolate/shim.h has both.
 _WANTS_FUEL, _READS, _WRITES, _OUT_OF_MEMORY = range(1, 5)
-_GO_ON, _UNWIND, _TRAP = range(3)
-_SLICE = 2_000_000  # gas between two looks at the clock
-# Gas for unwinding, which is not charged. A built-in that needs more is cut off, with the state.
-_GRACE = {"gas": 1_000_000}
+_CONTINUE, _UNWIND, _TRAP = range(3)
+_GAS_SLICE = 2_000_000  # gas between two looks at the clock
+# Free gas for a stopped guest to unwind its stack. If a built-in needs more, the guest traps and
+# its variables are lost. The smaller amount is for a guest that ran out of gas.
+_GRACE = 1_000_000
 _LONG_GRACE = 20_000_000
 
 
@@ -47,6 +49,7 @@ class Meter:
         self.raised: BaseException | None = None  # by the host, while the guest was running
 
     def check(self) -> str | None:
+        """Returns why the run must stop, if it must."""
         if not self.stop and self.used > self.gas:
             self.stop = "gas"
         elif not self.stop and time.monotonic() >= self.deadline:
@@ -55,9 +58,15 @@ class Meter:
 
 
 class _Mailbox(ctypes.Structure):
+    """The struct in the guest's memory through which it and the host exchange every message."""
+
     _fields_ = (
-        *((name, ctypes.c_int32) for name in ("kind", "fuel", "stop")),
-        *((name, ctypes.c_uint32) for name in ("size", "data", "pages")),
+        ("kind", ctypes.c_int32),
+        ("fuel", ctypes.c_int32),
+        ("stop", ctypes.c_int32),
+        ("size", ctypes.c_uint32),
+        ("data", ctypes.c_uint32),
+        ("pages", ctypes.c_uint32),
         ("build", ctypes.c_ubyte * 32),
     )
 
@@ -66,8 +75,8 @@ class _Mailbox(ctypes.Structure):
 # ctypes would then hand wasmtime garbage. So the callback is made of C functions alone, which
 # resume this thread's generator inside its `try`.
 _thread = threading.local()
-_servers = map(operator.attrgetter("server"), itertools.repeat(_thread))
-_host = ctypes.CFUNCTYPE(ctypes.c_size_t)(functools.partial(next, map(next, _servers)))
+_handlers = map(operator.attrgetter("handler"), itertools.repeat(_thread))
+_host = ctypes.CFUNCTYPE(ctypes.c_size_t)(functools.partial(next, map(next, _handlers)))
 
 
 def _message(error: Any) -> str:
@@ -83,10 +92,9 @@ class Program:
         self.engine = engine
         self.code = code  # None for this installation's own
         linker, signature = wasmtime.Linker(engine), wasmtime.FuncType([], [])
+        callback = ctypes.cast(_host, ffi.wasmtime_func_unchecked_callback_t)
         ffi.wasmtime_linker_define_func_unchecked(
-            *(linker.ptr(), b"sandroom", 8, b"host", 4, signature.ptr()),
-            ctypes.cast(_host, ffi.wasmtime_func_unchecked_callback_t),
-            *(None, _NO_FINALISER),
+            linker.ptr(), b"sandroom", 8, b"host", 4, signature.ptr(), callback, None, _NO_FINALISER
         )
         self.linked = linker.instantiate_pre(module)
         store = wasmtime.Store(engine)
@@ -98,7 +106,7 @@ class Program:
 
 
 class Machine:
-    """For one thread at a time."""
+    """One instance of a Program, with its own memory. Only one thread may use it at a time."""
 
     __slots__ = ("_base", "_context", "_enter", "_memory", "_store", "_usable", "program")
 
@@ -150,68 +158,75 @@ class Machine:
         ):
             raise TooManyRoomsError(f"The host has no memory for the isolate: {_message(error)}")
 
-    def _serve(
-        self, waiting: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
+    def _handle_host_calls(
+        self, unread: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
     ) -> Iterator[int]:
-        """Is resumed for each call of the import, and once more at the end."""
-        box = _Mailbox.from_address(self._base + self.program.mailbox)
-        granted = int(min(_SLICE, meter.gas - meter.used))
-        box.fuel, box.size, box.pages = granted, len(waiting), pages
+        """A generator that is resumed each time the guest calls the host, and once at the end.
+
+        `unread` is the message that the guest will read next. `pages` caps its memory.
+        """
+        mailbox = _Mailbox.from_address(self._base + self.program.mailbox)
+        granted = int(min(_GAS_SLICE, meter.gas - meter.used))
+        mailbox.fuel, mailbox.size, mailbox.pages = granted, len(unread), pages
         unwinding = False
         while True:
             try:
                 yield 0
                 while True:
-                    kind, box.kind = box.kind, 0
+                    kind, mailbox.kind = mailbox.kind, 0
                     if not unwinding:
-                        meter.used += granted - box.fuel
+                        meter.used += granted - mailbox.fuel
                     if kind == _OUT_OF_MEMORY:
                         meter.stop = meter.stop or "memory"
                     elif not unwinding and not meter.check() and kind == _READS:
-                        self.write(box.data, waiting)
+                        self.write(mailbox.data, unread)
                     elif not meter.stop and kind == _WRITES:
-                        waiting = answer(self.read(box.data, box.size))
-                        box.size = len(waiting)
+                        unread = answer(self.read(mailbox.data, mailbox.size))
+                        mailbox.size = len(unread)
                     if not (meter.stop or unwinding):
-                        box.fuel = granted = int(min(_SLICE, meter.gas - meter.used))
-                        box.stop = _GO_ON
+                        mailbox.fuel = granted = int(min(_GAS_SLICE, meter.gas - meter.used))
+                        mailbox.stop = _CONTINUE
                     elif not unwinding and kind != _OUT_OF_MEMORY:
-                        box.fuel, box.stop = _GRACE.get(str(meter.stop), _LONG_GRACE), _UNWIND
+                        mailbox.fuel = _GRACE if meter.stop == "gas" else _LONG_GRACE
+                        mailbox.stop = _UNWIND
                         unwinding = True
                     elif kind in (_READS, _WRITES):
-                        box.stop = _UNWIND
+                        mailbox.stop = _UNWIND
                     yield 0
             except GeneratorExit:
                 return
             except BaseException as error:
-                meter.raised, meter.stop = meter.raised or error, meter.stop or "raised"
+                meter.raised = meter.raised or error
+                meter.stop = meter.stop or "raised"
                 if not (unwinding or isinstance(error, Crashed)):
-                    box.fuel, box.stop, unwinding = _LONG_GRACE, _UNWIND, True
+                    mailbox.fuel, mailbox.stop, unwinding = _LONG_GRACE, _UNWIND, True
 
     def enter(
         self, message: bytes, meter: Meter, pages: int, answer: Callable[[bytes], bytes]
     ) -> None:
         """Runs the guest until it returns. `answer` gets each message that it writes."""
-        outer, trap = getattr(_thread, "server", None), _TrapPointer()
-        server = self._serve(message, meter, pages, answer)
-        next(server)
+        outer = getattr(_thread, "handler", None)  # set if a host function runs this isolate
+        trap = _TrapPointer()
+        handler = self._handle_host_calls(message, meter, pages, answer)
+        next(handler)
         try:
             self._usable = False
-            _thread.server = server
+            _thread.handler = handler
             error = ffi.wasmtime_func_call_unchecked(
                 self._context, byref(self._enter), None, 0, byref(trap)
             )
         finally:
             # Ctrl-C is raised as soon as the guest returns, which must not cost it its variables.
-            _thread.server, self._usable = outer, not trap
+            _thread.handler, self._usable = outer, not trap
         if error or trap:
             self._usable = False
             cause = _message(error) if error else wasmtime.Trap._from_ptr(trap).message
             raise Crashed(cause.rpartition("wasm trap: ")[2].strip()[-200:])
-        next(server)  # counts the last of the gas
+        next(handler)  # counts the last of the gas
 
     def close(self) -> None:
-        store, self._store, self._usable = self._store, None, False
+        store, self._store = self._store, None
+        self._usable = False
         if store:
             ffi.wasmtime_store_delete(store)
 

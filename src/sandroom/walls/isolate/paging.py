@@ -12,16 +12,18 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 from sandroom.api.settings import Settings
-from sandroom.walls.isolate.forks import lock_that_forks_wait_for
+from sandroom.walls.isolate.forks import fork_safe_lock
 from sandroom.walls.isolate.machine import Machine
-from sandroom.walls.isolate.state import BLOCK, State, apply_to, capture_state, new_blocks
+from sandroom.walls.isolate.state import BLOCK, State, apply_to, capture_state, pristine_blocks
 
-_LARGEST = 4 << 20  # a larger one would hold up the caller who happens to pack it
-# Oldest first. Each step on it is one atomic call, so there is no lock for os.fork to inherit.
-_unpacked: OrderedDict[int, "weakref.ref[Berth]"] = OrderedDict()
-_packing = lock_that_forks_wait_for()  # or a child would find an idle isolate locked for ever
+_MAX_PACKED_SIZE = 4 << 20  # a larger machine would delay the caller who happens to pack it
+# The machines that are not packed, least recently used first. Each operation on this is one atomic
+# call, so there is no lock for os.fork to inherit.
+_unpacked: OrderedDict[int, "weakref.ref[PagedMachine]"] = OrderedDict()
+_packing = fork_safe_lock()  # or a child would find an idle isolate locked for ever
 
 
 @functools.cache
@@ -33,33 +35,46 @@ def _xor(data: bytes, blocks: Iterable[bytes]) -> bytes:
     return (int.from_bytes(data) ^ int.from_bytes(b"".join(blocks))).to_bytes(len(data))
 
 
-class Berth:
-    """Holds one isolate's machine. Take `lock` for as long as you use that."""
+class _Packed(NamedTuple):
+    size: int  # of the memory
+    numbers: "array[int]"  # of the blocks that differ from a new isolate's
+    changes: bytes  # those blocks, XORed with a new isolate's and compressed
+
+
+def _unpack_into(machine: Machine, packed: _Packed) -> None:
+    data = _xor(zlib.decompress(packed.changes), pristine_blocks(machine.program, packed.numbers))
+    blocks = {number: data[i * BLOCK : (i + 1) * BLOCK] for i, number in enumerate(packed.numbers)}
+    apply_to(machine, State(machine.program, packed.size, blocks, {}))
+
+
+class PagedMachine:
+    """Holds one isolate's machine, which may be packed whenever nobody holds `lock`."""
 
     __slots__ = ("__weakref__", "_machine", "_packed", "lock")
 
     def __init__(self, machine: Machine) -> None:
         self.lock = threading.Lock()
         self._machine = machine
-        self._packed: tuple[int, array[int], bytes] | None = None  # size, block numbers, data
-        self._note_use()
+        self._packed: _Packed | None = None
+        self._mark_used()
 
     def machine(self) -> Machine:
-        """A new one, if the last was lost."""
+        """Returns the machine, unpacked. One that crashed is replaced by a new one."""
         if not self._machine.usable:
             self._machine.close()
             machine = Machine(self._machine.program)
             if self._packed:
-                self._unpack_into(machine, *self._packed)
+                _unpack_into(machine, self._packed)
             self._machine, self._packed = machine, None
-        self._note_use()
+        self._mark_used()
         return self._machine
 
-    def _note_use(self) -> None:
+    def _mark_used(self) -> None:
         _unpacked.pop(id(self), None)
         with suppress(KeyError):  # another thread emptied it
             while len(_unpacked) >= _capacity():
-                if oldest := _unpacked.popitem(last=False)[1]():
+                _, reference = _unpacked.popitem(last=False)
+                if oldest := reference():
                     with _packing:
                         oldest._pack()
         _unpacked[id(self)] = weakref.ref(self)
@@ -67,19 +82,13 @@ class Berth:
     def _pack(self) -> None:
         if self.lock.acquire(blocking=False):
             try:
-                if self._machine.usable and self._machine.size <= _LARGEST:
+                if self._machine.usable and self._machine.size <= _MAX_PACKED_SIZE:
                     program, size, blocks, _ = capture_state(self._machine, {})
-                    changes = _xor(b"".join(blocks.values()), new_blocks(program, blocks))
-                    self._packed = size, array("H", blocks), zlib.compress(changes, 1)
+                    changes = _xor(b"".join(blocks.values()), pristine_blocks(program, blocks))
+                    self._packed = _Packed(size, array("H", blocks), zlib.compress(changes, 1))
                     self._machine.close()
             finally:
                 self.lock.release()
-
-    @staticmethod
-    def _unpack_into(machine: Machine, size: int, numbers: "array[int]", changes: bytes) -> None:
-        data = _xor(zlib.decompress(changes), new_blocks(machine.program, numbers))
-        blocks = {number: data[i * BLOCK : (i + 1) * BLOCK] for i, number in enumerate(numbers)}
-        apply_to(machine, State(machine.program, size, blocks, {}))
 
     def close(self) -> None:
         _unpacked.pop(id(self), None)

@@ -1,59 +1,75 @@
-"""One call into the guest, from its first message to its last: answers what it asks meanwhile."""
+"""One call into the guest, such as a cell, and the host's answers to its messages meanwhile."""
 
 import base64
 import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from sandroom.api.capture import Capture
 from sandroom.walls.isolate import values
 from sandroom.walls.isolate.clock import CoarseClock, virtual_start
-from sandroom.walls.isolate.files import FileView
+from sandroom.walls.isolate.files import FileStore, FileView
+from sandroom.walls.isolate.grants import Grants
 from sandroom.walls.isolate.machine import Crashed, Machine, Meter
-from sandroom.walls.isolate.stacks import Act, with_enough_stack
+from sandroom.walls.isolate.stacks import Action, with_enough_stack
 
 if TYPE_CHECKING:
-    from sandroom.walls.isolate.calls import Calls
-    from sandroom.walls.isolate.runtime import Runtime
+    from sandroom.walls.isolate.calls import Calls, CallUsage
 
 _MALFORMED = (ValueError, TypeError, RecursionError, OverflowError)
 
 
+class Host(Protocol):
+    """The parts of an isolate that outlast a run. A run reads each only when the guest needs it."""
+
+    grants: Grants
+
+    @property
+    def files(self) -> FileStore: ...
+
+    @property
+    def usage(self) -> "CallUsage": ...
+
+
 class Run:
-    def __init__(
-        self, runtime: "Runtime", meter: Meter, capture: Capture, clock: CoarseClock
-    ) -> None:
+    """Serves one call into the guest, within the budget of `meter`. Output goes to `capture`."""
+
+    def __init__(self, host: Host, meter: Meter, capture: Capture, clock: CoarseClock) -> None:
         self.meter = meter
         self.exit_code = 0  # from process.exit
         self.files: FileView | None = None  # made on first use
-        self._runtime = runtime
+        self._host = host
         self._clock = clock
         self.capture = capture
         self._calls: Calls | None = None
-        self._last: Any = None
+        self._final_message: Any = None  # ["done", result] or ["wait", milliseconds]
 
     @property
     def calls(self) -> "Calls":
         if not self._calls:
             from sandroom.walls.isolate.calls import Calls
 
-            self._calls = Calls(self._runtime.grants, self._runtime.usage, self.meter)
+            self._calls = Calls(self._host.grants, self._host.usage, self.meter)
         return self._calls
 
     def stop(self, reason: str) -> None:
-        """From any thread."""
+        """Makes the run end soon. Any thread may call this."""
         self.meter.stop = self.meter.stop or reason
         if self._calls:
             self._calls.wake()
 
-    def _plan(self, message: Any, size: int) -> Act:
-        """Checks a message. What this gives acts on it, and may run the caller's own code."""
-        grants = self._runtime.grants
+    def _action_for(self, message: Any, size: int) -> Action:
+        """Validates a guest's message, and returns the action that gives its reply.
+
+        The two steps are apart because an action may run the caller's own code. It must do so on
+        the caller's thread, and its exceptions must not be taken for a malformed message.
+        """
+        grants = self._host.grants
         match message:
             case ["done", dict()] | ["wait", int() | None]:
-                self._last = message
+                self._final_message = message
             case ["write", 1 | 2 as stream, str(text)]:
                 data = text.encode()
                 return lambda: self.capture(stream, data)
@@ -86,23 +102,23 @@ class Run:
             case ["clock"]:
                 return lambda: virtual_start(grants)
             case _:
-                self.files = self.files or FileView(self._runtime.files)
+                self.files = self.files or FileView(self._host.files)
                 stored = self.files.answer(message)
                 return lambda: stored
         return lambda: None
 
-    def _answer(self, on_caller: Callable[[Act], object], data: bytes) -> bytes:
+    def _answer(self, on_caller: Callable[[Action], object], data: bytes) -> bytes:
         try:
-            act = self._plan(values.loads(data), len(data))
+            action = self._action_for(values.loads(data), len(data))
         except _MALFORMED:
             raise Crashed("it sent a malformed message") from None
-        reply = on_caller(act)
+        reply = on_caller(action)
         return b"null" if reply is None else values.dumps(reply)
 
-    def converse(self, machine: Machine, message: list[Any], pages: int) -> dict[str, Any]:
-        """The guest's result, which is empty if the meter stopped it."""
+    def execute(self, machine: Machine, message: list[Any], pages: int) -> dict[str, Any]:
+        """Sends `message` and returns the guest's result, which is empty if the run was stopped."""
         try:
-            return with_enough_stack(partial(self._converse, machine, message, pages), self._abort)
+            return with_enough_stack(partial(self._execute, machine, message, pages), self._abort)
         finally:
             if self._calls:
                 self._calls.close()
@@ -113,28 +129,33 @@ class Run:
         self.meter.raised = self.meter.raised or error
         self.stop("raised")
 
-    def _converse(
-        self, machine: Machine, message: list[Any], pages: int, on_caller: Callable[[Act], object]
+    def _execute(
+        self,
+        machine: Machine,
+        message: list[Any],
+        pages: int,
+        on_caller: Callable[[Action], object],
     ) -> dict[str, Any]:
         meter, answer = self.meter, partial(self._answer, on_caller)
         if meter.stop:  # before it began, so the guest need not be disturbed
             return {}
         self._clock.start_cell()
         while True:
-            self._last = None
+            self._final_message = None
             machine.enter(values.dumps(message), meter, pages, answer)
             if meter.stop:
                 return {}
-            if not self._last:
+            if not self._final_message:
                 raise Crashed("it gave no answer")
-            if self._last[0] == "done":
-                result: dict[str, Any] = self._last[1]
+            kind, value = self._final_message
+            if kind == "done":
+                result: dict[str, Any] = value
                 return result
             try:
-                message = self.calls.next_event(self._last[1])
+                message = self.calls.next_event(value)
             except _MALFORMED:
                 raise Crashed("it sent a malformed message") from None
             if meter.check():
                 return {}
-            waited = self._last[1] if message[0] == "wake" else message[3]
+            waited = value if message[0] == "wake" else message[3]
             self._clock.advance(waited or 0)

@@ -38,9 +38,8 @@ def _packed_guest(program: Program) -> bytes:
 
 
 def encode(state: State, with_guest: bool) -> bytes:
-    files = [
-        (p, None if e.data is None else len(e.data), e.modified) for p, e in state.files.items()
-    ]
+    """Serialises a state. `with_guest` adds the guest module, so that other versions can run it."""
+    files = [(path, entry.size, entry.modified) for path, entry in state.files.items()]
     index = msgspec.json.encode(_Index(state.size, list(state.blocks), files))
     parts: list[bytes | bytearray] = [index, *state.blocks.values()]
     parts += [entry.data for entry in state.files.values() if entry.data]
@@ -61,10 +60,13 @@ def _unpack(data: bytes, limit: int) -> bytes:
         raise SnapshotError(
             "The snapshot holds more than the limits allow.", "Raise limits.memory or limits.disk."
         )
-    return unpacked if unpacker.eof else _damaged()
+    if not unpacker.eof:
+        _damaged()
+    return unpacked
 
 
 def _program_for(build: bytes, packed: bytes, trust_guest: bool) -> Program:
+    """Finds the guest that made a snapshot: ours, or the one in `packed` if it can be trusted."""
     if build == guest.load().build:
         return guest.load()
     made_by = f"The snapshot was made by another guest build, {build.hex()[:12]}"
@@ -83,6 +85,7 @@ def _program_for(build: bytes, packed: bytes, trust_guest: bool) -> Program:
 
 
 def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
+    """Parses an untrusted snapshot, and unpacks no more of it than `quota` could hold."""
     if not data.startswith(_MAGIC):
         raise SnapshotError("This is not a snapshot of an isolate.", "Pass what snapshot() gave.")
     try:
@@ -94,9 +97,11 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         build, guest_size, index_size = _SIZES.unpack_from(data, _HEAD.size)
         start = _HEAD.size + _SIZES.size
         program = _program_for(build, data[start : start + guest_size], trust_guest)
-        most = program.pages * PAGE + (quota.memory or 0) + (quota.disk or 2**40)
-        index_size = index_size if index_size <= _MAX_INDEX else _damaged()
-        body = io.BytesIO(unpacked := _unpack(data[start + guest_size :], most + index_size))
+        max_size = program.pages * PAGE + (quota.memory or 0) + (quota.disk or 2**40)
+        if index_size > _MAX_INDEX:
+            _damaged()
+        unpacked = _unpack(data[start + guest_size :], max_size + index_size)
+        body = io.BytesIO(unpacked)
         index = msgspec.json.decode(body.read(index_size), type=_Index)
     except (struct.error, zlib.error, msgspec.DecodeError, wasmtime.WasmtimeError, RecursionError):
         _damaged()

@@ -16,12 +16,12 @@ from sandroom.api.threads import start_thread
 from sandroom.walls.isolate.machine import NATIVE_STACK
 
 R = TypeVar("R")
-Act = Callable[[], object]
-_EACH_GUEST = NATIVE_STACK + (512 << 10)  # with the host's own frames, before and after
+Action = Callable[[], object]
+_STACK_PER_GUEST = NATIVE_STACK + (512 << 10)  # with the host's own frames, before and after
 
 
 def _stack_size() -> int:
-    """Of this thread. 0 if the system does not tell."""
+    """Returns the size of this thread's stack, or 0 if the system does not tell."""
     size = c_size_t()
     with suppress(OSError, AttributeError):
         if sys.platform == "win32":
@@ -41,38 +41,43 @@ def _stack_size() -> int:
 
 class _Stack(threading.local):
     def __init__(self) -> None:
-        self.spare = _stack_size() // _EACH_GUEST  # an inline function may run another isolate
+        # How many more guests fit. They nest when an inline host function runs another isolate.
+        self.spare = _stack_size() // _STACK_PER_GUEST
 
 
 _stack = _Stack()
 
 
-def _here(act: Act) -> object:
-    return act()
+def _call_directly(action: Action) -> object:
+    return action()
 
 
 def with_enough_stack(
-    work: Callable[[Callable[[Act], object]], R], abort: Callable[[BaseException], None]
+    work: Callable[[Callable[[Action], object]], R], abort: Callable[[BaseException], None]
 ) -> R:
-    """`work` is given a way to act on the caller's thread, whichever thread it is on itself."""
+    """Runs `work` on this thread if its stack has room for a guest, and otherwise on a new one.
+
+    `work` is passed a function that runs an action on the caller's thread. If the caller's thread
+    gets an exception while `work` is on another, `abort` is told of it and must make `work` end.
+    """
     spare = _stack.spare
     if not spare:
         return _on_another_thread(work, abort)
     try:
         _stack.spare = spare - 1
-        return work(_here)
+        return work(_call_directly)
     finally:
         _stack.spare = spare
 
 
 def _on_another_thread(
-    work: Callable[[Callable[[Act], object]], R], abort: Callable[[BaseException], None]
+    work: Callable[[Callable[[Action], object]], R], abort: Callable[[BaseException], None]
 ) -> R:
-    acts: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    actions: queue.SimpleQueue[Any] = queue.SimpleQueue()
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
 
-    def on_caller(act: Act) -> object:
-        acts.put(act)
+    def on_caller(action: Action) -> object:
+        actions.put(action)
         return replies.get()
 
     def begin() -> R:
@@ -80,12 +85,12 @@ def _on_another_thread(
         return work(on_caller)
 
     done = start_thread(begin)
-    done.add_done_callback(acts.put)
-    acts.put(lambda: None)
+    done.add_done_callback(actions.put)
+    actions.put(lambda: None)  # the reply to this lets `begin` go on
     while not done.done():
         try:
-            while not done.done() and (act := acts.get()) is not done:
-                replies.put(act())
+            while not done.done() and (action := actions.get()) is not done:
+                replies.put(action())
         except BaseException as error:
             abort(error)
             replies.put(None)

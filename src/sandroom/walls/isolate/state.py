@@ -13,6 +13,8 @@ _STRIDE = 256 * BLOCK
 
 
 class State(NamedTuple):
+    """All that a snapshot or a fork needs. `size` is that of the memory, in bytes."""
+
     program: Program
     size: int
     blocks: dict[int, bytes]  # by number
@@ -24,8 +26,8 @@ def _pristine(program: Program) -> dict[int, bytes]:
     return _differences(Machine(program), {})
 
 
-def new_blocks(program: Program, numbers: Iterable[int]) -> list[bytes]:
-    """As a new isolate has them."""
+def pristine_blocks(program: Program, numbers: Iterable[int]) -> list[bytes]:
+    """Returns the blocks with these numbers, as a new isolate has them."""
     pristine = _pristine(program)
     return [pristine.get(number, _ZEROS) for number in numbers]
 

@@ -13,6 +13,7 @@ from sandroom.api import tagged
 from sandroom.api.tagged import MAX_DEPTH, TAG, tag
 
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
+_NOT_AN_INDEX = 2**32 - 1
 _MAX_ITEMS = 4_000_000  # with the tags, four times what the prelude sends
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"', re.DOTALL)
 _serialise = json.JSONEncoder(
@@ -21,12 +22,13 @@ _serialise = json.JSONEncoder(
 
 
 def _key_order(item: tuple[str, object]) -> int:
-    """JavaScript lists the keys that are array indexes first."""
-    return min(int(item[0]), 2**32 - 1) if _INDEX.fullmatch(item[0]) else 2**32 - 1
+    """Sorts keys as JavaScript does: array indexes first, and the others as they came."""
+    key = item[0]
+    return min(int(key), _NOT_AN_INDEX) if _INDEX.fullmatch(key) else _NOT_AN_INDEX
 
 
 def encode(value: object, depth: int = 0) -> object:
-    """TypeError or ValueError if it is not plain data."""
+    """Turns plain data into tagged JSON values. Raises TypeError or ValueError for other data."""
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, int):
@@ -51,7 +53,7 @@ def encode(value: object, depth: int = 0) -> object:
 
 
 def _key_text(key: str | int) -> str:
-    """As JSON writes it. `str` would give an enum's name, and True with a capital."""
+    """Spells a key as JSON does. `str` would give an enum's name, and True with a capital."""
     return str.__str__(key) if isinstance(key, str) else json.dumps(key)
 
 
@@ -64,9 +66,12 @@ def _count_items(data: bytes) -> int:
 
 
 def loads(data: bytes) -> Any:
-    """ValueError if it is malformed, or would take too much memory."""
-    if len(data) > _MAX_ITEMS < _count_items(data) and (
-        _count_items(_STRING.sub(b"", data)) > _MAX_ITEMS
+    """Parses a guest's message. Raises ValueError if it is malformed or has too many items."""
+    # The first two tests are cheap upper bounds. Only the last leaves out what is inside strings.
+    if (
+        len(data) > _MAX_ITEMS
+        and _count_items(data) > _MAX_ITEMS
+        and _count_items(_STRING.sub(b"", data)) > _MAX_ITEMS
     ):
         raise ValueError("it has too many items")
     return tagged.loads(data)
