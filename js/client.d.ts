@@ -135,15 +135,15 @@ export interface Room extends AsyncDisposable {
   remove(path: string, options?: { user?: string; recursive?: boolean }): Promise<void>;
   /** Reports every change after this call resolves. It is recursive unless stated. */
   watch(path?: string, options?: { user?: string; recursive?: boolean }): Promise<Watch>;
-  /** Node only. Streams a local file or folder to `target`, by default its own name in /workspace. */
+  /** Node only. Streams a local file or folder to `target`, by default its own name. */
   upload(
     source: string | URL,
     target?: string,
     options?: { user?: string } & Abortable,
   ): Promise<void>;
   /**
-   * Node only. Streams a file, or a folder's regular files, to this machine, and gives the paths that
-   * it wrote. `maxSize` is for all of them together, and is limits.disk unless stated.
+   * Node only. Streams a file, or a folder's regular files, to this machine, and gives the paths
+   * that it wrote. `maxSize` is for all of them together, and is limits.disk unless stated.
    */
   download(
     source: string,

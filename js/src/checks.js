@@ -32,7 +32,7 @@ export function entriesOf(name, value) {
   return Object.entries(value);
 }
 
-// The options that were given. A misspelt one is refused, since it may have been a protection.
+// Returns the options that are set. A misspelt one is refused, since it may have been a protection.
 export function known(name, options, names) {
   const entries = entriesOf(name, options);
   for (const [key] of entries) {
@@ -43,7 +43,7 @@ export function known(name, options, names) {
   return Object.fromEntries(entries.filter(([, value]) => value !== undefined && value !== null));
 }
 
-// A positive amount, or Infinity for "unlimited".
+// Parses a positive amount, or "unlimited" as Infinity.
 function parse(name, value, units, example) {
   let amount = typeof value === "number" ? value : 0;
   if (typeof value === "string") {

@@ -11,15 +11,15 @@ function readNumber(hex) {
   return bits.getFloat64(0);
 }
 
-// Members or keys that differ only by their Python type would merge. They stay a whole array.
-const whole = (collection, items) => (collection.size === items.length ? collection : items);
+// Members or keys that differ only by their Python type would merge, so then the array is kept.
+const unlessMerged = (collection, items) => (collection.size === items.length ? collection : items);
 
 const FROM_ARRAY = {
   __proto__: null,
   entries: Object.fromEntries,
-  map: (pairs) => whole(new Map(pairs), pairs),
-  set: (members) => whole(new Set(members), members),
-  frozenset: (members) => whole(new Set(members), members),
+  map: (pairs) => unlessMerged(new Map(pairs), pairs),
+  set: (members) => unlessMerged(new Set(members), members),
+  frozenset: (members) => unlessMerged(new Set(members), members),
 };
 
 const FROM_TEXT = {

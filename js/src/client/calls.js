@@ -4,10 +4,10 @@ import { untagFields } from "../tagged.js";
 import { Functions } from "./functions.js";
 import { parseExactly } from "./json.js";
 import METHODS from "./methods.js";
-import { lost, Session } from "./session.js";
+import { connectionLost, Session } from "./session.js";
 import { errorFrom, restoreBytes, writeFrame } from "./wire.js";
 
-const closed = () => lost("The client was closed.", "Connect again.");
+const closed = () => connectionLost("The client was closed.", "Connect again.");
 
 export class Calls {
   #server;
@@ -40,7 +40,10 @@ export class Calls {
     const { signal, onOutput } = known("A call's options", options, ["signal", "onOutput"]);
     checkType("The method", method, "string");
     params = Object.fromEntries(entriesOf("params", params));
-    if (onOutput) params.stream_output = Boolean(checkType("onOutput", onOutput, "function"));
+    if (onOutput) {
+      checkType("onOutput", onOutput, "function");
+      params.stream_output = true;
+    }
     if (this.#isClosed) throw closed();
     signal?.throwIfAborted();
 
@@ -63,7 +66,7 @@ export class Calls {
 
   #start(call) {
     this.#pending.set(call.id, call);
-    call.position = this.session.post(call.frame);
+    call.position = this.session.send(call.frame);
   }
 
   #abandon(call, reason) {
@@ -71,10 +74,10 @@ export class Calls {
     call.isAbandoned = true;
     call.reject(reason);
     if (call.mustFinish) return;
-    this.session.post(writeFrame({ method: "rpc.cancel", params: { id: call.id } }));
+    this.session.send(writeFrame({ method: "rpc.cancel", params: { id: call.id } }));
   }
 
-  // For a call that succeeded after its caller gave up: nobody would ever close what it opened.
+  // Undoes a call that succeeded after its caller gave up, since nobody would close what it opened.
   #undo({ undo: [method, paths], params }, result) {
     const follow = (path) => path.reduce((value, key) => value?.[key], { params, result });
     const found = Object.entries(paths).map(([name, path]) => [name, follow(path)]);
@@ -88,7 +91,7 @@ export class Calls {
     const call = this.#pending.get(method ? params.id : id);
     if (method === "function.call") {
       const session = this.#session;
-      this.#functions.answer(parseExactly(text)).then((reply) => session.post(reply));
+      this.#functions.answer(parseExactly(text)).then((reply) => session.send(reply));
     } else if (method === "function.release") {
       this.#functions.release([params.function]);
     } else if (method === "output" && call && !call.isAbandoned) {
@@ -110,14 +113,18 @@ export class Calls {
     if (this.#onStatus) queueMicrotask(() => this.#onStatus(status));
   }
 
-  // What was never written cannot have run, and so may go to a new session.
+  // A call that was never written cannot have run, so it is safe to send in a new session.
   #end(error, mayStartAgain) {
-    const [calls, { everWritten }] = [[...this.#pending.values()], this.#session.mailbox];
-    const isSaved = (call) => mayStartAgain && !call.isAbandoned && call.position > everWritten;
+    const calls = [...this.#pending.values()];
+    const { everWritten } = this.#session.replayBuffer;
+    const canRetry = (call) => mayStartAgain && !call.isAbandoned && call.position > everWritten;
     this.#session = null;
     this.#pending.clear();
-    this.#functions.keepOnly(calls.filter(isSaved).flatMap((call) => call.keys));
+    this.#functions.keepOnly(calls.filter(canRetry).flatMap((call) => call.keys));
     this.#report("disconnected");
-    for (const call of calls) isSaved(call) ? this.#start(call) : call.reject(error);
+    for (const call of calls) {
+      if (canRetry(call)) this.#start(call);
+      else call.reject(error);
+    }
   }
 }

@@ -3,21 +3,21 @@ import { entriesOf } from "../checks.js";
 import { SandroomError } from "../errors.js";
 import { chunksOf } from "./files.js";
 import { asyncDispose, ignoreNotFound } from "./handles.js";
-import { fromForm, toForm } from "./values.js";
+import { decodeValue, encodeValue } from "./database_values.js";
 import { camelCase, snakeCase } from "./wire.js";
 
 const STREAMED_ROWS = 2000;
 const ignore = () => {}; // a failure to tidy up must not hide the first one
 
-function formOf(params) {
-  if (Array.isArray(params)) return toForm(params);
-  const named = entriesOf("params", params).map(([name, value]) => [name, toForm(value)]);
+function encodeParams(params) {
+  if (Array.isArray(params)) return encodeValue(params);
+  const named = entriesOf("params", params).map(([name, value]) => [name, encodeValue(value)]);
   return named.length ? Object.fromEntries(named) : null;
 }
 
-function rowsOf({ cursor, rows, ...page }) {
+function decodePage({ cursor, rows, ...page }) {
   try {
-    return { ...page, rows: fromForm(rows) };
+    return { ...page, rows: decodeValue(rows) };
   } catch (error) {
     const message = `The database sent a malformed value: ${error.message.slice(0, 200)}`;
     throw new SandroomError("database_error", message, "Create a new database.");
@@ -34,26 +34,26 @@ class Statements {
   }
 
   #page(method, sql, params, { signal, ...options } = {}) {
-    const statement = { sql, params: formOf(params), connection: this.#connection };
+    const statement = { sql, params: encodeParams(params), connection: this.#connection };
     return this.#call(method, { ...options, ...statement }, { signal });
   }
 
   async query(sql, params, options) {
-    return rowsOf(await this.#page("query_database", sql, params, options));
+    return decodePage(await this.#page("query_database", sql, params, options));
   }
 
   async execute(sql, params, options) {
-    return rowsOf(await this.#page("execute_sql", sql, params, options));
+    return decodePage(await this.#page("execute_sql", sql, params, options));
   }
 
   async *stream(sql, params, { signal, ...options } = {}) {
     const each = { ...options, max_rows: STREAMED_ROWS };
     let page = await this.#page("query_database", sql, params, { ...each, signal, stream: true });
     try {
-      yield* rowsOf(page).rows;
+      yield* decodePage(page).rows;
       while (page.cursor) {
         page = await this.#call("fetch_rows", { ...each, cursor: page.cursor }, { signal });
-        yield* rowsOf(page).rows;
+        yield* decodePage(page).rows;
       }
     } finally {
       if (page.cursor) await this.#call("close_cursor", { cursor: page.cursor }).catch(ignore);

@@ -8,16 +8,16 @@ export class Functions {
   #granted = new Map();
   #lastKey = 0;
 
-  // The same grants, with each function replaced by the key by which the server will call it.
-  // `keys` is told of each.
+  // Registers each function under a new key, which is also pushed onto `keys`. Returns the grants
+  // with those keys in place of the functions, for the server to call them by.
   grant(functions, keys) {
     const named = entriesOf("functions", functions).map(([name, given]) => {
-      const { function: call, ...terms } = isRecord(given) ? given : { function: given };
+      const { function: call, ...options } = isRecord(given) ? given : { function: given };
       if (typeof call !== "function") throw invalid(`${name} takes a function, not ${show(call)}.`);
       const key = `${++this.#lastKey}`;
       keys.push(key);
       this.#granted.set(key, { name, call });
-      return [name, { ...terms, function: key }];
+      return [name, { ...options, function: key }];
     });
     return Object.fromEntries(named);
   }
@@ -30,7 +30,8 @@ export class Functions {
     this.release([...this.#granted.keys()].filter((key) => !keys.includes(key)));
   }
 
-  // Gives the reply. The room sees nothing of an exception but its type.
+  // Calls a function for the server, and returns the reply's frame. The room sees only the type of
+  // an exception, since its message may hold secrets.
   async answer({ id, params }) {
     const { function: key, args, kwargs } = untagFields(params);
     const failure = (text) =>

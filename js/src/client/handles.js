@@ -1,6 +1,6 @@
 // What the handles share.
 
-// The method that `await using` calls. Compilers use the second name where a runtime lacks the first.
+// The method that `await using` calls. Compilers use the second name if the first is missing.
 export const asyncDispose = Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose");
 
 // Closing is no error for a room that closed so long ago that the server has forgotten it.

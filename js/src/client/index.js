@@ -74,7 +74,7 @@ export async function connect(url, token, options) {
     );
   }
   if (onStatus) checkType("onStatus", onStatus, "function");
-  // A WebSocket's own complaint about a subprotocol would repeat the token.
+  // The token is checked here, because a WebSocket's error for a bad subprotocol would quote it.
   if (typeof token !== "string" || !/^[\w-]+$/.test(token.trim())) {
     const hint = "Pass the one that `sandroom token create` printed.";
     throw new SandroomError("unauthorized", "That is not a token.", hint);

@@ -2,13 +2,16 @@
 import { isRecord, show } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 
-const [MAX_DEPTH, MAX_ITEMS, MAX_DIGITS] = [64, 500_000, 4300];
+const MAX_DEPTH = 64;
+const MAX_ITEMS = 500_000;
+const MAX_DIGITS = 4300;
 const LONG_NUMBER = /(?:^|[:,[])\s*-?\d{16}/;
 const TOKEN = /\\.|"|-?\d[\d.eE+-]*/g;
 
 export const tooLarge = (message) => new SandroomError("too_large", message, "Send it as a file.");
 
-// An integer that a number cannot hold becomes a bigint.
+// Parses JSON. An integer that a number cannot hold becomes a bigint: it is first wrapped in an
+// object under a random key, which the text cannot imitate.
 export function parseExactly(text) {
   if (!LONG_NUMBER.test(text)) return JSON.parse(text);
   const tag = crypto.getRandomValues(new Uint32Array(4)).join();
@@ -21,7 +24,8 @@ export function parseExactly(text) {
   return JSON.parse(tagged, (_, value) => (value?.[tag] ? BigInt(value[tag]) : value));
 }
 
-// `convert` may replace an object with plain data. What would be lost silently is refused.
+// Writes JSON, and throws for a value that JSON.stringify would drop or change in silence.
+// `convert` may replace an object with plain data.
 export function stringify(whole, convert = (value) => value) {
   let items = 0;
 

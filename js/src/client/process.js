@@ -9,7 +9,8 @@ export const resultOf = (result) => ({
   stderrBytes: result.stderr_bytes ?? toUtf8(result.stderr),
 });
 
-// Gives whole characters, however the bytes of each stream were split. No bytes end the stream.
+// Makes a function that decodes whole characters, however the bytes of each stream were split.
+// Calling it without bytes ends that stream.
 export function streamDecoder() {
   const decoders = { stdout: newDecoder(), stderr: newDecoder() };
   return (name, bytes) => decoders[name].decode(bytes, { stream: Boolean(bytes) });
@@ -18,10 +19,10 @@ export function streamDecoder() {
 export class Process {
   #call;
   #offset = 0;
-  #unread = [];
+  #unread = []; // newest first
   #decode = streamDecoder();
 
-  // `call` is on the process's room.
+  // `call` calls a method on the process's room.
   constructor(call, { id, pid }) {
     this.id = id;
     this.pid = pid;
@@ -29,13 +30,16 @@ export class Process {
   }
 
   async *output(options) {
-    for (let ended = false; this.#unread.length || !ended;) {
+    let ended = false;
+    while (this.#unread.length || !ended) {
       if (this.#unread.length) {
         yield this.#unread.pop();
         continue;
       }
       const read = await this.#call("read_output", { offset: this.#offset }, options);
-      [this.#unread, this.#offset, ended] = [read.pieces.reverse(), read.offset, read.ended];
+      this.#unread = read.pieces.reverse();
+      this.#offset = read.offset;
+      ended = read.ended;
     }
   }
 

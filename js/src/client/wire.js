@@ -3,7 +3,9 @@ import { asBytes, concat, EMPTY, fromBase64, fromUtf8, toBase64, toUtf8 } from "
 import { SandroomError } from "../errors.js";
 import { stringify, tooLarge } from "./json.js";
 
-const [MAX_JSON, MAX_MESSAGE, WORTH_ATTACHING] = [16 << 20, 64 << 20, 4096];
+const MAX_JSON = 16 << 20;
+const MAX_MESSAGE = 64 << 20;
+const WORTH_ATTACHING = 4096; // fewer bytes than this go into the JSON, in base64
 
 // The bounds are checked here, since the server could not say which request it refused.
 export function writeFrame(message, { allowBytes = true } = {}) {
@@ -14,7 +16,9 @@ export function writeFrame(message, { allowBytes = true } = {}) {
     if (!bytes) return value;
     if (bytes.length < WORTH_ATTACHING) return { base64: toBase64(bytes) };
     parts.push(bytes);
-    return { attached: [size, (size += bytes.length)] };
+    const start = size;
+    size += bytes.length;
+    return { attached: [start, size] };
   });
   const json = toUtf8(text);
   if (json.length > MAX_JSON) throw tooLarge("The request's JSON is larger than 16 MiB.");
@@ -26,14 +30,14 @@ export function writeFrame(message, { allowBytes = true } = {}) {
 }
 
 export function readFrame(frame) {
-  let [text, attached] = [frame, EMPTY];
-  if (typeof frame !== "string") {
-    const end = 4 + new DataView(frame).getUint32(0);
-    [text, attached] = [fromUtf8(new Uint8Array(frame, 4, end - 4)), new Uint8Array(frame, end)];
-  }
-  return { message: JSON.parse(text), text, attached };
+  if (typeof frame === "string")
+    return { message: JSON.parse(frame), text: frame, attached: EMPTY };
+  const end = 4 + new DataView(frame).getUint32(0);
+  const text = fromUtf8(new Uint8Array(frame, 4, end - 4));
+  return { message: JSON.parse(text), text, attached: new Uint8Array(frame, end) };
 }
 
+// Turns the binary fields of a result back into Uint8Arrays.
 // `shape` is "bytes", or has a shape for each key that leads to some; "*" stands for every key.
 export function restoreBytes(value, shape, attached) {
   if (!shape || value === null) return value;
@@ -51,7 +55,7 @@ export function restoreBytes(value, shape, attached) {
 const renamed = (rename) => (record) =>
   Object.fromEntries(Object.entries(record).map(([key, value]) => [rename(key), value]));
 
-// Only a record's own keys: those further in may be a user's, as in `env`.
+// These rename only the top level of keys. Deeper ones may be a user's, as in `env`.
 export const camelCase = renamed((key) => key.replace(/_(.)/g, (_, first) => first.toUpperCase()));
 export const snakeCase = renamed((key) =>
   key.replace(/[A-Z]/g, (first) => `_${first.toLowerCase()}`),

@@ -1,4 +1,4 @@
-// One run's calls to host functions, and its waiting.
+// Makes one run's calls to host functions, and waits for those and for timers.
 // A reply is ["value", data], ["error", message] or ["later", id].
 import { byCodePoint } from "../bytes.js";
 import { FunctionError } from "../errors.js";
@@ -9,7 +9,8 @@ const MAX_PENDING = 1024;
 const MAX_PENDING_BYTES = 32 << 20;
 const LONGEST_SLEEP = 3600; // seconds; setTimeout takes no more than 24 days
 // Even a guest that never has to wait lets the event loop turn after so many events or seconds.
-const [BUSY_EVENTS, BUSY_SECONDS] = [1000, 0.02];
+const BUSY_EVENTS = 1000;
+const BUSY_SECONDS = 0.02;
 
 export const namesOf = (functions) => [...functions.keys()].sort(byCodePoint);
 
@@ -66,14 +67,15 @@ export class Calls {
     const reason = this.#refusal(name, size);
     if (reason) return ["error", reason];
     this.#usage.set(name, (this.#usage.get(name) ?? 0) + 1);
-    const [granted, id] = [this.#grants.functions.get(name), ++this.#lastId];
-    const call = { name, size, expiry: now() + granted.timeout, outcome: null };
+    const { call: hostFunction, timeout } = this.#grants.functions.get(name);
+    const id = ++this.#lastId;
+    const call = { name, size, expiry: now() + timeout, outcome: null };
     const settle = (outcome) => {
       if (now() < call.expiry) call.outcome = outcome;
       this.wake();
     };
     try {
-      const value = (0, granted.call)(...values);
+      const value = hostFunction(...values);
       if (typeof value?.then === "function") {
         Promise.resolve(value).then(
           (value) => settle({ value }),
@@ -93,7 +95,7 @@ export class Calls {
     this.#pending.delete(id);
   }
 
-  // Whether the time ran out, as against a call of `wake`.
+  // Resolves to true if the time ran out, and to false if `wake` was called.
   async #sleep(seconds) {
     let timer;
     const ranOut = await new Promise((resolve) => {
@@ -119,7 +121,8 @@ export class Calls {
 
   // Waits for a call or a timer. With a seed, calls come in order, and before any timer.
   async nextEvent(delay) {
-    const [started, inOrder] = [now(), this.#grants.seed !== null];
+    const started = now();
+    const inOrder = this.#grants.seed !== null;
     const awaited = [...this.#pending].slice(0, inOrder ? 1 : undefined);
     if (delay === null && !awaited.length) throw malformed();
     const timed = delay !== null && !(inOrder && awaited.length);

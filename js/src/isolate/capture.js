@@ -15,9 +15,15 @@ export class Capture {
 
   write(data) {
     const space = this.#limit - this.kept.length;
-    if (data.length > space) [data, this.truncated] = [data.subarray(0, space), true];
+    if (data.length > space) {
+      data = data.subarray(0, space);
+      this.truncated = true;
+    }
     this.kept = extend(this.kept, data);
-    const text = this.#onText && (this.#decoder ??= newDecoder()).decode(data, { stream: true });
-    if (text) (0, this.#onText)(text);
+    const onText = this.#onText; // called as a plain function, so that it gets no `this`
+    if (!onText) return;
+    this.#decoder ??= newDecoder();
+    const text = this.#decoder.decode(data, { stream: true });
+    if (text) onText(text);
   }
 }

@@ -1,5 +1,5 @@
-// What an isolate is told of the time. sandroom/walls/isolate/clock.py does the same.
-const READING = 10; // microseconds, so that a loop that watches the clock ends
+// The time as an isolate sees it. sandroom/walls/isolate/clock.py does the same.
+const STEP = 10; // microseconds added by each reading, so that a loop that watches the clock ends
 const LARGEST_LEAD = 1_000_000; // microseconds; any more means that the host's clock was set back
 
 // Where the guest's own clock starts, in milliseconds since 1970. With null it asks the host.
@@ -13,7 +13,7 @@ export function virtualStart({ clock, seed }) {
 export class CoarseClock {
   #microseconds = 0;
 
-  // The last cell's readings may have put it a little ahead, and it must not go back.
+  // Sets the clock to the real time, unless the last cell left it a little ahead of that.
   startCell() {
     const real = Date.now() * 1000;
     const lead = this.#microseconds - real;
@@ -26,6 +26,6 @@ export class CoarseClock {
 
   // Milliseconds since 1970.
   read() {
-    return (this.#microseconds += READING) / 1000;
+    return (this.#microseconds += STEP) / 1000;
   }
 }

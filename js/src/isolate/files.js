@@ -9,7 +9,7 @@ const FOLDERS = ["/", "/tmp", "/workspace"];
 const SHORT_ENOUGH = /^.{1,4096}$/su; // in code points, as Python counts
 const PATH = /^(\/|(\/(?!\.\.?(\/|$))[^/\0\p{Surrogate}]+)+)$/u;
 
-// A guest that was tampered with must not get a name such as `../x` into a listing.
+// Checks an entry, so that a compromised guest cannot get a name like `../x` into a listing.
 export const isWellFormed = (path, modified = 0) =>
   typeof path === "string" &&
   SHORT_ENOUGH.test(path) &&
@@ -19,7 +19,7 @@ export const isWellFormed = (path, modified = 0) =>
 const cost = (path, entry) =>
   entry ? ENTRY_COST + toUtf8(path).length + (entry.data?.length ?? 0) : 0;
 
-export const firstFolders = (modified) =>
+export const initialFolders = (modified) =>
   new Map(FOLDERS.map((path) => [path, { data: null, modified }]));
 
 export class FileStore {
@@ -61,7 +61,7 @@ export class FileStore {
     return [...this.#entries.keys()].filter((path) => path.startsWith(prefix));
   }
 
-  // `contents` stands in for the data, where the host holds that already.
+  // If there is `contents`, it is stored in place of the data in `text`.
   write(path, text, append, modified, contents) {
     if (!isWellFormed(path, modified)) throw malformed();
     const old = this.#entries.get(path);

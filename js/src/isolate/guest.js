@@ -7,7 +7,8 @@ let program, loading;
 
 async function load() {
   try {
-    return (program = new Program(await platform.guestModule(), platform.guestCode));
+    program = new Program(await platform.guestModule(), platform.guestCode);
+    return program;
   } catch (error) {
     if (error instanceof SandroomError) throw error;
     throw new SandroomError(
@@ -18,6 +19,9 @@ async function load() {
   }
 }
 
-// A failure is not kept, so the next call tries again.
-export const ownProgram = async () =>
-  program ?? (loading ??= load().finally(() => (loading = null)));
+// A failure is not cached, so the next call tries again.
+export async function ownProgram() {
+  if (program) return program;
+  loading ??= load().finally(() => (loading = null));
+  return loading;
+}

@@ -16,7 +16,7 @@ export class Isolate {
   #runtime;
   #expiry;
   #closed = false;
-  #turn = null; // settles when all that was asked so far is done
+  #queue = null; // settles once all the work that was enqueued so far is done
 
   constructor(runtime) {
     if (!(runtime instanceof Runtime)) {
@@ -28,7 +28,8 @@ export class Isolate {
 
   static async create(options) {
     options = known("Isolate.create", options, OPTIONS);
-    const [quota, grants] = [readQuota(options.limits), await readGrants(options)];
+    const quota = readQuota(options.limits);
+    const grants = await readGrants(options);
     return new Isolate(new Runtime(await ownProgram(), quota, grants));
   }
 
@@ -41,7 +42,8 @@ export class Isolate {
     if (!Array.isArray(guests) || !guests.every(isModule)) {
       throw invalid("guests takes an array of WebAssembly modules.");
     }
-    const [quota, grants] = [readQuota(options.limits), await readGrants(options)];
+    const quota = readQuota(options.limits);
+    const grants = await readGrants(options);
     const state = await snapshots.decode(data, quota, { trustGuest, guests });
     return new Isolate(new Runtime(state.program, quota, grants, state));
   }
@@ -51,13 +53,17 @@ export class Isolate {
     if (now() >= this.#expiry) throw closed("The isolate has reached its lifetime.");
   }
 
-  #inTurn(work) {
+  // Runs `work` after all earlier work, since the guest serves one call at a time.
+  #enqueue(work) {
     if (this.#runtime.isInGuest) {
       const message = "A host function cannot use the isolate that is calling it.";
       throw new SandroomError("conflict", message, "Use another isolate.");
     }
-    const result = Promise.resolve(this.#turn).then(() => (this.#checkOpen(), work()));
-    this.#turn = result.then(ignore, ignore);
+    const result = Promise.resolve(this.#queue).then(() => {
+      this.#checkOpen();
+      return work();
+    });
+    this.#queue = result.then(ignore, ignore);
     return result;
   }
 
@@ -73,7 +79,7 @@ export class Isolate {
     const runtime = this.#runtime;
     const seconds = parseSeconds("timeout", given.timeout ?? runtime.quota.timeout);
     if ("timeout" in given) checkEnforceable(runtime.quota, seconds);
-    return this.#inTurn(async () => {
+    return this.#enqueue(async () => {
       const cell = await runtime.run(code, Math.min(seconds, this.#expiry - now()), callbacks);
       if (this.#closed) this.#checkOpen();
       return cell;
@@ -87,14 +93,14 @@ export class Isolate {
   async snapshot(options) {
     const { withGuest } = known("snapshot", options, ["withGuest"]);
     checkType("withGuest", withGuest ?? true, "boolean");
-    return snapshots.encode(await this.#inTurn(() => this.#runtime.state()), withGuest);
+    return snapshots.encode(await this.#enqueue(() => this.#runtime.state()), withGuest);
   }
 
   async fork(changes) {
     known("fork", changes, OPTIONS);
     const quota = changes?.limits === undefined ? this.#runtime.quota : readQuota(changes.limits);
     const [state, grants] = await Promise.all([
-      this.#inTurn(() => this.#runtime.state()),
+      this.#enqueue(() => this.#runtime.state()),
       readGrants(changes ?? {}, this.#runtime.grants),
     ]);
     return new Isolate(new Runtime(state.program, quota, grants, state));
@@ -122,7 +128,7 @@ export class Isolate {
   async close() {
     this.#closed = true;
     this.interrupt();
-    await this.#turn;
+    await this.#queue;
     this.#runtime.close();
   }
 

@@ -5,10 +5,12 @@ import { SandroomError } from "../errors.js";
 
 export const PAGE = 65536;
 const [KIND, FUEL, STOP, SIZE, DATA, PAGES, BUILD] = [0, 1, 2, 3, 4, 5, 6]; // words of the mailbox
+// Why the guest called the host, and what the host tells it to do. guest/isolate/shim.h has both.
 const [READS, WRITES, OUT_OF_MEMORY] = [2, 3, 4];
-const [GO_ON, UNWIND] = [0, 1];
-const SLICE = 2_000_000; // gas between two looks at the clock
-// Gas for unwinding, which is not charged. A built-in that needs more is cut off, with the state.
+const [CONTINUE, UNWIND] = [0, 1];
+const GAS_SLICE = 2_000_000; // gas between two looks at the clock
+// Free gas for a stopped guest to unwind its stack. If a built-in needs more, the guest traps and
+// its variables are lost. The smaller amount is for a guest that ran out of gas.
 const GRACE = 1_000_000;
 const LONG_GRACE = 20_000_000;
 
@@ -37,8 +39,8 @@ export class Meter {
 }
 
 // One function serves all instances, since one for each would cost memory.
-let serving;
-const IMPORTS = { sandroom: { host: () => serving() } };
+let currentHandler;
+const IMPORTS = { sandroom: { host: () => currentHandler() } };
 
 function instantiate(module) {
   try {
@@ -83,7 +85,7 @@ export class Machine {
     return this.#exports !== null;
   }
 
-  // Good until the memory grows.
+  // This view is valid only until the memory grows.
   get memory() {
     return new Uint8Array(this.#exports.memory.buffer);
   }
@@ -97,14 +99,17 @@ export class Machine {
     }
   }
 
-  // What to call for each call of the import, and once more at the end.
-  #server(waiting, meter, pages, answer) {
+  // Makes the function to call each time the guest calls the host, and once more at the end.
+  // `unread` is the message that the guest will read next. `pages` caps its memory.
+  #makeHandler(unread, meter, pages, answer) {
     const { memory } = this.#exports;
     const mailbox = () => new Int32Array(memory.buffer, this.program.mailbox, BUILD);
-    const slice = () => Math.min(SLICE, meter.gas - meter.used);
-    let [box, granted, unwinding] = [mailbox(), slice(), false];
+    const slice = () => Math.min(GAS_SLICE, meter.gas - meter.used);
+    let box = mailbox();
+    let granted = slice();
+    let unwinding = false;
     box[FUEL] = granted;
-    box[SIZE] = waiting.length;
+    box[SIZE] = unread.length;
     box[PAGES] = pages;
 
     function data(size) {
@@ -122,14 +127,14 @@ export class Machine {
       if (kind === OUT_OF_MEMORY) {
         meter.stop ??= "memory";
       } else if (!unwinding && !meter.check() && kind === READS) {
-        data(waiting.length).set(waiting);
+        data(unread.length).set(unread);
       } else if (!meter.stop && kind === WRITES) {
-        waiting = answer(data(box[SIZE] >>> 0));
-        box[SIZE] = waiting.length;
+        unread = answer(data(box[SIZE] >>> 0));
+        box[SIZE] = unread.length;
       }
       if (!meter.stop && !unwinding) {
         box[FUEL] = granted = slice();
-        box[STOP] = GO_ON;
+        box[STOP] = CONTINUE;
       } else if (!unwinding && kind !== OUT_OF_MEMORY) {
         box[FUEL] = meter.stop === "gas" ? GRACE : LONG_GRACE;
         box[STOP] = UNWIND;
@@ -140,26 +145,28 @@ export class Machine {
     };
   }
 
-  #call(serve) {
-    const outer = serving;
+  #call(handler) {
+    const outer = currentHandler;
     try {
-      [serving, this.isRunning] = [serve, true];
+      currentHandler = handler;
+      this.isRunning = true;
       return this.#enter();
     } finally {
-      [serving, this.isRunning] = [outer, false];
+      currentHandler = outer;
+      this.isRunning = false;
     }
   }
 
   // Runs the guest until it returns. `answer` gets each message that it writes.
   async enter(message, meter, pages, answer) {
-    const serve = this.#server(message, meter, pages, answer);
+    const handler = this.#makeHandler(message, meter, pages, answer);
     try {
-      await this.#call(serve);
+      await this.#call(handler);
     } catch (error) {
       this.close();
       throw new Crashed(error.message.slice(-200));
     }
-    serve(); // counts the last of the gas
+    handler(); // counts the last of the gas
   }
 
   close() {

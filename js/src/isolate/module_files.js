@@ -17,15 +17,18 @@ function* filesBelow(name, folder) {
 }
 
 export function read(name, url) {
-  const [path, sources] = [fileURLToPath(url), []];
+  const path = fileURLToPath(url);
+  const sources = [];
   const decoder = new TextDecoder("utf-8", { fatal: true });
-  let [key, file, size] = [name, path, 0];
+  let key;
+  let file = path; // for the error
+  let size = 0;
   const ending = path.endsWith(".json") && !name.endsWith(".json") ? ".json" : ""; // for the guest
   try {
     const files = statSync(path).isDirectory() ? filesBelow(name, path) : [[name + ending, path]];
     for ([key, file] of files) {
-      if ((size += statSync(file).size) > MAX_SIZE)
-        throw invalid("The modules are larger than 256 MiB.");
+      size += statSync(file).size;
+      if (size > MAX_SIZE) throw invalid("The modules are larger than 256 MiB.");
       const text = decoder.decode(readFileSync(file)).replace(/\r\n?/g, "\n"); // as Python does
       sources.push([key.replace(/^\.\//, ""), text]);
     }

@@ -1,4 +1,4 @@
-// An isolate's options, checked, as its quota and its grants.
+// Validates an isolate's options, and turns them into its quota and its grants.
 import {
   checkType,
   entriesOf,
@@ -17,7 +17,7 @@ const MAX_MEMORY = 2000 << 20; // of the 2 GiB that signed 32-bit addresses reac
 const STALLED_CLOCK_GAS = 1e9;
 const NOTHING = new Map();
 const NAME = /^\p{XID_Start}\p{XID_Continue}*(\.\p{XID_Start}\p{XID_Continue}*)*$/u;
-const MOMENT = /^\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)$/;
+const TIMESTAMP = /^\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:\d\d)$/;
 // name: [parser, default, least]. The last three are taken so that limits can be shared with rooms.
 const LIMITS = {
   memory: [parseSize, 128 << 20, "256KiB"],
@@ -33,7 +33,7 @@ const LIMITS = {
 
 // Where the clock stalls, only gas can stop a loop. A caller who asks for a time must pick the gas.
 export function checkEnforceable(quota, seconds) {
-  if (platform.clockStalls && seconds < Infinity && !quota.statesGas) {
+  if (platform.clockStalls && seconds < Infinity && !quota.hasExplicitGas) {
     throw new SandroomError(
       "limit_unenforceable",
       "This host's clock stands still while code runs, so a time limit cannot stop a loop.",
@@ -45,8 +45,8 @@ export function checkEnforceable(quota, seconds) {
 export function readQuota(limits) {
   const stated = known("limits", limits, Object.keys(LIMITS));
   const quota = {};
-  for (const [name, [parse, usual, least]] of Object.entries(LIMITS)) {
-    quota[name] = name in stated ? parse(`limits.${name}`, stated[name]) : usual;
+  for (const [name, [parse, byDefault, least]] of Object.entries(LIMITS)) {
+    quota[name] = name in stated ? parse(`limits.${name}`, stated[name]) : byDefault;
     if (name in stated && quota[name] < parse(name, least)) {
       throw invalid(
         `limits.${name} of ${show(stated[name])} is too small.`,
@@ -62,7 +62,7 @@ export function readQuota(limits) {
     );
   }
   quota.memory = Math.min(quota.memory, MAX_MEMORY);
-  quota.statesGas = quota.gas < Infinity;
+  quota.hasExplicitGas = quota.gas < Infinity;
   checkEnforceable(quota, quota.lifetime);
   if ("timeout" in stated || "gas" in stated) checkEnforceable(quota, quota.timeout);
   else if (platform.clockStalls) quota.gas = STALLED_CLOCK_GAS;
@@ -119,7 +119,8 @@ function clockStart(clock = null) {
   if (typeof clock === "string" && clock.toLowerCase() === "real") return "real";
   let start = typeof clock === "number" ? Math.round(clock * 1000) : NaN;
   if (clock instanceof Date) start = clock.getTime();
-  if (typeof clock === "string" && MOMENT.test(clock)) start = Date.parse(clock.replace(" ", "T"));
+  if (typeof clock === "string" && TIMESTAMP.test(clock))
+    start = Date.parse(clock.replace(" ", "T"));
   if (start >= 0 && start <= 8.64e15) return start;
   throw invalid(
     `clock cannot be ${show(clock)}.`,
@@ -137,7 +138,7 @@ const GRANTS = {
   modules: async (modules) => mapOf(await readModules(modules)),
 };
 
-// Copies, so that what the caller does to its objects later grants nothing.
+// The grants are copies, so that a later change to the caller's objects grants nothing.
 export async function readGrants(options, inherited) {
   const grants = {};
   for (const [name, read] of Object.entries(GRANTS)) {

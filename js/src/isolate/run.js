@@ -1,4 +1,4 @@
-// One call into the guest, from its first message to its last: answers what it asks meanwhile.
+// One call into the guest, such as a cell, and the host's answers to its messages meanwhile.
 import { toBase64, toUtf8 } from "../bytes.js";
 import { Calls, namesOf } from "./calls.js";
 import { virtualStart } from "./clock.js";
@@ -50,7 +50,7 @@ export class Run {
   #streams;
   #clock;
   #calls;
-  #last;
+  #finalMessage; // ["done", result] or ["wait", milliseconds]
 
   // `streams` holds a Capture for stdout and one for stderr.
   constructor(runtime, meter, streams, clock) {
@@ -80,11 +80,13 @@ export class Run {
   }
 
   #reply(kind, values, size) {
-    const [{ grants }, [first, second]] = [this.#runtime, values];
+    const { grants } = this.#runtime;
+    const [first, second] = values;
     switch (kind) {
       case "done":
       case "wait":
-        return void (this.#last = [kind, first]);
+        this.#finalMessage = [kind, first];
+        return null;
       case "write":
         return this.#write(first, second);
       case "call":
@@ -119,19 +121,20 @@ export class Run {
     }
   }
 
-  // The guest's result, which is empty if the meter stopped it.
-  async converse(machine, message, pages) {
+  // Sends `message` and returns the guest's result, which is empty if the run was stopped.
+  async execute(machine, message, pages) {
     const answer = (data) => dumps(this.#reply(...read(data), data.length));
     this.#clock.startCell();
     for (;;) {
-      this.#last = null;
+      this.#finalMessage = null;
       await machine.enter(dumps(message), this.meter, pages, answer);
       if (this.meter.stop) return {};
-      if (!this.#last) throw new Crashed("it gave no answer");
-      if (this.#last[0] === "done") return this.#last[1];
-      message = await this.calls.nextEvent(this.#last[1]);
+      if (!this.#finalMessage) throw new Crashed("it gave no answer");
+      const [kind, value] = this.#finalMessage;
+      if (kind === "done") return value;
+      message = await this.calls.nextEvent(value);
       if (this.meter.check()) return {};
-      this.#clock.advance(message[0] === "wake" ? this.#last[1] : message[3]);
+      this.#clock.advance(message[0] === "wake" ? value : message[3]);
     }
   }
 }

@@ -4,7 +4,7 @@ import { formatSize } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
 import { Capture } from "./capture.js";
 import { CoarseClock, virtualStart } from "./clock.js";
-import { FileStore, firstFolders } from "./files.js";
+import { FileStore, initialFolders } from "./files.js";
 import { ownProgram } from "./guest.js";
 import { Crashed, Machine, Meter, now, PAGE } from "./machine.js";
 import { Run } from "./run.js";
@@ -14,9 +14,9 @@ import { fits } from "./values.js";
 const MAX_CODE = 64 << 20;
 const LARGEST_RESULT = 64 << 20;
 const SMALLEST_RESULT = 4096;
-const FILE_CALL_PATIENCE = 120;
+const FILE_CALL_TIMEOUT = 120;
 const FILE_CALL_PAGES = 4096;
-const STOPPED = 137;
+const KILLED_EXIT_CODE = 137;
 const HOST_STACK_RAN_OUT = /call stack size|too much recursion/;
 
 const failure = (name, message, exitCode) => ({
@@ -24,15 +24,16 @@ const failure = (name, message, exitCode) => ({
   error: { name, message, traceback: `${name}: ${message}` },
 });
 
-function checked(done) {
+// Validates what the guest reports at the end of a cell.
+function parseOutcome(done) {
   const { exit_code: exitCode = 0, value_omitted: valueOmitted = null } = done;
   const { value, text = null, error, truncated = false } = done;
   const { name, message, traceback } = error ?? {};
-  const isSound =
+  const isValid =
     fits([exitCode, text, valueOmitted, truncated], "iSSb") &&
     exitCode === (exitCode & 255) &&
     (!error || fits([name, message, traceback], "sss"));
-  if (!isSound) throw new Crashed("it sent a malformed result");
+  if (!isValid) throw new Crashed("it sent a malformed result");
   const failed = error ? { name, message, traceback } : null;
   return { exitCode, value, valueOmitted, text, truncated, error: failed };
 }
@@ -53,13 +54,13 @@ export class Runtime {
     this.#restored = Boolean(state);
     if (state) {
       this.#files = new FileStore(quota.disk, state.files);
-      this.#checkRoomFor({ memory: state.size - program.pages * PAGE, disk: this.#files.used });
+      this.#checkFits({ memory: state.size - program.pages * PAGE, disk: this.#files.used });
     }
     this.#machine = new Machine(program);
     if (state) applyState(this.#machine, state);
   }
 
-  #checkRoomFor(needs) {
+  #checkFits(needs) {
     for (const [limit, need] of Object.entries(needs)) {
       if (need > this.quota[limit]) {
         const message = `The snapshot needs ${formatSize(need)} of ${limit}.`;
@@ -71,7 +72,7 @@ export class Runtime {
   get files() {
     this.#files ??= new FileStore(
       this.quota.disk,
-      firstFolders(virtualStart(this.grants) ?? Date.now()),
+      initialFolders(virtualStart(this.grants) ?? Date.now()),
     );
     return this.#files;
   }
@@ -94,7 +95,7 @@ export class Runtime {
     try {
       this.running = run;
       const message = ["run", code, limit, this.#restored];
-      return checked(await run.converse(this.#liveMachine(), message, this.#pages));
+      return parseOutcome(await run.execute(this.#liveMachine(), message, this.#pages));
     } catch (error) {
       if (!(error instanceof Crashed)) throw error;
       this.#machine.close();
@@ -118,7 +119,7 @@ export class Runtime {
     else if (meter.stop === "exit") done = { exitCode: run.exitCode };
     else if (meter.stop === "interrupt")
       done = failure("Interrupted", "The host interrupted the cell.", 130);
-    else done = { exitCode: STOPPED };
+    else done = { exitCode: KILLED_EXIT_CODE };
     return {
       ok: done.exitCode === 0,
       exitCode: done.exitCode,
@@ -139,14 +140,14 @@ export class Runtime {
     };
   }
 
-  // One of the `calls` in the guest's files.js, on a new guest that no cell can have tampered with.
+  // Runs one of the `calls` in the guest's files.js, on a new guest that no cell has tampered with.
   async #fileCall(name, [path, ...values], contents) {
     const machine = new Machine(await ownProgram());
-    const meter = new Meter(Infinity, now() + FILE_CALL_PATIENCE);
+    const meter = new Meter(Infinity, now() + FILE_CALL_TIMEOUT);
     const run = new Run(this, meter, [], new CoarseClock());
     run.fileContents = contents;
     const result = await run
-      .converse(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES)
+      .execute(machine, ["file", name, [path, ...values]], FILE_CALL_PAGES)
       .catch(() => {
         throw fileError("E2BIG", path);
       });

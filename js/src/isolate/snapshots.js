@@ -19,7 +19,7 @@ const packedGuests = new WeakMap(); // by program
 const importedPrograms = new WeakMap(); // by module
 const carriedPrograms = new Map(); // by digest
 
-export const unusable = (message, hint) => new SandroomError("snapshot_unusable", message, hint);
+const unusable = (message, hint) => new SandroomError("snapshot_unusable", message, hint);
 const damaged = () => unusable("The snapshot is damaged.", "Restore it from a copy.");
 
 async function sha256(data) {
@@ -43,12 +43,15 @@ async function transform(stream, data, limit = Infinity) {
       : source.close();
   const reader = new ReadableStream({ pull }).pipeThrough(stream).getReader();
   const parts = [];
-  for (let part, size = 0; !(part = await reader.read()).done; parts.push(part.value)) {
-    if ((size += part.value.length) > limit) {
+  let size = 0;
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    size += part.value.length;
+    if (size > limit) {
       reader.cancel().catch(() => {});
       const hint = "Raise limits.memory or limits.disk.";
       throw unusable("The snapshot holds more than the limits allow.", hint);
     }
+    parts.push(part.value);
   }
   return concat(parts);
 }
@@ -94,8 +97,8 @@ function imported(module) {
 }
 
 async function programFor(id, packed, { trustGuest, guests }) {
-  const atHand = [await ownProgram(), ...guests.map(imported)].find((program) => program.id === id);
-  if (atHand) return atHand;
+  const loaded = [await ownProgram(), ...guests.map(imported)].find((program) => program.id === id);
+  if (loaded) return loaded;
   const madeBy = `The snapshot was made by another guest build, ${id.slice(0, 12)}`;
   if (!platform.compiles) {
     throw unusable(
@@ -130,14 +133,14 @@ function readState(program, body, indexSize) {
     return body.subarray(offset, (offset += size));
   }
   const { size, blocks, files } = JSON.parse(fromUtf8(take(indexSize)));
-  const isSound =
+  const isValid =
     fits([size, blocks, files], "iaa") &&
     size % PAGE === 0 &&
     size >= program.pages * PAGE &&
     size <= 2 ** 31 &&
     blocks.every((number) => Number.isInteger(number) && number >= 0 && number * BLOCK < size) &&
     files.every((file) => fits(file, "sIi") && isWellFormed(file[0], file[2]));
-  if (!isSound) throw damaged();
+  if (!isValid) throw damaged();
   const state = { program, size, blocks: new Map(), files: new Map() };
   for (const number of blocks) state.blocks.set(number, take(BLOCK));
   for (const [path, length, modified] of files) {
@@ -159,12 +162,13 @@ export async function decode(data, quota, trust) {
       throw unusable(`The snapshot has format ${version}.`, "Upgrade Sandroom.");
     const isWhole =
       toHex(await sha256(data.subarray(BUILD))) === toHex(data.subarray(DIGEST, BUILD));
-    const [start, indexSize] = [CONTENT + number(GUEST_SIZE), number(INDEX_SIZE)];
+    const start = CONTENT + number(GUEST_SIZE);
+    const indexSize = number(INDEX_SIZE);
     if (version !== FORMAT || !isWhole || indexSize > MAX_INDEX) throw damaged();
     const id = toHex(data.subarray(BUILD, GUEST_SIZE));
     const program = await programFor(id, data.subarray(CONTENT, start), trust);
-    const most = program.pages * PAGE + quota.memory + quota.disk + indexSize;
-    return readState(program, await unpack(data.subarray(start), most), indexSize);
+    const maxSize = program.pages * PAGE + quota.memory + quota.disk + indexSize;
+    return readState(program, await unpack(data.subarray(start), maxSize), indexSize);
   } catch (error) {
     throw error instanceof SandroomError ? error : damaged();
   }

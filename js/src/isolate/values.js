@@ -1,5 +1,5 @@
 // Plain data to and from the guest. guest/isolate/prelude/plain.js is the other end.
-// This writes the same bytes as sandroom/walls/isolate/values.py, since reading them costs the guest gas.
+// This writes the same bytes as sandroom/walls/isolate/values.py, since reading them costs gas.
 import { asBytes, fromUtf8, toBase64, toHex, toUtf8 } from "../bytes.js";
 import { isRecord } from "../checks.js";
 import { TAG, untag } from "../tagged.js";

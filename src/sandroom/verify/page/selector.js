@@ -1,4 +1,4 @@
-// The rule of fit.py, for each form.
+// Recomputes each form's decision as it is edited. `decide` has the same rule as verify/fit.py.
 function decide(statuses) {
   if (!statuses.length) return ["undecided", 0];
   const coverage = statuses.filter((status) => status === "verified").length / statuses.length;
@@ -8,7 +8,8 @@ function decide(statuses) {
 
 function update(form) {
   const show = (selector, text) => (form.querySelector(selector).textContent = text);
-  const [statuses, lines] = [[], ["version = 1"]];
+  const statuses = [];
+  const lines = ["version = 1"];
   let remark = "";
   for (const group of form.querySelectorAll("fieldset")) {
     const { evidence, waived, justification } = group.elements;
@@ -19,7 +20,8 @@ function update(form) {
     justification.parentElement.hidden = !waived.checked;
     justification.ariaInvalid = String(waived.checked && !why);
     lines.push("", `[${group.name}]`, `evidence = "${evidence.value}"`);
-    if (waived.checked && why) lines.push("required = false", `justification = ${JSON.stringify(why)}`);
+    if (waived.checked && why)
+      lines.push("required = false", `justification = ${JSON.stringify(why)}`);
     else statuses.push(evidence.value);
     if (waived.checked && !why) remark = "A waiver needs a justification.";
     if (!("blank" in form.dataset) && (!isRecorded || waived.checked !== waived.defaultChecked))
@@ -27,7 +29,8 @@ function update(form) {
   }
   if (!statuses.length) remark = "Keep at least one required.";
   const [decision, coverage] = decide(statuses);
-  form.querySelector(".chip").dataset.status = show(".chip", decision);
+  show(".chip", decision);
+  form.querySelector(".chip").dataset.status = decision;
   form.querySelector("meter").value = coverage;
   show(".coverage", statuses.length ? `${Math.round(coverage * 100)}% coverage` : "no coverage");
   show(".remark", remark);

@@ -1,9 +1,18 @@
 // The audit trail, newest first: the tenant's, or one room's.
 import { h } from "./dom.js";
-import { clip, count, duration, moment, size } from "./format.js";
-import { action, choice, empty, heading, live, refreshAll, roomLink, table } from "./parts.js";
+import { clip, count, duration, timestamp, size } from "./format.js";
+import {
+  action,
+  toggleGroup,
+  empty,
+  heading,
+  autoRefresh,
+  refreshAll,
+  roomLink,
+  table,
+} from "./components.js";
 
-const MOST = 2000;
+const MAX_EVENTS = 2000;
 // The types of event that each filter asks for. A type stands for those under it too.
 const FILTERS = {
   All: [null],
@@ -13,7 +22,7 @@ const FILTERS = {
   Files: ["file"],
 };
 const SUBJECTS = ["target", "command", "code", "sql", "path"];
-const UNSHOWN = ["action", "kind"]; // the ledger's
+const HIDDEN_FIELDS = ["action", "kind"]; // these only link an event to the ledger of actions
 const LABELS = new Map([
   ["seconds", "took"],
   ["bytes", "size"],
@@ -27,20 +36,18 @@ function textOf(name, value) {
     if (name.endsWith("seconds")) return duration(value);
     if (/bytes$|memory$|sent$|received$/.test(name)) return size(value);
   }
-  return clip(
-    Array.isArray(value)
-      ? value.map(quoted).join(" ")
-      : typeof value === "object"
-        ? JSON.stringify(value)
-        : `${value}`,
-    1000,
-  );
+  let text = `${value}`;
+  if (Array.isArray(value)) text = value.map(quoted).join(" ");
+  else if (typeof value === "object") text = JSON.stringify(value);
+  return clip(text, 1000);
 }
 
 function describe(detail) {
   const subject = SUBJECTS.find((name) => name in detail);
   const isShown = ([name, value]) =>
-    ![subject, "reason", ...UNSHOWN].includes(name) && value !== "pending" && value !== "refused";
+    ![subject, "reason", ...HIDDEN_FIELDS].includes(name) &&
+    value !== "pending" &&
+    value !== "refused";
   const pair = ([name, value]) =>
     h(
       "span.pair",
@@ -65,12 +72,13 @@ function toneOf({ type, detail }) {
     : null;
 }
 
-export function trail(client, signal, room = null) {
+export function auditTrail(client, signal, room = null) {
   const step = room ? 25 : 100;
-  let [filter, limit] = ["All", step];
+  let filter = "All";
+  let limit = step;
   const row = (event) => [
     `${event.time} ${event.type}`,
-    moment(event.time),
+    timestamp(event.time),
     ...(room ? [] : [h("a.mono", { href: roomLink(event.room) }, event.room)]),
     h("span.event", { "data-tone": toneOf(event) }, event.type),
     describe(event.detail),
@@ -82,7 +90,7 @@ export function trail(client, signal, room = null) {
     ["Detail", "wide"],
   ];
 
-  const list = live(h("div"), signal, async () => {
+  const list = autoRefresh(h("div"), signal, async () => {
     const params = { room, limit: limit + 1, page_size: limit + 1 };
     const pages = await Promise.all(
       FILTERS[filter].map((type) => client.call("list_events", { ...params, type }, { signal })),
@@ -96,16 +104,17 @@ export function trail(client, signal, room = null) {
         filter === "Denied" ? "Nothing has been denied." : "Nothing is recorded here yet.",
       );
     const more =
-      limit < MOST
-        ? action("Show older", () => (limit = Math.min(2 * limit, MOST)))
-        : `These are the newest ${count(MOST)}. The API has the rest.`;
+      limit < MAX_EVENTS
+        ? action("Show older", () => (limit = Math.min(2 * limit, MAX_EVENTS)))
+        : `These are the newest ${count(MAX_EVENTS)}. The API has the rest.`;
     return [
       table(columns, events.slice(0, limit).map(row)),
       events.length > limit && h("div.footer", null, more),
     ];
   });
-  const filters = choice("Kind of event", Object.keys(FILTERS), filter, (name) => {
-    [filter, limit] = [name, step];
+  const filters = toggleGroup("Kind of event", Object.keys(FILTERS), filter, (name) => {
+    filter = name;
+    limit = step;
     refreshAll();
   });
   const title = room ? "Audit trail" : "Events";
@@ -119,5 +128,5 @@ export function trail(client, signal, room = null) {
 
 export const auditPage = (client, signal) => [
   heading("Audit", "What this tenant's rooms did, and what they were denied."),
-  trail(client, signal),
+  auditTrail(client, signal),
 ];

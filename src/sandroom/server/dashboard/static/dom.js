@@ -1,10 +1,10 @@
 // Builds the page. A string only ever becomes a text node or an attribute's value, never markup.
 
 // These would hide or reorder what is around them, as in a name that seems to end in ".txt".
-const UNSEEN = /(?![\n\t])[\p{Cc}\p{Bidi_Control}\p{Surrogate}]/gu;
-const spelt = (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`;
+const INVISIBLE = /(?![\n\t])[\p{Cc}\p{Bidi_Control}\p{Surrogate}]/gu;
+const escaped = (character) => `\\u${character.codePointAt(0).toString(16).padStart(4, "0")}`;
 
-export const visible = (text) => `${text}`.replace(UNSEEN, spelt);
+export const escapeInvisible = (text) => `${text}`.replace(INVISIBLE, escaped);
 
 const isAbsent = (value) => value === null || value === undefined || value === false;
 
@@ -12,7 +12,7 @@ export const nodesOf = (children) =>
   [children]
     .flat(Infinity)
     .filter((child) => !isAbsent(child) && child !== "")
-    .map((child) => (child instanceof Node ? child : new Text(visible(child))));
+    .map((child) => (child instanceof Node ? child : new Text(escapeInvisible(child))));
 
 function fill(element, classes, attributes, children) {
   element.classList.add(...classes);

@@ -1,18 +1,21 @@
 // A room's files. One is shown only as text, and saved only as bytes of no type.
-import { h, show, visible } from "./dom.js";
-import { count, moment, size } from "./format.js";
-import { action, complain, empty, problem, table } from "./parts.js";
+import { h, show, escapeInvisible } from "./dom.js";
+import { count, timestamp, size } from "./format.js";
+import { action, showError, empty, errorBox, table } from "./components.js";
 
-const [MAX_LISTED, MAX_SHOWN, MAX_TRANSFER] = [1000, 64 << 10, 512 << 20];
-const inside = (folder, name) => `${folder.replace(/\/$/, "")}/${name}`;
+const MAX_LISTED = 1000;
+const MAX_SHOWN = 64 << 10;
+const MAX_TRANSFER = 512 << 20;
+const joinPath = (folder, name) => `${folder.replace(/\/$/, "")}/${name}`;
 
 export function filesPanel(client, signal, id) {
-  const [crumbs, body] = [h("div.crumbs.mono"), h("div.listing", { tabindex: -1 })];
+  const crumbs = h("div.crumbs.mono");
+  const body = h("div.listing", { tabindex: -1 });
   const picker = h("input", {
     type: "file",
     multiple: true,
     hidden: true,
-    onchange: () => upload().catch(complain),
+    onchange: () => upload().catch(showError),
   });
   const tools = h(
     "div.toolbar",
@@ -27,16 +30,19 @@ export function filesPanel(client, signal, id) {
     ),
   );
   const call = (method, params) => client.call(method, { ...params, room: id }, { signal });
-  let [shown, folder, turn] = ["/workspace", "/workspace", 0];
+  let shown = "/workspace"; // a file or a folder
+  let folder = "/workspace"; // where uploads go
+  let latestRequest = 0;
 
   async function upload() {
-    const [files, target] = [[...picker.files], folder];
+    const files = [...picker.files];
+    const target = folder;
     picker.value = "";
     const room = await client.room(id);
     for (const file of files) {
       if (file.size > MAX_TRANSFER)
         throw new Error(`${file.name} is larger than ${size(MAX_TRANSFER)}.`);
-      await room.writeFile(inside(target, file.name), await file.arrayBuffer());
+      await room.writeFile(joinPath(target, file.name), await file.arrayBuffer());
     }
     await visit(target);
   }
@@ -48,15 +54,15 @@ export function filesPanel(client, signal, id) {
       throw error;
     });
     const href = URL.createObjectURL(new Blob([bytes], { type: "application/octet-stream" }));
-    h("a", { href, download: visible(path.split("/").pop()) }).click();
+    h("a", { href, download: escapeInvisible(path.split("/").pop()) }).click();
     setTimeout(() => URL.revokeObjectURL(href), 1000);
   }
 
   const link = (label, path) =>
     h("button.link", { onclick: () => visit(path).then(() => body.focus()) }, label);
-  const saver = (path) =>
+  const downloadButton = (path) =>
     action("Download", () => download(path), {
-      "aria-label": `Download ${visible(path.split("/").pop())}`,
+      "aria-label": `Download ${escapeInvisible(path.split("/").pop())}`,
     });
 
   async function listing(path) {
@@ -65,12 +71,12 @@ export function filesPanel(client, signal, id) {
     const row = ({ name, type, target, ...file }) => [
       name,
       [
-        link(type === "directory" ? `${name}/` : name, inside(path, name)),
+        link(type === "directory" ? `${name}/` : name, joinPath(path, name)),
         target && h("span.quiet", null, ` → ${target}`),
       ],
       type === "file" && size(file.size),
-      moment(file.modified),
-      type === "file" && saver(inside(path, name)),
+      timestamp(file.modified),
+      type === "file" && downloadButton(joinPath(path, name)),
     ];
     const foldersFirst = items.toSorted(
       (a, b) => (b.type === "directory") - (a.type === "directory"),
@@ -97,13 +103,16 @@ export function filesPanel(client, signal, id) {
         ? `Only the first ${size(MAX_SHOWN)} are shown.`
         : size(bytes.length);
     if (!bytes.length) return empty("This file is empty.");
-    if (bytes.includes(0)) return empty("This file is not text.", saver(path));
-    return [h("pre", null, text), h("div.footer", null, h("span.quiet", null, note), saver(path))];
+    if (bytes.includes(0)) return empty("This file is not text.", downloadButton(path));
+    return [
+      h("pre", null, text),
+      h("div.footer", null, h("span.quiet", null, note), downloadButton(path)),
+    ];
   }
 
-  // A symlink may lead to either, so the server is asked which it is.
+  // Shows a folder or a file. A symlink may lead to either, so it is first tried as a folder.
   async function visit(path) {
-    const mine = ++turn;
+    const request = ++latestRequest;
     let parent = path;
     const content = await listing(path)
       .catch((error) => {
@@ -111,9 +120,11 @@ export function filesPanel(client, signal, id) {
         if (error.code !== "not_a_directory") throw error;
         return preview(path);
       })
-      .catch(problem);
-    if (mine !== turn) return;
-    [shown, folder, tools.hidden] = [path, parent, false];
+      .catch(errorBox);
+    if (request !== latestRequest) return;
+    shown = path;
+    folder = parent;
+    tools.hidden = false;
     const names = path.split("/").filter(Boolean);
     show(
       crumbs,
@@ -140,7 +151,7 @@ export function filesPanel(client, signal, id) {
         ),
       );
     } catch (error) {
-      show(body, problem(error));
+      show(body, errorBox(error));
     }
   }
 

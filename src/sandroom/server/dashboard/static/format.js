@@ -21,17 +21,15 @@ export function duration(seconds) {
 }
 
 function roughly(seconds) {
-  const [name, length] = UNITS.find(([, length]) => seconds >= 2 * length && length >= 1) ?? [
-    "s",
-    1,
-  ];
+  const fitsTwice = ([, length]) => seconds >= 2 * length && length >= 1;
+  const [name, length] = UNITS.find(fitsTwice) ?? ["s", 1];
   return `${Math.max(Math.floor(seconds / length), 0)} ${name}`;
 }
 
 export const ago = (time) => `${roughly(now() - time)} ago`;
 export const until = (time) => (time === null ? "never" : `in ${roughly(time - now())}`);
 
-export function moment(time) {
+export function timestamp(time) {
   const date = new Date(time * 1000);
   if (!date.toJSON()) return "unknown"; // a room sets its files' times
   const isToday = date.toDateString() === new Date().toDateString();

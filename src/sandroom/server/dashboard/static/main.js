@@ -1,7 +1,7 @@
 // Signs in, and shows the page that the URL's fragment names.
 import { auditPage } from "./audit.js";
 import { h, nodesOf, show } from "./dom.js";
-import { empty, field, problem } from "./parts.js";
+import { empty, field, errorBox } from "./components.js";
 import { roomPage } from "./room.js";
 import { roomsPage } from "./rooms.js";
 import { connect } from "./sandroom/client/index.js";
@@ -20,22 +20,23 @@ const STATUSES = { connected: "Live", reconnecting: "Reconnecting…", disconnec
 const $ = (selector) => document.querySelector(selector);
 
 let client = null;
-let page = null; // { name, leaving, showTab }
+let page = null; // { name, lifetime, showTab }; `lifetime` is aborted when the page is left
 
 function replacePage(name, title, build) {
-  page?.leaving.abort();
-  page = { name, leaving: new AbortController() };
+  page?.lifetime.abort();
+  page = { name, lifetime: new AbortController() };
   document.title = `${title} · Sandroom`;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   $("#alerts").replaceChildren();
   $("nav").hidden = $("#account").hidden = !client;
-  $("main").replaceChildren(...nodesOf(build(page.leaving.signal)));
+  $("main").replaceChildren(...nodesOf(build(page.lifetime.signal)));
 }
 
 function route() {
   if (!client) return;
   const [, section = "rooms", id, tab] = location.hash.split("/");
-  const [name, isFirst] = [`${section}/${id}`, !page];
+  const name = `${section}/${id}`;
+  const isFirst = !page;
   if (name === page?.name) return page.showTab?.(tab);
   let title = "Not found";
   for (const link of $("nav").children) {
@@ -47,7 +48,8 @@ function route() {
       return PAGES.get(section)?.(client, signal) ?? empty("There is no such page.");
     }
     const { content, showTab } = roomPage(client, signal, id);
-    (page.showTab = showTab)(tab);
+    page.showTab = showTab;
+    showTab(tab);
     return content;
   });
   if (!isFirst) $("main").focus({ preventScroll: true });
@@ -59,7 +61,8 @@ function onStatus(status) {
 }
 
 async function signIn(token) {
-  const connected = (client = await connect(location.origin, token, { onStatus }));
+  const connected = await connect(location.origin, token, { onStatus });
+  client = connected;
   const call = client.call.bind(client);
   client.call = (...request) =>
     call(...request).catch((error) => {
@@ -71,16 +74,16 @@ async function signIn(token) {
 }
 
 function signOut(reason) {
-  const leaving = client;
+  const previous = client;
   client = null;
   sessionStorage.removeItem(TOKEN);
   showSignIn(reason); // first, so that a shell is hung up
-  leaving.close();
+  previous.close();
 }
 
 // The server's hint is for programs, which send a header.
 const explain = (error) =>
-  problem(error.code === "unauthorized" ? { message: error.message } : error);
+  errorBox(error.code === "unauthorized" ? { message: error.message } : error);
 
 function showSignIn(reason) {
   const token = h("input", {
@@ -89,10 +92,8 @@ function showSignIn(reason) {
     autocomplete: "off",
     placeholder: "sr_…",
   });
-  const [failure, button] = [
-    h("div", null, reason && explain(reason)),
-    h("button.primary", null, "Sign in"),
-  ];
+  const failure = h("div", null, reason && explain(reason));
+  const button = h("button.primary", null, "Sign in");
   async function onsubmit(event) {
     event.preventDefault();
     if (button.ariaBusy) return;
@@ -121,13 +122,13 @@ function showSignIn(reason) {
 
 $("#sign-out").onclick = () => signOut();
 addEventListener("hashchange", route);
-addEventListener("pagehide", () => page?.leaving.abort());
+addEventListener("pagehide", () => page?.lifetime.abort());
 addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
-const kept = sessionStorage.getItem(TOKEN);
-if (!kept) showSignIn();
+const storedToken = sessionStorage.getItem(TOKEN);
+if (!storedToken) showSignIn();
 else {
-  signIn(kept).catch((error) => {
+  signIn(storedToken).catch((error) => {
     if (error.code === "unauthorized") sessionStorage.removeItem(TOKEN);
     showSignIn(error);
   });

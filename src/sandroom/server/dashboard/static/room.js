@@ -1,5 +1,5 @@
 // One room. Nothing here wakes it, until a shell is started or its files are asked for.
-import { trail } from "./audit.js";
+import { auditTrail } from "./audit.js";
 import { h, show } from "./dom.js";
 import { filesPanel } from "./files.js";
 import { ago, clip, count, duration, size, until } from "./format.js";
@@ -7,15 +7,15 @@ import {
   action,
   card,
   empty,
-  facts,
+  definitionList,
   heading,
-  live,
-  problem,
+  autoRefresh,
+  errorBox,
   roomLink,
   stateOf,
-  tell,
-} from "./parts.js";
-import { askToClose, doorsOf, nameOf, SOURCES } from "./rooms.js";
+  showNotice,
+} from "./components.js";
+import { confirmClose, doorsOf, nameOf, runsProcesses, SOURCES } from "./rooms.js";
 import { terminalPanel } from "./terminal.js";
 
 const TABS = { terminal: "Terminal", files: "Files" };
@@ -34,14 +34,14 @@ function limitsCard({ enforced }, usage) {
     "Limits",
     gauge("Peak memory", usage.peak_memory, enforced.memory),
     gauge("Disk", usage.disk_bytes, enforced.disk),
-    facts([
+    definitionList([
       [
         "CPUs",
         [limit("cpus", count), h("span.quiet", null, ` · ${duration(usage.cpu_seconds)} used`)],
       ],
-      enforced.wall === "isolate"
-        ? ["Gas", limit("gas", count)]
-        : ["Processes", limit("processes", count)],
+      runsProcesses(enforced)
+        ? ["Processes", limit("processes", count)]
+        : ["Gas", limit("gas", count)],
       ["Timeout", limit("timeout", duration)],
       ["Output", limit("output", size)],
       ["Sleeps when idle for", limit("idle", duration)],
@@ -72,7 +72,10 @@ function detailsCard({ doors, labels }) {
   const pairs = [...sources, ...Object.entries(labels).filter(([name]) => name !== "name")];
   return (
     pairs.length > 0 &&
-    card("Details", facts(pairs.slice(0, 50).map((pair) => pair.map((text) => clip(text, 200)))))
+    card(
+      "Details",
+      definitionList(pairs.slice(0, 50).map((pair) => pair.map((text) => clip(text, 200)))),
+    )
   );
 }
 
@@ -86,18 +89,19 @@ function title(client, room) {
   if (room.state === "closed") return heading(nameOf(room), about);
   async function takeSnapshot() {
     const { id } = await client.call("take_snapshot", { room: room.id });
-    tell("Saved as ", h("a.mono", { href: "#/snapshots" }, id));
+    showNotice("Saved as ", h("a.mono", { href: "#/snapshots" }, id));
   }
   return heading(
     nameOf(room),
     [about, h("span", null, `closes ${until(room.expires)}`)],
     action("Snapshot", takeSnapshot),
-    action("Close", () => askToClose(client, room, () => (location.hash = "#/rooms"))),
+    action("Close", () => confirmClose(client, room, () => (location.hash = "#/rooms"))),
   );
 }
 
 export function roomPage(client, signal, id) {
-  const [top, side] = [h("div"), h("aside")];
+  const top = h("div");
+  const side = h("aside");
   const panels = {
     terminal: terminalPanel(client, signal, id),
     files: filesPanel(client, signal, id),
@@ -113,7 +117,7 @@ export function roomPage(client, signal, id) {
     Object.values(panels).map(({ element }) => element),
   );
 
-  live(top, signal, async () => {
+  autoRefresh(top, signal, async () => {
     let room, usage;
     try {
       [room, usage] = await Promise.all(
@@ -123,7 +127,7 @@ export function roomPage(client, signal, id) {
       if (!["room_closed", "room_lost", "not_found"].includes(error.code)) throw error;
       work.hidden = true;
       show(side);
-      return [heading(id), problem(error)];
+      return [heading(id), errorBox(error)];
     }
     work.hidden = room.state === "closed";
     show(
@@ -143,6 +147,11 @@ export function roomPage(client, signal, id) {
     if (chosen === "files") panels.files.open();
   }
 
-  const columns = h("div.room", null, h("div", null, work, gone, trail(client, signal, id)), side);
+  const columns = h(
+    "div.room",
+    null,
+    h("div", null, work, gone, auditTrail(client, signal, id)),
+    side,
+  );
   return { content: [top, columns], showTab };
 }

@@ -3,18 +3,18 @@ import { h } from "./dom.js";
 import { ago, clip, plural, size, until } from "./format.js";
 import {
   action,
-  all,
-  ask,
+  collect,
+  openDialog,
   confirmRemoval,
   empty,
   field,
   heading,
-  live,
+  autoRefresh,
   roomLink,
   select,
   stateOf,
   table,
-} from "./parts.js";
+} from "./components.js";
 
 const DEFAULT_WALL = "default";
 const MAX_CHIPS = 5;
@@ -33,7 +33,10 @@ const DOOR_NAMES = new Map([
 export const nameOf = ({ id, labels }) =>
   clip(labels.name || (labels.kind === "database" && labels.engine) || id, 80);
 
-// [its kind, what it leads to], for each open door.
+// A wall that counts gas runs its code in WebAssembly, and has no processes.
+export const runsProcesses = (enforced) => !("gas" in enforced.mechanisms);
+
+// Lists each open door as [its kind, what it leads to].
 export const doorsOf = ({ doors }) =>
   Object.entries(doors)
     .filter(([kind]) => !SOURCES.includes(kind))
@@ -46,7 +49,7 @@ export const doorsOf = ({ doors }) =>
         ]),
     );
 
-export const askToClose = (client, room, then) =>
+export const confirmClose = (client, room, then) =>
   confirmRemoval(
     `Close ${nameOf(room)}?`,
     "Its processes end and its files are lost. Its snapshots stay.",
@@ -57,7 +60,7 @@ export const askToClose = (client, room, then) =>
     },
   );
 
-async function askForRoom(client) {
+async function openRoomDialog(client) {
   const { walls, limits } = await (await fetch("/api")).json();
   const { memory, cpus, lifetime } = limits.room_defaults;
   const input = (name, placeholder) =>
@@ -102,7 +105,7 @@ async function askForRoom(client) {
     });
     location.hash = roomLink(id);
   }
-  ask({ title: "New room", body, verb: "Create", submit });
+  openDialog({ title: "New room", body, verb: "Create", submit });
 }
 
 function chips(room) {
@@ -138,7 +141,7 @@ export function roomsPage(client, signal) {
     limitsOf(room.enforced),
     chips(room),
     [ago(room.created), h("small.quiet", null, `closes ${until(room.expires)}`)],
-    action("Close", () => askToClose(client, room), { "aria-label": `Close ${nameOf(room)}` }),
+    action("Close", () => confirmClose(client, room), { "aria-label": `Close ${nameOf(room)}` }),
   ];
   const columns = [
     ["Room"],
@@ -149,12 +152,12 @@ export function roomsPage(client, signal) {
     ["Started", "tight"],
     ["", "end"],
   ];
-  const list = live(h("section.card.flush"), signal, async () => {
-    const rooms = await all(client.list("list_rooms", {}, { signal }));
+  const list = autoRefresh(h("section.card.flush"), signal, async () => {
+    const rooms = await collect(client.list("list_rooms", {}, { signal }));
     if (!rooms.length)
       return empty("No rooms are open.", "Rooms that this tenant starts appear here as they open.");
     return table(columns, rooms.reverse().map(row));
   });
-  const create = action("New room", () => askForRoom(client), { class: "primary" });
+  const create = action("New room", () => openRoomDialog(client), { class: "primary" });
   return [heading("Rooms", "What is open now. Looking at a room does not wake it.", create), list];
 }

@@ -3,24 +3,24 @@ import { h } from "./dom.js";
 import { ago, size, until } from "./format.js";
 import {
   action,
-  all,
-  ask,
+  collect,
+  openDialog,
   confirmRemoval,
   empty,
   field,
   heading,
-  live,
+  autoRefresh,
   roomLink,
   select,
   stateOf,
   table,
-} from "./parts.js";
+} from "./components.js";
 
 const limit = (bytes) => (bytes === null ? "no limit" : size(bytes));
 
 export function databasesPage(client, signal) {
-  const askForDatabase = () =>
-    ask({
+  const openDatabaseDialog = () =>
+    openDialog({
       title: "New database",
       body: field(
         "Engine",
@@ -30,7 +30,7 @@ export function databasesPage(client, signal) {
       verb: "Create",
       submit: (fields) => client.call("create_database", fields),
     });
-  const askToClose = (id) =>
+  const confirmClose = (id) =>
     confirmRemoval(`Close ${id}?`, "Its data is lost.", "Close database", () =>
       client.call("close_database", { database: id }),
     );
@@ -41,16 +41,16 @@ export function databasesPage(client, signal) {
     stateOf(state),
     limit(enforced.memory),
     limit(enforced.disk),
-    action("Close", () => askToClose(id), { "aria-label": `Close ${id}` }),
+    action("Close", () => confirmClose(id), { "aria-label": `Close ${id}` }),
   ];
   const columns = [["Database"], ["Engine"], ["State"], ["Memory"], ["Disk"], ["", "end"]];
-  const list = live(h("section.card.flush"), signal, async () => {
-    const databases = await all(client.list("list_databases", {}, { signal }));
+  const list = autoRefresh(h("section.card.flush"), signal, async () => {
+    const databases = await collect(client.list("list_databases", {}, { signal }));
     return databases.length
       ? table(columns, databases.reverse().map(row))
       : empty("No databases are open.");
   });
-  const create = action("New database", askForDatabase, { class: "primary" });
+  const create = action("New database", openDatabaseDialog, { class: "primary" });
   return [heading("Databases", "Each is disposable, and runs in a room of its own.", create), list];
 }
 
@@ -58,7 +58,7 @@ export function snapshotsPage(client, signal) {
   async function restore(snapshot) {
     location.hash = roomLink((await client.call("create_room", { snapshot })).id);
   }
-  const askToRemove = (snapshot) =>
+  const confirmRemove = (snapshot) =>
     confirmRemoval(
       `Remove ${snapshot}?`,
       "Rooms that started from it go on.",
@@ -76,7 +76,7 @@ export function snapshotsPage(client, signal) {
       "div.actions",
       null,
       action("Start a room", () => restore(id)),
-      action("Remove", () => askToRemove(id), { "aria-label": `Remove ${id}` }),
+      action("Remove", () => confirmRemove(id), { "aria-label": `Remove ${id}` }),
     ),
   ];
   const columns = [
@@ -87,8 +87,8 @@ export function snapshotsPage(client, signal) {
     ["Taken"],
     ["", "end"],
   ];
-  const list = live(h("section.card.flush"), signal, async () => {
-    const snapshots = await all(client.list("list_snapshots", {}, { signal }));
+  const list = autoRefresh(h("section.card.flush"), signal, async () => {
+    const snapshots = await collect(client.list("list_snapshots", {}, { signal }));
     if (!snapshots.length) return empty("There are no snapshots.", "Take one from a room's page.");
     return table(columns, snapshots.reverse().map(row));
   });

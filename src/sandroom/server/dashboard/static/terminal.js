@@ -1,6 +1,7 @@
 // A shell in a room. It starts when it is asked for, and is hung up when the page is left.
 import { h, show } from "./dom.js";
-import { action, complain, empty } from "./parts.js";
+import { action, showError, empty } from "./components.js";
+import { runsProcesses } from "./rooms.js";
 
 const SIGHUP = 1;
 const HYPERLINK = 8; // the operating system command with which output could offer a link
@@ -37,10 +38,14 @@ customElements.define("adopted-style", AdoptedStyle);
 async function openTerminal(screen) {
   const { FitAddon, Terminal } = await import("./xterm/xterm.js");
   const fontFamily = getComputedStyle(screen).fontFamily;
-  const [terminal, fitter] = [
-    new Terminal({ theme: THEME, fontFamily, fontSize: 13, lineHeight: 1.15, scrollback: 5000 }),
-    new FitAddon(),
-  ];
+  const terminal = new Terminal({
+    theme: THEME,
+    fontFamily,
+    fontSize: 13,
+    lineHeight: 1.15,
+    scrollback: 5000,
+  });
+  const fitter = new FitAddon();
   terminal.loadAddon(fitter);
   terminal.parser.registerOscHandler(HYPERLINK, () => true);
   terminal.attachCustomKeyEventHandler(({ key, shiftKey }) => !(key === "Tab" && shiftKey));
@@ -55,14 +60,16 @@ async function openTerminal(screen) {
   return { terminal, close };
 }
 
-// One write at a time, so that keys keep their order. Output can make the terminal type replies, and
+// One write at a time, so that keys keep their order. Output can make the terminal type replies,
 // so what waits for a process that is not reading is bounded.
-function typist(shell) {
-  let [waiting, isWriting] = ["", false];
+function orderedWriter(shell) {
+  let waiting = "";
+  let isWriting = false;
   return async (text) => {
     if (waiting.length < 1 << 20) waiting += text;
     if (isWriting) return;
-    for (isWriting = true; waiting;) {
+    isWriting = true;
+    while (waiting) {
       const keys = waiting;
       waiting = "";
       await shell.write(keys).catch(() => {}); // the reader tells why a shell has gone
@@ -72,17 +79,19 @@ function typist(shell) {
 }
 
 export function terminalPanel(client, signal, id) {
-  const [notice, screen] = [h("div.notice"), h("div.screen.mono", { hidden: true })];
+  const notice = h("div.notice");
+  const screen = h("div.screen.mono", { hidden: true });
   const footer = h("div.footer", { hidden: true });
   let opened = null;
 
-  async function converse(shell, terminal) {
+  async function runShell(shell, terminal) {
     const hangUp = () => shell.kill(SIGHUP).catch(() => {});
     const listeners = [
-      terminal.onData(typist(shell)),
+      terminal.onData(orderedWriter(shell)),
       terminal.onResize(({ rows, cols }) => shell.resize(rows, cols).catch(() => {})),
     ];
-    signal.aborted ? hangUp() : signal.addEventListener("abort", hangUp);
+    if (signal.aborted) hangUp();
+    else signal.addEventListener("abort", hangUp);
     try {
       for await (const [, bytes] of shell.output({ signal })) {
         await new Promise((resolve) => terminal.write(bytes, resolve));
@@ -104,7 +113,9 @@ export function terminalPanel(client, signal, id) {
       backpressure: true,
       env: { TERM: "xterm-256color" },
     });
-    [notice.hidden, screen.hidden, footer.hidden] = [true, false, false];
+    notice.hidden = true;
+    screen.hidden = false;
+    footer.hidden = false;
     show(
       footer,
       h(
@@ -114,17 +125,18 @@ export function terminalPanel(client, signal, id) {
       ),
     );
     opened?.close();
-    const { terminal } = (opened = await openTerminal(screen));
+    opened = await openTerminal(screen);
+    const { terminal } = opened;
     terminal.focus();
     shell.resize(terminal.rows, terminal.cols).catch(() => {});
-    converse(shell, terminal).then(
+    runShell(shell, terminal).then(
       (ending) => show(footer, h("span", null, ending), action("Start a shell", start)),
-      complain,
+      showError,
     );
   }
 
   function describe({ state, enforced }) {
-    if (enforced.wall === "isolate") {
+    if (!runsProcesses(enforced)) {
       return show(
         notice,
         empty("An isolate has no shell.", "It runs JavaScript, and no programs."),

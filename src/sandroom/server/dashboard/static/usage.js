@@ -1,7 +1,15 @@
 // What the tenant's rooms have used: a chart for each amount, stacked by wall, and the totals.
 import { h, svg } from "./dom.js";
 import { count, duration, now, size } from "./format.js";
-import { all, choice, empty, heading, live, refreshAll, table } from "./parts.js";
+import {
+  collect,
+  toggleGroup,
+  empty,
+  heading,
+  autoRefresh,
+  refreshAll,
+  table,
+} from "./components.js";
 
 const CLOCK = { hour: "2-digit", minute: "2-digit", hourCycle: "h23" };
 const RANGES = {
@@ -28,16 +36,18 @@ const sum = (rows, amountOf) => rows.reduce((total, row) => total + amountOf(row
 function chart([name, amountOf, format], periods, range) {
   const label = ({ time }) => new Date(time * 1000).toLocaleString([], range.style);
   const totals = periods.map(({ rows }) => sum(rows, amountOf));
-  const [peak, total] = [Math.max(...totals), format(sum(totals, Number))];
+  const peak = Math.max(...totals);
+  const total = format(sum(totals, Number));
   const bars = periods.map((period, index) => {
     let top = 100;
     const stack = period.rows.map((row) => {
       const height = peak && (100 * amountOf(row)) / peak;
+      top -= height;
       return svg("rect.wall", {
         "data-wall": row.wall,
         x: index + 0.12,
         width: 0.76,
-        y: (top -= height),
+        y: top,
         height,
       });
     });
@@ -111,17 +121,17 @@ export function usagePage(client, signal) {
   async function render() {
     const range = RANGES[chosen];
     const since = (Math.floor(now() / range.seconds) - range.bars + 1) * range.seconds;
-    const rows = await all(client.list("list_usage", { since, by: range.by }, { signal }));
+    const rows = await collect(client.list("list_usage", { since, by: range.by }, { signal }));
     return rows.length
       ? report(rows, range, since)
       : h("div.card", null, empty("Nothing was used in this time."));
   }
-  const ranges = choice("Range", Object.keys(RANGES), chosen, (name) => {
+  const ranges = toggleGroup("Range", Object.keys(RANGES), chosen, (name) => {
     chosen = name;
     refreshAll();
   });
   return [
     heading("Usage", "Measured from the host while rooms are awake. Days are in UTC.", ranges),
-    live(h("div.stack"), signal, render, 10),
+    autoRefresh(h("div.stack"), signal, render, 10),
   ];
 }

@@ -1,4 +1,4 @@
-// What the pages are made of.
+// The components that the pages share.
 import { h, show } from "./dom.js";
 
 const REFRESH_SECONDS = 2;
@@ -30,7 +30,7 @@ export const empty = (title, ...more) =>
 
 export const stateOf = (state) => h("span.state", { "data-state": state }, state);
 
-export const facts = (pairs) =>
+export const definitionList = (pairs) =>
   h(
     "dl.facts",
     null,
@@ -57,7 +57,7 @@ export function table(columns, rows) {
 }
 
 // A group of buttons, of which one is pressed.
-export function choice(label, names, chosen, choose) {
+export function toggleGroup(label, names, chosen, choose) {
   const press = (name) => {
     for (const each of buttons) each.ariaPressed = each.textContent === name;
     choose(name);
@@ -68,7 +68,7 @@ export function choice(label, names, chosen, choose) {
   return h("div.choice", { role: "group", "aria-label": label }, buttons);
 }
 
-export function problem(error) {
+export function errorBox(error) {
   const title = error.code === "forbidden" ? "This token may not do that." : "That did not work.";
   return h(
     "div.problem",
@@ -80,13 +80,14 @@ export function problem(error) {
 }
 
 // Keeps `place` showing what `render` gives, until the signal. A hidden tab asks for nothing.
-export function live(place, signal, render, seconds = REFRESH_SECONDS) {
-  let [timer, turn] = [null, 0];
+export function autoRefresh(place, signal, render, seconds = REFRESH_SECONDS) {
+  let timer = null;
+  let latestRequest = 0;
   async function refresh() {
-    const mine = ++turn;
+    const request = ++latestRequest;
     clearTimeout(timer);
-    const content = await render().catch(problem);
-    if (mine !== turn || signal.aborted) return;
+    const content = await render().catch(errorBox);
+    if (request !== latestRequest || signal.aborted) return;
     show(place, content);
     timer = setTimeout(() => document.hidden || refresh(), seconds * 1000);
   }
@@ -97,21 +98,22 @@ export function live(place, signal, render, seconds = REFRESH_SECONDS) {
   return place;
 }
 
-function raise(alert) {
+function showAlert(alert) {
   alert.append(h("button", { onclick: () => alert.remove() }, "Dismiss"));
   document.querySelector("#alerts").replaceChildren(alert);
 }
 
-export const tell = (...news) => raise(h("div.card", { role: "status" }, h("p", null, news)));
-// A call is aborted only when its page has been left.
-export const complain = (error) => error.name === "AbortError" || raise(problem(error));
+export const showNotice = (...news) =>
+  showAlert(h("div.card", { role: "status" }, h("p", null, news)));
+// An aborted call is not reported, since that happens only when its page has been left.
+export const showError = (error) => error.name === "AbortError" || showAlert(errorBox(error));
 
-// A button that does its work once at a time, and says so if it fails.
+// A button that ignores clicks while its work is running, and shows an error if that fails.
 export function action(label, work, attributes) {
   async function onclick({ currentTarget: button }) {
     if (button.ariaBusy) return;
     button.ariaBusy = true;
-    await (async () => work())().catch(complain);
+    await (async () => work())().catch(showError);
     button.ariaBusy = null;
     refreshAll();
   }
@@ -129,7 +131,7 @@ export const select = (name, options) =>
   );
 
 // A dialog that stays open, with the error, until `submit` succeeds with its fields.
-export function ask({ title, body, verb, isDestructive, submit }) {
+export function openDialog({ title, body, verb, isDestructive, submit }) {
   const failure = h("div");
   const confirm = h(isDestructive ? "button.danger" : "button.primary", null, verb);
   const cancel = h(
@@ -145,7 +147,8 @@ export function ask({ title, body, verb, isDestructive, submit }) {
       await submit(Object.fromEntries(new FormData(event.target)));
       dialog.close();
     } catch (error) {
-      dialog.open ? show(failure, problem(error)) : complain(error);
+      if (dialog.open) show(failure, errorBox(error));
+      else showError(error);
     }
     confirm.ariaBusy = null;
     refreshAll();
@@ -164,9 +167,9 @@ export function ask({ title, body, verb, isDestructive, submit }) {
 }
 
 export const confirmRemoval = (title, warning, verb, submit) =>
-  ask({ title, body: h("p", null, warning), verb, isDestructive: true, submit });
+  openDialog({ title, body: h("p", null, warning), verb, isDestructive: true, submit });
 
-export async function all(items) {
+export async function collect(items) {
   const found = [];
   for await (const item of items) found.push(item);
   return found;

@@ -20,18 +20,18 @@ const READERS = new Map([
   ["float", Number],
   ["bytes", fromBase64],
   ["json", readJson],
-  ["map", (pairs) => new Map(fromForm(pairs))],
-  ["struct", (fields) => Object.fromEntries(fromForm(Object.entries(fields)))],
+  ["map", (pairs) => new Map(decodeValue(pairs))],
+  ["struct", (fields) => Object.fromEntries(decodeValue(Object.entries(fields)))],
 ]);
 
-export function fromForm(value) {
-  if (Array.isArray(value)) return value.map(fromForm);
+export function decodeValue(value) {
+  if (Array.isArray(value)) return value.map(decodeValue);
   if (!isRecord(value)) return value;
   const [[type, inner]] = Object.entries(value);
   return READERS.has(type) ? READERS.get(type)(inner) : inner;
 }
 
-export function toForm(value, depth = 0) {
+export function encodeValue(value, depth = 0) {
   if (typeof value === "bigint") return { bigint: `${value}` };
   if (typeof value === "number") {
     const isPlain = Math.abs(value) <= Number.MAX_SAFE_INTEGER;
@@ -42,7 +42,7 @@ export function toForm(value, depth = 0) {
   if (value instanceof Date && value.toJSON()) return { timestamp: value.toJSON() };
   if (isRecord(value)) return { json: stringify(value) };
   if (Array.isArray(value) && depth < MAX_DEPTH) {
-    return Array.from(value, (item) => toForm(item, depth + 1));
+    return Array.from(value, (item) => encodeValue(item, depth + 1));
   }
   throw invalid(`A database cannot be sent ${show(value)}.`, "Use null for a missing value.");
 }
