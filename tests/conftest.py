@@ -108,7 +108,7 @@ def backend(request, backends, enforced, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def served(home):
+def served(home, guest_tools):
     """One `sandroom serve` for a module's tests, each of which makes tenants of its own."""
     from support.server import Served
 

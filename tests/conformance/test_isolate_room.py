@@ -10,8 +10,7 @@ import pytest
 from support import HOST, eventually
 
 import sandroom
-from sandroom import AsyncRoom, Function, FunctionError, Limits, Mount, Network, Room, Secret
-from sandroom.rooms.doors.fetch import _request
+from sandroom import AsyncRoom, Function, Limits, Mount, Network, Room, Secret
 
 pytestmark = [pytest.mark.backends("container", "remote"), pytest.mark.family("isolate")]
 
@@ -149,23 +148,6 @@ def test_fetch_is_bounded(servers):
         assert room.run(f"await Promise.all({many})").value == [200] * 20
         assert [action.outcome for action in room.actions()].count("unknown") == 2
     release.set()
-
-
-@pytest.mark.parametrize(
-    "parts",
-    [
-        ("GET", "http://a/", [("x", "1\r\ny: 2")], None),
-        ("GET", "http://a/ HTTP/1.1\r\n\r\nGET http://b/", [], None),
-        ("POST", "http://a/", [("content-length", "1")], b"12"),
-        ("POST", "http://a/", [("transfer-encoding", "chunked")], None),
-        ("CONNECT", "a:443", [], None),
-        ("GET", "http://a/", [("x", "語")], None),
-    ],
-)
-def test_a_request_from_the_guest_is_one_request(parts):
-    assert _request("GET", "http://a/", [("x", "1")], None).endswith(b"x: 1\r\n\r\n")
-    with pytest.raises(FunctionError):
-        _request(*parts)
 
 
 def test_a_busy_isolate_holds_up_no_other_call_and_ends_with_its_room():

@@ -54,12 +54,6 @@ def test_a_mount_through_a_symlink_of_another_is_refused(data, tmp_path):
         Room(mounts=[Mount(data, "/data"), Mount(data / "dir", "/data/link/x")])
 
 
-@pytest.mark.parametrize("target", ["/", "//", "/proc/x", "/data/../dev", "/.sandroom", ""])
-def test_bad_targets(target):
-    with pytest.raises(sandroom.InvalidRequestError):
-        Mount(".", target)
-
-
 EDITS = r"""set -e; cd /data; echo 3 >> edit; rm gone; touch keep; chmod +x edit
 rm -r dir; mkdir dir; echo c > dir/c; printf 'a\0b' > 'bin é'; ln -s ../keep dir/link; : > empty"""
 

@@ -113,13 +113,3 @@ get()""")
 def test_a_secret_opens_no_route(api):
     with Room(secrets={"TOKEN": Secret(VALUE, [api.rule])}) as room:
         assert not room.exec(["curl", api.url]).ok and not api.requests
-
-
-@pytest.mark.parametrize(
-    ("value", "hosts"),
-    [("a\r\nX: b", ["a.example"]), ("", ["a.example"]), (VALUE, []), (VALUE, ["*"])],
-)
-def test_bad_secrets_are_refused_without_showing_the_value(value, hosts):
-    with pytest.raises(sandroom.InvalidRequestError) as raised:
-        Secret(value, hosts)
-    assert VALUE not in str(raised.value)

@@ -4,14 +4,12 @@ import os
 import subprocess
 import sys
 import threading
-from types import SimpleNamespace
 
 import pytest
 from support import cli, eventually
 
 import sandroom
 from sandroom import Network, Room, Secret
-from sandroom.api.audit import Pace
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import rooms as ops
 from sandroom.sdk.transport.embedded import embedded
@@ -103,22 +101,6 @@ def test_nothing_leaves_when_it_cannot_be_recorded(servers):
         journal._fd = os.open("/dev/full", os.O_WRONLY)
         waiting.write("\n")
         assert "audit log" in waiting.wait().stdout and not server.requests
-
-
-def test_a_flood_is_slowed_after_its_burst(monkeypatch):
-    delays = []
-
-    async def sleep(seconds):
-        delays.append(round(seconds, 6))
-
-    async def flood(pace):
-        for _ in range(5):
-            await pace.wait()
-
-    monkeypatch.setattr("sandroom.api.audit.asyncio", SimpleNamespace(sleep=sleep))
-    monkeypatch.setattr("sandroom.api.audit.time", SimpleNamespace(monotonic=lambda: 100.0))
-    asyncio.run(flood(Pace(burst=3, a_second=2)))
-    assert delays == [0.5, 1]
 
 
 def test_tenants_and_scopes_are_kept_apart(room):

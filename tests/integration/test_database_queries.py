@@ -261,9 +261,3 @@ def test_async():
             await running
 
     asyncio.run(main())
-
-
-def test_sync_handles_have_every_async_method():
-    for name in ("Database", "Connection", "Transaction"):
-        ours, theirs = (dir(getattr(sandroom, prefix + name)) for prefix in ("", "Async"))
-        assert {n for n in {*ours} ^ {*theirs} if not n.startswith("_")} <= {"start", "engine"}

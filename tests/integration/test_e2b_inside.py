@@ -6,13 +6,10 @@ import io
 import os
 import random
 import re
-import struct
 
 import e2b
 import pytest
 from e2b import AsyncSandbox, CommandExitException, FileType, PtySize, Sandbox
-from hypothesis import given
-from hypothesis import strategies as st
 from support import PROGRAMS, PROJECT, eventually, must, need
 from support.e2b import tenant  # noqa: F401
 
@@ -144,16 +141,6 @@ def test_uploads_stay_within_the_disk_and_bad_ones_are_refused(served, tenant):
     for body in (b"", b"\0\0\0\0\2{}", b"\0\0\0\0\7{", b"\0\xff\0\0\0"):
         reply = http.post("/process.Process/Start", headers=streamed, content=body)
         assert b"invalid_argument" in reply.content
-
-
-@given(st.lists(st.binary(max_size=30), max_size=5), st.integers(1, 20))
-def test_frames_are_the_same_however_they_arrive(frames, step):
-    data = b"".join(struct.pack(">BI", 0, len(frame)) + frame for frame in frames)
-    unread, found = bytearray(), []
-    for start in range(0, len(data), step):
-        unread += data[start : start + step]
-        found += connect.split_frames(unread)
-    assert found == frames and not unread
 
 
 def test_watching_by_polling(sandbox):

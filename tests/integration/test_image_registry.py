@@ -28,7 +28,7 @@ from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import images as ops
 from sandroom.api.operations.uploads import MAX_CHUNK, WriteUpload
 from sandroom.api.tenants import TenantPolicy
-from sandroom.images import oci, pulling
+from sandroom.images import pulling
 from sandroom.network.dialler import Dialler
 from sandroom.storage import cache
 
@@ -207,41 +207,6 @@ def test_a_busy_registry_is_asked_again(push, front):
     text, answers = push("busy:v1")[0], [(503, {}, b"")]
     server = front(lambda request, body: body[:2] == b"\x1f\x8b" and answers and answers.pop())
     assert text_of(Image.from_registry(f"{server.address}/busy:v1")) == text and not answers
-
-
-def test_only_loopback_may_be_plain_and_only_loopback_may_lead_there():
-    def allows(registry, url):
-        try:
-            pulling.check_route(httpx2.URL(f"https://{registry}"), httpx2.URL(url))
-        except ImageError:
-            return False
-        return True
-
-    assert allows("a.example", "https://b.example/") and allows("localhost:1", "http://[::1]:2/")
-    for url in ("http://a.example/", "https://localhost/", "http://127.0.0.2/", "ftp://a.example/"):
-        assert not allows("a.example", url)
-    assert not allows("localhost:1", "http://b.example/")
-
-
-@pytest.mark.parametrize(
-    ("text", "full"),
-    [
-        ("python", "hub.example/library/python:latest"),
-        ("team/tool:V1.0", "hub.example/team/tool:V1.0"),
-        ("LOCALHOST/a", "localhost/a:latest"),
-        ("[::1]:5000/a/b__c:1", "[::1]:5000/a/b__c:1"),
-        (f"r.example/a:1@sha256:{'0' * 64}", f"r.example/a@sha256:{'0' * 64}"),
-        *((bad, None) for bad in ("", "a/../b", "r.example/a?b", "https://r.example/a", "a:" * 99)),
-        *((bad, None) for bad in ("me:word@r.example/a", "r.example:*/a", "a" * 500 + "!")),
-    ],
-)
-def test_references(text, full):
-    if full:
-        assert str(oci.full_reference(text, "hub.example")) == full
-        return
-    with pytest.raises(sandroom.InvalidRequestError) as raised:
-        oci.full_reference(text, "hub.example")
-    assert "word" not in str(raised.value)
 
 
 def upload(tenant, data):

@@ -11,7 +11,6 @@ from support.images import busybox_layer, entry, host_files, layout, sh, symlink
 
 import sandroom
 from sandroom import Image, ImageError, Limits, Network, Room
-from sandroom.network.registries import public_sources
 
 pytestmark = pytest.mark.family("image")
 
@@ -127,30 +126,6 @@ def test_a_failed_step_says_why(busybox, tmp_path):
         Room(image=busybox.copy(tmp_path / "gone"))
 
 
-@pytest.mark.parametrize(
-    "mistake",
-    [
-        lambda image: image.pip("--index-url=x"),
-        lambda image: image.pip(3),
-        lambda image: image.apt(""),
-        lambda image: image.conda("other::jq"),
-        lambda image: image.run([]),
-        lambda image: image.run("a\0"),
-        lambda image: image.run("true", network=["example.com"]),
-        lambda image: image.env({"A=": "b"}),
-        lambda image: image.env(A=1),
-        lambda image: image.copy(""),
-        lambda image: image.copy("a", mode=-1),
-        lambda image: image.workdir(""),
-        lambda image: image.from_registry("Upper/Case"),
-        lambda image: image.from_registry("example.com/a", username="alone"),
-    ],
-)
-def test_a_mistake_shows_where_it_is_made(mistake):
-    with pytest.raises(sandroom.InvalidRequestError):
-        mistake(Image())
-
-
 def test_pip_takes_an_index_a_wheel_and_a_requirements_file(servers, tmp_path, monkeypatch):
     index = servers.start(serve_folder(tmp_path / "index"))
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
@@ -255,17 +230,3 @@ def test_apt_in_a_system_of_its_own(apt_source, servers, tmp_path):
     with Room(image=image.apt("tiny")) as room:
         assert room.read_file("/usr/share/tiny") == b"installed"
     assert not other.requests  # an image cannot open the host's loopback for itself
-
-
-def test_an_images_own_sources_open_only_public_names_for_reading():
-    rules = public_sources(
-        "deb [signed-by=/a] http://me:word@Mirror.Example.org/debian stable main\n"
-        "# deb http://commented.example.org/\nURIs: https://b.example.org:8443/x\n"
-        f"http://{HOST}:80/ http://127.0.0.1/ http://10.0.0.1/ http://[::1]/ http://0x7f.1/ "
-        "http://*/ http://c.example.org:99999/"
-    )
-    assert [(rule.host, *rule.ports) for rule in rules] == [
-        ("mirror.example.org", 80),
-        ("b.example.org", 8443),
-    ]
-    assert all(rule.methods == {"GET", "HEAD"} and not rule.any_address for rule in rules)

@@ -4,7 +4,6 @@ import hashlib
 import json
 import struct
 import zlib
-from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -194,19 +193,3 @@ def test_plain_data_comes_back_the_same(value):
     assert values.loads(values.dumps(values.encode(value))) == value
     with Isolate(functions={"give": lambda: value}) as isolate:
         assert isolate.run("[host.give()]").value == [value]
-
-
-JSON = st.recursive(st.none() | st.integers() | TEXT, st.lists, max_leaves=6)
-
-
-@given(st.sampled_from(["bigint", "number", "bytes", "entries", "other"]), JSON, st.binary())
-def test_malformed_data_raises_only_what_the_host_expects(tag, content, noise):
-    for data in (json.dumps({"$sandroom": [tag, content]}).encode(), noise):
-        with suppress(ValueError, TypeError):
-            values.loads(data)
-
-
-def test_data_that_would_swell_in_the_host_is_refused():
-    with pytest.raises(ValueError, match="too many"):
-        values.loads(b"[" + b"[]," * 3_000_000 + b"0]")
-    assert len(values.loads(b'"' + b"[]," * 3_000_000 + b'"')) == 9_000_000

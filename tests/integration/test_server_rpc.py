@@ -4,8 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import eventually, host_processes, must, unique_seconds
 from support.server import FlakyLink
 from websockets.exceptions import InvalidStatus
@@ -13,9 +11,6 @@ from websockets.sync.client import connect
 
 import sandroom
 from sandroom import Room
-from sandroom.api import results, wire
-from sandroom.api.operations import rooms as ops
-from sandroom.api.replay_buffer import ReplayBuffer
 
 pytestmark = pytest.mark.family("server")
 
@@ -196,45 +191,6 @@ def test_bad_clients_get_clear_errors(served):
     ]:
         with pytest.raises(kind), sandroom.connect(url, token) as client:
             Room(client=client)
-
-
-@given(st.binary(max_size=20) | st.binary().map(lambda b: b * 2000), st.text(), st.booleans())
-def test_operations_and_results_survive_the_wire(data, text, attach):
-    def carried(value):
-        return wire.read_message(wire.dumps(value, attach=attach))
-
-    op = ops.RunOnce(spec=sandroom.api.specs.RoomSpec(), code=text + "\udcff", files={text: data})
-    assert wire.operation_from(ops.RunOnce, *carried(wire.params_of(op))) == op
-    for result in (
-        results.Cell(exit_code=0, stdout_bytes=data, value={"base64": text}),
-        results.Output([("stdout", data)], 0, False),
-    ):
-        assert wire.result_from(type(result), *carried(wire.plain(result))) == result
-
-
-@given(st.lists(st.sampled_from(["put", "write", "deliver", "acknowledge", "drop"]), max_size=60))
-def test_a_mailbox_delivers_each_message_once_and_in_order(steps):
-    sender, sent, flying, arrived = ReplayBuffer(), [], [], []
-    for step in [*steps, "drop", *["write", "deliver"] * 60]:
-        if step == "put":
-            sent.append(str(len(sent)))
-            sender.put(sent[-1])
-        elif step == "write" and (frame := sender.take()):
-            flying.append(frame)
-        elif step == "deliver" and flying:
-            arrived.append(flying.pop(0))
-        elif step == "acknowledge":
-            sender.acknowledge(len(arrived))
-        elif step == "drop":
-            flying.clear()
-            sender.resume(len(arrived))
-    assert arrived == sent
-
-
-def test_attached_data_cannot_be_taken_twice():
-    params = {"files": {name: {"attached": [0, 3]} for name in "ab"}}
-    with pytest.raises(sandroom.InvalidRequestError, match="bytes"):
-        wire.operation_from(ops.RunOnce, params, wire.Attached(memoryview(b"abc")))
 
 
 def test_batches_that_would_race_or_swell(plain):

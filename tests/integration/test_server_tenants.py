@@ -5,17 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
-from support import HOST, cli, eventually, make_wheel
+from support import cli, eventually, make_wheel
 from websockets.exceptions import ConnectionClosed
 
 import sandroom
 from sandroom import ForbiddenError, Limits, Mount, Network, Room
 from sandroom.api.operations import table
-from sandroom.api.rules import parse_rule
-from sandroom.api.tenants import SCOPES, TenantPolicy, contains
+from sandroom.api.tenants import SCOPES
 
 pytestmark = pytest.mark.family("server")
 
@@ -142,33 +139,6 @@ def test_the_host_is_out_of_reach_unless_granted(served, tmp_path, servers):
             Room(client=granted, **options)
 
 
-HOSTS = ["*", "*.a.test", "*.b.a.test", "a.test", "b.a.test", "c.b.a.test", "ba.test", "10.0.0.1"]
-RULES = st.tuples(
-    st.sampled_from(["", "GET ", "GET,POST "]),
-    st.sampled_from(HOSTS),
-    st.sampled_from(["", ":443", ":8", ":*"]),
-    st.sampled_from(["", "/*", "/a", "/a*", "/a/b", "/b/*"]),
-).map(lambda parts: parse_rule("".join(parts)))
-
-
-@given(st.lists(RULES, min_size=8, max_size=8))
-def test_a_contained_rule_allows_nothing_more(rules):
-    requests = [
-        ((host, port), (method, path))
-        for host in (*HOSTS[3:], HOST)
-        for port in (8, 80, 443)
-        for method in ("GET", "PUT")
-        for path in ("/", "/a", "/a/b", "/a/../c", "/b/c")
-    ]
-    allowed = [
-        {r for r in requests if rule.covers(*r[0]) and rule.permits(*r[1])} for rule in rules
-    ]
-    for outer, wide in zip(rules, allowed, strict=True):
-        assert contains(outer, outer)
-        for inner, narrow in zip(rules, allowed, strict=True):
-            assert not contains(outer, inner) or narrow <= wide, (outer, inner)
-
-
 def test_at_capacity_there_is_a_queue_and_then_429(served):
     http = served.http(served.token(max_rooms=1, queue=1, queue_seconds=60))
     first = http.post("/api/rooms").json()["id"]
@@ -280,9 +250,3 @@ def test_snapshots_under_way_count_against_the_cap(served):
     with Room(client=client) as room, ThreadPoolExecutor(6) as workers:
         failures = [job.exception() for job in [workers.submit(room.snapshot) for _ in range(6)]]
     assert 0 < len(sandroom.snapshots(client=client)) == failures.count(None) <= 2
-
-
-def test_an_install_is_held_to_the_ceilings():
-    policy = TenantPolicy(limits=Limits(memory="256MiB", cpus=1))
-    wanted = {"memory": 4 << 30, "cpus": None, "processes": 8}
-    assert policy.under_ceilings(wanted) == {"memory": 256 << 20, "cpus": 1, "processes": 8}

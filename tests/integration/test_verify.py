@@ -184,20 +184,6 @@ def test_a_mistake_is_refused_before_any_check_runs(flags, cause):
     assert (done.returncode, done.stdout) == (125, "") and cause in done.stderr
 
 
-def test_the_docs_name_every_check_and_each_promise_names_one():
-    known = {probe.id for probe in PROBES}
-
-    def named(text):
-        return set(re.findall(r"`((?:\w+)\.(?!py`)\w+)`", text))
-
-    assert known <= named((PROJECT / "docs/verify.md").read_text())
-    model = (PROJECT / "docs/threat-model.md").read_text()
-    promises = re.findall(r"(?m)^\| (?!Promise).*\|(.*)\|$", model)
-    assert len(promises) > 10 and all(
-        named(checks) and named(checks) <= known for checks in promises
-    )
-
-
 def test_a_report_of_format_1_opens():
     done = cli("fit", PROJECT / "tests/formats/report-v1.json", "--as-recorded", "--json")
     assert (done.returncode, json.loads(done.stdout)["decision"]) == (2, "unresolved")

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect
 from support.js import chromium
+from support.reports import SAMPLE, VERIFIED, check, wall
 
-from integration.test_verify_fit import SAMPLE, VERIFIED, check, wall
 from sandroom.verify import evidence
 from sandroom.verify.fit import decide
 from sandroom.verify.page import render, render_candidate

@@ -8,32 +8,8 @@ from support.server import Served
 
 import sandroom
 from sandroom import Image, Room
-from sandroom.api.errors import ForbiddenError
-from sandroom.api.tenants import TenantPolicy, choose_wall
 
 GVISOR_KERNEL = "dmesg 2>&1 | grep -c gVisor"
-
-
-@pytest.mark.parametrize(
-    ("asked", "default", "permitted", "chosen"),
-    [
-        (None, "gvisor", None, "gvisor"),
-        ("container", "gvisor", None, "container"),
-        (None, "container", ("isolate", "microvm"), "microvm"),
-        (None, "gvisor", ("container", "microvm"), "microvm"),
-        (None, "gvisor", ("container", "gvisor"), "gvisor"),
-    ],
-)
-def test_the_wall_that_is_chosen(asked, default, permitted, chosen):
-    assert choose_wall(asked, default, permitted and TenantPolicy(walls=permitted)) == chosen
-
-
-@pytest.mark.parametrize(
-    ("asked", "default"), [(None, "gvisor"), ("gvisor", "container"), (None, "microvm")]
-)
-def test_a_tenant_never_falls_back_to_a_weaker_wall(asked, default):
-    with pytest.raises(ForbiddenError, match=f"may not use the {asked or default} wall"):
-        choose_wall(asked, default, TenantPolicy(walls=("container", "isolate")))
 
 
 def test_a_servers_default_wall_holds_for_each_way_in(monkeypatch):

@@ -85,10 +85,12 @@ def _worker_group(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    first_cases = {}
-    items[:] = [item for item in items if _is_selected(item, first_cases)]
-    items.sort(key=_place_in_run)
+def pytest_collection_modifyitems(config, items):
+    first_cases, selected, deselected = {}, [], []
+    for item in items:
+        (selected if _is_selected(item, first_cases) else deselected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = sorted(selected, key=_place_in_run)
     for item in items:
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(_worker_group(item)))

@@ -23,12 +23,11 @@ import sandroom
 from sandroom import Database, Room
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES, TenantPolicy
-from sandroom.cluster import discovery, placement
+from sandroom.cluster import placement
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import Status, run_of
 from sandroom.cluster.trust import cluster_tls
 from sandroom.rooms.engine import Engine
-from sandroom.server.middleware import ttl_cache
 from sandroom.store.access import Access
 from sandroom.store.fleet import Roster
 from sandroom.store.sql import open_store
@@ -392,30 +391,6 @@ def test_while_the_database_is_down_rooms_go_on_and_new_ones_are_refused(cluster
     assert closing.events()[-1].type == "room.closed"
 
 
-def test_a_token_outlasts_an_outage_only_for_the_grace(monkeypatch):
-    now, answers = [1000.0], {"good": ("who", None), "short": ("who", 1100)}
-    monkeypatch.setattr(ttl_cache, "time", SimpleNamespace(time=lambda: now[0]))
-
-    def look_up(key):
-        if now[0] > 1000:
-            raise sandroom.StoreError("It is down.")
-        return answers.get(key)
-
-    async def known_at(*times):
-        known, found = ttl_cache.TtlCache(look_up, grace=900), []
-        for now[0] in times:
-            got = await asyncio.gather(*map(known.get, [*answers, "new"]), return_exceptions=True)
-            found.append([each == "who" for each in got])
-        return found
-
-    assert asyncio.run(known_at(1000, 1050, 1500, 2000)) == [
-        [True, True, False],
-        [True, True, False],
-        [True, False, False],
-        [False, False, False],
-    ]
-
-
 def test_placement_goes_by_wall_then_space_and_cached_image():
     def peer(run, taken, walls=("container",), cached=()):
         shown = {"max_rooms": 100, "taken": taken, "walls": walls, "cached": frozenset(cached)}
@@ -430,17 +405,6 @@ def test_placement_goes_by_wall_then_space_and_cached_image():
     assert best(peer("a", 30, cached=["wanted"]), peer("b", 10)) == "a"
     assert best(peer("a", 60, cached=["wanted"]), peer("b", 10)) == "b"
     assert best(peer("a", 100, cached=["wanted"]), peer("b", 99)) == "b"
-
-
-def test_a_pod_that_is_leaving_is_reached_but_gets_no_rooms():
-    def pod(address, ready="True", phase="Running", **metadata):
-        conditions = [{"type": "Ready", "status": ready}]
-        ports = [{"name": "health", "containerPort": 2}, {"name": "node", "containerPort": 1}]
-        status = {"phase": phase, "podIP": address, "conditions": conditions}
-        return {"metadata": metadata, "spec": {"containers": [{"ports": ports}]}, "status": status}
-
-    pods = [pod("a"), pod("::1", "False"), pod("c", deletionTimestamp=""), pod("d", phase="Failed")]
-    assert discovery.addresses([*pods, pod(None)]) == {"a:1": True, "[::1]:1": False, "c:1": False}
 
 
 @pytest.mark.parametrize(

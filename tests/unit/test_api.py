@@ -1,9 +1,6 @@
 """The shape of the public API and of the operation table."""
 
 import inspect
-import sys
-
-from support import run
 
 import sandroom
 from sandroom.api import errors, wire
@@ -49,11 +46,7 @@ def test_each_error_has_its_own_code():
     assert len({kind.code for kind in kinds}) == len(kinds)
 
 
-def test_sync_methods_keep_their_types(tmp_path):
-    (tmp_path / "use.py").write_text(
-        "from sandroom import Room\nroom = Room()\n"
-        "reveal_type(room.exec('a').stdout)\nreveal_type(room.spawn('a').wait().ok)\n"
-        "room.exec('a', timeot=1)\n"
-    )
-    printed = run(sys.executable, "-m", "mypy", "use.py", cwd=tmp_path).stdout
-    assert 'str"' in printed and 'bool"' in printed and "timeot" in printed, printed
+def test_sync_database_handles_have_every_async_method():
+    for name in ("Database", "Connection", "Transaction"):
+        ours, theirs = (dir(getattr(sandroom, prefix + name)) for prefix in ("", "Async"))
+        assert {n for n in {*ours} ^ {*theirs} if not n.startswith("_")} <= {"start", "engine"}

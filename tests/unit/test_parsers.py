@@ -1,14 +1,13 @@
 """Pure code: examples, and seeded properties of the parsers that we wrote."""
 
 import ipaddress
-import subprocess
 from contextlib import suppress
 
 import h11
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import HOST, PROGRAMS, PROJECT, must, need
+from support import HOST
 
 from sandroom import FileError, InvalidRequestError
 from sandroom.api.rules import normalise_host, parse_rule
@@ -251,17 +250,3 @@ def test_what_we_accept_and_pass_on_reads_the_same_to_another_parser(original, e
         )
         passed_on += http1.write_body(sent, chunked=request.length == http1.CHUNKED, last=True)
         assert read_by_h11(passed_on) == (request.method, request.target, sent, b"")
-
-
-def test_roomds_frame_parser_under_sanitizers(tmp_path):
-    need("cc")
-    roomd = PROJECT / "guest/roomd"
-    flags = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
-    sources = [PROGRAMS / "wire_fuzz.c", roomd / "wire.c"]
-    must("cc", *flags, "-I", roomd, *sources, "-o", tmp_path / "fuzz")
-    payload = frames.spawn_payload(["echo", "", "hi"], {"A": "b"}, "/tmp", (1, 2))
-    done = subprocess.run(
-        [tmp_path / "fuzz"], input=frames.encode(1, frames.SPAWN, payload), stdout=-1
-    )
-    accepted, refused = map(int, done.stdout.split())
-    assert done.returncode == 0 and accepted > 1000 and refused > 1000

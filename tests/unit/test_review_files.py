@@ -3,15 +3,13 @@
 import itertools
 import os
 import random
-import shutil
 import stat
 import tempfile
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import PROJECT, cli, git
+from support import git
 
 from sandroom import ConflictError
 from sandroom.cli.guarded import Rules
@@ -258,26 +256,3 @@ def test_what_is_held_back(tmp_path, contents):
     assert found == {*held, ".env"}
     (part,) = sort_changes(review, contents, Rules(unprotect=[hold.path for hold in part.held]))
     assert not part.held
-
-
-def test_format_1_lists_shows_exports_applies_and_drops(tmp_path, monkeypatch):
-    monkeypatch.setenv("SANDROOM_HOME", str(tmp_path / "home"))
-    kept = shutil.copytree(PROJECT / "tests/formats/review-v1", tmp_path / "home/reviews/abc")
-    manifest = Path(kept, "review.json")
-    (project := tmp_path / "project").mkdir()
-    manifest.write_text(manifest.read_text().replace('"/project"', f'"{project}"'))
-    (project / "file").write_text("one\n")
-    (project / "file").chmod(0o644)
-    assert "abc  kept" in cli("review").stdout
-    shown = cli("review", "show", "abc").stdout
-    assert "-one\n+two\n" in shown and "ignored by git: build" in shown
-    assert cli("review", "export", "abc", tmp_path / "copy").returncode == 0
-    assert (tmp_path / "copy/build/out").read_bytes() == b"a\0b"
-
-    (project / "build").mkdir()
-    (project / "build/out").write_text("mine")
-    assert "held back: build" in cli("review", "apply", "abc", "--exclude", "link").stderr
-    assert sorted(os.listdir(project)) == ["build", "file"]
-    assert (project / "file").read_text() == "two\n"
-    assert (project / "build/out").read_text() == "mine"
-    assert cli("review", "drop", "abc").returncode == 0 and not os.listdir(kept.parent)

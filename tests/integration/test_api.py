@@ -1,0 +1,15 @@
+"""The types that a user's type checker sees."""
+
+import sys
+
+from support import run
+
+
+def test_sync_methods_keep_their_types(tmp_path):
+    (tmp_path / "use.py").write_text(
+        "from sandroom import Room\nroom = Room()\n"
+        "reveal_type(room.exec('a').stdout)\nreveal_type(room.spawn('a').wait().ok)\n"
+        "room.exec('a', timeot=1)\n"
+    )
+    printed = run(sys.executable, "-m", "mypy", "use.py", cwd=tmp_path).stdout
+    assert 'str"' in printed and 'bool"' in printed and "timeot" in printed, printed
