@@ -17,7 +17,7 @@ import sandroom
 from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
 from sandroom.api.operations import rooms as ops
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 
 TREE = r"""
 mkdir -p d/empty private; echo one > d/a; ln d/a hard; ln -s d/a soft; ln -s /nowhere dangling

@@ -17,7 +17,7 @@ from sandroom.api.operations import databases as ops
 from sandroom.api.operations.rooms import CreateRoom
 from sandroom.api.specs import RoomSpec
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 
 pytestmark = pytest.mark.family("database")
 

@@ -19,7 +19,7 @@ from support.services import Postgres, Relay
 import sandroom
 from sandroom import Room, StoreError
 from sandroom.api.settings import Settings
-from sandroom.rooms.records import Records
+from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
@@ -243,7 +243,7 @@ def test_a_journal_may_follow_the_end_of_its_run(settings, run):
 
 def test_nodes_add_to_the_same_usage_and_keep_their_own_offsets(shared):
     def node(number):
-        records = Records(replace(shared, home=f"{shared.home}/{number}"))
+        records = RunStore(replace(shared, home=f"{shared.home}/{number}"))
         for _ in range(15):
             for tenant in sorted("abcd", reverse=number % 2):
                 records.journal.append(tenant, "", USAGE, ONE_ROOM)

@@ -21,8 +21,8 @@ from sandroom.rooms import engine
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
-from sandroom.rooms.records import Records
 from sandroom.rooms.room import LiveRoom
+from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
 from sandroom.storage import garbage
@@ -193,8 +193,8 @@ class Weaken:
         )
 
     def disposal_crash(self):
-        self.skip(Records, "_sweep")
-        self.in_holder("import sandroom.rooms.records as r; r.Records._sweep = lambda _: None")
+        self.skip(RunStore, "_sweep")
+        self.in_holder("import sandroom.rooms.run_store as r; r.RunStore._sweep = lambda _: None")
 
     def disposal_storage(self):
         self.patch.setattr(disposal, "_GRACE", 0.2)

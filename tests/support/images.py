@@ -20,7 +20,7 @@ import msgspec
 
 from sandroom.images.oci import this_architecture
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 from support import eventually, must, need, run
 
 OCI = "application/vnd.oci.image"

@@ -15,6 +15,7 @@ import pytest
 from e2b import Sandbox
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
+from sandroom.rooms.engine import Engine
 from support import cli, eventually, unused_port
 from support.server import Served, localhost_names
 from support.services import Postgres

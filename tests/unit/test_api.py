@@ -7,7 +7,7 @@ from sandroom.api import errors, wire
 from sandroom.api.operations.rooms import RunOnce
 from sandroom.api.operations.table import operations
 from sandroom.api.specs import RoomSpec
-from sandroom.service.registry import HANDLERS, handler_of
+from sandroom.service.handler import HANDLERS, handler_of
 
 
 def public(thing):

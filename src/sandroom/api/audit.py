@@ -51,7 +51,7 @@ class Audit:
     def hide(self, value: str) -> None:
         self.hidden = sorted({*self.hidden, value}, key=len, reverse=True)
 
-    def _redact(self, value: Any) -> Any:
+    def redact(self, value: Any) -> Any:
         if isinstance(value, str):
             for secret in self.hidden:
                 value = value.replace(secret, "[redacted]")
@@ -61,7 +61,7 @@ class Audit:
                 value = value[:_MAX_TEXT] + "…"
             return value if value.isascii() else value.encode(errors="backslashreplace").decode()
         if isinstance(value, list | tuple):
-            kept = [self._redact(item) for item in value[:_MAX_ITEMS]]
+            kept = [self.redact(item) for item in value[:_MAX_ITEMS]]
             left_out = len(value) - len(kept)
             return [*kept, f"… and {left_out} more"] if left_out else kept
         return value
@@ -76,7 +76,7 @@ class Audit:
             self._write(event, detail)
 
     def _write(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
-        clean = {key: self._redact(value) for key, value in detail.items() if value is not None}
+        clean = {key: self.redact(value) for key, value in detail.items() if value is not None}
         self._append(self._tenant, self._room, event, clean | ledger)
 
     def begin_action(self, event: str, kind: str, target: str, **detail: Any) -> Settle:

@@ -1,13 +1,18 @@
 """A room's memory, as a snapshot of format 1 holds it beside the files."""
 
-from typing import Annotated
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from sandroom.api.errors import SnapshotError
 from sandroom.api.images import Contents, Digest
 from sandroom.api.operations.contexts import ContextInfo
+from sandroom.api.specs import Mount, RoomSpec
 
 PartName = Annotated[str, Meta(pattern=r"^[a-z_]{1,32}(\.img)?\Z")]
+FIXED_LIMITS = ("memory", "cpus", "processes", "disk")  # a restored room cannot change these
 MAX_PARTS = 8
 
 
@@ -36,6 +41,17 @@ class Carried(Struct, frozen=True, kw_only=True):
     supplied: list[str]
 
 
+def cannot_restore(cause: str) -> SnapshotError:
+    return SnapshotError(
+        f"The snapshot's memory cannot be restored: {cause}.",
+        "Its files still can: pass files_only=True.",
+    )
+
+
+def describe_mounts(mounts: Sequence[Mount]) -> list[str]:
+    return [f"{mount.target}:{mount.mode}" for mount in mounts]
+
+
 class Shape(Struct, frozen=True, kw_only=True):
     """What was fixed when the room's kernel started."""
 
@@ -46,6 +62,22 @@ class Shape(Struct, frozen=True, kw_only=True):
     mounts: list[str]  # TARGET:MODE
     writable_usr: bool
     preload: tuple[str, ...]
+
+    def applied_to(self, spec: RoomSpec) -> RoomSpec:
+        """Gives the spec with the limits and modules that the saved room had."""
+        wanted = spec.limits.resolve()
+        changed: dict[str, Any] = {}
+        for name in FIXED_LIMITS:
+            if getattr(wanted, name) != getattr(self, name):
+                if getattr(spec.limits, name) is not None:
+                    raise cannot_restore(f"it had another limits.{name}")
+                changed[name] = getattr(self, name) or "unlimited"
+        if describe_mounts(spec.mounts) != self.mounts:
+            mounts = ", ".join(self.mounts) or "none"
+            raise cannot_restore(f"it needs the mounts that it had ({mounts})")
+        if spec.packages or spec.preload not in ((), self.preload):
+            raise cannot_restore("packages= and preload= cannot be added to it")
+        return replace(spec, limits=replace(spec.limits, **changed), preload=self.preload)
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):

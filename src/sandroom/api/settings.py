@@ -14,7 +14,7 @@ from sandroom.api.units import parse_size
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     home: str = ""
-    wall: Literal["container", "gvisor", "microvm"] = "container"
+    wall: str = ""  # checked by walls.catalog.default_wall
     offline: bool = False
     quiet: bool = False
     bwrap: str = ""

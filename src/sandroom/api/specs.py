@@ -195,7 +195,7 @@ def check_secret_name(name: str) -> None:
 
 
 class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    wall: str | None = None  # the snapshot's, or else "container"
+    wall: str | None = None  # the snapshot's, or else the default one
     image: str | None = None  # a stored one's name or id
     snapshot: str | None = None
     files_only: bool = False  # of the snapshot, without its memory

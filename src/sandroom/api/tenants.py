@@ -3,7 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
@@ -14,8 +14,6 @@ from sandroom.api.rules import HOST_LOOPBACK, Rule, parse_rule
 from sandroom.api.specs import Network
 from sandroom.api.units import parse_seconds
 
-WALLS = ("container", "isolate", "gvisor", "microvm")
-_LINUX_WALLS = ("container", "gvisor", "microvm")  # weakest first
 SCOPES = (
     *("rooms", "exec", "files", "doors", "snapshots", "images"),
     *("databases", "agents", "audit", "usage"),
@@ -26,7 +24,7 @@ SHARED_KERNEL = (
     "`sandroom tenant set NAME --wall gvisor`, and the server with SANDROOM_WALL=gvisor."
 )
 _NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,62}")
-_ASK = "Ask the operator, who can change that with `sandroom tenant set`."
+ASK_OPERATOR = "Ask the operator, who can change that with `sandroom tenant set`."
 _CEILINGS = Limits(
     memory="4GiB",
     cpus=4,
@@ -85,7 +83,7 @@ class TenantPolicy(
     queue: Count = 32  # requests that may wait for a room
     queue_seconds: Annotated[float, Meta(ge=0, le=3600)] = 5
     limits: Limits = Limits()  # ceilings
-    walls: tuple[str, ...] = WALLS
+    walls: tuple[str, ...] | None = None  # None is all
     allow: tuple[str, ...] = ("*",)
     registries: bool = True  # and packages=
     mounts: tuple[str, ...] = ()  # host paths, exactly; read-only or copy-on-write
@@ -94,8 +92,6 @@ class TenantPolicy(
 
     def __post_init__(self) -> None:
         Network(allow=self.allow)
-        for wall in set(self.walls) - set(WALLS):
-            raise InvalidRequestError(f"There is no wall {wall!r}.", suggestion(wall, WALLS))
         for path in (*self.mounts, *self.writable_mounts):
             if not path.startswith("/"):
                 raise InvalidRequestError(f"The mount {path!r} is not an absolute path.")
@@ -105,20 +101,20 @@ class TenantPolicy(
         stated = {name: value for name, value in asdict(self.limits).items() if value is not None}
         return replace(_CEILINGS, **stated)
 
-    def fit_limits(self, limits: Limits, quota: Quota, wall: str = "container") -> Limits:
+    def fit_limits(self, limits: Limits, quota: Quota, *, counts_gas: bool) -> Limits:
         """A default or "unlimited" comes down to its ceiling. A number above it is refused."""
         ceilings, lowered = self.ceilings, {}
         highest = ceilings.resolve()
         for name in Limits.__struct_fields__:
             most, wanted = getattr(highest, name), getattr(quota, name)
-            if name == "gas" and wall != "isolate":  # no other counts it
+            if name == "gas" and not counts_gas:
                 continue
             if most is not None and (wanted is None or wanted > most):
                 if name in quota.explicit:
                     raise ForbiddenError(
                         f"limits.{name} is above this tenant's ceiling of "
                         f"{getattr(ceilings, name)}.",
-                        _ASK,
+                        ASK_OPERATOR,
                     )
                 lowered[name] = most
         return replace(limits, **lowered)
@@ -133,13 +129,15 @@ class TenantPolicy(
         wanted = parse_seconds(name, stated)
         most = parse_seconds(name, getattr(self.ceilings, name))
         if most and wanted and wanted > most:
-            raise ForbiddenError(f"The {name} is above this tenant's ceiling of {most:g} s.", _ASK)
+            raise ForbiddenError(
+                f"The {name} is above this tenant's ceiling of {most:g} s.", ASK_OPERATOR
+            )
         return wanted or most or stated
 
     def check_rule(self, text: str) -> None:
         rule = parse_rule(text)
         if not (self.host_access or any(contains(parse_rule(r), rule) for r in self.allow)):
-            raise ForbiddenError(f"This tenant may not allow {text!r:.120}.", _ASK)
+            raise ForbiddenError(f"This tenant may not allow {text!r:.120}.", ASK_OPERATOR)
 
     def check_network(self, network: Network) -> None:
         for text in network.allow:
@@ -149,7 +147,7 @@ class TenantPolicy(
 
     def check_registries(self) -> None:
         if not self.registries:
-            raise ForbiddenError("This tenant may not use package registries.", _ASK)
+            raise ForbiddenError("This tenant may not use package registries.", ASK_OPERATOR)
 
     def check_host_path(self, path: str, *, writable: bool = False) -> None:
         granted = self.writable_mounts if writable else (*self.mounts, *self.writable_mounts)
@@ -162,25 +160,16 @@ class TenantPolicy(
 
     def check_count(self, noun: str, count: int) -> None:
         if count >= (most := getattr(self, f"max_{noun}s")):
-            raise ForbiddenError(f"This tenant has its {most} {noun}s.", f"Remove one. Or: {_ASK}")
+            raise ForbiddenError(
+                f"This tenant has its {most} {noun}s.", f"Remove one. Or: {ASK_OPERATOR}"
+            )
 
 
-def choose_wall(asked: str | None, default: str, policy: TenantPolicy | None) -> str:
-    """Decides the wall of every room. Where the tenant may not use the default wall, it gets the
-    first of its own that is stronger, and never a weaker one."""
-    if asked is not None and asked not in WALLS:
-        raise InvalidRequestError(f"There is no wall {asked!r}.", suggestion(asked, WALLS))
-    wall = asked or default
-    if not policy or wall in policy.walls:
-        return wall
-    if asked is None and default in _LINUX_WALLS:
-        stronger = _LINUX_WALLS[_LINUX_WALLS.index(default) :]
-        for permitted in policy.walls:
-            if permitted in stronger:
-                return permitted
-    raise ForbiddenError(
-        f"This tenant may not use the {wall} wall, only: {', '.join(policy.walls)}.", _ASK
-    )
+class Tenant(NamedTuple):
+    """Whom a room is made for."""
+
+    name: str
+    policy: TenantPolicy | None = None  # None for the host's own program, which may do anything
 
 
 class TokenInfo(Struct, frozen=True, kw_only=True):

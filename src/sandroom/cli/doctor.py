@@ -10,9 +10,9 @@ import click
 
 from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableError
 from sandroom.api.settings import Settings, printable
-from sandroom.api.tenants import WALLS
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.sdk.handles.room import Room
+from sandroom.walls.catalog import WALLS
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
 _NO_CGROUP = (

@@ -21,9 +21,9 @@ from sandroom.sdk.transport.link import call_now
 
 
 def _rooms_of_this_machine() -> list[dict[str, Any]]:
-    from sandroom.rooms.records import Records
+    from sandroom.rooms.run_store import RunStore
 
-    records = Records(Settings.from_environment())
+    records = RunStore(Settings.from_environment())
     try:
         created = records.read(lambda database: database.open_rooms())
     finally:
@@ -87,10 +87,10 @@ def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> l
     if default_client():
         op = ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
         return [row for row in call_now(None, op) if tenant in (None, row.tenant)]
-    from sandroom.rooms.records import Records
+    from sandroom.rooms.run_store import RunStore
     from sandroom.store.usage import report
 
-    records = Records(Settings.from_environment())
+    records = RunStore(Settings.from_environment())
     try:
         return records.read(lambda _: report(records.sql, tenant, since, until, by))
     finally:

@@ -20,6 +20,7 @@ from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table, when
 from sandroom.store.access import CACHE_SECONDS, Access
 from sandroom.store.sql import open_store
+from sandroom.walls.catalog import capabilities, permitted_walls
 
 
 def _access() -> Access:
@@ -137,7 +138,7 @@ def _ceiling_flags(command: F) -> F:
     help="Any host path, port and address: as good as your account.",
 )
 def set_policy(name: str, file: str | None, **flags: Any) -> None:
-    """Change a tenant's policy. What is not named stays. Open rooms keep their old terms."""
+    """Change a tenant's terms. What is not named stays. Open rooms keep their old terms."""
     stated = {key: value for key, value in flags.items() if value not in (None, ())}
     ceilings = {key: stated.pop(key) for key in Limits.__struct_fields__ if key in stated}
     if "walls" in stated:
@@ -150,10 +151,17 @@ def set_policy(name: str, file: str | None, **flags: Any) -> None:
     def change(before: TenantPolicy) -> TenantPolicy:
         base = from_file or before
         limits = Limits(**asdict(base.limits) | ceilings)
-        return checked("terms", asdict(base) | stated | {"limits": limits}, TenantPolicy)
+        changed = checked("terms", asdict(base) | stated | {"limits": limits}, TenantPolicy)
+        for wall in permitted_walls(changed):
+            capabilities(wall)  # raises for an unknown name
+        return changed
 
     _access().change_policy(tenant_name(name), change)
     time.sleep(CACHE_SECONDS)
+
+
+def _in_full(policy: TenantPolicy) -> dict[str, Any]:
+    return asdict(policy) | {"limits": policy.ceilings, "walls": permitted_walls(policy)}
 
 
 @tenant.command("ls")
@@ -162,14 +170,14 @@ def list_tenants(as_json: bool) -> None:
     """List tenants. With --json, all their terms."""
     found = _access().tenants()
     if as_json:
-        return print_json({name: asdict(t) | {"limits": t.ceilings} for name, t in found.items()})
+        return print_json({name: _in_full(policy) for name, policy in found.items()})
     rows = [
         (
             name,
             t.max_rooms,
             f"{t.rate:g}/s",
             t.ceilings.memory,
-            ",".join(t.walls),
+            ",".join(permitted_walls(t)),
             "host access" if t.host_access else " ".join(t.allow) or "none",
         )
         for name, t in found.items()

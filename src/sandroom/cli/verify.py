@@ -9,13 +9,13 @@ import click
 from sandroom.api.errors import host_file_error
 from sandroom.api.metering import RateCard
 from sandroom.api.settings import printable
-from sandroom.api.tenants import WALLS
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.linux.staging import atomic_write
 from sandroom.sdk.transport.client import connect
 from sandroom.verify import page, runner
 from sandroom.verify.report import Check, Report
 from sandroom.verify.subject import Goals
+from sandroom.walls.catalog import WALLS
 
 _COLOURS = {"verified": "green", "failed": "red", "unverified": "yellow"}
 
@@ -52,7 +52,7 @@ def _print_summary(report: Report) -> None:
     "--wall",
     "walls",
     multiple=True,
-    type=click.Choice(WALLS, case_sensitive=False),
+    type=click.Choice(list(WALLS), case_sensitive=False),
     help="By default, the policy's, or else all that work.",
 )
 @click.option("--policy", metavar="FILE", help="Check rooms as this policy makes them.")

@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.api.errors import SandroomError
 from sandroom.api.settings import Settings
-from sandroom.api.tenants import WALLS
 from sandroom.cluster import placement
 from sandroom.cluster.discovery import Given, Pods
 from sandroom.cluster.fleet import Fleet
@@ -27,6 +26,7 @@ from sandroom.server.options import Options
 from sandroom.server.previews import no_such_preview, origin_of, preview_label, preview_suffix
 from sandroom.store.fleet import Roster
 from sandroom.store.sql import Sql, open_store
+from sandroom.walls.catalog import WALLS
 
 _OURS_TO_CHECK = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
 

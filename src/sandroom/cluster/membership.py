@@ -11,7 +11,8 @@ from typing import TypeVar
 from sandroom.api.errors import StoreError, UnavailableError
 from sandroom.api.tenants import TenantPolicy
 from sandroom.rooms.admission import Admission, at_its_cap
-from sandroom.rooms.engine import Engine
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.server.logs import log
 from sandroom.store.fleet import Roster
 
@@ -24,12 +25,13 @@ NO_DATABASE = "The cluster's database cannot be reached, so no room can start. O
 class Membership(Admission):
     """A room is admitted by this node, and then by the cluster."""
 
-    def __init__(self, engine: Engine) -> None:
-        super().__init__(engine.settings.max_rooms)
-        self.run = engine.records.run.id
+    def __init__(self, max_rooms: int, store: RunStore, usage: UsageCounter) -> None:
+        super().__init__(max_rooms)
+        self.run = store.run.id
         self.is_down = False
-        self._engine = engine
-        self._roster = Roster(engine.records.sql)
+        self._store = store
+        self._usage = usage
+        self._roster = Roster(store.sql)
         self._thread = ThreadPoolExecutor(1, "sandroom-store")  # so that no build delays a beat
         self._turn = asyncio.Lock()  # counts reach the store in the order that they were taken
         self._claimed: Counter[str] = Counter()
@@ -101,7 +103,7 @@ class Membership(Admission):
             await asyncio.shield(self._next)
 
     async def _sync(self) -> bool:
-        self._engine.usage_counter.write()
+        self._usage.write()
         async with self._turn:
             counts = {tenant: self._claimed[tenant] for tenant in self._changed}
             self._changed = set()
@@ -110,7 +112,7 @@ class Membership(Admission):
             except StoreError:
                 self._changed |= counts.keys()
                 raise
-        await self._in_thread(self._engine.records.flush)
+        await self._in_thread(self._store.flush)
         return is_member
 
     async def keep(self) -> None:

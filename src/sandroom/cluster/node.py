@@ -21,7 +21,6 @@ from sandroom.api.settings import Settings
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
 from sandroom.cluster.trust import GRACE, cluster_tls
-from sandroom.rooms.engine import Engine
 from sandroom.server import server
 from sandroom.server.app import drain, run_beside, stop_signals
 from sandroom.server.http.listening import Listener, bind
@@ -30,7 +29,8 @@ from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.options import Options
 from sandroom.server.previews import Previews, no_such_preview
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
+from sandroom.service.wiring import Wiring
 from sandroom.store.signing import find_signer
 
 _CACHE_LOOK = 2
@@ -51,16 +51,18 @@ class _Vouched(Identities):
 
 
 class Node(server.Server):
-    def __init__(self, engine: Engine, options: Options, previews: Previews) -> None:
+    def __init__(self, wiring: Wiring, options: Options, previews: Previews) -> None:
         self.name = socket.gethostname()
-        self.membership = engine.admission = Membership(engine)
+        self.membership = wiring.admission = Membership(
+            wiring.settings.max_rooms, wiring.store, wiring.usage
+        )
         self.is_member = False
         self.cached: frozenset[str] = frozenset()
         self._has_previews = bool(options.preview_url)
-        self._keeps_apart = bool(engine.settings.store and not engine.layers.shared_catalog)
-        engine.id_prefix += self.membership.run
-        identities = _Vouched(engine.records.sql, GRACE)
-        super().__init__(engine, options, previews, identities, [Route(STATUS_PATH, self._status)])
+        self._keeps_apart = bool(wiring.settings.store and not wiring.layers.shared_catalog)
+        wiring.id_prefix += self.membership.run
+        identities = _Vouched(wiring.store.sql, GRACE)
+        super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
 
     async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
         if isinstance(op, ops.Expose) and not self._has_previews:
@@ -108,7 +110,7 @@ class Node(server.Server):
             run=self.membership.run,
             name=self.name,
             draining=not self.is_ready,
-            wall=self.engine.settings.wall,
+            wall=self.wiring.default_wall.name,
             walls=self.catalog["walls"],
             max_rooms=self.membership.max_rooms,
             taken=self.membership.total,
@@ -121,7 +123,7 @@ class Node(server.Server):
     async def watch_cache(self) -> None:
         while True:
             with suppress(OSError, SandroomError):  # it is only a hint
-                self.cached = frozenset(await asyncio.to_thread(self.engine.layers.cached))
+                self.cached = frozenset(await asyncio.to_thread(self.wiring.layers.cached))
             await asyncio.sleep(_CACHE_LOOK)
 
     async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -143,7 +145,7 @@ async def running(
         opened.push_async_callback(node.membership.resign)
         run_beside(opened, node.watch_cache())
         keeping = run_beside(opened, node.membership.keep())
-        opened.push_async_callback(node.engine.close_rooms)
+        opened.push_async_callback(node.wiring.registry.close_all)
         await (probes := Listener()).start(node.answer_probe, bound, None)
         opened.push_async_callback(probes.close)
         node.is_member = True

@@ -5,8 +5,10 @@ import random
 from collections.abc import Sequence
 
 from sandroom.api.errors import SandroomError
-from sandroom.api.tenants import TenantPolicy, choose_wall
+from sandroom.api.tenants import TenantPolicy
 from sandroom.cluster.peer import Peer
+from sandroom.rooms.resolve import choose_wall
+from sandroom.walls.catalog import capabilities
 
 # A node that has the image counts as this much emptier: it is preferred, but does not get all.
 _CACHED = 0.25
@@ -14,7 +16,7 @@ _CACHED = 0.25
 
 def _has_wall(peer: Peer, asked: str | None, policy: TenantPolicy | None) -> bool:
     try:
-        return choose_wall(asked, peer.status.wall, policy) in peer.status.walls
+        return choose_wall(asked, capabilities(peer.status.wall), policy).name in peer.status.walls
     except SandroomError:
         return False
 

@@ -25,7 +25,7 @@ from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import run_of
 from sandroom.sdk.transport.remote import NeverSentError
 from sandroom.server.middleware.idempotency import Idempotency
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 from sandroom.storage.catalog import cache_key
 
 _key: ContextVar[object] = ContextVar("key", default=None)

@@ -1,46 +1,24 @@
-"""An isolate under the engine's management. Its work is done on threads, never on the loop."""
+"""A room behind the isolate wall, which runs one cell at a time."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
-
-from msgspec.structs import asdict
+from typing import Any, TypeVar
 
 from sandroom.api.audit import Audit, Settle
 from sandroom.api.capture import Emit
 from sandroom.api.errors import FunctionError, SandroomError, StoreError
-from sandroom.api.isolate_specs import check_language, clock_start, seed_text
-from sandroom.api.limits import Quota, deadline
+from sandroom.api.isolate_specs import check_language
+from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import Cell, Enforced
-from sandroom.api.threads import in_own_thread
-from sandroom.rooms.room import Deed, LiveRoom
-from sandroom.walls.driver import Reading
+from sandroom.api.results import Cell
+from sandroom.rooms.record import RoomRecord
+from sandroom.rooms.room import LiveRoom, Reporting
+from sandroom.walls.driver import Driver
 from sandroom.walls.isolate import snapshots
-from sandroom.walls.isolate.grants import Grants
-from sandroom.walls.isolate.runtime import Runtime
-
-if TYPE_CHECKING:
-    from sandroom.rooms.doors.fetch import FetchDoor
+from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
 
 R = TypeVar("R")
-_MECHANISMS = {
-    "isolation": "WebAssembly on wasmtime, with one import and no WASI",
-    "gas": "counted in the module",
-    "memory": "a cap on the module's memory",
-    "disk": "a quota on files in the host's memory",
-}
-
-
-def enforced(quota: Quota) -> Enforced:
-    limits = {name: value for name, value in asdict(quota).items() if name != "explicit"}
-    return Enforced(
-        wall="isolate", **limits, mechanisms=dict(_MECHANISMS), root_user=False, warnings=()
-    )
 
 
 class _Ledger:
@@ -75,59 +53,27 @@ class _Ledger:
 
 
 class IsolateRoom(LiveRoom):
-    def __init__(self, deed: Deed, runtime: Runtime) -> None:
-        self.runtime = runtime
-        self._turn = asyncio.Lock()
-        self._cpu_seconds = 0.0
-        self._working: set[asyncio.Task[Any]] = set()
-        super().__init__(deed)
-        runtime.grants.fetch = self._fetch
-        runtime.grants.ledger = _Ledger(self.audit)
+    instance: IsolateInstance
 
-    @classmethod
-    async def start(cls, deed: Deed, read_snapshot: Callable[[], bytes] | None) -> Self:
-        spec = deed.spec
-        grants = Grants(
-            functions=spec.functions,
-            modules=spec.modules,
-            env=dict(deed.env),
-            seed=seed_text(spec.seed),
-            clock=clock_start(spec.clock),
-        )
-
-        def make() -> Runtime:
-            state = snapshots.decode(read_snapshot(), deed.quota, False) if read_snapshot else None
-            return Runtime(deed.quota, grants, state)
-
-        return cls(deed, await in_own_thread(make))
-
-    @property
-    def network(self) -> "FetchDoor":
-        from sandroom.rooms.doors.fetch import FetchDoor
-
-        return self.part(FetchDoor)
-
-    def _fetch(self, *request: Any) -> Future[object]:
-        async def send() -> object:
-            return await self.network.fetch(*request)
-
-        return asyncio.run_coroutine_threadsafe(send(), self._loop)
+    def __init__(
+        self,
+        record: RoomRecord,
+        driver: Driver[IsolateConfig],
+        config: IsolateConfig,
+        instance: IsolateInstance,
+        reporting: Reporting,
+    ) -> None:
+        super().__init__(record, instance, driver.guarantees, reporting)
+        self.driver = driver
+        self.config = config
+        self.runtime = instance.runtime
+        self.runtime.grants.ledger = _Ledger(self.audit)
+        self._cell_lock = asyncio.Lock()
 
     def _begin(self, work: Callable[[], R]) -> asyncio.Task[R]:
-        """A task of its own: if the caller gives up, the thread is still seen to its end."""
         if self.why_closed:
             raise self.why_closed
-
-        def metered() -> R:
-            try:
-                return work()
-            finally:
-                self._cpu_seconds += time.thread_time()  # the thread did nothing else
-
-        self._working.add(task := self._loop.create_task(in_own_thread(metered)))
-        task.add_done_callback(self._working.discard)
-        task.add_done_callback(lambda _: task.cancelled() or task.exception())
-        return task
+        return self.instance.start_thread(work)
 
     async def _finish(self, task: asyncio.Task[R]) -> R:
         result = await asyncio.shield(task)
@@ -141,7 +87,7 @@ class IsolateRoom(LiveRoom):
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         check_language(op.language)
         timeout = deadline(op.timeout, self.quota.timeout)
-        await self._turn.acquire()
+        await self._cell_lock.acquire()
         try:
             self.runtime.set_env(self.env)
             run = self.runtime.prepare(
@@ -149,9 +95,9 @@ class IsolateRoom(LiveRoom):
             )
             task = self._begin(lambda: self.runtime.run(op.code, run))
         except BaseException:
-            self._turn.release()
+            self._cell_lock.release()
             raise
-        task.add_done_callback(lambda _: self._turn.release())
+        task.add_done_callback(lambda _: self._cell_lock.release())
         try:
             return await self._finish(task)
         except asyncio.CancelledError:
@@ -168,28 +114,8 @@ class IsolateRoom(LiveRoom):
                 inspect(bytes(entry.data or b""))
             return snapshots.encode(state, True)
 
-        async with self._turn:
+        async with self._cell_lock:
             return await self.off_loop(save)
 
-    def _measure(self) -> Reading:
-        disk = self.runtime.files.used
-        return Reading(self._cpu_seconds, self.runtime.memory + disk, 0, disk)
-
-    def interrupt(self) -> None:
-        if run := self.runtime.running:
-            run.stop("interrupt")
-
-    def _pause(self) -> None:
-        """Nothing runs between cells."""
-
-    _resume = _pause
-
-    def _cut_off(self, why: SandroomError) -> None:
-        self.interrupt()
-
-    async def _demolish(self) -> None:
-        for task in list(self._working):
-            with suppress(Exception):
-                await task
-        await in_own_thread(self.runtime.close)
-        self.runtime.grants.fetch = None
+    def _fail_calls(self, why: SandroomError) -> None:
+        self.instance.interrupt()

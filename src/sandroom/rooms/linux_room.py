@@ -1,27 +1,27 @@
 """A room that runs Linux programs, through roomd."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sandroom.api.errors import SandroomError
 from sandroom.api.images import Contents
 from sandroom.api.specs import WORKSPACE, room_path
-from sandroom.rooms.room import Deed, LiveRoom
+from sandroom.rooms.record import RoomRecord
+from sandroom.rooms.room import LiveRoom, Reporting
 from sandroom.rooms.users import DEFAULT_USER, User
-from sandroom.walls.driver import Instance, LaunchConfig, Reading
-
-if TYPE_CHECKING:
-    from sandroom.rooms.doors.network import NetworkDoor
-
+from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
 _CHANGE_TIMEOUT = 120  # seconds, which is also all that a file call gets
 
 
 class ExecDefaults(Struct, frozen=True):
+    """Who a command runs as, and where, unless it says otherwise."""
+
     contents: Contents
     user: User = User(DEFAULT_USER.ids, {})
     shell: str = "/bin/bash"
@@ -29,30 +29,48 @@ class ExecDefaults(Struct, frozen=True):
     own_python: bool = False  # python3 on its PATH is not the host's
 
 
+def _shortcomings(driver: LinuxDriver, contents: Contents) -> list[str]:
+    """Warnings about what this host cannot give an image or a snapshot."""
+    found = []
+    if contents.python not in ("", driver.python.name):
+        found.append(
+            f"Packages in this image or snapshot are for {contents.python}, and the host has "
+            f"{driver.python.name}. Set SANDROOM_PYTHON to use them."
+        )
+    if not driver.guarantees.root_user and (contents.base is not None or contents.config.user):
+        found.append(
+            "This account has no range of ids, so one user owns the image's files and runs all "
+            "commands. `sandroom doctor` says how to get one."
+        )
+    return found
+
+
 class LinuxRoom(LiveRoom):
+    instance: LinuxInstance
+
     def __init__(
-        self, deed: Deed, instance: Instance, config: LaunchConfig, contents: Contents
+        self,
+        record: RoomRecord,
+        driver: LinuxDriver,
+        config: LaunchConfig,
+        instance: LinuxInstance,
+        reporting: Reporting,
     ) -> None:
-        self.instance = instance
+        contents = record.contents or Contents()
+        warnings = (*driver.guarantees.warnings, *_shortcomings(driver, contents))
+        super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), reporting)
+        self.driver = driver
         self.config = config
+        self.env = {**driver.environment(config), **self.env}
         self.exec_defaults = ExecDefaults(contents)
+        # A file of a copy-on-write mount that the host changed after this time is a conflict.
+        self.started_ns = time.time_ns()
         self.supplied: set[str] = set()  # SHA-256s of the files that doors wrote under /etc
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # and no result has said so yet
         self._pausing = asyncio.Lock()
         self._file_changes: set[asyncio.Future[None]] = set()
-        super().__init__(deed)
         instance.connection.on_lost = self._begin_closing
-
-    @property
-    def network(self) -> "NetworkDoor":
-        from sandroom.rooms.doors.proxy import ProxyDoor
-
-        return self.part(ProxyDoor)
-
-    def touch(self) -> None:
-        self.instance.expect_activity()
-        super().touch()
 
     def path(self, path: str) -> str:
         return room_path(path, self.exec_defaults.workdir)
@@ -87,20 +105,8 @@ class LinuxRoom(LiveRoom):
                     yield
             finally:
                 if self.state == "running":
-                    self._resume()
+                    self.instance.resume()
 
-    def _measure(self) -> Reading:
-        return self.instance.measure()
-
-    def _pause(self) -> None:
-        self.instance.pause()
-
-    def _resume(self) -> None:
-        self.instance.resume()
-
-    def _cut_off(self, why: SandroomError) -> None:
+    def _fail_calls(self, why: SandroomError) -> None:
         self.instance.connection.close(why)
         self.instance.connection.on_lost = None
-
-    async def _demolish(self) -> None:
-        await self.instance.destroy()

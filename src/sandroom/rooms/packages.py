@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,7 +20,8 @@ from sandroom.rooms.features import commands
 from sandroom.rooms.features.files import list_files
 from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
-from sandroom.rooms.provision import OpenRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.resolve import Defaults
 from sandroom.storage import cache
 from sandroom.walls.driver import LinuxDriver
 
@@ -37,6 +38,8 @@ UV_FLAGS = (
     *("--no-config", "--no-progress", "--compile-bytecode", "--link-mode", "hardlink"),
     *("--index-strategy", "unsafe-best-match"),  # as pip chooses
 )
+# Opens the room in which packages are installed.
+OpenInternal = Callable[[RoomSpec, Defaults], Awaitable[OpenLinuxRoom]]
 
 
 def index_flags(
@@ -54,24 +57,24 @@ def index_flags(
 
 
 async def package_layer(
-    settings: Settings, wall: LinuxDriver, packages: Sequence[str], open_room: OpenRoom
+    settings: Settings, driver: LinuxDriver, packages: Sequence[str], open_room: OpenInternal
 ) -> Path:
     stripped = (package.strip() for package in packages)
     wanted = [
         os.path.abspath(os.path.expanduser(p)) if package_layers.is_local(p) else p
         for p in stripped
     ]
-    name = package_layers.layer_name(wanted, wall.python, wall.file_owner)
-    builder = _Builder(settings, wall, wanted, open_room)
+    name = package_layers.layer_name(wanted, driver.python, driver.file_owner)
+    builder = _Builder(settings, driver, wanted, open_room)
     return await cache.build_once(settings.folder("layers") / name, builder.build)
 
 
 class _Builder:
     def __init__(
-        self, settings: Settings, wall: LinuxDriver, packages: list[str], open_room: OpenRoom
+        self, settings: Settings, driver: LinuxDriver, packages: list[str], open_room: OpenInternal
     ) -> None:
         self._settings = settings
-        self._wall = wall
+        self._driver = driver
         self._packages = packages
         self._shown = without_logins(", ".join(packages))
         self._open_room = open_room
@@ -87,7 +90,6 @@ class _Builder:
         from uv import find_uv_bin
 
         from sandroom.network.registries import find_registries
-        from sandroom.rooms.doors.proxy import ProxyDoor
 
         self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
         registries = await asyncio.to_thread(find_registries, pip_only=True)
@@ -110,10 +112,11 @@ class _Builder:
         ]
 
         limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": MAX_LAYER}
-        room = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
+        opened = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
+        room = opened.room
         try:
             if not self._settings.offline:
-                await room.part(ProxyDoor).set_network(Network(), registries)
+                await opened.network.set_network(Network(), registries)
             room.hold()
             await self._install(room, argv)
             await self._collect(room, layer)
@@ -157,7 +160,7 @@ class _Builder:
                     raise PackageError("The installed files changed while they were being stored.")
                 contents.seek(0)
                 await asyncio.to_thread(
-                    package_layers.unpack, contents, files, layer, self._wall.file_owner
+                    package_layers.unpack, contents, files, layer, self._driver.file_owner
                 )
             except (OSError, OverflowError, ValueError) as error:
                 raise PackageError(f"The layer cannot be stored: {printable(str(error))}") from None

@@ -1,24 +1,17 @@
-"""Builds what a Linux room starts on, and works out who and where its commands are."""
+"""Works out who the commands of a room with an image run as, and where."""
 
-from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import FileError, LimitUnenforceableError, UnsupportedError
-from sandroom.api.images import Contents, absolute
-from sandroom.api.limits import Quota
-from sandroom.api.settings import Settings
-from sandroom.api.specs import RoomSpec
-from sandroom.images.apt_layer import apt_layer
+from sandroom.api.errors import FileError, UnsupportedError
+from sandroom.api.images import absolute
 from sandroom.images.interpreter import VENV
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.users import DEFAULT_USER, User
-from sandroom.walls.driver import LaunchConfig, LinuxDriver
 
-OpenRoom = Callable[[RoomSpec, Mapping[str, object]], Awaitable[LinuxRoom]]
 _REMEMBERED = 256
 _MOST_FOLDERS = 64
 
@@ -31,73 +24,6 @@ class _Defaults(NamedTuple):
 
 
 _defaults: dict[object, _Defaults] = {}
-
-
-async def _system_layer(
-    settings: Settings, wall: LinuxDriver, spec: RoomSpec, contents: Contents, stated: bool | None
-) -> Path | None:
-    for_apt = spec.network and spec.network.registries and wall.guarantees.root_user
-    if contents.base is not None or not (
-        for_apt or contents.changes_usr if stated is None else stated
-    ):
-        return None
-    layer = await apt_layer(settings, wall.system_owner)
-    if contents.changes_usr and not layer:
-        raise UnsupportedError(
-            "This image or snapshot changes the host's /usr, which cannot be overlaid here.",
-            "That needs dpkg, and no mounts below /usr. Use an image with a system of its own.",
-        )
-    return layer
-
-
-async def launch_config(
-    settings: Settings,
-    wall: LinuxDriver,
-    spec: RoomSpec,
-    quota: Quota,
-    contents: Contents,
-    open_room: OpenRoom,
-    writable_usr: bool | None = None,
-) -> LaunchConfig:
-    """All but the contents' own trees."""
-    if quota.gas:
-        raise LimitUnenforceableError("Only an isolate can count gas.", "Use limits.timeout.")
-    if contents.base is not None and (spec.packages or spec.preload):
-        raise UnsupportedError(
-            "packages= and preload= use the host's Python, and this image has a system of its own.",
-            "Add packages to the image with .pip().",
-        )
-    layers: tuple[Path, ...] = ()
-    if spec.packages:
-        from sandroom.rooms.packages import package_layer
-
-        layers = (await package_layer(settings, wall, spec.packages, open_room),)
-    return LaunchConfig(
-        memory=quota.memory,
-        cpus=quota.cpus,
-        processes=quota.processes,
-        disk=quota.disk,
-        own_system=contents.base is not None,
-        layers=layers,
-        system_layer=await _system_layer(settings, wall, spec, contents, writable_usr),
-        preload=spec.preload,
-        mounts=spec.mounts,
-    )
-
-
-def shortcomings(wall: LinuxDriver, contents: Contents) -> list[str]:
-    found = []
-    if contents.python not in ("", wall.python.name):
-        found.append(
-            f"Packages in this image or snapshot are for {contents.python}, and the host has "
-            f"{wall.python.name}. Set SANDROOM_PYTHON to use them."
-        )
-    if not wall.guarantees.root_user and (contents.base is not None or contents.config.user):
-        found.append(
-            "This account has no range of ids, so one user owns the image's files and runs all "
-            "commands. `sandroom doctor` says how to get one."
-        )
-    return found
 
 
 async def image_user(room: LinuxRoom, name: str) -> User:
@@ -143,7 +69,9 @@ async def _find_defaults(room: LinuxRoom) -> _Defaults:
     )
 
 
-async def settle_in(room: LinuxRoom, stated_env: Mapping[str, str], is_new: bool) -> None:
+async def apply_image_defaults(
+    room: LinuxRoom, stated_env: Mapping[str, str], is_new: bool
+) -> None:
     """In a new room no code has run, so the answer holds for all rooms of these trees."""
     image, config = room.exec_defaults.contents.config, room.config
     key = (config.trees, image.user, image.workdir, image.env.get("PATH"))

@@ -33,5 +33,5 @@ def actions(
 
 
 def reconcile(action_id: str, note: str = "", *, client: "Client | None" = None) -> Action:
-    """Records that an action with an unknown outcome has been looked into."""
+    """RunStore that an action with an unknown outcome has been looked into."""
     return call_now(client, ops.Reconcile(action=action_id, note=note))

@@ -9,12 +9,14 @@ from msgspec import to_builtins
 from sandroom.api import wire
 from sandroom.api.errors import SandroomError
 from sandroom.api.limits import Limits
-from sandroom.api.tenants import WALLS, TenantPolicy
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.probe import probe
+from sandroom.api.results import Enforced
+from sandroom.api.specs import RoomSpec
+from sandroom.api.tenants import Tenant, TenantPolicy
+from sandroom.rooms.factory import RoomFactory
 from sandroom.server.logs import log
 from sandroom.server.middleware import calls
 from sandroom.server.rpc import endpoint, session
+from sandroom.walls.catalog import WALLS
 
 _LINKS = {
     "openapi": "/openapi.json",
@@ -29,11 +31,20 @@ _LINKS = {
 }
 
 
-async def add_walls(engine: Engine, catalog: dict[str, Any], walls: Sequence[str]) -> None:
+async def _probe(factory: RoomFactory, wall: str) -> Enforced:
+    """Starts a room behind the wall, as a tenant whose name no real one can have."""
+    tenant, spec = Tenant("_probe"), RoomSpec(wall=wall)
+    create = factory.create_internal if WALLS[wall].runs_programs else factory.create
+    room = (await create(tenant, spec)).room
+    await room.close()
+    return room.enforced
+
+
+async def add_walls(factory: RoomFactory, catalog: dict[str, Any], walls: Sequence[str]) -> None:
     """It starts a room behind each. Why one does not work is only for the operator's log."""
     for wall in walls:
         try:
-            for warning in (await probe(engine, wall)).warnings:
+            for warning in (await _probe(factory, wall)).warnings:
                 log("wall.weakened", "warning", wall=wall, message=warning)
             catalog["walls"].append(wall)
         except SandroomError as error:

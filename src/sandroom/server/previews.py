@@ -27,12 +27,12 @@ from sandroom.api.errors import (
 from sandroom.api.operations import rooms as ops
 from sandroom.api.rules import join_authority
 from sandroom.rooms.doors.browser_hosts import is_loopback, is_own_host, redirect_origin
-from sandroom.rooms.doors.ports import Ports
-from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.server.http.forward import Header, forward
 from sandroom.server.http.listening import Listener, bind
 from sandroom.server.http.replies import error_reply
 from sandroom.server.options import Options
+from sandroom.service.handler import handles
 
 MAX_PORTS = 32  # for each room
 _COOKIE = "sandroom-preview-"
@@ -199,15 +199,17 @@ class Previews:
         self._open: dict[str, Preview] = {}
         self._suffix = preview_suffix(options)
 
-    async def expose(self, room: LinuxRoom, op: ops.Expose) -> str:
-        return await asyncio.shield(self._expose(room, op))  # half open, it could not be shut
+    @handles(ops.Expose, in_room=True)
+    async def expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
+        return await asyncio.shield(self._expose(opened, op))  # half open, it could not be shut
 
-    async def _expose(self, room: LinuxRoom, op: ops.Expose) -> str:
+    async def _expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
+        room = opened.room
         if (label := f"{op.port}-{room.id}") not in self._open:
             if len(room.ports) >= MAX_PORTS:
                 raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
             bound = None if self._suffix else bind(self._options.host, 0)
-            connect = partial(room.part(Ports).connect, op.port)
+            connect = partial(opened.ports.connect, op.port)
             preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
             room.ports.add(op.port)
             if bound:
@@ -222,7 +224,9 @@ class Previews:
             await room.own(partial(self._shut, label))
         return f"{self._open[label].origin}/~{self._open[label].key}"
 
-    async def unexpose(self, room: LinuxRoom, op: ops.Unexpose) -> None:
+    @handles(ops.Unexpose, in_room=True)
+    async def unexpose(self, opened: OpenLinuxRoom, op: ops.Unexpose) -> None:
+        room = opened.room
         room.ports.discard(op.port)
         await self._shut(f"{op.port}-{room.id}")
 

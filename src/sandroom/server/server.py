@@ -15,8 +15,6 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.walls import GUEST_WALLS
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_beside, stop_signals
 from sandroom.server.http.listening import Listener, bind, tls_context
@@ -26,9 +24,10 @@ from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
 from sandroom.server.options import Options
 from sandroom.server.previews import Previews, origin_of
-from sandroom.service.dispatcher import Dispatcher
-from sandroom.service.registry import Caller, handler_of
+from sandroom.service.handler import Caller, handlers_in
+from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
+from sandroom.walls.catalog import WALLS, permitted_walls
 
 _SHED_EVERY = 10
 
@@ -36,20 +35,19 @@ _SHED_EVERY = 10
 class Server(App):
     def __init__(
         self,
-        engine: Engine,
+        wiring: Wiring,
         options: Options,
         previews: Previews,
         identities: Identities | None = None,
         more: Sequence[BaseRoute] = (),
     ) -> None:
-        self.engine = engine
-        self.catalog = catalog.build(engine.admission.max_rooms)
+        self.wiring = wiring
+        self.catalog = catalog.build(wiring.admission.max_rooms)
         self._previews = previews
-        self._dispatcher = Dispatcher(engine)
-        for kind, function in ((ops.Expose, previews.expose), (ops.Unexpose, previews.unexpose)):
-            self._dispatcher.overrides[kind] = handler_of(kind)._replace(function=function)
-        middleware = Middleware(self.dispatch, identities or Identities(engine.records.sql))
-        engine.on_state_change = middleware.states.publish
+        self._dispatcher = wiring.dispatcher
+        self._dispatcher.override(handlers_in(previews))
+        middleware = Middleware(self.dispatch, identities or Identities(wiring.store.sql))
+        wiring.on_state = middleware.states.publish
         self.mcp = McpEndpoint(middleware, options.mcp_room)
         super().__init__(middleware, options, self.mcp, more)
 
@@ -61,8 +59,11 @@ class Server(App):
 
     def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
         return (
-            [(room.tenant, room.enforced.wall, room.state) for room in self.engine.rooms(None)],
-            [waiter.tenant for waiter in self.engine.admission.waiting],
+            [
+                (room.tenant, room.enforced.wall, room.state)
+                for room in self.wiring.registry.rooms(None)
+            ],
+            [waiter.tenant for waiter in self.wiring.admission.waiting],
         )
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
@@ -88,38 +89,41 @@ S = TypeVar("S", bound=Server)
 @asynccontextmanager
 async def running(
     options: Options,
-    make: Callable[[Engine, Options, Previews], S],
+    make: Callable[[Wiring, Options, Previews], S],
     tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[S]:
     tls = tls or tls_context(options)
     previews, listener = Previews(options, tls), Listener()
     async with AsyncExitStack() as opened:
         bound = opened.enter_context(bind(options.host, options.port))
-        engine = Engine(Settings.from_environment())
-        engine.rates = options.rates
-        opened.push_async_callback(engine.close)
-        server = make(engine, options, previews)
+        wiring = Wiring(Settings.from_environment(), options.rates)
+        opened.push_async_callback(wiring.close)
+        server = make(wiring, options, previews)
         server.url = origin_of(bound, options)
-        engine.sweep_once()
-        await catalog.add_walls(engine, server.catalog, ("container", "isolate"))
+        wiring.store.sweep_once()
+        slow = [name for name, wall in WALLS.items() if wall.own_kernel]
+        quick = [name for name in WALLS if name not in slow]
+        await catalog.add_walls(wiring.factory, server.catalog, quick)
         # These may have to be fetched, and a KVM that does not work takes seconds to show it.
-        run_beside(opened, catalog.add_walls(engine, server.catalog, GUEST_WALLS))
+        run_beside(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
         run_beside(opened, _shed_memory(server.middleware))
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)
-        opened.push_async_callback(engine.close_rooms)  # first, so that callers hear of it
+        opened.push_async_callback(wiring.registry.close_all)  # first, so that callers hear of it
         await opened.enter_async_context(server.mcp.running())
         yield server
 
 
 async def announce(server: Server, **detail: object) -> None:
     log("listening", "info", url=server.url, walls=list(server.catalog["walls"]), **detail)
-    tenants = await asyncio.to_thread(Access(server.engine.records.sql).tenants)
-    if (
-        len(sharing := [name for name, policy in tenants.items() if "container" in policy.walls])
-        > 1
-    ):
+    tenants = await asyncio.to_thread(Access(server.wiring.store.sql).tenants)
+    sharing = [
+        name
+        for name, policy in tenants.items()
+        if any(WALLS[wall].shares_kernel for wall in permitted_walls(policy))
+    ]
+    if len(sharing) > 1:
         log("tenants.share_kernel", "warning", tenants=sharing[:20], message=SHARED_KERNEL)
 
 

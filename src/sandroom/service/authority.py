@@ -1,4 +1,4 @@
-"""Whether a caller may ask for an operation. Ceilings, walls and caps are kept by the engine."""
+"""Whether a caller may ask for an operation. `rooms.resolve` applies ceilings and walls."""
 
 from typing import Any, TypeVar
 
@@ -9,7 +9,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.specs import PRIVATE_FOLDER, RoomSpec
 from sandroom.api.tenants import OPERATOR, TenantPolicy
 from sandroom.images.package_layers import is_local
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 
 Op = TypeVar("Op", bound=ops.Operation[Any])
 
@@ -57,7 +57,7 @@ def authorised(caller: Caller, op: Op) -> Op:
         need_scope(caller, OPERATOR)
     if isinstance(op, ops.SetNetwork):
         policy.check_network(op.network)
-    if isinstance(op, ops.Spawn | ops.Wait | ops.ReadWatch):  # bounded by the room's lifetime
+    if op.waits_freely:
         return op
     for name in ("timeout", "lifetime"):
         if (stated := getattr(op, name, None)) is not None:

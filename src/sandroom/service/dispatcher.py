@@ -1,6 +1,6 @@
 """Validates, authorises and audits an operation, then hands it to its handler."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,12 +13,10 @@ from sandroom.api.errors import (
 )
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Result
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.linux_room import LinuxRoom
-from sandroom.rooms.room import LiveRoom
+from sandroom.rooms.open_room import OpenRoom
+from sandroom.rooms.registry import Registry
 from sandroom.service.authority import authorised, check_on_room
-from sandroom.service.registry import Caller, Handler, handler_of
-from sandroom.service.run_once import run_once
+from sandroom.service.handler import Caller, Handler, Handlers
 
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
@@ -35,35 +33,37 @@ def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
     return detail
 
 
-async def _open_database_doors(engine: Engine, room: LiveRoom) -> None:
-    if room.spec.databases:
-        from sandroom.workloads.databases.door import open_databases
-
-        await open_databases(engine, room)
-
-
 class Dispatcher:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
-        engine.door_openers.append(partial(_open_database_doors, engine))
-        self.overrides: dict[type[ops.Operation[Any]], Handler] = {}
+    """`load` gives the handlers of a module of `api.operations`, when it is first needed."""
+
+    def __init__(self, registry: Registry, load: Callable[[str], Handlers]) -> None:
+        self._registry = registry
+        self._load = load
+        self._handlers: Handlers = {}
+
+    def handler_of(self, operation: type[ops.Operation[Any]]) -> Handler:
+        if operation not in self._handlers:
+            family = operation.__module__.rpartition(".")[2]
+            self._handlers = self._load(family) | self._handlers
+        return self._handlers[operation]
+
+    def override(self, handlers: Handlers) -> None:
+        self._handlers |= handlers
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
         op = authorised(caller, op.validated())
-        if caller.policy:
-            self.engine.policy[caller.tenant] = caller.policy
-        if isinstance(op, ops.RunOnce):
-            return await run_once(partial(self.dispatch, caller._replace(scopes=None)), op, emit)  # type: ignore[return-value]
-        handler = self.overrides.get(type(op)) or handler_of(type(op))
+        handler = self.handler_of(type(op))
         result: R
         try:
             if handler.in_room:
                 assert isinstance(op, ops.OnRoom)
-                room = await self.engine.open_room(caller.tenant, op.room)
-                check_on_room(caller, op, room.spec)
-                result = await self._in_room(room, handler, op, emit)
+                opened = await self._registry.get(caller.tenant, op.room)
+                check_on_room(caller, op, opened.room.spec)
+                result = await self._in_room(opened, handler, op, emit)
+            elif handler.streams:
+                result = await handler.function(caller, op, emit)
             else:
-                result = await handler.function(self.engine, caller, op, *[emit] * handler.streams)
+                result = await handler.function(caller, op)
         except SandroomError:
             raise
         except UnicodeEncodeError as error:
@@ -75,19 +75,20 @@ class Dispatcher:
         return result
 
     async def _in_room(
-        self, room: LiveRoom, handler: Handler, op: ops.Operation[Any], emit: Emit | None
+        self, opened: OpenRoom, handler: Handler, op: ops.OnRoom[Any], emit: Emit | None
     ) -> Any:
-        function = handler.function
-        if not (handler.any_wall or isinstance(room, LinuxRoom)):
-            from sandroom.service.handlers.isolates import handler_for
+        room, event = opened.room, op.audit_event
+        if op.needs_programs and not room.record.wall.runs_programs:
+            from sandroom.service.handlers import isolates
 
-            function = handler_for(op)
-        if event := handler.event:
+            handler = isolates.handler_for(op)
+        if event:
             room.audit.record(event, **_request_detail(op))
-        if handler.wakes:
+        if op.wakes_room:
             room.hold()
         try:
-            result = await function(room, op, *[emit] * handler.streams)
+            arguments = (opened, op, emit) if handler.streams else (opened, op)
+            result = await handler.function(*arguments)
         except BaseException as error:
             if event:
                 room.audit.record_end(
@@ -95,7 +96,7 @@ class Dispatcher:
                 )
             raise
         finally:
-            if handler.wakes:
+            if op.wakes_room:
                 room.release()
         if event and isinstance(result, Result):
             room.audit.record_end(

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import msgspec
 
-from sandroom.api.failures import logging_failure
+from sandroom.api.diagnostics import logging_failure
+from sandroom.api.images import Contents
 from sandroom.storage import manifests
 
 
@@ -93,3 +94,7 @@ def hand_over(tree: Path, owner: tuple[int, int]) -> None:
             os.lchown(path, *owner)
             if not os.path.islink(path):
                 os.chmod(path, 0o755 if os.stat(path).st_mode & 0o100 else 0o644)
+
+
+def image_id(contents: Contents) -> str:
+    return f"im-{digest(contents)}"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from sandroom.api.failures import logging_failure
+from sandroom.api.diagnostics import logging_failure
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import remove_tree
 from sandroom.storage import cache, manifests, package_users

@@ -16,8 +16,8 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import replace
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ImageError, SandroomError, StoreError
-from sandroom.api.failures import logging_failure
 from sandroom.api.settings import Settings
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket

@@ -16,13 +16,13 @@ from sandroom.api.limits import Limits
 from sandroom.api.results import Snapshot
 from sandroom.api.settings import printable
 from sandroom.api.specs import Secret
-from sandroom.api.tenants import WALLS
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.snapshots import remove_snapshot
 from sandroom.verify.outside import Listener, listening, nonce
 from sandroom.verify.report import RequirementName
 from sandroom.verify.subject import Subject
+from sandroom.walls.catalog import WALLS
 
 T = TypeVar("T")
 LINUX = ("container", "gvisor", "microvm")
@@ -64,7 +64,7 @@ class Fixture:
     def check(
         self,
         id: str,
-        walls: tuple[str, ...] = WALLS,
+        walls: tuple[str, ...] = tuple(WALLS),
         *,
         requirement: RequirementName | None = None,
         embedded_only: bool = False,

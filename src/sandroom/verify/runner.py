@@ -16,7 +16,6 @@ from sandroom.api.errors import (
     WallUnavailableError,
     suggestion,
 )
-from sandroom.api.tenants import WALLS
 from sandroom.linux.host import host_id
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
@@ -37,6 +36,7 @@ from sandroom.verify.report import (
     WallReport,
 )
 from sandroom.verify.subject import Goals, Subject
+from sandroom.walls.catalog import WALLS
 
 OnCheck = Callable[[str, Check], object]
 

@@ -1,18 +1,21 @@
-"""What the engine needs from a wall."""
+"""The protocols that every wall's driver implements, and the data that crosses them."""
 
 import fcntl
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
+from sandroom.api.settings import Settings
 from sandroom.api.specs import PRIVATE_FOLDER, Mount
 from sandroom.images.interpreter import Interpreter
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
+
+Config = TypeVar("Config", contravariant=True)
 
 
 class PackerFolder(NamedTuple):
@@ -31,6 +34,8 @@ class Reading(NamedTuple):
 
 class LaunchConfig(Struct, frozen=True, kw_only=True):
     """All that must be known before a room starts. Equal configs make interchangeable rooms."""
+
+    LIMITS: ClassVar = ("memory", "cpus", "processes", "disk")  # those that a driver enforces
 
     memory: int | None
     cpus: float | None
@@ -64,24 +69,53 @@ def hold_folder(folder: Path, held: ExitStack) -> None:
 
 
 class Instance(Protocol):
-    """The inside of one started room."""
+    """What a driver started for one room, on any wall."""
 
     @property
-    def connection(self) -> Connection: ...
+    def command(self) -> Sequence[str]:
+        """The command line that launched it on the host, for diagnostics."""
 
     def expect_activity(self) -> None:
-        """Called when work begins."""
-
-    def memory_kills(self) -> int:
-        """How many processes the memory limit has killed so far."""
+        """Called when work begins, so that whatever watches its memory looks more often."""
 
     def measure(self) -> Reading:
-        """OSError once the room has died."""
+        """Raises OSError once the room has died."""
 
     def pause(self) -> None:
         """Until `resume`, it uses no CPU."""
 
     def resume(self) -> None: ...
+
+    async def destroy(self) -> None:
+        """Returns when no process or file of the room is left, even if it is cancelled.
+
+        If a step fails, the others still run, and then the error is raised.
+        """
+
+
+class Driver(Protocol[Config]):
+    """Starts the instances of one wall. `Config` is what that wall needs to know of a room."""
+
+    @property
+    def guarantees(self) -> Guarantees: ...
+
+    def versions(self, config: Config) -> Mapping[str, str]:
+        """Gives the version of each part that such a room is made of. It blocks."""
+
+    async def start(self, config: Config) -> Instance: ...
+
+    async def close(self) -> None:
+        """Called once all of its instances are destroyed."""
+
+
+class LinuxInstance(Instance, Protocol):
+    """An instance that runs programs, through a connection to its roomd."""
+
+    @property
+    def connection(self) -> Connection: ...
+
+    def memory_kills(self) -> int:
+        """How many processes the memory limit has killed so far."""
 
     async def wait_in_pool(self) -> None:
         """If that pauses it, whoever takes it resumes it."""
@@ -95,28 +129,26 @@ class Instance(Protocol):
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         """A cell runner with the launch config's modules already imported."""
 
-    async def destroy(self) -> None:
-        """Returns when no process or file of the room is left, even if it is cancelled.
 
-        If a step fails, the others still run, and then the error is raised.
-        """
+class LinuxDriver(Driver[LaunchConfig], Protocol):
+    """The driver of a wall that runs programs."""
 
-
-class LinuxDriver(Protocol):
     python: Interpreter
-    guarantees: Guarantees
-    short_command_seconds: float
+    short_command_seconds: float  # the pool waits so long before it competes with a new room
     file_owner: tuple[int, int]  # the room's user, as the host sees it
     system_owner: tuple[int, int]  # its root, if the host may give files to that
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]: ...
 
-    def versions(self, config: LaunchConfig) -> Mapping[str, str]:
-        """Of the parts that such a room is made of. It blocks."""
-
-    async def start(self, config: LaunchConfig) -> Instance: ...
+    async def start(self, config: LaunchConfig) -> LinuxInstance: ...
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
         """Lets go of what it keeps only to start such rooms sooner."""
 
-    async def close(self) -> None: ...
+
+class Host(NamedTuple):
+    """What a wall gets to prepare its driver."""
+
+    settings: Settings
+    run_folder: Path  # of this process, and cleaned up after it
+    container: Callable[[], Awaitable[Any]]  # the container driver, which jails run on

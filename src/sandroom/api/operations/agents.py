@@ -31,6 +31,8 @@ class CreateAgent(AgentOperation[AgentInfo], frozen=True, kw_only=True):
     """Start a room with claude-code, codex or opencode. An install's progress is on stderr."""
 
     route = "POST /api/agents"
+    status = 201
+    starts_room = True
     name: str
     api_key: str = ""
     base_url: str | None = None
@@ -60,6 +62,7 @@ class ListAgents(AgentOperation[list[AgentInfo]], frozen=True, kw_only=True):
     """List open agents, oldest first."""
 
     route = "GET /api/agents"
+    is_paged = True
 
 
 class GetAgent(OnAgent[AgentInfo], frozen=True, kw_only=True):

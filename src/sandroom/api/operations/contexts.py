@@ -36,15 +36,19 @@ class ListContexts(OnRoom[list[ContextInfo]], frozen=True, kw_only=True):
     """List the room's contexts, oldest first."""
 
     scope, route = "exec", "GET /api/rooms/{room}/contexts"
+    is_paged = True
+    wakes_room = False
 
 
 class RestartContext(OnContext[None], frozen=True, kw_only=True):
     """End a context's interpreter, so that its next cell has no variables."""
 
     route = "POST /api/rooms/{room}/contexts/{name}/restart"
+    audit_event = "context.restart"
 
 
 class CloseContext(OnContext[None], frozen=True, kw_only=True):
     """End a context's interpreter, and forget the context."""
 
     route = "DELETE /api/rooms/{room}/contexts/{name}"
+    audit_event = "context.close"

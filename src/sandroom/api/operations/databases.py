@@ -43,6 +43,8 @@ class CreateDatabase(Operation[DatabaseInfo], frozen=True, kw_only=True):
     """Start an empty database in a room of its own: postgres, sqlite or duckdb."""
 
     scope, route = "databases", "POST /api/databases"
+    status = 201
+    starts_room = True
     engine: str = "postgres"
     limits: Limits = Limits()
     wall: str | None = None
@@ -55,6 +57,7 @@ class ListDatabases(Operation[list[DatabaseInfo]], frozen=True, kw_only=True):
     """List open databases, oldest first."""
 
     scope, route = "databases", "GET /api/databases"
+    is_paged = True
 
 
 class GetDatabase(OnDatabase[DatabaseInfo], frozen=True, kw_only=True):
@@ -67,6 +70,8 @@ class ForkDatabase(OnDatabase[DatabaseInfo], frozen=True, kw_only=True):
     """Start a database with this one's limits and all that has been committed to it."""
 
     route = "POST /api/databases/{database}/fork"
+    status = 201
+    starts_room = True
 
     def undo(self, result: DatabaseInfo) -> "CloseDatabase":
         return CloseDatabase(database=result.id)

@@ -56,6 +56,7 @@ class BuildImage(Operation[Built], frozen=True, kw_only=True):
     """Apply steps to an image, each in a room unless it is cached, and perhaps name the result."""
 
     scope, route = "images", "POST /api/images"
+    starts_room = True
     base: str = HOST  # or "scratch", or an image's name or id
     steps: Annotated[tuple[AnyStep, ...], Meta(max_length=MAX_LAYERS)] = ()
     name: str | None = None
@@ -92,6 +93,7 @@ class ListImages(Operation[list[ImageInfo]], frozen=True, kw_only=True):
     """List the images that have a name."""
 
     scope, route = "images", "GET /api/images"
+    is_paged = True
 
 
 class RemoveImage(Operation[None], frozen=True, kw_only=True):

@@ -35,13 +35,19 @@ MAX_COUNT = 2**62
 
 
 class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
-    scope: ClassVar[str]
-    route: ClassVar[str]
-    can_be_cancelled: ClassVar[bool] = True
+    """One thing that a caller can ask for, whose result is an `R`. Its fields are the arguments.
 
-    @property
-    def starts_room(self) -> bool:
-        return type(self).__name__.startswith(("Create", "Fork", "RunOnce", "Build"))
+    The class variables are its policy, which the dispatcher and every protocol follow.
+    """
+
+    scope: ClassVar[str]  # that a token needs
+    route: ClassVar[str]  # in the REST API
+    status: ClassVar[int] = 200  # of a REST reply that succeeds
+    can_be_cancelled: ClassVar[bool] = True
+    starts_room: ClassVar[bool] = False  # so a server that is draining refuses it
+    is_paged: ClassVar[bool] = False  # its result is a list, which a server sends in pages
+    # Its `timeout` may pass the tenant's ceiling, since the room's lifetime bounds the wait.
+    waits_freely: ClassVar[bool] = False
 
     def validated(self) -> Self:
         """A struct's constructor checks no types."""
@@ -56,6 +62,10 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
 
 
 class OnRoom(Operation[R], frozen=True, kw_only=True):
+    audit_event: ClassVar[str | None] = None  # recorded before it runs, and again as it ends
+    wakes_room: ClassVar[bool] = True
+    needs_programs: ClassVar[bool] = True  # an isolate has a handler of its own for it, or none
+
     room: str
 
 
@@ -90,6 +100,8 @@ class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
     """Start a room."""
 
     scope, route = "rooms", "POST /api/rooms"
+    status = 201
+    starts_room = True
     spec: RoomSpec
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
@@ -100,6 +112,7 @@ class RunOnce(Operation[Cell], frozen=True, kw_only=True):
     """Start a room, write `files`, run either `code` or a `command`, and destroy the room."""
 
     scope, route = "exec", "POST /api/run"
+    starts_room = True
     spec: RoomSpec
     code: str | None = None
     language: str | None = None  # JavaScript runs in an isolate, unless a wall is named
@@ -113,12 +126,16 @@ class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
     """List open rooms, oldest first."""
 
     scope, route = "rooms", "GET /api/rooms"
+    is_paged = True
 
 
 class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Have the room close so long from now."""
 
     scope, route = "rooms", "PUT /api/rooms/{room}/lifetime"
+    audit_event = "room.lifetime"
+    wakes_room = False
+    needs_programs = False
     lifetime: float | str
 
 
@@ -132,6 +149,8 @@ class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     """Pause the room's processes until its next use: now, or `after` a time, which replaces any."""
 
     scope, route = "rooms", "POST /api/rooms/{room}/sleep"
+    wakes_room = False
+    needs_programs = False
     after: float | str | None = None
     to_disk: bool = False  # now, on the gvisor and microvm walls
 
@@ -140,6 +159,8 @@ class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Add or change labels, or remove those that are None. The others stay."""
 
     scope, route = "rooms", "POST /api/rooms/{room}/labels"
+    wakes_room = False
+    needs_programs = False
     labels: dict[str, str | None] = {}
 
 
@@ -159,6 +180,8 @@ class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Start a room with this one's limits and doors, and what a snapshot of it would capture."""
 
     scope, route = "rooms", "POST /api/rooms/{room}/fork"
+    status = 201
+    starts_room = True
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
         return CloseRoom(room=result.id)
@@ -168,6 +191,7 @@ class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
     """Save a room's state."""
 
     scope, route = "snapshots", "POST /api/rooms/{room}/snapshots"
+    status = 201
     files_only: bool = False
     expires_in: float | str | None = None
 
@@ -179,6 +203,7 @@ class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
     """List snapshots, oldest first."""
 
     scope, route = "snapshots", "GET /api/snapshots"
+    is_paged = True
 
 
 class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
@@ -216,6 +241,7 @@ class Exec(Command[Result], frozen=True, kw_only=True):
     """Run a command to its end."""
 
     route = "POST /api/rooms/{room}/exec"
+    audit_event = "exec"
     stdin: bytes = b""
 
 
@@ -223,6 +249,7 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
     """Run code in the room's interpreter, which keeps its variables."""
 
     scope, route = "exec", "POST /api/rooms/{room}/run"
+    audit_event = "run"
     code: str
     language: str | None = None  # the wall's own: Python, or JavaScript in an isolate
     timeout: float | str | None = None
@@ -234,6 +261,7 @@ class InterruptCell(OnRoom[None], frozen=True, kw_only=True):
     """Interrupt the cell that is running, if any."""
 
     scope, route = "exec", "POST /api/rooms/{room}/interrupt"
+    audit_event = "run.interrupt"
     context: str | None = None
 
 
@@ -241,6 +269,9 @@ class Spawn(Command[ProcessInfo], frozen=True, kw_only=True):
     """Start a command and leave it running."""
 
     route = "POST /api/rooms/{room}/processes"
+    status = 201
+    waits_freely = True
+    audit_event = "process.spawn"
     pty: bool = False
     rows: Extent = 24
     columns: Extent = 80
@@ -254,6 +285,8 @@ class ListProcesses(OnRoom[list[ProcessInfo]], frozen=True, kw_only=True):
     """List spawned processes, running and recently ended."""
 
     scope, route = "exec", "GET /api/rooms/{room}/processes"
+    is_paged = True
+    wakes_room = False
 
 
 class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
@@ -283,6 +316,7 @@ class Signal(OnProcess[None], frozen=True, kw_only=True):
     """Signal a process's group. SIGKILL reaches everything that it started."""
 
     route = "POST /api/rooms/{room}/processes/{process}/signal"
+    audit_event = "process.signal"
     signal: Annotated[int, Meta(ge=1, le=64)] = 9
 
 
@@ -290,6 +324,7 @@ class Wait(OnProcess[Result], frozen=True, kw_only=True):
     """Wait for a process to end."""
 
     route = "GET /api/rooms/{room}/processes/{process}/result"
+    waits_freely = True
     timeout: Annotated[float, Meta(ge=0)] | None = None
 
 
@@ -297,6 +332,7 @@ class ReadFile(FilePart[bytes], frozen=True, kw_only=True):
     """Read part of a file, or a transfer's next part. Less than `length` means that it ended."""
 
     route = "GET /api/rooms/{room}/files/content"
+    audit_event = "file.read"
     offset: Count = 0
     length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
     limit: Count = MAX_COUNT  # for all of a transfer's parts together
@@ -310,6 +346,7 @@ class WriteFile(FilePart[None], frozen=True, kw_only=True):
     """Write or append to a file, whole or not at all, making its folders."""
 
     route = "PUT /api/rooms/{room}/files/content"
+    audit_event = "file.write"
     data: bytes
     append: bool = False
     mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
@@ -321,6 +358,7 @@ class ListFiles(OnPath[list[FileInfo]], frozen=True, kw_only=True):
     """List a folder, sorted by name."""
 
     route = "GET /api/rooms/{room}/files"
+    is_paged = True
     recursive: bool = False
 
 
@@ -334,12 +372,14 @@ class MakeFolder(OnPath[None], frozen=True, kw_only=True):
     """Make a folder and its parents."""
 
     route = "POST /api/rooms/{room}/files/folder"
+    audit_event = "file.mkdir"
 
 
 class MakeLink(OnPath[None], frozen=True, kw_only=True):
     """Make a symlink."""
 
     route = "POST /api/rooms/{room}/files/link"
+    audit_event = "file.link"
     target: str
     replace: bool = False  # a file, a symlink or an empty folder that is there
 
@@ -348,6 +388,7 @@ class Move(OnPath[None], frozen=True, kw_only=True):
     """Rename a file or folder."""
 
     route = "POST /api/rooms/{room}/files/move"
+    audit_event = "file.move"
     destination: str
 
 
@@ -355,6 +396,7 @@ class Remove(OnPath[None], frozen=True, kw_only=True):
     """Remove a file or folder."""
 
     route = "DELETE /api/rooms/{room}/files"
+    audit_event = "file.remove"
     recursive: bool = True
 
 
@@ -372,6 +414,7 @@ class ReadWatch(OnRoom[list[FileEvent]], frozen=True, kw_only=True):
     """Wait for changes. The list is empty after a timeout, or once the watch is stopped."""
 
     scope, route = "files", "GET /api/rooms/{room}/watches/{watch}"
+    waits_freely = True
     watch: str
     timeout: Annotated[float, Meta(ge=0)] | None = None
 
@@ -380,6 +423,7 @@ class StopWatch(OnRoom[None], frozen=True, kw_only=True):
     """End a watch."""
 
     scope, route = "files", "DELETE /api/rooms/{room}/watches/{watch}"
+    wakes_room = False
     watch: str
 
 
@@ -387,6 +431,8 @@ class SetNetwork(OnRoom[None], frozen=True, kw_only=True):
     """Replace the room's network rules, and cut connections that they no longer allow."""
 
     scope, route = "doors", "PUT /api/rooms/{room}/network"
+    audit_event = "network.changed"
+    needs_programs = False
     network: Network
 
 
@@ -394,6 +440,8 @@ class SetSecret(OnRoom[None], frozen=True, kw_only=True):
     """Add or rotate a secret, or revoke it with None."""
 
     scope, route = "doors", "PUT /api/rooms/{room}/secrets/{name}"
+    wakes_room = False
+    needs_programs = False
     name: str
     secret: Secret | None
 
@@ -402,6 +450,7 @@ class Expose(OnRoom[str], frozen=True, kw_only=True):
     """Give a URL on the host's loopback that reaches a port of the room."""
 
     scope, route = "doors", "PUT /api/rooms/{room}/ports/{port}"
+    audit_event = "port.expose"
     port: Extent
 
 
@@ -409,6 +458,7 @@ class Unexpose(OnRoom[None], frozen=True, kw_only=True):
     """Shut an exposed port and its connections."""
 
     scope, route = "doors", "DELETE /api/rooms/{room}/ports/{port}"
+    audit_event = "port.unexpose"
     port: Extent
 
 
@@ -416,6 +466,7 @@ class ReadChanges(OnRoom[ChangeReport], frozen=True, kw_only=True):
     """Capture what the room changed in a copy-on-write mount."""
 
     scope, route = "doors", "POST /api/rooms/{room}/changes"
+    audit_event = "mount.changes"
     target: str | None = None
 
 
@@ -438,6 +489,7 @@ class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
     """Report what the tenant's rooms have used, for each wall and period."""
 
     scope, route = "usage", "GET /api/usage"
+    is_paged = True
     until: Time = 1e12
     by: Period = "total"
     all_tenants: bool = False  # needs the operator scope
@@ -447,6 +499,7 @@ class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
     """Read the audit log, oldest first. `limit` keeps the newest."""
 
     scope, route = "audit", "GET /api/events"
+    is_paged = True
     room: str | None = None
     type: str | None = None
     limit: Count | None = None
@@ -456,6 +509,7 @@ class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):
     """Read the ledger of outbound requests and host-function calls."""
 
     scope, route = "audit", "GET /api/actions"
+    is_paged = True
     room: str | None = None
     outcome: Outcome | None = None
     reconciled: bool | None = None

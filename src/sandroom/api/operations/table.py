@@ -27,10 +27,6 @@ def name_of(kind: type) -> str:
     return re.sub(r"(?<=.)(?=[A-Z])", "_", kind.__name__).lower()
 
 
-def is_paged(kind: type[Operation[Any]]) -> bool:
-    return kind.__name__.startswith("List")
-
-
 @functools.cache
 def describes_room(kind: type[Operation[Any]]) -> bool:
     """Whether its result has the `id` and `state` of a room, a database or an agent."""

@@ -17,12 +17,13 @@ from sandroom.rooms.linux_room import LinuxRoom
 class Contexts:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
+        self._main = Interpreter(room)
         self._open: dict[str, Interpreter] = {}
 
     def get(self, name: str | None) -> Interpreter:
         """None is the room's own."""
         if name is None:
-            return self._room.part(Interpreter)
+            return self._main
         if name not in self._open:
             raise NotFoundError(f"The room has no context {name!r:.80}.")
         return self._open[name]

@@ -14,7 +14,6 @@ from sandroom.api.specs import check_text
 from sandroom.api.threads import to_its_end
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.file_streams import FileReader, FileWriter, WriteFlag
-from sandroom.rooms.features.transfers import Transfers
 from sandroom.rooms.linux_room import LinuxRoom
 
 _MAX_LISTING = 32 << 20
@@ -71,7 +70,7 @@ async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
         user = await commands.find_user(room, op.user)
         return FileReader(room, user, room.path(op.path), op.offset, op.total)
 
-    return await room.part(Transfers).read(op, start)
+    return await room.transfers.read(op, start)
 
 
 async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
@@ -81,7 +80,7 @@ async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
         return FileWriter(room, user, room.path(op.path), flags, op.mode)
 
     async with room.changing_files():
-        await room.part(Transfers).write(op, start)
+        await room.transfers.write(op, start)
 
 
 async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:

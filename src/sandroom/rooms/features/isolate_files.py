@@ -6,7 +6,6 @@ from typing import Any
 from sandroom.api.errors import BusyError, UnsupportedError, file_error
 from sandroom.api.operations import rooms as ops
 from sandroom.api.specs import room_path
-from sandroom.rooms.features.transfers import Transfers
 from sandroom.rooms.isolate_room import IsolateRoom
 
 _HELD_DISKS = 4  # transfers may hold this many times limits.disk between them
@@ -31,9 +30,9 @@ class _Buffers:
 
 
 class _Buffered:
-    def __init__(self, room: IsolateRoom, data: bytearray) -> None:
+    def __init__(self, buffers: _Buffers, data: bytearray) -> None:
         self._data = data
-        self._buffers = room.part(_Buffers)
+        self._buffers = buffers
         self._buffers.by_owner[self] = data
 
     def close(self) -> None:
@@ -41,8 +40,8 @@ class _Buffered:
 
 
 class _Reader(_Buffered):
-    def __init__(self, room: IsolateRoom, data: bytearray, op: ops.ReadFile) -> None:
-        super().__init__(room, data)
+    def __init__(self, buffers: _Buffers, data: bytearray, op: ops.ReadFile) -> None:
+        super().__init__(buffers, data)
         self._offset = op.offset
         self._end = min(len(data), op.offset + op.total)  # what is appended later is left out
 
@@ -53,8 +52,8 @@ class _Reader(_Buffered):
 
 
 class _Writer(_Buffered):
-    def __init__(self, room: IsolateRoom, op: ops.WriteFile) -> None:
-        super().__init__(room, bytearray())
+    def __init__(self, room: IsolateRoom, buffers: _Buffers, op: ops.WriteFile) -> None:
+        super().__init__(buffers, bytearray())
         self._room = room
         self._path = room_path(op.path)
         self._append = op.append
@@ -72,20 +71,26 @@ class _Writer(_Buffered):
             self._buffers.check()
 
 
-async def read_file(room: IsolateRoom, op: ops.ReadFile) -> bytes:
-    async def start() -> _Reader:
-        contents = await room.off_loop(lambda: room.runtime.open_file(room_path(op.path)))
-        if op.transfer:
-            room.part(_Buffers).check()
-        return _Reader(room, contents, op)
+class IsolateFiles:
+    def __init__(self, room: IsolateRoom) -> None:
+        self._room = room
+        self._buffers = _Buffers(room)
 
-    check_user(op)
-    return await room.part(Transfers).read(op, start)
+    async def read(self, op: ops.ReadFile) -> bytes:
+        room = self._room
 
+        async def start() -> _Reader:
+            contents = await room.off_loop(lambda: room.runtime.open_file(room_path(op.path)))
+            if op.transfer:
+                self._buffers.check()
+            return _Reader(self._buffers, contents, op)
 
-async def write_file(room: IsolateRoom, op: ops.WriteFile) -> None:
-    async def start() -> _Writer:
-        return _Writer(room, op)
+        check_user(op)
+        return await room.transfers.read(op, start)
 
-    check_user(op)
-    await room.part(Transfers).write(op, start)
+    async def write(self, op: ops.WriteFile) -> None:
+        async def start() -> _Writer:
+            return _Writer(self._room, self._buffers, op)
+
+        check_user(op)
+        await self._room.transfers.write(op, start)

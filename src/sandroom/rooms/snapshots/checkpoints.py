@@ -13,20 +13,26 @@ from typing import IO, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from sandroom.api.checkpoints import MAX_PARTS, Carried, Checkpoint, Shape
-from sandroom.api.errors import ImageError, SnapshotError
+from sandroom.api.checkpoints import (
+    FIXED_LIMITS,
+    MAX_PARTS,
+    Carried,
+    Checkpoint,
+    Shape,
+    cannot_restore,
+    describe_mounts,
+)
+from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
-from sandroom.api.specs import Mount, RoomSpec
-from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.snapshots import continuity
 from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
-from sandroom.walls.driver import LaunchConfig
+from sandroom.walls.driver import LaunchConfig, LinuxDriver
 from sandroom.walls.jail.driver import JailDriver
 from sandroom.walls.jail.instance import GuestInstance, Saved
 from sandroom.walls.jail.monitor import Folder
 
-_FIXED_LIMITS = ("memory", "cpus", "processes", "disk")
 _CHUNK = 4 << 20
 
 
@@ -35,16 +41,13 @@ class Resumption(NamedTuple):
     saved: Saved
     carried: Carried
 
-
-def refusal(cause: str) -> SnapshotError:
-    return SnapshotError(
-        f"The snapshot's memory cannot be restored: {cause}.",
-        "Its files still can: pass files_only=True.",
-    )
-
-
-def _described(mounts: Sequence[Mount]) -> list[str]:
-    return [f"{mount.target}:{mount.mode}" for mount in mounts]
+    async def hand_over(self, opened: OpenLinuxRoom) -> None:
+        """Gives a restored room the saved one's processes and interpreters, and thaws roomd."""
+        instance = opened.room.instance
+        assert isinstance(instance, GuestInstance)
+        with instance.connection.holding_back():
+            continuity.adopt(opened, instance, self.carried)
+            await instance.connection.thaw()
 
 
 def _without(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
@@ -57,29 +60,12 @@ def _without(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
         yield chunk
 
 
-async def freeze(room: LinuxRoom) -> Resumption:
-    """While the room is paused."""
-    instance = room.instance
+async def freeze(opened: OpenLinuxRoom) -> Resumption:
+    """Saves the memory of a room that is paused."""
+    instance = opened.room.instance
     assert isinstance(instance, GuestInstance)
     saved = await instance.save()
-    return Resumption(room.config, saved, continuity.describe(room, instance))
-
-
-def shaped(spec: RoomSpec, shape: Shape) -> RoomSpec:
-    """With the limits and modules that the saved room had."""
-    wanted = spec.limits.resolve()
-    for name in _FIXED_LIMITS:
-        if getattr(spec.limits, name) is not None and getattr(wanted, name) != getattr(shape, name):
-            raise refusal(f"it had another limits.{name}")
-    if _described(spec.mounts) != shape.mounts:
-        raise refusal(f"it needs the mounts that it had ({', '.join(shape.mounts) or 'none'})")
-    if spec.packages or spec.preload not in ((), shape.preload):
-        raise refusal("packages= and preload= cannot be added to it")
-    changed = {
-        n: getattr(shape, n) for n in _FIXED_LIMITS if getattr(shape, n) != getattr(wanted, n)
-    }
-    limits = replace(spec.limits, **{name: value or "unlimited" for name, value in changed.items()})
-    return replace(spec, limits=limits, preload=shape.preload)
+    return Resumption(opened.room.config, saved, continuity.describe(opened, instance))
 
 
 class Checkpoints:
@@ -119,20 +105,22 @@ class Checkpoints:
                 parts[name] = self._blob_store.add(_without(secrets, file))
         return parts
 
-    async def capture(self, room: LinuxRoom, wall: JailDriver) -> tuple[Contents, Checkpoint]:
+    async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
         """Files and memory, of one moment."""
+        room, driver = opened.room, opened.room.driver
+        assert isinstance(driver, JailDriver)
         frozen: list[Resumption] = []
 
         async def save_memory() -> None:
-            frozen.append(await freeze(room))
+            frozen.append(await freeze(opened))
 
         contents = await self._layers.capture(room, meanwhile=save_memory)
         (config, saved, carried), before = frozen[0], room.exec_defaults.contents
         parts = await asyncio.to_thread(self._copy_in, saved.folder.path, room.audit.hidden)
         saved.folder.remove()
         shape = Shape(
-            **{name: getattr(config, name) for name in _FIXED_LIMITS},
-            mounts=_described(config.mounts),
+            **{name: getattr(config, name) for name in FIXED_LIMITS},
+            mounts=describe_mounts(config.mounts),
             writable_usr=bool(config.system_layer),
             preload=config.preload,
         )
@@ -140,7 +128,7 @@ class Checkpoints:
             parts=parts,
             base=replace(before, layers=contents.layers[:-1]),
             shape=shape,
-            versions=dict(wall.versions(config)),
+            versions=dict(driver.restore_conditions(config)),
             next_stream=saved.next_stream,
             carried=carried,
         )
@@ -154,19 +142,21 @@ class Checkpoints:
                     0o644
                 )  # the blob store's folder is private
             except ImageError:
-                raise refusal("it is damaged") from None
+                raise cannot_restore("it is damaged") from None
             os.link(blob, folder / name)
 
     async def resumption(
-        self, checkpoint: Checkpoint, wall: JailDriver, config: LaunchConfig
+        self, checkpoint: Checkpoint, driver: LinuxDriver, config: LaunchConfig
     ) -> Resumption:
-        for name, version in wall.versions(config).items():
+        if not isinstance(driver, JailDriver):
+            raise cannot_restore("its wall has no memory to restore")
+        for name, version in driver.restore_conditions(config).items():
             if checkpoint.versions.get(name) != version:
-                raise refusal(f"it was saved with another {name}")
+                raise cannot_restore(f"it was saved with another {name}")
         if not hmac.compare_digest(checkpoint.seal.encode(), self._seal(checkpoint).encode()):
-            raise refusal(
+            raise cannot_restore(
                 "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"
             )
-        folder = Folder(wall.run_folder)
+        folder = Folder(driver.run_folder)
         await asyncio.to_thread(self._lay_out, checkpoint, folder.path)
         return Resumption(config, Saved(folder, checkpoint.next_stream), checkpoint.carried)

@@ -11,10 +11,11 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 
 from sandroom.api.errors import ConflictError, NotFoundError
-from sandroom.api.images import HOST, SCRATCH, Contents, image_name, is_image_id
+from sandroom.api.images import HOST, SCRATCH, Contents, ImageInfo, image_name, is_image_id
 from sandroom.api.settings import Settings
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
+from sandroom.storage.cache import image_id
 from sandroom.storage.catalog import Catalog, Record
 
 _ALWAYS = {
@@ -22,10 +23,6 @@ _ALWAYS = {
     SCRATCH: Record(name=SCRATCH, created=0, contents=Contents(base=())),
 }
 _PRUNE_TIMEOUT = 5
-
-
-def image_id(contents: Contents) -> str:
-    return f"im-{cache.digest(contents)}"
 
 
 def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
@@ -85,6 +82,22 @@ class Images:
             while not cache.try_lock(lock.fileno()):
                 await asyncio.sleep(0.05)
             yield
+
+    def describe(self, record: Record) -> ImageInfo:
+        from sandroom.images import oci
+
+        return ImageInfo(
+            name="" if is_image_id(record.name) else record.name,
+            id=image_id(record.contents),
+            created=record.created,
+            size=record.size_in(self._blob_store),
+            base="host" if record.contents.base is None else "own",
+            architecture=oci.this_architecture(),
+            config=record.contents.config,
+        )
+
+    async def find(self, tenant: str, name: str) -> Record:
+        return await self._layers.ask(find_image, self._catalog, tenant, name)
 
     def cached(self, tenant: str, key: str) -> Record | None:
         try:

@@ -19,17 +19,18 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ImageError
-from sandroom.api.failures import logging_failure
 from sandroom.api.images import MAX_LAYERS, Contents
 from sandroom.api.settings import Settings
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.pool import Pools
 from sandroom.rooms.snapshots import packer
-from sandroom.rooms.walls import LinuxWalls
 from sandroom.storage import cache, garbage, manifests
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.catalog import Catalog, R, Record, Shelf
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, hold_folder
+from sandroom.walls.drivers import Drivers
 
 if TYPE_CHECKING:
     from sandroom.storage.shared_catalog import SharedCatalog
@@ -60,9 +61,9 @@ def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
 
 
 class Layers:
-    """Call its methods inside `blob store.in_use()`."""
+    """Call its methods inside `blob_store.in_use()`."""
 
-    def __init__(self, settings: Settings, walls: LinuxWalls) -> None:
+    def __init__(self, settings: Settings, drivers: Drivers, pools: Pools) -> None:
         self.blob_store = BlobStore(settings)
         self.shared_catalog: SharedCatalog | None = None
         if settings.bucket:
@@ -73,7 +74,8 @@ class Layers:
         # A slow bucket must not take the threads that all other work shares.
         self._transfers = ThreadPoolExecutor(_TRANSFERS) if self.shared_catalog else None
         self._tidying_shared: asyncio.Task[None] | None = None
-        self._walls = walls
+        self._drivers = drivers
+        self._pools = pools
         self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
         self._tidying: asyncio.Task[None] | None = None
         self._untidy = False
@@ -106,19 +108,16 @@ class Layers:
         await asyncio.to_thread(shelf.mark_used, tenant, record)
         return record
 
-    async def _wall(self) -> LinuxDriver:
-        return (await self._walls.get("container"))[0]
-
-    def _place(self, wall: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
-        ids = (wall.file_owner, wall.system_owner, wall.guarantees.mechanisms["identity"])
+    def _place(self, driver: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
+        ids = (driver.file_owner, driver.system_owner, driver.guarantees.mechanisms["identity"])
         return self.blob_store.trees / f"v{_TREE_FORMAT}-{cache.digest(blobs, kind, ids)}"
 
     @asynccontextmanager
-    async def _new_tree(self, wall: LinuxDriver, what: str) -> AsyncIterator[Path]:
+    async def _new_tree(self, driver: LinuxDriver, what: str) -> AsyncIterator[Path]:
         draft = Path(tempfile.mkdtemp(dir=self.blob_store.scratch))
         try:
             (draft / "root").mkdir()
-            cache.hand_over(draft / "root", wall.system_owner)
+            cache.hand_over(draft / "root", driver.system_owner)
             yield draft
         finally:
             if draft.exists():
@@ -134,26 +133,26 @@ class Layers:
                 raise
 
     async def _unpack(
-        self, wall: LinuxDriver, blobs: Sequence[str], kind: str, place: Path
+        self, driver: LinuxDriver, blobs: Sequence[str], kind: str, place: Path
     ) -> None:
         paths = [await asyncio.to_thread(self.blob_store.checked, blob) for blob in blobs]
-        async with self._new_tree(wall, "a partly unpacked layer") as draft:
+        async with self._new_tree(driver, "a partly unpacked layer") as draft:
             with ExitStack() as opened:
                 fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
                 how = {"unpack": kind, "limit": self.blob_store.max_size, "durable": True}
-                await packer.carry(wall, draft / "root", fds, **how)
+                await packer.carry(driver, draft / "root", fds, **how)
             await self._plant(draft, place, blobs)
 
     async def _tree(self, blobs: Sequence[str], kind: str) -> Path:
         """Unpacks the blobs, unless a folder holds them already and is intact."""
-        wall = await self._wall()
-        first = self._place(wall, blobs, kind)
+        driver = await self._drivers.base()
+        first = self._place(driver, blobs, kind)
         async with self._unpacking.setdefault(first, asyncio.Lock()):
             places = manifests.successive_places(first)
             while (place := next(places)).exists():
                 if await manifests.is_intact(place / "root"):
                     return place / "root"
-            await self._unpack(wall, blobs, kind, place)
+            await self._unpack(driver, blobs, kind, place)
         return place / "root"
 
     async def trees(self, contents: Contents) -> tuple[Path, ...]:
@@ -182,7 +181,9 @@ class Layers:
                 "durable": False,
             }
             digest = str(
-                (await packer.carry(await self._wall(), folder, [file.fileno()], **how)).digest
+                (
+                    await packer.carry(await self._drivers.base(), folder, [file.fileno()], **how)
+                ).digest
             )
             await asyncio.to_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
         record = Record(name=key, contents=Contents(layers=(digest,)))
@@ -197,7 +198,7 @@ class Layers:
         meanwhile: Callable[[], Awaitable[None]] | None = None,
     ) -> Contents:
         """The room's contents as they are now. Its processes are paused meanwhile."""
-        wall, before = await self._wall(), room.exec_defaults.contents
+        driver, before = await self._drivers.base(), room.exec_defaults.contents
         layers = [*before.layers]
         layers += [await self._package_layer(room.tenant, path) for path in room.config.layers]
         if len(layers) >= MAX_LAYERS:
@@ -205,7 +206,7 @@ class Layers:
         # A sparse file must not become more than the room could have written.
         limit = min(room.quota.disk or self.blob_store.max_size, self.blob_store.max_size)
         how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
-        async with self._new_tree(wall, f"the copy of room {room.id}") as tree:
+        async with self._new_tree(driver, f"the copy of room {room.id}") as tree:
             with self.blob_store.draft() as draft, draft.open("r+b") as file:
                 async with room.paused(), AsyncExitStack() as outer:
                     opened = outer.enter_context(ExitStack())
@@ -213,7 +214,7 @@ class Layers:
                         opened, self.blob_store.scratch, limit
                     )
                     fds = [file.fileno(), *changes]
-                    reply = await packer.carry(wall, tree / "root", fds, **how, durable=durable)
+                    reply = await packer.carry(driver, tree / "root", fds, **how, durable=durable)
                     if meanwhile:
                         await meanwhile()
                 if secrets := room.audit.hidden:
@@ -222,13 +223,13 @@ class Layers:
                 blob = self.blob_store.blobs / str(reply.digest)
                 durable = durable or blob.exists()
                 await asyncio.to_thread(self.blob_store.install, draft, blob, durable=durable)
-            await self._plant(tree, self._place(wall, [blob.name], "changes"), [blob.name])
+            await self._plant(tree, self._place(driver, [blob.name], "changes"), [blob.name])
         return replace(
             before,
             layers=(*layers, blob.name),
             changes_usr=before.changes_usr
             or (reply.changes_usr and bool(room.config.system_layer)),
-            python=before.python or (wall.python.name if before.base is None else ""),
+            python=before.python or (driver.python.name if before.base is None else ""),
         )
 
     async def collect(self, tenant: str, *, patience: float = 0, pruning: bool = False) -> bool:
@@ -238,7 +239,7 @@ class Layers:
             has_layers = bool(spare.trees or (pruning and spare.layers))
             return has_layers and spare.tenant in ("", tenant)
 
-        await self._walls.drop_spare_rooms(is_in_the_way)
+        await self._pools.drop(is_in_the_way)
         if self.shared_catalog:
             await self._transfer(self.shared_catalog.collect)
         done = await asyncio.to_thread(

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import cached_property
@@ -17,9 +16,9 @@ from sandroom.api.results import Snapshot
 from sandroom.api.settings import Settings
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
-from sandroom.rooms.walls import GUEST_WALLS
 from sandroom.storage import archives
 from sandroom.storage.catalog import SnapshotRecord
 from sandroom.storage.uploads import Uploads
@@ -36,7 +35,6 @@ class Snapshots:
     def __init__(self, settings: Settings, layers: Layers) -> None:
         self._settings = settings
         self._layers = layers
-        self.under_way: Counter[str] = Counter()  # by tenant
         self._blob_store = layers.blob_store
         self._shelf = layers.catalog.snapshots
 
@@ -86,21 +84,22 @@ class Snapshots:
         )
 
     async def capture(
-        self, room: LiveRoom, *, durable: bool, with_memory: bool = False
+        self, opened: OpenRoom, *, durable: bool, with_memory: bool = False
     ) -> SnapshotRecord:
         """Inside `at_work`. It is not recorded. An isolate's always has its memory."""
+        room = opened.room
         record = self.blank(room)
-        if with_memory and room.enforced.wall in GUEST_WALLS:
-            from sandroom.rooms.guest_room import GuestRoom
-
-            assert isinstance(room, GuestRoom)
-            contents, checkpoint = await self.checkpoints.capture(room, room.wall)
+        if with_memory and "processes" in room.record.wall.captures:
+            assert isinstance(opened, OpenLinuxRoom)
+            contents, checkpoint = await self.checkpoints.capture(opened)
             return replace(
-                record, contents=contents, checkpoint=checkpoint, had_variables=room.has_variables
+                record,
+                contents=contents,
+                checkpoint=checkpoint,
+                had_variables=opened.room.has_variables,
             )
         if isinstance(room, LinuxRoom):
-            contents = await self._layers.capture(room, durable=durable)
-            return replace(record, contents=contents, had_variables=room.has_variables)
+            return await self.capture_files(room, durable=durable)
         from sandroom.rooms.isolate_room import IsolateRoom
 
         assert isinstance(room, IsolateRoom)
@@ -108,16 +107,22 @@ class Snapshots:
         data = await room.snapshot(lambda part: refuse_secrets(part, secrets) if secrets else None)
         return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
 
+    async def capture_files(self, room: LinuxRoom, *, durable: bool) -> SnapshotRecord:
+        """Inside `at_work`. The snapshot is not recorded."""
+        contents = await self._layers.capture(room, durable=durable)
+        return replace(self.blank(room), contents=contents, had_variables=room.has_variables)
+
     async def take(
-        self, room: LiveRoom, expires_in: float | str | None, files_only: bool
+        self, opened: OpenRoom, expires_in: float | str | None, files_only: bool
     ) -> Snapshot:
+        room = opened.room
         self._expiry(expires_in)
-        if files_only and not isinstance(room, LinuxRoom):
+        if files_only and not room.record.wall.runs_programs:
             raise UnsupportedError(
                 "An isolate's files are saved with its memory.", "Leave files_only out."
             )
         async with self.at_work():
-            record = await self.capture(room, durable=True, with_memory=not files_only)
+            record = await self.capture(opened, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
             await self._layers.save(self._shelf, room.tenant, record)
         self._layers.tidy_soon()  # others may have expired

@@ -15,6 +15,7 @@ from sandroom.api.settings import Settings
 from sandroom.sdk.transport.link import Link, finish
 from sandroom.sdk.transport.remote import Remote
 from sandroom.sdk.transport.states import KnownStates
+from sandroom.walls.catalog import BASE, default_wall
 
 _URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?", re.IGNORECASE)
 
@@ -49,13 +50,13 @@ class Client:
             if os.getpid() not in self._remotes:
                 self._states.mark_outdated()
                 # A stronger wall that this machine asks for holds on a server too.
-                wall = Settings.from_environment().wall
+                wall = default_wall(Settings.from_environment())
                 self._remotes[os.getpid()] = Remote(
                     self.url,
                     self._token,
                     self._tls,
                     self._states,
-                    default_wall=None if wall == "container" else wall,
+                    default_wall=wall.name if wall.strength > BASE.strength else None,
                 )
                 atexit.register(self.close)
             return self._remotes[os.getpid()]

@@ -34,11 +34,11 @@ class Embedded:
     def __init__(self) -> None:
         if sys.platform == "win32":
             need_linux("A Room")  # on macOS, the isolate wall works
-        from sandroom.rooms.engine import Engine
-        from sandroom.service.dispatcher import Dispatcher
-        from sandroom.service.registry import Caller
+        from sandroom.service.handler import Caller
+        from sandroom.service.wiring import Wiring
 
-        self.dispatcher = Dispatcher(Engine(Settings.from_environment()))
+        self.wiring = Wiring(Settings.from_environment())
+        self.dispatcher = self.wiring.dispatcher
         self._caller = Caller("local")
         self._loop = asyncio.SelectorEventLoop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -87,14 +87,14 @@ class Embedded:
         )
 
     def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
-        found = self.dispatcher.engine.find(self._caller.tenant, room)
-        return found.state if found else "closed"
+        found = self.wiring.registry.find(self._caller.tenant, room)
+        return found.room.state if found else "closed"
 
     def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
         """Blocks while the engine does work that no client may ask for, so is no operation."""
 
         async def run() -> T:
-            room = await self.dispatcher.engine.open_room(self._caller.tenant, room_id)
+            room = (await self.wiring.registry.get(self._caller.tenant, room_id)).room
             room.hold()
             try:
                 return await work(room)
@@ -107,7 +107,7 @@ class Embedded:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.dispatcher.engine.close()
+        await self.wiring.close()
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
@@ -156,7 +156,7 @@ def shutdown() -> None:
 def _start_afresh_in_child() -> None:
     global _current, _lock
     if _current:
-        _current.dispatcher.engine.records.run.release()
+        _current.wiring.store.run.release()
         _inherited.append(_current)  # collecting it would unregister the parent's descriptors
     _current, _lock = None, threading.RLock()
 

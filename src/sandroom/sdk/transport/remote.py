@@ -122,7 +122,7 @@ class Remote:
             call.params["idempotency_key"] = key
         if streamed:
             call.params["stream_output"] = True
-        if table.is_paged(type(op)):
+        if op.is_paged:
             call.params["page_size"] = max(min(_WHOLE, getattr(op, "first", _WHOLE)), 1)
         frame = self._frame(call)
         return Call(
@@ -166,7 +166,7 @@ class Remote:
             call.deliver(("error", wire.error_from_json(reply["error"]["data"])))
             return
         value = reply["result"]
-        if table.is_paged(type(call.op)):
+        if call.op.is_paged:
             call.items += value["items"]
             if value["next"] and len(call.items) < getattr(call.op, "first", 2**62):
                 call.params["cursor"] = value["next"]

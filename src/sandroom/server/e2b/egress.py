@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from sandroom.api.specs import Network
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.sandbox import unsupported
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 
 _EVERYWHERE = {"0.0.0.0/0", "::/0"}
 _LACKING = ("allowPublicTraffic", "dnsServers", "egressProxy", "httpsPorts", "maskRequestHost")

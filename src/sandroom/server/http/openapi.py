@@ -70,7 +70,7 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
     if fields.pop("spec", None):
         fields = {**schemas["RoomSpec"]["properties"], **fields}
         del fields["functions"]  # they need RPC
-    if table.is_paged(kind):
+    if kind.is_paged:
         fields.pop("first", None)
         fields |= schemas["Paging"]["properties"]
     if streams_file(kind):
@@ -108,7 +108,7 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
 def _success(kind: Kind, result: Schema) -> Schema:
     if success_status(kind) == 204:
         return {"description": "Done."}
-    if table.is_paged(kind):
+    if kind.is_paged:
         result = _object(items=result, next={"type": ["string", "null"]})
     return {
         "description": "The result.",

@@ -38,7 +38,7 @@ _UPLOAD_HEADERS = ("Content-Encoding", "Content-Range", "If-Match", "If-None-Mat
 def success_status(kind: Kind) -> int:
     if table.result_type(kind) is type(None):
         return 204
-    return 201 if kind.__name__.startswith(("Create", "Fork", "Take", "Spawn")) else 200
+    return kind.status
 
 
 def takes_json(kind: Kind) -> bool:

@@ -25,7 +25,7 @@ from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.middleware.metrics import Metrics
 from sandroom.server.middleware.paging import Paging, page_of
 from sandroom.server.middleware.states import StateFeed
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 
 R = TypeVar("R")
 Dispatch = Callable[[Caller, ops.Operation[Any], Emit | None], Awaitable[Any]]
@@ -118,7 +118,7 @@ class Middleware:
             raise InvalidRequestError("The request must be a JSON object.")
         fingerprint = "" if key is None else json.dumps([kind.route, params], sort_keys=True)
         paging = None
-        if table.is_paged(kind):
+        if kind.is_paged:
             stated = {name: params.pop(name) for name in Paging.__struct_fields__ if name in params}
             paging = wire.convert(stated, Paging, strict=strict)
         if params.get("functions"):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from sandroom.api.errors import RateLimitedError, UnauthorizedError
 from sandroom.server.middleware.ttl_cache import TtlCache
-from sandroom.service.registry import Caller
+from sandroom.service.handler import Caller
 from sandroom.store.access import Access
 from sandroom.store.signing import Signer
 from sandroom.store.sql import Sql

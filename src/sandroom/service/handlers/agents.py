@@ -1,4 +1,4 @@
-"""One handler for each operation on agents."""
+"""Handlers for coding agents."""
 
 from contextlib import suppress
 from typing import Any
@@ -9,70 +9,67 @@ from sandroom.api.agents import AgentInfo, AgentResult
 from sandroom.api.capture import Emit
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations import agents as ops
-from sandroom.api.operations import rooms as room_ops
-from sandroom.api.operations.transfers import CancelTransfer
-from sandroom.api.specs import Network
-from sandroom.rooms.engine import Engine
+from sandroom.api.operations import rooms, transfers
+from sandroom.rooms.registry import Registry
 from sandroom.service.authority import need_scope
-from sandroom.service.dispatcher import Dispatcher
-from sandroom.service.registry import Caller, in_engine
-from sandroom.workloads.agents.probe import check_repository
-from sandroom.workloads.agents.registry import Agents
+from sandroom.service.handler import Caller, Dispatch, Handler, Handlers, handlers_in, handles
+from sandroom.workloads.agents.agent import LiveAgent
+from sandroom.workloads.agents.agents import Agents
+
+# The routes of an agent that are a room's operation under another name.
+_ON_ITS_ROOM: dict[type[ops.OnAgent[Any]], type[rooms.OnRoom[Any]]] = {
+    ops.ExecInAgent: rooms.Exec,
+    ops.ReadAgentFile: rooms.ReadFile,
+    ops.WriteAgentFile: rooms.WriteFile,
+    ops.CancelAgentTransfer: transfers.CancelTransfer,
+}
 
 
-def _check_extra(caller: Caller, network: Network | None) -> None:
-    if network:
-        need_scope(caller, "doors")
+class AgentHandlers:
+    def __init__(self, registry: Registry, agents: Agents, dispatch: Dispatch) -> None:
+        self._registry = registry
+        self._agents = agents
+        self._dispatch = dispatch
 
+    def table(self) -> Handlers:
+        on_its_room = Handler(self._on_its_room, streams=True)
+        return handlers_in(self) | dict.fromkeys(_ON_ITS_ROOM, on_its_room)
 
-@in_engine(ops.CreateAgent, streams=True)
-async def _create(
-    engine: Engine, caller: Caller, op: ops.CreateAgent, emit: Emit | None
-) -> AgentInfo:
-    _check_extra(caller, op.network)
-    return await engine.part(Agents).create(caller.tenant, caller.policy, op, emit)
+    async def _get(self, caller: Caller, op: ops.OnAgent[Any]) -> LiveAgent:
+        return await self._registry.workload(caller.tenant, op.agent, LiveAgent, "agent")
 
+    @handles(ops.CreateAgent, streams=True)
+    async def create(self, caller: Caller, op: ops.CreateAgent, emit: Emit | None) -> AgentInfo:
+        if op.network:
+            need_scope(caller, "doors")
+        return await self._agents.create(caller.owner, op, emit)
 
-@in_engine(ops.CheckRepository)
-async def _check(engine: Engine, caller: Caller, op: ops.CheckRepository) -> None:
-    _check_extra(caller, op.network)
-    await check_repository(engine, caller.tenant, caller.policy, op)
+    @handles(ops.CheckRepository)
+    async def check_repository(self, caller: Caller, op: ops.CheckRepository) -> None:
+        if op.network:
+            need_scope(caller, "doors")
+        await self._agents.check_repository(caller.owner, op)
 
+    @handles(ops.ListAgents)
+    async def list_open(self, caller: Caller, op: ops.ListAgents) -> list[AgentInfo]:
+        return [agent.info for agent in self._registry.workloads(caller.tenant, LiveAgent)]
 
-@in_engine(ops.ListAgents)
-async def _list(engine: Engine, caller: Caller, op: ops.ListAgents) -> list[AgentInfo]:
-    return engine.part(Agents).describe(caller.tenant)
+    @handles(ops.GetAgent)
+    async def describe(self, caller: Caller, op: ops.GetAgent) -> AgentInfo:
+        return (await self._get(caller, op)).info
 
+    @handles(ops.CloseAgent)
+    async def close(self, caller: Caller, op: ops.CloseAgent) -> None:
+        with suppress(RoomClosedError):
+            await (await self._get(caller, op)).room.close()
 
-@in_engine(ops.GetAgent)
-async def _get(engine: Engine, caller: Caller, op: ops.GetAgent) -> AgentInfo:
-    return (await engine.part(Agents).get(caller.tenant, op.agent)).info
+    @handles(ops.RunAgent, streams=True)
+    async def run(self, caller: Caller, op: ops.RunAgent, emit: Emit | None) -> AgentResult:
+        return await (await self._get(caller, op)).run(op, caller.policy, emit)
 
-
-@in_engine(ops.CloseAgent)
-async def _close(engine: Engine, caller: Caller, op: ops.CloseAgent) -> None:
-    with suppress(RoomClosedError):
-        await (await engine.part(Agents).get(caller.tenant, op.agent)).room.close()
-
-
-@in_engine(ops.RunAgent, streams=True)
-async def _run(engine: Engine, caller: Caller, op: ops.RunAgent, emit: Emit | None) -> AgentResult:
-    agent = await engine.part(Agents).get(caller.tenant, op.agent)
-    return await agent.run(op, caller.policy, emit)
-
-
-def _as_in_room(operation: type[ops.OnAgent[Any]], twin: type[room_ops.OnRoom[Any]]) -> None:
-    """The agent could do as much, so its scope is enough."""
-
-    @in_engine(operation, streams=True)
-    async def handle(engine: Engine, caller: Caller, op: Any, emit: Emit | None) -> Any:
-        fields = asdict(op)
-        agent = await engine.part(Agents).get(caller.tenant, fields.pop("agent"))
-        in_room = twin(room=agent.room.id, **fields)
-        return await Dispatcher(engine).dispatch(caller._replace(scopes=None), in_room, emit)
-
-
-_as_in_room(ops.ExecInAgent, room_ops.Exec)
-_as_in_room(ops.ReadAgentFile, room_ops.ReadFile)
-_as_in_room(ops.WriteAgentFile, room_ops.WriteFile)
-_as_in_room(ops.CancelAgentTransfer, CancelTransfer)
+    async def _on_its_room(self, caller: Caller, op: ops.OnAgent[Any], emit: Emit | None) -> Any:
+        """The agent could do as much by itself, so the scope for agents is enough."""
+        agent, fields = await self._get(caller, op), asdict(op)
+        del fields["agent"]
+        on_room = _ON_ITS_ROOM[type(op)](room=agent.room.id, **fields)
+        return await self._dispatch(caller._replace(scopes=None), on_room, emit)

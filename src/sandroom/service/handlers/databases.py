@@ -1,4 +1,4 @@
-"""One handler for each operation on databases."""
+"""Handlers for databases."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -7,68 +7,68 @@ from typing import Any
 from sandroom.api.databases import DatabaseInfo
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations import databases as ops
-from sandroom.rooms.engine import Engine
-from sandroom.service.registry import Caller, in_engine
+from sandroom.rooms.registry import Registry
+from sandroom.service.handler import Caller, Handler, Handlers, handlers_in, handles
 from sandroom.workloads.databases.database import LiveDatabase
-from sandroom.workloads.databases.registry import Databases
+from sandroom.workloads.databases.databases import Databases
+
+# The operations that are one call of a method of the database.
+_CALLS: dict[type[ops.OnDatabase[Any]], Callable[[LiveDatabase, Any], Awaitable[Any]]] = {
+    ops.QueryDatabase: lambda db, op: db.run(op, "stream" if op.stream else "query"),
+    ops.ExecuteSql: lambda db, op: db.run(op, "execute"),
+    ops.FetchRows: LiveDatabase.fetch,
+    ops.CloseCursor: lambda db, op: db.close_cursor(op.cursor),
+    ops.OpenConnection: lambda db, op: db.connect(),
+    ops.CloseConnection: lambda db, op: db.disconnect(op.connection),
+    ops.BeginTransaction: lambda db, op: db.begin(op.connection),
+    ops.CommitTransaction: lambda db, op: db.end(op.connection, commit=True),
+    ops.RollBackTransaction: lambda db, op: db.end(op.connection, commit=False),
+    ops.UploadSeed: lambda db, op: db.upload(op.upload, op.data),
+    ops.DropUpload: lambda db, op: db.drop_upload(op.upload),
+    ops.SeedDatabase: LiveDatabase.seed,
+}
 
 
-def _in_database(
-    operation: type[ops.OnDatabase[Any]], work: Callable[[LiveDatabase, Any], Awaitable[Any]]
-) -> None:
-    @in_engine(operation)
-    async def handle(engine: Engine, caller: Caller, op: ops.OnDatabase[Any]) -> Any:
-        return await work(await engine.part(Databases).get(caller.tenant, op.database), op)
+class DatabaseHandlers:
+    def __init__(self, registry: Registry, databases: Databases) -> None:
+        self._registry = registry
+        self._databases = databases
 
+    def table(self) -> Handlers:
+        return handlers_in(self) | dict.fromkeys(_CALLS, Handler(self._call))
 
-@in_engine(ops.CreateDatabase)
-async def _create(engine: Engine, caller: Caller, op: ops.CreateDatabase) -> DatabaseInfo:
-    return await engine.part(Databases).create(caller.tenant, op)
+    async def _get(self, caller: Caller, op: ops.OnDatabase[Any]) -> LiveDatabase:
+        return await self._registry.workload(caller.tenant, op.database, LiveDatabase, "database")
 
+    async def _call(self, caller: Caller, op: ops.OnDatabase[Any]) -> Any:
+        return await _CALLS[type(op)](await self._get(caller, op), op)
 
-@in_engine(ops.ListDatabases)
-async def _list(engine: Engine, caller: Caller, op: ops.ListDatabases) -> list[DatabaseInfo]:
-    return engine.part(Databases).describe(caller.tenant)
+    @handles(ops.CreateDatabase)
+    async def create(self, caller: Caller, op: ops.CreateDatabase) -> DatabaseInfo:
+        return await self._databases.create(caller.owner, op)
 
+    @handles(ops.ForkDatabase)
+    async def fork(self, caller: Caller, op: ops.ForkDatabase) -> DatabaseInfo:
+        return await self._databases.fork(caller.owner, await self._get(caller, op))
 
-@in_engine(ops.ForkDatabase)
-async def _fork(engine: Engine, caller: Caller, op: ops.ForkDatabase) -> DatabaseInfo:
-    databases = engine.part(Databases)
-    return await databases.fork(await databases.get(caller.tenant, op.database))
+    @handles(ops.ListDatabases)
+    async def list_open(self, caller: Caller, op: ops.ListDatabases) -> list[DatabaseInfo]:
+        return [database.info for database in self._registry.workloads(caller.tenant, LiveDatabase)]
 
+    @handles(ops.GetDatabase)
+    async def describe(self, caller: Caller, op: ops.GetDatabase) -> DatabaseInfo:
+        return (await self._get(caller, op)).info
 
-@in_engine(ops.CloseDatabase)
-async def _close(engine: Engine, caller: Caller, op: ops.CloseDatabase) -> None:
-    with suppress(RoomClosedError):
-        await (await engine.part(Databases).get(caller.tenant, op.database)).room.close()
+    @handles(ops.ExposeDatabase)
+    async def expose(self, caller: Caller, op: ops.ExposeDatabase) -> str:
+        door = await (await self._get(caller, op)).door()
+        return await door.open_on_host()
 
+    @handles(ops.CancelSql)
+    async def cancel(self, caller: Caller, op: ops.CancelSql) -> None:
+        (await self._get(caller, op)).cancel(op.connection)
 
-async def _describe(database: LiveDatabase, op: ops.GetDatabase) -> DatabaseInfo:
-    return database.info
-
-
-async def _expose(database: LiveDatabase, op: ops.ExposeDatabase) -> str:
-    from sandroom.workloads.databases.door import Door
-
-    return await (await Door.of(database)).open_on_host()
-
-
-async def _cancel(database: LiveDatabase, op: ops.CancelSql) -> None:
-    database.cancel(op.connection)
-
-
-_in_database(ops.GetDatabase, _describe)
-_in_database(ops.ExposeDatabase, _expose)
-_in_database(ops.CancelSql, _cancel)
-_in_database(ops.QueryDatabase, lambda db, op: db.run(op, "stream" if op.stream else "query"))
-_in_database(ops.ExecuteSql, lambda db, op: db.run(op, "execute"))
-_in_database(ops.FetchRows, LiveDatabase.fetch)
-_in_database(ops.CloseCursor, lambda db, op: db.close_cursor(op.cursor))
-_in_database(ops.OpenConnection, lambda db, op: db.connect())
-_in_database(ops.CloseConnection, lambda db, op: db.disconnect(op.connection))
-_in_database(ops.BeginTransaction, lambda db, op: db.begin(op.connection))
-_in_database(ops.CommitTransaction, lambda db, op: db.end(op.connection, commit=True))
-_in_database(ops.RollBackTransaction, lambda db, op: db.end(op.connection, commit=False))
-_in_database(ops.UploadSeed, lambda db, op: db.upload(op.upload, op.data))
-_in_database(ops.DropUpload, lambda db, op: db.drop_upload(op.upload))
-_in_database(ops.SeedDatabase, LiveDatabase.seed)
+    @handles(ops.CloseDatabase)
+    async def close(self, caller: Caller, op: ops.CloseDatabase) -> None:
+        with suppress(RoomClosedError):
+            await (await self._get(caller, op)).room.close()

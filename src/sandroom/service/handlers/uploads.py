@@ -1,19 +1,23 @@
-"""What the operations on uploads do."""
+"""Handlers for uploads."""
 
 import asyncio
 
 from sandroom.api.operations import uploads as ops
-from sandroom.rooms.engine import Engine
-from sandroom.service.registry import Caller, in_engine
+from sandroom.service.handler import Caller, handles
+from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.uploads import Uploads
 
 
-@in_engine(ops.WriteUpload)
-async def _write(engine: Engine, caller: Caller, op: ops.WriteUpload) -> ops.UploadState:
-    async with engine.layers.blob_store.in_use():
-        return await asyncio.to_thread(Uploads(engine.layers.blob_store).write, caller.tenant, op)
+class UploadHandlers:
+    def __init__(self, blob_store: BlobStore) -> None:
+        self._blob_store = blob_store
+        self._uploads = Uploads(blob_store)
 
+    @handles(ops.WriteUpload)
+    async def write(self, caller: Caller, op: ops.WriteUpload) -> ops.UploadState:
+        async with self._blob_store.in_use():
+            return await asyncio.to_thread(self._uploads.write, caller.tenant, op)
 
-@in_engine(ops.RemoveUpload)
-async def _remove(engine: Engine, caller: Caller, op: ops.RemoveUpload) -> None:
-    await asyncio.to_thread(Uploads(engine.layers.blob_store).remove, caller.tenant, op.upload)
+    @handles(ops.RemoveUpload)
+    async def remove(self, caller: Caller, op: ops.RemoveUpload) -> None:
+        await asyncio.to_thread(self._uploads.remove, caller.tenant, op.upload)

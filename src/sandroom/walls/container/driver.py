@@ -12,8 +12,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
-from sandroom.api.failures import logging_failure
 from sandroom.api.settings import Settings
 from sandroom.images.bare_root import bare_root
 from sandroom.images.host_root import host_root

@@ -64,6 +64,7 @@ class ContainerInstance:
             self._uppers.append(os.open(self._root + path, os.O_RDONLY | os.O_DIRECTORY))
             held.callback(os.close, self._uppers[-1])
         self.container = container
+        self.command = container.command
         self.cgroup = cgroup
         self.config = config
         self.connection = Connection(container.channel)

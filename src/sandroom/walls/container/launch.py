@@ -47,6 +47,7 @@ class Container:
     """Must be made on a thread that outlives it: --die-with-parent follows the thread."""
 
     def __init__(self, command: Sequence[str], fds: Sequence[int]) -> None:
+        self.command = command
         self.pid = 0  # roomd's, on the host
         self.pidfd = -1
         self.channel, theirs = socket_pair()

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import msgspec
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import PackageError, SpawnError
-from sandroom.api.failures import logging_failure
 from sandroom.api.settings import printable
 from sandroom.api.specs import WORKSPACE
 from sandroom.images.interpreter import VENV

@@ -1,1 +1,22 @@
 """The gVisor wall: runsc, on its systrap platform, in a jail."""
+
+from typing import TYPE_CHECKING
+
+from sandroom.walls.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from sandroom.walls.driver import Host, LinuxDriver
+
+CAPABILITIES = Capabilities(
+    name="gvisor",
+    strength=2,
+    own_kernel=True,
+    captures=("files", "processes", "variables"),
+    sleeps_on_disk=True,
+)
+
+
+async def prepare(host: "Host") -> "LinuxDriver":
+    from sandroom.walls.gvisor.driver import gvisor_driver
+
+    return await gvisor_driver(host.settings, await host.container(), host.run_folder)

@@ -132,7 +132,7 @@ class Gvisor:
         return _Run(jail, ["restore", f"--image-path={TOOLS}/{inside}"], channel)
 
 
-async def gvisor_wall(
+async def gvisor_driver(
     settings: Settings, container: ContainerDriver, run_folder: Path
 ) -> JailDriver:
     return JailDriver(container, Gvisor(container.host, *await find_runsc(settings)), run_folder)

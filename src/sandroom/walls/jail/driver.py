@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import WallUnavailableError
-from sandroom.api.failures import logging_failure
 from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import digest_of
 from sandroom.storage import cache
 from sandroom.walls.container.driver import ContainerDriver
-from sandroom.walls.driver import Instance, LaunchConfig
+from sandroom.walls.driver import LaunchConfig, LinuxInstance
 from sandroom.walls.jail.instance import GuestInstance, Saved
 from sandroom.walls.jail.monitor import Folder, Monitor
 
@@ -36,7 +36,7 @@ def _processor() -> str:
     return cache.digest(platform.machine(), re.findall(r"(?m)^(?:flags|Features).*", text))
 
 
-async def _abandon(instance: Instance) -> None:
+async def _abandon(instance: LinuxInstance) -> None:
     """A failure here is only logged, so that the caller hears why the room did not start."""
     with logging_failure("Cleaning up after a room that did not start"):
         await instance.destroy()
@@ -67,7 +67,10 @@ class JailDriver:
         }
 
     def versions(self, config: LaunchConfig) -> Mapping[str, str]:
-        """All must be the same where a room is restored with its memory."""
+        return {**self._container.versions(config), **self.restore_conditions(config)}
+
+    def restore_conditions(self, config: LaunchConfig) -> Mapping[str, str]:
+        """Gives the versions that must be the same where a room is restored with its memory."""
         return {**self._fixed_versions, "host system": self._system(config)}
 
     async def restore(self, config: LaunchConfig, saved: Saved | None) -> GuestInstance:

@@ -12,6 +12,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import (
     ConflictError,
     ImageError,
@@ -21,7 +22,6 @@ from sandroom.api.errors import (
     SandroomError,
     WallUnavailableError,
 )
-from sandroom.api.failures import logging_failure
 from sandroom.api.settings import printable
 from sandroom.api.specs import WORKSPACE
 from sandroom.api.threads import to_its_end
@@ -61,6 +61,7 @@ class GuestInstance:
     ) -> None:
         """`root` is the id of the user that may read all of the room's files."""
         self.jail = jail
+        self.command = jail.command
         self.config = config
         self.runner: Stream | None = None  # with the modules imported, until it is handed out
         self.carried: dict[int, Stream] = {}  # the commands that a restored room had

@@ -27,7 +27,7 @@ async def _trial(wall: JailDriver) -> str:
     return ""
 
 
-async def microvm_wall(
+async def microvm_driver(
     settings: Settings, container: ContainerDriver, run_folder: Path
 ) -> JailDriver:
     qemu = await Qemu.prepare(settings, container.host, run_folder)

@@ -12,7 +12,7 @@ from typing import IO, Any, Self
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import SnapshotError, UnsupportedError, WallUnavailableError
+from sandroom.api.errors import SnapshotError, WallUnavailableError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_kernel, find_qemu
 from sandroom.linux.ids import USER_ID
@@ -126,11 +126,6 @@ class Qemu:
         )
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
-        if any(mount.writable for mount in config.mounts):
-            raise UnsupportedError(
-                "The microvm wall has no writable mounts.",
-                "Use copy_on_write=True and changes().apply(), or download().",
-            )
         files = {"init": guest_file("boot").read_bytes(), **self._modules}
         steps = machine.boot_steps(self._host, config, self._modules)
         (scratch / "initramfs").write_bytes(initramfs.build(files, steps))

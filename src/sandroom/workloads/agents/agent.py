@@ -25,9 +25,9 @@ from sandroom.api.operations.rooms import Exec
 from sandroom.api.results import Result
 from sandroom.api.specs import Network
 from sandroom.api.tenants import TenantPolicy
-from sandroom.rooms.engine import Engine
 from sandroom.rooms.features import commands
-from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.run_store import RunStore
 from sandroom.workloads.agents.adapter import AgentAdapter
 from sandroom.workloads.agents.probe import refusals, unreadable
 from sandroom.workloads.agents.recipes import ADAPTERS, recipe
@@ -82,9 +82,10 @@ def _difference(total: AgentUsage, earlier: AgentUsage) -> AgentUsage:
 
 
 class LiveAgent:
-    def __init__(self, engine: Engine, room: LinuxRoom, setup: Setup) -> None:
-        self.room = room
-        self._engine = engine
+    def __init__(self, store: RunStore, opened: OpenLinuxRoom, setup: Setup) -> None:
+        self.room = room = opened.room
+        self._network = opened.network
+        self._store = store
         self._setup = setup
         self._workspace = Workspace(room)
         self._turn = asyncio.Lock()
@@ -116,8 +117,8 @@ class LiveAgent:
         secrets |= {GIT_TOKEN: token} if token else {}
         room.audit.record("network.changed", allow=network.allow, secrets=list(secrets))
         room.spec, self._remote = replace(room.spec, network=network, secrets=secrets), remote
-        room.network.set_secret(GIT_TOKEN, token)
-        await room.network.set_network(network)
+        self._network.set_secret(GIT_TOKEN, token)
+        await self._network.set_network(network)
 
     async def _clone(self, remote: Remote, ref: str | None) -> None:
         room, earlier, started = self.room, self._remote, time.time()
@@ -125,7 +126,7 @@ class LiveAgent:
         try:
             url = remote.site.url(remote.login(room.env.get(GIT_TOKEN, "")))
             if not (done := await self._workspace.fetch(url, ref)).ok:
-                raise await unreadable(self._engine, room, remote.site, started, why_failed(done))
+                raise await unreadable(self._store, room, remote.site, started, why_failed(done))
             await self._workspace.move_in()
         except BaseException:
             if not room.why_closed:
@@ -160,7 +161,7 @@ class LiveAgent:
                 ends = [running, listener.gave_up]
                 await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
                 if not (adapter.was_answered or adapter.is_hopeless):
-                    reasons = await refusals(self._engine, room, site, started)
+                    reasons = await refusals(self._store, room, site, started)
                     if len(reasons) >= (1 if running.done() else _MOST_REFUSALS):
                         adapter.give_up(f"No request got to the model. {reasons[-1]}")
             if not running.done():

@@ -7,10 +7,11 @@ from sandroom.api.operations.agents import CheckRepository
 from sandroom.api.operations.rooms import Exec
 from sandroom.api.settings import printable
 from sandroom.api.specs import Network, RoomSpec
-from sandroom.api.tenants import TenantPolicy
-from sandroom.rooms.engine import Engine
+from sandroom.api.tenants import Tenant
+from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.run_store import RunStore
 
 _TIMEOUT = 30
 # git's first request. The room has no image yet, and so perhaps no git.
@@ -32,11 +33,9 @@ sys.exit(why)
 """
 
 
-async def refusals(engine: Engine, room: LinuxRoom, site: Site, since: float) -> list[str]:
+async def refusals(store: RunStore, room: LinuxRoom, site: Site, since: float) -> list[str]:
     """Why the proxy turned back requests to the site. Clients seldom pass its reason on."""
-    events = await engine.records.query(
-        lambda db: db.events(room.tenant, room.id, "network", 200, since)
-    )
+    events = await store.query(lambda db: db.events(room.tenant, room.id, "network", 200, since))
     found = []
     for event in events:
         if event.type in ("network.denied", "network.failed"):
@@ -47,23 +46,23 @@ async def refusals(engine: Engine, room: LinuxRoom, site: Site, since: float) ->
 
 
 async def unreadable(
-    engine: Engine, room: LinuxRoom, site: Site, since: float, why: str
+    store: RunStore, room: LinuxRoom, site: Site, since: float, why: str
 ) -> RepositoryError:
-    why = [why, *await refusals(engine, room, site, since)][-1]
+    why = [why, *await refusals(store, room, site, since)][-1]
     return RepositoryError(f"Cannot read {site.url()}: {printable(why.strip()[-600:])}")
 
 
 async def check_repository(
-    engine: Engine, tenant: str, policy: TenantPolicy | None, op: CheckRepository
+    factory: RoomFactory, store: RunStore, tenant: Tenant, op: CheckRepository
 ) -> None:
     remote, extra = Remote.of(op.repo, op.git_token), op.network or Network()
     network = replace(extra, allow=(*remote.rules, *extra.allow), registries=False)
     secrets = {GIT_TOKEN: remote.token} if remote.token else {}
-    wall = engine.linux_wall_for(tenant, op.wall, "run an agent")
+    wall = factory.linux_wall(tenant, op.wall, "run an agent")
     spec = RoomSpec(wall=wall, network=network, secrets=secrets)
-    if policy:
-        policy.check_network(network)
-    room = await engine.create(tenant, spec)
+    if tenant.policy:
+        tenant.policy.check_network(network)
+    room = (await factory.create(tenant, spec)).room
     try:
         assert isinstance(room, LinuxRoom)
         login = remote.login(room.env.get(GIT_TOKEN, ""))
@@ -71,6 +70,6 @@ async def check_repository(
         done = await commands.execute(room, Exec(room=room.id, command=argv, timeout=_TIMEOUT))
         if not done.ok:
             why = done.stderr or f"It did not answer in {_TIMEOUT} s."
-            raise await unreadable(engine, room, remote.site, 0, why)
+            raise await unreadable(store, room, remote.site, 0, why)
     finally:
         await room.close()

@@ -9,9 +9,10 @@ from sandroom.api.agents import AgentName
 from sandroom.api.images import AnyStep, Conda, Configure, Contents, Run
 from sandroom.api.operations.images import BuildImage
 from sandroom.api.specs import WORKSPACE
+from sandroom.api.tenants import Tenant
 from sandroom.images.dockerfile import syntax
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.snapshots.images import image_id, open_image
+from sandroom.rooms.snapshots.images import open_image
+from sandroom.storage.cache import image_id
 from sandroom.workloads.agents.adapter import AgentAdapter
 from sandroom.workloads.agents.claude_code import ClaudeCode
 from sandroom.workloads.agents.codex import Codex
@@ -68,20 +69,19 @@ async def _steps(job: Job, name: AgentName, base: Contents) -> list[AnyStep]:
 
 
 class AgentImages:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
         self._built: dict[tuple[str, str, str], str] = {}
 
     async def ready(self, job: Job, name: AgentName, base: str) -> str:
         """The image's id. Inside `blob store.in_use`, so that it lasts."""
-        builder = self._engine.part(Builder)
-        contents = await open_image(self._engine.layers, job.tenant, base)
+        builder = self._builder
+        contents = await open_image(job.layers, job.tenant, base)
         key = (job.tenant, name, image_id(contents))
         if key in self._built and await builder.images.kept(job.tenant, self._built[key]):
             return self._built[key]
-        self._engine.sweep_once()
         op = BuildImage(base=base, wall=job.wall, steps=tuple(await _steps(job, name, contents)))
-        image = (await builder.build(job.tenant, job.policy, op, job.emit)).image
+        image = (await builder.build(Tenant(job.tenant, job.policy), op, job.emit)).image
         assert image, "no step needs an upload"
         if len(self._built) >= _REMEMBERED:
             self._built.clear()

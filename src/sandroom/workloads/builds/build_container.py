@@ -14,15 +14,18 @@ from sandroom.api.errors import ImageError, InvalidRequestError
 from sandroom.api.images import FILES, Contents, absolute
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE, Mount, RoomSpec
-from sandroom.api.tenants import TenantPolicy
+from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.api.units import format_size
 from sandroom.images import apt_layer
-from sandroom.rooms.engine import Engine
+from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features import commands
-from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.packages import MAX_LAYER
 from sandroom.rooms.provision import exists, image_user, make_owned_folder
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds.progress import Transcript
 
@@ -35,18 +38,22 @@ _MOST_DENIALS = 5
 class Job(NamedTuple):
     """What the steps of one build share."""
 
-    engine: Engine
+    settings: Settings
+    factory: RoomFactory
+    layers: Layers
+    store: RunStore
     tenant: str
+    policy: TenantPolicy | None
     wall: str
     limits: Limits
-    policy: TenantPolicy | None
     emit: Emit | None
 
 
 class BuildContainer:
-    def __init__(self, job: Job, room: LinuxRoom) -> None:
+    def __init__(self, job: Job, opened: OpenLinuxRoom) -> None:
         self.job = job
-        self.room = room
+        self.opened = opened
+        self.room = room = opened.room
         self.contents = room.exec_defaults.contents
         self.administrator = commands.administrator(room)
 
@@ -105,7 +112,7 @@ class BuildContainer:
 
     async def _hint(self, output: str) -> str:
         job, room = self.job, self.room
-        denials = await job.engine.records.query(
+        denials = await job.store.query(
             lambda db: db.events(job.tenant, room.id, "network.denied", 100)
         )
         rules = {event.detail["rule"] for event in denials if event.detail.get("rule")}
@@ -113,7 +120,7 @@ class BuildContainer:
             "No space left" in output or room.instance.measure().disk > disk * 0.99
         ):
             return f"A step can write {format_size(disk)}. Split it, or raise limits.disk."
-        if job.engine.settings.offline:
+        if job.settings.offline:
             return "SANDROOM_OFFLINE keeps the package registries shut."
         if rules:
             return (
@@ -125,7 +132,7 @@ class BuildContainer:
         return "Earlier steps stay cached: correct this one and build again."
 
     async def result(self) -> Contents:
-        return await self.job.engine.layers.capture(self.room)
+        return await self.job.layers.capture(self.room)
 
 
 def is_in_usr(contents: Contents, path: str) -> bool:
@@ -138,18 +145,21 @@ def is_in_usr(contents: Contents, path: str) -> bool:
 async def build_container(
     job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
 ) -> AsyncIterator[BuildContainer]:
-    defaults = _LIMITS | {"disk": min(MAX_LAYER, job.engine.layers.blob_store.max_size)}
+    defaults = _LIMITS | {"disk": min(MAX_LAYER, job.layers.blob_store.max_size)}
     # Each step picks its own user, and may be the one that adds the image's.
     start = replace(contents, config=replace(contents.config, user="", workdir=""))
     if may_change_usr and contents.base is None and await asyncio.to_thread(apt_layer.is_possible):
         start = replace(start, changes_usr=True)
     spec = RoomSpec(wall=job.wall, limits=job.limits, mounts=tuple(mounts))
-    room = await job.engine.open_for_work(job.tenant, spec, defaults, start)
+    opened = await job.factory.create_internal(
+        Tenant(job.tenant, job.policy), spec, defaults, start
+    )
+    room = opened.room
     try:
         room.hold()
         workdir = absolute(contents.config.workdir or room.exec_defaults.workdir)
         room.exec_defaults = replace(room.exec_defaults, contents=contents, workdir=workdir)
-        container = BuildContainer(job, room)
+        container = BuildContainer(job, opened)
         if not await container.exists(workdir):
             with suppress(InvalidRequestError):
                 await container.make_folder(workdir, await container.user())

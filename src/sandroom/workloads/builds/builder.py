@@ -12,16 +12,19 @@ from sandroom.api import images as model
 from sandroom.api.audit import without_logins
 from sandroom.api.capture import Emit
 from sandroom.api.errors import DiskFullError, FileError, ImageError, SandroomError
-from sandroom.api.images import Contents, ImageInfo, Step
+from sandroom.api.images import Contents, Step
+from sandroom.api.limits import Limits
 from sandroom.api.operations.images import BuildImage, Built
-from sandroom.api.settings import printable
-from sandroom.api.tenants import TenantPolicy
-from sandroom.images import oci
+from sandroom.api.settings import Settings, printable
+from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.images.interpreter import find_interpreter
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.snapshots.images import Images, find_image, image_id, open_image
+from sandroom.rooms.admission import Admission
+from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.snapshots.images import Images, find_image, open_image
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache
-from sandroom.storage.catalog import Record
+from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds import copying, installers
 from sandroom.workloads.builds.build_container import SCRATCH, Job, build_container, is_in_usr
@@ -90,30 +93,35 @@ def _failure(label: str, error: SandroomError) -> SandroomError:
 
 
 class Builder:
-    def __init__(self, engine: Engine) -> None:
-        self.images = Images(engine.settings, engine.layers)
-        self.uploads = Uploads(engine.layers.blob_store)
-        self._engine = engine
+    def __init__(
+        self,
+        settings: Settings,
+        factory: RoomFactory,
+        admission: Admission,
+        layers: Layers,
+        store: RunStore,
+    ) -> None:
+        self.images = Images(settings, layers)
+        self._uploads = Uploads(layers.blob_store)
+        self._settings = settings
+        self._factory = factory
+        self._admission = admission
+        self._layers = layers
+        self._store = store
+
+    def job(self, tenant: Tenant, wall: str, limits: Limits, emit: Emit | None) -> Job:
+        self._store.sweep_once()
+        parts = self._settings, self._factory, self._layers, self._store
+        return Job(*parts, tenant.name, tenant.policy, wall, limits, emit)
 
     @cached_property
     def _host_python(self) -> str:
-        return find_interpreter(self._engine.settings.python).name
-
-    def describe(self, record: Record) -> ImageInfo:
-        return ImageInfo(
-            name="" if model.is_image_id(record.name) else record.name,
-            id=image_id(record.contents),
-            created=record.created,
-            size=record.size_in(self._engine.layers.blob_store),
-            base="host" if record.contents.base is None else "own",
-            architecture=oci.this_architecture(),
-            config=record.contents.config,
-        )
+        return find_interpreter(self._settings.python).name
 
     def _key(self, tenant: str, contents: Contents, step: Step) -> str:
         step = replace(step, label="")
         if isinstance(step, model.CopyFrom):  # a name can come to mean another image
-            source = find_image(self._engine.layers.catalog, tenant, step.image)
+            source = find_image(self._layers.catalog, tenant, step.image)
             step = replace(step, image=image_id(source.contents))
         python = self._host_python if contents.base is None else ""
         return f"step {cache.digest(_KEY_FORMAT, contents, python, step)}"
@@ -132,18 +140,18 @@ class Builder:
 
     def _missing(self, tenant: str, steps: Sequence[Step]) -> tuple[str, ...]:
         digests = dict.fromkeys(filter(None, (getattr(step, "upload", None) for step in steps)))
-        return tuple(digest for digest in digests if not self.uploads.has(tenant, digest))
+        return tuple(digest for digest in digests if not self._uploads.has(tenant, digest))
 
     async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:
         if isinstance(step, model.Configure):
             return _configure(contents, step)
-        key = await self._engine.layers.ask(self._key, job.tenant, contents, step)
+        key = await self._layers.ask(self._key, job.tenant, contents, step)
         label = printable(without_logins(step.label or type(step).__name__.lower()))
         label = label if len(label) <= 200 else f"{label[:200]}…"
         async with self.images.turn(job.tenant, key):
             if not rebuild and (record := self.images.cached(job.tenant, key)):
                 return record.contents
-            await self._engine.admission.enter(job.tenant, job.policy)
+            await self._admission.enter(job.tenant, job.policy)
             say(job.emit, label)
             started = time.monotonic()
             try:
@@ -151,7 +159,7 @@ class Builder:
             except SandroomError as error:
                 raise _failure(label, error) from None
             finally:
-                self._engine.admission.leave(job.tenant)
+                self._admission.leave(job.tenant)
             await self.images.remember(job.tenant, key, contents)
         if (seconds := time.monotonic() - started) >= 1:
             say(job.emit, f"  done in {seconds:.1f} s")
@@ -167,17 +175,14 @@ class Builder:
             names = {record.name for record in self.images.named(tenant)}
             policy.check_count("image", len(names - {model.image_name(op.name)}))
 
-    async def build(
-        self, tenant: str, policy: TenantPolicy | None, op: BuildImage, emit: Emit | None
-    ) -> Built:
-        layers = self._engine.layers
+    async def build(self, owner: Tenant, op: BuildImage, emit: Emit | None) -> Built:
+        layers, (tenant, policy) = self._layers, owner
         if op.name is not None:
             model.check_image_name(op.name)
-        wall = self._engine.linux_wall_for(tenant, op.wall, "build an image")
+        wall = self._factory.linux_wall(owner, op.wall, "build an image")
         if policy:
             await layers.ask(self._check_policy, tenant, policy, op)
-        self._engine.sweep_once()
-        job = Job(self._engine, tenant, wall, op.limits, policy, emit)
+        job = self.job(owner, wall, op.limits, emit)
         async with self.images.at_work():
             contents, done = await open_image(layers, tenant, op.base), 0
             if not op.rebuild:
@@ -189,4 +194,6 @@ class Builder:
                     contents = await self._apply(job, contents, step, op.rebuild)
                 except UploadMissing:  # another build of the tenant's has removed it
                     return Built(missing=self._missing(tenant, op.steps[number:]))
-            return Built(image=self.describe(await self.images.keep(tenant, contents, op.name)))
+            return Built(
+                image=self.images.describe(await self.images.keep(tenant, contents, op.name))
+            )

@@ -157,7 +157,7 @@ async def unpack_upload(
     owner: str | None,
     mode: int | None,
 ) -> None:
-    with Uploads(container.job.engine.layers.blob_store).open(container.job.tenant, upload) as file:
+    with Uploads(container.job.layers.blob_store).open(container.job.tenant, upload) as file:
         await fill(container, folder, from_tar(file, name), owner, mode)
 
 
@@ -193,7 +193,7 @@ async def _matches(container: BuildContainer, pattern: str) -> list[str]:
 async def _dump(
     container: BuildContainer, path: str, name: str, follow: bool, file: IO[bytes]
 ) -> None:
-    room, limit = container.room, container.job.engine.layers.blob_store.max_size
+    room, limit = container.room, container.job.layers.blob_store.max_size
     failures: list[Exception] = []
 
     def save(number: int, data: bytes) -> None:
@@ -222,7 +222,7 @@ async def carry_over(
     source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: Placing
 ) -> None:
     folder, only_name = await _destination(container, step)
-    with tempfile.TemporaryFile(dir=container.job.engine.layers.blob_store.scratch) as file:
+    with tempfile.TemporaryFile(dir=container.job.layers.blob_store.scratch) as file:
         for path in paths:
             if only_name and len(paths) > 1:
                 raise ImageError(*_SEVERAL)
@@ -240,7 +240,7 @@ async def carry_over(
 
 
 async def copy_from(job: Job, contents: Contents, step: CopyFrom) -> Contents:
-    origin = await open_image(job.engine.layers, job.tenant, step.image)
+    origin = await open_image(job.layers, job.tenant, step.image)
     async with (
         build_container(job, origin) as source,
         build_container(

@@ -88,7 +88,7 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
         return mounts[-1].target
 
     registries = await known_registries(job)
-    flags = index_flags(job.engine.settings, registries, lend)
+    flags = index_flags(job.settings, registries, lend)
     flags += ["--requirement", step.requirements] if step.requirements else []
     async with build_container(job, contents, mounts) as container:
         found = re.fullmatch(

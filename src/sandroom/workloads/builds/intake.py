@@ -16,15 +16,17 @@ from sandroom.api.capture import Emit
 from sandroom.api.errors import ImageError, NotFoundError
 from sandroom.api.images import Contents, ImageInfo
 from sandroom.api.operations.images import Built, ImportImage, PullImage
+from sandroom.api.settings import Settings
 from sandroom.api.tenants import TenantPolicy
 from sandroom.api.threads import to_its_end
 from sandroom.api.units import format_size
 from sandroom.images import oci
-from sandroom.rooms.engine import Engine
-from sandroom.rooms.snapshots.images import find_image, image_id
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.snapshots.images import Images
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage.blob_store import TOO_LARGE
-from sandroom.storage.uploads import UploadMissing
-from sandroom.workloads.builds.builder import Builder
+from sandroom.storage.cache import image_id
+from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds.progress import say
 
 _CHUNK = 1 << 20
@@ -49,11 +51,12 @@ def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
 
 
 class Intake:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._builder = engine.part(Builder)
-        self._images = self._builder.images
-        self._blob_store = engine.layers.blob_store
+    def __init__(self, settings: Settings, images: Images, layers: Layers, store: RunStore) -> None:
+        self._settings = settings
+        self._images = images
+        self._layers = layers
+        self._blob_store = layers.blob_store
+        self._run_store = store
 
     def _too_large(self) -> ImageError:
         return ImageError(
@@ -101,34 +104,33 @@ class Intake:
 
     def _release(self, tenant: str, digests: Iterable[str]) -> None:
         for digest in digests:
-            self._engine.layers.catalog.steps.remove(tenant, f"layer {digest}")
+            self._layers.catalog.steps.remove(tenant, f"layer {digest}")
 
     async def _unpack(self, tenant: str, contents: Contents, emit: Emit | None) -> ImageInfo:
         """Now, so that a bad layer shows before the image exists."""
         say(emit, f"unpacking {format_size(self._blob_store.size_of(contents.blobs))}")
         try:
-            await self._engine.layers.trees(contents)
+            await self._layers.trees(contents)
             record = await self._images.keep(tenant, contents)
         except (ImageError, OSError):
             self._release(tenant, contents.blobs)
             raise
         self._release(tenant, contents.blobs)
-        return self._builder.describe(record)
+        return self._images.describe(record)
 
     async def take_in(self, tenant: str, op: ImportImage, emit: Emit | None) -> Built:
         contents = Contents(base=tuple(layer.uncompressed for layer in op.layers), config=op.config)
-        uploads = self._builder.uploads
+        uploads = Uploads(self._blob_store)
 
         async def fetch(number: int) -> IO[bytes]:
             return uploads.open(tenant, op.layers[number].upload)
 
-        self._engine.sweep_once()
+        self._run_store.sweep_once()
         async with self._images.at_work():
             with suppress(NotFoundError, ImageError):
-                layers = self._engine.layers
-                record = await layers.ask(find_image, layers.catalog, tenant, image_id(contents))
+                record = await self._images.find(tenant, image_id(contents))
                 if all(map(self._blob_store.has, contents.blobs)):
-                    return Built(image=self._builder.describe(record))
+                    return Built(image=self._images.describe(record))
             async with self._images.turn(tenant, image_id(contents)):
                 lacking = await self._lacking(tenant, contents.blobs)
                 needed = [op.layers[number].upload for number in lacking.values()]
@@ -151,14 +153,14 @@ class Intake:
         op: PullImage,
         emit: Emit | None,
     ) -> Contents:
-        if self._engine.settings.offline:
+        if self._settings.offline:
             raise ImageError(
                 f"SANDROOM_OFFLINE forbids pulling {reference}.",
                 "Unset it, or import the image from an archive.",
             )
         from sandroom.images import pulling
 
-        audit = Audit(self._engine.records.journal.append, tenant, "")
+        audit = Audit(self._run_store.journal.append, tenant, "")
         audit.record("image.pull", reference=str(reference))
         say(emit, f"pulling {reference}")
         async with pulling.connect(reference, op.login, policy) as registry:
@@ -191,12 +193,12 @@ class Intake:
     async def pull(
         self, tenant: str, policy: TenantPolicy | None, op: PullImage, emit: Emit | None
     ) -> ImageInfo:
-        reference = oci.full_reference(op.reference, self._engine.settings.registry)
+        reference = oci.full_reference(op.reference, self._settings.registry)
         key = f"pull {reference}"
-        self._engine.sweep_once()
+        self._run_store.sweep_once()
         async with self._images.at_work(), self._images.turn(tenant, key):
             if not op.refresh and (record := self._images.cached(tenant, key)):
-                return self._builder.describe(await self._images.keep(tenant, record.contents))
+                return self._images.describe(await self._images.keep(tenant, record.contents))
             contents = await self._download(tenant, policy, reference, op, emit)
             image = await self._unpack(tenant, contents, emit)
             await self._images.remember(tenant, key, contents)

@@ -8,7 +8,7 @@ from sandroom.api.images import Contents
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Network
 from sandroom.network.registries import Registries, public_sources
-from sandroom.rooms.doors.proxy import ProxyDoor, host_registries
+from sandroom.rooms.doors.proxy import host_registries
 from sandroom.rooms.features.files import parse_listing
 from sandroom.workloads.builds.build_container import BuildContainer, Job, build_container
 
@@ -51,7 +51,7 @@ async def open_network(
 ) -> None:
     job = container.job
     may_use = network.registries and (not job.policy or job.policy.registries)
-    if job.engine.settings.offline or not may_use:
+    if job.settings.offline or not may_use:
         registries = Registries()
     elif registries is None:
         registries = await known_registries(job)
@@ -65,4 +65,4 @@ async def open_network(
         container.room.audit.record(
             "network.set", allow=network.allow, registries=network.registries
         )
-        await container.room.part(ProxyDoor).set_network(network, registries)
+        await container.opened.network.set_network(network, registries)

@@ -5,8 +5,8 @@ import os
 import re
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 from sandroom.api.database_values import check_parameters
 from sandroom.api.databases import DatabaseError, DatabaseInfo, EngineName, Page, seed_options_for
@@ -20,6 +20,7 @@ from sandroom.api.limits import deadline
 from sandroom.api.operations import databases as ops
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.storage.catalog import SnapshotRecord
 from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection, Mode
 from sandroom.workloads.databases.driver import Driver
 
@@ -39,6 +40,20 @@ def _checked_params(params: list[Any] | dict[str, Any] | None) -> list[Any] | di
     return params or []
 
 
+if TYPE_CHECKING:
+    from sandroom.workloads.databases.door import Door
+
+
+class LastCapture:
+    """The files that the last fork started from. Forks share them until the data changes."""
+
+    def __init__(self) -> None:
+        self.lock = asyncio.Lock()
+        self.stamp: str | None = None
+        self.record: SnapshotRecord | None = None
+        self.held = ExitStack()
+
+
 class LiveDatabase:
     def __init__(self, room: LinuxRoom, engine: EngineName, arguments: tuple[str, ...]) -> None:
         self.room = room
@@ -52,6 +67,25 @@ class LiveDatabase:
         self._driver: Driver | None = None
         self._version = ""
         self._starting = asyncio.Lock()
+        self._door: Door | None = None
+        self._opening_door = asyncio.Lock()
+        self.last_capture = LastCapture()
+
+    async def door(self) -> "Door":
+        """Gives the way in for PostgreSQL's own clients."""
+        from sandroom.workloads.databases.door import Door
+
+        if self.engine != "postgres":
+            raise UnsupportedError(
+                f"{self.engine} has no server, so it has no dsn and no room can connect to it.",
+                'Use Database("postgres"), or give the room a host function that calls query().',
+            )
+        async with self._opening_door:
+            if not self._door:
+                door = Door(self.room, self.admin, self.driver, self.password)
+                await door.prepare()
+                self._door = door
+        return self._door
 
     @property
     def info(self) -> DatabaseInfo:

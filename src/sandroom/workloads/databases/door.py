@@ -6,21 +6,16 @@ import hashlib
 import hmac
 import os
 import socket
+from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
 
-from sandroom.api.errors import InvalidRequestError, SandroomError, UnsupportedError
+from sandroom.api.errors import SandroomError
 from sandroom.linux.sockets import AsyncSocket, Server, relay
 from sandroom.rooms.doors.ports import dial
-from sandroom.rooms.engine import Engine
 from sandroom.rooms.linux_room import LinuxRoom
-from sandroom.rooms.room import LiveRoom
-from sandroom.workloads.databases.connection import OWN_TIMEOUT
-from sandroom.workloads.databases.database import LiveDatabase
-from sandroom.workloads.databases.registry import Databases
+from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection
 
-FIRST_PORT = 31290  # in a room that is given databases
-_MAX_DATABASES = 16
 _MAX_CONNECTIONS = 128
 _POSTGRES_PORT = 5432
 _ITERATIONS = 4096
@@ -39,32 +34,28 @@ def scram_verifier(password: str) -> str:
 
 
 class Door:
-    """The bytes pass unread."""
+    """Passes the bytes on unread. `start_server` restarts the database if it has died."""
 
-    def __init__(self, room: LinuxRoom) -> None:
+    def __init__(
+        self,
+        room: LinuxRoom,
+        admin: Connection,
+        start_server: Callable[[], Awaitable[object]],
+        password: str,
+    ) -> None:
         self._room = room
-        self._database: LiveDatabase | None = None  # once it has its password
+        self._admin = admin
+        self._start_server = start_server
+        self._password = password
         self._on_host: Server | None = None
-        self._turn = asyncio.Lock()
         self._has_traffic = False
         self._keeping_awake: asyncio.Task[None] | None = None
 
-    @classmethod
-    async def of(cls, database: LiveDatabase) -> "Door":
+    async def prepare(self) -> None:
         """A fork has its parent's password until now, and nothing leads to it."""
-        if database.engine != "postgres":
-            raise UnsupportedError(
-                f"{database.engine} has no server, so it has no dsn and no room can connect to it.",
-                'Use Database("postgres"), or give the room a host function that calls query().',
-            )
-        door = database.room.part(cls)
-        async with door._turn:
-            if not door._database:
-                verifier = scram_verifier(database.password)
-                await database.admin.call("set_password", object, OWN_TIMEOUT, verifier=verifier)
-                door._database = database
-                await database.room.own(door._close)
-        return door
+        verifier = scram_verifier(self._password)
+        await self._admin.call("set_password", object, OWN_TIMEOUT, verifier=verifier)
+        await self._room.own(self._close)
 
     async def _close(self) -> None:
         if self._keeping_awake:
@@ -72,8 +63,7 @@ class Door:
             await asyncio.wait([self._keeping_awake])
 
     def _url(self, port: int) -> str:
-        assert self._database
-        return f"postgresql://postgres:{self._database.password}@127.0.0.1:{port}/postgres"
+        return f"postgresql://postgres:{self._password}@127.0.0.1:{port}/postgres"
 
     async def open_on_host(self) -> str:
         if not self._on_host:
@@ -91,7 +81,6 @@ class Door:
 
     async def _serve(self, client: LinuxRoom | None, outer: AsyncSocket) -> None:
         room = self._room
-        assert self._database
         await (client or room).audit.pace.wait()
         if room.why_closed:
             return
@@ -100,7 +89,7 @@ class Door:
             if client:
                 client.audit.record("database.connection", database=room.id)
             self._keep_awake()
-            await self._database.driver()
+            await self._start_server()
             inner = await dial(room, "127.0.0.1", _POSTGRES_PORT)
         except SandroomError:
             return
@@ -130,25 +119,14 @@ class Door:
 
     async def _hold_while_busy(self, idle: float) -> None:
         """A long statement makes no traffic, so the server is asked whether one is running."""
-        assert self._database
         try:
             while self._has_traffic:
                 self._has_traffic = False
                 await asyncio.sleep(max(min(idle / 2, _QUIET_SECONDS), 0.05))
                 if not self._has_traffic and self._room.state == "running":
                     with suppress(SandroomError):
-                        is_busy = await self._database.admin.call("is_busy", bool, OWN_TIMEOUT)
+                        is_busy = await self._admin.call("is_busy", bool, OWN_TIMEOUT)
                         self._has_traffic |= is_busy
         finally:
             self._keeping_awake = None
             self._room.release()
-
-
-async def open_databases(engine: Engine, room: LiveRoom) -> None:
-    assert isinstance(room, LinuxRoom)
-    if len(room.spec.databases) > _MAX_DATABASES:
-        raise InvalidRequestError(f"A room has at most {_MAX_DATABASES} databases.")
-    for port, (variable, name) in enumerate(room.spec.databases.items(), FIRST_PORT):
-        database = await engine.part(Databases).get(room.tenant, name)
-        room.audit.hide(database.password)
-        room.env[variable] = await (await Door.of(database)).open_in(room, port)

@@ -7,13 +7,16 @@ from msgspec.structs import replace
 from sandroom.api.errors import UnsupportedError
 from sandroom.api.images import Contents
 from sandroom.api.operations import rooms as ops
-from sandroom.api.settings import printable
+from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import WORKSPACE, RoomSpec
+from sandroom.api.tenants import Tenant
 from sandroom.images.tools.postgres import Installation, find_postgres
-from sandroom.rooms.engine import Engine
+from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features import commands
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache
 from sandroom.storage.catalog import Record, SnapshotRecord
+from sandroom.walls.catalog import BASE
 
 _SHARED = ""  # the owner of its record. No tenant has this name, so none can replace it.
 _CLUSTER = f"{WORKSPACE}/postgres"
@@ -43,31 +46,33 @@ log_min_error_statement = panic
 
 
 class Template:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, settings: Settings, factory: RoomFactory, layers: Layers) -> None:
+        self._settings = settings
+        self._factory = factory
+        self._layers = layers
         self._installation: Installation | None = None
         self._turn = asyncio.Lock()
 
     async def installation(self) -> Installation:
-        self._installation = self._installation or await find_postgres(self._engine.settings)
+        self._installation = self._installation or await find_postgres(self._settings)
         return self._installation
 
     async def cluster(self, postgres: Installation) -> SnapshotRecord:
         """Inside `at_work`."""
-        layers = self._engine.layers
+        layers = self._layers
         key = f"postgres {cache.digest(postgres.identity(), _INITDB, _FILES)}"
         async with self._turn:
             record = layers.catalog.steps.get(_SHARED, key)
             if not (record and all(map(layers.blob_store.has, record.blobs))):
                 record = Record(name=key, contents=await self._build(postgres))
                 await asyncio.to_thread(layers.catalog.steps.put, _SHARED, record)
-        return SnapshotRecord(name="postgres", room="", wall="container", contents=record.contents)
+        return SnapshotRecord(name="postgres", room="", wall=BASE.name, contents=record.contents)
 
     async def _build(self, postgres: Installation) -> Contents:
-        self._engine.settings.say("preparing PostgreSQL (once; later databases reuse it)")
-        self._engine.sweep_once()
+        self._settings.say("preparing PostgreSQL (once; later databases reuse it)")
         # Every tenant starts from what this room writes, so none may be able to call into it.
-        room = await self._engine.open_for_work(_SHARED, RoomSpec(mounts=postgres.mounts), {})
+        spec = RoomSpec(mounts=postgres.mounts)
+        room = (await self._factory.create_internal(Tenant(_SHARED), spec)).room
         try:
             argv = [f"{postgres.programs}/initdb", "-A", "trust", *_INITDB, _CLUSTER]
             done = await commands.execute(room, ops.Exec(room=room.id, command=argv, timeout=300))
@@ -79,6 +84,6 @@ class Template:
             for name, text in _FILES.items():
                 path, user = f"{_CLUSTER}/{name}", room.exec_defaults.user
                 await commands.call_helper(room, user, "write", path, 0, stdin=text.encode())
-            return replace(await self._engine.layers.capture(room), python="")
+            return replace(await self._layers.capture(room), python="")
         finally:
             await room.close()

@@ -1,17 +1,18 @@
-"""Creates and forks databases, and knows which rooms hold one."""
-
-import asyncio
-from contextlib import ExitStack
+"""Creates and forks databases, and opens them to the rooms that were given one."""
 
 from msgspec.structs import replace
 
 from sandroom.api.databases import DatabaseInfo, EngineName, engine_name
-from sandroom.api.errors import NotFoundError
+from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import databases as ops
-from sandroom.api.settings import printable
+from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import RoomSpec
-from sandroom.rooms.engine import Engine
+from sandroom.api.tenants import Tenant
+from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.registry import Registry
+from sandroom.rooms.snapshots.layers import Layers
+from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.storage.catalog import SnapshotRecord
 from sandroom.workloads.databases.connection import OWN_TIMEOUT
 from sandroom.workloads.databases.database import LiveDatabase
@@ -19,43 +20,40 @@ from sandroom.workloads.databases.replies import Settled
 from sandroom.workloads.databases.template import Template
 
 DUCKDB = "duckdb==2.0.1"  # the driver is written for its Python interface
+_FIRST_PORT = 31290  # in a room that is given databases
+_MAX_DATABASES = 16
 
 
-class _LastCapture:
-    """Forks share it for as long as the data stays the same."""
-
-    def __init__(self, room: LinuxRoom) -> None:
-        self.turn = asyncio.Lock()
-        self.stamp: str | None = None
-        self.record: SnapshotRecord | None = None
-        self.held = ExitStack()
+async def open_databases(registry: Registry, room: LinuxRoom) -> None:
+    """Gives the room a port and a variable for each database of its spec."""
+    if len(room.spec.databases) > _MAX_DATABASES:
+        raise InvalidRequestError(f"A room has at most {_MAX_DATABASES} databases.")
+    for port, (variable, name) in enumerate(room.spec.databases.items(), _FIRST_PORT):
+        database = await registry.workload(room.tenant, name, LiveDatabase, "database")
+        room.audit.hide(database.password)
+        door = await database.door()
+        room.env[variable] = await door.open_in(room, port)
 
 
 class Databases:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._template = Template(engine)
-        self._open: dict[str, LiveDatabase] = {}
-
-    async def get(self, tenant: str, name: str) -> LiveDatabase:
-        try:
-            return self._open[(await self._engine.open_room(tenant, name)).id]
-        except (KeyError, NotFoundError):
-            raise NotFoundError(f"There is no database {name!r:.80}.") from None
-
-    def describe(self, tenant: str) -> list[DatabaseInfo]:
-        rooms = self._engine.rooms(tenant)
-        return [self._open[room.id].info for room in rooms if room.id in self._open]
+    def __init__(
+        self, settings: Settings, factory: RoomFactory, snapshots: Snapshots, layers: Layers
+    ) -> None:
+        self._factory = factory
+        self._snapshots = snapshots
+        self._layers = layers
+        self._template = Template(settings, factory, layers)
 
     async def _start(
         self,
-        tenant: str,
+        tenant: Tenant,
         spec: RoomSpec,
         origin: SnapshotRecord | None,
         name: EngineName,
         arguments: tuple[str, ...],
     ) -> LiveDatabase:
-        room = await self._engine.create(tenant, spec, origin)
+        opened = await self._factory.create(tenant, spec, origin)
+        room = opened.room
         assert isinstance(room, LinuxRoom)
         database = LiveDatabase(room, name, arguments)
         room.hold()
@@ -69,17 +67,13 @@ class Databases:
             raise
         finally:
             room.release()
-        self._open[room.id] = database
-        room.when_gone(lambda: self._forget(room))
+        opened.workload = database
         return database
 
-    def _forget(self, room: LinuxRoom) -> None:
-        del self._open[room.id]
-
-    async def create(self, tenant: str, op: ops.CreateDatabase) -> DatabaseInfo:
+    async def create(self, tenant: Tenant, op: ops.CreateDatabase) -> DatabaseInfo:
         name = engine_name(op.engine)
         spec = RoomSpec(
-            wall=self._engine.linux_wall_for(tenant, op.wall, "run a database"),
+            wall=self._factory.linux_wall(tenant, op.wall, "run a database"),
             limits=op.limits,
             packages=(DUCKDB,) if name == "duckdb" else (),
             labels={"kind": "database", "engine": name},
@@ -87,21 +81,21 @@ class Databases:
         if name != "postgres":
             return (await self._start(tenant, spec, None, name, ())).info
         postgres = await self._template.installation()
-        async with self._engine.snapshots.at_work():
+        async with self._snapshots.at_work():
             origin = await self._template.cluster(postgres)
             spec = replace(spec, mounts=postgres.mounts)
             return (await self._start(tenant, spec, origin, name, (postgres.programs,))).info
 
     async def _capture(self, parent: LiveDatabase) -> tuple[SnapshotRecord, Settled]:
-        room, layers = parent.room, self._engine.layers
-        async with (last := room.part(_LastCapture)).turn:
+        room, layers, last = parent.room, self._layers, parent.last_capture
+        async with last.lock:
             settled = await parent.admin.call("settle", Settled, OWN_TIMEOUT)
             if last.record and settled.stamp and settled.stamp == last.stamp:
                 return last.record, settled
             driver = await parent.driver()
             driver.is_paused = True
             try:
-                record = await self._engine.snapshots.capture(room, durable=False)
+                record = await self._snapshots.capture_files(room, durable=False)
             finally:
                 driver.is_paused = False
             held = await layers.hold(record.contents)
@@ -117,12 +111,12 @@ class Databases:
                 await room.own(let_go)
             return record, settled
 
-    async def fork(self, parent: LiveDatabase) -> DatabaseInfo:
+    async def fork(self, tenant: Tenant, parent: LiveDatabase) -> DatabaseInfo:
         room, spec = parent.room, replace(parent.room.spec, packages=())
-        async with self._engine.snapshots.at_work():
+        async with self._snapshots.at_work():
             origin, settled = await self._capture(parent)
-            fork = await self._start(room.tenant, spec, origin, parent.engine, parent.arguments)
-        fork.room.when_gone(self._engine.layers.tidy_soon)
+            fork = await self._start(tenant, spec, origin, parent.engine, parent.arguments)
+        fork.room.when_gone(self._layers.tidy_soon)
         room.audit.record_end("room.forked", fork=fork.room.id)
         if not settled.unlogged:
             return fork.info

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 from sandroom.api.errors import BusyError, FileError, InvalidRequestError, NotFoundError
 from sandroom.api.operations import rooms as ops
-from sandroom.rooms.room import LiveRoom
 
 _MAX_OPEN = 1024
 # Clients cancel what they give up, and a server cancels for a client that has gone. This is for
@@ -42,11 +41,9 @@ class _Transfer:
 
 
 class Transfers:
-    def __init__(self, room: LiveRoom) -> None:
+    def __init__(self) -> None:
         self._open: dict[str | None, _Transfer] = {}
         self._closing: set[asyncio.Future[object]] = set()
-        self._room = room
-        room.when_gone(self._close_all)
 
     async def read(self, op: ops.ReadFile, start: Callable[[], Awaitable[Reader]]) -> bytes:
         # A file that is overwritten in place can change under a reader. Until the caller has any
@@ -74,10 +71,11 @@ class Transfers:
             if op.transfer and op.more:
                 self._keep(op.transfer, transfer)
 
-    async def cancel(self, name: str) -> None:
+    async def cancel(self, name: str, *, wait: bool) -> None:
+        """With `wait`, it returns once what the transfer took up is free again."""
         if transfer := self._open.get(name):
             self._close(name, transfer)
-        if self._room.state == "running":
+        if wait:
             await self._until_closed()
 
     @asynccontextmanager
@@ -136,7 +134,7 @@ class Transfers:
             self._closing.add(closing := asyncio.ensure_future(closed))
             closing.add_done_callback(self._closing.discard)
 
-    def _close_all(self) -> None:
+    def close_all(self) -> None:
         for name, transfer in list(self._open.items()):
             self._close(name, transfer)
 

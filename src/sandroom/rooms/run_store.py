@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import StoreError
-from sandroom.api.failures import logging_failure
 from sandroom.api.settings import Settings
 from sandroom.linux.cgroups import remove_recorded
 from sandroom.storage.cache import sweep_partial
@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Records:
+class RunStore:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
+        self._has_swept = False
         self._owes_sweep = False  # the store was down when a dead run was found
         try:
             self._runs = settings.folder("runs")
@@ -88,8 +89,11 @@ class Records:
                 self._clear_blob_store()
         self._owes_sweep = not store_works
 
-    def sweep(self) -> None:
-        """On the event loop, which must not wait for a store on another machine."""
+    def sweep_once(self) -> None:
+        """Cleans up after dead processes. The event loop never waits for a remote store."""
+        if self._has_swept:
+            return
+        self._has_swept = True
         if self._settings.store:
             self._in_background("Cleaning up after ended processes", self._sweep)
         else:

@@ -1,0 +1,67 @@
+"""Starts a room as a copy of one that is open, with the same limits and doors."""
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import ForbiddenError
+from sandroom.api.tenants import Tenant
+from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
+from sandroom.rooms.snapshots.layers import Layers
+from sandroom.rooms.snapshots.manager import Snapshots
+
+
+class Forks:
+    def __init__(self, factory: RoomFactory, snapshots: Snapshots, layers: Layers) -> None:
+        self._factory = factory
+        self._snapshots = snapshots
+        self._layers = layers
+
+    async def fork(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
+        fork: OpenRoom
+        if isinstance(parent, OpenLinuxRoom) and "processes" in parent.room.record.wall.captures:
+            fork = await self._factory.admit(tenant, lambda: self._with_memory(tenant, parent))
+        else:
+            fork = await self._from_snapshot(tenant, parent)
+        if isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom):
+            # What the host changed since the parent started conflicts with the fork's changes too.
+            fork.room.started_ns = parent.room.started_ns
+        parent.room.audit.record_end("room.forked", fork=fork.room.id)
+        return fork
+
+    async def _with_memory(self, tenant: Tenant, parent: OpenLinuxRoom) -> OpenLinuxRoom:
+        from sandroom.rooms.snapshots.checkpoints import freeze
+
+        room = parent.room
+        record = replace(self._factory.resolve(tenant, room.spec), contents=room.record.contents)
+        if record.spec.limits != room.spec.limits:
+            raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
+        async with room.paused():
+            resumption = await freeze(parent)
+        fork = await self._factory.restore(record, resumption)
+        unsaved = self._snapshots.blank(room)
+        fork.room.origin = self._snapshots.describe(tenant.name, unsaved, with_memory=True)
+        return fork
+
+    async def _from_snapshot(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
+        """The snapshot is not recorded, so its layers go with the last room that uses them."""
+        spec = replace(parent.room.spec, image=None, snapshot=None, files_only=False, packages=())
+        async with self._snapshots.at_work():
+            origin = await self._snapshots.capture(parent, durable=False)
+            fork = await self._factory.create(tenant, spec, origin)
+        fork.room.when_gone(self._layers.tidy_soon)
+        if any(mount.copy_on_write for mount in spec.mounts):
+            assert isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom)
+            await _copy_mount_changes(parent, fork)
+        return fork
+
+
+async def _copy_mount_changes(parent: OpenLinuxRoom, fork: OpenLinuxRoom) -> None:
+    """A snapshot leaves mounts out."""
+    parent.room.hold()
+    try:
+        await parent.changes.copy_to(fork.room)
+    except BaseException:
+        await fork.room.close()
+        raise
+    finally:
+        parent.room.release()

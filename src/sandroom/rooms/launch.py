@@ -1,0 +1,176 @@
+"""Gathers what a record's room starts on, and has the wall's driver start it."""
+
+import shlex
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sandroom.api.diagnostics import logger
+from sandroom.api.errors import UnsupportedError, WallUnavailableError
+from sandroom.api.images import Contents
+from sandroom.api.settings import Settings
+from sandroom.images.apt_layer import apt_layer
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
+from sandroom.rooms.pool import Pools
+from sandroom.rooms.record import RoomRecord
+from sandroom.rooms.room import Reporting
+from sandroom.storage import package_users
+from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
+from sandroom.walls.drivers import Drivers
+
+if TYPE_CHECKING:
+    from sandroom.rooms.packages import OpenInternal
+    from sandroom.rooms.snapshots.checkpoints import Checkpoints, Resumption
+    from sandroom.rooms.snapshots.layers import Layers
+
+
+class _CommandLine(list[str]):
+    """Joined only if it is logged."""
+
+    def __str__(self) -> str:
+        return shlex.join(self)
+
+
+class Launcher:
+    """`layers` and `checkpoints` are functions, since a plain room never loads those modules."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        drivers: Drivers,
+        pools: Pools,
+        layers: "Callable[[], Layers]",
+        checkpoints: "Callable[[], Checkpoints]",
+    ) -> None:
+        self._settings = settings
+        self._drivers = drivers
+        self._pools = pools
+        self._layers = layers
+        self._checkpoints = checkpoints
+
+    async def start_isolate(self, record: RoomRecord, reporting: Reporting) -> OpenRoom:
+        driver = await self._drivers.get(record.wall.name)
+        from sandroom.rooms.isolate_room import IsolateRoom
+        from sandroom.rooms.open_isolate import OpenIsolate
+        from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
+
+        config = IsolateConfig.of(record.spec, record.quota)
+        if blob := record.origin and record.origin.memory:
+            blob_store = self._layers().blob_store
+            config = config._replace(read_snapshot=lambda: blob_store.checked(blob).read_bytes())
+        instance = await driver.start(config)
+        assert isinstance(instance, IsolateInstance)
+        logger.debug("Room %s runs in this process", record.id)
+        return OpenIsolate(IsolateRoom(record, driver, config, instance, reporting))
+
+    @asynccontextmanager
+    async def open_image(self, tenant: str, name: str) -> AsyncIterator[Contents]:
+        """Meanwhile, the image's layers are not collected."""
+        from sandroom.rooms.snapshots.images import open_image
+
+        async with self._layers().blob_store.in_use():
+            yield await open_image(self._layers(), tenant, name)
+
+    async def _system_layer(self, record: RoomRecord, driver: LinuxDriver) -> Path | None:
+        """Gives the layer that makes the host's /usr copy-on-write, if the room needs it."""
+        contents, network = record.contents or Contents(), record.spec.network
+        if record.origin and record.origin.checkpoint:
+            is_needed = record.origin.checkpoint.shape.writable_usr
+        else:
+            may_use_apt = bool(network and network.registries and driver.guarantees.root_user)
+            is_needed = may_use_apt or contents.changes_usr
+        if contents.base is not None or not is_needed:
+            return None
+        layer = await apt_layer(self._settings, driver.system_owner)
+        if contents.changes_usr and not layer:
+            raise UnsupportedError(
+                "This image or snapshot changes the host's /usr, which cannot be overlaid here.",
+                "That needs dpkg, and no mounts below /usr. Use an image with a system of its own.",
+            )
+        return layer
+
+    async def configure(self, record: RoomRecord, open_internal: "OpenInternal") -> LaunchConfig:
+        """Installs the packages and unpacks the layers that a Linux room needs."""
+        driver, spec = await self._drivers.linux(record.wall.name), record.spec
+        own_system = record.contents is not None and record.contents.base is not None
+        if own_system and (spec.packages or spec.preload):
+            raise UnsupportedError(
+                "packages= and preload= use the host's Python, and this image has a system of its "
+                "own.",
+                "Add packages to the image with .pip().",
+            )
+        layers: tuple[Path, ...] = ()
+        if spec.packages:
+            from sandroom.rooms.packages import package_layer
+
+            layers = (await package_layer(self._settings, driver, spec.packages, open_internal),)
+        system_layer = await self._system_layer(record, driver)
+        for layer in filter(None, (*layers, system_layer)):
+            package_users.add(layer, record.tenant)
+        # Rooms that are copied from one template or saved state have things in common.
+        is_copied = bool(spec.preload) or record.wall.own_kernel
+        return LaunchConfig(
+            **{limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS},
+            own_system=own_system,
+            trees=await self._layers().trees(record.contents) if record.contents else (),
+            layers=layers,
+            system_layer=system_layer,
+            preload=spec.preload,
+            tenant=record.tenant if is_copied else "",
+            mounts=spec.mounts,
+        )
+
+    async def start(
+        self, record: RoomRecord, config: LaunchConfig, reporting: Reporting
+    ) -> OpenLinuxRoom:
+        driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
+        instance = await self._pools.take(driver, config)
+        if record.wall.own_kernel:
+            instance.resume()  # it was paused in the pool
+        return self._open(record, driver, config, instance, reporting, asked_ns)
+
+    async def load_checkpoint(self, record: RoomRecord, config: LaunchConfig) -> "Resumption":
+        assert record.origin and record.origin.checkpoint
+        driver = await self._drivers.linux(record.wall.name)
+        return await self._checkpoints().resumption(record.origin.checkpoint, driver, config)
+
+    async def restore(
+        self, record: RoomRecord, resumption: "Resumption", reporting: Reporting
+    ) -> OpenLinuxRoom:
+        """The room's processes stay frozen."""
+        from sandroom.api.checkpoints import cannot_restore
+        from sandroom.walls.jail.driver import JailDriver
+
+        driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
+        assert isinstance(driver, JailDriver)
+        try:
+            instance = await driver.restore(resumption.config, resumption.saved)
+        except WallUnavailableError as error:
+            if not record.origin:
+                raise
+            raise cannot_restore(error.message.removesuffix(".")) from None
+        return self._open(record, driver, resumption.config, instance, reporting, asked_ns)
+
+    def _open(
+        self,
+        record: RoomRecord,
+        driver: LinuxDriver,
+        config: LaunchConfig,
+        instance: LinuxInstance,
+        reporting: Reporting,
+        asked_ns: int,
+    ) -> OpenLinuxRoom:
+        logger.debug("Room %s was launched by: %s", record.id, _CommandLine(instance.command))
+        room: LinuxRoom
+        if record.wall.sleeps_on_disk:
+            from sandroom.rooms.guest_room import GuestRoom
+
+            room = GuestRoom(record, driver, config, instance, reporting)
+            room.idles_on_disk = self._settings.sleep_to_disk
+        else:
+            room = LinuxRoom(record, driver, config, instance, reporting)
+        room.started_ns = asked_ns
+        return OpenLinuxRoom(room)

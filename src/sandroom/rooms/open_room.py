@@ -1,0 +1,76 @@
+"""A live room with its features and doors, which is what the registry holds and handlers get.
+
+Each feature knows the room, and the room knows none of them. Each is made, and its module
+imported, on first use, so a room pays only for what it uses.
+"""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sandroom.api.images import HOST, Contents
+from sandroom.rooms.features.contexts import Contexts
+from sandroom.rooms.features.processes import Processes
+from sandroom.rooms.features.watches import Watches
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.room import LiveRoom
+from sandroom.storage.cache import image_id
+
+if TYPE_CHECKING:
+    from sandroom.rooms.doors.network import NetworkDoor
+    from sandroom.rooms.doors.ports import Ports
+    from sandroom.rooms.doors.proxy import ProxyDoor
+    from sandroom.rooms.features.changes.tracker import Changes
+
+
+class OpenRoom(ABC):
+    def __init__(self, room: LiveRoom) -> None:
+        self.room = room
+        self.workload: object = None  # the database or agent that runs in it, if any
+
+    @property
+    @abstractmethod
+    def network(self) -> "NetworkDoor": ...
+
+    @abstractmethod
+    def versions(self) -> dict[str, str]:
+        """Gives the version of each part that the room runs on. It blocks."""
+
+
+class OpenLinuxRoom(OpenRoom):
+    room: LinuxRoom
+
+    @cached_property
+    def contexts(self) -> Contexts:
+        return Contexts(self.room)
+
+    @cached_property
+    def processes(self) -> Processes:
+        return Processes(self.room)
+
+    @cached_property
+    def watches(self) -> Watches:
+        return Watches(self.room)
+
+    @cached_property
+    def changes(self) -> "Changes":
+        from sandroom.rooms.features.changes.tracker import Changes
+
+        return Changes(self.room)
+
+    @cached_property
+    def network(self) -> "ProxyDoor":
+        from sandroom.rooms.doors.proxy import ProxyDoor
+
+        return ProxyDoor(self.room)
+
+    @cached_property
+    def ports(self) -> "Ports":
+        from sandroom.rooms.doors.ports import Ports
+
+        return Ports(self.room)
+
+    def versions(self) -> dict[str, str]:
+        contents = self.room.exec_defaults.contents
+        image = HOST if contents == Contents() else image_id(contents)
+        return {**self.room.driver.versions(self.room.config), "image": image}

@@ -1,0 +1,36 @@
+"""What a room was granted: the one form of a request that everything after `resolve` reads."""
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from sandroom.api.images import Contents
+from sandroom.api.limits import Quota
+from sandroom.api.specs import RoomSpec
+from sandroom.walls.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from sandroom.storage.catalog import SnapshotRecord
+
+
+class RoomRecord(Struct, frozen=True, kw_only=True):
+    format: int = 1
+    id: str
+    tenant: str
+    wall: Capabilities
+    spec: RoomSpec  # with the wall named, and with the limits that were granted
+    quota: Quota  # those limits as numbers, with the defaults
+    contents: Contents | None = None  # of its image or snapshot; None for the host's bare system
+    origin: "SnapshotRecord | None" = None  # it has a checkpoint only if that is to be restored
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self.quota).items() if name != "explicit"}
+
+    def __repr__(self) -> str:
+        """Leaves out variables and labels, which may hold secrets, so that it can be logged."""
+        return (
+            f"RoomRecord(format={self.format}, id={self.id}, tenant={self.tenant}, "
+            f"wall={self.wall.name}, limits={self.limits}, doors={self.spec.doors()})"
+        )

@@ -1,0 +1,129 @@
+"""Decides what a request for a room is granted. Does no I/O.
+
+Every way to make a room comes through `resolve`, so they all agree on the wall and the limits.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    LimitUnenforceableError,
+    UnsupportedError,
+)
+from sandroom.api.specs import RoomSpec
+from sandroom.api.tenants import ASK_OPERATOR, Tenant, TenantPolicy
+from sandroom.rooms.record import RoomRecord
+from sandroom.walls import catalog
+from sandroom.walls.capabilities import Capabilities
+
+if TYPE_CHECKING:
+    from sandroom.storage.catalog import SnapshotRecord
+
+# A workload's own values for the limits that a request leaves out, as numbers. None is unlimited.
+Defaults = Mapping[str, Any]
+
+
+def choose_wall(
+    asked: str | None, default: Capabilities, policy: TenantPolicy | None
+) -> Capabilities:
+    """A tenant that may not use the default wall gets the first of its own that is stronger."""
+    wall = default if asked is None else catalog.capabilities(asked)
+    permitted = catalog.permitted_walls(policy)
+    if wall.name in permitted:
+        return wall
+    if asked is None and default.runs_programs:
+        for other in map(catalog.capabilities, permitted):
+            if other.strength > default.strength:
+                return other
+    raise ForbiddenError(
+        f"This tenant may not use the {wall.name} wall, only: {', '.join(permitted)}.", ASK_OPERATOR
+    )
+
+
+def _check_options(wall: Capabilities, spec: RoomSpec) -> None:
+    for option in wall.unsupported_options:
+        value = getattr(spec, option)
+        if value is not False and value not in (None, (), {}):  # a seed of 0 is stated
+            other = next(w for w in catalog.WALLS.values() if option not in w.unsupported_options)
+            raise UnsupportedError(
+                f"The {wall.name} wall has no {option}.", f"Use the {other.name} wall for that."
+            )
+    if not wall.writable_mounts and any(mount.writable for mount in spec.mounts):
+        raise UnsupportedError(
+            f"The {wall.name} wall has no writable mounts.",
+            "Use copy_on_write=True and changes().apply(), or download().",
+        )
+
+
+def _default_for(origin: "SnapshotRecord | None", default: Capabilities) -> Capabilities:
+    """A snapshot keeps its wall, except that one from the base wall moves to the default."""
+    if origin and origin.wall != catalog.BASE.name:
+        return catalog.capabilities(origin.wall)
+    return default
+
+
+def _fit_origin(
+    spec: RoomSpec, origin: "SnapshotRecord", wall: Capabilities
+) -> "tuple[RoomSpec, SnapshotRecord]":
+    """Either drops the snapshot's checkpoint, or gives the room the shape that it needs."""
+    is_from_isolate = bool(origin.memory)
+    if wall.runs_programs == is_from_isolate:
+        raise InvalidRequestError(
+            f"A snapshot from the {origin.wall} wall cannot start on the {wall.name} wall.",
+            "Leave wall= out.",
+        )
+    if not origin.checkpoint:
+        return spec, origin
+    if spec.files_only or wall.name != origin.wall:
+        return spec, replace(origin, checkpoint=None)
+    return origin.checkpoint.shape.applied_to(spec), origin
+
+
+def _with_defaults(spec: RoomSpec, defaults: Defaults, policy: TenantPolicy | None) -> RoomSpec:
+    unstated = {name: most for name, most in defaults.items() if getattr(spec.limits, name) is None}
+    if policy:
+        unstated = policy.under_ceilings(unstated)
+    stated: dict[str, Any] = {name: most or "unlimited" for name, most in unstated.items()}
+    return replace(spec, limits=replace(spec.limits, **stated))
+
+
+def resolve(
+    room_id: str,
+    tenant: Tenant,
+    spec: RoomSpec,
+    default_wall: Capabilities,
+    origin: "SnapshotRecord | None" = None,
+    defaults: Defaults | None = None,
+) -> RoomRecord:
+    """Gives the record of the room that `spec` asks for, or raises the reason why there is none.
+
+    `origin` is the snapshot that the room starts from.
+    """
+    wall = choose_wall(spec.wall, _default_for(origin, default_wall), tenant.policy)
+    _check_options(wall, spec)
+    contents = None
+    if origin:
+        spec, origin = _fit_origin(spec, origin, wall)
+        contents = origin.checkpoint.base if origin.checkpoint else origin.contents
+    if defaults:
+        spec = _with_defaults(spec, defaults, tenant.policy)
+
+    limits, quota = spec.limits, wall.resolve_limits(spec.limits)
+    if quota.gas and not wall.counts_gas:
+        raise LimitUnenforceableError("Only an isolate can count gas.", "Use limits.timeout.")
+    if tenant.policy:
+        limits = tenant.policy.fit_limits(limits, quota, counts_gas=wall.counts_gas)
+        quota = wall.resolve_limits(limits)
+    return RoomRecord(
+        id=room_id,
+        tenant=tenant.name,
+        wall=wall,
+        spec=replace(spec, wall=wall.name, limits=limits),
+        quota=quota,
+        contents=contents,
+        origin=origin,
+    )

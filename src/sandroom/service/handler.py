@@ -1,0 +1,57 @@
+"""What a handler is, and who calls it."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
+
+from sandroom.api.capture import Emit
+from sandroom.api.operations.rooms import Operation
+from sandroom.api.tenants import Tenant, TenantPolicy
+
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
+
+
+class Caller(NamedTuple):
+    tenant: str
+    scopes: frozenset[str] | None = None  # None is all
+    policy: TenantPolicy | None = None  # None for the host's own program
+    token_id: str = ""
+
+    @property
+    def owner(self) -> Tenant:
+        """Whom the rooms that it asks for belong to."""
+        return Tenant(self.tenant, self.policy)
+
+
+class Handler(NamedTuple):
+    function: Callable[..., Awaitable[Any]]
+    in_room: bool = False  # it is called with (room, op), and otherwise with (caller, op)
+    streams: bool = False  # it takes `emit` too
+
+
+Handlers = dict[type[Operation[Any]], Handler]
+Dispatch = Callable[[Caller, Operation[Any], Emit | None], Awaitable[Any]]
+
+
+def handles(
+    operation: type[Operation[Any]], *, in_room: bool = False, streams: bool = False
+) -> Callable[[F], F]:
+    """Marks a function or a method as the handler of an operation, for `handlers_in`."""
+
+    def mark(function: F) -> F:
+        vars(function)["handles"] = operation, in_room, streams
+        return function
+
+    return mark
+
+
+def handlers_in(*groups: object) -> Handlers:
+    """Collects the marked functions of modules, and the marked methods of objects."""
+    found: Handlers = {}
+    for group in groups:
+        members = vars(group) if inspect.ismodule(group) else vars(type(group))
+        for name, member in members.items():
+            if inspect.isfunction(member) and "handles" in vars(member):
+                operation, in_room, streams = vars(member)["handles"]
+                found[operation] = Handler(getattr(group, name), in_room, streams)
+    return found

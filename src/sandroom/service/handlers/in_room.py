@@ -1,0 +1,217 @@
+"""Handlers that work on one open room. The dispatcher has found it, and audits the call."""
+
+from msgspec.structs import replace
+
+from sandroom.api import results
+from sandroom.api.capture import Emit
+from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.operations import contexts, transfers
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import RoomSpec, check_secret_name
+from sandroom.api.units import parse_seconds
+from sandroom.rooms.features import commands, files
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
+from sandroom.service.handler import handles
+
+
+@handles(ops.SetLifetime, in_room=True)
+async def set_lifetime(opened: OpenRoom, op: ops.SetLifetime) -> results.RoomInfo:
+    opened.room.set_lifetime(parse_seconds("lifetime", op.lifetime))
+    return opened.room.info
+
+
+@handles(ops.SleepRoom, in_room=True)
+async def sleep(opened: OpenRoom, op: ops.SleepRoom) -> None:
+    if op.to_disk and op.after is not None:
+        raise InvalidRequestError("Pass either after or to_disk.")
+    if op.to_disk:
+        await opened.room.sleep_on_disk()
+    elif op.after is None:
+        opened.room.sleep()
+    else:
+        opened.room.sleep_after(parse_seconds("after", op.after))
+
+
+@handles(ops.SetLabels, in_room=True)
+async def set_labels(opened: OpenRoom, op: ops.SetLabels) -> results.RoomInfo:
+    room = opened.room
+    merged = {**room.spec.labels, **op.labels}
+    checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
+    room.spec = replace(room.spec, labels=checked.labels)
+    return room.info
+
+
+@handles(ops.Exec, in_room=True, streams=True)
+async def execute(opened: OpenLinuxRoom, op: ops.Exec, emit: Emit | None) -> results.Result:
+    return await commands.execute(opened.room, op, emit)
+
+
+@handles(ops.RunCell, in_room=True, streams=True)
+async def run_cell(opened: OpenLinuxRoom, op: ops.RunCell, emit: Emit | None) -> results.Cell:
+    return await opened.contexts.get(op.context).run(op, emit)
+
+
+@handles(ops.InterruptCell, in_room=True)
+async def interrupt_cell(opened: OpenLinuxRoom, op: ops.InterruptCell) -> None:
+    opened.contexts.get(op.context).interrupt()
+
+
+@handles(contexts.OpenContext, in_room=True)
+async def open_context(opened: OpenLinuxRoom, op: contexts.OpenContext) -> contexts.ContextInfo:
+    return await opened.contexts.open(op)
+
+
+@handles(contexts.ListContexts, in_room=True)
+async def list_contexts(
+    opened: OpenLinuxRoom, op: contexts.ListContexts
+) -> list[contexts.ContextInfo]:
+    return opened.contexts.describe()
+
+
+@handles(contexts.RestartContext, in_room=True)
+async def restart_context(opened: OpenLinuxRoom, op: contexts.RestartContext) -> None:
+    await opened.contexts.restart(op.name)
+
+
+@handles(contexts.CloseContext, in_room=True)
+async def close_context(opened: OpenLinuxRoom, op: contexts.CloseContext) -> None:
+    await opened.contexts.close(op.name)
+
+
+@handles(ops.Spawn, in_room=True)
+async def spawn(opened: OpenLinuxRoom, op: ops.Spawn) -> results.ProcessInfo:
+    return await opened.processes.spawn(op)
+
+
+@handles(ops.ListProcesses, in_room=True)
+async def list_processes(opened: OpenLinuxRoom, op: ops.ListProcesses) -> list[results.ProcessInfo]:
+    return opened.processes.describe()
+
+
+@handles(ops.ReadOutput, in_room=True)
+async def read_output(opened: OpenLinuxRoom, op: ops.ReadOutput) -> results.Output:
+    return await opened.processes.get(op.process).read(op.offset)
+
+
+@handles(ops.WriteInput, in_room=True)
+async def write_input(opened: OpenLinuxRoom, op: ops.WriteInput) -> None:
+    await opened.processes.get(op.process).write(op.data, op.end)
+
+
+@handles(ops.Resize, in_room=True)
+async def resize(opened: OpenLinuxRoom, op: ops.Resize) -> None:
+    opened.processes.get(op.process).stream.resize(op.rows, op.columns)
+
+
+@handles(ops.Signal, in_room=True)
+async def send_signal(opened: OpenLinuxRoom, op: ops.Signal) -> None:
+    opened.processes.get(op.process).signal(op.signal)
+
+
+@handles(ops.Wait, in_room=True)
+async def wait(opened: OpenLinuxRoom, op: ops.Wait) -> results.Result:
+    return await opened.processes.get(op.process).wait(op.timeout)
+
+
+@handles(ops.ReadFile, in_room=True)
+async def read_file(opened: OpenLinuxRoom, op: ops.ReadFile) -> bytes:
+    return await files.read_file(opened.room, op)
+
+
+@handles(ops.WriteFile, in_room=True)
+async def write_file(opened: OpenLinuxRoom, op: ops.WriteFile) -> None:
+    await files.write_file(opened.room, op)
+
+
+@handles(ops.ListFiles, in_room=True)
+async def list_files(opened: OpenLinuxRoom, op: ops.ListFiles) -> list[results.FileInfo]:
+    return await files.list_files(opened.room, op)
+
+
+@handles(ops.Stat, in_room=True)
+async def stat_file(opened: OpenLinuxRoom, op: ops.Stat) -> results.FileInfo:
+    return await files.stat_file(opened.room, op)
+
+
+@handles(ops.MakeFolder, in_room=True)
+async def make_folder(opened: OpenLinuxRoom, op: ops.MakeFolder) -> None:
+    await files.make_folder(opened.room, op)
+
+
+@handles(ops.MakeLink, in_room=True)
+async def make_link(opened: OpenLinuxRoom, op: ops.MakeLink) -> None:
+    await files.make_link(opened.room, op)
+
+
+@handles(ops.Move, in_room=True)
+async def move(opened: OpenLinuxRoom, op: ops.Move) -> None:
+    await files.move(opened.room, op)
+
+
+@handles(ops.Remove, in_room=True)
+async def remove(opened: OpenLinuxRoom, op: ops.Remove) -> None:
+    await files.remove(opened.room, op)
+
+
+@handles(transfers.CancelTransfer, in_room=True)
+async def cancel_transfer(opened: OpenRoom, op: transfers.CancelTransfer) -> None:
+    await opened.room.transfers.cancel(op.transfer, wait=opened.room.state == "running")
+
+
+@handles(ops.StartWatch, in_room=True)
+async def start_watch(opened: OpenLinuxRoom, op: ops.StartWatch) -> str:
+    return await opened.watches.start(op)
+
+
+@handles(ops.ReadWatch, in_room=True)
+async def read_watch(opened: OpenLinuxRoom, op: ops.ReadWatch) -> list[results.FileEvent]:
+    return await opened.watches.read(op)
+
+
+@handles(ops.StopWatch, in_room=True)
+async def stop_watch(opened: OpenLinuxRoom, op: ops.StopWatch) -> None:
+    opened.watches.stop(op.watch)
+
+
+@handles(ops.SetNetwork, in_room=True)
+async def set_network(opened: OpenRoom, op: ops.SetNetwork) -> None:
+    await opened.network.set_network(op.network)
+
+
+@handles(ops.SetSecret, in_room=True)
+async def set_secret(opened: OpenRoom, op: ops.SetSecret) -> None:
+    room = opened.room
+    check_secret_name(op.name)
+    if op.secret:
+        room.audit.record("secret.set", name=op.name, hosts=op.secret.hosts)
+    elif not opened.network.has_known(op.name):
+        raise NotFoundError(f"The room has no secret {op.name!r}.", "Check the name.")
+    else:
+        room.audit.record_end("secret.revoked", name=op.name)
+    opened.network.set_secret(op.name, op.secret)
+    secrets = {name: s for name, s in {**room.spec.secrets, op.name: op.secret}.items() if s}
+    env = {name: value for name, value in room.spec.env.items() if name != op.name}
+    room.spec = replace(room.spec, secrets=secrets, env=env)
+
+
+@handles(ops.Expose, in_room=True)
+async def expose(opened: OpenLinuxRoom, op: ops.Expose) -> str:
+    url = await opened.ports.expose(op.port)
+    opened.room.ports.add(op.port)
+    return url
+
+
+@handles(ops.Unexpose, in_room=True)
+async def unexpose(opened: OpenLinuxRoom, op: ops.Unexpose) -> None:
+    opened.room.ports.discard(op.port)
+    await opened.ports.unexpose(op.port)
+
+
+@handles(ops.ReadChanges, in_room=True)
+async def read_changes(opened: OpenLinuxRoom, op: ops.ReadChanges) -> results.ChangeReport:
+    return await opened.changes.read(op.target)
+
+
+@handles(ops.SettleChanges, in_room=True)
+async def settle_changes(opened: OpenLinuxRoom, op: ops.SettleChanges) -> None:
+    await opened.changes.settle(op)

@@ -1,0 +1,49 @@
+"""Handlers that read the audit log, the ledger and usage."""
+
+from sandroom.api.metering import RateCard, UsageRow
+from sandroom.api.operations import rooms as ops
+from sandroom.api.results import Action, Event
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.usage_counter import UsageCounter
+from sandroom.service.handler import Caller, handles
+
+
+class LogHandlers:
+    def __init__(self, store: RunStore, usage: UsageCounter, rates: RateCard | None) -> None:
+        self._store = store
+        self._usage = usage
+        self._rates = rates
+
+    @handles(ops.ListUsage)
+    async def usage(self, caller: Caller, op: ops.ListUsage) -> list[UsageRow]:
+        from sandroom.store import usage
+
+        self._usage.write()
+        tenant = None if op.all_tenants else caller.tenant
+        rows = await self._store.query(
+            lambda _: usage.report(self._store.sql, tenant, op.since, op.until, op.by, op.first)
+        )
+        return self._rates.priced(rows) if self._rates else rows
+
+    @handles(ops.ListEvents)
+    async def events(self, caller: Caller, op: ops.ListEvents) -> list[Event]:
+        return await self._store.query(
+            lambda db: db.events(caller.tenant, op.room, op.type, op.limit, op.since, op.first)
+        )
+
+    @handles(ops.ListActions)
+    async def actions(self, caller: Caller, op: ops.ListActions) -> list[Action]:
+        return await self._store.query(
+            lambda db: db.actions(
+                op.since,
+                op.first,
+                tenant=caller.tenant,
+                room=op.room,
+                outcome=op.outcome,
+                reconciled=op.reconciled,
+            )
+        )
+
+    @handles(ops.Reconcile)
+    async def reconcile(self, caller: Caller, op: ops.Reconcile) -> Action:
+        return await self._store.query(lambda db: db.reconcile(caller.tenant, op.action, op.note))

@@ -1,0 +1,151 @@
+"""The one place where Sandroom's parts are made and given to each other.
+
+Only the program that starts Sandroom holds a `Wiring`: the embedded transport, or a server. No
+part and no handler sees it. The parts beyond plain rooms are imported when first needed.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from sandroom.api.diagnostics import logging_failure
+from sandroom.api.metering import RateCard
+from sandroom.api.results import State
+from sandroom.api.settings import Settings
+from sandroom.rooms.admission import Admission
+from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.launch import Launcher
+from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.pool import Pools
+from sandroom.rooms.registry import Registry
+from sandroom.rooms.run_store import RunStore
+from sandroom.rooms.usage_counter import UsageCounter
+from sandroom.service.dispatcher import Dispatcher
+from sandroom.service.handler import Handlers, handlers_in
+from sandroom.service.handlers import in_room
+from sandroom.service.handlers.logs import LogHandlers
+from sandroom.service.handlers.rooms import RoomHandlers
+from sandroom.service.handlers.snapshots import SnapshotHandlers
+from sandroom.walls.catalog import default_wall
+from sandroom.walls.drivers import Drivers
+
+if TYPE_CHECKING:
+    from sandroom.rooms.forks import Forks
+    from sandroom.rooms.snapshots.layers import Layers
+    from sandroom.rooms.snapshots.manager import Snapshots
+    from sandroom.workloads.builds.builder import Builder
+
+
+class Wiring:
+    """Its parts live on one event loop, whose thread must outlast the rooms.
+
+    A server may replace `admission`, `id_prefix` and `on_state` before the first operation.
+    """
+
+    def __init__(self, settings: Settings, rates: RateCard | None = None) -> None:
+        self.settings = settings
+        self.default_wall = default_wall(settings)
+        self.store = RunStore(settings)
+        self.usage = UsageCounter(self.store.journal.append)
+        self.registry = Registry(self.store)
+        self.dispatcher = Dispatcher(self.registry, self._handlers)
+        self.admission = Admission(settings.max_rooms)
+        self.id_prefix = "rm-"
+        self.on_state: Callable[[str, State], None] = lambda room, state: None
+        self._rates = rates
+        self._drivers = Drivers(settings, self.store.run.folder)
+        self._pools = Pools(settings.pool)
+
+    @cached_property
+    def factory(self) -> RoomFactory:
+        launcher = Launcher(
+            self.settings,
+            self._drivers,
+            self._pools,
+            layers=lambda: self.layers,
+            checkpoints=lambda: self._snapshots.checkpoints,
+        )
+        return RoomFactory(
+            default_wall=self.default_wall,
+            id_prefix=self.id_prefix,
+            admission=self.admission,
+            launcher=launcher,
+            registry=self.registry,
+            store=self.store,
+            usage=self.usage,
+            snapshots=lambda: self._snapshots,
+            open_databases=self._open_databases,
+            on_state=self.on_state,
+        )
+
+    @cached_property
+    def layers(self) -> "Layers":
+        from sandroom.rooms.snapshots.layers import Layers
+
+        return Layers(self.settings, self._drivers, self._pools)
+
+    @cached_property
+    def _snapshots(self) -> "Snapshots":
+        from sandroom.rooms.snapshots.manager import Snapshots
+
+        return Snapshots(self.settings, self.layers)
+
+    @cached_property
+    def _builder(self) -> "Builder":
+        from sandroom.workloads.builds.builder import Builder
+
+        return Builder(self.settings, self.factory, self.admission, self.layers, self.store)
+
+    def _forks(self) -> "Forks":
+        from sandroom.rooms.forks import Forks
+
+        return Forks(self.factory, self._snapshots, self.layers)
+
+    async def _open_databases(self, opened: OpenLinuxRoom) -> None:
+        from sandroom.workloads.databases.databases import open_databases
+
+        await open_databases(self.registry, opened.room)
+
+    def _handlers(self, family: str) -> Handlers:
+        """Gives the handlers for one module of `api.operations`."""
+        dispatch = self.dispatcher.dispatch
+        match family:
+            case "images":
+                from sandroom.service.handlers.images import ImageHandlers
+                from sandroom.workloads.builds.intake import Intake
+
+                images = self._builder.images
+                intake = Intake(self.settings, images, self.layers, self.store)
+                return handlers_in(ImageHandlers(images, self._builder, intake))
+            case "uploads":
+                from sandroom.service.handlers.uploads import UploadHandlers
+
+                return handlers_in(UploadHandlers(self.layers.blob_store))
+            case "databases":
+                from sandroom.service.handlers.databases import DatabaseHandlers
+                from sandroom.workloads.databases.databases import Databases
+
+                databases = Databases(self.settings, self.factory, self._snapshots, self.layers)
+                return DatabaseHandlers(self.registry, databases).table()
+            case "agents":
+                from sandroom.service.handlers.agents import AgentHandlers
+                from sandroom.workloads.agents.agents import Agents
+
+                agents = Agents(self.factory, self._builder, self.layers, self.store)
+                return AgentHandlers(self.registry, agents, dispatch).table()
+            case _:
+                return handlers_in(
+                    in_room,
+                    RoomHandlers(self.registry, self.factory, self._forks, dispatch),
+                    SnapshotHandlers(self.registry, lambda: self._snapshots),
+                    LogHandlers(self.store, self.usage, self._rates),
+                )
+
+    async def close(self) -> None:
+        await self.registry.close_all()
+        await self._pools.close()
+        await self._drivers.close()
+        if "layers" in vars(self):
+            with logging_failure("Tidying the layers"):
+                self.layers.close()
+        self.store.close()

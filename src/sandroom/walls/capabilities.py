@@ -1,0 +1,30 @@
+"""What a wall can do, stated as data so that no caller has to test a wall's name."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from msgspec import Struct
+
+from sandroom.api.limits import Limits, Quota
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """The defaults describe a wall that runs Linux programs on the host's kernel."""
+
+    name: str
+    # A room that asks for no wall may be given a stronger one, and never a weaker one.
+    strength: int
+    language: Literal["python", "javascript"] = "python"  # of its cells
+    runs_programs: bool = True  # it has Linux processes, and so commands, ports and mounts
+    own_kernel: bool = False
+    captures: tuple[str, ...] = ("files",)  # what a snapshot or a fork holds
+    sleeps_on_disk: bool = False
+    writable_mounts: bool = True
+    counts_gas: bool = False
+    unsupported_options: tuple[str, ...] = ("modules", "seed", "clock")  # fields of RoomSpec
+    resolve_limits: Callable[[Limits], Quota] = Limits.resolve
+
+    @property
+    def shares_kernel(self) -> bool:
+        """Whether a room's programs make system calls to the host's kernel."""
+        return self.runs_programs and not self.own_kernel
