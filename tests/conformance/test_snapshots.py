@@ -135,6 +135,7 @@ def test_a_sleeping_room_can_be_saved_and_sleeps_on(room):
         assert fork.read_file("f") == b"x" and room.state == "sleeping"
 
 
+@pytest.mark.not_in_cluster("the server must share the test's files")
 def test_a_fork_has_the_changes_in_a_copy_on_write_mount(tmp_path):
     (project := tmp_path / "project").mkdir()
     for name in ("edited", "deleted", "contested"):

@@ -13,7 +13,7 @@ from sandroom import Network, Room, Secret
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import rooms as ops
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.service.handlers.rooms import Caller
+from sandroom.service.handler import Caller
 
 
 def test_the_log_tells_the_story(servers):
@@ -96,7 +96,7 @@ def test_nothing_leaves_when_it_cannot_be_recorded(servers):
     server = servers.start()
     with Room(network=Network([server.rule])) as room:
         waiting = room.spawn(f"read; curl -s {server.url}")
-        journal = embedded().dispatcher.engine.records.journal
+        journal = embedded().wiring.store.journal
         journal.close()
         journal._fd = os.open("/dev/full", os.O_WRONLY)
         waiting.write("\n")

@@ -15,7 +15,7 @@ from sandroom.sdk.transport.embedded import embedded
 
 
 def live(room):
-    return embedded().dispatcher.engine.find("local", room.id)
+    return embedded().wiring.registry.find("local", room.id).room
 
 
 async def fail(*_):
@@ -118,7 +118,7 @@ for number in itertools.count():
     room.close()
     break
 deadline = time.monotonic() + 20
-while (left := embedded().dispatcher.engine.rooms(None)) and time.monotonic() < deadline:
+while (left := embedded().wiring.registry.rooms(None)) and time.monotonic() < deadline:
     time.sleep(0.05)
 print(number, len(left))
 """

@@ -60,7 +60,7 @@ def test_sql_reaches_no_port_of_the_host(postgres, servers):
 def test_a_driver_that_lies_is_stopped_and_started_again():
     with Database("duckdb") as db:
         db.execute("CREATE TABLE t AS SELECT 7 AS a")
-        driver = embedded().dispatcher.engine.find("local", db.id).instance.connection._streams
+        driver = embedded().wiring.registry.find("local", db.id).room.instance.connection._streams
         (stream,) = driver.values()
         embedded()._loop.call_soon_threadsafe(stream.on_output, 0, b'{"id": 99, "result": 1}\n')
         assert one(db, "SELECT a FROM t") == 7
@@ -82,10 +82,10 @@ def test_memory_and_disk_limits(engine, enforced):
 
 
 def test_a_database_that_cannot_start_says_why_and_leaves_no_room():
-    before = embedded().dispatcher.engine.rooms("local")
+    before = embedded().wiring.registry.rooms("local")
     error = failure(Database, "postgres", limits=Limits(disk="64KiB"))
     assert "No space left" in error.message and "limits.disk" in error.hint
-    assert embedded().dispatcher.engine.rooms("local") == before
+    assert embedded().wiring.registry.rooms("local") == before
 
 
 def test_forks_are_apart_and_never_stale(db):
@@ -102,7 +102,7 @@ def test_forks_are_apart_and_never_stale(db):
         with db.fork() as fork:
             assert one(fork, "SELECT a FROM t") == expected
     with db.fork() as fork, db.fork() as twin:
-        origins = [embedded().dispatcher.engine.find("local", f.id).origin for f in (fork, twin)]
+        origins = [embedded().wiring.registry.find("local", f.id).room.origin for f in (fork, twin)]
         assert origins[0].id == origins[1].id  # one capture
         db.close()
         assert one(twin, "SELECT a FROM t") == 3

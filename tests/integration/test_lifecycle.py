@@ -60,8 +60,8 @@ def test_a_closed_room_is_freed_without_the_cycle_collector(wall, request):
     gc.disable()
     with Room(wall=wall, functions={"f": int}) as room:
         room.run("host.f()")
-        engine = embedded().dispatcher.engine
-        (live,) = [weakref.ref(each) for each in engine.rooms(None) if each.id == room.id]
+        registry = embedded().wiring.registry
+        (live,) = [weakref.ref(each) for each in registry.rooms(None) if each.id == room.id]
     eventually(lambda: not live())
 
 
@@ -129,7 +129,7 @@ print(os.wait()[1] >> 8, room.exec("echo alive").stdout)"""
 
 
 def instance_of(room):
-    return embedded().dispatcher.engine.find("local", room.id).instance
+    return embedded().wiring.registry.find("local", room.id).room.instance
 
 
 def test_a_room_that_dies_is_reported(room):

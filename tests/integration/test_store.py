@@ -310,7 +310,7 @@ def test_rooms_work_during_an_outage_and_are_on_record_afterwards(postgres, shar
         subprocess.run([sys.executable, "-c", program], check=True)
         with Room() as room:
             assert room.exec("echo up").stdout == "up\n"
-        records = embedded().dispatcher.engine.records
+        records = embedded().wiring.store
         with pytest.raises(StoreError, match="refused"):
             records.flush()
     finally:

@@ -17,10 +17,11 @@ from sandroom.network.policy import Policy
 from sandroom.network.secrets import Vault
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
-from sandroom.rooms import engine
+from sandroom.rooms import resolve
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
+from sandroom.rooms.launch import Launcher
 from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
@@ -29,6 +30,7 @@ from sandroom.storage import garbage
 from sandroom.verify.fixtures import PROBES, disposal
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
+from sandroom.walls import catalog
 from sandroom.walls.container import driver, plan
 
 pytestmark = pytest.mark.family("verify")
@@ -60,7 +62,7 @@ class Weaken:
             drawn = await real(*arguments)
             return replace(drawn, **change(drawn))
 
-        self.wrap(engine, "draw_blueprint", draw)
+        self.wrap(Launcher, "configure", draw)
 
     def lift(self, limit):
         self.config(lambda _: {limit: None})
@@ -121,8 +123,8 @@ class Weaken:
         self.wrap(functions, "refusal", lambda real, granted, _, name: real(granted, {}, name))
 
     def files_allowed(self):
-        def write(real, own, path, read, mode):
-            return real(own, path, lambda size: read(size)[1:], mode)
+        def write(real, own, path, read, *rest, **more):
+            return real(own, path, lambda size: read(size)[1:], *rest, **more)
 
         self.wrap(Transfer, "write", write)
 
@@ -149,9 +151,7 @@ class Weaken:
         self.skip(driver, "_filter_for", seccomp.compile_filter(os.uname().machine, allow_all))
 
     def wall_own_kernel(self):
-        self.patch.setattr(
-            engine.Engine, "_fitted", lambda _, __, s: replace(s, driver="container")
-        )
+        self.skip(resolve, "choose_wall", catalog.BASE)
 
     def wall_supervisor(self):
         self.wall_privilege()
@@ -173,7 +173,12 @@ class Weaken:
         self.wrap(Capture, "__init__", lambda real, own, _, *rest: real(own, None, *rest))
 
     def limits_gas(self):
-        self.wrap(engine, "isolate_quota", lambda real, limits: replace(real(limits), gas=None))
+        isolate = catalog.WALLS["isolate"]
+
+        def without_gas(limits):
+            return replace(isolate.resolve_limits(limits), gas=None)
+
+        self.patch.setitem(catalog.WALLS, "isolate", replace(isolate, resolve_limits=without_gas))
 
     def disposal_timeout(self):
         def only_its_group(own, number):
@@ -253,7 +258,7 @@ def test_a_limit_fails_if_its_load_takes_the_neighbour_down(monkeypatch, restart
     def spill(real, own, number, data):
         real(own, number, data)
         if own.truncated:
-            neighbour = embedded().dispatcher.engine.rooms(None)[-1]
+            neighbour = embedded().wiring.registry.rooms(None)[-1]
             if neighbour.quota.output > 4096:
                 neighbour.instance.connection.lose("its neighbour was busy")
 

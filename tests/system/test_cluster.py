@@ -15,7 +15,6 @@ import pytest
 from e2b import Sandbox
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from sandroom.rooms.engine import Engine
 from support import cli, eventually, unused_port
 from support.server import Served, localhost_names
 from support.services import Postgres
@@ -28,7 +27,7 @@ from sandroom.cluster import placement
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import Status, run_of
 from sandroom.cluster.trust import cluster_tls
-from sandroom.rooms.engine import Engine
+from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
 from sandroom.store.fleet import Roster
 from sandroom.store.sql import open_store
@@ -188,8 +187,8 @@ def test_a_request_waits_for_a_place_on_another_node(cluster):
 
 def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
     async def main():
-        engine = Engine(Settings(home=str(tmp_path), max_rooms=1))
-        here, roster = Membership(engine), Roster(engine.records.sql)
+        wiring = Wiring(Settings(home=str(tmp_path), max_rooms=1))
+        here, roster = Membership(1, wiring.store, wiring.usage), Roster(wiring.store.sql)
         policy = TenantPolicy(max_rooms=1, queue_seconds=60)
         await here.join("here")
         roster.join("there", "there")
@@ -206,7 +205,7 @@ def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
         await here.enter("other", policy)
         assert not roster.claim("there", "other", 1, 1)
         await here.resign()
-        await engine.close()
+        await wiring.close()
 
     asyncio.run(main())
 

@@ -6,8 +6,9 @@ import sandroom
 from sandroom.api import errors, wire
 from sandroom.api.operations.rooms import RunOnce
 from sandroom.api.operations.table import operations
+from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
-from sandroom.service.handler import HANDLERS, handler_of
+from sandroom.service.wiring import Wiring
 
 
 def public(thing):
@@ -27,10 +28,11 @@ def test_sync_handles_have_every_async_method():
         }
 
 
-def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route():
-    table = operations()
-    handled = set(table) - {RunOnce}  # which the dispatcher makes of others
-    assert all(map(handler_of, handled)) and handled == set(HANDLERS)
+def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route(tmp_path):
+    table, wiring = operations(), Wiring(Settings(home=str(tmp_path)))
+    assert all(map(wiring.dispatcher.handler_of, table))
+    assert set(wiring.dispatcher._handlers) == set(table)
+    wiring.store.close()
     assert all(kind.scope and kind.__doc__ for kind in table)
     assert len({kind.route for kind in table}) == len(table)
 
