@@ -51,6 +51,7 @@ from sandroom.api.results import (
     Versions,
 )
 from sandroom.api.specs import Function, Mount, Network, Secret
+from sandroom.sdk.audit import actions, events, reconcile
 from sandroom.sdk.handles.async_isolate import AsyncIsolate
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.changes import AsyncChanges, Changes
@@ -58,10 +59,8 @@ from sandroom.sdk.handles.isolate import Isolate
 from sandroom.sdk.handles.process import AsyncProcess, Process
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.watch import AsyncWatch, Watch
-from sandroom.sdk.policy import Policy
-from sandroom.sdk.records import actions, events, reconcile
 from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
-from sandroom.sdk.transport.embedded import shutdown
+from sandroom.sdk.transport.routing import shutdown
 
 if TYPE_CHECKING:
     from sandroom.api.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
@@ -72,6 +71,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.handles.async_database import AsyncDatabase
     from sandroom.sdk.handles.database import Connection, Database, Transaction
     from sandroom.sdk.image.recipe import Image
+    from sandroom.sdk.policy import Policy
     from sandroom.sdk.transport.client import Client, connect
 
 # Imported on first use, so that a program that only wants a room starts sooner.
@@ -89,6 +89,7 @@ _LATER = {
     "DatabaseError": "api.databases",
     "Image": "sdk.image.recipe",
     "Interval": "api.databases",
+    "Policy": "sdk.policy",
     "Connection": "sdk.handles.database",
     "Transaction": "sdk.handles.database",
     "AsyncConnection": "sdk.handles.async_connection",

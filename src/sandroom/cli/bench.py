@@ -13,7 +13,7 @@ from sandroom.api.settings import printable
 from sandroom.api.units import format_size
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
-from sandroom.verify.bench import contest, rows
+from sandroom.verify.bench import comparison, rows
 from sandroom.verify.bench.contenders import Plan
 from sandroom.verify.bench.cost import SHARED, Cost
 from sandroom.verify.bench.report import (
@@ -159,7 +159,7 @@ def _run_rows(names: Sequence[str], samples: int | None, as_json: bool) -> int:
     "--samples",
     type=click.IntRange(1, 1_000_000),
     metavar="N",
-    help=f"For each contender. By default {contest.SAMPLES}, or as many as fit in a minute.",
+    help=f"For each contender. By default {comparison.SAMPLES}, or as many as fit in a minute.",
 )
 @click.option(
     "--concurrency", type=click.IntRange(1, 1024), default=1, metavar="N", help="Requests at once."
@@ -207,7 +207,7 @@ def bench(
         retries=retries,
     )
     card = RateCard.load(rates) if rates else None
-    report = contest.run(plan, samples=samples, rates=card, with_peers=not no_peers)
+    report = comparison.run(plan, samples=samples, rates=card, with_peers=not no_peers)
     print_json(report) if as_json else _print_workload(report)
     ours = (each for each in report.series.values() if each.queued)
     return int(not any(each.accepted for each in ours))

@@ -18,7 +18,7 @@ from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_table
 from sandroom.sdk.handles.database import Database
-from sandroom.sdk.transport.link import call_now
+from sandroom.sdk.transport.routing import call_now
 
 _LIMITS = {
     "memory": ("SIZE", "Such as 2GiB."),

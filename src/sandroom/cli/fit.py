@@ -11,7 +11,7 @@ from sandroom.api.toml_files import known_keys
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import when
 from sandroom.linux.staging import atomic_write
-from sandroom.sdk.transport.transfer import host_errors
+from sandroom.sdk.host_paths import host_errors
 from sandroom.verify import evidence, page
 from sandroom.verify.fit import Verdict, judge, judge_wall, waive, worst_verdict
 from sandroom.verify.report import NOTICE, REQUIREMENTS, Report

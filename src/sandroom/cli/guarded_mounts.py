@@ -15,8 +15,8 @@ from sandroom.cli import tell
 from sandroom.cli.guard import Guard
 from sandroom.cli.masks import Masks
 from sandroom.cli.path_flags import rules_for
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.transport.transfer import host_errors
 
 
 def stop_trusting(folder: Path) -> list[Path]:

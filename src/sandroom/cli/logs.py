@@ -9,7 +9,7 @@ import msgspec
 
 from sandroom.api.settings import printable
 from sandroom.cli import tell
-from sandroom.sdk import records
+from sandroom.sdk import audit
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -30,7 +30,7 @@ def _print_row(time: float, *cells: str) -> None:
 @json_flag
 def logs(room: str | None, kind: str | None, limit: int, as_json: bool) -> None:
     """Show the audit log, of every room or of one."""
-    events = records.events(room=room, type=kind, limit=limit)
+    events = audit.events(room=room, type=kind, limit=limit)
     if as_json:
         return print_json(events)
     if not events:
@@ -55,11 +55,11 @@ def ledger(
 ) -> None:
     """Show outbound requests and host-function calls, and how each ended."""
     if reconcile:
-        actions = [records.reconcile(action_id, note) for action_id in reconcile]
+        actions = [audit.reconcile(action_id, note) for action_id in reconcile]
     elif unknown:
-        actions = records.actions(room=room, outcome="unknown", reconciled=False)
+        actions = audit.actions(room=room, outcome="unknown", reconciled=False)
     else:
-        actions = records.actions(room=room)
+        actions = audit.actions(room=room)
     if as_json:
         return print_json(actions)
     for action in actions:

@@ -12,8 +12,7 @@ from sandroom.api.specs import RoomSpec
 from sandroom.cli.options import guarding, policy_from, room_flags
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.transport.embedded import shutdown
-from sandroom.sdk.transport.link import AWAITING
+from sandroom.sdk.transport.routing import DEFAULT_LINK, shutdown
 
 
 def spec_of(policy: Policy) -> RoomSpec:
@@ -27,7 +26,7 @@ async def _serve(spec: RoomSpec) -> None:
 
     from sandroom.server.mcp.tools import Workbench, mcp_server
 
-    bench = Workbench(spec, AWAITING.call)
+    bench = Workbench(spec, DEFAULT_LINK.call)
     server = mcp_server(spec, lambda _: bench)
 
     async def stop() -> None:

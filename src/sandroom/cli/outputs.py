@@ -18,8 +18,8 @@ from sandroom.cli.guarded import GIT_PARTS, aside_name
 from sandroom.cli.path_flags import flag_for, rules_for, shown_path, some_of
 from sandroom.linux.tree import Tree
 from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.transport.transfer import host_errors
 
 _GIT_MARKS = (("objects", "refs"), ("HEAD", "commondir"))  # either pair makes a git folder
 

@@ -16,8 +16,7 @@ from sandroom.api.tenants import tenant_name
 from sandroom.api.units import format_size, parse_seconds
 from sandroom.cli.logs import json_flag, print_json
 from sandroom.cli.tables import print_csv, print_table, when
-from sandroom.sdk.transport.embedded import default_client
-from sandroom.sdk.transport.link import call_now
+from sandroom.sdk.transport.routing import call_now, default_client
 
 
 def _rooms_of_this_machine() -> list[dict[str, Any]]:

@@ -21,8 +21,8 @@ from sandroom.cli.flags import F, with_flags
 from sandroom.cli.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
 from sandroom.cli.path_flags import some_of
 from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
-from sandroom.sdk.transport.transfer import host_errors
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 _INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")

@@ -17,9 +17,9 @@ from sandroom.cli.attach import attach, on_a_terminal
 from sandroom.cli.options import PASS_THROUGH, open_room, policy_from, room_flags
 from sandroom.cli.path_flags import rules_for
 from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.sdk.transport.transfer import host_errors
 
 # A developer's build or agent may take the machine's memory and hours.
 _LIMITS = dict.fromkeys(("memory", "cpus", "output", "timeout", "lifetime"), "unlimited")

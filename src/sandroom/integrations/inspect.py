@@ -33,7 +33,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.images import GetImage
 from sandroom.integrations import inspect_config
 from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.transport.link import AWAITING
+from sandroom.sdk.transport.routing import DEFAULT_LINK
 
 _LABEL = "inspect.task"
 _CONCURRENCY = 32
@@ -54,8 +54,8 @@ def _limits(stated: Limits) -> Limits:
 
 async def _start_entrypoint(room: AsyncRoom) -> None:
     """Inspect's Docker provider runs a Dockerfile's ENTRYPOINT with this command for its CMD."""
-    info = await AWAITING.call(ops.GetRoom(room=room.id))
-    image = await AWAITING.call(GetImage(image=info.doors["image"]))
+    info = await DEFAULT_LINK.call(ops.GetRoom(room=room.id))
+    image = await DEFAULT_LINK.call(GetImage(image=info.doors["image"]))
     if image.config.entrypoint:
         await room.spawn([*image.config.entrypoint, "tail", "-f", "/dev/null"])
 
@@ -144,9 +144,9 @@ class RoomEnvironment(SandboxEnvironment):
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
         """For rooms that were left on a server. Others end with the process that made them."""
-        for info in await AWAITING.call(ops.ListRooms()):
+        for info in await DEFAULT_LINK.call(ops.ListRooms()):
             if _LABEL in info.labels and id in (None, info.id):
-                await AWAITING.call(ops.CloseRoom(room=info.id))
+                await DEFAULT_LINK.call(ops.CloseRoom(room=info.id))
 
     async def exec(
         self,

@@ -38,7 +38,7 @@ def adapt(
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal checker
         if checker is None:
-            from sandroom.sdk.arguments import Checker
+            from sandroom.sdk.function_arguments import Checker
 
             checker = Checker(spec.function)
         positional, named = checker.check(args, kwargs, shell_words.get() or {})

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Snapshot
 from sandroom.linux.staging import atomic_write
-from sandroom.sdk.handles.async_room import Seconds, StrPath, host_path
-from sandroom.sdk.transport.link import call_now, finish, link_for
-from sandroom.sdk.transport.transfer import CHUNK, host_errors
+from sandroom.sdk.handles.handle import Seconds
+from sandroom.sdk.host_paths import StrPath, host_errors, host_path
+from sandroom.sdk.transport.link import finish
+from sandroom.sdk.transport.routing import call_now, link_for
+from sandroom.sdk.transport.transfer import CHUNK
 
 if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client

@@ -4,7 +4,7 @@ from json import dumps
 from typing import Any
 
 from sandroom.sdk.handles.room import Room
-from sandroom.verify.lab import Lab
+from sandroom.verify.context import Lab
 
 # Straight to the proxy, as NO_PROXY would send some names around it.
 _FETCH = """

@@ -21,11 +21,11 @@ from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.client import Client
 from sandroom.verify import versions, workloads
+from sandroom.verify.context import Failed, Lab, Probe, Unverified
 from sandroom.verify.fit import decide
 from sandroom.verify.fixtures import PROBES
 from sandroom.verify.host import CANARY_VARIABLE
-from sandroom.verify.lab import Failed, Lab, Probe, Unverified
-from sandroom.verify.outside import nonce
+from sandroom.verify.listeners import nonce
 from sandroom.verify.report import (
     REQUIREMENTS,
     Check,

@@ -13,7 +13,7 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 from sandroom import InvalidRequestError
 from sandroom.api.operations.rooms import ListRooms
-from sandroom.sdk.transport.link import call_now
+from sandroom.sdk.transport.routing import call_now
 
 
 @pytest.fixture

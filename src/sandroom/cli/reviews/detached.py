@@ -12,7 +12,7 @@ from typing import NoReturn
 from sandroom.api.errors import SandroomError
 from sandroom.cli import FAILED, tell
 from sandroom.cli.attach import on_a_terminal, write_all
-from sandroom.sdk.transport.embedded import shutdown
+from sandroom.sdk.transport.routing import shutdown
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _FORWARDED = (*STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

@@ -30,9 +30,11 @@ from sandroom.api.operations.transfers import CancelTransfer
 from sandroom.api.results import Result
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Network, checked
-from sandroom.sdk.handles.async_room import AsyncRoom, OnText, Seconds, StrPath
-from sandroom.sdk.handles.handle import AsyncHandle
-from sandroom.sdk.transport.link import Link, OnOutput, link_for
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
+from sandroom.sdk.host_paths import StrPath
+from sandroom.sdk.transport.link import Link, OnOutput
+from sandroom.sdk.transport.routing import link_for
 
 if TYPE_CHECKING:
     from sandroom.sdk.image.recipe import Image
@@ -206,7 +208,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
                 }
                 await self._link.call(ops.CheckRepository(repo=repo, git_token=git_token, **doors))
             return await self._perform(replace(op, repo=repo), on_event)
-        from sandroom.sdk.handles.checkout import pack_checkout
+        from sandroom.sdk.transport.checkout import pack_checkout
 
         archive = f"/tmp/repository-{os.urandom(8).hex()}.tar"
         with tempfile.TemporaryFile() as file:

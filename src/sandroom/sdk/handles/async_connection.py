@@ -13,7 +13,7 @@ from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedEr
 from sandroom.api.operations import databases as ops
 from sandroom.api.operations.rooms import Operation
 from sandroom.api.threads import start_thread
-from sandroom.sdk.handles.async_room import Seconds
+from sandroom.sdk.handles.handle import Seconds
 from sandroom.sdk.transport.link import Link, finish
 
 Params = Sequence[Any] | Mapping[str, Any] | None

@@ -9,10 +9,11 @@ from sandroom.api.operations import rooms as room_ops
 from sandroom.api.results import Event, Usage
 from sandroom.api.specs import checked
 from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
-from sandroom.sdk.handles.async_room import Seconds, StrPath
-from sandroom.sdk.handles.handle import AsyncHandle, warn
-from sandroom.sdk.handles.seeds import SeedFile, Seeds, seed_files
-from sandroom.sdk.transport.link import Link, finish, link_for
+from sandroom.sdk.handles.handle import AsyncHandle, Seconds, warn
+from sandroom.sdk.host_paths import StrPath
+from sandroom.sdk.transport.link import Link, finish
+from sandroom.sdk.transport.routing import link_for
+from sandroom.sdk.transport.seeds import SeedFile, Seeds, seed_files
 
 
 class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from sandroom.api.results import Cell
 from sandroom.api.threads import in_own_thread
-from sandroom.sdk.handles.async_room import OnText, Seconds
+from sandroom.sdk.handles.handle import OnText, Seconds
 from sandroom.sdk.handles.isolate import Isolate, IsolateOptions
 
 P = ParamSpec("P")

@@ -23,32 +23,26 @@ from sandroom.api.results import (
     Usage,
     Versions,
 )
-from sandroom.api.specs import Network, Secret, check_text, checked, path_text
+from sandroom.api.specs import Network, Secret, checked, path_text
 from sandroom.api.units import parse_size
 from sandroom.sdk.handles.changes import AsyncChanges
-from sandroom.sdk.handles.handle import AsyncHandle
+from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
 from sandroom.sdk.handles.process import AsyncProcess, TextCallbacks, as_bytes
 from sandroom.sdk.handles.room_options import Draft, RoomOptions, as_dict, check_names
 from sandroom.sdk.handles.watch import AsyncWatch
-from sandroom.sdk.transport.link import Link, link_for
-from sandroom.sdk.transport.transfer import Transfer, host_errors
+from sandroom.sdk.host_paths import StrPath, host_errors, host_path
+from sandroom.sdk.transport.link import Link
+from sandroom.sdk.transport.routing import link_for
+from sandroom.sdk.transport.transfer import Transfer
 
 if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client
 
 R = TypeVar("R")
-StrPath = str | os.PathLike[str]
-OnText = Callable[[str], object] | None
-Seconds = float | str | None
 
 
 def _command(command: str | Sequence[StrPath]) -> Any:
     return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
-
-
-def host_path(path: StrPath) -> Path:
-    check_text("The host path", text := checked("host path", path_text(path), str))
-    return Path(text)
 
 
 class AsyncRoom(AsyncHandle[RoomInfo]):

@@ -12,10 +12,9 @@ from sandroom.sdk.handles.async_connection import (
     Params,
 )
 from sandroom.sdk.handles.async_database import AsyncDatabase
-from sandroom.sdk.handles.async_room import Seconds
-from sandroom.sdk.handles.handle import Handle
-from sandroom.sdk.handles.seeds import Seeds
+from sandroom.sdk.handles.handle import Handle, Seconds
 from sandroom.sdk.transport.link import Link, blocking, finish, iterate
+from sandroom.sdk.transport.seeds import Seeds
 
 
 class _Statements:

@@ -26,6 +26,8 @@ class _Described(Protocol):
 
 
 Info = TypeVar("Info", bound=_Described)
+OnText = Callable[[str], object] | None
+Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
 
 
 def warn(texts: Iterable[str]) -> None:

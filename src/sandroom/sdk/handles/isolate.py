@@ -25,8 +25,9 @@ from sandroom.api.limits import Limits, deadline
 from sandroom.api.results import Cell, FileInfo
 from sandroom.api.specs import Function, check_function_name, checked, path_text
 from sandroom.sdk.functions import adapt
-from sandroom.sdk.handles.async_room import OnText, Seconds, StrPath
+from sandroom.sdk.handles.handle import OnText, Seconds
 from sandroom.sdk.handles.process import TextCallbacks, as_bytes
+from sandroom.sdk.host_paths import StrPath
 
 if TYPE_CHECKING:
     from sandroom.walls.isolate.run import Run

@@ -12,7 +12,8 @@ from sandroom.sdk.handles.handle import Handle
 from sandroom.sdk.handles.process import Process
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.handles.watch import Watch
-from sandroom.sdk.transport.link import blocking, finish, link_for
+from sandroom.sdk.transport.link import blocking, finish
+from sandroom.sdk.transport.routing import link_for
 
 if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client

@@ -17,8 +17,8 @@ from sandroom.api.images import ImageConfig, image_name
 from sandroom.api.operations.images import ImportImage, Layer
 from sandroom.images import oci
 from sandroom.images.oci import Descriptor, Manifest
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image.files import DAMAGED, on_disk
-from sandroom.sdk.transport.transfer import host_errors
 from sandroom.sdk.transport.uploads import Parcel, pieces
 
 _NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")

@@ -18,9 +18,9 @@ from sandroom.images.dockerfile import syntax, words
 from sandroom.images.dockerfile.context import Context
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image import files
 from sandroom.sdk.image.session import Session
-from sandroom.sdk.transport.transfer import host_errors
 from sandroom.sdk.transport.uploads import Parcel
 
 _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)

@@ -15,10 +15,10 @@ from sandroom.api.limits import Limits
 from sandroom.api.operations import images as ops
 from sandroom.api.specs import Network, checked, path_text
 from sandroom.images.oci import parse_reference
-from sandroom.sdk.handles.async_room import StrPath, host_path
+from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.image.session import Session
-from sandroom.sdk.transport.link import Link, finish, link_for
-from sandroom.sdk.transport.transfer import host_errors
+from sandroom.sdk.transport.link import Link, finish
+from sandroom.sdk.transport.routing import link_for
 from sandroom.sdk.transport.uploads import Parcel
 
 S = TypeVar("S", bound=model.Step)

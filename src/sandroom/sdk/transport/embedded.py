@@ -1,33 +1,22 @@
 """The engine of this process, on a thread of its own that every caller shares."""
 
 import asyncio
-import atexit
 import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import State
 from sandroom.api.settings import Settings, need_linux
+from sandroom.sdk.transport.link import Call, Deliver
 
 if TYPE_CHECKING:
     from sandroom.rooms.room import LiveRoom
-    from sandroom.sdk.transport.client import Client
 
 T = TypeVar("T")
-# ("stdout" or "stderr", bytes) any number of times, then ("result", value) or ("error", exception)
-Deliver = Callable[[tuple[str, Any]], object]
-
-
-class Call(NamedTuple):
-    """An operation that is ready to be sent. The caller can abandon it from before its start, so
-    that Ctrl-C finds no moment at which it has begun and cannot be undone."""
-
-    start: Callable[[], object]
-    abandon: Callable[[], object]
 
 
 class Embedded:
@@ -119,36 +108,21 @@ class Embedded:
 _lock = threading.RLock()  # a signal handler may call in while it is held
 _current: Embedded | None = None
 _inherited: list[Embedded] = []
-_clients: dict[tuple[str, str | None], "Client"] = {}
 
 
 def embedded() -> Embedded:
+    """Returns this process's engine, which the first call starts."""
     global _current
     with _lock:
         _current = _current or Embedded()
         return _current
 
 
-def default_client() -> "Client | None":
-    """The server of SANDROOM_URL, if that is set."""
-    if not (url := os.environ.get("SANDROOM_URL")):
-        return None
-    with _lock:
-        if (key := (url, os.environ.get("SANDROOM_TOKEN"))) not in _clients:
-            from sandroom.sdk.transport.client import connect
-
-            _clients[key] = connect()
-        return _clients[key]
-
-
-@atexit.register
-def shutdown() -> None:
-    """Closes every room and stops the engine. The next call starts one with fresh settings."""
+def stop_embedded() -> None:
+    """Closes this process's engine and its rooms, if it has started."""
     global _current
     with _lock:
         closing, _current = _current, None
-    while _clients:
-        _clients.popitem()[1].close()
     if closing:
         closing.close()
 

@@ -10,19 +10,34 @@ import inspect
 import queue
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.api.errors import SandroomError
 from sandroom.api.operations.rooms import Operation
 from sandroom.api.results import State
-from sandroom.sdk.transport.embedded import Call, Deliver, default_client, embedded
 
 P = ParamSpec("P")
 R = TypeVar("R")
 OnOutput = Callable[[str, bytes], object]
+# Receives ("stdout" or "stderr", bytes) any number of times, and then either ("result", value) or
+# ("error", exception). A backend calls it on its own thread.
+Deliver = Callable[[tuple[str, Any]], object]
+
+
+class Call(NamedTuple):
+    """An operation that is ready to be sent.
+
+    The caller holds `abandon` before it calls `start`. So whenever Ctrl-C arrives, an operation
+    that has begun can be cancelled or undone.
+    """
+
+    start: Callable[[], object]
+    abandon: Callable[[], object]
 
 
 class Backend(Protocol):
+    """Runs operations: `Embedded` in this process, or `Remote` on a server."""
+
     def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call: ...
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
@@ -78,20 +93,6 @@ class Link:
         )
 
 
-def _default_backend() -> Backend:
-    return client._remote() if (client := default_client()) else embedded()
-
-
-AWAITING = Link(_default_backend)
-
-
-def link_for(client: object, *, blocks: bool) -> Link:
-    link = AWAITING if client is None else getattr(client, "_link", None)
-    if not isinstance(link, Link):
-        raise InvalidRequestError("client= takes what sandroom.connect() gives.")
-    return link.sync if blocks else link
-
-
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:
     try:
         coroutine.send(None)
@@ -100,10 +101,6 @@ def finish(coroutine: Coroutine[Any, Any, R]) -> R:
         return result
     coroutine.close()
     raise TypeError("An async callback needs AsyncRoom.")
-
-
-def call_now(client: object, op: Operation[R]) -> R:
-    return finish(link_for(client, blocks=True).call(op))
 
 
 def iterate(items: AsyncIterator[R]) -> Iterator[R]:

@@ -30,7 +30,7 @@ from sandroom.api.operations import table
 from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.sdk.transport.callbacks import Callbacks
-from sandroom.sdk.transport.embedded import Call, Deliver
+from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
 _UNSURE = " A call that was under way may or may not have run."

@@ -5,8 +5,8 @@ import os
 import posixpath
 import stat
 import warnings
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,7 +18,6 @@ from sandroom.api.errors import (
     InvalidRequestError,
     SandroomWarning,
     file_error,
-    host_file_error,
 )
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo
@@ -32,14 +31,6 @@ MAX_FILES = 100_000
 _MOST_NAMED = 20
 _MAX_LINKS = 40
 _RESTARTS = 5
-
-
-@contextmanager
-def host_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise host_file_error(error) from None
 
 
 def _named(paths: Sequence[str]) -> str:

@@ -8,8 +8,9 @@ from typing import IO, NamedTuple
 
 from sandroom.api.errors import ConflictError, SandroomError
 from sandroom.api.operations.uploads import RemoveUpload, WriteUpload
+from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.transport.link import Link
-from sandroom.sdk.transport.transfer import CHUNK, host_errors
+from sandroom.sdk.transport.transfer import CHUNK
 
 Read = Callable[[], Iterator[bytes]]  # gives the content anew, in pieces of at most CHUNK
 

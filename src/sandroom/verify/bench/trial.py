@@ -16,7 +16,7 @@ from sandroom.api.settings import Settings
 from sandroom.sdk.handles.database import Database
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
-from sandroom.sdk.transport.embedded import default_client
+from sandroom.sdk.transport.routing import default_client
 from sandroom.verify.bench.cost import Cost, Holdings, price, stored_bytes
 from sandroom.verify.workloads import Workload, fault
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Action, Event, Outcome
-from sandroom.sdk.transport.link import call_now
+from sandroom.sdk.transport.routing import call_now
 
 if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client

@@ -12,9 +12,9 @@ from sandroom.api.databases import DatabaseError, seed_options_for
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, suggestion
 from sandroom.api.operations import databases as ops
 from sandroom.api.specs import checked
-from sandroom.sdk.handles.async_room import StrPath, host_path
+from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.transport.link import Link
-from sandroom.sdk.transport.transfer import CHUNK, host_errors
+from sandroom.sdk.transport.transfer import CHUNK
 
 Seeds = StrPath | Sequence[StrPath]
 

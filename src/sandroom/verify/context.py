@@ -19,7 +19,7 @@ from sandroom.api.specs import Secret
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.snapshots import remove_snapshot
-from sandroom.verify.outside import Listener, listening, nonce
+from sandroom.verify.listeners import Listener, listening, nonce
 from sandroom.verify.report import RequirementName
 from sandroom.verify.subject import Subject
 from sandroom.walls.catalog import WALLS

@@ -16,8 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 from sandroom.api.agents import RepositoryError
 from sandroom.api.settings import printable
-from sandroom.sdk.handles.async_room import StrPath, host_path
-from sandroom.sdk.transport.transfer import host_errors
+from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 
 _DEPTH = 100  # commits
 _HISTORY = ("HEAD", "objects", "refs", "packed-refs", "shallow")

@@ -1,0 +1,60 @@
+"""Chooses where a call goes: to its `client=`, or else to SANDROOM_URL, or else to this process."""
+
+import atexit
+import os
+from typing import TYPE_CHECKING, TypeVar
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.operations.rooms import Operation
+from sandroom.sdk.transport.embedded import embedded, stop_embedded
+from sandroom.sdk.transport.link import Backend, Link, finish
+
+if TYPE_CHECKING:
+    from sandroom.sdk.transport.client import Client
+
+R = TypeVar("R")
+_clients: dict[tuple[str, str | None], "Client"] = {}  # by URL and token
+
+
+def default_client() -> "Client | None":
+    """Returns the client for SANDROOM_URL, or None if that is not set."""
+    url = os.environ.get("SANDROOM_URL")
+    if not url:
+        return None
+    key = (url, os.environ.get("SANDROOM_TOKEN"))
+    if client := _clients.get(key):
+        return client
+    from sandroom.sdk.transport.client import connect
+
+    # A client holds nothing until its first call, so the loser of a race needs no closing.
+    return _clients.setdefault(key, connect())
+
+
+def _default_backend() -> Backend:
+    client = default_client()
+    return client._remote() if client else embedded()
+
+
+DEFAULT_LINK = Link(_default_backend)
+
+
+def link_for(client: object, *, blocks: bool) -> Link:
+    """Returns the link for the value of a `client=` argument."""
+    link = DEFAULT_LINK if client is None else getattr(client, "_link", None)
+    if not isinstance(link, Link):
+        raise InvalidRequestError("client= takes what sandroom.connect() gives.")
+    return link.sync if blocks else link
+
+
+def call_now(client: object, op: Operation[R]) -> R:
+    """Runs one operation, and blocks until its result."""
+    return finish(link_for(client, blocks=True).call(op))
+
+
+@atexit.register
+def shutdown() -> None:
+    """Closes every room and stops the engine. The next call starts one with fresh settings."""
+    while _clients:
+        _, client = _clients.popitem()
+        client.close()
+    stop_embedded()
