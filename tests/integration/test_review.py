@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import PROJECT, Terminal, cli, eventually, git, host_processes, unique_seconds
 
-from sandroom.cli.reviews.kept import Kept
+from sandroom.cli.reviews.store import Kept
 
 
 @pytest.fixture

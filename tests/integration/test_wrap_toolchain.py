@@ -12,7 +12,7 @@ import pytest
 from support import cli, make_wheel, must, need, serve_folder
 from uv import find_uv_bin
 
-from sandroom.cli.toolchain import Toolchain
+from sandroom.cli.wrap.toolchain import Toolchain
 from sandroom.network.registries import Registries, add_uv
 
 PYTHON = Path(sys._base_executable).resolve()

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from sandroom.cli.fit import fit
+from sandroom.cli.commands.fit import fit
 from sandroom.verify.report import REQUIREMENTS, Check, Report, Requirement, WallReport
 from support import PROJECT
 

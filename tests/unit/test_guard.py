@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 from support import PROJECT, git
 
-from sandroom.cli.git_folders import repository_at, tracked_files
-from sandroom.cli.guard import Guard
-from sandroom.cli.guard_records import finish_abandoned
-from sandroom.cli.outer_repository import outer_repository
-from sandroom.cli.path_flags import rules_for
+from sandroom.cli.guards.git_folders import repository_at, tracked_files
+from sandroom.cli.guards.guard import Guard
+from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.recovery import finish_abandoned
+from sandroom.cli.wrap.outer_repository import outer_repository
 from sandroom.sdk.policy import Policy
 
 

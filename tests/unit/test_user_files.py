@@ -6,7 +6,7 @@ from msgspec import inspect
 from sandroom import InvalidRequestError
 from sandroom.api.metering import RateCard
 from sandroom.api.operations import table
-from sandroom.cli.tenants import _read_policy
+from sandroom.cli.commands.tenants import _read_policy
 from sandroom.verify import evidence, workloads
 
 

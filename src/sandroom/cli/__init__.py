@@ -4,20 +4,19 @@ import os
 import pkgutil
 import sys
 import warnings
-from contextlib import suppress
 
 import click
 
 from sandroom.api.errors import SandroomError
-from sandroom.api.settings import printable
+from sandroom.cli.console import FAILED, tell
 
-FAILED = 125
+# Each subcommand, with its module in `commands` and its function.
 _COMMANDS = {
     "run": "rooms:run",
     "exec": "rooms:execute",
     "shell": "rooms:shell",
     "wrap": "wrap:wrap",
-    "review": "reviews:review",
+    "review": "review:review",
     "image": "images:image",
     "snapshot": "snapshots:snapshot",
     "db": "databases:db",
@@ -40,19 +39,13 @@ _COMMANDS = {
 }
 
 
-def tell(message: object) -> None:
-    """On stderr, which leaves stdout to the room."""
-    with suppress(OSError):
-        click.echo(f"sandroom: {printable(str(message))}", err=True)
-
-
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         location = _COMMANDS.get(cmd_name)
-        return pkgutil.resolve_name(f"{__name__}.{location}") if location else None
+        return pkgutil.resolve_name(f"{__name__}.commands.{location}") if location else None
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

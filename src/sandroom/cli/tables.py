@@ -1,13 +1,22 @@
-"""Reports as aligned text."""
+"""Prints reports as aligned text, CSV or JSON."""
 
 import csv
+import json
 import sys
 from collections.abc import Sequence
 from datetime import datetime
 
 import click
+import msgspec
 
 from sandroom.api.settings import printable
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(value: object) -> None:
+    """The output is ASCII, so it holds no terminal controls."""
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def when(time: float | None) -> str:

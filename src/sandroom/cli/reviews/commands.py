@@ -14,14 +14,14 @@ from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomErro
 from sandroom.api.limits import Limits
 from sandroom.api.settings import printable
 from sandroom.api.specs import Mount
-from sandroom.cli import FAILED, tell
-from sandroom.cli.guarded import Rules
-from sandroom.cli.review import new_review, with_changes
+from sandroom.cli.console import FAILED, tell
+from sandroom.cli.guards.rules import Rules
+from sandroom.cli.reviews.applying import apply_review, export
+from sandroom.cli.reviews.display import held_back, show
+from sandroom.cli.reviews.grouping import sort_changes
 from sandroom.cli.reviews.keeper import run_and_keep
-from sandroom.cli.reviews.kept import Kept, Review
-from sandroom.cli.reviews.settling import apply_review, export
-from sandroom.cli.reviews.showing import held_back, show
-from sandroom.cli.reviews.sorting import sort_changes
+from sandroom.cli.reviews.prompt import new_review, with_changes
+from sandroom.cli.reviews.store import Kept, Review
 from sandroom.cli.tables import print_table, when
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
@@ -127,7 +127,7 @@ def show_review(review_id: str, everything: bool) -> None:
 @click.option("--exclude", metavar="PATH", multiple=True, help="Leave a path in the review.")
 def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, ...]) -> int:
     """Write the changes to their project: all of them, or none if one conflicts."""
-    from sandroom.cli.guard import Guard
+    from sandroom.cli.guards.guard import Guard
 
     named = kept = Kept.find(review_id)
     if is_patch := named.is_only_a_patch:

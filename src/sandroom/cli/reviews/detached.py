@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from sandroom.api.errors import SandroomError
-from sandroom.cli import FAILED, tell
-from sandroom.cli.attach import on_a_terminal, write_all
+from sandroom.cli.console import FAILED, tell
+from sandroom.cli.running.attach import on_a_terminal, write_all
 from sandroom.sdk.transport.routing import shutdown
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)

@@ -4,7 +4,7 @@ import glob
 from pathlib import Path
 
 from sandroom.cli.reviews.git_files import Meanings, Role, index_meaning, role_of
-from sandroom.cli.reviews.kept import Folder
+from sandroom.cli.reviews.store import Folder
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import ContentFile
 from sandroom.rooms.features.changes.originals import Originals

@@ -17,12 +17,12 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import SandroomError
 from sandroom.api.limits import Limits
-from sandroom.cli import tell
-from sandroom.cli.options import open_room
+from sandroom.cli.console import tell
 from sandroom.cli.reviews.detached import STOPS, accept_signals, run_detached
-from sandroom.cli.reviews.git_view import GitView
 from sandroom.cli.reviews.host_git import GitBaseline, prefix_of
-from sandroom.cli.reviews.kept import Folder, Kept, Review
+from sandroom.cli.reviews.room_git import GitView
+from sandroom.cli.reviews.store import Folder, Kept, Review
+from sandroom.cli.running.options import open_room
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
 from sandroom.rooms.features.changes.originals import Originals
 from sandroom.rooms.features.changes.tracker import capture

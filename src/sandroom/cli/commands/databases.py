@@ -1,0 +1,161 @@
+"""db: disposable databases."""
+
+import json
+import re
+import signal
+import sys
+import time
+from typing import Any
+
+import click
+
+from sandroom.api.databases import DatabaseError, seed_options_for
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.operations import databases as ops
+from sandroom.cli.console import tell
+from sandroom.cli.flags import F, limit_flags, with_flags
+from sandroom.cli.tables import json_flag, print_json, print_table
+from sandroom.sdk.handles.database import Database
+from sandroom.sdk.transport.routing import call_now
+
+_LIMITS = {
+    "memory": ("SIZE", "Such as 2GiB."),
+    "cpus": ("N", "Cores' worth of CPU time."),
+    "disk": ("SIZE", "For the data, and a seed file while it loads."),
+    "timeout": ("TIME", "For each statement and seed, such as 30 or 5m."),
+    "lifetime": ("TIME", 'Any limit can be "unlimited".'),
+}
+
+
+def _seed_flags() -> list[Any]:
+    """A flag that is left out gives None, so that the file is left to show what it can."""
+    option = click.option
+    orders = click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False)
+    return [
+        option("--encoding", metavar="NAME", help="Of the seeds, such as cp1252, if not UTF-8."),
+        option("--delimiter", metavar="CHAR", help=r"Between a CSV file's fields; \t is a tab."),
+        option("--skip", type=int, metavar="N", help="Lines above the header."),
+        option("--skip-footer", type=int, metavar="N", help="Rows below the data."),
+        option("--header/--no-header", default=None, help="Whether a row names the columns."),
+        option("--columns", metavar="A,B,...", help="Names for the fields; none leaves one out."),
+        option("--fill/--no-fill", default=None, help="Give a short row NULLs."),
+        option("--trim/--no-trim", default=None, help="Drop spaces around a field."),
+        option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+        option("--date-order", type=orders, help="Of the day, the month and the year."),
+        option("--null", metavar="TEXT", multiple=True, help="A value that means NULL."),
+        option("--types", metavar="COLUMN=TYPE", multiple=True, help="Such as zip=text."),
+    ]
+
+
+def _seed_options(flags: dict[str, Any]) -> dict[str, Any]:
+    options = {name: flags[name] for name in seed_options_for("csv") if flags[name] != ()}
+    if flags["delimiter"] == r"\t":
+        options["delimiter"] = "\t"
+    if flags["columns"] is not None:
+        options["columns"] = [name.strip() for name in flags["columns"].split(",")]
+    if not all("=" in pair for pair in flags["types"]):
+        raise InvalidRequestError("--types takes COLUMN=TYPE.", "Such as --types zip=text.")
+    if flags["types"]:
+        options["types"] = dict(pair.rsplit("=", 1) for pair in flags["types"])
+    return options
+
+
+def _flags_named_in(hint: str) -> list[str]:
+    spellings = {"header": "--no-header", "types": "--types COLUMN=TYPE"}
+    named = [name for name in seed_options_for("csv") if re.search(rf"\b{name}=", hint)]
+    return [spellings.get(name, "--" + name.replace("_", "-")) for name in named]
+
+
+def _database_flags(command: F) -> F:
+    text = "Load a .sql, .csv or .parquet file first. A table takes its file's name."
+    return with_flags(
+        command,
+        click.option("--seed", metavar="FILE", multiple=True, help=text),
+        *_seed_flags(),
+        click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL."),
+        *limit_flags(_LIMITS),
+    )
+
+
+def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database:
+    stated = {name: flags[name] for name in _LIMITS if flags[name] is not None}
+    limits = Limits(**default_limits | stated)
+    options = _seed_options(flags)
+    try:
+        return Database(engine, seed=flags["seed"], limits=limits, wall=flags["wall"], **options)
+    except DatabaseError as error:
+        if named := _flags_named_in(error.hint):
+            error.hint += f" On the command line, use {', '.join(named)}."
+        raise
+
+
+def _shown(value: Any) -> str:
+    """A value in its JSON form, without the name of its type."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_shown, value))}]"
+    match value:
+        case {"struct": fields}:
+            return f"{{{', '.join(f'{name}: {_shown(item)}' for name, item in fields.items())}}}"
+        case dict():
+            return _shown(*value.values())
+    return value if isinstance(value, str) else "NULL" if value is None else json.dumps(value)
+
+
+@click.group()
+def db() -> None:
+    """Start a disposable PostgreSQL, SQLite or DuckDB database in a room."""
+
+
+@db.command()
+@click.option("--engine", metavar="NAME", default="postgres", help="postgres, sqlite or duckdb.")
+@_database_flags
+@click.option("--param", metavar="TEXT", multiple=True, help="The next placeholder's value.")
+@click.option("--max-rows", type=int, default=ops.MAX_ROWS, show_default=True)
+@json_flag
+@click.argument("sql")
+def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags: Any) -> int:
+    """Run SQL (or stdin, for -) in a new database, and print the last result.
+
+    The exit code is 1 if a statement fails, and 124 if one times out.
+    """
+    try:
+        sql = sys.stdin.buffer.read().decode("utf-8-sig") if sql == "-" else sql
+    except UnicodeError:
+        raise InvalidRequestError("The SQL on stdin is not UTF-8.") from None
+    try:
+        with _open(engine, flags) as database:
+            op = ops.QueryDatabase(
+                database=database.id, sql=sql, params=list(param), max_rows=flags["max_rows"]
+            )
+            page = call_now(None, op)
+    except DatabaseError as error:
+        tell(error)
+        return 124 if error.stopped_by == "timeout" else 1
+    if as_json:
+        print_json(page)
+    elif page.columns:
+        print_table(page.columns, [list(map(_shown, row)) for row in page.rows])
+    else:
+        tell(f"rows changed: {page.rowcount}")
+    if page.truncated:
+        tell(f"there are more than these {len(page.rows)} rows")
+    return 0
+
+
+@db.command()
+@_database_flags
+def start(**flags: Any) -> int:
+    """Start PostgreSQL, print its URL, and keep it until Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with _open("postgres", flags, lifetime="unlimited") as database:
+        dsn = database.dsn
+        try:
+            click.echo(dsn)
+            tell(f"PostgreSQL {database.version} is ready; Ctrl-C destroys it")
+            while database.state != "closed":
+                time.sleep(1)
+        except KeyboardInterrupt:
+            return 0
+    tell("the database has closed")
+    return 0

@@ -1,0 +1,85 @@
+"""doctor: starts a real room, and says what holds in it."""
+
+import platform
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableError
+from sandroom.api.settings import Settings, printable
+from sandroom.cli.tables import json_flag, print_json
+from sandroom.sdk.handles.room import Room
+from sandroom.walls.catalog import WALLS
+
+_NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
+_NO_CGROUP = (
+    "none for memory, so a room can pass its limit for a moment. A login session under systemd "
+    "gets one by itself; give a service Delegate=yes, or set SANDROOM_CGROUP"
+)
+_OLD_KERNEL = (
+    "before Linux 6.6, a room cannot remove or replace a folder that comes from packages= or a "
+    "copy-on-write mount"
+)
+
+
+def _container(room: Room) -> dict[str, Any]:
+    cell = room.run("import sys; sys.version.split()[0]")
+    if not cell.ok:
+        raise WallUnavailableError(
+            f"Python does not run in a room: {cell.stderr.strip()[-500:]}",
+            "Set SANDROOM_PYTHON to another interpreter.",
+        )
+    return {"python": cell.value}
+
+
+def _isolate(room: Room) -> dict[str, Any]:
+    if (cell := room.run("6 * 7")).value != 42:
+        raise WallUnavailableError(f"JavaScript does not run: {cell.error}", "Reinstall Sandroom.")
+    return {}
+
+
+def _try(wall: str, probe: Callable[[Room], dict[str, Any]]) -> dict[str, Any]:
+    warnings.simplefilter("ignore", SandroomWarning)  # they are part of the report
+    try:
+        with Room(wall=wall) as room:
+            return {"works": True, **probe(room), "enforced": room.enforced}
+    except SandroomError as error:
+        return {
+            "works": False,
+            "error": {"code": error.code, "message": error.message, "hint": error.hint},
+        }
+
+
+def _rows(wall: str, report: dict[str, Any]) -> dict[str, str]:
+    if not (enforced := report.get("enforced")):
+        return {"cause": report["error"]["message"], "remedy": report["error"]["hint"]}
+    rows = dict(enforced.mechanisms)
+    if wall == "container":
+        rows["python"] = str(report["python"])
+        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
+            rows["note"] = _OLD_KERNEL
+        if not enforced.mechanisms["memory"].startswith("cgroup"):
+            rows["cgroup"] = _NO_CGROUP
+        rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
+    return rows | ({"warning": " ".join(enforced.warnings)} if enforced.warnings else {})
+
+
+@click.command()
+@json_flag
+def doctor(as_json: bool) -> int:
+    """Say what this machine can do, and how to get what it lacks."""
+    machine = f"{platform.system()} {platform.release()} {platform.machine()}"
+    home = Settings.from_environment().home
+    walls = {wall: _try(wall, _isolate if wall == "isolate" else _container) for wall in WALLS}
+    if as_json:
+        print_json({"machine": machine, "home": home, "walls": walls})
+    else:
+        click.echo(printable(f"{'machine':12} {machine}\n{'home':12} {home}"))
+        for wall, report in walls.items():
+            click.echo(f"{wall:12} {'works' if report['works'] else 'unavailable'}")
+            for name, text in _rows(wall, report).items():
+                click.echo(f"  {name:10} {printable(text)}")
+    return 0 if walls["container"]["works"] else 1

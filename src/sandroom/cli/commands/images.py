@@ -1,0 +1,151 @@
+"""image: build, import, list and remove images."""
+
+import os
+import re
+import sys
+from datetime import datetime
+from pathlib import Path
+
+import click
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.images import ImageInfo
+from sandroom.api.limits import Limits
+from sandroom.api.specs import Network
+from sandroom.api.units import format_size
+from sandroom.cli.console import tell
+from sandroom.cli.tables import json_flag, print_json, print_table
+from sandroom.images.oci import this_architecture
+from sandroom.sdk.image.recipe import Image
+
+_LOOKS_LIKE_A_PATH = re.compile(r"^[./~]|\.(?:tar|tgz|gz|xz|bz2|zst|oci)$", re.IGNORECASE)
+
+
+@click.group()
+def image() -> None:
+    """Manage images. Start from one with --image NAME."""
+
+
+def _report(built: ImageInfo, as_json: bool) -> None:
+    print_json(built) if as_json else click.echo(built.name or built.id)
+
+
+def _argument(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals and name not in os.environ:
+        raise InvalidRequestError(f"--build-arg {name}: it is not set here.", f"Use {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+def _name_after(path: Path) -> str:
+    stem = re.sub(r"(?:\.(?:tar|tgz|gz|xz|bz2|oci))+$", "", path.name.lower())
+    return re.sub(r"[^a-z0-9._-]+", "-", stem).strip("._-")
+
+
+@image.command()
+@click.argument("context", default=".", type=click.Path(exists=True, path_type=Path))
+@click.option("-t", "--name", metavar="NAME", help="By default, the context folder's.")
+@click.option("-f", "--file", metavar="PATH", help="By default, CONTEXT/Dockerfile.")
+@click.option("--target", metavar="STAGE", help="Stop after this stage.")
+@click.option("--build-arg", "args", metavar="NAME[=VALUE]", multiple=True, help="Set an ARG.")
+@click.option("--allow", metavar="RULE", multiple=True, help="Let RUN reach a host.")
+@click.option("--rebuild", "--no-cache", is_flag=True, help="Run every step and pull anew.")
+@click.option("--wall", metavar="NAME", help="For each step.")
+@click.option("--memory", metavar="SIZE", help="For each step.")
+@click.option("--disk", metavar="SIZE", help="For each step.")
+@click.option("--timeout", metavar="TIME", help="For each step.")
+@json_flag
+def build(
+    context: Path,
+    name: str | None,
+    file: str | None,
+    target: str | None,
+    args: tuple[str, ...],
+    allow: tuple[str, ...],
+    rebuild: bool,
+    wall: str | None,
+    as_json: bool,
+    **limits: str | None,
+) -> None:
+    """Build a Dockerfile, and store the image. Prints only its name."""
+    folder = context if context.is_dir() else context.parent
+    recipe = Image.from_dockerfile(
+        file or context,
+        context=folder,
+        target=target,
+        args=dict(map(_argument, args)),
+        network=Network(allow=allow),
+    )
+    name = _name_after(folder.resolve()) if name is None else name
+    _report(recipe.build(name, rebuild=rebuild, limits=Limits(**limits), wall=wall), as_json)
+
+
+@image.command("import")
+@click.argument("source")
+@click.option("-t", "--name", metavar="NAME", help="By default, the image's own, or the file's.")
+@click.option("--tag", help="Which image, if the file holds several.")
+@click.option("--username", metavar="NAME", help="For the registry. Its password comes on stdin.")
+@click.option(
+    "--password-stdin", is_flag=True, hidden=True
+)  # implied, and what Docker's users type
+@json_flag
+def take_in(
+    source: str,
+    name: str | None,
+    tag: str | None,
+    username: str | None,
+    password_stdin: bool,
+    as_json: bool,
+) -> None:
+    """Store an image from a registry, an OCI layout or an archive. Prints only its name."""
+    if os.path.exists(source) or _LOOKS_LIKE_A_PATH.search(source):
+        from sandroom.sdk.image.archives import read_image
+
+        path = Path(os.path.abspath(source))
+        if name is None:
+            name = read_image(path, tag, this_architecture()).name or _name_after(path)
+        return _report(Image.from_oci(path, tag=tag).build(name), as_json)
+    if tag or (password_stdin and username is None):
+        raise InvalidRequestError("A reference holds its own tag, and a password needs --username.")
+    password = None
+    if username is not None and sys.stdin.isatty():
+        password = click.prompt("Password", hide_input=True, err=True)
+    elif username is not None:
+        password = sys.stdin.readline().rstrip("\r\n")
+    recipe = Image.from_registry(source, username=username, password=password)
+    _report(recipe.build(source if name is None else name, rebuild=True), as_json)
+
+
+@image.command("ls")
+@json_flag
+def list_all(as_json: bool) -> None:
+    """List stored images."""
+    found = Image.stored()
+    if as_json:
+        return print_json(found)
+    rows = [
+        (i.name, i.id, i.base, format_size(i.size), f"{datetime.fromtimestamp(i.created):%F %R}")
+        for i in found
+    ]
+    print_table(("name", "id", "system", "size", "created"), rows)
+
+
+@image.command("rm")
+@click.argument("names", metavar="NAME...", nargs=-1, required=True)
+def remove(names: tuple[str, ...]) -> None:
+    """Remove images, by name or id. Rooms and snapshots made from them go on."""
+    for name in names:
+        Image.remove(name)
+
+
+@image.command()
+@json_flag
+def prune(as_json: bool) -> None:
+    """Remove cached steps and pulls, images with no name, and unused package layers."""
+    pruned = Image.prune()
+    if as_json:
+        return print_json(pruned)
+    tell(
+        f"removed {pruned.steps} cached steps, {pruned.package_layers} package layers, and "
+        f"{format_size(pruned.bytes)} of image layers"
+    )

@@ -1,0 +1,51 @@
+"""mcp: tools for a model, on stdio."""
+
+import asyncio
+import os
+import signal
+from typing import Any
+
+import click
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.specs import RoomSpec
+from sandroom.cli.running.options import guarding, policy_from, room_flags
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.transport.routing import DEFAULT_LINK, shutdown
+
+
+def spec_of(policy: Policy) -> RoomSpec:
+    if policy.expose:
+        raise InvalidRequestError("An MCP room exposes no ports.", "Leave expose out.")
+    return AsyncRoom(**policy.options)._draft.spec(None)
+
+
+async def _serve(spec: RoomSpec) -> None:
+    from mcp.server.stdio import stdio_server
+
+    from sandroom.server.mcp.tools import Workbench, mcp_server
+
+    bench = Workbench(spec, DEFAULT_LINK.call)
+    server = mcp_server(spec, lambda _: bench)
+
+    async def stop() -> None:
+        await bench.clear()
+        shutdown()
+        os._exit(0)  # the thread that reads stdin cannot be stopped
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: asyncio.create_task(stop()))
+    try:
+        async with stdio_server() as (reader, writer):
+            await server.run(reader, writer, server.create_initialization_options())
+    finally:
+        await bench.clear()
+
+
+@click.command()
+@room_flags
+def mcp(**flags: Any) -> None:
+    """Serve MCP on stdio. The flags set the room's limits and doors, which no model can change."""
+    with guarding(policy := policy_from(flags)):
+        asyncio.run(_serve(spec_of(policy)))

@@ -1,0 +1,159 @@
+"""ls, rm and usage: of the server in SANDROOM_URL, or else of this SANDROOM_HOME."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any, get_args
+
+import click
+from msgspec.structs import asdict
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.metering import GIB, Period, RateCard, UsageRow
+from sandroom.api.operations import rooms as ops
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import tenant_name
+from sandroom.api.units import format_size, parse_seconds
+from sandroom.cli.tables import json_flag, print_csv, print_json, print_table, when
+from sandroom.sdk.transport.routing import call_now, default_client
+
+
+def _rooms_of_this_machine() -> list[dict[str, Any]]:
+    from sandroom.rooms.run_store import RunStore
+
+    records = RunStore(Settings.from_environment())
+    try:
+        created = records.read(lambda database: database.open_rooms())
+    finally:
+        records.close()
+    return [
+        {
+            "id": e.room,
+            "tenant": e.tenant,
+            "wall": e.detail.pop("wall"),
+            "created": e.time,
+            "doors": e.detail,
+        }
+        for e in created
+    ]
+
+
+@click.command("ls")
+@json_flag
+def list_rooms(as_json: bool) -> None:
+    """List open rooms."""
+    found: list[dict[str, Any]]
+    if default_client():
+        found = [asdict(r) | {"wall": r.enforced.wall} for r in call_now(None, ops.ListRooms())]
+    else:
+        found = _rooms_of_this_machine()
+    if as_json:
+        return print_json(found)
+    second = "state" if default_client() else "tenant"
+    rows = [
+        (r["id"], r[second], r["wall"], when(r["created"]), " ".join(r["doors"])) for r in found
+    ]
+    print_table(("id", second, "wall", "created", "doors"), rows)
+
+
+@click.command("rm")
+@click.argument("rooms", metavar="ROOM...", nargs=-1, required=True)
+def remove_rooms(rooms: Sequence[str]) -> None:
+    """Close rooms on a server."""
+    if not default_client():
+        raise InvalidRequestError(
+            "A room can be closed only through the process that holds it.",
+            "For a server's rooms, set SANDROOM_URL and SANDROOM_TOKEN.",
+        )
+    for room in rooms:
+        call_now(None, ops.CloseRoom(room=room))
+
+
+def _moment(flag: str, text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            return max(time.time() - (parse_seconds(flag, text) or time.time()), 0)
+        except InvalidRequestError as error:
+            error.hint = "Use a date such as 2030-01-31, or an age such as 7d."
+            raise
+    return max((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), 0)
+
+
+def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> list[UsageRow]:
+    if default_client():
+        op = ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
+        return [row for row in call_now(None, op) if tenant in (None, row.tenant)]
+    from sandroom.rooms.run_store import RunStore
+    from sandroom.store.usage import report
+
+    records = RunStore(Settings.from_environment())
+    try:
+        return records.read(lambda _: report(records.sql, tenant, since, until, by))
+    finally:
+        records.close()
+
+
+@click.command()
+@click.option(
+    "--tenant", metavar="NAME", help="Only this one. On a server it needs the operator scope."
+)
+@click.option(
+    "--since", default="1970-01-01", metavar="WHEN", help="A date in UTC, or an age such as 7d."
+)
+@click.option("--until", default="9999-01-01", metavar="WHEN")
+@click.option(
+    "--by",
+    type=click.Choice(get_args(Period), case_sensitive=False),
+    default="total",
+    show_default=True,
+)
+@click.option("--rates", metavar="FILE", help="A TOML rate card.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@json_flag
+def usage(
+    tenant: str | None,
+    since: str,
+    until: str,
+    by: Period,
+    rates: str | None,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Show what rooms have used while awake, for each tenant and wall."""
+    card = RateCard.load(rates) if rates else None
+    rows = _usage_rows(
+        tenant and tenant_name(tenant), _moment("--since", since), _moment("--until", until), by
+    )
+    rows = card.priced(rows) if card else rows
+    if as_json:
+        return print_json(rows)
+    starts = [datetime.fromtimestamp(row.time, UTC).strftime("%Y-%m-%dT%H:%MZ") for row in rows]
+    if as_csv:
+        cells = [
+            [*(asdict(row) | {"time": t}).values()] for row, t in zip(rows, starts, strict=True)
+        ]
+        return print_csv(UsageRow.__struct_fields__, cells)
+    headings = (
+        "tenant",
+        "wall",
+        "from",
+        "rooms",
+        "awake s",
+        "cpu s",
+        "memory GiB s",
+        "network",
+        "cost",
+    )
+    width = len(headings) - all(row.cost is None for row in rows)
+    cells = [
+        [
+            *(row.tenant, row.wall, start, row.rooms, f"{row.awake_seconds:.1f}"),
+            *(f"{row.cpu_seconds:.2f}", f"{row.memory_seconds / GIB:.3f}"),
+            format_size(row.network_sent + row.network_received),
+            f"{row.cost or 0:.6f} {row.currency}",
+        ][:width]
+        for row, start in zip(rows, starts, strict=True)
+    ]
+    print_table(headings[:width], cells)

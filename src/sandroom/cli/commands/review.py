@@ -1,0 +1,29 @@
+"""The `review` command group, for the changes that `wrap --review` has kept."""
+
+import click
+
+from sandroom.api.settings import need_linux
+
+
+def _commands() -> dict[str, click.Command]:
+    """They are imported late, since `sandroom --help` also has to work where they cannot."""
+    need_linux("review")
+    from sandroom.cli.reviews.commands import commands
+
+    return dict(commands.commands)
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_commands())
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return _commands().get(cmd_name)
+
+
+@click.group(cls=_LazyGroup, invoke_without_command=True)
+@click.pass_context
+def review(context: click.Context) -> None:
+    """List, show, apply and drop the changes that `wrap --review` has kept."""
+    if not context.invoked_subcommand:
+        context.invoke(_commands()["ls"])

@@ -1,0 +1,178 @@
+"""run, exec and shell: one room, then gone."""
+
+import codecs
+import os
+import re
+import shlex
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.api.results import FileInfo
+from sandroom.api.specs import WORKSPACE
+from sandroom.cli.console import some_of, tell
+from sandroom.cli.flags import F, with_flags
+from sandroom.cli.running import javascript
+from sandroom.cli.running.attach import attach, on_a_terminal
+from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
+from sandroom.sdk.policy import Policy
+
+_INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
+_INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
+_COMMENT_WITH_CR = re.compile(rb"^[ \t]*#[ -~]*\r+[^\r\n]", re.MULTILINE)
+
+
+def _one_shot_flags(command: F) -> F:
+    return with_flags(
+        command,
+        click.option(
+            "-f",
+            "--file",
+            metavar="PATH",
+            multiple=True,
+            help="Copy a file or folder into /workspace.",
+        ),
+        click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
+        click.option("--overwrite", is_flag=True, help="Let --out replace any file."),
+        click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
+        room_flags,
+    )
+
+
+def _check_inputs(paths: Sequence[str]) -> None:
+    names = [os.path.basename(os.path.abspath(path)) for path in paths]
+    for path, name in zip(paths, names, strict=True):
+        with host_errors():
+            os.stat(path)
+        if names.count(name) > 1:
+            raise InvalidRequestError(
+                f"Two inputs are named {name}.", "Pass their folders instead."
+            )
+
+
+def _mount_points(policy: Policy) -> list[str]:
+    """What is written below these is not the room's to lose."""
+    mounts = policy.options.get("mounts") or ()
+    return [f"{mount.target}/" for mount in mounts if not mount.copy_on_write]
+
+
+def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callable[[], int]) -> int:
+    out = None
+    if flags["out"]:
+        from sandroom.cli.running.outputs import OutputFolder
+
+        passed_in = [*flags["file"], *filter(None, [flags.get("script")])]
+        out = OutputFolder(flags["out"], passed_in, policy, flags["overwrite"])
+    for path in flags["file"]:
+        room.upload(path)
+    mounted = () if out else tuple(_mount_points(policy))
+
+    def files() -> list[FileInfo]:
+        if f"{WORKSPACE}/".startswith(mounted):
+            return []
+        return [
+            info
+            for info in room.list_files(recursive=True, user=flags["user"])
+            if not (info.type == "directory" or "__pycache__/" in info.name)
+            and not f"{WORKSPACE}/{info.name}/".startswith(mounted)
+        ]
+
+    inputs: set[FileInfo] | None = None
+    with nullcontext() if out else suppress(SandroomError):  # a mere notice must not fail the run
+        inputs = set(files())
+    exit_code = work()
+    if out:
+        out.save(room, [info for info in files() if info not in (inputs or ())], flags["user"])
+    elif inputs is not None:
+        with suppress(SandroomError):
+            if names := sorted(info.name for info in files() if info not in inputs):
+                tell(f"not saved: {some_of(names)}; to keep what a command writes: --out DIR")
+    return exit_code
+
+
+def _run_attached(policy: Policy, flags: dict[str, Any], argv: list[str], pty: bool) -> int:
+    _check_inputs(flags["file"])
+    with guarding(policy), open_room(policy) as room:
+        work = partial(attach, room, argv, pty=pty, user=flags["user"])
+        return _with_files(room, policy, flags, work)
+
+
+def _is_shell(path: Path, text: bytes) -> bool:
+    interpreter = _INTERPRETERS.get(path.suffix.lower())
+    return interpreter == "bash" or (not interpreter and text.startswith(b"#!"))
+
+
+def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise InvalidRequestError(f"{path.name} is not UTF-8.", "Save it as UTF-8.")
+    text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    # Among LF line ends, a CR is data. With CR line ends, an editor may have added one last LF.
+    if b"\n" not in text.rstrip(b"\n"):
+        text = text.replace(b"\r", b"\n")
+    elif _is_shell(path, text) and (comment := _COMMENT_WITH_CR.search(text)):
+        line = text.count(b"\n", 0, comment.start()) + 1
+        raise InvalidRequestError(
+            f"{path.name} mixes CR and LF line ends, so the comment on line {line} hides code.",
+            "Save it with LF line ends.",
+        )
+    if path.suffix.lower() in _INTERPRETERS:
+        return [_INTERPRETERS[path.suffix.lower()], f"./{path.name}"], text
+    if text.startswith(b"#!") or content.startswith(b"\x7fELF"):
+        return [f"./{path.name}"], text if text.startswith(b"#!") else content
+    raise InvalidRequestError(
+        f"{path.name} is not a .py, .sh or .js file, and has no #! line.",
+        f"Name its program: sandroom exec --file {shlex.quote(str(path))} -- PROGRAM ...",
+    )
+
+
+@click.command(context_settings=PASS_THROUGH)
+@_one_shot_flags
+@javascript.flags
+@click.argument("script", metavar="FILE")
+@click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
+    """Run a Python, shell or JavaScript file in a new room. Options go before FILE.
+
+    JavaScript runs in an isolate; with --wall container, it runs on Node.
+    """
+    path, policy = Path(script), policy_from(flags)
+    _check_inputs([script, *flags["file"]])
+    with host_errors():
+        argv, content = _script_command(path, path.read_bytes())
+    ours = {name for option in run.params for name in option.opts if name.startswith("--")}
+    if arguments[:1] == ("--",):
+        arguments = arguments[1:]
+    elif misplaced := sorted(ours.intersection(arguments)):
+        tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
+    javascript.apply_flags(policy, path, flags)
+    with guarding(policy), open_room(policy) as room:
+        if room.enforced.wall == "isolate":
+            work = partial(javascript.run_script, room, path, content, arguments)
+        else:
+            room.write_file(path.name, content, mode=0o755)
+            work = partial(attach, room, [*argv, *arguments], user=flags["user"])
+        return _with_files(room, policy, flags | {"script": script}, work)
+
+
+@click.command("exec", context_settings=PASS_THROUGH)
+@_one_shot_flags
+@click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
+    """Run a command in a new room."""
+    return _run_attached(policy_from(flags), flags, list(command), tty)
+
+
+@click.command()
+@_one_shot_flags
+def shell(**flags: Any) -> int:
+    """Open a shell in a new room, with no timeout."""
+    policy = policy_from(flags, timeout="unlimited", output="unlimited", lifetime="unlimited")
+    return _run_attached(policy, flags, ["bash"], on_a_terminal())

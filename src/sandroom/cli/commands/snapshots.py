@@ -1,0 +1,78 @@
+"""snapshot: make, list, move and remove snapshots."""
+
+from typing import Any
+
+import click
+
+from sandroom.api.settings import printable
+from sandroom.api.units import format_size
+from sandroom.cli.console import tell
+from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
+from sandroom.cli.tables import json_flag, print_json, print_table, when
+from sandroom.sdk import snapshots
+
+_expiry_flag = click.option("--expires-in", metavar="TIME", help='Such as 7d, or "unlimited".')
+
+
+@click.group()
+def snapshot() -> None:
+    """Manage snapshots. Start from one with --snapshot ID."""
+
+
+@snapshot.command(context_settings=PASS_THROUGH)
+@room_flags
+@_expiry_flag
+@click.option("-f", "--file", metavar="PATH", multiple=True, help="Copy this into /workspace.")
+@click.option("--user", metavar="NAME", help="Run as this user of the room, such as root.")
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> int:
+    """Run COMMAND in a new room and, if it succeeds, save the room. Prints only the id."""
+
+    def show(text: str) -> None:
+        click.echo(printable(text), err=True, nl=False)
+
+    with guarding(policy := policy_from(flags)), open_room(policy) as room:
+        for path in flags["file"]:
+            room.upload(path)
+        if command:
+            result = room.exec(command, user=flags["user"], on_stdout=show, on_stderr=show)
+            if not result.ok:
+                tell("the command failed, so nothing was saved")
+                return 124 if result.stopped_by == "timeout" else result.exit_code
+        click.echo(room.snapshot(expires_in=expires_in).id)
+    return 0
+
+
+@snapshot.command("ls")
+@json_flag
+def list_all(as_json: bool) -> None:
+    """List snapshots, oldest first."""
+    found = snapshots.snapshots()
+    if as_json:
+        return print_json(found)
+    rows = [(s.id, s.wall, format_size(s.size), when(s.created), when(s.expires)) for s in found]
+    print_table(("id", "wall", "size", "created", "expires"), rows)
+
+
+@snapshot.command("rm")
+@click.argument("ids", metavar="ID...", nargs=-1, required=True)
+def remove(ids: tuple[str, ...]) -> None:
+    """Remove snapshots. Rooms that started from them go on."""
+    for snapshot_id in ids:
+        snapshots.remove_snapshot(snapshot_id)
+
+
+@snapshot.command()
+@click.argument("snapshot_id", metavar="ID")
+@click.argument("file")
+def export(snapshot_id: str, file: str) -> None:
+    """Write a snapshot to FILE."""
+    snapshots.export_snapshot(snapshot_id, file)
+
+
+@snapshot.command("import")
+@_expiry_flag
+@click.argument("file")
+def take_in(file: str, expires_in: str | None) -> None:
+    """Take in an exported snapshot. Prints its new id."""
+    click.echo(snapshots.import_snapshot(file, expires_in=expires_in).id)

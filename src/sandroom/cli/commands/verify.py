@@ -1,0 +1,120 @@
+"""verify: proves the walls on this installation."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from sandroom.api.errors import host_file_error
+from sandroom.api.metering import RateCard
+from sandroom.api.settings import printable
+from sandroom.cli.tables import json_flag, print_json
+from sandroom.linux.staging import atomic_write
+from sandroom.sdk.transport.client import connect
+from sandroom.verify import page, runner
+from sandroom.verify.report import Check, Report
+from sandroom.verify.subject import Goals
+from sandroom.walls.catalog import WALLS
+
+_COLOURS = {"verified": "green", "failed": "red", "unverified": "yellow"}
+
+
+def _positive(_: click.Context, __: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not 0 < value < 1e12:
+        raise click.BadParameter("It must be above 0.")
+    return value
+
+
+def _print_check(wall: str, check: Check) -> None:
+    status = click.style(f"{check.status:10}", fg=_COLOURS[check.status])
+    text = check.promise if check.status == "verified" else check.reason
+    click.echo(f"{wall:9} {status} {check.id:23} {printable(text)}")
+    for line in check.evidence[:-1] if check.status == "failed" else ():
+        click.echo(f"{'':20} {line}")
+
+
+def _print_summary(report: Report) -> None:
+    for wall, found in report.walls.items():
+        click.echo(f"\n{wall}: {found.decision}, coverage {found.coverage:.0%}")
+        for name, requirement in found.requirements.items():
+            why = "" if requirement.evidence == "verified" else printable(requirement.reason)
+            click.echo(f"  {name:26} {requirement.evidence:10} {why}".rstrip())
+        doors = [f"{door}: {how}" for door, how in found.doors.items() if how != "shut"]
+        click.echo(printable(f"  {'open doors':26} {'; '.join(doors) or 'none'}"))
+    for wall, why in report.unavailable.items():
+        click.echo(printable(f"\n{wall}: not run. {why}"))
+    click.echo(f"\n{report.notice}\n{report.method}")
+
+
+@click.command()
+@click.option(
+    "--wall",
+    "walls",
+    multiple=True,
+    type=click.Choice(list(WALLS), case_sensitive=False),
+    help="By default, the policy's, or else all that work.",
+)
+@click.option("--policy", metavar="FILE", help="Check rooms as this policy makes them.")
+@click.option("--url", metavar="SERVER", help="Check a server, with SANDROOM_TOKEN.")
+@click.option(
+    "--workload",
+    metavar="NAME|FILE",
+    default="basic",
+    help="basic, pandas, database, chromium, or a TOML file of your own task.",
+)
+@click.option("--samples", type=click.IntRange(1, 10_000), default=10, help="Tasks to time.")
+@click.option(
+    "--max-seconds",
+    type=float,
+    callback=_positive,
+    help="Require this p95, from request to result.",
+)
+@click.option(
+    "--max-cost", type=float, callback=_positive, help="Require this cost per accepted task."
+)
+@click.option("--rates", metavar="FILE", help="The rate card for --max-cost.")
+@click.option("--check", "only", metavar="ID", multiple=True, help="Run only these checks.")
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page.")
+@json_flag
+def verify(
+    walls: tuple[str, ...],
+    policy: str | None,
+    url: str | None,
+    workload: str,
+    samples: int,
+    max_seconds: float | None,
+    max_cost: float | None,
+    rates: str | None,
+    only: tuple[str, ...],
+    html: Path | None,
+    as_json: bool,
+) -> int:
+    """Test the walls here, with canaries and loopback listeners. Exits 1 if a check failed."""
+    if max_cost and not rates:
+        raise click.UsageError("--max-cost needs --rates FILE.")
+    goals = Goals(
+        workload=os.path.abspath(workload) if os.path.isfile(workload) else workload,
+        samples=samples,
+        max_seconds=max_seconds,
+        max_cost=max_cost,
+        rates=RateCard.load(rates) if rates else None,
+    )
+    with ExitStack() as opened:
+        try:  # now, and not after minutes of work
+            file = html and opened.enter_context(atomic_write(html))
+        except OSError as error:
+            raise host_file_error(error) from None
+        is_remote = url or os.environ.get("SANDROOM_URL")
+        report = runner.verify(
+            walls,
+            policy_file=policy and os.path.abspath(policy),
+            client=opened.enter_context(connect(url)) if is_remote else None,
+            goals=goals,
+            only=only,
+            on_check=(lambda *_: None) if as_json else _print_check,
+        )
+        if file:
+            file.write(page.render(report).encode())
+    print_json(report) if as_json else _print_summary(report)
+    return int(any(c.status == "failed" for wall in report.walls.values() for c in wall.checks))

@@ -1,0 +1,117 @@
+"""wrap: a command on the current project, and on nothing else."""
+
+import os
+import shlex
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.settings import Settings, need_linux
+from sandroom.api.specs import Network
+from sandroom.cli.console import tell
+from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.running.attach import attach, on_a_terminal
+from sandroom.cli.running.options import PASS_THROUGH, open_room, policy_from, room_flags
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.transport.embedded import embedded
+
+# A developer's build or agent may take the machine's memory and hours.
+_LIMITS = dict.fromkeys(("memory", "cpus", "output", "timeout", "lifetime"), "unlimited")
+_MAX_DENIALS_SHOWN = 20
+
+
+def _check_project(project: Path, policy: Policy) -> None:
+    outsiders = {
+        Path.home(): "your home folder",
+        Path(Settings.from_environment().home): "SANDROOM_HOME",
+        **dict.fromkeys(policy.secret_files, "a secret's file"),
+        **dict.fromkeys(policy.function_files, "a host function's code"),
+    }
+    for path, what in outsiders.items():
+        if path.resolve().is_relative_to(project):
+            raise InvalidRequestError(
+                f"The project {project} holds {what} ({path}), which the command could change.",
+                "Run wrap in a project's own folder, and keep that outside it.",
+            )
+
+
+def _report_denials(room: Room) -> None:
+    denials = Counter(
+        f"denied {event.detail['target']}; to allow it: --allow {shlex.quote(event.detail['rule'])}"
+        if "rule" in event.detail
+        else f"denied {event.detail['target']}: {event.detail['reason']}"
+        for kind in ("network.denied", "function.denied")
+        for event in room.events(type=kind)
+    )
+    for text, count in denials.most_common(_MAX_DENIALS_SHOWN):
+        tell(text + (f" ({count} times)" if count > 1 else ""))
+    if len(denials) > _MAX_DENIALS_SHOWN:
+        tell(f"more denials: sandroom logs {room.id}")
+
+
+def _explain_failure(room: Room, program: str, exit_code: int) -> None:
+    found = shutil.which(program)
+    if exit_code == 127 and found and not room.exec(["test", "-e", found]).ok:
+        folder = os.path.dirname(os.path.realpath(found))
+        tell(f"{found} is outside the room; try --mount {shlex.quote(folder)}")
+
+
+def _copy_git_identity(room: Room) -> None:
+    from sandroom.cli.guards.git_folders import git_settings
+
+    for key, value in git_settings("--global") or []:
+        if key in ("user.name", "user.email"):  # or no commit could be made
+            room.exec(["git", "config", "--global", key, value])
+
+
+@click.command(context_settings=PASS_THROUGH)
+@click.option("--review", "reviewed", is_flag=True, help="Show the diff, and ask before applying.")
+@click.option("--project", metavar="DIR", default=".", help="The writable folder, if not this one.")
+@room_flags
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -> int:
+    """Run a command on this project: it writes only here, and has no network unless allowed."""
+    need_linux("wrap")
+    if os.environ.get("SANDROOM_URL"):
+        raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
+    from sandroom.cli.guards.mounts import GuardedMounts, stop_trusting
+    from sandroom.cli.reviews.prompt import run_reviewed
+    from sandroom.cli.wrap.project_view import ProjectView
+
+    with host_errors():
+        root, environ = Path(project).resolve(strict=True), dict(os.environ)
+        cwd = Path.cwd() if Path.cwd().is_relative_to(root) else root
+    _check_project(root, Policy())
+    installation = stop_trusting(root)
+    policy = policy_from(flags, root, **_LIMITS, processes=4096, disk="8GiB")
+    _check_project(root, policy)
+    embedded()  # so that bad settings show before anything is touched
+    options = policy.options
+    options["network"] = options.get("network") or Network()  # so that denials are seen
+    with GuardedMounts(policy) as guarded:
+        with host_errors():
+            view = ProjectView(root, policy, guarded, environ)
+            view.mount(installation, command[0], reviewed=reviewed)
+
+        def run(room: Room) -> int:
+            _copy_git_identity(room)
+            view.link_into_home(room)
+            exit_code = attach(room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd))
+            _explain_failure(room, command[0], exit_code)
+            _report_denials(room)
+            view.report(failed=exit_code != 0, is_git=os.path.basename(command[0]) == "git")
+            return exit_code
+
+        if reviewed:
+            named, rules = [*filter(None, [policy.file])], rules_for(policy, root)
+            return run_reviewed(
+                run, policy, command, folders=view.folders, protected=named, rules=rules
+            )
+        with open_room(policy) as room:
+            return run(room)

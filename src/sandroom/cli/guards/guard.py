@@ -1,0 +1,175 @@
+"""Keeps a room from changing the files of a writable folder that the host runs unasked.
+
+What exists is mounted read-only. What does not exist cannot be mounted without littering the
+folder, so the sweep looks for it afterwards.
+"""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from sandroom.api.settings import Settings
+from sandroom.api.specs import Mount
+from sandroom.cli.guards import git_hooks
+from sandroom.cli.guards.git_folders import (
+    Repository,
+    enclosing_repository,
+    git_settings,
+    is_tracked,
+    pointed_to,
+    repository_at,
+    repository_settings,
+)
+from sandroom.cli.guards.path_flags import tell_paths
+from sandroom.cli.guards.recovery import finish_abandoned, sweeping_afterwards
+from sandroom.cli.guards.rules import AUTO_RUN, Rules, fold, is_example
+from sandroom.cli.guards.scan import Survey, survey
+from sandroom.cli.guards.sweep import Baseline, Identity, rebase_commands
+
+
+def _outermost(paths: set[Path]) -> set[Path]:
+    return {path for path in paths if paths.isdisjoint(path.parents)}
+
+
+class Guard(ExitStack):
+    """`roots` are the project and its git folders outside it, each of which has its own guard."""
+
+    def __init__(self, root: Path, rules: Rules | None = None, roots: Sequence[Path] = ()) -> None:
+        super().__init__()
+        self.root, self._rules = root, rules or Rules()
+        self.found = Survey()
+        self.hidden: dict[Path, Path] = {}  # each real path, with the path that matched
+        self._read_only: set[Path] = set()
+        self._pinned: set[Path] = set()  # the folders above these cannot be renamed
+        self._for_git: set[Path] = set()
+        self._by_default: set[Path] = set()
+        patterns = [self._rules.protect, self._rules.unprotect, self._rules.hide, self._rules.show]
+        self._baseline = Baseline(str(root), patterns=patterns, roots=[*map(str, roots)])
+
+    def arm(self, also: Iterable[Path] = ()) -> None:
+        """The paths in `also` are protected whatever the rules say."""
+        records = Settings.from_environment().folder("wraps")
+        finish_abandoned(records, self.root)
+        is_git = self._baseline.is_git_folder
+        self.found = survey(self.root, self._rules, lambda _: None, is_git=is_git)
+        self._protect_git()
+        self._for_git = set(self._read_only)
+        self._protect_matches()
+        matched = (self._read_only - self._for_git) | (self._read_only & set(self.found.protected))
+        self._by_default = {path for path in matched if not self._is_named(path)}
+        for path in also:
+            self._protect(path, always=True)
+        for path in self.found.hidden:
+            self._hide(path)
+        self.scratch = self.enter_context(sweeping_afterwards(records, self._baseline))
+
+    def _relative(self, path: Path) -> str:
+        return str(path.relative_to(self.root))
+
+    def _is_allowed(self, path: Path) -> bool:
+        inside = path.is_relative_to(self.root)
+        return inside and self._rules.protected.is_removed(self._relative(path))
+
+    def _protect(self, path: Path, *, always: bool = False, pin: bool = True) -> None:
+        path = Path(os.path.normpath(path))
+        if self._is_allowed(path) and not always:
+            return
+        for step in (*reversed(path.parents), path):
+            if os.path.islink(step) and step.parent.resolve().is_relative_to(self.root):
+                self._baseline.links[str(step.parent.resolve() / step.name)] = os.readlink(step)
+        real = Path(os.path.realpath(path))
+        if self.root not in real.parents or (self._is_allowed(real) and not always):
+            return
+        if os.path.isfile(real) or os.path.isdir(real):
+            self._read_only.add(real)
+            if pin or real != path:
+                self._pinned.add(real)
+        elif not os.path.lexists(real):
+            self._baseline.absent.append(str(real))
+
+    def _is_named(self, path: Path) -> bool:
+        return bool(self._rules.protected.part(self._relative(path), defaults=False))
+
+    def _protect_matches(self) -> None:
+        self._baseline.protected = {str(path): Identity.of(path) for path in self.found.protected}
+        # A pinned folder is a mount, across which `git mv` fails, so the defaults do without.
+        for path in self.found.protected:
+            self._protect(path, always=not path.is_symlink(), pin=self._is_named(path))
+        for path in self.found.protected_links:
+            self._protect(path)
+        for link in self.found.parent_links:
+            self._baseline.links[str(link)] = os.readlink(link)
+            for name, _, rest in (pattern.partition("/") for pattern in AUTO_RUN):
+                if rest and name == fold(link.name):
+                    for path in link.glob(rest) if "*" in rest else [link / rest]:
+                        self._protect(path)
+        for pattern in self._rules.protect:
+            if "*" not in pattern and not self._rules.protected.has_exception_below(pattern):
+                self._protect(self.root / pattern)
+
+    def _hide(self, path: Path) -> None:
+        real = Path(os.path.realpath(path))
+        if self.root not in real.parents or not real.exists():
+            return
+        if self._rules.hidden.part(self._relative(path), defaults=False):
+            self._pinned.add(real)  # or the next room would find it under another name
+        elif is_example(real.name) and is_tracked(real):
+            return
+        self.hidden[real] = path
+        self._baseline.hidden[str(real)] = real.stat().st_ino
+
+    def _protect_git(self) -> None:
+        project = Path(next(iter(self._baseline.roots), self.root))
+        own = enclosing_repository(project)
+        repositories = {own, *(repository_at(path.parent) for path in self.found.pointers)}
+        for path in self.found.pointers:
+            self._baseline.pointers[str(path)] = str(pointed_to(path))
+            if path.is_symlink() or path.is_file():
+                self._protect(path)
+        for folder in self.found.repositories:
+            self._baseline.repositories[str(folder)] = rebase_commands(folder)
+            git_hooks.pin_common_folder(folder, self)
+            common = pointed_to(folder / "commondir") or folder
+            repositories.add(Repository(folder.parent, folder, common))
+            linked = pointed_to(folder / "gitdir")
+            if linked and not (self._baseline.holds(linked) or (own and own.folder == folder)):
+                self._protect(folder)  # or git would prune it, since its work tree is not there
+        user_settings = git_settings("--global") or []
+        for repository in filter(None, repositories):
+            self._protect_repository(repository, user_settings)
+
+    def _protect_repository(self, repository: Repository, user: git_hooks.Settings) -> None:
+        settings = [*user, *repository_settings(repository)]
+        if stated := dict(settings).get("core.worktree"):
+            repository = repository._replace(work_tree=repository.folder / stated)
+        for folder in git_hooks.hook_folders(repository, settings):
+            if Path(os.path.realpath(folder)).is_relative_to(self.root):
+                with suppress(OSError):
+                    folder.mkdir()  # git ignores an empty folder
+        for path in git_hooks.paths_that_git_runs(repository, settings):
+            self._protect(path)
+
+    def mounts(self, *, pin_folders: bool, at: str | None = None) -> list[Mount]:
+        """A mount point cannot be renamed, so pinning stops a swap of a whole folder."""
+        outermost = _outermost(self._read_only)
+        pinned = {
+            folder
+            for path in self._pinned
+            for folder in path.parents
+            if pin_folders
+            and self.root in folder.parents
+            and outermost.isdisjoint((folder, *folder.parents))
+        }
+        return [
+            Mount(path, os.path.join(at or self.root, self._relative(path)), path in pinned)
+            for path in sorted(outermost | pinned)
+            if self.hidden.keys().isdisjoint(path.parents)
+        ]
+
+    def report(self, *, with_git: bool) -> None:
+        """The kernel refuses a write without telling us, so this names all that it would refuse."""
+        listed = self._by_default | (self._for_git if with_git else set())
+        listed = {path for path in _outermost(listed) if path.name != "commondir"}
+        tell_paths("kept read-only:", listed, "to allow changes", "--unprotect")
+        tell_paths("hid", self.hidden.values(), "to show", "--show")

@@ -1,0 +1,133 @@
+"""Adds guards and masks to the mounts of a room that the command line opens."""
+
+import os
+import resource
+import signal
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import sandroom
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.specs import MAX_MOUNTS, Mount
+from sandroom.cli.console import tell
+from sandroom.cli.guards.guard import Guard
+from sandroom.cli.guards.masks import Masks
+from sandroom.cli.guards.path_flags import rules_for
+from sandroom.sdk.host_paths import host_errors
+from sandroom.sdk.policy import Policy
+
+
+def stop_trusting(folder: Path) -> list[Path]:
+    """From here on we run and import nothing that the room can write in this folder.
+
+    Gives the parts of our own installation that lie in it, to be kept read-only.
+    """
+    installation = {sys.prefix, sys.base_prefix, os.path.dirname(sandroom.__file__)}
+    ours = [path for path in map(Path, installation) if path.resolve().is_relative_to(folder)]
+
+    def is_trusted(entry: str) -> bool:
+        path = Path(entry).resolve()
+        inside = path.is_relative_to(folder) or Path(entry).is_relative_to(folder)
+        return os.path.isabs(entry) and (
+            not inside or any(path.is_relative_to(p.resolve()) for p in ours)
+        )
+
+    sys.path[:] = filter(is_trusted, sys.path)
+    for name in {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"} & os.environ.keys():
+        if kept := ":".join(filter(is_trusted, os.environ.pop(name).split(":"))):
+            os.environ[name] = kept
+    for path in ours:
+        tell(f"{path} is read-only, because Sandroom itself runs from there")
+    return ours
+
+
+class GuardedMounts(ExitStack):
+    """Close the room before this, so that the sweeps see all that it wrote."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        self._policy = policy
+        self._stated = list(policy.options.get("mounts") or ())
+        self._added: dict[str, Mount] = {}
+        self._guards: list[Guard] = []
+
+    def add(self, mounts: Iterable[Mount]) -> None:
+        """A later mount at the same target replaces an earlier one."""
+        self._added |= {mount.target: mount for mount in mounts}
+
+    def guard(self, mount: Mount, also: Iterable[Path], roots: Sequence[Path] = ()) -> Guard:
+        if not self._guards:
+            for number in (signal.SIGTERM, signal.SIGHUP):  # so that the sweep gets to run
+                signal.signal(number, lambda number, _: sys.exit(128 + number))
+        root = Path(mount.source).resolve()
+        guard = self.enter_context(Guard(root, rules_for(self._policy, root), roots))
+        with host_errors():
+            guard.arm([*also, *filter(None, [self._policy.file])])
+            if not self._guards:
+                self.masks = Masks(guard.scratch)
+            self._guards.append(guard)
+            self.add(guard.mounts(pin_folders=mount.writable, at=mount.target))
+            for path in guard.hidden:
+                self.masks.hide(path, os.path.join(mount.target, path.relative_to(root)))
+        return guard
+
+    def keep_read_only(self, folder: Path) -> list[Path]:
+        """For a folder of the project. Gives it back, unless the user has unprotected it."""
+        root = self._guards[0].root
+        if rules_for(self._policy, root).protected.is_removed(str(folder.relative_to(root))):
+            return []
+        self.add([Mount(folder, str(folder))])
+        return [folder]
+
+    def guard_stated(self) -> None:
+        """The writable folders of `--mount` and of the policy."""
+        for mount in self._stated:
+            if mount.writable and os.path.isdir(mount.source):
+                self.guard(mount, stop_trusting(Path(mount.source).resolve()))
+
+    def _has_mount_point(self, mount: Mount) -> bool:
+        """False if a folder that the user mounted above it has nothing there, or a symlink."""
+        target = Path(mount.target)
+        above = [stated for stated in self._stated if Path(stated.target) in target.parents]
+        if not (nearest := max(above, key=lambda stated: len(stated.target), default=None)):
+            return True
+        point = Path(os.path.realpath(nearest.source), target.relative_to(nearest.target))
+        return os.path.exists(point) and os.path.realpath(point) == str(point)
+
+    def apply(self, *, configure_git: bool = False) -> None:
+        """Puts the mounts into the policy. One that the user stated wins over ours."""
+        options, blanks = self._policy.options, self.masks.mounts
+        self.add(blanks)
+        if blanks or configure_git:
+            mount, env = self.masks.configure_git()
+            self.add([mount])
+            options["env"] = env | dict(options.get("env") or {})
+        stated = {mount.target for mount in self._stated}
+        ours = [
+            m for m in self._added.values() if m.target not in stated and self._has_mount_point(m)
+        ]
+        if len(ours) + len(self._stated) > MAX_MOUNTS:
+            raise InvalidRequestError(
+                f"Protecting and hiding paths takes {len(ours)} mounts, of at most {MAX_MOUNTS}.",
+                "Name a folder that holds many of them with --protect, --unprotect or --show.",
+            )
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)  # each mount takes one or two
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        options["mounts"] = [*ours, *self._stated]
+        for mount in (*ours, *self._stated):
+            self.masks.make_mount_point(mount)
+
+    def report(self, *, with_git: bool = False) -> None:
+        for guard in self._guards:
+            guard.report(with_git=with_git)
+
+
+@contextmanager
+def guard_stated_mounts(policy: Policy) -> Iterator[None]:
+    with GuardedMounts(policy) as guarded:
+        guarded.guard_stated()
+        guarded.apply()
+        yield
+        guarded.report()

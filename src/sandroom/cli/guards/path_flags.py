@@ -1,0 +1,92 @@
+"""The flags that protect and hide paths: from the command line to rules, and back in messages."""
+
+import os
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.cli.console import MAX_NAMED, some_of, tell
+from sandroom.cli.flags import F, with_flags
+from sandroom.cli.guards.rules import Rules
+from sandroom.sdk.policy import Policy
+
+_HELP = {
+    "protect": "Keep a path of a writable folder read-only.",
+    "unprotect": "Let the room change a protected path, such as .vscode.",
+    "hide": "Show a path of a writable folder as empty.",
+    "show": "Let the room read a hidden path, such as .env.",
+}
+
+
+def path_flags(command: F) -> F:
+    options = (
+        click.option(f"--{name}", metavar="PATH", multiple=True, help=text)
+        for name, text in _HELP.items()
+    )
+    return with_flags(command, *options)
+
+
+def add_path_flags(policy: Policy, flags: dict[str, Any], project: Path | None) -> None:
+    """A flag's path starts at the current folder, and a policy's at the folder that is guarded."""
+
+    def anchored(text: str) -> str:
+        if text.startswith("**"):
+            return text
+        path = Path(os.path.abspath(os.path.expanduser(text)))
+        if project and not (path.is_relative_to(project) or text.startswith(("..", "~"))):
+            return str(project / text)  # as in `--project app --show .env`
+        return str(path)
+
+    for name in _HELP:
+        setattr(policy, name, [*getattr(policy, name), *map(anchored, flags[name])])
+
+
+def _below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
+    for text in patterns:
+        path = Path(os.path.normpath(root / os.path.expanduser(text)))
+        for spelling in dict.fromkeys((path, Path(os.path.realpath(path)))):
+            if spelling.is_relative_to(root):
+                yield str(spelling.relative_to(root))
+
+
+def _literally_below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
+    """Follows no symlink inside `root`, with which a room could aim an exception elsewhere."""
+    for text in patterns:
+        path = Path(os.path.normpath(root / os.path.expanduser(text)))
+        tops = (
+            top for top in (*reversed(path.parents), path) if os.path.realpath(top) == str(root)
+        )
+        if top := next(tops, None):
+            yield str(path.relative_to(top))
+
+
+def rules_for(policy: Policy, root: Path) -> Rules:
+    """`root` is a real path. Patterns for other folders are left out."""
+    return Rules(
+        [*_below(root, policy.protect)],
+        [*_literally_below(root, policy.unprotect)],
+        [*_below(root, policy.hide)],
+        [*_literally_below(root, policy.show)],
+    )
+
+
+def shown_path(path: Path) -> str:
+    try:
+        here = Path.cwd()
+    except OSError:  # the command removed it
+        return str(path)
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def flag_for(flag: str, path: Path) -> str:
+    return f"{flag} {shlex.quote(shown_path(path))}"
+
+
+def tell_paths(what: str, paths: Iterable[Path], remedy: str, flag: str) -> None:
+    """One line, which names the shallowest paths and the flag for each."""
+    if ordered := sorted(paths, key=lambda path: (len(path.parts), path)):
+        flags = " ".join(flag_for(flag, path) for path in ordered[:MAX_NAMED])
+        tell(f"{what} {some_of([*map(shown_path, ordered)])}; {remedy}: {flags}")

@@ -1,0 +1,198 @@
+"""After a room has closed: sets aside each protected path that is new. Nothing is deleted."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from sandroom.cli.console import tell
+from sandroom.cli.guards.git_folders import git_settings, pointed_to
+from sandroom.cli.guards.path_flags import flag_for, shown_path
+from sandroom.cli.guards.rules import Rules, aside_name, is_set_aside
+from sandroom.cli.guards.scan import Survey, open_up, survey
+
+# What `git init`, `git clone` and `git config user.name` write. None of it runs a program.
+_HARMLESS = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|ignorecase|symlinks)"
+    r"|user\.(name|email)|extensions\.(objectformat|refstorage)|branch\..*\.(remote|merge)"
+    r"|(remote|submodule)\..*\.(url|fetch|active)"
+)
+_REBASE_PLAN = "rebase-merge/git-rebase-todo"
+_MAX_PLAN = 1 << 20
+# The kernel takes a mount away when its file is replaced in another mount namespace.
+_REPLACED = "was replaced from outside while the command ran, which ended its"
+
+
+class Identity(Struct, frozen=True):
+    """Recognises a protected path again after a folder above it was renamed."""
+
+    parent: int  # inode numbers
+    inode: int
+    changed: int  # ctime, for file systems whose inode numbers do not last
+
+    @classmethod
+    def of(cls, path: Path) -> "Identity":
+        info = path.lstat()
+        return cls(path.parent.stat().st_ino, info.st_ino, info.st_ctime_ns)
+
+
+class Baseline(Struct):
+    """The folder before the command. Format 1 has the first four fields."""
+
+    project: str
+    repositories: dict[str, list[str]] = {}  # with the commands that an unfinished rebase will run
+    absent: list[str] = []  # protected paths that must not appear
+    links: dict[str, str] = {}  # protected symlinks, which cannot be mounted over
+    protected: dict[str, Identity] | None = None
+    hidden: dict[str, int] = {}  # with their inode numbers
+    pointers: dict[str, str] = {}  # where each `.git` file led
+    patterns: list[list[str]] = []  # the arguments of Rules
+    roots: list[str] = []  # the project, then its git folders that lie outside it
+
+    @property
+    def is_git_folder(self) -> bool:
+        return self.project in self.roots[1:]
+
+    def holds(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, (self.project, *self.roots)))
+
+
+def rebase_commands(folder: Path) -> list[str]:
+    if not os.path.isfile(folder / _REBASE_PLAN):
+        return []
+    with open(folder / _REBASE_PLAN, "rb") as file:
+        plan = os.fsdecode(file.read(_MAX_PLAN))
+    return re.findall(r"^[ \t]*(?:x|exec)\s.*", plan, re.MULTILINE) + ["…"] * (
+        len(plan) > _MAX_PLAN // 4
+    )
+
+
+def _has_hooks(hooks: Path) -> bool:
+    try:
+        return hooks.is_symlink() or any(not name.endswith(".sample") for name in os.listdir(hooks))
+    except OSError:
+        return os.path.lexists(hooks)
+
+
+def _runs_programs(config: Path, baseline: Baseline) -> bool:
+    if not os.path.lexists(config):
+        return False
+    # The room wrote this file, so the paths that it names are not opened.
+    settings = git_settings("--file", config, includes=False) if os.path.isfile(config) else None
+    return settings is None or not all(
+        baseline.holds(Path(os.path.realpath(config.parent / value)))
+        if key == "core.worktree"
+        else _HARMLESS.fullmatch(key)
+        for key, value in settings
+    )
+
+
+def _git_suspects(baseline: Baseline, now: Survey) -> Iterator[tuple[Path, str]]:
+    for folder in now.repositories:
+        known = baseline.repositories.get(str(folder))
+        try:
+            changed = not set(rebase_commands(folder)) <= set(known or ())
+        except OSError:
+            changed = True
+        if changed:
+            yield folder / _REBASE_PLAN, "an unfinished rebase has new commands"
+        if known is None:
+            if _has_hooks(folder / "hooks"):
+                yield folder / "hooks", "a new repository has hooks"
+            for config in (folder / "config", folder / "config.worktree"):
+                if _runs_programs(config, baseline):
+                    yield config, "a new repository has settings that could run a program"
+
+
+def _new_paths(
+    baseline: Baseline, before: dict[str, Identity], now: Survey, warn: Callable[[str], None]
+) -> Iterator[tuple[Path, str]]:
+    # A mount point cannot be replaced from inside, so a known name in a known folder is the user's.
+    inodes = {(old.parent, os.path.basename(path)): old.inode for path, old in before.items()}
+    for path in (*now.protected, *now.parent_links):
+        if str(path) in baseline.links or is_set_aside(path.name):
+            continue
+        try:
+            new, old = Identity.of(path), before.get(str(path))
+        except OSError:  # gone meanwhile, or too deep for any program to open by its path
+            continue
+        if old and old.changed == new.changed:
+            continue
+        if path.is_symlink() or (new.parent, path.name) not in inodes:
+            yield path, "a protected path was created"
+        elif inodes[new.parent, path.name] != new.inode:
+            warn(f"warning: {shown_path(path)} {_REPLACED} protection; check what it holds")
+    for path in now.pointers:
+        target = pointed_to(path)
+        if (
+            target
+            and not baseline.holds(target)
+            and baseline.pointers.get(str(path)) != str(target)
+        ):
+            yield path, "a new .git file leads out of the project"
+
+
+def _warn_of_exposed(baseline: Baseline, now: Survey, warn: Callable[[str], None]) -> None:
+    still_hidden = set()
+    for path in now.hidden:
+        with suppress(OSError):
+            still_hidden.add(path.stat().st_ino)
+    for name, inode in baseline.hidden.items():
+        if inode not in still_hidden:
+            gone = "was moved or deleted, so later commands may see it"
+            why = f"{_REPLACED} hiding" if os.path.lexists(name) else gone
+            warn(f"warning: {shown_path(Path(name))} {why}")
+
+
+def _suspects(baseline: Baseline, warn: Callable[[str], None]) -> dict[Path, str]:
+    root, rules = Path(baseline.project), Rules(*baseline.patterns)
+    now = survey(root, rules, warn, is_git=baseline.is_git_folder)
+    found = dict(_git_suspects(baseline, now))
+    if baseline.protected is not None:
+        found.update(_new_paths(baseline, baseline.protected, now, warn))
+    # A path can be protected again below one that was taken out, and the survey knows that.
+    matched = set(now.protected)
+    found = {
+        path: why
+        for path, why in found.items()
+        if path in matched or not rules.protected.is_removed(str(path.relative_to(root)))
+    }
+    found |= {
+        Path(p): "a protected path was created" for p in baseline.absent if os.path.lexists(p)
+    }
+    for link, target in baseline.links.items():
+        if os.path.lexists(link) and not (os.path.islink(link) and os.readlink(link) == target):
+            found[Path(link)] = "a protected symlink was replaced"
+    _warn_of_exposed(baseline, now, warn)
+    return found
+
+
+def _set_aside(path: Path, why: str, project: str) -> str:
+    aside = path.with_name(aside_name(path.name))
+    try:
+        # A folder on the way may have become a link, and we would move something elsewhere.
+        if not Path(os.path.realpath(path.parent)).is_relative_to(project):
+            return f"warning: {why}: {path} now leads out of the project"
+        open_up(path.parent)
+        os.rename(path, aside)
+    except OSError as error:
+        return f"warning: {why}, and {path} cannot be moved: {error.strerror}"
+    allow = flag_for("--unprotect", path)
+    return f"{why}: moved {shown_path(path)} to {aside.name}; to allow it: {allow}"
+
+
+def sweep(baseline: Baseline) -> None:
+    """It reports only at the end, since stderr may be gone."""
+    report: list[str] = []
+    suspects = _suspects(baseline, report.append)
+    for path in sorted(suspects, reverse=True):  # a child before its folder
+        report.append(_set_aside(path, suspects[path], baseline.project))
+    for link, target in baseline.links.items():
+        if os.path.realpath(os.path.dirname(link)) == os.path.dirname(link):
+            with suppress(OSError):
+                os.symlink(target, link)
+    for line in report:
+        tell(line)

@@ -1,0 +1,155 @@
+"""Sorts a review's changes into those to read, those to sum up, and those to hold back."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sandroom.cli.guards.rules import Rules, fold
+from sandroom.cli.reviews.git_files import in_git_folder, is_plain_config, role_of
+from sandroom.cli.reviews.host_git import prefix_of
+from sandroom.cli.reviews.store import Folder, Review
+from sandroom.linux.tree import Tree
+from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
+from sandroom.rooms.features.changes.originals import is_link_out
+
+_GIT_MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})  # either pair makes a git folder
+_LARGEST_CONFIG = 1 << 16
+_DEFAULTS = Rules()
+
+
+@dataclass(frozen=True)
+class Hold:
+    path: str  # as `--unprotect` takes it
+    why: str
+
+
+@dataclass
+class Sorted:
+    """One folder's changes. Each is in one of the four groups."""
+
+    folder: Folder
+    prefix: str
+    shown: list[Change] = field(default_factory=list)
+    git: list[Change] = field(default_factory=list)
+    ignored: dict[str, list[Change]] = field(default_factory=lambda: defaultdict(list))
+    held: dict[Hold, list[Change]] = field(default_factory=lambda: defaultdict(list))
+
+    @property
+    def file_count(self) -> int:
+        groups = self.shown, self.git, *self.ignored.values()
+        return sum(not change.is_folder for group in groups for change in group)
+
+
+class _Guard:
+    """Decides which changes to one folder wait for the user's word."""
+
+    def __init__(
+        self, review: Review, index: int, contents: ContentFile, rules: Rules, extra: Sequence[str]
+    ) -> None:
+        self._folder, self._prefix = review.folders[index], prefix_of(index)
+        self._contents = contents
+        self._rules = rules
+        root = self._folder.path
+        self._protected = {
+            fold_path(os.path.relpath(path, root))
+            for path in (*review.protected, *extra)
+            if path.startswith(f"{root}/")
+        }
+        self._above_protected = {folder for path in self._protected for folder in parents(path)}
+        self._unnamed_repositories = self._find_unnamed_repositories()
+
+    def _find_unnamed_repositories(self) -> set[str]:
+        """Git takes any folder for its own that has the right names in it."""
+        tree, found = Tree(self._folder.path), set()
+        added = {change.path for change in self._folder.changes if change.after}
+        for path in added:
+            folder, _, name = path.rpartition("/")
+            for marks in (marks for marks in _GIT_MARKS if name in marks):
+                (other,) = (os.path.join(folder, mark) for mark in marks - {name})
+                if not in_git_folder(self._prefix + path) and (other in added or tree.stat(other)):
+                    found.add(folder)
+        return found
+
+    def _is_new_plain_config(self, change: Change, part: str) -> bool:
+        after = change.after
+        if change.before or not after or after.type != "file" or after.size > _LARGEST_CONFIG:
+            return False
+        is_config = f"/{part}".endswith("/.git/config") and not self._rules.protected.part(part)
+        return is_config and is_plain_config(self._contents.read(after))
+
+    def _protected_part(self, change: Change, is_link: bool) -> str | None:
+        rules, path = self._rules, self._prefix + change.path
+        for above in (change.path, *parents(change.path)):
+            if fold_path(above) in self._protected:
+                return self._prefix + above
+        if is_link and (in_git_folder(path) or fold_path(change.path) in self._above_protected):
+            return path
+        if change.is_folder:
+            return rules.protected.part(path)
+        if part := rules.protected_part(path, is_link=is_link):
+            return None if self._is_new_plain_config(change, part) else part
+        for folder in (*parents(change.path), ""):
+            if folder in self._unnamed_repositories:
+                rest = change.path.removeprefix(folder).lstrip("/")
+                if (part := _DEFAULTS.protected_part(f".git/{rest}")) and part.startswith(".git/"):
+                    return os.path.join(folder, part.removeprefix(".git/"))
+        return None
+
+    def _hold(self, change: Change) -> Hold | None:
+        path = self._prefix + change.path
+        if self._rules.protected.is_removed(path) and not self._rules.protected.part(path):
+            return None
+        is_link = bool(change.after and change.after.type == "symlink")
+        if part := self._protected_part(change, is_link):
+            return Hold(part, "protected")
+        if change.before and not change.is_folder and self._rules.hidden.part(path):
+            return Hold(path, "hidden from the command")
+        if is_link_out(self._contents, change):
+            return Hold(path, "a symlink that leads out of the project")
+        return None
+
+    def holds(self) -> dict[str, Hold]:
+        changes = {change.path: change for change in self._folder.changes}
+        holds = {path: hold for path, change in changes.items() if (hold := self._hold(change))}
+        # A folder stays while something in it stays, and nothing goes into one that is not made.
+        for path, change in changes.items():
+            if path not in holds and (folder := path.rpartition("/")[0]) in holds:
+                holds[path] = holds[folder]
+            elif path in holds and change.before:
+                for folder in (folder for folder in parents(path) if folder in changes):
+                    holds.setdefault(folder, holds[path])
+        return holds
+
+
+def fold_path(path: str) -> str:
+    return "/".join(map(fold, path.split("/")))
+
+
+def sort_changes(
+    review: Review, contents: ContentFile, rules: Rules, protected: Sequence[str] = ()
+) -> list[Sorted]:
+    """`protected` are absolute paths, besides those that the review names."""
+    results = []
+    for index, folder in enumerate(review.folders):
+        holds = _Guard(review, index, contents, rules, protected).holds()
+        result, ignored = Sorted(folder, prefix_of(index)), set(folder.ignored)
+        new_git_folders = {
+            change.path
+            for change in folder.changes
+            if not change.before and os.path.basename(change.path) == ".git"
+        }
+        for change in folder.changes:
+            path, above = result.prefix + change.path, [change.path, *parents(change.path)]
+            if hold := holds.get(change.path):
+                result.held[hold].append(change)
+            elif outermost := [folder for folder in above if folder in ignored][-1:]:
+                result.ignored[outermost[0]].append(change)
+            elif in_git_folder(path) and (
+                change.is_folder or role_of(path) or not new_git_folders.isdisjoint(above)
+            ):
+                result.git.append(change)
+            else:
+                result.shown.append(change)
+        results.append(result)
+    return results

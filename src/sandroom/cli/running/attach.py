@@ -1,0 +1,138 @@
+"""Runs a command in a room as if it ran here: streams, terminal, signals and exit code."""
+
+import math
+import os
+import select
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from sandroom.api.errors import SandroomError
+from sandroom.api.results import Enforced, Result
+from sandroom.api.units import format_size
+from sandroom.cli.console import TIMED_OUT, tell
+from sandroom.sdk.handles.process import Process
+from sandroom.sdk.handles.room import Room
+
+
+def on_a_terminal() -> bool:
+    return all(map(os.isatty, (0, 1, 2)))
+
+
+def _terminal_size() -> tuple[int, int]:
+    columns, rows = os.get_terminal_size(1) if os.isatty(1) else (0, 0)
+    return rows or 24, columns or 80
+
+
+@contextmanager
+def _raw_terminal() -> Iterator[None]:
+    import termios
+    import tty
+
+    saved = termios.tcgetattr(0)
+    tty.setraw(0, termios.TCSADRAIN)
+    try:
+        yield
+    finally:
+        with suppress(termios.error):  # it has hung up
+            termios.tcsetattr(0, termios.TCSADRAIN, saved)
+
+
+@contextmanager
+def _forwarding_stdin(process: Process) -> Iterator[None]:
+    stopped, stop = os.pipe()
+
+    def forward() -> None:
+        with suppress(SandroomError):
+            with suppress(OSError):
+                while stopped not in select.select([0, stopped], [], [])[0]:
+                    if not (data := os.read(0, 1 << 16)):
+                        break
+                    process.write(data)
+            process.close_stdin()
+
+    threading.Thread(target=forward, daemon=True).start()
+    try:
+        yield
+    finally:
+        os.close(stop)  # so that what is typed next stays for the next reader
+
+
+@contextmanager
+def _forwarding_signals(process: Process) -> Iterator[None]:
+    stops = 0
+
+    def forward(number: int, _: object) -> None:
+        nonlocal stops
+        stops += number in (signal.SIGINT, signal.SIGTERM)
+        with suppress(SandroomError):
+            if number == signal.SIGWINCH:
+                process.resize(*_terminal_size())
+            else:  # the code may ignore a request to stop, but not the third
+                process.kill(signal.SIGKILL if stops >= 3 else number)
+
+    names = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "WINCH")
+    numbers = [signal.Signals[f"SIG{name}"] for name in names]
+    previous = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    while data:
+        select.select([], [fd], [])  # the caller may have made it non-blocking
+        data = data[os.write(fd, data) :]
+
+
+def attach(
+    room: Room,
+    argv: Sequence[str],
+    *,
+    pty: bool = False,
+    cwd: str | None = None,
+    user: str | None = None,
+) -> int:
+    limits, (rows, columns) = room.enforced, _terminal_size()
+    process = room.spawn(
+        argv,
+        pty=pty,
+        rows=rows,
+        columns=columns,
+        cwd=cwd,
+        user=user,
+        env={
+            name: os.environ[name] for name in ("TERM", "COLORTERM") if pty and name in os.environ
+        },
+        timeout=limits.timeout,
+        backpressure=True,
+    )
+    printed = {"stdout": 0, "stderr": 0}
+    with ExitStack() as attached:
+        if pty and os.isatty(0):
+            attached.enter_context(_raw_terminal())
+        attached.enter_context(_forwarding_signals(process))
+        attached.enter_context(_forwarding_stdin(process))
+        for name, data in process.output():
+            space = None if limits.output is None else max(limits.output - printed[name], 0)
+            write_all(1 if name == "stdout" else 2, data[:space])
+            printed[name] += len(data)
+        result = process.wait()
+    return report(result, limits, cut=max(printed.values()) > (limits.output or math.inf))
+
+
+def report(result: Result, limits: Enforced, *, cut: bool) -> int:
+    """Says which limit was reached, and gives the exit code."""
+    if cut and limits.output:
+        tell(f"output was cut at {format_size(limits.output)}; raise --output")
+    if result.stopped_by == "timeout":
+        tell(f"stopped by the timeout of {limits.timeout:g} s; raise --timeout")
+        return TIMED_OUT
+    if result.stopped_by == "memory":
+        tell(f"stopped by the memory limit of {format_size(limits.memory or 0)}; raise --memory")
+    if result.stopped_by == "gas":
+        tell(f"stopped by the gas limit of {limits.gas:,}; raise --gas")
+    return result.exit_code

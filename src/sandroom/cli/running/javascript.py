@@ -1,0 +1,88 @@
+"""`sandroom run` for a script in an isolate."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.cli.console import tell
+from sandroom.cli.flags import F, with_flags
+from sandroom.cli.running.attach import report, write_all
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.policy import Policy
+
+SUFFIXES = (".js", ".mjs", ".cjs")
+_AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"
+
+
+def flags(command: F) -> F:
+    return with_flags(
+        command,
+        click.option(
+            "--module",
+            metavar="[NAME=]PATH",
+            multiple=True,
+            help="Let an isolate import a file, or a package's folder.",
+        ),
+        click.option("--seed", help="Make an isolate's randomness repeat."),
+        click.option("--clock", metavar="TIME", help="Start an isolate's clock at this time."),
+    )
+
+
+def _modules(text: str, script: Path) -> dict[str, Path]:
+    """With no name, it has its own, and the path by which the script would import it."""
+    name, equals, path = text.partition("=")
+    if equals:
+        return {name: Path(path)}
+    source = Path(os.path.abspath(text))
+    steps = Path(os.path.relpath(source, script.parent)).parts
+    nearby = "/".join(step for step in steps if step != "..")  # as the guest resolves it
+    return dict.fromkeys([source.name, nearby.rpartition("node_modules/")[2] or "."], source)
+
+
+def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
+    options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
+    if is_javascript:
+        options.setdefault("wall", "isolate")
+    for text in flags["module"]:
+        options["modules"] = {**(options.get("modules") or {}), **_modules(text, script)}
+    if flags["seed"] is not None:
+        options["seed"] = flags["seed"]
+    if flags["clock"] is not None:
+        options["clock"] = flags["clock"]
+        with suppress(ValueError):
+            options["clock"] = float(flags["clock"])
+    if options.get("wall") != "isolate":
+        return
+    if not is_javascript:
+        raise InvalidRequestError(f"An isolate cannot run {script.name}.", "It runs .js files.")
+    if flags["user"]:
+        raise InvalidRequestError("An isolate has one user.", "Add --wall container.")
+    if options.get("clock") is None:
+        options["clock"] = "real"
+
+
+def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str]) -> int:
+    try:
+        code = content.decode()
+    except UnicodeError:
+        raise InvalidRequestError(f"{script.name} is not UTF-8.", "Save it as UTF-8.") from None
+    argv = json.dumps([f"/workspace/{script.name}", *arguments])
+    cell = room.run(f"process.argv.push(...{argv});" + _AS_MAIN * ("module" in code))
+    if cell.ok:
+        cell = room.run(
+            f"{code}\n//# sourceURL={' '.join(script.name.splitlines())}",
+            on_stdout=lambda text: write_all(1, text.encode()),
+            on_stderr=lambda text: write_all(2, text.encode()),
+        )
+    if cell.error:
+        write_all(2, f"{cell.error.traceback}\n".encode(errors="replace"))
+        if cell.error.message.startswith("Cannot find module"):
+            tell("grant a file or a package's folder with --module, or use --wall container")
+    longest = max(len(cell.stdout_bytes), len(cell.stderr_bytes))
+    return report(cell, room.enforced, cut=cell.truncated and longest == room.enforced.output)

@@ -1,0 +1,140 @@
+"""The flags that describe a room. They add to a policy file, and override its limits."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import click
+from msgspec.structs import asdict, replace
+
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.limits import Limits
+from sandroom.api.specs import Mount, Network, Secret
+from sandroom.cli.console import tell
+from sandroom.cli.flags import F, limit_flags, variable, with_flags
+from sandroom.cli.guards.path_flags import add_path_flags, path_flags
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.policy import Policy, secret_from_environment
+
+PASS_THROUGH = {"allow_interspersed_args": False}
+_LIMITS = {
+    "memory": ("SIZE", "Such as 512MiB."),
+    "cpus": ("N", "Cores' worth of CPU time."),
+    "processes": ("N", "Processes and threads at once."),
+    "disk": ("SIZE", "All that the room writes, mounts apart."),
+    "output": ("SIZE", "For each of stdout and stderr."),
+    "gas": ("N", "Steps of work, in an isolate."),
+    "timeout": ("TIME", "For the command, such as 30 or 5m."),
+    "lifetime": ("TIME", 'For the room. Any limit can be "unlimited".'),
+}
+_MODES = {"ro": {}, "rw": {"writable": True}, "cow": {"copy_on_write": True}}
+
+
+def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]:
+    return click.option(*names, metavar=metavar, help=help, multiple=True, **more)
+
+
+def room_flags(command: F) -> F:
+    return with_flags(
+        command,
+        click.option("--policy", metavar="FILE", help="A TOML file of limits and doors."),
+        click.option("--wall", metavar="NAME", help="container, gvisor, microvm or isolate."),
+        click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
+        click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
+        click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
+        *limit_flags(_LIMITS),
+        _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
+        _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
+        _many(
+            "--mount",
+            metavar="SOURCE[:TARGET][:rw]",
+            help="Show a host path, read-only by default.",
+        ),
+        path_flags,
+        _many("--allow", metavar="RULE", help="Open the network to a host, such as example.com."),
+        click.option(
+            "--registries", is_flag=True, help="Open the host's pip, npm and apt indexes."
+        ),
+        _many(
+            "--secret",
+            metavar="NAME@HOST[,HOST]",
+            help="Send the host's $NAME to those hosts only.",
+        ),
+        _many(
+            "--expose", metavar="PORT", type=int, help="Print a URL that reaches the room's port."
+        ),
+    )
+
+
+def _mount(text: str) -> Mount:
+    parts = text.split(":")
+    mode = parts.pop().lower() if len(parts) > 1 and parts[-1].lower() in _MODES else "ro"
+    if len(parts) > 2:
+        raise InvalidRequestError(f"Bad --mount {text!r}.", "Use SOURCE[:TARGET][:ro|rw|cow].")
+    target = parts[1] if len(parts) == 2 else os.path.abspath(os.path.expanduser(parts[0]))
+    return Mount(parts[0], target, **_MODES[mode])
+
+
+def _secret(text: str) -> tuple[str, Secret]:
+    name, at, hosts = text.partition("@")
+    if not at or "=" in name:  # not repeated, in case it holds the value
+        raise InvalidRequestError(
+            "--secret takes NAME@HOST.",
+            "The value comes from the variable NAME, never from a flag.",
+        )
+    return name, secret_from_environment(name, hosts.split(","))
+
+
+def policy_from(
+    flags: dict[str, Any], project: Path | None = None, **default_limits: Any
+) -> Policy:
+    policy = Policy() if flags["policy"] is None else Policy.load(flags["policy"])
+    options = policy.options
+    stated = [*asdict(options.get("limits") or Limits()).items(), *((n, flags[n]) for n in _LIMITS)]
+    options["limits"] = Limits(**default_limits | {k: v for k, v in stated if v is not None})
+    if flags["wall"]:
+        options["wall"] = flags["wall"].lower()
+    if flags["image"] is not None:
+        options["image"] = flags["image"]
+    if flags["snapshot"] is not None:
+        options["snapshot"], options["files_only"] = flags["snapshot"], flags["files_only"]
+    options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
+    options["env"] = {**(options.get("env") or {}), **dict(map(variable, flags["env"]))}
+    options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]
+    options["secrets"] = {**(options.get("secrets") or {}), **dict(map(_secret, flags["secret"]))}
+    if flags["allow"] or flags["registries"]:
+        network = options.get("network") or Network()
+        options["network"] = replace(
+            network,
+            allow=[*network.allow, *flags["allow"]],
+            registries=network.registries or flags["registries"],
+        )
+    policy.expose = [*policy.expose, *flags["expose"]]
+    add_path_flags(policy, flags, project)
+    return policy
+
+
+def guarding(policy: Policy) -> AbstractContextManager[None]:
+    """Guards the policy's writable folders as wrap guards its project. Open the room inside it."""
+    mounts = policy.options.get("mounts") or ()
+    is_local = sys.platform == "linux" and not os.environ.get("SANDROOM_URL")
+    if is_local and any(mount.writable and os.path.isdir(mount.source) for mount in mounts):
+        from sandroom.cli.guards.mounts import guard_stated_mounts
+
+        return guard_stated_mounts(policy)
+    if mounts and (policy.hide or (policy.protect and not is_local)):
+        raise InvalidRequestError(
+            "Paths can be hidden and protected only in a writable folder of this machine.",
+            "Mount only what the room may have.",
+        )
+    return nullcontext()
+
+
+def open_room(policy: Policy) -> Room:
+    room = Room(**policy.options)
+    for port in policy.expose:
+        tell(f"port {port} is at {room.expose(port)}")
+    return room

@@ -1,0 +1,152 @@
+"""Saves what a one-shot command wrote, without replacing or installing anything unasked."""
+
+import filecmp
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from sandroom.api.results import FileInfo
+from sandroom.cli.console import plural, some_of, tell
+from sandroom.cli.guards.git_folders import git_settings, repository_at, repository_settings
+from sandroom.cli.guards.git_hooks import paths_that_git_runs
+from sandroom.cli.guards.path_flags import flag_for, rules_for, shown_path
+from sandroom.cli.guards.rules import GIT_PARTS, aside_name
+from sandroom.linux.tree import Tree
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.host_paths import host_errors
+from sandroom.sdk.policy import Policy
+
+_GIT_MARKS = (("objects", "refs"), ("HEAD", "commondir"))  # either pair makes a git folder
+
+
+class _Hold(NamedTuple):
+    part: str  # the output, or the folder above it, that gets another name
+    is_protected: bool
+
+
+def _version(info: os.stat_result) -> tuple[int, ...]:
+    return info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size
+
+
+def _prefixes(name: str) -> list[str]:
+    names = name.split("/")
+    return ["/".join(names[:depth]) for depth in range(1, len(names) + 1)]
+
+
+@cache
+def _run_by_git(work_tree: Path) -> frozenset[Path]:
+    if not (repository := repository_at(work_tree)):
+        return frozenset()
+    settings = [*(git_settings("--global") or ()), *repository_settings(repository)]
+    paths = paths_that_git_runs(repository, settings)
+    return frozenset(Path(os.path.realpath(path)) for path in paths)
+
+
+class OutputFolder:
+    """Make it before the command runs, so that it knows the inputs as they were passed in."""
+
+    def __init__(self, folder: str, inputs: Sequence[str], policy: Policy, overwrite: bool) -> None:
+        with host_errors():
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        self._given, self._root, self._overwrite = folder, Path(folder).resolve(), overwrite
+        self._tree, self._rules = Tree(self._root), rules_for(policy, self._root)
+        self._policy_file = policy.file and policy.file.resolve()
+        self._inputs: dict[str, tuple[int, ...]] = {}
+        for given in map(os.path.abspath, inputs):
+            inside = (os.path.join(top, name) for top, _, names in os.walk(given) for name in names)
+            for path in filter(os.path.isfile, (given, *inside)):
+                name = os.path.relpath(path, os.path.dirname(given))
+                self._inputs[name] = _version(os.stat(path))
+
+    def _is_git_folder(self, folder: str, written: set[str]) -> bool:
+        def exists(name: str) -> bool:
+            path = os.path.join(folder, name)
+            return path in written or os.path.lexists(self._root / path)
+
+        return any(all(map(exists, marks)) for marks in _GIT_MARKS)
+
+    def _protected_part(self, name: str, written: set[str]) -> str | None:
+        if part := self._rules.protected_part(name):
+            return part
+        if self._rules.protected.is_removed(name):
+            return None
+        path = self._root / name
+        guarded = {self._policy_file}.union(*map(_run_by_git, path.parents))
+        for prefix in _prefixes(name):
+            if self._root / prefix in guarded:
+                return prefix
+            for part in (part for part in GIT_PARTS if f"/{prefix}".endswith(f"/{part}")):
+                is_sample = name.endswith(".sample")
+                if not is_sample and self._is_git_folder(prefix.removesuffix(part), written):
+                    return prefix
+        return None
+
+    def _part_in_the_way(self, name: str) -> str | None:
+        for prefix in _prefixes(name):
+            if not (found := self._tree.stat(prefix)):
+                return None
+            if prefix != name and not stat.S_ISDIR(found.st_mode):
+                return prefix
+        assert found
+        may_replace = self._overwrite or self._inputs.get(name) == _version(found)
+        return None if may_replace and not stat.S_ISDIR(found.st_mode) else name
+
+    def _holds(self, names: set[str]) -> dict[str, _Hold]:
+        holds, written = {}, {prefix for name in names for prefix in _prefixes(name)}
+        for name in names:
+            protected, obstacle = self._protected_part(name, written), self._part_in_the_way(name)
+            if protected:
+                holds[name] = _Hold(min(protected, obstacle or protected, key=len), True)
+            elif obstacle:
+                holds[name] = _Hold(obstacle, False)
+        return holds
+
+    def _keep_aside(self, room: Room, holds: dict[str, _Hold], user: str | None) -> None:
+        asides: dict[_Hold, str] = {}
+        with tempfile.TemporaryDirectory(prefix=".sandroom-", dir=self._root) as staging:
+            try:
+                room.download(".", staging, only=lambda info: info.name in holds, user=user)
+            finally:  # what did arrive is kept
+                for name, hold in holds.items():
+                    new, old = Path(staging, name), self._root / name
+                    if not new.exists() or (old.is_file() and filecmp.cmp(new, old, shallow=False)):
+                        continue
+                    folder, base = os.path.split(hold.part)
+                    label = "untrusted" if hold.is_protected else "new"
+                    aside = asides.setdefault(hold, os.path.join(folder, aside_name(base, label)))
+                    target = aside + name.removeprefix(hold.part)
+                    with new.open("rb") as source, self._tree.replace(target, 0o644) as file:
+                        shutil.copyfileobj(source, file)
+                for hold, aside in sorted(asides.items()):
+                    self._tell_held(hold, aside)
+
+    def _tell_held(self, hold: _Hold, aside: str) -> None:
+        path = self._root / hold.part
+        saved = f"so the command's is saved as {shown_path(self._root / aside)}"
+        if hold.is_protected:
+            flags = flag_for("--unprotect", path) + " --overwrite" * os.path.lexists(path)
+            tell(f"{shown_path(path)} is protected, {saved}; to allow it: {flags}")
+        else:
+            can_replace = os.path.isfile(path) and not self._overwrite
+            tell(
+                f"{shown_path(path)} exists, {saved}" + "; to replace it: --overwrite" * can_replace
+            )
+
+    def save(self, room: Room, outputs: list[FileInfo], user: str | None) -> None:
+        names = {info.name for info in outputs if info.type == "file"}
+        with host_errors():
+            holds = self._holds(names)
+            plain = names - holds.keys()
+            try:
+                saved = room.download(".", self._root, only=lambda i: i.name in plain, user=user)
+                tell(f"saved {plural(len(saved), 'file')} in {self._given}")
+            finally:
+                if holds:
+                    self._keep_aside(room, holds, user)
+        if others := [info.name for info in outputs if info.type != "file"]:
+            tell(f"left out {some_of(others)}, since only regular files are saved")

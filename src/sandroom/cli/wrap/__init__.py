@@ -1,0 +1,1 @@
+"""Decides what a wrapped command sees of the host besides its project."""

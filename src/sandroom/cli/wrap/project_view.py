@@ -1,0 +1,140 @@
+"""What a wrapped command sees of the host: the project, its repository and the user's toolchain."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from sandroom.api.settings import Settings
+from sandroom.api.specs import Mount
+from sandroom.cli.console import tell
+from sandroom.cli.guards.mounts import GuardedMounts
+from sandroom.cli.guards.path_flags import tell_paths
+from sandroom.cli.wrap.outer_repository import outer_repository
+from sandroom.cli.wrap.toolchain import Toolchain
+from sandroom.images.host_root import PATH
+from sandroom.images.interpreter import VENV, find_interpreter
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.policy import Policy
+
+_LINK_INTO_HOME = """cd || exit
+while [ $# -gt 0 ]; do mkdir -p "$(dirname "./$1")" && ln -sT "$2" "./$1"; shift 2; done"""
+
+
+class ProjectView:
+    """`environ` is the user's environment, as it was before wrap stopped trusting the project."""
+
+    def __init__(
+        self, root: Path, policy: Policy, guarded: GuardedMounts, environ: Mapping[str, str]
+    ) -> None:
+        self._root, self._policy, self._guarded, self._environ = root, policy, guarded, environ
+        self._outer = outer_repository(root, policy.hide)
+        self.folders = [root, *self._outer.git_folders]
+        options, self._settings = policy.options, Settings.from_environment()
+        self._is_hosts_system = not (options.get("image") or options.get("snapshot"))
+        self._toolchain = Toolchain(root, [Path(self._settings.home), *policy.secret_files])
+        self._search_path = [entry for entry in os.get_exec_path(environ) if os.path.isabs(entry)]
+        self._tools: list[Mount] = []
+        self._stranded: list[Path] = []
+
+    def mount(self, installation: Sequence[Path], program: str, *, reviewed: bool) -> None:
+        """Puts all the mounts and variables into the policy."""
+        guarded, outer = self._guarded, self._outer
+        writable = [Mount(path, str(path), not reviewed, reviewed) for path in self.folders]
+        guarded.add(writable)
+        guards = [guarded.guard(mount, installation, self.folders) for mount in writable]
+        guarded.guard_stated()
+        environments = [self._root / ".venv", *guards[0].found.virtual_environments]
+        if self._is_hosts_system:
+            self._add_toolchain(environments, program)
+        if outer.work_tree:
+            self._add_work_tree(outer.work_tree)
+        self._keep_stranded(environments)
+        self._set_variables()
+        guarded.apply(configure_git=True)
+
+    def _add_toolchain(self, environments: list[Path], program: str) -> None:
+        toolchain, masks = self._toolchain, self._guarded.masks
+        active = [self._environ.get(name, "") for name in ("VIRTUAL_ENV", "CONDA_PREFIX")]
+        active = [folder for folder in active if os.path.isabs(folder)]
+        toolchain.add_path([*self._search_path, *(f"{folder}/bin" for folder in active)])
+        if os.path.isabs(program):
+            toolchain.add_program(Path(program))
+        for folder in (*environments, *map(Path, active)):
+            toolchain.add_environment(folder)
+        toolchain.add_settings(self._environ, self._root)
+        self._tools = toolchain.mounts()
+        # Every room has Sandroom's own Python, with the user's packages hidden. These undo that.
+        packages = filter(toolchain.shows, find_interpreter(self._settings.python).hidden)
+        self._tools += [Mount(p, str(p)) for p in packages if not p.is_relative_to(self._root)]
+        self._guarded.add(mount for mount in self._tools if not self._is_linked_in_tree(mount))
+        for path in toolchain.hidden():
+            masks.cover(path)
+
+    def _is_linked_in_tree(self, mount: Mount) -> bool:
+        """The work tree's mount has the symlink itself, and nothing can be mounted on one."""
+        top = self._outer.work_tree
+        return top in Path(mount.target).parents and os.path.realpath(mount.target) != mount.target
+
+    def _add_work_tree(self, top: Path) -> None:
+        masks, outer = self._guarded.masks, self._outer
+        shown = {*self._policy.show, *(mount.target for mount in self._tools)}
+        named = [path for path in map(Path, self._policy.hide) if top in path.parents]
+        named = [path for path in named if path.exists() and not path.is_relative_to(self._root)]
+        self._guarded.add([Mount(top, str(top))])
+        for path in outer.untracked:
+            if str(path) not in shown:
+                masks.cover(path)
+        masks.ignore(str(path.relative_to(top)) for path in outer.untracked)
+        for path in (*outer.env_files, *named):
+            if str(path) not in shown:
+                masks.hide(path.resolve())
+
+    def _keep_stranded(self, environments: list[Path]) -> None:
+        """uv and Poetry delete a virtual environment whose Python they cannot find."""
+        for folder in dict.fromkeys(environments):
+            python = folder / "bin/python"
+            is_reached = self._is_hosts_system and self._toolchain.reaches(python)
+            is_real = folder.resolve() == folder and folder != self._root
+            if is_real and os.path.exists(python) and not is_reached:
+                self._stranded += self._guarded.keep_read_only(folder)
+
+    def _set_variables(self) -> None:
+        options = self._policy.options
+        stated = [
+            mount.target for mount in options.get("mounts") or () if mount.source == mount.target
+        ]
+
+        def is_shown(entry: str) -> bool:
+            if any(map(Path(entry).is_relative_to, (str(self._root), *stated))):
+                return True
+            return self._is_hosts_system and self._toolchain.shows(Path(entry))
+
+        first = [f"{VENV}/bin"] if options.get("packages") else []
+        entries = [*first, *filter(is_shown, self._search_path), *PATH.split(":")]
+        env = {**self._toolchain.env, "PATH": ":".join(dict.fromkeys(entries))}
+        env["UV_LINK_MODE"] = "copy"  # the room's cache is on another file system
+        if first:
+            env["VIRTUAL_ENV"] = VENV
+        options["env"] = env | dict(options.get("env") or {})
+
+    def argv(self, command: Sequence[str]) -> list[str]:
+        """Unsets the room's own VIRTUAL_ENV, or tools would install there and not into .venv."""
+        is_stated = "VIRTUAL_ENV" in (self._policy.options.get("env") or {})
+        if is_stated or not self._is_hosts_system or "=" in command[0]:
+            return list(command)
+        return ["/usr/bin/env", "-u", "VIRTUAL_ENV", "--", *command]
+
+    def link_into_home(self, room: Room) -> None:
+        if words := [str(path) for link in self._toolchain.home_links().items() for path in link]:
+            room.exec(["/bin/sh", "-c", _LINK_INTO_HOME, "sh", *words])
+
+    def report(self, *, failed: bool, is_git: bool) -> None:
+        if self._outer.refusal and (failed or is_git):
+            tell(self._outer.refusal)
+        if (top := self._outer.work_tree) and failed:
+            flag = f"--project {shlex.quote(str(top))}"
+            tell(f"outside the project, only tracked files show, read-only; to open it all: {flag}")
+        what = "kept read-only, since the room lacks its Python:"
+        tell_paths(what, self._stranded, "to allow changes", "--unprotect")
+        self._guarded.report(with_git=failed)
