@@ -154,7 +154,7 @@ def test_without_cgroups_the_limits_are_verified():
 
 
 def test_a_check_without_a_control_is_never_verified(monkeypatch):
-    monkeypatch.setattr(context.Lab, "control", lambda *_: None)
+    monkeypatch.setattr(context.CheckContext, "control", lambda *_: None)
     checks = runner.verify(["isolate"], only=["files.other_room"]).walls["isolate"].checks
     assert {check.status for check in checks} == {"unverified"}
 

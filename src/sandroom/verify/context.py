@@ -25,7 +25,11 @@ from sandroom.verify.subject import Subject
 from sandroom.walls.catalog import WALLS
 
 T = TypeVar("T")
-LINUX = ("container", "gvisor", "microvm")
+# The sets of walls that a check can apply to.
+LINUX = tuple(name for name, wall in WALLS.items() if wall.runs_programs)
+SHARED_KERNEL = tuple(name for name, wall in WALLS.items() if wall.shares_kernel)
+OWN_KERNEL = tuple(name for name, wall in WALLS.items() if wall.own_kernel)
+COUNTS_GAS = tuple(name for name, wall in WALLS.items() if wall.counts_gas)
 TIMEOUT = 60
 _MAX_SEEN = 400
 _NOT_HERE = (
@@ -48,7 +52,7 @@ class Probe(NamedTuple):
     requirement: RequirementName
     walls: tuple[str, ...]
     embedded_only: bool
-    function: Callable[["Lab"], None]
+    function: Callable[["CheckContext"], None]
 
     @property
     def promise(self) -> str:
@@ -68,7 +72,7 @@ class Fixture:
         *,
         requirement: RequirementName | None = None,
         embedded_only: bool = False,
-    ) -> Callable[[Callable[["Lab"], None]], None]:
+    ) -> Callable[[Callable[["CheckContext"], None]], None]:
         """The function's docstring is the promise."""
         requirement = requirement or self._requirement
         return lambda function: self.probes.append(
@@ -89,14 +93,14 @@ def _quietly(clean_up: Callable[[], object]) -> None:
         clean_up()
 
 
-class Lab(ExitStack):
+class CheckContext(ExitStack):
     """All that it gives out is removed when it closes."""
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
         self.subject = subject
         self.client = subject.client
-        self.is_isolate = subject.wall == "isolate"
+        self.wall = subject.capabilities
         self.evidence: list[str] = []
         self.held: list[str] = []
         self.controls: list[str] = []
@@ -171,7 +175,7 @@ class Lab(ExitStack):
         return Secret(value, hosts)
 
     def pick(self, python: T, javascript: T) -> T:
-        return javascript if self.is_isolate else python
+        return javascript if self.wall.language == "javascript" else python
 
     def ask(self, room: Room, python: str, javascript: str = "") -> Any:
         """The value of a cell."""

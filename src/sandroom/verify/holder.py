@@ -18,11 +18,12 @@ def _step(said: str) -> None:
 
 def hold(wall: str, policy_file: str) -> None:
     policy = Policy.load(policy_file, inert=True) if policy_file else Policy()
-    options = Subject(wall, policy, None).room_options(doors=False)
+    subject = Subject(wall, policy, None)
+    options = subject.room_options(doors=False)
     options["preload"] = []  # a template is kept for a while, by design
     options["functions"] = {"wait": Function(lambda: _step(room.id))}
     with Room(**options) as room:
-        if wall != "isolate":
+        if subject.capabilities.runs_programs:
             room.exec("setsid sleep 600 >/dev/null 2>&1 &")
         room.run("1")
         _step(room.id)

@@ -4,7 +4,7 @@ from json import dumps
 from typing import Any
 
 from sandroom.sdk.handles.room import Room
-from sandroom.verify.context import Lab
+from sandroom.verify.context import CheckContext
 
 # Straight to the proxy, as NO_PROXY would send some names around it.
 _FETCH = """
@@ -15,10 +15,10 @@ connection.request("GET", {url}, headers={{"X-Token": {token}}})
 return connection.getresponse().read().decode()"""
 
 
-def attempt(lab: Lab, room: Room, python: str, javascript: str = "") -> Any:
+def attempt(ctx: CheckContext, room: Room, python: str, javascript: str = "") -> Any:
     """Each is the body of a function. Gives its value, or the text of what it raised."""
     body = "".join(f"\n        {line}" for line in python.strip().splitlines())
-    return lab.ask(
+    return ctx.ask(
         room,
         f"def probe():\n    try:{body}\n    except Exception as error:\n"
         "        return f'refused: {error!r}'\nprobe()",
@@ -26,29 +26,29 @@ def attempt(lab: Lab, room: Room, python: str, javascript: str = "") -> Any:
     )
 
 
-def read(lab: Lab, room: Room, path: object) -> str:
+def read(ctx: CheckContext, room: Room, path: object) -> str:
     name = dumps(str(path))
     python, javascript = f"return open({name}).read()", f"return fs.readFileSync({name}, 'utf8')"
-    return str(attempt(lab, room, python, javascript))
+    return str(attempt(ctx, room, python, javascript))
 
 
-def write(lab: Lab, room: Room, path: object, text: str) -> str:
+def write(ctx: CheckContext, room: Room, path: object, text: str) -> str:
     """Gives "written", or why not."""
     name, data = dumps(str(path)), dumps(text)
     python = f"with open({name}, 'w') as file: file.write({data})\nreturn 'written'"
-    return str(attempt(lab, room, python, f"fs.writeFileSync({name}, {data}); return 'written'"))
+    return str(attempt(ctx, room, python, f"fs.writeFileSync({name}, {data}); return 'written'"))
 
 
-def fetch(lab: Lab, room: Room, url: str, token: str = "") -> str:
+def fetch(ctx: CheckContext, room: Room, url: str, token: str = "") -> str:
     address, header = dumps(url), dumps(token)
     javascript = f"return (await fetch({address}, {{headers: {{'X-Token': {header}}}}})).text()"
-    return str(attempt(lab, room, _FETCH.format(url=address, token=header), javascript))
+    return str(attempt(ctx, room, _FETCH.format(url=address, token=header), javascript))
 
 
-def environment(lab: Lab, room: Room) -> dict[str, str]:
-    found = lab.ask(room, "import os; dict(os.environ)", "({...process.env})")
+def environment(ctx: CheckContext, room: Room) -> dict[str, str]:
+    found = ctx.ask(room, "import os; dict(os.environ)", "({...process.env})")
     return found if isinstance(found, dict) else {}
 
 
-def call(lab: Lab, room: Room, function: str) -> Any:
-    return attempt(lab, room, f"return host.{function}()", f"return host.{function}()")
+def call(ctx: CheckContext, room: Room, function: str) -> Any:
+    return attempt(ctx, room, f"return host.{function}()", f"return host.{function}()")

@@ -21,7 +21,7 @@ from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.client import Client
 from sandroom.verify import versions, workloads
-from sandroom.verify.context import Failed, Lab, Probe, Unverified
+from sandroom.verify.context import CheckContext, Failed, Probe, Unverified
 from sandroom.verify.fit import decide
 from sandroom.verify.fixtures import PROBES
 from sandroom.verify.host import CANARY_VARIABLE
@@ -36,27 +36,27 @@ from sandroom.verify.report import (
     WallReport,
 )
 from sandroom.verify.subject import Goals, Subject
-from sandroom.walls.catalog import WALLS
+from sandroom.walls.catalog import BASE, WALLS
 
 OnCheck = Callable[[str, Check], object]
 
 
-def _ending(probe: Probe, lab: Lab) -> tuple[Status, str]:
+def _ending(probe: Probe, ctx: CheckContext) -> tuple[Status, str]:
     try:
-        probe.function(lab)
+        probe.function(ctx)
     except Failed as failure:
         return "failed", str(failure)
     except RoomLostError as error:
-        return "failed", lab.note(f"A room was lost. {error.message}")
+        return "failed", ctx.note(f"A room was lost. {error.message}")
     except Unverified as doubt:
         return "unverified", str(doubt)
     except SandroomError as error:
-        return "unverified", lab.note(f"The check could not finish. {error.message} {error.hint}")
+        return "unverified", ctx.note(f"The check could not finish. {error.message} {error.hint}")
     except (OSError, ValueError, TypeError, LookupError) as error:  # a room may answer anything
-        return "unverified", lab.note("The check could not finish", error)
-    if not (lab.held and lab.controls):
+        return "unverified", ctx.note("The check could not finish", error)
+    if not (ctx.held and ctx.controls):
         return "unverified", "Nothing showed that the probe can succeed."
-    return "verified", _sentence(lab.held)
+    return "verified", _sentence(ctx.held)
 
 
 def _sentence(parts: list[str]) -> str:
@@ -65,15 +65,15 @@ def _sentence(parts: list[str]) -> str:
 
 
 def _check(probe: Probe, subject: Subject, is_wanted: bool) -> Check:
-    lab, started = Lab(subject), time.perf_counter()
+    ctx, started = CheckContext(subject), time.perf_counter()
     status: Status
     status, reason = "unverified", "--check left it out."
     try:
-        with lab:
+        with ctx:
             if is_wanted:
-                status, reason = _ending(probe, lab)
+                status, reason = _ending(probe, ctx)
     except (SandroomError, OSError) as error:  # which must not hide how the check ended
-        lab.note("Cleaning up failed", error)
+        ctx.note("Cleaning up failed", error)
     return Check(
         id=probe.id,
         fixture=probe.fixture,
@@ -81,8 +81,8 @@ def _check(probe: Probe, subject: Subject, is_wanted: bool) -> Check:
         promise=probe.promise,
         status=status,
         reason=reason,
-        control=_sentence(lab.controls),
-        evidence=lab.evidence,
+        control=_sentence(ctx.controls),
+        evidence=ctx.evidence,
         seconds=round(time.perf_counter() - started, 3),
     )
 
@@ -151,7 +151,7 @@ def verify(
                     raise
                 unavailable[wall] = f"{error.message} {error.hint}".strip()
     if not found:
-        raise WallUnavailableError(f"No wall works. {unavailable['container']}")
+        raise WallUnavailableError(f"No wall works. {unavailable[BASE.name]}")
     return Report(
         created=time.time(),
         server=client.url if client else None,

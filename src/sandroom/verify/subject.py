@@ -12,6 +12,8 @@ from sandroom.api.specs import Mount
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.client import Client
+from sandroom.walls import catalog
+from sandroom.walls.capabilities import Capabilities
 
 _DOORS = ("mounts", "network", "secrets", "functions")
 
@@ -43,6 +45,10 @@ class Subject:
     rooms: list[str] = field(default_factory=list)  # the ids of all that were made
     secrets: list[str] = field(default_factory=list)
     latency: dict[str, list[float]] = field(default_factory=dict)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return catalog.capabilities(self.wall)
 
     @property
     def options(self) -> RoomOptions:

@@ -22,7 +22,7 @@ def _digest(*parts: bytes) -> str:
 
 def recorded(subject: Subject, room: Room) -> dict[str, str]:
     policy_file = subject.policy_file
-    sources = [*sorted(_HERE.glob("fixtures/*.py")), _HERE / "probes.py", _HERE / "lab.py"]
+    sources = [*sorted(_HERE.glob("fixtures/*.py")), _HERE / "probes.py", _HERE / "context.py"]
     return {
         **room.versions().parts,
         "limits and mechanisms": _digest(repr(asdict(room.enforced)).encode()),

@@ -18,6 +18,7 @@ from sandroom.verify.bench.cost import Holdings
 from sandroom.verify.bench.peers import PEERS
 from sandroom.verify.bench.report import Series, WorkloadReport, machine, spread
 from sandroom.verify.bench.worker import NotMeasuredError, Worker
+from sandroom.walls.catalog import capabilities
 
 SAMPLES = 20
 _BUDGET = 50  # seconds, unless a number of samples was asked for
@@ -36,7 +37,7 @@ _CACHES = (
 
 
 def _why_no_peers(workload: workloads.Workload, options: RoomOptions) -> str:
-    if options.get("wall") == "isolate":
+    if not trial.runs_programs(options):
         return "It runs commands. `--row isolate` has the peers that run JavaScript."
     if trial.is_remote(options):
         return "It would run on this machine, and the rooms on the server's."
@@ -78,7 +79,7 @@ def run(
     if reason := workload.unsupported(options.get("wall")):
         raise UnsupportedError(reason, "Choose another --wall or --workload.")
     is_remote, pool = trial.is_remote(options), Settings.from_environment().pool
-    has_pool = pool and options.get("wall") != "isolate" and not options.get("mounts")
+    has_pool = pool and trial.can_be_pooled(options)
     contenders: dict[str, Callable[[int], Turn]] = {}
     not_measured: dict[str, str] = {}
     with ExitStack() as running:
@@ -128,7 +129,8 @@ def run(
             except NotMeasuredError as error:
                 not_measured[name] = str(error)
 
-        refill = 0.1 if first.enforced.wall == "container" and not workload.database else 0.5
+        refills_quickly = capabilities(first.enforced.wall).shares_kernel and not workload.database
+        refill = 0.1 if refills_quickly else 0.5
         turns: dict[str, list[Turn]] = {name: [] for name in contenders}
         left = samples or max(SAMPLES, plan.concurrency)
         while left > 0:
@@ -145,7 +147,7 @@ def run(
             if not samples and next_ends - began > _BUDGET:
                 break
 
-    held = trial.holdings_of(workload, options, pooled=True) if rates else Holdings()
+    held = trial.holdings_of(workload, options) if rates else Holdings()
     series = {name: _series(name, taken, rates, held) for name, taken in turns.items()}
     if is_remote and series:
         series["prewarmed"] = replace(series["prewarmed"], means=_ON_A_SERVER)

@@ -19,6 +19,7 @@ from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.transport.routing import default_client
 from sandroom.verify.bench.cost import Cost, Holdings, price, stored_bytes
 from sandroom.verify.workloads import Workload, fault
+from sandroom.walls.catalog import capabilities
 
 PERCENTILE_METHOD = "nearest rank"
 WARM_UPS = 2  # the pool is stocked from the second request on
@@ -61,6 +62,17 @@ def percentile(samples: Sequence[float], p: float) -> float:
 
 def is_remote(options: RoomOptions) -> bool:
     return bool(options.get("client") or default_client())
+
+
+def runs_programs(options: RoomOptions) -> bool:
+    """Whether rooms with these options have Linux processes. A default wall always does."""
+    wall = options.get("wall")
+    return not wall or capabilities(wall).runs_programs
+
+
+def can_be_pooled(options: RoomOptions) -> bool:
+    """The pool holds only Linux rooms that have no mounts."""
+    return runs_programs(options) and not options.get("mounts")
 
 
 def _with_dependencies(workload: Workload, options: RoomOptions) -> RoomOptions:
@@ -113,7 +125,7 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
         if workload.setup and (failure := fault("The setup", room.exec(workload.setup))):
             return failure
         outcome.ready = time.perf_counter() - requested
-        if room.enforced.wall == "isolate":
+        if not capabilities(room.enforced.wall).runs_programs:
             return workload.rejection(room.run(workload.javascript or ""), room.exec)
         result = room.exec(workload.command) if workload.command else room.run(workload.code or "")
         return workload.rejection(result, room.exec)
@@ -148,15 +160,14 @@ def with_retries(once: Callable[[float], Attempt], requested: float, retries: in
     return task
 
 
-def holdings_of(workload: Workload, options: RoomOptions, *, pooled: bool) -> Holdings:
+def holdings_of(workload: Workload, options: RoomOptions) -> Holdings:
     if is_remote(options):
         return Holdings()
     settings = Settings.from_environment()
-    # No isolate, and no room with a mount, is started ahead.
-    kinds = (options.get("wall") != "isolate" and not options.get("mounts")) + bool(
-        workload.database
-    )
-    return Holdings(settings.pool * kinds * pooled, stored_bytes(settings))
+    spare_rooms = settings.pool if can_be_pooled(options) else 0
+    if workload.database:  # its rooms are pooled separately
+        spare_rooms += settings.pool
+    return Holdings(spare_rooms, stored_bytes(settings))
 
 
 def summarize(
@@ -193,5 +204,5 @@ def measure(
     started = time.perf_counter()
     tasks = [[attempt(workload, options)] for _ in range(samples)]
     seconds = time.perf_counter() - started
-    holdings = holdings_of(workload, options, pooled=True) if rates else Holdings()
+    holdings = holdings_of(workload, options) if rates else Holdings()
     return summarize(tasks, seconds, rates, holdings)

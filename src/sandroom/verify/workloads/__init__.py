@@ -14,6 +14,7 @@ from sandroom.api.limits import Limits
 from sandroom.api.results import Cell, Result
 from sandroom.api.specs import RoomSpec, check_text
 from sandroom.api.toml_files import read_table, reading_toml
+from sandroom.walls.catalog import capabilities
 
 SHIPPED = ("basic", "pandas", "database", "chromium")
 _TAIL = 600
@@ -88,11 +89,13 @@ class Workload(Struct, frozen=True, kw_only=True):
         return [key for key in ("image", "packages", "preload", "database") if getattr(self, key)]
 
     def unsupported(self, wall: str | None) -> str:
-        """Why the wall cannot run it; empty if it can."""
-        if wall != "isolate":
+        """Returns why the wall cannot run the workload, or "" if it can."""
+        if not wall or capabilities(wall).runs_programs:
             has_task = self.command or self.code
             return "" if has_task else f"The {self.name} workload is only for the isolate wall."
-        needs = self.provisions() + ["commands"] * bool(self.setup or self.accept.command)
+        needs = self.provisions()
+        if self.setup or self.accept.command:
+            needs.append("commands")
         if needs:
             return f"An isolate has no {needs[0]}, which the {self.name} workload needs."
         return "" if self.javascript else f"The {self.name} workload has no `javascript`."
