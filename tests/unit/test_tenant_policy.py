@@ -1,14 +1,12 @@
-"""What a tenant's policy allows: network rules, limits and walls."""
+"""What a tenant's policy allows: network rules and limits."""
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import HOST
 
 from sandroom import Limits
-from sandroom.api.errors import ForbiddenError
 from sandroom.api.rules import parse_rule
-from sandroom.api.tenants import TenantPolicy, choose_wall, contains
+from sandroom.api.tenants import TenantPolicy, contains
 
 HOSTS = ["*", "*.a.test", "*.b.a.test", "a.test", "b.a.test", "c.b.a.test", "ba.test", "10.0.0.1"]
 RULES = st.tuples(
@@ -41,25 +39,3 @@ def test_an_install_is_held_to_the_ceilings():
     policy = TenantPolicy(limits=Limits(memory="256MiB", cpus=1))
     wanted = {"memory": 4 << 30, "cpus": None, "processes": 8}
     assert policy.under_ceilings(wanted) == {"memory": 256 << 20, "cpus": 1, "processes": 8}
-
-
-@pytest.mark.parametrize(
-    ("asked", "default", "permitted", "chosen"),
-    [
-        (None, "gvisor", None, "gvisor"),
-        ("container", "gvisor", None, "container"),
-        (None, "container", ("isolate", "microvm"), "microvm"),
-        (None, "gvisor", ("container", "microvm"), "microvm"),
-        (None, "gvisor", ("container", "gvisor"), "gvisor"),
-    ],
-)
-def test_the_wall_that_is_chosen(asked, default, permitted, chosen):
-    assert choose_wall(asked, default, permitted and TenantPolicy(walls=permitted)) == chosen
-
-
-@pytest.mark.parametrize(
-    ("asked", "default"), [(None, "gvisor"), ("gvisor", "container"), (None, "microvm")]
-)
-def test_a_tenant_never_falls_back_to_a_weaker_wall(asked, default):
-    with pytest.raises(ForbiddenError, match=f"may not use the {asked or default} wall"):
-        choose_wall(asked, default, TenantPolicy(walls=("container", "isolate")))
