@@ -24,6 +24,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.postgres import find_postgres
 from sandroom.storage import cache
+from support import PROJECT
 
 TOOLS = Settings(home=str(Path(sys.prefix, "sandroom-tools")))  # fetched once for all runs
 NOBODY = 65534
@@ -33,7 +34,7 @@ def from_conda_forge(name, *specs):
     """The prefix that has those packages."""
 
     async def install(partial):
-        installer = Path(cache.__file__).with_name("conda_install.py")
+        installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
         subprocess.run([sys.executable, "-P", installer, partial, *specs], check=True)
 
     return asyncio.run(cache.build_once(TOOLS.folder("tools") / name, install))
