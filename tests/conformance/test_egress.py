@@ -17,7 +17,7 @@ from websockets.sync.server import serve
 
 import sandroom
 from sandroom import Network, Room, Secret
-from sandroom.network.dialler import Dialler
+from sandroom.network.dialer import Dialer
 
 pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
 
@@ -316,7 +316,7 @@ def test_strict_tls_settings_accept_the_proxy(servers):
 @pytest.fixture
 def internet(monkeypatch, servers):
     """Stands in for the resolver and the dialler: every connection goes to loopback."""
-    connect = Dialler.connect
+    connect = Dialer.connect
 
     class Internet:
         def __init__(self):
@@ -328,14 +328,14 @@ def internet(monkeypatch, servers):
             raise socket.gaierror(socket.EAI_NONAME, "unknown name")
         return [ipaddress.ip_address(address) for address in outside.names[host]]
 
-    async def dial(dialler, address, port):
+    async def dial(dialer, address, port):
         outside.dialled.append(str(address))
-        return await connect(dialler, ipaddress.ip_address("127.0.0.1"), port)
+        return await connect(dialer, ipaddress.ip_address("127.0.0.1"), port)
 
     outside = Internet()
-    monkeypatch.setattr(Dialler, "resolve", resolve)
-    monkeypatch.setattr(Dialler, "connect", dial)
-    monkeypatch.setattr(Dialler, "is_own", lambda _, address: False)
+    monkeypatch.setattr(Dialer, "resolve", resolve)
+    monkeypatch.setattr(Dialer, "connect", dial)
+    monkeypatch.setattr(Dialer, "is_own", lambda _, address: False)
     return outside
 
 

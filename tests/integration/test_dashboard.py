@@ -12,7 +12,7 @@ from support.server import FlakyLink, access
 from sandroom import Database, Limits, Network, Room, Secret
 from sandroom.api.settings import Settings
 from sandroom.store import usage
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
 
 MARKUP = "<img src=x id=canary>"
 # What Chromium says of a refused or dropped connection, which some tests bring about.

@@ -29,7 +29,7 @@ from sandroom.api.operations import images as ops
 from sandroom.api.operations.uploads import MAX_CHUNK, WriteUpload
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images import pulling
-from sandroom.network.dialler import Dialler
+from sandroom.network.dialer import Dialer
 from sandroom.storage import cache
 
 pytestmark = pytest.mark.family("image")
@@ -297,17 +297,17 @@ def test_a_tenants_pull_goes_to_the_address_that_was_judged(monkeypatch, servers
     async def resolve(self, host):
         return [ipaddress.ip_address({"a.example": "1.2.3.4", "b.example": "10.0.0.1"}[host])]
 
-    monkeypatch.setattr(Dialler, "resolve", resolve)
-    monkeypatch.setattr(Dialler, "is_own", lambda self, address: False)
+    monkeypatch.setattr(Dialer, "resolve", resolve)
+    monkeypatch.setattr(Dialer, "is_own", lambda self, address: False)
     asyncio.run(
-        pulling.keep_to_policy(
+        pulling.enforce_policy(
             TenantPolicy(), request := httpx2.Request("GET", "https://a.example/")
         )
     )
     assert (request.url.host, request.headers["Host"]) == ("1.2.3.4", "a.example")
     with pytest.raises(ForbiddenError, match="not at a public address"):
         asyncio.run(
-            pulling.keep_to_policy(TenantPolicy(), httpx2.Request("GET", "https://b.example/"))
+            pulling.enforce_policy(TenantPolicy(), httpx2.Request("GET", "https://b.example/"))
         )
 
 

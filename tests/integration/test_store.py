@@ -24,14 +24,14 @@ from sandroom.sdk.transport.embedded import embedded
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import Catalog
-from sandroom.storage.shared_catalog import Blobs, SharedShelf
+from sandroom.storage.shared_catalog import SharedBlobs, SharedRecordStore
 from sandroom.store import usage
 from sandroom.store.access import Access
-from sandroom.store.database import Database, end_run
-from sandroom.store.fleet import Roster
+from sandroom.store.backends import open_store
+from sandroom.store.database import AuditDatabase, end_run
 from sandroom.store.journal import USAGE, Journal
+from sandroom.store.nodes import NodeRegistry
 from sandroom.store.signing import find_signer
-from sandroom.store.sql import open_store
 
 SAMPLES = PROJECT / "tests/formats"
 ONE_ROOM = {"container": [1, 0.5, 0.25, 1e15, 2**40, 0]}
@@ -62,7 +62,7 @@ def run(settings):
 
 
 def database(settings, days=30):
-    return Database(open_store(settings), settings.folder("runs"), days)
+    return AuditDatabase(open_store(settings), settings.folder("runs"), days)
 
 
 def action(name, outcome="pending", target=""):
@@ -112,7 +112,7 @@ def test_the_log_and_the_ledger_answer_questions(settings, run):
     assert [e.detail["action"] for e in store.events("t", "r", "network", 2, first=1)] == ["b"]
     assert store.events("t", "\0", "net", None) == []
     store.catch_up(ended_run=run)
-    assert store.ending("t", "r") == "room.lost" and store.ending("u", "r") is None
+    assert store.end_event("t", "r") == "room.lost" and store.end_event("u", "r") is None
     assert store.reconcile("t", "a", "refunded").reconciled
     (done,) = store.actions(tenant="t", reconciled=True)
     assert re.fullmatch(r"100% \? . é", done.target) and done.note == "refunded"
@@ -209,17 +209,17 @@ def test_what_a_cluster_stored_in_format_3_still_opens(settings, monkeypatch):
     run_script(settings, (SAMPLES / "store-v3.sql").read_text())
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "made-up")
-    blobs = Blobs(
+    blobs = SharedBlobs(
         blob_store := BlobStore(settings), open_store(settings), Bucket("http://127.0.0.1:9/b")
     )
-    snapshots = SharedShelf(Catalog(blob_store).copies[2], blobs)
+    snapshots = SharedRecordStore(Catalog(blob_store).copies.snapshots, blobs)
     blobs.collect()
     saved = snapshots.get("acme", "sn-0123456789abcdef")
     assert (saved.size, saved.contents.config.env) == (10240, {"MODE": "sample"})
     assert list(snapshots.records("acme")) == [saved]
     with blobs.transaction() as sql:
         assert sql.execute("SELECT digest, state FROM objects").fetchall() == [("1" * 64, "ready")]
-    assert Roster(open_store(settings)).beats() == {"b": 12}
+    assert NodeRegistry(open_store(settings)).heartbeats() == {"b": 12}
 
 
 def test_a_journal_may_follow_the_end_of_its_run(settings, run):

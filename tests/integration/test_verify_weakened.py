@@ -106,7 +106,7 @@ class Weaken:
         self.skip(Rule, "permits", True)
 
     def network_addresses(self):
-        self.skip(Policy, "vet")
+        self.skip(Policy, "check_address")
 
     def secrets_hidden(self):
         self.patch.setattr(

@@ -20,7 +20,7 @@ import sandroom
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.store.access import Access
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
 from support import eventually, unused_port
 
 UNBOUNDED = sandroom.Limits(**dict.fromkeys(sandroom.Limits.__struct_fields__, "unlimited"))

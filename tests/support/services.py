@@ -96,7 +96,7 @@ class Postgres(Service):
         self._account = {}
         if os.getuid() == 0:  # as which it refuses to run
             self._account = {"user": NOBODY, "group": NOBODY, "extra_groups": []}
-            cache.hand_over(self.folder, (NOBODY, NOBODY))
+            cache.chown_tree(self.folder, (NOBODY, NOBODY))
         options = "-N -U sandroom -A scram-sha-256 --pwfile password -E UTF8 --no-locale data"
         command = [self.programs / "initdb", *options.split()]
         subprocess.run(command, cwd=self.folder, check=True, stdout=-3, env={}, **self._account)

@@ -28,7 +28,7 @@ from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import LOST, Record, cache_key
 from sandroom.storage.shared_catalog import SharedCatalog
 from sandroom.store.access import Access
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
 
 
 @pytest.fixture(scope="module")
@@ -254,6 +254,6 @@ def test_an_import_gets_no_blob_by_naming_it(settings, tmp_path):
     record = take_in()
     assert record.blobs == (LOST,)
     node.shared_catalog.snapshots.put("stranger", record)
-    assert b"canary" not in archives.stretch(node.blob_store, record, 0, 1 << 20)
+    assert b"canary" not in archives.read_range(node.blob_store, record, 0, 1 << 20)
     with pytest.raises(ImageError, match="hash does not match"):
         take_in(canary)

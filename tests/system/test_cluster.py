@@ -29,8 +29,8 @@ from sandroom.cluster.status import Status, run_of
 from sandroom.cluster.trust import cluster_tls
 from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
-from sandroom.store.fleet import Roster
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
+from sandroom.store.nodes import NodeRegistry
 
 KEY = "a made-up key of thirty-two or more characters"
 
@@ -188,11 +188,14 @@ def test_a_request_waits_for_a_place_on_another_node(cluster):
 def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
     async def main():
         wiring = Wiring(Settings(home=str(tmp_path), max_rooms=1))
-        here, roster = Membership(1, wiring.store, wiring.usage), Roster(wiring.store.sql)
+        here, node_registry = (
+            Membership(1, wiring.store, wiring.usage),
+            NodeRegistry(wiring.store.sql),
+        )
         policy = TenantPolicy(max_rooms=1, queue_seconds=60)
         await here.join("here")
-        roster.join("there", "there")
-        assert roster.claim("there", "full", 1, 1)
+        node_registry.join("there", "there")
+        assert node_registry.claim("there", "full", 1, 1)
         waiting = asyncio.create_task(here.enter("full", policy))
         await asyncio.sleep(0.3)
         await asyncio.wait_for(here.enter("other", policy), 30)  # the node's only place
@@ -203,7 +206,7 @@ def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
         late.cancel()  # just as it is let in
         await asyncio.wait([waiting, late])
         await here.enter("other", policy)
-        assert not roster.claim("there", "other", 1, 1)
+        assert not node_registry.claim("there", "other", 1, 1)
         await here.resign()
         await wiring.close()
 

@@ -48,7 +48,7 @@ def test_a_damaged_folder_is_built_again_under_another_name(tmp_path, caplog, da
 
 def test_a_large_folder_that_is_used_often_is_not_read_again(tmp_path, monkeypatch):
     (first,) = {built(tmp_path / "cached", 100) for _ in range(3)}
-    monkeypatch.delattr(manifests, "_survey")
+    monkeypatch.delattr(manifests, "_scan")
     assert built(tmp_path / "cached", 100) == first
 
 

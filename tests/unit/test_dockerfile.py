@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sandroom import InvalidRequestError
 from sandroom.images.dockerfile import syntax, words
-from sandroom.images.dockerfile.context import Ignored
+from sandroom.images.dockerfile.context import IgnoreRules
 
 
 @pytest.mark.parametrize(
@@ -73,4 +73,4 @@ def test_any_text_is_read_or_refused(pieces):
     ],
 )
 def test_dockerignore(rules, ignored, kept):
-    assert list(filter(Ignored(rules), f"{ignored} {kept}".split())) == ignored.split()
+    assert list(filter(IgnoreRules(rules), f"{ignored} {kept}".split())) == ignored.split()

@@ -102,7 +102,7 @@ def test_a_normalised_name_is_final(text):
 def allows(rules, address, own=False):
     policy, to = Policy([parse_rule(rule) for rule in rules]), Destination("a.example", 443)
     try:
-        policy.vet(to, ipaddress.ip_address(address), lambda _: own)
+        policy.check_address(to, ipaddress.ip_address(address), lambda _: own)
     except Refusal:
         return False
     return True

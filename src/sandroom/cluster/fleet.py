@@ -19,7 +19,7 @@ from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import STATUS_PATH, Status
 from sandroom.server.logs import log, log_failure
 from sandroom.server.middleware.states import StateFeed
-from sandroom.store.fleet import Roster
+from sandroom.store.nodes import NodeRegistry
 
 SILENCE = 8
 _SILENCE_IF_REFUSED = 3  # nothing listens at its address
@@ -30,9 +30,11 @@ _UNSURE = "The room's node does not answer. A call that was under way may or may
 
 
 class Fleet:
-    def __init__(self, source: Given | Pods, roster: Roster, tls: ssl.SSLContext) -> None:
+    def __init__(
+        self, source: Given | Pods, node_registry: NodeRegistry, tls: ssl.SSLContext
+    ) -> None:
         self.peers: dict[str, Peer] = {}  # by run
-        self.roster = roster
+        self.node_registry = node_registry
         self.states = StateFeed()
         self._source = source
         self._tls = tls
@@ -115,13 +117,13 @@ class Fleet:
     async def _reap(self) -> None:
         known = list(self.peers.values())  # which had joined before the store is read
         try:
-            counts = await asyncio.to_thread(self.roster.beats)
+            counts = await asyncio.to_thread(self.node_registry.heartbeats)
             self._complain("the store", None)
             fresh = {run: (count, time.monotonic()) for run, count in counts.items()}
             self._beats = fresh | {r: b for r, b in self._beats.items() if counts.get(r) == b[0]}
             for run, (count, since) in list(self._beats.items()):
                 if self._is_silent(run, since) and await asyncio.to_thread(
-                    self.roster.end, run, count
+                    self.node_registry.end, run, count
                 ):
                     del counts[run]
                     log("node.lost", "error", run=run)
@@ -142,7 +144,7 @@ class Fleet:
 
     async def _forget_old_pins(self) -> None:
         with suppress(StoreError):
-            await asyncio.to_thread(self.roster.forget_old_pins)
+            await asyncio.to_thread(self.node_registry.forget_old_pins)
 
     async def refresh(self) -> None:
         await self._look()
@@ -156,7 +158,7 @@ class Fleet:
         async def count() -> dict[str, int]:
             async with self._counting_turn:
                 self._counting = None
-                return await asyncio.to_thread(self.roster.beats)
+                return await asyncio.to_thread(self.node_registry.heartbeats)
 
         self._counting = self._counting or asyncio.create_task(count())
         return set(await asyncio.shield(self._counting))

@@ -24,8 +24,9 @@ from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
 from sandroom.server.options import Options
 from sandroom.server.previews import no_such_preview, origin_of, preview_label, preview_suffix
-from sandroom.store.fleet import Roster
-from sandroom.store.sql import Sql, open_store
+from sandroom.store.backends import open_store
+from sandroom.store.nodes import NodeRegistry
+from sandroom.store.sql import Sql
 from sandroom.walls.catalog import WALLS
 
 _OURS_TO_CHECK = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
@@ -98,7 +99,7 @@ async def running(options: Options, source: Given | Pods) -> AsyncIterator[Gatew
     inner_tls, store = cluster_tls(settings, serves=False), open_store(settings)
     async with AsyncExitStack() as opened:
         bound = opened.enter_context(bind(options.host, options.port))
-        fleet = Fleet(source, Roster(store), inner_tls)
+        fleet = Fleet(source, NodeRegistry(store), inner_tls)
         opened.push_async_callback(fleet.close)
         gateway = Gateway(fleet, store, options)
         gateway.url = origin_of(bound, options)

@@ -14,7 +14,7 @@ from sandroom.rooms.admission import Admission, at_its_cap
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.server.logs import log
-from sandroom.store.fleet import Roster
+from sandroom.store.nodes import NodeRegistry
 
 T = TypeVar("T")
 _BEAT = 1
@@ -31,7 +31,7 @@ class Membership(Admission):
         self.is_down = False
         self._store = store
         self._usage = usage
-        self._roster = Roster(store.sql)
+        self._node_registry = NodeRegistry(store.sql)
         self._thread = ThreadPoolExecutor(1, "sandroom-store")  # so that no build delays a beat
         self._turn = asyncio.Lock()  # counts reach the store in the order that they were taken
         self._claimed: Counter[str] = Counter()
@@ -44,7 +44,7 @@ class Membership(Admission):
         return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def join(self, name: str) -> None:
-        await self._in_thread(lambda: self._roster.join(self.run, name))
+        await self._in_thread(lambda: self._node_registry.join(self.run, name))
 
     async def _claim(self, tenant: str, policy: TenantPolicy) -> bool:
         async with self._turn:
@@ -53,7 +53,7 @@ class Membership(Admission):
                 self._changed.add(tenant)  # if this is cut short, the next beat puts it right
                 with suppress(StoreError):
                     fits = await self._in_thread(
-                        lambda: self._roster.claim(self.run, tenant, rooms, cap)
+                        lambda: self._node_registry.claim(self.run, tenant, rooms, cap)
                     )
                     self._claimed[tenant] += fits
                     return fits
@@ -108,7 +108,9 @@ class Membership(Admission):
             counts = {tenant: self._claimed[tenant] for tenant in self._changed}
             self._changed = set()
             try:
-                is_member = await self._in_thread(lambda: self._roster.beat(self.run, counts))
+                is_member = await self._in_thread(
+                    lambda: self._node_registry.heartbeat(self.run, counts)
+                )
             except StoreError:
                 self._changed |= counts.keys()
                 raise
@@ -140,5 +142,5 @@ class Membership(Admission):
         """When its rooms are gone."""
         with suppress(StoreError):
             await self._sync()
-            await self._in_thread(lambda: self._roster.end(self.run))
+            await self._in_thread(lambda: self._node_registry.end(self.run))
         self._thread.shutdown()

@@ -76,7 +76,7 @@ class Router:
         name, is_new = _hashed(name), False
         try:
             first = choices[0].run if choices else None
-            run, is_new = await asyncio.to_thread(self._fleet.roster.pin, name, first)
+            run, is_new = await asyncio.to_thread(self._fleet.node_registry.pin, name, first)
         except StoreError:
             if not (run := self._pins.get(name)):
                 raise UnavailableError(NO_DATABASE) from None
@@ -175,5 +175,5 @@ class Router:
         except BusyError:
             if is_new:  # so nothing was ever done, and another node may have space
                 with suppress(StoreError):
-                    await asyncio.to_thread(self._fleet.roster.unpin, _hashed(pin))
+                    await asyncio.to_thread(self._fleet.node_registry.unpin, _hashed(pin))
             raise

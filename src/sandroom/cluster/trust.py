@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.settings import Settings
-from sandroom.network.authority import Authority
+from sandroom.network.authority import CertificateAuthority
 
 GRACE = 900  # seconds for which a token that was good stays so, while the database is down
 _SHORTEST = 32
@@ -21,11 +21,11 @@ def cluster_tls(settings: Settings, *, serves: bool) -> ssl.SSLContext:
         )
     seed = hashlib.sha256(b"sandroom cluster 1 " + secret.encode()).digest()
     key = ec.derive_private_key(int.from_bytes(seed[:31]) + 1, ec.SECP256R1())
-    authority = Authority("Sandroom cluster", key)
+    authority = CertificateAuthority("Sandroom cluster", key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serves else ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.check_hostname = False  # pods have no lasting names, and the authority signs only us
     context.verify_mode = ssl.CERT_REQUIRED
     context.load_verify_locations(cadata=authority.certificate.decode())
-    authority.certify(context, "node" if serves else "gateway")
+    authority.load_certificate(context, "node" if serves else "gateway")
     return context

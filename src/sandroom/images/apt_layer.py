@@ -62,7 +62,7 @@ async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
 
     def build(partial: Path) -> None:
         _build(partial)
-        cache.hand_over(partial, owner)
+        cache.chown_tree(partial, owner)
 
     key = cache.digest(owner, cache.fingerprint(_DPKG / "status"), Path(__file__).read_bytes())
     return await cache.build_once(

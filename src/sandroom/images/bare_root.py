@@ -40,7 +40,7 @@ def provision(root: Path) -> None:
 async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
     def build(root: Path) -> None:
         provision(root)
-        cache.hand_over(root, owner)
+        cache.chown_tree(root, owner)
 
     key = cache.digest(owner, [path.read_bytes() for path in sources()])
     return await cache.build_once(

@@ -145,9 +145,9 @@ async def host_root(
 
     def build(partial: Path) -> None:
         _build(partial, python, sources)
-        cache.hand_over(partial, root_owner)
+        cache.chown_tree(partial, root_owner)
         for folder in _USERS_OWN:
-            cache.hand_over(partial / folder[1:], user)
+            cache.chown_tree(partial / folder[1:], user)
         (partial / "var/tmp").chmod(0o1777)
 
     folder = await cache.build_once(

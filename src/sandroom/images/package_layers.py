@@ -48,4 +48,4 @@ def unpack(
             os.utime(
                 file.fileno(), (int(info.modified), int(info.modified))
             )  # .pyc files record it
-    cache.hand_over(layer, owner)
+    cache.chown_tree(layer, owner)

@@ -22,7 +22,7 @@ from sandroom.api.specs import Network
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images import oci
 from sandroom.images.oci import Descriptor, Manifest, Reference
-from sandroom.network.dialler import Dialler
+from sandroom.network.dialer import Dialer
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.trust import host_trust
 
@@ -62,16 +62,16 @@ def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
         )
 
 
-async def keep_to_policy(policy: TenantPolicy, request: httpx2.Request) -> None:
+async def enforce_policy(policy: TenantPolicy, request: httpx2.Request) -> None:
     """Judges the name, then its addresses, and then points the request at one of those."""
-    url, dialler = request.url, Dialler(host_trust())
+    url, dialer = request.url, Dialer(host_trust())
     to = Destination(url.raw_host.decode(), url.port or WEB_PORTS[url.scheme])
     policy.check_rule(f"GET {to}")
     has_proxy = bool(urllib.request.getproxies_environment().keys() & {"https", "all"})
     try:
-        addresses = await dialler.resolve(to.host)
+        addresses = await dialer.resolve(to.host)
         for address in addresses:
-            Policy(Network(allow=policy.allow).rules()).vet(to, address, dialler.is_own)
+            Policy(Network(allow=policy.allow).rules()).check_address(to, address, dialer.is_own)
     except Refusal:
         raise ForbiddenError(
             f"This tenant may not pull from {to}, which is not at a public address.",
@@ -126,7 +126,7 @@ class Registry:
             request = httpx2.Request("GET", url, headers=headers)
             request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT).as_dict()
             if self._policy and not self._policy.host_access:
-                await keep_to_policy(self._policy, request)
+                await enforce_policy(self._policy, request)
             response = await self._client.send(request, stream=True)
             if not response.has_redirect_location:
                 return response, has_left

@@ -20,7 +20,7 @@ def _name(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
 
-class Authority:
+class CertificateAuthority:
     def __init__(self, name: str, key: ec.EllipticCurvePrivateKey) -> None:
         self._key = key
         self._name = _name(name)
@@ -57,7 +57,7 @@ class Authority:
             builder = builder.add_extension(extension, critical=extension in critical)
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
-    def certify(self, context: ssl.SSLContext, host: str) -> None:
+    def load_certificate(self, context: ssl.SSLContext, host: str) -> None:
         """Gives the context a key of its own, which is good only for its side of a handshake."""
         try:
             name: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
@@ -83,7 +83,7 @@ class Authority:
 
     def _context_for(self, host: str) -> ssl.SSLContext:
         """Serves as `host`, and ends a handshake that asks for any other name."""
-        self.certify(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), host)
+        self.load_certificate(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), host)
         context.set_alpn_protocols(["http/1.1"])
         context.sni_callback = lambda _, asked, __: (
             None
@@ -94,6 +94,6 @@ class Authority:
 
 
 @functools.cache
-def authority() -> Authority:
+def authority() -> CertificateAuthority:
     name = f"Sandroom proxy {os.urandom(4).hex()}"
-    return Authority(name, ec.generate_private_key(ec.SECP256R1()))
+    return CertificateAuthority(name, ec.generate_private_key(ec.SECP256R1()))

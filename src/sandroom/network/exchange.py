@@ -8,22 +8,22 @@ from typing import TypeVar
 
 from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.network import http1
-from sandroom.network.gate import Meter
+from sandroom.network.egress import Meter
 from sandroom.network.requests import UPGRADE, end_to_end, wants_websocket
 from sandroom.network.secrets import Masker
 
 Head = TypeVar("Head")
 
 
-class Peer:
+class BufferedSocket:
     """One end of a connection, with what has arrived from it and is not yet read."""
 
-    def __init__(self, wire: AsyncSocket) -> None:
-        self.wire = wire
+    def __init__(self, sock: AsyncSocket) -> None:
+        self.sock = sock
         self.unread = bytearray()
 
     async def receive(self) -> None:
-        if not (data := await self.wire.receive()):
+        if not (data := await self.sock.receive()):
             raise ConnectionResetError
         self.unread += data
 
@@ -35,7 +35,12 @@ class Peer:
 
 class Exchange:
     def __init__(
-        self, request: http1.Request, room: Peer, server: Peer, meter: Meter, masker: Masker
+        self,
+        request: http1.Request,
+        room: BufferedSocket,
+        server: BufferedSocket,
+        meter: Meter,
+        masker: Masker,
     ) -> None:
         self.status: int | None = None  # once known, the server has acted on the request
         self.answered = False  # the room has been sent the head of a response
@@ -64,7 +69,7 @@ class Exchange:
         if response.status == 101:
             await self._send_to_server(bytes(self._room.unread))
             await self._send_to_room(bytes(self._server.unread))
-            await relay(self._room.wire, self._server.wire, self._meter.sent, self._meter.received)
+            await relay(self._room.sock, self._server.sock, self._meter.sent, self._meter.received)
         else:
             self.room_reusable = self._keeps_room(response)
             self.server_reusable = response.keeps_alive and not self._server.unread
@@ -84,12 +89,12 @@ class Exchange:
     async def _send_to_server(self, data: bytes) -> None:
         self._meter.sent(len(data))
         with suppress(OSError):  # the response, or its absence, will say why
-            await self._server.wire.send(data)
+            await self._server.sock.send(data)
 
     async def _send_to_room(self, data: bytes) -> None:
         self._meter.received(len(data))
         self.answered = self.status is not None
-        await self._room.wire.send(data)
+        await self._room.sock.send(data)
 
     def _head_for_room(self, response: http1.Response) -> bytes:
         headers = end_to_end(response.headers)
@@ -97,7 +102,7 @@ class Exchange:
             headers += UPGRADE
         elif response.status >= 200 and not self._keeps_room(response):
             headers.append((b"Connection", b"close"))
-        if self._request.is_old:
+        if self._request.is_http10:
             headers = [header for header in headers if header[0].lower() != b"transfer-encoding"]
         start = b"HTTP/1.1 %d %b" % (response.status, response.reason)
         return self._masker.whole(http1.write_head(start, headers))
@@ -117,7 +122,7 @@ class Exchange:
         response = await self._final_head()
         self.status = response.status
         body, ready = http1.Body(response.length), self._head_for_room(response)
-        chunked = response.length == http1.CHUNKED and not self._request.is_old
+        chunked = response.length == http1.CHUNKED and not self._request.is_http10
         while True:
             data = self._masker.feed(body.take(self._server.unread))
             data += self._masker.finish() if body.done else b""
@@ -127,7 +132,7 @@ class Exchange:
             if body.done:
                 return response
             ready = b""
-            if data := await self._server.wire.receive():
+            if data := await self._server.sock.receive():
                 self._server.unread += data
             elif response.length == http1.UNTIL_CLOSE:
                 body.done = True

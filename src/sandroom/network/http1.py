@@ -30,11 +30,11 @@ class Request(NamedTuple):
     headers: Headers
     fields: dict[bytes, bytes]  # by lower-case name; repeats are joined with commas
     length: int
-    is_old: bool  # HTTP/1.0
+    is_http10: bool  # HTTP/1.0
 
     @property
     def keeps_alive(self) -> bool:
-        return not self.is_old and b"close" not in self.fields.get(b"connection", b"").lower()
+        return not self.is_http10 and b"close" not in self.fields.get(b"connection", b"").lower()
 
 
 class Response(NamedTuple):

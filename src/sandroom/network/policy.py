@@ -77,7 +77,9 @@ class Policy:
             )
         return False
 
-    def vet(self, to: Destination, address: Address, is_own: Callable[[Address], bool]) -> None:
+    def check_address(
+        self, to: Destination, address: Address, is_own: Callable[[Address], bool]
+    ) -> None:
         """Raises Refusal unless `to` may be reached at this address."""
         exact = Destination(str(address), to.port)
         for rule in self._rules:

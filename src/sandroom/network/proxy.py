@@ -10,9 +10,9 @@ from sandroom.api.rules import HOST_LOOPBACK
 from sandroom.linux.sockets import AsyncSocket, relay
 from sandroom.network import http1
 from sandroom.network.authority import authority
-from sandroom.network.dialler import Route
-from sandroom.network.exchange import Exchange, Peer
-from sandroom.network.gate import Gate, Meter
+from sandroom.network.dialer import Route
+from sandroom.network.egress import Egress, Meter
+from sandroom.network.exchange import BufferedSocket, Exchange
 from sandroom.network.policy import Destination, Refusal
 from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
 
@@ -29,14 +29,16 @@ def _as_refusal(error: Exception) -> Refusal:
 
 
 class ProxyConnection:
-    def __init__(self, gate: Gate, wire: AsyncSocket, forwarded_port: int | None = None) -> None:
+    def __init__(
+        self, egress: Egress, sock: AsyncSocket, forwarded_port: int | None = None
+    ) -> None:
         """With `forwarded_port`, the client takes us for the server at that port of the host."""
         self._forwarded_port = forwarded_port
         self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
-        self._gate = gate
-        self._room = Peer(wire)
+        self._egress = egress
+        self._room = BufferedSocket(sock)
         self._tunnel: Origin | None = None  # set while we look into a CONNECT
-        self._kept: tuple[tuple[Origin, object], Route, Peer] | None = None
+        self._kept: tuple[tuple[Origin, object], Route, BufferedSocket] | None = None
         self._subject = ("request", "")  # (kind, target) for the ledger
 
     async def serve(self) -> None:
@@ -56,7 +58,7 @@ class ProxyConnection:
         """Whether another may follow."""
         self._subject = ("request", "")
         request = await self._room.head(http1.take_request)
-        await self._gate.audit.pace.wait()
+        await self._egress.audit.pace.wait()
         if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)
@@ -66,78 +68,80 @@ class ProxyConnection:
         task = asyncio.current_task()
         assert task
         check()
-        self._gate.in_use[task] = check
+        self._egress.in_use[task] = check
         try:
             yield
         finally:
-            del self._gate.in_use[task]
+            del self._egress.in_use[task]
 
     async def _connect(self, to: Destination) -> bool:
-        self._subject, wire = ("tunnel", str(to)), self._room.wire
-        if not self._gate.must_inspect(to):
+        self._subject, sock = ("tunnel", str(to)), self._room.sock
+        if not self._egress.must_inspect(to):
             await self._pass_through(to)
             return False
         if self._room.unread:
             raise Refusal("Data came before the tunnel was open.", status=400)
-        await wire.send(_ESTABLISHED)
-        self._tunnel = Origin(to, await wire.receive(1, socket.MSG_PEEK) == _TLS_HANDSHAKE)
+        await sock.send(_ESTABLISHED)
+        self._tunnel = Origin(to, await sock.receive(1, socket.MSG_PEEK) == _TLS_HANDSHAKE)
         if self._tunnel.tls:
             try:
-                await wire.start_tls(authority().context_for(to.host))
+                await sock.start_tls(authority().context_for(to.host))
             except OSError:
                 why = f"The client named another host than {to.host}, or distrusts the proxy."
-                await self._gate.audit.refuse_action("network.denied", *self._subject, reason=why)
+                await self._egress.audit.refuse_action("network.denied", *self._subject, reason=why)
                 return False
         return True
 
     async def _pass_through(self, to: Destination) -> None:
-        gate, meter = self._gate, Meter(self._gate)
+        egress, meter = self._egress, Meter(self._egress)
 
         def check() -> None:
-            if gate.must_inspect(to):
+            if egress.must_inspect(to):
                 raise Refusal("The tunnel now has to be inspected.")
 
         with self._while_allowed(check):
-            gate.spend_request()
-            route = await gate.dialler.open(gate.policy, to, tls=False, tunnel=True)
-            with closing(route.wire):
-                settle = gate.audit.begin_action("network.tunnel", *self._subject, inspected=False)
+            egress.spend_request()
+            route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
+            with closing(route.sock):
+                settle = egress.audit.begin_action(
+                    "network.tunnel", *self._subject, inspected=False
+                )
                 outcome, reason = "unknown", None
                 try:
-                    await self._room.wire.send(_ESTABLISHED)
+                    await self._room.sock.send(_ESTABLISHED)
                     meter.sent(len(self._room.unread))
-                    await route.wire.send(bytes(self._room.unread))
-                    await relay(self._room.wire, route.wire, meter.sent, meter.received)
+                    await route.sock.send(bytes(self._room.unread))
+                    await relay(self._room.sock, route.sock, meter.sent, meter.received)
                     outcome = "completed"
                 except _BROKEN as error:
                     reason = _as_refusal(error).reason
                 finally:
                     settle(outcome, inspected=False, reason=reason, **meter.totals)
 
-    async def _server_for(self, origin: Origin) -> tuple[Route, Peer]:
-        key = (origin, self._gate.policy)  # under new rules, the address is vetted anew
-        if not (self._kept and self._kept[0] == key and self._kept[1].wire.is_idle()):
+    async def _server_for(self, origin: Origin) -> tuple[Route, BufferedSocket]:
+        key = (origin, self._egress.policy)  # under new rules, the address is vetted anew
+        if not (self._kept and self._kept[0] == key and self._kept[1].sock.is_idle()):
             self._drop_server()
-            route = await self._gate.dialler.open(self._gate.policy, origin.to, tls=origin.tls)
-            self._kept = (key, route, Peer(route.wire))
+            route = await self._egress.dialer.open(self._egress.policy, origin.to, tls=origin.tls)
+            self._kept = (key, route, BufferedSocket(route.sock))
         return self._kept[1:]
 
     def _drop_server(self) -> None:
         if self._kept:
-            self._kept[1].wire.close()
+            self._kept[1].sock.close()
             self._kept = None
 
     async def _forward(self, request: http1.Request) -> bool:
         port = self._forwarded_port
         outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
         origin = Origin(Destination(HOST_LOOPBACK, port), tls=False) if port else outbound.origin
-        gate, method, path = self._gate, request.method, outbound.path
+        egress, method, path = self._egress, request.method, outbound.path
         self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
-        with self._while_allowed(lambda: gate.policy.decide(origin.to, method, path)):
-            gate.spend_request()
+        with self._while_allowed(lambda: egress.policy.decide(origin.to, method, path)):
+            egress.spend_request()
             route, server = await self._server_for(origin)
             # After the wait for the connection, so that a revocation during it counts.
-            headers, used, masker = gate.vault.inject(*origin, method, path, outbound.headers)
+            headers, used, masker = egress.vault.inject(*origin, method, path, outbound.headers)
             prefix = "" if route.proxy_headers is None else origin
             head = http1.write_head(
                 f"{method} {prefix}{outbound.target} HTTP/1.1".encode(),
@@ -147,9 +151,9 @@ class ProxyConnection:
                     *(route.proxy_headers or []),
                 ],
             )
-            meter, cut = Meter(gate), None
+            meter, cut = Meter(egress), None
             exchange = Exchange(request, self._room, server, meter, masker)
-            settle = gate.audit.begin_action(
+            settle = egress.audit.begin_action(
                 "network.request", *self._subject, secrets=used or None
             )
             try:
@@ -170,7 +174,7 @@ class ProxyConnection:
 
     async def _refuse(self, refusal: Refusal) -> None:
         event = "network.failed" if refusal.status == 502 else "network.denied"
-        await self._gate.audit.refuse_action(
+        await self._egress.audit.refuse_action(
             event, *self._subject, reason=refusal.reason, rule=refusal.rule
         )
         await self._answer(refusal)
@@ -185,13 +189,13 @@ class ProxyConnection:
             (b"Connection", b"close"),
         ]
         head = http1.write_head(b"HTTP/1.1 %d %b" % (refusal.status, text), headers)
-        await self._room.wire.send(head + text + b"\n")
+        await self._room.sock.send(head + text + b"\n")
         await self._linger()
 
     async def _linger(self) -> None:
         """Closing on unread data resets the connection, and the client would lose its answer."""
-        self._room.wire.end_sending()
+        self._room.sock.end_sending()
         with suppress(TimeoutError):
             async with asyncio.timeout(1):
-                while await self._room.wire.receive():
+                while await self._room.sock.receive():
                     pass

@@ -47,7 +47,7 @@ class Registries:
         settings = {"UV_DEFAULT_INDEX": self.pip_indexes[:1], "UV_INDEX": self.pip_indexes[1:]}
         self.env |= {name: " ".join(urls) for name, urls in settings.items() if urls}
 
-    def admit(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
+    def allow_url(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
         """Opens the URL's host for reading, and gives the URL for the room, without its login."""
         url = urlsplit(address)
         name = url.netloc.rpartition("@")[2].removesuffix(f":{url.port}")
@@ -104,10 +104,10 @@ def _local_path(location: str) -> str:
 def add_pip(found: Registries) -> None:
     script = Path(__file__).with_name("pip_settings.py")
     pip = json.loads(_ask(sys.executable, "-P", str(script)))
-    indexes = [found.admit(url) for url in pip["indexes"] if _URL.match(url)]
-    links = [found.admit(url) for url in pip["links"] if _URL.match(url)]
+    indexes = [found.allow_url(url) for url in pip["indexes"] if _URL.match(url)]
+    links = [found.allow_url(url) for url in pip["links"] if _URL.match(url)]
     for url in pip["files"]:
-        found.admit(url)
+        found.allow_url(url)
     local = (os.path.abspath(_local_path(link)) for link in pip["links"] if not _URL.match(link))
     found.local_links = [path for path in local if os.path.isdir(path)]
     if pip["indexes"] and not _URL.match(pip["indexes"][0]):
@@ -127,7 +127,7 @@ def add_pip(found: Registries) -> None:
 def add_uv(found: Registries) -> None:
     """In a file, because `uv add` copies an index from a variable into pyproject.toml."""
     indexes = [
-        index._replace(url=found.admit(index.url))
+        index._replace(url=found.allow_url(index.url))
         for index in host_indexes()
         if _URL.match(index.url)
     ]
@@ -144,7 +144,7 @@ def add_npm(found: Registries) -> None:
     if npm := shutil.which("npm"):
         for key, url in json.loads(_ask(npm, "config", "list", "--json")).items():
             if key.rpartition(":")[2] == "registry" and _URL.match(str(url)):
-                found.env[f"npm_config_{key}"] = found.admit(url)
+                found.env[f"npm_config_{key}"] = found.allow_url(url)
         found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
 
@@ -153,7 +153,9 @@ def add_apt(found: Registries) -> None:
     for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
         if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
             lines = [
-                _URL.sub(lambda url: found.admit(url[0], with_login=False), line.partition("#")[0])
+                _URL.sub(
+                    lambda url: found.allow_url(url[0], with_login=False), line.partition("#")[0]
+                )
                 for line in path.read_text(encoding="utf-8-sig").splitlines()
                 if not line.lstrip().startswith("#")
             ]

@@ -14,7 +14,7 @@ from sandroom.network.policy import Destination, Refusal
 _SHORTEST_MASKED = 8  # a shorter value would turn up by chance, and downloads would be damaged
 
 
-class _Held(NamedTuple):
+class _StoredSecret(NamedTuple):
     name: str
     placeholder: bytes
     value: bytes
@@ -56,7 +56,7 @@ class Injection(NamedTuple):
     masker: Masker
 
 
-def _swap(name: bytes, value: bytes, secret: _Held) -> bytes:
+def _swap(name: bytes, value: bytes, secret: _StoredSecret) -> bytes:
     if name.lower() == b"authorization" and value[:6].lower() == b"basic ":
         try:
             credentials = base64.b64decode(value[6:].strip(), validate=True)
@@ -72,25 +72,25 @@ def _swap(name: bytes, value: bytes, secret: _Held) -> bytes:
 class Vault:
     def __init__(self) -> None:
         self.placeholders: dict[str, str] = {}
-        self._held: dict[str, _Held] = {}
+        self._secrets: dict[str, _StoredSecret] = {}
 
     def set(self, name: str, secret: Secret | None) -> str:
         """Gives the name's placeholder, which outlasts rotation and revocation."""
         placeholder = self.placeholders.setdefault(name, f"sandroom-secret-{os.urandom(12).hex()}")
-        self._held.pop(name, None)
+        self._secrets.pop(name, None)
         if secret:
-            self._held[name] = _Held(
+            self._secrets[name] = _StoredSecret(
                 name, placeholder.encode(), secret.value.encode(), secret.rules()
             )
         return placeholder
 
-    def held_for(self, to: Destination) -> list[_Held]:
-        return [held for held in self._held.values() if any(r.covers(*to) for r in held.rules)]
+    def secrets_for(self, to: Destination) -> list[_StoredSecret]:
+        return [held for held in self._secrets.values() if any(r.covers(*to) for r in held.rules)]
 
     def inject(
         self, to: Destination, tls: bool, method: str, path: str, headers: Headers
     ) -> Injection:
-        held = self.held_for(to)
+        held = self.secrets_for(to)
         used, masked = [], [secret.value for secret in held]
         for secret in held:
             if not any(rule.covers(*to) and rule.permits(method, path) for rule in secret.rules):

@@ -12,7 +12,7 @@ _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
-class Trust:
+class TrustStore:
     def __init__(self, files: tuple[str, ...], folder: str | None) -> None:
         # Certificates only: such a file may hold a private key too, and rooms get a copy.
         found = (pem for file in files for pem in _CERTIFICATE.findall(Path(file).read_bytes()))
@@ -29,11 +29,11 @@ class Trust:
 
 
 @functools.lru_cache(maxsize=4)
-def _load(files: tuple[tuple[str, int], ...], folder: str | None) -> Trust:
-    return Trust(tuple(file for file, _ in files), folder)
+def _load(files: tuple[tuple[str, int], ...], folder: str | None) -> TrustStore:
+    return TrustStore(tuple(file for file, _ in files), folder)
 
 
-def host_trust() -> Trust:
+def host_trust() -> TrustStore:
     defaults = ssl.get_default_verify_paths()
     main = [defaults.cafile] if defaults.cafile else _SYSTEM_BUNDLES
     files = {}

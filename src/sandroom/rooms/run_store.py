@@ -17,7 +17,7 @@ from sandroom.store.journal import Journal
 from sandroom.store.runs import Run, dead_runs
 
 if TYPE_CHECKING:
-    from sandroom.store.database import Database
+    from sandroom.store.database import AuditDatabase
     from sandroom.store.sql import Sql
 
 T = TypeVar("T")
@@ -38,15 +38,15 @@ class RunStore:
 
     @cached_property
     def sql(self) -> "Sql":
-        from sandroom.store.sql import open_store
+        from sandroom.store.backends import open_store
 
         return open_store(self._settings)
 
     @cached_property
-    def _database(self) -> "Database":
-        from sandroom.store.database import Database
+    def _database(self) -> "AuditDatabase":
+        from sandroom.store.database import AuditDatabase
 
-        return Database(self.sql, self._runs, self._settings.audit_days)
+        return AuditDatabase(self.sql, self._runs, self._settings.audit_days)
 
     def _in_background(self, what: str, work: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -105,13 +105,13 @@ class RunStore:
 
             garbage.collect(blob_store.BlobStore(self._settings))
 
-    def read(self, ask: Callable[["Database"], T]) -> T:
+    def read(self, ask: Callable[["AuditDatabase"], T]) -> T:
         """Blocks."""
         self._sweep()
         self._database.catch_up()
         return ask(self._database)
 
-    async def query(self, ask: Callable[["Database"], T]) -> T:
+    async def query(self, ask: Callable[["AuditDatabase"], T]) -> T:
         async with self._queries:
             return await asyncio.to_thread(self.read, ask)
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import ImageError, SnapshotError
 from sandroom.api.units import format_size
 from sandroom.storage.blob_store import TOO_LARGE, BlobStore
-from sandroom.storage.catalog import LOST, Shelf, SnapshotRecord
+from sandroom.storage.catalog import LOST, RecordStore, SnapshotRecord
 
 _RECORD = "snapshot.json"
 _MAX_RECORD = 4 << 20
@@ -23,7 +23,7 @@ _CHUNK = 1 << 20
 
 def _sparing_files(record: SnapshotRecord, digest: str) -> suppress:
     """Damaged memory is left out, and is refused when a room asks for it."""
-    return suppress(*[ImageError] * record.can_spare(digest))
+    return suppress(*[ImageError] * record.is_optional_blob(digest))
 
 
 def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
@@ -43,7 +43,7 @@ def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[byte
     yield bytes(2 * tarfile.BLOCKSIZE), 2 * tarfile.BLOCKSIZE
 
 
-def stretch(blob_store: BlobStore, record: SnapshotRecord, offset: int, length: int) -> bytes:
+def read_range(blob_store: BlobStore, record: SnapshotRecord, offset: int, length: int) -> bytes:
     """Of the archive, which is never stored. Its layers are checked when its start is asked for."""
     for digest in () if offset else record.blobs:
         with _sparing_files(record, digest):
@@ -67,12 +67,14 @@ def _next_size(file: IO[bytes], name: str) -> int:
     return entry.size
 
 
-def read(blob_store: BlobStore, shelf: Shelf[SnapshotRecord], file: IO[bytes]) -> SnapshotRecord:
+def read(
+    blob_store: BlobStore, record_store: RecordStore[SnapshotRecord], file: IO[bytes]
+) -> SnapshotRecord:
     brought = set()
     with file:
         try:
             text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
-            record, total = shelf.decode(text, "in that file"), 0
+            record, total = record_store.decode(text, "in that file"), 0
             for digest in dict.fromkeys(record.blobs):
                 size = _next_size(file, f"blobs/{digest}")
                 if (total := total + size) > blob_store.max_size:

@@ -79,7 +79,7 @@ class BlobStore:
         return path
 
     @contextmanager
-    def draft(self) -> Iterator[Path]:
+    def temporary_file(self) -> Iterator[Path]:
         """An empty file, which is removed unless it was renamed."""
         fd, name = tempfile.mkstemp(dir=self.scratch)
         os.close(fd)
@@ -99,7 +99,7 @@ class BlobStore:
     def add(self, chunks: Iterable[bytes], expected: str | None = None) -> str:
         """Stores a blob, and gives its digest. Blocks."""
         digest = hashlib.sha256()
-        with self.draft() as draft:
+        with self.temporary_file() as draft:
             with draft.open("wb") as file:
                 for chunk in chunks:
                     if file.tell() + len(chunk) > self.max_size:

@@ -46,7 +46,7 @@ def _remove_partial(partial: Path) -> None:
 
 
 async def _intact_or_free_place(folder: Path) -> Path:
-    places = manifests.successive_places(folder)
+    places = manifests.candidate_paths(folder)
     while (place := next(places)).exists():
         if not manifests.path_of(place).exists():  # an earlier version of Sandroom built it
             if os.access(place.parent, os.W_OK):
@@ -87,7 +87,7 @@ def sweep_partial(home: Path) -> None:
                 _remove_partial(partial)
 
 
-def hand_over(tree: Path, owner: tuple[int, int]) -> None:
+def chown_tree(tree: Path, owner: tuple[int, int]) -> None:
     """Gives a tree to a room's user, readable to all whatever our umask is."""
     for folder, folders, files in os.walk(tree):
         for path in (folder, *(os.path.join(folder, name) for name in folders + files)):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -42,7 +42,7 @@ class Record(Struct, frozen=True, kw_only=True):
     def size_in(self, blob_store: BlobStore) -> int:
         return blob_store.size_of(self.blobs) if self.size is UNSET else self.size
 
-    def can_spare(self, digest: str) -> bool:
+    def is_optional_blob(self, digest: str) -> bool:
         return False
 
     @property
@@ -66,7 +66,7 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
         """Those without which its files can still be restored."""
         return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
 
-    def can_spare(self, digest: str) -> bool:
+    def is_optional_blob(self, digest: str) -> bool:
         return digest in self.memory_blobs and digest not in (*self.contents.blobs, self.memory)
 
     @property
@@ -77,7 +77,7 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
 R = TypeVar("R", bound=Record)
 
 
-class Shelf(Generic[R]):
+class RecordStore(Generic[R]):
     """One kind of record. Each tenant has a folder, so none can name another's."""
 
     def __init__(
@@ -120,7 +120,7 @@ class Shelf(Generic[R]):
         """Blocks until it would survive a power cut."""
         path = self._path(tenant, record.name)
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self._blob_store.draft() as draft:
+        with self._blob_store.temporary_file() as draft:
             draft.write_bytes(msgspec.json.encode(record))
             self._blob_store.install(draft, path)
 
@@ -149,19 +149,29 @@ class Shelf(Generic[R]):
                 yield path, error
 
 
+class LocalCopies(NamedTuple):
+    """A node's cache of the records that its cluster shares."""
+
+    images: RecordStore[Record]
+    ids: RecordStore[Record]
+    snapshots: RecordStore[SnapshotRecord]
+
+
 class Catalog:
     def __init__(self, blob_store: BlobStore) -> None:
-        self.images = Shelf(blob_store, "image", Record, ImageError)
-        self.steps = Shelf(blob_store, "step", Record, ImageError)
-        self.snapshots = Shelf(blob_store, "snapshot", SnapshotRecord, SnapshotError)
+        self.images = RecordStore(blob_store, "image", Record, ImageError)
+        self.steps = RecordStore(blob_store, "step", Record, ImageError)
+        self.snapshots = RecordStore(blob_store, "snapshot", SnapshotRecord, SnapshotError)
         self.ids = self.steps  # images, by id
-        self.copies = (  # of a cluster's records
-            Shelf(blob_store, "image", Record, ImageError, "copies/images"),
-            Shelf(blob_store, "image", Record, ImageError, "copies/ids"),
-            Shelf(blob_store, "snapshot", SnapshotRecord, SnapshotError, "copies/snapshots"),
+        self.copies = LocalCopies(
+            RecordStore(blob_store, "image", Record, ImageError, "copies/images"),
+            RecordStore(blob_store, "image", Record, ImageError, "copies/ids"),
+            RecordStore(blob_store, "snapshot", SnapshotRecord, SnapshotError, "copies/snapshots"),
         )
 
     def cached(self) -> set[str]:
-        shelves = (self.images, self.ids, self.snapshots)
-        paths = (path for shelf in shelves for path in shelf.folder.glob("*/*.json"))
+        record_stores = (self.images, self.ids, self.snapshots)
+        paths = (
+            path for record_store in record_stores for path in record_store.folder.glob("*/*.json")
+        )
         return {f"{path.parent.name}/{path.stem}" for path in paths}

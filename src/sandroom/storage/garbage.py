@@ -29,9 +29,9 @@ def _lock(path: Path, held: ExitStack) -> bool:
 def _recorded_blobs(blob_store: BlobStore, pruning: str | None) -> tuple[set[str], set[str]]:
     """Gives those of all records, and those of every tenant but the one that is pruning."""
     catalog, blobs, of_others = Catalog(blob_store), set[str](), set[str]()
-    shelves = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
+    record_stores = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
     own_folder = cache.digest(pruning)
-    for path, record in (entry for shelf in shelves for entry in shelf.scan()):
+    for path, record in (entry for record_store in record_stores for entry in record_store.scan()):
         if not isinstance(record, Record):  # it could name any of them
             with logging_failure("Removing unused layers"):
                 raise record
@@ -48,8 +48,8 @@ def _recorded_blobs(blob_store: BlobStore, pruning: str | None) -> tuple[set[str
 def trim_cache(blob_store: BlobStore) -> None:
     """On a node of a cluster, forgets the copies and build steps that were used longest ago."""
     catalog, entries = Catalog(blob_store), []
-    for shelf in (catalog.steps, *catalog.copies):
-        for path, record in shelf.scan():
+    for record_store in (catalog.steps, *catalog.copies):
+        for path, record in record_store.scan():
             with suppress(FileNotFoundError):
                 entries.append((path.stat().st_mtime, path, record))
     space, kept = (
@@ -87,12 +87,12 @@ def _garbage(blob_store: BlobStore, pruning: str | None) -> Iterator[Path]:
     )
 
 
-def collect(blob_store: BlobStore, *, patience: float = 0, pruning: str | None = None) -> bool:
+def collect(blob_store: BlobStore, *, timeout: float = 0, pruning: str | None = None) -> bool:
     """Blocks. False if the blob store stayed busy. Others wait only while garbage is set aside.
 
     A tenant that is `pruning` also loses the idle unpacked layers that no other tenant has.
     """
-    trash, deadline = blob_store.folder / "trash", time.monotonic() + patience
+    trash, deadline = blob_store.folder / "trash", time.monotonic() + timeout
     trash.mkdir(exist_ok=True)
     Uploads(blob_store).sweep()
     with ExitStack() as held:
@@ -112,7 +112,7 @@ def collect(blob_store: BlobStore, *, patience: float = 0, pruning: str | None =
 def collect_package_layers(blob_store: BlobStore, folder: Path, tenant: str) -> int:
     """Blocks. Removes those that only this tenant uses and no room holds, and counts them."""
     count = 0
-    for layer in package_users.leave_shared(folder, tenant):
+    for layer in package_users.release(folder, tenant):
         with ExitStack() as held, suppress(FileNotFoundError):
             if _lock(layer, held):
                 package_users.remove(layer, tenant)

@@ -62,7 +62,7 @@ def _list_closed(root: Path, folders: list[str]) -> bytes:
     return b"\0".join(sorted(listing.split(b"\0")))
 
 
-def _survey(root: Path, before_listing: Callable[[str], None] = lambda _: None) -> _Manifest:
+def _scan(root: Path, before_listing: Callable[[str], None] = lambda _: None) -> _Manifest:
     digest, newest, entries, folders = hashlib.sha256(), 0, 0, 0
     ahead, closed = [str(root)], []
     while ahead:
@@ -93,14 +93,14 @@ def write(folder: Path, final_place: Path | None = None) -> None:
     path = path_of(final_place or folder)
     draft = path.with_name(f"{path.name}-{os.urandom(4).hex()}")
     try:
-        draft.write_bytes(msgspec.json.encode(_survey(folder)))
+        draft.write_bytes(msgspec.json.encode(_scan(folder)))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
 def _matches(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
-    found = _survey(folder, lambda path: _watcher.add(watch, path))
+    found = _scan(folder, lambda path: _watcher.add(watch, path))
     return found.digest == manifest.digest and found.newest_ns <= manifest.newest_ns
 
 
@@ -138,7 +138,7 @@ async def is_intact(folder: Path) -> bool:
     return False
 
 
-def successive_places(place: Path) -> Iterator[Path]:
+def candidate_paths(place: Path) -> Iterator[Path]:
     """A damaged folder is replaced under a new name, since open and spare rooms may be on it."""
     yield place
     for number in itertools.count(2):

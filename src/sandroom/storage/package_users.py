@@ -16,7 +16,7 @@ def add(layer: Path, tenant: str) -> None:
         mark.touch()
 
 
-def leave_shared(folder: Path, tenant: str) -> list[Path]:
+def release(folder: Path, tenant: str) -> list[Path]:
     """Takes the tenant off the layers that others use too. Gives those that are its alone.
 
     A layer with no known user belongs to the owner of the home.

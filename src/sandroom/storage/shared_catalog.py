@@ -21,8 +21,9 @@ from sandroom.api.errors import ImageError, SandroomError, StoreError
 from sandroom.api.settings import Settings
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
-from sandroom.storage.catalog import LOST, Catalog, R, Record, Shelf, SnapshotRecord
-from sandroom.store.sql import Sql, Transaction, open_store
+from sandroom.storage.catalog import LOST, Catalog, R, Record, RecordStore, SnapshotRecord
+from sandroom.store.backends import open_store
+from sandroom.store.sql import Sql, Transaction
 
 _LONGEST_UPLOAD = 86400
 _LOCK = "bucket"  # over every change to holds, and the dooming of objects
@@ -42,7 +43,7 @@ def _ready(sql: Transaction, holder: str) -> dict[str, int]:
     return dict(sql.execute(f"{query} AND state = 'ready'", [holder]).fetchall())
 
 
-class Blobs:
+class SharedBlobs:
     """An object's states: writing, ready, suspect (a reader found it bad) and doomed."""
 
     def __init__(self, blob_store: BlobStore, store: Sql, bucket: Bucket) -> None:
@@ -104,10 +105,10 @@ class Blobs:
                 sql.execute("DELETE FROM objects WHERE name = ?", [name])
 
 
-class SharedShelf(Shelf[R]):
+class SharedRecordStore(RecordStore[R]):
     """Its folder has only copies, which keep their blobs in this node's blob store."""
 
-    def __init__(self, copies: Shelf[R], blobs: Blobs) -> None:
+    def __init__(self, copies: RecordStore[R], blobs: SharedBlobs) -> None:
         vars(self).update(vars(copies))
         self._blobs = blobs
         self._transaction = blobs.transaction
@@ -195,15 +196,15 @@ class SharedCatalog(Catalog):
                 "SANDROOM_BUCKET needs SANDROOM_STORE, for the records of what is in it.",
                 "Set both, or neither.",
             )
-        self.blobs = Blobs(blob_store, open_store(settings), Bucket(settings.bucket))
+        self.blobs = SharedBlobs(blob_store, open_store(settings), Bucket(settings.bucket))
         images, ids, snapshots = self.copies
-        self.images: SharedShelf[Record] = SharedShelf(images, self.blobs)
-        self.ids: SharedShelf[Record] = SharedShelf(ids, self.blobs)
-        self.snapshots: SharedShelf[SnapshotRecord] = SharedShelf(snapshots, self.blobs)
+        self.images: SharedRecordStore[Record] = SharedRecordStore(images, self.blobs)
+        self.ids: SharedRecordStore[Record] = SharedRecordStore(ids, self.blobs)
+        self.snapshots: SharedRecordStore[SnapshotRecord] = SharedRecordStore(snapshots, self.blobs)
 
     def collect(self) -> None:
         """What an outage prevents is left for the next time, on any node."""
         with logging_failure("Cleaning up the bucket"):
-            for shelf in (self.images, self.ids, self.snapshots):
-                shelf.drop_stale_copies()
+            for record_store in (self.images, self.ids, self.snapshots):
+                record_store.drop_stale_copies()
             self.blobs.collect()

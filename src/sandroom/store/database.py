@@ -95,7 +95,7 @@ def end_run(sql: Transaction, run: str) -> None:
     sql.execute("DELETE FROM open_rooms WHERE run = ?", [run])
 
 
-class Database:
+class AuditDatabase:
     """Every method blocks, and may be called from any thread or process."""
 
     def __init__(self, sql: Sql, runs: Path, retention_days: float) -> None:
@@ -203,7 +203,7 @@ class Database:
             rows = sql.execute(f"{query} ORDER BY time, id LIMIT ?", [*values, since, first])
             return [_action(row) for row in rows]
 
-    def ending(self, tenant: str, room: str) -> str | None:
+    def end_event(self, tenant: str, room: str) -> str | None:
         """The event with which a room ended, while the audit log still has it."""
         with self._transaction(writes=False) as sql:
             row = sql.execute(

@@ -15,7 +15,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import ConnectionTimeout
 
 from sandroom.api.errors import StoreError
-from sandroom.store.sql import Rows, Transaction, migrate
+from sandroom.store.migrations import migrate
+from sandroom.store.sql import Rows, Transaction
 
 _ANSWER_WITHIN = 2
 _LONGEST_STATEMENT = 30

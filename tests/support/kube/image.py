@@ -13,7 +13,7 @@ from sandroom.api.errors import ImageError
 from sandroom.api.settings import Settings
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.cache import build_once
-from sandroom.storage.catalog import Record, Shelf
+from sandroom.storage.catalog import Record, RecordStore
 from support import PROJECT, must
 from support.images import Blobs, debian_program, entry, tar
 
@@ -63,8 +63,10 @@ def image_archive(folder):
     built = Image.from_dockerfile(dockerfile, context=folder, args={"BASE": "trixie"})
     config = built.build("deployed").config
     blob_store = BlobStore(Settings.from_environment())
-    shelf = Shelf(blob_store, "image", Record, ImageError)
-    layers = [blob_store.checked(d).read_bytes() for d in shelf.get("local", "deployed").blobs]
+    record_store = RecordStore(blob_store, "image", Record, ImageError)
+    layers = [
+        blob_store.checked(d).read_bytes() for d in record_store.get("local", "deployed").blobs
+    ]
     pause = tar(
         entry("pause", debian_program("catatonit", "bin/catatonit").read_bytes(), mode=0o755)
     )

@@ -18,7 +18,7 @@ from sandroom.api.units import parse_seconds
 from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.tables import json_flag, print_json, print_table, when
 from sandroom.store.access import CACHE_SECONDS, Access
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
 from sandroom.walls.catalog import capabilities, permitted_walls
 
 

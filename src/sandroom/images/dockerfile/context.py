@@ -30,7 +30,7 @@ def covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
     return any(depths)
 
 
-class Ignored:
+class IgnoreRules:
     def __init__(self, text: str) -> None:
         self._rules: list[tuple[bool, list[str]]] = []
         for line in text.splitlines():
@@ -55,20 +55,20 @@ class Context:
         files = (Path(f"{dockerfile}.dockerignore"), folder / ".dockerignore")
         found = next(filter(Path.is_file, files), None)
         try:
-            self._ignored = Ignored(found.read_text(encoding="utf-8-sig") if found else "")
+            self._ignored = IgnoreRules(found.read_text(encoding="utf-8-sig") if found else "")
         except UnicodeError:
             raise InvalidRequestError(f"{found} is not UTF-8 text.", "Save it as UTF-8.") from None
 
     def _name(self, path: str | Path) -> str:
         return str(path).removeprefix(str(self.root)).lstrip("/")
 
-    def leaves_out(self, path: str | Path) -> bool:
+    def is_ignored(self, path: str | Path) -> bool:
         """A folder stays if something in it does."""
         if not ((name := self._name(path)) and self._ignored(name)):
             return False
         if not self._ignored.has_exceptions or os.path.islink(path) or not os.path.isdir(path):
             return True
-        return all(self.leaves_out(os.path.join(path, child)) for child in os.listdir(path))
+        return all(self.is_ignored(os.path.join(path, child)) for child in os.listdir(path))
 
     def _is_inside(self, path: Path) -> bool:
         real = Path(os.path.realpath(path))
@@ -77,7 +77,7 @@ class Context:
                 f"{self._name(path)} is a symlink that leads out of the context",
                 "Copy the file into the context.",
             )
-        return real.exists() and not self.leaves_out(path) and not self.leaves_out(real)
+        return real.exists() and not self.is_ignored(path) and not self.is_ignored(real)
 
     def find(self, source: str) -> list[Path]:
         if posixpath.normpath(source).split("/")[0] == "..":
@@ -86,13 +86,13 @@ class Context:
         for part in filter(None, absolute(source).split("/")):
             if _WILDCARD.search(part):
                 children = (child for p in paths if p.is_dir() for child in sorted(p.iterdir()))
-                paths = [c for c in children if _fits(c.name, part) and not self.leaves_out(c)]
+                paths = [c for c in children if _fits(c.name, part) and not self.is_ignored(c)]
             else:
                 paths = [path / part for path in paths]
             paths = list(filter(self._is_inside, paths))
         if not paths and not _WILDCARD.search(source):
-            raise self.lacks(source)
+            raise self.not_found(source)
         return paths
 
-    def lacks(self, source: str) -> Malformed:
+    def not_found(self, source: str) -> Malformed:
         return Malformed(f"{source} is not in {self.root}", "Check the name, and .dockerignore.")

@@ -59,7 +59,7 @@ class Dockerfile(NamedTuple):
     stages: list[list[Instruction]]  # each begins with its FROM
 
 
-def refusal(name: str, line: int, error: Malformed) -> InvalidRequestError:
+def line_error(name: str, line: int, error: Malformed) -> InvalidRequestError:
     cause, hint = (*error.args, "Correct that line.")[:2]
     return InvalidRequestError(f"{name}, line {line}: {cause}.", hint)
 
@@ -171,7 +171,7 @@ def parse(data: bytes, name: str) -> Dockerfile:
                 raise Malformed("only ARG can come before the first FROM", "Begin with FROM host.")
             (file.stages[-1] if file.stages else file.arguments).append(instruction)
     except Malformed as error:
-        raise refusal(name, line, error) from None
+        raise line_error(name, line, error) from None
     if not file.stages:
         raise InvalidRequestError(f"{name} has no FROM.", "Begin with FROM host.")
     return file

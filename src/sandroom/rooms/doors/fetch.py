@@ -10,7 +10,7 @@ from sandroom.api.specs import Network
 from sandroom.api.units import format_size
 from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
-from sandroom.network.exchange import Peer
+from sandroom.network.exchange import BufferedSocket
 from sandroom.network.proxy import ProxyConnection
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.room import LiveRoom
@@ -42,7 +42,7 @@ class FetchDoor(NetworkDoor):
     async def set_network(self, network: Network) -> None:
         if network.registries:
             raise UnsupportedError("An isolate has no package clients.", "Use modules=.")
-        self._gate.set_network(network)
+        self._egress.set_network(network)
         self._record_rules(network)
 
     async def fetch(
@@ -51,13 +51,13 @@ class FetchDoor(NetworkDoor):
         """[status, reason, headers, body], for guest/isolate/prelude/fetch.js."""
         request = _request(method, url, headers, body)
         ours, theirs = map(AsyncSocket, socket.socketpair())
-        proxy = ProxyConnection(self._gate, theirs)
+        proxy = ProxyConnection(self._egress, theirs)
         serving = asyncio.create_task(proxy.serve())
         serving.add_done_callback(lambda _: theirs.close())
         sending = asyncio.create_task(ours.send(request))  # an answer may come before its end
         with closing(ours):
             try:
-                response = await self._response(Peer(ours), method)
+                response = await self._response(BufferedSocket(ours), method)
             except (OSError, http1.Malformed):
                 response = None
             finally:
@@ -67,7 +67,7 @@ class FetchDoor(NetworkDoor):
             raise FunctionError(f"fetch failed: {proxy.refusal or 'The connection broke.'}")
         return response
 
-    async def _response(self, peer: Peer, method: str) -> list[object]:
+    async def _response(self, peer: BufferedSocket, method: str) -> list[object]:
         while (head := await peer.head(partial(http1.take_response, method=method))).status < 200:
             pass
         reader, body = http1.Body(head.length), bytearray()
@@ -77,7 +77,7 @@ class FetchDoor(NetworkDoor):
                 raise FunctionError(f"The response is larger than {format_size(self._max_body)}.")
             if reader.done:
                 break
-            if data := await peer.wire.receive():
+            if data := await peer.sock.receive():
                 peer.unread += data
             elif head.length == http1.UNTIL_CLOSE:
                 break

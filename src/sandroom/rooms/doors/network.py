@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from msgspec.structs import replace
 
 from sandroom.api.specs import Network, Secret
-from sandroom.network.dialler import Dialler
-from sandroom.network.gate import Gate
+from sandroom.network.dialer import Dialer
+from sandroom.network.egress import Egress
 from sandroom.network.trust import host_trust
 from sandroom.rooms.room import LiveRoom
 
@@ -15,7 +15,7 @@ class NetworkDoor(ABC):
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._trust = host_trust()
-        self._gate = Gate(room.audit, Dialler(self._trust), self._on_traffic)
+        self._egress = Egress(room.audit, Dialer(self._trust), self._on_traffic)
 
     def _on_traffic(self, sent: int, received: int) -> None:
         self._room.touch()
@@ -29,11 +29,11 @@ class NetworkDoor(ABC):
         self._room.spec = replace(self._room.spec, network=network)
 
     def has_known(self, name: str) -> bool:
-        return name in self._gate.vault.placeholders
+        return name in self._egress.vault.placeholders
 
     def set_secret(self, name: str, secret: Secret | None) -> None:
-        placeholder = self._gate.vault.set(name, secret)
+        placeholder = self._egress.vault.set(name, secret)
         if secret:
             self._room.audit.hide(secret.value)
             self._room.env[name] = placeholder
-        self._gate.cut_disallowed()
+        self._egress.close_disallowed()

@@ -84,7 +84,7 @@ class ProxyDoor(NetworkDoor):
         forwarded = None if port == PROXY_PORT else port
         server = Server(
             await self._room.instance.connection.listen(port),
-            lambda wire: ProxyConnection(self._gate, wire, forwarded).serve(),
+            lambda wire: ProxyConnection(self._egress, wire, forwarded).serve(),
             _MAX_CONNECTIONS,
         )
         self._ports.add(port)
@@ -107,7 +107,7 @@ class ProxyDoor(NetworkDoor):
                 await host_registries() if network.registries else Registries()
             )
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
-            self._gate.set_network(network, registries.rules)
+            self._egress.set_network(network, registries.rules)
             if PROXY_PORT not in self._ports:
                 await self._open()
             self._record_rules(network)
@@ -116,7 +116,7 @@ class ProxyDoor(NetworkDoor):
             env, files = registries.env, registries.config_files
             for name, login in registries.secrets.items():
                 self._room.audit.hide(login.value)
-                placeholder = self._gate.vault.set(name, login)
+                placeholder = self._egress.vault.set(name, login)
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
                 files = {path: text.replace(name, placeholder) for path, text in files.items()}
             self._room.env = env | self._room.env

@@ -81,7 +81,7 @@ class Checkpoints:
         if self._settings.seal_key:
             return self._settings.seal_key.encode()
         path = self._settings.folder("store") / "seal.key"
-        with self._blob_store.draft() as draft, suppress(FileExistsError):
+        with self._blob_store.temporary_file() as draft, suppress(FileExistsError):
             with draft.open("w") as file:
                 file.write(os.urandom(32).hex())
                 file.flush()

@@ -54,8 +54,8 @@ def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
 async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
     """Inside `in_use`. Its blobs are then in the blob store."""
     record = await layers.ask(find_image, layers.catalog, tenant, name)
-    shelf = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
-    return (await layers.fetch(shelf, tenant, record)).contents
+    record_store = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
+    return (await layers.fetch(record_store, tenant, record)).contents
 
 
 class Images:
@@ -137,8 +137,10 @@ class Images:
 
     def blobs_of(self, tenant: str) -> set[str]:
         """Those that the tenant has shown it has. Knowing a digest must not be enough. Blocks."""
-        shelves = (self._catalog.images, self._catalog.steps, self._catalog.copies[1])
-        records = (record for shelf in shelves for _, record in shelf.scan(tenant))
+        record_stores = (self._catalog.images, self._catalog.steps, self._catalog.copies.ids)
+        records = (
+            record for record_store in record_stores for _, record in record_store.scan(tenant)
+        )
         blobs = {blob for r in records if isinstance(r, Record) for blob in r.blobs}
         return set(filter(self._blob_store.has, blobs))
 
@@ -190,7 +192,7 @@ class Images:
             steps += not (isinstance(record, Record) and is_image_id(record.name))
         if self._layers.shared_catalog:
             await asyncio.to_thread(self._forget_ids, tenant)
-        if not await self._layers.collect(tenant, patience=_PRUNE_TIMEOUT, pruning=True):
+        if not await self._layers.collect(tenant, timeout=_PRUNE_TIMEOUT, pruning=True):
             raise ConflictError(
                 "A build or a snapshot is under way, so no space was freed.",
                 "Prune again when it has ended.",

@@ -28,7 +28,7 @@ from sandroom.rooms.pool import Pools
 from sandroom.rooms.snapshots import packer
 from sandroom.storage import cache, garbage, manifests
 from sandroom.storage.blob_store import BlobStore
-from sandroom.storage.catalog import Catalog, R, Record, Shelf
+from sandroom.storage.catalog import Catalog, R, Record, RecordStore
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, hold_folder
 from sandroom.walls.drivers import Drivers
 
@@ -91,21 +91,25 @@ class Layers:
     async def _transfer(self, work: Callable[..., None], *args: Any) -> None:
         await asyncio.get_running_loop().run_in_executor(self._transfers, work, *args)
 
-    async def save(self, shelf: Shelf[R], tenant: str, record: R) -> None:
-        await self._transfer(shelf.put, tenant, record)
+    async def save(self, record_store: RecordStore[R], tenant: str, record: R) -> None:
+        await self._transfer(record_store.put, tenant, record)
         if self.shared_catalog:
             self.tidy_soon()
 
-    async def fetch(self, shelf: Shelf[R], tenant: str, record: R, files_only: bool = False) -> R:
+    async def fetch(
+        self, record_store: RecordStore[R], tenant: str, record: R, files_only: bool = False
+    ) -> R:
         """Brings its blobs from the bucket, if there is one."""
         if not (self.shared_catalog and record.blobs):
             return record
         for digest in record.blobs:
-            if not (self.blob_store.has(digest) or (files_only and record.can_spare(digest))):
-                with suppress(*[ImageError] * record.can_spare(digest)):
+            if not (
+                self.blob_store.has(digest) or (files_only and record.is_optional_blob(digest))
+            ):
+                with suppress(*[ImageError] * record.is_optional_blob(digest)):
                     await self._transfer(self.shared_catalog.blobs.fetch, digest)
                 self.tidy_soon()
-        await asyncio.to_thread(shelf.mark_used, tenant, record)
+        await asyncio.to_thread(record_store.mark_used, tenant, record)
         return record
 
     def _place(self, driver: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
@@ -117,7 +121,7 @@ class Layers:
         draft = Path(tempfile.mkdtemp(dir=self.blob_store.scratch))
         try:
             (draft / "root").mkdir()
-            cache.hand_over(draft / "root", driver.system_owner)
+            cache.chown_tree(draft / "root", driver.system_owner)
             yield draft
         finally:
             if draft.exists():
@@ -148,7 +152,7 @@ class Layers:
         driver = await self._drivers.base()
         first = self._place(driver, blobs, kind)
         async with self._unpacking.setdefault(first, asyncio.Lock()):
-            places = manifests.successive_places(first)
+            places = manifests.candidate_paths(first)
             while (place := next(places)).exists():
                 if await manifests.is_intact(place / "root"):
                     return place / "root"
@@ -173,7 +177,7 @@ class Layers:
         key = f"packages {folder.name} {folder.stat().st_ctime_ns}"
         if (known := self.catalog.steps.get(tenant, key)) and self.blob_store.has(known.blobs[0]):
             return known.blobs[0]
-        with self.blob_store.draft() as draft, draft.open("wb") as file:
+        with self.blob_store.temporary_file() as draft, draft.open("wb") as file:
             how = {
                 "pack": True,
                 "limit": self.blob_store.max_size,
@@ -207,7 +211,7 @@ class Layers:
         limit = min(room.quota.disk or self.blob_store.max_size, self.blob_store.max_size)
         how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
         async with self._new_tree(driver, f"the copy of room {room.id}") as tree:
-            with self.blob_store.draft() as draft, draft.open("r+b") as file:
+            with self.blob_store.temporary_file() as draft, draft.open("r+b") as file:
                 async with room.paused(), AsyncExitStack() as outer:
                     opened = outer.enter_context(ExitStack())
                     changes = await room.instance.open_changes(
@@ -232,7 +236,7 @@ class Layers:
             python=before.python or (driver.python.name if before.base is None else ""),
         )
 
-    async def collect(self, tenant: str, *, patience: float = 0, pruning: bool = False) -> bool:
+    async def collect(self, tenant: str, *, timeout: float = 0, pruning: bool = False) -> bool:
         """Outside `in_use`. False if the blob store stayed busy. It is then tried again later."""
 
         def is_in_the_way(spare: LaunchConfig) -> bool:
@@ -243,7 +247,7 @@ class Layers:
         if self.shared_catalog:
             await self._transfer(self.shared_catalog.collect)
         done = await asyncio.to_thread(
-            garbage.collect, self.blob_store, patience=patience, pruning=tenant if pruning else None
+            garbage.collect, self.blob_store, timeout=timeout, pruning=tenant if pruning else None
         )
         if not done:
             self.tidy_soon()

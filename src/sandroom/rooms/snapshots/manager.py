@@ -158,7 +158,7 @@ class Snapshots:
         async with self.at_work():
             record = await self.find(tenant, name)
             return await asyncio.to_thread(
-                archives.stretch, self._blob_store, record, offset, length
+                archives.read_range, self._blob_store, record, offset, length
             )
 
     async def take_in(self, tenant: str, upload: str, expires_in: float | str | None) -> Snapshot:

@@ -51,7 +51,7 @@ class Build:
             with host_errors():
                 yield
         except Malformed as error:
-            raise syntax.refusal(self.file.name, instruction.line, error) from None
+            raise syntax.line_error(self.file.name, instruction.line, error) from None
 
     def declare(self, text: str, into: dict[str, str], known: Mapping[str, str]) -> None:
         for word in words.split(text, self.file.escape):
@@ -286,8 +286,8 @@ class _Stage:
                     items.append(files.Unpacked(files.on_disk("", path)))
                     is_folder = True
                 else:
-                    items += files.items_at(path, leaves_out=context.leaves_out)
+                    items += files.items_at(path, is_ignored=context.is_ignored)
                     is_folder |= path.is_dir()
         if not (items or is_folder):
-            raise context.lacks(sources[0])
+            raise context.not_found(sources[0])
         return files.pack(f"A source of line {instruction.line}", items), is_folder

@@ -53,7 +53,7 @@ def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
 
 
 def items_at(
-    path: Path, prefix: str = "", leaves_out: Callable[[str], bool] = lambda _: False
+    path: Path, prefix: str = "", is_ignored: Callable[[str], bool] = lambda _: False
 ) -> list[OnDisk]:
     """A file, or a folder's contents. A symlink inside stays one, so it brings nothing along."""
     top = on_disk(prefix + path.name, path)
@@ -65,7 +65,7 @@ def items_at(
     while ahead:
         folder, prefix = ahead.pop()
         for name in sorted(os.listdir(folder)):
-            if not leaves_out(child := os.path.join(folder, name)):
+            if not is_ignored(child := os.path.join(folder, name)):
                 item = on_disk(prefix + name, child, follow=False)
                 if stat.S_ISDIR(item.mode):
                     ahead.append((child, f"{item.name}/"))

@@ -158,7 +158,7 @@ async def _install_conda(
     container: BuildContainer, step: Conda, tools: str, env: dict[str, str]
 ) -> None:
     registries = Registries()
-    registries.admit(await asyncio.to_thread(_channel_url), only_below=True)
+    registries.allow_url(await asyncio.to_thread(_channel_url), only_below=True)
     await open_network(container, _REGISTRIES, registries)
     await container.make_folder(CONDA, DEFAULT_USER)
     argv = [f"{VENV}/bin/python", f"{tools}/conda_install.py", "--in-image", CONDA, *step.packages]

@@ -20,7 +20,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.storage.garbage import discard
 from sandroom.store.access import Access
-from sandroom.store.sql import open_store
+from sandroom.store.backends import open_store
 from sandroom.verify.bench.peers import bubblewrap_program
 from sandroom.verify.bench.rows.work import Work, expect
 

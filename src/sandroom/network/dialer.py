@@ -16,7 +16,7 @@ from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
 from sandroom.network.http1 import Headers
 from sandroom.network.policy import Address, Destination, Policy, Refusal
-from sandroom.network.trust import Trust
+from sandroom.network.trust import TrustStore
 
 _TIMEOUT = 30
 _TIMEOUT_WITH_MORE_TO_TRY = 4
@@ -24,23 +24,23 @@ _LOOKUPS_AT_ONCE = 2  # they take threads that every room shares
 
 
 class Route(NamedTuple):
-    wire: AsyncSocket
+    sock: AsyncSocket
     proxy_headers: Headers | None  # if set, requests go to a proxy, in absolute form
 
 
 @contextmanager
-def _closing_on_error(wire: AsyncSocket | socket.socket) -> Iterator[None]:
+def _closing_on_error(sock: AsyncSocket | socket.socket) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        wire.close()
+        sock.close()
         raise
 
 
-class Dialler:
+class Dialer:
     """Tests replace `resolve`, `is_own` and `connect`, so that nothing leaves the machine."""
 
-    def __init__(self, trust: Trust) -> None:
+    def __init__(self, trust: TrustStore) -> None:
         self._trust = trust
         self._proxies = urllib.request.getproxies_environment()
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
@@ -76,8 +76,8 @@ class Dialler:
             async with asyncio.timeout(_TIMEOUT):
                 route = await self._route(policy, to, tls or tunnel)
                 if tls:
-                    with _closing_on_error(route.wire):
-                        await route.wire.start_tls(self._trust.context, to.host)
+                    with _closing_on_error(route.sock):
+                        await route.sock.start_tls(self._trust.context, to.host)
                 return route
         except ssl.SSLCertVerificationError as error:
             reason = f"The certificate of {to} is not trusted: {error.verify_message}."
@@ -97,7 +97,7 @@ class Dialler:
                 raise
             addresses = []  # behind a proxy, outside names often do not resolve
         for address in addresses:
-            policy.vet(to, address, self.is_own)
+            policy.check_address(to, address, self.is_own)
         if proxy:
             return await self._through(proxy, to, opaque)
         return Route(await self._connect_to_first(addresses, to.port), None)
@@ -106,8 +106,8 @@ class Dialler:
         errors = []
         for address in addresses:
             try:
-                patience = None if address == addresses[-1] else _TIMEOUT_WITH_MORE_TO_TRY
-                async with asyncio.timeout(patience):
+                timeout = None if address == addresses[-1] else _TIMEOUT_WITH_MORE_TO_TRY
+                async with asyncio.timeout(timeout):
                     return await self.connect(address, port)
             except OSError as error:
                 errors.append(error)
@@ -127,20 +127,20 @@ class Dialler:
         if url.username:
             login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
             headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login)))
-        wire = await self._connect_to_first(await self.resolve(url.hostname), url.port or 80)
+        sock = await self._connect_to_first(await self.resolve(url.hostname), url.port or 80)
         if not opaque:
-            return Route(wire, headers)
-        with _closing_on_error(wire):
+            return Route(sock, headers)
+        with _closing_on_error(sock):
             headers.append((b"Host", str(to).encode()))
-            await wire.send(http1.write_head(f"CONNECT {to} HTTP/1.1".encode(), headers))
+            await sock.send(http1.write_head(f"CONNECT {to} HTTP/1.1".encode(), headers))
             head = bytearray()  # read a byte at a time: what follows it is the tunnel's
             while not (answer := http1.take_response(head, "CONNECT")) and (
-                byte := await wire.receive(1)
+                byte := await sock.receive(1)
             ):
                 head += byte
             if not answer or answer.status // 100 != 2:
                 raise Refusal(f"The host's proxy refused {to}.", status=502)
-        return Route(wire, None)
+        return Route(sock, None)
 
 
 def _family(address: Address) -> socket.AddressFamily:

@@ -13,7 +13,7 @@ _SET_PLACES = (
 )
 
 
-class Roster:
+class NodeRegistry:
     def __init__(self, store: Sql) -> None:
         self._transaction = store.transaction
 
@@ -21,7 +21,7 @@ class Roster:
         with self._transaction() as sql:
             sql.execute("INSERT INTO nodes VALUES (?, ?, 0)", [run, name])
 
-    def beat(self, run: str, changed: Mapping[str, int]) -> bool:
+    def heartbeat(self, run: str, changed: Mapping[str, int]) -> bool:
         """`changed` has tenants' counts of rooms. False if the run has been given up for lost."""
         with self._transaction() as sql:
             if not sql.execute("UPDATE nodes SET beats = beats + 1 WHERE run = ?", [run]).rowcount:
@@ -42,7 +42,7 @@ class Roster:
                 sql.execute(_SET_PLACES, [tenant, run, rooms])
         return fits
 
-    def beats(self) -> dict[str, int]:
+    def heartbeats(self) -> dict[str, int]:
         """A count, and no time, so that no two clocks are compared."""
         with self._transaction(writes=False) as sql:
             return dict(sql.execute("SELECT run, beats FROM nodes").fetchall())

@@ -6,17 +6,17 @@ from collections.abc import Callable, Sequence
 from sandroom.api.audit import Audit
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Network
-from sandroom.network.dialler import Dialler
+from sandroom.network.dialer import Dialer
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.secrets import Vault
 
 
-class Gate:
+class Egress:
     def __init__(
-        self, audit: Audit, dialler: Dialler, on_traffic: Callable[[int, int], None]
+        self, audit: Audit, dialer: Dialer, on_traffic: Callable[[int, int], None]
     ) -> None:
         self.audit = audit
-        self.dialler = dialler
+        self.dialer = dialer
         self.policy = Policy([])
         self.vault = Vault()
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
@@ -29,9 +29,9 @@ class Gate:
     def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
         self.policy = Policy([*network.rules(), *registry_rules])
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
-        self.cut_disallowed()
+        self.close_disallowed()
 
-    def cut_disallowed(self) -> None:
+    def close_disallowed(self) -> None:
         for task, check in list(self.in_use.items()):
             try:
                 check()
@@ -39,7 +39,7 @@ class Gate:
                 task.cancel()
 
     def must_inspect(self, to: Destination) -> bool:
-        return self.policy.decide(to) or bool(self.vault.held_for(to))
+        return self.policy.decide(to) or bool(self.vault.secrets_for(to))
 
     def spend_request(self) -> None:
         if self._max_requests is not None and self._requests >= self._max_requests:
@@ -60,14 +60,14 @@ class Gate:
 class Meter:
     """The bytes of one request or tunnel."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._gate = gate
+    def __init__(self, egress: Egress) -> None:
+        self._egress = egress
         self.totals = {"sent": 0, "received": 0}
 
     def sent(self, size: int) -> None:
-        self._gate.spend_bytes(sent=size)
+        self._egress.spend_bytes(sent=size)
         self.totals["sent"] += size
 
     def received(self, size: int) -> None:
-        self._gate.spend_bytes(received=size)
+        self._egress.spend_bytes(received=size)
         self.totals["received"] += size

@@ -1,0 +1,41 @@
+"""The store on SQLite, in a file of SANDROOM_HOME."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from sandroom.api.errors import StoreError
+from sandroom.store.migrations import migrate
+from sandroom.store.sql import Transaction
+
+
+class _Connection(sqlite3.Connection):
+    def lock(self, name: str) -> None:
+        """Writers take turns already."""
+
+
+class Sqlite:
+    is_shared = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._is_current = False
+
+    @contextmanager
+    def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
+        try:
+            with closing(_Connection(self._path, timeout=30, isolation_level=None)) as sql:
+                sql.execute("PRAGMA synchronous = NORMAL")
+                sql.execute("BEGIN IMMEDIATE" if writes or not self._is_current else "BEGIN")
+                (version,) = sql.execute("PRAGMA user_version").fetchone()
+                if migrated := migrate(sql, version, self._path):
+                    sql.execute(f"PRAGMA user_version = {migrated}")
+                yield sql
+                sql.execute("COMMIT")
+                self._is_current = True
+                if migrated:
+                    with suppress(sqlite3.OperationalError):  # busy; it works in either mode
+                        sql.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.Error as error:
+            raise StoreError(f"The store at {self._path} failed: {error}.") from None
