@@ -26,6 +26,10 @@ class AgentOperation(Operation[R], frozen=True, kw_only=True):
 class OnAgent(AgentOperation[R], frozen=True, kw_only=True):
     agent: str
 
+    @property
+    def room_id(self) -> str:
+        return self.agent
+
 
 class CreateAgent(AgentOperation[AgentInfo], frozen=True, kw_only=True):
     """Start a room with claude-code, codex or opencode. An install's progress is on stderr."""
@@ -33,6 +37,8 @@ class CreateAgent(AgentOperation[AgentInfo], frozen=True, kw_only=True):
     route = "POST /api/agents"
     status = 201
     starts_room = True
+    placement = "best_node"
+    retries_on_node_loss = True
     name: str
     api_key: str = ""
     base_url: str | None = None
@@ -62,6 +68,7 @@ class ListAgents(AgentOperation[list[AgentInfo]], frozen=True, kw_only=True):
     """List open agents, oldest first."""
 
     route = "GET /api/agents"
+    placement = "every_node"
     is_paged = True
 
 
@@ -107,6 +114,7 @@ class ReadAgentFile(OnAgent[bytes], frozen=True, kw_only=True):
     """Read part of a file in an agent's room. Less than `length` means that the file ended."""
 
     route = "GET /api/agents/{agent}/files"
+    has_large_reply = True
     path: str
     user: str | None = None
     offset: Count = 0

@@ -30,6 +30,10 @@ class OnDatabase(Operation[R], frozen=True, kw_only=True):
     scope = "databases"
     database: str
 
+    @property
+    def room_id(self) -> str:
+        return self.database
+
 
 class Statement(OnDatabase[R], frozen=True, kw_only=True):
     sql: str
@@ -45,6 +49,8 @@ class CreateDatabase(Operation[DatabaseInfo], frozen=True, kw_only=True):
     scope, route = "databases", "POST /api/databases"
     status = 201
     starts_room = True
+    placement = "best_node"
+    retries_on_node_loss = True
     engine: str = "postgres"
     limits: Limits = Limits()
     wall: str | None = None
@@ -57,6 +63,7 @@ class ListDatabases(Operation[list[DatabaseInfo]], frozen=True, kw_only=True):
     """List open databases, oldest first."""
 
     scope, route = "databases", "GET /api/databases"
+    placement = "every_node"
     is_paged = True
 
 

@@ -30,6 +30,9 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Extent = Annotated[int, Meta(ge=1, le=65535)]
 Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
 TransferId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
+# Which of a cluster's nodes runs an operation that names no room: the one that keeps the tenant's
+# uploads and build steps, the one best placed for a new room, or all, whose lists are joined.
+Placement = Literal["tenant_node", "best_node", "every_node"]
 MAX_READ = 8 << 20
 MAX_COUNT = 2**62
 
@@ -43,11 +46,24 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
     scope: ClassVar[str]  # that a token needs
     route: ClassVar[str]  # in the REST API
     status: ClassVar[int] = 200  # of a REST reply that succeeds
+    # False for one that cleans up or commits. That also exempts it from the tenant's rate limit.
     can_be_cancelled: ClassVar[bool] = True
     starts_room: ClassVar[bool] = False  # so a server that is draining refuses it
     is_paged: ClassVar[bool] = False  # its result is a list, which a server sends in pages
     # Its `timeout` may pass the tenant's ceiling, since the room's lifetime bounds the wait.
     waits_freely: ClassVar[bool] = False
+    delays_shutdown: ClassVar[bool] = True  # a server that is draining waits for it to end
+    has_large_reply: ClassVar[bool] = False  # raw bytes, which REST streams and RPC never batches
+    has_raw_body: ClassVar[bool] = False  # REST streams its `data` from the request's body
+    placement: ClassVar[Placement] = "tenant_node"
+    # All that it does is lost with its node, so a gateway may then run it again on another.
+    retries_on_node_loss: ClassVar[bool] = False
+    closes_own_room: ClassVar[bool] = False  # so a node stores the room's usage before it replies
+
+    @property
+    def room_id(self) -> str | None:
+        """The room, database or agent that it is about. A gateway sends it to that one's node."""
+        return getattr(self, "room", None)
 
     def validated(self) -> Self:
         """A struct's constructor checks no types."""
@@ -102,6 +118,8 @@ class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
     scope, route = "rooms", "POST /api/rooms"
     status = 201
     starts_room = True
+    placement = "best_node"
+    retries_on_node_loss = True
     spec: RoomSpec
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
@@ -113,6 +131,8 @@ class RunOnce(Operation[Cell], frozen=True, kw_only=True):
 
     scope, route = "exec", "POST /api/run"
     starts_room = True
+    placement = "best_node"
+    closes_own_room = True
     spec: RoomSpec
     code: str | None = None
     language: str | None = None  # JavaScript runs in an isolate, unless a wall is named
@@ -126,6 +146,7 @@ class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
     """List open rooms, oldest first."""
 
     scope, route = "rooms", "GET /api/rooms"
+    placement = "every_node"
     is_paged = True
 
 
@@ -217,6 +238,7 @@ class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
     """Read part of a snapshot, as the one file that can be imported."""
 
     scope, route = "snapshots", "GET /api/snapshots/{snapshot}/content"
+    has_large_reply = True
     snapshot: str
     offset: Count = 0
     length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
@@ -333,6 +355,7 @@ class ReadFile(FilePart[bytes], frozen=True, kw_only=True):
 
     route = "GET /api/rooms/{room}/files/content"
     audit_event = "file.read"
+    has_large_reply = True
     offset: Count = 0
     length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
     limit: Count = MAX_COUNT  # for all of a transfer's parts together
@@ -347,6 +370,7 @@ class WriteFile(FilePart[None], frozen=True, kw_only=True):
 
     route = "PUT /api/rooms/{room}/files/content"
     audit_event = "file.write"
+    has_raw_body = True
     data: bytes
     append: bool = False
     mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
@@ -414,6 +438,7 @@ class ReadWatch(OnRoom[list[FileEvent]], frozen=True, kw_only=True):
     """Wait for changes. The list is empty after a timeout, or once the watch is stopped."""
 
     scope, route = "files", "GET /api/rooms/{room}/watches/{watch}"
+    delays_shutdown = False
     waits_freely = True
     watch: str
     timeout: Annotated[float, Meta(ge=0)] | None = None
@@ -481,14 +506,22 @@ class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
 class ListRecords(Operation[R], frozen=True, kw_only=True):
     """A list that is too long to make whole, and so is paged where it is stored."""
 
+    # Its rows are sums from `since` on, so every page must be read with the same `since`.
+    is_summed: ClassVar[bool] = False
+
     since: Time = 0
     first: Count = 2**62
+
+    def for_later_page(self) -> Self:
+        """The same query, without the fields that apply only to the first page."""
+        return self
 
 
 class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
     """Report what the tenant's rooms have used, for each wall and period."""
 
     scope, route = "usage", "GET /api/usage"
+    is_summed = True
     is_paged = True
     until: Time = 1e12
     by: Period = "total"
@@ -503,6 +536,9 @@ class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
     room: str | None = None
     type: str | None = None
     limit: Count | None = None
+
+    def for_later_page(self) -> Self:
+        return msgspec.structs.replace(self, limit=None)
 
 
 class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):
