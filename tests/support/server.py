@@ -100,7 +100,7 @@ async def _cluster():
     os.environ["SANDROOM_CLUSTER_KEY"] = os.urandom(16).hex()
     previews = f"http://*.localhost:{(port := unused_port())}"
     async with node.running(Options(port=0, preview_url=previews), 0) as (one, _):
-        nodes = discovery.Given([one.url.partition("//")[2]])
+        nodes = discovery.StaticNodes([one.url.partition("//")[2]])
         with localhost_names():
             async with gateway.running(Options(port=port, preview_url=previews), nodes) as front:
                 yield front

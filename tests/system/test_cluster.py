@@ -26,7 +26,7 @@ from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.cluster import placement
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import Status, run_of
-from sandroom.cluster.trust import cluster_tls
+from sandroom.cluster.tls import cluster_tls
 from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
@@ -207,7 +207,7 @@ def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):
         await asyncio.wait([waiting, late])
         await here.enter("other", policy)
         assert not node_registry.claim("there", "other", 1, 1)
-        await here.resign()
+        await here.deregister()
         await wiring.close()
 
     asyncio.run(main())

@@ -13,10 +13,10 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.rules import join_authority
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-Found = dict[str, bool]  # HOST:PORT: whether it may be given new rooms
+Addresses = dict[str, bool]  # HOST:PORT: whether it may be given new rooms
 
 
-def addresses(pods: list[dict[str, Any]]) -> Found:
+def addresses(pods: list[dict[str, Any]]) -> Addresses:
     """A pod that is not ready, or is being deleted, may still hold rooms."""
     found = {}
     for pod in pods:
@@ -30,18 +30,18 @@ def addresses(pods: list[dict[str, Any]]) -> Found:
     return found
 
 
-class Given:
+class StaticNodes:
     def __init__(self, nodes: Sequence[str]) -> None:
-        self._found = dict.fromkeys(nodes, True)
+        self._addresses = dict.fromkeys(nodes, True)
 
-    async def find(self) -> Found:
-        return self._found
+    async def find(self) -> Addresses:
+        return self._addresses
 
     async def close(self) -> None:
         pass
 
 
-class Pods:
+class KubernetesNodes:
     def __init__(self, selector: str) -> None:
         try:
             host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))
@@ -56,7 +56,7 @@ class Pods:
         self._query = {"labelSelector": selector, "resourceVersion": "0"}  # from the API's cache
         self._http = httpx2.AsyncClient(verify=tls, trust_env=False, timeout=10)
 
-    async def find(self) -> Found:
+    async def find(self) -> Addresses:
         token = (ACCOUNT / "token").read_text().strip()  # each time, as it is rotated
         headers = {"Authorization": f"Bearer {token}"}
         reply = await self._http.get(self._url, params=self._query, headers=headers)

@@ -14,55 +14,61 @@ import httpx2
 import msgspec
 
 from sandroom.api.errors import ConnectionLostError, RoomLostError, StoreError, UnavailableError
-from sandroom.cluster.discovery import Found, Given, Pods
+from sandroom.cluster.discovery import Addresses, KubernetesNodes, StaticNodes
 from sandroom.cluster.peer import Peer
 from sandroom.cluster.status import STATUS_PATH, Status
 from sandroom.server.logs import log, log_failure
 from sandroom.server.middleware.states import StateFeed
 from sandroom.store.nodes import NodeRegistry
 
-SILENCE = 8
-_SILENCE_IF_REFUSED = 3  # nothing listens at its address
-_ROUND = 0.5
-_PINS_LOOK = 3600
+NODE_TIMEOUT = 8
+_NODE_TIMEOUT_IF_REFUSED = 3  # nothing listens at its address
+_POLL_INTERVAL = 0.5
+_PIN_CLEANUP_INTERVAL = 3600
 LOST = "The room was lost: its node has gone."
 _UNSURE = "The room's node does not answer. A call that was under way may or may not have run."
 
 
 class Fleet:
     def __init__(
-        self, source: Given | Pods, node_registry: NodeRegistry, tls: ssl.SSLContext
+        self,
+        source: StaticNodes | KubernetesNodes,
+        node_registry: NodeRegistry,
+        tls: ssl.SSLContext,
     ) -> None:
         self.peers: dict[str, Peer] = {}  # by run
         self.node_registry = node_registry
         self.states = StateFeed()
         self._source = source
         self._tls = tls
-        self._found: Found = {}
+        self._addresses: Addresses = {}
         self._http = httpx2.AsyncClient(
-            verify=tls, trust_env=False, timeout=SILENCE, limits=httpx2.Limits(max_connections=None)
+            verify=tls,
+            trust_env=False,
+            timeout=NODE_TIMEOUT,
+            limits=httpx2.Limits(max_connections=None),
         )
         self._polls: dict[str, asyncio.Task[None]] = {}
         self._refusing: set[str] = set()  # addresses
         self._beats: dict[str, tuple[int, float]] = {}  # by run: its count, and since when
-        self._given_up: dict[str, str] = {}  # by address: a run that may not know it yet
+        self._evicted: dict[str, str] = {}  # by address: a run that may not know it yet
         self._counting: asyncio.Task[dict[str, int]] | None = None
-        self._counting_turn = asyncio.Lock()
-        self._complaints: dict[str, str] = {}
+        self._counting_lock = asyncio.Lock()
+        self._last_errors: dict[str, str] = {}
 
-    def _complain(self, about: str, error: Exception | None) -> None:
+    def _log_reachability(self, about: str, error: Exception | None) -> None:
         """Once for each change."""
         if not error:
-            self._complaints.pop(about, None)
-        elif self._complaints.get(about) != (text := repr(error)):
-            self._complaints[about] = text
+            self._last_errors.pop(about, None)
+        elif self._last_errors.get(about) != (text := repr(error)):
+            self._last_errors[about] = text
             log("unreachable", "warning", what=about, message=text[:300])
 
     def ready(self) -> list[Peer]:
         return [
             peer
             for peer in self.peers.values()
-            if peer.answers and not peer.status.draining and self._found.get(peer.address)
+            if peer.is_responding and not peer.status.draining and self._addresses.get(peer.address)
         ]
 
     async def _poll(self, address: str) -> None:
@@ -70,55 +76,57 @@ class Fleet:
         try:
             reply = await self._http.get(f"https://{address}{STATUS_PATH}")
             status = msgspec.json.decode(reply.raise_for_status().content, type=Status)
-            self._complain(address, None)
+            self._log_reachability(address, None)
         except (httpx2.HTTPError, OSError, msgspec.DecodeError) as error:
-            self._complain(address, error)
+            self._log_reachability(address, error)
             if isinstance(error, httpx2.ConnectError):
                 self._refusing.add(address)
         if status:
             self._refusing.discard(address)
         for peer in self.peers.values():
             if peer.address == address:
-                peer.answers = bool(status and status.run == peer.run)
+                peer.is_responding = bool(status and status.run == peer.run)
         if status and status.run in self.peers:
             peer = self.peers[status.run]
-            peer.status, peer.heard, peer.placed = status, time.monotonic(), 0
-        elif status and self._given_up.get(address) == status.run:
+            peer.status, peer.last_seen, peer.placed = status, time.monotonic(), 0
+        elif status and self._evicted.get(address) == status.run:
             return
         elif status and not (status.draining and status.run not in self._beats):
             self.peers[status.run] = Peer(address, status, self._tls, self.states)
             log("node.joined", name=status.name, run=status.run, address=address)
 
-    async def _look(self) -> None:
+    async def _discover(self) -> None:
         try:
-            self._found = await self._source.find()
-            self._complain("Kubernetes", None)
+            self._addresses = await self._source.find()
+            self._log_reachability("Kubernetes", None)
         except (httpx2.HTTPError, OSError, ValueError, LookupError) as error:
-            self._complain("Kubernetes", error)  # the nodes that were known go on
+            self._log_reachability("Kubernetes", error)  # the nodes that were known go on
 
-    async def _ask_all(self) -> None:
+    async def _poll_all(self) -> None:
         self._polls = {address: poll for address, poll in self._polls.items() if not poll.done()}
-        addresses = {*self._found, *(peer.address for peer in self.peers.values())}
+        addresses = {*self._addresses, *(peer.address for peer in self.peers.values())}
         for address in addresses - self._polls.keys():
             self._polls[address] = asyncio.create_task(self._poll(address))
         self._refusing &= addresses
-        self._given_up = {at: run for at, run in self._given_up.items() if at in addresses}
-        for gone in self._complaints.keys() - addresses - {"Kubernetes", "the store"}:
-            del self._complaints[gone]
+        self._evicted = {at: run for at, run in self._evicted.items() if at in addresses}
+        for gone in self._last_errors.keys() - addresses - {"Kubernetes", "the store"}:
+            del self._last_errors[gone]
 
     def _is_silent(self, run: str, since: float) -> bool:
         if not (peer := self.peers.get(run)):
-            return time.monotonic() - since > SILENCE
-        is_replaced = any(p.address == peer.address and p.answers for p in self.peers.values())
-        is_gone = not peer.answers and (is_replaced or peer.address in self._refusing)
-        patience = _SILENCE_IF_REFUSED if is_gone else SILENCE
-        return time.monotonic() - max(since, peer.heard) > patience
+            return time.monotonic() - since > NODE_TIMEOUT
+        is_replaced = any(
+            p.address == peer.address and p.is_responding for p in self.peers.values()
+        )
+        is_gone = not peer.is_responding and (is_replaced or peer.address in self._refusing)
+        timeout_seconds = _NODE_TIMEOUT_IF_REFUSED if is_gone else NODE_TIMEOUT
+        return time.monotonic() - max(since, peer.last_seen) > timeout_seconds
 
     async def _reap(self) -> None:
         known = list(self.peers.values())  # which had joined before the store is read
         try:
             counts = await asyncio.to_thread(self.node_registry.heartbeats)
-            self._complain("the store", None)
+            self._log_reachability("the store", None)
             fresh = {run: (count, time.monotonic()) for run, count in counts.items()}
             self._beats = fresh | {r: b for r, b in self._beats.items() if counts.get(r) == b[0]}
             for run, (count, since) in list(self._beats.items()):
@@ -129,17 +137,19 @@ class Fleet:
                     log("node.lost", "error", run=run)
         except StoreError as error:
             self._beats = dict.fromkeys(self._beats, (-1, 0))  # no node could have beaten
-            return self._complain("the store", error)
+            return self._log_reachability("the store", error)
         for peer in known:
             if peer.run not in counts:
-                self._given_up[peer.address] = self.peers.pop(peer.run).run
+                self._evicted[peer.address] = self.peers.pop(peer.run).run
                 log("node.left", name=peer.status.name, run=peer.run)
-                await peer.cut(RoomLostError, LOST)
+                await peer.disconnect(RoomLostError, LOST)
 
-    async def _tend(self) -> None:
+    async def _maintain_peers(self) -> None:
         for peer in list(self.peers.values()):
-            if peer.heard < time.monotonic() - 2 * SILENCE:  # and the store cannot settle it
-                await peer.cut(ConnectionLostError, _UNSURE)
+            if (
+                peer.last_seen < time.monotonic() - 2 * NODE_TIMEOUT
+            ):  # and the store cannot settle it
+                await peer.disconnect(ConnectionLostError, _UNSURE)
             await peer.close_idle()
 
     async def _forget_old_pins(self) -> None:
@@ -147,16 +157,16 @@ class Fleet:
             await asyncio.to_thread(self.node_registry.forget_old_pins)
 
     async def refresh(self) -> None:
-        await self._look()
-        await self._ask_all()
+        await self._discover()
+        await self._poll_all()
         if self._polls:
             await asyncio.wait(self._polls.values(), timeout=2)
 
-    async def _living(self) -> set[str]:
+    async def _live_runs(self) -> set[str]:
         """By a query that begins after the call. Callers share it, as anyone can cause one."""
 
         async def count() -> dict[str, int]:
-            async with self._counting_turn:
+            async with self._counting_lock:
                 self._counting = None
                 return await asyncio.to_thread(self.node_registry.heartbeats)
 
@@ -167,27 +177,27 @@ class Fleet:
         """None if that run has ended, or never was."""
         if not run or run in self.peers:
             return self.peers.get(run or "")
-        if run not in await self._living():
+        if run not in await self._live_runs():
             return None
         await self.refresh()
         if run not in self.peers:
             raise UnavailableError("The room's node cannot be reached.")
         return self.peers[run]
 
-    async def know_all(self) -> None:
+    async def discover_new_nodes(self) -> None:
         """So that a list leaves out no node that has only just joined."""
         with suppress(StoreError):
-            if await self._living() - self.peers.keys():
+            if await self._live_runs() - self.peers.keys():
                 await self.refresh()
 
-    async def may_settle(self, peer: Peer) -> bool:
+    async def should_retry(self, peer: Peer) -> bool:
         """Waits a little on a node that was not reached. False once it is time to say so."""
-        await asyncio.sleep(_ROUND)
+        await asyncio.sleep(_POLL_INTERVAL)
         return peer.run not in self.peers or (
-            not peer.answers and peer.heard > time.monotonic() - 2 * SILENCE
+            not peer.is_responding and peer.last_seen > time.monotonic() - 2 * NODE_TIMEOUT
         )
 
-    async def keep(self) -> None:
+    async def monitor(self) -> None:
         async def every(seconds: float, work: Callable[[], Awaitable[None]]) -> None:
             while True:
                 await asyncio.sleep(seconds)
@@ -198,11 +208,11 @@ class Fleet:
 
         try:
             await asyncio.gather(
-                every(2 * _ROUND, self._look),
-                every(_ROUND, self._ask_all),
-                every(_ROUND, self._reap),
-                every(2 * _ROUND, self._tend),
-                every(_PINS_LOOK, self._forget_old_pins),
+                every(2 * _POLL_INTERVAL, self._discover),
+                every(_POLL_INTERVAL, self._poll_all),
+                every(_POLL_INTERVAL, self._reap),
+                every(2 * _POLL_INTERVAL, self._maintain_peers),
+                every(_PIN_CLEANUP_INTERVAL, self._forget_old_pins),
             )
         finally:
             for poll in self._polls.values():
@@ -210,6 +220,6 @@ class Fleet:
 
     async def close(self) -> None:
         for peer in self.peers.values():
-            await peer.cut(ConnectionLostError, "The gateway is shutting down.")
+            await peer.disconnect(ConnectionLostError, "The gateway is shutting down.")
         await self._http.aclose()
         await self._source.close()

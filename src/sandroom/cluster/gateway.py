@@ -10,29 +10,34 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api.errors import SandroomError
 from sandroom.api.settings import Settings
 from sandroom.cluster import placement
-from sandroom.cluster.discovery import Given, Pods
+from sandroom.cluster.discovery import KubernetesNodes, StaticNodes
 from sandroom.cluster.fleet import Fleet
-from sandroom.cluster.routing import PassedOnKeys, Router
+from sandroom.cluster.routing import ForwardedIdempotency, Router
 from sandroom.cluster.status import PREVIEW_HEADER, run_of
-from sandroom.cluster.trust import GRACE, cluster_tls
+from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import catalog
-from sandroom.server.app import App, drain, run_beside, stop_signals
-from sandroom.server.http.listening import Listener, bind, tls_context
+from sandroom.server.app import App, drain, run_in_background, stop_signals
+from sandroom.server.http.listener import Listener, bind, tls_context
 from sandroom.server.http.replies import error_reply, token_of
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
 from sandroom.server.options import Options
-from sandroom.server.previews import no_such_preview, origin_of, preview_label, preview_suffix
+from sandroom.server.previews import (
+    listening_origin,
+    no_such_preview,
+    preview_label,
+    preview_suffix,
+)
 from sandroom.store.backends import open_store
 from sandroom.store.nodes import NodeRegistry
 from sandroom.store.sql import Sql
 from sandroom.walls.catalog import WALLS
 
-_OURS_TO_CHECK = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
+_CHECKED_BY_GATEWAY = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
 
 
-class _Workbenches:
+class _McpProxy:
     """MCP's tools name no room, so a token's workbench stays on the node that first served it."""
 
     def __init__(self, middleware: Middleware, fleet: Fleet, router: Router) -> None:
@@ -41,17 +46,17 @@ class _Workbenches:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         who = await self._middleware.identities.of(token_of(request))
-        self._middleware.identities.spend(who.caller)
+        self._middleware.identities.check_rate(who.caller)
         name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
         choices = placement.ranked(self._fleet.ready(), None, None, who.caller.policy)
         peer, _ = await self._router.pinned(name, choices)
-        headers = [header for header in scope["headers"] if header[0] not in _OURS_TO_CHECK]
+        headers = [header for header in scope["headers"] if header[0] not in _CHECKED_BY_GATEWAY]
         headers += [(b"host", b"localhost"), (b"authorization", f"Bearer {who.token_id}".encode())]
-        self._middleware.working += 1
+        self._middleware.active_calls += 1
         try:
-            await peer.pass_on({**scope, "raw_path": b"/mcp", "headers": headers}, receive, send)
+            await peer.proxy({**scope, "raw_path": b"/mcp", "headers": headers}, receive, send)
         finally:
-            self._middleware.working -= 1
+            self._middleware.active_calls -= 1
 
 
 class _GatewayMiddleware(Middleware):
@@ -66,8 +71,8 @@ class Gateway(App):
         self._suffix = preview_suffix(options)
         router = Router(fleet)
         middleware = _GatewayMiddleware(router.dispatch, Identities(store, GRACE))
-        middleware.idempotency, middleware.states = PassedOnKeys(), fleet.states
-        super().__init__(middleware, options, _Workbenches(middleware, fleet, router))
+        middleware.idempotency, middleware.states = ForwardedIdempotency(), fleet.states
+        super().__init__(middleware, options, _McpProxy(middleware, fleet, router))
 
     def describe(self) -> dict[str, Any]:
         ready = [peer.status for peer in self._fleet.ready()]
@@ -75,7 +80,7 @@ class Gateway(App):
         found = catalog.build(sum(node.max_rooms for node in ready))
         return found | {"walls": walls, "walls_being_tried": [], "nodes": len(ready)}
 
-    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
         nodes = [peer.status for peer in self._fleet.peers.values()]
         rooms = [row[:3] for node in nodes for row in node.rooms for _ in range(row[3])]
         return rooms, [tenant for node in nodes for tenant in node.waiting]
@@ -86,7 +91,7 @@ class Gateway(App):
         scope["headers"] = [*scope["headers"], (PREVIEW_HEADER, b"1")]
         try:
             peer = await self._fleet.owner(run_of(label.partition("-")[2]))
-            await (peer.pass_on if peer else no_such_preview)(scope, receive, send)
+            await (peer.proxy if peer else no_such_preview)(scope, receive, send)
         except SandroomError as error:
             with suppress(RuntimeError):  # the answer had begun, and is now cut off
                 await error_reply(error)(scope, receive, send)
@@ -94,7 +99,9 @@ class Gateway(App):
 
 
 @asynccontextmanager
-async def running(options: Options, source: Given | Pods) -> AsyncIterator[Gateway]:
+async def running(
+    options: Options, source: StaticNodes | KubernetesNodes
+) -> AsyncIterator[Gateway]:
     settings, tls = Settings.from_environment(), tls_context(options)
     inner_tls, store = cluster_tls(settings, serves=False), open_store(settings)
     async with AsyncExitStack() as opened:
@@ -102,16 +109,16 @@ async def running(options: Options, source: Given | Pods) -> AsyncIterator[Gatew
         fleet = Fleet(source, NodeRegistry(store), inner_tls)
         opened.push_async_callback(fleet.close)
         gateway = Gateway(fleet, store, options)
-        gateway.url = origin_of(bound, options)
+        gateway.url = listening_origin(bound, options)
         await fleet.refresh()
-        run_beside(opened, fleet.keep())
+        run_in_background(opened, fleet.monitor())
         await (listener := Listener()).start(gateway, bound, tls)
         opened.push_async_callback(gateway.rpc.close)
         opened.push_async_callback(listener.close)
         yield gateway
 
 
-async def serve(options: Options, source: Given | Pods) -> None:
+async def serve(options: Options, source: StaticNodes | KubernetesNodes) -> None:
     signalled = stop_signals()
     with LogWriter():
         async with running(options, source) as gateway:

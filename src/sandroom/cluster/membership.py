@@ -17,8 +17,8 @@ from sandroom.server.logs import log
 from sandroom.store.nodes import NodeRegistry
 
 T = TypeVar("T")
-_BEAT = 1
-_ASK_AGAIN = 0.1
+_HEARTBEAT_INTERVAL = 1
+_RETRY_INTERVAL = 0.1
 NO_DATABASE = "The cluster's database cannot be reached, so no room can start. Open rooms go on."
 
 
@@ -33,10 +33,10 @@ class Membership(Admission):
         self._usage = usage
         self._node_registry = NodeRegistry(store.sql)
         self._thread = ThreadPoolExecutor(1, "sandroom-store")  # so that no build delays a beat
-        self._turn = asyncio.Lock()  # counts reach the store in the order that they were taken
+        self._lock = asyncio.Lock()  # counts reach the store in the order that they were taken
         self._claimed: Counter[str] = Counter()
         self._changed: set[str] = set()
-        self._asking: Counter[str] = Counter()
+        self._queued: Counter[str] = Counter()
         self._due = asyncio.Event()
         self._next: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -47,7 +47,7 @@ class Membership(Admission):
         await self._in_thread(lambda: self._node_registry.join(self.run, name))
 
     async def _claim(self, tenant: str, policy: TenantPolicy) -> bool:
-        async with self._turn:
+        async with self._lock:
             if not self.is_down:
                 rooms, cap = self._claimed[tenant] + 1, policy.max_rooms
                 self._changed.add(tenant)  # if this is cut short, the next beat puts it right
@@ -79,16 +79,16 @@ class Membership(Admission):
         is_in, waited = await self._try(tenant, policy)
         if is_in:
             return waited
-        self._asking[tenant] += 1
+        self._queued[tenant] += 1
         try:
-            has_a_turn = self._asking[tenant] <= policy.queue
-            while has_a_turn and time.monotonic() < deadline:
-                await asyncio.sleep(_ASK_AGAIN)
+            fits_in_queue = self._queued[tenant] <= policy.queue
+            while fits_in_queue and time.monotonic() < deadline:
+                await asyncio.sleep(_RETRY_INTERVAL)
                 if (await self._try(tenant, policy))[0]:
                     return True
             raise at_its_cap(policy)
         finally:
-            self._asking[tenant] -= 1
+            self._queued[tenant] -= 1
 
     def leave(self, tenant: str) -> None:
         super().leave(tenant)
@@ -96,7 +96,7 @@ class Membership(Admission):
         self._changed.add(tenant)
         self._due.set()
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Returns when all that has happened here is in the store, unless that is down."""
         if not self.is_down:
             self._due.set()
@@ -104,7 +104,7 @@ class Membership(Admission):
 
     async def _sync(self) -> bool:
         self._usage.write()
-        async with self._turn:
+        async with self._lock:
             counts = {tenant: self._claimed[tenant] for tenant in self._changed}
             self._changed = set()
             try:
@@ -117,13 +117,13 @@ class Membership(Admission):
         await self._in_thread(self._store.flush)
         return is_member
 
-    async def keep(self) -> None:
+    async def send_heartbeats(self) -> None:
         """Returns if the gateways have given this node up for lost."""
         is_member = True
         try:
             while is_member:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._due.wait(), _BEAT)
+                    await asyncio.wait_for(self._due.wait(), _HEARTBEAT_INTERVAL)
                 self._due.clear()
                 this, self._next = self._next, self._next.get_loop().create_future()
                 try:
@@ -138,7 +138,7 @@ class Membership(Admission):
             self.is_down = True
             self._next.set_result(None)
 
-    async def resign(self) -> None:
+    async def deregister(self) -> None:
         """When its rooms are gone."""
         with suppress(StoreError):
             await self._sync()

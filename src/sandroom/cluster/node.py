@@ -20,10 +20,10 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
-from sandroom.cluster.trust import GRACE, cluster_tls
+from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import server
-from sandroom.server.app import drain, run_beside, stop_signals
-from sandroom.server.http.listening import Listener, bind
+from sandroom.server.app import drain, run_in_background, stop_signals
+from sandroom.server.http.listener import Listener, bind
 from sandroom.server.http.replies import json_reply
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.identities import Identities, Identity
@@ -33,10 +33,10 @@ from sandroom.service.handler import Caller
 from sandroom.service.wiring import Wiring
 from sandroom.store.signing import find_signer
 
-_CACHE_LOOK = 2
+_CACHE_POLL_INTERVAL = 2
 
 
-class _Vouched(Identities):
+class _GatewayIdentities(Identities):
     """A gateway has seen the token, and counted the call. It passes on only the token's id."""
 
     shape = re.compile(r"tk-[0-9a-f]{12}")
@@ -46,7 +46,7 @@ class _Vouched(Identities):
             return None
         return Identity.of_signer(token, found), found.expires
 
-    def spend(self, caller: Caller) -> None:
+    def check_rate(self, caller: Caller) -> None:
         pass
 
 
@@ -59,9 +59,11 @@ class Node(server.Server):
         self.is_member = False
         self.cached: frozenset[str] = frozenset()
         self._has_previews = bool(options.preview_url)
-        self._keeps_apart = bool(wiring.settings.store and not wiring.layers.shared_catalog)
+        self._lacks_shared_storage = bool(
+            wiring.settings.store and not wiring.layers.shared_catalog
+        )
         wiring.id_prefix += self.membership.run
-        identities = _Vouched(wiring.store.sql, GRACE)
+        identities = _GatewayIdentities(wiring.store.sql, GRACE)
         super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
 
     async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
@@ -69,7 +71,10 @@ class Node(server.Server):
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
             )
-        if self._keeps_apart and op.scope in ("snapshots", "images"):  # other nodes would miss them
+        if self._lacks_shared_storage and op.scope in (
+            "snapshots",
+            "images",
+        ):  # other nodes would miss them
             raise UnsupportedError(
                 f"This cluster has no {op.scope}.", "The operator can give it SANDROOM_BUCKET."
             )
@@ -77,15 +82,15 @@ class Node(server.Server):
             result = await super().dispatch(caller, op, emit)
         finally:
             if isinstance(op, ops.RunOnce) or not op.can_be_cancelled:
-                await self.membership.settle()  # its usage must outlast this node
+                await self.membership.flush()  # its usage must outlast this node
         if op.starts_room and op.undo(result):
-            await self._announce(caller, op, result)
+            await self._record_creation(caller, op, result)
         return result
 
-    async def _announce(self, caller: Caller, op: ops.Operation[Any], result: Any) -> None:
+    async def _record_creation(self, caller: Caller, op: ops.Operation[Any], result: Any) -> None:
         """So that the room is known to be lost, if this node is."""
         try:
-            await self.membership.settle()
+            await self.membership.flush()
         except asyncio.CancelledError:
             if undo := op.undo(result):
                 await super().dispatch(caller, undo, None)
@@ -105,7 +110,7 @@ class Node(server.Server):
         return self.is_member and not self.middleware.draining
 
     async def _status(self, request: Request) -> Response:
-        rooms, waiting = self.census()
+        rooms, waiting = self.count_rooms()
         status = Status(
             run=self.membership.run,
             name=self.name,
@@ -124,11 +129,13 @@ class Node(server.Server):
         while True:
             with suppress(OSError, SandroomError):  # it is only a hint
                 self.cached = frozenset(await asyncio.to_thread(self.wiring.layers.cached))
-            await asyncio.sleep(_CACHE_LOOK)
+            await asyncio.sleep(_CACHE_POLL_INTERVAL)
 
     async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_well = self.is_ready or scope["path"] == "/live"
-        reply = json_reply({"status": "ok" if is_well else "draining"}, 200 if is_well else 503)
+        is_healthy = self.is_ready or scope["path"] == "/live"
+        reply = json_reply(
+            {"status": "ok" if is_healthy else "draining"}, 200 if is_healthy else 503
+        )
         await reply(scope, receive, send)
 
 
@@ -142,29 +149,29 @@ async def running(
         bound = opened.enter_context(bind(options.host, health_port))
         node = await opened.enter_async_context(server.running(options, Node, tls))
         await node.membership.join(node.name)
-        opened.push_async_callback(node.membership.resign)
-        run_beside(opened, node.watch_cache())
-        keeping = run_beside(opened, node.membership.keep())
+        opened.push_async_callback(node.membership.deregister)
+        run_in_background(opened, node.watch_cache())
+        heartbeats = run_in_background(opened, node.membership.send_heartbeats())
         opened.push_async_callback(node.wiring.registry.close_all)
         await (probes := Listener()).start(node.answer_probe, bound, None)
         opened.push_async_callback(probes.close)
         node.is_member = True
-        yield node, keeping
+        yield node, heartbeats
         node.middleware.draining = True
 
 
 async def serve(options: Options, health_port: int) -> int:
     signalled = stop_signals()
     with LogWriter():
-        async with running(options, health_port) as (node, keeping):
-            keeping.add_done_callback(lambda _: signalled.set())
+        async with running(options, health_port) as (node, heartbeats):
+            heartbeats.add_done_callback(lambda _: signalled.set())
             await server.announce(node, run=node.membership.run)
             await signalled.wait()
-            if not keeping.done():
+            if not heartbeats.done():
                 seconds = options.drain_seconds
                 await drain(node.middleware, seconds, signalled, lambda: node.membership.total)
-            if is_lost := keeping.done():
-                keeping.result()
+            if is_lost := heartbeats.done():
+                heartbeats.result()
                 log("node.fenced", "error", message="The gateways gave this node up for lost.")
         log("stopped")
     return int(is_lost)

@@ -26,7 +26,7 @@ _IDLE = 120
 _DIAL_TIMEOUT = 5
 
 
-class _Lane(Remote):
+class _NodeSession(Remote):
     """An RPC session, for one token."""
 
     _is_direct = True
@@ -55,21 +55,23 @@ class Peer:
         self.address = address
         self.run = status.run
         self.status = status
-        self.heard = time.monotonic()
-        self.answers = True  # it did when it was last asked
+        self.last_seen = time.monotonic()
+        self.is_responding = True  # it did when it was last asked
         self.placed = 0  # rooms since its last status
         self._tls = tls
         self._states = states
-        self._lanes: defaultdict[str, list[_Lane]] = defaultdict(list)
+        self._sessions: defaultdict[str, list[_NodeSession]] = defaultdict(list)
         self._waiting: set[asyncio.Future[Any]] = set()
 
-    def _lane(self, token_id: str) -> _Lane:
-        lanes = self._lanes[token_id]
-        if not (lane := next((lane for lane in lanes if lane.weight < _FULL), None)):
+    def _session_for(self, token_id: str) -> _NodeSession:
+        sessions = self._sessions[token_id]
+        if not (session := next((session for session in sessions if session.weight < _FULL), None)):
             states, loop = KnownStates(self._states.publish), asyncio.get_running_loop()
-            lane = _Lane(f"https://{self.address}", token_id, self._tls, states, loop=loop)
-            lanes.append(lane)
-        return lane
+            session = _NodeSession(
+                f"https://{self.address}", token_id, self._tls, states, loop=loop
+            )
+            sessions.append(session)
+        return session
 
     async def call(
         self, token_id: str, op: ops.Operation[Any], emit: Emit | None, key: object = None
@@ -86,10 +88,10 @@ class Peer:
             elif emit:
                 emit(*message)  # type: ignore[arg-type]
 
-        lane, weight = self._lane(token_id), _weight(op)
-        call = lane.prepare(op, deliver, emit is not None, key)
+        session, weight = self._session_for(token_id), _weight(op)
+        call = session.prepare(op, deliver, emit is not None, key)
         call.start()
-        lane.weight += weight
+        session.weight += weight
         self._waiting.add(answer)
         try:
             return await answer
@@ -98,7 +100,7 @@ class Peer:
             raise
         finally:
             self._waiting.discard(answer)
-            lane.weight, lane.used = lane.weight - weight, time.monotonic()
+            session.weight, session.used = session.weight - weight, time.monotonic()
 
     async def _dial(self) -> AsyncSocket:
         host, _, port = self.address.rpartition(":")
@@ -115,7 +117,7 @@ class Peer:
             raise
         return wire
 
-    async def pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def proxy(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A request as it is."""
 
         async def carry() -> None:
@@ -133,21 +135,26 @@ class Peer:
                 theirs.close()
 
     async def close_idle(self) -> None:
-        idle = [lane for lanes in self._lanes.values() for lane in lanes if lane.is_idle]
-        for token_id, lanes in list(self._lanes.items()):
-            lanes[:] = [lane for lane in lanes if lane not in idle]
-            if not lanes:
-                del self._lanes[token_id]
-        await asyncio.gather(*(lane.end() for lane in idle))
+        idle = [
+            session
+            for sessions in self._sessions.values()
+            for session in sessions
+            if session.is_idle
+        ]
+        for token_id, sessions in list(self._sessions.items()):
+            sessions[:] = [session for session in sessions if session not in idle]
+            if not sessions:
+                del self._sessions[token_id]
+        await asyncio.gather(*(session.end() for session in idle))
 
-    async def cut(self, kind: type[SandroomError], message: str) -> None:
+    async def disconnect(self, kind: type[SandroomError], message: str) -> None:
         """Fails the calls that are under way."""
         for answer in self._waiting:
             if not answer.done():
                 answer.set_exception(kind(message))
-        lanes = [lane for each in self._lanes.values() for lane in each]
-        self._lanes = defaultdict(list)
+        sessions = [session for each in self._sessions.values() for session in each]
+        self._sessions = defaultdict(list)
         if kind is RoomLostError:
-            for lane in lanes:
-                lane.report_rooms_closed()
-        await asyncio.gather(*(lane.end() for lane in lanes))
+            for session in sessions:
+                session.report_rooms_closed()
+        await asyncio.gather(*(session.end() for session in sessions))

@@ -11,7 +11,7 @@ from sandroom.rooms.resolve import choose_wall
 from sandroom.walls.catalog import capabilities
 
 # A node that has the image counts as this much emptier: it is preferred, but does not get all.
-_CACHED = 0.25
+_CACHED_BONUS = 0.25
 
 
 def _has_wall(peer: Peer, asked: str | None, policy: TenantPolicy | None) -> bool:
@@ -26,15 +26,15 @@ def ranked(
 ) -> list[Peer]:
     """Best first. If none has the wall, any will do: it says why not."""
 
-    def merit(peer: Peer) -> tuple[float, float]:
+    def score(peer: Peer) -> tuple[float, float]:
         free = 1 - (peer.status.taken + peer.placed) / peer.status.max_rooms
-        bonus = _CACHED if free > 0 and image in peer.status.cached else 0
+        bonus = _CACHED_BONUS if free > 0 and image in peer.status.cached else 0
         return free + bonus, random.random()
 
     able = [peer for peer in peers if _has_wall(peer, wall, policy)]
-    return sorted(able or peers, key=merit, reverse=True)
+    return sorted(able or peers, key=score, reverse=True)
 
 
-def steady(peers: Sequence[Peer], name: str) -> list[Peer]:
+def rendezvous_order(peers: Sequence[Peer], name: str) -> list[Peer]:
     """In an order that every gateway agrees on, and that a node's coming or going hardly moves."""
     return sorted(peers, key=lambda peer: hashlib.sha256(f"{name} {peer.run}".encode()).digest())

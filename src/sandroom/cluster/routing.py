@@ -28,19 +28,19 @@ from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.service.handler import Caller
 from sandroom.storage.catalog import cache_key
 
-_key: ContextVar[object] = ContextVar("key", default=None)
+_idempotency_key: ContextVar[object] = ContextVar("key", default=None)
 _LISTS = (ops.ListRooms, databases.ListDatabases, agents.ListAgents)
 _CREATIONS = (ops.CreateRoom, databases.CreateDatabase, agents.CreateAgent)
 
 
-class PassedOnKeys(Idempotency):
+class ForwardedIdempotency(Idempotency):
     """A repeat may come through another gateway, so the node is given the key too."""
 
     async def once(
         self, tenant: str, key: object, request: str, work: Callable[[], Awaitable[Any]]
     ) -> Any:
         async def with_key() -> Any:
-            _key.set(key)  # in a task of its own
+            _idempotency_key.set(key)  # in a task of its own
             return await work()
 
         return await super().once(tenant, key, request, with_key)
@@ -66,10 +66,12 @@ class Router:
             raise UnavailableError("The cluster has no node that is ready.")
         return ready
 
-    async def _any(self, tenant: str) -> list[Peer]:
+    async def _tenant_nodes(self, tenant: str) -> list[Peer]:
         """The same for a tenant each time, since its uploads and build steps stay on a node."""
-        draining = [peer for peer in self._fleet.peers.values() if peer.answers]
-        return placement.steady(self._fleet.ready() or draining or await self._ready(), tenant)
+        draining = [peer for peer in self._fleet.peers.values() if peer.is_responding]
+        return placement.rendezvous_order(
+            self._fleet.ready() or draining or await self._ready(), tenant
+        )
 
     async def pinned(self, name: str, choices: Sequence[Peer]) -> tuple[Peer, bool]:
         """(the node that this name went to before, or else the first; whether it is new)."""
@@ -110,17 +112,19 @@ class Router:
         is_record = isinstance(op, ops.ListRecords)
         while peer := await self._fleet.owner(run_of(room)):
             try:
-                return await peer.call(caller.token_id, op, emit, _key.get())
+                return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
             except NeverSentError:
-                peer.answers = False
-                if not await self._fleet.may_settle(peer):
+                peer.is_responding = False
+                if not await self._fleet.should_retry(peer):
                     raise UnavailableError("The room's node cannot be reached.") from None
             except RoomLostError:
                 if peer.run in self._fleet.peers or not (is_record or not op.can_be_cancelled):
                     raise
-        return await self._first_able(caller, await self._any(caller.tenant), op, emit)
+        return await self._on_first_available(
+            caller, await self._tenant_nodes(caller.tenant), op, emit
+        )
 
-    async def _first_able(
+    async def _on_first_available(
         self, caller: Caller, peers: Sequence[Peer], op: ops.Operation[Any], emit: Emit | None
     ) -> Any:
         # A room that a lost node made is lost with it, so making one again repeats nothing.
@@ -129,9 +133,9 @@ class Router:
         for peer in peers:
             peer.placed += op.starts_room
             try:
-                return await peer.call(caller.token_id, op, emit, _key.get())
+                return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
             except NeverSentError:
-                peer.answers = False
+                peer.is_responding = False
             except UnavailableError as error:
                 failure = error
             except StoreError:
@@ -139,7 +143,7 @@ class Router:
                     raise
                 raise UnavailableError(NO_DATABASE) from None
             except (RoomLostError, ConnectionLostError):
-                if not may_repeat or peer.answers:
+                if not may_repeat or peer.is_responding:
                     raise
         raise failure
 
@@ -149,11 +153,11 @@ class Router:
                 try:
                     return list(await peer.call(caller.token_id, op, None))
                 except (NeverSentError, RoomLostError):
-                    if not await self._fleet.may_settle(peer):
+                    if not await self._fleet.should_retry(peer):
                         raise UnavailableError("A node cannot be reached.") from None
             return []
 
-        await self._fleet.know_all()
+        await self._fleet.discover_new_nodes()
         lists = await asyncio.gather(*map(items, list(self._fleet.peers.values())))
         return [item for each in lists for item in each]
 
@@ -165,13 +169,13 @@ class Router:
         if isinstance(op, (*_CREATIONS, ops.RunOnce)):
             peers = await self._choices(caller, op)
         else:
-            peers = await self._any(caller.tenant)
-        if _key.get() is None:
-            return await self._first_able(caller, peers, op, emit)
-        pin = f"key {caller.tenant} {_key.get()}"
+            peers = await self._tenant_nodes(caller.tenant)
+        if _idempotency_key.get() is None:
+            return await self._on_first_available(caller, peers, op, emit)
+        pin = f"key {caller.tenant} {_idempotency_key.get()}"
         peer, is_new = await self.pinned(pin, peers)
         try:
-            return await self._first_able(caller, [peer], op, emit)
+            return await self._on_first_available(caller, [peer], op, emit)
         except BusyError:
             if is_new:  # so nothing was ever done, and another node may have space
                 with suppress(StoreError):

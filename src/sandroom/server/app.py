@@ -55,7 +55,7 @@ class App(ABC):
         """The catalog."""
 
     @abstractmethod
-    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
         """(the tenant, wall and state of each room, the tenant of each request that waits)."""
 
     @abstractmethod
@@ -88,11 +88,11 @@ class App(ABC):
         sees_all = OPERATOR in (who.caller.scopes or ())
         usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
         tenant = None if sees_all else who.caller.tenant
-        text = self.middleware.metrics.render(tenant, *self.census(), usage)
+        text = self.middleware.metrics.render(tenant, *self.count_rooms(), usage)
         return Response(text, media_type="text/plain; version=0.0.4")
 
 
-def run_beside(opened: AsyncExitStack, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+def run_in_background(opened: AsyncExitStack, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     """Until the stack closes."""
     opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
     opened.callback(task.cancel)
@@ -112,8 +112,8 @@ async def drain(
     """Waits for the calls, and for the rooms if they are counted. A second signal cuts it short."""
     middleware.draining = True
     signalled.clear()
-    log("draining", calls=middleware.working)
+    log("draining", calls=middleware.active_calls)
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while (middleware.working or rooms()) and not signalled.is_set():
+            while (middleware.active_calls or rooms()) and not signalled.is_set():
                 await asyncio.sleep(0.05)

@@ -22,14 +22,14 @@ def log_failure(error: BaseException, **detail: object) -> None:
     log("failure", "error", traceback="".join(traceback.format_exception(error)), **detail)
 
 
-class _Libraries(logging.Handler):
+class _LibraryHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         log(record.name, record.levelname.lower(), message=self.format(record)[:10_000])
 
 
 class LogWriter:
     def __enter__(self) -> None:
-        logging.basicConfig(handlers=[_Libraries()], format="%(message)s", force=True)
+        logging.basicConfig(handlers=[_LibraryHandler()], format="%(message)s", force=True)
         logging.captureWarnings(True)
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._write, name="sandroom-log", daemon=True)

@@ -29,7 +29,7 @@ from sandroom.api.rules import join_authority
 from sandroom.rooms.doors.browser_hosts import is_loopback, is_own_host, redirect_origin
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.server.http.forward import Header, forward
-from sandroom.server.http.listening import Listener, bind
+from sandroom.server.http.listener import Listener, bind
 from sandroom.server.http.replies import error_reply
 from sandroom.server.options import Options
 from sandroom.service.handler import handles
@@ -213,7 +213,7 @@ class Previews:
             preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
             room.ports.add(op.port)
             if bound:
-                preview.origin = origin_of(bound, self._options)
+                preview.origin = listening_origin(bound, self._options)
                 await (listener := Listener()).start(preview, bound, self._tls)
                 preview.listener = listener
             else:
@@ -264,7 +264,7 @@ def preview_label(scope: Scope, suffix: str) -> str | None:
     return name.removesuffix(suffix) if name.endswith(suffix) else None
 
 
-def origin_of(bound: socket.socket, options: Options) -> str:
+def listening_origin(bound: socket.socket, options: Options) -> str:
     host, port = bound.getsockname()[:2]
     if options.hostnames or host in ("0.0.0.0", "::"):
         host = options.hostnames[0] if options.hostnames else socket.gethostname()

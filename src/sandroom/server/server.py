@@ -16,20 +16,20 @@ from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
 from sandroom.server import catalog
-from sandroom.server.app import App, drain, run_beside, stop_signals
-from sandroom.server.http.listening import Listener, bind, tls_context
+from sandroom.server.app import App, drain, run_in_background, stop_signals
+from sandroom.server.http.listener import Listener, bind, tls_context
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.mcp.endpoint import McpEndpoint
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
 from sandroom.server.options import Options
-from sandroom.server.previews import Previews, origin_of
+from sandroom.server.previews import Previews, listening_origin
 from sandroom.service.handler import Caller, handlers_in
 from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
 from sandroom.walls.catalog import WALLS, permitted_walls
 
-_SHED_EVERY = 10
+_RELEASE_INTERVAL = 10
 
 
 class Server(App):
@@ -57,7 +57,7 @@ class Server(App):
     def describe(self) -> dict[str, Any]:
         return self.catalog
 
-    def census(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
+    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
         return (
             [
                 (room.tenant, room.enforced.wall, room.state)
@@ -70,11 +70,11 @@ class Server(App):
         return await self._previews.serve_if_named(scope, receive, send)
 
 
-async def _shed_memory(middleware: Middleware) -> None:
+async def _release_memory(middleware: Middleware) -> None:
     """A full collection stops every room's calls, so it waits for a lull."""
     seen = collected = 0
     while True:
-        await asyncio.sleep(_SHED_EVERY)
+        await asyncio.sleep(_RELEASE_INTERVAL)
         if middleware.calls != collected:
             if middleware.calls == seen:
                 gc.collect()
@@ -99,14 +99,14 @@ async def running(
         wiring = Wiring(Settings.from_environment(), options.rates)
         opened.push_async_callback(wiring.close)
         server = make(wiring, options, previews)
-        server.url = origin_of(bound, options)
+        server.url = listening_origin(bound, options)
         wiring.store.sweep_once()
         slow = [name for name, wall in WALLS.items() if wall.own_kernel]
         quick = [name for name in WALLS if name not in slow]
         await catalog.add_walls(wiring.factory, server.catalog, quick)
         # These may have to be fetched, and a KVM that does not work takes seconds to show it.
-        run_beside(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
-        run_beside(opened, _shed_memory(server.middleware))
+        run_in_background(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
+        run_in_background(opened, _release_memory(server.middleware))
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)

@@ -26,11 +26,11 @@ async def _serve(spec: RoomSpec) -> None:
 
     from sandroom.server.mcp.tools import Workbench, mcp_server
 
-    bench = Workbench(spec, DEFAULT_LINK.call)
-    server = mcp_server(spec, lambda _: bench)
+    workbench = Workbench(spec, DEFAULT_LINK.call)
+    server = mcp_server(spec, lambda _: workbench)
 
     async def stop() -> None:
-        await bench.clear()
+        await workbench.clear()
         shutdown()
         os._exit(0)  # the thread that reads stdin cannot be stopped
 
@@ -40,7 +40,7 @@ async def _serve(spec: RoomSpec) -> None:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())
     finally:
-        await bench.clear()
+        await workbench.clear()
 
 
 @click.command()

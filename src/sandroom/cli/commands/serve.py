@@ -115,5 +115,5 @@ def gateway(selector: str | None, nodes: tuple[str, ...], **flags: Any) -> None:
     for address in nodes:
         if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}", address):
             raise click.UsageError(f"--node takes HOST:PORT, not {address!r}.")
-    source = discovery.Pods(selector) if selector else discovery.Given(nodes)
+    source = discovery.KubernetesNodes(selector) if selector else discovery.StaticNodes(nodes)
     asyncio.run(gateway.serve(_options(**flags), source))

@@ -12,31 +12,31 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sandroom.api.errors import SandroomError
 from sandroom.server.e2b import connect, files, interpreter, processes, transfers
+from sandroom.server.e2b.access_tokens import AccessTokens
 from sandroom.server.e2b.control import Control
-from sandroom.server.e2b.keys import Keys
 from sandroom.server.e2b.messages import text_of
-from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import json_reply
 from sandroom.server.logs import log
-from sandroom.server.middleware.calls import Middleware, typed
+from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 
-Handle = Callable[[Visit, Request], Awaitable[Response]]
+Handle = Callable[[AuthorizedSandbox, Request], Awaitable[Response]]
 _API = re.compile(r"(/v[23]|/unstable)?/(sandboxes|snapshots|templates|volumes|secrets)(/|$)")
 _PORTS = ("49983", "49999")  # of E2B's daemon, and of its interpreter
 _STATUSES = {"unsupported": 501, "disk_full": 507, "is_a_directory": 400, "not_a_directory": 400}
 
 
-async def _health(visit: Visit, request: Request) -> Response:
+async def _health(sandbox: AuthorizedSandbox, request: Request) -> Response:
     return Response(status_code=204)
 
 
-def _error_reply(error: SandroomError, scope: Scope, *, is_inside: bool) -> Response:
+def _error_reply(error: SandroomError, scope: Scope, *, is_for_sandbox: bool) -> Response:
     status = _STATUSES.get(error.code, error.status)
     headers = {"Retry-After": "1"} if status in (429, 503) else {"Should-Retry": "false"}
     if status == 410:
-        status = 502 if is_inside else 404
+        status = 502 if is_for_sandbox else 404
     if Headers(scope=scope).get("content-type") == connect.STREAM:
-        return Response(connect.ending(error), media_type=connect.STREAM)
+        return Response(connect.end_frame(error), media_type=connect.STREAM)
     if scope["path"].startswith(("/process.", "/filesystem.")):
         return json_reply(connect.described(error), status, headers)
     return json_reply({"code": status, "message": text_of(error)}, status, headers)
@@ -48,9 +48,9 @@ class E2bApp:
     def __init__(self, others: ASGIApp, middleware: Middleware) -> None:
         self._others = others
         self._middleware = middleware
-        self._keys = Keys(middleware.identities)
-        self._control = Control(middleware, self._keys)
-        self._outside = self._control.routes()
+        self._tokens = AccessTokens(middleware.identities)
+        self._control = Control(middleware, self._tokens)
+        self._api_routes = self._control.routes()
         table: dict[str, Handle] = {
             **processes.ROUTES,
             **interpreter.ROUTES,
@@ -58,22 +58,24 @@ class E2bApp:
             **files.ROUTES,
             "GET /health": _health,
         }
-        self._inside = [
-            Route(route.split()[1], partial(self._visit, handle), methods=route.split()[:1])
+        self._sandbox_routes = [
+            Route(route.split()[1], partial(self._serve_sandbox, handle), methods=route.split()[:1])
             for route, handle in table.items()
         ]
 
-    async def _visit(self, handle: Handle, request: Request) -> Response:
+    async def _serve_sandbox(self, handle: Handle, request: Request) -> Response:
         headers = request.headers
         token = headers.get("x-access-token") or headers.get("e2b-traffic-access-token", "")
         room, resumes = headers["e2b-sandbox-id"], handle is not _health
-        visit = await Visit.admit(self._middleware, self._keys, room, token, resumes=resumes)
-        return await handle(visit, request)
+        sandbox = await AuthorizedSandbox.authorize(
+            self._middleware, self._tokens, room, token, resumes=resumes
+        )
+        return await handle(sandbox, request)
 
-    async def _answer(self, request: Request, *, is_inside: bool) -> Response:
-        if is_inside and request.headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
+    async def _answer(self, request: Request, *, is_for_sandbox: bool) -> Response:
+        if is_for_sandbox and request.headers.get("e2b-sandbox-port", _PORTS[0]) not in _PORTS:
             raise unsupported("E2B's way to reach a sandbox's ports", "Expose the room's port.")
-        for route in self._inside if is_inside else self._outside:
+        for route in self._sandbox_routes if is_for_sandbox else self._api_routes:
             match, found = route.matches(request.scope)
             if match is Match.FULL:
                 request.scope.update(found)
@@ -89,8 +91,10 @@ class E2bApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_api = _API.match(scope["path"])  # older SDKs name the sandbox in those calls too
-        is_inside = not is_api and any(name == b"e2b-sandbox-id" for name, _ in scope["headers"])
-        if scope["type"] != "http" or not (is_api or is_inside or scope["path"] == "/files"):
+        is_for_sandbox = not is_api and any(
+            name == b"e2b-sandbox-id" for name, _ in scope["headers"]
+        )
+        if scope["type"] != "http" or not (is_api or is_for_sandbox or scope["path"] == "/files"):
             return await self._others(scope, receive, send)
         started = False
 
@@ -100,13 +104,15 @@ class E2bApp:
             await send(message)
 
         try:
-            response = await self._answer(Request(scope, receive), is_inside=is_inside)
+            response = await self._answer(Request(scope, receive), is_for_sandbox=is_for_sandbox)
             await response(scope, receive, sending)
         except ClientDisconnect:
             pass
         except Exception as error:
-            known = typed(error)
+            known = as_sandroom_error(error)
             if known.code in ("unauthorized", "forbidden"):
                 log("refused", "warning", code=known.code, client=(scope["client"] or [""])[0])
             if not started:  # otherwise the connection is cut, which the client can tell
-                await _error_reply(known, scope, is_inside=is_inside)(scope, receive, send)
+                await _error_reply(known, scope, is_for_sandbox=is_for_sandbox)(
+                    scope, receive, send
+                )

@@ -17,13 +17,13 @@ from sandroom.api.errors import (
 )
 from sandroom.server.e2b.fields import parse
 from sandroom.server.e2b.messages import encode, text_of
-from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import Streamed, Write, read_up_to
-from sandroom.server.middleware.calls import typed
+from sandroom.server.middleware.calls import as_sandroom_error
 
 T = TypeVar("T")
 Message = dict[str, Any]
-Say = Callable[[Message], Awaitable[None]]
+SendMessage = Callable[[Message], Awaitable[None]]
 STREAM = "application/connect+json"
 _HEAD = struct.Struct(">BI")
 _LAST = 2
@@ -57,7 +57,7 @@ def _frame(message: Message, flags: int = 0) -> bytes:
     return _HEAD.pack(flags, len(data := encode(message))) + data
 
 
-def ending(error: SandroomError | None = None) -> bytes:
+def end_frame(error: SandroomError | None = None) -> bytes:
     return _frame({"error": described(error)} if error else {}, _LAST)
 
 
@@ -107,11 +107,14 @@ async def only_message(request: Request, kind: type[T]) -> T:
 
 
 def single(message: Message) -> Response:
-    return Response(_frame(message) + ending(), media_type=STREAM)
+    return Response(_frame(message) + end_frame(), media_type=STREAM)
 
 
 def stream(
-    visit: Visit, work: Callable[[Say], Awaitable[None]], keepalive: Message, seconds: float | None
+    sandbox: AuthorizedSandbox,
+    work: Callable[[SendMessage], Awaitable[None]],
+    keepalive: Message,
+    seconds: float | None,
 ) -> Response:
     """What `work` says, for at most so long. While it is quiet, its key is checked again."""
 
@@ -119,25 +122,29 @@ def stream(
         async def keep_alive() -> None:
             try:
                 while True:
-                    await visit.check_again()
+                    await sandbox.check_again()
                     await write(_frame(keepalive))
                     await asyncio.sleep(_KEEPALIVE)
             except SandroomError as error:
                 reasons.append(error)
                 limit.reschedule(0)
 
-        loop, beats = asyncio.get_running_loop(), []
+        loop, keepalives = asyncio.get_running_loop(), []
         reasons: list[SandroomError] = [WaitTimeoutError("The call's time is up.", "Raise it.")]
-        timer = loop.call_later(_KEEPALIVE, lambda: beats.append(loop.create_task(keep_alive())))
+        timer = loop.call_later(
+            _KEEPALIVE, lambda: keepalives.append(loop.create_task(keep_alive()))
+        )
         try:
             async with asyncio.timeout(seconds) as limit:
                 await work(lambda message: write(_frame(message)))
         except Exception as error:
-            return ending(reasons[-1] if type(error) is TimeoutError else typed(error))
+            return end_frame(
+                reasons[-1] if type(error) is TimeoutError else as_sandroom_error(error)
+            )
         finally:
             timer.cancel()
-            for beat in beats:
-                beat.cancel()
-        return ending()
+            for task in keepalives:
+                task.cancel()
+        return end_frame()
 
     return Streamed(STREAM, produce)

@@ -26,9 +26,9 @@ from sandroom.api.errors import (
 from sandroom.api.operations import rooms as ops
 from sandroom.api.specs import Network
 from sandroom.server.e2b import creation, egress
+from sandroom.server.e2b.access_tokens import AccessTokens
 from sandroom.server.e2b.fields import parse
-from sandroom.server.e2b.keys import Keys
-from sandroom.server.e2b.messages import body_of, stamp, text_of
+from sandroom.server.e2b.messages import body_of, text_of, timestamp
 from sandroom.server.e2b.sandbox import Sandbox, unsupported
 from sandroom.server.http.replies import json_reply, token_of
 from sandroom.server.middleware.calls import Middleware
@@ -111,54 +111,54 @@ def _query(request: Request, kind: type[T]) -> T:
 
 def _page(rows: list[_Row], query: _Paging) -> Response:
     """A token names the last row, so that changes do not shift pages."""
-    is_falling = query.order == "desc"
-    rows.sort(key=lambda row: row[:2], reverse=is_falling)
+    is_descending = query.order == "desc"
+    rows.sort(key=lambda row: row[:2], reverse=is_descending)
     if query.next_token:
         created, _, name = query.next_token.partition("_")
         last = (float(created), name)
-        rows = [row for row in rows if (row[:2] < last if is_falling else row[:2] > last)]
+        rows = [row for row in rows if (row[:2] < last if is_descending else row[:2] > last)]
     page = rows[: query.limit]
     more = {"X-Next-Token": f"{page[-1].created!r}_{page[-1].id}"} if rows != page else {}
     return json_reply([row.shown for row in page], headers=more)
 
 
 def _described(sandbox: Sandbox) -> dict[str, Any]:
-    marks, info = sandbox.marks, sandbox.info
-    wanted = wire.convert(wire.loads(marks.egress.encode()), egress.Egress)
+    attributes, info = sandbox.attributes, sandbox.info
+    wanted = wire.convert(wire.loads(attributes.egress.encode()), egress.Egress)
     return {
         "sandboxID": sandbox.id,
-        "templateID": marks.template,
-        "alias": marks.template,
+        "templateID": attributes.template,
+        "alias": attributes.template,
         "clientID": "sandroom",
         "domain": _DOMAIN,
         "envdVersion": _ENVD_VERSION,
         "metadata": sandbox.metadata,
         "state": "paused" if sandbox.is_paused else "running",
-        "startedAt": stamp(info.created),
-        "endAt": stamp(sandbox.ends),
-        "expiresAt": stamp(info.expires) if sandbox.is_paused and info.expires else None,
-        "pausedRetentionSeconds": int(marks.retention) or None,
+        "startedAt": timestamp(info.created),
+        "endAt": timestamp(sandbox.ends),
+        "expiresAt": timestamp(info.expires) if sandbox.is_paused and info.expires else None,
+        "pausedRetentionSeconds": int(attributes.retention) or None,
         "cpuCount": math.ceil(info.enforced.cpus or 0),
         "memoryMB": (info.enforced.memory or 0) >> 20,
         "diskSizeMB": (info.enforced.disk or 0) >> 20,
         "allowInternetAccess": wanted.internet,
         "network": msgspec.to_builtins(replace(wanted, internet=None)),
         "lifecycle": {
-            "onTimeout": "pause" if marks.auto_pause else "kill",
-            "autoResume": marks.auto_resume,
+            "onTimeout": "pause" if attributes.auto_pause else "kill",
+            "autoResume": attributes.auto_resume,
         },
     }
 
 
-def _need_running(sandbox: Sandbox) -> None:
+def _require_running(sandbox: Sandbox) -> None:
     if sandbox.is_paused:
         raise ConflictError("The sandbox is paused.", "Connect to resume it.")
 
 
 class Control:
-    def __init__(self, middleware: Middleware, keys: Keys) -> None:
+    def __init__(self, middleware: Middleware, tokens: AccessTokens) -> None:
         self._middleware = middleware
-        self._keys = keys
+        self._tokens = tokens
         self._idempotency = Idempotency()
 
     def routes(self) -> list[Route]:
@@ -190,13 +190,15 @@ class Control:
         key = request.headers.get("x-api-key") or token_of(request)
         return await self._middleware.identities.of(key and re.sub("^e2b_", "sr_", key))
 
-    async def _find(self, request: Request, *, counts: bool = True) -> Sandbox:
+    async def _find(self, request: Request, *, rate_limited: bool = True) -> Sandbox:
         who = await self.who(request)
-        return await Sandbox.find(self._middleware, who, request.path_params["id"], counts=counts)
+        return await Sandbox.find(
+            self._middleware, who, request.path_params["id"], rate_limited=rate_limited
+        )
 
-    async def _opened(self, sandbox: Sandbox) -> dict[str, Any]:
+    async def _described_with_token(self, sandbox: Sandbox) -> dict[str, Any]:
         """The interpreter's calls for contexts send back only the second token."""
-        token = await self._keys.make(sandbox.who, sandbox.id, sandbox.marks.secret)
+        token = await self._tokens.make(sandbox.who, sandbox.id, sandbox.attributes.secret)
         return _described(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
 
     async def _create(self, request: Request) -> Response:
@@ -204,7 +206,9 @@ class Control:
         new = await body_of(request, creation.NewSandbox)
 
         async def work() -> dict[str, Any]:
-            return await self._opened(await creation.create(self._middleware, who, new))
+            return await self._described_with_token(
+                await creation.create(self._middleware, who, new)
+            )
 
         return await self._once(request, who, new, work)
 
@@ -234,16 +238,16 @@ class Control:
         return _page(rows, query)
 
     async def _get(self, request: Request) -> Response:
-        return json_reply(await self._opened(await self._find(request)))
+        return json_reply(await self._described_with_token(await self._find(request)))
 
     async def _kill(self, request: Request) -> Response:
-        sandbox = await self._find(request, counts=False)  # a tenant can always clean up
+        sandbox = await self._find(request, rate_limited=False)  # a tenant can always clean up
         await sandbox.call(ops.CloseRoom(room=sandbox.id))
         return _DONE()
 
     async def _set_timeout(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Timeout)
-        _need_running(sandbox)
+        _require_running(sandbox)
         await sandbox.run_for(creation.fit_timeout(sandbox.policy, options.timeout))
         return _DONE()
 
@@ -252,35 +256,35 @@ class Control:
         if options.memory is False or options.cpu_count or options.memory_mb:
             raise unsupported("rebooting or resizing a sandbox", "Start one from a snapshot.")
         seconds = creation.fit_timeout(sandbox.policy, options.timeout)
-        if options.auto_pause not in (None, sandbox.marks.auto_pause):
+        if options.auto_pause not in (None, sandbox.attributes.auto_pause):
             if not sandbox.is_paused:
                 raise ConflictError("The sandbox is running.", "autoPause applies to a paused one.")
-            await sandbox.mark(auto_pause=options.auto_pause)
+            await sandbox.set_attributes(auto_pause=options.auto_pause)
         if sandbox.is_paused or sandbox.ends < time.time() + seconds:  # it never shortens a life
             await sandbox.run_for(seconds)
-        return json_reply(await self._opened(sandbox), status)
+        return json_reply(await self._described_with_token(sandbox), status)
 
     async def _pause(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Pause)
         if options.memory is False:
             raise unsupported("a pause that drops memory", "Take a snapshot, and kill the sandbox.")
-        _need_running(sandbox)
+        _require_running(sandbox)
         await sandbox.pause()
         return _DONE()
 
     async def _set_retention(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Retention)
         sandbox.policy.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
-        await sandbox.mark(retention=options.paused_retention_seconds or 0)
+        await sandbox.set_attributes(retention=options.paused_retention_seconds or 0)
         if sandbox.is_paused:
             await sandbox.pause()
-        elif sandbox.marks.auto_pause:
+        elif sandbox.attributes.auto_pause:
             await sandbox.run_for(max(sandbox.ends - time.time(), 0.05))
         return _DONE()
 
     async def _fork(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Fork)
-        _need_running(sandbox)
+        _require_running(sandbox)
         seconds = creation.fit_timeout(sandbox.policy, options.timeout)
 
         async def work() -> list[dict[str, Any]]:
@@ -288,7 +292,7 @@ class Control:
             for _ in range(options.count):
                 try:
                     fork = await creation.fork(self._middleware, sandbox, seconds)
-                    results.append({"sandbox": await self._opened(fork)})
+                    results.append({"sandbox": await self._described_with_token(fork)})
                 except SandroomError as error:
                     results.append({"error": {"code": error.status, "message": text_of(error)}})
             return results
@@ -297,11 +301,11 @@ class Control:
 
     async def _set_network(self, request: Request) -> Response:
         sandbox, settings = await self._find(request), await body_of(request, dict[str, Any])
-        _need_running(sandbox)
+        _require_running(sandbox)
         wanted = egress.parse_settings(settings)
         network = egress.network_of(wanted, sandbox.who.caller) or Network()
         await sandbox.call(ops.SetNetwork(room=sandbox.id, network=network))
-        await sandbox.mark(egress=msgspec.json.encode(wanted).decode())
+        await sandbox.set_attributes(egress=msgspec.json.encode(wanted).decode())
         return _DONE()
 
     async def _metrics(self, request: Request) -> Response:
@@ -317,7 +321,7 @@ class Control:
         usage, held = await sandbox.call(ops.GetUsage(room=sandbox.id)), sandbox.info.enforced
         available = usage.awake_seconds * (held.cpus or 1)
         sample = {
-            "timestamp": stamp(end),
+            "timestamp": timestamp(end),
             "timestampUnix": int(end),
             "cpuCount": _described(sandbox)["cpuCount"],
             "cpuUsedPct": available and 100 * usage.cpu_seconds / available,

@@ -23,10 +23,10 @@ Seconds = Annotated[int, Meta(ge=0, le=10**9)]
 _DEFAULT_TIMEOUT = 300
 _PROVISIONING_TIME = 30
 # What stands in for E2B's own templates, unless the tenant has an image of that name.
-_STAND_INS = {"base": (), "code-interpreter-v1": ("matplotlib", "numpy", "pandas")}
+_DEFAULT_TEMPLATES = {"base": (), "code-interpreter-v1": ("matplotlib", "numpy", "pandas")}
 
 
-class _Switch(Struct):
+class _Enabled(Struct):
     enabled: bool = False
 
 
@@ -41,7 +41,7 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
     network: dict[str, Any] | None = None
     auto_pause: bool = False
     auto_pause_memory: bool = True
-    auto_resume: _Switch | None = None
+    auto_resume: _Enabled | None = None
     paused_retention_seconds: Seconds | None = None
     secure: bool | None = None  # every sandbox here needs its access token, which the SDKs send
     mcp: Any = None
@@ -59,13 +59,13 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
             raise InvalidRequestError(f"Metadata keys that start with {RESERVED} are reserved.")
 
 
-def _within(policy: TenantPolicy, seconds: float) -> float:
+def _capped_lifetime(policy: TenantPolicy, seconds: float) -> float:
     return min(seconds, policy.ceilings.resolve().lifetime or seconds)
 
 
 def fit_timeout(policy: TenantPolicy, stated: float | None) -> float:
     if stated is None:
-        return _within(policy, _DEFAULT_TIMEOUT)
+        return _capped_lifetime(policy, _DEFAULT_TIMEOUT)
     policy.fit_seconds("lifetime", seconds := max(stated, 0.05))
     return seconds
 
@@ -75,7 +75,7 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
     if wanted.internet is not False and new.internet is not None:  # a refusal in either place holds
         wanted = replace(wanted, internet=new.internet)
     policy.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
-    marks = labels_of(
+    attributes = labels_of(
         secret=os.urandom(16).hex(),
         template=new.template,
         egress=msgspec.json.encode(wanted).decode(),
@@ -90,20 +90,26 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
         limits=Limits(
             memory=new.memory_mb and new.memory_mb << 20,
             cpus=new.cpu_count,
-            lifetime=_within(policy, max(seconds, _PROVISIONING_TIME)),  # until it is ready
+            lifetime=_capped_lifetime(
+                policy, max(seconds, _PROVISIONING_TIME)
+            ),  # until it is ready
             idle="unlimited",
             output="unlimited",
         ),
         env=new.env_vars or {},
         network=egress.network_of(wanted, who.caller),
-        labels=(new.metadata or {}) | marks,
+        labels=(new.metadata or {}) | attributes,
     )
 
 
-async def _settle(middleware: Middleware, who: Identity, info: RoomInfo, seconds: float) -> Sandbox:
+async def _finish_creation(
+    middleware: Middleware, who: Identity, info: RoomInfo, seconds: float
+) -> Sandbox:
     try:
         sandbox = Sandbox(middleware, who, info)
-        await sandbox.mark(secret=os.urandom(16).hex(), pauses_at=0)  # a fork has its origin's
+        await sandbox.set_attributes(
+            secret=os.urandom(16).hex(), pauses_at=0
+        )  # a fork has its origin's
         await provision(sandbox)
         await sandbox.run_for(seconds)
     except BaseException:
@@ -120,15 +126,15 @@ async def create(middleware: Middleware, who: Identity, new: NewSandbox) -> Sand
     try:
         info = await middleware.call(who, ops.CreateRoom(spec=spec))
     except NotFoundError:
-        if new.template not in _STAND_INS:
+        if new.template not in _DEFAULT_TEMPLATES:
             raise
-        packages = _STAND_INS[new.template] if policy.registries else ()
-        stand_in = ops.CreateRoom(spec=replace(spec, image=None, packages=packages))
-        info = await middleware.call(who, stand_in, counts=False)
-    return await _settle(middleware, who, info, seconds)
+        packages = _DEFAULT_TEMPLATES[new.template] if policy.registries else ()
+        substitute = ops.CreateRoom(spec=replace(spec, image=None, packages=packages))
+        info = await middleware.call(who, substitute, rate_limited=False)
+    return await _finish_creation(middleware, who, info, seconds)
 
 
 async def fork(middleware: Middleware, origin: Sandbox, seconds: float) -> Sandbox:
-    return await _settle(
+    return await _finish_creation(
         middleware, origin.who, await origin.call(ops.ForkRoom(room=origin.id)), seconds
     )

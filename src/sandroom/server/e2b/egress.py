@@ -10,7 +10,7 @@ from sandroom.server.e2b.sandbox import unsupported
 from sandroom.service.handler import Caller
 
 _EVERYWHERE = {"0.0.0.0/0", "::/0"}
-_LACKING = ("allowPublicTraffic", "dnsServers", "egressProxy", "httpsPorts", "maskRequestHost")
+_UNSUPPORTED = ("allowPublicTraffic", "dnsServers", "egressProxy", "httpsPorts", "maskRequestHost")
 
 
 class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
@@ -22,13 +22,13 @@ class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
 def parse_settings(settings: dict[str, Any]) -> Egress:
     if settings.get("rules"):
         raise unsupported("network rules that transform requests", "Its own API has secrets.")
-    for name in (*_LACKING, "exposeLocalhostPorts"):
+    for name in (*_UNSUPPORTED, "exposeLocalhostPorts"):
         if settings.get(name):
             raise unsupported(f"the network setting {name}")
     return parse(settings, Egress)
 
 
-def _widest(caller: Caller) -> Network | None:
+def _all_allowed(caller: Caller) -> Network | None:
     assert caller.policy and caller.scopes is not None
     if "doors" not in caller.scopes or not (caller.policy.allow or caller.policy.registries):
         return None
@@ -44,11 +44,11 @@ def _rule(entry: str) -> str:
 def network_of(egress: Egress, caller: Caller) -> Network | None:
     allowed, denied = egress.allow_out or [], set(egress.deny_out or ())
     if _EVERYWHERE & set(allowed):  # which in E2B wins over any denial
-        return _widest(caller)
+        return _all_allowed(caller)
     if allowed:
         return Network(allow=[_rule(entry) for entry in allowed])
     if egress.internet is False or "0.0.0.0/0" in denied:
         return None
     if denied:
         raise unsupported("denying only some addresses", "Name the hosts in allow_out instead.")
-    return _widest(caller)
+    return _all_allowed(caller)

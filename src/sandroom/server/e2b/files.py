@@ -14,12 +14,12 @@ from sandroom.api.errors import FileError, InvalidRequestError, SandroomError, f
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileEvent, FileInfo
 from sandroom.server.e2b import connect
-from sandroom.server.e2b.messages import body_of, stamp, user_of
-from sandroom.server.e2b.sandbox import Visit
+from sandroom.server.e2b.messages import body_of, timestamp, user_of
+from sandroom.server.e2b.sandbox import AuthorizedSandbox
 from sandroom.server.http.replies import json_reply, while_connected
 
 _MAX_ENTRIES = 100_000
-_SETTLING = 0.02  # for the events of a change that has only just been made
+_EVENT_WAIT = 0.02  # for the events of a change that has only just been made
 _OWNERS = {0: "root", 1000: "user"}
 _TYPES = {
     "file": ("FILE_TYPE_FILE", stat.S_IFREG),
@@ -30,7 +30,7 @@ _TYPES = {
 _EVENTS = {"created": "CREATE", "modified": "WRITE", "deleted": "REMOVE"}
 
 
-class _Asked(Struct, rename="camel"):
+class _Body(Struct, rename="camel"):
     path: str = ""
     source: str = ""
     destination: str = ""
@@ -39,7 +39,7 @@ class _Asked(Struct, rename="camel"):
     watcher_id: str = ""
 
 
-def _valid(name: str) -> str:
+def _as_unicode(name: str) -> str:
     """Protocol buffers take only Unicode, and one odd name must not fail a whole listing."""
     return name.encode(errors="replace").decode()
 
@@ -47,71 +47,75 @@ def _valid(name: str) -> str:
 def _entry(info: FileInfo) -> connect.Message:
     kind, bits = _TYPES[info.type]
     return {
-        "name": _valid(info.name),
-        "path": _valid(info.path),
+        "name": _as_unicode(info.name),
+        "path": _as_unicode(info.path),
         "type": kind,
         "size": str(min(info.size, 2**63 - 1)),
         "mode": info.mode & 0o777,
         "permissions": stat.filemode(bits | info.mode),
         "owner": _OWNERS.get(info.uid, str(info.uid)),
         "group": _OWNERS.get(info.gid, str(info.gid)),
-        "modifiedTime": stamp(info.modified),
-    } | ({"symlinkTarget": _valid(info.target), "isSymlink": True} if info.target else {})
+        "modifiedTime": timestamp(info.modified),
+    } | ({"symlinkTarget": _as_unicode(info.target), "isSymlink": True} if info.target else {})
 
 
 def _event(event: FileEvent) -> connect.Message:
-    return {"name": _valid(event.name), "type": f"EVENT_TYPE_{_EVENTS[event.type]}"}
+    return {"name": _as_unicode(event.name), "type": f"EVENT_TYPE_{_EVENTS[event.type]}"}
 
 
-def place(visit: Visit, request: Request, path: str) -> dict[str, Any]:
+def path_fields(sandbox: AuthorizedSandbox, request: Request, path: str) -> dict[str, Any]:
     user = user_of(request)
-    return {"room": visit.id, "path": visit.path(path, user), "user": user}
+    return {"room": sandbox.id, "path": sandbox.path(path, user), "user": user}
 
 
-async def _described(visit: Visit, at: dict[str, Any]) -> Response:
-    return json_reply({"entry": _entry(await visit.call(ops.Stat(**at)))})
+async def _described(sandbox: AuthorizedSandbox, at: dict[str, Any]) -> Response:
+    return json_reply({"entry": _entry(await sandbox.call(ops.Stat(**at)))})
 
 
-async def describe(visit: Visit, request: Request) -> Response:
-    return await _described(visit, place(visit, request, (await body_of(request, _Asked)).path))
+async def describe(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    return await _described(
+        sandbox, path_fields(sandbox, request, (await body_of(request, _Body)).path)
+    )
 
 
-async def make_folder(visit: Visit, request: Request) -> Response:
-    at = place(visit, request, (await body_of(request, _Asked)).path)
+async def make_folder(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    at = path_fields(sandbox, request, (await body_of(request, _Body)).path)
     try:
-        there = await visit.call(ops.Stat(**at))
+        there = await sandbox.call(ops.Stat(**at))
     except FileNotFoundError:
-        await visit.call(ops.MakeFolder(**at))
-        return await _described(visit, at)
+        await sandbox.call(ops.MakeFolder(**at))
+        return await _described(sandbox, at)
     raise file_error(errno.ENOTDIR if there.type == "file" else errno.EEXIST, at["path"])
 
 
-async def move(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _Asked)
-    source, target = (place(visit, request, path) for path in (asked.source, asked.destination))
-    await visit.call(ops.Stat(**source))
-    await visit.call(ops.MakeFolder(**target | {"path": posixpath.dirname(target["path"])}))
-    await visit.call(ops.Move(**source, destination=target["path"]))
-    return await _described(visit, target)
+async def move(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _Body)
+    source, target = (
+        path_fields(sandbox, request, path) for path in (body.source, body.destination)
+    )
+    await sandbox.call(ops.Stat(**source))
+    await sandbox.call(ops.MakeFolder(**target | {"path": posixpath.dirname(target["path"])}))
+    await sandbox.call(ops.Move(**source, destination=target["path"]))
+    return await _described(sandbox, target)
 
 
-async def remove(visit: Visit, request: Request) -> Response:
-    if not (path := (await body_of(request, _Asked)).path):
+async def remove(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    if not (path := (await body_of(request, _Body)).path):
         raise InvalidRequestError("The path is empty.")
     with suppress(FileNotFoundError):
-        await visit.call(ops.Remove(**place(visit, request, path)))
+        await sandbox.call(ops.Remove(**path_fields(sandbox, request, path)))
     return json_reply({})
 
 
-async def _walk(visit: Visit, at: dict[str, Any], depth: int) -> list[FileInfo]:
+async def _walk(sandbox: AuthorizedSandbox, at: dict[str, Any], depth: int) -> list[FileInfo]:
     """A level at a time, since a recursive listing of the whole tree might be far too long."""
-    found = level = await visit.call(ops.ListFiles(**at))
+    found = level = await sandbox.call(ops.ListFiles(**at))
     while level and (depth := depth - 1) > 0:
         folders, level = [info.path for info in level if info.type == "directory"], []
         for folder in folders:
             with suppress(FileError):  # closed, or gone
-                level += await visit.call(
-                    ops.ListFiles(room=visit.id, path=folder, user=at["user"])
+                level += await sandbox.call(
+                    ops.ListFiles(room=sandbox.id, path=folder, user=at["user"])
                 )
             if len(found) + len(level) > _MAX_ENTRIES:
                 raise file_error(errno.E2BIG, at["path"], "Too many entries", "Take less depth.")
@@ -119,49 +123,49 @@ async def _walk(visit: Visit, at: dict[str, Any], depth: int) -> list[FileInfo]:
     return sorted(found, key=lambda info: info.path.split("/"))
 
 
-async def list_folder(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _Asked)
-    walk = _walk(visit, place(visit, request, asked.path), asked.depth)
+async def list_folder(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _Body)
+    walk = _walk(sandbox, path_fields(sandbox, request, body.path), body.depth)
     return json_reply({"entries": [_entry(info) for info in await while_connected(request, walk)]})
 
 
-async def _start_watch(visit: Visit, request: Request, asked: _Asked) -> str:
-    at = place(visit, request, asked.path)
-    return await visit.call(ops.StartWatch(**at, recursive=asked.recursive))
+async def _start_watch(sandbox: AuthorizedSandbox, request: Request, body: _Body) -> str:
+    at = path_fields(sandbox, request, body.path)
+    return await sandbox.call(ops.StartWatch(**at, recursive=body.recursive))
 
 
-async def watch(visit: Visit, request: Request) -> Response:
-    asked = await connect.only_message(request, _Asked)
+async def watch(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await connect.only_message(request, _Body)
 
-    async def work(say: connect.Say) -> None:
-        name = await _start_watch(visit, request, asked)
+    async def work(send: connect.SendMessage) -> None:
+        name = await _start_watch(sandbox, request, body)
         try:
-            await say({"start": {}})
-            while events := await visit.call(ops.ReadWatch(room=visit.id, watch=name)):
-                await visit.check_again()
+            await send({"start": {}})
+            while events := await sandbox.call(ops.ReadWatch(room=sandbox.id, watch=name)):
+                await sandbox.check_again()
                 for event in events:
-                    await say({"filesystem": _event(event)})
+                    await send({"filesystem": _event(event)})
         finally:
             with suppress(SandroomError):
-                await visit.call(ops.StopWatch(room=visit.id, watch=name))
+                await sandbox.call(ops.StopWatch(room=sandbox.id, watch=name))
 
-    return connect.stream(visit, work, {"keepalive": {}}, connect.deadline_of(request))
-
-
-async def create_watcher(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _Asked)
-    return json_reply({"watcherId": await _start_watch(visit, request, asked)})
+    return connect.stream(sandbox, work, {"keepalive": {}}, connect.deadline_of(request))
 
 
-async def read_watcher(visit: Visit, request: Request) -> Response:
-    name = (await body_of(request, _Asked)).watcher_id
-    events = await visit.call(ops.ReadWatch(room=visit.id, watch=name, timeout=_SETTLING))
+async def create_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _Body)
+    return json_reply({"watcherId": await _start_watch(sandbox, request, body)})
+
+
+async def read_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    name = (await body_of(request, _Body)).watcher_id
+    events = await sandbox.call(ops.ReadWatch(room=sandbox.id, watch=name, timeout=_EVENT_WAIT))
     return json_reply({"events": [_event(event) for event in events]})
 
 
-async def remove_watcher(visit: Visit, request: Request) -> Response:
-    name = (await body_of(request, _Asked)).watcher_id
-    await visit.call(ops.StopWatch(room=visit.id, watch=name))
+async def remove_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    name = (await body_of(request, _Body)).watcher_id
+    await sandbox.call(ops.StopWatch(room=sandbox.id, watch=name))
     return json_reply({})
 
 

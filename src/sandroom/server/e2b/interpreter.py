@@ -18,7 +18,7 @@ from sandroom.api.operations import contexts as contexts
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Cell, CellError
 from sandroom.server.e2b.messages import body_of, encode
-from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import Streamed, Write, json_reply
 
 _LANGUAGES: dict[str, contexts.Language] = {"python": "python", "bash": "bash"}
@@ -36,7 +36,7 @@ _DATA = {
 }
 
 
-class _Asked(Struct):
+class _Body(Struct):
     code: str = ""
     context_id: str | None = None
     language: str | None = None
@@ -51,23 +51,23 @@ def _language(name: str | None) -> contexts.Language:
 
 
 async def _open(
-    visit: Visit, name: str, language: str | None, cwd: str = ""
+    sandbox: AuthorizedSandbox, name: str, language: str | None, cwd: str = ""
 ) -> contexts.ContextInfo:
     """Each language's default context is named after it."""
-    folder = visit.path(cwd, None)
-    op = contexts.OpenContext(room=visit.id, name=name, language=_language(language), cwd=folder)
-    return await visit.call(op)
+    folder = sandbox.path(cwd, None)
+    op = contexts.OpenContext(room=sandbox.id, name=name, language=_language(language), cwd=folder)
+    return await sandbox.call(op)
 
 
-async def _context_for(visit: Visit, asked: _Asked) -> contexts.ContextInfo:
-    if asked.context_id is None:
-        return await _open(visit, _language(asked.language), asked.language)
-    if asked.language:
+async def _context_for(sandbox: AuthorizedSandbox, body: _Body) -> contexts.ContextInfo:
+    if body.context_id is None:
+        return await _open(sandbox, _language(body.language), body.language)
+    if body.language:
         raise InvalidRequestError("A cell takes a context or a language, not both.")
-    for info in await visit.call(contexts.ListContexts(room=visit.id)):
-        if info.id == asked.context_id:
+    for info in await sandbox.call(contexts.ListContexts(room=sandbox.id)):
+        if info.id == body.context_id:
             return info
-    raise NotFoundError(f"The sandbox has no context {asked.context_id!r:.80}.")
+    raise NotFoundError(f"The sandbox has no context {body.context_id!r:.80}.")
 
 
 def _result(bundle: dict[str, str]) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def _result(bundle: dict[str, str]) -> dict[str, Any]:
     return result
 
 
-def _conclusion(cell: Cell) -> list[dict[str, Any]]:
+def _final_messages(cell: Cell) -> list[dict[str, Any]]:
     lines = [_result(bundle) for bundle in cell.outputs]
     if cell.text is not None:
         texts = [bundle.get("text/plain") for bundle in cell.outputs]
@@ -118,11 +118,11 @@ def _lines(*messages: dict[str, Any]) -> bytes:
     return b"".join(encode(message) + b"\n" for message in messages)
 
 
-async def execute(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _Asked)
-    context = await _context_for(visit, asked)
+async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _Body)
+    context = await _context_for(sandbox, body)
     op = ops.RunCell(
-        room=visit.id, code=asked.code, context=context.id, env=asked.env_vars, timeout="unlimited"
+        room=sandbox.id, code=body.code, context=context.id, env=body.env_vars, timeout="unlimited"
     )
 
     async def produce(write: Write) -> bytes:
@@ -137,7 +137,7 @@ async def execute(visit: Visit, request: Request) -> Response:
             unsent[-1][1].extend(data)
             changed.set()
 
-        running = asyncio.ensure_future(visit.call(op, emit))
+        running = asyncio.ensure_future(sandbox.call(op, emit))
         running.add_done_callback(lambda _: changed.set())
         try:
             await write(
@@ -145,12 +145,12 @@ async def execute(visit: Visit, request: Request) -> Response:
             )
             while unsent or not running.done():
                 await changed.wait()
-                await visit.check_key()
+                await sandbox.check_token()
                 changed.clear()
                 texts = [(name, decoders[name].decode(data)) for name, data in unsent]
                 unsent.clear()
                 await write(_lines(*(_printed(name, text) for name, text in texts if text)))
-            return _lines(*_conclusion(running.result()))
+            return _lines(*_final_messages(running.result()))
         finally:
             running.cancel()  # which interrupts the cell
 
@@ -161,25 +161,27 @@ def _shown(info: contexts.ContextInfo) -> dict[str, str]:
     return {"id": info.id, "language": info.language, "cwd": info.cwd}
 
 
-async def create_context(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _Asked)
+async def create_context(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _Body)
     return json_reply(
-        _shown(await _open(visit, os.urandom(8).hex(), asked.language, asked.cwd or ""))
+        _shown(await _open(sandbox, os.urandom(8).hex(), body.language, body.cwd or ""))
     )
 
 
-async def list_contexts(visit: Visit, request: Request) -> Response:
-    await _open(visit, "python", None)
-    return json_reply([_shown(c) for c in await visit.call(contexts.ListContexts(room=visit.id))])
+async def list_contexts(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    await _open(sandbox, "python", None)
+    return json_reply(
+        [_shown(c) for c in await sandbox.call(contexts.ListContexts(room=sandbox.id))]
+    )
 
 
-async def restart_context(visit: Visit, request: Request) -> Response:
-    await visit.call(contexts.RestartContext(room=visit.id, name=request.path_params["name"]))
+async def restart_context(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    await sandbox.call(contexts.RestartContext(room=sandbox.id, name=request.path_params["name"]))
     return Response(status_code=204)
 
 
-async def remove_context(visit: Visit, request: Request) -> Response:
-    await visit.call(contexts.CloseContext(room=visit.id, name=request.path_params["name"]))
+async def remove_context(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    await sandbox.call(contexts.CloseContext(room=sandbox.id, name=request.path_params["name"]))
     return Response(status_code=204)
 
 

@@ -28,7 +28,7 @@ def text_of(error: SandroomError) -> str:
     return f"{error.message} {error.hint}"
 
 
-def stamp(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
     """A file's time is the room's word, so it can be anything."""
     moment = datetime.fromtimestamp(seconds if 0 <= seconds < 2e11 else 0, UTC)
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")

@@ -17,7 +17,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.results import ProcessInfo
 from sandroom.server.e2b import connect
 from sandroom.server.e2b.messages import body_of, user_of
-from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import json_reply, while_connected
 
 _KEEPALIVE: connect.Message = {"event": {"keepalive": {}}}
@@ -70,21 +70,28 @@ class _InputEvent(Struct):
     data: _OnProcess | None = None
 
 
-async def _find(visit: Visit, asked: _OnProcess, *, even_ended: bool = False) -> ProcessInfo:
-    for info in reversed(await visit.call(ops.ListProcesses(room=visit.id))):
-        if info.pid == asked.process.pid and (even_ended or info.exit_code is None):
+async def _find(
+    sandbox: AuthorizedSandbox, body: _OnProcess, *, even_ended: bool = False
+) -> ProcessInfo:
+    for info in reversed(await sandbox.call(ops.ListProcesses(room=sandbox.id))):
+        if info.pid == body.process.pid and (even_ended or info.exit_code is None):
             return info
-    raise NotFoundError(f"No command is running with the pid {asked.process.pid}.")
+    raise NotFoundError(f"No command is running with the pid {body.process.pid}.")
 
 
 async def _follow(
-    visit: Visit, info: ProcessInfo, say: connect.Say, *, is_terminal: bool, is_new: bool
+    sandbox: AuthorizedSandbox,
+    info: ProcessInfo,
+    send: connect.SendMessage,
+    *,
+    is_terminal: bool,
+    is_new: bool,
 ) -> None:
     offset, ended = 0, False
     while not ended:
         if offset:
-            await visit.check_again()
-        output = await visit.call(ops.ReadOutput(room=visit.id, process=info.id, offset=offset))
+            await sandbox.check_again()
+        output = await sandbox.call(ops.ReadOutput(room=sandbox.id, process=info.id, offset=offset))
         lost = output.offset - offset - sum(len(data) for _, data in output.pieces)
         if lost and (offset or is_new):
             raise ConflictError(
@@ -93,111 +100,113 @@ async def _follow(
             )
         for name, data in output.pieces:
             piece = {"pty" if is_terminal else name: base64.b64encode(data).decode()}
-            await say({"event": {"data": piece}})
+            await send({"event": {"data": piece}})
         offset, ended = output.offset, output.ended
-    result = await visit.call(ops.Wait(room=visit.id, process=info.id))
+    result = await sandbox.call(ops.Wait(room=sandbox.id, process=info.id))
     if result.stopped_by == "timeout":
         raise WaitTimeoutError("The command ran out of time, and was killed.", "Raise its timeout.")
     status = f"exit status {result.exit_code}" + " (out of memory)" * bool(result.stopped_by)
     end = {"exitCode": result.exit_code, "exited": True, "status": status}
-    await say({"event": {"end": end | ({"error": status} if result.exit_code else {})}})
+    await send({"event": {"end": end | ({"error": status} if result.exit_code else {})}})
 
 
-async def start(visit: Visit, request: Request) -> Response:
-    asked, user = await connect.only_message(request, _Start), user_of(request)
-    if asked.tag:
+async def start(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body, user = await connect.only_message(request, _Start), user_of(request)
+    if body.tag:
         raise unsupported("tags for processes")
-    size = (asked.pty or _Terminal()).size
+    size = (body.pty or _Terminal()).size
     op = ops.Spawn(
-        room=visit.id,
-        command=[asked.process.cmd, *asked.process.args],
-        cwd=visit.path(asked.process.cwd, user),
-        env=asked.process.envs,
+        room=sandbox.id,
+        command=[body.process.cmd, *body.process.args],
+        cwd=sandbox.path(body.process.cwd, user),
+        env=body.process.envs,
         user=user,
         timeout=connect.deadline_of(request),
-        pty=bool(asked.pty),
+        pty=bool(body.pty),
         rows=size.rows,
         columns=size.cols,
     )
     try:
-        info = await visit.call(op)
+        info = await sandbox.call(op)
     except (FileNotFoundError, NotADirectoryError):
         raise InvalidRequestError(f"cwd {op.cwd!r:.200} is not a folder.") from None
-    if not (asked.stdin or asked.pty):
-        await visit.call(ops.WriteInput(room=visit.id, process=info.id, end=True))
+    if not (body.stdin or body.pty):
+        await sandbox.call(ops.WriteInput(room=sandbox.id, process=info.id, end=True))
 
-    async def work(say: connect.Say) -> None:
-        await say({"event": {"start": {"pid": info.pid}}})
-        await _follow(visit, info, say, is_terminal=op.pty, is_new=True)
+    async def work(send: connect.SendMessage) -> None:
+        await send({"event": {"start": {"pid": info.pid}}})
+        await _follow(sandbox, info, send, is_terminal=op.pty, is_new=True)
 
-    return connect.stream(visit, work, _KEEPALIVE, None)
-
-
-async def attach(visit: Visit, request: Request) -> Response:
-    info = await _find(visit, await connect.only_message(request, _OnProcess), even_ended=True)
-
-    async def work(say: connect.Say) -> None:
-        await say({"event": {"start": {"pid": info.pid}}})
-        await _follow(visit, info, say, is_terminal=info.command == _TERMINAL, is_new=False)
-
-    return connect.stream(visit, work, _KEEPALIVE, connect.deadline_of(request))
+    return connect.stream(sandbox, work, _KEEPALIVE, None)
 
 
-async def list_running(visit: Visit, request: Request) -> Response:
+async def attach(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    info = await _find(sandbox, await connect.only_message(request, _OnProcess), even_ended=True)
+
+    async def work(send: connect.SendMessage) -> None:
+        await send({"event": {"start": {"pid": info.pid}}})
+        await _follow(sandbox, info, send, is_terminal=info.command == _TERMINAL, is_new=False)
+
+    return connect.stream(sandbox, work, _KEEPALIVE, connect.deadline_of(request))
+
+
+async def list_running(sandbox: AuthorizedSandbox, request: Request) -> Response:
     listed = []
-    for info in await visit.call(ops.ListProcesses(room=visit.id)):
+    for info in await sandbox.call(ops.ListProcesses(room=sandbox.id)):
         argv = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command
         if info.exit_code is None:
             listed.append({"pid": info.pid, "config": {"cmd": argv[0], "args": argv[1:]}})
     return json_reply({"processes": listed})
 
 
-async def _write(visit: Visit, process: str, given: _Input) -> None:
+async def _write(sandbox: AuthorizedSandbox, process: str, given: _Input) -> None:
     try:
         data = base64.b64decode(given.stdin or given.pty, validate=True)
     except ValueError:
         raise InvalidRequestError("The input is not base64.") from None
-    await visit.call(ops.WriteInput(room=visit.id, process=process, data=data))
+    await sandbox.call(ops.WriteInput(room=sandbox.id, process=process, data=data))
 
 
-async def send_input(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _OnProcess)
-    await while_connected(request, _write(visit, (await _find(visit, asked)).id, asked.input))
+async def send_input(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _OnProcess)
+    await while_connected(request, _write(sandbox, (await _find(sandbox, body)).id, body.input))
     return json_reply({})
 
 
-async def stream_input(visit: Visit, request: Request) -> Response:
+async def stream_input(sandbox: AuthorizedSandbox, request: Request) -> Response:
     info = None
     async for event in connect.received(request, _InputEvent):
-        await visit.check_again()
+        await sandbox.check_again()
         if event.start:
-            info = await _find(visit, event.start)
+            info = await _find(sandbox, event.start)
         elif not info:
             raise InvalidRequestError("A stream of input starts by naming its process.")
         elif event.data:
-            await _write(visit, info.id, event.data.input)
+            await _write(sandbox, info.id, event.data.input)
     return connect.single({})
 
 
-async def close_stdin(visit: Visit, request: Request) -> Response:
-    info = await _find(visit, await body_of(request, _OnProcess))
-    await visit.call(ops.WriteInput(room=visit.id, process=info.id, end=True))
+async def close_stdin(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    info = await _find(sandbox, await body_of(request, _OnProcess))
+    await sandbox.call(ops.WriteInput(room=sandbox.id, process=info.id, end=True))
     return json_reply({})
 
 
-async def resize(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _OnProcess)
-    info, size = await _find(visit, asked), asked.pty.size
-    await visit.call(ops.Resize(room=visit.id, process=info.id, rows=size.rows, columns=size.cols))
+async def resize(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _OnProcess)
+    info, size = await _find(sandbox, body), body.pty.size
+    await sandbox.call(
+        ops.Resize(room=sandbox.id, process=info.id, rows=size.rows, columns=size.cols)
+    )
     return json_reply({})
 
 
-async def send_signal(visit: Visit, request: Request) -> Response:
-    asked = await body_of(request, _OnProcess)
-    info, is_kill = await _find(visit, asked), asked.signal == "SIGNAL_SIGKILL"
-    await visit.call(ops.Signal(room=visit.id, process=info.id, signal=9 if is_kill else 15))
+async def send_signal(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    body = await body_of(request, _OnProcess)
+    info, is_kill = await _find(sandbox, body), body.signal == "SIGNAL_SIGKILL"
+    await sandbox.call(ops.Signal(room=sandbox.id, process=info.id, signal=9 if is_kill else 15))
     if is_kill:  # so that it is not listed any more
-        await visit.call(ops.Wait(room=visit.id, process=info.id))
+        await sandbox.call(ops.Wait(room=sandbox.id, process=info.id))
     return json_reply({})
 
 

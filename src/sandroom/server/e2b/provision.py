@@ -36,13 +36,15 @@ async def provision(sandbox: Sandbox) -> None:
     """A login shell keeps the image's PATH, and sudo works. It notes where paths start."""
 
     def shell(script: str, user: str | None) -> ops.Exec:
-        patience = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)
+        timeout_seconds = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)
         command = ["/bin/sh", "-c", script]
-        return ops.Exec(room=sandbox.id, command=command, user=user, timeout=patience)
+        return ops.Exec(room=sandbox.id, command=command, user=user, timeout=timeout_seconds)
 
     found, _ = await asyncio.gather(
         sandbox.call(shell('printf "%s\\n" "$PWD"; cd && printf %s "$PWD"', None)),
         sandbox.call(shell(_AS_ROOT, "root" if sandbox.info.enforced.root_user else None)),
     )
     workdir, _, home = found.stdout[:4096].partition("\n")
-    await sandbox.mark(home=home or workdir or "/", workdir="" if workdir == WORKSPACE else workdir)
+    await sandbox.set_attributes(
+        home=home or workdir or "/", workdir="" if workdir == WORKSPACE else workdir
+    )

@@ -13,7 +13,7 @@ from sandroom.api.errors import NotFoundError, RoomClosedError, UnsupportedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
 from sandroom.api.tenants import TenantPolicy
-from sandroom.server.e2b.keys import Keys, refusal
+from sandroom.server.e2b.access_tokens import AccessTokens, bad_token
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identity
 
@@ -21,7 +21,7 @@ R = TypeVar("R")
 RESERVED = "e2b:"  # the other labels are the sandbox's metadata
 
 
-class Marks(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED + name):
+class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED + name):
     secret: str
     template: str
     home: str = ""
@@ -34,11 +34,11 @@ class Marks(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED + na
     retention: ops.Time = 0  # of a paused sandbox; the tenant's ceiling, for 0
 
 
-def labels_of(**marks: object) -> dict[str, Any]:
-    return {RESERVED + name: str(value) for name, value in marks.items()}
+def labels_of(**attributes: object) -> dict[str, Any]:
+    return {RESERVED + name: str(value) for name, value in attributes.items()}
 
 
-def gone(room: str) -> RoomClosedError:
+def not_found(room: str) -> RoomClosedError:
     """The SDKs look for the words "was not found"."""
     return RoomClosedError(f"The sandbox {room!r:.80} was not found.", "Create a new one.")
 
@@ -54,27 +54,32 @@ class Sandbox:
         self.id = info.id
         self.who = who
         self._middleware = middleware
-        self._adopt(info)
+        self._update(info)
 
-    def _adopt(self, info: RoomInfo) -> None:
+    def _update(self, info: RoomInfo) -> None:
         if info.state == "closed":
-            raise gone(info.id)
+            raise not_found(info.id)
         try:
-            self.info, self.marks = info, msgspec.convert(info.labels, Marks, strict=False)
+            self.info, self.attributes = (
+                info,
+                msgspec.convert(info.labels, Attributes, strict=False),
+            )
         except msgspec.ValidationError:  # a room that was made some other way
-            raise gone(info.id) from None
+            raise not_found(info.id) from None
 
     @classmethod
     async def find(
-        cls, middleware: Middleware, who: Identity, room: str, *, counts: bool = True
+        cls, middleware: Middleware, who: Identity, room: str, *, rate_limited: bool = True
     ) -> Self:
         """This is the call that counts against the tenant's rate."""
         try:
             return cls(
-                middleware, who, await middleware.call(who, ops.GetRoom(room=room), counts=counts)
+                middleware,
+                who,
+                await middleware.call(who, ops.GetRoom(room=room), rate_limited=rate_limited),
             )
         except (NotFoundError, RoomClosedError):
-            raise gone(room) from None
+            raise not_found(room) from None
 
     @property
     def policy(self) -> TenantPolicy:
@@ -83,11 +88,11 @@ class Sandbox:
 
     @property
     def is_paused(self) -> bool:
-        return 0 < self.marks.pauses_at <= time.time()
+        return 0 < self.attributes.pauses_at <= time.time()
 
     @property
     def ends(self) -> float:
-        return self.marks.pauses_at or self.info.expires or time.time() + 100 * 365 * 86400
+        return self.attributes.pauses_at or self.info.expires or time.time() + 100 * 365 * 86400
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -95,65 +100,65 @@ class Sandbox:
 
     async def call(self, op: ops.Operation[R], emit: Emit | None = None) -> R:
         try:
-            return await self._middleware.call(self.who, op, emit, counts=op.starts_room)
+            return await self._middleware.call(self.who, op, emit, rate_limited=op.starts_room)
         except RoomClosedError:
-            raise gone(self.id) from None
+            raise not_found(self.id) from None
 
-    async def mark(self, **marks: object) -> None:
-        self._adopt(await self.call(ops.SetLabels(room=self.id, labels=labels_of(**marks))))
+    async def set_attributes(self, **attributes: object) -> None:
+        self._update(await self.call(ops.SetLabels(room=self.id, labels=labels_of(**attributes))))
 
     async def run_for(self, seconds: float) -> None:
         """From now. It resumes a paused sandbox."""
         was_paused, pauses_at = self.is_paused, 0.0
         self.policy.fit_seconds("lifetime", seconds)
         lifetime: float | str = seconds
-        if self.marks.auto_pause:
+        if self.attributes.auto_pause:
             pauses_at = time.time() + seconds
-            lifetime = self._kept(seconds)
+            lifetime = self._lifetime_with_retention(seconds)
             await self.call(ops.SleepRoom(room=self.id, after=seconds))
         await self.call(ops.SetLifetime(room=self.id, lifetime=lifetime))
-        await self.mark(pauses_at=pauses_at, timeout=seconds)
+        await self.set_attributes(pauses_at=pauses_at, timeout=seconds)
         if was_paused:
             await self.call(ops.Stat(room=self.id, path="/"))  # any use wakes a room
 
-    def _kept(self, running: float) -> float | str:
+    def _lifetime_with_retention(self, running: float) -> float | str:
         most = self.policy.fit_seconds("lifetime", "unlimited")
-        if not (retention := self.marks.retention):
+        if not (retention := self.attributes.retention):
             return most
         return running + retention if isinstance(most, str) else min(running + retention, most)
 
     async def pause(self) -> None:
-        await self.mark(pauses_at=time.time())
-        await self.call(ops.SetLifetime(room=self.id, lifetime=self._kept(0)))
+        await self.set_attributes(pauses_at=time.time())
+        await self.call(ops.SetLifetime(room=self.id, lifetime=self._lifetime_with_retention(0)))
         await self.call(ops.SleepRoom(room=self.id))
 
     def path(self, path: str, user: str | None) -> str:
         """From the template's working folder, or else the user's home."""
-        home = {None: self.marks.home, "root": "/root"}.get(user, f"/home/{user}")
+        home = {None: self.attributes.home, "root": "/root"}.get(user, f"/home/{user}")
         if path == "~" or path.startswith("~/"):
             path = home + path[1:]
-        return posixpath.normpath(posixpath.join(self.marks.workdir or home, path))
+        return posixpath.normpath(posixpath.join(self.attributes.workdir or home, path))
 
 
-class Visit(Sandbox):
+class AuthorizedSandbox(Sandbox):
     """A request that came with the sandbox's own access token."""
 
-    _keys: Keys
+    _tokens: AccessTokens
     _token: str
 
     @classmethod
-    async def admit(
-        cls, middleware: Middleware, keys: Keys, room: str, token: str, *, resumes: bool
+    async def authorize(
+        cls, middleware: Middleware, tokens: AccessTokens, room: str, token: str, *, resumes: bool
     ) -> Self:
-        who, secret = await keys.check(token, room)
-        visit = await cls.find(middleware, who, room)
-        if not hmac.compare_digest(secret.encode(), visit.marks.secret.encode()):
-            raise refusal()
-        visit._keys, visit._token = keys, token
-        if visit.is_paused and visit.marks.auto_resume and resumes:
-            await visit.run_for(visit.marks.timeout)
-        visit._check_running()
-        return visit
+        who, secret = await tokens.check(token, room)
+        sandbox = await cls.find(middleware, who, room)
+        if not hmac.compare_digest(secret.encode(), sandbox.attributes.secret.encode()):
+            raise bad_token()
+        sandbox._tokens, sandbox._token = tokens, token
+        if sandbox.is_paused and sandbox.attributes.auto_resume and resumes:
+            await sandbox.run_for(sandbox.attributes.timeout)
+        sandbox._check_running()
+        return sandbox
 
     def _check_running(self) -> None:
         if self.is_paused:
@@ -161,11 +166,11 @@ class Visit(Sandbox):
                 f"A running sandbox {self.id} was not found: it is paused.", "Connect to resume it."
             )
 
-    async def check_key(self) -> None:
-        self.who, _ = await self._keys.check(self._token, self.id)
+    async def check_token(self) -> None:
+        self.who, _ = await self._tokens.check(self._token, self.id)
 
     async def check_again(self) -> None:
         """For a stream, which must not outlast its key, or wake a sandbox that has been paused."""
-        await self.check_key()
-        self._adopt(await self.call(ops.GetRoom(room=self.id)))
+        await self.check_token()
+        self._update(await self.call(ops.GetRoom(room=self.id)))
         self._check_running()

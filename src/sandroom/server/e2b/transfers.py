@@ -15,8 +15,8 @@ from starlette.responses import Response
 from sandroom.api.errors import InvalidRequestError, TooLargeError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.transfers import Call, Download, Upload
-from sandroom.server.e2b.files import place
-from sandroom.server.e2b.sandbox import Visit, unsupported
+from sandroom.server.e2b.files import path_fields
+from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import file_reply, json_reply, read_up_to
 
 _CHUNK = 2 << 20
@@ -25,20 +25,20 @@ _MAX_HEAD = 16 << 10
 Piece = str | bytes  # the name that starts a file, or some of its contents
 
 
-def _checking(visit: Visit) -> Call:
+def _rechecking(sandbox: AuthorizedSandbox) -> Call:
     """A long transfer must not outlast its key, or wake a sandbox that has been paused."""
 
     async def call(op: ops.Operation[Any]) -> Any:
         if isinstance(op, ops.FilePart) and op.transfer:
-            await visit.check_again()
-        return await visit.call(op)
+            await sandbox.check_again()
+        return await sandbox.call(op)
 
     return call
 
 
-async def download(visit: Visit, request: Request) -> Response:
-    at = place(visit, request, request.query_params.get("path", ""))
-    return await file_reply(Download(_checking(visit), ops.ReadFile(**at, length=_CHUNK)))
+async def download(sandbox: AuthorizedSandbox, request: Request) -> Response:
+    at = path_fields(sandbox, request, request.query_params.get("path", ""))
+    return await file_reply(Download(_rechecking(sandbox), ops.ReadFile(**at, length=_CHUNK)))
 
 
 async def _body(request: Request) -> AsyncIterator[bytes]:
@@ -102,7 +102,7 @@ async def _pieces(request: Request) -> AsyncIterator[Piece]:
         raise FormParserError("it is cut short")
 
 
-async def upload(visit: Visit, request: Request) -> Response:
+async def upload(sandbox: AuthorizedSandbox, request: Request) -> Response:
     """Each file is written once all of it has arrived."""
     paths: list[str] = []
     current: Upload | None = None
@@ -127,8 +127,8 @@ async def upload(visit: Visit, request: Request) -> Response:
                     raise InvalidRequestError("A file has no path.")
                 if len(paths) >= _MAX_FILES:
                     raise TooLargeError(f"A request takes {_MAX_FILES} files.", "Send several.")
-                op = ops.WriteFile(**place(visit, request, path), data=b"")
-                current = await uploads.enter_async_context(Upload(_checking(visit), op))
+                op = ops.WriteFile(**path_fields(sandbox, request, path), data=b"")
+                current = await uploads.enter_async_context(Upload(_rechecking(sandbox), op))
                 paths.append(op.path)
             if current:
                 await current.finish(take())

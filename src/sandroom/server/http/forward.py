@@ -14,7 +14,7 @@ from sandroom.api.errors import SandroomError
 from sandroom.linux.sockets import AsyncSocket
 
 Header = tuple[bytes, bytes]
-_HOP = {b"connection", b"keep-alive", b"upgrade", b"te", b"trailer", b"expect"}
+_HOP_BY_HOP = {b"connection", b"keep-alive", b"upgrade", b"te", b"trailer", b"expect"}
 _MAX_MESSAGE = 16 << 20
 
 
@@ -34,28 +34,30 @@ async def _first_to_end(*jobs: "asyncio.Future[None]") -> None:
 
 
 async def _http(
-    scope: Scope, receive: Receive, send: Send, wire: AsyncSocket, target: bytes
+    scope: Scope, receive: Receive, send: Send, upstream: AsyncSocket, target: bytes
 ) -> None:
-    peer = h11.Connection(h11.CLIENT)
+    parser = h11.Connection(h11.CLIENT)
 
     async def write(event: h11.Event) -> None:
         with suppress(OSError):  # it may have answered without reading
-            await wire.send(peer.send(event) or b"")
+            await upstream.send(parser.send(event) or b"")
 
-    async def upward() -> None:
+    async def to_upstream() -> None:
         while (message := await receive())["type"] == "http.request":
             if message.get("body"):
                 await write(h11.Data(message["body"]))
             if not message.get("more_body"):
                 await write(h11.EndOfMessage())
 
-    async def downward() -> None:
-        while not isinstance(event := peer.next_event(), h11.EndOfMessage):
+    async def to_client() -> None:
+        while not isinstance(event := parser.next_event(), h11.EndOfMessage):
             if event is h11.NEED_DATA:
-                peer.receive_data(await wire.receive())
+                parser.receive_data(await upstream.receive())
             elif isinstance(event, h11.Response):
                 headers = [
-                    (n, v) for n, v in event.headers if n not in {*_HOP, b"transfer-encoding"}
+                    (n, v)
+                    for n, v in event.headers
+                    if n not in {*_HOP_BY_HOP, b"transfer-encoding"}
                 ]
                 await send(
                     {"type": "http.response.start", "status": event.status_code, "headers": headers}
@@ -68,41 +70,45 @@ async def _http(
                 raise ConnectionResetError
         await send({"type": "http.response.body"})
 
-    headers = [(n, v) for n, v in scope["headers"] if n not in _HOP] + [(b"connection", b"close")]
+    headers = [(n, v) for n, v in scope["headers"] if n not in _HOP_BY_HOP] + [
+        (b"connection", b"close")
+    ]
     await write(h11.Request(method=scope["method"], target=target, headers=headers))
-    await _first_to_end(asyncio.create_task(downward()), asyncio.create_task(upward()))
+    await _first_to_end(asyncio.create_task(to_client()), asyncio.create_task(to_upstream()))
 
 
-async def _relay_messages(receive: Receive, send: Send, inner: ClientConnection) -> None:
-    async def upward() -> None:
+async def _relay_messages(receive: Receive, send: Send, upstream: ClientConnection) -> None:
+    async def to_upstream() -> None:
         while (message := await receive())["type"] == "websocket.receive":
-            await inner.send(message["bytes"] if message.get("text") is None else message["text"])
+            await upstream.send(
+                message["bytes"] if message.get("text") is None else message["text"]
+            )
 
-    async def downward() -> None:
+    async def to_client() -> None:
         with suppress(WebSocketException):
-            async for data in inner:
+            async for data in upstream:
                 await send(
                     {"type": "websocket.send", "text" if isinstance(data, str) else "bytes": data}
                 )
-        code = inner.close_code if inner.close_code not in (None, 1005, 1006) else 1011
+        code = upstream.close_code if upstream.close_code not in (None, 1005, 1006) else 1011
         await send({"type": "websocket.close", "code": code})
 
     await receive()
-    await send({"type": "websocket.accept", "subprotocol": inner.subprotocol})
-    await _first_to_end(asyncio.create_task(downward()), asyncio.create_task(upward()))
+    await send({"type": "websocket.accept", "subprotocol": upstream.subprotocol})
+    await _first_to_end(asyncio.create_task(to_client()), asyncio.create_task(to_upstream()))
 
 
 async def _websocket(
-    scope: Scope, receive: Receive, send: Send, to: socket.socket, target: bytes
+    scope: Scope, receive: Receive, send: Send, target_socket: socket.socket, target: bytes
 ) -> None:
     passed: Sequence[Header] = [
         (name, value)
         for name, value in scope["headers"]
-        if name not in {*_HOP, b"host"} and not name.startswith(b"sec-websocket-")
+        if name not in {*_HOP_BY_HOP, b"host"} and not name.startswith(b"sec-websocket-")
     ]
     async with connect(
         (b"ws://" + dict(scope["headers"])[b"host"] + target).decode("latin-1"),
-        sock=to,
+        sock=target_socket,
         additional_headers=[(name.decode(), value.decode("latin-1")) for name, value in passed],
         subprotocols=scope["subprotocols"] or None,
         user_agent_header=None,
@@ -110,18 +116,18 @@ async def _websocket(
         ping_interval=None,
         max_size=_MAX_MESSAGE,
         max_queue=1,
-    ) as inner:
-        await _relay_messages(receive, send, inner)
+    ) as upstream:
+        await _relay_messages(receive, send, upstream)
 
 
-async def forward(scope: Scope, receive: Receive, send: Send, to: socket.socket) -> None:
+async def forward(scope: Scope, receive: Receive, send: Send, target_socket: socket.socket) -> None:
     """It closes the socket."""
     target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
     try:
-        with closing(to):
+        with closing(target_socket):
             if scope["type"] == "http":
-                await _http(scope, receive, send, AsyncSocket(to), target)
+                await _http(scope, receive, send, AsyncSocket(target_socket), target)
             else:
-                await _websocket(scope, receive, send, to, target)
+                await _websocket(scope, receive, send, target_socket, target)
     except (OSError, ValueError, h11.ProtocolError, WebSocketException):
         raise NoAnswerError("The room's port gave no HTTP answer.") from None

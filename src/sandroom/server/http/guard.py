@@ -13,7 +13,7 @@ from sandroom.api.errors import ForbiddenError, NotFoundError, WrongMethodError
 from sandroom.api.rules import split_authority
 from sandroom.server.http.replies import error_reply
 from sandroom.server.logs import log
-from sandroom.server.middleware.calls import typed
+from sandroom.server.middleware.calls import as_sandroom_error
 from sandroom.server.options import Options
 
 _ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
@@ -77,7 +77,7 @@ class Guard:
             reply.headers.update(error.headers or {})
             await reply(scope, receive, sending)
         except Exception as error:
-            known = typed(error)
+            known = as_sandroom_error(error)
             if known.status in (401, 403):
                 log("refused", "warning", code=known.code, client=(scope["client"] or [""])[0])
             if not started:  # otherwise the connection is cut, which the client can tell

@@ -62,8 +62,8 @@ def _as_one_request(middleware: Middleware, who: Identity) -> Call:
 
     async def call(op: ops.Operation[Any]) -> Any:
         nonlocal is_first
-        counts, is_first = is_first, False
-        return await middleware.call(who, op, counts=counts)
+        rate_limited, is_first = is_first, False
+        return await middleware.call(who, op, rate_limited=rate_limited)
 
     return call
 

@@ -15,7 +15,7 @@ from sandroom.server.http.replies import token_of
 from sandroom.server.mcp.tools import Workbench, mcp_server
 from sandroom.server.middleware.calls import Middleware
 
-_REMEMBERED = 256  # a room that is forgotten here ends with its lifetime
+_MAX_WORKBENCHES = 256  # a room that is forgotten here ends with its lifetime
 
 
 class _Query(Struct, forbid_unknown_fields=True):
@@ -29,7 +29,7 @@ class McpEndpoint:
         self._middleware = middleware
         self._spec = spec
         # For each tenant, least recently used first.
-        self._benches: dict[str, dict[tuple[str, str], Workbench]] = {}
+        self._workbenches: dict[str, dict[tuple[str, str], Workbench]] = {}
         server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, json_cancel_on_disconnect=True
@@ -41,13 +41,13 @@ class McpEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         who = await self._middleware.identities.of(token_of(request))
-        self._middleware.identities.spend(who.caller)
+        self._middleware.identities.check_rate(who.caller)
         query = wire.convert(dict(request.query_params), _Query)
         key, call = (who.token_id, query.workbench), partial(self._middleware.call, who)
-        benches = self._benches.setdefault(who.caller.tenant, {})
-        bench = benches.pop(key, None) or Workbench(self._spec, call)
-        benches[key] = bench
-        bench.call, scope["workbench"] = call, bench  # with the terms as they are now
-        if len(benches) > _REMEMBERED:
-            del benches[next(iter(benches))]
+        workbenches = self._workbenches.setdefault(who.caller.tenant, {})
+        workbench = workbenches.pop(key, None) or Workbench(self._spec, call)
+        workbenches[key] = workbench
+        workbench.call, scope["workbench"] = call, workbench  # with the terms as they are now
+        if len(workbenches) > _MAX_WORKBENCHES:
+            del workbenches[next(iter(workbenches))]
         await self._manager.handle_request(scope, receive, send)

@@ -141,8 +141,8 @@ class RunCode(Tool):
     code: str
     timeout: Timeout | None = None
 
-    async def use(self, bench: Workbench) -> types.CallToolResult:
-        return _report(await bench.in_room(ops.RunCell, code=self.code, timeout=self.timeout))
+    async def use(self, workbench: Workbench) -> types.CallToolResult:
+        return _report(await workbench.in_room(ops.RunCell, code=self.code, timeout=self.timeout))
 
 
 class RunCommand(Tool):
@@ -153,9 +153,9 @@ class RunCommand(Tool):
     stdin: str = ""
     timeout: Timeout | None = None
 
-    async def use(self, bench: Workbench) -> types.CallToolResult:
+    async def use(self, workbench: Workbench) -> types.CallToolResult:
         fields = {"command": self.command, "stdin": self.stdin.encode(), "timeout": self.timeout}
-        return _report(await bench.in_room(ops.Exec, **fields))
+        return _report(await workbench.in_room(ops.Exec, **fields))
 
 
 class ReadFile(Tool):
@@ -164,8 +164,8 @@ class ReadFile(Tool):
     path: Path
     offset: Annotated[int, Meta(ge=0, description="In bytes.")] = 0
 
-    async def use(self, bench: Workbench) -> Content | str:
-        data = await bench.in_room(
+    async def use(self, workbench: Workbench) -> Content | str:
+        data = await workbench.in_room(
             ops.ReadFile, path=self.path, offset=self.offset, length=_MAX_IMAGE
         )
         if image := _image(data):
@@ -183,8 +183,8 @@ class WriteFile(Tool):
     path: Path
     content: str
 
-    async def use(self, bench: Workbench) -> str:
-        await bench.in_room(ops.WriteFile, path=self.path, data=(data := self.content.encode()))
+    async def use(self, workbench: Workbench) -> str:
+        await workbench.in_room(ops.WriteFile, path=self.path, data=(data := self.content.encode()))
         return f"Wrote {len(data):,} bytes."
 
 
@@ -194,8 +194,8 @@ class ListFiles(Tool):
     path: Path = "."
     recursive: bool = False
 
-    async def use(self, bench: Workbench) -> str:
-        files = await bench.in_room(ops.ListFiles, path=self.path, recursive=self.recursive)
+    async def use(self, workbench: Workbench) -> str:
+        files = await workbench.in_room(ops.ListFiles, path=self.path, recursive=self.recursive)
         return "\n".join(f"{f.type}\t{f.size}\t{f.name}" for f in files) or "[empty]"
 
 
@@ -219,23 +219,23 @@ class Seed(Struct, forbid_unknown_fields=True):
     null: list[str] | None = None
     types: dict[str, ColumnType] | None = None
 
-    async def load(self, bench: Workbench, engine: str) -> None:
+    async def load(self, workbench: Workbench, engine: str) -> None:
         options = asdict(self)
         request = sql_ops.SeedDatabase.for_file(PurePosixPath(options.pop("path")), options)
         upload, offset, is_whole = None, 0, False
         try:
             while not is_whole:
-                data = await bench.in_room(
+                data = await workbench.in_room(
                     ops.ReadFile, path=self.path, offset=offset, length=_SEED_CHUNK
                 )
                 piece = sql_ops.UploadSeed(database="", upload=upload, data=data)
-                upload = await bench.in_database(engine, piece)
+                upload = await workbench.in_database(engine, piece)
                 offset, is_whole = offset + len(data), len(data) < _SEED_CHUNK
         except BaseException:
             if upload is not None:
-                await bench.drop_upload(engine, upload)
+                await workbench.drop_upload(engine, upload)
             raise
-        await bench.in_database(engine, replace(request, upload=upload))
+        await workbench.in_database(engine, replace(request, upload=upload))
 
 
 class RunSql(Tool):
@@ -247,12 +247,12 @@ class RunSql(Tool):
     params: Annotated[list[Any], Meta(description="For ? placeholders, or $1 in postgres.")] = []
     seed: Seed | None = None
 
-    async def use(self, bench: Workbench) -> str:
+    async def use(self, workbench: Workbench) -> str:
         if self.seed:
-            await self.seed.load(bench, self.engine)
+            await self.seed.load(workbench, self.engine)
         query = sql_ops.QueryDatabase(database="", sql=self.sql, params=self.params, max_rows=200)
         try:
-            page = await bench.in_database(self.engine, query)
+            page = await workbench.in_database(self.engine, query)
         except (DatabaseError, InvalidRequestError) as error:
             if self.seed:
                 error.hint += " The seed was loaded, so leave it out of the next call."
@@ -264,8 +264,8 @@ class RunSql(Tool):
 class Reset(Tool):
     """Destroy the sandbox and the databases, with all their data. The next call starts afresh."""
 
-    async def use(self, bench: Workbench) -> str:
-        await bench.clear()
+    async def use(self, workbench: Workbench) -> str:
+        await workbench.clear()
         return "Done."
 
 
@@ -286,7 +286,7 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
 
 
 def mcp_server(
-    spec: RoomSpec, bench_of: Callable[[ServerRequestContext[Any]], Workbench]
+    spec: RoomSpec, workbench_of: Callable[[ServerRequestContext[Any]], Workbench]
 ) -> Server[Any]:
     kinds: list[type[Tool]] = [RunCode, RunCommand, ReadFile, WriteFile, ListFiles, RunSql, Reset]
     tools = {table.name_of(k): k for k in kinds if not (k is RunCommand and spec.wall == "isolate")}
@@ -302,7 +302,7 @@ def mcp_server(
             if params.name not in tools:
                 raise NotFoundError("There is no such tool.", suggestion(params.name[:80], tools))
             found = await wire.convert(params.arguments or {}, tools[params.name]).use(
-                bench_of(context)
+                workbench_of(context)
             )
         except (SandroomError, UnicodeError) as error:
             return types.CallToolResult(content=[_text(str(error))], is_error=True)

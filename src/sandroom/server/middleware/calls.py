@@ -32,7 +32,7 @@ Dispatch = Callable[[Caller, ops.Operation[Any], Emit | None], Awaitable[Any]]
 MAX_CALLS = 2048  # under way, for each tenant
 
 
-def typed(error: Exception) -> SandroomError:
+def as_sandroom_error(error: Exception) -> SandroomError:
     if isinstance(error, SandroomError):
         return error
     log_failure(error)
@@ -46,47 +46,54 @@ class Middleware:
         self.identities = identities
         self.draining = False
         self.calls = 0  # that have ended
-        self.working = 0  # calls that a shutdown waits for
+        self.active_calls = 0  # calls that a shutdown waits for
         self._dispatch = dispatch
         self.metrics = Metrics()
         self.idempotency = Idempotency()
         self.states = StateFeed()
-        self._under_way: Counter[str] = Counter()
+        self._active_by_tenant: Counter[str] = Counter()
 
     def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:
         if self.draining and self.refuses_while_draining and op.starts_room:
             raise UnavailableError("The server is shutting down.")
         if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
-            self.identities.spend(caller)
-        if self._under_way[caller.tenant] >= MAX_CALLS * (1 if op.can_be_cancelled else 2):
+            self.identities.check_rate(caller)
+        if self._active_by_tenant[caller.tenant] >= MAX_CALLS * (1 if op.can_be_cancelled else 2):
             raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
 
-    async def _counted(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
-        self._under_way[caller.tenant] += 1
+    async def _dispatch_counted(
+        self, caller: Caller, op: ops.Operation[Any], emit: Emit | None
+    ) -> Any:
+        self._active_by_tenant[caller.tenant] += 1
         try:
             return await self._dispatch(caller, op, emit)
         finally:
-            self._under_way[caller.tenant] -= 1
+            self._active_by_tenant[caller.tenant] -= 1
 
     async def call(
-        self, who: Identity, op: ops.Operation[R], emit: Emit | None = None, *, counts: bool = True
+        self,
+        who: Identity,
+        op: ops.Operation[R],
+        emit: Emit | None = None,
+        *,
+        rate_limited: bool = True,
     ) -> R:
         """With `counts` false, it goes on with a request that was admitted already."""
         caller, started, outcome = who.caller, time.perf_counter(), "cancelled"
         is_work = not isinstance(op, ops.ReadWatch)
-        self.working += is_work
+        self.active_calls += is_work
         try:
-            if counts:
+            if rate_limited:
                 self._admit(caller, op)
-            work = self._counted(caller, op, emit)
+            work = self._dispatch_counted(caller, op, emit)
             result: R = await (work if op.can_be_cancelled else asyncio.shield(work))
             outcome = "ok"
             return result
         except Exception as error:
-            outcome = (known := typed(error)).code
+            outcome = (known := as_sandroom_error(error)).code
             raise known from None
         finally:
-            self.working -= is_work
+            self.active_calls -= is_work
             self.calls += 1
             name, seconds = table.name_of(type(op)), time.perf_counter() - started
             self.metrics.count_call(caller.tenant, name, outcome, seconds)

@@ -43,7 +43,7 @@ class Idempotency:
         if entry := self._tenants[tenant].pop(key, None):
             self._sizes[tenant] -= entry.size
 
-    def _settle(self, tenant: str, key: str, task: asyncio.Task[Any]) -> None:
+    def _store_outcome(self, tenant: str, key: str, task: asyncio.Task[Any]) -> None:
         entries = self._tenants[tenant]
         if task.cancelled() or task.exception():
             return self._drop(tenant, key)  # so that it can be tried again
@@ -69,7 +69,7 @@ class Idempotency:
                 self._drop(tenant, old)
         if key not in entries:
             task = asyncio.ensure_future(_outcome_of(work()))
-            task.add_done_callback(lambda _: self._settle(tenant, key, task))
+            task.add_done_callback(lambda _: self._store_outcome(tenant, key, task))
             entries[key] = _Entry(digest, time.monotonic() + KEPT_SECONDS, task)
         if entries[key].request != digest:
             raise ConflictError(

@@ -47,7 +47,7 @@ class Identities:
             raise UnauthorizedError("The token is unknown, expired or revoked.")
         return identity
 
-    def spend(self, caller: Caller) -> None:
+    def check_rate(self, caller: Caller) -> None:
         """One call, of the tenant's rate. A second's worth may come at once."""
         assert caller.policy
         now, interval = time.monotonic(), 1 / caller.policy.rate

@@ -27,7 +27,7 @@ _USAGE = {
 }
 
 
-def _counted(name: str, text: str, labels: Sequence[str], keys: Iterable[Sequence[str]]) -> Metric:
+def _gauge(name: str, text: str, labels: Sequence[str], keys: Iterable[Sequence[str]]) -> Metric:
     family = GaugeMetricFamily(f"sandroom_{name}", text, labels=labels)
     for key, count in Count(keys).items():
         family.add_metric(key, count)
@@ -64,8 +64,8 @@ class Metrics:
         """All series, for None. `rooms` has the tenant, wall and state of each."""
         families = [
             *self._registry.collect(),
-            _counted("rooms", "Open rooms.", ["tenant", "wall", "state"], rooms),
-            _counted("queued", "Requests that wait for a room.", ["tenant"], zip(waiting)),
+            _gauge("rooms", "Open rooms.", ["tenant", "wall", "state"], rooms),
+            _gauge("queued", "Requests that wait for a room.", ["tenant"], zip(waiting)),
         ]
         for field, (name, text) in _USAGE.items():
             family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])

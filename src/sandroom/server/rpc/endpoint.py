@@ -19,20 +19,20 @@ from sandroom.server.middleware.calls import Middleware
 from sandroom.server.rpc.session import Session
 
 MAX_SESSIONS = 1024  # for each tenant
-_RECHECK = 1
-_UNAUTHORIZED, _OVERFULL = 4401, 4429
+_RECHECK_SECONDS = 1
+_UNAUTHORIZED, _OVERFLOWED = 4401, 4429
 
 
 class Rpc:
     def __init__(self, middleware: Middleware) -> None:
         self._middleware = middleware
         self._resumable: dict[tuple[str, str], Session] = {}
-        self._holders: dict[Session, asyncio.Task[None] | asyncio.TimerHandle] = {}
+        self._owners: dict[Session, asyncio.Task[None] | asyncio.TimerHandle] = {}
         self._counts: Counter[str] = Counter()
 
     async def _session_for(self, socket: WebSocket, token: str | None) -> Session:
         who, query = await self._middleware.identities.of(token), socket.query_params
-        self._middleware.identities.spend(who.caller)
+        self._middleware.identities.check_rate(who.caller)
         key = who.token_id, query.get("session", "")
         if len(key[1]) > 64:
             raise InvalidRequestError("A session's name has at most 64 characters.")
@@ -55,16 +55,16 @@ class Rpc:
         return session
 
     def _end(self, session: Session) -> None:
-        del self._holders[session]
+        del self._owners[session]
         self._resumable.pop((session.who.token_id, session.name), None)
         self._counts[session.who.caller.tenant] -= 1
         session.end()
 
     async def close(self) -> None:
         """When no connection is left."""
-        tasks = [task for session in self._holders for task in session.tasks]
-        for session, holder in list(self._holders.items()):
-            holder.cancel()
+        tasks = [task for session in self._owners for task in session.tasks]
+        for session, owner in list(self._owners.items()):
+            owner.cancel()
             self._end(session)
         await asyncio.gather(*tasks, return_exceptions=True)
 
@@ -78,7 +78,7 @@ class Rpc:
 
     async def _write(self, socket: WebSocket, session: Session) -> None:
         if session.name:
-            await socket.send_text(session.greeting())
+            await socket.send_text(session.hello())
         while True:
             frame = await session.next_frame()
             await socket.send(
@@ -86,8 +86,8 @@ class Rpc:
             )
 
     async def _supervise(self, session: Session, token: str | None) -> None:
-        while not session.is_overfull:
-            await asyncio.sleep(_RECHECK)
+        while not session.has_overflowed:
+            await asyncio.sleep(_RECHECK_SECONDS)
             with suppress(StoreError):  # calls that are under way go on
                 await self._middleware.identities.of(token)
         raise BusyError("Too much is unread.")
@@ -95,10 +95,10 @@ class Rpc:
     async def serve(self, socket: WebSocket) -> None:
         token, task = token_of(socket), asyncio.current_task()
         session = await self._session_for(socket, token)
-        if previous := self._holders.get(session):
+        if previous := self._owners.get(session):
             previous.cancel()
         assert task
-        self._holders[session], code, jobs = task, None, []
+        self._owners[session], code, jobs = task, None, []
         try:
             offered = "sandroom" in socket.scope["subprotocols"]
             await socket.accept("sandroom" if offered else None)
@@ -108,22 +108,22 @@ class Rpc:
         except UnauthorizedError:
             code = _UNAUTHORIZED
         except BusyError:
-            code = _OVERFULL
+            code = _OVERFLOWED
         except WebSocketDisconnect as closed:
             code = closed.code if closed.code == 1000 else None
         except (OSError, RuntimeError, StoreError):  # the connection has broken
             pass
         except asyncio.CancelledError:
-            if self._holders.get(session) is task:
+            if self._owners.get(session) is task:
                 raise
         finally:
             for job in jobs:
                 job.cancel()
-            if self._holders.get(session) is task and session.name and not code:
+            if self._owners.get(session) is task and session.name and not code:
                 loop = asyncio.get_running_loop()
-                self._holders[session] = loop.call_later(LINGER, self._end, session)
-            elif self._holders.get(session) is task:
+                self._owners[session] = loop.call_later(LINGER, self._end, session)
+            elif self._owners.get(session) is task:
                 self._end(session)
-        if code in (_UNAUTHORIZED, _OVERFULL):
+        if code in (_UNAUTHORIZED, _OVERFLOWED):
             with suppress(OSError, RuntimeError, WebSocketDisconnect):
                 await asyncio.wait_for(socket.close(code), 1)

@@ -21,7 +21,7 @@ from sandroom.api.operations import table
 from sandroom.api.replay_buffer import Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.api.threads import in_own_thread
-from sandroom.server.middleware.calls import Middleware, typed
+from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 from sandroom.server.middleware.identities import Identity
 from sandroom.server.rpc.open_transfers import OpenTransfers
 
@@ -64,7 +64,7 @@ class Session:
         self.who = who
         self.name = name
         self.replay_buffer = ReplayBuffer()
-        self.is_overfull = False
+        self.has_overflowed = False
         self.has_space = asyncio.Event()
         self.has_space.set()
         self._middleware = middleware
@@ -72,100 +72,102 @@ class Session:
         self._sends_states = sends_states
         self._followed: set[str] = set()  # rooms
         self._loop = asyncio.get_running_loop()
-        self._has_mail = asyncio.Event()
+        self._has_frames = asyncio.Event()
         self.tasks: set[asyncio.Task[Any]] = set()
         self._by_id: dict[object, asyncio.Task[Any]] = {}
-        self._held = 0  # bytes of the requests that are under way
-        self._gathered = 0  # bytes of replies that wait for the rest of their batch
-        self._reads = asyncio.Semaphore(2)
+        self._request_bytes = 0  # bytes of the requests that are under way
+        self._batch_bytes = 0  # bytes of replies that wait for the rest of their batch
+        self._large_replies = asyncio.Semaphore(2)
         self._callbacks: dict[object, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
         self._transfers = OpenTransfers()
         self._ended = False
 
-    def greeting(self) -> str:
+    def hello(self) -> str:
         params = {"received": self.replay_buffer.received}
         return str(wire.dumps({"jsonrpc": "2.0", "method": "rpc.hello", "params": params}))
 
     @property
-    def _weight(self) -> int:
+    def _buffered_bytes(self) -> int:
         return self.replay_buffer.size + _FRAME_COST * len(self.replay_buffer)
 
-    def _weigh(self) -> None:
-        self.has_space.set() if self._weight < _PAUSE_AT else self.has_space.clear()
+    def _update_backpressure(self) -> None:
+        self.has_space.set() if self._buffered_bytes < _PAUSE_AT else self.has_space.clear()
 
-    def _post(self, message: object) -> None:
-        self.is_overfull |= self._weight > _END_AT
-        if not (self._ended or self.is_overfull):
+    def _send(self, message: object) -> None:
+        self.has_overflowed |= self._buffered_bytes > _END_AT
+        if not (self._ended or self.has_overflowed):
             try:
                 frame = wire.dumps(message, attach=self._binary)
             except (TypeError, ValueError) as error:  # a bug, which must not leave a caller waiting
                 number = message.get("id") if isinstance(message, dict) else None
-                frame = wire.dumps(_failure(number, _FAILED, typed(error)))
+                frame = wire.dumps(_failure(number, _FAILED, as_sandroom_error(error)))
             self.replay_buffer.put(frame)
-            self._weigh()
-            self._has_mail.set()
+            self._update_backpressure()
+            self._has_frames.set()
 
     def _notify(self, method: str, **params: object) -> None:
-        self._post({"jsonrpc": "2.0", "method": method, "params": params})
+        self._send({"jsonrpc": "2.0", "method": method, "params": params})
 
     async def next_frame(self) -> Frame:
         while True:
             if not self.name:
                 self.replay_buffer.acknowledge(self.replay_buffer.written)
-            self._weigh()
+            self._update_backpressure()
             if (frame := self.replay_buffer.take()) is not None:
                 return frame
-            self._has_mail.clear()
-            await self._has_mail.wait()
+            self._has_frames.clear()
+            await self._has_frames.wait()
 
     def receive(self, frame: Frame) -> None:
         try:
             message, attached = wire.read_message(frame)
         except SandroomError as error:
-            self._count(frame)
-            return self._post(_failure(None, _PARSE_ERROR, error))
+            self._count_received(frame)
+            return self._send(_failure(None, _PARSE_ERROR, error))
         match message:
             case {"method": "rpc.ack", "params": {"received": count}} if self.name:
                 with suppress(ValueError):
                     self.replay_buffer.acknowledge(count)
-                return self._weigh()
+                return self._update_backpressure()
             case list() if any(isinstance(m, dict) and m.get("method") in _READS for m in message):
                 refusal = InvalidRequestError("A batch cannot read files.", "Send those alone.")
-                self._post(_failure(None, _BAD_REQUEST, refusal))
+                self._send(_failure(None, _BAD_REQUEST, refusal))
             case [_, *others] if len(others) < MAX_BATCH:
                 replies = [
-                    self._take(each, attached, len(frame) // len(message)) for each in message
+                    self._handle(each, attached, len(frame) // len(message)) for each in message
                 ]
-                self._own(self._loop.create_task(self._gather([*filter(None, replies)])))
+                self._track(self._loop.create_task(self._send_batch([*filter(None, replies)])))
             case _:
-                if reply := self._take(message, attached, len(frame)):
-                    reply.add_done_callback(lambda done: self._post(done.result()))
-        self._count(frame)
+                if reply := self._handle(message, attached, len(frame)):
+                    reply.add_done_callback(lambda done: self._send(done.result()))
+        self._count_received(frame)
 
-    def _count(self, frame: Frame) -> None:
+    def _count_received(self, frame: Frame) -> None:
         if self.name:
             self.replay_buffer.count(frame)
             if self.replay_buffer.is_ack_due:
-                self._has_mail.set()
+                self._has_frames.set()
 
-    def _own(self, task: asyncio.Task[Any]) -> None:
+    def _track(self, task: asyncio.Task[Any]) -> None:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def _gather(self, replies: list[asyncio.Future[Any]]) -> None:
+    async def _send_batch(self, replies: list[asyncio.Future[Any]]) -> None:
         size = 0
         try:
             for finished in asyncio.as_completed(map(asyncio.shield, replies)):
                 size += (more := len(wire.dumps(await finished)))
-                self._gathered += more
-                self.is_overfull |= self._gathered > _END_AT
+                self._batch_bytes += more
+                self.has_overflowed |= self._batch_bytes > _END_AT
         finally:
-            self._gathered -= size
+            self._batch_bytes -= size
         if replies:
-            self._post([reply.result() for reply in replies])
+            self._send([reply.result() for reply in replies])
 
-    def _take(self, message: Any, attached: wire.Attached, size: int) -> asyncio.Future[Any] | None:
+    def _handle(
+        self, message: Any, attached: wire.Attached, size: int
+    ) -> asyncio.Future[Any] | None:
         """Gives the reply, if one is due."""
         reply = self._loop.create_future()
         is_object = isinstance(message, dict) and _is_id(message.get("id"))
@@ -184,7 +186,9 @@ class Session:
                 reply.set_result(
                     _failure(number, _BAD_REQUEST, InvalidRequestError("That id is in use."))
                 )
-            case {"method": str()} if len(self.tasks) >= MAX_CALLS or self._held > wire.MAX_MESSAGE:
+            case {"method": str()} if (
+                len(self.tasks) >= MAX_CALLS or self._request_bytes > wire.MAX_MESSAGE
+            ):
                 reply.set_result(
                     _failure(number, _FAILED, BusyError("Too many calls are under way."))
                 )
@@ -215,18 +219,18 @@ class Session:
     ) -> None:
         def finish(task: asyncio.Task[Any]) -> None:
             self._by_id.pop(number, None)
-            self._held -= size
+            self._request_bytes -= size
             error = _Cancelled("The call was cancelled.") if task.cancelled() else task.exception()
             if isinstance(error, Exception):
                 code = _BAD_PARAMS if isinstance(error, InvalidRequestError) else _FAILED
-                reply.set_result(_failure(number, code, typed(error)))
+                reply.set_result(_failure(number, code, as_sandroom_error(error)))
             else:
                 reply.set_result({"jsonrpc": "2.0", "id": number, "result": task.result()})
 
-        self._held += size
+        self._request_bytes += size
         self._by_id[number] = task = self._loop.create_task(self._perform(number, method, request))
         task.add_done_callback(finish)
-        self._own(task)
+        self._track(task)
 
     async def _perform(self, number: object, method: str, request: wire.Message) -> Any:
         kind, params = METHODS[method], request.value if isinstance(request.value, dict) else {}
@@ -250,7 +254,9 @@ class Session:
                 self._followed.add(result["id"])
                 self._middleware.states.subscribe(result["id"], self._send_state)
             return result
-        async with self._reads:  # or many small requests would all be answered at once, largely
+        async with (
+            self._large_replies
+        ):  # or many small requests would all be answered at once, largely
             await self.has_space.wait()
             return await answer()
 
@@ -270,11 +276,11 @@ class Session:
         """In an isolate, only an async function gives a promise."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            patience = timeout + 1  # after the room has given up
+            timeout_seconds = timeout + 1  # after the room has given up
             params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
             if words := shell_words.get():
                 params["words"] = words
-            work = asyncio.wait_for(self._call_back(params), patience)
+            work = asyncio.wait_for(self._call_back(params), timeout_seconds)
             answer = asyncio.run_coroutine_threadsafe(work, self._loop)
             return answer if is_async else answer.result()
 
@@ -297,7 +303,7 @@ class Session:
             await self.has_space.wait()
             if self._ended:
                 raise FunctionError("The client that granted the function has gone.")
-            self._post(
+            self._send(
                 {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
             )
             match await waiting:
@@ -316,12 +322,12 @@ class Session:
     def end(self) -> None:
         """A callback with no answer is left to its timeout, so that its outcome is unknown."""
         self._ended, self.replay_buffer = True, ReplayBuffer()
-        self.is_overfull = False
+        self.has_overflowed = False
         self.has_space.set()
         for room in self._followed:
             self._middleware.states.unsubscribe(room, self._send_state)
         for task in self.tasks:
             task.cancel()
         if self._transfers:
-            call = partial(self._middleware.call, self.who, counts=False)
-            self._own(self._loop.create_task(self._transfers.cancel_all(call)))
+            call = partial(self._middleware.call, self.who, rate_limited=False)
+            self._track(self._loop.create_task(self._transfers.cancel_all(call)))

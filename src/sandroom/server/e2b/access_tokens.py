@@ -16,7 +16,7 @@ from sandroom.store.signing import Signer, find_signer
 _SHAPE = re.compile(r"(tk-[0-9a-f]{12})\.([0-9a-f]{64})\.([0-9a-f]{32})")
 
 
-def refusal() -> UnauthorizedError:
+def bad_token() -> UnauthorizedError:
     return UnauthorizedError(
         "The sandbox's access token is wrong, or its API key has expired or been revoked.",
         "Connect to the sandbox again.",
@@ -27,7 +27,7 @@ def _signature(signer: Signer, room: str) -> str:
     return hmac.new(signer.key, f"e2b {room}".encode(), "sha256").hexdigest()
 
 
-class Keys:
+class AccessTokens:
     def __init__(self, identities: Identities) -> None:
         def look_up(token_id: str) -> tuple[Signer, float | None] | None:
             signer = find_signer(identities.store, token_id)
@@ -37,7 +37,7 @@ class Keys:
 
     async def _signer(self, token_id: str) -> Signer:
         if not (signer := await self._known.get(token_id)):
-            raise refusal()
+            raise bad_token()
         return signer
 
     async def make(self, who: Identity, room: str, secret: str) -> str:
@@ -46,8 +46,8 @@ class Keys:
     async def check(self, token: str, room: str) -> tuple[Identity, str]:
         """(whose it is, the secret that is still to be compared with the room's)."""
         if not (parts := _SHAPE.fullmatch(token)):
-            raise refusal()
+            raise bad_token()
         signer = await self._signer(parts[1])
         if not hmac.compare_digest(parts[2], _signature(signer, room)):
-            raise refusal()
+            raise bad_token()
         return Identity.of_signer(parts[1], signer), parts[3]
