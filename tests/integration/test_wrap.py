@@ -212,7 +212,7 @@ def test_git_works_wherever_its_folder_lives(project, layout):
     script = f"""git status --short; cat {project}/notes {project}/other/build/notes
     echo two > file && git add -A && git commit -qm second; git worktree prune
     common=$(git rev-parse --git-common-dir)
-    for f in $common/hooks/x $common/config hooks/x {project}/file; do echo x >> $f; done"""
+    for f in $common/hooks/x $common/config hooks/x {project}/file; do echo x >> $f; done; true"""
     done = cli("wrap", "bash", "-c", script, cwd=folder)
     assert done.stdout == "" and "--unprotect hooks" in done.stderr, done.stderr
     assert git(folder, "show", "--format=%s", "--name-only", "--relative") == "second\n\nfile\n"

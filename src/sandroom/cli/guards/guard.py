@@ -167,9 +167,18 @@ class Guard(ExitStack):
             if self.hidden.keys().isdisjoint(path.parents)
         ]
 
-    def report(self, *, with_git: bool) -> None:
-        """The kernel refuses a write without telling us, so this names all that it would refuse."""
-        listed = self._by_default | (self._for_git if with_git else set())
+    def report(self, *, failed: bool) -> None:
+        """The kernel refuses a write without telling us, so this names all that it would refuse.
+
+        Every repository has a config and hooks, so those are named only after a failure.
+        """
+        git_folders = set(self.found.repositories)
+        routine = {
+            path
+            for path in self._for_git
+            if path.name == ".git" or not git_folders.isdisjoint((path, *path.parents))
+        }
+        listed = self._by_default | (self._for_git if failed else self._for_git - routine)
         listed = {path for path in _outermost(listed) if path.name != "commondir"}
         tell_paths("kept read-only:", listed, "to allow changes", "--unprotect")
         tell_paths("hid", self.hidden.values(), "to show", "--show")

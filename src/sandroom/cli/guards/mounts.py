@@ -119,9 +119,9 @@ class GuardedMounts(ExitStack):
         for mount in (*ours, *self._stated):
             self.masks.make_mount_point(mount)
 
-    def report(self, *, with_git: bool = False) -> None:
+    def report(self, *, failed: bool = False) -> None:
         for guard in self._guards:
-            guard.report(with_git=with_git)
+            guard.report(failed=failed)
 
 
 @contextmanager

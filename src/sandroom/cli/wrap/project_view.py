@@ -137,4 +137,4 @@ class ProjectView:
             tell(f"outside the project, only tracked files show, read-only; to open it all: {flag}")
         what = "kept read-only, since the room lacks its Python:"
         tell_paths(what, self._stranded, "to allow changes", "--unprotect")
-        self._guarded.report(with_git=failed)
+        self._guarded.report(failed=failed)
