@@ -47,6 +47,15 @@ def test_it_sees_and_writes_only_the_project(project):
     assert wrap("cat ../canary", "--mount", project.parent / "canary").stdout == "private"
 
 
+def test_a_file_cannot_be_moved_to_where_it_would_be_lost(project):
+    done = wrap("mv file .. || mv file ../..; touch ~/x /tmp/x && echo scratch works")
+    assert done.stdout == "scratch works\n" and (project / "file").exists()
+    mode = project.stat().st_mode
+    (beside := project / "sub").mkdir()
+    assert cli("wrap", "--mount", f"{project}:rw", "touch", "../new", cwd=beside).returncode == 0
+    assert (project / "new").exists() and project.stat().st_mode == mode
+
+
 @pytest.mark.parametrize(
     "change",
     [

@@ -102,6 +102,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
         def run(room: Room) -> int:
             _copy_git_identity(room)
             view.link_into_home(room)
+            view.lock_parent_folders(room)
             exit_code = attach(room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd))
             _explain_failure(room, command[0], exit_code)
             _report_denials(room)

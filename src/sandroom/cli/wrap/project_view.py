@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sandroom.api.settings import Settings
-from sandroom.api.specs import Mount
+from sandroom.api.specs import WORKSPACE, Mount
 from sandroom.cli.console import tell
 from sandroom.cli.guards.mounts import GuardedMounts
 from sandroom.cli.guards.path_flags import tell_paths
 from sandroom.cli.wrap.outer_repository import outer_repository
 from sandroom.cli.wrap.toolchain import Toolchain
-from sandroom.images.host_root import PATH
+from sandroom.images.host_root import HOME, PATH
 from sandroom.images.interpreter import VENV, find_interpreter
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
@@ -128,6 +128,28 @@ class ProjectView:
     def link_into_home(self, room: Room) -> None:
         if words := [str(path) for link in self._toolchain.home_links().items() for path in link]:
             room.exec(["/bin/sh", "-c", _LINK_INTO_HOME, "sh", *words])
+
+    def lock_parent_folders(self, room: Room) -> None:
+        """Makes a write beside the project fail, or `mv file ..` would lose the file with the room.
+
+        The folders above the project are the room's own. With a range of ids, its root owns them.
+        With one id, the command's user does.
+        """
+        if room.enforced.root_user:
+            return
+        # Below a mount point are the host's folders, whose modes are not ours to change.
+        mount_points = {Path(mount.target) for mount in self._policy.options.get("mounts") or ()}
+        parents = {parent for folder in self.folders for parent in folder.parents}
+        locked = [
+            str(parent)
+            for parent in parents - {Path(HOME), Path(WORKSPACE)}
+            if mount_points.isdisjoint((parent, *parent.parents))
+            # An image's programs may need to write in / or /var.
+            and (self._is_hosts_system or len(parent.parts) > 2)
+        ]
+        if locked:
+            unless_sticky = ["-maxdepth", "0", "-type", "d", "!", "-perm", "-1000"]  # as /tmp is
+            room.exec(["find", *locked, *unless_sticky, "-exec", "chmod", "a-w", "{}", "+"])
 
     def report(self, *, failed: bool, is_git: bool) -> None:
         if self._outer.refusal and (failed or is_git):
