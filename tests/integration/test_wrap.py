@@ -270,3 +270,13 @@ def test_a_stdio_server_answers_line_by_line(project):
             server.stdin.write(f"ping {number}\n")
             assert server.stdout.readline() == f"pong {number}\n"
     assert server.returncode == 0
+
+
+def test_git_settings_that_the_user_has_for_this_folder_count(project):
+    settings = "[user]\nemail = work@example.com\n[core]\nhooksPath = checks\nexcludesFile = ~/skip"
+    write(project.parent, {"work": settings, "skip": "*.log", "project/a.log": ""})
+    with (project.parent / ".gitconfig").open("a") as config:
+        config.write('[includeIf "gitdir:~/project/"]\npath = work\n')
+    wrap("git add -A; git commit -qm first; mkdir -p checks; touch checks/pre-commit")
+    assert git(project, "show", "--format=%ae", "--name-only") == "work@example.com\n\nfile\n"
+    assert not (project / "checks/pre-commit").exists()

@@ -62,10 +62,10 @@ def _explain_failure(room: Room, program: str, exit_code: int) -> None:
         tell(f"{found} is outside the room; try --mount {shlex.quote(folder)}")
 
 
-def _copy_git_identity(room: Room) -> None:
-    from sandroom.cli.guards.git_folders import git_settings
+def _copy_git_identity(room: Room, project: Path) -> None:
+    from sandroom.cli.guards.git_folders import enclosing_repository, user_settings
 
-    for key, value in git_settings("--global") or []:
+    for key, value in dict(user_settings(enclosing_repository(project))).items():
         if key in ("user.name", "user.email"):  # or no commit could be made
             room.exec(["git", "config", "--global", key, value])
 
@@ -100,7 +100,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
             view.mount(installation, command[0], reviewed=reviewed)
 
         def run(room: Room) -> int:
-            _copy_git_identity(room)
+            _copy_git_identity(room, root)
             view.link_into_home(room)
             view.lock_parent_folders(room)
             exit_code = attach(room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd))

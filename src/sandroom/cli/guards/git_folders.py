@@ -28,14 +28,23 @@ def _git(*arguments: str | Path, **variables: str) -> list[str] | None:
     return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
-def git_settings(*scope: str | Path, includes: bool = True) -> list[tuple[str, str]] | None:
-    """Only parses the files. None if they cannot be read."""
-    lines = _git(
-        "config", *scope, "--includes" if includes else "--no-includes", "--null", "--list"
-    )
+def git_settings(
+    *scope: str | Path, includes: bool = True, **variables: str
+) -> list[tuple[str, str]] | None:
+    """Git's settings as (key, value), or None if they cannot be read. Git only parses the files."""
+    follow = "--includes" if includes else "--no-includes"
+    lines = _git("config", *scope, follow, "--null", "--list", **variables)
     if lines is None:
         return None
     return [(key, value) for key, _, value in (line.partition("\n") for line in lines)]
+
+
+def user_settings(repository: Repository | None) -> list[tuple[str, str]]:
+    """The user's global settings, with what an `includeIf` adds for this repository."""
+    settings = git_settings("--global") or []
+    if repository and any(key.startswith("includeif.") for key, _ in settings):
+        return git_settings("--global", GIT_DIR=str(repository.folder)) or settings
+    return settings
 
 
 def repository_settings(repository: Repository) -> list[tuple[str, str]]:

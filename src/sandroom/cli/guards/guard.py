@@ -15,11 +15,11 @@ from sandroom.cli.guards import git_hooks
 from sandroom.cli.guards.git_folders import (
     Repository,
     enclosing_repository,
-    git_settings,
     is_tracked,
     pointed_to,
     repository_at,
     repository_settings,
+    user_settings,
 )
 from sandroom.cli.guards.path_flags import tell_paths
 from sandroom.cli.guards.recovery import finish_abandoned, sweeping_afterwards
@@ -135,12 +135,11 @@ class Guard(ExitStack):
             linked = pointed_to(folder / "gitdir")
             if linked and not (self._baseline.holds(linked) or (own and own.folder == folder)):
                 self._protect(folder)  # or git would prune it, since its work tree is not there
-        user_settings = git_settings("--global") or []
         for repository in filter(None, repositories):
-            self._protect_repository(repository, user_settings)
+            self._protect_repository(repository)
 
-    def _protect_repository(self, repository: Repository, user: git_hooks.Settings) -> None:
-        settings = [*user, *repository_settings(repository)]
+    def _protect_repository(self, repository: Repository) -> None:
+        settings = [*user_settings(repository), *repository_settings(repository)]
         if stated := dict(settings).get("core.worktree"):
             repository = repository._replace(work_tree=repository.folder / stated)
         for folder in git_hooks.hook_folders(repository, settings):

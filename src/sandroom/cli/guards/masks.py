@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sandroom.api.specs import Mount
-from sandroom.cli.guards.git_folders import enclosing_repository, git_settings, tracked_files
+from sandroom.cli.guards.git_folders import enclosing_repository, tracked_files, user_settings
 
 _IN_ROOM = "/run/sandroom-git"
 _CONFIG = f"""[include]
@@ -45,9 +45,10 @@ def _write_blank(blank: Path, original: Path) -> None:
         blank.chmod(0o755 if info.st_mode & 0o100 else 0o644)
 
 
-def _users_ignore_file() -> bytes:
+def _users_ignore_file(project: Path) -> bytes:
     default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-    path = Path(dict(git_settings("--global") or []).get("core.excludesfile", default)).expanduser()
+    settings = dict(user_settings(enclosing_repository(project)))
+    path = Path(settings.get("core.excludesfile", default)).expanduser()
     return path.read_bytes() if path.is_absolute() and os.path.isfile(path) else b""
 
 
@@ -89,7 +90,7 @@ class Masks:
     def ignore(self, names: Iterable[str]) -> None:
         self._patterns += map(_pattern, names)
 
-    def configure_git(self) -> tuple[Mount, dict[str, str]]:
+    def configure_git(self, project: Path) -> tuple[Mount, dict[str, str]]:
         """The mount and the variables that give git in the room its settings."""
         folder = self._scratch / "git"
         folder.mkdir()
@@ -100,6 +101,6 @@ class Masks:
             for below in ("", "/**")
         )
         (folder / "config").write_text(_CONFIG)
-        (folder / "ignore").write_bytes(_users_ignore_file() + os.fsencode(ignored))
+        (folder / "ignore").write_bytes(_users_ignore_file(project) + os.fsencode(ignored))
         (folder / "attributes").write_bytes(os.fsencode(filtered))
         return Mount(folder, _IN_ROOM), {"GIT_CONFIG_SYSTEM": f"{_IN_ROOM}/config"}

@@ -101,7 +101,7 @@ class GuardedMounts(ExitStack):
         options, blanks = self._policy.options, self.masks.mounts
         self.add(blanks)
         if blanks or configure_git:
-            mount, env = self.masks.configure_git()
+            mount, env = self.masks.configure_git(self._guards[0].root)
             self.add([mount])
             options["env"] = env | dict(options.get("env") or {})
         stated = {mount.target for mount in self._stated}

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sandroom.api.results import FileInfo
 from sandroom.cli.console import plural, some_of, tell
-from sandroom.cli.guards.git_folders import git_settings, repository_at, repository_settings
+from sandroom.cli.guards.git_folders import repository_at, repository_settings, user_settings
 from sandroom.cli.guards.git_hooks import paths_that_git_runs
 from sandroom.cli.guards.path_flags import flag_for, rules_for, shown_path
 from sandroom.cli.guards.rules import GIT_PARTS, aside_name
@@ -42,7 +42,7 @@ def _prefixes(name: str) -> list[str]:
 def _run_by_git(work_tree: Path) -> frozenset[Path]:
     if not (repository := repository_at(work_tree)):
         return frozenset()
-    settings = [*(git_settings("--global") or ()), *repository_settings(repository)]
+    settings = [*user_settings(repository), *repository_settings(repository)]
     paths = paths_that_git_runs(repository, settings)
     return frozenset(Path(os.path.realpath(path)) for path in paths)
 
