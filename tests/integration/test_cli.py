@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Terminal, cli, eventually, git, host_processes, unique_seconds
+from support import Terminal, cli, eventually, git, host_processes, run, unique_seconds
 
 
 def test_exec_passes_on_streams_and_the_exit_code():
@@ -131,3 +131,9 @@ def test_doctor():
     assert walls["container"]["enforced"]["disk"] == 1 << 30 and walls["isolate"]["works"]
     broken = cli("doctor", env=os.environ | {"SANDROOM_BWRAP": "/bin/true"})
     assert broken.returncode == 1 and "remedy" in broken.stdout
+
+
+def test_out_saves_though_nobody_reads_the_output(tmp_path):
+    script = '"$0" -m sandroom exec --out out sh -c "echo done > result; yes" | head -1'
+    assert run("sh", "-c", script, sys.executable, cwd=tmp_path).stdout == "y\n"
+    assert (tmp_path / "out/result").read_text() == "done\n"

@@ -87,13 +87,21 @@ def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callabl
     inputs: set[FileInfo] | None = None
     with nullcontext() if out else suppress(SandroomError):  # a mere notice must not fail the run
         inputs = set(files())
-    exit_code = work()
-    if out:
-        out.save(room, [info for info in files() if info not in (inputs or ())], flags["user"])
-    elif inputs is not None:
-        with suppress(SandroomError):
-            if names := sorted(info.name for info in files() if info not in inputs):
-                tell(f"not saved: {some_of(names)}; to keep what a command writes: --out DIR")
+
+    def save_or_name_outputs() -> None:
+        if out:
+            out.save(room, [info for info in files() if info not in (inputs or ())], flags["user"])
+        elif inputs is not None:
+            with suppress(SandroomError):
+                if names := sorted(info.name for info in files() if info not in inputs):
+                    tell(f"not saved: {some_of(names)}; to keep what a command writes: --out DIR")
+
+    try:
+        exit_code = work()
+    except BrokenPipeError:  # as after `| head`, which is no reason to lose the files
+        save_or_name_outputs()
+        raise
+    save_or_name_outputs()
     return exit_code
 
 

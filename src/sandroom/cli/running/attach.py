@@ -118,7 +118,12 @@ def attach(
         attached.enter_context(_forwarding_stdin(process))
         for name, data in process.output():
             space = None if limits.output is None else max(limits.output - printed[name], 0)
-            write_all(1 if name == "stdout" else 2, data[:space])
+            try:
+                write_all(1 if name == "stdout" else 2, data[:space])
+            except BrokenPipeError:
+                with suppress(SandroomError):  # it may have ended already
+                    process.kill(signal.SIGKILL)
+                raise
             printed[name] += len(data)
         result = process.wait()
     return report(result, limits, cut=max(printed.values()) > (limits.output or math.inf))
