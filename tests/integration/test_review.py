@@ -225,3 +225,9 @@ def test_format_1_lists_shows_exports_applies_and_drops(tmp_path, monkeypatch):
     assert (project / "file").read_text() == "two\n"
     assert (project / "build/out").read_text() == "mine"
     assert cli("review", "drop", "abc").returncode == 0 and not os.listdir(kept.parent)
+
+
+def test_the_count_of_files_is_that_of_the_diff(project):
+    wrap("echo two > file; git commit -qam Second")
+    assert json.loads(cli("review", "ls", "--json").stdout)[0]["files"] == 1
+    assert "to 1 file and git's own files" in apply().stderr

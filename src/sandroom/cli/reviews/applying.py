@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
-from sandroom.cli.console import plural, tell
+from sandroom.cli.console import tell
 from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.detached import run_detached
-from sandroom.cli.reviews.display import held_back
+from sandroom.cli.reviews.display import describe_files, held_back
 from sandroom.cli.reviews.git_files import Role, in_git_folder, role_of
 from sandroom.cli.reviews.grouping import Sorted, sort_changes
 from sandroom.cli.reviews.host_git import current_meanings
@@ -86,8 +86,7 @@ def _update(part: Sorted, contents: ContentFile, excluded: set[str]) -> tuple[Up
             f"Nothing was applied: {part.folder.path} is gone.",
             "`sandroom review export` writes the command's files to another folder.",
         )
-    wanted = [*part.shown, *part.git, *(c for group in part.ignored.values() for c in group)]
-    wanted = _without(part, in_tree_order(wanted), excluded)
+    wanted = _without(part, in_tree_order(part.applicable), excluded)
     update = Update(part.folder.path, contents, _against_the_hosts_git(part, wanted))
     # Both sides fill caches and build folders. That must not stand in the way of the real work.
     clashes = {
@@ -122,17 +121,17 @@ def _apply(kept: Kept, rules: Rules, protected: Sequence[str], excluded: set[str
             f".git` leaves out the commits. `sandroom review export {kept.id} DIR` gives the files."
         )
         apply([update for update, _ in planned], hint)
-        count = 0
+        applied: list[str] = []
         for index, (part, (_, settled)) in enumerate(zip(parts, planned, strict=True)):
             done = {change.path for change in settled}
-            count += sum(not change.is_folder for change in settled)
+            applied += part.file_paths(settled)
             rest = [change for change in part.folder.changes if change.path not in done]
             review.folders[index] = replace(part.folder, changes=rest, left_out={})
         if ".git" not in excluded:
             review.refs, review.commits = [], []
         kept.patch.unlink(missing_ok=True)
         kept.drop() if review.is_empty else kept.store(review)
-    tell(f"applied the changes to {plural(count, 'file')}")
+    tell(f"applied the changes to {describe_files(applied)}")
     for line in held_back(parts, f"sandroom review apply {kept.id}"):
         tell(line)
     if not review.is_empty:

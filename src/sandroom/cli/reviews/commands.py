@@ -18,6 +18,7 @@ from sandroom.cli.console import FAILED, tell
 from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review, export
 from sandroom.cli.reviews.display import held_back, show
+from sandroom.cli.reviews.git_files import in_git_folder
 from sandroom.cli.reviews.grouping import sort_changes
 from sandroom.cli.reviews.keeper import run_and_keep
 from sandroom.cli.reviews.prompt import new_review, with_changes
@@ -43,11 +44,11 @@ def _describe(kept: Kept) -> dict[str, Any]:
     except SandroomError as error:
         tell(error.message)
         return row | {"state": "unreadable"}
-    changes = [change for folder in review.folders for change in folder.changes]
+    paths = [change.path for change in review.folders[0].changes if not change.is_folder]
     return row | {
         "state": "kept" if review.is_saved else "running" if kept.is_running() else "lost",
         "created": review.created,
-        "files": sum(not change.is_folder for change in changes),
+        "files": sum(not in_git_folder(path) for path in paths),
         "project": review.project,
         "command": review.command,
     }

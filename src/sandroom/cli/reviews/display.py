@@ -22,6 +22,14 @@ _MOST_LINES = 20_000  # past these, a file is only named
 _LARGEST_PATCH = 256 << 20
 
 
+def describe_files(paths: Sequence[str]) -> str:
+    """Counts the project's files apart from git's, so that the number matches the diff."""
+    count = sum(not in_git_folder(path) for path in paths)
+    if count == len(paths):
+        return plural(count, "file")
+    return f"{plural(count, 'file')} and git's own files" if count else "git's own files"
+
+
 def _totals(changes: Sequence[Change]) -> str:
     files = [change for change in changes if not change.is_folder]
     counts = Counter(change.type for change in files)

@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from sandroom.cli.guards.rules import Rules, fold
 from sandroom.cli.reviews.git_files import in_git_folder, is_plain_config, role_of
@@ -36,9 +37,12 @@ class Sorted:
     held: dict[Hold, list[Change]] = field(default_factory=lambda: defaultdict(list))
 
     @property
-    def file_count(self) -> int:
-        groups = self.shown, self.git, *self.ignored.values()
-        return sum(not change.is_folder for group in groups for change in group)
+    def applicable(self) -> list[Change]:
+        """All the changes that are not held back."""
+        return [*self.shown, *self.git, *chain.from_iterable(self.ignored.values())]
+
+    def file_paths(self, changes: Sequence[Change]) -> list[str]:
+        return [self.prefix + change.path for change in changes if not change.is_folder]
 
 
 class _Guard:

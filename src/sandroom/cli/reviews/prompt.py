@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sandroom.cli.console import FAILED, plural, tell
+from sandroom.cli.console import FAILED, tell
 from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review
-from sandroom.cli.reviews.display import left_out, show, write_patch
+from sandroom.cli.reviews.display import describe_files, left_out, show, write_patch
 from sandroom.cli.reviews.grouping import sort_changes
 from sandroom.cli.reviews.keeper import run_and_keep
 from sandroom.cli.reviews.store import Folder, Kept, Review
@@ -16,11 +16,11 @@ from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 
 
-def _agreed(count: int) -> bool:
+def _agreed(files: str) -> bool:
     """Asks on the terminal, since stdin was the command's."""
     import termios
 
-    question = f"Apply the changes to {plural(count, 'file')}? If not, they are kept. [y/N] "
+    question = f"Apply the changes to {files}? If not, they are kept. [y/N] "
     try:
         with open("/dev/tty", "rb+", buffering=0) as terminal:
             # The command could have made the terminal type an answer of its own.
@@ -41,9 +41,10 @@ def _offer(kept: Kept, review: Review) -> bool:
             show(kept, review, parts, contents, err=True)
         except OSError:  # the terminal has gone, and nobody may agree to what they have not seen
             return False
-    if not any(part.shown or part.git or part.ignored for part in parts):
+    if not any(part.applicable for part in parts):
         return False
-    return _agreed(sum(part.file_count for part in parts))
+    paths = [path for part in parts for path in part.file_paths(part.applicable)]
+    return _agreed(describe_files(paths))
 
 
 def _tell_kept(kept: Kept) -> None:
