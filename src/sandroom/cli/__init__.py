@@ -8,7 +8,7 @@ import warnings
 import click
 
 from sandroom.api.errors import SandroomError
-from sandroom.cli.console import FAILED, tell
+from sandroom.cli.console import FAILED, start_logging, tell
 
 # Each subcommand, with its module in `commands` and its function.
 _COMMANDS = {
@@ -50,11 +50,13 @@ class _LazyGroup(click.Group):
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sandroom")
-def sandroom() -> None:
+@click.option("-v", "--verbose", is_flag=True, help="Log each step of a room's life to stderr.")
+def sandroom(verbose: bool) -> None:
     """Run code that nobody vouches for in a disposable room.
 
     A command's exit code is passed on. 124 is a timeout, and 125 a failure of Sandroom itself.
     """
+    start_logging(verbose=verbose)
 
 
 def main() -> None:
