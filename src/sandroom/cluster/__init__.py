@@ -1,1 +1,1 @@
-"""Nodes that hold rooms, and gateways that lead to them. docs/cluster.md says how."""
+"""Nodes that hold rooms, and gateways that route calls to them. See docs/cluster.md."""

@@ -17,20 +17,24 @@ Addresses = dict[str, bool]  # HOST:PORT: whether it may be given new rooms
 
 
 def addresses(pods: list[dict[str, Any]]) -> Addresses:
-    """A pod that is not ready, or is being deleted, may still hold rooms."""
+    """Gives running pods' addresses. One that is unready or being deleted may still hold rooms."""
     found = {}
     for pod in pods:
         status = pod.get("status", {})
-        ports = [port for each in pod["spec"]["containers"] for port in each.get("ports", ())]
+        if status.get("phase") != "Running" or not status.get("podIP"):
+            continue
         conditions = {each["type"]: each["status"] for each in status.get("conditions", ())}
         is_ready = conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
-        for port in ports if status.get("phase") == "Running" and status.get("podIP") else ():
-            if port.get("name") == "node":
-                found[join_authority(status["podIP"], port["containerPort"])] = is_ready
+        for container in pod["spec"]["containers"]:
+            for port in container.get("ports", ()):
+                if port.get("name") == "node":
+                    found[join_authority(status["podIP"], port["containerPort"])] = is_ready
     return found
 
 
 class StaticNodes:
+    """The nodes that were named with --node."""
+
     def __init__(self, nodes: Sequence[str]) -> None:
         self._addresses = dict.fromkeys(nodes, True)
 
@@ -42,6 +46,8 @@ class StaticNodes:
 
 
 class KubernetesNodes:
+    """The pods that match a label selector, in this pod's namespace."""
+
     def __init__(self, selector: str) -> None:
         try:
             host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))

@@ -1,7 +1,7 @@
-"""The nodes that a gateway knows, and when it gives one up.
+"""The nodes that a gateway knows, and when it declares one lost.
 
-A node is lost once it neither answers this gateway nor beats in the store. Its row is then
-deleted, which it notices if it comes back, and so a room that was called lost stays lost.
+A node is lost once it neither answers this gateway nor writes heartbeats to the store. Its row is
+then deleted, which it notices if it comes back, and so a room that was called lost stays lost.
 """
 
 import asyncio
@@ -30,6 +30,8 @@ _UNSURE = "The room's node does not answer. A call that was under way may or may
 
 
 class Fleet:
+    """Polls the nodes. Each is known by its run, the id of one start of its process."""
+
     def __init__(
         self,
         source: StaticNodes | KubernetesNodes,
@@ -50,14 +52,14 @@ class Fleet:
         )
         self._polls: dict[str, asyncio.Task[None]] = {}
         self._refusing: set[str] = set()  # addresses
-        self._beats: dict[str, tuple[int, float]] = {}  # by run: its count, and since when
+        self._beats: dict[str, tuple[int, float]] = {}  # by run: its heartbeats, and since when
         self._evicted: dict[str, str] = {}  # by address: a run that may not know it yet
         self._counting: asyncio.Task[dict[str, int]] | None = None
         self._counting_lock = asyncio.Lock()
         self._last_errors: dict[str, str] = {}
 
     def _log_reachability(self, about: str, error: Exception | None) -> None:
-        """Once for each change."""
+        """Logs an error in reaching something, unless it is the same as last time."""
         if not error:
             self._last_errors.pop(about, None)
         elif self._last_errors.get(about) != (text := repr(error)):
@@ -72,7 +74,7 @@ class Fleet:
         ]
 
     async def _poll(self, address: str) -> None:
-        status = None
+        status: Status | None = None
         try:
             reply = await self._http.get(f"https://{address}{STATUS_PATH}")
             status = msgspec.json.decode(reply.raise_for_status().content, type=Status)
@@ -81,17 +83,20 @@ class Fleet:
             self._log_reachability(address, error)
             if isinstance(error, httpx2.ConnectError):
                 self._refusing.add(address)
-        if status:
-            self._refusing.discard(address)
         for peer in self.peers.values():
             if peer.address == address:
                 peer.is_responding = bool(status and status.run == peer.run)
-        if status and status.run in self.peers:
-            peer = self.peers[status.run]
-            peer.status, peer.last_seen, peer.placed = status, time.monotonic(), 0
-        elif status and self._evicted.get(address) == status.run:
+        if not status:
             return
-        elif status and not (status.draining and status.run not in self._beats):
+        self._refusing.discard(address)
+        was_evicted = self._evicted.get(address) == status.run
+        is_leaving = status.draining and status.run not in self._beats
+        if status.run in self.peers:
+            peer = self.peers[status.run]
+            peer.status = status
+            peer.last_seen = time.monotonic()
+            peer.placed = 0
+        elif not (was_evicted or is_leaving):
             self.peers[status.run] = Peer(address, status, self._tls, self.states)
             log("node.joined", name=status.name, run=status.run, address=address)
 
@@ -122,21 +127,26 @@ class Fleet:
         timeout_seconds = _NODE_TIMEOUT_IF_REFUSED if is_gone else NODE_TIMEOUT
         return time.monotonic() - max(since, peer.last_seen) > timeout_seconds
 
+    def _beat(self, run: str, count: int) -> tuple[int, float]:
+        """Gives the count of a run's heartbeats, and when that count was first seen."""
+        before = self._beats.get(run)
+        return before if before and before[0] == count else (count, time.monotonic())
+
     async def _reap(self) -> None:
+        """Declares silent nodes lost, and drops the peers whose rows have left the store."""
         known = list(self.peers.values())  # which had joined before the store is read
         try:
             counts = await asyncio.to_thread(self.node_registry.heartbeats)
             self._log_reachability("the store", None)
-            fresh = {run: (count, time.monotonic()) for run, count in counts.items()}
-            self._beats = fresh | {r: b for r, b in self._beats.items() if counts.get(r) == b[0]}
+            self._beats = {run: self._beat(run, count) for run, count in counts.items()}
             for run, (count, since) in list(self._beats.items()):
-                if self._is_silent(run, since) and await asyncio.to_thread(
-                    self.node_registry.end, run, count
-                ):
+                if not self._is_silent(run, since):
+                    continue
+                if await asyncio.to_thread(self.node_registry.end, run, count):
                     del counts[run]
                     log("node.lost", "error", run=run)
         except StoreError as error:
-            self._beats = dict.fromkeys(self._beats, (-1, 0))  # no node could have beaten
+            self._beats = dict.fromkeys(self._beats, (-1, 0))  # no node could write a heartbeat
             return self._log_reachability("the store", error)
         for peer in known:
             if peer.run not in counts:
@@ -146,9 +156,8 @@ class Fleet:
 
     async def _maintain_peers(self) -> None:
         for peer in list(self.peers.values()):
-            if (
-                peer.last_seen < time.monotonic() - 2 * NODE_TIMEOUT
-            ):  # and the store cannot settle it
+            # A node this silent is still here only if the store is down, or hears its heartbeats.
+            if peer.last_seen < time.monotonic() - 2 * NODE_TIMEOUT:
                 await peer.disconnect(ConnectionLostError, _UNSURE)
             await peer.close_idle()
 
@@ -163,7 +172,10 @@ class Fleet:
             await asyncio.wait(self._polls.values(), timeout=2)
 
     async def _live_runs(self) -> set[str]:
-        """By a query that begins after the call. Callers share it, as anyone can cause one."""
+        """Asks the store which runs are alive, by a query that begins after this call.
+
+        Concurrent callers share the query, since any visitor can cause one.
+        """
 
         async def count() -> dict[str, int]:
             async with self._counting_lock:
@@ -174,7 +186,7 @@ class Fleet:
         return set(await asyncio.shield(self._counting))
 
     async def owner(self, run: str | None) -> Peer | None:
-        """None if that run has ended, or never was."""
+        """Gives the node of a run, or None if that run has ended or never existed."""
         if not run or run in self.peers:
             return self.peers.get(run or "")
         if run not in await self._live_runs():
@@ -185,13 +197,13 @@ class Fleet:
         return self.peers[run]
 
     async def discover_new_nodes(self) -> None:
-        """So that a list leaves out no node that has only just joined."""
+        """Finds the nodes that have only just joined, so that a list leaves none out."""
         with suppress(StoreError):
             if await self._live_runs() - self.peers.keys():
                 await self.refresh()
 
     async def should_retry(self, peer: Peer) -> bool:
-        """Waits a little on a node that was not reached. False once it is time to say so."""
+        """Waits a moment after a node was not reached, and says whether to try the call again."""
         await asyncio.sleep(_POLL_INTERVAL)
         return peer.run not in self.peers or (
             not peer.is_responding and peer.last_seen > time.monotonic() - 2 * NODE_TIMEOUT

@@ -1,6 +1,7 @@
-"""A server's front with no engine: it keeps nothing, and passes each call to a node."""
+"""A gateway: a server's protocols with no rooms and no state. It passes each call to a node."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections import Counter
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
@@ -17,18 +18,14 @@ from sandroom.cluster.status import PREVIEW_HEADER, run_of
 from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_in_background, stop_signals
-from sandroom.server.http.listener import Listener, bind, tls_context
+from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.http.replies import error_reply, token_of
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
+from sandroom.server.middleware.metrics import RoomCounts
 from sandroom.server.options import Options
-from sandroom.server.previews import (
-    listening_origin,
-    no_such_preview,
-    preview_label,
-    preview_suffix,
-)
+from sandroom.server.previews.hosts import no_such_preview, preview_label, preview_suffix
 from sandroom.store.backends import open_store
 from sandroom.store.nodes import NodeRegistry
 from sandroom.store.sql import Sql
@@ -41,7 +38,9 @@ class _McpProxy:
     """MCP's tools name no room, so a token's workbench stays on the node that first served it."""
 
     def __init__(self, middleware: Middleware, fleet: Fleet, router: Router) -> None:
-        self._middleware, self._fleet, self._router = middleware, fleet, router
+        self._middleware = middleware
+        self._fleet = fleet
+        self._router = router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -66,12 +65,15 @@ class _GatewayMiddleware(Middleware):
 
 
 class Gateway(App):
+    """An application whose calls go to the cluster's nodes."""
+
     def __init__(self, fleet: Fleet, store: Sql, options: Options) -> None:
         self._fleet = fleet
         self._suffix = preview_suffix(options)
         router = Router(fleet)
         middleware = _GatewayMiddleware(router.dispatch, Identities(store, GRACE))
-        middleware.idempotency, middleware.states = ForwardedIdempotency(), fleet.states
+        middleware.idempotency = ForwardedIdempotency()
+        middleware.states = fleet.states
         super().__init__(middleware, options, _McpProxy(middleware, fleet, router))
 
     def describe(self) -> dict[str, Any]:
@@ -80,10 +82,14 @@ class Gateway(App):
         found = catalog.build(sum(node.max_rooms for node in ready))
         return found | {"walls": walls, "walls_being_tried": [], "nodes": len(ready)}
 
-    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
-        nodes = [peer.status for peer in self._fleet.peers.values()]
-        rooms = [row[:3] for node in nodes for row in node.rooms for _ in range(row[3])]
-        return rooms, [tenant for node in nodes for tenant in node.waiting]
+    def count_rooms(self) -> RoomCounts:
+        rooms: Counter[tuple[str, str, str]] = Counter()
+        queued: Counter[str] = Counter()
+        for peer in self._fleet.peers.values():
+            for tenant, wall, state, count in peer.status.rooms:
+                rooms[tenant, wall, state] += count
+            queued.update(peer.status.waiting)
+        return RoomCounts(rooms, queued)
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
         if (label := preview_label(scope, self._suffix)) is None:
@@ -112,7 +118,8 @@ async def running(
         gateway.url = listening_origin(bound, options)
         await fleet.refresh()
         run_in_background(opened, fleet.monitor())
-        await (listener := Listener()).start(gateway, bound, tls)
+        listener = Listener()
+        await listener.start(gateway, bound, tls)
         opened.push_async_callback(gateway.rpc.close)
         opened.push_async_callback(listener.close)
         yield gateway

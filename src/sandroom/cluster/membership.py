@@ -1,4 +1,4 @@
-"""A node's standing in the shared store: its heartbeat, its share of the caps, and its records."""
+"""What a node keeps in the shared store: its heartbeat, its share of the caps, and its records."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ NO_DATABASE = "The cluster's database cannot be reached, so no room can start. O
 
 
 class Membership(Admission):
-    """A room is admitted by this node, and then by the cluster."""
+    """Admission in a cluster: a room must fit on this node, and then within its tenant's cap."""
 
     def __init__(self, max_rooms: int, store: RunStore, usage: UsageCounter) -> None:
         super().__init__(max_rooms)
@@ -32,7 +32,7 @@ class Membership(Admission):
         self._store = store
         self._usage = usage
         self._node_registry = NodeRegistry(store.sql)
-        self._thread = ThreadPoolExecutor(1, "sandroom-store")  # so that no build delays a beat
+        self._thread = ThreadPoolExecutor(1, "sandroom-store")  # no build may delay a heartbeat
         self._lock = asyncio.Lock()  # counts reach the store in the order that they were taken
         self._claimed: Counter[str] = Counter()
         self._changed: set[str] = set()
@@ -55,14 +55,19 @@ class Membership(Admission):
                     fits = await self._in_thread(
                         lambda: self._node_registry.claim(self.run, tenant, rooms, cap)
                     )
-                    self._claimed[tenant] += fits
+                    if fits:
+                        self._claimed[tenant] += 1
                     return fits
                 self.is_down = True
         raise UnavailableError(NO_DATABASE)
 
     async def _try(self, tenant: str, policy: TenantPolicy) -> tuple[bool, bool]:
-        """(whether it is in, whether it waited for this node). If not in, it holds nothing."""
-        waited, is_in = await super().enter(tenant, policy), False
+        """Tries once to admit a room. If it is not admitted, it holds nothing.
+
+        Gives whether it was admitted, and whether it waited for a place on this node.
+        """
+        waited = await super().enter(tenant, policy)
+        is_in = False
         try:
             is_in = await self._claim(tenant, policy)
         finally:
@@ -103,6 +108,7 @@ class Membership(Admission):
             await asyncio.shield(self._next)
 
     async def _sync(self) -> bool:
+        """Writes a heartbeat with the counts and records. Says whether the node is a member."""
         self._usage.write()
         async with self._lock:
             counts = {tenant: self._claimed[tenant] for tenant in self._changed}
@@ -118,28 +124,30 @@ class Membership(Admission):
         return is_member
 
     async def send_heartbeats(self) -> None:
-        """Returns if the gateways have given this node up for lost."""
+        """Runs until the gateways declare this node lost."""
         is_member = True
         try:
             while is_member:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._due.wait(), _HEARTBEAT_INTERVAL)
                 self._due.clear()
-                this, self._next = self._next, self._next.get_loop().create_future()
+                flushed = self._next
+                self._next = flushed.get_loop().create_future()
                 try:
-                    is_member, self.is_down = await self._sync(), False
+                    is_member = await self._sync()
+                    self.is_down = False
                 except StoreError as error:
                     if not self.is_down:
                         log("store.down", "error", message=error.message)
                     self.is_down = True
                 finally:
-                    this.set_result(None)
+                    flushed.set_result(None)
         finally:
             self.is_down = True
             self._next.set_result(None)
 
     async def deregister(self) -> None:
-        """When its rooms are gone."""
+        """Leaves the cluster. Call it once the node's rooms are gone."""
         with suppress(StoreError):
             await self._sync()
             await self._in_thread(lambda: self._node_registry.end(self.run))

@@ -28,7 +28,8 @@ from sandroom.server.http.replies import json_reply
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.options import Options
-from sandroom.server.previews import Previews, no_such_preview
+from sandroom.server.previews.exposed_ports import Previews
+from sandroom.server.previews.hosts import no_such_preview
 from sandroom.service.handler import Caller
 from sandroom.service.wiring import Wiring
 from sandroom.store.signing import find_signer
@@ -37,7 +38,7 @@ _CACHE_POLL_INTERVAL = 2
 
 
 class _GatewayIdentities(Identities):
-    """A gateway has seen the token, and counted the call. It passes on only the token's id."""
+    """Trusts a token's id alone, as the gateway has checked the token and the rate limit."""
 
     shape = re.compile(r"tk-[0-9a-f]{12}")
 
@@ -51,6 +52,8 @@ class _GatewayIdentities(Identities):
 
 
 class Node(server.Server):
+    """A server that takes part in a cluster: its rooms count against caps that all nodes share."""
+
     def __init__(self, wiring: Wiring, options: Options, previews: Previews) -> None:
         self.name = socket.gethostname()
         self.membership = wiring.admission = Membership(
@@ -62,6 +65,8 @@ class Node(server.Server):
         self._lacks_shared_storage = bool(
             wiring.settings.store and not wiring.layers.shared_catalog
         )
+        self._default_wall = wiring.default_wall.name
+        self._layers = wiring.layers
         wiring.id_prefix += self.membership.run
         identities = _GatewayIdentities(wiring.store.sql, GRACE)
         super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
@@ -71,24 +76,22 @@ class Node(server.Server):
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
             )
-        if self._lacks_shared_storage and op.scope in (
-            "snapshots",
-            "images",
-        ):  # other nodes would miss them
+        # Other nodes could not find what this one had stored.
+        if self._lacks_shared_storage and op.scope in ("snapshots", "images"):
             raise UnsupportedError(
                 f"This cluster has no {op.scope}.", "The operator can give it SANDROOM_BUCKET."
             )
         try:
             result = await super().dispatch(caller, op, emit)
         finally:
-            if isinstance(op, ops.RunOnce) or not op.can_be_cancelled:
+            if op.closes_own_room or not op.can_be_cancelled:
                 await self.membership.flush()  # its usage must outlast this node
         if op.starts_room and op.undo(result):
             await self._record_creation(caller, op, result)
         return result
 
     async def _record_creation(self, caller: Caller, op: ops.Operation[Any], result: Any) -> None:
-        """So that the room is known to be lost, if this node is."""
+        """Stores a new room's creation, so that it is reported as lost if this node is."""
         try:
             await self.membership.flush()
         except asyncio.CancelledError:
@@ -110,28 +113,30 @@ class Node(server.Server):
         return self.is_member and not self.middleware.draining
 
     async def _status(self, request: Request) -> Response:
-        rooms, waiting = self.count_rooms()
+        counts = self.count_rooms()
         status = Status(
             run=self.membership.run,
             name=self.name,
             draining=not self.is_ready,
-            wall=self.wiring.default_wall.name,
+            wall=self._default_wall,
             walls=self.catalog["walls"],
             max_rooms=self.membership.max_rooms,
             taken=self.membership.total,
-            rooms=[(*kind, count) for kind, count in Counter(rooms).items()],
-            waiting=list(waiting),
+            rooms=[(*labels, count) for labels, count in counts.open.items()],
+            waiting=list(Counter(counts.queued).elements()),
             cached=self.cached,
         )
         return json_reply(to_builtins(status))
 
     async def watch_cache(self) -> None:
+        """Keeps the list of cached images fresh, by which gateways place rooms."""
         while True:
             with suppress(OSError, SandroomError):  # it is only a hint
-                self.cached = frozenset(await asyncio.to_thread(self.wiring.layers.cached))
+                self.cached = frozenset(await asyncio.to_thread(self._layers.cached))
             await asyncio.sleep(_CACHE_POLL_INTERVAL)
 
     async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answers Kubernetes's liveness and readiness probes, on the health port."""
         is_healthy = self.is_ready or scope["path"] == "/live"
         reply = json_reply(
             {"status": "ok" if is_healthy else "draining"}, 200 if is_healthy else 503
@@ -143,7 +148,7 @@ class Node(server.Server):
 async def running(
     options: Options, health_port: int
 ) -> AsyncIterator[tuple[Node, asyncio.Task[None]]]:
-    """The task ends if the node has been given up for lost."""
+    """Runs a node. The task that comes with it ends if the gateways declare the node lost."""
     tls = cluster_tls(Settings.from_environment(), serves=True)
     async with AsyncExitStack() as opened:
         bound = opened.enter_context(bind(options.host, health_port))
@@ -152,8 +157,9 @@ async def running(
         opened.push_async_callback(node.membership.deregister)
         run_in_background(opened, node.watch_cache())
         heartbeats = run_in_background(opened, node.membership.send_heartbeats())
-        opened.push_async_callback(node.wiring.registry.close_all)
-        await (probes := Listener()).start(node.answer_probe, bound, None)
+        opened.push_async_callback(node.registry.close_all)
+        probes = Listener()
+        await probes.start(node.answer_probe, bound, None)
         opened.push_async_callback(probes.close)
         node.is_member = True
         yield node, heartbeats
@@ -170,7 +176,8 @@ async def serve(options: Options, health_port: int) -> int:
             if not heartbeats.done():
                 seconds = options.drain_seconds
                 await drain(node.middleware, seconds, signalled, lambda: node.membership.total)
-            if is_lost := heartbeats.done():
+            is_lost = heartbeats.done()
+            if is_lost:
                 heartbeats.result()
                 log("node.fenced", "error", message="The gateways gave this node up for lost.")
         log("stopped")

@@ -8,6 +8,7 @@ from collections import defaultdict
 from contextlib import closing, suppress
 from typing import Any
 
+from msgspec.structs import astuple
 from starlette.types import Receive, Scope, Send
 
 from sandroom.api.capture import Emit
@@ -44,8 +45,13 @@ class _NodeSession(Remote):
 
 
 def _weight(op: ops.Operation[Any]) -> int:
-    bulk = [getattr(op, name, "") for name in ("data", "stdin", "code", "sql")]
-    return _CALL_WEIGHT + sum(map(len, [*bulk, *getattr(op, "files", {}).values()]))
+    """Estimates the bytes that a call holds on the node."""
+    weight = _CALL_WEIGHT
+    for value in astuple(op):
+        for item in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(item, str | bytes):
+                weight += len(item)
+    return weight
 
 
 class Peer:

@@ -1,4 +1,4 @@
-"""Which node gets a new room. Pure."""
+"""Chooses the node for a new room. It does no I/O."""
 
 import hashlib
 import random
@@ -24,7 +24,7 @@ def _has_wall(peer: Peer, asked: str | None, policy: TenantPolicy | None) -> boo
 def ranked(
     peers: Sequence[Peer], wall: str | None, image: str | None, policy: TenantPolicy | None = None
 ) -> list[Peer]:
-    """Best first. If none has the wall, any will do: it says why not."""
+    """Sorts nodes, best first. If none has the wall, all are given, so that one can say why."""
 
     def score(peer: Peer) -> tuple[float, float]:
         free = 1 - (peer.status.taken + peer.placed) / peer.status.max_rooms

@@ -16,7 +16,6 @@ from sandroom.api.errors import (
     StoreError,
     UnavailableError,
 )
-from sandroom.api.operations import agents, databases
 from sandroom.api.operations import rooms as ops
 from sandroom.cluster import placement
 from sandroom.cluster.fleet import Fleet
@@ -29,8 +28,6 @@ from sandroom.service.handler import Caller
 from sandroom.storage.catalog import cache_key
 
 _idempotency_key: ContextVar[object] = ContextVar("key", default=None)
-_LISTS = (ops.ListRooms, databases.ListDatabases, agents.ListAgents)
-_CREATIONS = (ops.CreateRoom, databases.CreateDatabase, agents.CreateAgent)
 
 
 class ForwardedIdempotency(Idempotency):
@@ -50,11 +47,9 @@ def _hashed(name: str) -> str:
     return hashlib.sha256(name.encode(errors="replace")).hexdigest()
 
 
-def _room_of(op: ops.Operation[Any]) -> str | None:
-    return next(filter(None, (getattr(op, n, None) for n in ("room", "database", "agent"))), None)
-
-
 class Router:
+    """A gateway's dispatcher. It follows each operation's `room_id` and `placement`."""
+
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._pins: dict[str, str] = {}  # for when the store is down
@@ -67,14 +62,17 @@ class Router:
         return ready
 
     async def _tenant_nodes(self, tenant: str) -> list[Peer]:
-        """The same for a tenant each time, since its uploads and build steps stay on a node."""
+        """Gives nodes in an order fixed for the tenant, whose uploads and builds stay on one."""
         draining = [peer for peer in self._fleet.peers.values() if peer.is_responding]
         return placement.rendezvous_order(
             self._fleet.ready() or draining or await self._ready(), tenant
         )
 
     async def pinned(self, name: str, choices: Sequence[Peer]) -> tuple[Peer, bool]:
-        """(the node that this name went to before, or else the first; whether it is new)."""
+        """Gives the node that this name went to before, or else the first choice.
+
+        The second value says whether the pin is new.
+        """
         name, is_new = _hashed(name), False
         try:
             first = choices[0].run if choices else None
@@ -90,8 +88,10 @@ class Router:
         return peer, is_new
 
     async def _choices(self, caller: Caller, op: ops.Operation[Any]) -> list[Peer]:
+        """Gives the nodes that could hold the operation's new room, best first."""
         spec = getattr(op, "spec", op)
-        if len(runs := set(map(run_of, getattr(spec, "databases", {}).values()))) > 1:
+        runs = {run_of(database) for database in getattr(spec, "databases", {}).values()}
+        if len(runs) > 1:
             raise InvalidRequestError(
                 "A room's databases must be on one node, and these are not.",
                 "Fork one database, or put the tables in one.",
@@ -108,8 +108,8 @@ class Router:
     async def _on_owner(
         self, caller: Caller, room: str, op: ops.Operation[Any], emit: Emit | None
     ) -> Any:
-        """Once a room's node has gone, any other can say what became of it."""
-        is_record = isinstance(op, ops.ListRecords)
+        """Calls the room's node. Once that has gone, any other can say what became of the room."""
+        any_node_can_answer = isinstance(op, ops.ListRecords) or not op.can_be_cancelled
         while peer := await self._fleet.owner(run_of(room)):
             try:
                 return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
@@ -118,7 +118,7 @@ class Router:
                 if not await self._fleet.should_retry(peer):
                     raise UnavailableError("The room's node cannot be reached.") from None
             except RoomLostError:
-                if peer.run in self._fleet.peers or not (is_record or not op.can_be_cancelled):
+                if peer.run in self._fleet.peers or not any_node_can_answer:
                     raise
         return await self._on_first_available(
             caller, await self._tenant_nodes(caller.tenant), op, emit
@@ -127,11 +127,11 @@ class Router:
     async def _on_first_available(
         self, caller: Caller, peers: Sequence[Peer], op: ops.Operation[Any], emit: Emit | None
     ) -> Any:
-        # A room that a lost node made is lost with it, so making one again repeats nothing.
-        may_repeat = isinstance(op, _CREATIONS) or op.route.startswith("GET")
+        may_repeat = op.retries_on_node_loss or op.route.startswith("GET")
         failure: BusyError = UnavailableError("No node of the cluster can be reached.")
         for peer in peers:
-            peer.placed += op.starts_room
+            if op.starts_room:
+                peer.placed += 1
             try:
                 return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
             except NeverSentError:
@@ -162,11 +162,11 @@ class Router:
         return [item for each in lists for item in each]
 
     async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
-        if room := _room_of(op):
+        if room := op.room_id:
             return await self._on_owner(caller, room, op, emit)
-        if isinstance(op, _LISTS):
+        if op.placement == "every_node":
             return await self._on_all(caller, op)
-        if isinstance(op, (*_CREATIONS, ops.RunOnce)):
+        if op.placement == "best_node":
             peers = await self._choices(caller, op)
         else:
             peers = await self._tenant_nodes(caller.tenant)

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -23,13 +23,20 @@ from sandroom.server.http.guard import Guard, not_found
 from sandroom.server.http.replies import json_reply, token_of
 from sandroom.server.logs import log
 from sandroom.server.middleware.calls import Middleware
+from sandroom.server.middleware.metrics import RoomCounts
 from sandroom.server.options import Options
 from sandroom.server.rpc.endpoint import Rpc
 
 
 class App(ABC):
+    """The ASGI application that a server and a gateway share: every protocol on one port."""
+
     def __init__(
-        self, middleware: Middleware, options: Options, mcp: ASGIApp, more: Sequence[BaseRoute] = ()
+        self,
+        middleware: Middleware,
+        options: Options,
+        mcp: ASGIApp,
+        extra_routes: Sequence[BaseRoute] = (),
     ) -> None:
         self.url = ""
         self.middleware = middleware
@@ -45,24 +52,25 @@ class App(ABC):
             Route("/api", self._show_catalog),
             Route("/openapi.json", self._openapi),
             Route("/metrics", self._show_metrics),
-            *more,
+            *extra_routes,
         ]
         router = Router(routes, redirect_slashes=False, default=not_found)
         self._app = Guard(E2bApp(router, middleware), options)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
-        """The catalog."""
+        """Gives the catalog that GET /api shows."""
 
     @abstractmethod
-    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
-        """(the tenant, wall and state of each room, the tenant of each request that waits)."""
+    def count_rooms(self) -> RoomCounts:
+        """Counts the open rooms and the queued requests, for the metrics."""
 
     @abstractmethod
-    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool: ...
+    async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Serves the request if it is for a preview, and says whether it was."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = self  # with which Starlette raises its errors, for the guard to put in JSON
+        scope["app"] = self  # so Starlette raises its errors, and the guard renders them as JSON
         if not await self.serve_if_preview(scope, receive, send):
             await self._app(scope, receive, send)
 
@@ -88,18 +96,20 @@ class App(ABC):
         sees_all = OPERATOR in (who.caller.scopes or ())
         usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
         tenant = None if sees_all else who.caller.tenant
-        text = self.middleware.metrics.render(tenant, *self.count_rooms(), usage)
+        text = self.middleware.metrics.render(tenant, self.count_rooms(), usage)
         return Response(text, media_type="text/plain; version=0.0.4")
 
 
 def run_in_background(opened: AsyncExitStack, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """Until the stack closes."""
-    opened.push_async_callback(asyncio.wait, [task := asyncio.create_task(job)])
+    """Runs a job until the stack closes, which cancels it and waits for it."""
+    task = asyncio.create_task(job)
+    opened.push_async_callback(asyncio.wait, [task])
     opened.callback(task.cancel)
     return task
 
 
 def stop_signals() -> asyncio.Event:
+    """Gives an event that SIGINT and SIGTERM set."""
     signalled = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signalled.set)
@@ -107,13 +117,16 @@ def stop_signals() -> asyncio.Event:
 
 
 async def drain(
-    middleware: Middleware, seconds: float, signalled: asyncio.Event, rooms: Callable[[], int] = int
+    middleware: Middleware,
+    seconds: float,
+    signalled: asyncio.Event,
+    open_rooms: Callable[[], int] = lambda: 0,
 ) -> None:
-    """Waits for the calls, and for the rooms if they are counted. A second signal cuts it short."""
+    """Waits for the active calls and the open rooms to end. A second signal cuts it short."""
     middleware.draining = True
     signalled.clear()
     log("draining", calls=middleware.active_calls)
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while (middleware.active_calls or rooms()) and not signalled.is_set():
+            while (middleware.active_calls or open_rooms()) and not signalled.is_set():
                 await asyncio.sleep(0.05)

@@ -1,4 +1,4 @@
-"""What a caller can learn without a token."""
+"""The catalog at GET /api: what a caller can learn without a token."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -22,12 +22,17 @@ _LINKS = {
     "openapi": "/openapi.json",
     "health": "/health",
     "dashboard": "/",
-    **{
-        name: f"/api/{name}"
-        for name in ("rooms", "run", "databases", "agents", "snapshots", "images")
-    },
-    **{name: f"/api/{name}" for name in ("events", "usage")},
-    **{name: f"/{name}" for name in ("rpc", "mcp", "metrics")},
+    "rooms": "/api/rooms",
+    "run": "/api/run",
+    "databases": "/api/databases",
+    "agents": "/api/agents",
+    "snapshots": "/api/snapshots",
+    "images": "/api/images",
+    "events": "/api/events",
+    "usage": "/api/usage",
+    "rpc": "/rpc",
+    "mcp": "/mcp",
+    "metrics": "/metrics",
 }
 
 
@@ -41,7 +46,10 @@ async def _probe(factory: RoomFactory, wall: str) -> Enforced:
 
 
 async def add_walls(factory: RoomFactory, catalog: dict[str, Any], walls: Sequence[str]) -> None:
-    """It starts a room behind each. Why one does not work is only for the operator's log."""
+    """Starts a room behind each wall, and lists those that work in the catalog.
+
+    The reason why a wall does not work goes only to the operator's log.
+    """
     for wall in walls:
         try:
             for warning in (await _probe(factory, wall)).warnings:

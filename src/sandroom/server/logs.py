@@ -10,7 +10,7 @@ from collections import deque
 from contextlib import suppress
 
 _INTERVAL = 0.2
-# Written by a thread of its own, and the oldest dropped: a reader that stalls must stop no room.
+# A thread writes these. The oldest are dropped, so that a stalled reader of stderr stops no room.
 _unwritten: deque[dict[str, object]] = deque(maxlen=20_000)
 
 
@@ -28,6 +28,8 @@ class _LibraryHandler(logging.Handler):
 
 
 class LogWriter:
+    """Writes the log, with the records of Python's `logging`, for the length of a `with` block."""
+
     def __enter__(self) -> None:
         logging.basicConfig(handlers=[_LibraryHandler()], format="%(message)s", force=True)
         logging.captureWarnings(True)

@@ -1,9 +1,10 @@
-"""Puts an engine behind a front, runs it, and drains it."""
+"""A server that holds its own rooms: how it starts, runs and drains."""
 
 import asyncio
 import gc
 import ssl
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
@@ -17,13 +18,14 @@ from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_in_background, stop_signals
-from sandroom.server.http.listener import Listener, bind, tls_context
+from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.mcp.endpoint import McpEndpoint
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
+from sandroom.server.middleware.metrics import RoomCounts
 from sandroom.server.options import Options
-from sandroom.server.previews import Previews, listening_origin
+from sandroom.server.previews.exposed_ports import Previews
 from sandroom.service.handler import Caller, handlers_in
 from sandroom.service.wiring import Wiring
 from sandroom.store.access import Access
@@ -33,15 +35,18 @@ _RELEASE_INTERVAL = 10
 
 
 class Server(App):
+    """An application whose calls go to the dispatcher of this process."""
+
     def __init__(
         self,
         wiring: Wiring,
         options: Options,
         previews: Previews,
         identities: Identities | None = None,
-        more: Sequence[BaseRoute] = (),
+        extra_routes: Sequence[BaseRoute] = (),
     ) -> None:
-        self.wiring = wiring
+        self.registry = wiring.registry
+        self._admission = wiring.admission
         self.catalog = catalog.build(wiring.admission.max_rooms)
         self._previews = previews
         self._dispatcher = wiring.dispatcher
@@ -49,7 +54,7 @@ class Server(App):
         middleware = Middleware(self.dispatch, identities or Identities(wiring.store.sql))
         wiring.on_state = middleware.states.publish
         self.mcp = McpEndpoint(middleware, options.mcp_room)
-        super().__init__(middleware, options, self.mcp, more)
+        super().__init__(middleware, options, self.mcp, extra_routes)
 
     async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
         return await self._dispatcher.dispatch(caller, op, emit)
@@ -57,13 +62,11 @@ class Server(App):
     def describe(self) -> dict[str, Any]:
         return self.catalog
 
-    def count_rooms(self) -> tuple[Iterable[tuple[str, str, str]], Iterable[str]]:
-        return (
-            [
-                (room.tenant, room.enforced.wall, room.state)
-                for room in self.wiring.registry.rooms(None)
-            ],
-            [waiter.tenant for waiter in self.wiring.admission.waiting],
+    def count_rooms(self) -> RoomCounts:
+        rooms = self.registry.rooms(None)
+        return RoomCounts(
+            open=Counter((room.tenant, room.enforced.wall, room.state) for room in rooms),
+            queued=Counter(waiter.tenant for waiter in self._admission.waiting),
         )
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
@@ -71,7 +74,10 @@ class Server(App):
 
 
 async def _release_memory(middleware: Middleware) -> None:
-    """A full collection stops every room's calls, so it waits for a lull."""
+    """Returns freed memory to the system after calls have run.
+
+    A full garbage collection stops every room's calls, so it waits for an interval with none.
+    """
     seen = collected = 0
     while True:
         await asyncio.sleep(_RELEASE_INTERVAL)
@@ -92,8 +98,10 @@ async def running(
     make: Callable[[Wiring, Options, Previews], S],
     tls: ssl.SSLContext | None = None,
 ) -> AsyncIterator[S]:
+    """Runs a server for the length of the block. `make` is Server or a subclass."""
     tls = tls or tls_context(options)
-    previews, listener = Previews(options, tls), Listener()
+    previews = Previews(options, tls)
+    listener = Listener()
     async with AsyncExitStack() as opened:
         bound = opened.enter_context(bind(options.host, options.port))
         wiring = Wiring(Settings.from_environment(), options.rates)
@@ -104,20 +112,21 @@ async def running(
         slow = [name for name, wall in WALLS.items() if wall.own_kernel]
         quick = [name for name in WALLS if name not in slow]
         await catalog.add_walls(wiring.factory, server.catalog, quick)
-        # These may have to be fetched, and a KVM that does not work takes seconds to show it.
+        # Their programs may have to be fetched, and a broken KVM takes seconds to fail.
         run_in_background(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
         run_in_background(opened, _release_memory(server.middleware))
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)
-        opened.push_async_callback(wiring.registry.close_all)  # first, so that callers hear of it
+        opened.push_async_callback(wiring.registry.close_all)  # first, while callers can be told
         await opened.enter_async_context(server.mcp.running())
         yield server
 
 
 async def announce(server: Server, **detail: object) -> None:
+    """Logs that the server is listening, and warns if several tenants share the host's kernel."""
     log("listening", "info", url=server.url, walls=list(server.catalog["walls"]), **detail)
-    tenants = await asyncio.to_thread(Access(server.wiring.store.sql).tenants)
+    tenants = await asyncio.to_thread(Access(server.middleware.identities.store).tenants)
     sharing = [
         name
         for name, policy in tenants.items()

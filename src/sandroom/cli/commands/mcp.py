@@ -24,7 +24,8 @@ def spec_of(policy: Policy) -> RoomSpec:
 async def _serve(spec: RoomSpec) -> None:
     from mcp.server.stdio import stdio_server
 
-    from sandroom.server.mcp.tools import Workbench, mcp_server
+    from sandroom.server.mcp.tools import mcp_server
+    from sandroom.server.mcp.workbench import Workbench
 
     workbench = Workbench(spec, DEFAULT_LINK.call)
     server = mcp_server(spec, lambda _: workbench)

@@ -13,9 +13,16 @@ _OWN = Path(__file__).with_name("static")
 _BUILT = Path(__file__).parents[2] / "_guest/dashboard"  # the RPC client and xterm.js
 _TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _POLICY = (
-    *("default-src 'none'", "script-src 'self'", "style-src 'self'", "img-src 'self'"),
-    *("connect-src 'self'", "base-uri 'none'", "form-action 'none'", "frame-ancestors 'none'"),
-    *("require-trusted-types-for 'script'", "trusted-types 'none'"),  # no text becomes markup
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # so that no text can become markup
+    "trusted-types 'none'",
 )
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),

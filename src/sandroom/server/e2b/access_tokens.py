@@ -28,6 +28,8 @@ def _signature(signer: Signer, room: str) -> str:
 
 
 class AccessTokens:
+    """Makes and checks sandboxes' access tokens."""
+
     def __init__(self, identities: Identities) -> None:
         def look_up(token_id: str) -> tuple[Signer, float | None] | None:
             signer = find_signer(identities.store, token_id)
@@ -44,7 +46,7 @@ class AccessTokens:
         return f"{who.token_id}.{_signature(await self._signer(who.token_id), room)}.{secret}"
 
     async def check(self, token: str, room: str) -> tuple[Identity, str]:
-        """(whose it is, the secret that is still to be compared with the room's)."""
+        """Gives the token's owner and its secret, which the caller must compare with the room's."""
         if not (parts := _SHAPE.fullmatch(token)):
             raise bad_token()
         signer = await self._signer(parts[1])

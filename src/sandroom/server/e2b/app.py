@@ -16,8 +16,8 @@ from sandroom.server.e2b.access_tokens import AccessTokens
 from sandroom.server.e2b.control import Control
 from sandroom.server.e2b.messages import text_of
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
+from sandroom.server.http.guard import log_refusal
 from sandroom.server.http.replies import json_reply
-from sandroom.server.logs import log
 from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 
 Handle = Callable[[AuthorizedSandbox, Request], Awaitable[Response]]
@@ -43,7 +43,7 @@ def _error_reply(error: SandroomError, scope: Scope, *, is_for_sandbox: bool) ->
 
 
 class E2bApp:
-    """All other requests go on to `others`."""
+    """ASGI middleware that serves E2B's requests, and passes all others on to `others`."""
 
     def __init__(self, others: ASGIApp, middleware: Middleware) -> None:
         self._others = others
@@ -111,7 +111,7 @@ class E2bApp:
         except Exception as error:
             known = as_sandroom_error(error)
             if known.code in ("unauthorized", "forbidden"):
-                log("refused", "warning", code=known.code, client=(scope["client"] or [""])[0])
+                log_refusal(known, scope)
             if not started:  # otherwise the connection is cut, which the client can tell
                 await _error_reply(known, scope, is_for_sandbox=is_for_sandbox)(
                     scope, receive, send

@@ -54,7 +54,8 @@ def described(error: SandroomError) -> Message:
 
 
 def _frame(message: Message, flags: int = 0) -> bytes:
-    return _HEAD.pack(flags, len(data := encode(message))) + data
+    data = encode(message)
+    return _HEAD.pack(flags, len(data)) + data
 
 
 def end_frame(error: SandroomError | None = None) -> bytes:
@@ -69,7 +70,7 @@ def deadline_of(request: Request) -> float | None:
 
 
 def split_frames(unread: bytearray) -> list[bytes]:
-    """Takes the whole ones out."""
+    """Removes the complete frames from the buffer, and gives their payloads."""
     frames = []
     while len(unread) >= _HEAD.size:
         flags, size = _HEAD.unpack_from(unread)
@@ -116,7 +117,10 @@ def stream(
     keepalive: Message,
     seconds: float | None,
 ) -> Response:
-    """What `work` says, for at most so long. While it is quiet, its key is checked again."""
+    """Streams the messages that `work` sends, for at most `seconds`.
+
+    Each keepalive also checks the access token again.
+    """
 
     async def produce(write: Write) -> bytes:
         async def keep_alive() -> None:

@@ -110,7 +110,7 @@ def _query(request: Request, kind: type[T]) -> T:
 
 
 def _page(rows: list[_Row], query: _Paging) -> Response:
-    """A token names the last row, so that changes do not shift pages."""
+    """Replies with one page. Its token names the last row, so changes do not shift pages."""
     is_descending = query.order == "desc"
     rows.sort(key=lambda row: row[:2], reverse=is_descending)
     if query.next_token:
@@ -156,6 +156,8 @@ def _require_running(sandbox: Sandbox) -> None:
 
 
 class Control:
+    """The routes of E2B's control plane."""
+
     def __init__(self, middleware: Middleware, tokens: AccessTokens) -> None:
         self._middleware = middleware
         self._tokens = tokens
@@ -197,7 +199,7 @@ class Control:
         )
 
     async def _described_with_token(self, sandbox: Sandbox) -> dict[str, Any]:
-        """The interpreter's calls for contexts send back only the second token."""
+        """The token is given twice, as the SDKs' calls for contexts send back only the second."""
         token = await self._tokens.make(sandbox.who, sandbox.id, sandbox.attributes.secret)
         return _described(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
 
@@ -222,11 +224,13 @@ class Control:
         return json_reply(await self._idempotency.once(who.caller.tenant, key, asked, work), 201)
 
     async def _list(self, request: Request) -> Response:
-        who, query, rows = await self.who(request), _query(request, _SandboxQuery), []
+        who = await self.who(request)
+        query = _query(request, _SandboxQuery)
+        rows = []
         metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
         earliest = query.started_after.timestamp() if query.started_after else 0
         for info in await self._middleware.call(who, ops.ListRooms()):
-            with suppress(RoomClosedError):  # it is no sandbox
+            with suppress(RoomClosedError):  # the room was not made through E2B's API
                 shown = _described(Sandbox(self._middleware, who, info))
                 if (
                     metadata.items() <= shown["metadata"].items()
@@ -324,7 +328,7 @@ class Control:
             "timestamp": timestamp(end),
             "timestampUnix": int(end),
             "cpuCount": _described(sandbox)["cpuCount"],
-            "cpuUsedPct": available and 100 * usage.cpu_seconds / available,
+            "cpuUsedPct": 100 * usage.cpu_seconds / available if available else 0.0,
             "memUsed": usage.peak_memory,
             "memTotal": held.memory or 0,
             "memCache": 0,

@@ -1,4 +1,4 @@
-"""Starts a sandbox, from a template or from another."""
+"""Starts a sandbox, from a template or as a fork of another."""
 
 import os
 from typing import Annotated, Any
@@ -64,6 +64,7 @@ def _capped_lifetime(policy: TenantPolicy, seconds: float) -> float:
 
 
 def fit_timeout(policy: TenantPolicy, stated: float | None) -> float:
+    """Gives the seconds that a sandbox may run. Raises if they pass the tenant's ceiling."""
     if stated is None:
         return _capped_lifetime(policy, _DEFAULT_TIMEOUT)
     policy.fit_seconds("lifetime", seconds := max(stated, 0.05))
@@ -105,6 +106,7 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
 async def _finish_creation(
     middleware: Middleware, who: Identity, info: RoomInfo, seconds: float
 ) -> Sandbox:
+    """Provisions a new room and starts its timeout, or closes it if that fails."""
     try:
         sandbox = Sandbox(middleware, who, info)
         await sandbox.set_attributes(

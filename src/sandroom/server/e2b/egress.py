@@ -29,6 +29,7 @@ def parse_settings(settings: dict[str, Any]) -> Egress:
 
 
 def _all_allowed(caller: Caller) -> Network | None:
+    """Gives the widest network that the caller's scopes and policy allow."""
     assert caller.policy and caller.scopes is not None
     if "doors" not in caller.scopes or not (caller.policy.allow or caller.policy.registries):
         return None
@@ -36,8 +37,10 @@ def _all_allowed(caller: Caller) -> Network | None:
 
 
 def _rule(entry: str) -> str:
+    """Turns an entry of allow_out into a rule. A single address loses its prefix length."""
     if entry.count(":") > 1 and "[" not in entry and "://" not in entry:
-        return f"[{entry.removesuffix('/128')}]" if "/" not in entry.removesuffix("/128") else entry
+        address = entry.removesuffix("/128")
+        return entry if "/" in address else f"[{address}]"
     return entry.removesuffix("/32")
 
 

@@ -46,7 +46,7 @@ def _as_unicode(name: str) -> str:
 
 def _entry(info: FileInfo) -> connect.Message:
     kind, bits = _TYPES[info.type]
-    return {
+    entry = {
         "name": _as_unicode(info.name),
         "path": _as_unicode(info.path),
         "type": kind,
@@ -56,7 +56,10 @@ def _entry(info: FileInfo) -> connect.Message:
         "owner": _OWNERS.get(info.uid, str(info.uid)),
         "group": _OWNERS.get(info.gid, str(info.gid)),
         "modifiedTime": timestamp(info.modified),
-    } | ({"symlinkTarget": _as_unicode(info.target), "isSymlink": True} if info.target else {})
+    }
+    if info.target:
+        entry |= {"symlinkTarget": _as_unicode(info.target), "isSymlink": True}
+    return entry
 
 
 def _event(event: FileEvent) -> connect.Message:
@@ -64,6 +67,7 @@ def _event(event: FileEvent) -> connect.Message:
 
 
 def path_fields(sandbox: AuthorizedSandbox, request: Request, path: str) -> dict[str, Any]:
+    """Gives the room, path and user with which a file operation is made."""
     user = user_of(request)
     return {"room": sandbox.id, "path": sandbox.path(path, user), "user": user}
 
@@ -108,12 +112,14 @@ async def remove(sandbox: AuthorizedSandbox, request: Request) -> Response:
 
 
 async def _walk(sandbox: AuthorizedSandbox, at: dict[str, Any], depth: int) -> list[FileInfo]:
-    """A level at a time, since a recursive listing of the whole tree might be far too long."""
+    """Lists a tree a level at a time, since a recursive listing might be far too long."""
     found = level = await sandbox.call(ops.ListFiles(**at))
-    while level and (depth := depth - 1) > 0:
-        folders, level = [info.path for info in level if info.type == "directory"], []
+    while level and depth > 1:
+        depth -= 1
+        folders = [info.path for info in level if info.type == "directory"]
+        level = []
         for folder in folders:
-            with suppress(FileError):  # closed, or gone
+            with suppress(FileError):  # the folder is unreadable, or has been removed
                 level += await sandbox.call(
                     ops.ListFiles(room=sandbox.id, path=folder, user=at["user"])
                 )

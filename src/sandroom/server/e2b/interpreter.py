@@ -14,7 +14,7 @@ from starlette.responses import Response
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, NotFoundError
-from sandroom.api.operations import contexts as contexts
+from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Cell, CellError
 from sandroom.server.e2b.messages import body_of, encode
@@ -53,7 +53,7 @@ def _language(name: str | None) -> contexts.Language:
 async def _open(
     sandbox: AuthorizedSandbox, name: str, language: str | None, cwd: str = ""
 ) -> contexts.ContextInfo:
-    """Each language's default context is named after it."""
+    """Opens a context. Each language's default context is named after the language."""
     folder = sandbox.path(cwd, None)
     op = contexts.OpenContext(room=sandbox.id, name=name, language=_language(language), cwd=folder)
     return await sandbox.call(op)
@@ -83,6 +83,7 @@ def _result(bundle: dict[str, str]) -> dict[str, Any]:
 
 
 def _final_messages(cell: Cell) -> list[dict[str, Any]]:
+    """Gives the results and the error that follow a cell's printed output."""
     lines = [_result(bundle) for bundle in cell.outputs]
     if cell.text is not None:
         texts = [bundle.get("text/plain") for bundle in cell.outputs]

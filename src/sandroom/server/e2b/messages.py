@@ -1,4 +1,4 @@
-"""What the three protocols share: JSON bodies, times, users and streamed replies."""
+"""What E2B's three protocols share: JSON bodies, times and users."""
 
 import base64
 from datetime import UTC, datetime
@@ -29,13 +29,13 @@ def text_of(error: SandroomError) -> str:
 
 
 def timestamp(seconds: float) -> str:
-    """A file's time is the room's word, so it can be anything."""
+    """Formats a time as RFC 3339. A file's time comes from the room, so it can be anything."""
     moment = datetime.fromtimestamp(seconds if 0 <= seconds < 2e11 else 0, UTC)
     return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def user_of(request: Request) -> str | None:
-    """None for the template's own."""
+    """Gives the user that the request names, or None for the template's own."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "basic":
         return request.query_params.get("username") or None

@@ -105,9 +105,13 @@ async def _follow(
     result = await sandbox.call(ops.Wait(room=sandbox.id, process=info.id))
     if result.stopped_by == "timeout":
         raise WaitTimeoutError("The command ran out of time, and was killed.", "Raise its timeout.")
-    status = f"exit status {result.exit_code}" + " (out of memory)" * bool(result.stopped_by)
+    status = f"exit status {result.exit_code}"
+    if result.stopped_by:
+        status += " (out of memory)"
     end = {"exitCode": result.exit_code, "exited": True, "status": status}
-    await send({"event": {"end": end | ({"error": status} if result.exit_code else {})}})
+    if result.exit_code:
+        end["error"] = status
+    await send({"event": {"end": end}})
 
 
 async def start(sandbox: AuthorizedSandbox, request: Request) -> Response:

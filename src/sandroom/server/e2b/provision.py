@@ -9,7 +9,7 @@ from sandroom.server.e2b.sandbox import Sandbox
 
 _TIMEOUT = 20
 # Each step may fail in an unusual image, which then goes without.
-# guest/python/_sandroom/sudo.py is the other end of the bell.
+# guest/python/_sandroom/sudo.py sends its requests to the FIFO that this script serves.
 _AS_ROOT = f"""
 own="export PATH='$PATH' # Sandroom"
 while IFS= read -r line; do [ "$line" = "$own" ] && own=; done </etc/profile
@@ -17,7 +17,7 @@ prompt='[ -z "$PS1" ] || [ -z "$BASH" ] || PS1="\\u@\\h:\\w\\\\$ "'
 [ -z "$own" ] || printf '\\n%s\\n%s\\n' "$own" "$prompt" >>/etc/profile
 
 python=$(command -v python3) || exit
-sudo="$python -I -S {CELL_RUNNER}/_sandroom/sudo.py" bell=/dev/shm/.sudo
+sudo="$python -I -S {CELL_RUNNER}/_sandroom/sudo.py" fifo=/dev/shm/.sudo
 IFS=:
 for folder in $PATH; do
     [ -d "$folder" ] && [ -w "$folder" ] || continue
@@ -25,15 +25,15 @@ for folder in $PATH; do
     break
 done
 unset IFS
-mkfifo -m 622 $bell || exit
-exec 3<>$bell
+mkfifo -m 622 $fifo || exit
+exec 3<>$fifo
 cd /
 while read -r name <&3; do ($sudo serve "$name" 3<&- &); done >/dev/null 2>&1 &
 """
 
 
 async def provision(sandbox: Sandbox) -> None:
-    """A login shell keeps the image's PATH, and sudo works. It notes where paths start."""
+    """Makes sudo work and login shells keep the image's PATH. Notes where relative paths start."""
 
     def shell(script: str, user: str | None) -> ops.Exec:
         timeout_seconds = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)

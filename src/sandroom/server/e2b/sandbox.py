@@ -1,4 +1,4 @@
-"""A room as a sandbox. All that E2B knows of it, and Sandroom does not, is in its labels."""
+"""A room, seen as an E2B sandbox. What only E2B knows of it is kept in the room's labels."""
 
 import hmac
 import posixpath
@@ -22,6 +22,8 @@ RESERVED = "e2b:"  # the other labels are the sandbox's metadata
 
 
 class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED + name):
+    """A sandbox's E2B state, read from the room's reserved labels."""
+
     secret: str
     template: str
     home: str = ""
@@ -39,7 +41,7 @@ def labels_of(**attributes: object) -> dict[str, Any]:
 
 
 def not_found(room: str) -> RoomClosedError:
-    """The SDKs look for the words "was not found"."""
+    """Gives the error for a missing sandbox, with the words that the SDKs look for."""
     return RoomClosedError(f"The sandbox {room!r:.80} was not found.", "Create a new one.")
 
 
@@ -48,7 +50,7 @@ def unsupported(what: str, hint: str = "docs/e2b.md lists what it does.") -> Uns
 
 
 class Sandbox:
-    """For the length of one request."""
+    """One sandbox, for the length of one request."""
 
     def __init__(self, middleware: Middleware, who: Identity, info: RoomInfo) -> None:
         self.id = info.id
@@ -71,7 +73,7 @@ class Sandbox:
     async def find(
         cls, middleware: Middleware, who: Identity, room: str, *, rate_limited: bool = True
     ) -> Self:
-        """This is the call that counts against the tenant's rate."""
+        """Looks a sandbox up. Of a request's calls, this one counts against the rate limit."""
         try:
             return cls(
                 middleware,
@@ -108,7 +110,7 @@ class Sandbox:
         self._update(await self.call(ops.SetLabels(room=self.id, labels=labels_of(**attributes))))
 
     async def run_for(self, seconds: float) -> None:
-        """From now. It resumes a paused sandbox."""
+        """Lets the sandbox run for so long from now, and resumes it if it is paused."""
         was_paused, pauses_at = self.is_paused, 0.0
         self.policy.fit_seconds("lifetime", seconds)
         lifetime: float | str = seconds
@@ -133,7 +135,7 @@ class Sandbox:
         await self.call(ops.SleepRoom(room=self.id))
 
     def path(self, path: str, user: str | None) -> str:
-        """From the template's working folder, or else the user's home."""
+        """Resolves a path from the template's working folder, or else from the user's home."""
         home = {None: self.attributes.home, "root": "/root"}.get(user, f"/home/{user}")
         if path == "~" or path.startswith("~/"):
             path = home + path[1:]
@@ -141,7 +143,7 @@ class Sandbox:
 
 
 class AuthorizedSandbox(Sandbox):
-    """A request that came with the sandbox's own access token."""
+    """A sandbox whose own access token came with the request."""
 
     _tokens: AccessTokens
     _token: str
@@ -170,7 +172,7 @@ class AuthorizedSandbox(Sandbox):
         self.who, _ = await self._tokens.check(self._token, self.id)
 
     async def check_again(self) -> None:
-        """For a stream, which must not outlast its key, or wake a sandbox that has been paused."""
+        """Keeps a stream from outlasting its token, or waking a sandbox that has been paused."""
         await self.check_token()
         self._update(await self.call(ops.GetRoom(room=self.id)))
         self._check_running()

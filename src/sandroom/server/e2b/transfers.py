@@ -1,4 +1,4 @@
-"""Files' contents, up and down, a chunk at a time."""
+"""Uploads and downloads of files' contents, a chunk at a time."""
 
 import posixpath
 import zlib
@@ -59,6 +59,8 @@ async def _body(request: Request) -> AsyncIterator[bytes]:
 
 
 class _Form:
+    """Parses multipart/form-data as it arrives, into file names and chunks of their contents."""
+
     def __init__(self, boundary: bytes) -> None:
         self.pieces: list[Piece] = []
         self.ended = False

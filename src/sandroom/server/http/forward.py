@@ -1,4 +1,4 @@
-"""Passes an HTTP request or a WebSocket on to a socket, whose answers are not trusted."""
+"""A reverse proxy for one HTTP request or WebSocket, to a socket whose answers are not trusted."""
 
 import asyncio
 import socket
@@ -24,6 +24,7 @@ class NoAnswerError(SandroomError):
 
 
 async def _first_to_end(*jobs: "asyncio.Future[None]") -> None:
+    """Waits for one job to end, and then cancels the others."""
     try:
         for job in (await asyncio.wait(jobs, return_when=asyncio.FIRST_COMPLETED))[0]:
             job.result()
@@ -121,7 +122,7 @@ async def _websocket(
 
 
 async def forward(scope: Scope, receive: Receive, send: Send, target_socket: socket.socket) -> None:
-    """It closes the socket."""
+    """Proxies an ASGI request to a connected socket, and closes the socket afterwards."""
     target = scope["raw_path"] + (b"?" + scope["query_string"] if scope["query_string"] else b"")
     try:
         with closing(target_socket):

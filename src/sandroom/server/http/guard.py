@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sandroom.api.errors import ForbiddenError, NotFoundError, WrongMethodError
+from sandroom.api.errors import ForbiddenError, NotFoundError, SandroomError, WrongMethodError
 from sandroom.api.rules import split_authority
 from sandroom.server.http.replies import error_reply
 from sandroom.server.logs import log
@@ -27,14 +27,21 @@ async def not_found(scope: Scope, receive: Receive, send: Send) -> None:
     raise NotFoundError(f"There is nothing at {scope['path']!r:.120}.", "GET /api lists what is.")
 
 
+def log_refusal(error: SandroomError, scope: Scope) -> None:
+    address = scope["client"][0] if scope["client"] else ""
+    log("refused", "warning", code=error.code, client=address)
+
+
 class Guard:
+    """ASGI middleware that checks Host and Origin, and turns any error into a JSON reply."""
+
     def __init__(self, app: ASGIApp, options: Options) -> None:
         self._app = app
         self._names = {name.lower() for name in ("localhost", options.host, *options.hostnames)}
         self._origins = {origin.lower().rstrip("/") for origin in options.origins}
 
     def _check_host(self, authority: str) -> None:
-        """Against DNS rebinding, for which an attacker needs a name."""
+        """Refuses unknown host names, which DNS rebinding needs. Any IP address is allowed."""
         with suppress(ValueError):
             name = split_authority(authority)[0].removesuffix(".")
             if name in self._names or ipaddress.ip_address(name.strip("[]")):
@@ -44,7 +51,9 @@ class Guard:
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, added, started = Headers(scope=scope), list(_ALWAYS), False
+        headers = Headers(scope=scope)
+        added = list(_ALWAYS)
+        started = False
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
 
         async def sending(message: Message) -> None:
@@ -79,6 +88,6 @@ class Guard:
         except Exception as error:
             known = as_sandroom_error(error)
             if known.status in (401, 403):
-                log("refused", "warning", code=known.code, client=(scope["client"] or [""])[0])
+                log_refusal(known, scope)
             if not started:  # otherwise the connection is cut, which the client can tell
                 await error_reply(known)(scope, receive, sending)

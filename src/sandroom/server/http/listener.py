@@ -13,13 +13,16 @@ from uvicorn.server import ServerState
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, SandroomError
+from sandroom.api.rules import join_authority
 from sandroom.server.options import Options
 
 MAX_CONNECTIONS = 4096
-_HEAD_TIMEOUT = 75  # for a whole request head; longer than a load balancer keeps an idle one
+_HEAD_TIMEOUT = 75  # for a request's head; longer than a load balancer keeps an idle connection
 
 
 class _Protocol(H11Protocol):
+    """uvicorn's HTTP/1.1, with a cap on connections and a deadline for each request's head."""
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self._deadline = self.loop.call_later(_HEAD_TIMEOUT, self._check, None)
@@ -27,7 +30,10 @@ class _Protocol(H11Protocol):
             transport.abort()
 
     def _check(self, last: object) -> None:
-        """uvicorn's own timer starts again with each byte."""
+        """Aborts a connection that has begun no request since the last check.
+
+        uvicorn's own timer starts again with each byte, so it does not stop a slow client.
+        """
         if self.cycle is last and (not last or self.cycle.response_complete):
             self.transport.abort()
         else:
@@ -74,7 +80,20 @@ def bind(host: str, port: int) -> socket.socket:
         ) from None
 
 
+def listening_origin(bound: socket.socket, options: Options) -> str:
+    """Gives the URL by which clients reach a bound socket."""
+    host, port = bound.getsockname()[:2]
+    if options.hostnames:
+        host = options.hostnames[0]
+    elif host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    scheme = "https" if options.tls_cert else "http"
+    return f"{scheme}://{join_authority(host, port)}"
+
+
 class Listener:
+    """Serves one ASGI application on one socket, on the running event loop."""
+
     async def start(self, app: ASGIApp, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
         config = uvicorn.Config(
             app,

@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 
 from sandroom.api.operations import table
-from sandroom.api.operations.rooms import WriteFile
 from sandroom.server.http.replies import BYTES
 from sandroom.server.http.rest import (
     TRANSFER_FIELDS,
@@ -51,6 +50,7 @@ _OPEN_ROUTES = {
 
 
 def _as_on_the_wire(node: Schema) -> Schema:
+    """Corrects one node of msgspec's schema where `api.wire` encodes a value differently."""
     if node.get("contentEncoding") == "base64":
         return _ref("Bytes")
     if isinstance(pattern := node.get("pattern"), str):
@@ -66,6 +66,7 @@ def _as_on_the_wire(node: Schema) -> Schema:
 
 
 def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
+    """Describes an operation's parameters and body, from the schema of its struct."""
     fields, required = dict(own["properties"]), set(own.get("required", ())) - {"spec"}
     if fields.pop("spec", None):
         fields = {**schemas["RoomSpec"]["properties"], **fields}
@@ -75,7 +76,7 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
         fields |= schemas["Paging"]["properties"]
     if streams_file(kind):
         fields = {name: schema for name, schema in fields.items() if name not in TRANSFER_FIELDS}
-    if table.result_type(kind) is bytes:
+    if kind.has_large_reply:
         fields["length"] = {"type": "integer", "minimum": 0, "description": "By default, all."}
     parameters = [
         {"name": name, "in": "path", "required": True, "schema": fields.pop(name)}
@@ -99,10 +100,9 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
                 "schema": choices[0] if len(choices) == 1 else {"anyOf": choices},
             }
             parameters.append({"name": name, "in": "query", **described})
-    return {
-        "parameters": parameters,
-        **({"requestBody": {"content": _RAW}} if kind is WriteFile else {}),
-    }
+    if kind.has_raw_body:
+        return {"parameters": parameters, "requestBody": {"content": _RAW}}
+    return {"parameters": parameters}
 
 
 def _success(kind: Kind, result: Schema) -> Schema:
@@ -112,7 +112,7 @@ def _success(kind: Kind, result: Schema) -> Schema:
         result = _object(items=result, next={"type": ["string", "null"]})
     return {
         "description": "The result.",
-        "content": _RAW if table.result_type(kind) is bytes else _json(result),
+        "content": _RAW if kind.has_large_reply else _json(result),
     }
 
 
@@ -124,20 +124,16 @@ def document() -> Schema:
     )
     refs, schemas = json.loads(msgspec.json.encode(found), object_hook=_as_on_the_wire)
     failure = {"description": "An error, with a stable code.", "content": _json(_ref("Error"))}
-    paths: dict[str, Schema] = {
-        path: {
-            "get": {
-                "operationId": "get" + path.replace("/", "_"),
-                "summary": text,
-                "security": [],
-                "responses": {
-                    "200": {"description": text, "content": _json({"type": "object"})},
-                    "default": failure,
-                },
-            }
+    paths: dict[str, Schema] = {}
+    for path, text in _OPEN_ROUTES.items():
+        success = {"description": text, "content": _json({"type": "object"})}
+        get = {
+            "operationId": "get" + path.replace("/", "_"),
+            "summary": text,
+            "security": [],
+            "responses": {"200": success, "default": failure},
         }
-        for path, text in _OPEN_ROUTES.items()
-    }
+        paths[path] = {"get": get}
     for kind, result in zip(kinds, refs[len(kinds) :], strict=False):
         method, path = kind.route.split()
         summary, _, more = (inspect.getdoc(kind) or "").partition("\n\n")

@@ -1,4 +1,4 @@
-"""The little that every HTTP handler needs."""
+"""Reads requests and writes replies, for every HTTP handler."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
@@ -44,7 +44,7 @@ def token_of(connection: HTTPConnection) -> str | None:
 
 
 async def read_up_to(request: Request, size: int) -> tuple[bytes, bool]:
-    """(at least `size` bytes of the body or else the rest of it, whether there is more)."""
+    """Gives at least `size` bytes of the body, or else the rest, and whether there is more."""
     pieces: list[bytes] = []
     while size > 0:
         try:
@@ -70,7 +70,7 @@ async def read_body(request: Request, limit: int = wire.MAX_JSON) -> bytes:
 
 
 async def while_connected(request: Request, work: Awaitable[R]) -> R:
-    """Once the body is read. The work is cancelled if the client goes away."""
+    """Awaits the work, and cancels it if the client goes away. The body must have been read."""
     task, watcher = asyncio.current_task(), None
     assert task
 
@@ -98,7 +98,7 @@ async def while_connected(request: Request, work: Awaitable[R]) -> R:
 
 
 class Streamed(Response):
-    """Lighter than Starlette's, which starts two tasks for every reply.
+    """A streamed response. It is lighter than Starlette's, which starts two tasks for each.
 
     `produce` writes as it goes, and gives the last bytes. It is cancelled if the client leaves.
     Nothing is sent before its first write, so an early error is an ordinary reply.
@@ -122,7 +122,7 @@ class Streamed(Response):
 
 
 async def file_reply(download: Download) -> Response:
-    """A failure after the first chunk cuts the connection, so that the client sees one too."""
+    """Replies with a file. A failure after the first chunk cuts the connection, to show it."""
 
     async def produce(write: Write) -> bytes:
         async with reading:

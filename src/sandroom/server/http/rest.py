@@ -31,7 +31,7 @@ Kind = type[ops.Operation[Any]]
 # A route that streams a file makes the transfer itself.
 TRANSFER_FIELDS = ("transfer", "part", "more", "limit")
 _CHUNK = 2 << 20
-# Each would change what is stored, or whether it is.
+# Uploads refuse these headers. Ignoring one would change what is stored, or whether it is.
 _UPLOAD_HEADERS = ("Content-Encoding", "Content-Range", "If-Match", "If-None-Match")
 
 
@@ -42,11 +42,11 @@ def success_status(kind: Kind) -> int:
 
 
 def takes_json(kind: Kind) -> bool:
-    return kind.route.startswith(("POST", "PUT")) and kind is not ops.WriteFile
+    return kind.route.startswith(("POST", "PUT")) and not kind.has_raw_body
 
 
 def streams_file(kind: Kind) -> bool:
-    return kind is ops.WriteFile or table.result_type(kind) is bytes
+    return kind.has_raw_body or kind.has_large_reply
 
 
 def _query(request: Request) -> dict[str, str]:
@@ -57,7 +57,7 @@ def _query(request: Request) -> dict[str, str]:
 
 
 def _as_one_request(middleware: Middleware, who: Identity) -> Call:
-    """Only the first of its calls counts against the tenant's rate."""
+    """Gives the way to make one request's calls. Only the first counts against the rate limit."""
     is_first = True
 
     async def call(op: ops.Operation[Any]) -> Any:
@@ -69,7 +69,7 @@ def _as_one_request(middleware: Middleware, who: Identity) -> Call:
 
 
 async def _download(call: Call, op: Any, length: int | None) -> Response:
-    """To the end of the file, or for `length` bytes."""
+    """Streams a file or a snapshot to its end, or for `length` bytes."""
     limit = ops.MAX_COUNT if length is None else length
     if not isinstance(op, ops.ReadSnapshot):
         return await file_reply(Download(call, replace(op, length=_CHUNK, limit=limit)))
@@ -100,10 +100,14 @@ async def _upload(call: Call, op: Any, request: Request) -> Response:
     return Response(status_code=204)
 
 
+def _appends(query: dict[str, str]) -> bool:
+    return bool(wire.convert(query.get("append", False), bool, strict=False))
+
+
 async def _refuse_unused(kind: Kind, request: Request, query: dict[str, str]) -> None:
-    """Names a part of a request without JSON that would otherwise be ignored."""
+    """Refuses any part of a request without JSON that would otherwise be ignored."""
     headers = request.headers
-    if kind is not ops.WriteFile:
+    if not kind.has_raw_body:
         has_body = "content-length" in headers or "transfer-encoding" in headers
         if has_body and (await read_body(request)).strip() not in (b"", b"{}", b"null"):
             raise InvalidRequestError("This route takes its fields in the query, and no body.")
@@ -111,9 +115,7 @@ async def _refuse_unused(kind: Kind, request: Request, query: dict[str, str]) ->
     if "data" in query:
         raise InvalidRequestError("This route takes no `data`.", "The body is the file's contents.")
     unused = [name for name in _UPLOAD_HEADERS if headers.get(name, "identity") != "identity"]
-    if "idempotency-key" in headers and wire.convert(
-        query.get("append", False), bool, strict=False
-    ):
+    if "idempotency-key" in headers and _appends(query):
         unused.append("Idempotency-Key")
     if unused:
         raise InvalidRequestError(f"This upload takes no {unused[0]} header.", "Leave it out.")
@@ -135,16 +137,17 @@ async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Respon
             params[name] = wire.convert(value, int, strict=False) if name == "port" else value
     if streams_file(kind) and (stated := [name for name in TRANSFER_FIELDS if name in params]):
         raise InvalidRequestError(f"This route takes no `{stated[0]}`.", "It streams a whole file.")
-    if kind is ops.WriteFile:
-        write = wire.operation_from(ops.WriteFile, params | {"data": ""}, strict=False)
+    if kind.has_raw_body:
+        write = wire.operation_from(kind, params | {"data": ""}, strict=False)
         return await _upload(_as_one_request(middleware, who), write, request)
-    if table.result_type(kind) is bytes:
+    if kind.has_large_reply:
         length = wire.convert(params.pop("length", None), ops.Count | None, strict=False)
         read = wire.operation_from(kind, params, strict=False)
         return await _download(_as_one_request(middleware, who), read, length)
     key = request.headers.get("idempotency-key") if request.method == "POST" else None
     answer = middleware.answer(who, kind, wire.Message(params), key=key, strict=takes_json(kind))
-    result, status = await while_connected(request, answer), success_status(kind)
+    result = await while_connected(request, answer)
+    status = success_status(kind)
     return Response(status_code=204) if status == 204 else json_reply(result, status)
 
 

@@ -12,14 +12,15 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api import wire
 from sandroom.api.specs import RoomSpec
 from sandroom.server.http.replies import token_of
-from sandroom.server.mcp.tools import Workbench, mcp_server
+from sandroom.server.mcp.tools import mcp_server
+from sandroom.server.mcp.workbench import Workbench
 from sandroom.server.middleware.calls import Middleware
 
 _MAX_WORKBENCHES = 256  # a room that is forgotten here ends with its lifetime
 
 
 class _Query(Struct, forbid_unknown_fields=True):
-    """A name that was misspelt or cut short would put two clients in one room."""
+    """The URL's query. It is strict, since a misspelt name would put two clients in one room."""
 
     workbench: Annotated[str, Meta(max_length=200)] = ""
 
@@ -43,11 +44,12 @@ class McpEndpoint:
         who = await self._middleware.identities.of(token_of(request))
         self._middleware.identities.check_rate(who.caller)
         query = wire.convert(dict(request.query_params), _Query)
-        key, call = (who.token_id, query.workbench), partial(self._middleware.call, who)
+        key = who.token_id, query.workbench
+        call = partial(self._middleware.call, who)
         workbenches = self._workbenches.setdefault(who.caller.tenant, {})
         workbench = workbenches.pop(key, None) or Workbench(self._spec, call)
-        workbenches[key] = workbench
-        workbench.call, scope["workbench"] = call, workbench  # with the terms as they are now
+        workbench.call = call  # so that the tenant's current policy applies
+        workbenches[key] = scope["workbench"] = workbench
         if len(workbenches) > _MAX_WORKBENCHES:
             del workbenches[next(iter(workbenches))]
         await self._manager.handle_request(scope, receive, send)

@@ -1,13 +1,12 @@
 """The tools that a model gets. None takes an argument that could open a door."""
 
-import asyncio
 import base64
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import mcp_types as types
 import msgspec
@@ -21,18 +20,16 @@ from sandroom.api.databases import ColumnType, DatabaseError, DateOrder, Decimal
 from sandroom.api.errors import (
     InvalidRequestError,
     NotFoundError,
-    RoomClosedError,
     SandroomError,
     suggestion,
 )
-from sandroom.api.limits import Limits
 from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.results import Cell, Result
 from sandroom.api.specs import RoomSpec
+from sandroom.server.mcp.workbench import Workbench, wall_of
 
-Call = Callable[[ops.Operation[Any]], Awaitable[Any]]
 Content = list[Any]
 Path = Annotated[str, Meta(description="A relative one starts at /workspace.")]
 Timeout = Annotated[float, Meta(gt=0, description="In seconds. It can only shorten the limit.")]
@@ -41,6 +38,9 @@ _MAX_IMAGE = 4 << 20
 _MAX_IMAGES = 8
 _SEED_CHUNK = 2 << 20
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
+
+
+_LANGUAGE_NAMES = {"python": "Python", "javascript": "JavaScript"}
 
 
 def _text(text: str) -> types.TextContent:
@@ -56,82 +56,38 @@ def _image(data: bytes) -> Content:
 
 
 def _report(result: Result) -> types.CallToolResult:
-    lines, images = [result.stdout, result.stderr and f"[stderr]\n{result.stderr}"], []
+    """Renders a command's or a cell's result for a model."""
+    lines = [result.stdout]
+    images: Content = []
+    if result.stderr:
+        lines.append(f"[stderr]\n{result.stderr}")
     if isinstance(result, Cell):
-        lines += [
-            result.text or "",
-            result.error.traceback or result.error.message if result.error else "",
-        ]
-        lines += ["[the interpreter restarted: variables are gone]" * result.state_lost]
+        lines.append(result.text or "")
+        if result.error:
+            lines.append(result.error.traceback or result.error.message)
+        if result.state_lost:
+            lines.append("[the interpreter restarted: variables are gone]")
         for output in result.outputs:
             with suppress(ValueError):
                 data = base64.b64decode(output.get("image/png") or output.get("image/jpeg", ""))
                 images += _image(data) if len(data) <= _MAX_IMAGE else []
-    lines += [f"[stopped by {result.stopped_by}]" if result.stopped_by else ""]
-    lines += [
-        f"[exit code {result.exit_code}]" * bool(result.exit_code),
-        "[output was cut]" * result.truncated,
-    ]
+    if result.stopped_by:
+        lines.append(f"[stopped by {result.stopped_by}]")
+    if result.exit_code:
+        lines.append(f"[exit code {result.exit_code}]")
+    if result.truncated:
+        lines.append("[output was cut]")
     text = "\n".join(line.removesuffix("\n") for line in lines if line) or "[no output]"
     return types.CallToolResult(
         content=[_text(text), *images[:_MAX_IMAGES]], is_error=not result.ok
     )
 
 
-class Workbench:
-    """One client's room and databases, each started on first use."""
-
-    def __init__(self, spec: RoomSpec, call: Call) -> None:
-        self.call = call
-        self._spec = spec
-        self._open: dict[str, Any] = {}  # "room", or an engine's name
-        self._starting = asyncio.Lock()
-
-    async def _started(self, name: str, start: ops.Operation[Any]) -> Any:
-        async with self._starting:
-            if name not in self._open:
-                self._open[name] = await self.call(start)
-            return self._open[name]
-
-    async def _use(
-        self, name: str, start: ops.Operation[Any], work: Callable[[Any], ops.Operation[Any]]
-    ) -> Any:
-        info = await self._started(name, start)
-        try:
-            return await self.call(work(info))
-        except (RoomClosedError, NotFoundError) as error:
-            if self._open.get(name) is info:
-                del self._open[name]
-            raise RoomClosedError(error.message, "The next call gets a new, empty one.") from None
-
-    async def in_room(self, kind: type[ops.OnRoom[Any]], **fields: Any) -> Any:
-        def work(info: Any) -> ops.Operation[Any]:
-            if (wanted := fields.get("timeout")) and info.enforced.timeout:
-                fields["timeout"] = min(wanted, info.enforced.timeout)
-            return kind(room=info.id, **fields)
-
-        return await self._use("room", ops.CreateRoom(spec=self._spec), work)
-
-    async def in_database(self, engine: str, op: sql_ops.OnDatabase[Any]) -> Any:
-        """`op` gets the database's id here."""
-        wall = None if self._spec.wall == "isolate" else self._spec.wall
-        limits = self._spec.limits if wall == self._spec.wall else Limits()
-        start = sql_ops.CreateDatabase(engine=engine, wall=wall, limits=limits)
-        return await self._use(engine, start, lambda info: replace(op, database=info.id))
-
-    async def drop_upload(self, engine: str, upload: str) -> None:
-        if info := self._open.get(engine):
-            with suppress(RoomClosedError, NotFoundError):
-                await self.call(sql_ops.DropUpload(database=info.id, upload=upload))
-
-    async def clear(self) -> None:
-        while self._open:
-            with suppress(NotFoundError):
-                await self.call(ops.CloseRoom(room=self._open.popitem()[1].id))
-
-
 class Tool(Struct, forbid_unknown_fields=True):
     """Its fields are the arguments, and its `use` gives a result, content or text."""
+
+    is_read_only: ClassVar[bool] = False
+    needs_programs: ClassVar[bool] = False  # it is offered only on a wall that runs them
 
 
 class RunCode(Tool):
@@ -149,6 +105,7 @@ class RunCommand(Tool):
     """Run a bash command in the sandbox, starting in /workspace. Files and background processes
     last between calls; the shell's variables and folder do not."""
 
+    needs_programs = True
     command: str
     stdin: str = ""
     timeout: Timeout | None = None
@@ -161,6 +118,7 @@ class RunCommand(Tool):
 class ReadFile(Tool):
     """Read a text file of the sandbox, 30,000 bytes at a time, or look at a PNG, JPEG or GIF."""
 
+    is_read_only = True
     path: Path
     offset: Annotated[int, Meta(ge=0, description="In bytes.")] = 0
 
@@ -170,11 +128,10 @@ class ReadFile(Tool):
         )
         if image := _image(data):
             return image if len(data) < _MAX_IMAGE else "The image is over 4 MiB. Shrink it first."
-        more = f"[there is more, from offset {self.offset + _MAX_TEXT}]"
-        return [
-            _text(data[:_MAX_TEXT].decode(errors="replace")),
-            *[_text(more)] * (len(data) > _MAX_TEXT),
-        ]
+        content = [_text(data[:_MAX_TEXT].decode(errors="replace"))]
+        if len(data) > _MAX_TEXT:
+            content.append(_text(f"[there is more, from offset {self.offset + _MAX_TEXT}]"))
+        return content
 
 
 class WriteFile(Tool):
@@ -184,13 +141,15 @@ class WriteFile(Tool):
     content: str
 
     async def use(self, workbench: Workbench) -> str:
-        await workbench.in_room(ops.WriteFile, path=self.path, data=(data := self.content.encode()))
+        data = self.content.encode()
+        await workbench.in_room(ops.WriteFile, path=self.path, data=data)
         return f"Wrote {len(data):,} bytes."
 
 
 class ListFiles(Tool):
     """List a folder of the sandbox, with each entry's type and size in bytes."""
 
+    is_read_only = True
     path: Path = "."
     recursive: bool = False
 
@@ -277,10 +236,10 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
     text = " ".join(schema.pop("description").split())
     return types.Tool(
         name=name,
-        description=text.format(language="JavaScript" if spec.wall == "isolate" else "Python"),
+        description=text.format(language=_LANGUAGE_NAMES[wall_of(spec).language]),
         input_schema=schema,
         annotations=types.ToolAnnotations(
-            read_only_hint=kind in (ReadFile, ListFiles), open_world_hint=bool(spec.network)
+            read_only_hint=kind.is_read_only, open_world_hint=bool(spec.network)
         ),
     )
 
@@ -288,8 +247,11 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
 def mcp_server(
     spec: RoomSpec, workbench_of: Callable[[ServerRequestContext[Any]], Workbench]
 ) -> Server[Any]:
+    """Makes an MCP server for rooms of this spec. `workbench_of` finds a request's workbench."""
     kinds: list[type[Tool]] = [RunCode, RunCommand, ReadFile, WriteFile, ListFiles, RunSql, Reset]
-    tools = {table.name_of(k): k for k in kinds if not (k is RunCommand and spec.wall == "isolate")}
+    if not wall_of(spec).runs_programs:
+        kinds = [kind for kind in kinds if not kind.needs_programs]
+    tools = {table.name_of(kind): kind for kind in kinds}
     listed = [_describe(name, kind, spec) for name, kind in tools.items()]
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
@@ -311,7 +273,8 @@ def mcp_server(
         return types.CallToolResult(content=[_text(found)] if isinstance(found, str) else found)
 
     doors = {name: value for name, value in spec.doors().items() if name != "mounts"}
-    doors |= {"mounts": [mount.target for mount in spec.mounts]} if spec.mounts else {}
+    if spec.mounts:  # a model is not told the host's paths
+        doors["mounts"] = [mount.target for mount in spec.mounts]
     return Server(
         "sandroom",
         version=version("sandroom"),

@@ -1,4 +1,4 @@
-"""Where every protocol hands in its calls: rate, draining, paging, idempotency, log and metrics."""
+"""The path of every protocol's calls: rate limit, draining, paging, idempotency and metrics."""
 
 import asyncio
 import json
@@ -33,6 +33,7 @@ MAX_CALLS = 2048  # under way, for each tenant
 
 
 def as_sandroom_error(error: Exception) -> SandroomError:
+    """Gives an error that a client may see. Any other is a bug, whose details go to the log."""
     if isinstance(error, SandroomError):
         return error
     log_failure(error)
@@ -40,6 +41,8 @@ def as_sandroom_error(error: Exception) -> SandroomError:
 
 
 class Middleware:
+    """Admits, counts and logs each call, and hands it to `dispatch`."""
+
     refuses_while_draining = True
 
     def __init__(self, dispatch: Dispatch, identities: Identities) -> None:
@@ -58,7 +61,8 @@ class Middleware:
             raise UnavailableError("The server is shutting down.")
         if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
             self.identities.check_rate(caller)
-        if self._active_by_tenant[caller.tenant] >= MAX_CALLS * (1 if op.can_be_cancelled else 2):
+        most = MAX_CALLS if op.can_be_cancelled else 2 * MAX_CALLS
+        if self._active_by_tenant[caller.tenant] >= most:
             raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
 
     async def _dispatch_counted(
@@ -78,10 +82,12 @@ class Middleware:
         *,
         rate_limited: bool = True,
     ) -> R:
-        """With `counts` false, it goes on with a request that was admitted already."""
-        caller, started, outcome = who.caller, time.perf_counter(), "cancelled"
-        is_work = not isinstance(op, ops.ReadWatch)
-        self.active_calls += is_work
+        """Runs an operation. A later call of a request that was admitted is not `rate_limited`."""
+        caller = who.caller
+        started = time.perf_counter()
+        outcome = "cancelled"
+        if op.delays_shutdown:
+            self.active_calls += 1
         try:
             if rate_limited:
                 self._admit(caller, op)
@@ -90,10 +96,12 @@ class Middleware:
             outcome = "ok"
             return result
         except Exception as error:
-            outcome = (known := as_sandroom_error(error)).code
+            known = as_sandroom_error(error)
+            outcome = known.code
             raise known from None
         finally:
-            self.active_calls -= is_work
+            if op.delays_shutdown:
+                self.active_calls -= 1
             self.calls += 1
             name, seconds = table.name_of(type(op)), time.perf_counter() - started
             self.metrics.count_call(caller.tenant, name, outcome, seconds)
@@ -120,7 +128,11 @@ class Middleware:
         bind: Callable[[Any], None] | None = None,
         on_result: Callable[[ops.Operation[Any], Any], None] | None = None,
     ) -> Any:
-        """From JSON to JSON. `bind` puts callables in place of the functions that it names."""
+        """Runs an operation that came as JSON, and gives its result as JSON.
+
+        `key` is an idempotency key. `bind` puts callables in place of the host functions that the
+        request names.
+        """
         if not isinstance(params := request.value, dict):
             raise InvalidRequestError("The request must be a JSON object.")
         fingerprint = "" if key is None else json.dumps([kind.route, params], sort_keys=True)

@@ -20,12 +20,12 @@ _KEPT_BYTES = 16 << 20
 class _Entry:
     request: bytes
     expires: float
-    outcome: asyncio.Task[Any] | None  # None once it has made way for newer ones
+    outcome: asyncio.Task[Any] | None  # None once it was evicted to make space for newer ones
     size: int = 0
 
 
 async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None]:
-    """An error is kept as JSON, since its traceback would keep the whole request."""
+    """Gives the result and the error. The error is JSON, as a traceback would keep the request."""
     try:
         return await work, None
     except SandroomError as error:
@@ -35,6 +35,8 @@ async def _outcome_of(work: Awaitable[Any]) -> tuple[Any, dict[str, Any] | None]
 
 
 class Idempotency:
+    """Each tenant's recent idempotency keys, bounded in number, age and the size of results."""
+
     def __init__(self) -> None:
         self._tenants: defaultdict[str, dict[str, _Entry]] = defaultdict(dict)  # oldest first
         self._sizes: defaultdict[str, int] = defaultdict(int)
@@ -42,6 +44,15 @@ class Idempotency:
     def _drop(self, tenant: str, key: str) -> None:
         if entry := self._tenants[tenant].pop(key, None):
             self._sizes[tenant] -= entry.size
+
+    def _evict_oldest(self, tenant: str, but: str) -> None:
+        """Drops the tenant's oldest key, if it has expired or the tenant has too many."""
+        entries = self._tenants[tenant]
+        oldest = next(iter(entries), None)
+        if oldest is None or oldest == but:
+            return
+        if len(entries) >= KEPT_KEYS or entries[oldest].expires < time.monotonic():
+            self._drop(tenant, oldest)
 
     def _store_outcome(self, tenant: str, key: str, task: asyncio.Task[Any]) -> None:
         entries = self._tenants[tenant]
@@ -60,13 +71,15 @@ class Idempotency:
     async def once(
         self, tenant: str, key: object, request: str, work: Callable[[], Awaitable[Any]]
     ) -> Any:
-        """The work goes on if the caller gives up, since the caller may come back for it."""
+        """Runs `work`, or gives the outcome of an earlier request with the same key.
+
+        The work goes on if the caller gives up, since the caller may come back for it.
+        """
         if not isinstance(key, str) or not 0 < len(key) <= 255:
             raise InvalidRequestError("An idempotency key is 1 to 255 characters.")
-        entries, digest = self._tenants[tenant], hashlib.sha256(request.encode()).digest()
-        for old, entry in [next(iter(entries.items()))] if entries else ():
-            if old != key and (len(entries) >= KEPT_KEYS or entry.expires < time.monotonic()):
-                self._drop(tenant, old)
+        self._evict_oldest(tenant, but=key)
+        entries = self._tenants[tenant]
+        digest = hashlib.sha256(request.encode()).digest()
         if key not in entries:
             task = asyncio.ensure_future(_outcome_of(work()))
             task.add_done_callback(lambda _: self._store_outcome(tenant, key, task))

@@ -1,4 +1,4 @@
-"""Who is calling, and how fast."""
+"""Authenticates tokens, and keeps each tenant to its rate limit."""
 
 import math
 import re
@@ -26,6 +26,8 @@ class Identity(NamedTuple):
 
 
 class Identities:
+    """Finds the caller for a token. If the store is down, known tokens last `grace` seconds."""
+
     shape = re.compile(r"sr_[0-9a-f]{48}")
 
     def __init__(self, store: Sql, grace: float = 0) -> None:
@@ -48,7 +50,7 @@ class Identities:
         return identity
 
     def check_rate(self, caller: Caller) -> None:
-        """One call, of the tenant's rate. A second's worth may come at once."""
+        """Counts one call against the tenant's rate. A second's worth may come in a burst."""
         assert caller.policy
         now, interval = time.monotonic(), 1 / caller.policy.rate
         until = max(self._busy_until.get(caller.tenant, now), now) + interval

@@ -1,8 +1,8 @@
 """Prometheus metrics. A tenant's token shows only that tenant's series."""
 
-from collections import Counter as Count
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
+from typing import NamedTuple
 
 from prometheus_client import (
     CollectorRegistry,
@@ -27,11 +27,21 @@ _USAGE = {
 }
 
 
-def _gauge(name: str, text: str, labels: Sequence[str], keys: Iterable[Sequence[str]]) -> Metric:
-    family = GaugeMetricFamily(f"sandroom_{name}", text, labels=labels)
-    for key, count in Count(keys).items():
-        family.add_metric(key, count)
-    return family
+class RoomCounts(NamedTuple):
+    open: Mapping[tuple[str, str, str], int]  # by tenant, wall and state
+    queued: Mapping[str, int]  # requests that wait for a room, by tenant
+
+
+def _room_gauges(counts: RoomCounts) -> list[Metric]:
+    rooms = GaugeMetricFamily("sandroom_rooms", "Open rooms.", labels=["tenant", "wall", "state"])
+    for labels, count in counts.open.items():
+        rooms.add_metric(labels, count)
+    queued = GaugeMetricFamily(
+        "sandroom_queued", "Requests that wait for a room.", labels=["tenant"]
+    )
+    for tenant, count in counts.queued.items():
+        queued.add_metric([tenant], count)
+    return [rooms, queued]
 
 
 class Metrics:
@@ -54,19 +64,9 @@ class Metrics:
         self._calls.labels(tenant, operation, outcome).inc()
         self._seconds.labels(tenant, operation).observe(seconds)
 
-    def render(
-        self,
-        tenant: str | None,
-        rooms: Iterable[tuple[str, str, str]],
-        waiting: Iterable[str],
-        usage: Sequence[UsageRow],
-    ) -> bytes:
-        """All series, for None. `rooms` has the tenant, wall and state of each."""
-        families = [
-            *self._registry.collect(),
-            _gauge("rooms", "Open rooms.", ["tenant", "wall", "state"], rooms),
-            _gauge("queued", "Requests that wait for a room.", ["tenant"], zip(waiting)),
-        ]
+    def render(self, tenant: str | None, rooms: RoomCounts, usage: Sequence[UsageRow]) -> bytes:
+        """Gives one tenant's series in Prometheus's text format, or all series for None."""
+        families = [*self._registry.collect(), *_room_gauges(rooms)]
         for field, (name, text) in _USAGE.items():
             family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])
             for row in usage:

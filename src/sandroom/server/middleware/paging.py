@@ -24,14 +24,13 @@ class Paging(Struct, frozen=True):
 
 class _Cursor(Struct, array_like=True):
     key: tuple[ops.Time, list[str]]
-    seen: Annotated[int, Meta(ge=0, le=2**31)]  # of the items with that key
+    seen: Annotated[int, Meta(ge=0, le=2**31)]  # how many items with that key were sent
 
 
 def _key(op: ops.Operation[Any], item: Any) -> tuple[float, list[str]]:
-    if isinstance(op, ops.ListUsage):  # a later `since` would change its sums
-        return op.since, []
+    """Gives the key by which an item of the operation's list is sorted."""
     if isinstance(op, ops.ListRecords):
-        return item.time, []
+        return (op.since if op.is_summed else item.time), []
     if isinstance(item, FileInfo):
         return 0, item.name.split("/")
     if isinstance(item, ProcessInfo):
@@ -50,19 +49,22 @@ def _read_cursor(text: str) -> _Cursor:
 async def page_of(
     call: Callable[[Any], Awaitable[Any]], op: ops.Operation[Any], paging: Paging
 ) -> dict[str, Any]:
+    """Runs a listing operation, and gives one page of its items with the next page's cursor."""
     start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((0, []), 0)
     size = paging.page_size
     if isinstance(op, ops.ListRecords):
-        if start.seen > _MAX_RECORDS * (100 if isinstance(op, ops.ListUsage) else 1):
+        if start.seen > _MAX_RECORDS * (100 if op.is_summed else 1):
             raise InvalidRequestError("That cursor is too far in.", "Narrow the list with `since`.")
         size = min(size, _MAX_RECORDS)
         op = replace(op, since=max(op.since, start.key[0]), first=start.seen + size + 1)
-        op = replace(op, limit=None) if paging.cursor and isinstance(op, ops.ListEvents) else op
+        if paging.cursor:
+            op = op.for_later_page()
     key = functools.partial(_key, op)
     ahead = sorted((item for item in await call(op) if key(item) >= start.key), key=key)
     begin = sum(key(item) == start.key for item in ahead[: start.seen])
+    end = begin + size
     following = None
-    if len(ahead) > (end := begin + size):
+    if len(ahead) > end:
         last = key(ahead[end - 1])
         position = [last, sum(key(item) == last for item in ahead[:end])]
         following = base64.urlsafe_b64encode(json.dumps(position).encode()).decode()

@@ -24,18 +24,24 @@ _UNAUTHORIZED, _OVERFLOWED = 4401, 4429
 
 
 class Rpc:
+    """The /rpc endpoint, with every session of this process."""
+
     def __init__(self, middleware: Middleware) -> None:
         self._middleware = middleware
         self._resumable: dict[tuple[str, str], Session] = {}
+        # Each session has the task that serves its connection, or else the timer that will end it.
         self._owners: dict[Session, asyncio.Task[None] | asyncio.TimerHandle] = {}
         self._counts: Counter[str] = Counter()
 
     async def _session_for(self, socket: WebSocket, token: str | None) -> Session:
-        who, query = await self._middleware.identities.of(token), socket.query_params
+        """Gives the session that the connection resumes, or else a new one."""
+        who = await self._middleware.identities.of(token)
         self._middleware.identities.check_rate(who.caller)
-        key = who.token_id, query.get("session", "")
-        if len(key[1]) > 64:
+        query = socket.query_params
+        name = query.get("session", "")
+        if len(name) > 64:
             raise InvalidRequestError("A session's name has at most 64 characters.")
+        key = who.token_id, name
         if session := self._resumable.get(key):
             try:
                 session.replay_buffer.resume(int(query.get("received", "")))
@@ -48,9 +54,9 @@ class Rpc:
             raise BusyError(f"This tenant has {MAX_SESSIONS} RPC sessions.")
         self._counts[who.caller.tenant] += 1
         session = Session(
-            self._middleware, who, key[1], binary="binary" in query, sends_states="states" in query
+            self._middleware, who, name, binary="binary" in query, sends_states="states" in query
         )
-        if key[1]:
+        if name:
             self._resumable[key] = session
         return session
 
@@ -61,7 +67,7 @@ class Rpc:
         session.end()
 
     async def close(self) -> None:
-        """When no connection is left."""
+        """Ends every session. Call it once no connection is left."""
         tasks = [task for session in self._owners for task in session.tasks]
         for session, owner in list(self._owners.items()):
             owner.cancel()
@@ -86,6 +92,7 @@ class Rpc:
             )
 
     async def _supervise(self, session: Session, token: str | None) -> None:
+        """Raises once the token is no longer valid, or the client has left too much unread."""
         while not session.has_overflowed:
             await asyncio.sleep(_RECHECK_SECONDS)
             with suppress(StoreError):  # calls that are under way go on
@@ -98,12 +105,17 @@ class Rpc:
         if previous := self._owners.get(session):
             previous.cancel()
         assert task
-        self._owners[session], code, jobs = task, None, []
+        self._owners[session] = task
+        code = None  # of the close. With none, the connection broke and the session may resume.
+        jobs = []
         try:
             offered = "sandroom" in socket.scope["subprotocols"]
             await socket.accept("sandroom" if offered else None)
-            work = self._write(socket, session), self._read(socket, session, token)
-            jobs = [*map(asyncio.create_task, (*work, self._supervise(session, token)))]
+            jobs = [
+                asyncio.create_task(self._write(socket, session)),
+                asyncio.create_task(self._read(socket, session, token)),
+                asyncio.create_task(self._supervise(session, token)),
+            ]
             await asyncio.gather(*jobs)
         except UnauthorizedError:
             code = _UNAUTHORIZED

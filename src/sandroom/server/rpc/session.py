@@ -1,17 +1,13 @@
-"""One RPC client's calls, and the calls back to its host functions."""
+"""One RPC client's session: its calls, its notifications and its flow control."""
 
 import asyncio
-import itertools
-import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from sandroom.api import tagged, wire
-from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, shell_words
+from sandroom.api import wire
 from sandroom.api.errors import (
     BusyError,
-    FunctionError,
     InvalidRequestError,
     NotFoundError,
     SandroomError,
@@ -20,25 +16,22 @@ from sandroom.api.errors import (
 from sandroom.api.operations import table
 from sandroom.api.replay_buffer import Frame, ReplayBuffer
 from sandroom.api.results import State
-from sandroom.api.threads import in_own_thread
 from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 from sandroom.server.middleware.identities import Identity
+from sandroom.server.rpc.host_functions import HostFunctions
 from sandroom.server.rpc.open_transfers import OpenTransfers
 
 MAX_CALLS = 1024
 MAX_BATCH = 100
-# Past the first, no call starts until the client has read. Past the second, the session ends.
-_PAUSE_AT, _END_AT = 8 << 20, 192 << 20
-_FRAME_COST = 1024
-_PARSE_ERROR, _BAD_REQUEST, _NO_METHOD, _BAD_PARAMS, _FAILED = (
-    -32700,
-    -32600,
-    -32601,
-    -32602,
-    -32000,
-)
+_PAUSE_AT = 8 << 20  # with this many bytes unread, no call starts until the client has read
+_END_AT = 192 << 20  # with this many, the session ends
+_FRAME_COST = 1024  # bytes counted for each frame, beside its own
+_PARSE_ERROR = -32700
+_BAD_REQUEST = -32600
+_NO_METHOD = -32601
+_BAD_PARAMS = -32602
+_FAILED = -32000
 METHODS = {table.name_of(kind): kind for kind in table.operations()}
-_READS = [name for name, kind in METHODS.items() if table.result_type(kind) is bytes]
 
 
 class _Cancelled(SandroomError):
@@ -55,8 +48,18 @@ def _is_id(value: object) -> bool:
     return value is None or type(value) in (str, int)
 
 
+def _asks_for_large_reply(message: object) -> bool:
+    match message:
+        case {"method": str(method)} if method in METHODS:
+            return METHODS[method].has_large_reply
+    return False
+
+
 class Session:
-    """With a name, it can be resumed, and its client acknowledges what it has read."""
+    """The state of one RPC client, apart from its connection.
+
+    A session with a name can be resumed, and its client acknowledges what it has read.
+    """
 
     def __init__(
         self, middleware: Middleware, who: Identity, name: str, *, binary: bool, sends_states: bool
@@ -75,11 +78,10 @@ class Session:
         self._has_frames = asyncio.Event()
         self.tasks: set[asyncio.Task[Any]] = set()
         self._by_id: dict[object, asyncio.Task[Any]] = {}
-        self._request_bytes = 0  # bytes of the requests that are under way
-        self._batch_bytes = 0  # bytes of replies that wait for the rest of their batch
+        self._request_bytes = 0  # of the requests that are under way
+        self._batch_bytes = 0  # of the replies that wait for the rest of their batch
         self._large_replies = asyncio.Semaphore(2)
-        self._callbacks: dict[object, asyncio.Future[Any]] = {}
-        self._numbers = itertools.count(1)
+        self._functions = HostFunctions(self._send, self.has_space.wait, sends_releases=bool(name))
         self._transfers = OpenTransfers()
         self._ended = False
 
@@ -92,7 +94,10 @@ class Session:
         return self.replay_buffer.size + _FRAME_COST * len(self.replay_buffer)
 
     def _update_backpressure(self) -> None:
-        self.has_space.set() if self._buffered_bytes < _PAUSE_AT else self.has_space.clear()
+        if self._buffered_bytes < _PAUSE_AT:
+            self.has_space.set()
+        else:
+            self.has_space.clear()
 
     def _send(self, message: object) -> None:
         self.has_overflowed |= self._buffered_bytes > _END_AT
@@ -130,7 +135,7 @@ class Session:
                 with suppress(ValueError):
                     self.replay_buffer.acknowledge(count)
                 return self._update_backpressure()
-            case list() if any(isinstance(m, dict) and m.get("method") in _READS for m in message):
+            case list() if any(map(_asks_for_large_reply, message)):
                 refusal = InvalidRequestError("A batch cannot read files.", "Send those alone.")
                 self._send(_failure(None, _BAD_REQUEST, refusal))
             case [_, *others] if len(others) < MAX_BATCH:
@@ -157,7 +162,8 @@ class Session:
         size = 0
         try:
             for finished in asyncio.as_completed(map(asyncio.shield, replies)):
-                size += (more := len(wire.dumps(await finished)))
+                more = len(wire.dumps(await finished))
+                size += more
                 self._batch_bytes += more
                 self.has_overflowed |= self._batch_bytes > _END_AT
         finally:
@@ -168,7 +174,7 @@ class Session:
     def _handle(
         self, message: Any, attached: wire.Attached, size: int
     ) -> asyncio.Future[Any] | None:
-        """Gives the reply, if one is due."""
+        """Handles one request or reply from the client. Gives the future reply, if one is due."""
         reply = self._loop.create_future()
         is_object = isinstance(message, dict) and _is_id(message.get("id"))
         number = message.get("id") if is_object else None
@@ -197,8 +203,7 @@ class Session:
                     number, method, wire.Message(message.get("params", {}), attached), size, reply
                 )
             case {"result": _} | {"error": _}:
-                if (waiting := self._callbacks.get(number)) and not waiting.done():
-                    waiting.set_result(message)
+                self._functions.deliver_reply(number, message)
                 return None
             case _:
                 refusal = InvalidRequestError(
@@ -233,10 +238,10 @@ class Session:
         self._track(task)
 
     async def _perform(self, number: object, method: str, request: wire.Message) -> Any:
-        kind, params = METHODS[method], request.value if isinstance(request.value, dict) else {}
-        key, emit = params.pop("idempotency_key", None), None
-        if params.pop("stream_output", False):
-            emit = lambda name, data: self._notify("output", id=number, stream=name, data=data)  # noqa: E731
+        kind = METHODS[method]
+        params = request.value if isinstance(request.value, dict) else {}
+        key = params.pop("idempotency_key", None)
+        emit = partial(self._send_output, number) if params.pop("stream_output", False) else None
         answer = partial(
             self._middleware.answer,
             self.who,
@@ -244,21 +249,23 @@ class Session:
             request,
             emit=emit,
             key=key,
-            bind=self._bind,
+            bind=self._functions.bind,
             on_result=self._transfers.note,
         )
-        if method not in _READS:
+        if not kind.has_large_reply:
             await self.has_space.wait()
             result = await answer()
             if self._sends_states and table.describes_room(kind) and result["state"] != "closed":
                 self._followed.add(result["id"])
                 self._middleware.states.subscribe(result["id"], self._send_state)
             return result
-        async with (
-            self._large_replies
-        ):  # or many small requests would all be answered at once, largely
+        # Otherwise many small requests could all have their large replies in memory at once.
+        async with self._large_replies:
             await self.has_space.wait()
             return await answer()
+
+    def _send_output(self, number: object, stream: str, data: bytes) -> None:
+        self._notify("output", id=number, stream=stream, data=data)
 
     def _send_state(self, room: str, state: State) -> None:
         self._notify("room.state", room=room, state=state)
@@ -266,62 +273,14 @@ class Session:
             self._followed.discard(room)
             self._middleware.states.unsubscribe(room, self._send_state)
 
-    def _bind(self, functions: Any) -> None:
-        for name, granted in functions.items() if isinstance(functions, dict) else ():
-            if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
-                is_async = bool(granted.pop("is_async", False))
-                granted["function"] = self._proxy(key, granted.get("timeout", 60), is_async)
-
-    def _proxy(self, key: str, timeout: float, is_async: bool) -> object:
-        """In an isolate, only an async function gives a promise."""
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            timeout_seconds = timeout + 1  # after the room has given up
-            params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
-            if words := shell_words.get():
-                params["words"] = words
-            work = asyncio.wait_for(self._call_back(params), timeout_seconds)
-            answer = asyncio.run_coroutine_threadsafe(work, self._loop)
-            return answer if is_async else answer.result()
-
-        def release() -> None:
-            with suppress(RuntimeError):  # the server has stopped
-                self._loop.call_soon_threadsafe(
-                    partial(self._notify, "function.release", function=key)
-                )
-
-        if is_async:
-            call.is_async = True  # type: ignore[attr-defined]  # for a gateway, which passes it on
-        if self.name:
-            weakref.finalize(call, release).atexit = False
-        return call
-
-    async def _call_back(self, params: dict[str, Any]) -> Any:
-        number = f"f{next(self._numbers)}"
-        self._callbacks[number] = waiting = self._loop.create_future()
-        try:
-            await self.has_space.wait()
-            if self._ended:
-                raise FunctionError("The client that granted the function has gone.")
-            self._send(
-                {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
-            )
-            match await waiting:
-                case {"error": {"message": str(message)} as error}:
-                    if error.get("code") == BAD_ARGUMENTS_CODE:
-                        raise BadArguments(message)
-                    raise FunctionError(message)
-                case {"result": _, "is_tagged": True} as reply:
-                    return (await in_own_thread(partial(tagged.decode, reply)))["result"]
-                case {"result": result}:
-                    return result
-            raise FunctionError("The client sent a malformed reply.")
-        finally:
-            del self._callbacks[number]
-
     def end(self) -> None:
-        """A callback with no answer is left to its timeout, so that its outcome is unknown."""
-        self._ended, self.replay_buffer = True, ReplayBuffer()
+        """Cancels the session's calls and transfers.
+
+        A host function's call with no answer is left to time out, so its outcome is unknown.
+        """
+        self._ended = True
+        self._functions.has_client = False
+        self.replay_buffer = ReplayBuffer()
         self.has_overflowed = False
         self.has_space.set()
         for room in self._followed:

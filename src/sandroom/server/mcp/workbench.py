@@ -1,0 +1,77 @@
+"""The room and the databases in which one MCP client's tools work."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import (
+    NotFoundError,
+    RoomClosedError,
+)
+from sandroom.api.operations import databases as sql_ops
+from sandroom.api.operations import rooms as ops
+from sandroom.api.specs import RoomSpec
+from sandroom.walls.capabilities import Capabilities
+from sandroom.walls.catalog import BASE, WALLS
+
+Call = Callable[[ops.Operation[Any]], Awaitable[Any]]
+
+
+def wall_of(spec: RoomSpec) -> Capabilities:
+    """Every wall that can be the default offers the same tools as the base wall."""
+    return WALLS.get(spec.wall or "", BASE)
+
+
+class Workbench:
+    """One client's room and databases, each started on first use."""
+
+    def __init__(self, spec: RoomSpec, call: Call) -> None:
+        self.call = call
+        self._spec = spec
+        self._open: dict[str, Any] = {}  # "room", or an engine's name
+        self._starting = asyncio.Lock()
+
+    async def _started(self, name: str, start: ops.Operation[Any]) -> Any:
+        async with self._starting:
+            if name not in self._open:
+                self._open[name] = await self.call(start)
+            return self._open[name]
+
+    async def _use(
+        self, name: str, start: ops.Operation[Any], work: Callable[[Any], ops.Operation[Any]]
+    ) -> Any:
+        info = await self._started(name, start)
+        try:
+            return await self.call(work(info))
+        except (RoomClosedError, NotFoundError) as error:
+            if self._open.get(name) is info:
+                del self._open[name]
+            raise RoomClosedError(error.message, "The next call gets a new, empty one.") from None
+
+    async def in_room(self, kind: type[ops.OnRoom[Any]], **fields: Any) -> Any:
+        def work(info: Any) -> ops.Operation[Any]:
+            if (wanted := fields.get("timeout")) and info.enforced.timeout:
+                fields["timeout"] = min(wanted, info.enforced.timeout)
+            return kind(room=info.id, **fields)
+
+        return await self._use("room", ops.CreateRoom(spec=self._spec), work)
+
+    async def in_database(self, engine: str, op: sql_ops.OnDatabase[Any]) -> Any:
+        """Runs the operation in the engine's database, whose id is filled in here."""
+        start = sql_ops.CreateDatabase(engine=engine)
+        if wall_of(self._spec).runs_programs:  # otherwise it cannot hold a database
+            start = replace(start, wall=self._spec.wall, limits=self._spec.limits)
+        return await self._use(engine, start, lambda info: replace(op, database=info.id))
+
+    async def drop_upload(self, engine: str, upload: str) -> None:
+        if info := self._open.get(engine):
+            with suppress(RoomClosedError, NotFoundError):
+                await self.call(sql_ops.DropUpload(database=info.id, upload=upload))
+
+    async def clear(self) -> None:
+        while self._open:
+            with suppress(NotFoundError):
+                await self.call(ops.CloseRoom(room=self._open.popitem()[1].id))

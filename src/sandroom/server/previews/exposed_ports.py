@@ -1,0 +1,76 @@
+"""Opens and closes previews as a room's ports are exposed and unexposed."""
+
+import asyncio
+import ssl
+from functools import partial
+
+from starlette.types import Receive, Scope, Send
+
+from sandroom.api.errors import (
+    ConflictError,
+    InvalidRequestError,
+)
+from sandroom.api.operations import rooms as ops
+from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.server.http.listener import Listener, bind, listening_origin
+from sandroom.server.options import Options
+from sandroom.server.previews.hosts import no_such_preview, preview_label, preview_suffix
+from sandroom.server.previews.preview import Preview
+from sandroom.service.handler import handles
+
+MAX_PORTS = 32  # for each room
+
+
+class Previews:
+    """A server's open previews. Its handlers replace the embedded ones for exposing ports."""
+
+    def __init__(self, options: Options, tls: ssl.SSLContext | None) -> None:
+        self._options = options
+        self._tls = tls
+        self._open: dict[str, Preview] = {}
+        self._suffix = preview_suffix(options)
+
+    @handles(ops.Expose, in_room=True)
+    async def expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
+        # A cancel must not leave the preview half open, where nothing could close it.
+        return await asyncio.shield(self._expose(opened, op))
+
+    async def _expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
+        room = opened.room
+        label = f"{op.port}-{room.id}"
+        if label not in self._open:
+            if len(room.ports) >= MAX_PORTS:
+                raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
+            bound = None if self._suffix else bind(self._options.host, 0)
+            connect = partial(opened.ports.connect, op.port)
+            preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
+            room.ports.add(op.port)
+            if bound:
+                preview.origin = listening_origin(bound, self._options)
+                listener = Listener()
+                await listener.start(preview, bound, self._tls)
+                preview.listener = listener
+            else:
+                preview.origin = (self._options.preview_url or "").replace("*", label)
+            if self._open.get(label) is not preview:
+                await preview.close()
+                raise ConflictError("The port was shut while it was being exposed.", "Try again.")
+            await room.own(partial(self._shut, label))
+        return f"{self._open[label].origin}/~{self._open[label].key}"
+
+    @handles(ops.Unexpose, in_room=True)
+    async def unexpose(self, opened: OpenLinuxRoom, op: ops.Unexpose) -> None:
+        room = opened.room
+        room.ports.discard(op.port)
+        await self._shut(f"{op.port}-{room.id}")
+
+    async def _shut(self, label: str) -> None:
+        if preview := self._open.pop(label, None):
+            await preview.close()
+
+    async def serve_if_named(self, scope: Scope, receive: Receive, send: Send) -> bool:
+        """Serves a request to the server's own port if its Host is a preview's, and says so."""
+        if (label := preview_label(scope, self._suffix)) is None:
+            return False
+        await self._open.get(label, no_such_preview)(scope, receive, send)
+        return True

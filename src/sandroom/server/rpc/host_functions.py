@@ -1,0 +1,101 @@
+"""Calls from a room back to the host functions that an RPC client has granted."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from sandroom.api import tagged
+from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, shell_words
+from sandroom.api.errors import (
+    FunctionError,
+)
+from sandroom.api.threads import in_own_thread
+
+
+class HostFunctions:
+    """The host functions of one session.
+
+    `send` queues a message for the client, and `until_writable` waits until that may be done.
+    With `sends_releases`, the client is told when no room can call a function any more.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[object], None],
+        until_writable: Callable[[], Awaitable[object]],
+        *,
+        sends_releases: bool,
+    ) -> None:
+        self.has_client = True
+        self._send = send
+        self._until_writable = until_writable
+        self._sends_releases = sends_releases
+        self._loop = asyncio.get_running_loop()
+        self._callbacks: dict[object, asyncio.Future[Any]] = {}
+        self._numbers = itertools.count(1)
+
+    def deliver_reply(self, number: object, reply: dict[str, Any]) -> None:
+        if (waiting := self._callbacks.get(number)) and not waiting.done():
+            waiting.set_result(reply)
+
+    def bind(self, functions: Any) -> None:
+        """Replaces each function's name in a request with a callable that calls the client."""
+        if not isinstance(functions, dict):
+            return  # validation names the mistake
+        for name, granted in functions.items():
+            if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
+                is_async = bool(granted.pop("is_async", False))
+                granted["function"] = self._proxy(key, granted.get("timeout", 60), is_async)
+
+    def _proxy(self, key: str, timeout: float, is_async: bool) -> object:
+        """Makes the callable, which runs on another thread.
+
+        For an async function it gives a future, from which an isolate makes a promise.
+        """
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
+            if words := shell_words.get():
+                params["words"] = words
+            # The room's own timeout must come first, since it records the outcome.
+            work = asyncio.wait_for(self._call_back(params), timeout + 1)
+            answer = asyncio.run_coroutine_threadsafe(work, self._loop)
+            return answer if is_async else answer.result()
+
+        def release() -> None:
+            notice = {"jsonrpc": "2.0", "method": "function.release", "params": {"function": key}}
+            with suppress(RuntimeError):  # the server has stopped
+                self._loop.call_soon_threadsafe(self._send, notice)
+
+        if is_async:
+            call.is_async = True  # type: ignore[attr-defined]  # for a gateway, which passes it on
+        if self._sends_releases:
+            weakref.finalize(call, release).atexit = False
+        return call
+
+    async def _call_back(self, params: dict[str, Any]) -> Any:
+        number = f"f{next(self._numbers)}"
+        self._callbacks[number] = waiting = self._loop.create_future()
+        try:
+            await self._until_writable()
+            if not self.has_client:
+                raise FunctionError("The client that granted the function has gone.")
+            self._send(
+                {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
+            )
+            match await waiting:
+                case {"error": {"message": str(message)} as error}:
+                    if error.get("code") == BAD_ARGUMENTS_CODE:
+                        raise BadArguments(message)
+                    raise FunctionError(message)
+                case {"result": _, "is_tagged": True} as reply:
+                    return (await in_own_thread(partial(tagged.decode, reply)))["result"]
+                case {"result": result}:
+                    return result
+            raise FunctionError("The client sent a malformed reply.")
+        finally:
+            del self._callbacks[number]
