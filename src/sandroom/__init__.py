@@ -75,7 +75,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client, connect
 
 # Imported on first use, so that a program that only wants a room starts sooner.
-_LATER = {
+_LAZY_IMPORTS = {
     "Agent": "sdk.handles.agent",
     "AgentEvent": "api.agents",
     "AgentResult": "api.agents",
@@ -100,9 +100,9 @@ _LATER = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _LATER:
+        if name not in _LAZY_IMPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_IMPORTS[name]}"), name)
 
     def __dir__() -> list[str]:
         return __all__

@@ -16,7 +16,9 @@ def public(thing):
 
 
 def test_all_lists_every_public_name():
-    names = {name for name in [*vars(sandroom), *sandroom._LATER] if not name.startswith("_")}
+    names = {
+        name for name in [*vars(sandroom), *sandroom._LAZY_IMPORTS] if not name.startswith("_")
+    }
     names = {n for n in names if not inspect.ismodule(getattr(sandroom, n))} - {"TYPE_CHECKING"}
     assert names == set(sandroom.__all__)
 

@@ -29,7 +29,7 @@ def _absolute(path: str) -> str:
 
 
 class RoomBackend(BaseSandbox):
-    """The agent's files and commands are the room's. Whoever made the room closes it."""
+    """Keeps the agent's files and commands in a room, which the caller has to close."""
 
     def __init__(self, room: Room) -> None:
         if not isinstance(room, Room):
@@ -41,15 +41,19 @@ class RoomBackend(BaseSandbox):
         return self.room.id
 
     def execute(self, command: str, *, timeout: int | None = None) -> ExecuteResponse:
-        """With no `timeout`, the room's holds. 0 lifts it."""
+        """Runs a shell command.
+
+        With no `timeout` the room's limit applies, and 0 means no limit.
+        """
         try:
             if len(command.encode(errors="replace")) > _LONGEST_COMMAND:
-                self.room.write_file(script := f"/tmp/.command-{os.urandom(8).hex()}", command)
+                script = f"/tmp/.command-{os.urandom(8).hex()}"
+                self.room.write_file(script, command)
                 command = f'eval "$(cat {script}; rm {script})"'
             result = self.room.exec(
                 f"exec 2>&1; {command}", timeout="unlimited" if timeout == 0 else timeout
             )
-        except InvalidRequestError as error:  # the model's mistake, for it to read
+        except InvalidRequestError as error:  # the model made the mistake, so it gets the message
             return ExecuteResponse(str(error), exit_code=126)
         output = result.stdout + result.stderr
         if result.stopped_by:

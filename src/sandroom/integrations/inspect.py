@@ -41,7 +41,7 @@ _CANNOT_EXECUTE = 126
 
 
 def _limits(stated: Limits) -> Limits:
-    """Inspect keeps its own time limits, so ours hold only where a policy states them."""
+    """Lifts the time limits that a policy does not state, because Inspect keeps its own."""
     most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
     return replace(
         stated,
@@ -53,7 +53,7 @@ def _limits(stated: Limits) -> Limits:
 
 
 async def _start_entrypoint(room: AsyncRoom) -> None:
-    """Inspect's Docker provider runs a Dockerfile's ENTRYPOINT with this command for its CMD."""
+    """Starts the image's ENTRYPOINT, with the same CMD that Inspect's Docker provider gives it."""
     info = await DEFAULT_LINK.call(ops.GetRoom(room=room.id))
     image = await DEFAULT_LINK.call(GetImage(image=info.doors["image"]))
     if image.config.entrypoint:
@@ -61,7 +61,7 @@ async def _start_entrypoint(room: AsyncRoom) -> None:
 
 
 @contextmanager
-def _inspects_errors(user: str | None) -> Iterator[None]:
+def _as_inspect_errors(user: str | None) -> Iterator[None]:
     try:
         yield
     except (RoomClosedError, ConnectionLostError, SpawnError) as error:
@@ -75,7 +75,7 @@ def _inspects_errors(user: str | None) -> Iterator[None]:
 class RoomEnvironment(SandboxEnvironment):
     """One room for each sample. `sandbox().as_type(RoomEnvironment).room` is that room."""
 
-    _open: ClassVar[dict[AsyncRoom, object]] = {}  # with the configuration of each
+    _open: ClassVar[dict[AsyncRoom, object]] = {}  # each open room, and its configuration
 
     def __init__(self, room: AsyncRoom) -> None:
         super().__init__()
@@ -87,7 +87,7 @@ class RoomEnvironment(SandboxEnvironment):
 
     @classmethod
     def is_docker_compatible(cls) -> bool:
-        """Otherwise Inspect would drop a task's Dockerfile or compose file, and run without it."""
+        """Says yes, or Inspect would run a task without its Dockerfile or compose file."""
         inspect_config.check_sample()
         return True
 
@@ -100,10 +100,9 @@ class RoomEnvironment(SandboxEnvironment):
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """So that a mistake in the configuration shows once, and its layers are built once."""
-        await cls.sample_cleanup(
-            task_name, config, await cls.sample_init(task_name, config, {}), interrupted=False
-        )
+        """Starts and closes one room, so that a mistake shows once and layers build once."""
+        environments = await cls.sample_init(task_name, config, {})
+        await cls.sample_cleanup(task_name, config, environments, interrupted=False)
 
     @classmethod
     async def sample_init(
@@ -112,7 +111,8 @@ class RoomEnvironment(SandboxEnvironment):
         options = await asyncio.to_thread(inspect_config.room_options, config)
         options["limits"] = _limits(options.get("limits") or Limits())
         options["labels"] = {_LABEL: task_name}
-        cls._open[room := await AsyncRoom(**options)] = config
+        room = await AsyncRoom(**options)
+        cls._open[room] = config
         if inspect_config.is_docker_image(config):
             await _start_entrypoint(room)
         return {"default": cls(room)}
@@ -139,11 +139,14 @@ class RoomEnvironment(SandboxEnvironment):
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
     ) -> None:
         for room in [room for room, own in cls._open.items() if own == config]:
-            await cls._close(room) if cleanup else cls._open.pop(room)
+            if cleanup:
+                await cls._close(room)
+            else:
+                del cls._open[room]
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
-        """For rooms that were left on a server. Others end with the process that made them."""
+        """Closes rooms that were left on a server. Embedded rooms end with their process."""
         for info in await DEFAULT_LINK.call(ops.ListRooms()):
             if _LABEL in info.labels and id in (None, info.id):
                 await DEFAULT_LINK.call(ops.CloseRoom(room=info.id))
@@ -160,7 +163,7 @@ class RoomEnvironment(SandboxEnvironment):
         concurrency: bool = True,
     ) -> ExecResult[str]:
         try:
-            with _inspects_errors(user):
+            with _as_inspect_errors(user):
                 result = await self.room.exec(
                     cmd, stdin=input, cwd=cwd, env=env, user=user, timeout=timeout or None
                 )
@@ -173,7 +176,7 @@ class RoomEnvironment(SandboxEnvironment):
         if result.truncated or longest > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE:
             limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
             if longest < SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE:
-                limit = f"{longest} bytes"  # the room's own
+                limit = f"{longest} bytes"  # the room's own limit was the lower one
             raise OutputLimitExceededError(limit, result.stdout + result.stderr)
         denial = f"sandroom: {cmd[0]}: Permission denied\n"
         if (result.exit_code, result.stderr) == (_CANNOT_EXECUTE, denial):
@@ -183,7 +186,7 @@ class RoomEnvironment(SandboxEnvironment):
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None
     ) -> None:
-        with _inspects_errors(user):
+        with _as_inspect_errors(user):
             await self.room.write_file(file, contents, user=user)
 
     @overload
@@ -199,7 +202,7 @@ class RoomEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> Any:
         limit = SandboxEnvironmentLimits.MAX_READ_FILE_SIZE
         try:
-            with _inspects_errors(user):
+            with _as_inspect_errors(user):
                 data = await self.room.read_file(file, user=user, max_size=limit)
         except FileError as error:
             if error.errno != errno.EFBIG:

@@ -42,6 +42,7 @@ def is_docker_image(config: SandboxEnvironmentConfigType | None) -> bool:
 
 
 def room_options(config: SandboxEnvironmentConfigType | None) -> RoomOptions:
+    """Turns Inspect's sandbox configuration, a policy or a Dockerfile, into room options."""
     if config is None:
         return RoomOptions()
     if isinstance(config, str) and _is_policy(config):
@@ -52,8 +53,12 @@ def room_options(config: SandboxEnvironmentConfigType | None) -> RoomOptions:
 
 
 def _variables_of(caller: str) -> dict[str, Any]:
-    """Inspect tells a provider nothing of the sandbox that --sandbox replaces, so this reads it
-    from the function of Inspect's that is calling. It is empty if that function is not."""
+    """Returns the local variables of the named function on the call stack, or {} if it is not
+    there.
+
+    Inspect tells a provider nothing about the sandbox that --sandbox replaces, so it has to be read
+    from Inspect's own frames.
+    """
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == caller:
             return dict(frame.f_locals)

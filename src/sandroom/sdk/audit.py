@@ -17,7 +17,10 @@ def events(
     limit: int | None = None,
     client: "Client | None" = None,
 ) -> list[Event]:
-    """Oldest first. `type="network"` covers all of "network.*"; `limit` keeps the newest."""
+    """Returns events from the audit log, oldest first.
+
+    `type="network"` matches all of "network.*". `limit` keeps the newest.
+    """
     return call_now(client, ops.ListEvents(room=room, type=type, limit=limit))
 
 
@@ -28,10 +31,13 @@ def actions(
     reconciled: bool | None = None,
     client: "Client | None" = None,
 ) -> list[Action]:
-    """`outcome="unknown", reconciled=False` gives those that still need looking into."""
+    """Returns outbound requests and host-function calls from the ledger.
+
+    `outcome="unknown", reconciled=False` selects those that still need looking into.
+    """
     return call_now(client, ops.ListActions(room=room, outcome=outcome, reconciled=reconciled))
 
 
 def reconcile(action_id: str, note: str = "", *, client: "Client | None" = None) -> Action:
-    """RunStore that an action with an unknown outcome has been looked into."""
+    """Records that an action with an unknown outcome has been looked into."""
     return call_now(client, ops.Reconcile(action=action_id, note=note))

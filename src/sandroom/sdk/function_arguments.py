@@ -1,4 +1,4 @@
-"""Checks the arguments of a host function against its signature. msgspec has the rules."""
+"""Checks the arguments of a host function against its signature, by msgspec's rules."""
 
 import dataclasses
 import functools
@@ -26,26 +26,28 @@ class _AnyOf(type):
     members: tuple[Any, ...]
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return True  # msgspec asks this of what _convert_other has checked already
+        return True  # msgspec only asks about values that `_convert_other` has checked
 
 
 def _convert_other(kind: Any, value: Any) -> Any:
-    """For the types that msgspec does not know. It checks that the result is an instance."""
+    """Converts to a type that msgspec does not know. msgspec then checks the result's type."""
     if isinstance(kind, _AnyOf):
         # A value that is one of the members already is not turned into another.
         for member in sorted(kind.members, key=lambda member: member is not type(value)):
             with suppress(msgspec.ValidationError):
                 return _convert(value, member)
         raise TypeError(f"Got `{type(value).__name__}`")
-    if hasattr(kind, "model_validate"):  # Pydantic's
+    if hasattr(kind, "model_validate"):  # a Pydantic model
         return kind.model_validate(value)
     if isinstance(kind, type) and issubclass(kind, PurePath) and isinstance(value, str):
         return kind(value)
-    return complex(value) if kind is complex and type(value) in (int, float) else value
+    if kind is complex and type(value) in (int, float):
+        return complex(value)
+    return value
 
 
 def _check_nothing_is_dropped(given: object, converted: object) -> None:
-    """msgspec leaves out the keys that a TypedDict or a dataclass does not declare."""
+    """Refuses keys that a TypedDict or a dataclass does not declare, which msgspec would drop."""
     if given is converted:
         return
     if isinstance(given, list) and isinstance(converted, list | tuple):
@@ -68,7 +70,11 @@ def _check_nothing_is_dropped(given: object, converted: object) -> None:
 
 
 def _convert(value: object, kind: Any) -> Any:
-    """Text is never read as base64, and may be a key of another type, as JavaScript's keys are."""
+    """Converts a value to an annotated type, or raises msgspec.ValidationError.
+
+    Text is never read as base64. A text key may become another type, because JavaScript has only
+    text keys.
+    """
     converted = msgspec.convert(
         value, kind, str_keys=True, builtin_types=(bytes, bytearray), dec_hook=_convert_other
     )
@@ -89,7 +95,7 @@ def _checkable(hint: Any) -> Any:
         members = tuple(map(_checkable, parts))
         union: Any = typing.Union[members]  # noqa: UP007 (the members are known only now)
         return union if _is_supported(union) else _AnyOf("AnyOf", (), {"members": members})
-    if origin is Iterable:  # whose items msgspec would not look at
+    if origin is Iterable:  # msgspec would not check the items of an Iterable
         origin = Collection
     if origin and parts:
         with suppress(TypeError):
@@ -121,7 +127,10 @@ def _namespace(function: Any) -> dict[str, Any]:
 
 
 def _resolve(annotation: object, names: dict[str, Any]) -> Any:
-    """A name that exists only for a type checker stands for Any, so that the rest is checked."""
+    """Evaluates an annotation.
+
+    A name that exists only for a type checker becomes Any, so that the rest can still be checked.
+    """
     holder = types.SimpleNamespace(__annotations__={"hint": annotation})
     try:
         return typing.get_type_hints(holder, names, {}, include_extras=True)["hint"]
@@ -133,6 +142,8 @@ def _resolve(annotation: object, names: dict[str, Any]) -> Any:
 
 
 class _Parameter:
+    """One annotated parameter of a host function."""
+
     def __init__(self, parameter: inspect.Parameter, names: dict[str, Any]) -> None:
         hint = _resolve(parameter.annotation, names)
         written = parameter.annotation
@@ -144,7 +155,11 @@ class _Parameter:
         self._kind = _checkable(typing.get_args(hint)[0] if self.is_unpacked else hint)
 
     def convert(self, value: object, word: str | None = None) -> Any:
-        """`word` is the text that a shell gave, which may suit where its reading as JSON fails."""
+        """Returns the value as the parameter's type, or raises BadArguments.
+
+        A call from a shell also has the argument's original text, `word`. That is tried if the
+        value that was parsed from it as JSON does not fit.
+        """
         if value is None and self._takes_none:
             return None
         try:
@@ -177,6 +192,8 @@ def _passes_arguments_on(signature: inspect.Signature) -> bool:
 
 
 class Checker:
+    """Checks calls to one function. It looks through decorators that take *args or **kwargs."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._signature = own = _signature(function, follow_wrapped=False)
         if not own or _passes_arguments_on(own):

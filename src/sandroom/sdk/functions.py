@@ -1,6 +1,6 @@
-"""Presents host functions to the engine as plain callables: an async one gives a Future.
+"""Wraps host functions for the engine.
 
-Each checks its arguments first, here, where the annotations are, even if the room is remote.
+Arguments are checked here, in the caller's process, because a server cannot see the annotations.
 """
 
 import asyncio
@@ -19,7 +19,11 @@ from sandroom.api.specs import Function
 
 @functools.cache
 def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """For a sync Room's async functions. Not the engine's loop, which keeps the deadlines."""
+    """Returns the event loop on which the async functions of sync rooms run.
+
+    It is not the engine's loop, because a function that blocked that one would stop deadlines from
+    firing. `pid` is the cache key, so that a forked child starts its own.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="sandroom-async", daemon=True).start()
     return loop
@@ -28,11 +32,16 @@ def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
 def adapt(
     granted: Function | Callable[..., Any], loop: asyncio.AbstractEventLoop | None
 ) -> Function:
+    """Returns a Function that checks its arguments, and that is always a plain callable.
+
+    If the original is async, a call schedules it on `loop` and returns a Future.
+    """
     spec = granted if isinstance(granted, Function) else Function(granted)
     checker = None  # made by the first call, when the names in annotations are all defined
 
     async def awaited(pending: Awaitable[Any]) -> Any:
-        return await asyncio.wait_for(pending, spec.timeout + 1)  # after the engine has given up
+        # The engine reports the timeout. This one is later, and only cancels what is left running.
+        return await asyncio.wait_for(pending, spec.timeout + 1)
 
     @functools.wraps(spec.function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -46,7 +55,6 @@ def adapt(
         result = spec.function(*positional, **named)
         if not inspect.isawaitable(result):
             return result
-        home = loop or _shared_loop(os.getpid())
-        return asyncio.run_coroutine_threadsafe(awaited(result), home)
+        return asyncio.run_coroutine_threadsafe(awaited(result), loop or _shared_loop(os.getpid()))
 
     return replace(spec, function=call)

@@ -27,6 +27,8 @@ from sandroom.sdk.handles.room_options import RoomOptions
 
 
 class _File(Struct):
+    """The top-level keys of a policy file."""
+
     version: Literal[1] = 1
     wall: str | None = None
     image: str | None = None
@@ -41,7 +43,7 @@ class _File(Struct):
     functions: dict[str, dict[str, Any]] = {}
     modules: dict[str, str] = {}
     seed: int | str | None = None
-    clock: Any = None  # TOML has times of its own
+    clock: Any = None  # text, a number, or one of TOML's own date and time values
     protect: list[str] = []
     unprotect: list[str] = []
     hide: list[str] = []
@@ -68,8 +70,8 @@ class _FunctionEntry(Struct):
 
 
 @contextmanager
-def _naming(where: str) -> Iterator[None]:
-    """Adds the place in the file to an error of a spec, which does not know it."""
+def _error_location(where: str) -> Iterator[None]:
+    """Adds the place in the file to an InvalidRequestError that is raised in the block."""
     try:
         yield
     except InvalidRequestError as error:
@@ -77,11 +79,11 @@ def _naming(where: str) -> Iterator[None]:
 
 
 def _check_values(file: _File) -> None:
-    """Finds now, with the key's name, what would otherwise fail when the room is made."""
+    """Validates values now, while the error can still name their key in the file."""
     for key in ("packages", "preload", "env"):
-        with _naming(f"the key {key!r}"):
+        with _error_location(f"the key {key!r}"):
             RoomSpec(**{key: getattr(file, key)})
-    with _naming("the key 'clock'"):
+    with _error_location("the key 'clock'"):
         clock_start(file.clock)
     for key in ("protect", "unprotect", "hide", "show"):
         if any(not path or "\0" in path for path in getattr(file, key)):
@@ -89,6 +91,7 @@ def _check_values(file: _File) -> None:
 
 
 def secret_from_environment(variable: str, hosts: list[str]) -> Secret:
+    """Returns a Secret whose value is that of an environment variable, which must be set."""
     if not os.environ.get(variable):
         raise InvalidRequestError(
             f"The secret's variable {variable} is not set.", "Export it before starting the room."
@@ -97,7 +100,10 @@ def secret_from_environment(variable: str, hosts: list[str]) -> Secret:
 
 
 class Policy(Struct):
-    """`Room(**Policy.load(path).options)`. A policy opens doors: load only one that you trust."""
+    """The options in a policy file, for `Room(**Policy.load(path).options)`.
+
+    A policy opens doors and imports functions, so load only one that you trust.
+    """
 
     options: RoomOptions = msgspec.field(default_factory=RoomOptions)
     expose: list[int] = []
@@ -114,32 +120,33 @@ class Policy(Struct):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, inert: bool = False) -> Self:
-        """Relative paths in the file start at its own folder.
+        """Reads a policy file. Relative paths in it start at the file's own folder.
 
-        If `inert`, no secret is read and no function imported: they get stand-ins.
+        With `inert`, no secret is read and no function is imported. Stand-ins take their place.
         """
         file = Path(os.path.abspath(path))
         policy = cls(folder=file.parent, file=file, inert=inert)
         with reading_toml(Path(path)) as table:
-            policy._take(read_table(table, _File, "the policy"))
+            policy._apply(read_table(table, _File, "the policy"))
         return policy
 
     def _path(self, text: str) -> Path:
         return self.folder / os.path.expanduser(text)
 
-    def _take(self, file: _File) -> None:
+    def _apply(self, file: _File) -> None:
         _check_values(file)
         self.expose = file.expose
         self.protect, self.unprotect = file.protect, file.unprotect
         self.hide, self.show = file.hide, file.show
+        network = None
+        if file.network is not None:
+            network = read_table(file.network, Network, "[network]")
         self.options = RoomOptions(
             packages=[str(self._path(p)) if p.startswith(".") else p for p in file.packages],
             preload=file.preload,
             env=file.env,
             limits=read_table(file.limits, Limits, "[limits]"),
-            network=None
-            if file.network is None
-            else read_table(file.network, Network, "[network]"),
+            network=network,
             mounts=list(map(self._mount, file.mounts)),
             secrets={name: self._secret(name, table) for name, table in file.secrets.items()},
             functions={name: self._function(name, table) for name, table in file.functions.items()},
@@ -157,13 +164,13 @@ class Policy(Struct):
 
     def _mount(self, table: dict[str, Any]) -> Mount:
         entry = read_table(table, _MountEntry, "[[mounts]]")
-        source = entry.source and self._path(entry.source)
-        with _naming("[[mounts]]"):
+        source = self._path(entry.source) if entry.source else ""  # Mount refuses an empty one
+        with _error_location("[[mounts]]"):
             return Mount(source, entry.target, entry.writable, entry.copy_on_write)
 
     def _secret(self, name: str, table: dict[str, Any]) -> Secret:
         entry = read_table(table, _SecretEntry, f"[secrets.{name}]")
-        with _naming(f"[secrets.{name}]"):
+        with _error_location(f"[secrets.{name}]"):
             check_secret_name(name)
             return self._read_secret(name, entry)
 
@@ -179,7 +186,7 @@ class Policy(Struct):
 
     def _function(self, name: str, table: dict[str, Any]) -> Function:
         entry = read_table(table, _FunctionEntry, f'[functions."{name}"]')
-        with _naming(f'[functions."{name}"]'):
+        with _error_location(f'[functions."{name}"]'):
             check_function_name(name)
             return self._import_function(entry)
 
@@ -195,8 +202,7 @@ class Policy(Struct):
                 f"The function {entry.call!r} cannot be imported: {error}.",
                 'Write call = "module:function", for a module that is installed or on PYTHONPATH.',
             ) from None
-        if source := getattr(
-            sys.modules.get(getattr(function, "__module__", "")), "__file__", None
-        ):
+        module = sys.modules.get(getattr(function, "__module__", ""))
+        if source := getattr(module, "__file__", None):
             self.function_files.append(Path(source))
         return Function(function, entry.max_calls, entry.timeout)

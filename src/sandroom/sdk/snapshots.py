@@ -21,19 +21,19 @@ def _id(snapshot: Snapshot | str) -> str:
 
 
 def snapshots(*, client: "Client | None" = None) -> list[Snapshot]:
-    """Oldest first."""
+    """Returns the stored snapshots, oldest first."""
     return call_now(client, ops.ListSnapshots())
 
 
 def remove_snapshot(snapshot: Snapshot | str, *, client: "Client | None" = None) -> None:
-    """Rooms that started from it go on."""
+    """Removes a snapshot. Rooms that started from it keep running."""
     call_now(client, ops.RemoveSnapshot(snapshot=_id(snapshot)))
 
 
 def export_snapshot(
     snapshot: Snapshot | str, path: StrPath, *, client: "Client | None" = None
 ) -> None:
-    """Writes one file, with the image that the room had, unless that is the host's system."""
+    """Writes a snapshot to one file, with its image unless that is the host's system."""
     with host_errors(), atomic_write(host_path(path), 0o644) as file:
         for offset in itertools.count(0, CHUNK):
             op = ops.ReadSnapshot(snapshot=_id(snapshot), offset=offset, length=CHUNK)
@@ -44,13 +44,13 @@ def export_snapshot(
 def import_snapshot(
     path: StrPath, *, expires_in: Seconds = None, client: "Client | None" = None
 ) -> Snapshot:
-    """It gets a new id and expiry."""
-    from sandroom.sdk.transport.uploads import Parcel, uploaded
+    """Stores an exported snapshot under a new id, with a new expiry."""
+    from sandroom.sdk.transport.uploads import Blob, uploaded
 
-    link, parcel = link_for(client, blocks=True), Parcel.of_file(host_path(path))
+    link, blob = link_for(client, blocks=True), Blob.of_file(host_path(path))
 
-    async def take_in() -> Snapshot:
-        async with uploaded(link, [parcel]):
-            return await link.call(ops.ImportSnapshot(upload=parcel.digest, expires_in=expires_in))
+    async def upload_and_import() -> Snapshot:
+        async with uploaded(link, [blob]):
+            return await link.call(ops.ImportSnapshot(upload=blob.digest, expires_in=expires_in))
 
-    return finish(take_in())
+    return finish(upload_and_import())

@@ -9,8 +9,8 @@ from sandroom.sdk.handles.handle import Handle
 from sandroom.sdk.transport.link import blocking, finish
 
 
-class _ThreadTurn:
-    """Stands in for an asyncio.Lock, where coroutines run in their callers' threads."""
+class _ThreadLock:
+    """Replaces an asyncio.Lock in a sync handle, whose coroutines run on their callers' threads."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -35,7 +35,7 @@ class Agent(Handle):
     def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
         self._inner = AsyncAgent(name, **options)
         self._inner._link = self._inner._link.sync
-        self._inner._starting = _ThreadTurn()  # type: ignore[assignment]
+        self._inner._starting = _ThreadLock()  # type: ignore[assignment]
 
     def init(self) -> Self:
         """Starts the room, after installing the agent if this is its first use."""
@@ -54,7 +54,7 @@ class Agent(Handle):
 
     @property
     def version(self) -> str:
-        """The CLI's."""
+        """The version of the agent's command-line program."""
         return self._started().version
 
     run = blocking(AsyncAgent.run)

@@ -28,12 +28,12 @@ from sandroom.api.operations import agents as ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.operations.transfers import CancelTransfer
 from sandroom.api.results import Result
-from sandroom.api.settings import Settings
 from sandroom.api.specs import Network, checked
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
+from sandroom.sdk.handles.room_options import Recipe
 from sandroom.sdk.host_paths import StrPath
-from sandroom.sdk.transport.link import Link, OnOutput
+from sandroom.sdk.transport.link import Link, OnOutput, show_progress
 from sandroom.sdk.transport.routing import link_for
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 OnEvent = Callable[[AgentEvent], object] | None
-_TWINS: dict[type, Callable[..., ops.OnAgent[Any]]] = {
+_AGENT_OPERATIONS: dict[type, Callable[..., ops.OnAgent[Any]]] = {
     room_ops.Exec: ops.ExecInAgent,
     room_ops.ReadFile: ops.ReadAgentFile,
     room_ops.WriteFile: ops.WriteAgentFile,
@@ -64,31 +64,27 @@ class AgentOptions(TypedDict, total=False):
 
 
 class _AgentLink(Link):
-    """Sends a room's calls as the agent's, which need no other scope."""
+    """Sends room operations as agent operations, so that a token needs only the agents' scope."""
 
     def __init__(self, link: Link) -> None:
         self.blocks, self._link = link.blocks, link
 
-    def _twin(self, op: room_ops.Operation[R]) -> ops.OnAgent[R]:
-        twin = _TWINS[type(op)]
+    def _translate(self, op: room_ops.Operation[R]) -> ops.OnAgent[R]:
+        kind = _AGENT_OPERATIONS[type(op)]
         fields = asdict(op)
         fields["agent"] = fields.pop("room")
-        known = {n: v for n, v in fields.items() if n in twin.__struct_fields__}  # type: ignore[attr-defined]
-        return twin(**known)
+        accepted = kind.__struct_fields__  # type: ignore[attr-defined]
+        return kind(**{name: value for name, value in fields.items() if name in accepted})
 
     async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
-        return await self._link.call(self._twin(op), on_output)
+        return await self._link.call(self._translate(op), on_output)
 
     def send(self, op: room_ops.Operation[Any]) -> None:
-        self._link.send(self._twin(op))
-
-
-def _show_progress(_: str, data: bytes) -> None:
-    for line in data.decode(errors="replace").splitlines():
-        Settings.from_environment().say(line)
+        self._link.send(self._translate(op))
 
 
 def _event_reader(on_event: OnEvent) -> OnOutput | None:
+    """Returns an output callback that decodes JSON lines, and passes each to `on_event`."""
     if on_event is None:
         return None
     pending = bytearray()
@@ -109,7 +105,8 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
     Without `api_key`, the key and the base URL come from the provider's usual variables.
     """
 
-    _noun, _start_hint = "agent", "Call init() first."
+    _noun = "agent"
+    _start_hint = "Call init() first."
 
     def __init__(self, name: str = "claude-code", **options: Unpack[AgentOptions]) -> None:
         for option in options.keys() - AgentOptions.__optional_keys__:
@@ -122,7 +119,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
             for option, value in options.items()
             if value is not None
         }
-        self._recipe = fields.pop("image") if hasattr(fields.get("image"), "_build_for") else None
+        self._recipe = fields.pop("image") if isinstance(fields.get("image"), Recipe) else None
         op = checked("agent option", {"name": self.name, **fields}, ops.CreateAgent)
         if "api_key" not in fields:
             provider = provider_of(self.name, op.model)
@@ -138,7 +135,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         op = self._request
         if self._recipe:
             op = replace(op, image=await self._recipe._build_for(self._link, op.wall))
-        return await self._link.call(op, _show_progress)
+        return await self._link.call(op, show_progress)
 
     async def init(self) -> Self:
         """Starts the room, after installing the agent if this is its first use."""
@@ -159,10 +156,10 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
 
     @property
     def version(self) -> str:
-        """The CLI's."""
+        """The version of the agent's command-line program."""
         return self._started().version
 
-    def _task(self, on_event: OnEvent, **fields: Any) -> ops.RunAgent:
+    def _run_request(self, on_event: OnEvent, **fields: Any) -> ops.RunAgent:
         self._check_open()
         op = ops.RunAgent(agent="", **fields).validated()
         check_prompt(op.prompt)
@@ -172,7 +169,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
             raise InvalidRequestError("on_event takes a function.")
         return op
 
-    async def _perform(self, op: ops.RunAgent, on_event: OnEvent) -> AgentResult:
+    async def _send_run(self, op: ops.RunAgent, on_event: OnEvent) -> AgentResult:
         op = replace(op, agent=(await self.init()).id)
         return await self._link.call(op, _event_reader(on_event))
 
@@ -184,9 +181,12 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         timeout: Seconds = None,
         on_event: OnEvent = None,
     ) -> AgentResult:
-        """Works on the room's files. It continues the last conversation, or the one named."""
-        op = self._task(on_event, prompt=prompt, resume=resume, timeout=timeout)
-        return await self._perform(op, on_event)
+        """Runs a prompt on the room's files.
+
+        It continues the last conversation, or the one that `resume` names. False starts a new one.
+        """
+        op = self._run_request(on_event, prompt=prompt, resume=resume, timeout=timeout)
+        return await self._send_run(op, on_event)
 
     async def run_on_repo(
         self,
@@ -198,16 +198,21 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         timeout: Seconds = None,
         on_event: OnEvent = None,
     ) -> AgentResult:
-        """Works on a copy of a URL or a local path, in place of any earlier repository."""
-        op = self._task(on_event, prompt=prompt, ref=ref, git_token=git_token, timeout=timeout)
+        """Runs a prompt on a copy of a repository, which replaces any earlier one.
+
+        `repo` is a URL or a local path.
+        """
+        op = self._run_request(
+            on_event, prompt=prompt, ref=ref, git_token=git_token, timeout=timeout
+        )
         if isinstance(repo, str) and is_url(repo):
             if not self._info:
-                doors: dict[str, Any] = {
-                    "wall": self._request.wall,
-                    "network": self._request.network,
-                }
-                await self._link.call(ops.CheckRepository(repo=repo, git_token=git_token, **doors))
-            return await self._perform(replace(op, repo=repo), on_event)
+                # A URL that would be refused must not cost the installation of an agent.
+                wall, network = self._request.wall, self._request.network
+                await self._link.call(
+                    ops.CheckRepository(repo=repo, git_token=git_token, wall=wall, network=network)
+                )
+            return await self._send_run(replace(op, repo=repo), on_event)
         from sandroom.sdk.transport.checkout import pack_checkout
 
         archive = f"/tmp/repository-{os.urandom(8).hex()}.tar"
@@ -220,11 +225,16 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
                     with suppress(SandroomError):
                         await self.exec(["rm", "-f", archive])
                 raise
-        return await self._perform(replace(op, archive=archive, ref=None, git_token=None), on_event)
+        return await self._send_run(
+            replace(op, archive=archive, ref=None, git_token=None), on_event
+        )
 
     async def _room(self) -> AsyncRoom:
+        """Returns a room handle whose calls go to the agent's room."""
+        await self.init()
         room = AsyncRoom()
-        room._link, room._info = _AgentLink(self._link), (await self.init())._info  # type: ignore[assignment]
+        room._link = _AgentLink(self._link)
+        room._info = self._info  # type: ignore[assignment]
         return room
 
     async def exec(
@@ -239,7 +249,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Result:
-        """As for a room."""
+        """Runs a command in the agent's room, like `Room.exec`."""
         return await (await self._room()).exec(
             command,
             stdin=stdin,
@@ -254,7 +264,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
     async def read_file(
         self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
     ) -> bytes:
-        """As for a room."""
+        """Reads a file in the agent's room, like `Room.read_file`."""
         return await (await self._room()).read_file(path, user=user, max_size=max_size)
 
     async def write_file(
@@ -265,7 +275,7 @@ class AsyncAgent(AsyncHandle[AgentInfo]):
         mode: int | None = None,
         user: str | None = None,
     ) -> None:
-        """As for a room."""
+        """Writes a file in the agent's room, like `Room.write_file`."""
         await (await self._room()).write_file(path, data, mode=mode, user=user)
 
     async def close(self) -> None:

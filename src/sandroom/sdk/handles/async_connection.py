@@ -31,7 +31,7 @@ def _params(params: Params) -> list[Any] | dict[str, Any]:
         raise InvalidRequestError(f"A parameter cannot be sent: {error}.") from None
 
 
-def _read(page: Page) -> Rows:
+def _decode_page(page: Page) -> Rows:
     try:
         rows = [tuple(map(from_form, row)) for row in page.rows]
     except ValueError as error:
@@ -46,18 +46,20 @@ def _read(page: Page) -> Rows:
 
 
 class AsyncStatements(ABC):
+    """The methods that databases, connections and transactions share."""
+
     _link: Link
     _closed = False
 
     @abstractmethod
-    async def _where(self) -> dict[str, Any]:
-        """The fields `database` and `connection` of an operation. It opens what is not open."""
+    async def _address(self) -> dict[str, Any]:
+        """Returns an operation's `database` and `connection` fields, and opens both if need be."""
 
     def _is_open(self) -> bool:
         return not self._closed
 
     async def _start(self) -> Self:
-        await self._where()
+        await self._address()
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -66,13 +68,15 @@ class AsyncStatements(ABC):
     async def __aenter__(self) -> Self:
         return await self._start()
 
-    async def _tidy(self, op: Operation[None]) -> None:
-        """What went with its database needs no tidying."""
+    async def _close_resource(self, op: Operation[None]) -> None:
+        """Closes something in the database. It is no error if the database is already gone."""
         with suppress(RoomClosedError, NotFoundError):
             await self._link.call(op)
 
     async def _page(self, kind: type[ops.Statement[Page]], params: Params, **fields: Any) -> Page:
-        return await self._link.call(kind(params=_params(params), **fields, **await self._where()))
+        return await self._link.call(
+            kind(params=_params(params), **fields, **await self._address())
+        )
 
     async def query(
         self,
@@ -83,45 +87,48 @@ class AsyncStatements(ABC):
         timeout: Seconds = None,
     ) -> Rows:
         """Runs a statement, or a script if there are no params, and stops reading at `max_rows`."""
-        return _read(
+        return _decode_page(
             await self._page(ops.QueryDatabase, params, sql=sql, max_rows=max_rows, timeout=timeout)
         )
 
     async def execute(self, sql: str, params: Params = None, *, timeout: Seconds = None) -> Rows:
         """Like `query`, but always runs to the end, so `rowcount` counts every row."""
-        return _read(await self._page(ops.ExecuteSql, params, sql=sql, timeout=timeout))
+        return _decode_page(await self._page(ops.ExecuteSql, params, sql=sql, timeout=timeout))
 
     async def stream(
         self, sql: str, params: Params = None, *, timeout: Seconds = None
     ) -> AsyncGenerator[tuple[Any, ...]]:
-        """Every row of one statement, a page at a time. `timeout` is for each page."""
-        each: dict[str, Any] = {"max_rows": _STREAMED_ROWS, "timeout": timeout}
-        page = await self._page(ops.QueryDatabase, params, sql=sql, stream=True, **each)
-        database = (await self._where())["database"]
+        """Yields every row of one statement, a page at a time. `timeout` is for each page."""
+        paging: dict[str, Any] = {"max_rows": _STREAMED_ROWS, "timeout": timeout}
+        page = await self._page(ops.QueryDatabase, params, sql=sql, stream=True, **paging)
+        database = (await self._address())["database"]
         try:
             while True:
-                for row in _read(page).rows:
+                for row in _decode_page(page).rows:
                     yield row
                 if not page.cursor:
                     return
-                await self._where()
-                fetch = ops.FetchRows(database=database, cursor=page.cursor, **each)
+                await self._address()
+                fetch = ops.FetchRows(database=database, cursor=page.cursor, **paging)
                 page = await self._link.call(fetch)
         finally:
             if page.cursor and self._is_open() and not sys.is_finalizing():
-                closing = self._tidy(ops.CloseCursor(database=database, cursor=page.cursor))
-                if self._link.blocks:  # the collector can get here on the engine's own thread
+                closing = self._close_resource(
+                    ops.CloseCursor(database=database, cursor=page.cursor)
+                )
+                # The garbage collector can run this on the engine's thread, which must not block.
+                if self._link.blocks:
                     start_thread(lambda: finish(closing))
                 else:
                     await closing
 
     async def cancel(self) -> None:
         """Stops what is running, which then fails with SQLSTATE 57014."""
-        await self._link.call(ops.CancelSql(**await self._where()))
+        await self._link.call(ops.CancelSql(**await self._address()))
 
 
-class _Pinned(AsyncStatements):
-    """Has a connection from its first use on."""
+class _OnOneConnection(AsyncStatements):
+    """Opens a connection on first use, and runs every statement on it."""
 
     def __init__(self, parent: AsyncStatements) -> None:
         self._parent = parent
@@ -130,38 +137,38 @@ class _Pinned(AsyncStatements):
         self._opening = asyncio.Lock()
 
     @abstractmethod
-    def _opener(self, parent: dict[str, Any]) -> Operation[str]: ...
+    def _open_operation(self, parent: dict[str, Any]) -> Operation[str]: ...
 
     @abstractmethod
-    def _why_closed(self) -> DatabaseError: ...
+    def _closed_error(self) -> DatabaseError: ...
 
     def _is_open(self) -> bool:
         return not self._closed and self._parent._is_open()
 
-    async def _where(self) -> dict[str, Any]:
+    async def _address(self) -> dict[str, Any]:
         if self._closed:
-            raise self._why_closed()
-        parent = await self._parent._where()
+            raise self._closed_error()
+        parent = await self._parent._address()
         if not self._opened:
             async with self._opening:
                 if not self._opened:
-                    connection = await self._link.call(self._opener(parent))
+                    connection = await self._link.call(self._open_operation(parent))
                     self._opened = parent | {"connection": connection}
         return self._opened
 
     async def _end(self, kind: type[ops.CloseConnection | ops.RollBackTransaction]) -> None:
         was_open, self._closed = self._is_open(), True
         if was_open and self._opened:
-            await self._tidy(kind(**self._opened))
+            await self._close_resource(kind(**self._opened))
 
 
-class AsyncTransaction(_Pinned):
+class AsyncTransaction(_OnOneConnection):
     """Commits when its block ends, and rolls back if the block raises."""
 
-    def _opener(self, parent: dict[str, Any]) -> Operation[str]:
+    def _open_operation(self, parent: dict[str, Any]) -> Operation[str]:
         return ops.BeginTransaction(**parent)
 
-    def _why_closed(self) -> DatabaseError:
+    def _closed_error(self) -> DatabaseError:
         return DatabaseError("The transaction has ended.", "Begin another.", "25P01")
 
     async def __aexit__(self, kind: object, *_: object) -> None:
@@ -170,12 +177,12 @@ class AsyncTransaction(_Pinned):
 
     async def commit(self) -> None:
         """Raises DatabaseError if the engine rolled back instead."""
-        where = await self._where()
+        where = await self._address()
         self._closed = True
         await self._link.call(ops.CommitTransaction(**where))
 
     async def rollback(self) -> None:
-        """Harmless once the transaction has ended."""
+        """Rolls back. It does nothing if the transaction has already ended."""
         await self._end(ops.RollBackTransaction)
 
     async def close(self) -> None:
@@ -183,13 +190,13 @@ class AsyncTransaction(_Pinned):
         await self.rollback()
 
 
-class AsyncConnection(_Pinned):
+class AsyncConnection(_OnOneConnection):
     """A connection with settings and temporary tables of its own."""
 
-    def _opener(self, parent: dict[str, Any]) -> Operation[str]:
+    def _open_operation(self, parent: dict[str, Any]) -> Operation[str]:
         return ops.OpenConnection(database=parent["database"])
 
-    def _why_closed(self) -> DatabaseError:
+    def _closed_error(self) -> DatabaseError:
         return DatabaseError("The connection is closed.", "Open another.", "08003")
 
     async def __aexit__(self, *_: object) -> None:

@@ -61,7 +61,7 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
     async def _id(self) -> str:
         return await self._ready_id(self._link)
 
-    async def _where(self) -> dict[str, Any]:
+    async def _address(self) -> dict[str, Any]:
         return {"database": await self._id(), "connection": None}
 
     async def start(self) -> Self:
@@ -69,7 +69,7 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
 
     @property
     def version(self) -> str:
-        """The engine's."""
+        """The version of the database engine."""
         return self._started().version
 
     @property
@@ -114,11 +114,11 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         return await self._link.call(room_ops.ListEvents(room=room, type=type, limit=limit))
 
     async def usage(self) -> Usage:
-        """That of its room."""
+        """Returns what the database's room has used."""
         room = self._info.id if self._info else await self._id()
         return await self._link.call(room_ops.GetUsage(room=room))
 
     async def close(self) -> None:
         """Destroys the database, with its data. Closing twice is harmless."""
         if info := await self._mark_closed():
-            await self._tidy(ops.CloseDatabase(database=info.id))
+            await self._close_resource(ops.CloseDatabase(database=info.id))

@@ -18,6 +18,8 @@ R = TypeVar("R")
 def _awaiting(
     method: Callable[Concatenate[Isolate, P], R],
 ) -> Callable[Concatenate["AsyncIsolate", P], Coroutine[Any, Any, R]]:
+    """Makes an async method that runs a method of Isolate on another thread."""
+
     @wraps(method)
     async def wrapper(self: "AsyncIsolate", /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await in_own_thread(partial(method, await self._started(), *args, **kwargs))
@@ -26,17 +28,23 @@ def _awaiting(
 
 
 def _on_this_loop(callback: OnText) -> OnText:
+    """Wraps a callback so that the isolate's thread runs it on the caller's event loop."""
+    if not callback:
+        return None
     loop = asyncio.get_running_loop()
 
     async def call(text: str) -> None:
-        if callback and inspect.isawaitable(handled := callback(text)):
+        if inspect.isawaitable(handled := callback(text)):
             await handled
 
-    return callback and (lambda text: asyncio.run_coroutine_threadsafe(call(text), loop).result())
+    return lambda text: asyncio.run_coroutine_threadsafe(call(text), loop).result()
 
 
 class AsyncIsolate:
-    """It starts with `async with`, `await`, or its first call. Async functions use your loop."""
+    """An Isolate for async code. It starts with `async with`, `await`, or its first call.
+
+    Async host functions run on the caller's event loop.
+    """
 
     def __init__(
         self,
@@ -82,8 +90,10 @@ class AsyncIsolate:
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
-        """As `Isolate.run`. Cancelling it interrupts the cell."""
-        inner, runs, cancelled = await self._started(), [], False
+        """Runs a cell, like `Isolate.run`. Cancelling the call interrupts the cell."""
+        inner = await self._started()
+        runs = []
+        cancelled = False
 
         def on_start(run: Any) -> None:
             runs.append(run)
@@ -102,7 +112,7 @@ class AsyncIsolate:
             raise
 
     async def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
-        """An independent copy, with the same options but for these."""
+        """Returns an independent copy. It has the same options, except for `changes`."""
         copy = type(self)()
         copy._inner = await in_own_thread(partial((await self._started()).fork, **changes))
         return copy

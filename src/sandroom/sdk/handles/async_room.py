@@ -48,7 +48,8 @@ def _command(command: str | Sequence[StrPath]) -> Any:
 class AsyncRoom(AsyncHandle[RoomInfo]):
     """A disposable room. It starts with `async with`, `await`, or its first call."""
 
-    _noun, _closed_hint = "room", RoomClosedError.default_hint
+    _noun = "room"
+    _closed_hint = RoomClosedError.default_hint
 
     def __init__(self, **options: Unpack[RoomOptions]) -> None:
         check_names(options)
@@ -59,7 +60,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return ops.GetRoom(room=self.id)
 
     async def _create(self) -> RoomInfo:
-        await self._draft.ready_prerequisites(self._link)
+        await self._draft.create_dependencies(self._link)
         spec = self._draft.spec(None if self._link.blocks else asyncio.get_running_loop())
         return await self._link.call(ops.CreateRoom(spec=spec))
 
@@ -95,11 +96,11 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
         if not (on_stdout or on_stderr):
             return await self._link.call(op)
-        if not all(map(callable, filter(None, (on_stdout, on_stderr)))):
+        if any(callback and not callable(callback) for callback in (on_stdout, on_stderr)):
             raise InvalidRequestError("on_stdout and on_stderr take a function.")
         callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
         result = await self._link.call(op, callbacks)
-        for name in ("stdout", "stderr"):
+        for name in ("stdout", "stderr"):  # flushes a character that was cut short
             if inspect.isawaitable(handled := callbacks(name, b"")):
                 await handled
         return result
@@ -178,7 +179,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return AsyncProcess(self._link, op.room, await self._link.call(op))
 
     async def processes(self) -> list[ProcessInfo]:
-        """What was spawned, running or lately ended."""
+        """Lists the spawned processes that are running or have ended recently."""
         return await self._link.call(ops.ListProcesses(room=await self._id()))
 
     async def attach(self, process_id: str) -> AsyncProcess:
@@ -188,7 +189,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
                 return AsyncProcess(self._link, self.id, info)
         raise NotFoundError(f"The room has no process {process_id!r}.")
 
-    async def _at(self, path: StrPath, user: str | None) -> dict[str, Any]:
+    async def _file_fields(self, path: StrPath, user: str | None) -> dict[str, Any]:
         return {"room": await self._id(), "path": path_text(path), "user": user}
 
     async def _transfer(self, user: str | None, max_size: int | str | None = None) -> Transfer:
@@ -199,7 +200,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def read_file(
         self, path: StrPath, *, user: str | None = None, max_size: int | str | None = None
     ) -> bytes:
-        """The whole file, in memory. `max_size` defaults to limits.disk."""
+        """Returns the whole file. `max_size` defaults to limits.disk."""
         transfer = await self._transfer(user, max_size)
         return await transfer.read(path_text(path))
 
@@ -219,39 +220,42 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
                 f"data cannot be a {type(data).__name__}.",
                 "Pass str, bytes or an open file. upload() takes a path.",
             )
-        await (await self._transfer(user)).write(
-            path_text(path), data.read, None if mode is None else checked("mode", mode, int)
-        )
+        transfer = await self._transfer(user)
+        if mode is not None:
+            mode = checked("mode", mode, int)
+        await transfer.write(path_text(path), data.read, mode)
 
     async def list_files(
         self, path: StrPath = ".", *, recursive: bool = False, user: str | None = None
     ) -> list[FileInfo]:
         return await self._link.call(
-            ops.ListFiles(**await self._at(path, user), recursive=recursive)
+            ops.ListFiles(**await self._file_fields(path, user), recursive=recursive)
         )
 
     async def stat(self, path: StrPath, *, user: str | None = None) -> FileInfo:
-        """A symlink is described, not followed."""
-        return await self._link.call(ops.Stat(**await self._at(path, user)))
+        """Describes a file. A symlink is described, not followed."""
+        return await self._link.call(ops.Stat(**await self._file_fields(path, user)))
 
     async def mkdir(self, path: StrPath, *, user: str | None = None) -> None:
-        """Makes parents too. A folder that exists is no error."""
-        await self._link.call(ops.MakeFolder(**await self._at(path, user)))
+        """Makes a folder and its parents. It is no error if the folder exists."""
+        await self._link.call(ops.MakeFolder(**await self._file_fields(path, user)))
 
     async def move(self, source: StrPath, destination: StrPath, *, user: str | None = None) -> None:
-        op = ops.Move(**await self._at(source, user), destination=path_text(destination))
+        op = ops.Move(**await self._file_fields(source, user), destination=path_text(destination))
         await self._link.call(op)
 
     async def remove(
         self, path: StrPath, *, recursive: bool = True, user: str | None = None
     ) -> None:
-        await self._link.call(ops.Remove(**await self._at(path, user), recursive=recursive))
+        await self._link.call(
+            ops.Remove(**await self._file_fields(path, user), recursive=recursive)
+        )
 
     async def watch(
         self, path: StrPath = ".", *, recursive: bool = True, user: str | None = None
     ) -> AsyncWatch:
-        """Every change after this call returns is reported."""
-        op = ops.StartWatch(**await self._at(path, user), recursive=recursive)
+        """Watches a folder. Every change after this call returns is reported."""
+        op = ops.StartWatch(**await self._file_fields(path, user), recursive=recursive)
         return AsyncWatch(self._link, op.room, await self._link.call(op))
 
     async def upload(
@@ -294,7 +298,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=secret))
 
     async def revoke_secret(self, name: str) -> None:
-        """From the next request on, the placeholder is sent as it is."""
+        """Withdraws a secret. From the next request on, its placeholder is sent unchanged."""
         await self._link.call(ops.SetSecret(room=await self._id(), name=name, secret=None))
 
     async def expose(self, port: int) -> str:
@@ -313,11 +317,14 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return await self._link.call(ops.ListActions(room=await self._id()))
 
     async def usage(self) -> Usage:
-        """Measured from the host. It does not wake the room, and works after it has closed."""
+        """Returns what the room has used, as measured from the host.
+
+        It does not wake the room, and works after the room has closed.
+        """
         return await self._link.call(ops.GetUsage(room=await self._id()))
 
     async def versions(self) -> Versions:
-        """Of the kernel, runtime and image that the room runs on."""
+        """Returns the versions of the kernel, runtime and image that the room runs on."""
         return await self._link.call(ops.GetVersions(room=await self._id()))
 
     async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
@@ -331,7 +338,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return await self._existing(self._link, ops.ForkRoom(room=await self._id()))
 
     async def set_lifetime(self, lifetime: float | str) -> None:
-        """Has the room close so long from now."""
+        """Makes the room close when `lifetime` has passed, counted from now."""
         await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
 
     async def sleep(self, *, to_disk: bool = False) -> None:
@@ -341,5 +348,5 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def close(self) -> None:
         """Destroys the room, with its processes and files. Closing twice is harmless."""
         if info := await self._mark_closed():
-            with suppress(NotFoundError):  # so long ago that it is forgotten
+            with suppress(NotFoundError):  # it closed so long ago that the engine has forgotten it
                 await self._link.call(ops.CloseRoom(room=info.id))

@@ -6,7 +6,7 @@ from sandroom.sdk.transport.link import Link, blocking
 
 
 class AsyncChanges:
-    """`files` and `diff` as they were when read. Later writes in the room are no part of it."""
+    """The changes in a copy-on-write mount when they were read, without any later writes."""
 
     def __init__(self, link: Link, room: str, report: ChangeReport) -> None:
         self.files = report.files
@@ -17,16 +17,16 @@ class AsyncChanges:
         self._id = report.id
 
     async def apply(self) -> None:
-        """Writes exactly these changes to the host; none, if the host changed one of the files."""
+        """Writes exactly these changes to the host, or none if the host changed one such file."""
         await self._link.call(ops.SettleChanges(room=self._room, changes=self._id, action="apply"))
 
     async def drop(self) -> None:
-        """Undoes them in the room. Closing the room drops them too."""
+        """Undoes these changes in the room. Closing the room drops them too."""
         await self._link.call(ops.SettleChanges(room=self._room, changes=self._id, action="drop"))
 
 
 class Changes:
-    """`files` and `diff` as they were when read. Later writes in the room are no part of it."""
+    """The changes in a copy-on-write mount when they were read, without any later writes."""
 
     def __init__(self, inner: AsyncChanges) -> None:
         self._inner = inner

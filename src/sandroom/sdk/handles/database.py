@@ -105,7 +105,7 @@ class Database(Handle, _Statements):
 
     @property
     def version(self) -> str:
-        """The engine's."""
+        """The version of the database engine."""
         return self._inner.version
 
     @property
@@ -114,11 +114,11 @@ class Database(Handle, _Statements):
         return self._inner.dsn
 
     def connect(self) -> Connection:
-        """Another connection."""
+        """Opens another connection, with settings and temporary tables of its own."""
         return Connection(self._inner.connect())
 
     def transaction(self) -> Transaction:
-        """A transaction on a connection of its own."""
+        """Begins a transaction on a connection of its own."""
         return Transaction(self._inner.transaction())
 
     def fork(self) -> Self:

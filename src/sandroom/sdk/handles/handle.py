@@ -1,4 +1,4 @@
-"""What the handles of rooms, databases and agents share. Each starts once, and closes for good."""
+"""The base classes of room, database and agent handles. A handle starts once and closes once."""
 
 import asyncio
 import warnings
@@ -17,7 +17,7 @@ from sandroom.api.results import Enforced, State
 from sandroom.sdk.transport.link import Link, finish
 
 
-class _Described(Protocol):
+class _HasRoomInfo(Protocol):
     @property
     def id(self) -> str: ...
 
@@ -25,7 +25,7 @@ class _Described(Protocol):
     def enforced(self) -> Enforced: ...
 
 
-Info = TypeVar("Info", bound=_Described)
+Info = TypeVar("Info", bound=_HasRoomInfo)
 OnText = Callable[[str], object] | None
 Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
 
@@ -36,6 +36,8 @@ def warn(texts: Iterable[str]) -> None:
 
 
 class AsyncHandle(ABC, Generic[Info]):
+    """A handle that creates its room on first use. `Info` is the engine's description of it."""
+
     _noun: str
     _start_hint = "Use `async with` or `await`."
     _closed_hint = "Create a new one."
@@ -48,7 +50,7 @@ class AsyncHandle(ABC, Generic[Info]):
 
     @abstractmethod
     def _lookup(self) -> Operation[Any]:
-        """The operation that describes it as it is now."""
+        """Returns the operation that fetches the current `Info`."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -61,16 +63,17 @@ class AsyncHandle(ABC, Generic[Info]):
             raise RoomClosedError(f"The {self._noun} is closed.", self._closed_hint)
 
     async def _start_once(self, create: Callable[[], Awaitable[Info]]) -> Info:
-        is_ours = False
+        """Calls `create`, unless a concurrent call already has."""
+        is_starter = False
         try:
             async with self._starting:
                 self._check_open()
                 if not self._info:
-                    is_ours = True
+                    is_starter = True
                     self._info = await create()
                     warn(self._info.enforced.warnings)
         except BaseException:
-            if is_ours and self._info:  # the caller gets no handle to close it with
+            if is_starter and self._info:  # the caller gets no handle to close it with
                 await self.close()
             raise
         if self._closed:  # the `close` that waits for this start may have been cancelled
@@ -78,7 +81,7 @@ class AsyncHandle(ABC, Generic[Info]):
         return self._info
 
     async def _mark_closed(self) -> Info | None:
-        """Waits for a start that is under way, and gives what there is to destroy."""
+        """Waits for a start that is under way, and returns what there is to destroy."""
         self._closed = True
         if not self._info and self._starting.locked():
             async with self._starting:
@@ -92,7 +95,7 @@ class AsyncHandle(ABC, Generic[Info]):
 
     @property
     def id(self) -> str:
-        """That of a database or an agent is also that of its room."""
+        """The id of the room. A database or an agent has the same id as its room."""
         return self._started().id
 
     @property
@@ -113,7 +116,7 @@ class AsyncHandle(ABC, Generic[Info]):
 
 
 class Handle(ABC):
-    """The sync twin of `_inner`."""
+    """A sync handle, which wraps an async one that has a blocking link."""
 
     _inner: AsyncHandle[Any]
 
@@ -131,7 +134,7 @@ class Handle(ABC):
 
     @property
     def id(self) -> str:
-        """That of a database or an agent is also that of its room."""
+        """The id of the room. A database or an agent has the same id as its room."""
         return self._started().id
 
     @property

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
     from sandroom.walls.isolate.state import State
 
 _DEFAULT_QUOTA = isolate_quota(Limits())
-# Host functions inherit this, so that one that calls back in gets an error instead of a deadlock.
+# The runs that the current code is inside of. Host functions inherit it, so that one that uses its
+# own isolate gets an error instead of a deadlock.
 _entered: contextvars.ContextVar[tuple[object, ...]] = contextvars.ContextVar("entered", default=())
 
 
@@ -48,11 +49,20 @@ class IsolateOptions(TypedDict, total=False):
 
 
 class Isolate:
-    """JavaScript with no doors but those given here. Safe across threads: runs take turns."""
+    """A JavaScript sandbox with no doors but those given here.
+
+    It is safe across threads: cells run one at a time.
+    """
 
     __slots__ = (
-        *("__weakref__", "_closed", "_expiry", "_loop"),
-        *("_options", "_process", "_runtime", "_turn"),
+        "__weakref__",
+        "_closed",
+        "_expiry",
+        "_lock",
+        "_loop",
+        "_options",
+        "_pid",
+        "_runtime",
     )
 
     def __init__(
@@ -79,8 +89,9 @@ class Isolate:
             raise InvalidRequestError(f"An isolate has no option {name!r}.", _hint_for(name))
         limits, functions = options.get("limits"), options.get("functions") or {}
         quota = isolate_quota(checked("limits", limits, Limits)) if limits else _DEFAULT_QUOTA
-        for name in checked("functions", functions, dict[str, Any]) if functions else ():
-            check_function_name(name)
+        if functions:
+            for name in checked("functions", functions, dict[str, Any]):
+                check_function_name(name)
         env = options.get("env")
         grants = Grants(
             functions={name: adapt(function, loop) for name, function in functions.items()},
@@ -104,8 +115,8 @@ class Isolate:
             "env": grants.env,
         }
         self._loop = loop
-        self._turn = threading.Lock()
-        self._process = 0  # the last to take a turn
+        self._lock = threading.Lock()
+        self._pid = 0  # the process that last took the lock
         self._closed = False
         lifetime = quota.lifetime if "lifetime" in quota.explicit else None
         self._expiry = time.monotonic() + (lifetime or math.inf)
@@ -123,15 +134,16 @@ class Isolate:
         if time.monotonic() >= self._expiry:
             raise RoomClosedError("The isolate has reached its lifetime.", "Create a new one.")
 
-    def _my_turn(self) -> threading.Lock:
-        if self._turn.locked() and self._process != os.getpid():  # its holder was left behind
+    def _checked_lock(self) -> threading.Lock:
+        """Returns the lock, or raises if taking it would deadlock."""
+        if self._lock.locked() and self._pid != os.getpid():  # its holder is in the parent process
             raise ConflictError("The isolate was busy when the process forked.", "Make a new one.")
         if self._runtime.running in _entered.get():
             raise ConflictError(
                 "A host function cannot use the isolate that is calling it.", "Use another isolate."
             )
-        self._process = os.getpid()
-        return self._turn
+        self._pid = os.getpid()
+        return self._lock
 
     def run(
         self,
@@ -159,7 +171,7 @@ class Isolate:
         check_language(language)
         seconds = deadline(timeout, self._runtime.quota.timeout) or math.inf
         emit = TextCallbacks(stdout=on_stdout, stderr=on_stderr) or None
-        with self._my_turn():
+        with self._checked_lock():
             run = self._runtime.prepare(min(seconds, self._expiry - time.monotonic()), emit)
             outer = _entered.set((*_entered.get(), run))
             try:
@@ -182,21 +194,22 @@ class Isolate:
             run.stop("interrupt")
 
     def _state(self) -> "State":
-        with self._my_turn():
+        with self._checked_lock():
             self._check_open()
             return self._runtime.state()
 
     def snapshot(self, *, with_guest: bool = True) -> bytes:
-        """Variables, closures, pending promises and files, for `Isolate(snapshot=...)`.
+        """Saves variables, closures, pending promises and files, for `Isolate(snapshot=...)`.
 
-        Without the guest it is far smaller, but opens only while the guest's build is the same.
+        Without the guest, which is the WebAssembly module, the snapshot is far smaller, but only
+        the same build of the guest can open it.
         """
         from sandroom.walls.isolate import snapshots
 
         return snapshots.encode(self._state(), with_guest)
 
     def fork(self, **changes: Unpack[IsolateOptions]) -> Self:
-        """An independent copy, with the same options but for these."""
+        """Returns an independent copy. It has the same options, except for `changes`."""
         return object.__new__(type(self))._start(self._options | changes, self._loop, self._state())
 
     def read_file(self, path: StrPath) -> bytes:
@@ -204,7 +217,7 @@ class Isolate:
         return self._runtime.read_file(_path(path))
 
     def write_file(self, path: StrPath, data: str | bytes) -> None:
-        """Makes missing folders. A relative path starts at /workspace."""
+        """Writes a file, and makes missing folders. A relative path starts at /workspace."""
         self._check_open()
         self._runtime.write_file(_path(path), checked("data", as_bytes(data), bytes))
 
@@ -216,7 +229,10 @@ class Isolate:
         """Stops a running cell, and frees the memory. Closing twice is harmless."""
         self._closed = True
         self.interrupt()
-        with suppress(ConflictError), self._my_turn():  # else the run frees it, as it ends
+        with (
+            suppress(ConflictError),
+            self._checked_lock(),
+        ):  # on a conflict, `_run` frees it as it ends
             self._runtime.close()
 
 

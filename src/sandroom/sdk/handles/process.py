@@ -32,7 +32,7 @@ class TextCallbacks:
         return bool(self._streams)
 
     def __call__(self, name: str, data: bytes) -> object:
-        """Empty data ends the stream."""
+        """Passes on a chunk of the named stream. An empty chunk ends that stream."""
         if name in self._streams:
             callback, decoder = self._streams[name]
             if text := decoder.decode(data, final=not data):
@@ -41,7 +41,7 @@ class TextCallbacks:
 
 
 class AsyncProcess:
-    """Iterating gives stdout and stderr as text, in the order in which they arrived."""
+    """A spawned process. Iterating gives its stdout and stderr as text, in order of arrival."""
 
     def __init__(self, link: Link, room: str, info: ProcessInfo) -> None:
         self.id = info.id
@@ -53,7 +53,7 @@ class AsyncProcess:
         self._decoders = {"stdout": new_decoder("replace"), "stderr": new_decoder("replace")}
 
     async def output(self) -> AsyncIterator[tuple[StreamName, bytes]]:
-        """("stdout" or "stderr", bytes) until the process ends, from where this handle left off."""
+        """Yields ("stdout" or "stderr", bytes) from where this handle left off, to the end."""
         ended = False
         while self._unread or not ended:
             if self._unread:
@@ -61,7 +61,9 @@ class AsyncProcess:
                 continue
             op = ops.ReadOutput(room=self._room, process=self.id, offset=self._offset)
             output = await self._link.call(op)
-            self._unread, self._offset, ended = output.pieces[::-1], output.offset, output.ended
+            self._unread = output.pieces[::-1]  # reversed, so that `pop` takes the oldest
+            self._offset = output.offset
+            ended = output.ended
 
     async def __aiter__(self) -> AsyncIterator[str]:
         async for name, data in self.output():
@@ -89,12 +91,12 @@ class AsyncProcess:
         await self._link.call(ops.Signal(room=self._room, process=self.id, signal=number))
 
     async def wait(self, timeout: float | None = None) -> Result:
-        """Its result, with the last limits.output bytes that it printed."""
+        """Waits for the process to end. The result has its last limits.output bytes of output."""
         return await self._link.call(ops.Wait(room=self._room, process=self.id, timeout=timeout))
 
 
 class Process:
-    """Iterating gives stdout and stderr as text, in the order in which they arrived."""
+    """A spawned process. Iterating gives its stdout and stderr as text, in order of arrival."""
 
     def __init__(self, inner: AsyncProcess) -> None:
         self._inner = inner
@@ -102,7 +104,7 @@ class Process:
         self.pid = inner.pid
 
     def output(self) -> Iterator[tuple[StreamName, bytes]]:
-        """("stdout" or "stderr", bytes) until the process ends, from where this handle left off."""
+        """Yields ("stdout" or "stderr", bytes) from where this handle left off, to the end."""
         return iterate(self._inner.output())
 
     def __iter__(self) -> Iterator[str]:

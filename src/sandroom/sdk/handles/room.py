@@ -23,11 +23,11 @@ Inner = TypeVar("Inner")
 Outer = TypeVar("Outer")
 
 
-def _giving(
+def _blocking_handle(
     handle: Callable[[Inner], Outer],
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, Inner]],
 ) -> Callable[Concatenate[Any, P], Outer]:
-    """Like `blocking`, for a method that gives an async handle."""
+    """Like `blocking`, but wraps the async handle that the method returns in a sync one."""
 
     @wraps(method)
     def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> Outer:
@@ -69,8 +69,8 @@ class Room(Handle):
     exec = blocking(AsyncRoom.exec)
     run = blocking(AsyncRoom.run)
     interrupt = blocking(AsyncRoom.interrupt)
-    spawn = _giving(Process, AsyncRoom.spawn)
-    attach = _giving(Process, AsyncRoom.attach)
+    spawn = _blocking_handle(Process, AsyncRoom.spawn)
+    attach = _blocking_handle(Process, AsyncRoom.attach)
     processes = blocking(AsyncRoom.processes)
     read_file = blocking(AsyncRoom.read_file)
     write_file = blocking(AsyncRoom.write_file)
@@ -79,10 +79,10 @@ class Room(Handle):
     mkdir = blocking(AsyncRoom.mkdir)
     move = blocking(AsyncRoom.move)
     remove = blocking(AsyncRoom.remove)
-    watch = _giving(Watch, AsyncRoom.watch)
+    watch = _blocking_handle(Watch, AsyncRoom.watch)
     upload = blocking(AsyncRoom.upload)
     download = blocking(AsyncRoom.download)
-    changes = _giving(Changes, AsyncRoom.changes)
+    changes = _blocking_handle(Changes, AsyncRoom.changes)
     set_network = blocking(AsyncRoom.set_network)
     set_secret = blocking(AsyncRoom.set_secret)
     revoke_secret = blocking(AsyncRoom.revoke_secret)

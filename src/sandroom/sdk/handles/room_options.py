@@ -45,14 +45,14 @@ class RoomOptions(TypedDict, total=False):
 
 
 @runtime_checkable
-class _Prerequisite(Protocol):
+class _Database(Protocol):
     """A database, which has to exist before the room."""
 
     async def _ready_id(self, link: Link) -> str: ...
 
 
 @runtime_checkable
-class _Recipe(Protocol):
+class Recipe(Protocol):
     """An image, which has to be built before the room."""
 
     async def _build_for(self, link: Link, wall: str | None) -> str: ...
@@ -69,7 +69,7 @@ def check_names(options: RoomOptions) -> None:
 
 
 class Draft:
-    """Checked options, whose image and databases may not exist yet."""
+    """A room's validated options, whose image and databases may not exist yet."""
 
     def __init__(self, options: RoomOptions) -> None:
         self._options: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
@@ -79,17 +79,18 @@ class Draft:
             self._options["modules"] = read_modules(self._options["modules"])
         if isinstance(clock := self._options.get("clock"), datetime):
             self._options["clock"] = clock.isoformat()
-        self.spec(None)  # so that a mistake shows where it was made
+        self.spec(None)  # validates now, so that the constructor raises and not the first call
 
     def spec(self, loop: asyncio.AbstractEventLoop | None) -> RoomSpec:
+        """Builds the RoomSpec. Async host functions will run on `loop`."""
         options = {name: as_dict(value) for name, value in self._options.items()}
         if isinstance(functions := options.get("functions"), dict):
             options["functions"] = {name: adapt(f, loop) for name, f in functions.items()}
-        if isinstance(options.get("image"), _Recipe):
+        if isinstance(options.get("image"), Recipe):
             options["image"] = ""  # until it is built
         if isinstance(databases := options.get("databases"), dict):
             options["databases"] = {
-                name: "" if isinstance(db, _Prerequisite) else db for name, db in databases.items()
+                name: "" if isinstance(db, _Database) else db for name, db in databases.items()
             }
         if isinstance(packages := options.get("packages"), list | tuple):
             options["packages"] = [
@@ -97,11 +98,13 @@ class Draft:
             ]
         return checked("room option", options, RoomSpec)
 
-    async def ready_prerequisites(self, link: Link) -> None:
-        async def id_of(value: object) -> object:
-            return await value._ready_id(link) if isinstance(value, _Prerequisite) else value
+    async def create_dependencies(self, link: Link) -> None:
+        """Builds the image and starts the databases, and puts their ids in the options."""
 
-        if isinstance(image := self._options.get("image"), _Recipe):
+        async def id_of(value: object) -> object:
+            return await value._ready_id(link) if isinstance(value, _Database) else value
+
+        if isinstance(image := self._options.get("image"), Recipe):
             self._options["image"] = await image._build_for(link, self._options.get("wall"))
         if databases := self._options.get("databases"):
             self._options["databases"] = {name: await id_of(db) for name, db in databases.items()}

@@ -12,7 +12,7 @@ from sandroom.sdk.transport.link import Link, blocking, iterate
 
 
 class AsyncWatch:
-    """Iterating gives each change since the watch began, until it is closed."""
+    """A watch on a folder. Iterating gives each change since it began, until it is closed."""
 
     def __init__(self, link: Link, room: str, watch: str) -> None:
         self._link = link
@@ -45,7 +45,7 @@ class AsyncWatch:
 
 
 class Watch:
-    """Iterating gives each change since the watch began, until it is closed."""
+    """A watch on a folder. Iterating gives each change since it began, until it is closed."""
 
     def __init__(self, inner: AsyncWatch) -> None:
         self._inner = inner

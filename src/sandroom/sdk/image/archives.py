@@ -19,26 +19,28 @@ from sandroom.images import oci
 from sandroom.images.oci import Descriptor, Manifest
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image.files import DAMAGED, on_disk
-from sandroom.sdk.transport.uploads import Parcel, pieces
+from sandroom.sdk.transport.uploads import Blob, pieces
 
-_NAMES = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _MAX_MEMBERS = 10_000
-_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
+_COMPRESSION_MAGIC = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 
 
-class _Saved(Struct, rename="pascal"):
+class _DockerSaveEntry(Struct, rename="pascal"):
+    """One image in the manifest.json that `docker save` writes."""
+
     config: str
     layers: list[str] | None = None
     repo_tags: list[str] | None = None
 
 
-class Found(NamedTuple):
+class ArchivedImage(NamedTuple):
     request: ImportImage
-    parcels: list[Parcel]
-    name: str  # its own, if it has one
+    blobs: list[Blob]
+    name: str  # the name that the archive gives the image, or ""
 
 
-class _Store:
+class _Source:
     """The files of a folder or of an archive, by name."""
 
     def __init__(self, path: Path) -> None:
@@ -66,21 +68,23 @@ class _Store:
             raise self.damaged("is damaged, or is not a tar archive") from None
 
     def _member(self, name: str) -> tarfile.TarInfo | None:
-        """`docker save` links a layer that it holds twice."""
+        """Finds a regular file.
+
+        It follows one link, which `docker save` uses for a repeated layer.
+        """
         assert self._members is not None
         found = self._members.get(posixpath.normpath(name))
         if found and (found.issym() or found.islnk()):
-            start = posixpath.dirname(found.name) * found.issym()
-            found = self._members.get(posixpath.normpath(posixpath.join(start, found.linkname)))
+            folder = posixpath.dirname(found.name) if found.issym() else ""
+            found = self._members.get(posixpath.normpath(posixpath.join(folder, found.linkname)))
         return found if found and found.isreg() else None
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """Returns the size of a file, or None if there is no such file."""
         if self._members is not None:
             return member.size if (member := self._member(name)) else None
-        if "\0" in name or not (file := (self.path / name).resolve()).is_relative_to(
-            self.path.resolve()
-        ):
+        file = None if "\0" in name else (self.path / name).resolve()
+        if not file or not file.is_relative_to(self.path.resolve()):
             raise self.damaged(f"has an entry that points outside its root: {name!r:.200}")
         return file.stat().st_size if file.is_file() else None
 
@@ -97,11 +101,11 @@ class _Store:
             assert content
             yield content
 
-    def start(self, name: str, size: int = oci.MAX_DOCUMENT + 1) -> bytes:
+    def read_start(self, name: str, size: int = oci.MAX_DOCUMENT + 1) -> bytes:
         with self._open(name) as file:
             return file.read(size)
 
-    def parcel(self, name: str, digest: str | None) -> Parcel:
+    def blob(self, name: str, digest: str | None) -> Blob:
         def read() -> Iterator[bytes]:
             with self._open(name) as file:
                 yield from pieces(file)
@@ -109,19 +113,24 @@ class _Store:
         label = f"The layer {name!r:.90} of {self.path.name}"
         if (size := self.size(name)) is None:
             raise self.damaged(f"lacks {name!r:.200}")
-        return Parcel(label, digest, size, read) if digest else Parcel.of(label, read)
+        return Blob(label, digest, size, read) if digest else Blob.of(label, read)
 
 
-def _blob(entry: Descriptor) -> str:
+def _blob_path(entry: Descriptor) -> str:
     return f"blobs/sha256/{oci.hex_of(entry.digest)}"
 
 
-def _pick(store: _Store, names: list[list[str]], tag: str | None) -> list[int]:
-    """The numbers of the entries that are the wanted image. They may differ by platform."""
+def _names_of(entry: Descriptor) -> list[str]:
+    annotations = entry.annotations or {}
+    return [annotations[key] for key in _NAME_ANNOTATIONS if key in annotations]
+
+
+def _pick(source: _Source, names: list[list[str]], tag: str | None) -> list[int]:
+    """Returns the indexes of the entries for the wanted image. There may be one per platform."""
     known = ", ".join(repr(each[0][:100]) for each in names[:20] if each) or "none"
     if tag is None and len({tuple(each) for each in names}) > 1:
         raise InvalidRequestError(
-            f"{store.path.name} holds several images: {known}.", "Choose one with tag= or --tag."
+            f"{source.path.name} holds several images: {known}.", "Choose one with tag= or --tag."
         )
     endings = (f"/{tag}", f":{tag}", f"/{tag}:latest")
     chosen = [
@@ -131,71 +140,77 @@ def _pick(store: _Store, names: list[list[str]], tag: str | None) -> list[int]:
     ]
     if len({tuple(names[number]) for number in chosen}) != 1:
         what = f"no single image {tag!r:.100}" if tag else "no image"
-        raise InvalidRequestError(f"{store.path.name} holds {what}.", f"It has: {known}.")
+        raise InvalidRequestError(f"{source.path.name} holds {what}.", f"It has: {known}.")
     return chosen
 
 
-def _from_layout(store: _Store, tag: str | None, architecture: str) -> Found:
-    label = store.path.name
-    entries = (
-        oci.decode(store.start("index.json"), Manifest, f"The index of {label}").manifests or []
-    )
-    names = [
-        [(e.annotations or {})[k] for k in _NAMES if k in (e.annotations or {})] for e in entries
-    ]
-    chosen = _pick(store, names, tag)
+def _from_layout(source: _Source, tag: str | None, architecture: str) -> ArchivedImage:
+    label = source.path.name
+    index = oci.decode(source.read_start("index.json"), Manifest, f"The index of {label}")
+    entries = index.manifests or []
+    names = [_names_of(entry) for entry in entries]
+    chosen = _pick(source, names, tag)
     manifest = Manifest(manifests=[entries[number] for number in chosen])
     for _ in range(oci.MAX_NESTING):
         if manifest.manifests is not None:
             entry = oci.choose(manifest.manifests, architecture, label)
-            data = store.start(_blob(entry))
+            data = source.read_start(_blob_path(entry))
             manifest = oci.decode(data, Manifest, f"The manifest of {label}", entry.digest)
     entry, layers = oci.config_of(manifest, label), manifest.layers or []
-    data = store.start(_blob(entry))
+    data = source.read_start(_blob_path(entry))
     config, digests = oci.read_config(data, entry.digest, len(layers), architecture, label)
-    parcels = [store.parcel(_blob(layer), oci.hex_of(layer.digest)) for layer in layers]
-    return _found(config, digests, parcels, names[chosen[0]])
+    blobs = [source.blob(_blob_path(layer), oci.hex_of(layer.digest)) for layer in layers]
+    return _archived_image(config, digests, blobs, names[chosen[0]])
 
 
-def _from_saved(store: _Store, tag: str | None, architecture: str) -> Found:
-    label = store.path.name
-    saved = oci.decode(store.start("manifest.json"), list[_Saved], f"The manifest of {label}")
-    image = saved[_pick(store, [each.repo_tags or [] for each in saved], tag)[0]]
-    named, layers = re.search("[0-9a-f]{64}", image.config), image.layers or []
-    data = store.start(image.config)
-    config, digests = oci.read_config(data, named and named[0], len(layers), architecture, label)
-    parcels = [
-        store.parcel(name, None if store.start(name, 4).startswith(_COMPRESSED) else digest)
-        for name, digest in zip(layers, digests, strict=True)
-    ]
-    return _found(config, digests, parcels, image.repo_tags or [])
+def _from_docker_save(source: _Source, tag: str | None, architecture: str) -> ArchivedImage:
+    label = source.path.name
+    saved = oci.decode(
+        source.read_start("manifest.json"), list[_DockerSaveEntry], f"The manifest of {label}"
+    )
+    image = saved[_pick(source, [each.repo_tags or [] for each in saved], tag)[0]]
+    layers = image.layers or []
+    in_file_name = re.search("[0-9a-f]{64}", image.config)
+    config_digest = in_file_name[0] if in_file_name else None
+    data = source.read_start(image.config)
+    config, digests = oci.read_config(data, config_digest, len(layers), architecture, label)
+    blobs = []
+    for name, digest in zip(layers, digests, strict=True):
+        # The config has the digests of uncompressed layers, so a compressed one must be hashed.
+        is_compressed = source.read_start(name, 4).startswith(_COMPRESSION_MAGIC)
+        blobs.append(source.blob(name, None if is_compressed else digest))
+    return _archived_image(config, digests, blobs, image.repo_tags or [])
 
 
-def _found(
-    config: ImageConfig, digests: list[str], parcels: list[Parcel], names: list[str]
-) -> Found:
-    layers = tuple(Layer(p.digest, digest) for p, digest in zip(parcels, digests, strict=True))
+def _archived_image(
+    config: ImageConfig, digests: list[str], blobs: list[Blob], names: list[str]
+) -> ArchivedImage:
+    layers = tuple(Layer(p.digest, digest) for p, digest in zip(blobs, digests, strict=True))
     # A bare tag, such as "v1", does not say what the image is.
     name = next((image_name(name) for name in names if ":" in name or "/" in name), "")
     name = re.sub(r"^[^/]+/library/(?=[^/]+$)", "", name)  # as a FROM line would have it
-    return Found(ImportImage(layers=layers, config=config), parcels, name)
+    return ArchivedImage(ImportImage(layers=layers, config=config), blobs, name)
 
 
-def _read(path: Path, tag: str | None, architecture: str, _version: object = None) -> Found:
-    store = _Store(path)
-    if store.size("index.json") is not None:
-        return _from_layout(store, tag, architecture)
-    if store.size("manifest.json") is not None:
-        return _from_saved(store, tag, architecture)
-    raise store.damaged("is not an image: it has no index.json or manifest.json")
+def _read(path: Path, tag: str | None, architecture: str, _version: object = None) -> ArchivedImage:
+    """Reads either format. `_version` only serves as part of the key in `_read_cached`."""
+    source = _Source(path)
+    if source.size("index.json") is not None:
+        return _from_layout(source, tag, architecture)
+    if source.size("manifest.json") is not None:
+        return _from_docker_save(source, tag, architecture)
+    raise source.damaged("is not an image: it has no index.json or manifest.json")
 
 
-_read_unless_known = functools.lru_cache(maxsize=32)(_read)
+_read_cached = functools.lru_cache(maxsize=32)(_read)
 
 
-def read_image(path: Path, tag: str | None, architecture: str) -> Found:
-    """Blocks. Listing a compressed archive means reading all of it, so that is done once."""
+def read_image(path: Path, tag: str | None, architecture: str) -> ArchivedImage:
+    """Reads an image's metadata, and blocks.
+
+    The result for an archive is cached, because listing a compressed one means reading all of it.
+    """
     with host_errors():
         if path.is_dir():
             return _read(path, tag, architecture)
-        return _read_unless_known(path, tag, architecture, on_disk("", path))
+        return _read_cached(path, tag, architecture, on_disk("", path))

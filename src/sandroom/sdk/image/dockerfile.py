@@ -1,5 +1,6 @@
-"""Carries out a Dockerfile, stage by stage, as steps of the engine's."""
+"""Builds a Dockerfile by translating each stage into the engine's build steps."""
 
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
@@ -20,15 +21,18 @@ from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image import files
-from sandroom.sdk.image.session import Session
-from sandroom.sdk.transport.uploads import Parcel
+from sandroom.sdk.image.session import BuildSession
+from sandroom.sdk.transport.uploads import Blob
 
 _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
-_DEEPEST = 100
+_MAX_STAGE_DEPTH = 100
 
 
 class Build:
-    """The constructor blocks. Only the stages that the target needs are built."""
+    """One build of a Dockerfile. The constructor blocks to read the file.
+
+    Only the stages that the target needs are built.
+    """
 
     def __init__(
         self, path: Path, context: Path, args: Mapping[str, str], network: Network
@@ -42,18 +46,20 @@ class Build:
         self.globals: dict[str, str] = {}
         self._names: list[str] = []
         self._built: dict[int, tuple[ImageInfo, dict[str, str]]] = {}
-        self._outside: dict[str, ImageInfo] = {}
+        self._external_images: dict[str, ImageInfo] = {}
         self._depth = 0
 
     @contextmanager
-    def at(self, instruction: Instruction) -> Iterator[None]:
+    def errors_at(self, instruction: Instruction) -> Iterator[None]:
+        """Adds the instruction's file and line to an error that is raised in the block."""
         try:
             with host_errors():
                 yield
         except Malformed as error:
             raise syntax.line_error(self.file.name, instruction.line, error) from None
 
-    def declare(self, text: str, into: dict[str, str], known: Mapping[str, str]) -> None:
+    def declare_args(self, text: str, into: dict[str, str], known: Mapping[str, str]) -> None:
+        """Applies an ARG instruction to `into`. Its defaults may use the variables in `known`."""
         for word in words.split(text, self.file.escape):
             name, has_default, default = word.partition("=")
             if not name:
@@ -65,35 +71,37 @@ class Build:
             elif name in self.globals:
                 into[name] = self.globals[name]
 
-    def _read_headings(self, architecture: str) -> None:
+    def _read_from_lines(self, architecture: str) -> None:
         platform = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture}
         self.globals = {side + k: v for side in ("BUILD", "TARGET") for k, v in platform.items()}
         for instruction in self.file.arguments:
-            with self.at(instruction):
-                self.declare(instruction.text, self.globals, {})
-        for heading, *_ in self.file.stages:
-            with self.at(heading):
-                if not (found := _FROM.fullmatch(heading.text)):
+            with self.errors_at(instruction):
+                self.declare_args(instruction.text, self.globals, {})
+        for from_line, *_ in self.file.stages:
+            with self.errors_at(from_line):
+                if not (found := _FROM.fullmatch(from_line.text)):
                     raise Malformed("FROM takes IMAGE, and perhaps AS NAME")
-                if (name := (found[2] or "").lower()) and name in self._names:
+                name = (found[2] or "").lower()
+                if name and name in self._names:
                     raise Malformed(f"two stages are called {name}")
                 self._names.append(name)
 
     def _check_args(self) -> None:
-        lines = (i for group in (self.file.arguments, *self.file.stages) for i in group)
-        stated = (
-            w for i in lines if i.name == "arg" for w in words.split(i.text, self.file.escape)
-        )
-        declared = {word.partition("=")[0] for word in stated}
+        """Refuses a build argument that no ARG declares, so that a typo is not ignored."""
+        declared = set()
+        for instruction in itertools.chain(self.file.arguments, *self.file.stages):
+            if instruction.name == "arg":
+                for word in words.split(instruction.text, self.file.escape):
+                    declared.add(word.partition("=")[0])
         for name in sorted(self.args.keys() - declared):
             raise InvalidRequestError(
                 f"{self.file.name} has no ARG {name!r:.80}.",
                 f"It has: {', '.join(sorted(declared)) or 'none'}.",
             )
 
-    async def run(self, session: Session, target: str | None) -> ImageInfo:
+    async def run(self, session: BuildSession, target: str | None) -> ImageInfo:
         self._check_args()
-        self._read_headings(await session.architecture())
+        self._read_from_lines(await session.architecture())
         if target is None:
             return (await self._stage(session, len(self._names) - 1))[0]
         if not target or target.lower() not in self._names:
@@ -104,9 +112,12 @@ class Build:
         return (await self._stage(session, self._names.index(target.lower())))[0]
 
     async def find(
-        self, session: Session, name: str, before: int
+        self, session: BuildSession, name: str, before: int
     ) -> tuple[ImageInfo, dict[str, str]]:
-        """An earlier stage, with its arguments. Or else a stored image, or one from a registry."""
+        """Resolves a name in FROM or COPY --from to an image, and the ARG values that it passes on.
+
+        It tries the stages before number `before`, then the stored images, and then a registry.
+        """
         if not name:
             raise Malformed("the image's name is empty", "Give its ARG a value.")
         if name.isdecimal() and len(name) < 6:
@@ -115,30 +126,30 @@ class Build:
             return await self._stage(session, int(name))
         if name.lower() in self._names[:before]:
             return await self._stage(session, self._names.index(name.lower()))
-        if name not in self._outside:
+        if name not in self._external_images:
             with suppress(NotFoundError):
-                self._outside[name] = await session.link.call(GetImage(image=name))
-        if name not in self._outside:
+                self._external_images[name] = await session.link.call(GetImage(image=name))
+        if name not in self._external_images:
             try:
-                self._outside[name] = await session.pull(name)
+                self._external_images[name] = await session.pull(name)
             except InvalidRequestError as error:
                 cause = f"no earlier stage or stored image is called that, and {error.message[:-1]}"
                 raise Malformed(cause, error.hint) from None
-        return self._outside[name], {}
+        return self._external_images[name], {}
 
-    async def _stage(self, session: Session, number: int) -> tuple[ImageInfo, dict[str, str]]:
+    async def _stage(self, session: BuildSession, number: int) -> tuple[ImageInfo, dict[str, str]]:
         if number in self._built:
             return self._built[number]
-        heading, *body = self.file.stages[number]
+        from_line, *body = self.file.stages[number]
         self._depth += 1
-        with self.at(heading):
-            if self._depth > _DEEPEST:
-                raise Malformed(f"over {_DEEPEST} stages depend on one another")
+        with self.errors_at(from_line):
+            if self._depth > _MAX_STAGE_DEPTH:
+                raise Malformed(f"over {_MAX_STAGE_DEPTH} stages depend on one another")
             native = self.globals["TARGETPLATFORM"]
-            wanted = words.expand(heading.flags.get("platform", native), self.globals)
+            wanted = words.expand(from_line.flags.get("platform", native), self.globals)
             if wanted.lower().split("/")[:2] != native.split("/"):
                 raise Malformed(f"rooms here are {native}, not {wanted:.40}", "Drop --platform.")
-            name = words.expand(heading.text.split()[0], self.globals, self.file.escape)
+            name = words.expand(from_line.text.split()[0], self.globals, self.file.escape)
             base, inherited = await self.find(session, name, number)
             if triggers := base.config.on_build:
                 cause = f"{name:.80} has ONBUILD {triggers[0]:.80}, and ONBUILD is not supported"
@@ -147,7 +158,7 @@ class Build:
         base = await session.build(base.id, [model.Configure(env={"PATH": "$PATH"}, extends=True)])
         stage = _Stage(self, session, number, base, inherited)
         for instruction in body:
-            with self.at(instruction):
+            with self.errors_at(instruction):
                 await stage.add(instruction)
         self._built[number] = await session.build(base.id, stage.steps), stage.arguments
         self._depth -= 1
@@ -155,10 +166,12 @@ class Build:
 
 
 class _Stage:
+    """Collects the steps of one stage, and tracks the variables, user and folder between them."""
+
     def __init__(
         self,
         build: Build,
-        session: Session,
+        session: BuildSession,
         number: int,
         base: ImageInfo,
         arguments: dict[str, str],
@@ -189,9 +202,10 @@ class _Stage:
         text, steps = instruction.text, self.steps
         match instruction.name:
             case "arg":
-                self._build.declare(text, self.arguments, self._env)
+                self._build.declare_args(text, self.arguments, self._env)
             case "env":
-                self._env |= (stated := self._variables(text))
+                stated = self._variables(text)
+                self._env |= stated
                 steps.append(model.Configure(env=stated))
             case "user":
                 self._user = self._expand(text) or "root"
@@ -227,19 +241,21 @@ class _Stage:
     def _run(self, instruction: Instruction) -> model.Run:
         command: str | tuple[str, ...] = self._argv(instruction)
         if documents := instruction.heredocs:
-            script = "".join([instruction.text, *(f"\n{d.text}{d.name}" for d in documents)])
-            script = documents[0].text if syntax.heredoc_name(instruction.text) else script
+            if syntax.heredoc_name(instruction.text):  # the whole command is one here-document
+                script = documents[0].text
+            else:
+                script = instruction.text + "".join(f"\n{d.text}{d.name}" for d in documents)
             command = script if script.startswith("#!") else (*self._shell, script)
         if not command:
             raise Malformed("RUN needs a command")
-        is_shut = instruction.flags.get("network", "").lower() == "none"
+        is_offline = instruction.flags.get("network", "").lower() == "none"
         return model.Run(
             label=self._label(instruction),
             command=command,
             user=self._user,
             cwd=self._cwd,
             env={name: value for name, value in self.arguments.items() if name not in self._env},
-            network=Network() if is_shut else replace(self._build.network, registries=True),
+            network=Network() if is_offline else replace(self._build.network, registries=True),
         )
 
     async def _copy(self, instruction: Instruction) -> AnyStep:
@@ -249,7 +265,7 @@ class _Stage:
         flags = {name: self._expand(value) for name, value in instruction.flags.items()}
         if not re.fullmatch("0?[0-7]{1,4}", flags.get("chmod", "0")):
             raise Malformed("--chmod takes an octal mode", "Write --chmod=755.")
-        placing: dict[str, Any] = {
+        placement: dict[str, Any] = {
             "label": self._label(instruction),
             "target": posixpath.join(self._cwd, self._path(instruction, target)),
             "owner": flags.get("chown") or None,
@@ -258,19 +274,20 @@ class _Stage:
         if "from" in flags:
             image, _ = await self._build.find(self._session, flags["from"], self._number)
             paths = tuple(self._path(instruction, source) for source in sources)
-            return model.CopyFrom(image=image.id, sources=paths, **placing)
-        parcel, is_folder = await self._session.link.offload(self._gather, instruction, sources)
-        self._session.offer([parcel])
-        placing["target"] += "/" * is_folder
-        return model.Copy(upload=parcel.digest, **placing)
+            return model.CopyFrom(image=image.id, sources=paths, **placement)
+        blob, is_folder = await self._session.link.offload(self._pack_sources, instruction, sources)
+        self._session.offer([blob])
+        if is_folder:
+            placement["target"] += "/"
+        return model.Copy(upload=blob.digest, **placement)
 
     def _path(self, instruction: Instruction, word: str) -> str:
         if instruction.as_list is None:
             return self._expand(word)
         return words.expand_document(word, self.arguments | self._env)
 
-    def _gather(self, instruction: Instruction, sources: list[str]) -> tuple[Parcel, bool]:
-        """Also says whether the target has to be a folder."""
+    def _pack_sources(self, instruction: Instruction, sources: list[str]) -> tuple[Blob, bool]:
+        """Packs the sources of a COPY or ADD, and returns whether the target has to be a folder."""
         context, documents = self._build.context, {d.name: d for d in instruction.heredocs}
         items: list[files.Item] = []
         is_folder = False

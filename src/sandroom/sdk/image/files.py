@@ -1,4 +1,4 @@
-"""The caller's files as a tar archive that depends only on their names, modes and content."""
+"""Packs the caller's files into a tar archive that depends only on names, modes and content."""
 
 import hashlib
 import io
@@ -15,13 +15,15 @@ from typing import IO, NamedTuple
 
 from sandroom.api.errors import ConflictError, ImageError, InvalidRequestError
 from sandroom.sdk.transport.transfer import CHUNK
-from sandroom.sdk.transport.uploads import Parcel
+from sandroom.sdk.transport.uploads import Blob
 
 DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
 _MAX_FILES = 1_000_000
-_SETTLED = 2  # seconds; a file can change again within one tick of its clock
-_REMEMBERED = 256
-_known: dict[bytes, tuple[str, int]] = {}
+_SETTLE_SECONDS = 2  # a newer file could change again and keep its timestamps
+_MAX_CACHED = 256
+_digest_cache: dict[
+    bytes, tuple[str, int]
+] = {}  # the digest and size of each archive, by its items
 
 
 class OnDisk(NamedTuple):
@@ -29,10 +31,12 @@ class OnDisk(NamedTuple):
     path: str
     mode: int
     size: int
-    version: tuple[int, int, int]  # the first is when it last changed
+    version: tuple[int, int, int]  # ctime and mtime in nanoseconds, and the inode
 
 
 class Inline(NamedTuple):
+    """A file whose content is given in the Dockerfile, as a here-document."""
+
     name: str
     data: bytes
 
@@ -55,20 +59,20 @@ def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
 def items_at(
     path: Path, prefix: str = "", is_ignored: Callable[[str], bool] = lambda _: False
 ) -> list[OnDisk]:
-    """A file, or a folder's contents. A symlink inside stays one, so it brings nothing along."""
+    """Lists a file, or a folder's contents. A symlink in the folder is listed but not followed."""
     top = on_disk(prefix + path.name, path)
     if stat.S_ISREG(top.mode):
         return [top]
     if not stat.S_ISDIR(top.mode):
         raise InvalidRequestError(f"{path} is not a regular file or a folder.")
-    items, ahead = [], [(os.path.realpath(path), prefix)]
-    while ahead:
-        folder, prefix = ahead.pop()
+    items, pending = [], [(os.path.realpath(path), prefix)]
+    while pending:
+        folder, prefix = pending.pop()
         for name in sorted(os.listdir(folder)):
             if not is_ignored(child := os.path.join(folder, name)):
                 item = on_disk(prefix + name, child, follow=False)
                 if stat.S_ISDIR(item.mode):
-                    ahead.append((child, f"{item.name}/"))
+                    pending.append((child, f"{item.name}/"))
                 if stat.S_IFMT(item.mode) in (stat.S_IFDIR, stat.S_IFREG, stat.S_IFLNK):
                     items.append(item)
         if len(items) > _MAX_FILES:
@@ -77,7 +81,10 @@ def items_at(
 
 
 def is_archive(path: Path) -> bool:
-    """By content, as in Docker. Zeros, which tarfile takes for an empty archive, are not one."""
+    """Whether the content is a tar archive. As in Docker, the file's name does not matter.
+
+    A file of zeros, which tarfile takes for an empty archive, is not one.
+    """
     try:
         with tarfile.open(path) as archive:
             return archive.next() is not None
@@ -116,12 +123,13 @@ def _from_archive(path: str) -> Iterator[bytes]:
             for found in archive:
                 if found.size < 0:
                     raise tarfile.HeaderError("a size is negative")
-                if found.ischr() or found.isblk():  # which a room could not use
+                if found.ischr() or found.isblk():  # a room cannot use device nodes
                     continue
                 header = tarfile.TarInfo(found.name)
                 header.type = tarfile.REGTYPE if found.isreg() else found.type
                 header.mode, header.uid, header.gid = found.mode, found.uid, found.gid
-                header.size, header.linkname = found.size * found.isreg(), found.linkname
+                header.size = found.size if found.isreg() else 0
+                header.linkname = found.linkname
                 header.mtime = max(int(found.mtime), 1)
                 yield from _entry(header, archive.extractfile(found) if found.isreg() else None)
     except (*DAMAGED, OSError, ValueError, OverflowError) as error:
@@ -141,22 +149,21 @@ def _archive(items: Sequence[Item]) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def pack(label: str, items: Sequence[Item]) -> Parcel:
-    """Blocks. Files that have not changed since the last time are not read again."""
+def pack(label: str, items: Sequence[Item]) -> Blob:
+    """Returns the archive of the items, and blocks to hash it unless none of them has changed."""
 
     def read() -> Iterator[bytes]:
         return _archive(items)
 
     key = hashlib.sha256(ascii(items).encode()).digest()
-    if known := _known.get(key):
-        return Parcel(label, *known, read)
-    files = (
-        i.archive if isinstance(i, Unpacked) else i for i in items if not isinstance(i, Inline)
-    )
-    is_settled = all(file.version[0] / 1e9 < time.time() - _SETTLED for file in files)
-    parcel = Parcel.of(label, read)
-    if len(_known) >= _REMEMBERED:
-        _known.clear()
+    if cached := _digest_cache.get(key):
+        return Blob(label, *cached, read)
+    files = [item for item in items if isinstance(item, OnDisk)]
+    files += [item.archive for item in items if isinstance(item, Unpacked)]
+    is_settled = all(file.version[0] / 1e9 < time.time() - _SETTLE_SECONDS for file in files)
+    blob = Blob.of(label, read)
+    if len(_digest_cache) >= _MAX_CACHED:
+        _digest_cache.clear()
     if is_settled:
-        _known[key] = parcel.digest, parcel.size
-    return parcel
+        _digest_cache[key] = blob.digest, blob.size
+    return blob

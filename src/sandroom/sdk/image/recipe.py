@@ -16,15 +16,16 @@ from sandroom.api.operations import images as ops
 from sandroom.api.specs import Network, checked, path_text
 from sandroom.images.oci import parse_reference
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
-from sandroom.sdk.image.session import Session
+from sandroom.sdk.image.session import BuildSession
 from sandroom.sdk.transport.link import Link, finish
-from sandroom.sdk.transport.routing import link_for
-from sandroom.sdk.transport.uploads import Parcel
+from sandroom.sdk.transport.routing import call_now, link_for
+from sandroom.sdk.transport.uploads import Blob
 
 S = TypeVar("S", bound=model.Step)
 Packages = str | Sequence[str]
-_Base = Callable[[Session], Awaitable[ImageInfo]]
-_WithFiles = Callable[[], tuple[AnyStep, Parcel]]  # blocks, and sees the files as they are then
+_Base = Callable[[BuildSession], Awaitable[ImageInfo]]
+# A step that needs the caller's files. It is called at build time, and blocks to read them.
+_WithFiles = Callable[[], tuple[AnyStep, Blob]]
 _PYTHON_ARCHIVES = (".whl", ".tar.gz", ".zip")
 
 
@@ -38,8 +39,11 @@ def _absolute(path: StrPath) -> Path:
     return Path(os.path.abspath(os.path.expanduser(host_path(path))))
 
 
-def _flat(packages: Sequence[Any]) -> list[Any]:
-    return [p for each in packages for p in (each if isinstance(each, list | tuple) else [each])]
+def _flatten(packages: Sequence[Any]) -> list[Any]:
+    flat: list[Any] = []
+    for each in packages:
+        flat += each if isinstance(each, list | tuple) else [each]
+    return flat
 
 
 def _is_local(package: object) -> bool:
@@ -55,10 +59,11 @@ def _with_registries(network: Network | None) -> Network:
 
 
 class Image:
-    """The host's system, or the stored image `base`. Each step gives a new Image.
+    """A recipe for the software that rooms start with.
 
-    Nothing happens until a room needs it, or `build` is called. Steps run in rooms, and are cached
-    by their content and by all that comes before them.
+    It starts from the host's system or from the stored image `base`, and each step returns a new
+    Image. Nothing is built until a room needs it, or `build` is called. Steps run in rooms, and are
+    cached by their content and by all that comes before them.
     """
 
     def __init__(self, base: str = model.HOST) -> None:
@@ -75,7 +80,10 @@ class Image:
     def from_registry(
         cls, reference: str, *, username: str | None = None, password: str | None = None
     ) -> Self:
-        """A tag is looked up once, and again only by `build(rebuild=True)`."""
+        """Starts from an image in a registry.
+
+        A tag is looked up once, and again only by `build(rebuild=True)`.
+        """
         parse_reference(checked("reference", reference, str))
         login = None
         if username is not None or password is not None:
@@ -84,16 +92,20 @@ class Image:
 
     @classmethod
     def from_oci(cls, path: StrPath, *, tag: str | None = None) -> Self:
-        """An OCI layout, or an archive of one or from `docker save`. `tag` picks among several."""
-        source, _ = _absolute(path), checked("tag", tag or "", str)
+        """Starts from an OCI layout, an archive of one, or an archive from `docker save`.
 
-        async def base(session: Session) -> ImageInfo:
+        `tag` picks one image if there are several.
+        """
+        source = _absolute(path)
+        checked("tag", tag or "", str)
+
+        async def base(session: BuildSession) -> ImageInfo:
             from sandroom.sdk.image.archives import read_image
 
             found = await session.link.offload(
                 read_image, source, tag, await session.architecture()
             )
-            session.offer(found.parcels)
+            session.offer(found.blobs)
             return await session.make(found.request)
 
         return cls._from(base)
@@ -108,16 +120,20 @@ class Image:
         args: Mapping[str, str] | None = None,
         network: Network | None = None,
     ) -> Self:
-        """`path` is the file or its folder, which is also the default context."""
+        """Starts from a Dockerfile.
+
+        `path` is the file or its folder, which is the default context.
+        """
         file = _absolute(path)
         file = file / "Dockerfile" if file.is_dir() else file
         folder = file.parent if context is None else _absolute(context)
         values = checked(
             "args", dict(args) if isinstance(args, Mapping) else args or {}, dict[str, str]
         )
-        rules, _ = _with_registries(network), checked("target", target or "", str)
+        rules = _with_registries(network)
+        checked("target", target or "", str)
 
-        async def base(session: Session) -> ImageInfo:
+        async def base(session: BuildSession) -> ImageInfo:
             from sandroom.sdk.image.dockerfile import Build
 
             build = await session.link.offload(Build, file, folder, values, rules)
@@ -125,7 +141,7 @@ class Image:
 
         return cls._from(base)
 
-    def _then(self, step: AnyStep | _WithFiles) -> Self:
+    def _with_step(self, step: AnyStep | _WithFiles) -> Self:
         image = copy.copy(self)
         image._steps = (*self._steps, step)
         return image
@@ -133,43 +149,56 @@ class Image:
     def _install(
         self, kind: type[model.Npm | model.Conda | model.Apt], packages: Sequence[Any]
     ) -> Self:
-        step = _step(kind, packages=_flat(packages))
+        step = _step(kind, packages=_flatten(packages))
         label = " ".join([kind.__name__.lower(), *step.packages])
-        return self._then(replace(step, label=label)) if step.packages else self
+        return self._with_step(replace(step, label=label)) if step.packages else self
 
     def pip(self, *packages: Packages | StrPath, requirements: StrPath | None = None) -> Self:
-        """For the image's python3. A package can be a wheel, an archive or a folder of the host."""
+        """Installs packages for the image's python3.
+
+        A package can also be a wheel, an archive or a folder on the host.
+        """
         names, sources = [], {}
-        for number, package in enumerate(_flat(packages)):
+        for number, package in enumerate(_flatten(packages)):
             if _is_local(package):
                 sources[f"{number}/"] = path = _absolute(package)
                 package = f"{model.FILES}/{number}/{'' if path.is_dir() else path.name}"
             names.append(package)
         step = _step(model.Pip, packages=names)
+        shown = [str(package) for package in _flatten(packages)]
         if requirements is not None:
+            shown.append(f"-r {requirements}")
             sources[""] = path = _absolute(requirements)
             step = replace(step, requirements=f"{model.FILES}/{path.name}")
-        shown = [*map(str, _flat(packages)), *[f"-r {requirements}"] * (requirements is not None)]
         step = replace(step, label=" ".join(["pip", *shown]))
 
-        def with_files() -> tuple[AnyStep, Parcel]:
+        def with_files() -> tuple[AnyStep, Blob]:
             from sandroom.sdk.image.files import items_at, pack
 
             items = [item for prefix, path in sources.items() for item in items_at(path, prefix)]
-            parcel = pack("A local package", items)
-            return replace(step, upload=parcel.digest), parcel
+            blob = pack("A local package", items)
+            return replace(step, upload=blob.digest), blob
 
-        return self._then(with_files if sources else step) if shown else self
+        if not shown:
+            return self
+        return self._with_step(with_files if sources else step)
 
     def npm(self, *packages: Packages) -> Self:
-        """Into /opt/npm. Their programs are on PATH, and any script can import them."""
+        """Installs packages in /opt/npm.
+
+        Their programs are on PATH, and any script can import them.
+        """
         return self._install(model.Npm, packages)
 
     def conda(self, *packages: Packages) -> Self:
-        """From conda-forge, into /opt/conda, which comes first on PATH. It needs no root."""
+        """Installs conda-forge packages in /opt/conda, which comes first on PATH.
+
+        It needs no root.
+        """
         return self._install(model.Conda, packages)
 
     def apt(self, *packages: Packages) -> Self:
+        """Installs system packages with apt."""
         return self._install(model.Apt, packages)
 
     def copy(
@@ -180,22 +209,23 @@ class Image:
         user: str | None = None,
         mode: int | None = None,
     ) -> Self:
-        """A host file or folder, by default to its own name in the working folder.
+        """Copies a host file or folder, by default to its own name in the working folder.
 
-        `user` owns it, by default the image's.
+        `user` owns the copy. The default is the image's user.
         """
         path = _absolute(source)
         where = path.name if target is None else path_text(target)
         fields = {"target": where, "owner": user or "", "mode": mode, "upload": "0" * 64}
         step = _step(model.Copy, label=f"copy {source} to {where}", **fields)
 
-        def with_files() -> tuple[AnyStep, Parcel]:
+        def with_files() -> tuple[AnyStep, Blob]:
             from sandroom.sdk.image.files import items_at, pack
 
-            parcel = pack(str(path), items_at(path))
-            return replace(step, upload=parcel.digest, target=where + "/" * path.is_dir()), parcel
+            blob = pack(str(path), items_at(path))
+            placed = f"{where}/" if path.is_dir() else where
+            return replace(step, upload=blob.digest, target=placed), blob
 
-        return self._then(with_files)
+        return self._with_step(with_files)
 
     def run(
         self,
@@ -204,32 +234,43 @@ class Image:
         user: str | None = None,
         network: Network | None = None,
     ) -> Self:
-        """A str goes to the shell, and a list is argv. It reaches the registries, and `network`."""
+        """Runs a command: a str in the shell, or a list as argv.
+
+        It can reach the package registries, and what `network` allows.
+        """
         step = _step(model.Run, command=command, user=user or "", network=_with_registries(network))
         shown = command if isinstance(command, str) else " ".join(command)
-        return self._then(replace(step, label=" ".join(["run", *shown[:400].split()])))
+        return self._with_step(replace(step, label=" ".join(["run", *shown[:400].split()])))
 
     def env(self, variables: Mapping[str, str] | None = None, /, **more: str) -> Self:
-        """For later steps and for rooms. In PATH, "$PATH" is its earlier value, and so for each."""
+        """Sets variables for later steps and for rooms.
+
+        A value can extend the variable's earlier value, as in PATH="/opt/bin:$PATH".
+        """
         stated = dict(variables) if isinstance(variables, Mapping) else variables or {}
         env = checked("variables", stated, dict[str, str]) | more
-        return self._then(_step(model.Configure, env=env, extends=True))
+        return self._with_step(_step(model.Configure, env=env, extends=True))
 
     def user(self, name: str | int) -> Self:
-        """For later steps and for rooms: NAME or UID, with an optional :GROUP."""
-        return self._then(_step(model.Configure, user=str(name) if type(name) is int else name))
+        """Sets the user of later steps and of rooms: NAME or UID, with an optional :GROUP."""
+        return self._with_step(
+            _step(model.Configure, user=str(name) if type(name) is int else name)
+        )
 
     def workdir(self, path: StrPath) -> Self:
-        """Where commands and relative paths start. If it is new, the image's user owns it."""
-        return self._then(_step(model.Workdir, label=f"workdir {path}", path=path_text(path)))
+        """Sets the folder where commands and relative paths start.
 
-    async def _make(self, session: Session, name: str | None = None) -> ImageInfo:
+        If the folder is new, the image's user owns it.
+        """
+        return self._with_step(_step(model.Workdir, label=f"workdir {path}", path=path_text(path)))
+
+    async def _make(self, session: BuildSession, name: str | None = None) -> ImageInfo:
         steps = []
         for step in self._steps:
             if callable(step):
                 with host_errors():
-                    step, parcel = await session.link.offload(step)
-                session.offer([parcel])
+                    step, blob = await session.link.offload(step)
+                session.offer([blob])
             steps.append(step)
         if isinstance(self._base, str):
             return await session.build(self._base, steps, name)
@@ -237,8 +278,8 @@ class Image:
         return await session.build(base.id, steps, name) if steps or name else base
 
     async def _build_for(self, link: Link, wall: str | None) -> str:
-        """A step runs the image's code, so it gets the wall of the room that asked for it."""
-        return (await self._make(Session(link, wall=wall))).id
+        """Builds the image for a room. Steps run the image's code, so they get that room's wall."""
+        return (await self._make(BuildSession(link, wall=wall))).id
 
     def build(
         self,
@@ -255,20 +296,23 @@ class Image:
         """
         if name is not None:
             model.check_image_name(checked("image name", name, str))
-        session = Session(link_for(client, blocks=True), rebuild, limits, wall)
+        session = BuildSession(link_for(client, blocks=True), rebuild, limits, wall)
         return finish(self._make(session, name))
 
     @staticmethod
     def stored(*, client: object = None) -> list[ImageInfo]:
-        """The images that have a name."""
-        return finish(link_for(client, blocks=True).call(ops.ListImages()))
+        """Lists the images that have a name."""
+        return call_now(client, ops.ListImages())
 
     @staticmethod
     def remove(image: str, *, client: object = None) -> None:
-        """By name or id. Rooms and snapshots that were made from it go on."""
-        finish(link_for(client, blocks=True).call(ops.RemoveImage(image=image)))
+        """Removes an image by name or id.
+
+        Rooms and snapshots that were made from it keep working.
+        """
+        call_now(client, ops.RemoveImage(image=image))
 
     @staticmethod
     def prune(*, client: object = None) -> ops.Pruned:
         """Removes cached steps and pulls, images with no name, and unused package layers."""
-        return finish(link_for(client, blocks=True).call(ops.PruneImages()))
+        return call_now(client, ops.PruneImages())

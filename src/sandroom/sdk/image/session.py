@@ -8,23 +8,16 @@ from sandroom.api.limits import Limits
 from sandroom.api.operations import images as ops
 from sandroom.api.settings import Settings
 from sandroom.api.units import format_size
-from sandroom.sdk.transport.link import Link
-from sandroom.sdk.transport.uploads import Parcel, uploaded
+from sandroom.sdk.transport.link import Link, show_progress
+from sandroom.sdk.transport.uploads import Blob, uploaded
 
 _ATTEMPTS = 4
-_WORTH_SAYING = 32 << 20
+_LARGE_UPLOAD = 32 << 20  # bytes; a smaller upload is over too soon to announce
 
 
-def _say(text: str) -> None:
-    Settings.from_environment().say(text)
+class BuildSession:
+    """One build, which may take several operations. It uploads files when the engine asks."""
 
-
-def _show(_: str, data: bytes) -> None:
-    for line in data.decode(errors="replace").splitlines():
-        _say(line)
-
-
-class Session:
     def __init__(
         self,
         link: Link,
@@ -36,25 +29,27 @@ class Session:
         self._rebuild = rebuild
         self._limits = Limits() if limits is None else limits
         self._wall = wall
-        self._parcels: dict[str, Parcel] = {}
+        self._blobs: dict[str, Blob] = {}
 
-    def offer(self, parcels: Iterable[Parcel]) -> None:
-        self._parcels |= {parcel.digest: parcel for parcel in parcels}
+    def offer(self, blobs: Iterable[Blob]) -> None:
+        """Makes content available for upload. Nothing is sent unless the engine lacks it."""
+        self._blobs |= {blob.digest: blob for blob in blobs}
 
     async def architecture(self) -> str:
         return (await self.link.call(ops.GetImage(image=HOST))).architecture
 
     async def make(self, op: ops.BuildImage | ops.ImportImage) -> ImageInfo:
-        built = await self.link.call(op, _show)
+        """Runs the operation. If the engine lacks some uploads, it sends them and tries again."""
+        built = await self.link.call(op, show_progress)
         for _ in range(_ATTEMPTS):  # another build can take away an upload that both need
             if built.image:
                 return built.image
-            parcels = [self._parcels[digest] for digest in built.missing]
-            if (size := sum(parcel.size for parcel in parcels)) >= _WORTH_SAYING:
-                _say(f"sending {format_size(size)}")
+            blobs = [self._blobs[digest] for digest in built.missing]
+            if (size := sum(blob.size for blob in blobs)) >= _LARGE_UPLOAD:
+                Settings.from_environment().say(f"sending {format_size(size)}")
             try:
-                async with uploaded(self.link, parcels):
-                    built = await self.link.call(op, _show)
+                async with uploaded(self.link, blobs):
+                    built = await self.link.call(op, show_progress)
             except ConflictError as error:
                 raise ImageError(error.message, error.hint) from None
         if built.image:
@@ -77,4 +72,4 @@ class Session:
 
     async def pull(self, reference: str, login: ops.Login | None = None) -> ImageInfo:
         op = ops.PullImage(reference=reference, login=login, refresh=self._rebuild)
-        return await self.link.call(op, _show)
+        return await self.link.call(op, show_progress)

@@ -1,1 +1,1 @@
-"""Carries operations to the rooms of this process, or to a server."""
+"""Carries operations and files to the engine in this process, or to a server."""

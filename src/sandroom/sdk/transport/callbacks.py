@@ -15,11 +15,20 @@ from sandroom.api.threads import start_thread
 
 
 def _reply(number: object, **outcome: object) -> Frame:
-    wire.check_message(frame := wire.dumps({"jsonrpc": "2.0", "id": number, **outcome}))
+    frame = wire.dumps({"jsonrpc": "2.0", "id": number, **outcome})
+    wire.check_message(frame)
     return frame
 
 
+def granted_functions(op: Operation[Any]) -> dict[str, Function]:
+    """Returns the host functions in the operation's room spec, if it has one."""
+    spec = getattr(op, "spec", None)
+    return getattr(spec, "functions", {})
+
+
 class Callbacks:
+    """Keeps each granted function under a key, until the server releases that key."""
+
     def __init__(self) -> None:
         self._granted: dict[str, tuple[str, Function]] = {}
         self._numbers = itertools.count(1)
@@ -28,12 +37,13 @@ class Callbacks:
         return len(self._granted)
 
     def namer(self, op: Operation[Any]) -> Callable[[object], str]:
-        """Gives each of the operation's callables the key by which the server will call it."""
+        """Returns a function that registers a callable of `op`, and returns its key."""
 
         def name(function: object) -> str:
-            for label, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+            for label, granted in granted_functions(op).items():
                 if granted.function is function:
-                    self._granted[key := str(next(self._numbers))] = label, granted
+                    key = str(next(self._numbers))
+                    self._granted[key] = label, granted
                     return key
             raise InvalidRequestError(f"A {type(function).__name__} cannot be sent to a server.")
 
@@ -43,6 +53,7 @@ class Callbacks:
         self._granted.pop(key, None)
 
     def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
+        """Runs a server's call on a new thread, and passes the reply to `send`."""
         params = request["params"]
         name, granted = self._granted[params["function"]]
 

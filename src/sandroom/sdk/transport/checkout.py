@@ -20,29 +20,34 @@ from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 
 _DEPTH = 100  # commits
 _HISTORY = ("HEAD", "objects", "refs", "packed-refs", "shallow")
-_LOGINS = (".git-credentials", ".netrc", ".env", ".env.*")  # left out unless they are tracked
+_CREDENTIAL_FILES = (
+    ".git-credentials",
+    ".netrc",
+    ".env",
+    ".env.*",
+)  # left out unless they are tracked
 _HINT = "Pass the folder of a repository, or its https:// URL."
 
 
 def _git(folder: Path, *arguments: StrPath, may_fail: bool = False) -> str:
-    # A hook's GIT_DIR and its kin would lead to another repository.
+    # Inside a git hook, variables such as GIT_DIR would point git at another repository.
     env = {n: v for n, v in os.environ.items() if not n.startswith("GIT_") or "CONFIG" in n}
     env |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
-    env["GIT_DEFAULT_REF_FORMAT"] = "files"  # which the room's git can read, however old
+    env["GIT_DEFAULT_REF_FORMAT"] = "files"  # the format that every version of git can read
     command = ["git", "-c", "core.fsmonitor=false", "-c", f"core.hooksPath={os.devnull}"]
     done = subprocess.run(
         [*command, *arguments], cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
     )
-    why = done.stderr.decode(errors="replace").strip()
-    if done.returncode and not (may_fail and "not a git repository (or any" in why):
-        raise RepositoryError(f"Cannot read {folder}: {printable(why[-600:])}", _HINT)
+    stderr = done.stderr.decode(errors="replace").strip()
+    if done.returncode and not (may_fail and "not a git repository (or any" in stderr):
+        raise RepositoryError(f"Cannot read {folder}: {printable(stderr[-600:])}", _HINT)
     return os.fsdecode(done.stdout)
 
 
 def _files(folder: Path, *options: StrPath) -> Iterator[Path]:
-    """Those of submodules too."""
+    """Yields the files that git does not ignore, including those of submodules."""
     listing = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    listing += [f"--exclude={name}" for name in _LOGINS]
+    listing += [f"--exclude={name}" for name in _CREDENTIAL_FILES]
     for name in dict.fromkeys(_git(folder, *options, *listing).split("\0")[:-1]):
         path = folder / name
         if path.parent.resolve() != path.parent:  # a folder has become a symlink
@@ -70,23 +75,26 @@ def _folder_of(repo: StrPath) -> Path:
 
 
 def _write(archive: tarfile.TarFile, folder: Path, ref: str | None, scratch: Path) -> None:
-    facts = _git(folder, "rev-parse", "--is-inside-work-tree", "--show-cdup", may_fail=True)
-    has_files, _, way_up = facts.strip().partition("\n")
-    if way_up and has_files == "true":  # `git apply` would pass over the diff's files in silence
-        top = (folder / way_up).resolve()
+    rev_parse = _git(folder, "rev-parse", "--is-inside-work-tree", "--show-cdup", may_fail=True)
+    in_work_tree, _, path_to_top = rev_parse.strip().partition("\n")
+    if (
+        path_to_top and in_work_tree == "true"
+    ):  # `git apply` would pass over the diff's files in silence
+        top = (folder / path_to_top).resolve()
         raise RepositoryError(
             f"{folder} is inside the repository at {top}.",
             "Pass that, and name the folder in the prompt.",
         )
     options: list[StrPath] = []
-    if facts:
+    if rev_parse:
         clone = ["clone", "-q", "--no-checkout", "--template=", "-oorigin", f"--depth={_DEPTH}"]
         _git(folder, *clone, folder.as_uri(), scratch)
         _git(scratch, "remote", "remove", "origin")
         if ref is not None:
             _git(scratch, "fetch", "-q", f"--depth={_DEPTH}", folder.as_uri(), ref)
-        if ref is not None or has_files != "true":
-            _git(folder := scratch, "checkout", "-qf", "HEAD" if ref is None else "FETCH_HEAD")
+        if ref is not None or in_work_tree != "true":
+            folder = scratch  # the files come from a fresh checkout, not from the caller's
+            _git(folder, "checkout", "-qf", "HEAD" if ref is None else "FETCH_HEAD")
         for path in (scratch / ".git" / name for name in _HISTORY):
             if path.exists():
                 archive.add(path, f".git/{path.name}", filter=_without_owner)
@@ -100,7 +108,7 @@ def _write(archive: tarfile.TarFile, folder: Path, ref: str | None, scratch: Pat
 
 
 def pack_checkout(repo: StrPath, ref: str | None, file: IO[bytes]) -> None:
-    """Blocks. With `ref`, it is that commit's files instead."""
+    """Writes the archive to `file`, and blocks. With `ref`, it holds that commit's files."""
     with host_errors(), tempfile.TemporaryDirectory(prefix="sandroom-") as scratch:
         with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
             _write(archive, _folder_of(repo), ref, Path(scratch).resolve())

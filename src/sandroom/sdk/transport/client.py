@@ -1,4 +1,4 @@
-"""A server to pass as `client=`."""
+"""The connection to a server, which programs pass as `client=`."""
 
 import atexit
 import os
@@ -21,7 +21,10 @@ _URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?", re.IGNORECASE)
 
 
 class Client:
-    """Safe across threads and event loops. It connects on first use, and again after a drop."""
+    """A connection to a server. It connects on first use, and again after a drop.
+
+    It is safe across threads and event loops.
+    """
 
     def __init__(
         self, url: str, token: str, *, ca_file: str | os.PathLike[str] | None = None
@@ -71,12 +74,13 @@ class Client:
         self.close()
 
     def rooms(self) -> list[RoomInfo]:
-        """The tenant's open rooms. `Room.connect(id, client=...)` gives a handle on one."""
+        """Returns the tenant's open rooms. `Room.connect(id, client=...)` gives a handle on one."""
         return finish(self._link.sync.call(ops.ListRooms()))
 
     def usage(
         self, *, since: float = 0, until: float = 1e12, by: Period = "total"
     ) -> list[UsageRow]:
+        """Returns the tenant's metered usage between two Unix times, in rows of the period `by`."""
         return finish(self._link.sync.call(ops.ListUsage(since=since, until=until, by=by)))
 
     def close(self) -> None:
@@ -94,7 +98,7 @@ def connect(
     *,
     ca_file: str | os.PathLike[str] | None = None,
 ) -> Client:
-    """By default, to SANDROOM_URL with SANDROOM_TOKEN."""
+    """Returns a client for a server, by default that of SANDROOM_URL and SANDROOM_TOKEN."""
     return Client(
         url or os.environ.get("SANDROOM_URL", ""),
         token or os.environ.get("SANDROOM_TOKEN", ""),

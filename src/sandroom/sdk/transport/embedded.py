@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 
 class Embedded:
+    """The backend that runs operations in this process, on an event loop of its own."""
+
     def __init__(self) -> None:
         if sys.platform == "win32":
             need_linux("A Room")  # on macOS, the isolate wall works
@@ -35,6 +37,7 @@ class Embedded:
         self._thread.start()
 
     def prepare(self, op: ops.Operation[Any], deliver: Deliver, streamed: bool) -> Call:
+        """Returns the call. If it is abandoned, the operation is cancelled or its result undone."""
         task: asyncio.Task[None] | None = None
         result = None
         is_abandoned = False
@@ -54,12 +57,14 @@ class Embedded:
                     undo()
 
         def undo() -> None:
-            if result and (opposite := op.undo(result)):
+            opposite = op.undo(result) if result else None
+            if opposite:
                 self.prepare(opposite, lambda _: None, False).start()
 
         def start() -> None:
             nonlocal task
-            self._tasks.add(task := self._loop.create_task(run()))
+            task = self._loop.create_task(run())
+            self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
 
         def abandon() -> None:
@@ -80,7 +85,10 @@ class Embedded:
         return found.room.state if found else "closed"
 
     def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
-        """Blocks while the engine does work that no client may ask for, so is no operation."""
+        """Runs `work` on the engine's thread with the live room, and blocks until it returns.
+
+        This is for work that no remote client may ask for, and that is therefore not an operation.
+        """
 
         async def run() -> T:
             room = (await self.wiring.registry.get(self._caller.tenant, room_id)).room
@@ -92,14 +100,14 @@ class Embedded:
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
-    async def _wind_down(self) -> None:
+    async def _cancel_and_close(self) -> None:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.wiring.close()
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
+        asyncio.run_coroutine_threadsafe(self._cancel_and_close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
@@ -107,7 +115,7 @@ class Embedded:
 
 _lock = threading.RLock()  # a signal handler may call in while it is held
 _current: Embedded | None = None
-_inherited: list[Embedded] = []
+_inherited: list[Embedded] = []  # the engines of the processes that this one was forked from
 
 
 def embedded() -> Embedded:
@@ -127,13 +135,14 @@ def stop_embedded() -> None:
         closing.close()
 
 
-def _start_afresh_in_child() -> None:
+def _reset_after_fork() -> None:
     global _current, _lock
     if _current:
         _current.wiring.store.run.release()
-        _inherited.append(_current)  # collecting it would unregister the parent's descriptors
+        # If it were garbage collected, its event loop would unregister the parent's descriptors.
+        _inherited.append(_current)
     _current, _lock = None, threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh_in_child)
+    os.register_at_fork(after_in_child=_reset_after_fork)

@@ -15,6 +15,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 from sandroom.api.errors import SandroomError
 from sandroom.api.operations.rooms import Operation
 from sandroom.api.results import State
+from sandroom.api.settings import Settings
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -45,28 +46,34 @@ class Backend(Protocol):
 
 
 class Link:
+    """Sends operations to a backend. If `blocks`, it waits by blocking instead of awaiting.
+
+    The backend is looked up for each call, because it changes after a fork or a shutdown.
+    """
+
     def __init__(self, backend: Callable[[], Backend], *, blocks: bool = False) -> None:
         self.blocks = blocks
         self.sync: Link = self if blocks else Link(backend, blocks=True)
         self._backend = backend
 
     async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
-        inbox: Any
+        """Runs an operation and returns its result. `on_output` gets its output as it arrives."""
+        messages: Any
         if self.blocks:
-            inbox = queue.SimpleQueue()
-            deliver = inbox.put
+            messages = queue.SimpleQueue()
+            deliver = messages.put
         else:
-            inbox, loop = asyncio.Queue(), asyncio.get_running_loop()
+            messages, loop = asyncio.Queue(), asyncio.get_running_loop()
 
             def deliver(message: object) -> None:
                 with suppress(RuntimeError):  # the caller's loop has closed
-                    loop.call_soon_threadsafe(inbox.put_nowait, message)
+                    loop.call_soon_threadsafe(messages.put_nowait, message)
 
         call = self._backend().prepare(op, deliver, on_output is not None)
         try:
             call.start()
             while True:
-                kind, value = inbox.get() if self.blocks else await inbox.get()
+                kind, value = messages.get() if self.blocks else await messages.get()
                 if kind in ("result", "error"):
                     break
                 if on_output and inspect.isawaitable(handled := on_output(kind, value)):
@@ -75,25 +82,32 @@ class Link:
             call.abandon()
             raise
         if kind == "error":
-            # A SandroomError says all there is to say. A bug keeps the engine's frames.
+            # The engine's frames add nothing to a SandroomError, but help to find any other bug.
             raise value.with_traceback(None) if isinstance(value, SandroomError) else value
         return value  # type: ignore[no-any-return]
 
     def send(self, op: Operation[Any]) -> None:
-        """Starts a clean-up, and does not wait to hear how it went."""
+        """Starts a clean-up operation, and does not wait for its result."""
         self._backend().prepare(op, lambda _: None, False).start()
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         return self._backend().known_state(room, lookup)
 
     async def offload(self, work: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
-        """Keeps the host's disk from stalling the caller's event loop."""
-        return (
-            work(*args, **kwargs) if self.blocks else await asyncio.to_thread(work, *args, **kwargs)
-        )
+        """Runs blocking work, such as disk I/O, without stalling the caller's event loop."""
+        if self.blocks:
+            return work(*args, **kwargs)
+        return await asyncio.to_thread(work, *args, **kwargs)
+
+
+def show_progress(_stream: str, data: bytes) -> None:
+    """An `on_output` callback that shows the user how a build or an installation is going."""
+    for line in data.decode(errors="replace").splitlines():
+        Settings.from_environment().say(line)
 
 
 def finish(coroutine: Coroutine[Any, Any, R]) -> R:
+    """Runs a coroutine that uses only a blocking link, and so never suspends, to its end."""
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -104,18 +118,20 @@ def finish(coroutine: Coroutine[Any, Any, R]) -> R:
 
 
 def iterate(items: AsyncIterator[R]) -> Iterator[R]:
-    async def following() -> R:
+    """Turns an async iterator that uses only a blocking link into a plain one."""
+
+    async def next_item() -> R:
         return await anext(items)
 
     with suppress(StopAsyncIteration):
         while True:
-            yield finish(following())
+            yield finish(next_item())
 
 
 def blocking(
     method: Callable[Concatenate[Any, P], Coroutine[Any, Any, R]],
 ) -> Callable[Concatenate[Any, P], R]:
-    """A sync method from an async one, for a handle that keeps its async twin in `_inner`."""
+    """Makes a sync method from an async one, for a class whose `_inner` is the async handle."""
 
     @functools.wraps(method)
     def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -29,12 +29,12 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
-from sandroom.sdk.transport.callbacks import Callbacks
+from sandroom.sdk.transport.callbacks import Callbacks, granted_functions
 from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
-_UNSURE = " A call that was under way may or may not have run."
-_WHOLE = 1_000_000
+_MAY_HAVE_RUN = " A call that was under way may or may not have run."
+_PAGE_SIZE = 1_000_000
 
 
 class NeverSentError(ConnectionLostError):
@@ -42,36 +42,40 @@ class NeverSentError(ConnectionLostError):
 
 
 class _SessionEnded(Exception):
-    pass
+    """The server no longer knows the session that the client tried to resume."""
 
 
 @dataclass(slots=True, eq=False)
-class _Call:
+class _PendingCall:
     op: ops.Operation[Any]
     deliver: Deliver
     params: dict[str, Any]
     number: int = 0
-    position: int = 0  # among the messages of its session
+    position: int = 0  # the sequence number of its request in the replay buffer
     items: list[Any] = field(default_factory=list)
     result: Any = None
     is_abandoned: bool = False
 
 
-def _refusal(error: InvalidStatus) -> SandroomError:
+def _handshake_error(error: InvalidStatus) -> SandroomError:
     try:
         return wire.error_from_json(wire.loads(bytes(error.response.body))["error"])
     except (ValueError, LookupError, TypeError):
         return ConnectionLostError(f"The server answered with status {error.response.status_code}.")
 
 
-def _leaves_wall_open(op: ops.Operation[Any]) -> bool:
-    """Whether it makes a room, and neither names a wall nor starts from a snapshot that has one."""
+def _takes_default_wall(op: ops.Operation[Any]) -> bool:
+    """Whether it creates a room with no `wall`, and with no snapshot to take one from."""
     spec = getattr(op, "spec", op)
     return getattr(spec, "wall", "") is None and getattr(spec, "snapshot", None) is None
 
 
 class Remote:
-    """Its state belongs to `loop`, or else to a thread of its own, but for the public methods."""
+    """The backend that runs operations on a server, in a session that survives a reconnect.
+
+    Only the public methods may be called from any thread. All else runs on `loop`, or on a thread
+    of its own if no loop is given.
+    """
 
     def __init__(
         self,
@@ -90,9 +94,9 @@ class Remote:
         self._token = token
         self._tls = tls
         self._numbers = itertools.count(1)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _PendingCall] = {}
         self._replay_buffer = ReplayBuffer()
-        self._has_mail = asyncio.Event()
+        self._has_frames = asyncio.Event()
         self._session: asyncio.Task[None] | None = None
         self._callbacks = Callbacks()
         self._loop = loop or asyncio.new_event_loop()
@@ -100,7 +104,7 @@ class Remote:
         if not loop:
             self._thread.start()
 
-    def _frame(self, call: _Call) -> Frame:
+    def _frame(self, call: _PendingCall) -> Frame:
         call.number = next(self._numbers)
         request = {"jsonrpc": "2.0", "id": call.number, "method": table.name_of(type(call.op))}
         frame = wire.dumps(request | {"params": call.params}, attach=True)
@@ -110,20 +114,21 @@ class Remote:
     def prepare(
         self, op: ops.Operation[Any], deliver: Deliver, streamed: bool, key: object = None
     ) -> Call:
+        """Returns the call. `key` is an idempotency key."""
         op = op.validated()
-        call = _Call(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
-        for name, granted in getattr(getattr(op, "spec", None), "functions", {}).items():
+        call = _PendingCall(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
+        for name, granted in granted_functions(op).items():
             is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
             is_async |= getattr(granted.function, "is_async", False) is True
             call.params["functions"][name]["is_async"] = is_async
-        if self._default_wall and _leaves_wall_open(op):
+        if self._default_wall and _takes_default_wall(op):
             call.params["wall"] = self._default_wall
         if key is not None:
             call.params["idempotency_key"] = key
         if streamed:
             call.params["stream_output"] = True
         if op.is_paged:
-            call.params["page_size"] = max(min(_WHOLE, getattr(op, "first", _WHOLE)), 1)
+            call.params["page_size"] = max(min(_PAGE_SIZE, getattr(op, "first", _PAGE_SIZE)), 1)
         frame = self._frame(call)
         return Call(
             lambda: self._loop.call_soon_threadsafe(self._start, call, frame),
@@ -142,26 +147,24 @@ class Remote:
         return self._states.open.get(room, "closed")
 
     def _post(self, frame: Frame) -> int:
-        self._has_mail.set()
+        self._has_frames.set()
         return self._replay_buffer.put(frame)
 
-    def _start(self, call: _Call, frame: Frame) -> None:
+    def _start(self, call: _PendingCall, frame: Frame) -> None:
         self._calls[call.number] = call
         call.position = self._post(frame)
-        self._session = self._session or self._loop.create_task(self._keep_session())
+        self._session = self._session or self._loop.create_task(self._run_session())
 
-    def _abandon(self, call: _Call) -> None:
+    def _abandon(self, call: _PendingCall) -> None:
         call.is_abandoned = True
         if call.result and (undo := call.op.undo(call.result)):
             self.prepare(undo, lambda _: None, False).start()
         elif call.number in self._calls and call.op.can_be_cancelled:
-            self._post(
-                wire.dumps(
-                    {"jsonrpc": "2.0", "method": "rpc.cancel", "params": {"id": call.number}}
-                )
-            )
+            cancel = {"jsonrpc": "2.0", "method": "rpc.cancel", "params": {"id": call.number}}
+            self._post(wire.dumps(cancel))
 
-    def _finish(self, call: _Call, reply: dict[str, Any], attached: wire.Attached) -> None:
+    def _finish(self, call: _PendingCall, reply: dict[str, Any], attached: wire.Attached) -> None:
+        """Delivers the result in a reply, or asks for the next page of it."""
         if "error" in reply:
             call.deliver(("error", wire.error_from_json(reply["error"]["data"])))
             return
@@ -186,7 +189,7 @@ class Remote:
             return self._replay_buffer.acknowledge(params["received"])
         self._replay_buffer.count(frame)
         if self._replay_buffer.is_ack_due:
-            self._has_mail.set()
+            self._has_frames.set()
         if method == "output" and (call := self._calls.get(params["id"])):
             call.deliver((params["stream"], wire.to_bytes(params["data"], attached)))
         elif method == "room.state":
@@ -203,20 +206,22 @@ class Remote:
             del self._calls[number]
 
     def _post_from_thread(self, replay_buffer: ReplayBuffer, frame: Frame) -> None:
-        with suppress(RuntimeError):  # closed meanwhile
-            self._loop.call_soon_threadsafe(
-                lambda: replay_buffer is self._replay_buffer and self._post(frame)
-            )
+        def post() -> None:
+            if replay_buffer is self._replay_buffer:  # otherwise the session that asked has ended
+                self._post(frame)
+
+        with suppress(RuntimeError):  # the event loop has closed
+            self._loop.call_soon_threadsafe(post)
 
     async def _write(self, socket: ClientConnection) -> None:
         with suppress(ConnectionClosed):
             while True:
-                self._has_mail.clear()
+                self._has_frames.clear()
                 while (frame := self._replay_buffer.take()) is not None:
                     await socket.send(frame)
-                await self._has_mail.wait()
+                await self._has_frames.wait()
 
-    async def _converse(self, socket: ClientConnection) -> None:
+    async def _exchange_frames(self, socket: ClientConnection) -> None:
         writer = self._loop.create_task(self._write(socket))
         try:
             while True:
@@ -232,68 +237,67 @@ class Remote:
             max_size=None,
             open_timeout=30,
             close_timeout=1,
-            proxy=None if self._is_direct else True,
+            proxy=None if self._is_loopback else True,
             ssl=self._tls,
         )
 
     @property
-    def _is_direct(self) -> bool:
+    def _is_loopback(self) -> bool:
         return urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
 
     async def _stay_connected(self) -> None:
-        """Raises once the session is beyond saving."""
-        name, dropped = secrets.token_hex(16), None
+        """Connects, and resumes the session after each drop. Raises when it cannot."""
+        name, dropped_at = secrets.token_hex(16), None
         while True:
-            resuming = f"&received={self._replay_buffer.received}" if dropped else ""
+            resuming = f"&received={self._replay_buffer.received}" if dropped_at else ""
             try:
                 async with self._connect(f"&session={name}{resuming}") as socket:
                     hello = wire.read_message(await socket.recv()).value
                     self._replay_buffer.resume(hello["params"]["received"])
                     try:
-                        await self._converse(socket)
+                        await self._exchange_frames(socket)
                     except asyncio.CancelledError:
                         await socket.close()
                         raise
                     finally:
-                        dropped = time.monotonic()
+                        dropped_at = time.monotonic()
             except InvalidStatus as error:
-                refusal = _refusal(error)
-                if not dropped or isinstance(refusal, UnauthorizedError):
+                refusal = _handshake_error(error)
+                if not dropped_at or isinstance(refusal, UnauthorizedError):
                     raise refusal from None
                 if refusal.status == 404:
                     raise _SessionEnded from None
             except (OSError, WebSocketException) as error:
-                if not dropped:
+                if not dropped_at:
                     raise NeverSentError(f"The server cannot be reached: {error}.") from None
-            assert dropped
-            if (away := time.monotonic() - dropped) > LINGER:
-                raise ConnectionLostError("The connection to the server was lost." + _UNSURE)
-            await asyncio.sleep(min(0.02 + away / 2, 1))
+            assert dropped_at
+            if (offline_seconds := time.monotonic() - dropped_at) > LINGER:
+                raise ConnectionLostError("The connection to the server was lost." + _MAY_HAVE_RUN)
+            await asyncio.sleep(min(0.02 + offline_seconds / 2, 1))
 
-    async def _keep_session(self) -> None:
+    async def _run_session(self) -> None:
+        """Runs one session. When that ends, each call that has no result fails or is sent again."""
         failure: SandroomError = ConnectionLostError("The client was closed.", "Connect again.")
-        unsent: list[_Call] = []
+        unsent: list[_PendingCall] = []
         try:
             await self._stay_connected()
         except _SessionEnded:
             failure = ConnectionLostError(
-                "The server has restarted, or ended the session." + _UNSURE
+                "The server has restarted, or ended the session." + _MAY_HAVE_RUN
             )
-            unsent = [
-                c for c in self._calls.values() if c.position > self._replay_buffer.ever_written
-            ]
-            unsent = [c for c in unsent if not (c.is_abandoned and c.op.can_be_cancelled)]
+            # A request that was never written cannot have run, so a new session may send it.
+            for call in self._calls.values():
+                is_cancelled = call.is_abandoned and call.op.can_be_cancelled
+                if call.position > self._replay_buffer.ever_written and not is_cancelled:
+                    unsent.append(call)
         except SandroomError as error:
             failure = error
         except (ValueError, LookupError, TypeError) as error:
             failure = ConnectionLostError(f"That is no Sandroom server: {error!r}.")
         finally:
-            calls, self._calls, self._session, self._replay_buffer = (
-                self._calls,
-                {},
-                None,
-                ReplayBuffer(),
-            )
+            calls, self._calls = self._calls, {}
+            self._session = None
+            self._replay_buffer = ReplayBuffer()
             self._states.mark_outdated()
             for call in calls.values():
                 if call in unsent:
@@ -302,6 +306,7 @@ class Remote:
                     call.deliver(("error", copy.copy(failure)))
 
     async def end(self) -> None:
+        """Ends the session, but leaves the event loop running."""
         if session := self._session:
             session.cancel()
             await asyncio.wait([session])

@@ -28,6 +28,8 @@ def _check_names(options: Mapping[str, Any], *others: str) -> None:
 
 @dataclass
 class SeedFile:
+    """A file on the caller's machine, and the request that loads it into a database."""
+
     path: Path
     request: ops.SeedDatabase  # it gets its database and its upload when the file is sent
 
@@ -50,7 +52,7 @@ class SeedFile:
 
 
 def seed_files(seeds: Seeds, options: Mapping[str, Any]) -> list[SeedFile]:
-    """Gives each file those of the options that its format takes."""
+    """Validates the seeds, and gives each file the options that its format takes."""
     _check_names(options)
     stated = {name: value for name, value in options.items() if value is not None}
     paths: Any = seeds if isinstance(seeds, list | tuple) else [seeds]
@@ -70,7 +72,7 @@ def seed_files(seeds: Seeds, options: Mapping[str, Any]) -> list[SeedFile]:
 
 
 def _types_for(table: str | None, tables: list[str | None], types: object) -> dict[str, str]:
-    """A key such as "orders.zip" is for that table's file alone."""
+    """Returns the column types for one table. A key such as "orders.zip" is for that table only."""
     chosen = {}
     for key, kind in checked("types", types, dict[str, str]).items():
         prefix, _, column = key.partition(".")

@@ -1,4 +1,4 @@
-"""What a server last said of its rooms' states, so that reading one never waits for the network."""
+"""Caches the room states that a server reports, so that reading one needs no round trip."""
 
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class KnownStates:
         self.open: dict[str, State] = {}
         self.outdated: set[str] = set()  # rooms whose changes the server no longer sends
         self._on_change = on_change
-        # The news of a closing can overtake a reply that still describes the room as open.
+        # The notification that a room closed can overtake a reply that describes it as open.
         self._just_closed: deque[str] = deque(maxlen=64)
 
     def set(self, room: str, state: State) -> None:

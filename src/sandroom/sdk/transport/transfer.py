@@ -28,19 +28,19 @@ from sandroom.sdk.transport.link import Link
 
 CHUNK = 4 << 20
 MAX_FILES = 100_000
-_MOST_NAMED = 20
+_MAX_LISTED = 20
 _MAX_LINKS = 40
 _RESTARTS = 5
 
 
-def _named(paths: Sequence[str]) -> str:
-    shown = ", ".join(map(repr, paths[:_MOST_NAMED]))
-    return f"{shown} and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else shown
+def _list_paths(paths: Sequence[str]) -> str:
+    shown = ", ".join(map(repr, paths[:_MAX_LISTED]))
+    return f"{shown} and {len(paths) - _MAX_LISTED} more" if len(paths) > _MAX_LISTED else shown
 
 
 def _report_left_out(what: str, paths: Sequence[str]) -> None:
     if paths:
-        warnings.warn(f"{what}, and left out {_named(paths)}.", SandroomWarning, stacklevel=1)
+        warnings.warn(f"{what}, and left out {_list_paths(paths)}.", SandroomWarning, stacklevel=1)
 
 
 def _may_be_planted(path: Path, writable: Sequence[str]) -> bool:
@@ -57,41 +57,51 @@ def _may_be_planted(path: Path, writable: Sequence[str]) -> bool:
 
 
 class Transfer:
-    """`budget` caps the bytes read: a sparse file can be far larger than the room's disk."""
+    """One upload or download, as `user`.
+
+    `budget` caps the bytes that are read, because a sparse file can be far larger than the room's
+    disk.
+    """
 
     def __init__(self, link: Link, room: str, user: str | None, budget: int | None = None) -> None:
         self._link = link
         self._in_room: dict[str, Any] = {"room": room, "user": user}
         self._budget = budget
 
+    def _check_fits(self, size: int, path: str) -> None:
+        if self._budget is not None and size > self._budget:
+            raise file_error(errno.EFBIG, path, "More than max_size", "Pass a larger max_size.")
+
     def _spend(self, size: int, path: str) -> None:
+        self._check_fits(size, path)
         if self._budget is not None:
             self._budget -= size
-            if self._budget < 0:
-                raise file_error(errno.EFBIG, path, "More than max_size", "Pass a larger max_size.")
 
-    async def _read(self, path: str, take: Callable[[bytes], Awaitable[object]]) -> None:
+    async def _read(self, path: str, on_chunk: Callable[[bytes], Awaitable[object]]) -> None:
         op = ops.ReadFile(**self._in_room, path=path, length=CHUNK)
         async with Download(self._link.call, op, self._link.send) as download:
             while not download.is_done:
                 chunk = await download.read()
                 self._spend(len(chunk), path)
-                await take(chunk)
+                await on_chunk(chunk)
 
     async def _read_restarting(
-        self, path: str, take: Callable[[bytes], Awaitable[object]], forget: Callable[[], object]
+        self,
+        path: str,
+        on_chunk: Callable[[bytes], Awaitable[object]],
+        rewind: Callable[[], object],
     ) -> None:
-        """Begins again if the file is overwritten in place meanwhile."""
+        """Reads a file, and starts over if it is overwritten in place meanwhile."""
         budget = self._budget
         for _ in range(_RESTARTS):
             try:
-                return await self._read(path, take)
+                return await self._read(path, on_chunk)
             except FileError as error:
                 if error.errno != errno.ESTALE:
                     raise
             self._budget = budget
-            forget()
-        await self._read(path, take)
+            rewind()
+        await self._read(path, on_chunk)
 
     async def read(self, path: str) -> bytes:
         chunks: list[bytes] = []
@@ -112,16 +122,16 @@ class Transfer:
     ) -> None:
         async def next_chunk() -> bytes:
             chunk = await self._link.offload(read, CHUNK)
-            if chunk is None:  # which is not the end, and must not be taken for it
+            if chunk is None:  # None means that no data is ready, not that the file has ended
                 raise InvalidRequestError("data is a non-blocking file.", "Pass a blocking one.")
             return chunk.encode() if isinstance(chunk, str) else chunk
 
         op = ops.WriteFile(**self._in_room, path=path, data=b"", mode=mode, keep_mode=keep_mode)
         async with Upload(self._link.call, op, self._link.send) as upload:
             chunk = await next_chunk()
-            while chunk and (following := await next_chunk()):
+            while chunk and (next_one := await next_chunk()):
                 await upload.write(chunk)
-                chunk = following
+                chunk = next_one
             await upload.finish(chunk)
 
     async def upload(self, source: Path, target: str) -> None:
@@ -130,7 +140,7 @@ class Transfer:
         _report_left_out("upload() takes files, folders and symlinks", left_out)
 
     async def _upload(self, source: Path, mode: int, target: str, left_out: list[str]) -> None:
-        """A symlink inside a folder goes in as a symlink, so it brings nothing along."""
+        """Uploads one entry. A symlink in a folder stays a symlink, so its target is not sent."""
         if stat.S_ISDIR(mode):
             await self._link.call(ops.MakeFolder(**self._in_room, path=target))
             for child in sorted(source.iterdir()):
@@ -145,10 +155,9 @@ class Transfer:
             )
             await self._link.call(op)
         else:
+            permissions = 0o755 if mode & stat.S_IXUSR else 0o644
             with source.open("rb") as file:
-                await self.write(
-                    target, file.read, 0o755 if mode & 0o100 else 0o644, keep_mode=True
-                )
+                await self.write(target, file.read, permissions, keep_mode=True)
 
     async def _save(self, source: str, target: AbstractContextManager[BinaryIO]) -> None:
         with target as file:
@@ -156,7 +165,7 @@ class Transfer:
             async def write(chunk: bytes) -> None:
                 await self._link.offload(file.write, chunk)
 
-            if "a" in file.mode:  # a device or a FIFO, which cannot take anything back
+            if "a" in file.mode:  # a device or a FIFO, which cannot be rewound for a restart
                 await self._read(source, write)
             else:
                 await self._read_restarting(source, write, lambda: file.truncate(file.seek(0)))
@@ -173,17 +182,18 @@ class Transfer:
             await self._save(info.path, replacing)
         return target
 
-    async def _closed_folders(self, listed: list[FileInfo]) -> list[str]:
-        """A recursive listing shows a folder that the user may not read as an empty one."""
-        parents, closed = {posixpath.dirname(entry.name) for entry in listed}, []
+    async def _unreadable_folders(self, listed: list[FileInfo]) -> list[str]:
+        """Finds folders that the user may not read, which a recursive listing shows as empty."""
+        parents = {posixpath.dirname(entry.name) for entry in listed}
+        unreadable = []
         for entry in listed:
             is_open_to_all = entry.mode & 0o555 == 0o555
             if entry.type == "directory" and entry.name not in parents and not is_open_to_all:
                 try:
                     await self._link.call(ops.ListFiles(**self._in_room, path=entry.path))
                 except FilePermissionError:
-                    closed.append(entry.path)
-        return closed
+                    unreadable.append(entry.path)
+        return unreadable
 
     async def download(
         self,
@@ -192,7 +202,11 @@ class Transfer:
         only: Callable[[FileInfo], bool] | None,
         writable: Sequence[str] = (),
     ) -> list[Path]:
-        """No symlink is followed inside `target`, or in the room's `writable` host folders."""
+        """Saves a file or a folder on the host, and returns the files that it wrote.
+
+        No symlink is followed inside `target`, or in the host folders that the room can write,
+        which are `writable`.
+        """
         info = await self._link.call(ops.Stat(**self._in_room, path=source))
         if info.type != "directory":
             return [await self._download_file(replace(info, path=source), target, writable)]
@@ -202,14 +216,12 @@ class Transfer:
             raise file_error(
                 errno.E2BIG, source, f"More than {MAX_FILES} files", "Pack them first."
             )
-        if (
-            self._budget is not None
-            and sum(e.size for e in entries if e.type == "file") > self._budget
-        ):
-            self._spend(self._budget + 1, source)
+        self._check_fits(sum(entry.size for entry in entries if entry.type == "file"), source)
         target.mkdir(parents=True, exist_ok=True)
         tree, saved = Tree(target), []
-        failures = [file_error(errno.EACCES, path) for path in await self._closed_folders(listed)]
+        failures = [
+            file_error(errno.EACCES, path) for path in await self._unreadable_folders(listed)
+        ]
         for entry in entries:
             if entry.type == "directory":
                 tree.make_folder(entry.name)
@@ -226,7 +238,7 @@ class Transfer:
         _report_left_out("download() takes files and folders", left_out)
         if failures:
             first, others = failures[0], [str(error.filename) for error in failures[1:]]
-            hint = f"The other {len(saved)} files were saved."
-            hint = f"{hint[:-1]}, but not {_named(others)}." if others else hint
+            also_failed = f", but not {_list_paths(others)}" if others else ""
+            hint = f"The other {len(saved)} files were saved{also_failed}."
             raise file_error(first.errno, first.filename, first.strerror or "", hint)
         return saved

@@ -1,4 +1,4 @@
-"""Sends the caller's files to the engine, by content."""
+"""Uploads the caller's files to the engine, which stores them under their digests."""
 
 import hashlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.transfer import CHUNK
 
-Read = Callable[[], Iterator[bytes]]  # gives the content anew, in pieces of at most CHUNK
+Read = Callable[[], Iterator[bytes]]  # each call reads from the start, at most CHUNK at a time
 
 
 def pieces(file: IO[bytes]) -> Iterator[bytes]:
@@ -21,8 +21,8 @@ def pieces(file: IO[bytes]) -> Iterator[bytes]:
             yield piece
 
 
-class Parcel(NamedTuple):
-    """Both constructors block, to hash the content."""
+class Blob(NamedTuple):
+    """Content to upload, with its SHA-256 digest. `of` and `of_file` block to compute that."""
 
     label: str
     digest: str
@@ -30,7 +30,7 @@ class Parcel(NamedTuple):
     read: Read
 
     @classmethod
-    def of(cls, label: str, read: Read) -> "Parcel":
+    def of(cls, label: str, read: Read) -> "Blob":
         digest, size = hashlib.sha256(), 0
         with host_errors():
             for piece in read():
@@ -39,14 +39,15 @@ class Parcel(NamedTuple):
         return cls(label, digest.hexdigest(), size, read)
 
     @classmethod
-    def of_file(cls, path: Path) -> "Parcel":
+    def of_file(cls, path: Path) -> "Blob":
         return cls.of(str(path), lambda: pieces(path.open("rb")))
 
 
-def _chunks(parcel: Parcel) -> Iterator[bytes]:
+def _chunks(blob: Blob) -> Iterator[bytes]:
+    """Joins small pieces, so that each request carries at least CHUNK bytes."""
     gathered = bytearray()
     with host_errors():
-        for piece in parcel.read():
+        for piece in blob.read():
             gathered += piece
             if len(gathered) >= CHUNK:
                 yield bytes(gathered)
@@ -58,38 +59,42 @@ def _next(chunks: Iterator[bytes]) -> bytes:
     return next(chunks, b"")
 
 
-async def _send(link: Link, parcel: Parcel) -> None:
-    chunks, offset = _chunks(parcel), 0
+async def _send(link: Link, blob: Blob) -> None:
+    """Uploads the content, except for the part that the engine already has."""
+    chunks, offset = _chunks(blob), 0
     with suppress(ConflictError):
-        state = await link.call(WriteUpload(upload=parcel.digest, size=parcel.size))
+        state = await link.call(WriteUpload(upload=blob.digest, size=blob.size))
         while not state.complete and (data := await link.offload(_next, chunks)):
-            if offset + len(data) > parcel.size:
+            if offset + len(data) > blob.size:
                 break
             if offset + len(data) > state.received:
                 state = await link.call(
-                    WriteUpload(upload=parcel.digest, size=parcel.size, offset=offset, data=data)
+                    WriteUpload(upload=blob.digest, size=blob.size, offset=offset, data=data)
                 )
             offset += len(data)
             if state.received < offset:  # another sender of the same content has removed it
-                chunks, offset = _chunks(parcel), 0
+                chunks, offset = _chunks(blob), 0
         if state.complete:
             return
     raise ConflictError(
-        f"{parcel.label} is damaged, or changed while it was being read.",
+        f"{blob.label} is damaged, or changed while it was being read.",
         "Try again, or get a good copy.",
     )
 
 
 @asynccontextmanager
-async def uploaded(link: Link, parcels: Iterable[Parcel]) -> AsyncIterator[None]:
-    """The engine has them meanwhile. What a killed caller had sent is not sent again."""
+async def uploaded(link: Link, blobs: Iterable[Blob]) -> AsyncIterator[None]:
+    """Uploads the blobs, and removes them from the engine when the block ends.
+
+    What a killed caller had already sent is not sent again.
+    """
     begun = []
     try:
-        for parcel in parcels:
-            begun.append(parcel.digest)
-            await _send(link, parcel)
+        for blob in blobs:
+            begun.append(blob.digest)
+            await _send(link, blob)
         yield
     finally:
         for digest in begun:
-            with suppress(SandroomError):  # then it expires
+            with suppress(SandroomError):  # an upload that is not removed expires
                 await link.call(RemoveUpload(upload=digest))
