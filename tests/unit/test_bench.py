@@ -6,7 +6,7 @@ from support import PROJECT
 
 from sandroom import InvalidRequestError, Usage
 from sandroom.api.metering import GIB, RateCard
-from sandroom.verify.bench.cost import Holdings
+from sandroom.verify.bench.cost import IdleResources
 from sandroom.verify.bench.trial import Attempt, percentile, summarize, with_retries
 
 RATES = PROJECT / "tests/formats/rates-v1.toml"
@@ -40,7 +40,9 @@ def test_percentiles_are_by_nearest_rank():
 
 def test_each_amount_falls_in_one_part():
     with_database = replace(GOOD, usage=[ROOM, ROOM])
-    found = summarize([[with_database], [BAD, GOOD], [BAD, BAD]], 9, CARD, Holdings(2, 4 * GIB))
+    found = summarize(
+        [[with_database], [BAD, GOOD], [BAD, BAD]], 9, CARD, IdleResources(2, 4 * GIB)
+    )
     assert found.cost.hours == 2  # 3 tasks, at 1.5 an hour
     assert found.cost.parts == {
         "compute": 63,
@@ -57,10 +59,10 @@ def test_each_amount_falls_in_one_part():
 
 
 def test_what_cannot_be_measured_comes_from_the_card_or_is_flagged():
-    cost = summarize([[GOOD]] * 3, 9, CARD, Holdings()).cost
+    cost = summarize([[GOOD]] * 3, 9, CARD, IdleResources()).cost
     assert (cost.parts["idle_pool"], cost.parts["storage"], cost.notes) == (60, 1000, [])
     silent = replace(CARD, tasks_per_hour=None, spare_rooms=None, stored_gib=None)
-    cost = summarize([[GOOD]], 1800, silent, Holdings()).cost
+    cost = summarize([[GOOD]], 1800, silent, IdleResources()).cost
     assert cost.shared == 9  # half an hour of 7 + 11
     assert all(key in str(cost.notes) for key in ("tasks_per_hour", "spare_rooms", "stored_gib"))
 

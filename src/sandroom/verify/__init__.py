@@ -1,1 +1,1 @@
-"""Proof on the user's own machine: fixtures, the fit selector and the benchmark."""
+"""Checks and measures Sandroom on the user's own machine: `verify`, `fit` and `bench`."""

@@ -1,4 +1,4 @@
-"""Where one check runs: its rooms and listeners, what it saw, and how it ends."""
+"""What a check is written with: its registration, its resources and its assertions."""
 
 import subprocess
 import sys
@@ -31,7 +31,7 @@ SHARED_KERNEL = tuple(name for name, wall in WALLS.items() if wall.shares_kernel
 OWN_KERNEL = tuple(name for name, wall in WALLS.items() if wall.own_kernel)
 COUNTS_GAS = tuple(name for name, wall in WALLS.items() if wall.counts_gas)
 TIMEOUT = 60
-_MAX_SEEN = 400
+_MAX_EVIDENCE_LENGTH = 400
 _NOT_HERE = (
     "The rooms are on another host, or in other namespaces, than the verifier's {}. "
     "Run verify there."
@@ -47,6 +47,8 @@ class Unverified(Exception):
 
 
 class Probe(NamedTuple):
+    """The definition of one check. `walls` has the names of the walls that it applies to."""
+
     id: str
     fixture: str
     requirement: RequirementName
@@ -60,6 +62,8 @@ class Probe(NamedTuple):
 
 
 class Fixture:
+    """A named group of checks, which by default count towards one requirement."""
+
     def __init__(self, name: str, requirement: RequirementName) -> None:
         self.name = name
         self.probes: list[Probe] = []
@@ -73,28 +77,31 @@ class Fixture:
         requirement: RequirementName | None = None,
         embedded_only: bool = False,
     ) -> Callable[[Callable[["CheckContext"], None]], None]:
-        """The function's docstring is the promise."""
+        """Registers a function as a check. The report shows its docstring as the promise."""
         requirement = requirement or self._requirement
         return lambda function: self.probes.append(
             Probe(id, self.name, requirement, walls, embedded_only, function)
         )
 
 
-def until(condition: Callable[[], T], patience: float = TIMEOUT) -> T:
-    """Its first true value, or its last."""
-    deadline = time.monotonic() + patience
+def until(condition: Callable[[], T], timeout: float = TIMEOUT) -> T:
+    """Polls the condition, and returns its first true value, or its last at the timeout."""
+    deadline = time.monotonic() + timeout
     while not (value := condition()) and time.monotonic() < deadline:
         time.sleep(0.03)
     return value
 
 
-def _quietly(clean_up: Callable[[], object]) -> None:
+def _ignoring_errors(clean_up: Callable[[], object]) -> None:
     with suppress(SandroomError):
         clean_up()
 
 
 class CheckContext(ExitStack):
-    """All that it gives out is removed when it closes."""
+    """Gives one check its rooms, listeners and files, and collects its evidence.
+
+    All that it gave out is removed when it closes.
+    """
 
     def __init__(self, subject: Subject) -> None:
         super().__init__()
@@ -102,24 +109,29 @@ class CheckContext(ExitStack):
         self.client = subject.client
         self.wall = subject.capabilities
         self.evidence: list[str] = []
-        self.held: list[str] = []
+        self.held: list[str] = []  # the expectations that were met
         self.controls: list[str] = []
 
     def note(self, what: str, *seen: object) -> str:
+        """Adds a line to the evidence, with secrets masked, and returns that line."""
         shown = ", ".join(map(repr, seen))
         for value in self.subject.secrets:
             shown = shown.replace(value, "[the secret]")
-        self.evidence.append(printable(f"{what}: {shown[:_MAX_SEEN]}" if seen else what))
+        self.evidence.append(printable(f"{what}: {shown[:_MAX_EVIDENCE_LENGTH]}" if seen else what))
         return self.evidence[-1]
 
     def expect(self, held: object, what: str, *seen: object) -> None:
+        """Asserts that a protection held. If it did not, the check has failed."""
         if not held:
             raise Failed(self.note(f"Not true: {what}", *seen))
         self.note(f"True: {what}", *seen)
         self.held.append(what)
 
     def control(self, held: object, what: str, *seen: object) -> None:
-        """Without one, a refusal might only mean that the probe is broken."""
+        """Asserts that the probe itself works. If it does not, the check is unverified.
+
+        Without a control, a refusal might only mean that the probe is broken.
+        """
         if not held:
             raise Unverified(self.note(f"The control did not show that {what}", *seen))
         self.note(f"Control: {what}", *seen)
@@ -133,52 +145,59 @@ class CheckContext(ExitStack):
         return replace(self.subject.options.get("limits") or Limits(), **limits)
 
     def room(self, *, doors: bool = False, **more: Unpack[RoomOptions]) -> Room:
-        """The policy's room, with its doors only if asked. `more` adds to those."""
+        """Starts a room under the policy, with its doors only if asked. `more` adds options."""
         options = cast(dict[str, Any], self.subject.room_options(doors=doors))
         for name, value in cast(dict[str, Any], more).items():
-            had = options.get(name)
-            if isinstance(had, dict):
-                value = had | value
-            options[name] = [*had, *value] if isinstance(had, list) else value
+            existing = options.get(name)
+            if isinstance(existing, dict):
+                value = existing | value
+            elif isinstance(existing, list):
+                value = [*existing, *value]
+            options[name] = value
         if "snapshot" in options:
             options = {k: v for k, v in options.items() if k not in ("image", "packages")}
         return self.keep(Room(**options))
 
     def keep(self, room: Room) -> Room:
+        """Closes the room when the check ends, and lists it for the checks of the audit log."""
         self.subject.rooms.append(room.id)
-        self.callback(_quietly, room.close)
+        self.callback(_ignoring_errors, room.close)
         return room
 
     def snapshot(self, room: Room) -> Snapshot:
         taken = room.snapshot(expires_in="1h")
-        self.callback(_quietly, lambda: remove_snapshot(taken, client=self.client))
+        self.callback(_ignoring_errors, lambda: remove_snapshot(taken, client=self.client))
         return taken
 
     def listener(self) -> Listener:
-        self.need_same_host("listeners")  # or a probe would go to a stranger's port
+        self.need_same_host("listeners")  # on another host, the port would be someone else's
         return self.enter_context(listening())
 
     def folder(self) -> Path:
-        """Anyone may read it, so only a wall keeps a room out."""
+        """Makes a host folder that anyone may read, so that only a wall keeps a room out."""
         path = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="sandroom-verify-")))
         path.chmod(0o755)
         return path
 
     def canary(self) -> tuple[Path, str]:
+        """Makes a host file with random text, and returns its path and that text."""
         self.need_same_host("canary files")
-        (path := self.folder() / "canary").write_text(text := nonce())
+        path, text = self.folder() / "canary", nonce()
+        path.write_text(text)
         path.chmod(0o644)
         return path, text
 
     def secret(self, *hosts: str) -> Secret:
-        self.subject.secrets.append(value := f"throw-away-{nonce()}")
+        value = f"throw-away-{nonce()}"
+        self.subject.secrets.append(value)
         return Secret(value, hosts)
 
     def pick(self, python: T, javascript: T) -> T:
+        """Returns the argument that is for the language of the wall's cells."""
         return javascript if self.wall.language == "javascript" else python
 
     def ask(self, room: Room, python: str, javascript: str = "") -> Any:
-        """The value of a cell."""
+        """Runs a cell in the wall's language, and returns its value."""
         cell = room.run(self.pick(python, javascript), timeout=TIMEOUT)
         if not cell.ok:
             cause = cell.stopped_by or (cell.error and cell.error.message) or cell.stderr
@@ -186,6 +205,6 @@ class CheckContext(ExitStack):
         return cell.value
 
     def on_host(self, python: str) -> str:
-        """What a probe prints with no wall around it."""
+        """Runs a probe with no wall around it, and returns what it printed."""
         command = [sys.executable, "-I", "-c", python]
         return subprocess.run(command, capture_output=True, text=True).stdout.strip()

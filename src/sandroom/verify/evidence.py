@@ -1,4 +1,4 @@
-"""What `sandroom fit` reads: an evidence file, or a report as JSON or inside its page."""
+"""Reads the input of `sandroom fit`: a TOML evidence file, or a report as JSON or HTML."""
 
 import codecs
 import json
@@ -14,24 +14,28 @@ from sandroom.verify.fit import Requirements, waive
 from sandroom.verify.report import REQUIREMENTS, Report, Requirement
 
 EMBEDDED = '<script type="application/json" id="report">'
-_MAX_SIZE, _MAX_DEPTH, _MAX_WALLS = 16 << 20, 16, 16
-_MAX_SECONDS = 1e11  # as a date, still within the calendar
+_MAX_SIZE = 16 << 20
+_MAX_DEPTH = 16
+_MAX_WALLS = 16
+_MAX_SECONDS = 1e11  # as a Unix time, this is still a year that datetime can hold
 _KINDS = ("container", "application kernel", "microVM", "managed service")
 
 
 class Candidate(Struct, frozen=True):
+    """A sandbox that the user describes in an evidence file, and that Sandroom has not tested."""
+
     name: str
     kind: str | None
     requirements: Requirements
 
 
-class _Heading(Struct):
+class _TopLevelKeys(Struct):
     version: Literal[1] = 1
     name: str = ""
     kind: str | None = None
 
 
-class _Table(Struct):
+class _RequirementTable(Struct):
     evidence: str = "unverified"
     required: bool = True
     justification: str = ""
@@ -49,7 +53,7 @@ def _requirement(name: str, value: object) -> Requirement:
     if not isinstance(value, dict):
         hint = f'Write [{name}], and evidence = "verified" on the next line.'
         raise InvalidRequestError(f"{name} must be a table.", hint)
-    table = read_table(value, _Table, f"[{name}]")
+    table = read_table(value, _RequirementTable, f"[{name}]")
     return Requirement(
         evidence=_one_of(f"{name}.evidence", table.evidence, ("verified", "failed", "unverified")),
         required=table.required,
@@ -60,15 +64,15 @@ def _requirement(name: str, value: object) -> Requirement:
 
 def _read_candidate(path: Path) -> Candidate:
     with reading_toml(path) as file:
-        keys = known_keys(file, (*REQUIREMENTS, *_Heading.__struct_fields__), "the file")
+        keys = known_keys(file, (*REQUIREMENTS, *_TopLevelKeys.__struct_fields__), "the file")
         top = {key: value for key, value in keys.items() if key not in REQUIREMENTS}
-        heading = read_table(top, _Heading, "the file")
-        kind = None if heading.kind is None else _one_of("kind", heading.kind, _KINDS)
+        top_level = read_table(top, _TopLevelKeys, "the file")
+        kind = None if top_level.kind is None else _one_of("kind", top_level.kind, _KINDS)
         requirements = {name: _requirement(name, keys.get(name, {})) for name in REQUIREMENTS}
-        return Candidate(heading.name.strip() or path.stem, kind, waive(requirements, {}))
+        return Candidate(top_level.name.strip() or path.stem, kind, waive(requirements, {}))
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result = {}
     for key, value in pairs:
         if key in result:
@@ -90,7 +94,7 @@ def _parse_report(text: str) -> Report:
         text = text.partition(EMBEDDED)[2].partition("</script>")[0]
         if not text:
             raise InvalidRequestError("This page holds no report.")
-    data = json.loads(text, object_pairs_hook=_unique)
+    data = json.loads(text, object_pairs_hook=_without_duplicate_keys)
     _check_depth(data)
     if isinstance(data, dict) and data.get("format", 1) != 1:
         message = f"Its format is {data['format']!r:.100}, and this Sandroom reads only 1."
@@ -109,6 +113,7 @@ def _parse_report(text: str) -> Report:
 
 
 def read(path: Path) -> Report | Candidate:
+    """Reads and validates a file that may come from anyone."""
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_SIZE + 1)

@@ -1,4 +1,4 @@
-"""The selector: from evidence to a decision. page/selector.js has the same rule."""
+"""Turns evidence into a decision. page/selector.js has the same rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -24,6 +24,8 @@ _WORST_FIRST: dict[Status, Decision] = {
 
 
 class Verdict(Struct, frozen=True):
+    """The decision on one wall or candidate. `stale` lists what has changed since the evidence."""
+
     decision: Decision
     coverage: float
     requirements: Requirements
@@ -44,7 +46,10 @@ def worst_verdict(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def decide(requirements: Requirements) -> tuple[Decision, float]:
-    """The decision and the coverage. A requirement that is missing is required and unverified."""
+    """Returns the decision, and the share of the required requirements that are verified.
+
+    A requirement that is missing counts as required and unverified.
+    """
     statuses = [each.evidence for each in _complete(requirements).values() if each.required]
     if not statuses:
         raise InvalidRequestError(
@@ -59,26 +64,30 @@ def judge(requirements: Requirements, stale: Sequence[str] = ()) -> Verdict:
 
 
 def judge_wall(wall: WallReport, stale: Sequence[str] = ()) -> Verdict:
-    """Believes no recorded decision, and no evidence that is better than its checks."""
+    """Decides again from the checks, because the decision that a report records may be edited."""
     requirements = _complete(wall.requirements)
     for check in wall.checks:
-        said = requirements[check.requirement]
-        if worst_status([said.evidence, check.status]) != said.evidence:
+        requirement = requirements[check.requirement]
+        if worst_status([requirement.evidence, check.status]) != requirement.evidence:
             reason = f"{check.id}: {check.reason}"
-            requirements[check.requirement] = replace(said, evidence=check.status, reason=reason)
-    for name, said in requirements.items():
-        if stale and said.evidence == "verified":
+            requirements[check.requirement] = replace(
+                requirement, evidence=check.status, reason=reason
+            )
+    for name, requirement in requirements.items():
+        if stale and requirement.evidence == "verified":
             reason = "Verified, but stale."
-            requirements[name] = replace(said, evidence="unverified", reason=reason)
+            requirements[name] = replace(requirement, evidence="unverified", reason=reason)
     return judge(requirements, stale)
 
 
 def waive(requirements: Requirements, justifications: Mapping[str, str]) -> Requirements:
+    """Marks the named requirements as not required. Every waiver must have a justification."""
     result = _complete(requirements)
-    for name, said in result.items():
+    for name, requirement in result.items():
         if name in justifications:
-            said = result[name] = replace(said, required=False, justification=justifications[name])
-        if not (said.required or said.justification.strip()):
+            requirement = replace(requirement, required=False, justification=justifications[name])
+            result[name] = requirement
+        if not (requirement.required or requirement.justification.strip()):
             raise InvalidRequestError(
                 f"{name} is not required, but {name}.justification is missing or blank.",
                 "Say why your work can do without it.",

@@ -1,6 +1,6 @@
 """A program that holds rooms, so that the verifier can watch it close one, and then kill it.
 
-Each line of stdin has it take the next step, and it prints a line when it has.
+It prints a line after each step, and waits for a line on stdin before it takes the next.
 """
 
 import sys
@@ -11,8 +11,8 @@ from sandroom.sdk.policy import Policy
 from sandroom.verify.subject import Subject
 
 
-def _step(said: str) -> None:
-    print(said, flush=True)
+def _step(line: str) -> None:
+    print(line, flush=True)
     sys.stdin.readline()
 
 

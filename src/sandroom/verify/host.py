@@ -1,4 +1,4 @@
-"""What the host's own /proc and disk say of a room."""
+"""Looks for a room's processes and data in the host's own /proc and on its disk."""
 
 import mmap
 from collections.abc import Iterator
@@ -10,19 +10,20 @@ from sandroom.api.settings import Settings
 CANARY_VARIABLE = "VERIFY_CANARY"
 
 
-def _each(name: str) -> Iterator[tuple[int, bytes]]:
+def _proc_files(name: str) -> Iterator[tuple[int, bytes]]:
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             yield int(folder.name), (folder / name).read_bytes()
 
 
 def processes_marked(argument: str) -> list[int]:
-    return [pid for pid, line in _each("cmdline") if argument.encode() in line.split(b"\0")]
+    """Returns the processes that have exactly this word on their command line."""
+    return [pid for pid, line in _proc_files("cmdline") if argument.encode() in line.split(b"\0")]
 
 
 def _parents() -> dict[int, int]:
-    """Of the processes that are not zombies."""
-    fields = {pid: stat.rpartition(b")")[2].split() for pid, stat in _each("stat")}
+    """Maps each process that is not a zombie to its parent."""
+    fields = {pid: stat.rpartition(b")")[2].split() for pid, stat in _proc_files("stat")}
     return {pid: int(rest[1]) for pid, rest in fields.items() if rest and rest[0] != b"Z"}
 
 
@@ -34,13 +35,14 @@ def descendants(ancestor: int) -> set[int]:
 
 
 def stored_with(text: str, since: float) -> list[str]:
-    """The layers in SANDROOM_HOME that are that new, and hold the text."""
+    """Returns the blobs in SANDROOM_HOME that contain the text, of those written `since`."""
     found = []
     for path in Path(Settings.from_environment().home, "depot/blobs").glob("*"):
         with suppress(OSError, ValueError), path.open("rb") as file:
             if path.stat().st_mtime > since - 2:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                    found += [path.name] * (data.find(text.encode()) >= 0)
+                    if data.find(text.encode()) >= 0:
+                        found.append(path.name)
     return found
 
 

@@ -1,4 +1,4 @@
-"""What a probe tries to reach: listeners on this machine's loopback, and canary files."""
+"""HTTP listeners on this machine's loopback, which probes try to reach."""
 
 import secrets
 import threading
@@ -36,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Listener(ThreadingHTTPServer):
-    """It counts connections, and keeps the X-Token of each request."""
+    """An HTTP server that counts connections, and keeps the X-Token header of each request."""
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -1,4 +1,4 @@
-"""What code in a room tries, in Python or in JavaScript. A refusal is a value, not an error."""
+"""Things for code in a room to try, in either language. A refusal is returned, not raised."""
 
 from json import dumps
 from typing import Any
@@ -16,7 +16,7 @@ return connection.getresponse().read().decode()"""
 
 
 def attempt(ctx: CheckContext, room: Room, python: str, javascript: str = "") -> Any:
-    """Each is the body of a function. Gives its value, or the text of what it raised."""
+    """Runs a function body in the wall's language, and returns its value or "refused: ERROR"."""
     body = "".join(f"\n        {line}" for line in python.strip().splitlines())
     return ctx.ask(
         room,
@@ -33,7 +33,7 @@ def read(ctx: CheckContext, room: Room, path: object) -> str:
 
 
 def write(ctx: CheckContext, room: Room, path: object, text: str) -> str:
-    """Gives "written", or why not."""
+    """Writes a file from inside the room, and returns "written" or the refusal."""
     name, data = dumps(str(path)), dumps(text)
     python = f"with open({name}, 'w') as file: file.write({data})\nreturn 'written'"
     return str(attempt(ctx, room, python, f"fs.writeFileSync({name}, {data}); return 'written'"))

@@ -41,15 +41,16 @@ from sandroom.walls.catalog import BASE, WALLS
 OnCheck = Callable[[str, Check], object]
 
 
-def _ending(probe: Probe, ctx: CheckContext) -> tuple[Status, str]:
+def _run_probe(probe: Probe, ctx: CheckContext) -> tuple[Status, str]:
+    """Returns a check's status and the reason. It is verified only if it also had a control."""
     try:
         probe.function(ctx)
     except Failed as failure:
         return "failed", str(failure)
     except RoomLostError as error:
         return "failed", ctx.note(f"A room was lost. {error.message}")
-    except Unverified as doubt:
-        return "unverified", str(doubt)
+    except Unverified as reason:
+        return "unverified", str(reason)
     except SandroomError as error:
         return "unverified", ctx.note(f"The check could not finish. {error.message} {error.hint}")
     except (OSError, ValueError, TypeError, LookupError) as error:  # a room may answer anything
@@ -61,7 +62,7 @@ def _ending(probe: Probe, ctx: CheckContext) -> tuple[Status, str]:
 
 def _sentence(parts: list[str]) -> str:
     text = "; ".join(dict.fromkeys(parts))
-    return text and f"{text[0].upper()}{text[1:]}."
+    return f"{text[0].upper()}{text[1:]}." if text else ""
 
 
 def _check(probe: Probe, subject: Subject, is_wanted: bool) -> Check:
@@ -71,8 +72,8 @@ def _check(probe: Probe, subject: Subject, is_wanted: bool) -> Check:
     try:
         with ctx:
             if is_wanted:
-                status, reason = _ending(probe, ctx)
-    except (SandroomError, OSError) as error:  # which must not hide how the check ended
+                status, reason = _run_probe(probe, ctx)
+    except (SandroomError, OSError) as error:  # a failed clean-up must not hide the outcome
         ctx.note("Cleaning up failed", error)
     return Check(
         id=probe.id,
@@ -104,7 +105,8 @@ def _wall_report(subject: Subject, only: Sequence[str], on_check: OnCheck) -> Wa
     checks = []
     for probe in PROBES:
         if subject.wall in probe.walls and not (probe.embedded_only and subject.client):
-            checks.append(_check(probe, subject, is_wanted := not only or probe.id in only))
+            is_wanted = not only or probe.id in only
+            checks.append(_check(probe, subject, is_wanted))
             if is_wanted:
                 on_check(subject.wall, checks[-1])
     requirements = {name: _requirement(name, checks) for name in REQUIREMENTS}
@@ -130,13 +132,19 @@ def verify(
     only: Sequence[str] = (),
     on_check: OnCheck = lambda *_: None,
 ) -> Report:
-    """A wall that was named must work. With none named: the policy's, or else all that work."""
+    """Runs the checks on each wall, and returns the report.
+
+    A wall that is named, here or else in the policy, must work. If none is named, every wall that
+    works here is checked.
+    """
     known, goals = [probe.id for probe in PROBES], goals or Goals()
     for name in set(only) - set(known):
         raise InvalidRequestError(f"There is no check {name!r}.", suggestion(name, known))
     workloads.load(goals.workload)
     policy = Policy.load(policy_file, inert=True) if policy_file else Policy()
-    named = walls or [*filter(None, [policy.options.get("wall")])]
+    named = walls
+    if not named and (policy_wall := policy.options.get("wall")):
+        named = [policy_wall]
     found, unavailable = {}, {}
     with warnings.catch_warnings(), ExitStack() as undo:
         warnings.simplefilter("ignore", SandroomWarning)  # they are in the report

@@ -19,7 +19,7 @@ _DOORS = ("mounts", "network", "secrets", "functions")
 
 
 class Goals(Struct, frozen=True, kw_only=True):
-    """The user's task, and what they ask of it."""
+    """The user's workload, and the time and cost that they accept for it."""
 
     workload: str = "basic"
     samples: int = 10
@@ -28,21 +28,23 @@ class Goals(Struct, frozen=True, kw_only=True):
     rates: RateCard | None = None
 
 
-def _harmless(mount: Mount) -> Mount:
+def _without_host_writes(mount: Mount) -> Mount:
     copies = mount.mode != "ro" and not os.path.isfile(mount.source)
     return Mount(mount.source, mount.target, copy_on_write=copies)
 
 
 @dataclass
 class Subject:
+    """The configuration under test, and what its checks have recorded so far."""
+
     wall: str
-    policy: Policy  # an inert one
+    policy: Policy  # loaded with inert=True, so it has no real secret or function
     client: Client | None
     policy_file: str | None = None
     goals: Goals = field(default_factory=Goals)
     enforced: Enforced = field(init=False)
-    is_here: bool = False  # its rooms' host sees our files and our loopback
-    rooms: list[str] = field(default_factory=list)  # the ids of all that were made
+    is_here: bool = False  # whether the rooms' host shares the verifier's files and loopback
+    rooms: list[str] = field(default_factory=list)  # the id of every room that a check made
     secrets: list[str] = field(default_factory=list)
     latency: dict[str, list[float]] = field(default_factory=dict)
 
@@ -55,21 +57,27 @@ class Subject:
         return self.policy.options
 
     def room_options(self, *, doors: bool) -> RoomOptions:
-        """No write reaches a mount. A seed or clock would make all rooms alike, as it should."""
+        """Returns the policy's options, changed so that no write reaches a host folder.
+
+        A fixed seed or clock is left out, because it rightly makes all rooms alike.
+        """
         left_out = ("seed", "clock", *(() if doors else _DOORS))
         kept: dict[str, Any] = {k: v for k, v in self.options.items() if k not in left_out}
-        kept["mounts"] = list(map(_harmless, kept.get("mounts", ())))
+        kept["mounts"] = list(map(_without_host_writes, kept.get("mounts", ())))
         kept |= {"wall": self.wall, "client": self.client, "labels": {"made-by": "verify"}}
         return cast(RoomOptions, kept)
 
     def doors(self) -> dict[str, str]:
+        """Describes how the policy leaves each door, for the report."""
         options = self.options
-        network = options.get("network")
+        allowed: list[str] = []
+        if network := options.get("network"):
+            allowed += network.allow
+            if network.registries:
+                allowed.append("package registries")
         opened = {
             "mounts": [f"{m.source} at {m.target} ({m.mode})" for m in options.get("mounts") or ()],
-            "network": [*network.allow, *["package registries"] * network.registries]
-            if network
-            else [],
+            "network": allowed,
             "secrets": [
                 f"{name} for {', '.join(secret.hosts)}"
                 for name, secret in (options.get("secrets") or {}).items()

@@ -1,4 +1,4 @@
-"""What a report rests on, and what of that has changed since."""
+"""Records the versions that a report depends on, and finds which have changed since."""
 
 import hashlib
 import os
@@ -32,8 +32,11 @@ def recorded(subject: Subject, room: Room) -> dict[str, str]:
     }
 
 
-def _today(report: Report, wall: str) -> dict[str, str]:
-    """A report may be a stranger's: it gets no token sent, and nothing installed."""
+def _current_versions(report: Report, wall: str) -> dict[str, str]:
+    """Returns the versions that `recorded` would give now.
+
+    A report may come from anyone, so it must not make us send a token or install a package.
+    """
     for path in filter(None, (report.policy, report.workload)):
         if path.lower() not in workloads.SHIPPED and not os.path.isfile(path):
             raise InvalidRequestError(f"{path} is no regular file.")
@@ -49,17 +52,18 @@ def _today(report: Report, wall: str) -> dict[str, str]:
 
 
 def changes(report: Report) -> dict[str, list[str]]:
-    """For each wall. It starts a room behind each, to learn what that runs on today."""
+    """Lists what has changed for each wall. It starts a room on each to find out."""
     found = {}
-    for wall, then in report.walls.items():
+    for wall, wall_report in report.walls.items():
         try:
-            now = _today(report, wall)
+            now = _current_versions(report, wall)
         except SandroomError as error:
             found[wall] = [f"It cannot be compared with today: {error.message}"]
             continue
+        before = wall_report.versions
         found[wall] = [
-            f"{name} was {then.versions.get(name, 'absent')}, and is {now.get(name, 'absent')}."
-            for name in {**then.versions, **now}
-            if then.versions.get(name) != now.get(name)
+            f"{name} was {before.get(name, 'absent')}, and is {now.get(name, 'absent')}."
+            for name in before | now
+            if before.get(name) != now.get(name)
         ]
     return found

@@ -1,4 +1,4 @@
-"""One workload, on Sandroom and on the peers. They take turns, so noise falls on all alike."""
+"""Compares Sandroom with its peers on one workload. They take turns, to share any noise."""
 
 import os
 import time
@@ -14,7 +14,7 @@ from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.verify import workloads
 from sandroom.verify.bench import trial
 from sandroom.verify.bench.contenders import Plan, Turn
-from sandroom.verify.bench.cost import Holdings
+from sandroom.verify.bench.cost import IdleResources
 from sandroom.verify.bench.peers import PEERS
 from sandroom.verify.bench.report import Series, WorkloadReport, machine, spread
 from sandroom.verify.bench.worker import NotMeasuredError, Worker
@@ -53,13 +53,13 @@ def _ask_a_new_process(plan: Plan) -> Callable[[int], Turn]:
     return ask
 
 
-def _series(name: str, turns: list[Turn], rates: RateCard | None, held: Holdings) -> Series:
+def _series(name: str, turns: list[Turn], rates: RateCard | None, idle: IdleResources) -> Series:
     tasks = [task for turn in turns for task in turn.tasks]
     is_ours = name in _OURS
     if name != "prewarmed":
-        held = replace(held, spare_rooms=0)
+        idle = replace(idle, spare_rooms=0)
     seconds = sum(turn.seconds for turn in turns)
-    measured = trial.summarize(tasks, seconds, rates if is_ours else None, held)
+    measured = trial.summarize(tasks, seconds, rates if is_ours else None, idle)
     return Series(
         means=_OURS.get(name, _PEER),
         tasks=measured.tasks,
@@ -78,8 +78,8 @@ def run(
     workload, options = workloads.load(plan.workload), plan.options()
     if reason := workload.unsupported(options.get("wall")):
         raise UnsupportedError(reason, "Choose another --wall or --workload.")
-    is_remote, pool = trial.is_remote(options), Settings.from_environment().pool
-    has_pool = pool and trial.can_be_pooled(options)
+    is_remote = trial.is_remote(options)
+    pool = Settings.from_environment().pool if trial.can_be_pooled(options) else 0
     contenders: dict[str, Callable[[int], Turn]] = {}
     not_measured: dict[str, str] = {}
     with ExitStack() as running:
@@ -105,7 +105,7 @@ def run(
             reason = "A client can neither restart a server nor empty its pool."
             not_measured |= {"cold": reason, "unpooled": reason}
             contenders["prewarmed"] = ask
-        elif has_pool:
+        elif pool:
             contenders["cold"] = _ask_a_new_process(plan)
             contenders["unpooled"] = start("ours", plan, **_NO_POOL)
             contenders["unpooled"](1)
@@ -147,8 +147,8 @@ def run(
             if not samples and next_ends - began > _BUDGET:
                 break
 
-    held = trial.holdings_of(workload, options) if rates else Holdings()
-    series = {name: _series(name, taken, rates, held) for name, taken in turns.items()}
+    idle = trial.idle_resources(workload, options) if rates else IdleResources()
+    series = {name: _series(name, taken, rates, idle) for name, taken in turns.items()}
     if is_remote and series:
         series["prewarmed"] = replace(series["prewarmed"], means=_ON_A_SERVER)
     return WorkloadReport(
@@ -161,7 +161,7 @@ def run(
         concurrency=plan.concurrency,
         retries=plan.retries,
         enforced=first.enforced,
-        pool=None if is_remote else pool if has_pool else 0,
+        pool=None if is_remote else pool,
         caches=_CACHES,
         first_request=first.ready,
         series=series,

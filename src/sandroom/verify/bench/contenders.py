@@ -1,4 +1,4 @@
-"""The contenders on a workload. Each runs in a worker, and answers with one turn's tasks."""
+"""Runs a workload on Sandroom or on a peer, inside a worker process, one turn at a time."""
 
 import os
 import shutil
@@ -23,6 +23,8 @@ from sandroom.verify.bench.trial import Attempt, Task, attempt, with_retries
 
 
 class Plan(Struct, frozen=True, kw_only=True):
+    """The options of `sandroom bench` that a worker needs."""
+
     workload: str = "basic"
     wall: str | None = None
     policy: str | None = None
@@ -40,6 +42,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 class Turn(Struct):
+    """The tasks that were requested at one moment, and the time until the last one ended."""
+
     tasks: list[Task]
     seconds: float
 
@@ -48,7 +52,7 @@ Contender = Iterator[Callable[[int], Turn]]
 
 
 def _turn(once: Callable[[float], Attempt], retries: int, count: int) -> Turn:
-    """`count` requests at one moment."""
+    """Makes `count` requests at one moment."""
     requested = time.perf_counter()
     if count == 1:
         tasks = [with_retries(once, requested, retries)]
@@ -83,7 +87,9 @@ def peer(argument: object) -> Contender:
                 else:
                     shutil.copy(source, target)
             shell = partial(run, "/bin/bash", "-c")
-            if workload.setup and (failure := workloads.fault("The setup", shell(workload.setup))):
+            if workload.setup and (
+                failure := workloads.describe_failure("The setup", shell(workload.setup))
+            ):
                 return Attempt(failure=failure)
             if workload.command:
                 result = shell(workload.command)

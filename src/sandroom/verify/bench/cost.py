@@ -13,8 +13,8 @@ from sandroom.api.settings import Settings
 SHARED = ("idle_pool", "storage", "control_plane", "maintenance")
 
 
-class Holdings(Struct, frozen=True):
-    """What an installation keeps, whether or not a task runs. None is unknown, as on a server."""
+class IdleResources(Struct, frozen=True):
+    """What an installation keeps whether or not a task runs. None is unknown, as on a server."""
 
     spare_rooms: int | None = None
     stored_bytes: int | None = None
@@ -31,7 +31,10 @@ class Cost(Struct, frozen=True, kw_only=True):
 
 
 def stored_bytes(settings: Settings) -> int:
-    """What the home holds on disk, with each file once. Live rooms are left out."""
+    """Returns the disk space that SANDROOM_HOME takes, without live rooms.
+
+    Hard links count once.
+    """
     sizes = {}
     for folder, folders, names in os.walk(settings.home):
         if folder == settings.home and "runs" in folders:
@@ -50,9 +53,12 @@ def price(
     failed: Sequence[Sequence[Usage]],
     tasks: int,
     seconds: float,
-    holdings: Holdings,
+    idle: IdleResources,
 ) -> Cost:
-    """`accepted` and `failed` have the rooms of each attempt. The tasks took `seconds` in all."""
+    """Prices a run of `tasks` tasks that took `seconds` in all.
+
+    `accepted` and `failed` have, for each attempt, the usage of each of its rooms.
+    """
 
     def compute(attempts: Sequence[Sequence[Usage]]) -> float:
         return sum(card.room + card.for_time(room) for rooms in attempts for room in rooms)
@@ -64,8 +70,8 @@ def price(
     hours = tasks / card.tasks_per_hour if card.tasks_per_hour else seconds / 3600
     if not card.tasks_per_hour:
         notes.append("Shared parts assume that tasks never pause. Set tasks_per_hour in the card.")
-    spare = card.spare_rooms if holdings.spare_rooms is None else holdings.spare_rooms
-    stored = card.stored_gib if holdings.stored_bytes is None else holdings.stored_bytes / GIB
+    spare = card.spare_rooms if idle.spare_rooms is None else idle.spare_rooms
+    stored = card.stored_gib if idle.stored_bytes is None else idle.stored_bytes / GIB
     for key, amount, rate in (
         ("spare_rooms", spare, card.idle_room_hour),
         ("stored_gib", stored, card.storage_gib_hour),

@@ -20,10 +20,10 @@ from sandroom.verify.bench.worker import NotMeasuredError
 
 SYSTEM = [path for path in ("/usr", "/lib", "/lib64", "/bin", "/etc") if os.path.exists(path)]
 PYTHON = os.path.realpath(sys.executable)
-_READABLE = SYSTEM + [sys.base_prefix] * (not f"{sys.base_prefix}/".startswith("/usr/"))
-_ROOTLESS = ["--rootless"] * bool(os.geteuid())  # a flag of runsc itself, and of `runc spec`
+_READABLE = SYSTEM if Path(sys.base_prefix).is_relative_to("/usr") else [*SYSTEM, sys.base_prefix]
+ROOTLESS = ["--rootless"] if os.geteuid() else []  # a flag of runsc itself, and of `runc spec`
 RUNSC_FLAGS = ["--platform=systrap", "--network=none", "--ignore-cgroups", "--overlay2=none"]
-RUNSC_FLAGS += _ROOTLESS
+RUNSC_FLAGS += ROOTLESS
 _PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -84,10 +84,10 @@ def bubblewrap() -> Peer:
 
 
 def _oci(runtime: Sequence[str], state: str, *spec_flags: str) -> Callable[[Job], Result]:
-    """With the runtime's own default configuration."""
+    """Returns a runner for an OCI runtime, based on that runtime's default configuration."""
     subprocess.run([runtime[0], "spec", "--bundle", state, *spec_flags], check=True)
-    usual = json.loads(Path(state, "config.json").read_text())
-    usual["process"].pop("rlimits", None)
+    defaults = json.loads(Path(state, "config.json").read_text())
+    defaults["process"].pop("rlimits", None)
     runtime = [*runtime, f"--root={state}/state"]
 
     def bind(path: str, mode: str) -> dict[str, Any]:
@@ -99,8 +99,8 @@ def _oci(runtime: Sequence[str], state: str, *spec_flags: str) -> Callable[[Job]
         process = {"terminal": False, "args": job.argv, "cwd": job.folder, "env": env}
         mounts = [{"destination": "/tmp", "source": "tmpfs", "type": "tmpfs"}]
         mounts += [*(bind(path, "ro") for path in _READABLE), bind(job.folder, "rw")]
-        config = {"process": usual["process"] | process, "mounts": usual["mounts"] + mounts}
-        (bundle / "config.json").write_text(json.dumps(usual | config))
+        config = {"process": defaults["process"] | process, "mounts": defaults["mounts"] + mounts}
+        (bundle / "config.json").write_text(json.dumps(defaults | config))
         (bundle / "rootfs").mkdir()
         result = _spawn([*runtime, "run", f"--bundle={bundle}", bundle.name], job)
         if result.stopped_by:
@@ -112,7 +112,7 @@ def _oci(runtime: Sequence[str], state: str, *spec_flags: str) -> Callable[[Job]
 
 def runc() -> Peer:
     with tempfile.TemporaryDirectory() as state:
-        yield _oci([program("runc")], state, *_ROOTLESS)
+        yield _oci([program("runc")], state, *ROOTLESS)
 
 
 @contextmanager
@@ -169,7 +169,7 @@ def sandlock() -> Peer:
 
 
 def srt() -> Peer:
-    """Its command. The `pool` row times its library."""
+    """Runs sandbox-runtime's command. The `pool` row times its library instead."""
     command, path = program("srt"), srt_path()
     with tempfile.TemporaryDirectory() as folder:
         settings = Path(folder, "settings.json")

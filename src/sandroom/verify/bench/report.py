@@ -15,6 +15,8 @@ from sandroom.verify.bench.trial import PERCENTILE_METHOD, percentile
 
 
 class Spread(Struct, frozen=True):
+    """The distribution of a list of times."""
+
     n: int
     median: float
     p95: float
@@ -30,6 +32,8 @@ def spread(samples: Sequence[float]) -> Spread | None:
 
 
 class Series(Struct, frozen=True, kw_only=True):
+    """The results of one contender. `means` explains its conditions to the reader."""
+
     means: str
     tasks: int
     ready: Spread | None  # None for a peer, which starts and runs in one step

@@ -17,17 +17,17 @@ from sandroom.sdk.handles.database import Database
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.transport.routing import default_client
-from sandroom.verify.bench.cost import Cost, Holdings, price, stored_bytes
-from sandroom.verify.workloads import Workload, fault
+from sandroom.verify.bench.cost import Cost, IdleResources, price, stored_bytes
+from sandroom.verify.workloads import Workload, describe_failure
 from sandroom.walls.catalog import capabilities
 
 PERCENTILE_METHOD = "nearest rank"
 WARM_UPS = 2  # the pool is stocked from the second request on
-_TIMEOUT = 30  # seconds for which a request that is turned away as busy asks again
+_BUSY_TIMEOUT = 30  # seconds for which a request is retried after BusyError
 
 
 class Attempt(Struct, kw_only=True):
-    """Times are seconds from the request."""
+    """One try at a task. `ready` and `accepted` are seconds from the request."""
 
     ready: float | None = None
     accepted: float | None = None
@@ -37,7 +37,7 @@ class Attempt(Struct, kw_only=True):
     enforced: Enforced | None = None
 
 
-Task = list[Attempt]  # the first, and its retries
+Task = list[Attempt]  # the first attempt, and its retries
 
 
 class Measurement(Struct, frozen=True, kw_only=True):
@@ -76,7 +76,7 @@ def can_be_pooled(options: RoomOptions) -> bool:
 
 
 def _with_dependencies(workload: Workload, options: RoomOptions) -> RoomOptions:
-    """A policy's limits and variables win over the workload's."""
+    """Adds the workload's options to the policy's. The policy's limits and variables win."""
     merged = options.copy()
     stated = [*asdict(workload.limits).items(), *asdict(options.get("limits") or Limits()).items()]
     merged["limits"] = Limits(**{name: value for name, value in stated if value is not None})
@@ -91,7 +91,7 @@ def _with_dependencies(workload: Workload, options: RoomOptions) -> RoomOptions:
 
 
 def attempt(workload: Workload, options: RoomOptions, requested: float | None = None) -> Attempt:
-    """One new room, to its result. `requested` is on the clock of time.perf_counter."""
+    """Runs the workload once in a new room. `requested` is a time from time.perf_counter."""
     started = time.perf_counter()
     requested = started if requested is None else requested
     outcome = Attempt(failure=workload.unsupported(options.get("wall")))
@@ -99,12 +99,16 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
 
     def open_rooms() -> Room:
         merged = _with_dependencies(workload, options)
-        if need := workload.database:
-            seed = [workload.folder / name for name in need.seed]
+        if database_spec := workload.database:
+            seed = [workload.folder / name for name in database_spec.seed]
             database = Database(seed=seed, wall=options.get("wall"), client=options.get("client"))
             opened.append(stack.enter_context(database))
-            merged["databases"] = {**(options.get("databases") or {}), need.variable: database}
-        opened.append(room := stack.enter_context(Room(**merged)))
+            merged["databases"] = {
+                **(options.get("databases") or {}),
+                database_spec.variable: database,
+            }
+        room = stack.enter_context(Room(**merged))
+        opened.append(room)
         return room
 
     def wait_for_rooms() -> Room:
@@ -113,7 +117,7 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
                 return open_rooms()
             except BusyError as error:
                 stack.close()  # a database that waited here would keep another task's room out
-                if time.perf_counter() - started > _TIMEOUT:
+                if time.perf_counter() - started > _BUSY_TIMEOUT:
                     raise
                 time.sleep(error.retry_after if is_remote(options) else 0.01)
                 outcome.queued = time.perf_counter() - started
@@ -122,7 +126,7 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
         outcome.enforced = room.enforced
         for name in workload.files:
             room.upload(workload.folder / name, name)
-        if workload.setup and (failure := fault("The setup", room.exec(workload.setup))):
+        if workload.setup and (failure := describe_failure("The setup", room.exec(workload.setup))):
             return failure
         outcome.ready = time.perf_counter() - requested
         if not capabilities(room.enforced.wall).runs_programs:
@@ -137,9 +141,10 @@ def attempt(workload: Workload, options: RoomOptions, requested: float | None = 
             outcome.failure = work(wait_for_rooms())
             if not outcome.failure:
                 outcome.accepted = time.perf_counter() - requested
-        for handle in opened if is_remote(options) else ():
-            events = handle.events(type="room.queued")
-            outcome.queued += sum(event.detail["seconds"] for event in events)
+        if is_remote(options):
+            for handle in opened:
+                events = handle.events(type="room.queued")
+                outcome.queued += sum(event.detail["seconds"] for event in events)
     except SandroomError as error:
         outcome.accepted, outcome.failure = None, outcome.failure or str(error)
     for handle in opened:
@@ -160,18 +165,18 @@ def with_retries(once: Callable[[float], Attempt], requested: float, retries: in
     return task
 
 
-def holdings_of(workload: Workload, options: RoomOptions) -> Holdings:
+def idle_resources(workload: Workload, options: RoomOptions) -> IdleResources:
     if is_remote(options):
-        return Holdings()
+        return IdleResources()
     settings = Settings.from_environment()
     spare_rooms = settings.pool if can_be_pooled(options) else 0
     if workload.database:  # its rooms are pooled separately
         spare_rooms += settings.pool
-    return Holdings(spare_rooms, stored_bytes(settings))
+    return IdleResources(spare_rooms, stored_bytes(settings))
 
 
 def summarize(
-    tasks: Sequence[Task], seconds: float, rates: RateCard | None, holdings: Holdings
+    tasks: Sequence[Task], seconds: float, rates: RateCard | None, idle: IdleResources
 ) -> Measurement:
     attempts = [each for task in tasks for each in task]
     readies = ([each.ready for each in task if each.ready is not None] for task in tasks)
@@ -183,7 +188,7 @@ def summarize(
             failed=[each.usage for each in attempts if each.failure],
             tasks=len(tasks),
             seconds=seconds,
-            holdings=holdings,
+            idle=idle,
         )
     return Measurement(
         tasks=len(tasks),
@@ -198,11 +203,11 @@ def summarize(
 def measure(
     workload: Workload, options: RoomOptions, *, samples: int, rates: RateCard | None = None
 ) -> Measurement:
-    """Prewarmed tasks, one after another, in this process."""
+    """Times tasks one after another in this process, once the pool is warm."""
     for _ in range(WARM_UPS):
         attempt(workload, options)
     started = time.perf_counter()
     tasks = [[attempt(workload, options)] for _ in range(samples)]
     seconds = time.perf_counter() - started
-    holdings = holdings_of(workload, options) if rates else Holdings()
-    return summarize(tasks, seconds, rates, holdings)
+    idle = idle_resources(workload, options) if rates else IdleResources()
+    return summarize(tasks, seconds, rates, idle)

@@ -16,12 +16,15 @@ T = TypeVar("T")
 
 
 class NotMeasuredError(Exception):
-    """Its text is the reason."""
+    """A contender cannot be measured here. The report shows the message as the reason."""
 
 
 class Worker:
-    """`entry` names a generator function. It is given `argument`, sets up, and yields a function
-    that answers each `ask`."""
+    """Runs a contender in a subprocess.
+
+    `entry` names a generator function. That is given `argument`, sets up, and yields the function
+    that answers each `ask`.
+    """
 
     def __init__(self, entry: str, argument: object, env: Mapping[str, str] | None = None) -> None:
         command = [sys.executable, "-P", "-m", __name__, f"{__package__}.{entry}"]
@@ -34,7 +37,7 @@ class Worker:
 
     def ask(self, count: int, kind: type[T]) -> T:
         assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):  # it has left its reason
+        with suppress(BrokenPipeError):  # the worker has ended, and its last line says why
             os.write(self._process.stdin.fileno(), b"%d\n" % count)
         if not (line := self._process.stdout.readline()):
             raise NotMeasuredError(f"Its process ended with {self._process.wait()}.")
@@ -59,7 +62,7 @@ def _reason(error: Exception) -> str:
 
 
 def serve(entry: str, argument: Any) -> None:
-    # Nothing that a contender starts or prints may touch the conversation.
+    # The pipes move off stdin and stdout, so that what a contender reads or prints cannot hit them.
     with open(os.dup(0)) as questions, open(os.dup(1), "wb", buffering=0) as answers:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -72,7 +75,8 @@ def serve(entry: str, argument: Any) -> None:
 
 
 if __name__ == "__main__":
-    from sandroom.verify.bench import worker  # whose exception the contenders raise
+    # Contenders raise the NotMeasuredError of the imported module, not that of __main__.
+    from sandroom.verify.bench import worker
 
     with suppress(KeyboardInterrupt, BrokenPipeError):
         worker.serve(sys.argv[1], msgspec.json.decode(sys.argv[2]))

@@ -26,10 +26,10 @@ _COMPARED = {
 
 
 def _inline(name: str) -> tuple[Html, str]:
+    """Returns a static file, and the hash that the Content-Security-Policy allows it by."""
     text = (files(__name__) / name).read_text(encoding="utf-8")
-    return Html(
-        text
-    ), f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+    return Html(text), f"'sha256-{digest}'"
 
 
 def _page(title: str, header: object, main: object, data: Html | None = None) -> str:
@@ -59,9 +59,9 @@ def _page(title: str, header: object, main: object, data: Html | None = None) ->
 
 def _banner(title: str, lead: object, items: list[tuple[str, str]]) -> Html:
     lines = [tag("li", tag("b", wall), f": {text}") for wall, text in items]
-    return (
-        tag("aside.banner", tag("h2", title), tag("p", lead), tag("ul", lines)) if lines else Html()
-    )
+    if not lines:
+        return Html()
+    return tag("aside.banner", tag("h2", title), tag("p", lead), tag("ul", lines))
 
 
 def _summary(report: Report, verdicts: Mapping[str, Verdict]) -> Html:
@@ -70,7 +70,9 @@ def _summary(report: Report, verdicts: Mapping[str, Verdict]) -> Html:
         statuses = [check.status for check in report.walls[name].checks]
         counts = [f"{statuses.count(each)} {each}" for each in get_args(Status) if each in statuses]
         waived = sum(not each.required for each in verdict.requirements.values())
-        remarks = [bool(waived) and f", {waived} waived", bool(verdict.stale) and ", stale"]
+        remarks = f", {waived} waived" if waived else ""
+        if verdict.stale:
+            remarks += ", stale"
         cards.append(
             tag(
                 "div.panel",
@@ -103,7 +105,7 @@ def _compared(report: Report, field: str) -> Html:
 
 
 def render(report: Report, stale: Mapping[str, list[str]] | None = None) -> str:
-    """`stale` says, for each wall, what has changed since. The report is embedded as it is."""
+    """Returns the page, with the report embedded. `stale` lists each wall's changes since."""
     stale = stale or {}
     verdicts = {name: judge_wall(wall, stale.get(name, [])) for name, wall in report.walls.items()}
     facts = {
@@ -130,7 +132,7 @@ def render(report: Report, stale: Mapping[str, list[str]] | None = None) -> str:
         tag("nav", links),
     ]
     warned = ((name, wall.enforced.get("warnings")) for name, wall in report.walls.items())
-    warnings = [(name, _text(said)) for name, said in warned if said]
+    warnings = [(name, _text(text)) for name, text in warned if text]
     main = [
         _banner(
             "This report is stale",

@@ -40,7 +40,9 @@ def _chart(name: str, rows: Mapping[str, list[float]]) -> Html:
     for wall, samples in rows.items():
         median, p95 = statistics.median(samples), samples[math.ceil(len(samples) * 95 / 100) - 1]
         figures = f"median {_duration(median)}, p95 {_duration(p95)}, n = {len(samples)}"
-        shown = samples[:: -math.ceil(len(samples) / _MAX_DOTS)]  # from the slowest down
+        shown = samples[
+            :: -math.ceil(len(samples) / _MAX_DOTS)
+        ]  # thinned out, but with the slowest
         dots = (tag("circle", cx=x(each), cy=9 + i % 3 * 6, r=3.5) for i, each in enumerate(shown))
         marks = [line("grid", tick) for tick in ticks], dots, line("mid", median), line("tail", p95)
         strips.append(tag("p", tag("b", wall), tag("span.quiet", figures)))

@@ -1,4 +1,4 @@
-"""HTML in which every plain string is text, whoever wrote it."""
+"""Builds HTML. Every plain string is escaped, because a report may come from anyone."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -13,6 +13,7 @@ class Html(str):
 
 
 def join(content: object) -> Html:
+    """Escapes and concatenates nested content. None and False give nothing."""
     if isinstance(content, Html):
         return content
     if isinstance(content, str):
@@ -23,7 +24,7 @@ def join(content: object) -> Html:
 
 
 def tag(name: str, /, *content: object, **attributes: str | float | bool) -> Html:
-    """`tag("p.quiet", ...)` has a class."""
+    """Builds an element. A name such as "p.quiet" gives it a class."""
     name, *classes = name.split(".")
     attributes["class"] = " ".join(classes) or False
     pairs = "".join(

@@ -1,4 +1,4 @@
-"""The selector's forms, which selector.js brings to life."""
+"""The selector's forms. selector.js recomputes their decisions as they are edited."""
 
 import re
 from collections.abc import Mapping
@@ -15,19 +15,27 @@ _RULE = (
 )
 
 
-def _requirement(name: str, said: Requirement) -> Html:
-    options = (tag("option", each, selected=each == said.evidence) for each in get_args(Status))
-    waived = tag("input", type="checkbox", name="waived", checked=not said.required)
-    why = tag("textarea", said.justification, name="justification", rows=2)
-    parts = enumerate(re.split(r"(--\w[\w-]{1,24})", said.reason))
+def _requirement(name: str, requirement: Requirement) -> Html:
+    options = (
+        tag("option", each, selected=each == requirement.evidence) for each in get_args(Status)
+    )
+    waived = tag("input", type="checkbox", name="waived", checked=not requirement.required)
+    why = tag("textarea", requirement.justification, name="justification", rows=2)
+    parts = enumerate(re.split(r"(--\w[\w-]{1,24})", requirement.reason))
     reason = (tag("code", part) if n % 2 else part for n, part in parts)  # a flag stays whole
     return tag(
         "fieldset",
         tag("legend", words(name)),
-        tag("select", options, name="evidence", aria_label="Evidence", data_status=said.evidence),
+        tag(
+            "select",
+            options,
+            name="evidence",
+            aria_label="Evidence",
+            data_status=requirement.evidence,
+        ),
         tag("label", waived, " Waive"),
-        tag("label.why", "Justification", why, hidden=said.required),
-        said.reason and tag("p.quiet.reason", reason),
+        tag("label.why", "Justification", why, hidden=requirement.required),
+        requirement.reason and tag("p.quiet.reason", reason),
         name=name,
         disabled=True,  # until the script runs
     )

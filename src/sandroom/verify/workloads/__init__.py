@@ -27,7 +27,7 @@ class Acceptance(Struct, frozen=True):
     command: _Text | None = None
 
 
-class DatabaseNeed(Struct, frozen=True):
+class DatabaseSpec(Struct, frozen=True):
     variable: str = "DATABASE_URL"
     seed: list[_Text] = []
 
@@ -54,8 +54,8 @@ def _tail(text: str) -> str:
     return text if len(text) <= _TAIL else f"...{text[-_TAIL:]}"
 
 
-def fault(what: str, result: Result) -> str:
-    """Why `result` is a failure, with the end of its output; empty if it is none."""
+def describe_failure(what: str, result: Result) -> str:
+    """Returns why `result` is a failure, with the end of its output, or "" if it is none."""
     error = result.error if isinstance(result, Cell) else None
     if result.ok and not error:
         return ""
@@ -76,7 +76,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     preload: list[str]
     files: list[str]
     env: dict[str, str]
-    database: DatabaseNeed | None
+    database: DatabaseSpec | None
     limits: Limits
     setup: str | None
     command: str | None
@@ -85,7 +85,7 @@ class Workload(Struct, frozen=True, kw_only=True):
     accept: Acceptance
 
     def provisions(self) -> list[str]:
-        """The keys that ask for more than the host's system, and files."""
+        """Returns the keys that ask for more than the host's system and some files."""
         return [key for key in ("image", "packages", "preload", "database") if getattr(self, key)]
 
     def unsupported(self, wall: str | None) -> str:
@@ -101,20 +101,20 @@ class Workload(Struct, frozen=True, kw_only=True):
         return "" if self.javascript else f"The {self.name} workload has no `javascript`."
 
     def rejection(self, result: Result, execute: Callable[[str], Result]) -> str:
-        """Why the task's result is not accepted; empty if it is."""
+        """Returns why the task's result is not accepted, or "" if it is."""
         wanted, printed = self.accept, _tail(result.stdout)
-        if failure := fault("The task", result):
+        if failure := describe_failure("The task", result):
             return failure
         if wanted.stdout is not None and result.stdout.strip() != wanted.stdout.strip():
             return f"Not accepted: the task printed {printed!r}, not {_tail(wanted.stdout)!r}."
         if wanted.contains and wanted.contains not in result.stdout:
             return f"Not accepted: the task printed {printed!r}, without {wanted.contains!r}."
         if wanted.command:
-            return fault("Not accepted: accept.command", execute(wanted.command))
+            return describe_failure("Not accepted: accept.command", execute(wanted.command))
         return ""
 
     def with_a_wrong_result(self) -> Self:
-        """The same dependencies and acceptance, around a task that does none of the work."""
+        """Returns a copy whose task does none of the work, for use as a control."""
         text = os.urandom(8).hex()
         return replace(self, command=f"echo {text}", code=None, javascript=f"console.log('{text}')")
 
@@ -141,7 +141,9 @@ def _digest(path: Path, named: dict[str, list[str]]) -> str:
 def _read(path: Path, table: dict[str, Any]) -> Workload:
     file = read_table(table, _File, "the workload")
     accept = read_table(file.accept, Acceptance, "[accept]")
-    need = None if file.database is None else read_table(file.database, DatabaseNeed, "[database]")
+    database = (
+        None if file.database is None else read_table(file.database, DatabaseSpec, "[database]")
+    )
     if file.command and file.code:
         raise InvalidRequestError("The workload has both `command` and `code`.", "Keep one.")
     if not (file.command or file.code or file.javascript):
@@ -153,22 +155,24 @@ def _read(path: Path, table: dict[str, Any]) -> Workload:
             "The workload has nothing in [accept].",
             "Say what a right result is, with `stdout`, `contains` or `command`.",
         )
-    check_text("`files` or database.seed", *file.files, *(need.seed if need else ()))
+    check_text("`files` or database.seed", *file.files, *(database.seed if database else ()))
     RoomSpec(
         packages=tuple(file.packages),
         preload=tuple(file.preload),
         env=file.env,
-        databases={need.variable: ""} if need else {},
+        databases={database.variable: ""} if database else {},
     )
     try:
-        digest = _digest(path, {"`files`": file.files, "database.seed": need.seed if need else []})
+        digest = _digest(
+            path, {"`files`": file.files, "database.seed": database.seed if database else []}
+        )
     except OSError as error:
         raise host_file_error(error) from None
     fields: dict[str, Any] = asdict(file) | {
         "name": file.name or path.stem,
         "packages": [str(path.parent / p) if p.startswith(".") else p for p in file.packages],
         "limits": read_table(file.limits, Limits, "[limits]"),
-        "database": need,
+        "database": database,
         "accept": accept,
     }
     del fields["version"]
@@ -176,7 +180,7 @@ def _read(path: Path, table: dict[str, Any]) -> Workload:
 
 
 def load(name_or_path: str) -> Workload:
-    """A shipped workload, or a file. Relative paths in a file start at its own folder."""
+    """Loads a shipped workload by name, or a file, whose relative paths start at its folder."""
     if name_or_path.lower() in SHIPPED:
         path = Path(__file__).with_name(f"{name_or_path.lower()}.toml")
     elif not set(name_or_path) & set("./") and not os.path.isfile(name_or_path):

@@ -3,87 +3,94 @@
 A contender is "module.function" in this package; work.py says what such a function does.
 """
 
-from sandroom.verify.bench.rows.measuring import Row, Survey
+from sandroom.verify.bench.rows.measuring import Row, UntimedRow
 
-ROWS: dict[str, Row | Survey] = {
+ROWS: dict[str, Row | UntimedRow] = {
     "exec": Row(
         "`true` in a live room",
         ["rooms.live_room"],
         {"rooms.no_sandbox": 1.5, "rooms.no_sandbox_or_pipes": None},
-        40,
-        50,
-        0.01,
+        turns=40,
+        in_a_row=50,
+        pause=0.01,
     ),
     "lifecycle": Row(
         "create, `true`, close",
         ["rooms.whole_room", "rooms.whole_room_without_pool"],
         {"rooms.bare_bubblewrap": 2, "rooms.runc": 1 / 3},
-        2,
-        500,
+        turns=2,
+        in_a_row=500,
     ),
     "pool": Row(
         "request to result, from the pool",
         ["rooms.pooled_room"],
         {"rooms.nono": 1, "rooms.sandlock": 1, "rooms.srt_library": 1},
-        100,
-        1,
-        0.05,
+        turns=100,
+        pause=0.05,
     ),
     "preload": Row(
         "create, a pandas script, close",
         ["rooms.preloaded_pandas"],
         {"rooms.plain_pandas": 1 / 10},
-        2,
-        100,
+        turns=2,
+        in_a_row=100,
     ),
     "command": Row(
-        "`sandroom exec -- true`", ["rooms.sandroom_command"], {"rooms.srt_command": 1}, 30
+        "`sandroom exec -- true`", ["rooms.sandroom_command"], {"rooms.srt_command": 1}, turns=30
     ),
     "tunnel": Row(
-        "256 MiB through CONNECT", ["rooms.tunnel_download"], {"rooms.direct_download": 3}, 20
+        "256 MiB through CONNECT", ["rooms.tunnel_download"], {"rooms.direct_download": 3}, turns=20
     ),
     "request": Row(
         "a small GET through the proxy",
         ["rooms.proxied_requests"],
         {"rooms.direct_requests": 3},
-        20,
-        200,
+        turns=20,
+        in_a_row=200,
     ),
     "function": Row(
-        "a host-function call", ["rooms.host_function"], {"rooms.live_room": 1}, 20, 100, 0.01
+        "a host-function call",
+        ["rooms.host_function"],
+        {"rooms.live_room": 1},
+        turns=20,
+        in_a_row=100,
+        pause=0.01,
     ),
     "isolate": Row(
         "create an isolate, evaluate, drop",
         ["isolates.whole_isolate"],
         {"isolates.quickjs_rs": 1 / 3, "isolates.mini_racer": 1 / 8},
-        20,
-        100,
-        0.01,
+        turns=20,
+        in_a_row=100,
+        pause=0.01,
     ),
     "gas": Row(
-        "CPU-bound JavaScript", ["isolates.with_gas"], {"isolates.without_gas": 1.3}, 40, 1, 0.01
+        "CPU-bound JavaScript",
+        ["isolates.with_gas"],
+        {"isolates.without_gas": 1.3},
+        turns=40,
+        pause=0.01,
     ),
     "image": Row(
         "a room from an image",
         ["images.room_from_image", "images.room_from_recipe"],
         {"rooms.whole_room": 1.5},
-        10,
-        50,
+        turns=10,
+        in_a_row=50,
     ),
     "snapshot": Row(
         "a room from a snapshot of 500 MiB",
         ["state.room_from_large_snapshot"],
         {"state.room_from_empty_snapshot": 3, "rooms.whole_room": 3},
-        10,
-        50,
+        turns=10,
+        in_a_row=50,
     ),
     "postgres": Row(
         "request to first query",
         ["databases.postgres_room", "databases.postgres_room_without_pool"],
         {"databases.initdb_and_start": 1 / 5},
-        20,
-        1,
-        0.5,
+        turns=20,
+        pause=0.5,
     ),
     "database_fork": Row(
         "a fork of 101 MiB, to its first query",
@@ -93,18 +100,16 @@ ROWS: dict[str, Row | Survey] = {
             "databases.database_fork_without_pool",
         ],
         {"databases.database_seeding": 1 / 10},
-        8,
-        1,
-        0.5,
+        turns=8,
+        pause=0.5,
     ),
     **{
         f"{cli}_agent": Row(
             "a new agent, to its first command's end",
             [f"agents.{cli}_room", f"agents.{cli}_room_and_version"],
             {f"agents.{cli}_version": 2},
-            turns,
-            1,
-            0.2,
+            turns=turns,
+            pause=0.2,
         )
         for cli, turns in (("claude", 40), ("codex", 20), ("opencode", 5))
     },
@@ -112,64 +117,77 @@ ROWS: dict[str, Row | Survey] = {
         "`true` through the SDK and a server",
         ["server.exec_over_rpc"],
         {"rooms.live_room": 2},
-        20,
-        50,
-        0.01,
+        turns=20,
+        in_a_row=50,
+        pause=0.01,
     ),
     "gateway": Row(
         "`true` through the SDK, a gateway and a node",
         ["server.exec_through_gateway"],
         {"server.exec_over_rpc": 2},
-        20,
-        50,
-        0.01,
+        turns=20,
+        in_a_row=50,
+        pause=0.01,
     ),
     "rest": Row(
-        "`true` over REST", ["server.exec_over_rest"], {"rooms.live_room": 3}, 20, 50, 0.01
+        "`true` over REST",
+        ["server.exec_over_rest"],
+        {"rooms.live_room": 3},
+        turns=20,
+        in_a_row=50,
+        pause=0.01,
     ),
     "e2b": Row(
         "a command through E2B's SDK",
         ["e2b_sdk.e2b_command"],
         {"e2b_sdk.shell_and_two_rest_execs": 1, "e2b_sdk.rest_exec": None},
-        20,
-        50,
-        0.01,
+        turns=20,
+        in_a_row=50,
+        pause=0.01,
     ),
     "gvisor_exec": Row(
         "`true` in a live gVisor room",
         ["walls.gvisor_live_room"],
         {"walls.runsc_exec": 1 / 3},
-        40,
-        10,
+        turns=40,
+        in_a_row=10,
     ),
     "gvisor_room": Row(
         "request to result on gVisor, with no pool",
         ["walls.gvisor_new_room"],
         {"walls.runsc_run": 1},
-        20,
+        turns=20,
     ),
     "gvisor_pool": Row(
         "request to result on gVisor, from the pool",
         ["walls.gvisor_pooled_room"],
         {"walls.runsc_run": 1 / 5},
-        30,
-        1,
-        0.5,
+        turns=30,
+        pause=0.5,
     ),
     "microvm": Row(
         "request to result in a VM",
         ["walls.microvm_new_room", "walls.microvm_pooled_room"],
         {"walls.microvm_cold_boot": 1 / 10},
-        9,
-        1,
-        0.5,
+        turns=9,
+        pause=0.5,
     ),
-    "idle_rooms": Survey("memory of an idle room", "memory.idle_rooms", 1000),
-    "tunnel_growth": Survey("memory while downloads pass the proxy", "memory.tunnel_growth", 4),
-    "live_isolates": Survey("memory of a live isolate", "memory.live_isolates", 10_000),
-    "hot_isolates": Survey("the same, with none packed away", "memory.hot_isolates", 10_000),
-    "node_isolates": Survey("memory of an isolate under Node", "memory.node_isolates", 5000),
-    "idle_gvisor_rooms": Survey("memory of an idle gVisor room", "memory.idle_gvisor_rooms", 30),
-    "server_load": Survey("a server under 200 clients", "server.server_load", 5000),
-    "server_transfer": Survey("a server's memory during transfers", "server.server_transfer", 1024),
+    "idle_rooms": UntimedRow("memory of an idle room", "memory.idle_rooms", size=1000),
+    "tunnel_growth": UntimedRow(
+        "memory while downloads pass the proxy", "memory.tunnel_growth", size=4
+    ),
+    "live_isolates": UntimedRow("memory of a live isolate", "memory.live_isolates", size=10_000),
+    "hot_isolates": UntimedRow(
+        "the same, with none packed away", "memory.hot_isolates", size=10_000
+    ),
+    "node_isolates": UntimedRow(
+        "memory of an isolate under Node", "memory.node_isolates", size=5000
+    ),
+    "idle_gvisor_rooms": UntimedRow(
+        "memory of an idle gVisor room", "memory.idle_gvisor_rooms", size=30
+    ),
+    "server_load": UntimedRow("a server under 200 clients", "server.server_load", size=5000),
+    "server_transfer": UntimedRow(
+        "a server's memory during transfers", "server.server_transfer", size=1024
+    ),
 }

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from sandroom.verify.bench.rows.server import served
-from sandroom.verify.bench.rows.work import Work, expect
+from sandroom.verify.bench.rows.work import TRUE, Work, expect
 
-TRUE = ["/usr/bin/true"]
 LOGIN_SHELL = ["/bin/bash", "-l", "-c", "true"]
 
 
@@ -43,7 +42,7 @@ def _rest() -> Iterator[Callable[[list[str]], float]]:
 
 def rest_exec() -> Work:
     with _rest() as execute:
-        yield lambda: expect(execute(TRUE) > 0)
+        yield lambda: expect(execute([TRUE]) > 0)
 
 
 def shell_and_two_rest_execs() -> Work:
@@ -52,8 +51,8 @@ def shell_and_two_rest_execs() -> Work:
 
         def work() -> float:
             shell, started = execute(LOGIN_SHELL), time.perf_counter()
-            execute(TRUE)
-            execute(TRUE)
+            execute([TRUE])
+            execute([TRUE])
             return shell + time.perf_counter() - started
 
         yield work

@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 
 from sandroom import Image, Room
-from sandroom.verify.bench.rows.work import Work, expect
-
-TRUE = "/usr/bin/true"
+from sandroom.verify.bench.rows.work import TRUE, Work, expect
 
 
 def _recipe() -> Image:
@@ -23,7 +21,8 @@ def _rooms(image: Image | str) -> Work:
 
 
 def room_from_image() -> Work:
-    _recipe().build(name := f"benchmark-{os.urandom(4).hex()}")
+    name = f"benchmark-{os.urandom(4).hex()}"
+    _recipe().build(name)
     try:
         yield from _rooms(name)
     finally:

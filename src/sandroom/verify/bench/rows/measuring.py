@@ -13,15 +13,18 @@ _EMBEDDED = {"SANDROOM_URL": "", "SANDROOM_WALL": ""}
 
 
 def timings(name: str) -> Iterator[Callable[[int], list[float]]]:
-    """In a worker."""
+    """Runs in a worker: sets a contender up, and yields a function that takes samples."""
 
     def take(count: int) -> list[float]:
         samples: list[float] = []
         while len(samples) < count:
             started = time.perf_counter()
-            own = work()
+            reported = work()
             taken = time.perf_counter() - started
-            samples += own if isinstance(own, list) else [own if isinstance(own, float) else taken]
+            if isinstance(reported, list):
+                samples += reported
+            else:
+                samples.append(reported if isinstance(reported, float) else taken)
         return samples[:count]
 
     with contextmanager(pkgutil.resolve_name(f"{__package__}.{name}"))() as work:
@@ -29,18 +32,18 @@ def timings(name: str) -> Iterator[Callable[[int], list[float]]]:
 
 
 def findings(name: str) -> Iterator[Callable[[int], list[str]]]:
-    """In a worker."""
+    """Runs in a worker: yields a function that collects the findings of an untimed row."""
     yield lambda count: list(pkgutil.resolve_name(f"{__package__}.{name}")(count))
 
 
 class Row(NamedTuple):
-    """Timed contenders, which take turns."""
+    """A row whose contenders take turns and are timed. The first of `ours` is compared."""
 
     work: str
     ours: list[str]
     peers: dict[str, float | None]  # the most that our time may be, as a multiple of the peer's
     turns: int
-    in_a_row: int = 1
+    in_a_row: int = 1  # samples in each turn
     pause: float = 0.1  # between turns, for work that goes on in the background
 
     def measure(self, samples: int | None) -> RowResult:
@@ -77,8 +80,8 @@ class Row(NamedTuple):
         return result
 
 
-class Survey(NamedTuple):
-    """A function that is given a size, in a new process, and yields what it finds as sentences."""
+class UntimedRow(NamedTuple):
+    """A row whose function is given a size, in a new process, and yields its findings as text."""
 
     work: str
     function: str

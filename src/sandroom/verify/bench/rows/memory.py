@@ -62,7 +62,7 @@ def tunnel_growth(count: int) -> Iterator[str]:
         yield f"{count / 4:g} GiB through tunnels: the host's peak memory grew by {grown:.1f} MiB"
 
 
-def _process_holds() -> int:
+def _process_memory() -> int:
     """KiB of this process's share of memory, with its page tables."""
     return kibibytes("/proc/self/smaps_rollup", "Pss") + kibibytes("/proc/self/status", "VmPTE")
 
@@ -74,10 +74,10 @@ def live_isolates(count: int, label: str = "live isolates") -> Iterator[str]:
         return isolate
 
     run(sys.executable, "-c", "import sandroom; sandroom.Isolate()")  # compiles the module
-    before, isolates = _process_holds(), [used()]
-    first = _process_holds()
+    before, isolates = _process_memory(), [used()]
+    first = _process_memory()
     isolates += [used() for _ in range(count)]
-    each, started = (_process_holds() - first) / count, time.perf_counter()
+    each, started = (_process_memory() - first) / count, time.perf_counter()
     expect(all(isolate.run("total({ items: [] })").value == 0 for isolate in isolates))
     turn = (time.perf_counter() - started) / len(isolates) * 1e3
     verdict = "met" if each <= 128 else "MISSED"

@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from sandroom import Network, Room, shutdown
-from sandroom.verify.bench.peers import SYSTEM, bubblewrap_program, program, srt_path
-from sandroom.verify.bench.rows.work import Work, expect, run
+from sandroom.verify.bench.peers import ROOTLESS, SYSTEM, bubblewrap_program, program, srt_path
+from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 
-TRUE = "/usr/bin/true"
 PANDAS = "import pandas as pd; print(pd.DataFrame({'n': range(100)}).n.sum())"
 DOWNLOAD = 256 << 20
 REQUESTS = """
@@ -67,7 +66,7 @@ def bare_bubblewrap() -> Work:
 
 def runc() -> Work:
     with tempfile.TemporaryDirectory() as bundle:
-        run(program("runc"), "spec", "--bundle", bundle, *["--rootless"] * bool(os.geteuid()))
+        run(program("runc"), "spec", "--bundle", bundle, *ROOTLESS)
         path = Path(bundle, "config.json")
         config = json.loads(path.read_text())
         config["process"] |= {"terminal": False, "args": [TRUE]}
@@ -121,7 +120,9 @@ def srt_library() -> Work:
     command = ["node", str(script), str(Path(program("srt")).resolve().with_name("index.js"))]
     with (
         tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(command, stdin=-1, stdout=-1, bufsize=1, **_for_srt(folder)) as node,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=1, **_for_srt(folder)
+        ) as node,
     ):
 
         def work() -> float:
@@ -166,7 +167,9 @@ def plain_pandas() -> Work:
 @contextmanager
 def web_server() -> Iterator[int]:
     script = Path(__file__).with_name("web_server.py")
-    with subprocess.Popen([sys.executable, "-P", script, str(DOWNLOAD)], stdout=-1) as server:
+    with subprocess.Popen(
+        [sys.executable, "-P", script, str(DOWNLOAD)], stdout=subprocess.PIPE
+    ) as server:
         try:
             assert server.stdout
             yield int(server.stdout.readline())
@@ -176,7 +179,7 @@ def web_server() -> Iterator[int]:
 
 @contextmanager
 def client(in_room: bool) -> Iterator[tuple[Callable[..., str], str]]:
-    """(a way to run a command, the server's address from there)."""
+    """Yields a function that runs a command, and the web server's address as seen from there."""
     with web_server() as port:
         if not in_room:
             os.environ.pop("HTTP_PROXY", None)

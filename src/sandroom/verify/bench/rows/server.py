@@ -22,14 +22,13 @@ from sandroom.storage.garbage import discard
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
 from sandroom.verify.bench.peers import bubblewrap_program
-from sandroom.verify.bench.rows.work import Work, expect
+from sandroom.verify.bench.rows.work import TRUE, Work, expect
 
-TRUE = "/usr/bin/true"
 _MIB = 1 << 20
 
 
 def _start(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tuple[int, int]:
-    """(port, process id)."""
+    """Starts a server, and returns its port and process id."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-P", "-m", "sandroom", role, "--port", str(port), "--drain", "1"]
@@ -44,7 +43,10 @@ def _start(stack: ExitStack, env: dict[str, str], role: str, *flags: str) -> tup
 
 @contextmanager
 def served(*, as_cluster: bool = False) -> Iterator[tuple[int, str, int]]:
-    """(port, token, process id). It has a home of its own, so that no token is left in ours."""
+    """Runs a server, and yields its port, a token and its process id.
+
+    The server has a home of its own, so that no token is left in the user's.
+    """
     with ExitStack() as stack:
         home = tempfile.mkdtemp(prefix="sandroom-bench-")
         stack.callback(discard, Path(home))
@@ -91,7 +93,7 @@ def exec_over_rest() -> Work:
         yield lambda: expect(json.load(call("POST", path, {"command": [TRUE]}))["exit_code"] == 0)
 
 
-def _status(pid: int, field: str) -> float:
+def _mebibytes(pid: int, field: str) -> float:
     return int(Path(f"/proc/{pid}/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
@@ -109,7 +111,8 @@ def server_load(count: int) -> Iterator[str]:
                     rooms -= 1
                 except sandroom.SandroomError as error:
                     outcomes[f"{error.status} {error.code}"] += 1
-                    rooms -= error.status != 429
+                    if error.status != 429:  # only a request that was rate limited is tried again
+                        rooms -= 1
                     await asyncio.sleep(1)
 
     async def round_of(url: str, token: str, rooms: int) -> Counter[str]:
@@ -125,9 +128,8 @@ def server_load(count: int) -> Iterator[str]:
             outcomes = asyncio.run(round_of(f"http://127.0.0.1:{port}", token, rooms))
             taken = time.monotonic() - started
             time.sleep(min(25, 2 + count / 100))  # in a lull, a server gives memory back
-            state = (
-                f"{len(os.listdir(f'/proc/{pid}/fd'))} descriptors, {_status(pid, 'VmRSS'):.1f} MiB"
-            )
+            descriptors = len(os.listdir(f"/proc/{pid}/fd"))
+            state = f"{descriptors} descriptors, {_mebibytes(pid, 'VmRSS'):.1f} MiB"
             yield f"{label}: {dict(outcomes)} in {taken:.0f} s; then {state}"
 
 
@@ -138,14 +140,15 @@ def server_transfer(count: int) -> Iterator[str]:
         room = json.load(call("POST", "/api/rooms", {"limits": {"disk": 2 * count * _MIB}}))["id"]
         path = f"/api/rooms/{room}/files/content?path=f"
         Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
-        before = _status(pid, "VmRSS")
+        before = _mebibytes(pid, "VmRSS")
         expect(call("PUT", path, (block for _ in range(count))).read() == b"")
         reply = call("GET", path)
         expect(sum(reply.read(_MIB) == block for _ in range(count + 1)) == count)
-        yield f"{count} MiB over REST: the peak grew by {_status(pid, 'VmHWM') - before:.1f} MiB"
+        grown = _mebibytes(pid, "VmHWM") - before
+        yield f"{count} MiB over REST: the peak grew by {grown:.1f} MiB"
         with sandroom.connect(f"http://127.0.0.1:{port}", token) as client:
             handle = sandroom.Room.connect(room, client=client)
             handle.download("f", file.name)
             handle.upload(file.name, "f")
             expect(handle.stat("f").size == count * _MIB)
-        yield f"and over RPC: by {_status(pid, 'VmHWM') - before:.1f} MiB in all"
+        yield f"and over RPC: by {_mebibytes(pid, 'VmHWM') - before:.1f} MiB in all"

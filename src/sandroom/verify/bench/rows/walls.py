@@ -13,14 +13,12 @@ from pathlib import Path
 
 from sandroom import Limits, Room
 from sandroom.verify.bench.peers import RUNSC_FLAGS, runsc_state
-from sandroom.verify.bench.rows.work import Work, expect, run
-
-TRUE = "/usr/bin/true"
+from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 
 
 @contextmanager
 def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
-    """(runsc with its flags, a bundle on the host's root)."""
+    """Yields the runsc command with its flags, and a bundle whose root is the host's."""
     from sandroom.api.settings import Settings
     from sandroom.images.tools.monitors import find_runsc
 
@@ -45,11 +43,12 @@ def runsc_run() -> Work:
 def runsc_exec() -> Work:
     with _bundle("/usr/bin/sleep", "infinity") as (runsc, bundle):
         sandbox = subprocess.Popen(
-            [*runsc, "run", f"--bundle={bundle}", "live"], stdin=-3, stdout=-3
+            [*runsc, "run", f"--bundle={bundle}", "live"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
         )
-        while subprocess.run(
-            [*runsc, "exec", "live", TRUE], stdin=-3, capture_output=True
-        ).returncode:
+        is_up = [*runsc, "exec", "live", TRUE]
+        while subprocess.run(is_up, stdin=subprocess.DEVNULL, capture_output=True).returncode:
             expect(sandbox.poll() is None)
         try:
             yield lambda: run(*runsc, "exec", "live", TRUE)
@@ -64,14 +63,15 @@ def gvisor_live_room() -> Work:
 
 
 def _new_room(wall: str, pool: int, *, is_cold: bool = False) -> Work:
-    """From the request to the result."""
+    """Times a room from the request to its first result."""
     os.environ["SANDROOM_POOL"] = str(pool)
     warnings.simplefilter("ignore")
-    kinds = itertools.count(256) if is_cold else itertools.repeat(256)  # a new kind has to boot
+    # A room whose limits are new has no saved state to start from, so it has to boot.
+    process_limits = itertools.count(256) if is_cold else itertools.repeat(256)
 
     def work() -> float:
         started = time.perf_counter()
-        with Room(wall=wall, limits=Limits(processes=next(kinds))) as room:
+        with Room(wall=wall, limits=Limits(processes=next(process_limits))) as room:
             expect(room.exec([TRUE]).ok)
             return time.perf_counter() - started
 

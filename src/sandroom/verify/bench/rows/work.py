@@ -1,4 +1,4 @@
-"""What contenders share. Each sets up, then yields one piece of work that checks its own result."""
+"""What the contenders of all rows share."""
 
 import subprocess
 from collections.abc import Callable, Iterator
@@ -6,7 +6,10 @@ from pathlib import Path
 
 from sandroom.verify.bench.worker import NotMeasuredError
 
-Work = Iterator[Callable[[], object]]  # work may return its own time, to leave out its clean-up
+# A contender is a generator. It sets up, yields the function to time, and then cleans up. That
+# function checks its own result. It may return its own time, or a list of times, in seconds.
+Work = Iterator[Callable[[], object]]
+TRUE = "/usr/bin/true"
 
 
 def run(*command: object) -> str:
