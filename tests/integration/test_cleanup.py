@@ -42,6 +42,24 @@ def test_an_error_in_teardown_is_logged_and_the_place_is_given_back(restart, cap
     Room().close()
 
 
+def test_a_state_listener_that_fails_stops_no_transition(restart, caplog):
+    restart(max_rooms=1)
+    room = Room()
+    inner, heard = live(room), []
+
+    def listen_and_fail(_, state):
+        heard.append((state, bool(inner.why_closed)))
+        raise OSError("made to fail")
+
+    inner._on_state = listen_and_fail
+    room.sleep()
+    assert room.exec("true").ok
+    room.close()
+    assert heard == [("sleeping", False), ("running", False), ("closed", True)]
+    assert f"{room.id} failed: made to fail" in caplog.text and inner.instance.connection.failure
+    Room().close()
+
+
 class SlowWall:
     """Stands in for a wall whose rooms are torn down when the test says so."""
 

@@ -92,7 +92,8 @@ class LiveRoom(ABC):
             return False
         logger.debug("Room %s is %s", self.id, self._lifecycle.phase.name.lower())
         if self.state != before:
-            self._on_state(self.id, self.state)
+            with logging_failure(f"Reporting the state of room {self.id}"):
+                self._on_state(self.id, self.state)
         return True
 
     def _set_timer(self, name: str, seconds: float | None, action: Callable[[], object]) -> None:
@@ -181,9 +182,9 @@ class LiveRoom(ABC):
         """Ends the calls that are under way."""
 
     def _begin_closing(self, why: SandroomError) -> asyncio.Task[None]:
+        self.why_closed = self.why_closed or why  # a state listener must find it already set
         if self._apply(Event.CLOSE):
             logger.debug("Room %s closes because: %s", self.id, self.audit.redact(why.message))
-            self.why_closed = why
             while self._timers:
                 self._timers.popitem()[1].cancel()
             with logging_failure(f"Metering room {self.id}"):
