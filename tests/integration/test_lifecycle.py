@@ -58,7 +58,7 @@ def test_many_rooms_leave_nothing(restart, home):
 def test_a_closed_room_is_freed_without_the_cycle_collector(wall, request):
     request.addfinalizer(gc.enable)
     gc.disable()
-    with Room(wall=wall, functions={"f": int}) as room:
+    with Room(wall=wall, functions={"f": int}, network=sandroom.Network()) as room:
         room.run("host.f()")
         registry = embedded().wiring.registry
         (live,) = [weakref.ref(each) for each in registry.rooms(None) if each.id == room.id]

@@ -1,6 +1,7 @@
 """A room's network rules and secrets, whatever its wall."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,15 +12,17 @@ from sandroom.network.trust import host_trust
 from sandroom.rooms.room import LiveRoom
 
 
+def _count_traffic(room: LiveRoom, sent: int, received: int) -> None:
+    room.touch()
+    room.meter.count(sent, received)
+
+
 class NetworkDoor(ABC):
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._trust = host_trust()
-        self._egress = Egress(room.audit, Dialer(self._trust), self._on_traffic)
-
-    def _on_traffic(self, sent: int, received: int) -> None:
-        self._room.touch()
-        self._room.meter.count(sent, received)
+        # A bound method would make a reference cycle, which keeps a closed room in memory.
+        self._egress = Egress(room.audit, Dialer(self._trust), partial(_count_traffic, room))
 
     @abstractmethod
     async def set_network(self, network: Network) -> None: ...
