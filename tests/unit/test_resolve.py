@@ -108,6 +108,13 @@ def test_a_snapshot_keeps_its_wall_and_the_shape_of_its_memory():
         granted(RoomSpec(wall="isolate"), origin=saved)
 
 
+def test_a_snapshot_from_an_unknown_wall_starts_on_one_that_is_named():
+    saved = SnapshotRecord(name="s", room="", wall="newer", contents=Contents())
+    assert granted(RoomSpec(wall="container"), origin=saved).wall.name == "container"
+    with pytest.raises(sandroom.InvalidRequestError, match="no wall 'newer'"):
+        granted(origin=saved)
+
+
 def test_a_record_shows_no_secret():
     secrets = {"TOKEN": Secret("canary-1", ["a.example"])}
     packages = ("a @ https://me:canary-2@a.example/a.whl",)

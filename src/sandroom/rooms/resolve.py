@@ -103,7 +103,9 @@ def resolve(
 
     `origin` is the snapshot that the room starts from.
     """
-    wall = choose_wall(spec.wall, _default_for(origin, default_wall), tenant.policy)
+    if spec.wall is None:
+        default_wall = _default_for(origin, default_wall)
+    wall = choose_wall(spec.wall, default_wall, tenant.policy)
     _check_options(wall, spec)
     contents = None
     if origin:
