@@ -1,6 +1,5 @@
 """Gathers what a record's room starts on, and has the wall's driver start it."""
 
-import shlex
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -31,6 +30,8 @@ class _CommandLine(list[str]):
     """Joined only if it is logged."""
 
     def __str__(self) -> str:
+        import shlex
+
         return shlex.join(self)
 
 
