@@ -18,7 +18,7 @@ from sandroom.network.requests import end_to_end, parse_request
 from sandroom.network.secrets import Masker
 from sandroom.protocol import frames
 from sandroom.rooms.features.files import parse_listing
-from sandroom.rooms.features.processes import Backlog
+from sandroom.rooms.features.processes import OutputBuffer
 
 
 def mixed(*pieces):
@@ -194,7 +194,7 @@ def test_a_listing_is_refused_or_stays_in_its_folder(records):
     st.integers(0, 99),
 )
 def test_a_backlog_keeps_the_end(pieces, offset):
-    backlog, whole = Backlog(20), b"".join(data for _, data in pieces)
+    backlog, whole = OutputBuffer(20), b"".join(data for _, data in pieces)
     for name, data in pieces:
         backlog.append(name, data, None)
     assert (

@@ -6,7 +6,7 @@ import pytest
 
 import sandroom
 from sandroom import Limits, Mount, Secret
-from sandroom.api.checkpoints import Carried, Checkpoint, Shape
+from sandroom.api.checkpoints import Checkpoint, HostState, Shape
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
@@ -92,7 +92,7 @@ def test_a_snapshot_keeps_its_wall_and_the_shape_of_its_memory():
         shape=shape,
         versions={},
         next_stream=1,
-        carried=Carried(processes=[], runners=[], spare_runner=0, supplied=[]),
+        host_state=HostState(processes=[], runners=[], spare_runner=0, injected_files=[]),
     )
     saved = SnapshotRecord(name="s", room="", wall="gvisor", contents=whole, checkpoint=checkpoint)
 

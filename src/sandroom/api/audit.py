@@ -23,18 +23,18 @@ def without_logins(text: str) -> str:
     return _URL_LOGIN.sub("[redacted]@", text) if "@" in text else text
 
 
-class Pace:
+class Throttle:
     """Lets a burst through, then only so many a second: a room must not fill the host's disk."""
 
-    def __init__(self, burst: int, a_second: int) -> None:
-        self._head_start = burst / a_second
-        self._interval = 1 / a_second
+    def __init__(self, burst: int, per_second: int) -> None:
+        self._burst_seconds = burst / per_second
+        self._interval = 1 / per_second
         self._busy_until = 0.0
 
     async def wait(self) -> None:
         now = time.monotonic()
         self._busy_until = max(self._busy_until, now) + self._interval
-        if (delay := self._busy_until - now - self._head_start) > 0:
+        if (delay := self._busy_until - now - self._burst_seconds) > 0:
             await asyncio.sleep(delay)
 
 
@@ -45,8 +45,8 @@ class Audit:
         self._room = room
         self.hidden: list[str] = []
         self._actions = (f"{room}-{number}" for number in itertools.count(1))
-        self._refusals = Pace(200, 20)
-        self.pace = Pace(50_000, 100)  # awaited before each action
+        self._refusals = Throttle(200, 20)
+        self.throttle = Throttle(50_000, 100)  # awaited before each action
 
     def hide(self, value: str) -> None:
         self.hidden = sorted({*self.hidden, value}, key=len, reverse=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
 from sandroom.api.errors import SnapshotError
@@ -16,7 +16,7 @@ FIXED_LIMITS = ("memory", "cpus", "processes", "disk")  # a restored room cannot
 MAX_PARTS = 8
 
 
-class CarriedProcess(Struct, frozen=True, kw_only=True):
+class SavedProcess(Struct, frozen=True, kw_only=True):
     id: str
     stream: int
     pid: int
@@ -25,20 +25,20 @@ class CarriedProcess(Struct, frozen=True, kw_only=True):
     timeout: float | str | None
 
 
-class CarriedRunner(Struct, frozen=True, kw_only=True):
+class SavedRunner(Struct, frozen=True, kw_only=True):
     context: ContextInfo | None
     cells: int
     stream: int  # 0 if it has none
     is_lost: bool  # it was in a cell, or had died
 
 
-class Carried(Struct, frozen=True, kw_only=True):
+class HostState(Struct, frozen=True, kw_only=True):
     """What the host knew about the processes of a saved room."""
 
-    processes: list[CarriedProcess]
-    runners: list[CarriedRunner]
+    processes: list[SavedProcess]
+    runners: list[SavedRunner]
     spare_runner: int
-    supplied: list[str]
+    injected_files: list[str] = field(name="supplied")
 
 
 def cannot_restore(cause: str) -> SnapshotError:
@@ -86,5 +86,5 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     shape: Shape
     versions: dict[str, str]
     next_stream: int
-    carried: Carried
+    host_state: HostState = field(name="carried")
     seal: str = ""

@@ -121,20 +121,20 @@ class Run(Step, frozen=True, kw_only=True):
         check_environment(self.env)
 
 
-class Placing(Step, frozen=True, kw_only=True):
+class CopyTarget(Step, frozen=True, kw_only=True):
     # A folder if it is one, or ends in a slash. Otherwise the name for the only file.
     target: Annotated[Text, Meta(min_length=1)]
     owner: Text | None = None  # empty is the image's user, and None keeps each file's own
     mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
 
 
-class Copy(Placing, frozen=True, kw_only=True):
+class Copy(CopyTarget, frozen=True, kw_only=True):
     """Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now."""
 
     upload: Digest
 
 
-class CopyFrom(Placing, frozen=True, kw_only=True):
+class CopyFrom(CopyTarget, frozen=True, kw_only=True):
     """Adds files, or the contents of folders, from another image. Sources may have wildcards."""
 
     image: str

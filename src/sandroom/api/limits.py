@@ -56,13 +56,13 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
 
     def resolve(self) -> Quota:
         stated = {}
-        for name, (parse, _, least) in _LIMITS.items():
+        for name, (parse, _, minimum) in _LIMITS.items():
             if (value := getattr(self, name)) is None:
                 continue
             stated[name] = parse(f"limits.{name}", value)
-            if stated[name] is not None and stated[name] < parse(name, least):
+            if stated[name] is not None and stated[name] < parse(name, minimum):
                 raise InvalidRequestError(
-                    f"limits.{name} of {value!r} is too small.", f"Use at least {least}."
+                    f"limits.{name} of {value!r} is too small.", f"Use at least {minimum}."
                 )
         explicit = frozenset(name for name, value in stated.items() if value is not None)
         return Quota(**(_DEFAULTS | stated), explicit=explicit)

@@ -18,7 +18,7 @@ class ReplayBuffer:
         self._kept: deque[Frame] = deque()
         self._acknowledged = 0
         self.written = self.ever_written = 0
-        self._told = self._untold_bytes = 0
+        self._last_ack = self._unacked_bytes = 0
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -32,8 +32,10 @@ class ReplayBuffer:
     def take(self) -> Frame | None:
         """The next to write. An acknowledgement that is due comes first, and is not counted."""
         if self.is_ack_due:
-            self._told, self._untold_bytes = self.received, 0
-            return f'{{"jsonrpc":"2.0","method":"rpc.ack","params":{{"received":{self._told}}}}}'
+            self._last_ack, self._unacked_bytes = self.received, 0
+            return (
+                f'{{"jsonrpc":"2.0","method":"rpc.ack","params":{{"received":{self._last_ack}}}}}'
+            )
         frame = (
             self._kept[at] if (at := self.written - self._acknowledged) < len(self._kept) else None
         )
@@ -43,12 +45,12 @@ class ReplayBuffer:
 
     @property
     def is_ack_due(self) -> bool:
-        untold = self.received - self._told
-        return untold >= _ACK_AFTER_MESSAGES or self._untold_bytes >= _ACK_AFTER_BYTES
+        unacked = self.received - self._last_ack
+        return unacked >= _ACK_AFTER_MESSAGES or self._unacked_bytes >= _ACK_AFTER_BYTES
 
     def count(self, frame: Frame) -> None:
         self.received += 1
-        self._untold_bytes += len(frame)
+        self._unacked_bytes += len(frame)
 
     def acknowledge(self, count: object) -> None:
         if not isinstance(count, int) or not self._acknowledged <= count <= self.ever_written:

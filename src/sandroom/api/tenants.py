@@ -106,17 +106,17 @@ class TenantPolicy(
         ceilings, lowered = self.ceilings, {}
         highest = ceilings.resolve()
         for name in Limits.__struct_fields__:
-            most, wanted = getattr(highest, name), getattr(quota, name)
+            maximum, wanted = getattr(highest, name), getattr(quota, name)
             if name == "gas" and not counts_gas:
                 continue
-            if most is not None and (wanted is None or wanted > most):
+            if maximum is not None and (wanted is None or wanted > maximum):
                 if name in quota.explicit:
                     raise ForbiddenError(
                         f"limits.{name} is above this tenant's ceiling of "
                         f"{getattr(ceilings, name)}.",
                         ASK_OPERATOR,
                     )
-                lowered[name] = most
+                lowered[name] = maximum
         return replace(limits, **lowered)
 
     def under_ceilings(self, amounts: Mapping[str, Any]) -> dict[str, Any]:
@@ -127,12 +127,12 @@ class TenantPolicy(
 
     def fit_seconds(self, name: str, stated: float | str) -> float | str:
         wanted = parse_seconds(name, stated)
-        most = parse_seconds(name, getattr(self.ceilings, name))
-        if most and wanted and wanted > most:
+        maximum = parse_seconds(name, getattr(self.ceilings, name))
+        if maximum and wanted and wanted > maximum:
             raise ForbiddenError(
-                f"The {name} is above this tenant's ceiling of {most:g} s.", ASK_OPERATOR
+                f"The {name} is above this tenant's ceiling of {maximum:g} s.", ASK_OPERATOR
             )
-        return wanted or most or stated
+        return wanted or maximum or stated
 
     def check_rule(self, text: str) -> None:
         rule = parse_rule(text)
@@ -159,9 +159,9 @@ class TenantPolicy(
             )
 
     def check_count(self, noun: str, count: int) -> None:
-        if count >= (most := getattr(self, f"max_{noun}s")):
+        if count >= (maximum := getattr(self, f"max_{noun}s")):
             raise ForbiddenError(
-                f"This tenant has its {most} {noun}s.", f"Remove one. Or: {ASK_OPERATOR}"
+                f"This tenant has its {maximum} {noun}s.", f"Remove one. Or: {ASK_OPERATOR}"
             )
 
 

@@ -46,7 +46,7 @@ async def in_own_thread(work: Callable[[], R]) -> R:
     return await asyncio.wrap_future(start_thread(work))
 
 
-async def to_its_end(work: Coroutine[Any, Any, R]) -> R:
+async def run_to_completion(work: Coroutine[Any, Any, R]) -> R:
     """For work that must not be left half done: a caller who gives up still waits for it."""
     task = asyncio.create_task(work)
     try:

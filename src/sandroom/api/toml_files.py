@@ -52,14 +52,14 @@ def _describe(kind: inspect.Type) -> str:
             return " or ".join(f"the {_TYPE_NAMES[type(value)]} {value!r}" for value in values)
         case inspect.CollectionType(item_type=item):
             return f"an array in which each item is {_describe(item)}"
-        case inspect.IntType(ge=int(least), le=int(most)):
-            return f"an integer from {least} to {most}"
+        case inspect.IntType(ge=int(minimum), le=int(maximum)):
+            return f"an integer from {minimum} to {maximum}"
         case inspect.FloatType(gt=0):
             return "a positive number"
-        case inspect.FloatType(ge=int() | float() as least, le=int() | float() as most):
-            return f"a number from {least:g} to {most:g}"
-        case inspect.StrType(max_length=int(most)):
-            return f"a string of at most {most} characters"
+        case inspect.FloatType(ge=int() | float() as minimum, le=int() | float() as maximum):
+            return f"a number from {minimum:g} to {maximum:g}"
+        case inspect.StrType(max_length=int(maximum)):
+            return f"a string of at most {maximum} characters"
         case inspect.StrType(pattern=r"\S"):
             return "a string that is not blank"
     return _WANTED.get(type(kind), "a valid value")

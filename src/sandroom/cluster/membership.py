@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from sandroom.api.errors import StoreError, UnavailableError
 from sandroom.api.tenants import TenantPolicy
-from sandroom.rooms.admission import Admission, at_its_cap
+from sandroom.rooms.admission import Admission, tenant_cap_error
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.server.logs import log
@@ -72,7 +72,7 @@ class Membership(Admission):
             is_in = await self._claim(tenant, policy)
         finally:
             if not is_in:
-                self._give_back(tenant)
+                self._release_slot(tenant)
         return is_in, waited
 
     async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
@@ -91,7 +91,7 @@ class Membership(Admission):
                 await asyncio.sleep(_RETRY_INTERVAL)
                 if (await self._try(tenant, policy))[0]:
                     return True
-            raise at_its_cap(policy)
+            raise tenant_cap_error(policy)
         finally:
             self._queued[tenant] -= 1
 

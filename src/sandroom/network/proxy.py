@@ -58,7 +58,7 @@ class ProxyConnection:
         """Whether another may follow."""
         self._subject = ("request", "")
         request = await self._room.head(http1.take_request)
-        await self._egress.audit.pace.wait()
+        await self._egress.audit.throttle.wait()
         if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)

@@ -15,7 +15,7 @@ class _Waiter(NamedTuple):
     admitted: asyncio.Future[None]
 
 
-def at_its_cap(policy: TenantPolicy) -> TooManyRoomsError:
+def tenant_cap_error(policy: TenantPolicy) -> TooManyRoomsError:
     return TooManyRoomsError(
         f"This tenant has its {policy.max_rooms} rooms.", "Close one, or ask the operator for more."
     )
@@ -24,24 +24,24 @@ def at_its_cap(policy: TenantPolicy) -> TooManyRoomsError:
 class Admission:
     def __init__(self, max_rooms: int) -> None:
         self.max_rooms = max_rooms
-        self.inside: Counter[str] = Counter()  # from the request until the room is gone
+        self.by_tenant: Counter[str] = Counter()  # from the request until the room is gone
         self.total = 0
         self.waiting: list[_Waiter] = []
 
-    def _refusal(self, tenant: str, policy: TenantPolicy | None) -> TooManyRoomsError | None:
-        if policy and self.inside[tenant] >= policy.max_rooms:
-            return at_its_cap(policy)
+    def _cap_error(self, tenant: str, policy: TenantPolicy | None) -> TooManyRoomsError | None:
+        if policy and self.by_tenant[tenant] >= policy.max_rooms:
+            return tenant_cap_error(policy)
         if self.total >= self.max_rooms:
             return TooManyRoomsError(f"{self.max_rooms} rooms are open, which is the cap.")
         return None
 
     def _count(self, tenant: str, change: int) -> None:
-        self.inside[tenant] += change
+        self.by_tenant[tenant] += change
         self.total += change
 
     async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
         """Whether it had to wait."""
-        if not (refusal := self._refusal(tenant, policy)):
+        if not (refusal := self._cap_error(tenant, policy)):
             self._count(tenant, 1)
             return False
         if not policy or sum(waiter.tenant == tenant for waiter in self.waiting) >= policy.queue:
@@ -52,7 +52,7 @@ class Admission:
             await asyncio.wait([waiter.admitted], timeout=policy.queue_seconds)
         except asyncio.CancelledError:
             if waiter.admitted.done():
-                self._give_back(tenant)
+                self._release_slot(tenant)
             raise
         finally:
             with suppress(ValueError):
@@ -62,12 +62,12 @@ class Admission:
         return True
 
     def leave(self, tenant: str) -> None:
-        self._give_back(tenant)
+        self._release_slot(tenant)
 
-    def _give_back(self, tenant: str) -> None:
+    def _release_slot(self, tenant: str) -> None:
         self._count(tenant, -1)
         for waiter in list(self.waiting):
-            if not self._refusal(waiter.tenant, waiter.policy):
+            if not self._cap_error(waiter.tenant, waiter.policy):
                 self.waiting.remove(waiter)
                 self._count(waiter.tenant, 1)
                 waiter.admitted.set_result(None)

@@ -31,7 +31,7 @@ from sandroom.walls import catalog
 from sandroom.walls.capabilities import Capabilities
 
 if TYPE_CHECKING:
-    from sandroom.rooms.snapshots.checkpoints import Resumption
+    from sandroom.rooms.snapshots.checkpoints import RestoreSource
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.storage.catalog import SnapshotRecord
 
@@ -131,7 +131,7 @@ class RoomFactory:
         # The collector must leave the layers alone until the room holds them.
         async with AsyncExitStack() as layers_in_use:
             if spec.snapshot is not None and not origin:
-                await layers_in_use.enter_async_context(self._snapshots().at_work())
+                await layers_in_use.enter_async_context(self._snapshots().in_use())
                 origin = await self._snapshots().find(tenant.name, spec.snapshot, spec.files_only)
             record = self.resolve(tenant, spec, origin, defaults)
             if not record.wall.runs_programs:
@@ -162,14 +162,16 @@ class RoomFactory:
         opened.room.lost_variables = bool(record.origin and record.origin.had_variables)
         return await self._set_up(opened)
 
-    async def restore(self, record: RoomRecord, resumption: "Resumption") -> OpenLinuxRoom:
+    async def restore(self, record: RoomRecord, restore_source: "RestoreSource") -> OpenLinuxRoom:
         """Starts a room from saved memory. Its processes go on only once its doors are open."""
-        opened = await self._launcher.restore(record, resumption, self._reporting(record))
-        await self._set_up(opened, resumption)
+        opened = await self._launcher.restore(record, restore_source, self._reporting(record))
+        await self._set_up(opened, restore_source)
         opened.room.instance.connection.signal_room(signal.SIGCONT)
         return opened
 
-    async def _set_up(self, opened: Opened, resumption: "Resumption | None" = None) -> Opened:
+    async def _set_up(
+        self, opened: Opened, restore_source: "RestoreSource | None" = None
+    ) -> Opened:
         """Registers a room that has started, and gets it ready. After a failure it is closed."""
         room, record = opened.room, opened.room.record
         room.when_gone(self._usage.write)
@@ -179,10 +181,10 @@ class RoomFactory:
             if record.origin:
                 room.origin = self._snapshots().describe(room.tenant, record.origin)
             if isinstance(opened, OpenLinuxRoom):
-                if resumption:
-                    await resumption.hand_over(opened)
+                if restore_source:
+                    await restore_source.adopt_processes(opened)
                 if record.contents:
-                    await apply_image_defaults(opened.room, record.spec.env, not resumption)
+                    await apply_image_defaults(opened.room, record.spec.env, not restore_source)
             await self._open_doors(opened, record.spec)
             if room.why_closed:
                 raise room.why_closed

@@ -36,19 +36,19 @@ class Forks:
         if record.spec.limits != room.spec.limits:
             raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
         async with room.paused():
-            resumption = await freeze(parent)
-        fork = await self._factory.restore(record, resumption)
-        unsaved = self._snapshots.blank(room)
+            restore_source = await freeze(parent)
+        fork = await self._factory.restore(record, restore_source)
+        unsaved = self._snapshots.new_record(room)
         fork.room.origin = self._snapshots.describe(tenant.name, unsaved, with_memory=True)
         return fork
 
     async def _from_snapshot(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
         """The snapshot is not recorded, so its layers go with the last room that uses them."""
         spec = replace(parent.room.spec, image=None, snapshot=None, files_only=False, packages=())
-        async with self._snapshots.at_work():
+        async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent, durable=False)
             fork = await self._factory.create(tenant, spec, origin)
-        fork.room.when_gone(self._layers.tidy_soon)
+        fork.room.when_gone(self._layers.schedule_gc)
         if any(mount.copy_on_write for mount in spec.mounts):
             assert isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom)
             await _copy_mount_changes(parent, fork)

@@ -17,7 +17,7 @@ class GuestRoom(LinuxRoom):
         if self.config.mounts:  # it could not wake if a file that it has open were gone
             raise UnsupportedError("A room with mounts cannot sleep on disk.", "Use sleep().")
         self.sleep()
-        await self.instance.shelve()
+        await self.instance.suspend_to_disk()
         self.audit.record_end("room.shelved")
 
     def _on_idle(self) -> None:
@@ -28,4 +28,4 @@ class GuestRoom(LinuxRoom):
     async def _write_out(self) -> None:
         """After a failure the room sleeps in memory."""
         with logging_failure(f"Writing room {self.id} to disk"):
-            await self.instance.shelve()
+            await self.instance.suspend_to_disk()

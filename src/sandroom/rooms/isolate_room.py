@@ -21,7 +21,7 @@ from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
 R = TypeVar("R")
 
 
-class _Ledger:
+class _AuditBridge:
     """Takes the isolate's thread to the audit log, which belongs to the loop."""
 
     def __init__(self, audit: Audit) -> None:
@@ -32,7 +32,7 @@ class _Ledger:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     async def _begin(self, name: str) -> Settle:
-        await self._audit.pace.wait()
+        await self._audit.throttle.wait()
         return self._audit.begin_action("function.call", "function", name)
 
     def begin(self, name: str) -> Settle:
@@ -67,7 +67,7 @@ class IsolateRoom(LiveRoom):
         self.driver = driver
         self.config = config
         self.runtime = instance.runtime
-        self.runtime.grants.ledger = _Ledger(self.audit)
+        self.runtime.grants.ledger = _AuditBridge(self.audit)
         self._cell_lock = asyncio.Lock()
 
     def _begin(self, work: Callable[[], R]) -> asyncio.Task[R]:
@@ -81,7 +81,7 @@ class IsolateRoom(LiveRoom):
             raise self.why_closed
         return result
 
-    async def off_loop(self, work: Callable[[], R]) -> R:
+    async def in_thread(self, work: Callable[[], R]) -> R:
         return await self._finish(self._begin(work))
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
@@ -115,7 +115,7 @@ class IsolateRoom(LiveRoom):
             return snapshots.encode(state, True)
 
         async with self._cell_lock:
-            return await self.off_loop(save)
+            return await self.in_thread(save)
 
     def _fail_calls(self, why: SandroomError) -> None:
         self.instance.interrupt()

@@ -22,7 +22,7 @@ from sandroom.walls.drivers import Drivers
 
 if TYPE_CHECKING:
     from sandroom.rooms.packages import OpenInternal
-    from sandroom.rooms.snapshots.checkpoints import Checkpoints, Resumption
+    from sandroom.rooms.snapshots.checkpoints import Checkpoints, RestoreSource
     from sandroom.rooms.snapshots.layers import Layers
 
 
@@ -133,13 +133,13 @@ class Launcher:
             instance.resume()  # it was paused in the pool
         return self._open(record, driver, config, instance, reporting, asked_ns)
 
-    async def load_checkpoint(self, record: RoomRecord, config: LaunchConfig) -> "Resumption":
+    async def load_checkpoint(self, record: RoomRecord, config: LaunchConfig) -> "RestoreSource":
         assert record.origin and record.origin.checkpoint
         driver = await self._drivers.linux(record.wall.name)
-        return await self._checkpoints().resumption(record.origin.checkpoint, driver, config)
+        return await self._checkpoints().load(record.origin.checkpoint, driver, config)
 
     async def restore(
-        self, record: RoomRecord, resumption: "Resumption", reporting: Reporting
+        self, record: RoomRecord, restore_source: "RestoreSource", reporting: Reporting
     ) -> OpenLinuxRoom:
         """The room's processes stay frozen."""
         from sandroom.api.checkpoints import cannot_restore
@@ -148,12 +148,12 @@ class Launcher:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
         assert isinstance(driver, JailDriver)
         try:
-            instance = await driver.restore(resumption.config, resumption.saved)
+            instance = await driver.restore(restore_source.config, restore_source.saved)
         except WallUnavailableError as error:
             if not record.origin:
                 raise
             raise cannot_restore(error.message.removesuffix(".")) from None
-        return self._open(record, driver, resumption.config, instance, reporting, asked_ns)
+        return self._open(record, driver, restore_source.config, instance, reporting, asked_ns)
 
     def _open(
         self,

@@ -29,7 +29,7 @@ class ExecDefaults(Struct, frozen=True):
     own_python: bool = False  # python3 on its PATH is not the host's
 
 
-def _shortcomings(driver: LinuxDriver, contents: Contents) -> list[str]:
+def _compatibility_warnings(driver: LinuxDriver, contents: Contents) -> list[str]:
     """Warnings about what this host cannot give an image or a snapshot."""
     found = []
     if contents.python not in ("", driver.python.name):
@@ -57,7 +57,7 @@ class LinuxRoom(LiveRoom):
         reporting: Reporting,
     ) -> None:
         contents = record.contents or Contents()
-        warnings = (*driver.guarantees.warnings, *_shortcomings(driver, contents))
+        warnings = (*driver.guarantees.warnings, *_compatibility_warnings(driver, contents))
         super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), reporting)
         self.driver = driver
         self.config = config
@@ -65,7 +65,7 @@ class LinuxRoom(LiveRoom):
         self.exec_defaults = ExecDefaults(contents)
         # A file of a copy-on-write mount that the host changed after this time is a conflict.
         self.started_ns = time.time_ns()
-        self.supplied: set[str] = set()  # SHA-256s of the files that doors wrote under /etc
+        self.injected_files: set[str] = set()  # SHA-256s of the files that doors wrote under /etc
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # and no result has said so yet
         self._pausing = asyncio.Lock()
@@ -101,7 +101,7 @@ class LinuxRoom(LiveRoom):
         async with self._pausing:
             await self._finish_file_changes()
             try:
-                async with self.instance.still():
+                async with self.instance.quiesced():
                     yield
             finally:
                 if self.state == "running":

@@ -43,16 +43,16 @@ OpenInternal = Callable[[RoomSpec, Defaults], Awaitable[OpenLinuxRoom]]
 
 
 def index_flags(
-    settings: Settings, registries: "Registries", lend: Callable[[str], str]
+    settings: Settings, registries: "Registries", mount_folder: Callable[[str], str]
 ) -> list[str]:
-    """For uv. `lend` mounts a folder of the host, and says where."""
+    """For uv. `mount_folder` mounts a folder of the host, and says where."""
     flags = []
     if registries.local_index:
-        flags += ["--default-index", f"file://{lend(registries.local_index)}"]
+        flags += ["--default-index", f"file://{mount_folder(registries.local_index)}"]
     elif settings.offline or "PIP_NO_INDEX" in registries.env:
         flags += ["--no-index"]
     for link in (*registries.env.get("PIP_FIND_LINKS", "").split(), *registries.local_links):
-        flags += ["--find-links", lend(link) if link.startswith("/") else link]
+        flags += ["--find-links", mount_folder(link) if link.startswith("/") else link]
     return flags
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from sandroom.api.diagnostics import logging_failure
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
-_KINDS = 8
-_SHELF_LIFE = 120
+_MAX_CONFIGS = 8
+_SPARE_TTL = 120
 
 
 @dataclass
-class _Shelf:
+class _Spares:
     ready: deque[LinuxInstance] = field(default_factory=deque)
     filling: asyncio.Task[None] | None = None
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
@@ -25,58 +25,58 @@ class Pool:
     def __init__(self, driver: LinuxDriver, size: int) -> None:
         self._driver = driver
         self._size = size
-        self._shelves: dict[LaunchConfig, _Shelf] = {}  # least recently used first
-        self._chores: set[asyncio.Task[None]] = set()
+        self._by_config: dict[LaunchConfig, _Spares] = {}  # least recently used first
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def take(self, config: LaunchConfig) -> LinuxInstance:
         if not self._size or config.mounts:  # a mount shows the host as it is at the request
             return await self._driver.start(config)
-        known = self._shelves.pop(config, None)
-        shelf = self._shelves[config] = known or _Shelf()
-        if len(self._shelves) > _KINDS:
-            self._clear(next(iter(self._shelves)))
+        known = self._by_config.pop(config, None)
+        spares = self._by_config[config] = known or _Spares()
+        if len(self._by_config) > _MAX_CONFIGS:
+            self._clear(next(iter(self._by_config)))
         loop = asyncio.get_running_loop()
-        for timer in shelf.timers:
+        for timer in spares.timers:
             timer.cancel()
-        shelf.timers = [loop.call_later(_SHELF_LIFE, self._clear, config)]
-        instance = self._next_ready(shelf)
-        if known and (not instance or not shelf.ready):
-            self._refill(config, shelf)
+        spares.timers = [loop.call_later(_SPARE_TTL, self._clear, config)]
+        instance = self._next_ready(spares)
+        if known and (not instance or not spares.ready):
+            self._refill(config, spares)
         elif known:
             # A short command can finish before the next room competes with it.
             delay = self._driver.short_command_seconds
-            shelf.timers.append(loop.call_later(delay, self._refill, config, shelf))
+            spares.timers.append(loop.call_later(delay, self._refill, config, spares))
         return instance or await self._driver.start(config)
 
-    def _next_ready(self, shelf: _Shelf) -> LinuxInstance | None:
-        while shelf.ready:
-            if not (instance := shelf.ready.popleft()).connection.failure:
+    def _next_ready(self, spares: _Spares) -> LinuxInstance | None:
+        while spares.ready:
+            if not (instance := spares.ready.popleft()).connection.failure:
                 return instance
             self._discard(instance)
         return None
 
-    def _refill(self, config: LaunchConfig, shelf: _Shelf) -> None:
-        if not shelf.filling or shelf.filling.done():
-            shelf.filling = asyncio.create_task(self._fill(config, shelf))
-            self._track(shelf.filling)
+    def _refill(self, config: LaunchConfig, spares: _Spares) -> None:
+        if not spares.filling or spares.filling.done():
+            spares.filling = asyncio.create_task(self._fill(config, spares))
+            self._track(spares.filling)
 
-    async def _fill(self, config: LaunchConfig, shelf: _Shelf) -> None:
+    async def _fill(self, config: LaunchConfig, spares: _Spares) -> None:
         with logging_failure("Starting a spare room"):
-            while len(shelf.ready) < self._size and self._shelves.get(config) is shelf:
+            while len(spares.ready) < self._size and self._by_config.get(config) is spares:
                 instance = await self._driver.start(config)
                 try:
                     await instance.wait_in_pool()
                 except BaseException:
                     await self._destroy(instance)
                     raise
-                if self._shelves.get(config) is shelf:
-                    shelf.ready.append(instance)
+                if self._by_config.get(config) is spares:
+                    spares.ready.append(instance)
                 else:
                     await self._destroy(instance)
 
     def _track(self, task: asyncio.Task[None]) -> None:
-        self._chores.add(task)
-        task.add_done_callback(self._chores.discard)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     async def _destroy(self, instance: LinuxInstance) -> None:
         with logging_failure("Tearing down a spare room"):
@@ -86,18 +86,18 @@ class Pool:
         self._track(asyncio.create_task(self._destroy(instance)))
 
     def _clear(self, config: LaunchConfig) -> None:
-        shelf = self._shelves.pop(config)
-        for timer in shelf.timers:
+        spares = self._by_config.pop(config)
+        for timer in spares.timers:
             timer.cancel()
-        while shelf.ready:
-            self._discard(shelf.ready.pop())
+        while spares.ready:
+            self._discard(spares.ready.pop())
 
     async def drop(self, which: Callable[[LaunchConfig], bool]) -> None:
-        for config in list(filter(which, self._shelves)):
+        for config in list(filter(which, self._by_config)):
             self._clear(config)
         # Unlike gather, wait leaves the tasks running if the caller is cancelled.
-        if self._chores:
-            await asyncio.wait(self._chores)
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
 
 class Pools:

@@ -13,7 +13,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.users import DEFAULT_USER, User
 
 _REMEMBERED = 256
-_MOST_FOLDERS = 64
+_MAX_FOLDERS = 64
 
 
 class _Defaults(NamedTuple):
@@ -46,7 +46,7 @@ async def exists(room: LinuxRoom, path: str) -> bool:
 
 
 async def _hides_hosts_python(room: LinuxRoom, search_path: str) -> bool:
-    for folder in search_path.split(":")[:_MOST_FOLDERS]:
+    for folder in search_path.split(":")[:_MAX_FOLDERS]:
         if folder == f"{VENV}/bin":
             break
         if folder.startswith("/") and await exists(room, f"{folder}/python3"):

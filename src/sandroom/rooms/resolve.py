@@ -84,10 +84,12 @@ def _fit_origin(
 
 
 def _with_defaults(spec: RoomSpec, defaults: Defaults, policy: TenantPolicy | None) -> RoomSpec:
-    unstated = {name: most for name, most in defaults.items() if getattr(spec.limits, name) is None}
+    unstated = {
+        name: maximum for name, maximum in defaults.items() if getattr(spec.limits, name) is None
+    }
     if policy:
         unstated = policy.under_ceilings(unstated)
-    stated: dict[str, Any] = {name: most or "unlimited" for name, most in unstated.items()}
+    stated: dict[str, Any] = {name: maximum or "unlimited" for name, maximum in unstated.items()}
     return replace(spec, limits=replace(spec.limits, **stated))
 
 

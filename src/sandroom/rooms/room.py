@@ -159,7 +159,7 @@ class LiveRoom(ABC):
         message = f"The room reached its lifetime of {seconds:g} s."
         self._begin_closing(RoomClosedError(message, "Create one with a longer limits.lifetime."))
 
-    async def own(self, close_door: Callable[[], Awaitable[None]]) -> None:
+    async def close_with_room(self, close_door: Callable[[], Awaitable[None]]) -> None:
         """Has a door closed with the room. If the room has closed, it closes now, and raises."""
         if self.why_closed:
             await close_door()

@@ -28,7 +28,7 @@ class RunStore:
         self._settings = settings
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
         self._has_swept = False
-        self._owes_sweep = False  # the store was down when a dead run was found
+        self._sweep_is_pending = False  # the store was down when a dead run was found
         try:
             self._runs = settings.folder("runs")
             self.run = Run(self._runs)
@@ -62,7 +62,7 @@ class RunStore:
     def flush(self) -> None:
         """Blocks until the store has this process's journal, or raises StoreError."""
         self._database.flush(self.run.folder)
-        if self._owes_sweep:
+        if self._sweep_is_pending:
             self._sweep()
 
     def _clear(self, run_folder: Path, *, asks_store: bool = True) -> bool:
@@ -87,7 +87,7 @@ class RunStore:
                 sweep_partial(Path(self._settings.home))
             with logging_failure("Removing unused layers"):
                 self._clear_blob_store()
-        self._owes_sweep = not store_works
+        self._sweep_is_pending = not store_works
 
     def sweep_once(self) -> None:
         """Cleans up after dead processes. The event loop never waits for a remote store."""

@@ -7,27 +7,27 @@ from contextlib import suppress
 
 from sandroom.api.metering import AMOUNTS
 from sandroom.api.results import Usage
-from sandroom.walls.driver import Reading
+from sandroom.walls.driver import ResourceSample
 
 _INTERVAL = 1
 
 
 class UsageMeter:
     def __init__(
-        self, read: Callable[[], Reading], report: Callable[[Sequence[float]], None]
+        self, read: Callable[[], ResourceSample], report: Callable[[Sequence[float]], None]
     ) -> None:
         """`report` gets what was used since the last time, in the order of metering.AMOUNTS."""
         self._report = report
         self._reported: Sequence[float] = (0,) * len(AMOUNTS)
         self.sent = self.received = 0
-        self._read: Callable[[], Reading] | None = read
+        self._read: Callable[[], ResourceSample] | None = read
         self._loop = asyncio.get_running_loop()
-        self._last = Reading(0, 0, 0, 0)
+        self._last = ResourceSample(0, 0, 0, 0)
         self._cpu = self._awake = self._memory_seconds = 0.0
         self._peak = 0
         self._since: float | None = None  # the last reading, while awake
         self._timer: asyncio.TimerHandle | None = None
-        self._pass_on()  # so that it counts even if this process dies at once
+        self._report_change()  # so that it counts even if this process dies at once
         self.start()
 
     def start(self) -> None:
@@ -43,14 +43,14 @@ class UsageMeter:
         self._since = None
         if self._timer:
             self._timer.cancel()
-        self._pass_on()
+        self._report_change()
 
     def finish(self) -> None:
         """Lets go of the room, which then need not wait for the cycle collector."""
         self.stop()
         self._read = None
 
-    def _pass_on(self) -> None:
+    def _report_change(self) -> None:
         totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
         self._report([*map(operator.sub, totals, self._reported)])
         self._reported = totals

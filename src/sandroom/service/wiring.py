@@ -112,11 +112,11 @@ class Wiring:
         match family:
             case "images":
                 from sandroom.service.handlers.images import ImageHandlers
-                from sandroom.workloads.builds.intake import Intake
+                from sandroom.workloads.builds.importer import Importer
 
                 images = self._builder.images
-                intake = Intake(self.settings, images, self.layers, self.store)
-                return handlers_in(ImageHandlers(images, self._builder, intake))
+                importer = Importer(self.settings, images, self.layers, self.store)
+                return handlers_in(ImageHandlers(images, self._builder, importer))
             case "uploads":
                 from sandroom.service.handlers.uploads import UploadHandlers
 

@@ -25,7 +25,7 @@ class PackerFolder(NamedTuple):
     writable: bool
 
 
-class Reading(NamedTuple):
+class ResourceSample(NamedTuple):
     cpu_seconds: float
     memory: int
     peak_memory: int
@@ -78,7 +78,7 @@ class Instance(Protocol):
     def expect_activity(self) -> None:
         """Called when work begins, so that whatever watches its memory looks more often."""
 
-    def measure(self) -> Reading:
+    def measure(self) -> ResourceSample:
         """Raises OSError once the room has died."""
 
     def pause(self) -> None:
@@ -120,7 +120,7 @@ class LinuxInstance(Instance, Protocol):
     async def wait_in_pool(self) -> None:
         """If that pauses it, whoever takes it resumes it."""
 
-    def still(self) -> AbstractAsyncContextManager[None]:
+    def quiesced(self) -> AbstractAsyncContextManager[None]:
         """Meanwhile no process can write, and calls wait. It may then be left paused."""
 
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:

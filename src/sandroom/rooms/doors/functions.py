@@ -82,19 +82,19 @@ class FunctionDoor:
 
     async def open(self) -> None:
         listener = await self._room.instance.connection.listen(FUNCTIONS_PORT)
-        await self._room.own(Server(listener, self._serve, _MAX_CONNECTIONS).close)
+        await self._room.close_with_room(Server(listener, self._serve, _MAX_CONNECTIONS).close)
         self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
         self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._granted)
 
-    async def _serve(self, wire: AsyncSocket) -> None:
+    async def _serve(self, sock: AsyncSocket) -> None:
         request = bytearray()
-        while data := await wire.receive():
+        while data := await sock.receive():
             request += data
             if len(request) > MAX_REQUEST:
                 await self._refuse("", "The arguments exceed 4 MiB.")
                 return
             if data.endswith(b"\n"):
-                await wire.send(await self._answer(bytes(request)) + b"\n")
+                await sock.send(await self._answer(bytes(request)) + b"\n")
                 request.clear()
 
     async def _refuse(self, name: str, reason: str) -> bytes:
@@ -106,7 +106,7 @@ class FunctionDoor:
             call = msgspec.json.decode(request, type=_Call)
         except plain.MALFORMED:
             return await self._refuse("", "The call is malformed, or nested too deeply.")
-        await self._room.audit.pace.wait()
+        await self._room.audit.throttle.wait()
         name = call.name
         if reason := refusal(self._granted, self._calls, name):
             return await self._refuse(name, reason)

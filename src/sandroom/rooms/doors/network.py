@@ -31,7 +31,7 @@ class NetworkDoor(ABC):
         """Called once the rules are in force, so that a failure never leaves a false record."""
         self._room.spec = replace(self._room.spec, network=network)
 
-    def has_known(self, name: str) -> bool:
+    def has_secret(self, name: str) -> bool:
         return name in self._egress.vault.placeholders
 
     def set_secret(self, name: str, secret: Secret | None) -> None:

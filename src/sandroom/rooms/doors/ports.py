@@ -40,11 +40,11 @@ def _redirect(start: bytes, room: str) -> bytes | None:
     return reader.send(h11.Response(status_code=307, headers=fields))
 
 
-class _Visitor(AsyncSocket):
+class _HostConnection(AsyncSocket):
     """A connection from the host. It may speak any protocol, and need not speak first."""
 
-    def __init__(self, wire: AsyncSocket, room: str) -> None:
-        super().__init__(wire.socket)
+    def __init__(self, sock: AsyncSocket, room: str) -> None:
+        super().__init__(sock.socket)
         self._room = room
 
     async def copy_to(self, other: AsyncSocket, count: Callable[[int], None]) -> None:
@@ -72,10 +72,10 @@ class Ports:
             listener = socket.create_server(("127.0.0.1", 0), backlog=512)
             self._servers[port] = Server(
                 listener,
-                lambda wire: self._serve(_Visitor(wire, self._room.id), port),
+                lambda sock: self._serve(_HostConnection(sock, self._room.id), port),
                 _MAX_CONNECTIONS,
             )
-            await self._room.own(lambda: self.unexpose(port))
+            await self._room.close_with_room(lambda: self.unexpose(port))
         return f"http://127.0.0.1:{self._servers[port].port}"
 
     async def unexpose(self, port: int) -> None:

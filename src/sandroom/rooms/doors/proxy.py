@@ -59,14 +59,14 @@ class ProxyDoor(NetworkDoor):
     def __init__(self, room: LinuxRoom) -> None:
         super().__init__(room)
         self._ports: set[int] = set()
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def _write(self, path: str, data: bytes) -> None:
         owner = commands.administrator(self._room)
-        self._room.supplied.add(hashlib.sha256(data).hexdigest())
+        self._room.injected_files.add(hashlib.sha256(data).hexdigest())
         await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
 
-    async def _trust_in_own_system(self, bundle: bytes) -> None:
+    async def _install_ca_in_image(self, bundle: bytes) -> None:
         """With a second copy, since installing ca-certificates writes the usual one anew."""
         room = self._room
         with suppress(FileError):
@@ -84,17 +84,17 @@ class ProxyDoor(NetworkDoor):
         forwarded = None if port == PROXY_PORT else port
         server = Server(
             await self._room.instance.connection.listen(port),
-            lambda wire: ProxyConnection(self._egress, wire, forwarded).serve(),
+            lambda sock: ProxyConnection(self._egress, sock, forwarded).serve(),
             _MAX_CONNECTIONS,
         )
         self._ports.add(port)
-        await self._room.own(server.close)
+        await self._room.close_with_room(server.close)
 
     async def _open(self) -> None:
         room = self._room
         bundle = authority().certificate + self._trust.bundle
         if room.config.own_system:
-            await self._trust_in_own_system(bundle)
+            await self._install_ca_in_image(bundle)
         else:
             await self._write(CA_BUNDLES[0], bundle)
         await self._serve(PROXY_PORT)
@@ -102,7 +102,7 @@ class ProxyDoor(NetworkDoor):
         room.env = _ENVIRONMENT | room.env | {"NODE_OPTIONS": node_options}
 
     async def set_network(self, network: Network, registries: Registries | None = None) -> None:
-        async with self._turn:
+        async with self._lock:
             registries = registries or (
                 await host_registries() if network.registries else Registries()
             )

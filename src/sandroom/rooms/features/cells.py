@@ -9,7 +9,7 @@ from msgspec.structs import asdict, replace
 
 from sandroom.api import plain
 from sandroom.api.capture import Capture, Emit
-from sandroom.api.checkpoints import CarriedRunner
+from sandroom.api.checkpoints import SavedRunner
 from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError, suggestion
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
@@ -68,10 +68,10 @@ class Interpreter:
         self.cells = 0
         self._room = room
         self._closed = False
-        self._is_a_copy = False  # of another room's, and so with its random numbers
+        self._needs_reseed = False  # of another room's, and so with its random numbers
         self._lost_variables = not context and room.lost_variables  # and no result has said so
         self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._stream: Stream | None = None
         self._sent_env: dict[str, str] = {}
         self._capture: Capture | None = None  # of the running cell
@@ -96,12 +96,12 @@ class Interpreter:
                 f"This room cannot run {op.language!r} cells.",
                 suggestion(language, ["python", "bash"]) + " exec runs any program.",
             )
-        await self._turn.acquire()
+        await self._lock.acquire()
         self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # A task of its own: if the caller gives up, the cell is still seen to its end.
         self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
-        self._running.add_done_callback(self._end_turn)
+        self._running.add_done_callback(self._on_cell_done)
         try:
             cell = await asyncio.shield(self._running)
         except asyncio.CancelledError:
@@ -110,19 +110,19 @@ class Interpreter:
         self._lost_variables = False
         return cell
 
-    def _end_turn(self, task: asyncio.Task[Cell]) -> None:
+    def _on_cell_done(self, task: asyncio.Task[Cell]) -> None:
         self._capture = None
-        self._turn.release()
+        self._lock.release()
         if not task.cancelled():
             task.exception()  # a caller that gave up never reads it
 
-    def carried(self) -> CarriedRunner:
+    def saved_state(self) -> SavedRunner:
         stream = self._stream
         is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
         number = stream.number if stream else 0
-        return CarriedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
+        return SavedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
 
-    def adopt(self, runner: CarriedRunner, stream: Stream | None) -> None:
+    def adopt(self, runner: SavedRunner, stream: Stream | None) -> None:
         """One that was in a cell is ended, since nobody here is waiting for that cell."""
         self.cells, self._lost_variables = (
             runner.cells,
@@ -132,7 +132,7 @@ class Interpreter:
         if stream and runner.is_lost:
             stream.signal(9)
         elif stream:
-            self._stream, stream.on_output, self._is_a_copy = stream, self._on_output, True
+            self._stream, stream.on_output, self._needs_reseed = stream, self._on_output, True
 
     def interrupt(self) -> None:
         self._interrupt_is_due = True
@@ -184,7 +184,7 @@ class Interpreter:
             self._stream, self._lost_variables = None, True
         if not (self._stream or self._closed):
             self._stream, self._sent_env = await self._start(), {}
-            self._room.has_variables, self._is_a_copy = True, bool(self._room.config.preload)
+            self._room.has_variables, self._needs_reseed = True, bool(self._room.config.preload)
             request["notebook_in"] = self.context and self.context.cwd
         if self._closed or not self._stream:
             await self.close()  # it may have started meanwhile
@@ -192,8 +192,8 @@ class Interpreter:
         stream, capture = self._stream, Capture(self._room.quota.output, emit)
         self._capture, self._reply = capture, bytearray()
         request["env"] = dict(self._room.env.items() - self._sent_env.items())
-        request["reseed"], self._sent_env, self._is_a_copy = (
-            self._is_a_copy,
+        request["reseed"], self._sent_env, self._needs_reseed = (
+            self._needs_reseed,
             dict(self._room.env),
             False,
         )

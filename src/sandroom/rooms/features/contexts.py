@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from sandroom.api.checkpoints import CarriedRunner
+from sandroom.api.checkpoints import SavedRunner
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.operations.contexts import MAX_CONTEXTS, ContextInfo, OpenContext
 from sandroom.protocol.stream import Stream
@@ -31,10 +31,10 @@ class Contexts:
     def describe(self) -> list[ContextInfo]:
         return [replace(it.context, cells=it.cells) for it in self._open.values() if it.context]
 
-    def carried(self) -> list[CarriedRunner]:
-        return [interpreter.carried() for interpreter in (self.get(None), *self._open.values())]
+    def saved_state(self) -> list[SavedRunner]:
+        return [interpreter.saved_state() for interpreter in (self.get(None), *self._open.values())]
 
-    def adopt(self, runner: CarriedRunner, stream: Stream | None) -> None:
+    def adopt(self, runner: SavedRunner, stream: Stream | None) -> None:
         if runner.context:
             self._open[runner.context.id] = Interpreter(self._room, runner.context)
         self.get(runner.context.id if runner.context else None).adopt(runner, stream)

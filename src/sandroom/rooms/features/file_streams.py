@@ -112,8 +112,8 @@ class FileWriter(_FileProcess):
     def __init__(
         self, room: LinuxRoom, user: User, path: str, flags: WriteFlag, mode: int | None
     ) -> None:
-        words = int(flags | WriteFlag.FRAMED), "" if mode is None else mode
-        super().__init__(room, path, commands.helper_payload(user, "write", path, *words))
+        args = int(flags | WriteFlag.FRAMED), "" if mode is None else mode
+        super().__init__(room, path, commands.helper_payload(user, "write", path, *args))
         self._is_committing = False
 
     async def write(self, data: bytes, commit: bool) -> None:

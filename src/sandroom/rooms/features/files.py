@@ -11,7 +11,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo
 from sandroom.api.settings import printable
 from sandroom.api.specs import check_text
-from sandroom.api.threads import to_its_end
+from sandroom.api.threads import run_to_completion
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.file_streams import FileReader, FileWriter, WriteFlag
 from sandroom.rooms.linux_room import LinuxRoom
@@ -59,10 +59,10 @@ def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
 
 
 async def _call(
-    room: LinuxRoom, op: ops.OnPath[Any], name: str, *words: object, **more: Any
+    room: LinuxRoom, op: ops.OnPath[Any], name: str, *args: object, **more: Any
 ) -> bytes:
     user = await commands.find_user(room, op.user)
-    return await commands.call_helper(room, user, name, room.path(op.path), *words, **more)
+    return await commands.call_helper(room, user, name, room.path(op.path), *args, **more)
 
 
 async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
@@ -121,4 +121,4 @@ async def _move(room: LinuxRoom, op: ops.Move) -> None:
 
 async def move(room: LinuxRoom, op: ops.Move) -> None:
     """Across mounts a move is a copy, which is not stopped halfway for a caller who gives up."""
-    await to_its_end(_move(room, op))
+    await run_to_completion(_move(room, op))

@@ -64,7 +64,7 @@ class _Writer(_Buffered):
             raise file_error(errno.ENOSPC, self._path)
         self._data += data
         if commit:
-            await room.off_loop(
+            await room.in_thread(
                 lambda: room.runtime.write_file(self._path, self._data, self._append)
             )
         else:
@@ -80,7 +80,7 @@ class IsolateFiles:
         room = self._room
 
         async def start() -> _Reader:
-            contents = await room.off_loop(lambda: room.runtime.open_file(room_path(op.path)))
+            contents = await room.in_thread(lambda: room.runtime.open_file(room_path(op.path)))
             if op.transfer:
                 self._buffers.check()
             return _Reader(self._buffers, contents, op)

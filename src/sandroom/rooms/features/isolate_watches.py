@@ -44,7 +44,7 @@ class IsolateWatches:
                     self._loop.call_soon_threadsafe(watch.changed.set)
 
     async def start(self, op: ops.StartWatch) -> str:
-        folder = await self._room.off_loop(lambda: self._room.runtime.stat(op.path))
+        folder = await self._room.in_thread(lambda: self._room.runtime.stat(op.path))
         if folder.type != "directory":
             raise file_error(errno.ENOTDIR, folder.path)
         self._open[watch_id := f"w{next(self._numbers)}"] = _Watch(folder.path, op.recursive)

@@ -7,7 +7,7 @@ from collections import deque
 from msgspec.structs import replace
 
 from sandroom.api.capture import STREAM_NAMES, Capture
-from sandroom.api.checkpoints import CarriedProcess
+from sandroom.api.checkpoints import SavedProcess
 from sandroom.api.errors import NotFoundError, WaitTimeoutError
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
@@ -26,7 +26,7 @@ _BATCH = 1 << 20
 _PIECE_COST = 128  # what a piece takes beyond its bytes
 
 
-class Backlog:
+class OutputBuffer:
     """The latest output. An offset counts the bytes of both streams since the start."""
 
     def __init__(self, limit: int) -> None:
@@ -72,7 +72,7 @@ class Backlog:
         return b"".join(data for source, data in self._pieces if source == name)
 
 
-class Spawned:
+class SpawnedProcess:
     def __init__(
         self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
     ) -> None:
@@ -81,7 +81,7 @@ class Spawned:
         self.id = process_id
         self._room = room
         self._op = op
-        self._backlog = Backlog(room.quota.output or _KEPT_WHEN_UNLIMITED)
+        self._output = OutputBuffer(room.quota.output or _KEPT_WHEN_UNLIMITED)
         self._read_to = 0 if op.backpressure else None
         self._result: Result | None = None
         self.stream = (
@@ -98,9 +98,9 @@ class Spawned:
         return ProcessInfo(self.id, self.stream.pid, self._op.command, self.stream.exit_code)
 
     @property
-    def carried(self) -> CarriedProcess:
+    def saved_state(self) -> SavedProcess:
         op, stream = self._op, self.stream
-        return CarriedProcess(
+        return SavedProcess(
             id=self.id,
             stream=stream.number,
             pid=stream.pid,
@@ -111,15 +111,15 @@ class Spawned:
 
     @property
     def output_size(self) -> int:
-        return self._backlog.end - self._backlog.start
+        return self._output.end - self._output.start
 
     def _on_output(self, number: int, data: bytes) -> None:
         keep_from = None if self._watchdog.killing else self._read_to
-        self._backlog.append(STREAM_NAMES[number], data, keep_from)
-        self._pace()
+        self._output.append(STREAM_NAMES[number], data, keep_from)
+        self._apply_backpressure()
 
-    def _pace(self) -> None:
-        unread = 0 if self._read_to is None else self._backlog.end - self._read_to
+    def _apply_backpressure(self) -> None:
+        unread = 0 if self._read_to is None else self._output.end - self._read_to
         self.stream.held = unread > _UNREAD_LIMIT and not self._watchdog.killing
         self.stream.acknowledge()
 
@@ -134,11 +134,11 @@ class Spawned:
 
     async def read(self, offset: int) -> Output:
         if self._read_to is not None:
-            self._read_to = max(self._read_to, min(offset, self._backlog.end))
-            self._pace()
-        await self.stream.until(lambda: self._backlog.end > offset)
-        pieces, offset = self._backlog.read(offset)
-        return Output(pieces, offset, self.stream.ended and offset == self._backlog.end)
+            self._read_to = max(self._read_to, min(offset, self._output.end))
+            self._apply_backpressure()
+        await self.stream.until(lambda: self._output.end > offset)
+        pieces, offset = self._output.read(offset)
+        return Output(pieces, offset, self.stream.ended and offset == self._output.end)
 
     async def write(self, data: bytes, end: bool) -> None:
         await self.stream.write(data)
@@ -157,12 +157,12 @@ class Spawned:
         except TimeoutError:
             raise WaitTimeoutError(f"Process {self.id} did not end in {timeout:g} s.") from None
         assert self._result
-        stdout, stderr = self._backlog.joined("stdout"), self._backlog.joined("stderr")
+        stdout, stderr = self._output.joined("stdout"), self._output.joined("stderr")
         return replace(
             self._result,
             stdout_bytes=stdout,
             stderr_bytes=stderr,
-            truncated=self._backlog.start > 0,
+            truncated=self._output.start > 0,
         )
 
 
@@ -170,12 +170,12 @@ class Processes:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
-        self._known: dict[str, Spawned] = {}
+        self._known: dict[str, SpawnedProcess] = {}
 
     async def spawn(self, op: ops.Spawn) -> ProcessInfo:
         flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
         payload, cwd = await command_payload(self._room, op, flags, (op.rows, op.columns))
-        process = Spawned(self._room, f"p{next(self._numbers)}", op, payload)
+        process = SpawnedProcess(self._room, f"p{next(self._numbers)}", op, payload)
         try:
             await process.stream.until(lambda: process.stream.pid)
         except OSError as error:
@@ -187,16 +187,16 @@ class Processes:
         self._known[process.id] = process
         return process.info
 
-    def carried(self) -> list[CarriedProcess]:
-        return [process.carried for process in self._known.values() if not process.stream.ended]
+    def saved_state(self) -> list[SavedProcess]:
+        return [process.saved_state for process in self._known.values() if not process.stream.ended]
 
-    def adopt(self, process: CarriedProcess, stream: Stream) -> None:
+    def adopt(self, process: SavedProcess, stream: Stream) -> None:
         """In the order in which they were started. Its output and its timeout begin anew."""
         op = ops.Spawn(
             room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
         )
         stream.pid, self._numbers = process.pid, itertools.count(int(process.id[1:]) + 1)
-        self._known[process.id] = Spawned(self._room, process.id, op, stream)
+        self._known[process.id] = SpawnedProcess(self._room, process.id, op, stream)
 
     def _forget_old(self) -> None:
         ended = [known for known in self._known.values() if known.stream.ended]
@@ -206,7 +206,7 @@ class Processes:
                 del self._known[known.id]
             size += known.output_size
 
-    def get(self, process_id: str) -> Spawned:
+    def get(self, process_id: str) -> SpawnedProcess:
         if process_id not in self._known:
             raise NotFoundError(
                 f"The room has no process {process_id!r}.",

@@ -44,9 +44,9 @@ class Watchdog:
         self._stream.held = False  # its exit is reported only after its output
         self._stream.acknowledge()
         self._stream.signal(signal.SIGKILL)
-        self._after(1, self._give_up)
+        self._after(1, self._expect_exit)
 
-    def _give_up(self) -> None:
+    def _expect_exit(self) -> None:
         self._room.instance.connection.lose_unless(
             lambda: self._stream.ended, _KILL_GRACE, "it did not stop a command when told to"
         )
@@ -105,9 +105,9 @@ class CellWatchdog(Watchdog):
 
     def _send_stop(self) -> None:
         self.interrupt()
-        self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._last_chance)
+        self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._interrupt_again)
 
-    def _last_chance(self) -> None:
+    def _interrupt_again(self) -> None:
         """Python misses a signal that comes just before it blocks, or while it runs a finaliser."""
         self._stream.interrupt()
         self._after(_LAST_GRACE, self.kill)

@@ -16,8 +16,8 @@ from msgspec.structs import replace
 from sandroom.api.checkpoints import (
     FIXED_LIMITS,
     MAX_PARTS,
-    Carried,
     Checkpoint,
+    HostState,
     Shape,
     cannot_restore,
     describe_mounts,
@@ -26,31 +26,31 @@ from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.rooms.open_room import OpenLinuxRoom
-from sandroom.rooms.snapshots import continuity
+from sandroom.rooms.snapshots.host_state import adopt_host_state, save_host_state
 from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
 from sandroom.walls.driver import LaunchConfig, LinuxDriver
 from sandroom.walls.jail.driver import JailDriver
-from sandroom.walls.jail.instance import GuestInstance, Saved
-from sandroom.walls.jail.monitor import Folder
+from sandroom.walls.jail.instance import GuestInstance, SavedState
+from sandroom.walls.jail.monitor import ScratchFolder
 
 _CHUNK = 4 << 20
 
 
-class Resumption(NamedTuple):
+class RestoreSource(NamedTuple):
     config: LaunchConfig
-    saved: Saved
-    carried: Carried
+    saved: SavedState
+    host_state: HostState
 
-    async def hand_over(self, opened: OpenLinuxRoom) -> None:
+    async def adopt_processes(self, opened: OpenLinuxRoom) -> None:
         """Gives a restored room the saved one's processes and interpreters, and thaws roomd."""
         instance = opened.room.instance
         assert isinstance(instance, GuestInstance)
         with instance.connection.holding_back():
-            continuity.adopt(opened, instance, self.carried)
+            adopt_host_state(opened, instance, self.host_state)
             await instance.connection.thaw()
 
 
-def _without(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
+def _chunks_without_secrets(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
     """Read, not mapped: the monitor may still be able to shorten the file."""
     overlap, tail = max((len(secret.encode()) for secret in secrets), default=0), b""
     while chunk := file.read(_CHUNK):
@@ -60,12 +60,12 @@ def _without(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
         yield chunk
 
 
-async def freeze(opened: OpenLinuxRoom) -> Resumption:
+async def freeze(opened: OpenLinuxRoom) -> RestoreSource:
     """Saves the memory of a room that is paused."""
     instance = opened.room.instance
     assert isinstance(instance, GuestInstance)
     saved = await instance.save()
-    return Resumption(opened.room.config, saved, continuity.describe(opened, instance))
+    return RestoreSource(opened.room.config, saved, save_host_state(opened, instance))
 
 
 class Checkpoints:
@@ -93,7 +93,7 @@ class Checkpoints:
         text = msgspec.json.encode(replace(checkpoint, seal=""), order="deterministic")
         return hmac.new(self._key, text, "sha256").hexdigest()
 
-    def _copy_in(self, folder: Path, secrets: Sequence[str]) -> dict[str, str]:
+    def _store_parts(self, folder: Path, secrets: Sequence[str]) -> dict[str, str]:
         """The monitor wrote the folder, so anything may be in it."""
         parts = {}
         for name in sorted(os.listdir(folder))[:MAX_PARTS]:
@@ -102,21 +102,21 @@ class Checkpoints:
             ) as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise ImageError("The room's memory was not saved as files.")
-                parts[name] = self._blob_store.add(_without(secrets, file))
+                parts[name] = self._blob_store.add(_chunks_without_secrets(secrets, file))
         return parts
 
     async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
         """Files and memory, of one moment."""
         room, driver = opened.room, opened.room.driver
         assert isinstance(driver, JailDriver)
-        frozen: list[Resumption] = []
+        frozen: list[RestoreSource] = []
 
         async def save_memory() -> None:
             frozen.append(await freeze(opened))
 
         contents = await self._layers.capture(room, meanwhile=save_memory)
-        (config, saved, carried), before = frozen[0], room.exec_defaults.contents
-        parts = await asyncio.to_thread(self._copy_in, saved.folder.path, room.audit.hidden)
+        (config, saved, host_state), before = frozen[0], room.exec_defaults.contents
+        parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.audit.hidden)
         saved.folder.remove()
         shape = Shape(
             **{name: getattr(config, name) for name in FIXED_LIMITS},
@@ -130,12 +130,12 @@ class Checkpoints:
             shape=shape,
             versions=dict(driver.restore_conditions(config)),
             next_stream=saved.next_stream,
-            carried=carried,
+            host_state=host_state,
         )
         checkpoint = msgspec.json.decode(msgspec.json.encode(checkpoint), type=Checkpoint)
         return contents, replace(checkpoint, seal=self._seal(checkpoint))
 
-    def _lay_out(self, checkpoint: Checkpoint, folder: Path) -> None:
+    def _link_parts(self, checkpoint: Checkpoint, folder: Path) -> None:
         for name, digest in checkpoint.parts.items():
             try:
                 (blob := self._blob_store.checked(digest)).chmod(
@@ -145,9 +145,9 @@ class Checkpoints:
                 raise cannot_restore("it is damaged") from None
             os.link(blob, folder / name)
 
-    async def resumption(
+    async def load(
         self, checkpoint: Checkpoint, driver: LinuxDriver, config: LaunchConfig
-    ) -> Resumption:
+    ) -> RestoreSource:
         if not isinstance(driver, JailDriver):
             raise cannot_restore("its wall has no memory to restore")
         for name, version in driver.restore_conditions(config).items():
@@ -157,6 +157,8 @@ class Checkpoints:
             raise cannot_restore(
                 "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"
             )
-        folder = Folder(driver.run_folder)
-        await asyncio.to_thread(self._lay_out, checkpoint, folder.path)
-        return Resumption(config, Saved(folder, checkpoint.next_stream), checkpoint.carried)
+        folder = ScratchFolder(driver.run_folder)
+        await asyncio.to_thread(self._link_parts, checkpoint, folder.path)
+        return RestoreSource(
+            config, SavedState(folder, checkpoint.next_stream), checkpoint.host_state
+        )

@@ -18,7 +18,7 @@ from sandroom.storage import cache, garbage
 from sandroom.storage.cache import image_id
 from sandroom.storage.catalog import Catalog, Record
 
-_ALWAYS = {
+_BUILT_IN = {
     HOST: Record(name=HOST, created=0, contents=Contents()),
     SCRATCH: Record(name=SCRATCH, created=0, contents=Contents(base=())),
 }
@@ -32,7 +32,7 @@ def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
 def _by_id(catalog: Catalog, tenant: str, wanted: str) -> Record | None:
     if record := catalog.ids.get(tenant, wanted):
         return record
-    records = (*_ALWAYS.values(), *_named(catalog, tenant))
+    records = (*_BUILT_IN.values(), *_named(catalog, tenant))
     return next((record for record in records if image_id(record.contents) == wanted), None)
 
 
@@ -41,7 +41,7 @@ def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
     if is_image_id(name):
         record = _by_id(catalog, tenant, name)
     else:
-        record = _ALWAYS.get(name) or catalog.images.get(tenant, image_name(name))
+        record = _BUILT_IN.get(name) or catalog.images.get(tenant, image_name(name))
     if not record:
         raise NotFoundError(
             f"There is no image {name!r:.80}.",
@@ -53,7 +53,7 @@ def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
 
 async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
     """Inside `in_use`. Its blobs are then in the blob store."""
-    record = await layers.ask(find_image, layers.catalog, tenant, name)
+    record = await layers.query(find_image, layers.catalog, tenant, name)
     record_store = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
     return (await layers.fetch(record_store, tenant, record)).contents
 
@@ -66,17 +66,17 @@ class Images:
         self._catalog = layers.catalog
 
     @asynccontextmanager
-    async def at_work(self) -> AsyncIterator[None]:
+    async def in_use(self) -> AsyncIterator[None]:
         try:
             async with self._blob_store.in_use():
                 yield
         except BaseException:
-            self._layers.tidy_soon()
+            self._layers.schedule_gc()
             raise
 
     @asynccontextmanager
-    async def turn(self, tenant: str, key: str) -> AsyncIterator[None]:
-        """Inside `at_work`. Others who want the same result, in any process, wait for the first."""
+    async def lock(self, tenant: str, key: str) -> AsyncIterator[None]:
+        """Inside `in_use`. Others who want the same result, in any process, wait for the first."""
         path = self._blob_store.scratch / f"{cache.digest(tenant, key)}.lock"
         with path.open("w") as lock:
             while not cache.try_lock(lock.fileno()):
@@ -97,7 +97,7 @@ class Images:
         )
 
     async def find(self, tenant: str, name: str) -> Record:
-        return await self._layers.ask(find_image, self._catalog, tenant, name)
+        return await self._layers.query(find_image, self._catalog, tenant, name)
 
     def cached(self, tenant: str, key: str) -> Record | None:
         try:
@@ -110,23 +110,23 @@ class Images:
             self._catalog.steps.mark_used(tenant, record)
         return record
 
-    async def kept(self, tenant: str, key: str) -> Record | None:
+    async def find_by_id(self, tenant: str, key: str) -> Record | None:
         """The image with that id."""
         if self._layers.shared_catalog:
             return await asyncio.to_thread(self._catalog.ids.get, tenant, key)
         return self.cached(tenant, key)
 
-    async def remember(
+    async def cache_result(
         self, tenant: str, key: str, contents: Contents, expires: float | None = None
     ) -> Record:
         record = Record(name=key, contents=contents, expires=expires)
         await asyncio.to_thread(self._catalog.steps.put, tenant, record)
         return record
 
-    async def keep(self, tenant: str, contents: Contents, name: str | None = None) -> Record:
+    async def save(self, tenant: str, contents: Contents, name: str | None = None) -> Record:
         """Makes it an image, which its id or the name finds."""
         key = image_id(contents)
-        known = await self.kept(tenant, key)
+        known = await self.find_by_id(tenant, key)
         record = known or Record(name=key, contents=contents)
         if not known or self._layers.shared_catalog:  # which mends a blob that the bucket has lost
             await self._layers.save(self._catalog.ids, tenant, record)
@@ -155,7 +155,7 @@ class Images:
         return sorted(found, key=lambda record: record.name)
 
     def _forget(self, tenant: str, name: str) -> None:
-        if name in _ALWAYS:
+        if name in _BUILT_IN:
             raise ConflictError(f"The image {name} is built in.", "See `sandroom image ls`.")
         try:
             contents = find_image(self._catalog, tenant, name).contents
@@ -163,10 +163,10 @@ class Images:
             self._catalog.images.remove(tenant, image_name(name))
             return
         names = {r.name for r in _named(self._catalog, tenant) if r.contents == contents}
-        doomed = names if is_image_id(name) else {image_name(name)}
-        for each in doomed:
+        to_remove = names if is_image_id(name) else {image_name(name)}
+        for each in to_remove:
             self._catalog.images.remove(tenant, each)
-        if names <= doomed:
+        if names <= to_remove:
             self._catalog.ids.remove(tenant, image_id(contents))
             for path, record in self._catalog.steps.scan(tenant):
                 if isinstance(record, Record) and record.blobs == contents.blobs:

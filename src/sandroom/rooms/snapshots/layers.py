@@ -38,8 +38,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _TREE_FORMAT = 2
 _GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
-_TIDY_DELAY = 2
-_SHARED_TIDY_DELAY = 300
+_GC_DELAY = 2
+_SHARED_GC_INTERVAL = 300
 _TRANSFERS = 4
 _SHORTEST_SECRET = 8  # a shorter one would turn up by chance
 
@@ -73,18 +73,18 @@ class Layers:
         self.catalog = self.shared_catalog or Catalog(self.blob_store)
         # A slow bucket must not take the threads that all other work shares.
         self._transfers = ThreadPoolExecutor(_TRANSFERS) if self.shared_catalog else None
-        self._tidying_shared: asyncio.Task[None] | None = None
+        self._shared_gc_task: asyncio.Task[None] | None = None
         self._drivers = drivers
         self._pools = pools
         self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
-        self._tidying: asyncio.Task[None] | None = None
-        self._untidy = False
+        self._gc_task: asyncio.Task[None] | None = None
+        self._gc_needed = False
 
     def cached(self) -> set[str]:
         """The `cache_key` of each image and snapshot whose blobs are here. Blocks."""
         return self.catalog.cached()
 
-    async def ask(self, question: Callable[..., T], *args: Any) -> T:
+    async def query(self, question: Callable[..., T], *args: Any) -> T:
         """Of the catalog, which in a cluster is on another machine."""
         return await asyncio.to_thread(question, *args) if self.shared_catalog else question(*args)
 
@@ -94,7 +94,7 @@ class Layers:
     async def save(self, record_store: RecordStore[R], tenant: str, record: R) -> None:
         await self._transfer(record_store.put, tenant, record)
         if self.shared_catalog:
-            self.tidy_soon()
+            self.schedule_gc()
 
     async def fetch(
         self, record_store: RecordStore[R], tenant: str, record: R, files_only: bool = False
@@ -108,11 +108,11 @@ class Layers:
             ):
                 with suppress(*[ImageError] * record.is_optional_blob(digest)):
                     await self._transfer(self.shared_catalog.blobs.fetch, digest)
-                self.tidy_soon()
+                self.schedule_gc()
         await asyncio.to_thread(record_store.mark_used, tenant, record)
         return record
 
-    def _place(self, driver: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
+    def _tree_path(self, driver: LinuxDriver, blobs: Sequence[str], kind: str) -> Path:
         ids = (driver.file_owner, driver.system_owner, driver.guarantees.mechanisms["identity"])
         return self.blob_store.trees / f"v{_TREE_FORMAT}-{cache.digest(blobs, kind, ids)}"
 
@@ -127,7 +127,7 @@ class Layers:
             if draft.exists():
                 await asyncio.to_thread(garbage.discard, draft, what)
 
-    async def _plant(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
+    async def _publish_tree(self, draft: Path, place: Path, blobs: Sequence[str]) -> None:
         (draft / "blobs").write_text("\n".join(blobs))
         await asyncio.to_thread(manifests.write, draft / "root")
         try:
@@ -144,13 +144,13 @@ class Layers:
             with ExitStack() as opened:
                 fds = [opened.enter_context(path.open("rb")).fileno() for path in paths]
                 how = {"unpack": kind, "limit": self.blob_store.max_size, "durable": True}
-                await packer.carry(driver, draft / "root", fds, **how)
-            await self._plant(draft, place, blobs)
+                await packer.run(driver, draft / "root", fds, **how)
+            await self._publish_tree(draft, place, blobs)
 
     async def _tree(self, blobs: Sequence[str], kind: str) -> Path:
         """Unpacks the blobs, unless a folder holds them already and is intact."""
         driver = await self._drivers.base()
-        first = self._place(driver, blobs, kind)
+        first = self._tree_path(driver, blobs, kind)
         async with self._unpacking.setdefault(first, asyncio.Lock()):
             places = manifests.candidate_paths(first)
             while (place := next(places)).exists():
@@ -186,7 +186,7 @@ class Layers:
             }
             digest = str(
                 (
-                    await packer.carry(await self._drivers.base(), folder, [file.fileno()], **how)
+                    await packer.run(await self._drivers.base(), folder, [file.fileno()], **how)
                 ).digest
             )
             await asyncio.to_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
@@ -209,7 +209,12 @@ class Layers:
             raise ImageError(f"A room has at most {MAX_LAYERS} layers.", "Start from fewer.")
         # A sparse file must not become more than the room could have written.
         limit = min(room.quota.disk or self.blob_store.max_size, self.blob_store.max_size)
-        how = {"pack": True, "unpack": "changes", "limit": limit, "leave_out": list(room.supplied)}
+        how = {
+            "pack": True,
+            "unpack": "changes",
+            "limit": limit,
+            "leave_out": list(room.injected_files),
+        }
         async with self._new_tree(driver, f"the copy of room {room.id}") as tree:
             with self.blob_store.temporary_file() as draft, draft.open("r+b") as file:
                 async with room.paused(), AsyncExitStack() as outer:
@@ -218,7 +223,7 @@ class Layers:
                         opened, self.blob_store.scratch, limit
                     )
                     fds = [file.fileno(), *changes]
-                    reply = await packer.carry(driver, tree / "root", fds, **how, durable=durable)
+                    reply = await packer.run(driver, tree / "root", fds, **how, durable=durable)
                     if meanwhile:
                         await meanwhile()
                 if secrets := room.audit.hidden:
@@ -227,7 +232,9 @@ class Layers:
                 blob = self.blob_store.blobs / str(reply.digest)
                 durable = durable or blob.exists()
                 await asyncio.to_thread(self.blob_store.install, draft, blob, durable=durable)
-            await self._plant(tree, self._place(driver, [blob.name], "changes"), [blob.name])
+            await self._publish_tree(
+                tree, self._tree_path(driver, [blob.name], "changes"), [blob.name]
+            )
         return replace(
             before,
             layers=(*layers, blob.name),
@@ -250,22 +257,22 @@ class Layers:
             garbage.collect, self.blob_store, timeout=timeout, pruning=tenant if pruning else None
         )
         if not done:
-            self.tidy_soon()
+            self.schedule_gc()
         return done
 
-    def tidy_soon(self) -> None:
-        self._untidy = True
-        if not self._tidying or self._tidying.done():
-            self._tidying = asyncio.create_task(self._tidy())
-        if self.shared_catalog and not self._tidying_shared:
-            self._tidying_shared = asyncio.create_task(self._tidy_shared(self.shared_catalog))
+    def schedule_gc(self) -> None:
+        self._gc_needed = True
+        if not self._gc_task or self._gc_task.done():
+            self._gc_task = asyncio.create_task(self._run_gc())
+        if self.shared_catalog and not self._shared_gc_task:
+            self._shared_gc_task = asyncio.create_task(self._run_shared_gc(self.shared_catalog))
 
-    async def _tidy_shared(self, shared_catalog: "SharedCatalog") -> None:
+    async def _run_shared_gc(self, shared_catalog: "SharedCatalog") -> None:
         """Other nodes remove things, and snapshots expire, while this one is idle."""
         while True:
-            await asyncio.sleep(_SHARED_TIDY_DELAY)
+            await asyncio.sleep(_SHARED_GC_INTERVAL)
             await self._transfer(shared_catalog.collect)
-            self.tidy_soon()
+            self.schedule_gc()
 
     def _logging_failure(self) -> AbstractContextManager[None]:
         """There is nothing to clean up if SANDROOM_HOME has been removed."""
@@ -273,22 +280,22 @@ class Layers:
             return logging_failure("Removing unused layers")
         return suppress(FileNotFoundError)
 
-    async def _tidy(self) -> None:
-        while self._untidy:
-            await asyncio.sleep(_TIDY_DELAY)
-            self._untidy = False
+    async def _run_gc(self) -> None:
+        while self._gc_needed:
+            await asyncio.sleep(_GC_DELAY)
+            self._gc_needed = False
             with self._logging_failure():
                 if self.shared_catalog:
                     await asyncio.to_thread(garbage.trim_cache, self.blob_store)
-                self._untidy |= not await asyncio.to_thread(garbage.collect, self.blob_store)
+                self._gc_needed |= not await asyncio.to_thread(garbage.collect, self.blob_store)
 
     def close(self) -> None:
         """When every room is gone. Blocks, since no thread can start while Python exits."""
-        if self._tidying_shared:
-            self._tidying_shared.cancel()
+        if self._shared_gc_task:
+            self._shared_gc_task.cancel()
         if self._transfers:
             self._transfers.shutdown(wait=False, cancel_futures=True)
-        if self._tidying:
-            self._tidying.cancel()
+        if self._gc_task:
+            self._gc_task.cancel()
             with self._logging_failure():
                 garbage.collect(self.blob_store)

@@ -36,15 +36,15 @@ class Snapshots:
         self._settings = settings
         self._layers = layers
         self._blob_store = layers.blob_store
-        self._shelf = layers.catalog.snapshots
+        self._records = layers.catalog.snapshots
 
     @asynccontextmanager
-    async def at_work(self) -> AsyncIterator[None]:
+    async def in_use(self) -> AsyncIterator[None]:
         try:
             async with self._blob_store.in_use():
                 yield
         except BaseException as error:
-            self._layers.tidy_soon()
+            self._layers.schedule_gc()
             if isinstance(error, ImageError):
                 raise SnapshotError(error.message, error.hint) from None
             raise
@@ -78,7 +78,7 @@ class Snapshots:
         seconds = parse_seconds("expires_in", stated)
         return seconds and time.time() + seconds
 
-    def blank(self, room: LiveRoom) -> SnapshotRecord:
+    def new_record(self, room: LiveRoom) -> SnapshotRecord:
         return SnapshotRecord(
             name=_new_id(), room=room.id, wall=room.enforced.wall, contents=Contents()
         )
@@ -86,9 +86,9 @@ class Snapshots:
     async def capture(
         self, opened: OpenRoom, *, durable: bool, with_memory: bool = False
     ) -> SnapshotRecord:
-        """Inside `at_work`. It is not recorded. An isolate's always has its memory."""
+        """Inside `in_use`. It is not recorded. An isolate's always has its memory."""
         room = opened.room
-        record = self.blank(room)
+        record = self.new_record(room)
         if with_memory and "processes" in room.record.wall.captures:
             assert isinstance(opened, OpenLinuxRoom)
             contents, checkpoint = await self.checkpoints.capture(opened)
@@ -108,9 +108,9 @@ class Snapshots:
         return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
 
     async def capture_files(self, room: LinuxRoom, *, durable: bool) -> SnapshotRecord:
-        """Inside `at_work`. The snapshot is not recorded."""
+        """Inside `in_use`. The snapshot is not recorded."""
         contents = await self._layers.capture(room, durable=durable)
-        return replace(self.blank(room), contents=contents, had_variables=room.has_variables)
+        return replace(self.new_record(room), contents=contents, had_variables=room.has_variables)
 
     async def take(
         self, opened: OpenRoom, expires_in: float | str | None, files_only: bool
@@ -121,28 +121,28 @@ class Snapshots:
             raise UnsupportedError(
                 "An isolate's files are saved with its memory.", "Leave files_only out."
             )
-        async with self.at_work():
+        async with self.in_use():
             record = await self.capture(opened, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
-            await self._layers.save(self._shelf, room.tenant, record)
-        self._layers.tidy_soon()  # others may have expired
+            await self._layers.save(self._records, room.tenant, record)
+        self._layers.schedule_gc()  # others may have expired
         room.audit.record_end("snapshot.saved", snapshot=record.name)
         return self.describe(room.tenant, record)
 
     async def find(self, tenant: str, name: str, files_only: bool = False) -> SnapshotRecord:
-        """Inside `at_work`. Its blobs are then in the blob store."""
-        record = await self._layers.ask(self._shelf.get, tenant, name)
+        """Inside `in_use`. Its blobs are then in the blob store."""
+        record = await self._layers.query(self._records.get, tenant, name)
         if not record or record.has_expired:
             state = "has expired" if record else "does not exist, or has expired"
             raise NotFoundError(
                 f"The snapshot {name!r:.80} {state}.", "See `sandroom snapshot ls`."
             )
-        return await self._layers.fetch(self._shelf, tenant, record, files_only)
+        return await self._layers.fetch(self._records, tenant, record, files_only)
 
     def list(self, tenant: str) -> list[Snapshot]:
         """Blocks."""
         found = []
-        for record in self._shelf.records(tenant):
+        for record in self._records.records(tenant):
             if not isinstance(record, SnapshotRecord):
                 self._settings.say(f"warning: {record.message}")
             elif not record.has_expired:
@@ -150,23 +150,25 @@ class Snapshots:
         return sorted(found, key=lambda snapshot: snapshot.created)
 
     async def remove(self, tenant: str, name: str) -> None:
-        if not await self._layers.ask(self._shelf.remove, tenant, name):
+        if not await self._layers.query(self._records.remove, tenant, name):
             await self.find(tenant, name)
         await self._layers.collect(tenant)
 
     async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
-        async with self.at_work():
+        async with self.in_use():
             record = await self.find(tenant, name)
             return await asyncio.to_thread(
                 archives.read_range, self._blob_store, record, offset, length
             )
 
-    async def take_in(self, tenant: str, upload: str, expires_in: float | str | None) -> Snapshot:
+    async def import_upload(
+        self, tenant: str, upload: str, expires_in: float | str | None
+    ) -> Snapshot:
         self._expiry(expires_in)
-        async with self.at_work():
+        async with self.in_use():
             file = Uploads(self._blob_store).open(tenant, upload)
-            record = await asyncio.to_thread(archives.read, self._blob_store, self._shelf, file)
+            record = await asyncio.to_thread(archives.read, self._blob_store, self._records, file)
             await self._layers.trees(record.contents)  # so that a bad layer shows now
             record = replace(record, name=_new_id(), expires=self._expiry(expires_in))
-            await self._layers.save(self._shelf, tenant, record)
+            await self._layers.save(self._records, tenant, record)
         return self.describe(tenant, record)

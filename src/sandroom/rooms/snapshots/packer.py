@@ -21,7 +21,7 @@ from sandroom.storage.blob_store import TOO_LARGE, disk_full
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, PackerFolder
 
 _COMMAND = [f"{VENV}/bin/python", "-I", "-m", "_sandroom.packer"]
-_ODD_DISK = (
+_NEEDS_XATTRS = (
     "SANDROOM_HOME needs a file system with extended attributes, such as ext4, XFS or Btrfs."
 )
 
@@ -33,10 +33,10 @@ class Reply(msgspec.Struct):
     errno: int = 0
 
 
-async def carry(wall: LinuxDriver, folder: Path, fds: Sequence[int], **request: Any) -> Reply:
+async def run(driver: LinuxDriver, folder: Path, fds: Sequence[int], **request: Any) -> Reply:
     """It unpacks into `folder`. With no folder among `fds`, it packs that one."""
     packer_folder = PackerFolder(folder, writable="unpack" in request)
-    instance = await wall.start(
+    instance = await driver.start(
         LaunchConfig(
             memory=None, cpus=None, processes=None, disk=1 << 20, packer_folder=packer_folder
         )
@@ -45,7 +45,7 @@ async def carry(wall: LinuxDriver, folder: Path, fds: Sequence[int], **request: 
         printed = Capture(1 << 16)
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ours, theirs:
-            request["owners"] = wall.guarantees.root_user
+            request["owners"] = driver.guarantees.root_user
             socket.send_fds(ours, [msgspec.json.encode(request)], fds)
             stream = instance.connection.new_stream(printed)
             payload = frames.spawn_payload(_COMMAND, {}, "/", (0, 0), frames.PASSED_STDIN)
@@ -62,7 +62,7 @@ async def carry(wall: LinuxDriver, folder: Path, fds: Sequence[int], **request: 
     if reply.errno in (errno.ENOSPC, errno.EDQUOT):
         raise disk_full()
     if reply.refusal:
-        hint = _ODD_DISK if reply.errno in (errno.EPERM, errno.EOPNOTSUPP) else ""
+        hint = _NEEDS_XATTRS if reply.errno in (errno.EPERM, errno.EOPNOTSUPP) else ""
         hint = TOO_LARGE if reply.refusal.startswith("is too large") else hint
         raise ImageError(f"A layer {printable(reply.refusal)}.", hint)
     return reply

@@ -55,7 +55,7 @@ class Previews:
             if self._open.get(label) is not preview:
                 await preview.close()
                 raise ConflictError("The port was shut while it was being exposed.", "Try again.")
-            await room.own(partial(self._shut, label))
+            await room.close_with_room(partial(self._shut, label))
         return f"{self._open[label].origin}/~{self._open[label].key}"
 
     @handles(ops.Unexpose, in_room=True)

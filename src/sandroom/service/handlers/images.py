@@ -8,14 +8,14 @@ from sandroom.api.operations import images as ops
 from sandroom.rooms.snapshots.images import Images
 from sandroom.service.handler import Caller, handles
 from sandroom.workloads.builds.builder import Builder
-from sandroom.workloads.builds.intake import Intake
+from sandroom.workloads.builds.importer import Importer
 
 
 class ImageHandlers:
-    def __init__(self, images: Images, builder: Builder, intake: Intake) -> None:
+    def __init__(self, images: Images, builder: Builder, importer: Importer) -> None:
         self._images = images
         self._builder = builder
-        self._intake = intake
+        self._importer = importer
 
     @handles(ops.BuildImage, streams=True)
     async def build(self, caller: Caller, op: ops.BuildImage, emit: Emit | None) -> ops.Built:
@@ -23,11 +23,13 @@ class ImageHandlers:
 
     @handles(ops.PullImage, streams=True)
     async def pull(self, caller: Caller, op: ops.PullImage, emit: Emit | None) -> ImageInfo:
-        return await self._intake.pull(caller.tenant, caller.policy, op, emit)
+        return await self._importer.pull(caller.tenant, caller.policy, op, emit)
 
     @handles(ops.ImportImage, streams=True)
-    async def take_in(self, caller: Caller, op: ops.ImportImage, emit: Emit | None) -> ops.Built:
-        return await self._intake.take_in(caller.tenant, op, emit)
+    async def import_layers(
+        self, caller: Caller, op: ops.ImportImage, emit: Emit | None
+    ) -> ops.Built:
+        return await self._importer.import_layers(caller.tenant, op, emit)
 
     @handles(ops.GetImage)
     async def describe(self, caller: Caller, op: ops.GetImage) -> ImageInfo:

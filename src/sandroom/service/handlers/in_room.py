@@ -184,7 +184,7 @@ async def set_secret(opened: OpenRoom, op: ops.SetSecret) -> None:
     check_secret_name(op.name)
     if op.secret:
         room.audit.record("secret.set", name=op.name, hosts=op.secret.hosts)
-    elif not opened.network.has_known(op.name):
+    elif not opened.network.has_secret(op.name):
         raise NotFoundError(f"The room has no secret {op.name!r}.", "Check the name.")
     else:
         room.audit.record_end("secret.revoked", name=op.name)

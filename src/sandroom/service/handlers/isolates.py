@@ -18,7 +18,7 @@ def _file_call(call: Callable[[Runtime, str, Any], object]) -> Handle:
     async def handle(opened: OpenIsolate, op: ops.OnPath[Any]) -> object:
         room = opened.room
         isolate_files.check_user(op)
-        return await room.off_loop(lambda: call(room.runtime, room_path(op.path), op))
+        return await room.in_thread(lambda: call(room.runtime, room_path(op.path), op))
 
     return handle
 

@@ -22,7 +22,7 @@ class SnapshotHandlers:
         self._under_way: Counter[str] = Counter()  # by tenant
 
     @asynccontextmanager
-    async def _one_more(self, caller: Caller) -> AsyncIterator[None]:
+    async def _counted_against_cap(self, caller: Caller) -> AsyncIterator[None]:
         """Checks the tenant's cap on snapshots, against which those under way count too."""
         others = self._under_way[caller.tenant]
         self._under_way[caller.tenant] += 1
@@ -37,13 +37,13 @@ class SnapshotHandlers:
     @handles(ops.TakeSnapshot)
     async def take(self, caller: Caller, op: ops.TakeSnapshot) -> Snapshot:
         opened = await self._registry.get(caller.tenant, op.room)
-        async with self._one_more(caller):
+        async with self._counted_against_cap(caller):
             return await self._snapshots().take(opened, op.expires_in, op.files_only)
 
     @handles(ops.ImportSnapshot)
     async def import_file(self, caller: Caller, op: ops.ImportSnapshot) -> Snapshot:
-        async with self._one_more(caller):
-            return await self._snapshots().take_in(caller.tenant, op.upload, op.expires_in)
+        async with self._counted_against_cap(caller):
+            return await self._snapshots().import_upload(caller.tenant, op.upload, op.expires_in)
 
     @handles(ops.ListSnapshots)
     async def list_stored(self, caller: Caller, op: ops.ListSnapshots) -> list[Snapshot]:

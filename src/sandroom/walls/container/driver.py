@@ -37,7 +37,7 @@ from sandroom.walls.container.templates import Templates
 from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
 from sandroom.walls.driver import Guarantees, LaunchConfig, hold_folder
 
-_LEAST_MEMORY = 16 << 20
+_MIN_MEMORY = 16 << 20
 _SYSTEM_STAMPS = (
     "/var/lib/dpkg/status",
     "/var/lib/rpm",
@@ -170,7 +170,7 @@ class ContainerDriver:
         }
 
     def check_limits(self, config: LaunchConfig) -> None:
-        if config.memory and config.memory < _LEAST_MEMORY:
+        if config.memory and config.memory < _MIN_MEMORY:
             raise InvalidRequestError(
                 "limits.memory is too small for a container.", "Use at least 16MiB."
             )
@@ -192,7 +192,7 @@ class ContainerDriver:
             self._templates.release(template)
             raise
         instance.on_destroyed(lambda: self._templates.release(template))
-        instance.forker = lambda room, output: template.fork_into(
+        instance.fork_from_template = lambda room, output: template.fork_into(
             room, _filter_for(self.host, config), output
         )
         return instance
@@ -266,7 +266,7 @@ class ContainerDriver:
                 else:
                     command = plan.command_line(self.host, config, handles, template=template)
                 container = Container(command, handles.descriptors())
-            await container.greet()
+            await container.wait_for_hello()
             watch = None
             if watched_memory or watched_cpus:
                 await self._watcher.ready()

@@ -10,16 +10,16 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 
 from sandroom.api.errors import ConflictError, RoomClosedError
-from sandroom.api.threads import to_its_end
+from sandroom.api.threads import run_to_completion
 from sandroom.images.bare_root import UPPER, UPPER_USR
 from sandroom.linux import process_stats
 from sandroom.linux.cgroups import Cgroup, remove_cgroups
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container.launch import Container
-from sandroom.walls.container.memory import MemoryFollower
+from sandroom.walls.container.memory import MemoryLimitAdjuster
 from sandroom.walls.container.watcher import Watch
-from sandroom.walls.driver import LaunchConfig, Reading
+from sandroom.walls.driver import LaunchConfig, ResourceSample
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
@@ -36,7 +36,7 @@ async def discard(container: Container | None, cgroup: Cgroup, held: ExitStack) 
     steps.push_async_callback(_remove, cgroup)
     if container:
         steps.push_async_callback(container.end)
-    await to_its_end(steps.aclose())
+    await run_to_completion(steps.aclose())
 
 
 async def _remove(cgroup: Cgroup) -> None:
@@ -68,14 +68,14 @@ class ContainerInstance:
         self.cgroup = cgroup
         self.config = config
         self.connection = Connection(container.channel)
-        self.forker: Forker | None = None
+        self.fork_from_template: Forker | None = None
         self._counts_kills = "memory" in cgroup.locations
         self._watch = watch
         if watch:
             watch.on_failure = self._lose
-        self._follower: MemoryFollower | None = None
+        self._adjuster: MemoryLimitAdjuster | None = None
         if config.memory and "memory" in cgroup.locations:
-            self._follower = MemoryFollower(cgroup, config.memory, container.pid)
+            self._adjuster = MemoryLimitAdjuster(cgroup, config.memory, container.pid)
 
     def on_destroyed(self, callback: Callable[[], None]) -> None:
         self._held.callback(callback)
@@ -87,24 +87,24 @@ class ContainerInstance:
     def expect_activity(self) -> None:
         if self._watch:
             self._watch.expect_activity()
-        if self._follower:
-            self._follower.expect_activity()
+        if self._adjuster:
+            self._adjuster.expect_activity()
 
     def memory_kills(self) -> int:
         if self._counts_kills:
             return self.cgroup.memory_kills()
         return self._watch.memory_kills() if self._watch else 0
 
-    def measure(self) -> Reading:
+    def measure(self) -> ResourceSample:
         if self.connection.failure:
             raise ProcessLookupError
         space = os.fstatvfs(self._uppers[0])
         disk = (space.f_blocks - space.f_bfree) * space.f_frsize
         cpu = self.cgroup.cpu_seconds()
         if cpu is not None and "memory" in self.cgroup.locations:
-            return Reading(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
+            return ResourceSample(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
         counted, resident = process_stats.cpu_and_memory(self.proc)
-        return Reading(cpu or counted, resident + disk, 0, disk)
+        return ResourceSample(cpu or counted, resident + disk, 0, disk)
 
     def pause(self) -> None:
         self.connection.signal_room(signal.SIGSTOP)
@@ -116,7 +116,7 @@ class ContainerInstance:
         """Nothing runs in it."""
 
     @asynccontextmanager
-    async def still(self) -> AsyncIterator[None]:
+    async def quiesced(self) -> AsyncIterator[None]:
         self.pause()
         with self.connection.holding_back():
             await self._until_stopped()
@@ -144,14 +144,14 @@ class ContainerInstance:
         return folders
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
-        assert self.forker
-        return await self.forker(self, on_output)
+        assert self.fork_from_template
+        return await self.fork_from_template(self, on_output)
 
     async def destroy(self) -> None:
         self._counts_kills = False
-        if self._follower:
-            self._follower.stop()
-            self._follower = None
+        if self._adjuster:
+            self._adjuster.stop()
+            self._adjuster = None
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:

@@ -34,15 +34,17 @@ class Jail:
     def paths(self) -> list[Path]:
         return [*self.tools.values(), *filter(None, [self.kvm])]
 
-    def limits(self, room: LaunchConfig) -> LaunchConfig:
+    def limits(self, config: LaunchConfig) -> LaunchConfig:
         return LaunchConfig(
-            memory=self.memory, cpus=room.cpus, processes=self.processes, disk=_DISK
+            memory=self.memory, cpus=config.cpus, processes=self.processes, disk=_DISK
         )
 
 
-def _files(host: plan.Host, room: LaunchConfig, jail: Jail, handles: plan.Handles) -> list[object]:
+def _files(
+    host: plan.Host, config: LaunchConfig, jail: Jail, handles: plan.Handles
+) -> list[object]:
     root, disk = plan.staged(handles.own[host.root.folder]), plan.DISK
-    words: list[object] = [
+    args: list[object] = [
         "--overlay-src",
         root,
         "--overlay",
@@ -50,38 +52,38 @@ def _files(host: plan.Host, room: LaunchConfig, jail: Jail, handles: plan.Handle
         f"{disk}/yard-work",
         "/",
     ]
-    words += [word for path in host.root.system_folders for word in ("--ro-bind", path, path)]
-    words += ["--ro-bind", f"{disk}/yard", UPPER, "--dev", "/dev", "--proc", "/proc"]
+    args += [arg for path in host.root.system_folders for arg in ("--ro-bind", path, path)]
+    args += ["--ro-bind", f"{disk}/yard", UPPER, "--dev", "/dev", "--proc", "/proc"]
     if jail.kvm:
-        words += ["--dev-bind", plan.staged(handles.own[jail.kvm]), "/dev/kvm"]
-    words += ["--remount-ro", "/dev", "--dir", TOOLS]
+        args += ["--dev-bind", plan.staged(handles.own[jail.kvm]), "/dev/kvm"]
+    args += ["--remount-ro", "/dev", "--dir", TOOLS]
     for name, path in jail.tools.items():
         how = "--bind" if name in jail.writable else "--ro-bind"
-        words += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
-    words += ["--size", 1 << 16, "--tmpfs", SHARE]
-    words += [
+        args += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
+    args += ["--size", 1 << 16, "--tmpfs", SHARE]
+    args += [
         w
         for name in ("dev", "proc", "sys", "tmp", "disk", "new", "mounts")
         for w in ("--dir", f"{SHARE}/{name}")
     ]
-    words += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
-    layers, binds = plan.tree(host, room, handles, f"{SHARE}/lower")
-    words += [*layers, *plan.outer_first(binds), "--remount-ro", f"{SHARE}/lower"]
-    if room.system_layer:
-        words += ["--remount-ro", f"{SHARE}/lower/usr"]
-    for index, (mount, opened) in enumerate(zip(room.mounts, handles.mounts, strict=True)):
+    args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
+    layers, binds = plan.tree(host, config, handles, f"{SHARE}/lower")
+    args += [*layers, *plan.bind_arguments(binds), "--remount-ro", f"{SHARE}/lower"]
+    if config.system_layer:
+        args += ["--remount-ro", f"{SHARE}/lower/usr"]
+    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         how = "--bind" if mount.writable else "--ro-bind"
-        words += [how, plan.staged(opened), f"{SHARE}/mounts/{index}"]
-    return [*words, "--remount-ro", SHARE]
+        args += [how, plan.staged(opened), f"{SHARE}/mounts/{index}"]
+    return [*args, "--remount-ro", SHARE]
 
 
 def command_line(
-    host: plan.Host, room: LaunchConfig, jail: Jail, handles: plan.Handles
+    host: plan.Host, config: LaunchConfig, jail: Jail, handles: plan.Handles
 ) -> list[str]:
     # An ordinary user may be able to open /dev/kvm only as a member of its group.
     keeps_groups = jail.kvm == Path("/dev/kvm")
     steps = plan.launcher_steps(
-        host, replace(room, disk=_DISK, mounts=()), handles, False, keeps_groups
+        host, replace(config, disk=_DISK, mounts=()), handles, False, keeps_groups
     )
     steps += [w for name in ("yard", "yard-work") for w in ("mkdir", f"{plan.DISK}/{name}", 755, 0)]
     steps += ["mkdir", f"{plan.DISK}/yard/tmp", 1777, 0]
@@ -90,8 +92,8 @@ def command_line(
     # With one id, QEMU is the jail's root, so that root must have no capability.
     needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range else ())]
     granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
-    options = [word for name in granted for word in ("--cap-add", name)]
+    options = [arg for name in granted for arg in ("--cap-add", name)]
     roomd: list[object] = [0, "4=0", *["capable"] * jail.makes_namespaces]  # 4 is RLIMIT_CORE
     return plan.assemble(
-        host, handles, steps, [*options, *_files(host, room, jail, handles)], roomd
+        host, handles, steps, [*options, *_files(host, config, jail, handles)], roomd
     )

@@ -69,7 +69,7 @@ class Container:
         finally:
             theirs.close()
 
-    async def greet(self) -> None:
+    async def wait_for_hello(self) -> None:
         assert self._process.stderr
         with self._process.stderr as errors:
             greeting = b""

@@ -14,21 +14,21 @@ from sandroom.linux.cgroups import Cgroup
 _INODE_COST = 1024
 _STEP = 1 << 20
 _FASTEST_WRITER = 8e9  # bytes a second
-_SOONEST, _LATEST_BUSY, _LATEST_IDLE = 0.002, 0.05, 1.0
+_MIN_DELAY, _MAX_BUSY_DELAY, _MAX_IDLE_DELAY = 0.002, 0.05, 1.0
 
 
-class MemoryFollower:
+class MemoryLimitAdjuster:
     def __init__(self, cgroup: Cgroup, memory: int, roomd_pid: int) -> None:
         self._cgroup = cgroup
         self._memory = memory
         self._root = f"/proc/{roomd_pid}/root"
         self._disk = self._used = 0
-        self._delay = _LATEST_IDLE
+        self._delay = _MAX_IDLE_DELAY
         self._timer: asyncio.TimerHandle | None = None
 
     def expect_activity(self) -> None:
-        if self._delay > _LATEST_BUSY:
-            self._schedule(min(self._memory / _FASTEST_WRITER, _LATEST_BUSY))
+        if self._delay > _MAX_BUSY_DELAY:
+            self._schedule(min(self._memory / _FASTEST_WRITER, _MAX_BUSY_DELAY))
 
     def stop(self) -> None:
         self._delay = 0
@@ -38,9 +38,9 @@ class MemoryFollower:
     def _schedule(self, delay: float) -> None:
         self.stop()
         self._delay = delay
-        self._timer = asyncio.get_running_loop().call_later(delay, self._follow)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._adjust)
 
-    def _follow(self) -> None:
+    def _adjust(self) -> None:
         try:
             usage, used = os.statvfs(self._root), self._cgroup.memory_used()
         except OSError:  # the room has died
@@ -52,9 +52,9 @@ class MemoryFollower:
                 self._cgroup.limit_memory(self._memory + disk)
                 self._disk = disk
         if used == self._used:
-            delay = min(self._delay * 1.1, _LATEST_IDLE)
+            delay = min(self._delay * 1.1, _MAX_IDLE_DELAY)
         else:
             headroom = self._memory + self._disk - used
-            delay = min(max(headroom / _FASTEST_WRITER, _SOONEST), _LATEST_BUSY)
+            delay = min(max(headroom / _FASTEST_WRITER, _MIN_DELAY), _MAX_BUSY_DELAY)
         self._used = used
         self._schedule(delay)

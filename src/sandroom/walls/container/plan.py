@@ -162,7 +162,7 @@ def launcher_steps(
     host: Host, config: LaunchConfig, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
     sources = [*handles.own.values(), *handles.mounts]
-    steps: list[object] = [word for path in handles.join_files for word in ("write", path, 0)]
+    steps: list[object] = [arg for path in handles.join_files for arg in ("write", path, 0)]
     steps += ["enter-users", handles.user_namespace]
     if handles.template is not None:
         steps += ["enter-pids", handles.template]
@@ -170,14 +170,14 @@ def launcher_steps(
     if handles.template is not None:  # bubblewrap looks its child up by process id
         steps += ["mount", "proc", "/proc", ""]
     # Still the caller here. The room's ids could not reach a source under a private home folder.
-    steps += [word for s in sources if s.path for word in ("reopen", s.fd, s.path)]
+    steps += [arg for s in sources if s.path for arg in ("reopen", s.fd, s.path)]
     if host.ids.has_range:
         steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
     inodes = max(config.disk // 4096, 1024) if config.disk else 0
     steps += ["mount", "tmpfs", DISK, f"mode=755,size={config.disk or 0},nr_inodes={inodes}"]
     for path, mode, owner in disk_folders(host, config, template):
         steps += ["mkdir", f"{DISK}/{path}", mode, owner]
-    steps += [word for s in sources for word in ("bind" if s.path else "attach", s.fd, staged(s))]
+    steps += [arg for s in sources for arg in ("bind" if s.path else "attach", s.fd, staged(s))]
     return steps
 
 
@@ -187,12 +187,12 @@ def own_user_namespace(host: Host, nested: int) -> list[object]:
 
 
 def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
-    words: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
+    args: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
     if template:
-        return words  # it stays in the namespace that owns the rooms', with no capability there
+        return args  # it stays in the namespace that owns the rooms', with no capability there
     if host.ids.has_range or config.packer_folder:  # the packer reads files of any mode
-        return words + [word for name in ROOT_CAPABILITIES for word in ("--cap-add", f"CAP_{name}")]
-    return [*words, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
+        return args + [arg for name in ROOT_CAPABILITIES for arg in ("--cap-add", f"CAP_{name}")]
+    return [*args, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
 Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's words)
@@ -203,61 +203,61 @@ def tree(
 ) -> tuple[list[object], Binds]:
     """The room's system and layers, at the root or under `at`."""
     root, python = staged(handles.own[host.lowest(config)]), host.root.python
-    words: list[object] = ["--overlay-src", root]
-    words += [w for p in layers(config) for w in ("--overlay-src", staged(handles.own[p]))]
-    words += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
+    args: list[object] = ["--overlay-src", root]
+    args += [w for p in layers(config) for w in ("--overlay-src", staged(handles.own[p]))]
+    args += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
     for path in () if config.own_system else host.root.system_folders:
         if path == "/usr" and config.system_layer:
             changed = (f"{staged(handles.own[layer])}/usr" for layer in handles.with_usr)
-            words += [word for lower in (path, *changed) for word in ("--overlay-src", lower)]
-            words += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", at + path]
+            args += [arg for lower in (path, *changed) for arg in ("--overlay-src", lower)]
+            args += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", at + path]
         else:
-            words += ["--ro-bind", path, at + path]
+            args += ["--ro-bind", path, at + path]
     parts, hidden = ([], []) if config.own_system else (python.parts, python.hidden)
     sources = [_staged_under(handles, python.prefix, part) for part in parts]
     sources += [root + EMPTY_FOLDER] * len(hidden)
     targets = [f"{at}{path}" for path in (*parts, *hidden)]
-    return words, [(t, ["--ro-bind", s, t]) for s, t in zip(sources, targets, strict=True)]
+    return args, [(t, ["--ro-bind", s, t]) for s, t in zip(sources, targets, strict=True)]
 
 
-def outer_first(binds: Binds) -> list[object]:
-    return [word for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for word in bind]
+def bind_arguments(binds: Binds) -> list[object]:
+    return [arg for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for arg in bind]
 
 
 def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -> list[object]:
-    words, binds = tree(host, config, handles)
-    words += ["--ro-bind", f"{DISK}/upper", UPPER]
+    args, binds = tree(host, config, handles)
+    args += ["--ro-bind", f"{DISK}/upper", UPPER]
     if config.system_layer:
-        words += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
+        args += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
     if packer_folder := config.packer_folder:
         how = "--bind" if packer_folder.writable else "--ro-bind"
-        words += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/packer"]
-    words += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
+        args += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/packer"]
+    args += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
         for name in ("cpuinfo", "meminfo", "stat"):
-            words += ["--ro-bind", f"/proc/{name}", f"/proc/{name}"]
+            args += ["--ro-bind", f"/proc/{name}", f"/proc/{name}"]
     else:
-        words += ["--proc", "/proc"]
+        args += ["--proc", "/proc"]
 
     for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
         if mount.copy_on_write:
             upper = f"{DISK}/upper{index}"
             changes = changes_folder(config, mount)
-            words += ["--dir", changes, "--ro-bind", upper, changes]
+            args += ["--dir", changes, "--ro-bind", upper, changes]
             bind = ["--overlay-src", staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
         # Left to itself, bubblewrap makes the parents with mode 700.
         parent = os.path.dirname(mount.target)
         binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
-    return words + outer_first(binds)
+    return args + bind_arguments(binds)
 
 
 def assemble(
     host: Host, handles: Handles, steps: list[object], options: list[object], roomd: list[object]
 ) -> list[str]:
     prefix = host.bwrap_prefix
-    words = [
+    args = [
         host.launcher,
         *steps,
         *("exec", _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap),
@@ -267,7 +267,7 @@ def assemble(
         *options,
         *("--", ROOMD, *roomd),
     ]
-    return [str(word) for word in words]
+    return [str(arg) for arg in args]
 
 
 def command_line(

@@ -37,7 +37,7 @@ class Template:
         instance.on_destroyed(self._requests.close)
         self._process: Stream | None = None
         self._printed = b""
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     @property
     def alive(self) -> bool:
@@ -91,7 +91,7 @@ class Template:
                 "tag": stream.number,
                 "seccomp": seccomp.hex(),
             }
-            async with self._turn:  # one at a time, so that the request socket never fills
+            async with self._lock:  # one at a time, so that the request socket never fills
                 with ExitStack() as theirs:
                     theirs.enter_context(their_control)
                     fds = [room.container.pidfd, their_control.fileno()]

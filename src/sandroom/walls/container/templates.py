@@ -7,16 +7,16 @@ from sandroom.walls.container.template import Template
 from sandroom.walls.driver import LaunchConfig
 
 _SPARE = 4
-_LEAST_MEMORY = 2 << 30
-_LEAST_PROCESSES = 64
+_MIN_MEMORY = 2 << 30
+_MIN_PROCESSES = 64
 
 
 def _config_for(room: LaunchConfig) -> LaunchConfig:
     """No mounts, and limits that a forked child can lower to its room's."""
     return LaunchConfig(
-        memory=room.memory and max(room.memory, _LEAST_MEMORY),
+        memory=room.memory and max(room.memory, _MIN_MEMORY),
         cpus=room.cpus,
-        processes=room.processes and max(room.processes, _LEAST_PROCESSES),
+        processes=room.processes and max(room.processes, _MIN_PROCESSES),
         disk=64 << 20,
         trees=room.trees,
         layers=room.layers,

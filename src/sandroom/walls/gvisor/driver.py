@@ -31,11 +31,11 @@ _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
 _numbers = itertools.count()
 
 
-def oci_config(host: plan.Host, room: LaunchConfig) -> dict[str, Any]:
+def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     """The OCI bundle's. Pure."""
-    limits = {resource.RLIMIT_NPROC: max(room.processes, 2)} if room.processes else {}
-    words = steps.files(host, room, "", disk="", overlay="")
-    words += steps.start(host, room, limits, ptrace=True)
+    limits = {resource.RLIMIT_NPROC: max(config.processes, 2)} if config.processes else {}
+    args = steps.files(host, config, "", disk="", overlay="")
+    args += steps.start(host, config, limits, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     mounts = [
         {
@@ -44,7 +44,7 @@ def oci_config(host: plan.Host, room: LaunchConfig) -> dict[str, Any]:
             "type": "bind",
             "options": ["rbind", "rw" if mount.writable else "ro"],
         }
-        for index, mount in enumerate(room.mounts)
+        for index, mount in enumerate(config.mounts)
     ]
     return {
         "ociVersion": "1.0.0",
@@ -52,7 +52,7 @@ def oci_config(host: plan.Host, room: LaunchConfig) -> dict[str, Any]:
         "root": {"path": SHARE, "readonly": True},
         "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *mounts],
         "process": {
-            "args": ["/boot", *map(str, words)],
+            "args": ["/boot", *map(str, args)],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),

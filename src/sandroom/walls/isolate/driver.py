@@ -12,7 +12,7 @@ from sandroom.api.isolate_specs import clock_start, seed_text
 from sandroom.api.limits import Quota
 from sandroom.api.specs import RoomSpec
 from sandroom.api.threads import in_own_thread
-from sandroom.walls.driver import Guarantees, Reading
+from sandroom.walls.driver import Guarantees, ResourceSample
 from sandroom.walls.isolate import snapshots
 from sandroom.walls.isolate.grants import Grants
 from sandroom.walls.isolate.guest import own_code
@@ -78,9 +78,9 @@ class IsolateInstance:
     def expect_activity(self) -> None:
         """Nothing watches an isolate."""
 
-    def measure(self) -> Reading:
+    def measure(self) -> ResourceSample:
         disk = self.runtime.files.used
-        return Reading(self._cpu_seconds, self.runtime.memory + disk, 0, disk)
+        return ResourceSample(self._cpu_seconds, self.runtime.memory + disk, 0, disk)
 
     def pause(self) -> None:
         """Nothing runs between cells."""

@@ -16,18 +16,18 @@ from sandroom.linux.programs import digest_of
 from sandroom.storage import cache
 from sandroom.walls.container.driver import ContainerDriver
 from sandroom.walls.driver import LaunchConfig, LinuxInstance
-from sandroom.walls.jail.instance import GuestInstance, Saved
-from sandroom.walls.jail.monitor import Folder, Monitor
+from sandroom.walls.jail.instance import GuestInstance, SavedState
+from sandroom.walls.jail.monitor import Monitor, ScratchFolder
 
-_KINDS = 16
+_MAX_READY_STATES = 16
 # So that a VM has read these, and gVisor has opened them, before it is saved.
 _WARM_UP = ["/bin/bash", "-c", "/usr/bin/true; python -c 'import _sandroom.cells'"]
 
 
 @dataclass
-class _Kind:
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
-    ready: Saved | None = None
+class _ReadyState:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    ready: SavedState | None = None
     runner: int = 0
 
 
@@ -36,7 +36,7 @@ def _processor() -> str:
     return cache.digest(platform.machine(), re.findall(r"(?m)^(?:flags|Features).*", text))
 
 
-async def _abandon(instance: LinuxInstance) -> None:
+async def _destroy_quietly(instance: LinuxInstance) -> None:
     """A failure here is only logged, so that the caller hears why the room did not start."""
     with logging_failure("Cleaning up after a room that did not start"):
         await instance.destroy()
@@ -52,10 +52,12 @@ class JailDriver:
         self.system_owner = container.system_owner
         self.environment = container.environment
         self._container = container
-        self._system = container.system_stamp  # a saved room has parts of it in its memory
+        self._system_stamp = container.system_stamp  # a saved room has parts of it in its memory
         self._monitor = monitor
         self.run_folder = run_folder
-        self._kinds: dict[tuple[LaunchConfig, str], _Kind] = {}  # least recently used first
+        self._ready_states: dict[
+            tuple[LaunchConfig, str], _ReadyState
+        ] = {}  # least recently used first
 
     @cached_property
     def _fixed_versions(self) -> dict[str, str]:
@@ -71,12 +73,12 @@ class JailDriver:
 
     def restore_conditions(self, config: LaunchConfig) -> Mapping[str, str]:
         """Gives the versions that must be the same where a room is restored with its memory."""
-        return {**self._fixed_versions, "host system": self._system(config)}
+        return {**self._fixed_versions, "host system": self._system_stamp(config)}
 
-    async def restore(self, config: LaunchConfig, saved: Saved | None) -> GuestInstance:
+    async def restore(self, config: LaunchConfig, saved: SavedState | None) -> GuestInstance:
         """It is frozen, if it was saved."""
         self._container.check_limits(config)
-        scratch = Folder(self.run_folder)
+        scratch = ScratchFolder(self.run_folder)
         plan = self._monitor.jail(config, scratch.path, saved.folder.path if saved else None)
         jail = await self._container.start_jail(config, plan)
         root = 0 if self.guarantees.root_user else USER_ID
@@ -85,56 +87,58 @@ class JailDriver:
             instance = GuestInstance(self._monitor, jail, config, scratch, root)
             await instance.boot(saved)
         except BaseException:
-            await _abandon(instance or jail)
+            await _destroy_quietly(instance or jail)
             raise
         return instance
 
-    async def _prepare(self, instance: GuestInstance, kind: _Kind) -> None:
+    async def _prepare(self, instance: GuestInstance, cached: _ReadyState) -> None:
         if instance.config.preload:
             await instance.start_runner()
         await instance.warm_up(_WARM_UP)
         # After a failure, such as a full disk, rooms boot one by one.
         with logging_failure(f"Saving a ready state of {self._monitor.name}"):
-            async with instance.still():
-                kind.ready = await instance.save()
+            async with instance.quiesced():
+                cached.ready = await instance.save()
         if instance.connection.failure:
             raise instance.connection.failure
-        kind.runner = instance.runner.number if instance.runner else 0
+        cached.runner = instance.runner.number if instance.runner else 0
 
     async def start(self, config: LaunchConfig) -> GuestInstance:
         """The second room of a kind is saved before it is handed out; with preload, the first."""
-        known = self._kinds.pop(key := (config, self._system(config)), None)
-        kind = self._kinds[key] = known or _Kind()
-        if len(self._kinds) > _KINDS:
-            del self._kinds[next(iter(self._kinds))]
+        known = self._ready_states.pop(key := (config, self._system_stamp(config)), None)
+        cached = self._ready_states[key] = known or _ReadyState()
+        if len(self._ready_states) > _MAX_READY_STATES:
+            del self._ready_states[next(iter(self._ready_states))]
         if not (known or config.preload):
             return await self.restore(config, None)
         instance = None
         try:
-            async with kind.turn:
-                if not kind.ready:
+            async with cached.lock:
+                if not cached.ready:
                     instance = await self.restore(config, None)
-                    await self._prepare(instance, kind)
+                    await self._prepare(instance, cached)
                     return instance
-                ready = kind.ready
+                ready = cached.ready
             try:
                 instance = await self.restore(config, ready)
             except WallUnavailableError:
                 with logging_failure(f"Starting {self._monitor.name} from its ready state"):
                     raise
-                kind.ready = None
+                cached.ready = None
                 return await self.restore(config, None)
-            instance.runner = instance.carried.get(kind.runner)
+            instance.runner = instance.restored_streams.get(cached.runner)
             await instance.connection.thaw()
             instance.connection.signal_room(signal.SIGCONT)
             return instance
         except BaseException:
             if instance:
-                await _abandon(instance)
+                await _destroy_quietly(instance)
             raise
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
-        self._kinds = {key: kind for key, kind in self._kinds.items() if not which(key[0])}
+        self._ready_states = {
+            key: cached for key, cached in self._ready_states.items() if not which(key[0])
+        }
 
     async def close(self) -> None:
-        self._kinds.clear()
+        self._ready_states.clear()

@@ -24,7 +24,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.settings import printable
 from sandroom.api.specs import WORKSPACE
-from sandroom.api.threads import to_its_end
+from sandroom.api.threads import run_to_completion
 from sandroom.images.bare_root import UPPER
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
@@ -33,8 +33,8 @@ from sandroom.protocol.guest import GuestConnection
 from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container import plan
 from sandroom.walls.container.instance import ContainerInstance
-from sandroom.walls.driver import LaunchConfig, Reading
-from sandroom.walls.jail.monitor import Folder, Monitor, Run
+from sandroom.walls.driver import LaunchConfig, ResourceSample
+from sandroom.walls.jail.monitor import Monitor, Run, ScratchFolder
 from sandroom.walls.jail.steps import LOWER
 
 T = TypeVar("T")
@@ -43,10 +43,10 @@ _WARM_UPS = 3
 _ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
 
 
-class Saved(NamedTuple):
+class SavedState(NamedTuple):
     """A frozen room."""
 
-    folder: Folder
+    folder: ScratchFolder
     next_stream: int
 
 
@@ -56,7 +56,7 @@ class GuestInstance:
         monitor: Monitor,
         jail: ContainerInstance,
         config: LaunchConfig,
-        scratch: Folder,
+        scratch: ScratchFolder,
         root: int,
     ) -> None:
         """`root` is the id of the user that may read all of the room's files."""
@@ -64,16 +64,16 @@ class GuestInstance:
         self.command = jail.command
         self.config = config
         self.runner: Stream | None = None  # with the modules imported, until it is handed out
-        self.carried: dict[int, Stream] = {}  # the commands that a restored room had
+        self.restored_streams: dict[int, Stream] = {}  # the commands that a restored room had
         self._monitor = monitor
         self._scratch = scratch
         self._root = root
         self._run: Run | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._wants_to_run = True
         self._is_stopped = False
         self._stopping: asyncio.Task[None] | None = None
-        self._shelf: tuple[Path, ExitStack] | None = None  # while it is on disk
+        self._suspended: tuple[Path, ExitStack] | None = None  # while it is on disk
         self._waking: asyncio.Task[None] | None = None
         ours, self._first_channel = socket.socketpair()
         self.connection = GuestConnection(ours)
@@ -85,13 +85,13 @@ class GuestInstance:
             if self.jail.memory_kills():
                 return f"{self._monitor.name} was killed for passing the memory limit"
         lines = self._run.program.printed.splitlines() if self._run else []
-        telling = [
+        diagnostics = [
             line for line in lines if "panic" in line or line.startswith(("boot:", "roomd:"))
         ]
-        said = (telling or lines[-1:] or [""])[0][:300]
-        return f"{self._monitor.name} ended" + (f": {said}" if said else "")
+        detail = (diagnostics or lines[-1:] or [""])[0][:300]
+        return f"{self._monitor.name} ended" + (f": {detail}" if detail else "")
 
-    async def _in_time(self, work: Awaitable[T]) -> T:
+    async def _with_timeout(self, work: Awaitable[T]) -> T:
         try:
             return await asyncio.wait_for(work, _TIMEOUT)
         except TimeoutError:
@@ -103,7 +103,7 @@ class GuestInstance:
             starting = self._monitor.start(
                 self.jail, self.config, self._scratch.path, saved, channel
             )
-            self._run = run = await self._in_time(starting)
+            self._run = run = await self._with_timeout(starting)
 
         def ended() -> None:
             if self._run is run:
@@ -111,17 +111,17 @@ class GuestInstance:
 
         run.program.stream.on_end = ended
 
-    async def boot(self, saved: Saved | None) -> None:
+    async def boot(self, saved: SavedState | None) -> None:
         """A restored room stays frozen."""
         try:
             if saved:
                 await self._start_monitor(saved.folder.path, self._first_channel)
-                self.carried = await self.connection.adopt_restored(saved.next_stream)
+                self.restored_streams = await self.connection.adopt_restored(saved.next_stream)
             else:
-                greeted = asyncio.ensure_future(self.connection.wait_for_hello())
-                greeted.add_done_callback(lambda done: done.cancelled() or done.exception())
+                hello = asyncio.ensure_future(self.connection.wait_for_hello())
+                hello.add_done_callback(lambda done: done.cancelled() or done.exception())
                 await self._start_monitor(None, self._first_channel)
-                await greeted
+                await hello
         except RoomLostError:
             with suppress(TimeoutError, OSError, SandroomError):
                 if self._run:
@@ -134,18 +134,18 @@ class GuestInstance:
     def memory_kills(self) -> int:
         return self.connection.memory_kills
 
-    def measure(self) -> Reading:
+    def measure(self) -> ResourceSample:
         disk = min(self.connection.disk_used, self.config.disk or 1 << 62)
         return self.jail.measure()._replace(disk=disk)
 
     def pause(self) -> None:
         """From outside, so that it holds whatever the room's kernel does."""
         self._wants_to_run = False
-        if self._run and not (self._turn.locked() or self._is_stopped or self.connection.failure):
+        if self._run and not (self._lock.locked() or self._is_stopped or self.connection.failure):
             self._stopping = self._stopping or asyncio.create_task(self._stop())
 
     async def _stop(self) -> None:
-        async with self._turn:
+        async with self._lock:
             if self._run and not self._wants_to_run:
                 with suppress(OSError):
                     await self._run.prepare_to_stop()
@@ -155,7 +155,7 @@ class GuestInstance:
         if self._wants_to_run:
             self.resume()
 
-    def _go_on(self) -> None:
+    def _continue_jail(self) -> None:
         if self._is_stopped:  # a needless SIGCONT can end gVisor
             self._is_stopped = False
             self.jail.resume()
@@ -176,30 +176,30 @@ class GuestInstance:
 
     def resume(self) -> None:
         self._wants_to_run = True
-        if self._shelf and not self._turn.locked():
+        if self._suspended and not self._lock.locked():
             self._waking = self._waking or asyncio.create_task(self._wake())
-        elif not self._turn.locked():
-            self._go_on()
+        elif not self._lock.locked():
+            self._continue_jail()
 
     @asynccontextmanager
-    async def _at_work(self) -> AsyncIterator[None]:
+    async def _exclusive(self) -> AsyncIterator[None]:
         try:
-            async with self._turn:
-                self._go_on()
+            async with self._lock:
+                self._continue_jail()
                 yield
         finally:
             self.resume() if self._wants_to_run else self.pause()
 
     async def _wake(self) -> None:
-        async with self._at_work():
-            await self._unshelve()
+        async with self._exclusive():
+            await self._resume_from_disk()
             self._waking = None
 
-    async def _unshelve(self) -> None:
-        if not self._shelf or self.connection.failure:
-            self._shelf = None
+    async def _resume_from_disk(self) -> None:
+        if not self._suspended or self.connection.failure:
+            self._suspended = None
             return
-        (folder, holding), self._shelf = self._shelf, None
+        (folder, holding), self._suspended = self._suspended, None
         with holding:
             try:
                 ours, theirs = socket.socketpair()
@@ -213,11 +213,11 @@ class GuestInstance:
 
     async def _write_out(self, *, stays_frozen: bool = False) -> tuple[Path, int]:
         assert self._run
-        made = Folder(self._scratch.path.parent)  # not yet where the monitor could swap it
+        made = ScratchFolder(self._scratch.path.parent)  # not yet where the monitor could swap it
         folder = made.path.rename(self._scratch.path / made.path.name)
         next_stream = await self.connection.freeze()
         try:
-            await self._in_time(self._run.save(folder))
+            await self._with_timeout(self._run.save(folder))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             stays_frozen = False
@@ -227,29 +227,29 @@ class GuestInstance:
                 await self.connection.thaw()
         return folder, next_stream
 
-    async def shelve(self) -> None:
+    async def suspend_to_disk(self) -> None:
         """To disk, until `resume`. Calls wait meanwhile."""
 
         async def work() -> None:
-            async with self._at_work():
-                if self._shelf or self._wants_to_run:
+            async with self._exclusive():
+                if self._suspended or self._wants_to_run:
                     return
                 with ExitStack() as holding:
                     holding.enter_context(self.connection.holding_back())
                     folder, _ = await self._write_out(stays_frozen=True)
-                    run, self._run, self._shelf = self._run, None, (folder, holding.pop_all())
+                    run, self._run, self._suspended = self._run, None, (folder, holding.pop_all())
                 assert run
                 self.connection.detach()
                 run.close()
                 self.jail.connection.signal_room(signal.SIGKILL)
                 await run.program.stream.until()
 
-        await to_its_end(work())
+        await run_to_completion(work())
 
     @asynccontextmanager
-    async def still(self) -> AsyncIterator[None]:
-        async with self._at_work():
-            await to_its_end(self._unshelve())
+    async def quiesced(self) -> AsyncIterator[None]:
+        async with self._exclusive():
+            await run_to_completion(self._resume_from_disk())
             with self.connection.holding_back():
                 self.connection.signal_room_now(signal.SIGSTOP)
                 try:
@@ -257,16 +257,16 @@ class GuestInstance:
                 finally:
                     self.connection.signal_room_now(signal.SIGCONT)
 
-    async def save(self) -> Saved:
+    async def save(self) -> SavedState:
         """While still."""
 
-        async def work() -> Saved:
+        async def work() -> SavedState:
             written, next_stream = await self._write_out()
-            kept = Folder(self._scratch.path.parent)
+            kept = ScratchFolder(self._scratch.path.parent)
             written.rename(kept.path)  # which fails if the monitor has put a link in its place
-            return Saved(kept, next_stream)
+            return SavedState(kept, next_stream)
 
-        return await to_its_end(work())
+        return await run_to_completion(work())
 
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
         listing = opened.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
@@ -337,7 +337,7 @@ class GuestInstance:
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:
-            await to_its_end(steps.aclose())
+            await run_to_completion(steps.aclose())
 
     async def _close_monitor(self) -> None:
         """A wake-up that is under way may still start one, so this waits for that."""
@@ -347,5 +347,5 @@ class GuestInstance:
         finally:
             if self._run:
                 self._run.close()
-            if self._shelf:
-                self._shelf[1].close()
+            if self._suspended:
+                self._suspended[1].close()

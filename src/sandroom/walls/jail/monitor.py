@@ -19,7 +19,7 @@ from sandroom.walls.driver import Guarantees, LaunchConfig
 _KEPT = 4000
 
 
-class Folder:
+class ScratchFolder:
     """A folder of this process's run that a monitor can write. It goes with its last reference."""
 
     def __init__(self, parent: Path) -> None:

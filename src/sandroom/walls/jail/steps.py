@@ -54,36 +54,36 @@ def _devices() -> Steps:
     return [*steps, "bind", "/disk/shm", "/new/dev/shm"]
 
 
-def files(host: plan.Host, room: LaunchConfig, share: str, *, disk: str, overlay: str) -> Steps:
+def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overlay: str) -> Steps:
     """`disk` and `overlay` are more options for those file systems."""
-    size = f",size={room.disk}" if room.disk else ""
+    size = f",size={config.disk}" if config.disk else ""
     steps: Steps = ["mount", "tmpfs", "/disk", f"mode=755{size}{disk}"]
-    for path, mode, owner in plan.disk_folders(host, room, False):
+    for path, mode, owner in plan.disk_folders(host, config, False):
         steps += ["mkdir", f"/disk/{path}", mode, owner]
     steps += _overlay(f"{share}/lower", "", "/new", overlay)
     steps += ["mkdir", f"/new{_HIDDEN}", 700, 0]
     steps += [*_read_only("/disk/upper", UPPER), *_read_only(f"{share}/lower", LOWER), *_devices()]
     binds: plan.Binds = []
     for path in map(
-        str, () if room.own_system else (*host.root.system_folders, *host.root.python.parts)
+        str, () if config.own_system else (*host.root.system_folders, *host.root.python.parts)
     ):
-        if not (path == "/usr" and room.system_layer):
+        if not (path == "/usr" and config.system_layer):
             binds.append((path, _read_only(f"{share}/lower{path}", path)))
-    for index, mount in enumerate(room.mounts):
+    for index, mount in enumerate(config.mounts):
         source, bind = f"{share}/mounts/{index}", Steps()
         if mount.copy_on_write:
-            steps += _read_only(f"/disk/upper{index}", changes_folder(room, mount))
+            steps += _read_only(f"/disk/upper{index}", changes_folder(config, mount))
             bind = ["mkdir", merged := f"/disk/merged{index}", 755, 0]
             bind, source = bind + _overlay(source, str(index), merged, overlay), merged
         bind += ["bind", source, f"/new{mount.target}"]
         if not (mount.writable or mount.copy_on_write):
             bind += ["read-only", f"/new{mount.target}"]
         binds.append((mount.target, bind))
-    return steps + plan.outer_first(binds)
+    return steps + plan.bind_arguments(binds)
 
 
 def start(
-    host: plan.Host, room: LaunchConfig, limits: dict[int, int], *, ptrace: bool = False
+    host: plan.Host, config: LaunchConfig, limits: dict[int, int], *, ptrace: bool = False
 ) -> Steps:
     """With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c."""
     steps: Steps = ["mount", "proc", "/new/proc", ""]
@@ -97,4 +97,4 @@ def start(
     options = [f"{name}={value}" for name, value in limits.items()]
     if ptrace:
         options.append("ptrace")
-    return [*steps, "exec", ROOMD, 19, *options, f"guest={room.memory or 0}"]
+    return [*steps, "exec", ROOMD, 19, *options, f"guest={config.memory or 0}"]

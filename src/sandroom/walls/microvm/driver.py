@@ -12,16 +12,16 @@ from sandroom.walls.driver import LaunchConfig
 from sandroom.walls.jail.driver import JailDriver
 from sandroom.walls.microvm.qemu import NO_KVM, Qemu
 
-_TRIAL = LaunchConfig(memory=64 << 20, cpus=1, processes=8, disk=1 << 20)
+_PROBE_CONFIG = LaunchConfig(memory=64 << 20, cpus=1, processes=8, disk=1 << 20)
 _TIMEOUT = 8
 _RETRY = 600
 
 
-async def _trial(wall: JailDriver) -> str:
+async def _try_boot(driver: JailDriver) -> str:
     """Why it failed, or nothing."""
     try:
         async with asyncio.timeout(_TIMEOUT):
-            await (await wall.restore(_TRIAL, None)).destroy()
+            await (await driver.restore(_PROBE_CONFIG, None)).destroy()
     except (TimeoutError, WallUnavailableError) as error:
         return getattr(error, "message", f"It did not boot in {_TIMEOUT} s.")
     return ""
@@ -31,17 +31,17 @@ async def microvm_driver(
     settings: Settings, container: ContainerDriver, run_folder: Path
 ) -> JailDriver:
     qemu = await Qemu.prepare(settings, container.host, run_folder)
-    wall = JailDriver(container, qemu, run_folder)
+    driver = JailDriver(container, qemu, run_folder)
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    verdict = settings.folder("tools") / f"kvm-{cache.digest(boot, qemu.version)}"
+    result_file = settings.folder("tools") / f"kvm-{cache.digest(boot, qemu.version)}"
     if qemu.accelerator == "kvm":
         # A failure is tried again after a while, in case the machine was only busy.
-        if not verdict.exists() or (
-            verdict.read_text() and verdict.stat().st_mtime < time.time() - _RETRY
+        if not result_file.exists() or (
+            result_file.read_text() and result_file.stat().st_mtime < time.time() - _RETRY
         ):
-            cause = await _trial(wall)
-            verdict.with_suffix(f".{run_folder.name}").write_text(cause)
-            verdict.with_suffix(f".{run_folder.name}").replace(verdict)
-        if cause := verdict.read_text():
+            cause = await _try_boot(driver)
+            result_file.with_suffix(f".{run_folder.name}").write_text(cause)
+            result_file.with_suffix(f".{run_folder.name}").replace(result_file)
+        if cause := result_file.read_text():
             raise WallUnavailableError(f"KVM runs no guest here. {cause}", NO_KVM)
-    return wall
+    return driver

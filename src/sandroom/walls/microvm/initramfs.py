@@ -48,7 +48,7 @@ def _entry(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0
 
 
 def build(files: Mapping[str, bytes], steps: Iterable[object]) -> bytes:
-    listed = b"".join(str(word).encode(errors="surrogateescape") + b"\0" for word in steps)
+    listed = b"".join(str(arg).encode(errors="surrogateescape") + b"\0" for arg in steps)
     entries = [_entry(name, stat.S_IFDIR | 0o755) for name in _FOLDERS]
     entries.append(_entry("dev/console", stat.S_IFCHR | 0o600, device=(5, 1)))
     entries += [

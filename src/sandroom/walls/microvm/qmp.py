@@ -15,7 +15,7 @@ class Qmp:
     """Every failure is an OSError."""
 
     def __init__(self, channel: socket.socket) -> None:
-        self._wire = AsyncSocket(channel)
+        self._sock = AsyncSocket(channel)
         self._unread = b""
         self._is_open = False
 
@@ -23,7 +23,7 @@ class Qmp:
         while True:
             line, is_whole, rest = self._unread.partition(b"\n")
             if not is_whole:
-                if len(line) > _MAX_LINE or not (data := await self._wire.receive()):
+                if len(line) > _MAX_LINE or not (data := await self._sock.receive()):
                     raise ConnectionResetError("QEMU ended")
                 self._unread += data
                 continue
@@ -44,7 +44,7 @@ class Qmp:
             self._is_open = True
             await self.call("qmp_capabilities")
         request = json.dumps({"execute": command, "arguments": arguments or {}}).encode()
-        socket.send_fds(self._wire.socket, [request], [] if fd is None else [fd])
+        socket.send_fds(self._sock.socket, [request], [] if fd is None else [fd])
         async with asyncio.timeout(_TIMEOUT):
             return await self._reply()
 
@@ -53,4 +53,4 @@ class Qmp:
         return reply.get("status") if isinstance(reply, dict) else None
 
     def close(self) -> None:
-        self._wire.close()
+        self._sock.close()

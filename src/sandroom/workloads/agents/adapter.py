@@ -25,7 +25,7 @@ _CONVERSATION = re.compile(r"\w[\w-]{0,127}", re.ASCII)
 _NOT_WRITABLE = re.compile(r"EACCES|EPERM|EROFS|[Pp]ermission ?[Dd]enied|[Rr]ead-only file system")
 
 
-def clipped(text: str, length: int = _LONGEST_DETAIL) -> str:
+def truncate(text: str, length: int = _LONGEST_DETAIL) -> str:
     """JavaScript can cut a character in half."""
     return text[:length].encode(errors="replace").decode() + "…" * (len(text) > length)
 
@@ -39,7 +39,7 @@ def price(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 <= value < 1e9 else None
 
 
-def gist(arguments: object) -> str:
+def summarise_call(arguments: object) -> str:
     """Of a tool call."""
     if isinstance(arguments, dict):
         for name in ("command", "file_path", "filePath", "pattern", "query", "url", "description"):
@@ -67,7 +67,7 @@ class AgentAdapter(ABC):
         self.error: str | None = None
         self.was_answered = False  # by the model
         self.is_finished = False
-        self.is_hopeless = False  # it would go on, and fail
+        self.should_abort = False  # it would go on, and fail
         self.truncated = False
         self._on_event = on_event
         self._line = bytearray()
@@ -89,7 +89,7 @@ class AgentAdapter(ABC):
     def feed(self, data: bytes) -> None:
         *lines, rest = data.split(b"\n")
         for piece in lines:
-            if self.is_hopeless:
+            if self.should_abort:
                 return
             self._take(bytes(self._line) + piece)
             self._line.clear()
@@ -99,7 +99,7 @@ class AgentAdapter(ABC):
     def _take(self, line: bytes) -> None:
         self._lines += 1
         if self._lines > MAX_LINES:
-            self.give_up(f"It printed more than {MAX_LINES:,} lines.")
+            self.abort(f"It printed more than {MAX_LINES:,} lines.")
         elif len(line) > MAX_LINE:
             self.truncated = True
         elif line.startswith(b"{"):
@@ -110,19 +110,19 @@ class AgentAdapter(ABC):
             else:
                 self._read(message)
 
-    def give_up(self, why: str) -> None:
-        self.error, self.is_hopeless = clipped(why), True
+    def abort(self, why: str) -> None:
+        self.error, self.should_abort = truncate(why), True
 
     def _begin(self, conversation: str) -> None:
         if _CONVERSATION.fullmatch(conversation):
             self.conversation = self.conversation or conversation
 
     def _fail(self, why: str) -> None:
-        self.error = clipped(why) or "It gave no reason."
+        self.error = truncate(why) or "It gave no reason."
 
     def _add(self, kind: EventType, text: str, tool: str | None = None) -> None:
-        text = clipped(text, MAX_TEXT if kind == "text" else _LONGEST_DETAIL)
-        event = AgentEvent(kind, text, tool and clipped(tool, 100))
+        text = truncate(text, MAX_TEXT if kind == "text" else _LONGEST_DETAIL)
+        event = AgentEvent(kind, text, tool and truncate(tool, 100))
         self.was_answered |= kind != "notice"
         if kind == "text":
             self.text = text

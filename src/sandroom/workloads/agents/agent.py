@@ -29,32 +29,32 @@ from sandroom.rooms.features import commands
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.run_store import RunStore
 from sandroom.workloads.agents.adapter import AgentAdapter
-from sandroom.workloads.agents.probe import refusals, unreadable
+from sandroom.workloads.agents.probe import refusals, repository_error
 from sandroom.workloads.agents.recipes import ADAPTERS, recipe
 from sandroom.workloads.agents.workspace import Workspace, why_failed
 
 _KEPT_STDERR = 4096
-_MOST_REFUSALS = 3  # of the first request, which some CLIs would retry for ever
+_MAX_REFUSALS = 3  # of the first request, which some CLIs would retry for ever
 _REMEMBERED_CONVERSATIONS = 1000
 # Its files were removed, or the CLI was killed before it had saved them.
 _LOST = re.compile(r"No conversation found|no rollout found|Session not found")
 
 
-class _Listener(Capture):
+class _CliOutput(Capture):
     """Hands stdout to the dialect, and keeps the end of stderr."""
 
     def __init__(self, adapter: AgentAdapter) -> None:
         super().__init__(0)
-        self.gave_up = asyncio.get_running_loop().create_future()
+        self.aborted = asyncio.get_running_loop().create_future()
         self._adapter = adapter
 
     def __call__(self, number: int, data: bytes) -> None:
         if number == 2:
             self.kept["stderr"] = (self.kept["stderr"] + data)[-_KEPT_STDERR:]
-        elif not self.gave_up.done():
+        elif not self.aborted.done():
             self._adapter.feed(data)
-            if self._adapter.is_hopeless:
-                self.gave_up.set_result(None)
+            if self._adapter.should_abort:
+                self.aborted.set_result(None)
 
 
 def failure(adapter: AgentAdapter, done: Result | None) -> str | None:
@@ -88,7 +88,7 @@ class LiveAgent:
         self._store = store
         self._setup = setup
         self._workspace = Workspace(room)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._remote: Remote | None = None
         self._totals: dict[str, AgentUsage] = {}  # of each conversation that can be continued
         self._last: str | None = None
@@ -106,7 +106,7 @@ class LiveAgent:
             enforced=self.room.enforced,
         )
 
-    async def _open_door_to(self, remote: Remote | None) -> None:
+    async def _allow_remote(self, remote: Remote | None) -> None:
         """In place of the last repository's."""
         room, earlier = self.room, self._remote.rules if self._remote else []
         network = room.spec.network or Network()
@@ -122,15 +122,17 @@ class LiveAgent:
 
     async def _clone(self, remote: Remote, ref: str | None) -> None:
         room, earlier, started = self.room, self._remote, time.time()
-        await self._open_door_to(remote)
+        await self._allow_remote(remote)
         try:
             url = remote.site.url(remote.login(room.env.get(GIT_TOKEN, "")))
             if not (done := await self._workspace.fetch(url, ref)).ok:
-                raise await unreadable(self._store, room, remote.site, started, why_failed(done))
-            await self._workspace.move_in()
+                raise await repository_error(
+                    self._store, room, remote.site, started, why_failed(done)
+                )
+            await self._workspace.install()
         except BaseException:
             if not room.why_closed:
-                await self._open_door_to(earlier)
+                await self._allow_remote(earlier)
             raise
 
     async def _load(self, op: RunAgent, remote: Remote | None) -> None:
@@ -138,32 +140,32 @@ class LiveAgent:
             await self._clone(remote, op.ref)
         elif op.archive is not None:
             await self._workspace.unpack(op.archive)
-            await self._workspace.move_in()
+            await self._workspace.install()
             if self._remote:
-                await self._open_door_to(None)
+                await self._allow_remote(None)
         else:
             return
         self._last = None
 
-    async def _converse(
+    async def _run_cli(
         self, adapter: AgentAdapter, argv: list[str], prompt: bytes, timeout: float | None
     ) -> Result | None:
         """None if it was hopeless, and so was stopped."""
         room, site, started = self.room, self._setup.site, time.time()
         payload, cwd = await commands.command_payload(room, Exec(room=room.id, command=argv))
-        listener = _Listener(adapter)
+        output = _CliOutput(adapter)
         running = asyncio.create_task(
-            commands.run_to_end(room, payload, cwd, prompt, listener, timeout)
+            commands.run_to_end(room, payload, cwd, prompt, output, timeout)
         )
         try:
-            while not (running.done() or adapter.is_hopeless):
-                patience = None if adapter.was_answered else 1 + (time.time() - started) / 10
-                ends = [running, listener.gave_up]
-                await asyncio.wait(ends, timeout=patience, return_when=asyncio.FIRST_COMPLETED)
-                if not (adapter.was_answered or adapter.is_hopeless):
+            while not (running.done() or adapter.should_abort):
+                poll_timeout = None if adapter.was_answered else 1 + (time.time() - started) / 10
+                ends = [running, output.aborted]
+                await asyncio.wait(ends, timeout=poll_timeout, return_when=asyncio.FIRST_COMPLETED)
+                if not (adapter.was_answered or adapter.should_abort):
                     reasons = await refusals(self._store, room, site, started)
-                    if len(reasons) >= (1 if running.done() else _MOST_REFUSALS):
-                        adapter.give_up(f"No request got to the model. {reasons[-1]}")
+                    if len(reasons) >= (1 if running.done() else _MAX_REFUSALS):
+                        adapter.abort(f"No request got to the model. {reasons[-1]}")
             if not running.done():
                 return None
             adapter.feed(b"\n")
@@ -172,7 +174,7 @@ class LiveAgent:
             running.cancel()  # which kills it, with all that it started
             await asyncio.gather(running, return_exceptions=True)
 
-    def _account(self, adapter: AgentAdapter) -> AgentUsage:
+    def _record_usage(self, adapter: AgentAdapter) -> AgentUsage:
         """Also notes the conversation. One that the model never joined cannot be continued."""
         if not (name := adapter.conversation) or not (adapter.was_answered or name in self._totals):
             return adapter.usage
@@ -183,16 +185,16 @@ class LiveAgent:
         self._last = name
         return _difference(adapter.usage, earlier) if adapter.counts_earlier_runs else adapter.usage
 
-    async def _work(
+    async def _run_task(
         self, conversation: str | None, prompt: bytes, timeout: float | None, emit: Emit | None
     ) -> AgentResult:
         await self._workspace.begin()
         adapter = ADAPTERS[self._setup.name](lambda line: emit and emit("stdout", line))
         argv, started = adapter.command(self._setup, conversation), time.perf_counter()
         try:
-            done = await self._converse(adapter, argv, prompt, timeout)
+            done = await self._run_cli(adapter, argv, prompt, timeout)
         finally:
-            usage = self._account(adapter)
+            usage = self._record_usage(adapter)
         seconds, error, diff = time.perf_counter() - started, failure(adapter, done), ""
         if conversation and error and not adapter.was_answered and _LOST.search(error):
             del self._totals[conversation]
@@ -200,8 +202,8 @@ class LiveAgent:
             error = "The CLI no longer has that conversation. The next run begins a new one."
         try:
             diff = await self._workspace.diff()
-        except (RepositoryError, SpawnError, FileError) as lack:
-            error = f"{error or ''} {lack.message} {lack.hint}".lstrip()
+        except (RepositoryError, SpawnError, FileError) as problem:
+            error = f"{error or ''} {problem.message} {problem.hint}".lstrip()
         return AgentResult(
             ok=error is None,
             error=error,
@@ -234,7 +236,7 @@ class LiveAgent:
     ) -> AgentResult:
         room, remote = self.room, self._remote_of(op, policy)
         prompt, timeout = check_prompt(op.prompt), deadline(op.timeout, room.quota.timeout)
-        async with self._turn:
+        async with self._lock:
             if isinstance(op.resume, str) and op.resume not in self._totals:
                 raise NotFoundError(f"This agent has no conversation {op.resume!r:.80}.")
             room.audit.record("agent.run", prompt=op.prompt, repo=remote and remote.site.url())
@@ -242,7 +244,7 @@ class LiveAgent:
             try:
                 await self._load(op, remote)
                 conversation = self._last if op.resume is True else op.resume or None
-                result = await self._work(conversation, prompt, timeout, emit)
+                result = await self._run_task(conversation, prompt, timeout, emit)
             except BaseException as error:
                 code = getattr(error, "code", "interrupted")
                 room.audit.record_end("agent.run.failed", error=code)

@@ -6,11 +6,11 @@ from sandroom.api.agents import AgentUsage, Setup
 from sandroom.workloads.agents.adapter import (
     MAX_TEXT,
     AgentAdapter,
-    clipped,
     count,
-    gist,
     is_not_writable,
     price,
+    summarise_call,
+    truncate,
 )
 
 _EDITORS = ("Edit", "Write", "NotebookEdit")
@@ -52,7 +52,7 @@ class ClaudeCode(AgentAdapter):
             case {"subtype": "init", "session_id": str(conversation)}:
                 self._begin(conversation)
             case {"subtype": "api_retry", "error_status": 401}:  # it would retry for minutes
-                self.give_up("The model's server refused the API key, with status 401.")
+                self.abort("The model's server refused the API key, with status 401.")
             case {"subtype": "api_retry", "error_status": int() | None as status}:
                 self._add("notice", f"Retrying a request that got {status or 'no answer'}.")
             case {"subtype": "permission_denied", "tool_name": str(tool), "message": str(why)}:
@@ -74,7 +74,7 @@ class ClaudeCode(AgentAdapter):
                 if len(self._tools) >= _REMEMBERED_CALLS:
                     self._tools.clear()
                 self._tools[call[:200]] = tool[:200]
-                self._add("tool", gist(arguments), tool)
+                self._add("tool", summarise_call(arguments), tool)
             case {"type": "tool_result", "tool_use_id": str(call)} if call in self._tools:
                 tool, text = self._tools.pop(call), _text_of(block.get("content"))
                 is_denied = block.get("is_error") and tool in _EDITORS and is_not_writable(text)
@@ -91,9 +91,9 @@ class ClaudeCode(AgentAdapter):
         )
         match result.get("permission_denials"):
             case [{"tool_name": str(tool)} as denial, *_] if not self.denials:
-                self._add("denial", gist(denial.get("tool_input")), tool)
+                self._add("denial", summarise_call(denial.get("tool_input")), tool)
         match result:
             case {"subtype": "success", "is_error": False, "result": str(text)}:
-                self.text, self.is_finished = clipped(text, MAX_TEXT), True
+                self.text, self.is_finished = truncate(text, MAX_TEXT), True
             case {"errors": [str(why), *_]} | {"result": str(why)} | {"subtype": str(why)}:
                 self._fail(why)  # an error of the API's has the subtype "success"

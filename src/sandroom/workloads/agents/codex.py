@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from sandroom.api.agents import AgentUsage, Setup
-from sandroom.workloads.agents.adapter import AgentAdapter, count, gist
+from sandroom.workloads.agents.adapter import AgentAdapter, count, summarise_call
 
 
 class Codex(AgentAdapter):
@@ -53,7 +53,7 @@ class Codex(AgentAdapter):
             case {"type": "turn.failed", "error": {"message": str(why)}}:
                 self._fail(why)
             case {"type": "error", "message": str(why)} if "unexpected status 401 " in why[:80]:
-                self.give_up("The model's server refused the API key, with status 401.")
+                self.abort("The model's server refused the API key, with status 401.")
             case {"type": "error", "message": str(why)}:  # it may yet recover
                 self._add("notice", why)
 
@@ -62,7 +62,7 @@ class Codex(AgentAdapter):
             case {"type": "file_change" as tool, "changes": list(changes)}:
                 self._add("tool", _paths(changes), tool)
             case {"type": "command_execution" | "mcp_tool_call" | "web_search" as tool}:
-                self._add("tool", gist(item), tool)
+                self._add("tool", summarise_call(item), tool)
 
     def _read_end(self, item: Any) -> None:
         match item:
@@ -71,7 +71,7 @@ class Codex(AgentAdapter):
             case {"type": "file_change" as tool, "status": "failed", "changes": list(changes)}:
                 self._add("denial", f"Could not write {_paths(changes)}.", tool)
             case {"type": str(tool), "status": "declined"}:
-                self._add("denial", gist(item), tool)
+                self._add("denial", summarise_call(item), tool)
             case {"type": "command_execution" as tool, "aggregated_output": str(output)}:
                 self._add("output", output, tool)
             case {"type": "error", "message": str(why)}:

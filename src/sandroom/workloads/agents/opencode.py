@@ -5,7 +5,13 @@ import re
 from typing import Any
 
 from sandroom.api.agents import OPENAI, AgentUsage, Setup
-from sandroom.workloads.agents.adapter import AgentAdapter, count, gist, is_not_writable, price
+from sandroom.workloads.agents.adapter import (
+    AgentAdapter,
+    count,
+    is_not_writable,
+    price,
+    summarise_call,
+)
 
 _QUIET = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
 # Nobody is there to ask, so to ask is to refuse.
@@ -66,10 +72,10 @@ class OpenCode(AgentAdapter):
             case {"type": "error", "error": {"data": {"message": str(why)}}}:
                 self._fail(why)
             case {"type": "error"}:
-                self._fail(gist(message.get("error")))
+                self._fail(summarise_call(message.get("error")))
 
     def _read_call(self, tool: str, state: dict[str, Any]) -> None:
-        self._add("tool", gist(state.get("input")), tool)
+        self._add("tool", summarise_call(state.get("input")), tool)
         match state:
             case {"error": str(why)}:
                 is_denied = _REFUSED.match(why) or (tool in _EDITORS and is_not_writable(why))

@@ -45,7 +45,7 @@ async def refusals(store: RunStore, room: LinuxRoom, site: Site, since: float) -
     return found
 
 
-async def unreadable(
+async def repository_error(
     store: RunStore, room: LinuxRoom, site: Site, since: float, why: str
 ) -> RepositoryError:
     why = [why, *await refusals(store, room, site, since)][-1]
@@ -70,6 +70,6 @@ async def check_repository(
         done = await commands.execute(room, Exec(room=room.id, command=argv, timeout=_TIMEOUT))
         if not done.ok:
             why = done.stderr or f"It did not answer in {_TIMEOUT} s."
-            raise await unreadable(store, room, remote.site, 0, why)
+            raise await repository_error(store, room, remote.site, 0, why)
     finally:
         await room.close()

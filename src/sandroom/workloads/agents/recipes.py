@@ -49,17 +49,19 @@ def recipe(name: AgentName) -> Recipe:
     return Recipe(version, run.text, {variable: value})
 
 
-async def _lacking(job: Job, base: Contents, programs: tuple[str, ...]) -> list[str]:
+async def _missing_packages(job: Job, base: Contents, programs: tuple[str, ...]) -> list[str]:
     async with build_container(job, base) as container:
         wanted = (_PROGRAMS[program] for program in programs)
-        return [package for check, package in wanted if not await container.ask("sh", "-c", check)]
+        return [
+            package for check, package in wanted if not await container.try_run("sh", "-c", check)
+        ]
 
 
 async def _steps(job: Job, name: AgentName, base: Contents) -> list[AnyStep]:
     """The same as the Dockerfile's, so that the two share a cache."""
     version, install, env = recipe(name)
     steps: list[AnyStep] = [Configure(env={"PATH": "$PATH"}, extends=True)]
-    if packages := await _lacking(job, base, ADAPTERS[name].programs):
+    if packages := await _missing_packages(job, base, ADAPTERS[name].programs):
         label = f"installing {', '.join(packages)} from conda-forge"
         steps.append(Conda(label=label, packages=tuple(packages)))
     label = f"installing {name} {version} (once; later agents reuse it)"
@@ -78,7 +80,7 @@ class AgentImages:
         builder = self._builder
         contents = await open_image(job.layers, job.tenant, base)
         key = (job.tenant, name, image_id(contents))
-        if key in self._built and await builder.images.kept(job.tenant, self._built[key]):
+        if key in self._built and await builder.images.find_by_id(job.tenant, self._built[key]):
             return self._built[key]
         op = BuildImage(base=base, wall=job.wall, steps=tuple(await _steps(job, name, contents)))
         image = (await builder.build(Tenant(job.tenant, job.policy), op, job.emit)).image

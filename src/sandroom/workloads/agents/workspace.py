@@ -35,7 +35,7 @@ _UNPACK = f"""trap 'rm -f "$1"' EXIT; {_INCOMING} tar -x -o -f "$1"
 git init -q
 [ -e .git/index ] || git reset -q
 """
-_MOVE_IN = f"""cd {_STATE}/incoming
+_INSTALL = f"""cd {_STATE}/incoming
 git config user.name Agent; git config user.email agent@sandroom.invalid
 if [ "$2" = replace ]; then
     chmod -R u+rwX "$1" 2>/dev/null || true
@@ -48,7 +48,7 @@ done
 find . -mindepth 1 -maxdepth 1 -exec sh -c 'mv "$@" "$0/"' "$1" {{}} +
 """
 # The user's settings must not shape the diff. A file is taken byte for byte.
-_OURS = f"""export GIT_DIR={_STATE}/git GIT_WORK_TREE="$PWD" GIT_CONFIG_NOSYSTEM=1
+_PRIVATE_GIT = f"""export GIT_DIR={_STATE}/git GIT_WORK_TREE="$PWD" GIT_CONFIG_NOSYSTEM=1
 export HOME={_STATE} XDG_CONFIG_HOME={_STATE}
 rm -f $GIT_DIR/index.lock
 attributes() {{
@@ -57,19 +57,19 @@ attributes() {{
 """
 _BEGIN = f"""rm -rf {_STATE}/git; mkdir -p {_STATE}/git/info
 git ls-files -z --cached --ignored --exclude-standard >{_STATE}/ignored 2>/dev/null || true
-{_OURS} git init -q; git config core.looseCompression 1; attributes '!diff'
+{_PRIVATE_GIT} git init -q; git config core.looseCompression 1; attributes '!diff'
 git update-index -z --add --remove --stdin <{_STATE}/ignored
 """
-_NESTED = rf"""{_OURS} swap() {{ tr '\n\0' '\0\n'; }}
+_NESTED = rf"""{_PRIVATE_GIT} swap() {{ tr '\n\0' '\0\n'; }}
 git ls-files -z --others --exclude-standard | swap | grep -a '/$' | swap
 """
 # git would skip a repository inside this one, unless the index has something in its folder.
-_OPEN_NESTED = f"""{_OURS} empty=$(git hash-object -w /dev/null)
+_OPEN_NESTED = f"""{_PRIVATE_GIT} empty=$(git hash-object -w /dev/null)
 xargs -0 sh -c 'for folder; do
     git update-index --add --replace --cacheinfo "100644,$0,$folder.sandroom-none"; done' "$empty"
 """
-_SAVE = f"{_OURS} git add -A; git write-tree"
-_DIFF = f"""{_OURS} attributes "$3"; git diff-tree -r -p --binary "$1" "$2" """
+_SAVE = f"{_PRIVATE_GIT} git add -A; git write-tree"
+_DIFF = f"""{_PRIVATE_GIT} attributes "$3"; git diff-tree -r -p --binary "$1" "$2" """
 
 
 def _is_text(data: bytes) -> bool:
@@ -82,13 +82,15 @@ class Workspace:
         self._holds_repository = False
         self._start: str | None = None  # a tree of our own repository
 
-    async def _attempt(self, script: str, *arguments: str, stdin: bytes = b"") -> Result:
+    async def _run_script(self, script: str, *arguments: str, stdin: bytes = b"") -> Result:
         argv = ["/bin/sh", "-ec", script, "sh", *arguments]
         op = Exec(room=self._room.id, command=argv, env=_ENVIRONMENT, stdin=stdin)
         return await commands.execute(self._room, op)
 
-    async def _must(self, what: str, script: str, *arguments: str, stdin: bytes = b"") -> bytes:
-        done = await self._attempt(script, *arguments, stdin=stdin)
+    async def _run_checked(
+        self, what: str, script: str, *arguments: str, stdin: bytes = b""
+    ) -> bytes:
+        done = await self._run_script(script, *arguments, stdin=stdin)
         if done.truncated:
             raise RepositoryError(
                 f"Cannot {what}: that is over {format_size(self._room.quota.output or 0)}.",
@@ -101,25 +103,27 @@ class Workspace:
     async def fetch(self, url: str, ref: str | None) -> Result:
         """Beside the workspace, which a failure leaves as it was."""
         if ref and _COMMIT.fullmatch(ref):
-            return await self._attempt(_FETCH_COMMIT, url, ref)
-        return await self._attempt(_CLONE, url, *(["--branch", ref] if ref else []))
+            return await self._run_script(_FETCH_COMMIT, url, ref)
+        return await self._run_script(_CLONE, url, *(["--branch", ref] if ref else []))
 
     async def unpack(self, archive: str) -> None:
-        await self._must("unpack the repository", _UNPACK, self._room.path(archive))
+        await self._run_checked("unpack the repository", _UNPACK, self._room.path(archive))
 
-    async def move_in(self) -> None:
+    async def install(self) -> None:
         """What was fetched or unpacked. Other files stay, unless they came with a repository."""
         how = "replace" if self._holds_repository else "add"
-        await self._must("place the repository", _MOVE_IN, self._room.exec_defaults.workdir, how)
+        await self._run_checked(
+            "place the repository", _INSTALL, self._room.exec_defaults.workdir, how
+        )
         self._holds_repository, self._start = True, None
 
     async def _save(self) -> str:
         what = "list the changes"
         for _ in range(_DEEPEST_NESTING):
-            if not (folders := await self._must(what, _NESTED)):
+            if not (folders := await self._run_checked(what, _NESTED)):
                 break
-            await self._must(what, _OPEN_NESTED, stdin=folders)
-        tree = (await self._must(what, _SAVE)).decode(errors="replace").strip()
+            await self._run_checked(what, _OPEN_NESTED, stdin=folders)
+        tree = (await self._run_checked(what, _SAVE)).decode(errors="replace").strip()
         if not _COMMIT.fullmatch(tree):
             raise RepositoryError(f"Cannot {what}: git named no tree.", "Use another agent.")
         return tree
@@ -127,15 +131,15 @@ class Workspace:
     async def begin(self) -> None:
         """Marks what diffs are against, once for each repository."""
         if not self._start:
-            await self._must("record the files", _BEGIN)
+            await self._run_checked("record the files", _BEGIN)
             self._start = await self._save()
 
     async def diff(self) -> str:
         assert self._start
         trees = (self._start, await self._save())
-        diff = await self._must("make the diff", _DIFF, *trees, "!diff")
+        diff = await self._run_checked("make the diff", _DIFF, *trees, "!diff")
         if not _is_text(diff):  # files in other encodings go as binary ones, to survive in a str
-            binary = await self._must("make the diff", _DIFF, *trees, "-diff")
+            binary = await self._run_checked("make the diff", _DIFF, *trees, "-diff")
             pairs = zip(_SECTION.split(diff), _SECTION.split(binary), strict=False)
             diff = b"".join(text if _is_text(text) else other for text, other in pairs)
         return diff.decode(errors="replace")

@@ -30,9 +30,9 @@ from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds.progress import Transcript
 
 SCRATCH = posixpath.dirname(FILES)  # no layer takes it in
-NO_TRACES = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
+SCRATCH_ENV = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
 _LIMITS = {"memory": 4 << 30, "cpus": None, "processes": 2048, "timeout": 3600, "lifetime": 7200}
-_MOST_DENIALS = 5
+_MAX_DENIALS = 5
 
 
 class Job(NamedTuple):
@@ -62,9 +62,9 @@ class BuildContainer:
         name = name or self.contents.config.user or "root" * (self.contents.base is not None)
         return await image_user(self.room, name) if name else DEFAULT_USER
 
-    async def call(self, name: str, path: str, *words: object, **more: Any) -> bytes:
+    async def call(self, name: str, path: str, *args: object, **more: Any) -> bytes:
         """One of roomd's file calls."""
-        return await commands.call_helper(self.room, self.administrator, name, path, *words, **more)
+        return await commands.call_helper(self.room, self.administrator, name, path, *args, **more)
 
     async def exists(self, path: str) -> bool:
         return await exists(self.room, path)
@@ -77,13 +77,13 @@ class BuildContainer:
     ) -> tuple[bytes, str]:
         self.room.exec_defaults = replace(self.room.exec_defaults, user=User(user.ids, {}))
         own = {name: self.contents.config.env.get(name, text) for name, text in user.env.items()}
-        words = command if isinstance(command, str) else list(command)
-        op = ops.Exec(room=self.room.id, command=words, cwd=cwd, env={**own, **env})
+        args = command if isinstance(command, str) else list(command)
+        op = ops.Exec(room=self.room.id, command=args, cwd=cwd, env={**own, **env})
         return await commands.command_payload(self.room, op)
 
-    async def ask(self, *argv: str) -> str | None:
+    async def try_run(self, *argv: str) -> str | None:
         """What it prints, if it succeeds."""
-        payload, cwd = await self._payload(argv, self.administrator, "/", NO_TRACES)
+        payload, cwd = await self._payload(argv, self.administrator, "/", SCRATCH_ENV)
         result = await commands.run_to_end(self.room, payload, cwd, b"", Capture(4096), 60)
         return result.stdout.strip() if result.ok else None
 
@@ -124,7 +124,7 @@ class BuildContainer:
             return "SANDROOM_OFFLINE keeps the package registries shut."
         if rules:
             return (
-                f"It was denied {', '.join(sorted(rules)[:_MOST_DENIALS])}. To allow a host, use "
+                f"It was denied {', '.join(sorted(rules)[:_MAX_DENIALS])}. To allow a host, use "
                 "network= on .run() or from_dockerfile(), or --allow."
             )
         if "Permission denied" in output and room.enforced.root_user:

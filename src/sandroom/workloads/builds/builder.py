@@ -145,10 +145,10 @@ class Builder:
     async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:
         if isinstance(step, model.Configure):
             return _configure(contents, step)
-        key = await self._layers.ask(self._key, job.tenant, contents, step)
+        key = await self._layers.query(self._key, job.tenant, contents, step)
         label = printable(without_logins(step.label or type(step).__name__.lower()))
         label = label if len(label) <= 200 else f"{label[:200]}…"
-        async with self.images.turn(job.tenant, key):
+        async with self.images.lock(job.tenant, key):
             if not rebuild and (record := self.images.cached(job.tenant, key)):
                 return record.contents
             await self._admission.enter(job.tenant, job.policy)
@@ -160,7 +160,7 @@ class Builder:
                 raise _failure(label, error) from None
             finally:
                 self._admission.leave(job.tenant)
-            await self.images.remember(job.tenant, key, contents)
+            await self.images.cache_result(job.tenant, key, contents)
         if (seconds := time.monotonic() - started) >= 1:
             say(job.emit, f"  done in {seconds:.1f} s")
         return contents
@@ -181,12 +181,12 @@ class Builder:
             model.check_image_name(op.name)
         wall = self._factory.linux_wall(owner, op.wall, "build an image")
         if policy:
-            await layers.ask(self._check_policy, tenant, policy, op)
+            await layers.query(self._check_policy, tenant, policy, op)
         job = self.job(owner, wall, op.limits, emit)
-        async with self.images.at_work():
+        async with self.images.in_use():
             contents, done = await open_image(layers, tenant, op.base), 0
             if not op.rebuild:
-                contents, done = await layers.ask(self._skip_cached, tenant, contents, op.steps)
+                contents, done = await layers.query(self._skip_cached, tenant, contents, op.steps)
             if missing := self._missing(tenant, op.steps[done:]):
                 return Built(missing=missing)
             for number, step in enumerate(op.steps[done:], done):
@@ -195,5 +195,5 @@ class Builder:
                 except UploadMissing:  # another build of the tenant's has removed it
                     return Built(missing=self._missing(tenant, op.steps[number:]))
             return Built(
-                image=self.images.describe(await self.images.keep(tenant, contents, op.name))
+                image=self.images.describe(await self.images.save(tenant, contents, op.name))
             )

@@ -18,7 +18,7 @@ from typing import IO
 
 from sandroom.api.capture import Capture
 from sandroom.api.errors import ImageError, file_error
-from sandroom.api.images import Contents, Copy, CopyFrom, Placing, absolute
+from sandroom.api.images import Contents, Copy, CopyFrom, CopyTarget, absolute
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.files import parse_listing
@@ -138,7 +138,7 @@ async def _owner(container: BuildContainer, name: str) -> tuple[int, int]:
     return (await container.user(f"{name}:{name}" if is_bare_id else name)).ids
 
 
-async def _destination(container: BuildContainer, step: Placing) -> tuple[str, str | None]:
+async def _destination(container: BuildContainer, step: CopyTarget) -> tuple[str, str | None]:
     """(folder, the name that an only file takes)"""
     path = container.room.path(step.target)
     normal = absolute(path)
@@ -218,8 +218,8 @@ async def _dump(
     commands.check_helper(stream.exit_code or 0, path)
 
 
-async def carry_over(
-    source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: Placing
+async def copy_between(
+    source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: CopyTarget
 ) -> None:
     folder, only_name = await _destination(container, step)
     with tempfile.TemporaryFile(dir=container.job.layers.blob_store.scratch) as file:
@@ -255,5 +255,5 @@ async def copy_from(job: Job, contents: Contents, step: CopyFrom) -> Contents:
             paths += found
         if not paths:
             raise file_error(errno.ENOENT, step.sources[0], hint=_FROM_THE_ROOT)
-        await carry_over(source, paths, container, step)
+        await copy_between(source, paths, container, step)
         return await container.result()

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from sandroom import images
 from sandroom.api.errors import ImageError, SandroomError, UnsupportedError
-from sandroom.api.images import FILES, Apt, Conda, Contents, Npm, Pip, Placing
+from sandroom.api.images import FILES, Apt, Conda, Contents, CopyTarget, Npm, Pip
 from sandroom.api.specs import Mount, Network, private_mount
 from sandroom.images import host_root
 from sandroom.images.interpreter import VENV
@@ -23,8 +23,8 @@ from sandroom.rooms.packages import UV_FLAGS, index_flags
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds import copying
 from sandroom.workloads.builds.build_container import (
-    NO_TRACES,
     SCRATCH,
+    SCRATCH_ENV,
     BuildContainer,
     Job,
     build_container,
@@ -72,7 +72,7 @@ def _installer(container: BuildContainer) -> User:
     return DEFAULT_USER if container.contents.base is None else container.administrator
 
 
-def _lend_module(name: str) -> Mount:
+def _module_mount(name: str) -> Mount:
     found = importlib.util.find_spec(name)
     assert found and found.origin, "it is a dependency"
     return private_mount(Path(found.origin).parent, name)
@@ -81,33 +81,33 @@ def _lend_module(name: str) -> Mount:
 async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
     from uv import find_uv_bin
 
-    mounts = [uv := private_mount(find_uv_bin(), "uv"), lent_pip := _lend_module("pip")]
+    mounts = [uv := private_mount(find_uv_bin(), "uv"), pip_mount := _module_mount("pip")]
 
-    def lend(path: str) -> str:
+    def mount_folder(path: str) -> str:
         mounts.append(private_mount(path, f"index-{len(mounts)}"))
         return mounts[-1].target
 
     registries = await known_registries(job)
-    flags = index_flags(job.settings, registries, lend)
+    flags = index_flags(job.settings, registries, mount_folder)
     flags += ["--requirement", step.requirements] if step.requirements else []
     async with build_container(job, contents, mounts) as container:
         found = re.fullmatch(
-            r"(\d{1,5}) (/.*)", await container.ask("python3", "-Ic", _DESCRIBE_PYTHON) or ""
+            r"(\d{1,5}) (/.*)", await container.try_run("python3", "-Ic", _DESCRIBE_PYTHON) or ""
         )
         if not found:
             raise ImageError("The image has no python3 on its PATH.", 'Add .conda("python") first.')
         user, python = await container.user(found[1]), found[2]
         if step.upload:
             await copying.unpack_upload(container, step.upload, FILES, None, found[1], None)
-        if await container.ask(uv.target, "--version"):
+        if await container.try_run(uv.target, "--version"):
             argv = [uv.target, "pip", "install", *UV_FLAGS, "--python", python]
         else:  # uv needs glibc
-            argv = [python, lent_pip.target, "install", "--no-input", "--progress-bar", "off"]
+            argv = [python, pip_mount.target, "install", "--no-input", "--progress-bar", "off"]
             argv += ["--root-user-action", "ignore", "--no-warn-script-location"]
             flags = ["--index-url" if flag == "--default-index" else flag for flag in flags]
         registries.use_uv_as_pip()
         await open_network(container, _REGISTRIES, registries)
-        env = {**NO_TRACES, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
+        env = {**SCRATCH_ENV, "PIP_BREAK_SYSTEM_PACKAGES": "1", "UV_BREAK_SYSTEM_PACKAGES": "1"}
         env["UV_CACHE_DIR"] = env["PIP_CACHE_DIR"] = f"{SCRATCH}/cache"
         await container.run([*argv, *flags, "--", *step.packages], user, cwd=SCRATCH, env=env)
         return await container.result()
@@ -115,14 +115,14 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
 
 async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
     async with build_container(job, contents) as container:
-        if not await container.ask("npm", "--version"):
+        if not await container.try_run("npm", "--version"):
             raise ImageError("The image has no npm on its PATH.", 'Add .conda("nodejs") first.')
         await open_network(container, _REGISTRIES)
         await container.make_folder(NPM, user := _installer(container))
         # Not --global, which would give each package its own copy of a peer that they share.
         argv = ["npm", "install", "--prefix", NPM, "--no-audit", "--no-fund", "--no-progress"]
         argv += ["--no-update-notifier", "--cache", f"{SCRATCH}/cache", "--", *step.packages]
-        await container.run(argv, user, cwd=NPM, env=NO_TRACES)
+        await container.run(argv, user, cwd=NPM, env=SCRATCH_ENV)
         # Node looks in every folder above a script. NODE_PATH would not serve `import`.
         for link, target in (
             (f"{NPM}/bin", "node_modules/.bin"),
@@ -146,7 +146,7 @@ def _channel_url() -> str:
 
 async def _glibc_version(container: BuildContainer) -> str:
     for argv in (("getconf", "GNU_LIBC_VERSION"), (_LOADERS[platform.machine()], "--version")):
-        if found := re.search(r"(?:glibc|version) (2\.\d+)", await container.ask(*argv) or ""):
+        if found := re.search(r"(?:glibc|version) (2\.\d+)", await container.try_run(*argv) or ""):
             return found[1]
     raise ImageError(
         "conda-forge's programs need glibc, and the image has none.",
@@ -162,14 +162,14 @@ async def _install_conda(
     await open_network(container, _REGISTRIES, registries)
     await container.make_folder(CONDA, DEFAULT_USER)
     argv = [f"{VENV}/bin/python", f"{tools}/conda_install.py", "--in-image", CONDA, *step.packages]
-    await container.run(argv, DEFAULT_USER, cwd=SCRATCH, env=NO_TRACES | env)
+    await container.run(argv, DEFAULT_USER, cwd=SCRATCH, env=SCRATCH_ENV | env)
 
 
 async def conda(job: Job, contents: Contents, step: Conda) -> Contents:
     script = private_mount(
         Path(images.__file__).parent / "tools/conda_install.py", "conda_install.py"
     )
-    mounts, tools = [script, _lend_module("rattler")], posixpath.dirname(script.target)
+    mounts, tools = [script, _module_mount("rattler")], posixpath.dirname(script.target)
     if contents.base is None:
         async with build_container(job, contents, mounts) as container:
             await _install_conda(container, step, tools, {})
@@ -181,10 +181,12 @@ async def conda(job: Job, contents: Contents, step: Conda) -> Contents:
     ):
         glibc = await _glibc_version(container)
         if await container.exists(CONDA):
-            await copying.carry_over(container, [CONDA], helper, Placing(target=CONDA, owner=""))
+            await copying.copy_between(
+                container, [CONDA], helper, CopyTarget(target=CONDA, owner="")
+            )
             await container.call("remove", CONDA, 1)
         await _install_conda(helper, step, tools, {"CONDA_OVERRIDE_GLIBC": glibc})
-        await copying.carry_over(helper, [CONDA], container, Placing(target=CONDA, owner="0"))
+        await copying.copy_between(helper, [CONDA], container, CopyTarget(target=CONDA, owner="0"))
         return _with_programs(await container.result(), f"{CONDA}/bin", CONDA_PREFIX=CONDA)
 
 
@@ -196,7 +198,7 @@ async def apt(job: Job, contents: Contents, step: Apt) -> Contents:
                 "Use .conda(), or see `sandroom doctor` for how to get a range.",
             )
         can_write = contents.base is not None or container.room.config.system_layer
-        if not (can_write and await container.ask("apt-get", "--version")):
+        if not (can_write and await container.try_run("apt-get", "--version")):
             raise UnsupportedError(
                 "This system has no apt, or its /usr cannot be overlaid.",
                 "Use .conda(), or start from a Debian or Ubuntu image.",

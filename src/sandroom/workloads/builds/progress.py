@@ -7,7 +7,7 @@ from sandroom.api.audit import without_logins
 from sandroom.api.capture import Capture, Emit
 from sandroom.api.settings import printable
 
-_MOST_SHOWN = 20_000  # lines, for one command
+_MAX_SHOWN = 20_000  # lines, for one command
 _LONGEST_LINE = 1000
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -29,13 +29,13 @@ class Transcript(Capture):
     def __call__(self, number: int, data: bytes) -> None:
         *lines, rest = (self._unfinished.get(number, b"") + data).split(b"\n")
         self._unfinished[number] = rest[-4 * _LONGEST_LINE :]
-        for line in lines if self._count < _MOST_SHOWN else lines[-20:]:
+        for line in lines if self._count < _MAX_SHOWN else lines[-20:]:
             # A progress bar draws over itself.
             text = line.rstrip().rpartition(b"\r")[2][:_LONGEST_LINE].decode(errors="replace")
             if text := _COLOURS.sub("", text):
                 self._last.append(text)
                 self._count += 1
-                if self._count <= _MOST_SHOWN:
+                if self._count <= _MAX_SHOWN:
                     say(self._emit, f"  {text}")
 
     def finish(self) -> str:

@@ -14,7 +14,7 @@ from sandroom.workloads.builds.build_container import BuildContainer, Job, build
 
 _LISTS = ("/etc/apt/sources.list", "/etc/apk/repositories")
 _FOLDERS = ("/etc/apt/sources.list.d", "/etc/apt/mirrors")
-_MOST_FILES, _MOST_BYTES = 64, 1 << 16
+_MAX_FILES, _MAX_BYTES = 64, 1 << 16
 
 
 async def _system_sources(job: Job, base: tuple[str, ...]) -> str:
@@ -27,9 +27,9 @@ async def _system_sources(job: Job, base: tuple[str, ...]) -> str:
                     await container.call("list", folder, 0, limit=1 << 20), folder
                 )
                 paths += [e.path for e in listing if e.name.endswith((".list", ".sources"))]
-        for path in paths[:_MOST_FILES]:
+        for path in paths[:_MAX_FILES]:
             with suppress(FileError):
-                texts.append(await container.call("read", path, 0, _MOST_BYTES, limit=_MOST_BYTES))
+                texts.append(await container.call("read", path, 0, _MAX_BYTES, limit=_MAX_BYTES))
     return b"\n".join(texts).decode(errors="replace")
 
 
@@ -59,7 +59,7 @@ async def open_network(
             await _system_sources(job, container.contents.base) if container.contents.base else ""
         )
         if "npm_config_registry" not in registries.env:  # the host has no npm to ask
-            named += "\n" + (await container.ask("npm", "config", "get", "registry") or "")
+            named += "\n" + (await container.try_run("npm", "config", "get", "registry") or "")
         registries.rules += [rule for rule in public_sources(named) if _is_granted(job, rule)]
     if registries.rules or registries.env or network.allow:
         container.room.audit.record(

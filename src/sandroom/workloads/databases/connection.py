@@ -56,27 +56,27 @@ class Connection:
         self._get_driver = get_driver
         self._reconnects = reconnects
         self._driver: Driver | None = None  # the one that it was opened on
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._request: Request | None = None
         self._is_cancelled = self._is_closed = False
         self._in_transaction = False  # as the engine last said
         self._has_begun = False  # through `begin`, until `commit` or `roll_back`
         self._was_committed = False  # by a statement of the caller's
 
-    async def _in_turn(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    async def _run_locked(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """In a task of its own: if the caller gives up, the work is stopped and seen to its end."""
 
-        def end_turn(task: asyncio.Task[T]) -> None:
+        def unlock(task: asyncio.Task[T]) -> None:
             self._room.release()
-            self._turn.release()
+            self._lock.release()
             if not task.cancelled():
                 task.exception()  # a caller that gave up never reads it
 
-        await self._turn.acquire()
+        await self._lock.acquire()
         self._room.hold()
         self._is_cancelled = False
         self._running = running = asyncio.create_task(work())
-        running.add_done_callback(end_turn)
+        running.add_done_callback(unlock)
         try:
             return await asyncio.shield(running)
         except asyncio.CancelledError:
@@ -106,7 +106,7 @@ class Connection:
         timer = loop.call_later(timeout, driver.stop, request) if timeout else None
         try:
             message = {"do": action, "with": arguments, "may_connect": may_connect}
-            reply = await driver.ask(request, message)
+            reply = await driver.send(request, message)
             self._in_transaction = reply.in_transaction
             self.cursor = f"{self.id}.{request.number}" if reply.has_more else None
             if reply.error:
@@ -128,14 +128,14 @@ class Connection:
         self, error: DatabaseError, request: Request, timeout: float | None, kills: int
     ) -> DatabaseError:
         was_cut = error.sqlstate[:2] in ("08", "57")
-        aside = "" if error.sqlstate == "57014" else " Its connection was lost."
+        suffix = "" if error.sqlstate == "57014" else " Its connection was lost."
         if was_cut and request.is_stopping and not self._is_cancelled:
-            message = f"The statement was stopped after {timeout:g} s.{aside}"
+            message = f"The statement was stopped after {timeout:g} s.{suffix}"
             return DatabaseError(message, "Raise timeout= or limits.timeout.", "57014", "timeout")
         if was_cut and request.is_stopping:
-            return _error(Failure("57014", f"The statement was cancelled.{aside}", ""))
+            return _error(Failure("57014", f"The statement was cancelled.{suffix}", ""))
         if was_cut and not self._room.why_closed and self._room.instance.memory_kills() > kills:
-            message = f"The database ran out of memory.{aside}"
+            message = f"The database ran out of memory.{suffix}"
             return DatabaseError(message, _HINTS["53200"], "53200", "memory")
         stopped_by: Literal["memory"] | None = "memory" if error.sqlstate == "53200" else None
         return DatabaseError(error.message, error.hint, error.sqlstate, stopped_by)
@@ -144,7 +144,7 @@ class Connection:
         self, action: str, kind: type[T], timeout: float | None, **arguments: object
     ) -> T:
         """One of the methods of the driver's Session."""
-        return await self._in_turn(lambda: self._send(action, kind, timeout, **arguments))
+        return await self._run_locked(lambda: self._send(action, kind, timeout, **arguments))
 
     async def _control(self, sql: str) -> None:
         timeout = self._room.quota.timeout and max(self._room.quota.timeout, OWN_TIMEOUT)
@@ -162,7 +162,7 @@ class Connection:
             self._was_committed = self._has_begun and bool(_ENDS_IN_COMMIT.search(sql[-60:]))
             return replace(page, cursor=self.cursor)
 
-        return await self._in_turn(work)
+        return await self._run_locked(work)
 
     async def fetch(self, cursor: str, max_rows: int, timeout: float | None) -> Page:
         async def work() -> Page:
@@ -177,7 +177,7 @@ class Connection:
             page = await self._send("fetch", Page, timeout, max_rows=max_rows)
             return replace(page, cursor=self.cursor)
 
-        return await self._in_turn(work)
+        return await self._run_locked(work)
 
     async def drop_cursor(self, cursor: str) -> None:
         async def work() -> None:
@@ -185,7 +185,7 @@ class Connection:
                 await self._send("drop_cursor", object, OWN_TIMEOUT)
 
         with suppress(DatabaseError):
-            await self._in_turn(work)
+            await self._run_locked(work)
 
     async def begin(self) -> None:
         async def work() -> None:
@@ -195,7 +195,7 @@ class Connection:
             await self._control("BEGIN")
             self._has_begun, self._was_committed = True, False
 
-        await self._in_turn(work)
+        await self._run_locked(work)
 
     async def commit(self) -> None:
         async def work() -> None:
@@ -204,15 +204,17 @@ class Connection:
                 try:
                     await self._control("COMMIT")
                 finally:
-                    await self._undo()  # SQLite keeps it open after a COMMIT that failed
+                    await (
+                        self._roll_back_if_open()
+                    )  # SQLite keeps it open after a COMMIT that failed
             elif not had_begun:
                 raise DatabaseError("The connection has no transaction.", "Begin one.", "25P01")
             elif not self._was_committed:
                 raise _error(Failure("40000", "The transaction had ended before COMMIT.", ""))
 
-        await self._in_turn(work)
+        await self._run_locked(work)
 
-    async def _undo(self) -> None:
+    async def _roll_back_if_open(self) -> None:
         self._has_begun = self._is_cancelled = False
         if self._in_transaction:
             with suppress(DatabaseError):  # then the connection is lost, which rolls back too
@@ -220,7 +222,7 @@ class Connection:
 
     async def roll_back(self) -> None:
         self.cancel()
-        await self._in_turn(self._undo)
+        await self._run_locked(self._roll_back_if_open)
 
     async def close(self) -> None:
         async def work() -> None:
@@ -231,4 +233,4 @@ class Connection:
             self._is_closed = True
             self.cancel()
             with suppress(SandroomError):
-                await self._in_turn(work)
+                await self._run_locked(work)

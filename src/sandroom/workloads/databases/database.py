@@ -175,23 +175,23 @@ class LiveDatabase:
                 async with self._new_connection() as connection:
                     connection.made_for = "cursor"
                     page = await connection.run(*arguments)
-                await self._close_if_spent(connection)
+                await self._close_if_exhausted(connection)
             else:
                 page = await self.connection(op.connection).run(*arguments)
             outcome["rowcount"] = page.rowcount
         return page
 
-    async def _close_if_spent(self, connection: Connection) -> None:
+    async def _close_if_exhausted(self, connection: Connection) -> None:
         if connection.made_for == "cursor" and not connection.cursor:
             await self.disconnect(connection.id)
 
-    def _holder(self, cursor: str) -> Connection:
+    def _connection_of(self, cursor: str) -> Connection:
         if connection := self._connections.get(cursor.partition(".")[0]):
             return connection
         raise NotFoundError(f"The database has no cursor {cursor!r:.80}.")
 
     async def fetch(self, op: ops.FetchRows) -> Page:
-        connection = self._holder(op.cursor)
+        connection = self._connection_of(op.cursor)
         try:
             timeout = deadline(op.timeout, self.room.quota.timeout)
             return await connection.fetch(op.cursor, op.max_rows, timeout)
@@ -200,11 +200,11 @@ class LiveDatabase:
                 await self.disconnect(connection.id)
             raise
         finally:
-            await self._close_if_spent(connection)
+            await self._close_if_exhausted(connection)
 
     async def close_cursor(self, cursor: str) -> None:
-        await (connection := self._holder(cursor)).drop_cursor(cursor)
-        await self._close_if_spent(connection)
+        await (connection := self._connection_of(cursor)).drop_cursor(cursor)
+        await self._close_if_exhausted(connection)
 
     async def begin(self, name: str | None) -> str:
         if name is None:

@@ -16,7 +16,7 @@ from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.storage.catalog import SnapshotRecord
 from sandroom.workloads.databases.connection import OWN_TIMEOUT
 from sandroom.workloads.databases.database import LiveDatabase
-from sandroom.workloads.databases.replies import Settled
+from sandroom.workloads.databases.replies import DataState
 from sandroom.workloads.databases.template import Template
 
 DUCKDB = "duckdb==2.0.1"  # the driver is written for its Python interface
@@ -81,17 +81,17 @@ class Databases:
         if name != "postgres":
             return (await self._start(tenant, spec, None, name, ())).info
         postgres = await self._template.installation()
-        async with self._snapshots.at_work():
+        async with self._snapshots.in_use():
             origin = await self._template.cluster(postgres)
             spec = replace(spec, mounts=postgres.mounts)
             return (await self._start(tenant, spec, origin, name, (postgres.programs,))).info
 
-    async def _capture(self, parent: LiveDatabase) -> tuple[SnapshotRecord, Settled]:
+    async def _capture(self, parent: LiveDatabase) -> tuple[SnapshotRecord, DataState]:
         room, layers, last = parent.room, self._layers, parent.last_capture
         async with last.lock:
-            settled = await parent.admin.call("settle", Settled, OWN_TIMEOUT)
-            if last.record and settled.stamp and settled.stamp == last.stamp:
-                return last.record, settled
+            state = await parent.admin.call("settle", DataState, OWN_TIMEOUT)
+            if last.record and state.stamp and state.stamp == last.stamp:
+                return last.record, state
             driver = await parent.driver()
             driver.is_paused = True
             try:
@@ -100,25 +100,25 @@ class Databases:
                 driver.is_paused = False
             held = await layers.hold(record.contents)
 
-            async def let_go() -> None:
+            async def release_layers() -> None:
                 last.held.close()
-                layers.tidy_soon()
+                layers.schedule_gc()
 
             is_first = not last.record
-            await let_go()
-            last.stamp, last.record, last.held = settled.stamp, record, held
+            await release_layers()
+            last.stamp, last.record, last.held = state.stamp, record, held
             if is_first or room.why_closed:
-                await room.own(let_go)
-            return record, settled
+                await room.close_with_room(release_layers)
+            return record, state
 
     async def fork(self, tenant: Tenant, parent: LiveDatabase) -> DatabaseInfo:
         room, spec = parent.room, replace(parent.room.spec, packages=())
-        async with self._snapshots.at_work():
-            origin, settled = await self._capture(parent)
+        async with self._snapshots.in_use():
+            origin, state = await self._capture(parent)
             fork = await self._start(tenant, spec, origin, parent.engine, parent.arguments)
-        fork.room.when_gone(self._layers.tidy_soon)
+        fork.room.when_gone(self._layers.schedule_gc)
         room.audit.record_end("room.forked", fork=fork.room.id)
-        if not settled.unlogged:
+        if not state.unlogged:
             return fork.info
-        warning = f"Unlogged tables are empty in a fork: {printable(', '.join(settled.unlogged))}."
+        warning = f"Unlogged tables are empty in a fork: {printable(', '.join(state.unlogged))}."
         return replace(fork.info, warnings=(f"{warning} Use ALTER TABLE ... SET LOGGED first.",))

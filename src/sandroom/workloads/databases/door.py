@@ -55,7 +55,7 @@ class Door:
         """A fork has its parent's password until now, and nothing leads to it."""
         verifier = scram_verifier(self._password)
         await self._admin.call("set_password", object, OWN_TIMEOUT, verifier=verifier)
-        await self._room.own(self._close)
+        await self._room.close_with_room(self._close)
 
     async def _close(self) -> None:
         if self._keeping_awake:
@@ -70,18 +70,20 @@ class Door:
             self._room.audit.record("database.expose")
             listener = socket.create_server(("127.0.0.1", 0), backlog=512)
             self._on_host = Server(listener, partial(self._serve, None), _MAX_CONNECTIONS)
-            await self._room.own(self._on_host.close)
+            await self._room.close_with_room(self._on_host.close)
         return self._url(self._on_host.port)
 
     async def open_in(self, client: LinuxRoom, port: int) -> str:
         self._room.audit.record("database.granted", to=client.id)
         listener = await client.instance.connection.listen(port)
-        await client.own(Server(listener, partial(self._serve, client), _MAX_CONNECTIONS).close)
+        await client.close_with_room(
+            Server(listener, partial(self._serve, client), _MAX_CONNECTIONS).close
+        )
         return self._url(port)
 
     async def _serve(self, client: LinuxRoom | None, outer: AsyncSocket) -> None:
         room = self._room
-        await (client or room).audit.pace.wait()
+        await (client or room).audit.throttle.wait()
         if room.why_closed:
             return
         try:

@@ -121,7 +121,7 @@ class Driver:
     def new_request(self, connection: str) -> Request:
         return Request(next(self._numbers), connection)
 
-    async def ask(self, request: Request, message: dict[str, Any]) -> Reply:
+    async def send(self, request: Request, message: dict[str, Any]) -> Reply:
         """Not to be cancelled: half a line would be left behind. Use `stop`."""
         line = msgspec.json.encode(
             message | {"id": request.number, "connection": request.connection}
@@ -147,17 +147,17 @@ class Driver:
         sending = asyncio.create_task(self._send_quietly(msgspec.json.encode(cancel) + b"\n"))
         self._cancels.add(sending)
         sending.add_done_callback(self._cancels.discard)
-        self._insist_later(request)
+        self._kill_if_ignored(request)
 
     async def _send_quietly(self, line: bytes) -> None:
         with suppress(SandroomError, OSError):
             await self._stream.write(line)
 
-    def _insist_later(self, request: Request) -> None:
-        def insist(was_paused: bool) -> None:
+    def _kill_if_ignored(self, request: Request) -> None:
+        def check(was_paused: bool) -> None:
             if not request.reply.done() and (was_paused or self.is_paused):
-                self._insist_later(request)
+                self._kill_if_ignored(request)
             elif not request.reply.done():
                 self.kill("did not stop a statement when told to, and was killed")
 
-        asyncio.get_running_loop().call_later(_CANCEL_GRACE, insist, self.is_paused)
+        asyncio.get_running_loop().call_later(_CANCEL_GRACE, check, self.is_paused)

@@ -35,7 +35,7 @@ class Reply(Struct):
     has_more: bool = False
 
 
-class Settled(Struct):
+class DataState(Struct):
     stamp: Annotated[str, Meta(max_length=65536)] | None  # the same while the data is
     unlogged: Annotated[list[Text], Meta(max_length=10)] = []
 

@@ -51,17 +51,17 @@ class Template:
         self._factory = factory
         self._layers = layers
         self._installation: Installation | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def installation(self) -> Installation:
         self._installation = self._installation or await find_postgres(self._settings)
         return self._installation
 
     async def cluster(self, postgres: Installation) -> SnapshotRecord:
-        """Inside `at_work`."""
+        """Inside `in_use`."""
         layers = self._layers
         key = f"postgres {cache.digest(postgres.identity(), _INITDB, _FILES)}"
-        async with self._turn:
+        async with self._lock:
             record = layers.catalog.steps.get(_SHARED, key)
             if not (record and all(map(layers.blob_store.has, record.blobs))):
                 record = Record(name=key, contents=await self._build(postgres))

@@ -171,10 +171,10 @@ class Changes:
         return chosen[0]
 
     async def _capture(
-        self, mount: Mount, contents: ContentFile, most: int, *, kept_for_diffs: int
+        self, mount: Mount, contents: ContentFile, maximum: int, *, kept_for_diffs: int
     ) -> Captured:
         too_large = ConflictError(
-            f"The changes exceed {format_size(most)}.", "Use download, or a writable mount."
+            f"The changes exceed {format_size(maximum)}.", "Use download, or a writable mount."
         )
         try:
             captured = await capture(
@@ -182,12 +182,12 @@ class Changes:
                 mount,
                 self._originals[mount],
                 contents,
-                budget=most + _NAMES_ALLOWANCE,
+                budget=maximum + _NAMES_ALLOWANCE,
                 kept_for_diffs=kept_for_diffs,
             )
         except TooLarge:
             raise too_large from None
-        if sum(entry.size for entry in captured.written.values()) > most:
+        if sum(entry.size for entry in captured.written.values()) > maximum:
             raise too_large
         for path, number in captured.unread.items():
             raise file_error(number, path, hint="Make it readable in the room first.")
@@ -251,9 +251,9 @@ class Changes:
                 await self._copy_mount(mount, ContentFile(file), fork)
 
     async def _copy_mount(self, mount: Mount, contents: ContentFile, fork: LinuxRoom) -> None:
-        most = self._room.quota.disk or _MAX_FORKED
+        maximum = self._room.quota.disk or _MAX_FORKED
         async with self._lock:
-            captured = await self._capture(mount, contents, most, kept_for_diffs=0)
+            captured = await self._capture(mount, contents, maximum, kept_for_diffs=0)
         # The fork gets the room's own modes, not those that the host would grant.
         changes = [replace(c, after=captured.written.get(c.path)) for c in captured.changes]
         await replay(fork, mount.target, changes, lambda _, entry: contents.chunks(entry))

@@ -167,7 +167,7 @@ class UpperFolder:
             commands.check_helper(stream.exit_code or 0, self._mount.target)
         return stream.exit_code or (0 if parser.is_between_entries else errno.EIO)
 
-    async def _open_up(self, path: str) -> bool:
+    async def _make_readable(self, path: str) -> bool:
         """An account with no range of ids has no root that could read such a file."""
         command = ["/bin/chmod", "u+rX", "--", f"{self._mount.target}/{path}"]
         op = ops.Exec(room=self._room.id, command=command, cwd="/", timeout=120)
@@ -178,7 +178,7 @@ class UpperFolder:
         entries, pending = self._parser.entries, [""]
         while pending:
             error = await self._dump(path := pending.pop())
-            if error == errno.EACCES and self._is_last and await self._open_up(path):
+            if error == errno.EACCES and self._is_last and await self._make_readable(path):
                 error = await self._dump(path)
             if not error or (path and error == errno.ENOENT):  # it has been removed meanwhile
                 continue

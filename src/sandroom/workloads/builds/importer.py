@@ -18,7 +18,7 @@ from sandroom.api.images import Contents, ImageInfo
 from sandroom.api.operations.images import Built, ImportImage, PullImage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import TenantPolicy
-from sandroom.api.threads import to_its_end
+from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
 from sandroom.images import oci
 from sandroom.rooms.run_store import RunStore
@@ -30,8 +30,8 @@ from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds.progress import say
 
 _CHUNK = 1 << 20
-_AT_ONCE = 3
-_KEPT_FOR = 86400
+_MAX_PARALLEL_LAYERS = 3
+_LAYER_CACHE_SECONDS = 86400
 Fetch = Callable[[int], Awaitable[IO[bytes]]]  # a layer's number, to its compressed form
 
 
@@ -50,7 +50,7 @@ def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
         raise ImageError(f"A layer is damaged: {error}.") from None
 
 
-class Intake:
+class Importer:
     def __init__(self, settings: Settings, images: Images, layers: Layers, store: RunStore) -> None:
         self._settings = settings
         self._images = images
@@ -63,13 +63,17 @@ class Intake:
             f"The image is larger than {format_size(self._blob_store.max_size)}.", TOO_LARGE
         )
 
-    async def _lacking(self, tenant: str, digests: Sequence[str]) -> dict[str, int]:
+    async def _missing_layers(self, tenant: str, digests: Sequence[str]) -> dict[str, int]:
         """Each layer that the tenant does not have, with its number."""
         owned = await asyncio.to_thread(self._images.blobs_of, tenant)
         return {digest: number for number, digest in enumerate(digests) if digest not in owned}
 
-    async def _store(self, tenant: str, lacking: dict[str, int], fetch: Fetch) -> None:
-        places, left, stopped = asyncio.Semaphore(_AT_ONCE), self._blob_store.max_size, False
+    async def _store(self, tenant: str, to_fetch: dict[str, int], fetch: Fetch) -> None:
+        slots, left, stopped = (
+            asyncio.Semaphore(_MAX_PARALLEL_LAYERS),
+            self._blob_store.max_size,
+            False,
+        )
 
         def counted(file: IO[bytes]) -> Iterator[bytes]:
             nonlocal left
@@ -84,20 +88,22 @@ class Intake:
                 self._blob_store.add(counted(file), digest)
 
         async def store(digest: str) -> None:
-            async with places:
-                await asyncio.to_thread(add, await fetch(lacking[digest]), digest)
+            async with slots:
+                await asyncio.to_thread(add, await fetch(to_fetch[digest]), digest)
             # So that a pull that is cut off need not fetch it again.
-            expires = time.time() + _KEPT_FOR
+            expires = time.time() + _LAYER_CACHE_SECONDS
             layer = Contents(layers=(digest,))
-            await to_its_end(self._images.remember(tenant, f"layer {digest}", layer, expires))
+            await run_to_completion(
+                self._images.cache_result(tenant, f"layer {digest}", layer, expires)
+            )
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                for digest in lacking:
+                for digest in to_fetch:
                     tasks.create_task(store(digest))
         except ExceptionGroup as group:
             if isinstance(group.exceptions[0], OSError):  # such as a full disk
-                self._release(tenant, lacking)
+                self._release(tenant, to_fetch)
             raise group.exceptions[0] from None
         finally:
             stopped = True
@@ -111,14 +117,14 @@ class Intake:
         say(emit, f"unpacking {format_size(self._blob_store.size_of(contents.blobs))}")
         try:
             await self._layers.trees(contents)
-            record = await self._images.keep(tenant, contents)
+            record = await self._images.save(tenant, contents)
         except (ImageError, OSError):
             self._release(tenant, contents.blobs)
             raise
         self._release(tenant, contents.blobs)
         return self._images.describe(record)
 
-    async def take_in(self, tenant: str, op: ImportImage, emit: Emit | None) -> Built:
+    async def import_layers(self, tenant: str, op: ImportImage, emit: Emit | None) -> Built:
         contents = Contents(base=tuple(layer.uncompressed for layer in op.layers), config=op.config)
         uploads = Uploads(self._blob_store)
 
@@ -126,18 +132,18 @@ class Intake:
             return uploads.open(tenant, op.layers[number].upload)
 
         self._run_store.sweep_once()
-        async with self._images.at_work():
+        async with self._images.in_use():
             with suppress(NotFoundError, ImageError):
                 record = await self._images.find(tenant, image_id(contents))
                 if all(map(self._blob_store.has, contents.blobs)):
                     return Built(image=self._images.describe(record))
-            async with self._images.turn(tenant, image_id(contents)):
-                lacking = await self._lacking(tenant, contents.blobs)
-                needed = [op.layers[number].upload for number in lacking.values()]
+            async with self._images.lock(tenant, image_id(contents)):
+                to_fetch = await self._missing_layers(tenant, contents.blobs)
+                needed = [op.layers[number].upload for number in to_fetch.values()]
                 if missing := tuple(d for d in needed if not uploads.has(tenant, d)):
                     return Built(missing=missing)
                 try:
-                    await self._store(tenant, lacking, fetch)
+                    await self._store(tenant, to_fetch, fetch)
                 except UploadMissing:  # another import of the tenant's has removed it
                     return Built(missing=tuple(needed))
                 except ImageError:
@@ -187,7 +193,7 @@ class Intake:
                     raise
                 return file
 
-            await self._store(tenant, await self._lacking(tenant, blobs), fetch)
+            await self._store(tenant, await self._missing_layers(tenant, blobs), fetch)
         return Contents(base=tuple(blobs), config=config)
 
     async def pull(
@@ -196,10 +202,10 @@ class Intake:
         reference = oci.full_reference(op.reference, self._settings.registry)
         key = f"pull {reference}"
         self._run_store.sweep_once()
-        async with self._images.at_work(), self._images.turn(tenant, key):
+        async with self._images.in_use(), self._images.lock(tenant, key):
             if not op.refresh and (record := self._images.cached(tenant, key)):
-                return self._images.describe(await self._images.keep(tenant, record.contents))
+                return self._images.describe(await self._images.save(tenant, record.contents))
             contents = await self._download(tenant, policy, reference, op, emit)
             image = await self._unpack(tenant, contents, emit)
-            await self._images.remember(tenant, key, contents)
+            await self._images.cache_result(tenant, key, contents)
             return image
