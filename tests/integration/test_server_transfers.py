@@ -108,3 +108,17 @@ def test_a_file_that_is_overwritten_under_a_reader_is_an_error(served, token, ro
         assert call(rpc, "read_file", **at) == "a" * MIB
         room.exec("head -c 4000000 /dev/zero | tr '\\0' b 1<> /tmp/f")
         assert "file_error" in [call(rpc, "read_file", **at, part=part) for part in (1, 2, 3)]
+
+
+def test_a_session_that_ends_leaves_a_transfer_whose_name_it_once_used(served, token, room):
+    at = {"room": room.id, "path": "/tmp/f", "transfer": "t"}
+    with served.websocket(token) as later:
+        with served.websocket(token) as earlier:
+            call(earlier, "write_file", **at, data="a", more=True)
+            call(earlier, "cancel_transfer", room=room.id, transfer="t")
+            call(later, "write_file", **at, data="ne", more=True)
+            assert call(earlier, "write_file", **at, data="a", more=True) == "invalid_request"
+            call(earlier, "write_file", **at | {"transfer": "own"}, data="a", more=True)
+        eventually(lambda: room.events(type="file.cancel")[-1].detail["transfer"] == "own")
+        assert call(later, "write_file", **at, data="w", part=1) is None
+    assert room.read_file("/tmp/f") == b"new"

@@ -159,7 +159,7 @@ class Fleet:
             # A node this silent is still here only if the store is down, or hears its heartbeats.
             if peer.last_seen < time.monotonic() - 2 * NODE_TIMEOUT:
                 await peer.disconnect(ConnectionLostError, _UNSURE)
-            await peer.close_idle()
+            await peer.maintain()
 
     async def _forget_old_pins(self) -> None:
         with suppress(StoreError):

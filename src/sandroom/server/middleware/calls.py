@@ -23,6 +23,7 @@ from sandroom.server.logs import log, log_failure
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.middleware.metrics import Metrics
+from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
 from sandroom.server.middleware.paging import Paging, page_of
 from sandroom.server.middleware.states import StateFeed
 from sandroom.service.handler import Caller
@@ -126,7 +127,7 @@ class Middleware:
         key: object = None,
         strict: bool = True,
         bind: Callable[[Any], None] | None = None,
-        on_result: Callable[[ops.Operation[Any], Any], None] | None = None,
+        transfers: OpenTransfers | None = None,
     ) -> Any:
         """Runs an operation that came as JSON, and gives its result as JSON.
 
@@ -149,10 +150,9 @@ class Middleware:
         async def work() -> Any:
             if paging:
                 return await page_of(partial(self.call, who), op, paging)
-            result = await self.call(who, op, emit)
-            if on_result:
-                on_result(op, result)
-            return wire.plain(result)
+            if transfers is not None and names_transfer(op):
+                return wire.plain(await transfers.track(partial(self.call, who), op))
+            return wire.plain(await self.call(who, op, emit))
 
         if key is None:
             return await work()

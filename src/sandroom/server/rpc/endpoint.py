@@ -68,10 +68,11 @@ class Rpc:
 
     async def close(self) -> None:
         """Ends every session. Call it once no connection is left."""
-        tasks = [task for session in self._owners for task in session.tasks]
+        tasks: list[asyncio.Task[object]] = []
         for session, owner in list(self._owners.items()):
             owner.cancel()
             self._end(session)
+            tasks += session.tasks  # which now include the cancelling of its transfers
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _read(self, socket: WebSocket, session: Session, token: str | None) -> None:

@@ -1,6 +1,7 @@
 """One RPC client's session: its calls, its notifications and its flow control."""
 
 import asyncio
+import weakref
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,8 +19,8 @@ from sandroom.api.replay_buffer import Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 from sandroom.server.middleware.identities import Identity
+from sandroom.server.middleware.open_transfers import OpenTransfers
 from sandroom.server.rpc.host_functions import HostFunctions
-from sandroom.server.rpc.open_transfers import OpenTransfers
 
 MAX_CALLS = 1024
 MAX_BATCH = 100
@@ -74,6 +75,7 @@ class Session:
         self._binary = binary
         self._sends_states = sends_states
         self._followed: set[str] = set()  # rooms
+        self._describing_rooms: weakref.WeakSet[asyncio.Future[Any]] = weakref.WeakSet()  # replies
         self._loop = asyncio.get_running_loop()
         self._has_frames = asyncio.Event()
         self.tasks: set[asyncio.Task[Any]] = set()
@@ -145,7 +147,7 @@ class Session:
                 self._track(self._loop.create_task(self._send_batch([*filter(None, replies)])))
             case _:
                 if reply := self._handle(message, attached, len(frame)):
-                    reply.add_done_callback(lambda done: self._send(done.result()))
+                    reply.add_done_callback(self._send_reply)
         self._count_received(frame)
 
     def _count_received(self, frame: Frame) -> None:
@@ -157,6 +159,10 @@ class Session:
     def _track(self, task: asyncio.Task[Any]) -> None:
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
+
+    def _send_reply(self, reply: asyncio.Future[Any]) -> None:
+        self._send(reply.result())
+        self._follow_room(reply)
 
     async def _send_batch(self, replies: list[asyncio.Future[Any]]) -> None:
         size = 0
@@ -170,6 +176,8 @@ class Session:
             self._batch_bytes -= size
         if replies:
             self._send([reply.result() for reply in replies])
+        for reply in replies:
+            self._follow_room(reply)
 
     def _handle(
         self, message: Any, attached: wire.Attached, size: int
@@ -231,6 +239,8 @@ class Session:
                 reply.set_result(_failure(number, code, as_sandroom_error(error)))
             else:
                 reply.set_result({"jsonrpc": "2.0", "id": number, "result": task.result()})
+                if self._sends_states and table.describes_room(METHODS[method]):
+                    self._describing_rooms.add(reply)
 
         self._request_bytes += size
         self._by_id[number] = task = self._loop.create_task(self._perform(number, method, request))
@@ -250,15 +260,11 @@ class Session:
             emit=emit,
             key=key,
             bind=self._functions.bind,
-            on_result=self._transfers.note,
+            transfers=self._transfers,
         )
         if not kind.has_large_reply:
             await self.has_space.wait()
-            result = await answer()
-            if self._sends_states and table.describes_room(kind) and result["state"] != "closed":
-                self._followed.add(result["id"])
-                self._middleware.states.subscribe(result["id"], self._send_state)
-            return result
+            return await answer()
         # Otherwise many small requests could all have their large replies in memory at once.
         async with self._large_replies:
             await self.has_space.wait()
@@ -266,6 +272,24 @@ class Session:
 
     def _send_output(self, number: object, stream: str, data: bytes) -> None:
         self._notify("output", id=number, stream=stream, data=data)
+
+    def _follow_room(self, reply: asyncio.Future[Any]) -> None:
+        """Subscribes to the room that a reply describes, if any, once the reply has been sent.
+
+        The room may have changed since it was described: in a batch, for a repeated idempotency
+        key, or on the way from a node. The client is then told at once.
+        """
+        if self._ended or reply not in self._describing_rooms:
+            return
+        described = reply.result()["result"]
+        room, state = described["id"], described["state"]
+        if state == "closed":
+            return
+        self._followed.add(room)
+        self._middleware.states.subscribe(room, self._send_state)
+        latest = self._middleware.states.latest(room)
+        if latest and latest != state:
+            self._send_state(room, latest)
 
     def _send_state(self, room: str, state: State) -> None:
         self._notify("room.state", room=room, state=state)

@@ -1,0 +1,196 @@
+"""A gateway's RPC sessions with one node, for one token. All of that token's clients share them."""
+
+import asyncio
+import ssl
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import astuple
+
+from sandroom.api.capture import Emit
+from sandroom.api.errors import (
+    ForbiddenError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomError,
+    UnauthorizedError,
+)
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.agents import GetAgent
+from sandroom.api.operations.databases import GetDatabase
+from sandroom.api.results import State
+from sandroom.sdk.transport.remote import Remote
+from sandroom.sdk.transport.states import KnownStates
+from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
+from sandroom.server.middleware.states import StateFeed
+
+# A node bounds what each session has under way, so past this weight a further session is opened.
+_MAX_WEIGHT = 16 << 20
+_CALL_WEIGHT = 64 << 10
+_IDLE_SECONDS = 120
+
+
+def _weight(op: ops.Operation[Any]) -> int:
+    """Estimates the bytes that a call holds on the node."""
+    weight = _CALL_WEIGHT
+    for value in astuple(op):
+        for item in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(item, str | bytes):
+                weight += len(item)
+    return weight
+
+
+class _FollowedRooms(KnownStates):
+    """The rooms whose states a session hears of. It passes each state on to the gateway's feed."""
+
+    def __init__(self, feed: StateFeed) -> None:
+        super().__init__()
+        self._feed = feed
+
+    def set(self, room: str, state: State) -> None:
+        super().set(room, state)
+        self._feed.publish(room, state)
+
+    def forget(self, room: str) -> None:
+        self.open.pop(room, None)
+        self.outdated.discard(room)
+
+
+class _Session(Remote):
+    _is_direct = True  # a node is never reached through a proxy that the environment names
+
+    def __init__(self, url: str, token_id: str, tls: ssl.SSLContext, rooms: _FollowedRooms) -> None:
+        super().__init__(url, token_id, tls, rooms, loop=asyncio.get_running_loop())
+        self.rooms = rooms
+        self.weight = 0  # of the calls that are under way
+        self.answers: set[asyncio.Future[Any]] = set()  # to those calls
+        self._last_used = time.monotonic()
+        self._refreshing: asyncio.Task[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        is_needed = self.weight or self._callbacks or self.rooms.open
+        return not is_needed and time.monotonic() - self._last_used > _IDLE_SECONDS
+
+    async def run(
+        self, op: ops.Operation[Any], emit: Emit | None = None, key: object = None
+    ) -> Any:
+        answer = asyncio.get_running_loop().create_future()
+
+        def deliver(message: tuple[str, Any]) -> None:
+            kind, value = message
+            if answer.done():
+                return
+            if kind == "result":
+                answer.set_result(value)
+            elif kind == "error":
+                answer.set_exception(value)
+            elif emit:
+                emit(kind, value)  # type: ignore[arg-type]
+
+        weight = _weight(op)
+        call = self.prepare(op, deliver, emit is not None, key)
+        call.start()
+        self.weight += weight
+        self.answers.add(answer)
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            call.abandon()
+            raise
+        finally:
+            self.answers.discard(answer)
+            self.weight -= weight
+            self._last_used = time.monotonic()
+
+    def refresh_rooms(self) -> None:
+        """Follows again, in the background, the rooms of an earlier session that was lost."""
+
+        async def refresh() -> None:
+            with suppress(SandroomError):  # they stay outdated, for the next time
+                for room in list(self.rooms.outdated):
+                    await self._follow(room)
+
+        if self.rooms.outdated and (not self._refreshing or self._refreshing.done()):
+            self._refreshing = asyncio.create_task(refresh())
+
+    async def _follow(self, room: str) -> None:
+        """A reply that describes a room subscribes to it. The token may have only one scope."""
+        is_missing = False
+        for lookup in (ops.GetRoom(room=room), GetDatabase(database=room), GetAgent(agent=room)):
+            try:
+                await self.run(lookup)
+                return
+            except (NotFoundError, RoomClosedError):
+                is_missing = True
+            except (ForbiddenError, UnauthorizedError):
+                pass
+        if is_missing:
+            self.rooms.set(room, "closed")
+        self.rooms.forget(room)
+
+    async def end(self) -> None:
+        if self._refreshing:
+            self._refreshing.cancel()
+        await super().end()
+
+
+class SessionPool:
+    def __init__(self, url: str, token_id: str, tls: ssl.SSLContext, feed: StateFeed) -> None:
+        self._open_session = partial(_Session, url, token_id, tls)
+        self._feed = feed
+        self._sessions: list[_Session] = []
+        self._transfers = OpenTransfers()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._sessions
+
+    def _session_with_space(self) -> _Session:
+        for session in self._sessions:
+            if session.weight < _MAX_WEIGHT:
+                return session
+        self._sessions.append(self._open_session(_FollowedRooms(self._feed)))
+        return self._sessions[-1]
+
+    async def call(self, op: ops.Operation[Any], emit: Emit | None, key: object) -> Any:
+        session = self._session_with_space()
+        if names_transfer(op):
+            return await self._transfers.track(session.run, op)
+        return await session.run(op, emit, key)
+
+    def refresh_rooms(self) -> None:
+        for session in self._sessions:
+            session.refresh_rooms()
+
+    async def close_idle(self) -> None:
+        # A node cancels a transfer when any session that carried a part of it ends.
+        if self._transfers:
+            return
+        idle = [session for session in self._sessions if session.is_idle]
+        self._sessions = [session for session in self._sessions if session not in idle]
+        await asyncio.gather(*(session.end() for session in idle))
+
+    def report_rooms_closed(self) -> None:
+        for session in self._sessions:
+            for room in list(session.rooms.open):
+                session.rooms.set(room, "closed")
+
+    async def disconnect(self, kind: type[SandroomError], message: str) -> None:
+        """Fails the calls that are under way, and ends the sessions.
+
+        Their rooms pass to new sessions, which connect only if the node answers again.
+        """
+        ended = self._sessions
+        self._sessions = []
+        self._transfers = OpenTransfers()
+        for session in ended:
+            for answer in session.answers:
+                if not answer.done():
+                    answer.set_exception(kind(message))
+            if session.rooms.open:
+                session.rooms.mark_outdated()
+                self._sessions.append(self._open_session(session.rooms))
+        await asyncio.gather(*(session.end() for session in ended))
