@@ -7,6 +7,7 @@ import pytest
 from e2b import Sandbox
 from support import eventually
 from support.e2b import tenant  # noqa: F401
+from support.server import access
 
 from sandroom import Room
 
@@ -122,3 +123,17 @@ def test_a_session_that_ends_leaves_a_transfer_whose_name_it_once_used(served, t
         eventually(lambda: room.events(type="file.cancel")[-1].detail["transfer"] == "own")
         assert call(later, "write_file", **at, data="w", part=1) is None
     assert room.read_file("/tmp/f") == b"new"
+
+
+def test_a_rest_upload_does_not_outlast_its_token(served, token, room):
+    token = served.token(access(served.home).look_up(token)[0].tenant)
+    line = f"PUT /api/rooms/{room.id}/files/content?path=/tmp/f"
+    headers = {"Authorization": f"Bearer {token}", "Content-Length": 3 * MIB + 1}
+    with request(served, line, headers, bytes(3 * MIB)) as connection:
+        eventually(lambda: is_transferring(room))
+        access(served.home).revoke(token)
+        http = served.http(token)
+        eventually(lambda: http.get("/api/rooms").status_code == 401)
+        connection.sendall(b"!")
+        assert connection.recv(12) == b"HTTP/1.1 401"
+    assert room.read_file("/tmp/f") == b"old" and not is_transferring(room)

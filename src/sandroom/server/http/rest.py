@@ -1,5 +1,6 @@
 """A REST route for each operation."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from sandroom.api import wire
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, StoreError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.transfers import Call, Download, Upload
@@ -56,13 +57,20 @@ def _query(request: Request) -> dict[str, str]:
     return query
 
 
-def _as_one_request(middleware: Middleware, who: Identity) -> Call:
-    """Gives the way to make one request's calls. Only the first counts against the rate limit."""
+def _as_one_request(middleware: Middleware, who: Identity, request: Request) -> Call:
+    """Gives the way to make the calls of a request that streams a file.
+
+    Only the first counts against the rate limit. Each later one checks the token again, since a
+    client can hold a transfer open for long after its token was revoked.
+    """
     is_first = True
 
     async def call(op: ops.Operation[Any]) -> Any:
         nonlocal is_first
         rate_limited, is_first = is_first, False
+        if not rate_limited and op.can_be_cancelled:
+            with suppress(StoreError):  # a request that is under way goes on, as over RPC
+                await middleware.identities.of(token_of(request))
         return await middleware.call(who, op, rate_limited=rate_limited)
 
     return call
@@ -139,11 +147,11 @@ async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Respon
         raise InvalidRequestError(f"This route takes no `{stated[0]}`.", "It streams a whole file.")
     if kind.has_raw_body:
         write = wire.operation_from(kind, params | {"data": ""}, strict=False)
-        return await _upload(_as_one_request(middleware, who), write, request)
+        return await _upload(_as_one_request(middleware, who, request), write, request)
     if kind.has_large_reply:
         length = wire.convert(params.pop("length", None), ops.Count | None, strict=False)
         read = wire.operation_from(kind, params, strict=False)
-        return await _download(_as_one_request(middleware, who), read, length)
+        return await _download(_as_one_request(middleware, who, request), read, length)
     key = request.headers.get("idempotency-key") if request.method == "POST" else None
     answer = middleware.answer(who, kind, wire.Message(params), key=key, strict=takes_json(kind))
     result = await while_connected(request, answer)
