@@ -22,6 +22,7 @@ class Site(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         is_asked = self.path.endswith("/cookies")
         self.wfile.write(str(self.headers["Cookie"] if is_asked else sys.argv[1]).encode())
+    do_PUT = do_GET
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Site)
 print("ready")
 server.serve_forever()"""
@@ -38,6 +39,11 @@ LOOK = """async () => {
   } catch {
     return sent;
   }
+}"""
+
+PUT_JSON = """async () => {
+  const options = { method: "PUT", headers: { "Content-Type": "application/json" } };
+  return (await fetch("api", options)).text();
 }"""
 
 
@@ -97,3 +103,9 @@ def test_previews_on_one_remote_name_have_no_storage_to_share(browser, served):
     with two_sites(served.client) as urls:
         remote = {name: url.replace("127.0.0.1", "server.test") for name, url in urls.items()}
         assert seen_by_each(browser, remote) == {"alice": "None", "bob": "None"}
+
+        # A sandboxed page still reaches its own app with a request that needs a preflight.
+        with browser.new_context() as profile:
+            page = profile.new_page()
+            page.goto(remote["bob"])
+            assert page.evaluate(PUT_JSON) == "bob"

@@ -12,7 +12,7 @@ import socket
 from collections.abc import Callable
 
 from starlette.requests import HTTPConnection
-from starlette.responses import RedirectResponse
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
 from sandroom.api.errors import (
@@ -30,14 +30,21 @@ _SHARED_HINT = (
     "Use the URL that expose gave. On this server, a page can use only relative paths: absolute "
     "ones need a host name for each preview, which the operator gives with --preview-url."
 )
+_PREFLIGHT = {
+    "Access-Control-Allow-Origin": "*",  # which a browser never honours along with cookies
+    "Access-Control-Allow-Methods": "*",
+    "Access-Control-Allow-Headers": "authorization, *",
+}
 _KEY = re.compile(rb"/~([0-9a-f]{32})(/.*)?", re.DOTALL)
 
 
 def _is_browser(request: HTTPConnection) -> bool:
     """Browsers mark their requests, but not WebSockets, and not plain HTTP to another machine."""
     headers = request.headers
+    if "sec-fetch-site" in headers:
+        return True
     if is_loopback(headers) and request.scope["type"] == "http":
-        return "sec-fetch-site" in headers
+        return False
     return headers.get("user-agent", "").startswith("Mozilla/")
 
 
@@ -119,7 +126,11 @@ class Preview:
     ) -> None:
         if not path:
             raise UnauthorizedError("This preview is private.", _SHARED_HINT)
-        if _wants_page(HTTPConnection(scope)) and scope["raw_path"].count(b"/") == 1:
+        request = HTTPConnection(scope)
+        if scope.get("method") == "OPTIONS" and "access-control-request-method" in request.headers:
+            # The sandbox makes a page's calls to its own app cross-origin, which no app expects.
+            return await Response(None, 204, _PREFLIGHT)(scope, receive, send)
+        if _wants_page(request) and scope["raw_path"].count(b"/") == 1:
             # Relative paths have to resolve below the key.
             reply = RedirectResponse(_with_query(scope["raw_path"] + b"/", scope))
             return await reply(scope, receive, send)
