@@ -14,12 +14,13 @@ from sandroom.storage import cache
 
 FORMAT = 1
 _DPKG = Path("/var/lib/dpkg")
-_DEEPEST = 7
+_MAX_DEPTH = 7
 _SKIPPED = {"node_modules", "site-packages"}
 _COPIED = (_DPKG / "status", _DPKG / "arch", _DPKG / "info/format", Path("/etc/debconf.conf"))
 _FOLDERS = ("var/cache/debconf", "var/log/apt", "var/lib/dpkg/updates", "var/lib/dpkg/alternatives")
-# dpkg hard-links each file that it upgrades, which only the file's owner may do.
-_TAKE_OVER = r"""#!/bin/sh
+# dpkg hard-links each file that it upgrades, which only the file's owner may do. So this hook
+# first replaces the package's existing files with copies that the room's root owns.
+_TAKE_OWNERSHIP = r"""#!/bin/sh
 while read -r package; do
     dpkg-deb --fsys-tarfile "$package" | tar -t | while read -r name; do
         file=${name#.}
@@ -33,7 +34,7 @@ _HOOK = 'DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};\n'
 
 
 def is_possible() -> bool:
-    """A user namespace cannot overlay a folder that has other mounts below it."""
+    """Whether the host has dpkg, and no mount below /usr, which would rule out an overlay."""
     mounts = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
     return (_DPKG / "status").exists() and not any(path.startswith("/usr/") for path in mounts)
 
@@ -44,7 +45,7 @@ def _build(layer: Path) -> None:
             subfolders.clear()
             continue
         (layer / folder[1:]).mkdir()
-        subfolders[:] = set(subfolders) - _SKIPPED if folder.count("/") < _DEEPEST else []
+        subfolders[:] = set(subfolders) - _SKIPPED if folder.count("/") < _MAX_DEPTH else []
     for folder in (*_FOLDERS, "var/lib/dpkg/info", "etc/apt/apt.conf.d"):
         (layer / folder).mkdir(parents=True)
     for path in filter(Path.exists, _COPIED):
@@ -52,11 +53,12 @@ def _build(layer: Path) -> None:
     for path in _DPKG.glob("info/*.list"):  # empty, and without the host's scripts and triggers
         (layer / path.relative_to("/")).touch()
     (layer / "etc/apt/apt.conf.d/take-over").write_text(_HOOK)
-    (layer / "etc/apt/take-over").write_text(_TAKE_OVER)
+    (layer / "etc/apt/take-over").write_text(_TAKE_OWNERSHIP)
     (layer / "etc/apt/take-over").chmod(0o755)
 
 
 async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
+    """Returns the layer, building it if needed, or None if this host cannot have one."""
     if not is_possible():
         return None
 

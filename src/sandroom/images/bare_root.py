@@ -1,4 +1,4 @@
-"""The little that Sandroom adds to an image with a system of its own."""
+"""The files that Sandroom adds to every room, and all that it adds to an OCI image."""
 
 import asyncio
 import shutil
@@ -18,6 +18,7 @@ UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 
 
 def sources() -> list[Path]:
+    """Returns the files that `provision` depends on, for cache keys."""
     return [
         guest_file("roomd"),
         NODE_PRELOAD,
@@ -27,7 +28,7 @@ def sources() -> list[Path]:
 
 
 def provision(root: Path) -> None:
-    """What every room has."""
+    """Puts roomd, the cell runner and the mount points into a root."""
     for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
@@ -38,6 +39,8 @@ def provision(root: Path) -> None:
 
 
 async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
+    """Returns a cached layer that has only what `provision` adds."""
+
     def build(root: Path) -> None:
         provision(root)
         cache.chown_tree(root, owner)

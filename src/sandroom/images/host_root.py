@@ -50,18 +50,20 @@ _FOLDERS = f"""
     /etc/apt/apt.conf.d /etc/apt/preferences.d /etc/apt/sources.list.d /var/lib/apt/lists/partial
     /var/cache/apt/archives/partial {WORKSPACE} {HOME} {VENV}/bin
 """
-_USERS_OWN = (WORKSPACE, HOME, VENV)
+_OWNED_BY_USER = (WORKSPACE, HOME, VENV)
 
 
 @dataclass(frozen=True)
 class HostRoot:
+    """A built root, and the host's Python and system folders that are mounted into it."""
+
     folder: Path
     python: Interpreter
     system_folders: tuple[str, ...]
 
 
 def _copy_public(source: Path, target: Path) -> None:
-    """Leaves out what other users of the host could not read either."""
+    """Copies a tree, without what other users of the host cannot read."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if source.is_symlink():
         target.symlink_to(source.readlink())
@@ -95,18 +97,8 @@ def _make_venv(root: Path, python: Interpreter) -> None:
     shutil.copytree(PYTHON_SOURCES, packages, ignore=sources_only)
     for folder in (pip, *pip.parent.glob("pip-*.dist-info")):
         shutil.copytree(folder, packages / folder.name, ignore=sources_only)
-    compile_all: list[str | Path] = [
-        python.executable,
-        "-I",
-        "-S",
-        "-m",
-        "compileall",
-        "-q",
-        "-j0",
-        "-s",
-        root,
-    ]
-    subprocess.run([*compile_all, "-p", "/", packages], capture_output=True, check=True)
+    compile_all = ["-I", "-S", "-m", "compileall", "-q", "-j0", "-s", str(root), "-p", "/"]
+    subprocess.run([python.executable, *compile_all, packages], capture_output=True, check=True)
 
 
 def _build(root: Path, python: Interpreter, sources: list[Path]) -> None:
@@ -128,13 +120,17 @@ def _build(root: Path, python: Interpreter, sources: list[Path]) -> None:
     for part in python.parts:  # mount points, so that no room spends time making them
         point = root / part.relative_to("/")
         point.parent.mkdir(parents=True, exist_ok=True)
-        point.mkdir(exist_ok=True) if part.is_dir() else point.touch()
+        if part.is_dir():
+            point.mkdir(exist_ok=True)
+        else:
+            point.touch()
     _make_venv(root, python)
 
 
 async def host_root(
     settings: Settings, python: Interpreter, root_owner: tuple[int, int], user: tuple[int, int]
 ) -> HostRoot:
+    """Returns the default root, which is built again when one of its inputs changes."""
     sources = [Path(path) for name in _COPIED.split() for path in sorted(glob.glob(f"/etc/{name}"))]
     inputs = [*sources, python.executable, _pip_package(), *map(Path, CA_BUNDLES)]
     ours = [Path(__file__), *bare_root.sources()]
@@ -146,7 +142,7 @@ async def host_root(
     def build(partial: Path) -> None:
         _build(partial, python, sources)
         cache.chown_tree(partial, root_owner)
-        for folder in _USERS_OWN:
+        for folder in _OWNED_BY_USER:
             cache.chown_tree(partial / folder[1:], user)
         (partial / "var/tmp").chmod(0o1777)
 

@@ -32,12 +32,13 @@ class Interpreter:
 
     @property
     def site_packages(self) -> str:
-        """Relative to a prefix or a virtual environment."""
-        return f"lib/{self.name}{'t' * ('t' in self.abi_flags)}/site-packages"
+        """The site-packages folder, relative to a prefix or a virtual environment."""
+        free_threaded = "t" if "t" in self.abi_flags else ""
+        return f"lib/{self.name}{free_threaded}/site-packages"
 
     @cached_property
     def parts(self) -> list[Path]:
-        """What it needs beyond /usr. Not the whole prefix, which may hold the user's own files."""
+        """The paths outside /usr that it needs. The whole prefix may hold the user's own files."""
         if self.executable.is_relative_to("/usr"):
             return []
         folders = [self.prefix / name for name in ("lib", "lib64", "include")]
@@ -45,7 +46,7 @@ class Interpreter:
 
     @cached_property
     def hidden(self) -> list[Path]:
-        """The packages that the user installed into it."""
+        """The folders of packages that the user installed into it, which rooms must not see."""
         return [
             packages
             for folder in self.parts
@@ -55,6 +56,7 @@ class Interpreter:
 
 
 def find_interpreter(setting: str) -> Interpreter:
+    """Describes the Python that SANDROOM_PYTHON names, or else the running one."""
     if not setting:
         executable = getattr(sys, "_base_executable", sys.executable)
         return Interpreter(Path(executable).resolve(), sys.version.split()[0], sys.abiflags)

@@ -22,7 +22,7 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.v2+json",
 )
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-_REST = re.compile(
+_NAME_TAG_DIGEST = re.compile(
     rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?", re.ASCII
 )
 Sha256 = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
@@ -51,22 +51,23 @@ def parse_reference(text: str) -> Reference:
     if not (slash and (re.search("[.:]", registry) or registry.lower() == "localhost")):
         registry, rest = "", text
     try:
-        if len(text) > 512 or not (match := _REST.fullmatch(rest)):
+        if len(text) > 512 or not (match := _NAME_TAG_DIGEST.fullmatch(rest)):
             raise ValueError
         if registry:
             host, port = split_authority(registry)
-            normalise_host(host), int(port or 0)
+            normalise_host(host)  # these two raise ValueError if their part is malformed
+            int(port or 0)
     except ValueError:
+        shown = text.rpartition("@")[2] if "@" in registry else text  # never show a login
         raise InvalidRequestError(
-            f"{text.rpartition('@')[2] if '@' in registry else text!r:.120} is not an image "
-            "reference.",
+            f"{shown!r:.120} is not an image reference.",
             "Write REGISTRY/NAME[:TAG][@sha256:DIGEST], with a name in lower case and no login.",
         ) from None
     return Reference(registry.lower(), match[1], match[3] or match[2] or "latest")
 
 
 def full_reference(text: str, default_registry: str) -> Reference:
-    """`default_registry` is HOST[:PORT][/PREFIX]."""
+    """Parses a reference. One with no registry gets `default_registry`: HOST[:PORT][/PREFIX]."""
     reference = parse_reference(text)
     if reference.registry:
         return reference
@@ -77,8 +78,9 @@ def full_reference(text: str, default_registry: str) -> Reference:
             f"Write the full reference, as in registry.example.com/library/{text}, or set "
             "SANDROOM_REGISTRY to the host that serves such names.",
         )
-    official = "library/" * ("/" not in reference.repository)  # Docker's convention
-    if not (reference := parse_reference(f"{default}/{official}{text}")).registry:
+    official = "" if "/" in reference.repository else "library/"  # Docker's convention
+    reference = parse_reference(f"{default}/{official}{text}")
+    if not reference.registry:
         raise InvalidRequestError(f"SANDROOM_REGISTRY={default} is not a host.")
     return reference
 
@@ -90,7 +92,7 @@ class Platform(Struct):
     def __str__(self) -> str:
         return f"{self.os:.20}/{self.architecture:.20}"
 
-    def suits(self, architecture: str) -> bool:
+    def runs_on(self, architecture: str) -> bool:
         return self.os == "linux" and self.architecture in ("", architecture)
 
 
@@ -102,14 +104,14 @@ class Descriptor(Struct):
 
 
 class Manifest(Struct):
-    """Or an index of manifests."""
+    """An image's manifest, or an index, which has `manifests` instead."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
     layers: list[Descriptor] | None = None
 
 
-class _Defaults(Struct, rename="pascal"):
+class _RunConfig(Struct, rename="pascal"):
     env: list[Text] | None = None
     user: Text | None = None
     working_dir: Text | None = None
@@ -119,16 +121,17 @@ class _Defaults(Struct, rename="pascal"):
     on_build: tuple[Text, ...] | None = None
 
 
-class _Root(Struct):
+class _RootFs(Struct):
     diff_ids: list[Sha256] | None = None
 
 
 class _Configuration(Platform, kw_only=True):
-    rootfs: _Root
-    config: _Defaults | None = None
+    rootfs: _RootFs
+    config: _RunConfig | None = None
 
 
 def decode(data: bytes, kind: type[T], what: str, digest: str | None = None) -> T:
+    """Decodes a JSON document, after checking its size and, if given, its digest."""
     if len(data) > MAX_DOCUMENT:
         raise ImageError(f"{what} is larger than 4 MiB.")
     if digest and hashlib.sha256(data).hexdigest() != hex_of(digest):
@@ -148,8 +151,9 @@ def _wrong_platform(label: str, found: list[Platform], architecture: str) -> Ima
 
 
 def choose(entries: list[Descriptor], architecture: str, label: str) -> Descriptor:
+    """Returns the first entry of an index that runs on this architecture."""
     for entry in entries:
-        if not entry.platform or entry.platform.suits(architecture):
+        if not entry.platform or entry.platform.runs_on(architecture):
             return entry
     raise _wrong_platform(label, [e.platform for e in entries if e.platform], architecture)
 
@@ -163,15 +167,16 @@ def config_of(manifest: Manifest, label: str) -> Descriptor:
 def read_config(
     data: bytes, digest: str | None, layers: int, architecture: str, label: str
 ) -> tuple[ImageConfig, list[str]]:
-    """Also gives the SHA-256 of each uncompressed layer."""
+    """Returns an image's configuration, and the SHA-256 of each uncompressed layer."""
     found = decode(data, _Configuration, f"The configuration of {label}", digest)
-    if not found.suits(architecture):
+    if not found.runs_on(architecture):
         raise _wrong_platform(label, [found], architecture)
-    if len(digests := found.rootfs.diff_ids or []) != layers:
+    digests = found.rootfs.diff_ids or []
+    if len(digests) != layers:
         raise ImageError(f"{label} is damaged: it lists {layers} layers, and {len(digests)}.")
     if layers > MAX_BASE_LAYERS:
         raise ImageError(f"{label} has over {MAX_BASE_LAYERS} layers.", "Merge some of them.")
-    stated = found.config or _Defaults()
+    stated = found.config or _RunConfig()
     variables = (text.partition("=") for text in stated.env or ())
     config = ImageConfig(
         env={name: value for name, equals, value in variables if name and equals},

@@ -1,4 +1,4 @@
-"""Package layers: their names in the cache, and taking one in from the room that built it."""
+"""Names package layers in the cache, and unpacks one from the room that built it."""
 
 import os
 import platform
@@ -18,6 +18,7 @@ _CHUNK = 1 << 20
 
 
 def is_local(package: str) -> bool:
+    """Whether a requirement names a file or folder on the host."""
     return "://" not in package and (
         package.startswith((".", "/", "~")) or package.endswith(_ARCHIVES)
     )
@@ -37,7 +38,10 @@ def layer_name(packages: Sequence[str], python: Interpreter, owner: tuple[int, i
 def unpack(
     contents: IO[bytes], files: Sequence[FileInfo], layer: Path, owner: tuple[int, int]
 ) -> None:
-    """`contents` is the files, one after another. There is no archive for a package to forge."""
+    """Writes a layer from `contents`, which is the files' bytes, one after another.
+
+    There is no archive format here for a package to forge.
+    """
     (layer / VENV[1:]).mkdir(parents=True)
     tree = Tree(layer / VENV[1:])
     for info in files:
@@ -45,7 +49,6 @@ def unpack(
             for offset in range(0, info.size, _CHUNK):
                 file.write(contents.read(min(info.size - offset, _CHUNK)))
             file.flush()
-            os.utime(
-                file.fileno(), (int(info.modified), int(info.modified))
-            )  # .pyc files record it
+            modified = int(info.modified)  # .pyc files record the time of their source
+            os.utime(file.fileno(), (modified, modified))
     cache.chown_tree(layer, owner)

@@ -1,4 +1,4 @@
-"""Reads from an OCI registry. What it gets is trusted only as far as its hash."""
+"""Pulls images from an OCI registry. Content is trusted only once its digest is checked."""
 
 import asyncio
 import base64
@@ -32,7 +32,7 @@ _DOCUMENT_TIMEOUT = 120
 _MAX_REDIRECTS = 5
 _ATTEMPTS = 3
 _PARAMETER = re.compile(r'(\w{1,40})=(?:"([^"]*)"|([^\s,]+))')
-_RETRY = "Check the reference and the connection. Layers that have arrived are kept."
+_RETRY_HINT = "Check the reference and the connection. Layers that have arrived are kept."
 
 
 class _Token(msgspec.Struct):
@@ -40,7 +40,7 @@ class _Token(msgspec.Struct):
     access_token: str = ""
 
 
-class _Busy(httpx2.TransportError):
+class _RegistryBusy(httpx2.TransportError):
     pass
 
 
@@ -51,11 +51,10 @@ def is_loopback(host: str) -> bool:
 
 
 def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
-    """A registry names other URLs, for tokens and for blobs."""
+    """Refuses an unsafe URL that a registry gave for a token or a blob."""
     is_local = is_loopback(url.host)
-    if url.scheme not in ("https", "http" if is_local else "https") or (
-        is_local and not is_loopback(registry.host)
-    ):
+    is_secure = url.scheme == "https" or (url.scheme == "http" and is_local)
+    if not is_secure or (is_local and not is_loopback(registry.host)):
         raise ImageError(
             f"The registry leads to {url.scheme:.10}://{url.host:.200}, which is refused.",
             "A registry that is not on loopback must stay on HTTPS, and off loopback.",
@@ -63,7 +62,10 @@ def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
 
 
 async def enforce_policy(policy: TenantPolicy, request: httpx2.Request) -> None:
-    """Judges the name, then its addresses, and then points the request at one of those."""
+    """Checks a request's host and addresses against a tenant's policy.
+
+    It then points the request at a checked address, so that a second lookup cannot change it.
+    """
     url, dialer = request.url, Dialer(host_trust())
     to = Destination(url.raw_host.decode(), url.port or WEB_PORTS[url.scheme])
     policy.check_rule(f"GET {to}")
@@ -97,6 +99,8 @@ async def _read(response: httpx2.Response) -> bytes:
 
 
 class Registry:
+    """A client for one image reference. Get one from `connect`."""
+
     def __init__(
         self,
         client: httpx2.AsyncClient,
@@ -115,7 +119,10 @@ class Registry:
             self._basic = f"Basic {base64.b64encode(pair).decode()}"
 
     async def _send(self, url: httpx2.URL, authorization: str) -> tuple[httpx2.Response, bool]:
-        """Follows redirects, and says whether they left the first origin, as no login does."""
+        """Sends a GET and follows redirects. Also returns whether they left the first origin.
+
+        `authorization` is never sent to another origin.
+        """
         origin = (url.scheme, url.host, url.port)
         for _ in range(_MAX_REDIRECTS + 1):
             check_route(self._root, url)
@@ -132,9 +139,9 @@ class Registry:
                 return response, has_left
             await response.aclose()
             url = url.join(response.headers["Location"])
-        raise ImageError(f"{self._reference.registry} redirects without end.", _RETRY)
+        raise ImageError(f"{self._reference.registry} redirects without end.", _RETRY_HINT)
 
-    def _refusal(self) -> ForbiddenError:
+    def _access_denied(self) -> ForbiddenError:
         return ForbiddenError(
             f"{self._reference} does not exist, or "
             + ("this login may not pull it." if self._basic else "needs a login."),
@@ -142,35 +149,38 @@ class Registry:
         )
 
     async def _log_in(self, challenge: str) -> None:
+        """Answers a WWW-Authenticate challenge, with the login or with a token got for it."""
         scheme, _, rest = challenge[:4096].partition(" ")
-        asked = {name.lower(): a or b for name, a, b in _PARAMETER.findall(rest)}
+        asked = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(rest)}
         if scheme.lower() != "bearer" or "realm" not in asked:
             self._authorization = self._basic
             return
         query = {"scope": f"repository:{self._reference.repository}:pull"}
-        query |= {"service": asked["service"]} if "service" in asked else {}
+        if "service" in asked:
+            query["service"] = asked["service"]
         realm = httpx2.URL(asked["realm"]).copy_merge_params(query)
         response, _ = await self._send(realm, self._basic)
         try:
-            self._check(response, "its token")
+            self._check_status(response, "its token")
             found = oci.decode(await _read(response), _Token, "The registry's token")
         finally:
             await response.aclose()
-        if not re.fullmatch(r"[!-~]+", token := found.token or found.access_token):
-            raise self._refusal()
+        token = found.token or found.access_token
+        if not re.fullmatch(r"[!-~]+", token):
+            raise self._access_denied()
         self._authorization = f"Bearer {token}"
 
-    def _check(self, response: httpx2.Response, what: str) -> None:
+    def _check_status(self, response: httpx2.Response, what: str) -> None:
         status = response.status_code
         if status in (401, 403):
-            raise self._refusal()
+            raise self._access_denied()
         if status == 404 and what == "its manifest":
             raise NotFoundError(f"There is no image {self._reference}.", "Check its name and tag.")
         if status in (429, 500, 502, 503, 504):
-            raise _Busy(f"it answers {status} {response.reason_phrase:.40} for {what}")
+            raise _RegistryBusy(f"it answers {status} {response.reason_phrase:.40} for {what}")
         if status != 200:
             raise ImageError(
-                f"{self._reference}: the registry answers {status} for {what}.", _RETRY
+                f"{self._reference}: the registry answers {status} for {what}.", _RETRY_HINT
             )
 
     @asynccontextmanager
@@ -183,31 +193,33 @@ class Registry:
             await self._log_in(response.headers.get("WWW-Authenticate", ""))
             response, _ = await self._send(url, self._authorization)
         try:
-            self._check(response, what)
+            self._check_status(response, what)
             yield response
         finally:
             await response.aclose()
 
-    async def _persist(self, work: Callable[[], Awaitable[T]]) -> T:
+    async def _with_retries(self, work: Callable[[], Awaitable[T]]) -> T:
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 return await work()
             except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
-                is_passing = isinstance(
-                    error, _Busy | httpx2.ReadError | httpx2.RemoteProtocolError
+                is_transient = isinstance(
+                    error, _RegistryBusy | httpx2.ReadError | httpx2.RemoteProtocolError
                 )
-                if attempt == _ATTEMPTS or not is_passing:
+                if attempt == _ATTEMPTS or not is_transient:
                     cause = printable(str(error) or "no answer")[:300]
                     raise ImageError(
-                        f"{self._reference} cannot be pulled: {cause}.", _RETRY
+                        f"{self._reference} cannot be pulled: {cause}.", _RETRY_HINT
                     ) from None
             await asyncio.sleep(attempt / 4)
         raise AssertionError
 
     async def choose_scheme(self) -> None:
+        """Switches to plain HTTP for a registry on loopback that does not speak TLS."""
         if is_loopback(self._root.host):
             try:
-                await (await self._send(self._root, ""))[0].aclose()
+                response, _ = await self._send(self._root, "")
+                await response.aclose()
             except httpx2.HTTPError as error:
                 if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                     self._root = self._root.copy_with(scheme="http", port=self._root.port)
@@ -217,9 +229,10 @@ class Registry:
             async with self._get(path, what) as response:
                 return await _read(response)
 
-        return await self._persist(fetch)
+        return await self._with_retries(fetch)
 
     async def manifest(self) -> Manifest:
+        """Returns the manifest for this machine's platform, following indexes."""
         label, version = str(self._reference), self._reference.version
         for _ in range(oci.MAX_NESTING):
             data = await self.document(f"manifests/{version}", "its manifest")
@@ -248,7 +261,7 @@ class Registry:
                     f"The {name} of {self._reference} is damaged: its hash does not match."
                 )
 
-        await self._persist(fetch)
+        await self._with_retries(fetch)
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""A certificate authority, as for inspected connections. Its key is never written down."""
+"""A certificate authority for inspected connections and clusters. It writes no key to disk."""
 
 import datetime
 import functools
@@ -25,7 +25,15 @@ class CertificateAuthority:
         self._key = key
         self._name = _name(name)
         signs_certificates = x509.KeyUsage(
-            False, False, False, False, False, True, True, False, False
+            digital_signature=False,
+            content_commitment=False,
+            key_encipherment=False,
+            data_encipherment=False,
+            key_agreement=False,
+            key_cert_sign=True,
+            crl_sign=True,
+            encipher_only=False,
+            decipher_only=False,
         )
         self.certificate = self._issue(
             self._name, self._key, [x509.BasicConstraints(True, 0), signs_certificates], []
@@ -58,7 +66,7 @@ class CertificateAuthority:
         return builder.sign(self._key, hashes.SHA256()).public_bytes(_PEM)
 
     def load_certificate(self, context: ssl.SSLContext, host: str) -> None:
-        """Gives the context a key of its own, which is good only for its side of a handshake."""
+        """Loads a new key and certificate, valid only for the context's role: client or server."""
         try:
             name: x509.GeneralName = x509.IPAddress(ipaddress.ip_address(host))
         except ValueError:
@@ -82,8 +90,9 @@ class CertificateAuthority:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
 
     def _context_for(self, host: str) -> ssl.SSLContext:
-        """Serves as `host`, and ends a handshake that asks for any other name."""
-        self.load_certificate(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), host)
+        """Makes a server context for `host`, which refuses a handshake for any other name."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self.load_certificate(context, host)
         context.set_alpn_protocols(["http/1.1"])
         context.sni_callback = lambda _, asked, __: (
             None
@@ -95,5 +104,6 @@ class CertificateAuthority:
 
 @functools.cache
 def authority() -> CertificateAuthority:
+    """Returns the proxy's authority, which lasts as long as this process."""
     name = f"Sandroom proxy {os.urandom(4).hex()}"
     return CertificateAuthority(name, ec.generate_private_key(ec.SECP256R1()))

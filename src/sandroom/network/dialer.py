@@ -1,4 +1,4 @@
-"""Opens connections for a room: directly to a vetted address, or through the host's own proxy."""
+"""Opens connections for a room: directly to a checked address, or through the host's own proxy."""
 
 import asyncio
 import base64
@@ -20,10 +20,12 @@ from sandroom.network.trust import TrustStore
 
 _TIMEOUT = 30
 _TIMEOUT_WITH_MORE_TO_TRY = 4
-_LOOKUPS_AT_ONCE = 2  # they take threads that every room shares
+_MAX_LOOKUPS = 2  # they take threads that every room shares
 
 
 class Route(NamedTuple):
+    """An open connection that leads to a destination."""
+
     sock: AsyncSocket
     proxy_headers: Headers | None  # if set, requests go to a proxy, in absolute form
 
@@ -38,12 +40,15 @@ def _closing_on_error(sock: AsyncSocket | socket.socket) -> Iterator[None]:
 
 
 class Dialer:
-    """Tests replace `resolve`, `is_own` and `connect`, so that nothing leaves the machine."""
+    """Resolves names, checks their addresses and connects.
+
+    Tests replace `resolve`, `is_own` and `connect`, so that nothing leaves the machine.
+    """
 
     def __init__(self, trust: TrustStore) -> None:
         self._trust = trust
         self._proxies = urllib.request.getproxies_environment()
-        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+        self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
 
     async def resolve(self, host: str) -> list[Address]:
         async with self._lookups:
@@ -53,7 +58,7 @@ class Dialer:
         return list(dict.fromkeys(ipaddress.ip_address(entry[4][0]) for entry in found))
 
     def is_own(self, address: Address) -> bool:
-        """Asks the routing table; no packet is sent."""
+        """Whether the address is this host's. It asks the routing table, and sends nothing."""
         try:
             with socket.socket(_family(address), socket.SOCK_DGRAM) as probe:
                 probe.connect((str(address), 9))
@@ -71,7 +76,7 @@ class Dialer:
     async def open(
         self, policy: Policy, to: Destination, *, tls: bool, tunnel: bool = False
     ) -> Route:
-        """The policy must have allowed the name already."""
+        """Connects to `to`, whose name the policy must have allowed already, or raises Refusal."""
         try:
             async with asyncio.timeout(_TIMEOUT):
                 route = await self._route(policy, to, tls or tunnel)
@@ -85,11 +90,11 @@ class Dialer:
             reason = f"{to} cannot be reached: {getattr(error, 'strerror', None) or 'no answer'}."
         raise Refusal(reason, status=502)
 
-    async def _route(self, policy: Policy, to: Destination, opaque: bool) -> Route:
+    async def _route(self, policy: Policy, to: Destination, tunnel: bool) -> Route:
         if to.host == HOST_LOOPBACK:
             loopback = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
             return Route(await self._connect_to_first(loopback, to.port), None)
-        proxy = self._proxy_for(to, opaque)
+        proxy = self._proxy_for(to, tunnel)
         try:
             addresses = await self.resolve(to.host)
         except socket.gaierror:
@@ -99,7 +104,7 @@ class Dialer:
         for address in addresses:
             policy.check_address(to, address, self.is_own)
         if proxy:
-            return await self._through(proxy, to, opaque)
+            return await self._through_proxy(proxy, to, tunnel)
         return Route(await self._connect_to_first(addresses, to.port), None)
 
     async def _connect_to_first(self, addresses: list[Address], port: int) -> AsyncSocket:
@@ -113,13 +118,13 @@ class Dialer:
                 errors.append(error)
         raise errors[0]
 
-    def _proxy_for(self, to: Destination, opaque: bool) -> str | None:
+    def _proxy_for(self, to: Destination, tunnel: bool) -> str | None:
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
         if to.is_host_loopback or bypass(str(to), self._proxies):
             return None
-        return self._proxies.get("https" if opaque else "http") or self._proxies.get("all")
+        return self._proxies.get("https" if tunnel else "http") or self._proxies.get("all")
 
-    async def _through(self, proxy: str, to: Destination, opaque: bool) -> Route:
+    async def _through_proxy(self, proxy: str, to: Destination, tunnel: bool) -> Route:
         url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
         if url.scheme != "http" or not url.hostname:
             raise Refusal("The host's proxy is not an http:// one.", status=502)
@@ -128,7 +133,7 @@ class Dialer:
             login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
             headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login)))
         sock = await self._connect_to_first(await self.resolve(url.hostname), url.port or 80)
-        if not opaque:
+        if not tunnel:
             return Route(sock, headers)
         with _closing_on_error(sock):
             headers.append((b"Host", str(to).encode()))

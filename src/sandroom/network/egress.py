@@ -1,4 +1,4 @@
-"""One room's network door: its rules, secrets and budgets, all changeable while it is open."""
+"""One room's egress rules, secrets and budgets. All can change while connections are open."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,6 +12,8 @@ from sandroom.network.secrets import Vault
 
 
 class Egress:
+    """The state that all of a room's proxy connections share."""
+
     def __init__(
         self, audit: Audit, dialer: Dialer, on_traffic: Callable[[int, int], None]
     ) -> None:
@@ -32,6 +34,7 @@ class Egress:
         self.close_disallowed()
 
     def close_disallowed(self) -> None:
+        """Cancels the requests and tunnels that the current rules no longer allow."""
         for task, check in list(self.in_use.items()):
             try:
                 check()
@@ -39,6 +42,7 @@ class Egress:
                 task.cancel()
 
     def must_inspect(self, to: Destination) -> bool:
+        """Whether rules or secrets need a tunnel's requests read. Raises Refusal if denied."""
         return self.policy.decide(to) or bool(self.vault.secrets_for(to))
 
     def spend_request(self) -> None:
@@ -50,7 +54,7 @@ class Egress:
         self._requests += 1
 
     def spend_bytes(self, sent: int = 0, received: int = 0) -> None:
-        """Before the bytes are passed on."""
+        """Charges bytes to the room's budget. Call it before passing them on."""
         self._bytes += sent + received
         if self._max_bytes is not None and self._bytes > self._max_bytes:
             raise Refusal(f"This room has used its max_bytes of {self._max_bytes}.", status=429)
@@ -58,7 +62,7 @@ class Egress:
 
 
 class Meter:
-    """The bytes of one request or tunnel."""
+    """Counts the bytes of one request or tunnel, and charges them to the room."""
 
     def __init__(self, egress: Egress) -> None:
         self._egress = egress

@@ -16,7 +16,7 @@ Head = TypeVar("Head")
 
 
 class BufferedSocket:
-    """One end of a connection, with what has arrived from it and is not yet read."""
+    """A socket, with the bytes that have arrived on it and are not yet parsed."""
 
     def __init__(self, sock: AsyncSocket) -> None:
         self.sock = sock
@@ -28,12 +28,15 @@ class BufferedSocket:
         self.unread += data
 
     async def head(self, take: Callable[[bytearray], Head | None]) -> Head:
+        """Receives until `take` can parse a whole message head from the buffer."""
         while not self.unread or (head := take(self.unread)) is None:
             await self.receive()
         return head
 
 
 class Exchange:
+    """One request and its response. The attributes say how far it got, also after an error."""
+
     def __init__(
         self,
         request: http1.Request,
@@ -53,11 +56,11 @@ class Exchange:
         self._masker = masker
 
     async def run(self, head: bytes) -> None:
-        await self._send_to_server(head + self._next_of_body())
+        await self._send_to_server(head + self._next_body_piece())
         if self._body.done:
             response = await self._return_response()
         else:
-            # At once, since a server may answer before it has read the body.
+            # Send and receive together, since a server may answer before it has read the body.
             try:
                 async with asyncio.TaskGroup() as both:
                     sending = both.create_task(self._send_rest_of_body())
@@ -71,20 +74,21 @@ class Exchange:
             await self._send_to_room(bytes(self._server.unread))
             await relay(self._room.sock, self._server.sock, self._meter.sent, self._meter.received)
         else:
-            self.room_reusable = self._keeps_room(response)
+            self.room_reusable = self._keeps_room_alive(response)
             self.server_reusable = response.keeps_alive and not self._server.unread
 
-    def _keeps_room(self, response: http1.Response) -> bool:
+    def _keeps_room_alive(self, response: http1.Response) -> bool:
         return self._request.keeps_alive and response.length != http1.UNTIL_CLOSE
 
-    def _next_of_body(self) -> bytes:
-        data, chunked = self._body.take(self._room.unread), self._request.length == http1.CHUNKED
+    def _next_body_piece(self) -> bytes:
+        data = self._body.take(self._room.unread)
+        chunked = self._request.length == http1.CHUNKED
         return http1.write_body(data, chunked=chunked, last=self._body.done)
 
     async def _send_rest_of_body(self) -> None:
         while not self._body.done:
             await self._room.receive()
-            await self._send_to_server(self._next_of_body())
+            await self._send_to_server(self._next_body_piece())
 
     async def _send_to_server(self, data: bytes) -> None:
         self._meter.sent(len(data))
@@ -100,14 +104,15 @@ class Exchange:
         headers = end_to_end(response.headers)
         if response.status == 101:
             headers += UPGRADE
-        elif response.status >= 200 and not self._keeps_room(response):
+        elif response.status >= 200 and not self._keeps_room_alive(response):
             headers.append((b"Connection", b"close"))
         if self._request.is_http10:
             headers = [header for header in headers if header[0].lower() != b"transfer-encoding"]
         start = b"HTTP/1.1 %d %b" % (response.status, response.reason)
-        return self._masker.whole(http1.write_head(start, headers))
+        return self._masker.mask(http1.write_head(start, headers))
 
     async def _final_head(self) -> http1.Response:
+        """Passes on interim (1xx) responses, and returns the head of the final one."""
         while True:
             method = self._request.method
             response = await self._server.head(partial(http1.take_response, method=method))
@@ -118,20 +123,21 @@ class Exchange:
             await self._send_to_room(self._head_for_room(response))
 
     async def _return_response(self) -> http1.Response:
-        """What arrives together leaves together, in one write."""
+        """Streams the response to the room. Bytes that arrive together go out in one write."""
         response = await self._final_head()
         self.status = response.status
-        body, ready = http1.Body(response.length), self._head_for_room(response)
+        body, unsent_head = http1.Body(response.length), self._head_for_room(response)
         chunked = response.length == http1.CHUNKED and not self._request.is_http10
         while True:
             data = self._masker.feed(body.take(self._server.unread))
-            data += self._masker.finish() if body.done else b""
+            if body.done:
+                data += self._masker.finish()
             await self._send_to_room(
-                ready + http1.write_body(data, chunked=chunked, last=body.done)
+                unsent_head + http1.write_body(data, chunked=chunked, last=body.done)
             )
             if body.done:
                 return response
-            ready = b""
+            unsent_head = b""
             if data := await self._server.sock.receive():
                 self._server.unread += data
             elif response.length == http1.UNTIL_CLOSE:

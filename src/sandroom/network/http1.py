@@ -21,7 +21,7 @@ _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*+(?:;%b)?" % _TEXT)
 
 
 class Malformed(Exception):
-    """Its message never quotes the input, which may hold a secret."""
+    """The input is not strict HTTP/1.1. The message never quotes it, since it may hold a secret."""
 
 
 class Request(NamedTuple):
@@ -30,7 +30,7 @@ class Request(NamedTuple):
     headers: Headers
     fields: dict[bytes, bytes]  # by lower-case name; repeats are joined with commas
     length: int
-    is_http10: bool  # HTTP/1.0
+    is_http10: bool
 
     @property
     def keeps_alive(self) -> bool:
@@ -81,7 +81,7 @@ def _body_length(fields: dict[bytes, bytes], otherwise: int) -> int:
 
 
 def take_request(buffer: bytearray) -> Request | None:
-    """Removes a head from the buffer. None if it is not all there yet."""
+    """Removes a request's head from the buffer. Returns None until all of it has arrived."""
     if (head := _take_until(buffer, b"\r\n\r\n")) is None:
         return None
     if not (match := _REQUEST.fullmatch(head)):
@@ -92,11 +92,13 @@ def take_request(buffer: bytearray) -> Request | None:
 
 
 def take_response(buffer: bytearray, method: str) -> Response | None:
+    """Like `take_request`. The request's `method` decides whether the response has a body."""
     if (head := _take_until(buffer, b"\r\n\r\n")) is None:
         return None
     if not (match := _RESPONSE.fullmatch(head)):
         raise Malformed("its head is malformed")
-    status, (headers, fields) = int(match[2]), _split_fields(match[4])
+    status = int(match[2])
+    headers, fields = _split_fields(match[4])
     empty = method in ("HEAD", "CONNECT") or status < 200 or status in (204, 304)
     length = 0 if empty else _body_length(fields, UNTIL_CLOSE)
     closes = match[1] == b"0" or b"close" in fields.get(b"connection", b"").lower()
@@ -118,7 +120,8 @@ class Body:
             if self._length == UNTIL_CLOSE:
                 self._left = len(buffer)
             if self._left:
-                pieces.append(piece := buffer[: self._left])
+                piece = buffer[: self._left]
+                pieces.append(piece)
                 del buffer[: len(piece)]
                 self._left -= len(piece)
                 self.done = self._length > 0 and not self._left
@@ -145,6 +148,8 @@ def write_head(start: bytes, headers: Headers) -> bytes:
 
 
 def write_body(data: bytes, *, chunked: bool, last: bool) -> bytes:
+    """Frames a piece of a body for sending."""
     if not chunked:
         return data
-    return (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n" * last
+    chunk = b"%x\r\n%b\r\n" % (len(data), data) if data else b""
+    return chunk + b"0\r\n\r\n" if last else chunk

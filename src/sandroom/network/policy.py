@@ -18,7 +18,7 @@ _NOT_PUBLIC = [
 
 
 class Refusal(Exception):
-    """`rule`, if there is one, is what the caller would have to allow."""
+    """The proxy will not pass a request on. `rule`, if set, is what the caller has to allow."""
 
     def __init__(self, reason: str, rule: str | None = None, status: int = 403) -> None:
         super().__init__(reason)
@@ -48,23 +48,26 @@ class Destination(NamedTuple):
 
 
 def is_public(address: Address) -> bool:
-    if address.version == 6 and (
-        address not in _GLOBAL_UNICAST or address.packed[10:12] == b"^\xfe"
-    ):
-        return False  # the second is ISATAP
-    return (
-        address.is_global
-        and not address.is_multicast
-        and not any(address in n for n in _NOT_PUBLIC)
-    )
+    if address.version == 6:
+        is_isatap = address.packed[10:12] == b"\x5e\xfe"  # a tunnel to an IPv4 address
+        if is_isatap or address not in _GLOBAL_UNICAST:
+            return False
+    if not address.is_global or address.is_multicast:
+        return False
+    return not any(address in network for network in _NOT_PUBLIC)
 
 
 class Policy:
+    """A room's allow-list."""
+
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
 
     def decide(self, to: Destination, method: str | None = None, path: str = "") -> bool:
-        """Raises Refusal. With no method it judges a tunnel, and says if it must be inspected."""
+        """Raises Refusal unless a rule allows the request.
+
+        Without a method it decides on a tunnel, and returns whether that must be inspected.
+        """
         rules = [rule for rule in self._rules if rule.covers(*to)]
         if not rules:
             raise Refusal(f"This room may not reach {to}.", to.as_rule)
@@ -80,7 +83,7 @@ class Policy:
     def check_address(
         self, to: Destination, address: Address, is_own: Callable[[Address], bool]
     ) -> None:
-        """Raises Refusal unless `to` may be reached at this address."""
+        """Raises Refusal unless `to` may be reached at the address that it resolved to."""
         exact = Destination(str(address), to.port)
         for rule in self._rules:
             if (rule.any_address and rule.covers(*to)) or (

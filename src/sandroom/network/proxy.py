@@ -1,9 +1,10 @@
-"""Serves one connection from a room: plain requests, tunnels, and tunnels that it looks into."""
+"""Serves one connection from a room: plain requests, opaque tunnels and inspected tunnels."""
 
 import asyncio
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 from sandroom.api.errors import StoreError
 from sandroom.api.rules import HOST_LOOPBACK
@@ -13,12 +14,12 @@ from sandroom.network.authority import authority
 from sandroom.network.dialer import Route
 from sandroom.network.egress import Egress, Meter
 from sandroom.network.exchange import BufferedSocket, Exchange
-from sandroom.network.policy import Destination, Refusal
+from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _TLS_HANDSHAKE = b"\x16"
-_BROKEN = (OSError, http1.Malformed, Refusal)
+_CONNECTION_ERRORS = (OSError, http1.Malformed, Refusal)
 
 
 def _as_refusal(error: Exception) -> Refusal:
@@ -28,17 +29,28 @@ def _as_refusal(error: Exception) -> Refusal:
     return Refusal(f"The connection broke{cause}.", status=502)
 
 
+class _Upstream(NamedTuple):
+    """A kept-alive connection to a server, and the policy that allowed it."""
+
+    origin: Origin
+    policy: Policy
+    route: Route
+    server: BufferedSocket
+
+
 class ProxyConnection:
+    """The proxy's side of one client connection. It checks and audits each request."""
+
     def __init__(
         self, egress: Egress, sock: AsyncSocket, forwarded_port: int | None = None
     ) -> None:
-        """With `forwarded_port`, the client takes us for the server at that port of the host."""
+        """With `forwarded_port`, the proxy stands in for the server at that port of the host."""
         self._forwarded_port = forwarded_port
-        self.refusal: Refusal | None = None  # once the proxy has answered in the server's place
+        self.refusal: Refusal | None = None  # set if the proxy answered in the server's place
         self._egress = egress
         self._room = BufferedSocket(sock)
-        self._tunnel: Origin | None = None  # set while we look into a CONNECT
-        self._kept: tuple[tuple[Origin, object], Route, BufferedSocket] | None = None
+        self._tunnel: Origin | None = None  # set while a CONNECT tunnel is being inspected
+        self._upstream: _Upstream | None = None
         self._subject = ("request", "")  # (kind, target) for the ledger
 
     async def serve(self) -> None:
@@ -52,10 +64,10 @@ class ProxyConnection:
         except StoreError:
             await self._refuse(Refusal("The audit log cannot be written.", status=503))
         finally:
-            self._drop_server()
+            self._close_upstream()
 
     async def _serve_request(self) -> bool:
-        """Whether another may follow."""
+        """Serves one request. Returns whether the connection can take another."""
         self._subject = ("request", "")
         request = await self._room.head(http1.take_request)
         await self._egress.audit.throttle.wait()
@@ -65,6 +77,7 @@ class ProxyConnection:
 
     @contextmanager
     def _while_allowed(self, check: Callable[[], object]) -> Iterator[None]:
+        """Runs `check` now and whenever the rules change. A later refusal cancels this task."""
         task = asyncio.current_task()
         assert task
         check()
@@ -75,7 +88,9 @@ class ProxyConnection:
             del self._egress.in_use[task]
 
     async def _connect(self, to: Destination) -> bool:
-        self._subject, sock = ("tunnel", str(to)), self._room.sock
+        """Serves a CONNECT. Returns True if requests inside the tunnel are to be inspected."""
+        self._subject = ("tunnel", str(to))
+        sock = self._room.sock
         if not self._egress.must_inspect(to):
             await self._pass_through(to)
             return False
@@ -93,6 +108,7 @@ class ProxyConnection:
         return True
 
     async def _pass_through(self, to: Destination) -> None:
+        """Relays a tunnel's bytes without reading them."""
         egress, meter = self._egress, Meter(self._egress)
 
         def check() -> None:
@@ -103,7 +119,7 @@ class ProxyConnection:
             egress.spend_request()
             route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
             with closing(route.sock):
-                settle = egress.audit.begin_action(
+                record_outcome = egress.audit.begin_action(
                     "network.tunnel", *self._subject, inspected=False
                 )
                 outcome, reason = "unknown", None
@@ -113,25 +129,28 @@ class ProxyConnection:
                     await route.sock.send(bytes(self._room.unread))
                     await relay(self._room.sock, route.sock, meter.sent, meter.received)
                     outcome = "completed"
-                except _BROKEN as error:
+                except _CONNECTION_ERRORS as error:
                     reason = _as_refusal(error).reason
                 finally:
-                    settle(outcome, inspected=False, reason=reason, **meter.totals)
+                    record_outcome(outcome, inspected=False, reason=reason, **meter.totals)
 
-    async def _server_for(self, origin: Origin) -> tuple[Route, BufferedSocket]:
-        key = (origin, self._egress.policy)  # under new rules, the address is vetted anew
-        if not (self._kept and self._kept[0] == key and self._kept[1].sock.is_idle()):
-            self._drop_server()
-            route = await self._egress.dialer.open(self._egress.policy, origin.to, tls=origin.tls)
-            self._kept = (key, route, BufferedSocket(route.sock))
-        return self._kept[1:]
+    async def _upstream_for(self, origin: Origin) -> _Upstream:
+        """Reuses the last connection, unless new rules require its address to be checked again."""
+        last, policy = self._upstream, self._egress.policy
+        if last and last.origin == origin and last.policy is policy and last.route.sock.is_idle():
+            return last
+        self._close_upstream()
+        route = await self._egress.dialer.open(policy, origin.to, tls=origin.tls)
+        self._upstream = _Upstream(origin, policy, route, BufferedSocket(route.sock))
+        return self._upstream
 
-    def _drop_server(self) -> None:
-        if self._kept:
-            self._kept[1].sock.close()
-            self._kept = None
+    def _close_upstream(self) -> None:
+        if self._upstream:
+            self._upstream.route.sock.close()
+            self._upstream = None
 
     async def _forward(self, request: http1.Request) -> bool:
+        """Sends a request to its server. Returns whether the connection can take another."""
         port = self._forwarded_port
         outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
         origin = Origin(Destination(HOST_LOOPBACK, port), tls=False) if port else outbound.origin
@@ -139,36 +158,38 @@ class ProxyConnection:
         self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
         with self._while_allowed(lambda: egress.policy.decide(origin.to, method, path)):
             egress.spend_request()
-            route, server = await self._server_for(origin)
-            # After the wait for the connection, so that a revocation during it counts.
+            upstream = await self._upstream_for(origin)
+            proxy_headers = upstream.route.proxy_headers
+            # Secrets go in after the wait for a connection, in case one is revoked meanwhile.
             headers, used, masker = egress.vault.inject(*origin, method, path, outbound.headers)
-            prefix = "" if route.proxy_headers is None else origin
+            prefix = "" if proxy_headers is None else origin
             head = http1.write_head(
                 f"{method} {prefix}{outbound.target} HTTP/1.1".encode(),
                 [
                     (b"Host", outbound.origin.authority.encode()),
                     *headers,
-                    *(route.proxy_headers or []),
+                    *(proxy_headers or []),
                 ],
             )
-            meter, cut = Meter(egress), None
-            exchange = Exchange(request, self._room, server, meter, masker)
-            settle = egress.audit.begin_action(
+            meter, failure = Meter(egress), None
+            exchange = Exchange(request, self._room, upstream.server, meter, masker)
+            record_outcome = egress.audit.begin_action(
                 "network.request", *self._subject, secrets=used or None
             )
             try:
                 await exchange.run(head)
-            except _BROKEN as error:
-                cut = _as_refusal(error)
+            except _CONNECTION_ERRORS as error:
+                failure = _as_refusal(error)
             finally:
                 unanswered = "unknown" if meter.totals["sent"] else "refused"
                 outcome = "completed" if exchange.status else unanswered
-                settle(outcome, status=exchange.status, reason=cut and cut.reason, **meter.totals)
+                reason = failure.reason if failure else None
+                record_outcome(outcome, status=exchange.status, reason=reason, **meter.totals)
         if not exchange.server_reusable:
-            self._drop_server()
-        if cut and not exchange.answered:
-            await self._answer(cut)
-        elif not cut and not exchange.room_reusable and request.length:
+            self._close_upstream()
+        if failure and not exchange.answered:
+            await self._answer(failure)
+        elif not failure and not exchange.room_reusable and request.length:
             await self._linger()
         return exchange.room_reusable
 
@@ -181,7 +202,7 @@ class ProxyConnection:
 
     async def _answer(self, refusal: Refusal) -> None:
         self.refusal = refusal
-        # Also in the status line, which is all that most clients show of a refused CONNECT.
+        # The status line has the text too: it is all that most clients show of a refused CONNECT.
         text = f"Sandroom: {refusal}".encode("ascii", "replace")
         headers = [
             (b"Content-Type", b"text/plain"),
@@ -193,7 +214,10 @@ class ProxyConnection:
         await self._linger()
 
     async def _linger(self) -> None:
-        """Closing on unread data resets the connection, and the client would lose its answer."""
+        """Discards what the client still sends, for up to a second.
+
+        Closing with unread data resets the connection, and the client would lose its answer.
+        """
         self._room.sock.end_sending()
         with suppress(TimeoutError):
             async with asyncio.timeout(1):

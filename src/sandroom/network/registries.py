@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from msgspec.structs import replace
+
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.api.specs import PRIVATE_FOLDER, Secret
@@ -18,19 +20,21 @@ from sandroom.network.policy import Destination
 from sandroom.network.requests import LOOPBACK_NAMES
 from sandroom.network.uv_settings import UvIndex, host_indexes, uv_config
 
-_READING = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
+_READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 APT_FOLDER = Path("/etc/apt")
-_SHORTEST_TOKEN = 24
-_MOST_SOURCES = 100
-_LOWEST_FREE_PORT = 1024
+_MIN_TOKEN_LENGTH = 24
+_MAX_SOURCES = 100
+_FIRST_UNPRIVILEGED_PORT = 1024
 _CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
 _URL = re.compile(r"https?://\S+")
 
 
 @dataclass
 class Registries:
+    """The rules, secrets, variables and files that let a room install packages."""
+
     rules: list[Rule] = field(default_factory=list)
-    secrets: dict[str, Secret] = field(default_factory=dict)  # named where they stand in `env`
+    secrets: dict[str, Secret] = field(default_factory=dict)  # by their markers in `env`
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # for the host's system only
     config_files: dict[str, str] = field(default_factory=dict)  # may name secrets, as `env` does
@@ -43,49 +47,63 @@ class Registries:
     is_pip_default: bool = False  # whether pip's main index is the public one
 
     def use_uv_as_pip(self) -> None:
-        """For Sandroom's own installs, in which uv stands in for pip and reads no config file."""
+        """Points uv at pip's indexes, for Sandroom's own installs, where it reads no config."""
         settings = {"UV_DEFAULT_INDEX": self.pip_indexes[:1], "UV_INDEX": self.pip_indexes[1:]}
         self.env |= {name: " ".join(urls) for name, urls in settings.items() if urls}
 
     def allow_url(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
-        """Opens the URL's host for reading, and gives the URL for the room, without its login."""
+        """Allows reading from the URL's host. Returns the URL that the room should use.
+
+        A login in the URL becomes a secret. `only_below` limits the rule to the URL's path.
+        """
         url = urlsplit(address)
-        name = url.netloc.rpartition("@")[2].removesuffix(f":{url.port}")
-        to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
         authority = url.netloc.rpartition("@")[2]
+        name = authority.removesuffix(f":{url.port}")
+        to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
         if to.is_host_loopback or to.host == "localhost":
-            if url.scheme == "http" and to.port >= _LOWEST_FREE_PORT and to.host in LOOPBACK_NAMES:
+            if (
+                url.scheme == "http"
+                and to.port >= _FIRST_UNPRIVILEGED_PORT
+                and to.host in LOOPBACK_NAMES
+            ):
                 self.forwarded_ports.add(to.port)
             else:
                 authority = str(Destination(HOST_LOOPBACK, to.port))
             to = Destination(HOST_LOOPBACK, to.port)
         path = f"{url.path}*" if only_below else ""
-        self.rules.append(Rule(to.host, frozenset([to.port]), _READING, path, any_address=True))
+        self.rules.append(
+            Rule(to.host, frozenset([to.port]), _READ_METHODS, path, any_address=True)
+        )
         login = []
         for part in (url.username, url.password) if with_login else ():
-            if part and part == url.username and url.password and len(part) < _SHORTEST_TOKEN:
+            if part and part == url.username and url.password and len(part) < _MIN_TOKEN_LENGTH:
                 login.append(part)  # a plain name, which the index's own pages may contain
             elif part:
                 login.append(f"<registry login {len(self.secrets)}>")
                 self.secrets[login[-1]] = Secret(unquote(part), [f"GET,HEAD {to}"])
-        return url._replace(netloc=":".join(login) + "@" * bool(login) + authority).geturl()
+        if login:
+            authority = f"{':'.join(login)}@{authority}"
+        return url._replace(netloc=authority).geturl()
 
 
 def public_sources(text: str) -> list[Rule]:
-    """The hosts of the URLs that an image names: for reading, and only at public addresses."""
-    rules, lines = [], (line.partition("#")[0] for line in text.splitlines())
-    for address in [url for line in lines for url in _URL.findall(line)][:_MOST_SOURCES]:
+    """Makes rules for the URLs in `text`: read-only, and only at public addresses."""
+    rules = []
+    without_comments = "\n".join(line.partition("#")[0] for line in text.splitlines())
+    for address in _URL.findall(without_comments)[:_MAX_SOURCES]:
         with suppress(ValueError):
             url = urlsplit(address)
             host = normalise_host(url.hostname or "")
             # A rule that names an address, or the host's loopback, would open just that.
             if host != HOST_LOOPBACK and not host.rpartition(".")[2].isdigit():
-                rules.append(Rule(host, frozenset([url.port or WEB_PORTS[url.scheme]]), _READING))
+                rules.append(
+                    Rule(host, frozenset([url.port or WEB_PORTS[url.scheme]]), _READ_METHODS)
+                )
     return rules
 
 
-def _ask(*command: str) -> str:
-    # From /, so that a project's own .npmrc cannot open a door.
+def _output_of(*command: str) -> str:
+    # Run in /, so that a project's own .npmrc cannot open a door.
     done = subprocess.run(
         command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
@@ -103,7 +121,7 @@ def _local_path(location: str) -> str:
 
 def add_pip(found: Registries) -> None:
     script = Path(__file__).with_name("pip_settings.py")
-    pip = json.loads(_ask(sys.executable, "-P", str(script)))
+    pip = json.loads(_output_of(sys.executable, "-P", str(script)))
     indexes = [found.allow_url(url) for url in pip["indexes"] if _URL.match(url)]
     links = [found.allow_url(url) for url in pip["links"] if _URL.match(url)]
     for url in pip["files"]:
@@ -125,9 +143,9 @@ def add_pip(found: Registries) -> None:
 
 
 def add_uv(found: Registries) -> None:
-    """In a file, because `uv add` copies an index from a variable into pyproject.toml."""
+    """Configures uv by a file, since `uv add` copies an index from a variable to pyproject.toml."""
     indexes = [
-        index._replace(url=found.allow_url(index.url))
+        replace(index, url=found.allow_url(index.url))
         for index in host_indexes()
         if _URL.match(index.url)
     ]
@@ -142,14 +160,15 @@ def add_uv(found: Registries) -> None:
 
 def add_npm(found: Registries) -> None:
     if npm := shutil.which("npm"):
-        for key, url in json.loads(_ask(npm, "config", "list", "--json")).items():
+        for key, url in json.loads(_output_of(npm, "config", "list", "--json")).items():
             if key.rpartition(":")[2] == "registry" and _URL.match(str(url)):
                 found.env[f"npm_config_{key}"] = found.allow_url(url)
         found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
 
 def add_apt(found: Registries) -> None:
-    folder, found.env["DEBIAN_FRONTEND"] = APT_FOLDER, "noninteractive"
+    folder = APT_FOLDER
+    found.env["DEBIAN_FRONTEND"] = "noninteractive"
     for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
         if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
             lines = [

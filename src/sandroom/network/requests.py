@@ -28,6 +28,8 @@ class Origin(NamedTuple):
 
 
 class Outbound(NamedTuple):
+    """A request as the proxy will send it."""
+
     origin: Origin
     target: str  # path and query
     headers: Headers  # without Host
@@ -48,16 +50,17 @@ def parse_destination(authority: str, default_port: int | None = None) -> Destin
 
 
 def end_to_end(headers: Headers) -> Headers:
+    """Drops the hop-by-hop headers, which a proxy does not pass on."""
     return [header for header in headers if header[0].lower() not in _HOP_BY_HOP]
 
 
 def wants_websocket(request: Request) -> bool:
-    """Any other upgrade, such as h2c, would carry requests that no rule has seen."""
+    """Only this upgrade is passed on. Another, such as h2c, would carry unchecked requests."""
     return request.fields.get(b"upgrade", b"").lower() == b"websocket"
 
 
 def forwarded_origin(request: Request, port: int) -> Origin:
-    """For a request to a port of the room that stands for the same port of the host."""
+    """Checks the Host header of a request to a port that is forwarded from room to host."""
     named = parse_destination(request.fields.get(b"host", b"").decode("latin-1"), 80)
     if named.host not in LOOPBACK_NAMES or named.port != port:
         raise Refusal(f"The Host header names {named}, not the loopback's port {port}.", status=421)
@@ -65,6 +68,7 @@ def forwarded_origin(request: Request, port: int) -> Origin:
 
 
 def parse_request(request: Request, tunnel: Origin | None) -> Outbound:
+    """Validates a request. `tunnel` is the inspected tunnel that it came through, if any."""
     target = request.target
     if tunnel:
         origin = tunnel
@@ -78,11 +82,12 @@ def parse_request(request: Request, tunnel: Origin | None) -> Outbound:
         raise Refusal("The request's target is not a path.", status=400)
     if request.method == "CONNECT" or not request.method.isupper():
         raise Refusal("The request's method cannot be passed on.", status=400)
-    # Or one address could be made to serve a name that no rule allows.
+    # Host must match, or an allowed address could be asked to serve a name that no rule allows.
     if (host := request.fields.get(b"host")) is not None:
         named = parse_destination(host.decode("latin-1"), origin.to.port)
         if named != origin.to:
             raise Refusal(f"The Host header names {named}, not {origin.to}.", status=421)
-    return Outbound(
-        origin, target, end_to_end(request.headers) + UPGRADE * wants_websocket(request)
-    )
+    headers = end_to_end(request.headers)
+    if wants_websocket(request):
+        headers += UPGRADE
+    return Outbound(origin, target, headers)

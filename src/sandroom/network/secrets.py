@@ -22,26 +22,30 @@ class _StoredSecret(NamedTuple):
 
 
 class Masker:
-    """Overwrites values in a stream, keeping its length. It knows only their plain form."""
+    """Overwrites secrets in a stream with asterisks. It does not recognise encoded forms."""
 
     def __init__(self, values: Sequence[bytes]) -> None:
         self._values = [value for value in values if len(value) >= _SHORTEST_MASKED]
         self._held_back = b""
 
-    def whole(self, data: bytes) -> bytes:
+    def mask(self, data: bytes) -> bytes:
         for value in self._values:
             data = data.replace(value, b"*" * len(value))
         return data
 
     def feed(self, data: bytes) -> bytes:
-        """Holds back only an ending that could begin a value, so event streams do not stall."""
-        data = self.whole(self._held_back + data)
+        """Masks a piece of the stream.
+
+        Only an ending that could begin a secret is held back, so event streams do not stall.
+        """
+        data = self.mask(self._held_back + data)
         cut = len(data)
         for value in self._values:
             start = data.find(value[:1], max(len(data) - len(value) + 1, 0))
             while start >= 0 and not value.startswith(data[start:]):
                 start = data.find(value[:1], start + 1)
-            cut = min(cut, start) if start >= 0 else cut
+            if start >= 0:
+                cut = min(cut, start)
         self._held_back = data[cut:]
         return data[:cut]
 
@@ -51,12 +55,15 @@ class Masker:
 
 
 class Injection(NamedTuple):
+    """Headers with secrets put in, the names of those secrets, and the response's masker."""
+
     headers: Headers
     used: list[str]
     masker: Masker
 
 
 def _swap(name: bytes, value: bytes, secret: _StoredSecret) -> bytes:
+    """Replaces the placeholder in a header's value, also inside Basic credentials."""
     if name.lower() == b"authorization" and value[:6].lower() == b"basic ":
         try:
             credentials = base64.b64decode(value[6:].strip(), validate=True)
@@ -70,12 +77,14 @@ def _swap(name: bytes, value: bytes, secret: _StoredSecret) -> bytes:
 
 
 class Vault:
+    """A room's secrets. The room itself gets only their placeholders."""
+
     def __init__(self) -> None:
         self.placeholders: dict[str, str] = {}
         self._secrets: dict[str, _StoredSecret] = {}
 
     def set(self, name: str, secret: Secret | None) -> str:
-        """Gives the name's placeholder, which outlasts rotation and revocation."""
+        """Sets a secret, or revokes it with None. Returns its placeholder, which never changes."""
         placeholder = self.placeholders.setdefault(name, f"sandroom-secret-{os.urandom(12).hex()}")
         self._secrets.pop(name, None)
         if secret:
@@ -85,14 +94,15 @@ class Vault:
         return placeholder
 
     def secrets_for(self, to: Destination) -> list[_StoredSecret]:
-        return [held for held in self._secrets.values() if any(r.covers(*to) for r in held.rules)]
+        return [s for s in self._secrets.values() if any(rule.covers(*to) for rule in s.rules)]
 
     def inject(
         self, to: Destination, tls: bool, method: str, path: str, headers: Headers
     ) -> Injection:
-        held = self.secrets_for(to)
-        used, masked = [], [secret.value for secret in held]
-        for secret in held:
+        """Puts into a request's headers the secrets whose rules allow that request."""
+        secrets = self.secrets_for(to)
+        used, masked = [], [secret.value for secret in secrets]
+        for secret in secrets:
             if not any(rule.covers(*to) and rule.permits(method, path) for rule in secret.rules):
                 continue
             swapped = [(name, _swap(name, value, secret)) for name, value in headers]
@@ -102,7 +112,9 @@ class Vault:
                 raise Refusal(
                     f"The secret {secret.name} is sent only over HTTPS, and never with TRACE."
                 )
-            masked += [v[6:] for _, v in set(swapped) - set(headers) if v[:6].lower() == b"basic "]
+            for _, value in set(swapped) - set(headers):
+                if value[:6].lower() == b"basic ":  # a server could echo the encoded form
+                    masked.append(value[6:])
             headers = swapped
             used.append(secret.name)
         if used:  # a compressed echo could not be masked

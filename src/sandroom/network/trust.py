@@ -13,8 +13,10 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICAT
 
 
 class TrustStore:
+    """Trusted certificates, as a PEM bundle for rooms and as a TLS context for the proxy."""
+
     def __init__(self, files: tuple[str, ...], folder: str | None) -> None:
-        # Certificates only: such a file may hold a private key too, and rooms get a copy.
+        # Take only certificates: a bundle may hold a private key too, and rooms get a copy.
         found = (pem for file in files for pem in _CERTIFICATE.findall(Path(file).read_bytes()))
         self.bundle = b"".join(pem + b"\n" for pem in dict.fromkeys(found))
         self._folder = folder
@@ -34,6 +36,7 @@ def _load(files: tuple[tuple[str, int], ...], folder: str | None) -> TrustStore:
 
 
 def host_trust() -> TrustStore:
+    """Returns the host's trust store, which is read again when one of its files changes."""
     defaults = ssl.get_default_verify_paths()
     main = [defaults.cafile] if defaults.cafile else _SYSTEM_BUNDLES
     files = {}

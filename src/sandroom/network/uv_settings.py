@@ -6,19 +6,11 @@ import re
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 
-class UvIndex(NamedTuple):
-    url: str
-    name: str | None = None
-    default: bool = False
-    explicit: bool = False
-
-
-class _Index(msgspec.Struct):
+class UvIndex(msgspec.Struct):
     url: str
     name: str | None = None
     default: bool = False
@@ -26,11 +18,12 @@ class _Index(msgspec.Struct):
 
 
 class _File(msgspec.Struct, rename="kebab"):
-    index: list[_Index] = []
+    index: list[UvIndex] = []
     index_url: str | None = None
     extra_index_url: list[str] = []
 
 
+# Each variable that names indexes, and whether it names the default one.
 _VARIABLES = {
     "UV_INDEX": False,
     "UV_EXTRA_INDEX_URL": False,
@@ -40,17 +33,18 @@ _VARIABLES = {
 
 
 def _config_files() -> list[Path]:
-    """The user's and the system's. A project's own is for uv in the room to read."""
+    """Returns the user's and the system's files. uv in the room reads a project's own."""
     if named := os.environ.get("UV_CONFIG_FILE"):
         return [Path(named)]
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     system = [*(os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":"), "/etc"]
-    found = filter(os.path.isfile, (Path(folder, "uv/uv.toml") for folder in system))
-    return [user / "uv/uv.toml", *[*found][:1]]
+    candidates = [Path(folder, "uv/uv.toml") for folder in system]
+    existing = [path for path in candidates if os.path.isfile(path)]
+    return [user / "uv/uv.toml", *existing[:1]]
 
 
 def host_indexes() -> Iterator[UvIndex]:
-    """In uv's order of precedence. Raises ValueError for a malformed file."""
+    """Yields the indexes in uv's order of precedence. Raises ValueError for a malformed file."""
     for variable, default in _VARIABLES.items():
         for word in os.environ.get(variable, "").split():
             named = re.fullmatch(r"([\w.-]+)=(.*)", word)
@@ -58,18 +52,24 @@ def host_indexes() -> Iterator[UvIndex]:
     for path in _config_files():
         if path.is_absolute() and os.path.isfile(path) and os.access(path, os.R_OK):
             file = msgspec.convert(tomllib.loads(path.read_text(encoding="utf-8-sig")), _File)
-            yield from (UvIndex(*msgspec.structs.astuple(index)) for index in file.index)
+            yield from file.index
             yield from map(UvIndex, file.extra_index_url)
             if file.index_url:
                 yield UvIndex(file.index_url, default=True)
 
 
 def uv_config(indexes: list[UvIndex]) -> str:
-    """One file may have only one default index, and each name only once."""
-    lines, taken = [], set[object]()
+    """Writes a uv.toml. uv allows each name and the default only once, so the first wins."""
+    lines = []
+    names: set[str | None] = set()
+    has_default = False
     for index in indexes:
-        if taken.isdisjoint(claims := set(filter(None, (index.name, index.default)))):
-            taken |= claims
-            stated = {key: value for key, value in index._asdict().items() if value}
-            lines += ["[[index]]", *(f"{key} = {json.dumps(v)}" for key, v in stated.items())]
+        if (index.name and index.name in names) or (index.default and has_default):
+            continue
+        names.add(index.name)
+        has_default |= index.default
+        lines.append("[[index]]")
+        for key, value in msgspec.structs.asdict(index).items():
+            if value:
+                lines.append(f"{key} = {json.dumps(value)}")
     return "\n".join(lines) + "\n"

@@ -1,10 +1,10 @@
-"""An exported snapshot: a plain tar of its record, and then of each blob. Both functions block."""
+"""Exports and imports a snapshot as a plain tar: its record, then each blob. All of it blocks."""
 
 import io
 import os
 import tarfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import IO
 
@@ -21,12 +21,13 @@ _MAX_RECORD = 4 << 20
 _CHUNK = 1 << 20
 
 
-def _sparing_files(record: SnapshotRecord, digest: str) -> suppress:
-    """Damaged memory is left out, and is refused when a room asks for it."""
-    return suppress(*[ImageError] * record.is_optional_blob(digest))
+def _tolerate_optional(record: SnapshotRecord, digest: str) -> AbstractContextManager[None]:
+    """Lets a snapshot's files survive damage to its memory, which a restore then refuses."""
+    return suppress(ImageError) if record.is_optional_blob(digest) else nullcontext()
 
 
 def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
+    """Yields the pieces of the archive in order, each as bytes or a file, with its size."""
     text = msgspec.json.encode(record)
     members: list[tuple[str, bytes | Path, int]] = [(_RECORD, text, len(text))]
     members += [
@@ -44,10 +45,14 @@ def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[byte
 
 
 def read_range(blob_store: BlobStore, record: SnapshotRecord, offset: int, length: int) -> bytes:
-    """Of the archive, which is never stored. Its layers are checked when its start is asked for."""
-    for digest in () if offset else record.blobs:
-        with _sparing_files(record, digest):
-            blob_store.checked(digest)
+    """Returns part of a snapshot's archive, which is generated and never stored.
+
+    The blobs are checked against their digests when offset 0 is read.
+    """
+    if offset == 0:
+        for digest in record.blobs:
+            with _tolerate_optional(record, digest):
+                blob_store.checked(digest)
     found = bytearray()
     for content, size in _parts(blob_store, record):
         if (wanted := min(size - offset, length - len(found))) > 0:
@@ -59,7 +64,10 @@ def read_range(blob_store: BlobStore, record: SnapshotRecord, offset: int, lengt
 
 
 def _next_size(file: IO[bytes], name: str) -> int:
-    """Header by header: tarfile would read an extended one of any size into memory."""
+    """Reads the header of the member `name`, and returns its size.
+
+    tarfile's own reader would load an extended header of any size into memory.
+    """
     file.seek(-file.tell() % tarfile.BLOCKSIZE, os.SEEK_CUR)
     entry = tarfile.TarInfo.frombuf(file.read(tarfile.BLOCKSIZE), "utf-8", "replace")
     if entry.name != name or entry.size < 0:
@@ -70,25 +78,29 @@ def _next_size(file: IO[bytes], name: str) -> int:
 def read(
     blob_store: BlobStore, record_store: RecordStore[SnapshotRecord], file: IO[bytes]
 ) -> SnapshotRecord:
-    brought = set()
+    """Adds an archive's blobs to the blob store, and returns its record."""
+    imported = set()
     with file:
         try:
             text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
-            record, total = record_store.decode(text, "in that file"), 0
+            record = record_store.decode(text, "in that file")
+            total = 0
             for digest in dict.fromkeys(record.blobs):
                 size = _next_size(file, f"blobs/{digest}")
-                if (total := total + size) > blob_store.max_size:
+                total += size
+                if total > blob_store.max_size:
                     limit = format_size(blob_store.max_size)
                     raise SnapshotError(f"The snapshot is larger than {limit}.", TOO_LARGE)
                 sizes = (min(_CHUNK, size - done) for done in range(0, size, _CHUNK))
-                with _sparing_files(record, digest):
-                    brought.add(blob_store.add(map(file.read, sizes), digest))
+                with _tolerate_optional(record, digest):
+                    imported.add(blob_store.add(map(file.read, sizes), digest))
         except tarfile.TarError:
             raise SnapshotError(
                 "The file is damaged, or is not a snapshot.",
                 "Pass a file that `sandroom snapshot export` wrote.",
             ) from None
-    if checkpoint := record.checkpoint:  # to name another tenant's blob must not be to have it
-        parts = {name: d if d in brought else LOST for name, d in checkpoint.parts.items()}
+    if checkpoint := record.checkpoint:
+        # A record must not gain access to another tenant's blob just by naming its digest.
+        parts = {name: d if d in imported else LOST for name, d in checkpoint.parts.items()}
         record = replace(record, checkpoint=replace(checkpoint, parts=parts))
     return replace(record, size=msgspec.UNSET)

@@ -35,7 +35,10 @@ def disk_full() -> DiskFullError:
 
 
 class BlobStore:
-    """Work on it only inside `in_use`: what is not recorded when that ends may be collected."""
+    """The blobs and unpacked layers of a home.
+
+    Use it only inside `in_use`. What no record names when that ends may be collected.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.max_size = settings.image_size_limit
@@ -46,7 +49,7 @@ class BlobStore:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
-        """It can be nested, and is shared with other processes."""
+        """Holds off garbage collection, with a lock that can be nested and that processes share."""
         lock = os.open(self.folder, os.O_RDONLY)
         try:
             while not try_lock(lock, fcntl.LOCK_SH):
@@ -66,7 +69,7 @@ class BlobStore:
         return sum((self.blobs / d).stat().st_size for d in set(digests) if self.has(d))
 
     def checked(self, digest: str) -> Path:
-        """Blocks while it reads the whole blob."""
+        """Returns a blob's path, after checking its digest. Blocks while it reads the blob."""
         path = self.blobs / digest
         if not path.exists():
             raise ImageError(f"The layer {digest[:12]} is missing.", "Import or build it again.")
@@ -80,7 +83,7 @@ class BlobStore:
 
     @contextmanager
     def temporary_file(self) -> Iterator[Path]:
-        """An empty file, which is removed unless it was renamed."""
+        """Makes an empty file, which is removed afterwards unless it was renamed."""
         fd, name = tempfile.mkstemp(dir=self.scratch)
         os.close(fd)
         try:
@@ -88,19 +91,19 @@ class BlobStore:
         finally:
             Path(name).unlink(missing_ok=True)
 
-    def install(self, draft: Path, target: Path, *, durable: bool = True) -> None:
-        """Blocks."""
+    def install(self, temporary: Path, target: Path, *, durable: bool = True) -> None:
+        """Renames a file into place. If `durable`, blocks until that would survive a power cut."""
         if durable:
-            sync(draft)
-        draft.replace(target)
+            sync(temporary)
+        temporary.replace(target)
         if durable:
             sync(target.parent)
 
     def add(self, chunks: Iterable[bytes], expected: str | None = None) -> str:
-        """Stores a blob, and gives its digest. Blocks."""
+        """Stores a blob, and returns its digest. Blocks."""
         digest = hashlib.sha256()
-        with self.temporary_file() as draft:
-            with draft.open("wb") as file:
+        with self.temporary_file() as temporary:
+            with temporary.open("wb") as file:
                 for chunk in chunks:
                     if file.tell() + len(chunk) > self.max_size:
                         raise ImageError(
@@ -110,5 +113,5 @@ class BlobStore:
                     file.write(chunk)
             if expected not in (None, digest.hexdigest()):
                 raise ImageError(f"The layer {expected:.12} is damaged: its hash does not match.")
-            self.install(draft, self.blobs / digest.hexdigest())
+            self.install(temporary, self.blobs / digest.hexdigest())
         return digest.hexdigest()

@@ -36,7 +36,7 @@ class Bucket:
 
     @cached_property
     def _client(self) -> Any:
-        """Everything is stated, so that boto3 asks no metadata service."""
+        """The S3 client. Every setting is explicit, so that boto3 asks no metadata service."""
         import boto3
         from botocore.config import Config
 
@@ -59,6 +59,7 @@ class Bucket:
 
     @contextmanager
     def _call(self, name: str) -> Iterator[dict[str, str]]:
+        """Yields the arguments that name an object, and turns boto3's errors into Sandroom's."""
         from boto3.exceptions import Boto3Error
         from botocore.exceptions import BotoCoreError, ClientError
 
@@ -77,13 +78,16 @@ class Bucket:
         from boto3.s3.transfer import TransferConfig
 
         config = TransferConfig(max_concurrency=4, preferred_transfer_client="classic")
-        with self._call(name) as place:
-            self._client.upload_file(str(path), **place, Config=config)
+        with self._call(name) as location:
+            self._client.upload_file(str(path), **location, Config=config)
 
     def read(self, name: str) -> Iterator[bytes]:
-        with self._call(name) as place, closing(self._client.get_object(**place)["Body"]) as body:
+        with (
+            self._call(name) as location,
+            closing(self._client.get_object(**location)["Body"]) as body,
+        ):
             yield from body.iter_chunks(_CHUNK)
 
     def delete(self, name: str) -> None:
-        with self._call(name) as place:
-            self._client.delete_object(**place)
+        with self._call(name) as location:
+            self._client.delete_object(**location)

@@ -17,10 +17,12 @@ from sandroom.storage import manifests
 
 
 def digest(*inputs: object) -> str:
+    """Returns a short hash of the inputs, for use as a file name."""
     return hashlib.sha256(msgspec.json.encode(inputs, enc_hook=str)).hexdigest()[:24]
 
 
 def fingerprint(path: Path) -> tuple[int, int] | None:
+    """Returns a file's size and modification time, or None if it cannot be found."""
     try:
         info = path.stat()
     except OSError:
@@ -45,38 +47,39 @@ def _remove_partial(partial: Path) -> None:
         shutil.rmtree(partial)
 
 
-async def _intact_or_free_place(folder: Path) -> Path:
-    places = manifests.candidate_paths(folder)
-    while (place := next(places)).exists():
-        if not manifests.path_of(place).exists():  # an earlier version of Sandroom built it
-            if os.access(place.parent, os.W_OK):
-                await asyncio.to_thread(manifests.write, place)
+async def _intact_or_free_path(folder: Path) -> Path:
+    paths = manifests.candidate_paths(folder)
+    while (path := next(paths)).exists():
+        if not manifests.path_of(path).exists():  # an earlier version of Sandroom built it
+            if os.access(path.parent, os.W_OK):
+                await asyncio.to_thread(manifests.write, path)
             break
-        if await manifests.is_intact(place):
+        if await manifests.is_intact(path):
             break
-    return place
+    return path
 
 
 async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> Path:
-    """Gives the built folder, which has another name if the first one was damaged.
+    """Returns the built folder, which has another name if the first one was damaged.
 
     Other threads and processes that want the same folder wait for the first.
     """
-    if (place := await _intact_or_free_place(folder)).exists():
-        return place
+    if (path := await _intact_or_free_path(folder)).exists():
+        return path
     with open(folder.with_name(folder.name + ".lock"), "w") as lock:
         while not try_lock(lock.fileno()):
             await asyncio.sleep(0.05)
-        if not (place := await _intact_or_free_place(folder)).exists():
-            _remove_partial(partial := _partial(folder))
+        if not (path := await _intact_or_free_path(folder)).exists():
+            partial = _partial(folder)
+            _remove_partial(partial)
             try:
                 partial.mkdir()
                 await build(partial)
-                await asyncio.to_thread(manifests.write, partial, place)
-                partial.rename(place)
+                await asyncio.to_thread(manifests.write, partial, path)
+                partial.rename(path)
             finally:
                 _remove_partial(partial)
-    return place
+    return path
 
 
 def sweep_partial(home: Path) -> None:
@@ -88,7 +91,7 @@ def sweep_partial(home: Path) -> None:
 
 
 def chown_tree(tree: Path, owner: tuple[int, int]) -> None:
-    """Gives a tree to a room's user, readable to all whatever our umask is."""
+    """Sets a tree's owner, and makes it readable to all whatever our umask is."""
     for folder, folders, files in os.walk(tree):
         for path in (folder, *(os.path.join(folder, name) for name in folders + files)):
             os.lchown(path, *owner)

@@ -17,11 +17,11 @@ from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
 
 FORMAT = 1
-LOST = "0" * 64  # stands for a part of memory that an import did not bring
+LOST = "0" * 64  # the digest given to a part of memory that an imported archive lacked
 
 
 def cache_key(tenant: str, name: str) -> str:
-    """For an image's name or id, or a snapshot's id, as `Catalog.cached` has it."""
+    """Returns the key in `Catalog.cached` for an image's name or id, or a snapshot's id."""
     return f"{cache.digest(tenant)}/{cache.digest(image_name(name))}"
 
 
@@ -30,19 +30,20 @@ class _Versioned(Struct):
 
 
 class Record(Struct, frozen=True, kw_only=True):
-    """An image, or a step's result, where the name is the step's key."""
+    """An image, or the result of a build step, whose name is then the step's cache key."""
 
     format: int = FORMAT
     name: str
     created: float = msgspec.field(default_factory=time.time)
     expires: float | None = None
     contents: Contents
-    size: int | UnsetType = UNSET  # stated when its blobs may be in a bucket alone
+    size: int | UnsetType = UNSET  # set when the blobs may be only in a bucket
 
     def size_in(self, blob_store: BlobStore) -> int:
         return blob_store.size_of(self.blobs) if self.size is UNSET else self.size
 
     def is_optional_blob(self, digest: str) -> bool:
+        """Whether the record's files can be restored without that blob."""
         return False
 
     @property
@@ -63,7 +64,7 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
 
     @property
     def memory_blobs(self) -> tuple[str, ...]:
-        """Those without which its files can still be restored."""
+        """The blobs of the room's saved memory."""
         return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
 
     def is_optional_blob(self, digest: str) -> bool:
@@ -71,14 +72,15 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        return (*self.contents.blobs, *filter(None, [self.memory]), *self.memory_blobs)
+        isolate_memory = (self.memory,) if self.memory else ()
+        return (*self.contents.blobs, *isolate_memory, *self.memory_blobs)
 
 
 R = TypeVar("R", bound=Record)
 
 
 class RecordStore(Generic[R]):
-    """One kind of record. Each tenant has a folder, so none can name another's."""
+    """The records of one kind. Each tenant has its own folder, so none can name another's."""
 
     def __init__(
         self,
@@ -117,7 +119,7 @@ class RecordStore(Generic[R]):
             return None
 
     def put(self, tenant: str, record: R) -> None:
-        """Blocks until it would survive a power cut."""
+        """Stores a record, and blocks until it would survive a power cut."""
         path = self._path(tenant, record.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._blob_store.temporary_file() as draft:
@@ -132,7 +134,7 @@ class RecordStore(Generic[R]):
         return True
 
     def mark_used(self, tenant: str, record: R) -> None:
-        """A node of a cluster keeps what it has used last."""
+        """Notes a use, since a cluster's node evicts the least recently used records."""
         with suppress(FileNotFoundError):
             os.utime(self._path(tenant, record.name))
 
@@ -140,7 +142,9 @@ class RecordStore(Generic[R]):
         return (record for _, record in self.scan(tenant))
 
     def scan(self, tenant: str | None = None) -> Iterator[tuple[Path, R | SandroomError]]:
-        for path in self.folder.glob(f"{'*' if tenant is None else cache.digest(tenant)}/*.json"):
+        """Yields each record's path, and the record or the error that reading it gave."""
+        tenants = "*" if tenant is None else cache.digest(tenant)
+        for path in self.folder.glob(f"{tenants}/*.json"):
             try:
                 yield path, self.decode(path.read_bytes(), f"in {path}")
             except FileNotFoundError:
@@ -158,6 +162,8 @@ class LocalCopies(NamedTuple):
 
 
 class Catalog:
+    """The record stores of a home."""
+
     def __init__(self, blob_store: BlobStore) -> None:
         self.images = RecordStore(blob_store, "image", Record, ImageError)
         self.steps = RecordStore(blob_store, "step", Record, ImageError)
@@ -170,6 +176,7 @@ class Catalog:
         )
 
     def cached(self) -> set[str]:
+        """Returns the `cache_key` of each image and snapshot that is on this machine."""
         record_stores = (self.images, self.ids, self.snapshots)
         paths = (
             path for record_store in record_stores for path in record_store.folder.glob("*/*.json")

@@ -20,22 +20,28 @@ from sandroom.storage.uploads import Uploads
 _CACHED_FOR = 7 * 86400
 
 
-def _lock(path: Path, held: ExitStack) -> bool:
+def _try_lock_path(path: Path, held: ExitStack) -> bool:
     fd = os.open(path, os.O_RDONLY)
     held.callback(os.close, fd)
     return try_lock(fd, fcntl.LOCK_EX)
 
 
 def _recorded_blobs(blob_store: BlobStore, pruning: str | None) -> tuple[set[str], set[str]]:
-    """Gives those of all records, and those of every tenant but the one that is pruning."""
-    catalog, blobs, of_others = Catalog(blob_store), set[str](), set[str]()
+    """Returns the blobs that any record names, and those named by tenants other than `pruning`.
+
+    Expired records are deleted on the way.
+    """
+    catalog = Catalog(blob_store)
+    blobs: set[str] = set()
+    of_others: set[str] = set()
     record_stores = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
     own_folder = cache.digest(pruning)
     for path, record in (entry for record_store in record_stores for entry in record_store.scan()):
-        if not isinstance(record, Record):  # it could name any of them
+        if not isinstance(record, Record):  # a damaged record could name any blob
             with logging_failure("Removing unused layers"):
                 raise record
-            return (every := set(os.listdir(blob_store.blobs))), every
+            every = set(os.listdir(blob_store.blobs))
+            return every, every
         if record.has_expired:
             path.unlink(missing_ok=True)
             continue
@@ -46,20 +52,19 @@ def _recorded_blobs(blob_store: BlobStore, pruning: str | None) -> tuple[set[str
 
 
 def trim_cache(blob_store: BlobStore) -> None:
-    """On a node of a cluster, forgets the copies and build steps that were used longest ago."""
+    """On a node of a cluster, evicts the least recently used copies and build steps."""
     catalog, entries = Catalog(blob_store), []
     for record_store in (catalog.steps, *catalog.copies):
         for path, record in record_store.scan():
             with suppress(FileNotFoundError):
                 entries.append((path.stat().st_mtime, path, record))
-    space, kept = (
-        min(blob_store.max_size, shutil.disk_usage(blob_store.folder).total // 5),
-        set[str](),
-    )
+    space = min(blob_store.max_size, shutil.disk_usage(blob_store.folder).total // 5)
+    kept: set[str] = set()
     for used, path, record in sorted(entries, reverse=True):
         if isinstance(record, Record) and used > time.time() - _CACHED_FOR:
             with suppress(FileNotFoundError):
-                if (size := blob_store.size_of(set(record.blobs) - kept)) <= space or not kept:
+                size = blob_store.size_of(set(record.blobs) - kept)
+                if size <= space or not kept:
                     space = max(space - size, 0)
                     kept.update(record.blobs)
                     continue
@@ -75,24 +80,25 @@ def _garbage(blob_store: BlobStore, pruning: str | None) -> Iterator[Path]:
         with ExitStack() as held:
             with suppress(FileNotFoundError):
                 blobs = (tree / "blobs").read_text(errors="replace").split()
-                if not _lock(tree / "root", held):
+                if not _try_lock_path(tree / "root", held):
                     in_rooms.update(blobs)
                     continue
             is_empty_base = not blobs  # which no record names
             is_outdated = not manifests.path_of(tree / "root").exists()
             if is_outdated or not wanted.issuperset(blobs) or (pruning and is_empty_base):
                 yield tree
-    yield from (
-        blob_store.blobs / name for name in set(os.listdir(blob_store.blobs)) - recorded - in_rooms
-    )
+    for name in set(os.listdir(blob_store.blobs)) - recorded - in_rooms:
+        yield blob_store.blobs / name
 
 
 def collect(blob_store: BlobStore, *, timeout: float = 0, pruning: str | None = None) -> bool:
-    """Blocks. False if the blob store stayed busy. Others wait only while garbage is set aside.
+    """Collects garbage. Returns False if the blob store stayed in use for `timeout`. Blocks.
 
-    A tenant that is `pruning` also loses the idle unpacked layers that no other tenant has.
+    Other users of the store wait only while the garbage is moved aside. A tenant that is `pruning`
+    also loses the idle unpacked layers that no other tenant has.
     """
-    trash, deadline = blob_store.folder / "trash", time.monotonic() + timeout
+    deadline = time.monotonic() + timeout
+    trash = blob_store.folder / "trash"
     trash.mkdir(exist_ok=True)
     Uploads(blob_store).sweep()
     with ExitStack() as held:
@@ -110,11 +116,11 @@ def collect(blob_store: BlobStore, *, timeout: float = 0, pruning: str | None = 
 
 
 def collect_package_layers(blob_store: BlobStore, folder: Path, tenant: str) -> int:
-    """Blocks. Removes those that only this tenant uses and no room holds, and counts them."""
+    """Removes the idle package layers that only this tenant uses, and counts them. Blocks."""
     count = 0
     for layer in package_users.release(folder, tenant):
         with ExitStack() as held, suppress(FileNotFoundError):
-            if _lock(layer, held):
+            if _try_lock_path(layer, held):
                 package_users.remove(layer, tenant)
                 manifests.path_of(layer).unlink(missing_ok=True)
                 discard(layer.rename(blob_store.folder / "trash" / os.urandom(8).hex()))
@@ -123,6 +129,6 @@ def collect_package_layers(blob_store: BlobStore, folder: Path, tenant: str) -> 
 
 
 def discard(path: Path, what: str = "an unused layer") -> None:
-    """Blocks. What cannot be removed is logged, and the next collection tries again."""
+    """Removes a tree. A failure is logged, and the next collection tries again. Blocks."""
     with logging_failure(f"Removing {what} at {path}"):
         remove_tree(path, lambda: guest_file("launcher"))

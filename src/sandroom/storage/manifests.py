@@ -21,8 +21,8 @@ from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import run_as_owner
 
 _FEW_ENTRIES = 64  # checking them is as quick as asking a thread to
-_REMEMBERED = 4096
-_LONGEST_COMMAND = 1 << 15
+_MAX_WATCHED = 4096
+_MAX_ARGUMENT_BYTES = 1 << 15
 
 
 class _Manifest(msgspec.Struct, frozen=True):
@@ -31,7 +31,7 @@ class _Manifest(msgspec.Struct, frozen=True):
     newest_ns: int
     entries: int
     folders: int
-    has_closed_folders: bool  # which cannot be watched, so only a full check covers them
+    has_closed_folders: bool  # unreadable ones cannot be watched: only a full check covers them
 
 
 _watcher = Watcher()
@@ -52,10 +52,10 @@ def _list(folder: str, before_listing: Callable[[str], None]) -> list[tuple[str,
         os.close(fd)
 
 
-def _list_closed(root: Path, folders: list[str]) -> bytes:
+def _list_unreadable(root: Path, folders: list[str]) -> bytes:
     """Lists folders that only the rooms' root can open, such as an image's /root."""
     starts = [f".{folder.removeprefix(str(root))}" for folder in folders]
-    if sum(map(len, starts)) > _LONGEST_COMMAND:
+    if sum(map(len, starts)) > _MAX_ARGUMENT_BYTES:
         starts = ["."]
     arguments = [*starts, "!", "-type", "d", "-printf", r"%p %M %s %T@\0"]
     listing = run_as_owner("find", arguments, lambda: guest_file("launcher"), root).stdout
@@ -63,40 +63,44 @@ def _list_closed(root: Path, folders: list[str]) -> bytes:
 
 
 def _scan(root: Path, before_listing: Callable[[str], None] = lambda _: None) -> _Manifest:
-    digest, newest, entries, folders = hashlib.sha256(), 0, 0, 0
-    ahead, closed = [str(root)], []
-    while ahead:
-        folder, lines = ahead.pop(), []
+    """Computes the manifest of a folder as it is now."""
+    digest = hashlib.sha256()
+    newest = entries = folders = 0
+    pending = [str(root)]
+    unreadable = []
+    while pending:
+        folder, lines = pending.pop(), []
         try:
             listing = _list(folder, before_listing)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.ENAMETOOLONG):
                 raise
-            closed.append(folder)
+            unreadable.append(folder)
             continue
         for name, info in listing:
             if stat.S_ISDIR(info.st_mode):  # whose size and time differ between file systems
                 lines.append(f"{name}/{info.st_mode}")
-                ahead.append(f"{folder}/{name}")
+                pending.append(f"{folder}/{name}")
             else:
                 lines.append(f"{name}/{info.st_mode} {info.st_size} {info.st_mtime_ns // 10**9}")
                 newest = max(newest, info.st_mtime_ns)
         digest.update(os.fsencode("\0".join(lines) + "\0\0"))
-        entries, folders = entries + len(listing), folders + 1
-    if closed:
-        digest.update(_list_closed(root, closed))
-    return _Manifest(1, digest.hexdigest(), newest, entries, folders, bool(closed))
+        entries += len(listing)
+        folders += 1
+    if unreadable:
+        digest.update(_list_unreadable(root, unreadable))
+    return _Manifest(1, digest.hexdigest(), newest, entries, folders, bool(unreadable))
 
 
-def write(folder: Path, final_place: Path | None = None) -> None:
-    """Blocks. Call it before the folder is moved to its final place."""
-    path = path_of(final_place or folder)
-    draft = path.with_name(f"{path.name}-{os.urandom(4).hex()}")
+def write(folder: Path, final_path: Path | None = None) -> None:
+    """Writes a folder's manifest. Call it before the folder is moved to `final_path`. Blocks."""
+    path = path_of(final_path or folder)
+    temporary = path.with_name(f"{path.name}-{os.urandom(4).hex()}")
     try:
-        draft.write_bytes(msgspec.json.encode(_scan(folder)))
-        draft.replace(path)
+        temporary.write_bytes(msgspec.json.encode(_scan(folder)))
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _matches(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
@@ -116,14 +120,14 @@ async def _check(folder: Path, manifest: _Manifest) -> bool:
         watch = _watcher.new_watch(manifest.folders)
     if not await asyncio.to_thread(_matches, folder, manifest, watch):
         return False
-    if len(_checked) >= _REMEMBERED:
+    if len(_checked) >= _MAX_WATCHED:
         _checked.clear()
     _checked[key] = watch
     return True
 
 
 async def is_intact(folder: Path) -> bool:
-    """A folder that fails once fails for good: its manifest is emptied."""
+    """Checks a folder against its manifest. A failure empties that, so it is permanent."""
     try:
         if not (text := path_of(folder).read_bytes()):
             return False
@@ -138,8 +142,11 @@ async def is_intact(folder: Path) -> bool:
     return False
 
 
-def candidate_paths(place: Path) -> Iterator[Path]:
-    """A damaged folder is replaced under a new name, since open and spare rooms may be on it."""
-    yield place
+def candidate_paths(path: Path) -> Iterator[Path]:
+    """Yields `path`, and then the names for its replacements.
+
+    A damaged folder is rebuilt under a new name, since open and pooled rooms may be using it.
+    """
+    yield path
     for number in itertools.count(2):
-        yield place.with_name(f"{place.name}-r{number}")
+        yield path.with_name(f"{path.name}-r{number}")

@@ -7,32 +7,33 @@ from sandroom.storage import cache
 _OWNER_OF_HOME = "local"  # the tenant of a program that embeds Sandroom
 
 
-def _mark(layer: Path, tenant: str) -> Path:
+def _marker(layer: Path, tenant: str) -> Path:
     return layer.with_name(f"{layer.name}.user-{cache.digest(tenant)}")
 
 
 def add(layer: Path, tenant: str) -> None:
-    if not (mark := _mark(layer, tenant)).exists():
-        mark.touch()
+    if not (marker := _marker(layer, tenant)).exists():
+        marker.touch()
 
 
 def release(folder: Path, tenant: str) -> list[Path]:
-    """Takes the tenant off the layers that others use too. Gives those that are its alone.
+    """Removes the tenant from the layers that others use too. Returns those that only it uses.
 
     A layer with no known user belongs to the owner of the home.
     """
-    paths, own = list(folder.iterdir()), []
-    marks: dict[Path, set[Path]] = {path: set() for path in paths if not path.suffix}
+    paths = list(folder.iterdir())
+    own = []
+    markers: dict[Path, set[Path]] = {path: set() for path in paths if not path.suffix}
     for path in paths:
         if path.suffix.startswith(".user-"):
-            marks.get(path.with_suffix(""), set()).add(path)
-    for layer, found in marks.items():
-        if found - {_mark(layer, tenant)}:
-            _mark(layer, tenant).unlink(missing_ok=True)
+            markers.get(path.with_suffix(""), set()).add(path)
+    for layer, found in markers.items():
+        if found - {_marker(layer, tenant)}:
+            _marker(layer, tenant).unlink(missing_ok=True)
         elif found or tenant == _OWNER_OF_HOME:
             own.append(layer)
     return own
 
 
 def remove(layer: Path, tenant: str) -> None:
-    _mark(layer, tenant).unlink(missing_ok=True)
+    _marker(layer, tenant).unlink(missing_ok=True)

@@ -1,8 +1,9 @@
 """The images and snapshots that a cluster shares: records in the store, and blobs in a bucket.
 
-The store lists every object, and who holds its blob: a record, or an upload under way. Each upload
-has a new name, and an object is doomed for good before it is deleted. So a slow collector can
-never delete what another node has just written or come to rely on. Everything here blocks.
+The store lists every object, and the holds (references) on its blob: from a record, or from an
+upload under way. Each upload has a new name, and an object is irreversibly marked "doomed" before
+it is deleted. So a slow garbage collector can never delete what another node has just written or
+come to rely on. Everything here blocks.
 """
 
 import os
@@ -25,26 +26,32 @@ from sandroom.storage.catalog import LOST, Catalog, R, Record, RecordStore, Snap
 from sandroom.store.backends import open_store
 from sandroom.store.sql import Sql, Transaction
 
-_LONGEST_UPLOAD = 86400
-_LOCK = "bucket"  # over every change to holds, and the dooming of objects
+_MAX_UPLOAD_SECONDS = 86400
+_LOCK = "bucket"  # taken to change holds, and to mark objects for deletion
 _RELEASE = "DELETE FROM holds WHERE holder = ?"
 _SET_STATE = "UPDATE objects SET state = ? WHERE name = ? AND state = ?"
 
 
-def _hold(sql: Transaction, holder: str, digests: Iterable[str], expires: float | None) -> None:
+def _set_holds(
+    sql: Transaction, holder: str, digests: Iterable[str], expires: float | None
+) -> None:
+    """Replaces the set of blobs that `holder` keeps from being collected."""
     sql.lock(_LOCK)
     sql.execute(_RELEASE, [holder])
     sql.executemany("INSERT INTO holds VALUES (?, ?, ?)", [(holder, d, expires) for d in digests])
 
 
-def _ready(sql: Transaction, holder: str) -> dict[str, int]:
-    """The sizes of its blobs that the bucket has."""
+def _ready_sizes(sql: Transaction, holder: str) -> dict[str, int]:
+    """Returns the sizes of the holder's blobs that are complete in the bucket."""
     query = "SELECT digest, size FROM holds JOIN objects USING (digest) WHERE holder = ?"
     return dict(sql.execute(f"{query} AND state = 'ready'", [holder]).fetchall())
 
 
 class SharedBlobs:
-    """An object's states: writing, ready, suspect (a reader found it bad) and doomed."""
+    """Moves blobs between this node and the bucket.
+
+    An object is writing, ready, suspect (a reader found it damaged) or doomed (to be deleted).
+    """
 
     def __init__(self, blob_store: BlobStore, store: Sql, bucket: Bucket) -> None:
         self.transaction = store.transaction
@@ -53,12 +60,13 @@ class SharedBlobs:
         self._fetching: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 
     def send(self, holder: str, digests: set[str]) -> None:
-        """Those that the bucket lacks. They stay until the holder is released, or for a day."""
+        """Uploads the blobs that the bucket lacks. `holder` holds them all for up to a day."""
         with self.transaction() as sql:
-            _hold(sql, holder, digests, time.time() + _LONGEST_UPLOAD)
-            lacking = digests - _ready(sql, holder).keys()
-        for digest in lacking:
-            path, name = self._blob_store.checked(digest), f"blobs/{digest}-{os.urandom(8).hex()}"
+            _set_holds(sql, holder, digests, time.time() + _MAX_UPLOAD_SECONDS)
+            missing = digests - _ready_sizes(sql, holder).keys()
+        for digest in missing:
+            path = self._blob_store.checked(digest)
+            name = f"blobs/{digest}-{os.urandom(8).hex()}"
             with self.transaction() as sql:
                 row = [name, digest, path.stat().st_size]
                 sql.execute("INSERT INTO objects VALUES (?, ?, ?, 'writing')", row)
@@ -71,6 +79,7 @@ class SharedBlobs:
                     sql.execute(_SET_STATE, [state, name, "writing"])
 
     def fetch(self, digest: str) -> None:
+        """Downloads a blob, unless this node has it."""
         with self._fetching.setdefault(digest, threading.Lock()):
             if self._blob_store.has(digest):
                 return
@@ -88,6 +97,7 @@ class SharedBlobs:
                 raise
 
     def collect(self) -> None:
+        """Deletes expired records, and the objects that nothing holds."""
         with self.transaction() as sql:
             sql.lock(_LOCK)
             now = [time.time()]
@@ -106,10 +116,13 @@ class SharedBlobs:
 
 
 class SharedRecordStore(RecordStore[R]):
-    """Its folder has only copies, which keep their blobs in this node's blob store."""
+    """Records in the cluster's store.
+
+    The folder has only copies, which keep their blobs from being collected on this node.
+    """
 
     def __init__(self, copies: RecordStore[R], blobs: SharedBlobs) -> None:
-        vars(self).update(vars(copies))
+        vars(self).update(vars(copies))  # the same folder and record type as the local copies
         self._blobs = blobs
         self._transaction = blobs.transaction
 
@@ -126,13 +139,14 @@ class SharedRecordStore(RecordStore[R]):
         return self.decode(text.encode(), name) if text else None
 
     def put(self, tenant: str, record: R) -> None:
-        digests, upload = set(record.blobs) - {LOST}, f"upload {os.urandom(8).hex()}"
+        digests = set(record.blobs) - {LOST}
+        upload = f"upload {os.urandom(8).hex()}"
         holder = self._id(self._path(tenant, record.name))
         try:
             self._blobs.send(upload, digests)
             with self._transaction() as sql:
-                _hold(sql, holder, digests, record.expires)
-                if (sizes := _ready(sql, holder)).keys() != digests:
+                _set_holds(sql, holder, digests, record.expires)
+                if (sizes := _ready_sizes(sql, holder)).keys() != digests:
                     raise StoreError("A layer left the bucket while it was saved.", "Try again.")
                 record = replace(record, size=sum(sizes.values()))
                 text = msgspec.json.encode(record).decode()
@@ -147,23 +161,23 @@ class SharedRecordStore(RecordStore[R]):
                 logging_failure(f"Releasing the upload of {record.name}"),
                 self._transaction() as sql,
             ):
-                _hold(sql, upload, (), None)
+                _set_holds(sql, upload, (), None)
             raise
         with logging_failure(f"Caching {record.name} on this node"):  # it is saved all the same
             self.mark_used(tenant, record)
 
     def mark_used(self, tenant: str, record: R) -> None:
+        path = self._path(tenant, record.name)
         with suppress(FileNotFoundError):
-            if (path := self._path(tenant, record.name)).read_bytes() == msgspec.json.encode(
-                record
-            ):
-                return os.utime(path)
+            if path.read_bytes() == msgspec.json.encode(record):
+                os.utime(path)
+                return
         super().put(tenant, record)
 
     def remove(self, tenant: str, name: str) -> bool:
         holder = self._id(self._path(tenant, name))
         with self._transaction() as sql:
-            _hold(sql, holder, (), None)
+            _set_holds(sql, holder, (), None)
             removed = sql.execute("DELETE FROM shelves WHERE id = ?", [holder]).rowcount
         super().remove(tenant, name)
         return bool(removed)
@@ -179,7 +193,7 @@ class SharedRecordStore(RecordStore[R]):
                 yield error
 
     def drop_stale_copies(self) -> None:
-        """Of what another node has removed or replaced."""
+        """Deletes the copies of records that another node has removed or replaced."""
         for path in self.folder.glob("*/*.json"):
             with self._transaction(writes=False) as sql:
                 text = self._text(sql, path)
@@ -189,6 +203,8 @@ class SharedRecordStore(RecordStore[R]):
 
 
 class SharedCatalog(Catalog):
+    """A catalog whose images and snapshots are the cluster's. Build steps stay on the node."""
+
     def __init__(self, settings: Settings, blob_store: BlobStore) -> None:
         super().__init__(blob_store)
         if not settings.store:
@@ -203,7 +219,7 @@ class SharedCatalog(Catalog):
         self.snapshots: SharedRecordStore[SnapshotRecord] = SharedRecordStore(snapshots, self.blobs)
 
     def collect(self) -> None:
-        """What an outage prevents is left for the next time, on any node."""
+        """Collects garbage. After an outage, the next collection on any node finishes the job."""
         with logging_failure("Cleaning up the bucket"):
             for record_store in (self.images, self.ids, self.snapshots):
                 record_store.drop_stale_copies()

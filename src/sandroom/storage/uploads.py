@@ -23,6 +23,8 @@ class UploadMissing(NotFoundError):
 
 
 class Uploads:
+    """Receives files in chunks, and keeps each for an hour after its last use."""
+
     def __init__(self, blob_store: BlobStore) -> None:
         self._folder = blob_store.folder / "uploads"
         self._max_size = blob_store.max_size
@@ -31,7 +33,7 @@ class Uploads:
         return self._folder / cache.digest(tenant) / digest
 
     def has(self, tenant: str, digest: str) -> bool:
-        """Asking counts as a use."""
+        """Whether the upload is complete. Asking restarts its hour."""
         try:
             os.utime(self._path(tenant, digest))
         except FileNotFoundError:
@@ -68,16 +70,16 @@ class Uploads:
             )
 
     def write(self, tenant: str, op: WriteUpload) -> UploadState:
-        """Blocks. A tenant's writers take turns, so two may send the same content at once."""
+        """Stores a chunk. Blocks. A lock for each tenant lets two callers send the same file."""
         if op.offset + len(op.data) > op.size:
             raise InvalidRequestError("The chunk ends past the upload's size.")
         path = self._path(tenant, op.upload)
         path.parent.mkdir(parents=True, exist_ok=True)
         if not op.offset:
             self.sweep()
-        turn = os.open(path.parent, os.O_RDONLY)
+        lock = os.open(path.parent, os.O_RDONLY)
         try:
-            fcntl.flock(turn, fcntl.LOCK_EX)
+            fcntl.flock(lock, fcntl.LOCK_EX)
             if self.has(tenant, op.upload):
                 return UploadState(received=op.size, complete=True)
             return self._append(path, op)
@@ -85,7 +87,7 @@ class Uploads:
             self.remove(tenant, op.upload)
             raise
         finally:
-            os.close(turn)
+            os.close(lock)
 
     def _append(self, path: Path, op: WriteUpload) -> UploadState:
         part = path.with_suffix(".part")

@@ -12,12 +12,12 @@ from sandroom.api.errors import NotFoundError
 from sandroom.api.tenants import TenantPolicy, TokenInfo
 from sandroom.store.sql import Sql, Transaction, where
 
-CACHE_SECONDS = 1  # for which a server may go on what it last read
+CACHE_SECONDS = 1  # how long a server may cache a token or a tenant's policy
 _COLUMNS = "id, tenant, scopes, created, expires, revoked, note"
 
 
 def _hash(token: str) -> str:
-    """A token is 192 random bits, so a slow hash would add nothing."""
+    """Hashes a token. It is 192 random bits, so a slow hash would add nothing."""
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
@@ -27,12 +27,15 @@ def _token(row: Sequence[Any]) -> TokenInfo:
 
 
 def _policy(sql: Transaction, tenant: str) -> TenantPolicy:
+    """Returns a tenant's policy, and creates the tenant if it is new."""
     sql.execute("INSERT INTO tenants VALUES (?, '{}') ON CONFLICT (name) DO NOTHING", [tenant])
     (text,) = sql.execute("SELECT terms FROM tenants WHERE name = ?", [tenant]).fetchone()
     return msgspec.json.decode(text, type=TenantPolicy)
 
 
 class Access:
+    """The store's tenants and tokens. A token is stored only as its hash."""
+
     def __init__(self, store: Sql) -> None:
         self._transaction = store.transaction
 
@@ -75,6 +78,7 @@ class Access:
     def change_policy(
         self, tenant: str, change: Callable[[TenantPolicy], TenantPolicy]
     ) -> TenantPolicy:
+        """Replaces a tenant's policy with `change(policy)`, under a lock so no update is lost."""
         with self._transaction() as sql:
             sql.lock(f"terms {tenant}")
             policy = change(_policy(sql, tenant))

@@ -1,4 +1,4 @@
-"""Takes journals into the store, and answers questions about the audit log and the ledger."""
+"""Ingests journals into the store, and queries the audit log and the ledger."""
 
 import os
 import time
@@ -17,7 +17,7 @@ from sandroom.store.sql import Sql, Transaction, where
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _FORGET_OFFSET = "DELETE FROM journal_offsets WHERE journal = ?"
-_EXPIRE_EVERY = 600  # seconds, in a shared store
+_EXPIRE_EVERY = 600  # seconds between removals of old events from a shared store
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
 
 
@@ -32,16 +32,16 @@ def _action(row: tuple[Any, ...]) -> Action:
     )
 
 
-def _name(path: Path) -> str:
+def _journal_name(path: Path) -> str:
     return f"{path.parent.name}/{path.name}"
 
 
-def _take_in(sql: Transaction, path: Path) -> int:
-    """Gives the position up to which the store now has the journal."""
+def _ingest(sql: Transaction, path: Path) -> int:
+    """Stores a journal's new lines. Returns the offset up to which the store now has it."""
     run = path.parent.name
     sql.lock(f"run {run}")
     query = "SELECT position FROM journal_offsets WHERE journal = ?"
-    (position,) = sql.execute(query, [_name(path)]).fetchone() or (0,)
+    (position,) = sql.execute(query, [_journal_name(path)]).fetchone() or (0,)
     try:
         with path.open("rb") as file:
             file.seek(position)
@@ -78,14 +78,17 @@ def _take_in(sql: Transaction, path: Path) -> int:
     sql.execute(
         "INSERT INTO journal_offsets VALUES (?, ?) "
         "ON CONFLICT (journal) DO UPDATE SET position = excluded.position",
-        [_name(path), position],
+        [_journal_name(path), position],
     )
     usage.add(sql, used)  # last, since other nodes wait for these rows
     return int(position)
 
 
 def end_run(sql: Transaction, run: str) -> None:
-    """Its open rooms are lost, and its pending actions unknown. Its journal may still follow."""
+    """Marks a run's open rooms as lost, and its pending actions as unknown.
+
+    The rest of the run's journal may still be ingested afterwards.
+    """
     sql.lock(f"run {run}")
     sql.execute(
         "UPDATE actions SET outcome = 'unknown' WHERE outcome = 'pending' AND run = ?", [run]
@@ -96,7 +99,7 @@ def end_run(sql: Transaction, run: str) -> None:
 
 
 class AuditDatabase:
-    """Every method blocks, and may be called from any thread or process."""
+    """The audit log and the ledger. Every method blocks, and is safe in any thread or process."""
 
     def __init__(self, sql: Sql, runs: Path, retention_days: float) -> None:
         self._transaction = sql.transaction
@@ -104,9 +107,10 @@ class AuditDatabase:
         self._runs = runs
         self._retention = retention_days * 86400
         self._next_expiry = 0.0
-        self._taken: dict[Path, int] = {}  # how much of each run's last journal is stored
+        self._ingested: dict[Path, int] = {}  # how much of each run's last journal is stored
 
     def _expire(self, sql: Transaction) -> None:
+        """Deletes what is past retention, except actions whose outcome is still in doubt."""
         sql.lock("retention")
         expired = [time.time() - self._retention]
         sql.execute("DELETE FROM events WHERE time < ?", expired)
@@ -116,9 +120,9 @@ class AuditDatabase:
             expired,
         )
 
-    def _retire(self, path: Path) -> None:
-        """Its offset goes only when no power cut could bring the file back."""
-        self._taken.pop(path, None)
+    def _remove_journal(self, path: Path) -> None:
+        """Deletes a journal, and then its offset once no power cut could bring the file back."""
+        self._ingested.pop(path, None)
         with suppress(FileNotFoundError):
             path.unlink()
             folder = os.open(path.parent, os.O_RDONLY)
@@ -127,19 +131,19 @@ class AuditDatabase:
             finally:
                 os.close(folder)
             with self._transaction() as sql:
-                sql.execute(_FORGET_OFFSET, [_name(path)])
+                sql.execute(_FORGET_OFFSET, [_journal_name(path)])
 
     def flush(self, run: Path, *, has_ended: bool = False) -> None:
-        """Takes in what is new of one run, a file at a time, and touches no other run's rows."""
+        """Ingests one run's new lines, a file at a time. It touches no other run's rows."""
         paths = sorted(run.glob(journal.PATTERN))
         for path in paths:
             with suppress(FileNotFoundError):
-                if path.stat().st_size > self._taken.get(path, 0):
+                if path.stat().st_size > self._ingested.get(path, 0):
                     with self._transaction() as sql:
-                        position = _take_in(sql, path)
-                    self._taken[path] = position
+                        position = _ingest(sql, path)
+                    self._ingested[path] = position
             if has_ended or path != paths[-1]:
-                self._retire(path)
+                self._remove_journal(path)
         if has_ended:
             with self._transaction() as sql:
                 end_run(sql, run.name)
@@ -149,15 +153,15 @@ class AuditDatabase:
                 self._expire(sql)
 
     def catch_up(self, ended_run: Path | None = None) -> None:
-        """Takes in the journals of this home's runs, or closes the books of one that has ended."""
+        """Ingests the journals of all this home's runs, or those of `ended_run`, which it ends."""
         runs = [ended_run] if ended_run else sorted(self._runs.glob("[!.]*"))
         if self._is_shared:
             for run in runs:
                 self.flush(run, has_ended=bool(ended_run))
         else:
-            self._catch_up_at_once(runs, ended_run)
+            self._catch_up_in_one_transaction(runs, ended_run)
 
-    def _catch_up_at_once(self, runs: Sequence[Path], ended_run: Path | None) -> None:
+    def _catch_up_in_one_transaction(self, runs: Sequence[Path], ended_run: Path | None) -> None:
         finished: list[Path] = []
         with self._transaction() as sql:
             for (name,) in sql.execute("SELECT journal FROM journal_offsets").fetchall():
@@ -166,7 +170,7 @@ class AuditDatabase:
             for run in runs:
                 paths = sorted(run.glob(journal.PATTERN))
                 for path in paths:
-                    _take_in(sql, path)
+                    _ingest(sql, path)
                 finished += paths if ended_run else paths[:-1]
             if ended_run:
                 end_run(sql, ended_run.name)
@@ -183,6 +187,7 @@ class AuditDatabase:
         since: float = 0,
         first: int = 2**62,
     ) -> list[Event]:
+        """Returns events, oldest first. `limit` keeps the newest, and then `first` the oldest."""
         clause, values = where(tenant=tenant, room=room)
         if kind:  # "network" stands for "network.denied" and the rest too
             clause += " AND substr(type || '.', 1, ?) = ?"
@@ -204,7 +209,7 @@ class AuditDatabase:
             return [_action(row) for row in rows]
 
     def end_event(self, tenant: str, room: str) -> str | None:
-        """The event with which a room ended, while the audit log still has it."""
+        """Returns the type of the event that ended a room, while the audit log still has it."""
         with self._transaction(writes=False) as sql:
             row = sql.execute(
                 "SELECT type FROM events WHERE room = ? AND tenant = ? "
@@ -214,7 +219,7 @@ class AuditDatabase:
         return row[0] if row else None
 
     def open_rooms(self) -> list[Event]:
-        """How each room that is open, in any process, was created."""
+        """Returns the `room.created` event of each room that is open in any process."""
         with self._transaction(writes=False) as sql:
             rows = sql.execute(
                 "SELECT e.* FROM open_rooms AS o JOIN events AS e "
@@ -223,6 +228,7 @@ class AuditDatabase:
             return [*map(_event, rows)]
 
     def reconcile(self, tenant: str, action_id: str, note: str) -> Action:
+        """Records that someone has looked into an action whose outcome is unknown."""
         if not (found := self.actions(tenant=tenant, id=action_id)):
             raise NotFoundError(f"The ledger has no action {action_id!r}.")
         if found[0].outcome != "unknown":

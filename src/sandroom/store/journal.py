@@ -13,15 +13,17 @@ from sandroom.api.errors import StoreError
 
 # Format 1: a JSON array a line, [time, tenant, room, type, detail].
 PATTERN = "journal-v1-*.jsonl"
-USAGE = "usage"  # a type that is no event: its detail is {wall: amounts}
-_SEAL_AT = 1 << 20
+USAGE = "usage"  # this type is not an audit event: its detail is {wall: amounts}
+_ROTATE_AT = 1 << 20
 _encode = msgspec.json.Encoder().encode
 
 
 class Journal:
-    def __init__(self, run_folder: Path, on_sealed: Callable[[], object]) -> None:
+    """A run's event files. It starts a new one after each MiB, and then calls `on_rotate`."""
+
+    def __init__(self, run_folder: Path, on_rotate: Callable[[], object]) -> None:
         self._paths = (run_folder / PATTERN.replace("*", f"{n:09}") for n in itertools.count())
-        self._on_sealed = on_sealed
+        self._on_rotate = on_rotate
         self._fd = -1
         self._size = 0
 
@@ -37,9 +39,9 @@ class Journal:
             self.close()  # a torn line must stay the last of its file
             raise StoreError(f"The audit log cannot be written: {error}.") from None
         self._size += len(line)
-        if self._size > _SEAL_AT:
+        if self._size > _ROTATE_AT:
             self.close()
-            self._on_sealed()
+            self._on_rotate()
 
     def close(self) -> None:
         if self._fd >= 0:

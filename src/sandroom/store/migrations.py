@@ -52,11 +52,11 @@ MIGRATIONS = (
 )
 
 
-def migrate(sql: Transaction, version: int, place: object, text_type: str = "TEXT") -> int | None:
-    """Gives the new version, if there is one."""
+def migrate(sql: Transaction, version: int, label: object, text_type: str = "TEXT") -> int | None:
+    """Applies the steps after `version`. Returns the new version, or None if it was current."""
     if version > len(MIGRATIONS):
         raise StoreError(
-            f"{place} has format {version}, from a newer Sandroom.",
+            f"{label} has format {version}, from a newer Sandroom.",
             "Upgrade Sandroom, or use another SANDROOM_HOME or SANDROOM_STORE.",
         )
     for script in MIGRATIONS[version:]:

@@ -1,4 +1,4 @@
-"""What the nodes of a cluster share: who is alive, and how many rooms each holds. All block."""
+"""What the nodes of a cluster share: which are alive, and how many rooms each holds."""
 
 import time
 from collections.abc import Mapping
@@ -6,14 +6,16 @@ from collections.abc import Mapping
 from sandroom.store.database import end_run
 from sandroom.store.sql import Sql
 
-_PINNED_SECONDS = 86400
-_SET_PLACES = (
+_PIN_LIFETIME = 86400
+_SET_ROOM_COUNT = (
     "INSERT INTO places VALUES (?, ?, ?) "
     "ON CONFLICT (tenant, run) DO UPDATE SET rooms = excluded.rooms"
 )
 
 
 class NodeRegistry:
+    """A cluster's nodes, each known by the id of its run. Every method blocks."""
+
     def __init__(self, store: Sql) -> None:
         self._transaction = store.transaction
 
@@ -22,15 +24,18 @@ class NodeRegistry:
             sql.execute("INSERT INTO nodes VALUES (?, ?, 0)", [run, name])
 
     def heartbeat(self, run: str, changed: Mapping[str, int]) -> bool:
-        """`changed` has tenants' counts of rooms. False if the run has been given up for lost."""
+        """Counts a heartbeat, and stores the tenants' room counts that have `changed`.
+
+        Returns False if the node has been declared lost.
+        """
         with self._transaction() as sql:
             if not sql.execute("UPDATE nodes SET beats = beats + 1 WHERE run = ?", [run]).rowcount:
                 return False
-            sql.executemany(_SET_PLACES, [(tenant, run, n) for tenant, n in changed.items()])
+            sql.executemany(_SET_ROOM_COUNT, [(tenant, run, n) for tenant, n in changed.items()])
         return True
 
     def claim(self, run: str, tenant: str, rooms: int, cap: int) -> bool:
-        """Raises the run's count to `rooms`, unless the tenant would then be over its cap."""
+        """Raises the node's room count to `rooms`, unless that puts the tenant over its cap."""
         with self._transaction() as sql:
             sql.lock(f"places {tenant}")
             (others,) = sql.execute(
@@ -38,17 +43,21 @@ class NodeRegistry:
                 "WHERE tenant = ? AND run != ?",
                 [tenant, run],
             ).fetchone()
-            if fits := bool(others + rooms <= cap):
-                sql.execute(_SET_PLACES, [tenant, run, rooms])
+            fits: bool = others + rooms <= cap
+            if fits:
+                sql.execute(_SET_ROOM_COUNT, [tenant, run, rooms])
         return fits
 
     def heartbeats(self) -> dict[str, int]:
-        """A count, and no time, so that no two clocks are compared."""
+        """Returns each node's count of heartbeats. Unlike times, counts need no common clock."""
         with self._transaction(writes=False) as sql:
             return dict(sql.execute("SELECT run, beats FROM nodes").fetchall())
 
     def end(self, run: str, beats: int | None = None) -> bool:
-        """Its rooms are then lost. With `beats`, only if it has not beaten since."""
+        """Removes a node, whose rooms are then lost. Returns whether it did.
+
+        With `beats`, it does so only if the node's count of heartbeats has not passed that.
+        """
         with self._transaction() as sql:
             query = "DELETE FROM nodes WHERE run = ? AND beats <= ?"
             if not sql.execute(query, [run, 2**62 if beats is None else beats]).rowcount:
@@ -59,7 +68,10 @@ class NodeRegistry:
         return True
 
     def pin(self, name: str, run: str | None) -> tuple[str | None, bool]:
-        """(the living run that the name is tied to, whether that is `run` from now on)."""
+        """Routes a name to the node `run`, unless it is pinned to a live node already.
+
+        Returns the name's node, and whether the pin is new.
+        """
         with self._transaction() as sql:
             sql.lock(f"pin {name}")
             query = "SELECT run FROM pins JOIN nodes USING (run) WHERE pins.name = ?"
@@ -79,4 +91,4 @@ class NodeRegistry:
 
     def forget_old_pins(self) -> None:
         with self._transaction() as sql:
-            sql.execute("DELETE FROM pins WHERE time < ?", [time.time() - _PINNED_SECONDS])
+            sql.execute("DELETE FROM pins WHERE time < ?", [time.time() - _PIN_LIFETIME])

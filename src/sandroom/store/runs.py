@@ -7,6 +7,8 @@ from pathlib import Path
 
 
 class Run:
+    """This process's folder. The kernel releases its lock when the process dies."""
+
     def __init__(self, runs: Path) -> None:
         self.id = os.urandom(6).hex()
         self.folder = runs / self.id
@@ -21,7 +23,7 @@ class Run:
 
 
 def dead_runs(runs: Path) -> Iterator[Path]:
-    """Each stays locked while the caller cleans up after it."""
+    """Yields the folders of dead processes. Each is locked while the caller cleans it up."""
     for folder in sorted(runs.glob("[!.]*")):
         try:
             lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -10,6 +10,8 @@ from sandroom.store.sql import Sql
 
 
 class Signer(NamedTuple):
+    """A token that signs short-lived credentials."""
+
     key: bytes  # the token's hash, which no API gives out
     tenant: str
     scopes: frozenset[str]
@@ -18,7 +20,7 @@ class Signer(NamedTuple):
 
 
 def find_signer(store: Sql, token_id: str) -> Signer | None:
-    """None if it is unknown, revoked or expired. Blocks."""
+    """Returns None if the token is unknown, revoked or expired. Blocks."""
     query = (
         "SELECT hash, tenant, scopes, terms, expires FROM tokens JOIN tenants ON name = tenant "
         "WHERE id = ? AND revoked = 0 AND (expires IS NULL OR expires > ?)"
@@ -27,5 +29,6 @@ def find_signer(store: Sql, token_id: str) -> Signer | None:
         row = sql.execute(query, [token_id, time.time()]).fetchone()
     if not row:
         return None
-    policy = msgspec.json.decode(row[3], type=TenantPolicy)
-    return Signer(row[0].encode(), row[1], frozenset(row[2].split()), policy, row[4])
+    token_hash, tenant, scopes, policy_json, expires = row
+    policy = msgspec.json.decode(policy_json, type=TenantPolicy)
+    return Signer(token_hash.encode(), tenant, frozenset(scopes.split()), policy, expires)

@@ -17,17 +17,18 @@ class Transaction(Protocol):
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Rows: ...
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> Rows: ...
     def lock(self, name: str) -> None:
-        """Others who ask for the name wait until this transaction ends."""
+        """Takes a named lock, which is held until this transaction ends."""
 
 
 class Sql(Protocol):
-    """Every use blocks, and may be from any thread or process."""
+    """A database. Every use blocks, and is safe in any thread or process."""
 
-    is_shared: bool  # with other homes, and then writers run side by side
+    is_shared: bool  # whether other homes use it too, with concurrent writers
 
     def transaction(self, *, writes: bool = True) -> AbstractContextManager[Transaction]: ...
 
 
 def where(**equal: object) -> tuple[str, list[object]]:
+    """Builds a WHERE clause and its values, from the columns whose value is not None."""
     stated = {column: value for column, value in equal.items() if value is not None}
     return " AND ".join(f"{column} = ?" for column in stated) or "1 = 1", list(stated.values())

@@ -12,7 +12,7 @@ from sandroom.store.sql import Transaction
 
 class _Connection(sqlite3.Connection):
     def lock(self, name: str) -> None:
-        """Writers take turns already."""
+        """Does nothing, because SQLite allows only one writer at a time."""
 
 
 class Sqlite:

@@ -1,4 +1,4 @@
-"""What each tenant used, by the minute. It is kept for good."""
+"""What each tenant used, by the minute. It never expires."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -15,7 +15,7 @@ _ADD = (
 
 
 def add(sql: Transaction, used: Iterable[tuple[str, float, Mapping[str, Sequence[float]]]]) -> None:
-    """(tenant, time, amounts by wall). Nodes write rows in one order, and so cannot deadlock."""
+    """Adds (tenant, time, amounts by wall) entries. Sorting keeps nodes from deadlocking."""
     rows = [
         [tenant, int(at // 60), wall, *amounts]
         for tenant, at, walls in used
@@ -27,7 +27,7 @@ def add(sql: Transaction, used: Iterable[tuple[str, float, Mapping[str, Sequence
 def report(
     store: Sql, tenant: str | None, since: float, until: float, by: Period, first: int = 2**62
 ) -> list[UsageRow]:
-    """Of the minutes that begin from `since` and before `until`. Periods are in UTC."""
+    """Sums the minutes that begin in [`since`, `until`), by periods in UTC."""
     clause, values = where(tenant=tenant)
     minutes = PERIODS.get(by, 60 << 40) // 60
     start = "MIN(minute)" if by == "total" else f"MIN(minute) / {minutes} * {minutes}"

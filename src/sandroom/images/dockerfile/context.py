@@ -14,7 +14,7 @@ from sandroom.images.dockerfile.words import Malformed
 _WILDCARD = re.compile(r"[*?[]")
 
 
-def _fits(name: str, pattern: str) -> bool:
+def _matches(name: str, pattern: str) -> bool:
     pattern = re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")).replace("[!]", "!")
     return fnmatch.fnmatchcase(name, pattern)
 
@@ -26,32 +26,39 @@ def covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
         if part == "**" and depths:
             depths = list(range(depths[0], len(path) + 1))
         else:
-            depths = [d + 1 for d in depths if d < len(path) and _fits(path[d], part)]
+            depths = [d + 1 for d in depths if d < len(path) and _matches(path[d], part)]
     return any(depths)
 
 
 class IgnoreRules:
+    """The rules of a .dockerignore. Calling it says whether a relative path is ignored."""
+
     def __init__(self, text: str) -> None:
         self._rules: list[tuple[bool, list[str]]] = []
         for line in text.splitlines():
-            if line.strip() and not line.startswith("#"):
-                keeps = (line := line.strip()).startswith("!")
-                pattern = absolute(line.removeprefix("!").strip())
-                pattern = re.sub(r"/\*\*(?=[^/*])", "/**/*", re.sub(r"/\*\*$", "/*", pattern))
-                self._rules.append((keeps, pattern[1:].split("/")))
-        self.has_exceptions = any(keeps for keeps, _ in self._rules)
+            if line.startswith("#") or not line.strip():
+                continue
+            line = line.strip()
+            pattern = absolute(line.removeprefix("!").strip())
+            pattern = re.sub(r"/\*\*$", "/*", pattern)
+            pattern = re.sub(r"/\*\*(?=[^/*])", "/**/*", pattern)
+            self._rules.append((line.startswith("!"), pattern[1:].split("/")))
+        self.has_exceptions = any(is_exception for is_exception, _ in self._rules)
 
     def __call__(self, name: str) -> bool:
         path = name.split("/")
-        return next(
-            (not keeps for keeps, rule in reversed(self._rules) if covers(rule, path)), False
-        )
+        for is_exception, rule in reversed(self._rules):  # the last rule that matches decides
+            if covers(rule, path):
+                return not is_exception
+        return False
 
 
 class Context:
+    """A build context."""
+
     def __init__(self, folder: Path, dockerfile: Path) -> None:
         self.root = Path(os.path.realpath(folder))
-        os.scandir(folder).close()
+        os.scandir(folder).close()  # raises OSError unless it is a readable folder
         files = (Path(f"{dockerfile}.dockerignore"), folder / ".dockerignore")
         found = next(filter(Path.is_file, files), None)
         try:
@@ -63,8 +70,9 @@ class Context:
         return str(path).removeprefix(str(self.root)).lstrip("/")
 
     def is_ignored(self, path: str | Path) -> bool:
-        """A folder stays if something in it does."""
-        if not ((name := self._name(path)) and self._ignored(name)):
+        """Whether the path is left out. An ignored folder is kept if anything in it is."""
+        name = self._name(path)
+        if not name or not self._ignored(name):
             return False
         if not self._ignored.has_exceptions or os.path.islink(path) or not os.path.isdir(path):
             return True
@@ -80,13 +88,14 @@ class Context:
         return real.exists() and not self.is_ignored(path) and not self.is_ignored(real)
 
     def find(self, source: str) -> list[Path]:
+        """Returns the paths that a source of COPY or ADD matches."""
         if posixpath.normpath(source).split("/")[0] == "..":
             raise Malformed(f"{source} is outside the context", "Use a wider context.")
         paths = [self.root]
         for part in filter(None, absolute(source).split("/")):
             if _WILDCARD.search(part):
                 children = (child for p in paths if p.is_dir() for child in sorted(p.iterdir()))
-                paths = [c for c in children if _fits(c.name, part) and not self.is_ignored(c)]
+                paths = [c for c in children if _matches(c.name, part) and not self.is_ignored(c)]
             else:
                 paths = [path / part for path in paths]
             paths = list(filter(self._is_inside, paths))

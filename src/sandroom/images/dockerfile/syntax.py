@@ -1,4 +1,4 @@
-"""A Dockerfile's text to its instructions. What Sandroom cannot build is refused here, up front."""
+"""Parses a Dockerfile into instructions, and refuses up front what Sandroom cannot build."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from sandroom.images.dockerfile.words import Malformed
 
 MAX_SIZE = 1 << 20
 _MAX_INSTRUCTIONS = 2000
-# They describe a container that Docker would run, and change no file.
+# These instructions describe a container that Docker would run, and change no file.
 IGNORED = {"label", "maintainer", "expose", "volume", "stopsignal", "healthcheck"}
 _FLAGS = {
     "from": {"platform"},
@@ -44,7 +44,7 @@ class Instruction(NamedTuple):
 
     @property
     def as_list(self) -> list[str] | None:
-        """If it is in exec form."""
+        """The arguments if they are in exec form (a JSON list), or else None."""
         try:
             found = json.loads(self.text) if self.text.startswith("[") else None
         except (ValueError, RecursionError):
@@ -60,6 +60,7 @@ class Dockerfile(NamedTuple):
 
 
 def line_error(name: str, line: int, error: Malformed) -> InvalidRequestError:
+    """Turns a parser's error into one that names the file and the line."""
     cause, hint = (*error.args, "Correct that line.")[:2]
     return InvalidRequestError(f"{name}, line {line}: {cause}.", hint)
 
@@ -73,7 +74,7 @@ def _is_blank(line: str) -> bool:
     return line.lstrip()[:1] in ("", "#")
 
 
-def _joined(lines: deque[str], escape: str) -> str:
+def _take_continued_line(lines: deque[str], escape: str) -> str:
     parts = [lines.popleft()]
     while parts[-1].rstrip().endswith(escape):
         parts[-1] = parts[-1].rstrip()[:-1]
@@ -83,11 +84,13 @@ def _joined(lines: deque[str], escape: str) -> str:
     return "".join(parts).strip()
 
 
-def _heredoc(opening: re.Match[str], lines: deque[str]) -> Heredoc:
+def _take_heredoc(opening: re.Match[str], lines: deque[str]) -> Heredoc:
     strips, quote, name = opening.groups()
     body: list[str] = []
     while lines:
-        line = lines.popleft().lstrip("\t" * bool(strips))
+        line = lines.popleft()
+        if strips:
+            line = line.lstrip("\t")
         if line == name:
             return Heredoc(name, "".join(body), not quote)
         body.append(f"{line}\n")
@@ -97,7 +100,8 @@ def _heredoc(opening: re.Match[str], lines: deque[str]) -> Heredoc:
 def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
     flags, at = {}, 0
     while name in _FLAGS and (found := _FLAG.match(text, at)):
-        flag, value, at = found[1].lower(), found[2] or "", found.end()
+        flag, value = found[1].lower(), found[2] or ""
+        at = found.end()
         if flag not in _FLAGS[name]:
             raise Malformed(
                 f"{name.upper()} --{flag:.40} is not supported", suggestion(flag, _FLAGS[name])
@@ -119,8 +123,8 @@ def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
     return flags, text[at:]
 
 
-def _instruction(line: int, lines: deque[str], escape: str) -> Instruction:
-    written, text, *_ = (*_joined(lines, escape).split(None, 1), "", "")
+def _take_instruction(line: int, lines: deque[str], escape: str) -> Instruction:
+    written, text, *_ = (*_take_continued_line(lines, escape).split(None, 1), "", "")
     if (name := written.lower()) == "onbuild":
         raise Malformed("ONBUILD is not supported", "Put the instruction where it is needed.")
     if name not in _KNOWN:
@@ -131,7 +135,9 @@ def _instruction(line: int, lines: deque[str], escape: str) -> Instruction:
     found = Instruction(line, name, flags, text)
     if name in ("run", "copy", "add") and found.as_list is None:
         openings = filter(None, map(_HEREDOC.fullmatch, words.split(text, escape)))
-        found = found._replace(heredocs=tuple(_heredoc(opening, lines) for opening in openings))
+        found = found._replace(
+            heredocs=tuple(_take_heredoc(opening, lines) for opening in openings)
+        )
     if name == "add" and re.search(r"""(?:^|[\s"'])(?:[a-z+]{1,10}://|git@)""", text):
         raise Malformed("ADD from a URL is not supported", "Use RUN with curl or git, and --allow.")
     if name == "shell" and not found.as_list:
@@ -148,7 +154,9 @@ def parse(data: bytes, name: str) -> Dockerfile:
             f"{name} is not UTF-8 text of at most 1 MiB.", "Save it as UTF-8."
         ) from None
     lines = deque(re.split(r"\r\n|\n|\r", text))
-    total, line, count, file = len(lines), 1, 0, Dockerfile(name, "\\", [], [])
+    total = len(lines)
+    line, count = 1, 0
+    file = Dockerfile(name, escape="\\", arguments=[], stages=[])
     try:
         while lines and (directive := _DIRECTIVE.fullmatch(lines[0].strip())):
             lines.popleft()
@@ -161,10 +169,11 @@ def parse(data: bytes, name: str) -> Dockerfile:
             if _is_blank(lines[0]):
                 lines.popleft()
                 continue
-            line, count = total - len(lines) + 1, count + 1
+            line = total - len(lines) + 1
+            count += 1
             if count > _MAX_INSTRUCTIONS:
                 raise Malformed(f"there are over {_MAX_INSTRUCTIONS} instructions", "Merge some.")
-            instruction = _instruction(line, lines, file.escape)
+            instruction = _take_instruction(line, lines, file.escape)
             if instruction.name == "from":
                 file.stages.append([])
             elif not file.stages and instruction.name != "arg":

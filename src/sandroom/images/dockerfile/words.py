@@ -7,18 +7,18 @@ from sandroom.api.images import MAX_TEXT
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*|[0-9]+")
 _OPERATOR = re.compile(r":?[-+?]|##?|%%?|//?")
-_DEEPEST = 20
-_LONGEST_MATCHED = 1000
+_MAX_DEPTH = 20
+_MAX_PATTERN_LENGTH = 1000
 
 
 class Malformed(Exception):
-    """Its message follows the file and the line."""
+    """An error in an instruction. Its arguments are the cause and, optionally, a hint."""
 
 
-def _ends(pattern: str, text: str) -> list[int]:
-    """The length of each start of `text` that the pattern, with * and ?, matches. Ascending."""
-    if max(len(pattern), len(text)) > _LONGEST_MATCHED:
-        raise Malformed(f"a pattern works on at most {_LONGEST_MATCHED} characters")
+def _prefix_lengths(pattern: str, text: str) -> list[int]:
+    """Returns the lengths of the prefixes of `text` that a * and ? pattern matches, ascending."""
+    if max(len(pattern), len(text)) > _MAX_PATTERN_LENGTH:
+        raise Malformed(f"a pattern works on at most {_MAX_PATTERN_LENGTH} characters")
     ends = [0]
     for mark in pattern:
         if mark == "*" and ends:
@@ -29,12 +29,15 @@ def _ends(pattern: str, text: str) -> list[int]:
 
 
 def _trim(value: str, operator: str, pattern: str) -> str:
-    step = 1 if operator[0] == "#" else -1
-    ends = _ends(pattern[::step], value[::step]) or [0]
-    return value[::step][ends[-1] if len(operator) == 2 else ends[0] :][::step]
+    """Applies ${NAME#PATTERN}, or its ##, % or %% form."""
+    if operator[0] == "%":  # a suffix is a prefix of the reversed text
+        return _trim(value[::-1], operator.replace("%", "#"), pattern[::-1])[::-1]
+    lengths = _prefix_lengths(pattern, value) or [0]
+    return value[lengths[-1] if operator == "##" else lengths[0] :]
 
 
 def _substitute(value: str, operator: str, word: str) -> str:
+    """Applies ${NAME/OLD/NEW}, or its // form."""
     old, _, new = word.partition("/")
     if re.search(r"[*?]", old):
         raise Malformed("${NAME/OLD/NEW} with a wildcard is not supported")
@@ -43,7 +46,7 @@ def _substitute(value: str, operator: str, word: str) -> str:
     return value.replace(old, new, -1 if operator == "//" else 1) if old else value
 
 
-class _Reader:
+class _Expander:
     def __init__(self, text: str, variables: Mapping[str, str], escape: str, quotes: str) -> None:
         self._text, self._at = text, 0
         self._variables = variables
@@ -64,7 +67,7 @@ class _Reader:
         return found[0] if found else ""
 
     def until(self, end: str, *, literal: bool) -> str:
-        """`literal` is as between double quotes."""
+        """Expands the text up to `end`. With `literal`, the rules of double quotes apply."""
         parts, size = [], 0
         while (character := self._take()) != end:
             if not character:
@@ -75,13 +78,16 @@ class _Reader:
                 if not literal or self._peek() in ("$", self._escape, end or "$"):
                     character = self._take()
             elif character in self._quotes and not literal:
-                character = self._single() if character == "'" else self.until('"', literal=True)
+                character = (
+                    self._single_quoted() if character == "'" else self.until('"', literal=True)
+                )
             parts.append(character)
-            if (size := size + len(character)) > max(MAX_TEXT, len(self._text) * 2):
+            size += len(character)
+            if size > max(MAX_TEXT, len(self._text) * 2):
                 raise Malformed("a value is longer than 128 KiB")
         return "".join(parts)
 
-    def _single(self) -> str:
+    def _single_quoted(self) -> str:
         if (end := self._text.find("'", self._at)) < 0:
             raise Malformed("a closing ' is missing")
         start, self._at = self._at, end + 1
@@ -95,11 +101,12 @@ class _Reader:
         name, operator = self._match(_NAME), self._match(_OPERATOR)
         if not name or not (operator or self._peek() == "}"):
             raise Malformed(f"${{{name}{self._peek()} is not a substitution that Docker has")
-        if (depth := self._depth) >= _DEEPEST:
+        if self._depth >= _MAX_DEPTH:
             raise Malformed("substitutions nest too deeply")
-        self._depth = depth + 1
-        word, value = self.until("}", literal=False), self._variables.get(name, "")
-        self._depth = depth
+        self._depth += 1
+        word = self.until("}", literal=False)
+        self._depth -= 1
+        value = self._variables.get(name, "")
         is_set = bool(value) if operator.startswith(":") else name in self._variables
         match operator[-1:]:
             case "-":
@@ -107,7 +114,8 @@ class _Reader:
             case "+":
                 return word if is_set else ""
             case "?" if not is_set:
-                raise Malformed(f"{name} needs a value{word and ': ' + word[:200]}")
+                message = f": {word[:200]}" if word else ""
+                raise Malformed(f"{name} needs a value{message}")
             case "#" | "%":
                 return _trim(value, operator, word)
             case "/":
@@ -116,16 +124,17 @@ class _Reader:
 
 
 def expand(text: str, variables: Mapping[str, str], escape: str = "\\") -> str:
-    return _Reader(text, variables, escape, "'\"").until("", literal=False)
+    """Removes quotes and escapes, and substitutes variables."""
+    return _Expander(text, variables, escape, "'\"").until("", literal=False)
 
 
 def expand_document(text: str, variables: Mapping[str, str]) -> str:
-    """In a here-document, quotes are text."""
-    return _Reader(text, variables, "\\", "").until("", literal=True)
+    """Substitutes variables in a here-document, where quotes are ordinary text."""
+    return _Expander(text, variables, "\\", "").until("", literal=True)
 
 
 def split(text: str, escape: str = "\\") -> list[str]:
-    """At spaces that no quote or escape protects. The words are not yet expanded."""
+    """Splits at spaces that no quote or escape protects. The words are not expanded."""
     word: list[str] = []
     words, quote, escaped = [], "", False
     for character in text:

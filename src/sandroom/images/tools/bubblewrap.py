@@ -1,14 +1,13 @@
 """Finds a recent bubblewrap, or installs a pinned one from conda-forge."""
 
-import asyncio
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import Settings
+from sandroom.images.tools import conda
 from sandroom.storage.cache import build_once
 
 PINNED = "0.11.1"
@@ -37,23 +36,20 @@ async def find_bubblewrap(settings: Settings) -> Path:
         return Path(shutil.which(settings.bwrap) or settings.bwrap).resolve()
     if (system := shutil.which("bwrap")) and _is_recent(system):
         return Path(system).resolve()
-    lacking = f"{system} is older than 0.11" if system else "bubblewrap is not installed"
+    problem = f"{system} is older than 0.11" if system else "bubblewrap is not installed"
     prefix = settings.folder("tools") / f"bubblewrap-{PINNED}"
 
     async def install(partial: Path) -> None:
         if settings.offline:
             raise WallUnavailableError(
-                f"{lacking}, and SANDROOM_OFFLINE forbids a download.",
+                f"{problem}, and SANDROOM_OFFLINE forbids a download.",
                 f"{_REMEDY}, or unset SANDROOM_OFFLINE.",
             )
-        settings.say(f"{lacking}: installing {PINNED} from conda-forge into {prefix}")
-        # In its own process, so that rattler's threads and memory do not stay in this one.
-        installer = Path(__file__).with_name("conda_install.py")
-        command = [sys.executable, "-P", str(installer), str(partial), f"bubblewrap=={PINNED}"]
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-        if done.returncode:
+        settings.say(f"{problem}: installing {PINNED} from conda-forge into {prefix}")
+        error = await conda.install(partial, f"bubblewrap=={PINNED}")
+        if error is not None:
             raise WallUnavailableError(
-                f"{lacking}, and installing it failed: {done.stderr.strip()[-500:]}",
+                f"{problem}, and installing it failed: {error}",
                 f"Check the connection to conda-forge. Or: {_REMEDY}.",
             )
 

@@ -2,7 +2,7 @@
 
     conda_install.py [--in-image] PREFIX SPEC...
 
-With --in-image it is in a room. So it may run the packages' own code, and it adds to what is there.
+--in-image is for use in a room. It runs the packages' own scripts, and adds to what is installed.
 """
 
 import asyncio
@@ -30,6 +30,7 @@ def _name(spec: str) -> str:
 
 
 def _with_earlier(prefix: Path, specs: list[str], installed: list[PrefixRecord]) -> list[str]:
+    """Adds the specs of earlier installs, so that the solver does not remove their packages."""
     if (prefix / _EARLIER_SPECS).exists():
         earlier = (prefix / _EARLIER_SPECS).read_text().splitlines()
     else:  # another installer's
@@ -39,7 +40,7 @@ def _with_earlier(prefix: Path, specs: list[str], installed: list[PrefixRecord])
 
 
 def _compile(prefix: Path) -> None:
-    """rattler leaves that out, and each room would then compile what it imports."""
+    """Compiles bytecode. rattler does not, and each room would then compile what it imports."""
     for folder in {path.resolve() for path in prefix.glob("lib/python3*/site-packages")}:
         if (python := prefix / "bin/python3").exists():
             subprocess.run([python, "-I", "-m", "compileall", "-qq", "-j0", folder])
@@ -70,7 +71,7 @@ async def install_into(prefix: Path, specs: list[str], in_image: bool) -> None:
 
 if __name__ == "__main__":
     in_image = sys.argv[1] == "--in-image"
-    folder, *wanted = sys.argv[1 + in_image :]
+    folder, *wanted = sys.argv[2:] if in_image else sys.argv[1:]
     os.umask(0o022)  # a room's unprivileged ids run these programs
     os.chmod(folder, 0o755)
     try:

@@ -22,7 +22,7 @@ _GET_KERNEL = (
 )
 
 
-def _printed(*command: str | Path, cwd: Path | None = None) -> str:
+def _output_of(*command: str | Path, cwd: Path | None = None) -> str:
     done = subprocess.run(
         command, capture_output=True, text=True, cwd=cwd, stdin=subprocess.DEVNULL
     )
@@ -32,58 +32,58 @@ def _printed(*command: str | Path, cwd: Path | None = None) -> str:
 
 
 def _fetch(package: str, prefix: Path) -> None:
-    """From the mirror of the host's apt, checked by the host's keys. Nothing is installed."""
-    sites = _printed(
+    """Unpacks a Debian package into `prefix`, using the host's apt mirror and keys."""
+    sites = _output_of(
         "apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)"
     ).split()
     if not (mirrors := [site for site in sites if site.rstrip("/").endswith("/debian")]):
         raise OSError("this machine's apt has no Debian mirror")
     with tempfile.TemporaryDirectory(dir=prefix) as name:
-        (work := Path(name)).joinpath("lists/partial").mkdir(parents=True)
+        work = Path(name)
+        (work / "lists/partial").mkdir(parents=True)
         (work / "sources.list").write_text(f"deb {mirrors[0]} {_SUITE} main\n")
         settings = {"Etc::SourceList": "sources.list", "Etc::SourceParts": "none", "Cache": "."}
         settings |= {"State::Lists": "lists", "State::Status": "status"}
-        options = [f"-oDir::{key}={work / path}" for key, path in settings.items()]
-        options += ["-qq", "-oAPT::Sandbox::User=root", "-oAcquire::Languages=none"]
+        folders = [f"-oDir::{key}={work / path}" for key, path in settings.items()]
+        options = [*folders, "-qq", "-oAPT::Sandbox::User=root", "-oAcquire::Languages=none"]
         (work / "status").touch()
-        _printed("apt-get", *options, "update", "--error-on=any")
-        if package.startswith("linux"):  # which only points to the current one
-            depends = _printed("apt-cache", *options[:-3], "depends", "--recurse", "-i", package)
+        _output_of("apt-get", *options, "update", "--error-on=any")
+        if package.startswith("linux"):  # a metapackage, which depends on the current kernel
+            depends = _output_of("apt-cache", *folders, "depends", "--recurse", "-i", package)
             package = re.findall(r"(?m)^linux-image-\d\S+", depends)[0]
-        _printed("apt-get", *options, "download", package, cwd=work)
-        _printed("dpkg-deb", "-x", next(work.glob("*.deb")), prefix)
+        _output_of("apt-get", *options, "download", package, cwd=work)
+        _output_of("dpkg-deb", "-x", next(work.glob("*.deb")), prefix)
 
 
-async def _from_debian(settings: Settings, package: str, lacking: str, remedy: str) -> Path:
+async def _from_debian(settings: Settings, package: str, problem: str, remedy: str) -> Path:
     prefix = settings.folder("tools") / f"{package}-{_SUITE}"
 
     async def install(partial: Path) -> None:
         if settings.offline:
             raise WallUnavailableError(
-                f"{lacking}, and SANDROOM_OFFLINE forbids a download.", remedy
+                f"{problem}, and SANDROOM_OFFLINE forbids a download.", remedy
             )
         if not shutil.which("apt-get"):
-            raise WallUnavailableError(f"{lacking}.", remedy)
-        settings.say(f"{lacking}: fetching Debian's {package} into {prefix}")
+            raise WallUnavailableError(f"{problem}.", remedy)
+        settings.say(f"{problem}: fetching Debian's {package} into {prefix}")
         try:
             await asyncio.to_thread(_fetch, package, partial)
         except (OSError, LookupError) as error:
             raise WallUnavailableError(
-                f"{lacking}, and fetching it failed: {error}.", remedy
+                f"{problem}, and fetching it failed: {error}.", remedy
             ) from None
 
     return await build_once(prefix, install)
 
 
 async def _version(program: str | Path | None) -> str:
+    if not program:
+        return ""
     try:
-        return (
-            (await asyncio.to_thread(_printed, program, "--version")).partition("\n")[0]
-            if program
-            else ""
-        )
+        output = await asyncio.to_thread(_output_of, program, "--version")
     except OSError:
         return ""
+    return output.partition("\n")[0]
 
 
 def _is_recent(version: str) -> bool:
@@ -91,7 +91,7 @@ def _is_recent(version: str) -> bool:
 
 
 async def find_runsc(settings: Settings) -> tuple[Path, str]:
-    """(the program, its version)."""
+    """Returns the path and version of runsc, and fetches it if the host has no recent one."""
     found = shutil.which(settings.runsc or "runsc")
     if not _is_recent(version := await _version(found)):
         if settings.runsc:
@@ -99,8 +99,8 @@ async def find_runsc(settings: Settings) -> tuple[Path, str]:
             raise WallUnavailableError(
                 f"SANDROOM_RUNSC={settings.runsc} is not {wanted}.", _GET_RUNSC
             )
-        lacking = f"{found} is too old" if found else "runsc is not installed"
-        found = str(await _from_debian(settings, "runsc", lacking, _GET_RUNSC) / "usr/bin/runsc")
+        problem = f"{found} is too old" if found else "runsc is not installed"
+        found = str(await _from_debian(settings, "runsc", problem, _GET_RUNSC) / "usr/bin/runsc")
         version = await _version(found)
     assert found
     return Path(found).resolve(), version.removeprefix("runsc version ")
@@ -124,14 +124,13 @@ def _with_modules(kernel: Path) -> tuple[Path, Path] | None:
 
 
 async def find_kernel(settings: Settings) -> tuple[Path, Path]:
-    """(the image, the folder of its modules). By default, the host's own."""
-    if found := _with_modules(
-        Path(settings.kernel or f"/boot/vmlinuz-{platform.release()}").resolve()
-    ):
+    """Returns a kernel image and the folder of its modules: by default, the host's own."""
+    kernel = Path(settings.kernel or f"/boot/vmlinuz-{platform.release()}").resolve()
+    if found := _with_modules(kernel):
         return found
     if not settings.kernel:
-        lacking = "There is no kernel for VMs"
-        prefix = await _from_debian(settings, "linux-image-cloud-amd64", lacking, _GET_KERNEL)
+        problem = "There is no kernel for VMs"
+        prefix = await _from_debian(settings, "linux-image-cloud-amd64", problem, _GET_KERNEL)
         if found := _with_modules(next(prefix.glob("boot/vmlinuz-*"))):
             return found
     raise WallUnavailableError(

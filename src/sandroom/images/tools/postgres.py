@@ -4,19 +4,24 @@ import asyncio
 import glob
 import re
 import subprocess
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from sandroom.api.errors import UnsupportedError
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Mount
+from sandroom.images.tools import conda
 from sandroom.storage import cache
 
 PINNED = 18
-_OLDEST = 12  # the first whose log can go without recycling
+_OLDEST = 12  # the first that can turn off the recycling of its write-ahead log
 _NEEDED = ("postgres", "initdb", "psql")
-_PLACES = ("/usr/lib/postgresql/*", "/usr/pgsql-*", "/usr/libexec/postgresql*", "/usr/local/pgsql")
+_PREFIXES = (
+    "/usr/lib/postgresql/*",
+    "/usr/pgsql-*",
+    "/usr/libexec/postgresql*",
+    "/usr/local/pgsql",
+)
 _REMEDY = "Install PostgreSQL's server with the system's package manager"
 
 
@@ -30,7 +35,7 @@ class Installation(NamedTuple):
 
 
 def _major_version(folder: Path) -> int:
-    """0 unless a room, which sees the host's /usr, could run it."""
+    """Returns the version in a bin folder, or 0 if it is too old or a room could not run it."""
     programs = [(folder / name).resolve() for name in _NEEDED]
     if not all(path.is_file() and path.is_relative_to("/usr") for path in programs):
         return 0
@@ -40,7 +45,11 @@ def _major_version(folder: Path) -> int:
 
 
 def _in_system(setting: str) -> Installation | None:
-    prefixes = [*(found for place in _PLACES for found in glob.glob(place)), "/usr/local", "/usr"]
+    prefixes = [
+        *(found for pattern in _PREFIXES for found in glob.glob(pattern)),
+        "/usr/local",
+        "/usr",
+    ]
     folders = [Path(setting).resolve()] if setting else [Path(p, "bin") for p in prefixes]
     version, folder = max((_major_version(folder), folder) for folder in folders)
     if setting and not version:
@@ -62,12 +71,10 @@ async def _from_conda_forge(settings: Settings) -> Installation:
                 f"{_REMEDY}, or unset SANDROOM_OFFLINE.",
             )
         settings.say(f"installing PostgreSQL {PINNED} from conda-forge into {prefix}")
-        installer = Path(__file__).with_name("conda_install.py")
-        command = [sys.executable, "-P", str(installer), str(partial), f"postgresql={PINNED}"]
-        done = await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-        if done.returncode:
+        error = await conda.install(partial, f"postgresql={PINNED}")
+        if error is not None:
             raise UnsupportedError(
-                f"Installing PostgreSQL failed: {done.stderr.strip()[-500:]}",
+                f"Installing PostgreSQL failed: {error}",
                 f"Check the connection to conda-forge. Or: {_REMEDY}.",
             )
         (partial / "installed-at").write_text(str(partial))
