@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.api.specs import PRIVATE_FOLDER, Secret
+from sandroom.network.pip_settings import host_pip_settings
 from sandroom.network.policy import Destination
 from sandroom.network.requests import LOOPBACK_NAMES
 from sandroom.network.uv_settings import UvIndex, host_indexes, uv_config
@@ -102,10 +102,15 @@ def public_sources(text: str) -> list[Rule]:
     return rules
 
 
-def _output_of(*command: str) -> str:
+def _output_of(*command: str, **env: str) -> str:
     # Run in /, so that a project's own .npmrc cannot open a door.
     done = subprocess.run(
-        command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True
+        command,
+        cwd="/",
+        env=os.environ | env,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
     if done.returncode:
         raise PackageError(
@@ -120,23 +125,23 @@ def _local_path(location: str) -> str:
 
 
 def add_pip(found: Registries) -> None:
-    script = Path(__file__).with_name("pip_settings.py")
-    pip = json.loads(_output_of(sys.executable, "-P", str(script)))
-    indexes = [found.allow_url(url) for url in pip["indexes"] if _URL.match(url)]
-    links = [found.allow_url(url) for url in pip["links"] if _URL.match(url)]
-    for url in pip["files"]:
+    pip = host_pip_settings(_output_of)
+    indexes = [found.allow_url(url) for url in pip.indexes if _URL.match(url)]
+    links = [found.allow_url(url) for url in pip.links if _URL.match(url)]
+    for url in pip.file_hosts:
         found.allow_url(url)
-    local = (os.path.abspath(_local_path(link)) for link in pip["links"] if not _URL.match(link))
+    local = (os.path.abspath(_local_path(link)) for link in pip.links if not _URL.match(link))
     found.local_links = [path for path in local if os.path.isdir(path)]
-    if pip["indexes"] and not _URL.match(pip["indexes"][0]):
-        found.local_index = _local_path(pip["indexes"][0])
-    found.pip_indexes, found.is_pip_default = indexes, pip["is_default"]
-    plain = [urlsplit(url).netloc.rpartition("@")[2] for url in indexes + links if url[4] == ":"]
+    if pip.indexes and not _URL.match(pip.indexes[0]):
+        found.local_index = _local_path(pip.indexes[0])
+    found.pip_indexes = indexes
+    found.is_pip_default = pip.is_default
+    unencrypted = [urlsplit(url) for url in indexes + links if url.startswith("http:")]
     settings = {
         "PIP_INDEX_URL": indexes[:1],
         "PIP_EXTRA_INDEX_URL": indexes[1:],
         "PIP_FIND_LINKS": links,
-        "PIP_TRUSTED_HOST": plain,
+        "PIP_TRUSTED_HOST": [url.netloc.rpartition("@")[2] for url in unencrypted],
         "PIP_NO_INDEX": [] if indexes else ["1"],
     }
     found.env |= {name: " ".join(values) for name, values in settings.items() if values}
