@@ -7,6 +7,7 @@ import re
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -274,18 +275,56 @@ def test_silence_is_an_error_and_a_slow_statement_is_not(postgres, shared):
         assert Access(store).tenants() == {}
 
 
-def test_a_restart_of_the_server_goes_unnoticed(postgres, shared):
-    access = Access(open_store(shared))
+def open_transactions_together(store, count):
+    together = threading.Barrier(count, timeout=60)
+
+    def hold(_):
+        with store.transaction():
+            together.wait()
+
+    side_by_side(count, hold)
+
+
+def test_busy_connections_delay_nobody_and_at_most_four_stay_open(shared):
+    store = open_store(shared)
+    open_transactions_together(store, 7)
+    query = (
+        "SELECT count(*) FROM pg_stat_activity "
+        "WHERE datname = current_database() AND application_name = 'sandroom'"
+    )
+    with psycopg.connect(shared.store, autocommit=True) as observer:
+        eventually(lambda: 1 <= observer.execute(query).fetchone()[0] <= 4)
+
+
+def test_a_restart_of_the_server_goes_unnoticed(postgres, shared, caplog):
+    access = Access(store := open_store(shared))
     token = access.create_token("t", [])
+    open_transactions_together(store, 4)
     postgres.stop()
     postgres.start()
-    assert access.look_up(token)
+    assert all(access.look_up(token) for _ in range(5))
+    assert not caplog.records
+
+
+def test_the_store_can_first_be_used_at_exit_when_no_thread_can_start(shared):
+    program = f"""
+import atexit, threading
+from sandroom.api.settings import Settings
+from sandroom.store import access, backends, postgres
+
+@atexit.register
+def at_exit():
+    threading.Thread.start = None
+    access.Access(backends.open_store(Settings(store={shared.store!r}))).create_token("late", [])
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert list(Access(open_store(shared)).tenants()) == ["late"]
 
 
 @pytest.mark.parametrize(
     "login", ["sandroom:canary", "u:a@canary", "u:canary/b", "u:canary%zz", "u:canary%ff"]
 )
-def test_no_error_shows_the_password(postgres, login):
+def test_no_error_shows_the_password(postgres, login, caplog):
     for scheme in ("postgresql", "mysql"):
         with pytest.raises(StoreError) as caught:
             url = f"{scheme}://{login}@127.0.0.1:{postgres.port}/postgres"
@@ -293,6 +332,7 @@ def test_no_error_shows_the_password(postgres, login):
         assert "canary" not in str(caught.value) and "SANDROOM_STORE" in caught.value.hint + str(
             caught.value
         )
+    assert not caplog.records
 
 
 def test_a_missing_extra_is_named(monkeypatch):

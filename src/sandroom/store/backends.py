@@ -13,6 +13,7 @@ def open_store(settings: Settings) -> Sql:
         from sandroom.store.postgres import Postgres
     except ImportError:
         raise StoreError(
-            "SANDROOM_STORE needs psycopg.", "Install the extra: pip install 'sandroom[cluster]'."
+            "SANDROOM_STORE needs psycopg and psycopg-pool.",
+            "Install the extra: pip install 'sandroom[cluster]'.",
         ) from None
     return Postgres(settings.store)

@@ -1,11 +1,14 @@
 """The store on PostgreSQL, which a cluster shares. It gives the answers that SQLite would."""
 
 import itertools
+import logging
 import re
+import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import psycopg
@@ -13,24 +16,27 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import ConnectionTimeout
+from psycopg_pool import ConnectionPool, PoolClosed, PoolTimeout
 
 from sandroom.api.errors import StoreError
 from sandroom.store.migrations import migrate
 from sandroom.store.sql import Rows, Transaction
 
-_ANSWER_WITHIN = 2
-_LONGEST_STATEMENT = 30
-_SPARE_CONNECTIONS = 4
-_OPTIONS = {"connect_timeout": _ANSWER_WITHIN, "application_name": "sandroom"}
+_ANSWER_TIMEOUT = 2
+_STATEMENT_TIMEOUT = 30
+_POOL_NAME = "sandroom-postgres"
+_POOL_SIZE = 4
+_POOL_TIMEOUT = 0.2
+_OPTIONS = {"connect_timeout": _ANSWER_TIMEOUT, "application_name": "sandroom"}
 # A node that freezes in a transaction must not keep its locks from the others.
 _BEGIN = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'; "
-    f"SET LOCAL statement_timeout = '{_LONGEST_STATEMENT}s'"
+    f"SET LOCAL statement_timeout = '{_STATEMENT_TIMEOUT}s'"
 )
 
 
 class _PlainNumber(Loader):
-    """For SUM, which would give a Decimal."""
+    """Loads the result of SUM as an int or a float, as SQLite does, and not as a Decimal."""
 
     def load(self, data: Buffer) -> float:
         text = bytes(data)
@@ -38,7 +44,11 @@ class _PlainNumber(Loader):
 
 
 class _Connection(psycopg.Connection[tuple[Any, ...]]):
-    """psycopg would wait for ever on a server that has gone silent."""
+    """A connection that raises ConnectionTimeout when the server goes silent.
+
+    psycopg has no client-side timeout for a statement, so this extends its `wait`. A watchdog
+    thread could not be started at exit, when the journal is stored.
+    """
 
     probe: Callable[[], None] | None = None  # tells a slow statement from a silent server
 
@@ -46,29 +56,31 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
         return super().wait(self._watched(gen), *args, **options)
 
     def _watched(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
-        heard = probed = time.monotonic()
+        last_heard = probed = time.monotonic()
         try:
             wanted = next(steps)
             while True:
-                is_ready, now = (yield wanted), time.monotonic()
+                is_ready = yield wanted
+                now = time.monotonic()
                 if is_ready:
-                    heard = probed = now
-                elif now - heard > (_LONGEST_STATEMENT if self.probe else 0) + _ANSWER_WITHIN:
+                    last_heard = probed = now
+                elif now - last_heard > (_STATEMENT_TIMEOUT if self.probe else 0) + _ANSWER_TIMEOUT:
                     raise ConnectionTimeout("it does not answer")
                 elif self.probe and now - probed > 0.5:
                     self.probe()
-                    probed = time.monotonic() + _ANSWER_WITHIN
+                    probed = time.monotonic() + _ANSWER_TIMEOUT
                 wanted = steps.send(is_ready)
         except StopIteration as done:
             return done.value
 
 
-def _numbered(query: str) -> bytes:
+def _number_parameters(query: str) -> bytes:
+    """Rewrites SQLite's ? placeholders as PostgreSQL's $1, $2 and so on."""
     numbers = itertools.count(1)
     return re.sub(r"\?", lambda _: f"${next(numbers)}", query).encode()
 
 
-def _plain(value: object) -> object:
+def _adapt(value: object) -> object:
     if isinstance(value, str):
         return value.replace("\0", "\ufffd")  # which PostgreSQL's text cannot hold
     return int(value) if isinstance(value, bool) else value
@@ -79,20 +91,24 @@ class _Transaction:
         self._connection = connection
 
     def execute(self, query: str, values: Sequence[Any] = (), /) -> Rows:
-        return self._connection.execute(_numbered(query), [*map(_plain, values)])
+        return self._connection.execute(_number_parameters(query), [*map(_adapt, values)])
 
     def executemany(self, query: str, rows: Iterable[Sequence[Any]], /) -> Rows:
         cursor = self._connection.cursor()
-        if plain := [[*map(_plain, row)] for row in rows]:
-            cursor.executemany(_numbered(query), plain)
+        adapted = [list(map(_adapt, row)) for row in rows]
+        if adapted:
+            cursor.executemany(_number_parameters(query), adapted)
         return cursor
 
     def lock(self, name: str) -> None:
         self.execute("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", [f"sandroom {name}"])
 
 
-def _parsed(url: str) -> dict[str, Any]:
-    """libpq's own complaints quote the URL, and it takes a password's rest for a host."""
+def _parse_url(url: str) -> dict[str, Any]:
+    """Returns the connection options of a URL, with errors that never show its password.
+
+    libpq's own errors quote the URL, and it takes what follows an @ in a password for the host.
+    """
     with suppress(psycopg.Error, UnicodeError):
         parts = conninfo_to_dict(url)
         place = "".join(str(parts.get(name)) for name in ("host", "port", "dbname"))
@@ -104,78 +120,108 @@ def _parsed(url: str) -> dict[str, Any]:
     )
 
 
-def _close_all(connections: list[_Connection]) -> None:
-    with suppress(IndexError):
-        while True:
-            connections.pop().close()
+def _probe(options: dict[str, Any]) -> None:
+    """Raises ConnectionTimeout if the server ignores a new connection. A refusal is an answer."""
+    try:
+        psycopg.connect(**options).close()
+    except ConnectionTimeout:
+        raise
+    except psycopg.Error:
+        pass
+
+
+@contextmanager
+def _committing(connection: _Connection, options: dict[str, Any]) -> Iterator[Transaction]:
+    """Runs a transaction that has begun. An error closes the connection, which rolls it back."""
+    connection.probe = partial(_probe, options)
+    try:
+        yield _Transaction(connection)
+        if connection.execute("COMMIT").statusmessage != "COMMIT":
+            raise psycopg.OperationalError("the transaction was rolled back")
+    except BaseException:
+        connection.close()
+        raise
+    finally:
+        connection.probe = None
+
+
+def _configure(connection: _Connection, options: dict[str, Any]) -> None:
+    """Prepares a new connection, and creates or migrates the tables."""
+    connection.adapters.register_loader("numeric", _PlainNumber)
+    connection.execute(_BEGIN)
+    with _committing(connection, options) as sql:
+        sql.lock("format")
+        if not sql.execute("SELECT to_regclass('store_format')").fetchone()[0]:
+            sql.execute("CREATE TABLE store_format AS SELECT 0 AS version")
+        (version,) = sql.execute("SELECT version FROM store_format").fetchone()
+        if newest := migrate(sql, version, "SANDROOM_STORE", 'TEXT COLLATE "C"'):
+            sql.execute("UPDATE store_format SET version = ?", [newest])
+
+
+def _is_about_another_pool(record: logging.LogRecord) -> bool:
+    """Drops our pool's warnings. Callers get each failure as a StoreError, with no password."""
+    return not any(
+        isinstance(value, _Connection) or str(value).startswith(_POOL_NAME)
+        for value in record.args or ()
+    )
+
+
+logging.getLogger("psycopg.pool").addFilter(_is_about_another_pool)
 
 
 class Postgres:
+    """Runs transactions on a small pool of connections, and on overflow connections beyond it."""
+
     is_shared = True
 
     def __init__(self, url: str) -> None:
-        self._options = _parsed(url)
-        self._spare: list[_Connection] = []
-        weakref.finalize(self, _close_all, self._spare)
-
-    def _probe(self) -> None:
-        try:
-            psycopg.connect(**self._options).close()
-        except ConnectionTimeout:
-            raise
-        except psycopg.Error:  # a refusal is an answer
-            pass
-
-    @contextmanager
-    def _begun(self, connection: _Connection) -> Iterator[Transaction]:
-        try:
-            connection.probe = None
-            connection.execute(_BEGIN)
-            connection.probe = self._probe
-            yield _Transaction(connection)
-            if connection.execute("COMMIT").statusmessage != "COMMIT":
-                raise psycopg.OperationalError("the transaction was rolled back")
-        except BaseException:
-            connection.close()
-            raise
-        finally:
-            connection.probe = None
-
-    def _connect(self) -> _Connection:
-        connection = _Connection.connect(
-            **self._options,
-            autocommit=True,
-            prepare_threshold=None,
-            cursor_factory=psycopg.RawCursor,
+        self._options: dict[str, Any] = _parse_url(url) | {
+            "autocommit": True,
+            "prepare_threshold": None,
+            "cursor_factory": psycopg.RawCursor,
+        }
+        self._pool = ConnectionPool(
+            name=_POOL_NAME,
+            connection_class=_Connection,
+            kwargs=self._options,
+            configure=partial(_configure, options=self._options),
+            min_size=0,
+            max_size=_POOL_SIZE,
+            timeout=_POOL_TIMEOUT,
+            reconnect_timeout=0,  # the next transaction tries again, so none waits for a backoff
+            num_workers=1,
+            # The store may first be used at exit, when Python 3.12 cannot start the pool's threads.
+            open=threading.main_thread().is_alive(),
         )
-        connection.adapters.register_loader("numeric", _PlainNumber)
-        with self._begun(connection) as sql:
-            sql.lock("format")
-            if not sql.execute("SELECT to_regclass('store_format')").fetchone()[0]:
-                sql.execute("CREATE TABLE store_format AS SELECT 0 AS version")
-            (version,) = sql.execute("SELECT version FROM store_format").fetchone()
-            if newest := migrate(sql, version, "SANDROOM_STORE", 'TEXT COLLATE "C"'):
-                sql.execute("UPDATE store_format SET version = ?", [newest])
-        return connection
+        weakref.finalize(self, self._pool.close, timeout=0)
 
-    def _take(self) -> _Connection:
-        """A spare connection may be from before a restart of the server."""
-        try:
-            (connection := self._spare.pop()).execute("")
-        except IndexError:
-            return self._connect()
-        except psycopg.Error as error:
-            connection.close()
-            _close_all(self._spare)
-            if isinstance(error, ConnectionTimeout):
-                raise
-            return self._connect()
+    def _begin(self, cleanup: ExitStack) -> _Connection:
+        """Begins a transaction on a pooled connection, or else on one opened just for it.
+
+        Overflow keeps transactions that wait for a lock from starving a node's heartbeat. It also
+        raises the real cause when connecting fails, where the pool would only time out.
+        """
+        with suppress(PoolTimeout, PoolClosed):
+            connection = self._pool.getconn()
+            cleanup.callback(self._pool.putconn, connection)
+            try:
+                connection.execute(_BEGIN)
+                return connection
+            except psycopg.Error as error:  # after a restart, all the pool's connections are dead
+                connection.close()
+                self._pool.drain()
+                if isinstance(error, ConnectionTimeout):
+                    raise
+        connection = _Connection.connect(**self._options)
+        cleanup.callback(connection.close)
+        _configure(connection, self._options)
+        connection.execute(_BEGIN)
         return connection
 
     @contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
         try:
-            with self._begun(connection := self._take()) as sql:
+            with ExitStack() as cleanup, _committing(self._begin(cleanup), self._options) as sql:
                 yield sql
         except psycopg.Error as error:
             cause = str(error)
@@ -186,7 +232,3 @@ class Postgres:
                 f"The cluster's database failed: {cause:.300}.",
                 "Try again. If it lasts, check PostgreSQL and SANDROOM_STORE.",
             ) from None
-        if len(self._spare) < _SPARE_CONNECTIONS:
-            self._spare.append(connection)
-        else:
-            connection.close()
