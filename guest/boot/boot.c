@@ -25,17 +25,20 @@ static int make_parents(char *path) {
     return 0;
 }
 
-static int make_point(char *path, bool is_folder) {
+static int make_mount_point(char *path, bool is_folder) {
     if (!access(path, F_OK)) return 0;
     return make_parents(path) || (is_folder ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0));
 }
 
 static int bind_path(char **args) {
     struct stat info;
-    return stat(args[0], &info) || make_point(args[1], S_ISDIR(info.st_mode)) || mount(args[0], args[1], NULL, MS_BIND, NULL);
+    return stat(args[0], &info) || make_mount_point(args[1], S_ISDIR(info.st_mode)) ||
+           mount(args[0], args[1], NULL, MS_BIND, NULL);
 }
 
-static int read_only(char **args) { return mount(NULL, args[0], NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID, NULL); }
+static int read_only(char **args) {
+    return mount(NULL, args[0], NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | MS_NOSUID, NULL);
+}
 
 static int make_device(char **args) { return mknod(args[0], S_IFCHR | 0666, makedev(atoi(args[1]), atoi(args[2]))); }
 
@@ -46,10 +49,10 @@ static int load_module(char **args) {
     return fd < 0 || syscall(SYS_finit_module, fd, "", 0) || close(fd) || unlink(args[0]);
 }
 
-/* A port appears a moment after its driver has loaded. */
+/* Opens a path as the given descriptor. A virtio port appears only a moment after its driver has loaded. */
 static int open_as(char **args) {
-    int fd, patience = 5000;
-    while ((fd = open(args[1], O_RDWR)) < 0 && patience--) usleep(2000);
+    int fd, retries = 5000;
+    while ((fd = open(args[1], O_RDWR)) < 0 && retries--) usleep(2000);
     return fd < 0 || dup2(fd, atoi(args[0])) < 0 || close(fd);
 }
 
@@ -69,13 +72,14 @@ static int new_pids(char **unused) {
 
 static int enter_root(char **args) { return chdir(args[0]) || chroot("."); }
 
-/* For an account with one id, whose files all appear to be root's. */
+/* On an account with one id, all files appear to be root's. This maps root to the room's user. */
 static int become_user(char **args) {
-    return unshare(CLONE_NEWUSER) || (!access("/proc/self/setgroups", F_OK) && write_text("/proc/self/setgroups", "deny")) ||
-           write_text("/proc/self/uid_map", args[0]) || write_text("/proc/self/gid_map", args[0]);
+    if (unshare(CLONE_NEWUSER)) return -1;
+    if (!access("/proc/self/setgroups", F_OK) && write_text("/proc/self/setgroups", "deny")) return -1;
+    return write_text("/proc/self/uid_map", args[0]) || write_text("/proc/self/gid_map", args[0]);
 }
 
-/* After the next exec, only these are left. */
+/* After the next exec, only the capabilities in this bit mask are left. */
 static int keep_capabilities(char **args) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct __user_cap_data_struct sets[2];
@@ -101,7 +105,8 @@ int main(int argc, char **argv) {
     FILE *listed = argc < 2 ? fopen("/steps", "r") : NULL;
     if (listed) {
         for (size_t size = 0; argc < 1 << 15 && getdelim(&words[argc], &size, 0, listed) > 0; size = 0) argc++;
-        words[argc] = NULL, argv = words;
+        words[argc] = NULL;
+        argv = words;
     }
     return run_steps("boot", steps, argc, argv);
 }

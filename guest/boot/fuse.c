@@ -1,5 +1,5 @@
-/* The keeper: the VM's one process outside the room. It serves the share through FUSE, and after
- * a restore it sets the clock and reseeds the kernel, which roomd has no capability for. */
+/* The VM's one process outside the room. It mounts the host's shared folder through FUSE. After a
+ * restore it also sets the clock and reseeds the kernel, which roomd has no capability for. */
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/fuse.h>
@@ -20,93 +20,115 @@
 
 #define FOREVER (1ULL << 30)
 static int fuse, port;
-static struct question question;
-static struct answer answer;
+static struct share_request request;
+static struct share_response response;
 
-/* A node's id is the address of its path. */
+static int compare_paths(const void *a, const void *b) { return strcmp(a, b); }
+
+/* A node's id is the address of a copy of its path, which is never freed. */
 static uint64_t node_of(const char *path) {
     static void *known;
-    char **found = tfind(path, &known, (int (*)(const void *, const void *))strcmp), *copy;
-    if (!found && (!(copy = strdup(path)) || !(found = tsearch(copy, &known, (int (*)(const void *, const void *))strcmp)))) _exit(1);
-    return (uintptr_t)*found;
+    char **found = tfind(path, &known, compare_paths);
+    if (found) return (uintptr_t)*found;
+    char *copy = strdup(path);
+    if (!copy || !tsearch(copy, &known, compare_paths)) _exit(1);
+    return (uintptr_t)copy;
 }
 
-/* What the caller has mounted may change on the host. The system and the image do not. */
-static uint64_t lifetime(void) { return strncmp(question.path, "/mounts", 7) ? FOREVER : 0; }
+/* The caller's mounts may change on the host. The system and the image do not. */
+static uint64_t cache_seconds(void) { return strncmp(request.path, "/mounts", 7) ? FOREVER : 0; }
 
-static int ask(uint32_t operation, uint64_t offset, uint32_t size) {
-    question.operation = operation, question.offset = offset, question.size = size;
-    if (!transfer(port, &question, offsetof(struct question, path) + question.path_size, true) ||
-        !transfer(port, &answer, offsetof(struct answer, data), false) || !transfer(port, answer.data, answer.size, false))
+/* Sends the request for the current path, and returns 0 or an errno. */
+static int ask_host(uint32_t operation, uint64_t offset, uint32_t size) {
+    request.operation = operation;
+    request.offset = offset;
+    request.size = size;
+    if (!transfer(port, &request, offsetof(struct share_request, path) + request.path_size, true) ||
+        !transfer(port, &response, offsetof(struct share_response, data), false) ||
+        !transfer(port, response.data, response.size, false))
         _exit(1);
-    return answer.error;
+    return response.error;
 }
 
-static void reply(const struct fuse_in_header *request, int error, void *data, size_t size) {
-    struct fuse_out_header head = {(uint32_t)(sizeof head + (error ? 0 : size)), -error, request->unique};
-    if (writev(fuse, (struct iovec[]){{&head, sizeof head}, {data, size}}, error ? 1 : 2) < 0 && errno != ENOENT) _exit(1);
+static void reply(const struct fuse_in_header *header, int error, void *data, size_t size) {
+    struct fuse_out_header head = {(uint32_t)(sizeof head + (error ? 0 : size)), -error, header->unique};
+    struct iovec parts[] = {{&head, sizeof head}, {data, size}};
+    if (writev(fuse, parts, error ? 1 : 2) < 0 && errno != ENOENT) _exit(1);
 }
 
-static void serve(const struct fuse_in_header *request, const void *arguments) {
+static void serve(const struct fuse_in_header *header, const void *arguments) {
     const struct fuse_read_in *reading = arguments;
-    uint32_t operation = request->opcode;
+    uint32_t operation = header->opcode;
     if (operation == FUSE_FORGET || operation == FUSE_BATCH_FORGET || operation == FUSE_INTERRUPT) return;
-    question.path_size = (uint32_t)snprintf(question.path, PATH_MAX, "%s/%s", request->nodeid > 1 ? (char *)(uintptr_t)request->nodeid : "",
-                                            operation == FUSE_LOOKUP ? (char *)arguments : "");
-    if (question.path_size >= PATH_MAX) return reply(request, ENAMETOOLONG, NULL, 0);
-    if (operation != FUSE_LOOKUP && request->nodeid > 1) question.path[--question.path_size] = 0;
+    const char *node = header->nodeid > 1 ? (char *)(uintptr_t)header->nodeid : "";
+    const char *child = operation == FUSE_LOOKUP ? arguments : "";
+    request.path_size = (uint32_t)snprintf(request.path, PATH_MAX, "%s/%s", node, child);
+    if (request.path_size >= PATH_MAX) return reply(header, ENAMETOOLONG, NULL, 0);
+    if (operation != FUSE_LOOKUP && header->nodeid > 1) request.path[--request.path_size] = 0;
     if (operation == FUSE_INIT) {
-        struct fuse_init_out init = {.major = 7, .minor = 31, .max_readahead = MAX_READ, .max_write = 4096, .max_pages = MAX_READ / 4096,
-                                     .flags = FUSE_ASYNC_READ | FUSE_AUTO_INVAL_DATA | FUSE_MAX_PAGES | FUSE_CACHE_SYMLINKS};
-        reply(request, 0, &init, sizeof init);
+        struct fuse_init_out init = {
+            .major = 7, .minor = 31, .max_readahead = MAX_READ, .max_write = 4096, .max_pages = MAX_READ / 4096,
+            .flags = FUSE_ASYNC_READ | FUSE_AUTO_INVAL_DATA | FUSE_MAX_PAGES | FUSE_CACHE_SYMLINKS,
+        };
+        reply(header, 0, &init, sizeof init);
     } else if (operation == FUSE_LOOKUP) {
-        struct fuse_entry_out entry = {.entry_valid = lifetime(), .attr_valid = lifetime()};
-        int error = ask(FUSE_GETATTR, 0, 0);
-        if (!error) memcpy(&entry.attr, answer.data, sizeof entry.attr), entry.attr.ino = entry.nodeid = node_of(question.path);
-        reply(request, error == ENOENT ? 0 : error, &entry, sizeof entry); /* node 0 caches the absence */
+        struct fuse_entry_out entry = {.entry_valid = cache_seconds(), .attr_valid = cache_seconds()};
+        int error = ask_host(FUSE_GETATTR, 0, 0);
+        if (!error) {
+            memcpy(&entry.attr, response.data, sizeof entry.attr);
+            entry.attr.ino = entry.nodeid = node_of(request.path);
+        }
+        reply(header, error == ENOENT ? 0 : error, &entry, sizeof entry); /* node 0 caches the absence */
     } else if (operation == FUSE_GETATTR) {
-        struct fuse_attr_out found = {.attr_valid = lifetime()};
-        int error = ask(FUSE_GETATTR, 0, 0);
-        memcpy(&found.attr, answer.data, sizeof found.attr), found.attr.ino = request->nodeid;
-        reply(request, error, &found, sizeof found);
-    } else if (operation == FUSE_READLINK || operation == FUSE_READ || operation == FUSE_READDIR) {
-        int error = operation == FUSE_READLINK ? ask(operation, 0, 0) : ask(operation, reading->offset, reading->size);
-        reply(request, error, answer.data, answer.size);
+        struct fuse_attr_out found = {.attr_valid = cache_seconds()};
+        int error = ask_host(FUSE_GETATTR, 0, 0);
+        memcpy(&found.attr, response.data, sizeof found.attr);
+        found.attr.ino = header->nodeid;
+        reply(header, error, &found, sizeof found);
+    } else if (operation == FUSE_READLINK) {
+        int error = ask_host(operation, 0, 0);
+        reply(header, error, response.data, response.size);
+    } else if (operation == FUSE_READ || operation == FUSE_READDIR) {
+        int error = ask_host(operation, reading->offset, reading->size);
+        reply(header, error, response.data, response.size);
     } else if (operation == FUSE_STATFS) {
-        reply(request, 0, &(struct fuse_kstatfs){.bsize = 4096, .namelen = NAME_MAX}, sizeof(struct fuse_kstatfs));
+        reply(header, 0, &(struct fuse_kstatfs){.bsize = 4096, .namelen = NAME_MAX}, sizeof(struct fuse_kstatfs));
     } else {
-        reply(request, ENOSYS, NULL, 0); /* with no OPEN, the kernel keeps what it has read */
+        reply(header, ENOSYS, NULL, 0); /* with no OPEN, the kernel keeps what it has read */
     }
 }
 
-/* One byte freezes: nothing more is asked of the host. The time and a seed thaw. */
-static void obey(int roomd) {
-    struct { struct timespec now; char seed[32]; } order;
+/* Answers roomd's FREEZE, which is one byte, and then asks nothing of the host until THAW brings
+ * the time and a random seed. */
+static void freeze_until_thaw(int roomd) {
+    struct { struct timespec now; char seed[32]; } thaw;
     struct { int bits, size; char seed[32]; } entropy = {256, 32, {0}};
     ssize_t size;
-    while ((size = read(roomd, &order, sizeof order)) == 1)
+    while ((size = read(roomd, &thaw, sizeof thaw)) == 1)
         if (write(roomd, "", 1) < 0) _exit(1);
-    memcpy(entropy.seed, order.seed, sizeof order.seed);
+    memcpy(entropy.seed, thaw.seed, sizeof thaw.seed);
     int random = open("/dev/urandom", O_RDONLY);
-    if (size != sizeof order || clock_settime(CLOCK_REALTIME, &order.now) || ioctl(random, RNDADDENTROPY, &entropy) ||
+    if (size != sizeof thaw || clock_settime(CLOCK_REALTIME, &thaw.now) || ioctl(random, RNDADDENTROPY, &entropy) ||
         ioctl(random, RNDRESEEDCRNG) || close(random) || write(roomd, "", 1) < 0)
         _exit(1);
 }
 
-/* mount-share PORT_FD FOLDER. The steps go on in a child, whose stdout leads to the keeper. */
+/* mount-share PORT_FD FOLDER. The steps go on in a child, whose stdout is a socket to this process. */
 int mount_share(char **args) {
-    static _Alignas(struct fuse_in_header) char request[FUSE_MIN_READ_BUFFER * 2];
+    static _Alignas(struct fuse_in_header) char message[FUSE_MIN_READ_BUFFER * 2];
     char options[128];
     int ends[2];
     if ((fuse = open("/dev/fuse", O_RDWR | O_NONBLOCK)) < 0 || socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends)) return -1;
-    snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions", fuse);
+    snprintf(options, sizeof options,
+             "fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions", fuse);
     pid_t child = mount("share", args[1], "fuse", MS_RDONLY | MS_NOSUID | MS_NODEV, options) ? -1 : fork();
     if (child <= 0) return child || dup2(ends[1], 1) < 0;
     port = atoi(args[0]);
     close(ends[1]);
     for (struct pollfd fds[] = {{fuse, POLLIN, 0}, {ends[0], POLLIN, 0}}; poll(fds, 2, -1) >= 0;) {
-        if (fds[0].revents && read(fuse, request, sizeof request) > 0) serve((void *)request, request + sizeof(struct fuse_in_header));
-        if (fds[1].revents) obey(ends[0]);
+        if (fds[0].revents && read(fuse, message, sizeof message) > 0)
+            serve((void *)message, message + sizeof(struct fuse_in_header));
+        if (fds[1].revents) freeze_until_thaw(ends[0]);
     }
     return -1;
 }

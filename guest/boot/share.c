@@ -1,4 +1,4 @@
-/* Answers a VM's questions on stdin, about one read-only folder. The VM is hostile. */
+/* Serves one read-only folder to a VM, whose requests come on stdin. The VM is hostile. */
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -11,56 +11,64 @@
 
 #include "share.h"
 
-static struct question question;
-static struct answer answer;
+static struct share_request request;
+static struct share_response response;
 
-static ssize_t describe(const struct stat *info) {
+static ssize_t get_attributes(const struct stat *info) {
     struct fuse_attr attributes = {
         .size = (uint64_t)info->st_size, .blocks = (uint64_t)info->st_blocks, .mode = info->st_mode,
         .mtime = (uint64_t)info->st_mtime, .mtimensec = (uint32_t)info->st_mtim.tv_nsec,
         .atime = (uint64_t)info->st_mtime, .ctime = (uint64_t)info->st_mtime,
         .nlink = (uint32_t)info->st_nlink, .uid = info->st_uid, .gid = info->st_gid,
     };
-    memcpy(answer.data, &attributes, sizeof attributes);
+    memcpy(response.data, &attributes, sizeof attributes);
     return sizeof attributes;
 }
 
-static ssize_t list(int folder) {
+static ssize_t list_folder(int folder) {
     static _Alignas(struct dirent) char entries[1 << 15];
     size_t used = 0;
-    ssize_t size = lseek(folder, (off_t)question.offset, SEEK_SET) < 0 ? -1 : getdents(folder, (void *)entries, sizeof entries);
-    for (struct dirent *entry = (void *)entries; (char *)entry < entries + size; entry = (void *)((char *)entry + entry->d_reclen)) {
+    if (lseek(folder, (off_t)request.offset, SEEK_SET) < 0) return -1;
+    ssize_t size = getdents(folder, (void *)entries, sizeof entries);
+    for (ssize_t at = 0; at < size;) {
+        struct dirent *entry = (void *)(entries + at);
+        at += entry->d_reclen;
         struct fuse_dirent head = {1, (uint64_t)entry->d_off, (uint32_t)strlen(entry->d_name), entry->d_type};
-        if (used + FUSE_DIRENT_SIZE(&head) > question.size) break;
-        memset(answer.data + used, 0, FUSE_DIRENT_SIZE(&head));
-        memcpy(mempcpy(answer.data + used, &head, FUSE_NAME_OFFSET), entry->d_name, head.namelen);
+        if (used + FUSE_DIRENT_SIZE(&head) > request.size) break;
+        memset(response.data + used, 0, FUSE_DIRENT_SIZE(&head));
+        memcpy(mempcpy(response.data + used, &head, FUSE_NAME_OFFSET), entry->d_name, head.namelen);
         used += FUSE_DIRENT_SIZE(&head);
     }
     return size < 0 ? -1 : (ssize_t)used;
 }
 
-static ssize_t look_at(int fd) {
+/* Fills in the response's data, and returns its size or -1. */
+static ssize_t perform(int fd) {
     struct stat info;
     if (fstat(fd, &info)) return -1;
-    if (question.operation == FUSE_GETATTR) return describe(&info);
-    if (question.operation == FUSE_READLINK) return readlinkat(fd, "", answer.data, PATH_MAX - 1);
-    if (question.operation == FUSE_READDIR) return list(fd);
-    return S_ISREG(info.st_mode) ? pread(fd, answer.data, question.size, (off_t)question.offset) : (errno = EINVAL, -1);
+    if (request.operation == FUSE_GETATTR) return get_attributes(&info);
+    if (request.operation == FUSE_READLINK) return readlinkat(fd, "", response.data, PATH_MAX - 1);
+    if (request.operation == FUSE_READDIR) return list_folder(fd);
+    if (S_ISREG(info.st_mode)) return pread(fd, response.data, request.size, (off_t)request.offset);
+    errno = EINVAL;
+    return -1;
 }
 
 int serve_share(char **args) {
     int root = open(args[0], O_PATH | O_DIRECTORY);
-    while (root >= 0 && transfer(0, &question, offsetof(struct question, path), false)) {
-        if (question.path_size >= PATH_MAX || question.size > MAX_READ || !transfer(0, question.path, question.path_size, false)) break;
-        question.path[question.path_size] = 0;
-        bool opens = question.operation == FUSE_READ || question.operation == FUSE_READDIR;
+    while (root >= 0 && transfer(0, &request, offsetof(struct share_request, path), false)) {
+        if (request.path_size >= PATH_MAX || request.size > MAX_READ) break;
+        if (!transfer(0, request.path, request.path_size, false)) break;
+        request.path[request.path_size] = 0;
+        bool opens = request.operation == FUSE_READ || request.operation == FUSE_READDIR;
         struct open_how how = {.flags = O_NOFOLLOW | (opens ? O_RDONLY | O_NONBLOCK | O_NOCTTY : O_PATH),
                                .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_SYMLINKS};
-        int fd = (int)syscall(SYS_openat2, root, question.path, &how, sizeof how);
-        ssize_t size = fd < 0 ? -1 : look_at(fd);
-        answer.error = size < 0 ? errno : 0, answer.size = size < 0 ? 0 : (uint32_t)size;
+        int fd = (int)syscall(SYS_openat2, root, request.path, &how, sizeof how);
+        ssize_t size = fd < 0 ? -1 : perform(fd);
+        response.error = size < 0 ? errno : 0;
+        response.size = size < 0 ? 0 : (uint32_t)size;
         if (fd >= 0) close(fd);
-        if (!transfer(0, &answer, offsetof(struct answer, data) + answer.size, true)) break;
+        if (!transfer(0, &response, offsetof(struct share_response, data) + response.size, true)) break;
     }
     return -1;
 }

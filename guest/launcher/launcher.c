@@ -67,7 +67,7 @@ static int drop_groups(char **unused) {
     return setgroups(0, NULL);
 }
 
-/* Root of the user namespace, which is an unprivileged id on the host. */
+/* Becomes root of the user namespace, which is an unprivileged id on the host. */
 static int become_root(char **unused) {
     (void)unused;
     return setresgid(0, 0, 0) || setresuid(0, 0, 0) || prctl(PR_SET_DUMPABLE, 1);
@@ -95,7 +95,8 @@ static int attach(char **args) {
            close(fd);
 }
 
-/* A process cannot map a range for itself, so a child that stays behind does it. */
+/* Enters a new user namespace. A process cannot map a range of ids for itself, so a child
+ * that stays behind does it. */
 static int new_users(char **args) {
     int unshared[2];
     char byte;
@@ -103,11 +104,13 @@ static int new_users(char **args) {
     pid_t mapper = fork();
     if (mapper == 0) {
         close(unshared[1]);
-        bool failed = read(unshared[0], &byte, 1) != 1 || write_text("uid_map", args[0]) || write_text("gid_map", args[0]);
+        bool failed = read(unshared[0], &byte, 1) != 1 || write_text("uid_map", args[0]) ||
+                      write_text("gid_map", args[0]);
         _exit(failed ? errno : 0);
     }
     if (mapper < 0 || unshare(CLONE_NEWUSER) || write(unshared[1], "", 1) < 0) return -1;
-    return (errno = exit_code_of(mapper)) || chdir("/");
+    errno = exit_code_of(mapper);
+    return errno || chdir("/");
 }
 
 static const struct step steps[] = {

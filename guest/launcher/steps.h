@@ -1,4 +1,4 @@
-/* Runs a list of named steps. The launcher and guest/boot each have their own, and these. */
+/* Runs a list of named steps, for the launcher and guest/boot. It also has the steps that they share. */
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
@@ -10,7 +10,8 @@
 
 struct step {
     const char *name;
-    int arguments, (*run)(char **);
+    int arguments;           /* how many words it takes */
+    int (*run)(char **args); /* returns 0, or anything else with errno set */
 };
 
 static int write_text(const char *path, const char *text) {

@@ -1,3 +1,4 @@
+/* Writes and extracts the archives that archive.h describes. */
 #include "archive.h"
 
 #include <errno.h>
@@ -13,6 +14,11 @@
 
 #include "wire.h"
 
+struct overrides {
+    int uid, gid, mode; /* -1 keeps the entry's own */
+};
+
+/* A file with several hard links, and the first name under which it was written. */
 struct linked {
     dev_t device;
     ino_t inode;
@@ -23,7 +29,7 @@ bool with_nanoseconds;
 static const char *top_name;
 static size_t top_length;
 
-static int carry(FILE *from, FILE *to, long long size) {
+static int copy_bytes(FILE *from, FILE *to, long long size) {
     static char chunk[MAX_CHUNK];
     for (size_t part; size > 0; size -= (long long)part) {
         part = size < (long long)sizeof chunk ? (size_t)size : sizeof chunk;
@@ -35,18 +41,19 @@ static int carry(FILE *from, FILE *to, long long size) {
 
 static int by_identity(const void *a, const void *b) { return memcmp(a, b, sizeof(struct linked)); }
 
-/* The name under which this file was first seen, or "". NULL if memory has run out. */
+/* Returns the name under which this file was first seen, "" if it is new, or NULL if memory has run out. */
 static const char *earlier_name(const struct stat *info, const char *name) {
     static void *seen;
     struct linked *file = malloc(sizeof *file + strlen(name) + 1), **first;
     if (!file) return NULL;
-    file->device = info->st_dev, file->inode = info->st_ino;
+    file->device = info->st_dev;
+    file->inode = info->st_ino;
     strcpy(file->name, name);
     if (!(first = tsearch(file, &seen, by_identity))) return NULL;
     return *first == file ? "" : (*first)->name;
 }
 
-static int dump_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
+static int write_entry(const char *path, const struct stat *info, int type, struct FTW *walk) {
     static char name[PATH_MAX], link_target[PATH_MAX];
     const char *target = "";
     (void)walk;
@@ -55,7 +62,8 @@ static int dump_entry(const char *path, const struct stat *info, int type, struc
     if (S_ISLNK(info->st_mode)) {
         ssize_t size = readlink(path, link_target, sizeof link_target - 1);
         if (size < 0) return errno;
-        link_target[size] = 0, target = link_target;
+        link_target[size] = 0;
+        target = link_target;
     } else if (S_ISREG(info->st_mode) && info->st_nlink > 1 && !(target = earlier_name(info, name))) {
         return ENOMEM;
     }
@@ -66,19 +74,20 @@ static int dump_entry(const char *path, const struct stat *info, int type, struc
     if (!size) return 0;
     FILE *file = fopen(path, "r");
     if (!file) return errno;
-    int error = carry(file, stdout, size);
+    int error = copy_bytes(file, stdout, size);
     fclose(file);
     return error;
 }
 
-int dump(const char *path, const char *name, bool follow) {
+int write_archive(const char *path, const char *name, bool follow) {
     if (follow && !(path = realpath(path, NULL))) return errno;
-    top_name = name, top_length = strlen(path);
-    int error = nftw(path, dump_entry, PATH_MAX / 2, FTW_PHYS);
+    top_name = name;
+    top_length = strlen(path);
+    int error = nftw(path, write_entry, PATH_MAX / 2, FTW_PHYS);
     return error < 0 ? errno : error;
 }
 
-/* Those that lead to the last slash. */
+/* Makes the missing folders that lead to the path's last slash, with this owner. */
 static int make_folders(char *path, int uid, int gid) {
     for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
         *slash = 0;
@@ -92,17 +101,18 @@ static int make_folders(char *path, int uid, int gid) {
 static int make_file(const char *name, long long size) {
     FILE *file = fopen(name, "wx");
     if (!file) return errno;
-    int error = carry(stdin, file, size);
+    int error = copy_bytes(stdin, file, size);
     return fclose(file) ? errno : error;
 }
 
-static int fill_entry(const char *numbers, char *name, const char *target, const int forced[3]) {
+static int extract_entry(const char *numbers, char *name, const char *target, const struct overrides *overrides) {
     struct stat existing;
     unsigned mode;
     long long size, seconds;
     int uid, gid, error;
     if (sscanf(numbers, "%u %lld %lld %d %d", &mode, &size, &seconds, &uid, &gid) != 5 || !*name) return EINVAL;
-    uid = forced[0] < 0 ? uid : forced[0], gid = forced[1] < 0 ? gid : forced[1];
+    if (overrides->uid >= 0) uid = overrides->uid;
+    if (overrides->gid >= 0) gid = overrides->gid;
     if (S_ISDIR(mode) && !stat(name, &existing) && S_ISDIR(existing.st_mode)) return 0;
     if (unlink(name) && errno != ENOENT) return errno;
     if ((error = make_folders(name, uid, gid))) return error;
@@ -115,7 +125,7 @@ static int fill_entry(const char *numbers, char *name, const char *target, const
     else return 0;
     if (error) return error;
 
-    unsigned bits = forced[2] < 0 ? mode & 07777 : (unsigned)forced[2];
+    unsigned bits = overrides->mode < 0 ? mode & 07777 : (unsigned)overrides->mode;
     if (S_ISDIR(mode) && getuid()) bits |= S_IRWXU; /* only root could go on to fill it */
     struct timespec times[2] = {{.tv_sec = seconds}, {.tv_sec = seconds}};
     /* The owner goes first, since changing it clears set-id bits. */
@@ -123,17 +133,18 @@ static int fill_entry(const char *numbers, char *name, const char *target, const
     return utimensat(AT_FDCWD, name, times, AT_SYMLINK_NOFOLLOW) ? errno : 0;
 }
 
-int fill(char *folder, const char *forced_text) {
+int extract_archive(char *folder, const char *overrides_text) {
     char *fields[3] = {0};
     size_t sizes[3] = {0};
-    int forced[3], error;
-    if (sscanf(forced_text, "%d %d %d", &forced[0], &forced[1], &forced[2]) != 3) return EINVAL;
-    if ((error = make_folders(folder, forced[0], forced[1]))) return error;
+    struct overrides overrides;
+    int error;
+    if (sscanf(overrides_text, "%d %d %d", &overrides.uid, &overrides.gid, &overrides.mode) != 3) return EINVAL;
+    if ((error = make_folders(folder, overrides.uid, overrides.gid))) return error;
     if (chdir(folder)) return errno;
     for (;;) {
         for (int i = 0; i < 3; i++)
             if (getdelim(&fields[i], &sizes[i], 0, stdin) < 0) return i || !feof(stdin) ? EIO : 0;
-        if ((error = fill_entry(fields[0], fields[1], fields[2], forced))) {
+        if ((error = extract_entry(fields[0], fields[1], fields[2], &overrides))) {
             fputs(fields[1], stdout);
             fflush(stdout);
             return error;

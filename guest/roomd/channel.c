@@ -9,8 +9,8 @@
 #include "roomd.h"
 
 enum { MAX_PASSED = 16 };
-static char inbox[HEADER_SIZE + MAX_PAYLOAD]; /* only the pages in use cost memory */
-static size_t inbox_size;
+static char input[HEADER_SIZE + MAX_PAYLOAD]; /* only the pages in use cost memory */
+static size_t input_size;
 static int passed[MAX_PASSED];
 static size_t passed_count;
 
@@ -19,6 +19,7 @@ union control {
     char space[CMSG_SPACE(MAX_PASSED * sizeof(int))];
 };
 
+/* Returns the oldest descriptor that the host has passed, or -1. */
 int take_passed_fd(void) {
     if (!passed_count) return -1;
     int fd = passed[0];
@@ -28,7 +29,7 @@ int take_passed_fd(void) {
 
 void receive_frames(void (*handle)(const struct frame *)) {
     union control control;
-    struct iovec space = {inbox + inbox_size, sizeof inbox - inbox_size};
+    struct iovec space = {input + input_size, sizeof input - input_size};
     struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1,
                              .msg_control = &control, .msg_controllen = sizeof control};
     ssize_t received = is_guest ? readv(CHANNEL, &space, 1) : recvmsg(CHANNEL, &message, MSG_CMSG_CLOEXEC);
@@ -37,29 +38,30 @@ void receive_frames(void (*handle)(const struct frame *)) {
     struct cmsghdr *rights = is_guest ? NULL : CMSG_FIRSTHDR(&message);
     if (rights && rights->cmsg_type == SCM_RIGHTS) {
         size_t count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof(int);
-        if (passed_count + count > MAX_PASSED) _exit(2);
+        if (passed_count + count > MAX_PASSED) _exit(EXIT_BAD_FRAME);
         memcpy(passed + passed_count, CMSG_DATA(rights), count * sizeof(int));
         passed_count += count;
     }
-    inbox_size += (size_t)received;
+    input_size += (size_t)received;
 
     size_t used = 0;
     struct frame frame;
-    for (long size; (size = parse_frame(inbox + used, inbox_size - used, &frame)); used += (size_t)size) {
-        if (size < 0) _exit(2);
+    for (long size; (size = parse_frame(input + used, input_size - used, &frame)); used += (size_t)size) {
+        if (size < 0) _exit(EXIT_BAD_FRAME);
         handle(&frame);
     }
-    memmove(inbox, inbox + used, inbox_size -= used);
+    input_size -= used;
+    memmove(input, input + used, input_size);
 }
 
-/* In one write: a VM's port would wake the host for each part. */
+/* Sends the header and the payload in one write, since a VM's port wakes the host for each write. */
 static ssize_t write_whole(const struct iovec parts[2]) {
     static char whole[HEADER_SIZE + MAX_CHUNK];
     memcpy(mempcpy(whole, parts[0].iov_base, parts[0].iov_len), parts[1].iov_base, parts[1].iov_len);
     return write(CHANNEL, whole, parts[0].iov_len + parts[1].iov_len);
 }
 
-/* Blocks: the host always reads, and credit bounds what it has to hold. */
+/* This may block. That is safe because the host always reads, and credit bounds what it has to hold. */
 void send_frame(uint32_t stream, int kind, int argument, const void *payload, size_t size, int fd) {
     uint32_t header[3] = {(uint32_t)size, stream, (uint32_t)(kind | argument << 8)};
     struct iovec parts[2] = {{header, HEADER_SIZE}, {(void *)payload, size}};

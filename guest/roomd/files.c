@@ -1,4 +1,4 @@
-/* File calls. They run inside the room, so no path or symlink can lead to the host. */
+/* The file calls that are built into roomd. They run inside the room, so no path or symlink can lead to the host. */
 #include <dirent.h>
 #include <errno.h>
 #include <ftw.h>
@@ -37,7 +37,7 @@ static int make_folder(char *path) {
 }
 
 /* Prints "mode size mtime uid gid", the name and the link's target, each ended by NUL. */
-static int describe(const char *path, const char *name, struct stat *info) {
+static int print_info(const char *path, const char *name, struct stat *info) {
     static char target[PATH_MAX];
     if (lstat(path, info)) return errno;
     ssize_t size = S_ISLNK(info->st_mode) ? readlink(path, target, sizeof target) : 0;
@@ -60,9 +60,9 @@ static int list_folder(char *path, bool recursive) {
         if (parse_temporary(entry->d_name, &is_in_use) && is_in_use) continue;
         if (end + strlen(entry->d_name) + 2 > PATH_MAX) return ENAMETOOLONG;
         sprintf(path + end, "/%s", entry->d_name);
-        error = describe(path, path + 2, &info);
+        error = print_info(path, path + 2, &info);
         if (!error && recursive && S_ISDIR(info.st_mode)) error = list_folder(path, true);
-        if (error == ENOENT || error == EACCES) error = 0; /* gone, or closed as its mode shows */
+        if (error == ENOENT || error == EACCES) error = 0; /* it has been removed, or may not be listed */
     }
     closedir(folder);
     return error;
@@ -83,13 +83,13 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     bool flag = *first == '1';
     if (!strcmp(name, "read")) return read_file(path, atoll(first), strtoull(second, NULL, 10));
     if (!strcmp(name, "write")) return write_file(path, atoi(first), *second ? atoi(second) : -1);
-    if (!strcmp(name, "stat")) return describe(path, "", &info);
+    if (!strcmp(name, "stat")) return print_info(path, "", &info);
     if (!strcmp(name, "list")) return chdir(path) ? errno : list_folder(relative, flag);
     if (!strcmp(name, "mkdir")) return make_folder(path);
     if (!strcmp(name, "move")) return move(path, first);
     if (!strcmp(name, "link")) return *second == '1' ? replace_with_link(path, first) : result(symlink(first, path));
-    if (!strcmp(name, "dump")) return dump(path, first, *second == '1');
-    if (!strcmp(name, "fill")) return fill(path, first);
+    if (!strcmp(name, "dump")) return write_archive(path, first, *second == '1');
+    if (!strcmp(name, "fill")) return extract_archive(path, first);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "layer")) return dump_layer(path, first);
     if (!strcmp(name, "watch")) return watch(path, flag);

@@ -11,6 +11,12 @@ int write_all(int fd, const char *bytes, size_t size);
 int make_parents(char *path);
 int remove_tree(const char *path);
 
+/* layer.c */
+int dump_layer(const char *upper, const char *lower);
+
+/* watch.c */
+int watch(const char *path, bool recursive);
+
 /* read.c */
 int read_file(const char *path, long long offset, unsigned long long length);
 
@@ -20,13 +26,13 @@ enum write_flag {
     KEEP_MODE = 2, /* a file that exists keeps its mode, except that it may become executable */
     FRAMED = 4,    /* each piece of stdin follows its u32 size, and a size of 0 commits */
 };
-int write_file(char *path, int flags, int mode); /* a mode of -1 is none */
+int write_file(char *path, int flags, int mode); /* a mode of -1 means that none was given */
 
 /* replace.c */
 enum temporary { NOT_TEMPORARY, CREATES = 'c', MODIFIES = 'm', MOVES = 'v' };
 /* Fills `name`, of PATH_MAX bytes, with a new name in the folder of `path`. */
 int name_temporary(char *name, const char *path, enum temporary purpose);
-/* What a file of this name is for, if it is one of ours. `is_in_use` may be NULL. */
+/* Returns what a file of this name is for, if it is one of our temporary files. `is_in_use` may be NULL. */
 enum temporary parse_temporary(const char *name, bool *is_in_use);
 /* Writers that change a file in place hold this lock exclusively. It takes flock's operations. */
 void lock_contents(int operation);

@@ -5,9 +5,7 @@
  * - A job's member that roomd has adopted stops last. If the rest of the job ended while it was
  *   stopped, the kernel would send SIGHUP to the newly orphaned process group.
  * They continue in the reverse order. What was stopped already stays stopped. */
-#include <dirent.h>
 #include <signal.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
@@ -17,7 +15,9 @@
 
 enum { PID_LIMIT = 1 << 22, TIMEOUT_SECONDS = 2 };
 enum mark { UNSEEN, PAUSED, HELD /* by the user's own stop signal, or by the tracer */ };
+/* Which processes a pass may stop. The first two scopes make a child wait for its parent. */
 enum scope { NOT_ADOPTED, IN_ORDER, AT_ONCE };
+/* What a pass found: nothing to do, only processes whose turn has not come, or some that are stopping. */
 enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
 #define BIT(number) (1ULL << ((number) - 1))
 #define STOP_SIGNALS (BIT(SIGSTOP) | BIT(SIGTSTP) | BIT(SIGTTIN) | BIT(SIGTTOU))
@@ -25,28 +25,9 @@ enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
 #define STILL "TtDZX"
 #define NOT_STOPPED "RSIDZXt"
 
-bool pauses_by_ptrace;
 static char *marks;  /* by pid, while the room is paused */
 static pid_t *order; /* the marked processes, in the order in which they stopped */
 static size_t count;
-
-char thread_state(pid_t pid, pid_t thread) {
-    char folder[48];
-    snprintf(folder, sizeof folder, "%d/task/%d", pid, thread);
-    const char *name_end = strrchr(read_proc(folder, "stat"), ')');
-    return name_end ? name_end[2] : 'X';
-}
-
-bool all_threads_in(pid_t pid, const char *states) {
-    char folder[32];
-    bool are_in = true;
-    snprintf(folder, sizeof folder, "/proc/%d/task", pid);
-    DIR *threads = opendir(folder);
-    for (struct dirent *entry; are_in && threads && (entry = readdir(threads));)
-        are_in = !atoi(entry->d_name) || strchr(states, thread_state(pid, atoi(entry->d_name)));
-    if (threads) closedir(threads);
-    return are_in;
-}
 
 static unsigned long long field(const char *status, const char *label, int base) {
     const char *line = strstr(status, label);
@@ -65,9 +46,9 @@ static void stop_process(pid_t pid) {
 }
 
 /* Stops a process that has no mark yet, unless its turn has not come. */
-static enum progress pause_process(const char *name, enum scope scope) {
-    const char *status = read_proc(name, "status");
-    pid_t pid = atoi(name), parent = (pid_t)field(status, "\nPPid:", 10);
+static enum progress pause_process(pid_t pid, enum scope scope) {
+    const char *status = read_proc("%d/status", pid);
+    pid_t parent = (pid_t)field(status, "\nPPid:", 10);
     unsigned long long pending = field(status, "\nSigPnd:", 16) | field(status, "\nShdPnd:", 16);
     bool may_stop = pending & ~field(status, "\nSigBlk:", 16) & STOP_SIGNALS;
     if (scope == NOT_ADOPTED && parent == 1 && getpgid(pid) != getsid(pid)) return ONLY_WAITING;
@@ -81,16 +62,14 @@ static enum progress pause_process(const char *name, enum scope scope) {
 
 static enum progress pause_once(enum scope scope) {
     enum progress progress = ALL_STILL;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; proc && (entry = readdir(proc));) {
-        pid_t pid = atoi(entry->d_name);
-        if (pid < 2 || (marks[pid] && all_threads_in(pid, STILL))) continue;
+    DIR *processes = list_processes();
+    for (pid_t pid; (pid = next_id(processes));) {
+        if (marks[pid] && all_threads_in(pid, STILL)) continue;
         enum progress found = STOPPING;
         if (marks[pid]) stop_process(pid); /* another process may have continued it */
-        else found = pause_process(entry->d_name, scope);
+        else found = pause_process(pid, scope);
         if (found > progress) progress = found;
     }
-    if (proc) closedir(proc);
     return progress;
 }
 
@@ -100,7 +79,7 @@ void pause_room(void) {
         marks = calloc(PID_LIMIT, 1);
         order = calloc(PID_LIMIT, sizeof *order);
     }
-    if (!marks || !order) _exit(3);
+    if (!marks || !order) _exit(EXIT_FAILED);
     bool is_traced = pauses_by_ptrace && start_tracer(mark_held);
     clock_gettime(CLOCK_MONOTONIC, &start);
     enum scope scope = NOT_ADOPTED;
@@ -118,10 +97,9 @@ void pause_room(void) {
 
 void resume_room(void) {
     if (!marks) return;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; proc && (entry = readdir(proc));)
-        if (atoi(entry->d_name) > 1 && !marks[atoi(entry->d_name)]) kill(atoi(entry->d_name), SIGCONT);
-    if (proc) closedir(proc);
+    DIR *processes = list_processes();
+    for (pid_t pid; (pid = next_id(processes));)
+        if (!marks[pid]) kill(pid, SIGCONT);
     while (count)
         if (marks[order[--count]] == PAUSED) kill(order[count], SIGCONT);
     stop_tracer();

@@ -1,4 +1,4 @@
-/* Starts processes. */
+/* Starts a command or a file call in a child, with pipes or a terminal. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -17,7 +17,6 @@
 #include "roomd.h"
 
 enum { MAX_FDS = 8 };
-int child_niceness;
 
 static _Noreturn void child_failed(const char *what, int exit_code) {
     dprintf(2, "sandroom: %s: %s\n", what, exit_code == 127 ? "command not found" : strerror(errno));
@@ -28,7 +27,7 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
-    for (int i = 3; i < count; i++) fds[i] = fcntl(fds[i], F_DUPFD, count); /* out of each other's way */
+    for (int i = 3; i < count; i++) fds[i] = fcntl(fds[i], F_DUPFD, count); /* so that no dup2 clobbers one */
     for (int i = 0; i < count; i++)
         if (dup2(fds[i], i) < 0) _exit(126);
     if (syscall(SYS_close_range, count, INT_MAX, 0) || setsid() < 0) child_failed("detaching", 126);
@@ -61,15 +60,19 @@ static int open_terminal(struct stream *stream, const struct spawn *spawn, int s
     if (master < 0 || unlockpt(master) || ioctl(master, TIOCSWINSZ, &size)) return -1;
     stdio[0] = ptsname(master) ? open(ptsname(master), O_RDWR | O_NOCTTY | O_CLOEXEC) : -1;
     if (stdio[0] < 0 || fchown(stdio[0], spawn->uid, spawn->gid)) return -1;
-    return (stream->output[1] = dup(master)) | (stdio[1] = dup(stdio[0])) | (stdio[2] = dup(stdio[0]));
+    stream->output[1] = dup(master);
+    stdio[1] = dup(stdio[0]);
+    stdio[2] = dup(stdio[0]);
+    return stream->output[1] < 0 || stdio[1] < 0 || stdio[2] < 0 ? -1 : 0;
 }
 
-/* The process must be able to reopen it as /dev/stdout. In gVisor only its maker can. */
+/* The command must be able to reopen the pipe as /dev/stdout. gVisor allows that only to the user
+ * who made it. */
 static int open_pipe(int *reading, int *writing, uid_t user) {
     int ends[2];
     if (is_guest && syscall(SYS_setresuid, -1, user, -1)) return -1;
     int failed = pipe2(ends, O_CLOEXEC);
-    if (is_guest && syscall(SYS_setresuid, -1, getuid(), -1)) _exit(3);
+    if (is_guest && syscall(SYS_setresuid, -1, getuid(), -1)) _exit(EXIT_FAILED);
     if (failed) return -1;
     *reading = ends[0];
     *writing = ends[1];
@@ -83,14 +86,21 @@ static int open_pipes(struct stream *stream, uint32_t flags, uid_t user, int std
     } else if (flags & DUPLEX) {
         if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return -1;
         stdio[0] = ends[0];
-        if ((stream->output[0] = dup(stream->input = ends[1])) < 0) return -1;
+        stream->input = ends[1];
+        if ((stream->output[0] = dup(ends[1])) < 0) return -1;
     } else if (open_pipe(&stdio[0], &stream->input, user)) {
         return -1;
     }
     return open_pipe(&stream->output[1], &stdio[1], user) || open_pipe(&stream->output[2], &stdio[2], user) ? -1 : 0;
 }
 
-static void never_block(const struct stream *stream) {
+/* Returns 0 or an errno. */
+static int open_stdio(struct stream *stream, const struct spawn *spawn, int stdio[3]) {
+    if (spawn->flags & PTY) return open_terminal(stream, spawn, stdio) ? errno : 0;
+    return open_pipes(stream, spawn->flags, spawn->uid, stdio) ? errno : 0;
+}
+
+static void set_nonblocking(const struct stream *stream) {
     const int fds[] = {stream->input, stream->output[1], stream->output[2]};
     for (int i = 0; i < 3; i++)
         if (fds[i] >= 0) fcntl(fds[i], F_SETFL, O_NONBLOCK);
@@ -104,13 +114,15 @@ int start_process(struct stream *stream, const struct frame *frame) {
     while (spawn.flags & PASSED_MORE && count < MAX_FDS && spawn.rows--) stdio[count++] = take_passed_fd();
     if (stat(spawn.cwd, &cwd)) error = errno;
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
-    else if ((spawn.flags & PTY ? open_terminal(stream, &spawn, stdio) : open_pipes(stream, spawn.flags, spawn.uid, stdio)) < 0)
-        error = errno;
-    else if ((stream->pid = fork()) < 0) error = errno;
-    else if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
+    else error = open_stdio(stream, &spawn, stdio);
+    if (!error) {
+        stream->pid = fork();
+        if (stream->pid < 0) error = errno;
+        if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
+    }
     for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);
-    never_block(stream);
+    set_nonblocking(stream);
     stream->is_builtin = spawn.flags & BUILTIN;
     if (!error && spawn.flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
     free(spawn.argv);
@@ -121,7 +133,7 @@ int start_process(struct stream *stream, const struct frame *frame) {
 int adopt_process(struct stream *stream, pid_t pid) {
     for (int i = 0; i < 3; i++) stream->output[i] = take_passed_fd();
     stream->input = dup(stream->output[0]);
-    never_block(stream);
+    set_nonblocking(stream);
     if (stream->input < 0 || pid < 2 || kill(pid, 0)) return ESRCH;
     stream->pid = pid;
     return 0;

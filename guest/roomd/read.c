@@ -33,7 +33,8 @@ static int scan(int fd, long long offset, unsigned long long length, bool prints
         memset(chunk + size, 0, 8);
         uint64_t hash = digest->hash;
         for (size_t i = 0; i * 8 < size; i++) hash = ((hash << 23 | hash >> 41) ^ words[i]) * 0x9E3779B97F4A7C15;
-        digest->hash = hash, digest->size += size;
+        digest->hash = hash;
+        digest->size += size;
         int error = prints ? write_all(1, chunk, size) : 0;
         if (error || size < wanted) return error;
     }

@@ -1,6 +1,6 @@
-/* Sockets of the room's loopback as streams, where no descriptor can be passed to the host.
+/* Relays sockets of the room's loopback as streams, for walls that cannot pass the host a descriptor.
  *
- * STARTED says that one is connected, and SYNC that its peer has finished sending. */
+ * STARTED says that a socket is connected, and SYNC that its peer has finished sending. */
 #include <errno.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -12,23 +12,32 @@
 
 enum { TYPE = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, MAX_LISTENERS = 64 };
 
-static struct { int fd; in_port_t port; } known[MAX_LISTENERS];
+static struct { int fd; in_port_t port; } listeners[MAX_LISTENERS];
 
 void close_listeners(void) {
-    for (int i = 0; i < MAX_LISTENERS && known[i].port; i++) close(known[i].fd), known[i].port = 0;
+    for (int i = 0; i < MAX_LISTENERS && listeners[i].port; i++) {
+        close(listeners[i].fd);
+        listeners[i].port = 0;
+    }
 }
 
-/* It stays open from one connection to the next. */
+/* Returns a new descriptor of the port's listener, which stays open from one connection to the next. */
 static int listener_on(const struct sockaddr_in *address) {
     int i = 0;
-    while (i < MAX_LISTENERS && known[i].port && known[i].port != address->sin_port) i++;
-    if (i == MAX_LISTENERS) return errno = EMFILE, -1;
-    if (known[i].port) return dup(known[i].fd);
+    while (i < MAX_LISTENERS && listeners[i].port && listeners[i].port != address->sin_port) i++;
+    if (i == MAX_LISTENERS) {
+        errno = EMFILE;
+        return -1;
+    }
+    if (listeners[i].port) return dup(listeners[i].fd);
     int fd = socket(AF_INET, TYPE, 0);
     if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
-        bind(fd, (void *)address, sizeof *address) || listen(fd, 512))
-        return close_slot(&fd), -1;
-    known[i].fd = fd, known[i].port = address->sin_port;
+        bind(fd, (void *)address, sizeof *address) || listen(fd, 512)) {
+        close_slot(&fd);
+        return -1;
+    }
+    listeners[i].fd = fd;
+    listeners[i].port = address->sin_port;
     return dup(fd);
 }
 
@@ -37,14 +46,20 @@ int open_relay(struct stream *stream, const struct frame *frame) {
     in_port_t port = htons((uint16_t)frame_word(frame, 0));
     struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = port, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = port, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+    if (!frame->argument) {
+        stream->awaited = POLLIN;
+        stream->input = listener_on(&v4);
+        return stream->input < 0 ? errno : 0;
+    }
     bool is_v6 = frame->argument == 6;
-    stream->awaited = frame->argument ? POLLOUT : POLLIN;
-    int fd = stream->input = frame->argument ? socket(is_v6 ? AF_INET6 : AF_INET, TYPE, 0) : listener_on(&v4);
+    stream->awaited = POLLOUT;
+    int fd = stream->input = socket(is_v6 ? AF_INET6 : AF_INET, TYPE, 0);
     if (fd < 0) return errno;
-    if (!frame->argument || !connect(fd, is_v6 ? (void *)&v6 : (void *)&v4, is_v6 ? sizeof v6 : sizeof v4)) return 0;
-    return errno == EINPROGRESS ? 0 : errno;
+    int failed = is_v6 ? connect(fd, (void *)&v6, sizeof v6) : connect(fd, (void *)&v4, sizeof v4);
+    return failed && errno != EINPROGRESS ? errno : 0;
 }
 
+/* Called when the awaited event has come. It tells the host whether the socket is connected. */
 void complete_relay(struct stream *stream) {
     int error = 0;
     if (stream->awaited == POLLIN) {

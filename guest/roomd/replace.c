@@ -28,7 +28,8 @@ int name_temporary(char *name, const char *path, enum temporary purpose) {
 enum temporary parse_temporary(const char *name, bool *is_in_use) {
     char purpose;
     int pid;
-    if (strncmp(name, PREFIX, strlen(PREFIX)) || sscanf(name, PREFIX "%c%9d", &purpose, &pid) != 2) return NOT_TEMPORARY;
+    if (strncmp(name, PREFIX, strlen(PREFIX))) return NOT_TEMPORARY;
+    if (sscanf(name, PREFIX "%c%9d", &purpose, &pid) != 2) return NOT_TEMPORARY;
     if (is_in_use) *is_in_use = pid > 1 && (!kill(pid, 0) || errno == EPERM);
     return purpose == CREATES || purpose == MODIFIES || purpose == MOVES ? (enum temporary)purpose : NOT_TEMPORARY;
 }
@@ -62,19 +63,25 @@ static int copy_with_cp(const char *from, const char *to) {
     return wait_for(child) ? EXDEV : 0;
 }
 
+/* A child writes an archive into a pipe, and this process extracts it. */
 static int copy_without_cp(const char *from, const char *to) {
     char root[] = "/", owner[40] = "-1 -1 -1";
     int ends[2], error;
     if (pipe(ends)) return errno;
     pid_t child = fork();
-    if (child < 0 || dup2(ends[!child], !child) < 0) return errno;
-    close(ends[0]), close(ends[1]);
-    if (!child) _exit((error = dump(from, to, false)) ? error : result(fflush(stdout)));
+    if (child < 0 || (child ? dup2(ends[0], 0) : dup2(ends[1], 1)) < 0) return errno;
+    close(ends[0]);
+    close(ends[1]);
+    if (!child) {
+        error = write_archive(from, to, false);
+        _exit(error ? error : result(fflush(stdout)));
+    }
     if (getuid()) sprintf(owner, "%u %u -1", getuid(), getgid());
-    return (error = fill(root, owner)) ? error : wait_for(child);
+    error = extract_archive(root, owner);
+    return error ? error : wait_for(child);
 }
 
-/* Out of a layer or across mounts, a move is a copy. */
+/* rename cannot move out of an overlay's lower layer or across mounts, so this then copies. */
 int move(const char *from, const char *to) {
     static char name[PATH_MAX], destination[PATH_MAX];
     struct stat info;

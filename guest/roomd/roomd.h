@@ -1,35 +1,41 @@
-/* roomd, the room's PID 1. Mechanism only: every decision is the host's. */
+/* roomd, the room's PID 1. It only carries out requests: every decision is the host's. */
 #pragma once
+#include <dirent.h>
 #include <stdbool.h>
 #include <sys/types.h>
 
 #include "wire.h"
 
-/* One process and its pipes. It outlives the process while a background child holds them. */
+/* roomd's exit codes, besides 0 for a host that has hung up and 1 for a failure to start. */
+enum { EXIT_BAD_FRAME = 2, EXIT_FAILED = 3 };
+
+/* One process and its pipes, or one relayed socket. It outlives the process for as long as a
+ * background child holds the pipes. A descriptor is -1 when it is closed. */
 struct stream {
     struct stream *next;
-    uint32_t id, credit;
-    pid_t pid, pid_at_input; /* the newest in the room when a duplex stream last got input */
-    int input, output[3]; /* output[0] is the way back on a duplex stdin; -1 when closed */
-    char *pending;        /* input that the process has not taken yet */
+    uint32_t id;
+    uint32_t credit;    /* bytes of output that the host will still take */
+    pid_t pid;          /* 0 for a relayed socket */
+    pid_t pid_at_input; /* the room's newest process when a duplex stream last got input */
+    int input;
+    int output[3]; /* the way back on a duplex stdin, then stdout and stderr */
+    char *pending; /* input that the process has not read yet */
     size_t pending_size;
-    long to_drain[3];
+    long to_drain[3]; /* the most that is still forwarded before a sync or the exit is reported */
     int exit_code;
-    short awaited; /* the poll event that will complete a relayed socket, which has no process */
-    bool is_builtin, input_ended, sync_wanted, exited, reported;
+    short awaited; /* the poll event that will connect a relayed socket */
+    bool is_builtin, input_ended, sync_wanted, exited;
+    bool reported; /* the host has been told that the stream has ended */
 };
 
-/* guest.c */
-extern bool is_guest, is_frozen;
-int become_guest(const char *memory_limit);
-void freeze_or_thaw(const struct frame *frame);
-int tend_limits(bool is_active);
+/* main.c: what the options set. */
+extern int child_niceness;
+extern bool is_guest;         /* the room has a kernel of its own, gVisor's or a VM's */
+extern bool pauses_by_ptrace; /* see tracer.c */
+extern bool hosts_runsc;      /* this is the jail around gVisor */
 
-/* relay.c */
-int open_relay(struct stream *stream, const struct frame *frame);
-void complete_relay(struct stream *stream);
-void close_listeners(void);
-void close_relay(struct stream *stream);
+/* requests.c */
+void handle_frame(const struct frame *frame);
 
 /* channel.c */
 enum { CHANNEL = 0 };
@@ -46,35 +52,57 @@ void queue_input(struct stream *stream, const char *bytes, size_t size);
 void write_input(struct stream *stream);
 long forward_output(struct stream *stream, int index);
 void begin_drain(struct stream *stream);
-void settle_streams(void);
+void finish_streams(void);
 
-/* process.c */
-extern int child_niceness;
+/* process.c. Each returns 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid);
 
+/* relay.c */
+int open_relay(struct stream *stream, const struct frame *frame);
+void complete_relay(struct stream *stream);
+void close_listeners(void);
+void close_relay(struct stream *stream);
+
+/* proc.c */
+/* Returns a file under /proc, in a buffer that the next call reuses. It is empty on any failure. */
+__attribute__((format(printf, 1, 2))) const char *read_proc(const char *format, ...);
+DIR *list_processes(void);
+DIR *list_threads(pid_t pid);
+/* Returns the listing's next id other than roomd's. At the end it closes the listing and returns 0. */
+pid_t next_id(DIR *listing);
+/* Returns the letter of a thread's state, which is X if the thread is gone. */
+char thread_state(pid_t pid, pid_t thread);
+bool all_threads_in(pid_t pid, const char *states);
+pid_t newest_pid(void);
+
 /* tree.c */
 int tag_self(uint32_t tag);
-const char *read_proc(const char *folder, const char *name);
-pid_t newest_pid(void);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
 /* capabilities.c */
 int limit_capabilities(void);
 int drop_ptrace_capability(void);
 
+/* pause.c */
+void pause_room(void);
+void resume_room(void);
+
 /* tracer.c. start_tracer calls on_held for each process that it holds, and returns whether it runs. */
 bool start_tracer(void (*on_held)(pid_t));
 void stop_tracer(void);
 
-/* pause.c */
-extern bool pauses_by_ptrace;
-void pause_room(void);
-void resume_room(void);
-char thread_state(pid_t pid, pid_t thread);
-bool all_threads_in(pid_t pid, const char *states);
+/* checkpoint.c */
+extern bool is_frozen;
+int connect_vm_daemon(void);
+void freeze_or_thaw(const struct frame *frame);
 
-/* files.c, watch.c and layer.c. These run in a child, as the room's user, and return 0 or an errno. */
+/* limits.c */
+void set_memory_limit(long long bytes);
+void forget_disk_report(void);
+bool has_children(void);
+/* Returns the milliseconds until it should be called again, or -1 if only an event can matter. */
+int check_limits(bool is_active);
+
+/* files.c. It runs in a child, as the room's user, and returns 0 or an errno. */
 int run_builtin(char **argv);
-int dump_layer(const char *upper, const char *lower);
-int watch(const char *path, bool recursive);

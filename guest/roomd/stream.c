@@ -1,4 +1,4 @@
-/* Moves bytes between processes' pipes and the channel, under credit. */
+/* Moves bytes between processes' pipes and the channel. Each side sends only what it has credit for. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,9 +14,10 @@ struct stream *streams;
 
 struct stream *new_stream(uint32_t id) {
     struct stream *stream = malloc(sizeof *stream);
-    if (!stream) _exit(3);
+    if (!stream) _exit(EXIT_FAILED);
     *stream = (struct stream){.next = streams, .id = id, .credit = WINDOW, .input = -1, .output = {-1, -1, -1}};
-    return streams = stream;
+    streams = stream;
+    return stream;
 }
 
 void close_slot(int *fd) {
@@ -25,8 +26,8 @@ void close_slot(int *fd) {
 }
 
 void queue_input(struct stream *stream, const char *bytes, size_t size) {
-    if (size > WINDOW - stream->pending_size) _exit(2);
-    if (!stream->pending && !(stream->pending = malloc(WINDOW))) _exit(3);
+    if (size > WINDOW - stream->pending_size) _exit(EXIT_BAD_FRAME);
+    if (!stream->pending && !(stream->pending = malloc(WINDOW))) _exit(EXIT_FAILED);
     if (stream->pid && stream->output[0] >= 0) stream->pid_at_input = newest_pid();
     memcpy(stream->pending + stream->pending_size, bytes, size);
     stream->pending_size += size;
@@ -38,7 +39,8 @@ void write_input(struct stream *stream) {
         ssize_t written = write(stream->input, stream->pending, stream->pending_size);
         if (written < 0 && errno == EAGAIN) return;
         size_t done = written < 0 ? stream->pending_size : (size_t)written; /* no reader: drop it */
-        memmove(stream->pending, stream->pending + done, stream->pending_size -= done);
+        stream->pending_size -= done;
+        memmove(stream->pending, stream->pending + done, stream->pending_size);
         send_word(stream->id, CREDIT, (uint32_t)done);
     }
     if (!stream->input_ended || stream->pending_size) return;
@@ -46,12 +48,12 @@ void write_input(struct stream *stream) {
     close_slot(&stream->input);
 }
 
-/* Needs credit, unless the exit was reported: later output is read and dropped, to spare a
- * background child SIGPIPE. */
+/* The stream must have credit, unless its exit has been reported. Output after that is read and
+ * dropped, so that a background child does not get SIGPIPE. */
 long forward_output(struct stream *stream, int index) {
     static char chunk[MAX_CHUNK];
-    size_t room = stream->reported || stream->credit > MAX_CHUNK ? MAX_CHUNK : stream->credit;
-    ssize_t size = read(stream->output[index], chunk, room);
+    size_t wanted = stream->reported || stream->credit > MAX_CHUNK ? MAX_CHUNK : stream->credit;
+    ssize_t size = read(stream->output[index], chunk, wanted);
     if (size == 0 || (size < 0 && errno != EAGAIN)) close_slot(&stream->output[index]);
     if (!stream->pid && stream->output[index] < 0) send_word(stream->id, SYNC, 0);
     if (size > 0 && !stream->reported) {
@@ -65,7 +67,8 @@ void begin_drain(struct stream *stream) {
     for (int i = 0; i < 3; i++) stream->to_drain[i] = DRAIN_LIMIT;
 }
 
-static bool drained(struct stream *stream) {
+/* Forwards the output that is waiting. Returns false if the credit ran out first. */
+static bool drain(struct stream *stream) {
     for (int i = 0; i < 3; i++) {
         while (stream->output[i] >= 0 && stream->to_drain[i] > 0) {
             if (!stream->credit) return false;
@@ -77,9 +80,9 @@ static bool drained(struct stream *stream) {
 }
 
 /* Reports syncs and exits once the output before them is sent, and frees finished streams. */
-void settle_streams(void) {
+void finish_streams(void) {
     for (struct stream **link = &streams, *stream; (stream = *link);) {
-        if (!stream->reported && (stream->exited || stream->sync_wanted) && drained(stream)) {
+        if (!stream->reported && (stream->exited || stream->sync_wanted) && drain(stream)) {
             send_word(stream->id, stream->exited ? EXITED : SYNC, (uint32_t)stream->exit_code);
             stream->sync_wanted = false;
             stream->reported = stream->exited;

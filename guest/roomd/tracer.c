@@ -6,14 +6,10 @@
  *
  * The tracer is a thread of roomd, since Yama lets only an ancestor attach. When the thread ends, the
  * kernel detaches every tracee. Nobody waits for their stops, so each keeps a signal that it was taking. */
-#include <dirent.h>
 #include <pthread.h>
 #include <semaphore.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include "roomd.h"
@@ -33,23 +29,14 @@ static bool hold_thread(pid_t pid, pid_t thread) {
     return !is_new && state == 'D'; /* a parent in vfork stops only after its child has gone on */
 }
 
-static bool hold_process(pid_t pid) {
-    char folder[32];
-    bool is_held = true;
-    snprintf(folder, sizeof folder, "/proc/%d/task", pid);
-    DIR *threads = opendir(folder);
-    for (struct dirent *entry; threads && (entry = readdir(threads));)
-        if (atoi(entry->d_name) && !hold_thread(pid, atoi(entry->d_name))) is_held = false;
-    if (threads) closedir(threads);
-    return is_held;
-}
-
 static bool hold_all_once(void) {
     bool are_held = true;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; proc && (entry = readdir(proc));)
-        if (atoi(entry->d_name) > 1 && !hold_process(atoi(entry->d_name))) are_held = false;
-    if (proc) closedir(proc);
+    DIR *processes = list_processes();
+    for (pid_t pid; (pid = next_id(processes));) {
+        DIR *threads = list_threads(pid);
+        for (pid_t thread; (thread = next_id(threads));)
+            if (!hold_thread(pid, thread)) are_held = false;
+    }
     return are_held;
 }
 
@@ -69,9 +56,10 @@ static void *run_tracer(void *unused) {
 bool start_tracer(void (*on_held)(pid_t)) {
     pthread_t thread;
     if (tracer_id) return true;
-    if (waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WNOHANG | WNOWAIT)) return false; /* roomd is alone */
+    if (!has_children()) return false;
     report_held = on_held;
-    if (sem_init(&all_held, 0, 0) || sem_init(&released, 0, 0) || pthread_create(&thread, NULL, run_tracer, NULL)) return false;
+    if (sem_init(&all_held, 0, 0) || sem_init(&released, 0, 0)) return false;
+    if (pthread_create(&thread, NULL, run_tracer, NULL)) return false;
     pthread_detach(thread);
     while (sem_wait(&all_held)) continue;
     return true;

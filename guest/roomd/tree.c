@@ -1,13 +1,10 @@
-/* Finds everything that one command started, wherever it has moved to.
+/* Finds and kills every process that one command started, even one that has left its session.
  *
- * Two limits that a room has no use for are handed down through fork, exec and setsid. They hold
- * the stream's id and its complement. A process can only lower them, which breaks their sum, and
- * such a process dies with the next tree that is killed. */
-#include <dirent.h>
-#include <fcntl.h>
+ * A command is tagged with two resource limits that a room has no use for, since those survive
+ * fork, exec and setsid. They hold the stream's id and its complement. A process can only lower
+ * them, which breaks their sum, and such a process dies with the next tree that is killed. */
 #include <signal.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -16,60 +13,50 @@
 
 #define TAG_SUM (1UL << 62)
 
-/* gVisor lets only the second pair be set. */
-static const struct { int resource; const char *label; } marks[2][2] = {
-    {{RLIMIT_LOCKS, "Max file locks"}, {RLIMIT_RTTIME, "Max realtime timeout"}},
-    {{RLIMIT_RSS, "Max resident set"}, {RLIMIT_FSIZE, "Max file size"}},
+struct limit {
+    int resource;
+    const char *label; /* in /proc/PID/limits */
 };
 
+/* The limit that holds the id, followed by the one that holds its complement. */
+static const struct limit *tag_limits(void) {
+    static const struct limit usual[] = {{RLIMIT_LOCKS, "Max file locks"}, {RLIMIT_RTTIME, "Max realtime timeout"}};
+    /* gVisor does not let the usual pair be set. */
+    static const struct limit in_guest[] = {{RLIMIT_RSS, "Max resident set"}, {RLIMIT_FSIZE, "Max file size"}};
+    return is_guest ? in_guest : usual;
+}
+
 int tag_self(uint32_t tag) {
-    return setrlimit(marks[is_guest][0].resource, &(struct rlimit){tag, tag}) ||
-           setrlimit(marks[is_guest][1].resource, &(struct rlimit){TAG_SUM - tag, TAG_SUM - tag});
+    return setrlimit(tag_limits()[0].resource, &(struct rlimit){tag, tag}) ||
+           setrlimit(tag_limits()[1].resource, &(struct rlimit){TAG_SUM - tag, TAG_SUM - tag});
 }
 
-const char *read_proc(const char *folder, const char *name) {
-    static char text[4096];
-    snprintf(text, sizeof text, "/proc/%s/%s", folder, name);
-    int fd = open(text, O_RDONLY | O_CLOEXEC);
-    ssize_t size = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
-    if (fd >= 0) close(fd);
-    text[size > 0 ? size : 0] = 0;
-    return text;
+static bool read_hard_limit(const char *limits, const char *label, unsigned long *value) {
+    const char *line = strstr(limits, label);
+    return line && sscanf(line + strlen(label), "%*s %lu", value) == 1;
 }
 
-pid_t newest_pid(void) {
-    const char *last_word = strrchr(read_proc(".", "loadavg"), ' ');
-    pid_t newest = last_word ? atoi(last_word) : 0;
-    DIR *proc = newest ? NULL : opendir("/proc"); /* gVisor's is always 0 */
-    for (struct dirent *entry; proc && (entry = readdir(proc));)
-        if (atoi(entry->d_name) > newest) newest = atoi(entry->d_name);
-    if (proc) closedir(proc);
-    return newest;
+static bool is_in_tree(pid_t pid, uint32_t tag, pid_t newer_than) {
+    unsigned long id, complement;
+    const char *limits = read_proc("%d/limits", pid);
+    if (!read_hard_limit(limits, tag_limits()[0].label, &id)) return false;
+    if (!read_hard_limit(limits, tag_limits()[1].label, &complement)) return false;
+    if (id + complement != TAG_SUM) return true;
+    if (id != tag) return false;
+    /* Once process ids have wrapped around, a lower one no longer means an older process. */
+    return pid > newer_than || (!is_guest && newest_pid() < newer_than);
 }
 
-static bool read_hard_limit(const char *limits, const char *name, unsigned long *value) {
-    const char *line = strstr(limits, name);
-    return line && sscanf(line + strlen(name), "%*s %lu", value) == 1;
-}
-
+/* Returns whether any process of the tree is still alive. */
 static bool kill_once(uint32_t tag, pid_t spared, pid_t newer_than) {
-    bool found = false;
-    DIR *proc = opendir("/proc");
-    for (struct dirent *entry; proc && (entry = readdir(proc));) {
-        unsigned long id, complement;
-        pid_t pid = atoi(entry->d_name);
-        const char *limits = pid > 1 && pid != spared ? read_proc(entry->d_name, "limits") : "";
-        if (!read_hard_limit(limits, marks[is_guest][0].label, &id) ||
-            !read_hard_limit(limits, marks[is_guest][1].label, &complement))
-            continue;
-        bool older = pid <= newer_than && (is_guest || newer_than <= newest_pid()); /* unless ids wrapped around */
-        if (id + complement == TAG_SUM && (id != tag || older)) continue;
+    bool is_alive = false;
+    DIR *processes = list_processes();
+    for (pid_t pid; (pid = next_id(processes));) {
+        if (pid == spared || !is_in_tree(pid, tag, newer_than)) continue;
         kill(pid, SIGKILL);
-        const char *name_end = strrchr(read_proc(entry->d_name, "stat"), ')');
-        found |= name_end && name_end[2] != 'Z';
+        if (!strchr("ZX", thread_state(pid, pid))) is_alive = true;
     }
-    if (proc) closedir(proc);
-    return found;
+    return is_alive;
 }
 
 /* Nothing is reaped meanwhile, so a fork loop runs into the process limit and cannot outrun this. */

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "files.h"
-#include "roomd.h"
 
 enum { APPEARED = IN_CREATE | IN_MOVED_TO, VANISHED = IN_DELETE | IN_MOVED_FROM };
 static int notifier;
@@ -30,7 +29,8 @@ static int add_folder(const char *path, bool recursive, bool announce) {
     DIR *folder = recursive ? opendir(path) : NULL;
     for (struct dirent *entry; folder && !error && (entry = readdir(folder));) {
         char *child;
-        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..") || parse_temporary(entry->d_name, NULL)) continue;
+        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, "..")) continue;
+        if (parse_temporary(entry->d_name, NULL)) continue;
         if (asprintf(&child, "%s/%s", path, entry->d_name) < 0) return ENOMEM;
         if (announce) report('c', child);
         if (entry->d_type == DT_DIR) error = add_folder(child, true, announce);
@@ -40,14 +40,17 @@ static int add_folder(const char *path, bool recursive, bool announce) {
     return error;
 }
 
-/* A write ends with a rename from a temporary name. It is reported as the write that it is. */
+/* A write ends with a rename from a temporary name. That is reported as a write, not a move. */
 static int report_event(const struct inotify_event *event, bool recursive) {
     static char changed[PATH_MAX + NAME_MAX + 2];
-    /* By cookie, since renames in several folders can interleave their events. */
+    /* Renames are matched by cookie, since renames in several folders can interleave their events. */
     static struct { uint32_t cookie; enum temporary purpose; } renames[64];
     size_t slot = event->cookie % 64;
     enum temporary purpose = parse_temporary(event->name, NULL);
-    if (purpose && event->mask & IN_MOVED_FROM) renames[slot].cookie = event->cookie, renames[slot].purpose = purpose;
+    if (purpose && event->mask & IN_MOVED_FROM) {
+        renames[slot].cookie = event->cookie;
+        renames[slot].purpose = purpose;
+    }
     if (purpose) return 0;
     if (event->mask & IN_MOVED_TO && event->cookie == renames[slot].cookie) purpose = renames[slot].purpose;
     snprintf(changed, sizeof changed, "%s/%s", folders[event->wd], event->name);

@@ -16,8 +16,16 @@ enum kind {
     HELLO = 64, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED,
 };
 
-enum spawn_flag { PTY = 1, DUPLEX = 2, BUILTIN = 4, ANNOUNCE = 8, PASSED_STDIN = 16, UNTAGGED = 32,
-                  PASSED_MORE = 64 /* `rows` more descriptors, which become 3 and up */ };
+enum spawn_flag {
+    PTY = 1,
+    DUPLEX = 2,        /* stdin is a socket, on which the process can also answer */
+    BUILTIN = 4,       /* argv names a file call in files.c */
+    ANNOUNCE = 8,      /* roomd sends the process id in a STARTED frame */
+    PASSED_STDIN = 16, /* stdin is a descriptor that the host passed */
+    UNTAGGED = 32,     /* the process does not get the tag of tree.c */
+    PASSED_MORE = 64,  /* the host passed `rows` more descriptors, which become 3 and up */
+};
+/* TO_RECENT also kills what the process has started since its last input. */
 enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
 
 struct frame {

@@ -17,14 +17,15 @@
 #include "files.h"
 #include "wire.h"
 
-enum { MAX_LINKS = 40, READER_PATIENCE_MS = 3000, COPY_STEP = 1 << 20 };
+enum { MAX_LINKS = 40, READER_TIMEOUT_MS = 3000, COPY_STEP = 1 << 20 };
 static char chunk[MAX_CHUNK];
 
-/* The input has to hold `size` bytes, unless that is UINT64_MAX, which stands for all of it. */
+/* Copies exactly `size` bytes of stdin, or all of it if `size` is UINT64_MAX. */
 static int copy_input(int to, uint64_t size) {
     for (uint64_t left = size; left;) {
         ssize_t got = read(0, chunk, left < sizeof chunk ? left : sizeof chunk);
-        if (got <= 0) return got ? errno : size == UINT64_MAX ? 0 : ECANCELED;
+        if (got < 0) return errno;
+        if (got == 0) return size == UINT64_MAX ? 0 : ECANCELED;
         int error = write_all(to, chunk, (size_t)got);
         if (error) return error;
         left -= (uint64_t)got;
@@ -47,11 +48,12 @@ static int receive(int to, int flags) {
     }
 }
 
-/* Copies the bytes from `start` up to `end`, to wherever `to` stands. */
+/* Copies the bytes from `start` up to `end`, to the current offset of `to`. */
 static int copy_range(int from, off_t start, off_t end, int to) {
     for (ssize_t got; start < end; start += got) {
         got = pread(from, chunk, end - start < MAX_CHUNK ? (size_t)(end - start) : MAX_CHUNK, start);
-        int error = got > 0 ? write_all(to, chunk, (size_t)got) : got ? errno : EIO;
+        if (got <= 0) return got ? errno : EIO;
+        int error = write_all(to, chunk, (size_t)got);
         if (error) return error;
     }
     return 0;
@@ -59,8 +61,8 @@ static int copy_range(int from, off_t start, off_t end, int to) {
 
 /* A device or a FIFO has no contents to keep, so it gets the data as it comes. */
 static int write_stream(const char *path, const struct stat *info, int flags) {
-    int fd, patience = S_ISFIFO(info->st_mode) ? READER_PATIENCE_MS / 10 : 0;
-    while ((fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY)) < 0 && errno == ENXIO && patience--) usleep(10000);
+    int fd, retries = S_ISFIFO(info->st_mode) ? READER_TIMEOUT_MS / 10 : 0;
+    while ((fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY)) < 0 && errno == ENXIO && retries--) usleep(10000);
     return fd < 0 || fcntl(fd, F_SETFL, 0) ? errno : receive(fd, flags);
 }
 
@@ -76,7 +78,7 @@ static int follow_links(char path[PATH_MAX], int *count) {
     return 0;
 }
 
-/* Gives a descriptor of a file with no name in the folder of `path`, or -1. */
+/* Returns a descriptor of a file with no name in the folder of `path`, or -1. */
 static int open_unnamed(const char *path) {
     static char name[PATH_MAX];
     int fd = open(dirname(strcpy(name, path)), O_TMPFILE | O_RDWR, 0666);
@@ -114,7 +116,7 @@ static int give_name(int *staged, const char *name) {
     return error ? error : result(fchmod(copy, info.st_mode & 0777));
 }
 
-/* Access lists are among these. The kernel sets or clears those under "security." by itself. */
+/* This includes access lists. The kernel sets or clears those under "security." by itself. */
 static int copy_extended_attributes(const char *path, int to) {
     static char names[MAX_CHUNK];
     fremovexattr(to, "system.posix_acl_access"); /* it may have been inherited from the folder */
@@ -127,8 +129,8 @@ static int copy_extended_attributes(const char *path, int to) {
     return 0;
 }
 
-/* Whether the staged file could be given all that the old one has besides its contents. */
-static bool take_over(int staged, const char *path, const struct stat *old, int mode) {
+/* Returns whether the staged file could be given the old one's owner, mode and extended attributes. */
+static bool copy_metadata(int staged, const char *path, const struct stat *old, int mode) {
     struct stat new;
     if (fstat(staged, &new) || copy_extended_attributes(path, staged)) return false;
     bool has_owner = new.st_uid == old->st_uid && new.st_gid == old->st_gid;
@@ -136,16 +138,16 @@ static bool take_over(int staged, const char *path, const struct stat *old, int 
     return !fchmod(staged, mode < 0 ? old->st_mode & 07777 : (mode_t)mode);
 }
 
-/* Gives EBUSY, with the data still staged, if only overwriting `old` would keep it what it is. */
+/* Returns EBUSY, with the data still staged, if a new file would lose the links or metadata of `old`. */
 static int rename_over(int *staged, const char *path, const struct stat *old, int mode) {
     static char name[PATH_MAX];
     /* Others must not get a look at the data before it has its final mode. */
-    if (old && (old->st_nlink > 1 || !take_over(*staged, path, old, mode))) return EBUSY;
+    if (old && (old->st_nlink > 1 || !copy_metadata(*staged, path, old, mode))) return EBUSY;
     if (!old && mode >= 0 && fchmod(*staged, (mode_t)mode)) return errno;
     int linkable = *staged, error = name_temporary(name, path, old ? MODIFIES : CREATES);
     if (error) return error;
     error = give_name(staged, name);
-    if (!error && old && *staged != linkable && !take_over(*staged, path, old, mode)) error = EBUSY;
+    if (!error && old && *staged != linkable && !copy_metadata(*staged, path, old, mode)) error = EBUSY;
     if (!error) error = result(rename(name, path));
     if (error) unlink(name);
     return error;
@@ -156,7 +158,8 @@ static int write_in_place(int staged, const char *path, bool append, int mode) {
     struct stat old, new;
     int error, fd = open(path, O_WRONLY | O_NONBLOCK | O_NOCTTY | (append ? O_APPEND : 0));
     if (fd < 0 || fstat(fd, &old) || fstat(staged, &new)) return errno;
-    off_t overlap = append ? 0 : old.st_size < new.st_size ? old.st_size : new.st_size;
+    off_t overlap = old.st_size < new.st_size ? old.st_size : new.st_size;
+    if (append) overlap = 0;
     bool is_sparse = old.st_blocks * 512 < old.st_size;
     if (overlap && is_sparse && fallocate(fd, 0, 0, overlap) && errno == ENOSPC) return errno;
     if (lseek(fd, overlap, SEEK_SET) < 0 || (mode >= 0 && fchmod(fd, (mode_t)mode))) return errno;
@@ -169,6 +172,7 @@ static int write_in_place(int staged, const char *path, bool append, int mode) {
     return new.st_size < old.st_size ? result(ftruncate(fd, new.st_size)) : 0;
 }
 
+/* `is_beside` says that the staged file is on the target's file system, so that it can be renamed. */
 static int commit(int staged, bool is_beside, char *path, int flags, int mode) {
     struct stat old;
     if (flags & APPEND) lock_contents(LOCK_EX); /* or two could each find the file missing, and make it */
@@ -201,7 +205,11 @@ int write_file(char *given, int flags, int mode) {
     int staged = links ? open_unnamed(path) : open_unnamed_above(path);
     bool is_beside = staged >= 0;
     /* A file can be writable in a folder that is not. */
-    if (staged < 0 && exists && errno != ENOSPC && (staged = open_unnamed("/tmp/-")) < 0) staged = open_unnamed("/dev/shm/-");
+    if (staged < 0 && exists && errno != ENOSPC) {
+        staged = open_unnamed("/tmp/-");
+        if (staged < 0) staged = open_unnamed("/dev/shm/-");
+    }
     if (staged < 0) return errno;
-    return (error = receive(staged, flags)) ? error : commit(staged, is_beside, path, flags, mode);
+    error = receive(staged, flags);
+    return error ? error : commit(staged, is_beside, path, flags, mode);
 }

@@ -1,0 +1,63 @@
+/* Reads the room's /proc. */
+#include <fcntl.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "roomd.h"
+
+const char *read_proc(const char *format, ...) {
+    static char text[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsprintf(stpcpy(text, "/proc/"), format, arguments);
+    va_end(arguments);
+    int fd = open(text, O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? 0 : read(fd, text, sizeof text - 1);
+    if (fd >= 0) close(fd);
+    text[size > 0 ? size : 0] = 0;
+    return text;
+}
+
+DIR *list_processes(void) { return opendir("/proc"); }
+
+DIR *list_threads(pid_t pid) {
+    char folder[32];
+    snprintf(folder, sizeof folder, "/proc/%d/task", pid);
+    return opendir(folder);
+}
+
+pid_t next_id(DIR *listing) {
+    if (!listing) return 0;
+    for (struct dirent *entry; (entry = readdir(listing));)
+        if (atoi(entry->d_name) > 1) return atoi(entry->d_name);
+    closedir(listing);
+    return 0;
+}
+
+char thread_state(pid_t pid, pid_t thread) {
+    const char *name_end = strrchr(read_proc("%d/task/%d/stat", pid, thread), ')');
+    return name_end ? name_end[2] : 'X';
+}
+
+bool all_threads_in(pid_t pid, const char *states) {
+    DIR *threads = list_threads(pid);
+    for (pid_t thread; (thread = next_id(threads));) {
+        if (strchr(states, thread_state(pid, thread))) continue;
+        closedir(threads);
+        return false;
+    }
+    return true;
+}
+
+pid_t newest_pid(void) {
+    const char *last_word = strrchr(read_proc("loadavg"), ' ');
+    pid_t newest = last_word ? atoi(last_word) : 0;
+    if (newest) return newest;
+    DIR *processes = list_processes(); /* gVisor's loadavg always says 0 */
+    for (pid_t pid; (pid = next_id(processes));)
+        if (pid > newest) newest = pid;
+    return newest;
+}
