@@ -28,7 +28,7 @@ def zig_cc(machine: str, *arguments: str | Path, source: str = "") -> str:
 
 
 def syscall_numbers(machine: str) -> dict[str, int]:
-    """Read from the kernel's headers, so that the seccomp allow-list can go by name."""
+    """Reads the numbers from the kernel's headers, so that the seccomp allow-list can use names."""
     text = zig_cc(machine, "-E", "-dM", "-x", "c", "-", source="#include <asm/unistd.h>\n")
     macros = dict(re.findall(r"#define (__NR\w+) (\w+)$", text, re.MULTILINE))
     return {
@@ -47,7 +47,7 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
 
 
 def copy_client(source: Path, target: Path) -> None:
-    """The npm package's RPC client, for the dashboard."""
+    """Copies the npm package's RPC client, for the dashboard to use."""
     shutil.copytree(source / "client", target / "client")
     for name in ("bytes.js", "checks.js", "errors.js", "tagged.js"):
         shutil.copy(source / name, target)

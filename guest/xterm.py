@@ -15,8 +15,8 @@ _FILES = {
     "index.js": "cc19cbe38d4f79b91aefd6e63b75e39c31d0ef8b045dd7de21706fe5c95b5907",
     "xterm.css": "854a7c0fb70e8b1a083c16797ab827299fb18744f5ad34f227b48337e33293c6",
 }
-# (what is there, how often, what takes its place). The dashboard's policy allows no inline style,
-# but only the CSS object model. Its terminal.js defines <adopted-style>.
+# Each patch is a text, how often it occurs, and its replacement. The dashboard's security policy
+# allows styles only through the CSS object model, so its terminal.js defines <adopted-style>.
 _PATCHES = (
     ('createElement("style")', 3, 'createElement("adopted-style")'),
     ('e.setAttribute("style",`${e.getAttribute("style")||""}${t};`)', 1, "e.style.cssText+=t"),

@@ -1,4 +1,4 @@
-"""C and JavaScript in, one WebAssembly module out: compiled, metered, and already initialised."""
+"""Builds isolate.wasm from the C and JavaScript: compiled, metered, and already initialised."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from . import gas, layout, quickjs, wasm
 SOURCES = Path(__file__).parent.parent
 _STACK_BYTES = 480 << 10
 _PAGE = 65536
-_PLAN = 1024  # the far end of the stack, which initialising does not reach
+_PLAN_ADDRESS = 1024  # at the far end of the stack, which initialising does not reach
 _ONE_IMPORT = b"\1\x08sandroom\4host\0"
 _FLAGS = (
     *("-target", "wasm32-wasi", "-mexec-model=reactor", "-std=gnu23", "-O2", "-s"),
@@ -36,7 +36,7 @@ _BUILT_INS = """Object.getOwnPropertyNames(globalThis)
 
 
 def _compile(files: dict[str, bytes], folder: Path) -> bytes:
-    """On relative paths, so that the result does not depend on where it was built."""
+    """Compiles with relative paths, so that the result does not depend on where it was built."""
     ours = {path.name: path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))}
     for place, sources in ((folder, ours), (folder / "quickjs", files)):
         place.mkdir(exist_ok=True)
@@ -49,18 +49,18 @@ def _compile(files: dict[str, bytes], folder: Path) -> bytes:
 
 
 class _Initialised:
-    """An instance that has run the script. Whatever it asks is answered with null."""
+    """An instance that has run a script. Each of its requests is answered with null."""
 
     def __init__(self, module: wasm.Module, script: str, plan: bytes = b"") -> None:
         self._store, runnable = _runnable(module)
-        callback = wasmtime.Func(self._store, wasmtime.FuncType([], []), self._serve)
+        callback = wasmtime.Func(self._store, wasmtime.FuncType([], []), self._on_host_call)
         self._exports = wasmtime.Instance(self._store, runnable, [callback]).exports(self._store)
         self._mailbox = self._exports["mailbox"](self._store)
         self.sent: list[str] = []
         self.call("_initialize")
-        self._write(_PLAN, plan)
-        self._offer(b"")
-        self.heap = self._exports["heap_begin"](self._store, _PLAN if plan else 0)
+        self._write(_PLAN_ADDRESS, plan)
+        self._queue(b"")
+        self.heap = self._exports["heap_begin"](self._store, _PLAN_ADDRESS if plan else 0)
         self.call("initialise", script)
 
     def read(self, memory: str = "memory", *span: int) -> bytes:
@@ -73,25 +73,26 @@ class _Initialised:
     def forget_writes(self) -> None:
         self._exports["written"].write(self._store, bytes(len(self.read("written"))), 0)
 
-    def _offer(self, message: bytes) -> None:
+    def _queue(self, message: bytes) -> None:
         self._waiting = message
         self._write(self._mailbox, _MAILBOX.pack(0, 1 << 30, 0, len(message), 0, 4096))
 
-    def _serve(self) -> None:
+    def _on_host_call(self) -> None:
         mailbox = self.read("memory", self._mailbox, self._mailbox + _MAILBOX.size)
         kind, _, _, size, data, _ = _MAILBOX.unpack(mailbox)
         if kind == _READS:
             self._write(data, self._waiting)
         elif kind == _WRITES:
             self.sent.append(self.read("memory", data, data + size).decode())
-        self._offer(b"null" if kind == _WRITES else self._waiting)
+        self._queue(b"null" if kind == _WRITES else self._waiting)
 
     def call(self, export: str, message: str = "") -> None:
-        self._offer(message.encode())
+        self._queue(message.encode())
         self._exports[export](self._store)
 
 
 def _segments(memory: bytes) -> list[tuple[int, bytes]]:
+    """Returns the address and bytes of each run of the memory that is not all zeros."""
     pattern = re.compile(rb"[^\0](?:\0{0,255}+[^\0])*+")
     return [(match.start(), match[0]) for match in pattern.finditer(memory, _STACK_BYTES)]
 
@@ -104,6 +105,7 @@ def _runnable(module: wasm.Module) -> tuple[wasmtime.Store, wasmtime.Module]:
 
 
 def _bytecode(module: wasm.Module) -> dict[str, bytes]:
+    """Compiles each prelude file to QuickJS bytecode, with the module's own compiler."""
     libraries = {
         path.stem: path.read_text("utf-8") for path in sorted(SOURCES.glob("prelude/*.js"))
     }
@@ -121,23 +123,24 @@ def _bytecode(module: wasm.Module) -> dict[str, bytes]:
     return dict(zip(libraries, map(bytes.fromhex, sent), strict=True))
 
 
-def _rehearse(module: wasm.Module, script: str) -> bytes:
-    """The plan of the heap."""
+def _plan_heap(module: wasm.Module, script: str) -> bytes:
+    """Runs the training cells, and returns a layout of the heap that suits them."""
     layout.mirror_stores(module)
     guest = _Initialised(module, script)
     if guest.sent:
         raise RuntimeError(f"core.js failed: {guest.sent[0]}")
     memory, written = guest.read(), []
     guest.forget_writes()
-    for code in layout.REHEARSAL:
+    for code in layout.TRAINING_CELLS:
         guest.call("enter", json.dumps(["run", code, 4096, False]))
         written.append(guest.read("written"))
     if failures := [message for message in guest.sent if '"error"' in message]:
-        raise RuntimeError(f"The rehearsal failed: {failures[0]}")
+        raise RuntimeError(f"A training cell failed: {failures[0]}")
     return layout.plan(memory, guest.heap, written)
 
 
 def _assemble(compiled: bytes) -> bytes:
+    """Adds the prelude and the gas counting to the module, and stores its initialised memory."""
     module = wasm.Module(compiled)
     if not module.sections[wasm.IMPORTS].startswith(_ONE_IMPORT):
         raise RuntimeError(f"The guest imports more than `host`: {module.sections[wasm.IMPORTS]}")
@@ -157,7 +160,7 @@ def _assemble(compiled: bytes) -> bytes:
       native.execute(native.library(...core.index.core))(native, undefined, core);
       return core.hooks;
     }}"""
-    plan = _rehearse(wasm.Module(module.encode()), script)
+    plan = _plan_heap(wasm.Module(module.encode()), script)
     gas.inject(module)
     guest = _Initialised(module, script, plan)
     heap_end = layout.checked_end(guest.read(), guest.heap, plan)

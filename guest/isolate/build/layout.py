@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from . import wasm
 
 # What most cells do. Blocks that the first one writes go nearest to the new ones.
-REHEARSAL = (
+TRAINING_CELLS = (
     "1",
     "const twice = (n) => 2 * n; function f(a) { return { a, b: [twice(a)] } } f(1).b[0]",
     "let names = ['a'].map((name) => `${name}!`); ({ names, ok: names.length > 0 })",
@@ -43,28 +43,35 @@ def mirror_stores(module: wasm.Module) -> None:
 
 
 def _blocks(memory: bytes, address: int) -> Iterator[tuple[int, int, bool]]:
-    """(address, size, is it alive), in the order that they were made."""
+    """Yields each block's address, size and whether it is alive, in the order of allocation."""
     while header := int.from_bytes(memory[address : address + 4], "little"):
         yield address, header & ~_FLAGS, not header & _DEAD
         address += header & ~_FLAGS
 
 
 def plan(memory: bytes, start: int, written: list[bytes]) -> bytes:
-    """For heap.c: where the heap ends, then each block's address, or 0 if it does not last."""
+    """Returns the plan that heap.c reads: the heap's end, then each block's new address.
 
-    def heat(block: tuple[int, int, bool]) -> tuple[bool, ...]:
+    The address is 0 for a block that is freed during initialisation. `written` has a map of
+    the written addresses for each training cell.
+    """
+
+    def written_by(block: tuple[int, int, bool]) -> tuple[bool, ...]:
         address, size, _ = block
         return tuple(marks.find(1, address, address + size) >= 0 for marks in written)
 
     blocks, places = list(_blocks(memory, start)), {}
-    for address, size, _ in sorted((block for block in blocks if block[2]), key=heat):
+    for address, size, _ in sorted((block for block in blocks if block[2]), key=written_by):
         places[address], start = start, start + size
     addresses = [start, *(places.get(address, 0) for address, _, _ in blocks)]
     return struct.pack(f"<{len(addresses)}I", *addresses)
 
 
 def checked_end(memory: bytes, start: int, planned: bytes) -> int:
-    """Of the heap. Had the second run made other blocks than the first, they could overlap."""
+    """Returns the heap's end, once it is sure that the second run followed the plan.
+
+    Had that run made other blocks than the first, they could overlap.
+    """
     end, *addresses = struct.unpack(f"<{len(planned) // 4}I", planned)
     edges = [start, *(address + size for address, size, alive in _blocks(memory, start) if alive)]
     if edges != [*sorted(filter(None, addresses)), end]:

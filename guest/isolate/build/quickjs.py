@@ -13,7 +13,7 @@ VERSION = "0.17.0.2"
 SHA256 = "43d2e48272208721a7aaea8e3f02d4b9318f12ef20cc4f5421b59d9a470706ef"
 ARCHIVE = f"quickjs_ng-{VERSION}.tar.gz"
 
-# (what is in quickjs.c, what takes its place)
+# Each patch is a text in quickjs.c and its replacement.
 _PATCHES = (
     # Its arenas would give each size of block a page of its own in every isolate.
     ("#define JS_ARENA_LARGE_BLOCKS_ONLY 0", "#define JS_ARENA_LARGE_BLOCKS_ONLY 1"),

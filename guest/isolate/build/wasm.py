@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-CUSTOM, IMPORTS, MEMORIES, EXPORTS, CODE, DATA, DATA_COUNT = 0, 2, 5, 7, 10, 11, 12
+CUSTOM, TYPES, IMPORTS, FUNCTIONS, MEMORIES, EXPORTS = 0, 1, 2, 3, 5, 7
+CODE, DATA, DATA_COUNT = 10, 11, 12
 _ORDER = (1, 2, 3, 4, 5, 6, 7, 8, 9, DATA_COUNT, CUSTOM, CODE, DATA)
 _MAGIC = b"\0asm\1\0\0\0"
 LOOP, CALL, CALL_INDIRECT, _BRANCH_TABLE, GROW, _PREFIX = 0x03, 0x10, 0x11, 0x0E, 0x40, 0xFC
@@ -21,11 +22,12 @@ _FLOAT_SIZES = {0x43: 4, 0x44: 8}
 
 
 def unsigned(number: int) -> bytes:
+    """Encodes a number as unsigned LEB128."""
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + unsigned(number >> 7)
 
 
 def i32_const(number: int) -> bytes:
-    """Of a number that is not negative."""
+    """Encodes an i32.const instruction, for a number that is not negative."""
     digits = unsigned(number)
     return b"\x41" + (digits[:-1] + bytes([digits[-1] | 128, 0]) if digits[-1] & 64 else digits)
 
@@ -81,7 +83,11 @@ def _instructions(reader: Reader) -> Iterator[tuple[int, bytes]]:
 def with_locals(
     body: bytes, parameters: int, kinds: bytes
 ) -> tuple[bytes, int, list[tuple[int, bytes]]]:
-    """(its locals with these added, the index of the first, each opcode with its bytes)."""
+    """Parses a function's body, and adds a local of each of the `kinds`.
+
+    Returns the new declarations, the index of the first added local, and each instruction's
+    opcode and bytes.
+    """
     reader = Reader(body)
     groups = [(reader.number(), reader.byte()) for _ in range(reader.number())]
     first = parameters + sum(count for count, _ in groups)
@@ -91,7 +97,7 @@ def with_locals(
 
 
 class Module:
-    """The custom sections that it came with are dropped."""
+    """A parsed module, without its custom sections."""
 
     def __init__(self, data: bytes) -> None:
         reader, self.sections = Reader(data, len(_MAGIC)), {}
@@ -110,13 +116,13 @@ class Module:
         return self.exports[export][1]
 
     def parameter_counts(self) -> list[int]:
-        """For each body."""
-        types, counts = Reader(self.sections[1]), []
+        """Returns the number of parameters of each function in `bodies`."""
+        types, counts = Reader(self.sections[TYPES]), []
         for _ in range(types.number()):
             types.byte()
             counts.append(len(types.sized()))
             types.sized()
-        functions = Reader(self.sections[3])
+        functions = Reader(self.sections[FUNCTIONS])
         return [counts[functions.number()] for _ in range(functions.number())]
 
     def set_data(self, passive: bytes, active: Sequence[tuple[int, bytes]]) -> None:
@@ -126,7 +132,7 @@ class Module:
         self.sections[DATA_COUNT] = unsigned(1 + len(placed))
 
     def mark_unlikely(self, branches: dict[int, list[int]]) -> None:
-        """For each function's index, offsets into its body. A host may ignore them."""
+        """Adds branch hints, given as offsets into each function's body. A host may ignore them."""
         functions = [
             unsigned(index) + vector([unsigned(offset) + sized(b"\0") for offset in offsets])
             for index, offsets in branches.items()

@@ -31,6 +31,8 @@ def parse(source: str, name: str) -> ast.Module:
 
 
 class Runner:
+    """The state that lasts from one cell to the next."""
+
     def __init__(self, control: int) -> None:
         self.control = control
         # A real __main__, so that pickle and multiprocessing find what cells define.
@@ -41,14 +43,17 @@ class Runner:
         self.loop: Any = None
         self.parse: Any = parse
 
-    def become_notebook(self, cwd: str) -> None:
+    def enable_notebook(self, cwd: str) -> None:
         from _sandroom import notebook
 
         os.chdir(cwd)
-        self.parse = notebook.adopt(parse)
+        self.parse = notebook.install(parse)
 
     def interrupt(self, _: int, frame: types.FrameType | None) -> None:
-        """Raises only under `attempt`. A flag would be cleared too late for a second signal."""
+        """Raises KeyboardInterrupt, but only while `attempt` is on the stack.
+
+        A flag for this would be cleared too late for a second signal.
+        """
         while frame:
             if frame.f_code is Runner.attempt.__code__:
                 raise KeyboardInterrupt
@@ -71,14 +76,18 @@ class Runner:
             task.cancel()  # or an interrupted cell would resume during the next
 
     def execute(self, source: str, name: str) -> object:
+        """Runs a cell, and returns the value of its last statement if that is an expression."""
         tree = self.parse(source, name)
-        last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        last = tree.body[-1] if tree.body else None
+        if not isinstance(last, ast.Expr):
+            self.evaluate(tree, name)
+            return None
+        tree.body.pop()
         self.evaluate(tree, name)
-        return (
-            self.evaluate(ast.Expression(last.value), name) if isinstance(last, ast.Expr) else None
-        )
+        return self.evaluate(ast.Expression(last.value), name)
 
     def attempt(self, source: str, name: str, limit: int) -> dict[str, Any]:
+        """The part of running a cell that may be interrupted."""
         os.write(self.control, b" ")
         reply = {}
         if (result := self.execute(source, name)) is not None:
@@ -94,11 +103,11 @@ class Runner:
         try:
             reply = self.attempt(source, name, limit)
         except BaseException as error:
-            reply = report(error)
-        return display.fit(reply, limit)
+            reply = describe_error(error)
+        return display.truncate(reply, limit)
 
 
-def report(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException) -> dict[str, Any]:
     exit_code = 130 if isinstance(error, KeyboardInterrupt) else 1
     if isinstance(error, SystemExit):
         exit_code = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
@@ -114,21 +123,21 @@ def report(error: BaseException) -> dict[str, Any]:
     return {"exit_code": exit_code, "error": details}
 
 
-def adopt_environment(env: dict[str, str]) -> None:
+def update_environment(env: dict[str, str]) -> None:
     os.environ.update(env)
     time.tzset()
     sys.path[1:1] = [p for p in env.get("PYTHONPATH", "").split(":") if p and p not in sys.path]
 
 
 def swap_environment(env: dict[str, str | None]) -> dict[str, str | None]:
-    """Gives what would undo it."""
+    """Sets or removes variables, and returns the argument that would undo that."""
     before = {name: os.environ.pop(name, None) for name in env}
     os.environ.update({name: value for name, value in env.items() if value is not None})
     return before
 
 
 def reseed() -> None:
-    """For a copy of another interpreter."""
+    """Gives a forked or restored interpreter its own random numbers and temporary names."""
     for name in ("random", "numpy.random", "torch"):
         if module := sys.modules.get(name):
             module.seed()
@@ -137,6 +146,7 @@ def reseed() -> None:
 
 
 def serve() -> None:
+    """Answers the host's requests until it hangs up, and then exits."""
     control, pid = os.dup(0), os.getpid()
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
@@ -147,11 +157,11 @@ def serve() -> None:
     with open(control, "rb") as requests, open(control, "wb", closefd=False) as replies:
         for line in requests:
             request = json.loads(line)
-            adopt_environment(request["env"])
+            update_environment(request["env"])
             if request["reseed"]:
                 reseed()
             if request.get("notebook_in"):
-                runner.become_notebook(request["notebook_in"])
+                runner.enable_notebook(request["notebook_in"])
             for number in (signal.SIGINT, signal.SIGURG):
                 signal.signal(number, runner.interrupt)
             before = swap_environment(request.get("cell_env") or {})
@@ -169,7 +179,16 @@ def serve() -> None:
     os._exit(0)
 
 
+def preload(names: list[str]) -> None:
+    """Imports the modules, or exits with the error of the first that fails."""
+    for name in names:
+        try:
+            __import__(name)
+        except BaseException as error:
+            sys.exit("".join(traceback.format_exception_only(error)))
+
+
 def prepare() -> None:
-    """What has to be in place before any other module is imported."""
+    """Sets what has to be in place before any other module is imported."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ.setdefault("MPLBACKEND", "module://_sandroom.figures")

@@ -48,17 +48,17 @@ def _axis(name: str, axis: Any) -> Chart:
 
 def _series(axes: Any, label: str, points: Any) -> Chart:
     xs, ys = _values(axes.xaxis, points[:, 0]), _values(axes.yaxis, points[:, 1])
-    return {"label": label, "points": [[x, ys[n]] for n, x in enumerate(xs)]}
+    return {"label": label, "points": [[x, y] for x, y in zip(xs, ys, strict=True)]}
 
 
 def _bars(axes: Any, group: Any, name: str) -> list[Chart]:
-    is_upright = group.orientation != "horizontal"
-    axis = axes.xaxis if is_upright else axes.yaxis
+    is_vertical = group.orientation != "horizontal"
+    axis = axes.xaxis if is_vertical else axes.yaxis
     texts = axis.get_ticklabels()
     ticks = [(place, texts[n].get_text()) for n, place in enumerate(axis.get_ticklocs())]
     bars = []
     for n, bar in enumerate(group):
-        middle = bar.get_center()[0 if is_upright else 1]
+        middle = bar.get_center()[0 if is_vertical else 1]
         distance, label = min(((abs(at - middle), text) for at, text in ticks), default=(1, ""))
         label = label if distance < 0.5 else f"{middle:g}"
         bars.append({"label": label, "group": name, "value": float(group.datavalues[n])})
@@ -74,10 +74,10 @@ def _elements(axes: Any) -> tuple[str, list[Chart]]:
             {"label": _label(w, ""), "angle": float(w.theta2 - w.theta1), "radius": float(w.r)}
             for w in wedges
         ]
-    if clouds := [each for each in axes.collections if isinstance(each, PathCollection)]:
+    if scatters := [each for each in axes.collections if isinstance(each, PathCollection)]:
         return "scatter", [
-            _series(axes, _label(cloud, f"Group {n}"), cloud.get_offsets())
-            for n, cloud in enumerate(clouds)
+            _series(axes, _label(scatter, f"Group {n}"), scatter.get_offsets())
+            for n, scatter in enumerate(scatters)
         ]
     lines = [line for line in axes.lines if line.get_transform() == axes.transData]
     if lines and not any(line.get_label() == "_nolegend_" for line in lines):  # as in a box plot

@@ -18,11 +18,11 @@ _METHODS = {
     "image/jpeg": "_repr_jpeg_",
 }
 _outputs: list[dict[str, str]] = []
-describers: list[Callable[[Any], dict[str, str]]] = []  # of further types
+formatters: list[Callable[[Any], dict[str, str]]] = []  # each adds further MIME types to a bundle
 
 
 def _repr(value: object) -> str:
-    """Python's limit on the digits of an integer would make a long one fail the cell."""
+    """Lifts Python's limit on the digits of an integer, or a long one would fail the cell."""
     if not hasattr(sys, "set_int_max_str_digits"):
         return repr(value)
     digits = sys.get_int_max_str_digits()
@@ -38,7 +38,7 @@ def _as_text(data: str | bytes) -> str:
 
 
 def _bundle(value: object) -> dict[str, str]:
-    bundle = {mime: text for describer in describers for mime, text in describer(value).items()}
+    bundle = {mime: text for formatter in formatters for mime, text in formatter(value).items()}
     figures = sys.modules.get("matplotlib.figure")
     if figures and isinstance(value, figures.Figure):
         image = io.BytesIO()
@@ -65,6 +65,7 @@ def collect_figures() -> None:
 
 
 def describe(value: object, limit: int) -> dict[str, Any]:
+    """Returns the reply's fields for a cell's value, and adds its rich forms to the outputs."""
     text = _repr(value)
     if bundle := _bundle(value):
         _outputs.append({"text/plain": text, **bundle})
@@ -79,12 +80,16 @@ def encode(value: object) -> bytes:
     return json.dumps(value, ensure_ascii=False).encode(errors="replace")
 
 
-def fit(reply: dict[str, Any], limit: int) -> dict[str, Any]:
-    """Holds the value, the outputs and each text to `limit`. The host refuses much more."""
+def truncate(reply: dict[str, Any], limit: int) -> dict[str, Any]:
+    """Adds the outputs to a reply, and cuts the value, the outputs and each text to `limit`.
+
+    The host refuses a reply that is much larger.
+    """
     for holder, keys in ((reply, ["text"]), (reply.get("error", {}), ["message", "traceback"])):
         for key in keys:
             while len(encode(text := holder.get(key, ""))) > limit:
-                holder[key], reply["truncated"] = text[: min(len(text), limit) * 7 // 8], True
+                holder[key] = text[: min(len(text), limit) * 7 // 8]
+                reply["truncated"] = True
     if "value" in reply and len(encode(reply["value"])) > limit:
         reply.update(value=None, value_omitted="it is too large", truncated=True)
     reply["outputs"] = []

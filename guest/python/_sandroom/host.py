@@ -10,7 +10,7 @@ from _sandroom import tagged
 
 _USAGE = """usage: host [FUNCTION [VALUE | NAME=VALUE]...]
 A value is JSON where it can be, unless the function takes a string there."""
-_idle: list[Any] = []  # connections; a call that was interrupted never returns its own
+_idle: list[Any] = []  # connections for reuse; one whose call was interrupted is never put back
 _lock = _thread.allocate_lock()
 os.register_at_fork(after_in_child=_idle.clear)
 
@@ -63,6 +63,8 @@ def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
 
 
 class _Name:
+    """A dotted name under `host`. Calling it calls the host function of that name."""
+
     Error = HostError
 
     def __init__(self, parts: tuple[str, ...] = ()) -> None:
@@ -98,7 +100,7 @@ def _printable(value: Any) -> object:
 
 
 def _show(value: object) -> str:
-    """JSON, with text for such values as dates. Keys that JSON cannot have need the tags."""
+    """Returns JSON, with text for values such as dates. It has tags only if a key needs them."""
     try:
         return json.dumps(value, ensure_ascii=False, default=_printable)
     except (TypeError, ValueError):
@@ -110,7 +112,8 @@ def main(words: list[str]) -> None:
         print(_USAGE, "Granted:", *os.environ.get("SANDROOM_FUNCTIONS", "none").split(), sep="\n")
         return
     args: list[object] = []
-    kwargs, typed = {}, {}
+    kwargs = {}
+    as_written = {}  # the host takes these instead where the function wants a string
     for word in words[1:]:
         name, equals, text = word.partition("=")
         if equals and name.isidentifier():
@@ -119,9 +122,9 @@ def main(words: list[str]) -> None:
             name, text = str(len(args)), word
             args.append(_value(word))
         if not isinstance(_value(text), str):
-            typed[name] = text
+            as_written[name] = text
     try:
-        print(_show(_call(words[0], args, kwargs, words=typed)))
+        print(_show(_call(words[0], args, kwargs, words=as_written)))
     except HostError as error:
         sys.exit(f"host: {error}")
 

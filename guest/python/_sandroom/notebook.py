@@ -92,9 +92,10 @@ def _as_data(value: Any) -> dict[str, str]:
         return {}
 
 
-def adopt(parse: Parse) -> Parse:
+def install(parse: Parse) -> Parse:
+    """Turns the notebook's features on, and returns the parser that cells should then use."""
     vars(builtins)["__magic__"] = _magic
-    display.describers.append(_as_data)
+    display.formatters.append(_as_data)
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(line_buffering=True, write_through=False)  # a line arrives whole

@@ -1,8 +1,10 @@
 """sudo for an E2B sandbox, in which no program can gain privileges by being setuid.
 
-A shell of the room's root waits at BELL. `ask` names a socket there, and the shell starts `serve`,
-which connects, takes the caller's streams, and runs the command. No wall is involved: the room's
-root is as confined as its user. This file runs by itself, on any Python from 3.9.
+A shell of the room's root reads the FIFO. `ask` writes the name of a socket to it, and the shell
+starts `serve`, which connects, takes the caller's streams, and runs the command. No wall is
+involved: the room's root is as confined as its user.
+
+This file runs by itself, on any Python from 3.9.
 """
 
 from __future__ import annotations
@@ -19,9 +21,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-BELL = "/dev/shm/.sudo"
+FIFO = "/dev/shm/.sudo"
 _USAGE = "usage: sudo [-EHinsS] [-u USER] [NAME=VALUE]... [COMMAND]"
-_PASSED_ON = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGWINCH)
+_FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGWINCH)
 _TIMEOUT = 30
 
 
@@ -37,7 +39,8 @@ def _request(words: list[str]) -> dict[str, Any]:
         name, _, env[name] = argv.pop(0).partition("=")
     is_login = bool({"-i", "--login"} & options.keys())
     if is_login or {"-s", "--shell"} & options.keys():
-        argv = ["bash", *["-l"] * is_login, *(["-c", '"$@"', "bash", *argv] if argv else [])]
+        shell = ["bash", "-l"] if is_login else ["bash"]
+        argv = [*shell, "-c", '"$@"', "bash", *argv] if argv else shell
     if not (argv or {"-v", "-k"} & options.keys()):
         raise getopt.GetoptError("there is no command")
     cwd = user.pw_dir if is_login else os.getcwd()
@@ -45,17 +48,18 @@ def _request(words: list[str]) -> dict[str, Any]:
 
 
 def ask(words: list[str]) -> int:
+    """The client's side. It forwards signals to the command, and returns its exit code."""
     request, name = _request(words), f"sudo-{os.urandom(16).hex()}"
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("\0" + name)
         listener.listen()
         listener.settimeout(_TIMEOUT)
-        os.write(os.open(BELL, os.O_WRONLY | os.O_NONBLOCK), f"{name}\n".encode())
+        os.write(os.open(FIFO, os.O_WRONLY | os.O_NONBLOCK), f"{name}\n".encode())
         peer = listener.accept()[0]
     socket.send_fds(peer, [b"\0"], [0, 1, 2])
     peer.sendall(json.dumps(request).encode() + b"\n")
-    peer.recv(1)  # it has read that, so what follows are signals
-    for number in _PASSED_ON:
+    peer.recv(1)  # the server has read the request, so further bytes are signal numbers
+    for number in _FORWARDED:
         signal.signal(number, lambda caught, _: peer.send(bytes([caught])))
     return (peer.recv(1) or b"\1")[0]
 
@@ -65,7 +69,7 @@ def _start(request: dict[str, Any], streams: list[int]) -> subprocess.Popen[byte
     if os.getuid() not in (0, uid):
         os.write(streams[2], b"sudo: this server's rooms have one user, who runs the command\n")
         uid, gid = os.getuid(), os.getgid()
-    for number in _PASSED_ON:  # a shell's background jobs ignore some
+    for number in _FORWARDED:  # a shell's background jobs ignore some
         signal.signal(number, signal.SIG_DFL)
     return subprocess.Popen(
         request["argv"],
@@ -81,6 +85,7 @@ def _start(request: dict[str, Any], streams: list[int]) -> subprocess.Popen[byte
 
 
 def serve(name: str) -> None:
+    """The side that runs as root, for the client that listens on the socket of this name."""
     peer = socket.socket(socket.AF_UNIX)
     peer.connect("\0" + name)
     streams = socket.recv_fds(peer, 1, 3)[1]
@@ -97,7 +102,8 @@ def serve(name: str) -> None:
     while (code := child.poll()) is None:
         number = signal.SIGKILL.value  # if the caller is gone
         with suppress(OSError, IndexError):
-            number = select.select([woken, peer], [], [])[0][0].recv(1)[0]
+            readable, _, _ = select.select([woken, peer], [], [])
+            number = readable[0].recv(1)[0]
         with suppress(ProcessLookupError):
             os.killpg(child.pid, number)  # 0, from the waker, does nothing
     peer.send(bytes([code if code >= 0 else 128 - code]))

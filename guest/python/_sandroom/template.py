@@ -5,14 +5,12 @@ It never reads a cell. Each step of `confine` mirrors what bubblewrap and roomd 
 
 import ctypes
 import gc
-import importlib
 import json
 import os
 import resource
 import socket
 import struct
 import sys
-import traceback
 import warnings
 from typing import Any
 
@@ -21,6 +19,7 @@ from _sandroom import cells
 _ALL_NAMESPACES = 0x7E020000
 _SET_DUMPABLE, _SET_SECCOMP, _DROP_FROM_BOUNDING_SET = 4, 22, 24
 _RLIMIT_LOCKS, _RLIMIT_RTTIME, _TAG_SUM = 10, 15, 1 << 62
+_CAPABILITY_VERSION = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -35,25 +34,33 @@ def prctl(option: int, *arguments: int) -> int:
 
 
 def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
+    """Takes on the room's user, cgroups, limits and seccomp filter.
+
+    `fds` came with the request: a pidfd of the room, the three standard streams, and then the
+    cgroups. `left_open` are the descriptors that the preloaded modules hold.
+    """
     for capability in set(range(64)) - set(request["capabilities"]):
         prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
-    os.setresgid(*[request["user"]] * 3)
-    os.setresuid(*[request["user"]] * 3)
+    user = request["user"]
+    os.setresgid(user, user, user)
+    os.setresuid(user, user, user)
     for cgroup in fds[4:]:  # only now: in cgroup v1, an ordinary user moves only its own processes
         os.write(cgroup, b"0")
     for fd in (*fds, *left_open):
         os.close(fd)
     null = os.open(os.devnull, os.O_RDWR)
     for fd in left_open:  # a module may still close these numbers, so they must not be reused
-        os.dup2(null, fd, inheritable=False) if fd != null else None
+        if fd != null:
+            os.dup2(null, fd, inheritable=False)
     if null not in left_open:
         os.close(null)
     os.setsid()
     tags = ((_RLIMIT_LOCKS, request["tag"]), (_RLIMIT_RTTIME, _TAG_SUM - request["tag"]))
     for name, value in (*request["limits"], *tags):
         hard = resource.getrlimit(name)[1]
-        resource.setrlimit(name, (value if hard == -1 else min(value, hard),) * 2)
-    check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
+        limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
+        resource.setrlimit(name, (limit, limit))
+    check(_libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))  # drops them all
     check(prctl(_SET_DUMPABLE, 1))
     with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"1000")
@@ -67,7 +74,7 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
 
 
 def enter_next_room(left_open: list[int]) -> None:
-    """Returns only in the new cell runner."""
+    """Waits for a request, and forks into its room. It returns only in the new cell runner."""
     requests = socket.socket(fileno=0)
     message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 8)
     requests.detach()
@@ -90,18 +97,14 @@ def open_descriptors() -> list[int]:
 
 def main() -> None:
     cells.prepare()
-    for name in sys.argv[1:]:
-        try:
-            importlib.import_module(name)
-        except BaseException as error:
-            sys.exit("".join(traceback.format_exception_only(error)))
+    cells.preload(sys.argv[1:])
     warnings.filterwarnings(
         "ignore", category=DeprecationWarning, module=__name__ + "$", message=".*fork"
     )
     left_open = open_descriptors()
     gc.freeze()  # or a child's first collection would copy every page
     os.write(0, b"r")
-    while spare := os.fork():  # forked ahead of the request that it will serve
+    while spare := os.fork():  # each child is forked ahead of the request that it will serve
         os.waitpid(spare, 0)
     try:
         enter_next_room(left_open)

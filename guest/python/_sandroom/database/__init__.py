@@ -2,4 +2,4 @@
 
 FOLDER = "/workspace"
 CLUSTER = f"{FOLDER}/postgres"
-SOCKETS = "/dev/shm"  # a fork takes nothing from here
+SOCKETS = "/dev/shm"  # a fork of the room does not copy this folder

@@ -6,19 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import date, datetime, time
 from decimal import Decimal
-from itertools import filterfalse, islice
+from itertools import combinations, filterfalse, islice
 from typing import NamedTuple, Self
 
 from _sandroom.database import csv_values as values
 from _sandroom.database.csv_layout import Options
 from _sandroom.database.session import Failure
 
+_BAD_VALUE, _BAD_DATE = "22P02", "22007"
 _FAMILIES = {"integer": "number", "timestamp": "date", "timestamptz": "date"}
+_DATE_TYPES = ("date", "timestamp", "timestamptz")  # each can hold those before it
 _NOUNS = {"integer": "an integer", "timestamptz": "a timestamp"}
-# Most numbers are so, and need no second look: short, with at most a minus and a point.
+# Most numbers are short, with at most a minus and a point, and need no parsing.
 _is_plain = re.compile(r"-?(?=.{1,15}\Z)(0|[1-9]\d*)(\.\d+)?", re.ASCII).fullmatch
 _is_plain_integer = re.compile(r"0|-?[1-9]\d{0,14}", re.ASCII).fullmatch
-# Nor do these timestamps, whose day is in every month.
+# Nor do timestamps in this form, whose day of the month exists in every month.
 _is_plain_timestamp = re.compile(
     r"[1-9]\d{3}-(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])[T ]([01]\d|2[0-3]):[0-5]\d:[0-5]\d", re.ASCII
 ).fullmatch
@@ -38,7 +40,7 @@ class Declared(NamedTuple):
 FLOAT = Declared("number", native="nan")
 TIMES = {
     kind: Declared(kind, native=r"\d{4,}-\d\d-\d\d.*|\d{8}(T.*)?|[+-]?infinity|epoch")
-    for kind in ("date", "timestamp", "timestamptz")
+    for kind in _DATE_TYPES
 }
 
 
@@ -72,9 +74,9 @@ class Size:
 
 
 class Column:
-    """Call `survey` with every field, then `settle`, then `convert`.
+    """One column of a file. Call `scan` with every field, then `infer_type`, then `convert`.
 
-    A reading is a decimal mark for numbers, or an order for dates. The survey keeps the readings
+    A reading is a decimal mark for numbers, or an order for dates. The scan keeps the readings
     that suit every value. If two are left and they differ, the column is ambiguous.
     """
 
@@ -94,7 +96,7 @@ class Column:
         self._unclear: dict[frozenset[str], Example] = {}  # by two readings that differ on it
         self._short_year: Example | None = None
 
-    def survey(self, fields: Sequence[str], lines: Sequence[int]) -> None:
+    def scan(self, fields: Sequence[str], lines: Sequence[int]) -> None:
         if self._family == "text":
             return
         line_of = dict(zip(reversed(fields), reversed(lines), strict=True))
@@ -105,29 +107,29 @@ class Column:
         chosen += islice(filter(_is_plain_timestamp, others), 1)
         chosen += filterfalse(_is_plain_timestamp, others)
         for value in sorted(chosen, key=line_of.__getitem__):
-            self._look_at(Example(line_of[value], value.strip()))
+            self._scan_value(Example(line_of[value], value.strip()))
             if self._family == "text":
                 return
 
-    def _look_at(self, example: Example) -> None:
+    def _scan_value(self, example: Example) -> None:
         word = example.value.lower()
         if word in values.MISSING:
             return
         if word in values.BOOLEANS:
-            self._join("boolean")
+            self._add_family("boolean")
             return
-        is_read = self._look_at_number(example) or self._look_at_date(example)
+        is_read = self._scan_number(example) or self._scan_date(example)
         if not is_read and not values.BROKEN.fullmatch(example.value):
-            self._join("text")
+            self._add_family("text")
 
-    def _join(self, family: str, is_doubtful: bool = False) -> bool:
+    def _add_family(self, family: str, is_doubtful: bool = False) -> bool:
         """Notes a value's family, and tells whether it is the column's."""
         if self._declared.kind is None:
             self._family = family if self._family in (None, family) else "text"
             self._is_certain = self._is_certain or not is_doubtful
         return self._family == family
 
-    def _look_at_number(self, example: Example) -> bool:
+    def _scan_number(self, example: Example) -> bool:
         read = {mark: values.read_number(example.value, mark) for mark in values.DECIMAL_MARKS}
         numbers = {mark: number for mark, number in read.items() if number}
         if not numbers:
@@ -135,17 +137,17 @@ class Column:
         number = next(iter(numbers.values()))
         self._currencies |= {number.currency} - {""}
         if number.is_code or len(self._currencies) > 1:
-            self._join("text")
-        if self._join("number", number.is_doubtful):
+            self._add_family("text")
+        if self._add_family("number", number.is_doubtful):
             self._narrow({mark: number.text for mark, number in numbers.items()}, example)
             for mark, number in numbers.items():
                 self._sizes[mark].add(number.text)
         return True
 
-    def _look_at_date(self, example: Example) -> bool:
+    def _scan_date(self, example: Example) -> bool:
         if not (dates := values.read_dates(example.value)):
             return False
-        if self._join("date", dates.is_doubtful and not self._options.date_order):
+        if self._add_family("date", dates.is_doubtful and not self._options.date_order):
             self._narrow(dict(dates.by_order), example)
             self._date_types.add(_date_type(next(iter(dates.by_order.values()))))
             if dates.has_short_year:
@@ -153,43 +155,44 @@ class Column:
         return True
 
     def _narrow(self, meanings: dict[str, object], example: Example) -> None:
+        """Keeps the readings that give this value a meaning, and notes those that disagree."""
         if not self._readings <= meanings.keys():
             self._readings &= meanings.keys()
             self._narrowing.append(example)
-        if len(set(meanings.values())) > 1:
-            for one in meanings:
-                for other in meanings:
-                    if meanings[one] != meanings[other]:
-                        self._unclear.setdefault(frozenset((one, other)), example)
+        for one, other in combinations(meanings, 2):
+            if meanings[one] != meanings[other]:
+                self._unclear.setdefault(frozenset((one, other)), example)
 
     @property
-    def proven_reading(self) -> str | None:
-        """The one reading that its values allow, which is a sign of how the file was written."""
+    def proven_reading(self) -> str:
+        """The only reading that its values allow, if any. It shows how the file was written."""
         is_typed = self._is_certain and self._family in ("number", "date")
-        return min(self._readings) if is_typed and len(self._readings) == 1 else None
+        return min(self._readings) if is_typed and len(self._readings) == 1 else ""
 
-    def settle(self, columns: Sequence[Self], delimiter: str) -> None:
+    def infer_type(self, columns: Sequence[Self], delimiter: str) -> None:
+        """Decides the type and the reading. The file's other columns may settle an ambiguity."""
         has_mixed_zones = "timestamptz" in self._date_types and len(self._date_types) > 1
         if self._declared.kind is None and (has_mixed_zones or not self._is_certain):
             self._family = "text"
         proven = {column.proven_reading for column in columns}
         if self._family == "number":
-            marks = {mark for mark in values.DECIMAL_MARKS if mark in proven}
+            marks = proven.intersection(values.DECIMAL_MARKS)
             self._reading = self._options.decimal or self._decimal_mark(marks, delimiter)
             self.size = self._sizes[self._reading]
             if self.type in ("text", "number"):
                 self.type = "number" if self._declared.has_64_bits else self.size.type
+            if len(self._currencies) > 1:
+                message = f"Column {self.name!r} mixes {' and '.join(sorted(self._currencies))}."
+                raise self._failure(message, "Keep one currency.")
         elif self._family == "date":
-            orders = {order for order in values.DATE_ORDERS if order in proven}
+            orders = proven.intersection(values.DATE_ORDERS)
             self._reading = self._options.date_order or self._date_order(orders)
-            self.type = self._declared.kind or max(self._date_types, key=len)
+            self.type = self._declared.kind or max(self._date_types, key=_DATE_TYPES.index)
         else:
             self.type = self._family or "text"
-        if self._family == "number" and len(self._currencies) > 1:
-            message = f"Column {self.name!r} mixes {' and '.join(sorted(self._currencies))}."
-            raise Failure("22P02", message, f"Keep one currency. {self._as_text()}")
 
     def _ambiguous(self) -> Example | None:
+        """Returns the first value on which two of the remaining readings disagree."""
         return min((e for pair, e in self._unclear.items() if pair <= self._readings), default=None)
 
     def _check_is_consistent(self, what: str) -> None:
@@ -199,8 +202,7 @@ class Column:
                 f"Column {self.name!r} has {second.value!r:.80}, but {first.value!r:.80} on "
                 f"line {first.line}, with another {what}."
             )
-            hint = f"Write them all one way. {self._as_text()}"
-            raise Failure("22P02", message, hint).at_line(second.line)
+            raise self._failure(message, "Write them all one way.").at_line(second.line)
 
     def _decimal_mark(self, proven: set[str], delimiter: str) -> str:
         self._check_is_consistent("decimal mark")
@@ -210,19 +212,15 @@ class Column:
         usual = "," if delimiter == ";" else "."
         if proven == {usual}:
             return usual
-        is_as_in_sql = "," not in example.value and not self._has_thousands
-        if is_as_in_sql and (proven != {","} if usual == "." else proven == {"."}):
+        has_commas = "," in example.value or self._sizes[","].scale > 0
+        may_be_point = proven != {","} if usual == "." else proven == {"."}
+        if may_be_point and not has_commas:
             return "."
         point, comma = (values.read_number(example.value, mark) for mark in values.DECIMAL_MARKS)
         assert point and comma
         message = f"In column {self.name!r}, {example.value!r} may be {point.text} or {comma.text}."
-        hint = f'Pass decimal="." for the first, or decimal="," for the second. {self._as_text()}'
-        raise Failure("22P02", message, hint).at_line(example.line)
-
-    @property
-    def _has_thousands(self) -> bool:
-        """Tells whether a value would lose a comma if the decimal mark were a point."""
-        return self._sizes[","].scale > 0
+        hint = 'Pass decimal="." for the first, or decimal="," for the second.'
+        raise self._failure(message, hint).at_line(example.line)
 
     def _date_order(self, proven: set[str]) -> str:
         self._check_is_consistent("order of day and month")
@@ -230,9 +228,9 @@ class Column:
             message = f"In column {self.name!r}, {example.value!r} has a year of two digits."
             hint = (
                 'Pass date_order="dmy", "mdy" or "ymd", which takes years as 1969 to 2068, or '
-                f"write four digits. {self._as_text()}"
+                "write four digits."
             )
-            raise Failure("22007", message, hint).at_line(example.line)
+            raise self._failure(message, hint, _BAD_DATE).at_line(example.line)
         if not (example := self._ambiguous()):
             return min(self._readings)
         if len(proven) == 1 and proven <= self._readings:
@@ -241,12 +239,13 @@ class Column:
             f"In column {self.name!r}, {example.value!r} may have the day or the month first, "
             "and the file's other dates do not show the order."
         )
-        hint = f'Pass date_order="dmy" or date_order="mdy". {self._as_text()}'
-        raise Failure("22007", message, hint).at_line(example.line)
+        hint = 'Pass date_order="dmy" or date_order="mdy".'
+        raise self._failure(message, hint, _BAD_DATE).at_line(example.line)
 
-    def _as_text(self) -> str:
+    def _failure(self, message: str, hint: str, sqlstate: str = _BAD_VALUE) -> Failure:
         stated = json.dumps({self.name: "text"}, ensure_ascii=False)
-        return f"A column of text keeps its values as they are written: types={stated}."
+        as_text = f"A column of text keeps its values as they are written: types={stated}."
+        return Failure(sqlstate, message, f"{hint} {as_text}")
 
     def convert(self, fields: Sequence[str], lines: Sequence[int]) -> Iterable[str]:
         """Gives the fields as SQL writes them. An empty one is NULL."""
@@ -256,7 +255,8 @@ class Column:
             if self._family == "number":
                 has_points = self._reading == "." and self.type != "integer"
                 distinct = filterfalse(_is_plain if has_points else _is_plain_integer, distinct)
-            write = getattr(self, f"_write_{self._family}")
+            writers = {"number": self._write_number, "date": self._write_date}
+            write = writers.get(self._family or "", self._write_boolean)
             for value in filterfalse(changes.__contains__, distinct):
                 try:
                     changes[value] = self._written(value.strip(), write)
@@ -281,9 +281,8 @@ class Column:
         raise self._refusal(value, cause, f"Correct it, or pass null={null} if it means NULL.")
 
     def _refusal(self, value: str, cause: str, hint: str) -> Failure:
-        sqlstate = "22007" if self._family == "date" else "22P02"
         message = f"In column {self.name!r}, {value!r:.80} {cause}."
-        return Failure(sqlstate, message, f"{hint} {self._as_text()}")
+        return self._failure(message, hint, _BAD_DATE if self._family == "date" else _BAD_VALUE)
 
     def _write_boolean(self, value: str) -> str | None:
         return values.FLAGS.get(value.lower())

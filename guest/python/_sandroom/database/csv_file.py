@@ -1,27 +1,26 @@
 """A CSV seed, read the same way for every engine."""
 
 import csv
-import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from _sandroom.database.csv_columns import Column, Declared
-from _sandroom.database.csv_layout import BAD_CSV, Layout, Options, Record
+from _sandroom.database.csv_layout import BAD_CSV, COLUMNS_HINT, Layout, Options, Record
+from _sandroom.database.seed_files import rewriting
 from _sandroom.database.session import Failure, quoted
 
 _BATCH_CHARACTERS = 1 << 18
-_RENAME = 'Pass columns=[...] with a name for each field, or "" to leave one out.'
 
 
-def _loosely(name: str) -> str:
-    """So that "Unit Price" names the column unit_price."""
+def _normalised(name: str) -> str:
+    """Lets the heading "Unit Price" name the column unit_price."""
     return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _find(name: str, known: list[str]) -> str | None:
-    for spelling in (str, str.lower, _loosely):
+    for spelling in (str, str.lower, _normalised):
         found = [other for other in known if spelling(other) == spelling(name)]
         if len(found) == 1:
             return found[0]
@@ -29,7 +28,7 @@ def _find(name: str, known: list[str]) -> str | None:
 
 
 class CsvFile:
-    """Reads the file once to settle each column's type, and again to give its rows."""
+    """Reads the file once to infer each column's type, and again to give its rows."""
 
     def __init__(
         self,
@@ -46,8 +45,8 @@ class CsvFile:
         self._positions = [index for index, name in enumerate(self._layout.names) if name]
         headings = [self._layout.names[index] for index in self._positions]
         if not headings:
-            raise Failure(BAD_CSV, "The file has no column with a name.", _RENAME)
-        self.names = [_name_in(table, list(existing), name) for name in headings]
+            raise Failure(BAD_CSV, "The file has no column with a name.", COLUMNS_HINT)
+        self.names = [_table_column(table, list(existing), name) for name in headings]
         _check_are_distinct(self.names if existing else [name.lower() for name in self.names])
         kinds = _stated_kinds(stated.types, headings)
         self.columns = []
@@ -57,9 +56,9 @@ class CsvFile:
             self.columns.append(Column(heading, declared, stated))
         for lines, by_column in self._batches():
             for column, fields in zip(self.columns, by_column, strict=True):
-                column.survey(fields, lines)
+                column.scan(fields, lines)
         for column in self.columns:
-            column.settle(self.columns, self._layout.delimiter)
+            column.infer_type(self.columns, self._layout.delimiter)
 
     def _batches(self) -> Iterator[tuple[list[int], list[tuple[str, ...]]]]:
         """Yields some rows at a time: their line numbers, and their fields by column."""
@@ -83,17 +82,11 @@ class CsvFile:
 
     def rewritten(self) -> str:
         """Replaces the file with its `rows` as plain CSV under a header, and gives its path."""
-        draft = f"{self._path}.plain"
-        try:
-            with open(draft, "w", encoding="utf-8", newline="") as copy:
-                # With no quotes, PostgreSQL would take a row of \. for the end of the file.
-                writer = csv.writer(copy, quoting=csv.QUOTE_ALL, lineterminator="\n")
-                writer.writerow(self.names)
-                writer.writerows(self.rows())
-            os.replace(draft, self._path)
-        finally:
-            if os.path.exists(draft):
-                os.unlink(draft)
+        with rewriting(self._path) as copy:
+            # With no quotes, PostgreSQL would take a row of \. for the end of the file.
+            writer = csv.writer(copy, quoting=csv.QUOTE_ALL, lineterminator="\n")
+            writer.writerow(self.names)
+            writer.writerows(self.rows())
         return self._path
 
 
@@ -107,13 +100,13 @@ def _take_batch(rows: Iterator[Record]) -> list[Record]:
     return batch
 
 
-def _name_in(table: str, existing: list[str], heading: str) -> str:
+def _table_column(table: str, existing: list[str], heading: str) -> str:
     if not existing:
         return heading
     if name := _find(heading, existing):
         return name
     hint = (
-        f"It has: {', '.join(existing)}. {_RENAME} "
+        f"It has: {', '.join(existing)}. {COLUMNS_HINT} "
         "If the header is on another line, or there is none, pass skip= or header=False."
     )
     raise Failure("42703", f"The table {table} has no column {heading!r:.80}.", hint)
@@ -124,7 +117,7 @@ def _check_are_distinct(names: list[str]) -> None:
     for name in names:
         if name in seen:
             message = f"Two columns of the file have the same name, {name!r:.80}."
-            raise Failure("42701", message, _RENAME)
+            raise Failure("42701", message, COLUMNS_HINT)
         seen.add(name)
 
 

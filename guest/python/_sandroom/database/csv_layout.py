@@ -5,7 +5,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import chain, islice, pairwise
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from _sandroom.database.csv_values import MISSING, is_value
@@ -13,6 +13,7 @@ from _sandroom.database.seed_files import read_lines
 from _sandroom.database.session import Failure
 
 BAD_CSV = "22P04"
+COLUMNS_HINT = 'Pass columns=[...] with a name for each field, or "" to leave one out.'
 # A comma comes last, since the names and numbers between other delimiters often have commas.
 _DELIMITERS = "\t;|,"
 _SAMPLE_LINES = 100
@@ -129,11 +130,13 @@ def _count_titles(sample: list[Record], delimiter: str) -> int:
     is_set_apart = header.line > 2 or title.text.startswith("#")
     is_prose = " " in title.filled[0] and f"{delimiter} " not in header.text
     is_whole = len(header.fields) == width > 1
-    is_title = is_set_apart or is_prose or _has_values(sample[count + 1 :])
-    return count if is_title and (is_whole or len(header.filled) == fullest) else 0
+    is_likely = is_set_apart or is_prose or _has_values(sample[count + 1 :])
+    return count if is_likely and (is_whole or len(header.filled) == fullest) else 0
 
 
-class _Start(NamedTuple):
+class _Candidate(NamedTuple):
+    """How the start of the file reads with one delimiter."""
+
     delimiter: str
     records: list[Record]  # the first few, from the header on
 
@@ -145,32 +148,35 @@ class _Start(NamedTuple):
         return (len(fitting) / len(rows) if rows else 1, -header.line)
 
 
-def _find_start(lines: list[str], skipped: int, options: Options) -> _Start:
+def _find_table(lines: list[str], skipped: int, options: Options) -> _Candidate:
     """`lines` are the first few after those that the caller skipped."""
     stated = options.delimiter
     if lines and (hint := _EXCELS_HINT.fullmatch(lines[0])):
         stated, lines, skipped = stated or hint[1], lines[1:], skipped + 1
-    starts = []
+    candidates = []
     for delimiter in stated or _DELIMITERS:
         sample = list(read_records(lines, delimiter, strict=False))
         if sample and options.header and options.skip is None:
             sample = sample[_count_titles(sample, delimiter) :]
         records = [record._replace(line=record.line + skipped) for record in sample]
-        starts.append(_Start(delimiter, records))
-    if not starts[-1].records:
+        candidates.append(_Candidate(delimiter, records))
+    if not candidates[-1].records:
         raise Failure(BAD_CSV, "The file has no rows.", "Its first row must name every column.")
-    tables = [start for start in starts if start.records and len(start.records[0].fields) > 1]
-    return max(tables, key=_Start.fitness, default=starts[-1])
+    tables = [each for each in candidates if each.records and len(each.records[0].fields) > 1]
+    return max(tables, key=_Candidate.fitness, default=candidates[-1])
 
 
 class Layout:
-    """`names` has an entry for each field of a row. It is empty for a column with no name."""
+    """A file's delimiter, header and rows.
+
+    `names` has an entry for each field of a row, which is empty for a column with no name.
+    """
 
     def __init__(self, path: str, options: Options, table_columns: list[str]) -> None:
         self._path, self._options = path, options
         skip = options.skip or 0
         lines = list(islice(read_lines(path, options.encoding), skip, skip + _SAMPLE_LINES))
-        self.delimiter, sample = _find_start(lines, skip, options)
+        self.delimiter, sample = _find_table(lines, skip, options)
         self._skip = sample[0].line - 1
         self._header = next(self._records())
         self._sample = sample[1:] if options.header else sample
@@ -188,8 +194,7 @@ class Layout:
         fields = self._header.fields
         if any(fields[len(names) :]) or (len(names) > len(fields) and not self._options.fill):
             message = f"There are {len(names)} names for {len(fields)} fields."
-            hint = 'Pass columns=[...] with a name for each field, or "" to leave one out.'
-            raise Failure(BAD_CSV, message, hint).at_line(self._header.line)
+            raise Failure(BAD_CSV, message, COLUMNS_HINT).at_line(self._header.line)
         return names + [""] * (len(fields) - len(names))
 
     def _check_header(self, is_new: bool) -> None:
@@ -207,8 +212,8 @@ class Layout:
             return
         for index, (name, label) in enumerate(zip(self.names, rows[0].fields, strict=False)):
             is_word = label.lower() not in MISSING and not re.search(r"\d", label)
-            is_settled = label in self._options.null or self._options.types
-            if is_word and not is_settled and _holds_values(rows[1:], index):
+            is_stated = label in self._options.null or self._options.types
+            if is_word and not is_stated and _holds_values(rows[1:], index):
                 message = f"Column {name!r} has {label!r:.80} above its values, like a header."
                 hint = (
                     f"If this line names the columns, pass skip={rows[0].line - 1}. To leave it "
@@ -236,13 +241,11 @@ class Layout:
 
     def _unnamed_column(self, index: int, record: Record) -> Failure:
         message = f"Column {index + 1} has no name, but has {record.fields[index]!r:.80}."
-        hint = (
-            'Pass columns=[...] with a name for each field, or "" to leave one out. '
-            f"If line {self._header.line} is not the header, pass skip= with the lines above it."
-        )
-        return Failure(BAD_CSV, message, hint).at_line(record.line)
+        hint = f"If line {self._header.line} is not the header, pass skip= with the lines above it."
+        return Failure(BAD_CSV, message, f"{COLUMNS_HINT} {hint}").at_line(record.line)
 
     def _fitted(self, record: Record) -> Record:
+        """Pads or trims a row that has another width than the header, or refuses it."""
         fields, width = record.fields, len(self.names)
         counts = f"The row has {len(fields)} fields, under {width} names"
         other = "If the header or the delimiter is another, pass skip= or delimiter=."
@@ -258,7 +261,7 @@ class Layout:
                 message = f"{counts}: it goes on after column {self.names[-1]!r}."
                 hint = f"Put quotes around a value that has {self.delimiter!r} in it. {other}"
                 raise Failure(BAD_CSV, message, hint).at_line(record.line)
-        return record._replace(fields=list(islice(chain(fields, [""] * width), width)))
+        return record._replace(fields=fields[:width] + [""] * (width - len(fields)))
 
     def _without_footer(self, records: Iterator[Record]) -> Iterator[Record]:
         stated = self._options.skip_footer

@@ -143,7 +143,8 @@ def read_dates(field: str) -> Dates | None:
     for order, (year, month, day) in _parts_by_order(match).items():
         if len(year) not in (2, 4) or len(day) > 2:
             continue
-        if has_short_year := len(year) == 2:
+        has_short_year = len(year) == 2
+        if has_short_year:
             year = str(datetime.strptime(year, "%y").year)
         if moment := _from_iso(f"{year}-{month:0>2}-{day:0>2}{time}", has_time=bool(time)):
             by_order[order] = moment

@@ -14,8 +14,8 @@ from _sandroom.database.session import (
     Engine,
     Events,
     Failure,
-    Head,
     Params,
+    ResultHeader,
     Session,
     first_word,
     quoted,
@@ -24,7 +24,7 @@ from _sandroom.database.session import (
 
 _BATCH = 256
 _COUNTING = {"INSERT", "UPDATE", "DELETE", "MERGE_INTO", "COPY", "CREATE", "EXECUTE"}
-# The first that matches the error's message.
+# The first pattern that matches the error's message decides.
 _SQLSTATES = {
     r"^Constraint.*(?i:duplicate key|unique constraint)": "23505",
     r"^Constraint.*NOT NULL": "23502",
@@ -69,7 +69,7 @@ def _translated() -> Iterator[None]:
 
 
 def _without_semicolon(sql: str) -> str:
-    """So that it can be a subquery, even with a comment after its end."""
+    """Lets a statement be a subquery, even if a comment follows its semicolon."""
     data = sql.encode()
     tokens = duckdb.tokenize(sql) if ";" in sql.rstrip().removesuffix(";") else []
     ends = [start for start, _ in tokens if data[start : start + 1] == b";"]
@@ -120,7 +120,7 @@ class DuckSession(Session):
         self._has_begun = word in ("begin", "start")
         self._db.execute(sql).fetchall()
 
-    def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
+    def run(self, sql: str, params: Params, row_limit: int = 0, streams: bool = False) -> Events:
         with _translated():
             if isinstance(params, dict):
                 params = {name: duck_values.parameter(value) for name, value in params.items()}
@@ -148,7 +148,7 @@ class DuckSession(Session):
             yield sum(count for (count,) in relation.fetchall())
             return
         casts, readers = zip(*map(duck_values.plan, relation.types), strict=True)
-        yield Head(relation.columns, list(map(str, relation.types)), may_count)
+        yield ResultHeader(relation.columns, list(map(str, relation.types)), may_count)
         cast = relation.project(", ".join(f"CAST(#{n} AS {to})" for n, to in enumerate(casts, 1)))
         rows = self._fetched(cast.sql_query(), params) if is_lazy else cast.iter_rows()
         try:

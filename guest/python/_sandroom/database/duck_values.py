@@ -35,10 +35,13 @@ def _or_null(convert: Convert) -> Convert:
 
 
 def _nested(kind: Any) -> tuple[str, Convert]:
-    children = [
-        (name, plan(child)) for name, child in kind.children if name != "size" or kind.id != "array"
-    ]
-    casts, readers = [cast for _, (cast, _) in children], [read for _, (_, read) in children]
+    names, casts, readers = [], [], []
+    for name, child in kind.children:
+        if not (kind.id == "array" and name == "size"):
+            cast, read = plan(child)
+            names.append(name)
+            casts.append(cast)
+            readers.append(read)
     if kind.id in ("list", "array"):
         return f"{casts[0]}[]", lambda items: list(map(readers[0], items))
     if kind.id == "map":
@@ -49,16 +52,16 @@ def _nested(kind: Any) -> tuple[str, Convert]:
         return f"TUPLE({', '.join(casts)})", lambda items: [
             read(item) for read, item in zip(readers, items, strict=True)
         ]
-    fields = ", ".join(f"{quoted(name)} {cast}" for name, (cast, _) in children)
+    fields = ", ".join(f"{quoted(name)} {cast}" for name, cast in zip(names, casts, strict=True))
     return f"STRUCT({fields})", lambda struct: {
-        "struct": {name: read(struct[name]) for name, (_, read) in children}
+        "struct": {name: read(struct[name]) for name, read in zip(names, readers, strict=True)}
     }
 
 
 def plan(kind: Any) -> tuple[str, Convert]:
-    """(the type to cast it to, what reads that)."""
-    holders = ("list", "array", "map", "struct", "tuple")
-    if kind.id in holders and not (kind.id == "map" and kind.children[0][1].id in holders):
+    """Returns the type to cast a column to, and the function that converts the cast values."""
+    nested = ("list", "array", "map", "struct", "tuple")
+    if kind.id in nested and not (kind.id == "map" and kind.children[0][1].id in nested):
         cast, read = _nested(kind)
     elif str(kind) == "JSON":
         cast, read = "VARCHAR", values.tagged("json")
@@ -72,7 +75,8 @@ def plan(kind: Any) -> tuple[str, Convert]:
 
 
 def _decimal(text: str) -> Decimal:
-    _, digits, exponent = (number := Decimal(text)).as_tuple()
+    number = Decimal(text)
+    _, digits, exponent = number.as_tuple()
     if isinstance(exponent, str) or max(len(digits) + max(exponent, 0), -exponent) > _MAX_DIGITS:
         raise Failure("22003", f"DuckDB's DECIMAL cannot hold {text:.60}.", "Pass a float or text.")
     return number
@@ -89,13 +93,15 @@ def parameter(value: Any) -> Any:
     if tag == "map":
         keys, items = [key for key, _ in inner], [item for _, item in inner]
         return {"key": parameter(keys), "value": parameter(items)}
-    if tag in ("bytes", "float", "decimal"):
-        return inner if tag == "bytes" else float(inner) if tag == "float" else _decimal(inner)
+    if tag == "bytes":
+        return inner
+    if tag in ("float", "decimal"):
+        return float(inner) if tag == "float" else _decimal(inner)
     if tag == "bigint" and len(inner) < 41 and abs(int(inner)) < 2**127:
         return int(inner)
     if tag in ("time", "timestamp") and values.has_zone(inner):
         tag += "tz"
     elif tag in ("time", "timestamp") and len(inner.partition(".")[2]) > 6:
         tag += "_ns"
-    text = values.spoken_interval(inner) if tag == "interval" else inner
+    text = values.sql_interval(inner) if tag == "interval" else inner
     return duckdb.Value(text, duckdb.sqltype("bignum" if tag == "bigint" else tag))

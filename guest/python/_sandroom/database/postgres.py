@@ -14,8 +14,8 @@ from _sandroom.database.session import (
     Engine,
     Events,
     Failure,
-    Head,
     Params,
+    ResultHeader,
     Session,
     first_word,
     rolled_back,
@@ -49,13 +49,18 @@ def _is_ready() -> bool:
     return False
 
 
+def _exit_with(postmaster: int) -> None:
+    """Ends this process when PostgreSQL ends, so that the host starts both again."""
+    os.waitpid(postmaster, 0)
+    os._exit(1)
+
+
 class Postgres(Engine):
     def __init__(self, programs: str, postmaster: int, page_size: int) -> None:
         self.programs = programs
         self.largest_row = 2 * page_size + 65536  # bytea comes as hex
         self._types = postgres_values.built_in_types()
-        # The host starts both of us again.
-        threading.Thread(target=lambda: (os.waitpid(postmaster, 0), os._exit(1))).start()
+        threading.Thread(target=_exit_with, args=[postmaster]).start()
         while not _is_ready():
             time.sleep(0.001)
         self._first = [self._connect()]
@@ -78,64 +83,64 @@ class Postgres(Engine):
         return self._connect()
 
     def type_of(self, oid: int) -> tuple[str, Convert]:
-        """A type that is not yet committed cannot be seen from here, and gives text."""
+        """Returns a type's name and converter. One that is not yet committed is read as text."""
         if oid not in self._types:
             with suppress(Failure), closing(PostgresSession(self)) as session:
                 for name, base, element in session.rows(_TYPE, str(oid)):
-                    self._types[oid] = (
-                        postgres_values.array_of(self.type_of(element))
-                        if element
-                        else (name, self.type_of(base)[1] if base else str)
-                    )
+                    if element:
+                        self._types[oid] = postgres_values.array_of(self.type_of(element))
+                    else:
+                        self._types[oid] = name, self.type_of(base)[1] if base else str
         return self._types.get(oid, ("", str))
 
 
 class PostgresSession(Session):
     def __init__(self, engine: Postgres) -> None:
         self.engine = engine
-        self.loader = 0  # the process id of psql, while it runs a file
-        self._wire = protocol.Wire(engine.largest_row)
+        self._connection = protocol.Connection(engine.largest_row)
         self._awaits_sync = False
         self._settled_at = ""
         self._unlogged: list[str] = []
 
     @property
     def in_transaction(self) -> bool:
-        return self._wire.status != b"I"
+        return self._connection.status != b"I"
 
     def is_lost(self) -> bool:
-        return self._wire.has_hung_up()
+        return self._connection.has_hung_up()
 
     def interrupt(self, by_force: bool) -> None:
-        os.kill(self.loader or self._wire.pid, signal.SIGTERM if by_force else signal.SIGINT)
+        os.kill(
+            self.child_pid or self._connection.pid, signal.SIGTERM if by_force else signal.SIGINT
+        )
 
     def close(self) -> None:
         """Returns when the server has let go of its locks."""
         with suppress(Failure):
-            self._wire.send(protocol.message(b"X"))
+            self._connection.send(protocol.message(b"X"))
             while True:
-                self._wire.receive()
-        self._wire.close()
+                self._connection.receive()
+        self._connection.close()
 
-    def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
+    def run(self, sql: str, params: Params, row_limit: int = 0, streams: bool = False) -> Events:
         if isinstance(params, dict) and params:
             raise Failure("42P02", "PostgreSQL has no named parameters.", "Use $1, and a list.")
         word = first_word(sql)
-        if self._wire.status == b"E" and word in ("commit", "end", "prepare"):
+        if self._connection.status == b"E" and word in ("commit", "end", "prepare"):
             self.rows("ROLLBACK")
             raise rolled_back()
         is_simple = not (params or streams) and is_script(sql)
-        must_finish = is_simple or not enough or (word in _WRITES and not streams)
+        must_finish = is_simple or not row_limit or (word in _WRITES and not streams)
         self._awaits_sync = not is_simple
         if is_simple:
-            self._wire.send(protocol.message(b"Q", sql.encode(), b"\0"))
+            self._connection.send(protocol.message(b"Q", sql.encode(), b"\0"))
         else:
             request = protocol.prepare(sql, list(map(postgres_values.parameter, params)))
-            self._wire.send(
-                request + protocol.execute(0 if must_finish else enough) + protocol.FLUSH
+            self._connection.send(
+                request + protocol.execute(0 if must_finish else row_limit) + protocol.FLUSH
             )
         try:
-            yield from self._results(must_finish, enough if streams else 0)
+            yield from self._results(must_finish, row_limit if streams else 0)
         except Failure as failure:
             with suppress(Failure):
                 self._finish()
@@ -149,56 +154,59 @@ class PostgresSession(Session):
     def _sync(self) -> None:
         if self._awaits_sync:
             self._awaits_sync = False
-            self._wire.send(protocol.SYNC)
+            self._connection.send(protocol.SYNC)
 
     def _finish(self) -> None:
         """Skips to the end of the statement, whose commit can still fail."""
         self._sync()
         failures = []
-        while (received := self._wire.receive())[0] != b"Z":
-            failures += [protocol.read_failure(received[1])] if received[0] == b"E" else []
+        while (received := self._connection.receive())[0] != b"Z":
+            if received[0] == b"E":
+                failures.append(protocol.read_failure(received[1]))
         if failures:
             raise failures[0]
 
     def _results(self, must_finish: bool, rows_a_page: int) -> Events:
         readers: list[Convert] | None = None
-        while (received := self._wire.receive())[0] != b"Z":
+        while (received := self._connection.receive())[0] != b"Z":
             kind, body = received
-            if kind == b"D" and readers is not None:
+            if kind == b"D" and readers is not None:  # DataRow
                 texts = zip(readers, protocol.read_row(body), strict=True)
                 yield [None if text is None else read(text) for read, text in texts]
             elif kind == protocol.OVERSIZED_ROW:
                 yield None
-            elif kind == b"T":
+            elif kind == b"T":  # RowDescription
                 columns = protocol.read_columns(body)
                 types = [self.engine.type_of(oid) for _, oid in columns]
                 readers = [read for _, read in types]
-                yield Head([name for name, _ in columns], [name for name, _ in types], must_finish)
-            elif kind == b"C":
+                yield ResultHeader(
+                    [name for name, _ in columns], [name for name, _ in types], must_finish
+                )
+            elif kind == b"C":  # CommandComplete
                 self._sync()
                 if readers is None:
                     count = body[:-1].rpartition(b" ")[2]
-                    yield Head([], [], must_finish)
+                    yield ResultHeader([], [], must_finish)
                     yield int(count) if count.isdigit() else 0
                 readers = None
-            elif kind == b"s" and rows_a_page:
-                self._wire.send(protocol.execute(rows_a_page) + protocol.FLUSH)
-            elif kind in b"sI":
+            elif kind == b"s" and rows_a_page:  # PortalSuspended
+                self._connection.send(protocol.execute(rows_a_page) + protocol.FLUSH)
+            elif kind in b"sI":  # PortalSuspended or EmptyQueryResponse
                 self._sync()
             elif kind == b"E":
                 raise protocol.read_failure(body)
-            elif kind == b"G":
-                self._wire.send(protocol.message(b"f", b"load a file with seed()\0"))
+            elif kind == b"G":  # COPY FROM STDIN
+                self._connection.send(protocol.message(b"f", b"load a file with seed()\0"))
             elif kind == b"H":  # COPY TO STDOUT
                 readers = [str]
-                yield Head(["line"], ["text"], True)
-            elif kind == b"d":
+                yield ResultHeader(["line"], ["text"], True)
+            elif kind == b"d":  # CopyData
                 yield [body.decode().removesuffix("\n")]
 
     def load_sql(self, path: str, encoding: str | None = None) -> int:
         from _sandroom.database.postgres_seeds import load_sql
 
-        load_sql(self, path, encoding)
+        load_sql(self, self.engine.programs, path, encoding)
         return 0
 
     def load_csv(self, path: str, table: str, **options: Any) -> int:

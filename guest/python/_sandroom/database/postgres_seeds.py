@@ -1,19 +1,15 @@
 """Loads files into PostgreSQL with psql and COPY."""
 
-import os
 import re
 import subprocess
 import tempfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from _sandroom.database import SOCKETS
 from _sandroom.database.csv_columns import FLOAT, TIMES, Column, Declared
 from _sandroom.database.csv_file import CsvFile
-from _sandroom.database.seed_files import BAD_ENCODING, ENCODING_HINT, read_lines
-from _sandroom.database.session import Failure, quoted
-
-if TYPE_CHECKING:
-    from _sandroom.database.postgres import PostgresSession
+from _sandroom.database.seed_files import BAD_ENCODING, ENCODING_HINT, read_lines, rewriting
+from _sandroom.database.session import Failure, Session, quoted
 
 _REPORT = re.compile(
     r"^(?:psql:[^:\s]+:(\d+): )?(?:(?:ERROR|FATAL):  (\w{5}): |error: )(.*)"
@@ -36,14 +32,14 @@ WHERE typtype <> 'd' ORDER BY number"""
 _SET_ENCODING = re.compile(r"(?i)SET client_encoding *(=|TO) *'?[\w-]+'?;\s*")
 
 
-def _psql(session: "PostgresSession", path: str, *options: str) -> None:
-    argv = [f"{session.engine.programs}/psql", "-Xq", "-h", SOCKETS, "-U", "postgres", *options]
+def _psql(session: Session, programs: str, path: str, *options: str) -> None:
+    argv = [f"{programs}/psql", "-Xq", "-h", SOCKETS, "-U", "postgres", *options]
     argv += ["-v", "ON_ERROR_STOP=1", "-v", "VERBOSITY=verbose", "-d", "client_encoding=UTF8"]
     with tempfile.TemporaryFile() as log:
         quiet = subprocess.DEVNULL
         with subprocess.Popen([*argv, "-f", path], stdin=quiet, stdout=quiet, stderr=log) as psql:
-            session.loader = psql.pid
-        session.loader = 0
+            session.child_pid = psql.pid
+        session.child_pid = 0
         log.seek(max(log.seek(0, 2) - 65536, 0))
         printed = log.read().decode(errors="replace")
     if not psql.returncode:
@@ -58,19 +54,13 @@ def _psql(session: "PostgresSession", path: str, *options: str) -> None:
 
 
 def _convert_to_utf8(path: str, encoding: str) -> None:
-    draft = f"{path}.utf8"
-    try:
-        with open(draft, "w", encoding="utf-8", newline="") as copy:
-            for line in read_lines(path, encoding):
-                # A dump names the encoding that it had, in which it would be read a second time.
-                copy.write("\n" if _SET_ENCODING.fullmatch(line) else line)
-        os.replace(draft, path)
-    finally:
-        if os.path.exists(draft):
-            os.unlink(draft)
+    with rewriting(path) as copy:
+        for line in read_lines(path, encoding):
+            # A dump names the encoding that it had, in which it would be read a second time.
+            copy.write("\n" if _SET_ENCODING.fullmatch(line) else line)
 
 
-def load_sql(session: "PostgresSession", path: str, encoding: str | None) -> None:
+def load_sql(session: Session, programs: str, path: str, encoding: str | None) -> None:
     if encoding:
         _convert_to_utf8(path, encoding)
     else:
@@ -78,18 +68,20 @@ def load_sql(session: "PostgresSession", path: str, encoding: str | None) -> Non
         for _ in read_lines(path, "latin-1"):
             session.check_stopping()
     try:
-        _psql(session, path, "--single-transaction")
+        _psql(session, programs, path, "--single-transaction")
     except Failure as failure:
         if failure.sqlstate != "25001":
             raise
-        _psql(session, path)  # it has VACUUM or the like, and all before that was rolled back
+        _psql(
+            session, programs, path
+        )  # it has VACUUM or the like, and all before that was rolled back
 
 
 def _type_of(column: Column) -> str:
     return _TYPES.get(column.type, column.type)
 
 
-def load_csv(session: "PostgresSession", path: str, table: str, options: dict[str, Any]) -> int:
+def load_csv(session: Session, path: str, table: str, options: dict[str, Any]) -> int:
     parts = table.split(".")
     folded = quoted(*(part.lower() for part in parts))  # as a name without quotes would be
     name = session.rows(_FIND, quoted(*parts))[0][0] or session.rows(_FIND, folded)[0][0]
@@ -99,7 +91,8 @@ def load_csv(session: "PostgresSession", path: str, table: str, options: dict[st
     columns = ", ".join(quoted(column if name else column.lower()) for column in file.names)
     session.rows("BEGIN")
     if not name:
-        session.rows(f"CREATE TABLE {(name := folded)} ({file.definition(_type_of, str.lower)})")
+        name = folded
+        session.rows(f"CREATE TABLE {name} ({file.definition(_type_of, str.lower)})")
     how = f"FORMAT csv, HEADER, FORCE_NULL ({columns})"
     *_, count = session.run(f"COPY {name} ({columns}) FROM '{file.rewritten()}' ({how})", [])
     session.rows("COMMIT")

@@ -8,7 +8,7 @@ from _sandroom.database import values
 from _sandroom.database.session import Failure
 from _sandroom.database.values import Convert
 
-# name: (its OID, its array's). Others are looked up.
+# The OIDs of each common type and of its array type. Other types are looked up.
 _BUILT_IN = {
     "bool": (16, 1000),
     "bytea": (17, 1001),
@@ -35,7 +35,7 @@ _BUILT_IN = {
     "jsonb": (3802, 3807),
 }
 _TYPE_OF_TAG = {"decimal": "numeric", "float": "float8", "json": "jsonb"}
-_NUMBERS = ["int4", "int8", "numeric", "float8"]  # a list of several takes the last
+_NUMBERS = ["int4", "int8", "numeric", "float8"]  # a mixed list takes the widest of these
 _ARRAY_TOKEN = r'(?s)[{}]|"(?:[^"\\]++|\\.)*+"|[^{},"]+'
 
 
@@ -62,7 +62,7 @@ _READERS: dict[str, Convert] = {
 
 
 def read_array(text: str, element: Convert) -> Any:
-    """One that does not start at index 1 stays text, which says where it does."""
+    """Parses an array. One that does not start at index 1 stays text, which keeps its bounds."""
     if not text.startswith("{"):
         return text
     open_lists: list[list[Any]] = [[]]
@@ -91,13 +91,13 @@ def built_in_types() -> dict[int, tuple[str, Convert]]:
 
 
 def _scalar(value: Any) -> tuple[str, str]:
-    """(its type, its text)."""
+    """Returns a parameter's type name and its text."""
     if isinstance(value, bool):
         return "bool", str(value)
     if isinstance(value, int):
-        return "int4" if abs(value) < 2**31 else "int8" if abs(value) < 2**63 else "numeric", str(
-            value
-        )
+        if abs(value) < 2**31:
+            return "int4", str(value)
+        return "int8" if abs(value) < 2**63 else "numeric", str(value)
     if not isinstance(value, dict):
         return "text" if isinstance(value, str) else "float8", str(value)
     tag, inner = values.untag(value)
@@ -106,7 +106,7 @@ def _scalar(value: Any) -> tuple[str, str]:
     if tag == "bigint":
         return "int8" if len(inner) < 21 and -(2**63) <= int(inner) < 2**63 else "numeric", inner
     if tag == "interval":
-        return tag, values.spoken_interval(inner, "+")
+        return tag, values.sql_interval(inner, "+")
     if tag in ("struct", "map"):
         raise Failure("0A000", f"PostgreSQL has no {tag} parameters.", "Send JSON.")
     zone = "tz" if tag in ("time", "timestamp") and values.has_zone(inner) else ""
@@ -126,7 +126,7 @@ def _array(items: list[Any], types: set[str]) -> str:
 
 
 def parameter(value: Any) -> tuple[int, str | None]:
-    """(its type's OID, its text). With 0 the server infers the type, as it does for a literal."""
+    """Returns a parameter's type OID and text. With 0, the server infers the type."""
     if value is None or isinstance(value, str):
         return 0, value
     if not isinstance(value, list):

@@ -9,7 +9,7 @@ from _sandroom.database import SOCKETS
 from _sandroom.database.session import Failure
 
 SYNC, FLUSH = b"S\0\0\0\4", b"H\0\0\0\4"
-OVERSIZED_ROW = b"+"  # not one of the server's
+OVERSIZED_ROW = b"+"  # our own message kind, for a row that was skipped
 _LOGIN = b"user\0postgres\0database\0postgres\0client_encoding\0UTF8\0\0"
 _HEADER, _SIZE = struct.Struct("!cI"), struct.Struct("!i")
 _MAX_PARAMETERS = 65535
@@ -39,7 +39,7 @@ def prepare(sql: str, params: Sequence[tuple[int, str | None]]) -> bytes:
 
 
 def read_columns(body: bytes) -> list[tuple[str, int]]:
-    """(name, type's OID) for each."""
+    """Returns the name and the type's OID of each column."""
     columns, at = [], 2
     while at < len(body):
         end = body.index(0, at)
@@ -65,7 +65,9 @@ def read_failure(body: bytes) -> Failure:
     return Failure(fields.get("C", "XX000"), text, fields.get("H", ""))
 
 
-class Wire:
+class Connection:
+    """A logged-in connection. A row of over `largest_row` bytes is read and dropped."""
+
     def __init__(self, largest_row: int) -> None:
         self.pid = 0
         self.status = b"I"  # or T in a transaction, or E in one that has failed
@@ -82,7 +84,8 @@ class Wire:
                     raise read_failure(body)
                 if kind == b"R" and any(body[:4]):
                     raise Failure("28000", "pg_hba.conf no longer trusts the local socket.")
-                self.pid = int.from_bytes(body[:4]) if kind == b"K" else self.pid
+                if kind == b"K":
+                    self.pid = int.from_bytes(body[:4])
         except BaseException:
             self.close()
             raise

@@ -1,6 +1,9 @@
 """Reads a seed file as text, in the encoding that the caller stated."""
 
+import os
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
 
 from _sandroom.database.session import Failure
 
@@ -33,6 +36,19 @@ def _describe(error: UnicodeError) -> str:
         return str(error)
     nearby = error.object[max(error.start - 20, 0) : error.end + 20]
     return f"it has the byte {error.object[error.start]:#04x}, in {repr(nearby)[1:]}"
+
+
+@contextmanager
+def rewriting(path: str) -> Iterator[TextIO]:
+    """Yields a new UTF-8 file, which replaces the one at `path` if the block succeeds."""
+    draft = f"{path}.new"
+    try:
+        with open(draft, "w", encoding="utf-8", newline="") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
 
 
 def read_script(path: str, encoding: str | None) -> str:

@@ -1,17 +1,19 @@
 """Takes requests from the host, a JSON line each, and runs each connection's on a thread."""
 
+import errno
 import json
 import os
 import queue
 import threading
 import time
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
-from _sandroom.database.session import Engine, Events, Failure, Head, Session
+from _sandroom.database.session import Engine, Events, Failure, ResultHeader, Session
 
 _MAX_ITEMS = 1_900_000  # in a page, as the host counts them
-_GENTLE_SECONDS = 1
+_FORCE_AFTER_SECONDS = 1
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 _sending = threading.Lock()
 
@@ -24,20 +26,24 @@ def _send(fields: dict[str, Any], result: bytes = b"null") -> None:
 
 
 class Cursor:
+    """Cuts a statement's events into pages of JSON."""
+
     def __init__(self, events: Events, page_size: int) -> None:
         self.events = events
         self._page_size = page_size
-        self._head = Head([], [], False)
+        self._header = ResultHeader([], [], False)
         self._unsent: list[list[Any] | None] = []
 
     def page(self, max_rows: int, *, to_the_end: bool, streams: bool) -> tuple[bytes, bool]:
-        """(its JSON, whether the stream has more)."""
+        """Returns the next page's JSON, and whether the stream has more."""
         kept: list[bytes] = []
         size = items = count = 0
         is_full = has_more = False
-        while (event := self._unsent.pop() if self._unsent else next(self.events, ...)) is not ...:
-            if isinstance(event, Head):
-                self._head, kept, size, items, count, is_full = event, [], 0, 0, 0, False
+        unsent, self._unsent = self._unsent, []
+        for event in chain(unsent, self.events):
+            if isinstance(event, ResultHeader):  # only a script's last result is returned
+                self._header, kept, is_full = event, [], False
+                size = items = count = 0
                 continue
             if isinstance(event, int):
                 count = event
@@ -55,17 +61,17 @@ class Cursor:
             if is_full and streams:
                 self._unsent, has_more = [event], True
                 break
-            if is_full and not (to_the_end or self._head.must_finish):
+            if is_full and not (to_the_end or self._header.must_finish):
                 self.events.close()
                 break
             count += 1
-        fields = {"columns": self._head.columns, "types": self._head.types, "rowcount": count}
+        fields = {"columns": self._header.columns, "types": self._header.types, "rowcount": count}
         head = _encode(fields | {"truncated": is_full})[:-1].encode()
         return b'%s,"rows":[%s]}' % (head, b",".join(kept)), has_more
 
 
 class Worker:
-    """The host sends it one request at a time."""
+    """The thread of one connection. The host sends it one request at a time."""
 
     def __init__(self, engine: Engine, page_size: int) -> None:
         self._engine = engine
@@ -77,12 +83,12 @@ class Worker:
         self._finishing = threading.Lock()
         threading.Thread(target=self._work, daemon=True).start()
 
-    def take(self, request: dict[str, Any]) -> None:
+    def submit(self, request: dict[str, Any]) -> None:
         self._current = request["id"]
         self._requests.put(request)
 
     def cancel(self, number: int) -> None:
-        """Again and again: an engine ignores an interrupt that comes between two steps."""
+        """Interrupts a request until it ends, as an engine ignores an interrupt between steps."""
         self._cancelled, started = number, time.monotonic()
         while True:
             with self._finishing:
@@ -91,7 +97,7 @@ class Worker:
                 if session := self._session:
                     session.stopping = True
                     with suppress(Exception):  # it may be closing
-                        session.interrupt(time.monotonic() - started > _GENTLE_SECONDS)
+                        session.interrupt(time.monotonic() - started > _FORCE_AFTER_SECONDS)
             time.sleep(0.05)
 
     def _work(self) -> None:
@@ -140,16 +146,19 @@ class Worker:
 
     def _handle(self, request: dict[str, Any]) -> bytes:
         action, arguments = request["do"], request["with"]
-        if action in ("close", "drop_cursor"):
-            self._close() if action == "close" else self._drop_cursor()
+        if action == "close":
+            self._close()
+            return b"null"
+        if action == "drop_cursor":
+            self._drop_cursor()
             return b"null"
         if action == "fetch":
             return self._page(arguments["max_rows"], "stream")
         session = self._connected(request["may_connect"])
         if action == "run":
             max_rows, mode = arguments["max_rows"], arguments["mode"]
-            enough = 0 if mode == "execute" else max_rows + 1
-            events = session.run(arguments["sql"], arguments["params"], enough, mode == "stream")
+            row_limit = 0 if mode == "execute" else max_rows + 1
+            events = session.run(arguments["sql"], arguments["params"], row_limit, mode == "stream")
             self._cursor = Cursor(events, self._page_size)
             return self._page(max_rows, mode)
         return _encode(getattr(session, action)(**arguments)).encode()
@@ -170,7 +179,7 @@ def _as_failure(error: Exception) -> Failure:
         return Failure("22021", f"Some text is not UTF-8: {error.reason}.", "Use UTF-8.")
     if isinstance(error, MemoryError):
         return Failure("53200", "The database is out of memory.")
-    if isinstance(error, OSError) and error.errno == 28:
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
         return Failure("53100", "The database's disk is full.")
     return Failure("XX000", f"{type(error).__name__}: {error}")
 
@@ -194,4 +203,6 @@ def serve(engine: Engine, page_size: int) -> None:
                 failure = Failure("53300", "The room has no space for a connection.", hint)
                 _send({"id": request["id"], "error": vars(failure), "is_lost": True})
                 continue
-            (workers.pop(name) if request["do"] == "close" else workers[name]).take(request)
+            workers[name].submit(request)
+            if request["do"] == "close":
+                del workers[name]

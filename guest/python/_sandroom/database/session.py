@@ -1,10 +1,11 @@
-"""What every engine provides."""
+"""The interface that every database engine implements, and what the engines share."""
 
 import os
 import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from _sandroom.database import FOLDER
@@ -15,6 +16,8 @@ _CLOCK_TICK = 0.02
 
 
 class Failure(Exception):
+    """An error to report to the host, with PostgreSQL's SQLSTATE code whatever the engine."""
+
     def __init__(self, sqlstate: str, message: str, hint: str = "") -> None:
         self.sqlstate, self.message, self.hint = sqlstate, message, hint
 
@@ -22,16 +25,16 @@ class Failure(Exception):
         return Failure(self.sqlstate, f"line {number}: {self.message}", self.hint)
 
 
-class Head(NamedTuple):
-    """Begins a result."""
+class ResultHeader(NamedTuple):
+    """The first event of a result."""
 
     columns: list[str]
     types: list[str]
     must_finish: bool  # stopping early would leave work undone, or uncounted
 
 
-# A Head, its rows (None for one that is too large), and perhaps the number of rows changed.
-Events = Generator[Head | list[Any] | int | None, None, None]
+# A ResultHeader, its rows (None for one that is too large), and perhaps the number of rows changed.
+Events = Generator[ResultHeader | list[Any] | int | None, None, None]
 
 
 def first_word(sql: str) -> str:
@@ -55,14 +58,15 @@ class Session(ABC):
     """One connection. Only `interrupt` is called from another thread."""
 
     stopping = False
+    child_pid = 0  # of a program that runs a file for this session, which `interrupt` must signal
 
     @property
     @abstractmethod
     def in_transaction(self) -> bool: ...
 
     @abstractmethod
-    def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
-        """Unless it streams, no more than `enough` rows are wanted; 0 is all."""
+    def run(self, sql: str, params: Params, row_limit: int = 0, streams: bool = False) -> Events:
+        """The caller wants `row_limit` rows, or that many a page if it streams; 0 is all."""
 
     @abstractmethod
     def interrupt(self, by_force: bool) -> None: ...
@@ -90,23 +94,23 @@ class Session(ABC):
         return [event for event in self.run(sql, list(params)) if isinstance(event, list)]
 
     def settle(self) -> dict[str, Any]:
-        """Prepares for a fork. Its stamp stays the same only while the data does."""
-        files = [
-            (path, info.st_size, info.st_mtime_ns)
-            for folder, _, names in os.walk(FOLDER)
-            for path in (f"{folder}/{name}" for name in sorted(names) if not name.endswith("-shm"))
-            if (info := _status(path))
-        ]
+        """Flushes the data before a fork. The returned stamp changes whenever the data does."""
+        files = []
+        for folder, _, names in os.walk(FOLDER):
+            for path in sorted(f"{folder}/{name}" for name in names if not name.endswith("-shm")):
+                with suppress(FileNotFoundError):
+                    info = os.lstat(path)
+                    files.append((path, info.st_size, info.st_mtime_ns))
         # A write in the same tick of the clock would leave a file's time as it is.
         if any(time.time() - modified / 1e9 < _CLOCK_TICK for _, _, modified in files):
             time.sleep(_CLOCK_TICK)
         return {"stamp": repr(files) if len(files) < 100 else None}
 
     def run_file(self, text: str, statements: Iterable[str]) -> None:
-        """As one transaction, unless the file has its own. A failure closes the session."""
+        """Runs a script as one transaction, unless it has its own. A failure closes the session."""
         statements, position = list(statements), 0
-        apart = {"begin", "start", "vacuum", "checkpoint", "attach"}
-        is_wrapped = apart.isdisjoint(map(first_word, statements))
+        unwrappable = {"begin", "start", "vacuum", "checkpoint", "attach"}
+        is_wrapped = unwrappable.isdisjoint(map(first_word, statements))
         if is_wrapped:
             self.rows("BEGIN")
         for statement in statements:
@@ -121,13 +125,6 @@ class Session(ABC):
             raise Failure("25001", "The file ends inside a transaction.", "End it with COMMIT.")
         if self.in_transaction:
             self.rows("COMMIT")
-
-
-def _status(path: str) -> os.stat_result | None:
-    try:
-        return os.lstat(path)
-    except FileNotFoundError:
-        return None
 
 
 class Engine(ABC):

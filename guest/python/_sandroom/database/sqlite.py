@@ -1,5 +1,6 @@
 """SQLite, in the driver's own process."""
 
+import math
 import re
 import sqlite3
 import time
@@ -12,8 +13,8 @@ from _sandroom.database.session import (
     Engine,
     Events,
     Failure,
-    Head,
     Params,
+    ResultHeader,
     Session,
     first_word,
     quoted,
@@ -22,7 +23,7 @@ from _sandroom.database.session import (
 _LOCK_SECONDS = 5
 _TOKEN = re.compile(r"""(?s)'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|--[^\n]*|/\*.*?(?:\*/|\Z)|;""")
 _WRITES = ("insert", "update", "delete", "replace")
-# The first whose key is in the error's name or message.
+# The first key that is in the error's name or message decides.
 _SQLSTATES = {
     "SQLITE_CONSTRAINT_UNIQUE": "23505",
     "SQLITE_CONSTRAINT_PRIMARYKEY": "23505",
@@ -62,8 +63,10 @@ def split(script: str) -> Iterator[str]:
     for token in _TOKEN.finditer(script):
         if token[0] == ";" and sqlite3.complete_statement(part := script[start : token.end()]):
             start = token.end()
-            yield from [part] if first_word(part) else []
-    yield from [script[start:]] if first_word(script[start:]) else []
+            if first_word(part):
+                yield part
+    if first_word(script[start:]):
+        yield script[start:]
 
 
 @contextmanager
@@ -97,8 +100,10 @@ def _parameter(value: Any) -> Any:
     tag, inner = values.untag(value) if isinstance(value, dict) else ("", value)
     if isinstance(inner, list | dict):
         raise Failure("0A000", "SQLite has no arrays or structs.", "Pass JSON text.")
-    if tag == "float" and (inner := float(inner)) != inner:
-        raise Failure("22003", "SQLite would turn NaN into NULL.", "Pass None, or text.")
+    if tag == "float":
+        inner = float(inner)
+        if math.isnan(inner):
+            raise Failure("22003", "SQLite would turn NaN into NULL.", "Pass None, or text.")
     if tag == "bigint":
         inner = int(inner) if len(inner) < 21 else 2**63
     if isinstance(inner, int) and not -(2**63) <= inner < 2**63:
@@ -110,9 +115,10 @@ class Sqlite(Engine):
     version = sqlite3.sqlite_version
 
     def __init__(self) -> None:
-        self._keeper = self.connect()  # the last to close would rewrite the files
-        self._keeper.rows("PRAGMA journal_mode = WAL")
-        self._keeper.rows("PRAGMA schema_version")
+        # One connection stays open, since the last to close would rewrite the files.
+        self._idle = self.connect()
+        self._idle.rows("PRAGMA journal_mode = WAL")
+        self._idle.rows("PRAGMA schema_version")
 
     def connect(self) -> "SqliteSession":
         return SqliteSession()
@@ -136,7 +142,7 @@ class SqliteSession(Session):
         self._db.close()
 
     def _execute(self, sql: str, params: Params) -> sqlite3.Cursor:
-        """Waits for a lock in short turns, as SQLite's own wait cannot be interrupted."""
+        """Waits for a lock in short steps, since SQLite's own wait cannot be interrupted."""
         deadline = time.monotonic() + _LOCK_SECONDS
         while True:
             self.check_stopping()
@@ -148,12 +154,13 @@ class SqliteSession(Session):
                     raise
             time.sleep(0.005)
 
-    def run(self, sql: str, params: Params, enough: int = 0, streams: bool = False) -> Events:
+    def run(self, sql: str, params: Params, row_limit: int = 0, streams: bool = False) -> Events:
         if isinstance(params, dict):
             params = {name: _parameter(value) for name, value in params.items()}
         else:
             params = list(map(_parameter, params))
-        *earlier, last = [sql] if params else list(split(sql)) or [""]
+        statements = [sql] if params else list(split(sql))
+        *earlier, last = statements or [""]
         with _translated():
             for statement in earlier:
                 for _ in self._execute(statement, []):
@@ -161,14 +168,15 @@ class SqliteSession(Session):
             changes = self._db.total_changes
             with closing(self._execute(last, params)) as cursor:
                 columns = [column[0] for column in cursor.description or ()]
-                yield Head(columns, [""] * len(columns), first_word(last) in _WRITES)
+                yield ResultHeader(columns, [""] * len(columns), first_word(last) in _WRITES)
                 for row in cursor:
                     yield list(map(_read, row))
             if not columns and self._db.total_changes != changes:
                 yield self._db.execute("SELECT changes()").fetchone()[0]
 
     def settle(self) -> dict[str, Any]:
-        self.rows("PRAGMA wal_checkpoint(TRUNCATE)") if self._has_log() else None
+        if self._has_log():
+            self.rows("PRAGMA wal_checkpoint(TRUNCATE)")
         return super().settle()
 
     def _has_log(self) -> bool:

@@ -1,4 +1,4 @@
-"""Engines' values to their JSON form. src/sandroom/api/database_values.py is the other end."""
+"""Converts engines' values to JSON. src/sandroom/api/database_values.py is the other end."""
 
 import binascii
 import math
@@ -9,7 +9,7 @@ from typing import Any
 Convert = Callable[[Any], Any]
 _LARGEST_EXACT = 2**53 - 1
 # Compiled on first use, since most databases start sooner without them.
-_SPOKEN_INTERVAL = (
+_SQL_INTERVAL = (
     r"(?:([+-]?\d+) years? ?)?(?:([+-]?\d+) mon(?:th)?s? ?)?(?:([+-]?\d+) days? ?)?"
     r"(?:([+-]?)(\d+):(\d\d):(\d\d)(\.\d+)?)?"
 )
@@ -26,7 +26,9 @@ def integer(value: int | str) -> Any:
 def real(value: float | str) -> Any:
     if math.isfinite(number := float(value)):
         return number
-    return {"float": "NaN" if math.isnan(number) else "Infinity" if number > 0 else "-Infinity"}
+    if math.isnan(number):
+        return {"float": "NaN"}
+    return {"float": "Infinity" if number > 0 else "-Infinity"}
 
 
 def binary(data: bytes) -> Any:
@@ -46,14 +48,14 @@ def clock_time(text: str) -> Any:
 
 
 def timestamp(text: str) -> Any:
-    """As ISO 8601, where that can say it."""
+    """Writes a timestamp as ISO 8601, unless it is one such as infinity or a year BC."""
     is_ordinary = text.count(" ") == 1 and text[4:5] == "-"
     return {"timestamp": _with_whole_offset(text.replace(" ", "T")) if is_ordinary else text}
 
 
 def interval(text: str) -> Any:
-    """From the way in which PostgreSQL and DuckDB print one. Any other stays text."""
-    if not (match := re.fullmatch(_SPOKEN_INTERVAL, text)):
+    """Converts an interval as PostgreSQL and DuckDB print it. Any other form stays text."""
+    if not (match := re.fullmatch(_SQL_INTERVAL, text)):
         return text
     years, months, days, sign, hours, minutes, seconds, fraction = match.groups("")
     whole = int(hours or 0) * 3600 + int(minutes or 0) * 60 + int(seconds or 0)
@@ -61,7 +63,8 @@ def interval(text: str) -> Any:
     return {"interval": f"P{calendar}T{sign.strip('+')}{whole}{fraction}S"}
 
 
-def spoken_interval(iso: str, plus: str = "") -> str:
+def sql_interval(iso: str, plus: str = "") -> str:
+    """Turns an ISO 8601 duration into SQL's form. With plus="+", every part has a sign."""
     match = re.fullmatch(_ISO_INTERVAL, iso)
     assert match, "the host has checked it"
     months, days, sign, seconds, fraction = match.groups("")

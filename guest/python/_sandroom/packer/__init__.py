@@ -1,4 +1,6 @@
-"""Turns a room's changes into a layer, and layers into folders. It runs in a room of its own.
+"""The layer packer: turns a room's changes into a layer, and layers into folders.
+
+It runs in a room of its own, since its input is hostile.
 
 A layer is a tar archive, with OCI's whiteouts. sandroom/rooms/snapshots/packer.py is the other end.
 """
@@ -7,16 +9,18 @@ WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
 OPAQUE_ATTRIBUTE = "user.overlay.opaque"
 LITERAL = "SANDROOM.literal"  # marks a real file whose name begins like a whiteout's
-RESERVED = (".sandroom", "dev", "proc")  # always Sandroom's own
+RESERVED = (".sandroom", "dev", "proc")  # top-level folders that are never part of a layer
 MAX_ENTRIES = 1_000_000
 MAX_PATH = 4000
 
 
 class Refused(Exception):
-    """Its message goes on from "The layer ..."."""
+    """A layer cannot be packed or unpacked. The message completes "A layer ..."."""
 
 
 class Budget:
+    """Counts a layer's bytes and entries, and refuses it once either passes its limit."""
+
     def __init__(self, size: int) -> None:
         self._limit = size
         self.renew()

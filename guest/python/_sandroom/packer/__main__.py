@@ -18,14 +18,19 @@ FOLDER = "/.sandroom/packer"
 
 
 def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
+    """Packs, unpacks, or does both in turn.
+
+    To pack, the first descriptor is the new layer and the others are its sources. To unpack,
+    the descriptors are the layers, lowest first.
+    """
     reply = {}
     if "pack" in request:
-        sources = [*fds[1:]] or [os.open(FOLDER, os.O_RDONLY)]
-        how = fds[0], Budget(request["limit"]), request["owners"], request["leave_out"]
+        sources = fds[1:] or [os.open(FOLDER, os.O_RDONLY)]
+        arguments = fds[0], Budget(request["limit"]), request["owners"], request["leave_out"]
         if stat.S_ISREG(os.fstat(sources[0]).st_mode):
-            reply = ListingPacker(*how).pack_listing(sources[0])
+            reply = ListingPacker(*arguments).pack_listing(sources[0])
         else:
-            reply = Packer(*how).pack(*sources)
+            reply = Packer(*arguments).pack(*sources)
         fds = fds[:1]
     if "unpack" in request:
         is_base = request["unpack"] == "base"

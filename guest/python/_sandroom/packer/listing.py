@@ -1,6 +1,6 @@
-"""A listing of changes, from a room with a kernel of its own, to a layer.
+"""Packs a listing of changes, from a room with a kernel of its own, as a layer.
 
-guest/roomd/layer.c wrote it, unless the room has taken that kernel over.
+guest/roomd/layer.c writes the listing, but a room that has taken over its kernel can forge it.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ class ListingPacker(Packer):
             raise Refused("is damaged: it is cut short")
         return os.fsdecode(data.read(end + 1 - data.tell())[:-1])
 
-    def _is_supplied(self, path: str, content: memoryview) -> bool:
+    def _is_ours(self, path: str, content: memoryview) -> bool:
         return path.startswith("etc/") and hashlib.sha256(content).hexdigest() in self._leave_out
 
     def pack_listing(self, listing: int) -> dict[str, Any]:
@@ -28,20 +28,19 @@ class ListingPacker(Packer):
         left_out: dict[str, memoryview] = {}
         stored_as: dict[str, str] = {}
         while data.tell() < len(data):
-            mode, size, seconds, uid, gid, nanoseconds, *_ = map(
-                int, f"{self._field(data)} 0".split()
-            )
+            numbers = [*map(int, self._field(data).split()), 0]  # a deletion has no nanoseconds
+            mode, size, seconds, uid, gid, nanoseconds, *_ = numbers
             path, target = self._field(data).lstrip("/"), self._field(data)
             if not 0 <= size <= len(data) - data.tell():
                 raise Refused("is damaged: it is cut short")
             content = memoryview(data)[data.tell() : data.tell() + size]
             data.seek(size, os.SEEK_CUR)
             is_file = stat.S_ISREG(mode)
-            first = target.lstrip("/") if is_file and target else path  # of a file's names
+            first = target.lstrip("/") if is_file and target else path  # of a file's hard links
             if is_file and first in left_out:  # a later name takes the place of the first
                 content, target = left_out[first], stored_as.get(first, "")
-            is_supplied = is_file and not target and self._is_supplied(path, content)
-            if not path or path.partition("/")[0] in RESERVED or is_supplied:
+            is_ours = is_file and not target and self._is_ours(path, content)
+            if not path or path.partition("/")[0] in RESERVED or is_ours:
                 if first == path:
                     left_out[path] = content
                 continue
@@ -60,12 +59,12 @@ class ListingPacker(Packer):
         target: str,
         content: memoryview,
     ) -> None:
-        entry = self._describe(path, mode, owner, time)
+        entry = self._new_entry(path, mode, owner, time)
         if entry.isreg() and target:
             entry.type, target = tarfile.LNKTYPE, target.lstrip("/")
         elif stat.S_ISREG(mode):
             entry.size = len(content)
         entry.linkname = target
-        self._header(entry)
+        self._write_header(entry)
         self._write(content[: entry.size])
         self._write(bytes(-entry.size % tarfile.BLOCKSIZE))

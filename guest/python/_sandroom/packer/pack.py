@@ -1,4 +1,4 @@
-"""An overlay's upper folder to a layer. It follows no link, whatever happens to the folder."""
+"""Packs an overlay's upper folder as a layer. It follows no link, even if the folder changes."""
 
 import hashlib
 import os
@@ -31,7 +31,11 @@ def _whiteout(path: str) -> tarfile.TarInfo:
 
 
 class Packer:
-    """`leave_out` holds the SHA-256s of files that Sandroom itself wrote under /etc."""
+    """Writes one layer to the descriptor `target`.
+
+    Without `owners`, every file gets the room's user as its owner. `leave_out` holds the SHA-256s
+    of files that Sandroom itself wrote under /etc.
+    """
 
     def __init__(self, target: int, budget: Budget, owners: bool, leave_out: list[str]) -> None:
         self._target = open(target, "wb", closefd=False)  # noqa: SIM115
@@ -43,6 +47,7 @@ class Packer:
         self._buffer = memoryview(bytearray(_CHUNK))
 
     def pack(self, root: int, usr: int | None = None) -> dict[str, Any]:
+        """Takes descriptors of the upper folders of / and of /usr, and returns the reply."""
         changes_usr = usr is not None and bool(os.listdir(usr))
         self._add_children(root, "")
         if usr is not None and changes_usr:
@@ -58,7 +63,7 @@ class Packer:
         self._hash.update(data)
         self._target.write(data)
 
-    def _header(self, entry: tarfile.TarInfo) -> None:
+    def _write_header(self, entry: tarfile.TarInfo) -> None:
         self._budget.spend(entry.name, entry.size)
         self._write(entry.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape"))
 
@@ -67,20 +72,22 @@ class Packer:
             if prefix or name not in RESERVED:
                 self._add(folder, name, prefix + name)
 
-    def _describe(self, path: str, mode: int, owner: tuple[int, int], time: int) -> tarfile.TarInfo:
+    def _new_entry(
+        self, path: str, mode: int, owner: tuple[int, int], time: int
+    ) -> tarfile.TarInfo:
         if stat.S_IFMT(mode) not in _TYPES:  # a whiteout, or a socket with no server now
             return _whiteout(path)
         entry = tarfile.TarInfo(path)
         entry.type, entry.mode = _TYPES[stat.S_IFMT(mode)], stat.S_IMODE(mode)
         entry.uid, entry.gid = owner if self._owners else (_USER, _USER)
-        marks = {LITERAL: "1"} if os.path.basename(path).startswith(WHITEOUT) else {}
+        extra = {LITERAL: "1"} if os.path.basename(path).startswith(WHITEOUT) else {}
         entry.mtime = max(time, 0) // 10**9
-        entry.pax_headers = {"mtime": f"{Decimal(time).scaleb(-9):f}", **marks}
+        entry.pax_headers = {"mtime": f"{Decimal(time).scaleb(-9):f}", **extra}
         return entry
 
     def _add(self, folder: int, name: str, path: str) -> None:
         info = os.lstat(name, dir_fd=folder)
-        entry = self._describe(path, info.st_mode, (info.st_uid, info.st_gid), info.st_mtime_ns)
+        entry = self._new_entry(path, info.st_mode, (info.st_uid, info.st_gid), info.st_mtime_ns)
         identity = info.st_dev, info.st_ino
         if identity in self._linked:
             entry.type, entry.linkname = tarfile.LNKTYPE, self._linked[identity]
@@ -91,19 +98,20 @@ class Packer:
         elif entry.isdir() or stat.S_ISREG(info.st_mode):
             opened = os.open(name, _FLAGS, dir_fd=folder)
             try:
-                self._add_folder(opened, entry) if entry.isdir() else self._add_file(opened, entry)
+                add = self._add_folder if entry.isdir() else self._add_file
+                add(opened, entry)
             finally:
                 os.close(opened)
             return
-        self._header(entry)
+        self._write_header(entry)
 
     def _add_folder(self, folder: int, entry: tarfile.TarInfo) -> None:
-        self._header(entry)
+        self._write_header(entry)
         is_opaque = False
         with suppress(OSError):
             is_opaque = os.getxattr(folder, OPAQUE_ATTRIBUTE) == b"y"
         if is_opaque:
-            self._header(tarfile.TarInfo(f"{entry.name}/{OPAQUE}"))
+            self._write_header(tarfile.TarInfo(f"{entry.name}/{OPAQUE}"))
         self._add_children(folder, f"{entry.name}/")
 
     def _add_file(self, file: int, entry: tarfile.TarInfo) -> None:
@@ -117,7 +125,7 @@ class Packer:
         if info.st_nlink > 1:
             self._linked[info.st_dev, info.st_ino] = entry.name
         entry.size = left = info.st_size
-        self._header(entry)
+        self._write_header(entry)
         while left and (size := os.readv(file, [self._buffer[:left]])):
             self._write(self._buffer[:size])
             left -= size

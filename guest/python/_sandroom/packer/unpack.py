@@ -1,4 +1,4 @@
-"""Layers to one folder: a whole root, or changes that an overlay lays over one.
+"""Unpacks layers into one folder: either a whole root, or changes for an overlay on top of one.
 
 The folder shows what overlayfs would show with each layer in a folder of its own. One thing goes
 further, as in containerd: where a whole root's layer has `bin/x` and no entry for `bin`, a symlink
@@ -34,7 +34,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _remove(path: str) -> bool:
-    """Whether there was anything."""
+    """Returns whether there was anything to remove."""
     try:
         os.unlink(path)
     except FileNotFoundError:
@@ -45,7 +45,7 @@ def _remove(path: str) -> bool:
 
 
 def _nanoseconds(entry: tarfile.TarInfo) -> int:
-    """tarfile's own float is too coarse."""
+    """Returns the entry's exact time, since tarfile's own float is too coarse."""
     return int(Decimal(entry.pax_headers.get("mtime", entry.mtime)) * 10**9)
 
 
@@ -54,7 +54,7 @@ def _is_whiteout(entry: tarfile.TarInfo) -> bool:
 
 
 def _hidden_path(whiteout: tarfile.TarInfo) -> tuple[str, ...]:
-    """The parts of the path that it hides. For all that is in a folder, the last one is "/"."""
+    """Returns the parts of the hidden path. The last is "/" if a folder's contents are hidden."""
     *folder, name = whiteout.name.split("/")
     return (*folder, "/" if name == OPAQUE else name.removeprefix(WHITEOUT))
 
@@ -63,12 +63,17 @@ def _parts(name: str) -> list[str]:
     return [part for part in name.split("/") if part not in ("", ".")]
 
 
-def _stretches(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
-    """(start, length) of what is stored. A sparse file has holes between them."""
+def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
+    """Returns the start and length of each stored part. A sparse file has holes between them."""
     return getattr(entry, "sparse", None) or [(0, entry.size)]
 
 
 class Unpacker:
+    """Applies layers to the folder `root`.
+
+    With `is_base` the folder becomes a whole root. Otherwise it keeps whiteouts, for an overlay.
+    """
+
     def __init__(self, root: str, budget: Budget, owners: bool, is_base: bool) -> None:
         self._root = root
         self._budget = budget
@@ -76,7 +81,7 @@ class Unpacker:
         self._is_base = is_base
         self._folder_times: dict[str, int] = {}
         self._parents: dict[str, str] = {}  # forgotten whenever anything is removed
-        self._stated_folders: set[str] = set()  # those that the current layer has an entry for
+        self._listed_folders: set[str] = set()  # those that the current layer has an entry for
         self._devices: set[str] = set()  # paths at which one was left out
 
     def unpack(self, layers: list[int]) -> None:
@@ -88,7 +93,7 @@ class Unpacker:
         for name in RESERVED:
             _remove(f"{self._root}/{name}")
         if self._is_base:
-            self._provision()
+            self._add_runtime_files()
         for path, time in self._folder_times.items():
             if os.path.isdir(path) and os.path.realpath(path) == path:  # or it has been replaced
                 os.utime(path, ns=(time, time))
@@ -101,7 +106,7 @@ class Unpacker:
             else:
                 entries.append(entry)
         last_entries = {entry.name: entry for entry in entries}
-        self._stated_folders = {name for name, entry in last_entries.items() if entry.isdir()}
+        self._listed_folders = {name for name, entry in last_entries.items() if entry.isdir()}
         self._parents.clear()
         # Whiteouts go first, since they are about earlier layers. One inside another adds nothing.
         outer = None
@@ -110,7 +115,7 @@ class Unpacker:
                 outer = parts
                 self._white_out("/".join(parts[:-1]), parts[-1])
         for entry in entries:
-            self._place(layer, entry)
+            self._extract(layer, entry)
 
     def _entries(self, layer: int) -> Iterator[tarfile.TarInfo]:
         size, end = os.fstat(layer).st_size, 0
@@ -121,8 +126,9 @@ class Unpacker:
                 parts = _parts(entry.name)
                 if ".." in parts:
                     raise Refused(f"has an entry that points outside its root: {entry.name!r}")
-                stored = sum(length for _, length in _stretches(entry))
-                entry.name, end = "/".join(parts), entry.offset_data + stored * entry.isreg()
+                entry.name, end = "/".join(parts), entry.offset_data
+                if entry.isreg():
+                    end += sum(length for _, length in _extents(entry))
                 if parts:
                     yield entry
             file.seek(end + -end % tarfile.BLOCKSIZE)
@@ -130,7 +136,10 @@ class Unpacker:
                 raise Refused("is damaged: it is cut short, or has a bad header")
 
     def _folder(self, name: str, entry_name: str) -> str:
-        """Makes what is missing. A link is followed only to a folder of this root."""
+        """Returns the real path of a folder, and makes it if it is missing.
+
+        A link is followed only to a folder of this root.
+        """
         done: list[str] = []
         named: list[str] = []  # the same folder, as the layer spells it
         ahead, links = [(part, False) for part in reversed(_parts(name))], 0
@@ -139,7 +148,7 @@ class Unpacker:
             path = "/".join([self._root, *done, part])
             if not is_linked:
                 named.append(part)
-                if os.path.islink(path) and "/".join(named) in self._stated_folders:
+                if os.path.islink(path) and "/".join(named) in self._listed_folders:
                     self._make_folder(path)
             if part == ".." and done:
                 done.pop()
@@ -189,7 +198,7 @@ class Unpacker:
         if not self._is_base:
             os.setxattr(path, OPAQUE_ATTRIBUTE, b"y")
 
-    def _place(self, layer: int, entry: tarfile.TarInfo) -> None:
+    def _extract(self, layer: int, entry: tarfile.TarInfo) -> None:
         path, time = self._path(entry.name), _nanoseconds(entry)
         source = self._path(entry.linkname) if entry.islnk() else None
         if entry.ischr() or entry.isblk() or source in self._devices:  # a room could not use it
@@ -222,7 +231,7 @@ class Unpacker:
     def _copy(self, layer: int, entry: tarfile.TarInfo, path: str) -> None:
         position = entry.offset_data
         with open(path, "xb", buffering=0) as file:
-            for start, left in _stretches(entry):
+            for start, left in _extents(entry):
                 file.seek(start)
                 while left > 0:
                     if not (sent := os.sendfile(file.fileno(), layer, position, left)):
@@ -231,7 +240,7 @@ class Unpacker:
             if entry.sparse:
                 file.truncate(entry.size)
 
-    def _provision(self) -> None:
+    def _add_runtime_files(self) -> None:
         for name, mode in _FOLDERS.items():
             with suppress(FileExistsError):
                 os.mkdir(path := f"{self._root}/{name}")
