@@ -40,12 +40,11 @@ class Location:
 
 
 def own_cgroups(mountinfo: str, membership: str) -> dict[str, tuple[Path, Path]]:
-    """(mount point, our folder) for each v1 controller, and under "" for v2."""
-    paths = {
-        name: path
-        for _, names, path in (line.split(":", 2) for line in membership.splitlines())
-        for name in names.split(",")
-    }
+    """Returns the mount point and this process's folder, by v1 controller. For v2 the key is ""."""
+    paths: dict[str, str] = {}
+    for line in membership.splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), path)
     found = {}
     for fields in map(str.split, mountinfo.splitlines()):
         kind, root, mount = fields[fields.index("-") + 1], fields[3], Path(fields[4])
@@ -117,6 +116,10 @@ def own_v2_folder() -> Path | None:
 
 
 def find_parents(v2_folder: str = "") -> dict[str, Location]:
+    """Returns, for each controller that we may use, the cgroup under which rooms' cgroups go.
+
+    `v2_folder` is one that the operator chose.
+    """
     own = _read_own_cgroups()
     upwards = []
     if "" in own:
@@ -179,7 +182,7 @@ class Cgroup:
                 raise
 
     def limit_memory(self, size: int) -> None:
-        """Swap counts too. Lowering it below what is in use raises EBUSY."""
+        """Limits memory and swap together. Lowering it below what is in use raises EBUSY."""
         location, first = self.locations["memory"], self._memory is None
         if location.version == 2:
             files, no_swap = ["memory.max"], "memory.swap.max"
@@ -215,7 +218,7 @@ class Cgroup:
         return int(_read(f"{location.folder}/{name}"))
 
     def peak_memory(self) -> int:
-        """0 on v2 before Linux 5.19."""
+        """Returns the most that was ever in use, or 0 on v2 before Linux 5.19."""
         location = self.locations["memory"]
         name = "memory.peak" if location.version == 2 else "memory.max_usage_in_bytes"
         with suppress(FileNotFoundError):
@@ -237,9 +240,9 @@ class Cgroup:
         return int(words[words.index("oom_kill") + 1])
 
 
-def remove_cgroups(folders: Iterable[str], patience: float = 0) -> bool:
-    """Removes these cgroups and their children. False if one still has processes."""
-    deadline = time.monotonic() + patience
+def remove_cgroups(folders: Iterable[str], timeout: float = 0) -> bool:
+    """Removes these cgroups and their children. Returns False if one still has processes."""
+    deadline = time.monotonic() + timeout
     remaining = list(folders)
     while remaining:
         try:
@@ -259,10 +262,11 @@ def remove_cgroups(folders: Iterable[str], patience: float = 0) -> bool:
 
 
 def record(folder: Path, cgroup: Cgroup) -> None:
+    """Notes the cgroup in a run's folder, so that it can be removed after a crash."""
     (folder / "cgroups").write_text("".join(f"{path}\n" for path in cgroup.folders))
 
 
 def remove_recorded(folder: Path) -> bool:
-    """False if they are still in use."""
+    """Removes what `record` noted. Returns False if it is still in use."""
     listed = folder / "cgroups"
     return not listed.exists() or remove_cgroups(listed.read_text().splitlines(), 2)

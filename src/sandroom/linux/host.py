@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def host_id() -> str:
-    """Of the kernel, and the network, files and processes that we see. Empty off Linux."""
+    """Identifies the kernel and our network, mount and PID namespaces. It is empty off Linux."""
     with suppress(OSError):
         seen = [os.readlink(f"/proc/self/ns/{name}") for name in ("net", "mnt", "pid")]
         seen.append(Path("/proc/sys/kernel/random/boot_id").read_text())

@@ -11,7 +11,7 @@ _IDMAP, _PRIVATE = 0x100000, 0x40000
 
 
 def mapped_copy(source: int, user_namespace: int) -> int:
-    """A detached copy of the tree at `source`, with ids as the namespace maps them."""
+    """Returns a detached copy of the mount at `source`, with ids as the namespace maps them."""
     tree = system_call(_OPEN_TREE, source, b"", _CLONE | os.O_CLOEXEC | _EMPTY_PATH | _RECURSIVE)
     attributes = struct.pack("QQQQ", _IDMAP, 0, _PRIVATE, user_namespace)
     try:

@@ -26,12 +26,14 @@ def _outside(ranges: IdMap, inside: int) -> int:
 
 @dataclass(frozen=True)
 class Ids:
+    """How a room's user and group ids map to the host's."""
+
     uids: IdMap
     gids: IdMap
 
     @property
     def has_range(self) -> bool:
-        """If not, the room's user is the host's, and the room has no root."""
+        """Whether there is more than one id. If not, the room's user is ours, with no root."""
         return sum(count for _, _, count in self.uids) > 1
 
     def on_host(self, inside: int) -> tuple[int, int]:
@@ -73,6 +75,7 @@ def _for_user(base: int, own: int) -> IdMap:
 
 
 def choose_ids() -> Ids:
+    """Picks a range of subordinate ids if there is one, and otherwise our own single id."""
     uid, gid = os.geteuid(), os.getegid()
     if uid == 0:
         ids = Ids(_for_root("/etc/subuid", "uid_map"), _for_root("/etc/subgid", "gid_map"))
@@ -101,7 +104,7 @@ def _write_maps(pid: int, ids: Ids, *, privileged: bool) -> None:
 
 
 def open_user_namespace(launcher: Path, ids: Ids) -> int:
-    """A descriptor that keeps a new user namespace alive, with no process in it."""
+    """Returns a descriptor that keeps a new user namespace alive, with no process in it."""
     pipe = subprocess.PIPE
     with subprocess.Popen([launcher, "hold"], stdin=pipe, stdout=pipe, stderr=pipe) as holder:
         assert holder.stdout and holder.stderr

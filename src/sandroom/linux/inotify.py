@@ -22,7 +22,7 @@ class Watch:
 
 
 class Watcher:
-    """Any thread may use it."""
+    """Serves any number of watches from one inotify instance. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -38,7 +38,7 @@ class Watcher:
             self._fd = None
 
     def reset_after_fork(self) -> None:
-        """A child must not take its parent's events."""
+        """Call it in a forked child, which must not read its parent's events."""
         self._lock = threading.Lock()
         self._forget_all()
 
@@ -70,10 +70,10 @@ class Watcher:
     def has_changed(self, watch: Watch) -> bool:
         with self._lock, suppress(BlockingIOError):
             while self._fd is not None:
-                self._take(os.read(self._fd, 1 << 16))
+                self._handle_events(os.read(self._fd, 1 << 16))
         return watch.has_changed
 
-    def _take(self, events: bytes) -> None:
+    def _handle_events(self, events: bytes) -> None:
         position = 0
         while position < len(events):
             descriptor, _, _, length = _EVENT.unpack_from(events, position)

@@ -1,4 +1,4 @@
-"""Calls that Python lacks. conda's builds, made for an old glibc, have no pidfds or memfds."""
+"""The C calls that Python lacks. That includes pidfds and memfds, in conda's builds of Python."""
 
 import ctypes
 import os
@@ -29,13 +29,13 @@ def memory_file(name: str) -> FileIO:
 
 
 def use_one_malloc_arena() -> None:
-    """glibc gives threads heaps of their own, whose ends it keeps even when it is asked."""
+    """Stops glibc from giving threads their own arenas, which `trim_heap` cannot fully shrink."""
     if set_option := getattr(_libc, "mallopt", None):
         set_option(_M_ARENA_MAX, 1)
 
 
 def trim_heap() -> None:
-    """glibc keeps what is freed in the middle of its heaps, until it is asked."""
+    """Returns freed memory to the kernel, which glibc does not do for the middle of its heap."""
     if trim := getattr(_libc, "malloc_trim", None):  # musl has no need of it
         trim(0)
 
@@ -73,11 +73,11 @@ def share_memory(pid: int, other: int) -> bool:
 
 
 def stop_thread(thread: int) -> None:
-    """By tracing it, until the calling thread ends."""
+    """Stops a thread by tracing it. It goes on when the calling thread ends."""
     for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
         _checked(_libc.ptrace(request, thread, None, None))
 
 
 def remove_ipc_object(kind: str, number: int) -> None:
-    """`kind` is shm, msg or sem. The command for it, IPC_RMID, is 0."""
+    """Removes a System V object, whose `kind` is shm, msg or sem. The 0 is IPC_RMID."""
     _checked(getattr(_libc, f"{kind}ctl")(number, 0, 0))

@@ -9,12 +9,12 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 def ids(folder: str) -> Iterator[str]:
-    """Of the processes in a /proc, or of the threads in a process's `task`."""
+    """Yields the ids of the processes in a /proc, or of the threads in a process's `task`."""
     return filter(str.isdecimal, os.listdir(folder))
 
 
 def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
-    """(id, the fields of `stat` from the state on)."""
+    """Yields each id, with the fields of its `stat` file from the state on."""
     for name in ids(folder):
         with (
             suppress(FileNotFoundError, ProcessLookupError),
@@ -25,7 +25,7 @@ def _stats(folder: str) -> Iterator[tuple[str, list[bytes]]]:
 
 
 def states_by_process(proc: str) -> dict[str, set[bytes]]:
-    """Of the threads of all but PID 1."""
+    """Returns the states of each process's threads, leaving out PID 1."""
     states = {}
     for pid in ids(proc):
         with suppress(FileNotFoundError, ProcessLookupError):
@@ -39,7 +39,7 @@ def thread_states(proc: str) -> set[bytes]:
 
 
 def cpu_and_memory(proc: str) -> tuple[float, int]:
-    """Seconds, with those of children that were waited for, and resident bytes."""
+    """Returns the CPU seconds, with those of reaped children, and the resident bytes."""
     stats = dict(_stats(proc))
     ticks = sum(int(number) for fields in stats.values() for number in fields[11:15])
     sizes = {pid: int(fields[21]) * _PAGE for pid, fields in stats.items()}

@@ -13,6 +13,7 @@ NODE_PRELOAD = _BUILT / "node/proxy.cjs"
 
 
 def guest_file(name: str) -> Path:
+    """Returns the path of a file that was built for this processor."""
     path = _BUILT / platform.machine() / name
     if not path.exists():
         raise WallUnavailableError(

@@ -13,7 +13,7 @@ from sandroom.linux.ids import choose_ids, open_user_namespace
 def run_as_owner(
     program: str, arguments: Sequence[str], launcher: Callable[[], Path], cwd: Path | None = None
 ) -> subprocess.CompletedProcess[bytes]:
-    """Blocks. An ordinary user runs it as root of the rooms' user namespace."""
+    """Runs a program to its end. For an ordinary user, it is root of the rooms' user namespace."""
     command = [shutil.which(program, path=os.defpath) or program, *arguments]
     if not os.geteuid():
         return subprocess.run(command, capture_output=True, cwd=cwd)
@@ -26,9 +26,12 @@ def run_as_owner(
 
 
 def remove_tree(path: Path, launcher: Callable[[], Path]) -> None:
-    """Blocks. Raises OSError if anything is left."""
+    """Removes a file or folder, whoever in a room owns it. Raises OSError if anything is left."""
     with suppress(OSError, RecursionError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
     if not path.exists():
         return
     done = run_as_owner("rm", ["-rf", "--", str(path)], launcher)

@@ -14,6 +14,7 @@ _Program = list[tuple[int, int, int, int]]  # code, skip if true, skip if false,
 
 
 def fail(number: int) -> int:
+    """Returns the action that makes a call fail with this errno."""
     return 0x00050000 | number
 
 

@@ -9,11 +9,12 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 CHUNK = 64 << 10
-_BULK = 512 << 10
-_TURN = 8  # reads in a row before other rooms get a turn
+_BULK_CHUNK = 512 << 10
+_MAX_STREAK = 8  # reads in a row before other rooms get a turn
 
 
 async def ready(fd: int, *, to_write: bool = False) -> None:
+    """Waits until a descriptor can be read, or written."""
     loop = asyncio.get_running_loop()
     waiter = loop.create_future()
     (loop.add_writer if to_write else loop.add_reader)(
@@ -26,7 +27,7 @@ async def ready(fd: int, *, to_write: bool = False) -> None:
 
 
 class AsyncSocket:
-    """One task may receive while another sends. Nothing is buffered."""
+    """A connected socket with no buffer. One task may receive while another sends."""
 
     def __init__(self, connected: socket.socket) -> None:
         connected.setblocking(False)
@@ -37,7 +38,7 @@ class AsyncSocket:
 
     async def _retry(self, read: Callable[[], int | bytes]) -> int | bytes:
         self._streak += 1
-        if self._streak % _TURN == 0:
+        if self._streak % _MAX_STREAK == 0:
             await asyncio.sleep(0)
         while True:
             try:
@@ -63,7 +64,7 @@ class AsyncSocket:
                 await asyncio.sleep(0.005)
 
     async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> None:
-        """As the client of `server_name`, or as a server without one."""
+        """Shakes hands as a client of `server_name`, or as the server if there is none."""
         self.socket = secured = context.wrap_socket(
             self.socket,
             server_side=server_name is None,
@@ -77,7 +78,7 @@ class AsyncSocket:
                 await ready(secured.fileno(), to_write=isinstance(wanted, ssl.SSLWantWriteError))
 
     def is_idle(self) -> bool:
-        """Whether an idle connection is still open, with nothing to read."""
+        """Whether a kept connection is still open, with nothing to read."""
         try:
             self.socket.recv(1)
         except OSError as error:
@@ -95,17 +96,18 @@ class AsyncSocket:
         return self._has_event(select.POLLRDHUP)
 
     def is_fully_closed(self) -> bool:
-        """Both ways, which only a Unix socket can tell."""
+        """Whether the peer has closed both directions, which only a Unix socket can tell."""
         return self._has_event(select.POLLHUP)
 
     async def copy_to(self, other: "AsyncSocket", count: Callable[[int], None]) -> None:
+        """Copies until the peer ends its side, and calls `count` with the size of each piece."""
         buffer = memoryview(bytearray(CHUNK))
         while size := await self._retry(lambda: self.socket.recv_into(buffer)):  # noqa: B023
             assert isinstance(size, int)
             count(size)
             await other.send(buffer[:size])
-            if size == len(buffer) < _BULK:
-                buffer = memoryview(bytearray(_BULK))
+            if size == len(buffer) < _BULK_CHUNK:
+                buffer = memoryview(bytearray(_BULK_CHUNK))
         other.end_sending()
 
     def end_sending(self) -> None:
@@ -166,15 +168,15 @@ class Server:
 
     def _accept(self) -> None:
         try:
-            wire = AsyncSocket(self._listener.accept()[0])
+            connection = AsyncSocket(self._listener.accept()[0])
         except (BlockingIOError, ConnectionError):
             return
         except OSError:  # out of descriptors
             self._loop.remove_reader(self._listener.fileno())
             self._loop.call_later(0.5, self._listen)
             return
-        task = self._loop.create_task(self._serve(wire))
-        self._connections[task] = wire
+        task = self._loop.create_task(self._serve(connection))
+        self._connections[task] = connection
         task.add_done_callback(self._forget)
         if len(self._connections) >= self._limit:
             self._loop.remove_reader(self._listener.fileno())
@@ -184,14 +186,14 @@ class Server:
         """While full, ends handlers that still wait on behalf of a client that has hung up."""
         self._reaper = None
         if len(self._connections) >= self._limit:
-            for task, wire in self._connections.items():
-                if wire.has_hung_up():
+            for task, connection in self._connections.items():
+                if connection.has_hung_up():
                     task.cancel()
             self._reaper = self._loop.call_later(0.5, self._drop_abandoned)
 
-    async def _serve(self, wire: AsyncSocket) -> None:
+    async def _serve(self, connection: AsyncSocket) -> None:
         with suppress(OSError):
-            await self._handle(wire)
+            await self._handle(connection)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         self._connections.pop(task).close()

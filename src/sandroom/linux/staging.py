@@ -50,7 +50,10 @@ def kept_mode(old_mode: int, mode: int) -> int:
 
 
 def copy_metadata(fd: int, old: os.stat_result, old_path: str, mode: int) -> bool:
-    """Gives a new file `mode`, and the old one's owner and access list. Says if the owner held."""
+    """Gives a new file `mode`, and the old one's owner and access list.
+
+    Returns whether it could be given that owner.
+    """
     if not hasattr(os, "fchown"):  # Windows has none of these
         return True
     if hasattr(os, "listxattr"):
@@ -146,7 +149,7 @@ def _open(opened: ExitStack, path: str, mode: int) -> BinaryIO:
 
 @contextmanager
 def _overwritten(path: str) -> Iterator[BinaryIO]:
-    """For a file that a new one cannot stand in for."""
+    """Yields a temporary file that is copied into `path`, which a rename must not replace."""
     with tempfile.TemporaryFile() as file:
         yield file
         _overwrite(file, path)

@@ -126,7 +126,11 @@ def room_rules(
     is_runsc: bool = False,
     is_pinned: bool = False,
 ) -> dict[int, Rule]:
-    """`writes_to_host` forbids set-id files, which would run as the host's user later."""
+    """Returns the seccomp rule for each system call number.
+
+    `writes_to_host` forbids set-id files, which would run as the host's user later.
+    `enters_rooms` is for a template, and `is_pinned` for a room that must stay on its cores.
+    """
     rules = dict.fromkeys(numbers, Rule(_DENY))
     rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
     rules |= dict.fromkeys(_ABSENT.split(), Rule(fail(errno.ENOSYS)))

@@ -11,12 +11,14 @@ from sandroom.linux.staging import copy_metadata, kept_mode, staged
 
 
 class Tree:
+    """File operations on relative paths, none of which can lead out of `root`."""
+
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = os.fspath(root)
 
     @contextmanager
     def _parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
-        """(descriptor of the folder that holds `path`, its last name)."""
+        """Yields a descriptor of the folder that holds `path`, and the path's last name."""
         names = path.split("/")
         fd = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
         try:

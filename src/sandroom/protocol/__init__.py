@@ -1,1 +1,1 @@
-"""The host end of the conversation with roomd."""
+"""The host's end of the protocol with roomd: frames, streams and connections."""

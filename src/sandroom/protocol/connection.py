@@ -16,10 +16,13 @@ from sandroom.protocol.stream import OnOutput, Stream
 
 _RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
 _SOCKET_TIMEOUT = 30
-_MAX_QUEUED, _FRAME_COST = 256 << 20, 200
+_MAX_QUEUED = 256 << 20
+_FRAME_COST = 200  # the memory that a queued frame takes besides its bytes
 
 
 class Connection:
+    """The channel to one roomd. Once `failure` is set, the room cannot be used any more."""
+
     def __init__(self, channel: socket.socket) -> None:
         self.failure: SandroomError | None = None
         self.on_lost: Callable[[SandroomError], object] | None = None
@@ -37,11 +40,13 @@ class Connection:
         self.attach(channel)
 
     def attach(self, channel: socket.socket) -> None:
+        """Starts reading from a socket: the first one, or that of a kernel restored from disk."""
         self._socket = channel
         channel.setblocking(False)
         self._loop.add_reader(channel.fileno(), self._receive)
 
     def detach(self) -> None:
+        """Closes the socket, and leaves the streams open."""
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
@@ -66,11 +71,11 @@ class Connection:
         self.send(0, frames.SIGNAL, WORD.pack(Scope.ROOM), number)
 
     async def listen(self, port: int) -> Listener:
-        """On the room's loopback."""
+        """Listens on a port of the room's loopback."""
         return await self._open_socket(listen_on=port)
 
     async def dial(self, address: str, port: int) -> socket.socket:
-        """127.0.0.1 or ::1, inside the room."""
+        """Connects to a port of 127.0.0.1 or ::1 inside the room."""
         inner = await self._open_socket(ipv6=":" in address)
         try:
             await self._loop.sock_connect(inner, (address, port))
@@ -80,14 +85,15 @@ class Connection:
         return inner
 
     async def _open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
-        """A TCP socket of the room's network: listening on its loopback, or unconnected."""
+        """Asks roomd for a TCP socket, which either listens on loopback or is unconnected."""
         if self.failure:
             raise self.failure
         number = next(self._numbers)
         reply: asyncio.Future[socket.socket] = self._loop.create_future()
         self._wanted_sockets[number] = reply
         self.send(number, frames.SOCKET, WORD.pack(listen_on), 6 if ipv6 else 4)
-        if not (await asyncio.wait([reply], timeout=1))[0]:
+        await asyncio.wait([reply], timeout=1)
+        if not reply.done():
             self.lose_unless(reply.done, _SOCKET_TIMEOUT, "it stopped answering")
         return await reply
 
@@ -95,20 +101,23 @@ class Connection:
         self.transmit(frames.encode(stream, kind, payload, argument), urgent=stream in self._urgent)
 
     def transmit(self, data: bytes, fds: Sequence[int] = (), *, urgent: bool = False) -> None:
-        """The caller keeps its descriptors."""
+        """Queues encoded frames. `urgent` ones are not held back. The caller keeps its `fds`."""
         self._queued += len(data) + _FRAME_COST
         if self._queued > _MAX_QUEUED:
             self.lose("it gave credit and did not read")
-        if not self.failure and self._held_back is not None and not urgent:
-            self._held_back.append((data, [os.dup(fd) for fd in fds]))
-        elif not self.failure:
-            self._unsent.append((data, [os.dup(fd) for fd in fds]))
+        if self.failure:
+            return
+        entry = data, [os.dup(fd) for fd in fds]
+        if self._held_back is not None and not urgent:
+            self._held_back.append(entry)
+        else:
+            self._unsent.append(entry)
             if len(self._unsent) == 1 and not self._flush():
                 self._loop.add_writer(self._socket.fileno(), self._resume_sending)
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
-        """Nothing new reaches roomd meanwhile. Not for two at once."""
+        """Delays all frames but urgent ones until the block ends. It cannot be nested."""
         held: list[tuple[bytes, Sequence[int]]] = []
         self._held_back = held
         try:
@@ -121,23 +130,27 @@ class Connection:
                 for fd in fds:
                     os.close(fd)
 
-    def lose_unless(self, answered: Callable[[], object], patience: float, cause: str) -> None:
-        """Time in which the request may have been held back does not count."""
+    def lose_unless(self, answered: Callable[[], object], timeout: float, cause: str) -> None:
+        """Declares the room lost unless `answered()` is true after `timeout` seconds.
+
+        Time in which the request may have been held back does not count.
+        """
 
         def check(was_held: bool) -> None:
             is_held = self._held_back is not None
             if not (answered() or self.failure) and (was_held or is_held):
-                self._loop.call_later(patience, check, is_held)
+                self._loop.call_later(timeout, check, is_held)
             elif not answered():
                 self.lose(cause)
 
-        self._loop.call_later(patience, check, self._held_back is not None)
+        self._loop.call_later(timeout, check, self._held_back is not None)
 
     def _resume_sending(self) -> None:
         if self._flush() and not self.failure:
             self._loop.remove_writer(self._socket.fileno())
 
     def _flush(self) -> bool:
+        """Sends what the socket will take. Returns False if it is full."""
         while self._unsent:
             data, fds = self._unsent[0]
             try:
@@ -152,9 +165,11 @@ class Connection:
             for fd in fds:
                 os.close(fd)
             self._unsent.popleft()
-            self._queued -= sent + _FRAME_COST * (sent == len(data))
+            self._queued -= sent
             if sent < len(data):
                 self._unsent.appendleft((data[sent:], ()))
+            else:
+                self._queued -= _FRAME_COST
         return True
 
     def _receive(self) -> None:
@@ -208,6 +223,7 @@ class Connection:
         return received
 
     def lose(self, cause: str) -> None:
+        """Declares the room lost, and tells `on_lost`."""
         if not self.failure:
             failure = RoomLostError(f"The room was lost: {cause}.")
             self.close(failure)
@@ -215,7 +231,7 @@ class Connection:
                 self.on_lost(failure)
 
     def close(self, failure: SandroomError) -> None:
-        """Everything that still waits on the room gets `failure`."""
+        """Closes the channel. Everything that still waits on the room gets `failure`."""
         if self.failure:
             return
         self.failure = failure

@@ -11,20 +11,24 @@ HEADER = struct.Struct("<IIBB")  # payload size, stream, kind, argument
 WORD = struct.Struct("<I")
 MAX_PAYLOAD = 4 << 20  # to the room
 MAX_CHUNK = 64 << 10  # from the room
-WINDOW = 512 << 10
+WINDOW = 512 << 10  # bytes that either side may send on a stream before it gets more credit
 
-SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW = range(
-    1, 13
-)
+# The kinds of frame that the host sends. roomd sends CREDIT, SYNC and SOCKET too.
+SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL = range(1, 7)
+RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW = range(7, 13)
+# The kinds that only roomd sends.
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
+# The flags of a SPAWN frame.
 PTY, DUPLEX, BUILTIN, ANNOUNCE, PASSED_STDIN, UNTAGGED, PASSED_MORE = 1, 2, 4, 8, 16, 32, 64
 
 
 class Scope(IntEnum):
-    GROUP = 0
-    TREE = 1
+    """Which processes a SIGNAL frame is for."""
+
+    GROUP = 0  # the command's process group
+    TREE = 1  # everything that the command started
     ROOM = 2
-    RECENT = 3
+    RECENT = 3  # the group, and what it started since its last input is killed
 
 
 class ProtocolError(Exception):

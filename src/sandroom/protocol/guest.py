@@ -22,77 +22,89 @@ _MAX_RESTORED = 4096
 
 
 class GuestConnection(Connection):
+    """A connection over which no descriptor can pass, so sockets are relayed as streams."""
+
     def __init__(self, channel: socket.socket) -> None:
         self.memory_kills = 0
         self.disk_used = 0  # as the room reports it
-        self._awaited: asyncio.Future[None] | None = None
-        self._carried: dict[int, Stream] | None = None
+        self._reply: asyncio.Future[None] | None = None
+        self._restored: dict[int, Stream] | None = None
         self._first_number = 1
         super().__init__(channel)
 
     def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
         if kind == frames.RESTORED:
-            self._carry(number, frames.word(payload))
+            self._add_restored(number, frames.word(payload))
         elif number:
             super()._deliver(number, kind, argument, payload)
         elif kind == frames.OOM_KILLED:
             self.memory_kills += 1
         elif kind == frames.DISK_USED:
             self.disk_used = frames.word(payload) << 10
-        elif kind in (frames.HELLO, frames.SYNC) and self._awaited and not self._awaited.done():
-            self._awaited.set_result(None)
+        elif kind in (frames.HELLO, frames.SYNC) and self._reply and not self._reply.done():
+            self._reply.set_result(None)
         else:
             raise ProtocolError(f"it sent a frame of kind {kind} that nobody had asked for")
 
-    def _carry(self, number: int, unread_input: int) -> None:
-        carried = self._carried
-        if carried is None or len(carried) >= _MAX_RESTORED or not 0 < number < self._first_number:
+    def _add_restored(self, number: int, unread_input: int) -> None:
+        restored = self._restored
+        if (
+            restored is None
+            or len(restored) >= _MAX_RESTORED
+            or not 0 < number < self._first_number
+        ):
             raise ProtocolError("it named a stream that it could not have had")
-        self._streams[number] = carried[number] = Stream(number, self.send, discard)
-        carried[number].input_credit = max(WINDOW - unread_input, 0)
+        self._streams[number] = restored[number] = Stream(number, self.send, discard)
+        restored[number].input_credit = max(WINDOW - unread_input, 0)
 
-    async def _ask(self, frame: bytes) -> None:
+    async def _request(self, frame: bytes) -> None:
+        """Sends a frame, if one is given, and waits for roomd's HELLO or SYNC."""
         if self.failure:
             raise self.failure
-        self._awaited = self._loop.create_future()
+        self._reply = self._loop.create_future()
         if frame:
             self.transmit(frame, urgent=True)
         try:
-            await asyncio.wait([self._awaited], timeout=_TIMEOUT)
+            await asyncio.wait([self._reply], timeout=_TIMEOUT)
         finally:
-            if not self._awaited.done():  # its late answer would be taken for another's
+            if not self._reply.done():  # its late answer would be taken for another's
                 self.lose("it stopped answering")
         if self.failure:
             raise self.failure
 
     def wait_for_hello(self) -> Awaitable[None]:
-        return self._ask(b"")
+        return self._request(b"")
 
     async def freeze(self) -> int:
-        """Inside `holding_back`. Gives a number above that of every stream so far."""
-        await self._ask(frames.encode(0, frames.FREEZE, b"\0"))
+        """Silences roomd, so that the kernel can be saved. Call it inside `holding_back`.
+
+        Returns a number above that of every stream so far.
+        """
+        await self._request(frames.encode(0, frames.FREEZE, b"\0"))
         return next(self._numbers)
 
     async def adopt_restored(self, first_number: int) -> dict[int, Stream]:
-        """Of a room that was saved while frozen. Gives the streams of its commands."""
+        """Takes over a room that was saved while frozen, and returns its commands' streams."""
         self._first_number, self._numbers = first_number, itertools.count(first_number)
-        carried: dict[int, Stream] = {}
-        self._carried = carried
-        await self._ask(frames.encode(0, frames.FREEZE, b"\0", 1))
-        self._carried = None
-        return carried
+        restored: dict[int, Stream] = {}
+        self._restored = restored
+        await self._request(frames.encode(0, frames.FREEZE, b"\0", 1))
+        self._restored = None
+        return restored
 
     async def thaw(self) -> None:
+        """Lets roomd go on. A VM also takes the current time and a new random seed from this."""
         now = struct.pack("<qq", *divmod(time.time_ns(), 10**9))
-        await self._ask(frames.encode(0, frames.THAW, now + os.urandom(32)))
+        await self._request(frames.encode(0, frames.THAW, now + os.urandom(32)))
 
     def signal_room_now(self, number: int) -> None:
+        """Signals every process, even while frames are held back."""
         frame = frames.encode(0, frames.SIGNAL, WORD.pack(frames.Scope.ROOM), number)
         self.transmit(frame, urgent=True)
 
     @contextmanager
     def spawn_now(self, payload: bytes, on_output: OnOutput) -> Iterator[Stream]:
-        """While others are held back. It is killed if it has not ended."""
+        """Starts a process even while frames are held back. It is killed when the block ends."""
         stream = self.new_stream(on_output)
         self._urgent.add(stream.number)
         try:
@@ -117,5 +129,5 @@ class GuestConnection(Connection):
 
     def close(self, failure: SandroomError) -> None:
         super().close(failure)
-        if self._awaited and not self._awaited.done():
-            self._awaited.set_result(None)
+        if self._reply and not self._reply.done():
+            self._reply.set_result(None)

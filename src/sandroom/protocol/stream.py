@@ -1,4 +1,4 @@
-"""One process in a room, as the channel sees it."""
+"""One process in a room, or one relayed socket, with flow control in both directions."""
 
 import asyncio
 import os
@@ -23,6 +23,8 @@ class Sender(Protocol):
 
 
 class Stream:
+    """The host's view of one process. `Connection` makes it and feeds it frames."""
+
     def __init__(self, number: int, send: Sender, on_output: OnOutput) -> None:
         self.number = number
         self.pid = 0
@@ -35,7 +37,7 @@ class Stream:
         self.on_output = on_output
         self.input_credit = WINDOW
         self._unacknowledged = 0
-        self.syncs = 0
+        self.syncs = 0  # how many SYNC frames have arrived
         self._waiters: list[asyncio.Future[None]] = []
         self._writing: asyncio.Lock | None = None
 
@@ -64,6 +66,7 @@ class Stream:
         self.wake()
 
     def acknowledge(self) -> None:
+        """Gives the room credit for more output, once half of the window has been used."""
         if self._unacknowledged >= WINDOW // 2 and not self.held:
             self._send(self.number, frames.CREDIT, WORD.pack(self._unacknowledged))
             self._unacknowledged = 0
@@ -72,7 +75,7 @@ class Stream:
         self.ended, self.failure = True, failure
         if self.on_end:
             self.on_end()
-        self.on_end, self.on_output = None, discard  # their owners hold this stream in turn
+        self.on_end, self.on_output = None, discard  # this breaks their reference cycles
         self.wake()
 
     def wake(self) -> None:
@@ -116,6 +119,7 @@ class Stream:
         await self.until(lambda: self.syncs > before)
 
     def signal(self, number: int) -> None:
+        """Signals the command's process group. SIGKILL ends everything that it started."""
         scope = Scope.TREE if number == 9 else Scope.GROUP
         self._send(self.number, frames.SIGNAL, WORD.pack(scope), number)
 

@@ -21,7 +21,7 @@ _MOVE_INTERVAL = 0.2
 
 
 def _idle_seconds() -> dict[int, float]:
-    """Of each core."""
+    """Returns the time that each core has been idle."""
     rows = [line.split() for line in read("/proc/stat").splitlines()[1:] if line.startswith(b"cpu")]
     return {int(row[0][3:]): (int(row[4]) + int(row[5])) / _TICKS for row in rows}
 
@@ -31,6 +31,8 @@ def _threads(pids: list[int]) -> list[int]:
 
 
 class CpuLimit:
+    """One room's CPU limit. `members` returns the ids of its processes."""
+
     def __init__(
         self, cpus: float, first_process: int, members: Callable[[], list[int]], is_gvisor: bool
     ) -> None:
@@ -42,13 +44,16 @@ class CpuLimit:
         self._cores = os.sched_getaffinity(first_process)
         self._checked_at = time.monotonic()
         self._ticks = 0
-        self._has_dropped = False
+        self._ignored_a_dip = False
         self._debt = 0.0  # seconds of CPU time past the limit
         self._idle: dict[int, float] = {}
         self._idle_at = self._used_since_idle = 0.0
 
     def check(self) -> bool:
-        """On a thread that then ends. Says whether the room has done anything since last time."""
+        """Enforces the limit, and returns whether the room has run since the last check.
+
+        Call it on a thread that then ends, since that is what ends a pause.
+        """
         pids = self._members()
         now, used = time.monotonic(), self._newly_used(pids)
         self._debt = max(self._debt + used - (now - self._checked_at) * self._cpus, -_BURST)
@@ -64,9 +69,10 @@ class CpuLimit:
     def _newly_used(self, pids: list[int]) -> float:
         ticks = sum(Stat(f"/proc/{pid}").cpu_ticks for pid in pids)
         used = max(ticks - self._ticks, 0)
-        # The sum dips if a process is reaped during the count, and stays down if it never is.
-        self._has_dropped = ticks < self._ticks and not self._has_dropped
-        if not self._has_dropped:
+        # The sum dips once if a process is reaped during the count. It stays down if a process's
+        # time is never added to a parent's. So a lower sum is believed only the second time.
+        self._ignored_a_dip = ticks < self._ticks and not self._ignored_a_dip
+        if not self._ignored_a_dip:
             self._ticks = ticks
         return used / _TICKS
 
@@ -79,18 +85,19 @@ class CpuLimit:
         crowded = [core for core in self._cores & allowed if idle[core] < 0.1]
         free = [core for core in allowed - self._cores if idle[core] > 0.5]
         is_waiting = used / elapsed < 0.75 * min(self._cpus, len(crowded))
-        coin, choice = os.urandom(2)  # or two rooms on one core would always move together
+        # The move is left to chance, or two rooms on one core would always move together.
+        coin, choice = os.urandom(2)
         if is_waiting and free and coin % 2:
             self._cores = self._cores - {crowded[0]} | {free[choice % len(free)]}
 
     def _pin(self, pids: list[int]) -> None:
-        """Every time, since a process that was forked during a move has the old cores."""
+        """Pins every thread each time, since one forked during a move has the old cores."""
         for thread in _threads(pids):
             with suppress(OSError):
                 os.sched_setaffinity(thread, self._cores)
 
     def _pause(self, seconds: float) -> None:
-        """By ptrace, which unlike SIGSTOP a room can neither see as job control nor undo.
+        """Pauses the room by ptrace, which it can neither see as job control nor undo.
 
         Only running threads are stopped, so that no system call is interrupted. The kernel lets
         them go when the calling thread ends.

@@ -30,6 +30,7 @@ _NEW_USER, _NEW_IPC = 0x10000000, 0x08000000
 
 
 def _machine_memory() -> int:
+    """Returns the bytes that the whole machine uses for anything that a room's limit counts."""
     names = (b"AnonPages", b"Shmem", b"PageTables", b"SUnreclaim")
     text = read("/proc/meminfo")
     return sum_of_sizes(text, *names, b"SwapTotal") - sum_of_sizes(text, b"SwapFree")
@@ -79,6 +80,8 @@ class _Check:
 
 
 class _Room:
+    """One watched room, with a check for each of its limits."""
+
     def __init__(self, watcher: "_Watcher", number: int, pid: int) -> None:
         self.number = number
         self.pidfd = libc.pidfd_open(pid)
@@ -99,7 +102,7 @@ class _Room:
             since = time.monotonic() - _BUSY_INTERVAL
             if self.spare_memory <= 0:  # a process that an older listing lacks may have grown
                 self._growth_at_check, self._lowest = self._watcher.growth, self._watcher.memory
-                since = self._watcher.round_at if limit.headroom < 0 else self._watcher.grown_at
+                since = self._watcher.polled_at if limit.headroom < 0 else self._watcher.grown_at
             pids = self._watcher.table.members(self.namespace, since)
             try:
                 libc.enter_namespace(self.pidfd, _NEW_IPC)
@@ -127,8 +130,9 @@ class _Room:
         """The least that the room can have left. Below zero, it is due for a check."""
         if not self._memory:
             return float("inf")
-        headroom = self._memory[0].headroom
-        if self._memory[1].is_idle:  # other programs that take memory and free it do not add up
+        limit, check = self._memory
+        headroom = limit.headroom
+        if check.is_idle:  # other programs that take memory and free it do not add up
             grown = self._watcher.memory - self._lowest
         else:
             grown = self._watcher.growth - self._growth_at_check
@@ -145,6 +149,7 @@ class _Room:
 
 
 def _report(number: int) -> None:
+    """Tells the owner that a process of this room is about to be killed."""
     with suppress(BlockingIOError):  # the owner is not reading, and the kill must not wait for it
         os.write(sys.stdout.fileno(), REPORT.pack(number))
 
@@ -153,10 +158,10 @@ class _Watcher:
     def __init__(self, owner: int) -> None:
         self.table = ProcessTable()
         self.growth = 0  # the sum of all rises in the machine's memory
-        self.grown_at = self.round_at = 0.0  # when the figure last rose, and was last read
+        self.grown_at = self.polled_at = 0.0  # when the figure last rose, and was last read
         self._owner = owner
         self.memory = self._lowest = _machine_memory()
-        # The rooms are gone through again at this time or this growth, or after a change.
+        # The rooms are looked at again at this time or this growth, or after a change.
         self._next_due = self._next_growth = 0.0
         self.changed = threading.Event()
         self._wait = _LONGEST_WAIT
@@ -168,10 +173,10 @@ class _Watcher:
             self._events.register(fd, select.EPOLLIN)
 
     def run(self) -> None:
-        """Until the owner ends, or closes its end."""
-        next_round = 0.0
+        """Serves requests until the owner ends, or closes its end of the pipe."""
+        next_poll = 0.0
         while True:
-            wait = max(next_round - time.monotonic(), 0) if self._rooms or self._ended else None
+            wait = max(next_poll - time.monotonic(), 0) if self._rooms or self._ended else None
             for fd, _ in self._events.poll(wait):
                 if fd in self._by_pidfd:
                     self._forget(self._by_pidfd[fd])
@@ -180,8 +185,8 @@ class _Watcher:
                 else:
                     for request in REQUEST.iter_unpack(data):
                         self._handle(*request)
-            if (now := time.monotonic()) >= next_round:
-                next_round = now + self._round(now)
+            if (now := time.monotonic()) >= next_poll:
+                next_poll = now + self._poll_memory(now)
 
     def _handle(self, action: int, number: int, pid: int, memory: int, cpus: float) -> None:
         self.changed.set()
@@ -189,7 +194,7 @@ class _Watcher:
             for check in self._rooms[number].checks if number in self._rooms else ():
                 check.expect_activity()
             return
-        if not self._rooms:  # nothing was followed meanwhile
+        if not self._rooms:  # the machine's figure was not read while there were none
             self.memory = self._lowest = _machine_memory()
         with suppress(ProcessLookupError):  # it has ended already
             room = self._rooms[number] = _Room(self, number, pid)
@@ -210,24 +215,25 @@ class _Watcher:
         self._ended.append(room)
         self.changed.set()
 
-    def _round(self, now: float) -> float:
-        """Gives the seconds until the next."""
-        self.round_at, memory = now, _machine_memory()
-        is_still = abs(memory - self.memory) < _LEAST_GROWTH
-        if not is_still:
+    def _poll_memory(self, now: float) -> float:
+        """Reads the machine's figure, starts due checks, and returns the seconds to wait."""
+        self.polled_at, memory = now, _machine_memory()
+        is_steady = abs(memory - self.memory) < _LEAST_GROWTH
+        if not is_steady:
             if memory > self.memory:
                 self.grown_at = now
                 self.growth += memory - self.memory
             self.memory, self._lowest = memory, min(self._lowest, memory)
         if self.changed.is_set() or now >= self._next_due or self.growth >= self._next_growth:
-            self._go_through_rooms(now)
-        wait = (
-            self._wait * 1.25 if is_still else (self._next_growth - self.growth) / _FASTEST_GROWTH
-        )
+            self._start_due_checks(now)
+        if is_steady:
+            wait = self._wait * 1.25
+        else:  # the least time in which a room could use up its spare memory
+            wait = (self._next_growth - self.growth) / _FASTEST_GROWTH
         self._wait = min(max(wait, _SHORTEST_WAIT), _LONGEST_WAIT)
         return max(min(self._wait, self._next_due - now), _SHORTEST_WAIT)
 
-    def _go_through_rooms(self, now: float) -> None:
+    def _start_due_checks(self, now: float) -> None:
         self.changed.clear()
         spare = due = math.inf
         for room in self._rooms.values():

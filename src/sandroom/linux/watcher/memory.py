@@ -29,7 +29,7 @@ def _proportional(pid: int, resident: int, page_tables: int) -> int:
 
 
 def choose_victims(sizes: dict[int, int], excess: int) -> list[int]:
-    """The fewest processes that could free `excess` bytes, largest first."""
+    """Returns the fewest processes that could free `excess` bytes, largest first."""
     victims = []
     for pid in sorted(sizes, key=sizes.__getitem__, reverse=True):
         if excess <= 0:
@@ -40,6 +40,8 @@ def choose_victims(sizes: dict[int, int], excess: int) -> list[int]:
 
 
 class MemoryLimit:
+    """One room's memory limit. `headroom` is what it had left at the last check."""
+
     def __init__(self, limit: int, first_process: int, report_kill: Callable[[], None]) -> None:
         self.headroom = limit
         self._limit = limit

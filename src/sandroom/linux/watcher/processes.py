@@ -7,7 +7,7 @@ from contextlib import suppress
 
 
 def read(path: str) -> bytes:
-    """Empty if the process has ended, or may not be inspected."""
+    """Reads a file of /proc. It is empty if the process has ended, or may not be inspected."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
@@ -16,7 +16,7 @@ def read(path: str) -> bytes:
 
 
 def numbers_in(folder: str) -> list[int]:
-    """Of a process's threads or descriptors. Empty if it has ended."""
+    """Lists a process's threads or descriptors. There are none if it has ended."""
     try:
         return [int(name) for name in os.listdir(folder)]
     except (FileNotFoundError, ProcessLookupError):
@@ -46,7 +46,7 @@ class Stat:
 
 
 def pid_namespace(pid: int) -> str:
-    """Empty for a process that is in no room."""
+    """Returns the name of a process's PID namespace, or nothing if it may not be inspected."""
     with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
         return os.readlink(f"/proc/{pid}/ns/pid")
     return ""
@@ -64,7 +64,7 @@ class ProcessTable:
         self._members: dict[str, list[int]] = {}
 
     def members(self, room: str, since: float) -> list[int]:
-        """From a listing that is no older than `since`, a monotonic time."""
+        """Returns a room's processes, from a listing no older than the monotonic time `since`."""
         with self._lock:
             if room not in self._members or self._listed_at < since:
                 self._refresh()

@@ -23,7 +23,7 @@ _DEVICE_COLUMN = b" %02x:%02x " % (os.major(_DEVICE), os.minor(_DEVICE))
 
 
 def _ipc_objects(kind: str) -> list[dict[bytes, int]]:
-    """Of the calling thread's IPC namespace. The table is missing on a kernel without System V."""
+    """Reads a table of the calling thread's IPC namespace. Without System V, it is empty."""
     header, *rows = read(f"/proc/sysvipc/{kind}").splitlines() or [b""]
     return [dict(zip(header.split(), map(int, row.split()), strict=True)) for row in rows]
 
@@ -35,13 +35,13 @@ def system_v_size() -> int:
 
 
 def _removed_segments_size() -> int:
-    """Of the segments that go when their last process detaches."""
+    """Adds up the segments that will be freed when their last process detaches."""
     rows = _ipc_objects("shm")
     return sum(row[b"rss"] + row[b"swap"] for row in rows if row[b"perms"] >= _REMOVED)
 
 
 def remove_system_v_objects() -> None:
-    """They outlive their processes. A segment stays for as long as it is attached."""
+    """Removes them all, since they outlive their processes. An attached segment stays a while."""
     for kind, column in (("shm", b"shmid"), ("msg", b"msqid"), ("sem", b"semid")):
         for row in _ipc_objects(kind):
             with suppress(OSError):
@@ -49,7 +49,7 @@ def remove_system_v_objects() -> None:
 
 
 def _memfds_by_copy(pid: int) -> list[os.stat_result]:
-    """For an undumpable process, whose `fd` folder belongs to the host's root."""
+    """Finds the memfds of an undumpable process, whose `fd` folder only the host's root reads."""
     found = []
     pidfd = libc.pidfd_open(pid)
     try:
@@ -63,7 +63,7 @@ def _memfds_by_copy(pid: int) -> list[os.stat_result]:
 
 
 def _memfds(pid: int) -> dict[int, int]:
-    """The bytes in each that the process has open, by inode."""
+    """Returns the bytes in each memfd that the process has open, by inode."""
     found = []
     try:
         for number in numbers_in(f"/proc/{pid}/fd"):
@@ -124,6 +124,7 @@ class SharedMemory:
         self._page_faults = 0
 
     def held_by(self, pid: int) -> int:
+        """Returns the most that ending this process could free."""
         mapped = sum(self._sizes.get(inode, 0) for inode in dict(self._mappings.get(pid, ())))
         return sum(self._memfds.get(pid, {}).values()) + min(mapped, self._estimate)
 
@@ -132,7 +133,7 @@ class SharedMemory:
         return sum(self._sizes.values())
 
     def in_mappings(self) -> int:
-        """This reads page tables, which is slow."""
+        """Returns the bytes in shared mappings. It reads page tables, which is slow."""
         users = [pid for pid, found in self._mappings.items() if found] if self._sizes else []
         return max(sum(_resident(pid, self._sizes) for pid in users), self._estimate)
 
