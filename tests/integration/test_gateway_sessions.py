@@ -5,6 +5,7 @@ import json
 from contextlib import asynccontextmanager
 
 import pytest
+from support import unused_port
 from support.server import new_token
 from websockets.asyncio.client import connect
 
@@ -43,7 +44,7 @@ class Client:
 @asynccontextmanager
 async def one_node():
     """Gives the gateway's view of the node, and two clients, each with a token of one tenant."""
-    async with node.running(Options(port=0), 0) as (running, _):
+    async with node.running(Options(host="127.0.0.2", port=0), 0) as (running, _):
         nodes = discovery.StaticNodes([running.url.partition("//")[2]])
         async with gateway.running(Options(port=0), nodes) as front:
 
@@ -94,6 +95,9 @@ def test_clients_do_not_depend_on_how_long_a_session_lasts(monkeypatch, guest_to
     monkeypatch.setenv("SANDROOM_CLUSTER_KEY", "a made-up key of thirty-two or more characters")
     for program in ("SANDROOM_RUNSC", "SANDROOM_QEMU"):
         monkeypatch.setenv(program, "absent")
+    # A gateway must ignore this. Only 127.0.0.1 would be exempt for an ordinary client.
+    monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{unused_port()}")
+    monkeypatch.setenv("no_proxy", "")
     monkeypatch.setattr(sessions, "_IDLE_SECONDS", 0)
 
     async def main():

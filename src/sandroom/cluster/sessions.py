@@ -59,10 +59,9 @@ class _FollowedRooms(KnownStates):
 
 
 class _Session(Remote):
-    _is_direct = True  # a node is never reached through a proxy that the environment names
-
     def __init__(self, url: str, token_id: str, tls: ssl.SSLContext, rooms: _FollowedRooms) -> None:
-        super().__init__(url, token_id, tls, rooms, loop=asyncio.get_running_loop())
+        loop = asyncio.get_running_loop()
+        super().__init__(url, token_id, tls, rooms, loop=loop, may_use_proxy=False)
         self.rooms = rooms
         self.weight = 0  # of the calls that are under way
         self.answers: set[asyncio.Future[Any]] = set()  # to those calls

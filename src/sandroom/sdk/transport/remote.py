@@ -86,11 +86,14 @@ class Remote:
         *,
         loop: asyncio.AbstractEventLoop | None = None,
         default_wall: str | None = None,
+        may_use_proxy: bool = True,
     ) -> None:
         self._url = "ws" + url.removeprefix("http") + "/rpc?binary=1&states=1"
         self._states = states
         self._looking_up: set[str] = set()
         self._default_wall = default_wall
+        is_loopback = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+        self._uses_proxy = may_use_proxy and not is_loopback  # if the environment names one
         self._token = token
         self._tls = tls
         self._numbers = itertools.count(1)
@@ -237,13 +240,9 @@ class Remote:
             max_size=None,
             open_timeout=30,
             close_timeout=1,
-            proxy=None if self._is_loopback else True,
+            proxy=True if self._uses_proxy else None,
             ssl=self._tls,
         )
-
-    @property
-    def _is_loopback(self) -> bool:
-        return urlsplit(self._url).hostname in ("localhost", "127.0.0.1", "::1")
 
     async def _stay_connected(self) -> None:
         """Connects, and resumes the session after each drop. Raises when it cannot."""
