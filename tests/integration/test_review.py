@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support import PROJECT, Terminal, cli, eventually, git, host_processes, unique_seconds
 
-from sandroom.cli.reviews.store import Kept
+from sandroom.cli.reviews.store import KeptReview
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def project(tmp_path, monkeypatch):
     git(folder, "add", ".")
     git(folder, "commit", "-qm", "First")
     yield folder
-    for kept in Kept.all():
+    for kept in KeptReview.all():
         kept.drop()
 
 
@@ -37,7 +37,7 @@ def wrap(script, *flags):
 
 
 def only_review():
-    (kept,) = Kept.all()
+    (kept,) = KeptReview.all()
     return kept
 
 
@@ -61,7 +61,7 @@ def test_review_asks_first(project):
         terminal.type("y\n")
         assert terminal.wait() == 1
     assert (project / "file").read_text() == "two\n" and not (project / ".git/hooks/x").exists()
-    assert Kept.all() == []
+    assert KeptReview.all() == []
 
 
 @pytest.mark.parametrize("keys", ["\n", "\x04", "\x03"], ids=["enter", "end of input", "ctrl-c"])
@@ -129,7 +129,7 @@ def test_ignored_bulk_and_what_cannot_be_saved_cost_nothing_of_the_rest(project)
     shown = wrap(script).stderr
     assert "+two" in shown and "ignored by git: build (2 added" in shown and len(shown) < 12_000
     assert "left out: pipe" in shown and "left out: absurd" in shown
-    assert apply().returncode == 0 and Kept.all() == []
+    assert apply().returncode == 0 and KeptReview.all() == []
     assert (project / "deep/near").read_text() == "kept\n"
     assert (project / "build/large").stat().st_size == 260 << 20
     assert (project / "build/closed/inner").read_text() == "kept\n"
@@ -151,7 +151,7 @@ def test_commits_are_listed_and_apply_after_git_has_been_used(project):
     assert git(project, "status", "--short").split() == ["??", "mine", "??", "nested/"]
     git(project, "fsck", "--strict")
     assert (project / "nested/.git/config").exists() and not (project / ".vscode").exists()
-    assert apply("--unprotect", ".vscode").returncode == 0 and Kept.all() == []
+    assert apply("--unprotect", ".vscode").returncode == 0 and KeptReview.all() == []
     assert (project / ".vscode/tasks.json").exists()
 
 

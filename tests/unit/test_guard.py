@@ -40,7 +40,7 @@ def test_a_swapped_folder_and_a_long_name_are_set_aside(project):
     long = project / ("a" * 240 + ".code-workspace")
     touch(project / "app/.envrc", project / "node_modules/x/.envrc")
     with Guard(project) as guard:
-        guard.arm()
+        guard.start()
         (project / "app").rename(project / "moved")
         (project / "node_modules/x").rename(project / "app")
         touch(long)
@@ -51,7 +51,7 @@ def test_a_swapped_folder_and_a_long_name_are_set_aside(project):
 def test_a_file_that_the_user_saves_meanwhile_stays(project, capsys):
     touch(project / ".envrc", project / ".env", project / "a", project / "b")
     with Guard(project) as guard:
-        guard.arm()
+        guard.start()
         (project / "a").rename(project / ".envrc")
         (project / "b").rename(project / ".env")
     assert (project / ".envrc").exists() and capsys.readouterr().err.count("from outside") == 2

@@ -13,8 +13,8 @@ from support import git
 
 from sandroom import ConflictError
 from sandroom.cli.guards.rules import Rules
-from sandroom.cli.reviews.git_files import index_meaning, is_plain_config
-from sandroom.cli.reviews.grouping import sort_changes
+from sandroom.cli.reviews.git_files import index_digest, is_plain_config
+from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.store import Folder, Review
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes import diffs
@@ -208,14 +208,14 @@ def test_an_index_means_what_it_stages(tmp_path, version, hashes):
     first = (index := tmp_path / ".git/index").read_bytes()
     os.utime(tmp_path / "x", (1, 1))
     git(tmp_path, "status")
-    assert index.read_bytes() != first and index_meaning(index.read_bytes()) == index_meaning(first)
+    assert index.read_bytes() != first and index_digest(index.read_bytes()) == index_digest(first)
     (tmp_path / "xxx").write_text("two")
     git(tmp_path, "add", "xxx")
-    assert index_meaning(index.read_bytes()) != index_meaning(first)
+    assert index_digest(index.read_bytes()) != index_digest(first)
     chance = random.Random(0)
     for _ in range(200):
         cut = first[: chance.randrange(1, len(first) - 100)] + chance.randbytes(chance.randrange(9))
-        assert index_meaning(cut) != index_meaning(first)
+        assert index_digest(cut) != index_digest(first)
 
 
 PLAIN = b'[core]\n\tbare = false\n[remote "origin"]\n\turl = https://example.com/a\n'
@@ -251,8 +251,8 @@ def test_what_is_held_back(tmp_path, contents):
     changes = in_tree_order([*changes, Change(".env", text, None)])
     review = Review(created=0, command=[], folders=[Folder(str(tmp_path), changes)])
     review.protected = [f"{tmp_path}/scripts/hook"]
-    (part,) = sort_changes(review, contents, Rules())
+    (part,) = group_changes(review, contents, Rules())
     found = {c.path for group in part.held.values() for c in group if not c.is_folder}
     assert found == {*held, ".env"}
-    (part,) = sort_changes(review, contents, Rules(unprotect=[hold.path for hold in part.held]))
+    (part,) = group_changes(review, contents, Rules(unprotect=[hold.path for hold in part.held]))
     assert not part.held

@@ -60,8 +60,10 @@ def sandroom(verbose: bool) -> None:
 
 
 def main() -> None:
-    while (null := os.open(os.devnull, os.O_RDWR)) < 3:
-        pass  # or a closed stdout would be taken by one of our own descriptors
+    # Fill any closed standard stream, or one of our own descriptors would get its number.
+    null = os.open(os.devnull, os.O_RDWR)
+    while null < 3:
+        null = os.open(os.devnull, os.O_RDWR)
     os.close(null)
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
     try:

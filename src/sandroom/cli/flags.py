@@ -12,20 +12,25 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_flags(command: F, *flags: Callable[[F], F]) -> F:
-    """The help lists them in this order."""
+    """Adds the flags to a command. Its help lists them in this order."""
     for flag in reversed(flags):
         command = flag(command)
     return command
 
 
 def limit_flags(limits: Mapping[str, tuple[str, str]]) -> list[Callable[[F], F]]:
-    """From each limit's name to its metavar and help."""
-    return [click.option(f"--{name}", metavar=m, help=text) for name, (m, text) in limits.items()]
+    """Makes a flag for each limit. `limits` maps a limit's name to its metavar and help."""
+    return [
+        click.option(f"--{name}", metavar=metavar, help=text)
+        for name, (metavar, text) in limits.items()
+    ]
 
 
-def variable(text: str) -> tuple[str, str]:
-    """NAME=VALUE, or NAME for the host's own value."""
+def name_and_value(text: str, flag: str = "--env") -> tuple[str, str]:
+    """Parses NAME=VALUE. A bare NAME takes its value from the host's environment."""
     name, equals, value = text.partition("=")
     if not equals and name not in os.environ:
-        raise InvalidRequestError(f"--env {name}: it is not set here.", f"Use --env {name}=VALUE.")
+        raise InvalidRequestError(
+            f"{flag} {name}: it is not set here.", f"Use {flag} {name}=VALUE."
+        )
     return name, value if equals else os.environ[name]

@@ -23,12 +23,16 @@ def when(time: float | None) -> str:
     return datetime.fromtimestamp(time).strftime("%Y-%m-%d %H:%M") if time else "never"
 
 
+def _escape_formula(cell: object) -> object:
+    """Keeps a spreadsheet from running a cell's text as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
 def print_csv(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """A spreadsheet takes no cell for a formula."""
     writer = csv.writer(sys.stdout)
     for row in (headings, *rows):
-        texts = ((cell, isinstance(cell, str) and cell.lstrip()[:1] in (*"=+-@",)) for cell in row)
-        writer.writerow(f"'{cell}" if is_risky else cell for cell, is_risky in texts)
+        writer.writerow(map(_escape_formula, row))
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,4 +1,4 @@
-"""agent: a coding agent's task, from start to diff."""
+"""The `agent` command, which runs a coding agent on a repository and prints its diff."""
 
 import os
 import sys
@@ -11,8 +11,8 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import Network
-from sandroom.cli.console import tell
-from sandroom.cli.flags import F, limit_flags, variable, with_flags
+from sandroom.cli.console import TIMED_OUT, plural, tell
+from sandroom.cli.flags import F, limit_flags, name_and_value, with_flags
 from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.handles.agent import Agent
 
@@ -23,7 +23,7 @@ _LIMITS = {
     "output": ("SIZE", "For the diff."),
     "timeout": ("TIME", "For the task; by default, 30m."),
 }
-_WIDEST = 200
+_MAX_WIDTH = 200
 
 
 def _limit_flags(command: F) -> F:
@@ -32,7 +32,7 @@ def _limit_flags(command: F) -> F:
 
 def _show(event: AgentEvent) -> None:
     line = " ".join(event.text.split())
-    line = line if len(line) <= _WIDEST else f"{line[:_WIDEST]}…"
+    line = line if len(line) <= _MAX_WIDTH else f"{line[:_MAX_WIDTH]}…"
     if event.type == "text":
         click.echo(printable(event.text), err=True)
     elif event.type == "tool":
@@ -44,9 +44,11 @@ def _show(event: AgentEvent) -> None:
 def _summary(result: AgentResult) -> str:
     files = f"\n{result.diff}".count("\ndiff --git ")
     usage = result.usage
-    parts = [f"{files} file{'s' * (files != 1)} changed in {result.seconds:.1f} s"]
+    parts = [f"{plural(files, 'file')} changed in {result.seconds:.1f} s"]
     parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
-    return "; ".join(parts + ([f"${usage.cost:.4f}"] if usage.cost else []))
+    if usage.cost:
+        parts.append(f"${usage.cost:.4f}")
+    return "; ".join(parts)
 
 
 def _task(text: str) -> str:
@@ -57,7 +59,8 @@ def _task(text: str) -> str:
 
 
 def _token(variable: str | None) -> str | None:
-    if variable is not None and not os.environ.get(variable):  # not repeated: it may be the token
+    # The error does not repeat the flag's value, which may be the token itself.
+    if variable is not None and not os.environ.get(variable):
         raise InvalidRequestError(
             "--git-token-from names no variable that is set.", "Give the name, not the token."
         )
@@ -88,7 +91,7 @@ def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
     """
     options = {n: flags[n] for n in ("model", "base_url", "permission_mode", "image", "wall")}
     options["limits"] = Limits(lifetime="unlimited", **{limit: flags[limit] for limit in _LIMITS})
-    options["env"] = dict(map(variable, flags["env"]))
+    options["env"] = dict(map(name_and_value, flags["env"]))
     if flags["allow"] or flags["registries"]:
         options["network"] = Network(allow=flags["allow"], registries=flags["registries"])
     settings, token = Settings.from_environment(), _token(flags["git_token_from"])
@@ -103,6 +106,7 @@ def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
         shown = printable(result.diff) if sys.stdout.isatty() else result.diff
         click.echo(shown.encode(), nl=False)
     settings.say(_summary(result))
-    if not result.ok:
-        tell(f"{worker.name} failed. {result.error}")
-    return 0 if result.ok else 124 if result.stopped_by == "timeout" else 1
+    if result.ok:
+        return 0
+    tell(f"{worker.name} failed. {result.error}")
+    return TIMED_OUT if result.stopped_by == "timeout" else 1

@@ -1,4 +1,4 @@
-"""bench."""
+"""The `bench` command, and its reports as text."""
 
 import time
 from collections import Counter
@@ -32,9 +32,9 @@ def _say(*lines: str) -> None:
 
 
 def _times(times: Spread | None) -> str:
-    return (
-        " / ".join(f"{t * 1e3:.1f}" for t in (times.median, times.p95, times.max)) if times else "-"
-    )
+    if not times:
+        return "-"
+    return " / ".join(f"{seconds * 1e3:.1f}" for seconds in (times.median, times.p95, times.max))
 
 
 def _print_conditions(report: Conditions) -> None:
@@ -61,7 +61,7 @@ def _print_costs(costs: dict[str, Cost]) -> None:
 
     lines = [
         line(
-            part.replace("_", " ") + " (shared)" * (part in SHARED),
+            part.replace("_", " ") + (" (shared)" if part in SHARED else ""),
             [cost.parts[part] for cost in costs.values()],
         )
         for part in first.parts
@@ -77,8 +77,9 @@ def _print_costs(costs: dict[str, Cost]) -> None:
 def _print_workload(report: WorkloadReport) -> None:
     room = report.enforced
     memory = format_size(room.memory) if room.memory else "unlimited"
+    server = f" of {report.server}" if report.server else ""
     _say(
-        f"{report.workload} on the {room.wall} wall{f' of {report.server}' * bool(report.server)}: "
+        f"{report.workload} on the {room.wall} wall{server}: "
         f"memory {memory}, cpus {room.cpus or 'unlimited'}, concurrency {report.concurrency}, "
         f"retries {report.retries}, pool {'unknown' if report.pool is None else report.pool}.",
         *room.warnings,
@@ -141,7 +142,7 @@ def _run_rows(names: Sequence[str], samples: int | None, as_json: bool) -> int:
             _print_row(name, report.rows[name])
     if as_json:
         print_json(report)
-    return int(not any(row.times or row.findings for row in report.rows.values()))
+    return 0 if any(row.times or row.findings for row in report.rows.values()) else 1
 
 
 @click.command()
@@ -193,10 +194,16 @@ def bench(
     """
     if list_rows:
         works = {name: row.work for name, row in rows.ROWS.items()}
-        print_json(works) if as_json else print_table(("row", "measures"), list(works.items()))
+        if as_json:
+            print_json(works)
+        else:
+            print_table(("row", "measures"), list(works.items()))
         return 0
     if names or all_rows:
-        return _run_rows([*map(str.lower, names), *list(rows.ROWS) * all_rows], samples, as_json)
+        wanted = [name.lower() for name in names]
+        if all_rows:
+            wanted += rows.ROWS
+        return _run_rows(wanted, samples, as_json)
     plan = Plan(
         workload=workload,
         wall=wall,
@@ -207,6 +214,9 @@ def bench(
     )
     card = RateCard.load(rates) if rates else None
     report = comparison.run(plan, samples=samples, rates=card, with_peers=not no_peers)
-    print_json(report) if as_json else _print_workload(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print_workload(report)
     ours = (each for each in report.series.values() if each.queued)
-    return int(not any(each.accepted for each in ours))
+    return 0 if any(each.accepted for each in ours) else 1

@@ -1,4 +1,4 @@
-"""db: disposable databases."""
+"""The `db` commands, which start disposable databases."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from sandroom.api.databases import DatabaseError, seed_options_for
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.operations import databases as ops
-from sandroom.cli.console import tell
+from sandroom.cli.console import TIMED_OUT, tell
 from sandroom.cli.flags import F, limit_flags, with_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
 from sandroom.sdk.handles.database import Database
@@ -29,7 +29,7 @@ _LIMITS = {
 
 
 def _seed_flags() -> list[Any]:
-    """A flag that is left out gives None, so that the file is left to show what it can."""
+    """A flag that is left out gives None, so that the reader detects that option from the file."""
     option = click.option
     orders = click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False)
     return [
@@ -62,6 +62,7 @@ def _seed_options(flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _flags_named_in(hint: str) -> list[str]:
+    """The flags for the SDK's keyword arguments that an error's hint mentions."""
     spellings = {"header": "--no-header", "types": "--types COLUMN=TYPE"}
     named = [name for name in seed_options_for("csv") if re.search(rf"\b{name}=", hint)]
     return [spellings.get(name, "--" + name.replace("_", "-")) for name in named]
@@ -91,15 +92,20 @@ def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database
 
 
 def _shown(value: Any) -> str:
-    """A value in its JSON form, without the name of its type."""
-    if isinstance(value, list):
-        return f"[{', '.join(map(_shown, value))}]"
+    """Formats a value from its tagged JSON form, without the name of its type."""
     match value:
+        case list():
+            return f"[{', '.join(map(_shown, value))}]"
         case {"struct": fields}:
-            return f"{{{', '.join(f'{name}: {_shown(item)}' for name, item in fields.items())}}}"
+            pairs = ", ".join(f"{name}: {_shown(item)}" for name, item in fields.items())
+            return f"{{{pairs}}}"
         case dict():
             return _shown(*value.values())
-    return value if isinstance(value, str) else "NULL" if value is None else json.dumps(value)
+        case str():
+            return value
+        case None:
+            return "NULL"
+    return json.dumps(value)
 
 
 @click.group()
@@ -131,7 +137,7 @@ def query(sql: str, engine: str, param: tuple[str, ...], as_json: bool, **flags:
             page = call_now(None, op)
     except DatabaseError as error:
         tell(error)
-        return 124 if error.stopped_by == "timeout" else 1
+        return TIMED_OUT if error.stopped_by == "timeout" else 1
     if as_json:
         print_json(page)
     elif page.columns:

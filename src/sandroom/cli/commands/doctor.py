@@ -1,9 +1,8 @@
-"""doctor: starts a real room, and says what holds in it."""
+"""The `doctor` command, which starts a room behind each wall and says what is enforced in it."""
 
 import platform
 import re
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import click
@@ -12,7 +11,8 @@ from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableE
 from sandroom.api.settings import Settings, printable
 from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.handles.room import Room
-from sandroom.walls.catalog import WALLS
+from sandroom.walls.capabilities import Capabilities
+from sandroom.walls.catalog import BASE, WALLS
 
 _NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
 _NO_CGROUP = (
@@ -25,7 +25,7 @@ _OLD_KERNEL = (
 )
 
 
-def _container(room: Room) -> dict[str, Any]:
+def _probe_python(room: Room) -> dict[str, Any]:
     cell = room.run("import sys; sys.version.split()[0]")
     if not cell.ok:
         raise WallUnavailableError(
@@ -35,16 +35,18 @@ def _container(room: Room) -> dict[str, Any]:
     return {"python": cell.value}
 
 
-def _isolate(room: Room) -> dict[str, Any]:
+def _probe_javascript(room: Room) -> dict[str, Any]:
     if (cell := room.run("6 * 7")).value != 42:
         raise WallUnavailableError(f"JavaScript does not run: {cell.error}", "Reinstall Sandroom.")
     return {}
 
 
-def _try(wall: str, probe: Callable[[Room], dict[str, Any]]) -> dict[str, Any]:
+def _try_wall(wall: Capabilities) -> dict[str, Any]:
+    """Runs a cell in a new room behind this wall. Gives the wall's part of the JSON report."""
+    probe = _probe_javascript if wall.language == "javascript" else _probe_python
     warnings.simplefilter("ignore", SandroomWarning)  # they are part of the report
     try:
-        with Room(wall=wall) as room:
+        with Room(wall=wall.name) as room:
             return {"works": True, **probe(room), "enforced": room.enforced}
     except SandroomError as error:
         return {
@@ -53,18 +55,20 @@ def _try(wall: str, probe: Callable[[Room], dict[str, Any]]) -> dict[str, Any]:
         }
 
 
-def _rows(wall: str, report: dict[str, Any]) -> dict[str, str]:
+def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
     if not (enforced := report.get("enforced")):
         return {"cause": report["error"]["message"], "remedy": report["error"]["hint"]}
     rows = dict(enforced.mechanisms)
-    if wall == "container":
+    if wall.shares_kernel:
         rows["python"] = str(report["python"])
         if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
             rows["note"] = _OLD_KERNEL
         if not enforced.mechanisms["memory"].startswith("cgroup"):
             rows["cgroup"] = _NO_CGROUP
         rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
-    return rows | ({"warning": " ".join(enforced.warnings)} if enforced.warnings else {})
+    if enforced.warnings:
+        rows["warning"] = " ".join(enforced.warnings)
+    return rows
 
 
 @click.command()
@@ -73,13 +77,13 @@ def doctor(as_json: bool) -> int:
     """Say what this machine can do, and how to get what it lacks."""
     machine = f"{platform.system()} {platform.release()} {platform.machine()}"
     home = Settings.from_environment().home
-    walls = {wall: _try(wall, _isolate if wall == "isolate" else _container) for wall in WALLS}
+    walls = {name: _try_wall(wall) for name, wall in WALLS.items()}
     if as_json:
         print_json({"machine": machine, "home": home, "walls": walls})
     else:
         click.echo(printable(f"{'machine':12} {machine}\n{'home':12} {home}"))
         for wall, report in walls.items():
             click.echo(f"{wall:12} {'works' if report['works'] else 'unavailable'}")
-            for name, text in _rows(wall, report).items():
+            for name, text in _rows(WALLS[wall], report).items():
                 click.echo(f"  {name:10} {printable(text)}")
-    return 0 if walls["container"]["works"] else 1
+    return 0 if walls[BASE.name]["works"] else 1

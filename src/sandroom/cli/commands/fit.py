@@ -1,4 +1,4 @@
-"""fit: decides from a report, or from evidence that the reader supplies."""
+"""The `fit` command, which judges a sandbox from a report or from the user's own evidence."""
 
 from pathlib import Path
 
@@ -26,10 +26,10 @@ def _print(name: str, verdict: Verdict) -> None:
     _say(f"{name}: {verdict.decision}, coverage {verdict.coverage:.0%}")
     for change in verdict.stale:
         _say(f"  stale: {change}")
-    for key, said in verdict.requirements.items():
-        reason = said.reason if said.evidence != "verified" else ""
-        remark = reason if said.required else f"waived: {said.justification}"
-        _say(f"  {key:26} {said.evidence:11} {remark}")
+    for key, requirement in verdict.requirements.items():
+        reason = requirement.reason if requirement.evidence != "verified" else ""
+        remark = reason if requirement.required else f"waived: {requirement.justification}"
+        _say(f"  {key:26} {requirement.evidence:11} {remark}")
 
 
 def _print_report(report: Report, verdicts: dict[str, Verdict], as_recorded: bool) -> None:
@@ -83,7 +83,9 @@ def fit(
     The exit code is 0 for fit, 1 for blocked and 2 for unresolved: of several walls, the worst.
     """
     pairs = (waiver.partition("=") for waiver in waivers)
-    whys = known_keys({name.strip(): why for name, _, why in pairs}, REQUIREMENTS, "--waive")
+    justifications = known_keys(
+        {name.strip(): why for name, _, why in pairs}, REQUIREMENTS, "--waive"
+    )
     found = evidence.read(file)
     if html and html.exists() and html.samefile(file):
         raise InvalidRequestError(f"--html would overwrite {file}.", "Name another file.")
@@ -91,14 +93,14 @@ def fit(
     if isinstance(found, Report):
         found = found if wall is None else _only(found, wall)
         for name, each in found.walls.items():
-            found.walls[name] = replace(each, requirements=waive(each.requirements, whys))
+            found.walls[name] = replace(each, requirements=waive(each.requirements, justifications))
         stale = {} if as_recorded else _changes(found)
         verdicts = {name: judge_wall(w, stale.get(name, [])) for name, w in found.walls.items()}
         verdict = worst_verdict(verdicts.values())
         details = {"walls": verdicts, "unavailable": found.unavailable}
         text = html and page.render(found, stale)
     elif wall is None:
-        found = replace(found, requirements=waive(found.requirements, whys))
+        found = replace(found, requirements=waive(found.requirements, justifications))
         verdict = judge(found.requirements)
         details = {"name": found.name, "kind": found.kind, "requirements": verdict.requirements}
         text = html and page.render_candidate(found)

@@ -1,4 +1,4 @@
-"""image: build, import, list and remove images."""
+"""The `image` commands, which build, import, list and remove images."""
 
 import os
 import re
@@ -14,6 +14,7 @@ from sandroom.api.limits import Limits
 from sandroom.api.specs import Network
 from sandroom.api.units import format_size
 from sandroom.cli.console import tell
+from sandroom.cli.flags import name_and_value
 from sandroom.cli.tables import json_flag, print_json, print_table
 from sandroom.images.oci import this_architecture
 from sandroom.sdk.image.recipe import Image
@@ -27,17 +28,13 @@ def image() -> None:
 
 
 def _report(built: ImageInfo, as_json: bool) -> None:
-    print_json(built) if as_json else click.echo(built.name or built.id)
+    if as_json:
+        print_json(built)
+    else:
+        click.echo(built.name or built.id)
 
 
-def _argument(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals and name not in os.environ:
-        raise InvalidRequestError(f"--build-arg {name}: it is not set here.", f"Use {name}=VALUE.")
-    return name, value if equals else os.environ[name]
-
-
-def _name_after(path: Path) -> str:
+def _default_name(path: Path) -> str:
     stem = re.sub(r"(?:\.(?:tar|tgz|gz|xz|bz2|oci))+$", "", path.name.lower())
     return re.sub(r"[^a-z0-9._-]+", "-", stem).strip("._-")
 
@@ -73,10 +70,10 @@ def build(
         file or context,
         context=folder,
         target=target,
-        args=dict(map(_argument, args)),
+        args=dict(name_and_value(text, "--build-arg") for text in args),
         network=Network(allow=allow),
     )
-    name = _name_after(folder.resolve()) if name is None else name
+    name = _default_name(folder.resolve()) if name is None else name
     _report(recipe.build(name, rebuild=rebuild, limits=Limits(**limits), wall=wall), as_json)
 
 
@@ -85,11 +82,10 @@ def build(
 @click.option("-t", "--name", metavar="NAME", help="By default, the image's own, or the file's.")
 @click.option("--tag", help="Which image, if the file holds several.")
 @click.option("--username", metavar="NAME", help="For the registry. Its password comes on stdin.")
-@click.option(
-    "--password-stdin", is_flag=True, hidden=True
-)  # implied, and what Docker's users type
+# This flag is implied. It is accepted because Docker's users type it.
+@click.option("--password-stdin", is_flag=True, hidden=True)
 @json_flag
-def take_in(
+def import_image(
     source: str,
     name: str | None,
     tag: str | None,
@@ -103,7 +99,7 @@ def take_in(
 
         path = Path(os.path.abspath(source))
         if name is None:
-            name = read_image(path, tag, this_architecture()).name or _name_after(path)
+            name = read_image(path, tag, this_architecture()).name or _default_name(path)
         return _report(Image.from_oci(path, tag=tag).build(name), as_json)
     if tag or (password_stdin and username is None):
         raise InvalidRequestError("A reference holds its own tag, and a password needs --username.")

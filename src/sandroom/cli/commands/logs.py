@@ -1,4 +1,4 @@
-"""logs and ledger: what rooms did."""
+"""The `logs` and `ledger` commands, which show what rooms did."""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""mcp: tools for a model, on stdio."""
+"""The `mcp` command, which serves a room's tools to a model on stdio."""
 
 import asyncio
 import os
@@ -48,5 +48,6 @@ async def _serve(spec: RoomSpec) -> None:
 @room_flags
 def mcp(**flags: Any) -> None:
     """Serve MCP on stdio. The flags set the room's limits and doors, which no model can change."""
-    with guarding(policy := policy_from(flags)):
+    policy = policy_from(flags)
+    with guarding(policy):
         asyncio.run(_serve(spec_of(policy)))

@@ -1,4 +1,4 @@
-"""ls, rm and usage: of the server in SANDROOM_URL, or else of this SANDROOM_HOME."""
+"""The `ls`, `rm` and `usage` commands, for the server in SANDROOM_URL or else SANDROOM_HOME."""
 
 import time
 from collections.abc import Sequence
@@ -69,7 +69,8 @@ def remove_rooms(rooms: Sequence[str]) -> None:
         call_now(None, ops.CloseRoom(room=room))
 
 
-def _moment(flag: str, text: str) -> float:
+def _parse_time(flag: str, text: str) -> float:
+    """Parses a date or an age into a Unix time."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -124,7 +125,10 @@ def usage(
     """Show what rooms have used while awake, for each tenant and wall."""
     card = RateCard.load(rates) if rates else None
     rows = _usage_rows(
-        tenant and tenant_name(tenant), _moment("--since", since), _moment("--until", until), by
+        tenant and tenant_name(tenant),
+        _parse_time("--since", since),
+        _parse_time("--until", until),
+        by,
     )
     rows = card.priced(rows) if card else rows
     if as_json:
@@ -135,25 +139,16 @@ def usage(
             [*(asdict(row) | {"time": t}).values()] for row, t in zip(rows, starts, strict=True)
         ]
         return print_csv(UsageRow.__struct_fields__, cells)
-    headings = (
-        "tenant",
-        "wall",
-        "from",
-        "rooms",
-        "awake s",
-        "cpu s",
-        "memory GiB s",
-        "network",
-        "cost",
-    )
-    width = len(headings) - all(row.cost is None for row in rows)
-    cells = [
-        [
-            *(row.tenant, row.wall, start, row.rooms, f"{row.awake_seconds:.1f}"),
-            *(f"{row.cpu_seconds:.2f}", f"{row.memory_seconds / GIB:.3f}"),
-            format_size(row.network_sent + row.network_received),
-            f"{row.cost or 0:.6f} {row.currency}",
-        ][:width]
-        for row, start in zip(rows, starts, strict=True)
-    ]
-    print_table(headings[:width], cells)
+    has_cost = any(row.cost is not None for row in rows)
+    headings = ["tenant", "wall", "from", "rooms", "awake s", "cpu s", "memory GiB s", "network"]
+    if has_cost:
+        headings.append("cost")
+    cells = []
+    for row, start in zip(rows, starts, strict=True):
+        line = [row.tenant, row.wall, start, row.rooms, f"{row.awake_seconds:.1f}"]
+        line += [f"{row.cpu_seconds:.2f}", f"{row.memory_seconds / GIB:.3f}"]
+        line.append(format_size(row.network_sent + row.network_received))
+        if has_cost:
+            line.append(f"{row.cost or 0:.6f} {row.currency}")
+        cells.append(line)
+    print_table(headings, cells)

@@ -1,4 +1,4 @@
-"""run, exec and shell: one room, then gone."""
+"""The `run`, `exec` and `shell` commands, each of which uses one room and then closes it."""
 
 import codecs
 import os
@@ -23,6 +23,7 @@ from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, poli
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
+from sandroom.walls.catalog import capabilities
 
 _INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
 _INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
@@ -58,12 +59,13 @@ def _check_inputs(paths: Sequence[str]) -> None:
 
 
 def _mount_points(policy: Policy) -> list[str]:
-    """What is written below these is not the room's to lose."""
+    """The targets of the mounts that are the host's own folders, where no write is lost."""
     mounts = policy.options.get("mounts") or ()
     return [f"{mount.target}/" for mount in mounts if not mount.copy_on_write]
 
 
 def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callable[[], int]) -> int:
+    """Uploads `--file`, calls `work`, and saves or names what it wrote. Gives its exit code."""
     out = None
     if flags["out"]:
         from sandroom.cli.running.outputs import OutputFolder
@@ -118,6 +120,7 @@ def _is_shell(path: Path, text: bytes) -> bool:
 
 
 def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
+    """Gives the command that runs a script, and the script with LF line ends and no BOM."""
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise InvalidRequestError(f"{path.name} is not UTF-8.", "Save it as UTF-8.")
     text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
@@ -161,7 +164,7 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
         tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
     javascript.apply_flags(policy, path, flags)
     with guarding(policy), open_room(policy) as room:
-        if room.enforced.wall == "isolate":
+        if not capabilities(room.enforced.wall).runs_programs:
             work = partial(javascript.run_script, room, path, content, arguments)
         else:
             room.write_file(path.name, content, mode=0o755)

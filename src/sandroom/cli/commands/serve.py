@@ -1,4 +1,4 @@
-"""serve: the engine behind one port. node and gateway: the same, on many machines."""
+"""The `serve` command, and `node` and `gateway`, which split its work over many machines."""
 
 import asyncio
 import re
@@ -18,7 +18,7 @@ from sandroom.server.options import Options
 _PORT = click.IntRange(0, 65535)
 
 
-def _listening(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
+def _listener_flags(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
     return lambda command: with_flags(
         command,
         click.option(
@@ -36,7 +36,7 @@ def _listening(port: int, drain: str, waits_for: str) -> Callable[[F], F]:
     )
 
 
-def _facing_clients(command: F) -> F:
+def _client_flags(command: F) -> F:
     return with_flags(
         command,
         click.option("--tls-cert", metavar="FILE", help="Serve HTTPS with this PEM chain."),
@@ -54,7 +54,7 @@ def _facing_clients(command: F) -> F:
     )
 
 
-def _holding_rooms(command: F) -> F:
+def _node_flags(command: F) -> F:
     return with_flags(
         command,
         click.option("--rates", metavar="FILE", help="A rate card, with which usage has costs."),
@@ -76,9 +76,9 @@ def _options(
 
 
 @click.command()
-@_listening(8700, "30", "calls")
-@_facing_clients
-@_holding_rooms
+@_listener_flags(8700, "30", "calls")
+@_client_flags
+@_node_flags
 def serve(**flags: Any) -> None:
     """Serve REST, RPC, MCP and the dashboard. Make a token with `sandroom token create`."""
     from sandroom.linux.libc import use_one_malloc_arena
@@ -89,9 +89,9 @@ def serve(**flags: Any) -> None:
 
 
 @click.command()
-@_listening(8710, "10m", "rooms")
+@_listener_flags(8710, "10m", "rooms")
 @click.option("--health-port", type=_PORT, default=8711, show_default=True, help="For probes.")
-@_holding_rooms
+@_node_flags
 def node(health_port: int, **flags: Any) -> int:
     """Hold rooms for a cluster's gateways."""
     from sandroom.cluster import node
@@ -102,8 +102,8 @@ def node(health_port: int, **flags: Any) -> int:
 
 
 @click.command()
-@_listening(8700, "30", "calls")
-@_facing_clients
+@_listener_flags(8700, "30", "calls")
+@_client_flags
 @click.option("--selector", metavar="LABELS", help="Those of the nodes' pods, in Kubernetes.")
 @click.option("--node", "nodes", metavar="HOST:PORT", multiple=True, help="A node, outside it.")
 def gateway(selector: str | None, nodes: tuple[str, ...], **flags: Any) -> None:

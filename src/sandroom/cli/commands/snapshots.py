@@ -1,4 +1,4 @@
-"""snapshot: make, list, move and remove snapshots."""
+"""The `snapshot` commands, which make, list, export, import and remove snapshots."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import click
 
 from sandroom.api.settings import printable
 from sandroom.api.units import format_size
-from sandroom.cli.console import tell
+from sandroom.cli.console import TIMED_OUT, tell
 from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
 from sandroom.cli.tables import json_flag, print_json, print_table, when
 from sandroom.sdk import snapshots
@@ -31,14 +31,15 @@ def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> in
     def show(text: str) -> None:
         click.echo(printable(text), err=True, nl=False)
 
-    with guarding(policy := policy_from(flags)), open_room(policy) as room:
+    policy = policy_from(flags)
+    with guarding(policy), open_room(policy) as room:
         for path in flags["file"]:
             room.upload(path)
         if command:
             result = room.exec(command, user=flags["user"], on_stdout=show, on_stderr=show)
             if not result.ok:
                 tell("the command failed, so nothing was saved")
-                return 124 if result.stopped_by == "timeout" else result.exit_code
+                return TIMED_OUT if result.stopped_by == "timeout" else result.exit_code
         click.echo(room.snapshot(expires_in=expires_in).id)
     return 0
 
@@ -73,6 +74,6 @@ def export(snapshot_id: str, file: str) -> None:
 @snapshot.command("import")
 @_expiry_flag
 @click.argument("file")
-def take_in(file: str, expires_in: str | None) -> None:
+def import_snapshot(file: str, expires_in: str | None) -> None:
     """Take in an exported snapshot. Prints its new id."""
     click.echo(snapshots.import_snapshot(file, expires_in=expires_in).id)

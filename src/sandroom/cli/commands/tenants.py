@@ -1,4 +1,4 @@
-"""token and tenant: who may use the server, and on what terms. They work on SANDROOM_HOME."""
+"""The `token` and `tenant` commands, which edit the server's access store in SANDROOM_HOME."""
 
 import os
 import time
@@ -26,7 +26,7 @@ def _access() -> Access:
     return Access(open_store(Settings.from_environment()))
 
 
-def _each(values: Sequence[str]) -> list[str]:
+def _split_commas(values: Sequence[str]) -> list[str]:
     return [part.strip().lower() for value in values for part in value.split(",")]
 
 
@@ -48,7 +48,8 @@ def token() -> None:
 @click.option("--note", default="", help="What it is for.")
 def create(name: str, scopes: Sequence[str], expires_in: str, note: str) -> None:
     """Make a token, and print only that. It cannot be shown again."""
-    for scope in (wanted := _each(scopes) or SCOPES):
+    wanted = _split_commas(scopes) or SCOPES
+    for scope in wanted:
         check_scope(scope)
     seconds = parse_seconds("--expires-in", expires_in)
     click.echo(_access().create_token(tenant_name(name), wanted, seconds, printable(note)))
@@ -141,7 +142,7 @@ def set_policy(name: str, file: str | None, **flags: Any) -> None:
     stated = {key: value for key, value in flags.items() if value not in (None, ())}
     ceilings = {key: stated.pop(key) for key in Limits.__struct_fields__ if key in stated}
     if "walls" in stated:
-        stated["walls"] = _each(stated["walls"])
+        stated["walls"] = _split_commas(stated["walls"])
     for key in stated.keys() & {"allow", "mounts", "writable_mounts"}:
         entries = [entry for entry in stated[key] if entry.lower() != "none"]
         stated[key] = entries if key == "allow" else [*map(os.path.abspath, entries)]
@@ -159,7 +160,7 @@ def set_policy(name: str, file: str | None, **flags: Any) -> None:
     time.sleep(CACHE_SECONDS)
 
 
-def _in_full(policy: TenantPolicy) -> dict[str, Any]:
+def _with_defaults(policy: TenantPolicy) -> dict[str, Any]:
     return asdict(policy) | {"limits": policy.ceilings, "walls": permitted_walls(policy)}
 
 
@@ -169,7 +170,7 @@ def list_tenants(as_json: bool) -> None:
     """List tenants. With --json, all their terms."""
     found = _access().tenants()
     if as_json:
-        return print_json({name: _in_full(policy) for name, policy in found.items()})
+        return print_json({name: _with_defaults(policy) for name, policy in found.items()})
     rows = [
         (
             name,

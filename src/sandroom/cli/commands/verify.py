@@ -1,4 +1,4 @@
-"""verify: proves the walls on this installation."""
+"""The `verify` command, which tests the walls of this installation."""
 
 import os
 from contextlib import ExitStack
@@ -30,8 +30,9 @@ def _print_check(wall: str, check: Check) -> None:
     status = click.style(f"{check.status:10}", fg=_COLOURS[check.status])
     text = check.promise if check.status == "verified" else check.reason
     click.echo(f"{wall:9} {status} {check.id:23} {printable(text)}")
-    for line in check.evidence[:-1] if check.status == "failed" else ():
-        click.echo(f"{'':20} {line}")
+    if check.status == "failed":
+        for line in check.evidence[:-1]:
+            click.echo(f"{'':20} {line}")
 
 
 def _print_summary(report: Report) -> None:
@@ -116,5 +117,9 @@ def verify(
         )
         if file:
             file.write(page.render(report).encode())
-    print_json(report) if as_json else _print_summary(report)
-    return int(any(c.status == "failed" for wall in report.walls.values() for c in wall.checks))
+    if as_json:
+        print_json(report)
+    else:
+        _print_summary(report)
+    checks = (check for wall in report.walls.values() for check in wall.checks)
+    return 1 if any(check.status == "failed" for check in checks) else 0

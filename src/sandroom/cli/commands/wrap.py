@@ -1,4 +1,4 @@
-"""wrap: a command on the current project, and on nothing else."""
+"""The `wrap` command, which runs a command that can write only to the current project."""
 
 import os
 import shlex
@@ -27,6 +27,7 @@ _MAX_DENIALS_SHOWN = 20
 
 
 def _check_project(project: Path, policy: Policy) -> None:
+    """Refuses a project that holds something which the command must not read or change."""
     outsiders = {
         Path.home(): "your home folder",
         Path(Settings.from_environment().home): "SANDROOM_HOME",
@@ -56,6 +57,7 @@ def _report_denials(room: Room) -> None:
 
 
 def _explain_failure(room: Room, program: str, exit_code: int) -> None:
+    """Names the `--mount` for a program that the host has and the room lacks."""
     found = shutil.which(program)
     if exit_code == 127 and found and not room.exec(["test", "-e", found]).ok:
         folder = os.path.dirname(os.path.realpath(found))
@@ -66,7 +68,7 @@ def _copy_git_identity(room: Room, project: Path) -> None:
     from sandroom.cli.guards.git_folders import enclosing_repository, user_settings
 
     for key, value in dict(user_settings(enclosing_repository(project))).items():
-        if key in ("user.name", "user.email"):  # or no commit could be made
+        if key in ("user.name", "user.email"):  # git refuses to commit without them
             room.exec(["git", "config", "--global", key, value])
 
 
@@ -80,7 +82,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
     need_linux("wrap")
     if os.environ.get("SANDROOM_URL"):
         raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
-    from sandroom.cli.guards.mounts import GuardedMounts, stop_trusting
+    from sandroom.cli.guards.mounts import GuardedMounts, remove_from_search_paths
     from sandroom.cli.reviews.prompt import run_reviewed
     from sandroom.cli.wrap.project_view import ProjectView
 
@@ -88,7 +90,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
         root, environ = Path(project).resolve(strict=True), dict(os.environ)
         cwd = Path.cwd() if Path.cwd().is_relative_to(root) else root
     _check_project(root, Policy())
-    installation = stop_trusting(root)
+    installation = remove_from_search_paths(root)
     policy = policy_from(flags, root, **_LIMITS, processes=4096, disk="8GiB")
     _check_project(root, policy)
     embedded()  # so that bad settings show before anything is touched
@@ -110,9 +112,10 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
             return exit_code
 
         if reviewed:
-            named, rules = [*filter(None, [policy.file])], rules_for(policy, root)
+            protected = [policy.file] if policy.file else []
+            rules = rules_for(policy, root)
             return run_reviewed(
-                run, policy, command, folders=view.folders, protected=named, rules=rules
+                run, policy, command, folders=view.folders, protected=protected, rules=rules
             )
         with open_room(policy) as room:
             return run(room)

@@ -17,7 +17,7 @@ class Repository(NamedTuple):
 
 
 def _git(*arguments: str | Path, **variables: str) -> list[str] | None:
-    """The NUL-separated answer, or None if git failed."""
+    """Runs git outside any project. Gives its NUL-separated output, or None if it failed."""
     env = {name: value for name, value in os.environ.items() if name != "GIT_DIR"} | variables
     try:
         done = subprocess.run(
@@ -49,11 +49,13 @@ def user_settings(repository: Repository | None) -> list[tuple[str, str]]:
 
 def repository_settings(repository: Repository) -> list[tuple[str, str]]:
     files = (repository.common / "config", repository.folder / "config.worktree")
-    found = (git_settings("--file", file) for file in files if os.path.isfile(file))
-    return [setting for settings in found for setting in settings or ()]
+    settings: list[tuple[str, str]] = []
+    for file in filter(os.path.isfile, files):
+        settings += git_settings("--file", file) or []
+    return settings
 
 
-def pointed_to(file: Path) -> Path | None:
+def pointer_target(file: Path) -> Path | None:
     """Where a `.git`, `commondir` or `gitdir` file leads."""
     if not os.path.isfile(file):
         return Path(os.path.realpath(file)) if os.path.lexists(file) else None
@@ -66,17 +68,18 @@ def pointed_to(file: Path) -> Path | None:
 
 
 def repository_at(work_tree: Path) -> Repository | None:
-    folder = pointed_to(work_tree / ".git")
+    folder = pointer_target(work_tree / ".git")
     if not folder or not os.path.lexists(folder / "HEAD"):
         return None
-    return Repository(work_tree, folder, pointed_to(folder / "commondir") or folder)
+    return Repository(work_tree, folder, pointer_target(folder / "commondir") or folder)
 
 
 def enclosing_repository(folder: Path) -> Repository | None:
+    """The nearest repository whose work tree holds this folder."""
     return next(filter(None, map(repository_at, (folder, *folder.parents))), None)
 
 
-def is_its_own(repository: Repository) -> bool:
+def belongs_to_work_tree(repository: Repository) -> bool:
     """Whether the git folders agree that they serve this work tree.
 
     A `.git` file in an unpacked archive could otherwise name any repository of the user's.
@@ -84,7 +87,7 @@ def is_its_own(repository: Repository) -> bool:
     work_tree, folder, common = repository
     if folder != common:
         is_linked = folder.parent == common / "worktrees"
-        return is_linked and pointed_to(folder / "gitdir") == work_tree / ".git"
+        return is_linked and pointer_target(folder / "gitdir") == work_tree / ".git"
     if folder.is_relative_to(work_tree):
         return True
     settings = dict(repository_settings(repository))
@@ -95,7 +98,7 @@ def is_its_own(repository: Repository) -> bool:
 
 @functools.cache
 def tracked_files(repository: Repository) -> frozenset[str]:
-    """Git reads the index from an empty repository, so that no setting of the project's counts."""
+    """The paths in the index. Git reads it in an empty repository, where no setting applies."""
     hashing = dict(repository_settings(repository)).get("extensions.objectformat")
     with tempfile.TemporaryDirectory() as empty:
         Path(empty, "refs").mkdir()

@@ -43,7 +43,11 @@ def paths_that_git_runs(repository: Repository, settings: Settings) -> Iterator[
 
 
 def pin_common_folder(folder: Path, held: ExitStack) -> None:
-    """A new `commondir` file would send git to other hooks and config at once."""
+    """Puts a harmless `commondir` file in a git folder until `held` closes.
+
+    The file can then be mounted read-only. One that the room made would at once send the host's git
+    to other hooks and config.
+    """
     path = folder / "commondir"
     if folder.stat().st_uid != os.geteuid() and not os.access(folder, os.W_OK):
         return  # the room cannot write there either

@@ -16,15 +16,15 @@ from sandroom.cli.guards.git_folders import (
     Repository,
     enclosing_repository,
     is_tracked,
-    pointed_to,
+    pointer_target,
     repository_at,
     repository_settings,
     user_settings,
 )
 from sandroom.cli.guards.path_flags import tell_paths
 from sandroom.cli.guards.recovery import finish_abandoned, sweeping_afterwards
-from sandroom.cli.guards.rules import AUTO_RUN, Rules, fold, is_example
-from sandroom.cli.guards.scan import Survey, survey
+from sandroom.cli.guards.rules import AUTO_RUN, Rules, is_example, normalize_name
+from sandroom.cli.guards.scan import Scan, scan
 from sandroom.cli.guards.sweep import Baseline, Identity, rebase_commands
 
 
@@ -33,26 +33,30 @@ def _outermost(paths: set[Path]) -> set[Path]:
 
 
 class Guard(ExitStack):
-    """`roots` are the project and its git folders outside it, each of which has its own guard."""
+    """Guards one writable folder, from `start` until it is closed, when the sweep runs.
+
+    `roots` are the project and its git folders outside it, each of which has its own guard.
+    """
 
     def __init__(self, root: Path, rules: Rules | None = None, roots: Sequence[Path] = ()) -> None:
         super().__init__()
         self.root, self._rules = root, rules or Rules()
-        self.found = Survey()
+        self.found = Scan()
         self.hidden: dict[Path, Path] = {}  # each real path, with the path that matched
         self._read_only: set[Path] = set()
         self._pinned: set[Path] = set()  # the folders above these cannot be renamed
+        # Of the read-only paths: those that git runs, and those that a default pattern matched.
         self._for_git: set[Path] = set()
         self._by_default: set[Path] = set()
         patterns = [self._rules.protect, self._rules.unprotect, self._rules.hide, self._rules.show]
         self._baseline = Baseline(str(root), patterns=patterns, roots=[*map(str, roots)])
 
-    def arm(self, also: Iterable[Path] = ()) -> None:
-        """The paths in `also` are protected whatever the rules say."""
+    def start(self, also: Iterable[Path] = ()) -> None:
+        """Finds what to protect and hide. Paths in `also` are protected whatever the rules say."""
         records = Settings.from_environment().folder("wraps")
         finish_abandoned(records, self.root)
         is_git = self._baseline.is_git_folder
-        self.found = survey(self.root, self._rules, lambda _: None, is_git=is_git)
+        self.found = scan(self.root, self._rules, lambda _: None, is_git=is_git)
         self._protect_git()
         self._for_git = set(self._read_only)
         self._protect_matches()
@@ -72,6 +76,10 @@ class Guard(ExitStack):
         return inside and self._rules.protected.is_removed(self._relative(path))
 
     def _protect(self, path: Path, *, always: bool = False, pin: bool = True) -> None:
+        """Makes a path read-only, or has the sweep check it if it is a symlink or is missing.
+
+        `always` ignores `--unprotect`. `pin` keeps the folders above it from being renamed.
+        """
         path = Path(os.path.normpath(path))
         if self._is_allowed(path) and not always:
             return
@@ -89,6 +97,7 @@ class Guard(ExitStack):
             self._baseline.absent.append(str(real))
 
     def _is_named(self, path: Path) -> bool:
+        """Whether the user's own `--protect` covers this path, and not only a default."""
         return bool(self._rules.protected.part(self._relative(path), defaults=False))
 
     def _protect_matches(self) -> None:
@@ -100,8 +109,9 @@ class Guard(ExitStack):
             self._protect(path)
         for link in self.found.parent_links:
             self._baseline.links[str(link)] = os.readlink(link)
-            for name, _, rest in (pattern.partition("/") for pattern in AUTO_RUN):
-                if rest and name == fold(link.name):
+            for pattern in AUTO_RUN:
+                name, _, rest = pattern.partition("/")
+                if rest and name == normalize_name(link.name):
                     for path in link.glob(rest) if "*" in rest else [link / rest]:
                         self._protect(path)
         for pattern in self._rules.protect:
@@ -120,19 +130,19 @@ class Guard(ExitStack):
         self._baseline.hidden[str(real)] = real.stat().st_ino
 
     def _protect_git(self) -> None:
-        project = Path(next(iter(self._baseline.roots), self.root))
+        project = Path(self._baseline.roots[0]) if self._baseline.roots else self.root
         own = enclosing_repository(project)
         repositories = {own, *(repository_at(path.parent) for path in self.found.pointers)}
         for path in self.found.pointers:
-            self._baseline.pointers[str(path)] = str(pointed_to(path))
+            self._baseline.pointers[str(path)] = str(pointer_target(path))
             if path.is_symlink() or path.is_file():
                 self._protect(path)
         for folder in self.found.repositories:
             self._baseline.repositories[str(folder)] = rebase_commands(folder)
             git_hooks.pin_common_folder(folder, self)
-            common = pointed_to(folder / "commondir") or folder
+            common = pointer_target(folder / "commondir") or folder
             repositories.add(Repository(folder.parent, folder, common))
-            linked = pointed_to(folder / "gitdir")
+            linked = pointer_target(folder / "gitdir")
             if linked and not (self._baseline.holds(linked) or (own and own.folder == folder)):
                 self._protect(folder)  # or git would prune it, since its work tree is not there
         for repository in filter(None, repositories):
@@ -150,16 +160,19 @@ class Guard(ExitStack):
             self._protect(path)
 
     def mounts(self, *, pin_folders: bool, at: str | None = None) -> list[Mount]:
-        """A mount point cannot be renamed, so pinning stops a swap of a whole folder."""
+        """The read-only mounts, for a room that has the folder at `at` or else at its own path.
+
+        `pin_folders` also makes mount points of the folders above them. A mount point cannot be
+        renamed, so the room cannot swap such a folder for its own.
+        """
         outermost = _outermost(self._read_only)
-        pinned = {
-            folder
-            for path in self._pinned
-            for folder in path.parents
-            if pin_folders
-            and self.root in folder.parents
-            and outermost.isdisjoint((folder, *folder.parents))
-        }
+        pinned = set()
+        if pin_folders:
+            for path in self._pinned:
+                for folder in path.parents:
+                    is_writable = outermost.isdisjoint((folder, *folder.parents))
+                    if is_writable and self.root in folder.parents:
+                        pinned.add(folder)
         return [
             Mount(path, os.path.join(at or self.root, self._relative(path)), path in pinned)
             for path in sorted(outermost | pinned)

@@ -24,15 +24,17 @@ clean = "if test -w %f; then cat; else git cat-file blob :0:%f; fi"
 smudge = cat
 required = true
 """
-_MOST_BLANK_LINES = 1 << 20
+_MAX_BLANK_LINES = 1 << 20
 
 
 def _pattern(path: str) -> str:
-    """For gitignore and gitattributes, which have no common way to write white space."""
-    return "/" + re.sub(r"\s", "?", re.sub(r"[\\*?\[]", r"\\\g<0>", path), flags=re.ASCII)
+    """A pattern for both gitignore and gitattributes. They quote white space differently."""
+    escaped = re.sub(r"[\\*?\[]", r"\\\g<0>", path)
+    return "/" + re.sub(r"\s", "?", escaped, flags=re.ASCII)
 
 
 def _write_blank(blank: Path, original: Path) -> None:
+    """Makes a stand-in with the original's type, size and executable bit, and no content."""
     blank.parent.mkdir(parents=True, exist_ok=True)
     if original.is_symlink():
         blank.symlink_to(original.readlink())
@@ -40,7 +42,7 @@ def _write_blank(blank: Path, original: Path) -> None:
         blank.mkdir()
     elif original.is_file():
         info = original.stat()
-        blank.write_bytes(b"\n" * min(info.st_size, _MOST_BLANK_LINES))
+        blank.write_bytes(b"\n" * min(info.st_size, _MAX_BLANK_LINES))
         os.truncate(blank, info.st_size)
         blank.chmod(0o755 if info.st_mode & 0o100 else 0o644)
 
@@ -53,6 +55,8 @@ def _users_ignore_file(project: Path) -> bytes:
 
 
 class Masks:
+    """Collects the mounts that hide paths. Their blank sources are made in `scratch`."""
+
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._patterns: list[str] = []
@@ -60,14 +64,17 @@ class Masks:
         self._folders: dict[Path, Path] = {}  # from a blank folder's target to its source
 
     def cover(self, path: Path, target: str | None = None) -> None:
-        """With no regard for git."""
+        """Mounts a blank over the path, which the room has at `target`. Git is not told."""
         blank = self._scratch / str(len(self.mounts))
-        blank.mkdir() if path.is_dir() else blank.touch()
-        self.mounts.append(Mount(blank, target or str(path)))
-        if blank.is_dir():
+        if path.is_dir():
+            blank.mkdir()
             self._folders[Path(target or path)] = blank
+        else:
+            blank.touch()
+        self.mounts.append(Mount(blank, target or str(path)))
 
     def hide(self, path: Path, target: str | None = None) -> None:
+        """Covers the path in such a way that git in the room sees no change."""
         self.cover(path, target)
         if repository := enclosing_repository(path.parent):
             name, tracked = str(path.relative_to(repository.work_tree)), tracked_files(repository)
@@ -80,12 +87,15 @@ class Masks:
                 _write_blank(blank, path)
 
     def make_mount_point(self, mount: Mount) -> None:
-        """For a mount inside a blank folder, which is read-only by the time the room needs it."""
+        """Makes the mount point if it is inside a blank folder, which the room has read-only."""
         target = Path(mount.target)
-        if above := next(filter(self._folders.__contains__, target.parents), None):
+        if above := next((folder for folder in target.parents if folder in self._folders), None):
             point = self._folders[above] / target.relative_to(above)
             point.parent.mkdir(parents=True, exist_ok=True)
-            point.mkdir(exist_ok=True) if os.path.isdir(mount.source) else point.touch()
+            if os.path.isdir(mount.source):
+                point.mkdir(exist_ok=True)
+            else:
+                point.touch()
 
     def ignore(self, names: Iterable[str]) -> None:
         self._patterns += map(_pattern, names)

@@ -19,8 +19,8 @@ from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 
 
-def stop_trusting(folder: Path) -> list[Path]:
-    """From here on we run and import nothing that the room can write in this folder.
+def remove_from_search_paths(folder: Path) -> list[Path]:
+    """Takes a folder that the room can write off our own search paths for code.
 
     Gives the parts of our own installation that lie in it, to be kept read-only.
     """
@@ -44,7 +44,7 @@ def stop_trusting(folder: Path) -> list[Path]:
 
 
 class GuardedMounts(ExitStack):
-    """Close the room before this, so that the sweeps see all that it wrote."""
+    """All the guards and masks of one room. Close the room first, so that the sweeps see it all."""
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -58,13 +58,14 @@ class GuardedMounts(ExitStack):
         self._added |= {mount.target: mount for mount in mounts}
 
     def guard(self, mount: Mount, also: Iterable[Path], roots: Sequence[Path] = ()) -> Guard:
+        """Starts a guard for the mount's source. `also` and `roots` are as for Guard."""
         if not self._guards:
             for number in (signal.SIGTERM, signal.SIGHUP):  # so that the sweep gets to run
                 signal.signal(number, lambda number, _: sys.exit(128 + number))
         root = Path(mount.source).resolve()
         guard = self.enter_context(Guard(root, rules_for(self._policy, root), roots))
         with host_errors():
-            guard.arm([*also, *filter(None, [self._policy.file])])
+            guard.start([*also, *filter(None, [self._policy.file])])
             if not self._guards:
                 self.masks = Masks(guard.scratch)
             self._guards.append(guard)
@@ -74,7 +75,7 @@ class GuardedMounts(ExitStack):
         return guard
 
     def keep_read_only(self, folder: Path) -> list[Path]:
-        """For a folder of the project. Gives it back, unless the user has unprotected it."""
+        """Mounts a project folder read-only and lists it, unless the user has unprotected it."""
         root = self._guards[0].root
         if rules_for(self._policy, root).protected.is_removed(str(folder.relative_to(root))):
             return []
@@ -82,17 +83,18 @@ class GuardedMounts(ExitStack):
         return [folder]
 
     def guard_stated(self) -> None:
-        """The writable folders of `--mount` and of the policy."""
+        """Guards the writable folders of `--mount` and of the policy."""
         for mount in self._stated:
             if mount.writable and os.path.isdir(mount.source):
-                self.guard(mount, stop_trusting(Path(mount.source).resolve()))
+                self.guard(mount, remove_from_search_paths(Path(mount.source).resolve()))
 
     def _has_mount_point(self, mount: Mount) -> bool:
         """False if a folder that the user mounted above it has nothing there, or a symlink."""
         target = Path(mount.target)
         above = [stated for stated in self._stated if Path(stated.target) in target.parents]
-        if not (nearest := max(above, key=lambda stated: len(stated.target), default=None)):
+        if not above:
             return True
+        nearest = max(above, key=lambda stated: len(stated.target))
         point = Path(os.path.realpath(nearest.source), target.relative_to(nearest.target))
         return os.path.exists(point) and os.path.realpath(point) == str(point)
 
@@ -106,7 +108,9 @@ class GuardedMounts(ExitStack):
             options["env"] = env | dict(options.get("env") or {})
         stated = {mount.target for mount in self._stated}
         ours = [
-            m for m in self._added.values() if m.target not in stated and self._has_mount_point(m)
+            mount
+            for mount in self._added.values()
+            if mount.target not in stated and self._has_mount_point(mount)
         ]
         if len(ours) + len(self._stated) > MAX_MOUNTS:
             raise InvalidRequestError(
@@ -126,6 +130,7 @@ class GuardedMounts(ExitStack):
 
 @contextmanager
 def guard_stated_mounts(policy: Policy) -> Iterator[None]:
+    """Guards the policy's writable folders while the block runs, and then names what it held."""
     with GuardedMounts(policy) as guarded:
         guarded.guard_stated()
         guarded.apply()

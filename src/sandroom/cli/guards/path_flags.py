@@ -30,7 +30,10 @@ def path_flags(command: F) -> F:
 
 
 def add_path_flags(policy: Policy, flags: dict[str, Any], project: Path | None) -> None:
-    """A flag's path starts at the current folder, and a policy's at the folder that is guarded."""
+    """Adds the flags' paths to the policy.
+
+    They are made absolute, since a relative path in a policy starts at the guarded folder.
+    """
 
     def anchored(text: str) -> str:
         if text.startswith("**"):
@@ -45,6 +48,7 @@ def add_path_flags(policy: Policy, flags: dict[str, Any], project: Path | None) 
 
 
 def _below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
+    """The patterns that lie in `root`, relative to it, as written and as real paths."""
     for text in patterns:
         path = Path(os.path.normpath(root / os.path.expanduser(text)))
         for spelling in dict.fromkeys((path, Path(os.path.realpath(path)))):
@@ -53,18 +57,17 @@ def _below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
 
 
 def _literally_below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
-    """Follows no symlink inside `root`, with which a room could aim an exception elsewhere."""
+    """As `_below`, but follows no symlink in `root`: a room could point one at another file."""
     for text in patterns:
         path = Path(os.path.normpath(root / os.path.expanduser(text)))
-        tops = (
-            top for top in (*reversed(path.parents), path) if os.path.realpath(top) == str(root)
-        )
-        if top := next(tops, None):
-            yield str(path.relative_to(top))
+        for top in (*reversed(path.parents), path):
+            if os.path.realpath(top) == str(root):
+                yield str(path.relative_to(top))
+                break
 
 
 def rules_for(policy: Policy, root: Path) -> Rules:
-    """`root` is a real path. Patterns for other folders are left out."""
+    """The policy's rules for one folder, given by its real path. Other folders' are left out."""
     return Rules(
         [*_below(root, policy.protect)],
         [*_literally_below(root, policy.unprotect)],
@@ -74,6 +77,7 @@ def rules_for(policy: Policy, root: Path) -> Rules:
 
 
 def shown_path(path: Path) -> str:
+    """The path for a message: relative, if it is in the current folder."""
     try:
         here = Path.cwd()
     except OSError:  # the command removed it
@@ -86,7 +90,7 @@ def flag_for(flag: str, path: Path) -> str:
 
 
 def tell_paths(what: str, paths: Iterable[Path], remedy: str, flag: str) -> None:
-    """One line, which names the shallowest paths and the flag for each."""
+    """Prints one line that names the shallowest paths, and the flag that allows each."""
     if ordered := sorted(paths, key=lambda path: (len(path.parts), path)):
         flags = " ".join(flag_for(flag, path) for path in ordered[:MAX_NAMED])
         tell(f"{what} {some_of([*map(shown_path, ordered)])}; {remedy}: {flags}")

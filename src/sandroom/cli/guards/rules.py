@@ -35,6 +35,8 @@ AUTO_RUN = (_EDITORS + _SHELLS + _AGENTS + _HOOK_MANAGERS).split()
 ENV_FILES = (".env", ".env.*", ".env-*", ".env_*", ".env~", "*.env", ".flaskenv", ".dev.vars")
 # The parts of a git folder that run programs, or send git to other ones that do.
 GIT_PARTS = ("hooks", "config", "config.worktree", "commondir", "rebase-merge/git-rebase-todo")
+# Git takes any folder that has either pair of names for a git folder.
+GIT_FOLDER_MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})
 # Packages ship such files by accident, and a package manager must be able to replace them.
 DEPENDENCY_FOLDERS = frozenset({"node_modules", "site-packages"})
 
@@ -47,17 +49,21 @@ _IN_GIT_FOLDER = re.compile(
 )
 
 
-def fold(name: str) -> str:
-    """Some file systems ignore letter case, and the dots and spaces at the end of a name."""
+def normalize_name(name: str) -> str:
+    """Normalises a name. Some file systems ignore letter case, and trailing dots and spaces."""
     return name.casefold().rstrip(". ") or name
 
 
+def normalize_path(path: str) -> str:
+    return "/".join(map(normalize_name, path.split("/")))
+
+
 def is_example(name: str) -> bool:
-    return bool(_EXAMPLE.search(fold(name)))
+    return bool(_EXAMPLE.search(normalize_name(name)))
 
 
 def aside_name(name: str, label: str = "untrusted") -> str:
-    """A name that no program looks for, and that is short enough for any file system."""
+    """A name to set a file aside under. No program looks for it, and it is never too long."""
     return f"{os.fsdecode(os.fsencode(name)[:200])}.{label}-{os.urandom(3).hex()}"
 
 
@@ -66,7 +72,7 @@ def is_set_aside(name: str) -> bool:
 
 
 def _expression(name: str) -> str:
-    return re.escape(fold(name)).replace(r"\*", ".*").replace(r"\?", ".")
+    return re.escape(normalize_name(name)).replace(r"\*", ".*").replace(r"\?", ".")
 
 
 class _Pattern:
@@ -77,7 +83,11 @@ class _Pattern:
 
     @cached_property
     def _expressions(self) -> list[re.Pattern[str] | None]:
-        return [None if n == "**" else re.compile(_expression(n), re.DOTALL) for n in self.names]
+        """A regular expression for each name, or None for `**`."""
+        return [
+            None if name == "**" else re.compile(_expression(name), re.DOTALL)
+            for name in self.names
+        ]
 
     def _positions(self, names: Sequence[str]) -> set[int]:
         """How many of the pattern's names can be used up by these names."""
@@ -118,8 +128,8 @@ class PathSet:
         self._added_names = _any_of(pattern.names[-1] for pattern in self._added if pattern.names)
 
     def may_end_with(self, name: str) -> bool:
-        """A quick test for a walk, which is false for most names."""
-        name = fold(name)
+        """Whether a pattern could end in this name. It lets a walk skip most names quickly."""
+        name = normalize_name(name)
         return bool(self._default_names.fullmatch(name) or self._added_names.fullmatch(name))
 
     def _is_default(self, names: Sequence[str]) -> bool:
@@ -132,18 +142,22 @@ class PathSet:
 
     def is_removed(self, path: str) -> bool:
         """Whether the user took out this path, or a folder above it."""
-        names = [fold(name) for name in path.split("/")]
+        names = [normalize_name(name) for name in path.split("/")]
         prefixes = (names[:depth] for depth in range(len(names) + 1))
         return any(pattern.matches(prefix) for prefix in prefixes for pattern in self._removed)
 
     def has_exception_below(self, path: str) -> bool:
-        names = [fold(name) for name in path.split("/")]
+        """Whether the user may have taken out something inside this folder."""
+        names = [normalize_name(name) for name in path.split("/")]
         return any(pattern.may_match_below(names) for pattern in self._removed)
 
     def part(self, path: str, *, defaults: bool = True) -> str | None:
-        """The path or the outermost folder above it that is in the set, if there is one."""
+        """The outermost folder above the path that is in the set, or else the path itself if it is.
+
+        Without `defaults`, only the user's own patterns count.
+        """
         spelled = path.split("/")
-        names = [fold(name) for name in spelled]
+        names = [normalize_name(name) for name in spelled]
         is_in = any(not pattern.names for pattern in self._added)
         defaults = defaults and all(pattern.names for pattern in self._removed)
         for depth in range(1, len(names) + 1):
@@ -184,8 +198,8 @@ class Rules:
         if self.protected.is_removed(path):
             return None
         names = path.split("/")
-        folded = "/".join(map(fold, names))
-        if fold(names[-1]) == ".git" or (is_link and leads_to_auto_run(names[-1])):
+        folded = normalize_path(path)
+        if normalize_name(names[-1]) == ".git" or (is_link and leads_to_auto_run(names[-1])):
             return path
         if (match := _IN_GIT_FOLDER.fullmatch(folded)) and not folded.endswith(".sample"):
             return "/".join(names[: match[1].count("/") + 1])
@@ -196,5 +210,5 @@ _AUTO_RUN_PARENTS = frozenset(name for path in AUTO_RUN for name in path.split("
 
 
 def leads_to_auto_run(name: str) -> bool:
-    """A symlink such as `.github` would bring the protected `.github/hooks` with it."""
-    return fold(name) in _AUTO_RUN_PARENTS
+    """Whether a symlink of this name, such as `.github`, could bring a protected path with it."""
+    return normalize_name(name) in _AUTO_RUN_PARENTS

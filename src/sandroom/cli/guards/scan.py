@@ -8,11 +8,19 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from sandroom.cli.guards.rules import PathSet, Rules, fold, leads_to_auto_run
+from sandroom.cli.guards.rules import (
+    GIT_FOLDER_MARKS,
+    PathSet,
+    Rules,
+    leads_to_auto_run,
+    normalize_name,
+)
 
 
 @dataclass
-class Survey:
+class Scan:
+    """What one walk of a folder found."""
+
     repositories: list[Path] = field(default_factory=list)  # what git would take for a git folder
     pointers: list[Path] = field(default_factory=list)  # `.git` files and symlinks
     protected: list[Path] = field(default_factory=list)  # only the outermost
@@ -22,8 +30,8 @@ class Survey:
     virtual_environments: list[Path] = field(default_factory=list)
 
 
-class _Cover(Enum):
-    """How much of a path is in a set. With NONE, a deeper name can still match by itself."""
+class _Coverage(Enum):
+    """How much of a path is in a PathSet. With NONE, a deeper name can still match by itself."""
 
     NONE = auto()
     PART = auto()
@@ -33,13 +41,13 @@ class _Cover(Enum):
 class _Folder(NamedTuple):
     path: str
     prefix: str  # relative to the root, ending in "/"
-    protected: _Cover
-    hidden: _Cover
+    protected: _Coverage
+    hidden: _Coverage
     in_git: bool  # where a branch may have any name, so that the default patterns do not apply
 
 
-def open_up(folder: str | Path) -> None:
-    """A program can enter a folder that cannot be listed, so a mode must not hide one from us."""
+def make_accessible(folder: str | Path) -> None:
+    """Gives the owner full access, so that a room cannot use a folder's mode to hide files."""
     if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
         with suppress(OSError):
             os.chmod(folder, os.stat(folder).st_mode | 0o700)
@@ -47,55 +55,58 @@ def open_up(folder: str | Path) -> None:
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
     if not os.access(folder, os.R_OK | os.X_OK):
-        open_up(folder)
+        make_accessible(folder)
     return list(os.scandir(folder))
 
 
-def _cover(paths: PathSet, above: _Cover, folder: _Folder, entry: os.DirEntry[str]) -> _Cover:
-    if above is _Cover.WHOLE or (above is _Cover.NONE and not paths.may_end_with(entry.name)):
+def _coverage(
+    paths: PathSet, above: _Coverage, folder: _Folder, entry: os.DirEntry[str]
+) -> _Coverage:
+    if above is _Coverage.WHOLE or (above is _Coverage.NONE and not paths.may_end_with(entry.name)):
         return above
     path = folder.prefix + entry.name
     if not paths.part(path, defaults=not folder.in_git):
-        return _Cover.NONE
+        return _Coverage.NONE
     is_split = entry.is_dir(follow_symlinks=False) and paths.has_exception_below(path)
-    return _Cover.PART if is_split else _Cover.WHOLE
+    return _Coverage.PART if is_split else _Coverage.WHOLE
 
 
 def _is_code_folder(entry: os.DirEntry[str]) -> bool:
-    """A virtual environment is often named `.env`, and a package may be named `org.app.env`."""
+    """Whether a folder only looks like an env file: a venv in `.env`, or a package `app.env`."""
     marks = (os.path.join(entry.path, name) for name in ("pyvenv.cfg", "conda-meta"))
     return os.path.isdir(entry.path) and (
         not entry.name.startswith(".") or any(map(os.path.exists, marks))
     )
 
 
-def _visit(found: Survey, rules: Rules, folder: _Folder, entry: os.DirEntry[str]) -> _Folder | None:
+def _visit(found: Scan, rules: Rules, folder: _Folder, entry: os.DirEntry[str]) -> _Folder | None:
     """Adds the entry to the lists that it belongs in. Gives it back if it is a folder."""
     name, path = entry.name, folder.prefix + entry.name
-    protected = _cover(rules.protected, folder.protected, folder, entry)
-    hidden = _cover(rules.hidden, folder.hidden, folder, entry)
-    if hidden is not _Cover.NONE and folder.hidden is not _Cover.WHOLE:
+    protected = _coverage(rules.protected, folder.protected, folder, entry)
+    hidden = _coverage(rules.hidden, folder.hidden, folder, entry)
+    if hidden is not _Coverage.NONE and folder.hidden is not _Coverage.WHOLE:
         if _is_code_folder(entry) and not rules.hidden.part(path, defaults=False):
-            hidden = _Cover.NONE
-        elif hidden is _Cover.WHOLE:
+            hidden = _Coverage.NONE
+        elif hidden is _Coverage.WHOLE:
             found.hidden.append(Path(entry.path))
-    if protected is _Cover.WHOLE and folder.protected is not _Cover.WHOLE:
+    if protected is _Coverage.WHOLE and folder.protected is not _Coverage.WHOLE:
         found.protected.append(Path(entry.path))
-    elif entry.is_symlink() and protected is _Cover.WHOLE:
+    elif entry.is_symlink() and protected is _Coverage.WHOLE:
         found.protected_links.append(Path(entry.path))
     elif entry.is_symlink() and leads_to_auto_run(name):
         found.parent_links.append(Path(entry.path))
     if entry.is_dir(follow_symlinks=False):
         return _Folder(entry.path, f"{path}/", protected, hidden, folder.in_git or name == ".git")
-    if fold(name) == ".git":
+    if normalize_name(name) == ".git":
         found.pointers.append(Path(entry.path))
     elif name == "pyvenv.cfg":
         found.virtual_environments.append(Path(folder.path))
     return None
 
 
-def survey(root: Path, rules: Rules, warn: Callable[[str], None], *, is_git: bool) -> Survey:
-    found, pending = Survey(), [_Folder(str(root), "", _Cover.PART, _Cover.PART, is_git)]
+def scan(root: Path, rules: Rules, warn: Callable[[str], None], *, is_git: bool) -> Scan:
+    """Walks `root` without following symlinks. `is_git` says that it is itself a git folder."""
+    found, pending = Scan(), [_Folder(str(root), "", _Coverage.PART, _Coverage.PART, is_git)]
     while pending:
         folder = pending.pop()
         try:
@@ -104,7 +115,9 @@ def survey(root: Path, rules: Rules, warn: Callable[[str], None], *, is_git: boo
             warn(f"warning: {folder.path[:200]} was not searched: {error.strerror}")
             continue
         names = {entry.name for entry in entries}
-        if {"objects", "refs"} <= names or {"HEAD", "commondir"} <= names:
+        if any(marks <= names for marks in GIT_FOLDER_MARKS):
             found.repositories.append(Path(folder.path))
-        pending += filter(None, (_visit(found, rules, folder, entry) for entry in entries))
+        for entry in entries:
+            if subfolder := _visit(found, rules, folder, entry):
+                pending.append(subfolder)
     return found

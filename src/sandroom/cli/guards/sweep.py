@@ -9,10 +9,10 @@ from pathlib import Path
 from msgspec import Struct
 
 from sandroom.cli.console import tell
-from sandroom.cli.guards.git_folders import git_settings, pointed_to
+from sandroom.cli.guards.git_folders import git_settings, pointer_target
 from sandroom.cli.guards.path_flags import flag_for, shown_path
 from sandroom.cli.guards.rules import Rules, aside_name, is_set_aside
-from sandroom.cli.guards.scan import Survey, open_up, survey
+from sandroom.cli.guards.scan import Scan, make_accessible, scan
 
 # What `git init`, `git clone` and `git config user.name` write. None of it runs a program.
 _HARMLESS = re.compile(
@@ -40,7 +40,7 @@ class Identity(Struct, frozen=True):
 
 
 class Baseline(Struct):
-    """The folder before the command. Format 1 has the first four fields."""
+    """A guarded folder before the command ran. It is stored; format 1 has the first four fields."""
 
     project: str
     repositories: dict[str, list[str]] = {}  # with the commands that an unfinished rebase will run
@@ -57,17 +57,20 @@ class Baseline(Struct):
         return self.project in self.roots[1:]
 
     def holds(self, path: Path) -> bool:
+        """Whether the path is in the project or in one of its git folders."""
         return any(map(path.is_relative_to, (self.project, *self.roots)))
 
 
 def rebase_commands(folder: Path) -> list[str]:
+    """The `exec` lines that an unfinished rebase in this git folder will run."""
     if not os.path.isfile(folder / _REBASE_PLAN):
         return []
     with open(folder / _REBASE_PLAN, "rb") as file:
         plan = os.fsdecode(file.read(_MAX_PLAN))
-    return re.findall(r"^[ \t]*(?:x|exec)\s.*", plan, re.MULTILINE) + ["…"] * (
-        len(plan) > _MAX_PLAN // 4
-    )
+    commands = re.findall(r"^[ \t]*(?:x|exec)\s.*", plan, re.MULTILINE)
+    if len(plan) > _MAX_PLAN // 4:  # the part that was not read may hold more
+        commands.append("…")
+    return commands
 
 
 def _has_hooks(hooks: Path) -> bool:
@@ -78,19 +81,23 @@ def _has_hooks(hooks: Path) -> bool:
 
 
 def _runs_programs(config: Path, baseline: Baseline) -> bool:
+    """Whether a new repository's config could make git run a program."""
     if not os.path.lexists(config):
         return False
     # The room wrote this file, so the paths that it names are not opened.
     settings = git_settings("--file", config, includes=False) if os.path.isfile(config) else None
-    return settings is None or not all(
-        baseline.holds(Path(os.path.realpath(config.parent / value)))
-        if key == "core.worktree"
-        else _HARMLESS.fullmatch(key)
-        for key, value in settings
-    )
+    if settings is None:
+        return True
+
+    def is_harmless(key: str, value: str) -> bool:
+        if key == "core.worktree":
+            return baseline.holds(Path(os.path.realpath(config.parent / value)))
+        return bool(_HARMLESS.fullmatch(key))
+
+    return not all(is_harmless(key, value) for key, value in settings)
 
 
-def _git_suspects(baseline: Baseline, now: Survey) -> Iterator[tuple[Path, str]]:
+def _unsafe_git_paths(baseline: Baseline, now: Scan) -> Iterator[tuple[Path, str]]:
     for folder in now.repositories:
         known = baseline.repositories.get(str(folder))
         try:
@@ -108,7 +115,7 @@ def _git_suspects(baseline: Baseline, now: Survey) -> Iterator[tuple[Path, str]]
 
 
 def _new_paths(
-    baseline: Baseline, before: dict[str, Identity], now: Survey, warn: Callable[[str], None]
+    baseline: Baseline, before: dict[str, Identity], now: Scan, warn: Callable[[str], None]
 ) -> Iterator[tuple[Path, str]]:
     # A mount point cannot be replaced from inside, so a known name in a known folder is the user's.
     inodes = {(old.parent, os.path.basename(path)): old.inode for path, old in before.items()}
@@ -126,16 +133,14 @@ def _new_paths(
         elif inodes[new.parent, path.name] != new.inode:
             warn(f"warning: {shown_path(path)} {_REPLACED} protection; check what it holds")
     for path in now.pointers:
-        target = pointed_to(path)
-        if (
-            target
-            and not baseline.holds(target)
-            and baseline.pointers.get(str(path)) != str(target)
-        ):
+        target = pointer_target(path)
+        is_new = baseline.pointers.get(str(path)) != str(target)
+        if target and is_new and not baseline.holds(target):
             yield path, "a new .git file leads out of the project"
 
 
-def _warn_of_exposed(baseline: Baseline, now: Survey, warn: Callable[[str], None]) -> None:
+def _warn_of_exposed(baseline: Baseline, now: Scan, warn: Callable[[str], None]) -> None:
+    """Warns of each hidden file that is no longer at a hidden path."""
     still_hidden = set()
     for path in now.hidden:
         with suppress(OSError):
@@ -147,22 +152,22 @@ def _warn_of_exposed(baseline: Baseline, now: Survey, warn: Callable[[str], None
             warn(f"warning: {shown_path(Path(name))} {why}")
 
 
-def _suspects(baseline: Baseline, warn: Callable[[str], None]) -> dict[Path, str]:
+def _paths_to_set_aside(baseline: Baseline, warn: Callable[[str], None]) -> dict[Path, str]:
+    """The paths to set aside, each with the reason."""
     root, rules = Path(baseline.project), Rules(*baseline.patterns)
-    now = survey(root, rules, warn, is_git=baseline.is_git_folder)
-    found = dict(_git_suspects(baseline, now))
+    now = scan(root, rules, warn, is_git=baseline.is_git_folder)
+    found = dict(_unsafe_git_paths(baseline, now))
     if baseline.protected is not None:
         found.update(_new_paths(baseline, baseline.protected, now, warn))
-    # A path can be protected again below one that was taken out, and the survey knows that.
+    # A path can be protected again below one that was taken out, and the scan knows that.
     matched = set(now.protected)
     found = {
         path: why
         for path, why in found.items()
         if path in matched or not rules.protected.is_removed(str(path.relative_to(root)))
     }
-    found |= {
-        Path(p): "a protected path was created" for p in baseline.absent if os.path.lexists(p)
-    }
+    for absent in filter(os.path.lexists, baseline.absent):
+        found[Path(absent)] = "a protected path was created"
     for link, target in baseline.links.items():
         if os.path.lexists(link) and not (os.path.islink(link) and os.readlink(link) == target):
             found[Path(link)] = "a protected symlink was replaced"
@@ -171,12 +176,13 @@ def _suspects(baseline: Baseline, warn: Callable[[str], None]) -> dict[Path, str
 
 
 def _set_aside(path: Path, why: str, project: str) -> str:
+    """Renames the path, and gives the line that tells the user so."""
     aside = path.with_name(aside_name(path.name))
     try:
         # A folder on the way may have become a link, and we would move something elsewhere.
         if not Path(os.path.realpath(path.parent)).is_relative_to(project):
             return f"warning: {why}: {path} now leads out of the project"
-        open_up(path.parent)
+        make_accessible(path.parent)
         os.rename(path, aside)
     except OSError as error:
         return f"warning: {why}, and {path} cannot be moved: {error.strerror}"
@@ -185,9 +191,9 @@ def _set_aside(path: Path, why: str, project: str) -> str:
 
 
 def sweep(baseline: Baseline) -> None:
-    """It reports only at the end, since stderr may be gone."""
+    """Sets aside what is new, and restores protected symlinks. Prints last: stderr may be gone."""
     report: list[str] = []
-    suspects = _suspects(baseline, report.append)
+    suspects = _paths_to_set_aside(baseline, report.append)
     for path in sorted(suspects, reverse=True):  # a child before its folder
         report.append(_set_aside(path, suspects[path], baseline.project))
     for link, target in baseline.links.items():

@@ -11,9 +11,9 @@ from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.detached import run_detached
 from sandroom.cli.reviews.display import describe_files, held_back
 from sandroom.cli.reviews.git_files import Role, in_git_folder, role_of
-from sandroom.cli.reviews.grouping import Sorted, sort_changes
-from sandroom.cli.reviews.host_git import current_meanings
-from sandroom.cli.reviews.store import Kept, Review
+from sandroom.cli.reviews.grouping import ChangeGroups, group_changes
+from sandroom.cli.reviews.host_git import current_values
+from sandroom.cli.reviews.store import KeptReview, Review
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.applying import Update, apply
 from sandroom.rooms.features.changes.diffs import quoted
@@ -28,9 +28,12 @@ from sandroom.rooms.features.changes.entries import (
 from sandroom.rooms.features.changes.originals import read_entry
 
 
-def _against_the_hosts_git(part: Sorted, changes: list[Change]) -> list[Change]:
-    """Git rewrites its own files all the time. Only a change in their meaning is a conflict."""
-    tree, meanings = Tree(part.folder.path), current_meanings(part.folder.path, part.prefix)
+def _reconcile_git_files(part: ChangeGroups, changes: list[Change]) -> list[Change]:
+    """Adjusts the changes to git's files for what the host's git has done since.
+
+    Git rewrites its own files all the time, so only a changed ref or staged file is a conflict.
+    """
+    tree, values = Tree(part.folder.path), current_values(part.folder.path, part.prefix)
     adjusted: dict[str, Change] = {}
     staying: set[str] = set()
     for change in reversed(changes):  # so that a folder comes after what is in it
@@ -51,7 +54,7 @@ def _against_the_hosts_git(part: Sorted, changes: list[Change]) -> list[Change]:
                     f"Nothing was applied: git is at work, and has locked {path!r}.", "Try again."
                 )
             else:
-                is_moved = meanings.of(path) != part.folder.expected[change.path]
+                is_moved = values.of(path) != part.folder.expected[change.path]
                 change = Change(change.path, current, change.after, raced=is_moved)
         elif in_git_folder(path) and change.is_folder and not change.after:
             names = tree.names(change.path) if read_entry(tree, change.path) else []
@@ -67,7 +70,7 @@ def _against_the_hosts_git(part: Sorted, changes: list[Change]) -> list[Change]:
     return in_tree_order(list(adjusted.values()))
 
 
-def _without(part: Sorted, changes: list[Change], excluded: set[str]) -> list[Change]:
+def _without(part: ChangeGroups, changes: list[Change], excluded: set[str]) -> list[Change]:
     """Takes out what is under these paths, and the removal of any folder that holds it."""
     holders = {folder for path in excluded for folder in parents(path)}
 
@@ -79,15 +82,17 @@ def _without(part: Sorted, changes: list[Change], excluded: set[str]) -> list[Ch
     return [change for change in changes if not is_excluded(change)]
 
 
-def _update(part: Sorted, contents: ContentFile, excluded: set[str]) -> tuple[Update, list[Change]]:
-    """Gives what is to be written, and the changes that this settles."""
+def _update(
+    part: ChangeGroups, contents: ContentFile, excluded: set[str]
+) -> tuple[Update, list[Change]]:
+    """Plans one folder's writes. Gives them, and the changes that then leave the review."""
     if not os.path.isdir(part.folder.path):
         raise NotFoundError(
             f"Nothing was applied: {part.folder.path} is gone.",
             "`sandroom review export` writes the command's files to another folder.",
         )
     wanted = _without(part, in_tree_order(part.applicable), excluded)
-    update = Update(part.folder.path, contents, _against_the_hosts_git(part, wanted))
+    update = Update(part.folder.path, contents, _reconcile_git_files(part, wanted))
     # Both sides fill caches and build folders. That must not stand in the way of the real work.
     clashes = {
         path
@@ -101,7 +106,7 @@ def _update(part: Sorted, contents: ContentFile, excluded: set[str]) -> tuple[Up
     return _update(part, contents, excluded | clashes)
 
 
-def _check_excluded(review: Review, parts: list[Sorted], excluded: set[str]) -> None:
+def _check_excluded(review: Review, parts: list[ChangeGroups], excluded: set[str]) -> None:
     paths = (part.prefix + change.path for part in parts for change in part.folder.changes)
     known = {above for path in paths for above in (path, *parents(path))}
     for path in sorted(excluded - known):
@@ -110,10 +115,10 @@ def _check_excluded(review: Review, parts: list[Sorted], excluded: set[str]) -> 
         )
 
 
-def _apply(kept: Kept, rules: Rules, protected: Sequence[str], excluded: set[str]) -> None:
+def _apply(kept: KeptReview, rules: Rules, protected: Sequence[str], excluded: set[str]) -> None:
     with kept.locked(), kept.contents() as contents:
         review = kept.load()
-        parts = sort_changes(review, contents, rules, protected)
+        parts = group_changes(review, contents, rules, protected)
         _check_excluded(review, parts, excluded)
         planned = [_update(part, contents, excluded) for part in parts]
         hint = (
@@ -122,15 +127,18 @@ def _apply(kept: Kept, rules: Rules, protected: Sequence[str], excluded: set[str
         )
         apply([update for update, _ in planned], hint)
         applied: list[str] = []
-        for index, (part, (_, settled)) in enumerate(zip(parts, planned, strict=True)):
-            done = {change.path for change in settled}
-            applied += part.file_paths(settled)
+        for index, (part, (_, finished)) in enumerate(zip(parts, planned, strict=True)):
+            done = {change.path for change in finished}
+            applied += part.file_paths(finished)
             rest = [change for change in part.folder.changes if change.path not in done]
             review.folders[index] = replace(part.folder, changes=rest, left_out={})
         if ".git" not in excluded:
             review.refs, review.commits = [], []
         kept.patch.unlink(missing_ok=True)
-        kept.drop() if review.is_empty else kept.store(review)
+        if review.is_empty:
+            kept.drop()
+        else:
+            kept.store(review)
     tell(f"applied the changes to {describe_files(applied)}")
     for line in held_back(parts, f"sandroom review apply {kept.id}"):
         tell(line)
@@ -139,9 +147,9 @@ def _apply(kept: Kept, rules: Rules, protected: Sequence[str], excluded: set[str
 
 
 def apply_review(
-    kept: Kept, rules: Rules, protected: Sequence[str] = (), excluded: Sequence[str] = ()
+    kept: KeptReview, rules: Rules, protected: Sequence[str] = (), excluded: Sequence[str] = ()
 ) -> int:
-    """Gives an exit code. It runs detached and deaf to signals, so that it is never half done."""
+    """Applies a review, and gives an exit code. It runs detached, so no signal cuts it short."""
 
     def work(_: int) -> int:
         _apply(kept, rules, protected, {os.path.normpath(path) for path in excluded})
@@ -150,13 +158,14 @@ def apply_review(
     return run_detached(work)
 
 
-def export(kept: Kept, target: str, rules: Rules) -> list[Sorted]:
+def export(kept: KeptReview, target: str, rules: Rules) -> list[ChangeGroups]:
     """Writes the command's version of each changed file to a new folder, without git's files."""
     with kept.contents() as contents:
-        project = sort_changes(kept.load(), contents, rules)[0]
-        written = [*project.shown, *(c for group in project.ignored.values() for c in group)]
+        project = group_changes(kept.load(), contents, rules)[0]
         changes = {}
-        for change in (c for c in written if c.after and not in_git_folder(c.path)):
+        for change in project.applicable:
+            if not change.after or in_git_folder(change.path):
+                continue
             changes[change.path] = Change(change.path, None, change.after)
             for folder in parents(change.path):
                 changes.setdefault(folder, Change(folder, None, Entry("directory", 0o755)))

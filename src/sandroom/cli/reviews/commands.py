@@ -15,15 +15,16 @@ from sandroom.api.limits import Limits
 from sandroom.api.settings import printable
 from sandroom.api.specs import Mount
 from sandroom.cli.console import FAILED, tell
+from sandroom.cli.guards.guard import Guard
 from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review, export
 from sandroom.cli.reviews.display import held_back, show
 from sandroom.cli.reviews.git_files import in_git_folder
-from sandroom.cli.reviews.grouping import sort_changes
+from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.keeper import run_and_keep
-from sandroom.cli.reviews.prompt import new_review, with_changes
-from sandroom.cli.reviews.store import Kept, Review
-from sandroom.cli.tables import print_table, when
+from sandroom.cli.reviews.prompt import load_unless_empty, new_review
+from sandroom.cli.reviews.store import KeptReview, Review
+from sandroom.cli.tables import json_flag, print_table, when
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 
@@ -34,7 +35,7 @@ _GIT_FILE_IN_PATCH = re.compile(rb'^diff --git "?a/(?:\S*/)?\.git/', re.MULTILIN
 commands = click.Group()
 
 
-def _describe(kept: Kept) -> dict[str, Any]:
+def _describe(kept: KeptReview) -> dict[str, Any]:
     row = dict.fromkeys(("id", "state", "created", "files", "project", "command")) | {"id": kept.id}
     if kept.is_only_a_patch:
         files = len(re.findall(rb"^diff --git ", kept.patch.read_bytes(), re.MULTILINE))
@@ -45,8 +46,9 @@ def _describe(kept: Kept) -> dict[str, Any]:
         tell(error.message)
         return row | {"state": "unreadable"}
     paths = [change.path for change in review.folders[0].changes if not change.is_folder]
+    unsaved_state = "running" if kept.is_running() else "lost"
     return row | {
-        "state": "kept" if review.is_saved else "running" if kept.is_running() else "lost",
+        "state": "kept" if review.is_saved else unsaved_state,
         "created": review.created,
         "files": sum(not in_git_folder(path) for path in paths),
         "project": review.project,
@@ -54,7 +56,8 @@ def _describe(kept: Kept) -> dict[str, Any]:
     }
 
 
-def _saved(kept: Kept) -> Review:
+def _saved(kept: KeptReview) -> Review:
+    """Loads a review, and raises if its changes are not on disk."""
     review = kept.load()
     if not review.is_saved and kept.is_running():
         raise ConflictError(f"The command of review {kept.id} is still running.", "Wait for it.")
@@ -71,8 +74,8 @@ def _allowing(rules: Rules, paths: Sequence[str]) -> Rules:
     return Rules(protect, [*rules.unprotect, *paths], rules.hide, rules.show)
 
 
-def _review_of_patch(patch: Path, project: Path) -> Kept | None:
-    """`git apply` runs in a room, and what it changes there is a review like any other."""
+def _review_of_patch(patch: Path, project: Path) -> KeptReview | None:
+    """Turns a bare patch into a review, by running `git apply` in a room. None if that fails."""
     command = ["git", "apply", "--exclude=.git/*", "--exclude=*/.git/*", "--allow-empty", "-"]
     limits = Limits(memory="unlimited", cpus="unlimited", disk="8GiB", timeout="unlimited")
     policy = Policy()
@@ -87,15 +90,15 @@ def _review_of_patch(patch: Path, project: Path) -> Kept | None:
     kept, exit_code = run_and_keep(run, policy, new_review(command, [project], Rules()))
     if exit_code:
         kept.drop()
-    return kept if not exit_code and with_changes(kept) else None
+    return kept if not exit_code and load_unless_empty(kept) else None
 
 
 @commands.command("ls")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_flag
 def list_reviews(as_json: bool) -> None:
     """List them, oldest first."""
     found = []
-    for kept in Kept.all():
+    for kept in KeptReview.all():
         with suppress(FileNotFoundError):  # it has just been applied or dropped
             found.append(_describe(kept))
     found.sort(key=lambda row: row["created"] or 0)
@@ -113,12 +116,12 @@ def list_reviews(as_json: bool) -> None:
 @click.option("--all", "everything", is_flag=True, help="Also show ignored and large files.")
 def show_review(review_id: str, everything: bool) -> None:
     """Print the diff and the commits."""
-    if (kept := Kept.find(review_id)).is_only_a_patch:
+    if (kept := KeptReview.find(review_id)).is_only_a_patch:
         text = kept.patch.read_bytes().decode(errors="replace")
         return click.echo(printable(_BINARY.sub("(binary content)\n", text)), nl=False)
     saved = _saved(kept)
     with kept.contents() as contents:
-        parts = sort_changes(saved, contents, saved.rules)
+        parts = group_changes(saved, contents, saved.rules)
         show(kept, saved, parts, contents, everything=everything)
 
 
@@ -128,10 +131,9 @@ def show_review(review_id: str, everything: bool) -> None:
 @click.option("--exclude", metavar="PATH", multiple=True, help="Leave a path in the review.")
 def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, ...]) -> int:
     """Write the changes to their project: all of them, or none if one conflicts."""
-    from sandroom.cli.guards.guard import Guard
-
-    named = kept = Kept.find(review_id)
-    if is_patch := named.is_only_a_patch:
+    named = kept = KeptReview.find(review_id)
+    is_patch = named.is_only_a_patch
+    if is_patch:
         if not (made := _review_of_patch(named.patch, Path.cwd())):
             return FAILED
         kept = made
@@ -139,7 +141,7 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
     rules = _allowing(saved.rules, unprotect)
     with Guard(Path(saved.project), rules) as guard:
         if Path(saved.project).is_dir():
-            guard.arm()
+            guard.start()
         # Git's config may have come to name other hooks and scripts since the command ran.
         protected = [mount.source for mount in guard.mounts(pin_folders=False)]
         exit_code = apply_review(kept, rules, protected, exclude)
@@ -158,7 +160,7 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
 @click.option("--unprotect", metavar="PATH", multiple=True, help="Write a held-back path too.")
 def export_review(review_id: str, folder: str, unprotect: tuple[str, ...]) -> None:
     """Write the command's version of each changed file to a new folder."""
-    if (kept := Kept.find(review_id)).is_only_a_patch:
+    if (kept := KeptReview.find(review_id)).is_only_a_patch:
         raise InvalidRequestError(f"Review {kept.id} is only a patch.", f"Copy {kept.patch}.")
     parts = export(kept, folder, _allowing(_saved(kept).rules, unprotect))
     for line in held_back(parts, f"sandroom review export {kept.id} DIR"):
@@ -169,7 +171,7 @@ def export_review(review_id: str, folder: str, unprotect: tuple[str, ...]) -> No
 @click.argument("review_ids", metavar="ID...", nargs=-1, required=True)
 def drop_reviews(review_ids: tuple[str, ...]) -> None:
     """Delete them for good."""
-    for kept in [Kept.find(review_id) for review_id in dict.fromkeys(review_ids)]:
+    for kept in [KeptReview.find(review_id) for review_id in dict.fromkeys(review_ids)]:
         if kept.is_only_a_patch:
             kept.drop()
             continue

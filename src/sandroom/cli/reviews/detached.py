@@ -11,15 +11,15 @@ from typing import NoReturn
 
 from sandroom.api.errors import SandroomError
 from sandroom.cli.console import FAILED, tell
+from sandroom.cli.guards.recovery import STOP_SIGNALS
 from sandroom.cli.running.attach import on_a_terminal, write_all
 from sandroom.sdk.transport.routing import shutdown
 
-STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_FORWARDED = (*STOPS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
+_FORWARDED = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)
 
 
-def _be_the_child(work: Callable[[], int]) -> NoReturn:
-    """Never returns to the caller's frames, whose clean-ups belong to the parent."""
+def _run_child(work: Callable[[], int]) -> NoReturn:
+    """Calls `work` and exits. It never returns, since the callers' clean-ups are the parent's."""
     exit_code = FAILED
     try:
         try:
@@ -40,15 +40,18 @@ def _be_the_child(work: Callable[[], int]) -> NoReturn:
 
 def _relay_input(to: int, until: int) -> None:
     with suppress(OSError):
-        while until not in select.select([0, until], [], [])[0] and (data := os.read(0, 1 << 16)):
+        while until not in select.select([0, until], [], [])[0]:
+            if not (data := os.read(0, 1 << 16)):
+                return
             write_all(to, data)
 
 
 def run_detached(work: Callable[[int], int], *, reads_input: bool = False) -> int:
-    """Forks, and gives what `work` returns. Signals are passed on, and it starts with them blocked.
+    """Calls `work` in a forked child, passes signals on to it, and gives what it returns.
 
-    It calls `accept_signals` once it is ready for them. Its argument is a descriptor that reaches
-    its end if this process dies. It has a session of its own, so killing this job leaves it be.
+    The child has a session of its own, so it survives if this job is killed. It starts with signals
+    blocked, and `work` calls `accept_signals` once it is ready for them. The argument of `work` is
+    a descriptor that reaches end of file if this process dies.
     """
     import termios
 
@@ -70,10 +73,14 @@ def run_detached(work: Callable[[int], int], *, reads_input: bool = False) -> in
             os.dup2(typed, 0)
         for fd in (parent_alive, child_gone, typed, typing):
             os.close(fd)
-        _be_the_child(lambda: work(parent_gone))
+        _run_child(lambda: work(parent_gone))
     for fd in (parent_gone, child_alive, typed):
         os.close(fd)
-    previous = {n: signal.signal(n, lambda n, _: os.kill(child, n)) for n in _FORWARDED}
+
+    def forward(number: int, _: object) -> None:
+        os.kill(child, number)
+
+    previous = {number: signal.signal(number, forward) for number in _FORWARDED}
     try:
         accept_signals()
         if is_relayed:

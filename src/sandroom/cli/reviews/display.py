@@ -10,15 +10,15 @@ import click
 from sandroom.api.settings import printable
 from sandroom.cli.console import plural
 from sandroom.cli.reviews.git_files import in_git_folder
-from sandroom.cli.reviews.grouping import Sorted
-from sandroom.cli.reviews.store import Kept, Review
+from sandroom.cli.reviews.grouping import ChangeGroups
+from sandroom.cli.reviews.store import KeptReview, Review
 from sandroom.rooms.features.changes.diffs import quoted, render
 from sandroom.rooms.features.changes.entries import Change, ContentFile
 from sandroom.rooms.features.changes.originals import LARGEST_KEPT
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _LARGEST_SHOWN = 1 << 20
-_MOST_LINES = 20_000  # past these, a file is only named
+_MAX_LINES = 20_000  # past these, a file is only named
 _LARGEST_PATCH = 256 << 20
 
 
@@ -39,8 +39,9 @@ def _totals(changes: Sequence[Change]) -> str:
 
 
 def _diffs(
-    parts: list[Sorted], contents: ContentFile, secret: set[str], everything: bool
+    parts: list[ChangeGroups], contents: ContentFile, secret: set[str], everything: bool
 ) -> Iterator[str]:
+    """The lines of the diff. Paths in `secret` are only named."""
     count = 0
     for part in parts:
         groups = [part.shown, *part.held.values(), *(part.ignored.values() if everything else ())]
@@ -51,7 +52,7 @@ def _diffs(
             if change.is_folder:
                 if change.path not in filled:
                     yield f"{change.type} the empty folder {quoted(path)}"
-            elif path in secret or (count > _MOST_LINES and not everything):
+            elif path in secret or (count > _MAX_LINES and not everything):
                 yield f"{change.type} {quoted(path)} (contents not shown)"
             else:
                 limit = LARGEST_KEPT if everything else _LARGEST_SHOWN
@@ -66,14 +67,15 @@ def left_out(review: Review) -> Iterator[str]:
             yield f"left out: {quoted(path or '.')} ({why})"
 
 
-def held_back(parts: list[Sorted], command: str) -> Iterator[str]:
+def held_back(parts: list[ChangeGroups], command: str) -> Iterator[str]:
+    """A line for each held-back path, with the flag that `command` needs to apply it."""
     for part in parts:
         for hold in part.held:
             flag = f"--unprotect {shlex.quote(hold.path)}".replace("\n", "\\n")
             yield f"held back: {quoted(hold.path)} ({hold.why}); to allow it: {command} {flag}"
 
 
-def _summary(kept: Kept, review: Review, parts: list[Sorted]) -> Iterator[str]:
+def _summary(kept: KeptReview, review: Review, parts: list[ChangeGroups]) -> Iterator[str]:
     yield from (line if line.startswith("commit ") else f"    {line}" for line in review.commits)
     yield from (f"git ref {line}" for line in review.refs)
     for part in parts:
@@ -82,7 +84,8 @@ def _summary(kept: Kept, review: Review, parts: list[Sorted]) -> Iterator[str]:
             above = f"/{part.prefix}{change.path}".partition("/.git/")[0]
             by_repository.setdefault(above.lstrip("/"), []).append(change)
         for above, changes in by_repository.items():
-            yield f"git's own files{f' in {quoted(above)}' * bool(above)}: {_totals(changes)}"
+            where = f" in {quoted(above)}" if above else ""
+            yield f"git's own files{where}: {_totals(changes)}"
         for path, changes in part.ignored.items():
             yield f"ignored by git: {quoted(path)} ({_totals(changes)})"
     yield from left_out(review)
@@ -90,15 +93,15 @@ def _summary(kept: Kept, review: Review, parts: list[Sorted]) -> Iterator[str]:
 
 
 def show(
-    kept: Kept,
+    kept: KeptReview,
     review: Review,
-    parts: list[Sorted],
+    parts: list[ChangeGroups],
     contents: ContentFile,
     *,
     everything: bool = False,
     err: bool = False,
 ) -> None:
-    """Every line is the room's work, so its terminal controls are escaped."""
+    """Prints the diff and the summary. A room wrote them, so terminal controls are escaped."""
     hidden = review.rules.hidden
     secret = {
         part.prefix + change.path
@@ -113,7 +116,7 @@ def show(
         click.echo(printable(line), err=err)
 
 
-def write_patch(kept: Kept, project: Sorted, contents: ContentFile) -> bool:
+def write_patch(kept: KeptReview, project: ChangeGroups, contents: ContentFile) -> bool:
     """Writes the reviewed files as a patch, if there are some and they all fit in one."""
     kept.patch.unlink(missing_ok=True)
     changes = [c for c in project.shown if not (c.is_folder or in_git_folder(c.path))]

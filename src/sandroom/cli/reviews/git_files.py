@@ -10,6 +10,8 @@ ReadFile = Callable[[str], bytes | None]
 
 
 class Role(enum.Enum):
+    """The kinds of file in a git folder. Each value says how a review treats that kind."""
+
     OBJECT = "named by its contents, so it is only ever added"
     NOTE = "git can do without it, so the host's newer one wins"
     LOCK = "left by a git that was killed, and never applied"
@@ -86,8 +88,8 @@ def _staged_entries(data: bytes) -> list[bytes]:
     return entries
 
 
-def index_meaning(data: bytes | None) -> str:
-    """Equal for two indexes that stage the same. One that cannot be parsed equals only itself."""
+def index_digest(data: bytes | None) -> str:
+    """A digest of what an index stages. An index that cannot be parsed is hashed whole."""
     try:
         entries = _staged_entries(data) if data else []
     except (ValueError, IndexError, struct.error):
@@ -95,8 +97,8 @@ def index_meaning(data: bytes | None) -> str:
     return hashlib.sha256(b"".join(entries)).hexdigest()
 
 
-class Meanings:
-    """Says what an index or a ref stands for, whichever way git has stored it."""
+class GitValues:
+    """Reads the value of a ref or the digest of an index, whichever way git has stored it."""
 
     def __init__(self, read: ReadFile) -> None:
         self._read = read
@@ -106,7 +108,7 @@ class Meanings:
         match = _GIT_FILE.fullmatch(path)
         assert match
         if match["INDEX"]:
-            return index_meaning(self._read(path))
+            return index_digest(self._read(path))
         if (value := self._read(path)) is None:
             value = self._packed_refs(match["folder"]).get(match["REF"].encode(errors="replace"))
         return (value or b"").strip().decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Sorts a review's changes into those to read, those to sum up, and those to hold back."""
+"""Groups a review's changes: those to show in full, to summarise, and to hold back."""
 
 import os
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from sandroom.cli.guards.rules import Rules, fold
+from sandroom.cli.guards.rules import GIT_FOLDER_MARKS, Rules, normalize_path
 from sandroom.cli.reviews.git_files import in_git_folder, is_plain_config, role_of
 from sandroom.cli.reviews.host_git import prefix_of
 from sandroom.cli.reviews.store import Folder, Review
@@ -14,19 +14,20 @@ from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
 from sandroom.rooms.features.changes.originals import is_link_out
 
-_GIT_MARKS = ({"objects", "refs"}, {"HEAD", "commondir"})  # either pair makes a git folder
 _LARGEST_CONFIG = 1 << 16
 _DEFAULTS = Rules()
 
 
 @dataclass(frozen=True)
 class Hold:
+    """A path that is not applied unless the user names it, and why."""
+
     path: str  # as `--unprotect` takes it
     why: str
 
 
 @dataclass
-class Sorted:
+class ChangeGroups:
     """One folder's changes. Each is in one of the four groups."""
 
     folder: Folder
@@ -45,8 +46,8 @@ class Sorted:
         return [self.prefix + change.path for change in changes if not change.is_folder]
 
 
-class _Guard:
-    """Decides which changes to one folder wait for the user's word."""
+class _HoldPolicy:
+    """Decides which changes to one folder are held back."""
 
     def __init__(
         self, review: Review, index: int, contents: ContentFile, rules: Rules, extra: Sequence[str]
@@ -56,7 +57,7 @@ class _Guard:
         self._rules = rules
         root = self._folder.path
         self._protected = {
-            fold_path(os.path.relpath(path, root))
+            normalize_path(os.path.relpath(path, root))
             for path in (*review.protected, *extra)
             if path.startswith(f"{root}/")
         }
@@ -64,12 +65,12 @@ class _Guard:
         self._unnamed_repositories = self._find_unnamed_repositories()
 
     def _find_unnamed_repositories(self) -> set[str]:
-        """Git takes any folder for its own that has the right names in it."""
+        """The folders that git would now take for git folders, though they are not named `.git`."""
         tree, found = Tree(self._folder.path), set()
         added = {change.path for change in self._folder.changes if change.after}
         for path in added:
             folder, _, name = path.rpartition("/")
-            for marks in (marks for marks in _GIT_MARKS if name in marks):
+            for marks in (marks for marks in GIT_FOLDER_MARKS if name in marks):
                 (other,) = (os.path.join(folder, mark) for mark in marks - {name})
                 if not in_git_folder(self._prefix + path) and (other in added or tree.stat(other)):
                     found.add(folder)
@@ -85,9 +86,11 @@ class _Guard:
     def _protected_part(self, change: Change, is_link: bool) -> str | None:
         rules, path = self._rules, self._prefix + change.path
         for above in (change.path, *parents(change.path)):
-            if fold_path(above) in self._protected:
+            if normalize_path(above) in self._protected:
                 return self._prefix + above
-        if is_link and (in_git_folder(path) or fold_path(change.path) in self._above_protected):
+        if is_link and (
+            in_git_folder(path) or normalize_path(change.path) in self._above_protected
+        ):
             return path
         if change.is_folder:
             return rules.protected.part(path)
@@ -114,6 +117,7 @@ class _Guard:
         return None
 
     def holds(self) -> dict[str, Hold]:
+        """Maps the path of each held-back change to the reason."""
         changes = {change.path: change for change in self._folder.changes}
         holds = {path: hold for path, change in changes.items() if (hold := self._hold(change))}
         # A folder stays while something in it stays, and nothing goes into one that is not made.
@@ -126,18 +130,14 @@ class _Guard:
         return holds
 
 
-def fold_path(path: str) -> str:
-    return "/".join(map(fold, path.split("/")))
-
-
-def sort_changes(
+def group_changes(
     review: Review, contents: ContentFile, rules: Rules, protected: Sequence[str] = ()
-) -> list[Sorted]:
-    """`protected` are absolute paths, besides those that the review names."""
+) -> list[ChangeGroups]:
+    """Groups each folder's changes. `protected` adds absolute paths to those in the review."""
     results = []
     for index, folder in enumerate(review.folders):
-        holds = _Guard(review, index, contents, rules, protected).holds()
-        result, ignored = Sorted(folder, prefix_of(index)), set(folder.ignored)
+        holds = _HoldPolicy(review, index, contents, rules, protected).holds()
+        result, ignored = ChangeGroups(folder, prefix_of(index)), set(folder.ignored)
         new_git_folders = {
             change.path
             for change in folder.changes

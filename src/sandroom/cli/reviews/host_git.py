@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-from sandroom.cli.reviews.git_files import Meanings, Role, index_meaning, role_of
+from sandroom.cli.reviews.git_files import GitValues, Role, index_digest, role_of
 from sandroom.cli.reviews.store import Folder
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import ContentFile
@@ -15,7 +15,7 @@ _UNKNOWN = b"changed while the room was open"
 
 
 def prefix_of(index: int) -> str:
-    """Goes before a folder's paths, so that a git folder outside the project counts as `.git`."""
+    """The prefix for the paths of a review's nth folder. All but the first are git folders."""
     return ".git/" if index else ""
 
 
@@ -27,12 +27,15 @@ def _read(tree: Tree, path: str) -> bytes | None:
         return None
 
 
-def current_meanings(root: str, prefix: str) -> Meanings:
-    return Meanings(lambda path: _read(Tree(root), path.removeprefix(prefix)))
+def current_values(root: str, prefix: str) -> GitValues:
+    return GitValues(lambda path: _read(Tree(root), path.removeprefix(prefix)))
 
 
 class GitBaseline:
-    """An editor's `git status` rewrites the index while the command runs, so it is read first."""
+    """Git's index and packed refs as they were before the command.
+
+    They are read first, since an editor's `git status` rewrites the index while the command runs.
+    """
 
     def __init__(self, root: Path, prefix: str) -> None:
         self._prefix = prefix
@@ -44,22 +47,22 @@ class GitBaseline:
             for path in glob.glob(top + folder + name, root_dir=root)
         }
 
-    def settle(self, folder: Folder, originals: Originals, contents: ContentFile) -> None:
-        """Fills in `expected`, and takes out the changes that mean nothing."""
+    def compare(self, folder: Folder, originals: Originals, contents: ContentFile) -> None:
+        """Fills in `folder.expected`, and drops lock files and indexes that stage nothing new."""
 
         def read_at_start(path: str) -> bytes | None:
             if (path := path.removeprefix(self._prefix)) in self._files:
                 return self._files[path]
             return _UNKNOWN if originals.has_changed(path) else _read(originals.tree, path)
 
-        meanings, changes = Meanings(read_at_start), []
+        values, changes = GitValues(read_at_start), []
         for change in folder.changes:
             role = None if change.is_folder else role_of(self._prefix + change.path)
             if role in (Role.INDEX, Role.REF):
-                folder.expected[change.path] = meanings.of(self._prefix + change.path)
+                folder.expected[change.path] = values.of(self._prefix + change.path)
             is_index = role == Role.INDEX and change.after and change.after.size <= _LARGEST
             if is_index and change.after and change.after.type == "file":
-                staged = index_meaning(contents.read(change.after))
+                staged = index_digest(contents.read(change.after))
                 if staged == folder.expected[change.path]:
                     continue
             if role != Role.LOCK:

@@ -18,10 +18,11 @@ from msgspec.structs import replace
 from sandroom.api.errors import SandroomError
 from sandroom.api.limits import Limits
 from sandroom.cli.console import tell
-from sandroom.cli.reviews.detached import STOPS, accept_signals, run_detached
+from sandroom.cli.guards.recovery import STOP_SIGNALS
+from sandroom.cli.reviews.detached import accept_signals, run_detached
 from sandroom.cli.reviews.host_git import GitBaseline, prefix_of
-from sandroom.cli.reviews.room_git import GitView
-from sandroom.cli.reviews.store import Folder, Kept, Review
+from sandroom.cli.reviews.room_git import RoomGit
+from sandroom.cli.reviews.store import Folder, KeptReview, Review
 from sandroom.cli.running.options import open_room
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
 from sandroom.rooms.features.changes.originals import Originals
@@ -39,8 +40,8 @@ _ATTEMPTS = 10
 _PAUSE = 0.5
 
 
-def _outlive_the_command(policy: Policy) -> None:
-    """The end of a room's lifetime would take the changes with it. The command gets that limit."""
+def _move_lifetime_to_timeout(policy: Policy) -> None:
+    """Turns the room's lifetime into the command's timeout. Closing the room would lose changes."""
     limits = policy.options.get("limits") or Limits()
     quota = limits.resolve()
     timeout = min(filter(None, (quota.timeout, quota.lifetime)), default="unlimited")
@@ -48,7 +49,7 @@ def _outlive_the_command(policy: Policy) -> None:
 
 
 def _was_deleted_meanwhile(change: Change, originals: Originals, tracked: set[str]) -> bool:
-    """A tracked file that looks new, in a folder that the host has changed."""
+    """Whether a tracked file only looks new because the host deleted it while the command ran."""
     if change.before or change.path not in tracked or change.is_folder:
         return False
     folders = filter(None, map(originals.tree.stat, parents(change.path)))
@@ -57,7 +58,7 @@ def _was_deleted_meanwhile(change: Change, originals: Originals, tracked: set[st
 
 
 class _Keeper:
-    def __init__(self, kept: Kept, review: Review, contents: ContentFile) -> None:
+    def __init__(self, kept: KeptReview, review: Review, contents: ContentFile) -> None:
         self._kept = kept
         self._review = review
         self._contents = contents
@@ -69,19 +70,21 @@ class _Keeper:
         self.has_started = False
 
     def keep(self, run: Callable[[Room], int], policy: Policy, wrap_gone: int) -> int:
-        for number in STOPS:
+        """Opens the room, calls `run`, and saves the changes once it returns or wrap dies."""
+        for number in STOP_SIGNALS:
             signal.signal(number, _exit_on)
         accept_signals()
         with open_room(policy) as room, ThreadPoolExecutor(1) as thread:
-            git = GitView(room, self._review.project)
+            git = RoomGit(room, self._review.project)
             ended, end = os.pipe()
 
             def stop(number: int, _: object) -> None:
-                self._interrupts += number == signal.SIGINT
+                if number == signal.SIGINT:
+                    self._interrupts += 1
                 os.write(end, b".")
 
             # From here on no signal raises. While the command runs, `run` passes them on to it.
-            for number in STOPS:
+            for number in STOP_SIGNALS:
                 signal.signal(number, stop)
             # Another thread saves, since this one may be stuck on output that nobody reads.
             saving = thread.submit(self._save_when, [ended, wrap_gone], room, git)
@@ -93,10 +96,11 @@ class _Keeper:
                 saving.result()
         return self._review.exit_code
 
-    def _save_when(self, readable: list[int], room: Room, git: GitView) -> None:
+    def _save_when(self, readable: list[int], room: Room, git: RoomGit) -> None:
+        """Waits until one of the descriptors is readable, and then saves the review."""
         try:
             select.select(readable, [], [])
-            self._save_patiently(room, git)
+            self._save_with_retries(room, git)
             # The work is safe by now. What follows only makes it easier to read.
             if not self._review.is_empty:
                 self._review.folders[0].ignored = git.ignored(self._review.folders[0])
@@ -106,9 +110,13 @@ class _Keeper:
             if self._review.exit_code is None:  # `run` may not have started the command yet
                 room.close()
 
-    def _save_patiently(self, room: Room, git: GitView) -> None:
-        """The first tries can fail while the command's processes and memory are being freed."""
-        failures, self._interrupts, has_told = 0, 0, False
+    def _save_with_retries(self, room: Room, git: RoomGit) -> None:
+        """Saves the changes. It waits for space on a full disk, and tries again after other errors.
+
+        The first tries can fail while the command's processes and memory are being freed.
+        """
+        failures = self._interrupts = 0
+        has_told = False
         while True:
             try:
                 self._contents.clear()
@@ -119,7 +127,8 @@ class _Keeper:
                 return
             except (SandroomError, OSError) as error:
                 if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
-                    if (failures := failures + 1) == _ATTEMPTS:
+                    failures += 1
+                    if failures == _ATTEMPTS:
                         raise
                     time.sleep(_PAUSE)
                     continue
@@ -132,7 +141,8 @@ class _Keeper:
                 has_told = True
             time.sleep(10 * _PAUSE)
 
-    async def _capture(self, room: LiveRoom, git: GitView) -> list[Folder]:
+    async def _capture(self, room: LiveRoom, git: RoomGit) -> list[Folder]:
+        """Kills the room's processes, and copies each folder's changes into the contents file."""
         assert isinstance(room, LinuxRoom)
         room.instance.connection.signal_room(signal.SIGKILL)
         disk, folders = room.quota.disk, list[Folder]()
@@ -158,7 +168,7 @@ class _Keeper:
                     folder.changes.append(replace(change, raced=True))
                 else:
                     folder.changes.append(change)
-            baseline.settle(folder, originals, self._contents)
+            baseline.compare(folder, originals, self._contents)
             folders.append(folder)
         return folders
 
@@ -167,15 +177,17 @@ def _exit_on(number: int, _: object) -> None:
     raise SystemExit(128 + number)
 
 
-def run_and_keep(run: Callable[[Room], int], policy: Policy, review: Review) -> tuple[Kept, int]:
+def run_and_keep(
+    run: Callable[[Room], int], policy: Policy, review: Review
+) -> tuple[KeptReview, int]:
     """Runs the command in a keeper. Gives the review's files, and the command's exit code."""
-    _outlive_the_command(policy)
-    kept = Kept.create()
+    _move_lifetime_to_timeout(policy)
+    kept = KeptReview.create()
     with kept.locked() as lock, kept.contents(to_write=True) as contents:
         kept.store(review)
 
         def work(wrap_gone: int) -> int:
-            os.close(lock)  # so that it ends with wrap
+            os.close(lock)  # so that the lock is released when wrap ends
             keeper = _Keeper(kept, review, contents)
             try:
                 return keeper.keep(run, policy, wrap_gone)

@@ -9,14 +9,14 @@ from sandroom.cli.console import FAILED, tell
 from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review
 from sandroom.cli.reviews.display import describe_files, left_out, show, write_patch
-from sandroom.cli.reviews.grouping import sort_changes
+from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.keeper import run_and_keep
-from sandroom.cli.reviews.store import Folder, Kept, Review
+from sandroom.cli.reviews.store import Folder, KeptReview, Review
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 
 
-def _agreed(files: str) -> bool:
+def _confirm(files: str) -> bool:
     """Asks on the terminal, since stdin was the command's."""
     import termios
 
@@ -31,10 +31,10 @@ def _agreed(files: str) -> bool:
         return False
 
 
-def _offer(kept: Kept, review: Review) -> bool:
+def _offer(kept: KeptReview, review: Review) -> bool:
     """Shows the review, and says whether the user wants it applied."""
     with kept.contents() as contents:
-        parts = sort_changes(review, contents, review.rules)
+        parts = group_changes(review, contents, review.rules)
         with suppress(OSError):  # it is only a copy
             write_patch(kept, parts[0], contents)
         try:
@@ -44,10 +44,10 @@ def _offer(kept: Kept, review: Review) -> bool:
     if not any(part.applicable for part in parts):
         return False
     paths = [path for part in parts for path in part.file_paths(part.applicable)]
-    return _agreed(describe_files(paths))
+    return _confirm(describe_files(paths))
 
 
-def _tell_kept(kept: Kept) -> None:
+def _tell_kept(kept: KeptReview) -> None:
     tell(f"nothing was applied; the changes are kept as review {kept.id}")
     tell(f"next: sandroom review show {kept.id}, or `apply` or `drop` in place of `show`")
     if kept.patch.exists():
@@ -63,7 +63,7 @@ def new_review(command: Sequence[str], folders: Sequence[Path], rules: Rules) ->
     )
 
 
-def with_changes(kept: Kept) -> Review | None:
+def load_unless_empty(kept: KeptReview) -> Review | None:
     """Gives the review that a keeper has just ended. One with nothing in it is dropped."""
     if kept.is_only_a_patch:  # the room did not open, and the keeper has said why
         return None
@@ -84,7 +84,7 @@ def run_reviewed(
     *,
     folders: Sequence[Path],
     protected: Sequence[Path],
-    rules: Rules | None = None,
+    rules: Rules,
 ) -> int:
     """Opens the room, calls `run` in it, and reviews what changed. Gives wrap's exit code.
 
@@ -93,13 +93,13 @@ def run_reviewed(
     copy-on-write at its own path. The caller's guard must stay armed until this returns.
     `protected` are paths that are held back, besides those that `rules` name.
     """
-    started = new_review(command, folders, rules or Rules())
+    started = new_review(command, folders, rules)
     started.protected = list(map(str, protected))
     # The project is a file system of its own in the room, and its repository may be above it.
     env = policy.options.get("env") or {}
     policy.options["env"] = {"GIT_DISCOVERY_ACROSS_FILESYSTEM": "1", **env}
     kept, exit_code = run_and_keep(run, policy, started)
-    if not (review := with_changes(kept)):
+    if not (review := load_unless_empty(kept)):
         return exit_code
     is_applied = False
     try:

@@ -21,8 +21,8 @@ _ENVIRONMENT = {
 _IGNORED = ("--others", "--ignored", "--exclude-standard", "--directory")
 
 
-class GitView:
-    """Everything is empty if the project has no repository, or the room has no git."""
+class RoomGit:
+    """Make it before the command runs. With no repository or no git, every answer is empty."""
 
     def __init__(self, room: Room, project: str) -> None:
         self._room = room
@@ -52,6 +52,7 @@ class GitView:
         return refs
 
     def ignored(self, folder: Folder) -> list[str]:
+        """The outermost ignored paths that hold changes, and hold none that must be shown."""
         now, found = self._files(*_IGNORED), set()
         shown = set[str]()  # a folder that holds a change to show cannot be summed up
         for change in folder.changes:

@@ -33,11 +33,13 @@ class Folder(Struct, omit_defaults=True):
 
 
 class Review(Struct, kw_only=True):
+    """The contents of `review.json`."""
+
     version: int = VERSION
     created: float
     command: list[str]
     folders: list[Folder]  # the project, then any git folders outside it
-    patterns: dict[str, list[str]] = {}  # the arguments of guarded.Rules
+    patterns: dict[str, list[str]] = {}  # the arguments of Rules
     protected: list[str] = []  # more protected paths, which are absolute
     is_saved: bool = False
     exit_code: int | None = None
@@ -61,7 +63,7 @@ def _home() -> Path:
     return Settings.from_environment().folder("reviews")
 
 
-class Kept:
+class KeptReview:
     """The files of one review.
 
     wrap locks the folder while its command runs, and so does whoever applies or drops the review.
@@ -74,19 +76,20 @@ class Kept:
         self.patch = _home() / f"{review_id}.patch"
 
     @classmethod
-    def create(cls) -> "Kept":
+    def create(cls) -> "KeptReview":
         kept = cls(os.urandom(5).hex())
         kept.folder.mkdir(mode=0o700)
         (kept.folder / "contents").touch()
         return kept
 
     @classmethod
-    def all(cls) -> list["Kept"]:
+    def all(cls) -> list["KeptReview"]:
         paths = [*(path.parent for path in _home().glob("*/review.json")), *_home().glob("*.patch")]
         return [cls(name) for name in sorted({path.name.removesuffix(".patch") for path in paths})]
 
     @classmethod
-    def find(cls, prefix: str) -> "Kept":
+    def find(cls, prefix: str) -> "KeptReview":
+        """The one review whose id starts with `prefix`."""
         found = [kept for kept in cls.all() if prefix and kept.id.startswith(prefix)]
         if len(found) == 1:
             return found[0]
@@ -101,7 +104,7 @@ class Kept:
 
     @contextmanager
     def locked(self, *, wait: bool = True, shared: bool = False) -> Iterator[int]:
-        """Without `wait`, it raises BlockingIOError if another process has the lock."""
+        """Locks the folder. Without `wait`, it raises BlockingIOError if another process has it."""
         kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         fd = os.open(self.folder, os.O_RDONLY)
         try:
@@ -134,7 +137,7 @@ class Kept:
             return not self._read().is_saved
 
     def load(self) -> Review:
-        """If wrap was killed, this waits for the keeper to finish."""
+        """Reads the review. If wrap was killed, this waits for the keeper to finish saving."""
         if self.is_running():
             return self._read()
         with self.contents():

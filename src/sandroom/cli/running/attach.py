@@ -35,7 +35,7 @@ def _raw_terminal() -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(termios.error):  # it has hung up
+        with suppress(termios.error):  # the terminal has hung up
             termios.tcsetattr(0, termios.TCSADRAIN, saved)
 
 
@@ -65,7 +65,8 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
 
     def forward(number: int, _: object) -> None:
         nonlocal stops
-        stops += number in (signal.SIGINT, signal.SIGTERM)
+        if number in (signal.SIGINT, signal.SIGTERM):
+            stops += 1
         with suppress(SandroomError):
             if number == signal.SIGWINCH:
                 process.resize(*_terminal_size())
@@ -96,7 +97,9 @@ def attach(
     cwd: str | None = None,
     user: str | None = None,
 ) -> int:
-    limits, (rows, columns) = room.enforced, _terminal_size()
+    """Runs the command with this process's streams and signals, and gives its exit code."""
+    limits = room.enforced
+    rows, columns = _terminal_size()
     process = room.spawn(
         argv,
         pty=pty,
@@ -130,7 +133,7 @@ def attach(
 
 
 def report(result: Result, limits: Enforced, *, cut: bool) -> int:
-    """Says which limit was reached, and gives the exit code."""
+    """Says which limit the command reached, if any, and gives its exit code."""
     if cut and limits.output:
         tell(f"output was cut at {format_size(limits.output)}; raise --output")
     if result.stopped_by == "timeout":

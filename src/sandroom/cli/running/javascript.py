@@ -15,6 +15,7 @@ from sandroom.cli.flags import F, with_flags
 from sandroom.cli.running.attach import report, write_all
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
+from sandroom.walls.catalog import WALLS, wall_for_language
 
 SUFFIXES = (".js", ".mjs", ".cjs")
 _AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"
@@ -35,7 +36,7 @@ def flags(command: F) -> F:
 
 
 def _modules(text: str, script: Path) -> dict[str, Path]:
-    """With no name, it has its own, and the path by which the script would import it."""
+    """Parses a `--module`. With no NAME, the script imports it by its name or relative path."""
     name, equals, path = text.partition("=")
     if equals:
         return {name: Path(path)}
@@ -46,9 +47,10 @@ def _modules(text: str, script: Path) -> dict[str, Path]:
 
 
 def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
+    """Chooses an isolate for JavaScript, unless a wall is named, and adds the isolate's flags."""
     options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
     if is_javascript:
-        options.setdefault("wall", "isolate")
+        options.setdefault("wall", wall_for_language("javascript").name)
     for text in flags["module"]:
         options["modules"] = {**(options.get("modules") or {}), **_modules(text, script)}
     if flags["seed"] is not None:
@@ -57,7 +59,8 @@ def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
         options["clock"] = flags["clock"]
         with suppress(ValueError):
             options["clock"] = float(flags["clock"])
-    if options.get("wall") != "isolate":
+    wall = WALLS.get(options.get("wall") or "")
+    if wall is None or wall.runs_programs:
         return
     if not is_javascript:
         raise InvalidRequestError(f"An isolate cannot run {script.name}.", "It runs .js files.")
@@ -68,12 +71,16 @@ def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
 
 
 def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str]) -> int:
+    """Runs a script as a cell, with its output passed through. Gives the exit code."""
     try:
         code = content.decode()
     except UnicodeError:
         raise InvalidRequestError(f"{script.name} is not UTF-8.", "Save it as UTF-8.") from None
     argv = json.dumps([f"/workspace/{script.name}", *arguments])
-    cell = room.run(f"process.argv.push(...{argv});" + _AS_MAIN * ("module" in code))
+    prelude = f"process.argv.push(...{argv});"
+    if "module" in code:  # so that `require.main === module` holds, as under Node
+        prelude += _AS_MAIN
+    cell = room.run(prelude)
     if cell.ok:
         cell = room.run(
             f"{code}\n//# sourceURL={' '.join(script.name.splitlines())}",

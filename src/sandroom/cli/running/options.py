@@ -14,7 +14,7 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.specs import Mount, Network, Secret
 from sandroom.cli.console import tell
-from sandroom.cli.flags import F, limit_flags, variable, with_flags
+from sandroom.cli.flags import F, limit_flags, name_and_value, with_flags
 from sandroom.cli.guards.path_flags import add_path_flags, path_flags
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy, secret_from_environment
@@ -80,7 +80,7 @@ def _mount(text: str) -> Mount:
 
 def _secret(text: str) -> tuple[str, Secret]:
     name, at, hosts = text.partition("@")
-    if not at or "=" in name:  # not repeated, in case it holds the value
+    if not at or "=" in name:  # the error does not repeat the text, which may hold the value
         raise InvalidRequestError(
             "--secret takes NAME@HOST.",
             "The value comes from the variable NAME, never from a flag.",
@@ -91,10 +91,15 @@ def _secret(text: str) -> tuple[str, Secret]:
 def policy_from(
     flags: dict[str, Any], project: Path | None = None, **default_limits: Any
 ) -> Policy:
+    """Merges the policy file and the flags. A limit that neither states takes its default here."""
     policy = Policy() if flags["policy"] is None else Policy.load(flags["policy"])
     options = policy.options
-    stated = [*asdict(options.get("limits") or Limits()).items(), *((n, flags[n]) for n in _LIMITS)]
-    options["limits"] = Limits(**default_limits | {k: v for k, v in stated if v is not None})
+    limits = dict(default_limits)
+    from_file = asdict(options.get("limits") or Limits())
+    from_flags = {name: flags[name] for name in _LIMITS}
+    for stated in (from_file, from_flags):
+        limits |= {name: value for name, value in stated.items() if value is not None}
+    options["limits"] = Limits(**limits)
     if flags["wall"]:
         options["wall"] = flags["wall"].lower()
     if flags["image"] is not None:
@@ -102,7 +107,7 @@ def policy_from(
     if flags["snapshot"] is not None:
         options["snapshot"], options["files_only"] = flags["snapshot"], flags["files_only"]
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
-    options["env"] = {**(options.get("env") or {}), **dict(map(variable, flags["env"]))}
+    options["env"] = {**(options.get("env") or {}), **dict(map(name_and_value, flags["env"]))}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]
     options["secrets"] = {**(options.get("secrets") or {}), **dict(map(_secret, flags["secret"]))}
     if flags["allow"] or flags["registries"]:
@@ -134,6 +139,7 @@ def guarding(policy: Policy) -> AbstractContextManager[None]:
 
 
 def open_room(policy: Policy) -> Room:
+    """Opens the policy's room, and prints the URL of each port that it exposes."""
     room = Room(**policy.options)
     for port in policy.expose:
         tell(f"port {port} is at {room.expose(port)}")

@@ -15,21 +15,22 @@ from sandroom.cli.console import plural, some_of, tell
 from sandroom.cli.guards.git_folders import repository_at, repository_settings, user_settings
 from sandroom.cli.guards.git_hooks import paths_that_git_runs
 from sandroom.cli.guards.path_flags import flag_for, rules_for, shown_path
-from sandroom.cli.guards.rules import GIT_PARTS, aside_name
+from sandroom.cli.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS, aside_name
 from sandroom.linux.tree import Tree
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 
-_GIT_MARKS = (("objects", "refs"), ("HEAD", "commondir"))  # either pair makes a git folder
-
 
 class _Hold(NamedTuple):
+    """Why an output is not saved under its own name."""
+
     part: str  # the output, or the folder above it, that gets another name
     is_protected: bool
 
 
 def _version(info: os.stat_result) -> tuple[int, ...]:
+    """Changes whenever the file is edited or replaced."""
     return info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size
 
 
@@ -40,6 +41,7 @@ def _prefixes(name: str) -> list[str]:
 
 @cache
 def _run_by_git(work_tree: Path) -> frozenset[Path]:
+    """The real paths that git would run or read settings from, if this folder is a work tree."""
     if not (repository := repository_at(work_tree)):
         return frozenset()
     settings = [*user_settings(repository), *repository_settings(repository)]
@@ -48,7 +50,7 @@ def _run_by_git(work_tree: Path) -> frozenset[Path]:
 
 
 class OutputFolder:
-    """Make it before the command runs, so that it knows the inputs as they were passed in."""
+    """The folder of `--out`. Make it before the command runs, so that it records the inputs."""
 
     def __init__(self, folder: str, inputs: Sequence[str], policy: Policy, overwrite: bool) -> None:
         with host_errors():
@@ -68,7 +70,7 @@ class OutputFolder:
             path = os.path.join(folder, name)
             return path in written or os.path.lexists(self._root / path)
 
-        return any(all(map(exists, marks)) for marks in _GIT_MARKS)
+        return any(all(map(exists, marks)) for marks in GIT_FOLDER_MARKS)
 
     def _protected_part(self, name: str, written: set[str]) -> str | None:
         if part := self._rules.protected_part(name):
@@ -87,6 +89,7 @@ class OutputFolder:
         return None
 
     def _part_in_the_way(self, name: str) -> str | None:
+        """The existing file or folder that saving this output would wrongly replace, if any."""
         for prefix in _prefixes(name):
             if not (found := self._tree.stat(prefix)):
                 return None
@@ -129,15 +132,17 @@ class OutputFolder:
         path = self._root / hold.part
         saved = f"so the command's is saved as {shown_path(self._root / aside)}"
         if hold.is_protected:
-            flags = flag_for("--unprotect", path) + " --overwrite" * os.path.lexists(path)
+            flags = flag_for("--unprotect", path)
+            if os.path.lexists(path):
+                flags += " --overwrite"
             tell(f"{shown_path(path)} is protected, {saved}; to allow it: {flags}")
+        elif os.path.isfile(path) and not self._overwrite:
+            tell(f"{shown_path(path)} exists, {saved}; to replace it: --overwrite")
         else:
-            can_replace = os.path.isfile(path) and not self._overwrite
-            tell(
-                f"{shown_path(path)} exists, {saved}" + "; to replace it: --overwrite" * can_replace
-            )
+            tell(f"{shown_path(path)} exists, {saved}")
 
     def save(self, room: Room, outputs: list[FileInfo], user: str | None) -> None:
+        """Downloads the outputs. One that is protected, or in another's way, gets a new name."""
         names = {info.name for info in outputs if info.type == "file"}
         with host_errors():
             holds = self._holds(names)

@@ -8,8 +8,8 @@ from sandroom.api.settings import Settings
 from sandroom.api.specs import MAX_MOUNTS
 from sandroom.cli.guards.git_folders import (
     Repository,
+    belongs_to_work_tree,
     enclosing_repository,
-    is_its_own,
     tracked_files,
 )
 from sandroom.cli.guards.rules import Rules, is_example
@@ -17,6 +17,8 @@ from sandroom.cli.guards.rules import Rules, is_example
 
 @dataclass
 class OuterRepository:
+    """The parts of the project's repository that lie outside the project."""
+
     git_folders: list[Path] = field(default_factory=list)
     # If the project is a subfolder, git would take the files that it cannot see for deleted.
     work_tree: Path | None = None
@@ -25,7 +27,8 @@ class OuterRepository:
     refusal: str | None = None  # why git gets none of it
 
 
-def _sort_work_tree(outer: OuterRepository, repository: Repository, project: Path) -> None:
+def _scan_work_tree(outer: OuterRepository, repository: Repository, project: Path) -> None:
+    """Lists the untracked paths and env files in the rest of the work tree, to be hidden."""
     top, tracked, rules = repository.work_tree, tracked_files(repository), Rules()
     folders = {str(folder) for folder in project.relative_to(top).parents}
     for name in tracked:
@@ -53,12 +56,13 @@ def _sort_work_tree(outer: OuterRepository, repository: Repository, project: Pat
 
 
 def _refusal(repository: Repository, hide: list[str]) -> str | None:
+    """Why the room must not be shown this repository, if there is a reason."""
     private = (Path.home().resolve(), Path(Settings.from_environment().home).resolve())
     if any(path.is_relative_to(folder) for path in private for folder in repository):
         return "it holds your home folder or SANDROOM_HOME"
     if any(folder.stat().st_uid != repository.work_tree.stat().st_uid for folder in repository):
         return "it belongs to another user"
-    if not is_its_own(repository):
+    if not belongs_to_work_tree(repository):
         return "it serves another work tree; if the project was moved, run `git worktree repair`"
     if {str(repository.common), str(repository.work_tree / ".git")}.intersection(hide):
         return "--hide names it"
@@ -66,6 +70,7 @@ def _refusal(repository: Repository, hide: list[str]) -> str | None:
 
 
 def outer_repository(project: Path, hide: list[str]) -> OuterRepository:
+    """`hide` holds the paths of `--hide`, which can name the repository itself."""
     repository, outer = enclosing_repository(project), OuterRepository()
     if not repository or all(folder.is_relative_to(project) for folder in repository):
         return outer
@@ -75,7 +80,7 @@ def outer_repository(project: Path, hide: list[str]) -> OuterRepository:
         reason = _refusal(repository, hide)
         if not reason and repository.work_tree != project:
             outer.work_tree = repository.work_tree
-            _sort_work_tree(outer, repository, project)
+            _scan_work_tree(outer, repository, project)
     except OSError as error:
         reason = f"{error.filename} cannot be read"
     if len(outer.untracked) > MAX_MOUNTS // 2:

@@ -22,7 +22,10 @@ while [ $# -gt 0 ]; do mkdir -p "$(dirname "./$1")" && ln -sT "$2" "./$1"; shift
 
 
 class ProjectView:
-    """`environ` is the user's environment, as it was before wrap stopped trusting the project."""
+    """Works out a wrapped command's mounts and variables.
+
+    `environ` is the user's environment, as it was before wrap stopped trusting the project.
+    """
 
     def __init__(
         self, root: Path, policy: Policy, guarded: GuardedMounts, environ: Mapping[str, str]
@@ -35,7 +38,7 @@ class ProjectView:
         self._toolchain = Toolchain(root, [Path(self._settings.home), *policy.secret_files])
         self._search_path = [entry for entry in os.get_exec_path(environ) if os.path.isabs(entry)]
         self._tools: list[Mount] = []
-        self._stranded: list[Path] = []
+        self._broken_venvs: list[Path] = []
 
     def mount(self, installation: Sequence[Path], program: str, *, reviewed: bool) -> None:
         """Puts all the mounts and variables into the policy."""
@@ -49,7 +52,7 @@ class ProjectView:
             self._add_toolchain(environments, program)
         if outer.work_tree:
             self._add_work_tree(outer.work_tree)
-        self._keep_stranded(environments)
+        self._protect_broken_venvs(environments)
         self._set_variables()
         guarded.apply(configure_git=True)
 
@@ -72,11 +75,12 @@ class ProjectView:
             masks.cover(path)
 
     def _is_linked_in_tree(self, mount: Mount) -> bool:
-        """The work tree's mount has the symlink itself, and nothing can be mounted on one."""
+        """Whether the target is a symlink in the work tree. Nothing can be mounted on one."""
         top = self._outer.work_tree
         return top in Path(mount.target).parents and os.path.realpath(mount.target) != mount.target
 
     def _add_work_tree(self, top: Path) -> None:
+        """Shows the rest of the work tree read-only, with its untracked and env files hidden."""
         masks, outer = self._guarded.masks, self._outer
         shown = {*self._policy.show, *(mount.target for mount in self._tools)}
         named = [path for path in map(Path, self._policy.hide) if top in path.parents]
@@ -90,14 +94,14 @@ class ProjectView:
             if str(path) not in shown:
                 masks.hide(path.resolve())
 
-    def _keep_stranded(self, environments: list[Path]) -> None:
-        """uv and Poetry delete a virtual environment whose Python they cannot find."""
+    def _protect_broken_venvs(self, environments: list[Path]) -> None:
+        """Keeps a venv read-only if the room lacks its Python, or uv and Poetry would delete it."""
         for folder in dict.fromkeys(environments):
             python = folder / "bin/python"
             is_reached = self._is_hosts_system and self._toolchain.reaches(python)
             is_real = folder.resolve() == folder and folder != self._root
             if is_real and os.path.exists(python) and not is_reached:
-                self._stranded += self._guarded.keep_read_only(folder)
+                self._broken_venvs += self._guarded.keep_read_only(folder)
 
     def _set_variables(self) -> None:
         options = self._policy.options
@@ -126,6 +130,7 @@ class ProjectView:
         return ["/usr/bin/env", "-u", "VIRTUAL_ENV", "--", *command]
 
     def link_into_home(self, room: Room) -> None:
+        """Makes the symlinks by which programs find the user's toolchain under the room's `~`."""
         if words := [str(path) for link in self._toolchain.home_links().items() for path in link]:
             room.exec(["/bin/sh", "-c", _LINK_INTO_HOME, "sh", *words])
 
@@ -158,5 +163,5 @@ class ProjectView:
             flag = f"--project {shlex.quote(str(top))}"
             tell(f"outside the project, only tracked files show, read-only; to open it all: {flag}")
         what = "kept read-only, since the room lacks its Python:"
-        tell_paths(what, self._stranded, "to allow changes", "--unprotect")
+        tell_paths(what, self._broken_venvs, "to allow changes", "--unprotect")
         self._guarded.report(failed=failed)

@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from sandroom.api.specs import Mount
@@ -52,7 +53,7 @@ _SETTINGS_FILES = ("pip.conf", ".condarc", "etc/npmrc", "bin/postactivate")
 _PRIVATE_NAME = re.compile(
     r"^\.|credential|token|secret|passw|auth|config|activate$|\.(pem|key|env)$", re.IGNORECASE
 )
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 def _is_program(path: Path) -> bool:
@@ -66,7 +67,11 @@ def _is_python(path: Path) -> bool:
 
 
 class Toolchain:
-    """`project` is the room's to write, so nothing in it decides freely what else is shown."""
+    """Collects the host paths that the user's programs need, to be mounted read-only.
+
+    A room can write to `project`, so a symlink in it is never simply followed. No folder that holds
+    the project, the home folder or a path of `private` is shown.
+    """
 
     def __init__(self, project: Path, private: Sequence[Path]) -> None:
         self._project, self._home = project, Path.home()
@@ -78,37 +83,39 @@ class Toolchain:
         self._links: dict[Path, Path] = {}
         self.env: dict[str, str] = {}
 
-    def _spellings(self, path: Path, *, through_project: bool = False) -> list[Path]:
+    def _symlink_chain(self, path: Path, *, through_project: bool = False) -> list[Path]:
         """The path after each symlink on the way to it, ending with the real one.
 
         All of them must exist in the room. Empty if the path is missing or enters the project.
         """
-        spellings, done, rest = [Path(os.path.normpath(path))], "/", list(path.parts[1:])
-        while rest and len(spellings) < _MOST_LINKS:
+        chain, done, rest = [Path(os.path.normpath(path))], "/", list(path.parts[1:])
+        while rest and len(chain) < _MAX_LINKS:
             step = os.path.normpath(os.path.join(done, rest.pop(0)))
             if step == str(self._project) and not through_project:
                 return []
             if os.path.islink(step):
                 target = Path(done, os.readlink(step), *rest)
-                spellings.append(Path(os.path.normpath(target)))
+                chain.append(Path(os.path.normpath(target)))
                 done, rest = "/", list(target.parts[1:])
             else:
                 done = step
-        return [*spellings, Path(done)] if not rest and os.path.exists(done) else []
+        return [*chain, Path(done)] if not rest and os.path.exists(done) else []
 
     def _show(self, path: Path) -> None:
-        spellings = self._spellings(path)
-        if not spellings or any(own.is_relative_to(spellings[-1]) for own in self._private):
+        chain = self._symlink_chain(path)
+        if not chain or any(own.is_relative_to(chain[-1]) for own in self._private):
             return
-        real = spellings[-1]
-        for spelling in spellings if real.is_dir() or real.is_file() else ():
-            if store := next(filter(spelling.is_relative_to, _STORES), None):
+        real = chain[-1]
+        if not (real.is_dir() or real.is_file()):
+            return
+        for link_path in chain:
+            if store := next(filter(link_path.is_relative_to, _STORES), None):
                 self._shown[store] = store
-            elif not _SYSTEM.fullmatch(str(spelling)) and os.path.realpath(spelling) == str(real):
-                self._shown[spelling] = real
+            elif not _SYSTEM.fullmatch(str(link_path)) and os.path.realpath(link_path) == str(real):
+                self._shown[link_path] = real
 
     def _show_programs(self, folder: Path) -> None:
-        """A folder of programs, and the rest of its installation."""
+        """Shows a folder of programs, and the code of the installation around it."""
         if folder in self._followed or _SYSTEM.fullmatch(str(folder)):
             return
         self._followed.add(folder)
@@ -122,20 +129,24 @@ class Toolchain:
         # Every program keeps its data in ~/.local/share.
         patterns = [*(_LIBRARIES if prefix == self._home / ".local" else _CODE)]
         for mark, more in _MORE_CODE.items():
-            patterns += more if os.path.exists(prefix / mark) else ()
-        for part in (part for pattern in patterns for part in prefix.glob(pattern)):
-            self._show(part)
-            for depth in ("*", "*/*", "*/envs/*") if part.name in _COLLECTIONS else ():
-                self._hidden.update(f for n in _SETTINGS_FILES for f in part.glob(f"{depth}/{n}"))
+            if os.path.exists(prefix / mark):
+                patterns += more
+        for pattern in patterns:
+            for part in prefix.glob(pattern):
+                self._show(part)
+                if part.name in _COLLECTIONS:
+                    for depth, name in product(("*", "*/*", "*/envs/*"), _SETTINGS_FILES):
+                        self._hidden.update(part.glob(f"{depth}/{name}"))
         if os.path.isfile(prefix / "pyvenv.cfg"):
             self.add_program(prefix / "bin/python")
 
     def add_program(self, program: Path) -> None:
+        """Shows a program, what its symlinks lead to, and the interpreter of its `#!` line."""
         if program in self._followed or not _is_program(program):
             return
         self._followed.add(program)
-        spellings = self._spellings(program)
-        for path in dict.fromkeys(spellings):
+        chain = self._symlink_chain(program)
+        for path in dict.fromkeys(chain):
             if "node_modules" in path.parts:
                 self._show(Path(*path.parts[: path.parts.index("node_modules") + 1]))
             elif path.parent.name in _PROGRAM_FOLDERS:
@@ -143,12 +154,13 @@ class Toolchain:
             elif path.parent not in self._shown:
                 self._show(path)
         with suppress(OSError, ValueError), program.open("rb") as file:
-            if spellings and (line := re.match(rb"#![ \t]*(/\S+)", file.read(512))):
+            if chain and (line := re.match(rb"#![ \t]*(/\S+)", file.read(512))):
                 self.add_program(Path(os.fsdecode(line[1])))
 
     def add_path(self, entries: Iterable[str]) -> None:
+        """Shows the user's own programs in these entries of PATH."""
         for entry in dict.fromkeys(map(Path, filter(os.path.isabs, entries))):
-            for folder in dict.fromkeys(self._spellings(entry)):
+            for folder in dict.fromkeys(self._symlink_chain(entry)):
                 is_users = self._home in folder.parents or folder.name in _PROGRAM_FOLDERS
                 with suppress(OSError):
                     if is_users and not _SYSTEM.fullmatch(str(folder)):
@@ -161,11 +173,11 @@ class Toolchain:
                                 self.add_program(link)
 
     def add_environment(self, folder: Path) -> None:
-        """A virtual environment's Python. An earlier room may have written any symlink here."""
-        spellings = self._spellings(folder / "bin/python", through_project=True)
-        if not spellings or not _is_python(spellings[-1]):
+        """Shows a venv's Python, if it really is one: an earlier room may have made the symlink."""
+        chain = self._symlink_chain(folder / "bin/python", through_project=True)
+        if not chain or not _is_python(chain[-1]):
             return
-        for path in (path for path in spellings if not path.is_relative_to(self._project)):
+        for path in (path for path in chain if not path.is_relative_to(self._project)):
             is_linked_environment = path.parent.parent == Path(os.path.realpath(folder))
             if _is_python(path) or (is_linked_environment and _has_config(folder)):
                 self._show_programs(path.parent)
@@ -173,7 +185,7 @@ class Toolchain:
                 self._show(path)
 
     def add_settings(self, environ: Mapping[str, str], start: Path) -> None:
-        """The files and variables by which version managers choose a version."""
+        """Shows the files, and copies the variables, by which version managers choose a version."""
         for variable, (default, parts) in _DATA_FOLDERS.items():
             folder = self._home / (environ.get(variable) or default)
             if os.path.isdir(folder) and not parts:
@@ -187,9 +199,8 @@ class Toolchain:
                 if not os.path.islink(folder / name):
                     self._show(folder / name)
         for name, value in environ.items():
-            is_known = Path(value) in self._installations or Path(value).is_relative_to(
-                self._project
-            )
+            path = Path(value)
+            is_known = path in self._installations or path.is_relative_to(self._project)
             if _CHOICE.fullmatch(name) or (_LOCATION.fullmatch(name) and is_known):
                 self.env[name] = value
 
@@ -210,11 +221,13 @@ class Toolchain:
         ]
 
     def shows(self, path: Path) -> bool:
+        """Whether the room has this path."""
         is_shown = not self._shown.keys().isdisjoint((path, *path.parents))
         return is_shown or path.is_relative_to(self._project) or bool(_SYSTEM.fullmatch(str(path)))
 
     def reaches(self, program: Path) -> bool:
-        return all(map(self.shows, self._spellings(program, through_project=True)))
+        """Whether the room has the program and each symlink on the way to it."""
+        return all(map(self.shows, self._symlink_chain(program, through_project=True)))
 
     def hidden(self) -> Iterator[Path]:
         """The files among the code that may hold logins, at each path that the room has them."""
@@ -232,5 +245,5 @@ def _has_config(environment: Path) -> bool:
 
 
 def _is_private(path: Path) -> bool:
-    """For what lies directly in a folder of programs."""
+    """Whether a file that lies directly in a folder of programs may hold a login."""
     return bool(_PRIVATE_NAME.search(path.name)) and not _is_program(path)
