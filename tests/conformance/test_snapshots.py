@@ -93,7 +93,8 @@ def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
 @pytest.mark.not_in_cluster("the test's cluster reaches no package index")
 def test_two_forks_draw_different_random_numbers():
     draw = "import random, numpy; [random.getrandbits(64), numpy.random.rand()]"
-    with Room(packages=["numpy"], preload=["numpy.random", "random"]) as room:
+    with_numpy = ["pandas", "matplotlib"]  # the layer that other tests use
+    with Room(packages=with_numpy, preload=["numpy.random", "random"]) as room:
         room.run(draw)
         with room.fork() as one, room.fork() as two:
             first, second = one.run(draw).value, two.run(draw).value

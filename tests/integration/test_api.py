@@ -2,7 +2,7 @@
 
 import sys
 
-from support import run
+from support import PROJECT, run
 
 
 def test_sync_methods_keep_their_types(tmp_path):
@@ -11,5 +11,6 @@ def test_sync_methods_keep_their_types(tmp_path):
         "reveal_type(room.exec('a').stdout)\nreveal_type(room.spawn('a').wait().ok)\n"
         "room.exec('a', timeot=1)\n"
     )
-    printed = run(sys.executable, "-m", "mypy", "use.py", cwd=tmp_path).stdout
+    # In the project's folder, mypy has the cache that checking the project left.
+    printed = run(sys.executable, "-m", "mypy", tmp_path / "use.py", cwd=PROJECT).stdout
     assert 'str"' in printed and 'bool"' in printed and "timeot" in printed, printed

@@ -66,12 +66,15 @@ def _is_selected(item, first_cases):
 def _place_in_run(item):
     """Keeps each backend's tests together, so that it keeps its saved states.
 
-    The slowest backends go first, so that the workers end at about the same time.
+    The slowest backends go first, and then the long tests of the system tier, so that the workers
+    end at about the same time.
     """
+    backend = _backend_of(item) or "container"
     return (
         not item.get_closest_marker("runs_first"),
-        -BACKENDS.index(_backend_of(item) or "container"),
+        -BACKENDS.index(backend),
         bool(item.get_closest_marker("runs_last")),
+        backend == "container" and item.path.parent.name != "system",
     )
 
 
