@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +54,26 @@ def copy_client(source: Path, target: Path) -> None:
         shutil.copy(source / name, target)
 
 
+def files_in(*folders: Path) -> list[Path]:
+    paths = [path for folder in folders for path in folder.rglob("*")]
+    return [path for path in paths if path.is_file() and path.suffix != ".pyc"]
+
+
 class GuestHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        guest = Path(self.root, "guest")
+        root = Path(self.root)
+        guest = root / "guest"
         sys.path.insert(0, str(guest))
         sys.dont_write_bytecode = True
         import xterm
+        from build_cache import build_once
         from isolate.build import guest as isolate
         from isolate.build import quickjs
 
-        archive, terminal = quickjs.fetch(guest / "vendor"), xterm.fetch(guest / "vendor")
+        terminal = xterm.fetch(guest / "vendor")
         if self.target_name == "sdist":
-            build_data["artifacts"] += [f"guest/vendor/{p.name}" for p in (archive, *terminal)]
+            fetched = [quickjs.fetch(guest / "vendor"), *terminal]
+            build_data["artifacts"] += [f"guest/vendor/{path.name}" for path in fetched]
             return
         built = Path(self.root, "src/sandroom/_guest")
         shutil.rmtree(built, ignore_errors=True)
@@ -75,10 +84,20 @@ class GuestHook(BuildHookInterface):
         shutil.copy(guest / "isolate/released.txt", built)
         xterm.build(terminal, built / "dashboard/xterm")
         copy_client(Path(self.root, "js/src"), built / "dashboard/sandroom")
+
+        def compile_isolate(target: Path) -> None:
+            isolate.build(quickjs.fetch(guest / "vendor"), target)
+
         # Zig takes a minute for its first build of a target, and a checkout runs only here.
         machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
+        c_sources = [root / "hatch_build.py", *files_in(*(guest / name for name in PROGRAMS))]
+        parts = [("isolate", files_in(guest / "isolate"), compile_isolate)]
+        parts += [(name, c_sources, partial(build_for, name, guest)) for name in machines]
         with ThreadPoolExecutor() as workers:
-            module = workers.submit(isolate.build, archive, built)
-            list(workers.map(lambda machine: build_for(machine, guest, built), machines))
-            module.result()
+            jobs = [
+                workers.submit(build_once, name, root, sources, build)
+                for name, sources, build in parts
+            ]
+        for job in jobs:
+            shutil.copytree(job.result(), built, dirs_exist_ok=True)
         build_data["artifacts"].append("src/sandroom/_guest")

@@ -13,12 +13,14 @@ from pathlib import Path
 
 import pytest
 from support import PROJECT, cli, git, must, need, run
+from uv import find_uv_bin
 
 from sandroom import Room
 from sandroom.linux import cgroups
 
 pytestmark = [pytest.mark.timeout(900), pytest.mark.runs_first]
 SYSTEM_PYTHON = "/usr/bin/python3"
+CONSTRAINTS = PROJECT / "constraints.txt"
 ACCOUNT = 54321
 MAIN_JOB = """
 from sandroom import Room
@@ -68,14 +70,16 @@ def public():
 @pytest.fixture(scope="module")
 def wheel(public):
     """Built from the sdist."""
-    must(sys.executable, "-m", "build", "-o", public / "dist", public / "source", timeout=800)
+    build = [sys.executable, "-m", "build", "--installer=uv", "--outdir", public / "dist"]
+    must(*build, public / "source", timeout=800)
     return next(public.glob("dist/*.whl"))
 
 
-def install(python, folder, *requirements):
+def install(python, folder, *arguments):
+    """Installs with uv, which takes a tenth of pip's time. The test of a git URL covers pip."""
     must(python, "-m", "venv", "--without-pip", folder)
-    pip = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "-q"]
-    must(*pip, "-c", PROJECT / "constraints.txt", *requirements, timeout=800)
+    command = [find_uv_bin(), "pip", "install", "-q", "--python", folder / "bin/python"]
+    must(*command, "-c", CONSTRAINTS, *arguments, timeout=800)
     return folder / "bin/python"
 
 
@@ -85,7 +89,8 @@ def installed(public, wheel):
     if run(SYSTEM_PYTHON, "-c", "import tomllib").returncode:
         pytest.skip("the distribution's Python is older than 3.11")
     tools = ["pytest", "pytest-timeout", "hypothesis", "trustme", "websockets"]
-    return install(SYSTEM_PYTHON, public / "venv", wheel, *tools)
+    # The ordinary user cannot write bytecode here, and would compile each module in each process.
+    return install(SYSTEM_PYTHON, public / "venv", "--compile-bytecode", wheel, *tools)
 
 
 def test_the_wheel_holds_programs_for_both_processors(wheel):
@@ -101,7 +106,10 @@ def test_the_main_job_runs_from_the_wheel(installed, tmp_path):
 
 
 def test_the_main_job_runs_from_a_git_url(public, tmp_path):
-    python = install(sys.executable, tmp_path / "venv", f"git+file://{public}/source")
+    must(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python, "install", "-q", "--no-compile"]
+    must(*pip, "-c", CONSTRAINTS, f"git+file://{public}/source", timeout=800)
     assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
 
 
@@ -191,7 +199,7 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
 
 def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):
     download = ["download", "-q", "--no-deps", "--no-binary", "click", "-d", tmp_path]
-    must(sys.executable, "-m", "pip", *download, "-c", PROJECT / "constraints.txt", "click")
+    must(sys.executable, "-m", "pip", *download, "-c", CONSTRAINTS, "click")
     with tarfile.open(next(tmp_path.glob("click-*.tar.gz"))) as archive:
         archive.extractall(tmp_path / "project", filter="data")
     (project,) = (tmp_path / "project").iterdir()
