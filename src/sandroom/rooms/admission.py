@@ -1,4 +1,4 @@
-"""Keeps the number of rooms under the caps. A tenant's requests may wait their turn."""
+"""Keeps the number of rooms under the caps. A request that does not fit may wait in a queue."""
 
 import asyncio
 from collections import Counter
@@ -22,6 +22,8 @@ def tenant_cap_error(policy: TenantPolicy) -> TooManyRoomsError:
 
 
 class Admission:
+    """Counts slots, in total and for each tenant. A room holds one until it is gone."""
+
     def __init__(self, max_rooms: int) -> None:
         self.max_rooms = max_rooms
         self.by_tenant: Counter[str] = Counter()  # from the request until the room is gone
@@ -40,7 +42,7 @@ class Admission:
         self.total += change
 
     async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
-        """Whether it had to wait."""
+        """Takes a slot, waiting in the tenant's queue if need be. Returns whether it waited."""
         if not (refusal := self._cap_error(tenant, policy)):
             self._count(tenant, 1)
             return False
@@ -62,6 +64,7 @@ class Admission:
         return True
 
     def leave(self, tenant: str) -> None:
+        """Releases a slot, and admits the waiting requests that now fit."""
         self._release_slot(tenant)
 
     def _release_slot(self, tenant: str) -> None:

@@ -39,7 +39,7 @@ Opened = TypeVar("Opened", bound=OpenRoom)
 
 
 class RoomFactory:
-    """`snapshots` is a function, since a plain room never loads that module."""
+    """Creates rooms. `snapshots` is a function, since a plain room never loads that module."""
 
     def __init__(
         self,
@@ -89,7 +89,11 @@ class RoomFactory:
         origin: "SnapshotRecord | None" = None,
         defaults: Defaults | None = None,
     ) -> OpenRoom:
-        """`origin` takes the place of spec.snapshot. The caller keeps its layers meanwhile."""
+        """Admits and starts a room.
+
+        `origin` takes the place of spec.snapshot, and the caller must keep its layers from being
+        collected meanwhile.
+        """
         return await self.admit(tenant, partial(self._create, tenant, spec, origin, defaults))
 
     async def create_internal(
@@ -105,7 +109,7 @@ class RoomFactory:
         return await self._start_linux(tenant, record)
 
     async def admit(self, tenant: Tenant, start: Callable[[], Awaitable[Opened]]) -> Opened:
-        """Waits for a place under the caps, and keeps it until the room that starts is gone."""
+        """Takes a slot under the caps, and holds it until the room that `start` gives is gone."""
         asked = time.perf_counter()
         waited = await self._admission.enter(tenant.name, tenant.policy)
         seconds = round(time.perf_counter() - asked, 6)

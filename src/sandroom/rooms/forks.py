@@ -17,6 +17,7 @@ class Forks:
         self._layers = layers
 
     async def fork(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
+        """Copies the parent's memory if its wall can, and otherwise only what a snapshot holds."""
         fork: OpenRoom
         if isinstance(parent, OpenLinuxRoom) and "processes" in parent.room.record.wall.captures:
             fork = await self._factory.admit(tenant, lambda: self._with_memory(tenant, parent))
@@ -43,7 +44,7 @@ class Forks:
         return fork
 
     async def _from_snapshot(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
-        """The snapshot is not recorded, so its layers go with the last room that uses them."""
+        """Forks through an unrecorded snapshot, whose layers go with the last room to use them."""
         spec = replace(parent.room.spec, image=None, snapshot=None, files_only=False, packages=())
         async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent, durable=False)
@@ -56,7 +57,7 @@ class Forks:
 
 
 async def _copy_mount_changes(parent: OpenLinuxRoom, fork: OpenLinuxRoom) -> None:
-    """A snapshot leaves mounts out."""
+    """Copies the changes in copy-on-write mounts, which a snapshot leaves out."""
     parent.room.hold()
     try:
         await parent.changes.copy_to(fork.room)

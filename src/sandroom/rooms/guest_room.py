@@ -9,6 +9,8 @@ from sandroom.walls.jail.instance import GuestInstance
 
 
 class GuestRoom(LinuxRoom):
+    """A room on gVisor or in a VM. With `idles_on_disk`, it is suspended to disk when idle."""
+
     instance: GuestInstance
     idles_on_disk = False
     _writing_out: asyncio.Task[None] | None = None
@@ -26,6 +28,6 @@ class GuestRoom(LinuxRoom):
             self._writing_out = asyncio.create_task(self._write_out())
 
     async def _write_out(self) -> None:
-        """After a failure the room sleeps in memory."""
+        """Suspends the room to disk. After a failure it sleeps in memory."""
         with logging_failure(f"Writing room {self.id} to disk"):
             await self.instance.suspend_to_disk()

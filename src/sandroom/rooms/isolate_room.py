@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class _AuditBridge:
-    """Takes the isolate's thread to the audit log, which belongs to the loop."""
+    """Lets the isolate's thread write to the audit log, which belongs to the event loop."""
 
     def __init__(self, audit: Audit) -> None:
         self._audit = audit
@@ -53,6 +53,8 @@ class _AuditBridge:
 
 
 class IsolateRoom(LiveRoom):
+    """Does the isolate's work on threads, so that it never blocks the event loop."""
+
     instance: IsolateInstance
 
     def __init__(
@@ -82,6 +84,7 @@ class IsolateRoom(LiveRoom):
         return result
 
     async def in_thread(self, work: Callable[[], R]) -> R:
+        """Runs `work` on a thread, and raises if the room has closed meanwhile."""
         return await self._finish(self._begin(work))
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
@@ -105,7 +108,10 @@ class IsolateRoom(LiveRoom):
             raise
 
     async def snapshot(self, inspect: Callable[[bytes], None]) -> bytes:
-        """Between two cells. `inspect` sees its memory and each file, and may raise."""
+        """Saves the isolate between two cells.
+
+        `inspect` sees its memory and files, and may raise.
+        """
 
         def save() -> bytes:
             state = self.runtime.state()

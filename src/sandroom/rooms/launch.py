@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _CommandLine(list[str]):
-    """Joined only if it is logged."""
+    """Arguments that are joined into a string only if the log line is written."""
 
     def __str__(self) -> str:
         import shlex
@@ -36,7 +36,10 @@ class _CommandLine(list[str]):
 
 
 class Launcher:
-    """`layers` and `checkpoints` are functions, since a plain room never loads those modules."""
+    """Starts the instance for a record.
+
+    `layers` and `checkpoints` are functions, since a plain room never loads those modules.
+    """
 
     def __init__(
         self,
@@ -69,7 +72,7 @@ class Launcher:
 
     @asynccontextmanager
     async def open_image(self, tenant: str, name: str) -> AsyncIterator[Contents]:
-        """Meanwhile, the image's layers are not collected."""
+        """Yields an image's contents, and keeps its layers from being collected meanwhile."""
         from sandroom.rooms.snapshots.images import open_image
 
         async with self._layers().blob_store.in_use():
@@ -141,7 +144,7 @@ class Launcher:
     async def restore(
         self, record: RoomRecord, restore_source: "RestoreSource", reporting: Reporting
     ) -> OpenLinuxRoom:
-        """The room's processes stay frozen."""
+        """Starts an instance from saved memory. The room's processes stay frozen."""
         from sandroom.api.checkpoints import cannot_restore
         from sandroom.walls.jail.driver import JailDriver
 

@@ -46,6 +46,8 @@ def _compatibility_warnings(driver: LinuxDriver, contents: Contents) -> list[str
 
 
 class LinuxRoom(LiveRoom):
+    """A live room on the container, gVisor or microVM wall."""
+
     instance: LinuxInstance
 
     def __init__(
@@ -65,9 +67,10 @@ class LinuxRoom(LiveRoom):
         self.exec_defaults = ExecDefaults(contents)
         # A file of a copy-on-write mount that the host changed after this time is a conflict.
         self.started_ns = time.time_ns()
-        self.injected_files: set[str] = set()  # SHA-256s of the files that doors wrote under /etc
+        # The SHA-256 of each file that a door wrote under /etc. Snapshots leave those out.
+        self.injected_files: set[str] = set()
         self.has_variables = False  # a cell has run
-        self.lost_variables = False  # and no result has said so yet
+        self.lost_variables = False  # its snapshot dropped them, which the next cell reports
         self._pausing = asyncio.Lock()
         self._file_changes: set[asyncio.Future[None]] = set()
         instance.connection.on_lost = self._begin_closing
@@ -76,6 +79,7 @@ class LinuxRoom(LiveRoom):
         return room_path(path, self.exec_defaults.workdir)
 
     def pause_only_after(self, change: asyncio.Future[None]) -> None:
+        """Makes `paused` wait for a file call that is under way."""
         self._file_changes.add(change)
         change.add_done_callback(self._file_changes.discard)
 
@@ -97,7 +101,7 @@ class LinuxRoom(LiveRoom):
 
     @asynccontextmanager
     async def paused(self) -> AsyncIterator[None]:
-        """Nothing runs or starts meanwhile: calls wait."""
+        """Freezes the room's processes for the block. Calls wait until it ends."""
         async with self._pausing:
             await self._finish_file_changes()
             try:

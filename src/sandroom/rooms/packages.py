@@ -45,7 +45,7 @@ OpenInternal = Callable[[RoomSpec, Defaults], Awaitable[OpenLinuxRoom]]
 def index_flags(
     settings: Settings, registries: "Registries", mount_folder: Callable[[str], str]
 ) -> list[str]:
-    """For uv. `mount_folder` mounts a folder of the host, and says where."""
+    """Returns uv's index flags. `mount_folder` mounts a host folder and gives its target."""
     flags = []
     if registries.local_index:
         flags += ["--default-index", f"file://{mount_folder(registries.local_index)}"]
@@ -59,6 +59,7 @@ def index_flags(
 async def package_layer(
     settings: Settings, driver: LinuxDriver, packages: Sequence[str], open_room: OpenInternal
 ) -> Path:
+    """Returns the cached layer with these packages, and builds it first if there is none."""
     stripped = (package.strip() for package in packages)
     wanted = [
         os.path.abspath(os.path.expanduser(p)) if package_layers.is_local(p) else p
@@ -103,13 +104,10 @@ class _Builder:
 
         argv = [_UV, "pip", "install", *UV_FLAGS, "--python", f"{VENV}/bin/python"]
         argv += ["--prefix", _BUILT, *index_flags(self._settings, registries, shared)]
-        argv += [
-            "--",
-            *(
-                shared(p, built_in_place=True) if package_layers.is_local(p) else p
-                for p in self._packages
-            ),
-        ]
+        argv.append("--")
+        for package in self._packages:
+            is_local = package_layers.is_local(package)
+            argv.append(shared(package, built_in_place=True) if is_local else package)
 
         limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": MAX_LAYER}
         opened = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
@@ -137,6 +135,7 @@ class _Builder:
             )
 
     async def _collect(self, room: LinuxRoom, layer: Path) -> None:
+        """Copies the installed files out of the room, into the layer."""
         listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
         files = [info for info in listing if info.type == "file"]
         size = sum(info.size for info in files)

@@ -14,13 +14,18 @@ _SPARE_TTL = 120
 
 @dataclass
 class _Spares:
+    """The ready instances of one launch config."""
+
     ready: deque[LinuxInstance] = field(default_factory=deque)
     filling: asyncio.Task[None] | None = None
     timers: list[asyncio.TimerHandle] = field(default_factory=list)
 
 
 class Pool:
-    """A launch config is stocked from its second request on, so a one-off costs nothing extra."""
+    """Keeps one driver's spare instances.
+
+    A launch config gets spares from its second request on, so a one-off costs nothing extra.
+    """
 
     def __init__(self, driver: LinuxDriver, size: int) -> None:
         self._driver = driver
@@ -29,6 +34,7 @@ class Pool:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def take(self, config: LaunchConfig) -> LinuxInstance:
+        """Returns a spare instance, or starts one, and schedules a refill."""
         if not self._size or config.mounts:  # a mount shows the host as it is at the request
             return await self._driver.start(config)
         known = self._by_config.pop(config, None)
@@ -93,6 +99,7 @@ class Pool:
             self._discard(spares.ready.pop())
 
     async def drop(self, which: Callable[[LaunchConfig], bool]) -> None:
+        """Destroys the spares of the matching configs, and waits until they are gone."""
         for config in list(filter(which, self._by_config)):
             self._clear(config)
         # Unlike gather, wait leaves the tasks running if the caller is cancelled.

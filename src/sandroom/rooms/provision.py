@@ -27,7 +27,7 @@ _defaults: dict[object, _Defaults] = {}
 
 
 async def image_user(room: LinuxRoom, name: str) -> User:
-    """With no range of ids, the only user stands in for each."""
+    """Looks up one of the image's users. With no range of ids, it gets the default user's ids."""
     user = await commands.read_user(room, name)
     return user if room.enforced.root_user else User(DEFAULT_USER.ids, user.env)
 
@@ -55,11 +55,9 @@ async def _hides_hosts_python(room: LinuxRoom, search_path: str) -> bool:
 
 
 async def _find_defaults(room: LinuxRoom) -> _Defaults:
-    config, is_own = (
-        room.exec_defaults.contents.config,
-        room.exec_defaults.contents.base is not None,
-    )
-    wanted = config.user or "root" * is_own
+    config = room.exec_defaults.contents.config
+    is_own = room.exec_defaults.contents.base is not None
+    wanted = config.user or ("root" if is_own else "")
     has_bash = not is_own or await exists(room, room.exec_defaults.shell)
     return _Defaults(
         user=await image_user(room, wanted) if wanted else DEFAULT_USER,
@@ -72,14 +70,18 @@ async def _find_defaults(room: LinuxRoom) -> _Defaults:
 async def apply_image_defaults(
     room: LinuxRoom, stated_env: Mapping[str, str], is_new: bool
 ) -> None:
-    """In a new room no code has run, so the answer holds for all rooms of these trees."""
+    """Gives the room the image's user, shell, working folder and variables.
+
+    `is_new` says that no code has run in the room, so what is found there can be cached for every
+    room with the same trees.
+    """
     image, config = room.exec_defaults.contents.config, room.config
     key = (config.trees, image.user, image.workdir, image.env.get("PATH"))
     if not (found := _defaults.get(key)):
         found = await _find_defaults(room)
         if len(_defaults) >= _REMEMBERED:
             _defaults.clear()
-        if is_new and not config.mounts:  # which could have changed the answer
+        if is_new and not config.mounts:  # a mount could have changed the answer
             _defaults[key] = found
     room.env = {**room.env, **found.user.env, **image.env, **stated_env}
     room.exec_defaults = replace(

@@ -21,11 +21,13 @@ class _ClosedRoom(NamedTuple):
 
 
 def _copy(error: SandroomError) -> SandroomError:
-    """A copy has no traceback, which would keep the room alive."""
+    """Copies an error without its traceback, which would keep the room alive."""
     return type(error)(error.message, error.hint)
 
 
 class Registry:
+    """Finds a tenant's rooms by id, and remembers why the recently closed ones closed."""
+
     def __init__(self, store: RunStore) -> None:
         self._store = store
         self._open: dict[str, OpenRoom] = {}
@@ -33,7 +35,7 @@ class Registry:
         self._closed: defaultdict[str, dict[str, _ClosedRoom]] = defaultdict(dict)
 
     def add(self, opened: OpenRoom) -> None:
-        """The room stays here until its teardown has ended."""
+        """Registers a room until its teardown has ended."""
         room = opened.room
         self._open[room.id] = opened
         room.when_gone(lambda: self._remove(room))
@@ -84,6 +86,7 @@ class Registry:
         return opened.room if opened else self._closed[tenant].get(room_id)
 
     async def why_gone(self, tenant: str, room_id: str) -> SandroomError:
+        """Returns the error for a room that is not open. The store is asked about older rooms."""
         known = self._open_or_closed(tenant, room_id)
         if known and known.why_closed:
             return _copy(known.why_closed)

@@ -160,7 +160,7 @@ class LiveRoom(ABC):
         self._begin_closing(RoomClosedError(message, "Create one with a longer limits.lifetime."))
 
     async def close_with_room(self, close_door: Callable[[], Awaitable[None]]) -> None:
-        """Has a door closed with the room. If the room has closed, it closes now, and raises."""
+        """Has a door closed in the teardown. If the room has closed, does so now and raises."""
         if self.why_closed:
             await close_door()
             raise self.why_closed
@@ -174,7 +174,7 @@ class LiveRoom(ABC):
             self._on_gone.append(callback)
 
     async def close(self) -> None:
-        """Cancelling the caller does not cancel the teardown."""
+        """Closes the room and waits for the teardown, which cancelling the caller does not stop."""
         await asyncio.shield(self._begin_closing(RoomClosedError("The room is closed.")))
 
     @abstractmethod
@@ -196,7 +196,7 @@ class LiveRoom(ABC):
         return self._teardown
 
     async def _tear_down(self, why: SandroomError) -> None:
-        """Every step runs, whichever of the others fail."""
+        """Closes the doors and destroys the instance. Every step runs, whichever others fail."""
         for step in (*self._doors, self.instance.destroy):
             with logging_failure(f"Tearing down room {self.id}"):
                 await step()

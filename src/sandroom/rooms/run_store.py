@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 
 class RunStore:
+    """Owns this process's run folder and journal, and answers queries from the store."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
@@ -66,7 +68,7 @@ class RunStore:
             self._sweep()
 
     def _clear(self, run_folder: Path, *, asks_store: bool = True) -> bool:
-        """False if its journal has to wait for the store."""
+        """Cleans up after an ended run. Returns False if its journal has to wait for the store."""
         swept = is_stored = False
         with logging_failure(f"Removing the cgroups listed in {run_folder}"):
             swept = remove_recorded(run_folder)
@@ -106,7 +108,7 @@ class RunStore:
             garbage.collect(blob_store.BlobStore(self._settings))
 
     def read(self, ask: Callable[["AuditDatabase"], T]) -> T:
-        """Blocks."""
+        """Brings the store up to date with the journals, and runs the query. It blocks."""
         self._sweep()
         self._database.catch_up()
         return ask(self._database)

@@ -20,12 +20,12 @@ _READ_RETRIES = 20
 
 class OpenFile(Protocol):
     def close(self) -> Awaitable[object] | None:
-        """Drops what was not committed. It may give something that says when that is done."""
+        """Drops what was not committed. The result, if any, completes when that is done."""
 
 
 class Reader(OpenFile, Protocol):
     async def read(self, length: int) -> bytes:
-        """Less than `length` means that the file has ended, and that all of it was one version."""
+        """Returns less than `length` only if the file has ended, and all of it was one version."""
 
 
 class Writer(OpenFile, Protocol):
@@ -41,6 +41,8 @@ class _Transfer:
 
 
 class Transfers:
+    """A room's open transfers, by the name that the caller chose."""
+
     def __init__(self) -> None:
         self._open: dict[str | None, _Transfer] = {}
         self._closing: set[asyncio.Future[object]] = set()
@@ -72,7 +74,10 @@ class Transfers:
                 self._keep(op.transfer, transfer)
 
     async def cancel(self, name: str, *, wait: bool) -> None:
-        """With `wait`, it returns once what the transfer took up is free again."""
+        """Closes a transfer.
+
+        With `wait`, it returns once the transfer's disk space is free again.
+        """
         if transfer := self._open.get(name):
             self._close(name, transfer)
         if wait:
@@ -82,7 +87,7 @@ class Transfers:
     async def _part(
         self, op: ops.FilePart[Any], start: Callable[[], Awaitable[OpenFile]]
     ) -> AsyncIterator[_Transfer]:
-        """The transfer is closed afterwards, unless it was kept."""
+        """Begins or resumes a transfer for one call, and closes it afterwards unless it was kept."""
         transfer = self._resume(op) if op.part else await self._begin(op, start)
         try:
             yield transfer

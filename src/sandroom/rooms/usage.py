@@ -13,6 +13,8 @@ _INTERVAL = 1
 
 
 class UsageMeter:
+    """Samples one room each second while it is awake, and reports the increments."""
+
     def __init__(
         self, read: Callable[[], ResourceSample], report: Callable[[Sequence[float]], None]
     ) -> None:
@@ -46,7 +48,7 @@ class UsageMeter:
         self._report_change()
 
     def finish(self) -> None:
-        """Lets go of the room, which then need not wait for the cycle collector."""
+        """Takes a last sample and drops the instance, so that no reference cycle is left."""
         self.stop()
         self._read = None
 
@@ -72,7 +74,7 @@ class UsageMeter:
 
     @property
     def usage(self) -> Usage:
-        """As of the last sample."""
+        """The totals as of the last sample."""
         return Usage(
             cpu_seconds=round(self._cpu, 6),
             memory_seconds=round(self._memory_seconds),

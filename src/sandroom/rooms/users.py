@@ -29,20 +29,19 @@ def _row(table: bytes, name: str, width: int) -> list[str] | None:
 
 
 def look_up(wanted: str, passwd: bytes, groups: bytes) -> User:
-    """NAME or UID, and perhaps :GROUP, as Docker reads them."""
+    """Resolves NAME or UID, with an optional :GROUP, as Docker does."""
     name, _, group = wanted.partition(":")
     if row := _row(passwd, name, 7):
-        uid, gid, env = (
-            _id(row[2]),
-            _id(row[3]),
-            {"HOME": row[5], "USER": row[0], "LOGNAME": row[0]},
-        )
+        uid, gid = _id(row[2]), _id(row[3])
+        env = {"HOME": row[5], "USER": row[0], "LOGNAME": row[0]}
     elif name in ("root", "0"):
         uid, gid, env = 0, 0, dict(ROOT.env)
     else:
         uid, gid, env = _id(name), 0, {"HOME": "/", "USER": name, "LOGNAME": name}
-    if group:
-        gid = _id((_row(groups, group, 4) or ["", "", "0" if group == "root" else group])[2])
+    if group and (row := _row(groups, group, 4)):
+        gid = _id(row[2])
+    elif group:
+        gid = 0 if group == "root" else _id(group)
     if uid is None or gid is None:
         raise InvalidRequestError(
             f"The room has no user {wanted!r:.100}.", 'Use "root", an id below 65535, or adduser.'

@@ -31,14 +31,17 @@ def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
     for mount in spec.mounts:
         policy.check_host_path(mount.source, writable=mount.writable)
     for package in map(str.strip, spec.packages):
-        policy.check_host_path(package) if is_local(package) else policy.check_registries()
+        if is_local(package):
+            policy.check_host_path(package)
+        else:
+            policy.check_registries()
 
 
 def check_on_room(caller: Caller, op: ops.Operation[Any], spec: RoomSpec) -> None:
-    """For what depends on the doors that the room has."""
+    """Makes the checks that depend on the doors that the room already has."""
     if not (policy := caller.policy):
         return
-    if isinstance(op, ops.ForkRoom):  # the terms may have narrowed since
+    if isinstance(op, ops.ForkRoom):  # the policy may have narrowed since the room started
         mounts = tuple(m for m in spec.mounts if not m.target.startswith(f"{PRIVATE_FOLDER}/"))
         _check_spec(caller, policy, replace(spec, mounts=mounts, packages=(), snapshot=None))
     elif isinstance(op, ops.SettleChanges) and op.action == "apply":
@@ -47,7 +50,10 @@ def check_on_room(caller: Caller, op: ops.Operation[Any], spec: RoomSpec) -> Non
 
 
 def authorised(caller: Caller, op: Op) -> Op:
-    """The operation, with "unlimited" brought down to the tenant's ceiling."""
+    """Raises unless the caller may ask for the operation.
+
+    Returns it with "unlimited" times lowered to the tenant's ceilings.
+    """
     need_scope(caller, op.scope)
     if not (policy := caller.policy):
         return op

@@ -48,6 +48,7 @@ class Dispatcher:
         return self._handlers[operation]
 
     def override(self, handlers: Handlers) -> None:
+        """Replaces the handlers of some operations, as a server does for exposed ports."""
         self._handlers |= handlers
 
     async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:

@@ -12,6 +12,8 @@ F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 
 class Caller(NamedTuple):
+    """Who asks for an operation, and what they may do."""
+
     tenant: str
     scopes: frozenset[str] | None = None  # None is all
     policy: TenantPolicy | None = None  # None for the host's own program

@@ -146,6 +146,6 @@ class Wiring:
         await self._pools.close()
         await self._drivers.close()
         if "layers" in vars(self):
-            with logging_failure("Tidying the layers"):
+            with logging_failure("Removing unused layers"):
                 self.layers.close()
         self.store.close()

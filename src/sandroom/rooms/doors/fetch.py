@@ -19,7 +19,7 @@ _MAX_BODY = 32 << 20
 
 
 def _request(method: str, url: str, headers: list[tuple[str, str]], body: bytes | None) -> bytes:
-    """Read back, so that no part of it can pass for another."""
+    """Builds the request, and parses it back to check that no field injected another."""
     length = [] if body is None else [("content-length", str(len(body)))]
     try:
         fields = [(n.encode("latin-1"), v.encode("latin-1")) for n, v in [*headers, *length]]
@@ -35,6 +35,8 @@ def _request(method: str, url: str, headers: list[tuple[str, str]], body: bytes 
 
 
 class FetchDoor(NetworkDoor):
+    """The network door of an isolate, which has `fetch` in place of sockets."""
+
     def __init__(self, room: LiveRoom) -> None:
         super().__init__(room)
         self._max_body = min(room.quota.memory or _MAX_BODY, _MAX_BODY)
@@ -48,7 +50,7 @@ class FetchDoor(NetworkDoor):
     async def fetch(
         self, method: str, url: str, headers: list[tuple[str, str]], body: bytes | None
     ) -> object:
-        """[status, reason, headers, body], for guest/isolate/prelude/fetch.js."""
+        """Returns [status, reason, headers, body], as guest/isolate/prelude/fetch.js expects."""
         request = _request(method, url, headers, body)
         ours, theirs = map(AsyncSocket, socket.socketpair())
         proxy = ProxyConnection(self._egress, theirs)
@@ -61,7 +63,8 @@ class FetchDoor(NetworkDoor):
             except (OSError, http1.Malformed):
                 response = None
             finally:
-                serving.cancel(), sending.cancel()
+                serving.cancel()
+                sending.cancel()
                 await asyncio.gather(serving, sending, return_exceptions=True)
         if proxy.refusal or not response:
             raise FunctionError(f"fetch failed: {proxy.refusal or 'The connection broke.'}")

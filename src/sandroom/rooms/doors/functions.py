@@ -52,7 +52,7 @@ def _failure(message: str, outcome: Outcome = "completed") -> _Answer:
 
 
 def _invoke(granted: Function, call: _Call) -> _Answer:
-    """It never raises."""
+    """Decodes the arguments and calls the function. Every failure becomes an error reply."""
     try:
         args = msgspec.convert(plain.decode_value(call.args, call.is_tagged, _MAX_ITEMS), list)
         kwargs = plain.decode_value(call.kwargs, call.is_tagged, _MAX_ITEMS)
@@ -74,6 +74,8 @@ def _invoke(granted: Function, call: _Call) -> _Answer:
 
 
 class FunctionDoor:
+    """Serves a Linux room's calls to host functions, on a port of the room's loopback."""
+
     def __init__(self, room: LinuxRoom, granted: Mapping[str, Function]) -> None:
         self._room = room
         self._granted = granted

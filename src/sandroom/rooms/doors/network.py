@@ -18,6 +18,8 @@ def _count_traffic(room: LiveRoom, sent: int, received: int) -> None:
 
 
 class NetworkDoor(ABC):
+    """Holds a room's egress rules and secrets. A subclass connects them to one kind of room."""
+
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._trust = host_trust()
@@ -28,10 +30,11 @@ class NetworkDoor(ABC):
     async def set_network(self, network: Network) -> None: ...
 
     def _record_rules(self, network: Network) -> None:
-        """Called once the rules are in force, so that a failure never leaves a false record."""
+        """Updates the room's spec. Call it once the rules are in force, so that it is true."""
         self._room.spec = replace(self._room.spec, network=network)
 
     def has_secret(self, name: str) -> bool:
+        """Whether the room has a secret of that name, or once had one."""
         return name in self._egress.vault.placeholders
 
     def set_secret(self, name: str, secret: Secret | None) -> None:

@@ -14,7 +14,7 @@ _MAX_CONNECTIONS = 128
 
 
 async def dial(room: LinuxRoom, address: str, port: int) -> AsyncSocket:
-    """From inside the room's network."""
+    """Connects to an address from inside the room's network namespace."""
     return AsyncSocket(await room.instance.connection.dial(address, port))
 
 
@@ -57,6 +57,8 @@ class _HostConnection(AsyncSocket):
 
 
 class Ports:
+    """A room's exposed ports, and the connections that are relayed to them."""
+
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._servers: dict[int, Server] = {}
@@ -68,6 +70,7 @@ class Ports:
             task.cancel()
 
     async def expose(self, port: int) -> str:
+        """Listens on a free port of the host's loopback, and returns its URL."""
         if port not in self._servers:
             listener = socket.create_server(("127.0.0.1", 0), backlog=512)
             self._servers[port] = Server(
@@ -83,7 +86,7 @@ class Ports:
             await server.close()
 
     def connect(self, port: int) -> socket.socket:
-        """A connection to the port, with no listener on the host. It ends at once if refused."""
+        """Connects to the port with no listener on the host. A refusal shows as end of file."""
         if len(self._connections) >= _MAX_CONNECTIONS:
             raise BusyError(f"The room has {_MAX_CONNECTIONS} connections open.")
         ours, theirs = socket.socketpair()

@@ -44,7 +44,10 @@ _known_registries: dict[frozenset[tuple[str, str]], Registries] = {}
 
 
 async def host_registries() -> Registries:
-    """Asking pip and npm takes a second, so the answer is kept while the environment stays."""
+    """Returns the host's package registries.
+
+    Asking pip and npm takes a second, so the answer is cached until the environment changes.
+    """
     key = frozenset(os.environ.items())
     if key not in _known_registries:
         found = await asyncio.to_thread(find_registries)
@@ -54,6 +57,8 @@ async def host_registries() -> Registries:
 
 
 class ProxyDoor(NetworkDoor):
+    """The network door of a Linux room: an HTTP proxy on the room's loopback."""
+
     _room: LinuxRoom
 
     def __init__(self, room: LinuxRoom) -> None:
@@ -67,7 +72,11 @@ class ProxyDoor(NetworkDoor):
         await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
 
     async def _install_ca_in_image(self, bundle: bytes) -> None:
-        """With a second copy, since installing ca-certificates writes the usual one anew."""
+        """Adds the proxy's CA to an image's own bundle.
+
+        Programs are pointed to a private copy, since installing ca-certificates rewrites the usual
+        one.
+        """
         room = self._room
         with suppress(FileError):
             read = ("read", CA_BUNDLES[0], 0, _MAX_BUNDLE)

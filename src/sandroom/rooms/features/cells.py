@@ -63,27 +63,31 @@ def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
 
 
 class Interpreter:
+    """Runs one context's cells, one at a time. Its process starts with the first cell."""
+
     def __init__(self, room: LinuxRoom, context: ContextInfo | None = None) -> None:
         self.context = context
         self.cells = 0
         self._room = room
         self._closed = False
-        self._needs_reseed = False  # of another room's, and so with its random numbers
-        self._lost_variables = not context and room.lost_variables  # and no result has said so
+        self._needs_reseed = False  # a copied interpreter would repeat its source's random numbers
+        # True from the loss of the variables until a result has reported it.
+        self._lost_variables = not context and room.lost_variables
         self._limit = min(max(room.quota.output or _LARGEST_REPLY, _SMALLEST_REPLY), _LARGEST_REPLY)
         self._lock = asyncio.Lock()
         self._stream: Stream | None = None
         self._sent_env: dict[str, str] = {}
         self._capture: Capture | None = None  # of the running cell
-        self._watchdog: CellWatchdog | None = None  # the same
+        self._watchdog: CellWatchdog | None = None  # of the running cell
         self._interrupt_is_due = False  # for a cell whose interpreter is still starting
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
-        own, cwd = (self.context.language, self.context.cwd) if self.context else ("python", None)
-        language = own if op.language is None else op.language.lower()
+        default_language = self.context.language if self.context else "python"
+        language = default_language if op.language is None else op.language.lower()
+        cwd = self.context.cwd if self.context else None
         check_environment(op.env or {})
         self.cells += 1
         if language in _SHELL:
@@ -99,7 +103,7 @@ class Interpreter:
         await self._lock.acquire()
         self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        # A task of its own: if the caller gives up, the cell is still seen to its end.
+        # The cell has a task of its own, so that it is cleaned up even if the caller is cancelled.
         self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
         self._running.add_done_callback(self._on_cell_done)
         try:
@@ -117,22 +121,23 @@ class Interpreter:
             task.exception()  # a caller that gave up never reads it
 
     def saved_state(self) -> SavedRunner:
+        """Describes the interpreter for a checkpoint."""
         stream = self._stream
         is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
         number = stream.number if stream else 0
         return SavedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
 
     def adopt(self, runner: SavedRunner, stream: Stream | None) -> None:
-        """One that was in a cell is ended, since nobody here is waiting for that cell."""
-        self.cells, self._lost_variables = (
-            runner.cells,
-            runner.is_lost or bool(runner.stream and not stream),
-        )
+        """Takes over a restored interpreter. One that was mid-cell is killed: nobody awaits it."""
+        self.cells = runner.cells
+        self._lost_variables = runner.is_lost or bool(runner.stream and not stream)
         self._room.has_variables |= bool(runner.stream)
         if stream and runner.is_lost:
             stream.signal(9)
         elif stream:
-            self._stream, stream.on_output, self._needs_reseed = stream, self._on_output, True
+            self._stream = stream
+            self._needs_reseed = True
+            stream.on_output = self._on_output
 
     def interrupt(self) -> None:
         self._interrupt_is_due = True
@@ -140,7 +145,7 @@ class Interpreter:
             self._watchdog.interrupt()
 
     async def close(self) -> None:
-        """A cell that is running ends with it, and those that wait for their turn fail."""
+        """Kills the interpreter. The running cell ends with it, and queued cells fail."""
         self._closed = True
         if (stream := self._stream) and not stream.ended:
             watchdog = Watchdog(self._room, stream, None)
@@ -192,11 +197,9 @@ class Interpreter:
         stream, capture = self._stream, Capture(self._room.quota.output, emit)
         self._capture, self._reply = capture, bytearray()
         request["env"] = dict(self._room.env.items() - self._sent_env.items())
-        request["reseed"], self._sent_env, self._needs_reseed = (
-            self._needs_reseed,
-            dict(self._room.env),
-            False,
-        )
+        request["reseed"] = self._needs_reseed
+        self._sent_env = dict(self._room.env)
+        self._needs_reseed = False
         self._watchdog = watchdog = CellWatchdog(self._room, stream, timeout)
         if self._interrupt_is_due:
             watchdog.interrupt()

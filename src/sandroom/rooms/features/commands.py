@@ -35,6 +35,7 @@ def spawn_failure(error: OSError, cwd: str) -> SandroomError:
 async def run_to_end(
     room: LinuxRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
 ) -> Result:
+    """Spawns a process and waits for its result. Cancelling the caller kills the process."""
     stream = room.instance.connection.spawn(payload, capture, end_input=not stdin)
     watchdog = Watchdog(room, stream, timeout)
     try:
@@ -45,7 +46,7 @@ async def run_to_end(
     except OSError as error:
         raise spawn_failure(error, cwd) from None
     finally:
-        watchdog.cancel() if stream.ended else watchdog.stop()
+        watchdog.finish()
     assert stream.exit_code is not None
     return watchdog.result(stream.exit_code, capture)
 
@@ -53,12 +54,13 @@ async def run_to_end(
 def helper_payload(
     user: User, name: str, path: str, first: object = "", second: object = ""
 ) -> bytes:
+    """Builds the request for one of roomd's built-in file calls."""
     argv = [name, path, str(first), str(second)]
     return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN)
 
 
 def check_helper(exit_code: int, path: str) -> None:
-    """A helper's exit code is an errno, unless a signal ended it."""
+    """Raises if a file call failed. Its exit code is an errno, unless a signal ended it."""
     if exit_code >= 126:
         hint = "The room may be out of memory, or its code killed the call."
         raise file_error(errno.EINTR, path, "The file call was stopped", hint)
@@ -75,7 +77,7 @@ async def call_helper(
     stdin: bytes = b"",
     limit: int = 0,
 ) -> bytes:
-    """One of roomd's file calls, as guest/roomd/files.c names them."""
+    """Runs a file call of guest/roomd/files.c, and returns up to `limit` bytes of output."""
     payload = helper_payload(user, name, path, *arguments)
     result = await run_to_end(room, payload, "/", stdin, Capture(limit), _HELPER_TIMEOUT)
     check_helper(result.exit_code, path)
@@ -85,6 +87,7 @@ async def call_helper(
 
 
 def administrator(room: LinuxRoom) -> User:
+    """Returns the most privileged user that the room has."""
     return ROOT if room.enforced.root_user else DEFAULT_USER
 
 
@@ -103,6 +106,7 @@ async def read_user(room: LinuxRoom, name: str) -> User:
 
 
 async def find_user(room: LinuxRoom, name: str | None) -> User:
+    """Resolves the `user` argument of an operation. None is the room's default user."""
     is_plain = not room.config.trees or not room.enforced.root_user
     if name is None or (is_plain and name in ("user", "1000")):
         return room.exec_defaults.user
@@ -130,15 +134,14 @@ def _argv(shell: str, command: str | Sequence[str]) -> list[str]:
 async def command_payload(
     room: LinuxRoom, op: ops.Command[Any], flags: int = 0, size: tuple[int, int] = (0, 0)
 ) -> tuple[bytes, str]:
-    """(what roomd is sent, the working folder)."""
+    """Returns the spawn request for roomd, and the command's working folder."""
     check_environment(op.env or {})
     user = await find_user(room, op.user)
     terminal = {"TERM": "xterm-256color"} if flags & frames.PTY else {}
     env = {**terminal, **room.env, **user.env, **(op.env or {})}
     cwd = room.exec_defaults.workdir if op.cwd is None else room.path(op.cwd)
-    return frames.spawn_payload(
-        _argv(room.exec_defaults.shell, op.command), env, cwd, user.ids, flags, size
-    ), cwd
+    argv = _argv(room.exec_defaults.shell, op.command)
+    return frames.spawn_payload(argv, env, cwd, user.ids, flags, size), cwd
 
 
 async def execute(room: LinuxRoom, op: ops.Exec, emit: Emit | None = None) -> Result:

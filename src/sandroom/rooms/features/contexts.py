@@ -1,4 +1,4 @@
-"""A room's further interpreters, by name."""
+"""A room's interpreters: the default one, and named contexts with variables of their own."""
 
 import posixpath
 import time
@@ -21,7 +21,7 @@ class Contexts:
         self._open: dict[str, Interpreter] = {}
 
     def get(self, name: str | None) -> Interpreter:
-        """None is the room's own."""
+        """Returns the context of that name, or the room's default interpreter for None."""
         if name is None:
             return self._main
         if name not in self._open:

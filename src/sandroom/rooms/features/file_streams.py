@@ -38,7 +38,7 @@ class _FileProcess:
 
     @asynccontextmanager
     async def _call(self) -> AsyncIterator[None]:
-        """Raises what the process has failed with."""
+        """Puts a deadline on the block, and afterwards raises if the process has failed."""
         watchdog = Watchdog(self._room, self._stream, _TIMEOUT)
         try:
             yield
@@ -72,6 +72,8 @@ class _FileProcess:
 
 
 class FileReader(_FileProcess):
+    """Streams a file out of the room, reading ahead by at most one window."""
+
     def __init__(self, room: LinuxRoom, user: User, path: str, offset: int, length: int) -> None:
         super().__init__(room, path, commands.helper_payload(user, "read", path, offset, length))
         self._unread = bytearray()
@@ -109,6 +111,8 @@ class FileReader(_FileProcess):
 
 
 class FileWriter(_FileProcess):
+    """Streams a file into the room. The file changes only when the write is committed."""
+
     def __init__(
         self, room: LinuxRoom, user: User, path: str, flags: WriteFlag, mode: int | None
     ) -> None:
@@ -143,7 +147,7 @@ class FileWriter(_FileProcess):
         super()._fail(exit_code)
 
     def close(self) -> asyncio.Future[None] | None:
-        """It is not killed at once, since it may be halfway through putting the file in place."""
+        """Ends the process after a grace period, since it may be putting the file in place."""
         if not (self._stream.ended or self._exited):
             self._stream.end_input()
         exited = self._end_within(_TIMEOUT if self._is_committing else _EXIT_GRACE)

@@ -30,7 +30,7 @@ def is_plain_name(name: str) -> bool:
 
 
 def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
-    """An empty name stands for `folder` itself."""
+    """Parses roomd's listing, which is hostile. An empty name stands for `folder` itself."""
     *fields, rest = data.decode(errors="surrogateescape").split("\0")
     entries = []
     try:
@@ -76,7 +76,9 @@ async def read_file(room: LinuxRoom, op: ops.ReadFile) -> bytes:
 async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
     async def start() -> FileWriter:
         user = await commands.find_user(room, op.user)
-        flags = WriteFlag(WriteFlag.APPEND * op.append | WriteFlag.KEEP_MODE * op.keep_mode)
+        flags = WriteFlag.APPEND if op.append else WriteFlag(0)
+        if op.keep_mode:
+            flags |= WriteFlag.KEEP_MODE
         return FileWriter(room, user, room.path(op.path), flags, op.mode)
 
     async with room.changing_files():
@@ -120,5 +122,5 @@ async def _move(room: LinuxRoom, op: ops.Move) -> None:
 
 
 async def move(room: LinuxRoom, op: ops.Move) -> None:
-    """Across mounts a move is a copy, which is not stopped halfway for a caller who gives up."""
+    """Moves a path. Across mounts that is a copy, which a cancel must not stop halfway."""
     await run_to_completion(_move(room, op))

@@ -72,6 +72,8 @@ class _Writer(_Buffered):
 
 
 class IsolateFiles:
+    """Reads and writes an isolate's files, with the same transfers as a Linux room."""
+
     def __init__(self, room: IsolateRoom) -> None:
         self._room = room
         self._buffers = _Buffers(room)

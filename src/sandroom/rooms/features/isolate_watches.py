@@ -34,7 +34,7 @@ class IsolateWatches:
         room.when_gone(self._stop_all)
 
     def _on_change(self, kind: Any, path: str) -> None:
-        """On the thread that made the change."""
+        """Queues an event. It is called on the thread that made the change."""
         for watch in list(self._open.values()):
             name = path.removeprefix(watch.prefix)
             if name != path and (watch.recursive or "/" not in name):
@@ -47,7 +47,8 @@ class IsolateWatches:
         folder = await self._room.in_thread(lambda: self._room.runtime.stat(op.path))
         if folder.type != "directory":
             raise file_error(errno.ENOTDIR, folder.path)
-        self._open[watch_id := f"w{next(self._numbers)}"] = _Watch(folder.path, op.recursive)
+        watch_id = f"w{next(self._numbers)}"
+        self._open[watch_id] = _Watch(folder.path, op.recursive)
         return watch_id
 
     async def read(self, op: ops.ReadWatch) -> list[FileEvent]:

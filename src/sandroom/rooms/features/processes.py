@@ -27,7 +27,7 @@ _PIECE_COST = 128  # what a piece takes beyond its bytes
 
 
 class OutputBuffer:
-    """The latest output. An offset counts the bytes of both streams since the start."""
+    """A process's latest output. An offset counts the bytes of both streams since the start."""
 
     def __init__(self, limit: int) -> None:
         self.start = self.end = 0
@@ -35,6 +35,7 @@ class OutputBuffer:
         self._pieces: deque[tuple[StreamName, bytearray]] = deque()
 
     def append(self, name: StreamName, data: bytes, keep_from: int | None) -> None:
+        """Adds output, and drops the oldest beyond the limit, but nothing after `keep_from`."""
         last = self._pieces[-1] if self._pieces else None
         if last and last[0] == name and len(last[1]) < frames.MAX_CHUNK:
             last[1].extend(data)
@@ -54,6 +55,7 @@ class OutputBuffer:
         return excess if keep_from is None else min(excess, keep_from - self.start)
 
     def read(self, offset: int) -> tuple[list[tuple[StreamName, bytes]], int]:
+        """Returns about one batch of output from `offset` on, and the offset to read next."""
         offset = min(max(offset, self.start), self.end)
         position, wanted = self.end, []
         for name, data in reversed(self._pieces):  # readers are usually near the end
@@ -73,6 +75,8 @@ class OutputBuffer:
 
 
 class SpawnedProcess:
+    """One background process. It keeps the room awake until it ends."""
+
     def __init__(
         self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
     ) -> None:
@@ -84,11 +88,9 @@ class SpawnedProcess:
         self._output = OutputBuffer(room.quota.output or _KEPT_WHEN_UNLIMITED)
         self._read_to = 0 if op.backpressure else None
         self._result: Result | None = None
-        self.stream = (
-            room.instance.connection.spawn(start, self._on_output)
-            if isinstance(start, bytes)
-            else start
-        )
+        if isinstance(start, bytes):
+            start = room.instance.connection.spawn(start, self._on_output)
+        self.stream = start
         self.stream.on_output, self.stream.on_end = self._on_output, self._on_end
         self._watchdog = Watchdog(room, self.stream, timeout)
         room.hold()
@@ -148,7 +150,10 @@ class SpawnedProcess:
             self.stream.end_input()
 
     def signal(self, number: int) -> None:
-        self._watchdog.stop() if number == 9 else self.stream.signal(number)
+        if number == 9:
+            self._watchdog.stop()
+        else:
+            self.stream.signal(number)
 
     async def wait(self, timeout: float | None) -> Result:
         try:
@@ -167,6 +172,8 @@ class SpawnedProcess:
 
 
 class Processes:
+    """A room's background processes, with the most recent of those that have ended."""
+
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
@@ -191,11 +198,15 @@ class Processes:
         return [process.saved_state for process in self._known.values() if not process.stream.ended]
 
     def adopt(self, process: SavedProcess, stream: Stream) -> None:
-        """In the order in which they were started. Its output and its timeout begin anew."""
+        """Takes over a restored process. Its output and its timeout begin anew.
+
+        Call it in the order in which the processes were started, so that new ids do not collide.
+        """
         op = ops.Spawn(
             room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
         )
-        stream.pid, self._numbers = process.pid, itertools.count(int(process.id[1:]) + 1)
+        stream.pid = process.pid
+        self._numbers = itertools.count(int(process.id[1:]) + 1)
         self._known[process.id] = SpawnedProcess(self._room, process.id, op, stream)
 
     def _forget_old(self) -> None:

@@ -15,6 +15,8 @@ _START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
 
 
 class Watchdog:
+    """Kills one process at its deadline. If the process then does not end, the room is lost."""
+
     def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
         self.stopping = self.killing = False
         self._room = room
@@ -52,8 +54,16 @@ class Watchdog:
         )
 
     def cancel(self) -> None:
+        """Cancels the timer, and leaves the process alone."""
         if self._timer:
             self._timer.cancel()
+
+    def finish(self) -> None:
+        """Ends the watch when the caller stops waiting. A command that still runs is killed."""
+        if self._stream.ended:
+            self.cancel()
+        else:
+            self.stop()
 
     def result(self, exit_code: int, capture: Capture) -> Result:
         self.cancel()
@@ -108,6 +118,6 @@ class CellWatchdog(Watchdog):
         self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._interrupt_again)
 
     def _interrupt_again(self) -> None:
-        """Python misses a signal that comes just before it blocks, or while it runs a finaliser."""
+        """Retries, as Python misses a signal that comes just before it blocks or in a finaliser."""
         self._stream.interrupt()
         self._after(_LAST_GRACE, self.kill)

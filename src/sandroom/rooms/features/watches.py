@@ -67,7 +67,8 @@ class Watches:
             watch.stop()
             raise
         commands.check_helper(watch.stream.exit_code or 0, folder)
-        self._open[watch_id := f"w{next(self._numbers)}"] = watch
+        watch_id = f"w{next(self._numbers)}"
+        self._open[watch_id] = watch
         return watch_id
 
     async def read(self, op: ops.ReadWatch) -> list[FileEvent]:

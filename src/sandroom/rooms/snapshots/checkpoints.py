@@ -37,6 +37,8 @@ _CHUNK = 4 << 20
 
 
 class RestoreSource(NamedTuple):
+    """All that a driver and the host need to start a room from saved memory."""
+
     config: LaunchConfig
     saved: SavedState
     host_state: HostState
@@ -51,7 +53,10 @@ class RestoreSource(NamedTuple):
 
 
 def _chunks_without_secrets(secrets: Sequence[str], file: IO[bytes]) -> Iterator[bytes]:
-    """Read, not mapped: the monitor may still be able to shorten the file."""
+    """Yields the file's chunks, and raises if it holds a secret.
+
+    The file is read, not mapped, since the monitor may still be able to shorten it.
+    """
     overlap, tail = max((len(secret.encode()) for secret in secrets), default=0), b""
     while chunk := file.read(_CHUNK):
         if secrets:
@@ -69,7 +74,9 @@ async def freeze(opened: OpenLinuxRoom) -> RestoreSource:
 
 
 class Checkpoints:
-    """runsc and QEMU trust what they restore, so they get only what this installation sealed."""
+    """Stores and loads checkpoints. runsc and QEMU trust what they restore, so they get only what
+    this installation has sealed with its HMAC key.
+    """
 
     def __init__(self, settings: Settings, layers: Layers) -> None:
         self._settings = settings
@@ -94,19 +101,18 @@ class Checkpoints:
         return hmac.new(self._key, text, "sha256").hexdigest()
 
     def _store_parts(self, folder: Path, secrets: Sequence[str]) -> dict[str, str]:
-        """The monitor wrote the folder, so anything may be in it."""
+        """Adds the saved files to the blob store. The monitor wrote them, so they are hostile."""
         parts = {}
         for name in sorted(os.listdir(folder))[:MAX_PARTS]:
-            with open(
-                os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb"
-            ) as file:
+            fd = os.open(folder / name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+            with open(fd, "rb") as file:
                 if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                     raise ImageError("The room's memory was not saved as files.")
                 parts[name] = self._blob_store.add(_chunks_without_secrets(secrets, file))
         return parts
 
     async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
-        """Files and memory, of one moment."""
+        """Saves the room's files and its memory, both at the same moment."""
         room, driver = opened.room, opened.room.driver
         assert isinstance(driver, JailDriver)
         frozen: list[RestoreSource] = []
@@ -115,7 +121,7 @@ class Checkpoints:
             frozen.append(await freeze(opened))
 
         contents = await self._layers.capture(room, meanwhile=save_memory)
-        (config, saved, host_state), before = frozen[0], room.exec_defaults.contents
+        config, saved, host_state = frozen[0]
         parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.audit.hidden)
         saved.folder.remove()
         shape = Shape(
@@ -126,7 +132,7 @@ class Checkpoints:
         )
         checkpoint = Checkpoint(
             parts=parts,
-            base=replace(before, layers=contents.layers[:-1]),
+            base=replace(room.exec_defaults.contents, layers=contents.layers[:-1]),
             shape=shape,
             versions=dict(driver.restore_conditions(config)),
             next_stream=saved.next_stream,
@@ -138,9 +144,8 @@ class Checkpoints:
     def _link_parts(self, checkpoint: Checkpoint, folder: Path) -> None:
         for name, digest in checkpoint.parts.items():
             try:
-                (blob := self._blob_store.checked(digest)).chmod(
-                    0o644
-                )  # the blob store's folder is private
+                blob = self._blob_store.checked(digest)
+                blob.chmod(0o644)  # safe, since the blob store's folder is private
             except ImageError:
                 raise cannot_restore("it is damaged") from None
             os.link(blob, folder / name)
@@ -148,6 +153,7 @@ class Checkpoints:
     async def load(
         self, checkpoint: Checkpoint, driver: LinuxDriver, config: LaunchConfig
     ) -> RestoreSource:
+        """Checks a checkpoint's versions and seal, and links its files into a scratch folder."""
         if not isinstance(driver, JailDriver):
             raise cannot_restore("its wall has no memory to restore")
         for name, version in driver.restore_conditions(config).items():

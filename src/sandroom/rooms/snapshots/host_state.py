@@ -15,7 +15,10 @@ def save_host_state(opened: OpenLinuxRoom, instance: GuestInstance) -> HostState
 
 
 def adopt_host_state(opened: OpenLinuxRoom, instance: GuestInstance, host_state: HostState) -> None:
-    """While it is frozen. A command that `exec` was waiting for runs on, unheard."""
+    """Reattaches the streams of a restored room, which must still be frozen.
+
+    A command that `exec` was waiting for runs on, and its output is dropped.
+    """
     streams = instance.restored_streams
     opened.room.injected_files.update(host_state.injected_files)
     instance.runner = streams.pop(host_state.spare_runner, None)

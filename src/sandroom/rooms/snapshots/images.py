@@ -2,7 +2,7 @@
 
 An image with a name is a record of `catalog.images`. Every other result is cache: a record of
 `catalog.steps`, under its id and under the key of each step or pull that gave it. In a
-cluster the ids are shared, and so `catalog.ids` is a shelf of its own.
+cluster the ids are shared, and so `catalog.ids` is a separate record store.
 """
 
 import asyncio
@@ -37,7 +37,10 @@ def _by_id(catalog: Catalog, tenant: str, wanted: str) -> Record | None:
 
 
 def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
-    """The one place where ownership is checked. Another tenant's image does not exist."""
+    """Finds an image by name or id.
+
+    This is the one place where ownership is checked: another tenant's image does not exist.
+    """
     if is_image_id(name):
         record = _by_id(catalog, tenant, name)
     else:
@@ -52,13 +55,15 @@ def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
 
 
 async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
-    """Inside `in_use`. Its blobs are then in the blob store."""
+    """Finds an image and fetches its blobs into the blob store. Call it inside `in_use`."""
     record = await layers.query(find_image, layers.catalog, tenant, name)
     record_store = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
     return (await layers.fetch(record_store, tenant, record)).contents
 
 
 class Images:
+    """Finds, saves and removes a tenant's images and cached build steps."""
+
     def __init__(self, settings: Settings, layers: Layers) -> None:
         self._settings = settings
         self._layers = layers
@@ -67,6 +72,7 @@ class Images:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
+        """Keeps the collector away for the block, and has it run after a failure."""
         try:
             async with self._blob_store.in_use():
                 yield
@@ -76,7 +82,7 @@ class Images:
 
     @asynccontextmanager
     async def lock(self, tenant: str, key: str) -> AsyncIterator[None]:
-        """Inside `in_use`. Others who want the same result, in any process, wait for the first."""
+        """Makes others who want the same result wait, in any process. Call it inside `in_use`."""
         path = self._blob_store.scratch / f"{cache.digest(tenant, key)}.lock"
         with path.open("w") as lock:
             while not cache.try_lock(lock.fileno()):
@@ -100,6 +106,7 @@ class Images:
         return await self._layers.query(find_image, self._catalog, tenant, name)
 
     def cached(self, tenant: str, key: str) -> Record | None:
+        """Returns the cached result of a step or a pull, if all of its blobs are here."""
         try:
             record = self._catalog.steps.get(tenant, key)
         except ValueError:  # it is damaged, and will be made again
@@ -111,7 +118,7 @@ class Images:
         return record
 
     async def find_by_id(self, tenant: str, key: str) -> Record | None:
-        """The image with that id."""
+        """Returns the image with that id, if there is one."""
         if self._layers.shared_catalog:
             return await asyncio.to_thread(self._catalog.ids.get, tenant, key)
         return self.cached(tenant, key)
@@ -124,11 +131,11 @@ class Images:
         return record
 
     async def save(self, tenant: str, contents: Contents, name: str | None = None) -> Record:
-        """Makes it an image, which its id or the name finds."""
+        """Records the contents as an image, to be found by its id and by `name`."""
         key = image_id(contents)
         known = await self.find_by_id(tenant, key)
         record = known or Record(name=key, contents=contents)
-        if not known or self._layers.shared_catalog:  # which mends a blob that the bucket has lost
+        if not known or self._layers.shared_catalog:  # this restores a blob that the bucket lost
             await self._layers.save(self._catalog.ids, tenant, record)
         if name is not None:
             record = Record(name=image_name(name), created=record.created, contents=contents)
@@ -136,7 +143,10 @@ class Images:
         return record
 
     def blobs_of(self, tenant: str) -> set[str]:
-        """Those that the tenant has shown it has. Knowing a digest must not be enough. Blocks."""
+        """Returns the blobs that the tenant has proved it has. It blocks.
+
+        Knowing a digest must not be enough to use a blob.
+        """
         record_stores = (self._catalog.images, self._catalog.steps, self._catalog.copies.ids)
         records = (
             record for record_store in record_stores for _, record in record_store.scan(tenant)
@@ -145,7 +155,7 @@ class Images:
         return set(filter(self._blob_store.has, blobs))
 
     def named(self, tenant: str) -> list[Record]:
-        """Blocks."""
+        """Lists the images that have a name. It blocks."""
         found = []
         for record in self._catalog.images.records(tenant):
             if isinstance(record, Record):
@@ -189,7 +199,8 @@ class Images:
         before, steps = self._stored_bytes(), 0
         for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
             path.unlink(missing_ok=True)
-            steps += not (isinstance(record, Record) and is_image_id(record.name))
+            if not (isinstance(record, Record) and is_image_id(record.name)):
+                steps += 1
         if self._layers.shared_catalog:
             await asyncio.to_thread(self._forget_ids, tenant)
         if not await self._layers.collect(tenant, timeout=_PRUNE_TIMEOUT, pruning=True):

@@ -51,6 +51,7 @@ def _groups(layers: Sequence[str]) -> list[Sequence[str]]:
 
 
 def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
+    """Raises if the data holds the real value of a secret."""
     if any(
         len(secret) >= _SHORTEST_SECRET and data.find(secret.encode()) >= 0 for secret in secrets
     ):
@@ -61,7 +62,7 @@ def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
 
 
 class Layers:
-    """Call its methods inside `blob_store.in_use()`."""
+    """Packs, unpacks and collects layers. Call its methods inside `blob_store.in_use()`."""
 
     def __init__(self, settings: Settings, drivers: Drivers, pools: Pools) -> None:
         self.blob_store = BlobStore(settings)
@@ -84,9 +85,9 @@ class Layers:
         """The `cache_key` of each image and snapshot whose blobs are here. Blocks."""
         return self.catalog.cached()
 
-    async def query(self, question: Callable[..., T], *args: Any) -> T:
-        """Of the catalog, which in a cluster is on another machine."""
-        return await asyncio.to_thread(question, *args) if self.shared_catalog else question(*args)
+    async def query(self, look_up: Callable[..., T], *args: Any) -> T:
+        """Runs a look-up in the catalog, on a thread if the catalog is on another machine."""
+        return await asyncio.to_thread(look_up, *args) if self.shared_catalog else look_up(*args)
 
     async def _transfer(self, work: Callable[..., None], *args: Any) -> None:
         await asyncio.get_running_loop().run_in_executor(self._transfers, work, *args)
@@ -99,16 +100,19 @@ class Layers:
     async def fetch(
         self, record_store: RecordStore[R], tenant: str, record: R, files_only: bool = False
     ) -> R:
-        """Brings its blobs from the bucket, if there is one."""
+        """Downloads a record's blobs from the bucket, if there is one."""
         if not (self.shared_catalog and record.blobs):
             return record
         for digest in record.blobs:
-            if not (
-                self.blob_store.has(digest) or (files_only and record.is_optional_blob(digest))
-            ):
-                with suppress(*[ImageError] * record.is_optional_blob(digest)):
-                    await self._transfer(self.shared_catalog.blobs.fetch, digest)
-                self.schedule_gc()
+            is_optional = record.is_optional_blob(digest)
+            if self.blob_store.has(digest) or (files_only and is_optional):
+                continue
+            try:
+                await self._transfer(self.shared_catalog.blobs.fetch, digest)
+            except ImageError:
+                if not is_optional:
+                    raise
+            self.schedule_gc()
         await asyncio.to_thread(record_store.mark_used, tenant, record)
         return record
 
@@ -160,20 +164,20 @@ class Layers:
         return place / "root"
 
     async def trees(self, contents: Contents) -> tuple[Path, ...]:
-        """Lowest first."""
+        """Returns the unpacked folders of the contents' layers, lowest first."""
         trees = [] if contents.base is None else [await self._tree(contents.base, "base")]
         trees += [await self._tree(group, "changes") for group in _groups(contents.layers)]
         return tuple(reversed(dict.fromkeys(reversed(trees))))  # an overlay takes each only once
 
     async def hold(self, contents: Contents) -> ExitStack:
-        """Keeps layers that no record names, until it is closed."""
+        """Keeps layers that no record names from being collected, until the result is closed."""
         with ExitStack() as held:
             for tree in await self.trees(contents):
                 hold_folder(tree, held)
             return held.pop_all()
 
     async def _package_layer(self, tenant: str, folder: Path) -> str:
-        """As a blob, so that a snapshot needs no index to open."""
+        """Stores a package layer as a blob, so that a snapshot opens without a package index."""
         key = f"packages {folder.name} {folder.stat().st_ctime_ns}"
         if (known := self.catalog.steps.get(tenant, key)) and self.blob_store.has(known.blobs[0]):
             return known.blobs[0]
@@ -184,11 +188,8 @@ class Layers:
                 "leave_out": [],
                 "durable": False,
             }
-            digest = str(
-                (
-                    await packer.run(await self._drivers.base(), folder, [file.fileno()], **how)
-                ).digest
-            )
+            reply = await packer.run(await self._drivers.base(), folder, [file.fileno()], **how)
+            digest = str(reply.digest)
             await asyncio.to_thread(self.blob_store.install, draft, self.blob_store.blobs / digest)
         record = Record(name=key, contents=Contents(layers=(digest,)))
         await asyncio.to_thread(self.catalog.steps.put, tenant, record)
@@ -201,7 +202,10 @@ class Layers:
         durable: bool = True,
         meanwhile: Callable[[], Awaitable[None]] | None = None,
     ) -> Contents:
-        """The room's contents as they are now. Its processes are paused meanwhile."""
+        """Stores the room's changes as a new layer, and returns its contents with that layer.
+
+        The room is paused while its files are read. `meanwhile` runs in that same pause.
+        """
         driver, before = await self._drivers.base(), room.exec_defaults.contents
         layers = [*before.layers]
         layers += [await self._package_layer(room.tenant, path) for path in room.config.layers]
@@ -235,22 +239,25 @@ class Layers:
             await self._publish_tree(
                 tree, self._tree_path(driver, [blob.name], "changes"), [blob.name]
             )
+        changed_usr = reply.changes_usr and bool(room.config.system_layer)
         return replace(
             before,
             layers=(*layers, blob.name),
-            changes_usr=before.changes_usr
-            or (reply.changes_usr and bool(room.config.system_layer)),
+            changes_usr=before.changes_usr or changed_usr,
             python=before.python or (driver.python.name if before.base is None else ""),
         )
 
     async def collect(self, tenant: str, *, timeout: float = 0, pruning: bool = False) -> bool:
-        """Outside `in_use`. False if the blob store stayed busy. It is then tried again later."""
+        """Removes unused layers now. Call it outside `in_use`.
 
-        def is_in_the_way(spare: LaunchConfig) -> bool:
+        Returns False if the blob store stayed busy, and then tries again later.
+        """
+
+        def holds_layers(spare: LaunchConfig) -> bool:
             has_layers = bool(spare.trees or (pruning and spare.layers))
             return has_layers and spare.tenant in ("", tenant)
 
-        await self._pools.drop(is_in_the_way)
+        await self._pools.drop(holds_layers)
         if self.shared_catalog:
             await self._transfer(self.shared_catalog.collect)
         done = await asyncio.to_thread(
@@ -261,6 +268,7 @@ class Layers:
         return done
 
     def schedule_gc(self) -> None:
+        """Has unused layers removed shortly, in the background."""
         self._gc_needed = True
         if not self._gc_task or self._gc_task.done():
             self._gc_task = asyncio.create_task(self._run_gc())
@@ -268,14 +276,14 @@ class Layers:
             self._shared_gc_task = asyncio.create_task(self._run_shared_gc(self.shared_catalog))
 
     async def _run_shared_gc(self, shared_catalog: "SharedCatalog") -> None:
-        """Other nodes remove things, and snapshots expire, while this one is idle."""
+        """Collects periodically, since other nodes remove things and snapshots expire."""
         while True:
             await asyncio.sleep(_SHARED_GC_INTERVAL)
             await self._transfer(shared_catalog.collect)
             self.schedule_gc()
 
     def _logging_failure(self) -> AbstractContextManager[None]:
-        """There is nothing to clean up if SANDROOM_HOME has been removed."""
+        """Logs a failure, unless SANDROOM_HOME has been removed and nothing is left to do."""
         if self.blob_store.folder.exists():
             return logging_failure("Removing unused layers")
         return suppress(FileNotFoundError)
@@ -290,7 +298,10 @@ class Layers:
                 self._gc_needed |= not await asyncio.to_thread(garbage.collect, self.blob_store)
 
     def close(self) -> None:
-        """When every room is gone. Blocks, since no thread can start while Python exits."""
+        """Runs a last collection once every room is gone.
+
+        It blocks, since no thread can start while Python exits.
+        """
         if self._shared_gc_task:
             self._shared_gc_task.cancel()
         if self._transfers:

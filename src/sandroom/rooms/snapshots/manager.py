@@ -32,6 +32,8 @@ def _new_id() -> str:
 
 
 class Snapshots:
+    """Takes, finds, imports and removes a tenant's snapshots."""
+
     def __init__(self, settings: Settings, layers: Layers) -> None:
         self._settings = settings
         self._layers = layers
@@ -40,6 +42,7 @@ class Snapshots:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
+        """Keeps the collector away for the block, and turns an ImageError into a SnapshotError."""
         try:
             async with self._blob_store.in_use():
                 yield
@@ -76,7 +79,7 @@ class Snapshots:
     def _expiry(self, expires_in: float | str | None) -> float | None:
         stated = self._settings.snapshot_days * 86400 if expires_in is None else expires_in
         seconds = parse_seconds("expires_in", stated)
-        return seconds and time.time() + seconds
+        return time.time() + seconds if seconds else None
 
     def new_record(self, room: LiveRoom) -> SnapshotRecord:
         return SnapshotRecord(
@@ -86,7 +89,10 @@ class Snapshots:
     async def capture(
         self, opened: OpenRoom, *, durable: bool, with_memory: bool = False
     ) -> SnapshotRecord:
-        """Inside `in_use`. It is not recorded. An isolate's always has its memory."""
+        """Saves a room without recording the snapshot. Call it inside `in_use`.
+
+        An isolate's snapshot always has its memory.
+        """
         room = opened.room
         record = self.new_record(room)
         if with_memory and "processes" in room.record.wall.captures:
@@ -108,13 +114,14 @@ class Snapshots:
         return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
 
     async def capture_files(self, room: LinuxRoom, *, durable: bool) -> SnapshotRecord:
-        """Inside `in_use`. The snapshot is not recorded."""
+        """Like `capture`, for a Linux room's files alone."""
         contents = await self._layers.capture(room, durable=durable)
         return replace(self.new_record(room), contents=contents, had_variables=room.has_variables)
 
     async def take(
         self, opened: OpenRoom, expires_in: float | str | None, files_only: bool
     ) -> Snapshot:
+        """Saves a room, and records the snapshot in the catalog."""
         room = opened.room
         self._expiry(expires_in)
         if files_only and not room.record.wall.runs_programs:
@@ -130,7 +137,7 @@ class Snapshots:
         return self.describe(room.tenant, record)
 
     async def find(self, tenant: str, name: str, files_only: bool = False) -> SnapshotRecord:
-        """Inside `in_use`. Its blobs are then in the blob store."""
+        """Finds a snapshot and fetches its blobs into the blob store. Call it inside `in_use`."""
         record = await self._layers.query(self._records.get, tenant, name)
         if not record or record.has_expired:
             state = "has expired" if record else "does not exist, or has expired"
@@ -140,7 +147,7 @@ class Snapshots:
         return await self._layers.fetch(self._records, tenant, record, files_only)
 
     def list(self, tenant: str) -> list[Snapshot]:
-        """Blocks."""
+        """Lists the snapshots that have not expired, oldest first. It blocks."""
         found = []
         for record in self._records.records(tenant):
             if not isinstance(record, SnapshotRecord):

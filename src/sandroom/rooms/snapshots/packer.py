@@ -34,7 +34,10 @@ class Reply(msgspec.Struct):
 
 
 async def run(driver: LinuxDriver, folder: Path, fds: Sequence[int], **request: Any) -> Reply:
-    """It unpacks into `folder`. With no folder among `fds`, it packs that one."""
+    """Runs the packer in a new container. `request` says whether to pack, unpack, or both.
+
+    It unpacks into `folder`. It packs the folders among `fds`, or `folder` if there are none.
+    """
     packer_folder = PackerFolder(folder, writable="unpack" in request)
     instance = await driver.start(
         LaunchConfig(

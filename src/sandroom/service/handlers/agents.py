@@ -68,7 +68,7 @@ class AgentHandlers:
         return await (await self._get(caller, op)).run(op, caller.policy, emit)
 
     async def _on_its_room(self, caller: Caller, op: ops.OnAgent[Any], emit: Emit | None) -> Any:
-        """The agent could do as much by itself, so the scope for agents is enough."""
+        """Forwards to the room's operation. The agent could do as much, so its scope is enough."""
         agent, fields = await self._get(caller, op), asdict(op)
         del fields["agent"]
         on_room = _ON_ITS_ROOM[type(op)](room=agent.room.id, **fields)

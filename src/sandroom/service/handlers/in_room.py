@@ -189,7 +189,11 @@ async def set_secret(opened: OpenRoom, op: ops.SetSecret) -> None:
     else:
         room.audit.record_end("secret.revoked", name=op.name)
     opened.network.set_secret(op.name, op.secret)
-    secrets = {name: s for name, s in {**room.spec.secrets, op.name: op.secret}.items() if s}
+    secrets = dict(room.spec.secrets)
+    if op.secret:
+        secrets[op.name] = op.secret
+    else:
+        secrets.pop(op.name, None)
     env = {name: value for name, value in room.spec.env.items() if name != op.name}
     room.spec = replace(room.spec, secrets=secrets, env=env)
 

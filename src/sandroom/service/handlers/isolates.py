@@ -36,13 +36,15 @@ _HANDLERS: dict[type[ops.Operation[Any]], Handle] = {
     ops.InterruptCell: _interrupt,
     ops.ReadFile: lambda opened, op: opened.files.read(op),
     ops.WriteFile: lambda opened, op: opened.files.write(op),
-    ops.ListFiles: _file_call(lambda it, path, op: it.list_files(path, op.recursive)),
-    ops.Stat: _file_call(lambda it, path, op: it.stat(path)),
-    ops.MakeFolder: _file_call(lambda it, path, op: it.file_call("mkdir", path)),
+    ops.ListFiles: _file_call(lambda runtime, path, op: runtime.list_files(path, op.recursive)),
+    ops.Stat: _file_call(lambda runtime, path, op: runtime.stat(path)),
+    ops.MakeFolder: _file_call(lambda runtime, path, op: runtime.file_call("mkdir", path)),
     ops.Move: _file_call(
-        lambda it, path, op: it.file_call("move", path, room_path(op.destination))
+        lambda runtime, path, op: runtime.file_call("move", path, room_path(op.destination))
     ),
-    ops.Remove: _file_call(lambda it, path, op: it.file_call("remove", path, op.recursive)),
+    ops.Remove: _file_call(
+        lambda runtime, path, op: runtime.file_call("remove", path, op.recursive)
+    ),
     ops.StartWatch: lambda opened, op: opened.watches.start(op),
     ops.ReadWatch: lambda opened, op: opened.watches.read(op),
     ops.StopWatch: _stop_watch,

@@ -72,7 +72,7 @@ class RoomHandlers:
 
     @handles(ops.CloseRoom)
     async def close(self, caller: Caller, op: ops.CloseRoom) -> None:
-        """Closing a room that has closed already is no error."""
+        """Closes a room. One that has closed already is no error."""
         if opened := self._registry.find(caller.tenant, op.room):
             return await opened.room.close()
         why = await self._registry.why_gone(caller.tenant, op.room)
@@ -81,7 +81,7 @@ class RoomHandlers:
 
     @handles(ops.RunOnce, streams=True)
     async def run_once(self, caller: Caller, op: ops.RunOnce, emit: Emit | None) -> Cell:
-        """It is made of other operations, for which its own scope is enough."""
+        """Dispatches create, write, run and close. Its own scope is enough for all of them."""
         if (op.code is None) == (op.command is None):
             raise InvalidRequestError("Pass either code or command.", 'Try {"code": "6 * 7"}.')
         if op.stdin and op.command is None:

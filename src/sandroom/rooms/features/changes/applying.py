@@ -16,16 +16,19 @@ _MAX_NAMED = 10
 
 
 def _identity(info: os.stat_result | None) -> tuple[int, ...] | None:
-    """What a write or a chmod changes, and a rename does not. A folder is judged by its names."""
+    """Returns the stat fields that a write or a chmod changes, and a rename does not.
+
+    A folder has only its inode here, and the caller checks its entries.
+    """
     if info and stat.S_ISDIR(info.st_mode):
         return (info.st_ino,)
     return info and (info.st_ino, info.st_mode, info.st_size, info.st_mtime_ns)
 
 
 def _is_done(change: Change, current: Entry | None) -> bool:
-    """The host may have the result already, as after an apply that a power cut interrupted."""
+    """Whether the host has the result already, as after an apply that a power cut interrupted."""
     after = change.after
-    if after and current and not change.before:  # the umask has had its say on a new file
+    if after and current and not change.before:  # the umask may have changed a new file's mode
         return (current.id, current.git_mode) == (after.id, after.git_mode) or (
             current.type == after.type == "directory"
         )
@@ -76,7 +79,7 @@ class Update(Tree):
         return None
 
     def _temporary(self, path: str, suffix: str) -> str:
-        """A name in the nearest folder that stays, which is on the same file system."""
+        """Returns a temporary name in the nearest folder that stays, on the same file system."""
         folder = next((folder for folder in parents(path) if folder not in self._steps), "")
         return os.path.join(folder, f"{self._prefix}-{suffix}")
 
@@ -96,7 +99,10 @@ class Update(Tree):
                 flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
                 with open(os.open(name, flags, entry.mode & 0o777, dir_fd=folder), "wb") as file:
                     for data in self._contents.chunks(entry):
-                        file.write(data) if data.strip(b"\0") else file.seek(len(data), os.SEEK_CUR)
+                        if data.strip(b"\0"):
+                            file.write(data)
+                        else:  # keep a sparse file sparse
+                            file.seek(len(data), os.SEEK_CUR)
                     file.truncate()
                     if old and stat.S_ISREG(old.st_mode):  # a new file's mode follows the umask
                         os.fchmod(file.fileno(), entry.mode & 0o777)
@@ -120,7 +126,7 @@ class Update(Tree):
                 self._create(step.staged, entry, step.found)
 
     def swap(self, undo: ExitStack) -> None:
-        """Only renames, and notes how to take each one back."""
+        """Renames the staged files into place, and records in `undo` how to reverse each rename."""
 
         def move(source: str, target: str) -> None:
             self._rename(source, target)
@@ -163,7 +169,7 @@ def _conflict_error(conflicts: dict[str, str], hint: str = "") -> ConflictError:
 
 
 def apply(updates: Sequence[Update], hint: str = "") -> None:
-    """`hint` is for the error that a conflict raises."""
+    """Applies every update, or none of them. `hint` is for the error that a conflict raises."""
     if conflicts := {path: why for update in updates for path, why in update.conflicts.items()}:
         raise _conflict_error(conflicts, hint)
     with ExitStack() as undo:

@@ -16,7 +16,7 @@ _CONTEXT = 3
 
 
 def quoted(path: str) -> str:
-    """As git prints a path: on one line, in ASCII."""
+    """Quotes a path as git prints it: on one line, in ASCII."""
     raw = os.fsencode(path)
     if all(32 < byte < 127 and byte not in b'"\\' for byte in raw):
         return path
@@ -25,7 +25,7 @@ def quoted(path: str) -> str:
 
 
 def _lines(contents: ContentFile, entry: Entry | None) -> list[str] | None:
-    """None for contents that are not text, or that were too large to keep."""
+    """Returns the lines, or None for contents that are not text or were too large to keep."""
     if not entry:
         return []
     if entry.offset is None or b"\0" in (data := contents.read(entry)):

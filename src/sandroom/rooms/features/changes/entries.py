@@ -12,7 +12,10 @@ EntryType = Literal["file", "directory", "symlink", "other"]
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """A symlink's contents are its target. "other" is a FIFO, a socket or a device."""
+    """What is at one path.
+
+    A symlink's contents are its target, and "other" is a FIFO, a socket or a device.
+    """
 
     type: EntryType
     mode: int = 0
@@ -22,11 +25,16 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
     @property
     def git_mode(self) -> str:
-        return "120000" if self.type == "symlink" else "100755" if self.mode & 0o100 else "100644"
+        if self.type == "symlink":
+            return "120000"
+        return "100755" if self.mode & 0o100 else "100644"
 
 
 class Change(Struct, frozen=True, omit_defaults=True):
-    """`raced` says that the host changed the path too, so `before` is not what the room saw."""
+    """One path, before and after.
+
+    `raced` says that the host changed the path too, so `before` is not what the room saw.
+    """
 
     path: str
     before: Entry | None = None
@@ -35,7 +43,9 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
     @property
     def type(self) -> Literal["added", "modified", "deleted"]:
-        return "modified" if self.before and self.after else "added" if self.after else "deleted"
+        if not self.after:
+            return "deleted"
+        return "modified" if self.before else "added"
 
     @property
     def is_folder(self) -> bool:
@@ -43,7 +53,7 @@ class Change(Struct, frozen=True, omit_defaults=True):
 
 
 def same(first: Entry | None, second: Entry | None) -> bool:
-    """Only a file's mode counts."""
+    """Whether two entries have equal type and contents. Modes are compared only for files."""
     if not (first and second):
         return first is second
     is_same_mode = first.type != "file" or first.mode == second.mode
@@ -93,7 +103,7 @@ class ContentFile:
         self.end = 0
 
     def chunks(self, entry: Entry) -> Iterator[bytes]:
-        """Raises at the end if they are not the contents that were captured."""
+        """Yields an entry's contents, and raises at the end if their hash does not match."""
         assert entry.offset is not None
         digest = blob_digest(entry.size)
         for start in range(0, entry.size, CHUNK):

@@ -22,7 +22,10 @@ LARGEST_KEPT = 32 << 20  # a larger file of the host is known only by its hash
 
 
 def leads_outside(path: str, target: bytes) -> bool:
-    """Allows ".." only at the start, since a name before it could itself be a link."""
+    """Whether a symlink could point out of the mount.
+
+    ".." is allowed only at the start of the target, since a name before it could itself be a link.
+    """
     names = [name for name in os.fsdecode(target).split("/") if name != "."]
     climbs = len(list(itertools.takewhile(lambda name: name == "..", names)))
     return target.startswith(b"/") or ".." in names[climbs:] or climbs > path.count("/")
@@ -50,6 +53,7 @@ def granted_mode(before: Entry | None, after: Entry) -> int:
 
 
 def read_entry(tree: Tree, path: str, keep_in: ContentFile | None = None) -> Entry | None:
+    """Describes a path on the host. With `keep_in`, its contents are stored there too."""
     if not (info := tree.stat(path)):
         return None
     mode = info.st_mode & 0o777
@@ -76,7 +80,7 @@ def read_entry(tree: Tree, path: str, keep_in: ContentFile | None = None) -> Ent
 
 
 class Originals:
-    """A mount's source, since the room started. Every method blocks."""
+    """Reads a mount's source, and tells what the host changed since `since_ns`. It blocks."""
 
     def __init__(self, folder: str, since_ns: int) -> None:
         self.tree = Tree(folder)
@@ -84,7 +88,7 @@ class Originals:
         self._applied: dict[str, tuple[int, Entry]] = {}  # the ctime we left, and the room's entry
 
     def note_applied(self, written: dict[str, Entry]) -> None:
-        """What we wrote ourselves is no change of the host's."""
+        """Records the files that an apply wrote, so that they do not count as the host's changes."""
         for path, entry in written.items():
             if info := self.tree.stat(path):
                 self._applied[path] = info.st_ctime_ns, entry
@@ -109,7 +113,7 @@ class Originals:
         return Change(path, before, after, self.has_changed(path))
 
     def paths_below(self, folder: str, but: set[str]) -> Iterator[str]:
-        """All that is in the folder, at any depth, apart from these names of its own."""
+        """Yields every path under the folder, except its children named in `but` and their trees."""
         pending = [posixpath.join(folder, name) for name in set(self.tree.names(folder)) - but]
         while pending:
             yield (path := pending.pop())

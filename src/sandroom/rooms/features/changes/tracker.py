@@ -45,6 +45,8 @@ _KEPT_FOR_DIFFS = 32 << 20  # of the host's files; the rest show as binary
 
 @dataclass
 class Captured:
+    """A copy of what the room wrote in one mount, and how that differs from the host's files."""
+
     contents: ContentFile
     written: dict[str, Entry]  # as the room has them
     unread: dict[str, int]  # path: errno
@@ -79,7 +81,8 @@ class _Comparison:
             elif change.before and change.before.mode != entry.mode:
                 self._captured.refused_modes.append(path)
             if change.before and change.before.type == "directory":
-                (kept if entry.type == "directory" else replaced).append(path)
+                folders = kept if entry.type == "directory" else replaced
+                folders.append(path)
         return kept, replaced
 
     def add_removed(self, folder: str, remaining: set[str]) -> None:
@@ -139,6 +142,8 @@ def _report(report_id: str, captured: Captured) -> ChangeReport:
 
 
 class Changes:
+    """Reports, applies and drops the changes in a room's copy-on-write mounts."""
+
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._numbers = itertools.count(1)
@@ -194,6 +199,7 @@ class Changes:
         return captured
 
     async def read(self, target: str | None) -> ChangeReport:
+        """Captures a mount's changes. The report replaces that mount's previous one."""
         mount, report_id = self._mount(target), f"c{next(self._numbers)}"
         async with self._lock:
             contents = ContentFile(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
@@ -210,6 +216,7 @@ class Changes:
         return report
 
     async def settle(self, op: ops.SettleChanges) -> None:
+        """Applies a report's changes to the host, or reverts them in the room."""
         async with self._lock:
             mount = next((m for m, latest in self._latest.items() if latest[0] == op.changes), None)
             if not mount:
@@ -245,7 +252,7 @@ class Changes:
         await replay(self._room, mount.target, reverted, read_original)
 
     async def copy_to(self, fork: LinuxRoom) -> None:
-        """Makes the changes that are not yet applied again, in a fork with the same mounts."""
+        """Repeats the changes that are not yet applied in a fork with the same mounts."""
         for mount in self._originals:
             with tempfile.TemporaryFile(buffering=0) as file:
                 await self._copy_mount(mount, ContentFile(file), fork)

@@ -21,6 +21,8 @@ _ENTRY_COST = 256  # counted against the budget, so that empty files are bounded
 
 
 class TooLarge(Exception):
+    """The changes exceed the budget of bytes."""
+
     pass
 
 
@@ -93,12 +95,12 @@ class DumpParser:
             raise ValueError("a bad name")
         self.latest = path
         is_new = path not in self.entries  # a folder's parts can come again after a failure
-        self.charge(size * is_new + len(name) + len(target))
+        self.charge((size if is_new else 0) + len(name) + len(target))
         if stat.S_ISREG(mode) and target:  # a hard link
             first = self.entries.get(os.fsdecode(target).removeprefix("./"))
             if not first or first.type != "file":
                 raise ValueError("a link to no file")
-            self.charge(first.size * is_new)
+            self.charge(first.size if is_new else 0)
             self.entries.setdefault(path, first)
         elif stat.S_ISREG(mode):
             self._file = Entry("file", mode & 0o777, size, offset=self._contents.end)
@@ -156,7 +158,7 @@ class UpperFolder:
         except OSError as error:
             raise commands.spawn_failure(error, "/") from None
         finally:
-            watchdog.cancel() if stream.ended else watchdog.stop()
+            watchdog.finish()
         for failure in failures:
             if isinstance(failure, TooLarge) and self._is_last:
                 return errno.EFBIG
@@ -168,13 +170,16 @@ class UpperFolder:
         return stream.exit_code or (0 if parser.is_between_entries else errno.EIO)
 
     async def _make_readable(self, path: str) -> bool:
-        """An account with no range of ids has no root that could read such a file."""
+        """Runs chmod on a path, since an account with no range of ids has no root to read it."""
         command = ["/bin/chmod", "u+rX", "--", f"{self._mount.target}/{path}"]
         op = ops.Exec(room=self._room.id, command=command, cwd="/", timeout=120)
         return (await commands.execute(self._room, op)).ok
 
     async def read(self) -> dict[str, Entry]:
-        """One stream takes everything. If it fails, the folder's parts are taken one by one."""
+        """Dumps the whole folder in one stream.
+
+        If that fails, its children are dumped one by one.
+        """
         entries, pending = self._parser.entries, [""]
         while pending:
             error = await self._dump(path := pending.pop())
