@@ -110,7 +110,9 @@ class Site(NamedTuple):
 
     def url(self, login: str = "") -> str:
         authority = self.rule.removesuffix(f":{WEB_PORTS[self.scheme]}")
-        return f"{self.scheme}://{login}{'@' * bool(login)}{authority}{self.path}"
+        if login:
+            authority = f"{login}@{authority}"
+        return f"{self.scheme}://{authority}{self.path}"
 
     def secret(self, what: str, value: str, hosts: list[str]) -> Secret:
         if self.scheme == "http" and self.host != HOST_LOOPBACK:
@@ -121,7 +123,7 @@ class Site(NamedTuple):
 
 
 def _read_url(what: str, url: str) -> tuple[Site, str]:
-    """With the login. No error repeats the URL, which may hold a token."""
+    """Returns the site and the login. No error repeats the URL, which may hold a token."""
     try:
         parts = urlsplit(url.strip())
         login, _, authority = parts.netloc.rpartition("@")
@@ -141,7 +143,7 @@ def _read_url(what: str, url: str) -> tuple[Site, str]:
 
 
 def check_word(what: str, text: str) -> str:
-    """It goes on a command line, where it must not pass for a flag."""
+    """Checks text that goes on a command line, where it must not pass for a flag."""
     if not _WORD.fullmatch(text):
         raise InvalidRequestError(f"{text!r:.80} cannot name a {what}.")
     return text
@@ -228,16 +230,20 @@ class Remote(NamedTuple):
             raise InvalidRequestError("The user in the repository's URL needs percent-encoding.")
         else:
             user = user or "x-access-token"
-        if not (value := unquote(password) if token is None else token) and token is None:
+        value = unquote(password) if token is None else token
+        if token is None and not value:
             return cls(site, "", None)
         hosts = [f"{site.rule}{path}/*" for path in _spellings(site.path)]
         return cls(site, user, site.secret("git token", value, hosts))
 
     @property
     def rules(self) -> list[str]:
-        """Enough to fetch this repository, and neither to push nor to reach another."""
+        """The network rules that allow fetching this repository, but no push and no other one."""
         folders = [f"{self.site.rule}{path}" for path in _spellings(self.site.path)]
-        return [r for f in folders for r in (f"GET,HEAD {f}/*", f"POST {f}/git-upload-pack")]
+        rules = []
+        for folder in folders:
+            rules += [f"GET,HEAD {folder}/*", f"POST {folder}/git-upload-pack"]
+        return rules
 
     def login(self, placeholder: str) -> str:
         if not self.token:
@@ -246,13 +252,13 @@ class Remote(NamedTuple):
 
 
 def _spellings(path: str) -> list[str]:
-    """Servers redirect from the one to the other."""
+    """Returns the path with and without ".git", since servers redirect between the two."""
     bare = path.removesuffix(".git").rstrip("/")
     return [*dict.fromkeys([path, f"{bare}.git"] if bare else [path])]
 
 
 def is_url(repository: str) -> bool:
-    """Or else it is a path. As in git, `user@host:path` is not one."""
+    """Whether a repository is a URL, not a path. As in git, `user@host:path` is a URL."""
     return bool(re.match(r"\s*(?!file:)([a-z+]+://|[^/@:]+@[^/@:]+:)", repository, re.IGNORECASE))
 
 

@@ -24,7 +24,7 @@ def without_logins(text: str) -> str:
 
 
 class Throttle:
-    """Lets a burst through, then only so many a second: a room must not fill the host's disk."""
+    """A rate limiter that allows a burst. It keeps a room from filling the host's disk."""
 
     def __init__(self, burst: int, per_second: int) -> None:
         self._burst_seconds = burst / per_second
@@ -39,6 +39,8 @@ class Throttle:
 
 
 class Audit:
+    """Writes one room's events and actions, with its secrets redacted."""
+
     def __init__(self, append: Append, tenant: str, room: str) -> None:
         self._append = append
         self._tenant = tenant
@@ -49,6 +51,7 @@ class Audit:
         self.throttle = Throttle(50_000, 100)  # awaited before each action
 
     def hide(self, value: str) -> None:
+        """Has a secret's value redacted from all later entries."""
         self.hidden = sorted({*self.hidden, value}, key=len, reverse=True)
 
     def redact(self, value: Any) -> Any:
@@ -67,11 +70,14 @@ class Audit:
         return value
 
     def record(self, event: str, /, **detail: Any) -> None:
-        """Raises StoreError, so that what cannot be recorded does not happen."""
+        """Records what is about to happen.
+
+        Raises StoreError, so that nothing happens unrecorded.
+        """
         self._write(event, detail)
 
     def record_end(self, event: str, /, **detail: Any) -> None:
-        """For what has happened already."""
+        """Records what has happened already, and so ignores a failure of the store."""
         with suppress(StoreError):
             self._write(event, detail)
 
@@ -80,7 +86,10 @@ class Audit:
         self._append(self._tenant, self._room, event, clean | ledger)
 
     def begin_action(self, event: str, kind: str, target: str, **detail: Any) -> Settle:
-        """Call before anything leaves. If the process dies first, the outcome is unknown."""
+        """Records an action as pending, and returns the function that records its outcome.
+
+        Call it before anything leaves the host. If the process dies first, the outcome is unknown.
+        """
         entry = {"action": next(self._actions), "kind": kind}
         self._write(event, {"target": target, **detail}, **entry, outcome="pending")
 

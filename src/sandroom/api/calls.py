@@ -22,6 +22,7 @@ class BadArguments(Exception):
 
 
 def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str) -> str | None:
+    """Returns why a call is refused, or None if it may go ahead."""
     if name not in granted:
         return f"{name[:100]!r} was not granted. Granted: {', '.join(sorted(granted)) or 'none'}."
     if (budget := granted[name].max_calls) is not None and calls.get(name, 0) >= budget:
@@ -30,7 +31,7 @@ def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str
 
 
 def describe_failure(name: str, error: BaseException) -> str:
-    """For the room, which sees nothing of an exception but its type."""
+    """Returns the message for the room, which sees only the type of most exceptions."""
     if isinstance(error, FunctionError):
         return error.message
     if isinstance(error, BadArguments):

@@ -17,6 +17,8 @@ MAX_PARTS = 8
 
 
 class SavedProcess(Struct, frozen=True, kw_only=True):
+    """A background process of a saved room."""
+
     id: str
     stream: int
     pid: int
@@ -26,6 +28,8 @@ class SavedProcess(Struct, frozen=True, kw_only=True):
 
 
 class SavedRunner(Struct, frozen=True, kw_only=True):
+    """An interpreter of a saved room."""
+
     context: ContextInfo | None
     cells: int
     stream: int  # 0 if it has none
@@ -81,6 +85,8 @@ class Shape(Struct, frozen=True, kw_only=True):
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
+    """The blobs of a room's memory, with what is needed to check and restore them."""
+
     parts: Annotated[dict[PartName, Digest], Meta(max_length=MAX_PARTS)]
     base: Contents  # what the room started from. Its own changes are in its memory.
     shape: Shape

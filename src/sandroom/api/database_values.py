@@ -32,7 +32,7 @@ def _digits(text: str) -> str:
 
 
 def _integer(text: str) -> int:
-    """By way of Decimal, as int() refuses long numbers. It takes quadratic time."""
+    """Parses by way of Decimal, as int() refuses long numbers. It takes quadratic time."""
     return int(Decimal(_digits(text)))
 
 
@@ -80,12 +80,13 @@ def _write_interval(value: timedelta | Interval) -> str:
         sign, size = -1 if value.days < 0 else 1, abs(value)
         value = Interval(0, sign * size.days, sign * (size.seconds * 10**6 + size.microseconds))
     seconds, fraction = divmod(abs(value.microseconds), 10**6)
-    clock = f"{'-' * (value.microseconds < 0)}{seconds}.{fraction:06}".rstrip("0").rstrip(".")
+    minus = "-" if value.microseconds < 0 else ""
+    clock = f"{minus}{seconds}.{fraction:06}".rstrip("0").rstrip(".")
     return f"P{value.months}M{value.days}DT{clock}S"
 
 
 def _exactly(kind: type[date] | type[time]) -> Callable[[str], object]:
-    """What Python cannot hold, such as 'infinity' or nanoseconds, stays text."""
+    """Makes a parser that keeps as text what Python cannot hold, such as nanoseconds."""
 
     def read(text: str) -> object:
         try:
@@ -117,7 +118,7 @@ def _is_pair(value: object) -> bool:
 
 
 def check_form(values: list[Any], depth: int = 0) -> None:
-    """ValueError unless each has the shape of a value. It does not read the text inside."""
+    """Raises ValueError unless each has the shape of a value. The text inside is not read."""
     if depth > MAX_DEPTH:
         raise ValueError(f"it is nested over {MAX_DEPTH} deep")
     for value in values:
@@ -134,7 +135,7 @@ def check_form(values: list[Any], depth: int = 0) -> None:
 
 
 def from_form(value: Any, readers: Mapping[str, Callable[[str], object]] = _READERS) -> Any:
-    """After check_form. ValueError if the text does not suit the type."""
+    """Decodes a value that `check_form` passed. Raises ValueError if its text is malformed."""
     if type(value) not in _NESTED:
         return value
     if type(value) is list:
@@ -149,13 +150,13 @@ def from_form(value: Any, readers: Mapping[str, Callable[[str], object]] = _READ
 
 
 def check_parameters(values: list[Any]) -> None:
-    """ValueError if one is malformed. It takes linear time, so a server can afford it."""
+    """Raises ValueError if one is malformed. It takes linear time, as a server needs."""
     check_form(values)
     from_form(values, _QUICK_READERS)
 
 
 def to_form(value: object, depth: int = 0) -> Any:
-    """ValueError or TypeError for what has no form."""
+    """Encodes a value. Raises ValueError or TypeError for one that has no JSON form."""
     match value:
         case None | bool():
             return value

@@ -219,7 +219,7 @@ def host_file_error(error: OSError) -> FileError:
 
 
 def invalid(error: Exception) -> SandroomError:
-    """For one of msgspec's validation errors."""
+    """Turns one of msgspec's validation errors into Sandroom's."""
     if isinstance(error.__cause__, SandroomError):
         return error.__cause__
     return InvalidRequestError(re.sub(r" - at `\$\.(spec\.)?", " for `", f"{error}."[:1000]))

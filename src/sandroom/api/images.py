@@ -63,7 +63,7 @@ class ImageInfo(Struct, frozen=True, kw_only=True):
 
 
 def absolute(path: str) -> str:
-    """From the root, and normalised."""
+    """Normalises a path, and takes a relative one from the root."""
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
@@ -72,7 +72,7 @@ def is_image_id(text: str) -> bool:
 
 
 def image_name(text: str) -> str:
-    """One spelling for a name."""
+    """Normalises a name: ":latest" is the same as no tag."""
     return text.removesuffix(":latest")
 
 

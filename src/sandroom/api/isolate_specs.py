@@ -64,10 +64,10 @@ def clock_start(clock: Clock) -> int | Literal["real"] | None:
 
 
 def _files_of(name: str, path: Path) -> Iterator[tuple[str, Path]]:
-    """A link inside a folder is left out, so that it brings nothing along."""
+    """Yields each module's name and file. A symlink in a folder is left out, not followed."""
     if not path.is_dir():
         is_data = path.suffix == ".json" and not name.endswith(".json")
-        yield name + ".json" * is_data, path  # the guest knows JSON by its name
+        yield f"{name}.json" if is_data else name, path  # the guest knows JSON by its name
     for folder, _, names in os.walk(path):
         for file in (Path(folder, name) for name in names):
             if file.suffix in _SOURCES and file.is_file() and not file.is_symlink():

@@ -24,24 +24,24 @@ class ReplayBuffer:
         return len(self._kept)
 
     def put(self, frame: Frame) -> int:
-        """Gives its position, from 1."""
+        """Queues a frame, and returns its position, counted from 1."""
         self._kept.append(frame)
         self.size += len(frame)
         return self._acknowledged + len(self._kept)
 
     def take(self) -> Frame | None:
-        """The next to write. An acknowledgement that is due comes first, and is not counted."""
+        """Returns the next frame to write. An acknowledgement comes first, and is not counted."""
         if self.is_ack_due:
             self._last_ack, self._unacked_bytes = self.received, 0
             return (
                 f'{{"jsonrpc":"2.0","method":"rpc.ack","params":{{"received":{self._last_ack}}}}}'
             )
-        frame = (
-            self._kept[at] if (at := self.written - self._acknowledged) < len(self._kept) else None
-        )
-        self.written += frame is not None
+        index = self.written - self._acknowledged
+        if index >= len(self._kept):
+            return None
+        self.written += 1
         self.ever_written = max(self.ever_written, self.written)
-        return frame
+        return self._kept[index]
 
     @property
     def is_ack_due(self) -> bool:

@@ -25,7 +25,7 @@ _MISLEADING = re.compile(r"/\.{2,}(?:[/;?# ]|$)|[\\\x00-\x1f]")
 
 
 def normalise_host(text: str) -> str:
-    """One spelling for a name or an address. ValueError for anything else."""
+    """Normalises a host name or an address. Raises ValueError for anything else."""
     if len(text) > 254:  # first, since IDNA is slow on a long name
         raise ValueError("the host name is too long")
     if text.startswith("[") and text.endswith("]") and "%" not in text:
@@ -120,5 +120,6 @@ def parse_rule(text: str, *, any_port_by_default: bool = False) -> Rule:
         _refuse(text, f"{HOST_LOOPBACK} needs one port")
     if port == "*" or (any_port_by_default and not port and not scheme):
         return Rule(host, None, methods, path)
-    ports = [int(port)] if port else [WEB_PORTS[scheme]] if scheme else [80, 443]
+    default_ports = [WEB_PORTS[scheme]] if scheme else [80, 443]
+    ports = [int(port)] if port else default_ports
     return Rule(host, frozenset(ports), methods, path)

@@ -36,7 +36,7 @@ def checked(name: str, value: object, kind: type[T]) -> T:
 
 
 def check_text(name: str, *texts: str) -> None:
-    """Text that is about to become a C string."""
+    """Checks text that is about to become a C string."""
     for text in texts:
         try:
             if b"\0" in text.encode(errors="surrogateescape"):
@@ -95,11 +95,13 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def mode(self) -> str:
-        return "rw" if self.writable else "cow" if self.copy_on_write else "ro"
+        if self.writable:
+            return "rw"
+        return "cow" if self.copy_on_write else "ro"
 
 
 def private_mount(source: object, name: str, *, copy_on_write: bool = False) -> Mount:
-    """For Sandroom's own tools, where no image can be in the way and no snapshot looks."""
+    """Mounts one of Sandroom's own tools, out of the way of images and snapshots."""
     mount = Mount(source, "/unused", copy_on_write=copy_on_write)
     force_setattr(mount, "target", f"{PRIVATE_FOLDER}/tools/{name}")
     return mount
@@ -118,7 +120,10 @@ class Network(Struct, frozen=True, forbid_unknown_fields=True):
         checked("network.registries", self.registries, bool)
         if len(self.allow) > MAX_RULES:
             raise InvalidRequestError(f"A network has at most {MAX_RULES} rules.", "Use wildcards.")
-        self.rules(), self.request_budget(), self.byte_budget()
+        # Each of these raises if its field is malformed.
+        self.rules()
+        self.request_budget()
+        self.byte_budget()
 
     def rules(self) -> list[Rule]:
         return [parse_rule(text) for text in self.allow]

@@ -52,7 +52,10 @@ def check_scope(scope: str) -> None:
 
 
 def _is_special(host: str) -> bool:
-    """Naming an address lets a room reach it even if it is private, so no wildcard covers one."""
+    """Whether a host is an address or the host's loopback, which no wildcard covers.
+
+    Naming an address lets a room reach it even if it is private.
+    """
     try:
         return host == HOST_LOOPBACK or bool(ipaddress.ip_address(host))
     except ValueError:
@@ -102,7 +105,7 @@ class TenantPolicy(
         return replace(_CEILINGS, **stated)
 
     def fit_limits(self, limits: Limits, quota: Quota, *, counts_gas: bool) -> Limits:
-        """A default or "unlimited" comes down to its ceiling. A number above it is refused."""
+        """Lowers a default or "unlimited" to its ceiling, and refuses a number above it."""
         ceilings, lowered = self.ceilings, {}
         highest = ceilings.resolve()
         for name in Limits.__struct_fields__:
@@ -120,7 +123,7 @@ class TenantPolicy(
         return replace(limits, **lowered)
 
     def under_ceilings(self, amounts: Mapping[str, Any]) -> dict[str, Any]:
-        """For the limits that Sandroom chooses for work on the tenant's behalf."""
+        """Lowers the limits that Sandroom chooses for work on the tenant's behalf."""
         highest = self.ceilings.resolve()
         pairs = {name: (amount, getattr(highest, name)) for name, amount in amounts.items()}
         return {name: min(filter(None, pair), default=None) for name, pair in pairs.items()}

@@ -15,7 +15,7 @@ _sizing: dict[int, threading.Lock] = {}  # by process, since os.fork could inher
 
 
 def _start_with_large_stack(thread: threading.Thread) -> None:
-    """Python has only a setting for the whole process, which is put back."""
+    """Starts the thread. The stack size is process-wide, so it is restored."""
     with _sizing.setdefault(os.getpid(), threading.Lock()):
         before = threading.stack_size(_STACK)
         try:
@@ -25,7 +25,7 @@ def _start_with_large_stack(thread: threading.Thread) -> None:
 
 
 def start_thread(work: Callable[[], R]) -> Future[R]:
-    """On a daemon thread: in a pool, work that never ends would hold up others, and exit."""
+    """Runs work on a new daemon thread. In a pool, endless work would block others and exit."""
     future: Future[R] = Future()
     future.set_running_or_notify_cancel()
 
@@ -47,7 +47,7 @@ async def in_own_thread(work: Callable[[], R]) -> R:
 
 
 async def run_to_completion(work: Coroutine[Any, Any, R]) -> R:
-    """For work that must not be left half done: a caller who gives up still waits for it."""
+    """Runs work that must not be left half done. A cancel takes effect after it ends."""
     task = asyncio.create_task(work)
     try:
         return await asyncio.shield(task)

@@ -35,7 +35,7 @@ def is_last_part(op: Any, result: bytes | None) -> bool:
 
 
 class _Transfer:
-    """Leaving its `async with` block before the last part cancels it.
+    """One transfer, which is cancelled if its `async with` block ends before the last part.
 
     A caller that was interrupted should not have to wait for that. If there is a `send`, which
     starts an operation without waiting, it is used then.

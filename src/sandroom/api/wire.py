@@ -70,7 +70,7 @@ class Message(NamedTuple):
 
 
 def dumps(value: object, *, attach: bool = False) -> str | bytes:
-    """The standard library's encoder, since it keeps file names that are not UTF-8."""
+    """Encodes with the standard library, which keeps file names that are not UTF-8."""
     parts: list[bytes] = []
 
     def encode_bytes(data: bytes) -> object:
@@ -129,14 +129,14 @@ def read_message(frame: str | bytes, *, bounded: bool = True) -> Message:
 
 
 def check_message(frame: str | bytes) -> None:
-    """Before it is sent: the server could not say which request it refused."""
+    """Checks a request before it is sent, as the server could not say which one it refused."""
     if len(frame) > MAX_MESSAGE:
         raise TooLargeError(f"The request is larger than {MAX_MESSAGE >> 20} MiB.")
     _check_bounds(_split(frame)[0])
 
 
 def to_bytes(value: Any, attached: Attached) -> Any:
-    """What is none of the forms is left for validation to refuse."""
+    """Decodes one of the JSON forms of bytes. Anything else is left for validation to refuse."""
     with suppress(ValueError, TypeError):
         match value:
             case str():
@@ -149,7 +149,7 @@ def to_bytes(value: Any, attached: Attached) -> Any:
 
 
 def _each(restorers: dict[Any, Restore | None], kind: type) -> Restore | None:
-    """For the keys of a dict or the positions of a list. The key None stands for all."""
+    """Applies restorers to a dict's keys or a list's positions. The key None stands for all."""
     if not any(restorers.values()):
         return None
 
@@ -163,8 +163,20 @@ def _each(restorers: dict[Any, Restore | None], kind: type) -> Restore | None:
     return restore
 
 
+def _in_sequence(restorers: list[Restore | None]) -> Restore | None:
+    """Combines the restorers of a union's members. Each leaves alone what is not its own."""
+    found = [restorer for restorer in restorers if restorer]
+
+    def restore(value: Any, attached: Attached) -> Any:
+        for restorer in found:
+            value = restorer(value, attached)
+        return value
+
+    return restore if found else None
+
+
 def _restorer(info: inspect.Type, within: tuple[type, ...] = ()) -> Restore | None:
-    """Goes only where the type has bytes."""
+    """Returns a function that decodes the bytes in a value of this type, if it has any."""
     match info:
         case inspect.BytesType():
             return to_bytes
@@ -179,12 +191,8 @@ def _restorer(info: inspect.Type, within: tuple[type, ...] = ()) -> Restore | No
             return _each({None: _restorer(info.item_type, within)}, list)
         case inspect.TupleType():
             return _each({n: _restorer(t, within) for n, t in enumerate(info.item_types)}, list)
-        case inspect.UnionType() if found := [
-            *filter(None, (_restorer(t, within) for t in info.types))
-        ]:
-            return lambda value, attached: functools.reduce(
-                lambda v, f: f(v, attached), found, value
-            )
+        case inspect.UnionType():
+            return _in_sequence([_restorer(member, within) for member in info.types])
     return None
 
 
@@ -220,7 +228,7 @@ def _value_fields(value: object) -> dict[str, Any]:
 
 
 def plain(value: object, name_function: Callable[[Any], str] | None = None) -> Any:
-    """What `dumps` takes. A result's output is text, with its bytes too where text loses some."""
+    """Converts a value for `dumps`. Output is text, with its bytes too where text loses some."""
     bare = msgspec.structs.replace(value, value=None) if isinstance(value, Cell) else value
     found = msgspec.to_builtins(bare, builtin_types=(bytes,), str_keys=True, enc_hook=name_function)
     if isinstance(value, Result):
@@ -234,7 +242,7 @@ def plain(value: object, name_function: Callable[[Any], str] | None = None) -> A
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no such numbers. As text, the server takes them or names them."""
+    """Turns infinity and NaN, which JSON lacks, into text that the server accepts or refuses."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, float) and not math.isfinite(value):

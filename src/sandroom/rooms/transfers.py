@@ -74,10 +74,7 @@ class Transfers:
                 self._keep(op.transfer, transfer)
 
     async def cancel(self, name: str, *, wait: bool) -> None:
-        """Closes a transfer.
-
-        With `wait`, it returns once the transfer's disk space is free again.
-        """
+        """Closes a transfer. With `wait`, it returns once the transfer's space is free again."""
         if transfer := self._open.get(name):
             self._close(name, transfer)
         if wait:
@@ -87,7 +84,7 @@ class Transfers:
     async def _part(
         self, op: ops.FilePart[Any], start: Callable[[], Awaitable[OpenFile]]
     ) -> AsyncIterator[_Transfer]:
-        """Begins or resumes a transfer for one call, and closes it afterwards unless it was kept."""
+        """Begins or resumes a transfer, and closes it after the call unless it was kept."""
         transfer = self._resume(op) if op.part else await self._begin(op, start)
         try:
             yield transfer

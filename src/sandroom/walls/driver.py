@@ -26,6 +26,8 @@ class PackerFolder(NamedTuple):
 
 
 class ResourceSample(NamedTuple):
+    """What an instance uses at one moment. Sizes are bytes."""
+
     cpu_seconds: float
     memory: int
     peak_memory: int
@@ -52,6 +54,8 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
 
 
 class Guarantees(Struct, frozen=True):
+    """What a driver really enforces on this host."""
+
     mechanisms: dict[str, str]
     root_user: bool
     warnings: tuple[str, ...] = ()
@@ -63,7 +67,7 @@ def changes_folder(config: LaunchConfig, mount: Mount) -> str:
 
 
 def hold_folder(folder: Path, held: ExitStack) -> None:
-    """Keeps it from being collected."""
+    """Keeps a folder from being collected until `held` is closed."""
     held.callback(os.close, lock := os.open(folder, os.O_RDONLY))
     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
@@ -118,16 +122,19 @@ class LinuxInstance(Instance, Protocol):
         """How many processes the memory limit has killed so far."""
 
     async def wait_in_pool(self) -> None:
-        """If that pauses it, whoever takes it resumes it."""
+        """Prepares the instance to wait as a spare. If that pauses it, its taker resumes it."""
 
     def quiesced(self) -> AbstractAsyncContextManager[None]:
-        """Meanwhile no process can write, and calls wait. It may then be left paused."""
+        """Stops every process for the block, while calls wait. It may then be left paused."""
 
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
-        """While still: the overlay's upper folders, or else one file that lists what is in them."""
+        """Opens the overlay's upper folders, or one file that lists what is in them.
+
+        Call it inside `quiesced`.
+        """
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
-        """A cell runner with the launch config's modules already imported."""
+        """Starts a cell runner with the launch config's modules already imported."""
 
 
 class LinuxDriver(Driver[LaunchConfig], Protocol):

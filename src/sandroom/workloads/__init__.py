@@ -1,1 +1,1 @@
-"""Kinds of room, as recipes over the engine."""
+"""Databases, coding agents and image builds. Each runs in ordinary rooms."""

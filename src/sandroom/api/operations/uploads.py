@@ -1,4 +1,4 @@
-"""How a caller's files reach the engine: by content, so that it never opens a caller's path."""
+"""Uploads send a caller's files by content, so that a server never opens a caller's path."""
 
 from typing import Annotated
 

@@ -74,8 +74,10 @@ async def freeze(opened: OpenLinuxRoom) -> RestoreSource:
 
 
 class Checkpoints:
-    """Stores and loads checkpoints. runsc and QEMU trust what they restore, so they get only what
-    this installation has sealed with its HMAC key.
+    """Stores and loads checkpoints.
+
+    runsc and QEMU trust what they restore, so they get only what this installation has sealed with
+    its HMAC key.
     """
 
     def __init__(self, settings: Settings, layers: Layers) -> None:

@@ -88,7 +88,11 @@ async def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
 
 
 def _system_owner(ids: Ids) -> tuple[int, int]:
-    """An ordinary user could neither give files away nor delete them afterwards."""
+    """Returns the host ids that own a room's system files.
+
+    That is the room's root only if this process is root: an ordinary user could neither give files
+    away nor delete them afterwards.
+    """
     return ids.on_host(USER_ID if os.geteuid() else 0)
 
 
@@ -111,6 +115,8 @@ def _guarantees(host: plan.Host, parent: cgroups.Cgroup) -> Guarantees:
 
 
 class ContainerDriver:
+    """Starts containers: for rooms, for preload templates, and as jails for other walls."""
+
     short_command_seconds = 0.005
 
     def __init__(self, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup) -> None:
@@ -155,7 +161,7 @@ class ContainerDriver:
         return plan.environment(config)
 
     def system_stamp(self, config: LaunchConfig) -> str:
-        """It changes with the host's packages, if the room sees them."""
+        """Returns a digest that changes with the host's packages, if the room sees them."""
         if config.own_system:
             return ""
         stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
@@ -229,7 +235,8 @@ class ContainerDriver:
         jail: Jail | None = None,
     ) -> ContainerInstance:
         cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
-        container, held, layers = None, ExitStack(), plan.layers(config)
+        container = None
+        held, layers = ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
         watched_memory = None if "memory" in cgroup.locations else limits.memory
         watched_cpus = (
@@ -262,7 +269,9 @@ class ContainerDriver:
                 self._limit(cgroup, limits, 3 if under else 2)
                 if jail:
                     command = jail_command_line(self.host, config, jail, handles)
-                    config = replace(limits, memory=None)  # nothing to follow
+                    config = replace(
+                        limits, memory=None
+                    )  # so that the limit does not follow the disk
                 else:
                     command = plan.command_line(self.host, config, handles, template=template)
                 container = Container(command, handles.descriptors())

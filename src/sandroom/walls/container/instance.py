@@ -48,6 +48,8 @@ async def _remove(cgroup: Cgroup) -> None:
 
 
 class ContainerInstance:
+    """Implements `LinuxInstance` for a container."""
+
     def __init__(
         self,
         container: Container,
@@ -113,7 +115,7 @@ class ContainerInstance:
         self.connection.signal_room(signal.SIGCONT)
 
     async def wait_in_pool(self) -> None:
-        """Nothing runs in it."""
+        """Does nothing, since an idle container uses no CPU."""
 
     @asynccontextmanager
     async def quiesced(self) -> AsyncIterator[None]:
@@ -127,7 +129,7 @@ class ContainerInstance:
         while not self.connection.failure:
             states = await asyncio.to_thread(process_stats.thread_states, self.proc)
             waited = time.monotonic() - started
-            # D for good is a parent in vfork, whose child has stopped.
+            # A thread that stays in state D is a parent in vfork, whose child has stopped.
             if states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED):
                 return
             if waited > _STOP_TIMEOUT:

@@ -23,6 +23,8 @@ _NESTED_NAMESPACES = 16
 
 @dataclass(frozen=True)
 class Jail:
+    """What a monitor needs from its container: limits, tools and privileges."""
+
     memory: int | None
     processes: int | None
     tools: Mapping[str, Path]  # under TOOLS, by name
@@ -44,16 +46,11 @@ def _files(
     host: plan.Host, config: LaunchConfig, jail: Jail, handles: plan.Handles
 ) -> list[object]:
     root, disk = plan.staged(handles.own[host.root.folder]), plan.DISK
-    args: list[object] = [
-        "--overlay-src",
-        root,
-        "--overlay",
-        f"{disk}/yard",
-        f"{disk}/yard-work",
-        "/",
-    ]
-    args += [arg for path in host.root.system_folders for arg in ("--ro-bind", path, path)]
-    args += ["--ro-bind", f"{disk}/yard", UPPER, "--dev", "/dev", "--proc", "/proc"]
+    args: list[object] = ["--overlay-src", root]
+    args += ["--overlay", f"{disk}/jail", f"{disk}/jail-work", "/"]
+    for folder in host.root.system_folders:
+        args += ["--ro-bind", folder, folder]
+    args += ["--ro-bind", f"{disk}/jail", UPPER, "--dev", "/dev", "--proc", "/proc"]
     if jail.kvm:
         args += ["--dev-bind", plan.staged(handles.own[jail.kvm]), "/dev/kvm"]
     args += ["--remount-ro", "/dev", "--dir", TOOLS]
@@ -61,11 +58,8 @@ def _files(
         how = "--bind" if name in jail.writable else "--ro-bind"
         args += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
     args += ["--size", 1 << 16, "--tmpfs", SHARE]
-    args += [
-        w
-        for name in ("dev", "proc", "sys", "tmp", "disk", "new", "mounts")
-        for w in ("--dir", f"{SHARE}/{name}")
-    ]
+    for name in ("dev", "proc", "sys", "tmp", "disk", "new", "mounts"):
+        args += ["--dir", f"{SHARE}/{name}"]
     args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
     layers, binds = plan.tree(host, config, handles, f"{SHARE}/lower")
     args += [*layers, *plan.bind_arguments(binds), "--remount-ro", f"{SHARE}/lower"]
@@ -85,15 +79,18 @@ def command_line(
     steps = plan.launcher_steps(
         host, replace(config, disk=_DISK, mounts=()), handles, False, keeps_groups
     )
-    steps += [w for name in ("yard", "yard-work") for w in ("mkdir", f"{plan.DISK}/{name}", 755, 0)]
-    steps += ["mkdir", f"{plan.DISK}/yard/tmp", 1777, 0]
+    for name in ("jail", "jail-work"):
+        steps += ["mkdir", f"{plan.DISK}/{name}", 755, 0]
+    steps += ["mkdir", f"{plan.DISK}/jail/tmp", 1777, 0]
     if host.ids.has_range:
-        steps += plan.own_user_namespace(host, _NESTED_NAMESPACES * jail.makes_namespaces)
+        steps += plan.own_user_namespace(host, _NESTED_NAMESPACES if jail.makes_namespaces else 0)
     # With one id, QEMU is the jail's root, so that root must have no capability.
     needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range else ())]
     granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
     options = [arg for name in granted for arg in ("--cap-add", name)]
-    roomd: list[object] = [0, "4=0", *["capable"] * jail.makes_namespaces]  # 4 is RLIMIT_CORE
+    roomd: list[object] = [0, "4=0"]  # no niceness, and an RLIMIT_CORE of 0
+    if jail.makes_namespaces:
+        roomd.append("capable")
     return plan.assemble(
         host, handles, steps, [*options, *_files(host, config, jail, handles)], roomd
     )

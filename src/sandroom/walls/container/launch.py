@@ -28,7 +28,7 @@ NAMESPACE_REMEDY = (
 
 
 def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
-    """(ours, theirs). The kernel tells our end which process sent each message."""
+    """Returns (ours, theirs). The kernel tells our end which process sent each message."""
     ours, theirs = socket.socketpair(type=kind)
     ours.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
     return ours, theirs
@@ -44,7 +44,10 @@ async def receive_with_sender(channel: socket.socket, size: int) -> tuple[bytes,
 
 
 class Container:
-    """Must be made on a thread that outlives it: --die-with-parent follows the thread."""
+    """The processes of one container.
+
+    Make it on a thread that outlives it, since --die-with-parent follows the thread.
+    """
 
     def __init__(self, command: Sequence[str], fds: Sequence[int]) -> None:
         self.command = command
@@ -70,6 +73,7 @@ class Container:
             theirs.close()
 
     async def wait_for_hello(self) -> None:
+        """Waits for roomd's first frame, and raises with bubblewrap's error if none comes."""
         assert self._process.stderr
         with self._process.stderr as errors:
             greeting = b""
@@ -93,7 +97,7 @@ class Container:
                 pidfd_send_signal(self.pidfd, signal.SIGKILL)
 
     async def end(self) -> None:
-        """When PID 1 is gone, the kernel has already killed everything else in its namespace."""
+        """Kills PID 1 and waits. By then the kernel has killed all else in its namespace."""
         self.channel.close()
         if self.pidfd >= 0:
             self.kill()

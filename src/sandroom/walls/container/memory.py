@@ -18,6 +18,8 @@ _MIN_DELAY, _MAX_BUSY_DELAY, _MAX_IDLE_DELAY = 0.002, 0.05, 1.0
 
 
 class MemoryLimitAdjuster:
+    """Polls a room's disk use, and sets the cgroup's memory limit that much higher."""
+
     def __init__(self, cgroup: Cgroup, memory: int, roomd_pid: int) -> None:
         self._cgroup = cgroup
         self._memory = memory

@@ -1,4 +1,4 @@
-"""LaunchConfig to command line. Pure, so that policy can be tested without starting anything."""
+"""Builds the launcher and bubblewrap arguments for a container. Does no I/O."""
 
 import math
 import os
@@ -66,7 +66,7 @@ class Host:
         return self.bare_root if config.own_system else self.root.folder
 
     def mount_points(self, config: LaunchConfig) -> list[str]:
-        """Those that an image or snapshot could be in the way of."""
+        """Lists the mount points that a symlink in an image or snapshot could redirect."""
         points = [mount.target for mount in config.mounts]
         if config.own_system:
             return points
@@ -121,28 +121,30 @@ def environment(config: LaunchConfig) -> dict[str, str]:
 def resource_limits(host: Host, config: LaunchConfig, *, template: bool = False) -> dict[int, int]:
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
     if config.processes and "pids" not in host.controllers:
-        # With one id, roomd counts too.
-        others = _TEMPLATE_PROCESSES if template else 0 if host.ids.has_range else 1
+        others = 0 if host.ids.has_range else 1  # with one id, roomd counts too
+        if template:
+            others = _TEMPLATE_PROCESSES
         limits[resource.RLIMIT_NPROC] = config.processes + others
     return limits
 
 
 def niceness(host: Host, config: LaunchConfig) -> int:
-    """Inside a CPU cgroup, this only lets roomd go first. The room's share is unchanged."""
+    """Returns the room's niceness. Inside a CPU cgroup, it only lets roomd go first."""
     return 19 if config.cpus and "cpu" in host.controllers else 0
 
 
 def staged(source: Source) -> str:
+    """Returns where the launcher mounts a source, for bubblewrap to find."""
     return f"{DISK}/{source.fd}"
 
 
 def _staged_under(handles: Handles, folder: Path, path: Path) -> str:
-    """On strings, since pathlib would take a tenth of a room's start."""
+    """Returns the staged path of a file in `folder`. pathlib would take a tenth of a start."""
     return f"{staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
 
 
 def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple[str, str, int]]:
-    """(path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
+    """Lists (path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
     folders = [("work", "755", 0), ("shm", "1777", 0), ("upper", "755", 0)]
     if not config.trees:  # which have them already, perhaps with other modes
@@ -161,23 +163,29 @@ def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple
 def launcher_steps(
     host: Host, config: LaunchConfig, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
+    """Lists the steps of guest/launcher, which prepares namespaces for bubblewrap."""
     sources = [*handles.own.values(), *handles.mounts]
-    steps: list[object] = [arg for path in handles.join_files for arg in ("write", path, 0)]
+    steps: list[object] = []
+    for path in handles.join_files:
+        steps += ["write", path, 0]
     steps += ["enter-users", handles.user_namespace]
     if handles.template is not None:
         steps += ["enter-pids", handles.template]
     steps += ["private-mounts"]
     if handles.template is not None:  # bubblewrap looks its child up by process id
         steps += ["mount", "proc", "/proc", ""]
-    # Still the caller here. The room's ids could not reach a source under a private home folder.
-    steps += [arg for s in sources if s.path for arg in ("reopen", s.fd, s.path)]
+    # Sources are reopened as the caller, since the room's ids may not reach a private folder.
+    for source in sources:
+        if source.path:
+            steps += ["reopen", source.fd, source.path]
     if host.ids.has_range:
         steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
     inodes = max(config.disk // 4096, 1024) if config.disk else 0
     steps += ["mount", "tmpfs", DISK, f"mode=755,size={config.disk or 0},nr_inodes={inodes}"]
     for path, mode, owner in disk_folders(host, config, template):
         steps += ["mkdir", f"{DISK}/{path}", mode, owner]
-    steps += [arg for s in sources for arg in ("bind" if s.path else "attach", s.fd, staged(s))]
+    for source in sources:
+        steps += ["bind" if source.path else "attach", source.fd, staged(source)]
     return steps
 
 
@@ -195,16 +203,20 @@ def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
     return [*args, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
-Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's words)
+Binds = list[tuple[str, list[object]]]  # (target, bubblewrap's arguments)
 
 
 def tree(
     host: Host, config: LaunchConfig, handles: Handles, at: str = ""
 ) -> tuple[list[object], Binds]:
-    """The room's system and layers, at the root or under `at`."""
+    """Returns the arguments that mount the room's system and layers, at the root or under `at`.
+
+    The binds come apart, to be ordered together with the room's own mounts.
+    """
     root, python = staged(handles.own[host.lowest(config)]), host.root.python
     args: list[object] = ["--overlay-src", root]
-    args += [w for p in layers(config) for w in ("--overlay-src", staged(handles.own[p]))]
+    for layer in layers(config):
+        args += ["--overlay-src", staged(handles.own[layer])]
     args += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
     for path in () if config.own_system else host.root.system_folders:
         if path == "/usr" and config.system_layer:
@@ -221,6 +233,7 @@ def tree(
 
 
 def bind_arguments(binds: Binds) -> list[object]:
+    """Orders the mounts so that a parent comes before its children."""
     return [arg for _, bind in sorted(binds, key=lambda b: b[0].count("/")) for arg in bind]
 
 

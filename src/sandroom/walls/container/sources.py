@@ -27,7 +27,10 @@ def open_source(path: str | Path, opened: ExitStack) -> Source:
 
 
 def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
-    """bubblewrap would follow a symlink in the outer mount while it can still see the host."""
+    """Refuses a mount that passes through a symlink in an outer mount.
+
+    bubblewrap would follow that symlink while it can still see the host.
+    """
     target = PurePosixPath(mount.target)
     above = {mount.target, *map(str, target.parents)}
     for outer in mounts:
@@ -41,6 +44,8 @@ def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
 
 
 class MountOpener:
+    """Opens mount sources. If this process is root, it maps their owner to the room's user."""
+
     def __init__(self, launcher: Path, user: tuple[int, int], root: tuple[int, int]) -> None:
         self._launcher = launcher
         self._user = user
@@ -77,12 +82,17 @@ class MountOpener:
         return Source(tree, None)
 
     def _owner_map(self, uid: int, gid: int, with_root: bool) -> int:
-        """runsc makes each file as the room's root, and then gives it to the user."""
+        """Returns a user namespace for an id-mapped mount.
+
+        runsc needs `with_root`, since it makes each file as the room's root and then gives it away.
+        """
         if (key := (uid, gid, with_root)) not in self._owner_maps:
-            maps = (
-                ((owner, user, 1), *[(root, root, 1)] * (with_root and owner != root))
-                for owner, user, root in zip((uid, gid), self._user, self._root, strict=True)
-            )
+            maps = []
+            for owner, user, root in zip((uid, gid), self._user, self._root, strict=True):
+                ranges = [(owner, user, 1)]
+                if with_root and owner != root:
+                    ranges.append((root, root, 1))
+                maps.append(tuple(ranges))
             self._owner_maps[key] = open_user_namespace(self._launcher, Ids(*maps))
         return self._owner_maps[key]
 
@@ -92,7 +102,10 @@ class MountOpener:
 
 
 def check_mount_points(trees: Sequence[Path], points: Sequence[str]) -> None:
-    """bubblewrap would follow an image's symlink, too, while it can still see the host."""
+    """Refuses a mount point that passes through a symlink in an image or snapshot.
+
+    bubblewrap would follow that symlink while it can still see the host.
+    """
     # The host's /lib and the like lead into /usr in a room as well.
     paths = {*points, *(os.path.realpath(p) for p in points if p.startswith(_SYSTEM_LINKS))}
     for tree, point in itertools.product(trees, paths):

@@ -79,6 +79,7 @@ class Template:
     async def fork_into(
         self, room: ContainerInstance, seccomp: bytes, on_output: OnOutput
     ) -> Stream:
+        """Forks an interpreter into a room's namespaces and cgroup, and has its roomd adopt it."""
         has_root = self._host.ids.has_range
         with ExitStack() as ours:
             control, their_control = map(ours.enter_context, socket_pair())

@@ -12,7 +12,7 @@ _MIN_PROCESSES = 64
 
 
 def _config_for(room: LaunchConfig) -> LaunchConfig:
-    """No mounts, and limits that a forked child can lower to its room's."""
+    """Returns the template's config: no mounts, and limits that a forked child can lower."""
     return LaunchConfig(
         memory=room.memory and max(room.memory, _MIN_MEMORY),
         cpus=room.cpus,

@@ -60,13 +60,13 @@ class Watch:
 
 
 class Watcher:
-    """Its process starts with `start`, and again if it has ended."""
+    """Talks to the watcher's process, which starts on first use and again if it has ended."""
 
     def __init__(self, python: Path, user_namespace: int) -> None:
         self._python = python
         self._user_namespace = user_namespace
         self._process: subprocess.Popen[bytes] | None = None
-        self._settled = asyncio.Event()  # it is ready, or has failed
+        self._started = asyncio.Event()  # it is ready, or has failed
         self._failure = ""
         self._numbers = itertools.count(1)
         self._watches: dict[int, Watch] = {}
@@ -92,15 +92,15 @@ class Watcher:
         for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
             assert pipe
             os.set_blocking(pipe.fileno(), False)
-        self._settled = asyncio.Event()
+        self._started = asyncio.Event()
         assert self._process.stdout
         asyncio.get_running_loop().add_reader(self._process.stdout, self.read_reports)
 
     async def ready(self) -> None:
         self.start()
-        if not self._settled.is_set():
+        if not self._started.is_set():
             try:
-                await asyncio.wait_for(self._settled.wait(), _TIMEOUT)
+                await asyncio.wait_for(self._started.wait(), _TIMEOUT)
             except TimeoutError:
                 self._fail()
         self._check_alive()
@@ -112,7 +112,7 @@ class Watcher:
             )
 
     def watch(self, pid: int, memory: int | None, cpus: float | None, is_gvisor: bool) -> Watch:
-        """After `ready`, and before anything but `pid`, its first process, runs in a container."""
+        """Starts to watch a container. Call it after `ready`, while `pid` is its only process."""
         cores: set[int] = set()
         if cpus:
             allowed = list(os.sched_getaffinity(os.getpid()))
@@ -150,12 +150,12 @@ class Watcher:
             self._fail()
         for (number,) in messages.REPORT.iter_unpack(reports or b""):
             if number == messages.READY:
-                self._settled.set()
+                self._started.set()
             elif watch := self._watches.get(number):
                 watch.kills += 1
 
     def _fail(self) -> None:
-        """No room may go on without its limits."""
+        """Ends every watched room, since none may go on without its limits."""
         errors = self._process and self._process.stderr and self._process.stderr.read(1 << 16)
         last_line = (errors or b"").decode(errors="replace").strip().rpartition("\n")[2]
         self._failure = "the process that watches its limits ended"
@@ -166,7 +166,7 @@ class Watcher:
 
     def close(self) -> None:
         process, self._process = self._process, None
-        self._settled.set()
+        self._started.set()
         if process and process.stdout:
             asyncio.get_running_loop().remove_reader(process.stdout)
             with process, suppress(ProcessLookupError):

@@ -32,7 +32,7 @@ _numbers = itertools.count()
 
 
 def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
-    """The OCI bundle's. Pure."""
+    """Builds the config.json of the OCI bundle. Does no I/O."""
     limits = {resource.RLIMIT_NPROC: max(config.processes, 2)} if config.processes else {}
     args = steps.files(host, config, "", disk="", overlay="")
     args += steps.start(host, config, limits, ptrace=True)
@@ -83,10 +83,12 @@ class _Run:
         await stop_sentry(self._jail.proc)
 
     def close(self) -> None:
-        """Its processes end with the jail."""
+        """Does nothing, since runsc's processes end with the jail."""
 
 
 class Gvisor:
+    """Implements `Monitor` with runsc."""
+
     name = "gVisor"
 
     def __init__(self, host: plan.Host, runsc: Path, version: str) -> None:

@@ -30,7 +30,10 @@ def _stopped(states: dict[str, set[bytes]]) -> set[str]:
 
 
 async def _settled(proc: str) -> dict[str, set[bytes]]:
-    """One that is about to stop still shows as running, as does one that computes."""
+    """Returns the processes' states once none runs, or after a short wait.
+
+    One that is about to stop still shows as running, as does one that computes.
+    """
     deadline = time.monotonic() + _TO_SETTLE
     while True:
         await asyncio.sleep(_POLL)
@@ -40,7 +43,10 @@ async def _settled(proc: str) -> dict[str, set[bytes]]:
 
 
 async def stop_sentry(proc: str) -> None:
-    """Between two set-ups. `proc` is the jail's /proc. It raises OSError if gVisor has ended."""
+    """Stops the sentry while it is not setting up a process.
+
+    `proc` is the jail's /proc. Raises OSError if gVisor has ended.
+    """
     deadline = time.monotonic() + _TIMEOUT
     sentry = _sentry(proc)
     handle = os.open(f"{proc}/{sentry}", os.O_RDONLY | os.O_DIRECTORY)

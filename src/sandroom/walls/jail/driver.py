@@ -1,4 +1,4 @@
-"""Starts rooms on kernels of their own: from a saved, ready state, once one is worth having."""
+"""Starts rooms on kernels of their own. A config that is used again starts from a saved state."""
 
 import asyncio
 import platform
@@ -26,6 +26,8 @@ _WARM_UP = ["/bin/bash", "-c", "/usr/bin/true; python -c 'import _sandroom.cells
 
 @dataclass
 class _ReadyState:
+    """A booted, unused room of one config, saved so that later ones need not boot."""
+
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     ready: SavedState | None = None
     runner: int = 0
@@ -37,12 +39,14 @@ def _processor() -> str:
 
 
 async def _destroy_quietly(instance: LinuxInstance) -> None:
-    """A failure here is only logged, so that the caller hears why the room did not start."""
+    """Destroys an instance and only logs a failure, so that the first error is raised."""
     with logging_failure("Cleaning up after a room that did not start"):
         await instance.destroy()
 
 
 class JailDriver:
+    """The driver of the gVisor and microVM walls. It runs a `Monitor` in a container."""
+
     short_command_seconds = 0.1
 
     def __init__(self, container: ContainerDriver, monitor: Monitor, run_folder: Path) -> None:
@@ -52,7 +56,7 @@ class JailDriver:
         self.system_owner = container.system_owner
         self.environment = container.environment
         self._container = container
-        self._system_stamp = container.system_stamp  # a saved room has parts of it in its memory
+        self._system_stamp = container.system_stamp  # a saved room has parts of it in memory
         self._monitor = monitor
         self.run_folder = run_folder
         self._ready_states: dict[
@@ -76,7 +80,7 @@ class JailDriver:
         return {**self._fixed_versions, "host system": self._system_stamp(config)}
 
     async def restore(self, config: LaunchConfig, saved: SavedState | None) -> GuestInstance:
-        """It is frozen, if it was saved."""
+        """Boots an instance, or restores `saved`. A restored one is still frozen."""
         self._container.check_limits(config)
         scratch = ScratchFolder(self.run_folder)
         plan = self._monitor.jail(config, scratch.path, saved.folder.path if saved else None)
@@ -104,8 +108,13 @@ class JailDriver:
         cached.runner = instance.runner.number if instance.runner else 0
 
     async def start(self, config: LaunchConfig) -> GuestInstance:
-        """The second room of a kind is saved before it is handed out; with preload, the first."""
-        known = self._ready_states.pop(key := (config, self._system_stamp(config)), None)
+        """Starts an instance, from the config's ready state if there is one.
+
+        The second room of a config is saved as that state before it is handed out. With preload,
+        the first is.
+        """
+        key = (config, self._system_stamp(config))
+        known = self._ready_states.pop(key, None)
         cached = self._ready_states[key] = known or _ReadyState()
         if len(self._ready_states) > _MAX_READY_STATES:
             del self._ready_states[next(iter(self._ready_states))]

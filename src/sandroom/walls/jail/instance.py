@@ -44,13 +44,19 @@ _ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
 
 
 class SavedState(NamedTuple):
-    """A frozen room."""
+    """The files of a frozen room, and the number that its next stream takes."""
 
     folder: ScratchFolder
     next_stream: int
 
 
 class GuestInstance:
+    """Implements `LinuxInstance` for a room under runsc or QEMU.
+
+    `pause` and `resume` only note what is wanted while the lock is held, and whoever releases the
+    lock then acts on it.
+    """
+
     def __init__(
         self,
         monitor: Monitor,
@@ -112,7 +118,7 @@ class GuestInstance:
         run.program.stream.on_end = ended
 
     async def boot(self, saved: SavedState | None) -> None:
-        """A restored room stays frozen."""
+        """Starts the monitor and waits for roomd. A restored room stays frozen."""
         try:
             if saved:
                 await self._start_monitor(saved.folder.path, self._first_channel)
@@ -125,11 +131,13 @@ class GuestInstance:
         except RoomLostError:
             with suppress(TimeoutError, OSError, SandroomError):
                 if self._run:
-                    await asyncio.wait_for(self._run.program.stream.until(), 1)  # its last words
+                    await asyncio.wait_for(
+                        self._run.program.stream.until(), 1
+                    )  # for its error text
             raise WallUnavailableError(f"The room did not start: {self._explain_end()}.") from None
 
     def expect_activity(self) -> None:
-        """roomd keeps its own watch on memory."""
+        """Does nothing, since roomd watches the room's memory itself."""
 
     def memory_kills(self) -> int:
         return self.connection.memory_kills
@@ -139,7 +147,7 @@ class GuestInstance:
         return self.jail.measure()._replace(disk=disk)
 
     def pause(self) -> None:
-        """From outside, so that it holds whatever the room's kernel does."""
+        """Stops the jail's processes from outside, which holds whatever the room's kernel does."""
         self._wants_to_run = False
         if self._run and not (self._lock.locked() or self._is_stopped or self.connection.failure):
             self._stopping = self._stopping or asyncio.create_task(self._stop())
@@ -161,7 +169,7 @@ class GuestInstance:
             self.jail.resume()
 
     async def warm_up(self, argv: list[str]) -> None:
-        """Only with the host's own programs, since an image's could do anything."""
+        """Runs a command, but only among the host's own programs: an image's could do anything."""
         room = self.config
         if not (room.own_system or room.trees or room.layers):
             payload = frames.spawn_payload(argv, plan.environment(room), "/", (USER_ID, USER_ID))
@@ -183,12 +191,16 @@ class GuestInstance:
 
     @asynccontextmanager
     async def _exclusive(self) -> AsyncIterator[None]:
+        """Takes the lock and lets the jail run for the block, then pauses it again if wanted."""
         try:
             async with self._lock:
                 self._continue_jail()
                 yield
         finally:
-            self.resume() if self._wants_to_run else self.pause()
+            if self._wants_to_run:
+                self.resume()
+            else:
+                self.pause()
 
     async def _wake(self) -> None:
         async with self._exclusive():
@@ -199,7 +211,8 @@ class GuestInstance:
         if not self._suspended or self.connection.failure:
             self._suspended = None
             return
-        (folder, holding), self._suspended = self._suspended, None
+        folder, holding = self._suspended
+        self._suspended = None
         with holding:
             try:
                 ours, theirs = socket.socketpair()
@@ -228,7 +241,7 @@ class GuestInstance:
         return folder, next_stream
 
     async def suspend_to_disk(self) -> None:
-        """To disk, until `resume`. Calls wait meanwhile."""
+        """Saves the room and ends its monitor, until `resume`. Calls wait meanwhile."""
 
         async def work() -> None:
             async with self._exclusive():
@@ -237,7 +250,8 @@ class GuestInstance:
                 with ExitStack() as holding:
                     holding.enter_context(self.connection.holding_back())
                     folder, _ = await self._write_out(stays_frozen=True)
-                    run, self._run, self._suspended = self._run, None, (folder, holding.pop_all())
+                    run, self._run = self._run, None
+                    self._suspended = folder, holding.pop_all()
                 assert run
                 self.connection.detach()
                 run.close()
@@ -258,7 +272,7 @@ class GuestInstance:
                     self.connection.signal_room_now(signal.SIGCONT)
 
     async def save(self) -> SavedState:
-        """While still."""
+        """Saves the room's memory, and leaves it running. Call it inside `quiesced`."""
 
         async def work() -> SavedState:
             written, next_stream = await self._write_out()
@@ -340,7 +354,7 @@ class GuestInstance:
             await run_to_completion(steps.aclose())
 
     async def _close_monitor(self) -> None:
-        """A wake-up that is under way may still start one, so this waits for that."""
+        """Closes the monitor, after any wake-up that may still be starting one."""
         try:
             if self._waking:
                 await self._waking

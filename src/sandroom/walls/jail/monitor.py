@@ -1,4 +1,4 @@
-"""What a guest wall needs from runsc or QEMU."""
+"""What the jail driver needs from a monitor, which is runsc or QEMU."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ _KEPT = 4000
 
 
 class ScratchFolder:
-    """A folder of this process's run that a monitor can write. It goes with its last reference."""
+    """A temporary folder that a monitor can write. It is removed with its last reference."""
 
     def __init__(self, parent: Path) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="guest-", dir=parent))
@@ -69,22 +69,24 @@ class Run(Protocol):
     program: Program
 
     async def save(self, folder: Path) -> None:
-        """Into an empty folder of its scratch. The room then runs on."""
+        """Saves the room into an empty folder of its scratch. The room then runs on."""
 
     async def prepare_to_stop(self) -> None:
-        """All in the jail are then sent SIGSTOP, and later SIGCONT. It takes a bounded time."""
+        """Makes it safe to send SIGSTOP to the jail's processes. It takes a bounded time."""
 
     def close(self) -> None: ...
 
 
 class Monitor(Protocol):
+    """The program that runs a room's kernel."""
+
     name: str
     version: dict[str, str]  # what a saved room depends on, by name
 
     def guarantees(self, container: Guarantees) -> Guarantees: ...
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
-        """It raises for a launch config that this wall cannot do."""
+        """Describes the jail for a config, or raises if this wall cannot run it."""
 
     async def start(
         self,

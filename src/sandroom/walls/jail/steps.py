@@ -1,4 +1,4 @@
-"""LaunchConfig to the steps of guest/boot, which build the room on its own kernel. Pure."""
+"""Lists the steps of guest/boot, which build the room on its own kernel. Does no I/O."""
 
 import resource
 
@@ -37,25 +37,17 @@ def _overlay(lower: str, name: str, target: str, options: str) -> Steps:
 
 def _devices() -> Steps:
     steps: Steps = ["mkdir", "/disk/dev", 755, 0, "bind", "/disk/dev", "/new/dev"]
-    steps += [
-        w for name, numbers in _DEVICES.items() for w in ("device", f"/new/dev/{name}", *numbers)
-    ]
-    steps += [w for name, target in _LINKS.items() for w in ("link", target, f"/new/dev/{name}")]
-    steps += [
-        "mkdir",
-        "/new/dev/pts",
-        755,
-        0,
-        "mount",
-        "devpts",
-        "/new/dev/pts",
-        "newinstance,ptmxmode=0666,mode=0620",
-    ]
+    for name, numbers in _DEVICES.items():
+        steps += ["device", f"/new/dev/{name}", *numbers]
+    for name, target in _LINKS.items():
+        steps += ["link", target, f"/new/dev/{name}"]
+    steps += ["mkdir", "/new/dev/pts", 755, 0]
+    steps += ["mount", "devpts", "/new/dev/pts", "newinstance,ptmxmode=0666,mode=0620"]
     return [*steps, "bind", "/disk/shm", "/new/dev/shm"]
 
 
 def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overlay: str) -> Steps:
-    """`disk` and `overlay` are more options for those file systems."""
+    """Lists the steps that mount the room's files. `disk` and `overlay` are mount options."""
     size = f",size={config.disk}" if config.disk else ""
     steps: Steps = ["mount", "tmpfs", "/disk", f"mode=755{size}{disk}"]
     for path, mode, owner in plan.disk_folders(host, config, False):
@@ -64,17 +56,17 @@ def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overl
     steps += ["mkdir", f"/new{_HIDDEN}", 700, 0]
     steps += [*_read_only("/disk/upper", UPPER), *_read_only(f"{share}/lower", LOWER), *_devices()]
     binds: plan.Binds = []
-    for path in map(
-        str, () if config.own_system else (*host.root.system_folders, *host.root.python.parts)
-    ):
+    shared = () if config.own_system else (*host.root.system_folders, *host.root.python.parts)
+    for path in map(str, shared):
         if not (path == "/usr" and config.system_layer):
             binds.append((path, _read_only(f"{share}/lower{path}", path)))
     for index, mount in enumerate(config.mounts):
         source, bind = f"{share}/mounts/{index}", Steps()
         if mount.copy_on_write:
             steps += _read_only(f"/disk/upper{index}", changes_folder(config, mount))
-            bind = ["mkdir", merged := f"/disk/merged{index}", 755, 0]
-            bind, source = bind + _overlay(source, str(index), merged, overlay), merged
+            merged = f"/disk/merged{index}"
+            bind = ["mkdir", merged, 755, 0, *_overlay(source, str(index), merged, overlay)]
+            source = merged
         bind += ["bind", source, f"/new{mount.target}"]
         if not (mount.writable or mount.copy_on_write):
             bind += ["read-only", f"/new{mount.target}"]
@@ -85,7 +77,10 @@ def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overl
 def start(
     host: plan.Host, config: LaunchConfig, limits: dict[int, int], *, ptrace: bool = False
 ) -> Steps:
-    """With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c."""
+    """Lists the steps that drop privileges and run roomd.
+
+    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c.
+    """
     steps: Steps = ["mount", "proc", "/new/proc", ""]
     kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
     if ptrace:

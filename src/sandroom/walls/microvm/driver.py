@@ -18,7 +18,7 @@ _RETRY = 600
 
 
 async def _try_boot(driver: JailDriver) -> str:
-    """Why it failed, or nothing."""
+    """Boots a small VM. Returns why that failed, or an empty string."""
     try:
         async with asyncio.timeout(_TIMEOUT):
             await (await driver.restore(_PROBE_CONFIG, None)).destroy()

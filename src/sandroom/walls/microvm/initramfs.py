@@ -17,7 +17,7 @@ _FOLDERS = ("dev", "proc", "cgroup", "disk", "new", "share")
 
 
 def read_modules(folder: Path) -> dict[str, bytes]:
-    """In the order in which they load. Blocks."""
+    """Reads the kernel modules that are needed, in the order in which they load. It blocks."""
     files = {p.name.partition(".")[0].replace("-", "_"): p for p in folder.rglob("*.ko*")}
     built_in = (folder / "modules.builtin").read_text().replace("-", "_")
     found: dict[str, bytes] = {}
@@ -31,7 +31,8 @@ def read_modules(folder: Path) -> dict[str, bytes]:
             )
         with _READERS[files[name].suffix](files[name], "rb") as file:  # type: ignore[operator]
             data = file.read()
-        for needed in re.findall(rb"[^,]+", b"".join(re.findall(rb"\0depends=([^\0]*)", data)[:1])):
+        depends = re.search(rb"\0depends=([^\0]*)", data)
+        for needed in re.findall(rb"[^,]+", depends[1] if depends else b""):
             add(needed.decode().replace("-", "_"))
         found[name] = data
 
@@ -41,7 +42,7 @@ def read_modules(folder: Path) -> dict[str, bytes]:
 
 
 def _entry(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0, 0)) -> bytes:
-    """In cpio's "newc" format."""
+    """Encodes one file in cpio's "newc" format."""
     fields = (0, mode, 0, 0, 1, 0, len(data), 0, 0, *device, len(name) + 1, 0)
     head = b"070701" + b"".join(b"%08x" % field for field in fields) + name.encode() + b"\0"
     return head + bytes(-len(head) % 4) + data + bytes(-len(data) % 4)

@@ -1,4 +1,4 @@
-"""LaunchConfig to QEMU's command line and the VM's boot steps. Pure."""
+"""Builds QEMU's command line and the VM's boot steps. Does no I/O."""
 
 import math
 import os
@@ -19,14 +19,18 @@ _KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off cryptomgr.notes
 
 
 def ram(config: LaunchConfig) -> int:
-    """The room's files are in it too. Only what is touched costs the host anything."""
+    """Returns the VM's size, which includes its files.
+
+    Only touched pages cost the host anything.
+    """
     half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     wanted = (
         config.memory + config.disk
         if config.memory and config.disk
         else max(half, config.memory or 0)
     )
-    return (wanted + wanted // 32 + _KERNEL_SHARE) >> 21 << 21
+    total = wanted + wanted // 32 + _KERNEL_SHARE
+    return total - total % (2 << 20)  # whole huge pages
 
 
 def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) -> steps.Steps:

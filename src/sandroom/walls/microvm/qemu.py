@@ -61,14 +61,14 @@ class _Run:
             ) from None
 
     async def prepare_to_stop(self) -> None:
-        """QEMU can be stopped at any moment."""
+        """Does nothing, since QEMU can be stopped at any moment."""
 
     def close(self) -> None:
         self.qmp.close()
 
 
 def _kvm_device(host: plan.Host, run_folder: Path) -> Path:
-    """Root's rooms are in no group, so they get a node of their own, in a private folder."""
+    """Returns the KVM node. Root's rooms are in no group, so they get a private one."""
     if not os.access("/dev/kvm", os.R_OK | os.W_OK):
         raise WallUnavailableError("This account cannot use /dev/kvm, or there is none.", NO_KVM)
     if os.geteuid():
@@ -85,6 +85,8 @@ def _kvm_device(host: plan.Host, run_folder: Path) -> Path:
 
 
 class Qemu:
+    """Implements `Monitor` with QEMU's microvm machine."""
+
     name = "the VM"
 
     def __init__(

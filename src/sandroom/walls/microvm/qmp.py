@@ -12,7 +12,7 @@ _TIMEOUT = 120
 
 
 class Qmp:
-    """Every failure is an OSError."""
+    """A QMP client. Every failure is an OSError."""
 
     def __init__(self, channel: socket.socket) -> None:
         self._sock = AsyncSocket(channel)

@@ -26,11 +26,13 @@ _NOT_WRITABLE = re.compile(r"EACCES|EPERM|EROFS|[Pp]ermission ?[Dd]enied|[Rr]ead
 
 
 def truncate(text: str, length: int = _LONGEST_DETAIL) -> str:
-    """JavaScript can cut a character in half."""
-    return text[:length].encode(errors="replace").decode() + "…" * (len(text) > length)
+    """Shortens text and replaces lone surrogates, as JavaScript can cut a character in half."""
+    kept = text[:length].encode(errors="replace").decode()
+    return f"{kept}…" if len(text) > length else kept
 
 
 def count(fields: object, *names: str) -> int:
+    """Sums the named token counts of a JSON object, and ignores those that are malformed."""
     values = (fields.get(name) for name in names) if isinstance(fields, dict) else ()
     return sum(value for value in values if type(value) is int and 0 <= value < 2**40)
 
@@ -40,7 +42,7 @@ def price(value: object) -> float | None:
 
 
 def summarise_call(arguments: object) -> str:
-    """Of a tool call."""
+    """Returns the most telling argument of a tool call, or else all of them as JSON."""
     if isinstance(arguments, dict):
         for name in ("command", "file_path", "filePath", "pattern", "query", "url", "description"):
             if isinstance(value := arguments.get(name), str):
@@ -53,7 +55,7 @@ def is_not_writable(error: str) -> bool:
 
 
 class AgentAdapter(ABC):
-    """One run of a CLI."""
+    """Builds the command for one run of a CLI, and parses its output into events."""
 
     programs: ClassVar[tuple[str, ...]] = ("git", "node")  # that its image must have
     counts_earlier_runs: ClassVar[bool] = False  # its usage is the whole conversation's
@@ -67,7 +69,7 @@ class AgentAdapter(ABC):
         self.error: str | None = None
         self.was_answered = False  # by the model
         self.is_finished = False
-        self.should_abort = False  # it would go on, and fail
+        self.should_abort = False  # the CLI would keep running, but cannot succeed
         self.truncated = False
         self._on_event = on_event
         self._line = bytearray()
@@ -76,12 +78,12 @@ class AgentAdapter(ABC):
     @staticmethod
     @abstractmethod
     def environment(setup: Setup) -> dict[str, str]:
-        """For the room."""
+        """Returns the variables that the CLI needs in its room."""
 
     @staticmethod
     @abstractmethod
     def command(setup: Setup, conversation: str | None) -> list[str]:
-        """It gets the prompt on stdin."""
+        """Returns the CLI's arguments. It gets the prompt on stdin."""
 
     @abstractmethod
     def _read(self, message: Any) -> None: ...

@@ -36,12 +36,12 @@ from sandroom.workloads.agents.workspace import Workspace, why_failed
 _KEPT_STDERR = 4096
 _MAX_REFUSALS = 3  # of the first request, which some CLIs would retry for ever
 _REMEMBERED_CONVERSATIONS = 1000
-# Its files were removed, or the CLI was killed before it had saved them.
+# What a CLI says if a conversation's files were removed, or it was killed before saving them.
 _LOST = re.compile(r"No conversation found|no rollout found|Session not found")
 
 
 class _CliOutput(Capture):
-    """Hands stdout to the dialect, and keeps the end of stderr."""
+    """Hands stdout to the adapter, and keeps the end of stderr."""
 
     def __init__(self, adapter: AgentAdapter) -> None:
         super().__init__(0)
@@ -58,7 +58,7 @@ class _CliOutput(Capture):
 
 
 def failure(adapter: AgentAdapter, done: Result | None) -> str | None:
-    """Each CLI exits with 0 after a denied edit, so all of these must be looked at."""
+    """Returns why a run failed, if it did. Each CLI exits with 0 after a denied edit."""
     if done and done.stopped_by:
         return why_failed(done)
     if adapter.error or not done:
@@ -82,6 +82,8 @@ def _difference(total: AgentUsage, earlier: AgentUsage) -> AgentUsage:
 
 
 class LiveAgent:
+    """Runs tasks in an agent's room, one at a time, and remembers its conversations."""
+
     def __init__(self, store: RunStore, opened: OpenLinuxRoom, setup: Setup) -> None:
         self.room = room = opened.room
         self._network = opened.network
@@ -107,7 +109,7 @@ class LiveAgent:
         )
 
     async def _allow_remote(self, remote: Remote | None) -> None:
-        """In place of the last repository's."""
+        """Replaces the last repository's network rules and token with this one's."""
         room, earlier = self.room, self._remote.rules if self._remote else []
         network = room.spec.network or Network()
         allow = [rule for rule in network.allow if rule not in earlier]
@@ -150,7 +152,7 @@ class LiveAgent:
     async def _run_cli(
         self, adapter: AgentAdapter, argv: list[str], prompt: bytes, timeout: float | None
     ) -> Result | None:
-        """None if it was hopeless, and so was stopped."""
+        """Runs the CLI to its end. Returns None if it was stopped because it could not succeed."""
         room, site, started = self.room, self._setup.site, time.time()
         payload, cwd = await commands.command_payload(room, Exec(room=room.id, command=argv))
         output = _CliOutput(adapter)
@@ -171,11 +173,11 @@ class LiveAgent:
             adapter.feed(b"\n")
             return running.result()
         finally:
-            running.cancel()  # which kills it, with all that it started
+            running.cancel()  # this kills the CLI, with all that it started
             await asyncio.gather(running, return_exceptions=True)
 
     def _record_usage(self, adapter: AgentAdapter) -> AgentUsage:
-        """Also notes the conversation. One that the model never joined cannot be continued."""
+        """Returns this run's usage, and remembers the conversation if the model has answered."""
         if not (name := adapter.conversation) or not (adapter.was_answered or name in self._totals):
             return adapter.usage
         earlier = self._totals.pop(name, AgentUsage())
@@ -195,7 +197,8 @@ class LiveAgent:
             done = await self._run_cli(adapter, argv, prompt, timeout)
         finally:
             usage = self._record_usage(adapter)
-        seconds, error, diff = time.perf_counter() - started, failure(adapter, done), ""
+        seconds = time.perf_counter() - started
+        error, diff = failure(adapter, done), ""
         if conversation and error and not adapter.was_answered and _LOST.search(error):
             del self._totals[conversation]
             self._last = None

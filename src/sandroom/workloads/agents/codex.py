@@ -16,10 +16,11 @@ class Codex(AgentAdapter):
 
     @staticmethod
     def command(setup: Setup, conversation: str | None) -> list[str]:
+        base_url = setup.site.url() if setup.site.path else f"{setup.site.url()}/v1"
         settings = {
             "model_provider": "sandroom",  # it ignores OPENAI_BASE_URL
             "model_providers.sandroom.name": "sandroom",
-            "model_providers.sandroom.base_url": setup.site.url() + "/v1" * (not setup.site.path),
+            "model_providers.sandroom.base_url": base_url,
             "model_providers.sandroom.env_key": setup.provider.key_variable,
             "model_providers.sandroom.wire_api": "responses",
             "sandbox_mode": "danger-full-access",  # its own cannot start in a room

@@ -1,4 +1,4 @@
-"""What can be found wrong quickly, before an agent is installed."""
+"""Checks that a repository can be read, before the slow install of an agent."""
 
 from msgspec.structs import replace
 
@@ -34,21 +34,22 @@ sys.exit(why)
 
 
 async def refusals(store: RunStore, room: LinuxRoom, site: Site, since: float) -> list[str]:
-    """Why the proxy turned back requests to the site. Clients seldom pass its reason on."""
+    """Lists why the proxy refused requests to the site. Clients seldom pass its reason on."""
     events = await store.query(lambda db: db.events(room.tenant, room.id, "network", 200, since))
     found = []
     for event in events:
         if event.type in ("network.denied", "network.failed"):
             reason, rule = str(event.detail.get("reason")), event.detail.get("rule")
             if site.host in f"{event.detail.get('target')} {reason}":
-                found.append(reason + f" The missing network rule is '{rule}'." * bool(rule))
+                found.append(f"{reason} The missing network rule is '{rule}'." if rule else reason)
     return found
 
 
 async def repository_error(
     store: RunStore, room: LinuxRoom, site: Site, since: float, why: str
 ) -> RepositoryError:
-    why = [why, *await refusals(store, room, site, since)][-1]
+    if reasons := await refusals(store, room, site, since):
+        why = reasons[-1]
     return RepositoryError(f"Cannot read {site.url()}: {printable(why.strip()[-600:])}")
 
 

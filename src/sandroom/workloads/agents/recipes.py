@@ -58,7 +58,7 @@ async def _missing_packages(job: Job, base: Contents, programs: tuple[str, ...])
 
 
 async def _steps(job: Job, name: AgentName, base: Contents) -> list[AnyStep]:
-    """The same as the Dockerfile's, so that the two share a cache."""
+    """Returns the same steps as the agent's Dockerfile has, so that the two share a cache."""
     version, install, env = recipe(name)
     steps: list[AnyStep] = [Configure(env={"PATH": "$PATH"}, extends=True)]
     if packages := await _missing_packages(job, base, ADAPTERS[name].programs):
@@ -76,7 +76,7 @@ class AgentImages:
         self._built: dict[tuple[str, str, str], str] = {}
 
     async def ready(self, job: Job, name: AgentName, base: str) -> str:
-        """The image's id. Inside `blob store.in_use`, so that it lasts."""
+        """Builds the image if need be, and returns its id. Call it inside `blob_store.in_use`."""
         builder = self._builder
         contents = await open_image(job.layers, job.tenant, base)
         key = (job.tenant, name, image_id(contents))

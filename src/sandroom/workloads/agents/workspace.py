@@ -77,6 +77,8 @@ def _is_text(data: bytes) -> bool:
 
 
 class Workspace:
+    """An agent's working folder, and the private git repository that tracks its changes."""
+
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._holds_repository = False
@@ -101,7 +103,7 @@ class Workspace:
         return done.stdout_bytes
 
     async def fetch(self, url: str, ref: str | None) -> Result:
-        """Beside the workspace, which a failure leaves as it was."""
+        """Clones into a staging folder, so that a failure leaves the workspace as it was."""
         if ref and _COMMIT.fullmatch(ref):
             return await self._run_script(_FETCH_COMMIT, url, ref)
         return await self._run_script(_CLONE, url, *(["--branch", ref] if ref else []))
@@ -110,7 +112,7 @@ class Workspace:
         await self._run_checked("unpack the repository", _UNPACK, self._room.path(archive))
 
     async def install(self) -> None:
-        """What was fetched or unpacked. Other files stay, unless they came with a repository."""
+        """Moves the staged files into the workspace, replacing those of an earlier repository."""
         how = "replace" if self._holds_repository else "add"
         await self._run_checked(
             "place the repository", _INSTALL, self._room.exec_defaults.workdir, how
@@ -129,7 +131,7 @@ class Workspace:
         return tree
 
     async def begin(self) -> None:
-        """Marks what diffs are against, once for each repository."""
+        """Records the tree that diffs are made against, once for each repository."""
         if not self._start:
             await self._run_checked("record the files", _BEGIN)
             self._start = await self._save()

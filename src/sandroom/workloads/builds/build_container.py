@@ -29,7 +29,7 @@ from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds.progress import Transcript
 
-SCRATCH = posixpath.dirname(FILES)  # no layer takes it in
+SCRATCH = posixpath.dirname(FILES)  # it is left out of every layer
 SCRATCH_ENV = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
 _LIMITS = {"memory": 4 << 30, "cpus": None, "processes": 2048, "timeout": 3600, "lifetime": 7200}
 _MAX_DENIALS = 5
@@ -50,6 +50,8 @@ class Job(NamedTuple):
 
 
 class BuildContainer:
+    """Runs the commands and file calls of one step, and captures the result as a layer."""
+
     def __init__(self, job: Job, opened: OpenLinuxRoom) -> None:
         self.job = job
         self.opened = opened
@@ -58,12 +60,14 @@ class BuildContainer:
         self.administrator = commands.administrator(room)
 
     async def user(self, name: str = "") -> User:
-        """By default, the one that the image's rooms have."""
-        name = name or self.contents.config.user or "root" * (self.contents.base is not None)
+        """Looks up a user. The default is the one that the image's rooms run as."""
+        name = name or self.contents.config.user
+        if not name and self.contents.base is not None:
+            name = "root"
         return await image_user(self.room, name) if name else DEFAULT_USER
 
     async def call(self, name: str, path: str, *args: object, **more: Any) -> bytes:
-        """One of roomd's file calls."""
+        """Runs one of roomd's file calls as the room's administrator."""
         return await commands.call_helper(self.room, self.administrator, name, path, *args, **more)
 
     async def exists(self, path: str) -> bool:
@@ -82,7 +86,7 @@ class BuildContainer:
         return await commands.command_payload(self.room, op)
 
     async def try_run(self, *argv: str) -> str | None:
-        """What it prints, if it succeeds."""
+        """Runs a short command. Returns what it printed, or None if it failed."""
         payload, cwd = await self._payload(argv, self.administrator, "/", SCRATCH_ENV)
         result = await commands.run_to_end(self.room, payload, cwd, b"", Capture(4096), 60)
         return result.stdout.strip() if result.ok else None
@@ -95,6 +99,7 @@ class BuildContainer:
         cwd: str | None = None,
         env: Mapping[str, str] = {},
     ) -> None:
+        """Runs a command and shows its output. If it fails, the error quotes the last lines."""
         room, transcript = self.room, Transcript(self.job.emit)
         room.audit.record("exec", command=command)
         payload, cwd = await self._payload(command, user, cwd, env)
@@ -136,7 +141,10 @@ class BuildContainer:
 
 
 def is_in_usr(contents: Contents, path: str) -> bool:
-    """Or could lead there. Making the host's /usr writable takes seconds, the first time."""
+    """Whether a path is in /usr, or could lead there.
+
+    Making the host's /usr writable takes seconds the first time, so it is done only if needed.
+    """
     path = absolute(posixpath.join(contents.config.workdir or WORKSPACE, path))
     return path == "/" or path.startswith(("/usr", "/bin", "/sbin", "/lib"))
 
@@ -145,6 +153,7 @@ def is_in_usr(contents: Contents, path: str) -> bool:
 async def build_container(
     job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
 ) -> AsyncIterator[BuildContainer]:
+    """Opens a room on `contents` for one step, and closes it afterwards."""
     defaults = _LIMITS | {"disk": min(MAX_LAYER, job.layers.blob_store.max_size)}
     # Each step picks its own user, and may be the one that adds the image's.
     start = replace(contents, config=replace(contents.config, user="", workdir=""))

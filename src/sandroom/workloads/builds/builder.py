@@ -93,6 +93,8 @@ def _failure(label: str, error: SandroomError) -> SandroomError:
 
 
 class Builder:
+    """Builds images. Each step that is not cached runs in a room of its own."""
+
     def __init__(
         self,
         settings: Settings,
@@ -129,6 +131,7 @@ class Builder:
     def _skip_cached(
         self, tenant: str, contents: Contents, steps: Sequence[Step]
     ) -> tuple[Contents, int]:
+        """Returns the contents after the leading cached steps, and how many those are."""
         for number, step in enumerate(steps):
             if isinstance(step, model.Configure):
                 contents = _configure(contents, step)
@@ -176,7 +179,8 @@ class Builder:
             policy.check_count("image", len(names - {model.image_name(op.name)}))
 
     async def build(self, owner: Tenant, op: BuildImage, emit: Emit | None) -> Built:
-        layers, (tenant, policy) = self._layers, owner
+        layers = self._layers
+        tenant, policy = owner
         if op.name is not None:
             model.check_image_name(op.name)
         wall = self._factory.linux_wall(owner, op.wall, "build an image")
@@ -194,6 +198,5 @@ class Builder:
                     contents = await self._apply(job, contents, step, op.rebuild)
                 except UploadMissing:  # another build of the tenant's has removed it
                     return Built(missing=self._missing(tenant, op.steps[number:]))
-            return Built(
-                image=self.images.describe(await self.images.save(tenant, contents, op.name))
-            )
+            record = await self.images.save(tenant, contents, op.name)
+            return Built(image=self.images.describe(record))

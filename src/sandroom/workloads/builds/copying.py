@@ -52,7 +52,7 @@ _SEVERAL = "There are several files, so the target must be a folder.", "End it w
 
 
 def _headers(file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """One by one: tarfile would read an extended header of any size into memory."""
+    """Yields tar headers. tarfile is not used for that, as it reads long ones without a bound."""
     long: dict[str, str] = {}
     while any(block := file.read(tarfile.BLOCKSIZE)):
         entry = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
@@ -75,15 +75,18 @@ def _inside(name: str) -> str:
 
 
 def from_tar(file: IO[bytes], only_name: str | None) -> Iterator[bytes]:
+    """Converts a tar archive into roomd's stream. `only_name` renames its single file."""
     now = int(time.time())
     try:
         for count, entry in enumerate(_headers(file)):
             if only_name and count:
                 raise ImageError(*_SEVERAL)
-            left = entry.size * entry.isreg()
+            left = entry.size if entry.isreg() else 0
             uid, gid = (n if 0 <= n <= _NOBODY else _NOBODY for n in (entry.uid, entry.gid))
             mode = _KINDS[entry.type] | entry.mode & 0o7777
-            link = _inside(entry.linkname) if entry.islnk() else entry.linkname * entry.issym()
+            link = entry.linkname if entry.issym() else ""
+            if entry.islnk():
+                link = _inside(entry.linkname)
             name = only_name or _inside(entry.name)
             header = f"{mode} {left} {entry.mtime or now} {uid} {gid}\0{name}\0{link}\0"
             yield header.encode(errors="surrogateescape")
@@ -112,6 +115,7 @@ async def fill(
     owner: str | None,
     mode: int | None = None,
 ) -> None:
+    """Has roomd write a stream of entries under `folder`."""
     room, printed = container.room, Capture(4096)
     uid, gid = (-1, -1) if room.enforced.root_user else DEFAULT_USER.ids
     if owner is not None:
@@ -139,7 +143,7 @@ async def _owner(container: BuildContainer, name: str) -> tuple[int, int]:
 
 
 async def _destination(container: BuildContainer, step: CopyTarget) -> tuple[str, str | None]:
-    """(folder, the name that an only file takes)"""
+    """Returns the target folder, and the new name if the target names a single file."""
     path = container.room.path(step.target)
     normal = absolute(path)
     if "/" + normal.split("/")[1] in _RESERVED:
@@ -221,6 +225,7 @@ async def _dump(
 async def copy_between(
     source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: CopyTarget
 ) -> None:
+    """Copies paths from one build container into another."""
     folder, only_name = await _destination(container, step)
     with tempfile.TemporaryFile(dir=container.job.layers.blob_store.scratch) as file:
         for path in paths:

@@ -1,4 +1,4 @@
-"""Takes in an image with a system of its own, from uploads or from a registry."""
+"""Imports an image with a system of its own, from uploads or from a registry."""
 
 import asyncio
 import gzip
@@ -64,16 +64,13 @@ class Importer:
         )
 
     async def _missing_layers(self, tenant: str, digests: Sequence[str]) -> dict[str, int]:
-        """Each layer that the tenant does not have, with its number."""
+        """Maps each layer that the tenant does not have to its position in the image."""
         owned = await asyncio.to_thread(self._images.blobs_of, tenant)
         return {digest: number for number, digest in enumerate(digests) if digest not in owned}
 
     async def _store(self, tenant: str, to_fetch: dict[str, int], fetch: Fetch) -> None:
-        slots, left, stopped = (
-            asyncio.Semaphore(_MAX_PARALLEL_LAYERS),
-            self._blob_store.max_size,
-            False,
-        )
+        slots = asyncio.Semaphore(_MAX_PARALLEL_LAYERS)
+        left, stopped = self._blob_store.max_size, False
 
         def counted(file: IO[bytes]) -> Iterator[bytes]:
             nonlocal left
@@ -113,7 +110,7 @@ class Importer:
             self._layers.catalog.steps.remove(tenant, f"layer {digest}")
 
     async def _unpack(self, tenant: str, contents: Contents, emit: Emit | None) -> ImageInfo:
-        """Now, so that a bad layer shows before the image exists."""
+        """Unpacks the layers and then saves the image, so that a bad layer fails the import."""
         say(emit, f"unpacking {format_size(self._blob_store.size_of(contents.blobs))}")
         try:
             await self._layers.trees(contents)

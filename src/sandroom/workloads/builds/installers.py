@@ -1,4 +1,4 @@
-"""The steps that install packages. The tools are the image's own, or are lent for the step."""
+"""The steps that install packages. The tools are the image's own, or mounted for the step."""
 
 import asyncio
 import functools
@@ -68,7 +68,7 @@ def _with_programs(contents: Contents, folders: str, **env: str) -> Contents:
 
 
 def _installer(container: BuildContainer) -> User:
-    """On the host's system, a room's user can go on to change what was installed."""
+    """Returns who installs. On the host's system, the room's user may then change the files."""
     return DEFAULT_USER if container.contents.base is None else container.administrator
 
 
@@ -81,7 +81,8 @@ def _module_mount(name: str) -> Mount:
 async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
     from uv import find_uv_bin
 
-    mounts = [uv := private_mount(find_uv_bin(), "uv"), pip_mount := _module_mount("pip")]
+    uv, pip_mount = private_mount(find_uv_bin(), "uv"), _module_mount("pip")
+    mounts = [uv, pip_mount]
 
     def mount_folder(path: str) -> str:
         mounts.append(private_mount(path, f"index-{len(mounts)}"))
@@ -118,7 +119,8 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
         if not await container.try_run("npm", "--version"):
             raise ImageError("The image has no npm on its PATH.", 'Add .conda("nodejs") first.')
         await open_network(container, _REGISTRIES)
-        await container.make_folder(NPM, user := _installer(container))
+        user = _installer(container)
+        await container.make_folder(NPM, user)
         # Not --global, which would give each package its own copy of a peer that they share.
         argv = ["npm", "install", "--prefix", NPM, "--no-audit", "--no-fund", "--no-progress"]
         argv += ["--no-update-notifier", "--cache", f"{SCRATCH}/cache", "--", *step.packages]
@@ -136,7 +138,10 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
 
 @functools.cache
 def _channel_url() -> str:
-    """Blocks. In its own process, so that rattler's threads and memory do not stay in this one."""
+    """Returns conda-forge's URL. It blocks.
+
+    It asks in a child process, so that rattler's threads and memory do not stay in this one.
+    """
     code = "from rattler import Channel; print(Channel('conda-forge').base_url)"
     done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
     if not done.stdout:

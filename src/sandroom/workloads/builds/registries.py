@@ -18,7 +18,10 @@ _MAX_FILES, _MAX_BYTES = 64, 1 << 16
 
 
 async def _system_sources(job: Job, base: tuple[str, ...]) -> str:
-    """From the base alone, or a package could open a door for the next step."""
+    """Reads the package sources of the base image.
+
+    Later layers are left out, or a package could open a door for the next step.
+    """
     async with build_container(job, Contents(base=base)) as container:
         paths, texts = [*_LISTS], []
         for folder in _FOLDERS:

@@ -1,4 +1,4 @@
-"""One connection to a database: its turn, deadline, cursor and transaction."""
+"""One connection to a database: its lock, deadline, cursor and transaction."""
 
 import asyncio
 import os
@@ -44,7 +44,10 @@ def _lost() -> DatabaseError:
 
 
 class Connection:
-    """One that `reconnects` comes back after a loss, unless that took a transaction along."""
+    """Runs statements one at a time.
+
+    With `reconnects`, a lost connection is opened again, unless it had a transaction.
+    """
 
     def __init__(
         self, room: LinuxRoom, get_driver: Callable[[], Awaitable[Driver]], *, reconnects: bool
@@ -59,12 +62,16 @@ class Connection:
         self._lock = asyncio.Lock()
         self._request: Request | None = None
         self._is_cancelled = self._is_closed = False
-        self._in_transaction = False  # as the engine last said
+        self._in_transaction = False  # as the database last reported
         self._has_begun = False  # through `begin`, until `commit` or `roll_back`
         self._was_committed = False  # by a statement of the caller's
 
     async def _run_locked(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """In a task of its own: if the caller gives up, the work is stopped and seen to its end."""
+        """Runs `work` under the lock, in a task of its own.
+
+        If the caller is cancelled, the statement is stopped, and the lock is held until it has
+        ended.
+        """
 
         def unlock(task: asyncio.Task[T]) -> None:
             self._room.release()
@@ -127,6 +134,7 @@ class Connection:
     def _explained(
         self, error: DatabaseError, request: Request, timeout: float | None, kills: int
     ) -> DatabaseError:
+        """Rewrites an error whose real cause was a timeout, a cancel or the memory limit."""
         was_cut = error.sqlstate[:2] in ("08", "57")
         suffix = "" if error.sqlstate == "57014" else " Its connection was lost."
         if was_cut and request.is_stopping and not self._is_cancelled:
@@ -143,7 +151,7 @@ class Connection:
     async def call(
         self, action: str, kind: type[T], timeout: float | None, **arguments: object
     ) -> T:
-        """One of the methods of the driver's Session."""
+        """Calls a method of the Session in the room's driver."""
         return await self._run_locked(lambda: self._send(action, kind, timeout, **arguments))
 
     async def _control(self, sql: str) -> None:

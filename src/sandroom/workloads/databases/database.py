@@ -55,6 +55,8 @@ class LastCapture:
 
 
 class LiveDatabase:
+    """A database in its room. It starts the driver again if that has died."""
+
     def __init__(self, room: LinuxRoom, engine: EngineName, arguments: tuple[str, ...]) -> None:
         self.room = room
         self.engine = engine
@@ -98,7 +100,7 @@ class LiveDatabase:
         )
 
     async def driver(self) -> Driver:
-        """Starts one, if there is none or it has died."""
+        """Returns the driver, and starts one first if there is none or it has died."""
         async with self._starting:
             if self._driver and self._driver.failure:
                 await self._driver.until_gone()
@@ -114,7 +116,10 @@ class LiveDatabase:
 
     @contextmanager
     def _audited(self, event: str, **detail: object) -> Iterator[dict[str, object]]:
-        """An engine's message can quote a parameter, so only its SQLSTATE is kept."""
+        """Audits the block.
+
+        An error's message can quote a parameter, so only its SQLSTATE is kept.
+        """
         audit, started, outcome = self.room.audit, time.perf_counter(), dict[str, object]()
         audit.record(event, **detail)
         try:
@@ -136,7 +141,7 @@ class LiveDatabase:
 
     @asynccontextmanager
     async def _new_connection(self) -> AsyncIterator[Connection]:
-        """It is closed if the block fails."""
+        """Adds a connection, and closes it again if the block fails."""
         if len(self._connections) >= MAX_CONNECTIONS:
             message = f"{MAX_CONNECTIONS} connections, transactions and streams are open."
             raise DatabaseError(message, "Close one.", "53300")
@@ -203,7 +208,8 @@ class LiveDatabase:
             await self._close_if_exhausted(connection)
 
     async def close_cursor(self, cursor: str) -> None:
-        await (connection := self._connection_of(cursor)).drop_cursor(cursor)
+        connection = self._connection_of(cursor)
+        await connection.drop_cursor(cursor)
         await self._close_if_exhausted(connection)
 
     async def begin(self, name: str | None) -> str:
@@ -212,7 +218,8 @@ class LiveDatabase:
                 connection.made_for = "transaction"
                 await connection.begin()
         else:
-            await (connection := self.connection(name)).begin()
+            connection = self.connection(name)
+            await connection.begin()
         self.room.audit.record_end("database.begin", connection=connection.id)
         return connection.id
 
@@ -242,7 +249,8 @@ class LiveDatabase:
         if upload is None and len(self._uploads) >= _MAX_UPLOADS:
             raise InvalidRequestError(f"{_MAX_UPLOADS} uploads are waiting.", "Seed or drop one.")
         if upload is None:
-            self._uploads.add(upload := f"up-{os.urandom(8).hex()}")
+            upload = f"up-{os.urandom(8).hex()}"
+            self._uploads.add(upload)
         try:
             await self._file_call("write", self._upload_path(upload), 1, data)
         except (SandroomError, asyncio.CancelledError):

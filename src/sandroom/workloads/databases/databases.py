@@ -106,7 +106,9 @@ class Databases:
 
             is_first = not last.record
             await release_layers()
-            last.stamp, last.record, last.held = state.stamp, record, held
+            last.stamp = state.stamp
+            last.record = record
+            last.held = held
             if is_first or room.why_closed:
                 await room.close_with_room(release_layers)
             return record, state

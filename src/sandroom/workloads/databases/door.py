@@ -1,4 +1,4 @@
-"""Leads PostgreSQL's clients to a database, from the host's loopback or from another room."""
+"""Relays PostgreSQL's clients to a database, from the host's loopback or from another room."""
 
 import asyncio
 import base64
@@ -23,7 +23,7 @@ _QUIET_SECONDS = 1
 
 
 def scram_verifier(password: str) -> str:
-    """What the server keeps, so that the password itself never enters its room."""
+    """Hashes the password as the server stores it, so that the password never enters its room."""
     salt = os.urandom(16)
     salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, _ITERATIONS)
     stored_key = hashlib.sha256(hmac.digest(salted, b"Client Key", "sha256")).digest()
@@ -52,7 +52,7 @@ class Door:
         self._keeping_awake: asyncio.Task[None] | None = None
 
     async def prepare(self) -> None:
-        """A fork has its parent's password until now, and nothing leads to it."""
+        """Sets the password. A fork has its parent's until now, but no client can reach it yet."""
         verifier = scram_verifier(self._password)
         await self._admin.call("set_password", object, OWN_TIMEOUT, verifier=verifier)
         await self._room.close_with_room(self._close)

@@ -30,7 +30,7 @@ _RESTARTS = "It starts again on its next use, with what was committed."
 
 
 class Request:
-    """Sent, and waiting for its reply."""
+    """A request that was sent to the driver, and is waiting for its reply."""
 
     def __init__(self, number: int, connection: str) -> None:
         self.number = number
@@ -40,7 +40,7 @@ class Request:
 
 
 class Driver:
-    """From one start until it dies."""
+    """One run of the driver's process, from its start until it dies."""
 
     def __init__(self, room: LinuxRoom, arguments: Sequence[str]) -> None:
         self.version = ""
@@ -122,7 +122,10 @@ class Driver:
         return Request(next(self._numbers), connection)
 
     async def send(self, request: Request, message: dict[str, Any]) -> Reply:
-        """Not to be cancelled: half a line would be left behind. Use `stop`."""
+        """Sends a request and waits for the reply.
+
+        Cancelling this could leave half a line behind: use `stop`.
+        """
         line = msgspec.json.encode(
             message | {"id": request.number, "connection": request.connection}
         )
@@ -139,7 +142,7 @@ class Driver:
         return reply
 
     def stop(self, request: Request) -> None:
-        """Asks first. If that is ignored, the whole database is killed."""
+        """Asks the driver to cancel a request. If that is ignored, the whole database is killed."""
         if request.is_stopping or request.number not in self._pending:
             return
         request.is_stopping = True

@@ -36,12 +36,14 @@ class Reply(Struct):
 
 
 class DataState(Struct):
+    """What the driver reports once it has flushed its data for a fork."""
+
     stamp: Annotated[str, Meta(max_length=65536)] | None  # the same while the data is
     unlogged: Annotated[list[Text], Meta(max_length=10)] = []
 
 
 class ReplyReader:
-    """Holds at most one incomplete line."""
+    """Splits the driver's output into replies. It holds at most one incomplete line."""
 
     def __init__(self, page_size: int) -> None:
         self._longest = page_size + _BESIDE_ROWS

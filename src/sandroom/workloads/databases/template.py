@@ -58,7 +58,7 @@ class Template:
         return self._installation
 
     async def cluster(self, postgres: Installation) -> SnapshotRecord:
-        """Inside `in_use`."""
+        """Returns a snapshot of the empty cluster, built on first use. Call it inside `in_use`."""
         layers = self._layers
         key = f"postgres {cache.digest(postgres.identity(), _INITDB, _FILES)}"
         async with self._lock:

@@ -88,7 +88,7 @@ class Originals:
         self._applied: dict[str, tuple[int, Entry]] = {}  # the ctime we left, and the room's entry
 
     def note_applied(self, written: dict[str, Entry]) -> None:
-        """Records the files that an apply wrote, so that they do not count as the host's changes."""
+        """Records the files that an apply wrote, so that they are not the host's changes."""
         for path, entry in written.items():
             if info := self.tree.stat(path):
                 self._applied[path] = info.st_ctime_ns, entry
@@ -113,7 +113,7 @@ class Originals:
         return Change(path, before, after, self.has_changed(path))
 
     def paths_below(self, folder: str, but: set[str]) -> Iterator[str]:
-        """Yields every path under the folder, except its children named in `but` and their trees."""
+        """Yields every path under the folder, except in the children that `but` names."""
         pending = [posixpath.join(folder, name) for name in set(self.tree.names(folder)) - but]
         while pending:
             yield (path := pending.pop())

@@ -23,8 +23,6 @@ _ENTRY_COST = 256  # counted against the budget, so that empty files are bounded
 class TooLarge(Exception):
     """The changes exceed the budget of bytes."""
 
-    pass
-
 
 class DumpParser:
     """Takes the stream of guest/roomd/archive.h in pieces of any size. It is hostile.
