@@ -72,14 +72,23 @@ def branches_on_wall(node: ast.AST, constants: set[str]) -> bool:
     return any(has_wall_name(operand, constants) for operand in operands)
 
 
+def parse_those_with(words: Iterable[str], sources: dict[str, str]) -> dict[str, ast.Module]:
+    """Parsing takes most of the time, and a file with none of the words cannot branch on one."""
+    return {
+        path: ast.parse(text)
+        for path, text in sources.items()
+        if any(word in text for word in words)
+    }
+
+
 def find_branches(sources: dict[str, str]) -> list[str]:
     """Takes the text of each file by its path, and returns "path:line" for each branch."""
-    trees = {path: ast.parse(text) for path, text in sources.items()}
+    trees = parse_those_with(WALLS, sources)
     own_constants = {path: wall_constants(tree) for path, tree in trees.items()}
     importable = {name for names in own_constants.values() for name in names if name[0].isupper()}
     found = set()
-    for path, tree in trees.items():
-        constants = own_constants[path] | importable
+    for path, tree in (trees | parse_those_with(importable, sources)).items():
+        constants = own_constants.get(path, set()) | importable
         exempt = assignments(tree)[BENCHMARK_ROWS[1]] if path == BENCHMARK_ROWS[0] else None
         for node in ast.walk(tree):
             if node is not exempt and branches_on_wall(node, constants):
