@@ -114,7 +114,11 @@ class RoomEnvironment(SandboxEnvironment):
         room = await AsyncRoom(**options)
         cls._open[room] = config
         if inspect_config.is_docker_image(config):
-            await _start_entrypoint(room)
+            try:
+                await _start_entrypoint(room)
+            except BaseException:  # Inspect gets no environment that it could clean up
+                await cls._close(room)
+                raise
         return {"default": cls(room)}
 
     @classmethod

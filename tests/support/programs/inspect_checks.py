@@ -38,6 +38,14 @@ async def test_ours_floods_and_closed_rooms(sandbox_env):
         await sandbox_env.exec(["true"])
 
 
+async def test_ours_a_failed_start_leaves_no_room(anyio_backend, tmp_path):
+    too_long = "é" * 70_000  # few enough characters for an image, but too many bytes to run
+    (recipe := tmp_path / "Dockerfile").write_text(f'FROM host\nENTRYPOINT ["echo", "{too_long}"]')
+    with pytest.raises(InvalidRequestError, match="128 KiB"):
+        await registry_find_sandboxenv("sandroom").task_init("checks", str(recipe))
+    assert call_now(None, ListRooms()) == []
+
+
 def evaluated(task, sandbox, folder):
     """The model runs each input with a tool, and answers with what that printed."""
 
