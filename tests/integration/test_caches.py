@@ -55,7 +55,7 @@ async def die(wall, folder, *_, **__):
     (folder / "workspace").mkdir()
     (folder / "workspace/saved").write_text("wh")
     os._exit(9)
-packer.carry = die
+packer.run = die
 sandroom.Room(snapshot={snapshot.id!r})"""
     assert subprocess.run([sys.executable, "-c", program]).returncode == 9
     with Room(snapshot=snapshot) as room:
