@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import eventually, host_processes, processes_in, unique_seconds
+from support.walls import wall_of
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Room
@@ -64,7 +65,7 @@ def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room):
 
 @pytest.mark.parametrize("disguise", ["ulimit -x 1", "ulimit -R 5", "ulimit -x 0 -R 0"])
 def test_a_process_cannot_slip_out_of_its_tree(room, disguise):
-    if room.enforced.wall != "container":  # which mark a tree with two other limits
+    if wall_of(room.enforced.wall).own_kernel:  # which marks a tree with two other limits
         disguise = disguise.replace("-x 1", "-x 0").replace("-x", "-m").replace("-R", "-f")
     room.exec("true")  # so that tag 1 is another command's
     seconds = unique_seconds()

@@ -3,6 +3,7 @@ import time
 
 import pytest
 from support import eventually
+from support.walls import wall_of
 
 import sandroom
 from sandroom import Limits, Room
@@ -45,7 +46,7 @@ def test_one_disk_limit_covers_every_writable_folder(folder):
         assert room.exec("rm /var/tmp/first && echo x > small").ok
 
 
-@pytest.mark.backends("container", "remote", "microvm")
+@pytest.mark.needs("limits_inodes")
 def test_inodes_are_limited_and_dev_is_read_only():
     with Room(limits=Limits(disk="1MiB")) as room:
         assert "No space" in room.exec("seq 5000 | xargs touch").stderr
@@ -66,7 +67,7 @@ try:
 except BlockingIOError:
     print(made)"""
     with Room(limits=Limits(processes=10)) as room:
-        made = 10 if room.enforced.wall == "gvisor" else 9  # which counts only what is forked
+        made = 9 if wall_of(room.enforced.wall).counts_first_process else 10
         assert room.exec(["python", "-c", count]).stdout == f"{made}\n"
 
 
@@ -91,7 +92,7 @@ time.process_time() - used"""
         after = room.usage()
     used, awake = after.cpu_seconds - before.cpu_seconds, after.awake_seconds - before.awake_seconds
     assert 0 < used < 0.3 * awake
-    assert inside < 0.6 or room.enforced.wall != "container"  # another kernel cannot tell
+    assert inside < 0.6 or wall_of(room.enforced.wall).own_kernel  # which cannot tell
 
 
 def test_the_default_timeout_applies():

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from support import git, must
+from support.walls import wall_of
 
 import sandroom
 from sandroom import Mount, Room
@@ -36,12 +37,15 @@ def test_read_only_is_the_default_and_shows_nothing_around_it(data):
 
 
 @pytest.mark.rootless_gvisor
-@pytest.mark.backends("container", "remote", "gvisor")
+@pytest.mark.needs("writable_mounts")
 def test_a_writable_mount_makes_the_callers_files_and_no_set_id_ones(data):
     with Room(mounts=[Mount(data, "/data", writable=True)]) as room:
         assert room.exec("echo new > /data/new && chmod 755 /data/new").ok
-        for bit in ("u+s", "g+s"):  # gVisor hides the host's refusal
-            assert room.exec(f"chmod {bit} /data/new").ok == (room.enforced.wall == "gvisor")
+        for bit in ("u+s", "g+s"):
+            assert (
+                room.exec(f"chmod {bit} /data/new").ok
+                != wall_of(room.enforced.wall).reports_refused_chmod
+            )
         assert room.run("import os; os.open('/data/made', os.O_CREAT, 0o4755)").error
     assert not (data / "made").exists()
     info = (data / "new").stat()

@@ -33,7 +33,7 @@ print(json.dumps({
 
 
 @pytest.mark.parametrize("writable_mount", [False, True])
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_a_forked_interpreter_is_confined_like_a_started_one(tmp_path, writable_mount):
     mounts = [Mount(tmp_path, "/data", writable=True)] * writable_mount
     with Room(
@@ -46,7 +46,7 @@ def test_a_forked_interpreter_is_confined_like_a_started_one(tmp_path, writable_
         assert set_id.ok == room.exec("chmod 4755 f").ok == (not writable_mount)
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
     with Room(preload=["decimal"]) as room:
         pid = room.run("import os; os.getpid()").value
@@ -62,7 +62,7 @@ def test_it_is_under_the_rooms_memory_limit():
         assert room.run("import sys; 'decimal' in sys.modules").value
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_an_import_runs_confined(tmp_path, monkeypatch, servers):
     monkeypatch.setenv("CANARY", "private")
     (tmp_path / "canary").touch()
@@ -88,7 +88,7 @@ LEFT_OPEN = open("/tmp/shared", "w")
         assert "CapPrm:\t0000000000000000" in template and "Seccomp:\t2" in template
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_rooms_of_one_template_share_no_state_or_randomness():
     code = """
 import numpy, os, random, pandas
@@ -105,7 +105,7 @@ seen"""
     assert first[2] != second[2] and first[3] != second[3]
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_a_module_that_maps_shared_memory_is_refused(tmp_path):
     wheel = make_wheel(tmp_path, "sharer", "import mmap; SHARED = mmap.mmap(-1, 4096)")
     with pytest.raises(sandroom.PackageError, match="shared memory"):

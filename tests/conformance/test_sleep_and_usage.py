@@ -2,6 +2,7 @@ import urllib.request
 
 import pytest
 from support import eventually
+from support.walls import wall_of
 
 from sandroom import Limits, Network, Room
 
@@ -132,7 +133,9 @@ def test_a_pause_does_not_hang_up_a_command_that_is_starting_children(room):
     for _ in range(4):
         room.snapshot(files_only=True)
     with room.fork() as fork:
-        assert fork.exec("pgrep -x sleep").ok == (room.enforced.wall == "gvisor")
+        assert fork.exec("pgrep -x sleep").ok == (
+            "processes" in wall_of(room.enforced.wall).captures
+        )
     command.write("\n")
     assert command.wait().exit_code == 7
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import eventually, host_processes, must, unique_seconds
+from support.walls import wall_of
 
 import sandroom
 from sandroom import Mount, Room
@@ -52,7 +53,9 @@ def test_the_system_and_python_are_read_only(room):
     for user in ["user"] + ["root"] * room.enforced.root_user:
         for folder in ("/usr/bin", room.run("import os; os.path.dirname(os.__file__)").value):
             said = room.exec(["touch", f"{folder}/canary"], user=user).stderr
-            asks_mode_first = room.enforced.wall == "gvisor" and user == "user"
+            asks_mode_first = (
+                not wall_of(room.enforced.wall).checks_read_only_first and user == "user"
+            )
             assert ("Permission denied" if asks_mode_first else "Read-only") in said
 
 
@@ -83,7 +86,7 @@ def test_host_listeners_are_unreachable(room):
     assert room.run("[name for _, name in socket.if_nameindex()]").value == ["lo"]
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_rooms_share_no_namespace_with_the_host_or_each_other(room):
     links = ["readlink", *(f"/proc/self/ns/{name}" for name in NAMESPACES)]
     with Room() as other:
@@ -91,7 +94,7 @@ def test_rooms_share_no_namespace_with_the_host_or_each_other(room):
     assert len(set(seen)) == 3 * len(NAMESPACES)
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_the_user_has_no_privilege_and_is_never_the_hosts_root(room):
     for user in ["user"] + ["root"] * room.enforced.root_user:
         seconds = unique_seconds()
@@ -129,7 +132,7 @@ def test_the_user_has_no_privilege_and_is_never_the_hosts_root(room):
         ("ioctl", [999, 0x541C], errno.EPERM),  # TIOCLINUX
     ],
 )
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_seccomp_refuses(room, name, arguments, expected):
     call = json.dumps([syscall_numbers()[name], *arguments])
     assert int(room.exec(["python", "-c", CALL, call]).stdout) == expected
@@ -137,7 +140,7 @@ def test_seccomp_refuses(room, name, arguments, expected):
         pytest.skip("this kernel refuses it in the same way")
 
 
-@pytest.mark.backends("container", "remote")
+@pytest.mark.needs("shares_kernel")
 def test_roomd_cannot_be_killed_read_or_starved(room):
     for user in ["user"] + ["root"] * room.enforced.root_user:
         room.exec("for s in KILL STOP TERM INT SEGV; do kill -$s 1; done", user=user)

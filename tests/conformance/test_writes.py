@@ -190,7 +190,8 @@ def test_a_fifo_gets_the_data(room):
     assert reader.wait().stdout.strip() == str(CHUNK + 1)
 
 
-@pytest.mark.backends("container", "gvisor")  # a microVM has no writable mounts
+@pytest.mark.backends("container", "gvisor", "microvm")
+@pytest.mark.needs("writable_mounts")
 def test_a_write_to_a_mount_is_whole_on_the_host(tmp_path):
     (folder := tmp_path / "folder").mkdir()
     (folder / "f").write_text("old")

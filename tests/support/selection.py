@@ -9,6 +9,8 @@ import os
 
 import pytest
 
+from support.walls import wall_of
+
 # From the quickest to the slowest.
 BACKENDS = ("container", "remote", "gvisor", "microvm", "cluster")
 # A cluster shares neither loopback nor files with the test, and its settings cannot be changed.
@@ -37,6 +39,8 @@ def pytest_generate_tests(metafunc):
         names = [name for name in BACKENDS if name != "cluster"]
     else:
         return
+    for needs in test.iter_markers("needs"):
+        names = [name for name in names if getattr(wall_of(name), needs.args[0])]
     if _is_conformance(test) and "remote" in names and _fits_a_cluster(metafunc):
         names.append("cluster")
     cases = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in names]
