@@ -15,7 +15,7 @@ from sandroom.verify.fixtures import PROBES
 
 
 def test_shell_examples_use_commands_and_flags_that_exist():
-    """They name files and hosts of the reader's, so they are parsed, and not run."""
+    """This includes the few that tests/integration/test_shell_examples.py cannot run."""
     text = "".join(block for page in PAGES for block in blocks(page, "sh"))
     calls = re.findall(r"(?m)(?:^|[(;]|-- |:8700 ) ?sandroom ((?:'.*?'|\".*?\"|[^\n;>&)#])+)", text)
     assert len(calls) > 30
