@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx2
 import msgspec
 
+from sandroom.api.operations.table import result_type
 from sandroom.images.oci import this_architecture
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
@@ -188,4 +189,4 @@ def call(tenant, op, policy=None):
     op = msgspec.json.decode(msgspec.json.encode(op), type=type(op))
     work = embedded().dispatcher.dispatch(Caller(tenant, policy=policy), op)
     result = asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
-    return msgspec.json.decode(msgspec.json.encode(result), type=type(result))
+    return msgspec.json.decode(msgspec.json.encode(result), type=result_type(type(op)))
