@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosed
 import sandroom
 from sandroom import ForbiddenError, Limits, Mount, Network, Room
 from sandroom.api.operations import table
+from sandroom.api.operations.databases import SeedDatabase
 from sandroom.api.tenants import SCOPES
 
 pytestmark = pytest.mark.family("server")
@@ -58,7 +59,7 @@ def test_another_tenants_things_do_not_exist(served):
     bodies |= {"lifetime": 1, "sql": "SELECT 1", "data": "", "format": "sql"}
     with Room(client=client) as room, sandroom.Database("sqlite", client=client) as database:
         ids = {"room": room.id, "snapshot": room.snapshot().id, "database": database.id}
-        ids |= {"process": room.spawn("sleep 60").id, "port": 80}
+        ids |= {"process": room.spawn("sleep 60").id, "port": 80, "transfer": "x"}
         ids |= dict.fromkeys(("watch", "name", "changes", "cursor", "connection", "upload"), "x")
         tried = 0
         for kind in table.operations():
@@ -66,6 +67,10 @@ def test_another_tenants_things_do_not_exist(served):
             if any(f"{{{name}}}" in link for name in ("room", "snapshot", "database")):
                 own = [name for name in kind.__struct_fields__ if f"{{{name}}}" not in link]
                 fields = {name: bodies[name] for name in own if name in bodies}
+                if kind.has_raw_body:
+                    del fields["data"]  # it is the body
+                if kind is SeedDatabase:
+                    del fields["columns"]  # names, and not a terminal's width
                 where = "json" if method in ("POST", "PUT") and "content" not in link else "params"
                 reply = other.request(method, link.format(**ids), **{where: fields})
                 assert reply.status_code == 404, (kind.route, reply.text)
