@@ -9,13 +9,11 @@ from uuid import UUID
 
 import pytest
 from hypothesis import given, settings
-from support import PROJECT, cli, must, need
+from support import cli, must, need
 from support.database_values import VALUES
 from support.databases import db, failure, mark, one, postgres  # noqa: F401
 
 from sandroom import Database, Interval
-
-sys.path.insert(0, str(PROJECT / "guest/python"))
 
 pytestmark = pytest.mark.family("database")
 

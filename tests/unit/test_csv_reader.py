@@ -2,24 +2,20 @@
 
 import csv
 import io
-import sys
 from datetime import date
 from decimal import Decimal
 
 import pytest
+from _sandroom.database.csv_file import CsvFile
+from _sandroom.database.csv_layout import Options
+from _sandroom.database.session import Failure
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import fields
-from support import PROJECT
 
 from sandroom.api.databases import seed_options_for
 from sandroom.api.operations.databases import SeedDatabase
 from sandroom.server.mcp.tools import Seed
-
-sys.path.insert(0, str(PROJECT / "guest/python"))
-from _sandroom.database.csv_file import CsvFile
-from _sandroom.database.csv_layout import Options
-from _sandroom.database.session import Failure
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 

@@ -13,7 +13,7 @@ from sandroom.api.operations import rooms as ops
 _MAX_OPEN = 1024
 # Clients cancel what they give up, and a server cancels for a client that has gone. This is for
 # one that is still there and does neither.
-_IDLE_SECONDS = 3600
+IDLE_SECONDS = 3600
 _CLOSE_TIMEOUT = 5
 _READ_RETRIES = 20
 
@@ -125,7 +125,7 @@ class Transfers:
         if self._open.get(name) is transfer:
             loop = asyncio.get_running_loop()
             transfer.next_part += 1
-            transfer.expiry = loop.call_later(_IDLE_SECONDS, self._close, name, transfer)
+            transfer.expiry = loop.call_later(IDLE_SECONDS, self._close, name, transfer)
 
     def _close(self, name: str | None, transfer: _Transfer) -> None:
         if self._open.get(name) is transfer:

@@ -7,9 +7,9 @@ from typing import Any
 from sandroom.api.errors import FileError, SandroomError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.transfers import Call, cancellation, is_last_part
+from sandroom.rooms.transfers import IDLE_SECONDS
 
 _MAX_REMEMBERED = 1024  # one that is forgotten still expires in its room
-_EXPIRY = 3600  # seconds without a call, after which a room has given a transfer up
 
 
 class OpenTransfers:
@@ -24,7 +24,7 @@ class OpenTransfers:
     def __bool__(self) -> bool:
         """Whether any may still be open."""
         newest = next(reversed(self._last_used.values()), None)
-        return newest is not None and time.monotonic() - newest < _EXPIRY
+        return newest is not None and time.monotonic() - newest < IDLE_SECONDS
 
     def _remember(self, cancel: ops.Operation[Any]) -> None:
         self._last_used.pop(cancel, None)
