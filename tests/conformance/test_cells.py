@@ -130,6 +130,17 @@ def test_interrupt_from_another_thread(room):
     assert room.run("kept").value == 1
 
 
+def test_an_interrupt_ends_a_bash_cell(room):
+    def interrupt():
+        eventually(lambda: room.exec("test -e began").ok)
+        room.interrupt()
+
+    threading.Thread(target=interrupt).start()
+    cell = room.run("touch began; sleep 600; touch after", language="bash")
+    assert (cell.exit_code, cell.stopped_by) == (137, None)
+    assert room.exec("ls").stdout == "began\n"
+
+
 def test_exits(room):
     assert room.run("x = 1; raise SystemExit(3)").exit_code == 3
     assert room.run("x").value == 1

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import msgspec
@@ -80,6 +81,7 @@ class Interpreter:
         self._capture: Capture | None = None  # of the running cell
         self._watchdog: CellWatchdog | None = None  # of the running cell
         self._interrupt_is_due = False  # for a cell whose interpreter is still starting
+        self._shell_cells: set[Watchdog] = set()  # those that are running
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
 
@@ -94,7 +96,7 @@ class Interpreter:
             command = ops.Exec(
                 room=op.room, command=op.code, cwd=cwd, env=op.env, timeout=op.timeout
             )
-            return Cell(**asdict(await commands.execute(self._room, command, emit)))
+            return await self._run_shell(command, emit)
         if language not in _PYTHON:
             raise InvalidRequestError(
                 f"This room cannot run {op.language!r} cells.",
@@ -113,6 +115,19 @@ class Interpreter:
             raise
         self._lost_variables = False
         return cell
+
+    async def _run_shell(self, command: ops.Exec, emit: Emit | None) -> Cell:
+        with ExitStack() as while_running:
+
+            def on_start(watchdog: Watchdog) -> None:
+                self._shell_cells.add(watchdog)
+                while_running.callback(self._shell_cells.discard, watchdog)
+
+            return Cell(**asdict(await commands.execute(self._room, command, emit, on_start)))
+
+    def _kill_shell_cells(self) -> None:
+        for watchdog in self._shell_cells:
+            watchdog.kill()
 
     def _on_cell_done(self, task: asyncio.Task[Cell]) -> None:
         self._capture = None
@@ -141,12 +156,14 @@ class Interpreter:
 
     def interrupt(self) -> None:
         self._interrupt_is_due = True
+        self._kill_shell_cells()
         if self._watchdog:
             self._watchdog.interrupt()
 
     async def close(self) -> None:
         """Kills the interpreter. The running cell ends with it, and queued cells fail."""
         self._closed = True
+        self._kill_shell_cells()
         if (stream := self._stream) and not stream.ended:
             watchdog = Watchdog(self._room, stream, None)
             watchdog.kill()

@@ -1,7 +1,7 @@
 """Runs a command in a room to its end."""
 
 import errno
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sandroom.api.capture import Capture, Emit
@@ -33,12 +33,20 @@ def spawn_failure(error: OSError, cwd: str) -> SandroomError:
 
 
 async def run_to_end(
-    room: LinuxRoom, payload: bytes, cwd: str, stdin: bytes, capture: Capture, timeout: float | None
+    room: LinuxRoom,
+    payload: bytes,
+    cwd: str,
+    stdin: bytes,
+    capture: Capture,
+    timeout: float | None,
+    on_start: Callable[[Watchdog], None] | None = None,
 ) -> Result:
     """Spawns a process and waits for its result. Cancelling the caller kills the process."""
     stream = room.instance.connection.spawn(payload, capture, end_input=not stdin)
     watchdog = Watchdog(room, stream, timeout)
     try:
+        if on_start:
+            on_start(watchdog)
         if stdin:
             await stream.write(stdin)
             stream.end_input()
@@ -144,7 +152,13 @@ async def command_payload(
     return frames.spawn_payload(argv, env, cwd, user.ids, flags, size), cwd
 
 
-async def execute(room: LinuxRoom, op: ops.Exec, emit: Emit | None = None) -> Result:
+async def execute(
+    room: LinuxRoom,
+    op: ops.Exec,
+    emit: Emit | None = None,
+    on_start: Callable[[Watchdog], None] | None = None,
+) -> Result:
     timeout = deadline(op.timeout, room.quota.timeout)
     payload, cwd = await command_payload(room, op)
-    return await run_to_end(room, payload, cwd, op.stdin, Capture(room.quota.output, emit), timeout)
+    capture = Capture(room.quota.output, emit)
+    return await run_to_end(room, payload, cwd, op.stdin, capture, timeout, on_start)
