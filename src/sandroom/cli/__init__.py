@@ -1,5 +1,7 @@
 """The `sandroom` command. Each subcommand's module is imported only when it is needed."""
 
+import atexit
+import gc
 import os
 import pkgutil
 import sys
@@ -66,6 +68,9 @@ def main() -> None:
         null = os.open(os.devnull, os.O_RDWR)
     os.close(null)
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
+    # Modules live until the end, so the collector need not walk them, now or as Python exits.
+    gc.freeze()
+    atexit.register(gc.freeze)
     try:
         sys.exit(sandroom(prog_name="sandroom", standalone_mode=False))
     except click.ClickException as error:
