@@ -1,8 +1,8 @@
 """Notices that a cached folder is no longer as it was built.
 
 A manifest beside the folder sums up the name, mode, size and time of every entry. Checking it reads
-no file, but its cost still grows with the folder. So a process that checks a large folder twice has
-the kernel watch it from then on.
+no file, but its cost still grows with the folder. So a process that checks a folder twice has the
+kernel watch it from then on.
 """
 
 import asyncio
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import msgspec
 
+from sandroom.api.diagnostics import logger
 from sandroom.linux.inotify import Watch, Watcher
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import run_as_owner
@@ -110,15 +111,17 @@ def _matches(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
 
 async def _check(folder: Path, manifest: _Manifest) -> bool:
     watch = Watch(has_changed=True)
-    if manifest.entries <= _FEW_ENTRIES and not manifest.has_closed_folders:
-        return _matches(folder, manifest, watch)
     info = folder.stat()
     key = info.st_dev, info.st_ino, manifest
     if earlier := _checked.get(key):
         if not _watcher.has_changed(earlier):
             return True
         watch = _watcher.new_watch(manifest.folders)
-    if not await asyncio.to_thread(_matches, folder, manifest, watch):
+    if manifest.entries <= _FEW_ENTRIES and not manifest.has_closed_folders:
+        is_match = _matches(folder, manifest, watch)
+    else:
+        is_match = await asyncio.to_thread(_matches, folder, manifest, watch)
+    if not is_match:
         return False
     if len(_checked) >= _MAX_WATCHED:
         _checked.clear()
@@ -135,9 +138,7 @@ async def is_intact(folder: Path) -> bool:
             return True
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeError):
         pass
-    import logging
-
-    logging.getLogger("sandroom").warning("%s is damaged, so it is made again.", folder)
+    logger.warning("%s is damaged, so it is made again.", folder)
     path_of(folder).write_bytes(b"")
     return False
 
