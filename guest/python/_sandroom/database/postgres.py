@@ -23,6 +23,7 @@ from _sandroom.database.session import (
 from _sandroom.database.values import Convert
 
 _RECOVERY_SECONDS = 20
+_REAP_SECONDS = 2
 _NOT_CODE = (
     r"""(?s)\b[eE]'(?:[^'\\]++|\\.|'')*+'|'[^']*+'|"[^"]*+"|--[^\n]*+|/\*.*?\*/"""
     r"|(?<![\w$])(\$\w*\$).*?\1"
@@ -47,6 +48,16 @@ def _is_ready() -> bool:
     with suppress(FileNotFoundError), open(f"{CLUSTER}/postmaster.pid", "rb") as file:
         return b"\nready" in file.read()
     return False
+
+
+def _wait_until_reaped(backend: int) -> None:
+    """PostgreSQL learns of a crash as it reaps the backend, and then ends every connection.
+
+    So a connection that was opened before that would be lost too.
+    """
+    deadline = time.monotonic() + _REAP_SECONDS
+    while os.path.exists(f"/proc/{backend}") and time.monotonic() < deadline:
+        time.sleep(0.002)
 
 
 def _exit_with(postmaster: int) -> None:
@@ -116,11 +127,14 @@ class PostgresSession(Session):
 
     def close(self) -> None:
         """Returns when the server has let go of its locks."""
+        was_lost = self.is_lost()
         with suppress(Failure):
             self._connection.send(protocol.message(b"X"))
             while True:
                 self._connection.receive()
         self._connection.close()
+        if was_lost:
+            _wait_until_reaped(self._connection.pid)
 
     def run(self, sql: str, params: Params, row_limit: int = 0, streams: bool = False) -> Events:
         if isinstance(params, dict) and params:
