@@ -1,9 +1,9 @@
 """What every wall says about a call to a host function."""
 
-import logging
 from collections.abc import Mapping
 from contextvars import ContextVar
 
+from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FunctionError
 from sandroom.api.specs import Function
 
@@ -11,7 +11,6 @@ MAX_REQUEST = 4 << 20
 MAX_RUNNING = 16
 BAD_ARGUMENTS = "The arguments do not fit the function."  # for the log, which holds no arguments
 BAD_ARGUMENTS_CODE = -32602  # JSON-RPC's "Invalid params"
-_log = logging.getLogger("sandroom")
 
 # During a call from the `host` command: each argument as it was typed, by position or name.
 shell_words: ContextVar[Mapping[str, str] | None] = ContextVar("shell_words", default=None)
@@ -36,5 +35,5 @@ def describe_failure(name: str, error: BaseException) -> str:
         return error.message
     if isinstance(error, BadArguments):
         return f"{name}: {error}"
-    _log.info("Host function %s raised", name, exc_info=error)
+    logger.info("Host function %s raised", name, exc_info=error)
     return f"{name} raised {type(error).__name__} on the host."

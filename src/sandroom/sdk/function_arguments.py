@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import logging
 import sys
 import types
 import typing
@@ -16,8 +15,7 @@ from typing import Any
 import msgspec
 
 from sandroom.api.calls import BadArguments
-
-_log = logging.getLogger("sandroom")
+from sandroom.api.diagnostics import logger
 
 
 class _AnyOf(type):
@@ -102,7 +100,7 @@ def _checkable(hint: Any) -> Any:
             hint = origin[tuple(part if part is ... else _checkable(part) for part in parts)]
     if _is_supported(hint):
         return hint
-    _log.warning("A host function's annotation %r cannot be checked in full.", hint)
+    logger.warning("A host function's annotation %r cannot be checked in full.", hint)
     return dict if typing.is_typeddict(hint) else Any
 
 
@@ -135,7 +133,7 @@ def _resolve(annotation: object, names: dict[str, Any]) -> Any:
     try:
         return typing.get_type_hints(holder, names, {}, include_extras=True)["hint"]
     except Exception as error:  # an annotation is any expression
-        _log.warning("A host function's annotation %r cannot be checked: %s", annotation, error)
+        logger.warning("A host function's annotation %r cannot be checked: %s", annotation, error)
         if isinstance(error, NameError) and error.name and error.name not in names:
             return _resolve(annotation, names | {error.name: Any})
         return Any
