@@ -215,59 +215,6 @@ export interface Methods {
     result: RoomInfo;
   };
   /**
-   * Save a room's state.
-   */
-  take_snapshot: {
-    params: {
-      room: string;
-      files_only?: boolean;
-      expires_in?: number | string | null;
-      idempotency_key?: string;
-    };
-    result: Snapshot;
-  };
-  /**
-   * List snapshots, oldest first.
-   */
-  list_snapshots: {
-    params: {
-      cursor?: string | null;
-      page_size?: number;
-    };
-    result: Paged<Snapshot>;
-  };
-  /**
-   * Remove a snapshot. Rooms that started from it go on.
-   */
-  remove_snapshot: {
-    params: {
-      snapshot: string;
-    };
-    result: null;
-  };
-  /**
-   * Read part of a snapshot, as the one file that can be imported.
-   */
-  read_snapshot: {
-    params: {
-      snapshot: string;
-      offset?: number;
-      length?: number;
-    };
-    result: Uint8Array;
-  };
-  /**
-   * Take in an exported snapshot that has been uploaded, under a new id.
-   */
-  import_snapshot: {
-    params: {
-      upload: string;
-      expires_in?: number | string | null;
-      idempotency_key?: string;
-    };
-    result: Snapshot;
-  };
-  /**
    * Destroy a room with its processes and files.
    */
   close_room: {
@@ -621,6 +568,59 @@ export interface Methods {
       idempotency_key?: string;
     };
     result: null;
+  };
+  /**
+   * Save a room's state.
+   */
+  take_snapshot: {
+    params: {
+      room: string;
+      files_only?: boolean;
+      expires_in?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Snapshot;
+  };
+  /**
+   * List snapshots, oldest first.
+   */
+  list_snapshots: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<Snapshot>;
+  };
+  /**
+   * Remove a snapshot. Rooms that started from it go on.
+   */
+  remove_snapshot: {
+    params: {
+      snapshot: string;
+    };
+    result: null;
+  };
+  /**
+   * Read part of a snapshot, as the one file that can be imported.
+   */
+  read_snapshot: {
+    params: {
+      snapshot: string;
+      offset?: number;
+      length?: number;
+    };
+    result: Uint8Array;
+  };
+  /**
+   * Take in an exported snapshot that has been uploaded, under a new id.
+   */
+  import_snapshot: {
+    params: {
+      upload: string;
+      expires_in?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Snapshot;
   };
   /**
    * Report what the tenant's rooms have used, for each wall and period.

@@ -16,6 +16,7 @@ from support import PROJECT, cli, eventually, make_wheel, run
 import sandroom
 from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
 
@@ -255,9 +256,9 @@ def test_another_tenant_cannot_find_it(room):
         work = engine.dispatcher.dispatch(Caller("other"), op)
         return asyncio.run_coroutine_threadsafe(work, engine._loop).result()
 
-    assert as_other(ops.ListSnapshots()) == []
+    assert as_other(snapshot_ops.ListSnapshots()) == []
     spec = sandroom.api.specs.RoomSpec(snapshot=snapshot)
-    for op in (ops.CreateRoom(spec=spec), ops.RemoveSnapshot(snapshot=snapshot)):
+    for op in (ops.CreateRoom(spec=spec), snapshot_ops.RemoveSnapshot(snapshot=snapshot)):
         with pytest.raises(sandroom.NotFoundError):
             as_other(op)
 

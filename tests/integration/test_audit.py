@@ -11,6 +11,7 @@ from support import cli, eventually
 import sandroom
 from sandroom import Network, Room, Secret
 from sandroom.api.errors import ForbiddenError
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
@@ -117,4 +118,4 @@ def test_tenants_and_scopes_are_kept_apart(room):
             as_caller(stranger, op)
     with pytest.raises(ForbiddenError):
         as_caller(Caller("local", frozenset({"files"})), true)
-    assert room.state == "running" and as_caller(stranger, ops.ListEvents()) == []
+    assert room.state == "running" and as_caller(stranger, log_ops.ListEvents()) == []

@@ -9,6 +9,7 @@ from support import eventually, must
 import sandroom
 from sandroom import Network, Room
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.rooms.doors.proxy import ProxyDoor
 from sandroom.rooms.pool import Pool
 from sandroom.sdk.transport.embedded import embedded
@@ -155,7 +156,7 @@ def test_ctrl_c_at_any_point_of_a_start_leaves_no_room():
             lambda room: any(process.exit_code is None for process in room.processes()),
         ),
         (
-            lambda room: ops.TakeSnapshot(room=room.id),
+            lambda room: snapshot_ops.TakeSnapshot(room=room.id),
             lambda room: any(each.room == room.id for each in sandroom.snapshots()),
         ),
     ],

@@ -29,7 +29,17 @@ from support.images import call as call_as
 
 from sandroom import Database, Mount, Network, Secret
 from sandroom.api.images import Run
-from sandroom.api.operations import agents, contexts, databases, images, rooms, table, uploads
+from sandroom.api.operations import (
+    agents,
+    contexts,
+    databases,
+    images,
+    logs,
+    rooms,
+    snapshots,
+    table,
+    uploads,
+)
 from sandroom.api.operations.transfers import CancelTransfer
 from sandroom.api.specs import RoomSpec
 from sandroom.sdk.transport.routing import call_now
@@ -125,9 +135,9 @@ def use_network(call, room, room_id, servers):
     room(rooms.SetSecret, name="KEY", secret=Secret("made-up-value", [server.rule]))
     room(rooms.Exec, command=f'curl -s -d x -H "X-Key: $KEY" {server.url}')
     assert server.requests[0].headers["X-Key"] == "made-up-value"
-    (action,) = eventually(lambda: call(rooms.ListActions, room=room_id, outcome="unknown"))
-    call(rooms.Reconcile, action=action.id)
-    assert ids(call(rooms.ListActions, room=room_id, reconciled=True)) == {action.id}
+    (action,) = eventually(lambda: call(logs.ListActions, room=room_id, outcome="unknown"))
+    call(logs.Reconcile, action=action.id)
+    assert ids(call(logs.ListActions, room=room_id, reconciled=True)) == {action.id}
 
 
 def use_ports(room):
@@ -151,12 +161,12 @@ def use_snapshots(call, room):
     fork = call.on(room=room(rooms.ForkRoom).id)
     assert fork(rooms.ReadFile, path="kept") == b"text"
     fork(rooms.CloseRoom)
-    taken = room(rooms.TakeSnapshot, files_only=True)
-    exported = call(rooms.ReadSnapshot, snapshot=taken.id)
-    imported = call(rooms.ImportSnapshot, upload=upload(call, exported))
-    call(rooms.RemoveSnapshot, snapshot=taken.id)
-    assert ids(call(rooms.ListSnapshots)) & {taken.id, imported.id} == {imported.id}
-    call(rooms.RemoveSnapshot, snapshot=imported.id)
+    taken = room(snapshots.TakeSnapshot, files_only=True)
+    exported = call(snapshots.ReadSnapshot, snapshot=taken.id)
+    imported = call(snapshots.ImportSnapshot, upload=upload(call, exported))
+    call(snapshots.RemoveSnapshot, snapshot=taken.id)
+    assert ids(call(snapshots.ListSnapshots)) & {taken.id, imported.id} == {imported.id}
+    call(snapshots.RemoveSnapshot, snapshot=imported.id)
 
 
 def use_lifecycle(call, room, room_id):
@@ -269,7 +279,7 @@ def test_every_operation(backend, model, servers, tmp_path):
     use_images(builder, tmp_path)
 
     for tenant in (call, builder):
-        created = tenant(rooms.ListEvents, type="room.created", since=started)
+        created = tenant(logs.ListEvents, type="room.created", since=started)
         assert {event.detail["wall"] for event in created} == {backend}
-    assert backend in {row.wall for row in call(rooms.ListUsage)}
+    assert backend in {row.wall for row in call(logs.ListUsage)}
     assert not {kind.__name__ for kind in set(table.operations()) - call.succeeded}

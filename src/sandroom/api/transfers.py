@@ -13,13 +13,14 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import ConnectionLostError, FileError, SandroomError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import MAX_COUNT, Operation
 from sandroom.api.operations.transfers import CancelTransfer
 
 Call = Callable[[Any], Awaitable[Any]]
 _SMALL_FILE = 256 << 10
 
 
-def cancellation(op: Any) -> ops.Operation[None] | None:
+def cancellation(op: Any) -> Operation[None] | None:
     """The operation that gives up the transfer of which `op` is a part, if it is part of one."""
     if not (hasattr(op, "part") and (transfer := op.transfer)):
         return None
@@ -87,7 +88,7 @@ class Download(_Transfer):
         if not self._op.transfer:
             # Most files are small, and one plain call reads them with nothing left open.
             length = min(_SMALL_FILE, self._op.limit)
-            start: bytes = await self._call(replace(self._op, length=length, limit=ops.MAX_COUNT))
+            start: bytes = await self._call(replace(self._op, length=length, limit=MAX_COUNT))
             if len(start) < length or length == self._op.limit:
                 self.is_done = True
                 return start

@@ -27,7 +27,7 @@ from sandroom.api.errors import (
     invalid,
 )
 from sandroom.api.operations import table
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import Cell, Result
 from sandroom.api.units import UNLIMITED
 

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api.capture import Emit
 from sandroom.api.errors import SandroomError, UnsupportedError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.settings import Settings
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
@@ -71,7 +72,7 @@ class Node(server.Server):
         identities = _GatewayIdentities(wiring.store.sql, GRACE)
         super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
 
-    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+    async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         if isinstance(op, ops.Expose) and not self._has_previews:
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
@@ -90,7 +91,7 @@ class Node(server.Server):
             await self._record_creation(caller, op, result)
         return result
 
-    async def _record_creation(self, caller: Caller, op: ops.Operation[Any], result: Any) -> None:
+    async def _record_creation(self, caller: Caller, op: Operation[Any], result: Any) -> None:
         """Stores a new room's creation, so that it is reported as lost if this node is."""
         try:
             await self.membership.flush()

@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.api.capture import Emit
 from sandroom.api.errors import RoomLostError, SandroomError, UnavailableError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.cluster.sessions import SessionPool
 from sandroom.cluster.status import Status
 from sandroom.linux.sockets import AsyncSocket, relay
@@ -38,7 +38,7 @@ class Peer:
         self._pools: dict[str, SessionPool] = {}  # by token
 
     async def call(
-        self, token_id: str, op: ops.Operation[Any], emit: Emit | None, key: object = None
+        self, token_id: str, op: Operation[Any], emit: Emit | None, key: object = None
     ) -> Any:
         if token_id not in self._pools:
             url = f"https://{self.address}"

@@ -16,7 +16,8 @@ from sandroom.api.errors import (
     StoreError,
     UnavailableError,
 )
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import logs as ops
+from sandroom.api.operations.base import Operation
 from sandroom.cluster import placement
 from sandroom.cluster.fleet import Fleet
 from sandroom.cluster.membership import NO_DATABASE
@@ -87,7 +88,7 @@ class Router:
         self._pins[name] = peer.run
         return peer, is_new
 
-    async def _choices(self, caller: Caller, op: ops.Operation[Any]) -> list[Peer]:
+    async def _choices(self, caller: Caller, op: Operation[Any]) -> list[Peer]:
         """Gives the nodes that could hold the operation's new room, best first."""
         spec = getattr(op, "spec", op)
         runs = {run_of(database) for database in getattr(spec, "databases", {}).values()}
@@ -106,7 +107,7 @@ class Router:
         return placement.ranked(await self._ready(), wall, image, caller.policy)
 
     async def _on_owner(
-        self, caller: Caller, room: str, op: ops.Operation[Any], emit: Emit | None
+        self, caller: Caller, room: str, op: Operation[Any], emit: Emit | None
     ) -> Any:
         """Calls the room's node. Once that has gone, any other can say what became of the room."""
         any_node_can_answer = isinstance(op, ops.ListRecords) or not op.can_be_cancelled
@@ -125,7 +126,7 @@ class Router:
         )
 
     async def _on_first_available(
-        self, caller: Caller, peers: Sequence[Peer], op: ops.Operation[Any], emit: Emit | None
+        self, caller: Caller, peers: Sequence[Peer], op: Operation[Any], emit: Emit | None
     ) -> Any:
         may_repeat = op.retries_on_node_loss or op.route.startswith("GET")
         failure: BusyError = UnavailableError("No node of the cluster can be reached.")
@@ -147,7 +148,7 @@ class Router:
                     raise
         raise failure
 
-    async def _on_all(self, caller: Caller, op: ops.Operation[Any]) -> list[Any]:
+    async def _on_all(self, caller: Caller, op: Operation[Any]) -> list[Any]:
         async def items(peer: Peer) -> list[Any]:
             while peer.run in self._fleet.peers:
                 try:
@@ -161,7 +162,7 @@ class Router:
         lists = await asyncio.gather(*map(items, list(self._fleet.peers.values())))
         return [item for each in lists for item in each]
 
-    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+    async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         if room := op.room_id:
             return await self._on_owner(caller, room, op, emit)
         if op.placement == "every_node":

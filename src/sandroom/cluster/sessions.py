@@ -19,6 +19,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.agents import GetAgent
+from sandroom.api.operations.base import Operation
 from sandroom.api.operations.databases import GetDatabase
 from sandroom.api.results import State
 from sandroom.sdk.transport.remote import Remote
@@ -32,7 +33,7 @@ _CALL_WEIGHT = 64 << 10
 _IDLE_SECONDS = 120
 
 
-def _weight(op: ops.Operation[Any]) -> int:
+def _weight(op: Operation[Any]) -> int:
     """Estimates the bytes that a call holds on the node."""
     weight = _CALL_WEIGHT
     for value in astuple(op):
@@ -73,9 +74,7 @@ class _Session(Remote):
         is_needed = self.weight or self._callbacks or self.rooms.open
         return not is_needed and time.monotonic() - self._last_used > _IDLE_SECONDS
 
-    async def run(
-        self, op: ops.Operation[Any], emit: Emit | None = None, key: object = None
-    ) -> Any:
+    async def run(self, op: Operation[Any], emit: Emit | None = None, key: object = None) -> Any:
         answer = asyncio.get_running_loop().create_future()
 
         def deliver(message: tuple[str, Any]) -> None:
@@ -154,7 +153,7 @@ class SessionPool:
         self._sessions.append(self._open_session(_FollowedRooms(self._feed)))
         return self._sessions[-1]
 
-    async def call(self, op: ops.Operation[Any], emit: Emit | None, key: object) -> Any:
+    async def call(self, op: Operation[Any], emit: Emit | None, key: object) -> Any:
         session = self._session_with_space()
         if names_transfer(op):
             return await self._transfers.track(session.run, op)

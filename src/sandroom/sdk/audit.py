@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import logs as ops
 from sandroom.api.results import Action, Event, Outcome
 from sandroom.sdk.transport.routing import call_now
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import TYPE_CHECKING
 
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as ops
 from sandroom.api.results import Snapshot
 from sandroom.linux.staging import atomic_write
 from sandroom.sdk.handles.handle import Seconds

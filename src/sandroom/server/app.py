@@ -14,7 +14,7 @@ from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sandroom.api.errors import InvalidRequestError, UnavailableError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import logs as ops
 from sandroom.api.tenants import OPERATOR
 from sandroom.server import dashboard
 from sandroom.server.e2b.app import E2bApp

@@ -12,7 +12,7 @@ from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
 from sandroom.api.capture import Emit
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
@@ -56,7 +56,7 @@ class Server(App):
         self.mcp = McpEndpoint(middleware, options.mcp_room)
         super().__init__(middleware, options, self.mcp, extra_routes)
 
-    async def dispatch(self, caller: Caller, op: ops.Operation[Any], emit: Emit | None) -> Any:
+    async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         return await self._dispatcher.dispatch(caller, op, emit)
 
     def describe(self) -> dict[str, Any]:

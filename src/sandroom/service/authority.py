@@ -5,13 +5,15 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from sandroom.api.errors import ForbiddenError
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.specs import PRIVATE_FOLDER, RoomSpec
 from sandroom.api.tenants import OPERATOR, TenantPolicy
 from sandroom.images.package_layers import is_local
 from sandroom.service.handler import Caller
 
-Op = TypeVar("Op", bound=ops.Operation[Any])
+Op = TypeVar("Op", bound=Operation[Any])
 
 
 def need_scope(caller: Caller, scope: str) -> None:
@@ -37,7 +39,7 @@ def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
             policy.check_registries()
 
 
-def check_on_room(caller: Caller, op: ops.Operation[Any], spec: RoomSpec) -> None:
+def check_on_room(caller: Caller, op: Operation[Any], spec: RoomSpec) -> None:
     """Makes the checks that depend on the doors that the room already has."""
     if not (policy := caller.policy):
         return
@@ -59,7 +61,7 @@ def authorised(caller: Caller, op: Op) -> Op:
         return op
     if isinstance(spec := getattr(op, "spec", None), RoomSpec):
         _check_spec(caller, policy, spec)
-    if isinstance(op, ops.ListUsage) and op.all_tenants:
+    if isinstance(op, log_ops.ListUsage) and op.all_tenants:
         need_scope(caller, OPERATOR)
     if isinstance(op, ops.SetNetwork):
         policy.check_network(op.network)

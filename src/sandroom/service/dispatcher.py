@@ -12,6 +12,7 @@ from sandroom.api.errors import (
     host_file_error,
 )
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import OnRoom, Operation
 from sandroom.api.results import Result
 from sandroom.rooms.open_room import OpenRoom
 from sandroom.rooms.registry import Registry
@@ -24,7 +25,7 @@ _AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
 _AUDITED |= {"path", "destination", "target", "port", "lifetime", "transfer"}
 
 
-def _request_detail(op: ops.Operation[Any]) -> dict[str, Any]:
+def _request_detail(op: Operation[Any]) -> dict[str, Any]:
     detail = {name: getattr(op, name) for name in op.__struct_fields__ if name in _AUDITED}
     if isinstance(op, ops.WriteFile):
         detail["bytes"] = len(op.data)
@@ -41,7 +42,7 @@ class Dispatcher:
         self._load = load
         self._handlers: Handlers = {}
 
-    def handler_of(self, operation: type[ops.Operation[Any]]) -> Handler:
+    def handler_of(self, operation: type[Operation[Any]]) -> Handler:
         if operation not in self._handlers:
             family = operation.__module__.rpartition(".")[2]
             self._handlers = self._load(family) | self._handlers
@@ -51,13 +52,13 @@ class Dispatcher:
         """Replaces the handlers of some operations, as a server does for exposed ports."""
         self._handlers |= handlers
 
-    async def dispatch(self, caller: Caller, op: ops.Operation[R], emit: Emit | None = None) -> R:
+    async def dispatch(self, caller: Caller, op: Operation[R], emit: Emit | None = None) -> R:
         op = authorised(caller, op.validated())
         handler = self.handler_of(type(op))
         result: R
         try:
             if handler.in_room:
-                assert isinstance(op, ops.OnRoom)
+                assert isinstance(op, OnRoom)
                 opened = await self._registry.get(caller.tenant, op.room)
                 check_on_room(caller, op, opened.room.spec)
                 result = await self._in_room(opened, handler, op, emit)
@@ -76,7 +77,7 @@ class Dispatcher:
         return result
 
     async def _in_room(
-        self, opened: OpenRoom, handler: Handler, op: ops.OnRoom[Any], emit: Emit | None
+        self, opened: OpenRoom, handler: Handler, op: OnRoom[Any], emit: Emit | None
     ) -> Any:
         room, event = opened.room, op.audit_event
         if op.needs_programs and not room.record.wall.runs_programs:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple, TypeVar
 
 from sandroom.api.capture import Emit
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.api.tenants import Tenant, TenantPolicy
 
 F = TypeVar("F", bound=Callable[..., Awaitable[Any]])

@@ -23,9 +23,7 @@ from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.service.dispatcher import Dispatcher
 from sandroom.service.handler import Handlers, handlers_in
 from sandroom.service.handlers import in_room
-from sandroom.service.handlers.logs import LogHandlers
 from sandroom.service.handlers.rooms import RoomHandlers
-from sandroom.service.handlers.snapshots import SnapshotHandlers
 from sandroom.walls.catalog import default_wall
 from sandroom.walls.drivers import Drivers
 
@@ -110,6 +108,14 @@ class Wiring:
         """Gives the handlers for one module of `api.operations`."""
         dispatch = self.dispatcher.dispatch
         match family:
+            case "snapshots":
+                from sandroom.service.handlers.snapshots import SnapshotHandlers
+
+                return handlers_in(SnapshotHandlers(self.registry, self._snapshots))
+            case "logs":
+                from sandroom.service.handlers.logs import LogHandlers
+
+                return handlers_in(LogHandlers(self.store, self.usage, self._rates))
             case "images":
                 from sandroom.service.handlers.images import ImageHandlers
                 from sandroom.workloads.builds.importer import Importer
@@ -137,8 +143,6 @@ class Wiring:
                 return handlers_in(
                     in_room,
                     RoomHandlers(self.registry, self.factory, self._forks, dispatch),
-                    SnapshotHandlers(self.registry, lambda: self._snapshots),
-                    LogHandlers(self.store, self.usage, self._rates),
                 )
 
     async def close(self) -> None:

@@ -6,7 +6,7 @@ from msgspec import Meta
 
 from sandroom.api.agents import AgentInfo, AgentResult
 from sandroom.api.limits import Limits
-from sandroom.api.operations.rooms import MAX_COUNT, MAX_READ, Count, Operation, R, TransferId
+from sandroom.api.operations.base import MAX_COUNT, MAX_READ, Count, Operation, R, TransferId
 from sandroom.api.results import Result
 from sandroom.api.specs import Network
 

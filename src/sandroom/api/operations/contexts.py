@@ -4,7 +4,7 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from sandroom.api.operations.rooms import OnRoom
+from sandroom.api.operations.base import OnRoom
 
 R = TypeVar("R")
 Language = Literal["python", "bash"]

@@ -18,7 +18,7 @@ from sandroom.api.databases import (
     seed_format,
 )
 from sandroom.api.limits import Limits
-from sandroom.api.operations.rooms import Operation, R
+from sandroom.api.operations.base import Operation, R
 
 MAX_ROWS = 10_000  # by default
 RowCap = Annotated[int, Meta(ge=1, le=1_000_000)]

@@ -14,7 +14,7 @@ from sandroom.api.images import (
     ImageInfo,
 )
 from sandroom.api.limits import Limits
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 
 
 class Built(Struct, frozen=True, kw_only=True):

@@ -1,88 +1,32 @@
 """Operations on rooms. Each is one struct, with its result, scope and route."""
 
-from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Annotated, Literal
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from sandroom.api.errors import invalid
-from sandroom.api.metering import Period, UsageRow
+from sandroom.api.operations.base import (
+    MAX_COUNT,
+    MAX_READ,
+    Count,
+    Extent,
+    OnRoom,
+    Operation,
+    R,
+    TransferId,
+)
 from sandroom.api.results import (
-    Action,
     Cell,
     ChangeReport,
-    Event,
     FileEvent,
     FileInfo,
-    Outcome,
     Output,
     ProcessInfo,
     Result,
     RoomInfo,
-    Snapshot,
     Usage,
     Versions,
 )
 from sandroom.api.specs import Network, RoomSpec, Secret
-
-R = TypeVar("R")
-Count = Annotated[int, Meta(ge=0, le=2**62)]
-Extent = Annotated[int, Meta(ge=1, le=65535)]
-Time = Annotated[float, Meta(ge=0, le=1e12)]  # seconds since 1970
-TransferId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]
-# Which of a cluster's nodes runs an operation that names no room: the one that keeps the tenant's
-# uploads and build steps, the one best placed for a new room, or all, whose lists are joined.
-Placement = Literal["tenant_node", "best_node", "every_node"]
-MAX_READ = 8 << 20
-MAX_COUNT = 2**62
-
-
-class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """One thing that a caller can ask for, whose result is an `R`. Its fields are the arguments.
-
-    The class variables are its policy, which the dispatcher and every protocol follow.
-    """
-
-    scope: ClassVar[str]  # that a token needs
-    route: ClassVar[str]  # in the REST API
-    status: ClassVar[int] = 200  # of a REST reply that succeeds
-    # False for one that cleans up or commits. That also exempts it from the tenant's rate limit.
-    can_be_cancelled: ClassVar[bool] = True
-    starts_room: ClassVar[bool] = False  # so a server that is draining refuses it
-    is_paged: ClassVar[bool] = False  # its result is a list, which a server sends in pages
-    # Its `timeout` may pass the tenant's ceiling, since the room's lifetime bounds the wait.
-    waits_freely: ClassVar[bool] = False
-    delays_shutdown: ClassVar[bool] = True  # a server that is draining waits for it to end
-    has_large_reply: ClassVar[bool] = False  # raw bytes, which REST streams and RPC never batches
-    has_raw_body: ClassVar[bool] = False  # REST streams its `data` from the request's body
-    placement: ClassVar[Placement] = "tenant_node"
-    # All that it does is lost with its node, so a gateway may then run it again on another.
-    retries_on_node_loss: ClassVar[bool] = False
-    closes_own_room: ClassVar[bool] = False  # so a node stores the room's usage before it replies
-
-    @property
-    def room_id(self) -> str | None:
-        """The room, database or agent that it is about. A gateway sends it to that one's node."""
-        return getattr(self, "room", None)
-
-    def validated(self) -> Self:
-        """A struct's constructor checks no types."""
-        try:
-            return msgspec.convert(msgspec.structs.asdict(self), type(self))
-        except msgspec.ValidationError as error:
-            raise invalid(error) from None
-
-    def undo(self, result: R) -> "Operation[None] | None":
-        """What to do if the caller has given up, and so will never hear of the result."""
-        return None
-
-
-class OnRoom(Operation[R], frozen=True, kw_only=True):
-    audit_event: ClassVar[str | None] = None  # recorded before it runs, and again as it ends
-    wakes_room: ClassVar[bool] = True
-    needs_programs: ClassVar[bool] = True  # an isolate has a handler of its own for it, or none
-
-    room: str
 
 
 class OnProcess(OnRoom[R], frozen=True, kw_only=True):
@@ -138,7 +82,7 @@ class RunOnce(Operation[Cell], frozen=True, kw_only=True):
     language: str | None = None  # JavaScript runs in an isolate, unless a wall is named
     command: str | Annotated[list[str], Meta(min_length=1)] | None = None
     stdin: bytes = b""
-    files: Annotated[dict[str, bytes], Meta(max_length=1000)] = {}
+    files: Annotated[dict[str, bytes], Meta(max_length=1000)] = {}  # noqa: RUF012
     timeout: float | str | None = None
 
 
@@ -182,7 +126,7 @@ class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
     scope, route = "rooms", "POST /api/rooms/{room}/labels"
     wakes_room = False
     needs_programs = False
-    labels: dict[str, str | None] = {}
+    labels: dict[str, str | None] = {}  # noqa: RUF012
 
 
 class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
@@ -206,50 +150,6 @@ class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
         return CloseRoom(room=result.id)
-
-
-class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
-    """Save a room's state."""
-
-    scope, route = "snapshots", "POST /api/rooms/{room}/snapshots"
-    status = 201
-    files_only: bool = False
-    expires_in: float | str | None = None
-
-    def undo(self, result: Snapshot) -> "RemoveSnapshot":
-        return RemoveSnapshot(snapshot=result.id)
-
-
-class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):
-    """List snapshots, oldest first."""
-
-    scope, route = "snapshots", "GET /api/snapshots"
-    is_paged = True
-
-
-class RemoveSnapshot(Operation[None], frozen=True, kw_only=True):
-    """Remove a snapshot. Rooms that started from it go on."""
-
-    scope, route = "snapshots", "DELETE /api/snapshots/{snapshot}"
-    snapshot: str
-
-
-class ReadSnapshot(Operation[bytes], frozen=True, kw_only=True):
-    """Read part of a snapshot, as the one file that can be imported."""
-
-    scope, route = "snapshots", "GET /api/snapshots/{snapshot}/content"
-    has_large_reply = True
-    snapshot: str
-    offset: Count = 0
-    length: Annotated[int, Meta(ge=0, le=MAX_READ)] = MAX_READ
-
-
-class ImportSnapshot(Operation[Snapshot], frozen=True, kw_only=True):
-    """Take in an exported snapshot that has been uploaded, under a new id."""
-
-    scope, route = "snapshots", "POST /api/snapshots"
-    upload: Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
-    expires_in: float | str | None = None
 
 
 class CloseRoom(OnRoom[None], frozen=True, kw_only=True):
@@ -501,59 +401,3 @@ class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
     scope, route = "doors", "POST /api/rooms/{room}/changes/{changes}"
     changes: str
     action: Literal["apply", "drop"]
-
-
-class ListRecords(Operation[R], frozen=True, kw_only=True):
-    """A list that is too long to make whole, and so is paged where it is stored."""
-
-    # Its rows are sums from `since` on, so every page must be read with the same `since`.
-    is_summed: ClassVar[bool] = False
-
-    since: Time = 0
-    first: Count = 2**62
-
-    def for_later_page(self) -> Self:
-        """The same query, without the fields that apply only to the first page."""
-        return self
-
-
-class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
-    """Report what the tenant's rooms have used, for each wall and period."""
-
-    scope, route = "usage", "GET /api/usage"
-    is_summed = True
-    is_paged = True
-    until: Time = 1e12
-    by: Period = "total"
-    all_tenants: bool = False  # needs the operator scope
-
-
-class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
-    """Read the audit log, oldest first. `limit` keeps the newest."""
-
-    scope, route = "audit", "GET /api/events"
-    is_paged = True
-    room: str | None = None
-    type: str | None = None
-    limit: Count | None = None
-
-    def for_later_page(self) -> Self:
-        return msgspec.structs.replace(self, limit=None)
-
-
-class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):
-    """Read the ledger of outbound requests and host-function calls."""
-
-    scope, route = "audit", "GET /api/actions"
-    is_paged = True
-    room: str | None = None
-    outcome: Outcome | None = None
-    reconciled: bool | None = None
-
-
-class Reconcile(Operation[Action], frozen=True, kw_only=True):
-    """Record that an action's unknown outcome has been looked into."""
-
-    scope, route = "audit", "POST /api/actions/{action}/reconcile"
-    action: str
-    note: str = ""

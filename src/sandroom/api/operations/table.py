@@ -6,9 +6,19 @@ import typing
 from importlib import import_module
 from typing import Any
 
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 
-_FAMILIES = ("rooms", "agents", "images", "uploads", "contexts", "databases", "transfers")
+_FAMILIES = (
+    "rooms",
+    "snapshots",
+    "logs",
+    "agents",
+    "images",
+    "uploads",
+    "contexts",
+    "databases",
+    "transfers",
+)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Operations on a read or a write of a file that takes several calls."""
 
-from sandroom.api.operations.rooms import OnRoom, TransferId
+from sandroom.api.operations.base import OnRoom, TransferId
 
 
 class CancelTransfer(OnRoom[None], frozen=True, kw_only=True):

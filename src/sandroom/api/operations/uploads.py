@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from sandroom.api.images import Digest
-from sandroom.api.operations.rooms import Count, Operation
+from sandroom.api.operations.base import Count, Operation
 
 MAX_CHUNK = 8 << 20
 

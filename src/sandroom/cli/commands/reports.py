@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.metering import GIB, Period, RateCard, UsageRow
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import tenant_name
@@ -84,7 +85,7 @@ def _parse_time(flag: str, text: str) -> float:
 
 def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> list[UsageRow]:
     if default_client():
-        op = ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
+        op = log_ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
         return [row for row in call_now(None, op) if tenant in (None, row.tenant)]
     from sandroom.rooms.run_store import RunStore
     from sandroom.store.usage import report

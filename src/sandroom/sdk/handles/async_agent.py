@@ -26,6 +26,7 @@ from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomErro
 from sandroom.api.limits import Limits, deadline
 from sandroom.api.operations import agents as ops
 from sandroom.api.operations import rooms as room_ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.operations.transfers import CancelTransfer
 from sandroom.api.results import Result
 from sandroom.api.specs import Network, checked
@@ -69,17 +70,17 @@ class _AgentLink(Link):
     def __init__(self, link: Link) -> None:
         self.blocks, self._link = link.blocks, link
 
-    def _translate(self, op: room_ops.Operation[R]) -> ops.OnAgent[R]:
+    def _translate(self, op: Operation[R]) -> ops.OnAgent[R]:
         kind = _AGENT_OPERATIONS[type(op)]
         fields = asdict(op)
         fields["agent"] = fields.pop("room")
         accepted = kind.__struct_fields__  # type: ignore[attr-defined]
         return kind(**{name: value for name, value in fields.items() if name in accepted})
 
-    async def call(self, op: room_ops.Operation[R], on_output: OnOutput | None = None) -> R:
+    async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
         return await self._link.call(self._translate(op), on_output)
 
-    def send(self, op: room_ops.Operation[Any]) -> None:
+    def send(self, op: Operation[Any]) -> None:
         self._link.send(self._translate(op))
 
 

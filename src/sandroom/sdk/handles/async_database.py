@@ -5,6 +5,7 @@ from typing import Any, Self, Unpack
 from sandroom.api.databases import DatabaseInfo, SeedOptions, engine_name
 from sandroom.api.limits import Limits
 from sandroom.api.operations import databases as ops
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.results import Event, Usage
 from sandroom.api.specs import checked
@@ -111,7 +112,7 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
     async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
         """The audit log, oldest first. It can still be read after the database closes."""
         room = self._info.id if self._info else await self._id()
-        return await self._link.call(room_ops.ListEvents(room=room, type=type, limit=limit))
+        return await self._link.call(log_ops.ListEvents(room=room, type=type, limit=limit))
 
     async def usage(self) -> Usage:
         """Returns what the database's room has used."""

@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as snapshot_ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import (
     Action,
     Cell,
@@ -68,7 +71,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return (self._info or await self._start_once(self._create)).id
 
     @classmethod
-    async def _existing(cls, link: Link, op: ops.Operation[RoomInfo]) -> Self:
+    async def _existing(cls, link: Link, op: Operation[RoomInfo]) -> Self:
         room = cls()
         room._link, room._info = link, await link.call(op)
         return room
@@ -93,7 +96,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         """What the room was restored or forked from. It says what did not carry over."""
         return self._started().origin
 
-    async def _streamed(self, op: ops.Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
+    async def _streamed(self, op: Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
         if not (on_stdout or on_stderr):
             return await self._link.call(op)
         if any(callback and not callable(callback) for callback in (on_stdout, on_stderr)):
@@ -310,11 +313,13 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
 
     async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
         """The room's audit log, oldest first. It can still be read after the room closes."""
-        return await self._link.call(ops.ListEvents(room=await self._id(), type=type, limit=limit))
+        return await self._link.call(
+            log_ops.ListEvents(room=await self._id(), type=type, limit=limit)
+        )
 
     async def actions(self) -> list[Action]:
         """The room's outbound requests and host-function calls, and how each ended."""
-        return await self._link.call(ops.ListActions(room=await self._id()))
+        return await self._link.call(log_ops.ListActions(room=await self._id()))
 
     async def usage(self) -> Usage:
         """Returns what the room has used, as measured from the host.
@@ -330,7 +335,9 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def snapshot(self, *, expires_in: Seconds = None, files_only: bool = False) -> Snapshot:
         """Saves the room's state, for `Room(snapshot=...)`. Its processes pause meanwhile."""
         return await self._link.call(
-            ops.TakeSnapshot(room=await self._id(), expires_in=expires_in, files_only=files_only)
+            snapshot_ops.TakeSnapshot(
+                room=await self._id(), expires_in=expires_in, files_only=files_only
+            )
         )
 
     async def fork(self) -> Self:

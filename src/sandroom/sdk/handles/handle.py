@@ -12,7 +12,7 @@ from sandroom.api.errors import (
     RoomClosedError,
     SandroomWarning,
 )
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import Enforced, State
 from sandroom.sdk.transport.link import Link, finish
 

@@ -8,7 +8,7 @@ from typing import Any
 from sandroom.api import tagged, wire
 from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, describe_failure, shell_words
 from sandroom.api.errors import InvalidRequestError
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.api.replay_buffer import Frame
 from sandroom.api.specs import Function
 from sandroom.api.threads import start_thread

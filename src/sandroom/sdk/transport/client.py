@@ -9,6 +9,7 @@ from typing import Self
 
 from sandroom.api.errors import InvalidRequestError, UnauthorizedError
 from sandroom.api.metering import Period, UsageRow
+from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
 from sandroom.api.settings import Settings
@@ -81,7 +82,7 @@ class Client:
         self, *, since: float = 0, until: float = 1e12, by: Period = "total"
     ) -> list[UsageRow]:
         """Returns the tenant's metered usage between two Unix times, in rows of the period `by`."""
-        return finish(self._link.sync.call(ops.ListUsage(since=since, until=until, by=by)))
+        return finish(self._link.sync.call(log_ops.ListUsage(since=since, until=until, by=by)))
 
     def close(self) -> None:
         """Stops the calls that are under way. Rooms go on until they are closed, or expire."""

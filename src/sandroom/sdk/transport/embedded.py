@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sandroom.api.errors import RoomClosedError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import State
 from sandroom.api.settings import Settings, need_linux
 from sandroom.sdk.transport.link import Call, Deliver
@@ -36,7 +36,7 @@ class Embedded:
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
         self._thread.start()
 
-    def prepare(self, op: ops.Operation[Any], deliver: Deliver, streamed: bool) -> Call:
+    def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call:
         """Returns the call. If it is abandoned, the operation is cancelled or its result undone."""
         task: asyncio.Task[None] | None = None
         result = None
@@ -80,7 +80,7 @@ class Embedded:
             lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(abandon),
         )
 
-    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
         found = self.wiring.registry.find(self._caller.tenant, room)
         return found.room.state if found else "closed"
 

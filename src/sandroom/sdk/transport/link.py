@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from sandroom.api.errors import SandroomError
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import State
 from sandroom.api.settings import Settings
 

@@ -25,8 +25,8 @@ from sandroom.api.errors import (
     SandroomError,
     UnauthorizedError,
 )
-from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
+from sandroom.api.operations.base import Operation
 from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.sdk.transport.callbacks import Callbacks, granted_functions
@@ -47,7 +47,7 @@ class _SessionEnded(Exception):
 
 @dataclass(slots=True, eq=False)
 class _PendingCall:
-    op: ops.Operation[Any]
+    op: Operation[Any]
     deliver: Deliver
     params: dict[str, Any]
     number: int = 0
@@ -64,7 +64,7 @@ def _handshake_error(error: InvalidStatus) -> SandroomError:
         return ConnectionLostError(f"The server answered with status {error.response.status_code}.")
 
 
-def _takes_default_wall(op: ops.Operation[Any]) -> bool:
+def _takes_default_wall(op: Operation[Any]) -> bool:
     """Whether it creates a room with no `wall`, and with no snapshot to take one from."""
     spec = getattr(op, "spec", op)
     return getattr(spec, "wall", "") is None and getattr(spec, "snapshot", None) is None
@@ -115,7 +115,7 @@ class Remote:
         return frame
 
     def prepare(
-        self, op: ops.Operation[Any], deliver: Deliver, streamed: bool, key: object = None
+        self, op: Operation[Any], deliver: Deliver, streamed: bool, key: object = None
     ) -> Call:
         """Returns the call. `key` is an idempotency key."""
         op = op.validated()
@@ -138,7 +138,7 @@ class Remote:
             lambda: self._loop.is_closed() or self._loop.call_soon_threadsafe(self._abandon, call),
         )
 
-    def known_state(self, room: str, lookup: ops.Operation[Any]) -> State:
+    def known_state(self, room: str, lookup: Operation[Any]) -> State:
         def answered(message: tuple[str, Any]) -> None:
             self._looking_up.discard(room)
             if isinstance(message[1], NotFoundError | RoomClosedError):

@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, TypeVar
 
 from sandroom.api.errors import InvalidRequestError
-from sandroom.api.operations.rooms import Operation
+from sandroom.api.operations.base import Operation
 from sandroom.sdk.transport.embedded import embedded, stop_embedded
 from sandroom.sdk.transport.link import Backend, Link, finish
 

@@ -24,6 +24,7 @@ from sandroom.api.errors import (
     SandroomError,
 )
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.api.specs import Network
 from sandroom.server.e2b import creation, egress
 from sandroom.server.e2b.access_tokens import AccessTokens
@@ -341,12 +342,12 @@ class Control:
         sandbox, options = await self._find(request), await body_of(request, _Snapshot)
         if options.name:
             raise unsupported("names for snapshots", "Keep the snapshot's id.")
-        op = ops.TakeSnapshot(room=sandbox.id, files_only=options.memory is False)
+        op = snapshot_ops.TakeSnapshot(room=sandbox.id, files_only=options.memory is False)
 
         async def work() -> dict[str, Any]:
             snapshot = await sandbox.call(op)
             if options.memory and "processes" in snapshot.omits:
-                await sandbox.call(ops.RemoveSnapshot(snapshot=snapshot.id))
+                await sandbox.call(snapshot_ops.RemoveSnapshot(snapshot=snapshot.id))
                 what = f"full snapshots on the {snapshot.wall} wall"
                 raise unsupported(what, "Leave the mode out.")
             return {"snapshotID": snapshot.id, "names": []}
@@ -357,12 +358,14 @@ class Control:
         who, query = await self.who(request), _query(request, _SnapshotQuery)
         rows = [
             _Row(snapshot.created, snapshot.id, {"snapshotID": snapshot.id, "names": []})
-            for snapshot in await self._middleware.call(who, ops.ListSnapshots())
+            for snapshot in await self._middleware.call(who, snapshot_ops.ListSnapshots())
             if query.sandbox in (None, snapshot.room) and query.name in (None, snapshot.id)
         ]
         return _page(rows, query)
 
     async def _remove_snapshot(self, request: Request) -> Response:
         who = await self.who(request)
-        await self._middleware.call(who, ops.RemoveSnapshot(snapshot=request.path_params["id"]))
+        await self._middleware.call(
+            who, snapshot_ops.RemoveSnapshot(snapshot=request.path_params["id"])
+        )
         return _DONE()

@@ -11,6 +11,7 @@ from msgspec import Struct
 from sandroom.api.capture import Emit
 from sandroom.api.errors import NotFoundError, RoomClosedError, UnsupportedError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation, Time
 from sandroom.api.results import RoomInfo
 from sandroom.api.tenants import TenantPolicy
 from sandroom.server.e2b.access_tokens import AccessTokens, bad_token
@@ -29,11 +30,11 @@ class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED
     home: str = ""
     workdir: str = ""  # if the template has one
     egress: str = "{}"  # as it was asked for, in JSON
-    timeout: ops.Time = 0  # as it was last given
-    pauses_at: ops.Time = 0  # never, for 0
+    timeout: Time = 0  # as it was last given
+    pauses_at: Time = 0  # never, for 0
     auto_pause: bool = False
     auto_resume: bool = False
-    retention: ops.Time = 0  # of a paused sandbox; the tenant's ceiling, for 0
+    retention: Time = 0  # of a paused sandbox; the tenant's ceiling, for 0
 
 
 def labels_of(**attributes: object) -> dict[str, Any]:
@@ -100,7 +101,7 @@ class Sandbox:
     def metadata(self) -> dict[str, str]:
         return {k: v for k, v in self.info.labels.items() if not k.startswith(RESERVED)}
 
-    async def call(self, op: ops.Operation[R], emit: Emit | None = None) -> R:
+    async def call(self, op: Operation[R], emit: Emit | None = None) -> R:
         try:
             return await self._middleware.call(self.who, op, emit, rate_limited=op.starts_room)
         except RoomClosedError:

@@ -14,6 +14,7 @@ from starlette.responses import Response
 
 from sandroom.api.errors import InvalidRequestError, TooLargeError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.transfers import Call, Download, Upload
 from sandroom.server.e2b.files import path_fields
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
@@ -28,7 +29,7 @@ Piece = str | bytes  # the name that starts a file, or some of its contents
 def _rechecking(sandbox: AuthorizedSandbox) -> Call:
     """A long transfer must not outlast its key, or wake a sandbox that has been paused."""
 
-    async def call(op: ops.Operation[Any]) -> Any:
+    async def call(op: Operation[Any]) -> Any:
         if isinstance(op, ops.FilePart) and op.transfer:
             await sandbox.check_again()
         return await sandbox.call(op)

@@ -11,8 +11,9 @@ from starlette.routing import Route
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, StoreError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import snapshots as ops
 from sandroom.api.operations import table
+from sandroom.api.operations.base import MAX_COUNT, Count, Operation
 from sandroom.api.transfers import Call, Download, Upload
 from sandroom.server.http.replies import (
     BYTES,
@@ -28,7 +29,7 @@ from sandroom.server.http.replies import (
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identity
 
-Kind = type[ops.Operation[Any]]
+Kind = type[Operation[Any]]
 # A route that streams a file makes the transfer itself.
 TRANSFER_FIELDS = ("transfer", "part", "more", "limit")
 _CHUNK = 2 << 20
@@ -65,7 +66,7 @@ def _as_one_request(middleware: Middleware, who: Identity, request: Request) -> 
     """
     is_first = True
 
-    async def call(op: ops.Operation[Any]) -> Any:
+    async def call(op: Operation[Any]) -> Any:
         nonlocal is_first
         rate_limited, is_first = is_first, False
         if not rate_limited and op.can_be_cancelled:
@@ -78,7 +79,7 @@ def _as_one_request(middleware: Middleware, who: Identity, request: Request) -> 
 
 async def _download(call: Call, op: Any, length: int | None) -> Response:
     """Streams a file or a snapshot to its end, or for `length` bytes."""
-    limit = ops.MAX_COUNT if length is None else length
+    limit = MAX_COUNT if length is None else length
     if not isinstance(op, ops.ReadSnapshot):
         return await file_reply(Download(call, replace(op, length=_CHUNK, limit=limit)))
 
@@ -149,7 +150,7 @@ async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Respon
         write = wire.operation_from(kind, params | {"data": ""}, strict=False)
         return await _upload(_as_one_request(middleware, who, request), write, request)
     if kind.has_large_reply:
-        length = wire.convert(params.pop("length", None), ops.Count | None, strict=False)
+        length = wire.convert(params.pop("length", None), Count | None, strict=False)
         read = wire.operation_from(kind, params, strict=False)
         return await _download(_as_one_request(middleware, who, request), read, length)
     key = request.headers.get("idempotency-key") if request.method == "POST" else None

@@ -13,11 +13,12 @@ from sandroom.api.errors import (
 )
 from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import OnRoom, Operation
 from sandroom.api.specs import RoomSpec
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
 
-Call = Callable[[ops.Operation[Any]], Awaitable[Any]]
+Call = Callable[[Operation[Any]], Awaitable[Any]]
 
 
 def wall_of(spec: RoomSpec) -> Capabilities:
@@ -34,14 +35,14 @@ class Workbench:
         self._open: dict[str, Any] = {}  # "room", or an engine's name
         self._starting = asyncio.Lock()
 
-    async def _started(self, name: str, start: ops.Operation[Any]) -> Any:
+    async def _started(self, name: str, start: Operation[Any]) -> Any:
         async with self._starting:
             if name not in self._open:
                 self._open[name] = await self.call(start)
             return self._open[name]
 
     async def _use(
-        self, name: str, start: ops.Operation[Any], work: Callable[[Any], ops.Operation[Any]]
+        self, name: str, start: Operation[Any], work: Callable[[Any], Operation[Any]]
     ) -> Any:
         info = await self._started(name, start)
         try:
@@ -51,8 +52,8 @@ class Workbench:
                 del self._open[name]
             raise RoomClosedError(error.message, "The next call gets a new, empty one.") from None
 
-    async def in_room(self, kind: type[ops.OnRoom[Any]], **fields: Any) -> Any:
-        def work(info: Any) -> ops.Operation[Any]:
+    async def in_room(self, kind: type[OnRoom[Any]], **fields: Any) -> Any:
+        def work(info: Any) -> Operation[Any]:
             if (wanted := fields.get("timeout")) and info.enforced.timeout:
                 fields["timeout"] = min(wanted, info.enforced.timeout)
             return kind(room=info.id, **fields)

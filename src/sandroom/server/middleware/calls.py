@@ -17,8 +17,8 @@ from sandroom.api.errors import (
     SandroomError,
     UnavailableError,
 )
-from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
+from sandroom.api.operations.base import Operation
 from sandroom.server.logs import log, log_failure
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.server.middleware.identities import Identities, Identity
@@ -29,7 +29,7 @@ from sandroom.server.middleware.states import StateFeed
 from sandroom.service.handler import Caller
 
 R = TypeVar("R")
-Dispatch = Callable[[Caller, ops.Operation[Any], Emit | None], Awaitable[Any]]
+Dispatch = Callable[[Caller, Operation[Any], Emit | None], Awaitable[Any]]
 MAX_CALLS = 2048  # under way, for each tenant
 
 
@@ -57,7 +57,7 @@ class Middleware:
         self.states = StateFeed()
         self._active_by_tenant: Counter[str] = Counter()
 
-    def _admit(self, caller: Caller, op: ops.Operation[Any]) -> None:
+    def _admit(self, caller: Caller, op: Operation[Any]) -> None:
         if self.draining and self.refuses_while_draining and op.starts_room:
             raise UnavailableError("The server is shutting down.")
         if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
@@ -66,9 +66,7 @@ class Middleware:
         if self._active_by_tenant[caller.tenant] >= most:
             raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
 
-    async def _dispatch_counted(
-        self, caller: Caller, op: ops.Operation[Any], emit: Emit | None
-    ) -> Any:
+    async def _dispatch_counted(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         self._active_by_tenant[caller.tenant] += 1
         try:
             return await self._dispatch(caller, op, emit)
@@ -78,7 +76,7 @@ class Middleware:
     async def call(
         self,
         who: Identity,
-        op: ops.Operation[R],
+        op: Operation[R],
         emit: Emit | None = None,
         *,
         rate_limited: bool = True,
@@ -120,7 +118,7 @@ class Middleware:
     async def answer(
         self,
         who: Identity,
-        kind: type[ops.Operation[Any]],
+        kind: type[Operation[Any]],
         request: wire.Message,
         *,
         emit: Emit | None = None,

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from sandroom.api.errors import FileError, SandroomError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.transfers import Call, cancellation, is_last_part
 from sandroom.rooms.transfers import IDLE_SECONDS
 
@@ -19,20 +19,20 @@ class OpenTransfers:
     """
 
     def __init__(self) -> None:
-        self._last_used: dict[ops.Operation[Any], float] = {}  # least recently used first
+        self._last_used: dict[Operation[Any], float] = {}  # least recently used first
 
     def __bool__(self) -> bool:
         """Whether any may still be open."""
         newest = next(reversed(self._last_used.values()), None)
         return newest is not None and time.monotonic() - newest < IDLE_SECONDS
 
-    def _remember(self, cancel: ops.Operation[Any]) -> None:
+    def _remember(self, cancel: Operation[Any]) -> None:
         self._last_used.pop(cancel, None)
         self._last_used[cancel] = time.monotonic()
         if len(self._last_used) > _MAX_REMEMBERED:
             del self._last_used[next(iter(self._last_used))]
 
-    async def track(self, call: Call, op: ops.Operation[Any]) -> Any:
+    async def track(self, call: Call, op: Operation[Any]) -> Any:
         """Makes a call that names a transfer, and notes whether it leaves the transfer open.
 
         One that has ended is forgotten, since another client may use its name next.
@@ -60,5 +60,5 @@ class OpenTransfers:
         await asyncio.gather(*map(call, cancellations), return_exceptions=True)
 
 
-def names_transfer(op: ops.Operation[Any]) -> bool:
+def names_transfer(op: Operation[Any]) -> bool:
     return bool(getattr(op, "transfer", None))

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import logs as ops
+from sandroom.api.operations.base import Operation, Time
 from sandroom.api.results import FileInfo, ProcessInfo
 
 _MAX_RECORDS = 10_000  # in a page that is read from the store
@@ -23,11 +24,11 @@ class Paging(Struct, frozen=True):
 
 
 class _Cursor(Struct, array_like=True):
-    key: tuple[ops.Time, list[str]]
+    key: tuple[Time, list[str]]
     seen: Annotated[int, Meta(ge=0, le=2**31)]  # how many items with that key were sent
 
 
-def _key(op: ops.Operation[Any], item: Any) -> tuple[float, list[str]]:
+def _key(op: Operation[Any], item: Any) -> tuple[float, list[str]]:
     """Gives the key by which an item of the operation's list is sorted."""
     if isinstance(op, ops.ListRecords):
         return (op.since if op.is_summed else item.time), []
@@ -47,7 +48,7 @@ def _read_cursor(text: str) -> _Cursor:
 
 
 async def page_of(
-    call: Callable[[Any], Awaitable[Any]], op: ops.Operation[Any], paging: Paging
+    call: Callable[[Any], Awaitable[Any]], op: Operation[Any], paging: Paging
 ) -> dict[str, Any]:
     """Runs a listing operation, and gives one page of its items with the next page's cursor."""
     start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((0, []), 0)

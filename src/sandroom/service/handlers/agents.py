@@ -10,6 +10,7 @@ from sandroom.api.capture import Emit
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations import agents as ops
 from sandroom.api.operations import rooms, transfers
+from sandroom.api.operations.base import OnRoom
 from sandroom.rooms.registry import Registry
 from sandroom.service.authority import need_scope
 from sandroom.service.handler import Caller, Dispatch, Handler, Handlers, handlers_in, handles
@@ -17,7 +18,7 @@ from sandroom.workloads.agents.agent import LiveAgent
 from sandroom.workloads.agents.agents import Agents
 
 # The routes of an agent that are a room's operation under another name.
-_ON_ITS_ROOM: dict[type[ops.OnAgent[Any]], type[rooms.OnRoom[Any]]] = {
+_ON_ITS_ROOM: dict[type[ops.OnAgent[Any]], type[OnRoom[Any]]] = {
     ops.ExecInAgent: rooms.Exec,
     ops.ReadAgentFile: rooms.ReadFile,
     ops.WriteAgentFile: rooms.WriteFile,

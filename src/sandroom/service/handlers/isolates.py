@@ -5,6 +5,7 @@ from typing import Any
 
 from sandroom.api.errors import UnsupportedError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.specs import room_path
 from sandroom.rooms.features import isolate_files
 from sandroom.rooms.open_isolate import OpenIsolate
@@ -31,7 +32,7 @@ async def _stop_watch(opened: OpenIsolate, op: ops.StopWatch) -> None:
     opened.watches.stop(op.watch)
 
 
-_HANDLERS: dict[type[ops.Operation[Any]], Handle] = {
+_HANDLERS: dict[type[Operation[Any]], Handle] = {
     ops.RunCell: lambda opened, op, emit: opened.room.run(op, emit),
     ops.InterruptCell: _interrupt,
     ops.ReadFile: lambda opened, op: opened.files.read(op),
@@ -51,7 +52,7 @@ _HANDLERS: dict[type[ops.Operation[Any]], Handle] = {
 }
 
 
-def handler_for(op: ops.Operation[Any]) -> Handler:
+def handler_for(op: Operation[Any]) -> Handler:
     if type(op) not in _HANDLERS or getattr(op, "context", None) or getattr(op, "env", None):
         raise UnsupportedError(
             "An isolate has no processes, ports, links, mounts, contexts or variables for a cell.",

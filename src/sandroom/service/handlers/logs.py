@@ -1,7 +1,7 @@
 """Handlers that read the audit log, the ledger and usage."""
 
 from sandroom.api.metering import RateCard, UsageRow
-from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import logs as ops
 from sandroom.api.results import Action, Event
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, replace
 from sandroom.api.capture import Emit
 from sandroom.api.errors import InvalidRequestError, NotFoundError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import Cell, RoomInfo, Usage, Versions
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.registry import Registry
@@ -98,7 +99,7 @@ class RoomHandlers:
             await self._dispatch(caller, ops.CloseRoom(room=room), None)
 
 
-def _work_of(op: ops.RunOnce, room: str) -> ops.Operation[Any]:
+def _work_of(op: ops.RunOnce, room: str) -> Operation[Any]:
     if op.command is not None:
         return ops.Exec(room=room, command=op.command, stdin=op.stdin, timeout=op.timeout)
     return ops.RunCell(room=room, code=op.code or "", language=op.language, timeout=op.timeout)
