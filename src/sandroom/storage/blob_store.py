@@ -13,7 +13,7 @@ from pathlib import Path
 from sandroom.api.errors import DiskFullError, ImageError
 from sandroom.api.settings import Settings
 from sandroom.api.units import format_size
-from sandroom.storage.cache import try_lock
+from sandroom.linux.locks import try_lock
 
 TOO_LARGE = "Raise SANDROOM_MAX_IMAGE_SIZE."
 

@@ -1,7 +1,6 @@
 """Folders that are built once, appear whole or not at all, and are named by their inputs."""
 
 import asyncio
-import fcntl
 import hashlib
 import os
 import shutil
@@ -13,6 +12,7 @@ import msgspec
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.images import Contents
+from sandroom.linux import locks
 from sandroom.storage import manifests
 
 
@@ -28,14 +28,6 @@ def fingerprint(path: Path) -> tuple[int, int] | None:
     except OSError:
         return None
     return info.st_size, info.st_mtime_ns
-
-
-def try_lock(fd: int, how: int = fcntl.LOCK_EX) -> bool:
-    try:
-        fcntl.flock(fd, how | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _partial(folder: Path) -> Path:
@@ -66,8 +58,8 @@ async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> 
     """
     if (path := await _intact_or_free_path(folder)).exists():
         return path
-    with open(folder.with_name(folder.name + ".lock"), "w") as lock:
-        while not try_lock(lock.fileno()):
+    with locks.opened(folder.with_name(folder.name + ".lock"), os.O_WRONLY | os.O_CREAT) as lock:
+        while not locks.try_lock(lock):
             await asyncio.sleep(0.05)
         if not (path := await _intact_or_free_path(folder)).exists():
             partial = _partial(folder)
@@ -85,8 +77,8 @@ async def build_once(folder: Path, build: Callable[[Path], Awaitable[None]]) -> 
 def sweep_partial(home: Path) -> None:
     """Removes what a killed process was building."""
     for partial in home.glob("*/*.partial"):
-        with open(partial.with_suffix(".lock"), "w") as lock:
-            if try_lock(lock.fileno()):
+        with locks.opened(partial.with_suffix(".lock"), os.O_WRONLY | os.O_CREAT) as lock:
+            if locks.try_lock(lock):
                 _remove_partial(partial)
 
 

@@ -9,11 +9,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandroom.api.diagnostics import logging_failure
+from sandroom.linux.locks import try_lock
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import remove_tree
 from sandroom.storage import cache, manifests, package_users
 from sandroom.storage.blob_store import BlobStore
-from sandroom.storage.cache import try_lock
 from sandroom.storage.catalog import Catalog, Record
 from sandroom.storage.uploads import Uploads
 

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from sandroom.linux import locks
+
 
 class Run:
     """This process's folder. The kernel releases its lock when the process dies."""
@@ -14,27 +16,23 @@ class Run:
         self.folder = runs / self.id
         unlocked = runs / f".{self.id}"  # hidden from sweeps until it is locked
         unlocked.mkdir(mode=0o700)
-        self._lock = os.open(unlocked, os.O_RDONLY)
+        self._lock = locks.open(unlocked)
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unlocked.rename(self.folder)
 
     def release(self) -> None:
-        os.close(self._lock)
+        locks.close(self._lock)
 
 
 def dead_runs(runs: Path) -> Iterator[Path]:
     """Yields the folders of dead processes. Each is locked while the caller cleans it up."""
     for folder in sorted(runs.glob("[!.]*")):
         try:
-            lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            lock = locks.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         except OSError:
             continue
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            pass
-        else:
-            if folder.exists():
+            if locks.try_lock(lock) and folder.exists():
                 yield folder
         finally:
-            os.close(lock)
+            locks.close(lock)

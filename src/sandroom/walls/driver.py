@@ -1,7 +1,6 @@
 """The protocols that every wall's driver implements, and the data that crosses them."""
 
 import fcntl
-import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
@@ -12,6 +11,7 @@ from msgspec import Struct
 from sandroom.api.settings import Settings
 from sandroom.api.specs import PRIVATE_FOLDER, Mount
 from sandroom.images.interpreter import Interpreter
+from sandroom.linux import locks
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 
@@ -68,8 +68,7 @@ def changes_folder(config: LaunchConfig, mount: Mount) -> str:
 
 def hold_folder(folder: Path, held: ExitStack) -> None:
     """Keeps a folder from being collected until `held` is closed."""
-    held.callback(os.close, lock := os.open(folder, os.O_RDONLY))
-    fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    fcntl.flock(held.enter_context(locks.opened(folder)), fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 class Instance(Protocol):

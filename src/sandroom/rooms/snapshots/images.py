@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.images import HOST, SCRATCH, Contents, ImageInfo, image_name, is_image_id
 from sandroom.api.settings import Settings
+from sandroom.linux import locks
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
 from sandroom.storage.cache import image_id
@@ -84,8 +85,8 @@ class Images:
     async def lock(self, tenant: str, key: str) -> AsyncIterator[None]:
         """Makes others who want the same result wait, in any process. Call it inside `in_use`."""
         path = self._blob_store.scratch / f"{cache.digest(tenant, key)}.lock"
-        with path.open("w") as lock:
-            while not cache.try_lock(lock.fileno()):
+        with locks.opened(path, os.O_WRONLY | os.O_CREAT) as lock:
+            while not locks.try_lock(lock):
                 await asyncio.sleep(0.05)
             yield
 

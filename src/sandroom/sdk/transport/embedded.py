@@ -138,7 +138,6 @@ def stop_embedded() -> None:
 def _reset_after_fork() -> None:
     global _current, _lock
     if _current:
-        _current.wiring.store.run.release()
         # If it were garbage collected, its event loop would unregister the parent's descriptors.
         _inherited.append(_current)
     _current, _lock = None, threading.RLock()

@@ -12,7 +12,7 @@ from pathlib import Path
 from sandroom.api.errors import ConflictError, RoomClosedError
 from sandroom.api.threads import run_to_completion
 from sandroom.images.bare_root import UPPER, UPPER_USR
-from sandroom.linux import process_stats
+from sandroom.linux import locks, process_stats
 from sandroom.linux.cgroups import Cgroup, remove_cgroups
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
@@ -63,8 +63,8 @@ class ContainerInstance:
         self._held = held
         self._uppers = []  # opened now, before any code could put something else there
         for path in (UPPER, UPPER_USR) if config.system_layer else (UPPER,):
-            self._uppers.append(os.open(self._root + path, os.O_RDONLY | os.O_DIRECTORY))
-            held.callback(os.close, self._uppers[-1])
+            upper = locks.opened(self._root + path, os.O_RDONLY | os.O_DIRECTORY)
+            self._uppers.append(held.enter_context(upper))
         self.container = container
         self.command = container.command
         self.cgroup = cgroup
@@ -140,10 +140,8 @@ class ContainerInstance:
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
         if self.connection.failure:
             raise self.connection.failure
-        folders = [os.dup(fd) for fd in self._uppers]  # ours close with the room
-        for fd in folders:
-            opened.callback(os.close, fd)
-        return folders
+        # They are opened again, since ours close with the room.
+        return [opened.enter_context(locks.opened(f"/proc/self/fd/{fd}")) for fd in self._uppers]
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:
         assert self.fork_from_template

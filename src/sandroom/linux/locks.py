@@ -1,0 +1,62 @@
+"""Descriptors that a forked child does not keep.
+
+A lock from flock, a mount and a deleted file all last as long as any copy of their descriptor.
+A child that forks and never execs, such as a worker of `multiprocessing`, would keep them for its
+whole life. So open them here.
+"""
+
+import builtins
+import fcntl
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_descriptors: set[int] = set()
+_changing = threading.RLock()  # so that no other thread forks between an open and its entry
+
+
+def open(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
+    """Like os.open. Close the result with `close`."""
+    with _changing:
+        fd = os.open(path, flags, 0o600)
+        _descriptors.add(fd)
+    return fd
+
+
+def close(fd: int) -> None:
+    with _changing:
+        _descriptors.discard(fd)
+        os.close(fd)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[int]:
+    fd = open(path, flags)
+    try:
+        yield fd
+    finally:
+        close(fd)
+
+
+def try_lock(fd: int, how: int = fcntl.LOCK_EX) -> bool:
+    try:
+        fcntl.flock(fd, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _drop_in_child() -> None:
+    """The numbers stay taken, since the child has copies of the objects that may close them."""
+    try:
+        with builtins.open(os.devnull, "rb") as null:
+            while _descriptors:
+                os.dup2(null.fileno(), _descriptors.pop(), inheritable=False)
+    finally:
+        _changing.release()
+
+
+os.register_at_fork(
+    before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_drop_in_child
+)
