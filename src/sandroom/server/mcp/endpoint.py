@@ -1,10 +1,11 @@
 """MCP over HTTP. Each token has a workbench, and more by name: /mcp?workbench=NAME."""
 
-from contextlib import AbstractAsyncContextManager
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
-from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
@@ -12,9 +13,11 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api import wire
 from sandroom.api.specs import RoomSpec
 from sandroom.server.http.replies import token_of
-from sandroom.server.mcp.tools import mcp_server
 from sandroom.server.mcp.workbench import Workbench
 from sandroom.server.middleware.calls import Middleware
+
+if TYPE_CHECKING:
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 _MAX_WORKBENCHES = 256  # a room that is forgotten here ends with its lifetime
 
@@ -25,19 +28,48 @@ class _Query(Struct, forbid_unknown_fields=True):
     workbench: Annotated[str, Meta(max_length=200)] = ""
 
 
+def _new_manager(spec: RoomSpec) -> "StreamableHTTPSessionManager":
+    from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
+
+    from sandroom.server.mcp.tools import mcp_server
+
+    server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
+    return StreamableHTTPSessionManager(
+        server, json_response=True, stateless=True, json_cancel_on_disconnect=True
+    )
+
+
 class McpEndpoint:
+    """Loads the MCP library on the first request, as that takes longer than a server's start."""
+
     def __init__(self, middleware: Middleware, spec: RoomSpec) -> None:
         self._middleware = middleware
         self._spec = spec
         # For each tenant, least recently used first.
         self._workbenches: dict[str, dict[tuple[str, str], Workbench]] = {}
-        server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
-        self._manager = StreamableHTTPSessionManager(
-            server, json_response=True, stateless=True, json_cancel_on_disconnect=True
-        )
+        self._is_wanted = asyncio.Event()
+        self._manager: asyncio.Future[StreamableHTTPSessionManager] = asyncio.Future()
 
-    def running(self) -> AbstractAsyncContextManager[None]:
-        return self._manager.run()
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._run_manager())
+        try:
+            yield
+        finally:
+            self._manager.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def _run_manager(self) -> None:
+        await self._is_wanted.wait()
+        try:
+            manager = await asyncio.to_thread(_new_manager, self._spec)
+        except Exception as error:
+            self._manager.set_exception(error)
+            return
+        async with manager.run():
+            self._manager.set_result(manager)
+            await asyncio.Future()  # until the server stops
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
@@ -52,4 +84,6 @@ class McpEndpoint:
         workbenches[key] = scope["workbench"] = workbench
         if len(workbenches) > _MAX_WORKBENCHES:
             del workbenches[next(iter(workbenches))]
-        await self._manager.handle_request(scope, receive, send)
+        self._is_wanted.set()
+        manager = await asyncio.shield(self._manager)
+        await manager.handle_request(scope, receive, send)
