@@ -33,11 +33,13 @@ MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _TIMEOUT = 1800
 _BUILT = "/tmp/layer"
 _UV = "/opt/uv"
-_PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed|Bytecode")
+_PROGRESS = re.compile(r"Resolved|Downloading|Building|Prepared|Installed")
 UV_FLAGS = (
-    *("--no-config", "--no-progress", "--compile-bytecode", "--link-mode", "hardlink"),
+    *("--no-config", "--no-progress", "--link-mode", "hardlink"),
     *("--index-strategy", "unsafe-best-match"),  # as pip chooses
 )
+# uv would compile the packages' own tests too, which are more than half of pandas.
+_COMPILE = [f"{VENV}/bin/python", "-IS", "-m", "compileall", "-qq", "-j0", "-x/tests/", _BUILT]
 # Opens the room in which packages are installed.
 OpenInternal = Callable[[RoomSpec, Defaults], Awaitable[OpenLinuxRoom]]
 
@@ -124,15 +126,17 @@ class _Builder:
     async def _install(self, room: LinuxRoom, argv: list[str]) -> None:
         install = ops.Exec(room=room.id, command=argv, timeout=_TIMEOUT)
         result = await commands.execute(room, install, self._show)
-        if not result.ok:
-            cause = (
-                f"stopped by {result.stopped_by}" if result.stopped_by else result.stderr.strip()
-            )
-            offline = "SANDROOM_OFFLINE allows only local files and find-links folders."
-            raise PackageError(
-                f"Installing {self._shown} failed: {printable(without_logins(cause[-2000:]))}",
-                offline if self._settings.offline else "",
-            )
+        if result.ok:
+            compiling = ops.Exec(room=room.id, command=_COMPILE, timeout=_TIMEOUT)
+            result = await commands.execute(room, compiling)
+            if not result.stopped_by:  # some packages ship files that do not compile
+                return
+        cause = f"stopped by {result.stopped_by}" if result.stopped_by else result.stderr.strip()
+        offline = "SANDROOM_OFFLINE allows only local files and find-links folders."
+        raise PackageError(
+            f"Installing {self._shown} failed: {printable(without_logins(cause[-2000:]))}",
+            offline if self._settings.offline else "",
+        )
 
     async def _collect(self, room: LinuxRoom, layer: Path) -> None:
         """Copies the installed files out of the room, into the layer."""

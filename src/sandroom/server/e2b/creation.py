@@ -23,7 +23,7 @@ Seconds = Annotated[int, Meta(ge=0, le=10**9)]
 _DEFAULT_TIMEOUT = 300
 _PROVISIONING_TIME = 30
 # What stands in for E2B's own templates, unless the tenant has an image of that name.
-_DEFAULT_TEMPLATES = {"base": (), "code-interpreter-v1": ("matplotlib", "numpy", "pandas")}
+_DEFAULT_TEMPLATES = {"base": (), "code-interpreter-v1": ("matplotlib", "pandas")}  # with NumPy
 
 
 class _Enabled(Struct):

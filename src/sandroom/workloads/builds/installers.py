@@ -101,7 +101,8 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
         if step.upload:
             await copying.unpack_upload(container, step.upload, FILES, None, found[1], None)
         if await container.try_run(uv.target, "--version"):
-            argv = [uv.target, "pip", "install", *UV_FLAGS, "--python", python]
+            argv = [uv.target, "pip", "install", *UV_FLAGS, "--compile-bytecode"]
+            argv += ["--python", python]
         else:  # uv needs glibc
             argv = [python, pip_mount.target, "install", "--no-input", "--progress-bar", "off"]
             argv += ["--root-user-action", "ignore", "--no-warn-script-location"]
