@@ -39,6 +39,14 @@ def _has_ended(connection: Any) -> bool:
         return not isinstance(error, BlockingIOError)
 
 
+def _read_line(connection: Any) -> str:
+    """The host sends one line for each call, so nothing can follow its end."""
+    line = bytearray()
+    while not line.endswith(b"\n") and (data := connection.recv(1 << 16)):
+        line += data
+    return line.decode()
+
+
 def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
     try:
         request = json.dumps(
@@ -52,8 +60,7 @@ def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
         connection = _idle.pop() if _idle else _connect()
     try:
         connection.sendall(request.encode() + b"\n")
-        with connection.makefile("rb") as replies:
-            reply = json.loads(replies.readline())
+        reply = json.loads(_read_line(connection))
     except (OSError, ValueError):
         raise HostError("The host ended the call. Arguments may take at most 4 MiB.") from None
     _idle.append(connection)

@@ -201,6 +201,21 @@ class Checker:
         annotated = [each for each in parameters if each.annotation is not each.empty]
         names = _namespace(function) if annotated else {}
         self._parameters = {each.name: _Parameter(each, names) for each in annotated}
+        self._bound_by_count: dict[int, Mapping[str, Any]] = {}
+
+    def _bind(
+        self, signature: inspect.Signature, count: int, keywords: Collection[str]
+    ) -> Mapping[str, Any]:
+        """Gives each parameter its position or keyword, so that the call can keep its shape.
+
+        Binding is slow, so short positional calls are remembered. Keywords can be of any size.
+        """
+        if not keywords and count in self._bound_by_count:
+            return self._bound_by_count[count]
+        bound = signature.bind(*range(count), **{name: name for name in keywords}).arguments
+        if not keywords and count <= len(signature.parameters):
+            self._bound_by_count[count] = bound
+        return bound
 
     def check(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], words: Mapping[str, str]
@@ -209,15 +224,16 @@ class Checker:
         if not self._signature:
             return args, kwargs
         try:
-            # Binding positions and names, rather than values, lets the call keep its shape.
-            bound = self._signature.bind(*range(len(args)), **{name: name for name in kwargs})
+            bound = self._bind(self._signature, len(args), kwargs)
         except TypeError as mismatch:
             if self._is_decorated:  # the decorator may supply or take some of them
                 return args, kwargs
             raise BadArguments(f"{mismatch!s:.500}") from None
+        if not self._parameters:
+            return args, kwargs
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         for name, parameter in self._parameters.items():
-            found = bound.arguments.get(name, ())
+            found = bound.get(name, ())
             places = found if isinstance(found, tuple | dict) else [found]
             if parameter.is_unpacked:
                 given |= parameter.convert({place: given[place] for place in places})

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections import Counter
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ class _Call(msgspec.Struct):
     name: str
     args: msgspec.Raw
     kwargs: msgspec.Raw
-    words: msgspec.Raw = msgspec.Raw(b"{}")
+    words: msgspec.Raw = msgspec.Raw()  # only the `host` command sends them
     is_tagged: bool = False
 
 
@@ -56,8 +56,10 @@ def _invoke(granted: Function, call: _Call) -> _Answer:
     try:
         args = msgspec.convert(plain.decode_value(call.args, call.is_tagged, _MAX_ITEMS), list)
         kwargs = plain.decode_value(call.kwargs, call.is_tagged, _MAX_ITEMS)
-        kwargs = msgspec.convert(kwargs, dict[str, Any])
-        shell_words.set(plain.decode(call.words, dict[str, str], _MAX_ITEMS))
+        kwargs = msgspec.convert(kwargs, dict[str, Any]) if kwargs != {} else {}
+        shell_words.set(
+            plain.decode(call.words, dict[str, str], _MAX_ITEMS) if call.words else None
+        )
     except plain.MALFORMED:
         problem = "The arguments are malformed, too deep, or have over 100,000 items."
         return _failure(problem, "refused")
@@ -121,22 +123,44 @@ class FunctionDoor:
         granted = self._granted[name]
         self._calls[name] += 1
         self._room.touch()
-        answer = _failure(f"{name} did not return in time.", "unknown")
+        answer = None
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(granted.timeout):
-                    answer = await self._in_thread(granted, call)
+            answer = await self._in_thread(granted, call)
         finally:
+            answer = answer or _failure(f"{name} did not return in time.", "unknown")
             settle(answer.outcome, error=answer.error)
         if answer.outcome == "refused":
             self._calls[name] -= 1
         return answer.reply
 
-    def _in_thread(self, granted: Function, call: _Call) -> Awaitable[_Answer]:
-        running = asyncio.wrap_future(start_thread(lambda: _invoke(granted, call)))
-        self._running += 1
-        running.add_done_callback(self._returned)
-        return asyncio.shield(running)  # one that has timed out still counts as running
+    async def _in_thread(self, granted: Function, call: _Call) -> _Answer | None:
+        """Gives None after the function's timeout. It then still counts as running, until it ends.
 
-    def _returned(self, _: object) -> None:
-        self._running -= 1
+        This is `asyncio.wait_for` on a shielded future, with fewer turns of the loop.
+        """
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[_Answer | None] = loop.create_future()
+
+        def wake(answer: _Answer | None) -> None:
+            if not waiter.done():
+                waiter.set_result(answer)
+
+        def returned(answer: _Answer | None) -> None:
+            self._running -= 1
+            wake(answer)
+
+        def work() -> None:
+            answer = None
+            try:
+                answer = _invoke(granted, call)
+            finally:
+                with suppress(RuntimeError):  # the loop has closed meanwhile
+                    loop.call_soon_threadsafe(returned, answer)
+
+        timer = loop.call_later(granted.timeout, wake, None)
+        try:
+            start_thread(work)
+            self._running += 1
+            return await waiter
+        finally:
+            timer.cancel()
