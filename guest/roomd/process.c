@@ -18,6 +18,15 @@
 
 enum { MAX_FDS = 8 };
 
+/* roomd's own ids, which never change. They are read once, as system calls are dear in gVisor. */
+static uid_t own_uid;
+static gid_t own_gid;
+
+__attribute__((constructor)) static void read_own_ids(void) {
+    own_uid = getuid();
+    own_gid = getgid();
+}
+
 static _Noreturn void child_failed(const char *what, int exit_code) {
     dprintf(2, "sandroom: %s: %s\n", what, exit_code == 127 ? "command not found" : strerror(errno));
     _exit(exit_code);
@@ -34,9 +43,9 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
     if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
-    if (spawn->gid != getgid() && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
+    if (spawn->gid != own_gid && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
-    if (spawn->uid != getuid() && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
+    if (spawn->uid != own_uid && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
         child_failed("changing user", 126);
     if (pauses_by_ptrace && spawn->uid == 0 && drop_ptrace_capability()) child_failed("capabilities", 126);
 
@@ -66,20 +75,16 @@ static int open_terminal(struct stream *stream, const struct spawn *spawn, int s
     return stream->output[1] < 0 || stdio[1] < 0 || stdio[2] < 0 ? -1 : 0;
 }
 
-/* The command must be able to reopen the pipe as /dev/stdout. gVisor allows that only to the user
- * who made it. */
-static int open_pipe(int *reading, int *writing, uid_t user) {
+/* The command must be able to reopen the pipe as /dev/stdout. */
+static int open_pipe(int *reading, int *writing) {
     int ends[2];
-    if (is_guest && syscall(SYS_setresuid, -1, user, -1)) return -1;
-    int failed = pipe2(ends, O_CLOEXEC);
-    if (is_guest && syscall(SYS_setresuid, -1, getuid(), -1)) _exit(EXIT_FAILED);
-    if (failed) return -1;
+    if (pipe2(ends, O_CLOEXEC)) return -1;
     *reading = ends[0];
     *writing = ends[1];
     return fchmod(ends[0], 0666) && !is_guest ? -1 : 0;
 }
 
-static int open_pipes(struct stream *stream, uint32_t flags, uid_t user, int stdio[3]) {
+static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
     int ends[2];
     if (flags & PASSED_STDIN) {
         if ((stdio[0] = take_passed_fd()) < 0) return -1;
@@ -88,16 +93,20 @@ static int open_pipes(struct stream *stream, uint32_t flags, uid_t user, int std
         stdio[0] = ends[0];
         stream->input = ends[1];
         if ((stream->output[0] = dup(ends[1])) < 0) return -1;
-    } else if (open_pipe(&stdio[0], &stream->input, user)) {
+    } else if (open_pipe(&stdio[0], &stream->input)) {
         return -1;
     }
-    return open_pipe(&stream->output[1], &stdio[1], user) || open_pipe(&stream->output[2], &stdio[2], user) ? -1 : 0;
+    return open_pipe(&stream->output[1], &stdio[1]) || open_pipe(&stream->output[2], &stdio[2]) ? -1 : 0;
 }
 
 /* Returns 0 or an errno. */
 static int open_stdio(struct stream *stream, const struct spawn *spawn, int stdio[3]) {
     if (spawn->flags & PTY) return open_terminal(stream, spawn, stdio) ? errno : 0;
-    return open_pipes(stream, spawn->flags, spawn->uid, stdio) ? errno : 0;
+    /* gVisor lets only the user who made a pipe reopen it. */
+    if (is_guest && syscall(SYS_setresuid, -1, spawn->uid, -1)) return errno;
+    int error = open_pipes(stream, spawn->flags, stdio) ? errno : 0;
+    if (is_guest && syscall(SYS_setresuid, -1, own_uid, -1)) _exit(EXIT_FAILED);
+    return error;
 }
 
 static void set_nonblocking(const struct stream *stream) {
