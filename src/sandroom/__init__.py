@@ -1,6 +1,8 @@
 """Run code that nobody vouches for in a disposable room."""
 
+import atexit
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from sandroom.api.errors import (
@@ -32,77 +34,93 @@ from sandroom.api.errors import (
     WaitTimeoutError,
     WallUnavailableError,
 )
-from sandroom.api.images import ImageInfo
-from sandroom.api.limits import Limits
-from sandroom.api.results import (
-    Action,
-    Cell,
-    CellError,
-    Enforced,
-    Event,
-    FileChange,
-    FileEvent,
-    FileInfo,
-    ProcessInfo,
-    Result,
-    RoomInfo,
-    Snapshot,
-    Usage,
-    Versions,
-)
-from sandroom.api.specs import Function, Mount, Network, Secret
-from sandroom.sdk.audit import actions, events, reconcile
-from sandroom.sdk.handles.async_isolate import AsyncIsolate
-from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.handles.changes import AsyncChanges, Changes
-from sandroom.sdk.handles.isolate import Isolate
-from sandroom.sdk.handles.process import AsyncProcess, Process
-from sandroom.sdk.handles.room import Room
-from sandroom.sdk.handles.watch import AsyncWatch, Watch
-from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
-from sandroom.sdk.transport.routing import shutdown
 
 if TYPE_CHECKING:
     from sandroom.api.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
     from sandroom.api.databases import DatabaseError, Interval, Rows
+    from sandroom.api.images import ImageInfo
+    from sandroom.api.limits import Limits
+    from sandroom.api.results import (
+        Action,
+        Cell,
+        CellError,
+        Enforced,
+        Event,
+        FileChange,
+        FileEvent,
+        FileInfo,
+        ProcessInfo,
+        Result,
+        RoomInfo,
+        Snapshot,
+        Usage,
+        Versions,
+    )
+    from sandroom.api.specs import Function, Mount, Network, Secret
+    from sandroom.sdk.audit import actions, events, reconcile
     from sandroom.sdk.handles.agent import Agent
     from sandroom.sdk.handles.async_agent import AsyncAgent
     from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncTransaction
     from sandroom.sdk.handles.async_database import AsyncDatabase
+    from sandroom.sdk.handles.async_isolate import AsyncIsolate
+    from sandroom.sdk.handles.async_room import AsyncRoom
+    from sandroom.sdk.handles.changes import AsyncChanges, Changes
     from sandroom.sdk.handles.database import Connection, Database, Transaction
+    from sandroom.sdk.handles.isolate import Isolate
+    from sandroom.sdk.handles.process import AsyncProcess, Process
+    from sandroom.sdk.handles.room import Room
+    from sandroom.sdk.handles.watch import AsyncWatch, Watch
     from sandroom.sdk.image.recipe import Image
     from sandroom.sdk.policy import Policy
+    from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
     from sandroom.sdk.transport.client import Client, connect
+    from sandroom.sdk.transport.routing import shutdown
 
-# Imported on first use, so that a program that only wants a room starts sooner.
-_LAZY_IMPORTS = {
-    "Agent": "sdk.handles.agent",
-    "AgentEvent": "api.agents",
-    "AgentResult": "api.agents",
-    "AgentUsage": "api.agents",
-    "AsyncAgent": "sdk.handles.async_agent",
-    "RepositoryError": "api.agents",
-    "AsyncDatabase": "sdk.handles.async_database",
-    "Client": "sdk.transport.client",
-    "connect": "sdk.transport.client",
-    "Database": "sdk.handles.database",
-    "DatabaseError": "api.databases",
-    "Image": "sdk.image.recipe",
-    "Interval": "api.databases",
-    "Policy": "sdk.policy",
-    "Connection": "sdk.handles.database",
-    "Transaction": "sdk.handles.database",
-    "AsyncConnection": "sdk.handles.async_connection",
-    "AsyncTransaction": "sdk.handles.async_connection",
-    "Rows": "api.databases",
+# Each module is imported on first use, so that a program pays only for what it needs.
+_NAMES = {
+    "api.agents": "AgentEvent AgentResult AgentUsage RepositoryError",
+    "api.databases": "DatabaseError Interval Rows",
+    "api.images": "ImageInfo",
+    "api.limits": "Limits",
+    "api.results": "Action Cell CellError Enforced Event FileChange FileEvent "
+    "FileInfo ProcessInfo Result RoomInfo Snapshot Usage Versions",
+    "api.specs": "Function Mount Network Secret",
+    "sdk.audit": "actions events reconcile",
+    "sdk.handles.agent": "Agent",
+    "sdk.handles.async_agent": "AsyncAgent",
+    "sdk.handles.async_connection": "AsyncConnection AsyncTransaction",
+    "sdk.handles.async_database": "AsyncDatabase",
+    "sdk.handles.async_isolate": "AsyncIsolate",
+    "sdk.handles.async_room": "AsyncRoom",
+    "sdk.handles.changes": "AsyncChanges Changes",
+    "sdk.handles.database": "Connection Database Transaction",
+    "sdk.handles.isolate": "Isolate",
+    "sdk.handles.process": "AsyncProcess Process",
+    "sdk.handles.room": "Room",
+    "sdk.handles.watch": "AsyncWatch Watch",
+    "sdk.image.recipe": "Image",
+    "sdk.policy": "Policy",
+    "sdk.snapshots": "export_snapshot import_snapshot remove_snapshot snapshots",
+    "sdk.transport.client": "Client connect",
+    "sdk.transport.routing": "shutdown",
 }
+_LAZY_IMPORTS = {name: module for module, names in _NAMES.items() for name in names.split()}
+
+
+@atexit.register
+def _shut_down_at_exit() -> None:
+    """It is registered on import, so it runs after the program's handlers, which may use rooms."""
+    if routing := sys.modules.get(f"{__name__}.sdk.transport.routing"):
+        routing.shutdown()
+
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY_IMPORTS:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_LAZY_IMPORTS[name]}"), name)
+        module = importlib.import_module(f"{__name__}.{_LAZY_IMPORTS[name]}")
+        return globals().setdefault(name, getattr(module, name))
 
     def __dir__() -> list[str]:
         return __all__

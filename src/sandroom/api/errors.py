@@ -1,6 +1,5 @@
 """What Sandroom could not do. What the code in a room did is a result, never one of these."""
 
-import difflib
 import errno
 import os
 import re
@@ -226,6 +225,8 @@ def invalid(error: Exception) -> SandroomError:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
+    import difflib
+
     known = sorted(choices)
     close = difflib.get_close_matches(word.lower(), known, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."

@@ -6,11 +6,12 @@ import os
 import pkgutil
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import click
 
 from sandroom.api.errors import SandroomError
-from sandroom.cli.console import FAILED, start_logging, tell
 
 # Each subcommand, with its module in `commands` and its function.
 _COMMANDS = {
@@ -41,13 +42,27 @@ _COMMANDS = {
 }
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Modules live until the end, so the collector need not walk them, now or later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        location = _COMMANDS.get(cmd_name)
-        return pkgutil.resolve_name(f"{__name__}.commands.{location}") if location else None
+        if not (location := _COMMANDS.get(cmd_name)):
+            return None
+        with _importing():
+            command: click.Command = pkgutil.resolve_name(f"{__name__}.commands.{location}")
+        return command
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
@@ -58,6 +73,8 @@ def sandroom(verbose: bool) -> None:
 
     A command's exit code is passed on. 124 is a timeout, and 125 a failure of Sandroom itself.
     """
+    from sandroom.cli.console import start_logging
+
     start_logging(verbose=verbose)
 
 
@@ -67,10 +84,10 @@ def main() -> None:
     while null < 3:
         null = os.open(os.devnull, os.O_RDWR)
     os.close(null)
+    with _importing():
+        from sandroom.cli.console import FAILED, tell
     warnings.showwarning = lambda message, *_, **__: tell(f"warning: {message}")
-    # Modules live until the end, so the collector need not walk them, now or as Python exits.
-    gc.freeze()
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # so that Python does not walk every object as it exits
     try:
         sys.exit(sandroom(prog_name="sandroom", standalone_mode=False))
     except click.ClickException as error:

@@ -1,6 +1,8 @@
 """The files that Sandroom adds to every room, and all that it adds to an OCI image."""
 
 import asyncio
+import functools
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -17,14 +19,12 @@ UPPER = f"{PRIVATE_FOLDER}/upper"  # what the room has changed, for the host to 
 UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 
 
-def sources() -> list[Path]:
-    """Returns the files that `provision` depends on, for cache keys."""
-    return [
-        guest_file("roomd"),
-        NODE_PRELOAD,
-        Path(__file__),
-        *sorted(PYTHON_SOURCES.rglob("*.py")),
-    ]
+@functools.cache
+def sources_digest() -> str:
+    """Sums up the files that `provision` depends on, for cache keys."""
+    paths = [guest_file("roomd"), NODE_PRELOAD, Path(__file__)]
+    paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
+    return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
 
 
 def provision(root: Path) -> None:
@@ -45,7 +45,7 @@ async def bare_root(settings: Settings, owner: tuple[int, int]) -> Path:
         provision(root)
         cache.chown_tree(root, owner)
 
-    key = cache.digest(owner, [path.read_bytes() for path in sources()])
+    key = cache.digest(owner, sources_digest())
     return await cache.build_once(
         settings.folder("roots") / f"bare-{key}", lambda root: asyncio.to_thread(build, root)
     )

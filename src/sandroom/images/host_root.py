@@ -6,8 +6,9 @@ import importlib.util
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE
@@ -53,8 +54,7 @@ _FOLDERS = f"""
 _OWNED_BY_USER = (WORKSPACE, HOME, VENV)
 
 
-@dataclass(frozen=True)
-class HostRoot:
+class HostRoot(Struct, frozen=True):
     """A built root, and the host's Python and system folders that are mounted into it."""
 
     folder: Path
@@ -133,9 +133,9 @@ async def host_root(
     """Returns the default root, which is built again when one of its inputs changes."""
     sources = [Path(path) for name in _COPIED.split() for path in sorted(glob.glob(f"/etc/{name}"))]
     inputs = [*sources, python.executable, _pip_package(), *map(Path, CA_BUNDLES)]
-    ours = [Path(__file__), *bare_root.sources()]
+    ours = [Path(__file__).read_bytes(), bare_root.sources_digest()]
     key = cache.digest(
-        [python.executable, root_owner, user, [path.read_bytes() for path in ours]],
+        [python.executable, root_owner, user, ours],
         [cache.fingerprint(path) for path in inputs],
     )
 

@@ -3,9 +3,10 @@
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from msgspec import Struct
 
 from sandroom.api.errors import WallUnavailableError
 
@@ -16,8 +17,7 @@ _DESCRIBE = (
 )
 
 
-@dataclass(frozen=True)
-class Interpreter:
+class Interpreter(Struct, frozen=True, dict=True):
     executable: Path
     version: str
     abi_flags: str

@@ -5,9 +5,10 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
+
+from msgspec import Struct
 
 CONTROLLERS = ("memory", "cpu", "pids")
 _PERIOD = 100_000  # microseconds
@@ -31,8 +32,7 @@ def _read(path: str | Path) -> str:
         os.close(fd)
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(Struct, frozen=True):
     """A cgroup folder under which a controller can be used."""
 
     folder: str

@@ -5,8 +5,9 @@ import pwd
 import shutil
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 USER_ID = 1000
 RANGE_SIZE = 65536
@@ -24,8 +25,7 @@ def _outside(ranges: IdMap, inside: int) -> int:
     return next(out + inside - start for start, out, count in ranges if 0 <= inside - start < count)
 
 
-@dataclass(frozen=True)
-class Ids:
+class Ids(Struct, frozen=True):
     """How a room's user and group ids map to the host's."""
 
     uids: IdMap

@@ -4,8 +4,9 @@ import os
 import struct
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from sandroom.linux.libc import inotify_add_watch, inotify_init
 
@@ -16,8 +17,7 @@ _OVERFLOW = -1
 _SHARE = 8  # a process takes at most an eighth of the account's watches
 
 
-@dataclass
-class Watch:
+class Watch(Struct):
     has_changed: bool = False  # or it may have, because a folder could not be watched
 
 

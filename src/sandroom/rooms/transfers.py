@@ -4,8 +4,9 @@ import asyncio
 import errno
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, Protocol
+
+from msgspec import Struct
 
 from sandroom.api.errors import BusyError, FileError, InvalidRequestError, NotFoundError
 from sandroom.api.operations import rooms as ops
@@ -32,8 +33,7 @@ class Writer(OpenFile, Protocol):
     async def write(self, data: bytes, commit: bool) -> None: ...
 
 
-@dataclass(eq=False)
-class _Transfer:
+class _Transfer(Struct, eq=False):
     file: Any
     subject: tuple[object, ...]
     next_part: int = 0

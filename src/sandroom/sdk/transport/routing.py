@@ -1,6 +1,5 @@
 """Chooses where a call goes: to its `client=`, or else to SANDROOM_URL, or else to this process."""
 
-import atexit
 import os
 from typing import TYPE_CHECKING, TypeVar
 
@@ -51,7 +50,6 @@ def call_now(client: object, op: Operation[R]) -> R:
     return finish(link_for(client, blocks=True).call(op))
 
 
-@atexit.register
 def shutdown() -> None:
     """Closes every room and stops the engine. The next call starts one with fresh settings."""
     while _clients:
