@@ -58,6 +58,7 @@ export interface Methods {
       snapshot?: string | null;
       files_only?: boolean;
       limits?: LimitsInput;
+      storage?: ("disk" | "memory") | null;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {
@@ -96,6 +97,7 @@ export interface Methods {
       snapshot?: string | null;
       files_only?: boolean;
       limits?: LimitsInput;
+      storage?: ("disk" | "memory") | null;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {

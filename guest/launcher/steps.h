@@ -21,9 +21,11 @@ static int write_text(const char *path, const char *text) {
 
 static int write_step(char **args) { return write_text(args[0], args[1]); }
 
+/* A folder that is there already, on a disk that is used again, is left as it is. */
 static int make_folder(char **args) {
     uid_t owner = (uid_t)atoi(args[2]);
-    return mkdir(args[0], (mode_t)strtol(args[1], NULL, 8)) || (owner && chown(args[0], owner, owner));
+    if (mkdir(args[0], (mode_t)strtol(args[1], NULL, 8))) return errno != EEXIST;
+    return owner && chown(args[0], owner, owner);
 }
 
 static int execute(char **args) { return execv(args[0], args); }

@@ -20,6 +20,7 @@ _LIMITS: dict[str, tuple[Callable[[str, object], Any], object, object]] = {
     "lifetime": (parse_seconds, 3600, 0.001),
     "gas": (parse_count, "unlimited", 1),
 }
+MOST_IN_MEMORY = 1 << 30  # a room with a larger limits.disk has its files on disk, by default
 _DEFAULTS = {name: parse(name, default) for name, (parse, default, _) in _LIMITS.items()}
 
 

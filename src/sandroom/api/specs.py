@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -24,6 +24,7 @@ MAX_MOUNTS = 900  # bubblewrap takes 9,000 arguments, and a mount needs five or 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 
 T = TypeVar("T")
+Storage = Literal["memory", "disk"]
 
 
 def checked(name: str, value: object, kind: type[T]) -> T:
@@ -205,6 +206,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     snapshot: str | None = None
     files_only: bool = False  # of the snapshot, without its memory
     limits: Limits = Limits()
+    storage: Storage | None = None  # where its files are; by default, limits.disk decides
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     env: dict[str, str] = {}

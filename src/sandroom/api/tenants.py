@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
 from sandroom.api.errors import ForbiddenError, InvalidRequestError, suggestion
-from sandroom.api.limits import Limits, Quota
+from sandroom.api.limits import MOST_IN_MEMORY, Limits, Quota
 from sandroom.api.rules import HOST_LOOPBACK, Rule, parse_rule
 from sandroom.api.specs import Network
 from sandroom.api.units import parse_seconds
@@ -121,6 +121,12 @@ class TenantPolicy(
                     )
                 lowered[name] = maximum
         return replace(limits, **lowered)
+
+    @property
+    def most_files_in_memory(self) -> int | None:
+        """The largest disk that may be held in RAM, where it would add to the memory ceiling."""
+        memory = self.ceilings.resolve().memory
+        return memory and max(memory, MOST_IN_MEMORY)
 
     def under_ceilings(self, amounts: Mapping[str, Any]) -> dict[str, Any]:
         """Lowers the limits that Sandroom chooses for work on the tenant's behalf."""

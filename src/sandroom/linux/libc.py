@@ -6,7 +6,7 @@ from io import FileIO
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # the same on every processor
 _KCMP = {"x86_64": 312, "aarch64": 272}
-_KCMP_VM = 1
+_KCMP_VM, _KCMP_FILES = 1, 2
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _MFD_CLOEXEC = 1
 _M_ARENA_MAX = -8
@@ -64,12 +64,33 @@ def enter_namespace(fd: int, kind: int) -> None:
     _checked(_libc.setns(fd, kind))
 
 
-def share_memory(pid: int, other: int) -> bool:
-    """Whether two processes have one address space. False if the kernel does not say."""
+def _share(pid: int, other: int, kind: int) -> bool:
     try:
-        return system_call(_KCMP[os.uname().machine], pid, other, _KCMP_VM, 0, 0) == 0
+        return system_call(_KCMP[os.uname().machine], pid, other, kind, 0, 0) == 0
     except OSError:
         return False
+
+
+def share_memory(pid: int, other: int) -> bool:
+    """Whether two processes have one address space. False if the kernel does not say."""
+    return _share(pid, other, _KCMP_VM)
+
+
+def share_descriptors(thread: int, other: int) -> bool:
+    """Whether two threads have one table of descriptors. False if the kernel does not say."""
+    return _share(thread, other, _KCMP_FILES)
+
+
+def sync_file_system(fd: int) -> None:
+    """Writes out the file system that holds `fd`. Raises if any write to it has failed."""
+    _checked(_libc.syncfs(fd))
+
+
+def file_system_type(path: str) -> int:
+    """Returns the magic number of the file system that holds `path`."""
+    fields = (ctypes.c_long * 32)()  # struct statfs, which begins with the type
+    _checked(_libc.statfs(os.fsencode(path), fields))
+    return int(fields[0]) & 0xFFFFFFFF
 
 
 def stop_thread(thread: int) -> None:

@@ -24,6 +24,13 @@ def open(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
     return fd
 
 
+def adopt(fd: int) -> int:
+    """Takes over a descriptor that another call opened. Close it with `close`."""
+    with _changing:
+        _descriptors.add(fd)
+    return fd
+
+
 def close(fd: int) -> None:
     with _changing:
         _descriptors.discard(fd)

@@ -69,6 +69,10 @@ _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 _TIOCSTI, _TIOCLINUX, _TIOCSETD = 0x5412, 0x541C, 0x5423
+_PUNCH_HOLE, _COLLAPSE_RANGE = 0x3, 0x8
+# FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names. With
+# FS_IOC_FSSETXATTR, a write of one byte on XFS could take a gigabyte.
+_PREALLOCATING = (0x40305828, 0x4030582A, 0x40305839, 0x401C5820)
 
 
 def _only(*cases: tuple[Argument, ...], otherwise: int = _DENY) -> Rule:
@@ -117,6 +121,21 @@ _NO_SETUID_FILES = {
     name: _only((Argument(position, 0, 0o6000),)) for name, position in _MODE_POSITIONS.items()
 } | {"openat2": Rule(fail(errno.ENOSYS))}
 
+# These take space far faster than a poll could notice. The C library's posix_fallocate then writes.
+_UNSUPPORTED = fail(errno.EOPNOTSUPP)
+_NO_PREALLOCATION = {
+    "fallocate": _only(
+        (Argument(1, _PUNCH_HOLE),), (Argument(1, _COLLAPSE_RANGE),), otherwise=_UNSUPPORTED
+    ),
+    "ioctl": Rule(
+        ALLOW,
+        (
+            *_CONDITIONAL["ioctl"].cases,
+            *(((Argument(1, request),), _UNSUPPORTED) for request in _PREALLOCATING),
+        ),
+    ),
+}
+
 
 def room_rules(
     numbers: Mapping[str, int],
@@ -125,6 +144,7 @@ def room_rules(
     enters_rooms: bool = False,
     is_runsc: bool = False,
     is_pinned: bool = False,
+    has_soft_quota: bool = False,
 ) -> dict[int, Rule]:
     """Returns the seccomp rule for each system call number.
 
@@ -139,6 +159,8 @@ def room_rules(
         rules |= dict.fromkeys(_FOR_RUNSC.split(), Rule(ALLOW))
     if writes_to_host:
         rules |= _NO_SETUID_FILES
+    if has_soft_quota:
+        rules |= _NO_PREALLOCATION
     if is_pinned:  # it succeeds and changes nothing, as asking for more than a cpuset has does
         rules["sched_setaffinity"] = Rule(fail(0), (((Argument(0, 1),), _DENY),))
     if enters_rooms:

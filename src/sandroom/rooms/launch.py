@@ -114,16 +114,20 @@ class Launcher:
         system_layer = await self._system_layer(record, driver)
         for layer in filter(None, (*layers, system_layer)):
             package_users.add(layer, record.tenant)
+        on_disk = record.needs_disk or (
+            record.on_disk and await (await self._drivers.disks()).are_available()
+        )
         # Rooms that are copied from one template or saved state have things in common.
         is_copied = bool(spec.preload) or record.wall.own_kernel
         return LaunchConfig(
             **{limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS},
+            on_disk=on_disk,
             own_system=own_system,
             trees=await self._layers().trees(record.contents) if record.contents else (),
             layers=layers,
             system_layer=system_layer,
             preload=spec.preload,
-            tenant=record.tenant if is_copied else "",
+            tenant=record.tenant if is_copied or on_disk else "",
             mounts=spec.mounts,
         )
 

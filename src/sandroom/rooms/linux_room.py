@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -16,6 +17,13 @@ from sandroom.rooms.room import LiveRoom, Reporting
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
+if TYPE_CHECKING:
+    from sandroom.storage.disks import Disk
+
+_NO_DISK = (
+    "The room's files are in memory, since the file system of SANDROOM_HOME cannot hold a disk. "
+    "In Docker, put it on a volume."
+)
 _CHANGE_TIMEOUT = 120  # seconds, which is also all that a file call gets
 
 
@@ -60,7 +68,12 @@ class LinuxRoom(LiveRoom):
     ) -> None:
         contents = record.contents or Contents()
         warnings = (*driver.guarantees.warnings, *_compatibility_warnings(driver, contents))
+        if record.on_disk and not config.on_disk:
+            warnings += (_NO_DISK,)
         super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), reporting)
+        self.disk: Disk | None = getattr(instance, "disk", None)
+        if self.disk:
+            self.enforced.mechanisms["disk"] = self.disk.mechanism
         self.driver = driver
         self.config = config
         self.env = {**driver.environment(config), **self.env}

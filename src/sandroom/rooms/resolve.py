@@ -14,8 +14,10 @@ from sandroom.api.errors import (
     LimitUnenforceableError,
     UnsupportedError,
 )
+from sandroom.api.limits import MOST_IN_MEMORY
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import ASK_OPERATOR, Tenant, TenantPolicy
+from sandroom.api.units import format_size
 from sandroom.rooms.record import RoomRecord
 from sandroom.walls import catalog
 from sandroom.walls.capabilities import Capabilities
@@ -93,6 +95,27 @@ def _with_defaults(spec: RoomSpec, defaults: Defaults, policy: TenantPolicy | No
     return replace(spec, limits=replace(spec.limits, **stated))
 
 
+def _place_files(record: RoomRecord, policy: TenantPolicy | None) -> RoomRecord:
+    """Decides whether the room's files are in memory or on disk."""
+    asked, wall, size = record.spec.storage, record.wall, record.quota.disk
+    if asked == "disk" and not wall.has_disks:
+        raise UnsupportedError(
+            f"The {wall.name} wall holds its files in memory, and has no disk.",
+            f"Leave storage= out, or use the {catalog.BASE.name} wall.",
+        )
+    most = policy.most_files_in_memory if policy else None
+    may_use_memory = most is None or (size is not None and size <= most)
+    is_large = size is None or size > MOST_IN_MEMORY
+    on_disk = wall.has_disks and (asked == "disk" if asked else is_large)
+    if asked == "memory" and most and not may_use_memory:
+        raise ForbiddenError(
+            f"This tenant's rooms may hold {format_size(most)} of files in memory.",
+            "Lower limits.disk, or leave storage= out.",
+        )
+    needs_disk = on_disk and (asked == "disk" or not may_use_memory)
+    return replace(record, on_disk=on_disk, needs_disk=needs_disk)
+
+
 def resolve(
     room_id: str,
     tenant: Tenant,
@@ -122,7 +145,7 @@ def resolve(
     if tenant.policy:
         limits = tenant.policy.fit_limits(limits, quota, counts_gas=wall.counts_gas)
         quota = wall.resolve_limits(limits)
-    return RoomRecord(
+    record = RoomRecord(
         id=room_id,
         tenant=tenant.name,
         wall=wall,
@@ -131,3 +154,4 @@ def resolve(
         contents=contents,
         origin=origin,
     )
+    return _place_files(record, tenant.policy)

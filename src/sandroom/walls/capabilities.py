@@ -18,6 +18,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     runs_programs: bool = True  # it has Linux processes, and so commands, ports and mounts
     own_kernel: bool = False
     captures: tuple[str, ...] = ("files",)  # what a snapshot or a fork holds
+    has_disks: bool = False  # a room's files can be on the host's disk
     sleeps_on_disk: bool = False
     writable_mounts: bool = True
     counts_gas: bool = False

@@ -43,12 +43,15 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
     cpus: float | None
     processes: int | None
     disk: int | None
+    on_disk: bool = False  # its files are on a Disk, and not in memory
+    disk_name: str | None = None  # a Disk that an instance over the same layers has used before
+    durable: bool = False  # fsync really syncs, and the Disk opens after a power cut
     own_system: bool = False  # the trees are a whole root, with nothing of the host's
     trees: tuple[Path, ...] = ()  # of an image or snapshot, and so hostile; lowest first
     layers: tuple[Path, ...] = ()  # packages, above those
     system_layer: Path | None = None  # with it, /usr is copy-on-write
     preload: tuple[str, ...] = ()
-    tenant: str = ""  # with preload, since the rooms of one template have things in common
+    tenant: str = ""  # of a Disk, or of a template, whose rooms have things in common
     mounts: tuple[Mount, ...] = ()
     packer_folder: PackerFolder | None = None
 
@@ -90,9 +93,10 @@ class Instance(Protocol):
     def resume(self) -> None: ...
 
     async def destroy(self) -> None:
-        """Returns when no process or file of the room is left, even if it is cancelled.
+        """Returns when no process of the room is left, even if it is cancelled.
 
-        If a step fails, the others still run, and then the error is raised.
+        Files on disk go in the background. If a step fails, the others still run, and then the
+        error is raised.
         """
 
 

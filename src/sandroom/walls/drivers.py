@@ -3,12 +3,16 @@
 import asyncio
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sandroom.api.diagnostics import logger, logging_failure
 from sandroom.api.settings import Settings, need_linux
 from sandroom.walls import catalog
 from sandroom.walls.driver import Driver, Host, LinuxDriver
+
+if TYPE_CHECKING:
+    from sandroom.storage.disks import Disks
+    from sandroom.walls.container.driver import ContainerDriver
 
 
 class Drivers:
@@ -36,6 +40,10 @@ class Drivers:
     async def base(self) -> LinuxDriver:
         """The driver for containers that Sandroom starts for itself, such as the layer packer."""
         return await self.linux(catalog.BASE.name)
+
+    async def disks(self) -> "Disks":
+        """The disks of this process's rooms, on all walls."""
+        return cast("ContainerDriver", await self.base()).disks
 
     async def close(self) -> None:
         for wall, driver in reversed(self._prepared.items()):

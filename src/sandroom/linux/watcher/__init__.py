@@ -1,4 +1,4 @@
-"""The watcher: a process that enforces memory and CPU limits where there is no cgroup.
+"""The watcher: a process that enforces soft disk quotas, and memory and CPU without a cgroup.
 
 One serves all the rooms of its owner. It is a process of its own, so that it works while the owner
 is busy or suspended, and so that it can enter the user namespace that holds the rooms. There it may
@@ -10,8 +10,9 @@ This module holds the messages between the two. walls/container/watcher.py is th
 import struct
 
 # The action, the room's number, the id of its first process, its memory and its CPUs (0: no limit).
-REQUEST = struct.Struct("=BQIQd")
-WATCH, WATCH_GVISOR, EXPECT_ACTIVITY = range(3)
-# The number of a room in which a process is about to be killed. The first message is READY.
-REPORT = struct.Struct("=Q")
-READY = 0
+# For a room on disk: the disk's name, its soft quota (0: it has a hard one), and the reserve.
+REQUEST = struct.Struct("=BQIQd17pQQ")
+WATCH, WATCH_GVISOR, EXPECT_ACTIVITY, MEASURE_DISK = range(4)
+# What happened, and in which room. The first message is READY. A kill is reported beforehand.
+REPORT = struct.Struct("=QQ")
+READY, MEMORY_KILLED, DISK_STOPPED, DISK_MEASURED, DISK_LOST = range(5)

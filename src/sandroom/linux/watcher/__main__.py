@@ -1,4 +1,7 @@
-"""Run as `python -I -S FOLDER USER_NAMESPACE OWNER`, with two descriptors: the second a pidfd."""
+"""Run as `python -I -S FOLDER USER_NAMESPACE OWNER`, with two descriptors: the second a pidfd.
+
+Its working folder is SANDROOM_HOME.
+"""
 
 import os
 import sys

@@ -7,7 +7,7 @@ moves it when those cores are crowded, and pauses it if its limit is a fraction 
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sandroom.linux import libc
@@ -28,6 +28,21 @@ def _idle_seconds() -> dict[int, float]:
 
 def _threads(pids: list[int]) -> list[int]:
     return [thread for pid in pids for thread in numbers_in(f"/proc/{pid}/task")]
+
+
+def stop_running_threads(pids: Iterable[int], is_gvisor: bool, states: bytes = b"R") -> None:
+    """Pauses processes by ptrace, which they can neither see as job control nor undo.
+
+    Only threads in these states are stopped, so that no system call is interrupted. The kernel lets
+    them go when the calling thread ends.
+    """
+    for pid in pids:
+        for thread in numbers_in(f"/proc/{pid}/task"):
+            stat = Stat(f"/proc/{pid}/task/{thread}")
+            # gVisor traces each of its new threads, and fails if it finds one taken.
+            if stat.state in states and (stat.cpu_ticks > 1 or not is_gvisor):
+                with suppress(OSError):
+                    libc.stop_thread(thread)
 
 
 class CpuLimit:
@@ -97,18 +112,7 @@ class CpuLimit:
                 os.sched_setaffinity(thread, self._cores)
 
     def _pause(self, seconds: float) -> None:
-        """Pauses the room by ptrace, which it can neither see as job control nor undo.
-
-        Only running threads are stopped, so that no system call is interrupted. The kernel lets
-        them go when the calling thread ends.
-        """
         end = time.monotonic() + seconds
         while (left := end - time.monotonic()) > 0:
-            for pid in set(self._members()) - {self._first_process}:
-                for thread in numbers_in(f"/proc/{pid}/task"):
-                    stat = Stat(f"/proc/{pid}/task/{thread}")
-                    # gVisor traces each of its new threads, and fails if it finds one taken.
-                    if stat.state == b"R" and (stat.cpu_ticks > 1 or not self._is_gvisor):
-                        with suppress(OSError):
-                            libc.stop_thread(thread)
+            stop_running_threads(set(self._members()) - {self._first_process}, self._is_gvisor)
             time.sleep(min(left, _PAUSE_STEP))

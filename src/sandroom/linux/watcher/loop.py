@@ -3,7 +3,7 @@
 No room can gain more memory than the whole machine does. So the loop reads one figure, the
 machine's, and checks a room when that has grown by as much as the room had to spare. Idle rooms
 therefore cost little, however many there are. Memory that is freed elsewhere can hide a room's
-growth, so each room is also checked at intervals.
+growth, so each room is also checked at intervals. disk.py does the like with free space.
 """
 
 import math
@@ -14,14 +14,25 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from sandroom.linux import libc
-from sandroom.linux.watcher import EXPECT_ACTIVITY, READY, REPORT, REQUEST, WATCH_GVISOR
+from sandroom.linux.watcher import (
+    EXPECT_ACTIVITY,
+    MEASURE_DISK,
+    MEMORY_KILLED,
+    READY,
+    REPORT,
+    REQUEST,
+    WATCH_GVISOR,
+)
 from sandroom.linux.watcher.cpu import CpuLimit
+from sandroom.linux.watcher.disk import DiskLimit, HostSpace
 from sandroom.linux.watcher.memory import MemoryLimit
 from sandroom.linux.watcher.processes import ProcessTable, pid_namespace, read, sum_of_sizes
 
 _FASTEST_GROWTH = 8e9  # bytes a second
+_FASTEST_WRITER = 4e9
 _SHORTEST_WAIT, _LONGEST_WAIT = 0.004, 0.05
 _LEAST_GROWTH = 2 << 20  # less is noise in the machine's figure
 _BUSY_INTERVAL, _IDLE_INTERVAL = 0.25, 8.0
@@ -92,11 +103,23 @@ class _Room:
         self._watcher = watcher
         self._pid = pid
         self._memory: tuple[MemoryLimit, _Check] | None = None
+        self._disk: tuple[DiskLimit, _Check] | None = None
         self._growth_at_check = watcher.growth
         self._lowest = watcher.memory  # the machine's figure, since the last check
 
-    def limit_memory(self, size: int) -> None:
-        limit = MemoryLimit(size, self._pid, lambda: _report(self.number))
+    def _report(self, event: int) -> None:
+        _report(event, self.number)
+
+    def _unless_ending(self, work: Callable[[], bool]) -> bool:
+        try:
+            return work()
+        except PermissionError:  # the kernel's answer about a process that is half gone
+            if _is_alive(self._pid):
+                raise
+            return False
+
+    def limit_memory(self, size: int, is_on_disk: bool) -> None:
+        limit = MemoryLimit(size, self._pid, lambda: self._report(MEMORY_KILLED), is_on_disk)
 
         def work() -> bool:
             since = time.monotonic() - _BUSY_INTERVAL
@@ -104,17 +127,34 @@ class _Room:
                 self._growth_at_check, self._lowest = self._watcher.growth, self._watcher.memory
                 since = self._watcher.polled_at if limit.headroom < 0 else self._watcher.grown_at
             pids = self._watcher.table.members(self.namespace, since)
-            try:
-                libc.enter_namespace(self.pidfd, _NEW_IPC)
-                return limit.check(pids)
-            except PermissionError:  # the kernel's answer about a process that is half gone
-                if _is_alive(self._pid):
-                    raise
-                return False
+            libc.enter_namespace(self.pidfd, _NEW_IPC)
+            return limit.check(pids)
 
-        check = _Check(work, _BUSY_INTERVAL, _IDLE_INTERVAL, self._watcher.changed)
-        self.checks.append(check)
-        self._memory = limit, check
+        self._memory = limit, self._add_check(work)
+
+    def _add_check(self, work: Callable[[], bool]) -> _Check:
+        guarded = partial(self._unless_ending, work)
+        self.checks.append(_Check(guarded, _BUSY_INTERVAL, _IDLE_INTERVAL, self._watcher.changed))
+        return self.checks[-1]
+
+    def limit_disk(self, name: str, size: int, reserve: int, is_gvisor: bool) -> None:
+        def members() -> list[int]:
+            return self._watcher.table.members(self.namespace, time.monotonic())
+
+        space = self._watcher.space
+        limit = DiskLimit(name, size, reserve, space, self._pid, members, self._report, is_gvisor)
+        self._disk = limit, self._add_check(limit.check)
+
+    def measure_disk(self) -> None:
+        if self._disk:
+            self._disk[0].requests += 1
+            self._disk[1].start()
+
+    def disk_due_at(self, *, if_busy: bool = False) -> float:
+        """How much of the host's space must have been taken for the room's next check."""
+        if not self._disk or (if_busy and self._disk[1].is_idle):
+            return math.inf
+        return self._disk[0].due_at
 
     def limit_cpus(self, cpus: float, is_gvisor: bool) -> None:
         def members() -> list[int]:
@@ -143,26 +183,29 @@ class _Room:
         self._lowest = min(self._lowest, lowest)
         if self._memory and self.spare_memory <= 0:
             self._memory[1].start()
+        if self._disk and self._disk[0].is_due:
+            self._disk[1].start()
         for check in self.checks:
             if check.due <= now:
                 check.start()
 
 
-def _report(number: int) -> None:
-    """Tells the owner that a process of this room is about to be killed."""
-    with suppress(BlockingIOError):  # the owner is not reading, and the kill must not wait for it
-        os.write(sys.stdout.fileno(), REPORT.pack(number))
+def _report(event: int, number: int = 0) -> None:
+    with suppress(BlockingIOError):  # the owner is not reading, and a kill must not wait for it
+        os.write(sys.stdout.fileno(), REPORT.pack(event, number))
 
 
 class _Watcher:
     def __init__(self, owner: int) -> None:
         self.table = ProcessTable()
+        self.space = HostSpace()
         self.growth = 0  # the sum of all rises in the machine's memory
         self.grown_at = self.polled_at = 0.0  # when the figure last rose, and was last read
         self._owner = owner
         self.memory = self._lowest = _machine_memory()
         # The rooms are looked at again at this time or this growth, or after a change.
         self._next_due = self._next_growth = 0.0
+        self._next_taken = self._next_taken_if_busy = math.inf  # the same, for the disk's space
         self.changed = threading.Event()
         self._wait = _LONGEST_WAIT
         self._rooms: dict[int, _Room] = {}
@@ -186,10 +229,24 @@ class _Watcher:
                     for request in REQUEST.iter_unpack(data):
                         self._handle(*request)
             if (now := time.monotonic()) >= next_poll:
-                next_poll = now + self._poll_memory(now)
+                next_poll = now + min(self._poll_space(), self._poll_memory(now))
 
-    def _handle(self, action: int, number: int, pid: int, memory: int, cpus: float) -> None:
+    def _handle(
+        self,
+        action: int,
+        number: int,
+        pid: int,
+        memory: int,
+        cpus: float,
+        disk: bytes,
+        quota: int,
+        reserve: int,
+    ) -> None:
         self.changed.set()
+        if action == MEASURE_DISK:
+            if number in self._rooms:
+                self._rooms[number].measure_disk()
+            return
         if action == EXPECT_ACTIVITY:
             for check in self._rooms[number].checks if number in self._rooms else ():
                 check.expect_activity()
@@ -202,7 +259,11 @@ class _Watcher:
             self._events.register(room.pidfd, select.EPOLLIN)
             self.table.rooms.add(room.namespace)
             if memory:
-                room.limit_memory(memory)
+                room.limit_memory(memory, bool(disk))
+            if quota:
+                self.space.poll()
+                room.limit_disk(disk.decode(), quota, reserve, action == WATCH_GVISOR)
+                self._next_taken = self._next_taken_if_busy = 0
             if cpus:
                 room.limit_cpus(cpus, action == WATCH_GVISOR)
 
@@ -214,6 +275,14 @@ class _Watcher:
             self.table.rooms.discard(room.namespace)
         self._ended.append(room)
         self.changed.set()
+
+    def _poll_space(self) -> float:
+        """Reads the host's free space if any room has a soft quota. Returns the seconds to wait."""
+        if self._next_taken < math.inf:
+            self.space.poll()
+        if self.space.taken >= self._next_taken:
+            self.changed.set()
+        return max((self._next_taken_if_busy - self.space.taken) / _FASTEST_WRITER, _SHORTEST_WAIT)
 
     def _poll_memory(self, now: float) -> float:
         """Reads the machine's figure, starts due checks, and returns the seconds to wait."""
@@ -241,6 +310,10 @@ class _Watcher:
             spare = min(spare, room.spare_memory)
             due = min([due, *(check.due for check in room.checks if not check.is_running)])
         self._lowest, self._next_due, self._next_growth = self.memory, due, self.growth + spare
+        rooms = self._rooms.values()
+        self._next_taken = min((room.disk_due_at() for room in rooms), default=math.inf)
+        busy = (room.disk_due_at(if_busy=True) for room in rooms)
+        self._next_taken_if_busy = min(busy, default=math.inf)
         for room in [room for room in self._ended if not any(c.is_running for c in room.checks)]:
             self._ended.remove(room)
             os.close(room.pidfd)

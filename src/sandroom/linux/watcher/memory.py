@@ -1,13 +1,11 @@
 """Adds up a room's memory, and kills its largest process when that passes the limit."""
 
-import os
 import signal
 from collections.abc import Callable
-from contextlib import suppress
 
 from sandroom.linux import libc
 from sandroom.linux.watcher import shared_memory
-from sandroom.linux.watcher.processes import Stat, numbers_in, read, sum_of_sizes
+from sandroom.linux.watcher.processes import Stat, kill, numbers_in, read, sum_of_sizes
 
 
 def _is_killed(status: bytes) -> bool:
@@ -42,7 +40,12 @@ def choose_victims(sizes: dict[int, int], excess: int) -> list[int]:
 class MemoryLimit:
     """One room's memory limit. `headroom` is what it had left at the last check."""
 
-    def __init__(self, limit: int, first_process: int, report_kill: Callable[[], None]) -> None:
+    def __init__(
+        self, limit: int, first_process: int, report_kill: Callable[[], None], is_on_disk: bool
+    ) -> None:
+        self._counts_tmpfs = (
+            is_on_disk  # it then has only /dev/shm there, which `disk` does not limit
+        )
         self.headroom = limit
         self._limit = limit
         self._first_process = first_process
@@ -75,7 +78,7 @@ class MemoryLimit:
         else:
             victims = choose_victims(sizes, -self.headroom)
         for thread in victims:
-            self._kill(owners[thread], by_thread[thread].started)
+            kill(owners[thread], by_thread[thread].started, self._report_kill)
         return True
 
     def _measure(self, stats: dict[int, Stat], page_faults: int) -> dict[int, int]:
@@ -97,6 +100,7 @@ class MemoryLimit:
         shared.update(list(private), page_faults)
         system_v = shared.system_v - (shared.system_v_removed if is_freeing else 0)
         available = self._limit - system_v - shared.in_memfds
+        available -= shared.in_tmpfs if self._counts_tmpfs else 0
         self.headroom = available - sum(private.values()) - shared.most_in_mappings
         if (largest := max(private.values(), default=0)) > available:
             self.headroom = available - largest  # however much the others share with it
@@ -106,13 +110,3 @@ class MemoryLimit:
             exact = sum(_proportional(pid, private[pid], page_tables[pid]) for pid in separate)
             self.headroom = available - exact - shared.in_mappings()
         return {pid: size + max(mapped[pid], shared.held_by(pid)) for pid, size in private.items()}
-
-    def _kill(self, pid: int, started: int) -> None:
-        with suppress(ProcessLookupError):
-            pidfd = libc.pidfd_open(pid)
-            try:
-                if Stat(f"/proc/{pid}").started == started:  # or the id is now another process's
-                    self._report_kill()  # first, so that the owner knows before it sees the exit
-                    libc.pidfd_send_signal(pidfd, signal.SIGKILL)
-            finally:
-                os.close(pidfd)

@@ -1,9 +1,13 @@
 """Finds the processes of each room in the host's /proc."""
 
 import os
+import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+
+from sandroom.linux import libc
 
 
 def read(path: str) -> bytes:
@@ -43,6 +47,18 @@ class Stat:
         # These two include the children that it has waited for.
         self.page_faults = sum(map(int, fields[7:11]))
         self.cpu_ticks = sum(map(int, fields[11:15]))
+
+
+def kill(pid: int, started: int, report: Callable[[], None]) -> None:
+    """Kills a process, unless its id is now another's."""
+    with suppress(ProcessLookupError):
+        pidfd = libc.pidfd_open(pid)
+        try:
+            if Stat(f"/proc/{pid}").started == started:
+                report()  # first, so that the owner knows before it sees the exit
+                libc.pidfd_send_signal(pidfd, signal.SIGKILL)
+        finally:
+            os.close(pidfd)
 
 
 def pid_namespace(pid: int) -> str:

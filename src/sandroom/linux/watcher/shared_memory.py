@@ -1,6 +1,6 @@
 """Counts a room's memory that is in no one process: memfds, shared mappings and System V IPC.
 
-Files on the room's disk are left out, even while they are mapped, because `disk` limits them.
+Files in the room's tmpfs are counted apart, even while they are mapped.
 """
 
 import os
@@ -17,9 +17,9 @@ _IPC_OVERHEAD = 64  # the kernel's bytes for each message or semaphore
 
 # The kernel keeps memfds and shared anonymous mappings in one file system of its own.
 with libc.memory_file("sample") as _sample:
-    _DEVICE = os.fstat(_sample.fileno()).st_dev
+    DEVICE = os.fstat(_sample.fileno()).st_dev
     _MOUNT_LINE = read(f"/proc/self/fdinfo/{_sample.fileno()}").splitlines()[2]
-_DEVICE_COLUMN = b" %02x:%02x " % (os.major(_DEVICE), os.minor(_DEVICE))
+_DEVICE_COLUMN = b" %02x:%02x " % (os.major(DEVICE), os.minor(DEVICE))
 
 
 def _ipc_objects(kind: str) -> list[dict[bytes, int]]:
@@ -114,8 +114,8 @@ class SharedMemory:
     """What one room has, as of the last `update`."""
 
     def __init__(self, first_process: int, machine_total: int) -> None:
-        self.system_v = self.system_v_removed = self.in_memfds = 0
-        self._root = f"/proc/{first_process}/root"
+        self.system_v = self.system_v_removed = self.in_memfds = self.in_tmpfs = 0
+        self._tmpfs = f"/proc/{first_process}/root/dev/shm"
         self._memfds: dict[int, dict[int, int]] = {}  # by process, the longest unscanned first
         self._mappings: dict[int, list[tuple[int, int]]] = {}
         self._sizes: dict[int, int] = {}  # of what is mapped but not open, by inode
@@ -167,9 +167,9 @@ class SharedMemory:
         No file in /proc shows those. So the room is charged for the growth of the machine's shared
         memory, as far as both the size of its mappings and its page faults could explain that.
         """
-        disk = os.statvfs(self._root)
-        files = (disk.f_blocks - disk.f_bfree) * disk.f_frsize
-        unexplained = machine_total() - files - self.in_memfds - self.system_v
+        space = os.statvfs(self._tmpfs)
+        self.in_tmpfs = (space.f_blocks - space.f_bfree) * space.f_frsize
+        unexplained = machine_total() - self.in_tmpfs - self.in_memfds - self.system_v
         touched = max(page_faults - self._page_faults, 0) * PAGE
         growth = min(unexplained - self._unexplained, touched)
         self._estimate = min(max(self._estimate + growth, 0), self.most_in_mappings)

@@ -10,7 +10,7 @@ from sandroom.api.errors import InvalidRequestError, suggestion
 from sandroom.api.isolate_specs import Clock, Modules, Seed, read_modules
 from sandroom.api.limits import Limits
 from sandroom.api.results import Snapshot
-from sandroom.api.specs import Function, Mount, Network, RoomSpec, Secret, checked
+from sandroom.api.specs import Function, Mount, Network, RoomSpec, Secret, Storage, checked
 from sandroom.sdk.functions import adapt
 from sandroom.sdk.transport.link import Link
 
@@ -29,6 +29,7 @@ class RoomOptions(TypedDict, total=False):
     snapshot: Snapshot | str | None
     files_only: bool | None
     limits: Limits | None
+    storage: Storage | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None
     env: Mapping[str, str] | None

@@ -9,6 +9,7 @@ import resource
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -37,6 +38,9 @@ from sandroom.walls.container.templates import Templates
 from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
 from sandroom.walls.driver import Guarantees, LaunchConfig, hold_folder
 
+if TYPE_CHECKING:
+    from sandroom.storage.disks import Disk, Disks
+
 _MIN_MEMORY = 16 << 20
 _SYSTEM_STAMPS = (
     "/var/lib/dpkg/status",
@@ -52,7 +56,7 @@ _CGROUP_REMEDY = (
 
 @functools.cache
 def _seccomp_program(
-    writes_to_host: bool, enters_rooms: bool, is_runsc: bool, is_pinned: bool
+    writes_to_host: bool, enters_rooms: bool, is_runsc: bool, is_pinned: bool, has_soft_quota: bool
 ) -> bytes:
     rules = room_rules(
         syscall_numbers(),
@@ -60,16 +64,30 @@ def _seccomp_program(
         enters_rooms=enters_rooms,
         is_runsc=is_runsc,
         is_pinned=is_pinned,
+        has_soft_quota=has_soft_quota,
     )
     return compile_filter(platform.machine(), rules)
 
 
 def _filter_for(
-    host: plan.Host, config: LaunchConfig, template: bool = False, is_runsc: bool = False
+    host: plan.Host,
+    config: LaunchConfig,
+    disk: "Disk | None" = None,
+    template: bool = False,
+    is_runsc: bool = False,
 ) -> bytes:
     writes_to_host = any(mount.writable for mount in config.mounts)
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
-    return _seccomp_program(writes_to_host, template, is_runsc, is_pinned)
+    return _seccomp_program(
+        writes_to_host, template, is_runsc, is_pinned, bool(disk and not disk.image)
+    )
+
+
+async def _sweep_disks(settings: Settings) -> None:
+    if any(Path(settings.home, "disks").glob("*")):
+        from sandroom.storage.disks import sweep
+
+        await asyncio.to_thread(sweep, settings)
 
 
 async def _make_parent_cgroup(setting: str, run_folder: Path) -> cgroups.Cgroup:
@@ -119,18 +137,27 @@ class ContainerDriver:
 
     short_command_seconds = 0.005
 
-    def __init__(self, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup) -> None:
+    def __init__(
+        self, settings: Settings, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup
+    ) -> None:
         self.python = host.root.python
         self.guarantees = _guarantees(host, parent)
         self.file_owner = host.ids.on_host(USER_ID)
         self.system_owner = _system_owner(host.ids)
         self.host = host
+        self._settings = settings
         self._user_namespace = user_namespace
         self._parent = parent
         self._numbers = itertools.count(1)
         self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
         self._templates = Templates(self._start_template)
-        self._watcher = Watcher(self.python.executable, user_namespace)
+        self._watcher = Watcher(self.python.executable, user_namespace, settings.home)
+
+    @functools.cached_property
+    def disks(self) -> "Disks":
+        from sandroom.storage.disks import Disks
+
+        return Disks(self._settings, self._user_namespace, self.system_owner)
 
     @classmethod
     async def prepare(cls, settings: Settings, run_folder: Path) -> "ContainerDriver":
@@ -144,6 +171,7 @@ class ContainerDriver:
                 NAMESPACE_REMEDY,
             ) from None
         try:
+            await _sweep_disks(settings)
             bwrap = await find_bubblewrap(settings)
             root = await host_root(settings, python, _system_owner(ids), ids.on_host(USER_ID))
             bare = await bare_root(settings, _system_owner(ids))
@@ -155,7 +183,7 @@ class ContainerDriver:
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
         host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.locations))
-        return cls(host, namespace, parent)
+        return cls(settings, host, namespace, parent)
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]:
         return plan.environment(config)
@@ -199,7 +227,7 @@ class ContainerDriver:
             raise
         instance.on_destroyed(lambda: self._templates.release(template))
         instance.fork_from_template = lambda room, output: template.fork_into(
-            room, _filter_for(self.host, config), output
+            room, _filter_for(self.host, config, room.disk), output
         )
         return instance
 
@@ -235,7 +263,7 @@ class ContainerDriver:
         jail: Jail | None = None,
     ) -> ContainerInstance:
         cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
-        container = None
+        container = disk = None
         held, layers = ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
         watched_memory = None if "memory" in cgroup.locations else limits.memory
@@ -243,7 +271,18 @@ class ContainerDriver:
             limits.cpus if "cpu" not in cgroup.locations and needs_pinning(limits.cpus) else None
         )
         try:
-            if watched_memory or watched_cpus:
+            if config.on_disk:
+                from sandroom.walls.container.disk import (
+                    acquire_disk,
+                    make_safe_to_reuse,
+                    open_disk,
+                )
+
+                disk = await acquire_disk(self.disks, config)
+                if not disk.is_empty:
+                    await make_safe_to_reuse(disk, self.host, config)
+            is_watched = bool(watched_memory or watched_cpus or (disk and not disk.image))
+            if is_watched:
                 self._watcher.start()  # it gets ready while the container does
             for layer in layers:
                 hold_folder(layer, held)
@@ -254,7 +293,7 @@ class ContainerDriver:
             is_runsc = bool(jail and jail.makes_namespaces)
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
-                program = _filter_for(self.host, config, template, is_runsc)
+                program = _filter_for(self.host, config, disk, template, is_runsc)
                 os.pwrite(seccomp.fileno(), program, 0)
                 handles = plan.Handles(
                     self._user_namespace,
@@ -264,6 +303,8 @@ class ContainerDriver:
                     cgroup.join_files,
                     [p for p in layers if config.system_layer and (p / "usr").is_dir()],
                     under.instance.container.pidfd if under else None,
+                    open_disk(disk, opened) if disk else None,
+                    not disk or disk.is_empty,
                 )
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
                 self._limit(cgroup, limits, 3 if under else 2)
@@ -277,14 +318,18 @@ class ContainerDriver:
                 container = Container(command, handles.descriptors())
             await container.wait_for_hello()
             watch = None
-            if watched_memory or watched_cpus:
+            if disk:
+                disk.is_empty = False
+            if is_watched:
                 await self._watcher.ready()
-                watch = self._watcher.watch(container.pid, watched_memory, watched_cpus, is_runsc)
+                watch = self._watcher.watch(
+                    container.pid, watched_memory, watched_cpus, is_runsc, disk
+                )
                 held.callback(watch.end)
-            return ContainerInstance(container, cgroup, config, held, watch)
+            return ContainerInstance(container, cgroup, config, held, watch, disk)
         except BaseException:
             with logging_failure("Cleaning up after a container that did not start"):
-                await discard(container, cgroup, held)
+                await discard(container, cgroup, held, disk)
             raise
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
@@ -296,3 +341,5 @@ class ContainerDriver:
             steps.callback(self._mounts.close)
             steps.callback(self._watcher.close)
             await self.drop_spares(lambda _: True)
+            if "disks" in vars(self):
+                await self.disks.close()

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandroom.api.errors import ConflictError, RoomClosedError
 from sandroom.api.threads import run_to_completion
@@ -17,21 +18,32 @@ from sandroom.linux.cgroups import Cgroup, remove_cgroups
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container.launch import Container
-from sandroom.walls.container.memory import MemoryLimitAdjuster
+from sandroom.walls.container.memory import MemoryLimitAdjuster, memory_without_cache
 from sandroom.walls.container.watcher import Watch
 from sandroom.walls.driver import LaunchConfig, ResourceSample
+
+if TYPE_CHECKING:
+    from sandroom.storage.disks import Disk
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
 _STOP_TIMEOUT = 10
 
 
-async def discard(container: Container | None, cgroup: Cgroup, held: ExitStack) -> None:
-    """Ends the processes, removes their cgroup, and then closes `held`.
+async def discard(
+    container: Container | None,
+    cgroup: Cgroup,
+    held: ExitStack,
+    disk: "Disk | None",
+    mounts: int | None = None,
+) -> None:
+    """Ends the processes, removes their cgroup, closes `held`, and then releases the disk.
 
     Every step runs, even if an earlier one fails or the caller is cancelled.
     """
     steps = AsyncExitStack()  # last in, first out
+    if disk:
+        steps.push_async_callback(disk.release, mounts)
     steps.push(held)
     steps.push_async_callback(_remove, cgroup)
     if container:
@@ -57,6 +69,7 @@ class ContainerInstance:
         config: LaunchConfig,
         held: ExitStack,
         watch: Watch | None,
+        disk: "Disk | None",
     ) -> None:
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
@@ -65,6 +78,9 @@ class ContainerInstance:
         for path in (UPPER, UPPER_USR) if config.system_layer else (UPPER,):
             upper = locks.opened(self._root + path, os.O_RDONLY | os.O_DIRECTORY)
             self._uppers.append(held.enter_context(upper))
+        self.disk = self._unreleased_disk = disk
+        # While this is open, the end of the room's last process does not wait for its unmounts.
+        self._mounts = locks.open(f"/proc/{container.pid}/ns/mnt") if disk else None
         self.container = container
         self.command = container.command
         self.cgroup = cgroup
@@ -75,8 +91,10 @@ class ContainerInstance:
         self._watch = watch
         if watch:
             watch.on_failure = self._lose
+        if disk:
+            disk.on_lost = self._lose
         self._adjuster: MemoryLimitAdjuster | None = None
-        if config.memory and "memory" in cgroup.locations:
+        if config.memory and "memory" in cgroup.locations and not disk:
             self._adjuster = MemoryLimitAdjuster(cgroup, config.memory, container.pid)
 
     def on_destroyed(self, callback: Callable[[], None]) -> None:
@@ -100,13 +118,16 @@ class ContainerInstance:
     def measure(self) -> ResourceSample:
         if self.connection.failure:
             raise ProcessLookupError
-        space = os.fstatvfs(self._uppers[0])
-        disk = (space.f_blocks - space.f_bfree) * space.f_frsize
+        space = os.statvfs(f"{self._root}/dev/shm") if self.disk else os.fstatvfs(self._uppers[0])
+        in_memory = (space.f_blocks - space.f_bfree) * space.f_frsize
+        disk = self.disk.used() if self.disk else in_memory
         cpu = self.cgroup.cpu_seconds()
         if cpu is not None and "memory" in self.cgroup.locations:
+            if self.disk:  # the cgroup's own peak would include the cache
+                return ResourceSample(cpu, memory_without_cache(self.cgroup), 0, disk)
             return ResourceSample(cpu, self.cgroup.memory_used(), self.cgroup.peak_memory(), disk)
         counted, resident = process_stats.cpu_and_memory(self.proc)
-        return ResourceSample(cpu or counted, resident + disk, 0, disk)
+        return ResourceSample(cpu or counted, resident + in_memory, 0, disk)
 
     def pause(self) -> None:
         self.connection.signal_room(signal.SIGSTOP)
@@ -152,7 +173,10 @@ class ContainerInstance:
         if self._adjuster:
             self._adjuster.stop()
             self._adjuster = None
+        disk, self._unreleased_disk = self._unreleased_disk, None
+        if disk:
+            disk.on_lost = None
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:
-            await discard(self.container, self.cgroup, self._held)
+            await discard(self.container, self.cgroup, self._held, disk, self._mounts)

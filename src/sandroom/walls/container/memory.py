@@ -1,8 +1,9 @@
-"""Keeps a room's files from counting against its memory limit.
+"""Keeps a room's files from counting as its memory.
 
-Files live in a tmpfs, which the kernel charges to the same cgroup as processes. So the cgroup's
-limit follows the disk in use. If we are late, the writer is killed: the room never gets more than
-its memory and disk limits together.
+Files on disk are only cached, and the kernel drops that cache at the limit. Others live in a tmpfs,
+which the kernel charges to the same cgroup as processes. So the cgroup's limit follows the disk in
+use. If we are late, the writer is killed: the room never gets more than its memory and disk limits
+together.
 """
 
 import asyncio
@@ -15,6 +16,13 @@ _INODE_COST = 1024
 _STEP = 1 << 20
 _FASTEST_WRITER = 8e9  # bytes a second
 _MIN_DELAY, _MAX_BUSY_DELAY, _MAX_IDLE_DELAY = 0.002, 0.05, 1.0
+
+
+def memory_without_cache(cgroup: Cgroup) -> int:
+    """Returns what the processes and /dev/shm hold, which the kernel could not drop."""
+    with open(f"{cgroup.locations['memory'].folder}/memory.stat") as file:
+        sizes = dict(map(str.split, file))
+    return sum(int(sizes.get(name, 0)) for name in ("anon", "rss", "shmem"))  # v1 says rss
 
 
 class MemoryLimitAdjuster:

@@ -15,8 +15,8 @@ from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID, Ids, map_text
 from sandroom.walls.driver import LaunchConfig, changes_folder
 
-# One sized tmpfs holds all that a room can write. It exists only in the room's own mount
-# namespaces, so nothing is left to delete, even after a crash.
+# A sized tmpfs, which exists only in the room's own mount namespaces. It holds all that a room in
+# memory can write. For a room on disk it holds /dev/shm, and the disk is mounted under it.
 DISK = "/tmp"
 # The room's root manages its own files, users and processes, and nothing else.
 ROOT_CAPABILITIES = {
@@ -92,13 +92,15 @@ class Handles:
     join_files: Sequence[str] = ()
     with_usr: Sequence[Path] = ()  # the layers that have a usr folder
     template: int | None = None  # a pidfd in the PID namespace that the room nests under
+    disk: Source | None = None
+    disk_is_empty: bool = True
+
+    @property
+    def sources(self) -> list[Source]:
+        return [*self.own.values(), *self.mounts, *filter(None, [self.disk])]
 
     def descriptors(self) -> list[int]:
-        fds = [
-            self.user_namespace,
-            self.seccomp,
-            *(s.fd for s in (*self.own.values(), *self.mounts)),
-        ]
+        fds = [self.user_namespace, self.seccomp, *(source.fd for source in self.sources)]
         return fds if self.template is None else [*fds, self.template]
 
 
@@ -143,6 +145,45 @@ def _staged_under(handles: Handles, folder: Path, path: Path) -> str:
     return f"{staged(handles.own[folder])}/{str(path).removeprefix(str(folder))}"
 
 
+def files_folder(handles: Handles) -> str:
+    """Returns where the launcher has the room's upper and work folders."""
+    return staged(handles.disk) if handles.disk else DISK
+
+
+def merged(name: object = "") -> str:
+    """Returns where the launcher mounts the overlay whose upper folder is `upper` + `name`."""
+    return f"{DISK}/merged{name}"
+
+
+def _tmpfs_options(config: LaunchConfig) -> str:
+    size = config.disk or 0
+    if config.on_disk:  # /dev/shm gets half of the memory, as on an ordinary machine
+        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        size = min(config.memory or machine, machine) // 2
+    inodes = max(size // 4096, 1024) if size else 0
+    return f"mode=755,size={size},nr_inodes={inodes}"
+
+
+def overlay_steps(host: Host, config: LaunchConfig, handles: Handles) -> list[object]:
+    """Lists the steps that mount the room's overlays. bubblewrap could not give them options."""
+    # Without `volatile`, an unmount would write out the whole file system under the room's files.
+    options = "userxattr,volatile" if handles.disk and not config.durable else "userxattr"
+    files, own = files_folder(handles), handles.own
+    lowers = {"": [staged(own[path]) for path in (host.lowest(config), *layers(config))]}
+    if config.system_layer:
+        lowers["-usr"] = ["/usr", *(f"{staged(own[layer])}/usr" for layer in handles.with_usr)]
+    for index, mount in enumerate(config.mounts):
+        if mount.copy_on_write:
+            lowers[str(index)] = [staged(handles.mounts[index])]
+    steps: list[object] = []
+    for name, paths in lowers.items():
+        folders = f"upperdir={files}/upper{name},workdir={files}/work{name}"
+        folders += f",lowerdir={':'.join(reversed(paths))}"
+        steps += ["mkdir", merged(name), 755, 0]
+        steps += ["mount", "overlay", merged(name), f"{folders},{options}"]
+    return steps
+
+
 def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple[str, str, int]]:
     """Lists (path, mode, owner). A folder in `upper` decides the owner of the room's folder."""
     user = USER_ID if host.ids.has_range and not template else 0
@@ -164,7 +205,7 @@ def launcher_steps(
     host: Host, config: LaunchConfig, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
     """Lists the steps of guest/launcher, which prepares namespaces for bubblewrap."""
-    sources = [*handles.own.values(), *handles.mounts]
+    sources = handles.sources
     steps: list[object] = []
     for path in handles.join_files:
         steps += ["write", path, 0]
@@ -180,13 +221,15 @@ def launcher_steps(
             steps += ["reopen", source.fd, source.path]
     if host.ids.has_range:
         steps += ["become-root"] if keeps_groups else ["drop-groups", "become-root"]
-    inodes = max(config.disk // 4096, 1024) if config.disk else 0
-    steps += ["mount", "tmpfs", DISK, f"mode=755,size={config.disk or 0},nr_inodes={inodes}"]
-    for path, mode, owner in disk_folders(host, config, template):
-        steps += ["mkdir", f"{DISK}/{path}", mode, owner]
+    steps += ["mount", "tmpfs", DISK, _tmpfs_options(config)]
     for source in sources:
         steps += ["bind" if source.path else "attach", source.fd, staged(source)]
-    return steps
+    for path, mode, owner in disk_folders(host, config, template):
+        if path == "shm":
+            steps += ["mkdir", f"{DISK}/shm", mode, owner]
+        elif handles.disk_is_empty or "/" not in path:  # what is in `upper` is the room's by now
+            steps += ["mkdir", f"{files_folder(handles)}/{path}", mode, owner]
+    return steps + overlay_steps(host, config, handles)
 
 
 def own_user_namespace(host: Host, nested: int) -> list[object]:
@@ -214,15 +257,10 @@ def tree(
     The binds come apart, to be ordered together with the room's own mounts.
     """
     root, python = staged(handles.own[host.lowest(config)]), host.root.python
-    args: list[object] = ["--overlay-src", root]
-    for layer in layers(config):
-        args += ["--overlay-src", staged(handles.own[layer])]
-    args += ["--overlay", f"{DISK}/upper", f"{DISK}/work", at or "/"]
+    args: list[object] = ["--bind", merged(), at or "/"]
     for path in () if config.own_system else host.root.system_folders:
         if path == "/usr" and config.system_layer:
-            changed = (f"{staged(handles.own[layer])}/usr" for layer in handles.with_usr)
-            args += [arg for lower in (path, *changed) for arg in ("--overlay-src", lower)]
-            args += ["--overlay", f"{DISK}/upper-usr", f"{DISK}/work-usr", at + path]
+            args += ["--bind", merged("-usr"), at + path]
         else:
             args += ["--ro-bind", path, at + path]
     parts, hidden = ([], []) if config.own_system else (python.parts, python.hidden)
@@ -239,9 +277,10 @@ def bind_arguments(binds: Binds) -> list[object]:
 
 def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -> list[object]:
     args, binds = tree(host, config, handles)
-    args += ["--ro-bind", f"{DISK}/upper", UPPER]
+    files = files_folder(handles)
+    args += ["--ro-bind", f"{files}/upper", UPPER]
     if config.system_layer:
-        args += ["--ro-bind", f"{DISK}/upper-usr", UPPER_USR]
+        args += ["--ro-bind", f"{files}/upper-usr", UPPER_USR]
     if packer_folder := config.packer_folder:
         how = "--bind" if packer_folder.writable else "--ro-bind"
         args += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/packer"]
@@ -256,10 +295,10 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
     for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
         if mount.copy_on_write:
-            upper = f"{DISK}/upper{index}"
+            upper = f"{files}/upper{index}"
             changes = changes_folder(config, mount)
             args += ["--dir", changes, "--ro-bind", upper, changes]
-            bind = ["--overlay-src", staged(opened), "--overlay", upper, f"{DISK}/work{index}"]
+            bind = ["--bind", merged(index)]
         # Left to itself, bubblewrap makes the parents with mode 700.
         parent = os.path.dirname(mount.target)
         binds.append((mount.target, ["--dir", parent, *bind, mount.target]))

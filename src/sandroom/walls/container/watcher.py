@@ -1,4 +1,4 @@
-"""Starts the watcher, and hands it the containers whose limits no cgroup holds.
+"""Starts the watcher, and hands it the containers whose limits the kernel does not hold.
 
 linux/watcher is the other end.
 """
@@ -10,15 +10,19 @@ import os
 import random
 import subprocess
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandroom.api.errors import WallUnavailableError
 from sandroom.api.settings import printable
 from sandroom.linux import watcher as messages
 from sandroom.linux.libc import pidfd_open
+
+if TYPE_CHECKING:
+    from sandroom.storage.disks import Disk
 
 _TIMEOUT = 60
 _ACTIVITY_INTERVAL = 1
@@ -42,6 +46,8 @@ class Watch:
         self.number = number
         self.cores = cores
         self.kills = 0
+        self._disk_stops = 0
+        self._measurements: deque[asyncio.Event] = deque()
         self.on_failure: Callable[[str], None] = lambda _: None
         self._watcher = watcher
         self._active_at = time.monotonic()
@@ -50,6 +56,28 @@ class Watch:
         self._watcher.read_reports()
         return self.kills
 
+    def disk_stops(self) -> int:
+        self._watcher.read_reports()
+        return self._disk_stops
+
+    async def measure_disk(self) -> None:
+        """Returns when the watcher has renewed its reading of the disk, or the room has ended."""
+        if self._watcher.is_watching(self):
+            self._measurements.append(measured := asyncio.Event())
+            self._watcher.send(messages.MEASURE_DISK, self.number)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(measured.wait(), _TIMEOUT)
+
+    def handle(self, event: int) -> None:
+        if event == messages.MEMORY_KILLED:
+            self.kills += 1
+        elif event == messages.DISK_STOPPED:
+            self._disk_stops += 1
+        elif event == messages.DISK_MEASURED and self._measurements:
+            self._measurements.popleft().set()
+        elif event == messages.DISK_LOST:
+            self.on_failure("it went on writing past limits.disk, or into the host's reserve")
+
     def expect_activity(self) -> None:
         if (now := time.monotonic()) - self._active_at > _ACTIVITY_INTERVAL:
             self._active_at = now
@@ -57,12 +85,15 @@ class Watch:
 
     def end(self) -> None:
         self._watcher.forget(self)
+        while self._measurements:
+            self._measurements.pop().set()
 
 
 class Watcher:
     """Talks to the watcher's process, which starts on first use and again if it has ended."""
 
-    def __init__(self, python: Path, user_namespace: int) -> None:
+    def __init__(self, python: Path, user_namespace: int, home: str) -> None:
+        self._home = home
         self._python = python
         self._user_namespace = user_namespace
         self._process: subprocess.Popen[bytes] | None = None
@@ -84,7 +115,7 @@ class Watcher:
                 stderr=subprocess.PIPE,
                 bufsize=0,
                 pass_fds=fds,
-                cwd="/",
+                cwd=self._home,
                 start_new_session=True,  # out of reach of Ctrl-C and Ctrl-Z
             )
         finally:
@@ -111,7 +142,9 @@ class Watcher:
                 f"The room did not start: {self._failure}.", "`sandroom doctor` tries again."
             )
 
-    def watch(self, pid: int, memory: int | None, cpus: float | None, is_gvisor: bool) -> Watch:
+    def watch(
+        self, pid: int, memory: int | None, cpus: float | None, is_gvisor: bool, disk: "Disk | None"
+    ) -> Watch:
         """Starts to watch a container. Call it after `ready`, while `pid` is its only process."""
         cores: set[int] = set()
         if cpus:
@@ -122,21 +155,34 @@ class Watcher:
             os.sched_setaffinity(pid, cores)
         watch = Watch(self, next(self._numbers), cores)
         action = messages.WATCH_GVISOR if is_gvisor else messages.WATCH
-        self.send(action, watch.number, pid, memory or 0, cpus or 0)
+        self.send(action, watch.number, pid, memory or 0, cpus or 0, disk)
+        if disk and not disk.image:
+            disk.stops, disk.update_used = watch.disk_stops, watch.measure_disk
         self._check_alive()
         self._watches[watch.number] = watch
         self._rooms_on_core.update(cores)
         return watch
+
+    def is_watching(self, watch: Watch) -> bool:
+        return watch.number in self._watches
 
     def forget(self, watch: Watch) -> None:
         if self._watches.pop(watch.number, None):
             self._rooms_on_core.subtract(watch.cores)
 
     def send(
-        self, action: int, number: int, pid: int = 0, memory: int = 0, cpus: float = 0
+        self,
+        action: int,
+        number: int,
+        pid: int = 0,
+        memory: int = 0,
+        cpus: float = 0,
+        disk: "Disk | None" = None,
     ) -> None:
         if self._process and self._process.stdin:
-            request = messages.REQUEST.pack(action, number, pid, memory, cpus)
+            name, reserve = (disk.name.encode(), disk.reserve) if disk else (b"", 0)
+            quota = disk.size if disk and not disk.image else 0
+            request = messages.REQUEST.pack(action, number, pid, memory, cpus, name, quota, reserve)
             try:
                 os.write(self._process.stdin.fileno(), request)
             except OSError:
@@ -148,11 +194,11 @@ class Watcher:
         reports = self._process.stdout.read(messages.REPORT.size << 13)  # None if there are none
         if reports == b"":
             self._fail()
-        for (number,) in messages.REPORT.iter_unpack(reports or b""):
-            if number == messages.READY:
+        for event, number in messages.REPORT.iter_unpack(reports or b""):
+            if event == messages.READY:
                 self._started.set()
             elif watch := self._watches.get(number):
-                watch.kills += 1
+                watch.handle(event)
 
     def _fail(self) -> None:
         """Ends every watched room, since none may go on without its limits."""

@@ -1,0 +1,145 @@
+"""A hard quota: a sparse ext4 image on a loop device.
+
+A room gets only the mounted file system. The image and the device stay out of its reach, so the
+host's kernel never reads metadata that a room wrote.
+"""
+
+import errno
+import functools
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from sandroom.linux import libc, locks, loop_devices
+
+BLOCK = 4096
+LARGEST = 8 << 40  # which keeps block and inode numbers within 32 bits
+_MIB = 1 << 20
+_INODE_SIZE = 256  # smaller ones have no nanoseconds in their times
+_JOURNAL_MIB = 32
+_FEATURES = (
+    "none,extent,filetype,dir_index,large_dir,dir_nlink,ext_attr,extra_isize,large_file,huge_file,"
+    "flex_bg,sparse_super2,uninit_bg"
+)
+# With discard, a deleted file's space returns to the host. The next two keep the kernel from
+# going through the whole image in the background.
+_OPTIONS = ("discard", "noinit_itable", "no_prefetch_block_bitmaps", "errors=remount-ro")
+
+
+def find_mkfs() -> str | None:
+    return shutil.which("mkfs.ext4", path="/usr/sbin:/sbin:/usr/bin:/bin")
+
+
+@functools.lru_cache(maxsize=8)
+def _empty_image(size: int, has_journal: bool) -> tuple[int, list[tuple[int, bytes]]]:
+    """Returns the length of an empty image that holds `size` bytes, and its data by offset."""
+    inodes = max(size // BLOCK, 1024)
+    # The last two terms are for bitmaps, and for the blocks that ext4 needs to finish a write.
+    length = size + inodes * _INODE_SIZE + size // 1000 + min(size // 50, 16 * _MIB) + _MIB
+    command = [find_mkfs() or "mkfs.ext4", "-qF", "-m0", f"-b{BLOCK}", f"-N{inodes}"]
+    command += [f"-I{_INODE_SIZE}", "-O", _FEATURES]
+    command += ["-E", "lazy_itable_init,lazy_journal_init,nodiscard,num_backup_sb=0"]
+    if has_journal:
+        command += ["-j", "-J", f"size={_JOURNAL_MIB}"]
+        length += _JOURNAL_MIB * _MIB * 2  # mkfs refuses a journal that takes half of the image
+    with libc.memory_file("disk") as file:
+        fd = file.fileno()
+        os.ftruncate(fd, length)
+        done = subprocess.run([*command, f"/proc/self/fd/{fd}"], pass_fds=[fd], capture_output=True)
+        if done.returncode:
+            raise OSError(errno.EINVAL, done.stderr.decode(errors="replace").strip())
+        os.pwrite(fd, b"\0", length)  # so that the search for data always finds some
+        pieces, end = [], 0
+        while end < length and (start := os.lseek(fd, end, os.SEEK_DATA)) < length:
+            end = min(os.lseek(fd, start, os.SEEK_HOLE), length)
+            if data := os.pread(fd, end - start, start).rstrip(b"\0"):
+                pieces.append((start, data))
+    return length, pieces
+
+
+def write_empty(image: int, size: int, has_journal: bool) -> None:
+    length, pieces = _empty_image(size, has_journal)
+    os.ftruncate(image, length)
+    for offset, data in pieces:
+        if os.pwrite(image, data, offset) < len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class DiskImage:
+    """A mounted image. It is unmounted once no room has it, and its descriptors are closed."""
+
+    def __init__(self, folder: Path, image: int, size: int, own: Callable[[int], None]) -> None:
+        """`own` is given each descriptor that this opens, to close later with `locks.close`."""
+
+        def held(fd: int) -> int:
+            own(locks.adopt(fd))
+            return fd
+
+        self._image = image
+        self._size = size
+        device, self._device = loop_devices.attach(image, BLOCK)
+        try:
+            mount = self.new_mount()
+        finally:
+            os.close(device)
+        self.root = held(os.open(".", os.O_RDONLY, dir_fd=held(mount)))
+        self._placeholder = held(os.open(folder / "placeholder", os.O_CREAT | os.O_RDWR, 0o600))
+        self._placeholder_size = os.fstat(self._placeholder).st_size
+        self._ceiling = self._complaints = 0
+        self._blocks = os.fstatvfs(self.root).f_blocks
+        # An overlay makes a few folders as it is mounted, however full the host is.
+        self._least_ceiling = self.used() + _MIB
+        self.allow(size)
+
+    def new_mount(self) -> int:
+        """Returns another mount of the same file system, since each can be attached only once."""
+        return loop_devices.detached_mount("ext4", self._device, _OPTIONS)
+
+    def used(self) -> int:
+        space = os.fstatvfs(self.root)
+        return (space.f_blocks - space.f_bfree) * BLOCK
+
+    def _setting(self, name: str) -> Path:
+        return Path(f"/sys/fs/ext4/{self._device}/{name}")
+
+    def allow(self, growth: int) -> None:
+        """Makes writes fail with ENOSPC after `growth` more bytes, or at the quota before that."""
+        ceiling = min(self._size, max(self.used() + growth, self._least_ceiling))
+        if ceiling != self._ceiling:
+            self._setting("reserved_clusters").write_text(str(self._blocks - ceiling // BLOCK))
+            self._ceiling = ceiling
+
+    def set_space_aside(self) -> int:
+        """Takes the host's space for data that the image has accepted and not yet written.
+
+        A placeholder file holds that space, so every process sees it as used. Returns the bytes
+        that the host could not give.
+        """
+        pending = max(self.used() - os.fstat(self._image).st_blocks * 512, 0) // _MIB * _MIB
+        missing = pending - self._placeholder_size
+        if missing < 0:
+            os.ftruncate(self._placeholder, pending)
+        elif missing:
+            try:
+                os.posix_fallocate(self._placeholder, self._placeholder_size, missing)
+            except OSError:
+                os.ftruncate(self._placeholder, 0)  # the image itself needs what is left
+                self._placeholder_size = 0
+                return pending
+        self._placeholder_size = pending
+        return 0
+
+    def has_lost_writes(self) -> bool:
+        """Whether a write to the image has failed, which a room would otherwise not hear of."""
+        errors, warnings = (
+            int(self._setting(f"{n}_count").read_text()) for n in ("errors", "warning")
+        )
+        if warnings != self._complaints:
+            self._complaints = warnings
+            try:
+                libc.sync_file_system(self.root)
+            except OSError:
+                return True
+        return errors > 0

@@ -1,0 +1,46 @@
+"""Gets a container's disk ready, and hands it to the launcher."""
+
+import asyncio
+import os
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from sandroom.api.errors import StoreError
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.linux.programs import guest_file
+from sandroom.linux.removal import run_as_owner
+from sandroom.storage.disks import Disk, Disks
+from sandroom.walls.container import plan
+from sandroom.walls.container.sources import check_mount_points, open_source
+from sandroom.walls.driver import LaunchConfig
+
+
+async def acquire_disk(disks: Disks, config: LaunchConfig) -> Disk:
+    if config.disk_name:
+        return await disks.open(config.disk_name)
+    return await disks.create(config.tenant, config.disk, durable=config.durable)
+
+
+async def make_safe_to_reuse(disk: Disk, host: plan.Host, config: LaunchConfig) -> None:
+    """An earlier instance wrote the upper folders, so they are as hostile as a snapshot."""
+    # The room's root could have replaced roomd. The marks of `volatile` would refuse the mount.
+    stale = [f"upper{path}" for path in (PRIVATE_FOLDER, "/dev", "/proc")]
+    stale += [f"{work.name}/work/incompat" for work in disk.files.glob("work*")]
+    launcher = partial(guest_file, "launcher")
+    done = await asyncio.to_thread(run_as_owner, "rm", ["-rf", *stale], launcher, disk.files)
+    if done.returncode:
+        raise StoreError(f"The disk in {disk.folder} cannot be reused: {done.stderr[:300]!r}.")
+    uppers = {"/": "upper", "/usr": "upper-usr"}
+    uppers |= {m.target: f"upper{i}" for i, m in enumerate(config.mounts) if m.copy_on_write}
+    points = host.mount_points(config)
+    for target, upper in uppers.items():
+        inside = [p for p in map(PurePosixPath, points) if PurePosixPath(target) in p.parents]
+        check_mount_points([Path(disk.files, upper)], [f"/{p.relative_to(target)}" for p in inside])
+
+
+def open_disk(disk: Disk, opened: ExitStack) -> plan.Source:
+    if not disk.image:
+        return open_source(disk.files, opened)
+    opened.callback(os.close, mount := disk.image.new_mount())
+    return plan.Source(mount, None)
