@@ -639,6 +639,17 @@ export interface Methods {
     result: Paged<UsageRow>;
   };
   /**
+   * Report what the tenant stores now, by kind, and its quota.
+   */
+  list_storage: {
+    params: {
+      all_tenants?: boolean;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<StorageUsage>;
+  };
+  /**
    * Read the audit log, oldest first. `limit` keeps the newest.
    */
   list_events: {
@@ -1684,6 +1695,17 @@ export interface UsageRow {
   network_received: number;
   cost: number | null;
   currency: string | null;
+}
+/**
+ * What a tenant stores now. A layer counts once, however many of its things share it.
+ */
+export interface StorageUsage {
+  tenant: string;
+  bytes: number;
+  quota: number | null;
+  kinds: {
+    [k: string]: number;
+  };
 }
 /**
  * A line of the audit log.

@@ -203,7 +203,7 @@ class Weaken:
 
     def disposal_storage(self):
         self.patch.setattr(disposal, "_GRACE", 0.2)
-        self.skip(garbage, "collect", True)
+        self.skip(garbage, "collect", set())
 
     def disposal_ports(self):
         self.skip_async(Ports, "unexpose")

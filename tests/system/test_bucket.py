@@ -26,6 +26,7 @@ from sandroom.storage import archives, garbage
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import LOST, Record, cache_key
+from sandroom.storage.index import Index
 from sandroom.storage.shared_catalog import SharedCatalog
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
@@ -206,7 +207,7 @@ def test_the_cache_keeps_what_was_used_last_and_still_exists(settings, tmp_path)
     assert a.shared_catalog.cached() == {cache_key("t", name) for name in ("p:latest", "s", "t")}
     b.shared_catalog.images.remove("t", "s")
     a.shared_catalog.collect()
-    garbage.collect(a.blob_store)
+    garbage.collect(Index(a.blob_store))
     assert set(os.listdir(a.blob_store.blobs)) == {digests["p"], digests["t"]}
     assert a.download(digests["q"]) == b"q" * 1000
 

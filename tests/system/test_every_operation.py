@@ -282,4 +282,6 @@ def test_every_operation(backend, model, servers, tmp_path):
         created = tenant(logs.ListEvents, type="room.created", since=started)
         assert {event.detail["wall"] for event in created} == {backend}
     assert backend in {row.wall for row in call(logs.ListUsage)}
+    (stored,) = call(logs.ListStorage)
+    assert stored.bytes == sum(stored.kinds.values())
     assert not {kind.__name__ for kind in set(table.operations()) - call.succeeded}

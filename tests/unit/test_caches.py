@@ -11,6 +11,7 @@ from support import FORMATS
 from sandroom.api.settings import Settings
 from sandroom.storage import cache, garbage, manifests
 from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.index import Index
 
 DAMAGE = {
     "truncated": lambda file: os.truncate(file, 1),
@@ -65,7 +66,6 @@ def test_an_older_folder_is_kept_with_or_without_a_manifest(tmp_path):
 
 def test_a_layer_with_no_known_user_is_the_home_owners(tmp_path):
     blob_store = BlobStore(settings := Settings(home=str(tmp_path)))
-    garbage.collect(blob_store)
     ((folder := settings.folder("layers")) / "v1-older").mkdir()
     assert garbage.collect_package_layers(blob_store, folder, "ann") == 0
     assert garbage.collect_package_layers(blob_store, folder, "local") == 1
@@ -77,14 +77,14 @@ def test_layers_that_an_earlier_version_unpacked_are_collected(tmp_path):
         (blob_store.trees / name / "root").mkdir(parents=True)
         (blob_store.trees / name / "blobs").touch()
     manifests.write(blob_store.trees / "v2-current/root")
-    garbage.collect(blob_store)
+    garbage.collect(Index(blob_store))
     assert os.listdir(blob_store.trees) == ["v2-current"]
 
 
 def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatch, caplog):
     blob_store = BlobStore(Settings(home=str(tmp_path)))
     for text in ("stuck", "free"):
-        (blob_store.scratch / text).write_text(text)
+        (blob_store.scratch_folders / text).write_text(text)
 
     def remove_tree(path, launcher):
         if path.read_text() == "stuck":
@@ -92,7 +92,7 @@ def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatc
         path.unlink()
 
     monkeypatch.setattr(garbage, "remove_tree", remove_tree)
-    assert garbage.collect(blob_store)
+    garbage.collect(Index(blob_store))
     (stuck,) = (blob_store.folder / "trash").iterdir()
     (message,) = caplog.messages
     assert stuck.read_text() == "stuck" and str(stuck) in message and "resource busy" in message

@@ -5,7 +5,6 @@ import itertools
 import re
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from sandroom.api.errors import StoreError
@@ -21,6 +20,12 @@ Settle = Callable[..., None]  # (outcome, **detail)
 
 def without_logins(text: str) -> str:
     return _URL_LOGIN.sub("[redacted]@", text) if "@" in text else text
+
+
+class UnwrittenError(StoreError):
+    """An event could not be written. If it happens all the same, call `write_later`."""
+
+    write_later: Callable[[], None]
 
 
 class Throttle:
@@ -77,9 +82,15 @@ class Audit:
         self._write(event, detail)
 
     def record_end(self, event: str, /, **detail: Any) -> None:
-        """Records what has happened already, and so ignores a failure of the store."""
-        with suppress(StoreError):
-            self._write(event, detail)
+        """Records what has happened already, and so must not fail."""
+        self._write_in_time(event, detail)
+
+    def _write_in_time(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
+        """Writes an event now, or else once the disk has space."""
+        try:
+            self._write(event, detail, **ledger)
+        except UnwrittenError as error:
+            error.write_later()
 
     def _write(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
         clean = {key: self.redact(value) for key, value in detail.items() if value is not None}
@@ -94,13 +105,13 @@ class Audit:
         self._write(event, {"target": target, **detail}, **entry, outcome="pending")
 
         def settle(outcome: Outcome, **detail: Any) -> None:
-            with suppress(StoreError):
-                self._write(f"{event}.done", {"target": target, **detail}, **entry, outcome=outcome)
+            self._write_in_time(
+                f"{event}.done", {"target": target, **detail}, **entry, outcome=outcome
+            )
 
         return settle
 
     async def refuse_action(self, event: str, kind: str, target: str, **detail: Any) -> None:
         entry = {"action": next(self._actions), "kind": kind, "outcome": "refused"}
-        with suppress(StoreError):
-            self._write(event, {"target": target, **detail}, **entry)
+        self._write_in_time(event, {"target": target, **detail}, **entry)
         await self._refusals.wait()

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from msgspec import Meta, Struct
 from msgspec.structs import replace
@@ -19,6 +19,42 @@ AMOUNTS = (
     *("rooms", "awake_seconds", "cpu_seconds"),
     *("memory_seconds", "network_sent", "network_received"),
 )
+# A layer that several kinds share counts under the first.
+StorageKind = Literal[
+    "images",
+    "snapshots",
+    "kept",
+    "bucket",
+    "rooms",
+    "steps",
+    "damaged",
+    "unpacked",
+    "packages",
+    "uploads",
+]
+STORAGE_KINDS: tuple[StorageKind, ...] = get_args(StorageKind)
+_PRUNE = "`sandroom image prune`"
+FREED_BY: dict[StorageKind, str] = {
+    "images": "`sandroom image rm NAME`",
+    "snapshots": "`sandroom snapshot rm ID`",
+    "kept": "`sandroom rm ROOM`",
+    "bucket": "`sandroom snapshot rm ID` or `sandroom image rm NAME`",
+    "rooms": "closing rooms and forks, as with `sandroom rm ROOM`",
+    "steps": _PRUNE,
+    "damaged": _PRUNE,
+    "unpacked": _PRUNE,
+    "packages": _PRUNE,
+    "uploads": "waiting an hour, or DELETE /api/uploads/HASH",
+}
+
+
+class StorageUsage(Struct, frozen=True, kw_only=True):
+    """What a tenant stores now. A layer counts once, however many of its things share it."""
+
+    tenant: str
+    bytes: int
+    quota: int | None
+    kinds: dict[StorageKind, int]  # the bytes of each kind of which it has any
 
 
 class UsageRow(Struct, frozen=True, kw_only=True):

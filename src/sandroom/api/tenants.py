@@ -12,7 +12,7 @@ from sandroom.api.errors import ForbiddenError, InvalidRequestError, suggestion
 from sandroom.api.limits import MOST_IN_MEMORY, Limits, Quota
 from sandroom.api.rules import HOST_LOOPBACK, Rule, parse_rule
 from sandroom.api.specs import Network
-from sandroom.api.units import parse_seconds
+from sandroom.api.units import parse_seconds, parse_size
 
 SCOPES = (
     *("rooms", "exec", "files", "doors", "snapshots", "images"),
@@ -82,6 +82,7 @@ class TenantPolicy(
     max_rooms: Count = 100  # with databases and agents
     max_snapshots: Count = 100
     max_images: Count = 100
+    max_storage: int | str = "100GiB"
     rate: Annotated[float, Meta(gt=0, le=1e9)] = 2000  # calls a second
     queue: Count = 32  # requests that may wait for a room
     queue_seconds: Annotated[float, Meta(ge=0, le=3600)] = 5
@@ -95,9 +96,14 @@ class TenantPolicy(
 
     def __post_init__(self) -> None:
         Network(allow=self.allow)
+        parse_size("max_storage", self.max_storage)
         for path in (*self.mounts, *self.writable_mounts):
             if not path.startswith("/"):
                 raise InvalidRequestError(f"The mount {path!r} is not an absolute path.")
+
+    @property
+    def storage_quota(self) -> int | None:
+        return parse_size("max_storage", self.max_storage)
 
     @property
     def ceilings(self) -> Limits:

@@ -70,7 +70,8 @@ class Fleet:
         return [
             peer
             for peer in self.peers.values()
-            if peer.is_responding and not peer.status.draining and self._addresses.get(peer.address)
+            if peer.is_responding and self._addresses.get(peer.address)
+            if not (peer.status.draining or peer.status.is_full)
         ]
 
     async def _poll(self, address: str) -> None:

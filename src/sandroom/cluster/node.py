@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from sandroom.api.capture import Emit
-from sandroom.api.errors import SandroomError, UnsupportedError
+from sandroom.api.errors import SandroomError, UnavailableError, UnsupportedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.settings import Settings
@@ -25,7 +25,7 @@ from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import server
 from sandroom.server.app import drain, run_in_background, stop_signals
 from sandroom.server.http.listener import Listener, bind
-from sandroom.server.http.replies import json_reply
+from sandroom.server.http.replies import error_reply, json_reply
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.options import Options
@@ -33,6 +33,7 @@ from sandroom.server.previews.exposed_ports import Previews
 from sandroom.server.previews.hosts import no_such_preview
 from sandroom.service.handler import Caller
 from sandroom.service.wiring import Wiring
+from sandroom.storage import space
 from sandroom.store.signing import find_signer
 
 _CACHE_POLL_INTERVAL = 2
@@ -125,6 +126,7 @@ class Node(server.Server):
             taken=self.membership.total,
             rooms=[(*labels, count) for labels, count in counts.open.items()],
             waiting=list(Counter(counts.queued).elements()),
+            is_full=space.is_full(self.home),
             cached=self.cached,
         )
         return json_reply(to_builtins(status))
@@ -137,11 +139,16 @@ class Node(server.Server):
             await asyncio.sleep(_CACHE_POLL_INTERVAL)
 
     async def answer_probe(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Answers Kubernetes's liveness and readiness probes, on the health port."""
-        is_healthy = self.is_ready or scope["path"] == "/live"
-        reply = json_reply(
-            {"status": "ok" if is_healthy else "draining"}, 200 if is_healthy else 503
-        )
+        """Answers Kubernetes's liveness and readiness probes, on the health port.
+
+        A node with a full disk is unready but alive, since a restart would free nothing.
+        """
+        if scope["path"] != "/live" and space.is_full(self.home):
+            reply = error_reply(UnavailableError(space.FULL, space.FREE_SPACE))
+        elif scope["path"] != "/live" and not self.is_ready:
+            reply = json_reply({"status": "draining"}, 503)
+        else:
+            reply = json_reply({"status": "ok"})
         await reply(scope, receive, send)
 
 

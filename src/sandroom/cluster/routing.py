@@ -26,6 +26,7 @@ from sandroom.cluster.status import run_of
 from sandroom.sdk.transport.remote import NeverSentError
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.service.handler import Caller
+from sandroom.storage import space
 from sandroom.storage.catalog import cache_key
 
 _idempotency_key: ContextVar[object] = ContextVar("key", default=None)
@@ -59,6 +60,8 @@ class Router:
         if not self._fleet.ready():
             await self._fleet.refresh()
         if not (ready := self._fleet.ready()):
+            if any(peer.status.is_full for peer in self._fleet.peers.values()):
+                raise UnavailableError(f"No node is ready. {space.FULL}", space.FREE_SPACE)
             raise UnavailableError("The cluster has no node that is ready.")
         return ready
 

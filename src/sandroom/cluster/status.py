@@ -19,6 +19,7 @@ class Status(Struct, frozen=True, kw_only=True):
     taken: int
     rooms: list[tuple[str, str, str, int]] = []  # tenant, wall, state and how many
     waiting: list[str] = []
+    is_full: bool = False  # its disk: it gets no new rooms, but still deletes
     cached: frozenset[str] = frozenset()
 
 

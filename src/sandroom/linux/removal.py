@@ -25,6 +25,14 @@ def run_as_owner(
         os.close(namespace)
 
 
+def tree_size(path: Path, launcher: Callable[[], Path]) -> int:
+    """Returns the bytes that a tree takes on its disk, whoever in a room owns it."""
+    done = run_as_owner("du", ["-skx", "--", str(path)], launcher)
+    if not done.stdout and path.exists():
+        raise OSError(f"{path} could not be measured")
+    return int(done.stdout.partition(b"\t")[0] or 0) * 1024
+
+
 def remove_tree(path: Path, launcher: Callable[[], Path]) -> None:
     """Removes a file or folder, whoever in a room owns it. Raises OSError if anything is left."""
     with suppress(OSError, RecursionError):

@@ -4,7 +4,7 @@ import asyncio
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
@@ -12,8 +12,9 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import StoreError
 from sandroom.api.settings import Settings
 from sandroom.linux.cgroups import remove_recorded
+from sandroom.storage import space
 from sandroom.storage.cache import sweep_partial
-from sandroom.store.journal import Journal
+from sandroom.store.journal import FULL_DISK, Journal
 from sandroom.store.runs import Run, dead_runs
 
 if TYPE_CHECKING:
@@ -31,12 +32,26 @@ class RunStore:
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
         self._has_swept = False
         self._sweep_is_pending = False  # the store was down when a dead run was found
-        try:
-            self._runs = settings.folder("runs")
-            self.run = Run(self._runs)
-        except OSError as error:
-            raise StoreError(f"{settings.home} cannot be used: {error.strerror}.") from None
-        self.journal = Journal(self.run.folder, self._store_in_background)
+        self._runs = Path(settings.home, "runs")
+        self.run = Run(self._runs)
+        self._start_run()  # it may wait, since removing things needs no run
+        make_space = partial(space.drop_ballast, settings.home)
+        self.journal = Journal(self.run.folder, self._store_in_background, make_space)
+
+    def _start_run(self) -> bool:
+        """Makes this process's folder, if it has none. Returns False if the disk is full."""
+        for _ in range(2):
+            try:
+                self._settings.folder("runs")
+                self.run.start()
+            except OSError as error:
+                if error.errno not in FULL_DISK:
+                    cause = f"{self._settings.home} cannot be used: {error.strerror}."
+                    raise StoreError(cause) from None
+                space.drop_ballast(self._settings.home)
+            else:
+                return True
+        return False
 
     @cached_property
     def sql(self) -> "Sql":
@@ -91,8 +106,20 @@ class RunStore:
                 self._clear_blob_store()
         self._sweep_is_pending = not store_works
 
+    def _has_space(self) -> bool:
+        return not space.is_full(self._settings.home) and (self._has_swept or self._start_run())
+
     def sweep_once(self) -> None:
-        """Cleans up after dead processes. The event loop never waits for a remote store."""
+        """Cleans up after dead processes. The event loop never waits for a remote store.
+
+        Call it before starting a room or a build. It raises if the disk is full.
+        """
+        if not self._has_space():
+            space.drop_ballast(self._settings.home)
+            if not self._settings.store:
+                self._sweep()
+            if not self._has_space():
+                raise StoreError(space.FULL, space.FREE_SPACE)
         if self._has_swept:
             return
         self._has_swept = True
@@ -103,9 +130,9 @@ class RunStore:
 
     def _clear_blob_store(self) -> None:
         if Path(self._settings.home, "depot").exists():
-            from sandroom.storage import blob_store, garbage
+            from sandroom.storage import blob_store, garbage, index
 
-            garbage.collect(blob_store.BlobStore(self._settings))
+            garbage.collect(index.Index(blob_store.BlobStore(self._settings)))
 
     def read(self, ask: Callable[["AuditDatabase"], T]) -> T:
         """Brings the store up to date with the journals, and runs the query. It blocks."""
@@ -114,6 +141,7 @@ class RunStore:
         return ask(self._database)
 
     async def query(self, ask: Callable[["AuditDatabase"], T]) -> T:
+        self.journal.write_backlog()
         async with self._queries:
             return await asyncio.to_thread(self.read, ask)
 

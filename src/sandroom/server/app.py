@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, Router, WebSocketRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sandroom.api.errors import InvalidRequestError, UnavailableError
+from sandroom.api.errors import InvalidRequestError, StoreError, UnavailableError
 from sandroom.api.operations import logs as ops
 from sandroom.api.tenants import OPERATOR
 from sandroom.server import dashboard
@@ -94,9 +94,12 @@ class App(ABC):
     async def _show_metrics(self, request: Request) -> Response:
         who = await self.middleware.identities.of(token_of(request))
         sees_all = OPERATOR in (who.caller.scopes or ())
-        usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
+        usage = []
+        with suppress(StoreError):  # on a full disk, the other series matter most
+            usage = await self.middleware.call(who, ops.ListUsage(all_tenants=sees_all))
+        storage = await self.middleware.call(who, ops.ListStorage(all_tenants=sees_all))
         tenant = None if sees_all else who.caller.tenant
-        text = self.middleware.metrics.render(tenant, self.count_rooms(), usage)
+        text = self.middleware.metrics.render(tenant, self.count_rooms(), usage, storage)
         return Response(text, media_type="text/plain; version=0.0.4")
 
 

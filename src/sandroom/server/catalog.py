@@ -60,6 +60,13 @@ async def add_walls(factory: RoomFactory, catalog: dict[str, Any], walls: Sequen
         catalog["walls_being_tried"].remove(wall)
 
 
+async def retry_walls(factory: RoomFactory, catalog: dict[str, Any]) -> None:
+    """Tries the missing walls again, as after a full disk, on which none can start."""
+    known = (*catalog["walls"], *catalog["walls_being_tried"])
+    catalog["walls_being_tried"] += (missing := [wall for wall in WALLS if wall not in known])
+    await add_walls(factory, catalog, missing)
+
+
 def build(max_rooms: int) -> dict[str, Any]:
     defaults = to_builtins(Limits().resolve())
     return {

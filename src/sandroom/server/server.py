@@ -6,8 +6,11 @@ import ssl
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import BaseRoute
 from starlette.types import Receive, Scope, Send
 
@@ -18,6 +21,7 @@ from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_in_background, stop_signals
+from sandroom.server.full_disk import refuse_if_full, watch_disk
 from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.mcp.endpoint import McpEndpoint
@@ -28,7 +32,9 @@ from sandroom.server.options import Options
 from sandroom.server.previews.exposed_ports import Previews
 from sandroom.service.handler import Caller, handlers_in
 from sandroom.service.wiring import Wiring
+from sandroom.storage import space
 from sandroom.store.access import Access
+from sandroom.store.sqlite import Sqlite
 from sandroom.walls.catalog import WALLS, permitted_walls
 
 _RELEASE_INTERVAL = 10
@@ -46,6 +52,7 @@ class Server(App):
         extra_routes: Sequence[BaseRoute] = (),
     ) -> None:
         self.registry = wiring.registry
+        self.home = wiring.settings.home
         self._admission = wiring.admission
         self.catalog = catalog.build(wiring.admission.max_rooms)
         self._previews = previews
@@ -57,7 +64,13 @@ class Server(App):
         super().__init__(middleware, options, self.mcp, extra_routes)
 
     async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+        if not op.runs_on_full_disk:
+            refuse_if_full(self.home)
         return await self._dispatcher.dispatch(caller, op, emit)
+
+    async def health(self, request: Request) -> Response:
+        refuse_if_full(self.home)
+        return await super().health(request)
 
     def describe(self) -> dict[str, Any]:
         return self.catalog
@@ -103,9 +116,13 @@ async def running(
     previews = Previews(options, tls)
     listener = Listener()
     async with AsyncExitStack() as opened:
-        bound = opened.enter_context(bind(options.host, options.port))
         wiring = Wiring(Settings.from_environment(), options.rates)
         opened.push_async_callback(wiring.close)
+        space.tend_ballast(wiring.settings.home)
+        await asyncio.to_thread(Access(wiring.store.sql).tenants)  # a damaged store fails here
+        if isinstance(wiring.store.sql, Sqlite):
+            opened.enter_context(wiring.store.sql.kept_open())
+        bound = opened.enter_context(bind(options.host, options.port))
         server = make(wiring, options, previews)
         server.url = listening_origin(bound, options)
         wiring.store.sweep_once()
@@ -115,6 +132,8 @@ async def running(
         # Their programs may have to be fetched, and a broken KVM takes seconds to fail.
         run_in_background(opened, catalog.add_walls(wiring.factory, server.catalog, slow))
         run_in_background(opened, _release_memory(server.middleware))
+        try_again = partial(catalog.retry_walls, wiring.factory, server.catalog)
+        run_in_background(opened, watch_disk(wiring, try_again))
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)

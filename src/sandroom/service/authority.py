@@ -61,7 +61,7 @@ def authorised(caller: Caller, op: Op) -> Op:
         return op
     if isinstance(spec := getattr(op, "spec", None), RoomSpec):
         _check_spec(caller, policy, spec)
-    if isinstance(op, log_ops.ListUsage) and op.all_tenants:
+    if isinstance(op, log_ops.ListUsage | log_ops.ListStorage) and op.all_tenants:
         need_scope(caller, OPERATOR)
     if isinstance(op, ops.SetNetwork):
         policy.check_network(op.network)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from sandroom.rooms.forks import Forks
     from sandroom.rooms.snapshots.layers import Layers
     from sandroom.rooms.snapshots.manager import Snapshots
+    from sandroom.rooms.snapshots.quota import StorageQuota
     from sandroom.workloads.builds.builder import Builder
 
 
@@ -83,6 +84,12 @@ class Wiring:
         return Layers(self.settings, self._drivers, self._pools)
 
     @cached_property
+    def _quota(self) -> "StorageQuota":
+        from sandroom.rooms.snapshots.quota import StorageQuota
+
+        return StorageQuota(self.settings, self.layers)
+
+    @cached_property
     def _snapshots(self) -> "Snapshots":
         from sandroom.rooms.snapshots.manager import Snapshots
 
@@ -92,7 +99,9 @@ class Wiring:
     def _builder(self) -> "Builder":
         from sandroom.workloads.builds.builder import Builder
 
-        return Builder(self.settings, self.factory, self.admission, self.layers, self.store)
+        return Builder(
+            self.settings, self.factory, self.admission, self.layers, self.store, self._quota
+        )
 
     def _forks(self) -> "Forks":
         from sandroom.rooms.forks import Forks
@@ -111,22 +120,24 @@ class Wiring:
             case "snapshots":
                 from sandroom.service.handlers.snapshots import SnapshotHandlers
 
-                return handlers_in(SnapshotHandlers(self.registry, self._snapshots))
+                return handlers_in(SnapshotHandlers(self.registry, self._snapshots, self._quota))
             case "logs":
                 from sandroom.service.handlers.logs import LogHandlers
 
-                return handlers_in(LogHandlers(self.store, self.usage, self._rates))
+                return handlers_in(
+                    LogHandlers(self.store, self.usage, self._rates, lambda: self._quota.accounting)
+                )
             case "images":
                 from sandroom.service.handlers.images import ImageHandlers
                 from sandroom.workloads.builds.importer import Importer
 
                 images = self._builder.images
-                importer = Importer(self.settings, images, self.layers, self.store)
+                importer = Importer(self.settings, images, self.layers, self.store, self._quota)
                 return handlers_in(ImageHandlers(images, self._builder, importer))
             case "uploads":
                 from sandroom.service.handlers.uploads import UploadHandlers
 
-                return handlers_in(UploadHandlers(self.layers.blob_store))
+                return handlers_in(UploadHandlers(self.layers.blob_store, self._quota))
             case "databases":
                 from sandroom.service.handlers.databases import DatabaseHandlers
                 from sandroom.workloads.databases.databases import Databases

@@ -5,18 +5,19 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from sandroom.api.checkpoints import Checkpoint
-from sandroom.api.errors import ImageError, SandroomError, SnapshotError
+from sandroom.api.errors import ImageError, SandroomError, SnapshotError, StoreError
 from sandroom.api.images import Contents, Digest, image_name
 from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
 
 FORMAT = 1
+DAMAGED = ".damaged"  # the suffix of a record that has been set aside
 LOST = "0" * 64  # the digest given to a part of memory that an imported archive lacked
 
 
@@ -27,6 +28,13 @@ def cache_key(tenant: str, name: str) -> str:
 
 class _Versioned(Struct):
     format: int
+
+
+def is_newer(data: bytes) -> bool:
+    """Whether a later release wrote the record. If so it is not damaged, only unknown."""
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.json.decode(data, type=_Versioned).format > FORMAT
+    return False
 
 
 class Record(Struct, frozen=True, kw_only=True):
@@ -49,6 +57,11 @@ class Record(Struct, frozen=True, kw_only=True):
     @property
     def blobs(self) -> tuple[str, ...]:
         return self.contents.blobs
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that must stay in the blob store for as long as the record does."""
+        return self.blobs
 
     @property
     def has_expired(self) -> bool:
@@ -112,11 +125,22 @@ class RecordStore(Generic[R]):
                 "Remove it, and import or make it again.",
             ) from None
 
+    def _read(self, tenant: str, name: str) -> R | None:
+        path = self._path(tenant, name)
+        for file in (path, path.with_suffix(DAMAGED)):
+            with suppress(FileNotFoundError):
+                return self.decode(file.read_bytes(), name)
+        return None
+
     def get(self, tenant: str, name: str) -> R | None:
-        try:
-            return self.decode(self._path(tenant, name).read_bytes(), name)
-        except FileNotFoundError:
-            return None
+        """Returns a record. Inside `in_use`, its layers stay even if it is removed meanwhile."""
+        record = self._read(tenant, name)
+        while record:
+            self._blob_store.pin(*record.names)
+            pinned, record = record, self._read(tenant, name)
+            if record and record.names == pinned.names:
+                break
+        return record
 
     def put(self, tenant: str, record: R) -> None:
         """Stores a record, and blocks until it would survive a power cut."""
@@ -125,16 +149,20 @@ class RecordStore(Generic[R]):
         with self._blob_store.temporary_file() as draft:
             draft.write_bytes(msgspec.json.encode(record))
             self._blob_store.install(draft, path)
+        if (damaged := path.with_suffix(DAMAGED)).exists():
+            self._blob_store.unlink(damaged)
 
     def remove(self, tenant: str, name: str) -> bool:
-        try:
-            self._path(tenant, name).unlink()
-        except FileNotFoundError:
-            return False
-        return True
+        path = self._path(tenant, name)
+        files = filter(Path.exists, (path, path.with_suffix(DAMAGED)))
+        return any([*map(self._blob_store.unlink, files)])
+
+    def remove_damaged(self, tenant: str) -> None:
+        for path in self.folder.glob(f"{cache.digest(tenant)}/*{DAMAGED}"):
+            self._blob_store.unlink(path)
 
     def mark_used(self, tenant: str, record: R) -> None:
-        """Notes a use, since a cluster's node evicts the least recently used records."""
+        """Notes a use, since the cached records that were used longest ago are evicted."""
         with suppress(FileNotFoundError):
             os.utime(self._path(tenant, record.name))
 
@@ -151,6 +179,9 @@ class RecordStore(Generic[R]):
                 pass
             except SandroomError as error:
                 yield path, error
+            except OSError as error:
+                cause = f"The {self._noun} in {path} cannot be read: {error.strerror}."
+                yield path, StoreError(cause)
 
 
 class LocalCopies(NamedTuple):
@@ -174,6 +205,10 @@ class Catalog:
             RecordStore(blob_store, "image", Record, ImageError, "copies/ids"),
             RecordStore(blob_store, "snapshot", SnapshotRecord, SnapshotError, "copies/snapshots"),
         )
+
+    def record_stores(self) -> tuple[RecordStore[Any], ...]:
+        """Returns every store whose records keep layers alive."""
+        return self.images, self.steps, self.snapshots, *self.copies
 
     def cached(self) -> set[str]:
         """Returns the `cache_key` of each image and snapshot that is on this machine."""

@@ -1,54 +1,24 @@
-"""Removes the layers that no record names and no room uses, and what killed processes left."""
+"""Removes the layers that nothing refers to, and what killed processes left. All of it blocks."""
 
-import fcntl
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandroom.api.diagnostics import logging_failure
-from sandroom.linux.locks import try_lock
+from sandroom.linux import locks
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import remove_tree
-from sandroom.storage import cache, manifests, package_users
-from sandroom.storage.blob_store import BlobStore
+from sandroom.storage import manifests, package_users
+from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import Catalog, Record
-from sandroom.storage.uploads import Uploads
+from sandroom.storage.index import Index
+from sandroom.storage.roots import list_folder
 
 _CACHED_FOR = 7 * 86400
-
-
-def _try_lock_path(path: Path, held: ExitStack) -> bool:
-    fd = os.open(path, os.O_RDONLY)
-    held.callback(os.close, fd)
-    return try_lock(fd, fcntl.LOCK_EX)
-
-
-def _recorded_blobs(blob_store: BlobStore, pruning: str | None) -> tuple[set[str], set[str]]:
-    """Returns the blobs that any record names, and those named by tenants other than `pruning`.
-
-    Expired records are deleted on the way.
-    """
-    catalog = Catalog(blob_store)
-    blobs: set[str] = set()
-    of_others: set[str] = set()
-    record_stores = (catalog.images, catalog.steps, catalog.snapshots, *catalog.copies)
-    own_folder = cache.digest(pruning)
-    for path, record in (entry for record_store in record_stores for entry in record_store.scan()):
-        if not isinstance(record, Record):  # a damaged record could name any blob
-            with logging_failure("Removing unused layers"):
-                raise record
-            every = set(os.listdir(blob_store.blobs))
-            return every, every
-        if record.has_expired:
-            path.unlink(missing_ok=True)
-            continue
-        blobs.update(record.blobs)
-        if not (pruning and path.parent.name == own_folder):
-            of_others.update(record.blobs)
-    return blobs, of_others
+Evicting = Callable[[Index], Iterable[str]]  # chooses trees that go too, if they are idle
 
 
 def trim_cache(blob_store: BlobStore) -> None:
@@ -62,73 +32,95 @@ def trim_cache(blob_store: BlobStore) -> None:
     kept: set[str] = set()
     for used, path, record in sorted(entries, reverse=True):
         if isinstance(record, Record) and used > time.time() - _CACHED_FOR:
-            with suppress(FileNotFoundError):
-                size = blob_store.size_of(set(record.blobs) - kept)
-                if size <= space or not kept:
-                    space = max(space - size, 0)
-                    kept.update(record.blobs)
-                    continue
-        path.unlink(missing_ok=True)
+            size = blob_store.size_of(set(record.blobs) - kept)
+            if size <= space or not kept:
+                space = max(space - size, 0)
+                kept.update(record.blobs)
+                continue
+        blob_store.unlink(path)
 
 
-def _garbage(blob_store: BlobStore, pruning: str | None) -> Iterator[Path]:
-    yield from list(blob_store.scratch.iterdir())
-    recorded, wanted = _recorded_blobs(blob_store, pruning)
-    in_rooms = set[str]()
-    for tree in list(blob_store.trees.iterdir()):
-        blobs = []
-        with ExitStack() as held:
-            with suppress(FileNotFoundError):
-                blobs = (tree / "blobs").read_text(errors="replace").split()
-                if not _try_lock_path(tree / "root", held):
-                    in_rooms.update(blobs)
-                    continue
-            is_empty_base = not blobs  # which no record names
-            is_outdated = not manifests.path_of(tree / "root").exists()
-            if is_outdated or not wanted.issuperset(blobs) or (pruning and is_empty_base):
-                yield tree
-    for name in set(os.listdir(blob_store.blobs)) - recorded - in_rooms:
-        yield blob_store.blobs / name
+def _is_locked(folder: Path) -> bool:
+    """Whether a room runs on the folder, or a spare one waits on it."""
+    with suppress(FileNotFoundError, NotADirectoryError), locks.opened(folder) as lock:
+        return not locks.try_lock(lock)
+    return False
 
 
-def collect(blob_store: BlobStore, *, timeout: float = 0, pruning: str | None = None) -> bool:
-    """Collects garbage. Returns False if the blob store stayed in use for `timeout`. Blocks.
+def _unused(index: Index, evicted: Iterable[str]) -> set[str]:
+    """Returns the names with no reference, and the trees that are copies of those or outdated."""
+    unused = set(evicted)
+    for name in index.suspects - index.home.counts.keys():
+        if not name.startswith(TREE):
+            unused |= {name, *index.trees_of.get(name, ())}
+        elif name in index.trees:
+            is_outdated = not manifests.path_of(index.blob_store.folder / name / "root").exists()
+            if is_outdated or any(layer not in index.home.counts for layer in index.trees[name]):
+                unused.add(name)
+    return {name for name in unused if name not in index.home.counts}
 
-    Other users of the store wait only while the garbage is moved aside. A tenant that is `pruning`
-    also loses the idle unpacked layers that no other tenant has.
+
+def _move_to_trash(blob_store: BlobStore, path: Path) -> None:
+    with logging_failure(f"Removing {path}"), suppress(FileNotFoundError):
+        path.rename(blob_store.trash / os.urandom(8).hex())
+
+
+def _set_garbage_aside(index: Index, evicting: Evicting | None) -> set[Path]:
+    blob_store = index.blob_store
+    for folder in (blob_store.scratch_folders, blob_store.holds.folder):
+        for owner in list_folder(folder):
+            if not index.owners.get(owner):
+                _move_to_trash(blob_store, folder / owner)
+    if not index.is_complete:
+        return set()
+    unused = _unused(index, evicting(index) if evicting else ())
+    roots = {blob_store.path_of(name) / "root": name for name in unused}
+    locked = set(filter(_is_locked, roots))
+    needed = {roots[root] for root in locked}
+    needed.update(*[index.trees.get(name, ()) for name in needed])
+    # A tree goes before its layers, so that a crash leaves no copy of what is gone.
+    for name in sorted(unused - needed, key=lambda name: not name.startswith(TREE)):
+        if os.path.lexists(path := blob_store.path_of(name)):
+            blob_store.changes.note(path)
+            _move_to_trash(blob_store, path)
+    index.suspects = unused & needed
+    return locked
+
+
+def collect(index: Index, evicting: Evicting | None = None) -> set[Path]:
+    """Collects garbage, and returns the folders that stay only because they are locked.
+
+    Other users of the store wait only while the garbage is moved aside.
     """
-    deadline = time.monotonic() + timeout
-    trash = blob_store.folder / "trash"
-    trash.mkdir(exist_ok=True)
-    Uploads(blob_store).sweep()
-    with ExitStack() as held:
-        lock = os.open(blob_store.folder, os.O_RDONLY)
-        held.callback(os.close, lock)
-        while not try_lock(lock, fcntl.LOCK_EX):
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
-        for path in _garbage(blob_store, pruning):
-            path.rename(trash / os.urandom(8).hex())
-    for path in trash.iterdir():
-        discard(path)
-    return True
+    with index.current():
+        locked = _set_garbage_aside(index, evicting)
+    _empty_trash(index.blob_store)
+    return locked
+
+
+def _empty_trash(blob_store: BlobStore) -> None:
+    for name in list_folder(blob_store.trash):
+        with ExitStack() as held:
+            with suppress(OSError):  # a folder that is closed to us is still removed
+                if not locks.try_lock(held.enter_context(locks.opened(blob_store.trash / name))):
+                    continue  # another collector is removing it
+            discard(blob_store.trash / name)
 
 
 def collect_package_layers(blob_store: BlobStore, folder: Path, tenant: str) -> int:
-    """Removes the idle package layers that only this tenant uses, and counts them. Blocks."""
+    """Removes the idle package layers that only this tenant uses, and counts them."""
     count = 0
     for layer in package_users.release(folder, tenant):
-        with ExitStack() as held, suppress(FileNotFoundError):
-            if _try_lock_path(layer, held):
+        with suppress(FileNotFoundError), locks.opened(layer) as lock:
+            if locks.try_lock(lock):
                 package_users.remove(layer, tenant)
                 manifests.path_of(layer).unlink(missing_ok=True)
-                discard(layer.rename(blob_store.folder / "trash" / os.urandom(8).hex()))
+                discard(layer.rename(blob_store.trash / os.urandom(8).hex()))
                 count += 1
     return count
 
 
 def discard(path: Path, what: str = "an unused layer") -> None:
-    """Removes a tree. A failure is logged, and the next collection tries again. Blocks."""
+    """Removes a tree. A failure is logged, and the next collection tries again."""
     with logging_failure(f"Removing {what} at {path}"):
         remove_tree(path, lambda: guest_file("launcher"))

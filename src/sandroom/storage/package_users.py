@@ -16,6 +16,11 @@ def add(layer: Path, tenant: str) -> None:
         marker.touch()
 
 
+def used_by(folder: Path, tenant: str) -> list[Path]:
+    markers = folder.glob(f"*.user-{cache.digest(tenant)}")
+    return [layer for marker in markers if (layer := marker.with_suffix("")).exists()]
+
+
 def release(folder: Path, tenant: str) -> list[Path]:
     """Removes the tenant from the layers that others use too. Returns those that only it uses.
 

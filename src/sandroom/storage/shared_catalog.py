@@ -96,6 +96,15 @@ class SharedBlobs:
                     sql.execute(_SET_STATE, ["suspect", row[0], "ready"])
                 raise
 
+    def sizes(self, tenant: str) -> dict[str, int]:
+        """Returns the size of each blob that the tenant's records name."""
+        query = (
+            "SELECT DISTINCT digest, size FROM shelves JOIN holds ON holder = id "
+            "JOIN objects USING (digest) WHERE tenant = ? AND state = 'ready'"
+        )
+        with self.transaction(writes=False) as sql:
+            return dict(sql.execute(query, [tenant]).fetchall())
+
     def collect(self) -> None:
         """Deletes expired records, and the objects that nothing holds."""
         with self.transaction() as sql:
@@ -136,7 +145,11 @@ class SharedRecordStore(RecordStore[R]):
     def get(self, tenant: str, name: str) -> R | None:
         with self._transaction(writes=False) as sql:
             text = self._text(sql, self._path(tenant, name))
-        return self.decode(text.encode(), name) if text else None
+        if not text:
+            return None
+        record = self.decode(text.encode(), name)
+        self._blob_store.pin(*record.names)
+        return record
 
     def put(self, tenant: str, record: R) -> None:
         digests = set(record.blobs) - {LOST}
@@ -192,14 +205,25 @@ class SharedRecordStore(RecordStore[R]):
             except SandroomError as error:
                 yield error
 
+    def count(self, tenant: str) -> int:
+        query = "SELECT COUNT(*) FROM shelves WHERE tenant = ? AND shelf = ?"
+        with self._transaction(writes=False) as sql:
+            values = [tenant, self.folder.name, time.time()]
+            rows = sql.execute(f"{query} AND (expires IS NULL OR expires > ?)", values)
+            return int(rows.fetchone()[0])
+
     def drop_stale_copies(self) -> None:
         """Deletes the copies of records that another node has removed or replaced."""
-        for path in self.folder.glob("*/*.json"):
-            with self._transaction(writes=False) as sql:
-                text = self._text(sql, path)
+        if not (paths := list(self.folder.glob("*/*.json"))):
+            return
+        with self._transaction(writes=False) as sql:
+            query = "SELECT id, record FROM shelves WHERE shelf = ?"
+            texts = dict(sql.execute(query, [self.folder.name]).fetchall())
+        for path in paths:
+            text = texts.get(self._id(path))
             with suppress(FileNotFoundError):
                 if not text or path.read_bytes() != text.encode():
-                    path.unlink()
+                    self._blob_store.unlink(path)
 
 
 class SharedCatalog(Catalog):
@@ -218,9 +242,9 @@ class SharedCatalog(Catalog):
         self.ids: SharedRecordStore[Record] = SharedRecordStore(ids, self.blobs)
         self.snapshots: SharedRecordStore[SnapshotRecord] = SharedRecordStore(snapshots, self.blobs)
 
-    def collect(self) -> None:
+    def collect(self, *, copies: bool = True) -> None:
         """Collects garbage. After an outage, the next collection on any node finishes the job."""
         with logging_failure("Cleaning up the bucket"):
-            for record_store in (self.images, self.ids, self.snapshots):
+            for record_store in (self.images, self.ids, self.snapshots) if copies else ():
                 record_store.drop_stale_copies()
             self.blobs.collect()

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
 from sandroom.api.operations.uploads import UploadState, WriteUpload
 from sandroom.api.units import format_size
+from sandroom.linux import locks
 from sandroom.storage import cache
 from sandroom.storage.blob_store import TOO_LARGE, BlobStore
 
@@ -57,11 +58,18 @@ class Uploads:
                 if path.stat().st_mtime < time.time() - KEPT_FOR:
                     path.unlink()
 
-    def _check_space(self, part: Path, size: int) -> None:
-        others = []
-        for path in set(part.parent.iterdir()) - {part}:
+    def _sizes(self, folder: Path) -> dict[Path, int]:
+        sizes = {}
+        for path in folder.glob("*"):
             with suppress(FileNotFoundError):
-                others.append(path.stat().st_size)
+                sizes[path] = path.stat().st_size
+        return sizes
+
+    def bytes_of(self, tenant: str) -> int:
+        return sum(self._sizes(self._folder / cache.digest(tenant)).values())
+
+    def _check_space(self, part: Path, size: int) -> None:
+        others = [size for path, size in self._sizes(part.parent).items() if path != part]
         if sum(others) + size > self._max_size or len(others) >= _MAX_FILES:
             raise InvalidRequestError(
                 f"The upload is too large: together, uploads may take "
@@ -77,7 +85,7 @@ class Uploads:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not op.offset:
             self.sweep()
-        lock = os.open(path.parent, os.O_RDONLY)
+        lock = locks.open(path.parent)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if self.has(tenant, op.upload):
@@ -87,7 +95,7 @@ class Uploads:
             self.remove(tenant, op.upload)
             raise
         finally:
-            os.close(lock)
+            locks.close(lock)
 
     def _append(self, path: Path, op: WriteUpload) -> UploadState:
         part = path.with_suffix(".part")

@@ -14,14 +14,25 @@ class Run:
     def __init__(self, runs: Path) -> None:
         self.id = os.urandom(6).hex()
         self.folder = runs / self.id
-        unlocked = runs / f".{self.id}"  # hidden from sweeps until it is locked
-        unlocked.mkdir(mode=0o700)
-        self._lock = locks.open(unlocked)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        unlocked.rename(self.folder)
+        self._lock: int | None = None
+
+    def start(self) -> None:
+        """Makes the folder, unless that has been done."""
+        if self._lock is None:
+            unlocked = self.folder.with_name(f".{self.id}")  # hidden from sweeps until it is locked
+            unlocked.mkdir(mode=0o700, exist_ok=True)
+            lock = locks.open(unlocked)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                unlocked.rename(self.folder)
+            except OSError:
+                locks.close(lock)
+                raise
+            self._lock = lock
 
     def release(self) -> None:
-        locks.close(self._lock)
+        if self._lock is not None:
+            locks.close(self._lock)
 
 
 def dead_runs(runs: Path) -> Iterator[Path]:

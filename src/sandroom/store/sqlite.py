@@ -38,4 +38,26 @@ class Sqlite:
                     with suppress(sqlite3.OperationalError):  # busy; it works in either mode
                         sql.execute("PRAGMA journal_mode = WAL")
         except sqlite3.Error as error:
-            raise StoreError(f"The store at {self._path} failed: {error}.") from None
+            raise self._failure(error) from None
+
+    def _failure(self, error: sqlite3.Error) -> StoreError:
+        code = getattr(error, "sqlite_errorcode", 0)
+        if code & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+            return StoreError(
+                f"The store at {self._path} is damaged: {error}.",
+                "Restore it from a backup. Or move it away, with its -wal and -shm files, to start "
+                "without its tokens, tenants, audit log and usage. Snapshots and images stay.",
+            )
+        if code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_SHMSIZE):
+            return StoreError(f"The store at {self._path} failed: its disk is full.")
+        return StoreError(f"The store at {self._path} failed: {error}.")
+
+    @contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """Keeps SQLite's -shm file in place, without which nothing can be read on a full disk."""
+        with closing(sqlite3.connect(self._path, timeout=30)) as idle:
+            try:
+                idle.execute("SELECT COUNT(*) FROM tokens").fetchall()
+            except sqlite3.Error as error:
+                raise self._failure(error) from None
+            yield

@@ -41,11 +41,18 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
     # All that it does is lost with its node, so a gateway may then run it again on another.
     retries_on_node_loss: ClassVar[bool] = False
     closes_own_room: ClassVar[bool] = False  # so a node stores the room's usage before it replies
+    frees_space: ClassVar[bool] = False  # though it is no DELETE
 
     @property
     def room_id(self) -> str | None:
         """The room, database or agent that it is about. A gateway sends it to that one's node."""
         return getattr(self, "room", None)
+
+    @property
+    def runs_on_full_disk(self) -> bool:
+        """Whether it only looks or cleans up, which is how a caller makes space."""
+        is_look_or_delete = self.route.startswith(("GET", "DELETE"))
+        return is_look_or_delete or self.frees_space or not self.can_be_cancelled
 
     def validated(self) -> Self:
         """A struct's constructor checks no types."""

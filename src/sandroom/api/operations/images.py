@@ -107,3 +107,4 @@ class PruneImages(Operation[Pruned], frozen=True, kw_only=True):
     """Remove cached steps and pulls, images with no name, and package layers that no room uses."""
 
     scope, route = "images", "POST /api/images/prune"
+    frees_space = True

@@ -4,7 +4,7 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from sandroom.api.metering import Period, UsageRow
+from sandroom.api.metering import Period, StorageUsage, UsageRow
 from sandroom.api.operations.base import Count, Operation, R, Time
 from sandroom.api.results import (
     Action,
@@ -35,6 +35,14 @@ class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
     is_paged = True
     until: Time = 1e12
     by: Period = "total"
+    all_tenants: bool = False  # needs the operator scope
+
+
+class ListStorage(Operation[list[StorageUsage]], frozen=True, kw_only=True):
+    """Report what the tenant stores now, by kind, and its quota."""
+
+    scope, route = "usage", "GET /api/usage/storage"
+    is_paged = True
     all_tenants: bool = False  # needs the operator scope
 
 

@@ -9,6 +9,7 @@ import click
 
 from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableError
 from sandroom.api.settings import Settings, printable
+from sandroom.cli import storage_report
 from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.handles.room import Room
 from sandroom.walls.capabilities import Capabilities
@@ -74,16 +75,19 @@ def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
 @click.command()
 @json_flag
 def doctor(as_json: bool) -> int:
-    """Say what this machine can do, and how to get what it lacks."""
+    """Say what this machine can do, how to get what it lacks, and what takes its space."""
     machine = f"{platform.system()} {platform.release()} {platform.machine()}"
-    home = Settings.from_environment().home
+    settings = Settings.from_environment()
+    home = settings.home
     walls = {name: _try_wall(wall) for name, wall in WALLS.items()}
+    storage = storage_report.examine(settings)
     if as_json:
-        print_json({"machine": machine, "home": home, "walls": walls})
+        print_json({"machine": machine, "home": home, "walls": walls, "storage": storage})
     else:
         click.echo(printable(f"{'machine':12} {machine}\n{'home':12} {home}"))
         for wall, report in walls.items():
             click.echo(f"{wall:12} {'works' if report['works'] else 'unavailable'}")
             for name, text in _rows(WALLS[wall], report).items():
                 click.echo(f"  {name:10} {printable(text)}")
+        click.echo(printable("\n".join(storage_report.doctor_lines(storage))))
     return 0 if walls[BASE.name]["works"] else 1

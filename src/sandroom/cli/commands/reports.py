@@ -9,7 +9,7 @@ import click
 from msgspec.structs import asdict
 
 from sandroom.api.errors import InvalidRequestError
-from sandroom.api.metering import GIB, Period, RateCard, UsageRow
+from sandroom.api.metering import GIB, STORAGE_KINDS, Period, RateCard, StorageUsage, UsageRow
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
@@ -97,6 +97,31 @@ def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> l
         records.close()
 
 
+def _storage_rows(tenant: str | None) -> list[StorageUsage]:
+    from sandroom.cli.storage_report import stored_here
+
+    if default_client():
+        rows = call_now(None, log_ops.ListStorage(all_tenants=tenant is not None))
+    else:
+        rows = stored_here(Settings.from_environment())
+    return [row for row in rows if tenant in (None, row.tenant)]
+
+
+def _show_storage(tenant: str | None, *, as_csv: bool, as_json: bool) -> None:
+    from sandroom.cli.storage_report import print_storage
+
+    rows = _storage_rows(tenant)
+    if as_json:
+        return print_json(rows)
+    if not as_csv:
+        return print_storage(rows)
+    cells = [
+        (row.tenant, row.bytes, row.quota, *(row.kinds.get(kind, 0) for kind in STORAGE_KINDS))
+        for row in rows
+    ]
+    print_csv(("tenant", "bytes", "quota", *STORAGE_KINDS), cells)
+
+
 @click.command()
 @click.option(
     "--tenant", metavar="NAME", help="Only this one. On a server it needs the operator scope."
@@ -112,6 +137,7 @@ def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> l
     show_default=True,
 )
 @click.option("--rates", metavar="FILE", help="A TOML rate card.")
+@click.option("--storage", is_flag=True, help="Show what is stored now instead, and the quota.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_flag
 def usage(
@@ -120,10 +146,13 @@ def usage(
     until: str,
     by: Period,
     rates: str | None,
+    storage: bool,
     as_csv: bool,
     as_json: bool,
 ) -> None:
     """Show what rooms have used while awake, for each tenant and wall."""
+    if storage:
+        return _show_storage(tenant and tenant_name(tenant), as_csv=as_csv, as_json=as_json)
     card = RateCard.load(rates) if rates else None
     rows = _usage_rows(
         tenant and tenant_name(tenant),

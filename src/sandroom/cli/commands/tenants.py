@@ -109,6 +109,7 @@ def _ceiling_flags(command: F) -> F:
 @click.option("--max-rooms", type=int, help="Open at once, with databases and agents.")
 @click.option("--max-snapshots", type=int)
 @click.option("--max-images", type=int)
+@click.option("--max-storage", metavar="SIZE", help="All that it stores, with its rooms' disks.")
 @click.option("--rate", type=float, help="Calls a second.")
 @click.option("--queue", type=int, help="Requests that may wait for a room.")
 @click.option("--queue-seconds", type=float, help="How long each may wait.")

@@ -9,6 +9,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.images import HOST, SCRATCH, Contents, ImageInfo, image_name, is_image_id
@@ -18,12 +19,12 @@ from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
 from sandroom.storage.cache import image_id
 from sandroom.storage.catalog import Catalog, Record
+from sandroom.storage.index import Index
 
 _BUILT_IN = {
     HOST: Record(name=HOST, created=0, contents=Contents()),
     SCRATCH: Record(name=SCRATCH, created=0, contents=Contents(base=())),
 }
-_PRUNE_TIMEOUT = 5
 
 
 def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
@@ -35,6 +36,14 @@ def _by_id(catalog: Catalog, tenant: str, wanted: str) -> Record | None:
         return record
     records = (*_BUILT_IN.values(), *_named(catalog, tenant))
     return next((record for record in records if image_id(record.contents) == wanted), None)
+
+
+def _trees_of_no_other(tenant: str, index: Index) -> Iterator[str]:
+    """Yields the unpacked copies that no other tenant has all the layers of."""
+    others = [a for name, a in index.references.accounts.items() if name not in (None, tenant)]
+    for tree, layers in index.trees.items():
+        if not (layers and any(all(name in other.counts for name in layers) for other in others)):
+            yield tree
 
 
 def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
@@ -59,6 +68,8 @@ async def open_image(layers: Layers, tenant: str, name: str) -> Contents:
     """Finds an image and fetches its blobs into the blob store. Call it inside `in_use`."""
     record = await layers.query(find_image, layers.catalog, tenant, name)
     record_store = layers.catalog.ids if is_image_id(record.name) else layers.catalog.images
+    if not layers.shared_catalog:
+        record_store.mark_used(tenant, record)
     return (await layers.fetch(record_store, tenant, record)).contents
 
 
@@ -73,7 +84,7 @@ class Images:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
-        """Keeps the collector away for the block, and has it run after a failure."""
+        """Pins what the block uses, and has the collector run after a failure."""
         try:
             async with self._blob_store.in_use():
                 yield
@@ -83,12 +94,18 @@ class Images:
 
     @asynccontextmanager
     async def lock(self, tenant: str, key: str) -> AsyncIterator[None]:
-        """Makes others who want the same result wait, in any process. Call it inside `in_use`."""
-        path = self._blob_store.scratch / f"{cache.digest(tenant, key)}.lock"
-        with locks.opened(path, os.O_WRONLY | os.O_CREAT) as lock:
-            while not locks.try_lock(lock):
-                await asyncio.sleep(0.05)
-            yield
+        """Makes others who want the same result wait, in any process."""
+        path = self._settings.folder("depot/locks") / cache.digest(tenant, key)
+        while True:
+            with locks.opened(path, os.O_WRONLY | os.O_CREAT) as lock:
+                while not locks.try_lock(lock):
+                    await asyncio.sleep(0.05)
+                if os.fstat(lock).st_nlink:  # or else its last holder has removed it
+                    try:
+                        yield
+                    finally:
+                        path.unlink(missing_ok=True)
+                    return
 
     def describe(self, record: Record) -> ImageInfo:
         from sandroom.images import oci
@@ -114,8 +131,7 @@ class Images:
             return None
         if not (record and all(map(self._blob_store.has, record.blobs))):
             return None
-        if self._layers.shared_catalog:
-            self._catalog.steps.mark_used(tenant, record)
+        self._catalog.steps.mark_used(tenant, record)
         return record
 
     async def find_by_id(self, tenant: str, key: str) -> Record | None:
@@ -153,6 +169,7 @@ class Images:
             record for record_store in record_stores for _, record in record_store.scan(tenant)
         )
         blobs = {blob for r in records if isinstance(r, Record) for blob in r.blobs}
+        self._blob_store.pin(*blobs)
         return set(filter(self._blob_store.has, blobs))
 
     def named(self, tenant: str) -> list[Record]:
@@ -181,11 +198,11 @@ class Images:
             self._catalog.ids.remove(tenant, image_id(contents))
             for path, record in self._catalog.steps.scan(tenant):
                 if isinstance(record, Record) and record.blobs == contents.blobs:
-                    path.unlink(missing_ok=True)
+                    self._blob_store.unlink(path)
 
     async def remove(self, tenant: str, name: str) -> None:
         await asyncio.to_thread(self._forget, tenant, name)
-        await self._layers.collect(tenant)
+        await self._layers.collector.collect()
 
     def _stored_bytes(self) -> int:
         return self._blob_store.size_of(os.listdir(self._blob_store.blobs))
@@ -199,16 +216,18 @@ class Images:
         """Removes caches that only this tenant uses. Gives (steps, package layers, bytes)."""
         before, steps = self._stored_bytes(), 0
         for path, record in await asyncio.to_thread(list, self._catalog.steps.scan(tenant)):
-            path.unlink(missing_ok=True)
+            self._blob_store.unlink(path)
             if not (isinstance(record, Record) and is_image_id(record.name)):
                 steps += 1
         if self._layers.shared_catalog:
             await asyncio.to_thread(self._forget_ids, tenant)
-        if not await self._layers.collect(tenant, timeout=_PRUNE_TIMEOUT, pruning=True):
-            raise ConflictError(
-                "A build or a snapshot is under way, so no space was freed.",
-                "Prune again when it has ended.",
-            )
+        collector = self._layers.collector
+        collector.index.rescan()
+        await collector.drop_package_spares(tenant)
+        await collector.collect()  # which sets damaged records aside
+        for record_store in self._catalog.record_stores():
+            record_store.remove_damaged(tenant)
+        await collector.collect(partial(_trees_of_no_other, cache.digest(tenant)))
         folder = self._settings.folder("layers")
         packages = await asyncio.to_thread(
             garbage.collect_package_layers, self._blob_store, folder, tenant

@@ -1,17 +1,16 @@
 """Turns stored layers into folders that a room starts on, and a room's changes into a layer."""
 
 import asyncio
+import contextvars
 import errno
 import mmap
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import (
-    AbstractContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
-    suppress,
 )
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -19,17 +18,17 @@ from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
 
-from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ImageError
 from sandroom.api.images import MAX_LAYERS, Contents
 from sandroom.api.settings import Settings
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.snapshots import packer
+from sandroom.rooms.snapshots.collector import Collector
 from sandroom.storage import cache, garbage, manifests
-from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import Catalog, R, Record, RecordStore
-from sandroom.walls.driver import LaunchConfig, LinuxDriver, hold_folder
+from sandroom.walls.driver import LinuxDriver, hold_folder
 from sandroom.walls.drivers import Drivers
 
 if TYPE_CHECKING:
@@ -38,8 +37,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _TREE_FORMAT = 2
 _GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
-_GC_DELAY = 2
-_SHARED_GC_INTERVAL = 300
 _TRANSFERS = 4
 _SHORTEST_SECRET = 8  # a shorter one would turn up by chance
 
@@ -74,12 +71,9 @@ class Layers:
         self.catalog = self.shared_catalog or Catalog(self.blob_store)
         # A slow bucket must not take the threads that all other work shares.
         self._transfers = ThreadPoolExecutor(_TRANSFERS) if self.shared_catalog else None
-        self._shared_gc_task: asyncio.Task[None] | None = None
+        self.collector = Collector(self.blob_store, self.shared_catalog, pools)
         self._drivers = drivers
-        self._pools = pools
         self._unpacking: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
-        self._gc_task: asyncio.Task[None] | None = None
-        self._gc_needed = False
 
     def cached(self) -> set[str]:
         """The `cache_key` of each image and snapshot whose blobs are here. Blocks."""
@@ -90,7 +84,8 @@ class Layers:
         return await asyncio.to_thread(look_up, *args) if self.shared_catalog else look_up(*args)
 
     async def _transfer(self, work: Callable[..., None], *args: Any) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._transfers, work, *args)
+        in_context = contextvars.copy_context().run  # so that what it adds is pinned
+        await asyncio.get_running_loop().run_in_executor(self._transfers, in_context, work, *args)
 
     async def save(self, record_store: RecordStore[R], tenant: str, record: R) -> None:
         await self._transfer(record_store.put, tenant, record)
@@ -135,7 +130,7 @@ class Layers:
         (draft / "blobs").write_text("\n".join(blobs))
         await asyncio.to_thread(manifests.write, draft / "root")
         try:
-            draft.rename(place)
+            self.blob_store.publish(draft, place)
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another has made the same one
                 raise
@@ -156,8 +151,10 @@ class Layers:
         driver = await self._drivers.base()
         first = self._tree_path(driver, blobs, kind)
         async with self._unpacking.setdefault(first, asyncio.Lock()):
-            places = manifests.candidate_paths(first)
-            while (place := next(places)).exists():
+            for place in manifests.candidate_paths(first):
+                self.blob_store.pin(TREE + place.name, *blobs)
+                if not place.exists():
+                    break
                 if await manifests.is_intact(place / "root"):
                     return place / "root"
             await self._unpack(driver, blobs, kind, place)
@@ -247,66 +244,11 @@ class Layers:
             python=before.python or (driver.python.name if before.base is None else ""),
         )
 
-    async def collect(self, tenant: str, *, timeout: float = 0, pruning: bool = False) -> bool:
-        """Removes unused layers now. Call it outside `in_use`.
-
-        Returns False if the blob store stayed busy, and then tries again later.
-        """
-
-        def holds_layers(spare: LaunchConfig) -> bool:
-            has_layers = bool(spare.trees or (pruning and spare.layers))
-            return has_layers and spare.tenant in ("", tenant)
-
-        await self._pools.drop(holds_layers)
-        if self.shared_catalog:
-            await self._transfer(self.shared_catalog.collect)
-        done = await asyncio.to_thread(
-            garbage.collect, self.blob_store, timeout=timeout, pruning=tenant if pruning else None
-        )
-        if not done:
-            self.schedule_gc()
-        return done
-
     def schedule_gc(self) -> None:
         """Has unused layers removed shortly, in the background."""
-        self._gc_needed = True
-        if not self._gc_task or self._gc_task.done():
-            self._gc_task = asyncio.create_task(self._run_gc())
-        if self.shared_catalog and not self._shared_gc_task:
-            self._shared_gc_task = asyncio.create_task(self._run_shared_gc(self.shared_catalog))
-
-    async def _run_shared_gc(self, shared_catalog: "SharedCatalog") -> None:
-        """Collects periodically, since other nodes remove things and snapshots expire."""
-        while True:
-            await asyncio.sleep(_SHARED_GC_INTERVAL)
-            await self._transfer(shared_catalog.collect)
-            self.schedule_gc()
-
-    def _logging_failure(self) -> AbstractContextManager[None]:
-        """Logs a failure, unless SANDROOM_HOME has been removed and nothing is left to do."""
-        if self.blob_store.folder.exists():
-            return logging_failure("Removing unused layers")
-        return suppress(FileNotFoundError)
-
-    async def _run_gc(self) -> None:
-        while self._gc_needed:
-            await asyncio.sleep(_GC_DELAY)
-            self._gc_needed = False
-            with self._logging_failure():
-                if self.shared_catalog:
-                    await asyncio.to_thread(garbage.trim_cache, self.blob_store)
-                self._gc_needed |= not await asyncio.to_thread(garbage.collect, self.blob_store)
+        self.collector.schedule()
 
     def close(self) -> None:
-        """Runs a last collection once every room is gone.
-
-        It blocks, since no thread can start while Python exits.
-        """
-        if self._shared_gc_task:
-            self._shared_gc_task.cancel()
         if self._transfers:
             self._transfers.shutdown(wait=False, cancel_futures=True)
-        if self._gc_task:
-            self._gc_task.cancel()
-            with self._logging_failure():
-                garbage.collect(self.blob_store)
+        self.collector.close()

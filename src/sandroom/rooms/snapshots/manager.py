@@ -42,15 +42,14 @@ class Snapshots:
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:
-        """Keeps the collector away for the block, and turns an ImageError into a SnapshotError."""
+        """Pins what the block uses, and turns an ImageError into a SnapshotError."""
         try:
             async with self._blob_store.in_use():
                 yield
-        except BaseException as error:
+        except ImageError as error:
+            raise SnapshotError(error.message, error.hint) from None
+        finally:
             self._layers.schedule_gc()
-            if isinstance(error, ImageError):
-                raise SnapshotError(error.message, error.hint) from None
-            raise
 
     @cached_property
     def checkpoints(self) -> "Checkpoints":
@@ -132,7 +131,6 @@ class Snapshots:
             record = await self.capture(opened, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
             await self._layers.save(self._records, room.tenant, record)
-        self._layers.schedule_gc()  # others may have expired
         room.audit.record_end("snapshot.saved", snapshot=record.name)
         return self.describe(room.tenant, record)
 
@@ -159,7 +157,7 @@ class Snapshots:
     async def remove(self, tenant: str, name: str) -> None:
         if not await self._layers.query(self._records.remove, tenant, name):
             await self.find(tenant, name)
-        await self._layers.collect(tenant)
+        await self._layers.collector.collect()
 
     async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
         async with self.in_use():

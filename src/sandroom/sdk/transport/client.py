@@ -8,7 +8,7 @@ import threading
 from typing import Self
 
 from sandroom.api.errors import InvalidRequestError, UnauthorizedError
-from sandroom.api.metering import Period, UsageRow
+from sandroom.api.metering import Period, StorageUsage, UsageRow
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
@@ -83,6 +83,10 @@ class Client:
     ) -> list[UsageRow]:
         """Returns the tenant's metered usage between two Unix times, in rows of the period `by`."""
         return finish(self._link.sync.call(log_ops.ListUsage(since=since, until=until, by=by)))
+
+    def storage(self) -> StorageUsage:
+        """Returns what the tenant stores now, by kind, and its quota."""
+        return finish(self._link.sync.call(log_ops.ListStorage()))[0]
 
     def close(self) -> None:
         """Stops the calls that are under way. Rooms go on until they are closed, or expire."""

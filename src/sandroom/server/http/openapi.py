@@ -44,7 +44,7 @@ _OWN_SCHEMAS = {
     "Error": _object(error=_object(code=_TEXT, message=_TEXT, hint=_TEXT)),
 }
 _OPEN_ROUTES = {
-    "/health": "200 while the server takes new work, and 503 while it drains.",
+    "/health": "200 while the server takes new work, and 503 while it drains or its disk is full.",
     "/api": "The catalog: status, the walls that work here, limits and links.",
 }
 

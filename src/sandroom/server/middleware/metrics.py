@@ -14,7 +14,7 @@ from prometheus_client import (
 )
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from sandroom.api.metering import UsageRow
+from sandroom.api.metering import StorageUsage, UsageRow
 
 _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60)
 _USAGE = {
@@ -44,6 +44,17 @@ def _room_gauges(counts: RoomCounts) -> list[Metric]:
     return [rooms, queued]
 
 
+def _storage_gauges(storage: Sequence[StorageUsage]) -> list[Metric]:
+    stored = GaugeMetricFamily("sandroom_stored_bytes", "Stored now.", labels=["tenant", "kind"])
+    quota = GaugeMetricFamily("sandroom_storage_quota_bytes", "The quota.", labels=["tenant"])
+    for row in storage:
+        for kind, size in row.kinds.items():
+            stored.add_metric([row.tenant, kind], size)
+        if row.quota:
+            quota.add_metric([row.tenant], row.quota)
+    return [stored, quota]
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -64,9 +75,15 @@ class Metrics:
         self._calls.labels(tenant, operation, outcome).inc()
         self._seconds.labels(tenant, operation).observe(seconds)
 
-    def render(self, tenant: str | None, rooms: RoomCounts, usage: Sequence[UsageRow]) -> bytes:
+    def render(
+        self,
+        tenant: str | None,
+        rooms: RoomCounts,
+        usage: Sequence[UsageRow],
+        storage: Sequence[StorageUsage],
+    ) -> bytes:
         """Gives one tenant's series in Prometheus's text format, or all series for None."""
-        families = [*self._registry.collect(), *_room_gauges(rooms)]
+        families = [*self._registry.collect(), *_room_gauges(rooms), *_storage_gauges(storage)]
         for field, (name, text) in _USAGE.items():
             family = CounterMetricFamily(f"sandroom_{name}", text, labels=["tenant", "wall"])
             for row in usage:

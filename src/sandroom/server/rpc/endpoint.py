@@ -77,7 +77,10 @@ class Rpc:
 
     async def _read(self, socket: WebSocket, session: Session, token: str | None) -> None:
         while (message := await socket.receive())["type"] == "websocket.receive":
-            session.who = await self._middleware.identities.of(token)
+            try:
+                session.who, session.refusal = await self._middleware.identities.of(token), None
+            except StoreError as error:  # dropping the connection would only make the client wait
+                session.refusal = error
             session.receive(message["bytes"] if message.get("text") is None else message["text"])
             if not session.name:  # a resumable one has to go on reading acknowledgements
                 await session.has_space.wait()
@@ -124,7 +127,7 @@ class Rpc:
             code = _OVERFLOWED
         except WebSocketDisconnect as closed:
             code = closed.code if closed.code == 1000 else None
-        except (OSError, RuntimeError, StoreError):  # the connection has broken
+        except (OSError, RuntimeError):  # the connection has broken
             pass
         except asyncio.CancelledError:
             if self._owners.get(session) is task:

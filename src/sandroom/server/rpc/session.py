@@ -66,6 +66,7 @@ class Session:
         self, middleware: Middleware, who: Identity, name: str, *, binary: bool, sends_states: bool
     ) -> None:
         self.who = who
+        self.refusal: SandroomError | None = None  # why its token cannot be checked just now
         self.name = name
         self.replay_buffer = ReplayBuffer()
         self.has_overflowed = False
@@ -196,6 +197,8 @@ class Session:
                     f"There is no method {method!r:.80}.", suggestion(method[:80], METHODS)
                 )
                 reply.set_result(_failure(number, _NO_METHOD, error))
+            case {"method": str()} if self.refusal:
+                reply.set_result(_failure(number, _FAILED, self.refusal))
             case {"method": str()} if number is not None and number in self._by_id:
                 reply.set_result(
                     _failure(number, _BAD_REQUEST, InvalidRequestError("That id is in use."))

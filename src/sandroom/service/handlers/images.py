@@ -29,7 +29,7 @@ class ImageHandlers:
     async def import_layers(
         self, caller: Caller, op: ops.ImportImage, emit: Emit | None
     ) -> ops.Built:
-        return await self._importer.import_layers(caller.tenant, op, emit)
+        return await self._importer.import_layers(caller.owner, op, emit)
 
     @handles(ops.GetImage)
     async def describe(self, caller: Caller, op: ops.GetImage) -> ImageInfo:

@@ -1,15 +1,29 @@
 """Handlers that read the audit log, the ledger and usage."""
 
-from sandroom.api.metering import RateCard, UsageRow
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from sandroom.api.metering import RateCard, StorageUsage, UsageRow
 from sandroom.api.operations import logs as ops
 from sandroom.api.results import Action, Event
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.service.handler import Caller, handles
 
+if TYPE_CHECKING:
+    from sandroom.storage.accounting import Accounting
+
 
 class LogHandlers:
-    def __init__(self, store: RunStore, usage: UsageCounter, rates: RateCard | None) -> None:
+    def __init__(
+        self,
+        store: RunStore,
+        usage: UsageCounter,
+        rates: RateCard | None,
+        accounting: "Callable[[], Accounting]",
+    ) -> None:
+        self._accounting = accounting
         self._store = store
         self._usage = usage
         self._rates = rates
@@ -24,6 +38,15 @@ class LogHandlers:
             lambda _: usage.report(self._store.sql, tenant, op.since, op.until, op.by, op.first)
         )
         return self._rates.priced(rows) if self._rates else rows
+
+    @handles(ops.ListStorage)
+    async def storage(self, caller: Caller, op: ops.ListStorage) -> list[StorageUsage]:
+        tenants = {caller.tenant: caller.policy}
+        if op.all_tenants:
+            from sandroom.store.access import Access
+
+            tenants |= await asyncio.to_thread(Access(self._store.sql).tenants)
+        return await asyncio.to_thread(self._accounting().report, tenants)
 
     @handles(ops.ListEvents)
     async def events(self, caller: Caller, op: ops.ListEvents) -> list[Event]:

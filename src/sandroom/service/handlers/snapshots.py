@@ -2,45 +2,55 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
+from functools import partial
 
+from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import snapshots as ops
 from sandroom.api.results import Snapshot
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.snapshots.manager import Snapshots
+from sandroom.rooms.snapshots.quota import StorageQuota, size_estimate
 from sandroom.service.handler import Caller, handles
 
 
 class SnapshotHandlers:
-    def __init__(self, registry: Registry, snapshots: Snapshots) -> None:
+    def __init__(self, registry: Registry, snapshots: Snapshots, quota: StorageQuota) -> None:
+        self._quota = quota
         self._registry = registry
         self._snapshots = snapshots
         self._under_way: Counter[str] = Counter()  # by tenant
 
-    @asynccontextmanager
-    async def _counted_against_cap(self, caller: Caller) -> AsyncIterator[None]:
-        """Checks the tenant's cap on snapshots, against which those under way count too."""
-        others = self._under_way[caller.tenant]
+    async def _within_caps(
+        self, caller: Caller, estimate: int, save: Callable[[], Awaitable[Snapshot]]
+    ) -> Snapshot:
+        """Saves within the tenant's quota and its cap on snapshots, with those under way."""
+        others, saved = self._under_way[caller.tenant], None
         self._under_way[caller.tenant] += 1
         try:
             if caller.policy:
-                held = await asyncio.to_thread(self._snapshots.list, caller.tenant)
-                caller.policy.check_count("snapshot", len(held) + others)
-            yield
+                held = await asyncio.to_thread(self._quota.accounting.snapshot_count, caller.tenant)
+                caller.policy.check_count("snapshot", held + others)
+            async with self._quota.adding(caller.owner, estimate):
+                saved = await save()
+        except (ForbiddenError, asyncio.CancelledError):
+            if saved:
+                await self._snapshots.remove(caller.tenant, saved.id)
+            raise
         finally:
             self._under_way[caller.tenant] -= 1
+        return saved
 
     @handles(ops.TakeSnapshot)
     async def take(self, caller: Caller, op: ops.TakeSnapshot) -> Snapshot:
         opened = await self._registry.get(caller.tenant, op.room)
-        async with self._counted_against_cap(caller):
-            return await self._snapshots.take(opened, op.expires_in, op.files_only)
+        take = partial(self._snapshots.take, opened, op.expires_in, op.files_only)
+        return await self._within_caps(caller, size_estimate(opened.room), take)
 
     @handles(ops.ImportSnapshot)
     async def import_file(self, caller: Caller, op: ops.ImportSnapshot) -> Snapshot:
-        async with self._counted_against_cap(caller):
-            return await self._snapshots.import_upload(caller.tenant, op.upload, op.expires_in)
+        take_in = partial(self._snapshots.import_upload, caller.tenant, op.upload, op.expires_in)
+        return await self._within_caps(caller, self._quota.largest_image, take_in)
 
     @handles(ops.ListSnapshots)
     async def list_stored(self, caller: Caller, op: ops.ListSnapshots) -> list[Snapshot]:

@@ -23,6 +23,7 @@ from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.images import Images, find_image, open_image
 from sandroom.rooms.snapshots.layers import Layers
+from sandroom.rooms.snapshots.quota import StorageQuota
 from sandroom.storage import cache
 from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
@@ -32,6 +33,7 @@ from sandroom.workloads.builds.progress import say
 from sandroom.workloads.builds.registries import open_network
 
 _KEY_FORMAT = 1
+_STEP_ESTIMATE = 4 << 30  # the default ceiling on a step's disk
 
 
 def _configure(contents: Contents, step: model.Configure) -> Contents:
@@ -102,7 +104,9 @@ class Builder:
         admission: Admission,
         layers: Layers,
         store: RunStore,
+        quota: StorageQuota,
     ) -> None:
+        self._quota = quota
         self.images = Images(settings, layers)
         self._uploads = Uploads(layers.blob_store)
         self._settings = settings
@@ -158,7 +162,8 @@ class Builder:
             say(job.emit, label)
             started = time.monotonic()
             try:
-                contents = await _WORKERS[type(step)](job, contents, step)
+                async with self._quota.adding(Tenant(job.tenant, job.policy), _STEP_ESTIMATE):
+                    contents = await _WORKERS[type(step)](job, contents, step)
             except SandroomError as error:
                 raise _failure(label, error) from None
             finally:
@@ -198,5 +203,6 @@ class Builder:
                     contents = await self._apply(job, contents, step, op.rebuild)
                 except UploadMissing:  # another build of the tenant's has removed it
                     return Built(missing=self._missing(tenant, op.steps[number:]))
+            await self._quota.check(owner)
             record = await self.images.save(tenant, contents, op.name)
             return Built(image=self.images.describe(record))

@@ -6,7 +6,7 @@ import tempfile
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import IO
 
 import zstandard
@@ -17,13 +17,14 @@ from sandroom.api.errors import ImageError, NotFoundError
 from sandroom.api.images import Contents, ImageInfo
 from sandroom.api.operations.images import Built, ImportImage, PullImage
 from sandroom.api.settings import Settings
-from sandroom.api.tenants import TenantPolicy
+from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
 from sandroom.images import oci
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.images import Images
 from sandroom.rooms.snapshots.layers import Layers
+from sandroom.rooms.snapshots.quota import StorageQuota
 from sandroom.storage.blob_store import TOO_LARGE
 from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
@@ -51,12 +52,23 @@ def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
 
 
 class Importer:
-    def __init__(self, settings: Settings, images: Images, layers: Layers, store: RunStore) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        images: Images,
+        layers: Layers,
+        store: RunStore,
+        quota: StorageQuota,
+    ) -> None:
+        self._quota = quota
         self._settings = settings
         self._images = images
         self._layers = layers
         self._blob_store = layers.blob_store
         self._run_store = store
+
+    def _adding(self, owner: Tenant) -> AbstractAsyncContextManager[None]:
+        return self._quota.adding(owner, self._quota.largest_image)
 
     def _too_large(self) -> ImageError:
         return ImageError(
@@ -109,11 +121,14 @@ class Importer:
         for digest in digests:
             self._layers.catalog.steps.remove(tenant, f"layer {digest}")
 
-    async def _unpack(self, tenant: str, contents: Contents, emit: Emit | None) -> ImageInfo:
+    async def _unpack(self, owner: Tenant, contents: Contents, emit: Emit | None) -> ImageInfo:
         """Unpacks the layers and then saves the image, so that a bad layer fails the import."""
+        tenant = owner.name
         say(emit, f"unpacking {format_size(self._blob_store.size_of(contents.blobs))}")
         try:
+            await self._quota.check(owner)
             await self._layers.trees(contents)
+            await self._quota.check(owner)
             record = await self._images.save(tenant, contents)
         except (ImageError, OSError):
             self._release(tenant, contents.blobs)
@@ -121,7 +136,8 @@ class Importer:
         self._release(tenant, contents.blobs)
         return self._images.describe(record)
 
-    async def import_layers(self, tenant: str, op: ImportImage, emit: Emit | None) -> Built:
+    async def import_layers(self, owner: Tenant, op: ImportImage, emit: Emit | None) -> Built:
+        tenant = owner.name
         contents = Contents(base=tuple(layer.uncompressed for layer in op.layers), config=op.config)
         uploads = Uploads(self._blob_store)
 
@@ -134,7 +150,7 @@ class Importer:
                 record = await self._images.find(tenant, image_id(contents))
                 if all(map(self._blob_store.has, contents.blobs)):
                     return Built(image=self._images.describe(record))
-            async with self._images.lock(tenant, image_id(contents)):
+            async with self._images.lock(tenant, image_id(contents)), self._adding(owner):
                 to_fetch = await self._missing_layers(tenant, contents.blobs)
                 needed = [op.layers[number].upload for number in to_fetch.values()]
                 if missing := tuple(d for d in needed if not uploads.has(tenant, d)):
@@ -146,7 +162,7 @@ class Importer:
                 except ImageError:
                     self._release(tenant, contents.blobs)
                     raise
-                return Built(image=await self._unpack(tenant, contents, emit))
+                return Built(image=await self._unpack(owner, contents, emit))
 
     async def _download(
         self,
@@ -202,7 +218,8 @@ class Importer:
         async with self._images.in_use(), self._images.lock(tenant, key):
             if not op.refresh and (record := self._images.cached(tenant, key)):
                 return self._images.describe(await self._images.save(tenant, record.contents))
-            contents = await self._download(tenant, policy, reference, op, emit)
-            image = await self._unpack(tenant, contents, emit)
+            async with self._adding(owner := Tenant(tenant, policy)):
+                contents = await self._download(tenant, policy, reference, op, emit)
+                image = await self._unpack(owner, contents, emit)
             await self._images.cache_result(tenant, key, contents)
             return image

@@ -116,15 +116,30 @@ function report(rows, range, since) {
   ];
 }
 
+function storageCard({ bytes, quota, kinds }) {
+  const total = `${size(bytes)}${quota === null ? "" : ` of ${size(quota)}`}`;
+  const rows = [...Object.entries(kinds).map(([kind, used]) => [kind, size(used)]), ["all", total]];
+  return h(
+    "section.card.flush",
+    { "aria-label": "Storage" },
+    table(
+      [["Stored now"], ["Size", "number"]],
+      rows.map((cells) => [cells[0], ...cells]),
+    ),
+  );
+}
+
 export function usagePage(client, signal) {
   let chosen = "24 hours";
   async function render() {
     const range = RANGES[chosen];
     const since = (Math.floor(now() / range.seconds) - range.bars + 1) * range.seconds;
     const rows = await collect(client.list("list_usage", { since, by: range.by }, { signal }));
-    return rows.length
+    const [stored] = await collect(client.list("list_storage", {}, { signal }));
+    const used = rows.length
       ? report(rows, range, since)
-      : h("div.card", null, empty("Nothing was used in this time."));
+      : [h("div.card", null, empty("Nothing was used in this time."))];
+    return [...used, storageCard(stored)];
   }
   const ranges = toggleGroup("Range", Object.keys(RANGES), chosen, (name) => {
     chosen = name;

@@ -1,0 +1,82 @@
+"""How much each tenant stores. Everything here blocks."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from sandroom.api.metering import STORAGE_KINDS, StorageKind, StorageUsage
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import TenantPolicy
+from sandroom.linux.programs import guest_file
+from sandroom.linux.removal import tree_size
+from sandroom.storage import cache, package_users
+from sandroom.storage.index import Index
+from sandroom.storage.uploads import Uploads
+
+if TYPE_CHECKING:
+    from sandroom.storage.shared_catalog import SharedCatalog
+
+
+class Accounting:
+    """Adds package layers, uploads and a cluster's bucket to what the index counts."""
+
+    def __init__(
+        self, settings: Settings, index: Index, shared_catalog: "SharedCatalog | None" = None
+    ) -> None:
+        self._index = index
+        self._shared_catalog = shared_catalog
+        self._uploads = Uploads(index.blob_store)
+        self._packages = settings.folder("layers")
+        self._package_sizes: dict[str, int] = {}  # a layer never changes
+        self._ask_bucket_at: dict[str, float] = {}
+
+    def _package_bytes(self, tenant: str) -> int:
+        size = 0
+        for layer in package_users.used_by(self._packages, tenant):
+            if layer.name not in self._package_sizes:
+                self._package_sizes[layer.name] = tree_size(layer, lambda: guest_file("launcher"))
+            size += self._package_sizes[layer.name]
+        return size
+
+    def _outside_index(self, tenant: str) -> Counter[StorageKind]:
+        packages, uploads = self._package_bytes(tenant), self._uploads.bytes_of(tenant)
+        return Counter({"packages": packages, "uploads": uploads})
+
+    def _ask_bucket(self, tenant: str, *, always: bool) -> None:
+        """The query grows with the tenant's store, so it gets a twentieth of the time at most."""
+        started = time.monotonic()
+        if self._shared_catalog and (always or started >= self._ask_bucket_at.get(tenant, 0)):
+            self._index.set_shared(cache.digest(tenant), self._shared_catalog.blobs.sizes(tenant))
+            self._ask_bucket_at[tenant] = started + 20 * (time.monotonic() - started)
+
+    def stored_bytes(self, tenant: str, *, exact: bool = False) -> int:
+        """Unless it is `exact`, it may lack what other nodes did in the last moments."""
+        self._ask_bucket(tenant, always=exact)
+        with self._index.measured():
+            indexed = self._index.bytes_of(cache.digest(tenant))
+        return indexed + self._outside_index(tenant).total()
+
+    def snapshot_count(self, tenant: str) -> int:
+        if self._shared_catalog:
+            return self._shared_catalog.snapshots.count(tenant)
+        with self._index.current():
+            return self._index.record_count(cache.digest(tenant), "snapshots")
+
+    def report(self, tenants: Mapping[str, TenantPolicy | None]) -> list[StorageUsage]:
+        for tenant in tenants:
+            self._ask_bucket(tenant, always=True)
+        with self._index.measured():
+            indexed = self._index.by_kind()
+        rows = []
+        for tenant, policy in tenants.items():
+            sizes = indexed.get(cache.digest(tenant), Counter()) + self._outside_index(tenant)
+            rows.append(
+                StorageUsage(
+                    tenant=tenant,
+                    bytes=sizes.total(),
+                    quota=policy.storage_quota if policy else None,
+                    kinds={kind: sizes[kind] for kind in STORAGE_KINDS if sizes[kind]},
+                )
+            )
+        return rows

@@ -1,0 +1,138 @@
+"""What a tenant stores is counted, capped and freed, also on a full disk."""
+
+import hashlib
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from support import PROGRAMS, PROJECT, cli, eventually, run
+from support.images import call
+from support.server import new_token
+
+from sandroom import ForbiddenError
+from sandroom.api import images as model
+from sandroom.api.operations import images, logs, rooms, snapshots, uploads
+from sandroom.api.settings import Settings
+from sandroom.api.specs import RoomSpec
+from sandroom.api.tenants import TenantPolicy
+from sandroom.cli import storage_report
+
+MIB = 1 << 20
+NOISE = "head -c 1M /dev/urandom > noise"
+
+
+class Ann:
+    """A tenant with a quota."""
+
+    def __init__(self, quota):
+        self.policy = TenantPolicy(max_storage=quota)
+
+    def __call__(self, op):
+        return call("ann", op, self.policy)
+
+    def room(self, **spec):
+        return self(rooms.CreateRoom(spec=RoomSpec(**spec))).id
+
+    def write_noise(self, room):
+        self(rooms.Exec(room=room, command=NOISE))
+
+    @property
+    def stored(self):
+        (usage,) = self(logs.ListStorage())
+        return usage
+
+
+def test_snapshots_taken_together_stop_at_the_quota_and_removing_one_makes_space(new_home):
+    ann = Ann("4.5MiB")
+
+    def save(_):
+        ann.write_noise(room := ann.room())
+        try:
+            return ann(snapshots.TakeSnapshot(room=room))
+        except ForbiddenError as refusal:
+            return refusal
+        finally:
+            ann(rooms.CloseRoom(room=room))
+
+    with ThreadPoolExecutor(6) as threads:
+        outcomes = list(threads.map(save, range(6)))
+    refusal = next(each for each in outcomes if isinstance(each, ForbiddenError))
+    assert "may store 4.5 MiB" in refusal.message and "sandroom snapshot rm" in refusal.hint
+    saved = ann(snapshots.ListSnapshots())
+    assert 0 < len(saved) == sum(not isinstance(each, Exception) for each in outcomes) <= 4
+    eventually(lambda: len(saved) * MIB < ann.stored.bytes <= 4.5 * MIB)
+    assert call("bob", logs.ListStorage())[0].bytes == 0
+    for snapshot in saved:
+        ann(snapshots.RemoveSnapshot(snapshot=snapshot.id))
+    eventually(lambda: ann.stored.bytes == 0)
+    assert not isinstance(save(0), Exception)
+
+
+def test_caches_are_evicted_before_an_upload_is_refused(new_home):
+    ann = Ann("3.5MiB")
+    ann(images.BuildImage(steps=(model.Run(command=NOISE),), name="kept"))
+    assert ann.stored.kinds["images"] > MIB < ann.stored.kinds["unpacked"]
+
+    def upload(data):
+        digest = hashlib.sha256(data).hexdigest()
+        return ann(uploads.WriteUpload(upload=digest, size=len(data), data=data))
+
+    assert upload(bytes(2 * MIB)).complete
+    assert "unpacked" not in ann.stored.kinds and ann.stored.kinds["uploads"] == 2 * MIB
+    with pytest.raises(ForbiddenError, match="It holds: uploads 2 MiB, images 1"):
+        upload(bytes(MIB))
+    assert [image.name for image in ann(images.ListImages())] == ["kept"]
+
+
+def test_the_command_line_shows_what_takes_the_space(new_home):
+    new_token("ann", max_storage="1GiB")
+    ann = Ann("1GiB")
+    ann.write_noise(room := ann.room())
+    ann(snapshots.TakeSnapshot(room=room))
+    rows = {row["tenant"]: row for row in json.loads(cli("usage", "--storage", "--json").stdout)}
+    assert rows["ann"]["quota"] == 1 << 30 and rows["ann"]["kinds"]["snapshots"] >= MIB
+    (record,) = new_home.glob("depot/snapshots/*/*.json")
+    record.with_name("empty.json").touch()
+    text = "\n".join(
+        storage_report.doctor_lines(storage_report.examine(Settings(home=str(new_home))))
+    )
+    (line,) = (line for line in text.splitlines() if line.startswith("  snapshots"))
+    assert "tenant ann" in line and "sandroom snapshot rm" in line and "empty.damaged" in text
+
+
+def test_a_server_names_a_truncated_store_before_it_listens(tmp_path):
+    new_token(home=tmp_path)
+    os.truncate(tmp_path / "store/sandroom.db", 5000)
+    command = [sys.executable, "-m", "sandroom", "serve", "--port", "0"]
+    done = run(*command, env=os.environ | {"SANDROOM_HOME": str(tmp_path)})
+    assert done.returncode and "sandroom.db is damaged" in done.stderr, done
+    assert "listening" not in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.root_only
+def test_a_full_disk_is_named_can_be_cleaned_and_loses_no_event(tmp_path, home, enforced):
+    if os.geteuid():
+        pytest.skip("only root can mount the small disk")
+    script = """
+        mount -t tmpfs -o size=24m none "$SANDROOM_HOME"
+        ln -s "$1/tools" "$1/roots" "$SANDROOM_HOME"
+        exec "$2" "$3"
+    """
+    env = os.environ | {"SANDROOM_HOME": str(tmp_path), "PYTHONPATH": str(PROJECT / "tests")}
+    Path(home, "tools").mkdir(exist_ok=True)
+    done = run(
+        "unshare",
+        "-m",
+        "sh",
+        "-ec",
+        script,
+        "sh",
+        home,
+        sys.executable,
+        PROGRAMS / "full_disk.py",
+        env=env,
+    )
+    assert done.returncode == 0, done.stderr
