@@ -9,6 +9,7 @@
 #define SETPCAP (1u << CAP_SETPCAP)
 #define SYS_PTRACE (1u << CAP_SYS_PTRACE)
 typedef struct __user_cap_data_struct capability_sets[2];
+unsigned reserved_capabilities;
 
 /* Reads or writes the calling thread's sets, with SYS_capget or SYS_capset. */
 static int access_sets(long call, capability_sets sets) {
@@ -16,18 +17,26 @@ static int access_sets(long call, capability_sets sets) {
     return (int)syscall(call, &header, sets);
 }
 
-/* Makes the capabilities that roomd holds the most that any descendant can have, apart from two.
- * CAP_SETPCAP was given only for this step, and CAP_SYS_PTRACE is only for tracer.c. */
+/* Makes the capabilities that roomd holds the most that any descendant can have, apart from the reserved
+ * ones and two more. CAP_SETPCAP was given only for this step, and CAP_SYS_PTRACE is only for tracer.c. */
 int limit_capabilities(void) {
     capability_sets sets;
     if (access_sets(SYS_capget, sets)) return -1;
-    sets[0].permitted &= ~SETPCAP;
+    sets[0].permitted &= ~(SETPCAP | reserved_capabilities);
     sets[0].effective = sets[0].permitted;
     sets[0].inheritable = sets[1].inheritable = 0;
     for (int cap = 0; cap < 64; cap++) {
         bool is_kept = cap != CAP_SYS_PTRACE && sets[cap / 32].permitted & 1u << cap % 32;
         if (!is_kept && prctl(PR_CAPBSET_READ, cap) == 1 && prctl(PR_CAPBSET_DROP, cap)) return -1;
     }
+    return access_sets(SYS_capset, sets);
+}
+
+/* Puts into effect, for this thread, those of its capabilities that are in the mask. */
+int use_capabilities(unsigned long long mask) {
+    capability_sets sets;
+    if (access_sets(SYS_capget, sets)) return -1;
+    for (int i = 0; i < 2; i++) sets[i].effective = sets[i].permitted & (unsigned)(mask >> 32 * i);
     return access_sets(SYS_capset, sets);
 }
 

@@ -99,6 +99,7 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
 /* argv is always NAME PATH FIRST SECOND. */
 int run_builtin(char **argv) {
     if (!argv[1] || !*argv[1] || !argv[2] || !argv[3]) return EINVAL;
+    if (!strcmp(argv[0], "layer")) wait_for_copy_up();
     int error = dispatch(argv[0], argv[1], argv[2], argv[3]);
     return error ? error : result(fflush(stdout));
 }

@@ -4,6 +4,7 @@
  *   RESOURCE=LIMIT  lowers a resource limit, which is given by its number
  *   guest=MEMORY    the room has a kernel of its own, in which roomd enforces this memory limit
  *   ptrace          pauses processes by tracing them
+ *   copy-up:...     the options of supervisor.c, from sandroom/walls/container/copy_up.py
  *   capable         must come last. roomd keeps its capabilities, for runsc to make namespaces with,
  *                   and stops all processes at once (see sandroom/walls/gvisor/systrap.py) */
 #include <errno.h>
@@ -84,7 +85,7 @@ static int apply_option(const char *text) {
     int resource;
     unsigned long value;
     struct rlimit limit;
-    if (!strcmp(text, "capable")) return 0;
+    if (!strcmp(text, "capable") || !strncmp(text, "copy-up:", 8)) return 0;
     if (!strcmp(text, "ptrace")) {
         pauses_by_ptrace = true;
         return 0;
@@ -110,8 +111,9 @@ static int start(int argc, char **argv) {
     /* A PID 1 with no handlers gets no signal from inside its namespace. */
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
     /* An undumpable process cannot be traced, nor can its memory be read. */
-    if (prctl(PR_SET_DUMPABLE, 0) || (!hosts_runsc && limit_capabilities())) return -1;
+    if (prctl(PR_SET_DUMPABLE, 0)) return -1;
     if (sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0)) return -1;
+    if (start_supervisor(argv + 2) || (!hosts_runsc && limit_capabilities())) return -1;
     for (int i = 2; i < argc; i++)
         if (apply_option(argv[i])) return -1;
     int null = open("/dev/null", O_RDWR), signals = signalfd(-1, &child_exits, SFD_CLOEXEC | SFD_NONBLOCK);

@@ -5,6 +5,7 @@
  * - A job's member that roomd has adopted stops last. If the rest of the job ended while it was
  *   stopped, the kernel would send SIGHUP to the newly orphaned process group.
  * They continue in the reverse order. What was stopped already stays stopped. */
+#include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -28,6 +29,8 @@ enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
 static char *marks;  /* by pid, while the room is paused */
 static pid_t *order; /* the marked processes, in the order in which they stopped */
 static size_t count;
+static unsigned reasons;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static unsigned long long field(const char *status, const char *label, int base) {
     const char *line = strstr(status, label);
@@ -73,7 +76,7 @@ static enum progress pause_once(enum scope scope) {
     return progress;
 }
 
-void pause_room(void) {
+static void pause_all(void) {
     struct timespec start, now;
     if (!marks) {
         marks = calloc(PID_LIMIT, 1);
@@ -95,7 +98,7 @@ void pause_room(void) {
     if (!is_traced) kill(-1, SIGSTOP);
 }
 
-void resume_room(void) {
+static void resume_all(void) {
     if (!marks) return;
     DIR *processes = list_processes();
     for (pid_t pid; (pid = next_id(processes));)
@@ -106,4 +109,18 @@ void resume_room(void) {
     free(marks);
     free(order);
     marks = NULL;
+}
+
+void pause_room(enum pause_reason reason) {
+    pthread_mutex_lock(&lock);
+    reasons |= reason;
+    pause_all();
+    pthread_mutex_unlock(&lock);
+}
+
+void resume_room(enum pause_reason reason) {
+    pthread_mutex_lock(&lock);
+    reasons &= ~reason;
+    if (!reasons) resume_all();
+    pthread_mutex_unlock(&lock);
 }

@@ -9,7 +9,7 @@
 #include "roomd.h"
 
 const char *read_proc(const char *format, ...) {
-    static char text[4096];
+    static _Thread_local char text[4096];
     va_list arguments;
     va_start(arguments, format);
     vsprintf(stpcpy(text, "/proc/"), format, arguments);

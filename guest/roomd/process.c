@@ -56,6 +56,7 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
     if (score >= 0 && write(score, "1000", 4) < 0) child_failed("oom_score_adj", 126);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
+    wait_while_moving();
     if (chdir(spawn->cwd)) child_failed(spawn->cwd, 126);
     if (spawn->flags & BUILTIN) _exit(run_builtin(spawn->argv));
     environ = spawn->envp;
@@ -138,9 +139,11 @@ int start_process(struct stream *stream, const struct frame *frame) {
     return error;
 }
 
-/* Takes over a process that was forked into the room, with its duplex stdin, stdout and stderr. */
-int adopt_process(struct stream *stream, pid_t pid) {
+/* Takes over a process that was forked into the room, with its duplex stdin, stdout and stderr, and perhaps
+ * its seccomp listener. */
+int adopt_process(struct stream *stream, pid_t pid, bool has_listener) {
     for (int i = 0; i < 3; i++) stream->output[i] = take_passed_fd();
+    if (has_listener) add_listener(take_passed_fd());
     stream->input = dup(stream->output[0]);
     set_nonblocking(stream);
     if (stream->input < 0 || pid < 2 || kill(pid, 0)) return ESRCH;

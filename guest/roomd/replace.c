@@ -81,7 +81,7 @@ static int copy_without_cp(const char *from, const char *to) {
     return error ? error : wait_for(child);
 }
 
-/* rename cannot move out of an overlay's lower layer or across mounts, so this then copies. */
+/* rename cannot move across mounts, so this then copies. */
 int move(const char *from, const char *to) {
     static char name[PATH_MAX], destination[PATH_MAX];
     struct stat info;

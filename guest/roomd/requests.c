@@ -25,15 +25,15 @@ static void open_stream(const struct frame *frame) {
     int error;
     if (frame->kind == SPAWN) error = start_process(stream, frame);
     else if (frame->kind == RELAY) error = open_relay(stream, frame);
-    else error = adopt_process(stream, (pid_t)frame_word(frame, 0));
+    else error = adopt_process(stream, (pid_t)frame_word(frame, 0), frame_word(frame, 1));
     if (!error) return;
     stream->exited = stream->reported = true;
     send_word(stream->id, FAILED, (uint32_t)error);
 }
 
 static void signal_room(int number) {
-    if (number == SIGSTOP && !hosts_runsc) pause_room();
-    else if (number == SIGCONT && !hosts_runsc) resume_room();
+    if (number == SIGSTOP && !hosts_runsc) pause_room(FOR_HOST);
+    else if (number == SIGCONT && !hosts_runsc) resume_room(FOR_HOST);
     else kill(-1, number);
 }
 

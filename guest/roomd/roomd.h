@@ -56,7 +56,7 @@ void finish_streams(void);
 
 /* process.c. Each returns 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
-int adopt_process(struct stream *stream, pid_t pid);
+int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
 
 /* relay.c */
 int open_relay(struct stream *stream, const struct frame *frame);
@@ -65,7 +65,7 @@ void close_listeners(void);
 void close_relay(struct stream *stream);
 
 /* proc.c */
-/* Returns a file under /proc, in a buffer that the next call reuses. It is empty on any failure. */
+/* Returns a file under /proc, in a buffer that the thread's next call reuses. It is empty on any failure. */
 __attribute__((format(printf, 1, 2))) const char *read_proc(const char *format, ...);
 DIR *list_processes(void);
 DIR *list_threads(pid_t pid);
@@ -81,12 +81,23 @@ int tag_self(uint32_t tag);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
 /* capabilities.c */
+extern unsigned reserved_capabilities; /* a mask of those that only the threads of supervisor.c keep */
 int limit_capabilities(void);
+int use_capabilities(unsigned long long mask);
 int drop_ptrace_capability(void);
 
-/* pause.c */
-void pause_room(void);
-void resume_room(void);
+/* pause.c. The room runs again when no reason is left. */
+enum pause_reason { FOR_HOST = 1, FOR_COPY_UP = 2 };
+void pause_room(enum pause_reason reason);
+void resume_room(enum pause_reason reason);
+
+/* supervisor.c */
+int start_supervisor(char **options);
+/* Takes over the seccomp listener of a process that roomd did not start. */
+void add_listener(int listener);
+/* For a child of roomd. The first keeps it from seeing a folder that is half moved. */
+void wait_while_moving(void);
+void wait_for_copy_up(void);
 
 /* tracer.c. start_tracer calls on_held for each process that it holds, and returns whether it runs. */
 bool start_tracer(void (*on_held)(pid_t));

@@ -4,6 +4,7 @@ It never reads a cell. Each step of `confine` mirrors what bubblewrap and roomd 
 """
 
 import ctypes
+import errno
 import gc
 import json
 import os
@@ -17,8 +18,9 @@ from typing import Any
 from _sandroom import cells
 
 _ALL_NAMESPACES = 0x7E020000
-_SET_DUMPABLE, _SET_SECCOMP, _DROP_FROM_BOUNDING_SET = 4, 22, 24
+_SET_DUMPABLE, _DROP_FROM_BOUNDING_SET = 4, 24
 _RLIMIT_LOCKS, _RLIMIT_RTTIME, _TAG_SUM = 10, 15, 1 << 62
+_SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 1, 8, 32, 64
 _CAPABILITY_VERSION = 0x20080522
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -31,6 +33,29 @@ def check(result: int) -> None:
 def prctl(option: int, *arguments: int) -> int:
     words = [ctypes.c_ulong(word) for word in (*arguments, 0, 0, 0, 0)[:4]]
     return int(_libc.prctl(option, *words))
+
+
+def load_filter(call_number: int, program_hex: str, flags: int) -> int:
+    """Returns what the seccomp call does."""
+    program = bytes.fromhex(program_hex)
+    code = ctypes.create_string_buffer(program)
+    header = struct.pack("HP", len(program) // 8, ctypes.addressof(code))
+    words = map(ctypes.c_long, (call_number, _SET_MODE_FILTER, flags))
+    return int(_libc.syscall(*words, header))
+
+
+def open_listeners(request: dict[str, Any]) -> list[int]:
+    """Loads the room's copy-up filter, if it has one, as guest/roomd/supervisor.c does."""
+    if not request["copy_up"]:
+        return []
+    for extras in (_WAIT_KILLABLE_RECV | _RESTART_BEFORE_RECV, _WAIT_KILLABLE_RECV, 0):
+        listener = load_filter(request["seccomp_call"], request["copy_up"], _NEW_LISTENER | extras)
+        if listener >= 0 or ctypes.get_errno() != errno.EINVAL:
+            break
+    if listener < 0 and ctypes.get_errno() == errno.EBUSY:
+        return []
+    check(listener)
+    return [listener]
 
 
 def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
@@ -64,12 +89,7 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     check(prctl(_SET_DUMPABLE, 1))
     with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
         score.write(b"1000")
-    program = bytes.fromhex(request["seccomp"])
-    code = ctypes.create_string_buffer(program)
-    header = ctypes.create_string_buffer(
-        struct.pack("HP", len(program) // 8, ctypes.addressof(code))
-    )
-    check(prctl(_SET_SECCOMP, 2, ctypes.addressof(header)))
+    check(load_filter(request["seccomp_call"], request["seccomp"], 0))
     os.chdir("/workspace")
 
 
@@ -87,8 +107,13 @@ def enter_next_room(left_open: list[int]) -> None:
         os._exit(0)
     if os.fork():
         os._exit(0)
-    confine(json.loads(message), fds, left_open)
-    os.write(0, struct.pack("<I", os.getpid()))
+    request = json.loads(message)
+    confine(request, fds, left_open)
+    control, listeners = socket.socket(fileno=0), open_listeners(request)
+    socket.send_fds(control, [struct.pack("<I", os.getpid())], listeners)
+    control.detach()
+    for listener in listeners:
+        os.close(listener)
 
 
 def open_descriptors() -> list[int]:

@@ -38,6 +38,16 @@ def thread_states(proc: str) -> set[bytes]:
     return set().union(*states_by_process(proc).values())
 
 
+def is_copying_up(proc: str) -> bool:
+    """Whether roomd is changing the room's files for a call: see guest/roomd/supervisor.c."""
+    with (
+        suppress(FileNotFoundError, ProcessLookupError),
+        open(f"{proc}/1/task/3/comm", "rb") as file,
+    ):
+        return file.read() in (b"copying\n", b"moving\n")
+    return False
+
+
 def cpu_and_memory(proc: str) -> tuple[float, int]:
     """Returns the CPU seconds, with those of reaped children, and the resident bytes."""
     stats = dict(_stats(proc))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 ALLOW = 0x7FFF0000
+NOTIFY = 0x7FC00000
 KILL = 0x80000000
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _AND, _JUMP, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x05, 0x15, 0x35, 0x06
@@ -59,11 +60,14 @@ def _search(ranges: list[tuple[int, Rule]]) -> _Program:
     return [(_IF_AT_LEAST, 0, 1, ranges[middle][0]), (_JUMP, 0, 0, len(below)), *below, *above]
 
 
-def compile_filter(machine: str, rules: Mapping[int, Rule]) -> bytes:
-    """Numbers without a rule, x32 ones included, give ENOSYS. A foreign ABI is killed."""
+_UNKNOWN = fail(errno.ENOSYS)
+
+
+def compile_filter(machine: str, rules: Mapping[int, Rule], otherwise: int = _UNKNOWN) -> bytes:
+    """Numbers without a rule, x32 ones included, get `otherwise`. A foreign ABI is killed."""
     ranges: list[tuple[int, Rule]] = []
     for number in range(max(rules) + 2):
-        rule = rules.get(number, Rule(fail(errno.ENOSYS)))
+        rule = rules.get(number, Rule(otherwise))
         if not ranges or ranges[-1][1] != rule:
             ranges.append((number, rule))
     program = [

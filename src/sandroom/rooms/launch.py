@@ -126,6 +126,7 @@ class Launcher:
             trees=await self._layers().trees(record.contents) if record.contents else (),
             layers=layers,
             system_layer=system_layer,
+            hard_links=record.origin is not None,
             preload=spec.preload,
             tenant=record.tenant if is_copied or on_disk else "",
             mounts=spec.mounts,

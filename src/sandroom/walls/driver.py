@@ -50,6 +50,7 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
     trees: tuple[Path, ...] = ()  # of an image or snapshot, and so hostile; lowest first
     layers: tuple[Path, ...] = ()  # packages, above those
     system_layer: Path | None = None  # with it, /usr is copy-on-write
+    hard_links: bool = False  # the trees have some, which must stay linked when they change
     preload: tuple[str, ...] = ()
     tenant: str = ""  # of a Disk, or of a template, whose rooms have things in common
     mounts: tuple[Mount, ...] = ()

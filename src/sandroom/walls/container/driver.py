@@ -27,7 +27,7 @@ from sandroom.linux.programs import digest_of, guest_file, syscall_numbers
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.storage import cache
-from sandroom.walls.container import plan
+from sandroom.walls.container import copy_up, plan
 from sandroom.walls.container.instance import ContainerInstance, discard
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.container.jail_plan import command_line as jail_command_line
@@ -307,7 +307,7 @@ class ContainerDriver:
                     not disk or disk.is_empty,
                 )
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
-                self._limit(cgroup, limits, 3 if under else 2)
+                self._limit(cgroup, limits, (3 if under else 2) + copy_up.threads(config))
                 if jail:
                     command = jail_command_line(self.host, config, jail, handles)
                     config = replace(

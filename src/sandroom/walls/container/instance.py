@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
 _STOP_TIMEOUT = 10
+_COPY_UP_TIMEOUT = 300
 
 
 async def discard(
@@ -147,11 +148,18 @@ class ContainerInstance:
 
     async def _until_stopped(self) -> None:
         started = time.monotonic()
+        copy_deadline = started + _COPY_UP_TIMEOUT
         while not self.connection.failure:
+            # roomd finishes a copy-up that it has begun, so that no folder is left half moved.
+            if time.monotonic() < copy_deadline and process_stats.is_copying_up(self.proc):
+                await asyncio.sleep(0.002)
+                started = time.monotonic()
+                continue
             states = await asyncio.to_thread(process_stats.thread_states, self.proc)
             waited = time.monotonic() - started
             # A thread that stays in state D is a parent in vfork, whose child has stopped.
-            if states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED):
+            are_stopped = states <= (_STOPPED | {b"D"} if waited > 1 else _STOPPED)
+            if are_stopped and not process_stats.is_copying_up(self.proc):
                 return
             if waited > _STOP_TIMEOUT:
                 raise ConflictError("The room's processes do not stay paused.", "End them first.")

@@ -18,6 +18,7 @@ from sandroom.protocol import frames
 _TIMEOUT = 60
 _GREETING = frames.encode(0, frames.HELLO, frames.WORD.pack(frames.PROTOCOL_VERSION))
 _CREDENTIALS = struct.Struct("iII")
+_DESCRIPTOR = struct.Struct("i")
 
 NAMESPACE_REMEDY = (
     "Allow unprivileged user namespaces: sysctl user.max_user_namespaces must be above 0, "
@@ -34,12 +35,22 @@ def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.s
     return ours, theirs
 
 
-async def receive_with_sender(channel: socket.socket, size: int) -> tuple[bytes, int]:
+async def receive_with_sender(
+    channel: socket.socket, size: int, passed: list[int] | None = None
+) -> tuple[bytes, int]:
+    """With `passed`, it also takes one descriptor, and adds it to that list."""
     await ready(channel.fileno())
+    space = socket.CMSG_SPACE(_CREDENTIALS.size)
+    if passed is not None:
+        space += socket.CMSG_LEN(_DESCRIPTOR.size)
     try:
-        data, extras, _, _ = channel.recvmsg(size, socket.CMSG_SPACE(_CREDENTIALS.size))
+        data, extras, _, _ = channel.recvmsg(size, space, socket.MSG_CMSG_CLOEXEC)
     except ConnectionResetError:
         return b"", 0
+    if passed is not None:
+        for _, kind, value in extras:
+            if kind == socket.SCM_RIGHTS:
+                passed += (fd for (fd,) in _DESCRIPTOR.iter_unpack(value))
     return data, _CREDENTIALS.unpack(extras[0][2])[0] if data else 0
 
 

@@ -13,6 +13,7 @@ from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID, Ids, map_text
+from sandroom.walls.container import copy_up
 from sandroom.walls.driver import LaunchConfig, changes_folder
 
 # A sized tmpfs, which exists only in the room's own mount namespaces. It holds all that a room in
@@ -123,7 +124,8 @@ def environment(config: LaunchConfig) -> dict[str, str]:
 def resource_limits(host: Host, config: LaunchConfig, *, template: bool = False) -> dict[int, int]:
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
     if config.processes and "pids" not in host.controllers:
-        others = 0 if host.ids.has_range else 1  # with one id, roomd counts too
+        # With one id, roomd's threads count too.
+        others = 0 if host.ids.has_range else 1 + copy_up.threads(config)
         if template:
             others = _TEMPLATE_PROCESSES
         limits[resource.RLIMIT_NPROC] = config.processes + others
@@ -241,6 +243,8 @@ def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
     args: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
     if template:
         return args  # it stays in the namespace that owns the rooms', with no capability there
+    for name in copy_up.capabilities(config, has_root=host.ids.has_range):
+        args += ["--cap-add", f"CAP_{name}"]
     if host.ids.has_range or config.packer_folder:  # the packer reads files of any mode
         return args + [arg for name in ROOT_CAPABILITIES for arg in ("--cap-add", f"CAP_{name}")]
     return [*args, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
@@ -331,4 +335,7 @@ def command_line(
     limits = resource_limits(host, config, template=template)
     options = _identity(host, config, template) + _files(host, config, handles, template)
     roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
+    if not template:
+        mounted = copy_up.overlays(config)
+        roomd += copy_up.roomd_options(config, mounted, has_root=host.ids.has_range)
     return assemble(host, handles, steps, options, roomd)

@@ -18,9 +18,10 @@ from sandroom.api.settings import printable
 from sandroom.api.specs import WORKSPACE
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
+from sandroom.linux.programs import syscall_numbers
 from sandroom.protocol import frames
 from sandroom.protocol.stream import OnOutput, Stream
-from sandroom.walls.container import plan
+from sandroom.walls.container import copy_up, plan
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.launch import receive_with_sender, socket_pair
 
@@ -81,6 +82,9 @@ class Template:
     ) -> Stream:
         """Forks an interpreter into a room's namespaces and cgroup, and has its roomd adopt it."""
         has_root = self._host.ids.has_range
+        second_filter = b""
+        if copy_up.is_needed(room.config):
+            second_filter = copy_up.seccomp_program(room.config.hard_links)
         with ExitStack() as ours:
             control, their_control = map(ours.enter_context, socket_pair())
             outputs = []
@@ -91,6 +95,8 @@ class Template:
                 "limits": list(plan.resource_limits(self._host, room.config).items()),
                 "tag": stream.number,
                 "seccomp": seccomp.hex(),
+                "copy_up": second_filter.hex(),
+                "seccomp_call": syscall_numbers()["seccomp"],
             }
             async with self._lock:  # one at a time, so that the request socket never fills
                 with ExitStack() as theirs:
@@ -106,10 +112,14 @@ class Template:
                         fds.append(theirs.enter_context(open(path, "wb", buffering=0)).fileno())
                     with suppress(OSError):  # shows below, as the end of `control`
                         socket.send_fds(self._requests, [msgspec.json.encode(request)], fds)
-                pid = b""
+                pid, listeners = b"", list[int]()
                 with suppress(TimeoutError, OSError):
                     async with asyncio.timeout(_FORK_TIMEOUT):
-                        pid, host_pid = await receive_with_sender(control, frames.WORD.size)
+                        pid, host_pid = await receive_with_sender(
+                            control, frames.WORD.size, listeners
+                        )
+                for listener in listeners:
+                    ours.callback(os.close, listener)
             if len(pid) != frames.WORD.size:
                 os.set_blocking(outputs[1], False)
                 with open(outputs[1], "rb", buffering=0, closefd=False) as errors:
@@ -119,8 +129,9 @@ class Template:
             if "cpu" not in self._host.controllers:  # it still has the template's cores
                 with suppress(ProcessLookupError):
                     os.sched_setaffinity(host_pid, os.sched_getaffinity(room.container.pid))
-            adopt = frames.encode(stream.number, frames.ADOPT, pid)
-            room.connection.transmit(adopt, [control.fileno(), *outputs])
+            payload = pid + frames.WORD.pack(len(listeners))
+            adopt = frames.encode(stream.number, frames.ADOPT, payload)
+            room.connection.transmit(adopt, [control.fileno(), *outputs, *listeners])
         return stream
 
     async def close(self) -> None:

@@ -152,7 +152,8 @@ class Watcher:
             random.Random().shuffle(allowed)  # so that owners do not all begin with the same core
             least_used = sorted(allowed, key=self._rooms_on_core.__getitem__)
             cores = set(least_used[: math.ceil(cpus)])
-            os.sched_setaffinity(pid, cores)
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                os.sched_setaffinity(int(thread), cores)
         watch = Watch(self, next(self._numbers), cores)
         action = messages.WATCH_GVISOR if is_gvisor else messages.WATCH
         self.send(action, watch.number, pid, memory or 0, cpus or 0, disk)
