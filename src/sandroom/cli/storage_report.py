@@ -1,7 +1,9 @@
 """What takes the space in SANDROOM_HOME, for `doctor` and `usage`."""
 
 import shutil
+from collections import Counter
 from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from sandroom.linux.removal import tree_size
 from sandroom.storage import garbage, space
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.disks import stored_disks
 from sandroom.storage.index import Index
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
@@ -77,9 +80,14 @@ def examine(settings: Settings) -> dict[str, Any]:
             for path, root in index.roots.items()
             if root.kind == "damaged" and not root.problem
         ]
+        on_disks: Counter[str] = Counter()
+        for disk in stored_disks(settings):
+            on_disks[disk.tenant] += disk.used
         for row in _accounting(settings, index).report(tenants | {"": None}):
-            for kind, size in row.kinds.items():
-                remedy = FREED_BY[kind] if row.tenant else "nothing: all databases start from it"
+            # The quota counts a disk at its limit, but this is about the space that it takes.
+            sizes = row.kinds | {"disks": on_disks[row.tenant]}
+            for kind, size in filter(itemgetter(1), sizes.items()):
+                remedy = FREED_BY[kind] if row.tenant else "nothing: all tenants use it"
                 uses.append({"tenant": row.tenant, "kind": kind, "bytes": size, "freed_by": remedy})
         for name, remedy in _OWN_FOLDERS.items():
             if size := tree_size(Path(settings.home, name), lambda: guest_file("launcher")):

@@ -18,6 +18,8 @@ import msgspec
 from sandroom.linux import locks
 from sandroom.storage.changes import ChangeLog
 
+DISK = "disk "  # with a room's id, the name under which its disk counts
+
 
 class HoldRecord(msgspec.Struct, frozen=True):
     format: int

@@ -18,6 +18,7 @@ from sandroom.api.metering import STORAGE_KINDS, StorageKind
 from sandroom.storage import cache
 from sandroom.storage.blob_store import CAPTURE, TREE, BlobStore
 from sandroom.storage.catalog import DAMAGED, Catalog
+from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References
 from sandroom.storage.roots import Root, Roots, list_folder, read_capture
 
@@ -264,7 +265,9 @@ class Index:
         names: defaultdict[tuple[str, StorageKind], list[str]] = defaultdict(list)
         for root in self.roots.values():
             if root.tenant is not None:
-                names[root.tenant, root.kind] += (*root.names, *root.outside)
+                names[root.tenant, root.kind] += root.names
+                for name in root.outside:
+                    names[root.tenant, "disks" if name.startswith(DISK) else root.kind].append(name)
         for tenant, sizes in self._shared.items():
             names[tenant, "bucket"] += sizes
         for name, tenant in self._captures.items():
