@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
-from support import Servers
+from support import Servers, make_home
 from support.selection import (  # noqa: F401 (pytest finds its hooks here)
     pytest_collection_modifyitems,
     pytest_configure,
@@ -21,12 +20,22 @@ from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_kernel, find_runsc
 from sandroom.storage import garbage
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)
-settings.load_profile("quick")
-
 # In CI any other skip is a failure. These come from the runs as an ordinary user, whose whole
 # point is an account that lacks something.
 ALLOWED_SKIPS = ("this account has no range of ids", "this account has no cgroups")
+
+
+def pytest_sessionstart(session):
+    if "TEST_CACHES" not in os.environ:  # the workers start later, and so inherit it
+        os.environ["TEST_CACHES"] = folder = tempfile.mkdtemp(prefix="sandroom-caches-")
+        session.config.add_cleanup(lambda: garbage.discard(Path(folder)))
+    if session.config.pluginmanager.has_plugin("hypothesispytest"):  # a VM goes without
+        from hypothesis import settings
+
+        settings.register_profile(
+            "quick", derandomize=True, deadline=None, max_examples=200, database=None
+        )
+        settings.load_profile("quick")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,7 +51,9 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(scope="session", autouse=True)
 def home():
+    """The workers share its package layers. A test that lists or prunes them takes `new_home`."""
     folder = tempfile.mkdtemp(prefix="sandroom-home-")  # mode 700, like a real home folder
+    make_home(Path(folder), shared=("roots", "tools", "layers"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SANDROOM_HOME", folder)
         yield folder
@@ -84,9 +95,11 @@ class Backends:
             from support.kube.release import release
 
             return release()
-        from support.server import InProcess
+        from support.server import NO_QEMU, InProcess
 
-        return InProcess()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SANDROOM_QEMU", NO_QEMU)
+            return InProcess()
 
     def stop(self):
         sandroom.shutdown()
@@ -165,13 +178,9 @@ def servers(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def new_home(restart, home, tmp_path, enforced):
+def new_home(restart, tmp_path):
     """Empty, but for what takes long to make."""
-    (folder := tmp_path / "home").mkdir()
-    for name in ("tools", "roots"):
-        if Path(home, name).exists():
-            (folder / name).symlink_to(Path(home, name))
-    restart(home=folder)
+    restart(home=(folder := make_home(tmp_path / "home")))
     yield folder
     sandroom.shutdown()
     from sandroom.storage.garbage import discard

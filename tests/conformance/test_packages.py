@@ -1,6 +1,5 @@
 import os
 import tarfile
-from pathlib import Path
 
 import pytest
 from support import make_wheel, serve_folder
@@ -101,12 +100,12 @@ def test_a_login_in_a_package_url_is_not_shown(index, capsys):
     assert "made-up" not in str(raised.value) + capsys.readouterr().err
 
 
-def test_a_failed_install_says_why_and_leaves_nothing(index, home):
+def test_a_failed_install_says_why_and_leaves_nothing(index, new_home):
     with pytest.raises(sandroom.PackageError, match="no-such-package"):
         Room(packages=["no-such-package"])
     with pytest.raises(FileNotFoundError, match=r"gone\.whl"):
         Room(packages=["./gone.whl"])
-    assert not list(Path(home).glob("layers/*.partial"))
+    assert not list(new_home.glob("layers/*.partial"))
 
 
 def test_offline_uses_no_index(index, tmp_path, restart):

@@ -8,10 +8,9 @@ import sys
 import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from support import PROJECT, cli, eventually, make_wheel, run
+from support import PROJECT, cli, eventually, make_home, make_wheel, run
 
 import sandroom
 from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
@@ -33,12 +32,9 @@ find /workspace -mindepth 1 -printf '%p %m %T@\n' | sort; cat hard .wh.real; md5
 
 
 @pytest.fixture
-def fresh_home(restart, tmp_path, home, enforced):
+def fresh_home(restart, tmp_path):
     """An empty blob store, beside the caches that exist already."""
-    (folder := tmp_path / "home").mkdir()
-    for name in {"roots", "tools"} & set(os.listdir(home)):
-        (folder / name).symlink_to(Path(home, name))
-    restart(home=folder)
+    restart(home=(folder := make_home(tmp_path / "home")))
     yield folder
     for snapshot in sandroom.snapshots():
         sandroom.remove_snapshot(snapshot)
@@ -95,6 +91,7 @@ def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
 def test_two_forks_draw_different_random_numbers():
     draw = "import random, numpy; [random.getrandbits(64), numpy.random.rand()]"
     with_numpy = ["pandas", "matplotlib"]  # the layer that other tests use
+    Room(packages=with_numpy, wall="container").close()  # where it is quickest to build
     with Room(packages=with_numpy, preload=["numpy.random", "random"]) as room:
         room.run(draw)
         with room.fork() as one, room.fork() as two:

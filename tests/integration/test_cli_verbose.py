@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from support import cli, eventually, run, unused_port
-from support.server import new_token
+from support.server import NO_QEMU, new_token
 
 import sandroom
 
@@ -36,7 +36,8 @@ getLogger("websockets").info("header")"""
     assert ("step" in logged) == verbose
 
 
-def test_a_servers_log_stays_json(tmp_path):
+def test_a_servers_log_stays_json(tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDROOM_QEMU", NO_QEMU)
     port, log, token = unused_port(), tmp_path / "log", new_token(allow=["example.com"])
     command = [sys.executable, "-m", "sandroom", "--verbose", "serve", "--port", str(port)]
     with log.open("w") as file, subprocess.Popen(command, stderr=file) as server:

@@ -8,11 +8,10 @@ import signal
 import subprocess
 import sys
 import tarfile
-from pathlib import Path
 
 import pytest
 import zstandard
-from support import PROJECT, cli, eventually, make_wheel, must, run, unique_seconds
+from support import PROJECT, cli, eventually, make_home, make_wheel, must, run, unique_seconds
 from support import host_processes as processes
 from support.images import (
     Blobs,
@@ -194,13 +193,11 @@ def test_a_bad_image_is_refused_and_leaves_nothing(new_home, restart, tmp_path):
     assert Image.from_oci(layout(tmp_path / "good", GOOD)).build("good").size == len(GOOD)
 
 
-def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, home, enforced):
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, enforced):
     if os.geteuid():
         pytest.skip("only root can mount the small disk")
     big = layout(tmp_path / "big", tar(entry("big", bytes(30 << 20))))
-    (blob_store := tmp_path / "home/depot").mkdir(parents=True)
-    for name in ("tools", "roots"):
-        (blob_store.parent / name).symlink_to(Path(home, name))
+    (blob_store := make_home(tmp_path / "home") / "depot").mkdir()
     script = """
         for size in 20m 40m; do  # too small for the layer, and for its unpacked copy
             mount -t tmpfs -o size=$size none "$1"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from openapi_spec_validator import validate
 from support import eventually, host_processes, run, unique_seconds
+from support.server import Served
 
 from sandroom import Limits
 from sandroom.api.operations import table
@@ -259,8 +260,17 @@ def test_the_openapi_document_is_valid_and_whole(served):
     assert named >= set(map(table.name_of, table.operations()))
 
 
-def test_schemathesis_finds_no_server_error(served, tmp_path):
+@pytest.fixture
+def served_alone(new_home):
+    """With a home of its own, so that a prune removes nothing that other tests have built."""
+    with Served() as server:
+        yield server
+        assert not server.logged("failure")
+
+
+def test_schemathesis_finds_no_server_error(served_alone, tmp_path):
     """The tenant can reach no registry or host, so nothing that it makes up leaves the machine."""
+    served = served_alone
     token = served.token(allow=(), registries=False, max_rooms=8, queue=0, limits=CEILINGS)
     http = served.http(token)
     room = http.post("/api/rooms").json()["id"]
@@ -276,7 +286,7 @@ def test_schemathesis_finds_no_server_error(served, tmp_path):
         *("-H", f"Authorization: Bearer {token}", "--seed", 1, "--max-examples", 8),
         *("--phases", "fuzzing", "--generation-database", "none", "--suppress-health-check", "all"),
         *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
-        *("--request-timeout", 120),  # a prune removes all that earlier tests left in this home
+        *("--request-timeout", 120),
         *(word for name in spared for word in ("--exclude-operation-id", name)),
         cwd=tmp_path,
     )

@@ -16,6 +16,7 @@ from support import PROJECT, git, must, need, unused_port
 from support.agents import KEY, Write, make_repository, model  # noqa: F401
 from support.images import Blobs, entry, registry, tar
 from support.manual import PAGES, blocks
+from support.server import NO_QEMU
 from support.services import Postgres, Seaweed
 
 # By the start of the line.
@@ -63,7 +64,7 @@ class Script(ExitStack):
         self.fixture = request.getfixturevalue
         self.folder = make_repository(self.fixture("tmp_path") / "project")
         self.text = "\n".join(lines_to_run(page))
-        self.env = {"LOGS": str(self.folder.parent)}
+        self.env = {"LOGS": str(self.folder.parent), "SANDROOM_QEMU": NO_QEMU}
         self.env["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         self.prints = []  # what the output must hold
         shutil.copytree(PROJECT / "examples", self.folder / "examples")
@@ -153,7 +154,6 @@ def e2b(script):
 
 def _shorten_verify(script):
     """test_verify.py runs all checks. With only one, `fit` exits with 2, for "unresolved"."""
-    script.env["SANDROOM_QEMU"] = "absent"
     script.replace("^sandroom verify", r"\g<0> --check launch.fresh --samples 1")
     script.replace("sandroom fit .*", r"\g<0> || test $? = 2")
 

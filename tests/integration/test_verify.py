@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
@@ -32,13 +31,12 @@ def run_checks(*arguments, only, exit_code=0, **options):
     return report, {check["id"]: check for check in wall["checks"] if check["id"] in only}
 
 
-def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, restart, home, tmp_path):
-    restart()
+def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
 
     def left():
         unsettled = sandroom.actions(outcome="unknown", reconciled=False)
-        folders = [sorted(Path(home).glob(f"{name}/*")) for name in ("layers", "runs")]
+        folders = [sorted(new_home.glob(f"{name}/*")) for name in ("layers", "runs")]
         return folders, sandroom.snapshots(), unsettled, os.listdir(scratch)
 
     before, seen = left(), len(sandroom.actions())

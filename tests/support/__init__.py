@@ -17,7 +17,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import trustme
 
 import sandroom
 
@@ -39,6 +38,15 @@ def need(*programs):
     for program in programs:
         if not shutil.which(program, path="/usr/local/bin:/usr/bin:/usr/sbin"):
             pytest.skip(f"{program} is not installed in /usr")
+
+
+def make_home(folder, shared=("roots", "tools")):
+    """Makes a SANDROOM_HOME that is empty, but for caches that take long to fill."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for name in shared:
+        (cache := Path(os.environ["TEST_CACHES"], name)).mkdir(mode=0o700, exist_ok=True)
+        (folder / name).symlink_to(cache)
+    return folder
 
 
 def run(*command, **options):
@@ -157,6 +165,8 @@ class Servers(ExitStack):
     """HTTP servers on loopback that record their requests. The host trusts their authority."""
 
     def __init__(self, folder, monkeypatch):
+        import trustme  # which the VM of test_cgroup_v2.py would take seconds to load
+
         super().__init__()
         self.authority = trustme.CA()
         self.ca_file = folder / "test-ca.pem"

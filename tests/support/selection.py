@@ -70,8 +70,8 @@ def _is_selected(item, first_cases):
 def _place_in_run(item):
     """Keeps each backend's tests together, so that it keeps its saved states.
 
-    The slowest backends go first, and then the long tests of the system tier, so that the workers
-    end at about the same time.
+    The slowest backends go first, then the long tests of the system tier, and then the families, so
+    that the workers end at about the same time.
     """
     backend = _backend_of(item) or "container"
     return (
@@ -79,6 +79,7 @@ def _place_in_run(item):
         -BACKENDS.index(backend),
         bool(item.get_closest_marker("runs_last")),
         backend == "container" and item.path.parent.name != "system",
+        backend == "container" and not item.get_closest_marker("family"),
     )
 
 

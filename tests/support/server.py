@@ -24,6 +24,8 @@ from sandroom.store.backends import open_store
 from support import eventually, unused_port
 
 UNBOUNDED = sandroom.Limits(**dict.fromkeys(sandroom.Limits.__struct_fields__, "unlimited"))
+# A server tries each wall as it starts. Where KVM is broken, that keeps a core busy for 8 seconds.
+NO_QEMU = "absent"
 
 
 def access(home=None):
@@ -46,7 +48,8 @@ class Served(ExitStack):
         self.port = port or unused_port()
         self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
         command = [sys.executable, "-m", "sandroom", role, "--port", self.port, *flags]
-        env = os.environ | {name: str(value) for name, value in (env or {}).items()}
+        env = {name: str(value) for name, value in (env or {}).items()}
+        env = os.environ | {"SANDROOM_QEMU": NO_QEMU} | env
         self.home = env["SANDROOM_HOME"]
         self.process = subprocess.Popen(map(str, command), stderr=self._log, env=env)
         self.callback(self.stop)

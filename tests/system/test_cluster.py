@@ -15,7 +15,7 @@ import pytest
 from e2b import Sandbox
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
-from support import cli, eventually, unused_port
+from support import cli, eventually, make_home, unused_port
 from support.server import Served, localhost_names
 from support.services import Postgres
 
@@ -38,9 +38,9 @@ KEY = "a made-up key of thirty-two or more characters"
 class Cluster(ExitStack):
     """Two gateways, and places for three nodes, of which two are started."""
 
-    def __init__(self, postgres, folder, home):
+    def __init__(self, postgres, folder):
         super().__init__()
-        self.postgres, self._folder, self._tools = postgres, folder, f"{home}/tools"
+        self.postgres, self._folder = postgres, folder
         self.env = {"SANDROOM_STORE": postgres.database(), "SANDROOM_CLUSTER_KEY": KEY}
         self.access = Access(open_store(Settings(store=self.env["SANDROOM_STORE"])))
         self.ports, first = [unused_port() for _ in range(3)], unused_port()
@@ -56,10 +56,9 @@ class Cluster(ExitStack):
 
     def start_node(self, port):
         """With nothing of an earlier one's disk."""
-        (home := self._folder / os.urandom(4).hex()).mkdir()
-        (home / "tools").symlink_to(self._tools)
+        home = make_home(self._folder / os.urandom(4).hex())
         env = self.env | {"SANDROOM_HOME": home, "SANDROOM_MAX_ROOMS": 20, "SANDROOM_POOL": 0}
-        env |= {"SANDROOM_RUNSC": "absent", "SANDROOM_QEMU": "absent"}
+        env |= {"SANDROOM_RUNSC": "absent"}
         health = unused_port()
         node = Served("--health-port", health, *self._previews, port=port, env=env, role="node")
         node.health = f"http://127.0.0.1:{health}"
@@ -91,8 +90,8 @@ class Cluster(ExitStack):
 
 
 @pytest.fixture(scope="module")
-def running(home, enforced, tmp_path_factory):
-    with Postgres() as postgres, Cluster(postgres, tmp_path_factory.mktemp("c"), home) as cluster:
+def running(enforced, tmp_path_factory):
+    with Postgres() as postgres, Cluster(postgres, tmp_path_factory.mktemp("c")) as cluster:
         yield cluster
         for served in (*cluster.gateways, *cluster.nodes.values()):
             assert not served.logged("failure")

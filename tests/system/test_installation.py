@@ -151,13 +151,18 @@ def delegate_cgroups(cleanup):
     return [f"{folder}/cgroup.procs" for folder in group.folders]
 
 
+def own_folder(folder):
+    folder.mkdir(mode=0o700, exist_ok=True)
+    os.chown(folder, ACCOUNT, ACCOUNT)
+    return folder
+
+
 @pytest.mark.parametrize("equipped", [False, True], ids=["bare", "with ids and cgroups"])
 def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
     if os.geteuid():
         pytest.skip("this whole run is an ordinary user's")
     need("newuidmap", "setpriv")
-    account_home = Path(tempfile.mkdtemp(dir=public))
-    os.chown(account_home, ACCOUNT, ACCOUNT)
+    account_home = own_folder(Path(tempfile.mkdtemp(dir=public)))
     # The account exists only in a mount namespace of this test.
     tables = {"passwd": f"tester:x:{ACCOUNT}:{ACCOUNT}::{account_home}:/bin/sh\n"}
     tables |= dict.fromkeys(("subuid", "subgid"), "tester:800000:65536\n" * equipped)
@@ -171,7 +176,9 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         env = {"HOME": str(account_home), "PATH": "/usr/local/bin:/usr/bin:/usr/sbin"}
         env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
         env["SANDROOM_RUNSC"] = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
-        env["SANDROOM_HOME"] = str(account_home / "sandroom")
+        env["SANDROOM_HOME"] = env["TEST_CACHES"] = str(own_folder(account_home / "sandroom"))
+        # The two accounts have one id, so pandas is built once. Each still builds small layers.
+        (account_home / "sandroom/layers").symlink_to(own_folder(public / "layers"))
 
         def run_python(*arguments, **more):
             done = run(

@@ -8,6 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from uv import find_uv_bin
+
 from sandroom import Image
 from sandroom.api.errors import ImageError
 from sandroom.api.settings import Settings
@@ -48,7 +50,8 @@ def _wheel(folder):
     shutil.copytree(PROJECT / "src", folder / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE", "NOTICE", "constraints.txt"):
         shutil.copy(PROJECT / name, folder)
-    must(sys.executable, "-m", "pip", "install", "-q", "--target", folder / "tool", "hatchling")
+    install = [find_uv_bin(), "pip", "install", "-q", "--python", sys.executable]
+    must(*install, "--target", folder / "tool", "hatchling")
     env = os.environ | {"PYTHONPATH": str(folder / "tool")}
     must(
         sys.executable, "-m", "hatchling", "build", "-t", "wheel", "--no-hooks", cwd=folder, env=env

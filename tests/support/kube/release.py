@@ -13,7 +13,7 @@ import pytest
 import sandroom
 from sandroom.cluster.status import run_of
 from sandroom.storage import garbage
-from support import PROJECT, must, need
+from support import PROJECT, make_home, must, need
 from support.kube.cluster import MACHINE, Cluster, until
 from support.kube.image import NAME
 from support.services import Postgres, Seaweed
@@ -44,7 +44,7 @@ class Release(Cluster):
         folder = Path(tempfile.mkdtemp(prefix="sandroom-image-"))
         try:
             with ThreadPoolExecutor() as workers:
-                env = os.environ | {"SANDROOM_HOME": str(folder / "home")}
+                env = os.environ | {"SANDROOM_HOME": str(make_home(folder / "home"))}
                 env["PYTHONPATH"] = str(PROJECT / "tests")
                 builder = [sys.executable, "-m", "support.kube.image", folder]
                 built = workers.submit(must, *builder, env=env, timeout=1000)
