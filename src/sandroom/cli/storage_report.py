@@ -85,7 +85,8 @@ def examine(settings: Settings) -> dict[str, Any]:
             on_disks[disk.tenant] += disk.used
         for row in _accounting(settings, index).report(tenants | {"": None}):
             # The quota counts a disk at its limit, but this is about the space that it takes.
-            sizes = row.kinds | {"disks": on_disks[row.tenant]}
+            sizes = dict(row.kinds)
+            sizes["disks"] = on_disks[row.tenant]
             for kind, size in filter(itemgetter(1), sizes.items()):
                 remedy = FREED_BY[kind] if row.tenant else "nothing: all tenants use it"
                 uses.append({"tenant": row.tenant, "kind": kind, "bytes": size, "freed_by": remedy})
