@@ -1,6 +1,9 @@
 /* The first process on a room's own kernel. It runs the steps in its arguments, or else in /steps,
- * and then becomes roomd. sandroom/walls/jail/steps.py chooses them. A failed step is fatal. */
+ * and then becomes roomd. sandroom/walls/jail/steps.py chooses them. A failed step is fatal.
+ * In the jail around that kernel, the same program starts the monitor and serves a VM's files. */
 #include <linux/capability.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <net/if.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -90,13 +93,33 @@ static int keep_capabilities(char **args) {
     return syscall(SYS_capset, &header, sets) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
 }
 
+/* With no new privileges, an exec does not give them back, even to root. */
+static int drop_capabilities(char **unused) {
+    (void)unused;
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || syscall(SYS_capset, &header, (struct __user_cap_data_struct[2]){0});
+}
+
+/* For runsc, which would get EBADF for each symlink. `ls -l` in the room would print that. */
+static int refuse_fgetxattr(char **unused) {
+    (void)unused;
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_fgetxattr, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EOPNOTSUPP),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter});
+}
+
 static const struct step steps[] = {
     {"mount", 3, mount_new},     {"mkdir", 3, make_folder},      {"bind", 2, bind_path},
     {"read-only", 1, read_only}, {"device", 3, make_device},     {"link", 2, make_link},
     {"write", 2, write_step},    {"module", 1, load_module},     {"open", 2, open_as},
     {"network", 1, start_loopback}, {"new-pids", 0, new_pids},   {"enter-root", 1, enter_root},
     {"become-user", 1, become_user}, {"keep-capabilities", 1, keep_capabilities},
-    {"mount-share", 2, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
+    {"drop-capabilities", 0, drop_capabilities}, {"refuse-fgetxattr", 0, refuse_fgetxattr},
+    {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},
 };
 

@@ -57,7 +57,7 @@ void forget_disk_report(void) { disk_reported = 0; }
 
 static void check_memory(const struct sysinfo *memory, const struct statvfs *disk, long long now) {
     static long long used_before;
-    /* The room's files are in memory too, but the disk limit is what bounds them. */
+    /* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
     long long files = disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
     long long allowed = memory_limit + baseline + files;
     long long used = (long long)(memory->totalram - memory->freeram) * memory->mem_unit; /* with caches */
@@ -76,7 +76,7 @@ bool has_children(void) { return !waitid(P_ALL, 0, &(siginfo_t){0}, WEXITED | WN
 
 int check_limits(bool is_active) {
     struct timespec time;
-    struct statvfs disk;
+    struct statvfs disk = {0};
     struct sysinfo memory;
     clock_gettime(CLOCK_MONOTONIC, &time);
     long long now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
@@ -85,7 +85,7 @@ int check_limits(bool is_active) {
         due = now + interval;
     }
     if (now < due && !is_active) return (int)(due - now);
-    if (statvfs("/", &disk)) return now < due ? (int)(due - now) : IDLE_MS;
+    if (!is_on_disk && statvfs("/", &disk)) return now < due ? (int)(due - now) : IDLE_MS;
     report_disk(&disk);
     if (!has_children()) return -1;
     if (now < due) return (int)(due - now);

@@ -3,6 +3,7 @@
  * Usage: roomd NICENESS [OPTION]...
  *   RESOURCE=LIMIT  lowers a resource limit, which is given by its number
  *   guest=MEMORY    the room has a kernel of its own, in which roomd enforces this memory limit
+ *   on-disk         that kernel's files are on the host's disk, which the host measures
  *   ptrace          pauses processes by tracing them
  *   copy-up:...     the options of supervisor.c, from sandroom/walls/container/copy_up.py
  *   capable         must come last. roomd keeps its capabilities, for runsc to make namespaces with,
@@ -26,7 +27,7 @@
 #include "roomd.h"
 
 int child_niceness;
-bool is_guest, pauses_by_ptrace, hosts_runsc;
+bool is_guest, is_on_disk, pauses_by_ptrace, hosts_runsc;
 
 static void reap(int signals) {
     struct signalfd_siginfo ignored;
@@ -90,6 +91,10 @@ static int apply_option(const char *text) {
         pauses_by_ptrace = true;
         return 0;
     }
+    if (!strcmp(text, "on-disk")) {
+        is_on_disk = true;
+        return 0;
+    }
     if (!strncmp(text, "guest=", 6)) {
         is_guest = true;
         set_memory_limit(atoll(text + 6));
@@ -102,9 +107,11 @@ static int apply_option(const char *text) {
 
 /* Returns a descriptor that reports the exits of children, or -1. */
 static int start(int argc, char **argv) {
-    sigset_t child_exits;
+    sigset_t child_exits, blocked;
     sigemptyset(&child_exits);
     sigaddset(&child_exits, SIGCHLD);
+    blocked = child_exits;
+    sigaddset(&blocked, SIGXFSZ); /* gVisor passes on the one that it gets when a soft quota stops its writes */
     if (argc < 2 || getpid() != 1) return -1;
     child_niceness = atoi(argv[1]);
     hosts_runsc = !strcmp(argv[argc - 1], "capable");
@@ -112,7 +119,7 @@ static int start(int argc, char **argv) {
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
     /* An undumpable process cannot be traced, nor can its memory be read. */
     if (prctl(PR_SET_DUMPABLE, 0)) return -1;
-    if (sigprocmask(SIG_SETMASK, &child_exits, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0)) return -1;
+    if (sigprocmask(SIG_SETMASK, &blocked, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0)) return -1;
     if (start_supervisor(argv + 2) || (!hosts_runsc && limit_capabilities())) return -1;
     for (int i = 2; i < argc; i++)
         if (apply_option(argv[i])) return -1;

@@ -31,6 +31,7 @@ struct stream {
 /* main.c: what the options set. */
 extern int child_niceness;
 extern bool is_guest;         /* the room has a kernel of its own, gVisor's or a VM's */
+extern bool is_on_disk;       /* that kernel does not keep the room's files in its memory */
 extern bool pauses_by_ptrace; /* see tracer.c */
 extern bool hosts_runsc;      /* this is the jail around gVisor */
 

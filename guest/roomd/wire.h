@@ -27,6 +27,8 @@ enum spawn_flag {
 };
 /* TO_RECENT also kills what the process has started since its last input. */
 enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
+/* The one byte of a FREEZE frame. The SYNC that answers it holds 0, or the errno that prevents a save. */
+enum freeze_purpose { TO_SAVE, TO_FLUSH };
 
 struct frame {
     uint32_t stream, size;

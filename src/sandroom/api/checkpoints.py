@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import SnapshotError
 from sandroom.api.images import Contents, Digest
+from sandroom.api.limits import MOST_IN_MEMORY
 from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.specs import Mount, RoomSpec
 
@@ -66,9 +67,10 @@ class Shape(Struct, frozen=True, kw_only=True):
     mounts: list[str]  # TARGET:MODE
     writable_usr: bool
     preload: tuple[str, ...]
+    on_disk: bool = False
 
     def applied_to(self, spec: RoomSpec) -> RoomSpec:
-        """Gives the spec with the limits and modules that the saved room had."""
+        """Gives the spec with the limits, storage and modules that the saved room had."""
         wanted = spec.limits.resolve()
         changed: dict[str, Any] = {}
         for name in FIXED_LIMITS:
@@ -81,14 +83,18 @@ class Shape(Struct, frozen=True, kw_only=True):
             raise cannot_restore(f"it needs the mounts that it had ({mounts})")
         if spec.packages or spec.preload not in ((), self.preload):
             raise cannot_restore("packages= and preload= cannot be added to it")
-        return replace(spec, limits=replace(spec.limits, **changed), preload=self.preload)
+        storage = spec.storage
+        if not storage and self.on_disk != (self.disk is None or self.disk > MOST_IN_MEMORY):
+            storage = "disk" if self.on_disk else "memory"
+        limits = replace(spec.limits, **changed)
+        return replace(spec, limits=limits, preload=self.preload, storage=storage)
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
     """The blobs of a room's memory, with what is needed to check and restore them."""
 
     parts: Annotated[dict[PartName, Digest], Meta(max_length=MAX_PARTS)]
-    base: Contents  # what the room started from. Its own changes are in its memory.
+    base: Contents  # what it is restored on. A room in memory has its own changes there.
     shape: Shape
     versions: dict[str, str]
     next_stream: int

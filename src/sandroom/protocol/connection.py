@@ -224,8 +224,10 @@ class Connection:
 
     def lose(self, cause: str) -> None:
         """Declares the room lost, and tells `on_lost`."""
+        self.lose_with(RoomLostError(f"The room was lost: {cause}."))
+
+    def lose_with(self, failure: SandroomError) -> None:
         if not self.failure:
-            failure = RoomLostError(f"The room was lost: {cause}.")
             self.close(failure)
             if self.on_lost:
                 self.on_lost(failure)

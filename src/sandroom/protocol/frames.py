@@ -20,6 +20,8 @@ RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW = range(7, 13)
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
 # The flags of a SPAWN frame.
 PTY, DUPLEX, BUILTIN, ANNOUNCE, PASSED_STDIN, UNTAGGED, PASSED_MORE = 1, 2, 4, 8, 16, 32, 64
+# The payload of a FREEZE frame. The answer is a SYNC with 0, or the errno that prevents a save.
+TO_SAVE, TO_FLUSH = b"\0", b"\1"
 
 
 class Scope(IntEnum):

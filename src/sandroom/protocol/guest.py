@@ -1,6 +1,7 @@
 """The connection to a roomd on a kernel of the room's own. It can be saved and restored."""
 
 import asyncio
+import errno
 import itertools
 import os
 import socket
@@ -9,7 +10,7 @@ import time
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
-from sandroom.api.errors import SandroomError
+from sandroom.api.errors import SandroomError, SnapshotError
 from sandroom.linux.sockets import Listener
 from sandroom.protocol import frames
 from sandroom.protocol.connection import Connection
@@ -19,6 +20,10 @@ from sandroom.protocol.stream import OnOutput, Stream, discard
 
 _TIMEOUT = 120
 _MAX_RESTORED = 4096
+_OBSTACLES = {
+    errno.ENOMEM: "the deleted files that it has open do not fit in its free memory",
+    errno.EMLINK: "it writes to a file by a name that was deleted, and the file has another",
+}
 
 
 class GuestConnection(Connection):
@@ -27,7 +32,7 @@ class GuestConnection(Connection):
     def __init__(self, channel: socket.socket) -> None:
         self.memory_kills = 0
         self.disk_used = 0  # as the room reports it
-        self._reply: asyncio.Future[None] | None = None
+        self._reply: asyncio.Future[int] | None = None
         self._restored: dict[int, Stream] | None = None
         self._first_number = 1
         super().__init__(channel)
@@ -42,7 +47,7 @@ class GuestConnection(Connection):
         elif kind == frames.DISK_USED:
             self.disk_used = frames.word(payload) << 10
         elif kind in (frames.HELLO, frames.SYNC) and self._reply and not self._reply.done():
-            self._reply.set_result(None)
+            self._reply.set_result(frames.word(payload))
         else:
             raise ProtocolError(f"it sent a frame of kind {kind} that nobody had asked for")
 
@@ -57,11 +62,12 @@ class GuestConnection(Connection):
         self._streams[number] = restored[number] = Stream(number, self.send, discard)
         restored[number].input_credit = max(WINDOW - unread_input, 0)
 
-    async def _request(self, frame: bytes) -> None:
-        """Sends a frame, if one is given, and waits for roomd's HELLO or SYNC."""
+    async def _request(self, frame: bytes) -> int:
+        """Sends a frame, if one is given, and returns the word in roomd's HELLO or SYNC."""
         if self.failure:
             raise self.failure
-        self._reply = self._loop.create_future()
+        reply: asyncio.Future[int] = self._loop.create_future()
+        self._reply = reply
         if frame:
             self.transmit(frame, urgent=True)
         try:
@@ -71,16 +77,26 @@ class GuestConnection(Connection):
                 self.lose("it stopped answering")
         if self.failure:
             raise self.failure
+        return reply.result()
 
-    def wait_for_hello(self) -> Awaitable[None]:
+    def wait_for_hello(self) -> Awaitable[int]:
         return self._request(b"")
+
+    async def flush(self) -> None:
+        """Has a paused room's last writes reach the host, and then freezes it as `freeze` does."""
+        await self._request(frames.encode(0, frames.FREEZE, frames.TO_FLUSH))
 
     async def freeze(self) -> int:
         """Silences roomd, so that the kernel can be saved. Call it inside `holding_back`.
 
-        Returns a number above that of every stream so far.
+        Returns a number above that of every stream so far. It needs `thaw` even if it raises.
         """
-        await self._request(frames.encode(0, frames.FREEZE, b"\0"))
+        if error := await self._request(frames.encode(0, frames.FREEZE, frames.TO_SAVE)):
+            cause = _OBSTACLES.get(error) or os.strerror(error & 0xFF)
+            raise SnapshotError(
+                f"The room's memory cannot be saved: {cause}.",
+                "Close such files, or save only the files.",
+            )
         return next(self._numbers)
 
     async def adopt_restored(self, first_number: int) -> dict[int, Stream]:
@@ -88,7 +104,7 @@ class GuestConnection(Connection):
         self._first_number, self._numbers = first_number, itertools.count(first_number)
         restored: dict[int, Stream] = {}
         self._restored = restored
-        await self._request(frames.encode(0, frames.FREEZE, b"\0", 1))
+        await self._request(frames.encode(0, frames.FREEZE, frames.TO_SAVE, 1))
         self._restored = None
         return restored
 
@@ -130,4 +146,4 @@ class GuestConnection(Connection):
     def close(self, failure: SandroomError) -> None:
         super().close(failure)
         if self._reply and not self._reply.done():
-            self._reply.set_result(None)
+            self._reply.set_result(0)

@@ -30,15 +30,16 @@ class Forks:
         return fork
 
     async def _with_memory(self, tenant: Tenant, parent: OpenLinuxRoom) -> OpenLinuxRoom:
-        from sandroom.rooms.snapshots.checkpoints import freeze
-
         room = parent.room
-        record = replace(self._factory.resolve(tenant, room.spec), contents=room.record.contents)
+        spec = replace(room.spec, packages=()) if room.config.on_disk else room.spec
+        record = self._factory.resolve(tenant, spec)
         if record.spec.limits != room.spec.limits:
             raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
-        async with room.paused():
-            restore_source = await freeze(parent)
-        fork = await self._factory.restore(record, restore_source)
+        async with self._snapshots.in_use():
+            contents, restore_source = await self._snapshots.checkpoints.save_for_fork(parent)
+            fork = await self._factory.restore(replace(record, contents=contents), restore_source)
+        if room.config.on_disk:
+            fork.room.when_gone(self._layers.schedule_gc)
         unsaved = self._snapshots.new_record(room)
         fork.room.origin = self._snapshots.describe(tenant.name, unsaved, with_memory=True)
         return fork

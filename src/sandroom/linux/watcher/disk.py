@@ -59,9 +59,12 @@ class Escalation:
 
     Its writers are stopped, and it goes on. Each new command could add a little before it is
     stopped too, so after a while files become read-only. A room that gets around that is closed.
+
+    In a jail, the only writer is the room's whole kernel. So its files become read-only at once.
     """
 
-    def __init__(self, limit: int, used: int) -> None:
+    def __init__(self, limit: int, used: int, is_jail: bool = False) -> None:
+        self._is_jail = is_jail
         self.is_full = False
         self._limit = limit
         self._mark = used  # growth is counted from here
@@ -89,8 +92,10 @@ class Escalation:
         self._first_stop = min(self._first_stop, used)
         if used > self._read_only_from + _UNTIL_CLOSED:
             return "close"
-        if used > self._first_stop + _UNTIL_READ_ONLY:
+        if self._is_jail or used > self._first_stop + _UNTIL_READ_ONLY:
             self._read_only_from = min(self._read_only_from, used)
+        if self._is_jail:
+            return "none"
         return "stop all" if was_growing else "stop writers"
 
 
@@ -138,6 +143,7 @@ class DiskLimit:
         members: Callable[[], list[int]],
         report: Callable[[int], None],
         is_gvisor: bool,
+        is_jail: bool,
     ) -> None:
         self.requests = 0  # for a new reading, which the owner waits for
         self._answered = 0
@@ -152,7 +158,7 @@ class DiskLimit:
         self._used = self._seen = int(read(f"{self._folder}/used") or 0)
         self._unseen = 0  # an estimate of the deleted files that /proc gives no size for
         self._free = host.free
-        self._escalation = Escalation(limit, self._used)
+        self._escalation = Escalation(limit, self._used, is_jail)
         self._walked: dict[int, _Activity] = {}  # as of the last walk
         self._paused: dict[int, _Activity] = {}  # as of the last one that paused the room
         self._before: dict[int, _Activity] = {}  # as of the last decision

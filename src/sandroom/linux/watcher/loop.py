@@ -24,6 +24,7 @@ from sandroom.linux.watcher import (
     READY,
     REPORT,
     REQUEST,
+    WATCH,
     WATCH_GVISOR,
 )
 from sandroom.linux.watcher.cpu import CpuLimit
@@ -137,12 +138,12 @@ class _Room:
         self.checks.append(_Check(guarded, _BUSY_INTERVAL, _IDLE_INTERVAL, self._watcher.changed))
         return self.checks[-1]
 
-    def limit_disk(self, name: str, size: int, reserve: int, is_gvisor: bool) -> None:
+    def limit_disk(self, name: str, size: int, reserve: int, action: int) -> None:
         def members() -> list[int]:
             return self._watcher.table.members(self.namespace, time.monotonic())
 
-        space = self._watcher.space
-        limit = DiskLimit(name, size, reserve, space, self._pid, members, self._report, is_gvisor)
+        space, kind = self._watcher.space, (action == WATCH_GVISOR, action != WATCH)
+        limit = DiskLimit(name, size, reserve, space, self._pid, members, self._report, *kind)
         self._disk = limit, self._add_check(limit.check)
 
     def measure_disk(self) -> None:
@@ -262,7 +263,7 @@ class _Watcher:
                 room.limit_memory(memory, bool(disk))
             if quota:
                 self.space.poll()
-                room.limit_disk(disk.decode(), quota, reserve, action == WATCH_GVISOR)
+                room.limit_disk(disk.decode(), quota, reserve, action)
                 self._next_taken = self._next_taken_if_busy = 0
             if cpus:
                 room.limit_cpus(cpus, action == WATCH_GVISOR)

@@ -65,7 +65,7 @@ def _chunks_without_secrets(secrets: Sequence[str], file: IO[bytes]) -> Iterator
         yield chunk
 
 
-async def freeze(opened: OpenLinuxRoom) -> RestoreSource:
+async def _freeze(opened: OpenLinuxRoom) -> RestoreSource:
     """Saves the memory of a room that is paused."""
     instance = opened.room.instance
     assert isinstance(instance, GuestInstance)
@@ -113,17 +113,32 @@ class Checkpoints:
                 parts[name] = self._blob_store.add(_chunks_without_secrets(secrets, file))
         return parts
 
-    async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
+    async def _save(self, opened: OpenLinuxRoom, durable: bool) -> tuple[Contents, RestoreSource]:
         """Saves the room's files and its memory, both at the same moment."""
-        room, driver = opened.room, opened.room.driver
-        assert isinstance(driver, JailDriver)
         frozen: list[RestoreSource] = []
 
         async def save_memory() -> None:
-            frozen.append(await freeze(opened))
+            frozen.append(await _freeze(opened))
 
-        contents = await self._layers.capture(room, meanwhile=save_memory)
-        config, saved, host_state = frozen[0]
+        contents = await self._layers.capture(opened.room, durable=durable, meanwhile=save_memory)
+        return contents, frozen[0]
+
+    async def save_for_fork(self, opened: OpenLinuxRoom) -> tuple[Contents | None, RestoreSource]:
+        """Gives what a fork starts on, and its memory. Call it inside `blob_store.in_use()`."""
+        room = opened.room
+        if not room.config.on_disk:
+            async with room.paused():
+                return room.record.contents, await _freeze(opened)
+        contents, source = await self._save(opened, durable=False)
+        trees = await self._layers.trees(contents)  # the packages' layers are among them now
+        config = replace(room.config, trees=trees, layers=(), hard_links=True, disk_name=None)
+        return contents, source._replace(config=config)
+
+    async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
+        """Stores the room's files and its memory."""
+        room, driver = opened.room, opened.room.driver
+        assert isinstance(driver, JailDriver)
+        contents, (config, saved, host_state) = await self._save(opened, durable=True)
         parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.audit.hidden)
         saved.folder.remove()
         shape = Shape(
@@ -131,10 +146,12 @@ class Checkpoints:
             mounts=describe_mounts(config.mounts),
             writable_usr=bool(config.system_layer),
             preload=config.preload,
+            on_disk=config.on_disk,
         )
+        below = replace(room.exec_defaults.contents, layers=contents.layers[:-1])
         checkpoint = Checkpoint(
             parts=parts,
-            base=replace(room.exec_defaults.contents, layers=contents.layers[:-1]),
+            base=contents if config.on_disk else below,
             shape=shape,
             versions=dict(driver.restore_conditions(config)),
             next_stream=saved.next_stream,
@@ -158,6 +175,8 @@ class Checkpoints:
         """Checks a checkpoint's versions and seal, and links its files into a scratch folder."""
         if not isinstance(driver, JailDriver):
             raise cannot_restore("its wall has no memory to restore")
+        if config.on_disk != checkpoint.shape.on_disk:
+            raise cannot_restore(f"its files were {'in memory' if config.on_disk else 'on disk'}")
         for name, version in driver.restore_conditions(config).items():
             if checkpoint.versions.get(name) != version:
                 raise cannot_restore(f"it was saved with another {name}")

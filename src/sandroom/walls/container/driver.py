@@ -26,6 +26,7 @@ from sandroom.linux.libc import memory_file
 from sandroom.linux.programs import digest_of, guest_file, syscall_numbers
 from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
+from sandroom.linux.watcher import WATCH, WATCH_GVISOR, WATCH_VM
 from sandroom.storage import cache
 from sandroom.walls.container import copy_up, plan
 from sandroom.walls.container.instance import ContainerInstance, discard
@@ -322,8 +323,9 @@ class ContainerDriver:
                 disk.is_empty = False
             if is_watched:
                 await self._watcher.ready()
+                action = WATCH_GVISOR if is_runsc else WATCH_VM if jail else WATCH
                 watch = self._watcher.watch(
-                    container.pid, watched_memory, watched_cpus, is_runsc, disk
+                    container.pid, watched_memory, watched_cpus, action, disk
                 )
                 held.callback(watch.end)
             return ContainerInstance(container, cgroup, config, held, watch, disk)

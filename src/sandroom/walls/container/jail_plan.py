@@ -1,7 +1,8 @@
 """A jail: the container in which runsc or QEMU runs. Pure, like plan.py.
 
-It holds the room's files at SHARE, read-only but for writable mounts, and the monitor's tools. So
-what breaks out of gVisor or a VM is still behind the container wall.
+It holds the room's files at SHARE, and the monitor's tools. So what breaks out of gVisor or a VM is
+still behind the container wall. For a room in memory, only writable mounts can be written there.
+A room on disk writes to the same overlays as a container would have.
 """
 
 from collections.abc import Mapping
@@ -11,12 +12,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from sandroom.api.specs import PRIVATE_FOLDER
-from sandroom.images.bare_root import UPPER
+from sandroom.images.bare_root import UPPER, UPPER_USR
 from sandroom.walls.container import plan
 from sandroom.walls.driver import LaunchConfig
 
 SHARE = f"{PRIVATE_FOLDER}/share"
 TOOLS = f"{PRIVATE_FOLDER}/tools"
+DISK_VIEW = f"{PRIVATE_FOLDER}/disk"  # all of the room's disk, which its kernel never sees
 _DISK = 32 << 20
 _NESTED_NAMESPACES = 16
 
@@ -31,6 +33,7 @@ class Jail:
     writable: frozenset[str] = frozenset()
     kvm: Path | None = None
     makes_namespaces: bool = False
+    fills_disk: bool = False  # it runs no monitor, and may write to DISK_VIEW
 
     @property
     def paths(self) -> list[Path]:
@@ -38,8 +41,40 @@ class Jail:
 
     def limits(self, config: LaunchConfig) -> LaunchConfig:
         return LaunchConfig(
-            memory=self.memory, cpus=config.cpus, processes=self.processes, disk=_DISK
+            memory=self.memory,
+            cpus=config.cpus,
+            processes=self.processes,
+            disk=_DISK,
+            system_layer=config.system_layer if config.on_disk else None,  # for its upper folder
         )
+
+
+def _upper_folders(config: LaunchConfig, jail: Jail, handles: plan.Handles) -> list[object]:
+    """Shows the host what the room has changed, or else what the jail itself has."""
+    if not config.on_disk:
+        return ["--ro-bind", f"{plan.DISK}/jail", UPPER]
+    files = plan.files_folder(handles)
+    args: list[object] = ["--bind" if jail.fills_disk else "--ro-bind", files, DISK_VIEW]
+    args += ["--ro-bind", f"{files}/upper", UPPER]
+    if config.system_layer:
+        args += ["--ro-bind", f"{files}/upper-usr", UPPER_USR]
+    return args
+
+
+def _share(host: plan.Host, config: LaunchConfig, handles: plan.Handles) -> list[object]:
+    args, binds = plan.tree(host, config, handles, f"{SHARE}/lower")
+    args += plan.bind_arguments(binds)
+    if not config.on_disk:
+        args += ["--remount-ro", f"{SHARE}/lower"]
+        args += ["--remount-ro", f"{SHARE}/lower/usr"] if config.system_layer else []
+    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
+        bind = ["--bind" if mount.writable else "--ro-bind", plan.staged(opened)]
+        if mount.copy_on_write and config.on_disk:
+            upper = f"{plan.files_folder(handles)}/upper{index}"
+            args += ["--ro-bind", upper, f"{SHARE}/changes/{index}"]
+            bind = ["--bind", plan.merged(index)]
+        args += [*bind, f"{SHARE}/mounts/{index}"]
+    return args
 
 
 def _files(
@@ -50,7 +85,7 @@ def _files(
     args += ["--overlay", f"{disk}/jail", f"{disk}/jail-work", "/"]
     for folder in host.root.system_folders:
         args += ["--ro-bind", folder, folder]
-    args += ["--ro-bind", f"{disk}/jail", UPPER, "--dev", "/dev", "--proc", "/proc"]
+    args += [*_upper_folders(config, jail, handles), "--dev", "/dev", "--proc", "/proc"]
     if jail.kvm:
         args += ["--dev-bind", plan.staged(handles.own[jail.kvm]), "/dev/kvm"]
     args += ["--remount-ro", "/dev", "--dir", TOOLS]
@@ -58,17 +93,10 @@ def _files(
         how = "--bind" if name in jail.writable else "--ro-bind"
         args += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
     args += ["--size", 1 << 16, "--tmpfs", SHARE]
-    for name in ("dev", "proc", "sys", "tmp", "disk", "new", "mounts"):
+    for name in ("dev", "proc", "sys", "tmp", "disk", "new", "files", "mounts", "changes"):
         args += ["--dir", f"{SHARE}/{name}"]
     args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
-    layers, binds = plan.tree(host, config, handles, f"{SHARE}/lower")
-    args += [*layers, *plan.bind_arguments(binds), "--remount-ro", f"{SHARE}/lower"]
-    if config.system_layer:
-        args += ["--remount-ro", f"{SHARE}/lower/usr"]
-    for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
-        how = "--bind" if mount.writable else "--ro-bind"
-        args += [how, plan.staged(opened), f"{SHARE}/mounts/{index}"]
-    return [*args, "--remount-ro", SHARE]
+    return [*args, *_share(host, config, handles), "--remount-ro", SHARE]
 
 
 def command_line(
@@ -76,16 +104,15 @@ def command_line(
 ) -> list[str]:
     # An ordinary user may be able to open /dev/kvm only as a member of its group.
     keeps_groups = jail.kvm == Path("/dev/kvm")
-    steps = plan.launcher_steps(
-        host, replace(config, disk=_DISK, mounts=()), handles, False, keeps_groups
-    )
+    overlaid = config if config.on_disk else replace(config, disk=_DISK, mounts=())
+    steps = plan.launcher_steps(host, overlaid, handles, False, keeps_groups)
     for name in ("jail", "jail-work"):
         steps += ["mkdir", f"{plan.DISK}/{name}", 755, 0]
     steps += ["mkdir", f"{plan.DISK}/jail/tmp", 1777, 0]
     if host.ids.has_range:
         steps += plan.own_user_namespace(host, _NESTED_NAMESPACES if jail.makes_namespaces else 0)
-    # With one id, QEMU is the jail's root, so that root must have no capability.
-    needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range else ())]
+    # The jail's root reaches files for the room's kernel, which checks their modes itself.
+    needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range or config.on_disk else ())]
     granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
     options = [arg for name in granted for arg in ("--cap-add", name)]
     roomd: list[object] = [0, "4=0"]  # no niceness, and an RLIMIT_CORE of 0

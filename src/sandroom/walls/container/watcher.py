@@ -143,7 +143,7 @@ class Watcher:
             )
 
     def watch(
-        self, pid: int, memory: int | None, cpus: float | None, is_gvisor: bool, disk: "Disk | None"
+        self, pid: int, memory: int | None, cpus: float | None, action: int, disk: "Disk | None"
     ) -> Watch:
         """Starts to watch a container. Call it after `ready`, while `pid` is its only process."""
         cores: set[int] = set()
@@ -155,7 +155,6 @@ class Watcher:
             for thread in os.listdir(f"/proc/{pid}/task"):
                 os.sched_setaffinity(int(thread), cores)
         watch = Watch(self, next(self._numbers), cores)
-        action = messages.WATCH_GVISOR if is_gvisor else messages.WATCH
         self.send(action, watch.number, pid, memory or 0, cpus or 0, disk)
         if disk and not disk.image:
             disk.stops, disk.update_used = watch.disk_stops, watch.measure_disk

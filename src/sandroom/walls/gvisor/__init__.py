@@ -12,6 +12,7 @@ CAPABILITIES = Capabilities(
     strength=2,
     own_kernel=True,
     captures=("files", "processes", "variables"),
+    has_disks=True,
     sleeps_on_disk=True,
 )
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import resource
 import socket
 from pathlib import Path
@@ -24,33 +25,44 @@ from sandroom.walls.jail.driver import JailDriver
 from sandroom.walls.jail.monitor import Program
 
 _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--network=none"]
-_RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup, and boot the overlay
+_RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _TO_BOOT = ["SYS_ADMIN", "SYS_CHROOT", "MKNOD", "SETPCAP", "SETFCAP", *plan.ROOT_CAPABILITIES]
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
+_DELETED = re.compile(r'dentry\("(.{1,200}?)"\)\.beforeSave: deleted')
 _numbers = itertools.count()
+
+
+def _bind(name: str, source: str, is_writable: bool) -> dict[str, Any]:
+    options = ["rbind", "rw" if is_writable else "ro"]
+    return {"destination": name, "source": f"{SHARE}{source}", "type": "bind", "options": options}
+
+
+def _mounts(config: LaunchConfig) -> list[dict[str, Any]]:
+    """Lists what may change. gVisor caches its root, and asks the host about these at each use.
+
+    A room's own files are among them, or gVisor would miss a change made through a hard link.
+    """
+    mounts = [_bind("/files", "/lower", True)] if config.on_disk else []
+    for index, mount in enumerate(config.mounts):
+        has_overlay = config.on_disk and mount.copy_on_write
+        mounts.append(_bind(f"/mounts/{index}", f"/mounts/{index}", mount.writable or has_overlay))
+        if has_overlay:
+            mounts.append(_bind(f"/changes/{index}", f"/changes/{index}", False))
+    return mounts
 
 
 def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     """Builds the config.json of the OCI bundle. Does no I/O."""
     limits = {resource.RLIMIT_NPROC: max(config.processes, 2)} if config.processes else {}
-    args = steps.files(host, config, "", disk="", overlay="")
+    args = steps.files(host, config, "", root="/files", tmpfs="", overlay="")
     args += steps.start(host, config, limits, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
-    mounts = [
-        {
-            "destination": f"/mounts/{index}",
-            "source": f"{SHARE}/mounts/{index}",
-            "type": "bind",
-            "options": ["rbind", "rw" if mount.writable else "ro"],
-        }
-        for index, mount in enumerate(config.mounts)
-    ]
     return {
         "ociVersion": "1.0.0",
         "hostname": "sandroom",
         "root": {"path": SHARE, "readonly": True},
-        "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *mounts],
+        "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *_mounts(config)],
         "process": {
             "args": ["/boot", *map(str, args)],
             "cwd": "/",
@@ -65,7 +77,8 @@ class _Run:
     def __init__(self, jail: ContainerInstance, verb: list[str], channel: socket.socket) -> None:
         self._jail = jail
         self._name = f"room-{next(_numbers)}"
-        argv = [*_RUNSC, *verb, f"--bundle={TOOLS}/scratch", self._name]
+        argv = [f"{TOOLS}/boot", "refuse-fgetxattr", "exec", *_RUNSC, *verb]
+        argv += [f"--bundle={TOOLS}/scratch", self._name]
         self.program = Program(jail, argv, (0, 0), [channel.fileno()])
 
     async def save(self, folder: Path) -> None:
@@ -73,9 +86,14 @@ class _Run:
         argv = [*_RUNSC, "checkpoint", "--leave-running", "--compression=none", image, self._name]
         saving = Program(self._jail, argv, (0, 0))
         await saving.stream.until()
+        if saving.stream.exit_code and (deleted := _DELETED.search(saving.beginning)):
+            raise SnapshotError(
+                f"gVisor cannot save the room while it uses {deleted[1]!r}, which was deleted.",
+                "Close that file or keep it in /dev/shm, or save only the files.",
+            )
         if saving.stream.exit_code:
             raise SnapshotError(
-                f"gVisor could not save the room: {saving.printed.partition(chr(10))[0][:300]}",
+                f"gVisor could not save the room: {saving.beginning.partition(chr(10))[0][:300]}",
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             )
 
@@ -97,7 +115,9 @@ class Gvisor:
         self._runsc = runsc
 
     def guarantees(self, container: Guarantees) -> Guarantees:
-        total = f"with disk, if both are limited: {container.mechanisms['memory']}"
+        total = (
+            f"in total, with files in memory if those are limited: {container.mechanisms['memory']}"
+        )
         own = {
             "isolation": f"gVisor ({self.version['runsc']}, systrap), inside a container",
             "syscalls": "served by gVisor, which makes few of the host's",
@@ -110,9 +130,9 @@ class Gvisor:
         (scratch / "config.json").write_text(json.dumps(oci_config(self._host, config)))
         (scratch / "config.json").chmod(0o644)
         tools = {"boot": guest_file("boot"), "runsc": self._runsc, "scratch": scratch}
-        memory, disk = config.memory, config.disk
+        memory = steps.memory_with_files(config)
         return Jail(
-            memory=memory + disk + _OVERHEAD if memory and disk else None,
+            memory=memory and memory + _OVERHEAD,
             # Each of the room's processes takes one of the host's, with threads. gVisor has more.
             processes=config.processes and 8 * config.processes + 512,
             tools=tools | ({"saved": saved} if saved else {}),

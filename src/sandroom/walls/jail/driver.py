@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import WallUnavailableError
 from sandroom.linux.ids import USER_ID
-from sandroom.linux.programs import digest_of
+from sandroom.linux.programs import digest_of, guest_file
 from sandroom.storage import cache
 from sandroom.walls.container.driver import ContainerDriver
+from sandroom.walls.container.instance import ContainerInstance
+from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.driver import LaunchConfig, LinuxInstance
+from sandroom.walls.jail import uppers
 from sandroom.walls.jail.instance import GuestInstance, SavedState
 from sandroom.walls.jail.monitor import Monitor, ScratchFolder
 
@@ -79,12 +84,32 @@ class JailDriver:
         """Gives the versions that must be the same where a room is restored with its memory."""
         return {**self._fixed_versions, "host system": self._system_stamp(config)}
 
+    async def _start_jail(
+        self, config: LaunchConfig, scratch: Path, saved: Path | None
+    ) -> ContainerInstance:
+        """Starts the monitor's jail. Saved upper folders are first unpacked by another one."""
+        plan = self._monitor.jail(config, scratch, saved)
+        if not (saved and (saved / uppers.ARCHIVE).exists()):
+            return await self._container.start_jail(config, plan)
+        tools = {"boot": guest_file("boot")}
+        filler = await self._container.start_jail(config, Jail(None, None, tools, fills_disk=True))
+        assert filler.disk
+        filler.disk.hold()
+        try:
+            try:
+                await uppers.unpack(filler, saved)
+            finally:
+                await filler.destroy()
+            filled = replace(config, disk_name=filler.disk.name)
+            return await self._container.start_jail(filled, plan)
+        finally:
+            await filler.disk.release()
+
     async def restore(self, config: LaunchConfig, saved: SavedState | None) -> GuestInstance:
         """Boots an instance, or restores `saved`. A restored one is still frozen."""
         self._container.check_limits(config)
         scratch = ScratchFolder(self.run_folder)
-        plan = self._monitor.jail(config, scratch.path, saved.folder.path if saved else None)
-        jail = await self._container.start_jail(config, plan)
+        jail = await self._start_jail(config, scratch.path, saved.folder.path if saved else None)
         root = 0 if self.guarantees.root_user else USER_ID
         instance = None
         try:
@@ -102,7 +127,7 @@ class JailDriver:
         # After a failure, such as a full disk, rooms boot one by one.
         with logging_failure(f"Saving a ready state of {self._monitor.name}"):
             async with instance.quiesced():
-                cached.ready = await instance.save()
+                cached.ready = await instance.save(with_root=True)
         if instance.connection.failure:
             raise instance.connection.failure
         cached.runner = instance.runner.number if instance.runner else 0
@@ -113,6 +138,8 @@ class JailDriver:
         The second room of a config is saved as that state before it is handed out. With preload,
         the first is.
         """
+        if config.disk_name:  # its files are not those that a ready state remembers
+            return await self.restore(config, None)
         key = (config, self._system_stamp(config))
         known = self._ready_states.pop(key, None)
         cached = self._ready_states[key] = known or _ReadyState()

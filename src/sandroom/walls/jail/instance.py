@@ -34,6 +34,7 @@ from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container import plan
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.driver import LaunchConfig, ResourceSample
+from sandroom.walls.jail import uppers
 from sandroom.walls.jail.monitor import Monitor, Run, ScratchFolder
 from sandroom.walls.jail.steps import LOWER
 
@@ -68,6 +69,7 @@ class GuestInstance:
         """`root` is the id of the user that may read all of the room's files."""
         self.jail = jail
         self.command = jail.command
+        self.disk = jail.disk
         self.config = config
         self.runner: Stream | None = None  # with the modules imported, until it is handed out
         self.restored_streams: dict[int, Stream] = {}  # the commands that a restored room had
@@ -78,13 +80,14 @@ class GuestInstance:
         self._lock = asyncio.Lock()
         self._wants_to_run = True
         self._is_stopped = False
+        self._is_flushed = False  # and so frozen, until the end of `quiesced`
         self._stopping: asyncio.Task[None] | None = None
         self._suspended: tuple[Path, ExitStack] | None = None  # while it is on disk
         self._waking: asyncio.Task[None] | None = None
         ours, self._first_channel = socket.socketpair()
         self.connection = GuestConnection(ours)
-        self.connection.explain_end = self._explain_end
-        jail.connection.on_lost = lambda _: self.connection.lose(self._explain_end())
+        self.connection.explain_end = jail.connection.explain_end = self._explain_end
+        jail.connection.on_lost = self.connection.lose_with
 
     def _explain_end(self) -> str:
         with suppress(OSError):
@@ -143,6 +146,8 @@ class GuestInstance:
         return self.connection.memory_kills
 
     def measure(self) -> ResourceSample:
+        if self.config.on_disk:
+            return self.jail.measure()
         disk = min(self.connection.disk_used, self.config.disk or 1 << 62)
         return self.jail.measure()._replace(disk=disk)
 
@@ -154,14 +159,18 @@ class GuestInstance:
 
     async def _stop(self) -> None:
         async with self._lock:
-            if self._run and not self._wants_to_run:
-                with suppress(OSError):
-                    await self._run.prepare_to_stop()
-                self.jail.pause()
-                self._is_stopped = True
+            if not self._wants_to_run:
+                await self._stop_jail()
             self._stopping = None
         if self._wants_to_run:
             self.resume()
+
+    async def _stop_jail(self) -> None:
+        if self._run and not self._is_stopped:
+            with suppress(OSError):
+                await self._run.prepare_to_stop()
+            self.jail.pause()
+            self._is_stopped = True
 
     def _continue_jail(self) -> None:
         if self._is_stopped:  # a needless SIGCONT can end gVisor
@@ -228,15 +237,16 @@ class GuestInstance:
         assert self._run
         made = ScratchFolder(self._scratch.path.parent)  # not yet where the monitor could swap it
         folder = made.path.rename(self._scratch.path / made.path.name)
-        next_stream = await self.connection.freeze()
+        self._continue_jail()
         try:
+            next_stream = await self.connection.freeze()
             await self._with_timeout(self._run.save(folder))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             stays_frozen = False
             raise
         finally:
-            if not stays_frozen:
+            if not (stays_frozen or self._is_flushed):
                 await self.connection.thaw()
         return folder, next_stream
 
@@ -249,6 +259,9 @@ class GuestInstance:
                     return
                 with ExitStack() as holding:
                     holding.enter_context(self.connection.holding_back())
+                    if self.config.on_disk:  # or its files could change after the save
+                        self.connection.signal_room_now(signal.SIGSTOP)
+                        holding.callback(self.connection.signal_room_now, signal.SIGCONT)
                     folder, _ = await self._write_out(stays_frozen=True)
                     run, self._run = self._run, None
                     self._suspended = folder, holding.pop_all()
@@ -267,22 +280,47 @@ class GuestInstance:
             with self.connection.holding_back():
                 self.connection.signal_room_now(signal.SIGSTOP)
                 try:
+                    if self.config.on_disk:
+                        self._is_flushed = True
+                        await run_to_completion(self.connection.flush())
                     yield
                 finally:
-                    self.connection.signal_room_now(signal.SIGCONT)
+                    await run_to_completion(self._end_quiescence())
 
-    async def save(self) -> SavedState:
-        """Saves the room's memory, and leaves it running. Call it inside `quiesced`."""
+    async def _end_quiescence(self) -> None:
+        if self._is_flushed:
+            self._is_flushed = False
+            self._continue_jail()
+            with suppress(SandroomError):  # the room is lost, and its next call says so
+                await self.connection.thaw()
+        self.connection.signal_room_now(signal.SIGCONT)
+
+    async def save(self, *, with_root: bool = False) -> SavedState:
+        """Saves the room's memory, and leaves it running. Call it inside `quiesced`.
+
+        On disk, the changes in copy-on-write mounts are saved with it. Those in the root are too
+        `with_root`; otherwise the room must be restored on a layer that is captured in this pause.
+        """
 
         async def work() -> SavedState:
             written, next_stream = await self._write_out()
             kept = ScratchFolder(self._scratch.path.parent)
             written.rename(kept.path)  # which fails if the monitor has put a link in its place
+            (kept.path / uppers.ARCHIVE).unlink(missing_ok=True)  # only the host may supply that
+            if names := uppers.names(self.config, with_root):
+                await uppers.pack(self.jail, names, kept.path)
             return SavedState(kept, next_stream)
 
         return await run_to_completion(work())
 
     async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+        if not self.config.on_disk:
+            return await self._list_changes(opened, scratch, limit)
+        await run_to_completion(self._stop_jail())
+        async with self.jail.quiesced():  # so that the files hold still whatever the kernel does
+            return await self.jail.open_changes(opened, scratch, limit)
+
+    async def _list_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
         listing = opened.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
         failure: Exception | None = None
 

@@ -35,8 +35,12 @@ def _remove(path: Path, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
+def _text(printed: bytes) -> str:
+    return printable(printed.decode(errors="replace").replace("\r", "").strip())
+
+
 class Program:
-    """A process in a jail, and the end of what it has printed."""
+    """A process in a jail, and the beginning and the end of what it has printed."""
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Program:
         fds: Sequence[int] = (),
     ) -> None:
         """The first descriptor is its stdin, and the others are 3 and up."""
-        self._printed = b""
+        self._beginning = self._printed = b""
         self.stream: Stream = jail.connection.new_stream(self._on_output)
         flags = frames.UNTAGGED | (frames.PASSED_STDIN | frames.PASSED_MORE if fds else 0)
         more = max(len(fds) - 1, 0), 0
@@ -56,11 +60,16 @@ class Program:
         )
 
     def _on_output(self, _: int, data: bytes) -> None:
+        self._beginning += data[: _KEPT - len(self._beginning)]
         self._printed = (self._printed + data)[-_KEPT:]
 
     @property
     def printed(self) -> str:
-        return printable(self._printed.decode(errors="replace").replace("\r", "").strip())
+        return _text(self._printed)
+
+    @property
+    def beginning(self) -> str:
+        return _text(self._beginning)
 
 
 class Run(Protocol):

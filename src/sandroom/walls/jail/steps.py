@@ -46,15 +46,49 @@ def _devices() -> Steps:
     return [*steps, "bind", "/disk/shm", "/new/dev/shm"]
 
 
-def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overlay: str) -> Steps:
-    """Lists the steps that mount the room's files. `disk` and `overlay` are mount options."""
-    size = f",size={config.disk}" if config.disk else ""
-    steps: Steps = ["mount", "tmpfs", "/disk", f"mode=755{size}{disk}"]
+def _root_in_memory(host: plan.Host, config: LaunchConfig, share: str, overlay: str) -> Steps:
+    steps: Steps = []
     for path, mode, owner in plan.disk_folders(host, config, False):
         steps += ["mkdir", f"/disk/{path}", mode, owner]
     steps += _overlay(f"{share}/lower", "", "/new", overlay)
     steps += ["mkdir", f"/new{_HIDDEN}", 700, 0]
-    steps += [*_read_only("/disk/upper", UPPER), *_read_only(f"{share}/lower", LOWER), *_devices()]
+    return steps + _read_only("/disk/upper", UPPER) + _read_only(f"{share}/lower", LOWER)
+
+
+def _root_on_disk(share: str, root: str, overlay: str) -> Steps:
+    """Sandroom's own folder stays in memory. No layer holds it, and a restored room needs it."""
+    steps: Steps = ["mkdir", "/disk/shm", 1777, 0, "bind", root, "/new"]
+    steps += ["mkdir", "/disk/upper", 755, 0, "mkdir", "/disk/work", 755, 0]
+    return steps + _overlay(f"{share}/lower{PRIVATE_FOLDER}", "", f"/new{PRIVATE_FOLDER}", overlay)
+
+
+def memory_with_files(config: LaunchConfig) -> int | None:
+    """Gives the most that the room's kernel holds for the room, or None if that has no limit."""
+    if config.on_disk:
+        return config.memory
+    return config.memory + config.disk if config.memory and config.disk else None
+
+
+def tmpfs_size(config: LaunchConfig) -> int | None:
+    """Gives the size of the tmpfs in the room's kernel. On disk, that is mainly /dev/shm."""
+    return (config.memory and config.memory // 2) if config.on_disk else config.disk
+
+
+def files(
+    host: plan.Host, config: LaunchConfig, share: str, *, root: str, tmpfs: str, overlay: str
+) -> Steps:
+    """Lists the steps that mount the room's files. `tmpfs` and `overlay` are mount options.
+
+    `share` is where the room's kernel sees the jail's SHARE, and `root` where it can write to the
+    root of a room on disk.
+    """
+    size = tmpfs_size(config)
+    steps: Steps = ["mount", "tmpfs", "/disk", f"mode=755{f',size={size}' if size else ''}{tmpfs}"]
+    if config.on_disk:
+        steps += _root_on_disk(share, root, overlay)
+    else:
+        steps += _root_in_memory(host, config, share, overlay)
+    steps += _devices()
     binds: plan.Binds = []
     shared = () if config.own_system else (*host.root.system_folders, *host.root.python.parts)
     for path in map(str, shared):
@@ -62,7 +96,9 @@ def files(host: plan.Host, config: LaunchConfig, share: str, *, disk: str, overl
             binds.append((path, _read_only(f"{share}/lower{path}", path)))
     for index, mount in enumerate(config.mounts):
         source, bind = f"{share}/mounts/{index}", Steps()
-        if mount.copy_on_write:
+        if mount.copy_on_write and config.on_disk:
+            steps += _read_only(f"{share}/changes/{index}", changes_folder(config, mount))
+        elif mount.copy_on_write:
             steps += _read_only(f"/disk/upper{index}", changes_folder(config, mount))
             merged = f"/disk/merged{index}"
             bind = ["mkdir", merged, 755, 0, *_overlay(source, str(index), merged, overlay)]
@@ -92,4 +128,6 @@ def start(
     options = [f"{name}={value}" for name, value in limits.items()]
     if ptrace:
         options.append("ptrace")
+    if config.on_disk:
+        options.append("on-disk")
     return [*steps, "exec", ROOMD, 19, *options, f"guest={config.memory or 0}"]

@@ -19,16 +19,12 @@ _KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off cryptomgr.notes
 
 
 def ram(config: LaunchConfig) -> int:
-    """Returns the VM's size, which includes its files.
+    """Returns the VM's size, which includes its files unless they are on disk.
 
     Only touched pages cost the host anything.
     """
     half = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    wanted = (
-        config.memory + config.disk
-        if config.memory and config.disk
-        else max(half, config.memory or 0)
-    )
+    wanted = steps.memory_with_files(config) or max(half, config.memory or 0)
     total = wanted + wanted // 32 + _KERNEL_SHARE
     return total - total % (2 << 20)  # whole huge pages
 
@@ -36,7 +32,8 @@ def ram(config: LaunchConfig) -> int:
 def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) -> steps.Steps:
     args: steps.Steps = ["mount", "devtmpfs", "/dev", "", "mount", "proc", "/proc", ""]
     args += [arg for name in modules for arg in ("module", f"/{name}")]
-    args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2", "mount-share", 9, "/share"]
+    args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2"]
+    args += ["mount-share", 9, "/share", "rw" if config.on_disk else "ro"]
     args += ["network", "sandroom", "write", "/proc/sys/kernel/dmesg_restrict", 1]
     if config.processes:
         args += ["mount", "cgroup2", "/cgroup", "", "mkdir", "/cgroup/room", 755, 0]
@@ -44,10 +41,10 @@ def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) ->
         args += ["write", "/cgroup/room/pids.max", min(config.processes + 1, 1 << 22)]
     args += ["write", "/proc/self/oom_score_adj", -500, "new-pids"]
     args += ["write", "/cgroup/room/cgroup.procs", 0] if config.processes else []
-    disk = f",nr_inodes={max(config.disk // 4096, 1024)}" if config.disk else ",size=0,nr_inodes=0"
-    args += steps.files(
-        host, config, "/share", disk=disk, overlay=",redirect_dir=off,metacopy=off,index=off"
-    )
+    size = steps.tmpfs_size(config)
+    tmpfs = f",nr_inodes={max(size // 4096, 1024)}" if size else ",size=0,nr_inodes=0"
+    overlay = ",redirect_dir=off,metacopy=off,index=off"
+    args += steps.files(host, config, "/share", root="/share/lower", tmpfs=tmpfs, overlay=overlay)
     return args + steps.start(host, config, {})
 
 

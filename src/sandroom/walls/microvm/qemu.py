@@ -152,6 +152,8 @@ class Qemu:
             else f"{TOOLS}/qemu/{self._qemu.parent.name}/{self._qemu.name}"
         )
         argv = machine.command_line(qemu, config, self.accelerator, self._tsc_khz, bool(saved))
+        # With one id, QEMU is the jail's root, as the server of its files is.
+        argv = [f"{TOOLS}/boot", "drop-capabilities", "exec", *argv]
         user = USER_ID if self._host.ids.has_range else 0
         with ExitStack() as passed:
             state = [passed.enter_context((saved / _STATE).open("rb"))] if saved else []
