@@ -16,7 +16,7 @@ from sandroom.sdk.transport.embedded import embedded
 
 
 def live(room):
-    return embedded().wiring.registry.find("local", room.id).room
+    return embedded().wiring.registry.find("local", room.id)
 
 
 async def fail(*_):
@@ -27,7 +27,7 @@ async def fail(*_):
 def test_an_error_in_teardown_is_logged_and_the_place_is_given_back(restart, caplog, step):
     restart(max_rooms=1)
     room = Room()
-    instance = live(room).instance
+    instance = live(room).opened.room.instance
     if step == "door":
         live(room)._doors.append(fail)
     else:
@@ -47,6 +47,7 @@ def test_a_state_listener_that_fails_stops_no_transition(restart, caplog):
     restart(max_rooms=1)
     room = Room()
     inner, heard = live(room), []
+    instance = inner.opened.room.instance
 
     def listen_and_fail(_, state):
         heard.append((state, bool(inner.why_closed)))
@@ -57,7 +58,7 @@ def test_a_state_listener_that_fails_stops_no_transition(restart, caplog):
     assert room.exec("true").ok
     room.close()
     assert heard == [("sleeping", False), ("running", False), ("closed", True)]
-    assert f"{room.id} failed: made to fail" in caplog.text and inner.instance.connection.failure
+    assert f"{room.id} failed: made to fail" in caplog.text and instance.connection.failure
     Room().close()
 
 
@@ -82,7 +83,7 @@ class SlowWall:
 
 
 class Request:
-    mounts = ()
+    mounts, disk_name = (), None
 
 
 def test_cancelling_a_drop_of_the_pool_cancels_no_teardown():

@@ -60,7 +60,9 @@ def test_sql_reaches_no_port_of_the_host(postgres, servers):
 def test_a_driver_that_lies_is_stopped_and_started_again():
     with Database("duckdb") as db:
         db.execute("CREATE TABLE t AS SELECT 7 AS a")
-        driver = embedded().wiring.registry.find("local", db.id).room.instance.connection._streams
+        driver = (
+            embedded().wiring.registry.find("local", db.id).opened.room.instance.connection._streams
+        )
         (stream,) = driver.values()
         embedded()._loop.call_soon_threadsafe(stream.on_output, 0, b'{"id": 99, "result": 1}\n')
         assert one(db, "SELECT a FROM t") == 7
@@ -102,7 +104,7 @@ def test_forks_are_apart_and_never_stale(db):
         with db.fork() as fork:
             assert one(fork, "SELECT a FROM t") == expected
     with db.fork() as fork, db.fork() as twin:
-        origins = [embedded().wiring.registry.find("local", f.id).room.origin for f in (fork, twin)]
+        origins = [embedded().wiring.registry.find("local", f.id).origin for f in (fork, twin)]
         assert origins[0].id == origins[1].id  # one capture
         db.close()
         assert one(twin, "SELECT a FROM t") == 3

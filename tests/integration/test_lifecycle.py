@@ -129,7 +129,7 @@ print(os.wait()[1] >> 8, room.exec("echo alive").stdout)"""
 
 
 def instance_of(room):
-    return embedded().wiring.registry.find("local", room.id).room.instance
+    return embedded().wiring.registry.find("local", room.id).opened.room.instance
 
 
 def test_a_room_that_dies_is_reported(room):

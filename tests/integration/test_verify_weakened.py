@@ -21,8 +21,8 @@ from sandroom.rooms import resolve
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.launch import Launcher
-from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
@@ -188,13 +188,13 @@ class Weaken:
 
     def disposal_lifetime(self):
         self.patch.setattr(disposal, "_GRACE", 1)
-        self.skip(LiveRoom, "_expire")
+        self.skip(RoomIdentity, "_expire")
 
     def disposal_processes(self):
         self.patch.setattr(disposal, "_GRACE", 1)
         self.in_holder(
             "import sandroom\nasync def close(room): pass\n"
-            "import sandroom.rooms.room as r; r.LiveRoom.close = close"
+            "import sandroom.rooms.identity as r; r.RoomIdentity.close = close"
         )
 
     def disposal_crash(self):
@@ -227,7 +227,7 @@ class Weaken:
     ledger_function = ledger_request
 
     def restore_resume(self):
-        self.skip(LiveRoom, "sleep")
+        self.skip(RoomIdentity, "sleep")
 
     def audit_reconstructs(self):
         self.skip_async(Audit, "refuse_action")
@@ -260,7 +260,7 @@ def test_a_limit_fails_if_its_load_takes_the_neighbour_down(monkeypatch, restart
         if own.truncated:
             neighbour = embedded().wiring.registry.rooms(None)[-1]
             if neighbour.quota.output > 4096:
-                neighbour.instance.connection.lose("its neighbour was busy")
+                neighbour.opened.room.instance.connection.lose("its neighbour was busy")
 
     restart()
     Weaken(monkeypatch, tmp_path).wrap(Capture, "__call__", spill)

@@ -19,7 +19,7 @@ DRAW = "import os, random, time; [x, random.getrandbits(64), os.urandom(8).hex()
 
 
 def jail_of(room):
-    return embedded().wiring.registry.find("local", room.id).room.instance.jail
+    return embedded().wiring.registry.find("local", room.id).opened.room.instance.jail
 
 
 def monitor_processes(room):

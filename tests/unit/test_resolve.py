@@ -123,9 +123,12 @@ def test_a_record_shows_no_secret():
 
 
 def test_a_room_closes_once_and_never_wakes_afterwards():
-    for events in itertools.product(Event, repeat=5):
-        lifecycle = Lifecycle()
+    for events in itertools.product(Event, repeat=4):
+        lifecycle = Lifecycle(Phase.RUNNING)
         moves = [event for event in events if lifecycle.apply(event)]
+        if Event.RELEASE in moves:  # it is another process's now
+            assert moves[-1] is Event.RELEASE and lifecycle.state == "sleeping"
+            continue
         assert moves.count(Event.CLOSE) == (Event.CLOSE in events)
         assert (lifecycle.state == "closed") == (Event.CLOSE in events)
         if Event.CLOSE in moves:

@@ -12,19 +12,20 @@ from msgspec.structs import replace
 
 from sandroom.api.audit import Audit
 from sandroom.api.diagnostics import logger
-from sandroom.api.errors import UnsupportedError
+from sandroom.api.errors import RoomClosedError, UnsupportedError
 from sandroom.api.images import Contents
 from sandroom.api.results import State
 from sandroom.api.specs import Network, RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.admission import Admission
+from sandroom.rooms.identity import Reporting
 from sandroom.rooms.launch import Launcher
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.provision import apply_image_defaults
 from sandroom.rooms.record import RoomRecord
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.resolve import Defaults, choose_wall, resolve
-from sandroom.rooms.room import Reporting
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.walls import catalog
@@ -106,7 +107,9 @@ class RoomFactory:
         """Opens a room for Sandroom's own work, such as a build. The cap on rooms leaves it out."""
         self._store.sweep_once()
         record = replace(self.resolve(tenant, spec, None, defaults), contents=contents)
-        return await self._start_linux(tenant, record)
+        opened = await self.start(tenant, record)
+        assert isinstance(opened, OpenLinuxRoom)
+        return opened
 
     async def admit(self, tenant: Tenant, start: Callable[[], Awaitable[Opened]]) -> Opened:
         """Takes a slot under the caps, and holds it until the room that `start` gives is gone."""
@@ -118,7 +121,7 @@ class RoomFactory:
         except BaseException:
             self._admission.leave(tenant.name)
             raise
-        opened.room.when_gone(partial(self._admission.leave, tenant.name))
+        opened.room.identity.when_gone(partial(self._admission.leave, tenant.name))
         if waited:
             logger.debug("Room %s waited %.3f s for its place", opened.room.id, seconds)
             opened.room.audit.record_end("room.queued", seconds=seconds)
@@ -138,72 +141,105 @@ class RoomFactory:
                 await layers_in_use.enter_async_context(self._snapshots().in_use())
                 origin = await self._snapshots().find(tenant.name, spec.snapshot, spec.files_only)
             record = self.resolve(tenant, spec, origin, defaults)
-            if not record.wall.runs_programs:
-                opened = await self._launcher.start_isolate(record, self._reporting(record))
-                return await self._set_up(opened)
             if spec.image is not None:
                 image = self._launcher.open_image(tenant.name, spec.image)
                 record = replace(record, contents=await layers_in_use.enter_async_context(image))
-            return await self._start_linux(tenant, record)
+            return await self.start(tenant, record)
 
-    def _reporting(self, record: RoomRecord) -> Reporting:
+    def new_room(self, tenant: Tenant, record: RoomRecord) -> ManagedRoom:
+        """Makes a room that has no instance yet, and is not registered."""
         logger.debug("Room %s was granted %r", record.id, record)
-        return Reporting(
+        reporting = Reporting(
             audit=Audit(self._store.journal.append, record.tenant, record.id),
             on_usage=partial(self._usage.add, record.tenant, record.wall.name),
             on_state=self._on_state,
         )
+        return ManagedRoom(record, reporting, tenant.policy)
 
-    async def _start_linux(self, tenant: Tenant, record: RoomRecord) -> OpenLinuxRoom:
-        def open_installer(spec: RoomSpec, defaults: Defaults) -> Awaitable[OpenLinuxRoom]:
-            """Installing a package runs its code, which gets no weaker a wall than the room's."""
-            return self.create_internal(tenant, replace(spec, wall=record.wall.name), defaults)
-
-        config = await self._launcher.configure(record, open_installer)
-        if record.origin and record.origin.checkpoint:
-            return await self.restore(record, await self._launcher.load_checkpoint(record, config))
-        opened = await self._launcher.start(record, config, self._reporting(record))
-        opened.room.lost_variables = bool(record.origin and record.origin.had_variables)
-        return await self._set_up(opened)
-
-    async def restore(self, record: RoomRecord, restore_source: "RestoreSource") -> OpenLinuxRoom:
-        """Starts a room from saved memory. Its processes go on only once its doors are open."""
-        opened = await self._launcher.restore(record, restore_source, self._reporting(record))
-        await self._set_up(opened, restore_source)
-        opened.room.instance.connection.signal_room(signal.SIGCONT)
-        return opened
-
-    async def _set_up(
-        self, opened: Opened, restore_source: "RestoreSource | None" = None
-    ) -> Opened:
-        """Registers a room that has started, and gets it ready. After a failure it is closed."""
-        room, record = opened.room, opened.room.record
+    def register(self, room: ManagedRoom) -> None:
         room.when_gone(self._usage.write)
-        self._registry.add(opened)
+        self._registry.add(room)
+
+    async def start(
+        self, tenant: Tenant, record: RoomRecord, memory: "RestoreSource | None" = None
+    ) -> OpenRoom:
+        """Starts a new room, and gets it ready. After a failure it is closed.
+
+        `memory` is that of a room which is being forked.
+        """
+        room = self.new_room(tenant, record)
+        opened, memory = await self._launch(room, record, memory)
+        room.install(opened)
+        self.register(room)
         room.hold()
         try:
             if record.origin:
                 room.origin = self._snapshots().describe(room.tenant, record.origin)
-            if isinstance(opened, OpenLinuxRoom):
-                if restore_source:
-                    await restore_source.adopt_processes(opened)
-                if record.contents:
-                    await apply_image_defaults(opened.room, record.spec.env, not restore_source)
-            await self._open_doors(opened, record.spec)
-            if room.why_closed:
-                raise room.why_closed
+            for secret in record.spec.secrets.values():
+                room.audit.hide(secret.value)
+            room.audit.record("room.created", wall=room.enforced.wall, **record.spec.doors())
+            await self._set_up(opened, memory)
         except BaseException:
             await room.close()
             raise
         room.release()
-        logger.debug("Room %s is ready, with its doors open", room.id)
+        _continue_processes(opened, memory)
         return opened
 
+    async def start_again(
+        self, room: ManagedRoom, record: RoomRecord, finish: Callable[[OpenRoom], Awaitable[None]]
+    ) -> None:
+        """Gives a room a new instance. After a failure, the room is as it was.
+
+        Call it inside `room.change`. `finish` gets the instance once its doors are open.
+        """
+        opened, memory = await self._launch(room, record)
+        try:
+            await self._set_up(opened, memory)
+            await finish(opened)
+            if room.stored:
+                await room.stored.commit(room, opened)
+        except BaseException:
+            room.abandon(opened, RoomClosedError("The room did not start."))
+            raise
+        room.install(opened)
+        _continue_processes(opened, memory)
+
+    async def _launch(
+        self, room: ManagedRoom, record: RoomRecord, memory: "RestoreSource | None" = None
+    ) -> "tuple[OpenRoom, RestoreSource | None]":
+        """Starts an instance. If that is from saved memory, its processes are still frozen."""
+
+        def open_installer(spec: RoomSpec, defaults: Defaults) -> Awaitable[OpenLinuxRoom]:
+            """Installing a package runs its code, which gets no weaker a wall than the room's."""
+            tenant = Tenant(room.tenant, room.policy)
+            return self.create_internal(tenant, replace(spec, wall=record.wall.name), defaults)
+
+        if not record.wall.runs_programs:
+            return await self._launcher.start_isolate(record, room), None
+        if not memory:
+            config = await self._launcher.configure(record, open_installer)
+            if not (record.origin and record.origin.checkpoint):
+                opened = await self._launcher.start(record, config, room)
+                opened.room.lost_variables = bool(record.origin and record.origin.had_variables)
+                return opened, None
+            memory = await self._launcher.load_checkpoint(record, config)
+        return await self._launcher.restore(record, memory, room), memory
+
+    async def _set_up(self, opened: OpenRoom, memory: "RestoreSource | None") -> None:
+        """Gets a new instance ready, with the room's doors as they are now."""
+        room, record = opened.room, opened.room.record
+        if isinstance(opened, OpenLinuxRoom):
+            if memory:
+                await memory.adopt_processes(opened)
+            if record.contents:
+                await apply_image_defaults(opened.room, record.spec.env, not memory)
+        await self._open_doors(opened, room.spec)
+        if room.why_closed:
+            raise room.why_closed
+        logger.debug("Room %s is ready, with its doors open", room.id)
+
     async def _open_doors(self, opened: OpenRoom, spec: RoomSpec) -> None:
-        room = opened.room
-        for secret in spec.secrets.values():
-            room.audit.hide(secret.value)
-        room.audit.record("room.created", wall=room.enforced.wall, **spec.doors())
         if spec.network or spec.secrets:
             for name, secret in spec.secrets.items():
                 opened.network.set_secret(name, secret)
@@ -212,6 +248,13 @@ class RoomFactory:
             if spec.functions:
                 from sandroom.rooms.doors.functions import FunctionDoor
 
-                await FunctionDoor(opened.room, spec.functions).open()
+                await FunctionDoor(opened.room).open()
             if spec.databases:
                 await self._open_databases(opened)
+
+
+def _continue_processes(opened: OpenRoom, memory: "RestoreSource | None") -> None:
+    """Lets restored processes go on, now that the room's doors are open."""
+    if memory:
+        assert isinstance(opened, OpenLinuxRoom)
+        opened.room.instance.connection.signal_room(signal.SIGCONT)

@@ -29,7 +29,7 @@ class Forks:
         parent.room.audit.record_end("room.forked", fork=fork.room.id)
         return fork
 
-    async def _with_memory(self, tenant: Tenant, parent: OpenLinuxRoom) -> OpenLinuxRoom:
+    async def _with_memory(self, tenant: Tenant, parent: OpenLinuxRoom) -> OpenRoom:
         room = parent.room
         spec = replace(room.spec, packages=()) if room.config.on_disk else room.spec
         record = self._factory.resolve(tenant, spec)
@@ -37,11 +37,12 @@ class Forks:
             raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
         async with self._snapshots.in_use():
             contents, restore_source = await self._snapshots.checkpoints.save_for_fork(parent)
-            fork = await self._factory.restore(replace(record, contents=contents), restore_source)
+            record = replace(record, contents=contents)
+            fork = await self._factory.start(tenant, record, restore_source)
         if room.config.on_disk:
             fork.room.when_gone(self._layers.schedule_gc)
         unsaved = self._snapshots.new_record(room)
-        fork.room.origin = self._snapshots.describe(tenant.name, unsaved, with_memory=True)
+        fork.room.identity.origin = self._snapshots.describe(tenant.name, unsaved, with_memory=True)
         return fork
 
     async def _from_snapshot(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:

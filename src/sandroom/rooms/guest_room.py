@@ -15,15 +15,16 @@ class GuestRoom(LinuxRoom):
     idles_on_disk = False
     _writing_out: asyncio.Task[None] | None = None
 
-    async def sleep_on_disk(self) -> None:
+    async def suspend_to_disk(self) -> None:
+        """Gives the room's memory back but keeps its instance, so that calls under way go on."""
         if self.config.mounts:  # it could not wake if a file that it has open were gone
             raise UnsupportedError("A room with mounts cannot sleep on disk.", "Use sleep().")
-        self.sleep()
+        self.identity.sleep()
         await self.instance.suspend_to_disk()
         self.audit.record_end("room.shelved")
 
-    def _on_idle(self) -> None:
-        self.sleep()
+    def on_idle(self) -> None:
+        self.identity.sleep()
         if self.idles_on_disk and not self.config.mounts:
             self._writing_out = asyncio.create_task(self._write_out())
 

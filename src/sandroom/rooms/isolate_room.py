@@ -12,8 +12,9 @@ from sandroom.api.isolate_specs import check_language
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Cell
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.record import RoomRecord
-from sandroom.rooms.room import LiveRoom, Reporting
+from sandroom.rooms.room import LiveRoom
 from sandroom.walls.driver import Driver
 from sandroom.walls.isolate import snapshots
 from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
@@ -63,13 +64,14 @@ class IsolateRoom(LiveRoom):
         driver: Driver[IsolateConfig],
         config: IsolateConfig,
         instance: IsolateInstance,
-        reporting: Reporting,
+        identity: RoomIdentity,
     ) -> None:
-        super().__init__(record, instance, driver.guarantees, reporting)
+        super().__init__(record, instance, driver.guarantees, identity)
         self.driver = driver
         self.config = config
         self.runtime = instance.runtime
         self.runtime.grants.ledger = _AuditBridge(self.audit)
+        self.runtime.usage.calls = identity.function_calls
         self._cell_lock = asyncio.Lock()
 
     def _begin(self, work: Callable[[], R]) -> asyncio.Task[R]:
@@ -93,6 +95,7 @@ class IsolateRoom(LiveRoom):
         await self._cell_lock.acquire()
         try:
             self.runtime.set_env(self.env)
+            self.runtime.grants.functions = self.spec.functions
             run = self.runtime.prepare(
                 timeout, emit and (lambda *piece: self._loop.call_soon_threadsafe(emit, *piece))
             )

@@ -11,11 +11,11 @@ from sandroom.api.errors import UnsupportedError, WallUnavailableError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.images.apt_layer import apt_layer
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.record import RoomRecord
-from sandroom.rooms.room import Reporting
 from sandroom.storage import package_users
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 from sandroom.walls.drivers import Drivers
@@ -55,7 +55,7 @@ class Launcher:
         self._layers = layers
         self._checkpoints = checkpoints
 
-    async def start_isolate(self, record: RoomRecord, reporting: Reporting) -> OpenRoom:
+    async def start_isolate(self, record: RoomRecord, identity: RoomIdentity) -> OpenRoom:
         driver = await self._drivers.get(record.wall.name)
         from sandroom.rooms.isolate_room import IsolateRoom
         from sandroom.rooms.open_isolate import OpenIsolate
@@ -68,7 +68,7 @@ class Launcher:
         instance = await driver.start(config)
         assert isinstance(instance, IsolateInstance)
         logger.debug("Room %s runs in this process", record.id)
-        return OpenIsolate(IsolateRoom(record, driver, config, instance, reporting))
+        return OpenIsolate(IsolateRoom(record, driver, config, instance, identity))
 
     @asynccontextmanager
     async def open_image(self, tenant: str, name: str) -> AsyncIterator[Contents]:
@@ -133,13 +133,13 @@ class Launcher:
         )
 
     async def start(
-        self, record: RoomRecord, config: LaunchConfig, reporting: Reporting
+        self, record: RoomRecord, config: LaunchConfig, identity: RoomIdentity
     ) -> OpenLinuxRoom:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
         instance = await self._pools.take(driver, config)
         if record.wall.own_kernel:
             instance.resume()  # it was paused in the pool
-        return self._open(record, driver, config, instance, reporting, asked_ns)
+        return self._open(record, driver, config, instance, identity, asked_ns)
 
     async def load_checkpoint(self, record: RoomRecord, config: LaunchConfig) -> "RestoreSource":
         assert record.origin and record.origin.checkpoint
@@ -147,7 +147,7 @@ class Launcher:
         return await self._checkpoints().load(record.origin.checkpoint, driver, config)
 
     async def restore(
-        self, record: RoomRecord, restore_source: "RestoreSource", reporting: Reporting
+        self, record: RoomRecord, restore_source: "RestoreSource", identity: RoomIdentity
     ) -> OpenLinuxRoom:
         """Starts an instance from saved memory. The room's processes stay frozen."""
         from sandroom.api.checkpoints import cannot_restore
@@ -161,7 +161,7 @@ class Launcher:
             if not record.origin:
                 raise
             raise cannot_restore(error.message.removesuffix(".")) from None
-        return self._open(record, driver, restore_source.config, instance, reporting, asked_ns)
+        return self._open(record, driver, restore_source.config, instance, identity, asked_ns)
 
     def _open(
         self,
@@ -169,7 +169,7 @@ class Launcher:
         driver: LinuxDriver,
         config: LaunchConfig,
         instance: LinuxInstance,
-        reporting: Reporting,
+        identity: RoomIdentity,
         asked_ns: int,
     ) -> OpenLinuxRoom:
         logger.debug("Room %s was launched by: %s", record.id, _CommandLine(instance.command))
@@ -177,9 +177,9 @@ class Launcher:
         if record.wall.sleeps_on_disk:
             from sandroom.rooms.guest_room import GuestRoom
 
-            room = GuestRoom(record, driver, config, instance, reporting)
+            room = GuestRoom(record, driver, config, instance, identity)
             room.idles_on_disk = self._settings.sleep_to_disk
         else:
-            room = LinuxRoom(record, driver, config, instance, reporting)
+            room = LinuxRoom(record, driver, config, instance, identity)
         room.started_ns = asked_ns
         return OpenLinuxRoom(room)

@@ -1,6 +1,7 @@
 """A room that runs Linux programs, through roomd."""
 
 import asyncio
+import signal
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,8 +13,9 @@ from msgspec.structs import replace
 from sandroom.api.errors import SandroomError
 from sandroom.api.images import Contents
 from sandroom.api.specs import WORKSPACE, room_path
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.record import RoomRecord
-from sandroom.rooms.room import LiveRoom, Reporting
+from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
@@ -64,13 +66,13 @@ class LinuxRoom(LiveRoom):
         driver: LinuxDriver,
         config: LaunchConfig,
         instance: LinuxInstance,
-        reporting: Reporting,
+        identity: RoomIdentity,
     ) -> None:
         contents = record.contents or Contents()
         warnings = (*driver.guarantees.warnings, *_compatibility_warnings(driver, contents))
         if record.on_disk and not config.on_disk:
             warnings += (_NO_DISK,)
-        super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), reporting)
+        super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), identity)
         self.disk: Disk | None = getattr(instance, "disk", None)
         if self.disk:
             self.enforced.mechanisms["disk"] = self.disk.mechanism
@@ -85,8 +87,13 @@ class LinuxRoom(LiveRoom):
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # its snapshot dropped them, which the next cell reports
         self._pausing = asyncio.Lock()
+        self._is_frozen = False
         self._file_changes: set[asyncio.Future[None]] = set()
-        instance.connection.on_lost = self._begin_closing
+        instance.connection.on_lost = self._on_lost
+
+    def _on_lost(self, why: SandroomError) -> None:
+        self.end(why)
+        self.identity.instance_lost(self.instance, why)
 
     def path(self, path: str) -> str:
         return room_path(path, self.exec_defaults.workdir)
@@ -121,8 +128,23 @@ class LinuxRoom(LiveRoom):
                 async with self.instance.quiesced():
                     yield
             finally:
-                if self.state == "running":
+                if self._is_frozen:
+                    self.instance.connection.signal_room(signal.SIGSTOP)
+                elif self.state == "running":
                     self.instance.resume()
+
+    @asynccontextmanager
+    async def frozen(self) -> AsyncIterator[None]:
+        """Stops the processes that the room has now, for the block. File calls still work."""
+        async with self._pausing:
+            await self._finish_file_changes()
+            self._is_frozen = True
+            self.instance.connection.signal_room(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._is_frozen = False
+            self.instance.connection.signal_room(signal.SIGCONT)
 
     def _fail_calls(self, why: SandroomError) -> None:
         self.instance.connection.close(why)

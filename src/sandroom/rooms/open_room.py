@@ -1,4 +1,4 @@
-"""A live room with its features and doors, which is what the registry holds and handlers get.
+"""One instance of a room with its features and doors, which is what most handlers get.
 
 Each feature knows the room, and the room knows none of them. Each is made, and its module
 imported, on first use, so a room pays only for what it uses.
@@ -18,9 +18,9 @@ from sandroom.storage.cache import image_id
 
 if TYPE_CHECKING:
     from sandroom.rooms.doors.network import NetworkDoor
-    from sandroom.rooms.doors.ports import Ports
     from sandroom.rooms.doors.proxy import ProxyDoor
     from sandroom.rooms.features.changes.tracker import Changes
+    from sandroom.rooms.features.isolate_watches import IsolateWatches
 
 
 class OpenRoom(ABC):
@@ -31,6 +31,10 @@ class OpenRoom(ABC):
     @property
     @abstractmethod
     def network(self) -> "NetworkDoor": ...
+
+    @property
+    @abstractmethod
+    def watches(self) -> "Watches | IsolateWatches": ...
 
     @abstractmethod
     def versions(self) -> dict[str, str]:
@@ -63,12 +67,6 @@ class OpenLinuxRoom(OpenRoom):
         from sandroom.rooms.doors.proxy import ProxyDoor
 
         return ProxyDoor(self.room)
-
-    @cached_property
-    def ports(self) -> "Ports":
-        from sandroom.rooms.doors.ports import Ports
-
-        return Ports(self.room)
 
     def versions(self) -> dict[str, str]:
         contents = self.room.exec_defaults.contents

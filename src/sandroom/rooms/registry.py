@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from sandroom.api.errors import NotFoundError, RoomClosedError, RoomLostError, SandroomError
 from sandroom.api.results import RoomInfo, Usage
-from sandroom.rooms.open_room import OpenRoom
-from sandroom.rooms.room import LiveRoom
+from sandroom.api.tenants import Tenant
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.run_store import RunStore
 
 Workload = TypeVar("Workload")
@@ -30,17 +30,16 @@ class Registry:
 
     def __init__(self, store: RunStore) -> None:
         self._store = store
-        self._open: dict[str, OpenRoom] = {}
+        self._open: dict[str, ManagedRoom] = {}
         # By tenant, so that a busy one cannot push out what another may still ask about.
         self._closed: defaultdict[str, dict[str, _ClosedRoom]] = defaultdict(dict)
 
-    def add(self, opened: OpenRoom) -> None:
+    def add(self, room: ManagedRoom) -> None:
         """Registers a room until its teardown has ended."""
-        room = opened.room
-        self._open[room.id] = opened
+        self._open[room.id] = room
         room.when_gone(lambda: self._remove(room))
 
-    def _remove(self, room: LiveRoom) -> None:
+    def _remove(self, room: ManagedRoom) -> None:
         assert room.why_closed
         del self._open[room.id]
         closed = self._closed[room.tenant]
@@ -48,42 +47,43 @@ class Registry:
         if len(closed) > _REMEMBERED_CLOSED:
             del closed[next(iter(closed))]
 
-    def find(self, tenant: str, room_id: str) -> OpenRoom | None:
+    def find(self, tenant: str, room_id: str) -> ManagedRoom | None:
         """The one place where ownership is checked. Another tenant's room does not exist."""
-        opened = self._open.get(room_id)
-        return opened if opened and opened.room.tenant == tenant else None
+        room = self._open.get(room_id)
+        return room if room and room.tenant == tenant else None
 
-    async def get(self, tenant: str, room_id: str) -> OpenRoom:
-        """Gives a room that is still open, or raises the reason why it is not."""
-        opened = self.find(tenant, room_id)
-        if opened and not opened.room.why_closed:
-            return opened
-        raise await self.why_gone(tenant, room_id)
+    async def use(self, owner: Tenant, room_id: str) -> ManagedRoom:
+        """Gives an open room once no change is under way, or raises why there is none."""
+        if room := self.find(owner.name, room_id):
+            await room.settled()
+        if not room or room.why_closed:
+            raise await self.why_gone(owner.name, room_id)
+        room.policy = owner.policy
+        return room
 
-    def rooms(self, tenant: str | None) -> list[LiveRoom]:
+    def rooms(self, tenant: str | None) -> list[ManagedRoom]:
         """Lists open rooms, oldest first. None stands for every tenant."""
-        rooms = (opened.room for opened in self._open.values())
+        rooms = self._open.values()
         return [room for room in rooms if tenant in (None, room.tenant) and not room.why_closed]
 
     async def workload(
         self, tenant: str, room_id: str, kind: type[Workload], noun: str
     ) -> Workload:
         """Gives the database or agent in a room. `noun` names it in the error."""
-        try:
-            workload = (await self.get(tenant, room_id)).workload
-        except NotFoundError:
-            workload = None
-        if not isinstance(workload, kind):
-            raise NotFoundError(f"There is no {noun} {room_id!r:.80}.")
-        return workload
+        room = self.find(tenant, room_id)
+        if not room or room.why_closed:
+            if not isinstance(why := await self.why_gone(tenant, room_id), NotFoundError):
+                raise why
+        elif room.opened and isinstance(room.opened.workload, kind):
+            return room.opened.workload
+        raise NotFoundError(f"There is no {noun} {room_id!r:.80}.")
 
     def workloads(self, tenant: str, kind: type[Workload]) -> list[Workload]:
-        workloads = (self._open[room.id].workload for room in self.rooms(tenant))
+        workloads = (room.opened.workload for room in self.rooms(tenant) if room.opened)
         return [workload for workload in workloads if isinstance(workload, kind)]
 
-    def _open_or_closed(self, tenant: str, room_id: str) -> LiveRoom | _ClosedRoom | None:
-        opened = self.find(tenant, room_id)
-        return opened.room if opened else self._closed[tenant].get(room_id)
+    def _open_or_closed(self, tenant: str, room_id: str) -> ManagedRoom | _ClosedRoom | None:
+        return self.find(tenant, room_id) or self._closed[tenant].get(room_id)
 
     async def why_gone(self, tenant: str, room_id: str) -> SandroomError:
         """Returns the error for a room that is not open. The store is asked about older rooms."""
@@ -104,7 +104,7 @@ class Registry:
 
     async def usage(self, tenant: str, room_id: str) -> Usage:
         known = self._open_or_closed(tenant, room_id)
-        if isinstance(known, LiveRoom):
+        if isinstance(known, ManagedRoom):
             known.meter.sample()
             return known.meter.usage
         if known:
@@ -112,4 +112,4 @@ class Registry:
         raise await self.why_gone(tenant, room_id)
 
     async def close_all(self) -> None:
-        await asyncio.gather(*(opened.room.close() for opened in self._open.values()))
+        await asyncio.gather(*(room.close() for room in self._open.values()))

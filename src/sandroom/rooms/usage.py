@@ -15,22 +15,34 @@ _INTERVAL = 1
 class UsageMeter:
     """Samples one room each second while it is awake, and reports the increments."""
 
-    def __init__(
-        self, read: Callable[[], ResourceSample], report: Callable[[Sequence[float]], None]
-    ) -> None:
+    def __init__(self, report: Callable[[Sequence[float]], None]) -> None:
         """`report` gets what was used since the last time, in the order of metering.AMOUNTS."""
         self._report = report
         self._reported: Sequence[float] = (0,) * len(AMOUNTS)
         self.sent = self.received = 0
-        self._read: Callable[[], ResourceSample] | None = read
+        self._read: Callable[[], ResourceSample] | None = None
         self._loop = asyncio.get_running_loop()
         self._last = ResourceSample(0, 0, 0, 0)
-        self._cpu = self._awake = self._memory_seconds = 0.0
+        self._cpu = self._earlier_cpu = self._awake = self._memory_seconds = 0.0
         self._peak = 0
         self._since: float | None = None  # the last reading, while awake
         self._timer: asyncio.TimerHandle | None = None
-        self._report_change()  # so that it counts even if this process dies at once
-        self.start()
+
+    def carry_on_from(self, usage: Usage) -> None:
+        """Starts from what another process has measured and reported."""
+        self._cpu, self._awake = usage.cpu_seconds, usage.awake_seconds
+        self._memory_seconds, self._peak = usage.memory_seconds, usage.peak_memory
+        self.sent, self.received = usage.network_sent, usage.network_received
+        self._last = ResourceSample(0, 0, 0, usage.disk_bytes)
+        self._reported = self._totals()
+
+    def follow(self, read: Callable[[], ResourceSample] | None) -> None:
+        """Takes a last sample of one instance, and goes on with another or with none."""
+        self.stop()  # which reports a new room, so that it counts even if this process dies at once
+        self._read, self._earlier_cpu = read, self._cpu
+        self._last = ResourceSample(0, 0, 0, self._last.disk)
+        if read:
+            self.start()
 
     def start(self) -> None:
         self._since = self._loop.time()
@@ -47,20 +59,18 @@ class UsageMeter:
             self._timer.cancel()
         self._report_change()
 
-    def finish(self) -> None:
-        """Takes a last sample and drops the instance, so that no reference cycle is left."""
-        self.stop()
-        self._read = None
+    def _totals(self) -> Sequence[float]:
+        return 1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received
 
     def _report_change(self) -> None:
-        totals = (1, self._awake, self._cpu, self._memory_seconds, self.sent, self.received)
+        totals = self._totals()
         self._report([*map(operator.sub, totals, self._reported)])
         self._reported = totals
 
     def sample(self) -> None:
         with suppress(OSError):  # the room has died
             self._last = self._read() if self._read else self._last
-        self._cpu = max(self._cpu, self._last.cpu_seconds)
+        self._cpu = max(self._cpu, self._earlier_cpu + self._last.cpu_seconds)
         self._peak = max(self._peak, self._last.peak_memory, self._last.memory)
         if self._since is not None:
             now = self._loop.time()

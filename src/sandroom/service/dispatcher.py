@@ -14,7 +14,7 @@ from sandroom.api.errors import (
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import OnRoom, Operation
 from sandroom.api.results import Result
-from sandroom.rooms.open_room import OpenRoom
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.service.authority import authorised, check_on_room
 from sandroom.service.handler import Caller, Handler, Handlers
@@ -22,7 +22,7 @@ from sandroom.service.handler import Caller, Handler, Handlers
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
 _AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
-_AUDITED |= {"path", "destination", "target", "port", "lifetime", "transfer"}
+_AUDITED |= {"path", "destination", "target", "port", "lifetime", "transfer", "snapshot"}
 
 
 def _request_detail(op: Operation[Any]) -> dict[str, Any]:
@@ -57,11 +57,11 @@ class Dispatcher:
         handler = self.handler_of(type(op))
         result: R
         try:
-            if handler.in_room:
+            if handler.in_room or handler.on_room:
                 assert isinstance(op, OnRoom)
-                opened = await self._registry.get(caller.tenant, op.room)
-                check_on_room(caller, op, opened.room.spec)
-                result = await self._in_room(opened, handler, op, emit)
+                room = await self._registry.use(caller.owner, op.room)
+                check_on_room(caller, op, room.spec)
+                result = await self._on_room(room, handler, op, emit)
             elif handler.streams:
                 result = await handler.function(caller, op, emit)
             else:
@@ -76,21 +76,25 @@ class Dispatcher:
             raise SandroomError(f"The host failed: {error}.") from error
         return result
 
-    async def _in_room(
-        self, opened: OpenRoom, handler: Handler, op: OnRoom[Any], emit: Emit | None
+    async def _on_room(
+        self, room: ManagedRoom, handler: Handler, op: OnRoom[Any], emit: Emit | None
     ) -> Any:
-        room, event = opened.room, op.audit_event
+        event = op.audit_event
         if op.needs_programs and not room.record.wall.runs_programs:
             from sandroom.service.handlers import isolates
 
             handler = isolates.handler_for(op)
         if event:
             room.audit.record(event, **_request_detail(op))
-        if op.wakes_room:
-            room.hold()
+        arguments = (op, emit) if handler.streams else (op,)
         try:
-            arguments = (opened, op, emit) if handler.streams else (opened, op)
-            result = await handler.function(*arguments)
+            if handler.on_room:
+                if op.wakes_room:
+                    room.touch()
+                result = await handler.function(room, *arguments)
+            else:
+                async with room.call(wakes=op.wakes_room, pins=op.pins_instance) as opened:
+                    result = await handler.function(opened, *arguments)
         except BaseException as error:
             if event:
                 room.audit.record_end(
@@ -98,8 +102,8 @@ class Dispatcher:
                 )
             raise
         finally:
-            if op.wakes_room:
-                room.release()
+            if op.changes_record:
+                await room.save()
         if event and isinstance(result, Result):
             room.audit.record_end(
                 f"{event}.done",

@@ -27,7 +27,9 @@ class Caller(NamedTuple):
 
 class Handler(NamedTuple):
     function: Callable[..., Awaitable[Any]]
-    in_room: bool = False  # it is called with (room, op), and otherwise with (caller, op)
+    # With neither of these two, it is called with (caller, op).
+    in_room: bool = False  # with (OpenRoom, op). A room that sleeps on disk is started first.
+    on_room: bool = False  # with (ManagedRoom, op). It needs no instance.
     streams: bool = False  # it takes `emit` too
 
 
@@ -36,12 +38,16 @@ Dispatch = Callable[[Caller, Operation[Any], Emit | None], Awaitable[Any]]
 
 
 def handles(
-    operation: type[Operation[Any]], *, in_room: bool = False, streams: bool = False
+    operation: type[Operation[Any]],
+    *,
+    in_room: bool = False,
+    on_room: bool = False,
+    streams: bool = False,
 ) -> Callable[[F], F]:
     """Marks a function or a method as the handler of an operation, for `handlers_in`."""
 
     def mark(function: F) -> F:
-        vars(function)["handles"] = operation, in_room, streams
+        vars(function)["handles"] = operation, in_room, on_room, streams
         return function
 
     return mark
@@ -54,6 +60,6 @@ def handlers_in(*groups: object) -> Handlers:
         members = vars(group) if inspect.ismodule(group) else vars(type(group))
         for name, member in members.items():
             if inspect.isfunction(member) and "handles" in vars(member):
-                operation, in_room, streams = vars(member)["handles"]
-                found[operation] = Handler(getattr(group, name), in_room, streams)
+                operation, *kinds = vars(member)["handles"]
+                found[operation] = Handler(getattr(group, name), *kinds)
     return found

@@ -22,7 +22,7 @@ from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.usage_counter import UsageCounter
 from sandroom.service.dispatcher import Dispatcher
 from sandroom.service.handler import Handlers, handlers_in
-from sandroom.service.handlers import in_room
+from sandroom.service.handlers import in_room, on_room
 from sandroom.service.handlers.rooms import RoomHandlers
 from sandroom.walls.catalog import default_wall
 from sandroom.walls.drivers import Drivers
@@ -153,6 +153,7 @@ class Wiring:
             case _:
                 return handlers_in(
                     in_room,
+                    on_room,
                     RoomHandlers(self.registry, self.factory, self._forks, dispatch),
                 )
 

@@ -69,6 +69,8 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
 class OnRoom(Operation[R], frozen=True, kw_only=True):
     audit_event: ClassVar[str | None] = None  # recorded before it runs, and again as it ends
     wakes_room: ClassVar[bool] = True
+    pins_instance: ClassVar[bool] = False  # a restore, or sleeping on disk, waits for it to end
+    changes_record: ClassVar[bool] = False  # a kept room's record is written before it returns
     needs_programs: ClassVar[bool] = True  # an isolate has a handler of its own for it, or none
 
     room: str

@@ -99,6 +99,7 @@ class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
     scope, route = "rooms", "PUT /api/rooms/{room}/lifetime"
     audit_event = "room.lifetime"
+    changes_record = True
     wakes_room = False
     needs_programs = False
     lifetime: float | str
@@ -124,6 +125,7 @@ class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Add or change labels, or remove those that are None. The others stay."""
 
     scope, route = "rooms", "POST /api/rooms/{room}/labels"
+    changes_record = True
     wakes_room = False
     needs_programs = False
     labels: dict[str, str | None] = {}  # noqa: RUF012
@@ -349,6 +351,7 @@ class StopWatch(OnRoom[None], frozen=True, kw_only=True):
 
     scope, route = "files", "DELETE /api/rooms/{room}/watches/{watch}"
     wakes_room = False
+    needs_programs = False
     watch: str
 
 
@@ -357,6 +360,7 @@ class SetNetwork(OnRoom[None], frozen=True, kw_only=True):
 
     scope, route = "doors", "PUT /api/rooms/{room}/network"
     audit_event = "network.changed"
+    pins_instance = changes_record = True
     needs_programs = False
     network: Network
 
@@ -365,6 +369,7 @@ class SetSecret(OnRoom[None], frozen=True, kw_only=True):
     """Add or rotate a secret, or revoke it with None."""
 
     scope, route = "doors", "PUT /api/rooms/{room}/secrets/{name}"
+    changes_record = True
     wakes_room = False
     needs_programs = False
     name: str
@@ -376,6 +381,7 @@ class Expose(OnRoom[str], frozen=True, kw_only=True):
 
     scope, route = "doors", "PUT /api/rooms/{room}/ports/{port}"
     audit_event = "port.expose"
+    changes_record = True
     port: Extent
 
 
@@ -384,6 +390,7 @@ class Unexpose(OnRoom[None], frozen=True, kw_only=True):
 
     scope, route = "doors", "DELETE /api/rooms/{room}/ports/{port}"
     audit_event = "port.unexpose"
+    changes_record = True
     port: Extent
 
 
@@ -399,5 +406,6 @@ class SettleChanges(OnRoom[None], frozen=True, kw_only=True):
     """Apply captured changes to the host, or drop them from the room."""
 
     scope, route = "doors", "POST /api/rooms/{room}/changes/{changes}"
+    pins_instance = changes_record = True
     changes: str
     action: Literal["apply", "drop"]

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-from collections import Counter
-from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -78,17 +76,16 @@ def _invoke(granted: Function, call: _Call) -> _Answer:
 class FunctionDoor:
     """Serves a Linux room's calls to host functions, on a port of the room's loopback."""
 
-    def __init__(self, room: LinuxRoom, granted: Mapping[str, Function]) -> None:
+    def __init__(self, room: LinuxRoom) -> None:
         self._room = room
-        self._granted = granted
-        self._calls: Counter[str] = Counter()
+        self._calls = room.identity.function_calls
         self._running = 0
 
     async def open(self) -> None:
         listener = await self._room.instance.connection.listen(FUNCTIONS_PORT)
         await self._room.close_with_room(Server(listener, self._serve, _MAX_CONNECTIONS).close)
         self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
-        self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._granted)
+        self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._room.spec.functions)
 
     async def _serve(self, sock: AsyncSocket) -> None:
         request = bytearray()
@@ -112,7 +109,7 @@ class FunctionDoor:
             return await self._refuse("", "The call is malformed, or nested too deeply.")
         await self._room.audit.throttle.wait()
         name = call.name
-        if reason := refusal(self._granted, self._calls, name):
+        if reason := refusal(self._room.spec.functions, self._calls, name):
             return await self._refuse(name, reason)
         if self._running >= MAX_RUNNING:
             return await self._refuse(name, f"{MAX_RUNNING} host calls are running already.")
@@ -120,11 +117,13 @@ class FunctionDoor:
             settle = self._room.audit.begin_action("function.call", "function", name)
         except StoreError:
             return _failure("The audit log cannot be written.").reply
-        granted = self._granted[name]
+        granted = self._room.spec.functions[name]
         self._calls[name] += 1
         self._room.touch()
         answer = None
         try:
+            if granted.max_calls is not None:  # a crash must not give a kept room the call back
+                await self._room.identity.save()
             answer = await self._in_thread(granted, call)
         finally:
             answer = answer or _failure(f"{name} did not return in time.", "unknown")

@@ -9,37 +9,48 @@ from sandroom.api.specs import Network, Secret
 from sandroom.network.dialer import Dialer
 from sandroom.network.egress import Egress
 from sandroom.network.trust import host_trust
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.room import LiveRoom
 
 
-def _count_traffic(room: LiveRoom, sent: int, received: int) -> None:
+def _count_traffic(room: RoomIdentity, sent: int, received: int) -> None:
     room.touch()
     room.meter.count(sent, received)
 
 
+def egress_of(room: RoomIdentity) -> Egress:
+    """Gives the room's rules, secrets and budgets, which all of its instances share."""
+    if not room.egress:
+        room.egress = Egress(room.audit, Dialer(host_trust()), partial(_count_traffic, room))
+    return room.egress
+
+
+def put_secret(room: RoomIdentity, name: str, secret: Secret | None) -> str:
+    """Puts a secret in force, or revokes it with None. Returns its placeholder."""
+    egress = egress_of(room)
+    placeholder = egress.vault.set(name, secret)
+    if secret:
+        room.audit.hide(secret.value)
+    egress.close_disallowed()
+    return placeholder
+
+
 class NetworkDoor(ABC):
-    """Holds a room's egress rules and secrets. A subclass connects them to one kind of room."""
+    """Connects a room's egress rules to one instance. Each kind of room has a subclass."""
 
     def __init__(self, room: LiveRoom) -> None:
         self._room = room
         self._trust = host_trust()
-        # A bound method would make a reference cycle, which keeps a closed room in memory.
-        self._egress = Egress(room.audit, Dialer(self._trust), partial(_count_traffic, room))
+        self._egress = egress_of(room.identity)
 
     @abstractmethod
     async def set_network(self, network: Network) -> None: ...
 
     def _record_rules(self, network: Network) -> None:
         """Updates the room's spec. Call it once the rules are in force, so that it is true."""
-        self._room.spec = replace(self._room.spec, network=network)
-
-    def has_secret(self, name: str) -> bool:
-        """Whether the room has a secret of that name, or once had one."""
-        return name in self._egress.vault.placeholders
+        self._room.identity.spec = replace(self._room.spec, network=network)
 
     def set_secret(self, name: str, secret: Secret | None) -> None:
-        placeholder = self._egress.vault.set(name, secret)
+        placeholder = put_secret(self._room.identity, name, secret)
         if secret:
-            self._room.audit.hide(secret.value)
             self._room.env[name] = placeholder
-        self._egress.close_disallowed()

@@ -3,12 +3,15 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import AbstractAsyncContextManager, closing, suppress
+from typing import Protocol
 
 from sandroom.api.errors import BusyError, SandroomError
 from sandroom.linux.sockets import AsyncSocket, Server, relay
 from sandroom.rooms.doors.browser_hosts import redirect_origin
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.room import LiveRoom
 
 _MAX_CONNECTIONS = 128
 
@@ -56,11 +59,30 @@ class _HostConnection(AsyncSocket):
             await super().copy_to(other, count)
 
 
-class Ports:
-    """A room's exposed ports, and the connections that are relayed to them."""
+class _Opened(Protocol):
+    @property
+    def room(self) -> LiveRoom: ...
 
-    def __init__(self, room: LinuxRoom) -> None:
+
+def _listen(preferred: int) -> socket.socket:
+    """Listens on a port of the host's loopback: the preferred one, or else any that is free."""
+    try:
+        return socket.create_server(("127.0.0.1", preferred), backlog=512)
+    except OSError:
+        return socket.create_server(("127.0.0.1", 0), backlog=512)
+
+
+class Ports:
+    """A room's exposed ports, and the connections that are relayed to them.
+
+    The listeners outlive the room's instances. `call` gives the current one, and wakes the room.
+    """
+
+    def __init__(
+        self, room: RoomIdentity, call: Callable[[], AbstractAsyncContextManager[_Opened]]
+    ) -> None:
         self._room = room
+        self._call = call
         self._servers: dict[int, Server] = {}
         self._connections: set[asyncio.Task[None]] = set()
         room.when_gone(self._cut_connections)
@@ -70,14 +92,15 @@ class Ports:
             task.cancel()
 
     async def expose(self, port: int) -> str:
-        """Listens on a free port of the host's loopback, and returns its URL."""
+        """Listens on the host's loopback, where a kept room did before, and returns the URL."""
         if port not in self._servers:
-            listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+            listener = _listen(self._room.exposed.get(port, 0))
             self._servers[port] = Server(
                 listener,
                 lambda sock: self._serve(_HostConnection(sock, self._room.id), port),
                 _MAX_CONNECTIONS,
             )
+            self._room.exposed[port] = self._servers[port].port
             await self._room.close_with_room(lambda: self.unexpose(port))
         return f"http://127.0.0.1:{self._servers[port].port}"
 
@@ -100,20 +123,18 @@ class Ports:
         return ours
 
     async def _serve(self, outer: AsyncSocket, port: int) -> None:
-        room = self._room
-        room.hold()  # a slow answer makes no traffic, and asleep it would never come
-        try:
-            room.audit.record("port.connection", port=port)
-            try:
-                inner = await dial(room, "127.0.0.1", port)
-            except ConnectionRefusedError:
-                inner = await dial(room, "::1", port)
-            with closing(inner):
-                await relay(inner, outer, room.meter.count, self._received)
-        except SandroomError:
-            pass
-        finally:
-            room.release()
+        # The call holds the room: a slow answer makes no traffic, and asleep it would never come.
+        with suppress(SandroomError):
+            async with self._call() as opened:
+                room = opened.room
+                assert isinstance(room, LinuxRoom)
+                room.audit.record("port.connection", port=port)
+                try:
+                    inner = await dial(room, "127.0.0.1", port)
+                except ConnectionRefusedError:
+                    inner = await dial(room, "::1", port)
+                with closing(inner):
+                    await relay(inner, outer, room.meter.count, self._received)
 
     def _received(self, size: int) -> None:
         self._room.touch()

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 from collections import deque
 from contextlib import suppress
 from typing import Any
@@ -28,7 +27,6 @@ class IsolateWatches:
     def __init__(self, room: IsolateRoom) -> None:
         self._room = room
         self._loop = asyncio.get_running_loop()
-        self._numbers = itertools.count(1)
         self._open: dict[str, _Watch] = {}
         room.runtime.files.on_change = self._on_change
         room.when_gone(self._stop_all)
@@ -47,7 +45,7 @@ class IsolateWatches:
         folder = await self._room.in_thread(lambda: self._room.runtime.stat(op.path))
         if folder.type != "directory":
             raise file_error(errno.ENOTDIR, folder.path)
-        watch_id = f"w{next(self._numbers)}"
+        watch_id = self._room.identity.new_name("w")
         self._open[watch_id] = _Watch(folder.path, op.recursive)
         return watch_id
 

@@ -1,7 +1,6 @@
 """Processes that run on while the caller does other things, and can be attached to again."""
 
 import asyncio
-import itertools
 from collections import deque
 
 from msgspec.structs import replace
@@ -176,13 +175,12 @@ class Processes:
 
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
-        self._numbers = itertools.count(1)
         self._known: dict[str, SpawnedProcess] = {}
 
     async def spawn(self, op: ops.Spawn) -> ProcessInfo:
         flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
         payload, cwd = await command_payload(self._room, op, flags, (op.rows, op.columns))
-        process = SpawnedProcess(self._room, f"p{next(self._numbers)}", op, payload)
+        process = SpawnedProcess(self._room, self._room.identity.new_name("p"), op, payload)
         try:
             await process.stream.until(lambda: process.stream.pid)
         except OSError as error:
@@ -198,15 +196,12 @@ class Processes:
         return [process.saved_state for process in self._known.values() if not process.stream.ended]
 
     def adopt(self, process: SavedProcess, stream: Stream) -> None:
-        """Takes over a restored process. Its output and its timeout begin anew.
-
-        Call it in the order in which the processes were started, so that new ids do not collide.
-        """
+        """Takes over a restored process. Its output and its timeout begin anew."""
         op = ops.Spawn(
             room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
         )
         stream.pid = process.pid
-        self._numbers = itertools.count(int(process.id[1:]) + 1)
+        self._room.identity.reserve_name("p", int(process.id[1:]))
         self._known[process.id] = SpawnedProcess(self._room, process.id, op, stream)
 
     def _forget_old(self) -> None:
@@ -221,7 +216,8 @@ class Processes:
         if process_id not in self._known:
             raise NotFoundError(
                 f"The room has no process {process_id!r}.",
-                f"It remembers running ones, and up to {_KEPT_AFTER_END} that have ended.",
+                f"It remembers running ones, and up to {_KEPT_AFTER_END} that have ended since it "
+                "was last restored or woke from disk.",
             )
         return self._known[process_id]
 

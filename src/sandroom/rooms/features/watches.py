@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 import posixpath
 from contextlib import suppress
 from typing import Literal
@@ -52,7 +51,6 @@ class _Watch:
 class Watches:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
-        self._numbers = itertools.count(1)
         self._open: dict[str, _Watch] = {}
 
     async def start(self, op: ops.StartWatch) -> str:
@@ -67,7 +65,7 @@ class Watches:
             watch.stop()
             raise
         commands.check_helper(watch.stream.exit_code or 0, folder)
-        watch_id = f"w{next(self._numbers)}"
+        watch_id = self._room.identity.new_name("w")
         self._open[watch_id] = watch
         return watch_id
 

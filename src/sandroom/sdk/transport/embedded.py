@@ -82,7 +82,7 @@ class Embedded:
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         found = self.wiring.registry.find(self._caller.tenant, room)
-        return found.room.state if found else "closed"
+        return found.state if found else "closed"
 
     def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
         """Runs `work` on the engine's thread with the live room, and blocks until it returns.
@@ -91,12 +91,9 @@ class Embedded:
         """
 
         async def run() -> T:
-            room = (await self.wiring.registry.get(self._caller.tenant, room_id)).room
-            room.hold()
-            try:
-                return await work(room)
-            finally:
-                room.release()
+            room = await self.wiring.registry.use(self._caller.owner, room_id)
+            async with room.call() as opened:
+                return await work(opened.room)
 
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 

@@ -11,7 +11,7 @@ from sandroom.api.errors import (
     InvalidRequestError,
 )
 from sandroom.api.operations import rooms as ops
-from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.server.http.listener import Listener, bind, listening_origin
 from sandroom.server.options import Options
 from sandroom.server.previews.hosts import no_such_preview, preview_label, preview_suffix
@@ -30,21 +30,20 @@ class Previews:
         self._open: dict[str, Preview] = {}
         self._suffix = preview_suffix(options)
 
-    @handles(ops.Expose, in_room=True)
-    async def expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
+    @handles(ops.Expose, on_room=True)
+    async def expose(self, room: ManagedRoom, op: ops.Expose) -> str:
         # A cancel must not leave the preview half open, where nothing could close it.
-        return await asyncio.shield(self._expose(opened, op))
+        return await asyncio.shield(self._expose(room, op))
 
-    async def _expose(self, opened: OpenLinuxRoom, op: ops.Expose) -> str:
-        room = opened.room
+    async def _expose(self, room: ManagedRoom, op: ops.Expose) -> str:
         label = f"{op.port}-{room.id}"
         if label not in self._open:
-            if len(room.ports) >= MAX_PORTS:
+            if len(room.exposed.keys() - {op.port}) >= MAX_PORTS:
                 raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
             bound = None if self._suffix else bind(self._options.host, 0)
-            connect = partial(opened.ports.connect, op.port)
+            connect = partial(room.ports.connect, op.port)
             preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
-            room.ports.add(op.port)
+            room.exposed[op.port] = 0
             if bound:
                 preview.origin = listening_origin(bound, self._options)
                 listener = Listener()
@@ -58,10 +57,9 @@ class Previews:
             await room.close_with_room(partial(self._shut, label))
         return f"{self._open[label].origin}/~{self._open[label].key}"
 
-    @handles(ops.Unexpose, in_room=True)
-    async def unexpose(self, opened: OpenLinuxRoom, op: ops.Unexpose) -> None:
-        room = opened.room
-        room.ports.discard(op.port)
+    @handles(ops.Unexpose, on_room=True)
+    async def unexpose(self, room: ManagedRoom, op: ops.Unexpose) -> None:
+        room.exposed.pop(op.port, None)
         await self._shut(f"{op.port}-{room.id}")
 
     async def _shut(self, label: str) -> None:

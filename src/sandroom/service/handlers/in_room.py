@@ -1,44 +1,12 @@
-"""Handlers that work on one open room. The dispatcher has found it, and audits the call."""
-
-from msgspec.structs import replace
+"""Handlers that work in a room's instance. The dispatcher has found it, and audits the call."""
 
 from sandroom.api import results
 from sandroom.api.capture import Emit
-from sandroom.api.errors import InvalidRequestError, NotFoundError
-from sandroom.api.operations import contexts, transfers
+from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
-from sandroom.api.specs import RoomSpec, check_secret_name
-from sandroom.api.units import parse_seconds
 from sandroom.rooms.features import commands, files
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.service.handler import handles
-
-
-@handles(ops.SetLifetime, in_room=True)
-async def set_lifetime(opened: OpenRoom, op: ops.SetLifetime) -> results.RoomInfo:
-    opened.room.set_lifetime(parse_seconds("lifetime", op.lifetime))
-    return opened.room.info
-
-
-@handles(ops.SleepRoom, in_room=True)
-async def sleep(opened: OpenRoom, op: ops.SleepRoom) -> None:
-    if op.to_disk and op.after is not None:
-        raise InvalidRequestError("Pass either after or to_disk.")
-    if op.to_disk:
-        await opened.room.sleep_on_disk()
-    elif op.after is None:
-        opened.room.sleep()
-    else:
-        opened.room.sleep_after(parse_seconds("after", op.after))
-
-
-@handles(ops.SetLabels, in_room=True)
-async def set_labels(opened: OpenRoom, op: ops.SetLabels) -> results.RoomInfo:
-    room = opened.room
-    merged = {**room.spec.labels, **op.labels}
-    checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
-    room.spec = replace(room.spec, labels=checked.labels)
-    return room.info
 
 
 @handles(ops.Exec, in_room=True, streams=True)
@@ -153,11 +121,6 @@ async def remove(opened: OpenLinuxRoom, op: ops.Remove) -> None:
     await files.remove(opened.room, op)
 
 
-@handles(transfers.CancelTransfer, in_room=True)
-async def cancel_transfer(opened: OpenRoom, op: transfers.CancelTransfer) -> None:
-    await opened.room.transfers.cancel(op.transfer, wait=opened.room.state == "running")
-
-
 @handles(ops.StartWatch, in_room=True)
 async def start_watch(opened: OpenLinuxRoom, op: ops.StartWatch) -> str:
     return await opened.watches.start(op)
@@ -168,47 +131,9 @@ async def read_watch(opened: OpenLinuxRoom, op: ops.ReadWatch) -> list[results.F
     return await opened.watches.read(op)
 
 
-@handles(ops.StopWatch, in_room=True)
-async def stop_watch(opened: OpenLinuxRoom, op: ops.StopWatch) -> None:
-    opened.watches.stop(op.watch)
-
-
 @handles(ops.SetNetwork, in_room=True)
 async def set_network(opened: OpenRoom, op: ops.SetNetwork) -> None:
     await opened.network.set_network(op.network)
-
-
-@handles(ops.SetSecret, in_room=True)
-async def set_secret(opened: OpenRoom, op: ops.SetSecret) -> None:
-    room = opened.room
-    check_secret_name(op.name)
-    if op.secret:
-        room.audit.record("secret.set", name=op.name, hosts=op.secret.hosts)
-    elif not opened.network.has_secret(op.name):
-        raise NotFoundError(f"The room has no secret {op.name!r}.", "Check the name.")
-    else:
-        room.audit.record_end("secret.revoked", name=op.name)
-    opened.network.set_secret(op.name, op.secret)
-    secrets = dict(room.spec.secrets)
-    if op.secret:
-        secrets[op.name] = op.secret
-    else:
-        secrets.pop(op.name, None)
-    env = {name: value for name, value in room.spec.env.items() if name != op.name}
-    room.spec = replace(room.spec, secrets=secrets, env=env)
-
-
-@handles(ops.Expose, in_room=True)
-async def expose(opened: OpenLinuxRoom, op: ops.Expose) -> str:
-    url = await opened.ports.expose(op.port)
-    opened.room.ports.add(op.port)
-    return url
-
-
-@handles(ops.Unexpose, in_room=True)
-async def unexpose(opened: OpenLinuxRoom, op: ops.Unexpose) -> None:
-    opened.room.ports.discard(op.port)
-    await opened.ports.unexpose(op.port)
 
 
 @handles(ops.ReadChanges, in_room=True)

@@ -28,10 +28,6 @@ async def _interrupt(opened: OpenIsolate, op: ops.InterruptCell) -> None:
     opened.room.instance.interrupt()
 
 
-async def _stop_watch(opened: OpenIsolate, op: ops.StopWatch) -> None:
-    opened.watches.stop(op.watch)
-
-
 _HANDLERS: dict[type[Operation[Any]], Handle] = {
     ops.RunCell: lambda opened, op, emit: opened.room.run(op, emit),
     ops.InterruptCell: _interrupt,
@@ -48,7 +44,6 @@ _HANDLERS: dict[type[Operation[Any]], Handle] = {
     ),
     ops.StartWatch: lambda opened, op: opened.watches.start(op),
     ops.ReadWatch: lambda opened, op: opened.watches.read(op),
-    ops.StopWatch: _stop_watch,
 }
 
 

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict, replace
 
 from sandroom.api.capture import Emit
-from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import Cell, RoomInfo, Usage, Versions
+from sandroom.api.units import parse_seconds
 from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.service.authority import check_on_room
 from sandroom.service.handler import Caller, Dispatch, handles
@@ -41,9 +43,29 @@ class RoomHandlers:
 
     @handles(ops.ForkRoom)
     async def fork(self, caller: Caller, op: ops.ForkRoom) -> RoomInfo:
-        parent = await self._registry.get(caller.tenant, op.room)
-        check_on_room(caller, op, parent.room.spec)
-        return (await self._forks().fork(caller.owner, parent)).room.info
+        room = await self._registry.use(caller.owner, op.room)
+        check_on_room(caller, op, room.spec)
+        async with room.call(wakes=False, pins=True) as parent:
+            return (await self._forks().fork(caller.owner, parent)).room.info
+
+    @handles(ops.SleepRoom, on_room=True)
+    async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
+        if op.to_disk and op.after is not None:
+            raise InvalidRequestError("Pass either after or to_disk.")
+        if op.to_disk:
+            from sandroom.rooms.guest_room import GuestRoom
+
+            assert room.opened
+            if not isinstance(room.opened.room, GuestRoom):
+                raise UnsupportedError(
+                    f"A room on the {room.enforced.wall} wall cannot sleep on disk.",
+                    "Use the gvisor or microvm wall, or take a snapshot and close it.",
+                )
+            await room.opened.room.suspend_to_disk()
+        elif op.after is None:
+            room.sleep()
+        else:
+            room.sleep_after(parse_seconds("after", op.after))
 
     @handles(ops.GetRoom)
     async def describe(self, caller: Caller, op: ops.GetRoom) -> RoomInfo:
@@ -63,7 +85,7 @@ class RoomHandlers:
 
         from sandroom.linux.host import host_id
 
-        opened = await self._registry.get(caller.tenant, op.room)
+        opened = await (await self._registry.use(caller.owner, op.room)).started()
         parts = {
             "release": version("sandroom"),
             "host kernel": f"{platform.system()} {platform.release()} {platform.machine()}",
@@ -74,8 +96,8 @@ class RoomHandlers:
     @handles(ops.CloseRoom)
     async def close(self, caller: Caller, op: ops.CloseRoom) -> None:
         """Closes a room. One that has closed already is no error."""
-        if opened := self._registry.find(caller.tenant, op.room):
-            return await opened.room.close()
+        if room := self._registry.find(caller.tenant, op.room):
+            return await room.close()
         why = await self._registry.why_gone(caller.tenant, op.room)
         if isinstance(why, NotFoundError):
             raise why

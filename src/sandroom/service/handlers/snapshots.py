@@ -43,9 +43,10 @@ class SnapshotHandlers:
 
     @handles(ops.TakeSnapshot)
     async def take(self, caller: Caller, op: ops.TakeSnapshot) -> Snapshot:
-        opened = await self._registry.get(caller.tenant, op.room)
-        take = partial(self._snapshots.take, opened, op.expires_in, op.files_only)
-        return await self._within_caps(caller, size_estimate(opened.room), take)
+        room = await self._registry.use(caller.owner, op.room)
+        async with room.call(wakes=False, pins=True) as opened:
+            take = partial(self._snapshots.take, opened, op.expires_in, op.files_only)
+            return await self._within_caps(caller, size_estimate(opened.room), take)
 
     @handles(ops.ImportSnapshot)
     async def import_file(self, caller: Caller, op: ops.ImportSnapshot) -> Snapshot:

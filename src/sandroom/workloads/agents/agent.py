@@ -104,7 +104,7 @@ class LiveAgent:
             model=self._setup.model,
             permission_mode=self._setup.mode,
             state=self.room.state,
-            created=self.room.created,
+            created=self.room.identity.created,
             enforced=self.room.enforced,
         )
 
@@ -118,7 +118,8 @@ class LiveAgent:
         secrets = {name: each for name, each in room.spec.secrets.items() if name != GIT_TOKEN}
         secrets |= {GIT_TOKEN: token} if token else {}
         room.audit.record("network.changed", allow=network.allow, secrets=list(secrets))
-        room.spec, self._remote = replace(room.spec, network=network, secrets=secrets), remote
+        room.identity.spec = replace(room.spec, network=network, secrets=secrets)
+        self._remote = remote
         self._network.set_secret(GIT_TOKEN, token)
         await self._network.set_network(network)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 import posixpath
 import tempfile
 from collections.abc import Iterator
@@ -146,7 +145,6 @@ class Changes:
 
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
-        self._numbers = itertools.count(1)
         self._lock = asyncio.Lock()
         self._latest: dict[Mount, tuple[str, Captured]] = {}
         self._originals = {
@@ -200,7 +198,7 @@ class Changes:
 
     async def read(self, target: str | None) -> ChangeReport:
         """Captures a mount's changes. The report replaces that mount's previous one."""
-        mount, report_id = self._mount(target), f"c{next(self._numbers)}"
+        mount, report_id = self._mount(target), self._room.identity.new_name("c")
         async with self._lock:
             contents = ContentFile(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
             try:

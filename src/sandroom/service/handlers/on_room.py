@@ -1,0 +1,75 @@
+"""Handlers that work on a room whether or not it has an instance, and do not start one."""
+
+from msgspec.structs import replace
+
+from sandroom.api.errors import NotFoundError
+from sandroom.api.operations import rooms as ops
+from sandroom.api.operations import transfers
+from sandroom.api.results import RoomInfo
+from sandroom.api.specs import RoomSpec, Secret, check_secret_name
+from sandroom.api.units import parse_seconds
+from sandroom.rooms.managed_room import ManagedRoom
+from sandroom.service.handler import handles
+
+
+@handles(ops.SetLifetime, on_room=True)
+async def set_lifetime(room: ManagedRoom, op: ops.SetLifetime) -> RoomInfo:
+    room.set_lifetime(parse_seconds("lifetime", op.lifetime))
+    return room.info
+
+
+@handles(ops.SetLabels, on_room=True)
+async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
+    merged = {**room.spec.labels, **op.labels}
+    checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
+    room.spec = replace(room.spec, labels=checked.labels)
+    return room.info
+
+
+@handles(transfers.CancelTransfer, on_room=True)
+async def cancel_transfer(room: ManagedRoom, op: transfers.CancelTransfer) -> None:
+    if room.opened:
+        await room.opened.room.transfers.cancel(op.transfer, wait=room.state == "running")
+
+
+@handles(ops.StopWatch, on_room=True)
+async def stop_watch(room: ManagedRoom, op: ops.StopWatch) -> None:
+    if room.opened:
+        room.opened.watches.stop(op.watch)
+
+
+def change_secret(room: ManagedRoom, name: str, secret: Secret | None) -> None:
+    """Adds or rotates a secret, or revokes it with None."""
+    from sandroom.rooms.doors.network import egress_of, put_secret
+
+    check_secret_name(name)
+    secrets = dict(room.spec.secrets)
+    if secret:
+        room.audit.record("secret.set", name=name, hosts=secret.hosts)
+        secrets[name] = secret
+    elif name in egress_of(room).vault.placeholders:  # it has such a secret, or once had
+        room.audit.record_end("secret.revoked", name=name)
+        secrets.pop(name, None)
+    else:
+        raise NotFoundError(f"The room has no secret {name!r}.", "Check the name.")
+    placeholder = put_secret(room, name, secret)
+    if secret and room.opened:
+        room.opened.room.env[name] = placeholder
+    env = {key: value for key, value in room.spec.env.items() if key != name}
+    room.spec = replace(room.spec, secrets=secrets, env=env)
+
+
+@handles(ops.SetSecret, on_room=True)
+async def set_secret(room: ManagedRoom, op: ops.SetSecret) -> None:
+    change_secret(room, op.name, op.secret)
+
+
+@handles(ops.Expose, on_room=True)
+async def expose(room: ManagedRoom, op: ops.Expose) -> str:
+    return await room.ports.expose(op.port)
+
+
+@handles(ops.Unexpose, on_room=True)
+async def unexpose(room: ManagedRoom, op: ops.Unexpose) -> None:
+    room.exposed.pop(op.port, None)
+    await room.ports.unexpose(op.port)
