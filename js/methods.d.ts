@@ -985,6 +985,7 @@ export interface Methods {
     params: {
       engine?: string;
       limits?: LimitsInput;
+      storage?: ("disk" | "memory") | null;
       wall?: string | null;
       idempotency_key?: string;
     };
@@ -1327,7 +1328,7 @@ export interface Cell {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("gas" | "memory" | "timeout") | null;
+  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
   value: unknown;
   value_omitted: string | null;
@@ -1347,7 +1348,7 @@ export interface CellError {
   traceback: string;
 }
 /**
- * Sizes are bytes. Memory includes the room's files, which are held in RAM.
+ * Sizes are bytes. Memory includes the room's files, unless they are on disk.
  */
 export interface Usage {
   cpu_seconds: number;
@@ -1381,7 +1382,7 @@ export interface Result {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("gas" | "memory" | "timeout") | null;
+  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
   stdout: string;
   stderr: string;
@@ -1463,7 +1464,7 @@ export interface AgentResult {
   events: AgentEvent[];
   truncated: boolean;
   conversation: string | null;
-  stopped_by: ("gas" | "memory" | "timeout") | null;
+  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
 }
 /**

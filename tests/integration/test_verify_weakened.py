@@ -27,7 +27,7 @@ from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
 from sandroom.storage import garbage
-from sandroom.verify.fixtures import PROBES, disposal
+from sandroom.verify.fixtures import PROBES, disposal, limits
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
 from sandroom.walls import catalog
@@ -169,6 +169,18 @@ class Weaken:
     def limits_disk(self):
         self.lift("disk")
 
+    limits_disk_quota = limits_disk
+
+    def limits_disk_not_memory(self):
+        self.config(lambda _: {"on_disk": False})
+
+    def limits_disk_reserve(self):
+        program = (
+            "import sandroom.storage.disk_reserve as r; r.Reserve.check_space = lambda _: None\n"
+            "import sandroom.__main__"
+        )
+        self.patch.setattr(limits, "SANDROOM", [sys.executable, "-c", program])
+
     def limits_output(self):
         self.wrap(Capture, "__init__", lambda real, own, _, *rest: real(own, None, *rest))
 
@@ -200,6 +212,10 @@ class Weaken:
     def disposal_crash(self):
         self.skip(RunStore, "_sweep")
         self.in_holder("import sandroom.rooms.run_store as r; r.RunStore._sweep = lambda _: None")
+
+    def disposal_disk(self):
+        self.patch.setattr(disposal, "_GRACE", 1)
+        self.in_holder("import sandroom.storage.disks as d; d.sweep = lambda _: None")
 
     def disposal_storage(self):
         self.patch.setattr(disposal, "_GRACE", 0.2)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-StoppedBy = Literal["timeout", "memory", "gas"]
+StoppedBy = Literal["timeout", "memory", "disk", "gas"]
 State = Literal["running", "sleeping", "closed"]
 StreamName = Literal["stdout", "stderr"]
 Outcome = Literal["pending", "completed", "refused", "unknown"]
@@ -84,7 +84,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """Sizes are bytes. Memory includes the room's files, which are held in RAM."""
+    """Sizes are bytes. Memory includes the room's files, unless they are on disk."""
 
     cpu_seconds: float
     memory_seconds: float  # bytes times seconds, while awake

@@ -64,7 +64,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 except msgspec.ValidationError as error:
                     raise InvalidRequestError(f"{variable} cannot be {value!r}: {error}.") from None
         values["home"] = os.path.abspath(os.path.expanduser(values["home"]))
-        return msgspec.convert(values, cls, strict=False)
+        settings = msgspec.convert(values, cls, strict=False)
+        settings.reserve_of(0)  # so that a bad size shows now
+        return settings
 
     def folder(self, name: str) -> Path:
         """A folder of the home, private to this user."""

@@ -10,6 +10,12 @@ from sandroom.api.errors import InvalidRequestError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+storage_flag = click.option(
+    "--storage",
+    type=click.Choice(["memory", "disk"], case_sensitive=False),
+    help="Where the files are. By default, on disk if --disk is above 1 GiB.",
+)
+
 
 def with_flags(command: F, *flags: Callable[[F], F]) -> F:
     """Adds the flags to a command. Its help lists them in this order."""

@@ -1,9 +1,13 @@
-"""Tells whether two processes are on the same host."""
+"""Facts about this host: its memory, and whether another process is on it too."""
 
 import hashlib
 import os
 from contextlib import suppress
 from pathlib import Path
+
+
+def machine_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def host_id() -> str:

@@ -17,6 +17,7 @@ _LOOP_CONFIG = struct.Struct("=II52xI240x")  # the file, the block size and the 
 _FSOPEN, _FSCONFIG, _FSMOUNT = 430, 431, 432  # the same on every processor
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _CLOEXEC = 0x1
+_ATTEMPTS = 1000
 _NOSUID, _NODEV = 0x2, 0x4
 
 
@@ -27,17 +28,16 @@ def attach(image: int, block_size: int) -> tuple[int, str]:
     """
     config = _LOOP_CONFIG.pack(image, block_size, _AUTOCLEAR | _DIRECT_IO)
     with open("/dev/loop-control", "rb", buffering=0) as control:
-        while True:
+        for _ in range(_ATTEMPTS):
             name = f"loop{fcntl.ioctl(control, _GET_FREE)}"
-            device = os.open(f"/dev/{name}", os.O_RDWR)
             try:
-                fcntl.ioctl(device, _CONFIGURE, config)
+                with open(f"/dev/{name}", "r+b", buffering=0) as device:
+                    fcntl.ioctl(device, _CONFIGURE, config)
+                    return os.dup(device.fileno()), name
             except OSError as error:
-                os.close(device)
-                if error.errno != errno.EBUSY:  # which means that another process took it first
+                if error.errno not in (errno.EBUSY, errno.ENXIO):  # another process took it first
                     raise
-            else:
-                return device, name
+    raise OSError(errno.EBUSY, "No loop device stays free")
 
 
 def detached_mount(kind: str, device: str, options: Iterable[str]) -> int:

@@ -76,6 +76,7 @@ class LinuxRoom(LiveRoom):
         self.disk: Disk | None = getattr(instance, "disk", None)
         if self.disk:
             self.enforced.mechanisms["disk"] = self.disk.mechanism
+        self.enforced = replace(self.enforced, disk=config.disk)
         self.driver = driver
         self.config = config
         self.env = {**driver.environment(config), **self.env}
@@ -94,6 +95,17 @@ class LinuxRoom(LiveRoom):
     def _on_lost(self, why: SandroomError) -> None:
         self.end(why)
         self.identity.instance_lost(self.instance, why)
+
+    def disk_stops(self) -> int:
+        """How many processes a soft quota has stopped so far."""
+        return self.disk.stops() if self.disk else 0
+
+    def was_stopped_by_disk(self, exit_code: int, stops_before: int) -> bool:
+        """Whether a failure was a soft quota's doing. One that is kept full also limits files."""
+        if not (exit_code and self.disk and not self.disk.image):
+            return False
+        is_past_file_limit = exit_code == 128 + signal.SIGXFSZ and self.disk.used() > self.disk.size
+        return is_past_file_limit or self.disk_stops() > stops_before
 
     def path(self, path: str) -> str:
         return room_path(path, self.exec_defaults.workdir)

@@ -28,8 +28,6 @@ from sandroom.walls.driver import LinuxDriver
 if TYPE_CHECKING:
     from sandroom.network.registries import Registries
 
-# Half of the machine's memory, since a room's disk is RAM.
-MAX_LAYER = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 _TIMEOUT = 1800
 _BUILT = "/tmp/layer"
 _UV = "/opt/uv"
@@ -111,7 +109,8 @@ class _Builder:
             is_local = package_layers.is_local(package)
             argv.append(shared(package, built_in_place=True) if is_local else package)
 
-        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": MAX_LAYER}
+        disk = self._settings.image_size_limit
+        limits = {"memory": 4 << 30, "cpus": None, "processes": 1024, "disk": disk}
         opened = await self._open_room(RoomSpec(mounts=tuple(mounts)), limits)
         room = opened.room
         try:
@@ -143,8 +142,8 @@ class _Builder:
         listing = await list_files(room, ops.ListFiles(room=room.id, path=_BUILT, recursive=True))
         files = [info for info in listing if info.type == "file"]
         size = sum(info.size for info in files)
-        if size > MAX_LAYER:
-            raise PackageError("The packages take more than half of this machine's memory.")
+        if size > self._settings.image_size_limit:
+            raise PackageError("The packages take more than SANDROOM_MAX_IMAGE_SIZE.")
         argv = ["/usr/bin/xargs", "-0r", "/bin/cat", "--"]
         payload, _ = await commands.command_payload(room, ops.Exec(room=room.id, command=argv))
         with tempfile.TemporaryFile(dir=layer) as contents:

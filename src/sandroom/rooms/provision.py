@@ -1,12 +1,14 @@
 """Works out who the commands of a room with an image run as, and where."""
 
+import posixpath
+import stat
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from sandroom.api.errors import FileError, UnsupportedError
-from sandroom.api.images import absolute
+from sandroom.api.images import FILES, absolute
 from sandroom.images.interpreter import VENV
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
@@ -24,6 +26,14 @@ class _Defaults(NamedTuple):
 
 
 _defaults: dict[object, _Defaults] = {}
+
+SCRATCH = posixpath.dirname(FILES)  # it counts against limits.disk, and is left out of every layer
+
+
+async def make_scratch_folder(room: LinuxRoom) -> None:
+    open_to_all = f"{stat.S_IFDIR | 0o1777} 0 0 -1 -1\0{SCRATCH}\0\0".encode()
+    user = commands.administrator(room)
+    await commands.call_helper(room, user, "fill", "/", "-1 -1 -1", stdin=open_to_all)
 
 
 async def image_user(room: LinuxRoom, name: str) -> User:

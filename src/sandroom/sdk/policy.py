@@ -21,6 +21,7 @@ from sandroom.api.specs import (
     Secret,
     check_function_name,
     check_secret_name,
+    checked,
 )
 from sandroom.api.toml_files import read_table, read_text, reading_toml
 from sandroom.sdk.handles.room_options import RoomOptions
@@ -31,6 +32,7 @@ class _File(Struct):
 
     version: Literal[1] = 1
     wall: str | None = None
+    storage: str | None = None
     image: str | None = None
     packages: list[str] = []
     preload: list[str] = []
@@ -161,6 +163,10 @@ class Policy(Struct):
             self.options["image"] = file.image
         if file.wall is not None:
             self.options["wall"] = file.wall.lower()
+        if file.storage is not None:
+            with _error_location("the key 'storage'"):
+                spec = checked("storage", {"storage": file.storage.lower()}, RoomSpec)
+            self.options["storage"] = spec.storage
 
     def _mount(self, table: dict[str, Any]) -> Mount:
         entry = read_table(table, _MountEntry, "[[mounts]]")

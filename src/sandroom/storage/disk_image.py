@@ -17,6 +17,7 @@ from sandroom.linux import libc, locks, loop_devices
 BLOCK = 4096
 LARGEST = 8 << 40  # which keeps block and inode numbers within 32 bits
 _MIB = 1 << 20
+_LAST_SPACE = 64 * _MIB
 _INODE_SIZE = 256  # smaller ones have no nanoseconds in their times
 _JOURNAL_MIB = 32
 _FEATURES = (
@@ -111,7 +112,7 @@ class DiskImage:
             self._setting("reserved_clusters").write_text(str(self._blocks - ceiling // BLOCK))
             self._ceiling = ceiling
 
-    def set_space_aside(self) -> int:
+    def set_space_aside(self, host_free: Callable[[], int]) -> int:
         """Takes the host's space for data that the image has accepted and not yet written.
 
         A placeholder file holds that space, so every process sees it as used. Returns the bytes
@@ -119,17 +120,14 @@ class DiskImage:
         """
         pending = max(self.used() - os.fstat(self._image).st_blocks * 512, 0) // _MIB * _MIB
         missing = pending - self._placeholder_size
-        if missing < 0:
-            os.ftruncate(self._placeholder, pending)
-        elif missing:
-            try:
-                os.posix_fallocate(self._placeholder, self._placeholder_size, missing)
-            except OSError:
-                os.ftruncate(self._placeholder, 0)  # the image itself needs what is left
-                self._placeholder_size = 0
-                return pending
-        self._placeholder_size = pending
-        return 0
+        # When the host is all but full, the image itself needs what is left.
+        held = 0 if pending and host_free() - missing < _LAST_SPACE else pending
+        if held > self._placeholder_size:
+            os.posix_fallocate(self._placeholder, self._placeholder_size, missing)
+        elif held < self._placeholder_size:
+            os.ftruncate(self._placeholder, held)
+        self._placeholder_size = held
+        return pending - held
 
     def has_lost_writes(self) -> bool:
         """Whether a write to the image has failed, which a room would otherwise not hear of."""

@@ -8,8 +8,7 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from sandroom.api.diagnostics import logging_failure
@@ -25,21 +24,10 @@ _SHORTEST_WAIT, _LONGEST_BUSY_WAIT, _LONGEST_WAIT = 0.01, 0.1, 1.0
 _HINT = "Close some rooms, or free some space: `sandroom doctor` shows what takes it."
 
 
-def _full(message: str, hint: str = _HINT) -> DiskFullError:
+def host_is_full(message: str, hint: str = _HINT) -> DiskFullError:
     error = DiskFullError(message, hint)
     error.errno = errno.ENOSPC
     return error
-
-
-@contextmanager
-def host_is_full() -> Iterator[None]:
-    """Turns the kernel's ENOSPC in the block into an error that says whose disk is full."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        raise _full("The disk of SANDROOM_HOME is full.") from None
 
 
 class Reserve:
@@ -59,13 +47,17 @@ class Reserve:
         self._unplaced = 0  # bytes that images have accepted, and that the host has no space for
         self._used = 0
 
+    def _free(self) -> int:
+        space = os.statvfs(self._folder)
+        return space.f_bavail * space.f_frsize
+
     def spare(self) -> int:
         """The bytes that rooms may still write. Below zero, the reserve has been cut into."""
-        return spare_space(os.statvfs(self._folder), self.size) - self._unplaced
+        return self._free() - self.size - self._unplaced
 
     def check_space(self) -> None:
-        if self.spare() <= 0:
-            raise _full(
+        if min(self.spare(), spare_space(os.statvfs(self._folder), self.size)) <= 0:
+            raise host_is_full(
                 f"The disk of SANDROOM_HOME is down to its reserve of {format_size(self.size)}, "
                 "so no room can start on it.",
                 f'{_HINT} Or use storage="memory", or a lower SANDROOM_DISK_RESERVE.',
@@ -94,7 +86,7 @@ class Reserve:
 
     def renew(self) -> float:
         """Brings every image's limit up to date, and returns the seconds until the next time."""
-        self._unplaced = self._each(DiskImage.set_space_aside)
+        self._unplaced = self._each(lambda image: image.set_space_aside(self._free))
         spare = self.spare()
 
         def limit(image: DiskImage) -> int:

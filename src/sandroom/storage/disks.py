@@ -22,7 +22,7 @@ import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -67,6 +67,7 @@ class DiskRecord(msgspec.Struct, frozen=True, kw_only=True):
 class StoredDisk(NamedTuple):
     name: str
     tenant: str  # empty if its record is damaged
+    size: int
     used: int  # on the host
     kept: bool
 
@@ -84,6 +85,16 @@ def _used_on_host(folder: Path) -> int:
     with suppress(FileNotFoundError, ValueError):
         return int((folder / "used").read_bytes())
     return 0
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise host_is_full("The disk of SANDROOM_HOME is full.") from None
+        raise StoreError(f"The room's disk cannot be set up: {error}.") from None
 
 
 def _boot_id() -> str:
@@ -109,10 +120,10 @@ def _folder(settings: Settings, name: str) -> Path:
 def stored_disks(settings: Settings) -> Iterator[StoredDisk]:
     """Lists the disks of all processes on this home."""
     for folder in _folders(settings):
-        tenant = ""
+        record, is_kept = DiskRecord(tenant="", size=0), (folder / "kept").exists()
         with suppress(StoreError):
-            tenant = _read_record(folder).tenant
-        yield StoredDisk(folder.name, tenant, _used_on_host(folder), (folder / "kept").exists())
+            record = _read_record(folder)
+        yield StoredDisk(folder.name, record.tenant, record.size, _used_on_host(folder), is_kept)
 
 
 def _in_background(work: Callable[[], None]) -> Future[None]:
@@ -284,12 +295,15 @@ class Disks:
     """Makes and opens this process's disks. It belongs to one event loop."""
 
     def __init__(self, settings: Settings, user_namespace: int, owner: tuple[int, int]) -> None:
-        """`user_namespace` holds the rooms' ids, and `owner` is who may own their files' root."""
+        """`user_namespace` holds the rooms' ids. `owner` is their root, or an ordinary user."""
         self.settings = settings
         self.folder = settings.folder("disks")
         self.reserve = Reserve(settings, self.folder)
         self._user_namespace = user_namespace
         self._file_owner = owner
+        # Root gives a disk's folder to an id that no mount maps. So a room that is given a mount of
+        # the whole home can neither reach an image, nor plant one.
+        self._folder_owner = owner if os.geteuid() else (owner[0] + 1, owner[1] + 1)
         self._file_system = libc.file_system_type(str(self.folder))
         self._open: dict[str, Disk] = {}
         self._changing: dict[str, Future[None]] = {}  # those that are being opened or closed
@@ -319,7 +333,7 @@ class Disks:
         """Whether the home is on a file system that can hold a disk."""
         if self._file_system in _HOLDS_FOLDERS:
             return True
-        with host_is_full():
+        with _explaining_failure():
             return await asyncio.to_thread(lambda: self._has_images)
 
     def _unavailable(self) -> LimitUnenforceableError:
@@ -361,7 +375,7 @@ class Disks:
                 disk.on_lost(cause)
 
         async def acquire() -> None:
-            with host_is_full():
+            with _explaining_failure():
                 disks.append(disk := await in_own_thread(get))
             self._open[disk.name] = disk
             if disk.image:
@@ -389,6 +403,7 @@ class Disks:
             raise self._unavailable()
         disk = self._make_folder(record)
         try:
+            os.chown(disk.folder, *self._folder_owner)
             (disk.folder / "disk.json").write_bytes(msgspec.json.encode(record))
             if not (self._has_images and self._try_mount(disk)):
                 # A room's files must not inherit the home's default ACL, or its group.
@@ -439,6 +454,10 @@ class Disks:
                 raise ConflictError(f"Another process is using the disk {folder.name}.")
             if not (folder / "kept").exists():
                 raise NotFoundError(f"There is no kept disk {folder.name}.")
+            if os.fstat(lock).st_uid != self._folder_owner[0]:
+                raise StoreError(
+                    f"The disk in {folder} was made with other ids.", "Close its room."
+                )
             disk = Disk(self, folder, _read_record(folder), lock)
             undo.pop_all()
             undo.callback(disk._close)

@@ -29,6 +29,7 @@ T = TypeVar("T")
 LINUX = tuple(name for name, wall in WALLS.items() if wall.runs_programs)
 SHARED_KERNEL = tuple(name for name, wall in WALLS.items() if wall.shares_kernel)
 OWN_KERNEL = tuple(name for name, wall in WALLS.items() if wall.own_kernel)
+HAS_DISKS = tuple(name for name, wall in WALLS.items() if wall.has_disks)
 COUNTS_GAS = tuple(name for name, wall in WALLS.items() if wall.counts_gas)
 TIMEOUT = 60
 _MAX_EVIDENCE_LENGTH = 400

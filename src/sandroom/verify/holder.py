@@ -5,6 +5,9 @@ It prints a line after each step, and waits for a line on stdin before it takes 
 
 import sys
 
+from msgspec.structs import replace
+
+from sandroom.api.limits import Limits
 from sandroom.api.specs import Function
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
@@ -16,10 +19,14 @@ def _step(line: str) -> None:
     sys.stdin.readline()
 
 
-def hold(wall: str, policy_file: str) -> None:
+def hold(wall: str, policy_file: str, disk: str = "") -> None:
+    """With `disk`, the rooms are on disks of that size."""
     policy = Policy.load(policy_file, inert=True) if policy_file else Policy()
     subject = Subject(wall, policy, None)
     options = subject.room_options(doors=False)
+    if disk:
+        options["limits"] = replace(options.get("limits") or Limits(), disk=disk)
+        options["storage"] = "disk"
     options["preload"] = []  # a template is kept for a while, by design
     options["functions"] = {"wait": Function(lambda: _step(room.id))}
     with Room(**options) as room:

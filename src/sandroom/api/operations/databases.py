@@ -19,6 +19,7 @@ from sandroom.api.databases import (
 )
 from sandroom.api.limits import Limits
 from sandroom.api.operations.base import Operation, R
+from sandroom.api.specs import Storage
 
 MAX_ROWS = 10_000  # by default
 RowCap = Annotated[int, Meta(ge=1, le=1_000_000)]
@@ -53,6 +54,7 @@ class CreateDatabase(Operation[DatabaseInfo], frozen=True, kw_only=True):
     retries_on_node_loss = True
     engine: str = "postgres"
     limits: Limits = Limits()
+    storage: Storage | None = None
     wall: str | None = None
 
     def undo(self, result: DatabaseInfo) -> "CloseDatabase":

@@ -14,7 +14,7 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.operations import databases as ops
 from sandroom.cli.console import TIMED_OUT, tell
-from sandroom.cli.flags import F, limit_flags, with_flags
+from sandroom.cli.flags import F, limit_flags, storage_flag, with_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
 from sandroom.sdk.handles.database import Database
 from sandroom.sdk.transport.routing import call_now
@@ -76,6 +76,7 @@ def _database_flags(command: F) -> F:
         *_seed_flags(),
         click.option("--wall", metavar="NAME", help="By default, SANDROOM_WALL."),
         *limit_flags(_LIMITS),
+        storage_flag,
     )
 
 
@@ -84,7 +85,14 @@ def _open(engine: str, flags: dict[str, Any], **default_limits: str) -> Database
     limits = Limits(**default_limits | stated)
     options = _seed_options(flags)
     try:
-        return Database(engine, seed=flags["seed"], limits=limits, wall=flags["wall"], **options)
+        return Database(
+            engine,
+            seed=flags["seed"],
+            limits=limits,
+            storage=flags["storage"],
+            wall=flags["wall"],
+            **options,
+        )
     except DatabaseError as error:
         if named := _flags_named_in(error.hint):
             error.hint += f" On the command line, use {', '.join(named)}."

@@ -91,7 +91,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
         cwd = Path.cwd() if Path.cwd().is_relative_to(root) else root
     _check_project(root, Policy())
     installation = remove_from_search_paths(root)
-    policy = policy_from(flags, root, **_LIMITS, processes=4096, disk="8GiB")
+    policy = policy_from(flags, root, **_LIMITS, processes=4096, disk="64GiB")
     _check_project(root, policy)
     embedded()  # so that bad settings show before anything is touched
     options = policy.options

@@ -34,6 +34,7 @@ from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.embedded import embedded
 
 _KEPT_FOR_DIFFS = 1 << 30
+_ASSUMED_USE = 8 << 30
 _SPARSE_FACTOR = 4  # holes and hard links let files add up to more than the room's disk
 _LEAST_BUDGET = 1 << 30
 _ATTEMPTS = 10
@@ -146,6 +147,8 @@ class _Keeper:
         assert isinstance(room, LinuxRoom)
         room.instance.connection.signal_room(signal.SIGKILL)
         disk, folders = room.quota.disk, list[Folder]()
+        # A large limit that went unused must not let sparse files fill the host's disk.
+        disk = disk and min(disk, max(room.disk.used() if room.disk else disk, _ASSUMED_USE))
         for planned, baseline in zip(self._review.folders, self._baselines, strict=True):
             mount = next(m for m in room.config.mounts if m.target == planned.path)
             originals = Originals(mount.source, room.started_ns)

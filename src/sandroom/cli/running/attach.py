@@ -141,6 +141,9 @@ def report(result: Result, limits: Enforced, *, cut: bool) -> int:
         return TIMED_OUT
     if result.stopped_by == "memory":
         tell(f"stopped by the memory limit of {format_size(limits.memory or 0)}; raise --memory")
+    if result.stopped_by == "disk":
+        limit = f"the disk limit of {format_size(limits.disk)}, or " if limits.disk else ""
+        tell(f"stopped by {limit}the host's reserve of free space; raise --disk, or free some")
     if result.stopped_by == "gas":
         tell(f"stopped by the gas limit of {limits.gas:,}; raise --gas")
     return result.exit_code

@@ -14,7 +14,7 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.specs import Mount, Network, Secret
 from sandroom.cli.console import tell
-from sandroom.cli.flags import F, limit_flags, name_and_value, with_flags
+from sandroom.cli.flags import F, limit_flags, name_and_value, storage_flag, with_flags
 from sandroom.cli.guards.path_flags import add_path_flags, path_flags
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy, secret_from_environment
@@ -46,6 +46,7 @@ def room_flags(command: F) -> F:
         click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
         click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
         *limit_flags(_LIMITS),
+        storage_flag,
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
         _many(
@@ -102,6 +103,8 @@ def policy_from(
     options["limits"] = Limits(**limits)
     if flags["wall"]:
         options["wall"] = flags["wall"].lower()
+    if flags["storage"]:
+        options["storage"] = flags["storage"]
     if flags["image"] is not None:
         options["image"] = flags["image"]
     if flags["snapshot"] is not None:

@@ -20,10 +20,10 @@ class MovedError(Exception):
 
 
 def spare_space(space: os.statvfs_result, reserve: int) -> int:
-    """Returns the bytes above the reserve. There are none if the inodes are down to theirs."""
+    """Returns the bytes above the reserve. Inodes have a reserve too, and count at their cost."""
     spare = space.f_bavail * space.f_frsize - reserve
     inodes = space.f_favail - space.f_files // _INODE_RESERVE
-    return min(spare, inodes * INODE_COST) if space.f_files and inodes <= 0 else spare
+    return min(spare, inodes * INODE_COST) if space.f_files else spare
 
 
 def _cost(info: os.stat_result) -> int:

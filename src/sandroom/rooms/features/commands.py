@@ -88,7 +88,7 @@ async def call_helper(
     """Runs a file call of guest/roomd/files.c, and returns up to `limit` bytes of output."""
     payload = helper_payload(user, name, path, *arguments)
     result = await run_to_end(room, payload, "/", stdin, Capture(limit), _HELPER_TIMEOUT)
-    check_helper(result.exit_code, path)
+    check_helper(errno.ENOSPC if result.stopped_by == "disk" else result.exit_code, path)
     if result.truncated:
         raise file_error(errno.E2BIG, path, "Too many entries", "Take a smaller folder.")
     return result.stdout_bytes

@@ -33,6 +33,7 @@ class _FileProcess:
     def __init__(self, room: LinuxRoom, path: str, payload: bytes) -> None:
         self._room = room
         self._path = path
+        self._disk_stops = room.disk_stops()
         self._stream = room.instance.connection.spawn(payload, discard)
         self._exited: asyncio.Future[None] | None = None
 
@@ -47,8 +48,9 @@ class _FileProcess:
             raise commands.spawn_failure(error, "/") from None
         finally:
             watchdog.cancel()
-        if self._stream.exit_code:
-            self._fail(self._stream.exit_code)
+        if code := self._stream.exit_code:
+            is_full = code > 128 and self._room.was_stopped_by_disk(code, self._disk_stops)
+            self._fail(errno.ENOSPC if is_full else code)
 
     def _fail(self, exit_code: int) -> None:
         commands.check_helper(exit_code, self._path)

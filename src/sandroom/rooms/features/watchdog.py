@@ -23,6 +23,7 @@ class Watchdog:
         self._stream = stream
         self._started = time.perf_counter()
         self._kills = room.instance.memory_kills()
+        self._disk_stops = room.disk_stops()
         self._timed_out = False
         self._timer: asyncio.TimerHandle | None = None
         if timeout:
@@ -72,6 +73,8 @@ class Watchdog:
             stopped_by, exit_code = "timeout", exit_code or 128 + signal.SIGKILL
         elif exit_code and self._room.instance.memory_kills() > self._kills:
             stopped_by = "memory"
+        elif self._room.was_stopped_by_disk(exit_code, self._disk_stops):
+            stopped_by = "disk"
         return Result(
             exit_code=exit_code,
             stdout_bytes=bytes(capture.kept["stdout"]),

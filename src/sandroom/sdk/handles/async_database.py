@@ -8,7 +8,7 @@ from sandroom.api.operations import databases as ops
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as room_ops
 from sandroom.api.results import Event, Usage
-from sandroom.api.specs import checked
+from sandroom.api.specs import RoomSpec, Storage, checked
 from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncStatements, AsyncTransaction
 from sandroom.sdk.handles.handle import AsyncHandle, Seconds, warn
 from sandroom.sdk.host_paths import StrPath
@@ -28,6 +28,7 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         *,
         seed: Seeds = (),
         limits: Limits | None = None,
+        storage: Storage | None = None,
         wall: str | None = None,
         client: object = None,
         **options: Unpack[SeedOptions],
@@ -35,7 +36,10 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         self.engine = engine_name(checked("engine", engine, str))
         self._seeds = seed_files(seed, options)
         self._request = ops.CreateDatabase(
-            engine=self.engine, limits=Limits() if limits is None else limits, wall=wall
+            engine=self.engine,
+            limits=Limits() if limits is None else limits,
+            storage=checked("option", {"storage": storage}, RoomSpec).storage,
+            wall=wall,
         )
         super().__init__(link_for(client, blocks=False))
         self._dsn = ""

@@ -5,6 +5,7 @@ from typing import Any, Self, Unpack
 
 from sandroom.api.databases import EngineName, SeedOptions
 from sandroom.api.limits import Limits
+from sandroom.api.specs import Storage
 from sandroom.sdk.handles.async_connection import (
     AsyncConnection,
     AsyncStatements,
@@ -83,12 +84,13 @@ class Database(Handle, _Statements):
         *,
         seed: Seeds = (),
         limits: Limits | None = None,
+        storage: Storage | None = None,
         wall: str | None = None,
         client: object = None,
         **options: Unpack[SeedOptions],
     ) -> None:
         self._inner = AsyncDatabase(
-            engine, seed=seed, limits=limits, wall=wall, client=client, **options
+            engine, seed=seed, limits=limits, storage=storage, wall=wall, client=client, **options
         )
         self._inner._link = self._inner._link.sync
         finish(self._inner.start())

@@ -100,7 +100,7 @@ def _final_messages(cell: Cell) -> list[dict[str, Any]]:
         lines.append(_printed("stderr", "Sandroom cut this cell's output at the tenant's limit.\n"))
     error = cell.error
     if cell.stopped_by:
-        name = "TimeoutError" if cell.stopped_by == "timeout" else "MemoryError"
+        name = {"timeout": "TimeoutError", "disk": "OSError"}.get(cell.stopped_by, "MemoryError")
         message = f"The cell reached its {cell.stopped_by} limit."
         error = CellError(name, message, error.traceback if error else "")
     elif cell.exit_code and not error:

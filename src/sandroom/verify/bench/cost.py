@@ -37,8 +37,8 @@ def stored_bytes(settings: Settings) -> int:
     """
     sizes = {}
     for folder, folders, names in os.walk(settings.home):
-        if folder == settings.home and "runs" in folders:
-            folders.remove("runs")
+        if folder == settings.home:
+            folders[:] = set(folders) - {"runs", "disks"}
         for name in names:
             with suppress(OSError):
                 status = os.lstat(os.path.join(folder, name))

@@ -2,7 +2,6 @@
 
 import asyncio
 import posixpath
-import stat
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from msgspec.structs import replace
 
 from sandroom.api.capture import Capture, Emit
 from sandroom.api.errors import ImageError, InvalidRequestError
-from sandroom.api.images import FILES, Contents, absolute
+from sandroom.api.images import Contents, absolute
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
@@ -22,14 +21,18 @@ from sandroom.images import apt_layer
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features import commands
 from sandroom.rooms.open_room import OpenLinuxRoom
-from sandroom.rooms.packages import MAX_LAYER
-from sandroom.rooms.provision import exists, image_user, make_owned_folder
+from sandroom.rooms.provision import (
+    SCRATCH,
+    exists,
+    image_user,
+    make_owned_folder,
+    make_scratch_folder,
+)
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds.progress import Transcript
 
-SCRATCH = posixpath.dirname(FILES)  # it is left out of every layer
 SCRATCH_ENV = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
 _LIMITS = {"memory": 4 << 30, "cpus": None, "processes": 2048, "timeout": 3600, "lifetime": 7200}
 _MAX_DENIALS = 5
@@ -154,7 +157,7 @@ async def build_container(
     job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
 ) -> AsyncIterator[BuildContainer]:
     """Opens a room on `contents` for one step, and closes it afterwards."""
-    defaults = _LIMITS | {"disk": min(MAX_LAYER, job.layers.blob_store.max_size)}
+    defaults = _LIMITS | {"disk": job.layers.blob_store.max_size}
     # Each step picks its own user, and may be the one that adds the image's.
     start = replace(contents, config=replace(contents.config, user="", workdir=""))
     if may_change_usr and contents.base is None and await asyncio.to_thread(apt_layer.is_possible):
@@ -173,8 +176,7 @@ async def build_container(
             with suppress(InvalidRequestError):
                 await container.make_folder(workdir, await container.user())
             await container.make_folder(workdir, container.administrator)
-        open_to_all = f"{stat.S_IFDIR | 0o1777} 0 0 -1 -1\0{SCRATCH}\0\0"
-        await container.call("fill", "/", "-1 -1 -1", stdin=open_to_all.encode())
+        await make_scratch_folder(room)
         yield container
     finally:
         await room.close()

@@ -20,6 +20,7 @@ from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.images.interpreter import find_interpreter
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.provision import SCRATCH
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.images import Images, find_image, open_image
 from sandroom.rooms.snapshots.layers import Layers
@@ -28,7 +29,7 @@ from sandroom.storage import cache
 from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds import copying, installers
-from sandroom.workloads.builds.build_container import SCRATCH, Job, build_container, is_in_usr
+from sandroom.workloads.builds.build_container import Job, build_container, is_in_usr
 from sandroom.workloads.builds.progress import say
 from sandroom.workloads.builds.registries import open_network
 

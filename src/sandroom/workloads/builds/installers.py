@@ -20,10 +20,10 @@ from sandroom.images import host_root
 from sandroom.images.interpreter import VENV
 from sandroom.network.registries import Registries
 from sandroom.rooms.packages import UV_FLAGS, index_flags
+from sandroom.rooms.provision import SCRATCH
 from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.workloads.builds import copying
 from sandroom.workloads.builds.build_container import (
-    SCRATCH,
     SCRATCH_ENV,
     BuildContainer,
     Job,

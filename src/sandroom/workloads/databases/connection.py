@@ -110,6 +110,7 @@ class Connection:
             raise _error(Failure("57014", "The statement was cancelled.", ""))
         self._request = request = driver.new_request(self.id)
         kills, loop = self._room.instance.memory_kills(), asyncio.get_running_loop()
+        disk_stops = self._room.disk_stops()
         timer = loop.call_later(timeout, driver.stop, request) if timeout else None
         try:
             message = {"do": action, "with": arguments, "may_connect": may_connect}
@@ -125,16 +126,21 @@ class Connection:
         except DatabaseError as error:
             if driver.failure:
                 self._in_transaction, self.cursor = False, None
-            raise self._explained(error, request, timeout, kills) from None
+            raise self._explained(error, request, timeout, kills, disk_stops) from None
         finally:
             self._request = None
             if timer:
                 timer.cancel()
 
     def _explained(
-        self, error: DatabaseError, request: Request, timeout: float | None, kills: int
+        self,
+        error: DatabaseError,
+        request: Request,
+        timeout: float | None,
+        kills: int,
+        disk_stops: int,
     ) -> DatabaseError:
-        """Rewrites an error whose real cause was a timeout, a cancel or the memory limit."""
+        """Rewrites an error whose real cause was a timeout, a cancel or a limit."""
         was_cut = error.sqlstate[:2] in ("08", "57")
         suffix = "" if error.sqlstate == "57014" else " Its connection was lost."
         if was_cut and request.is_stopping and not self._is_cancelled:
@@ -145,6 +151,9 @@ class Connection:
         if was_cut and not self._room.why_closed and self._room.instance.memory_kills() > kills:
             message = f"The database ran out of memory.{suffix}"
             return DatabaseError(message, _HINTS["53200"], "53200", "memory")
+        if was_cut and not self._room.why_closed and self._room.disk_stops() > disk_stops:
+            message = f"The database's disk is full.{suffix}"
+            return DatabaseError(message, _HINTS["53100"], "53100", "disk")
         stopped_by: Literal["memory"] | None = "memory" if error.sqlstate == "53200" else None
         return DatabaseError(error.message, error.hint, error.sqlstate, stopped_by)
 

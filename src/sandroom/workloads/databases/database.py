@@ -20,13 +20,13 @@ from sandroom.api.limits import deadline
 from sandroom.api.operations import databases as ops
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.provision import SCRATCH, make_scratch_folder
 from sandroom.storage.catalog import SnapshotRecord
 from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection, Mode
 from sandroom.workloads.databases.driver import Driver
 
 MAX_CONNECTIONS = 32
 _MAX_UPLOADS = 32
-_UPLOADS = "/dev/shm"  # it counts against limits.disk, and a fork takes nothing from it
 _AUDITED_SQL = 4000  # more than the log keeps, so that a password at its edge is still seen
 _PASSWORD = re.compile(r"(?is)(\b(?:password|secret)\s*)(e?'(?:[^'\\]|\\.|'')*'?|\$\w*\$.*)")
 
@@ -235,7 +235,7 @@ class LiveDatabase:
     def _upload_path(self, upload: str) -> str:
         if upload not in self._uploads:
             raise NotFoundError(f"The database has no upload {upload!r:.80}.")
-        return f"{_UPLOADS}/{upload}"
+        return f"{SCRATCH}/{upload}"
 
     async def _file_call(self, name: str, path: str, flag: int, data: bytes = b"") -> None:
         self.room.hold()
@@ -248,10 +248,14 @@ class LiveDatabase:
     async def upload(self, upload: str | None, data: bytes) -> str:
         if upload is None and len(self._uploads) >= _MAX_UPLOADS:
             raise InvalidRequestError(f"{_MAX_UPLOADS} uploads are waiting.", "Seed or drop one.")
+        is_new = upload is None
         if upload is None:
             upload = f"up-{os.urandom(8).hex()}"
             self._uploads.add(upload)
         try:
+            if is_new:
+                self.room.touch()
+                await make_scratch_folder(self.room)
             await self._file_call("write", self._upload_path(upload), 1, data)
         except (SandroomError, asyncio.CancelledError):
             await self.drop_upload(upload)

@@ -75,6 +75,7 @@ class Databases:
         spec = RoomSpec(
             wall=self._factory.linux_wall(tenant, op.wall, "run a database"),
             limits=op.limits,
+            storage=op.storage,
             packages=(DUCKDB,) if name == "duckdb" else (),
             labels={"kind": "database", "engine": name},
         )

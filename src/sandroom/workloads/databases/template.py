@@ -24,7 +24,7 @@ _INITDB = ["-U", "postgres", "-E", "UTF8", "--locale=C.UTF-8", "--wal-segsize=1"
 _FILES = {
     # Only the room's own processes can reach the socket.
     "pg_hba.conf": "local all all trust\nhost all all 127.0.0.1/32 scram-sha-256\n",
-    # The disk is memory, so no write is torn or lost, and a short log makes a small fork.
+    # Its files do not outlive the machine, so no write is torn. A short log makes a small fork.
     "postgresql.conf": """
 listen_addresses = '127.0.0.1'
 timezone = 'UTC'

@@ -34,7 +34,7 @@ def _in_room(*, syncs: bool) -> Work:
 
 
 def _outside(*, syncs: bool) -> Work:
-    with tempfile.TemporaryDirectory(dir=Settings.from_environment().folder("disks")) as folder:
+    with tempfile.TemporaryDirectory(dir=Settings.from_environment().folder("")) as folder:
 
         def run(line: str) -> None:
             subprocess.run(line, shell=True, cwd=folder, check=True)
