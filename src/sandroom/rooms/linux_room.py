@@ -76,7 +76,8 @@ class LinuxRoom(LiveRoom):
         self.disk: Disk | None = getattr(instance, "disk", None)
         if self.disk:
             self.enforced.mechanisms["disk"] = self.disk.mechanism
-        self.enforced = replace(self.enforced, disk=config.disk)
+        if record.on_disk and not config.on_disk:
+            self.enforced = replace(self.enforced, disk=config.disk)
         self.driver = driver
         self.config = config
         self.env = {**driver.environment(config), **self.env}
