@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
+from support import make_home
 from support.images import busybox_layer, layout
 from support.server import Served
 from support.services import Postgres, Relay, Seaweed, free_ports
@@ -53,7 +54,8 @@ def pair(services, home):
     with closing(relay), ExitStack() as running:
 
         def start(name):
-            return running.enter_context(Served(env=env | {"SANDROOM_HOME": Path(home, name)}))
+            own = {"SANDROOM_HOME": make_home(Path(home, name))}
+            return running.enter_context(Served(env=env | own))
 
         with ThreadPoolExecutor() as threads:
             servers = list(threads.map(start, ["node-a", "node-b"]))

@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
@@ -12,8 +13,7 @@ _MAX_CONFIGS = 8
 _SPARE_TTL = 120
 
 
-@dataclass
-class _Spares:
+class _Spares(Struct):
     """The ready instances of one launch config."""
 
     ready: deque[LinuxInstance] = field(default_factory=deque)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError
+from sandroom.api.metering import StorageUsage
 from sandroom.api.operations import logs as ops
 from sandroom.api.operations.base import Operation, Time
 from sandroom.api.results import FileInfo, ProcessInfo
@@ -34,6 +35,8 @@ def _key(op: Operation[Any], item: Any) -> tuple[float, list[str]]:
         return (op.since if op.is_summed else item.time), []
     if isinstance(item, FileInfo):
         return 0, item.name.split("/")
+    if isinstance(item, StorageUsage):
+        return 0, [item.tenant]
     if isinstance(item, ProcessInfo):
         return int(item.id[1:]), []
     return getattr(item, "created", 0), [item.id, getattr(item, "name", None) or ""]
