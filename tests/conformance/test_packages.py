@@ -1,5 +1,6 @@
 import os
 import tarfile
+import zipfile
 
 import pytest
 from support import make_wheel, serve_folder
@@ -34,9 +35,12 @@ def index(servers, tmp_path, monkeypatch):
 
 
 def test_a_layer_is_built_once_compiled_and_private_to_each_room(index, tmp_path, capsys):
-    make_wheel(tmp_path / "index/tiny", "tiny", "N = 1")
+    with zipfile.ZipFile(make_wheel(tmp_path / "index/tiny", "tiny", "N = 1"), "a") as wheel:
+        wheel.writestr("extra/tests/test_it.py", "")
+        wheel.writestr("extra/old.py", "print 'which does not compile'")
     with Room(packages=["tiny"]) as room:
         assert "installing tiny" in capsys.readouterr().err
+        assert room.exec("ls /opt/venv/lib/*/site-packages/extra/tests").stdout == "test_it.py\n"
         assert room.exec("ls /opt/venv/lib/*/site-packages/__pycache__/tiny.*.pyc").ok
         assert (
             "code object from '" in room.exec("python -v -c 'import tiny' 2>&1 | grep tiny").stdout

@@ -265,3 +265,11 @@ def test_a_room_that_gives_credit_without_reading_is_lost(monkeypatch):
         with pytest.raises(sandroom.RoomLostError, match="did not read"):
             process.write(bytes(8 << 20))
             process.wait()
+
+
+def test_a_programs_exit_handlers_can_still_use_its_rooms():
+    program = """
+import atexit, sandroom
+atexit.register(lambda: print(room.exec("echo open").stdout, end=""))
+room = sandroom.Room()"""
+    assert run(sys.executable, "-c", program).stdout == "open\n"
