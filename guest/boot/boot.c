@@ -89,8 +89,13 @@ static int keep_capabilities(char **args) {
     for (int cap = 0; prctl(PR_CAPBSET_READ, cap) >= 0; cap++)
         if (!(atoll(args[0]) >> cap & 1) && prctl(PR_CAPBSET_DROP, cap)) return -1;
     if (syscall(SYS_capget, &header, sets)) return -1;
-    sets[0].inheritable = sets[1].inheritable = 0;
-    return syscall(SYS_capset, &header, sets) || prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    /* A user other than root keeps only its ambient capabilities across an exec. */
+    sets[0].inheritable = getuid() ? (unsigned)atoll(args[0]) : 0;
+    sets[1].inheritable = 0;
+    if (syscall(SYS_capset, &header, sets)) return -1;
+    for (int cap = 0; cap < 32; cap++)
+        if (sets[0].inheritable >> cap & 1 && prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE, cap, 0, 0)) return -1;
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
 }
 
 /* With no new privileges, an exec does not give them back, even to root. */

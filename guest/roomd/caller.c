@@ -75,7 +75,28 @@ static bool is_at_root(const struct call *call, struct operand *operand) {
            here.st_dev == root.st_dev && here.st_ino == root.st_ino;
 }
 
-/* Makes the operand's path the target of the symlink `name`, followed by `rest`. */
+/* For a call on a descriptor, finds a name of the file. Only one with several links needs that. The caller
+ * may see its overlay at any mount point, so each ending of the descriptor's path is tried. */
+static int name_descriptor(struct operand *operand) {
+    struct place place;
+    const char *name;
+    if (fstat(operand->folder, &operand->info)) return errno;
+    if (S_ISDIR(operand->info.st_mode) || operand->info.st_nlink < 2) return ENOENT;
+    if (path_of(operand->folder, operand->path)) return errno;
+    for (place.overlay = overlays; place.overlay; place.overlay = place.overlay->next) {
+        for (const char *ending = strchr(operand->path, '/'); ending; ending = strchr(ending + 1, '/')) {
+            snprintf(place.path, PATH_MAX, ".%s", ending);
+            if (enter(operand, open_parent(&place, &name)) || !is_same_file(operand->folder, name, &operand->info))
+                continue;
+            snprintf(operand->name, sizeof operand->name, "%s", name);
+            return 0;
+        }
+    }
+    return ENOENT;
+}
+
+/* Puts the target of the symlink `name` in front of `rest`, as the operand's path. A link in /proc to a
+ * folder or an open file is left to the kernel, since its text is not a path of the caller's. */
 static int follow_link(const struct call *call, struct operand *operand, const char *rest) {
     char target[PATH_MAX];
     struct statfs disk;
@@ -83,28 +104,23 @@ static int follow_link(const struct call *call, struct operand *operand, const c
     ssize_t size = readlinkat(operand->folder, operand->name, target, sizeof target - 1);
     if (size < 0) return errno;
     target[size] = 0;
+    if (is_proc && *target == '/') {
+        memmove(operand->path, rest, strlen(rest) + 1);
+        return enter(operand, openat(operand->folder, operand->name, O_PATH | O_CLOEXEC));
+    }
     if (is_proc && (!strcmp(operand->name, "self") || !strcmp(operand->name, "thread-self")))
         sprintf(target, "%u", call->notice.pid);
     if (append_name(target, rest)) return ENAMETOOLONG;
     strcpy(operand->path, target);
-    if (*target != '/') return 0;
-    /* The links in /proc give their paths from the reader's root. */
-    return enter(operand, is_proc ? open("/", FOLDER) : openat(root_of(call, operand), ".", FOLDER));
-}
-
-/* For a call on a descriptor, finds the file's path. Only a file with several links needs one. */
-static int name_descriptor(struct operand *operand) {
-    if (fstat(operand->folder, &operand->info)) return errno;
-    if (operand->info.st_nlink < 2) return ENOENT;
-    int error = path_of(operand->folder, operand->path);
-    return error ? error : enter(operand, open("/", FOLDER));
+    return *target == '/' ? enter(operand, openat(root_of(call, operand), ".", FOLDER)) : 0;
 }
 
 /* The kernel would take absolute symlinks from roomd's root, and /proc/self for roomd. */
 int resolve(const struct call *call, struct operand *operand) {
     char *name = operand->name;
-    int error = *operand->path ? 0 : name_descriptor(operand), links = 0;
+    int error = 0, links = 0;
     for (const char *rest = operand->path; !error;) {
+        if (!*operand->path) return name_descriptor(operand);
         rest += strspn(rest, "/");
         size_t size = strcspn(rest, "/");
         if (!size || size > NAME_MAX) return EINVAL;
@@ -164,13 +180,24 @@ bool may_remove(const struct operand *operand) {
     return caller_owns_all || caller_uid == folder.st_uid || caller_uid == operand->info.st_uid;
 }
 
-static void reopen_folder(const struct call *call, int number, int folder) {
-    const char *line = strstr(read_proc("%u/fdinfo/%d", call->notice.pid, number), "flags:");
-    int flags = line ? (int)strtol(line + strlen("flags:"), NULL, 8) : O_PATH;
+static long descriptor_field(pid_t pid, int fd, const char *label) {
+    const char *line = strstr(read_proc("%d/fdinfo/%d", pid, fd), label);
+    return line ? strtol(line + strlen(label), NULL, 0) : -1;
+}
+
+/* The caller must gain nothing by the new descriptor, so it is opened with the caller's rights, and on
+ * the same mount as the old one. */
+static void reopen_folder(const struct call *call, int number, const struct overlay *overlay, int top, const char *path) {
+    pid_t pid = (pid_t)call->notice.pid;
+    int flags = (int)descriptor_field(pid, number, "flags:");
+    int folder = act_as_caller(call) ? -1 : open_below(overlay, top, path);
     int fd = openat(folder, ".", (flags & O_PATH) | O_DIRECTORY | O_CLOEXEC);
+    act_as_roomd();
     struct seccomp_notif_addfd request = {.id = call->notice.id, .flags = SECCOMP_ADDFD_FLAG_SETFD, .srcfd = (__u32)fd,
                                           .newfd = (__u32)number, .newfd_flags = flags & O_CLOEXEC};
-    if (fd >= 0) ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request);
+    if (fd >= 0 && descriptor_field(1, fd, "mnt_id:") == descriptor_field(pid, number, "mnt_id:"))
+        ioctl(call->listener, SECCOMP_IOCTL_NOTIF_ADDFD, &request);
+    close_slot(&folder);
     close_slot(&fd);
 }
 
@@ -192,10 +219,8 @@ void reopen_folders(const struct call *call, const struct operand *operand, cons
         target[size] = 0;
         if (memcmp(target, top, length) || (target[length] && target[length] != '/')) continue;
         if (fstatat(dirfd(listing), entry->d_name, &info, 0) || !S_ISDIR(info.st_mode)) continue;
-        sprintf(path, "%s%s", place->path, target + length);
-        int folder = info.st_dev == place->overlay->device ? open_folder(place->overlay, path) : -1;
-        if (folder >= 0) reopen_folder(call, atoi(entry->d_name), folder);
-        close_slot(&folder);
+        sprintf(path, "%s%s", operand->name, target + length);
+        reopen_folder(call, atoi(entry->d_name), place->overlay, operand->folder, path);
     }
     if (listing) closedir(listing);
 }

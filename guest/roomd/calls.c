@@ -159,7 +159,7 @@ static bool is_allowed(struct request *request, int count) {
 static int copy_up_operand(struct request *request, int index) {
     const struct operand *operand = &request->operands[index];
     struct place *place = &request->places[index];
-    if (!S_ISDIR(operand->info.st_mode)) return copy_up_file(place, operand->folder, operand->name, &operand->info);
+    if (!S_ISDIR(operand->info.st_mode)) return visit_place(place, copy_up_file);
     int error = copy_up_contents(request->call, place);
     if (error) return error;
     begin_moving();

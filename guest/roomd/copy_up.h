@@ -73,14 +73,17 @@ int add_overlay(char *upper_and_target);
 /* Fills `path`, of PATH_MAX bytes, with the path of one of roomd's descriptors. */
 int path_of(int fd, char *path);
 int append_name(char *path, const char *name);
+bool is_same_file(int folder, const char *name, const struct stat *info);
 bool locate(const struct operand *operand, struct place *place);
-/* These two return a descriptor or -1. Neither follows a symlink, nor leaves the overlay. */
+/* These three return a descriptor or -1. None follows a symlink, or leaves the overlay. */
+int open_below(const struct overlay *overlay, int top, const char *path);
 int open_folder(const struct overlay *overlay, const char *path);
 int open_parent(const struct place *place, const char **name);
 bool is_in_upper(const struct place *place);
 bool is_lower_folder(const struct place *place, const struct stat *info);
 /* The entry `name` of `folder` is at `place`. */
 typedef int visitor(struct place *place, int folder, const char *name, const struct stat *info);
+int visit_place(struct place *place, visitor *visit);
 int visit_children(struct place *place, int folder, const char *name, visitor *visit);
 
 /* hard_links.c */

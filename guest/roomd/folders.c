@@ -23,18 +23,6 @@ unsigned long long soft_quota;
 static const struct call *current_call;
 static unsigned long long bytes_needed, inodes_needed;
 
-static int visit_place(struct place *place, visitor *visit) {
-    char name[NAME_MAX + 1];
-    const char *last_part;
-    struct stat info;
-    int folder = open_parent(place, &last_part);
-    if (folder < 0) return errno;
-    strcpy(name, last_part); /* since the path grows during the visit */
-    int error = fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) ? errno : visit(place, folder, name, &info);
-    close(folder);
-    return error;
-}
-
 static int measure(struct place *place, int folder, const char *name, const struct stat *info) {
     if (S_ISDIR(info->st_mode) && info->st_dev != place->overlay->device) return EXDEV; /* a mount point */
     if (!is_in_upper(place)) {

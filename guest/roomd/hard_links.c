@@ -77,12 +77,6 @@ static int find_names(const struct place *place, const struct linked_file *file,
     return error;
 }
 
-static bool is_same_file(int folder, const char *name, const struct stat *info) {
-    struct stat found;
-    return !fstatat(folder, name, &found, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) && found.st_dev == info->st_dev &&
-           found.st_ino == info->st_ino;
-}
-
 /* If `place` is still a name of the lower file `info`, makes it a name of the open file `copy`. */
 static int relink(const struct place *place, const struct stat *info, int copy) {
     char source[32], temporary[PATH_MAX];
@@ -109,7 +103,7 @@ static int touch(int folder, const char *name, const struct stat *info) {
 
 int copy_up_file(struct place *place, int folder, const char *name, const struct stat *info) {
     static struct place other;
-    if (is_in_upper(place)) return 0;
+    if (S_ISDIR(info->st_mode) || is_in_upper(place)) return 0;
     if (info->st_nlink < 2) return touch(folder, name, info);
     struct linked_file *file = index_entry(place->overlay, info);
     int error = file ? find_names(place, file, info->st_nlink) : ENOMEM;

@@ -43,10 +43,10 @@ int append_name(char *path, const char *name) {
     return 0;
 }
 
-int open_folder(const struct overlay *overlay, const char *path) {
+int open_below(const struct overlay *overlay, int top, const char *path) {
     char parts[PATH_MAX], *rest;
     struct stat info;
-    int folder = openat(overlay->root, ".", O_PATH | FOLDER);
+    int folder = openat(top, ".", O_PATH | FOLDER);
     snprintf(parts, sizeof parts, "%s", path);
     for (char *name = strtok_r(parts, "/", &rest); name && folder >= 0; name = strtok_r(NULL, "/", &rest)) {
         int child = openat(folder, name, O_PATH | FOLDER);
@@ -59,6 +59,8 @@ int open_folder(const struct overlay *overlay, const char *path) {
     return -1;
 }
 
+int open_folder(const struct overlay *overlay, const char *path) { return open_below(overlay, overlay->root, path); }
+
 int open_parent(const struct place *place, const char **name) {
     char parent[PATH_MAX];
     *name = strrchr(place->path, '/') + 1;
@@ -66,10 +68,15 @@ int open_parent(const struct place *place, const char **name) {
     return open_folder(place->overlay, parent);
 }
 
-static bool leads_to(const struct place *place, const struct stat *wanted) {
+bool is_same_file(int folder, const char *name, const struct stat *info) {
     struct stat found;
+    return !fstatat(folder, name, &found, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH) && found.st_dev == info->st_dev &&
+           found.st_ino == info->st_ino;
+}
+
+static bool leads_to(const struct place *place, const struct stat *wanted) {
     int folder = open_folder(place->overlay, place->path);
-    bool is_same = folder >= 0 && !fstat(folder, &found) && found.st_ino == wanted->st_ino;
+    bool is_same = folder >= 0 && is_same_file(folder, "", wanted);
     if (folder >= 0) close(folder);
     return is_same;
 }
@@ -93,17 +100,30 @@ bool is_in_upper(const struct place *place) {
     return !fstatat(place->overlay->upper, place->path, &(struct stat){0}, AT_SYMLINK_NOFOLLOW);
 }
 
-/* A folder that is merged from several layers reports one link. On btrfs every folder does, and there
- * the attribute that overlayfs puts on the upper part of a merged folder decides. */
+/* overlayfs marks the upper part of a merged folder with an attribute. Where that cannot be read, as in a VM,
+ * such a folder is known by its link count of 1. On btrfs every folder has that count. */
 bool is_lower_folder(const struct place *place, const struct stat *info) {
-    struct stat upper;
+    struct stat upper, merged;
     if (!S_ISDIR(info->st_mode)) return false;
-    if (fstatat(place->overlay->upper, place->path, &upper, AT_SYMLINK_NOFOLLOW)) return true;
-    if (info->st_nlink != 1 || upper.st_nlink != 1) return info->st_nlink == 1;
     int folder = openat(place->overlay->upper, place->path, O_RDONLY | FOLDER);
-    bool has_origin = folder >= 0 && fgetxattr(folder, "user.overlay.origin", NULL, 0) >= 0;
-    if (folder >= 0) close(folder);
-    return has_origin;
+    if (folder < 0) return true;
+    bool is_lower = fgetxattr(folder, "user.overlay.origin", NULL, 0) >= 0;
+    if (!is_lower && !fstat(folder, &upper) && upper.st_nlink != 1) /* `info` may be from before a copy-up */
+        is_lower = !fstatat(place->overlay->root, place->path, &merged, AT_SYMLINK_NOFOLLOW) && merged.st_nlink == 1;
+    close(folder);
+    return is_lower;
+}
+
+int visit_place(struct place *place, visitor *visit) {
+    char name[NAME_MAX + 1];
+    const char *last_part;
+    struct stat info;
+    int folder = open_parent(place, &last_part);
+    if (folder < 0) return errno;
+    strcpy(name, last_part); /* since the path grows during the visit */
+    int error = fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) ? errno : visit(place, folder, name, &info);
+    close(folder);
+    return error;
 }
 
 int visit_children(struct place *place, int folder, const char *name, visitor *visit) {

@@ -16,19 +16,32 @@ def check(room, *names):
     assert result.ok, result.stderr
 
 
-@pytest.mark.backends("container", "remote", "gvisor")
-def test_folders_of_a_snapshot_rename(room, backend):
+@pytest.mark.needs("shares_kernel")
+def test_folders_of_a_snapshot_rename(room):
     check(room, "make")
-    with Room(snapshot=room.snapshot(files_only=True)) as restored:
-        if backend == "gvisor":  # which has no RENAME_EXCHANGE, and parts hard links
-            assert restored.exec('python -c \'import os; os.rename("d0", "e0")\'').ok
-        else:
-            check(restored, "whole_tree", "paths", "flags", "refusals", "is_one_step")
-        with Room(snapshot=restored.snapshot(files_only=True)) as third:
-            assert third.exec("cat e0/sub/f; ls -d d0").stdout == "0"
+    with room.fork() as fork:
+        check(fork, "whole_tree", "paths", "flags", "refusals", "is_one_step")
+        with fork.fork() as second:
+            assert second.exec("cat e0/sub/f; ls -d d0").stdout == "0"
 
 
-@pytest.mark.backends("container", "remote", "gvisor")
+@pytest.mark.vm_sample
+def test_renames_and_hard_links_in_memory_and_on_disk(backend):
+    with Room(wall="container") as room:
+        room.exec("mkdir -p d/closed; echo old > d/closed/f; chmod 555 d/closed")
+        room.exec("echo old > a; ln a /tmp/b")
+        snapshot = room.snapshot()
+    script = """
+        cat d/closed/f /tmp/b; python -Sc 'import os; os.rename("d", "e")'
+        echo new | tee a > e/closed/f; cat e/closed/f /tmp/b; ls
+    """
+    for storage in ("memory", "disk"):
+        twin = "old" if (backend, storage) == ("gvisor", "memory") else "new"  # as the manual says
+        with Room(snapshot=snapshot, storage=storage) as restored:
+            result = restored.exec(script)
+            assert result.stdout.split() == ["old", "old", "new", twin, "a", "e"], result.stderr
+
+
 def test_git_mv_in_a_copy_on_write_mount_is_reviewed_and_applied(tmp_path):
     (tmp_path / "docs/deep").mkdir(parents=True)
     (tmp_path / "docs/deep/page").write_text("text\n")

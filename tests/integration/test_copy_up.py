@@ -13,6 +13,7 @@ CHANGES = {
     "mv a c; echo new > c": "new",
     "ln a c; echo new > c": "new",
     "python -c 'import os; os.fchmod(os.open(\"a\", 0), 0o600)'; echo new > a": "new",
+    "exec 5< a; echo new > /dev/fd/5": "new",
     "echo new > c; mv c a": "old",
 }
 

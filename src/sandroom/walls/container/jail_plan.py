@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import UPPER, UPPER_USR
-from sandroom.walls.container import plan
+from sandroom.walls.container import copy_up, plan
 from sandroom.walls.driver import LaunchConfig
 
 SHARE = f"{PRIVATE_FOLDER}/share"
@@ -99,6 +99,15 @@ def _files(
     return [*args, *_share(host, config, handles), "--remount-ro", SHARE]
 
 
+def _overlays(config: LaunchConfig) -> dict[str, str]:
+    """Maps the view of each upper folder of a room on disk to its overlay's mount point."""
+    found = {UPPER: f"{SHARE}/lower"}
+    if config.system_layer:
+        found[UPPER_USR] = f"{SHARE}/lower/usr"
+    copied = (index for index, mount in enumerate(config.mounts) if mount.copy_on_write)
+    return found | {f"{SHARE}/changes/{index}": f"{SHARE}/mounts/{index}" for index in copied}
+
+
 def command_line(
     host: plan.Host, config: LaunchConfig, jail: Jail, handles: plan.Handles
 ) -> list[str]:
@@ -113,9 +122,12 @@ def command_line(
         steps += plan.own_user_namespace(host, _NESTED_NAMESPACES if jail.makes_namespaces else 0)
     # The jail's root reaches files for the room's kernel, which checks their modes itself.
     needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range or config.on_disk else ())]
+    roomd: list[object] = [0, "4=0"]  # no niceness, and an RLIMIT_CORE of 0
+    if config.on_disk and not jail.fills_disk and copy_up.is_needed(config):
+        needed += copy_up.capabilities(config, has_root=True)
+        roomd += [*copy_up.roomd_options(config, _overlays(config), has_root=True), "copy-up:jail"]
     granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
     options = [arg for name in granted for arg in ("--cap-add", name)]
-    roomd: list[object] = [0, "4=0"]  # no niceness, and an RLIMIT_CORE of 0
     if jail.makes_namespaces:
         roomd.append("capable")
     return plan.assemble(

@@ -3,9 +3,9 @@
 import resource
 
 from sandroom.api.specs import PRIVATE_FOLDER
-from sandroom.images.bare_root import ROOMD, UPPER
+from sandroom.images.bare_root import ROOMD, UPPER, UPPER_USR
 from sandroom.linux.ids import USER_ID
-from sandroom.walls.container import plan
+from sandroom.walls.container import copy_up, plan
 from sandroom.walls.driver import LaunchConfig, changes_folder
 
 _HIDDEN = f"{PRIVATE_FOLDER}/private"  # or a search of the room would see every file twice
@@ -111,11 +111,17 @@ def files(
 
 
 def start(
-    host: plan.Host, config: LaunchConfig, limits: dict[int, int], *, ptrace: bool = False
+    host: plan.Host,
+    config: LaunchConfig,
+    limits: dict[int, int],
+    *,
+    ptrace: bool = False,
+    copies_up: bool = False,
 ) -> Steps:
     """Lists the steps that drop privileges and run roomd.
 
-    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c.
+    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c. With
+    `copies_up`, it does so for the overlays of a Linux kernel: see guest/roomd/copy_up.h.
     """
     steps: Steps = ["mount", "proc", "/new/proc", ""]
     kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
@@ -123,9 +129,17 @@ def start(
         kept.append(_SYS_PTRACE)
     if not host.ids.has_range:
         steps, kept = [*steps, "become-user", f"{USER_ID} 0 1"], []
+    if copies_up:
+        kept += {_SETPCAP, *copy_up.capabilities(config, has_root=host.ids.has_range).values()} - {
+            *kept
+        }
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]
+    if copies_up:
+        mounted = copy_up.overlays(config)
+        mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay
+        options += copy_up.roomd_options(config, mounted, has_root=host.ids.has_range)
     if ptrace:
         options.append("ptrace")
     if config.on_disk:

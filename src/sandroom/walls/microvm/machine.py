@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Literal
 
-from sandroom.walls.container import plan
+from sandroom.walls.container import copy_up, plan
 from sandroom.walls.container.jail_plan import TOOLS
 from sandroom.walls.driver import LaunchConfig
 from sandroom.walls.jail import steps
@@ -35,17 +35,19 @@ def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) ->
     args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2"]
     args += ["mount-share", 9, "/share", "rw" if config.on_disk else "ro"]
     args += ["network", "sandroom", "write", "/proc/sys/kernel/dmesg_restrict", 1]
+    copies_up = copy_up.is_needed(config) and not config.on_disk  # or the jail has the overlays
     if config.processes:
         args += ["mount", "cgroup2", "/cgroup", "", "mkdir", "/cgroup/room", 755, 0]
         args += ["write", "/cgroup/cgroup.subtree_control", "+pids"]
-        args += ["write", "/cgroup/room/pids.max", min(config.processes + 1, 1 << 22)]
+        roomd_threads = 1 + (copy_up.threads(config) if copies_up else 0)
+        args += ["write", "/cgroup/room/pids.max", min(config.processes + roomd_threads, 1 << 22)]
     args += ["write", "/proc/self/oom_score_adj", -500, "new-pids"]
     args += ["write", "/cgroup/room/cgroup.procs", 0] if config.processes else []
     size = steps.tmpfs_size(config)
     tmpfs = f",nr_inodes={max(size // 4096, 1024)}" if size else ",size=0,nr_inodes=0"
     overlay = ",redirect_dir=off,metacopy=off,index=off"
     args += steps.files(host, config, "/share", root="/share/lower", tmpfs=tmpfs, overlay=overlay)
-    return args + steps.start(host, config, {})
+    return args + steps.start(host, config, {}, copies_up=copies_up)
 
 
 def command_line(
