@@ -6,9 +6,9 @@ A room on disk writes to the same overlays as a container would have.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sandroom.api.specs import PRIVATE_FOLDER
@@ -23,8 +23,7 @@ _DISK = 32 << 20
 _NESTED_NAMESPACES = 16
 
 
-@dataclass(frozen=True)
-class Jail:
+class Jail(Struct, frozen=True):
     """What a monitor needs from its container: limits, tools and privileges."""
 
     memory: int | None
