@@ -33,6 +33,7 @@ ORDINARY_USERS_FILES = [
     "conformance/test_limits.py",
     "conformance/test_preload.py",
     "integration/test_lifecycle.py",
+    "integration/test_disks.py",
     "conformance/test_exec.py",
     "conformance/test_processes.py",
     "conformance/test_files.py",

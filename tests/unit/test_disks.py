@@ -16,11 +16,13 @@ from sandroom import Limits, Policy
 from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant, TenantPolicy
+from sandroom.linux.cgroups import Cgroup, Location
 from sandroom.linux.watcher.disk import Escalation, choose_writers
 from sandroom.linux.watcher.disk_usage import INODE_COST, MovedError, folder_size, spare_space
 from sandroom.rooms.resolve import resolve
 from sandroom.storage import disks
 from sandroom.walls.catalog import WALLS
+from sandroom.walls.container.memory import memory_without_cache
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -170,3 +172,14 @@ def test_a_walk_does_not_climb_out_through_a_folder_that_was_moved(tmp_path):
         (inner / str(number)).touch()
     with pytest.raises(MovedError):
         folder_size(str(tmp_path / "root"), lambda: inner.rename(tmp_path / "root/b"))
+
+
+@pytest.mark.parametrize(
+    "stat",
+    ["cache 900\nrss 30\nrss_huge 20\nshmem 4\ntotal_rss 30\n", "anon 30\nfile 900\nshmem 4\n"],
+    ids=["v1", "v2"],
+)
+def test_a_cgroups_cache_of_files_is_not_usage(stat, tmp_path):
+    (tmp_path / "memory.stat").write_text(stat)
+    cgroup = Cgroup({"memory": Location(str(tmp_path.parent), 2)}, tmp_path.name)
+    assert memory_without_cache(cgroup) == 34

@@ -43,6 +43,7 @@ class HostSpace:
     def __init__(self) -> None:
         self.now = os.statvfs(".")
         self.taken = 0  # the sum of all its falls, with inodes at their cost
+        self.changes = 0
 
     @property
     def free(self) -> int:
@@ -50,6 +51,7 @@ class HostSpace:
 
     def poll(self) -> None:
         before, self.now = self.now, os.statvfs(".")
+        self.changes += before != self.now
         self.taken += max(before.f_bavail - self.now.f_bavail, 0) * self.now.f_frsize
         self.taken += max(before.f_favail - self.now.f_favail, 0) * INODE_COST
 
@@ -162,6 +164,8 @@ class DiskLimit:
         self._walked: dict[int, _Activity] = {}  # as of the last walk
         self._paused: dict[int, _Activity] = {}  # as of the last one that paused the room
         self._before: dict[int, _Activity] = {}  # as of the last decision
+        self._checked: dict[int, _Activity] = {}
+        self._changes = -1  # the host's count, at the last walk
         self._next_walk = 0.0
         self._plan()
 
@@ -180,15 +184,16 @@ class DiskLimit:
     def _activities(self) -> dict[int, _Activity]:
         return {pid: _activity(pid) for pid in self._members()}
 
-    def check(self) -> bool:
-        """Returns whether the room has run since the last walk.
+    def check(self, pids: list[int]) -> bool:
+        """Returns whether the room has run since the last check.
 
         Call it on a thread that then ends, since that is what ends a pause.
         """
         requests, is_urgent = self.requests, self._host.taken >= self.due_at
-        is_wanted = requests > self._answered or time.monotonic() >= self._next_walk
-        now = self._activities()
-        has_run = now != self._walked
+        is_stale = time.monotonic() >= self._next_walk and self._host.changes != self._changes
+        is_wanted = is_stale or requests > self._answered
+        now = {pid: _activity(pid) for pid in pids}
+        has_run, is_active, self._checked = now != self._walked, now != self._checked, now
         if has_run and is_wanted and not is_urgent:
             is_urgent = self._escalation.is_full or not self._walk_unpaused(now)
         if is_urgent and now != self._paused:
@@ -199,7 +204,7 @@ class DiskLimit:
         while self._answered < requests:
             self._answered += 1
             self._report(DISK_MEASURED)
-        return has_run
+        return is_active
 
     def _walk_unpaused(self, now: dict[int, _Activity]) -> bool:
         """Keeps the room's usage current. Returns False if it needs a closer look."""
@@ -247,7 +252,7 @@ class DiskLimit:
         return [pid for pid in self._members() if pid != self._first_process]
 
     def _measure(self, now: dict[int, _Activity], between: Callable[[], None]) -> int:
-        started, space = time.monotonic(), os.statvfs(".")
+        started, space, self._changes = time.monotonic(), os.statvfs("."), self._host.changes
         seen = folder_size(f"{self._folder}/files", between)
         shm = os.stat(f"/proc/{self._first_process}/root/dev/shm").st_dev
         deleted = DeletedFiles(self._others(), space.f_blocks, {shm, shared_memory.DEVICE})

@@ -139,12 +139,13 @@ class _Room:
         return self.checks[-1]
 
     def limit_disk(self, name: str, size: int, reserve: int, action: int) -> None:
-        def members() -> list[int]:
-            return self._watcher.table.members(self.namespace, time.monotonic())
+        def members(since: float | None = None) -> list[int]:
+            return self._watcher.table.members(self.namespace, since or time.monotonic())
 
         space, kind = self._watcher.space, (action == WATCH_GVISOR, action != WATCH)
         limit = DiskLimit(name, size, reserve, space, self._pid, members, self._report, *kind)
-        self._disk = limit, self._add_check(limit.check)
+        # The checks that one poll starts share a listing, so idle rooms do not each need their own.
+        self._disk = limit, self._add_check(lambda: limit.check(members(self._watcher.polled_at)))
 
     def measure_disk(self) -> None:
         if self._disk:
