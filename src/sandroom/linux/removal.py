@@ -3,26 +3,57 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandroom.linux.ids import choose_ids, open_user_namespace
+
+
+@contextmanager
+def _as_owner(
+    program: str, launcher: Callable[[], Path], namespace: int | None = None
+) -> Iterator[tuple[list[str], list[int]]]:
+    """Yields the start of a command line, and the descriptors that it needs."""
+    command = [shutil.which(program, path=os.defpath) or program]
+    if not os.geteuid():
+        yield command, []
+        return
+    with ExitStack() as opened:
+        if namespace is None:
+            namespace = open_user_namespace(launcher(), choose_ids())
+            opened.callback(os.close, namespace)
+        steps = [str(launcher()), "enter-users", str(namespace), "become-root", "exec"]
+        yield [*steps, *command], [namespace]
 
 
 def run_as_owner(
     program: str, arguments: Sequence[str], launcher: Callable[[], Path], cwd: Path | None = None
 ) -> subprocess.CompletedProcess[bytes]:
     """Runs a program to its end. For an ordinary user, it is root of the rooms' user namespace."""
-    command = [shutil.which(program, path=os.defpath) or program, *arguments]
-    if not os.geteuid():
-        return subprocess.run(command, capture_output=True, cwd=cwd)
-    namespace = open_user_namespace(launcher(), choose_ids())
-    try:
-        steps = [str(launcher()), "enter-users", str(namespace), "become-root", "exec", *command]
-        return subprocess.run(steps, pass_fds=[namespace], capture_output=True, cwd=cwd)
-    finally:
-        os.close(namespace)
+    with _as_owner(program, launcher) as (command, fds):
+        return subprocess.run([*command, *arguments], pass_fds=fds, capture_output=True, cwd=cwd)
+
+
+def start_removal(
+    folders: Sequence[Path],
+    held: Sequence[int],
+    launcher: Callable[[], Path],
+    namespace: int | None = None,
+) -> subprocess.Popen[bytes]:
+    """Starts a process that removes the folders, and that goes on if this one exits.
+
+    It inherits `held`, so it has the folders' locks, and it is the one to wait for their unmounts.
+    """
+    with _as_owner("rm", launcher, namespace) as (command, fds):
+        return subprocess.Popen(
+            [*command, "-rf", "--", *map(str, folders)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[*held, *fds],
+            start_new_session=True,
+        )
 
 
 def tree_size(path: Path, launcher: Callable[[], Path]) -> int:

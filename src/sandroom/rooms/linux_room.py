@@ -97,6 +97,10 @@ class LinuxRoom(LiveRoom):
         self.end(why)
         self.identity.instance_lost(self.instance, why)
 
+    async def update_usage(self) -> None:
+        if self.disk and self.disk.update_used:
+            await self.disk.update_used()
+
     def disk_stops(self) -> int:
         """How many processes a soft quota has stopped so far."""
         return self.disk.stops() if self.disk else 0

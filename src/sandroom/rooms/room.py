@@ -68,6 +68,9 @@ class LiveRoom(ABC):
     def on_idle(self) -> None:
         self.identity.sleep()
 
+    async def update_usage(self) -> None:  # noqa: B027 (most rooms have nothing to do)
+        """Renews any reading that the meter cannot take at once."""
+
     async def close_with_room(self, close_door: Callable[[], Awaitable[None]]) -> None:
         """Has a door closed with this instance. If that has ended, does so now and raises."""
         if why := self.why_closed:

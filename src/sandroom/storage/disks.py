@@ -17,7 +17,6 @@ import asyncio
 import errno
 import os
 import re
-import shutil
 import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -39,8 +38,8 @@ from sandroom.api.errors import (
 from sandroom.api.settings import Settings
 from sandroom.api.threads import in_own_thread, run_to_completion, start_thread
 from sandroom.linux import libc, locks
-from sandroom.linux.ids import choose_ids, open_user_namespace
 from sandroom.linux.programs import guest_file
+from sandroom.linux.removal import start_removal
 from sandroom.storage import disk_image
 from sandroom.storage.disk_image import DiskImage
 from sandroom.storage.disk_reserve import Reserve, host_is_full
@@ -51,6 +50,7 @@ SOFT = "soft quota: a watcher of a folder, which stops the processes that write 
 _HOLDS_FOLDERS = {0xEF53: "ext4", 0x58465342: "xfs", 0x9123683E: "btrfs", 0xF2F52010: "f2fs"}
 _HOLDS_IMAGES = _HOLDS_FOLDERS | {0x794C7630: "overlay", 0x2FC12FC1: "zfs"}
 _NAME = re.compile(r"[0-9a-f]{16}")
+_LAUNCHER = partial(guest_file, "launcher")
 _UNMOUNT_TIMEOUT = 60
 _EXIT_GRACE = 0.25  # seconds that an exiting process waits for removals, which go on without it
 
@@ -136,28 +136,6 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
         return done
 
 
-def _start_removal(
-    folders: Sequence[Path], held: Sequence[int], user_namespace: int | None = None
-) -> subprocess.Popen[bytes]:
-    """Starts a process that removes the folders, and that goes on if this one exits.
-
-    It inherits `held`, so it has the folders' locks, and it is the one to wait for their unmounts.
-    """
-    command = [shutil.which("rm", path=os.defpath) or "rm", "-rf", "--", *map(str, folders)]
-    with ExitStack() as opened:
-        if os.geteuid():  # only the root of the rooms' namespace can remove all of their files
-            launcher = guest_file("launcher")
-            if user_namespace is None:
-                user_namespace = open_user_namespace(launcher, choose_ids())
-                opened.callback(os.close, user_namespace)
-            command[:0] = [str(launcher), "enter-users", str(user_namespace), "become-root", "exec"]
-            held = [*held, user_namespace]
-        null = subprocess.DEVNULL
-        return subprocess.Popen(
-            command, stdin=null, stdout=null, stderr=null, pass_fds=held, start_new_session=True
-        )
-
-
 def _wait_for_removal(remover: subprocess.Popen[bytes]) -> None:
     if remover.wait():
         logger.warning("A disk was not removed. The next start tries again: %s", remover.args)
@@ -174,7 +152,7 @@ def _remove_garbage(folders: Sequence[Path]) -> None:
                 if locks.try_lock(lock) and not (folder / "kept").exists():
                     garbage[folder] = lock
         if garbage:
-            remover = _start_removal(list(garbage), list(garbage.values()))
+            remover = start_removal(list(garbage), list(garbage.values()), _LAUNCHER)
             _in_background(partial(_wait_for_removal, remover))
 
 
@@ -498,7 +476,9 @@ class Disks:
         def remove() -> None:
             with logging_failure(f"Removing {disk.folder}"):
                 try:
-                    remover = _start_removal([disk.folder], disk._descriptors, self._user_namespace)
+                    remover = start_removal(
+                        [disk.folder], disk._descriptors, _LAUNCHER, self._user_namespace
+                    )
                 finally:
                     handed_over.set_result(None)
                     disk._close()
