@@ -3,6 +3,7 @@
 Files in the room's tmpfs are counted apart, even while they are mapped.
 """
 
+import errno
 import os
 import time
 from contextlib import suppress
@@ -68,9 +69,12 @@ def _memfds(pid: int) -> dict[int, int]:
     try:
         for number in numbers_in(f"/proc/{pid}/fd"):
             path = f"/proc/{pid}/fd/{number}"
-            with suppress(FileNotFoundError, ProcessLookupError):
+            try:
                 if os.readlink(path).startswith("/memfd:"):
                     found.append(os.stat(path))
+            except OSError as error:  # it is closed, or its path is too long to be a memfd's
+                if error.errno not in (errno.ENOENT, errno.ESRCH, errno.ENAMETOOLONG):
+                    raise
     except PermissionError:
         with suppress(OSError):
             found = _memfds_by_copy(pid)
