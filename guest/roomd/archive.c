@@ -25,7 +25,6 @@ struct linked {
     char name[];
 };
 
-bool with_nanoseconds;
 static const char *top_name;
 static size_t top_length;
 
@@ -69,7 +68,6 @@ static int write_entry(const char *path, const struct stat *info, int type, stru
     }
     long long size = S_ISREG(info->st_mode) && !*target ? info->st_size : 0;
     printf("%u %lld %lld %u %u", info->st_mode, size, (long long)info->st_mtime, info->st_uid, info->st_gid);
-    if (with_nanoseconds) printf(" %ld", info->st_mtim.tv_nsec);
     printf("%c%s%c%s%c", 0, name, 0, target, 0);
     if (!size) return 0;
     FILE *file = fopen(path, "r");

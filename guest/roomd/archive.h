@@ -6,8 +6,6 @@
 #pragma once
 #include <stdbool.h>
 
-extern bool with_nanoseconds; /* whether write_archive adds those of mtime, as a sixth number */
-
 /* Prints the tree at `path`, with `name` in the place of that path. */
 int write_archive(const char *path, const char *name, bool follow);
 

@@ -11,6 +11,7 @@
 
 #include "archive.h"
 #include "files.h"
+#include "layer.h"
 #include "roomd.h"
 
 int write_all(int fd, const char *bytes, size_t size) {
@@ -91,15 +92,15 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "dump")) return write_archive(path, first, *second == '1');
     if (!strcmp(name, "fill")) return extract_archive(path, first);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
-    if (!strcmp(name, "layer")) return dump_layer(path, first);
+    if (!strcmp(name, "store-layer")) return store_layer(path, first, *second == '1');
     if (!strcmp(name, "watch")) return watch(path, flag);
     return ENOSYS;
 }
 
-/* argv is always NAME PATH FIRST SECOND. */
+/* argv is NAME PATH FIRST SECOND, except that `layer` takes three words or more. */
 int run_builtin(char **argv) {
     if (!argv[1] || !*argv[1] || !argv[2] || !argv[3]) return EINVAL;
     if (!strcmp(argv[0], "layer")) wait_for_copy_up();
-    int error = dispatch(argv[0], argv[1], argv[2], argv[3]);
+    int error = !strcmp(argv[0], "layer") ? list_layer(argv + 1) : dispatch(argv[0], argv[1], argv[2], argv[3]);
     return error ? error : result(fflush(stdout));
 }

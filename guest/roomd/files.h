@@ -11,9 +11,6 @@ int write_all(int fd, const char *bytes, size_t size);
 int make_parents(char *path);
 int remove_tree(const char *path);
 
-/* layer.c */
-int dump_layer(const char *upper, const char *lower);
-
 /* watch.c */
 int watch(const char *path, bool recursive);
 

@@ -1,24 +1,58 @@
-/* Prints what a room has changed, in the format of archive.h, from inside the room's own kernel.
+/* The file call `layer`, which prints what a room has changed. layer.h has the format.
  *
- * A deletion is a character device, as in the overlay. The deletions that an opaque folder implies
- * are found by comparing with the lower layer, since reading its attribute takes a capability that
- * no room has. */
-#include <dirent.h>
+ * Its words, in which a FOLDER is a path or the number of a descriptor:
+ *   source=FOLDER    an overlay's upper folder, or a layer. Several are merged, topmost first.
+ *   usr=FOLDER       the upper folder of /usr, if that is an overlay of its own. It comes first.
+ *   out=FD           where to print
+ *   index=FD since=TOKEN token=TOKEN
+ *                    lists only what has changed since the listing whose token was `since`
+ *   watcher=FD watches=COUNT view=PATH
+ *                    see layer_writes.c. The path leads from the last source to the room's root.
+ *   lower=PATH       it runs in the room's own kernel, and this is what the overlay lies on
+ *   omit=SIZE:CRC32  leaves out the files under /etc that have these contents */
+#include "layer.h"
+
+#include <ctype.h>
 #include <errno.h>
-#include <ftw.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "archive.h"
-#include "files.h"
 #include "roomd.h"
 
-static const char *lower_root;
-static size_t upper_length;
-static dev_t root_device;
+enum { SPARE_WEIGHT = 1 << 20 };
+struct options options = {.usr = -1, .index = -1, .watcher = -1, .since = "", .token = ""};
+char layer_path[PATH_MAX] = ".";
+
+char *enter(const char *name) {
+    char *end = layer_path + strlen(layer_path);
+    if ((size_t)(end - layer_path) + strlen(name) > MAX_PATH + 1) fail(ENAMETOOLONG);
+    strcpy(stpcpy(end, "/"), name);
+    return end;
+}
+
+_Noreturn void fail(int error) {
+    dprintf(2, "%s", layer_path[1] ? layer_path + 2 : "");
+    _exit(error);
+}
+
+void *resize(void *memory, size_t size) {
+    if (!(memory = realloc(memory, size ? size : 1))) fail(ENOMEM);
+    return memory;
+}
+
+bool is_reserved(const char *top_name) {
+    return !strcmp(top_name, ".sandroom") || !strcmp(top_name, "dev") || !strcmp(top_name, "proc");
+}
+
+/* Overlay's own attributes could redirect a layer's folders, so a room never gets to choose those. */
+bool is_carried(const char *attribute) {
+    return !strncmp(attribute, "user.", 5) && strncmp(attribute, "user.overlay.", 13);
+}
 
 /* In a paused room, a thread that is not running will stop before it does anything more. */
 static int wait_until_paused(void) {
@@ -34,34 +68,66 @@ static int wait_until_paused(void) {
     return 0;
 }
 
-/* For a folder of the upper layer, prints each entry of the lower one that the room no longer sees. */
-static int print_deletions(const char *path, const struct stat *info, int type, struct FTW *walk) {
-    static char name[PATH_MAX];
-    const char *in_room = path + upper_length;
-    struct stat seen;
-    (void)info, (void)walk;
-    if (type != FTW_D) return 0;
-    /* What a mount covers has not been deleted. */
-    if (*in_room && (lstat(in_room, &seen) || seen.st_dev != root_device)) return 0;
-    if (snprintf(name, sizeof name, "%s%s", lower_root, in_room) >= PATH_MAX) return 0;
-    DIR *folder = opendir(name);
-    for (struct dirent *entry; folder && (entry = readdir(folder));) {
-        if (snprintf(name, sizeof name, "%s/%s", in_room, entry->d_name) >= PATH_MAX) continue;
-        if (lstat(name, &seen) && errno == ENOENT) printf("%u 0 0 0 0%c%s%c%c", S_IFCHR, 0, name, 0, 0);
-    }
-    if (folder) closedir(folder);
-    return 0;
+static void add_source(const char *folder) {
+    int fd = isdigit(*folder) ? atoi(folder) : open(folder, O_RDONLY | O_DIRECTORY);
+    if (fd < 0) fail(errno);
+    options.sources = resize(options.sources, (size_t)(options.source_count + 1) * sizeof fd);
+    options.sources[options.source_count++] = fd;
 }
 
-int dump_layer(const char *upper, const char *lower) {
-    struct stat root;
-    if (stat("/", &root)) return errno;
-    root_device = root.st_dev;
-    lower_root = lower;
-    upper_length = strlen(upper);
-    with_nanoseconds = true;
-    int error = wait_until_paused();
-    if (!error) error = write_archive(upper, "", false);
+static void apply_word(const char *word) {
+    const char *value = strchrnul(word, '=');
+    if (!*value++) fail(EINVAL);
+#define IS(key) !strncmp(word, key "=", sizeof key)
+    if (IS("usr")) options.usr = options.source_count;
+    if (IS("usr") || IS("source")) add_source(value);
+    if (IS("out") && dup2(atoi(value), 1) < 0) fail(errno);
+    if (IS("index")) options.index = atoi(value);
+    if (IS("since")) options.since = value;
+    if (IS("token")) options.token = value;
+    if (IS("watcher")) options.watcher = atoi(value);
+    if (IS("watches")) options.max_watches = (uint32_t)atoi(value);
+    if (IS("lower")) options.lower = value;
+    if (IS("view") && (!options.source_count || fchdir(options.sources[options.source_count - 1]) || chdir(value)))
+        fail(errno);
+}
+
+/* Sums the weights of all entries, and of the changed ones. A change counts for the folders above it too. */
+static void weigh(struct node *folder, uint64_t *all, uint64_t *changed) {
+    for (struct node *entry = folder->children; entry < folder->children + folder->facts.children; entry++) {
+        weigh(entry, all, changed);
+        *all += entry->weight;
+        if (entry->is_changed) *changed += entry->weight;
+        folder->is_changed |= entry->is_changed;
+    }
+}
+
+int list_layer(char **words) {
+    struct node root = {.facts.stored.mode = S_IFDIR};
+    struct index index = {0};
+    const struct node *old = NULL;
+    for (options.words = words; *words; words++) apply_word(*words);
+    if (!options.source_count) return EINVAL;
+    int error = options.lower ? wait_until_paused() : 0;
     if (error) return error;
-    return nftw(upper, print_deletions, PATH_MAX / 2, FTW_PHYS) ? errno : 0;
+    if (options.index >= 0) {
+        old = take_index(&index);
+        start_watching(index.has_all_events);
+    }
+    scan(&root);
+    bool is_whole = !compare(&root, old) || !old;
+
+    /* A whole listing lets go of the room's earlier layers. That is worth its cost once over half of
+     * what they hold is out of date, or when nearly everything has to be copied anyway. */
+    uint64_t all = 0, changed = 0;
+    weigh(&root, &all, &changed);
+    is_whole |= root.is_changed && index.stored_weight + changed > 2 * all + SPARE_WEIGHT;
+    is_whole |= index.stored_weight > SPARE_WEIGHT && all - changed < changed / 16;
+    print_listing(&root, is_whole);
+    if (options.index < 0) return 0;
+    index.has_all_events = true;
+    index.stored_weight = is_whole ? all : index.stored_weight + changed;
+    snprintf(index.token, sizeof index.token, "%s", options.token);
+    save_index(&index, &root);
+    return 0;
 }

@@ -24,6 +24,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "layer.h"
 #include "roomd.h"
 
 int child_niceness;
@@ -79,6 +80,7 @@ static void serve_once(int signals) {
     if (fds[0].revents) receive_frames(handle_frame);
     while (is_frozen) receive_frames(handle_frame);
     if (is_guest) timeout = check_limits(fds[0].revents || fds[1].revents);
+    bound_guest_events();
     finish_streams();
 }
 

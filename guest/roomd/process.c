@@ -14,6 +14,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "layer.h"
 #include "roomd.h"
 
 enum { MAX_FDS = 8 };
@@ -32,6 +33,11 @@ static _Noreturn void child_failed(const char *what, int exit_code) {
     _exit(exit_code);
 }
 
+/* Whether it is a guest's listing of its changes, which has to look at every process's open files. */
+static bool lists_layer(const struct spawn *spawn) {
+    return is_guest && spawn->flags & BUILTIN && !strcmp(spawn->argv[0], "layer");
+}
+
 static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
     sigset_t none;
     sigemptyset(&none);
@@ -47,7 +53,8 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
         child_failed("changing group", 126);
     if (spawn->uid != own_uid && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))
         child_failed("changing user", 126);
-    if (pauses_by_ptrace && spawn->uid == 0 && drop_ptrace_capability()) child_failed("capabilities", 126);
+    if (pauses_by_ptrace && spawn->uid == 0 && !lists_layer(spawn) && drop_ptrace_capability())
+        child_failed("capabilities", 126);
 
     /* When memory runs out, the kernel must pick this process and not roomd. A process may write
      * its score only while dumpable, which is safe now that it holds nothing of roomd's. */
@@ -122,6 +129,10 @@ int start_process(struct stream *stream, const struct frame *frame) {
     int stdio[MAX_FDS] = {-1, -1, -1}, count = 3, error = parse_spawn(frame, &spawn);
     if (error) return error;
     while (spawn.flags & PASSED_MORE && count < MAX_FDS && spawn.rows--) stdio[count++] = take_passed_fd();
+    if (lists_layer(&spawn)) {
+        open_guest_index(stdio + 3);
+        count = 5;
+    }
     if (stat(spawn.cwd, &cwd)) error = errno;
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
     else error = open_stdio(stream, &spawn, stdio);

@@ -41,7 +41,8 @@ def fresh_home(restart, tmp_path):
 
 
 def stored(home):
-    return [p for name in ("blobs", "trees", "scratch") for p in (home / "depot" / name).iterdir()]
+    places = ("blobs", "captures", "trees", "scratch")
+    return [path for name in places for path in home.glob(f"depot/{name}/*")]
 
 
 @pytest.mark.vm_sample
@@ -242,6 +243,8 @@ def test_expiry_and_removal_free_the_disk(fresh_home, room):
     room.fork().close()
     for snapshot in sandroom.snapshots():
         sandroom.remove_snapshot(snapshot)
+    assert stored(fresh_home)  # the room's next snapshot would build on it
+    room.close()
     eventually(lambda: not stored(fresh_home))
 
 
@@ -304,6 +307,7 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
         (exported(b"x" * 1000), "damaged"),
         (exported(tar_of(), format=2), "format 2"),
         (exported(tar_of(), contents={"layers": ["../x"]}), "damaged"),
+        (exported(tar_of(), contents={"layers": ["cap-" + "0" * 24]}), "not a snapshot"),
         (exported(tar_of((f"../../..{outside}/new", b"x"))), "outside its root"),
         (exported(tar_of(("l", tarfile.SYMTYPE, str(outside)), ("l/new", b"x"))), "outside"),
         (exported(tar_of(("l", tarfile.LNKTYPE, f"../../..{outside}/canary"))), "outside"),
@@ -330,23 +334,31 @@ def test_a_snapshots_symlink_cannot_steer_a_mount(room, tmp_path):
 
 
 @pytest.mark.backends("container", "remote")
-def test_a_huge_sparse_file_is_refused_and_the_room_goes_on(fresh_home):
+def test_a_huge_sparse_file_stays_sparse(tmp_path):
+    look = "stat -c %s big; tail -c +4294967297 big | head -c 3; du -k big"
     with Room(limits=Limits(disk="8MiB")) as room:
-        room.exec("truncate -s 1T big")
-        with pytest.raises(SnapshotError, match=r"too large, at 'workspace/big'"):
-            room.snapshot()
-        assert room.exec("rm big").ok and not stored(fresh_home)
+        room.exec("printf one | dd of=big bs=1G seek=4; truncate -s 1T big")
+        expected, snapshot = room.exec(look).stdout, room.snapshot()
+        sandroom.export_snapshot(snapshot, tmp_path / "s")
+        with room.fork() as fork, Room(snapshot=sandroom.import_snapshot(tmp_path / "s")) as copy:
+            assert fork.exec(look).stdout == copy.exec(look).stdout == expected
+    assert expected.startswith(f"{1 << 40}\none")
+    assert max(snapshot.size, (tmp_path / "s").stat().st_size) < 1 << 20
 
 
 @pytest.mark.backends("container", "remote")
 def test_a_layer_damaged_on_disk_is_noticed(fresh_home, room, tmp_path):
     room.write_file("f", "content")
     snapshot = room.snapshot()
-    (blob,) = (fresh_home / "depot/blobs").iterdir()
-    blob.write_bytes(blob.read_bytes().replace(b"content", b"CONTENT"))
+    (file,) = fresh_home.glob("depot/captures/*/root/workspace/f")
+    file.write_bytes(b"CONTENT")
     with pytest.raises(SnapshotError, match="damaged"):
         sandroom.export_snapshot(snapshot, tmp_path / "s")
+    with pytest.raises(SnapshotError, match="damaged"):
+        Room(snapshot=snapshot)
     assert not list(tmp_path.glob("*s*"))
+    with room.fork() as fork:  # which does not build on that layer
+        assert fork.read_file("f") == b"content"
 
 
 @pytest.mark.root_only
@@ -387,7 +399,7 @@ for number in itertools.count():
         with Room(snapshot=snapshot) as room:
             assert room.exec("cat n; wc -c < big").stdout.split() == [str(number), str(30 << 20)]
     assert not os.listdir(fresh_home / "depot/scratch")
-    assert len(os.listdir(fresh_home / "depot/blobs")) == len(sandroom.snapshots())
+    eventually(lambda: len(stored(fresh_home)) == len(sandroom.snapshots()))
 
 
 @pytest.mark.backends("container", "remote")

@@ -16,12 +16,18 @@ from sandroom.api.operations import rooms
 from sandroom.api.specs import RoomSpec
 
 
+def imported_snapshot(room, folder):
+    """Its layer is an archive, of which the folder that rooms start on is only a cache."""
+    sandroom.export_snapshot(room.snapshot(files_only=True), folder / "exported")
+    return sandroom.import_snapshot(folder / "exported")
+
+
 def test_rooms_get_whole_files_or_an_error(new_home, tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     wheel = make_wheel(tmp_path, "package", "N = 12345")
     with Room() as room:
         room.write_file("saved", "whole")
-        options = {"snapshot": room.snapshot(files_only=True), "packages": [wheel]}
+        options = {"snapshot": imported_snapshot(room, tmp_path), "packages": [wheel]}
 
     def shown():
         with Room(**options) as room:
@@ -43,10 +49,10 @@ def test_rooms_get_whole_files_or_an_error(new_home, tmp_path, monkeypatch):
             shown()
 
 
-def test_a_process_that_dies_while_unpacking_leaves_no_layer(new_home):
+def test_a_process_that_dies_while_unpacking_leaves_no_layer(new_home, tmp_path):
     with Room() as room:
         room.write_file("saved", "whole")
-        snapshot = room.snapshot(files_only=True)
+        snapshot = imported_snapshot(room, tmp_path)
     Image.prune()
     program = f"""
 import os, sandroom

@@ -1,12 +1,16 @@
 """What was saved opens, and shows what overlayfs would show."""
 
+import itertools
 import json
 import os
+import random
+import re
+import subprocess
 import sys
 import tarfile
 
 import pytest
-from support import PROGRAMS, must
+from support import PROGRAMS, PROJECT, must, need
 from support.images import entry, layout, symlink, tar
 
 from sandroom import Image, Mount, Room
@@ -14,15 +18,66 @@ from sandroom.linux.programs import PYTHON_SOURCES
 
 RANDOM_TREES = (PROGRAMS / "random_trees.py").read_text()
 PAST_A_MERGE = 17
+SEEDS = int(os.environ.get("LAYER_SEEDS", "120"))
+
+
+def run_oracle(program, *arguments):
+    namespaces = ["--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    oracle = [sys.executable, "-B", PROGRAMS / program, *arguments]
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(PYTHON_SOURCES)}
+    return int(must("unshare", *namespaces, *oracle, env=env, timeout=900))
 
 
 @pytest.mark.parametrize("kind", ["saved", "imported"])
 def test_random_layers_unpack_to_what_the_kernel_shows(kind, tmp_path):
-    namespaces = ["--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    seeds = int(os.environ.get("LAYER_SEEDS", "120"))
-    oracle = [sys.executable, "-B", PROGRAMS / "overlay_oracle.py", tmp_path, kind, str(seeds)]
-    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(PYTHON_SOURCES)}
-    assert int(must("unshare", *namespaces, *oracle, env=env, timeout=900)) > 3 * seeds
+    assert run_oracle("overlay_oracle.py", tmp_path, kind, str(SEEDS)) > 3 * SEEDS
+
+
+@pytest.fixture(scope="module")
+def layer_calls(tmp_path_factory):
+    """roomd's calls `layer` and `store-layer`, compiled with sanitizers."""
+    need("cc")
+    roomd, program = PROJECT / "guest/roomd", tmp_path_factory.mktemp("calls") / "calls"
+    flags = ["-D_GNU_SOURCE", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    sources = [PROGRAMS / "layer_calls.c", roomd / "proc.c", *roomd.glob("layer*.c")]
+    must("cc", *flags, "-I", roomd, *sources, "-o", program)
+    return program
+
+
+def test_chains_of_captures_show_what_their_overlay_showed(layer_calls, tmp_path):
+    seeds = SEEDS // 12
+    assert run_oracle("capture_oracle.py", tmp_path, layer_calls, str(seeds)) > 6 * seeds
+
+
+def test_a_forged_listing_is_refused_or_stays_in_its_folder(layer_calls, tmp_path):
+    (source := tmp_path / "source/dir").mkdir(parents=True)
+    (outside := tmp_path / "outside").mkdir()
+    (source / "ln").symlink_to(outside)
+    (source / "lo").mkdir()
+    (source / "lo/file").write_text("data")
+    os.link(source / "lo/file", source / "twin")
+    os.setxattr(source / "twin", "user.overlaz.redirect", b"/")
+    good = subprocess.check_output([layer_calls, "layer", f"source={source.parent}"])
+    targets = (tmp_path / f"target{number}" for number in itertools.count())
+
+    def is_stored(listing, limits="100000 100"):
+        (target := next(targets)).mkdir()
+        command = [layer_calls, "store-layer", target, limits, "0"]
+        done = subprocess.run(command, input=listing, capture_output=True)
+        assert done.returncode >= 0 and not re.search(b"Sanitizer|runtime error", done.stderr)
+        return done.returncode == 0
+
+    assert is_stored(good) and not is_stored(good, "4095 100") and not is_stored(good, "100000 4")
+    forgeries = {b"lo": b"ln", b"twin": b"../x", b"dir": b"dev", b"overlaz": b"overlay"}
+    for honest, forged in forgeries.items():
+        assert not is_stored(good.replace(honest, forged))
+    assert not is_stored(good[:-1]) and not is_stored(good + b"\0")
+    rng = random.Random(0)
+    for _ in range(60):
+        listing = bytearray(good)
+        listing[rng.randrange(len(good))] = rng.choice([0, 1, 0x7F, 0xFF])
+        is_stored(listing)
+    assert not os.listdir(outside)
 
 
 def tree_command(*seeds, left_out=""):

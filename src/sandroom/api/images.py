@@ -4,12 +4,14 @@ import posixpath
 import re
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.specs import Network, check_environment
 
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]  # SHA-256 of an uncompressed layer
+CAPTURE = "cap-"  # begins the name of a captured layer, which is a folder and has no digest
+LayerName = Annotated[str, Meta(pattern=rf"^([0-9a-f]{{64}}|{CAPTURE}[0-9a-f]{{24}})\Z")]
 MAX_TEXT = 131072
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_TEXT)]
 MAX_BASE_LAYERS = 128
@@ -36,18 +38,30 @@ class ImageConfig(
 
 
 class Contents(Struct, frozen=True, kw_only=True):
-    """A room's files and defaults. It is stored, in format 1 of images and of snapshots."""
+    """A room's files and defaults. It is stored in the records of images and snapshots."""
 
     # The layers of a whole root. None stands for the host's system.
     base: Annotated[tuple[Digest, ...], Meta(max_length=MAX_BASE_LAYERS)] | None = None
-    layers: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LAYERS)] = ()  # made in rooms
+    layers: Annotated[tuple[LayerName, ...], Meta(max_length=MAX_LAYERS)] = ()  # made in rooms
     changes_usr: bool = False  # of the host's system
     python: str = ""  # the host's, such as "python3.11", once there are layers over its system
     config: ImageConfig = ImageConfig()
+    # True if a snapshot's layer has a file with several names. Unset, it changes no image's id.
+    hard_links: bool | UnsetType = UNSET
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        return (*(self.base or ()), *self.layers)
+        """The layers that are archives."""
+        return (*(self.base or ()), *(name for name in self.layers if not is_capture(name)))
+
+    @property
+    def captures(self) -> tuple[str, ...]:
+        """The layers that are only folders, on this machine."""
+        return tuple(filter(is_capture, self.layers))
+
+
+def is_capture(layer: str) -> bool:
+    return layer.startswith(CAPTURE)
 
 
 class ImageInfo(Struct, frozen=True, kw_only=True):

@@ -17,6 +17,13 @@ _OVERFLOW = -1
 _SHARE = 8  # a process takes at most an eighth of the account's watches
 
 
+def account_limit(what: str) -> int:
+    """Returns how many inotify "watches" or "instances" the account may have."""
+    with suppress(OSError):
+        return int(Path(f"/proc/sys/fs/inotify/max_user_{what}").read_text())
+    return 0
+
+
 class Watch(Struct):
     has_changed: bool = False  # or it may have, because a folder could not be watched
 
@@ -44,9 +51,7 @@ class Watcher:
 
     def new_watch(self, folders: int) -> Watch:
         """Makes space for that many folders, at the cost of older watches."""
-        allowed = 0
-        with suppress(OSError):
-            allowed = int(Path("/proc/sys/fs/inotify/max_user_watches").read_text()) // _SHARE
+        allowed = account_limit("watches") // _SHARE
         with self._lock:
             if folders <= allowed < len(self._watches) + folders:
                 self._forget_all()

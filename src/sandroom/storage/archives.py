@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import ImageError, SnapshotError
 from sandroom.api.units import format_size
 from sandroom.storage.blob_store import TOO_LARGE, BlobStore
-from sandroom.storage.catalog import LOST, RecordStore, SnapshotRecord
+from sandroom.storage.catalog import LOST, PACKED_FORMAT, RecordStore, SnapshotRecord
 
 _RECORD = "snapshot.json"
 _MAX_RECORD = 4 << 20
@@ -75,6 +75,15 @@ def _next_size(file: IO[bytes], name: str) -> int:
     return entry.size
 
 
+def _check_portable(record: SnapshotRecord) -> None:
+    """A record must not gain access to another tenant's captured layer just by naming it."""
+    if record.format != PACKED_FORMAT:
+        message = f"The snapshot in that file has format {record.format}."
+        raise SnapshotError(message, "Upgrade Sandroom.")
+    if record.captures:
+        raise tarfile.HeaderError
+
+
 def read(
     blob_store: BlobStore, record_store: RecordStore[SnapshotRecord], file: IO[bytes]
 ) -> SnapshotRecord:
@@ -84,6 +93,7 @@ def read(
         try:
             text = file.read(min(_next_size(file, _RECORD), _MAX_RECORD))
             record = record_store.decode(text, "in that file")
+            _check_portable(record)
             total = 0
             for digest in dict.fromkeys(record.blobs):
                 size = _next_size(file, f"blobs/{digest}")

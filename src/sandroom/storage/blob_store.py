@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sandroom.api.errors import DiskFullError, ImageError
+from sandroom.api.images import CAPTURE
 from sandroom.api.settings import Settings
 from sandroom.api.units import format_size
 from sandroom.linux.programs import guest_file
@@ -20,8 +21,7 @@ from sandroom.storage import space
 from sandroom.storage.changes import ChangeLog
 from sandroom.storage.holds import Hold, Holds
 
-# A blob's name is its digest. The names of captured layers and of unpacked copies start with these.
-CAPTURE, TREE = "cap-", "trees/"
+TREE = "trees/"  # begins the name of an unpacked copy. A blob's name is its digest.
 TOO_LARGE = "Raise SANDROOM_MAX_IMAGE_SIZE."
 
 
@@ -217,13 +217,13 @@ class BlobStore:
         if durable:
             sync(target.parent)
 
-    def add(self, chunks: Iterable[bytes], expected: str | None = None) -> str:
-        """Stores a blob, and returns its digest. Blocks."""
+    def add(self, chunks: Iterable[bytes], expected: str | None = None, size: int = 0) -> str:
+        """Stores a blob, and returns its digest. A known `size` may pass the limit. Blocks."""
         digest = hashlib.sha256()
         with self.temporary_file() as temporary:
             with temporary.open("wb") as file:
                 for chunk in chunks:
-                    if file.tell() + len(chunk) > self.max_size:
+                    if file.tell() + len(chunk) > max(self.max_size, size):
                         raise ImageError(
                             f"A layer is larger than {format_size(self.max_size)}.", TOO_LARGE
                         )

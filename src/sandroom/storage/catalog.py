@@ -16,7 +16,9 @@ from sandroom.api.images import Contents, Digest, image_name
 from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
 
-FORMAT = 1
+# A record of format 1 names only archives, and one of format 2 also captured layers. So whatever
+# leaves this home, in a file or a bucket, has format 1.
+PACKED_FORMAT, FORMAT = 1, 2
 DAMAGED = ".damaged"  # the suffix of a record that has been set aside
 LOST = "0" * 64  # the digest given to a part of memory that an imported archive lacked
 
@@ -40,7 +42,7 @@ def is_newer(data: bytes) -> bool:
 class Record(Struct, frozen=True, kw_only=True):
     """An image, or the result of a build step, whose name is then the step's cache key."""
 
-    format: int = FORMAT
+    format: int = PACKED_FORMAT
     name: str
     created: float = msgspec.field(default_factory=time.time)
     expires: float | None = None
@@ -59,9 +61,13 @@ class Record(Struct, frozen=True, kw_only=True):
         return self.contents.blobs
 
     @property
+    def captures(self) -> tuple[str, ...]:
+        return self.contents.captures
+
+    @property
     def names(self) -> tuple[str, ...]:
         """All that must stay in the blob store for as long as the record does."""
-        return self.blobs
+        return (*self.blobs, *self.captures)
 
     @property
     def has_expired(self) -> bool:
@@ -80,13 +86,23 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
         """The blobs of the room's saved memory."""
         return tuple(self.checkpoint.parts.values()) if self.checkpoint else ()
 
+    @property
+    def _below_memory(self) -> Contents:
+        """What saved memory is restored on. In the contents, those layers may have been merged."""
+        return self.checkpoint.base if self.checkpoint else Contents()
+
     def is_optional_blob(self, digest: str) -> bool:
-        return digest in self.memory_blobs and digest not in (*self.contents.blobs, self.memory)
+        needed = (*self.contents.blobs, self.memory, *self._below_memory.blobs)
+        return digest in self.memory_blobs and digest not in needed
 
     @property
     def blobs(self) -> tuple[str, ...]:
-        isolate_memory = (self.memory,) if self.memory else ()
-        return (*self.contents.blobs, *isolate_memory, *self.memory_blobs)
+        own = (*self.contents.blobs, *filter(None, [self.memory]), *self.memory_blobs)
+        return (*own, *(digest for digest in self._below_memory.blobs if digest not in own))
+
+    @property
+    def captures(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.contents.captures, *self._below_memory.captures)))
 
 
 R = TypeVar("R", bound=Record)

@@ -14,9 +14,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from sandroom.api.diagnostics import logger
+from sandroom.api.images import CAPTURE
 from sandroom.api.metering import STORAGE_KINDS, StorageKind
 from sandroom.storage import cache
-from sandroom.storage.blob_store import CAPTURE, TREE, BlobStore
+from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import DAMAGED, Catalog
 from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References

@@ -1,4 +1,4 @@
-"""Notices that a cached folder is no longer as it was built.
+"""Notices that a cached folder or a captured layer is no longer as it was built.
 
 A manifest beside the folder sums up the name, mode, size and time of every entry. Checking it reads
 no file, but its cost still grows with the folder. So a process that checks a folder twice has the
@@ -11,7 +11,9 @@ import hashlib
 import itertools
 import os
 import stat
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -36,7 +38,8 @@ class _Manifest(msgspec.Struct, frozen=True):
 
 
 _watcher = Watcher()
-_checked: dict[tuple[int, int, _Manifest], Watch] = {}  # by device and inode
+# By device and inode, least recently used first.
+_checked: OrderedDict[tuple[int, int, _Manifest], Watch] = OrderedDict()
 os.register_at_fork(after_in_child=_watcher.reset_after_fork)
 
 
@@ -93,53 +96,71 @@ def _scan(root: Path, before_listing: Callable[[str], None] = lambda _: None) ->
     return _Manifest(1, digest.hexdigest(), newest, entries, folders, bool(unreadable))
 
 
-def write(folder: Path, final_path: Path | None = None) -> None:
-    """Writes a folder's manifest. Call it before the folder is moved to `final_path`. Blocks."""
+def _remember(key: tuple[int, int, _Manifest], watch: Watch) -> None:
+    _checked[key] = watch
+    with suppress(KeyError):  # another thread was quicker
+        _checked.move_to_end(key)
+        if len(_checked) > _MAX_WATCHED:
+            _checked.popitem(last=False)
+
+
+def write(folder: Path, final_path: Path | None = None, *, folders: int = 0) -> int:
+    """Writes a folder's manifest, and returns its number of entries. Blocks.
+
+    Call it before the folder is moved to `final_path`.
+    Given how many `folders` it has, it is watched from now on, which saves its first two checks.
+    """
+    watch = _watcher.new_watch(folders) if folders else Watch(has_changed=True)
+    manifest = _scan(folder, lambda path: _watcher.add(watch, path))
+    if folders:
+        info = folder.stat()
+        _remember((info.st_dev, info.st_ino, manifest), watch)
     path = path_of(final_path or folder)
     temporary = path.with_name(f"{path.name}-{os.urandom(4).hex()}")
     try:
-        temporary.write_bytes(msgspec.json.encode(_scan(folder)))
+        temporary.write_bytes(msgspec.json.encode(manifest))
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+    return manifest.entries
 
 
-def _matches(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
+def _is_as_written(folder: Path, manifest: _Manifest, watch: Watch) -> bool:
     found = _scan(folder, lambda path: _watcher.add(watch, path))
     return found.digest == manifest.digest and found.newest_ns <= manifest.newest_ns
 
 
 async def _check(folder: Path, manifest: _Manifest) -> bool:
-    watch = Watch(has_changed=True)
     info = folder.stat()
-    key = info.st_dev, info.st_ino, manifest
-    if earlier := _checked.get(key):
-        if not _watcher.has_changed(earlier):
-            return True
-        watch = _watcher.new_watch(manifest.folders)
-    if manifest.entries <= _FEW_ENTRIES and not manifest.has_closed_folders:
-        is_match = _matches(folder, manifest, watch)
-    else:
-        is_match = await asyncio.to_thread(_matches, folder, manifest, watch)
-    if not is_match:
-        return False
-    if len(_checked) >= _MAX_WATCHED:
-        _checked.clear()
-    _checked[key] = watch
+    watch = _checked.get(key := (info.st_dev, info.st_ino, manifest))
+    if not watch or _watcher.has_changed(watch):
+        watch = _watcher.new_watch(manifest.folders) if watch else Watch(has_changed=True)
+        if manifest.entries <= _FEW_ENTRIES and not manifest.has_closed_folders:
+            is_match = _is_as_written(folder, manifest, watch)
+        else:
+            is_match = await asyncio.to_thread(_is_as_written, folder, manifest, watch)
+        if not is_match:
+            return False
+    _remember(key, watch)
     return True
 
 
-async def is_intact(folder: Path) -> bool:
-    """Checks a folder against its manifest. A failure empties that, so it is permanent."""
+async def matches(folder: Path) -> bool:
+    """Checks a folder against its manifest."""
     try:
-        if not (text := path_of(folder).read_bytes()):
-            return False
-        if await _check(folder, msgspec.json.decode(text, type=_Manifest)):
-            return True
+        manifest = msgspec.json.decode(path_of(folder).read_bytes(), type=_Manifest)
+        return await _check(folder, manifest)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeError):
-        pass
-    logger.warning("%s is damaged, so it is made again.", folder)
-    path_of(folder).write_bytes(b"")
+        return False
+
+
+async def is_intact(folder: Path) -> bool:
+    """Like `matches`, for a cache. A failure empties the manifest, so it is permanent."""
+    if await matches(folder):
+        return True
+    if not path_of(folder).exists() or path_of(folder).stat().st_size:
+        logger.warning("%s is damaged, so it is made again.", folder)
+        path_of(folder).write_bytes(b"")
     return False
 
 

@@ -84,13 +84,13 @@ class SharedBlobs:
             if self._blob_store.has(digest):
                 return
             with self.transaction(writes=False) as sql:
-                query = "SELECT name FROM objects WHERE digest = ? AND state IN (?, ?)"
+                query = "SELECT name, size FROM objects WHERE digest = ? AND state IN (?, ?)"
                 values = [digest, "ready", "suspect"]
                 row = sql.execute(f"{query} ORDER BY state", values).fetchone()
             if not row:
                 raise ImageError(f"The layer {digest:.12} is missing.", "Make it again.")
             try:
-                self._blob_store.add(self._bucket.read(row[0]), digest)
+                self._blob_store.add(self._bucket.read(row[0]), digest, row[1])
             except ImageError:
                 with self.transaction() as sql:  # so that the next node with a good copy sends it
                     sql.execute(_SET_STATE, ["suspect", row[0], "ready"])

@@ -16,6 +16,7 @@ from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 
 Config = TypeVar("Config", contravariant=True)
+PACKER_FOLDER = f"{PRIVATE_FOLDER}/packer"
 
 
 class PackerFolder(NamedTuple):
@@ -23,6 +24,11 @@ class PackerFolder(NamedTuple):
 
     folder: Path
     writable: bool
+    sources: tuple[Path, ...] = ()  # other folders, which it may read
+
+    def source_paths(self) -> list[str]:
+        """Returns where the packer finds the sources."""
+        return [f"{PRIVATE_FOLDER}/sources/{number}" for number in range(len(self.sources))]
 
 
 class ResourceSample(NamedTuple):
@@ -131,10 +137,12 @@ class LinuxInstance(Instance, Protocol):
     def quiesced(self) -> AbstractAsyncContextManager[None]:
         """Stops every process for the block, while calls wait. It may then be left paused."""
 
-    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+    async def open_changes(
+        self, opened: ExitStack, scratch: Path, limit: int, words: Sequence[str]
+    ) -> list[int]:
         """Opens the overlay's upper folders, or one file that lists what is in them.
 
-        Call it inside `quiesced`.
+        Call it inside `quiesced`. `words` are for that listing: see guest/roomd/layer.c.
         """
 
     async def fork_interpreter(self, on_output: OnOutput) -> Stream:

@@ -40,7 +40,7 @@ def mounted(kind, options=""):
 
 def overlay(lowers, upper=None):
     folders = f"lowerdir={':'.join(reversed(lowers))},upperdir={upper or new_folder()}"
-    return mounted("overlay", f"{folders},workdir={new_folder()},userxattr")
+    return mounted("overlay", f"{folders},workdir={new_folder()},userxattr,volatile")
 
 
 def history(rng, names):
@@ -58,7 +58,7 @@ def history(rng, names):
 
 def packed(upper, file):
     folder = os.open(upper, os.O_RDONLY)
-    Packer(file.fileno(), Budget(LIMIT), OWNERS, []).pack(folder)
+    Packer(file.fileno(), Budget(LIMIT), OWNERS).pack(folder)
     os.close(folder)
 
 

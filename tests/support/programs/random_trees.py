@@ -1,6 +1,10 @@
 """Changes a folder at random, and describes it. It runs on the host, and as a program in rooms."""
 
+import ctypes
+import errno
+import hashlib
 import json
+import mmap
 import os
 import random
 import shutil
@@ -75,18 +79,83 @@ def change(root, seed, *, owners=False, closes=False, names=NAMES, kinds=KINDS):
                 _replace(rng, root, path, rng.choice(kinds))
 
 
-def describe(root, *, links=True):
-    """A name that is listed and cannot be opened is an error. Sockets are never saved."""
+def _mapped(path):
+    """Maps a file and closes it, which Python's own mmap would not."""
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    with open(path, "r+b") as file:
+        flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED
+        return ctypes.c_ubyte.from_address(libc.mmap(0, 1, *flags, file.fileno(), 0))
+
+
+def _change_file_quietly(rng, path, mappings):
+    info, how = os.stat(path), rng.randrange(6)
+    if how == 0:  # with the same size and time
+        with open(path, "r+b") as file:
+            file.write(rng.randbytes(min(info.st_size, 600)))
+        os.utime(path, ns=(info.st_atime_ns, info.st_mtime_ns))
+    elif how == 1:  # a page that is read first is then written with no fault
+        with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+            mapping[0] ^= 1
+    elif how == 2:
+        mappings.append(_mapped(path))
+    elif how == 3:
+        mappings.append(open(path, "r+b"))  # noqa: SIM115
+    elif how == 4:
+        with open(path, "r+b") as file:
+            file.seek(rng.choice([8192, 20000]))
+            file.write(b"between holes")
+            file.truncate(32768)
+    else:
+        name = rng.choice(["user.a", "user.odd=%41\udcff"])
+        os.setxattr(path, name, rng.randbytes(rng.choice([0, 9])))
+
+
+def change_quietly(root, seed, mappings):
+    """Makes changes that leave few traces. `mappings` keeps open files and mappings for later."""
+    rng = random.Random(seed)
+    for held in mappings:
+        if rng.random() < 0.5:
+            continue
+        if isinstance(held, ctypes.c_ubyte):
+            held.value ^= 2
+        else:
+            with mmap.mmap(held.fileno(), 0) as mapping:
+                mapping[0] ^= 4
+    paths = [f"{root}/{name}" for name in entries(root)]
+    files = [path for path in paths if stat.S_ISREG((info := os.lstat(path)).st_mode) and info[6]]
+    for path in rng.sample(files, min(len(files), 2)):
+        with suppress(PermissionError):
+            _change_file_quietly(rng, path, mappings)
+    if (folders := list(filter(is_folder, paths))) and rng.random() < 0.3:
+        try:
+            os.setxattr(folder := rng.choice(folders), "user.folder", rng.randbytes(2))
+            os.rename(folder, f"{root}/moved{rng.randrange(1 << 30)}")
+        except OSError as error:
+            if error.errno not in (errno.EXDEV, errno.EACCES, errno.EPERM):
+                raise
+
+
+def describe(root, *, links=True, upper=None):
+    """A name that is listed and cannot be opened is an error. Sockets are never saved.
+
+    An overlay can give one file two inode numbers, so its `upper` folder tells which are links.
+    """
     found, first_names = {}, {}
     for name in entries(root):
         info = os.lstat(path := f"{root}/{name}")
         facts = [stat.filemode(info.st_mode), info.st_uid, info.st_gid, info.st_mtime_ns]
         if stat.S_ISREG(info.st_mode):
             with open(path, "rb") as file:
-                facts.append(file.read().hex())
+                facts.append(hashlib.sha256(file.read()).hexdigest())
         elif stat.S_ISLNK(info.st_mode):
             facts.append(os.readlink(path))
+        if stat.S_ISREG(info.st_mode) or stat.S_ISDIR(info.st_mode):
+            names = sorted(name for name in os.listxattr(path) if name.startswith("user."))
+            facts.append([[name, os.getxattr(path, name).hex()] for name in names])
         if links and not stat.S_ISDIR(info.st_mode):
+            if upper and os.path.lexists(f"{upper}/{name}"):
+                info = os.lstat(f"{upper}/{name}")
             facts.append(first_names.setdefault((info.st_dev, info.st_ino), name))
         if not stat.S_ISSOCK(info.st_mode):
             found[name] = facts

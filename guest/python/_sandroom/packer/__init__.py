@@ -1,17 +1,36 @@
-"""The layer packer: turns a room's changes into a layer, and layers into folders.
+"""The layer packer: turns a folder into an archive, and archives into a folder.
 
 It runs in a room of its own, since its input is hostile.
 
 A layer is a tar archive, with OCI's whiteouts. sandroom/rooms/snapshots/packer.py is the other end.
 """
 
+import errno
+import os
+
 WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
 OPAQUE_ATTRIBUTE = "user.overlay.opaque"
 LITERAL = "SANDROOM.literal"  # marks a real file whose name begins like a whiteout's
+ATTRIBUTE_KEY = "SCHILY.xattr."  # in a pax header, followed by an extended attribute's name
 RESERVED = (".sandroom", "dev", "proc")  # top-level folders that are never part of a layer
 MAX_ENTRIES = 1_000_000
 MAX_PATH = 4000
+
+
+def is_carried(attribute: str) -> bool:
+    """Overlay's own attributes could redirect a layer's folders, so no archive chooses those."""
+    return attribute.startswith("user.") and not attribute.startswith("user.overlay.")
+
+
+def carried_attributes(file: int | str) -> list[str]:
+    """Lists the extended attributes of a file or folder that a layer keeps."""
+    try:
+        return sorted(filter(is_carried, os.listxattr(file)))
+    except OSError as error:
+        if error.errno == errno.EOPNOTSUPP:
+            return []
+        raise
 
 
 class Refused(Exception):

@@ -4,13 +4,11 @@ import json
 import os
 import resource
 import socket
-import stat
 import sys
 import tarfile
 from typing import Any
 
 from _sandroom.packer import MAX_PATH, Budget, Refused
-from _sandroom.packer.listing import ListingPacker
 from _sandroom.packer.pack import Packer
 from _sandroom.packer.unpack import Unpacker
 
@@ -18,29 +16,12 @@ FOLDER = "/.sandroom/packer"
 
 
 def serve(request: dict[str, Any], fds: list[int]) -> dict[str, Any]:
-    """Packs, unpacks, or does both in turn.
-
-    To pack, the first descriptor is the new layer and the others are its sources. To unpack,
-    the descriptors are the layers, lowest first.
-    """
-    reply = {}
+    """Packs the folder into the one descriptor, or unpacks all of them into it, lowest first."""
+    budget, folder = Budget(request["limit"]), os.open(FOLDER, os.O_RDONLY)
     if "pack" in request:
-        sources = fds[1:] or [os.open(FOLDER, os.O_RDONLY)]
-        arguments = fds[0], Budget(request["limit"]), request["owners"], request["leave_out"]
-        if stat.S_ISREG(os.fstat(sources[0]).st_mode):
-            reply = ListingPacker(*arguments).pack_listing(sources[0])
-        else:
-            reply = Packer(*arguments).pack(*sources)
-        fds = fds[:1]
-    if "unpack" in request:
-        is_base = request["unpack"] == "base"
-        Unpacker(FOLDER, Budget(request["limit"]), request["owners"], is_base).unpack(fds)
-    if request["durable"]:
-        import ctypes
-
-        if ctypes.CDLL(None, use_errno=True).syncfs(os.open(FOLDER, os.O_RDONLY)):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return reply
+        return {"digest": Packer(fds[0], budget, request["owners"]).pack(folder)}
+    Unpacker(FOLDER, budget, request["owners"], request["unpack"] == "base").unpack(fds)
+    return {}
 
 
 resource.setrlimit(resource.RLIMIT_DATA, (3 << 30, 3 << 30))

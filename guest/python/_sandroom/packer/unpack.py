@@ -12,14 +12,27 @@ import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
+from urllib.parse import unquote
 
-from _sandroom.packer import LITERAL, OPAQUE, OPAQUE_ATTRIBUTE, RESERVED, WHITEOUT, Budget, Refused
+from _sandroom.packer import (
+    ATTRIBUTE_KEY,
+    LITERAL,
+    OPAQUE,
+    OPAQUE_ATTRIBUTE,
+    RESERVED,
+    WHITEOUT,
+    Budget,
+    Refused,
+    carried_attributes,
+    is_carried,
+)
 
 _NOBODY = 65534
 _IDS = range(65536)
 # Overlayfs lists the whiteouts of a folder that is in one layer only, unless it has this mark.
 _ORIGIN_ATTRIBUTE = "user.overlay.origin"
 _MAX_LINKS = 40
+_BLOCK = 4096
 # What a container runtime is expected to supply.
 _FOLDERS = {"etc": 0o755, "tmp": 0o1777, "workspace": 0o777}
 _FILES = {
@@ -66,6 +79,24 @@ def _parts(name: str) -> list[str]:
 def _extents(entry: tarfile.TarInfo) -> list[tuple[int, int]]:
     """Returns the start and length of each stored part. A sparse file has holes between them."""
     return getattr(entry, "sparse", None) or [(0, entry.size)]
+
+
+def _stored_size(entry: tarfile.TarInfo) -> int:
+    """Holes take no space, but each part between them takes at least a block."""
+    if not entry.sparse:
+        return max(entry.size, 0)
+    return sum(max(length, _BLOCK) for _, length in _extents(entry) if length)
+
+
+def _set_attributes(entry: tarfile.TarInfo, path: str) -> None:
+    if entry.isdir():  # which an earlier layer may have made
+        for name in carried_attributes(path):
+            os.removexattr(path, name)
+    for key, value in entry.pax_headers.items():
+        if key.startswith(ATTRIBUTE_KEY):
+            name = unquote(key.removeprefix(ATTRIBUTE_KEY), errors="surrogateescape")
+            if is_carried(name):
+                os.setxattr(path, name, value.encode(errors="surrogateescape"))
 
 
 class Unpacker:
@@ -122,7 +153,7 @@ class Unpacker:
         with open(layer, "rb", closefd=False) as file:
             file.seek(0)
             for entry in tarfile.TarFile(fileobj=file, encoding="utf-8") if size else ():
-                self._budget.spend(entry.name, max(entry.size, 0))
+                self._budget.spend(entry.name, _stored_size(entry))
                 parts = _parts(entry.name)
                 if ".." in parts:
                     raise Refused(f"has an entry that points outside its root: {entry.name!r}")
@@ -222,6 +253,8 @@ class Unpacker:
             self._copy(layer, entry, path)
         elif not entry.isdir():
             raise Refused(f"has an entry of an unknown type: {entry.name!r}")
+        if entry.isreg() or entry.isdir():
+            _set_attributes(entry, path)
         if self._owners:
             os.lchown(path, *(n if n in _IDS else _NOBODY for n in (entry.uid, entry.gid)))
         if not entry.issym():
@@ -237,8 +270,8 @@ class Unpacker:
                     if not (sent := os.sendfile(file.fileno(), layer, position, left)):
                         raise Refused("is damaged: it is cut short")
                     position, left = position + sent, left - sent
-            if entry.sparse:
-                file.truncate(entry.size)
+            if entry.sparse:  # past 8 GiB of data, tarfile gives the size without the holes
+                file.truncate(max(entry.size, sum(_extents(entry)[-1])))
 
     def _add_runtime_files(self) -> None:
         for name, mode in _FOLDERS.items():

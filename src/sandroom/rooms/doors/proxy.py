@@ -1,8 +1,8 @@
 """Connects a room to its proxy, and tells its programs how to use it."""
 
 import asyncio
-import hashlib
 import os
+import zlib
 from contextlib import suppress
 
 from sandroom.api.errors import FileError
@@ -68,7 +68,7 @@ class ProxyDoor(NetworkDoor):
 
     async def _write(self, path: str, data: bytes) -> None:
         owner = commands.administrator(self._room)
-        self._room.injected_files.add(hashlib.sha256(data).hexdigest())
+        self._room.injected_files.add(f"{len(data)}:{zlib.crc32(data)}")
         await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
 
     async def _install_ca_in_image(self, bundle: bytes) -> None:

@@ -26,8 +26,9 @@ from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.rooms.snapshots.host_state import adopt_host_state, save_host_state
-from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.walls.driver import LaunchConfig, LinuxDriver
 from sandroom.walls.jail.driver import JailDriver
 from sandroom.walls.jail.instance import GuestInstance, SavedState
@@ -102,6 +103,14 @@ class Checkpoints:
         text = msgspec.json.encode(replace(checkpoint, seal=""), order="deterministic")
         return hmac.new(self._key, text, "sha256").hexdigest()
 
+    def _is_sealed(self, checkpoint: Checkpoint) -> bool:
+        return hmac.compare_digest(checkpoint.seal.encode(), self._seal(checkpoint).encode())
+
+    def with_base(self, checkpoint: Checkpoint, base: Contents) -> Checkpoint:
+        """Puts a checkpoint on other layers that show the same files. A bad seal stays bad."""
+        moved = replace(checkpoint, base=base)
+        return replace(moved, seal=self._seal(moved) if self._is_sealed(checkpoint) else "")
+
     def _store_parts(self, folder: Path, secrets: Sequence[str]) -> dict[str, str]:
         """Adds the saved files to the blob store. The monitor wrote them, so they are hostile."""
         parts = {}
@@ -148,10 +157,9 @@ class Checkpoints:
             preload=config.preload,
             on_disk=config.on_disk,
         )
-        below = replace(room.exec_defaults.contents, layers=contents.layers[:-1])
         checkpoint = Checkpoint(
             parts=parts,
-            base=contents if config.on_disk else below,
+            base=contents if config.on_disk else await self._layers.lower(room),
             shape=shape,
             versions=dict(driver.restore_conditions(config)),
             next_stream=saved.next_stream,
@@ -180,7 +188,7 @@ class Checkpoints:
         for name, version in driver.restore_conditions(config).items():
             if checkpoint.versions.get(name) != version:
                 raise cannot_restore(f"it was saved with another {name}")
-        if not hmac.compare_digest(checkpoint.seal.encode(), self._seal(checkpoint).encode()):
+        if not self._is_sealed(checkpoint):
             raise cannot_restore(
                 "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"
             )

@@ -1,6 +1,8 @@
 """Snapshots and forks of rooms, and whose they are."""
 
 import asyncio
+import itertools
+import operator
 import os
 import time
 from collections.abc import AsyncIterator
@@ -18,13 +20,20 @@ from sandroom.api.units import parse_seconds
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.room import LiveRoom
-from sandroom.rooms.snapshots.layers import Layers, refuse_secrets
+from sandroom.rooms.snapshots.capturing import refuse_secrets
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import archives
-from sandroom.storage.catalog import SnapshotRecord
+from sandroom.storage.catalog import PACKED_FORMAT, Record, SnapshotRecord
 from sandroom.storage.uploads import Uploads
 
 if TYPE_CHECKING:
     from sandroom.rooms.snapshots.checkpoints import Checkpoints
+
+_EXPORT_PAUSE = 900  # seconds for which an unfinished export's archives are kept
+
+
+def _export_key(snapshot: str) -> str:
+    return f"export {snapshot}"
 
 
 def _new_id() -> str:
@@ -70,7 +79,7 @@ class Snapshots:
             wall=record.wall,
             created=record.created,
             expires=record.expires,
-            size=record.size_in(self._blob_store),
+            size=record.size_in(self._blob_store) + self._layers.captures.size_of(record.captures),
             captures=captures,
             omits=() if len(captures) > 1 else ("processes", "variables"),
         )
@@ -117,6 +126,26 @@ class Snapshots:
         contents = await self._layers.capture(room, durable=durable)
         return replace(self.new_record(room), contents=contents, had_variables=room.has_variables)
 
+    async def packed(self, record: SnapshotRecord, *, merged: bool = False) -> SnapshotRecord:
+        """Returns the record with archives for its captured layers. Call it inside `in_use`.
+
+        With `merged`, they hold nothing that the room had overwritten or deleted.
+        """
+        if not record.captures:
+            return record
+        layers, checkpoint = record.contents.layers, record.checkpoint
+        below = checkpoint.base.layers if checkpoint else ()
+        common = sum(itertools.takewhile(bool, map(operator.eq, layers, below)))
+        shared, own, own_below = [
+            await self._layers.packed(part, merged=merged)
+            for part in (layers[:common], layers[common:], below[common:])
+        ]
+        if checkpoint:
+            base = replace(checkpoint.base, layers=(*shared, *own_below))
+            checkpoint = self.checkpoints.with_base(checkpoint, base)
+        contents = replace(record.contents, layers=(*shared, *own))
+        return replace(record, format=PACKED_FORMAT, contents=contents, checkpoint=checkpoint)
+
     async def take(
         self, opened: OpenRoom, expires_in: float | str | None, files_only: bool
     ) -> Snapshot:
@@ -130,6 +159,8 @@ class Snapshots:
         async with self.in_use():
             record = await self.capture(opened, durable=True, with_memory=not files_only)
             record = replace(record, expires=self._expiry(expires_in))
+            if self._layers.shared_catalog:
+                record = await self.packed(record)
             await self._layers.save(self._records, room.tenant, record)
         room.audit.record_end("snapshot.saved", snapshot=record.name)
         return self.describe(room.tenant, record)
@@ -157,14 +188,30 @@ class Snapshots:
     async def remove(self, tenant: str, name: str) -> None:
         if not await self._layers.query(self._records.remove, tenant, name):
             await self.find(tenant, name)
+        self._layers.catalog.steps.remove(tenant, _export_key(name))
         await self._layers.collector.collect()
+
+    def _keep_for_export(self, tenant: str, record: SnapshotRecord) -> None:
+        """Keeps the archives that were packed for an export from one read to the next. Blocks."""
+        steps, key, now = self._layers.catalog.steps, _export_key(record.name), time.time()
+        known = steps.get(tenant, key)
+        if not known or (known.expires or 0) < now + _EXPORT_PAUSE / 2:
+            below = record.checkpoint.base.layers if record.checkpoint else ()
+            layers = Contents(layers=tuple({*record.contents.layers, *below}))
+            steps.put(tenant, Record(name=key, contents=layers, expires=now + _EXPORT_PAUSE))
 
     async def read(self, tenant: str, name: str, offset: int, length: int) -> bytes:
         async with self.in_use():
-            record = await self.find(tenant, name)
-            return await asyncio.to_thread(
+            stored = await self.find(tenant, name)
+            record = await self.packed(stored, merged=True)
+            data = await asyncio.to_thread(
                 archives.read_range, self._blob_store, record, offset, length
             )
+            if len(data) < length:
+                self._layers.catalog.steps.remove(tenant, _export_key(name))
+            elif stored.captures:
+                await asyncio.to_thread(self._keep_for_export, tenant, record)
+        return data
 
     async def import_upload(
         self, tenant: str, upload: str, expires_in: float | str | None

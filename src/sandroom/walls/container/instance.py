@@ -5,7 +5,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -166,7 +166,9 @@ class ContainerInstance:
             await asyncio.sleep(0.001 + waited / 10)
         raise self.connection.failure
 
-    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+    async def open_changes(
+        self, opened: ExitStack, scratch: Path, limit: int, words: Sequence[str]
+    ) -> list[int]:
         if self.connection.failure:
             raise self.connection.failure
         # They are opened again, since ours close with the room.

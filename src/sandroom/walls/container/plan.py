@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID, Ids, map_text
 from sandroom.walls.container import copy_up
-from sandroom.walls.driver import LaunchConfig, changes_folder
+from sandroom.walls.driver import PACKER_FOLDER, LaunchConfig, changes_folder
 
 # A sized tmpfs, which exists only in the room's own mount namespaces. It holds all that a room in
 # memory can write. For a room on disk it holds /dev/shm, and the disk is mounted under it.
@@ -58,7 +57,9 @@ class Host:
 
     def paths(self, config: LaunchConfig) -> list[Path]:
         """Sandroom's own folders that a room is built from."""
-        tools = [self.bwrap_prefix, config.packer_folder and config.packer_folder.folder]
+        tools = [self.bwrap_prefix]
+        if packer_folder := config.packer_folder:
+            tools += [packer_folder.folder, *packer_folder.sources]
         if not config.own_system and self.root.python.parts:
             tools.append(self.root.python.prefix)
         return [self.lowest(config), *layers(config), *filter(None, tools)]
@@ -287,7 +288,9 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
         args += ["--ro-bind", f"{files}/upper-usr", UPPER_USR]
     if packer_folder := config.packer_folder:
         how = "--bind" if packer_folder.writable else "--ro-bind"
-        args += [how, staged(handles.own[packer_folder.folder]), f"{PRIVATE_FOLDER}/packer"]
+        args += [how, staged(handles.own[packer_folder.folder]), PACKER_FOLDER]
+        for source, path in zip(packer_folder.sources, packer_folder.source_paths(), strict=True):
+            args += ["--ro-bind", staged(handles.own[source]), path]
     args += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.

@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -42,6 +42,7 @@ T = TypeVar("T")
 _TIMEOUT = 600
 _WARM_UPS = 3
 _ENTRY_ALLOWANCE = 256 << 20  # for the names in a listing of changes
+_KEPT_BY_ROOMD = ["index=3", "watcher=4", "watches=4096"]  # from one listing to the next
 
 
 class SavedState(NamedTuple):
@@ -313,14 +314,18 @@ class GuestInstance:
 
         return await run_to_completion(work())
 
-    async def open_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+    async def open_changes(
+        self, opened: ExitStack, scratch: Path, limit: int, words: Sequence[str]
+    ) -> list[int]:
         if not self.config.on_disk:
-            return await self._list_changes(opened, scratch, limit)
+            return await self._list_changes(opened, scratch, limit, words)
         await run_to_completion(self._stop_jail())
         async with self.jail.quiesced():  # so that the files hold still whatever the kernel does
-            return await self.jail.open_changes(opened, scratch, limit)
+            return await self.jail.open_changes(opened, scratch, limit, words)
 
-    async def _list_changes(self, opened: ExitStack, scratch: Path, limit: int) -> list[int]:
+    async def _list_changes(
+        self, opened: ExitStack, scratch: Path, limit: int, words: Sequence[str]
+    ) -> list[int]:
         listing = opened.enter_context(tempfile.TemporaryFile(dir=scratch))  # noqa: SIM115
         failure: Exception | None = None
 
@@ -328,14 +333,14 @@ class GuestInstance:
             nonlocal failure
             try:
                 if listing.tell() > limit + _ENTRY_ALLOWANCE:
-                    raise ImageError("The room's changes are too large.", "Remove sparse files.")
+                    raise ImageError("The room's changes are larger than its disk.")
                 if not failure:
                     listing.write(data if number == 1 else b"")
             except (OSError, ImageError) as error:
                 failure = error
 
-        argv, ids = ["layer", UPPER, LOWER, ""], (self._root, self._root)
-        payload = frames.spawn_payload(argv, {}, "/", ids, frames.BUILTIN)
+        argv = ["layer", f"source={UPPER}", f"lower={LOWER}", *_KEPT_BY_ROOMD, *words]
+        payload = frames.spawn_payload(argv, {}, "/", (self._root, self._root), frames.BUILTIN)
         with self.connection.spawn_now(payload, store) as stream, suppress(TimeoutError):
             async with asyncio.timeout(_TIMEOUT):
                 await stream.until(lambda: failure)

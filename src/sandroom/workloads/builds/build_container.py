@@ -140,7 +140,7 @@ class BuildContainer:
         return "Earlier steps stay cached: correct this one and build again."
 
     async def result(self) -> Contents:
-        return await self.job.layers.capture(self.room)
+        return await self.job.layers.capture_step(self.room)
 
 
 def is_in_usr(contents: Contents, path: str) -> bool:

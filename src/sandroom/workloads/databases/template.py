@@ -84,6 +84,6 @@ class Template:
             for name, text in _FILES.items():
                 path, user = f"{_CLUSTER}/{name}", room.exec_defaults.user
                 await commands.call_helper(room, user, "write", path, 0, stdin=text.encode())
-            return replace(await self._layers.capture(room), python="")
+            return replace(await self._layers.capture_step(room), python="")
         finally:
             await room.close()
