@@ -187,7 +187,8 @@ static long descriptor_field(pid_t pid, int fd, const char *label) {
 
 /* The caller must gain nothing by the new descriptor, so it is opened with the caller's rights, and on
  * the same mount as the old one. */
-static void reopen_folder(const struct call *call, int number, const struct overlay *overlay, int top, const char *path) {
+static void reopen_folder(const struct call *call, int number, const struct overlay *overlay, int top,
+                          const char *path) {
     pid_t pid = (pid_t)call->notice.pid;
     int flags = (int)descriptor_field(pid, number, "flags:");
     int folder = act_as_caller(call) ? -1 : open_below(overlay, top, path);

@@ -46,13 +46,14 @@ static unsigned long long bytes_used;
 static int add_size(const char *path, const struct stat *info, int type, struct FTW *walk) {
     (void)path, (void)walk;
     if (type == FTW_NS) return 0;
-    unsigned long long size = info->st_blocks * 512 > INODE_COST ? (unsigned long long)info->st_blocks * 512 : INODE_COST;
+    unsigned long long size = (unsigned long long)info->st_blocks * 512;
+    if (size < INODE_COST) size = INODE_COST;
     bytes_used += S_ISREG(info->st_mode) && info->st_nlink ? size / info->st_nlink : size;
     return 0;
 }
 
 /* The host holds a soft quota by killing the writer, which it cannot do to roomd. */
-static bool passes_soft_quota(unsigned long long bytes) {
+static bool exceeds_soft_quota(unsigned long long bytes) {
     char path[32];
     if (!soft_quota || bytes < SMALL_COPY) return false;
     bytes_used = 0;
@@ -72,7 +73,9 @@ int copy_up_contents(const struct call *call, struct place *place) {
     if (error || (error = result(fstatvfs(place->overlay->upper, &disk)))) return error;
     if (disk.f_blocks && bytes_needed > disk.f_bavail * disk.f_frsize) return ENOSPC;
     if (disk.f_files && inodes_needed > disk.f_ffree) return ENOSPC;
-    return passes_soft_quota(bytes_needed + inodes_needed * INODE_COST / 2) ? ENOSPC : visit_place(place, copy_up_entry);
+    /* On average, a file leaves half of its last block empty. */
+    if (exceeds_soft_quota(bytes_needed + inodes_needed * INODE_COST / 2)) return ENOSPC;
+    return visit_place(place, copy_up_entry);
 }
 
 static int copy_extended_attributes(int from, int to) {

@@ -150,8 +150,10 @@ static int load_filter(const char *hex) {
     struct sock_fprog program = {(unsigned short)(size / sizeof *code), code};
     long listener = -1;
     errno = EINVAL;
-    for (size_t i = 0; i < sizeof extras / sizeof *extras && listener < 0 && errno == EINVAL; i++)
-        listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER | extras[i], &program);
+    for (size_t i = 0; i < sizeof extras / sizeof *extras && listener < 0 && errno == EINVAL; i++) {
+        unsigned long flags = SECCOMP_FILTER_FLAG_NEW_LISTENER | extras[i];
+        listener = syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
+    }
     return (int)listener;
 }
 

@@ -1,5 +1,7 @@
 """The edges of roomd's copy-up: hard links, rights, full disks and crashes."""
 
+from support import PROJECT
+
 from sandroom import Limits, Mount, Room
 
 RENAME = "python -c 'import os, sys; os.rename(*sys.argv[1:])'"
@@ -114,3 +116,33 @@ def test_a_move_that_a_crash_cut_short_is_undone(room, enforced):
         assert (
             fork.exec("ls -A . d; ls -A / | grep partial").stdout == ".:\nd\n\nd:\nmoved\nstayed\n"
         )
+
+
+def test_random_changes_over_layers_equal_those_on_a_plain_folder(room):
+    program = (PROJECT / "tests/support/programs/random_renames.py").read_text()
+
+    def change(where, seed, steps):
+        result = where.exec(["python", "-Sc", program, str(seed), str(steps)])
+        assert result.ok, result.stderr
+        return result.stdout.splitlines()
+
+    change(room, "start", 250)
+    layered = room.fork()
+    try:
+        for seed in range(6):
+            assert change(layered, seed, 40) == change(room, seed, 40)
+            previous, layered = layered, layered.fork()
+            previous.close()
+    finally:
+        layered.close()
+
+
+def test_a_folder_that_would_pass_a_soft_quota_is_not_copied(restart):
+    restart(loop_devices="0")
+    with Room() as room:
+        room.exec("mkdir large; head -c 12M /dev/urandom > large/file")
+        snapshot = room.snapshot()
+    with Room(snapshot=snapshot, storage="disk", limits=Limits(disk="20MiB")) as room:
+        room.exec("head -c 12M /dev/urandom > other")
+        assert "No space left" in room.exec(f"{RENAME} large moved").stderr
+        assert room.exec(f"rm other && {RENAME} large moved").ok

@@ -85,6 +85,12 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=10,
         in_a_row=50,
     ),
+    "rename": Row(
+        "1,000 renames of a file in a fork",
+        ["renames.in_a_fork"],
+        {"renames.in_a_plain_room": None},
+        turns=20,
+    ),
     "disk_room": Row(
         "create a room on disk, `true`, close",
         ["disks.room_on_disk_without_pool"],
