@@ -5,13 +5,17 @@ host's kernel never reads metadata that a room wrote.
 """
 
 import errno
+import fcntl
 import functools
 import os
 import shutil
+import struct
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
+from sandroom.api.diagnostics import logging_failure
+from sandroom.api.threads import start_thread
 from sandroom.linux import libc, locks, loop_devices
 
 BLOCK = 4096
@@ -24,9 +28,10 @@ _FEATURES = (
     "none,extent,filetype,dir_index,large_dir,dir_nlink,ext_attr,extra_isize,large_file,huge_file,"
     "flex_bg,sparse_super2,uninit_bg"
 )
-# With discard, a deleted file's space returns to the host. The next two keep the kernel from
-# going through the whole image in the background.
-_OPTIONS = ("discard", "noinit_itable", "no_prefetch_block_bitmaps", "errors=remount-ro")
+_FITRIM = 0xC0185879
+_LEAST_TRIM = 4 * _MIB
+# The first two keep the kernel from going through the whole image in the background.
+_OPTIONS = ("noinit_itable", "no_prefetch_block_bitmaps", "errors=remount-ro")
 
 
 def find_mkfs() -> str | None:
@@ -68,6 +73,15 @@ def write_empty(image: int, size: int, has_journal: bool) -> None:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
+def _used(root: int) -> int:
+    space = os.fstatvfs(root)
+    return (space.f_blocks - space.f_bfree) * BLOCK
+
+
+def _allocated(image: int) -> int:
+    return os.fstat(image).st_blocks * 512
+
+
 class DiskImage:
     """A mounted image. It is unmounted once no room has it, and its descriptors are closed."""
 
@@ -89,6 +103,8 @@ class DiskImage:
         self._placeholder = held(os.open(folder / "placeholder", os.O_CREAT | os.O_RDWR, 0o600))
         self._placeholder_size = os.fstat(self._placeholder).st_size
         self._ceiling = self._complaints = 0
+        self._overhead = 0  # what the image takes beyond its files, as of the last trim
+        self._is_trimming = False
         self._blocks = os.fstatvfs(self.root).f_blocks
         # An overlay makes a few folders as it is mounted, however full the host is.
         self._least_ceiling = self.used() + _MIB
@@ -99,8 +115,7 @@ class DiskImage:
         return loop_devices.detached_mount("ext4", self._device, _OPTIONS)
 
     def used(self) -> int:
-        space = os.fstatvfs(self.root)
-        return (space.f_blocks - space.f_bfree) * BLOCK
+        return _used(self.root)
 
     def _setting(self, name: str) -> Path:
         return Path(f"/sys/fs/ext4/{self._device}/{name}")
@@ -118,7 +133,7 @@ class DiskImage:
         A placeholder file holds that space, so every process sees it as used. Returns the bytes
         that the host could not give.
         """
-        pending = max(self.used() - os.fstat(self._image).st_blocks * 512, 0) // _MIB * _MIB
+        pending = max(self.used() - _allocated(self._image), 0) // _MIB * _MIB
         missing = pending - self._placeholder_size
         # When the host is all but full, the image itself needs what is left.
         held = 0 if pending and host_free() - missing < _LAST_SPACE else pending
@@ -128,6 +143,30 @@ class DiskImage:
             os.ftruncate(self._placeholder, held)
         self._placeholder_size = held
         return pending - held
+
+    def return_space(self) -> None:
+        """Starts to give the space of deleted files back to the host, if there is enough of it.
+
+        The mount option `discard` would do that too, but makes each unlink wait for the device.
+        """
+        before = self.used()
+        if self._is_trimming or _allocated(self._image) - before < self._overhead + _LEAST_TRIM:
+            return
+        self._is_trimming = True
+        # The thread has descriptors of its own, since the disk may be closed meanwhile.
+        root, image = locks.adopt(os.dup(self.root)), locks.adopt(os.dup(self._image))
+
+        def trim() -> None:
+            with logging_failure("Giving a disk's free space back"):
+                try:
+                    fcntl.ioctl(root, _FITRIM, struct.pack("=QQQ", 0, 2**64 - 1, 0))
+                    self._overhead = max(_allocated(image) - max(before, _used(root)), 0)
+                    self._is_trimming = False  # after a failure, it is not tried again
+                finally:
+                    locks.close(root)
+                    locks.close(image)
+
+        start_thread(trim)
 
     def has_lost_writes(self) -> bool:
         """Whether a write to the image has failed, which a room would otherwise not hear of."""

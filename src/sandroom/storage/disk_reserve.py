@@ -91,6 +91,7 @@ class Reserve:
 
         def limit(image: DiskImage) -> int:
             image.allow(max(spare, 0))
+            image.return_space()
             if image.has_lost_writes():
                 self._images.pop(image)("the host's disk is full or failing, and lost its writes")
             return image.used()

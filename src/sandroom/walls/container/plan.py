@@ -11,6 +11,7 @@ from pathlib import Path
 from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
+from sandroom.linux.host import machine_memory
 from sandroom.linux.ids import USER_ID, Ids, map_text
 from sandroom.walls.container import copy_up
 from sandroom.walls.driver import PACKER_FOLDER, LaunchConfig, changes_folder
@@ -161,8 +162,7 @@ def merged(name: object = "") -> str:
 def _tmpfs_options(config: LaunchConfig) -> str:
     size = config.disk or 0
     if config.on_disk:  # /dev/shm gets half of the memory, as on an ordinary machine
-        machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        size = min(config.memory or machine, machine) // 2
+        size = min(config.memory or machine_memory(), machine_memory()) // 2
     inodes = max(size // 4096, 1024) if size else 0
     return f"mode=755,size={size},nr_inodes={inodes}"
 
