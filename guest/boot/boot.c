@@ -117,6 +117,14 @@ static int refuse_fgetxattr(char **unused) {
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter});
 }
 
+/* Fails if any process still has the file open for writing after two seconds, which a lease shows. */
+static int no_writers(char **args) {
+    int fd = open(args[0], O_RDONLY | O_NONBLOCK), retries = 1000;
+    while (fd >= 0 && fcntl(fd, F_SETLEASE, F_RDLCK) && errno == EAGAIN)
+        if (!retries-- || usleep(2000)) return -1;
+    return fd < 0 || close(fd);
+}
+
 static const struct step steps[] = {
     {"mount", 3, mount_new},     {"mkdir", 3, make_folder},      {"bind", 2, bind_path},
     {"read-only", 1, read_only}, {"device", 3, make_device},     {"link", 2, make_link},
@@ -124,6 +132,7 @@ static const struct step steps[] = {
     {"network", 1, start_loopback}, {"new-pids", 0, new_pids},   {"enter-root", 1, enter_root},
     {"become-user", 1, become_user}, {"keep-capabilities", 1, keep_capabilities},
     {"drop-capabilities", 0, drop_capabilities}, {"refuse-fgetxattr", 0, refuse_fgetxattr},
+    {"no-writers", 1, no_writers},
     {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},
 };

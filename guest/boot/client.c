@@ -33,10 +33,20 @@ void add_path(const struct node *node, const char *name) {
     if (!path_error && !(path_error = write_path(path, node, name))) request.data_size = (uint32_t)strlen(path);
 }
 
+/* The host gives files their times, and make and tar complain about any that lie in the future. */
+static void catch_up_with_host(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    bool is_behind = now.tv_sec == response.now.tv_sec ? now.tv_nsec < response.now.tv_nsec
+                                                       : now.tv_sec < response.now.tv_sec;
+    if (is_behind) clock_settime(CLOCK_REALTIME, &response.now);
+}
+
 int ask_host(void) {
     if (path_error) return path_error;
     if (!transfer(port, &request, REQUEST_HEAD + request.path_size + request.data_size, true) ||
         !transfer(port, &response, RESPONSE_HEAD, false) || !transfer(port, response.data, response.size, false))
         _exit(1);
+    if (is_writable) catch_up_with_host();
     return response.error;
 }

@@ -270,6 +270,7 @@ int serve_share(char **args) {
         ssize_t size = perform();
         response.error = size < 0 ? error_for_vm(errno) : 0;
         response.size = size < 0 ? 0 : (uint32_t)size;
+        clock_gettime(CLOCK_REALTIME, &response.now);
         while (opened_count) close(opened[--opened_count]);
         if (!transfer(0, &response, RESPONSE_HEAD + response.size, true)) break;
     }

@@ -24,6 +24,7 @@ struct share_request {
 /* The data is in the form that FUSE wants. `handle` names the file that the operation deleted. */
 struct share_response {
     uint64_t handle;
+    struct timespec now; /* on the host */
     int32_t error;
     uint32_t size;
     char data[MAX_DATA];

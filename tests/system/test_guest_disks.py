@@ -5,8 +5,9 @@ import os
 import pytest
 from support import eventually
 
-from sandroom import Limits, Mount, Room, SnapshotError
+from sandroom import Limits, Mount, Room, RoomLostError, SnapshotError
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.walls.gvisor import driver as gvisor
 
 pytestmark = pytest.mark.backends("gvisor", "microvm")
 MIB = 1 << 20
@@ -43,7 +44,7 @@ os.rmdir("many")
 
 
 def upper_folder(room):
-    return embedded().wiring.registry.find("local", room.id).room.disk.files / "upper"
+    return embedded().wiring.registry.find("local", room.id).opened.room.disk.files / "upper"
 
 
 @pytest.mark.rootless_gvisor
@@ -112,3 +113,21 @@ def test_the_quota_stops_a_write_and_the_room_runs_on(restart, quota):
         assert sum(file.size for file in room.list_files(".")) < 48 * MIB
         assert room.exec("rm *").ok
         eventually(lambda: room.exec("echo again > file").ok)
+
+
+@pytest.mark.backends("gvisor")
+@pytest.mark.parametrize("cause", ["saved more than", "kept its saved memory open"])
+def test_a_kernel_cannot_write_to_the_host_through_its_saved_memory(monkeypatch, cause):
+    wait_for_writers = gvisor._Run._wait_for_writers
+
+    async def with_a_writer(run, folder):
+        with (folder / "checkpoint.img").open("ab"):
+            await wait_for_writers(run, folder)
+
+    with Room() as room:
+        if cause == "saved more than":
+            monkeypatch.setattr(gvisor, "_largest_save", lambda _: 1024)
+        else:
+            monkeypatch.setattr(gvisor._Run, "_wait_for_writers", with_a_writer)
+        with pytest.raises(RoomLostError, match=cause):
+            room.fork()

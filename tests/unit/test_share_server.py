@@ -12,7 +12,7 @@ import pytest
 
 from sandroom.linux.programs import guest_file
 
-REQUEST, RESPONSE = struct.Struct("<3Q4q7I"), struct.Struct("<QiI")  # see guest/boot/share.h
+REQUEST, RESPONSE = struct.Struct("<3Q4q7I"), struct.Struct("<Q16xiI")  # see guest/boot/share.h
 FORGET, GETATTR, SETATTR, READLINK, MKNOD, UNLINK, RMDIR, LINK = 2, 3, 4, 5, 8, 10, 11, 13
 OPEN, READ, WRITE, STATFS, FSYNC, SETXATTR, READDIR = 14, 15, 16, 17, 20, 21, 28
 FALLOCATE, RENAME, LSEEK = 43, 45, 46

@@ -1,10 +1,13 @@
 """The gVisor wall: runsc, on its systrap platform, in a jail."""
 
+import asyncio
 import itertools
 import json
+import os
 import re
 import resource
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ from sandroom.walls.jail.monitor import Program
 _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--network=none"]
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
+_POLL = 0.02
 _TO_BOOT = ["SYS_ADMIN", "SYS_CHROOT", "MKNOD", "SETPCAP", "SETFCAP", *plan.ROOT_CAPABILITIES]
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
 _DELETED = re.compile(r'dentry\("(.{1,200}?)"\)\.beforeSave: deleted')
@@ -73,24 +77,67 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     }
 
 
+def _deleted_file_error(path: str) -> SnapshotError:
+    if ".sandroom-partial-" in path:  # guest/roomd/write.c stages a write in a deleted file
+        return SnapshotError(
+            "gVisor cannot save a room on disk while a file is being sent to it.",
+            "Let the transfer finish, or save only the files.",
+        )
+    return SnapshotError(
+        f"gVisor cannot save the room while it uses {path!r}, which was deleted.",
+        "Close that file or keep it in /dev/shm, or save only the files.",
+    )
+
+
+def _largest_save(config: LaunchConfig) -> int:
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return 2 * ((steps.memory_with_files(config) or machine) + _OVERHEAD)
+
+
 class _Run:
-    def __init__(self, jail: ContainerInstance, verb: list[str], channel: socket.socket) -> None:
+    def __init__(
+        self, jail: ContainerInstance, config: LaunchConfig, verb: list[str], channel: socket.socket
+    ) -> None:
         self._jail = jail
+        self._config = config
         self._name = f"room-{next(_numbers)}"
         argv = [f"{TOOLS}/boot", "refuse-fgetxattr", "exec", *_RUNSC, *verb]
         argv += [f"--bundle={TOOLS}/scratch", self._name]
         self.program = Program(jail, argv, (0, 0), [channel.fileno()])
 
+    def _end_room(self, cause: str) -> None:
+        self._jail.container.kill()
+        self._jail.connection.lose(cause)
+
+    async def _until_done(self, program: Program, folder: Path) -> None:
+        """Waits for a program, and ends the room if the folder outgrows any honest save."""
+        while not program.stream.ended:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(program.stream.until(), _POLL)
+            if sum(f.lstat().st_size for f in folder.iterdir()) > _largest_save(self._config):
+                self._end_room("gVisor saved more than its memory can hold")
+        await program.stream.until()
+
+    async def _wait_for_writers(self, folder: Path) -> None:
+        """The room's kernel writes the saved files itself, outside any quota. It must let go."""
+        argv = [f"{TOOLS}/boot"]
+        for name in os.listdir(folder):
+            argv += ["no-writers", f"{TOOLS}/scratch/{folder.name}/{name}"]
+        checking = Program(self._jail, [*argv, "exec", "/bin/true"], (0, 0))
+        await self._until_done(checking, folder)
+        if checking.stream.exit_code:
+            self._end_room("gVisor kept its saved memory open")
+        if self._jail.connection.failure:
+            raise self._jail.connection.failure
+
     async def save(self, folder: Path) -> None:
         image = f"--image-path={TOOLS}/scratch/{folder.name}"
         argv = [*_RUNSC, "checkpoint", "--leave-running", "--compression=none", image, self._name]
         saving = Program(self._jail, argv, (0, 0))
-        await saving.stream.until()
+        await self._until_done(saving, folder)
+        await self._wait_for_writers(folder)
         if saving.stream.exit_code and (deleted := _DELETED.search(saving.beginning)):
-            raise SnapshotError(
-                f"gVisor cannot save the room while it uses {deleted[1]!r}, which was deleted.",
-                "Close that file or keep it in /dev/shm, or save only the files.",
-            )
+            raise _deleted_file_error(deleted[1])
         if saving.stream.exit_code:
             raise SnapshotError(
                 f"gVisor could not save the room: {saving.beginning.partition(chr(10))[0][:300]}",
@@ -149,9 +196,9 @@ class Gvisor:
         channel: socket.socket,
     ) -> _Run:
         if not saved:
-            return _Run(jail, ["run"], channel)
+            return _Run(jail, config, ["run"], channel)
         inside = f"scratch/{saved.name}" if saved.parent == scratch else "saved"
-        return _Run(jail, ["restore", f"--image-path={TOOLS}/{inside}"], channel)
+        return _Run(jail, config, ["restore", f"--image-path={TOOLS}/{inside}"], channel)
 
 
 async def gvisor_driver(

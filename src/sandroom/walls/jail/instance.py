@@ -116,7 +116,7 @@ class GuestInstance:
             self._run = run = await self._with_timeout(starting)
 
         def ended() -> None:
-            if self._run is run:
+            if self._run is run and not self.jail.connection.failure:  # which says more
                 self.connection.lose(self._explain_end())
 
         run.program.stream.on_end = ended
