@@ -62,7 +62,8 @@ export interface Client extends AsyncDisposable {
   ): AsyncGenerator<Methods[M]["result"]["items"][number], void>;
   createRoom(options?: RoomOptions & Abortable): Promise<Room>;
   /** A handle on a room that is open already. It does not wake the room. */
-  room(id: string): Promise<Room>;
+  /** A kept room is given its secrets and host functions again, since they are never stored. */
+  room(id: string, options?: Pick<RoomOptions, "secrets" | "functions">): Promise<Room>;
   createDatabase(options?: Options<"create_database", never> & Abortable): Promise<Database>;
   database(id: string): Promise<Database>;
   /** Cancels the calls that are under way. Rooms stay open until their lifetime ends. */
@@ -174,12 +175,17 @@ export interface Room extends AsyncDisposable {
   /** The versions of the kernel, runtime and image that the room runs on. */
   versions(): Promise<wire.Versions>;
   snapshot(options?: Options<"take_snapshot", never> & Abortable): Promise<Snapshot>;
+  /** Rolls the room back, with the same id, limits, doors and exposed ports. */
+  restore(
+    snapshot: Snapshot | string,
+    options?: Options<"restore_room", "snapshot"> & Abortable,
+  ): Promise<void>;
   fork(options?: Abortable): Promise<Room>;
   /** Has the room close so long from now. */
   setLifetime(lifetime: Seconds): Promise<void>;
   /** Pauses the room's processes until its next use. With `toDisk`, it gives its memory back. */
   sleep(options?: Options<"sleep_room", never>): Promise<void>;
-  /** Closing twice is harmless. */
+  /** Closing twice is harmless. It ends a kept room too, which `await using` leaves open. */
   close(): Promise<void>;
 }
 

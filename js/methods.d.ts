@@ -59,6 +59,7 @@ export interface Methods {
       files_only?: boolean;
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
+      keep?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {
@@ -98,6 +99,7 @@ export interface Methods {
       files_only?: boolean;
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
+      keep?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {
@@ -160,6 +162,22 @@ export interface Methods {
   get_room: {
     params: {
       room: string;
+    };
+    result: RoomInfo;
+  };
+  /**
+   * Take a kept room over without waking it, and give a room its secrets and functions again.
+   */
+  connect_room: {
+    params: {
+      room: string;
+      secrets?: {
+        [k: string]: SecretInput;
+      };
+      functions?: {
+        [k: string]: FunctionInput;
+      };
+      idempotency_key?: string;
     };
     result: RoomInfo;
   };
@@ -582,6 +600,19 @@ export interface Methods {
       idempotency_key?: string;
     };
     result: Snapshot;
+  };
+  /**
+   * Roll a room back to a snapshot. It keeps its id, limits, doors and exposed ports.
+   */
+  restore_room: {
+    params: {
+      room: string;
+      snapshot: string;
+      files_only?: boolean;
+      drop_changes?: boolean;
+      idempotency_key?: string;
+    };
+    result: RoomInfo;
   };
   /**
    * List snapshots, oldest first.
@@ -1279,6 +1310,7 @@ export interface RoomInfo {
   doors: {
     [k: string]: unknown;
   };
+  kept: boolean;
 }
 /**
  * What really holds for a room. A limit that does not hold is None.

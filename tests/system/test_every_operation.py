@@ -172,6 +172,10 @@ def use_snapshots(call, room):
 def use_lifecycle(call, room, room_id):
     assert room(rooms.SetLabels, labels={"a": "b"}).labels == {"a": "b"}
     assert room(rooms.GetVersions).parts
+    assert room(rooms.ConnectRoom).id == room_id
+    taken = room(snapshots.TakeSnapshot)
+    assert room(snapshots.RestoreRoom, snapshot=taken.id).origin.id == taken.id
+    call(snapshots.RemoveSnapshot, snapshot=taken.id)
     room(rooms.SleepRoom)
     assert room(rooms.GetRoom).state == "sleeping"
     room(rooms.SetLifetime, lifetime="1h")

@@ -148,8 +148,6 @@ def test_sleeping_on_disk_gives_the_memory_back():
         process.write("still here\n")
         assert next(iter(process)) == "still here\n" and room.run("x + host.seven()").value == 14
         room.sleep(to_disk=True)
-    with Room(wall="container") as room, pytest.raises(sandroom.UnsupportedError, match="disk"):
-        room.sleep(to_disk=True)
 
 
 @pytest.mark.backends("gvisor")

@@ -4,7 +4,7 @@ import inspect
 
 import sandroom
 from sandroom.api import errors, wire
-from sandroom.api.operations.rooms import RunOnce
+from sandroom.api.operations.rooms import ReleaseRoom, RunOnce
 from sandroom.api.operations.table import operations
 from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
@@ -33,7 +33,7 @@ def test_sync_handles_have_every_async_method():
 def test_each_operation_has_a_handler_a_scope_a_docstring_and_its_own_route(tmp_path):
     table, wiring = operations(), Wiring(Settings(home=str(tmp_path)))
     assert all(map(wiring.dispatcher.handler_of, table))
-    assert set(wiring.dispatcher._handlers) == set(table)
+    assert set(wiring.dispatcher._handlers) == {*table, ReleaseRoom}  # which has no route
     wiring.store.close()
     assert all(kind.scope and kind.__doc__ for kind in table)
     assert len({kind.route for kind in table}) == len(table)

@@ -4,7 +4,7 @@ import { invalid, SandroomError } from "../errors.js";
 import { Calls } from "./calls.js";
 import { Database } from "./database.js";
 import { asyncDispose } from "./handles.js";
-import { Room, roomParams } from "./room.js";
+import { connectRoom, Room, roomParams } from "./room.js";
 import { snakeCase } from "./wire.js";
 
 export { FunctionError, SandroomError } from "../errors.js";
@@ -34,8 +34,8 @@ class Client {
     return new Room(this, await this.call("create_room", roomParams(options), { signal }));
   }
 
-  async room(id) {
-    return new Room(this, await this.call("get_room", { room: id }));
+  room(id, options) {
+    return connectRoom(this, id, options);
   }
 
   async createDatabase({ signal, ...options } = {}) {

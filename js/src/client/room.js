@@ -38,13 +38,23 @@ const writableSources = (mounts = []) =>
     .filter((mount) => mount.endsWith(":rw"))
     .map((mount) => mount.replace(/:\/(?!.*:\/).*/s, ""));
 
+export async function connectRoom(client, id, options) {
+  const { secrets, functions } = known("room", options, ["secrets", "functions"]);
+  const info = await client.call("get_room", { room: id });
+  if (!(info.kept || secrets || functions)) return new Room(client, info);
+  const params = { room: id, secrets, functions: mapValues("functions", functions, inSnakeCase) };
+  return new Room(client, await client.call("connect_room", params));
+}
+
 export class Room {
   #client;
+  #isKept;
   #writableMounts;
   #call = (method, params = {}, options = {}) =>
     this.#client.call(method, { ...snakeCase(params), room: this.id }, options);
 
-  constructor(client, { id, enforced, origin, doors }) {
+  constructor(client, { id, enforced, origin, doors, kept }) {
+    this.#isKept = kept;
     this.#client = client;
     this.#writableMounts = writableSources(doors.mounts);
     this.id = id;
@@ -207,6 +217,11 @@ export class Room {
     return this.#call("take_snapshot", options, { signal });
   }
 
+  async restore(snapshot, { signal, ...options } = {}) {
+    const params = { ...options, snapshot: idOf(snapshot) };
+    this.origin = (await this.#call("restore_room", params, { signal })).origin;
+  }
+
   async fork(options) {
     return new Room(this.#client, await this.#call("fork_room", {}, options));
   }
@@ -223,7 +238,7 @@ export class Room {
     await this.#call("close_room").catch(ignoreNotFound);
   }
 
-  [asyncDispose]() {
-    return this.close();
+  async [asyncDispose]() {
+    if (!this.#isKept) await this.close();
   }
 }

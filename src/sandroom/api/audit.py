@@ -46,12 +46,14 @@ class Throttle:
 class Audit:
     """Writes one room's events and actions, with its secrets redacted."""
 
-    def __init__(self, append: Append, tenant: str, room: str) -> None:
+    def __init__(self, append: Append, tenant: str, room: str, generation: int = 0) -> None:
+        """`generation` keeps a kept room's actions apart from those of its earlier processes."""
+        prefix = f"{room}-{generation}" if generation else room
         self._append = append
         self._tenant = tenant
         self._room = room
         self.hidden: list[str] = []
-        self._actions = (f"{room}-{number}" for number in itertools.count(1))
+        self._actions = (f"{prefix}-{number}" for number in itertools.count(1))
         self._refusals = Throttle(200, 20)
         self.throttle = Throttle(50_000, 100)  # awaited before each action
 

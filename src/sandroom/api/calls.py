@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FunctionError
-from sandroom.api.specs import Function
+from sandroom.api.specs import Function, MissingFunction
 
 MAX_REQUEST = 4 << 20
 MAX_RUNNING = 16
@@ -24,6 +24,11 @@ def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str
     """Returns why a call is refused, or None if it may go ahead."""
     if name not in granted:
         return f"{name[:100]!r} was not granted. Granted: {', '.join(sorted(granted)) or 'none'}."
+    if isinstance(granted[name], MissingFunction):
+        return (
+            f"{name} has not been given again since the room's last process ended. "
+            "Pass it to Room.connect(id, functions=)."
+        )
     if (budget := granted[name].max_calls) is not None and calls.get(name, 0) >= budget:
         return f"{name} has used its max_calls of {budget}."
     return None

@@ -37,13 +37,14 @@ class SavedRunner(Struct, frozen=True, kw_only=True):
     is_lost: bool  # it was in a cell, or had died
 
 
-class HostState(Struct, frozen=True, kw_only=True):
+class HostState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What the host knew about the processes of a saved room."""
 
     processes: list[SavedProcess]
     runners: list[SavedRunner]
     spare_runner: int
     injected_files: list[str] = field(name="supplied")
+    placeholders: dict[str, Annotated[list[str], Meta(min_length=1)]] = {}  # that they may hold
 
 
 def cannot_restore(cause: str) -> SnapshotError:

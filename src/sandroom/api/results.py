@@ -115,6 +115,7 @@ class RoomInfo(Struct, frozen=True, kw_only=True):
     expires: float | None
     labels: dict[str, str]
     doors: dict[str, Any]  # those that are open, and what it started from; never a secret's value
+    kept: bool = False  # it outlives the process that holds it
 
 
 class ProcessInfo(Struct, frozen=True):

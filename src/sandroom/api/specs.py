@@ -167,6 +167,13 @@ class Secret(Struct, frozen=True, forbid_unknown_fields=True):
         return [parse_rule(text, any_port_by_default=True) for text in self.hosts]
 
 
+class MissingSecret(Secret, frozen=True):
+    """Stands for a kept room's secret in a later process, until it is given again."""
+
+    def __post_init__(self) -> None:
+        """Its value is empty."""
+
+
 class Function(Struct, frozen=True, forbid_unknown_fields=True):
     """A host function with a budget of calls, or its own deadline in seconds.
 
@@ -188,6 +195,10 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidRequestError("A function's timeout must be positive.")
 
 
+class MissingFunction(Function, frozen=True):
+    """Stands for a kept room's host function in a later process, until it is given again."""
+
+
 def check_function_name(name: str) -> None:
     if not _is_dotted_name(name) or "._" in f".{name}":
         raise InvalidRequestError(
@@ -207,6 +218,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     files_only: bool = False  # of the snapshot, without its memory
     limits: Limits = Limits()
     storage: Storage | None = None  # where its files are; by default, limits.disk decides
+    keep: bool = False  # it outlives the process that holds it
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -226,6 +238,8 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InvalidRequestError("A room's labels take at most 64 KiB.")
         if self.image is not None and self.snapshot is not None:
             raise InvalidRequestError("A snapshot has its image already.", "Leave image= out.")
+        if self.keep and self.storage == "memory":
+            raise InvalidRequestError("A kept room's files are on disk.", "Leave storage= out.")
         for name in self.databases:
             if not _VARIABLE.fullmatch(name) or name in self.env or name in self.secrets:
                 raise InvalidRequestError(

@@ -24,7 +24,7 @@ class Egress:
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
         self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic
-        self._requests = self._bytes = 0
+        self.requests = self.bytes = 0  # spent so far
         self._max_requests: int | None = None
         self._max_bytes: int | None = None
 
@@ -46,17 +46,17 @@ class Egress:
         return self.policy.decide(to) or bool(self.vault.secrets_for(to))
 
     def spend_request(self) -> None:
-        if self._max_requests is not None and self._requests >= self._max_requests:
+        if self._max_requests is not None and self.requests >= self._max_requests:
             raise Refusal(
                 f"This room has used its max_requests of {self._max_requests}.", status=429
             )
         self.spend_bytes()
-        self._requests += 1
+        self.requests += 1
 
     def spend_bytes(self, sent: int = 0, received: int = 0) -> None:
         """Charges bytes to the room's budget. Call it before passing them on."""
-        self._bytes += sent + received
-        if self._max_bytes is not None and self._bytes > self._max_bytes:
+        self.bytes += sent + received
+        if self._max_bytes is not None and self.bytes > self._max_bytes:
             raise Refusal(f"This room has used its max_bytes of {self._max_bytes}.", status=429)
         self._on_traffic(sent, received)
 

@@ -3,7 +3,7 @@
 import base64
 import binascii
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sandroom.api.rules import Rule
@@ -12,6 +12,7 @@ from sandroom.network.http1 import Headers
 from sandroom.network.policy import Destination, Refusal
 
 _SHORTEST_MASKED = 8  # a shorter value would turn up by chance, and downloads would be damaged
+_MAX_ALIASES = 16
 
 
 class _StoredSecret(NamedTuple):
@@ -81,7 +82,19 @@ class Vault:
 
     def __init__(self) -> None:
         self.placeholders: dict[str, str] = {}
+        self._aliases: dict[str, list[str]] = {}  # other rooms' placeholders, newest first
         self._secrets: dict[str, _StoredSecret] = {}
+
+    def accepted(self) -> dict[str, list[str]]:
+        """Gives, for each secret, every placeholder that the room's processes may hold."""
+        return {n: [own, *self._aliases.get(n, ())] for n, own in self.placeholders.items()}
+
+    def accept(self, placeholders: Mapping[str, Sequence[str]]) -> None:
+        """Lets what restored processes hold stand for this room's secrets of the same names."""
+        for name, held in placeholders.items():
+            own = self.placeholders.setdefault(name, held[0])
+            known = dict.fromkeys([*held, *self._aliases.get(name, ())])
+            self._aliases[name] = [alias for alias in known if alias != own][:_MAX_ALIASES]
 
     def set(self, name: str, secret: Secret | None) -> str:
         """Sets a secret, or revokes it with None. Returns its placeholder, which never changes."""
@@ -102,12 +115,22 @@ class Vault:
         """Puts into a request's headers the secrets whose rules allow that request."""
         secrets = self.secrets_for(to)
         used, masked = [], [secret.value for secret in secrets]
-        for secret in secrets:
+        aliased = [
+            secret._replace(placeholder=alias.encode())
+            for secret in secrets
+            for alias in self._aliases.get(secret.name, ())
+        ]
+        for secret in (*secrets, *aliased):
             if not any(rule.covers(*to) and rule.permits(method, path) for rule in secret.rules):
                 continue
             swapped = [(name, _swap(name, value, secret)) for name, value in headers]
             if swapped == headers:
                 continue
+            if not secret.value:
+                raise Refusal(
+                    f"The secret {secret.name} has not been given again since the room's last "
+                    "process ended. Pass it to Room.connect(id, secrets=), or to set_secret."
+                )
             if not (tls or to.is_host_loopback) or method == "TRACE":
                 raise Refusal(
                     f"The secret {secret.name} is sent only over HTTPS, and never with TRACE."

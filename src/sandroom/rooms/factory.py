@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from sandroom.api.audit import Audit
 from sandroom.api.diagnostics import logger
-from sandroom.api.errors import RoomClosedError, UnsupportedError
+from sandroom.api.errors import ConflictError, RoomClosedError, UnsupportedError
 from sandroom.api.images import Contents
 from sandroom.api.results import State
-from sandroom.api.specs import Network, RoomSpec
+from sandroom.api.specs import PRIVATE_FOLDER, Network, RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.identity import Reporting
@@ -54,6 +54,7 @@ class RoomFactory:
         usage: UsageCounter,
         snapshots: "Callable[[], Snapshots]",
         open_databases: Callable[[OpenLinuxRoom], Awaitable[None]],
+        keep: Callable[[ManagedRoom], Awaitable[None]],
         on_state: Callable[[str, State], None],
     ) -> None:
         self._default_wall = default_wall
@@ -65,6 +66,7 @@ class RoomFactory:
         self._usage = usage
         self._snapshots = snapshots
         self._open_databases = open_databases
+        self._keep = keep
         self._on_state = on_state
 
     def resolve(
@@ -146,15 +148,23 @@ class RoomFactory:
                 record = replace(record, contents=await layers_in_use.enter_async_context(image))
             return await self.start(tenant, record)
 
-    def new_room(self, tenant: Tenant, record: RoomRecord) -> ManagedRoom:
+    def _new_room(self, tenant: Tenant, record: RoomRecord, generation: int = 0) -> ManagedRoom:
         """Makes a room that has no instance yet, and is not registered."""
         logger.debug("Room %s was granted %r", record.id, record)
         reporting = Reporting(
-            audit=Audit(self._store.journal.append, record.tenant, record.id),
+            audit=Audit(self._store.journal.append, record.tenant, record.id, generation),
             on_usage=partial(self._usage.add, record.tenant, record.wall.name),
             on_state=self._on_state,
         )
-        return ManagedRoom(record, reporting, tenant.policy)
+        return ManagedRoom(record, reporting, tenant.policy, generation)
+
+    async def admit_again(self, tenant: Tenant, record: RoomRecord, generation: int) -> ManagedRoom:
+        """Gives a room that another process has kept a slot under the caps."""
+        self._store.sweep_once()
+        await self._admission.enter(tenant.name, tenant.policy)
+        room = self._new_room(tenant, record, generation)
+        room.when_gone(partial(self._admission.leave, tenant.name))
+        return room
 
     def register(self, room: ManagedRoom) -> None:
         room.when_gone(self._usage.write)
@@ -167,7 +177,8 @@ class RoomFactory:
 
         `memory` is that of a room which is being forked.
         """
-        room = self.new_room(tenant, record)
+        room = self._new_room(tenant, record)
+        room.mount_sources = {m.source: os.path.realpath(m.source) for m in record.spec.mounts}
         opened, memory = await self._launch(room, record, memory)
         room.install(opened)
         self.register(room)
@@ -176,9 +187,12 @@ class RoomFactory:
             if record.origin:
                 room.origin = self._snapshots().describe(room.tenant, record.origin)
             for secret in record.spec.secrets.values():
-                room.audit.hide(secret.value)
+                if secret.value:  # a fork of a kept room may still lack it
+                    room.audit.hide(secret.value)
             room.audit.record("room.created", wall=room.enforced.wall, **record.spec.doors())
             await self._set_up(opened, memory)
+            if record.spec.keep:
+                await self._keep(room)
         except BaseException:
             await room.close()
             raise
@@ -193,6 +207,7 @@ class RoomFactory:
 
         Call it inside `room.change`. `finish` gets the instance once its doors are open.
         """
+        _check_again(room)
         opened, memory = await self._launch(room, record)
         try:
             await self._set_up(opened, memory)
@@ -233,7 +248,8 @@ class RoomFactory:
             if memory:
                 await memory.adopt_processes(opened)
             if record.contents:
-                await apply_image_defaults(opened.room, record.spec.env, not memory)
+                is_new = not (memory or record.disk_name)
+                await apply_image_defaults(opened.room, record.spec.env, is_new)
         await self._open_doors(opened, room.spec)
         if room.why_closed:
             raise room.why_closed
@@ -251,6 +267,21 @@ class RoomFactory:
                 await FunctionDoor(opened.room).open()
             if spec.databases:
                 await self._open_databases(opened)
+
+
+def _check_again(room: ManagedRoom) -> None:
+    """Checks a room's wall and mounts against the host and its tenant's policy, as they are now."""
+    choose_wall(room.record.wall.name, room.record.wall, room.policy)
+    for mount in room.spec.mounts:
+        if room.policy and not mount.target.startswith(f"{PRIVATE_FOLDER}/"):
+            room.policy.check_host_path(mount.source, writable=mount.writable)
+        # The room itself can have put a symlink there, through a writable mount further up.
+        granted = room.mount_sources[mount.source]
+        if os.path.realpath(mount.source) != granted:
+            raise ConflictError(
+                f"The mount source {mount.source} no longer leads to {granted}.",
+                "Put it back, or close the room.",
+            )
 
 
 def _continue_processes(opened: OpenRoom, memory: "RestoreSource | None") -> None:

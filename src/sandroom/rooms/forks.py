@@ -3,11 +3,18 @@
 from msgspec.structs import replace
 
 from sandroom.api.errors import ForbiddenError
+from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.manager import Snapshots
+
+
+def _spec_of(parent: OpenRoom) -> RoomSpec:
+    """A fork of a kept room has its files on disk too, but ends with its process."""
+    spec = parent.room.spec
+    return replace(spec, keep=False, storage="disk") if spec.keep else spec
 
 
 class Forks:
@@ -31,7 +38,8 @@ class Forks:
 
     async def _with_memory(self, tenant: Tenant, parent: OpenLinuxRoom) -> OpenRoom:
         room = parent.room
-        spec = replace(room.spec, packages=()) if room.config.on_disk else room.spec
+        spec = _spec_of(parent)
+        spec = replace(spec, packages=()) if room.config.on_disk else spec
         record = self._factory.resolve(tenant, spec)
         if record.spec.limits != room.spec.limits:
             raise ForbiddenError("The room is above this tenant's ceilings, as they are now.")
@@ -47,7 +55,7 @@ class Forks:
 
     async def _from_snapshot(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
         """Forks through an unrecorded snapshot, whose layers go with the last room to use them."""
-        spec = replace(parent.room.spec, image=None, snapshot=None, files_only=False, packages=())
+        spec = replace(_spec_of(parent), image=None, snapshot=None, files_only=False, packages=())
         async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent, durable=False)
             fork = await self._factory.create(tenant, spec, origin)

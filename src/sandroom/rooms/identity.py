@@ -98,6 +98,7 @@ class RoomIdentity(ABC):
             expires=self.expires,
             labels=self.spec.labels,
             doors=doors,
+            kept=self.is_kept,
         )
 
     def new_name(self, prefix: str) -> str:

@@ -81,7 +81,9 @@ class Launcher:
     async def _system_layer(self, record: RoomRecord, driver: LinuxDriver) -> Path | None:
         """Gives the layer that makes the host's /usr copy-on-write, if the room needs it."""
         contents, network = record.contents or Contents(), record.spec.network
-        if record.origin and record.origin.checkpoint:
+        if record.disk_name:
+            is_needed = record.writable_usr
+        elif record.origin and record.origin.checkpoint:
             is_needed = record.origin.checkpoint.shape.writable_usr
         else:
             may_use_apt = bool(network and network.registries and driver.guarantees.root_user)
@@ -122,11 +124,13 @@ class Launcher:
         return LaunchConfig(
             **{limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS},
             on_disk=on_disk,
+            disk_name=record.disk_name,
+            durable=spec.keep,
             own_system=own_system,
             trees=await self._layers().trees(record.contents) if record.contents else (),
             layers=layers,
             system_layer=system_layer,
-            hard_links=record.origin is not None,
+            hard_links=bool(record.origin or (record.disk_name and record.contents)),
             preload=spec.preload,
             tenant=record.tenant if is_copied or on_disk else "",
             mounts=spec.mounts,

@@ -88,6 +88,7 @@ class LinuxRoom(LiveRoom):
         self.injected_files: set[str] = set()
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # its snapshot dropped them, which the next cell reports
+        self.most_stored: int | None = None  # that its layers may take, once it has slept on disk
         self._pausing = asyncio.Lock()
         self._is_frozen = False
         self._file_changes: set[asyncio.Future[None]] = set()

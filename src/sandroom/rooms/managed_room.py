@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ConflictError, SandroomError, UnavailableError
+from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.tenants import TenantPolicy
 from sandroom.rooms.identity import Reporting, RoomIdentity
 from sandroom.rooms.lifecycle import Event, Phase
@@ -32,6 +33,14 @@ def interrupted(cause: str) -> ConflictError:
 class Stored(Protocol):
     """What a room has under SANDROOM_HOME, while it sleeps on disk or because it is kept."""
 
+    @property
+    def contexts(self) -> list[ContextInfo]:
+        """The named interpreters that the room had."""
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether memory was saved, so that processes will come back."""
+
     async def wake(self, room: "ManagedRoom") -> None:
         """Starts an instance from it, and installs that."""
 
@@ -40,7 +49,7 @@ class Stored(Protocol):
 
     async def save(self, room: "ManagedRoom") -> None: ...
 
-    async def discard(self) -> None: ...
+    async def discard(self, room: "ManagedRoom") -> None: ...
 
 
 class ManagedRoom(RoomIdentity):
@@ -222,12 +231,12 @@ class ManagedRoom(RoomIdentity):
 
     async def _destroy(self, why: SandroomError) -> None:
         await self.settled()
+        if self.stored:  # first, so that its disk is not written out, nor found after a crash
+            with logging_failure(f"Removing the stored files of room {self.id}"):
+                await self.stored.discard(self)
+            self.stored = None
         opened, self.opened, self._instance = self.opened, None, None
         if opened:
             opened.room.end(why)  # a change may have installed it since the room closed
             await opened.room.tear_down()
         await self.until_retired()
-        if self.stored:
-            with logging_failure(f"Removing the stored files of room {self.id}"):
-                await self.stored.discard()
-            self.stored = None

@@ -23,6 +23,8 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     quota: Quota  # those limits as numbers, with the defaults
     on_disk: bool = False  # where its files are, unless the host can hold no disk
     needs_disk: bool = False  # on such a host it is refused, and not held in memory
+    disk_name: str | None = None  # of the room's last instance, to start on
+    writable_usr: bool = False  # as that instance had it
     contents: Contents | None = None  # of its image or snapshot; None for the host's bare system
     origin: "SnapshotRecord | None" = None  # it has a checkpoint only if that is to be restored
 

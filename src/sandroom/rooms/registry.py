@@ -2,10 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol, TypeVar
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import NotFoundError, RoomClosedError, RoomLostError, SandroomError
-from sandroom.api.results import RoomInfo, Usage
+from sandroom.api.results import RoomInfo, State, Usage
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.run_store import RunStore
@@ -20,6 +22,18 @@ class _ClosedRoom(NamedTuple):
     why_closed: SandroomError
 
 
+class KeptRooms(Protocol):
+    """The kept rooms of this home. `keeping.keeper` has the details."""
+
+    async def take(self, owner: Tenant, room_id: str) -> None: ...
+    async def release(self, room: ManagedRoom) -> None: ...
+    async def close(self, tenant: str, room_id: str) -> bool: ...
+    def exists(self, tenant: str, room_id: str) -> bool: ...
+    def describe(self, tenant: str, room_id: str) -> RoomInfo | None: ...
+    def describe_all(self, tenant: str) -> Iterator[RoomInfo]: ...
+    def usage(self, tenant: str, room_id: str) -> Usage | None: ...
+
+
 def _copy(error: SandroomError) -> SandroomError:
     """Copies an error without its traceback, which would keep the room alive."""
     return type(error)(error.message, error.hint)
@@ -28,7 +42,9 @@ def _copy(error: SandroomError) -> SandroomError:
 class Registry:
     """Finds a tenant's rooms by id, and remembers why the recently closed ones closed."""
 
-    def __init__(self, store: RunStore) -> None:
+    def __init__(self, store: RunStore, kept: Callable[[], KeptRooms | None]) -> None:
+        """`kept` gives None on a home that has no such room, so that nothing more is imported."""
+        self._kept = kept
         self._store = store
         self._open: dict[str, ManagedRoom] = {}
         # By tenant, so that a busy one cannot push out what another may still ask about.
@@ -42,6 +58,8 @@ class Registry:
     def _remove(self, room: ManagedRoom) -> None:
         assert room.why_closed
         del self._open[room.id]
+        if room.is_released:
+            return
         closed = self._closed[room.tenant]
         closed[room.id] = _ClosedRoom(room.info, room.meter.usage, _copy(room.why_closed))
         if len(closed) > _REMEMBERED_CLOSED:
@@ -53,9 +71,17 @@ class Registry:
         return room if room and room.tenant == tenant else None
 
     async def use(self, owner: Tenant, room_id: str) -> ManagedRoom:
-        """Gives an open room once no change is under way, or raises why there is none."""
-        if room := self.find(owner.name, room_id):
-            await room.settled()
+        """Gives an open room once no change is under way, or raises why there is none.
+
+        A kept room that no process holds is taken over.
+        """
+        while True:
+            if not self.find(owner.name, room_id) and (kept := self._kept()):
+                await kept.take(owner, room_id)
+            if room := self.find(owner.name, room_id):
+                await room.settled()
+            if not (room and room.is_released):
+                break
         if not room or room.why_closed:
             raise await self.why_gone(owner.name, room_id)
         room.policy = owner.policy
@@ -100,7 +126,23 @@ class Registry:
     async def describe(self, tenant: str, room_id: str) -> RoomInfo:
         if known := self._open_or_closed(tenant, room_id):
             return known.info
+        if (kept := self._kept()) and (info := kept.describe(tenant, room_id)):
+            return info
         raise await self.why_gone(tenant, room_id)
+
+    def describe_all(self, tenant: str) -> list[RoomInfo]:
+        """Lists the tenant's rooms, with the kept ones that this process does not hold."""
+        found = [room.info for room in self.rooms(tenant)]
+        if kept := self._kept():
+            found = sorted([*found, *kept.describe_all(tenant)], key=lambda info: info.created)
+        return found
+
+    def known_state(self, tenant: str, room_id: str) -> State:
+        """Any thread may call it."""
+        if room := self.find(tenant, room_id):
+            return room.state
+        kept = self._kept()
+        return "sleeping" if kept and kept.exists(tenant, room_id) else "closed"
 
     async def usage(self, tenant: str, room_id: str) -> Usage:
         known = self._open_or_closed(tenant, room_id)
@@ -109,7 +151,29 @@ class Registry:
             return known.meter.usage
         if known:
             return known.usage
+        if (kept := self._kept()) and (usage := kept.usage(tenant, room_id)):
+            return usage
         raise await self.why_gone(tenant, room_id)
 
+    async def close(self, tenant: str, room_id: str) -> None:
+        """Ends a room for good. One that has closed already is no error."""
+        kept = None if self.find(tenant, room_id) else self._kept()
+        if kept and await kept.close(tenant, room_id):
+            return
+        if room := self.find(tenant, room_id):
+            return await room.close()
+        if isinstance(why := await self.why_gone(tenant, room_id), NotFoundError):
+            raise why
+
+    async def release(self, room: ManagedRoom) -> None:
+        """Lets go of a room if it is kept, and otherwise closes it."""
+        await room.settled()  # it may be about to be kept, or to be let go of
+        if room.is_kept and not room.why_closed and (kept := self._kept()):
+            with logging_failure(f"Putting room {room.id} to disk"):
+                await kept.release(room)
+        else:
+            await room.close()
+
     async def close_all(self) -> None:
-        await asyncio.gather(*(room.close() for room in self._open.values()))
+        """Ends this process's part in every room."""
+        await asyncio.gather(*map(self.release, self._open.values()))

@@ -97,7 +97,8 @@ def _with_defaults(spec: RoomSpec, defaults: Defaults, policy: TenantPolicy | No
 
 def _place_files(record: RoomRecord, policy: TenantPolicy | None) -> RoomRecord:
     """Decides whether the room's files are in memory or on disk."""
-    asked, wall, size = record.spec.storage, record.wall, record.quota.disk
+    wall, size = record.wall, record.quota.disk
+    asked = "disk" if record.spec.keep else record.spec.storage
     if asked == "disk" and not wall.has_disks:
         raise UnsupportedError(
             f"The {wall.name} wall holds its files in memory, and has no disk.",

@@ -30,6 +30,7 @@ class RunStore:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
+        self.on_first_sweep: Callable[[], None] = lambda: None
         self._has_swept = False
         self._sweep_is_pending = False  # the store was down when a dead run was found
         self._runs = Path(settings.home, "runs")
@@ -123,6 +124,7 @@ class RunStore:
         if self._has_swept:
             return
         self._has_swept = True
+        self.on_first_sweep()
         if self._settings.store:
             self._in_background("Cleaning up after ended processes", self._sweep)
         else:

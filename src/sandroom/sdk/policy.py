@@ -34,6 +34,7 @@ class _File(Struct):
     wall: str | None = None
     storage: str | None = None
     image: str | None = None
+    keep: bool = False
     packages: list[str] = []
     preload: list[str] = []
     env: dict[str, str] = {}
@@ -153,6 +154,8 @@ class Policy(Struct):
             secrets={name: self._secret(name, table) for name, table in file.secrets.items()},
             functions={name: self._function(name, table) for name, table in file.functions.items()},
         )
+        if file.keep:
+            self.options["keep"] = True
         if file.modules:
             self.options["modules"] = {n: self._path(path) for n, path in file.modules.items()}
         if file.seed is not None:

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import ForbiddenError
+from sandroom.api.errors import ForbiddenError, InvalidRequestError
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
@@ -57,9 +57,14 @@ def authorised(caller: Caller, op: Op) -> Op:
     Returns it with "unlimited" times lowered to the tenant's ceilings.
     """
     need_scope(caller, op.scope)
+    spec = getattr(op, "spec", None)
+    if spec and spec.keep and not isinstance(op, ops.CreateRoom):
+        raise InvalidRequestError("Only a plain room can be kept.", "Leave keep out.")
+    if isinstance(op, ops.ConnectRoom) and (op.secrets or op.functions):
+        need_scope(caller, "doors")
     if not (policy := caller.policy):
         return op
-    if isinstance(spec := getattr(op, "spec", None), RoomSpec):
+    if isinstance(spec, RoomSpec):
         _check_spec(caller, policy, spec)
     if isinstance(op, log_ops.ListUsage | log_ops.ListStorage) and op.all_tenants:
         need_scope(caller, OPERATOR)

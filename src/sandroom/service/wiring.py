@@ -4,17 +4,21 @@ Only the program that starts Sandroom holds a `Wiring`: the embedded transport, 
 part and no handler sees it. The parts beyond plain rooms are imported when first needed.
 """
 
+import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.metering import RateCard
+from sandroom.api.operations.rooms import Expose
 from sandroom.api.results import State
 from sandroom.api.settings import Settings
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.launch import Launcher
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.registry import Registry
@@ -29,6 +33,7 @@ from sandroom.walls.drivers import Drivers
 
 if TYPE_CHECKING:
     from sandroom.rooms.forks import Forks
+    from sandroom.rooms.keeping.keeper import Keeper
     from sandroom.rooms.snapshots.layers import Layers
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.rooms.snapshots.quota import StorageQuota
@@ -46,7 +51,8 @@ class Wiring:
         self.default_wall = default_wall(settings)
         self.store = RunStore(settings)
         self.usage = UsageCounter(self.store.journal.append)
-        self.registry = Registry(self.store)
+        self.registry = Registry(self.store, self._keeper_if_needed)
+        self.store.on_first_sweep = self._sweep_stored_rooms
         self.dispatcher = Dispatcher(self.registry, self._handlers)
         self.admission = Admission(settings.max_rooms)
         self.id_prefix = "rm-"
@@ -74,6 +80,7 @@ class Wiring:
             usage=self.usage,
             snapshots=lambda: self._snapshots,
             open_databases=self._open_databases,
+            keep=lambda room: self.keeper.keep(room),
             on_state=self.on_state,
         )
 
@@ -103,6 +110,38 @@ class Wiring:
             self.settings, self.factory, self.admission, self.layers, self.store, self._quota
         )
 
+    @cached_property
+    def keeper(self) -> "Keeper":
+        from sandroom.rooms.keeping.keeper import Keeper
+
+        return Keeper(
+            self.settings,
+            self.registry,
+            self.factory,
+            self._snapshots,
+            self.layers,
+            journal=self.store.journal.append,
+            reopen_port=self._reopen_port,
+        )
+
+    def _keeper_if_needed(self) -> "Keeper | None":
+        with suppress(FileNotFoundError), os.scandir(f"{self.settings.home}/rooms") as entries:
+            if any(entries):
+                return self.keeper
+        return None
+
+    def _sweep_stored_rooms(self) -> None:
+        with logging_failure("Removing expired rooms"):
+            if keeper := self._keeper_if_needed():
+                keeper.sweep()
+
+    async def _reopen_port(self, room: ManagedRoom, port: int) -> None:
+        expose = self.dispatcher.handler_of(Expose).function
+        if expose is on_room.expose and not room.exposed[port]:
+            del room.exposed[port]  # a server's preview asked for a key, and this would not
+        else:
+            await expose(room, Expose(room=room.id, port=port))
+
     def _forks(self) -> "Forks":
         from sandroom.rooms.forks import Forks
 
@@ -118,9 +157,13 @@ class Wiring:
         dispatch = self.dispatcher.dispatch
         match family:
             case "snapshots":
+                from sandroom.rooms.restore import Restorer
                 from sandroom.service.handlers.snapshots import SnapshotHandlers
 
-                return handlers_in(SnapshotHandlers(self.registry, self._snapshots, self._quota))
+                restorer = Restorer(self.factory, self._snapshots, self.layers)
+                return handlers_in(
+                    SnapshotHandlers(self.registry, self._snapshots, self._quota, restorer)
+                )
             case "logs":
                 from sandroom.service.handlers.logs import LogHandlers
 
@@ -154,11 +197,15 @@ class Wiring:
                 return handlers_in(
                     in_room,
                     on_room,
-                    RoomHandlers(self.registry, self.factory, self._forks, dispatch),
+                    RoomHandlers(
+                        self.registry, self.factory, self._forks, lambda: self.keeper, dispatch
+                    ),
                 )
 
     async def close(self) -> None:
         await self.registry.close_all()
+        if "keeper" in vars(self):
+            self.keeper.stop_sweeping()
         await self._pools.close()
         await self._drivers.close()
         if "layers" in vars(self):

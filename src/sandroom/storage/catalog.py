@@ -13,6 +13,7 @@ from msgspec import UNSET, Struct, UnsetType
 from sandroom.api.checkpoints import Checkpoint
 from sandroom.api.errors import ImageError, SandroomError, SnapshotError, StoreError
 from sandroom.api.images import Contents, Digest, image_name
+from sandroom.api.stored_rooms import InstanceState, KeptRoom
 from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
 
@@ -103,6 +104,18 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
     @property
     def captures(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.contents.captures, *self._below_memory.captures)))
+
+
+class StoredRoom(SnapshotRecord, frozen=True, kw_only=True):
+    """A room that is kept, or that sleeps on disk. Its name is the room's id.
+
+    With a disk, `contents` is what lies under that. It never expires by itself: see rooms/keeping.
+    """
+
+    disk: str | None = None
+    disk_size: int = 0
+    instance: InstanceState = InstanceState()
+    kept: KeptRoom | None = None
 
 
 R = TypeVar("R", bound=Record)
@@ -215,6 +228,7 @@ class Catalog:
         self.images = RecordStore(blob_store, "image", Record, ImageError)
         self.steps = RecordStore(blob_store, "step", Record, ImageError)
         self.snapshots = RecordStore(blob_store, "snapshot", SnapshotRecord, SnapshotError)
+        self.rooms = RecordStore(blob_store, "room", StoredRoom, StoreError)
         self.ids = self.steps  # images, by id
         self.copies = LocalCopies(
             RecordStore(blob_store, "image", Record, ImageError, "copies/images"),
@@ -224,7 +238,7 @@ class Catalog:
 
     def record_stores(self) -> tuple[RecordStore[Any], ...]:
         """Returns every store whose records keep layers alive."""
-        return self.images, self.steps, self.snapshots, *self.copies
+        return self.images, self.steps, self.snapshots, self.rooms, *self.copies
 
     def cached(self) -> set[str]:
         """Returns the `cache_key` of each image and snapshot that is on this machine."""

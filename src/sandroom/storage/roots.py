@@ -11,13 +11,14 @@ import msgspec
 from sandroom.api.errors import SandroomError
 from sandroom.api.metering import StorageKind
 from sandroom.storage import cache
-from sandroom.storage.catalog import DAMAGED, Catalog, is_newer
-from sandroom.storage.holds import HoldRecord
+from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom, is_newer
+from sandroom.storage.holds import DISK, HoldRecord
 
 _NAME = re.compile(rb"[0-9a-f]{64}|cap-[0-9a-f]{24}")
 _KINDS: dict[str, StorageKind] = {
     "images": "images",
     "snapshots": "snapshots",
+    "rooms": "kept",
     "steps": "steps",
     "ids": "steps",
 }
@@ -73,6 +74,8 @@ class Roots:
         except SandroomError as error:
             problem: Literal["damaged", "newer"] = "newer" if is_newer(data) else "damaged"
             return Root(owner, kind, _names_in(data), own_size, None, problem, error.message)
+        if isinstance(record, StoredRoom) and record.disk:
+            own_size[DISK + record.name] = record.disk_size
         return Root(owner, kind, record.names, own_size, record.expires)
 
 

@@ -64,7 +64,7 @@ def _ingest(sql: Transaction, path: Path) -> int:
             actions.append((detail["action"], at, tenant, room, *described, run))
         elif kind == "room.created":
             opened.append((room, tenant, run))
-        elif kind == "room.closed":
+        elif kind in ("room.closed", "room.kept"):  # a kept room is not lost with its process
             closed.append((room,))
     sql.executemany("INSERT INTO open_rooms VALUES (?, ?, ?) ON CONFLICT DO NOTHING", opened)
     sql.executemany("DELETE FROM open_rooms WHERE room = ?", closed)

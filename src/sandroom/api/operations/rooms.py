@@ -26,7 +26,7 @@ from sandroom.api.results import (
     Usage,
     Versions,
 )
-from sandroom.api.specs import Network, RoomSpec, Secret
+from sandroom.api.specs import Function, Network, RoomSpec, Secret
 
 
 class OnProcess(OnRoom[R], frozen=True, kw_only=True):
@@ -111,6 +111,24 @@ class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     scope, route = "rooms", "GET /api/rooms/{room}"
 
 
+class ConnectRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Take a kept room over without waking it, and give a room its secrets and functions again."""
+
+    scope, route = "rooms", "POST /api/rooms/{room}/connect"
+    wakes_room = False
+    needs_programs = False
+    changes_record = True
+    secrets: dict[str, Secret] = {}  # noqa: RUF012
+    functions: dict[str, Function] = {}  # noqa: RUF012
+
+
+class ReleaseRoom(OnRoom[None], frozen=True, kw_only=True):
+    """Put a kept room to disk, for any process to take. It has no route: a server shares rooms."""
+
+    scope = "rooms"
+    can_be_cancelled = False
+
+
 class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     """Pause the room's processes until its next use: now, or `after` a time, which replaces any."""
 
@@ -118,7 +136,7 @@ class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     wakes_room = False
     needs_programs = False
     after: float | str | None = None
-    to_disk: bool = False  # now, on the gvisor and microvm walls
+    to_disk: bool = False  # now. It gives its memory back, and a container's processes end.
 
 
 class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):

@@ -5,9 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from sandroom.api.operations.base import MAX_READ, Count, OnRoom, Operation
-from sandroom.api.results import (
-    Snapshot,
-)
+from sandroom.api.results import RoomInfo, Snapshot
 
 
 class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
@@ -20,6 +18,17 @@ class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
 
     def undo(self, result: Snapshot) -> "RemoveSnapshot":
         return RemoveSnapshot(snapshot=result.id)
+
+
+class RestoreRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
+    """Roll a room back to a snapshot. It keeps its id, limits, doors and exposed ports."""
+
+    scope, route = "snapshots", "POST /api/rooms/{room}/restore"
+    audit_event = "room.restore"
+    needs_programs = False
+    snapshot: str
+    files_only: bool = False  # without the snapshot's memory
+    drop_changes: bool = False  # those of copy-on-write mounts that are not applied
 
 
 class ListSnapshots(Operation[list[Snapshot]], frozen=True, kw_only=True):

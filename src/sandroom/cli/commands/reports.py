@@ -8,7 +8,7 @@ from typing import Any, get_args
 import click
 from msgspec.structs import asdict
 
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, NotFoundError
 from sandroom.api.metering import GIB, STORAGE_KINDS, Period, RateCard, StorageUsage, UsageRow
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
@@ -39,35 +39,48 @@ def _rooms_of_this_machine() -> list[dict[str, Any]]:
     ]
 
 
+def _kept_until(room: dict[str, Any]) -> str:
+    if not room["kept"]:
+        return "no"
+    return f"until {when(room['expires'])}" if room["expires"] else "yes"
+
+
 @click.command("ls")
 @json_flag
 def list_rooms(as_json: bool) -> None:
-    """List open rooms."""
+    """List open rooms, and kept ones."""
     found: list[dict[str, Any]]
     if default_client():
         found = [asdict(r) | {"wall": r.enforced.wall} for r in call_now(None, ops.ListRooms())]
     else:
-        found = _rooms_of_this_machine()
+        kept = call_now(None, ops.ListRooms())  # this process has no other rooms
+        found = [room | {"state": "running", "kept": False} for room in _rooms_of_this_machine()]
+        found += [asdict(r) | {"wall": r.enforced.wall, "tenant": "local"} for r in kept]
+        found.sort(key=lambda room: room["created"])
     if as_json:
         return print_json(found)
     second = "state" if default_client() else "tenant"
     rows = [
-        (r["id"], r[second], r["wall"], when(r["created"]), " ".join(r["doors"])) for r in found
+        (r["id"], r[second], r["wall"], when(r["created"]), _kept_until(r), " ".join(r["doors"]))
+        for r in found
     ]
-    print_table(("id", second, "wall", "created", "doors"), rows)
+    print_table(("id", second, "wall", "created", "kept", "doors"), rows)
 
 
 @click.command("rm")
 @click.argument("rooms", metavar="ROOM...", nargs=-1, required=True)
 def remove_rooms(rooms: Sequence[str]) -> None:
-    """Close rooms on a server."""
-    if not default_client():
-        raise InvalidRequestError(
-            "A room can be closed only through the process that holds it.",
-            "For a server's rooms, set SANDROOM_URL and SANDROOM_TOKEN.",
-        )
+    """Close kept rooms, or rooms on a server."""
     for room in rooms:
-        call_now(None, ops.CloseRoom(room=room))
+        try:
+            call_now(None, ops.CloseRoom(room=room))
+        except NotFoundError as error:
+            if not default_client():
+                error.hint = (
+                    "A room that is not kept can be closed only through the process that holds it. "
+                    "For a server's rooms, set SANDROOM_URL and SANDROOM_TOKEN."
+                )
+            raise
 
 
 def _parse_time(flag: str, text: str) -> float:

@@ -1,4 +1,4 @@
-"""The `run`, `exec` and `shell` commands, each of which uses one room and then closes it."""
+"""The `run`, `exec` and `shell` commands, which use a new room, or one that is open."""
 
 import codecs
 import os
@@ -19,7 +19,13 @@ from sandroom.cli.console import some_of, tell
 from sandroom.cli.flags import F, with_flags
 from sandroom.cli.running import javascript
 from sandroom.cli.running.attach import attach, on_a_terminal
-from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
+from sandroom.cli.running.options import (
+    PASS_THROUGH,
+    existing_room_flag,
+    policy_from,
+    room_flags,
+    room_for,
+)
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
@@ -43,6 +49,7 @@ def _one_shot_flags(command: F) -> F:
         click.option("--out", metavar="DIR", help="Save new and changed files of /workspace here."),
         click.option("--overwrite", is_flag=True, help="Let --out replace any file."),
         click.option("--user", metavar="NAME", help="Run as this user of the room, such as root."),
+        existing_room_flag,
         room_flags,
     )
 
@@ -93,7 +100,7 @@ def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callabl
     def save_or_name_outputs() -> None:
         if out:
             out.save(room, [info for info in files() if info not in (inputs or ())], flags["user"])
-        elif inputs is not None:
+        elif inputs is not None and not flags["room"]:
             with suppress(SandroomError):
                 if names := sorted(info.name for info in files() if info not in inputs):
                     tell(f"not saved: {some_of(names)}; to keep what a command writes: --out DIR")
@@ -107,10 +114,15 @@ def _with_files(room: Room, policy: Policy, flags: dict[str, Any], work: Callabl
     return exit_code
 
 
+def _how(flags: dict[str, Any]) -> dict[str, Any]:
+    """Gives the options of `attach`. A new room has the timeout as its limit already."""
+    return {"user": flags["user"], "timeout": flags["timeout"] if flags["room"] else None}
+
+
 def _run_attached(policy: Policy, flags: dict[str, Any], argv: list[str], pty: bool) -> int:
     _check_inputs(flags["file"])
-    with guarding(policy), open_room(policy) as room:
-        work = partial(attach, room, argv, pty=pty, user=flags["user"])
+    with room_for(policy, flags) as room:
+        work = partial(attach, room, argv, pty=pty, **_how(flags))
         return _with_files(room, policy, flags, work)
 
 
@@ -163,12 +175,12 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
     elif misplaced := sorted(ours.intersection(arguments)):
         tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
     javascript.apply_flags(policy, path, flags)
-    with guarding(policy), open_room(policy) as room:
+    with room_for(policy, flags) as room:
         if not capabilities(room.enforced.wall).runs_programs:
             work = partial(javascript.run_script, room, path, content, arguments)
         else:
             room.write_file(path.name, content, mode=0o755)
-            work = partial(attach, room, [*argv, *arguments], user=flags["user"])
+            work = partial(attach, room, [*argv, *arguments], **_how(flags))
         return _with_files(room, policy, flags | {"script": script}, work)
 
 
@@ -186,4 +198,5 @@ def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
 def shell(**flags: Any) -> int:
     """Open a shell in a new room, with no timeout."""
     policy = policy_from(flags, timeout="unlimited", output="unlimited", lifetime="unlimited")
+    flags["timeout"] = flags["timeout"] or "unlimited"
     return _run_attached(policy, flags, ["bash"], on_a_terminal())

@@ -7,7 +7,13 @@ import click
 from sandroom.api.settings import printable
 from sandroom.api.units import format_size
 from sandroom.cli.console import TIMED_OUT, tell
-from sandroom.cli.running.options import PASS_THROUGH, guarding, open_room, policy_from, room_flags
+from sandroom.cli.running.options import (
+    PASS_THROUGH,
+    existing_room_flag,
+    policy_from,
+    room_flags,
+    room_for,
+)
 from sandroom.cli.tables import json_flag, print_json, print_table, when
 from sandroom.sdk import snapshots
 
@@ -20,19 +26,20 @@ def snapshot() -> None:
 
 
 @snapshot.command(context_settings=PASS_THROUGH)
+@existing_room_flag
 @room_flags
 @_expiry_flag
 @click.option("-f", "--file", metavar="PATH", multiple=True, help="Copy this into /workspace.")
 @click.option("--user", metavar="NAME", help="Run as this user of the room, such as root.")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> int:
-    """Run COMMAND in a new room and, if it succeeds, save the room. Prints only the id."""
+    """Run COMMAND in a new room or --room and, if it succeeds, save it. Prints only the id."""
 
     def show(text: str) -> None:
         click.echo(printable(text), err=True, nl=False)
 
     policy = policy_from(flags)
-    with guarding(policy), open_room(policy) as room:
+    with room_for(policy, flags) as room:
         for path in flags["file"]:
             room.upload(path)
         if command:

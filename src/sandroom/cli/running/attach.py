@@ -8,7 +8,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from msgspec.structs import replace
+
 from sandroom.api.errors import SandroomError
+from sandroom.api.limits import deadline
 from sandroom.api.results import Enforced, Result
 from sandroom.api.units import format_size
 from sandroom.cli.console import TIMED_OUT, tell
@@ -96,9 +99,10 @@ def attach(
     pty: bool = False,
     cwd: str | None = None,
     user: str | None = None,
+    timeout: float | str | None = None,
 ) -> int:
     """Runs the command with this process's streams and signals, and gives its exit code."""
-    limits = room.enforced
+    limits = replace(room.enforced, timeout=deadline(timeout, room.enforced.timeout))
     rows, columns = _terminal_size()
     process = room.spawn(
         argv,

@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,11 @@ _LIMITS = {
     "lifetime": ("TIME", 'For the room. Any limit can be "unlimited".'),
 }
 _MODES = {"ro": {}, "rw": {"writable": True}, "cow": {"copy_on_write": True}}
+
+
+existing_room_flag = click.option(
+    "--room", metavar="ID", help="Use a kept room, or a server's, and leave it open."
+)
 
 
 def _many(*names: str, metavar: str, help: str, **more: Any) -> Callable[[F], F]:
@@ -95,6 +100,12 @@ def policy_from(
     """Merges the policy file and the flags. A limit that neither states takes its default here."""
     policy = Policy() if flags["policy"] is None else Policy.load(flags["policy"])
     options = policy.options
+    if flags.get("keep"):
+        options["keep"] = True
+    elif options.get("keep"):
+        raise InvalidRequestError(
+            "This command closes its room.", "For keep, use `sandroom start`."
+        )
     limits = dict(default_limits)
     from_file = asdict(options.get("limits") or Limits())
     from_flags = {name: flags[name] for name in _LIMITS}
@@ -144,6 +155,28 @@ def guarding(policy: Policy) -> AbstractContextManager[None]:
 def open_room(policy: Policy) -> Room:
     """Opens the policy's room, and prints the URL of each port that it exposes."""
     room = Room(**policy.options)
+    _expose(room, policy)
+    return room
+
+
+def _expose(room: Room, policy: Policy) -> None:
     for port in policy.expose:
         tell(f"port {port} is at {room.expose(port)}")
-    return room
+
+
+@contextmanager
+def room_for(policy: Policy, flags: dict[str, Any]) -> Iterator[Room]:
+    """Yields the room that --room names, and leaves it open; or else a new one, and closes it."""
+    if flags["room"] is None:
+        with guarding(policy), open_room(policy) as room:
+            yield room
+        return
+    for option in room_flags(click.Command("")).params:
+        if option.name not in ("secret", "expose", "timeout") and flags[str(option.name)]:
+            raise InvalidRequestError(
+                f"{option.opts[-1]} is for a new room.",
+                "With --room, only --secret, --expose and --timeout apply.",
+            )
+    room = Room.connect(flags["room"], secrets=policy.options["secrets"])
+    _expose(room, policy)
+    yield room

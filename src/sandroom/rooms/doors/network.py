@@ -29,7 +29,7 @@ def put_secret(room: RoomIdentity, name: str, secret: Secret | None) -> str:
     """Puts a secret in force, or revokes it with None. Returns its placeholder."""
     egress = egress_of(room)
     placeholder = egress.vault.set(name, secret)
-    if secret:
+    if secret and secret.value:
         room.audit.hide(secret.value)
     egress.close_disallowed()
     return placeholder

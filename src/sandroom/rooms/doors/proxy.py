@@ -20,6 +20,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 PROXY_PORT = 31280
 _MAX_CONNECTIONS = 128
 _MAX_BUNDLE = 1 << 20
+_END_OF_OURS = b"\n# The image's own certificates follow.\n"
 _PRIVATE_BUNDLE, _APT_CONFIG = f"{PRIVATE_FOLDER}/ca.pem", f"{PRIVATE_FOLDER}/apt.conf"
 _CA_VARIABLES = (
     "SSL_CERT_FILE",
@@ -69,7 +70,13 @@ class ProxyDoor(NetworkDoor):
     async def _write(self, path: str, data: bytes) -> None:
         owner = commands.administrator(self._room)
         self._room.injected_files.add(f"{len(data)}:{zlib.crc32(data)}")
-        await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
+        try:
+            await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
+        except FileError as error:
+            if not self._room.record.disk_name:
+                raise
+            # A room that has filled its disk must still wake, so that files can be removed.
+            self._room.audit.record_end("network.failed", reason=error.message)
 
     async def _install_ca_in_image(self, bundle: bytes) -> None:
         """Adds the proxy's CA to an image's own bundle.
@@ -81,7 +88,8 @@ class ProxyDoor(NetworkDoor):
         with suppress(FileError):
             read = ("read", CA_BUNDLES[0], 0, _MAX_BUNDLE)
             owner = commands.administrator(room)
-            bundle += await commands.call_helper(room, owner, *read, limit=_MAX_BUNDLE)
+            found = await commands.call_helper(room, owner, *read, limit=_MAX_BUNDLE)
+            bundle += _END_OF_OURS + found.rpartition(_END_OF_OURS)[2]  # an earlier instance's goes
         with suppress(FileError):  # an image can have anything there
             await self._write(CA_BUNDLES[0], bundle)
         await self._write(_PRIVATE_BUNDLE, bundle)

@@ -39,6 +39,12 @@ class Contexts:
             self._open[runner.context.id] = Interpreter(self._room, runner.context)
         self.get(runner.context.id if runner.context else None).adopt(runner, stream)
 
+    def start_afresh(self, named: list[ContextInfo]) -> None:
+        """Opens the last instance's contexts, whose next cells say that their state is lost."""
+        for context in (None, *named):
+            cells = context.cells if context else 0
+            self.adopt(SavedRunner(context=context, cells=cells, stream=0, is_lost=True), None)
+
     async def open(self, op: OpenContext) -> ContextInfo:
         room, cwd = self._room, posixpath.normpath(self._room.path(op.cwd))
         if op.name not in self._open:

@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,7 @@ from sandroom.api.checkpoints import (
 from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
+from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.rooms.snapshots.host_state import adopt_host_state, save_host_state
@@ -145,9 +146,24 @@ class Checkpoints:
 
     async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
         """Stores the room's files and its memory."""
-        room, driver = opened.room, opened.room.driver
+        contents, source = await self._save(opened, durable=True)
+        return contents, await self._store(opened.room, contents, source)
+
+    async def capture_last(self, opened: OpenLinuxRoom, retire: Callable[[], None]) -> Checkpoint:
+        """Stores the memory of a room whose files stay on its disk, to be restored on that disk.
+
+        The memory fits only the files of that moment, so `retire` ends the room within the pause.
+        """
+        async with opened.room.paused():
+            source = await _freeze(opened)
+            retire()
+        return await self._store(opened.room, opened.room.exec_defaults.contents, source)
+
+    async def _store(
+        self, room: LinuxRoom, contents: Contents, source: RestoreSource
+    ) -> Checkpoint:
+        driver, (config, saved, host_state) = room.driver, source
         assert isinstance(driver, JailDriver)
-        contents, (config, saved, host_state) = await self._save(opened, durable=True)
         parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.audit.hidden)
         saved.folder.remove()
         shape = Shape(
@@ -166,7 +182,7 @@ class Checkpoints:
             host_state=host_state,
         )
         checkpoint = msgspec.json.decode(msgspec.json.encode(checkpoint), type=Checkpoint)
-        return contents, replace(checkpoint, seal=self._seal(checkpoint))
+        return replace(checkpoint, seal=self._seal(checkpoint))
 
     def _link_parts(self, checkpoint: Checkpoint, folder: Path) -> None:
         for name, digest in checkpoint.parts.items():

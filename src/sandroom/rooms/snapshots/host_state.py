@@ -6,7 +6,9 @@ from sandroom.walls.jail.instance import GuestInstance
 
 
 def save_host_state(opened: OpenLinuxRoom, instance: GuestInstance) -> HostState:
+    egress = opened.room.identity.egress
     return HostState(
+        placeholders=egress.vault.accepted() if egress else {},
         processes=opened.processes.saved_state(),
         runners=opened.contexts.saved_state(),
         spare_runner=instance.runner.number if instance.runner else 0,

@@ -291,15 +291,26 @@ class Layers:
 
     async def _merged(self, tenant: str, contents: Contents) -> Contents:
         """Merges the layers that have piled up. Whatever still names them keeps its own."""
-        driver, layers = await self._drivers.base(), list(contents.layers)
+        layers = list(contents.layers)
         while True:
             shared = len(layers) - len(list(itertools.takewhile(is_capture, reversed(layers))))
             if not (pile := merging.next_merge([*map(self._weight, layers)], shared)):
                 return replace(contents, layers=tuple(layers))
-            trees = await self._trees_of(layers[pile])
-            async with self._new_tree(driver, "a partly merged layer") as draft:
-                stored = await packer.merge(driver, draft / "root", trees)
-                layers[pile] = [await self._add_capture(tenant, draft, stored)]
+            layers[pile] = [await self._merge(tenant, layers[pile])]
+
+    async def squashed(self, tenant: str, contents: Contents) -> Contents:
+        """Merges the captured layers on top into one, without what they hide of each other."""
+        pile = list(itertools.takewhile(is_capture, reversed(contents.layers)))[::-1]
+        if len(pile) < 2:
+            return contents
+        layer = await self._merge(tenant, pile)
+        return replace(contents, layers=(*contents.layers[: -len(pile)], layer))
+
+    async def _merge(self, tenant: str, pile: Sequence[str]) -> str:
+        driver, trees = await self._drivers.base(), await self._trees_of(pile)
+        async with self._new_tree(driver, "a partly merged layer") as draft:
+            stored = await packer.merge(driver, draft / "root", trees)
+            return await self._add_capture(tenant, draft, stored)
 
     async def capture(
         self,

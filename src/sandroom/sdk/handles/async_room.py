@@ -4,6 +4,8 @@ import asyncio
 import inspect
 import io
 import os
+import threading
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -31,7 +33,7 @@ from sandroom.api.units import parse_size
 from sandroom.sdk.handles.changes import AsyncChanges
 from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
 from sandroom.sdk.handles.process import AsyncProcess, TextCallbacks, as_bytes
-from sandroom.sdk.handles.room_options import Draft, RoomOptions, as_dict, check_names
+from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions, as_dict, check_names
 from sandroom.sdk.handles.watch import AsyncWatch
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.transport.link import Link
@@ -42,6 +44,8 @@ if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client
 
 R = TypeVar("R")
+_blocks: Counter[str] = Counter()  # the `with` blocks that are open on each kept room
+_counting = threading.RLock()
 
 
 def _command(command: str | Sequence[StrPath]) -> Any:
@@ -77,9 +81,35 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return room
 
     @classmethod
-    async def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
-        """A new handle on a room that is open already."""
-        return await cls._existing(link_for(client, blocks=False), ops.GetRoom(room=room_id))
+    async def _connect(
+        cls,
+        link: Link,
+        room_id: str,
+        secrets: Mapping[str, Secret] | None,
+        functions: Functions | None,
+    ) -> Self:
+        loop = None if link.blocks else asyncio.get_running_loop()
+        given = Draft({"secrets": secrets, "functions": functions}).spec(loop)
+        room = await cls._existing(link, ops.GetRoom(room=room_id))
+        if room._started().kept or secrets or functions:
+            op = ops.ConnectRoom(room=room_id, secrets=given.secrets, functions=given.functions)
+            room._info = await link.call(op)
+        return room
+
+    @classmethod
+    async def connect(
+        cls,
+        room_id: str,
+        *,
+        secrets: Mapping[str, Secret] | None = None,
+        functions: Functions | None = None,
+        client: "Client | None" = None,
+    ) -> Self:
+        """A new handle on a room that is open, or that an earlier process has kept.
+
+        Secrets and host functions are never stored, so a kept room is given them again.
+        """
+        return await cls._connect(link_for(client, blocks=False), room_id, secrets, functions)
 
     async def start(self) -> Self:
         await self._id()
@@ -89,7 +119,23 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         return self.start().__await__()
 
     async def __aenter__(self) -> Self:
-        return await self.start()
+        await self.start()
+        if self._started().kept:
+            with _counting:
+                _blocks[self.id] += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Closes the room. A kept one stays: after its last block, this process lets go of it."""
+        if not (self._info and self._info.kept):
+            return await self.close()
+        with _counting:
+            _blocks[self.id] -= 1
+            if _blocks[self.id] > 0:
+                return
+            del _blocks[self.id]
+        if self._link.is_embedded:
+            await self._link.call(ops.ReleaseRoom(room=self.id))
 
     @property
     def origin(self) -> Snapshot | None:
@@ -340,6 +386,21 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             )
         )
 
+    async def restore(
+        self, snapshot: Snapshot | str, *, files_only: bool = False, drop_changes: bool = False
+    ) -> None:
+        """Rolls the room back to a snapshot, with the same id, limits, doors and exposed ports.
+
+        Unapplied changes in a copy-on-write mount make it fail, unless `drop_changes`.
+        """
+        op = snapshot_ops.RestoreRoom(
+            room=await self._id(),
+            snapshot=snapshot.id if isinstance(snapshot, Snapshot) else snapshot,
+            files_only=files_only,
+            drop_changes=drop_changes,
+        )
+        self._info = await self._link.call(op)
+
     async def fork(self) -> Self:
         """A new room with the same limits and doors, and what a snapshot would capture."""
         return await self._existing(self._link, ops.ForkRoom(room=await self._id()))
@@ -349,11 +410,14 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         await self._link.call(ops.SetLifetime(room=await self._id(), lifetime=lifetime))
 
     async def sleep(self, *, to_disk: bool = False) -> None:
-        """Pauses the room's processes until its next use. On disk, it gives its memory back."""
+        """Pauses the room's processes until its next use.
+
+        On disk it gives its memory back. A container then keeps only its files.
+        """
         await self._link.call(ops.SleepRoom(room=await self._id(), to_disk=to_disk))
 
     async def close(self) -> None:
-        """Destroys the room, with its processes and files. Closing twice is harmless."""
+        """Destroys the room with its processes and files, kept or not. Twice is harmless."""
         if info := await self._mark_closed():
             with suppress(NotFoundError):  # it closed so long ago that the engine has forgotten it
                 await self._link.call(ops.CloseRoom(room=info.id))

@@ -1,16 +1,16 @@
 """The sync room handle, derived from AsyncRoom method by method."""
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from sandroom.api.operations.rooms import GetRoom
 from sandroom.api.results import Snapshot
+from sandroom.api.specs import Secret
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.changes import Changes
 from sandroom.sdk.handles.handle import Handle
 from sandroom.sdk.handles.process import Process
-from sandroom.sdk.handles.room_options import RoomOptions
+from sandroom.sdk.handles.room_options import Functions, RoomOptions
 from sandroom.sdk.handles.watch import Watch
 from sandroom.sdk.transport.link import blocking, finish
 from sandroom.sdk.transport.routing import link_for
@@ -47,11 +47,31 @@ class Room(Handle):
         finish(self._inner.start())
 
     @classmethod
-    def connect(cls, room_id: str, *, client: "Client | None" = None) -> Self:
-        """A new handle on a room that is open already."""
+    def connect(
+        cls,
+        room_id: str,
+        *,
+        secrets: Mapping[str, Secret] | None = None,
+        functions: Functions | None = None,
+        client: "Client | None" = None,
+    ) -> Self:
+        """A new handle on a room that is open, or that an earlier process has kept.
+
+        Secrets and host functions are never stored, so a kept room is given them again.
+        """
         room, link = object.__new__(cls), link_for(client, blocks=True)
-        room._inner = finish(AsyncRoom._existing(link, GetRoom(room=room_id)))
+        room._inner = finish(AsyncRoom._connect(link, room_id, secrets, functions))
         return room
+
+    def __enter__(self) -> Self:
+        finish(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._inner._started().kept:
+            finish(self._inner.__aexit__())
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<Room {self.id}>"
@@ -93,6 +113,7 @@ class Room(Handle):
     usage = blocking(AsyncRoom.usage)
     versions = blocking(AsyncRoom.versions)
     snapshot = blocking(AsyncRoom.snapshot)
+    restore = blocking(AsyncRoom.restore)
     set_lifetime = blocking(AsyncRoom.set_lifetime)
     sleep = blocking(AsyncRoom.sleep)
     close = blocking(AsyncRoom.close)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client
 
 R = TypeVar("R")
+Functions = Mapping[str, Function | Callable[..., Any]]
 
 
 class RoomOptions(TypedDict, total=False):
@@ -30,13 +31,14 @@ class RoomOptions(TypedDict, total=False):
     files_only: bool | None
     limits: Limits | None
     storage: Storage | None
+    keep: bool | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None
     env: Mapping[str, str] | None
     mounts: Sequence[Mount] | None
     network: Network | None
     secrets: Mapping[str, Secret] | None
-    functions: Mapping[str, Function | Callable[..., Any]] | None
+    functions: Functions | None
     databases: "Mapping[str, Database | AsyncDatabase | str] | None"
     modules: Modules | None
     seed: Seed

@@ -21,8 +21,8 @@ def _reply(number: object, **outcome: object) -> Frame:
 
 
 def granted_functions(op: Operation[Any]) -> dict[str, Function]:
-    """Returns the host functions in the operation's room spec, if it has one."""
-    spec = getattr(op, "spec", None)
+    """Returns the host functions that the operation grants, itself or in its room spec."""
+    spec = getattr(op, "spec", op)
     return getattr(spec, "functions", {})
 
 

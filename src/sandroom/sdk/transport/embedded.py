@@ -5,12 +5,14 @@ import os
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import State
 from sandroom.api.settings import Settings, need_linux
+from sandroom.api.threads import start_thread
 from sandroom.sdk.transport.link import Call, Deliver
 
 if TYPE_CHECKING:
@@ -19,8 +21,17 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+class _ThreadForEach(ThreadPoolExecutor):
+    """Works while Python exits, when kept rooms are saved and a pool of threads takes no work."""
+
+    def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return start_thread(lambda: work(*args, **kwargs))
+
+
 class Embedded:
     """The backend that runs operations in this process, on an event loop of its own."""
+
+    is_embedded = True
 
     def __init__(self) -> None:
         if sys.platform == "win32":
@@ -81,8 +92,7 @@ class Embedded:
         )
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
-        found = self.wiring.registry.find(self._caller.tenant, room)
-        return found.state if found else "closed"
+        return self.wiring.registry.known_state(self._caller.tenant, room)
 
     def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
         """Runs `work` on the engine's thread with the live room, and blocks until it returns.
@@ -98,6 +108,7 @@ class Embedded:
         return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
 
     async def _cancel_and_close(self) -> None:
+        self._loop.set_default_executor(_ThreadForEach())
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)

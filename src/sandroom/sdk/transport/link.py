@@ -39,6 +39,8 @@ class Call(NamedTuple):
 class Backend(Protocol):
     """Runs operations: `Embedded` in this process, or `Remote` on a server."""
 
+    is_embedded: bool  # this process holds the rooms
+
     def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call: ...
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
@@ -89,6 +91,10 @@ class Link:
     def send(self, op: Operation[Any]) -> None:
         """Starts a clean-up operation, and does not wait for its result."""
         self._backend().prepare(op, lambda _: None, False).start()
+
+    @property
+    def is_embedded(self) -> bool:
+        return self._backend().is_embedded
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         return self._backend().known_state(room, lookup)

@@ -77,6 +77,8 @@ class Remote:
     of its own if no loop is given.
     """
 
+    is_embedded = False
+
     def __init__(
         self,
         url: str,

@@ -70,7 +70,7 @@ def _request(kind: Kind, own: Schema, schemas: dict[str, Schema]) -> Schema:
     fields, required = dict(own["properties"]), set(own.get("required", ())) - {"spec"}
     if fields.pop("spec", None):
         fields = {**schemas["RoomSpec"]["properties"], **fields}
-        del fields["functions"]  # they need RPC
+    fields.pop("functions", None)  # they need RPC
     if kind.is_paged:
         fields.pop("first", None)
         fields |= schemas["Paging"]["properties"]

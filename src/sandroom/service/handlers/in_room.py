@@ -51,11 +51,6 @@ async def spawn(opened: OpenLinuxRoom, op: ops.Spawn) -> results.ProcessInfo:
     return await opened.processes.spawn(op)
 
 
-@handles(ops.ListProcesses, in_room=True)
-async def list_processes(opened: OpenLinuxRoom, op: ops.ListProcesses) -> list[results.ProcessInfo]:
-    return opened.processes.describe()
-
-
 @handles(ops.ReadOutput, in_room=True)
 async def read_output(opened: OpenLinuxRoom, op: ops.ReadOutput) -> results.Output:
     return await opened.processes.get(op.process).read(op.offset)

@@ -1,14 +1,15 @@
-"""Handlers that work on a room whether or not it has an instance, and do not start one."""
+"""Handlers that work on a room whether or not it has an instance."""
 
 from msgspec.structs import replace
 
 from sandroom.api.errors import NotFoundError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import transfers
-from sandroom.api.results import RoomInfo
+from sandroom.api.results import ProcessInfo, RoomInfo
 from sandroom.api.specs import RoomSpec, Secret, check_secret_name
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.managed_room import ManagedRoom
+from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.service.handler import handles
 
 
@@ -24,6 +25,15 @@ async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
     checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
     room.spec = replace(room.spec, labels=checked.labels)
     return room.info
+
+
+@handles(ops.ListProcesses, on_room=True)
+async def list_processes(room: ManagedRoom, op: ops.ListProcesses) -> list[ProcessInfo]:
+    if not (room.opened or (room.stored and room.stored.has_processes)):
+        return []
+    opened = await room.started()
+    assert isinstance(opened, OpenLinuxRoom)
+    return opened.processes.describe()
 
 
 @handles(transfers.CancelTransfer, on_room=True)
@@ -62,6 +72,24 @@ def change_secret(room: ManagedRoom, name: str, secret: Secret | None) -> None:
 @handles(ops.SetSecret, on_room=True)
 async def set_secret(room: ManagedRoom, op: ops.SetSecret) -> None:
     change_secret(room, op.name, op.secret)
+
+
+@handles(ops.ConnectRoom, on_room=True)
+async def connect(room: ManagedRoom, op: ops.ConnectRoom) -> RoomInfo:
+    functions = dict(room.spec.functions)
+    for name, given in op.functions.items():
+        if name not in functions:
+            raise NotFoundError(
+                f"The room was not made with a host function {name!r:.80}.",
+                f"It has: {', '.join(functions) or 'none'}.",
+            )
+        budget = functions[name].max_calls if given.max_calls is None else given.max_calls
+        functions[name] = replace(given, max_calls=budget)
+    checked = RoomSpec(functions=functions, secrets=op.secrets)
+    for name, secret in checked.secrets.items():
+        change_secret(room, name, secret)
+    room.spec = replace(room.spec, functions=functions)
+    return room.info
 
 
 @handles(ops.Expose, on_room=True)

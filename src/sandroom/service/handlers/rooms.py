@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict, replace
 
 from sandroom.api.capture import Emit
-from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
+from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import Cell, RoomInfo, Usage, Versions
@@ -22,6 +22,7 @@ from sandroom.walls.catalog import wall_for_language
 
 if TYPE_CHECKING:
     from sandroom.rooms.forks import Forks
+    from sandroom.rooms.keeping.keeper import Keeper
 
 
 class RoomHandlers:
@@ -30,11 +31,13 @@ class RoomHandlers:
         registry: Registry,
         factory: RoomFactory,
         forks: "Callable[[], Forks]",
+        keeper: "Callable[[], Keeper]",
         dispatch: Dispatch,
     ) -> None:
         self._registry = registry
         self._factory = factory
         self._forks = forks
+        self._keeper = keeper
         self._dispatch = dispatch
 
     @handles(ops.CreateRoom)
@@ -52,16 +55,13 @@ class RoomHandlers:
     async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
         if op.to_disk and op.after is not None:
             raise InvalidRequestError("Pass either after or to_disk.")
-        if op.to_disk:
+        if op.to_disk and room.opened and room.record.wall.sleeps_on_disk:
             from sandroom.rooms.guest_room import GuestRoom
 
-            assert room.opened
-            if not isinstance(room.opened.room, GuestRoom):
-                raise UnsupportedError(
-                    f"A room on the {room.enforced.wall} wall cannot sleep on disk.",
-                    "Use the gvisor or microvm wall, or take a snapshot and close it.",
-                )
+            assert isinstance(room.opened.room, GuestRoom)
             await room.opened.room.suspend_to_disk()
+        elif op.to_disk:
+            await self._keeper().sleep(room)
         elif op.after is None:
             room.sleep()
         else:
@@ -73,7 +73,7 @@ class RoomHandlers:
 
     @handles(ops.ListRooms)
     async def list_open(self, caller: Caller, op: ops.ListRooms) -> list[RoomInfo]:
-        return [room.info for room in self._registry.rooms(caller.tenant)]
+        return self._registry.describe_all(caller.tenant)
 
     @handles(ops.GetUsage)
     async def usage(self, caller: Caller, op: ops.GetUsage) -> Usage:
@@ -95,12 +95,12 @@ class RoomHandlers:
 
     @handles(ops.CloseRoom)
     async def close(self, caller: Caller, op: ops.CloseRoom) -> None:
-        """Closes a room. One that has closed already is no error."""
-        if room := self._registry.find(caller.tenant, op.room):
-            return await room.close()
-        why = await self._registry.why_gone(caller.tenant, op.room)
-        if isinstance(why, NotFoundError):
-            raise why
+        await self._registry.close(caller.tenant, op.room)
+
+    @handles(ops.ReleaseRoom)
+    async def release(self, caller: Caller, op: ops.ReleaseRoom) -> None:
+        if (room := self._registry.find(caller.tenant, op.room)) and room.is_kept:
+            await self._registry.release(room)
 
     @handles(ops.RunOnce, streams=True)
     async def run_once(self, caller: Caller, op: ops.RunOnce, emit: Emit | None) -> Cell:

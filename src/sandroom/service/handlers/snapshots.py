@@ -7,15 +7,20 @@ from functools import partial
 
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import snapshots as ops
-from sandroom.api.results import Snapshot
+from sandroom.api.results import RoomInfo, Snapshot
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
+from sandroom.rooms.restore import Restorer
 from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.rooms.snapshots.quota import StorageQuota, size_estimate
 from sandroom.service.handler import Caller, handles
 
 
 class SnapshotHandlers:
-    def __init__(self, registry: Registry, snapshots: Snapshots, quota: StorageQuota) -> None:
+    def __init__(
+        self, registry: Registry, snapshots: Snapshots, quota: StorageQuota, restorer: Restorer
+    ) -> None:
+        self._restorer = restorer
         self._quota = quota
         self._registry = registry
         self._snapshots = snapshots
@@ -47,6 +52,11 @@ class SnapshotHandlers:
         async with room.call(wakes=False, pins=True) as opened:
             take = partial(self._snapshots.take, opened, op.expires_in, op.files_only)
             return await self._within_caps(caller, size_estimate(opened.room), take)
+
+    @handles(ops.RestoreRoom, on_room=True)
+    async def restore(self, room: ManagedRoom, op: ops.RestoreRoom) -> RoomInfo:
+        await self._restorer.restore(room, op)
+        return room.info
 
     @handles(ops.ImportSnapshot)
     async def import_file(self, caller: Caller, op: ops.ImportSnapshot) -> Snapshot:

@@ -21,7 +21,15 @@ CAPABILITIES = Capabilities(
     captures=("files", "variables"),
     writable_mounts=False,
     counts_gas=True,
-    unsupported_options=("packages", "preload", "mounts", "image", "databases", "files_only"),
+    unsupported_options=(
+        "packages",
+        "preload",
+        "mounts",
+        "image",
+        "databases",
+        "files_only",
+        "keep",
+    ),
     resolve_limits=isolate_quota,
 )
 

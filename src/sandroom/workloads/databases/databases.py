@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sandroom.api.databases import DatabaseInfo, EngineName, engine_name
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.api.operations import databases as ops
 from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import RoomSpec
@@ -29,7 +29,14 @@ async def open_databases(registry: Registry, room: LinuxRoom) -> None:
     if len(room.spec.databases) > _MAX_DATABASES:
         raise InvalidRequestError(f"A room has at most {_MAX_DATABASES} databases.")
     for port, (variable, name) in enumerate(room.spec.databases.items(), _FIRST_PORT):
-        database = await registry.workload(room.tenant, name, LiveDatabase, "database")
+        try:
+            database = await registry.workload(room.tenant, name, LiveDatabase, "database")
+        except (NotFoundError, RoomClosedError):
+            if room.record is room.identity.record:
+                raise
+            # The room has had an instance before, and must not lose its files over this door.
+            room.audit.record_end("database.missing", database=name)
+            continue
         room.audit.hide(database.password)
         door = await database.door()
         room.env[variable] = await door.open_in(room, port)

@@ -85,20 +85,20 @@ class Originals:
     def __init__(self, folder: str, since_ns: int) -> None:
         self.tree = Tree(folder)
         self.since_ns = since_ns
-        self._applied: dict[str, tuple[int, Entry]] = {}  # the ctime we left, and the room's entry
+        self.applied: dict[str, tuple[int, Entry]] = {}  # the ctime we left, and the room's entry
 
     def note_applied(self, written: dict[str, Entry]) -> None:
         """Records the files that an apply wrote, so that they are not the host's changes."""
         for path, entry in written.items():
             if info := self.tree.stat(path):
-                self._applied[path] = info.st_ctime_ns, entry
+                self.applied[path] = info.st_ctime_ns, entry
 
     def is_applied(self, path: str, entry: Entry) -> bool:
-        return path in self._applied and same(self._applied[path][1], entry) and self._is_ours(path)
+        return path in self.applied and same(self.applied[path][1], entry) and self._is_ours(path)
 
     def _is_ours(self, path: str) -> bool:
         info = self.tree.stat(path)
-        return bool(info and path in self._applied and info.st_ctime_ns == self._applied[path][0])
+        return bool(info and path in self.applied and info.st_ctime_ns == self.applied[path][0])
 
     def has_changed(self, path: str) -> bool:
         info = self.tree.stat(path)

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from sandroom.api.operations import rooms as ops
 from sandroom.rooms.features import files
@@ -36,7 +37,8 @@ async def replay(room: LinuxRoom, folder: str, changes: list[Change], read: Read
     """Turns each path from its `before` into its `after`. The changes are in tree order."""
     for change in reversed(changes):
         if change.before:
-            await files.remove(room, ops.Remove(room=room.id, path=f"{folder}/{change.path}"))
+            with suppress(FileNotFoundError):  # the host has removed it since
+                await files.remove(room, ops.Remove(room=room.id, path=f"{folder}/{change.path}"))
     for change in changes:
         path, entry = f"{folder}/{change.path}", change.after
         if entry and entry.type == "directory":

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from sandroom.api.errors import (
@@ -19,7 +20,7 @@ from sandroom.api.errors import (
 )
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import ChangeReport, FileChange
-from sandroom.api.specs import Mount
+from sandroom.api.specs import PRIVATE_FOLDER, Mount
 from sandroom.api.units import format_size
 from sandroom.rooms.features.changes.applying import Update, apply
 from sandroom.rooms.features.changes.diffs import render
@@ -51,6 +52,13 @@ class Captured:
     unread: dict[str, int]  # path: errno
     changes: list[Change] = field(default_factory=list)
     refused_modes: list[str] = field(default_factory=list)
+
+
+class SavedMount(Struct, frozen=True):
+    """What another instance of the room needs to know of a mount."""
+
+    applied: dict[str, tuple[int, Entry]]  # as in Originals
+    changes: list[Change] = []  # to make again, unless the room's disk or memory has them
 
 
 class _Comparison:
@@ -138,6 +146,11 @@ def _report(report_id: str, captured: Captured) -> ChangeReport:
     listed = [FileChange(change.path, change.type) for change in changes if not change.is_folder]
     diff = "".join(render(captured.contents, c.path, c.before, c.after) for c in changes)
     return ChangeReport(report_id, listed, diff, skipped)
+
+
+async def _replay_all(room: LinuxRoom, saved: dict[str, SavedMount], contents: ContentFile) -> None:
+    for target, mount in saved.items():
+        await replay(room, target, mount.changes, lambda _, entry: contents.chunks(entry))
 
 
 class Changes:
@@ -249,16 +262,43 @@ class Changes:
         reverted = [Change(change.path, change.after, change.before) for change in changes]
         await replay(self._room, mount.target, reverted, read_original)
 
-    async def copy_to(self, fork: LinuxRoom) -> None:
-        """Repeats the changes that are not yet applied in a fork with the same mounts."""
-        for mount in self._originals:
-            with tempfile.TemporaryFile(buffering=0) as file:
-                await self._copy_mount(mount, ContentFile(file), fork)
-
-    async def _copy_mount(self, mount: Mount, contents: ContentFile, fork: LinuxRoom) -> None:
+    async def _unapplied(self, mount: Mount, contents: ContentFile) -> list[Change]:
         maximum = self._room.quota.disk or _MAX_FORKED
         async with self._lock:
             captured = await self._capture(mount, contents, maximum, kept_for_diffs=0)
-        # The fork gets the room's own modes, not those that the host would grant.
-        changes = [replace(c, after=captured.written.get(c.path)) for c in captured.changes]
-        await replay(fork, mount.target, changes, lambda _, entry: contents.chunks(entry))
+        # They get the room's own modes, not those that the host would grant.
+        return [replace(c, after=captured.written.get(c.path)) for c in captured.changes]
+
+    async def first_unapplied(self) -> str | None:
+        """Gives the target of a mount of the caller's that has changes, if there is one."""
+        for mount in self._originals:
+            if not mount.target.startswith(f"{PRIVATE_FOLDER}/"):
+                with tempfile.TemporaryFile(buffering=0) as file:
+                    if await self._unapplied(mount, ContentFile(file)):
+                        return mount.target
+        return None
+
+    def saved_state(self) -> dict[str, SavedMount]:
+        return {m.target: SavedMount(dict(known.applied)) for m, known in self._originals.items()}
+
+    async def save(self, contents: ContentFile) -> dict[str, SavedMount]:
+        """Like `saved_state`, with the changes that are not yet applied copied to `contents`."""
+        return {
+            mount.target: SavedMount(dict(known.applied), await self._unapplied(mount, contents))
+            for mount, known in self._originals.items()
+        }
+
+    def adopt(self, saved: dict[str, SavedMount]) -> None:
+        """Learns what the last instance applied, which is then no conflict with the host."""
+        for mount, originals in self._originals.items():
+            originals.applied.update(saved[mount.target].applied)
+
+    async def repeat(self, saved: dict[str, SavedMount], contents: ContentFile) -> None:
+        """Makes the changes that were saved from a room with the same mounts."""
+        await _replay_all(self._room, saved, contents)
+
+    async def copy_to(self, fork: LinuxRoom) -> None:
+        """Repeats the changes that are not yet applied in a fork with the same mounts."""
+        with tempfile.TemporaryFile(buffering=0) as file:
+            saved = await self.save(contents := ContentFile(file))
+            await _replay_all(fork, saved, contents)

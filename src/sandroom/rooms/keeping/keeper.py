@@ -1,0 +1,266 @@
+"""Puts rooms to disk, keeps them, and takes over those that other processes have kept."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, suppress
+from weakref import WeakValueDictionary
+
+from msgspec.structs import asdict, replace
+
+from sandroom.api.audit import Append, Audit
+from sandroom.api.diagnostics import logging_failure
+from sandroom.api.errors import ConflictError, RoomClosedError, SandroomError, StoreError
+from sandroom.api.results import RoomInfo, Usage
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import Tenant
+from sandroom.api.threads import run_to_completion
+from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.identity import expired
+from sandroom.rooms.keeping import identities
+from sandroom.rooms.keeping.stored_files import Parts, StoredFiles
+from sandroom.rooms.managed_room import ManagedRoom, interrupted
+from sandroom.rooms.registry import Registry
+from sandroom.rooms.resolve import resolve
+from sandroom.rooms.restore import refuse_workload
+from sandroom.rooms.snapshots.layers import Layers
+from sandroom.rooms.snapshots.manager import Snapshots
+from sandroom.storage.catalog import StoredRoom
+from sandroom.storage.room_folders import RoomFolder
+from sandroom.walls import catalog
+
+# A listing takes a room's lock for a moment, and a process that was just killed may still have it.
+_LOCK_TIMEOUT = 0.5
+
+
+def _has_expired(record: StoredRoom) -> bool:
+    return bool(record.kept and record.kept.expires and record.kept.expires <= time.time())
+
+
+class Keeper:
+    """`reopen_port` exposes a port of a room that has been taken over."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        registry: Registry,
+        factory: RoomFactory,
+        snapshots: Snapshots,
+        layers: Layers,
+        journal: Append,
+        reopen_port: Callable[[ManagedRoom, int], Awaitable[object]],
+    ) -> None:
+        self._settings = settings
+        self._registry = registry
+        self._parts = Parts(factory, snapshots, layers, layers.catalog.rooms)
+        self._journal = journal
+        self._reopen_port = reopen_port
+        self._taking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._next_sweep: asyncio.TimerHandle | None = None
+
+    # Rooms that this process holds
+
+    def _files_of(self, room: ManagedRoom) -> StoredFiles:
+        if not room.stored:
+            folder = RoomFolder.create(self._settings, room.tenant, room.id)
+            room.stored = StoredFiles(self._parts, folder)
+        assert isinstance(room.stored, StoredFiles)
+        return room.stored
+
+    async def keep(self, room: ManagedRoom) -> None:
+        """Makes a new room, which is on a disk, outlive this process."""
+
+        async def work() -> None:
+            assert room.opened
+            files = self._files_of(room)
+            await files.commit(room, room.opened)
+            await files.keep(room)
+
+        identities.refuse_secrets_in(room.spec)
+        await room.change(work)
+
+    async def sleep(self, room: ManagedRoom) -> None:
+        """Saves the room and ends its instance. Its next use starts another."""
+        refuse_workload(room, "sleep on disk on this wall")
+        await room.change(lambda: self._files_of(room).store(room))
+
+    async def release(self, room: ManagedRoom) -> None:
+        """Puts the room to disk, and leaves it to whichever process takes it next.
+
+        A room without keep=True is kept until it wakes. If that one cannot be saved, it runs on.
+        """
+
+        async def work() -> None:
+            files = self._files_of(room)
+            if room.is_kept:
+                with logging_failure(f"Saving room {room.id}"):  # its record and disk are enough
+                    await files.store(room)
+                room.retire(interrupted("was put to sleep on disk"))
+            else:
+                identities.refuse_secrets_in(room.spec)
+                await files.store(room)
+                await files.keep(room)
+            await files.let_go(room)
+
+        await room.change(work)
+        self._sweep_at(room.expires)
+
+    # Kept rooms that it does not hold
+
+    def _find(self, tenant: str, room_id: str) -> RoomFolder | None:
+        """Another tenant's room does not exist."""
+        folder = RoomFolder(self._settings, room_id)
+        return folder if folder.kept_for == tenant else None
+
+    def exists(self, tenant: str, room_id: str) -> bool:
+        return bool(self._find(tenant, room_id))
+
+    def _read(self, tenant: str, folder: RoomFolder) -> StoredRoom:
+        record = self._parts.records.get(tenant, folder.id)
+        if not (record and record.kept):
+            raise StoreError(f"The record of the kept room {folder.id} is gone.", "Close the room.")
+        return record
+
+    def _living(self, tenant: str, room_id: str) -> tuple[RoomFolder, StoredRoom] | None:
+        if (folder := self._find(tenant, room_id)) and not self._sweep_one(folder):
+            return folder, self._read(tenant, folder)
+        return None
+
+    def describe(self, tenant: str, room_id: str) -> RoomInfo | None:
+        found = self._living(tenant, room_id)
+        return found and identities.describe(found[1], is_held=found[0].is_held())
+
+    def usage(self, tenant: str, room_id: str) -> Usage | None:
+        found = self._living(tenant, room_id)
+        return found[1].kept.usage if found and found[1].kept else None
+
+    def describe_all(self, tenant: str) -> Iterator[RoomInfo]:
+        for folder in RoomFolder.all(self._settings):
+            if not self._registry.find(tenant, folder.id):
+                try:
+                    yield from filter(None, [self.describe(tenant, folder.id)])
+                except SandroomError as error:
+                    self._settings.say(f"warning: {error.message}")
+
+    @asynccontextmanager
+    async def _locked(self, tenant: str, room_id: str) -> AsyncIterator[RoomFolder | None]:
+        """Yields a kept room's folder, locked, or None if it is gone or this process holds it."""
+        async with self._taking.setdefault(room_id, asyncio.Lock()):
+            deadline, folder = time.monotonic() + _LOCK_TIMEOUT, None
+            while not self._registry.find(tenant, room_id):
+                if not (found := self._find(tenant, room_id)):
+                    break
+                if found.try_lock():
+                    if found.kept_for == tenant:
+                        folder = found
+                        break
+                    found.unlock()
+                elif time.monotonic() > deadline:
+                    raise ConflictError(
+                        f"Another process is using the kept room {room_id}.",
+                        "It lets go when it exits, or leaves the room's `with` block. To share a "
+                        "room between processes, use `sandroom serve`.",
+                    )
+                await asyncio.sleep(0.01)
+            try:
+                yield folder
+            except BaseException:
+                if folder and not self._registry.find(tenant, room_id):
+                    folder.unlock()
+                raise
+
+    async def take(self, owner: Tenant, room_id: str) -> None:
+        """Enters a kept room in the registry, if there is one. It starts on its first use."""
+        if not self._living(owner.name, room_id):
+            return
+        async with self._locked(owner.name, room_id) as folder:
+            if folder:
+                await run_to_completion(self._take(owner, folder))
+
+    async def _take(self, owner: Tenant, folder: RoomFolder) -> None:
+        stored, factory = self._read(owner.name, folder), self._parts.factory
+        kept = stored.kept
+        assert kept
+        folder.discard_disks(but=stored.disk)  # a process died in the middle of a restore
+        spec, wall = identities.spec_of(kept), catalog.capabilities(stored.wall)
+        record = replace(resolve(folder.id, Tenant(owner.name), spec, wall), quota=kept.quota)
+        room = await factory.admit_again(owner, record, kept.generation + 1)
+        identities.take_on(room, stored)
+        room.stored = files = StoredFiles(self._parts, folder, stored)
+        factory.register(room)
+
+        async def open_doors() -> None:
+            try:
+                for port in list(room.exposed):
+                    await self._reopen_port(room, port)
+                await files.save(room)  # before anything is named after the new generation
+            except BaseException:
+                await room.let_go(folder.unlock)
+                raise
+
+        await room.change(open_doors)
+        room.audit.record_end("room.connected")
+
+    async def close(self, tenant: str, room_id: str) -> bool:
+        """Removes a kept room without starting it. Says whether there was one."""
+        async with self._locked(tenant, room_id) as folder:
+            if folder:
+                self._remove(folder, RoomClosedError("The room is closed."))
+        return bool(folder)
+
+    def _remove(self, folder: RoomFolder, why: SandroomError | None) -> None:
+        """Removes a locked folder's room. With `why`, the audit log is told that it closed."""
+        tenant, used = folder.tenant, {}
+        if tenant:
+            with suppress(SandroomError):
+                if kept := self._read(tenant, folder).kept:
+                    used = asdict(kept.usage)
+            folder.stop_keeping()
+            self._parts.records.remove(tenant, folder.id)
+        folder.remove()
+        if tenant and why:
+            audit = Audit(self._journal, tenant, folder.id)
+            audit.record_end("room.closed", reason=why.message, **used)
+        self._parts.layers.schedule_gc()
+
+    def _sweep_one(self, folder: RoomFolder) -> bool:
+        """Removes a room that no process holds, if it has expired or was not kept."""
+
+        def verdict() -> tuple[bool, SandroomError | None]:
+            if not (tenant := folder.kept_for):
+                return True, None
+            record = self._read(tenant, folder)
+            assert record.kept
+            if not _has_expired(record):
+                self._sweep_at(record.kept.expires)
+            return _has_expired(record), expired(record.kept.lifetime or 0)
+
+        if not (verdict()[0] and folder.try_lock()):
+            return False
+        try:
+            is_over, why = verdict()  # its holder may have changed that before letting go
+            if is_over:
+                self._remove(folder, why)
+        finally:
+            folder.unlock()
+        return is_over
+
+    def sweep(self) -> None:
+        """Removes expired rooms, and what dead processes left of rooms that were not kept."""
+        self.stop_sweeping()
+        for folder in RoomFolder.all(self._settings):
+            with logging_failure(f"Cleaning up room {folder.id}"):
+                self._sweep_one(folder)
+
+    def _sweep_at(self, expires: float | None) -> None:
+        if expires:
+            loop = asyncio.get_running_loop()
+            due = loop.time() + max(expires - time.time(), 0) + 1
+            if not self._next_sweep or due < self._next_sweep.when() - 1:
+                self.stop_sweeping()
+                self._next_sweep = loop.call_at(due, self.sweep)
+
+    def stop_sweeping(self) -> None:
+        if self._next_sweep:
+            self._next_sweep.cancel()
+            self._next_sweep = None
