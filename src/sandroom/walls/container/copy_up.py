@@ -72,7 +72,9 @@ def seccomp_program(hard_links: bool) -> bytes:
 
 def overlays(config: LaunchConfig) -> dict[str, str]:
     """Maps the view of each upper folder in a room to its overlay's mount point."""
-    found = {UPPER: "/"} | ({UPPER_USR: "/usr"} if config.system_layer else {})
+    found = {UPPER: "/"}
+    if config.system_layer and all(mount.target != "/usr" for mount in config.mounts):
+        found[UPPER_USR] = "/usr"
     copied = (mount for mount in config.mounts if mount.copy_on_write)
     return found | {changes_folder(config, mount): mount.target for mount in copied}
 
