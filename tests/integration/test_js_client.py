@@ -129,6 +129,16 @@ SCRIPTS = {
         assert.equal((await room.events())[0].type, "room.created");
         const newest = () => room.events({ type: "room", limit: 1 });
         await eventually(async () => (await newest())[0].type === "room.closed");""",
+    "restore and keep": """
+        const room = await client.createRoom({ keep: true, functions: { f: () => 1 } });
+        const before = await room.snapshot();
+        await room.writeFile("mistake", "");
+        await room.restore(before, { filesOnly: true });
+        assert.deepEqual([await room.listFiles(), room.origin.id], [[], before.id]);
+        await room[Symbol.asyncDispose ?? Symbol.for("Symbol.asyncDispose")]();
+        const again = await client.room(room.id, { functions: { f: () => 2 } });
+        assert.equal((await again.run("host.f()")).value, 2);
+        await room.close();""",
     "paging": """
         const room = await client.createRoom();
         await room.exec("touch $(seq 100 124)");

@@ -1,5 +1,6 @@
 """keep=True: a room outlives its process, and a later one takes it over."""
 
+import asyncio
 import json
 import os
 import signal
@@ -123,6 +124,18 @@ os.kill(os.getpid(), 9)"""
     Room().close()
     eventually(lambda: not leftovers(new_home))
     assert "lifetime of 60" in sandroom.events(room=room_id)[-1].detail["reason"]
+
+
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_a_room_that_is_handed_over_without_keep_lasts_until_it_wakes(new_home, storage):
+    room, engine = Room(storage=storage), embedded()
+    room.write_file("file", "")
+    release = engine.wiring.keeper.release(engine.wiring.registry.find("local", room.id))
+    asyncio.run_coroutine_threadsafe(release, engine._loop).result()
+    sandroom.shutdown()
+    assert room.exec("ls").stdout == "file\n"
+    sandroom.shutdown()
+    eventually(lambda: not leftovers(new_home))
 
 
 def test_a_damaged_record_is_reported_and_the_room_can_still_be_closed(new_home):

@@ -21,6 +21,7 @@ from sandroom.rooms import resolve
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
+from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.run_store import RunStore
@@ -244,6 +245,12 @@ class Weaken:
 
     def restore_resume(self):
         self.skip(RoomIdentity, "sleep")
+
+    def restore_rollback(self):
+        def with_first_doors(real, factory, opened, spec):
+            return real(factory, opened, opened.room.identity.record.spec)
+
+        self.wrap(RoomFactory, "_open_doors", with_first_doors)
 
     def audit_reconstructs(self):
         self.skip_async(Audit, "refuse_action")
