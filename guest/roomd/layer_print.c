@@ -3,13 +3,14 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
 #include "layer.h"
 
-enum { CHUNK = 128 << 10, LANES = 4 };
+enum { CHUNK = 128 << 10, SENT_AT_ONCE = 4 * CHUNK, LANES = 4 };
 static union {
     char bytes[CHUNK];
     uint64_t words[CHUNK / 8];
@@ -27,15 +28,18 @@ static uint64_t mix(uint64_t sum, uint64_t word) {
 }
 
 /* Takes in the start of `chunk`. The checksum need not resist a room, which could spoil only its own copy. */
-static void take_chunk(size_t size) {
+static void sum_chunk(size_t size) {
     size_t padding = -size % sizeof lanes;
-    if (prints) print(chunk.bytes, size);
-    if (options.index < 0) return;
     memset(chunk.bytes + size, 0, padding);
     uint64_t a = mix(lanes[0], size), b = lanes[1], c = lanes[2], d = lanes[3];
     for (const uint64_t *word = chunk.words, *end = word + (size + padding) / 8; word < end; word += LANES)
         a = mix(a, word[0]), b = mix(b, word[1]), c = mix(c, word[2]), d = mix(d, word[3]);
     lanes[0] = a, lanes[1] = b, lanes[2] = c, lanes[3] = d;
+}
+
+static void take_chunk(size_t size) {
+    if (prints) print(chunk.bytes, size);
+    sum_chunk(size);
 }
 
 static void take_pair(uint64_t first, uint64_t second) {
@@ -88,11 +92,27 @@ static off_t seek(int fd, off_t offset, off_t size, int whence) {
     return size;
 }
 
+/* A pipe takes a file's pages as they are, which saves two copies of a large one. */
+static void send_extent(int fd, off_t start, off_t end) {
+    if (fflush(stdout)) fail(errno);
+    while (start < end) {
+        off_t stop = end - start < SENT_AT_ONCE ? end : start + SENT_AT_ONCE;
+        for (off_t offset = start; offset < stop;) {
+            ssize_t sent = sendfile(1, fd, &offset, (size_t)(stop - offset));
+            if (sent <= 0) fail(sent ? errno : ESTALE);
+        }
+        for (size_t count; options.index >= 0 && start < stop; start += (off_t)count)
+            sum_chunk(count = read_chunk(fd, start, stop));
+        start = stop;
+    }
+}
+
 static void take_extents(int fd, off_t size) {
     for (off_t start, end = 0; end < size && (start = seek(fd, end, size, SEEK_DATA)) < size;) {
         if ((end = seek(fd, start, size, SEEK_HOLE)) <= start) fail(ESTALE);
         take_pair((uint64_t)start, (uint64_t)(end - start));
-        for (size_t count; start < end; start += (off_t)count) take_chunk(count = read_chunk(fd, start, end));
+        if (prints && end - start > CHUNK) send_extent(fd, start, end);
+        else for (size_t count; start < end; start += (off_t)count) take_chunk(count = read_chunk(fd, start, end));
     }
     take_pair(0, 0);
 }

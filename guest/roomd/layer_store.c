@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -18,7 +19,9 @@ enum { NOBODY = 65534, ID_COUNT = 65536, MAX_LINKED_BYTES = 1 << 30 };
 /* Overlayfs lists the whiteouts of a folder that is in one layer only, unless it has this mark. */
 #define ORIGIN_ATTRIBUTE "user.overlay.origin"
 
-static char chunk[256 << 10];
+static char chunk[MAX_ATTRIBUTE], input[64 << 10];
+static char *unread = input, *input_end = input;
+static bool is_piped;
 static int root;
 static bool keeps_owners, changes_usr;
 static uint64_t max_bytes, max_entries, bytes, entries, folders;
@@ -30,8 +33,32 @@ static int checked(long returned) {
     return (int)returned;
 }
 
+/* Returns how many bytes of the listing are at `unread`, up to `most`. At its end that is 0. */
+static size_t available(uint64_t most) {
+    if (unread == input_end) input_end = (unread = input) + checked(read(0, input, sizeof input));
+    return (size_t)(input_end - unread) < most ? (size_t)(input_end - unread) : most;
+}
+
 static void take(void *into, size_t size) {
-    if (size && fread(into, size, 1, stdin) != 1) fail(EBADMSG);
+    for (size_t count; size; size -= count, unread += count) {
+        if (!(count = available(size))) fail(EBADMSG);
+        into = mempcpy(into, unread, count);
+    }
+}
+
+/* Most of a large file goes straight from the listing to `fd`. */
+static void take_into_file(int fd, uint64_t size) {
+    for (size_t count; size; size -= count) {
+        size_t most = size < 1 << 30 ? size : 1 << 30;
+        if (unread < input_end || size < sizeof input) {
+            count = available(size);
+            count = (size_t)checked(write(fd, unread, count));
+            unread += count;
+        } else {
+            count = (size_t)checked(is_piped ? splice(0, NULL, fd, NULL, most, 0) : sendfile(fd, 0, NULL, most));
+        }
+        if (!count) fail(EBADMSG);
+    }
 }
 
 static void take_text(char *into, uint64_t size, size_t capacity) {
@@ -66,14 +93,9 @@ static void store_extents(int fd, uint64_t size) {
     for (struct pair extent; take(&extent, sizeof extent), extent.second;) {
         if (extent.first < end || extent.first > size || extent.second > size - extent.first) fail(EBADMSG);
         spend(extent.second);
+        if (extent.first > end && lseek(fd, (off_t)extent.first, SEEK_SET) < 0) fail(EFBIG);
+        take_into_file(fd, extent.second);
         end = extent.first + extent.second;
-        for (uint64_t offset = extent.first; offset < end;) {
-            size_t count = end - offset < sizeof chunk ? end - offset : sizeof chunk;
-            take(chunk, count);
-            for (size_t done = 0; done < count;)
-                done += (size_t)checked(pwrite(fd, chunk + done, count - done, (off_t)(offset + done)));
-            offset += count;
-        }
     }
     if (end < size) checked(ftruncate(fd, (off_t)size));
 }
@@ -144,15 +166,14 @@ static void store_entries(int folder) {
 
 /* `limits` is "BYTES ENTRIES". It prints what it has stored, as JSON. */
 int store_layer(const char *folder, const char *limits, bool owners) {
-    static char buffer[64 << 10];
     struct listing listing;
     if (sscanf(limits, "%lu %lu", &max_bytes, &max_entries) != 2) return EINVAL;
     keeps_owners = owners;
     root = checked(open(folder, O_RDONLY | O_DIRECTORY));
-    setvbuf(stdin, buffer, _IOFBF, sizeof buffer);
+    is_piped = lseek(0, 0, SEEK_CUR) < 0;
     take(&listing, sizeof listing);
     store_entries(root);
-    if (getchar() != EOF) fail(EBADMSG);
+    if (available(1)) fail(EBADMSG);
 #define JSON(flag) (flag) ? "true" : "false"
     printf("{\"size\": %lu, \"entries\": %lu, \"folders\": %lu, \"watches\": %u, ", bytes + (folders - 1) * BLOCK, entries,
            folders, listing.watches);

@@ -18,6 +18,7 @@ from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
+from sandroom.storage import cache
 
 TREE = r"""
 mkdir -p d/empty private; echo one > d/a; ln d/a hard; ln -s d/a soft; ln -s /nowhere dangling
@@ -290,6 +291,27 @@ def test_format_1_opens(tmp_path):
     (tmp_path / "s").write_bytes(exported(layer))
     with Room(snapshot=sandroom.import_snapshot(tmp_path / "s")) as room:
         assert room.exec("cat /srv/kept; echo $MODE; ls /etc/shells").stdout == "textsample\n"
+
+
+@pytest.mark.backends("container")
+def test_format_2_opens_from_its_home_and_only_with_its_ids(fresh_home, room):
+    formats = PROJECT / "tests/formats"
+    room.write_file("kept", "text")
+    room.snapshot()
+    (record,), (layer,) = (fresh_home.glob(f"depot/{at}") for at in ("snapshots/*/*", "captures/*"))
+    owners = json.loads((layer / "layer.json").read_text())["owners"]
+    assert json.loads(record.read_text())["format"] == 2
+    sandroom.shutdown()
+    sample = json.loads((formats / "snapshot-v2.json").read_text())
+    layer = layer.rename(layer.with_name(sample["contents"]["layers"][0]))
+    record.rename(record.with_stem(cache.digest(sample["name"]))).write_text(json.dumps(sample))
+    info = json.loads((formats / "capture-v1.json").read_text())
+    (layer / "layer.json").write_text(json.dumps(info | {"owners": owners | {"user": [7, 7]}}))
+    with pytest.raises(SnapshotError, match="ids that this account no longer has"):
+        Room(snapshot=sample["name"])
+    (layer / "layer.json").write_text(json.dumps(info | {"owners": owners}))
+    with Room(snapshot=sample["name"]) as restored:
+        assert restored.exec("cat kept; echo $MODE").stdout == "textsample\n"
 
 
 @pytest.mark.backends("container", "remote")

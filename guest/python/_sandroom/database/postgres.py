@@ -31,7 +31,10 @@ _NOT_CODE = (
 _WRITES = ("insert", "update", "delete", "merge")
 _TYPE = """SELECT typname, typbasetype, CASE WHEN typinput = 'array_in'::regproc AND typdelim = ','
 THEN typelem END FROM pg_catalog.pg_type WHERE oid = $1"""
-_POSITIONS = "SELECT pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_current_wal_lsn()"
+_POSITIONS = """SELECT pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_current_wal_lsn(),
+(pg_catalog.pg_current_wal_lsn() - redo_lsn)::pg_catalog.int8
+FROM pg_catalog.pg_control_checkpoint()"""
+_SHORT_LOG = 128 << 10  # bytes, which a fork replays in a few milliseconds
 _UNLOGGED = """SELECT relname FROM pg_catalog.pg_class
 WHERE relpersistence = 'u' AND relkind = 'r' ORDER BY 1 LIMIT 10"""
 _BUSY = """SELECT 1 FROM pg_catalog.pg_stat_activity
@@ -229,12 +232,16 @@ class PostgresSession(Session):
         return load_csv(self, path, table, options)
 
     def settle(self) -> dict[str, Any]:
-        """After a checkpoint, a fork has next to no log to replay."""
-        inserted, written = self.rows(_POSITIONS)[0]
+        """Leaves a fork little log to replay.
+
+        A short log stays, since a checkpoint would change whole tables' files for a few rows.
+        """
+        inserted, written, to_replay = self.rows(_POSITIONS)[0]
         if inserted != self._settled_at:
             self._unlogged = [name for (name,) in self.rows(_UNLOGGED)]
-            self.rows("CHECKPOINT")
-            inserted, written = self.rows(_POSITIONS)[0]
+            if inserted != written or to_replay > _SHORT_LOG:
+                self.rows("CHECKPOINT")
+                inserted, written, _ = self.rows(_POSITIONS)[0]
             self._settled_at = inserted
         settings = os.stat(f"{CLUSTER}/postgresql.auto.conf")
         stamp = f"{inserted} {settings.st_ino} {settings.st_mtime_ns}"

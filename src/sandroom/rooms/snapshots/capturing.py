@@ -170,14 +170,15 @@ async def copy_changes(
     space = os.statvfs(draft)
     limit = room.quota.disk or space.f_bavail * space.f_frsize
     words = [f"since={since}", f"token={token}", *(f"omit={file}" for file in room.injected_files)]
-    async with packer.started(driver, PackerFolder(draft / "root", writable=True)) as container:
+    async with packer.starting(driver, PackerFolder(draft / "root", writable=True)) as ready:
         with ExitStack() as opened:
             async with room.paused():
                 if meanwhile:
                     await meanwhile()
                 found = await room.instance.open_changes(opened, draft.parent, limit, words)
-                listing = found[0]
+                listing, container = found[0], await ready()
                 if stat.S_ISDIR(os.fstat(listing).st_mode):
+                    limit *= 2  # a room can be a little past a soft quota, and still be saved
                     more, fds = _folder_arguments(room, found, last)
                     if not secrets:
                         return await container.copy([*more, *words], fds, limit)

@@ -3,11 +3,12 @@
 The other ends are guest/roomd/layer.h for folders, and guest/python/_sandroom/packer for archives.
 """
 
+import asyncio
 import errno
 import fcntl
 import os
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from sandroom.api.capture import Capture
 from sandroom.api.errors import ImageError
 from sandroom.api.images import Digest
 from sandroom.api.settings import printable
+from sandroom.api.threads import run_to_completion
 from sandroom.images.interpreter import VENV
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
@@ -158,26 +160,40 @@ class Packer:
         return reply
 
 
+async def _destroy(launch: asyncio.Task[LinuxInstance]) -> None:
+    await asyncio.wait([launch])
+    if not (launch.cancelled() or launch.exception()):
+        await launch.result().destroy()
+
+
 @asynccontextmanager
-async def started(driver: LinuxDriver, folder: PackerFolder) -> AsyncIterator[Packer]:
-    instance = await driver.start(
-        LaunchConfig(memory=None, cpus=None, processes=None, disk=1 << 20, packer_folder=folder)
+async def starting(
+    driver: LinuxDriver, folder: PackerFolder
+) -> AsyncIterator[Callable[[], Awaitable[Packer]]]:
+    """Starts a container while the block goes on. What it yields waits for that container."""
+
+    async def ready() -> Packer:
+        return Packer(await asyncio.shield(launch), driver.guarantees.root_user)
+
+    config = LaunchConfig(
+        memory=None, cpus=None, processes=None, disk=1 << 20, packer_folder=folder
     )
+    launch = asyncio.create_task(driver.start(config))
     try:
-        yield Packer(instance, driver.guarantees.root_user)
+        yield ready
     finally:
-        await instance.destroy()
+        await run_to_completion(_destroy(launch))
 
 
 async def run(driver: LinuxDriver, folder: Path, fds: Sequence[int], **request: Any) -> Reply:
     """With `pack`, writes `folder` to the one descriptor. With `unpack`, does the reverse."""
-    async with started(driver, PackerFolder(folder, writable="unpack" in request)) as packer:
-        return await packer.convert(fds, **request)
+    async with starting(driver, PackerFolder(folder, writable="unpack" in request)) as ready:
+        return await (await ready()).convert(fds, **request)
 
 
 async def merge(driver: LinuxDriver, folder: Path, trees: Sequence[Path]) -> Stored:
     """Writes into `folder` one layer that shows what the trees do, which are lowest first."""
     packer_folder = PackerFolder(folder, writable=True, sources=tuple(trees))
     words = [f"source={path}" for path in reversed(packer_folder.source_paths())]
-    async with started(driver, packer_folder) as packer:
-        return await packer.copy(words, [], NO_LIMIT)
+    async with starting(driver, packer_folder) as ready:
+        return await (await ready()).copy(words, [], NO_LIMIT)

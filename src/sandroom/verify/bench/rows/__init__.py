@@ -119,6 +119,20 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=5,
         pause=1,
     ),
+    "one_line": Row(
+        "200 MiB in 10,000 files, with one line changed",
+        ["state.snapshot_of_one_line", "state.fork_after_one_line"],
+        {"state.empty_room_and_find": 3},
+        turns=24,
+        pause=0.05,
+    ),
+    "chain": Row(
+        "a change and a fork, from step 1,000 of a chain",
+        ["state.chain_from_step_1000"],
+        {"state.chain_from_step_10": 2},
+        turns=6,
+        pause=0.7,
+    ),
     "postgres": Row(
         "request to first query",
         ["databases.postgres_room", "databases.postgres_room_without_pool"],
@@ -132,6 +146,7 @@ ROWS: dict[str, Row | UntimedRow] = {
             "databases.database_fork",
             "databases.first_database_fork",
             "databases.database_fork_without_pool",
+            "databases.database_fork_after_a_change",
         ],
         {"databases.database_seeding": 1 / 10},
         turns=8,
@@ -198,6 +213,13 @@ ROWS: dict[str, Row | UntimedRow] = {
         {"walls.runsc_run": 1 / 5},
         turns=30,
         pause=0.5,
+    ),
+    "gvisor_one_line": Row(
+        "a snapshot of the files on gVisor, with one line changed",
+        ["walls.gvisor_snapshot_of_one_line"],
+        {"state.snapshot_of_one_line": 3},
+        turns=24,
+        pause=0.05,
     ),
     "microvm": Row(
         "request to result in a VM",

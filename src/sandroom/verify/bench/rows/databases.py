@@ -120,3 +120,15 @@ def first_database_fork() -> Work:
             return time_fork(db)
 
     yield work
+
+
+def database_fork_after_a_change() -> Work:
+    """One row of the large table changes before each fork."""
+
+    def work() -> float:
+        expect(db.execute("UPDATE orders SET total = total + 1 WHERE id = 1").rowcount == 1)
+        return time_fork(db)
+
+    with seeded() as db:
+        time_fork(db)
+        yield work

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from sandroom import Limits, Room
 from sandroom.verify.bench.peers import RUNSC_FLAGS, runsc_state
+from sandroom.verify.bench.rows.state import snapshot_of_one_line
 from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 
 
@@ -84,6 +85,10 @@ def gvisor_new_room() -> Work:
 
 def gvisor_pooled_room() -> Work:
     yield from _new_room("gvisor", 2)
+
+
+def gvisor_snapshot_of_one_line() -> Work:
+    yield from snapshot_of_one_line("gvisor")
 
 
 def microvm_new_room() -> Work:
