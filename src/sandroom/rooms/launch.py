@@ -121,6 +121,8 @@ class Launcher:
         )
         # Rooms that are copied from one template or saved state have things in common.
         is_copied = bool(spec.preload) or record.wall.own_kernel
+        # An image's hard links part as in Docker, or most rooms would pay for each write.
+        is_resumed = record.origin or record.disk_name
         return LaunchConfig(
             **{limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS},
             on_disk=on_disk,
@@ -130,7 +132,7 @@ class Launcher:
             trees=await self._layers().trees(record.contents) if record.contents else (),
             layers=layers,
             system_layer=system_layer,
-            hard_links=bool(record.origin or (record.disk_name and record.contents)),
+            hard_links=bool(is_resumed and record.contents and record.contents.hard_links),
             preload=spec.preload,
             tenant=record.tenant if is_copied or on_disk else "",
             mounts=spec.mounts,

@@ -141,7 +141,13 @@ class Checkpoints:
                 return room.record.contents, await _freeze(opened)
         contents, source = await self._save(opened, durable=False)
         trees = await self._layers.trees(contents)  # the packages' layers are among them now
-        config = replace(room.config, trees=trees, layers=(), hard_links=True, disk_name=None)
+        config = replace(
+            room.config,
+            trees=trees,
+            layers=(),
+            hard_links=bool(contents.hard_links),
+            disk_name=None,
+        )
         return contents, source._replace(config=config)
 
     async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
