@@ -147,6 +147,8 @@ class Registry:
     async def usage(self, tenant: str, room_id: str) -> Usage:
         known = self._open_or_closed(tenant, room_id)
         if isinstance(known, ManagedRoom):
+            if known.opened:
+                await known.opened.room.update_usage()
             known.meter.sample()
             return known.meter.usage
         if known:
