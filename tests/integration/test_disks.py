@@ -16,6 +16,7 @@ from sandroom import Database, Limits, Mount, Room
 from sandroom.api.capture import Capture
 from sandroom.api.settings import Settings
 from sandroom.linux import libc
+from sandroom.linux.host import machine_memory
 from sandroom.protocol import frames
 from sandroom.storage import disks
 from sandroom.walls.container.driver import ContainerDriver
@@ -145,6 +146,7 @@ def test_a_home_that_can_hold_no_disk_keeps_files_in_memory_unless_asked(restart
         room = Room(limits=Limits(disk="unlimited"))
     with room:
         assert room.enforced.mechanisms["disk"] == "sized tmpfs"
+        assert room.enforced.disk == machine_memory() // 2
     with pytest.raises(sandroom.LimitUnenforceableError, match="cannot hold a room's disk"):
         on_disk()
 

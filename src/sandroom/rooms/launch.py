@@ -11,6 +11,7 @@ from sandroom.api.errors import UnsupportedError, WallUnavailableError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.images.apt_layer import apt_layer
+from sandroom.linux.host import machine_memory
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
@@ -119,12 +120,15 @@ class Launcher:
         on_disk = record.needs_disk or (
             record.on_disk and await (await self._drivers.disks()).are_available()
         )
+        limits = {limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS}
+        if record.on_disk and not on_disk:  # a size that was meant for a disk must not take all RAM
+            limits["disk"] = min(record.quota.disk or machine_memory(), machine_memory() // 2)
         # Rooms that are copied from one template or saved state have things in common.
         is_copied = bool(spec.preload) or record.wall.own_kernel
         # An image's hard links part as in Docker, or most rooms would pay for each write.
         is_resumed = record.origin or record.disk_name
         return LaunchConfig(
-            **{limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS},
+            **limits,
             on_disk=on_disk,
             disk_name=record.disk_name,
             durable=spec.keep,
