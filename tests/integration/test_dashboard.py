@@ -285,6 +285,7 @@ def test_usage_charts(page, served):
             usage.add(sql, [("charted", time.time() - hours * 3600, used)])
     sign_in(page, served.token("charted"), "/#/usage")
     expect(page.locator(".total")).to_have_text(["40", "1 h", "1.5 min", "2 GiB·h", "4 MiB"])
+    expect(page.get_by_label("Storage")).to_contain_text("0 B of 100 GiB")
     bars = page.get_by_role("region", name="Rooms started").locator("rect.wall")
     older, newer = (bar.bounding_box() for bar in bars.all())
     assert older["x"] < newer["x"] and newer["height"] == pytest.approx(3 * older["height"], 0.02)

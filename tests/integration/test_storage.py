@@ -5,6 +5,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from support import PROGRAMS, PROJECT, cli, eventually, run
 from support.images import call
 from support.server import new_token
 
-from sandroom import ForbiddenError
+from sandroom import ForbiddenError, Limits
 from sandroom.api import images as model
 from sandroom.api.operations import images, logs, rooms, snapshots, uploads
 from sandroom.api.settings import Settings
@@ -69,6 +70,46 @@ def test_snapshots_taken_together_stop_at_the_quota_and_removing_one_makes_space
         ann(snapshots.RemoveSnapshot(snapshot=snapshot.id))
     eventually(lambda: ann.stored.bytes == 0)
     assert not isinstance(save(0), Exception)
+
+
+def test_a_chain_of_forks_is_counted_and_refused_at_the_quota(new_home):
+    ann = Ann("4.5MiB")
+    room = ann.room()
+    with pytest.raises(ForbiddenError, match="For rooms: closing"):
+        for number in range(6):
+            ann(rooms.Exec(room=room, command=f"{NOISE}{number}"))
+            parent, room = room, ann(rooms.ForkRoom(room=room)).id
+            ann(rooms.CloseRoom(room=parent))
+            assert ann.stored.kinds["rooms"] >= (number + 1) * MIB
+    assert [each.id for each in ann(rooms.ListRooms())] == [room]
+    ann(rooms.CloseRoom(room=room))
+    eventually(lambda: ann.stored.bytes == 0)
+
+
+def test_a_refused_snapshot_leaves_nothing_and_sleeping_on_disk_counts(new_home):
+    ann = Ann("2.5MiB")
+    room = ann.room()
+    ann(rooms.Exec(room=room, command="head -c 3M /dev/urandom > noise"))
+    with pytest.raises(ForbiddenError):
+        ann(snapshots.TakeSnapshot(room=room))
+    assert ann.stored.bytes == 0
+    ann.write_noise(room)
+    ann(rooms.SleepRoom(room=room, to_disk=True))
+    assert ann.stored.kinds["kept"] >= MIB
+
+
+def test_disks_count_at_their_limit_and_as_many_start_as_fit(new_home):
+    ann = Ann("50MiB")
+
+    def start(_):
+        with suppress(ForbiddenError):
+            return ann.room(storage="disk", limits=Limits(disk="20MiB"))
+
+    with ThreadPoolExecutor(4) as threads:
+        started = list(filter(None, threads.map(start, range(4))))
+    assert len(started) == 2 and ann.stored.kinds == {"disks": 40 * MIB}
+    ann(rooms.CloseRoom(room=started[0]))
+    assert start(0)
 
 
 def test_caches_are_evicted_before_an_upload_is_refused(new_home):

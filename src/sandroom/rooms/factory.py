@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -33,6 +33,7 @@ from sandroom.walls.capabilities import Capabilities
 
 if TYPE_CHECKING:
     from sandroom.rooms.snapshots.checkpoints import RestoreSource
+    from sandroom.rooms.snapshots.layers import Layers
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.storage.catalog import SnapshotRecord
 
@@ -40,7 +41,7 @@ Opened = TypeVar("Opened", bound=OpenRoom)
 
 
 class RoomFactory:
-    """Creates rooms. `snapshots` is a function, since a plain room never loads that module."""
+    """Creates rooms. `snapshots` and `layers` are functions, since a plain room loads neither."""
 
     def __init__(
         self,
@@ -53,6 +54,7 @@ class RoomFactory:
         store: RunStore,
         usage: UsageCounter,
         snapshots: "Callable[[], Snapshots]",
+        layers: "Callable[[], Layers]",
         open_databases: Callable[[OpenLinuxRoom], Awaitable[None]],
         keep: Callable[[ManagedRoom], Awaitable[None]],
         on_state: Callable[[str, State], None],
@@ -65,6 +67,7 @@ class RoomFactory:
         self._store = store
         self._usage = usage
         self._snapshots = snapshots
+        self._layers = layers
         self._open_databases = open_databases
         self._keep = keep
         self._on_state = on_state
@@ -224,7 +227,19 @@ class RoomFactory:
         self, room: ManagedRoom, record: RoomRecord, memory: "RestoreSource | None" = None
     ) -> "tuple[OpenRoom, RestoreSource | None]":
         """Starts an instance. If that is from saved memory, its processes are still frozen."""
+        with ExitStack() as held:
+            if record.contents:  # so that they count even after their snapshot is removed
+                held.push(self._layers().count(room.tenant, record.contents.blobs))
+            opened, memory = await self._start_instance(room, record, memory)
+            opened.room.when_gone(held.pop_all().close)
+        if room.policy:
+            tenant, name = room.tenant, f"memory {room.id}"
+            opened.room.count_memory = lambda size: self._layers().count(tenant, (), {name: size})
+        return opened, memory
 
+    async def _start_instance(
+        self, room: ManagedRoom, record: RoomRecord, memory: "RestoreSource | None"
+    ) -> "tuple[OpenRoom, RestoreSource | None]":
         def open_installer(spec: RoomSpec, defaults: Defaults) -> Awaitable[OpenLinuxRoom]:
             """Installing a package runs its code, which gets no weaker a wall than the room's."""
             tenant = Tenant(room.tenant, room.policy)

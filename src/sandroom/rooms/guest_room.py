@@ -20,7 +20,7 @@ class GuestRoom(LinuxRoom):
         if self.config.mounts:  # it could not wake if a file that it has open were gone
             raise UnsupportedError("A room with mounts cannot sleep on disk.", "Use sleep().")
         self.identity.sleep()
-        await self.instance.suspend_to_disk()
+        await self.instance.suspend_to_disk(self.count_memory)
         self.audit.record_end("room.shelved")
 
     def on_idle(self) -> None:
@@ -31,4 +31,4 @@ class GuestRoom(LinuxRoom):
     async def _write_out(self) -> None:
         """Suspends the room to disk. After a failure it sleeps in memory."""
         with logging_failure(f"Writing room {self.id} to disk"):
-            await self.instance.suspend_to_disk()
+            await self.instance.suspend_to_disk(self.count_memory)

@@ -3,6 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import SandroomError
@@ -43,6 +44,8 @@ class LiveRoom(ABC):
         self.touch, self.hold, self.release = identity.touch, identity.hold, identity.release
         self.close = identity.close
         self.transfers = Transfers()
+        # Counts so many bytes of saved memory against the tenant, until its result is closed.
+        self.count_memory: Callable[[int], ExitStack] = lambda size: ExitStack()
         self._loop = asyncio.get_running_loop()
         self._why_ended: SandroomError | None = None
         self._doors: list[Callable[[], Awaitable[None]]] = []

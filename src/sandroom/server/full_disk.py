@@ -28,6 +28,7 @@ async def watch_disk(wiring: Wiring, on_recovery: Callable[[], Awaitable[None]])
                 log("disk.full", "error", message=space.FULL, hint=space.FREE_SPACE)
             if not full_for % _CHECKS_BETWEEN_COLLECTIONS:
                 with logging_failure("Removing idle unpacked layers"):
+                    await wiring.layers.drop_last_captures()
                     await wiring.layers.collector.collect(lambda index: index.trees)
             full_for += 1
         elif full_for:

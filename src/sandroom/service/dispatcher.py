@@ -1,7 +1,8 @@
 """Validates, authorises and audits an operation, then hands it to its handler."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
@@ -18,6 +19,9 @@ from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.service.authority import authorised, check_on_room
 from sandroom.service.handler import Caller, Handler, Handlers
+
+if TYPE_CHECKING:
+    from sandroom.rooms.snapshots.quota import StorageQuota
 
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
@@ -37,7 +41,13 @@ def _request_detail(op: Operation[Any]) -> dict[str, Any]:
 class Dispatcher:
     """`load` gives the handlers of a module of `api.operations`, when it is first needed."""
 
-    def __init__(self, registry: Registry, load: Callable[[str], Handlers]) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        load: Callable[[str], Handlers],
+        quota: "Callable[[], StorageQuota]",
+    ) -> None:
+        self._quota = quota
         self._registry = registry
         self._load = load
         self._handlers: Handlers = {}
@@ -54,18 +64,15 @@ class Dispatcher:
 
     async def dispatch(self, caller: Caller, op: Operation[R], emit: Emit | None = None) -> R:
         op = authorised(caller, op.validated())
-        handler = self.handler_of(type(op))
         result: R
         try:
-            if handler.in_room or handler.on_room:
-                assert isinstance(op, OnRoom)
-                room = await self._registry.use(caller.owner, op.room)
-                check_on_room(caller, op, room.spec)
-                result = await self._on_room(room, handler, op, emit)
-            elif handler.streams:
-                result = await handler.function(caller, op, emit)
+            if caller.policy and op.may_store_room:
+                from sandroom.service.room_quota import run_within_quota
+
+                run = partial(self._handle, caller, op, emit)
+                result = await run_within_quota(self._quota, self._registry, caller, op, run)
             else:
-                result = await handler.function(caller, op)
+                result = await self._handle(caller, op, emit)
         except SandroomError:
             raise
         except UnicodeEncodeError as error:
@@ -75,6 +82,17 @@ class Dispatcher:
                 raise host_file_error(error) from error
             raise SandroomError(f"The host failed: {error}.") from error
         return result
+
+    async def _handle(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+        handler = self.handler_of(type(op))
+        if handler.in_room or handler.on_room:
+            assert isinstance(op, OnRoom)
+            room = await self._registry.use(caller.owner, op.room)
+            check_on_room(caller, op, room.spec)
+            return await self._on_room(room, handler, op, emit)
+        if handler.streams:
+            return await handler.function(caller, op, emit)
+        return await handler.function(caller, op)
 
     async def _on_room(
         self, room: ManagedRoom, handler: Handler, op: OnRoom[Any], emit: Emit | None

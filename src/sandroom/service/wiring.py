@@ -53,7 +53,7 @@ class Wiring:
         self.usage = UsageCounter(self.store.journal.append)
         self.registry = Registry(self.store, self._keeper_if_needed)
         self.store.on_first_sweep = self._sweep_stored_rooms
-        self.dispatcher = Dispatcher(self.registry, self._handlers)
+        self.dispatcher = Dispatcher(self.registry, self._handlers, lambda: self._quota)
         self.admission = Admission(settings.max_rooms)
         self.id_prefix = "rm-"
         self.on_state: Callable[[str, State], None] = lambda room, state: None
@@ -79,6 +79,7 @@ class Wiring:
             store=self.store,
             usage=self.usage,
             snapshots=lambda: self._snapshots,
+            layers=lambda: self.layers,
             open_databases=self._open_databases,
             keep=lambda room: self.keeper.keep(room),
             on_state=self.on_state,
@@ -210,5 +211,5 @@ class Wiring:
         await self._drivers.close()
         if "layers" in vars(self):
             with logging_failure("Removing unused layers"):
-                self.layers.close()
+                await self.layers.close()
         self.store.close()

@@ -11,6 +11,7 @@ from sandroom.api.tenants import TenantPolicy
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import tree_size
 from sandroom.storage import cache, package_users
+from sandroom.storage.disks import stored_disks
 from sandroom.storage.index import Index
 from sandroom.storage.uploads import Uploads
 
@@ -24,6 +25,7 @@ class Accounting:
     def __init__(
         self, settings: Settings, index: Index, shared_catalog: "SharedCatalog | None" = None
     ) -> None:
+        self._settings = settings
         self._index = index
         self._shared_catalog = shared_catalog
         self._uploads = Uploads(index.blob_store)
@@ -71,6 +73,9 @@ class Accounting:
         rows = []
         for tenant, policy in tenants.items():
             sizes = indexed.get(cache.digest(tenant), Counter()) + self._outside_index(tenant)
+            if not policy:  # with no quota, nothing has counted its disks
+                disks = (disk for disk in stored_disks(self._settings) if disk.tenant == tenant)
+                sizes["disks"] = sum(disk.used for disk in disks)
             rows.append(
                 StorageUsage(
                     tenant=tenant,

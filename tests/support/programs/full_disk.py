@@ -49,6 +49,7 @@ def through_a_server():
             room.close()
         late = served.client(token)
         assert sandroom.snapshots(client=late) == [snapshot]
+        assert late.storage().kinds["snapshots"] >= 4 << 20
         assert "sandroom_stored_bytes{" in served.http(token).get("/metrics").text
         sandroom.remove_snapshot(snapshot, client=late)
         eventually(lambda: anyone.get("/health").status_code == 200)

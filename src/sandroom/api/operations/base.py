@@ -49,6 +49,11 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
         return getattr(self, "room", None)
 
     @property
+    def may_store_room(self) -> bool:
+        """Whether the room that it starts, copies or puts away can add to the tenant's storage."""
+        return self.starts_room
+
+    @property
     def runs_on_full_disk(self) -> bool:
         """Whether it only looks or cleans up, which is how a caller makes space."""
         is_look_or_delete = self.route.startswith(("GET", "DELETE"))

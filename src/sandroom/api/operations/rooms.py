@@ -138,6 +138,10 @@ class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     after: float | str | None = None
     to_disk: bool = False  # now. It gives its memory back, and a container's processes end.
 
+    @property
+    def may_store_room(self) -> bool:
+        return self.to_disk
+
 
 class SetLabels(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Add or change labels, or remove those that are None. The others stay."""

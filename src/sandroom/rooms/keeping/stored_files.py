@@ -70,7 +70,7 @@ def _on_its_disk(room: ManagedRoom, opened: OpenRoom, disk: Disk) -> StoredRoom:
         created=room.created,
         contents=opened.room.record.contents or Contents(),
         disk=disk.name,
-        disk_size=disk.size,
+        disk_size=room.quota.disk or disk.used(),
         instance=_state_of(opened),
     )
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import AbstractContextManager, suppress
+from contextvars import Context
 from typing import TYPE_CHECKING
 
 from sandroom.api.diagnostics import logging_failure
@@ -49,7 +50,8 @@ class Collector:
     def schedule(self) -> None:
         """Has unused layers removed shortly."""
         self._is_needed.set()
-        self._task = self._task or asyncio.create_task(self._run())
+        # A context of its own, so that it joins no caller's `in_use`.
+        self._task = self._task or asyncio.create_task(self._run(), context=Context())
 
     def _logging_failure(self) -> AbstractContextManager[None]:
         """Logs a failure, unless SANDROOM_HOME has been removed and nothing is left to do."""
@@ -73,19 +75,25 @@ class Collector:
     async def _run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._is_needed.wait(), _INTERVAL)
+                async with asyncio.timeout(_INTERVAL):
+                    await self._is_needed.wait()
             await asyncio.sleep(_DELAY)
             self._is_needed.clear()
+            try:
+                work = asyncio.get_running_loop().run_in_executor(None, self._collect_what_is_due)
+            except RuntimeError:  # Python is exiting, and `close` collects
+                return
             with self._logging_failure():
-                await asyncio.to_thread(self._collect_what_is_due)
+                await work
 
-    def close(self) -> None:
+    async def close(self) -> None:
         """Runs a last collection once every room is gone.
 
         It blocks, since no thread can start while Python exits.
         """
         if self._task:
             self._task.cancel()
+            await asyncio.wait([self._task])
             with self._logging_failure():
                 Uploads(self._blob_store).sweep()
                 garbage.collect(self.index)

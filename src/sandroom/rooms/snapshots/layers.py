@@ -6,7 +6,7 @@ import errno
 import itertools
 import os
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from functools import cached_property
@@ -351,11 +351,28 @@ class Layers:
         """Returns once the layers would survive a power cut, which a fork's need not."""
         await asyncio.to_thread(self.captures.make_durable, contents.captures)
 
+    async def drop_last_captures(self, tenant: str | None = None) -> None:
+        """Frees the layers that only make live rooms' next captures smaller. None is any tenant."""
+        for room, last in list(self._last_captures.items()):
+            if tenant in (None, room.tenant):
+                async with last.exclusive():  # with no token, the next capture is a whole one
+                    last.remember(Contents(), "", (), ExitStack())
+
+    def count(
+        self, tenant: str, blobs: Sequence[str] = (), outside: Mapping[str, int] | None = None
+    ) -> ExitStack:
+        """Keeps blobs, and counts them and `outside` against a tenant, until it is closed."""
+        held = ExitStack()
+        held.callback(self.schedule_gc)
+        if blobs or outside:
+            held.callback(self.blob_store.holds.add(tenant, blobs, outside).close)
+        return held
+
     def schedule_gc(self) -> None:
         """Has unused layers removed shortly, in the background."""
         self.collector.schedule()
 
-    def close(self) -> None:
+    async def close(self) -> None:
         if self._transfers:
             self._transfers.shutdown(wait=False, cancel_futures=True)
-        self.collector.close()
+        await self.collector.close()

@@ -22,7 +22,7 @@ from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.rooms.snapshots.layers import Layers
-from sandroom.storage import archives
+from sandroom.storage import archives, space
 from sandroom.storage.catalog import PACKED_FORMAT, Record, SnapshotRecord
 from sandroom.storage.uploads import Uploads
 
@@ -189,6 +189,8 @@ class Snapshots:
         if not await self._layers.query(self._records.remove, tenant, name):
             await self.find(tenant, name)
         self._layers.catalog.steps.remove(tenant, _export_key(name))
+        if space.is_full(self._settings.home):  # or its room, if open, would keep its layers
+            await self._layers.drop_last_captures()
         await self._layers.collector.collect()
 
     def _keep_for_export(self, tenant: str, record: SnapshotRecord) -> None:

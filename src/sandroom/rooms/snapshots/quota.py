@@ -3,43 +3,42 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.images import is_image_id
-from sandroom.api.metering import FREED_BY, StorageUsage
+from sandroom.api.metering import FREED_BY, StorageKind, StorageUsage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import ASK_OPERATOR, Tenant
 from sandroom.api.units import format_size
-from sandroom.rooms.room import LiveRoom
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import paying_tenant
 from sandroom.storage.catalog import Record
-from sandroom.storage.holds import Hold
+from sandroom.storage.holds import DISK, Hold
 from sandroom.storage.uploads import Uploads
 
+_UNLIMITED_DISK_INTERVAL = 5
 _NAMELESS_IMAGES_STAY = 3600  # after their last use, since a caller may be about to use the id
 
 
 def _refusal(usage: StorageUsage, more: int) -> ForbiddenError:
     largest = sorted(usage.kinds, key=usage.kinds.__getitem__, reverse=True)
     held = ", ".join(f"{kind} {format_size(usage.kinds[kind])}" for kind in largest)
-    remedies = " ".join(f"For {kind}: {FREED_BY[kind]}." for kind in largest[:2])
+    # The idle ones of these caches have just been evicted, so rooms are using the rest.
+    holders: dict[StorageKind, None] = {
+        "rooms" if kind in ("unpacked", "packages") else kind: None for kind in largest
+    }
+    remedies = " ".join(f"For {kind}: {FREED_BY[kind]}." for kind in list(holders)[:3])
     return ForbiddenError(
         f"This tenant may store {format_size(usage.quota or 0)}, and this would take it to "
         f"{format_size(usage.bytes + more)}. It holds: {held or 'nothing else'}.",
         f"{remedies} {ASK_OPERATOR}".strip(),
     )
-
-
-def size_estimate(room: LiveRoom) -> int:
-    """About the most that saving the room could store."""
-    room.meter.sample()
-    usage = room.meter.usage
-    return usage.disk_bytes + (usage.peak_memory if len(room.record.wall.captures) > 1 else 0)
 
 
 def _quota_of(tenant: Tenant) -> int | None:
@@ -55,10 +54,11 @@ class StorageQuota:
         self._settings = settings
         self._layers = layers
         self._blob_store = layers.blob_store
-        self._under_way: Counter[str] = Counter()  # the estimates of `adding`, by tenant
+        self._under_way: Counter[str] = Counter()  # the estimates of `turn`, by tenant
         self._ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
+        self._taking_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._admitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._holding: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._disks: dict[str, Hold] = {}  # by room
 
     def _evict_steps(self, tenant: str) -> None:
         for path, record in self._layers.catalog.steps.scan(tenant):
@@ -82,61 +82,111 @@ class StorageQuota:
         await asyncio.to_thread(self._evict_steps, tenant)
         await collector.collect()
         yield
+        await self._layers.drop_last_captures(tenant)
+        await collector.collect()
+        yield
 
-    async def check(self, tenant: Tenant, more: int = 0) -> int:
-        """Raises unless `more` bytes fit, after evicting caches. Returns the bytes stored."""
+    async def check(self, tenant: Tenant, more: int = 0) -> None:
+        """Raises unless `more` bytes fit, after evicting caches."""
         if (quota := _quota_of(tenant)) is None:
-            return 0
+            return
         stored = await asyncio.to_thread(self.accounting.stored_bytes, tenant.name)
         if stored + more <= quota:
-            return stored
+            return
         async for _ in self._evictions(tenant.name):
             stored = await asyncio.to_thread(self.accounting.stored_bytes, tenant.name, exact=True)
             if stored + more <= quota:
-                return stored
+                return
         (usage,) = await asyncio.to_thread(self.accounting.report, {tenant.name: tenant.policy})
         raise _refusal(usage, more)
 
+    def estimate(self, room: ManagedRoom) -> int:
+        """About the most that saving the room could store."""
+        room.meter.sample()
+        usage = room.meter.usage
+        return usage.disk_bytes + (usage.peak_memory if len(room.record.wall.captures) > 1 else 0)
+
     @asynccontextmanager
-    async def adding(self, tenant: Tenant, estimate: int) -> AsyncIterator[None]:
-        """Surrounds work that stores up to about `estimate` bytes, and then checks the quota.
+    async def turn(self, tenant: Tenant, estimate: int) -> AsyncIterator[None]:
+        """Surrounds work that stores up to about `estimate` bytes. Raises if no space is left.
 
         An estimate refuses nothing. Calls whose estimates do not fit together take turns, so only
-        one of them can be past the quota. If the last check raises, undo what the block recorded.
+        one of them can be past the quota.
         """
         name, estimate = tenant.name, max(estimate, 1)
         if (quota := _quota_of(tenant)) is None:
             yield
             return
-        async with self._admitting[name]:
+        async with self._taking_turns[name]:
             while True:
                 self._ended[name].clear()
-                others = self._under_way[name]  # read first, since one may end during the check
-                stored = await self.check(tenant, 0 if others else 1)
-                if not others or stored + others + estimate <= quota:
+                others = self._under_way[name]  # read first, since one may end meanwhile
+                if not others:
+                    await self.check(tenant, 1)
+                    break
+                stored = await asyncio.to_thread(self.accounting.stored_bytes, name)
+                if stored + others + estimate <= quota:
                     break
                 await self._ended[name].wait()
             self._under_way[name] += estimate
-        paying = paying_tenant.set(name)
         try:
-            async with self._blob_store.in_use():
-                yield
-                await self.check(tenant)
-        except BaseException:
-            self._layers.schedule_gc()
-            raise
+            yield
         finally:
-            paying_tenant.reset(paying)
             self._under_way[name] -= estimate
             self._ended[name].set()
 
-    async def hold(self, tenant: Tenant, names: Iterable[str], outside: Mapping[str, int]) -> Hold:
-        """Counts a room's layers and its disk against the tenant, or raises if they do not fit."""
-        async with self._holding[tenant.name]:  # or rooms that ask together would all be refused
-            held = self._blob_store.holds.add(tenant.name, names, outside)
+    @asynccontextmanager
+    async def adding(self, tenant: Tenant, estimate: int) -> AsyncIterator[None]:
+        """A `turn` after which all that the block added must fit.
+
+        If that check raises, the caller has to undo what the block recorded.
+        """
+        if _quota_of(tenant) is None:
+            yield
+            return
+        async with self.turn(tenant, estimate):
+            paying = paying_tenant.set(tenant.name)
             try:
-                await self.check(tenant)
-            except BaseException:
-                held.close()
-                raise
-        return held
+                async with self._blob_store.in_use():
+                    yield
+                    await self.check(tenant)
+            finally:
+                paying_tenant.reset(paying)
+                self._layers.schedule_gc()
+
+    async def admit(self, tenant: Tenant, room: ManagedRoom) -> None:
+        """Counts a new room's disk, and closes the room unless all that it added fits.
+
+        A disk counts at its limit, since the room can fill it with no further call.
+        """
+        try:
+            async with self._admitting[tenant.name]:  # or rooms made together would all be refused
+                if room.record.on_disk:
+                    self._count_disk(room)
+                try:
+                    await self.check(tenant)
+                except ForbiddenError:
+                    await room.close()
+                    raise
+        except BaseException:
+            await room.close()
+            raise
+
+    def _count_disk(self, room: ManagedRoom) -> None:
+        """One with no limit counts at what it uses, which is read again at intervals."""
+        if room.why_closed:
+            return
+        size = room.quota.disk or room.meter.usage.disk_bytes
+        held = self._blob_store.holds.add(room.tenant, (), {DISK + room.id: size})
+        if before := self._disks.get(room.id):
+            before.close()
+        else:
+            room.when_gone(lambda: self._disks.pop(room.id).close())
+        self._disks[room.id] = held
+
+        def count_again() -> None:
+            with logging_failure(f"Counting the disk of room {room.id}"):
+                self._count_disk(room)
+
+        if not room.quota.disk:
+            room.set_timer("count", _UNLIMITED_DISK_INTERVAL, count_again)

@@ -12,7 +12,7 @@ from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.restore import Restorer
 from sandroom.rooms.snapshots.manager import Snapshots
-from sandroom.rooms.snapshots.quota import StorageQuota, size_estimate
+from sandroom.rooms.snapshots.quota import StorageQuota
 from sandroom.service.handler import Caller, handles
 
 
@@ -49,9 +49,12 @@ class SnapshotHandlers:
     @handles(ops.TakeSnapshot)
     async def take(self, caller: Caller, op: ops.TakeSnapshot) -> Snapshot:
         room = await self._registry.use(caller.owner, op.room)
-        async with room.call(wakes=False, pins=True) as opened:
-            take = partial(self._snapshots.take, opened, op.expires_in, op.files_only)
-            return await self._within_caps(caller, size_estimate(opened.room), take)
+
+        async def take() -> Snapshot:
+            async with room.call(wakes=False, pins=True) as opened:
+                return await self._snapshots.take(opened, op.expires_in, op.files_only)
+
+        return await self._within_caps(caller, self._quota.estimate(room), take)
 
     @handles(ops.RestoreRoom, on_room=True)
     async def restore(self, room: ManagedRoom, op: ops.RestoreRoom) -> RoomInfo:

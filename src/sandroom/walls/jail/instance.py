@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -251,8 +251,11 @@ class GuestInstance:
                 await self.connection.thaw()
         return folder, next_stream
 
-    async def suspend_to_disk(self) -> None:
-        """Saves the room and ends its monitor, until `resume`. Calls wait meanwhile."""
+    async def suspend_to_disk(self, count: Callable[[int], ExitStack]) -> None:
+        """Saves the room and ends its monitor, until `resume`. Calls wait meanwhile.
+
+        `count` gets the size of what was saved, and its result is closed when that is gone.
+        """
 
         async def work() -> None:
             async with self._exclusive():
@@ -264,6 +267,9 @@ class GuestInstance:
                         self.connection.signal_room_now(signal.SIGSTOP)
                         holding.callback(self.connection.signal_room_now, signal.SIGCONT)
                     folder, _ = await self._write_out(stays_frozen=True)
+                    with logging_failure("Counting a room's saved memory"):
+                        files = folder.iterdir()
+                        holding.push(count(sum(file.lstat().st_blocks * 512 for file in files)))
                     run, self._run = self._run, None
                     self._suspended = folder, holding.pop_all()
                 assert run
