@@ -1,25 +1,30 @@
 """What a tenant stores is counted, capped and freed, also on a full disk."""
 
+import asyncio
 import hashlib
 import json
 import os
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import PROGRAMS, PROJECT, cli, eventually, run
 from support.images import call
 from support.server import new_token
 
-from sandroom import ForbiddenError, Limits
+from sandroom import ForbiddenError, Limits, StoreError
 from sandroom.api import images as model
 from sandroom.api.operations import images, logs, rooms, snapshots, uploads
 from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import TenantPolicy
 from sandroom.cli import storage_report
+from sandroom.cluster.node import Node
+from sandroom.storage import space
 
 MIB = 1 << 20
 NOISE = "head -c 1M /dev/urandom > noise"
@@ -112,6 +117,16 @@ def test_disks_count_at_their_limit_and_as_many_start_as_fit(new_home):
     assert start(0)
 
 
+@pytest.mark.backends("gvisor")
+def test_the_memory_of_a_guest_counts_while_it_sleeps_on_disk(new_home):
+    ann = Ann("1GiB")
+    ann.write_noise(room := ann.room())
+    ann(rooms.SleepRoom(room=room, to_disk=True))
+    assert ann.stored.kinds["rooms"] >= MIB
+    ann.write_noise(room)
+    assert ann.stored.bytes == 0
+
+
 def test_caches_are_evicted_before_an_upload_is_refused(new_home):
     ann = Ann("3.5MiB")
     ann(images.BuildImage(steps=(model.Run(command=NOISE),), name="kept"))
@@ -151,6 +166,38 @@ def test_a_server_names_a_truncated_store_before_it_listens(tmp_path):
     done = run(*command, env=os.environ | {"SANDROOM_HOME": str(tmp_path)})
     assert done.returncode and "sandroom.db is damaged" in done.stderr, done
     assert "listening" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_client_hears_at_once_that_its_token_cannot_be_checked(served):
+    client = served.client()
+    assert client.rooms() == []
+
+    def failure():
+        try:
+            client.rooms()
+        except StoreError as error:
+            return error
+
+    with closing(sqlite3.connect(Path(served.home, "store/sandroom.db"))) as store:
+        store.execute("ALTER TABLE tokens RENAME TO away")
+        try:
+            eventually(failure)
+        finally:
+            store.execute("ALTER TABLE away RENAME TO tokens")
+    assert client.storage().quota == 100 << 30
+
+
+@pytest.mark.parametrize(("path", "status"), [("/health", 503), ("/live", 200)])
+def test_a_node_with_a_full_disk_is_unready_but_alive(monkeypatch, path, status):
+    monkeypatch.setattr(space, "is_full", lambda home: True)
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    node = SimpleNamespace(home="", is_ready=True)
+    asyncio.run(Node.answer_probe(node, {"type": "http", "path": path}, None, send))
+    assert sent[0]["status"] == status and (b"is full" in sent[1]["body"]) == (status == 503)
 
 
 @pytest.mark.root_only

@@ -24,6 +24,7 @@ from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES
 from sandroom.storage import archives, garbage
+from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import LOST, Record, cache_key
@@ -175,6 +176,19 @@ def test_collecting_never_takes_what_another_node_has_saved(services, settings, 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(churn, range(3)))
     assert services.seaweed.objects(settings.bucket) == []
+
+
+def test_a_tenants_bytes_in_the_bucket_count_once_on_every_node(settings, tmp_path):
+    a, b = Node(settings, tmp_path / "a"), Node(settings, tmp_path / "b")
+    here, there = (Accounting(settings, Index(n.blob_store), n.shared_catalog) for n in (a, b))
+    before = there.stored_bytes("t")
+    for name in ("one", "two"):
+        a.put(name, b"counted" * 10_000)
+    assert there.stored_bytes("t", exact=True) == before + 70_000
+    assert 0 < here.stored_bytes("t") - before - 70_000 < 2000  # its copies of the records
+    for name in ("one", "two"):
+        b.shared_catalog.images.remove("t", name)
+    assert there.stored_bytes("t", exact=True) == before
 
 
 def test_an_upload_under_way_is_kept_and_what_has_expired_is_not(services, settings, tmp_path):

@@ -15,7 +15,7 @@ from sandroom.api.units import format_size
 from sandroom.cli.tables import print_table
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import tree_size
-from sandroom.storage import garbage, space
+from sandroom.storage import garbage, package_users, space
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.disks import stored_disks
@@ -23,7 +23,7 @@ from sandroom.storage.index import Index
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
 
-_WHILE_IDLE = "remove the folder while Sandroom is not running; it is made again"
+_WHILE_IDLE = "removing the folder while Sandroom is not running; it is made again"
 # The folders that belong to no tenant, and what frees each.
 _OWN_FOLDERS = {
     "store": "a lower SANDROOM_AUDIT_DAYS",
@@ -93,6 +93,10 @@ def examine(settings: Settings) -> dict[str, Any]:
         for name, remedy in _OWN_FOLDERS.items():
             if size := tree_size(Path(settings.home, name), lambda: guest_file("launcher")):
                 uses.append({"tenant": "", "kind": name, "bytes": size, "freed_by": remedy})
+        layers = filter(package_users.is_system_layer, Path(settings.home).glob("layers/*/"))
+        if size := sum(tree_size(layer, lambda: guest_file("launcher")) for layer in layers):
+            remedy = FREED_BY["packages"]
+            uses.append({"tenant": "", "kind": "apt", "bytes": size, "freed_by": remedy})
     except (SandroomError, OSError) as error:
         problems.append(f"The space in use cannot be counted: {error}")
     free = shutil.disk_usage(settings.home).free if Path(settings.home).is_dir() else 0

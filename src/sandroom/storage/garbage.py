@@ -107,10 +107,14 @@ def _empty_trash(blob_store: BlobStore) -> None:
             discard(blob_store.trash / name)
 
 
-def collect_package_layers(blob_store: BlobStore, folder: Path, tenant: str) -> int:
+def collect_package_layers(
+    blob_store: BlobStore, folder: Path, tenant: str, *, system: bool = True
+) -> int:
     """Removes the idle package layers that only this tenant uses, and counts them."""
     count = 0
     for layer in package_users.release(folder, tenant):
+        if not system and package_users.is_system_layer(layer):
+            continue
         with suppress(FileNotFoundError), locks.opened(layer) as lock:
             if locks.try_lock(lock):
                 package_users.remove(layer, tenant)

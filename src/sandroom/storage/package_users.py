@@ -16,9 +16,15 @@ def add(layer: Path, tenant: str) -> None:
         marker.touch()
 
 
+def is_system_layer(layer: Path) -> bool:
+    """Whether it only makes the host's /usr writable. It then holds nothing of a tenant's."""
+    return layer.name.startswith("apt-")
+
+
 def used_by(folder: Path, tenant: str) -> list[Path]:
     markers = folder.glob(f"*.user-{cache.digest(tenant)}")
-    return [layer for marker in markers if (layer := marker.with_suffix("")).exists()]
+    layers = (marker.with_suffix("") for marker in markers)
+    return [layer for layer in layers if layer.exists() and not is_system_layer(layer)]
 
 
 def release(folder: Path, tenant: str) -> list[Path]:

@@ -29,6 +29,10 @@ from sandroom.store.sql import Sql, Transaction
 _MAX_UPLOAD_SECONDS = 86400
 _LOCK = "bucket"  # taken to change holds, and to mark objects for deletion
 _RELEASE = "DELETE FROM holds WHERE holder = ?"
+_DOOM_UNHELD = (
+    "UPDATE objects SET state = 'doomed' "
+    "WHERE NOT EXISTS (SELECT 1 FROM holds WHERE holds.digest = objects.digest)"
+)
 _SET_STATE = "UPDATE objects SET state = ? WHERE name = ? AND state = ?"
 
 
@@ -112,12 +116,12 @@ class SharedBlobs:
             now = [time.time()]
             sql.execute("DELETE FROM shelves WHERE expires <= ?", now)
             sql.execute("DELETE FROM holds WHERE expires <= ?", now)
-            sql.execute(
-                "UPDATE objects SET state = 'doomed' "
-                "WHERE NOT EXISTS (SELECT 1 FROM holds WHERE holds.digest = objects.digest)"
-            )
+            sql.execute(_DOOM_UNHELD)
             doomed = sql.execute("SELECT name FROM objects WHERE state = 'doomed'").fetchall()
-        for (name,) in doomed:
+        self.delete(name for (name,) in doomed)
+
+    def delete(self, doomed: Iterable[str]) -> None:
+        for name in doomed:
             with suppress(ImageError):  # it was never written
                 self._bucket.delete(name)
             with self.transaction() as sql:
@@ -190,9 +194,14 @@ class SharedRecordStore(RecordStore[R]):
     def remove(self, tenant: str, name: str) -> bool:
         holder = self._id(self._path(tenant, name))
         with self._transaction() as sql:
+            held = sql.execute("SELECT digest FROM holds WHERE holder = ?", [holder]).fetchall()
             _set_holds(sql, holder, (), None)
             removed = sql.execute("DELETE FROM shelves WHERE id = ?", [holder]).rowcount
+            doom = f"{_DOOM_UNHELD} AND digest = ? RETURNING name"
+            doomed = [row[0] for digest in held for row in sql.execute(doom, digest).fetchall()]
         super().remove(tenant, name)
+        with logging_failure("Cleaning up the bucket"):  # the next collection tries again
+            self._blobs.delete(doomed)
         return bool(removed)
 
     def records(self, tenant: str) -> Iterator[R | SandroomError]:
@@ -242,9 +251,9 @@ class SharedCatalog(Catalog):
         self.ids: SharedRecordStore[Record] = SharedRecordStore(ids, self.blobs)
         self.snapshots: SharedRecordStore[SnapshotRecord] = SharedRecordStore(snapshots, self.blobs)
 
-    def collect(self, *, copies: bool = True) -> None:
+    def collect(self) -> None:
         """Collects garbage. After an outage, the next collection on any node finishes the job."""
         with logging_failure("Cleaning up the bucket"):
-            for record_store in (self.images, self.ids, self.snapshots) if copies else ():
+            for record_store in (self.images, self.ids, self.snapshots):
                 record_store.drop_stale_copies()
             self.blobs.collect()

@@ -37,8 +37,8 @@ class Collector:
 
     async def collect(self, evicting: garbage.Evicting | None = None) -> None:
         """Removes unused layers now, along with the spare rooms that wait on them."""
-        if self._shared_catalog:
-            await asyncio.to_thread(self._shared_catalog.collect, copies=bool(evicting))
+        if self._shared_catalog and evicting:  # a removal has cleaned the bucket up after itself
+            await asyncio.to_thread(self._shared_catalog.collect)
         if locked := await asyncio.to_thread(garbage.collect, self.index, evicting):
             await self._pools.drop(lambda spare: not locked.isdisjoint(spare.trees))
             await asyncio.to_thread(garbage.collect, self.index, evicting)

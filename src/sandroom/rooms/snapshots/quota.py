@@ -77,7 +77,9 @@ class StorageQuota:
         yield
         await collector.drop_package_spares(tenant)
         packages = self._settings.folder("layers")
-        await asyncio.to_thread(garbage.collect_package_layers, self._blob_store, packages, tenant)
+        await asyncio.to_thread(
+            garbage.collect_package_layers, self._blob_store, packages, tenant, system=False
+        )
         yield
         await asyncio.to_thread(self._evict_steps, tenant)
         await collector.collect()
