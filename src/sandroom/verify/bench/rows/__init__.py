@@ -121,7 +121,7 @@ ROWS: dict[str, Row | UntimedRow] = {
     ),
     "one_line": Row(
         "200 MiB in 10,000 files, with one line changed",
-        ["state.snapshot_of_one_line", "state.fork_after_one_line"],
+        ["state.snapshot_of_one_line", "state.fork_after_one_line", "state.restore_after_one_line"],
         {"state.empty_room_and_find": 3},
         turns=24,
         pause=0.05,

@@ -111,6 +111,20 @@ def fork_after_one_line() -> Work:
         yield work
 
 
+def restore_after_one_line() -> Work:
+    def work() -> float:
+        line, started = _change_one_line(room), time.perf_counter()
+        room.restore(snapshot)
+        taken = time.perf_counter() - started
+        expect(not _ends_with(room, line))
+        return taken
+
+    os.environ["SANDROOM_POOL"] = "0"
+    with _filled_room() as room:
+        snapshot = _save(room)
+        yield work
+
+
 class _Chain:
     """Forks of forks, each with one more file and one more line."""
 
