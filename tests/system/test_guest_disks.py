@@ -3,7 +3,7 @@
 import os
 
 import pytest
-from support import eventually
+from support import PROGRAMS, eventually
 
 from sandroom import Limits, Mount, Room, RoomLostError, SnapshotError
 from sandroom.sdk.transport.embedded import embedded
@@ -61,7 +61,8 @@ def test_files_and_memory_are_saved_at_one_moment(backend, tmp_path):
         )
         assert (made.stdout, made.stderr) == ("a\nb\n", "")
         assert (upper_folder(room) / "workspace/large").stat().st_size == 24 * MIB
-        assert not room.run(HOLD + EMPTY_A_FOLDER).error
+        compare = (PROGRAMS / "same_as_tmpfs.py").read_text() + "compare(120); close_all()"
+        assert not room.run(compare + HOLD + EMPTY_A_FOLDER).error
         deleted = "deleted"
         if backend == "gvisor":
             with pytest.raises(SnapshotError, match="workspace/gone"):
