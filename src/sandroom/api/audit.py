@@ -25,7 +25,14 @@ def without_logins(text: str) -> str:
 class UnwrittenError(StoreError):
     """An event could not be written. If it happens all the same, call `write_later`."""
 
-    write_later: Callable[[], None]
+    def __init__(
+        self, message: str, hint: str = "", postpone: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(message, hint)
+        self._postpone = postpone  # private, since an error's other attributes go to the client
+
+    def write_later(self) -> None:
+        self._postpone()
 
 
 class Throttle:

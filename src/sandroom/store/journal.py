@@ -40,13 +40,15 @@ class Journal:
         self._on_rotate = on_rotate
         self._on_full = on_full
         self._backlog: deque[bytes] = deque()  # what has happened, and could not be written yet
+        self._path: Path | None = None
         self._fd = -1
         self._size = 0
 
     def _write_once(self, line: bytes) -> None:
         if self._fd < 0:
             flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
-            self._fd = os.open(next(self._paths), flags, 0o600)
+            self._fd = os.open(path := next(self._paths), flags, 0o600)
+            self._path = path
         if os.write(self._fd, line) < len(line):
             try:
                 os.ftruncate(self._fd, self._size)
@@ -62,7 +64,11 @@ class Journal:
                 self._on_full()
             else:
                 self._close_file()
-            self._write_once(line)
+            try:
+                self._write_once(line)
+            except OSError:
+                self._close_file()
+                raise
         self._size += len(line)
         if self._size > _ROTATE_AT:
             self._close_file()
@@ -90,14 +96,16 @@ class Journal:
             self._write(line)
         except OSError as error:
             cause = "the disk of SANDROOM_HOME is full" if error.errno in FULL_DISK else error
-            unwritten = UnwrittenError(f"The audit log cannot be written: {cause}.")
-            unwritten.write_later = lambda: self._postpone(line)
-            raise unwritten from None
+            message = f"The audit log cannot be written: {cause}."
+            raise UnwrittenError(message, postpone=lambda: self._postpone(line)) from None
 
     def _close_file(self) -> None:
         if self._fd >= 0:
             os.close(self._fd)
-        self._fd, self._size = -1, 0
+        if self._path and not self._size:  # or each attempt on a full disk would leave a file
+            with suppress(OSError):
+                self._path.unlink()
+        self._path, self._fd, self._size = None, -1, 0
 
     def close(self) -> None:
         self.write_backlog()

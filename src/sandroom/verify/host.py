@@ -35,9 +35,15 @@ def descendants(ancestor: int) -> set[int]:
 
 
 def stored_with(text: str, since: float) -> list[str]:
-    """Returns the blobs in SANDROOM_HOME that contain the text, of those written `since`."""
-    found = []
-    for path in Path(Settings.from_environment().home, "depot/blobs").glob("*"):
+    """Returns the files of layers in SANDROOM_HOME that contain the text, written `since`."""
+    found, depot = [], Path(Settings.from_environment().home, "depot")
+    paths = list(depot.glob("blobs/*"))
+    for layer in depot.glob("captures/*"):
+        with suppress(OSError):
+            if layer.stat().st_mtime > since - 2:
+                # A room made these, so they can be links or pipes.
+                paths += [p for p in layer.rglob("*") if not p.is_symlink() and p.is_file()]
+    for path in paths:
         with suppress(OSError, ValueError), path.open("rb") as file:
             if path.stat().st_mtime > since - 2:
                 with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
