@@ -19,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -38,6 +39,20 @@ char *enter(const char *name) {
 _Noreturn void fail(int error) {
     dprintf(2, "%s", layer_path[1] ? layer_path + 2 : "");
     _exit(error);
+}
+
+void *allocate(size_t size) {
+    static char *next;
+    static size_t left, step = 32 << 10;
+    size += -size % sizeof(uint64_t);
+    if (size > left) {
+        if (step < 1 << 20) step *= 2;
+        left = size > step ? size : step;
+        next = mmap(NULL, left, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+        if (next == MAP_FAILED) fail(ENOMEM);
+    }
+    left -= size;
+    return (next += size) - size;
 }
 
 void *resize(void *memory, size_t size) {

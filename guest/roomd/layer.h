@@ -86,6 +86,8 @@ extern char layer_path[]; /* the entry at hand, such as "./etc/hosts" */
 char *enter(const char *name);
 /* Prints layer_path to stderr, and exits with the errno. */
 _Noreturn void fail(int error);
+/* Returns zeros that are never freed, which for thousands of entries is far quicker than malloc. */
+void *allocate(size_t size);
 void *resize(void *memory, size_t size);
 bool is_reserved(const char *top_name);
 bool is_carried(const char *attribute);

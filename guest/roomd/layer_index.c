@@ -18,7 +18,7 @@ static char *parse_entry(struct node *entry, char *next) {
     memcpy(&entry->facts, next, sizeof entry->facts);
     entry->name = next + sizeof entry->facts;
     next = strchr(entry->name, 0) + 1;
-    if (entry->facts.children) entry->children = resize(NULL, entry->facts.children * sizeof *entry);
+    if (entry->facts.children) entry->children = allocate(entry->facts.children * sizeof *entry);
     for (uint32_t i = 0; i < entry->facts.children; i++) next = parse_entry(&entry->children[i], next);
     return next;
 }
@@ -33,7 +33,7 @@ struct node *take_index(struct index *index) {
                      !strncmp(index->token, options.since, sizeof index->token);
     if (pwrite(options.index, &spoiled, sizeof spoiled, 0) != sizeof spoiled || fstat(options.index, &info)) fail(errno);
     if (!is_wanted) return NULL;
-    char *entries = resize(NULL, (size_t)info.st_size);
+    char *entries = allocate((size_t)info.st_size);
     if (pread(options.index, entries, (size_t)info.st_size, 0) != info.st_size) fail(EIO);
     parse_entry(&root, entries + sizeof *index);
     return &root;

@@ -9,12 +9,13 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "roomd.h"
 
-enum { PID_LIMIT = 1 << 22, TIMEOUT_SECONDS = 2 };
+enum { PID_LIMIT = 1 << 22, TABLES_SIZE = PID_LIMIT * (1 + sizeof(pid_t)), TIMEOUT_SECONDS = 2 };
 enum mark { UNSEEN, PAUSED, HELD /* by the user's own stop signal, or by the tracer */ };
 /* Which processes a pass may stop. The first two scopes make a child wait for its parent. */
 enum scope { NOT_ADOPTED, IN_ORDER, AT_ONCE };
@@ -79,10 +80,11 @@ static enum progress pause_once(enum scope scope) {
 static void pause_all(void) {
     struct timespec start, now;
     if (!marks) {
-        marks = calloc(PID_LIMIT, 1);
-        order = calloc(PID_LIMIT, sizeof *order);
+        /* calloc would write to every page, which takes 20 ms. */
+        marks = mmap(NULL, TABLES_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        if (marks == MAP_FAILED) _exit(EXIT_FAILED);
+        order = (pid_t *)(marks + PID_LIMIT);
     }
-    if (!marks || !order) _exit(EXIT_FAILED);
     bool is_traced = pauses_by_ptrace && start_tracer(mark_held);
     clock_gettime(CLOCK_MONOTONIC, &start);
     enum scope scope = NOT_ADOPTED;
@@ -106,8 +108,7 @@ static void resume_all(void) {
     while (count)
         if (marks[order[--count]] == PAUSED) kill(order[count], SIGCONT);
     stop_tracer();
-    free(marks);
-    free(order);
+    munmap(marks, TABLES_SIZE);
     marks = NULL;
 }
 

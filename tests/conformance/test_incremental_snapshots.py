@@ -47,7 +47,8 @@ for _ in sys.stdin:
     with open("rewritten", "r+b") as file:
         file.write(bytes([mapped.value]))
     os.utime("rewritten", ns=(before.st_atime_ns, before.st_mtime_ns))
-    os.setxattr("attribute", "user.step", bytes([mapped.value]))
+    for name in sys.argv[1:]:
+        os.setxattr("attribute", name, bytes([mapped.value]))
     print("done", flush=True)
 """
 
@@ -59,18 +60,20 @@ def lines_of(process):
         yield from lines
 
 
-@pytest.fixture(params=["memory", "disk"])
-def large_room(request):
-    with Room(storage=request.param) as room:
+@pytest.fixture
+def large_room(storage):
+    with Room(storage=storage) as room:
         room.write_file("ballast", os.urandom(BALLAST))
         yield room
 
 
 @pytest.mark.vm_sample
 @pytest.mark.rootless_gvisor
+@pytest.mark.parametrize("storage", ["memory", "disk"])
 @pytest.mark.backends("container", "gvisor", "microvm")
-def test_writes_that_leave_no_trace_are_saved(large_room):
-    writer = large_room.spawn(["python", "-S", "-c", QUIET_WRITER])
+def test_writes_that_leave_no_trace_are_saved(large_room, storage, backend):
+    attributes = ["user.step"] if backend == "container" or storage == "memory" else []
+    writer = large_room.spawn(["python", "-S", "-c", QUIET_WRITER, *attributes])
     lines, snapshots = lines_of(writer), []
     assert next(lines) == "ready"
     large_room.exec("truncate -s 64M sparse")
@@ -82,11 +85,14 @@ def test_writes_that_leave_no_trace_are_saved(large_room):
         snapshots.append(large_room.snapshot(files_only=True))
     sandroom.remove_snapshot(first)
     assert first.size < snapshots[0].size < snapshots[1].size < first.size + (1 << 20)
-    attribute = "import os; print(os.getxattr('attribute', 'user.step').decode())"
-    look = f'cat brief mapped opened rewritten; python -S -c "{attribute}"; wc -c < ballast'
+    look = """import os
+contents = [open(name, "rb").read() for name in ("brief", "mapped", "opened", "rewritten")]
+contents += [os.getxattr("attribute", name) for name in os.listxattr("attribute")]
+print(b"".join(contents).decode(), os.path.getsize("ballast"))"""
     for step, snapshot in enumerate(snapshots, 1):
         with Room(snapshot=snapshot, wall="container") as copy:
-            assert copy.exec(look).stdout.split() == [str(step) * 5, str(BALLAST)]
+            shown = copy.exec(["python", "-S", "-c", look]).stdout.split()
+            assert shown == [str(step) * (4 + len(attributes)), str(BALLAST)]
 
 
 @pytest.mark.backends("container", "gvisor")

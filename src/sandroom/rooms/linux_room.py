@@ -84,7 +84,7 @@ class LinuxRoom(LiveRoom):
         self.exec_defaults = ExecDefaults(contents)
         # A file of a copy-on-write mount that the host changed after this time is a conflict.
         self.started_ns = time.time_ns()
-        # The SHA-256 of each file that a door wrote under /etc. Snapshots leave those out.
+        # The "SIZE:CRC32" of each file that a door wrote under /etc. Snapshots leave those out.
         self.injected_files: set[str] = set()
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # its snapshot dropped them, which the next cell reports
