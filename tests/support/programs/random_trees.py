@@ -89,7 +89,7 @@ def _mapped(path):
 
 
 def _change_file_quietly(rng, path, mappings):
-    info, how = os.stat(path), rng.randrange(6)
+    info, how = os.stat(path), rng.choice([0, 1, 1, 1, 1, 2, 3, 4, 5])
     if how == 0:  # with the same size and time
         with open(path, "r+b") as file:
             file.write(rng.randbytes(min(info.st_size, 600)))
