@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -33,15 +33,10 @@ class _Versioned(Struct):
     format: int
 
 
-def is_newer(data: bytes) -> bool:
-    """Whether a later release wrote the record. If so it is not damaged, only unknown."""
-    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-        return msgspec.json.decode(data, type=_Versioned).format > FORMAT
-    return False
-
-
 class Record(Struct, frozen=True, kw_only=True):
     """An image, or the result of a build step, whose name is then the step's cache key."""
+
+    NEWEST_FORMAT: ClassVar[int] = PACKED_FORMAT
 
     format: int = PACKED_FORMAT
     name: str
@@ -76,6 +71,8 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 class SnapshotRecord(Record, frozen=True, kw_only=True):
+    NEWEST_FORMAT: ClassVar[int] = FORMAT
+
     room: str
     wall: str
     memory: Digest | None = None  # the blob of an isolate's snapshot
@@ -141,9 +138,16 @@ class RecordStore(Generic[R]):
     def _path(self, tenant: str, name: str) -> Path:
         return self.folder / cache.digest(tenant) / f"{cache.digest(name)}.json"
 
+    def is_newer(self, data: bytes) -> bool:
+        """Whether a later release wrote the record. If so it is not damaged, only unknown."""
+        with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            return msgspec.json.decode(data, type=_Versioned).format > self._kind.NEWEST_FORMAT
+        return False
+
     def decode(self, data: bytes, label: str) -> R:
         try:
-            if (version := msgspec.json.decode(data, type=_Versioned).format) > FORMAT:
+            version = msgspec.json.decode(data, type=_Versioned).format
+            if version > self._kind.NEWEST_FORMAT:
                 raise self._error(
                     f"The {self._noun} {label} has format {version}.", "Upgrade Sandroom."
                 )

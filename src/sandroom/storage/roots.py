@@ -11,7 +11,7 @@ import msgspec
 from sandroom.api.errors import SandroomError
 from sandroom.api.metering import StorageKind
 from sandroom.storage import cache
-from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom, is_newer
+from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom
 from sandroom.storage.holds import DISK, HoldRecord
 
 _NAME = re.compile(rb"[0-9a-f]{64}|cap-[0-9a-f]{24}")
@@ -72,7 +72,8 @@ class Roots:
         try:
             record = self._stores[top].decode(data, f"in {self._folder / path}")
         except SandroomError as error:
-            problem: Literal["damaged", "newer"] = "newer" if is_newer(data) else "damaged"
+            is_newer = self._stores[top].is_newer(data)
+            problem: Literal["damaged", "newer"] = "newer" if is_newer else "damaged"
             return Root(owner, kind, _names_in(data), own_size, None, problem, error.message)
         if isinstance(record, StoredRoom) and record.disk:
             own_size[DISK + record.name] = record.disk_size

@@ -34,7 +34,7 @@ THEN typelem END FROM pg_catalog.pg_type WHERE oid = $1"""
 _POSITIONS = """SELECT pg_catalog.pg_current_wal_insert_lsn(), pg_catalog.pg_current_wal_lsn(),
 (pg_catalog.pg_current_wal_lsn() - redo_lsn)::pg_catalog.int8
 FROM pg_catalog.pg_control_checkpoint()"""
-_SHORT_LOG = 128 << 10  # bytes, which a fork replays in a few milliseconds
+_SHORT_LOG = 16 << 10  # bytes, which a fork replays in a few milliseconds
 _UNLOGGED = """SELECT relname FROM pg_catalog.pg_class
 WHERE relpersistence = 'u' AND relkind = 'r' ORDER BY 1 LIMIT 10"""
 _BUSY = """SELECT 1 FROM pg_catalog.pg_stat_activity
