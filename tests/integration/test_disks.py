@@ -18,7 +18,7 @@ from sandroom.api.settings import Settings
 from sandroom.linux import libc
 from sandroom.linux.host import machine_memory
 from sandroom.protocol import frames
-from sandroom.storage import disks
+from sandroom.storage import disk_folders, disks
 from sandroom.walls.container.driver import ContainerDriver
 from sandroom.walls.driver import LaunchConfig
 
@@ -69,7 +69,11 @@ def on_disk(size=LIMIT, **options):
 
 
 def stored():
-    return [disk for disk in disks.stored_disks(Settings.from_environment()) if disk.size == LIMIT]
+    return [
+        disk
+        for disk in disk_folders.stored_disks(Settings.from_environment())
+        if disk.size == LIMIT
+    ]
 
 
 def test_a_full_room_names_the_limit_and_can_delete_its_way_out(kind):
@@ -240,7 +244,7 @@ asyncio.run(main())"""
     name = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
 
     async def main():
-        disks.sweep(Settings.from_environment())
+        disk_folders.sweep(Settings.from_environment())
         disk = await disks.Disks(Settings.from_environment(), -1, (5000, 5000)).open(name.strip())
         try:
             assert (disk.files / "file").read_bytes() == b"x" * (8 << 20)

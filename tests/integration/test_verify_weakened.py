@@ -216,7 +216,7 @@ class Weaken:
 
     def disposal_disk(self):
         self.patch.setattr(disposal, "_GRACE", 1)
-        self.in_holder("import sandroom.storage.disks as d; d.sweep = lambda _: None")
+        self.in_holder("import sandroom.storage.disk_folders as d; d.sweep = lambda _: None")
 
     def disposal_storage(self):
         self.patch.setattr(disposal, "_GRACE", 0.2)

@@ -20,7 +20,7 @@ from sandroom.linux.cgroups import Cgroup, Location
 from sandroom.linux.watcher.disk import Escalation, choose_writers
 from sandroom.linux.watcher.disk_usage import INODE_COST, MovedError, folder_size, spare_space
 from sandroom.rooms.resolve import resolve
-from sandroom.storage import disks
+from sandroom.storage import disk_folders
 from sandroom.walls.catalog import WALLS
 from sandroom.walls.container.memory import memory_without_cache
 
@@ -102,11 +102,11 @@ def test_a_disk_of_format_1_is_listed_and_a_damaged_one_is_still_kept(tmp_path):
         (folder / "kept").touch()
     shutil.copy(PROJECT / "tests/formats/disk-v1.json", folder / "disk.json")
     (folder / "used").write_text("4096      ")
-    disks.sweep(home := Settings(home=str(tmp_path)))
+    disk_folders.sweep(home := Settings(home=str(tmp_path)))
     expected = [("0" * 16, "", 0, 0, True), ("1" * 16, "local", 10 * GIB, 4096, True)]
-    assert sorted(disks.stored_disks(home)) == expected
+    assert sorted(disk_folders.stored_disks(home)) == expected
     with pytest.raises(sandroom.NotFoundError):
-        disks.discard_disk(home, "..")
+        disk_folders.discard_disk(home, "..")
 
 
 def test_a_full_room_is_stopped_then_made_read_only_then_closed():

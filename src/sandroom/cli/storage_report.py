@@ -18,7 +18,7 @@ from sandroom.linux.removal import tree_size
 from sandroom.storage import garbage, package_users, space
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import BlobStore
-from sandroom.storage.disks import stored_disks
+from sandroom.storage.disk_folders import stored_disks
 from sandroom.storage.index import Index
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store

@@ -20,7 +20,7 @@ from sandroom.rooms.users import DEFAULT_USER, User
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 
 if TYPE_CHECKING:
-    from sandroom.storage.disks import Disk
+    from sandroom.storage.disk import Disk
 
 _NO_DISK = (
     "The room's files are in memory, since the file system of SANDROOM_HOME cannot hold a disk. "

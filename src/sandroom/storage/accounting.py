@@ -11,7 +11,7 @@ from sandroom.api.tenants import TenantPolicy
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import tree_size
 from sandroom.storage import cache, package_users
-from sandroom.storage.disks import stored_disks
+from sandroom.storage.disk_folders import stored_disks
 from sandroom.storage.index import Index
 from sandroom.storage.uploads import Uploads
 

@@ -21,7 +21,8 @@ from typing import Self
 from sandroom.api.settings import Settings
 from sandroom.linux import locks
 from sandroom.storage.blob_store import sync
-from sandroom.storage.disks import Disk, discard_disk
+from sandroom.storage.disk import Disk
+from sandroom.storage.disk_folders import discard_disk
 
 _ID = re.compile(r"rm-[0-9a-z-]{1,64}")
 

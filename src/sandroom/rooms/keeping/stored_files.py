@@ -30,7 +30,7 @@ from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.storage.blob_store import sync
 from sandroom.storage.catalog import RecordStore, StoredRoom
-from sandroom.storage.disks import Disk
+from sandroom.storage.disk import Disk
 from sandroom.storage.room_folders import RoomFolder
 
 _SAVE_INTERVAL = 10  # seconds; after SIGKILL, usage and network budgets are at most so old

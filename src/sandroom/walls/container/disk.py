@@ -10,7 +10,8 @@ from sandroom.api.errors import StoreError
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import run_as_owner
-from sandroom.storage.disks import Disk, Disks
+from sandroom.storage.disk import Disk
+from sandroom.storage.disks import Disks
 from sandroom.walls.container import plan
 from sandroom.walls.container.sources import check_mount_points, open_source
 from sandroom.walls.driver import LaunchConfig

@@ -40,7 +40,8 @@ from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs
 from sandroom.walls.driver import Guarantees, LaunchConfig, hold_folder
 
 if TYPE_CHECKING:
-    from sandroom.storage.disks import Disk, Disks
+    from sandroom.storage.disk import Disk
+    from sandroom.storage.disks import Disks
 
 _MIN_MEMORY = 16 << 20
 _SYSTEM_STAMPS = (
@@ -86,7 +87,7 @@ def _filter_for(
 
 async def _sweep_disks(settings: Settings) -> None:
     if any(Path(settings.home, "disks").glob("*")):
-        from sandroom.storage.disks import sweep
+        from sandroom.storage.disk_folders import sweep
 
         await asyncio.to_thread(sweep, settings)
 

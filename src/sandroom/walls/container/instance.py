@@ -23,7 +23,7 @@ from sandroom.walls.container.watcher import Watch
 from sandroom.walls.driver import LaunchConfig, ResourceSample
 
 if TYPE_CHECKING:
-    from sandroom.storage.disks import Disk
+    from sandroom.storage.disk import Disk
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}

@@ -22,7 +22,7 @@ from sandroom.linux import watcher as messages
 from sandroom.linux.libc import pidfd_open
 
 if TYPE_CHECKING:
-    from sandroom.storage.disks import Disk
+    from sandroom.storage.disk import Disk
 
 _TIMEOUT = 60
 _ACTIVITY_INTERVAL = 1
