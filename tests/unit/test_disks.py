@@ -2,20 +2,25 @@
 
 import os
 import shutil
+import socket
+import struct
 import subprocess
 import tempfile
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import PROJECT
+from support import PROJECT, eventually
 
 import sandroom
 from sandroom import Limits, Policy
 from sandroom.api.settings import Settings
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant, TenantPolicy
+from sandroom.linux import locks
 from sandroom.linux.cgroups import Cgroup, Location
 from sandroom.linux.watcher.disk import Escalation, choose_writers
 from sandroom.linux.watcher.disk_usage import INODE_COST, MovedError, folder_size, spare_space
@@ -183,3 +188,20 @@ def test_a_cgroups_cache_of_files_is_not_usage(stat, tmp_path):
     (tmp_path / "memory.stat").write_text(stat)
     cgroup = Cgroup({"memory": Location(str(tmp_path.parent), 2)}, tmp_path.name)
     assert memory_without_cache(cgroup) == 34
+
+
+def test_a_slow_unmount_holds_up_no_other_thread(tmp_path):
+    """A socket that lingers over unsent data stands in for the mount."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        slow = socket.create_connection(server.getsockname())
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 30))
+        with suppress(BlockingIOError):
+            while True:
+                slow.send(bytes(MIB), socket.MSG_DONTWAIT)
+        link = f"/proc/self/fd/{(fd := locks.adopt(slow.detach()))}"
+        (closing := threading.Thread(target=locks.close_mount, args=[fd])).start()
+        eventually(lambda: "socket:" not in os.path.realpath(link))
+        with locks.opened(tmp_path):
+            closing.join(0.05)
+            assert closing.is_alive() and os.path.realpath(link) == os.devnull
+    closing.join()

@@ -10,7 +10,7 @@ import fcntl
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _descriptors: set[int] = set()
 _changing = threading.RLock()  # so that no other thread forks between an open and its entry
@@ -35,6 +35,16 @@ def close(fd: int) -> None:
     with _changing:
         _descriptors.discard(fd)
         os.close(fd)
+
+
+def close_mount(fd: int) -> None:
+    """Like `close`, for a descriptor whose end can take seconds, as when that unmounts a disk.
+
+    The slow step is outside the lock, or every other thread's `open` would wait for it.
+    """
+    with suppress(OSError), builtins.open(os.devnull, "rb") as null:
+        os.dup2(null.fileno(), fd, inheritable=False)
+    close(fd)
 
 
 @contextmanager

@@ -113,7 +113,7 @@ class Disk:
     async def _release(self, mounts: int | None) -> None:
         if mounts is not None:
             if self.holds > 1 or self.is_kept:
-                await asyncio.wrap_future(in_background(partial(locks.close, mounts)))
+                await asyncio.wrap_future(in_background(partial(locks.close_mount, mounts)))
             else:
                 self._mounted.append(mounts)
         self.holds -= 1
@@ -167,7 +167,7 @@ class Disk:
 
     def unmount(self) -> None:
         while self._mounted:
-            locks.close(self._mounted.pop())
+            locks.close_mount(self._mounted.pop())
 
     def close(self) -> None:
         try:

@@ -86,7 +86,7 @@ class DiskImage:
     """A mounted image. It is unmounted once no room has it, and its descriptors are closed."""
 
     def __init__(self, folder: Path, image: int, size: int, own: Callable[[int], None]) -> None:
-        """`own` is given each descriptor that this opens, to close later with `locks.close`."""
+        """`own` is given each descriptor that this opens, to close later with `close_mount`."""
 
         def held(fd: int) -> int:
             own(locks.adopt(fd))
@@ -163,8 +163,8 @@ class DiskImage:
                     self._overhead = max(_allocated(image) - max(before, _used(root)), 0)
                     self._is_trimming = False  # after a failure, it is not tried again
                 finally:
-                    locks.close(root)
-                    locks.close(image)
+                    locks.close_mount(root)
+                    locks.close_mount(image)
 
         start_thread(trim)
 
