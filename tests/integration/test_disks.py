@@ -287,3 +287,21 @@ def test_rooms_together_leave_the_reserve(loop_devices, home, enforced, tmp_path
         )
     finally:
         image.unlink()
+
+
+@pytest.mark.root_only
+def test_an_image_with_a_journal_gives_deleted_files_back_to_the_host():
+    async def main():
+        owner = disks.Disks(Settings.from_environment(), -1, (5000, 5000))
+        disk = await owner.create("t", LIMIT, durable=True)
+        try:
+            with (disk.files / "file").open("wb", buffering=0) as file:
+                file.write(b"x" * (12 * MIB))
+                os.fsync(file.fileno())
+            assert disk_folders.used_on_host(disk.folder) >= 12 * MIB
+            (disk.files / "file").unlink()
+            eventually(lambda: disk_folders.used_on_host(disk.folder) < 4 * MIB, 8)
+        finally:
+            await disk.release()
+
+    asyncio.run(main())

@@ -159,6 +159,7 @@ class DiskImage:
         def trim() -> None:
             with logging_failure("Giving a disk's free space back"):
                 try:
+                    os.fsync(root)  # with a journal, deleted blocks are free only after a commit
                     fcntl.ioctl(root, _FITRIM, struct.pack("=QQQ", 0, 2**64 - 1, 0))
                     self._overhead = max(_allocated(image) - max(before, _used(root)), 0)
                     self._is_trimming = False  # after a failure, it is not tried again
