@@ -219,6 +219,15 @@ def test_a_kept_disk_starts_again_and_is_not_trusted(kind, durable, tmp_path, mo
                 await driver.start(again)
             (disk.folder / "unsynced").unlink()
 
+            (canary := tmp_path / "host/work/incompat").mkdir(parents=True)
+            held = await driver.disks.open(disk.name)
+            (held.files / "work9").symlink_to(tmp_path / "host")
+            with pytest.raises(sandroom.StoreError, match="stray symlink"):
+                await driver.start(again)
+            assert canary.exists()
+            (held.files / "work9").unlink()
+            await held.release()
+
             script = "cd /tmp; mv outer moved && ln -s /oldroot/tmp outer"
             assert not (await run_once(driver, again, script, as_root=True))[1]
             with pytest.raises(sandroom.InvalidRequestError, match="symlink"):

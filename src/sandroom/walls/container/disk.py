@@ -25,9 +25,15 @@ async def acquire_disk(disks: Disks, config: LaunchConfig) -> Disk:
 
 async def make_safe_to_reuse(disk: Disk, host: plan.Host, config: LaunchConfig) -> None:
     """An earlier instance wrote the upper folders, so they are as hostile as a snapshot."""
+    tops = [path.name for path in disk.files.iterdir()]
+    # rm may run as the host's root, and follows a symlink in any part of a path but the last.
+    # These folders are outside the room's view, but a jail's tar can have unpacked them.
+    works = [name for name in tops if name.startswith("work")]
+    if any(Path(disk.files, path).is_symlink() for path in (*tops, *(f"{w}/work" for w in works))):
+        raise StoreError(f"The disk in {disk.folder} is damaged: it has a stray symlink.")
     # The room's root could have replaced roomd. The marks of `volatile` would refuse the mount.
     stale = [f"upper{path}" for path in (PRIVATE_FOLDER, "/dev", "/proc")]
-    stale += [f"{work.name}/work/incompat" for work in disk.files.glob("work*")]
+    stale += [f"{work}/work/incompat" for work in works]
     launcher = partial(guest_file, "launcher")
     done = await asyncio.to_thread(run_as_owner, "rm", ["-rf", *stale], launcher, disk.files)
     if done.returncode:
