@@ -194,10 +194,7 @@ static int unlink_or_rename(void) {
         return unlinkat(folder, name, request.operation == FUSE_RMDIR ? AT_REMOVEDIR : 0);
     if (request.flags & ~(uint32_t)(RENAME_NOREPLACE | RENAME_EXCHANGE)) return fail(EINVAL);
     int new_folder = resolve_parent(data, &new_name);
-    if (new_folder < 0 || syscall(SYS_renameat2, folder, name, new_folder, new_name, request.flags)) return -1;
-    /* Linux keeps both names if they are links to one file, but the VM's kernel forgets the old one. */
-    if (!request.flags && strcmp(request.bytes, data)) unlinkat(folder, name, 0);
-    return 0;
+    return new_folder < 0 ? -1 : (int)syscall(SYS_renameat2, folder, name, new_folder, new_name, request.flags);
 }
 
 /* The file at `doomed` loses its name. The VM may have it open, so it is held until FUSE_FORGET. */

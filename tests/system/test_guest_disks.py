@@ -61,6 +61,8 @@ def test_files_and_memory_are_saved_at_one_moment(backend, tmp_path):
         )
         assert (made.stdout, made.stderr) == ("a\nb\n", "")
         assert (upper_folder(room) / "workspace/large").stat().st_size == 24 * MIB
+        both = "import os; os.rename('a', 'b'); [os.stat(name).st_nlink for name in 'ab']"
+        assert room.run(both).value == [2, 2]  # a rename over another link to the file does nothing
         compare = (PROGRAMS / "same_as_tmpfs.py").read_text() + "compare(120); close_all()"
         assert not room.run(compare + HOLD + EMPTY_A_FOLDER).error
         deleted = "deleted"

@@ -3,7 +3,6 @@
 import os
 import random
 import stat
-from contextlib import suppress
 
 ROOTS = ("/workspace/random", "/dev/shm/random")
 NAMES = ("a", "b", "c", "d", "a/a", "a/b", "b/a", "b/b")
@@ -16,13 +15,6 @@ for root in ROOTS:
 def write(path, flags, data):
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | flags), "wb") as file:
         file.write(data)
-
-
-def rename(path, other):
-    with suppress(OSError):
-        if os.path.samestat(os.lstat(path), os.lstat(other)):
-            return  # Linux keeps both links to one file here, and a VM on disk drops one
-    os.rename(path, other)
 
 
 def hold(fds, path):
@@ -38,7 +30,7 @@ def change(root, number, path, other, data):
         lambda: write(path, os.O_APPEND, data),
         lambda: write(path, os.O_TRUNC, data),
         lambda: os.truncate(path, len(data)),
-        lambda: rename(path, other),
+        lambda: os.rename(path, other),
         lambda: os.link(path, other, follow_symlinks=False),
         lambda: os.symlink("c", path),
         lambda: os.chmod(path, 0o700 + len(data) % 64),
