@@ -107,9 +107,9 @@ def test_a_ready_state_and_a_sleep_keep_the_files_that_the_memory_knows():
 
 
 @pytest.mark.backends("gvisor")
-@pytest.mark.parametrize("quota", ["auto", "soft"])
-def test_the_quota_stops_a_write_and_the_room_runs_on(restart, quota):
-    restart(disk_quota=quota)
+@pytest.mark.parametrize("loop_devices", [1, 0], ids=["as found", "soft"])
+def test_the_quota_stops_a_write_and_the_room_runs_on(restart, loop_devices):
+    restart(loop_devices=loop_devices)
     with Room(limits=Limits(disk="16MiB"), storage="disk") as room:
         fill = "for n in $(seq 100); do head -c 1M /dev/zero > $n || exit; sleep 0.002; done"
         assert not room.exec(fill).ok
