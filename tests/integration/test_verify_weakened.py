@@ -32,7 +32,7 @@ from sandroom.verify.fixtures import PROBES, disposal, limits
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
 from sandroom.walls import catalog
-from sandroom.walls.container import driver, plan
+from sandroom.walls.container import copy_up, driver, plan
 
 pytestmark = pytest.mark.family("verify")
 
@@ -157,6 +157,10 @@ class Weaken:
     def wall_supervisor(self):
         self.wall_privilege()
         self.wall_syscalls()
+
+    def wall_renames(self):
+        self.patch.setattr(copy_up, "_AIMED_AT_A_THREAD", {})
+        self.patch.setattr(copy_up, "seccomp_program", copy_up.seccomp_program.__wrapped__)
 
     def limits_memory(self):
         self.lift("memory")
