@@ -48,6 +48,6 @@ async def pack(jail: ContainerInstance, folders: Sequence[str], saved: Path) -> 
 
 
 async def unpack(jail: ContainerInstance, saved: Path) -> None:
-    """`jail` must have the disk writable, with no overlay on it."""
+    """`jail` must be one with `fills_disk`, which may write to the disk."""
     with (saved / ARCHIVE).open("rb") as archive:
         await _run(jail, [*_TAR, "--extract"], archive)
