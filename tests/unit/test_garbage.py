@@ -212,3 +212,24 @@ def test_a_record_that_cannot_be_read_just_now_loses_nothing(one, monkeypatch):
         patch.setattr(Path, "read_bytes", fail)
         garbage.collect(one.index)
     assert one.left() == {b"named"} and one.records.get("ann", "a")
+
+
+def test_holds_that_cannot_be_listed_just_now_lose_nothing(one, other, monkeypatch):
+    one.store.holds.add("ann", [one.store.add([b"held"])])
+    assert other.left() == {b"held"}
+
+    def failing(real):
+        def call(path):
+            if Path(path) == one.store.holds.folder:
+                raise PermissionError(errno.EACCES, "Permission denied")
+            return real(path)
+
+        return call
+
+    with monkeypatch.context() as patch, pytest.raises(PermissionError):
+        patch.setattr(os, "scandir", failing(os.scandir))
+        garbage.collect(other.index)
+        assert other.left() == {b"held"}
+        patch.setattr(os, "listdir", failing(os.listdir))
+        garbage.collect(other.index)
+    assert other.left() == {b"held"}

@@ -17,6 +17,14 @@ from sandroom.linux import locks
 _MAX_LOG = 4 << 20
 
 
+def list_folder(folder: Path) -> list[str]:
+    """A missing folder is empty. Unlike with `Path.glob`, one that cannot be read is an error."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 class ChangeLog:
     """The log of the blob store in `folder`. Each instance has its own position in it."""
 

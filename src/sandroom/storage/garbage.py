@@ -14,8 +14,8 @@ from sandroom.linux.removal import remove_tree
 from sandroom.storage import manifests, package_users
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import Catalog, Record
+from sandroom.storage.changes import list_folder
 from sandroom.storage.index import Index
-from sandroom.storage.roots import list_folder
 
 _CACHED_FOR = 7 * 86400
 Evicting = Callable[[Index], Iterable[str]]  # chooses trees that go too, if they are idle

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from sandroom.linux import locks
-from sandroom.storage.changes import ChangeLog
+from sandroom.storage.changes import ChangeLog, list_folder
 
 DISK = "disk "  # with a room's id, the name under which its disk counts
 
@@ -25,9 +25,8 @@ class HoldRecord(msgspec.Struct, frozen=True):
     format: int
     tenant: str | None  # whom it counts against
     names: tuple[str, ...]
-    outside: dict[
-        str, int
-    ]  # bytes that are not in the blob store, by a name that makes them unique
+    # Bytes that are not in the blob store, by a name that makes them unique.
+    outside: dict[str, int]
 
 
 class Hold:
@@ -92,7 +91,7 @@ class Holds:
     def owners(self) -> dict[str, bool]:
         """Says of each owner whether it lives. Call it with the log's exclusive lock held."""
         found = {}
-        for folder in self.folder.glob("*"):
-            with suppress(FileNotFoundError), locks.opened(folder) as lock:
-                found[folder.name] = not locks.try_lock(lock, fcntl.LOCK_SH)
+        for owner in list_folder(self.folder):
+            with suppress(FileNotFoundError), locks.opened(self.folder / owner) as lock:
+                found[owner] = not locks.try_lock(lock, fcntl.LOCK_SH)
         return found

@@ -19,9 +19,10 @@ from sandroom.api.metering import STORAGE_KINDS, StorageKind
 from sandroom.storage import cache
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import DAMAGED, Catalog
+from sandroom.storage.changes import list_folder
 from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References
-from sandroom.storage.roots import Root, Roots, list_folder, read_capture
+from sandroom.storage.roots import Root, Roots, read_capture
 
 _RESCAN_SECONDS = 600  # to notice what was changed by hand
 

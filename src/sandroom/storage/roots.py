@@ -1,6 +1,5 @@
 """Reads the files that keep layers alive: records and holds."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +11,7 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.metering import StorageKind
 from sandroom.storage import cache
 from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom
+from sandroom.storage.changes import list_folder
 from sandroom.storage.holds import DISK, HoldRecord
 
 _NAME = re.compile(rb"[0-9a-f]{64}|cap-[0-9a-f]{24}")
@@ -92,13 +92,6 @@ def read_capture(folder: Path) -> CaptureInfo | None:
         return msgspec.json.decode((folder / "layer.json").read_bytes(), type=CaptureInfo)
     except (OSError, msgspec.DecodeError, UnicodeError):
         return None
-
-
-def list_folder(folder: Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
 
 
 def _names_in(data: bytes) -> tuple[str, ...]:
