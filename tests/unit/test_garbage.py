@@ -233,3 +233,18 @@ def test_holds_that_cannot_be_listed_just_now_lose_nothing(one, other, monkeypat
         patch.setattr(os, "listdir", failing(os.listdir))
         garbage.collect(other.index)
     assert other.left() == {b"held"}
+
+
+def test_no_room_can_start_on_a_tree_that_is_being_removed(one, monkeypatch):
+    root = one.unpack("tree", [one.store.add([b"layer"])], 1)
+    real, tried = Path.rename, []
+
+    def rename(path, target):
+        if path == root.parent:
+            with ExitStack() as spare, pytest.raises(BlockingIOError):
+                hold_folder(root, spare)
+            tried.append(path)
+        return real(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    assert one.left() == set() and tried

@@ -40,13 +40,6 @@ def trim_cache(blob_store: BlobStore) -> None:
         blob_store.unlink(path)
 
 
-def _is_locked(folder: Path) -> bool:
-    """Whether a room runs on the folder, or a spare one waits on it."""
-    with suppress(FileNotFoundError, NotADirectoryError), locks.opened(folder) as lock:
-        return not locks.try_lock(lock)
-    return False
-
-
 def _unused(index: Index, evicted: Iterable[str]) -> set[str]:
     """Returns the names with no reference, and the trees that are copies of those or outdated."""
     unused = set(evicted)
@@ -65,6 +58,21 @@ def _move_to_trash(blob_store: BlobStore, path: Path) -> None:
         path.rename(blob_store.trash / os.urandom(8).hex())
 
 
+def _remove_if_idle(blob_store: BlobStore, path: Path) -> bool:
+    """Returns False if a room runs on the layer or tree, or a spare one waits on it.
+
+    The lock is held until it has gone, since a pool starts its spares with nothing pinned.
+    """
+    with ExitStack() as held:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if not locks.try_lock(held.enter_context(locks.opened(path / "root"))):
+                return False
+        if os.path.lexists(path):
+            blob_store.changes.note(path)
+            _move_to_trash(blob_store, path)
+    return True
+
+
 def _set_garbage_aside(index: Index, evicting: Evicting | None) -> set[Path]:
     blob_store = index.blob_store
     for folder in (blob_store.scratch_folders, blob_store.holds.folder):
@@ -74,15 +82,14 @@ def _set_garbage_aside(index: Index, evicting: Evicting | None) -> set[Path]:
     if not index.is_complete:
         return set()
     unused = _unused(index, evicting(index) if evicting else ())
-    roots = {blob_store.path_of(name) / "root": name for name in unused}
-    locked = set(filter(_is_locked, roots))
-    needed = {roots[root] for root in locked}
-    needed.update(*[index.trees.get(name, ()) for name in needed])
-    # A tree goes before its layers, so that a crash leaves no copy of what is gone.
-    for name in sorted(unused - needed, key=lambda name: not name.startswith(TREE)):
-        if os.path.lexists(path := blob_store.path_of(name)):
-            blob_store.changes.note(path)
-            _move_to_trash(blob_store, path)
+    locked: set[Path] = set()
+    needed: set[str] = set()
+    # Trees come first: a locked one keeps its layers, and a crash leaves no copy of what is gone.
+    for name in sorted(unused, key=lambda name: not name.startswith(TREE)):
+        path = blob_store.path_of(name)
+        if name not in needed and not _remove_if_idle(blob_store, path):
+            locked.add(path / "root")
+            needed.update([name], index.trees.get(name, ()))
     index.suspects = unused & needed
     return locked
 
