@@ -42,7 +42,7 @@ def fresh_home(restart, tmp_path):
 
 
 def stored(home):
-    places = ("blobs", "captures", "trees", "scratch")
+    places = ("blobs", "captures", "trees", "drafts")
     return [path for name in places for path in home.glob(f"depot/{name}/*")]
 
 
@@ -396,7 +396,7 @@ with sandroom.Room() as room:
     try:
         room.snapshot()
     except sandroom.DiskFullError as error:
-        print(error.code, sandroom.snapshots() == [small], os.listdir("depot/scratch"))
+        print(error.code, sandroom.snapshots() == [small], os.listdir("depot/drafts"))
     room.remove("big")
     print(sandroom.Room(snapshot=room.snapshot()).exec("true").ok)"""
     script = 'mkdir -p depot; mount -t tmpfs -o size=8m tmpfs depot; exec "$@"'
@@ -415,12 +415,12 @@ for number in itertools.count():
     print(room.snapshot().id, flush=True)"""
     with subprocess.Popen([sys.executable, "-c", program], stdout=-1, text=True) as host:
         finished = [host.stdout.readline().strip() for _ in range(2)]
-        eventually(lambda: os.listdir(fresh_home / "depot/scratch"))
+        eventually(lambda: os.listdir(fresh_home / "depot/drafts"))
         host.kill()
     for number, snapshot in enumerate(finished):
         with Room(snapshot=snapshot) as room:
             assert room.exec("cat n; wc -c < big").stdout.split() == [str(number), str(30 << 20)]
-    assert not os.listdir(fresh_home / "depot/scratch")
+    assert not os.listdir(fresh_home / "depot/drafts")
     eventually(lambda: len(stored(fresh_home)) == len(sandroom.snapshots()))
 
 

@@ -219,7 +219,7 @@ def test_sigkill_during_a_build_loses_no_finished_step(new_home):
     eventually(lambda: not processes(seconds))
     done = run(sys.executable, "-c", f"import sandroom; print({first}.build().id)")
     assert done.stderr == "" and Image.stored() == []
-    assert not [name for name in blob_store_files() if name.startswith("scratch")]
+    assert not [name for name in blob_store_files() if name.startswith("drafts")]
     with Room(image=done.stdout.strip()) as room:
         assert len(room.read_file("once")) == 8
 

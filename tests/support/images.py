@@ -178,7 +178,7 @@ def sh(room, command, **options):
 def blob_store_files(home=None):
     """All that the blob store holds, but for the insides of unpacked layers."""
     blob_store = Path(home or os.environ["SANDROOM_HOME"], "depot")
-    places = ("blobs/*", "trees/*", "scratch/*", "images/*/*", "steps/*/*", "uploads/*/*")
+    places = ("blobs/*", "trees/*", "drafts/*", "images/*/*", "steps/*/*", "uploads/*/*")
     return {
         str(path.relative_to(blob_store)) for place in places for path in blob_store.glob(place)
     }

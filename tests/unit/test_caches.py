@@ -84,7 +84,7 @@ def test_layers_that_an_earlier_version_unpacked_are_collected(tmp_path):
 def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatch, caplog):
     blob_store = BlobStore(Settings(home=str(tmp_path)))
     for text in ("stuck", "free"):
-        (blob_store.scratch_folders / text).write_text(text)
+        (blob_store.drafts / text).write_text(text)
 
     def remove_tree(path, launcher):
         if path.read_text() == "stuck":

@@ -134,7 +134,7 @@ input("ready\\n")"""
         assert one.left() == {b"held"} and one.accounting.stored_bytes("ann") == 1004
         holder.kill()
     assert one.left() == set() and one.accounting.stored_bytes("ann") == 0
-    assert not os.listdir(one.store.scratch_folders)
+    assert not os.listdir(one.store.drafts)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -248,3 +248,18 @@ def test_no_room_can_start_on_a_tree_that_is_being_removed(one, monkeypatch):
 
     monkeypatch.setattr(Path, "rename", rename)
     assert one.left() == set() and tried
+
+
+def test_a_record_that_the_first_release_writes_keeps_its_layers(one):
+    record = one.save("ours", b"shared")
+    assert one.left() == {b"shared"}
+    (draft := one.store.folder / "scratch/draft").parent.mkdir()
+    draft.write_bytes(one.file_of("ours").read_bytes().replace(b"ours", b"theirs"))
+    draft.rename(one.file_of("theirs"))  # with no line in the log
+    one.records.remove("ann", "ours")
+    assert one.left() == {b"shared"} and one.records.get("ann", "theirs").blobs == record.blobs
+
+
+def test_the_first_release_finds_a_record_that_stops_its_collector(one, caplog):
+    assert one.left() == set() and not caplog.messages
+    assert [path.read_bytes() for path in one.store.folder.glob("copies/ids/*/*.json")] == [b""]

@@ -22,6 +22,9 @@ from sandroom.storage.changes import ChangeLog
 from sandroom.storage.holds import Hold, Holds
 
 TREE = "trees/"  # begins the name of an unpacked copy. A blob's name is its digest.
+# An empty record. The first release knows neither holds nor kept rooms, but it removes no blob
+# while there is a record that it cannot read.
+GUARD_RECORD = "copies/ids/guard/keep-blobs.json"
 TOO_LARGE = "Raise SANDROOM_MAX_IMAGE_SIZE."
 
 
@@ -64,8 +67,8 @@ class BlobStore:
     def __init__(self, settings: Settings) -> None:
         self.max_size = settings.image_size_limit
         self.folder = settings.folder("depot")
-        self.blobs, self.trees, self.scratch_folders, self.trash = (
-            settings.folder(f"depot/{name}") for name in ("blobs", "trees", "scratch", "trash")
+        self.blobs, self.trees, self.drafts, self.trash = (
+            settings.folder(f"depot/{name}") for name in ("blobs", "trees", "drafts", "trash")
         )
         self.captures = self.folder / "captures"
         self.places = (self.blobs, self.captures, self.trees)
@@ -73,15 +76,16 @@ class BlobStore:
         self.holds = Holds(self.folder / "holds", self.changes)
         self._mutex = threading.RLock()
         self._uses = 0
-
-    def new_change_reader(self) -> ChangeLog:
-        return ChangeLog(self.folder)
+        if not (guard := self.folder / GUARD_RECORD).exists():
+            with suppress(OSError):  # on a full disk, removing things must still work
+                guard.parent.mkdir(parents=True, exist_ok=True)
+                guard.touch()
 
     @property
     def scratch(self) -> Path:
         """This process's folder for drafts. It is removed after a crash."""
         self.holds.register()
-        (folder := self.scratch_folders / self.holds.owner).mkdir(exist_ok=True)
+        (folder := self.drafts / self.holds.owner).mkdir(exist_ok=True)
         return folder
 
     def _current_use(self) -> _Use | None:
@@ -112,7 +116,7 @@ class BlobStore:
                     use.holds.pop().close()
                 if not self._uses:
                     with suppress(OSError):
-                        (self.scratch_folders / self.holds.owner).rmdir()
+                        (self.drafts / self.holds.owner).rmdir()
 
     @asynccontextmanager
     async def in_use(self) -> AsyncIterator[None]:

@@ -15,6 +15,8 @@ from pathlib import Path
 from sandroom.linux import locks
 
 _MAX_LOG = 4 << 20
+# The first release writes no log, but it drafts every record in this folder, which we do not use.
+OLD_DRAFTS = "scratch"
 
 
 def list_folder(folder: Path) -> list[str]:
@@ -33,6 +35,7 @@ class ChangeLog:
         self._path = folder / "changes"
         # Holding the log open keeps a later one from getting its inode number.
         self._reading: list[int] = []
+        self._old_drafts_time = 0
         weakref.finalize(self, _close_all, self._reading)
 
     @contextmanager
@@ -62,6 +65,10 @@ class ChangeLog:
 
         They are relative to the folder. Call it with the exclusive lock held.
         """
+        with suppress(FileNotFoundError):
+            if (changed := (self._folder / OLD_DRAFTS).stat().st_mtime_ns) != self._old_drafts_time:
+                self._old_drafts_time = changed
+                _close_all(self._reading)
         with suppress(FileNotFoundError):
             if self._reading and os.path.samestat(os.fstat(self._reading[0]), self._path.stat()):
                 with open(self._reading[0], "rb", closefd=False) as log:

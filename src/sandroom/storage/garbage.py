@@ -14,7 +14,7 @@ from sandroom.linux.removal import remove_tree
 from sandroom.storage import manifests, package_users
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import Catalog, Record
-from sandroom.storage.changes import list_folder
+from sandroom.storage.changes import OLD_DRAFTS, list_folder
 from sandroom.storage.index import Index
 
 _CACHED_FOR = 7 * 86400
@@ -75,7 +75,7 @@ def _remove_if_idle(blob_store: BlobStore, path: Path) -> bool:
 
 def _set_garbage_aside(index: Index, evicting: Evicting | None) -> set[Path]:
     blob_store = index.blob_store
-    for folder in (blob_store.scratch_folders, blob_store.holds.folder):
+    for folder in (blob_store.drafts, blob_store.holds.folder, blob_store.folder / OLD_DRAFTS):
         for owner in list_folder(folder):
             if not index.owners.get(owner):
                 _move_to_trash(blob_store, folder / owner)

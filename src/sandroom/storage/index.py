@@ -19,7 +19,7 @@ from sandroom.api.metering import STORAGE_KINDS, StorageKind
 from sandroom.storage import cache
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import DAMAGED, Catalog
-from sandroom.storage.changes import list_folder
+from sandroom.storage.changes import ChangeLog, list_folder
 from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References
 from sandroom.storage.roots import Root, Roots, read_capture
@@ -32,7 +32,7 @@ class Index:
 
     def __init__(self, blob_store: BlobStore) -> None:
         self.blob_store = blob_store
-        self._changes = blob_store.new_change_reader()
+        self._changes = ChangeLog(blob_store.folder)
         self._reader = Roots(blob_store.folder, Catalog(blob_store))
         self._mutex = threading.Lock()
         self._reported: set[str] = set()

@@ -10,6 +10,7 @@ import msgspec
 from sandroom.api.errors import SandroomError
 from sandroom.api.metering import StorageKind
 from sandroom.storage import cache
+from sandroom.storage.blob_store import GUARD_RECORD
 from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom
 from sandroom.storage.changes import list_folder
 from sandroom.storage.holds import DISK, HoldRecord
@@ -57,7 +58,7 @@ class Roots:
     def read(self, path: str) -> Root | None:
         """Returns None if there is no such root. Raises OSError if it cannot be read now."""
         top, owner, name = path.rsplit("/", 2)
-        if top != "holds" and not name.endswith((".json", DAMAGED)):
+        if path == GUARD_RECORD or (top != "holds" and not name.endswith((".json", DAMAGED))):
             return None
         try:
             data = (self._folder / path).read_bytes()
