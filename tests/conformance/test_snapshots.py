@@ -294,13 +294,26 @@ def test_format_1_opens(tmp_path):
 
 
 @pytest.mark.backends("container")
+def test_hard_links_stay_one_file_in_a_snapshot_that_does_not_say_it_has_any(fresh_home, room):
+    room.exec("echo old > a; ln a b")
+    snapshot = room.snapshot()
+    (path,) = fresh_home.glob("depot/snapshots/*/*")
+    record = json.loads(path.read_text())
+    del record["contents"]["hard_links"]  # as the first release wrote it
+    path.write_text(json.dumps(record))
+    with Room(snapshot=snapshot) as restored:
+        assert restored.exec("echo new > a; cat b").stdout == "new\n"
+
+
+@pytest.mark.backends("container")
 def test_format_2_opens_from_its_home_and_only_with_its_ids(fresh_home, room):
     formats = PROJECT / "tests/formats"
     room.write_file("kept", "text")
     room.snapshot()
     (record,), (layer,) = (fresh_home.glob(f"depot/{at}") for at in ("snapshots/*/*", "captures/*"))
     owners = json.loads((layer / "layer.json").read_text())["owners"]
-    assert json.loads(record.read_text())["format"] == 2
+    written = json.loads(record.read_text())
+    assert written["format"] == 2 and written["contents"]["hard_links"] is False
     sandroom.shutdown()
     sample = json.loads((formats / "snapshot-v2.json").read_text())
     layer = layer.rename(layer.with_name(sample["contents"]["layers"][0]))

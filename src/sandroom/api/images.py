@@ -46,7 +46,7 @@ class Contents(Struct, frozen=True, kw_only=True):
     changes_usr: bool = False  # of the host's system
     python: str = ""  # the host's, such as "python3.11", once there are layers over its system
     config: ImageConfig = ImageConfig()
-    # True if a snapshot's layer has a file with several names. Unset, it changes no image's id.
+    # Whether a snapshot has a file with several names. It is unset in an image.
     hard_links: bool | UnsetType = UNSET
 
     @property

@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from sandroom.api.errors import ImageError, NotFoundError, SnapshotError, UnsupportedError
@@ -38,6 +39,13 @@ def _export_key(snapshot: str) -> str:
 
 def _new_id() -> str:
     return f"sn-{os.urandom(8).hex()}"
+
+
+def _stating_hard_links(record: SnapshotRecord, *, default: bool) -> SnapshotRecord:
+    """Returns the record, with a value for `hard_links` if it has layers and lacks one."""
+    if record.contents.hard_links is not UNSET or not record.contents.layers:
+        return record
+    return replace(record, contents=replace(record.contents, hard_links=default))
 
 
 class Snapshots:
@@ -158,6 +166,7 @@ class Snapshots:
             )
         async with self.in_use():
             record = await self.capture(opened, durable=True, with_memory=not files_only)
+            record = _stating_hard_links(record, default=False)
             record = replace(record, expires=self._expiry(expires_in))
             if self._layers.shared_catalog:
                 record = await self.packed(record)
@@ -173,6 +182,8 @@ class Snapshots:
             raise NotFoundError(
                 f"The snapshot {name!r:.80} {state}.", "See `sandroom snapshot ls`."
             )
+        # The first release did not say, so any of its snapshots may have some.
+        record = _stating_hard_links(record, default=True)
         return await self._layers.fetch(self._records, tenant, record, files_only)
 
     def list(self, tenant: str) -> list[Snapshot]:
