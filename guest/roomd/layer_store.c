@@ -16,6 +16,8 @@
 #include "layer.h"
 
 enum { NOBODY = 65534, ID_COUNT = 65536, MAX_LINKED_BYTES = 1 << 30 };
+/* As in ext4: the size of an inode, and the longest target or attributes that fit into one. */
+enum { INODE = 256, IN_INODE = 59 };
 /* Overlayfs lists the whiteouts of a folder that is in one layer only, unless it has this mark. */
 #define ORIGIN_ATTRIBUTE "user.overlay.origin"
 
@@ -25,6 +27,7 @@ static bool is_piped;
 static int root;
 static bool keeps_owners, changes_usr;
 static uint64_t max_bytes, max_entries, bytes, entries, folders;
+static uint64_t overhead; /* what the disk needs beyond `bytes`, and the room's own limit may not have counted */
 static char **linked; /* the paths of the files with HAS_LINKS */
 static size_t linked_count, linked_bytes;
 
@@ -85,6 +88,7 @@ static void store_attributes(int fd) {
         if (fsetxattr(fd, name, chunk, sizes.second, XATTR_CREATE)) fail(errno == ENOSPC && total > BLOCK / 2 ? ERANGE : errno);
     }
     spend(total - total % BLOCK);
+    if (total % BLOCK > IN_INODE) overhead += BLOCK;
 }
 
 static void store_extents(int fd, uint64_t size) {
@@ -129,6 +133,7 @@ static void store_entry(int folder, const char *name, const struct record *recor
     case S_IFLNK:
         take_text(chunk, record->size, PATH_MAX);
         checked(symlinkat(chunk, folder, name));
+        if (record->size > IN_INODE) overhead += BLOCK;
         break;
     case S_IFREG:
         store_attributes(fd = checked(openat(folder, name, O_WRONLY | O_CREAT | O_EXCL, 0600)));
@@ -136,6 +141,7 @@ static void store_entry(int folder, const char *name, const struct record *recor
         break;
     case S_IFDIR:
         checked(mkdirat(folder, name, 0700));
+        overhead += BLOCK;
         store_attributes(fd = checked(openat(folder, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW)));
         if (record->flags & OPAQUE) checked(fsetxattr(fd, OPAQUE_ATTRIBUTE, "y", 1, 0));
         store_entries(fd);
@@ -158,6 +164,7 @@ static void store_entries(int folder) {
         char *cut = enter(name);
         if (strchr(name, '/') || (folder == root && is_reserved(name))) fail(EBADMSG);
         if (++entries > max_entries) fail(E2BIG);
+        overhead += INODE + record.name_size;
         changes_usr |= folder == root && !strcmp(name, "usr");
         store_entry(folder, name, &record);
         *cut = 0;
@@ -175,8 +182,8 @@ int store_layer(const char *folder, const char *limits, bool owners) {
     store_entries(root);
     if (available(1)) fail(EBADMSG);
 #define JSON(flag) (flag) ? "true" : "false"
-    printf("{\"size\": %lu, \"entries\": %lu, \"folders\": %lu, \"watches\": %u, ", bytes + (folders - 1) * BLOCK, entries,
-           folders, listing.watches);
+    printf("{\"size\": %lu, \"entries\": %lu, \"folders\": %lu, \"watches\": %u, ", bytes + overhead, entries, folders,
+           listing.watches);
     printf("\"is_whole\": %s, \"changes_usr\": %s, \"hard_links\": %s}", JSON(listing.is_whole), JSON(changes_usr),
            JSON(linked_count));
     return 0;

@@ -80,6 +80,19 @@ def test_a_forged_listing_is_refused_or_stays_in_its_folder(layer_calls, tmp_pat
     assert not os.listdir(outside)
 
 
+def test_a_layers_size_counts_entries_that_have_no_contents(layer_calls, tmp_path):
+    for name in ("source", "target"):
+        (tmp_path / name).mkdir()
+    for number in range(10):
+        (tmp_path / f"source/link{number}").symlink_to("x" * 4000)
+        (file := tmp_path / f"source/file{number}").touch()
+        os.setxattr(file, "user.note", bytes(3000))
+    listing = subprocess.check_output([layer_calls, "layer", f"source={tmp_path}/source"])
+    command = [layer_calls, "store-layer", tmp_path / "target", "0 100", "0"]
+    size = json.loads(subprocess.check_output(command, input=listing))["size"]
+    assert 20 * 4096 < size < 24 * 4096
+
+
 def tree_command(*seeds, left_out=""):
     return ["python", "-S", "-c", RANDOM_TREES, "/workspace/top", left_out, *map(str, seeds)]
 
