@@ -1,8 +1,10 @@
 """A damaged cache is never used, and a failed clean-up is logged."""
 
 import asyncio
+import errno
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -96,3 +98,15 @@ def test_what_cannot_be_removed_is_logged_and_the_rest_goes(tmp_path, monkeypatc
     (stuck,) = (blob_store.folder / "trash").iterdir()
     (message,) = caplog.messages
     assert stuck.read_text() == "stuck" and str(stuck) in message and "resource busy" in message
+
+
+def test_no_manifest_is_written_from_a_listing_that_was_cut_short(tmp_path, monkeypatch):
+    def closed(folder, before_listing):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    killed = subprocess.CompletedProcess([], -9, b"part")
+    monkeypatch.setattr(manifests, "_list", closed)
+    monkeypatch.setattr(manifests, "run_as_owner", lambda *_: killed)
+    with pytest.raises(OSError, match="status -9"):
+        manifests.write(tmp_path / "root")
+    assert not os.listdir(tmp_path)

@@ -62,8 +62,10 @@ def _list_unreadable(root: Path, folders: list[str]) -> bytes:
     if sum(map(len, starts)) > _MAX_ARGUMENT_BYTES:
         starts = ["."]
     arguments = [*starts, "!", "-type", "d", "-printf", r"%p %M %s %T@\0"]
-    listing = run_as_owner("find", arguments, lambda: guest_file("launcher"), root).stdout
-    return b"\0".join(sorted(listing.split(b"\0")))
+    done = run_as_owner("find", arguments, lambda: guest_file("launcher"), root)
+    if done.returncode not in (0, 1):  # part of a listing would make a good folder look damaged
+        raise OSError(errno.EIO, f"`find` ended with status {done.returncode}", str(root))
+    return b"\0".join(sorted(done.stdout.split(b"\0")))
 
 
 def _scan(root: Path, before_listing: Callable[[str], None] = lambda _: None) -> _Manifest:
