@@ -1,4 +1,4 @@
-"""Where layers are kept: as archives named by their hash, and as folders unpacked from those."""
+"""Where layers are kept: archives named by their hash, their unpacked copies, and captures."""
 
 import errno
 import hashlib
@@ -213,13 +213,11 @@ class BlobStore:
             return True
         return False
 
-    def install(self, temporary: Path, target: Path, *, durable: bool = True) -> None:
-        """Publishes a file. If `durable`, blocks until that would survive a power cut."""
-        if durable:
-            sync(temporary)
+    def install(self, temporary: Path, target: Path) -> None:
+        """Publishes a file, and blocks until that would survive a power cut."""
+        sync(temporary)
         self.publish(temporary, target)
-        if durable:
-            sync(target.parent)
+        sync(target.parent)
 
     def add(self, chunks: Iterable[bytes], expected: str | None = None, size: int = 0) -> str:
         """Stores a blob, and returns its digest. A known `size` may pass the limit. Blocks."""

@@ -43,7 +43,7 @@ def trim_cache(blob_store: BlobStore) -> None:
 def _unused(index: Index, evicted: Iterable[str]) -> set[str]:
     """Returns the names with no reference, and the trees that are copies of those or outdated."""
     unused = set(evicted)
-    for name in index.suspects - index.home.counts.keys():
+    for name in index.candidates - index.home.counts.keys():
         if not name.startswith(TREE):
             unused |= {name, *index.trees_of.get(name, ())}
         elif name in index.trees:
@@ -90,7 +90,7 @@ def _set_garbage_aside(index: Index, evicting: Evicting | None) -> set[Path]:
         if name not in needed and not _remove_if_idle(blob_store, path):
             locked.add(path / "root")
             needed.update([name], index.trees.get(name, ()))
-    index.suspects = unused & needed
+    index.candidates = unused & needed
     return locked
 
 

@@ -2,6 +2,11 @@
 
 The files are the truth. A process scans them once, and then follows the change log, so that
 collecting and counting cost as much as has changed. Everything here blocks.
+
+    root      a record or a hold: a file that keeps what it names from being collected
+    layer     a blob (an archive, named by its digest) or a captured layer (a folder)
+    tree      a folder unpacked from blobs, which can be made again
+    account   all that one tenant's roots refer to. The account `home` has every root's.
 """
 
 import heapq
@@ -10,19 +15,21 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from sandroom.api.diagnostics import logger
+from sandroom.api.errors import ImageError
 from sandroom.api.images import CAPTURE
 from sandroom.api.metering import STORAGE_KINDS, StorageKind
 from sandroom.storage import cache
 from sandroom.storage.blob_store import TREE, BlobStore
+from sandroom.storage.captures import Captures
 from sandroom.storage.catalog import DAMAGED, Catalog
 from sandroom.storage.changes import ChangeLog, list_folder
 from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References
-from sandroom.storage.roots import Root, Roots, read_capture
+from sandroom.storage.roots import Root, Roots
 
 _RESCAN_SECONDS = 600  # to notice what was changed by hand
 
@@ -36,7 +43,7 @@ class Index:
         self._reader = Roots(blob_store.folder, Catalog(blob_store))
         self._mutex = threading.Lock()
         self._reported: set[str] = set()
-        self._shared: dict[str, Mapping[str, int]] = {}
+        self._shared: dict[str, Mapping[str, int]] = {}  # each tenant's blobs in the bucket
         self._rescan_at = 0.0
         self.owners: dict[str, bool] = {}  # of holds, and whether each lives
         self._clear()
@@ -44,7 +51,7 @@ class Index:
     def _clear(self) -> None:
         self.roots: dict[str, Root] = {}
         self.problems: dict[str, Root] = {}
-        self.suspects: set[str] = set()  # names that may have no reference
+        self.candidates: set[str] = set()  # names that the next collection has to look at
         self.trees: dict[str, tuple[str, ...]] = {}  # the layers that each is a copy of
         self.trees_of: defaultdict[str, set[str]] = defaultdict(set)
         self.references = References(self.blob_store.needs, self._on_change)
@@ -52,7 +59,7 @@ class Index:
         self._record_counts: Counter[tuple[str | None, StorageKind]] = Counter()
         self._holds_of: defaultdict[str, set[str]] = defaultdict(set)
         self._expiries: list[tuple[float, str]] = []
-        self._stated_sizes: dict[str, int] = {}
+        self._stated_sizes: dict[str, int] = {}  # those that are written down, and not measured
         self._captures: dict[str, str] = {}  # the tenant of each
         self._tree_sizes: dict[str, int] = {}
         self._unpacked: defaultdict[Account, dict[str, int]] = defaultdict(dict)
@@ -63,7 +70,7 @@ class Index:
         if account is not self.home:
             self._trees_to_count.update((account, tree) for tree in self.trees_of.get(name, ()))
         elif name not in account.counts:
-            self.suspects.add(name)
+            self.candidates.add(name)
         if not self.references.accounts_of(name):
             self._stated_sizes.pop(name, None)
 
@@ -111,7 +118,8 @@ class Index:
         """A captured layer counts while it exists, since a room's lock alone may be keeping it."""
         if tenant := self._captures.pop(name, None):
             self.references.remove(self.references.accounts[tenant], [name])
-        if info := read_capture(self.blob_store.path_of(name)):
+        with suppress(ImageError, OSError):  # it has gone, or is damaged
+            info = Captures(self.blob_store).info(name)
             tenant = self._captures[name] = cache.digest(info.tenant)
             self.references.add(self.references.accounts[tenant], [name])
             self._state_sizes({name: info.size})
@@ -120,7 +128,7 @@ class Index:
         """Takes note of a layer or a tree that has appeared or gone."""
         self.references.reload(name)
         if name not in self.home.counts or name.startswith(TREE):
-            self.suspects.add(name)
+            self.candidates.add(name)
         if name.startswith(CAPTURE):
             self._read_capture(name)
         if not name.startswith(TREE):
@@ -139,6 +147,7 @@ class Index:
         self._trees_to_count.update((account, name) for account in accounts)
 
     def _apply(self, paths: set[str] | None) -> None:
+        """Reads the paths that have changed, or with None the whole store."""
         if paths is None or time.monotonic() >= self._rescan_at:
             self._clear()
             for tenant, sizes in self._shared.items():
@@ -170,9 +179,10 @@ class Index:
         for path in list(self.problems):
             self._read_root(path)
             if root := self.problems.get(path):
-                self._deal_with(path, root)
+                self._report_problem(path, root)
 
-    def _deal_with(self, path: str, root: Root) -> None:
+    def _report_problem(self, path: str, root: Root) -> None:
+        """Warns of a record that cannot be used, and renames it if it is damaged."""
         file = self.blob_store.folder / path
         if root.problem == "damaged":
             for changed in (file, aside := file.with_suffix(DAMAGED)):

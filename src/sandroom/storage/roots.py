@@ -32,7 +32,7 @@ class Root:
     tenant: str | None  # as `cache.digest` gives it
     kind: StorageKind
     names: tuple[str, ...] = ()
-    outside: dict[str, int] = field(default_factory=dict)
+    outside: dict[str, int] = field(default_factory=dict)  # bytes that are in no layer, by name
     expires: float | None = None
     problem: Literal["damaged", "newer", "unreadable"] | None = None
     cause: str = ""
@@ -79,20 +79,6 @@ class Roots:
         if isinstance(record, StoredRoom) and record.disk:
             own_size[DISK + record.name] = record.disk_size
         return Root(owner, kind, record.names, own_size, record.expires)
-
-
-class CaptureInfo(msgspec.Struct):
-    """The part of a captured layer's description that says whom it counts against."""
-
-    tenant: str
-    size: int
-
-
-def read_capture(folder: Path) -> CaptureInfo | None:
-    try:
-        return msgspec.json.decode((folder / "layer.json").read_bytes(), type=CaptureInfo)
-    except (OSError, msgspec.DecodeError, UnicodeError):
-        return None
 
 
 def _names_in(data: bytes) -> tuple[str, ...]:

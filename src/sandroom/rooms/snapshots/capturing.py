@@ -83,7 +83,8 @@ class LastCapture:
 
     def __init__(self, watchers: Watchers, scratch: Path) -> None:
         self.contents: Contents | None = None
-        self.token = ""  # the listing's. Only a listing that follows that one is a difference.
+        # Names the listing that gave the contents. If the index has another, all is listed anew.
+        self.token = ""
         self.secrets: frozenset[str] = frozenset()  # those that the contents are known to lack
         self.watchers = watchers
         self.index: IO[bytes] = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
@@ -125,7 +126,7 @@ class LastCapture:
 
 
 def _is_worth_watching(room: LinuxRoom, upper: int) -> bool:
-    """On a disk, the file system itself shows writes through a mapping."""
+    """Whether inotify would save time. On a disk, a write through a mapping sets the ctime."""
     space = os.fstatvfs(upper)
     used = (space.f_blocks - space.f_bfree) * space.f_frsize
     return not room.config.on_disk and used >= _WORTH_WATCHING

@@ -36,7 +36,10 @@ class Collector:
         self._sweep_at = self._trim_at = 0.0
 
     async def collect(self, evicting: garbage.Evicting | None = None) -> None:
-        """Removes unused layers now, along with the spare rooms that wait on them."""
+        """Removes unused layers now, along with the spare rooms that wait on them.
+
+        `evicting` chooses idle trees that go too, though their layers are in use.
+        """
         if self._shared_catalog and evicting:  # a removal has cleaned the bucket up after itself
             await asyncio.to_thread(self._shared_catalog.collect)
         if locked := await asyncio.to_thread(garbage.collect, self.index, evicting):
