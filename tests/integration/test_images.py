@@ -66,6 +66,16 @@ def test_whiteouts_owners_and_defaults_are_honoured(tmp_path, enforced):
             assert "no range of ids" in room.enforced.warnings[-1]
 
 
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_an_imported_folder_is_renamed_and_not_copied(tmp_path, storage):
+    """After a refused rename, mv would copy the folder, and so part the file from its twin."""
+    twin = entry("twin", type=tarfile.LNKTYPE, linkname="data/sub/a")
+    layers = busybox_layer(), tar(entry("data/sub/a", "old"), twin), tar(entry("data/b", "upper"))
+    with Room(image=Image.from_oci(layout(tmp_path / "oci", *layers)), storage=storage) as room:
+        script = "mv /data /moved; echo new > /moved/sub/a; cat /twin /moved/b"
+        assert sh(room, script) == "new\nupper"
+
+
 def test_an_image_needs_no_shell_python_or_passwd(tmp_path):
     program = entry(
         "busybox", debian_program("busybox-static", "bin/busybox").read_bytes(), mode=0o755
