@@ -26,6 +26,7 @@ def test_folders_of_a_snapshot_rename(room):
 
 
 @pytest.mark.vm_sample
+@pytest.mark.not_in_cluster("its nodes have their homes on tmpfs")
 def test_renames_and_hard_links_in_memory_and_on_disk(backend):
     with Room(wall="container") as room:
         room.exec("mkdir -p d/closed; echo old > d/closed/f; chmod 555 d/closed")
@@ -42,6 +43,7 @@ def test_renames_and_hard_links_in_memory_and_on_disk(backend):
             assert result.stdout.split() == ["old", "old", "new", twin, "a", "e"], result.stderr
 
 
+@pytest.mark.not_in_cluster("it mounts a folder of this machine")
 def test_git_mv_in_a_copy_on_write_mount_is_reviewed_and_applied(tmp_path):
     (tmp_path / "docs/deep").mkdir(parents=True)
     (tmp_path / "docs/deep/page").write_text("text\n")
@@ -93,4 +95,4 @@ def test_the_room_has_no_hold_on_the_threads_nor_their_capabilities(room, enforc
         assert fork.exec("grep Cap /proc/self/status", user=user).stdout == capabilities
         with pytest.raises(PermissionError):
             fork.read_file("closed")
-        assert fork.exec("git init -q && git add d && git mv d e").ok
+        assert fork.exec(["python", "-c", "import os; os.rename('d', 'e')"]).ok

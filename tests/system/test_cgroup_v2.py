@@ -37,8 +37,8 @@ os.execv("/bin/bash", ["bash", "-e", "/project/tests/system/systemd/boot.sh"])""
 def test_limits_sleep_and_clean_up_as_root_and_in_a_login_session(monkeypatch, restart):
     need("busctl", "dbus-daemon")
 
-    def start_with_all_capabilities(*arguments):
-        words = usual(*arguments)
+    def start_with_all_capabilities(*arguments, **options):
+        words = usual(*arguments, **options)
         words[words.index("keep-capabilities") + 1] = (1 << 41) - 1
         return [word for word in words if not str(word).startswith("guest=")] + ["guest=0"]
 
