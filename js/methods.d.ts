@@ -177,6 +177,9 @@ export interface Methods {
       functions?: {
         [k: string]: FunctionInput;
       };
+      if_revisions?: {
+        [k: string]: number;
+      } | null;
       idempotency_key?: string;
     };
     result: RoomInfo;
@@ -773,6 +776,19 @@ export interface Methods {
     result: AgentInfo;
   };
   /**
+   * After a restart, give an agent its key again, and the token for its present repository.
+   */
+  connect_agent: {
+    params: {
+      agent: string;
+      api_key?: string | null;
+      repo?: string | null;
+      git_token?: string | null;
+      idempotency_key?: string;
+    };
+    result: AgentInfo;
+  };
+  /**
    * Destroy an agent's room, with its files and conversations.
    */
   close_agent: {
@@ -1311,6 +1327,10 @@ export interface RoomInfo {
     [k: string]: unknown;
   };
   kept: boolean;
+  instance: number;
+  revisions: {
+    [k: string]: number;
+  };
 }
 /**
  * What really holds for a room. A limit that does not hold is None.

@@ -27,7 +27,8 @@ node:
   kvmResource: ""  # for microvm: what your device plug-in calls /dev/kvm
   maxRooms: 64
   pool: 2
-  drainSeconds: 600  # how long a stopping node waits for its rooms to close
+  drainSeconds: 600  # how long a stopping node waits for rooms that a move would disturb
+  saveSeconds: 120  # how long it then takes to hand them over. With 0, they are closed.
   rates: ""  # a rate card, as TOML
   mcpPolicy: ""  # a policy, as TOML
   env: []

@@ -48,7 +48,10 @@ from sandroom import (
     UnsupportedError,
 )
 from sandroom.api.operations import table
+from sandroom.api.operations.agents import ConnectAgent
 from sandroom.api.tenants import TenantPolicy
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.sdk.transport.routing import call_now
 
 pytestmark = pytest.mark.family("agent")
 
@@ -406,3 +409,18 @@ def test_over_http_and_another_tenants_agent_does_not_exist(served, owner, model
     for each in (link, f"/api/rooms/{room}"):
         assert http.delete(each).status_code == 204
     assert http.get("/api/agents").json()["items"] == []
+
+
+def test_a_saved_agent_goes_on_with_its_conversation_once_it_has_its_key(agent, model, tmp_path):
+    model.will(Write("first", "1\n"), "Done.", "Still here.")
+    before = agent.run_on_repo(make_repository(tmp_path / "app"), "Remember the word plum.")
+    engine = embedded()
+    release = engine.wiring.keeper.release(engine.wiring.registry.find("local", agent.id))
+    asyncio.run_coroutine_threadsafe(release, engine._loop).result()
+    sandroom.shutdown()
+    with pytest.raises(sandroom.ConflictError, match="given again"):
+        agent.run("Go on.")
+    call_now(None, ConnectAgent(agent=agent.id, api_key=KEY))
+    after = agent.run("Go on.")
+    assert after.ok and "plum" in json.dumps(model.turns[-1])
+    assert (after.conversation, after.diff) == (before.conversation, before.diff)

@@ -17,12 +17,13 @@ from sandroom.network.policy import Policy
 from sandroom.network.secrets import Vault
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
-from sandroom.rooms import resolve
+from sandroom.rooms import factory, resolve
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.identity import RoomIdentity
+from sandroom.rooms.keeping import stored_files
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
@@ -251,10 +252,16 @@ class Weaken:
         self.skip(RoomIdentity, "sleep")
 
     def restore_rollback(self):
-        def with_first_doors(real, factory, opened, spec):
-            return real(factory, opened, opened.room.identity.record.spec)
+        def with_first_doors(real, own, opened, spec):
+            return real(own, opened, opened.room.identity.record.spec)
 
         self.wrap(RoomFactory, "_open_doors", with_first_doors)
+
+    def restore_mounts(self):
+        self.skip(factory, "_check_again")
+
+    def restore_no_secret(self):
+        self.wrap(stored_files, "identity_of", lambda real, it: replace(real(it), spec=it.spec))
 
     def audit_reconstructs(self):
         self.skip_async(Audit, "refuse_action")

@@ -48,6 +48,8 @@ class Served(ExitStack):
         self.port = port or unused_port()
         self._log = self.enter_context(tempfile.NamedTemporaryFile("w+"))  # noqa: SIM115
         command = [sys.executable, "-m", "sandroom", role, "--port", self.port, *flags]
+        if role != "gateway" and "--save" not in flags:  # the next test's server would get them
+            command += ["--save", 0]
         env = {name: str(value) for name, value in (env or {}).items()}
         env = os.environ | {"SANDROOM_QEMU": NO_QEMU} | env
         self.home = env["SANDROOM_HOME"]

@@ -1,11 +1,13 @@
-"""Nodes and gateways as processes on loopback, with a real PostgreSQL."""
+"""Nodes and gateways as processes on loopback, with a real PostgreSQL and bucket."""
 
 import asyncio
 import os
+import shutil
 import signal
 import socket
 import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -17,10 +19,10 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from support import cli, eventually, make_home, unused_port
 from support.server import Served, localhost_names
-from support.services import Postgres
+from support.services import Postgres, Seaweed
 
 import sandroom
-from sandroom import Database, Room
+from sandroom import Database, Mount, Network, Room, Secret
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.cluster import placement
@@ -38,10 +40,11 @@ KEY = "a made-up key of thirty-two or more characters"
 class Cluster(ExitStack):
     """Two gateways, and places for three nodes, of which two are started."""
 
-    def __init__(self, postgres, folder):
+    def __init__(self, postgres, seaweed, folder):
         super().__init__()
         self.postgres, self._folder = postgres, folder
         self.env = {"SANDROOM_STORE": postgres.database(), "SANDROOM_CLUSTER_KEY": KEY}
+        self._bucket = {"SANDROOM_BUCKET": seaweed.bucket(), **seaweed.keys}
         self.access = Access(open_store(Settings(store=self.env["SANDROOM_STORE"])))
         self.ports, first = [unused_port() for _ in range(3)], unused_port()
         self._previews = ["--preview-url", f"http://*.localhost:{first}"]
@@ -54,16 +57,18 @@ class Cluster(ExitStack):
         gateway = Served(*nodes, *self._previews, port=port, env=self.env, role="gateway")
         return self.enter_context(gateway)
 
-    def start_node(self, port):
-        """With nothing of an earlier one's disk."""
-        home = make_home(self._folder / os.urandom(4).hex())
+    def start_node(self, port, home=None, *, has_bucket=True):
+        """By default, with nothing of an earlier one's disk."""
+        home = home or make_home(self._folder / os.urandom(4).hex())
         env = self.env | {"SANDROOM_HOME": home, "SANDROOM_MAX_ROOMS": 20, "SANDROOM_POOL": 0}
-        env |= {"SANDROOM_RUNSC": "absent"}
+        env |= {"SANDROOM_RUNSC": "absent"} | (self._bucket if has_bucket else {})
         health = unused_port()
-        node = Served("--health-port", health, *self._previews, port=port, env=env, role="node")
+        flags = ["--health-port", health, "--save", 120, *self._previews]
+        node = Served(*flags, port=port, env=env, role="node")
         node.health = f"http://127.0.0.1:{health}"
         self.nodes[node.logged("listening")[0]["run"]] = self.enter_context(node)
         self.callback(node.process.send_signal, signal.SIGCONT)
+        return node
 
     def fill(self):
         self.nodes = {run: n for run, n in self.nodes.items() if n.process.poll() is None}
@@ -91,7 +96,12 @@ class Cluster(ExitStack):
 
 @pytest.fixture(scope="module")
 def running(enforced, tmp_path_factory):
-    with Postgres() as postgres, Cluster(postgres, tmp_path_factory.mktemp("c")) as cluster:
+    folder = tmp_path_factory.mktemp("c")
+    with (
+        Postgres() as postgres,
+        Seaweed() as seaweed,
+        Cluster(postgres, seaweed, folder) as cluster,
+    ):
         yield cluster
         for served in (*cluster.gateways, *cluster.nodes.values()):
             assert not served.logged("failure")
@@ -131,8 +141,6 @@ def test_rooms_spread_over_nodes_and_either_gateway_reaches_them(cluster, stack)
             Room.connect(unknown, client=second)
     with pytest.raises(sandroom.WallUnavailableError, match="runsc"):
         Room(wall="gvisor", client=first)
-    with pytest.raises(sandroom.UnsupportedError, match="SANDROOM_BUCKET"):
-        rooms[0].snapshot()
 
 
 def test_streams_functions_and_cancelling_pass_through(cluster):
@@ -347,30 +355,103 @@ def test_a_node_that_was_given_up_does_not_come_back(cluster, stack):
     assert room.state == "closed"
 
 
-def test_a_draining_node_takes_no_room_and_waits_for_its_own(cluster, stack):
-    client, _ = cluster.clients()
-    node = cluster.node_of(room := Room(client=client))
+def on_node(run, make, stack):
+    """Makes rooms until one is on that node."""
+    with ExitStack() as others:
+        while run_of((made := make()).id) != run:
+            others.callback(made.close)
+    stack.callback(made.close)
+    return made
+
+
+def test_a_draining_node_hands_its_rooms_over(cluster, stack, servers, tmp_path):
+    client, other = cluster.clients(host_access=True)
+    api, value = servers.start(), "real-value-0123456789"
+    (project := tmp_path / "project").mkdir()
+    database = stack.enter_context(Database(client=client))
+    database.execute("CREATE TABLE t AS SELECT 42 AS n")
+    node, run = cluster.node_of(database), run_of(database.id)
+    doors = {
+        "databases": {"URL": database},
+        "network": Network([api.rule]),
+        "secrets": {"TOKEN": Secret(value, [api.rule])},
+        "functions": {"twice": lambda n: 2 * n},
+        "mounts": [Mount(project, "/project", copy_on_write=True)],
+    }
+    idle = stack.enter_context(Room(client=client, **doors))
+    idle.exec("echo idle > note; touch /project/new")
+    url = idle.expose(8000)
+    kept = on_node(run, lambda: Room(client=client, keep=True), stack)
+    kept.write_file("note", "kept")
+    kept.sleep(to_disk=True)
+    busy = on_node(run, lambda: Room(client=client, storage="disk"), stack)
+    busy.run("x = 42")
+    records = shutil.copytree(f"{node.home}/depot/rooms", tmp_path / "records")
+    folders = shutil.copytree(f"{node.home}/rooms", tmp_path / "folders")
+
     http = node.http("", base_url=node.health)
     assert http.get("/health").status_code == 200
     node.process.terminate()
     eventually(lambda: http.get("/health").status_code == 503)
     assert http.get("/live").status_code == 200
-    others = [stack.enter_context(Room(client=client)) for _ in range(4)]
-    assert run_of(room.id) not in {run_of(other.id) for other in others}
-    assert room.exec("echo here").stdout == "here\n" and node.process.poll() is None
+    assert run_of(stack.enter_context(Room(client=client)).id) != run
+    count = 0
+    while len(node.logged("room.handed_over")) < 3:  # calls go on while their room moves
+        assert database.execute("UPDATE t SET n = n + 1").rowcount == 1
+        count += 1
+        time.sleep(0.1)
+    done = idle.exec(
+        f'cat note; psql -Atc "TABLE t" $URL; host twice 4; curl -H X:$TOKEN {api.url}'
+    )
+    assert done.stdout.split()[:3] == ["idle", str(42 + count), "8"]
+    assert api.requests[0].headers["X"] == value
+    assert [change.path for change in idle.changes().files] == ["new"]
+    next(iter(idle.spawn("python -um http.server 8000")))
+    with localhost_names():
+        assert cluster.gateways[0].http("").get(f"{url}/note").text == "idle\n"
+
+    # A container would lose its variables, so it moves only when the draining ends.
+    assert busy.run("open('note', 'w').write('busy'); x").value == 42
+    node.process.terminate()
+    assert node.process.wait(60) == 0 and not node.logged("failure")
+    assert busy.run("1").state_lost and busy.read_file("note") == b"busy"
+    assert Room.connect(kept.id, client=other).read_file("note") == b"kept"
+    assert {idle.id, kept.id, busy.id} <= {info.id for info in other.rooms()}
+    assert "room.lost" not in [event.type for event in idle.events()]
+
+    # As if the node had died before it removed its own copy.
+    shutil.copytree(records, f"{node.home}/depot/rooms", dirs_exist_ok=True)
+    shutil.copytree(folders, f"{node.home}/rooms", dirs_exist_ok=True)
+    cluster.start_node(node.port, node.home)
+    assert not os.listdir(f"{node.home}/rooms") and kept.read_file("note") == b"kept"
+    kept.close()
+    assert kept.state == "closed"
+
+
+def test_a_kept_room_is_found_after_its_node_restarts(cluster, stack):
+    client, _ = cluster.clients()
+    node = cluster.node_of(room := Room(client=client, keep=True, functions={"one": lambda: 1}))
+    room.write_file("note", "kept")
+    node.process.kill()
+    node.process.wait()
+    with pytest.raises(sandroom.UnavailableError, match="same SANDROOM_HOME"):
+        room.exec("true")
+    again = cluster.start_node(node.port, node.home, has_bucket=False)
+    assert room.exec("cat note; host one").stdout == "kept1\n"
+    with pytest.raises(sandroom.UnsupportedError, match="SANDROOM_BUCKET"):
+        room.snapshot()
     room.close()
-    assert node.process.wait(60) == 0
-    assert room.events()[-1].type == "room.closed"
+    again.stop()
 
 
 def test_rooms_outlive_a_killed_gateway(cluster, stack):
     client, _ = cluster.clients()
-    room = stack.enter_context(Room(client=client))
-    room.run("x = 42")
+    room = stack.enter_context(Room(client=client, functions={"one": lambda: 1}))
+    room.run("x = 41")
     (killed := cluster.gateways[0]).process.kill()
     killed.process.wait()
     cluster.gateways[0] = cluster.start_gateway(killed.port)
-    assert room.run("x").value == 42
+    assert room.run("x + host.one()").value == 42
 
 
 def test_while_the_database_is_down_rooms_go_on_and_new_ones_are_refused(cluster, stack):

@@ -251,6 +251,7 @@ def use_agent(call, model, servers, tmp_path):
     result = agent(agents.RunAgent, prompt="Say that it is done.")
     assert result.text == "All done.", result.error
     assert agent(agents.GetAgent).name == "claude-code"
+    assert agent(agents.ConnectAgent, api_key=KEY).id == created.id
     agent(agents.CloseAgent)
     assert created.id not in ids(call(agents.ListAgents))
 

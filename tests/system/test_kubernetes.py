@@ -49,7 +49,7 @@ def on_each_node(kube, stack, count=2, client=None):
 
 
 def close_all(client):
-    """Or a node that is replaced would wait for them."""
+    """Or a node that is replaced would wait for them, or hand them over."""
     for info in client.rooms():
         with suppress(sandroom.RoomClosedError, sandroom.RoomLostError):
             Room.connect(info.id, client=client).close()
@@ -207,6 +207,7 @@ def test_scaling_up_and_draining_down(kube, stack):
     kube.settle(nodes=3)
     newest = on_each_node(kube, stack, 3)["sandroom-node-2"]
     newest.write_file("note", "from the third")
+    process = newest.spawn("sleep 600")  # a move would end it, so the room stays while it runs
 
     kube.helm("upgrade")
     kube.settle()
@@ -215,8 +216,9 @@ def test_scaling_up_and_draining_down(kube, stack):
     assert run_of(newest.id) not in {run_of(room.id) for room in others}
     assert newest.exec("cat note").stdout == "from the third"
     saved = newest.snapshot()
-    newest.close()
+    process.kill()
     until(lambda: "sandroom-node-2" not in kube.pods("node"))
+    assert newest.exec("cat note").stdout == "from the third"
     with Room(snapshot=saved) as restored:  # whose node, and its disk, are gone
         assert restored.read_file("note") == b"from the third"
 

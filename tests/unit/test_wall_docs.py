@@ -24,7 +24,7 @@ def documented() -> dict[str, dict[str, str]]:
 def wrong_rows(wall: Capabilities) -> list[str]:
     expected = {
         "A snapshot or fork has": ", ".join(wall.captures),
-        "`sleep(to_disk=True)`": "without mounts" if wall.sleeps_on_disk else "files only",
+        "`sleep(to_disk=True)`": "files and memory" if wall.sleeps_on_disk else "files only",
         "Writable mounts": "yes" if wall.writable_mounts else "refused: use `copy_on_write`",
         "Sockets and FIFOs in a mount reach the host": "yes" if wall.shares_kernel else "no",
     }

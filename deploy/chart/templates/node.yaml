@@ -24,7 +24,7 @@ spec:
       {{- include "sandroom.pod" $it | nindent 6 }}
       automountServiceAccountToken: false
       shareProcessNamespace: true  # so that the pause process reaps what closed rooms leave
-      terminationGracePeriodSeconds: {{ add $node.drainSeconds 60 }}
+      terminationGracePeriodSeconds: {{ add $node.drainSeconds $node.saveSeconds 30 }}
       {{- if $isolates }}
       securityContext: {fsGroup: 65532}
       {{- end }}
@@ -45,6 +45,7 @@ spec:
             - --port=8710
             - --health-port=8711
             - --drain={{ int $node.drainSeconds }}
+            - --save={{ int $node.saveSeconds }}
             {{- with .Values.previewUrl }}
             - {{ printf "--preview-url=%s" . | quote }}
             {{- end }}
@@ -78,7 +79,7 @@ spec:
             httpGet: {path: /health, port: health}
             periodSeconds: 2
             timeoutSeconds: 10
-          livenessProbe:  # patient, because a restart loses every room
+          livenessProbe:  # patient, because it cannot save its rooms if it hangs
             httpGet: {path: /live, port: health}
             timeoutSeconds: 10
             failureThreshold: 12

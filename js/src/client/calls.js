@@ -2,12 +2,17 @@
 import { checkType, entriesOf, known } from "../checks.js";
 import { untagFields } from "../tagged.js";
 import { Functions } from "./functions.js";
+import { Grants } from "./grants.js";
 import { parseExactly } from "./json.js";
 import METHODS from "./methods.js";
 import { connectionLost, Session } from "./session.js";
 import { errorFrom, restoreBytes, writeFrame } from "./wire.js";
 
 const closed = () => connectionLost("The client was closed.", "Connect again.");
+const GONE = ["not_found", "room_closed", "room_lost"];
+// The position of a call that cannot have run, and waits: for a server that is restarting, or for
+// its room's secrets to be given again.
+const UNSENT = Infinity;
 
 export class Calls {
   #server;
@@ -15,6 +20,8 @@ export class Calls {
   #session = null;
   #pending = new Map();
   #functions = new Functions();
+  #grants = new Grants();
+  #giving = new Map(); // by room: resolves once it has been given its secrets and functions again
   #lastId = 0;
   #isClosed = false;
 
@@ -24,11 +31,33 @@ export class Calls {
   }
 
   get session() {
-    return (this.#session ??= new Session(this.#server, {
-      receive: (frame) => this.#receive(frame),
-      status: (name) => this.#report(name),
-      end: (error, mayStartAgain) => this.#end(error, mayStartAgain),
-    }));
+    if (!this.#session) {
+      this.#session = new Session(this.#server, {
+        receive: (frame) => this.#receive(frame),
+        status: (name) => this.#report(name),
+        end: (error, mayStartAgain) => this.#end(error, mayStartAgain),
+      });
+      for (const [room, method, params] of this.#grants.again()) {
+        const answered = this.#giveAgain(this.#session, room, method, params);
+        const all = Promise.all([this.#giving.get(room), answered]).then(() => {
+          if (this.#giving.get(room) === all) this.#giving.delete(room);
+        });
+        this.#giving.set(room, all);
+      }
+    }
+    return this.#session;
+  }
+
+  async #giveAgain(session, room, method, params) {
+    while (session === this.#session) {
+      try {
+        return await this.#call(method, params, {}, true);
+      } catch (error) {
+        if (GONE.includes(error.code)) this.#grants.forget(room);
+        if (!["busy", "rate_limited"].includes(error.code)) return;
+        await new Promise((resolve) => setTimeout(resolve, error.retryAfter * 1000));
+      }
+    }
   }
 
   close() {
@@ -36,7 +65,11 @@ export class Calls {
     this.#session?.end(closed());
   }
 
-  async call(method, params, options) {
+  call(method, params, options) {
+    return this.#call(method, params, options, false);
+  }
+
+  async #call(method, params, options, givesAgain) {
     const { signal, onOutput } = known("A call's options", options, ["signal", "onOutput"]);
     checkType("The method", method, "string");
     params = Object.fromEntries(entriesOf("params", params));
@@ -48,6 +81,7 @@ export class Calls {
     signal?.throwIfAborted();
 
     const call = { id: ++this.#lastId, params, onOutput, keys: [], ...METHODS[method] };
+    Object.assign(call, { method, givesAgain, asGiven: { ...params } });
     const abort = () => this.#abandon(call, signal.reason);
     try {
       if (params.functions) params.functions = this.#functions.grant(params.functions, call.keys);
@@ -65,8 +99,14 @@ export class Calls {
   }
 
   #start(call) {
+    const { session } = this;
+    const giving = !call.givesAgain && this.#giving.get(call.params.room ?? call.params.agent);
     this.#pending.set(call.id, call);
-    call.position = this.session.send(call.frame);
+    call.position = giving ? UNSENT : session.send(call.frame);
+    if (!giving) return;
+    giving.then(() => {
+      if (session === this.#session && this.#pending.has(call.id)) this.#start(call);
+    });
   }
 
   #abandon(call, reason) {
@@ -74,6 +114,7 @@ export class Calls {
     call.isAbandoned = true;
     call.reject(reason);
     if (call.mustFinish) return;
+    if (call.position === UNSENT) return void this.#pending.delete(call.id);
     this.session.send(writeFrame({ method: "rpc.cancel", params: { id: call.id } }));
   }
 
@@ -94,13 +135,18 @@ export class Calls {
       this.#functions.answer(parseExactly(text)).then((reply) => session.send(reply));
     } else if (method === "function.release") {
       this.#functions.release([params.function]);
+    } else if (method === "room.state") {
+      if (params.state === "closed") this.#grants.forget(params.room);
     } else if (method === "output" && call && !call.isAbandoned) {
       try {
         call.onOutput(params.stream, restoreBytes(params.data, "bytes", attached));
       } catch (thrown) {
         this.#abandon(call, thrown);
       }
+    } else if (call && error?.data.reason === "restarting") {
+      call.position = UNSENT;
     } else if (call && !method) {
+      if (!error) this.#grants.note(call.method, call.asGiven, message.result);
       const result = call.holdsAnyJson ? untagFields(parseExactly(text).result) : message.result;
       if (error) call.reject(errorFrom(error.data));
       else if (!call.isAbandoned) call.resolve(restoreBytes(result, call.bytes, attached));
@@ -117,11 +163,15 @@ export class Calls {
   #end(error, mayStartAgain) {
     const calls = [...this.#pending.values()];
     const { everWritten } = this.#session.replayBuffer;
-    const canRetry = (call) => mayStartAgain && !call.isAbandoned && call.position > everWritten;
+    const canRetry = (call) =>
+      mayStartAgain && !call.isAbandoned && !call.givesAgain && call.position > everWritten;
     this.#session = null;
     this.#pending.clear();
+    this.#giving.clear();
     this.#functions.keepOnly(calls.filter(canRetry).flatMap((call) => call.keys));
     this.#report("disconnected");
+    // Another client may be the first to use those rooms, so this one does not wait for a call.
+    if (mayStartAgain && !this.#grants.again().next().done) void this.session;
     for (const call of calls) {
       if (canRetry(call)) this.#start(call);
       else call.reject(error);

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 
 class SandroomError(Exception):
@@ -59,7 +59,16 @@ class RateLimitedError(BusyError):
 
 
 class UnavailableError(BusyError):
+    """With a `reason`, a client or a gateway may wait, and then send the call again."""
+
     code, status = "unavailable", 503
+    reason: Literal["restarting", "moved"] | None = None
+
+
+def unavailable(message: str, reason: Literal["restarting", "moved"] | None) -> UnavailableError:
+    error = UnavailableError(message)
+    error.reason = reason
+    return error
 
 
 class ConnectionLostError(SandroomError, ConnectionError):

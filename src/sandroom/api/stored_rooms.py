@@ -2,10 +2,44 @@
 
 from msgspec import Raw, Struct
 
+from sandroom.api.agents import AgentName, AgentUsage, PermissionMode, Site
+from sandroom.api.databases import EngineName
 from sandroom.api.limits import Quota
 from sandroom.api.operations.contexts import ContextInfo
-from sandroom.api.results import Enforced, Snapshot, Usage
+from sandroom.api.results import Enforced, Snapshot, StreamName, Usage
 from sandroom.api.specs import RoomSpec
+
+
+class DatabaseState(Struct, kw_only=True, tag="database"):
+    """What the host knows of a room's database, apart from any one instance."""
+
+    engine: EngineName
+    arguments: tuple[str, ...]  # the driver's, after the engine's name
+    password: str
+    version: str = ""
+    port: int = 0  # of its dsn, once that is open
+    lost_transaction: bool = False  # its own connection had one when its last instance ended
+
+
+class AgentState(Struct, kw_only=True, tag="agent"):
+    """What the host knows of a room's agent, apart from any one instance."""
+
+    name: AgentName
+    site: Site  # the model's
+    model: str | None
+    mode: PermissionMode
+    repository: Site | None = None  # which the network's rules let it fetch
+    totals: dict[str, AgentUsage] = {}  # of each conversation that can be continued
+    last: str | None = None  # conversation
+    holds_repository: bool = False
+    first_tree: str | None = None  # that diffs are made against
+
+
+class SavedOutput(Struct, frozen=True):
+    """The end of a process's output, and the offset at which that begins."""
+
+    start: int
+    pieces: list[tuple[StreamName, bytes]]
 
 
 class InstanceState(Struct, frozen=True, kw_only=True):
@@ -19,6 +53,7 @@ class InstanceState(Struct, frozen=True, kw_only=True):
     packages: tuple[str, ...] = ()
     writable_usr: bool = False
     injected_files: list[str] = []
+    outputs: dict[str, SavedOutput] = {}  # of the processes in its saved memory
 
 
 class KeptRoom(Struct, frozen=True, kw_only=True):
@@ -40,3 +75,9 @@ class KeptRoom(Struct, frozen=True, kw_only=True):
     network_bytes: int
     max_calls: dict[str, int | None]  # for each host function
     function_calls: dict[str, int]
+    revisions: dict[str, int] = {}
+    previews: dict[int, tuple[str, int]] = {}
+    sleeps_at: float | None = None
+    workload: DatabaseState | AgentState | None = None
+    is_served: bool = False  # a server held it, so the next one takes it over as it starts
+    move: str = ""  # in a cluster, the id of its last move: see storage/handovers.py

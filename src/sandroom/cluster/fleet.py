@@ -41,6 +41,7 @@ class Fleet:
         self.peers: dict[str, Peer] = {}  # by run
         self.node_registry = node_registry
         self.states = StateFeed()
+        self.displaced: dict[str, str] = {}  # followed rooms that outlived their node: the token
         self._source = source
         self._tls = tls
         self._addresses: Addresses = {}
@@ -151,9 +152,21 @@ class Fleet:
             return self._log_reachability("the store", error)
         for peer in known:
             if peer.run not in counts:
+                with suppress(StoreError):
+                    await self._note_displaced(peer)
                 self._evicted[peer.address] = self.peers.pop(peer.run).run
                 log("node.left", name=peer.status.name, run=peer.run)
                 await peer.disconnect(RoomLostError, LOST)
+
+    async def _note_displaced(self, peer: Peer) -> None:
+        """Keeps the rooms that a node has stored or handed over from being reported as closed."""
+        followed, locate = peer.followed(), self.node_registry.locate
+        stored = await asyncio.to_thread(
+            lambda: [room for room in followed if locate(room).outlived_its_node]
+        )
+        for room in stored:
+            peer.unfollow(room)
+            self.displaced[room] = followed[room]
 
     async def _maintain_peers(self) -> None:
         for peer in list(self.peers.values()):

@@ -1,4 +1,4 @@
-"""A gateway: a server's protocols with no rooms and no state. It passes each call to a node."""
+"""A gateway: a server's protocols with no rooms and no disk. It passes each call to a node."""
 
 from collections import Counter
 from collections.abc import AsyncIterator
@@ -14,13 +14,14 @@ from sandroom.cluster import placement
 from sandroom.cluster.discovery import KubernetesNodes, StaticNodes
 from sandroom.cluster.fleet import Fleet
 from sandroom.cluster.routing import ForwardedIdempotency, Router
-from sandroom.cluster.status import PREVIEW_HEADER, run_of
+from sandroom.cluster.status import PREVIEW_HEADER, workbench_pin
 from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_in_background, stop_signals
 from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.http.replies import error_reply, token_of
 from sandroom.server.logs import LogWriter, log
+from sandroom.server.mcp.workbench import label_of
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identities
 from sandroom.server.middleware.metrics import RoomCounts
@@ -46,7 +47,8 @@ class _McpProxy:
         request = Request(scope)
         who = await self._middleware.identities.of(token_of(request))
         self._middleware.identities.check_rate(who.caller)
-        name = f"mcp {who.token_id} {request.query_params.get('workbench', '')[:200]}"
+        label = label_of(who.token_id, request.query_params.get("workbench", "")[:200])
+        name = workbench_pin(who.caller.tenant, label)
         choices = placement.ranked(self._fleet.ready(), None, None, who.caller.policy)
         peer, _ = await self._router.pinned(name, choices)
         headers = [header for header in scope["headers"] if header[0] not in _CHECKED_BY_GATEWAY]
@@ -71,6 +73,7 @@ class Gateway(App):
         self._fleet = fleet
         self._suffix = preview_suffix(options)
         router = Router(fleet)
+        self.tracker = router.tracker
         middleware = _GatewayMiddleware(router.dispatch, Identities(store, GRACE))
         middleware.idempotency = ForwardedIdempotency()
         middleware.states = fleet.states
@@ -96,7 +99,9 @@ class Gateway(App):
             return False
         scope["headers"] = [*scope["headers"], (PREVIEW_HEADER, b"1")]
         try:
-            peer = await self._fleet.owner(run_of(label.partition("-")[2]))
+            peer = await self.tracker.holder(room := label.partition("-")[2])
+            if peer and peer.status.draining:
+                peer = await self.tracker.holder(room, may_have_left=True)
             await (peer.proxy if peer else no_such_preview)(scope, receive, send)
         except SandroomError as error:
             with suppress(RuntimeError):  # the answer had begun, and is now cut off
@@ -118,6 +123,7 @@ async def running(
         gateway.url = listening_origin(bound, options)
         await fleet.refresh()
         run_in_background(opened, fleet.monitor())
+        run_in_background(opened, gateway.tracker.follow_moves())
         listener = Listener()
         await listener.start(gateway, bound, tls)
         opened.push_async_callback(gateway.rpc.close)

@@ -29,6 +29,7 @@ class Membership(Admission):
         super().__init__(max_rooms)
         self.run = store.run.id
         self.is_down = False
+        self.is_member = True  # until it hears that the gateways have declared it lost
         self._store = store
         self._usage = usage
         self._node_registry = NodeRegistry(store.sql)
@@ -76,9 +77,10 @@ class Membership(Admission):
         return is_in, waited
 
     async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
-        if not policy:  # the node's own probe
+        if not policy:  # the node's own probe, or a room that was admitted before it moved
             await super().enter(tenant, policy)
             self._claimed[tenant] += 1
+            self._changed.add(tenant)
             return False
         deadline = time.monotonic() + policy.queue_seconds
         is_in, waited = await self._try(tenant, policy)
@@ -125,16 +127,15 @@ class Membership(Admission):
 
     async def send_heartbeats(self) -> None:
         """Runs until the gateways declare this node lost."""
-        is_member = True
         try:
-            while is_member:
+            while self.is_member:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._due.wait(), _HEARTBEAT_INTERVAL)
                 self._due.clear()
                 flushed = self._next
                 self._next = flushed.get_loop().create_future()
                 try:
-                    is_member = await self._sync()
+                    self.is_member = await self._sync()
                     self.is_down = False
                 except StoreError as error:
                     if not self.is_down:

@@ -1,8 +1,10 @@
 """A server that only gateways can reach."""
 
 import asyncio
+import copy
 import re
 import socket
+import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -18,12 +20,15 @@ from sandroom.api.capture import Emit
 from sandroom.api.errors import SandroomError, UnavailableError, UnsupportedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
+from sandroom.api.operations.logs import ListRecords
 from sandroom.api.settings import Settings
+from sandroom.cluster.arrivals import Arrivals
+from sandroom.cluster.departures import Departures
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
 from sandroom.cluster.tls import GRACE, cluster_tls
-from sandroom.server import server
-from sandroom.server.app import drain, run_in_background, stop_signals
+from sandroom.server import server, stopping
+from sandroom.server.app import begin_draining, run_in_background, stop_signals
 from sandroom.server.http.listener import Listener, bind
 from sandroom.server.http.replies import error_reply, json_reply
 from sandroom.server.logs import LogWriter, log
@@ -34,9 +39,11 @@ from sandroom.server.previews.hosts import no_such_preview
 from sandroom.service.handler import Caller
 from sandroom.service.wiring import Wiring
 from sandroom.storage import space
+from sandroom.storage.handovers import Handovers
 from sandroom.store.signing import find_signer
 
 _CACHE_POLL_INTERVAL = 2
+_HANDOVER_SHARE = 0.8  # of --save. In the rest, the rooms that could not move are saved here.
 
 
 class _GatewayIdentities(Identities):
@@ -72,8 +79,47 @@ class Node(server.Server):
         wiring.id_prefix += self.membership.run
         identities = _GatewayIdentities(wiring.store.sql, GRACE)
         super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
+        self.middleware.stop_reason = "moved"
+        shelf, settings = None, wiring.settings
+        if shared := wiring.layers.shared_catalog:
+            key = settings.seal_key or settings.cluster_key
+            shelf = Handovers(shared.blobs, key, self.membership.run)
+        self.arrivals = Arrivals(wiring, self.membership, shelf, self._can_hold)
+        wiring.keeper.claim = self.arrivals.claim
+        self._departures = shelf and Departures(wiring, self.membership, self.middleware, shelf)
+
+    async def before_listening(self) -> None:
+        """It takes its rooms over later, once it is a member."""
+
+    def _can_hold(self, walls: list[str]) -> bool:
+        has_walls = all(wall in self.catalog["walls"] for wall in walls)
+        return self.is_ready and has_walls and not space.is_full(self.home)
+
+    async def drain(self, options: Options, hurried: asyncio.Event) -> None:
+        """Waits for its rooms to close or to move without loss, and then moves the rest."""
+
+        def is_over() -> bool:
+            is_moving = self.arrivals.under_way or (departures and departures.under_way)
+            has_work = self.membership.total or self.middleware.active_calls or is_moving
+            return hurried.is_set() or not has_work
+
+        departures = self._departures if options.save_seconds else None
+        begin_draining(self.middleware, hurried)
+        async with AsyncExitStack() as meanwhile:
+            if departures:
+                run_in_background(meanwhile, departures.move_when_whole(options.save_seconds))
+            await stopping.until(is_over, time.monotonic() + options.drain_seconds)
+        await stopping.finish_calls(self.middleware, min(options.drain_seconds, 1), hurried)
+        deadline = time.monotonic() + options.save_seconds
+        if departures:
+            await departures.move_the_rest(options.save_seconds * _HANDOVER_SHARE)
+        if options.save_seconds and self.membership.is_member:
+            await stopping.save_rooms(self.wiring, max(deadline - time.monotonic(), 1))
 
     async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+        why = self.wiring.keeper.leaving.get(op.room_id or "")
+        if why and not isinstance(op, ListRecords):
+            raise copy.copy(why)
         if isinstance(op, ops.Expose) and not self._has_previews:
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
@@ -166,6 +212,8 @@ async def running(
         run_in_background(opened, node.watch_cache())
         heartbeats = run_in_background(opened, node.membership.send_heartbeats())
         opened.push_async_callback(node.registry.close_all)
+        await node.take_rooms()
+        run_in_background(opened, node.arrivals.watch())
         probes = Listener()
         await probes.start(node.answer_probe, bound, None)
         opened.push_async_callback(probes.close)
@@ -182,8 +230,7 @@ async def serve(options: Options, health_port: int) -> int:
             await server.announce(node, run=node.membership.run)
             await signalled.wait()
             if not heartbeats.done():
-                seconds = options.drain_seconds
-                await drain(node.middleware, seconds, signalled, lambda: node.membership.total)
+                await node.drain(options, signalled)
             is_lost = heartbeats.done()
             if is_lost:
                 heartbeats.result()

@@ -37,13 +37,27 @@ class Peer:
         self._states = states
         self._pools: dict[str, SessionPool] = {}  # by token
 
-    async def call(
-        self, token_id: str, op: Operation[Any], emit: Emit | None, key: object = None
-    ) -> Any:
+    def _pool(self, token_id: str) -> SessionPool:
         if token_id not in self._pools:
             url = f"https://{self.address}"
             self._pools[token_id] = SessionPool(url, token_id, self._tls, self._states)
-        return await self._pools[token_id].call(op, emit, key)
+        return self._pools[token_id]
+
+    async def call(
+        self, token_id: str, op: Operation[Any], emit: Emit | None, key: object = None
+    ) -> Any:
+        return await self._pool(token_id).call(op, emit, key)
+
+    def follow(self, token_id: str, room: str) -> None:
+        self._pool(token_id).follow(room)
+
+    def unfollow(self, room: str) -> None:
+        for pool in self._pools.values():
+            pool.unfollow(room)
+
+    def followed(self) -> dict[str, str]:
+        """Gives each room whose state it reports, with a token that may ask for that."""
+        return {room: token for token, pool in self._pools.items() for room in pool.followed}
 
     async def _dial(self) -> AsyncSocket:
         host, _, port = self.address.rpartition(":")

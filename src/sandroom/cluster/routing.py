@@ -1,7 +1,7 @@
 """Takes each operation to the node that can do it."""
 
 import asyncio
-import hashlib
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -22,7 +22,8 @@ from sandroom.cluster import placement
 from sandroom.cluster.fleet import Fleet
 from sandroom.cluster.membership import NO_DATABASE
 from sandroom.cluster.peer import Peer
-from sandroom.cluster.status import run_of
+from sandroom.cluster.status import pin_name
+from sandroom.cluster.tracking import RoomTracker
 from sandroom.sdk.transport.remote import NeverSentError
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.service.handler import Caller
@@ -30,6 +31,9 @@ from sandroom.storage import space
 from sandroom.storage.catalog import cache_key
 
 _idempotency_key: ContextVar[object] = ContextVar("key", default=None)
+_MOVE_TIMEOUT = 30  # seconds that a call waits for its room to arrive on another node
+_MOVE_POLL_INTERVAL = 0.1
+_UNSURE = "The room's node has gone. This call may or may not have run."
 
 
 class ForwardedIdempotency(Idempotency):
@@ -45,15 +49,12 @@ class ForwardedIdempotency(Idempotency):
         return await super().once(tenant, key, request, with_key)
 
 
-def _hashed(name: str) -> str:
-    return hashlib.sha256(name.encode(errors="replace")).hexdigest()
-
-
 class Router:
     """A gateway's dispatcher. It follows each operation's `room_id` and `placement`."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
+        self.tracker = RoomTracker(fleet)
         self._pins: dict[str, str] = {}  # for when the store is down
 
     async def _ready(self) -> list[Peer]:
@@ -77,7 +78,7 @@ class Router:
 
         The second value says whether the pin is new.
         """
-        name, is_new = _hashed(name), False
+        is_new = False
         try:
             first = choices[0].run if choices else None
             run, is_new = await asyncio.to_thread(self._fleet.node_registry.pin, name, first)
@@ -94,13 +95,14 @@ class Router:
     async def _choices(self, caller: Caller, op: Operation[Any]) -> list[Peer]:
         """Gives the nodes that could hold the operation's new room, best first."""
         spec = getattr(op, "spec", op)
-        runs = {run_of(database) for database in getattr(spec, "databases", {}).values()}
-        if len(runs) > 1:
+        databases = getattr(spec, "databases", {}).values()
+        peers = {await self.tracker.holder(name, may_have_left=True) for name in databases} - {None}
+        if len(peers) > 1:
             raise InvalidRequestError(
                 "A room's databases must be on one node, and these are not.",
                 "Fork one database, or put the tables in one.",
             )
-        if runs and (peer := await self._fleet.owner(runs.pop())):
+        if peers and (peer := peers.pop()):
             return [peer]
         source = getattr(spec, "image", None) or getattr(spec, "snapshot", None)
         image = None
@@ -109,21 +111,47 @@ class Router:
         wall = getattr(spec, "wall", None)
         return placement.ranked(await self._ready(), wall, image, caller.policy)
 
+    async def _call_holder(
+        self, caller: Caller, peer: Peer, op: Operation[Any], emit: Emit | None
+    ) -> Any:
+        """Raises NeverSentError if the node has gone, and the call may be sent again."""
+        try:
+            return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
+        except NeverSentError:
+            peer.is_responding = False
+            if not await self._fleet.should_retry(peer):
+                raise UnavailableError("The room's node cannot be reached.") from None
+            raise
+        except RoomLostError as error:
+            if peer.run in self._fleet.peers:
+                raise
+            cleans_up = not op.can_be_cancelled and op.route.startswith("DELETE")
+            if isinstance(op, ops.ListRecords) or cleans_up:
+                raise NeverSentError(error.message) from None
+            place = await asyncio.to_thread(self._fleet.node_registry.locate, op.room_id or "")
+            if place.outlived_its_node:
+                raise ConnectionLostError(_UNSURE, "Look at what it did, and call again.") from None
+            raise
+
     async def _on_owner(
         self, caller: Caller, room: str, op: Operation[Any], emit: Emit | None
     ) -> Any:
-        """Calls the room's node. Once that has gone, any other can say what became of the room."""
-        any_node_can_answer = isinstance(op, ops.ListRecords) or not op.can_be_cancelled
-        while peer := await self._fleet.owner(run_of(room)):
+        """Calls the room's node. If it has none, any node can say what became of the room."""
+        deadline, has_left = time.monotonic() + _MOVE_TIMEOUT, False
+        while True:
             try:
-                return await peer.call(caller.token_id, op, emit, _idempotency_key.get())
+                if not (peer := await self.tracker.holder(room, may_have_left=has_left)):
+                    break
+                return await self._call_holder(caller, peer, op, emit)
             except NeverSentError:
-                peer.is_responding = False
-                if not await self._fleet.should_retry(peer):
-                    raise UnavailableError("The room's node cannot be reached.") from None
-            except RoomLostError:
-                if peer.run in self._fleet.peers or not any_node_can_answer:
+                pass
+            except UnavailableError as error:
+                if error.reason != "moved" or time.monotonic() > deadline:
                     raise
+                if isinstance(op, ops.ListRecords):
+                    break
+                await asyncio.sleep(_MOVE_POLL_INTERVAL if has_left else 0)
+                has_left = True
         return await self._on_first_available(
             caller, await self._tenant_nodes(caller.tenant), op, emit
         )
@@ -156,6 +184,10 @@ class Router:
             while peer.run in self._fleet.peers:
                 try:
                     return list(await peer.call(caller.token_id, op, None))
+                except UnavailableError as error:
+                    if error.reason != "moved":
+                        raise
+                    await asyncio.sleep(_MOVE_POLL_INTERVAL)  # it is saving its last rooms
                 except (NeverSentError, RoomLostError):
                     if not await self._fleet.should_retry(peer):
                         raise UnavailableError("A node cannot be reached.") from None
@@ -166,6 +198,11 @@ class Router:
         return [item for each in lists for item in each]
 
     async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+        result = await self._route(caller, op, emit)
+        self.tracker.note(caller.token_id, op, result)
+        return result
+
+    async def _route(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         if room := op.room_id:
             return await self._on_owner(caller, room, op, emit)
         if op.placement == "every_node":
@@ -176,12 +213,12 @@ class Router:
             peers = await self._tenant_nodes(caller.tenant)
         if _idempotency_key.get() is None:
             return await self._on_first_available(caller, peers, op, emit)
-        pin = f"key {caller.tenant} {_idempotency_key.get()}"
+        pin = pin_name(f"key {caller.tenant} {_idempotency_key.get()}")
         peer, is_new = await self.pinned(pin, peers)
         try:
             return await self._on_first_available(caller, [peer], op, emit)
         except BusyError:
             if is_new:  # so nothing was ever done, and another node may have space
                 with suppress(StoreError):
-                    await asyncio.to_thread(self._fleet.node_registry.unpin, _hashed(pin))
+                    await asyncio.to_thread(self._fleet.node_registry.unpin, pin)
             raise

@@ -22,7 +22,7 @@ from sandroom.api.operations.agents import GetAgent
 from sandroom.api.operations.base import Operation
 from sandroom.api.operations.databases import GetDatabase
 from sandroom.api.results import State
-from sandroom.sdk.transport.remote import Remote
+from sandroom.sdk.transport.remote import NeverSentError, Remote
 from sandroom.sdk.transport.states import KnownStates
 from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
 from sandroom.server.middleware.states import StateFeed
@@ -60,6 +60,8 @@ class _FollowedRooms(KnownStates):
 
 
 class _Session(Remote):
+    _gives_again = False  # the router does that, since a room can move to another node
+
     def __init__(self, url: str, token_id: str, tls: ssl.SSLContext, rooms: _FollowedRooms) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(url, token_id, tls, rooms, loop=loop, may_use_proxy=False)
@@ -102,6 +104,12 @@ class _Session(Remote):
             self.answers.discard(answer)
             self.weight -= weight
             self._last_used = time.monotonic()
+
+    def fail_unsent_calls(self) -> None:
+        """Tells the calls that never left that they did not run, so that they can go elsewhere."""
+        for call in self._calls.values():
+            if call.position > self._replay_buffer.ever_written:
+                call.deliver(("error", NeverSentError("The room's node cannot be reached.")))
 
     def refresh_rooms(self) -> None:
         """Follows again, in the background, the rooms of an earlier session that was lost."""
@@ -163,6 +171,19 @@ class SessionPool:
         for session in self._sessions:
             session.refresh_rooms()
 
+    @property
+    def followed(self) -> set[str]:
+        return {room for session in self._sessions for room in session.rooms.open}
+
+    def follow(self, room: str) -> None:
+        """Has the next `refresh_rooms` subscribe to a room's state."""
+        if not any(room in session.rooms.open for session in self._sessions):
+            self._session_with_space().rooms.outdated.add(room)
+
+    def unfollow(self, room: str) -> None:
+        for session in self._sessions:
+            session.rooms.forget(room)
+
     async def close_idle(self) -> None:
         # A node cancels a transfer when any session that carried a part of it ends.
         if self._transfers:
@@ -185,6 +206,7 @@ class SessionPool:
         self._sessions = []
         self._transfers = OpenTransfers()
         for session in ended:
+            session.fail_unsent_calls()
             for answer in session.answers:
                 if not answer.done():
                     answer.set_exception(kind(message))

@@ -1,5 +1,6 @@
 """What a node tells the gateways. During an upgrade they differ by a release: only add fields."""
 
+import hashlib
 import re
 
 from msgspec import Struct
@@ -24,5 +25,13 @@ class Status(Struct, frozen=True, kw_only=True):
 
 
 def run_of(room: str) -> str | None:
-    """A room's id names its node's run, so a call is routed with no look-up."""
+    """A room's id names its node's run, so a call is routed with no look-up until it moves."""
     return found[1] if (found := _ROOM_ID.fullmatch(room)) else None
+
+
+def pin_name(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()
+
+
+def workbench_pin(tenant: str, label: str) -> str:
+    return pin_name(f"mcp {tenant} {label}")

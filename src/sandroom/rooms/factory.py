@@ -162,9 +162,12 @@ class RoomFactory:
         return ManagedRoom(record, reporting, tenant.policy, generation)
 
     async def admit_again(self, tenant: Tenant, record: RoomRecord, generation: int) -> ManagedRoom:
-        """Gives a room that another process has kept a slot under the caps."""
+        """Gives a slot to a room that another process has kept.
+
+        The tenant's cap counts it but cannot refuse it, since it was admitted under that once.
+        """
         self._store.sweep_once()
-        await self._admission.enter(tenant.name, tenant.policy)
+        await self._admission.enter(tenant.name, None)
         room = self._new_room(tenant, record, generation)
         room.when_gone(partial(self._admission.leave, tenant.name))
         return room
@@ -288,7 +291,9 @@ def _check_again(room: ManagedRoom) -> None:
     """Checks a room's wall and mounts against the host and its tenant's policy, as they are now."""
     choose_wall(room.record.wall.name, room.record.wall, room.policy)
     for mount in room.spec.mounts:
-        if room.policy and not mount.target.startswith(f"{PRIVATE_FOLDER}/"):
+        # A database's only mount is PostgreSQL, which Sandroom has installed.
+        is_own = room.workload or mount.target.startswith(f"{PRIVATE_FOLDER}/")
+        if room.policy and not is_own:
             room.policy.check_host_path(mount.source, writable=mount.writable)
         # The room itself can have put a symlink there, through a writable mount further up.
         granted = room.mount_sources[mount.source]

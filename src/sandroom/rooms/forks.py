@@ -26,6 +26,7 @@ class Forks:
     async def fork(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
         """Copies the parent's memory if its wall can, and otherwise only what a snapshot holds."""
         fork: OpenRoom
+        revisions = parent.room.identity.revisions.copy()
         if isinstance(parent, OpenLinuxRoom) and "processes" in parent.room.record.wall.captures:
             fork = await self._factory.admit(tenant, lambda: self._with_memory(tenant, parent))
         else:
@@ -33,6 +34,7 @@ class Forks:
         if isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom):
             # What the host changed since the parent started conflicts with the fork's changes too.
             fork.room.started_ns = parent.room.started_ns
+        fork.room.identity.revisions = revisions
         parent.room.audit.record_end("room.forked", fork=fork.room.id)
         return fork
 

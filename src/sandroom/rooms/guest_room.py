@@ -3,7 +3,6 @@
 import asyncio
 
 from sandroom.api.diagnostics import logging_failure
-from sandroom.api.errors import UnsupportedError
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.walls.jail.instance import GuestInstance
 
@@ -16,9 +15,10 @@ class GuestRoom(LinuxRoom):
     _writing_out: asyncio.Task[None] | None = None
 
     async def suspend_to_disk(self) -> None:
-        """Gives the room's memory back but keeps its instance, so that calls under way go on."""
-        if self.config.mounts:  # it could not wake if a file that it has open were gone
-            raise UnsupportedError("A room with mounts cannot sleep on disk.", "Use sleep().")
+        """Gives the room's memory back but keeps its instance, so that calls under way go on.
+
+        The room must have no mounts: it could not wake if a file that it has open were gone.
+        """
         self.identity.sleep()
         await self.instance.suspend_to_disk(self.count_memory)
         self.audit.record_end("room.shelved")

@@ -19,6 +19,7 @@ from sandroom.rooms.usage import UsageMeter
 from sandroom.walls.driver import Instance
 
 if TYPE_CHECKING:
+    from sandroom.api.stored_rooms import AgentState, DatabaseState
     from sandroom.network.egress import Egress
 
 _NUMBERS_PER_GENERATION = 1_000_000
@@ -30,6 +31,11 @@ class Reporting(NamedTuple):
     audit: Audit
     on_usage: Callable[[Sequence[float]], None]
     on_state: Callable[[str, State], None]
+
+
+def first_number(generation: int) -> int:
+    """Where a process starts to count a room's things, above all that earlier ones have used."""
+    return generation * _NUMBERS_PER_GENERATION
 
 
 def expired(seconds: float | None) -> RoomClosedError:
@@ -58,6 +64,11 @@ class RoomIdentity(ABC):
         self.audit = reporting.audit
         self.meter = UsageMeter(reporting.on_usage)
         self.exposed: dict[int, int] = {}  # each port's port on the host, or 0 for a preview
+        self.previews: dict[int, tuple[str, int]] = {}  # each one's key, and its port on the host
+        self.workload: DatabaseState | AgentState | None = None
+        self.revisions: Counter[str] = Counter()  # as in RoomInfo
+        self.move = ""  # as in KeptRoom
+        self.sleeps_at: float | None = None
         self.egress: Egress | None = None  # its network rules, secrets and budgets
         self.function_calls: Counter[str] = Counter()
         self.created = time.time()
@@ -72,6 +83,7 @@ class RoomIdentity(ABC):
         self._doors: list[Callable[[], Awaitable[None]]] = []
         self._on_gone: list[Callable[[], None]] = []
         self._holds = 0
+        self._ended_instances = 0
         self._last_used = self._loop.time()
         self._teardown: asyncio.Task[None] | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -98,7 +110,9 @@ class RoomIdentity(ABC):
             expires=self.expires,
             labels=self.spec.labels,
             doors=doors,
-            kept=self.is_kept,
+            kept=self.spec.keep,
+            instance=first_number(self.generation) + self._ended_instances,
+            revisions=dict(self.revisions),
         )
 
     def new_name(self, prefix: str) -> str:
@@ -106,7 +120,7 @@ class RoomIdentity(ABC):
 
         No name is used twice, so a handle from before a restore cannot reach something newer.
         """
-        self.reserve_name(prefix, self.generation * _NUMBERS_PER_GENERATION)
+        self.reserve_name(prefix, first_number(self.generation))
         self._numbers[prefix] += 1
         return f"{prefix}{self._numbers[prefix]}"
 
@@ -164,7 +178,13 @@ class RoomIdentity(ABC):
 
     def sleep_after(self, seconds: float | None) -> None:
         """Puts the room to sleep so long from now, however busy it is. None is never."""
-        self.set_timer("sleep", seconds, self.sleep)
+
+        def sleep() -> None:
+            self.sleeps_at = None
+            self.sleep()
+
+        self.sleeps_at = time.time() + seconds if seconds else None
+        self.set_timer("sleep", seconds, sleep)
 
     @abstractmethod
     def _on_idle(self) -> None: ...
@@ -222,6 +242,11 @@ class RoomIdentity(ABC):
         if self._teardown:
             await asyncio.shield(self._teardown)
 
+    async def lose(self, why: SandroomError) -> None:
+        """Closes the room in such a way that later processes report it as lost."""
+        self._begin_closing(why, "room.lost")
+        await self.close()
+
     @abstractmethod
     async def save(self) -> None:
         """Writes a kept room's record, if what it holds has changed."""
@@ -238,7 +263,7 @@ class RoomIdentity(ABC):
     async def _destroy(self, why: SandroomError) -> None:
         """Destroys the room's instances and files."""
 
-    def _begin_closing(self, why: SandroomError) -> None:
+    def _begin_closing(self, why: SandroomError, event: str = "room.closed") -> None:
         self.why_closed = self.why_closed or why  # a state listener must find it already set
         if self._apply(Event.CLOSE):
             logger.debug("Room %s closes because: %s", self.id, self.audit.redact(why.message))
@@ -247,13 +272,13 @@ class RoomIdentity(ABC):
                 self.meter.follow(None)
             with logging_failure(f"Ending the calls of room {self.id}"):
                 self._fail_calls(why)
-            self._teardown = self._loop.create_task(self._tear_down(why))
+            self._teardown = self._loop.create_task(self._tear_down(why, event))
 
-    async def _tear_down(self, why: SandroomError) -> None:
+    async def _tear_down(self, why: SandroomError, event: str) -> None:
         """Closes the doors and destroys the rest. Every step runs, whichever others fail."""
         await self._close_doors()
         with logging_failure(f"Tearing down room {self.id}"):
             await self._destroy(why)
-        self.audit.record_end("room.closed", reason=why.message, **asdict(self.meter.usage))
+        self.audit.record_end(event, reason=why.message, **asdict(self.meter.usage))
         self._apply(Event.TORN_DOWN)
         self._report_gone()

@@ -80,6 +80,11 @@ class ManagedRoom(RoomIdentity):
             self.when_gone(lambda: setattr(self, "_ports", None))  # it refers to the room
         return self._ports
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether no call or change is under way, and no connection to a port is open."""
+        return not (self._calls or self._change)
+
     async def settled(self) -> None:
         """Waits until no change is under way."""
         while self._change:
@@ -184,6 +189,7 @@ class ManagedRoom(RoomIdentity):
         if opened := self.opened:
             self.meter.follow(None)
             self.opened = self._instance = None
+            self._ended_instances += 1
             self.abandon(opened, why)
 
     def abandon(self, opened: OpenRoom, why: SandroomError) -> None:

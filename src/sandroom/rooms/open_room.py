@@ -5,8 +5,9 @@ imported, on first use, so a room pays only for what it uses.
 """
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractAsyncContextManager
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from sandroom.api.images import HOST, Contents
 from sandroom.rooms.features.contexts import Contexts
@@ -23,10 +24,23 @@ if TYPE_CHECKING:
     from sandroom.rooms.features.isolate_watches import IsolateWatches
 
 
+class Workload(Protocol):
+    """The database or agent that runs in an instance. The room's identity has its state."""
+
+    saves_memory: bool  # if not, it starts its processes again by itself
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a caller would lose something if the room were stored now."""
+
+    def stopped(self) -> AbstractAsyncContextManager[None]:
+        """Surrounds the saving of its room. It acknowledges no write meanwhile."""
+
+
 class OpenRoom(ABC):
     def __init__(self, room: LiveRoom) -> None:
         self.room = room
-        self.workload: object = None  # the database or agent that runs in it, if any
+        self.workload: Workload | None = None  # made on first use
 
     @property
     @abstractmethod

@@ -3,16 +3,27 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeVar
 
 from sandroom.api.diagnostics import logging_failure
-from sandroom.api.errors import NotFoundError, RoomClosedError, RoomLostError, SandroomError
+from sandroom.api.errors import (
+    NotFoundError,
+    RoomClosedError,
+    RoomLostError,
+    SandroomError,
+    unavailable,
+)
 from sandroom.api.results import RoomInfo, State, Usage
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.run_store import RunStore
 
 Workload = TypeVar("Workload")
+_ELSEWHERE = (
+    "The room is stored on a node that is not running. It comes back if that node starts again "
+    "with the same SANDROOM_HOME."
+)
 _REMEMBERED_CLOSED = 1024
 
 
@@ -93,20 +104,18 @@ class Registry:
         return [room for room in rooms if tenant in (None, room.tenant) and not room.why_closed]
 
     async def workload(
-        self, tenant: str, room_id: str, kind: type[Workload], noun: str
-    ) -> Workload:
-        """Gives the database or agent in a room. `noun` names it in the error."""
-        room = self.find(tenant, room_id)
-        if not room or room.why_closed:
-            if not isinstance(why := await self.why_gone(tenant, room_id), NotFoundError):
-                raise why
-        elif room.opened and isinstance(room.opened.workload, kind):
-            return room.opened.workload
+        self, owner: Tenant, room_id: str, kind: type[Workload], noun: str
+    ) -> tuple[ManagedRoom, Workload]:
+        """Gives the room of a database or an agent, and its state. `noun` names it in the error."""
+        with suppress(NotFoundError):
+            room = await self.use(owner, room_id)
+            if isinstance(room.workload, kind):
+                return room, room.workload
         raise NotFoundError(f"There is no {noun} {room_id!r:.80}.")
 
-    def workloads(self, tenant: str, kind: type[Workload]) -> list[Workload]:
-        workloads = (room.opened.workload for room in self.rooms(tenant) if room.opened)
-        return [workload for workload in workloads if isinstance(workload, kind)]
+    def workloads(self, tenant: str, kind: type[Workload]) -> list[tuple[ManagedRoom, Workload]]:
+        rooms = sorted(self.rooms(tenant), key=lambda room: room.created)
+        return [(room, room.workload) for room in rooms if isinstance(room.workload, kind)]
 
     def _open_or_closed(self, tenant: str, room_id: str) -> ManagedRoom | _ClosedRoom | None:
         return self.find(tenant, room_id) or self._closed[tenant].get(room_id)
@@ -119,6 +128,8 @@ class Registry:
         ending = await self._store.query(lambda database: database.end_event(tenant, room_id))
         if ending == "room.lost":
             return RoomLostError("The room was lost: the process that held it ended.")
+        if ending == "room.kept" and self._store.sql.is_shared:
+            return unavailable(_ELSEWHERE, "moved")
         if ending:
             return RoomClosedError("The room is closed.")
         return NotFoundError(f"There is no room {room_id!r:.80}.")
@@ -164,7 +175,9 @@ class Registry:
             return
         if room := self.find(tenant, room_id):
             return await room.close()
-        if isinstance(why := await self.why_gone(tenant, room_id), NotFoundError):
+        if room_id in self._closed[tenant]:
+            return
+        if not isinstance(why := await self.why_gone(tenant, room_id), RoomClosedError):
             raise why
 
     async def release(self, room: ManagedRoom) -> None:

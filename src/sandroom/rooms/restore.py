@@ -35,7 +35,7 @@ def next_record(
 
 
 def refuse_workload(room: ManagedRoom, action: str) -> None:
-    if room.opened and room.opened.workload:
+    if room.workload:
         raise UnsupportedError(
             f"The room of a database or an agent cannot {action}.", "A database can be forked."
         )

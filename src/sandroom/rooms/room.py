@@ -46,6 +46,8 @@ class LiveRoom(ABC):
         self.transfers = Transfers()
         # Counts so many bytes of saved memory against the tenant, until its result is closed.
         self.count_memory: Callable[[int], ExitStack] = lambda size: ExitStack()
+        self.passwords: set[str] = set()  # of the databases that it was given
+        self.is_being_stored = False
         self._loop = asyncio.get_running_loop()
         self._why_ended: SandroomError | None = None
         self._doors: list[Callable[[], Awaitable[None]]] = []
@@ -67,6 +69,15 @@ class LiveRoom(ABC):
     def why_closed(self) -> SandroomError | None:
         """Why this instance cannot be used any more. The room may go on with another."""
         return self._why_ended or self.identity.why_closed
+
+    @property
+    def unsavable_values(self) -> list[str]:
+        """What its saved files and memory must not hold.
+
+        A database's password is in that database's own record, so only snapshots refuse it.
+        """
+        allowed = self.passwords if self.is_being_stored else ()
+        return [value for value in self.audit.hidden if value not in allowed]
 
     def on_idle(self) -> None:
         self.identity.sleep()

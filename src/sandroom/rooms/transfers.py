@@ -136,6 +136,10 @@ class Transfers:
             self._closing.add(closing := asyncio.ensure_future(closed))
             closing.add_done_callback(self._closing.discard)
 
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
     def close_all(self) -> None:
         for name, transfer in list(self._open.items()):
             self._close(name, transfer)

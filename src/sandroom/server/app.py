@@ -4,7 +4,7 @@ import asyncio
 import functools
 import signal
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any
 
@@ -119,17 +119,21 @@ def stop_signals() -> asyncio.Event:
     return signalled
 
 
+def begin_draining(middleware: Middleware, signalled: asyncio.Event) -> None:
+    """From here on, `signalled` stands for a second signal."""
+    middleware.draining = True
+    signalled.clear()
+    log("draining", calls=middleware.active_calls)
+
+
 async def drain(
     middleware: Middleware,
     seconds: float,
     signalled: asyncio.Event,
-    open_rooms: Callable[[], int] = lambda: 0,
 ) -> None:
-    """Waits for the active calls and the open rooms to end. A second signal cuts it short."""
-    middleware.draining = True
-    signalled.clear()
-    log("draining", calls=middleware.active_calls)
+    """Waits for the active calls to end. A second signal cuts it short."""
+    begin_draining(middleware, signalled)
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            while (middleware.active_calls or open_rooms()) and not signalled.is_set():
+            while middleware.active_calls and not signalled.is_set():
                 await asyncio.sleep(0.05)

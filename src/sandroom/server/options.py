@@ -15,5 +15,6 @@ class Options(Struct, frozen=True, kw_only=True):
     origins: tuple[str, ...] = ()  # of other sites whose pages may call it
     preview_url: str | None = None  # such as https://*.preview.example.com
     drain_seconds: float = 30
+    save_seconds: float = 45  # with 0, rooms are closed instead
     rates: RateCard | None = None
     mcp_room: RoomSpec = RoomSpec()

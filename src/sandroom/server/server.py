@@ -19,8 +19,8 @@ from sandroom.api.operations.base import Operation
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
-from sandroom.server import catalog
-from sandroom.server.app import App, drain, run_in_background, stop_signals
+from sandroom.server import catalog, stopping
+from sandroom.server.app import App, begin_draining, run_in_background, stop_signals
 from sandroom.server.full_disk import refuse_if_full, watch_disk
 from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.logs import LogWriter, log
@@ -51,6 +51,7 @@ class Server(App):
         identities: Identities | None = None,
         extra_routes: Sequence[BaseRoute] = (),
     ) -> None:
+        self.wiring = wiring
         self.registry = wiring.registry
         self.home = wiring.settings.home
         self._admission = wiring.admission
@@ -59,6 +60,8 @@ class Server(App):
         self._dispatcher = wiring.dispatcher
         self._dispatcher.override(handlers_in(previews))
         middleware = Middleware(self.dispatch, identities or Identities(wiring.store.sql))
+        if not options.save_seconds:
+            middleware.stop_reason = None
         wiring.on_state = middleware.states.publish
         self.mcp = McpEndpoint(middleware, options.mcp_room)
         super().__init__(middleware, options, self.mcp, extra_routes)
@@ -67,6 +70,17 @@ class Server(App):
         if not op.runs_on_full_disk:
             refuse_if_full(self.home)
         return await self._dispatcher.dispatch(caller, op, emit)
+
+    async def take_rooms(self) -> None:
+        """Takes over the rooms that earlier servers on this home have saved."""
+        if keeper := self.wiring.keeper_if_needed():
+            from sandroom.rooms.keeping.shutdown import take_rooms
+
+            policies = await asyncio.to_thread(Access(self.wiring.store.sql).tenants)
+            await take_rooms(keeper, policies)
+
+    async def before_listening(self) -> None:
+        await self.take_rooms()
 
     async def health(self, request: Request) -> Response:
         refuse_if_full(self.home)
@@ -134,6 +148,7 @@ async def running(
         run_in_background(opened, _release_memory(server.middleware))
         try_again = partial(catalog.retry_walls, wiring.factory, server.catalog)
         run_in_background(opened, watch_disk(wiring, try_again))
+        await server.before_listening()
         await listener.start(server, bound, tls)
         opened.push_async_callback(server.rpc.close)
         opened.push_async_callback(listener.close)
@@ -161,5 +176,7 @@ async def serve(options: Options) -> None:
         async with running(options, Server) as server:
             await announce(server)
             await signalled.wait()
-            await drain(server.middleware, options.drain_seconds, signalled)
+            begin_draining(server.middleware, signalled)
+            await stopping.finish_calls(server.middleware, options.drain_seconds, signalled)
+            await stopping.save_rooms(server.wiring, options.save_seconds)
         log("stopped")

@@ -51,7 +51,7 @@ class Wiring:
         self.default_wall = default_wall(settings)
         self.store = RunStore(settings)
         self.usage = UsageCounter(self.store.journal.append)
-        self.registry = Registry(self.store, self._keeper_if_needed)
+        self.registry = Registry(self.store, self.keeper_if_needed)
         self.store.on_first_sweep = self._sweep_stored_rooms
         self.dispatcher = Dispatcher(self.registry, self._handlers, lambda: self._quota)
         self.admission = Admission(settings.max_rooms)
@@ -68,7 +68,7 @@ class Wiring:
             self._drivers,
             self._pools,
             layers=lambda: self.layers,
-            checkpoints=lambda: self._snapshots.checkpoints,
+            checkpoints=lambda: self.snapshots.checkpoints,
         )
         return RoomFactory(
             default_wall=self.default_wall,
@@ -78,7 +78,7 @@ class Wiring:
             registry=self.registry,
             store=self.store,
             usage=self.usage,
-            snapshots=lambda: self._snapshots,
+            snapshots=lambda: self.snapshots,
             layers=lambda: self.layers,
             open_databases=self._open_databases,
             keep=lambda room: self.keeper.keep(room),
@@ -98,7 +98,7 @@ class Wiring:
         return StorageQuota(self.settings, self.layers)
 
     @cached_property
-    def _snapshots(self) -> "Snapshots":
+    def snapshots(self) -> "Snapshots":
         from sandroom.rooms.snapshots.manager import Snapshots
 
         return Snapshots(self.settings, self.layers)
@@ -119,13 +119,13 @@ class Wiring:
             self.settings,
             self.registry,
             self.factory,
-            self._snapshots,
+            self.snapshots,
             self.layers,
             journal=self.store.journal.append,
-            reopen_port=self._reopen_port,
+            on_taken=self._on_taken,
         )
 
-    def _keeper_if_needed(self) -> "Keeper | None":
+    def keeper_if_needed(self) -> "Keeper | None":
         with suppress(FileNotFoundError), os.scandir(f"{self.settings.home}/rooms") as entries:
             if any(entries):
                 return self.keeper
@@ -133,20 +133,28 @@ class Wiring:
 
     def _sweep_stored_rooms(self) -> None:
         with logging_failure("Removing expired rooms"):
-            if keeper := self._keeper_if_needed():
+            if keeper := self.keeper_if_needed():
                 keeper.sweep()
 
-    async def _reopen_port(self, room: ManagedRoom, port: int) -> None:
+    async def _on_taken(self, room: ManagedRoom) -> None:
         expose = self.dispatcher.handler_of(Expose).function
-        if expose is on_room.expose and not room.exposed[port]:
-            del room.exposed[port]  # a server's preview asked for a key, and this would not
-        else:
-            await expose(room, Expose(room=room.id, port=port))
+        for port in list(room.exposed):
+            if expose is on_room.expose and not room.exposed[port]:
+                del room.exposed[port]  # a server's preview asked for a key, and this would not
+                room.previews.pop(port, None)
+            else:
+                await expose(room, Expose(room=room.id, port=port))
+        if room.workload:
+            from sandroom.workloads.databases.databases import reopen_dsn
+
+            await reopen_dsn(room)
+        if room.policy and room.record.on_disk:  # its record counts it only until it wakes
+            self._quota.count_disk(room)
 
     def _forks(self) -> "Forks":
         from sandroom.rooms.forks import Forks
 
-        return Forks(self.factory, self._snapshots, self.layers)
+        return Forks(self.factory, self.snapshots, self.layers)
 
     async def _open_databases(self, opened: OpenLinuxRoom) -> None:
         from sandroom.workloads.databases.databases import open_databases
@@ -161,9 +169,9 @@ class Wiring:
                 from sandroom.rooms.restore import Restorer
                 from sandroom.service.handlers.snapshots import SnapshotHandlers
 
-                restorer = Restorer(self.factory, self._snapshots, self.layers)
+                restorer = Restorer(self.factory, self.snapshots, self.layers)
                 return handlers_in(
-                    SnapshotHandlers(self.registry, self._snapshots, self._quota, restorer)
+                    SnapshotHandlers(self.registry, self.snapshots, self._quota, restorer)
                 )
             case "logs":
                 from sandroom.service.handlers.logs import LogHandlers
@@ -186,7 +194,7 @@ class Wiring:
                 from sandroom.service.handlers.databases import DatabaseHandlers
                 from sandroom.workloads.databases.databases import Databases
 
-                databases = Databases(self.settings, self.factory, self._snapshots, self.layers)
+                databases = Databases(self.settings, self.factory, self.snapshots, self.layers)
                 return DatabaseHandlers(self.registry, databases).table()
             case "agents":
                 from sandroom.service.handlers.agents import AgentHandlers

@@ -97,10 +97,12 @@ class RoomFolder:
         for folder in (self.path, *self.path.parents[:2]):
             sync(folder)
 
-    def stop_keeping(self) -> None:
+    def stop_keeping(self, *, durably: bool = False) -> None:
         """Ends the room. If this process then dies, the next one removes the rest."""
         with suppress(FileNotFoundError):
             (self.path / "kept").rename(self.path / "temporary")
+            if durably:
+                sync(self.path)
 
     def keep_disk(self, disk: Disk) -> None:
         """Keeps a disk. It is noted first, so that no crash leaves one that nobody knows of."""

@@ -82,6 +82,13 @@ class SharedBlobs:
                 with self.transaction() as sql:
                     sql.execute(_SET_STATE, [state, name, "writing"])
 
+    def hold(self, sql: Transaction, holder: str, digests: set[str], expires: float | None) -> int:
+        """Has `holder` keep just these blobs, which were sent, and returns their size."""
+        _set_holds(sql, holder, digests, expires)
+        if (sizes := _ready_sizes(sql, holder)).keys() != digests:
+            raise StoreError("A layer left the bucket while it was saved.", "Try again.")
+        return sum(sizes.values())
+
     def fetch(self, digest: str) -> None:
         """Downloads a blob, unless this node has it."""
         with self._fetching.setdefault(digest, threading.Lock()):
@@ -162,10 +169,8 @@ class SharedRecordStore(RecordStore[R]):
         try:
             self._blobs.send(upload, digests)
             with self._transaction() as sql:
-                _set_holds(sql, holder, digests, record.expires)
-                if (sizes := _ready_sizes(sql, holder)).keys() != digests:
-                    raise StoreError("A layer left the bucket while it was saved.", "Try again.")
-                record = replace(record, size=sum(sizes.values()))
+                size = self._blobs.hold(sql, holder, digests, record.expires)
+                record = replace(record, size=size)
                 text = msgspec.json.encode(record).decode()
                 sql.execute(
                     "INSERT INTO shelves VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "

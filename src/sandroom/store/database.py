@@ -18,6 +18,8 @@ _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _FORGET_OFFSET = "DELETE FROM journal_offsets WHERE journal = ?"
 _EXPIRE_EVERY = 600  # seconds between removals of old events from a shared store
+# How a process's part in a room ends, the most final first. A kept room is not lost with it.
+_ENDINGS = ("room.closed", "room.lost", "room.kept")
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
 
 
@@ -48,7 +50,8 @@ def _ingest(sql: Transaction, path: Path) -> int:
             lines = file.read().split(b"\n")[:-1]
     except FileNotFoundError:
         return 0
-    events, actions, used, opened, closed = [], [], [], [], []
+    events, actions, used = [], [], []
+    opened: dict[str, str | None] = {}  # by room: its tenant, or None if it is not open any more
     for line in lines:
         position += len(line) + 1
         try:
@@ -62,12 +65,19 @@ def _ingest(sql: Transaction, path: Path) -> int:
         if "action" in detail:
             described = (detail["kind"], detail["target"], detail["outcome"])
             actions.append((detail["action"], at, tenant, room, *described, run))
-        elif kind == "room.created":
-            opened.append((room, tenant, run))
-        elif kind in ("room.closed", "room.kept"):  # a kept room is not lost with its process
-            closed.append((room,))
-    sql.executemany("INSERT INTO open_rooms VALUES (?, ?, ?) ON CONFLICT DO NOTHING", opened)
-    sql.executemany("DELETE FROM open_rooms WHERE room = ?", closed)
+        elif kind in ("room.created", "room.resumed"):
+            opened[room] = tenant
+        elif kind in _ENDINGS:
+            opened[room] = None
+    sql.executemany(
+        "INSERT INTO open_rooms VALUES (?, ?, ?) "
+        "ON CONFLICT (room) DO UPDATE SET run = excluded.run",
+        [(room, tenant, run) for room, tenant in opened.items() if tenant is not None],
+    )
+    sql.executemany(
+        "DELETE FROM open_rooms WHERE room = ? AND run = ?",
+        [(room, run) for room, tenant in opened.items() if tenant is None],
+    )
     sql.executemany(_ADD_EVENT, events)
     sql.executemany(
         "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run) "
@@ -82,6 +92,14 @@ def _ingest(sql: Transaction, path: Path) -> int:
     )
     usage.add(sql, used)  # last, since other nodes wait for these rows
     return int(position)
+
+
+def end_event(sql: Transaction, room: str, tenant: str | None = None) -> str | None:
+    """Returns the most final of a room's `_ENDINGS`, while the audit log still has it."""
+    clause, values = where(room=room, tenant=tenant)
+    query = f"SELECT DISTINCT type FROM events WHERE {clause} AND type IN (?, ?, ?)"
+    found = {kind for (kind,) in sql.execute(query, [*values, *_ENDINGS])}
+    return next((kind for kind in _ENDINGS if kind in found), None)
 
 
 def end_run(sql: Transaction, run: str) -> None:
@@ -209,14 +227,8 @@ class AuditDatabase:
             return [_action(row) for row in rows]
 
     def end_event(self, tenant: str, room: str) -> str | None:
-        """Returns the type of the event that ended a room, while the audit log still has it."""
         with self._transaction(writes=False) as sql:
-            row = sql.execute(
-                "SELECT type FROM events WHERE room = ? AND tenant = ? "
-                "AND type IN ('room.closed', 'room.lost') ORDER BY type",
-                [room, tenant],
-            ).fetchone()
-        return row[0] if row else None
+            return end_event(sql, room, tenant)
 
     def open_rooms(self) -> list[Event]:
         """Returns the `room.created` event of each room that is open in any process."""

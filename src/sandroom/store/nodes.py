@@ -1,16 +1,50 @@
 """What the nodes of a cluster share: which are alive, and how many rooms each holds."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
-from sandroom.store.database import end_run
-from sandroom.store.sql import Sql
+from sandroom.store.database import end_event, end_run
+from sandroom.store.sql import Sql, Transaction
 
 _PIN_LIFETIME = 86400
 _SET_ROOM_COUNT = (
     "INSERT INTO places VALUES (?, ?, ?) "
     "ON CONFLICT (tenant, run) DO UPDATE SET rooms = excluded.rooms"
 )
+
+
+_SET_PIN = (
+    "INSERT INTO pins VALUES (?, ?, ?) "
+    "ON CONFLICT (name) DO UPDATE SET run = excluded.run, time = excluded.time"
+)
+_PINNED_RUN = "SELECT run FROM pins JOIN nodes USING (run) WHERE pins.name = ?"
+_NEVER_OLD = 1e12  # a room's pin goes with the room, or with its node
+IN_BUCKET = "rooms/"  # with a room's id, that of its row in `shelves` while no node has it
+
+
+class Place(NamedTuple):
+    """What the store knows of a room that may have left the node which made it."""
+
+    run: str | None  # of the live node that has taken it over
+    is_in_bucket: bool
+    ending: str | None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending in ("room.closed", "room.lost") and not (self.run or self.is_in_bucket)
+
+    @property
+    def outlived_its_node(self) -> bool:
+        return bool(self.run or self.is_in_bucket or self.ending == "room.kept")
+
+
+def pin_room(sql: Transaction, room: str, run: str | None) -> None:
+    """Routes a room to a node other than the one that its id names. None ends that."""
+    if run:
+        sql.execute(_SET_PIN, [f"room {room}", run, _NEVER_OLD])
+    else:
+        sql.execute("DELETE FROM pins WHERE name = ?", [f"room {room}"])
 
 
 class NodeRegistry:
@@ -74,16 +108,27 @@ class NodeRegistry:
         """
         with self._transaction() as sql:
             sql.lock(f"pin {name}")
-            query = "SELECT run FROM pins JOIN nodes USING (run) WHERE pins.name = ?"
-            known = sql.execute(query, [name]).fetchone()
+            known = sql.execute(_PINNED_RUN, [name]).fetchone()
             run = known[0] if known else run
             if run:
-                sql.execute(
-                    "INSERT INTO pins VALUES (?, ?, ?) "
-                    "ON CONFLICT (name) DO UPDATE SET run = excluded.run, time = excluded.time",
-                    [name, run, time.time()],
-                )
+                sql.execute(_SET_PIN, [name, run, time.time()])
         return run, not known
+
+    def move_pin(self, name: str, run: str) -> None:
+        with self._transaction() as sql:
+            sql.execute(_SET_PIN, [name, run, time.time()])
+
+    def unpin_rooms(self, rooms: Iterable[str], run: str) -> None:
+        with self._transaction() as sql:
+            rows = [(f"room {room}", run) for room in rooms]
+            sql.executemany("DELETE FROM pins WHERE name = ? AND run = ?", rows)
+
+    def locate(self, room: str) -> Place:
+        """The bucket is asked first, since a room goes from there to its pin in one step."""
+        with self._transaction(writes=False) as sql:
+            row = sql.execute("SELECT 1 FROM shelves WHERE id = ?", [IN_BUCKET + room]).fetchone()
+            (run,) = sql.execute(_PINNED_RUN, [f"room {room}"]).fetchone() or (None,)
+            return Place(run, bool(row), end_event(sql, room))
 
     def unpin(self, name: str) -> None:
         with self._transaction() as sql:

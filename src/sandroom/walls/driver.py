@@ -131,6 +131,9 @@ class LinuxInstance(Instance, Protocol):
     def memory_kills(self) -> int:
         """How many processes the memory limit has killed so far."""
 
+    def may_have_processes(self) -> bool:
+        """False if the host can see that nothing but roomd runs."""
+
     async def wait_in_pool(self) -> None:
         """Prepares the instance to wait as a spare. If that pauses it, its taker resumes it."""
 

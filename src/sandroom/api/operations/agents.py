@@ -78,6 +78,15 @@ class GetAgent(OnAgent[AgentInfo], frozen=True, kw_only=True):
     route = "GET /api/agents/{agent}"
 
 
+class ConnectAgent(OnAgent[AgentInfo], frozen=True, kw_only=True):
+    """After a restart, give an agent its key again, and the token for its present repository."""
+
+    route = "POST /api/agents/{agent}/connect"
+    api_key: str | None = None
+    repo: str | None = None
+    git_token: str | None = None
+
+
 class CloseAgent(OnAgent[None], frozen=True, kw_only=True):
     """Destroy an agent's room, with its files and conversations."""
 

@@ -35,6 +35,7 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
     # Its `timeout` may pass the tenant's ceiling, since the room's lifetime bounds the wait.
     waits_freely: ClassVar[bool] = False
     delays_shutdown: ClassVar[bool] = True  # a server that is draining waits for it to end
+    is_long_poll: ClassVar[bool] = False  # its caller sends the next one as soon as it returns
     has_large_reply: ClassVar[bool] = False  # raw bytes, which REST streams and RPC never batches
     has_raw_body: ClassVar[bool] = False  # REST streams its `data` from the request's body
     placement: ClassVar[Placement] = "tenant_node"

@@ -112,7 +112,10 @@ class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
 
 class ConnectRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
-    """Take a kept room over without waking it, and give a room its secrets and functions again."""
+    """Take a kept room over without waking it, and give a room its secrets and functions again.
+
+    With `if_revisions`, any that has been set or revoked since then stays as it is.
+    """
 
     scope, route = "rooms", "POST /api/rooms/{room}/connect"
     wakes_room = False
@@ -120,6 +123,7 @@ class ConnectRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     changes_record = True
     secrets: dict[str, Secret] = {}  # noqa: RUF012
     functions: dict[str, Function] = {}  # noqa: RUF012
+    if_revisions: dict[str, Count] | None = None
 
 
 class ReleaseRoom(OnRoom[None], frozen=True, kw_only=True):
@@ -239,6 +243,7 @@ class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
     """Wait for output past an offset, or for the process to end."""
 
     route = "GET /api/rooms/{room}/processes/{process}/output"
+    is_long_poll = True
     offset: Count = 0
 
 

@@ -57,20 +57,36 @@ def _client_flags(command: F) -> F:
 def _node_flags(command: F) -> F:
     return with_flags(
         command,
+        click.option(
+            "--save",
+            metavar="TIME",
+            default="45",
+            show_default=True,
+            help="How long saving the rooms may take after that. With 0, they are closed.",
+        ),
         click.option("--rates", metavar="FILE", help="A rate card, with which usage has costs."),
         click.option("--mcp-policy", metavar="FILE", help="The limits and doors of rooms at /mcp."),
     )
 
 
+def _seconds(flag: str, text: str) -> float:
+    return 0 if text == "0" else parse_seconds(flag, text) or 1e9
+
+
 def _options(
-    drain: str, rates: str | None = None, mcp_policy: str | None = None, **flags: Any
+    drain: str,
+    save: str = "0",
+    rates: str | None = None,
+    mcp_policy: str | None = None,
+    **flags: Any,
 ) -> Options:
     if flags.get("tls_key") and not flags["tls_cert"]:
         raise InvalidRequestError("--tls-key needs --tls-cert.")
     return Options(
         mcp_room=spec_of(Policy.load(mcp_policy) if mcp_policy else Policy()),
         rates=RateCard.load(rates) if rates else None,
-        drain_seconds=0 if drain == "0" else parse_seconds("--drain", drain) or 1e9,
+        drain_seconds=_seconds("--drain", drain),
+        save_seconds=_seconds("--save", save),
         **flags,
     )
 

@@ -64,7 +64,7 @@ class _Opened(Protocol):
     def room(self) -> LiveRoom: ...
 
 
-def _listen(preferred: int) -> socket.socket:
+def listen_on_host(preferred: int) -> socket.socket:
     """Listens on a port of the host's loopback: the preferred one, or else any that is free."""
     try:
         return socket.create_server(("127.0.0.1", preferred), backlog=512)
@@ -94,7 +94,7 @@ class Ports:
     async def expose(self, port: int) -> str:
         """Listens on the host's loopback, where a kept room did before, and returns the URL."""
         if port not in self._servers:
-            listener = _listen(self._room.exposed.get(port, 0))
+            listener = listen_on_host(self._room.exposed.get(port, 0))
             self._servers[port] = Server(
                 listener,
                 lambda sock: self._serve(_HostConnection(sock, self._room.id), port),

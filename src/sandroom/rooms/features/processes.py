@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -17,11 +18,15 @@ from sandroom.rooms.features.commands import command_payload, spawn_failure
 from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
 
+if TYPE_CHECKING:
+    from sandroom.api.stored_rooms import SavedOutput
+
 _KEPT_AFTER_END = 256
 _BYTES_KEPT_AFTER_END = 128 << 20
 _UNREAD_LIMIT = 1 << 20
 _KEPT_WHEN_UNLIMITED = 16 << 20
 _BATCH = 1 << 20
+_STORED_OUTPUT = 256 << 10  # of each process, in the record of a stored room
 _PIECE_COST = 128  # what a piece takes beyond its bytes
 
 
@@ -69,6 +74,28 @@ class OutputBuffer:
             size += len(data) - skip
         return pieces, offset + size
 
+    def tail(self, secrets: list[str]) -> "SavedOutput":
+        """Gives the last of the output, or none of it if that holds a secret's value."""
+        from sandroom.api.stored_rooms import SavedOutput
+
+        start = max(self.end - _STORED_OUTPUT, self.start)
+        pieces = self.read(start)[0]
+        for name in {name for name, _ in pieces}:
+            text = b"".join(data for source, data in pieces if source == name)
+            if any(secret.encode() in text for secret in secrets):
+                return SavedOutput(self.end, [])
+        return SavedOutput(start, pieces)
+
+    def prepend(self, earlier: "SavedOutput") -> None:
+        """Puts the last instance's output first, so that readers go on from their offsets."""
+        length = earlier.start + sum(len(data) for _, data in earlier.pieces)
+        self.end += length
+        if self.start:
+            self.start += length
+        else:
+            self.start = earlier.start
+            self._pieces.extendleft((name, bytearray(data)) for name, data in earlier.pieces[::-1])
+
     def joined(self, name: StreamName) -> bytes:
         return b"".join(data for source, data in self._pieces if source == name)
 
@@ -109,6 +136,10 @@ class SpawnedProcess:
             pty=op.pty,
             timeout=op.timeout,
         )
+
+    @property
+    def output(self) -> OutputBuffer:
+        return self._output
 
     @property
     def output_size(self) -> int:
@@ -176,6 +207,7 @@ class Processes:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._known: dict[str, SpawnedProcess] = {}
+        self.saved_outputs: dict[str, SavedOutput] = {}  # as they were when its memory was stored
 
     async def spawn(self, op: ops.Spawn) -> ProcessInfo:
         flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
@@ -193,7 +225,15 @@ class Processes:
         return process.info
 
     def saved_state(self) -> list[SavedProcess]:
-        return [process.saved_state for process in self._known.values() if not process.stream.ended]
+        running = [process for process in self._known.values() if not process.stream.ended]
+        if self._room.is_being_stored:
+            secrets = self._room.unsavable_values
+            self.saved_outputs = {process.id: process.output.tail(secrets) for process in running}
+        return [process.saved_state for process in running]
+
+    def continue_outputs(self, outputs: "dict[str, SavedOutput]") -> None:
+        for process_id in outputs.keys() & self._known.keys():
+            self._known[process_id].output.prepend(outputs[process_id])
 
     def adopt(self, process: SavedProcess, stream: Stream) -> None:
         """Takes over a restored process. Its output and its timeout begin anew."""

@@ -1,11 +1,15 @@
 """Converts between a room's identity and what a kept room's record says of it."""
 
+import copy
+import time
+
 from msgspec.structs import replace
 
 from sandroom.api.errors import ImageError, InvalidRequestError
 from sandroom.api.results import RoomInfo
 from sandroom.api.specs import MissingFunction, MissingSecret, RoomSpec
 from sandroom.api.stored_rooms import KeptRoom
+from sandroom.rooms.identity import first_number
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.storage.catalog import StoredRoom
@@ -42,6 +46,12 @@ def identity_of(room: ManagedRoom) -> KeptRoom:
         network_bytes=egress.bytes if egress else 0,
         max_calls={name: granted.max_calls for name, granted in spec.functions.items()},
         function_calls=dict(room.function_calls),
+        revisions=dict(room.revisions),
+        previews=dict(room.previews),
+        sleeps_at=room.sleeps_at,
+        workload=copy.deepcopy(room.workload),
+        is_served=bool(room.policy),
+        move=room.move,
     )
 
 
@@ -66,6 +76,11 @@ def take_on(room: ManagedRoom, record: StoredRoom) -> None:
     room.created, room.enforced, room.origin = record.created, kept.enforced, kept.origin
     room.mount_sources, room.exposed = kept.mount_sources, dict(kept.exposed)
     room.function_calls.update(kept.function_calls)
+    room.revisions.update(kept.revisions)
+    room.previews, room.move = dict(kept.previews), kept.move
+    room.workload = copy.deepcopy(kept.workload)
+    if kept.sleeps_at and (seconds := kept.sleeps_at - time.time()) > 0:
+        room.sleep_after(seconds)
     room.meter.carry_on_from(kept.usage)
     if kept.placeholders or kept.requests or kept.network_bytes:
         from sandroom.rooms.doors.network import egress_of
@@ -90,5 +105,7 @@ def describe(record: StoredRoom, *, is_held: bool) -> RoomInfo:
         expires=kept.expires,
         labels=kept.spec.labels,
         doors=spec_of(kept).doors() | ports,
-        kept=True,
+        kept=kept.spec.keep,
+        instance=first_number(kept.generation + 1),
+        revisions=kept.revisions,
     )

@@ -1,6 +1,7 @@
 """Puts rooms to disk, keeps them, and takes over those that other processes have kept."""
 
 import asyncio
+import copy
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, suppress
@@ -10,7 +11,12 @@ from msgspec.structs import asdict, replace
 
 from sandroom.api.audit import Append, Audit
 from sandroom.api.diagnostics import logging_failure
-from sandroom.api.errors import ConflictError, RoomClosedError, SandroomError, StoreError
+from sandroom.api.errors import (
+    ConflictError,
+    RoomClosedError,
+    SandroomError,
+    StoreError,
+)
 from sandroom.api.results import RoomInfo, Usage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import Tenant
@@ -18,8 +24,9 @@ from sandroom.api.threads import run_to_completion
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.identity import expired
 from sandroom.rooms.keeping import identities
-from sandroom.rooms.keeping.stored_files import Parts, StoredFiles
+from sandroom.rooms.keeping.stored_files import Parts, Saving, StoredFiles
 from sandroom.rooms.managed_room import ManagedRoom, interrupted
+from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.resolve import resolve
 from sandroom.rooms.restore import refuse_workload
@@ -37,8 +44,15 @@ def _has_expired(record: StoredRoom) -> bool:
     return bool(record.kept and record.kept.expires and record.kept.expires <= time.time())
 
 
+async def _is_only_copy(tenant: str, record: StoredRoom) -> bool:
+    return True
+
+
 class Keeper:
-    """`reopen_port` exposes a port of a room that has been taken over."""
+    """`on_taken` opens the ports of a room that has been taken over, and counts its disk.
+
+    A node replaces `claim`, which says whether this home's copy of a room is still the one to run.
+    """
 
     def __init__(
         self,
@@ -48,13 +62,15 @@ class Keeper:
         snapshots: Snapshots,
         layers: Layers,
         journal: Append,
-        reopen_port: Callable[[ManagedRoom, int], Awaitable[object]],
+        on_taken: Callable[[ManagedRoom], Awaitable[None]],
     ) -> None:
         self._settings = settings
         self._registry = registry
         self._parts = Parts(factory, snapshots, layers, layers.catalog.rooms)
         self._journal = journal
-        self._reopen_port = reopen_port
+        self._on_taken = on_taken
+        self.claim: Callable[[str, StoredRoom], Awaitable[bool]] = _is_only_copy
+        self.leaving: dict[str, SandroomError] = {}  # rooms that it must not take back, and why
         self._taking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._next_sweep: asyncio.TimerHandle | None = None
 
@@ -82,25 +98,41 @@ class Keeper:
     async def sleep(self, room: ManagedRoom) -> None:
         """Saves the room and ends its instance. Its next use starts another."""
         refuse_workload(room, "sleep on disk on this wall")
-        await room.change(lambda: self._files_of(room).store(room))
+        await room.change(lambda: self._files_of(room).store(room, Saving(within_limit=True)))
 
-    async def release(self, room: ManagedRoom) -> None:
+    async def release(
+        self, room: ManagedRoom, how: Saving | None = None, deadline: float | None = None
+    ) -> None:
         """Puts the room to disk, and leaves it to whichever process takes it next.
 
         A room without keep=True is kept until it wakes. If that one cannot be saved, it runs on.
+        `deadline`, on the loop's clock, ends any copying. A room's disk needs none.
         """
+        how = how or Saving()
+
+        async def store() -> None:
+            if how.is_portable and self._files_of(room).is_on_a_disk:
+                await room.wake()  # a disk is read through an instance
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await self._files_of(room).store(room, how)
+            except TimeoutError:
+                opened = room.opened
+                if opened and not (isinstance(opened, OpenLinuxRoom) and opened.room.disk):
+                    raise
+                await self._files_of(room).store(room, Saving(with_memory=False))
 
         async def work() -> None:
-            files = self._files_of(room)
-            if room.is_kept:
+            if room.spec.keep:
                 with logging_failure(f"Saving room {room.id}"):  # its record and disk are enough
-                    await files.store(room)
+                    await store()
                 room.retire(interrupted("was put to sleep on disk"))
             else:
                 identities.refuse_secrets_in(room.spec)
-                await files.store(room)
-                await files.keep(room)
-            await files.let_go(room)
+                await store()
+                if not room.is_kept:
+                    await self._files_of(room).keep(room)
+            await self._files_of(room).let_go(room)
 
         await room.change(work)
         self._sweep_at(room.expires)
@@ -111,6 +143,10 @@ class Keeper:
         """Another tenant's room does not exist."""
         folder = RoomFolder(self._settings, room_id)
         return folder if folder.kept_for == tenant else None
+
+    def _refuse_if_leaving(self, tenant: str, room_id: str) -> None:
+        if (why := self.leaving.get(room_id)) and self._find(tenant, room_id):
+            raise copy.copy(why)
 
     def exists(self, tenant: str, room_id: str) -> bool:
         return bool(self._find(tenant, room_id))
@@ -142,6 +178,15 @@ class Keeper:
                 except SandroomError as error:
                     self._settings.say(f"warning: {error.message}")
 
+    def left_by_servers(self) -> Iterator[tuple[str, str]]:
+        """Yields the tenant and id of each room that a server held last, and none holds now."""
+        for folder in RoomFolder.all(self._settings):
+            with logging_failure(f"Reading the record of room {folder.id}"):
+                if (tenant := folder.kept_for) and not folder.is_held():
+                    kept = self._read(tenant, folder).kept
+                    if kept and kept.is_served:
+                        yield tenant, folder.id
+
     @asynccontextmanager
     async def _locked(self, tenant: str, room_id: str) -> AsyncIterator[RoomFolder | None]:
         """Yields a kept room's folder, locked, or None if it is gone or this process holds it."""
@@ -171,6 +216,7 @@ class Keeper:
 
     async def take(self, owner: Tenant, room_id: str) -> None:
         """Enters a kept room in the registry, if there is one. It starts on its first use."""
+        self._refuse_if_leaving(owner.name, room_id)
         if not self._living(owner.name, room_id):
             return
         async with self._locked(owner.name, room_id) as folder:
@@ -181,6 +227,8 @@ class Keeper:
         stored, factory = self._read(owner.name, folder), self._parts.factory
         kept = stored.kept
         assert kept
+        if not await self.claim(owner.name, stored):
+            return self.remove(folder, None)
         folder.discard_disks(but=stored.disk)  # a process died in the middle of a restore
         spec, wall = identities.spec_of(kept), catalog.capabilities(stored.wall)
         record = replace(resolve(folder.id, Tenant(owner.name), spec, wall), quota=kept.quota)
@@ -191,8 +239,7 @@ class Keeper:
 
         async def open_doors() -> None:
             try:
-                for port in list(room.exposed):
-                    await self._reopen_port(room, port)
+                await self._on_taken(room)
                 await files.save(room)  # before anything is named after the new generation
             except BaseException:
                 await room.let_go(folder.unlock)
@@ -203,12 +250,13 @@ class Keeper:
 
     async def close(self, tenant: str, room_id: str) -> bool:
         """Removes a kept room without starting it. Says whether there was one."""
+        self._refuse_if_leaving(tenant, room_id)
         async with self._locked(tenant, room_id) as folder:
             if folder:
-                self._remove(folder, RoomClosedError("The room is closed."))
+                self.remove(folder, RoomClosedError("The room is closed."))
         return bool(folder)
 
-    def _remove(self, folder: RoomFolder, why: SandroomError | None) -> None:
+    def remove(self, folder: RoomFolder, why: SandroomError | None) -> None:
         """Removes a locked folder's room. With `why`, the audit log is told that it closed."""
         tenant, used = folder.tenant, {}
         if tenant:
@@ -240,7 +288,7 @@ class Keeper:
         try:
             is_over, why = verdict()  # its holder may have changed that before letting go
             if is_over:
-                self._remove(folder, why)
+                self.remove(folder, why)
         finally:
             folder.unlock()
         return is_over

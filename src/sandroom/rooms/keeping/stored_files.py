@@ -43,6 +43,14 @@ class Parts(NamedTuple):
     records: RecordStore[StoredRoom]
 
 
+class Saving(NamedTuple):
+    """How a room is put to disk."""
+
+    with_memory: bool = True  # if its wall can
+    is_portable: bool = False  # into layers, which another machine can be sent, even from a disk
+    within_limit: bool = False  # it is refused if that would let it store more than limits.disk
+
+
 def _disk_of(opened: OpenRoom | None) -> Disk | None:
     return opened.room.disk if isinstance(opened, OpenLinuxRoom) else None
 
@@ -57,6 +65,7 @@ def _state_of(opened: OpenLinuxRoom, mounts: dict[str, SavedMount] | None = None
         packages=room.record.spec.packages,
         writable_usr=bool(room.config.system_layer),
         injected_files=sorted(room.injected_files),
+        outputs=opened.processes.saved_outputs,
     )
 
 
@@ -94,6 +103,10 @@ class StoredFiles:
     def has_processes(self) -> bool:
         return bool(self._record and self._record.checkpoint)
 
+    @property
+    def is_on_a_disk(self) -> bool:
+        return bool(self._record and self._record.disk)
+
     async def _write(self, room: ManagedRoom, record: StoredRoom, *, kept: bool) -> None:
         """Replaces the record, whole or not at all. Call it with `_writing` held."""
         record = replace(record, kept=identity_of(room) if kept else None)
@@ -130,6 +143,9 @@ class StoredFiles:
 
     async def commit(self, room: ManagedRoom, opened: OpenRoom) -> None:
         if not room.spec.keep:  # its instance has all that it needs
+            if room.is_kept:  # from now on a crash loses it, and must not bring this state back
+                await asyncio.to_thread(self._folder.stop_keeping, durably=True)
+                room.audit.record_end("room.resumed")
             room.is_kept, room.stored = False, None
             with logging_failure(f"Removing the stored files of room {room.id}"):
                 await self.discard(room)
@@ -160,23 +176,32 @@ class StoredFiles:
         room.is_kept = True
         room.audit.record_end("room.kept")
 
-    async def store(self, room: ManagedRoom) -> None:
+    async def store(self, room: ManagedRoom, how: Saving) -> None:
         """Saves the room's instance, and retires it. After a failure the room runs on."""
         if not (opened := room.opened):
             return
         await room.cut_calls()
         async with self._parts.snapshots.in_use(), AsyncExitStack() as meanwhile:
-            disk = _disk_of(opened)
+            opened.room.is_being_stored = True
+            meanwhile.callback(setattr, opened.room, "is_being_stored", False)
+            if opened.workload:
+                await meanwhile.enter_async_context(opened.workload.stopped())
+                how = how._replace(with_memory=how.with_memory and opened.workload.saves_memory)
             if isinstance(opened, OpenLinuxRoom):
                 await meanwhile.enter_async_context(opened.room.frozen())
-            record = _on_its_disk(room, opened, disk) if disk else await self._capture(room, opened)
+            if disk := None if how.is_portable else _disk_of(opened):
+                record = _on_its_disk(room, opened, disk)
+            else:
+                record = await self._capture(room, opened, how)
+                if room.is_kept:
+                    await self._parts.layers.make_durable(record.contents)
             async with self._writing:
                 await self._write(room, record, kept=room.is_kept)
-            if disk and not room.is_kept and not room.why_closed:
+            if disk and not (room.is_kept or room.why_closed or self._held_disk):
                 disk.hold()
                 self._held_disk = disk
             retire = partial(room.retire, interrupted("was put to sleep on disk"))
-            if disk and "processes" in room.record.wall.captures:
+            if disk and how.with_memory and "processes" in room.record.wall.captures:
                 await self._add_memory(room, opened, record, retire)
             retire()
         await room.until_retired()
@@ -190,20 +215,27 @@ class StoredFiles:
         try:
             checkpoint = await self._parts.snapshots.checkpoints.capture_last(opened, retire)
             await room.until_retired()
+            state = replace(record.instance, outputs=opened.processes.saved_outputs)
+            record = replace(record, checkpoint=checkpoint, instance=state)
             async with self._writing:
-                await self._write(room, replace(record, checkpoint=checkpoint), kept=room.is_kept)
+                await self._write(room, record, kept=room.is_kept)
         except (SandroomError, OSError) as error:
             room.audit.record_end("room.memory_lost", reason=str(error))
 
-    async def _capture(self, room: ManagedRoom, opened: OpenRoom) -> StoredRoom:
-        """Copies out the files of a room that has no disk, and its memory if the wall can."""
-        state = InstanceState()
-        saved = await self._parts.snapshots.capture(opened, durable=False, with_memory=True)
+    async def _capture(self, room: ManagedRoom, opened: OpenRoom, how: Saving) -> StoredRoom:
+        """Copies a room's files out into layers, and its memory if that can be saved."""
+        state, capture = InstanceState(), self._parts.snapshots.capture
+        try:
+            saved = await capture(opened, durable=False, with_memory=how.with_memory)
+        except (SandroomError, OSError) as error:
+            if not (how.with_memory and "processes" in room.record.wall.captures):
+                raise
+            saved = await capture(opened, durable=False)
+            room.audit.record_end("room.memory_lost", reason=str(error))
         if isinstance(opened, OpenLinuxRoom):
             if not saved.checkpoint:
-                saved = replace(
-                    saved, contents=await self._within_limit(opened.room, saved.contents)
-                )
+                contents = await self._trimmed(opened.room, saved.contents, how.within_limit)
+                saved = replace(saved, contents=contents)
             state = _state_of(opened, await self._save_mounts(opened))
         fields: dict[str, Any] = msgspec.structs.asdict(saved) | {
             "name": room.id,
@@ -211,7 +243,7 @@ class StoredFiles:
         }
         return StoredRoom(**fields, instance=state)
 
-    async def _within_limit(self, room: LinuxRoom, contents: Contents) -> Contents:
+    async def _trimmed(self, room: LinuxRoom, contents: Contents, must_fit: bool) -> Contents:
         """Keeps what a room has stored by sleeping within its disk limit.
 
         It wakes with an empty tmpfs on top of these layers, so each sleep could add as much again.
@@ -225,7 +257,7 @@ class StoredFiles:
             room.most_stored = max(given + limit, size)
         if size > room.most_stored:
             contents = await layers.squashed(room.tenant, contents)
-        if layers.captures.size_of(contents.captures) > room.most_stored:
+        if must_fit and layers.captures.size_of(contents.captures) > room.most_stored:
             raise ConflictError(
                 f"The room's files have grown past its limits.disk of {format_size(limit)}, so it "
                 "cannot sleep on disk again.",
@@ -238,7 +270,7 @@ class StoredFiles:
             return None
         with self._folder.changes.open("w+b", buffering=0) as file:
             saved = await opened.changes.save(contents := ContentFile(file))
-            if contents.end and (secrets := opened.room.audit.hidden):
+            if contents.end and (secrets := opened.room.unsavable_values):
                 with mmap.mmap(file.fileno(), 0) as data:
                     await asyncio.to_thread(refuse_secrets, data, secrets)
         await asyncio.to_thread(sync, self._folder.changes)
@@ -281,6 +313,7 @@ class StoredFiles:
         mounts = msgspec.json.decode(state.mounts, type=dict[str, SavedMount])
         opened.changes.adopt(mounts)
         if stored.checkpoint:  # the variables and the changes are in the room's memory
+            opened.processes.continue_outputs(state.outputs)
             return
         opened.contexts.start_afresh(state.contexts)
         if any(mount.changes for mount in mounts.values()):

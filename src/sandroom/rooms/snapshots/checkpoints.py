@@ -170,7 +170,7 @@ class Checkpoints:
     ) -> Checkpoint:
         driver, (config, saved, host_state) = room.driver, source
         assert isinstance(driver, JailDriver)
-        parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.audit.hidden)
+        parts = await asyncio.to_thread(self._store_parts, saved.folder.path, room.unsavable_values)
         saved.folder.remove()
         shape = Shape(
             **{name: getattr(config, name) for name in FIXED_LIMITS},

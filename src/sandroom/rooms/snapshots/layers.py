@@ -325,7 +325,7 @@ class Layers:
         """
         driver, last = await self._drivers.base(), self._last_capture(room)
         async with last.exclusive():
-            secrets, token = room.audit.hidden, os.urandom(16).hex()
+            secrets, token = room.unsavable_values, os.urandom(16).hex()
             since = last.token if await self._can_build_on(last, secrets) else ""
             contents = await self.lower(room)
             async with self._new_tree(driver, f"the copy of room {room.id}") as draft:

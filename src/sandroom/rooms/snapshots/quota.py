@@ -164,7 +164,7 @@ class StorageQuota:
         try:
             async with self._admitting[tenant.name]:  # or rooms made together would all be refused
                 if room.record.on_disk:
-                    self._count_disk(room)
+                    self.count_disk(room)
                 try:
                     await self.check(tenant)
                 except ForbiddenError:
@@ -174,7 +174,7 @@ class StorageQuota:
             await room.close()
             raise
 
-    def _count_disk(self, room: ManagedRoom) -> None:
+    def count_disk(self, room: ManagedRoom) -> None:
         """One with no limit counts at what it uses, which is read again at intervals."""
         if room.why_closed:
             return
@@ -188,7 +188,7 @@ class StorageQuota:
 
         def count_again() -> None:
             with logging_failure(f"Counting the disk of room {room.id}"):
-                self._count_disk(room)
+                self.count_disk(room)
 
         if not room.quota.disk:
             room.set_timer("count", _UNLIMITED_DISK_INTERVAL, count_again)

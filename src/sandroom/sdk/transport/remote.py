@@ -5,10 +5,12 @@ import copy
 import functools
 import inspect
 import itertools
+import math
 import secrets
 import ssl
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 
 from sandroom.api import wire
 from sandroom.api.errors import (
+    BusyError,
     ConnectionLostError,
     NotFoundError,
     RoomClosedError,
@@ -30,6 +33,7 @@ from sandroom.api.operations.base import Operation
 from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.sdk.transport.callbacks import Callbacks, granted_functions
+from sandroom.sdk.transport.grants import Grants
 from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
@@ -51,10 +55,13 @@ class _PendingCall:
     deliver: Deliver
     params: dict[str, Any]
     number: int = 0
-    position: int = 0  # the sequence number of its request in the replay buffer
+    # The sequence number of its request in the replay buffer. It is infinite if that cannot have
+    # run, and waits: for a server that is restarting, or for its room's secrets to be given again.
+    position: float = 0
     items: list[Any] = field(default_factory=list)
     result: Any = None
     is_abandoned: bool = False
+    gives_again: bool = False
 
 
 def _handshake_error(error: InvalidStatus) -> SandroomError:
@@ -78,6 +85,7 @@ class Remote:
     """
 
     is_embedded = False
+    _gives_again = True  # secrets and host functions, in each new session
 
     def __init__(
         self,
@@ -104,6 +112,9 @@ class Remote:
         self._has_frames = asyncio.Event()
         self._session: asyncio.Task[None] | None = None
         self._callbacks = Callbacks()
+        self._grants = Grants()
+        self._giving: Counter[str | None] = Counter()  # the calls that give again, by room
+        self._waiting: dict[str | None, list[tuple[_PendingCall, Frame]]] = {}  # for those
         self._loop = loop or asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
         if not loop:
@@ -116,10 +127,9 @@ class Remote:
         wire.check_message(frame)
         return frame
 
-    def prepare(
+    def _new_call(
         self, op: Operation[Any], deliver: Deliver, streamed: bool, key: object = None
-    ) -> Call:
-        """Returns the call. `key` is an idempotency key."""
+    ) -> _PendingCall:
         op = op.validated()
         call = _PendingCall(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
         for name, granted in granted_functions(op).items():
@@ -134,6 +144,13 @@ class Remote:
             call.params["stream_output"] = True
         if op.is_paged:
             call.params["page_size"] = max(min(_PAGE_SIZE, getattr(op, "first", _PAGE_SIZE)), 1)
+        return call
+
+    def prepare(
+        self, op: Operation[Any], deliver: Deliver, streamed: bool, key: object = None
+    ) -> Call:
+        """Returns the call. `key` is an idempotency key."""
+        call = self._new_call(op, deliver, streamed, key)
         frame = self._frame(call)
         return Call(
             lambda: self._loop.call_soon_threadsafe(self._start, call, frame),
@@ -156,14 +173,52 @@ class Remote:
         return self._replay_buffer.put(frame)
 
     def _start(self, call: _PendingCall, frame: Frame) -> None:
+        self._open_session()
         self._calls[call.number] = call
-        call.position = self._post(frame)
-        self._session = self._session or self._loop.create_task(self._run_session())
+        if call.op.room_id in self._giving and not call.gives_again:
+            call.position = math.inf
+            self._waiting.setdefault(call.op.room_id, []).append((call, frame))
+        else:
+            call.position = self._post(frame)
+
+    def _open_session(self) -> None:
+        if not self._session:
+            self._session = self._loop.create_task(self._run_session())
+            for room in self._grants.rooms:
+                for op in self._grants.again(room):
+                    self._giving[room] += 1
+                    self._give_again(op, self._session)
+
+    def _give_again(self, op: Operation[Any], session: asyncio.Task[None]) -> None:
+        """Sends one of `Grants.again`. Other calls on that room wait until it is answered."""
+
+        def answered(message: tuple[str, Any]) -> None:
+            room, outcome = op.room_id or "", message[1]
+            if session is not self._session:
+                return
+            if isinstance(outcome, BusyError) and outcome.status == 429:
+                self._loop.call_later(outcome.retry_after, self._give_again, op, session)
+                return
+            if isinstance(outcome, NotFoundError | RoomClosedError):
+                self._grants.forget(room)
+            self._giving[room] -= 1
+            if not self._giving[room]:
+                del self._giving[room]
+                for waiting, frame in self._waiting.pop(room, ()):
+                    if waiting.number in self._calls:
+                        self._start(waiting, frame)
+
+        if session is self._session:
+            call = self._new_call(op, answered, False)
+            call.gives_again = True
+            self._start(call, self._frame(call))
 
     def _abandon(self, call: _PendingCall) -> None:
         call.is_abandoned = True
         if call.result and (undo := call.op.undo(call.result)):
             self.prepare(undo, lambda _: None, False).start()
+        elif call.position == math.inf and call.op.can_be_cancelled:
+            self._calls.pop(call.number, None)
         elif call.number in self._calls and call.op.can_be_cancelled:
             cancel = {"jsonrpc": "2.0", "method": "rpc.cancel", "params": {"id": call.number}}
             self._post(wire.dumps(cancel))
@@ -183,6 +238,8 @@ class Remote:
         call.result = wire.result_from(table.result_type(type(call.op)), value, attached)
         if table.describes_room(type(call.op)):
             self._states.set(call.result.id, call.result.state)
+        if self._gives_again:
+            self._grants.note(call.op, call.result)
         call.deliver(("result", call.result))
         if call.is_abandoned:
             self._abandon(call)
@@ -199,6 +256,8 @@ class Remote:
             call.deliver((params["stream"], wire.to_bytes(params["data"], attached)))
         elif method == "room.state":
             self._states.set(params["room"], params["state"])
+            if params["state"] == "closed":
+                self._grants.forget(params["room"])
         elif method == "function.call":
             self._callbacks.answer(
                 message, functools.partial(self._post_from_thread, self._replay_buffer)
@@ -206,6 +265,9 @@ class Remote:
         elif method == "function.release":
             self._callbacks.release(params["function"])
         elif not method and (call := self._calls.get(message["id"])):
+            if "error" in message and message["error"]["data"].get("reason") == "restarting":
+                call.position = math.inf
+                return
             number = call.number
             self._finish(call, message, attached)
             del self._calls[number]
@@ -280,16 +342,18 @@ class Remote:
         """Runs one session. When that ends, each call that has no result fails or is sent again."""
         failure: SandroomError = ConnectionLostError("The client was closed.", "Connect again.")
         unsent: list[_PendingCall] = []
+        server_is_up = False
         try:
             await self._stay_connected()
         except _SessionEnded:
+            server_is_up = True
             failure = ConnectionLostError(
                 "The server has restarted, or ended the session." + _MAY_HAVE_RUN
             )
             # A request that was never written cannot have run, so a new session may send it.
             for call in self._calls.values():
-                is_cancelled = call.is_abandoned and call.op.can_be_cancelled
-                if call.position > self._replay_buffer.ever_written and not is_cancelled:
+                is_void = call.gives_again or (call.is_abandoned and call.op.can_be_cancelled)
+                if call.position > self._replay_buffer.ever_written and not is_void:
                     unsent.append(call)
         except SandroomError as error:
             failure = error
@@ -299,7 +363,11 @@ class Remote:
             calls, self._calls = self._calls, {}
             self._session = None
             self._replay_buffer = ReplayBuffer()
+            self._giving.clear()
+            self._waiting.clear()
             self._states.mark_outdated()
+            if server_is_up and self._grants.rooms:  # another client may be the first to use them
+                self._open_session()
             for call in calls.values():
                 if call in unsent:
                     self._start(call, self._frame(call))

@@ -1,7 +1,9 @@
 """Makes a new room look as programs for E2B expect."""
 
 import asyncio
+from contextlib import suppress
 
+from sandroom.api.errors import ForbiddenError, SpawnError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.specs import WORKSPACE
 from sandroom.images.bare_root import CELL_RUNNER
@@ -32,19 +34,33 @@ while read -r name <&3; do ($sudo serve "$name" 3<&- &); done >/dev/null 2>&1 &
 """
 
 
+def _shell(sandbox: Sandbox, script: str, user: str | None) -> ops.Exec:
+    timeout_seconds = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)
+    command = ["/bin/sh", "-c", script]
+    return ops.Exec(room=sandbox.id, command=command, user=user, timeout=timeout_seconds)
+
+
+def _as_root(sandbox: Sandbox) -> ops.Exec:
+    return _shell(sandbox, _AS_ROOT, "root" if sandbox.info.enforced.root_user else None)
+
+
+async def provision_again(sandbox: Sandbox) -> None:
+    """Starts sudo's server in a room that has a new instance, as after a restart."""
+    if sandbox.attributes.instance != (instance := sandbox.info.instance):
+        with suppress(ForbiddenError, SpawnError):  # the request itself may still work
+            await sandbox.call(_as_root(sandbox))
+            await sandbox.set_attributes(instance=instance)
+
+
 async def provision(sandbox: Sandbox) -> None:
     """Makes sudo work and login shells keep the image's PATH. Notes where relative paths start."""
-
-    def shell(script: str, user: str | None) -> ops.Exec:
-        timeout_seconds = min(sandbox.info.enforced.timeout or _TIMEOUT, _TIMEOUT)
-        command = ["/bin/sh", "-c", script]
-        return ops.Exec(room=sandbox.id, command=command, user=user, timeout=timeout_seconds)
-
     found, _ = await asyncio.gather(
-        sandbox.call(shell('printf "%s\\n" "$PWD"; cd && printf %s "$PWD"', None)),
-        sandbox.call(shell(_AS_ROOT, "root" if sandbox.info.enforced.root_user else None)),
+        sandbox.call(_shell(sandbox, 'printf "%s\\n" "$PWD"; cd && printf %s "$PWD"', None)),
+        sandbox.call(_as_root(sandbox)),
     )
     workdir, _, home = found.stdout[:4096].partition("\n")
     await sandbox.set_attributes(
-        home=home or workdir or "/", workdir="" if workdir == WORKSPACE else workdir
+        home=home or workdir or "/",
+        workdir="" if workdir == WORKSPACE else workdir,
+        instance=sandbox.info.instance,
     )

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api import wire
 from sandroom.api.specs import RoomSpec
 from sandroom.server.http.replies import token_of
-from sandroom.server.mcp.workbench import Workbench
+from sandroom.server.mcp.workbench import Workbench, label_of
 from sandroom.server.middleware.calls import Middleware
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class McpEndpoint:
         key = who.token_id, query.workbench
         call = partial(self._middleware.call, who)
         workbenches = self._workbenches.setdefault(who.caller.tenant, {})
-        workbench = workbenches.pop(key, None) or Workbench(self._spec, call)
+        workbench = workbenches.pop(key, None) or Workbench(self._spec, call, label_of(*key))
         workbench.call = call  # so that the tenant's current policy applies
         workbenches[key] = scope["workbench"] = workbench
         if len(workbenches) > _MAX_WORKBENCHES:

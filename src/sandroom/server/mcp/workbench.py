@@ -8,6 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from sandroom.api.errors import (
+    BusyError,
+    ForbiddenError,
     NotFoundError,
     RoomClosedError,
 )
@@ -19,6 +21,11 @@ from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
 
 Call = Callable[[Operation[Any]], Awaitable[Any]]
+LABEL, _PART = "mcp:workbench", "mcp:part"
+
+
+def label_of(token_id: str, name: str) -> str:
+    return f"{token_id} {name}"
 
 
 def wall_of(spec: RoomSpec) -> Capabilities:
@@ -29,16 +36,33 @@ def wall_of(spec: RoomSpec) -> Capabilities:
 class Workbench:
     """One client's room and databases, each started on first use."""
 
-    def __init__(self, spec: RoomSpec, call: Call) -> None:
+    def __init__(self, spec: RoomSpec, call: Call, label: str | None = None) -> None:
+        """With a `label`, its rooms are marked, so that the next server finds them again."""
+        self._label = label
+        self._has_looked = not label
         self.call = call
         self._spec = spec
         self._open: dict[str, Any] = {}  # "room", or an engine's name
         self._starting = asyncio.Lock()
 
+    async def _find_earlier(self) -> None:
+        """Call it with `_starting` held. The oldest of a kind counts, as forks copy labels."""
+        if not self._has_looked:
+            with suppress(ForbiddenError):  # the token may have only the scope for databases
+                for info in await self.call(ops.ListRooms()):
+                    if info.labels.get(LABEL) == self._label:
+                        self._open.setdefault(info.labels.get(_PART, ""), info)
+            self._has_looked = True
+
     async def _started(self, name: str, start: Operation[Any]) -> Any:
         async with self._starting:
+            await self._find_earlier()
             if name not in self._open:
-                self._open[name] = await self.call(start)
+                self._open[name] = info = await self.call(start)
+                if self._label:
+                    labels: dict[str, str | None] = {LABEL: self._label, _PART: name}
+                    with suppress(ForbiddenError, BusyError):
+                        await self.call(ops.SetLabels(room=info.id, labels=labels))
             return self._open[name]
 
     async def _use(
@@ -73,6 +97,8 @@ class Workbench:
                 await self.call(sql_ops.DropUpload(database=info.id, upload=upload))
 
     async def clear(self) -> None:
+        async with self._starting:
+            await self._find_earlier()
         while self._open:
             with suppress(NotFoundError):
                 await self.call(ops.CloseRoom(room=self._open.popitem()[1].id))

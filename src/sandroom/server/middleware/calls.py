@@ -6,16 +6,17 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from sandroom.api import wire
 from sandroom.api.capture import Emit
 from sandroom.api.errors import (
     BusyError,
+    ConnectionLostError,
     InternalError,
     InvalidRequestError,
     SandroomError,
-    UnavailableError,
+    unavailable,
 )
 from sandroom.api.operations import table
 from sandroom.api.operations.base import Operation
@@ -33,6 +34,13 @@ Dispatch = Callable[[Caller, Operation[Any], Emit | None], Awaitable[Any]]
 MAX_CALLS = 2048  # under way, for each tenant
 
 
+def _cut_short() -> ConnectionLostError:
+    return ConnectionLostError(
+        "The server stopped while this call was under way. It may or may not have run.",
+        "Once the server is back, look at what it did before you call again.",
+    )
+
+
 def as_sandroom_error(error: Exception) -> SandroomError:
     """Gives an error that a client may see. Any other is a bug, whose details go to the log."""
     if isinstance(error, SandroomError):
@@ -41,14 +49,24 @@ def as_sandroom_error(error: Exception) -> SandroomError:
     return InternalError("Sandroom has a bug.")
 
 
+class ActiveCall(NamedTuple):
+    op: Operation[Any]
+    started: float  # by time.monotonic
+
+
 class Middleware:
     """Admits, counts and logs each call, and hands it to `dispatch`."""
 
     refuses_while_draining = True
+    # What a refusal tells the caller to wait for. A node's rooms move, and a server's stay.
+    stop_reason: Literal["restarting", "moved"] | None = "restarting"
 
     def __init__(self, dispatch: Dispatch, identities: Identities) -> None:
         self.identities = identities
         self.draining = False
+        self.is_closed = False  # to new requests. Those that were admitted can still finish.
+        self.under_way: dict[asyncio.Timeout, ActiveCall] = {}
+        self._is_cut = False
         self.calls = 0  # that have ended
         self.active_calls = 0  # calls that a shutdown waits for
         self._dispatch = dispatch
@@ -58,8 +76,11 @@ class Middleware:
         self._active_by_tenant: Counter[str] = Counter()
 
     def _admit(self, caller: Caller, op: Operation[Any]) -> None:
+        if self.is_closed:
+            raise unavailable("The server is shutting down.", self.stop_reason)
         if self.draining and self.refuses_while_draining and op.starts_room:
-            raise UnavailableError("The server is shutting down.")
+            will_return = self.stop_reason == "restarting"
+            raise unavailable("The server is shutting down.", "restarting" if will_return else None)
         if op.can_be_cancelled:  # a tenant that is at its limits can still clean up
             self.identities.check_rate(caller)
         most = MAX_CALLS if op.can_be_cancelled else 2 * MAX_CALLS
@@ -67,11 +88,28 @@ class Middleware:
             raise BusyError(f"This tenant has {MAX_CALLS} calls under way.")
 
     async def _dispatch_counted(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
+        if self._is_cut and op.can_be_cancelled:
+            raise _cut_short()
         self._active_by_tenant[caller.tenant] += 1
+        scope = asyncio.timeout(None)
         try:
-            return await self._dispatch(caller, op, emit)
+            async with scope:
+                self.under_way[scope] = ActiveCall(op, time.monotonic())
+                return await self._dispatch(caller, op, emit)
+        except TimeoutError:
+            if scope.expired():
+                raise _cut_short() from None
+            raise
         finally:
+            self.under_way.pop(scope, None)
             self._active_by_tenant[caller.tenant] -= 1
+
+    def cut_calls(self) -> None:
+        """Cancels the calls that are under way, but for those that commit or clean up."""
+        self.is_closed = self._is_cut = True
+        for scope, call in self.under_way.items():
+            if call.op.can_be_cancelled:
+                scope.reschedule(0)
 
     async def call(
         self,

@@ -1,6 +1,8 @@
 """Opens and closes previews as a room's ports are exposed and unexposed."""
 
 import asyncio
+import secrets
+import socket
 import ssl
 from functools import partial
 
@@ -9,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api.errors import (
     ConflictError,
     InvalidRequestError,
+    SandroomError,
 )
 from sandroom.api.operations import rooms as ops
 from sandroom.rooms.managed_room import ManagedRoom
@@ -35,15 +38,24 @@ class Previews:
         # A cancel must not leave the preview half open, where nothing could close it.
         return await asyncio.shield(self._expose(room, op))
 
+    def _bind(self, preferred: int) -> socket.socket:
+        """A preview that outlives a server keeps its URL, unless its port has been taken."""
+        try:
+            return bind(self._options.host, preferred)
+        except SandroomError:
+            return bind(self._options.host, 0)
+
     async def _expose(self, room: ManagedRoom, op: ops.Expose) -> str:
         label = f"{op.port}-{room.id}"
         if label not in self._open:
             if len(room.exposed.keys() - {op.port}) >= MAX_PORTS:
                 raise InvalidRequestError(f"A room can expose {MAX_PORTS} ports.", "Unexpose one.")
-            bound = None if self._suffix else bind(self._options.host, 0)
+            key, last_port = room.previews.get(op.port, (secrets.token_hex(16), 0))
+            bound = None if self._suffix else self._bind(last_port)
             connect = partial(room.ports.connect, op.port)
-            preview = self._open[label] = Preview(room.id, label, connect, is_named=not bound)
+            preview = self._open[label] = Preview(room.id, label, key, connect, is_named=not bound)
             room.exposed[op.port] = 0
+            room.previews[op.port] = key, bound.getsockname()[1] if bound else 0
             if bound:
                 preview.origin = listening_origin(bound, self._options)
                 listener = Listener()
@@ -60,6 +72,7 @@ class Previews:
     @handles(ops.Unexpose, on_room=True)
     async def unexpose(self, room: ManagedRoom, op: ops.Unexpose) -> None:
         room.exposed.pop(op.port, None)
+        room.previews.pop(op.port, None)
         await self._shut(f"{op.port}-{room.id}")
 
     async def _shut(self, label: str) -> None:

@@ -7,7 +7,6 @@ On a name that previews share, they would share cookies too, so there a page is 
 import asyncio
 import hmac
 import re
-import secrets
 import socket
 from collections.abc import Callable
 
@@ -61,12 +60,18 @@ class Preview:
     """An ASGI application that checks a visitor's key or cookie, and forwards to the room."""
 
     def __init__(
-        self, room: str, label: str, connect: Callable[[], socket.socket], *, is_named: bool
+        self,
+        room: str,
+        label: str,
+        key: str,
+        connect: Callable[[], socket.socket],
+        *,
+        is_named: bool,
     ) -> None:
         """`is_named` says that --preview-url gave it a host name of its own."""
         self._room = room
         self._is_named = is_named
-        self.key = secrets.token_hex(16)
+        self.key = key
         self.origin = ""
         self.listener: Listener | None = None
         self._cookie = _COOKIE + label

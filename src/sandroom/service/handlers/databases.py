@@ -7,10 +7,12 @@ from typing import Any
 from sandroom.api.databases import DatabaseInfo
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations import databases as ops
+from sandroom.api.stored_rooms import DatabaseState
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.service.handler import Caller, Handler, Handlers, handlers_in, handles
-from sandroom.workloads.databases.database import LiveDatabase
-from sandroom.workloads.databases.databases import Databases
+from sandroom.workloads.databases.database import LiveDatabase, database_in, describe
+from sandroom.workloads.databases.databases import Databases, open_dsn
 
 # The operations that are one call of a method of the database.
 _CALLS: dict[type[ops.OnDatabase[Any]], Callable[[LiveDatabase, Any], Awaitable[Any]]] = {
@@ -37,8 +39,14 @@ class DatabaseHandlers:
     def table(self) -> Handlers:
         return handlers_in(self) | dict.fromkeys(_CALLS, Handler(self._call))
 
+    async def _find(
+        self, caller: Caller, op: ops.OnDatabase[Any]
+    ) -> tuple[ManagedRoom, DatabaseState]:
+        return await self._registry.workload(caller.owner, op.database, DatabaseState, "database")
+
     async def _get(self, caller: Caller, op: ops.OnDatabase[Any]) -> LiveDatabase:
-        return await self._registry.workload(caller.tenant, op.database, LiveDatabase, "database")
+        room, _ = await self._find(caller, op)
+        return database_in(await room.started())
 
     async def _call(self, caller: Caller, op: ops.OnDatabase[Any]) -> Any:
         return await _CALLS[type(op)](await self._get(caller, op), op)
@@ -53,16 +61,22 @@ class DatabaseHandlers:
 
     @handles(ops.ListDatabases)
     async def list_open(self, caller: Caller, op: ops.ListDatabases) -> list[DatabaseInfo]:
-        return [database.info for database in self._registry.workloads(caller.tenant, LiveDatabase)]
+        return [describe(*it) for it in self._registry.workloads(caller.tenant, DatabaseState)]
 
     @handles(ops.GetDatabase)
     async def describe(self, caller: Caller, op: ops.GetDatabase) -> DatabaseInfo:
-        return (await self._get(caller, op)).info
+        return describe(*await self._find(caller, op))
 
     @handles(ops.ExposeDatabase)
     async def expose(self, caller: Caller, op: ops.ExposeDatabase) -> str:
-        door = await (await self._get(caller, op)).door()
-        return await door.open_on_host()
+        from sandroom.workloads.databases.door import url_of
+
+        room, state = await self._find(caller, op)
+        await database_in(await room.started()).door()
+        if not state.port:
+            room.audit.record("database.expose")
+            await open_dsn(room, state)
+        return url_of(state.password, state.port)
 
     @handles(ops.CancelSql)
     async def cancel(self, caller: Caller, op: ops.CancelSql) -> None:
@@ -71,4 +85,5 @@ class DatabaseHandlers:
     @handles(ops.CloseDatabase)
     async def close(self, caller: Caller, op: ops.CloseDatabase) -> None:
         with suppress(RoomClosedError):
-            await (await self._get(caller, op)).room.close()
+            room, _ = await self._find(caller, op)
+            await room.close()

@@ -6,7 +6,7 @@ from sandroom.api.errors import NotFoundError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import transfers
 from sandroom.api.results import ProcessInfo, RoomInfo
-from sandroom.api.specs import RoomSpec, Secret, check_secret_name
+from sandroom.api.specs import MissingSecret, RoomSpec, Secret, check_secret_name
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
@@ -72,10 +72,27 @@ def change_secret(room: ManagedRoom, name: str, secret: Secret | None) -> None:
 @handles(ops.SetSecret, on_room=True)
 async def set_secret(room: ManagedRoom, op: ops.SetSecret) -> None:
     change_secret(room, op.name, op.secret)
+    room.revisions[op.name] += 1
+
+
+def _still_current(
+    room: ManagedRoom, op: ops.ConnectRoom, revisions: dict[str, int]
+) -> ops.ConnectRoom:
+    """Leaves out what would undo another caller's rotation or revocation."""
+
+    def is_current(name: str) -> bool:
+        return revisions.get(name, 0) == room.revisions[name]
+
+    missing = {name for name, had in room.spec.secrets.items() if isinstance(had, MissingSecret)}
+    secrets = {n: given for n, given in op.secrets.items() if is_current(n) and n in missing}
+    functions = {n: given for n, given in op.functions.items() if is_current(n)}
+    return replace(op, secrets=secrets, functions=functions)
 
 
 @handles(ops.ConnectRoom, on_room=True)
 async def connect(room: ManagedRoom, op: ops.ConnectRoom) -> RoomInfo:
+    if op.if_revisions is not None:
+        op = _still_current(room, op, op.if_revisions)
     functions = dict(room.spec.functions)
     for name, given in op.functions.items():
         if name not in functions:
@@ -89,6 +106,8 @@ async def connect(room: ManagedRoom, op: ops.ConnectRoom) -> RoomInfo:
     for name, secret in checked.secrets.items():
         change_secret(room, name, secret)
     room.spec = replace(room.spec, functions=functions)
+    if op.if_revisions is None:
+        room.revisions.update({*op.secrets, *op.functions})
     return room.info
 
 

@@ -55,7 +55,8 @@ class RoomHandlers:
     async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
         if op.to_disk and op.after is not None:
             raise InvalidRequestError("Pass either after or to_disk.")
-        if op.to_disk and room.opened and room.record.wall.sleeps_on_disk:
+        # Suspending keeps the instance, so that its calls, watches and output are not disturbed.
+        if op.to_disk and room.opened and room.record.wall.sleeps_on_disk and not room.spec.mounts:
             from sandroom.rooms.guest_room import GuestRoom
 
             assert isinstance(room.opened.room, GuestRoom)

@@ -116,6 +116,12 @@ class ContainerInstance:
             return self.cgroup.memory_kills()
         return self._watch.memory_kills() if self._watch else 0
 
+    def may_have_processes(self) -> bool:
+        try:
+            return any(pid != "1" for pid in process_stats.ids(self.proc))
+        except OSError:  # it has died
+            return False
+
     def measure(self) -> ResourceSample:
         if self.connection.failure:
             raise ProcessLookupError

@@ -146,6 +146,9 @@ class GuestInstance:
     def memory_kills(self) -> int:
         return self.connection.memory_kills
 
+    def may_have_processes(self) -> bool:
+        return True
+
     def measure(self) -> ResourceSample:
         if self.config.on_disk:
             return self.jail.measure()

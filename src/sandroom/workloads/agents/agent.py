@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from msgspec.structs import asdict, replace
 
@@ -14,18 +15,28 @@ from sandroom.api.agents import (
     Remote,
     RepositoryError,
     Setup,
+    Site,
     check_prompt,
     check_ref,
+    provider_of,
 )
 from sandroom.api.capture import Capture, Emit
-from sandroom.api.errors import FileError, InvalidRequestError, NotFoundError, SpawnError
+from sandroom.api.errors import (
+    ConflictError,
+    FileError,
+    InvalidRequestError,
+    NotFoundError,
+    SpawnError,
+)
 from sandroom.api.limits import deadline
 from sandroom.api.operations.agents import RunAgent
 from sandroom.api.operations.rooms import Exec
 from sandroom.api.results import Result
-from sandroom.api.specs import Network
+from sandroom.api.specs import MissingSecret, Network
+from sandroom.api.stored_rooms import AgentState
 from sandroom.api.tenants import TenantPolicy
 from sandroom.rooms.features import commands
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.run_store import RunStore
 from sandroom.workloads.agents.adapter import AgentAdapter
@@ -81,36 +92,49 @@ def _difference(total: AgentUsage, earlier: AgentUsage) -> AgentUsage:
     )
 
 
-class LiveAgent:
-    """Runs tasks in an agent's room, one at a time, and remembers its conversations."""
+def describe(room: RoomIdentity, state: AgentState) -> AgentInfo:
+    return AgentInfo(
+        id=room.id,
+        name=state.name,
+        version=recipe(state.name).version,
+        model=state.model,
+        permission_mode=state.mode,
+        state=room.state,
+        created=room.created,
+        enforced=room.enforced,
+    )
 
-    def __init__(self, store: RunStore, opened: OpenLinuxRoom, setup: Setup) -> None:
+
+def _rules_for(repository: Site | None) -> list[str]:
+    return Remote(repository, "", None).rules if repository else []
+
+
+class LiveAgent:
+    """Runs tasks in one instance of an agent's room, one at a time."""
+
+    saves_memory = True
+
+    def __init__(self, store: RunStore, opened: OpenLinuxRoom, state: AgentState) -> None:
         self.room = room = opened.room
         self._network = opened.network
         self._store = store
-        self._setup = setup
-        self._workspace = Workspace(room)
+        self._state = state
+        provider, no_key = provider_of(state.name, state.model), MissingSecret("", ())
+        self._setup = Setup(state.name, provider, state.site, no_key, state.model, state.mode)
+        self._workspace = Workspace(room, state)
         self._lock = asyncio.Lock()
-        self._remote: Remote | None = None
-        self._totals: dict[str, AgentUsage] = {}  # of each conversation that can be continued
-        self._last: str | None = None
+        self._totals = state.totals
 
     @property
-    def info(self) -> AgentInfo:
-        return AgentInfo(
-            id=self.room.id,
-            name=self._setup.name,
-            version=recipe(self._setup.name).version,
-            model=self._setup.model,
-            permission_mode=self._setup.mode,
-            state=self.room.state,
-            created=self.room.identity.created,
-            enforced=self.room.enforced,
-        )
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
+    def stopped(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()  # its runs have ended with their calls
 
     async def _allow_remote(self, remote: Remote | None) -> None:
         """Replaces the last repository's network rules and token with this one's."""
-        room, earlier = self.room, self._remote.rules if self._remote else []
+        room, earlier = self.room, _rules_for(self._state.repository)
         network = room.spec.network or Network()
         allow = [rule for rule in network.allow if rule not in earlier]
         network = replace(network, allow=(*allow, *(remote.rules if remote else ())))
@@ -119,12 +143,13 @@ class LiveAgent:
         secrets |= {GIT_TOKEN: token} if token else {}
         room.audit.record("network.changed", allow=network.allow, secrets=list(secrets))
         room.identity.spec = replace(room.spec, network=network, secrets=secrets)
-        self._remote = remote
+        self._state.repository = remote.site if remote else None
         self._network.set_secret(GIT_TOKEN, token)
         await self._network.set_network(network)
 
     async def _clone(self, remote: Remote, ref: str | None) -> None:
-        room, earlier, started = self.room, self._remote, time.time()
+        room, site, started = self.room, self._state.repository, time.time()
+        earlier = Remote(site, "", room.spec.secrets.get(GIT_TOKEN)) if site else None
         await self._allow_remote(remote)
         try:
             url = remote.site.url(remote.login(room.env.get(GIT_TOKEN, "")))
@@ -144,11 +169,11 @@ class LiveAgent:
         elif op.archive is not None:
             await self._workspace.unpack(op.archive)
             await self._workspace.install()
-            if self._remote:
+            if self._state.repository:
                 await self._allow_remote(None)
         else:
             return
-        self._last = None
+        self._state.last = None
 
     async def _run_cli(
         self, adapter: AgentAdapter, argv: list[str], prompt: bytes, timeout: float | None
@@ -185,7 +210,7 @@ class LiveAgent:
         self._totals[name] = adapter.usage if adapter.usage.input_tokens else earlier
         if len(self._totals) > _REMEMBERED_CONVERSATIONS:
             del self._totals[next(iter(self._totals))]
-        self._last = name
+        self._state.last = name
         return _difference(adapter.usage, earlier) if adapter.counts_earlier_runs else adapter.usage
 
     async def _run_task(
@@ -202,7 +227,7 @@ class LiveAgent:
         error, diff = failure(adapter, done), ""
         if conversation and error and not adapter.was_answered and _LOST.search(error):
             del self._totals[conversation]
-            self._last = None
+            self._state.last = None
             error = "The CLI no longer has that conversation. The next run begins a new one."
         try:
             diff = await self._workspace.diff()
@@ -240,6 +265,12 @@ class LiveAgent:
     ) -> AgentResult:
         room, remote = self.room, self._remote_of(op, policy)
         prompt, timeout = check_prompt(op.prompt), deadline(op.timeout, room.quota.timeout)
+        variable = self._setup.provider.key_variable
+        if isinstance(room.spec.secrets.get(variable), MissingSecret):
+            raise ConflictError(
+                "The agent's key has not been given again since its server restarted.",
+                f"Send it to /api/agents/{room.id}/connect, or set the secret {variable}.",
+            )
         async with self._lock:
             if isinstance(op.resume, str) and op.resume not in self._totals:
                 raise NotFoundError(f"This agent has no conversation {op.resume!r:.80}.")
@@ -247,7 +278,7 @@ class LiveAgent:
             room.hold()
             try:
                 await self._load(op, remote)
-                conversation = self._last if op.resume is True else op.resume or None
+                conversation = self._state.last if op.resume is True else op.resume or None
                 result = await self._run_task(conversation, prompt, timeout, emit)
             except BaseException as error:
                 code = getattr(error, "code", "interrupted")

@@ -8,12 +8,13 @@ from sandroom.api.images import HOST
 from sandroom.api.limits import Limits
 from sandroom.api.operations.agents import CheckRepository, CreateAgent
 from sandroom.api.specs import Network, RoomSpec
+from sandroom.api.stored_rooms import AgentState
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.factory import RoomFactory
-from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.layers import Layers
-from sandroom.workloads.agents.agent import LiveAgent
+from sandroom.workloads.agents.agent import LiveAgent, describe
 from sandroom.workloads.agents.probe import check_repository
 from sandroom.workloads.agents.recipes import ADAPTERS, AgentImages
 from sandroom.workloads.builds.builder import Builder
@@ -65,6 +66,14 @@ class Agents:
             base = HOST if op.image is None else op.image
             spec = replace(spec, image=await self._images.ready(job, setup.name, base))
             opened = await self._factory.create(tenant, spec, defaults=_DEFAULT_LIMITS)
-            assert isinstance(opened, OpenLinuxRoom)
-            opened.workload = agent = LiveAgent(self._store, opened, setup)
-        return agent.info
+        state = AgentState(name=setup.name, site=setup.site, model=setup.model, mode=setup.mode)
+        opened.room.identity.workload = state
+        return describe(opened.room.identity, state)
+
+    def agent_in(self, opened: OpenRoom) -> LiveAgent:
+        """Gives the agent of an instance, which gets it on first use."""
+        state = opened.room.identity.workload
+        assert isinstance(opened, OpenLinuxRoom) and isinstance(state, AgentState)
+        opened.workload = opened.workload or LiveAgent(self._store, opened, state)
+        assert isinstance(opened.workload, LiveAgent)
+        return opened.workload

@@ -10,6 +10,7 @@ from sandroom.api.agents import RepositoryError
 from sandroom.api.operations.rooms import Exec
 from sandroom.api.results import Result
 from sandroom.api.settings import printable
+from sandroom.api.stored_rooms import AgentState
 from sandroom.api.units import format_size
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
@@ -79,10 +80,9 @@ def _is_text(data: bytes) -> bool:
 class Workspace:
     """An agent's working folder, and the private git repository that tracks its changes."""
 
-    def __init__(self, room: LinuxRoom) -> None:
+    def __init__(self, room: LinuxRoom, state: AgentState) -> None:
         self._room = room
-        self._holds_repository = False
-        self._start: str | None = None  # a tree of our own repository
+        self._state = state
 
     async def _run_script(self, script: str, *arguments: str, stdin: bytes = b"") -> Result:
         argv = ["/bin/sh", "-ec", script, "sh", *arguments]
@@ -113,11 +113,11 @@ class Workspace:
 
     async def install(self) -> None:
         """Moves the staged files into the workspace, replacing those of an earlier repository."""
-        how = "replace" if self._holds_repository else "add"
+        how = "replace" if self._state.holds_repository else "add"
         await self._run_checked(
             "place the repository", _INSTALL, self._room.exec_defaults.workdir, how
         )
-        self._holds_repository, self._start = True, None
+        self._state.holds_repository, self._state.first_tree = True, None
 
     async def _save(self) -> str:
         what = "list the changes"
@@ -132,13 +132,13 @@ class Workspace:
 
     async def begin(self) -> None:
         """Records the tree that diffs are made against, once for each repository."""
-        if not self._start:
+        if not self._state.first_tree:
             await self._run_checked("record the files", _BEGIN)
-            self._start = await self._save()
+            self._state.first_tree = await self._save()
 
     async def diff(self) -> str:
-        assert self._start
-        trees = (self._start, await self._save())
+        assert self._state.first_tree
+        trees = (self._state.first_tree, await self._save())
         diff = await self._run_checked("make the diff", _DIFF, *trees, "!diff")
         if not _is_text(diff):  # files in other encodings go as binary ones, to survive in a str
             binary = await self._run_checked("make the diff", _DIFF, *trees, "-diff")

@@ -37,7 +37,7 @@ def _error(failure: Failure) -> DatabaseError:
     return DatabaseError(printable(failure.message), hint, code)
 
 
-def _lost() -> DatabaseError:
+def lost_connection() -> DatabaseError:
     return DatabaseError(
         "The connection was lost, with any transaction that it had.", "Open another.", "08006"
     )
@@ -65,6 +65,10 @@ class Connection:
         self._in_transaction = False  # as the database last reported
         self._has_begun = False  # through `begin`, until `commit` or `roll_back`
         self._was_committed = False  # by a statement of the caller's
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._in_transaction
 
     async def _run_locked(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Runs `work` under the lock, in a task of its own.
@@ -104,7 +108,7 @@ class Connection:
         may_connect = not self._driver or (self._reconnects and not self._in_transaction)
         if self._driver and self._driver.failure and not may_connect:
             self._in_transaction, self.cursor = False, None
-            raise self._room.why_closed or _lost()
+            raise self._room.why_closed or lost_connection()
         self._driver = driver = await self._get_driver()
         if self._is_cancelled and action != "close":
             raise _error(Failure("57014", "The statement was cancelled.", ""))
@@ -190,7 +194,7 @@ class Connection:
                     "24000",
                 )
             if self._driver and self._driver.failure:
-                raise _lost()
+                raise lost_connection()
             page = await self._send("fetch", Page, timeout, max_rows=max_rows)
             return replace(page, cursor=self.cursor)
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from sandroom.api.database_values import check_parameters
-from sandroom.api.databases import DatabaseError, DatabaseInfo, EngineName, Page, seed_options_for
+from sandroom.api.databases import DatabaseError, DatabaseInfo, Page, seed_options_for
 from sandroom.api.errors import (
     InvalidRequestError,
     NotFoundError,
@@ -18,15 +18,22 @@ from sandroom.api.errors import (
 )
 from sandroom.api.limits import deadline
 from sandroom.api.operations import databases as ops
+from sandroom.api.operations.rooms import Exec
+from sandroom.api.stored_rooms import DatabaseState
 from sandroom.rooms.features import commands
+from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.provision import SCRATCH, make_scratch_folder
 from sandroom.storage.catalog import SnapshotRecord
-from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection, Mode
+from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection, Mode, lost_connection
 from sandroom.workloads.databases.driver import Driver
+from sandroom.workloads.databases.template import CLUSTER
 
 MAX_CONNECTIONS = 32
 _MAX_UPLOADS = 32
+_FAST_SHUTDOWN = f"read pid <{CLUSTER}/postmaster.pid && kill -INT $pid"
+_SHUTDOWN_TIMEOUT = 10
 _AUDITED_SQL = 4000  # more than the log keeps, so that a password at its edge is still seen
 _PASSWORD = re.compile(r"(?is)(\b(?:password|secret)\s*)(e?'(?:[^'\\]|\\.|'')*'?|\$\w*\$.*)")
 
@@ -54,20 +61,41 @@ class LastCapture:
         self.held = ExitStack()
 
 
-class LiveDatabase:
-    """A database in its room. It starts the driver again if that has died."""
+def describe(room: RoomIdentity, state: DatabaseState) -> DatabaseInfo:
+    return DatabaseInfo(
+        id=room.id,
+        engine=state.engine,
+        version=state.version,
+        state=room.state,
+        enforced=room.enforced,
+    )
 
-    def __init__(self, room: LinuxRoom, engine: EngineName, arguments: tuple[str, ...]) -> None:
+
+def database_in(opened: OpenRoom) -> "LiveDatabase":
+    """Gives the database of an instance. One that has woken from disk gets it on first use."""
+    state = opened.room.identity.workload
+    assert isinstance(opened, OpenLinuxRoom) and isinstance(state, DatabaseState)
+    opened.workload = opened.workload or LiveDatabase(opened.room, state)
+    assert isinstance(opened.workload, LiveDatabase)
+    return opened.workload
+
+
+class LiveDatabase:
+    """A database in one instance of its room. It starts the driver again if that has died."""
+
+    saves_memory = False
+
+    def __init__(self, room: LinuxRoom, state: DatabaseState) -> None:
         self.room = room
-        self.engine = engine
-        self.arguments = arguments  # the driver's, after the engine's name
-        self.password = os.urandom(24).hex()
+        self.state = state
+        self.engine = state.engine
+        self.password = state.password
         self.admin = Connection(room, self.driver, reconnects=True)
         self._own = Connection(room, self.driver, reconnects=True)
         self._connections: dict[str, Connection] = {}
         self._uploads: set[str] = set()
         self._driver: Driver | None = None
-        self._version = ""
+        self._is_stopped = False
         self._starting = asyncio.Lock()
         self._door: Door | None = None
         self._opening_door = asyncio.Lock()
@@ -91,27 +119,49 @@ class LiveDatabase:
 
     @property
     def info(self) -> DatabaseInfo:
-        return DatabaseInfo(
-            id=self.room.id,
-            engine=self.engine,
-            version=self._version,
-            state=self.room.state,
-            enforced=self.room.enforced,
-        )
+        return describe(self.room.identity, self.state)
+
+    @property
+    def is_busy(self) -> bool:
+        has_clients = bool(self._door and self._door.connections)
+        return bool(self._connections or self._uploads or self._own.in_transaction or has_clients)
+
+    @asynccontextmanager
+    async def stopped(self) -> AsyncIterator[None]:
+        """Ends the engine. PostgreSQL shuts down cleanly, since a crash empties unlogged tables."""
+        self._is_stopped = True
+        try:
+            async with self._starting:
+                driver = self._driver
+            if driver and not driver.failure:
+                self.state.lost_transaction |= self._own.in_transaction
+                if self.engine == "postgres":
+                    with suppress(SandroomError, TimeoutError):
+                        async with asyncio.timeout(_SHUTDOWN_TIMEOUT):
+                            stop = Exec(room=self.room.id, command=_FAST_SHUTDOWN)
+                            await commands.execute(self.room, stop)
+                            await driver.until_gone()
+                driver.kill("was stopped, for its room to be saved")
+                await driver.until_gone()
+            yield
+        finally:
+            self._is_stopped = False
 
     async def driver(self) -> Driver:
         """Returns the driver, and starts one first if there is none or it has died."""
         async with self._starting:
+            if self._is_stopped:
+                raise lost_connection()
             if self._driver and self._driver.failure:
                 await self._driver.until_gone()
                 self.room.audit.record_end(
                     "database.restarted", reason=self._driver.failure.message
                 )
                 self._driver = None
-            self._driver = self._driver or Driver(self.room, [self.engine, *self.arguments])
+            self._driver = self._driver or Driver(self.room, [self.engine, *self.state.arguments])
             if not self._driver.version:
                 await self._driver.until_ready()
-                self._version = self._driver.version
+                self.state.version = self._driver.version
             return self._driver
 
     @contextmanager
@@ -134,10 +184,18 @@ class LiveDatabase:
 
     def connection(self, name: str | None) -> Connection:
         if name is None:
+            if self.state.lost_transaction:  # or its remaining statements would each commit
+                self.state.lost_transaction = False
+                raise lost_connection()
             return self._own
         if name not in self._connections:
-            raise NotFoundError(f"The database has no connection {name!r:.80}.")
+            raise self._missing(f"connection {name!r:.80}")
         return self._connections[name]
+
+    def _missing(self, what: str) -> SandroomError:
+        if self.room.identity.generation:
+            return lost_connection()  # most likely, with the server that had opened it
+        return NotFoundError(f"The database has no {what}.")
 
     @asynccontextmanager
     async def _new_connection(self) -> AsyncIterator[Connection]:
@@ -193,7 +251,7 @@ class LiveDatabase:
     def _connection_of(self, cursor: str) -> Connection:
         if connection := self._connections.get(cursor.partition(".")[0]):
             return connection
-        raise NotFoundError(f"The database has no cursor {cursor!r:.80}.")
+        raise self._missing(f"cursor {cursor!r:.80}")
 
     async def fetch(self, op: ops.FetchRows) -> Page:
         connection = self._connection_of(op.cursor)

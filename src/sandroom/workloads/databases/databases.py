@@ -1,21 +1,27 @@
 """Creates and forks databases, and opens them to the rooms that were given one."""
 
+import os
+from contextlib import suppress
+
 from msgspec.structs import replace
 
 from sandroom.api.databases import DatabaseInfo, EngineName, engine_name
-from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
+from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, SandroomError
 from sandroom.api.operations import databases as ops
 from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import RoomSpec
+from sandroom.api.stored_rooms import DatabaseState
 from sandroom.api.tenants import Tenant
+from sandroom.linux.sockets import AsyncSocket, Server
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.storage.catalog import SnapshotRecord
 from sandroom.workloads.databases.connection import OWN_TIMEOUT
-from sandroom.workloads.databases.database import LiveDatabase
+from sandroom.workloads.databases.database import LiveDatabase, database_in
 from sandroom.workloads.databases.replies import DataState
 from sandroom.workloads.databases.template import Template
 
@@ -28,9 +34,12 @@ async def open_databases(registry: Registry, room: LinuxRoom) -> None:
     """Gives the room a port and a variable for each database of its spec."""
     if len(room.spec.databases) > _MAX_DATABASES:
         raise InvalidRequestError(f"A room has at most {_MAX_DATABASES} databases.")
+    assert isinstance(room.identity, ManagedRoom)
+    owner = Tenant(room.tenant, room.identity.policy)
     for port, (variable, name) in enumerate(room.spec.databases.items(), _FIRST_PORT):
         try:
-            database = await registry.workload(room.tenant, name, LiveDatabase, "database")
+            its_room, _ = await registry.workload(owner, name, DatabaseState, "database")
+            database = database_in(await its_room.started())
         except (NotFoundError, RoomClosedError):
             if room.record is room.identity.record:
                 raise
@@ -38,8 +47,29 @@ async def open_databases(registry: Registry, room: LinuxRoom) -> None:
             room.audit.record_end("database.missing", database=name)
             continue
         room.audit.hide(database.password)
+        room.passwords.add(database.password)
         door = await database.door()
         room.env[variable] = await door.open_in(room, port)
+
+
+async def open_dsn(room: ManagedRoom, state: DatabaseState) -> None:
+    """Listens on the host's loopback, where it did before if it can. A client wakes the room."""
+    from sandroom.rooms.doors.ports import listen_on_host
+    from sandroom.workloads.databases.door import MAX_CONNECTIONS
+
+    async def serve(client: AsyncSocket) -> None:
+        with suppress(SandroomError):
+            door = await database_in(await room.started()).door()
+            await door.serve(None, client)
+
+    server = Server(listen_on_host(state.port), serve, MAX_CONNECTIONS)
+    state.port = server.port
+    await room.close_with_room(server.close)
+
+
+async def reopen_dsn(room: ManagedRoom) -> None:
+    if isinstance(room.workload, DatabaseState) and room.workload.port:
+        await open_dsn(room, room.workload)
 
 
 class Databases:
@@ -62,7 +92,8 @@ class Databases:
         opened = await self._factory.create(tenant, spec, origin)
         room = opened.room
         assert isinstance(room, LinuxRoom)
-        database = LiveDatabase(room, name, arguments)
+        state = DatabaseState(engine=name, arguments=arguments, password=os.urandom(24).hex())
+        database = LiveDatabase(room, state)
         room.hold()
         try:
             await database.driver()
@@ -74,7 +105,7 @@ class Databases:
             raise
         finally:
             room.release()
-        opened.workload = database
+        room.identity.workload, opened.workload = state, database
         return database
 
     async def create(self, tenant: Tenant, op: ops.CreateDatabase) -> DatabaseInfo:
@@ -125,7 +156,7 @@ class Databases:
         room, spec = parent.room, replace(parent.room.spec, packages=())
         async with self._snapshots.in_use():
             origin, state = await self._capture(parent)
-            fork = await self._start(tenant, spec, origin, parent.engine, parent.arguments)
+            fork = await self._start(tenant, spec, origin, parent.engine, parent.state.arguments)
         fork.room.when_gone(self._layers.schedule_gc)
         room.audit.record_end("room.forked", fork=fork.room.id)
         if not state.unlogged:

@@ -5,7 +5,6 @@ import base64
 import hashlib
 import hmac
 import os
-import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -16,7 +15,7 @@ from sandroom.rooms.doors.ports import dial
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.workloads.databases.connection import OWN_TIMEOUT, Connection
 
-_MAX_CONNECTIONS = 128
+MAX_CONNECTIONS = 128
 _POSTGRES_PORT = 5432
 _ITERATIONS = 4096
 _QUIET_SECONDS = 1
@@ -33,6 +32,10 @@ def scram_verifier(password: str) -> str:
     )
 
 
+def url_of(password: str, port: int) -> str:
+    return f"postgresql://postgres:{password}@127.0.0.1:{port}/postgres"
+
+
 class Door:
     """Passes the bytes on unread. `start_server` restarts the database if it has died."""
 
@@ -47,7 +50,7 @@ class Door:
         self._admin = admin
         self._start_server = start_server
         self._password = password
-        self._on_host: Server | None = None
+        self.connections = 0
         self._has_traffic = False
         self._keeping_awake: asyncio.Task[None] | None = None
 
@@ -62,26 +65,15 @@ class Door:
             self._keeping_awake.cancel()
             await asyncio.wait([self._keeping_awake])
 
-    def _url(self, port: int) -> str:
-        return f"postgresql://postgres:{self._password}@127.0.0.1:{port}/postgres"
-
-    async def open_on_host(self) -> str:
-        if not self._on_host:
-            self._room.audit.record("database.expose")
-            listener = socket.create_server(("127.0.0.1", 0), backlog=512)
-            self._on_host = Server(listener, partial(self._serve, None), _MAX_CONNECTIONS)
-            await self._room.close_with_room(self._on_host.close)
-        return self._url(self._on_host.port)
-
     async def open_in(self, client: LinuxRoom, port: int) -> str:
         self._room.audit.record("database.granted", to=client.id)
         listener = await client.instance.connection.listen(port)
         await client.close_with_room(
-            Server(listener, partial(self._serve, client), _MAX_CONNECTIONS).close
+            Server(listener, partial(self.serve, client), MAX_CONNECTIONS).close
         )
-        return self._url(port)
+        return url_of(self._password, port)
 
-    async def _serve(self, client: LinuxRoom | None, outer: AsyncSocket) -> None:
+    async def serve(self, client: LinuxRoom | None, outer: AsyncSocket) -> None:
         room = self._room
         await (client or room).audit.throttle.wait()
         if room.why_closed:
@@ -107,8 +99,12 @@ class Door:
             if client:
                 client.meter.count(sent=size)
 
-        with closing(inner):
-            await relay(inner, outer, answered, asked)
+        self.connections += 1
+        try:
+            with closing(inner):
+                await relay(inner, outer, answered, asked)
+        finally:
+            self.connections -= 1
 
     def _keep_awake(self) -> None:
         self._has_traffic = True

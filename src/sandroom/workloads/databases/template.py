@@ -19,7 +19,7 @@ from sandroom.storage.catalog import Record, SnapshotRecord
 from sandroom.walls.catalog import BASE
 
 _SHARED = ""  # the owner of its record. No tenant has this name, so none can replace it.
-_CLUSTER = f"{WORKSPACE}/postgres"
+CLUSTER = f"{WORKSPACE}/postgres"
 _INITDB = ["-U", "postgres", "-E", "UTF8", "--locale=C.UTF-8", "--wal-segsize=1", "--no-sync"]
 _FILES = {
     # Only the room's own processes can reach the socket.
@@ -74,7 +74,7 @@ class Template:
         spec = RoomSpec(mounts=postgres.mounts)
         room = (await self._factory.create_internal(Tenant(_SHARED), spec)).room
         try:
-            argv = [f"{postgres.programs}/initdb", "-A", "trust", *_INITDB, _CLUSTER]
+            argv = [f"{postgres.programs}/initdb", "-A", "trust", *_INITDB, CLUSTER]
             done = await commands.execute(room, ops.Exec(room=room.id, command=argv, timeout=300))
             if not done.ok:
                 raise UnsupportedError(
@@ -82,7 +82,7 @@ class Template:
                     "Set SANDROOM_POSTGRES=conda-forge to use another PostgreSQL.",
                 )
             for name, text in _FILES.items():
-                path, user = f"{_CLUSTER}/{name}", room.exec_defaults.user
+                path, user = f"{CLUSTER}/{name}", room.exec_defaults.user
                 await commands.call_helper(room, user, "write", path, 0, stdin=text.encode())
             return replace(await self._layers.capture_step(room), python="")
         finally:
