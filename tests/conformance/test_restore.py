@@ -204,3 +204,14 @@ def test_sleeping_again_and_again_gives_no_more_space():
         room.remove("same")
         room.sleep(to_disk=True)
         assert names(room) == ["another"]
+
+
+@pytest.mark.backends("gvisor")
+def test_a_guest_with_mounts_sleeps_on_disk_with_its_processes(tmp_path):
+    with Room(mounts=[Mount(tmp_path, "/p", copy_on_write=True)]) as room:
+        process = room.spawn("touch /p/new; echo before; cat")
+        lines = iter(process)
+        assert next(lines) == "before\n"
+        room.sleep(to_disk=True)
+        process.write("after\n")
+        assert next(lines) == "after\n" and names(room, "/p") == ["new"]
