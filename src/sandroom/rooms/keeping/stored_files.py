@@ -1,7 +1,6 @@
 """One room's files under SANDROOM_HOME: saves an instance to them, and starts another on them."""
 
 import asyncio
-import mmap
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -25,7 +24,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.managed_room import ManagedRoom, interrupted
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.restore import next_record
-from sandroom.rooms.snapshots.capturing import refuse_secrets
+from sandroom.rooms.snapshots.capturing import search_for_secrets
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.manager import Snapshots
 from sandroom.storage.blob_store import sync
@@ -268,11 +267,14 @@ class StoredFiles:
     async def _save_mounts(self, opened: OpenLinuxRoom) -> dict[str, SavedMount] | None:
         if not any(mount.copy_on_write for mount in opened.room.spec.mounts):
             return None
-        with self._folder.changes.open("w+b", buffering=0) as file:
-            saved = await opened.changes.save(contents := ContentFile(file))
-            if contents.end and (secrets := opened.room.unsavable_values):
-                with mmap.mmap(file.fileno(), 0) as data:
-                    await asyncio.to_thread(refuse_secrets, data, secrets)
+        try:
+            with self._folder.changes.open("w+b", buffering=0) as file:
+                saved = await opened.changes.save(ContentFile(file))
+                secrets = opened.room.unsavable_values
+                await asyncio.to_thread(search_for_secrets, file.fileno(), secrets)
+        except BaseException:
+            self._folder.changes.unlink(missing_ok=True)  # it may hold a secret's value
+            raise
         await asyncio.to_thread(sync, self._folder.changes)
         return saved
 

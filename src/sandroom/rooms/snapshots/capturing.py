@@ -35,6 +35,13 @@ def refuse_secrets(data: bytes | mmap.mmap, secrets: Iterable[str]) -> None:
         )
 
 
+def search_for_secrets(fd: int, secrets: Sequence[str]) -> None:
+    """Like `refuse_secrets`, for a file that no room can shorten. It blocks."""
+    if secrets and os.fstat(fd).st_size:
+        with mmap.mmap(fd, 0, prot=mmap.PROT_READ) as data:
+            refuse_secrets(data, secrets)
+
+
 class Watchers:
     """Shares out inotify instances, which tell a listing what a container may have written to.
 
@@ -148,12 +155,6 @@ def _folder_arguments(
     return [*words, *more], list(passed.values())
 
 
-def _refuse_secrets_in(listing: int, secrets: Sequence[str]) -> None:
-    if os.fstat(listing).st_size:
-        with mmap.mmap(listing, 0, prot=mmap.PROT_READ) as data:
-            refuse_secrets(data, secrets)
-
-
 async def copy_changes(
     driver: LinuxDriver,
     room: LinuxRoom,
@@ -187,5 +188,5 @@ async def copy_changes(
                     listing = opened.enter_context(tempfile.TemporaryFile(dir=draft)).fileno()
                     await container.list(listing, [*more, *words], fds)
             if secrets:
-                await asyncio.to_thread(_refuse_secrets_in, listing, secrets)
+                await asyncio.to_thread(search_for_secrets, listing, secrets)
             return await container.store(listing, limit)
