@@ -7,7 +7,9 @@ from support import run
 
 import sandroom
 from sandroom import Mount, Room, Secret
+from sandroom.api.operations.rooms import SetLabels
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.service.handler import Caller
 
 VALUE = "real-value-0123456789"
 SECRETS = {"TOKEN": Secret(VALUE, ["a.invalid"])}
@@ -21,3 +23,17 @@ def test_a_refused_sleep_leaves_no_secret_on_the_disk(new_home, tmp_path):
             room.sleep(to_disk=True)
         assert run("grep", "-rls", VALUE, new_home).stdout == ""
         assert room.read_file("/p/learned") == VALUE.encode()
+
+
+def on_the_engine(work):
+    return asyncio.run_coroutine_threadsafe(work, embedded()._loop).result()
+
+
+def test_a_kept_room_takes_no_label_with_a_secret(new_home):
+    room = Room(keep=True, secrets=SECRETS)
+    op = SetLabels(room=room.id, labels={"note": f"it is {VALUE}"})
+    with pytest.raises(sandroom.InvalidRequestError, match="secret's value"):
+        on_the_engine(embedded().dispatcher.dispatch(Caller("local"), op, None))
+    sandroom.shutdown()
+    assert VALUE not in next(new_home.glob("depot/rooms/*/*")).read_text()
+    room.close()

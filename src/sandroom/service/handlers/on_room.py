@@ -23,7 +23,12 @@ async def set_lifetime(room: ManagedRoom, op: ops.SetLifetime) -> RoomInfo:
 async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
     merged = {**room.spec.labels, **op.labels}
     checked = RoomSpec(labels={name: text for name, text in merged.items() if text is not None})
-    room.spec = replace(room.spec, labels=checked.labels)
+    spec = replace(room.spec, labels=checked.labels)
+    if room.is_kept:
+        from sandroom.rooms.keeping.identities import refuse_secrets_in
+
+        refuse_secrets_in(spec)
+    room.spec = spec
     return room.info
 
 
