@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from support import run
+from support import make_wheel, run
 
 import sandroom
 from sandroom import Mount, Room, Secret
@@ -36,4 +36,15 @@ def test_a_kept_room_takes_no_label_with_a_secret(new_home):
         on_the_engine(embedded().dispatcher.dispatch(Caller("local"), op, None))
     sandroom.shutdown()
     assert VALUE not in next(new_home.glob("depot/rooms/*/*")).read_text()
+    room.close()
+
+
+@pytest.mark.parametrize("options", [{"keep": True}, {"storage": "disk"}])
+def test_a_room_on_disk_wakes_with_its_packages_after_a_prune(new_home, tmp_path, options):
+    wheel = make_wheel(tmp_path, "kept", "answer = 42")
+    room = Room(packages=[wheel], **options)
+    room.sleep(to_disk=True)
+    wheel.unlink()
+    assert sandroom.Image.prune().package_layers == 1
+    assert room.exec("python -c 'import kept; print(kept.answer)'").stdout == "42\n"
     room.close()

@@ -49,9 +49,7 @@ class InstanceState(Struct, frozen=True, kw_only=True):
     most_stored: int | None = None  # as in LinuxRoom
     contexts: list[ContextInfo] = []
     mounts: Raw = Raw(b"{}")  # by target, the tracker's `SavedMount`
-    # A disk holds only the changes, so the next instance needs the same layers under it.
-    packages: tuple[str, ...] = ()
-    writable_usr: bool = False
+    writable_usr: bool = False  # a disk's changes to /usr need the same overlay again
     injected_files: list[str] = []
     outputs: dict[str, SavedOutput] = {}  # of the processes in its saved memory
 

@@ -61,14 +61,13 @@ def _state_of(opened: OpenLinuxRoom, mounts: dict[str, SavedMount] | None = None
         most_stored=room.most_stored,
         contexts=opened.contexts.describe(),
         mounts=msgspec.Raw(msgspec.json.encode(mounts or opened.changes.saved_state())),
-        packages=room.record.spec.packages,
         writable_usr=bool(room.config.system_layer),
         injected_files=sorted(room.injected_files),
         outputs=opened.processes.saved_outputs,
     )
 
 
-def _on_its_disk(room: ManagedRoom, opened: OpenRoom, disk: Disk) -> StoredRoom:
+def _on_its_disk(room: ManagedRoom, opened: OpenRoom, disk: Disk, below: Contents) -> StoredRoom:
     """The record of a room whose files stay where they are, which is true while it runs too."""
     assert isinstance(opened, OpenLinuxRoom)
     return StoredRoom(
@@ -76,7 +75,7 @@ def _on_its_disk(room: ManagedRoom, opened: OpenRoom, disk: Disk) -> StoredRoom:
         room=room.id,
         wall=room.enforced.wall,
         created=room.created,
-        contents=opened.room.record.contents or Contents(),
+        contents=below,
         disk=disk.name,
         disk_size=room.quota.disk or disk.used(),
         instance=_state_of(opened),
@@ -123,7 +122,7 @@ class StoredFiles:
             if self._record and room.is_kept and not room.why_closed:
                 record, disk = self._record, _disk_of(room.opened)
                 if room.opened and disk and disk.name == record.disk and not record.checkpoint:
-                    record = _on_its_disk(room, room.opened, disk)
+                    record = _on_its_disk(room, room.opened, disk, record.contents)
                 await self._write(room, record, kept=True)
 
     def _save_regularly(self, room: ManagedRoom) -> None:
@@ -140,6 +139,17 @@ class StoredFiles:
 
         room.set_timer("save", _SAVE_INTERVAL, start)
 
+    async def _below_disk(self, opened: OpenRoom) -> Contents:
+        """Returns the layers that the disk's changes lie on. Call it inside `in_use`.
+
+        Packages are stored as one of them, since their folder is only a cache, and another install
+        could give other versions, or fail.
+        """
+        assert isinstance(opened, OpenLinuxRoom)
+        if opened.room.config.layers:
+            return await self._parts.layers.lower(opened.room)
+        return opened.room.exec_defaults.contents
+
     async def commit(self, room: ManagedRoom, opened: OpenRoom) -> None:
         if not room.spec.keep:  # its instance has all that it needs
             if room.is_kept:  # from now on a crash loses it, and must not bring this state back
@@ -151,8 +161,8 @@ class StoredFiles:
             return
         disk = _disk_of(opened)
         assert disk
-        record = _on_its_disk(room, opened, disk)
-        async with self._writing:
+        async with self._parts.snapshots.in_use(), self._writing:
+            record = _on_its_disk(room, opened, disk, await self._below_disk(opened))
             try:
                 await self._parts.layers.make_durable(record.contents)
                 await asyncio.to_thread(self._folder.keep_disk, disk)
@@ -189,7 +199,7 @@ class StoredFiles:
             if isinstance(opened, OpenLinuxRoom):
                 await meanwhile.enter_async_context(opened.room.frozen())
             if disk := None if how.is_portable else _disk_of(opened):
-                record = _on_its_disk(room, opened, disk)
+                record = _on_its_disk(room, opened, disk, await self._below_disk(opened))
             else:
                 record = await self._capture(room, opened, how)
                 if room.is_kept:
@@ -296,7 +306,6 @@ class StoredFiles:
             record = replace(
                 record,
                 origin=stored if stored.checkpoint else None,
-                spec=replace(record.spec, packages=stored.instance.packages),
                 contents=None if stored.contents == Contents() else stored.contents,
                 on_disk=True,
                 disk_name=stored.disk,
