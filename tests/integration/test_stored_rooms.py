@@ -1,6 +1,7 @@
 """A room that is put to disk keeps all that it needs there, and no secret's value."""
 
 import asyncio
+import json
 
 import pytest
 from support import make_wheel, run
@@ -48,3 +49,19 @@ def test_a_room_on_disk_wakes_with_its_packages_after_a_prune(new_home, tmp_path
     assert sandroom.Image.prune().package_layers == 1
     assert room.exec("python -c 'import kept; print(kept.answer)'").stdout == "42\n"
     room.close()
+
+
+def hand_over(room):
+    """Does what a server does with each room as it shuts down."""
+    wiring = embedded().wiring
+    on_the_engine(wiring.keeper.release(wiring.registry.find("local", room.id)))
+    sandroom.shutdown()
+
+
+def test_a_record_that_names_captured_layers_has_their_format_and_they_are_synced(new_home):
+    room = Room()
+    room.write_file("file", "")
+    hand_over(room)
+    record = json.loads(next(new_home.glob("depot/rooms/*/*")).read_text())
+    (layer,) = record["contents"]["layers"]
+    assert record["format"] == 2 and (new_home / "depot/captures" / layer / "synced").exists()

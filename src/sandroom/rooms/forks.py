@@ -59,7 +59,7 @@ class Forks:
         """Forks through an unrecorded snapshot, whose layers go with the last room to use them."""
         spec = replace(_spec_of(parent), image=None, snapshot=None, files_only=False, packages=())
         async with self._snapshots.in_use():
-            origin = await self._snapshots.capture(parent, durable=False)
+            origin = await self._snapshots.capture(parent)
             fork = await self._factory.create(tenant, spec, origin)
         fork.room.when_gone(self._layers.schedule_gc)
         if any(mount.copy_on_write for mount in spec.mounts):

@@ -177,6 +177,8 @@ class RecordStore(Generic[R]):
 
     def put(self, tenant: str, record: R) -> None:
         """Stores a record, and blocks until it would survive a power cut."""
+        if record.captures:
+            record = msgspec.structs.replace(record, format=FORMAT)
         path = self._path(tenant, record.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._blob_store.temporary_file() as draft:

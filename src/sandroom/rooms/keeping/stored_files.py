@@ -110,7 +110,10 @@ class StoredFiles:
         record = replace(record, kept=identity_of(room) if kept else None)
 
         async def write() -> None:
-            async with self._parts.layers.blob_store.in_use():
+            layers = self._parts.layers
+            async with layers.blob_store.in_use():
+                if kept and record.captures:  # any other room ends with this process anyway
+                    await asyncio.to_thread(layers.captures.make_durable, record.captures)
                 await asyncio.to_thread(self._parts.records.put, room.tenant, record)
             self._record = record
 
@@ -164,7 +167,6 @@ class StoredFiles:
         async with self._parts.snapshots.in_use(), self._writing:
             record = _on_its_disk(room, opened, disk, await self._below_disk(opened))
             try:
-                await self._parts.layers.make_durable(record.contents)
                 await asyncio.to_thread(self._folder.keep_disk, disk)
                 await self._write(room, record, kept=True)
             finally:
@@ -179,7 +181,6 @@ class StoredFiles:
             await asyncio.to_thread(self._folder.keep_disk, self._held_disk)
             await self._release_disk()
         async with self._writing:
-            await self._parts.layers.make_durable(self._record.contents)
             await self._write(room, self._record, kept=True)
         await asyncio.to_thread(self._folder.keep)
         room.is_kept = True
@@ -202,8 +203,6 @@ class StoredFiles:
                 record = _on_its_disk(room, opened, disk, await self._below_disk(opened))
             else:
                 record = await self._capture(room, opened, how)
-                if room.is_kept:
-                    await self._parts.layers.make_durable(record.contents)
             async with self._writing:
                 await self._write(room, record, kept=room.is_kept)
             if disk and not (room.is_kept or room.why_closed or self._held_disk):
@@ -235,11 +234,11 @@ class StoredFiles:
         """Copies a room's files out into layers, and its memory if that can be saved."""
         state, capture = InstanceState(), self._parts.snapshots.capture
         try:
-            saved = await capture(opened, durable=False, with_memory=how.with_memory)
+            saved = await capture(opened, with_memory=how.with_memory)
         except (SandroomError, OSError) as error:
             if not (how.with_memory and "processes" in room.record.wall.captures):
                 raise
-            saved = await capture(opened, durable=False)
+            saved = await capture(opened)
             room.audit.record_end("room.memory_lost", reason=str(error))
         if isinstance(opened, OpenLinuxRoom):
             if not saved.checkpoint:

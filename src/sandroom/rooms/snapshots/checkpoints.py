@@ -123,14 +123,14 @@ class Checkpoints:
                 parts[name] = self._blob_store.add(_chunks_without_secrets(secrets, file))
         return parts
 
-    async def _save(self, opened: OpenLinuxRoom, durable: bool) -> tuple[Contents, RestoreSource]:
+    async def _save(self, opened: OpenLinuxRoom) -> tuple[Contents, RestoreSource]:
         """Saves the room's files and its memory, both at the same moment."""
         frozen: list[RestoreSource] = []
 
         async def save_memory() -> None:
             frozen.append(await _freeze(opened))
 
-        contents = await self._layers.capture(opened.room, durable=durable, meanwhile=save_memory)
+        contents = await self._layers.capture(opened.room, meanwhile=save_memory)
         return contents, frozen[0]
 
     async def save_for_fork(self, opened: OpenLinuxRoom) -> tuple[Contents | None, RestoreSource]:
@@ -139,7 +139,7 @@ class Checkpoints:
         if not room.config.on_disk:
             async with room.paused():
                 return room.record.contents, await _freeze(opened)
-        contents, source = await self._save(opened, durable=False)
+        contents, source = await self._save(opened)
         trees = await self._layers.trees(contents)  # the packages' layers are among them now
         config = replace(
             room.config,
@@ -152,7 +152,7 @@ class Checkpoints:
 
     async def capture(self, opened: OpenLinuxRoom) -> tuple[Contents, Checkpoint]:
         """Stores the room's files and its memory."""
-        contents, source = await self._save(opened, durable=True)
+        contents, source = await self._save(opened)
         return contents, await self._store(opened.room, contents, source)
 
     async def capture_last(self, opened: OpenLinuxRoom, retire: Callable[[], None]) -> Checkpoint:

@@ -27,7 +27,7 @@ from sandroom.rooms.snapshots.collector import Collector
 from sandroom.storage import cache, garbage, manifests
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.captures import CaptureInfo, Captures, Owners, sync_tree
-from sandroom.storage.catalog import FORMAT, Catalog, R, Record, RecordStore
+from sandroom.storage.catalog import Catalog, R, Record, RecordStore
 from sandroom.walls.driver import LinuxDriver, hold_folder
 from sandroom.walls.drivers import Drivers
 
@@ -91,7 +91,6 @@ class Layers:
         """Stores a record. One for the bucket must be `packed` first."""
         if record.captures:
             await asyncio.to_thread(self.captures.make_durable, record.captures)
-            record = replace(record, format=FORMAT)
         await self._transfer(record_store.put, tenant, record)
         if self.shared_catalog:
             self.schedule_gc()
@@ -313,15 +312,12 @@ class Layers:
             return await self._add_capture(tenant, draft, stored)
 
     async def capture(
-        self,
-        room: LinuxRoom,
-        *,
-        durable: bool = True,
-        meanwhile: Callable[[], Awaitable[None]] | None = None,
+        self, room: LinuxRoom, meanwhile: Callable[[], Awaitable[None]] | None = None
     ) -> Contents:
         """Stores what the room has changed since its last capture, and returns all of its files.
 
         The room is paused while its files are read. `meanwhile` runs first in that same pause.
+        The new layer is not synced to the disk until a record names it.
         """
         driver, last = await self._drivers.base(), self._last_capture(room)
         async with last.exclusive():
@@ -343,13 +339,7 @@ class Layers:
             held = await self.hold(Contents(layers=contents.captures))
             last.remember(contents, token, secrets, held)
             self._watchers.count(last, stored.watches)
-        if durable:
-            await self.make_durable(contents)
         return contents
-
-    async def make_durable(self, contents: Contents) -> None:
-        """Returns once the layers would survive a power cut, which a fork's need not."""
-        await asyncio.to_thread(self.captures.make_durable, contents.captures)
 
     async def drop_last_captures(self, tenant: str | None = None) -> None:
         """Frees the layers that only make live rooms' next captures smaller. None is any tenant."""

@@ -102,9 +102,7 @@ class Snapshots:
             name=_new_id(), room=room.id, wall=room.enforced.wall, contents=Contents()
         )
 
-    async def capture(
-        self, opened: OpenRoom, *, durable: bool, with_memory: bool = False
-    ) -> SnapshotRecord:
+    async def capture(self, opened: OpenRoom, *, with_memory: bool = False) -> SnapshotRecord:
         """Saves a room without recording the snapshot. Call it inside `in_use`.
 
         An isolate's snapshot always has its memory.
@@ -121,7 +119,7 @@ class Snapshots:
                 had_variables=opened.room.has_variables,
             )
         if isinstance(room, LinuxRoom):
-            return await self.capture_files(room, durable=durable)
+            return await self.capture_files(room)
         from sandroom.rooms.isolate_room import IsolateRoom
 
         assert isinstance(room, IsolateRoom)
@@ -129,9 +127,9 @@ class Snapshots:
         data = await room.snapshot(lambda part: refuse_secrets(part, secrets) if secrets else None)
         return replace(record, memory=await asyncio.to_thread(self._blob_store.add, [data]))
 
-    async def capture_files(self, room: LinuxRoom, *, durable: bool) -> SnapshotRecord:
+    async def capture_files(self, room: LinuxRoom) -> SnapshotRecord:
         """Like `capture`, for a Linux room's files alone."""
-        contents = await self._layers.capture(room, durable=durable)
+        contents = await self._layers.capture(room)
         return replace(self.new_record(room), contents=contents, had_variables=room.has_variables)
 
     async def packed(self, record: SnapshotRecord, *, merged: bool = False) -> SnapshotRecord:
@@ -165,7 +163,7 @@ class Snapshots:
                 "An isolate's files are saved with its memory.", "Leave files_only out."
             )
         async with self.in_use():
-            record = await self.capture(opened, durable=True, with_memory=not files_only)
+            record = await self.capture(opened, with_memory=not files_only)
             record = _stating_hard_links(record, default=False)
             record = replace(record, expires=self._expiry(expires_in))
             if self._layers.shared_catalog:

@@ -134,7 +134,7 @@ class Databases:
             driver = await parent.driver()
             driver.is_paused = True
             try:
-                record = await self._snapshots.capture_files(room, durable=False)
+                record = await self._snapshots.capture_files(room)
             finally:
                 driver.is_paused = False
             held = await layers.hold(record.contents)
