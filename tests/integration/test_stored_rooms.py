@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 from support import make_wheel, run
@@ -9,8 +10,10 @@ from support import make_wheel, run
 import sandroom
 from sandroom import Mount, Room, Secret
 from sandroom.api.operations.rooms import SetLabels
+from sandroom.rooms.snapshots.layers import Layers
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
+from sandroom.storage.blob_store import disk_full
 
 VALUE = "real-value-0123456789"
 SECRETS = {"TOKEN": Secret(VALUE, ["a.invalid"])}
@@ -65,3 +68,18 @@ def test_a_record_that_names_captured_layers_has_their_format_and_they_are_synce
     record = json.loads(next(new_home.glob("depot/rooms/*/*")).read_text())
     (layer,) = record["contents"]["layers"]
     assert record["format"] == 2 and (new_home / "depot/captures" / layer / "synced").exists()
+
+
+def test_a_room_that_may_not_sleep_again_is_still_handed_over(new_home, monkeypatch):
+    async def no_space_to_merge(*_):
+        raise disk_full()
+
+    room = Room(limits=sandroom.Limits(disk="2MiB"))
+    room.write_file("first", os.urandom(1200 << 10))
+    room.sleep(to_disk=True)
+    room.write_file("second", os.urandom(1200 << 10))
+    with pytest.raises(sandroom.ConflictError, match="grown past"):
+        room.sleep(to_disk=True)
+    monkeypatch.setattr(Layers, "squashed", no_space_to_merge)
+    hand_over(room)
+    assert room.exec("cat first second | wc -c").stdout == f"{2400 << 10}\n"

@@ -264,7 +264,11 @@ class StoredFiles:
             given = layers.captures.size_of(room.exec_defaults.contents.captures)
             room.most_stored = max(given + limit, size)
         if size > room.most_stored:
-            contents = await layers.squashed(room.tenant, contents)
+            try:
+                contents = await layers.squashed(room.tenant, contents)
+            except (SandroomError, OSError):
+                if must_fit:  # at a shutdown, a copy that only saves space must not lose the room
+                    raise
         if must_fit and layers.captures.size_of(contents.captures) > room.most_stored:
             raise ConflictError(
                 f"The room's files have grown past its limits.disk of {format_size(limit)}, so it "
