@@ -8,6 +8,8 @@ from support import PROGRAMS
 
 import sandroom
 from sandroom import Room, Secret, SnapshotError
+from sandroom.rooms.snapshots.layers import Layers
+from sandroom.sdk.transport.embedded import embedded
 
 RANDOM_TREES = (PROGRAMS / "random_trees.py").read_text()
 TOP = "/workspace/top"
@@ -143,3 +145,23 @@ def test_an_export_lacks_what_was_deleted_since_an_earlier_snapshot(room, tmp_pa
     room.remove("private")
     sandroom.export_snapshot(room.snapshot(), tmp_path / "s")
     assert b"deleted-in-time" not in (tmp_path / "s").read_bytes()
+
+
+@pytest.mark.backends("container")
+def test_a_snapshot_keeps_its_lower_layers_if_its_room_closes_meanwhile(tmp_path, monkeypatch):
+    with Room() as first:
+        first.write_file("lower", os.urandom(8).hex())
+        sandroom.export_snapshot(first.snapshot(), tmp_path / "s")
+        expected = first.read_file("lower")
+    room = Room(snapshot=(archived := sandroom.import_snapshot(tmp_path / "s")))
+    sandroom.remove_snapshot(archived)
+    save = Layers.save
+
+    async def save_late(layers, *arguments):
+        await embedded().wiring.registry.close("local", room.id)
+        await layers.collector.collect()
+        await save(layers, *arguments)
+
+    monkeypatch.setattr(Layers, "save", save_late)
+    with Room(snapshot=room.snapshot()) as copy:
+        assert copy.read_file("lower") == expected

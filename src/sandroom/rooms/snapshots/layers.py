@@ -236,6 +236,7 @@ class Layers:
     async def lower(self, room: LinuxRoom) -> Contents:
         """Returns what the room's changes lie on: its image or snapshot, and its packages."""
         driver, before = await self._drivers.base(), room.exec_defaults.contents
+        self.blob_store.pin(*before.blobs, *before.captures)  # the room may close before a record
         packages = [await self._package_layer(room.tenant, path) for path in room.config.layers]
         python = before.python or (driver.python.name if before.base is None else "")
         return replace(before, layers=(*before.layers, *packages), python=python)
