@@ -16,6 +16,7 @@ from support import PROGRAMS, PROJECT, cli, eventually, run
 from support.images import call
 from support.server import new_token
 
+import sandroom
 from sandroom import ForbiddenError, Limits, StoreError
 from sandroom.api import images as model
 from sandroom.api.operations import images, logs, rooms, snapshots, uploads
@@ -25,6 +26,7 @@ from sandroom.api.tenants import TenantPolicy
 from sandroom.cli import storage_report
 from sandroom.cluster.node import Node
 from sandroom.storage import space
+from sandroom.storage.roots import Roots
 
 MIB = 1 << 20
 NOISE = "head -c 1M /dev/urandom > noise"
@@ -224,3 +226,14 @@ def test_a_full_disk_is_named_can_be_cleaned_and_loses_no_event(tmp_path, home, 
         env=env,
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_a_process_that_only_runs_a_room_on_an_image_does_not_read_the_store(new_home, monkeypatch):
+    sandroom.Image().run("touch built").build("app")
+    sandroom.shutdown()
+    scans, paths = [], Roots.paths
+    monkeypatch.setattr(Roots, "paths", lambda roots: scans.append(roots) or paths(roots))
+    with sandroom.Room(image="app") as room:
+        assert room.exec("ls").stdout == "built\n"
+    sandroom.shutdown()
+    assert not scans

@@ -45,6 +45,7 @@ class Index:
         self._reported: set[str] = set()
         self._shared: dict[str, Mapping[str, int]] = {}  # each tenant's blobs in the bucket
         self._rescan_at = 0.0
+        self.is_loaded = False  # the store has been read at least once
         self.owners: dict[str, bool] = {}  # of holds, and whether each lives
         self._clear()
 
@@ -157,6 +158,7 @@ class Index:
             for folder in self.blob_store.places:
                 paths.update(f"{folder.name}/{name}" for name in list_folder(folder))
             self._rescan_at = time.monotonic() + _RESCAN_SECONDS
+            self.is_loaded = True
         for path in paths:
             if name := self.blob_store.name_at(path):
                 self._read_stored(name)

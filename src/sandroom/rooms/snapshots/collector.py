@@ -56,6 +56,14 @@ class Collector:
         # A context of its own, so that it joins no caller's `in_use`.
         self._task = self._task or asyncio.create_task(self._run(), context=Context())
 
+    def schedule_if_running(self) -> None:
+        """Like `schedule`, but a process that only runs rooms never has to read the whole store.
+
+        What such a room was the last to use goes with any process's next collection.
+        """
+        if self.index.is_loaded:
+            self.schedule()
+
     def _logging_failure(self) -> AbstractContextManager[None]:
         """Logs a failure, unless SANDROOM_HOME has been removed and nothing is left to do."""
         if self._blob_store.folder.exists():

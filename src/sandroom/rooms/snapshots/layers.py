@@ -354,7 +354,7 @@ class Layers:
     ) -> ExitStack:
         """Keeps blobs, and counts them and `outside` against a tenant, until it is closed."""
         held = ExitStack()
-        held.callback(self.schedule_gc)
+        held.callback(self.collector.schedule_if_running)
         if blobs or outside:
             held.callback(self.blob_store.holds.add(tenant, blobs, outside).close)
         return held
