@@ -62,7 +62,7 @@ def test_a_failure_in_cgroup_clean_up_is_logged_with_the_rooms_id(
 
 @pytest.mark.backends("gvisor")
 def test_a_ready_state_that_cannot_be_saved_is_logged(restart, monkeypatch, caplog):
-    async def fail(_):
+    async def fail(*_, **__):
         raise SnapshotError("The disk is full.")
 
     restart()
