@@ -38,6 +38,12 @@ def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
         assert room.usage().cpu_seconds > asleep.cpu_seconds
 
 
+def test_a_room_that_starts_slower_than_it_idles_is_not_metered_asleep():
+    with Room(limits=Limits(idle=0.001)) as room:
+        eventually(lambda: room.state == "sleeping")
+        assert room.usage().awake_seconds == room.usage().awake_seconds
+
+
 def test_a_running_command_is_not_idle():
     with Room(limits=Limits(idle=0.1)) as room:
         assert room.exec("sleep 0.5").ok and room.run("import time; time.sleep(0.5)").ok

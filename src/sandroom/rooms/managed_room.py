@@ -175,14 +175,15 @@ class ManagedRoom(RoomIdentity):
         self.retire(interrupted("was restored"))
         self.opened, self._instance = opened, opened.room.instance
         self.enforced = opened.room.enforced
+        if not opened.room.why_closed:  # first, since going to sleep stops the meter
+            self.meter.follow(opened.room.instance.measure)
         if self._lifecycle.phase is Phase.NEW:
             self._apply(Event.STARTED)
             self.set_lifetime(self.quota.lifetime)
+            self.touch()  # a slow start is not idle time
             self._check_idle()
         if why := opened.room.why_closed:
             self.instance_lost(opened.room.instance, why)
-        else:
-            self.meter.follow(opened.room.instance.measure)
 
     def retire(self, why: SandroomError) -> None:
         """Ends the room's instance, if it has one, and has it torn down in the background."""
