@@ -7,7 +7,7 @@ import os
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -105,18 +105,39 @@ def test_a_refused_snapshot_leaves_nothing_and_sleeping_on_disk_counts(new_home)
     assert ann.stored.kinds["kept"] >= MIB
 
 
-def test_disks_count_at_their_limit_and_as_many_start_as_fit(new_home):
-    ann = Ann("50MiB")
+@pytest.mark.parametrize("loop_devices", [1, 0], ids=["as found", "soft"])
+def test_disks_count_what_they_hold_and_are_full_at_the_quota(new_home, restart, loop_devices):
+    restart(loop_devices=loop_devices, pool=0)
+    ann, large = Ann("40MiB"), {"limits": Limits(disk="4GiB")}
+    first, second = ann.room(**large), ann.room(**large)
+    assert ann.stored.bytes < 8 * MIB
 
-    def start(_):
-        with suppress(ForbiddenError):
-            return ann.room(storage="disk", limits=Limits(disk="20MiB"))
+    def write(room, mebibytes):
+        loop = "head -c 1M /dev/zero >> $n || exit; sleep 0.01"
+        return ann(rooms.Exec(room=room, command=f"for n in $(seq {mebibytes}); do {loop}; done"))
 
-    with ThreadPoolExecutor(4) as threads:
-        started = list(filter(None, threads.map(start, range(4))))
-    assert len(started) == 2 and ann.stored.kinds == {"disks": 40 * MIB}
-    ann(rooms.CloseRoom(room=started[0]))
-    assert start(0)
+    assert write(first, 8).ok
+    eventually(lambda: ann.stored.kinds["disks"] >= 7 * MIB)
+    refused = write(first, 300)
+    assert refused.stopped_by == "disk" or "No space left" in refused.stderr
+    assert ann(rooms.GetUsage(room=first)).disk_bytes < 100 * MIB
+    eventually(lambda: not write(second, 8).ok)
+    with pytest.raises(ForbiddenError, match="It holds: disks"):
+        ann.room(**large)
+    ann(rooms.CloseRoom(room=first))
+    eventually(lambda: ann(rooms.Exec(room=second, command="rm -f *")).ok and write(second, 20).ok)
+    ann(rooms.SleepRoom(room=second, to_disk=True))
+    eventually(lambda: ann.stored.kinds["disks"] >= 19 * MIB)
+
+
+def test_caches_give_way_to_a_rooms_disk(new_home):
+    ann, step = Ann("1GiB"), model.Run(command="head -c 8M /dev/urandom > noise")
+    ann(images.BuildImage(steps=(step,), name="kept"))
+    ann = Ann(ann.stored.bytes + MIB)
+    assert "unpacked" in ann.stored.kinds
+    room = ann.room(storage="disk")
+    assert ann(rooms.Exec(room=room, command="head -c 4M /dev/zero > file")).ok
+    assert "unpacked" not in ann.stored.kinds
 
 
 @pytest.mark.backends("gvisor")

@@ -1,7 +1,6 @@
 """What takes the space in SANDROOM_HOME, for `doctor` and `usage`."""
 
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -18,7 +17,6 @@ from sandroom.linux.removal import tree_size
 from sandroom.storage import garbage, package_users, space
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import BlobStore
-from sandroom.storage.disk_folders import stored_disks
 from sandroom.storage.index import Index
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
@@ -80,14 +78,8 @@ def examine(settings: Settings) -> dict[str, Any]:
             for path, root in index.roots.items()
             if root.kind == "damaged" and not root.problem
         ]
-        on_disks: Counter[str] = Counter()
-        for disk in stored_disks(settings):
-            on_disks[disk.tenant] += disk.used
         for row in _accounting(settings, index).report(tenants | {"": None}):
-            # The quota counts a disk at its limit, but this is about the space that it takes.
-            sizes = dict(row.kinds)
-            sizes["disks"] = on_disks[row.tenant]
-            for kind, size in filter(itemgetter(1), sizes.items()):
+            for kind, size in filter(itemgetter(1), row.kinds.items()):
                 remedy = FREED_BY[kind] if row.tenant else "nothing: all tenants use it"
                 uses.append({"tenant": row.tenant, "kind": kind, "bytes": size, "freed_by": remedy})
         for name, remedy in _OWN_FOLDERS.items():

@@ -32,6 +32,7 @@ from sandroom.walls import catalog
 from sandroom.walls.capabilities import Capabilities
 
 if TYPE_CHECKING:
+    from sandroom.rooms.disk_ceilings import DiskCeilings
     from sandroom.rooms.snapshots.checkpoints import RestoreSource
     from sandroom.rooms.snapshots.layers import Layers
     from sandroom.rooms.snapshots.manager import Snapshots
@@ -56,6 +57,7 @@ class RoomFactory:
         snapshots: "Callable[[], Snapshots]",
         layers: "Callable[[], Layers]",
         open_databases: Callable[[OpenLinuxRoom], Awaitable[None]],
+        disk_ceilings: "Callable[[], DiskCeilings]",
         keep: Callable[[ManagedRoom], Awaitable[None]],
         on_state: Callable[[str, State], None],
     ) -> None:
@@ -69,6 +71,7 @@ class RoomFactory:
         self._snapshots = snapshots
         self._layers = layers
         self._open_databases = open_databases
+        self._disk_ceilings = disk_ceilings
         self._keep = keep
         self._on_state = on_state
 
@@ -196,7 +199,7 @@ class RoomFactory:
                 if secret.value:  # a fork of a kept room may still lack it
                     room.audit.hide(secret.value)
             room.audit.record("room.created", wall=room.enforced.wall, **record.spec.doors())
-            await self._set_up(opened, memory)
+            await self._set_up(room, opened, memory)
             if record.spec.keep:
                 await self._keep(room)
         except BaseException:
@@ -216,7 +219,7 @@ class RoomFactory:
         _check_again(room)
         opened, memory = await self._launch(room, record)
         try:
-            await self._set_up(opened, memory)
+            await self._set_up(room, opened, memory)
             await finish(opened)
             if room.stored:
                 await room.stored.commit(room, opened)
@@ -259,10 +262,14 @@ class RoomFactory:
             memory = await self._launcher.load_checkpoint(record, config)
         return await self._launcher.restore(record, memory, room), memory
 
-    async def _set_up(self, opened: OpenRoom, memory: "RestoreSource | None") -> None:
+    async def _set_up(
+        self, managed: ManagedRoom, opened: OpenRoom, memory: "RestoreSource | None"
+    ) -> None:
         """Gets a new instance ready, with the room's doors as they are now."""
         room, record = opened.room, opened.room.record
         if isinstance(opened, OpenLinuxRoom):
+            if opened.room.disk and managed.policy:
+                await self._disk_ceilings().add(managed, opened.room.disk, room.when_gone)
             if memory:
                 await memory.adopt_processes(opened)
             if record.contents:

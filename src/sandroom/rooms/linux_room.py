@@ -110,7 +110,8 @@ class LinuxRoom(LiveRoom):
         """Whether a failure was a soft quota's doing. One that is kept full also limits files."""
         if not (exit_code and self.disk and not self.disk.image):
             return False
-        is_past_file_limit = exit_code == 128 + signal.SIGXFSZ and self.disk.used() > self.disk.size
+        is_full = self.disk.used() > self.disk.ceiling
+        is_past_file_limit = is_full and exit_code == 128 + signal.SIGXFSZ
         return is_past_file_limit or self.disk_stops() > stops_before
 
     def path(self, path: str) -> str:

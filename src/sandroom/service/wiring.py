@@ -81,6 +81,7 @@ class Wiring:
             snapshots=lambda: self.snapshots,
             layers=lambda: self.layers,
             open_databases=self._open_databases,
+            disk_ceilings=lambda: self._quota.disk_ceilings,
             keep=lambda room: self.keeper.keep(room),
             on_state=self.on_state,
         )
@@ -148,8 +149,6 @@ class Wiring:
             from sandroom.workloads.databases.databases import reopen_dsn
 
             await reopen_dsn(room)
-        if room.policy and room.record.on_disk:  # its record counts it only until it wakes
-            self._quota.count_disk(room)
 
     def _forks(self) -> "Forks":
         from sandroom.rooms.forks import Forks

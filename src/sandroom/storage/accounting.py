@@ -1,7 +1,7 @@
 """How much each tenant stores. Everything here blocks."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -18,9 +18,11 @@ from sandroom.storage.uploads import Uploads
 if TYPE_CHECKING:
     from sandroom.storage.shared_catalog import SharedCatalog
 
+_DISKS_STAY = 1  # seconds for which one listing of the disks serves every call
+
 
 class Accounting:
-    """Adds package layers, uploads and a cluster's bucket to what the index counts."""
+    """Adds disks, package layers, uploads and a cluster's bucket to what the index counts."""
 
     def __init__(
         self, settings: Settings, index: Index, shared_catalog: "SharedCatalog | None" = None
@@ -32,6 +34,20 @@ class Accounting:
         self._packages = settings.folder("layers")
         self._package_sizes: dict[str, int] = {}  # a layer never changes
         self._ask_bucket_at: dict[str, float] = {}
+        self._disks: dict[str, Counter[str]] = {}  # the bytes of each, by tenant and name
+        self._list_disks_at = 0.0
+
+    def list_disks(self) -> None:
+        """Reads what every disk on this home takes of the host, whichever process has it."""
+        started, disks = time.monotonic(), defaultdict[str, Counter[str]](Counter)
+        for disk in stored_disks(self._settings):
+            disks[disk.tenant][disk.name] = disk.used
+        self._disks, self._list_disks_at = disks, started + _DISKS_STAY
+
+    def disks_of(self, tenant: str) -> Counter[str]:
+        if time.monotonic() >= self._list_disks_at:
+            self.list_disks()
+        return self._disks.get(tenant, Counter())
 
     def _package_bytes(self, tenant: str) -> int:
         size = 0
@@ -52,12 +68,17 @@ class Accounting:
             self._index.set_shared(cache.digest(tenant), self._shared_catalog.blobs.sizes(tenant))
             self._ask_bucket_at[tenant] = started + 20 * (time.monotonic() - started)
 
-    def stored_bytes(self, tenant: str, *, exact: bool = False) -> int:
-        """Unless it is `exact`, it may lack what other nodes did in the last moments."""
+    def bytes_besides_disks(self, tenant: str, *, exact: bool = False) -> int:
         self._ask_bucket(tenant, always=exact)
         with self._index.measured():
             indexed = self._index.bytes_of(cache.digest(tenant))
         return indexed + self._outside_index(tenant).total()
+
+    def stored_bytes(self, tenant: str, *, exact: bool = False) -> int:
+        """Unless it is `exact`, it may lack what rooms and other nodes did in the last moments."""
+        if exact:
+            self.list_disks()
+        return self.bytes_besides_disks(tenant, exact=exact) + self.disks_of(tenant).total()
 
     def snapshot_count(self, tenant: str) -> int:
         if self._shared_catalog:
@@ -70,12 +91,11 @@ class Accounting:
             self._ask_bucket(tenant, always=True)
         with self._index.measured():
             indexed = self._index.by_kind()
+        self.list_disks()
         rows = []
         for tenant, policy in tenants.items():
             sizes = indexed.get(cache.digest(tenant), Counter()) + self._outside_index(tenant)
-            if not policy:  # with no quota, nothing has counted its disks
-                disks = (disk for disk in stored_disks(self._settings) if disk.tenant == tenant)
-                sizes["disks"] = sum(disk.used for disk in disks)
+            sizes["disks"] = self.disks_of(tenant).total()
             rows.append(
                 StorageUsage(
                     tenant=tenant,

@@ -110,7 +110,6 @@ class StoredRoom(SnapshotRecord, frozen=True, kw_only=True):
     """
 
     disk: str | None = None
-    disk_size: int = 0
     instance: InstanceState = InstanceState()
     kept: KeptRoom | None = None
 

@@ -13,6 +13,7 @@ from sandroom.linux import libc, locks
 from sandroom.storage import disk_image
 from sandroom.storage.disk_folders import DiskRecord, in_background, remove_garbage, used_on_host
 from sandroom.storage.disk_image import DiskImage
+from sandroom.storage.disk_reserve import Reserve
 
 HARD = "hard quota: an ext4 image on a loop device"
 SOFT = "soft quota: a watcher of a folder, which stops the processes that write past it"
@@ -37,7 +38,7 @@ class Disk:
         folder: Path,
         record: DiskRecord,
         lock: int,
-        reserve: int,
+        reserve: Reserve,
         on_last_release: Callable[["Disk"], Awaitable[None]],
     ) -> None:
         self.name = folder.name
@@ -45,13 +46,15 @@ class Disk:
         self.tenant = record.tenant
         self.size = record.size
         self.durable = record.durable
-        self.reserve = reserve  # what it must leave free on the host
+        self.ceiling = record.size  # what it may hold for now: see `set_ceiling`
+        self.reserve = reserve
         self.image: DiskImage | None = None  # None under a soft quota
         self.is_empty = True  # no instance has started on it
         self.holds = 1
         # The instance that runs on the disk sets these.
         self.on_lost: Callable[[str], None] | None = None
         self.update_used: Callable[[], Awaitable[None]] | None = None
+        self.on_ceiling: Callable[[int], None] | None = None
         self.stops: Callable[[], int] = int  # how often a soft quota has stopped its processes
         self._lock = lock
         self._mounted: list[int] = []  # the descriptors that keep its file system mounted
@@ -79,6 +82,14 @@ class Disk:
     def used(self) -> int:
         """Under a soft quota this is the last reading, which `update_used` renews."""
         return self.image.used() if self.image else used_on_host(self.folder)
+
+    def set_ceiling(self, size: int) -> None:
+        """Makes the disk full at `size` bytes, or at its own size if that is less."""
+        self.ceiling = min(max(size, 0), self.size)
+        if self.on_ceiling:
+            self.on_ceiling(self.ceiling)
+        elif self.image and self.image.quota != self.ceiling:
+            self.reserve.set_quota(self.image, self.ceiling)
 
     def keep(self) -> None:
         """Makes the disk outlive this process, and a crash. It blocks for a few fsyncs."""

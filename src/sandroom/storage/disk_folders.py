@@ -67,6 +67,13 @@ def used_on_host(folder: Path) -> int:
     return 0
 
 
+def stop_counting(folder: Path) -> None:
+    """Makes `used_on_host` 0 at once, so a tenant need not wait for a removal to get its space."""
+    for name in ("placeholder", "used"):
+        with suppress(OSError):
+            (folder / name).unlink()
+
+
 def _folders(settings: Settings) -> list[Path]:
     return [path for path in Path(settings.home, "disks").glob("*") if _NAME.fullmatch(path.name)]
 
@@ -119,6 +126,7 @@ def remove_garbage(folders: Sequence[Path]) -> None:
                 lock = opened.enter_context(locks.opened(folder))
                 if locks.try_lock(lock) and not (folder / "kept").exists():
                     garbage[folder] = lock
+                    stop_counting(folder)
         if garbage:
             remover = start_remover(list(garbage), list(garbage.values()))
             in_background(partial(wait_for_removal, remover))

@@ -94,6 +94,7 @@ class DiskImage:
 
         self._image = image
         self._size = size
+        self.quota = size  # it may be lowered, and holds from the next `allow`
         device, self._device = loop_devices.attach(image, BLOCK)
         try:
             mount = self.new_mount()
@@ -122,7 +123,7 @@ class DiskImage:
 
     def allow(self, growth: int) -> None:
         """Makes writes fail with ENOSPC after `growth` more bytes, or at the quota before that."""
-        ceiling = min(self._size, max(self.used() + growth, self._least_ceiling))
+        ceiling = min(self._size, max(min(self.quota, self.used() + growth), self._least_ceiling))
         if ceiling != self._ceiling:
             self._setting("reserved_clusters").write_text(str(self._blocks - ceiling // BLOCK))
             self._ceiling = ceiling

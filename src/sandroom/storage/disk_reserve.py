@@ -72,6 +72,11 @@ class Reserve:
                 start_thread(self._watch)
                 self._is_watching = True
 
+    def set_quota(self, image: DiskImage, size: int) -> None:
+        with self._lock:
+            image.quota = size
+            image.allow(max(self.spare(), 0))
+
     def remove(self, image: DiskImage) -> None:
         with self._lock:
             self._images.pop(image, None)

@@ -24,6 +24,7 @@ from sandroom.storage.disk_folders import (
     in_background,
     read_record,
     start_remover,
+    stop_counting,
     wait_for_removal,
 )
 from sandroom.storage.disk_reserve import Reserve, host_is_full
@@ -153,7 +154,7 @@ class Disks:
             with suppress(FileNotFoundError):
                 lock = locks.open(folder)
                 if locks.try_lock(lock) and folder.exists():
-                    return Disk(folder, record, lock, self.reserve.size, self._finish)
+                    return Disk(folder, record, lock, self.reserve, self._finish)
                 locks.close(lock)
 
     def _create(self, record: DiskRecord) -> Disk:
@@ -200,7 +201,7 @@ class Disks:
                 raise StoreError(
                     f"The disk in {folder} was made with other ids.", "Close its room."
                 )
-            disk = Disk(folder, read_record(folder), lock, self.reserve.size, self._finish)
+            disk = Disk(folder, read_record(folder), lock, self.reserve, self._finish)
         except BaseException:
             locks.close(lock)
             raise
@@ -217,6 +218,7 @@ class Disks:
         if disk.image:
             self.reserve.remove(disk.image)
         if not disk.is_kept:
+            stop_counting(disk.folder)
             self._remove(disk)
             return
         self._changing[disk.name] = closing = in_background(disk.sync_and_close)

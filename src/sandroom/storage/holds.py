@@ -18,8 +18,6 @@ import msgspec
 from sandroom.linux import locks
 from sandroom.storage.changes import ChangeLog, list_folder
 
-DISK = "disk "  # with a room's id, the name under which its disk counts
-
 
 class HoldRecord(msgspec.Struct, frozen=True):
     format: int

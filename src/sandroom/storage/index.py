@@ -27,7 +27,6 @@ from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.captures import Captures
 from sandroom.storage.catalog import DAMAGED, Catalog
 from sandroom.storage.changes import ChangeLog, list_folder
-from sandroom.storage.holds import DISK
 from sandroom.storage.references import Account, References
 from sandroom.storage.roots import Root, Roots
 
@@ -279,9 +278,7 @@ class Index:
         names: defaultdict[tuple[str, StorageKind], list[str]] = defaultdict(list)
         for root in self.roots.values():
             if root.tenant is not None:
-                names[root.tenant, root.kind] += root.names
-                for name in root.outside:
-                    names[root.tenant, "disks" if name.startswith(DISK) else root.kind].append(name)
+                names[root.tenant, root.kind] += (*root.names, *root.outside)
         for tenant, sizes in self._shared.items():
             names[tenant, "bucket"] += sizes
         for name, tenant in self._captures.items():

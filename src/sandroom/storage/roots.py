@@ -11,9 +11,9 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.metering import StorageKind
 from sandroom.storage import cache
 from sandroom.storage.blob_store import GUARD_RECORD
-from sandroom.storage.catalog import DAMAGED, Catalog, StoredRoom
+from sandroom.storage.catalog import DAMAGED, Catalog
 from sandroom.storage.changes import list_folder
-from sandroom.storage.holds import DISK, HoldRecord
+from sandroom.storage.holds import HoldRecord
 
 _NAME = re.compile(rb"[0-9a-f]{64}|cap-[0-9a-f]{24}")
 _KINDS: dict[str, StorageKind] = {
@@ -76,8 +76,6 @@ class Roots:
             is_newer = self._stores[top].is_newer(data)
             problem: Literal["damaged", "newer"] = "newer" if is_newer else "damaged"
             return Root(owner, kind, _names_in(data), own_size, None, problem, error.message)
-        if isinstance(record, StoredRoom) and record.disk:
-            own_size[DISK + record.name] = record.disk_size
         return Root(owner, kind, record.names, own_size, record.expires)
 
 

@@ -12,7 +12,7 @@ import struct
 # The action, the room's number, the id of its first process, its memory and its CPUs (0: no limit).
 # For a room on disk: the disk's name, its soft quota (0: it has a hard one), and the reserve.
 REQUEST = struct.Struct("=BQIQd17pQQ")
-WATCH, WATCH_GVISOR, WATCH_VM, EXPECT_ACTIVITY, MEASURE_DISK = range(5)
+WATCH, WATCH_GVISOR, WATCH_VM, EXPECT_ACTIVITY, MEASURE_DISK, SET_QUOTA = range(6)
 # What happened, and in which room. The first message is READY. A kill is reported beforehand.
 REPORT = struct.Struct("=QQ")
 READY, MEMORY_KILLED, DISK_STOPPED, DISK_MEASURED, DISK_LOST = range(5)

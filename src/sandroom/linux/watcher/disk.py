@@ -68,7 +68,7 @@ class Escalation:
     def __init__(self, limit: int, used: int, is_jail: bool = False) -> None:
         self._is_jail = is_jail
         self.is_full = False
-        self._limit = limit
+        self.limit = limit
         self._mark = used  # growth is counted from here
         self._was_growing = False
         self._first_stop = self._read_only_from = math.inf
@@ -82,7 +82,7 @@ class Escalation:
         self._was_growing = False
 
     def decide(self, used: int, spare: int) -> Action:
-        self.is_full = used > self._limit or spare < 0
+        self.is_full = used > self.limit or spare < 0
         was_growing, self._was_growing = self._was_growing, False
         if not self.is_full:
             self._mark, self._first_stop, self._read_only_from = used, math.inf, math.inf
@@ -150,7 +150,7 @@ class DiskLimit:
         self.requests = 0  # for a new reading, which the owner waits for
         self._answered = 0
         self._folder = f"disks/{name}"
-        self._limit = limit
+        self.new_limit = self._limit = limit  # the next check applies a new one
         self._reserve = reserve
         self._host = host
         self._first_process = first_process
@@ -167,19 +167,30 @@ class DiskLimit:
         self._checked: dict[int, _Activity] = {}
         self._changes = -1  # the host's count, at the last walk
         self._next_walk = 0.0
-        self._plan()
+        self._plan(host.taken)
 
     @property
     def is_due(self) -> bool:
-        return self._host.taken >= self.due_at or self.requests > self._answered
+        is_asked = self.requests > self._answered or self.new_limit != self._limit
+        return is_asked or self._host.taken >= self.due_at
 
     def _spare(self) -> int:
         return spare_space(os.statvfs("."), self._reserve)
 
-    def _plan(self) -> None:
+    def _plan(self, since: int) -> None:
+        """`since` is what the host had given out when the room was last measured in a pause."""
         self._headroom = max(min(self._limit - self._used, self._spare()), 0)
         self._step = max(self._headroom // 2, _LEAST_STEP) if self._headroom else _SLACK
-        self.due_at = self._host.taken + self._step
+        self.due_at: int = since + self._step
+
+    def _apply_new_limit(self) -> None:
+        """A lower limit brings the next walk forward. For a full room, any change does."""
+        before, self._limit = self._limit, self.new_limit
+        self._escalation.limit = self._limit
+        if self._limit != before and self._escalation.is_full:
+            self.due_at = self._host.taken
+        elif self._limit < before:
+            self._plan(since=self.due_at - self._step)
 
     def _activities(self) -> dict[int, _Activity]:
         return {pid: _activity(pid) for pid in self._members()}
@@ -189,6 +200,7 @@ class DiskLimit:
 
         Call it on a thread that then ends, since that is what ends a pause.
         """
+        self._apply_new_limit()
         requests, is_urgent = self.requests, self._host.taken >= self.due_at
         is_stale = time.monotonic() >= self._next_walk and self._host.changes != self._changes
         is_wanted = is_stale or requests > self._answered
@@ -280,7 +292,7 @@ class DiskLimit:
             kill(self._first_process, first.started, lambda: self._report(DISK_LOST))
         elif action != "none":
             self._stop(list(written) if action == "stop all" else choose_writers(written), now)
-        self._plan()
+        self._plan(self._host.taken)
 
     def _stop(self, pids: list[int], now: dict[int, _Activity]) -> None:
         for pid in pids:

@@ -24,6 +24,7 @@ from sandroom.linux.watcher import (
     READY,
     REPORT,
     REQUEST,
+    SET_QUOTA,
     WATCH,
     WATCH_GVISOR,
 )
@@ -152,6 +153,10 @@ class _Room:
             self._disk[0].requests += 1
             self._disk[1].start()
 
+    def set_quota(self, size: int) -> None:
+        if self._disk:
+            self._disk[0].new_limit = size
+
     def disk_due_at(self, *, if_busy: bool = False) -> float:
         """How much of the host's space must have been taken for the room's next check."""
         if not self._disk or (if_busy and self._disk[1].is_idle):
@@ -248,6 +253,10 @@ class _Watcher:
         if action == MEASURE_DISK:
             if number in self._rooms:
                 self._rooms[number].measure_disk()
+            return
+        if action == SET_QUOTA:
+            if number in self._rooms:
+                self._rooms[number].set_quota(quota)
             return
         if action == EXPECT_ACTIVITY:
             for check in self._rooms[number].checks if number in self._rooms else ():

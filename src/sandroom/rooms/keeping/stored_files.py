@@ -77,7 +77,6 @@ def _on_its_disk(room: ManagedRoom, opened: OpenRoom, disk: Disk, below: Content
         created=room.created,
         contents=below,
         disk=disk.name,
-        disk_size=room.quota.disk or disk.used(),
         instance=_state_of(opened),
     )
 
@@ -199,6 +198,7 @@ class StoredFiles:
                 how = how._replace(with_memory=how.with_memory and opened.workload.saves_memory)
             if isinstance(opened, OpenLinuxRoom):
                 await meanwhile.enter_async_context(opened.room.frozen())
+                await opened.room.update_usage()  # its disk counts at this reading while it sleeps
             if disk := None if how.is_portable else _disk_of(opened):
                 record = _on_its_disk(room, opened, disk, await self._below_disk(opened))
             else:

@@ -6,23 +6,21 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.images import is_image_id
 from sandroom.api.metering import FREED_BY, StorageKind, StorageUsage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import ASK_OPERATOR, Tenant
 from sandroom.api.units import format_size
+from sandroom.rooms.disk_ceilings import DiskCeilings
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import cache, garbage
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.blob_store import paying_tenant
 from sandroom.storage.catalog import Record
-from sandroom.storage.holds import DISK, Hold
 from sandroom.storage.uploads import Uploads
 
-_UNLIMITED_DISK_INTERVAL = 5
 _NAMELESS_IMAGES_STAY = 3600  # after their last use, since a caller may be about to use the id
 
 
@@ -58,7 +56,7 @@ class StorageQuota:
         self._ended: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._taking_turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._admitting: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._disks: dict[str, Hold] = {}  # by room
+        self.disk_ceilings = DiskCeilings(self.accounting, self._evict_down_to)
 
     def _evict_steps(self, tenant: str) -> None:
         for path, record in self._layers.catalog.steps.scan(tenant):
@@ -88,17 +86,20 @@ class StorageQuota:
         await collector.collect()
         yield
 
+    async def _evict_down_to(self, tenant: str, most: int) -> bool:
+        """Evicts caches until the tenant stores no more than that. Says whether it got there."""
+        async for _ in self._evictions(tenant):
+            if await asyncio.to_thread(self.accounting.stored_bytes, tenant, exact=True) <= most:
+                return True
+        return False
+
     async def check(self, tenant: Tenant, more: int = 0) -> None:
         """Raises unless `more` bytes fit, after evicting caches."""
         if (quota := _quota_of(tenant)) is None:
             return
         stored = await asyncio.to_thread(self.accounting.stored_bytes, tenant.name)
-        if stored + more <= quota:
+        if stored + more <= quota or await self._evict_down_to(tenant.name, quota - more):
             return
-        async for _ in self._evictions(tenant.name):
-            stored = await asyncio.to_thread(self.accounting.stored_bytes, tenant.name, exact=True)
-            if stored + more <= quota:
-                return
         (usage,) = await asyncio.to_thread(self.accounting.report, {tenant.name: tenant.policy})
         raise _refusal(usage, more)
 
@@ -157,14 +158,9 @@ class StorageQuota:
                 self._layers.schedule_gc()
 
     async def admit(self, tenant: Tenant, room: ManagedRoom) -> None:
-        """Counts a new room's disk, and closes the room unless all that it added fits.
-
-        A disk counts at its limit, since the room can fill it with no further call.
-        """
+        """Closes a new room unless all that it added fits."""
         try:
             async with self._admitting[tenant.name]:  # or rooms made together would all be refused
-                if room.record.on_disk:
-                    self.count_disk(room)
                 try:
                     await self.check(tenant)
                 except ForbiddenError:
@@ -173,22 +169,3 @@ class StorageQuota:
         except BaseException:
             await room.close()
             raise
-
-    def count_disk(self, room: ManagedRoom) -> None:
-        """One with no limit counts at what it uses, which is read again at intervals."""
-        if room.why_closed:
-            return
-        size = room.quota.disk or room.meter.usage.disk_bytes
-        held = self._blob_store.holds.add(room.tenant, (), {DISK + room.id: size})
-        if before := self._disks.get(room.id):
-            before.close()
-        else:
-            room.when_gone(lambda: self._disks.pop(room.id).close())
-        self._disks[room.id] = held
-
-        def count_again() -> None:
-            with logging_failure(f"Counting the disk of room {room.id}"):
-                self.count_disk(room)
-
-        if not room.quota.disk:
-            room.set_timer("count", _UNLIMITED_DISK_INTERVAL, count_again)

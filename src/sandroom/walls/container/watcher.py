@@ -4,11 +4,13 @@ linux/watcher is the other end.
 """
 
 import asyncio
+import fcntl
 import itertools
 import math
 import os
 import random
 import subprocess
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 
 _TIMEOUT = 60
 _ACTIVITY_INTERVAL = 1
+_FIONREAD = 0x541B
+_BACKLOG = 16 << 10  # bytes, which is a quarter of a pipe
 
 
 def needs_pinning(cpus: float | None) -> bool:
@@ -47,6 +51,7 @@ class Watch:
         self.cores = cores
         self.kills = 0
         self._disk_stops = 0
+        self.quota = 0  # of its disk, as the watcher was last told
         self._measurements: deque[asyncio.Event] = deque()
         self.on_failure: Callable[[str], None] = lambda _: None
         self._watcher = watcher
@@ -67,6 +72,12 @@ class Watch:
             self._watcher.send(messages.MEASURE_DISK, self.number)
             with suppress(TimeoutError):
                 await asyncio.wait_for(measured.wait(), _TIMEOUT)
+
+    def set_quota(self, size: int) -> None:
+        """A watcher that is behind with its requests is not told, so call this at intervals."""
+        if size != self.quota and not self._watcher.is_behind:
+            self.quota = size
+            self._watcher.send(messages.SET_QUOTA, self.number, quota=size)
 
     def handle(self, event: int) -> None:
         if event == messages.MEMORY_KILLED:
@@ -155,13 +166,22 @@ class Watcher:
             for thread in os.listdir(f"/proc/{pid}/task"):
                 os.sched_setaffinity(int(thread), cores)
         watch = Watch(self, next(self._numbers), cores)
-        self.send(action, watch.number, pid, memory or 0, cpus or 0, disk)
         if disk and not disk.image:
             disk.stops, disk.update_used = watch.disk_stops, watch.measure_disk
+            disk.on_ceiling, watch.quota = watch.set_quota, disk.size
+        self.send(action, watch.number, pid, memory or 0, cpus or 0, disk, watch.quota)
         self._check_alive()
         self._watches[watch.number] = watch
         self._rooms_on_core.update(cores)
         return watch
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether many requests wait in the pipe. If that filled up, all rooms would be ended."""
+        if not (self._process and self._process.stdin):
+            return False
+        waiting = fcntl.ioctl(self._process.stdin, _FIONREAD, bytes(4))
+        return int.from_bytes(waiting, sys.byteorder) > _BACKLOG
 
     def is_watching(self, watch: Watch) -> bool:
         return watch.number in self._watches
@@ -178,10 +198,10 @@ class Watcher:
         memory: int = 0,
         cpus: float = 0,
         disk: "Disk | None" = None,
+        quota: int = 0,
     ) -> None:
         if self._process and self._process.stdin:
-            name, reserve = (disk.name.encode(), disk.reserve) if disk else (b"", 0)
-            quota = disk.size if disk and not disk.image else 0
+            name, reserve = (disk.name.encode(), disk.reserve.size) if disk else (b"", 0)
             request = messages.REQUEST.pack(action, number, pid, memory, cpus, name, quota, reserve)
             try:
                 os.write(self._process.stdin.fileno(), request)
