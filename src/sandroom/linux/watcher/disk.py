@@ -81,6 +81,10 @@ class Escalation:
         """Notes that the room has not run since the last decision."""
         self._was_growing = False
 
+    def count_from(self, used: int) -> None:
+        """Notes what the room holds once its writers have been stopped."""
+        self._mark = used
+
     def decide(self, used: int, spare: int) -> Action:
         self.is_full = used > self.limit or spare < 0
         was_growing, self._was_growing = self._was_growing, False
@@ -258,7 +262,11 @@ class DiskLimit:
                 self._used = self._measure(now := self._activities(), keep_paused)
                 break
         self._paused = now
-        self._enforce(self._activities())
+        if self._enforce(self._activities()) != "none":
+            # The writers added more behind the walk, which must not be blamed on the next command.
+            with suppress(MovedError):
+                self._used = self._measure(self._activities(), keep_paused)
+                self._escalation.count_from(self._used)
 
     def _others(self) -> list[int]:
         return [pid for pid in self._members() if pid != self._first_process]
@@ -282,7 +290,7 @@ class DiskLimit:
             file.write(b"%-20d" % (seen + self._unseen))  # in place, so a full disk takes it too
         return seen + self._unseen
 
-    def _enforce(self, now: dict[int, _Activity]) -> None:
+    def _enforce(self, now: dict[int, _Activity]) -> Action:
         was_read_only = self._escalation.is_read_only
         action = self._escalation.decide(self._used, self._spare())
         written, self._before = _written(self._before, now), now
@@ -293,6 +301,7 @@ class DiskLimit:
         elif action != "none":
             self._stop(list(written) if action == "stop all" else choose_writers(written), now)
         self._plan(self._host.taken)
+        return action
 
     def _stop(self, pids: list[int], now: dict[int, _Activity]) -> None:
         for pid in pids:
