@@ -26,7 +26,7 @@ def test_two_cancels_lose_no_step(cgroup):
     async def scenario():
         container, held, closed = Container(["/bin/head", "-c1", "-"], ()), ExitStack(), []
         held.callback(closed.append, "held")
-        task = asyncio.create_task(instance.discard(container, cgroup, held))
+        task = asyncio.create_task(instance.discard(container, cgroup, held, None))
         for _ in range(2):
             await asyncio.sleep(0)
             task.cancel()
@@ -44,7 +44,7 @@ def test_a_cgroup_that_stays_is_an_error_and_the_next_step_still_runs(cgroup):
     held, closed = ExitStack(), []
     held.callback(closed.append, "held")
     with pytest.raises(OSError, match=cgroup.folders[0]):
-        asyncio.run(instance.discard(None, cgroup, held))
+        asyncio.run(instance.discard(None, cgroup, held, None))
     assert closed == ["held"]
 
 
