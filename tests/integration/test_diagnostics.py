@@ -9,7 +9,7 @@ def test_each_step_is_logged_with_the_rooms_id_and_no_secret(caplog):
         room.sleep()
         room.exec("true")
     steps = [line.removeprefix(f"Room {room.id} ") for line in caplog.messages if room.id in line]
-    expected = "was granted, was launched by, is running, is ready, is sleeping, is running, is closing, "
-    expected += "closes because, is gone"
+    expected = "was granted, was launched by, is running, is ready, is sleeping, is running, "
+    expected += "is closing, closes because, is gone"
     assert all(map(str.startswith, steps, expected.split(", "))) and len(steps) == 9
     assert "--unshare-net" in steps[1] and "canary" not in caplog.text
