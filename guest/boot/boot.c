@@ -4,13 +4,10 @@
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
-#include <net/if.h>
 #include <sched.h>
 #include <stdbool.h>
-#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/wait.h>
@@ -59,11 +56,7 @@ static int open_as(char **args) {
     return fd < 0 || dup2(fd, atoi(args[0])) < 0 || close(fd);
 }
 
-static int start_loopback(char **args) {
-    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};
-    int fd = socket(AF_INET, SOCK_DGRAM, 0);
-    return fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) || close(fd) || sethostname(args[0], strlen(args[0]));
-}
+static int start_loopback(char **args) { return raise_loopback() || sethostname(args[0], strlen(args[0])); }
 
 /* Goes on as PID 1 of a new namespace, from which the rest of the VM cannot be seen. */
 static int new_pids(char **unused) {
@@ -71,6 +64,21 @@ static int new_pids(char **unused) {
     pid_t child = unshare(CLONE_NEWPID) ? -1 : fork();
     if (child > 0) _exit(wait(NULL) < 0);
     return child;
+}
+
+static int bind_all(char **args) { return mount(args[0], args[1], NULL, MS_BIND | MS_REC, NULL); }
+
+/* Two ways to replace the root of the mount namespace. An initramfs takes only the first, and gVisor the second. */
+static int move_root(char **args) { return chdir(args[0]) || mount(".", "/", NULL, MS_MOVE, NULL) || chroot("."); }
+
+static int pivot_root(char **args) { return syscall(SYS_pivot_root, args[0], args[1]) || chdir("/"); }
+
+/* In gVisor, a process's cores are only what it is told, and the host still picks where it runs. */
+static int show_cores(char **args) {
+    cpu_set_t cores;
+    CPU_ZERO(&cores);
+    for (int core = 0; core < atoi(args[0]); core++) CPU_SET(core, &cores);
+    return sched_setaffinity(0, sizeof cores, &cores);
 }
 
 static int enter_root(char **args) { return chdir(args[0]) || chroot("."); }
@@ -117,6 +125,23 @@ static int refuse_fgetxattr(char **unused) {
     return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter});
 }
 
+/* For gVisor, which has no setting for that. A filter cannot read clone3's flags. */
+static int refuse_user_namespaces(char **unused) {
+    (void)unused;
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone3, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | ENOSYS),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_clone, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_unshare, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args)),
+        BPF_JUMP(BPF_JMP | BPF_JSET | BPF_K, CLONE_NEWUSER, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    return prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){sizeof filter / sizeof *filter, filter});
+}
+
 /* Fails if any process still has the file open for writing after two seconds, which a lease shows. */
 static int no_writers(char **args) {
     int fd = open(args[0], O_RDONLY | O_NONBLOCK), retries = 1000;
@@ -132,7 +157,10 @@ static const struct step steps[] = {
     {"network", 1, start_loopback}, {"new-pids", 0, new_pids},   {"enter-root", 1, enter_root},
     {"become-user", 1, become_user}, {"keep-capabilities", 1, keep_capabilities},
     {"drop-capabilities", 0, drop_capabilities}, {"refuse-fgetxattr", 0, refuse_fgetxattr},
-    {"no-writers", 1, no_writers},
+    {"no-writers", 1, no_writers}, {"create", 2, create_file},   {"open-to-read", 2, open_to_read},
+    {"open-new", 2, open_new},   {"bind-all", 2, bind_all},      {"move-root", 1, move_root},
+    {"pivot-root", 2, pivot_root}, {"show-cores", 1, show_cores},
+    {"refuse-user-namespaces", 0, refuse_user_namespaces},
     {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},
 };

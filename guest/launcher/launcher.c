@@ -113,11 +113,26 @@ static int new_users(char **args) {
     return errno || chdir("/");
 }
 
+/* Like new-users, for the one id that the process has, which it can map by itself. */
+static int new_user(char **unused) {
+    (void)unused;
+    return unshare(CLONE_NEWUSER) || write_text("/proc/self/uid_map", "0 0 1") ||
+           write_text("/proc/self/gid_map", "0 0 1");
+}
+
+/* Enters a new network namespace, with the two settings that Docker changes. It takes the groups that may ping. */
+static int new_network(char **args) {
+    return unshare(CLONE_NEWNET) || raise_loopback() || write_text("/proc/sys/net/ipv4/ping_group_range", args[0]) ||
+           write_text("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
+}
+
 static const struct step steps[] = {
     {"hold", 0, hold},           {"write", 2, write_step},         {"enter-users", 1, enter_users},
     {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
     {"drop-groups", 0, drop_groups}, {"become-root", 0, become_root}, {"mount", 3, mount_new},
     {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
+    {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
+    {"new-user", 0, new_user},   {"new-network", 1, new_network},
     {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
 };
 

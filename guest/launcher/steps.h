@@ -2,9 +2,12 @@
 #pragma once
 #include <errno.h>
 #include <fcntl.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -26,6 +29,28 @@ static int make_folder(char **args) {
     uid_t owner = (uid_t)atoi(args[2]);
     if (mkdir(args[0], (mode_t)strtol(args[1], NULL, 8))) return errno != EEXIST;
     return owner && chown(args[0], owner, owner);
+}
+
+/* create PATH LINE */
+static int create_file(char **args) {
+    int fd = open(args[0], O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
+    return fd < 0 || dprintf(fd, "%s\n", args[1]) < 0 || close(fd);
+}
+
+/* Both steps take the number that the descriptor is to have, and a path. */
+static int open_numbered(char **args, int flags) {
+    int fd = open(args[1], flags, 0444), wanted = atoi(args[0]);
+    return fd < 0 || (fd != wanted && (dup2(fd, wanted) < 0 || close(fd)));
+}
+
+static int open_to_read(char **args) { return open_numbered(args, O_RDONLY); }
+
+static int open_new(char **args) { return open_numbered(args, O_WRONLY | O_CREAT | O_EXCL); }
+
+static int raise_loopback(void) {
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = IFF_UP};
+    int fd = socket(AF_INET, SOCK_DGRAM, 0);
+    return fd < 0 || ioctl(fd, SIOCSIFFLAGS, &request) || close(fd);
 }
 
 static int execute(char **args) { return execv(args[0], args); }

@@ -1,4 +1,4 @@
-/* Decides what has to be copied up before a call goes on. sandroom/walls/container/copy_up.py lists the same calls. */
+/* Decides what has to be copied up before a call goes on. sandroom/walls/container/supervisor.py lists the same calls. */
 #include <dirent.h>
 #include <linux/openat2.h>
 #include <stdio.h>

@@ -18,11 +18,13 @@ static int access_sets(long call, capability_sets sets) {
 }
 
 /* Makes the capabilities that roomd holds the most that any descendant can have, apart from the reserved
- * ones and two more. CAP_SETPCAP was given only for this step, and CAP_SYS_PTRACE is only for tracer.c. */
+ * ones and two more. CAP_SYS_PTRACE is only for tracer.c, and CAP_SETPCAP only for this step, unless the
+ * room has a root, which CAP_SYS_CHROOT shows. */
 int limit_capabilities(void) {
     capability_sets sets;
     if (access_sets(SYS_capget, sets)) return -1;
-    sets[0].permitted &= ~(SETPCAP | reserved_capabilities);
+    bool has_root = sets[0].permitted & 1u << CAP_SYS_CHROOT;
+    sets[0].permitted &= ~((has_root ? 0 : SETPCAP) | reserved_capabilities);
     sets[0].effective = sets[0].permitted;
     sets[0].inheritable = sets[1].inheritable = 0;
     for (int cap = 0; cap < 64; cap++) {

@@ -61,11 +61,13 @@ void *resize(void *memory, size_t size) {
 }
 
 bool is_reserved(const char *top_name) {
-    return !strcmp(top_name, ".sandroom") || !strcmp(top_name, "dev") || !strcmp(top_name, "proc");
+    return !strcmp(top_name, ".sandroom") || !strcmp(top_name, "dev") || !strcmp(top_name, "proc") ||
+           !strcmp(top_name, "sys");
 }
 
 /* Overlay's own attributes could redirect a layer's folders, so a room never gets to choose those. */
 bool is_carried(const char *attribute) {
+    if (!strcmp(attribute, CAPABILITY_ATTRIBUTE)) return true;
     return !strncmp(attribute, "user.", 5) && strncmp(attribute, "user.overlay.", 13);
 }
 

@@ -19,6 +19,7 @@
 
 enum { MAX_ENTRIES = 1000000, MAX_PATH = 4000, MAX_ATTRIBUTE = 64 << 10, BLOCK = 4096 };
 #define OPAQUE_ATTRIBUTE "user.overlay.opaque"
+#define CAPABILITY_ATTRIBUTE "security.capability"
 
 struct listing {
     uint32_t is_whole; /* it has all of the room's changes, not only those since the last listing */

@@ -30,6 +30,8 @@ static uint64_t max_bytes, max_entries, bytes, entries, folders;
 static uint64_t overhead; /* what the disk needs beyond `bytes`, and the room's own limit may not have counted */
 static char **linked; /* the paths of the files with HAS_LINKS */
 static size_t linked_count, linked_bytes;
+static char capability[24]; /* of the file at hand. A write or a change of owner would clear it. */
+static size_t capability_size;
 
 static int checked(long returned) {
     if (returned < 0) fail(errno);
@@ -84,6 +86,11 @@ static void store_attributes(int fd) {
         if (!is_carried(name) || sizes.second > MAX_ATTRIBUTE) fail(EBADMSG);
         take(chunk, sizes.second);
         total += sizes.first + sizes.second;
+        if (!strcmp(name, CAPABILITY_ATTRIBUTE)) {
+            if (sizes.second > sizeof capability) fail(EBADMSG);
+            memcpy(capability, chunk, capability_size = sizes.second);
+            continue;
+        }
         /* ext4 says ENOSPC if a file's attributes pass one block. */
         if (fsetxattr(fd, name, chunk, sizes.second, XATTR_CREATE)) fail(errno == ENOSPC && total > BLOCK / 2 ? ERANGE : errno);
     }
@@ -119,6 +126,7 @@ static void store_entries(int folder);
 
 static void store_entry(int folder, const char *name, const struct record *record) {
     int fd = -1;
+    capability_size = 0;
     if (record->link) {
         if (record->link > linked_count) fail(EBADMSG);
         checked(linkat(root, linked[record->link - 1], folder, name, 0));
@@ -148,8 +156,11 @@ static void store_entry(int folder, const char *name, const struct record *recor
         break;
     default: fail(EBADMSG);
     }
-    if (fd >= 0) checked(close(fd));
     set_metadata(folder, name, record);
+    /* The kernel ties it to the rooms' root, so it means nothing on the host. */
+    if (S_ISREG(record->mode) && capability_size && keeps_owners)
+        checked(fsetxattr(fd, CAPABILITY_ATTRIBUTE, capability, capability_size, 0));
+    if (fd >= 0) checked(close(fd));
     if (!(record->flags & HAS_LINKS)) return;
     if ((linked_bytes += strlen(layer_path)) > MAX_LINKED_BYTES) fail(ENOMEM);
     if (!(linked_count & (linked_count - 1))) linked = resize(linked, (2 * linked_count + 1) * sizeof *linked);

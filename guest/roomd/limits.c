@@ -22,13 +22,13 @@ static uint32_t disk_reported;
 /* The memory that the kernel cannot reclaim, in bytes. */
 static long long unavailable_memory(void) {
     long long total = 0, available = 0;
-    sscanf(read_proc("meminfo"), "MemTotal: %lld kB MemFree: %*d kB MemAvailable: %lld", &total, &available);
+    sscanf(read_memory_source(), " MemTotal: %lld kB MemFree: %*d kB MemAvailable: %lld", &total, &available);
     return (total - available) << 10;
 }
 
 void set_memory_limit(long long bytes) {
     memory_limit = bytes;
-    baseline = unavailable_memory();
+    baseline = bytes ? unavailable_memory() : 0;
 }
 
 static pid_t largest_process(void) {
@@ -55,11 +55,21 @@ static void report_disk(const struct statvfs *disk) {
 
 void forget_disk_report(void) { disk_reported = 0; }
 
+/* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
+static long long memory_of_files(const struct statvfs *disk) {
+    return disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
+}
+
+long long used_in_guest(void) {
+    struct statvfs disk = {0};
+    if (!is_on_disk) statvfs("/", &disk);
+    return unavailable_memory() - baseline - memory_of_files(&disk);
+}
+
 static void check_memory(const struct sysinfo *memory, const struct statvfs *disk, long long now) {
     static long long used_before;
-    /* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
-    long long files = disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
-    long long allowed = memory_limit + baseline + files;
+    static pid_t last_victim;
+    long long allowed = memory_limit + baseline + memory_of_files(disk);
     long long used = (long long)(memory->totalram - memory->freeram) * memory->mem_unit; /* with caches */
     if (llabs(used - used_before) >= 1 << 20) interval = BUSY_MS;
     else interval = interval < IDLE_MS ? interval + interval / 8 : IDLE_MS;
@@ -69,6 +79,8 @@ static void check_memory(const struct sysinfo *memory, const struct statvfs *dis
     if (!victim) return;
     send_word(0, OOM_KILLED, 0);
     kill(victim, SIGKILL);
+    if (victim == last_victim) signal_debuggers(victim, SIGKILL); /* one is keeping it from its end */
+    last_victim = victim;
     due = now + GRACE_MS; /* for its memory to be freed */
 }
 

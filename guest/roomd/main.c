@@ -3,9 +3,10 @@
  * Usage: roomd NICENESS [OPTION]...
  *   RESOURCE=LIMIT  lowers a resource limit, which is given by its number
  *   guest=MEMORY    the room has a kernel of its own, in which roomd enforces this memory limit
- *   on-disk         that kernel's files are on the host's disk, which the host measures
+ *   on-disk         the room's files are on the host's disk, which the host measures
  *   ptrace          pauses processes by tracing them
- *   copy-up:...     the options of supervisor.c, from sandroom/walls/container/copy_up.py
+ *   machine:...     the options of machine.c, from sandroom/walls/container/machine.py
+ *   supervisor:...  the options of supervisor.c, from sandroom/walls/container/supervisor.py
  *   capable         must come last. roomd keeps its capabilities, for runsc to make namespaces with,
  *                   and stops all processes at once (see sandroom/walls/gvisor/systrap.py) */
 #include <errno.h>
@@ -17,6 +18,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
@@ -36,6 +38,10 @@ static void reap(int signals) {
     if (read(signals, &ignored, sizeof ignored) < 0) return;
     /* __WNOTHREAD leaves out the stops of the tracer thread's tracees. */
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG | __WALL | __WNOTHREAD)) > 0;) {
+        if (WIFSTOPPED(status)) { /* PTRACE_TRACEME has made roomd its tracer. The trap is that of an exec. */
+            ptrace(PTRACE_DETACH, pid, 0, (void *)(long)(WSTOPSIG(status) == SIGTRAP ? 0 : WSTOPSIG(status)));
+            continue;
+        }
         for (struct stream *stream = streams; stream; stream = stream->next) {
             if (stream->pid != pid || stream->exited) continue;
             stream->exited = true;
@@ -79,16 +85,19 @@ static void serve_once(int signals) {
     if (fds[1].revents) reap(signals);
     if (fds[0].revents) receive_frames(handle_frame);
     while (is_frozen) receive_frames(handle_frame);
-    if (is_guest) timeout = check_limits(fds[0].revents || fds[1].revents);
+    bool is_active = fds[0].revents || fds[1].revents;
+    int until_check = is_guest ? check_limits(is_active) : -1;
     bound_guest_events();
     finish_streams();
+    timeout = refresh_usage(is_active);
+    if (timeout < 0 || (until_check >= 0 && until_check < timeout)) timeout = until_check;
 }
 
 static int apply_option(const char *text) {
     int resource;
     unsigned long value;
     struct rlimit limit;
-    if (!strcmp(text, "capable") || !strncmp(text, "copy-up:", 8)) return 0;
+    if (!strcmp(text, "capable") || !strncmp(text, "supervisor:", 11) || !strncmp(text, "machine:", 8)) return 0;
     if (!strcmp(text, "ptrace")) {
         pauses_by_ptrace = true;
         return 0;
@@ -119,9 +128,11 @@ static int start(int argc, char **argv) {
     hosts_runsc = !strcmp(argv[argc - 1], "capable");
     /* A PID 1 with no handlers gets no signal from inside its namespace. */
     for (int number = 1; number < NSIG; number++) signal(number, number == SIGPIPE ? SIG_IGN : SIG_DFL);
-    /* An undumpable process cannot be traced, nor can its memory be read. */
-    if (prctl(PR_SET_DUMPABLE, 0)) return -1;
-    if (sigprocmask(SIG_SETMASK, &blocked, NULL) || syscall(SYS_close_range, 3, INT_MAX, 0)) return -1;
+    int first_free = start_machine(argv + 2);
+    if (first_free < 0 || syscall(SYS_close_range, first_free, INT_MAX, 0)) return -1;
+    open_oom_score();
+    /* An undumpable process cannot be traced, nor can its memory be read. Its children stay so until an exec. */
+    if (prctl(PR_SET_DUMPABLE, 0) || sigprocmask(SIG_SETMASK, &blocked, NULL)) return -1;
     if (start_supervisor(argv + 2) || (!hosts_runsc && limit_capabilities())) return -1;
     for (int i = 2; i < argc; i++)
         if (apply_option(argv[i])) return -1;

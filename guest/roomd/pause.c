@@ -4,7 +4,10 @@
  * - A parent stops before its children, or a shell would take them for jobs that the user suspended.
  * - A job's member that roomd has adopted stops last. If the rest of the job ended while it was
  *   stopped, the kernel would send SIGHUP to the newly orphaned process group.
- * They continue in the reverse order. What was stopped already stays stopped. */
+ * They continue in the reverse order. What was stopped already stays stopped.
+ *
+ * A debugger would report a SIGSTOP, and leave its program stopped. But a traced thread waits for its
+ * debugger at any signal. So the debugger stops first, and the thread then gets one that means nothing. */
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -15,14 +18,13 @@
 
 #include "roomd.h"
 
-enum { PID_LIMIT = 1 << 22, TABLES_SIZE = PID_LIMIT * (1 + sizeof(pid_t)), TIMEOUT_SECONDS = 2 };
-enum mark { UNSEEN, PAUSED, HELD /* by the user's own stop signal, or by the tracer */ };
+enum { TABLES_SIZE = PID_LIMIT * (1 + sizeof(pid_t)), TIMEOUT_SECONDS = 2 };
+enum mark { UNSEEN, PAUSED, HELD /* by the user's own stop signal, or by the tracer */, DEBUGGED };
 /* Which processes a pass may stop. The first two scopes make a child wait for its parent. */
 enum scope { NOT_ADOPTED, IN_ORDER, AT_ONCE };
 /* What a pass found: nothing to do, only processes whose turn has not come, or some that are stopping. */
 enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
-#define BIT(number) (1ULL << ((number) - 1))
-#define STOP_SIGNALS (BIT(SIGSTOP) | BIT(SIGTSTP) | BIT(SIGTTIN) | BIT(SIGTTOU))
+#define STOP_SIGNALS (SIGNAL_BIT(SIGSTOP) | SIGNAL_BIT(SIGTSTP) | SIGNAL_BIT(SIGTTIN) | SIGNAL_BIT(SIGTTOU))
 /* States in /proc. D may be a parent in vfork, which cannot stop before its child has gone on. */
 #define STILL "TtDZX"
 #define NOT_STOPPED "RSIDZXt"
@@ -30,13 +32,9 @@ enum progress { ALL_STILL, ONLY_WAITING, STOPPING };
 static char *marks;  /* by pid, while the room is paused */
 static pid_t *order; /* the marked processes, in the order in which they stopped */
 static size_t count;
-static unsigned reasons;
+static bool has_debugged;
+static _Atomic unsigned reasons;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-static unsigned long long field(const char *status, const char *label, int base) {
-    const char *line = strstr(status, label);
-    return line ? strtoull(line + strlen(label), NULL, base) : 0;
-}
 
 static void mark_held(pid_t pid) {
     if (marks[pid]) return;
@@ -49,16 +47,33 @@ static void stop_process(pid_t pid) {
     kill(pid, SIGSTOP);
 }
 
+static enum progress pause_debugged(pid_t pid, pid_t debugger) {
+    if (!marks[debugger] || !all_threads_in(debugger, STILL)) return ONLY_WAITING;
+    mark_held(pid);
+    marks[pid] = DEBUGGED;
+    has_debugged = true;
+    if (!interrupt_debugged(pid, debugger)) stop_process(pid);
+    return STOPPING;
+}
+
+/* A parent that is being debugged may itself be waiting for this child to stop. */
+static bool waits_for_parent(pid_t parent, enum scope scope) {
+    if (scope == AT_ONCE || parent <= 1 || (marks[parent] && all_threads_in(parent, STILL))) return false;
+    return scope == NOT_ADOPTED || !debugger_of(parent);
+}
+
 /* Stops a process that has no mark yet, unless its turn has not come. */
 static enum progress pause_process(pid_t pid, enum scope scope) {
     const char *status = read_proc("%d/status", pid);
-    pid_t parent = (pid_t)field(status, "\nPPid:", 10);
-    unsigned long long pending = field(status, "\nSigPnd:", 16) | field(status, "\nShdPnd:", 16);
-    bool may_stop = pending & ~field(status, "\nSigBlk:", 16) & STOP_SIGNALS;
+    pid_t parent = (pid_t)number_after(status, "\nPPid:", 10);
+    unsigned long long pending = number_after(status, "\nSigPnd:", 16) | number_after(status, "\nShdPnd:", 16);
+    bool may_stop = pending & ~number_after(status, "\nSigBlk:", 16) & STOP_SIGNALS;
+    pid_t debugger = scope != AT_ONCE && number_after(status, "\nTracerPid:", 10) ? debugger_of(pid) : 0;
+    if (debugger) return pause_debugged(pid, debugger);
     if (scope == NOT_ADOPTED && parent == 1 && getpgid(pid) != getsid(pid)) return ONLY_WAITING;
-    if (scope != AT_ONCE && parent > 1 && !(marks[parent] && all_threads_in(parent, STILL))) return ONLY_WAITING;
+    if (waits_for_parent(parent, scope)) return ONLY_WAITING;
     if (scope != AT_ONCE && may_stop && !all_threads_in(pid, STILL)) return STOPPING;
-    bool was_stopped = pending & BIT(SIGSTOP) || !all_threads_in(pid, NOT_STOPPED);
+    bool was_stopped = pending & SIGNAL_BIT(SIGSTOP) || !all_threads_in(pid, NOT_STOPPED);
     mark_held(pid);
     if (!was_stopped) stop_process(pid);
     return STOPPING;
@@ -70,7 +85,9 @@ static enum progress pause_once(enum scope scope) {
     for (pid_t pid; (pid = next_id(processes));) {
         if (marks[pid] && all_threads_in(pid, STILL)) continue;
         enum progress found = STOPPING;
-        if (marks[pid]) stop_process(pid); /* another process may have continued it */
+        pid_t debugger = marks[pid] == DEBUGGED && scope != AT_ONCE ? debugger_of(pid) : 0;
+        if (debugger) found = pause_debugged(pid, debugger);
+        else if (marks[pid]) stop_process(pid); /* another process may have continued it */
         else found = pause_process(pid, scope);
         if (found > progress) progress = found;
     }
@@ -96,8 +113,8 @@ static void pause_all(void) {
         usleep(delay);
     }
     /* Processes that wake one another, or fork without end, must not keep the room running. */
-    pause_once(AT_ONCE);
-    if (!is_traced) kill(-1, SIGSTOP);
+    bool is_settled = pause_once(AT_ONCE) == ALL_STILL && progress == ALL_STILL;
+    if (!is_traced && !(has_debugged && is_settled)) kill(-1, SIGSTOP);
 }
 
 static void resume_all(void) {
@@ -110,7 +127,10 @@ static void resume_all(void) {
     stop_tracer();
     munmap(marks, TABLES_SIZE);
     marks = NULL;
+    has_debugged = false;
 }
+
+bool is_paused(void) { return reasons & FOR_HOST; }
 
 void pause_room(enum pause_reason reason) {
     pthread_mutex_lock(&lock);

@@ -21,6 +21,11 @@ const char *read_proc(const char *format, ...) {
     return text;
 }
 
+unsigned long long number_after(const char *text, const char *label, int base) {
+    const char *line = strstr(text, label);
+    return line ? strtoull(line + strlen(label), NULL, base) : 0;
+}
+
 DIR *list_processes(void) { return opendir("/proc"); }
 
 DIR *list_threads(pid_t pid) {

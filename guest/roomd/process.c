@@ -7,7 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -26,6 +25,23 @@ static gid_t own_gid;
 __attribute__((constructor)) static void read_own_ids(void) {
     own_uid = getuid();
     own_gid = getgid();
+}
+
+static int oom_score;
+static char own_score[8];
+
+/* The file may be opened only while roomd is dumpable. A template has no /proc, and so no such file. */
+void open_oom_score(void) {
+    oom_score = open("/proc/self/oom_score_adj", O_RDWR | O_CLOEXEC);
+    if (oom_score >= 0 && read(oom_score, own_score, sizeof own_score - 1) < 1) close_slot(&oom_score);
+}
+
+/* The child inherits its score. To write that itself it would have to be dumpable, and could then be traced. */
+pid_t fork_child(void) {
+    if (oom_score >= 0 && write(oom_score, "1000", 4) < 0) return -1;
+    pid_t child = fork();
+    if (child && oom_score >= 0 && write(oom_score, own_score, strlen(own_score)) < 0) _exit(EXIT_FAILED);
+    return child;
 }
 
 static _Noreturn void child_failed(const char *what, int exit_code) {
@@ -55,12 +71,6 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
         child_failed("changing user", 126);
     if (pauses_by_ptrace && spawn->uid == 0 && !lists_layer(spawn) && drop_ptrace_capability())
         child_failed("capabilities", 126);
-
-    /* When memory runs out, the kernel must pick this process and not roomd. A process may write
-     * its score only while dumpable, which is safe now that it holds nothing of roomd's. */
-    prctl(PR_SET_DUMPABLE, 1);
-    int score = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-    if (score >= 0 && write(score, "1000", 4) < 0) child_failed("oom_score_adj", 126);
     sigprocmask(SIG_SETMASK, &none, NULL);
 
     wait_while_moving();
@@ -137,7 +147,7 @@ int start_process(struct stream *stream, const struct frame *frame) {
     else if (!S_ISDIR(cwd.st_mode)) error = ENOTDIR;
     else error = open_stdio(stream, &spawn, stdio);
     if (!error) {
-        stream->pid = fork();
+        stream->pid = fork_child();
         if (stream->pid < 0) error = errno;
         if (stream->pid == 0) become_child(&spawn, stream->id, stdio, count);
     }

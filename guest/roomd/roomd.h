@@ -6,6 +6,9 @@
 
 #include "wire.h"
 
+#define SIGNAL_BIT(number) (1ULL << ((number) - 1)) /* in the masks of /proc */
+enum { PID_LIMIT = 1 << 22 };
+
 /* roomd's exit codes, besides 0 for a host that has hung up and 1 for a failure to start. */
 enum { EXIT_BAD_FRAME = 2, EXIT_FAILED = 3 };
 
@@ -31,7 +34,7 @@ struct stream {
 /* main.c: what the options set. */
 extern int child_niceness;
 extern bool is_guest;         /* the room has a kernel of its own, gVisor's or a VM's */
-extern bool is_on_disk;       /* that kernel does not keep the room's files in its memory */
+extern bool is_on_disk;       /* the room's files are not in memory */
 extern bool pauses_by_ptrace; /* see tracer.c */
 extern bool hosts_runsc;      /* this is the jail around gVisor */
 
@@ -55,7 +58,11 @@ long forward_output(struct stream *stream, int index);
 void begin_drain(struct stream *stream);
 void finish_streams(void);
 
-/* process.c. Each returns 0 or an errno. */
+/* process.c */
+void open_oom_score(void);
+/* Forks a child that the kernel will kill before roomd when memory runs out. */
+pid_t fork_child(void);
+/* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
 
@@ -68,6 +75,8 @@ void close_relay(struct stream *stream);
 /* proc.c */
 /* Returns a file under /proc, in a buffer that the thread's next call reuses. It is empty on any failure. */
 __attribute__((format(printf, 1, 2))) const char *read_proc(const char *format, ...);
+/* Returns the number that follows the label in such a text, or 0. */
+unsigned long long number_after(const char *text, const char *label, int base);
 DIR *list_processes(void);
 DIR *list_threads(pid_t pid);
 /* Returns the listing's next id other than roomd's. At the end it closes the listing and returns 0. */
@@ -91,6 +100,28 @@ int drop_ptrace_capability(void);
 enum pause_reason { FOR_HOST = 1, FOR_COPY_UP = 2 };
 void pause_room(enum pause_reason reason);
 void resume_room(enum pause_reason reason);
+bool is_paused(void); /* for the host */
+
+/* debuggers.c */
+struct call;
+/* Returns the process that traces the thread, or 0 if none does, or roomd. */
+pid_t debugger_of(pid_t thread);
+/* Makes each thread wait for the debugger, which must be stopped. Returns false if that cannot be done. */
+bool interrupt_debugged(pid_t pid, pid_t debugger);
+/* Signals the debuggers of the process's threads, and returns whether it has any. */
+bool signal_debuggers(pid_t pid, int number);
+/* Returns the error that a ptrace call with PTRACE_O_TRACEEXIT is to fail with, or 0. */
+int check_exit_stops(const struct call *call);
+
+/* machine.c */
+/* Moves the descriptors that the options name to 3 and up. Returns the number after them, or -1. */
+int start_machine(char **options);
+const char *read_memory_source(void);
+/* Returns the milliseconds until it should be called again, or -1 if only an event can matter. */
+int refresh_usage(bool is_active);
+/* Each returns the call's result, or -1 to leave the call to the kernel. */
+long answer_sysinfo(const struct call *call);
+long answer_affinity(const struct call *call);
 
 /* supervisor.c */
 int start_supervisor(char **options);
@@ -111,6 +142,7 @@ void freeze_or_thaw(const struct frame *frame);
 
 /* limits.c */
 void set_memory_limit(long long bytes);
+long long used_in_guest(void);
 void forget_disk_report(void);
 bool has_children(void);
 /* Returns the milliseconds until it should be called again, or -1 if only an event can matter. */

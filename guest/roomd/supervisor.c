@@ -1,6 +1,6 @@
-/* The two threads that answer the calls which a seccomp filter holds. copy_up.h says why.
+/* The threads that answer the calls which a seccomp filter holds, for copy_up.h, machine.c and debuggers.c.
  *
- * The receiver lets nearly every call go on at once, and queues the rest for the worker. They are threads
+ * The receiver answers at once, but queues copies for the worker, if the room has overlays. They are threads
  * of PID 1 so that the room cannot kill or stop them, and the event loop never waits for a copy. The filter
  * is loaded after they have started, so it covers roomd's children but not them. */
 #include <linux/filter.h>
@@ -48,6 +48,12 @@ static void answer(const struct call *call, int error) {
     struct seccomp_notif_resp response = {
         .id = call->notice.id, .error = -error, .flags = error ? 0 : SECCOMP_USER_NOTIF_FLAG_CONTINUE};
     ioctl(call->listener, (int)SECCOMP_IOCTL_NOTIF_SEND, &response);
+}
+
+/* With a negative result, the call goes on. */
+static void answer_with(const struct call *call, long result) {
+    if (result < 0) return answer(call, 0);
+    ioctl(call->listener, (int)SECCOMP_IOCTL_NOTIF_SEND, &(struct seccomp_notif_resp){.id = call->notice.id, .val = result});
 }
 
 /* A jail is not paused: the kernel in it holds its own lock during a rename. */
@@ -108,7 +114,12 @@ static bool enqueue(struct call call) {
 static void receive(int listener) {
     struct call call = {.listener = listener};
     if (ioctl(listener, (int)SECCOMP_IOCTL_NOTIF_RECV, &call.notice)) return; /* a signal has withdrawn it */
-    if (call.notice.pid == 1 || !needs_copy_up(&call)) answer(&call, 0);
+    int number = call.notice.data.nr;
+    if (call.notice.pid == 1) answer(&call, 0);
+    else if (number == SYS_sysinfo) answer_with(&call, answer_sysinfo(&call));
+    else if (number == SYS_sched_getaffinity) answer_with(&call, answer_affinity(&call));
+    else if (number == SYS_ptrace) answer(&call, check_exit_stops(&call));
+    else if (!needs_copy_up(&call)) answer(&call, 0);
     else if (!enqueue(call)) answer(&call, ENOMEM);
 }
 
@@ -176,10 +187,10 @@ static int start_threads(void) {
     pthread_t receiver;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_SIZE);
-    pthread_barrier_init(&started, NULL, 3);
+    pthread_barrier_init(&started, NULL, overlays ? 3 : 2);
     if (pipe2(new_listeners, O_CLOEXEC)) return -1;
     if ((errno = pthread_create(&receiver, &attributes, start_thread, NULL))) return -1;
-    if ((errno = pthread_create(&worker, &attributes, start_thread, &worker))) return -1;
+    if (overlays && (errno = pthread_create(&worker, &attributes, start_thread, &worker))) return -1;
     pthread_barrier_wait(&started);
     return block_all_signals();
 }
@@ -187,11 +198,11 @@ static int start_threads(void) {
 int start_supervisor(char **options) {
     const char *filter = NULL;
     for (; *options; options++) {
-        if (!strncmp(*options, "copy-up:overlay=", 16) && (errno = add_overlay(*options + 16))) return -1;
-        if (!strncmp(*options, "copy-up:filter=", 15)) filter = *options + 15;
-        if (!strncmp(*options, "copy-up:capabilities=", 21)) reserved_capabilities = (unsigned)atoi(*options + 21);
-        if (!strncmp(*options, "copy-up:quota=", 14)) soft_quota = strtoull(*options + 14, NULL, 10);
-        if (!strcmp(*options, "copy-up:jail")) is_jail = true;
+        if (!strncmp(*options, "supervisor:overlay=", 19) && (errno = add_overlay(*options + 19))) return -1;
+        if (!strncmp(*options, "supervisor:filter=", 18)) filter = *options + 18;
+        if (!strncmp(*options, "supervisor:capabilities=", 24)) reserved_capabilities = (unsigned)atoi(*options + 24);
+        if (!strncmp(*options, "supervisor:quota=", 17)) soft_quota = strtoull(*options + 17, NULL, 10);
+        if (!strcmp(*options, "supervisor:jail")) is_jail = true;
     }
     if (!filter) return 0;
     for (const struct overlay *overlay = overlays; overlay; overlay = overlay->next) undo_unfinished_move(overlay);

@@ -47,19 +47,20 @@ static bool is_in_tree(pid_t pid, uint32_t tag, pid_t newer_than) {
     return pid > newer_than || (!is_guest && newest_pid() < newer_than);
 }
 
-/* Returns whether any process of the tree is still alive. */
-static bool kill_once(uint32_t tag, pid_t spared, pid_t newer_than) {
+/* Returns whether any process of the tree is still alive, or is kept from its parent by a debugger. */
+static bool kill_once(uint32_t tag, pid_t spared, pid_t newer_than, int for_debuggers) {
     bool is_alive = false;
     DIR *processes = list_processes();
     for (pid_t pid; (pid = next_id(processes));) {
         if (pid == spared || !is_in_tree(pid, tag, newer_than)) continue;
         kill(pid, SIGKILL);
-        if (!strchr("ZX", thread_state(pid, pid))) is_alive = true;
+        if (signal_debuggers(pid, for_debuggers) || !strchr("ZX", thread_state(pid, pid))) is_alive = true;
     }
     return is_alive;
 }
 
 /* Nothing is reaped meanwhile, so a fork loop runs into the process limit and cannot outrun this. */
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than) {
-    for (int pass = 0; pass < 1000 && kill_once(tag, spared, newer_than); pass++) usleep(500);
+    /* A debugger in another tree gets some time to let go, and is then killed too. */
+    for (int pass = 0; pass < 1000 && kill_once(tag, spared, newer_than, pass < 200 ? 0 : SIGKILL); pass++) usleep(500);
 }

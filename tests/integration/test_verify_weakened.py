@@ -33,7 +33,7 @@ from sandroom.verify.fixtures import PROBES, disposal, limits
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
 from sandroom.walls import catalog
-from sandroom.walls.container import copy_up, driver, plan
+from sandroom.walls.container import driver, plan, supervisor
 
 pytestmark = pytest.mark.family("verify")
 
@@ -98,7 +98,7 @@ class Weaken:
         self.goals = Goals(samples=1, max_seconds=1e-9)
 
     def network_no_route(self):
-        self.wrap(plan, "assemble", lambda real, *a: [w for w in real(*a) if w != "--unshare-net"])
+        self.skip(plan, "new_network", [])
 
     def network_denied(self):
         self.skip(Policy, "decide", False)
@@ -160,8 +160,8 @@ class Weaken:
         self.wall_syscalls()
 
     def wall_renames(self):
-        self.patch.setattr(copy_up, "_AIMED_AT_A_THREAD", {})
-        self.patch.setattr(copy_up, "seccomp_program", copy_up.seccomp_program.__wrapped__)
+        self.patch.setattr(supervisor, "_AIMED_AT_A_THREAD", {})
+        self.patch.setattr(supervisor, "seccomp_program", supervisor.seccomp_program.__wrapped__)
 
     def limits_memory(self):
         self.lift("memory")

@@ -45,11 +45,9 @@ def load_filter(call_number: int, program_hex: str, flags: int) -> int:
 
 
 def open_listeners(request: dict[str, Any]) -> list[int]:
-    """Loads the room's copy-up filter, if it has one, as guest/roomd/supervisor.c does."""
-    if not request["copy_up"]:
-        return []
+    """Loads the room's second filter, as guest/roomd/supervisor.c does."""
     for extras in (_WAIT_KILLABLE_RECV | _RESTART_BEFORE_RECV, _WAIT_KILLABLE_RECV, 0):
-        listener = load_filter(request["seccomp_call"], request["copy_up"], _NEW_LISTENER | extras)
+        listener = load_filter(request["seccomp_call"], request["held"], _NEW_LISTENER | extras)
         if listener >= 0 or ctypes.get_errno() != errno.EINVAL:
             break
     if listener < 0 and ctypes.get_errno() == errno.EBUSY:
@@ -64,6 +62,8 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     `fds` came with the request: a pidfd of the room, the three standard streams, and then the
     cgroups. `left_open` are the descriptors that the preloaded modules hold.
     """
+    with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+        score.write(b"1000")
     for capability in set(range(64)) - set(request["capabilities"]):
         prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
     user = request["user"]
@@ -85,12 +85,16 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
         hard = resource.getrlimit(name)[1]
         limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
         resource.setrlimit(name, (limit, limit))
+    os.chdir("/workspace")
+    check(load_filter(request["seccomp_call"], request["seccomp"], 0))
+    control, listeners = socket.socket(fileno=0), open_listeners(request)
+    socket.send_fds(control, [struct.pack("<I", os.getpid())], listeners)
+    control.detach()
+    for listener in listeners:
+        os.close(listener)
+    # Until these last two steps, no process of the room can trace this one.
     check(_libc.capset(struct.pack("Ii", _CAPABILITY_VERSION, 0), bytes(24)))  # drops them all
     check(prctl(_SET_DUMPABLE, 1))
-    with open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
-        score.write(b"1000")
-    check(load_filter(request["seccomp_call"], request["seccomp"], 0))
-    os.chdir("/workspace")
 
 
 def enter_next_room(left_open: list[int]) -> None:
@@ -107,13 +111,7 @@ def enter_next_room(left_open: list[int]) -> None:
         os._exit(0)
     if os.fork():
         os._exit(0)
-    request = json.loads(message)
-    confine(request, fds, left_open)
-    control, listeners = socket.socket(fileno=0), open_listeners(request)
-    socket.send_fds(control, [struct.pack("<I", os.getpid())], listeners)
-    control.detach()
-    for listener in listeners:
-        os.close(listener)
+    confine(json.loads(message), fds, left_open)
 
 
 def open_descriptors() -> list[int]:

@@ -29,7 +29,7 @@ def sources_digest() -> str:
 
 def provision(root: Path) -> None:
     """Puts roomd, the cell runner and the mount points into a root."""
-    for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc"):
+    for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc", "/sys"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
     shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
     (root / ROOMD[1:]).chmod(0o755)

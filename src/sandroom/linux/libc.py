@@ -6,6 +6,7 @@ from io import FileIO
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # the same on every processor
 _KCMP = {"x86_64": 312, "aarch64": 272}
+_TGKILL = {"x86_64": 234, "aarch64": 131}
 _KCMP_VM, _KCMP_FILES = 1, 2
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _MFD_CLOEXEC = 1
@@ -97,6 +98,10 @@ def stop_thread(thread: int) -> None:
     """Stops a thread by tracing it. It goes on when the calling thread ends."""
     for request in (_PTRACE_SEIZE, _PTRACE_INTERRUPT):
         _checked(_libc.ptrace(request, thread, None, None))
+
+
+def signal_thread(pid: int, thread: int, number: int) -> None:
+    system_call(_TGKILL[os.uname().machine], pid, thread, number)
 
 
 def remove_ipc_object(kind: str, number: int) -> None:

@@ -63,8 +63,10 @@ def _search(ranges: list[tuple[int, Rule]]) -> _Program:
 _UNKNOWN = fail(errno.ENOSYS)
 
 
-def compile_filter(machine: str, rules: Mapping[int, Rule], otherwise: int = _UNKNOWN) -> bytes:
-    """Numbers without a rule, x32 ones included, get `otherwise`. A foreign ABI is killed."""
+def compile_filter(
+    machine: str, rules: Mapping[int, Rule], otherwise: int = _UNKNOWN, foreign: int = KILL
+) -> bytes:
+    """Numbers without a rule, x32 ones included, get `otherwise`. Other ABIs get `foreign`."""
     ranges: list[tuple[int, Rule]] = []
     for number in range(max(rules) + 2):
         rule = rules.get(number, Rule(otherwise))
@@ -73,7 +75,7 @@ def compile_filter(machine: str, rules: Mapping[int, Rule], otherwise: int = _UN
     program = [
         (_LOAD, 0, 0, 4),
         (_IF_EQUAL, 1, 0, _ARCHITECTURES[machine]),
-        (_RETURN, 0, 0, KILL),
+        (_RETURN, 0, 0, foreign),
         (_LOAD, 0, 0, 0),
         *_search(ranges),
     ]

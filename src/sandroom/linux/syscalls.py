@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Mapping
 
-from sandroom.linux.seccomp import ALLOW, Argument, Rule, fail
+from sandroom.linux.seccomp import ALLOW, NOTIFY, Argument, Rule, fail
 
 _ALLOWED = {
     "files: the mount namespace decides which exist": """
@@ -54,11 +54,22 @@ _ALLOWED = {
         landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
 }
 
-# Programs fall back to older calls on ENOSYS. A filter cannot read clone3's flags, and a pidfd
-# would let a template interpreter enter namespaces that it was not handed.
+# What a room has and a jail does not, since a monitor needs none of it.
+_FOR_PROGRAMS = {
+    "debuggers and process handles: the kernel checks the caller's rights over the process": """
+        get_robust_list pidfd_open pidfd_send_signal process_vm_readv process_vm_writev""",
+    "chroot: it needs the room's root, and the mount namespace holds nothing else": "chroot",
+    "the state of the clock: to change it takes a capability on the host": "adjtimex clock_adjtime",
+}
+
+# Programs fall back to older calls on ENOSYS. A filter cannot read clone3's flags. The contexts of
+# io_setup come from one pool for the whole host, and the watcher cannot see what memfd_secret and
+# vmsplice hold.
 _ABSENT = """
     clone3 pidfd_open pidfd_getfd pidfd_send_signal io_uring_setup io_uring_enter io_uring_register
-    mbind set_mempolicy getxattrat setxattrat listxattrat removexattrat"""
+    mbind set_mempolicy getxattrat setxattrat listxattrat removexattrat io_setup io_destroy
+    io_submit io_cancel io_getevents io_pgetevents memfd_secret vmsplice cachestat statmount
+    listmount name_to_handle_at process_mrelease remap_file_pages"""
 
 # To build its own namespaces and root, and to start the processes that hold a room's memory. It
 # then loads a far narrower filter of its own.
@@ -68,6 +79,8 @@ _DENY = fail(errno.EPERM)
 _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_DATAGRAM, _RAW, _ICMP, _ICMP6, _SOCK_DIAG = 2, 3, 1, 58, 4
+_ATTACH, _SET_OPTIONS, _SEIZE, _TRACE_EXIT = 16, 0x4200, 0x4206, 0x40
 _TIOCSTI, _TIOCLINUX, _TIOCSETD = 0x5412, 0x541C, 0x5423
 _PUNCH_HOLE, _COLLAPSE_RANGE = 0x3, 0x8
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names. With
@@ -101,8 +114,8 @@ _CONDITIONAL = {
     "socketpair": _only((Argument(0, _UNIX),), otherwise=fail(errno.EAFNOSUPPORT)),
     # Typing into a terminal, and loading line disciplines.
     "ioctl": _except(*((Argument(1, request),) for request in (_TIOCSTI, _TIOCLINUX, _TIOCSETD))),
-    # Asking, the default, and no address randomisation for the process itself.
-    "personality": _only(*((Argument(0, persona),) for persona in (0xFFFFFFFF, 0, 0x40000))),
+    # Asking; and another machine or version in uname, or no address randomisation, for itself.
+    "personality": _only((Argument(0, 0xFFFFFFFF),), (Argument(0, 0, ~0x60008 & 0xFFFFFFFF),)),
     # With one id for the whole room, these could starve roomd, which is PID 1.
     **dict.fromkeys(
         ("prlimit64", "sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler"),
@@ -110,6 +123,33 @@ _CONDITIONAL = {
     ),
     "setpriority": _except((Argument(1, 1),), (Argument(0, 2),)),  # PID 1, or a whole user
     "ioprio_set": _except((Argument(1, 1),), (Argument(0, 3),)),
+}
+
+# roomd decides on these calls: see guest/roomd/debuggers.c. They fail where it cannot listen.
+EXIT_STOPS = tuple(
+    ((Argument(0, request), Argument(3, _TRACE_EXIT, _TRACE_EXIT)), NOTIFY)
+    for request in (_SET_OPTIONS, _SEIZE)
+)
+_PING = (
+    (Argument(0, family), Argument(1, kind, 0xF), Argument(2, protocol))
+    for family, protocol in ((_INET, _ICMP), (_INET6, _ICMP6))
+    for kind in (_DATAGRAM, _RAW)
+)
+_LIST_OF_SOCKETS = (Argument(0, _NETLINK), Argument(2, _SOCK_DIAG))
+_CONDITIONAL_FOR_PROGRAMS = {
+    "ptrace": Rule(ALLOW, EXIT_STOPS),
+    "socket": _CONDITIONAL["socket"]._replace(
+        cases=_CONDITIONAL["socket"].cases + _only(*_PING, _LIST_OF_SOCKETS).cases
+    ),
+}
+# A template sees the launchers of its rooms, which see the host's files. So it gets no hold on any
+# process but a child that offers one. What it forks into a room keeps this filter.
+_FOR_TEMPLATE = {
+    "setns": Rule(ALLOW),
+    "ptrace": _except((Argument(0, _ATTACH),), (Argument(0, _SEIZE),)),
+    **dict.fromkeys(
+        ("pidfd_open", "process_vm_readv", "process_vm_writev"), Rule(fail(errno.ENOSYS))
+    ),
 }
 
 _MODE_POSITIONS = {
@@ -142,6 +182,7 @@ def room_rules(
     *,
     writes_to_host: bool = False,
     enters_rooms: bool = False,
+    is_jail: bool = False,
     is_runsc: bool = False,
     is_pinned: bool = False,
     has_soft_quota: bool = False,
@@ -149,12 +190,15 @@ def room_rules(
     """Returns the seccomp rule for each system call number.
 
     `writes_to_host` forbids set-id files, which would run as the host's user later.
-    `enters_rooms` is for a template, and `is_pinned` for a room that must stay on its cores.
+    `enters_rooms` is for a template, and `is_pinned` for a room that may not choose its cores.
     """
     rules = dict.fromkeys(numbers, Rule(_DENY))
     rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
     rules |= dict.fromkeys(_ABSENT.split(), Rule(fail(errno.ENOSYS)))
     rules |= _CONDITIONAL
+    if not is_jail:
+        rules |= dict.fromkeys(" ".join(_FOR_PROGRAMS.values()).split(), Rule(ALLOW))
+        rules |= _CONDITIONAL_FOR_PROGRAMS
     if is_runsc:
         rules |= dict.fromkeys(_FOR_RUNSC.split(), Rule(ALLOW))
     if writes_to_host:
@@ -164,5 +208,5 @@ def room_rules(
     if is_pinned:  # it succeeds and changes nothing, as asking for more than a cpuset has does
         rules["sched_setaffinity"] = Rule(fail(0), (((Argument(0, 1),), _DENY),))
     if enters_rooms:
-        rules["setns"] = Rule(ALLOW)
+        rules |= _FOR_TEMPLATE
     return {numbers[name]: rule for name, rule in rules.items() if name in numbers}

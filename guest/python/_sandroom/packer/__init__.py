@@ -11,15 +11,18 @@ import os
 WHITEOUT = ".wh."
 OPAQUE = ".wh..wh..opq"
 OPAQUE_ATTRIBUTE = "user.overlay.opaque"
+CAPABILITY_ATTRIBUTE = "security.capability"
 LITERAL = "SANDROOM.literal"  # marks a real file whose name begins like a whiteout's
 ATTRIBUTE_KEY = "SCHILY.xattr."  # in a pax header, followed by an extended attribute's name
-RESERVED = (".sandroom", "dev", "proc")  # top-level folders that are never part of a layer
+RESERVED = (".sandroom", "dev", "proc", "sys")  # top-level folders that no layer has
 MAX_ENTRIES = 1_000_000
 MAX_PATH = 4000
 
 
 def is_carried(attribute: str) -> bool:
     """Overlay's own attributes could redirect a layer's folders, so no archive chooses those."""
+    if attribute == CAPABILITY_ATTRIBUTE:
+        return True
     return attribute.startswith("user.") and not attribute.startswith("user.overlay.")
 
 

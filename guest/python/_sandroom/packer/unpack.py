@@ -5,6 +5,7 @@ further, as in containerd: where a whole root's layer has `bin/x` and no entry f
 at `bin` is followed.
 """
 
+import errno
 import os
 import shutil
 import stat
@@ -16,6 +17,7 @@ from urllib.parse import unquote
 
 from _sandroom.packer import (
     ATTRIBUTE_KEY,
+    CAPABILITY_ATTRIBUTE,
     LITERAL,
     OPAQUE,
     OPAQUE_ATTRIBUTE,
@@ -95,8 +97,19 @@ def _set_attributes(entry: tarfile.TarInfo, path: str) -> None:
     for key, value in entry.pax_headers.items():
         if key.startswith(ATTRIBUTE_KEY):
             name = unquote(key.removeprefix(ATTRIBUTE_KEY), errors="surrogateescape")
-            if is_carried(name):
+            if is_carried(name) and name != CAPABILITY_ATTRIBUTE:
                 os.setxattr(path, name, value.encode(errors="surrogateescape"))
+
+
+def _set_capabilities(entry: tarfile.TarInfo, path: str) -> None:
+    """The kernel ties them to the rooms' root, so they mean nothing on the host."""
+    if value := entry.pax_headers.get(ATTRIBUTE_KEY + CAPABILITY_ATTRIBUTE):
+        try:
+            os.setxattr(path, CAPABILITY_ATTRIBUTE, value.encode(errors="surrogateescape"))
+        except OSError as error:
+            # These are for the root of some other namespace, or malformed, and would give nothing.
+            if error.errno != errno.EINVAL:
+                raise
 
 
 class Unpacker:
@@ -257,6 +270,8 @@ class Unpacker:
             _set_attributes(entry, path)
         if self._owners:
             os.lchown(path, *(n if n in _IDS else _NOBODY for n in (entry.uid, entry.gid)))
+            if entry.isreg():  # only now, since a change of owner clears them
+                _set_capabilities(entry, path)
         if not entry.issym():
             os.chmod(path, entry.mode & 0o7777)
         os.utime(path, ns=(time, time), follow_symlinks=False)

@@ -6,18 +6,20 @@ moves it when those cores are crowded, and pauses it if its limit is a fraction 
 
 import math
 import os
+import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from sandroom.linux import libc
-from sandroom.linux.watcher.processes import Stat, numbers_in, read
+from sandroom.linux.watcher.processes import Stat, numbers_in, read, status_field
 
 _TICKS = os.sysconf("SC_CLK_TCK")
 _BURST = 0.02  # seconds of CPU time that a room can save up
 _LONGEST_PAUSE = 0.25
 _PAUSE_STEP = 0.02
 _MOVE_INTERVAL = 0.2
+_QUIET_SIGNALS = (signal.SIGURG, signal.SIGWINCH, signal.SIGCHLD)
 
 
 def _idle_seconds() -> dict[int, float]:
@@ -30,19 +32,46 @@ def _threads(pids: list[int]) -> list[int]:
     return [thread for pid in pids for thread in numbers_in(f"/proc/{pid}/task")]
 
 
+def _stop_debugged(thread: int, pids: set[int]) -> None:
+    """Stops a thread that has a tracer in the room, and so cannot be traced from here.
+
+    It waits for that tracer at any signal. So the tracer is stopped, and if the thread still runs
+    at the next call, it gets a signal that has no effect, and that gdb passes on in silence.
+    """
+    chain = [thread]
+    while (tracer := status_field(chain[-1], b"TracerPid")) not in chain:
+        if status_field(tracer, b"Tgid") not in pids:
+            break
+        chain.append(tracer)
+    if len(chain) == 1 and (not tracer or status_field(tracer, b"Tgid") == os.getpid()):
+        return
+    with suppress(OSError):
+        return libc.stop_thread(chain[-1])
+    for each in chain:
+        if Stat(f"/proc/{each}").state != b"t":
+            blocked = status_field(each, b"SigBlk", 16)
+            usable = (number for number in _QUIET_SIGNALS if not blocked >> number - 1 & 1)
+            with suppress(OSError):
+                libc.signal_thread(status_field(each, b"Tgid"), each, next(usable, signal.SIGSTOP))
+
+
 def stop_running_threads(pids: Iterable[int], is_gvisor: bool, states: bytes = b"R") -> None:
     """Pauses processes by ptrace, which they can neither see as job control nor undo.
 
     Only threads in these states are stopped, so that no system call is interrupted. The kernel lets
     them go when the calling thread ends.
     """
-    for pid in pids:
+    members = set(pids)
+    for pid in members:
         for thread in numbers_in(f"/proc/{pid}/task"):
             stat = Stat(f"/proc/{pid}/task/{thread}")
             # gVisor traces each of its new threads, and fails if it finds one taken.
             if stat.state in states and (stat.cpu_ticks > 1 or not is_gvisor):
-                with suppress(OSError):
+                try:
                     libc.stop_thread(thread)
+                except OSError:
+                    if not is_gvisor:
+                        _stop_debugged(thread, members)
 
 
 class CpuLimit:

@@ -16,7 +16,7 @@ def _is_killed(status: bytes) -> bool:
 def _live_thread(pid: int, stat: Stat) -> int:
     """Once its first thread has ended, a process shows its memory only through the others."""
     threads = numbers_in(f"/proc/{pid}/task") if stat.state == b"Z" else []
-    return next((thread for thread in threads if thread != pid), pid)
+    return next((thread for thread in threads if Stat(f"/proc/{thread}").state not in b"ZX"), pid)
 
 
 def _proportional(pid: int, resident: int, page_tables: int) -> int:
@@ -90,7 +90,7 @@ class MemoryLimit:
         private, page_tables, mapped, is_freeing = {}, {}, {}, False
         for pid, stat in stats.items():
             status = read(f"/proc/{pid}/status")
-            if _is_killed(status):
+            if _is_killed(status) and b"\nState:\tt" not in status:  # or a debugger holds it
                 is_freeing |= stat.state != b"Z"
             elif tables := sum_of_sizes(status, b"VmPTE"):  # a process that has ended has none
                 page_tables[pid] = tables

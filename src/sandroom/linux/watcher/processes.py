@@ -9,6 +9,8 @@ from contextlib import suppress
 
 from sandroom.linux import libc
 
+_TO_LET_GO = 0.05  # seconds
+
 
 def read(path: str) -> bytes:
     """Reads a file of /proc. It is empty if the process has ended, or may not be inspected."""
@@ -49,6 +51,33 @@ class Stat:
         self.cpu_ticks = sum(map(int, fields[11:15]))
 
 
+def status_field(thread: int, name: bytes, base: int = 10) -> int:
+    """Returns a number from a thread's `status` file, or 0 if the thread has ended."""
+    rest = read(f"/proc/{thread}/status").partition(b"\n" + name + b":")[2]
+    return int(rest.split(maxsplit=1)[0], base) if rest else 0
+
+
+def _holding_debuggers(pid: int) -> set[int]:
+    """Returns the processes of the same room that a thread of this one is waiting for."""
+    waiting = [t for t in numbers_in(f"/proc/{pid}/task") if Stat(f"/proc/{t}").state == b"t"]
+    tracers = {status_field(status_field(thread, b"TracerPid"), b"Tgid") for thread in waiting}
+    return {each for each in tracers if each and pid_namespace(each) == pid_namespace(pid)}
+
+
+def _free_from_debuggers(pid: int) -> None:
+    """A debugger can keep a killed process at its exit, with all that it holds."""
+    deadline = time.monotonic() + _TO_LET_GO
+    while (debuggers := _holding_debuggers(pid)) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    for debugger in debuggers:
+        pidfd = libc.pidfd_open(debugger)
+        try:
+            if debugger in _holding_debuggers(pid):  # so the id is still its own
+                libc.pidfd_send_signal(pidfd, signal.SIGKILL)
+        finally:
+            os.close(pidfd)
+
+
 def kill(pid: int, started: int, report: Callable[[], None]) -> None:
     """Kills a process, unless its id is now another's."""
     with suppress(ProcessLookupError):
@@ -57,6 +86,7 @@ def kill(pid: int, started: int, report: Callable[[], None]) -> None:
             if Stat(f"/proc/{pid}").started == started:
                 report()  # first, so that the owner knows before it sees the exit
                 libc.pidfd_send_signal(pidfd, signal.SIGKILL)
+                _free_from_debuggers(pid)
         finally:
             os.close(pidfd)
 

@@ -32,7 +32,7 @@ async def make_safe_to_reuse(disk: Disk, host: plan.Host, config: LaunchConfig) 
     if any(Path(disk.files, path).is_symlink() for path in (*tops, *(f"{w}/work" for w in works))):
         raise StoreError(f"The disk in {disk.folder} is damaged: it has a stray symlink.")
     # The room's root could have replaced roomd. The marks of `volatile` would refuse the mount.
-    stale = [f"upper{path}" for path in (PRIVATE_FOLDER, "/dev", "/proc")]
+    stale = [f"upper{path}" for path in (PRIVATE_FOLDER, "/dev", "/proc", "/sys")]
     stale += [f"{work}/work/incompat" for work in works]
     launcher = partial(guest_file, "launcher")
     done = await asyncio.to_thread(run_as_owner, "rm", ["-rf", *stale], launcher, disk.files)

@@ -28,7 +28,7 @@ from sandroom.linux.seccomp import compile_filter
 from sandroom.linux.syscalls import room_rules
 from sandroom.linux.watcher import WATCH, WATCH_GVISOR, WATCH_VM
 from sandroom.storage import cache
-from sandroom.walls.container import copy_up, plan
+from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.container.instance import ContainerInstance, discard
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.container.jail_plan import command_line as jail_command_line
@@ -58,12 +58,18 @@ _CGROUP_REMEDY = (
 
 @functools.cache
 def _seccomp_program(
-    writes_to_host: bool, enters_rooms: bool, is_runsc: bool, is_pinned: bool, has_soft_quota: bool
+    writes_to_host: bool,
+    enters_rooms: bool,
+    is_jail: bool,
+    is_runsc: bool,
+    is_pinned: bool,
+    has_soft_quota: bool,
 ) -> bytes:
     rules = room_rules(
         syscall_numbers(),
         writes_to_host=writes_to_host,
         enters_rooms=enters_rooms,
+        is_jail=is_jail,
         is_runsc=is_runsc,
         is_pinned=is_pinned,
         has_soft_quota=has_soft_quota,
@@ -76,12 +82,15 @@ def _filter_for(
     config: LaunchConfig,
     disk: "Disk | None" = None,
     template: bool = False,
-    is_runsc: bool = False,
+    jail: Jail | None = None,
 ) -> bytes:
     writes_to_host = any(mount.writable for mount in config.mounts)
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
+    # Rooms that asked for the cores which they are shown would all end up on the same ones.
+    is_pinned |= not jail and host.cores_of(config) != host.cores
+    is_runsc = bool(jail and jail.makes_namespaces)
     return _seccomp_program(
-        writes_to_host, template, is_runsc, is_pinned, bool(disk and not disk.image)
+        writes_to_host, template, bool(jail), is_runsc, is_pinned, bool(disk and not disk.image)
     )
 
 
@@ -140,7 +149,12 @@ class ContainerDriver:
     short_command_seconds = 0.005
 
     def __init__(
-        self, settings: Settings, host: plan.Host, user_namespace: int, parent: cgroups.Cgroup
+        self,
+        settings: Settings,
+        host: plan.Host,
+        user_namespace: int,
+        parent: cgroups.Cgroup,
+        run_folder: Path,
     ) -> None:
         self.python = host.root.python
         self.guarantees = _guarantees(host, parent)
@@ -150,6 +164,8 @@ class ContainerDriver:
         self._settings = settings
         self._user_namespace = user_namespace
         self._parent = parent
+        self._run_folder = run_folder
+        self._machines: dict[tuple[int, ...], Path] = {}
         self._numbers = itertools.count(1)
         self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
         self._templates = Templates(self._start_template)
@@ -184,8 +200,9 @@ class ContainerDriver:
         # Each room takes two descriptors, and the usual soft limit is 1,024.
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.locations))
-        return cls(settings, host, namespace, parent)
+        cores = tuple(sorted(os.sched_getaffinity(os.getpid())))
+        host = plan.Host(launcher, bwrap, root, bare, ids, frozenset(parent.locations), cores)
+        return cls(settings, host, namespace, parent, run_folder)
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]:
         return plan.environment(config)
@@ -253,6 +270,13 @@ class ContainerDriver:
         if config.processes and "pids" in cgroup.locations:
             cgroup.limit_processes(config.processes + helpers)
 
+    def _machine(self, cores: tuple[int, ...]) -> Path:
+        if cores not in self._machines:
+            folder = self._run_folder / f"machine-{next(self._numbers)}"
+            machine.write_shared_files(folder, cores)
+            self._machines[cores] = folder
+        return self._machines[cores]
+
     async def start_jail(self, config: LaunchConfig, jail: Jail) -> ContainerInstance:
         return await self._launch(config, jail=jail)
 
@@ -293,9 +317,12 @@ class ContainerDriver:
             check_mount_points(config.trees, points)
             paths = self.host.paths(config) + ([self.host.root.folder, *jail.paths] if jail else [])
             is_runsc = bool(jail and jail.makes_namespaces)
+            cores = jail.cores if jail else self.host.cores_of(config)
+            has_machine = cores and not config.packer_folder
+            memory = cgroup.locations.get("memory")
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
-                program = _filter_for(self.host, config, disk, template, is_runsc)
+                program = _filter_for(self.host, config, disk, template, jail)
                 os.pwrite(seccomp.fileno(), program, 0)
                 handles = plan.Handles(
                     self._user_namespace,
@@ -307,9 +334,12 @@ class ContainerDriver:
                     under.instance.container.pidfd if under else None,
                     open_disk(disk, opened) if disk else None,
                     not disk or disk.is_empty,
+                    open_source(self._machine(cores), opened) if has_machine else None,
+                    f"{memory.folder}/memory.stat" if memory else os.devnull,
                 )
+                duties = supervisor.copy_up_duties(config) if jail else self.host.duties(config)
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
-                self._limit(cgroup, limits, (3 if under else 2) + copy_up.threads(config))
+                self._limit(cgroup, limits, (3 if under else 2) + duties.threads)
                 if jail:
                     command = jail_command_line(self.host, config, jail, handles)
                     config = replace(

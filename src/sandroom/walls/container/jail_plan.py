@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import UPPER, UPPER_USR
-from sandroom.walls.container import copy_up, plan
+from sandroom.walls.container import plan, supervisor
 from sandroom.walls.driver import LaunchConfig
 
 SHARE = f"{PRIVATE_FOLDER}/share"
@@ -31,6 +31,7 @@ class Jail(Struct, frozen=True):
     tools: Mapping[str, Path]  # under TOOLS, by name
     writable: frozenset[str] = frozenset()
     kvm: Path | None = None
+    cores: tuple[int, ...] = ()  # those that the room's /sys shows
     makes_namespaces: bool = False
     fills_disk: bool = False  # it runs no monitor, and may write to DISK_VIEW
 
@@ -95,6 +96,8 @@ def _files(
     for name in ("dev", "proc", "sys", "tmp", "disk", "new", "files", "mounts", "changes"):
         args += ["--dir", f"{SHARE}/{name}"]
     args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
+    if handles.machine:
+        args += ["--ro-bind", plan.staged(handles.machine), f"{SHARE}/machine"]
     return [*args, *_share(host, config, handles), "--remount-ro", SHARE]
 
 
@@ -120,11 +123,13 @@ def command_line(
     if host.ids.has_range:
         steps += plan.own_user_namespace(host, _NESTED_NAMESPACES if jail.makes_namespaces else 0)
     # The jail's root reaches files for the room's kernel, which checks their modes itself.
-    needed = ["SETPCAP", *(plan.ROOT_CAPABILITIES if host.ids.has_range or config.on_disk else ())]
+    needed = ["SETPCAP", *(plan.BASIC_CAPABILITIES if host.ids.has_range or config.on_disk else ())]
     roomd: list[object] = [0, "4=0"]  # no niceness, and an RLIMIT_CORE of 0
-    if config.on_disk and not jail.fills_disk and copy_up.is_needed(config):
-        needed += copy_up.capabilities(config, has_root=True)
-        roomd += [*copy_up.roomd_options(config, _overlays(config), has_root=True), "copy-up:jail"]
+    duties = supervisor.copy_up_duties(config)
+    if config.on_disk and not jail.fills_disk and duties.copies_up:
+        needed += duties.capabilities(has_root=True)
+        roomd += supervisor.roomd_options(duties, config, _overlays(config), has_root=True)
+        roomd.append("supervisor:jail")
     granted = ["ALL"] if jail.makes_namespaces else [f"CAP_{name}" for name in needed]
     options = [arg for name in granted for arg in ("--cap-add", name)]
     if jail.makes_namespaces:

@@ -13,14 +13,14 @@ from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.host import machine_memory
 from sandroom.linux.ids import USER_ID, Ids, map_text
-from sandroom.walls.container import copy_up
+from sandroom.walls.container import machine, supervisor
 from sandroom.walls.driver import PACKER_FOLDER, LaunchConfig, changes_folder
 
 # A sized tmpfs, which exists only in the room's own mount namespaces. It holds all that a room in
 # memory can write. For a room on disk it holds /dev/shm, and the disk is mounted under it.
 DISK = "/tmp"
-# The room's root manages its own files, users and processes, and nothing else.
-ROOT_CAPABILITIES = {
+# These manage files, users and processes. They are all that a jail's root has.
+BASIC_CAPABILITIES = {
     "CHOWN": 0,
     "DAC_OVERRIDE": 1,
     "FOWNER": 3,
@@ -29,6 +29,14 @@ ROOT_CAPABILITIES = {
     "SETGID": 6,
     "SETUID": 7,
     "NET_BIND_SERVICE": 10,
+}
+# A room's root has Docker's default set, but for MKNOD.
+ROOT_CAPABILITIES = BASIC_CAPABILITIES | {
+    "SETPCAP": 8,
+    "NET_RAW": 13,
+    "SYS_CHROOT": 18,
+    "AUDIT_WRITE": 29,
+    "SETFCAP": 31,
 }
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
 _OPEN_FILES = 16384
@@ -41,6 +49,15 @@ def layers(config: LaunchConfig) -> list[Path]:
     return [*filter(None, [config.system_layer]), *config.trees, *config.layers]
 
 
+def root_capabilities(config: LaunchConfig) -> dict[str, int]:
+    """A file capability in a writable mount would be one on the host, as a set-id bit would."""
+    if config.packer_folder:
+        return BASIC_CAPABILITIES | {"SETFCAP": ROOT_CAPABILITIES["SETFCAP"]}
+    if any(mount.writable for mount in config.mounts):
+        return {name: number for name, number in ROOT_CAPABILITIES.items() if name != "SETFCAP"}
+    return ROOT_CAPABILITIES
+
+
 @dataclass(frozen=True)
 class Host:
     """What this machine gives every room."""
@@ -51,6 +68,7 @@ class Host:
     bare_root: Path
     ids: Ids
     controllers: frozenset[str]
+    cores: tuple[int, ...]  # those that this process may use
 
     @cached_property
     def bwrap_prefix(self) -> Path | None:
@@ -65,12 +83,29 @@ class Host:
             tools.append(self.root.python.prefix)
         return [self.lowest(config), *layers(config), *filter(None, tools)]
 
+    def cores_of(self, config: LaunchConfig) -> tuple[int, ...]:
+        """The cores that a room is shown. Those that it runs on may be others, and may change."""
+        count = math.ceil(config.cpus or len(self.cores))
+        return tuple(range(count)) if count < len(self.cores) else self.cores
+
+    def duties(self, config: LaunchConfig, template: bool = False) -> supervisor.Duties:
+        """What a container's supervisor does. Each interpreter of a template gets its room's."""
+        if template:
+            return supervisor.Duties()
+        if config.packer_folder:
+            return supervisor.copy_up_duties(config)
+        return supervisor.copy_up_duties(config)._replace(
+            shows_memory=bool(config.memory),
+            shows_cores=self.cores_of(config) != self.cores,
+            guards_exit_stops=True,
+        )
+
     def lowest(self, config: LaunchConfig) -> Path:
         return self.bare_root if config.own_system else self.root.folder
 
     def mount_points(self, config: LaunchConfig) -> list[str]:
         """Lists the mount points that a symlink in an image or snapshot could redirect."""
-        points = [mount.target for mount in config.mounts]
+        points = ["/sys", *(mount.target for mount in config.mounts)]
         if config.own_system:
             return points
         return [*points, *self.root.system_folders, *map(str, self.root.python.parts)]
@@ -97,10 +132,12 @@ class Handles:
     template: int | None = None  # a pidfd in the PID namespace that the room nests under
     disk: Source | None = None
     disk_is_empty: bool = True
+    machine: Source | None = None  # from machine.write_shared_files
+    memory_stat: str = os.devnull  # of the room's cgroup
 
     @property
     def sources(self) -> list[Source]:
-        return [*self.own.values(), *self.mounts, *filter(None, [self.disk])]
+        return [*self.own.values(), *self.mounts, *filter(None, [self.disk, self.machine])]
 
     def descriptors(self) -> list[int]:
         fds = [self.user_namespace, self.seccomp, *(source.fd for source in self.sources)]
@@ -127,7 +164,7 @@ def resource_limits(host: Host, config: LaunchConfig, *, template: bool = False)
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
     if config.processes and "pids" not in host.controllers:
         # With one id, roomd's threads count too.
-        others = 0 if host.ids.has_range else 1 + copy_up.threads(config)
+        others = 0 if host.ids.has_range else 1 + host.duties(config).threads
         if template:
             others = _TEMPLATE_PROCESSES
         limits[resource.RLIMIT_NPROC] = config.processes + others
@@ -240,14 +277,22 @@ def own_user_namespace(host: Host, nested: int) -> list[object]:
     return ["new-users", ids, "write", "/proc/sys/user/max_user_namespaces", nested]
 
 
+def new_network(host: Host) -> list[object]:
+    """The kernel compares the range of groups that may ping with their ids on the host."""
+    ends = [end for first, _, count in host.ids.gids for end in (first, first + count - 1)]
+    ends.sort(key=lambda group: host.ids.on_host(group)[1])
+    return ["new-network", f"{ends[0]} {ends[-1]}"]
+
+
 def _identity(host: Host, config: LaunchConfig, template: bool) -> list[object]:
     args: list[object] = ["--cap-add", "CAP_SETPCAP"]  # roomd shrinks the bounding set with it
     if template:
         return args  # it stays in the namespace that owns the rooms', with no capability there
-    for name in copy_up.capabilities(config, has_root=host.ids.has_range):
+    for name in host.duties(config).capabilities(has_root=host.ids.has_range):
         args += ["--cap-add", f"CAP_{name}"]
     if host.ids.has_range or config.packer_folder:  # the packer reads files of any mode
-        return args + [arg for name in ROOT_CAPABILITIES for arg in ("--cap-add", f"CAP_{name}")]
+        names = root_capabilities(config)
+        return args + [arg for name in names for arg in ("--cap-add", f"CAP_{name}")]
     return [*args, "--unshare-user", "--disable-userns", "--uid", USER_ID, "--gid", USER_ID]
 
 
@@ -298,6 +343,13 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
             args += ["--ro-bind", f"/proc/{name}", f"/proc/{name}"]
     else:
         args += ["--proc", "/proc"]
+    if handles.machine:
+        shown = staged(handles.machine)
+        args += ["--ro-bind", f"{shown}/sys", "/sys"]
+        if config.memory:
+            args += ["--ro-bind", f"{shown}/sys/fs/meminfo", "/proc/meminfo"]
+        if host.cores_of(config) != host.cores:
+            args += ["--ro-bind", f"{shown}/cpuinfo", "/proc/cpuinfo"]
 
     for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
@@ -319,8 +371,9 @@ def assemble(
     args = [
         host.launcher,
         *steps,
+        *new_network(host),
         *("exec", _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap),
-        *(f"--unshare-{name}" for name in ("pid", "net", "ipc", "uts", "cgroup")),
+        *(f"--unshare-{name}" for name in ("pid", "ipc", "uts", "cgroup")),
         *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
         *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
         *options,
@@ -333,12 +386,20 @@ def command_line(
     host: Host, config: LaunchConfig, handles: Handles, *, template: bool = False
 ) -> list[str]:
     steps = launcher_steps(host, config, handles, template)
-    if host.ids.has_range and not template:
-        steps += own_user_namespace(host, nested=0)
     limits = resource_limits(host, config, template=template)
     options = _identity(host, config, template) + _files(host, config, handles, template)
     roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
-    if not template:
-        mounted = copy_up.overlays(config)
-        roomd += copy_up.roomd_options(config, mounted, has_root=host.ids.has_range)
+    if handles.machine:
+        cores, first_fd = host.cores_of(config), max(handles.descriptors()) + 1
+        folder = f"{staged(handles.machine)}/sys/fs"
+        if config.memory:  # before the launcher gives up the caller's rights
+            steps[:0] = ["open-to-read", first_fd, handles.memory_stat]
+        steps += machine.limit_steps(config, cores, folder, first_fd)
+        roomd += machine.roomd_options(config, cores, first_fd)
+    if host.ids.has_range and not template:
+        steps += own_user_namespace(host, nested=0)
+    elif not (template or config.packer_folder):
+        steps.append("new-user")  # a template can enter a network only if it is owned down here
+    duties, mounted = host.duties(config, template), supervisor.overlays(config)
+    roomd += supervisor.roomd_options(duties, config, mounted, has_root=host.ids.has_range)
     return assemble(host, handles, steps, options, roomd)

@@ -21,7 +21,7 @@ from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import syscall_numbers
 from sandroom.protocol import frames
 from sandroom.protocol.stream import OnOutput, Stream
-from sandroom.walls.container import copy_up, plan
+from sandroom.walls.container import plan, supervisor
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.launch import receive_with_sender, socket_pair
 
@@ -82,20 +82,19 @@ class Template:
     ) -> Stream:
         """Forks an interpreter into a room's namespaces and cgroup, and has its roomd adopt it."""
         has_root = self._host.ids.has_range
-        second_filter = b""
-        if copy_up.is_needed(room.config):
-            second_filter = copy_up.seccomp_program(room.config.hard_links)
+        capabilities = plan.root_capabilities(room.config) if has_root else {}
+        second_filter = supervisor.seccomp_program(self._host.duties(room.config))
         with ExitStack() as ours:
             control, their_control = map(ours.enter_context, socket_pair())
             outputs = []
             stream = room.connection.new_stream(on_output)
             request = {
                 "user": USER_ID,
-                "capabilities": list(plan.ROOT_CAPABILITIES.values()) if has_root else [],
+                "capabilities": list(capabilities.values()),
                 "limits": list(plan.resource_limits(self._host, room.config).items()),
                 "tag": stream.number,
                 "seccomp": seccomp.hex(),
-                "copy_up": second_filter.hex(),
+                "held": second_filter.hex(),
                 "seccomp_call": syscall_numbers()["seccomp"],
             }
             async with self._lock:  # one at a time, so that the request socket never fills

@@ -17,7 +17,7 @@ from sandroom.api.errors import SnapshotError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_runsc
 from sandroom.linux.programs import guest_file
-from sandroom.walls.container import plan
+from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.container.driver import ContainerDriver
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.jail_plan import SHARE, TOOLS, Jail
@@ -31,7 +31,7 @@ _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--networ
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
-_TO_BOOT = ["SYS_ADMIN", "SYS_CHROOT", "MKNOD", "SETPCAP", "SETFCAP", *plan.ROOT_CAPABILITIES]
+_TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
 _DELETED = re.compile(r'dentry\("(.{1,200}?)"\)\.beforeSave: deleted')
 _numbers = itertools.count()
@@ -56,11 +56,38 @@ def _mounts(config: LaunchConfig) -> list[dict[str, Any]]:
     return mounts
 
 
+def _cores(host: plan.Host, config: LaunchConfig) -> tuple[int, ...]:
+    return tuple(range(len(host.cores_of(config))))
+
+
+def _machine(host: plan.Host, config: LaunchConfig) -> steps.Steps:
+    """gVisor's sysinfo tells the host's memory, so the JVM needs cgroups. They enforce nothing."""
+    cores = _cores(host, config)
+    args = [*steps.machine_files(config, "", cores), "show-cores", len(cores)]
+    args += ["bind", "/machine/cpuinfo", "/new/proc/cpuinfo"]
+    settings = {
+        "cpu": ("cpu.cfs_quota_us", machine.cpu_quota(config, cores)),
+        "memory": ("memory.limit_in_bytes", config.memory),
+    }
+    for name in ("cpu", "cpuacct", "cpuset", "memory"):
+        folder = f"/new/sys/fs/cgroup/{name}"
+        args += ["mkdir", f"/disk/limits/cgroup/{name}", 755, 0, "mount", "cgroup", folder, name]
+        file, value = settings.get(name, ("", None))
+        args += [*(["write", f"{folder}/{file}", value] if value else []), "read-only", folder]
+    return args
+
+
 def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     """Builds the config.json of the OCI bundle. Does no I/O."""
     limits = {resource.RLIMIT_NPROC: max(config.processes, 2)} if config.processes else {}
     args = steps.files(host, config, "", root="/files", tmpfs="", overlay="")
-    args += steps.start(host, config, limits, ptrace=True)
+    args += _machine(host, config)
+    if host.ids.has_range:
+        args += [*steps.outer_root("/disk"), "mkdir", "/disk/old", 755, 0]
+        args += ["pivot-root", "/disk", "/disk/old", "mount", "tmpfs", "/old", "size=4096"]
+        args.append("refuse-user-namespaces")
+    duties = supervisor.Duties()  # gVisor has no seccomp listeners
+    args += steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     return {
         "ociVersion": "1.0.0",
@@ -184,6 +211,7 @@ class Gvisor:
             processes=config.processes and 8 * config.processes + 512,
             tools=tools | ({"saved": saved} if saved else {}),
             writable=frozenset({"scratch"}),
+            cores=_cores(self._host, config),
             makes_namespaces=True,
         )
 

@@ -1,11 +1,12 @@
 """Lists the steps of guest/boot, which build the room on its own kernel. Does no I/O."""
 
 import resource
+from collections.abc import Sequence
 
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import ROOMD, UPPER, UPPER_USR
 from sandroom.linux.ids import USER_ID
-from sandroom.walls.container import copy_up, plan
+from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.driver import LaunchConfig, changes_folder
 
 _HIDDEN = f"{PRIVATE_FOLDER}/private"  # or a search of the room would see every file twice
@@ -24,6 +25,7 @@ _LINKS |= {name: f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout
 _SETPCAP = 8
 _SYS_PTRACE = 19
 _OPEN_FILES = 16384
+_FIRST_FD = 10  # of those for guest/roomd/machine.c
 
 
 def _read_only(source: str, target: str) -> Steps:
@@ -110,38 +112,52 @@ def files(
     return steps + plan.bind_arguments(binds)
 
 
+def machine_files(config: LaunchConfig, share: str, cores: Sequence[int]) -> Steps:
+    """Lists the steps that mount /proc and /sys."""
+    steps: Steps = ["mount", "proc", "/new/proc", "", "mkdir", "/disk/limits", 755, 0]
+    if config.memory:
+        steps += ["open-to-read", _FIRST_FD, "/proc/meminfo"]
+    steps += machine.limit_steps(config, cores, "/disk/limits", _FIRST_FD)
+    steps += _read_only(f"{share}/machine/sys", "/sys") + _read_only("/disk/limits", "/sys/fs")
+    return steps + (_read_only("/disk/limits/meminfo", "/proc/meminfo") if config.memory else [])
+
+
+def outer_root(folder: str) -> Steps:
+    """Lists the steps that make a tmpfs which holds only the room, to become the kernel's root.
+
+    The room's root may call chroot, and with that can leave the one that the room is in.
+    """
+    steps: Steps = ["mount", "tmpfs", folder, "mode=755,size=4096"]
+    return [*steps, "mkdir", f"{folder}/new", 755, 0, "bind-all", "/new", f"{folder}/new"]
+
+
 def start(
     host: plan.Host,
     config: LaunchConfig,
     limits: dict[int, int],
+    cores: Sequence[int],
+    duties: supervisor.Duties,
     *,
     ptrace: bool = False,
-    copies_up: bool = False,
 ) -> Steps:
     """Lists the steps that drop privileges and run roomd.
 
-    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c. With
-    `copies_up`, it does so for the overlays of a Linux kernel: see guest/roomd/copy_up.h.
+    With `ptrace`, roomd pauses processes by tracing them: see guest/roomd/tracer.c.
     """
-    steps: Steps = ["mount", "proc", "/new/proc", ""]
-    kept = [_SETPCAP, *plan.ROOT_CAPABILITIES.values()]
-    if ptrace:
-        kept.append(_SYS_PTRACE)
-    if not host.ids.has_range:
-        steps, kept = [*steps, "become-user", f"{USER_ID} 0 1"], []
-    if copies_up:
-        kept += {_SETPCAP, *copy_up.capabilities(config, has_root=host.ids.has_range).values()} - {
-            *kept
-        }
+    steps: Steps = []
+    has_root = host.ids.has_range
+    kept = {*plan.root_capabilities(config).values(), *[_SYS_PTRACE] * ptrace}
+    if not has_root:
+        steps, kept = ["become-user", f"{USER_ID} 0 1"], set()
+    if any(duties):
+        kept |= {_SETPCAP, *duties.capabilities(has_root=has_root).values()}
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]
-    if copies_up:
-        mounted = copy_up.overlays(config)
-        mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay
-        options += copy_up.roomd_options(config, mounted, has_root=host.ids.has_range)
+    mounted = supervisor.overlays(config)
+    mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay
+    options += supervisor.roomd_options(duties, config, mounted, has_root=has_root)
+    options += machine.roomd_options(config, cores, _FIRST_FD)
     if ptrace:
         options.append("ptrace")
-    if config.on_disk:
-        options.append("on-disk")
     return [*steps, "exec", ROOMD, 19, *options, f"guest={config.memory or 0}"]

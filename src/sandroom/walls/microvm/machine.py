@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Literal
 
-from sandroom.walls.container import copy_up, plan
+from sandroom.walls.container import plan, supervisor
 from sandroom.walls.container.jail_plan import TOOLS
 from sandroom.walls.driver import LaunchConfig
 from sandroom.walls.jail import steps
@@ -29,17 +29,28 @@ def ram(config: LaunchConfig) -> int:
     return total - total % (2 << 20)  # whole huge pages
 
 
-def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) -> steps.Steps:
+def cores(config: LaunchConfig, accelerator: Accelerator) -> tuple[int, ...]:
+    # Several emulated processors can crash a kernel that is patching its own code.
+    most = min(len(os.sched_getaffinity(0)), _MAX_PROCESSORS) if accelerator == "kvm" else 1
+    return tuple(range(min(math.ceil(config.cpus or most), most)))
+
+
+def boot_steps(
+    host: plan.Host, config: LaunchConfig, modules: Iterable[str], cores: tuple[int, ...]
+) -> steps.Steps:
     args: steps.Steps = ["mount", "devtmpfs", "/dev", "", "mount", "proc", "/proc", ""]
     args += [arg for name in modules for arg in ("module", f"/{name}")]
     args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2"]
     args += ["mount-share", 9, "/share", "rw" if config.on_disk else "ro"]
     args += ["network", "sandroom", "write", "/proc/sys/kernel/dmesg_restrict", 1]
-    copies_up = copy_up.is_needed(config) and not config.on_disk  # or the jail has the overlays
+    args += ["write", "/proc/sys/net/ipv4/ping_group_range", "0 65535"]
+    # On disk, it is the jail that has the overlays.
+    duties = supervisor.Duties() if config.on_disk else supervisor.copy_up_duties(config)
+    duties = duties._replace(shows_memory=bool(config.memory))
     if config.processes:
         args += ["mount", "cgroup2", "/cgroup", "", "mkdir", "/cgroup/room", 755, 0]
         args += ["write", "/cgroup/cgroup.subtree_control", "+pids"]
-        roomd_threads = 1 + (copy_up.threads(config) if copies_up else 0)
+        roomd_threads = 1 + duties.threads
         args += ["write", "/cgroup/room/pids.max", min(config.processes + roomd_threads, 1 << 22)]
     args += ["write", "/proc/self/oom_score_adj", -500, "new-pids"]
     args += ["write", "/cgroup/room/cgroup.procs", 0] if config.processes else []
@@ -47,14 +58,16 @@ def boot_steps(host: plan.Host, config: LaunchConfig, modules: Iterable[str]) ->
     tmpfs = f",nr_inodes={max(size // 4096, 1024)}" if size else ",size=0,nr_inodes=0"
     overlay = ",redirect_dir=off,metacopy=off,index=off"
     args += steps.files(host, config, "/share", root="/share/lower", tmpfs=tmpfs, overlay=overlay)
-    return args + steps.start(host, config, {}, copies_up=copies_up)
+    args += steps.machine_files(config, "/share", cores)
+    if host.ids.has_range:
+        args += ["write", "/proc/sys/user/max_user_namespaces", 0]
+        args += [*steps.outer_root("/disk"), "move-root", "/disk"]
+    return args + steps.start(host, config, {}, cores, duties)
 
 
 def command_line(
     qemu: str, config: LaunchConfig, accelerator: Accelerator, tsc_khz: int, restores: bool
 ) -> list[object]:
-    # Several emulated processors can crash a kernel that is patching its own code.
-    cores = min(len(os.sched_getaffinity(0)), _MAX_PROCESSORS) if accelerator == "kvm" else 1
     # Under emulation the kernel cannot calibrate its clock, and may then hang.
     clock = f" tsc_early_khz={tsc_khz} tsc=reliable mitigations=off" if accelerator == "tcg" else ""
     args: list[object] = [qemu, "-M", "microvm,acpi=on,rtc=on", "-nodefaults", "-no-user-config"]
@@ -64,7 +77,7 @@ def command_line(
         if accelerator == "kvm"
         else ["-accel", "tcg,tb-size=128", "-cpu", "Nehalem,+rdrand"]
     )
-    args += ["-m", f"{ram(config) >> 20}M", "-smp", min(math.ceil(config.cpus or cores), cores)]
+    args += ["-m", f"{ram(config) >> 20}M", "-smp", len(cores(config, accelerator))]
     args += ["-kernel", f"{TOOLS}/kernel", "-initrd", f"{TOOLS}/scratch/initramfs"]
     args += ["-append", _KERNEL_OPTIONS + clock, "-device", "virtio-serial-device,max_ports=3"]
     for number, fd in enumerate((CHANNEL_FD, SHARE_FD), start=1):

@@ -129,13 +129,14 @@ class Qemu:
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
         files = {"init": guest_file("boot").read_bytes(), **self._modules}
-        steps = machine.boot_steps(self._host, config, self._modules)
+        cores = machine.cores(config, self.accelerator)
+        steps = machine.boot_steps(self._host, config, self._modules, cores)
         (scratch / "initramfs").write_bytes(initramfs.build(files, steps))
         (scratch / "initramfs").chmod(0o644)
         tools = {"boot": guest_file("boot"), "kernel": self._kernel, "scratch": scratch}
         if not self._qemu.is_relative_to("/usr"):
             tools["qemu"] = self._qemu.parent.parent
-        return Jail(machine.ram(config) + _OVERHEAD, 256, tools, kvm=self._kvm)
+        return Jail(machine.ram(config) + _OVERHEAD, 256, tools, kvm=self._kvm, cores=cores)
 
     async def start(
         self,

@@ -37,7 +37,7 @@ from sandroom.workloads.builds.build_container import (
 _CHUNK = 1 << 20
 _LONGEST_NAME = 4000
 _NOBODY = 65534
-_RESERVED = (PRIVATE_FOLDER, "/dev", "/proc")
+_RESERVED = (PRIVATE_FOLDER, "/dev", "/proc", "/sys")
 _WILDCARD = re.compile(r"[*?[]")
 _KINDS = {
     tarfile.REGTYPE: stat.S_IFREG,
