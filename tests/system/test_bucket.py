@@ -98,6 +98,23 @@ def test_a_snapshot_is_listed_restored_exported_and_removed_anywhere(pair, tmp_p
     assert pair.objects() == before
 
 
+def test_an_export_has_no_file_that_only_an_earlier_snapshot_showed(pair, tmp_path):
+    a, b = pair.clients()
+    with Room(client=a) as room:
+        room.exec("echo canary-$((6 * 7)) > key; echo kept > notes")
+        earlier = room.snapshot()
+        room.remove("key")
+        later = room.snapshot()
+    sandroom.export_snapshot(later, tmp_path / "file", client=b)
+    exported = (tmp_path / "file").read_bytes()
+    assert b"kept\n" in exported and b"canary-42" not in exported
+    imported = sandroom.import_snapshot(tmp_path / "file", client=b)
+    with Room(snapshot=imported, client=a) as room:
+        assert room.exec("cat *").stdout == "kept\n"
+    for each in (earlier, later, imported):
+        sandroom.remove_snapshot(each, client=a)
+
+
 @pytest.mark.parametrize("wall", ["isolate", "gvisor"])
 def test_memory_restores_on_another_node(pair, wall):
     a, b = pair.clients()

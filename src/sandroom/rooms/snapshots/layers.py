@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
@@ -211,13 +212,35 @@ class Layers:
         async with self._converting.setdefault(tuple(names), asyncio.Lock()):
             if digest := self.captures.packed_as(names):
                 return digest
-            driver, trees = await self._drivers.base(), await self._trees_of(names)
-            async with self._new_tree(driver, "layers that were merged to be packed") as draft:
-                if len(trees) > 1:
-                    await packer.merge(driver, draft / "root", trees)
-                digest = await self._pack(draft / "root" if len(trees) > 1 else trees[0])
+            digest = await self._pack_as_one(names)
             self.captures.note_packed(names, digest)
             return digest
+
+    async def _pack_as_one(self, layers: Sequence[str]) -> str:
+        driver, trees = await self._drivers.base(), await self._trees_of(layers)
+        if len(trees) == 1:
+            return await self._pack(trees[0])
+        async with self._new_tree(driver, "layers that were merged to be packed") as draft:
+            await packer.merge(driver, draft / "root", trees)
+            return await self._pack(draft / "root")
+
+    async def flattened(
+        self, tenant: str, archives: Sequence[str], keep_for: float
+    ) -> Sequence[str]:
+        """Merges archives into one, without what they hide of each other.
+
+        That one is cached for `keep_for` seconds.
+        """
+        if len(archives) < 2:
+            return archives
+        key = f"flattened {cache.digest(archives)}"
+        known = self.catalog.steps.get(tenant, key)
+        if known and not known.has_expired and self.blob_store.has(known.blobs[0]):
+            return known.blobs
+        contents = Contents(layers=(await self._pack_as_one(archives),))
+        record = Record(name=key, contents=contents, expires=time.time() + keep_for)
+        await asyncio.to_thread(self.catalog.steps.put, tenant, record)
+        return contents.layers
 
     async def packed(self, layers: Sequence[str], *, merged: bool = False) -> tuple[str, ...]:
         """Returns archives that show what the layers do.

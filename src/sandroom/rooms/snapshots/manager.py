@@ -5,9 +5,9 @@ import itertools
 import operator
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from msgspec import UNSET
@@ -139,12 +139,17 @@ class Snapshots:
         """
         if not record.captures:
             return record
+        return await self._converted(record, partial(self._layers.packed, merged=merged))
+
+    async def _converted(
+        self, record: SnapshotRecord, convert: Callable[[Sequence[str]], Awaitable[Sequence[str]]]
+    ) -> SnapshotRecord:
+        """Replaces the layers of a record's files and of its memory with archives."""
         layers, checkpoint = record.contents.layers, record.checkpoint
         below = checkpoint.base.layers if checkpoint else ()
         common = sum(itertools.takewhile(bool, map(operator.eq, layers, below)))
         shared, own, own_below = [
-            await self._layers.packed(part, merged=merged)
-            for part in (layers[:common], layers[common:], below[common:])
+            await convert(part) for part in (layers[:common], layers[common:], below[common:])
         ]
         if checkpoint:
             base = replace(checkpoint.base, layers=(*shared, *own_below))
@@ -215,6 +220,9 @@ class Snapshots:
         async with self.in_use():
             stored = await self.find(tenant, name)
             record = await self.packed(stored, merged=True)
+            if self._layers.shared_catalog:  # there, its layers are those of earlier snapshots too
+                flatten = partial(self._layers.flattened, tenant, keep_for=_EXPORT_PAUSE)
+                record = await self._converted(record, flatten)
             data = await asyncio.to_thread(
                 archives.read_range, self._blob_store, record, offset, length
             )
