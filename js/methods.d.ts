@@ -60,6 +60,8 @@ export interface Methods {
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
+      sudo?: boolean;
+      entrypoint?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {
@@ -100,6 +102,8 @@ export interface Methods {
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
+      sudo?: boolean;
+      entrypoint?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
       env?: {
@@ -1565,6 +1569,19 @@ export interface ImageConfig {
   entrypoint?: string[];
   cmd?: string[];
   on_build?: string[];
+  healthcheck?: HealthCheck | null;
+  stop_signal?: string;
+}
+/**
+ * An image's HEALTHCHECK, as Docker stores it but in seconds. 0 stands for Docker's default.
+ */
+export interface HealthCheck {
+  test: string[];
+  interval?: number;
+  timeout?: number;
+  start_period?: number;
+  start_interval?: number;
+  retries?: number;
 }
 /**
  * For one pull. It is never stored.
@@ -1583,6 +1600,19 @@ export interface ImageConfigInput {
   entrypoint?: readonly string[];
   cmd?: readonly string[];
   on_build?: readonly string[];
+  healthcheck?: HealthCheckInput | null;
+  stop_signal?: string;
+}
+/**
+ * An image's HEALTHCHECK, as Docker stores it but in seconds. 0 stands for Docker's default.
+ */
+export interface HealthCheckInput {
+  test: readonly string[];
+  interval?: number;
+  timeout?: number;
+  start_period?: number;
+  start_interval?: number;
+  retries?: number;
 }
 /**
  * What a prune removed.
@@ -1648,6 +1678,8 @@ export interface ConfigureInput {
   shell?: readonly string[] | null;
   entrypoint?: readonly string[] | null;
   cmd?: readonly string[] | null;
+  healthcheck?: HealthCheckInput | null;
+  stop_signal?: string | null;
 }
 /**
  * Makes a folder, and makes it the one where commands and relative paths start.

@@ -94,6 +94,7 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "store-layer")) return store_layer(path, first, *second == '1');
     if (!strcmp(name, "watch")) return watch(path, flag);
+    if (!strcmp(name, "settle")) return settle(atoi(first));
     return ENOSYS;
 }
 

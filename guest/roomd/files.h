@@ -14,6 +14,9 @@ int remove_tree(const char *path);
 /* watch.c */
 int watch(const char *path, bool recursive);
 
+/* settle.c */
+int settle(int most_milliseconds);
+
 /* read.c */
 int read_file(const char *path, long long offset, unsigned long long length);
 

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "layer.h"
+#include "roomd.h"
 
 static struct node **linked;
 static size_t linked_count;
@@ -34,11 +35,20 @@ static uint32_t crc32_of(int fd) {
     return ~crc;
 }
 
-/* Whether it is a file that one of the room's doors wrote, such as the proxy's certificate. */
+static bool is_link_to_sudo(const struct node *entry) {
+    if (!S_ISLNK(entry->facts.stored.mode) || strcmp(entry->name, "sudo")) return false;
+    int fd = open_entry(entry->source, S_IFLNK);
+    bool is_match = is_sudo_link(fd, "");
+    close(fd);
+    return is_match;
+}
+
+/* Whether it is a file that Sandroom put there, such as the proxy's certificate. */
 static bool is_injected(const struct node *entry) {
     unsigned long long size;
     unsigned crc;
     bool is_match = false;
+    if (is_link_to_sudo(entry)) return true;
     if (!S_ISREG(entry->facts.stored.mode) || strncmp(layer_path, "./etc/", 6)) return false;
     for (char **word = options.words; *word && !is_match; word++) {
         if (sscanf(*word, "omit=%llu:%u", &size, &crc) != 2 || size != entry->facts.stored.size) continue;

@@ -70,19 +70,21 @@ static void serve_slots(struct stream *stream, const struct pollfd slots[4]) {
 
 static void serve_once(int signals) {
     static int timeout = -1;
-    size_t count = 2;
+    size_t count = 3;
     for (struct stream *stream = streams; stream; stream = stream->next) count += 4;
-    struct pollfd fds[count], *slots = fds + 2;
+    struct pollfd fds[count], *slots = fds + 3;
     fds[0] = (struct pollfd){CHANNEL, POLLIN, 0};
     fds[1] = (struct pollfd){signals, POLLIN, 0};
+    fds[2] = (struct pollfd){sudo_listener(), POLLIN, 0};
     for (struct stream *stream = streams; stream; stream = stream->next, slots += 4) fill_slots(stream, slots);
     if (poll(fds, count, timeout) < 0) {
         if (errno == EINTR || errno == ENOMEM) return;
         _exit(EXIT_FAILED);
     }
-    slots = fds + 2;
+    slots = fds + 3;
     for (struct stream *stream = streams; stream; stream = stream->next, slots += 4) serve_slots(stream, slots);
     if (fds[1].revents) reap(signals);
+    if (fds[2].revents) accept_sudo();
     if (fds[0].revents) receive_frames(handle_frame);
     while (is_frozen) receive_frames(handle_frame);
     bool is_active = fds[0].revents || fds[1].revents;

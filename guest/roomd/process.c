@@ -13,6 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "groups.h"
 #include "layer.h"
 #include "roomd.h"
 
@@ -54,7 +55,12 @@ static bool lists_layer(const struct spawn *spawn) {
     return is_guest && spawn->flags & BUILTIN && !strcmp(spawn->argv[0], "layer");
 }
 
-static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
+static int join_groups(const struct spawn *spawn) {
+    gid_t groups[MAX_SUPPLEMENTARY];
+    return (int)syscall(SYS_setgroups, list_groups(spawn->uid, spawn->gid, groups), groups);
+}
+
+_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count) {
     sigset_t none;
     sigemptyset(&none);
     signal(SIGPIPE, SIG_DFL);
@@ -65,6 +71,8 @@ static _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int 
     if (spawn->flags & PTY && ioctl(0, TIOCSCTTY, 0)) child_failed("terminal", 126);
     if (!(spawn->flags & UNTAGGED) && tag_self(tag)) child_failed("tagging", 126);
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
+    /* Where roomd is not root, the room has only one group. */
+    if (spawn->flags & GROUPS && !own_uid && join_groups(spawn)) child_failed("joining groups", 126);
     if (spawn->gid != own_gid && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
     if (spawn->uid != own_uid && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))

@@ -62,7 +62,10 @@ void handle_frame(const struct frame *frame) {
     case ADOPT:
     case RELAY: return open_stream(frame);
     case FREEZE:
+        if (frame->argument) close_sudo(); /* a restored room has sudo only if its new host grants that again */
+        return freeze_or_thaw(frame);
     case THAW: return freeze_or_thaw(frame);
+    case SUDO: return set_up_sudo(frame);
     case SOCKET: return send_socket(frame);
     case SIGNAL: return send_signal(frame, stream);
     }

@@ -65,6 +65,16 @@ pid_t fork_child(void);
 /* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
+/* For a child of roomd. `fds` become its descriptors, from 0 up. */
+_Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count);
+
+/* sudo.c */
+void set_up_sudo(const struct frame *frame);
+/* Returns the socket to poll for clients, or -1. */
+int sudo_listener(void);
+void accept_sudo(void);
+void close_sudo(void);
+bool is_sudo_link(int folder, const char *name);
 
 /* relay.c */
 int open_relay(struct stream *stream, const struct frame *frame);
@@ -88,6 +98,8 @@ pid_t newest_pid(void);
 
 /* tree.c */
 int tag_self(uint32_t tag);
+/* Puts the caller into the tree of another process. Returns 0, or -1 if that has no tag or has ended. */
+int copy_tag(pid_t pid);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
 
 /* capabilities.c */

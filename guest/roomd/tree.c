@@ -36,6 +36,19 @@ static bool read_hard_limit(const char *limits, const char *label, unsigned long
     return line && sscanf(line + strlen(label), "%*s %lu", value) == 1;
 }
 
+/* A tag that the process has broken is copied as it is, so that nobody can choose another's this way. */
+int copy_tag(pid_t pid) {
+    const char *limits = read_proc("%d/limits", pid);
+    for (const struct limit *limit = tag_limits(); limit < tag_limits() + 2; limit++) {
+        unsigned long soft, hard;
+        const char *line = strstr(limits, limit->label);
+        if (!line || sscanf(line + strlen(limit->label), "%lu %lu", &soft, &hard) != 2) return -1;
+        if (setrlimit(limit->resource, &(struct rlimit){soft, hard})) return -1;
+    }
+    /* If its tree was killed before the tag was copied, the caller has been missed. */
+    return all_threads_in(pid, "ZX") ? -1 : 0;
+}
+
 static bool is_in_tree(pid_t pid, uint32_t tag, pid_t newer_than) {
     unsigned long id, complement;
     const char *limits = read_proc("%d/limits", pid);

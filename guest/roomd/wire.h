@@ -12,7 +12,7 @@ enum {
 };
 
 enum kind {
-    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW,
+    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO,
     HELLO = 64, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED,
 };
 
@@ -24,11 +24,14 @@ enum spawn_flag {
     PASSED_STDIN = 16, /* stdin is a descriptor that the host passed */
     UNTAGGED = 32,     /* the process does not get the tag of tree.c */
     PASSED_MORE = 64,  /* the host passed `rows` more descriptors, which become 3 and up */
+    GROUPS = 128,      /* the process gets its user's groups from /etc/group */
 };
 /* TO_RECENT also kills what the process has started since its last input. */
 enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
 /* The one byte of a FREEZE frame. The SYNC that answers it holds 0, or the errno that prevents a save. */
 enum freeze_purpose { TO_SAVE, TO_FLUSH };
+/* The argument of a SUDO frame. sandroom/rooms/features/sudo.py describes them. */
+enum sudo_mode { SUDO_REFUSING, SUDO_EVERYWHERE, SUDO_IF_INSTALLED };
 
 struct frame {
     uint32_t stream, size;

@@ -340,7 +340,7 @@ def test_bad_files_are_refused_and_leave_nothing(fresh_home, restart, tmp_path):
         (good[:2000], "damaged"),
         (good.replace(b"payload", b"PAYLOAD"), "hash does not match"),
         (exported(b"x" * 1000), "damaged"),
-        (exported(tar_of(), format=2), "format 2"),
+        (exported(tar_of(), format=4), "format 4"),
         (exported(tar_of(), contents={"layers": ["../x"]}), "damaged"),
         (exported(tar_of(), contents={"layers": ["cap-" + "0" * 24]}), "not a snapshot"),
         (exported(tar_of((f"../../..{outside}/new", b"x"))), "outside its root"),

@@ -7,6 +7,8 @@ import sys
 import pytest
 from support import Terminal, cli, eventually, git, host_processes, run, unique_seconds
 
+from sandroom import Image
+
 
 def test_exec_passes_on_streams_and_the_exit_code():
     data = os.urandom(1 << 20)
@@ -137,3 +139,13 @@ def test_out_saves_though_nobody_reads_the_output(tmp_path):
     script = '"$0" -m sandroom exec --out out sh -c "echo done > result; yes" | head -1'
     assert run("sh", "-c", script, sys.executable, cwd=tmp_path).stdout == "y\n"
     assert (tmp_path / "out/result").read_text() == "done\n"
+
+
+def test_sudo_and_the_entrypoint_by_flag_and_by_policy(tmp_path, needs_root_user):
+    (tmp_path / "Dockerfile").write_text("FROM host\nCMD sudo id -un; sleep 0.3; echo late\n")
+    (tmp_path / "policy.toml").write_text("sudo = true\nentrypoint = true\n")
+    image = Image.from_dockerfile(tmp_path).build().id
+    for how in (["--sudo", "--entrypoint"], ["--policy", tmp_path / "policy.toml"]):
+        done = cli("exec", "--image", image, *how)
+        assert (done.stdout, done.returncode) == ("root\nlate\n", 0), done.stderr
+    assert "Missing argument" in cli("exec").stderr

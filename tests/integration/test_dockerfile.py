@@ -287,3 +287,51 @@ def test_the_node_image_that_we_ship():
         assert (
             sh(room, "tsx a.ts && prettier a.ts") == "42\nconst n: number = 6 * 7;\nconsole.log(n);"
         )
+
+
+SERVICE = """FROM busybox AS base
+CMD ["inherited"]
+HEALTHCHECK CMD false
+FROM base
+RUN echo 'crew:x:77:app' >>/etc/group && ! command -v sudo
+USER app
+RUN sudo mkdir -m 770 /srv && /usr/bin/sudo chgrp crew /srv && touch /srv/by-group
+USER root
+RUN ! command -v sudo && touch /usr/bin/sudo && chmod 4755 /usr/bin/sudo
+RUN su app -c 'sudo id -u' >/srv/replaced
+USER app
+WORKDIR /srv
+ENV WHO=service
+STOPSIGNAL quit
+HEALTHCHECK --interval=1h CMD test -e ready
+ENTRYPOINT echo $WHO $0 $(id -G) $(cat replaced); touch ready; exec sleep 600
+"""
+
+
+def test_steps_have_sudo_and_groups_and_rooms_run_the_entrypoint(recipe, needs_root_user):
+    image = recipe(SERVICE).build()
+    assert (image.config.cmd, image.config.stop_signal) == ((), "quit")
+    with Room(image=image.id, entrypoint=True) as room:
+        assert next(iter(room.attach("entrypoint"))) == "service /bin/sh 600 77 0\n"
+        assert "sudo=True" in room.exec("sudo id").stderr
+    with Room(image=image.id, sudo=True) as room:
+        assert sh(room, "sudo id -u; /usr/bin/sudo -i pwd; sudo -s echo '$SUDO_USER'").split() == [
+            *("0", "/root", "app")
+        ]
+    with Room(image=recipe(f"FROM scratch\nCOPY --from={image.id} /usr/bin/sudo /own")) as room:
+        assert room.stat("/own").type == "file"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        *((f"{name} {{}}", "longer than 128 KiB") for name in ("ENTRYPOINT", "CMD", "USER")),
+        ("HEALTHCHECK CMD {}", "longer than 128 KiB"),
+        ('CMD ["a\\u0000"]', "cannot be used"),
+        ('SHELL ["\\ud800"]', "cannot be used"),
+        ("STOPSIGNAL SIGNONE", "no signal"),
+    ],
+)
+def test_what_an_image_could_not_store_is_refused_with_its_line(recipe, line, cause):
+    with pytest.raises(InvalidRequestError, match=f"line 2: .*{cause}"):
+        recipe(f"FROM busybox\n{line.format('x' * 140_000)}\n").build()

@@ -62,9 +62,7 @@ def test_sudo(sandbox, needs_root_user):
     run = sandbox.commands.run
     script = "echo in | sudo tee /etc/made; sudo -u nobody id -un; sudo A=1 sh -c 'echo $A; exit 7'"
     assert run(f"{script}; echo $?; stat -c %U /etc/made").stdout == "in\nnobody\n1\n7\nroot\n"
-    assert run("sudo -i pwd; sudo absent 2>&1; sudo -X 2>&1 | tail -1").stdout.startswith(
-        "/root\nsudo: absent: No such file or directory\nusage"
-    )
+    assert run("sudo -i pwd; /usr/bin/sudo id -u").stdout == "/root\n0\n"
     assert run("timeout 1 sudo sleep 61; echo $?").stdout == "124\n"
     sleeping = run("sudo sh -c 'echo up; exec sleep 62'", background=True)
     next(iter(sleeping))

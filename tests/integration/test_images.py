@@ -303,7 +303,7 @@ def test_an_image_of_format_1_opens_and_a_later_one_is_named(new_home):
     assert Image.stored()[0].id == "im-61c663945488314fe324c688"
     with Room(image="sample") as room:
         assert room.read_file("a") == b"kept"
-    for text, message in (('{"format": 2}', "Upgrade"), ("{", "damaged")):
+    for text, message in (('{"format": 4}', "Upgrade"), ("{", "damaged")):
         file.write_text(text)
         with pytest.raises(ImageError, match=message):
             Room(image="sample")

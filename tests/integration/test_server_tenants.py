@@ -255,3 +255,17 @@ def test_snapshots_under_way_count_against_the_cap(served):
     with Room(client=client) as room, ThreadPoolExecutor(6) as workers:
         failures = [job.exception() for job in [workers.submit(room.snapshot) for _ in range(6)]]
     assert 0 < len(sandroom.snapshots(client=client)) == failures.count(None) <= 2
+
+
+def test_sudo_can_be_withheld_and_an_entrypoint_needs_the_exec_scope(served, needs_root_user):
+    client = served.client(served.token("sudoer"))
+    with Room(client=client, sudo=True) as room:
+        room.sleep(to_disk=True)
+        assert cli("tenant", "set", "sudoer", "--no-sudo").returncode == 0
+        for attempt in (lambda: Room(client=client, sudo=True), lambda: room.exec("true")):
+            with pytest.raises(ForbiddenError, match="sudo=True"):
+                attempt()
+    with pytest.raises(sandroom.ImageError, match="may not become root"):
+        sandroom.Image().run("sudo true").build(client=client)
+    with pytest.raises(ForbiddenError, match="'exec' scope"):
+        Room(client=served.client(served.token(scopes=["rooms"])), entrypoint=True)

@@ -22,6 +22,7 @@ from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
 from sandroom.rooms.factory import RoomFactory
+from sandroom.rooms.features import sudo
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.keeping import stored_files
 from sandroom.rooms.launch import Launcher
@@ -162,6 +163,19 @@ class Weaken:
     def wall_renames(self):
         self.patch.setattr(supervisor, "_AIMED_AT_A_THREAD", {})
         self.patch.setattr(supervisor, "seccomp_program", supervisor.seccomp_program.__wrapped__)
+
+    def sudo_withheld(self):
+        async def grant(real, own, room, opened, memory):
+            await real(own, room, opened, memory)
+            await sudo.set_up(opened.room, sudo.Mode.IF_INSTALLED)
+
+        self.wrap(RoomFactory, "_set_up", grant)
+
+    def sudo_confined(self):
+        def only_the_group(stream, number):
+            stream._send(stream.number, frames.SIGNAL, frames.WORD.pack(frames.Scope.GROUP), number)
+
+        self.patch.setattr(Stream, "signal", only_the_group)
 
     def limits_memory(self):
         self.lift("memory")

@@ -13,6 +13,7 @@ import socket
 import struct
 import sys
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from _sandroom import cells
@@ -22,6 +23,7 @@ _SET_DUMPABLE, _DROP_FROM_BOUNDING_SET = 4, 24
 _RLIMIT_LOCKS, _RLIMIT_RTTIME, _TAG_SUM = 10, 15, 1 << 62
 _SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE_RECV, _RESTART_BEFORE_RECV = 1, 8, 32, 64
 _CAPABILITY_VERSION = 0x20080522
+_LARGEST_ID, _MAX_GROUPS, _MAX_TABLE = 65535, 512, 4 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -56,6 +58,21 @@ def open_listeners(request: dict[str, Any]) -> list[int]:
     return [listener]
 
 
+def read_table(path: str, width: int) -> list[list[bytes]]:
+    """Reads the room's file itself. The C library would load modules that the room can choose."""
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        rows = (line.split(b":") for line in (file.read(_MAX_TABLE) or b"").split(b"\n"))
+        return [row for row in rows if len(row) == width and row[2].isdigit() and len(row[2]) < 6]
+    return []
+
+
+def list_groups(user: int) -> list[int]:
+    """Does what guest/roomd/groups.h does."""
+    names = {row[0] for row in read_table("/etc/passwd", 7) if int(row[2]) == user}
+    found = {int(row[2]) for row in read_table("/etc/group", 4) if names & {*row[3].split(b",")}}
+    return [user, *(group for group in found - {user} if group <= _LARGEST_ID)][:_MAX_GROUPS]
+
+
 def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> None:
     """Takes on the room's user, cgroups, limits and seccomp filter.
 
@@ -67,6 +84,8 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     for capability in set(range(64)) - set(request["capabilities"]):
         prctl(_DROP_FROM_BOUNDING_SET, capability)  # fails only past the last that exists
     user = request["user"]
+    if request["has_groups"]:
+        os.setgroups(list_groups(user))
     os.setresgid(user, user, user)
     os.setresuid(user, user, user)
     for cgroup in fds[4:]:  # only now: in cgroup v1, an ordinary user moves only its own processes

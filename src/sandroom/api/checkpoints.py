@@ -45,6 +45,7 @@ class HostState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spare_runner: int
     injected_files: list[str] = field(name="supplied")
     placeholders: dict[str, Annotated[list[str], Meta(min_length=1)]] = {}  # that they may hold
+    ran_entrypoint: bool = False  # which may have ended since
 
 
 def cannot_restore(cause: str) -> SnapshotError:

@@ -22,6 +22,22 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}")
 _ID = re.compile(r"im-[0-9a-f]{24}")
 
 
+Seconds = Annotated[float, Meta(ge=0, le=1e10)]
+
+
+class HealthCheck(
+    Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
+    """An image's HEALTHCHECK, as Docker stores it but in seconds. 0 stands for Docker's default."""
+
+    test: tuple[Text, ...]  # "CMD" and argv, "CMD-SHELL" and a command, or "NONE"
+    interval: Seconds = 0
+    timeout: Seconds = 0
+    start_period: Seconds = 0
+    start_interval: Seconds = 0
+    retries: Annotated[int, Meta(ge=0)] = 0
+
+
 class ImageConfig(
     Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
 ):
@@ -29,9 +45,11 @@ class ImageConfig(
     user: Text = ""  # NAME or UID, with an optional :GROUP
     workdir: Text = ""
     shell: tuple[Text, ...] = ()  # for a Dockerfile's RUN
-    entrypoint: tuple[Text, ...] = ()  # kept, and never run
+    entrypoint: tuple[Text, ...] = ()  # followed by cmd, it runs with entrypoint=True
     cmd: tuple[Text, ...] = ()
     on_build: tuple[Text, ...] = ()  # an imported image's ONBUILD instructions
+    healthcheck: HealthCheck | None = None
+    stop_signal: Text = ""
 
     def __post_init__(self) -> None:
         check_environment(self.env)
@@ -110,6 +128,8 @@ class Configure(Step, frozen=True, kw_only=True):
     shell: tuple[Text, ...] | None = None
     entrypoint: tuple[Text, ...] | None = None
     cmd: tuple[Text, ...] | None = None
+    healthcheck: HealthCheck | None = None
+    stop_signal: Text | None = None
 
     def __post_init__(self) -> None:
         check_environment(self.env)

@@ -219,6 +219,8 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     limits: Limits = Limits()
     storage: Storage | None = None  # where its files are; by default, limits.disk decides
     keep: bool = False  # it outlives the process that holds it
+    sudo: bool = False  # its users may become its root
+    entrypoint: bool = False  # it runs its image's ENTRYPOINT and CMD, and waits for HEALTHCHECK
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     env: dict[str, str] = {}
@@ -273,6 +275,8 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         doors = {
             "image": self.image,
             "snapshot": self.snapshot,
+            "sudo": self.sudo,
+            "entrypoint": self.entrypoint,
             "packages": [without_logins(package) for package in self.packages],
             "preload": self.preload,
             "mounts": [f"{m.source}:{m.target}:{m.mode}" for m in self.mounts],

@@ -90,6 +90,7 @@ class TenantPolicy(
     walls: tuple[str, ...] | None = None  # None is all
     allow: tuple[str, ...] = ("*",)
     registries: bool = True  # and packages=
+    sudo: bool = True  # a room's own code may become the room's root
     mounts: tuple[str, ...] = ()  # host paths, exactly; read-only or copy-on-write
     writable_mounts: tuple[str, ...] = ()
     host_access: bool = False  # any host path, port or address
@@ -163,6 +164,10 @@ class TenantPolicy(
     def check_registries(self) -> None:
         if not self.registries:
             raise ForbiddenError("This tenant may not use package registries.", ASK_OPERATOR)
+
+    def check_sudo(self) -> None:
+        if not self.sudo:
+            raise ForbiddenError("This tenant's rooms may not have sudo=True.", ASK_OPERATOR)
 
     def check_host_path(self, path: str, *, writable: bool = False) -> None:
         granted = self.writable_mounts if writable else (*self.mounts, *self.writable_mounts)

@@ -12,6 +12,7 @@ from sandroom.linux.programs import NODE_PRELOAD, PYTHON_SOURCES, guest_file
 from sandroom.storage import cache
 
 ROOMD = f"{PRIVATE_FOLDER}/roomd"
+SUDO = f"{PRIVATE_FOLDER}/sudo"
 NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
 EMPTY_FOLDER = f"{PRIVATE_FOLDER}/empty"
 CELL_RUNNER = f"{PRIVATE_FOLDER}/python"
@@ -22,17 +23,18 @@ UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    paths = [guest_file("roomd"), NODE_PRELOAD, Path(__file__)]
+    paths = [guest_file("roomd"), guest_file("sudo"), NODE_PRELOAD, Path(__file__)]
     paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
     return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
 
 
 def provision(root: Path) -> None:
-    """Puts roomd, the cell runner and the mount points into a root."""
+    """Puts roomd, sudo, the cell runner and the mount points into a root."""
     for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc", "/sys"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(guest_file("roomd"), root / ROOMD[1:])
-    (root / ROOMD[1:]).chmod(0o755)
+    for name, path in (("roomd", ROOMD), ("sudo", SUDO)):
+        shutil.copyfile(guest_file(name), root / path[1:])
+        (root / path[1:]).chmod(0o755)
     shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
     unused = shutil.ignore_patterns("__pycache__", "packer")
     shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)

@@ -87,6 +87,7 @@ def _make_venv(root: Path, python: Interpreter) -> None:
         f"version = {python.version}\n"
     )
     (venv / "lib64").symlink_to("lib")
+    (venv / "bin/sudo").symlink_to(bare_root.SUDO)  # here, since /usr may be read-only
     for name in ("python", "python3", python.name):
         (venv / "bin" / name).symlink_to(python.executable)
     for name, module in (("pip", "pip"), ("pip3", "pip"), ("host", "_sandroom.host")):

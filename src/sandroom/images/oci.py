@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from sandroom.api.errors import ImageError, InvalidRequestError
-from sandroom.api.images import MAX_BASE_LAYERS, ImageConfig, Text
+from sandroom.api.images import MAX_BASE_LAYERS, HealthCheck, ImageConfig, Text
 from sandroom.api.rules import normalise_host, split_authority
 
 T = TypeVar("T")
@@ -111,6 +111,26 @@ class Manifest(Struct):
     layers: list[Descriptor] | None = None
 
 
+_Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class _HealthConfig(Struct, rename="pascal"):
+    """Docker's addition to the configuration. Its times are nanoseconds."""
+
+    test: tuple[Text, ...] | None = None
+    interval: _Int64 | None = None
+    timeout: _Int64 | None = None
+    start_period: _Int64 | None = None
+    start_interval: _Int64 | None = None
+    retries: _Int64 | None = None
+
+    def converted(self) -> HealthCheck | None:
+        names = ("interval", "timeout", "start_period", "start_interval")
+        times = {name: max(getattr(self, name) or 0, 0) / 1e9 for name in names}
+        retries = max(self.retries or 0, 0)
+        return HealthCheck(test=self.test, retries=retries, **times) if self.test else None
+
+
 class _RunConfig(Struct, rename="pascal"):
     env: list[Text] | None = None
     user: Text | None = None
@@ -119,6 +139,8 @@ class _RunConfig(Struct, rename="pascal"):
     entrypoint: tuple[Text, ...] | None = None
     cmd: tuple[Text, ...] | None = None
     on_build: tuple[Text, ...] | None = None
+    healthcheck: _HealthConfig | None = None
+    stop_signal: Text | None = None
 
 
 class _RootFs(Struct):
@@ -186,5 +208,7 @@ def read_config(
         entrypoint=stated.entrypoint or (),
         cmd=stated.cmd or (),
         on_build=stated.on_build or (),
+        healthcheck=stated.healthcheck.converted() if stated.healthcheck else None,
+        stop_signal=stated.stop_signal or "",
     )
     return config, [hex_of(digest) for digest in digests]

@@ -15,11 +15,12 @@ WINDOW = 512 << 10  # bytes that either side may send on a stream before it gets
 
 # The kinds of frame that the host sends. roomd sends CREDIT, SYNC and SOCKET too.
 SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL = range(1, 7)
-RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW = range(7, 13)
+RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO = range(7, 14)
 # The kinds that only roomd sends.
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
 # The flags of a SPAWN frame.
 PTY, DUPLEX, BUILTIN, ANNOUNCE, PASSED_STDIN, UNTAGGED, PASSED_MORE = 1, 2, 4, 8, 16, 32, 64
+GROUPS = 128
 # The payload of a FREEZE frame. The answer is a SYNC with 0, or the errno that prevents a save.
 TO_SAVE, TO_FLUSH = b"\0", b"\1"
 

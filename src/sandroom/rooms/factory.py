@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sandroom.api.audit import Audit
 from sandroom.api.diagnostics import logger
-from sandroom.api.errors import ConflictError, RoomClosedError, UnsupportedError
+from sandroom.api.errors import ConflictError, RoomClosedError, SandroomError, UnsupportedError
 from sandroom.api.images import Contents
 from sandroom.api.results import State
 from sandroom.api.specs import PRIVATE_FOLDER, Network, RoomSpec
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from sandroom.storage.catalog import SnapshotRecord
 
 Opened = TypeVar("Opened", bound=OpenRoom)
+Finish = Callable[[OpenRoom], Awaitable[None]]  # completes a new instance's files and state
 
 
 class RoomFactory:
@@ -97,13 +98,15 @@ class RoomFactory:
         spec: RoomSpec,
         origin: "SnapshotRecord | None" = None,
         defaults: Defaults | None = None,
+        finish: Finish | None = None,
     ) -> OpenRoom:
         """Admits and starts a room.
 
         `origin` takes the place of spec.snapshot, and the caller must keep its layers from being
         collected meanwhile.
         """
-        return await self.admit(tenant, partial(self._create, tenant, spec, origin, defaults))
+        start = partial(self._create, tenant, spec, origin, defaults, finish)
+        return await self.admit(tenant, start)
 
     async def create_internal(
         self,
@@ -114,7 +117,8 @@ class RoomFactory:
     ) -> OpenLinuxRoom:
         """Opens a room for Sandroom's own work, such as a build. The cap on rooms leaves it out."""
         self._store.sweep_once()
-        record = replace(self.resolve(tenant, spec, None, defaults), contents=contents)
+        record = self.resolve(tenant, spec, None, defaults)
+        record = replace(record, contents=contents, is_internal=True)
         opened = await self.start(tenant, record)
         assert isinstance(opened, OpenLinuxRoom)
         return opened
@@ -141,6 +145,7 @@ class RoomFactory:
         spec: RoomSpec,
         origin: "SnapshotRecord | None",
         defaults: Defaults | None,
+        finish: Finish | None,
     ) -> OpenRoom:
         self._store.sweep_once()
         # The collector must leave the layers alone until the room holds them.
@@ -152,7 +157,7 @@ class RoomFactory:
             if spec.image is not None:
                 image = self._launcher.open_image(tenant.name, spec.image)
                 record = replace(record, contents=await layers_in_use.enter_async_context(image))
-            return await self.start(tenant, record)
+            return await self.start(tenant, record, finish=finish)
 
     def _new_room(self, tenant: Tenant, record: RoomRecord, generation: int = 0) -> ManagedRoom:
         """Makes a room that has no instance yet, and is not registered."""
@@ -180,7 +185,11 @@ class RoomFactory:
         self._registry.add(room)
 
     async def start(
-        self, tenant: Tenant, record: RoomRecord, memory: "RestoreSource | None" = None
+        self,
+        tenant: Tenant,
+        record: RoomRecord,
+        memory: "RestoreSource | None" = None,
+        finish: Finish | None = None,
     ) -> OpenRoom:
         """Starts a new room, and gets it ready. After a failure it is closed.
 
@@ -200,6 +209,9 @@ class RoomFactory:
                     room.audit.hide(secret.value)
             room.audit.record("room.created", wall=room.enforced.wall, **record.spec.doors())
             await self._set_up(room, opened, memory)
+            if finish:
+                await finish(opened)
+            await _run_entrypoint(opened, memory)
             if record.spec.keep:
                 await self._keep(room)
         except BaseException:
@@ -210,7 +222,7 @@ class RoomFactory:
         return opened
 
     async def start_again(
-        self, room: ManagedRoom, record: RoomRecord, finish: Callable[[OpenRoom], Awaitable[None]]
+        self, room: ManagedRoom, record: RoomRecord, finish: Finish, *, is_waking: bool = False
     ) -> None:
         """Gives a room a new instance. After a failure, the room is as it was.
 
@@ -221,6 +233,13 @@ class RoomFactory:
         try:
             await self._set_up(room, opened, memory)
             await finish(opened)
+            try:
+                await _run_entrypoint(opened, memory)
+            except SandroomError as error:
+                if not is_waking or opened.room.why_closed:
+                    raise
+                # Otherwise its files could never be reached again, to be saved or put right.
+                room.audit.record_end("entrypoint.failed", reason=error.message)
             if room.stored:
                 await room.stored.commit(room, opened)
         except BaseException:
@@ -275,6 +294,12 @@ class RoomFactory:
             if record.contents:
                 is_new = not (memory or record.disk_name)
                 await apply_image_defaults(opened.room, record.spec.env, is_new)
+            # The host's system has a sudo that refuses already.
+            if room.spec.sudo or (opened.room.config.own_system and not record.is_internal):
+                from sandroom.rooms.features import sudo
+
+                mode = sudo.Mode.EVERYWHERE if room.spec.sudo else sudo.Mode.REFUSING
+                await sudo.set_up(opened.room, mode)
         await self._open_doors(opened, room.spec)
         if room.why_closed:
             raise room.why_closed
@@ -295,8 +320,10 @@ class RoomFactory:
 
 
 def _check_again(room: ManagedRoom) -> None:
-    """Checks a room's wall and mounts against the host and its tenant's policy, as they are now."""
+    """Checks a room's grants against the host and its tenant's policy, as they are now."""
     choose_wall(room.record.wall.name, room.record.wall, room.policy)
+    if room.policy and room.spec.sudo:
+        room.policy.check_sudo()
     for mount in room.spec.mounts:
         # A database's only mount is PostgreSQL, which Sandroom has installed.
         is_own = room.workload or mount.target.startswith(f"{PRIVATE_FOLDER}/")
@@ -309,6 +336,18 @@ def _check_again(room: ManagedRoom) -> None:
                 f"The mount source {mount.source} no longer leads to {granted}.",
                 "Put it back, or close the room.",
             )
+
+
+async def _run_entrypoint(opened: OpenRoom, memory: "RestoreSource | None") -> None:
+    """Runs the image's entrypoint, if that was asked for and did not come with saved memory."""
+    if not opened.room.spec.entrypoint:
+        return
+    assert isinstance(opened, OpenLinuxRoom)
+    if not opened.processes.ran_entrypoint:
+        from sandroom.rooms import entrypoint
+
+        _continue_processes(opened, memory)
+        await entrypoint.run(opened, opened.room.exec_defaults.contents.config)
 
 
 def _continue_processes(opened: OpenRoom, memory: "RestoreSource | None") -> None:

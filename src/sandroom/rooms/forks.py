@@ -1,5 +1,7 @@
 """Starts a room as a copy of one that is open, with the same limits and doors."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from sandroom.api.errors import ForbiddenError
@@ -60,21 +62,19 @@ class Forks:
         spec = replace(_spec_of(parent), image=None, snapshot=None, files_only=False, packages=())
         async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent)
-            fork = await self._factory.create(tenant, spec, origin)
+            finish = partial(_copy_mount_changes, parent)
+            fork = await self._factory.create(tenant, spec, origin, finish=finish)
         fork.room.when_gone(self._layers.schedule_gc)
-        if any(mount.copy_on_write for mount in spec.mounts):
-            assert isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom)
-            await _copy_mount_changes(parent, fork)
         return fork
 
 
-async def _copy_mount_changes(parent: OpenLinuxRoom, fork: OpenLinuxRoom) -> None:
+async def _copy_mount_changes(parent: OpenRoom, fork: OpenRoom) -> None:
     """Copies the changes in copy-on-write mounts, which a snapshot leaves out."""
+    if not any(mount.copy_on_write for mount in fork.room.spec.mounts):
+        return
+    assert isinstance(parent, OpenLinuxRoom) and isinstance(fork, OpenLinuxRoom)
     parent.room.hold()
     try:
         await parent.changes.copy_to(fork.room)
-    except BaseException:
-        await fork.room.close()
-        raise
     finally:
         parent.room.release()

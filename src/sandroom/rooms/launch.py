@@ -88,7 +88,7 @@ class Launcher:
             is_needed = record.origin.checkpoint.shape.writable_usr
         else:
             may_use_apt = bool(network and network.registries and driver.guarantees.root_user)
-            is_needed = may_use_apt or contents.changes_usr
+            is_needed = may_use_apt or contents.changes_usr or record.spec.sudo
         if contents.base is not None or not is_needed:
             return None
         layer = await apt_layer(self._settings, driver.system_owner)

@@ -96,7 +96,7 @@ async def apply_image_defaults(
     room.env = {**room.env, **found.user.env, **image.env, **stated_env}
     room.exec_defaults = replace(
         room.exec_defaults,
-        user=User(found.user.ids, {}),
+        user=found.user._replace(env={}),
         shell=found.shell,
         workdir=absolute(image.workdir or room.exec_defaults.workdir),
         own_python=found.own_python,

@@ -25,6 +25,7 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     needs_disk: bool = False  # on such a host it is refused, and not held in memory
     disk_name: str | None = None  # of the room's last instance, to start on
     writable_usr: bool = False  # as that instance had it
+    is_internal: bool = False  # Sandroom's own work runs in it, such as a build step
     contents: Contents | None = None  # of its image or snapshot; None for the host's bare system
     origin: "SnapshotRecord | None" = None  # it has a checkpoint only if that is to be restored
 

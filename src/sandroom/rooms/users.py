@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sandroom.api.errors import InvalidRequestError
+from sandroom.protocol import frames
 
 _LARGEST_ID = 65534
 
@@ -11,6 +12,7 @@ _LARGEST_ID = 65534
 class User(NamedTuple):
     ids: tuple[int, int]
     env: Mapping[str, str]
+    flags: int = frames.GROUPS  # for each spawn request
 
 
 DEFAULT_USER = User((1000, 1000), {"HOME": "/home/user", "USER": "user", "LOGNAME": "user"})
@@ -29,7 +31,7 @@ def _row(table: bytes, name: str, width: int) -> list[str] | None:
 
 
 def look_up(wanted: str, passwd: bytes, groups: bytes) -> User:
-    """Resolves NAME or UID, with an optional :GROUP, as Docker does."""
+    """Resolves NAME or UID, as Docker does. With a :GROUP, the user has no other groups."""
     name, _, group = wanted.partition(":")
     if row := _row(passwd, name, 7):
         uid, gid = _id(row[2]), _id(row[3])
@@ -46,4 +48,4 @@ def look_up(wanted: str, passwd: bytes, groups: bytes) -> User:
         raise InvalidRequestError(
             f"The room has no user {wanted!r:.100}.", 'Use "root", an id below 65535, or adduser.'
         )
-    return User((uid, gid), env)
+    return User((uid, gid), env, 0 if group else frames.GROUPS)

@@ -35,6 +35,8 @@ class _File(Struct):
     storage: str | None = None
     image: str | None = None
     keep: bool = False
+    sudo: bool = False
+    entrypoint: bool = False
     packages: list[str] = []
     preload: list[str] = []
     env: dict[str, str] = {}
@@ -156,6 +158,10 @@ class Policy(Struct):
         )
         if file.keep:
             self.options["keep"] = True
+        if file.sudo:
+            self.options["sudo"] = True
+        if file.entrypoint:
+            self.options["entrypoint"] = True
         if file.modules:
             self.options["modules"] = {n: self._path(path) for n, path in file.modules.items()}
         if file.seed is not None:

@@ -28,6 +28,10 @@ def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
         need_scope(caller, "databases")
     if spec.snapshot is not None:
         need_scope(caller, "snapshots")
+    if spec.entrypoint:
+        need_scope(caller, "exec")
+    if spec.sudo:
+        policy.check_sudo()
     if spec.network:
         policy.check_network(spec.network)
     for mount in spec.mounts:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import ImageError, SnapshotError
 from sandroom.api.units import format_size
 from sandroom.storage.blob_store import TOO_LARGE, BlobStore
-from sandroom.storage.catalog import LOST, PACKED_FORMAT, RecordStore, SnapshotRecord
+from sandroom.storage.catalog import LOST, RecordStore, SnapshotRecord
 
 _RECORD = "snapshot.json"
 _MAX_RECORD = 4 << 20
@@ -28,7 +28,7 @@ def _tolerate_optional(record: SnapshotRecord, digest: str) -> AbstractContextMa
 
 def _parts(blob_store: BlobStore, record: SnapshotRecord) -> Iterator[tuple[bytes | Path, int]]:
     """Yields the pieces of the archive in order, each as bytes or a file, with its size."""
-    text = msgspec.json.encode(record)
+    text = record.encoded()
     members: list[tuple[str, bytes | Path, int]] = [(_RECORD, text, len(text))]
     members += [
         (f"blobs/{d}", blob_store.blobs / d, blob_store.size_of([d]))
@@ -77,9 +77,6 @@ def _next_size(file: IO[bytes], name: str) -> int:
 
 def _check_portable(record: SnapshotRecord) -> None:
     """A record must not gain access to another tenant's captured layer just by naming it."""
-    if record.format != PACKED_FORMAT:
-        message = f"The snapshot in that file has format {record.format}."
-        raise SnapshotError(message, "Upgrade Sandroom.")
     if record.captures:
         raise tarfile.HeaderError
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -17,9 +17,10 @@ from sandroom.api.stored_rooms import InstanceState, KeptRoom
 from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
 
-# A record of format 1 names only archives, and one of format 2 also captured layers. So whatever
-# leaves this home, in a file or a bucket, has format 1.
-PACKED_FORMAT, FORMAT = 1, 2
+# A record of format 1 names only archives, and one of format 2 also captured layers. In one of
+# format 3, the image also has a health check or a stop signal. Each is written in the lowest format
+# that can hold it, so that earlier releases read all that they can.
+FORMAT = 3
 DAMAGED = ".damaged"  # the suffix of a record that has been set aside
 LOST = "0" * 64  # the digest given to a part of memory that an imported archive lacked
 
@@ -36,14 +37,17 @@ class _Versioned(Struct):
 class Record(Struct, frozen=True, kw_only=True):
     """An image, or the result of a build step, whose name is then the step's cache key."""
 
-    NEWEST_FORMAT: ClassVar[int] = PACKED_FORMAT
-
-    format: int = PACKED_FORMAT
+    format: int = 1  # as it was read; `encoded` works it out anew
     name: str
     created: float = msgspec.field(default_factory=time.time)
     expires: float | None = None
     contents: Contents
     size: int | UnsetType = UNSET  # set when the blobs may be only in a bucket
+
+    def encoded(self) -> bytes:
+        config = self.contents.config
+        version = 3 if config.healthcheck or config.stop_signal else 2 if self.captures else 1
+        return msgspec.json.encode(msgspec.structs.replace(self, format=version))
 
     def size_in(self, blob_store: BlobStore) -> int:
         return blob_store.size_of(self.blobs) if self.size is UNSET else self.size
@@ -71,8 +75,6 @@ class Record(Struct, frozen=True, kw_only=True):
 
 
 class SnapshotRecord(Record, frozen=True, kw_only=True):
-    NEWEST_FORMAT: ClassVar[int] = FORMAT
-
     room: str
     wall: str
     memory: Digest | None = None  # the blob of an isolate's snapshot
@@ -140,13 +142,13 @@ class RecordStore(Generic[R]):
     def is_newer(self, data: bytes) -> bool:
         """Whether a later release wrote the record. If so it is not damaged, only unknown."""
         with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            return msgspec.json.decode(data, type=_Versioned).format > self._kind.NEWEST_FORMAT
+            return msgspec.json.decode(data, type=_Versioned).format > FORMAT
         return False
 
     def decode(self, data: bytes, label: str) -> R:
         try:
             version = msgspec.json.decode(data, type=_Versioned).format
-            if version > self._kind.NEWEST_FORMAT:
+            if version > FORMAT:
                 raise self._error(
                     f"The {self._noun} {label} has format {version}.", "Upgrade Sandroom."
                 )
@@ -176,12 +178,10 @@ class RecordStore(Generic[R]):
 
     def put(self, tenant: str, record: R) -> None:
         """Stores a record, and blocks until it would survive a power cut."""
-        if record.captures:
-            record = msgspec.structs.replace(record, format=FORMAT)
         path = self._path(tenant, record.name)
         path.parent.mkdir(parents=True, exist_ok=True)
         with self._blob_store.temporary_file() as draft:
-            draft.write_bytes(msgspec.json.encode(record))
+            draft.write_bytes(record.encoded())
             self._blob_store.install(draft, path)
         if (damaged := path.with_suffix(DAMAGED)).exists():
             self._blob_store.unlink(damaged)

@@ -14,7 +14,6 @@ from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary
 
-import msgspec
 from msgspec.structs import replace
 
 from sandroom.api.diagnostics import logging_failure
@@ -171,7 +170,7 @@ class SharedRecordStore(RecordStore[R]):
             with self._transaction() as sql:
                 size = self._blobs.hold(sql, holder, digests, record.expires)
                 record = replace(record, size=size)
-                text = msgspec.json.encode(record).decode()
+                text = record.encoded().decode()
                 sql.execute(
                     "INSERT INTO shelves VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) "
                     "DO UPDATE SET record = excluded.record, expires = excluded.expires",
@@ -191,7 +190,7 @@ class SharedRecordStore(RecordStore[R]):
     def mark_used(self, tenant: str, record: R) -> None:
         path = self._path(tenant, record.name)
         with suppress(FileNotFoundError):
-            if path.read_bytes() == msgspec.json.encode(record):
+            if path.read_bytes() == record.encoded():
                 os.utime(path)
                 return
         super().put(tenant, record)

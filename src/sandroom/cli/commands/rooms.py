@@ -18,7 +18,7 @@ from sandroom.api.specs import WORKSPACE
 from sandroom.cli.console import some_of, tell
 from sandroom.cli.flags import F, with_flags
 from sandroom.cli.running import javascript
-from sandroom.cli.running.attach import attach, on_a_terminal
+from sandroom.cli.running.attach import attach, follow, on_a_terminal
 from sandroom.cli.running.options import (
     PASS_THROUGH,
     existing_room_flag,
@@ -126,6 +126,19 @@ def _run_attached(policy: Policy, flags: dict[str, Any], argv: list[str], pty: b
         return _with_files(room, policy, flags, work)
 
 
+def _follow_entrypoint(flags: dict[str, Any]) -> int:
+    policy = policy_from(flags)
+    if not policy.options.get("entrypoint"):
+        raise click.UsageError("Missing argument 'COMMAND...'.")
+    if flags["file"] or flags["user"]:
+        raise InvalidRequestError(
+            "--file and --user are for a command, and the entrypoint starts before them.",
+            "Use --mount, or USER in the image.",
+        )
+    with room_for(policy, flags | {"entrypoint": False}) as room:
+        return _with_files(room, policy, flags, partial(follow, room, room.attach("entrypoint")))
+
+
 def _is_shell(path: Path, text: bytes) -> bool:
     interpreter = _INTERPRETERS.get(path.suffix.lower())
     return interpreter == "bash" or (not interpreter and text.startswith(b"#!"))
@@ -187,9 +200,14 @@ def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
 @click.command("exec", context_settings=PASS_THROUGH)
 @_one_shot_flags
 @click.option("-t", "--tty", is_flag=True, help="Give the command a terminal.")
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
 def execute(command: tuple[str, ...], tty: bool, **flags: Any) -> int:
-    """Run a command in a new room."""
+    """Run a command in a new room.
+
+    With --entrypoint and no command, show the entrypoint's output until it ends.
+    """
+    if not command:
+        return _follow_entrypoint(flags)
     return _run_attached(policy_from(flags), flags, list(command), tty)
 
 

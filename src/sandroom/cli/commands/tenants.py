@@ -119,6 +119,7 @@ def _ceiling_flags(command: F) -> F:
 @click.option(
     "--registries/--no-registries", default=None, help="Package registries, and packages=."
 )
+@click.option("--sudo/--no-sudo", default=None, help="sudo in its rooms and build steps.")
 @click.option(
     "--mount",
     "mounts",

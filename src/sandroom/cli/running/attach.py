@@ -136,6 +136,15 @@ def attach(
     return report(result, limits, cut=max(printed.values()) > (limits.output or math.inf))
 
 
+def follow(room: Room, process: Process) -> int:
+    """Shows a running process's output, passes on signals, and gives its exit code."""
+    with _forwarding_signals(process):
+        for name, data in process.output():
+            write_all(1 if name == "stdout" else 2, data)
+        result = process.wait()
+    return report(result, room.enforced, cut=False)
+
+
 def report(result: Result, limits: Enforced, *, cut: bool) -> int:
     """Says which limit the command reached, if any, and gives its exit code."""
     if cut and limits.output:

@@ -50,6 +50,12 @@ def room_flags(command: F) -> F:
         click.option("--image", metavar="NAME", help="Start from an image of `sandroom image ls`."),
         click.option("--snapshot", metavar="ID", help="Start from a snapshot."),
         click.option("--files-only", is_flag=True, help="Leave the snapshot's memory out."),
+        click.option("--sudo", is_flag=True, help="Let the room's user become the room's root."),
+        click.option(
+            "--entrypoint",
+            is_flag=True,
+            help="Run the image's ENTRYPOINT and CMD, and wait for its HEALTHCHECK.",
+        ),
         *limit_flags(_LIMITS),
         storage_flag,
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
@@ -116,6 +122,10 @@ def policy_from(
         options["wall"] = flags["wall"].lower()
     if flags["storage"]:
         options["storage"] = flags["storage"]
+    if flags["sudo"]:
+        options["sudo"] = True
+    if flags["entrypoint"]:
+        options["entrypoint"] = True
     if flags["image"] is not None:
         options["image"] = flags["image"]
     if flags["snapshot"] is not None:

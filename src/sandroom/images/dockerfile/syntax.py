@@ -12,14 +12,16 @@ from sandroom.images.dockerfile.words import Malformed
 MAX_SIZE = 1 << 20
 _MAX_INSTRUCTIONS = 2000
 # These instructions describe a container that Docker would run, and change no file.
-IGNORED = {"label", "maintainer", "expose", "volume", "stopsignal", "healthcheck"}
+IGNORED = {"label", "maintainer", "expose", "volume"}
 _FLAGS = {
     "from": {"platform"},
     "run": {"network", "mount"},
     "copy": {"from", "chown", "chmod", "link"},
     "add": {"chown", "chmod", "link"},
+    "healthcheck": {"interval", "timeout", "start-period", "start-interval", "retries"},
 }
-_KNOWN = {*IGNORED, *_FLAGS, "arg", "env", "user", "workdir", "shell", "cmd", "entrypoint"}
+_PLAIN = {"arg", "env", "user", "workdir", "shell", "cmd", "entrypoint", "stopsignal"}
+_KNOWN = {*IGNORED, *_FLAGS, *_PLAIN}
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(.*)", re.IGNORECASE)
 _HEREDOC = re.compile(r"[0-9]*<<(-?)([\"']?)([A-Za-z_./][^<\"'\s]*)\2")
 _FLAG = re.compile(r"--([A-Za-z-]+)(?:=((?:\"[^\"]*\"|'[^']*'|[^\s\"'])*))?(?:\s+|$)")

@@ -189,7 +189,9 @@ class Interpreter:
             start = f"import sys; sys.path[0] = {CELL_RUNNER!r}; import _sandroom.__main__"
             argv = ["python3", "-B", "-c", start]
         user, workdir = self._room.exec_defaults.user, self._room.exec_defaults.workdir
-        payload = frames.spawn_payload(argv, self._room.env, workdir, user.ids, frames.DUPLEX)
+        payload = frames.spawn_payload(
+            argv, self._room.env, workdir, user.ids, frames.DUPLEX | user.flags
+        )
         return self._room.instance.connection.spawn(payload, self._on_output)
 
     async def _run(

@@ -64,7 +64,7 @@ def helper_payload(
 ) -> bytes:
     """Builds the request for one of roomd's built-in file calls."""
     argv = [name, path, str(first), str(second)]
-    return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN)
+    return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN | user.flags)
 
 
 def check_helper(exit_code: int, path: str) -> None:
@@ -149,7 +149,7 @@ async def command_payload(
     env = {**terminal, **room.env, **user.env, **(op.env or {})}
     cwd = room.exec_defaults.workdir if op.cwd is None else room.path(op.cwd)
     argv = _argv(room.exec_defaults.shell, op.command)
-    return frames.spawn_payload(argv, env, cwd, user.ids, flags, size), cwd
+    return frames.spawn_payload(argv, env, cwd, user.ids, flags | user.flags, size), cwd
 
 
 async def execute(

@@ -21,6 +21,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 if TYPE_CHECKING:
     from sandroom.api.stored_rooms import SavedOutput
 
+ENTRYPOINT = "entrypoint"  # the id of the process that runs the image's ENTRYPOINT and CMD
 _KEPT_AFTER_END = 256
 _BYTES_KEPT_AFTER_END = 128 << 20
 _UNREAD_LIMIT = 1 << 20
@@ -101,7 +102,7 @@ class OutputBuffer:
 
 
 class SpawnedProcess:
-    """One background process. It keeps the room awake until it ends."""
+    """One background process. Unless it is the entrypoint, it keeps the room awake."""
 
     def __init__(
         self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
@@ -119,7 +120,9 @@ class SpawnedProcess:
         self.stream = start
         self.stream.on_output, self.stream.on_end = self._on_output, self._on_end
         self._watchdog = Watchdog(room, self.stream, timeout)
-        room.hold()
+        self._holds_room = process_id != ENTRYPOINT
+        if self._holds_room:
+            room.hold()
 
     @property
     def info(self) -> ProcessInfo:
@@ -156,7 +159,8 @@ class SpawnedProcess:
         self.stream.acknowledge()
 
     def _on_end(self) -> None:
-        self._room.release()
+        if self._holds_room:
+            self._room.release()
         self._watchdog.cancel()
         if (code := self.stream.exit_code) is not None:
             self._result = self._watchdog.result(code, Capture(0))
@@ -207,12 +211,15 @@ class Processes:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
         self._known: dict[str, SpawnedProcess] = {}
+        self.ran_entrypoint = False
         self.saved_outputs: dict[str, SavedOutput] = {}  # as they were when its memory was stored
 
-    async def spawn(self, op: ops.Spawn) -> ProcessInfo:
+    async def spawn(self, op: ops.Spawn, process_id: str | None = None) -> ProcessInfo:
         flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
         payload, cwd = await command_payload(self._room, op, flags, (op.rows, op.columns))
-        process = SpawnedProcess(self._room, self._room.identity.new_name("p"), op, payload)
+        process_id = process_id or self._room.identity.new_name("p")
+        self.ran_entrypoint |= process_id == ENTRYPOINT
+        process = SpawnedProcess(self._room, process_id, op, payload)
         try:
             await process.stream.until(lambda: process.stream.pid)
         except OSError as error:
@@ -241,16 +248,20 @@ class Processes:
             room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
         )
         stream.pid = process.pid
-        self._room.identity.reserve_name("p", int(process.id[1:]))
+        if process.id != ENTRYPOINT:
+            self._room.identity.reserve_name("p", int(process.id[1:]))
         self._known[process.id] = SpawnedProcess(self._room, process.id, op, stream)
 
     def _forget_old(self) -> None:
-        ended = [known for known in self._known.values() if known.stream.ended]
+        ended = [p for p in self._known.values() if p.stream.ended and p.id != ENTRYPOINT]
         size = 0
         for count, known in enumerate(reversed(ended)):
             if count >= _KEPT_AFTER_END or size > _BYTES_KEPT_AFTER_END:
                 del self._known[known.id]
             size += known.output_size
+
+    def is_running(self, process_id: str) -> bool:
+        return process_id in self._known and not self._known[process_id].stream.ended
 
     def get(self, process_id: str) -> SpawnedProcess:
         if process_id not in self._known:

@@ -16,6 +16,7 @@ from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.stored_rooms import InstanceState
 from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
+from sandroom.rooms import entrypoint
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features.changes.entries import ContentFile
 from sandroom.rooms.features.changes.tracker import SavedMount
@@ -197,6 +198,9 @@ class StoredFiles:
                 await meanwhile.enter_async_context(opened.workload.stopped())
                 how = how._replace(with_memory=how.with_memory and opened.workload.saves_memory)
             if isinstance(opened, OpenLinuxRoom):
+                if not (how.with_memory and "processes" in room.record.wall.captures):
+                    config = opened.room.exec_defaults.contents.config
+                    await meanwhile.enter_async_context(entrypoint.stopped(opened, config))
                 await meanwhile.enter_async_context(opened.room.frozen())
                 await opened.room.update_usage()  # its disk counts at this reading while it sleeps
             if disk := None if how.is_portable else _disk_of(opened):
@@ -316,7 +320,8 @@ class StoredFiles:
             )
         else:
             record = next_record(room, stored)
-        await self._parts.factory.start_again(room, record, partial(self._carry_over, stored))
+        finish = partial(self._carry_over, stored)
+        await self._parts.factory.start_again(room, record, finish, is_waking=True)
 
     async def _carry_over(self, stored: StoredRoom, opened: OpenRoom) -> None:
         if not isinstance(opened, OpenLinuxRoom):

@@ -10,6 +10,7 @@ def save_host_state(opened: OpenLinuxRoom, instance: GuestInstance) -> HostState
     return HostState(
         placeholders=egress.vault.accepted() if egress else {},
         processes=opened.processes.saved_state(),
+        ran_entrypoint=opened.processes.ran_entrypoint,
         runners=opened.contexts.saved_state(),
         spare_runner=instance.runner.number if instance.runner else 0,
         injected_files=sorted(opened.room.injected_files),
@@ -24,6 +25,7 @@ def adopt_host_state(opened: OpenLinuxRoom, instance: GuestInstance, host_state:
     streams = instance.restored_streams
     opened.room.injected_files.update(host_state.injected_files)
     instance.runner = streams.pop(host_state.spare_runner, None)
+    opened.processes.ran_entrypoint = host_state.ran_entrypoint
     for process in host_state.processes:
         if stream := streams.pop(process.stream, None):
             opened.processes.adopt(process, stream)

@@ -24,7 +24,7 @@ from sandroom.rooms.room import LiveRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.storage import archives, space
-from sandroom.storage.catalog import PACKED_FORMAT, Record, SnapshotRecord
+from sandroom.storage.catalog import Record, SnapshotRecord
 from sandroom.storage.uploads import Uploads
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ class Snapshots:
             base = replace(checkpoint.base, layers=(*shared, *own_below))
             checkpoint = self.checkpoints.with_base(checkpoint, base)
         contents = replace(record.contents, layers=(*shared, *own))
-        return replace(record, format=PACKED_FORMAT, contents=contents, checkpoint=checkpoint)
+        return replace(record, contents=contents, checkpoint=checkpoint)
 
     async def take(
         self, opened: OpenRoom, expires_in: float | str | None, files_only: bool

@@ -32,6 +32,8 @@ class RoomOptions(TypedDict, total=False):
     limits: Limits | None
     storage: Storage | None
     keep: bool | None
+    sudo: bool | None
+    entrypoint: bool | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None
     env: Mapping[str, str] | None

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from sandroom.api import images as model
@@ -17,8 +18,10 @@ from sandroom.api.operations.images import GetImage
 from sandroom.api.specs import WORKSPACE, Network
 from sandroom.images.dockerfile import syntax, words
 from sandroom.images.dockerfile.context import Context
+from sandroom.images.dockerfile.healthcheck import parse_healthcheck
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
+from sandroom.images.signals import signal_number
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image import files
 from sandroom.sdk.image.session import BuildSession
@@ -26,6 +29,17 @@ from sandroom.sdk.transport.uploads import Blob
 
 _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
 _MAX_STAGE_DEPTH = 100
+
+
+def _check_step(step: AnyStep) -> None:
+    """A constructor checks no field, and an image with a bad one could be stored but not read."""
+    try:
+        msgspec.json.decode(msgspec.json.encode(step), type=type(step))
+    except (msgspec.ValidationError, UnicodeError) as error:
+        if "length <=" in str(error):
+            cause = "an argument is longer than 128 KiB, or there are too many"
+            raise Malformed(cause, "Put it in a file, and COPY that.") from None
+        raise Malformed(f"an argument cannot be used ({error})") from None
 
 
 class Build:
@@ -199,6 +213,12 @@ class _Stage:
         return (*self._shell, instruction.text) if listed is None else tuple(listed)
 
     async def add(self, instruction: Instruction) -> None:
+        count = len(self.steps)
+        await self._translate(instruction)
+        for step in self.steps[count:]:
+            _check_step(step)
+
+    async def _translate(self, instruction: Instruction) -> None:
         text, steps = instruction.text, self.steps
         match instruction.name:
             case "arg":
@@ -223,6 +243,12 @@ class _Stage:
             case "entrypoint":
                 cmd = None if self._has_cmd else ()
                 steps.append(model.Configure(entrypoint=self._argv(instruction), cmd=cmd))
+            case "healthcheck":
+                steps.append(model.Configure(healthcheck=parse_healthcheck(instruction)))
+            case "stopsignal":
+                if not signal_number(name := self._expand(text)):
+                    raise Malformed(f"there is no signal {name!r:.40}", "Write SIGTERM, or 15.")
+                steps.append(model.Configure(stop_signal=name))
             case "run":
                 steps.append(self._run(instruction))
             case "copy" | "add":

@@ -15,7 +15,6 @@ from sandroom.server.e2b import connect, files, interpreter, processes, transfer
 from sandroom.server.e2b.access_tokens import AccessTokens
 from sandroom.server.e2b.control import Control
 from sandroom.server.e2b.messages import text_of
-from sandroom.server.e2b.provision import provision_again
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.guard import log_refusal
 from sandroom.server.http.replies import json_reply
@@ -71,8 +70,6 @@ class E2bApp:
         sandbox = await AuthorizedSandbox.authorize(
             self._middleware, self._tokens, room, token, resumes=resumes
         )
-        if resumes:
-            await provision_again(sandbox)
         return await handle(sandbox, request)
 
     async def _answer(self, request: Request, *, is_for_sandbox: bool) -> Response:

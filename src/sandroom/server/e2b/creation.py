@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
@@ -97,6 +97,7 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
             idle="unlimited",
             output="unlimited",
         ),
+        sudo=policy.sudo,
         env=new.env_vars or {},
         network=egress.network_of(wanted, who.caller),
         labels=(new.metadata or {}) | attributes,
@@ -120,19 +121,31 @@ async def _finish_creation(
     return sandbox
 
 
+async def _create_room(
+    middleware: Middleware, who: Identity, spec: RoomSpec, *, rate_limited: bool = True
+) -> RoomInfo:
+    """Where the account has no root, the sandbox starts all the same, and its sudo says why not."""
+    try:
+        return await middleware.call(who, ops.CreateRoom(spec=spec), rate_limited=rate_limited)
+    except UnsupportedError:
+        if not spec.sudo:
+            raise
+        return await _create_room(middleware, who, replace(spec, sudo=False), rate_limited=False)
+
+
 async def create(middleware: Middleware, who: Identity, new: NewSandbox) -> Sandbox:
     policy = who.caller.policy
     assert policy
     seconds = fit_timeout(policy, new.timeout)
     spec = _spec(new, who, policy, seconds)
     try:
-        info = await middleware.call(who, ops.CreateRoom(spec=spec))
+        info = await _create_room(middleware, who, spec)
     except NotFoundError:
         if new.template not in _DEFAULT_TEMPLATES:
             raise
         packages = _DEFAULT_TEMPLATES[new.template] if policy.registries else ()
-        substitute = ops.CreateRoom(spec=replace(spec, image=None, packages=packages))
-        info = await middleware.call(who, substitute, rate_limited=False)
+        substitute = replace(spec, image=None, packages=packages)
+        info = await _create_room(middleware, who, substitute, rate_limited=False)
     return await _finish_creation(middleware, who, info, seconds)
 
 

@@ -28,7 +28,6 @@ class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED
     secret: str
     template: str
     home: str = ""
-    instance: int = 0  # of the room, in which sudo was last set up
     workdir: str = ""  # if the template has one
     egress: str = "{}"  # as it was asked for, in JSON
     timeout: Time = 0  # as it was last given

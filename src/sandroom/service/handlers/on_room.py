@@ -34,7 +34,7 @@ async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
 
 @handles(ops.ListProcesses, on_room=True)
 async def list_processes(room: ManagedRoom, op: ops.ListProcesses) -> list[ProcessInfo]:
-    if not (room.opened or (room.stored and room.stored.has_processes)):
+    if not (room.opened or room.spec.entrypoint or (room.stored and room.stored.has_processes)):
         return []
     opened = await room.started()
     assert isinstance(opened, OpenLinuxRoom)

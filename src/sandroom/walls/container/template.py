@@ -90,6 +90,7 @@ class Template:
             stream = room.connection.new_stream(on_output)
             request = {
                 "user": USER_ID,
+                "has_groups": self._host.ids.has_range,
                 "capabilities": list(capabilities.values()),
                 "limits": list(plan.resource_limits(self._host, room.config).items()),
                 "tag": stream.number,

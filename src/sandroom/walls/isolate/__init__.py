@@ -29,6 +29,8 @@ CAPABILITIES = Capabilities(
         "databases",
         "files_only",
         "keep",
+        "sudo",
+        "entrypoint",
     ),
     resolve_limits=isolate_quota,
 )

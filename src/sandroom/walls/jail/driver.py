@@ -73,7 +73,7 @@ class JailDriver:
         return {
             **self._monitor.version,
             "CPU": _processor(),
-            "Sandroom": digest_of("roomd", "boot"),
+            "Sandroom": digest_of("roomd", "boot", "sudo"),
             "range of ids": str(self.guarantees.root_user),
         }
 

@@ -373,7 +373,8 @@ class GuestInstance:
 
         argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom.preloaded", *self.config.preload]
         env = plan.environment(self.config)
-        payload = frames.spawn_payload(argv, env, WORKSPACE, (USER_ID, USER_ID), frames.DUPLEX)
+        flags = frames.DUPLEX | frames.GROUPS
+        payload = frames.spawn_payload(argv, env, WORKSPACE, (USER_ID, USER_ID), flags)
         stream = self.connection.spawn(payload, on_output)
         with suppress(TimeoutError):
             async with asyncio.timeout(_TIMEOUT):

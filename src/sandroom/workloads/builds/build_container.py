@@ -19,7 +19,7 @@ from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.api.units import format_size
 from sandroom.images import apt_layer
 from sandroom.rooms.factory import RoomFactory
-from sandroom.rooms.features import commands
+from sandroom.rooms.features import commands, sudo
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.provision import (
     SCRATCH,
@@ -79,10 +79,22 @@ class BuildContainer:
     async def make_folder(self, path: str, owner: User) -> None:
         await make_owned_folder(self.room, path, owner)
 
+    async def allow_sudo(self, user: User) -> None:
+        """Lets a step's command use sudo, unless the account or the tenant may not have that.
+
+        Root's step sees a sudo only if the image has one, since that step may well install it.
+        """
+        policy = self.job.policy
+        if self.room.enforced.root_user and (not policy or policy.sudo):
+            mode = sudo.Mode.EVERYWHERE if user.ids[0] else sudo.Mode.IF_INSTALLED
+            await sudo.set_up(self.room, mode)
+        elif user.ids[0] and self.contents.base is not None:
+            await sudo.set_up(self.room, sudo.Mode.REFUSING)
+
     async def _payload(
         self, command: str | Sequence[str], user: User, cwd: str | None, env: Mapping[str, str]
     ) -> tuple[bytes, str]:
-        self.room.exec_defaults = replace(self.room.exec_defaults, user=User(user.ids, {}))
+        self.room.exec_defaults = replace(self.room.exec_defaults, user=user._replace(env={}))
         own = {name: self.contents.config.env.get(name, text) for name, text in user.env.items()}
         args = command if isinstance(command, str) else list(command)
         op = ops.Exec(room=self.room.id, command=args, cwd=cwd, env={**own, **env})

@@ -35,6 +35,7 @@ from sandroom.workloads.builds.registries import open_network
 
 _KEY_FORMAT = 1
 _STEP_ESTIMATE = 4 << 30  # the default ceiling on a step's disk
+_REPLACED = ("user", "shell", "entrypoint", "cmd", "healthcheck", "stop_signal")
 
 
 def _configure(contents: Contents, step: model.Configure) -> Contents:
@@ -45,7 +46,7 @@ def _configure(contents: Contents, step: model.Configure) -> Contents:
         env[name] = earlier.join(re.split(own_name, value)) if step.extends else value
         if len(env[name]) > model.MAX_TEXT:
             raise ImageError(f"{name:.80} is longer than 128 KiB.", "Put it in a file.")
-    stated = {name: getattr(step, name) for name in ("user", "shell", "entrypoint", "cmd")}
+    stated = {name: getattr(step, name) for name in _REPLACED}
     stated = {name: value for name, value in stated.items() if value is not None}
     return replace(contents, config=replace(contents.config, env=env, **stated))
 
@@ -68,9 +69,9 @@ async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
             await container.call("write", f"{SCRATCH}/script", 0, 0o755, stdin=command.encode())
             command = (f"{SCRATCH}/script",)
         await open_network(container, step.network)
-        await container.run(
-            command, await container.user(step.user), cwd=step.cwd or None, env=step.env
-        )
+        user = await container.user(step.user)
+        await container.allow_sudo(user)
+        await container.run(command, user, cwd=step.cwd or None, env=step.env)
         return await container.result()
 
 

@@ -1,0 +1,43 @@
+"""Has roomd put guest/sudo on a room's PATH, and start its commands if the room may have root.
+
+This is done for each new instance, so nothing of it has to be in a snapshot, or in the pool's key.
+"""
+
+from enum import IntEnum
+
+from sandroom.api.errors import SpawnError, UnsupportedError
+from sandroom.images.interpreter import VENV
+from sandroom.protocol import frames
+from sandroom.protocol.stream import discard
+from sandroom.rooms.linux_room import LinuxRoom
+
+# Mode.REFUSING uses the first that exists.
+_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", f"{VENV}/bin")
+
+
+class Mode(IntEnum):
+    """The argument of a SUDO frame, as in guest/roomd/wire.h."""
+
+    REFUSING = 0  # one link, so that sudo can say which option it needs
+    EVERYWHERE = 1
+    IF_INSTALLED = 2  # it works, but only in place of the image's own sudo
+
+
+async def set_up(room: LinuxRoom, mode: Mode) -> None:
+    if mode is not Mode.REFUSING and not room.enforced.root_user:
+        raise UnsupportedError(
+            "sudo=True needs a range of ids, and this account has none, so its rooms have no root.",
+            "Install the uidmap package and give the account a range in /etc/subuid and "
+            "/etc/subgid.",
+        )
+    mounted = tuple(f"{mount.target}/" for mount in room.config.mounts)
+    folders = [folder for folder in _FOLDERS if not f"{folder}/sudo/".startswith(mounted)]
+    connection = room.instance.connection
+    stream = connection.new_stream(discard)
+    connection.send(stream.number, frames.SUDO, "\0".join([*folders, ""]).encode(), mode)
+    if mode is Mode.REFUSING:  # it cannot fail, and roomd does it before any later call
+        return
+    try:
+        await stream.until()
+    except OSError as error:
+        raise SpawnError(f"sudo could not be set up in the room: {error.strerror}.") from None
