@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from sandroom.network.registries import find_registries
+from sandroom.network.tool_settings import find_pip_registries
 
 # With `quiet` or `user`, a plain `pip config list` shows none of this.
 CONFIG = """
@@ -38,7 +38,7 @@ def config(tmp_path, monkeypatch):
 def test_variables_override_the_install_section_which_overrides_the_global(config, monkeypatch):
     monkeypatch.setenv("PIP_FIND_LINKS", "https://variable.example/links")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "")  # pip ignores an empty value
-    found = find_registries(pip_only=True)
+    found = find_pip_registries()
     hosts = [rule.host for rule in found.rules]
     assert hosts == ["install.example", "one.example", "two.example", "variable.example"]
     assert found.env["PIP_TRUSTED_HOST"] == "two.example" and not found.is_pip_default
@@ -54,15 +54,15 @@ def test_the_users_file_overrides_the_systems(config, tmp_path, monkeypatch):
             f"[install]\nindex-url=https://{name}.example"
         )
         monkeypatch.setenv(variable, str(tmp_path / name))
-    assert find_registries(pip_only=True).pip_indexes[0] == "https://personal.example"
+    assert find_pip_registries().pip_indexes[0] == "https://personal.example"
 
 
 def test_no_index_leaves_only_the_links(config, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "Yes")
-    assert [rule.host for rule in find_registries(pip_only=True).rules] == ["global.example"]
+    assert [rule.host for rule in find_pip_registries().rules] == ["global.example"]
 
 
 def test_the_default_index_comes_with_the_host_of_its_files(config, monkeypatch):
     monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
-    found = find_registries(pip_only=True)
+    found = find_pip_registries()
     assert found.is_pip_default and len({rule.host for rule in found.rules}) == 2

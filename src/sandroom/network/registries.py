@@ -1,4 +1,4 @@
-"""The package indexes that the host's pip, npm and apt are set up for, as a room sees them."""
+"""The package registries as a room sees them, and those of the host's pip, uv, npm and apt."""
 
 import json
 import os
@@ -24,20 +24,32 @@ _READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a wa
 APT_FOLDER = Path("/etc/apt")
 _MIN_TOKEN_LENGTH = 24
 _MAX_SOURCES = 100
+_TOOL_TIMEOUT = 60
 _FIRST_UNPRIVILEGED_PORT = 1024
-_CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
-_URL = re.compile(r"https?://\S+")
+CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
+URL = re.compile(r"https?://\S+")
+
+
+def _destination(address: str) -> Destination:
+    url = urlsplit(address)
+    name = url.netloc.rpartition("@")[2].removesuffix(f":{url.port}")
+    to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
+    is_local = to.is_host_loopback or to.host == "localhost"
+    return Destination(HOST_LOOPBACK, to.port) if is_local else to
 
 
 @dataclass
 class Registries:
     """The rules, secrets, variables and files that let a room install packages."""
 
+    tool: str = "registry"  # whose settings these are, which keeps the tools' markers apart
     rules: list[Rule] = field(default_factory=list)
     secrets: dict[str, Secret] = field(default_factory=dict)  # by their markers in `env`
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # for the host's system only
     config_files: dict[str, str] = field(default_factory=dict)  # may name secrets, as `env` does
+    links: dict[str, str] = field(default_factory=dict)  # symlinks to make, and their targets
+    failures: dict[str, str] = field(default_factory=dict)  # why a tool's settings are missing
     # Indexes on the host's loopback. The room reaches them at the same address as the host does,
     # since package managers write that address into lock files.
     forwarded_ports: set[int] = field(default_factory=set)
@@ -45,6 +57,32 @@ class Registries:
     local_index: str | None = None
     pip_indexes: list[str] = field(default_factory=list)  # the main one first
     is_pip_default: bool = False  # whether pip's main index is the public one
+
+    def update(self, other: "Registries") -> None:
+        """Adds what another tool is set up for."""
+        self.rules += other.rules
+        self.secrets |= other.secrets
+        self.env |= other.env
+        self.files |= other.files
+        self.config_files |= other.config_files
+        self.links |= other.links
+        self.failures |= other.failures
+        self.forwarded_ports |= other.forwarded_ports
+
+    def require(self, tool: str) -> None:
+        """Raises PackageError if the tool's settings could not be read."""
+        if tool in self.failures:
+            raise PackageError(self.failures[tool], f"Check that {tool} works on the host.")
+
+    def add_login(self, value: str, *addresses: str) -> str:
+        """Makes `value` a secret for reading from the URLs' hosts. Returns its marker."""
+        marker = f"<{self.tool} login {len(self.secrets)}>"
+        self.secrets[marker] = Secret(value, [f"GET,HEAD {_destination(a)}" for a in addresses])
+        return marker
+
+    def add_user_name(self, name: str, *addresses: str) -> str:
+        """Like `add_login`. A short name stays plain, since the index's own pages may have it."""
+        return name if len(name) < _MIN_TOKEN_LENGTH else self.add_login(name, *addresses)
 
     def use_uv_as_pip(self) -> None:
         """Points uv at pip's indexes, for Sandroom's own installs, where it reads no config."""
@@ -56,20 +94,14 @@ class Registries:
 
         A login in the URL becomes a secret. `only_below` limits the rule to the URL's path.
         """
-        url = urlsplit(address)
+        url, to = urlsplit(address), _destination(address)
         authority = url.netloc.rpartition("@")[2]
-        name = authority.removesuffix(f":{url.port}")
-        to = Destination(normalise_host(name), url.port or WEB_PORTS[url.scheme])
-        if to.is_host_loopback or to.host == "localhost":
-            if (
-                url.scheme == "http"
-                and to.port >= _FIRST_UNPRIVILEGED_PORT
-                and to.host in LOOPBACK_NAMES
-            ):
+        if to.host == HOST_LOOPBACK:
+            is_forwarded = url.scheme == "http" and to.port >= _FIRST_UNPRIVILEGED_PORT
+            if is_forwarded and url.hostname in LOOPBACK_NAMES:
                 self.forwarded_ports.add(to.port)
             else:
-                authority = str(Destination(HOST_LOOPBACK, to.port))
-            to = Destination(HOST_LOOPBACK, to.port)
+                authority = str(to)
         path = f"{url.path}*" if only_below else ""
         self.rules.append(
             Rule(to.host, frozenset([to.port]), _READ_METHODS, path, any_address=True)
@@ -79,8 +111,7 @@ class Registries:
             if part and part == url.username and url.password and len(part) < _MIN_TOKEN_LENGTH:
                 login.append(part)  # a plain name, which the index's own pages may contain
             elif part:
-                login.append(f"<registry login {len(self.secrets)}>")
-                self.secrets[login[-1]] = Secret(unquote(part), [f"GET,HEAD {to}"])
+                login.append(self.add_login(unquote(part), address))
         if login:
             authority = f"{':'.join(login)}@{authority}"
         return url._replace(netloc=authority).geturl()
@@ -90,7 +121,7 @@ def public_sources(text: str) -> list[Rule]:
     """Makes rules for the URLs in `text`: read-only, and only at public addresses."""
     rules = []
     without_comments = "\n".join(line.partition("#")[0] for line in text.splitlines())
-    for address in _URL.findall(without_comments)[:_MAX_SOURCES]:
+    for address in URL.findall(without_comments)[:_MAX_SOURCES]:
         with suppress(ValueError):
             url = urlsplit(address)
             host = normalise_host(url.hostname or "")
@@ -102,22 +133,29 @@ def public_sources(text: str) -> list[Rule]:
     return rules
 
 
-def _output_of(*command: str, **env: str) -> str:
-    # Run in /, so that a project's own .npmrc cannot open a door.
-    done = subprocess.run(
-        command,
-        cwd="/",
-        env=os.environ | env,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        raise PackageError(
-            f"The host's package settings cannot be read: {done.stderr.strip()[-300:]}",
-            "Check `pip config list` and `npm config list`.",
+def output_of(*command: str, **env: str) -> str:
+    """Runs one of the host's tools. It runs in /, so that a project's files cannot open a door."""
+    try:
+        done = subprocess.run(
+            command,
+            cwd="/",
+            env=os.environ | env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=_TOOL_TIMEOUT,
         )
+    except subprocess.TimeoutExpired:
+        raise PackageError(f"{command[0]} did not end in {_TOOL_TIMEOUT} s.") from None
+    if done.returncode:
+        raise PackageError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")
     return done.stdout
+
+
+def read_config(path: Path) -> str:
+    """Returns a tool's file, or "" if this account has none there."""
+    is_readable = path.is_absolute() and os.path.isfile(path) and os.access(path, os.R_OK)
+    return path.read_text(encoding="utf-8-sig") if is_readable else ""
 
 
 def _local_path(location: str) -> str:
@@ -125,14 +163,14 @@ def _local_path(location: str) -> str:
 
 
 def add_pip(found: Registries) -> None:
-    pip = host_pip_settings(_output_of)
-    indexes = [found.allow_url(url) for url in pip.indexes if _URL.match(url)]
-    links = [found.allow_url(url) for url in pip.links if _URL.match(url)]
+    pip = host_pip_settings(output_of)
+    indexes = [found.allow_url(url) for url in pip.indexes if URL.match(url)]
+    links = [found.allow_url(url) for url in pip.links if URL.match(url)]
     for url in pip.file_hosts:
         found.allow_url(url)
-    local = (os.path.abspath(_local_path(link)) for link in pip.links if not _URL.match(link))
+    local = (os.path.abspath(_local_path(link)) for link in pip.links if not URL.match(link))
     found.local_links = [path for path in local if os.path.isdir(path)]
-    if pip.indexes and not _URL.match(pip.indexes[0]):
+    if pip.indexes and not URL.match(pip.indexes[0]):
         found.local_index = _local_path(pip.indexes[0])
     found.pip_indexes = indexes
     found.is_pip_default = pip.is_default
@@ -152,21 +190,21 @@ def add_uv(found: Registries) -> None:
     indexes = [
         replace(index, url=found.allow_url(index.url))
         for index in host_indexes()
-        if _URL.match(index.url)
+        if URL.match(index.url)
     ]
     if not indexes:
         indexes = [UvIndex(url) for url in found.pip_indexes[1:]]
     if not any(index.default for index in indexes) and not found.is_pip_default:
         indexes += [UvIndex(url, default=True) for url in found.pip_indexes[:1]]
     if indexes:
-        found.config_files[f"{_CONFIG_FOLDER}/uv/uv.toml"] = uv_config(indexes)
-        found.env["XDG_CONFIG_DIRS"] = f"{_CONFIG_FOLDER}:/etc/xdg"
+        found.config_files[f"{CONFIG_FOLDER}/uv/uv.toml"] = uv_config(indexes)
+        found.env["XDG_CONFIG_DIRS"] = f"{CONFIG_FOLDER}:/etc/xdg"
 
 
 def add_npm(found: Registries) -> None:
     if npm := shutil.which("npm"):
-        for key, url in json.loads(_output_of(npm, "config", "list", "--json")).items():
-            if key.rpartition(":")[2] == "registry" and _URL.match(str(url)):
+        for key, url in json.loads(output_of(npm, "config", "list", "--json")).items():
+            if key.rpartition(":")[2] == "registry" and URL.match(str(url)):
                 found.env[f"npm_config_{key}"] = found.allow_url(url)
         found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
@@ -177,23 +215,10 @@ def add_apt(found: Registries) -> None:
     for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
         if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
             lines = [
-                _URL.sub(
+                URL.sub(
                     lambda url: found.allow_url(url[0], with_login=False), line.partition("#")[0]
                 )
                 for line in path.read_text(encoding="utf-8-sig").splitlines()
                 if not line.lstrip().startswith("#")
             ]
             found.files[f"/etc/apt/{path.relative_to(folder)}"] = "\n".join(lines) + "\n"
-
-
-def find_registries(*, pip_only: bool = False) -> Registries:
-    found = Registries()
-    try:
-        for add in (add_pip,) if pip_only else (add_pip, add_uv, add_npm, add_apt):
-            add(found)
-    except ValueError:  # its message could quote a password
-        raise PackageError(
-            "The host's package settings hold a malformed URL or file.",
-            "Check `pip config list`, `npm config list`, uv.toml and /etc/apt.",
-        ) from None
-    return found

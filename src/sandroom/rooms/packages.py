@@ -90,10 +90,10 @@ class _Builder:
     async def build(self, layer: Path) -> None:
         from uv import find_uv_bin
 
-        from sandroom.network.registries import find_registries
+        from sandroom.network.tool_settings import find_pip_registries
 
         self._settings.say(f"installing {self._shown} (once; later rooms reuse it)")
-        registries = await asyncio.to_thread(find_registries, pip_only=True)
+        registries = await asyncio.to_thread(find_pip_registries)
         registries.use_uv_as_pip()
         mounts = [Mount(find_uv_bin(), _UV)]
 

@@ -81,7 +81,7 @@ def _token(variable: str | None) -> str | None:
 @_limit_flags
 @click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set or pass a variable.")
 @click.option("--allow", metavar="RULE", multiple=True, help="Open the network to another host.")
-@click.option("--registries", is_flag=True, help="Open the host's pip, npm and apt indexes.")
+@click.option("--registries", is_flag=True, help="Open the host's package registries.")
 @json_flag
 def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
     """Have claude-code, codex or opencode do TASK (or stdin, for -) on a copy of REPO.

@@ -67,9 +67,7 @@ def room_flags(command: F) -> F:
         ),
         path_flags,
         _many("--allow", metavar="RULE", help="Open the network to a host, such as example.com."),
-        click.option(
-            "--registries", is_flag=True, help="Open the host's pip, npm and apt indexes."
-        ),
+        click.option("--registries", is_flag=True, help="Open the host's package registries."),
         _many(
             "--secret",
             metavar="NAME@HOST[,HOST]",

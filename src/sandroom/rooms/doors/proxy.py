@@ -12,7 +12,7 @@ from sandroom.images.host_root import CA_BUNDLES
 from sandroom.linux.sockets import Server
 from sandroom.network.authority import authority
 from sandroom.network.proxy import ProxyConnection
-from sandroom.network.registries import Registries, find_registries
+from sandroom.network.registries import Registries
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
@@ -51,6 +51,8 @@ async def host_registries() -> Registries:
     """
     key = frozenset(os.environ.items())
     if key not in _known_registries:
+        from sandroom.network.tool_settings import find_registries
+
         found = await asyncio.to_thread(find_registries)
         _known_registries.clear()
         _known_registries[key] = found
@@ -79,7 +81,7 @@ class ProxyDoor(NetworkDoor):
             self._room.audit.record_end("network.failed", reason=error.message)
 
     async def _install_ca_in_image(self, bundle: bytes) -> None:
-        """Adds the proxy's CA to an image's own bundle.
+        """Adds the proxy's CA to the bundle of an image, or of a room that can run apt.
 
         Programs are pointed to a private copy, since installing ca-certificates rewrites the usual
         one.
@@ -110,7 +112,7 @@ class ProxyDoor(NetworkDoor):
     async def _open(self) -> None:
         room = self._room
         bundle = authority().certificate + self._trust.bundle
-        if room.config.own_system:
+        if room.config.own_system or room.config.system_layer:
             await self._install_ca_in_image(bundle)
         else:
             await self._write(CA_BUNDLES[0], bundle)
@@ -141,3 +143,7 @@ class ProxyDoor(NetworkDoor):
             files = files if self._room.config.own_system else files | registries.files
             for path, text in files.items():
                 await self._write(path, text.encode())
+            owner = commands.administrator(self._room)
+            for path, target in registries.links.items():
+                with suppress(FileError):  # it is there already, or the image has its own
+                    await commands.call_helper(self._room, owner, "link", path, target)

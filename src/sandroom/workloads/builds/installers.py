@@ -1,23 +1,21 @@
 """The steps that install packages. The tools are the image's own, or mounted for the step."""
 
 import asyncio
-import functools
 import importlib.util
 import platform
 import posixpath
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from sandroom import images
-from sandroom.api.errors import ImageError, SandroomError, UnsupportedError
+from sandroom.api.errors import ImageError, UnsupportedError
 from sandroom.api.images import FILES, Apt, Conda, Contents, CopyTarget, Npm, Pip
 from sandroom.api.specs import Mount, Network, private_mount
 from sandroom.images import host_root
 from sandroom.images.interpreter import VENV
+from sandroom.network.conda_settings import conda_forge_url
 from sandroom.network.registries import Registries
 from sandroom.rooms.packages import UV_FLAGS, index_flags
 from sandroom.rooms.provision import SCRATCH
@@ -89,6 +87,7 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
         return mounts[-1].target
 
     registries = await known_registries(job)
+    registries.require("pip")
     flags = index_flags(job.settings, registries, mount_folder)
     flags += ["--requirement", step.requirements] if step.requirements else []
     async with build_container(job, contents, mounts) as container:
@@ -119,6 +118,7 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
     async with build_container(job, contents) as container:
         if not await container.try_run("npm", "--version"):
             raise ImageError("The image has no npm on its PATH.", 'Add .conda("nodejs") first.')
+        (await known_registries(job)).require("npm")
         await open_network(container, _REGISTRIES)
         user = _installer(container)
         await container.make_folder(NPM, user)
@@ -137,19 +137,6 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
         return _with_programs(await container.result(), f"{NPM}/shim:{NPM}/bin")
 
 
-@functools.cache
-def _channel_url() -> str:
-    """Returns conda-forge's URL. It blocks.
-
-    It asks in a child process, so that rattler's threads and memory do not stay in this one.
-    """
-    code = "from rattler import Channel; print(Channel('conda-forge').base_url)"
-    done = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
-    if not done.stdout:
-        raise SandroomError(f"py-rattler cannot be loaded: {done.stderr.strip()[-300:]}")
-    return done.stdout.strip()
-
-
 async def _glibc_version(container: BuildContainer) -> str:
     for argv in (("getconf", "GNU_LIBC_VERSION"), (_LOADERS[platform.machine()], "--version")):
         if found := re.search(r"(?:glibc|version) (2\.\d+)", await container.try_run(*argv) or ""):
@@ -164,7 +151,7 @@ async def _install_conda(
     container: BuildContainer, step: Conda, tools: str, env: dict[str, str]
 ) -> None:
     registries = Registries()
-    registries.allow_url(await asyncio.to_thread(_channel_url), only_below=True)
+    registries.allow_url(await asyncio.to_thread(conda_forge_url), only_below=True)
     await open_network(container, _REGISTRIES, registries)
     await container.make_folder(CONDA, DEFAULT_USER)
     argv = [f"{VENV}/bin/python", f"{tools}/conda_install.py", "--in-image", CONDA, *step.packages]
@@ -209,6 +196,8 @@ async def apt(job: Job, contents: Contents, step: Apt) -> Contents:
                 "This system has no apt, or its /usr cannot be overlaid.",
                 "Use .conda(), or start from a Debian or Ubuntu image.",
             )
+        if contents.base is None:
+            (await known_registries(job)).require("apt")
         await open_network(container, _REGISTRIES)
         argv = ["/bin/sh", "-c", _APT, "apt", *step.packages]
         await container.run(

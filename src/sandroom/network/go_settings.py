@@ -1,0 +1,63 @@
+"""Opens the module proxies and the checksum database that the host's Go is set up for."""
+
+import json
+import netrc
+import os
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, urlsplit
+
+from sandroom.api.errors import PackageError
+from sandroom.network.registries import URL, Registries, output_of, read_config
+
+# Without the last three, a room would ask public servers about the host's private modules.
+_NAMES = ("GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")
+
+
+def _settings() -> dict[str, str]:
+    """Reads the variables and the file of `go env -w`. Only a Go that works knows its defaults."""
+    defaults = {}
+    if go := shutil.which("go"):
+        with suppress(PackageError, OSError, ValueError):  # such as a shim with no version
+            defaults = json.loads(output_of(go, "env", "-json", *_NAMES, GOTOOLCHAIN="local"))
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    path = os.environ.get("GOENV") or str(config / "go/env")
+    lines = read_config(Path(path)).splitlines() if path != "off" else []
+    written = {name: text for name, _, text in (line.partition("=") for line in lines)}
+    stated = {name: os.environ.get(name) or written.get(name) for name in _NAMES}
+    return {name: text for name in _NAMES if (text := stated[name] or defaults.get(name))}
+
+
+def _with_netrc_login(address: str) -> str:
+    """Adds the login that Go would send: one for exactly that host and port, and over HTTPS."""
+    url, path = urlsplit(address), os.environ.get("NETRC") or Path.home() / ".netrc"
+    if url.scheme != "https" or url.username:
+        return address
+    with suppress(OSError, netrc.NetrcParseError):
+        user, _, password = netrc.netrc(path).hosts.get(url.netloc, ("", "", ""))
+        if user and password:
+            login = f"{quote(user, safe='')}:{quote(password, safe='')}"
+            return url._replace(netloc=f"{login}@{url.netloc}").geturl()
+    return address
+
+
+def _allow(found: Registries, address: str) -> str:
+    if address in ("direct", "off") or address.startswith(("file:", "/")):
+        return address
+    url = address if URL.match(address) else f"https://{address}"
+    return found.allow_url(_with_netrc_login(url))
+
+
+def add_go(found: Registries) -> None:
+    settings = _settings()
+    if "GOPROXY" in settings:
+        proxies = settings["GOPROXY"]
+        settings["GOPROXY"] = re.sub(r"[^,|\s]+", lambda each: _allow(found, each[0]), proxies)
+    key, _, url = settings.get("GOSUMDB", "off").partition(" ")  # NAME[+KEY] [URL]
+    if url:
+        settings["GOSUMDB"] = f"{key} {_allow(found, url.strip())}"
+    elif key != "off":
+        found.allow_url(f"https://{key.partition('+')[0]}")
+    found.env |= settings

@@ -1,0 +1,55 @@
+"""Reads the settings of all the host's package managers, each apart from the others."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from sandroom.api.diagnostics import logger
+from sandroom.api.errors import InvalidRequestError, PackageError
+from sandroom.network.cargo_settings import add_cargo
+from sandroom.network.conda_settings import add_conda
+from sandroom.network.go_settings import add_go
+from sandroom.network.maven_settings import add_maven
+from sandroom.network.registries import Registries, add_apt, add_npm, add_pip, add_uv
+
+_TOOLS = {
+    "pip": add_pip,
+    "npm": add_npm,
+    "apt": add_apt,
+    "cargo": add_cargo,
+    "Go": add_go,
+    "Maven": add_maven,
+    "conda": add_conda,
+}
+
+
+def _read(add: Callable[[Registries], None], found: Registries) -> Registries:
+    """Returns what the tool is set up for. If its settings are bad, nothing is opened for it."""
+    try:
+        add(found)
+        return found
+    except PackageError as error:
+        cause = error.message
+    except OSError as error:
+        cause = str(error)
+    except (ValueError, InvalidRequestError):  # their messages could quote a password
+        cause = "They hold a malformed URL, login or file."
+    message = f"The settings of the host's {found.tool} cannot be read. {cause}"
+    return Registries(failures={found.tool: message})
+
+
+def find_pip_registries() -> Registries:
+    found = _read(add_pip, Registries("pip"))
+    found.require("pip")
+    return found
+
+
+def find_registries() -> Registries:
+    """Reads all tools at once, so that it takes no longer than the slowest. Blocks."""
+    with ThreadPoolExecutor(len(_TOOLS)) as threads:
+        found, *others = threads.map(_read, _TOOLS.values(), map(Registries, _TOOLS))
+    for_uv = Registries("uv", pip_indexes=found.pip_indexes, is_pip_default=found.is_pip_default)
+    for other in (_read(add_uv, for_uv), *others):
+        found.update(other)
+    for message in found.failures.values():
+        logger.warning("%s Rooms get no registry for it.", message)
+    return found

@@ -1,0 +1,203 @@
+"""Reads the settings of a stand-in host's cargo, Go, Maven and conda."""
+
+import json
+import os
+import tomllib
+import zipfile
+
+import pytest
+
+from sandroom import PackageError
+from sandroom.network import conda_settings, tool_settings
+from sandroom.network.registries import Registries
+
+SUPER_POM = """<project xmlns="any"><repositories><repository>
+<url>https://central.example/maven2</url></repository></repositories></project>"""
+
+
+@pytest.fixture
+def put(tmp_path, monkeypatch):
+    """Writes files into an empty home, whose `bin` is all of PATH."""
+    for name in list(os.environ):
+        if name.startswith(("CARGO", "RUSTUP", "GO", "MAVEN", "CONDA", "MAMBA", "XDG", "NETRC")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr(conda_settings, "conda_forge_url", lambda: "https://c.example/conda-forge/")
+    for name in ("pip", "apt"):
+        monkeypatch.setitem(tool_settings._TOOLS, name, lambda _: None)
+
+    def write(name, text=""):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+        path.chmod(0o755)
+        return path
+
+    return write
+
+
+def opened(found):
+    assert all(rule.methods == {"GET", "HEAD"} for rule in found.rules)
+    return {rule.host + rule.path for rule in found.rules}
+
+
+def seen_by_the_room(found):
+    return json.dumps([found.env, found.config_files])
+
+
+def secrets(found):
+    return {secret.value: secret.hosts for secret in found.secrets.values()}
+
+
+def test_a_host_without_the_tools_opens_nothing(put):
+    assert tool_settings.find_registries() == Registries("pip")
+
+
+def test_defaults_come_from_the_tools_themselves(put):
+    put("bin/cargo", "a shim")
+    put(".rustup/toolchains/stable/bin/cargo", "\0sparse+https://index.crates.example/other text")
+    defaults = {"GOPROXY": "https://go.example,direct", "GOSUMDB": "sum.example", "GOPRIVATE": ""}
+    put("bin/go", f"#!/bin/sh\necho '{json.dumps(defaults)}'")
+    put("bin/mvn")
+    with zipfile.ZipFile(put("lib/maven-model-builder-3.jar"), "w") as jar:
+        jar.writestr("org/apache/maven/model/pom-4.0.0.xml", SUPER_POM)
+    put("bin/conda")
+    constants = 'DEFAULT_CHANNELS_UNIX: Final = (\n    "https://d.example/main",\n)'
+    put("lib/python3.12/site-packages/conda/base/constants.py", constants)
+    assert opened(tool_settings.find_registries()) == {
+        *("index.crates.example", "static.crates.example", "go.example", "sum.example"),
+        *("central.example", "c.example/conda-forge/*", "d.example/main/*"),
+    }
+
+
+def test_cargo(put, monkeypatch):
+    put("bin/cargo", "https://index.replaced.example/")
+    put(
+        ".cargo/config.toml",
+        """\ufeff[source]
+        crates-io.replace-with = "first"
+        first.replace-with = "mirror"
+        mirror.registry = "sparse+https://mirror.example/index/"
+        vendored.directory = "/srv/CANARY"
+        circle.replace-with = "circle"
+        [registries]
+        my-own.index = "sparse+https://overridden.example/"
+        old = { index = "https://git.example/index.git", token = "CANARY" }""",
+    )
+    put(
+        ".cargo/credentials.toml", 'registry.token = "CANARY"\nregistries.my-own.token = "t CANARY"'
+    )
+    put(
+        ".cargo/registry/index/mirror.example-12/config.json",
+        '{"dl": "https://dl.example/{crate}"}',
+    )
+    put(".cargo/registry/index/own.example-34/config.json", '{"dl": "http://10.0.0.1/"}')
+    monkeypatch.setenv("CARGO_REGISTRIES_MY_OWN_INDEX", "sparse+https://own.example/")
+    found = tool_settings.find_registries()
+    assert opened(found) == {"mirror.example", "dl.example", "own.example"}
+    assert secrets(found) == {"t CANARY": ("GET,HEAD own.example:443",)}
+    assert "CANARY" not in seen_by_the_room(found)
+    assert tomllib.loads(*found.config_files.values())["source"] == {
+        "crates-io": {"replace-with": "mirror"},
+        "mirror": {"registry": "sparse+https://mirror.example/index/"},
+    }
+
+
+def test_go_with_a_broken_program(put, monkeypatch):
+    put("bin/go", "#!/bin/sh\nexit 1")
+    put(".config/go/env", "GOPROXY=off\r\nGOSUMDB=sum.example+key https://db.example\nGOFLAGS=x\n")
+    put(".netrc", "machine two.example login bot password a@CANARY\ndefault login x password y")
+    monkeypatch.setenv("GOPROXY", "https://one.example|two.example/go,direct")
+    monkeypatch.setenv("GOPRIVATE", "corp.example")
+    found = tool_settings.find_registries()
+    assert opened(found) == {"one.example", "two.example", "db.example"}
+    assert secrets(found) == {"a@CANARY": ("GET,HEAD two.example:443",)}
+    assert found.env == {
+        "GOPROXY": "https://one.example|https://bot:<Go login 0>@two.example/go,direct",
+        "GOSUMDB": "sum.example+key https://db.example",
+        "GOPRIVATE": "corp.example",
+    }
+
+
+def test_maven(put):
+    def mirror(id, of, more=""):
+        where = f"<url>https://{id}.example</url><mirrorOf>{of}</mirrorOf>"
+        return f"<mirror><id>{id}</id>{where}{more}</mirror>"
+
+    def server(id, password):
+        return (
+            f"<server><id>{id}</id><username>bot</username><password>{password}</password></server>"
+        )
+
+    put("bin/mvn")
+    blocker = mirror("blocker", "external:http:*", "<blocked>true</blocked>")
+    put("conf/settings.xml", f"<settings><mirrors>{blocker}</mirrors></settings>")
+    header = "<property><name>Token</name><value>header CANARY</value></property>"
+    put(
+        ".m2/settings.xml",
+        f"""\ufeff<settings xmlns="http://maven.apache.org/SETTINGS/1.2.0">
+        <mirrors>{mirror("all", "*, !own")}{mirror("encrypted", "other")}</mirrors>
+        <servers>{server("all", "a&amp;CANARY")}{server("deploy", "CANARY")}
+          {server("encrypted", "{CANARY=}")}<server><id>own</id>
+          <configuration><httpHeaders>{header}</httpHeaders></configuration></server></servers>
+        <profiles><profile><id>p</id><properties><at>own</at><key>CANARY</key></properties>
+          <repositories><repository><id>own</id><url>https://${{at}}.example</url></repository>
+          <repository><id>x</id><url>https://a:CANARY@mirrored.example</url></repository>
+        </repositories></profile></profiles></settings>""",
+    )
+    found = tool_settings.find_registries()
+    assert opened(found) == {"all.example", "encrypted.example", "own.example"}
+    assert secrets(found) == {
+        "a&CANARY": ("GET,HEAD all.example:443",),
+        "header CANARY": ("GET,HEAD own.example:443",),
+    }
+    text = seen_by_the_room(found)
+    assert "CANARY" not in text and "<blocked>true" in text
+    assert all(marker in text for marker in found.secrets)
+
+
+def test_conda(put, monkeypatch):
+    put(".conda/condarc.d/a.yml", "channels: [bio, /srv/CANARY]\nssl_verify: false\n")
+    put(".mambarc", "# only a comment")
+    put(
+        ".condarc",
+        """channels:
+  - https://bot:${WORD}@own.example/main/
+  - https://c.example/t/CANARY/private
+default_channels:
+custom_channels: {conda-forge: https://mirror.example/cloud}""",
+    )
+    monkeypatch.setenv("WORD", "CANARY")
+    monkeypatch.setenv("CONDA_CHANNELS", "first")
+    found = tool_settings.find_registries()
+    assert opened(found) == {
+        *("own.example/main/*", "mirror.example/cloud/conda-forge/*"),
+        *("c.example/bio/*", "c.example/first/*"),
+    }
+    assert "CANARY" in secrets(found) and "CANARY" not in seen_by_the_room(found)
+    assert json.loads(found.config_files[found.env["CONDARC"]]) == {
+        "channels": ["first", "https://bot:<conda login 0>@own.example/main", "bio"],
+        "custom_channels": {"conda-forge": "https://mirror.example/cloud"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("tool", "name", "text"),
+    [
+        ("cargo", ".cargo/config.toml", "CANARY"),
+        ("cargo", ".cargo/config", "source = 'CANARY'"),
+        ("Maven", ".m2/settings.xml", "<CANARY"),
+        ("conda", ".condarc", "channels: [CANARY"),
+        ("conda", ".condarc", "channels: [https://good.example/a, 'https://a:CANARY@b:c/d']"),
+        ("uv", ".config/uv/uv.toml", "CANARY"),
+        ("npm", "bin/npm", "not a program"),
+    ],
+)
+def test_a_bad_file_fails_only_its_tool(put, monkeypatch, caplog, tool, name, text):
+    put(name, text)
+    monkeypatch.setenv("GOPROXY", "https://go.example")
+    found = tool_settings.find_registries()
+    assert opened(found) == {"go.example"}
+    assert f"host's {tool} cannot" in caplog.text and "CANARY" not in caplog.text
+    with pytest.raises(PackageError, match=tool):
+        found.require(tool)
