@@ -44,7 +44,7 @@ def test_host_files_are_absent_until_mounted(room, tmp_path):
     (tmp_path / "canary").write_text("private")
     assert not room.exec(["cat", tmp_path / "canary"]).ok
     assert not room.exec(["ls", os.environ["SANDROOM_HOME"]]).ok
-    assert not room.exec("ls /etc/shadow /etc/machine-id /sys/block 2>/dev/null | grep .").ok
+    assert not room.exec("ls /etc/ssh/*key* /etc/machine-id /sys/block 2>/dev/null | grep .").ok
     with Room(mounts=[Mount(tmp_path, str(tmp_path))]) as opened:
         assert opened.exec(["cat", tmp_path / "canary"]).stdout == "private"
 

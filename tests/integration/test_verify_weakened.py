@@ -89,6 +89,9 @@ class Weaken:
 
     files_no_path_out = launch_confined_install = files_host_hidden
 
+    def files_host_settings(self):
+        self.config(lambda drawn: {"mounts": (*drawn.mounts, Mount("/etc", "/etc"))})
+
     def launch_dependencies(self):
         self.config(lambda _: {"layers": ()})
 

@@ -5,13 +5,14 @@ import errno
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 from support import FORMATS
 
 from sandroom.api.settings import Settings
-from sandroom.storage import cache, garbage, manifests
+from sandroom.storage import cache, ctimes, garbage, manifests
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.index import Index
 
@@ -26,7 +27,7 @@ DAMAGE = {
 }
 
 
-def built(place, files=0):
+def built(place, files=0, by=cache):
     async def build(folder):
         (folder / "a/b").mkdir(parents=True)
         (folder / "a/b/file").write_text("whole")
@@ -35,7 +36,8 @@ def built(place, files=0):
         for number in range(files):
             os.link(folder / "a/b/file", folder / str(number))
 
-    return asyncio.run(cache.build_once(place, build))
+    ctimes._seen.clear()  # as in a new process
+    return asyncio.run(by.build_once(place, build))
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -47,6 +49,20 @@ def test_a_damaged_folder_is_built_again_under_another_name(tmp_path, caplog, da
     assert second != first and (second / "a/b/file").read_text() == "whole"
     assert built(tmp_path / "cached", files) == second
     assert caplog.messages == [f"{first} is damaged, so it is made again."]
+
+
+@pytest.mark.parametrize("damage", sorted({*DAMAGE, "link added"} - {"manifest cut"}))
+def test_ctimes_save_the_full_check_until_anything_changes(tmp_path, monkeypatch, damage):
+    first = built(tmp_path / "cached", by=ctimes)
+    assert not list(tmp_path.glob("*.ctimes-*"))  # a change in the same tick would not show
+    monkeypatch.setattr(ctimes, "_SETTLED_NS", 0)
+    time.sleep(0.02)
+    built(tmp_path / "cached", by=ctimes)
+    with monkeypatch.context() as patch:
+        patch.delattr(manifests, "matches")
+        assert built(tmp_path / "cached", by=ctimes) == first
+    DAMAGE.get(damage, lambda file: file.with_name("link").symlink_to("/"))(first / "a/b/file")
+    assert built(tmp_path / "cached", by=ctimes) != first
 
 
 def test_a_large_folder_that_is_used_often_is_not_read_again(tmp_path, monkeypatch):

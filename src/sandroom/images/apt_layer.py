@@ -1,4 +1,4 @@
-"""What lets a room's root run `apt install` over the host's /usr, into the room's own disk.
+"""What lets a room's root change the host's /usr, as `apt install` does, on the room's own disk.
 
 The host's folders belong to a user that the room does not have, so an overlay cannot write in
 them. This layer repeats them, empty, under the room's ids, and says what is installed already.
@@ -7,54 +7,124 @@ them. This layer repeats them, empty, under the room's ids, and says what is ins
 import asyncio
 import os
 import shutil
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from sandroom.api.settings import Settings
-from sandroom.storage import cache
+from sandroom.images.host_root import system_digest
+from sandroom.storage import cache, ctimes
+
+if TYPE_CHECKING:
+    from sandroom.images.package_database import Shipped
 
 FORMAT = 1
 _DPKG = Path("/var/lib/dpkg")
 _MAX_DEPTH = 7
 _SKIPPED = {"node_modules", "site-packages"}
-_COPIED = (_DPKG / "status", _DPKG / "arch", _DPKG / "info/format", Path("/etc/debconf.conf"))
-_FOLDERS = ("var/cache/debconf", "var/log/apt", "var/lib/dpkg/updates", "var/lib/dpkg/alternatives")
+# Of dpkg's database, the room gets what describes /usr. Scripts and debconf's answers stay out.
+_COPIED = ("arch", "diversions", "info/format", "info/*.templates", "alternatives/*")
+_FOLDERS = ("alternatives", "info", "triggers", "updates")
 # dpkg hard-links each file that it upgrades, which only the file's owner may do. So this hook
-# first replaces the package's existing files with copies that the room's root owns.
+# first replaces the package's existing files with copies that the room's root owns, and also
+# those that a diversion could lead to.
 _TAKE_OWNERSHIP = r"""#!/bin/sh
 while read -r package; do
-    dpkg-deb --fsys-tarfile "$package" | tar -t | while read -r name; do
-        file=${name#.}
-        if [ -f "$file" ] && [ ! -O "$file" ] && [ ! -L "$file" ]; then
-            cp --preserve=mode,timestamps "$file" "$file.own" && mv -f "$file.own" "$file"
-        fi
-    done
-done
+    dpkg-deb --fsys-tarfile "$package" | tar -t --quoting-style=literal
+done | cut -c2- | cat - /var/lib/dpkg/diversions | perl -ne '
+    chomp;
+    next if !m{^/} or -l or !-f _ or -o _ or !open my $old, "<", $_;
+    my @was = stat $old;
+    open my $new, ">", "$_.own" or die "$_: $!\n";
+    while (read $old, my $chunk, 1 << 20) { print $new $chunk }
+    close $new and chmod $was[2] & 07777, "$_.own" and utime @was[8, 9], "$_.own"
+        and rename "$_.own", $_ or die "$_: $!\n";
+'
 """
-_HOOK = 'DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};\n'
+_SCRIPTS = {
+    "etc/apt/take-over": _TAKE_OWNERSHIP,
+    # As in Docker, installing a service does not start it.
+    "usr/sbin/policy-rc.d": "#!/bin/sh\nexit 101\n",
+}
+# The second line does the work of libc's trigger.
+_HOOKS = """DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};
+DPkg::Post-Invoke {"ldconfig -X || true";};
+"""
 
 
 def is_possible() -> bool:
-    """Whether the host has dpkg, and no mount below /usr, which would rule out an overlay."""
+    """Whether the host has no mount below /usr, which would rule out an overlay."""
     mounts = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
-    return (_DPKG / "status").exists() and not any(path.startswith("/usr/") for path in mounts)
+    return not any(path.startswith("/usr/") for path in mounts)
+
+
+def has_dpkg() -> bool:
+    return (_DPKG / "status").exists()
+
+
+def _add_dpkg(layer: Path, shipped: "Shipped") -> None:
+    from sandroom.images import base_system, dpkg_status
+
+    host, database = Path("/"), layer / _DPKG.relative_to("/")
+    for folder in _FOLDERS:
+        (database / folder).mkdir(parents=True)
+    for path in (path for pattern in _COPIED for path in _DPKG.glob(pattern)):
+        shutil.copyfile(path, database / path.relative_to(_DPKG))
+    for path in _DPKG.glob("info/*.list"):
+        (database / "info" / path.name).touch()
+    files = dpkg_status.room_database(host, base_system.entries(host, shipped))
+    for name, text in files.items():
+        (database / name).write_bytes(os.fsencode(text))
+    for name, text in {**_SCRIPTS, "etc/apt/apt.conf.d/take-over": _HOOKS}.items():
+        (layer / name).parent.mkdir(parents=True, exist_ok=True)
+        (layer / name).write_text(text)
+        (layer / name).chmod(0o755 if name in _SCRIPTS else 0o644)
+
+
+def _folders_of(files: Iterable[str]) -> set[str]:
+    """Returns the folders above the files. A package may know /usr/lib as /lib."""
+    found: set[str] = set()
+    for path in files:
+        folder = path.rpartition("/")[0]
+        folder = folder if folder.startswith("/usr") else f"/usr{folder}"
+        while folder and folder not in found:
+            found.add(folder)
+            folder = folder.rpartition("/")[0]
+    return found
+
+
+def _repeat(folder: str, layer: Path) -> bool:
+    """Makes a folder of the host's in the layer. Returns whether rooms may see what it holds."""
+    mode = os.lstat(folder).st_mode
+    if not stat.S_ISDIR(mode):
+        return False
+    os.mkdir(copy := f"{layer}{folder}")
+    if mode & 0o005 == 0o005:
+        return True
+    # An opaque folder covers the private one, so that packages can still put their files there.
+    with suppress(OSError):  # without it, the overlay refuses each look-up in the private one
+        os.setxattr(copy, "user.overlay.opaque", b"y")
+    return False
 
 
 def _build(layer: Path) -> None:
+    from sandroom.images.package_database import Shipped, read_shipped
+
+    shipped = read_shipped(Path("/")) if has_dpkg() else Shipped()
+    packaged = _folders_of(shipped.checksums)  # an upgrade writes in them, however deep they are
+    (layer / "usr").mkdir()
     for folder, subfolders, _ in os.walk("/usr"):
-        if os.stat(folder).st_mode & 0o005 != 0o005:  # private on the host, so it stays private
-            subfolders.clear()
-            continue
-        (layer / folder[1:]).mkdir()
-        subfolders[:] = set(subfolders) - _SKIPPED if folder.count("/") < _MAX_DEPTH else []
-    for folder in (*_FOLDERS, "var/lib/dpkg/info", "etc/apt/apt.conf.d"):
-        (layer / folder).mkdir(parents=True)
-    for path in filter(Path.exists, _COPIED):
-        shutil.copyfile(path, layer / path.relative_to("/"))
-    for path in _DPKG.glob("info/*.list"):  # empty, and without the host's scripts and triggers
-        (layer / path.relative_to("/")).touch()
-    (layer / "etc/apt/apt.conf.d/take-over").write_text(_HOOK)
-    (layer / "etc/apt/take-over").write_text(_TAKE_OWNERSHIP)
-    (layer / "etc/apt/take-over").chmod(0o755)
+        is_shallow = folder.count("/") < _MAX_DEPTH and _SKIPPED.isdisjoint(folder.split("/"))
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if f"{folder}/{name}" in packaged or (is_shallow and name not in _SKIPPED)
+            if _repeat(f"{folder}/{name}", layer)
+        ]
+    if has_dpkg():
+        _add_dpkg(layer, shipped)
 
 
 async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
@@ -66,8 +136,8 @@ async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
         _build(partial)
         cache.chown_tree(partial, owner)
 
-    key = cache.digest(owner, cache.fingerprint(_DPKG / "status"), Path(__file__).read_bytes())
-    return await cache.build_once(
+    key = cache.digest(owner, system_digest())
+    return await ctimes.build_once(
         settings.folder("layers") / f"apt-v{FORMAT}-{key}",
         lambda partial: asyncio.to_thread(build, partial),
     )

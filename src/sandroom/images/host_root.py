@@ -1,7 +1,6 @@
 """The default room's root: everything but /usr and Python, which are bound in read-only."""
 
 import asyncio
-import glob
 import importlib.util
 import os
 import shutil
@@ -15,7 +14,7 @@ from sandroom.api.specs import WORKSPACE
 from sandroom.images import bare_root
 from sandroom.images.interpreter import VENV, Interpreter
 from sandroom.linux.programs import PYTHON_SOURCES
-from sandroom.storage import cache
+from sandroom.storage import cache, ctimes
 
 FORMAT = 1
 HOME = "/home/user"
@@ -23,34 +22,22 @@ PATH = f"{VENV}/bin:{HOME}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/
 CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
 _SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
-# What programs in /usr need from /etc. None of it says anything about this machine's users.
-_COPIED = """
-    alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version protocols services
-    mime.types magic fonts terminfo inputrc login.defs adduser.conf java-* R ImageMagick-* texmf
-    ssl/certs ssl/cert.pem ssl/openssl.cnf pki/tls/certs pki/tls/cert.pem pki/tls/openssl.cnf
-    pki/ca-trust/extracted ca-certificates/extracted crypto-policies apt/trusted.gpg.d apt/keyrings
+_PROFILE = f"""export PATH={PATH}
+for file in /etc/profile.d/*.sh; do [ ! -r "$file" ] || . "$file"; done
+unset file
 """
-_GENERATED = {
-    "passwd": "root:x:0:0:root:/root:/bin/bash\n"
-    f"user:x:1000:1000:user:{HOME}:/bin/bash\n"
-    "_apt:x:42:65534::/nonexistent:/usr/sbin/nologin\n"
-    "nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin\n",
-    "group": "root:x:0:\ntty:x:5:\nusers:x:100:\nuser:x:1000:\nnogroup:x:65534:\n",
-    "hostname": "sandroom\n",
-    "hosts": "127.0.0.1 localhost sandroom\n::1 localhost\n",
-    "nsswitch.conf": "passwd: files\ngroup: files\nshadow: files\nhosts: files\n",
-    "resolv.conf": "",
-    "shells": "/bin/sh\n/bin/bash\n",
-    "profile": f"export PATH={PATH}\n",
-    "bash.bashrc": "PS1='\\u@\\h:\\w\\$ '\n",
-    "pam.d/other": "auth sufficient pam_rootok.so\nauth required pam_deny.so\n"
-    "account required pam_permit.so\nsession required pam_permit.so\n",
-}
-_FOLDERS = f"""
-    /root /run /tmp /var/tmp /var/log /var/lib/dpkg /etc/skel
-    /etc/apt/apt.conf.d /etc/apt/preferences.d /etc/apt/sources.list.d /var/lib/apt/lists/partial
-    /var/cache/apt/archives/partial {WORKSPACE} {HOME} {VENV}/bin
-"""
+# What changes when the host's packages do. A file that is edited later is still right as shipped.
+PACKAGE_STAMPS = (
+    "/var/lib/dpkg/status",
+    "/var/lib/rpm/Packages",
+    "/var/lib/rpm/Packages.db",
+    "/var/lib/rpm/rpmdb.sqlite",
+    "/usr/lib/sysimage/rpm/rpmdb.sqlite",
+    "/var/lib/pacman/local",
+    "/etc/ld.so.cache",
+)
+_INDEX_STAMPS = ("/etc/alternatives", "/etc/apt/trusted.gpg.d", "/etc/apt/keyrings", *CA_BUNDLES)
+_OWN_SOURCES = "host_root base_system packaged_etc package_database apt_layer dpkg_status"
 _OWNED_BY_USER = (WORKSPACE, HOME, VENV)
 
 
@@ -62,16 +49,13 @@ class HostRoot(Struct, frozen=True):
     system_folders: tuple[str, ...]
 
 
-def _copy_public(source: Path, target: Path) -> None:
-    """Copies a tree, without what other users of the host cannot read."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if source.is_symlink():
-        target.symlink_to(source.readlink())
-    elif source.is_dir() and source.stat().st_mode & 0o005 == 0o005:
-        for child in source.iterdir():
-            _copy_public(child, target / child.name)
-    elif source.is_file() and source.stat().st_mode & 0o004:
-        shutil.copyfile(source, target)
+def system_digest() -> str:
+    """Sums up what the root and its apt layer are made from, apart from Python."""
+    sources = (Path(__file__).with_name(f"{name}.py") for name in _OWN_SOURCES.split())
+    return cache.digest(
+        [cache.fingerprint(Path(path)) for path in (*PACKAGE_STAMPS, *_INDEX_STAMPS)],
+        [source.read_bytes() for source in sources],
+    )
 
 
 def _pip_package() -> Path:
@@ -102,21 +86,16 @@ def _make_venv(root: Path, python: Interpreter) -> None:
     subprocess.run([python.executable, *compile_all, packages], capture_output=True, check=True)
 
 
-def _build(root: Path, python: Interpreter, sources: list[Path]) -> None:
-    for folder in _FOLDERS.split():
-        (root / folder[1:]).mkdir(parents=True, exist_ok=True)
+def _build(root: Path, python: Interpreter) -> None:
+    for folder in (WORKSPACE, HOME, f"{VENV}/bin"):
+        (root / folder[1:]).mkdir(parents=True)
     for name in _SYSTEM:
         if Path("/", name).is_symlink():
             (root / name).symlink_to(os.readlink(f"/{name}"))
         elif Path("/", name).is_dir():
             (root / name).mkdir()
-    for source in sources:
-        _copy_public(source, root / source.relative_to("/"))
-    for name, text in _GENERATED.items():
-        (root / "etc" / name).parent.mkdir(exist_ok=True)
-        (root / "etc" / name).write_text(text)
-    (root / "etc/mtab").symlink_to("../proc/self/mounts")
-    (root / "var/lib/dpkg/status").touch()
+    (root / "etc/profile").unlink(missing_ok=True)
+    (root / "etc/profile").write_text(_PROFILE)
     bare_root.provision(root)
     for part in python.parts:  # mount points, so that no room spends time making them
         point = root / part.relative_to("/")
@@ -132,22 +111,23 @@ async def host_root(
     settings: Settings, python: Interpreter, root_owner: tuple[int, int], user: tuple[int, int]
 ) -> HostRoot:
     """Returns the default root, which is built again when one of its inputs changes."""
-    sources = [Path(path) for name in _COPIED.split() for path in sorted(glob.glob(f"/etc/{name}"))]
-    inputs = [*sources, python.executable, _pip_package(), *map(Path, CA_BUNDLES)]
-    ours = [Path(__file__).read_bytes(), bare_root.sources_digest()]
     key = cache.digest(
-        [python.executable, root_owner, user, ours],
-        [cache.fingerprint(path) for path in inputs],
+        [python.executable, root_owner, user, system_digest(), bare_root.sources_digest()],
+        [cache.fingerprint(path) for path in (python.executable, _pip_package())],
     )
 
     def build(partial: Path) -> None:
-        _build(partial, python, sources)
+        from sandroom.images import base_system
+
+        base_system.write(partial, Path("/"))
+        _build(partial, python)
         cache.chown_tree(partial, root_owner)
         for folder in _OWNED_BY_USER:
             cache.chown_tree(partial / folder[1:], user)
-        (partial / "var/tmp").chmod(0o1777)
+        for path, mode in base_system.MODES.items():
+            (partial / path).chmod(mode)
 
-    folder = await cache.build_once(
+    folder = await ctimes.build_once(
         settings.folder("roots") / f"v{FORMAT}-{key}",
         lambda partial: asyncio.to_thread(build, partial),
     )

@@ -10,7 +10,7 @@ from sandroom.api.diagnostics import logger
 from sandroom.api.errors import UnsupportedError, WallUnavailableError
 from sandroom.api.images import Contents
 from sandroom.api.settings import Settings
-from sandroom.images.apt_layer import apt_layer
+from sandroom.images.apt_layer import apt_layer, has_dpkg
 from sandroom.linux.host import machine_memory
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.linux_room import LinuxRoom
@@ -88,14 +88,14 @@ class Launcher:
             is_needed = record.origin.checkpoint.shape.writable_usr
         else:
             may_use_apt = bool(network and network.registries and driver.guarantees.root_user)
-            is_needed = may_use_apt or contents.changes_usr or record.spec.sudo
+            is_needed = (may_use_apt and has_dpkg()) or contents.changes_usr or record.spec.sudo
         if contents.base is not None or not is_needed:
             return None
         layer = await apt_layer(self._settings, driver.system_owner)
         if contents.changes_usr and not layer:
             raise UnsupportedError(
                 "This image or snapshot changes the host's /usr, which cannot be overlaid here.",
-                "That needs dpkg, and no mounts below /usr. Use an image with a system of its own.",
+                "That needs no mounts below /usr. Use an image with a system of its own.",
             )
         return layer
 

@@ -11,7 +11,7 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.linux import locks
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import remove_tree
-from sandroom.storage import manifests, package_users
+from sandroom.storage import ctimes, manifests, package_users
 from sandroom.storage.blob_store import TREE, BlobStore
 from sandroom.storage.catalog import Catalog, Record
 from sandroom.storage.changes import OLD_DRAFTS, list_folder
@@ -126,6 +126,7 @@ def collect_package_layers(
             if locks.try_lock(lock):
                 package_users.remove(layer, tenant)
                 manifests.path_of(layer).unlink(missing_ok=True)
+                ctimes.path_of(layer).unlink(missing_ok=True)
                 discard(layer.rename(blob_store.trash / os.urandom(8).hex()))
                 count += 1
     return count

@@ -17,7 +17,7 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
 from sandroom.api.settings import Settings
 from sandroom.images.bare_root import bare_root
-from sandroom.images.host_root import host_root
+from sandroom.images.host_root import PACKAGE_STAMPS, host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.images.tools.bubblewrap import find_bubblewrap, version_of
 from sandroom.linux import cgroups, systemd
@@ -44,12 +44,6 @@ if TYPE_CHECKING:
     from sandroom.storage.disks import Disks
 
 _MIN_MEMORY = 16 << 20
-_SYSTEM_STAMPS = (
-    "/var/lib/dpkg/status",
-    "/var/lib/rpm",
-    "/var/lib/pacman/local",
-    "/etc/ld.so.cache",
-)
 _CGROUP_REMEDY = (
     "Run under `systemd-run --user --scope -p Delegate=yes`, as root, "
     "or with SANDROOM_CGROUP set to a delegated cgroup v2 folder."
@@ -211,7 +205,7 @@ class ContainerDriver:
         """Returns a digest that changes with the host's packages, if the room sees them."""
         if config.own_system:
             return ""
-        stamps = [cache.fingerprint(Path(path)) for path in _SYSTEM_STAMPS]
+        stamps = [cache.fingerprint(Path(path)) for path in PACKAGE_STAMPS]
         return cache.digest(self.host.root.folder.name, stamps)
 
     def versions(self, config: LaunchConfig) -> Mapping[str, str]:
