@@ -1,8 +1,10 @@
 """The fixtures that all tiers share. support/selection.py decides what runs where."""
 
 import asyncio
+import ipaddress
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from pathlib import Path
@@ -175,6 +177,34 @@ def servers(tmp_path, monkeypatch):
             monkeypatch.delenv(name)
     with Servers(tmp_path, monkeypatch) as started:
         yield started
+
+
+@pytest.fixture
+def internet(monkeypatch, servers):
+    """Stands in for the resolver and the dialler: every connection goes to loopback."""
+    from sandroom.network.dialer import Dialer
+
+    connect = Dialer.connect
+
+    class Internet:
+        def __init__(self):
+            self.names, self.looked_up, self.dialled = {"127.0.0.1": ["127.0.0.1"]}, [], []
+
+    async def resolve(_, host):
+        outside.looked_up.append(host)
+        if host not in outside.names:
+            raise socket.gaierror(socket.EAI_NONAME, "unknown name")
+        return [ipaddress.ip_address(address) for address in outside.names[host]]
+
+    async def dial(dialer, address, port):
+        outside.dialled.append(str(address))
+        return await connect(dialer, ipaddress.ip_address("127.0.0.1"), port)
+
+    outside = Internet()
+    monkeypatch.setattr(Dialer, "resolve", resolve)
+    monkeypatch.setattr(Dialer, "connect", dial)
+    monkeypatch.setattr(Dialer, "is_own", lambda _, address: False)
+    return outside
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@
 #include <linux/capability.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <netinet/in.h>
 #include <sched.h>
 #include <stdbool.h>
 #include <sys/mount.h>
@@ -12,6 +13,7 @@
 #include <sys/sysmacros.h>
 #include <sys/wait.h>
 
+#include "../launcher/network.h"
 #include "../launcher/steps.h"
 #include "share.h"
 
@@ -57,6 +59,15 @@ static int open_as(char **args) {
 }
 
 static int start_loopback(char **args) { return raise_loopback() || sethostname(args[0], strlen(args[0])); }
+
+/* Replaces a table of iptables, which gVisor has in place of nftables. */
+static int replace_table(char **args) {
+    enum { IPT_SO_SET_REPLACE = 64 };
+    int fd = socket(AF_INET, SOCK_RAW, IPPROTO_RAW);
+    bool failed = fd < 0 || setsockopt(fd, IPPROTO_IP, IPT_SO_SET_REPLACE, args[0], (socklen_t)decode_hex(args[0]));
+    strcpy(args[0], "..."); /* for the error message */
+    return failed || close(fd);
+}
 
 /* Goes on as PID 1 of a new namespace, from which the rest of the VM cannot be seen. */
 static int new_pids(char **unused) {
@@ -161,6 +172,7 @@ static const struct step steps[] = {
     {"open-new", 2, open_new},   {"bind-all", 2, bind_all},      {"move-root", 1, move_root},
     {"pivot-root", 2, pivot_root}, {"show-cores", 1, show_cores},
     {"refuse-user-namespaces", 0, refuse_user_namespaces},
+    {"netlink", 2, send_netlink}, {"iptables", 1, replace_table},
     {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},
 };

@@ -18,6 +18,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "network.h"
 #include "steps.h"
 
 enum { MOVE_MOUNT_FROM_FD = 4 };
@@ -45,6 +46,9 @@ static int enter_pids(char **args) {
     syscall(SYS_close_range, 0, ~0U, 0);
     exit(exit_code_of(child));
 }
+
+/* Enters the network namespace of the process that the descriptor names. */
+static int enter_network(char **args) { return setns(atoi(args[0]), CLONE_NEWNET); }
 
 static int private_mounts(char **unused) {
     (void)unused;
@@ -130,6 +134,7 @@ static const struct step steps[] = {
     {"hold", 0, hold},           {"write", 2, write_step},         {"enter-users", 1, enter_users},
     {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
     {"drop-groups", 0, drop_groups}, {"become-root", 0, become_root}, {"mount", 3, mount_new},
+    {"enter-network", 1, enter_network}, {"netlink", 2, send_netlink},
     {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
     {"new-user", 0, new_user},   {"new-network", 1, new_network},

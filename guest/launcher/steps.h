@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <net/if.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -55,7 +56,7 @@ static int raise_loopback(void) {
 
 static int execute(char **args) { return execv(args[0], args); }
 
-/* Returns only on a failure, which it has printed. */
+/* Returns an exit code, unless a step runs another program. It prints a failure. */
 static int run_steps(const char *program, const struct step *steps, int argc, char **argv) {
     umask(0);
     for (int i = 1; i < argc;) {
@@ -71,5 +72,5 @@ static int run_steps(const char *program, const struct step *steps, int argc, ch
         }
         i += 1 + step->arguments;
     }
-    return 1;
+    return 0;
 }

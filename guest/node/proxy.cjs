@@ -2,7 +2,7 @@
 "use strict";
 
 const DISPATCHER = Symbol.for("undici.globalDispatcher.1");
-const LOCAL = new Set(["localhost", "sandroom", "127.0.0.1", "0.0.0.0", "::1"]);
+const OWN = /^((.*\.)?(localhost|localhost\.localdomain|sandroom)|127(\.\d+){3}|0\.0\.0\.0|198\.18\.0\.1|::1)$/;
 
 function connect({ hostname, port, protocol, servername }, done) {
   const net = require("node:net");
@@ -15,7 +15,7 @@ function connect({ hostname, port, protocol, servername }, done) {
     const wrapped = require("node:tls").connect({ socket, host, servername });
     wrapped.once("error", done).once("secureConnect", () => done(null, wrapped.off("error", done)));
   };
-  if (LOCAL.has(host)) {
+  if (OWN.test(host)) {
     const socket = net.connect(port, host, () => finish(socket.off("error", done)));
     return socket.once("error", done);
   }

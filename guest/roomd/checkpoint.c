@@ -27,6 +27,7 @@ int connect_vm_daemon(void) {
  * relays and file calls end. */
 static void reset_streams(void) {
     close_listeners();
+    reset_resolver();
     for (struct stream *stream = streams; stream; stream = stream->next) {
         if (stream->reported) continue;
         stream->credit = WINDOW;

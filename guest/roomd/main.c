@@ -70,19 +70,21 @@ static void serve_slots(struct stream *stream, const struct pollfd slots[4]) {
 
 static void serve_once(int signals) {
     static int timeout = -1;
-    size_t count = 3;
+    size_t count = 4;
     for (struct stream *stream = streams; stream; stream = stream->next) count += 4;
-    struct pollfd fds[count], *slots = fds + 3;
+    struct pollfd fds[count], *slots = fds + 4;
     fds[0] = (struct pollfd){CHANNEL, POLLIN, 0};
     fds[1] = (struct pollfd){signals, POLLIN, 0};
     fds[2] = (struct pollfd){sudo_listener(), POLLIN, 0};
+    fds[3] = (struct pollfd){resolver_to_poll(), POLLIN, 0};
     for (struct stream *stream = streams; stream; stream = stream->next, slots += 4) fill_slots(stream, slots);
     if (poll(fds, count, timeout) < 0) {
         if (errno == EINTR || errno == ENOMEM) return;
         _exit(EXIT_FAILED);
     }
-    slots = fds + 3;
+    slots = fds + 4;
     for (struct stream *stream = streams; stream; stream = stream->next, slots += 4) serve_slots(stream, slots);
+    if (fds[3].revents) receive_query();
     if (fds[1].revents) reap(signals);
     if (fds[2].revents) accept_sudo();
     if (fds[0].revents) receive_frames(handle_frame);
@@ -138,6 +140,7 @@ static int start(int argc, char **argv) {
     if (start_supervisor(argv + 2) || (!hosts_runsc && limit_capabilities())) return -1;
     for (int i = 2; i < argc; i++)
         if (apply_option(argv[i])) return -1;
+    if (start_resolver()) return -1;
     int null = open("/dev/null", O_RDWR), signals = signalfd(-1, &child_exits, SFD_CLOEXEC | SFD_NONBLOCK);
     if (null < 0 || signals < 0 || dup2(null, 1) < 0 || dup2(null, 2) < 0) return -1;
     close(null);

@@ -21,42 +21,68 @@ void close_listeners(void) {
     }
 }
 
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* Fills in the port of the loopback that a frame names, and returns the size of that address. */
+static socklen_t address_in(const struct frame *frame, union address *address) {
+    in_port_t port = htons((uint16_t)frame_word(frame, 0));
+    if (frame->argument & IPV6) {
+        address->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = port, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
+        return sizeof address->v6;
+    }
+    address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = port, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    return sizeof address->v4;
+}
+
+int open_socket(const struct frame *frame) {
+    union address address;
+    socklen_t size = address_in(frame, &address);
+    int fd = socket(address.any.sa_family, TYPE, 0);
+    if (fd < 0 || !(frame->argument & LISTENS)) return fd;
+    if (setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) || bind(fd, &address.any, size) ||
+        listen(fd, 512))
+        close_slot(&fd);
+    return fd;
+}
+
 /* Returns a new descriptor of the port's listener, which stays open from one connection to the next. */
-static int listener_on(const struct sockaddr_in *address) {
+static int listener_for(const struct frame *frame) {
+    in_port_t port = (in_port_t)frame_word(frame, 0);
     int i = 0;
-    while (i < MAX_LISTENERS && listeners[i].port && listeners[i].port != address->sin_port) i++;
+    while (i < MAX_LISTENERS && listeners[i].port && listeners[i].port != port) i++;
     if (i == MAX_LISTENERS) {
         errno = EMFILE;
         return -1;
     }
-    if (listeners[i].port) return dup(listeners[i].fd);
-    int fd = socket(AF_INET, TYPE, 0);
-    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) ||
-        bind(fd, (void *)address, sizeof *address) || listen(fd, 512)) {
-        close_slot(&fd);
-        return -1;
-    }
-    listeners[i].fd = fd;
-    listeners[i].port = address->sin_port;
-    return dup(fd);
+    if (!listeners[i].port && (listeners[i].fd = open_socket(frame)) < 0) return -1;
+    listeners[i].port = port;
+    return dup(listeners[i].fd);
 }
 
-/* The argument is 4 or 6 to dial the port, and 0 to wait for one connection to it. */
+/* Dials the frame's port, or waits for one connection to it. */
 int open_relay(struct stream *stream, const struct frame *frame) {
-    in_port_t port = htons((uint16_t)frame_word(frame, 0));
-    struct sockaddr_in v4 = {.sin_family = AF_INET, .sin_port = port, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    struct sockaddr_in6 v6 = {.sin6_family = AF_INET6, .sin6_port = port, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
-    if (!frame->argument) {
-        stream->awaited = POLLIN;
-        stream->input = listener_on(&v4);
-        return stream->input < 0 ? errno : 0;
-    }
-    bool is_v6 = frame->argument == 6;
-    stream->awaited = POLLOUT;
-    int fd = stream->input = socket(is_v6 ? AF_INET6 : AF_INET, TYPE, 0);
-    if (fd < 0) return errno;
-    int failed = is_v6 ? connect(fd, (void *)&v6, sizeof v6) : connect(fd, (void *)&v4, sizeof v4);
-    return failed && errno != EINPROGRESS ? errno : 0;
+    union address address;
+    socklen_t size = address_in(frame, &address);
+    bool listens = frame->argument & LISTENS;
+    stream->socket_flags = frame->argument;
+    stream->awaited = listens ? POLLIN : POLLOUT;
+    stream->input = listens ? listener_for(frame) : open_socket(frame);
+    if (stream->input < 0) return errno;
+    return !listens && connect(stream->input, &address.any, size) && errno != EINPROGRESS ? errno : 0;
+}
+
+/* The address is all zeros for a client that has dialled the listener itself. */
+static void send_original_destination(struct stream *stream) {
+    enum { ORIGINAL_DESTINATION = 80 }; /* SO_ORIGINAL_DST, and IP6T_SO_ORIGINAL_DST */
+    union address address = {.v6 = {0}};
+    int level = stream->socket_flags & IPV6 ? IPPROTO_IPV6 : IPPROTO_IP;
+    getsockopt(stream->input, level, ORIGINAL_DESTINATION, &address, &(socklen_t){sizeof address});
+    stream->credit -= sizeof address;
+    send_frame(stream->id, OUTPUT, 0, &address, sizeof address, -1);
 }
 
 /* Called when the awaited event has come. It tells the host whether the socket is connected. */
@@ -76,6 +102,7 @@ void complete_relay(struct stream *stream) {
     if (!error) setsockopt(stream->input, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     stream->exited = stream->reported = error;
     send_word(stream->id, error ? FAILED : STARTED, error ? (uint32_t)error : 1);
+    if (!error && stream->socket_flags & REDIRECTED) send_original_destination(stream);
 }
 
 void close_relay(struct stream *stream) {

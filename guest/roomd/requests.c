@@ -1,19 +1,15 @@
 /* Carries out each frame that the host sends. */
 #include <errno.h>
-#include <netinet/in.h>
 #include <signal.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include "roomd.h"
 
-/* Passes the host a TCP socket of the room's network. If a port is given, it listens on loopback. */
+/* Passes the host a TCP socket of the room's network. */
 static void send_socket(const struct frame *frame) {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)frame_word(frame, 0)),
-                                  .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    int fd = socket(frame->argument == 6 ? AF_INET6 : AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    if (fd < 0 || (address.sin_port && (bind(fd, (void *)&address, sizeof address) || listen(fd, 512))))
+    int fd = open_socket(frame);
+    if (fd < 0)
         send_word(frame->stream, FAILED, (uint32_t)errno);
     else
         send_frame(frame->stream, SOCKET, 0, "", 0, fd);
@@ -35,6 +31,7 @@ static void signal_room(int number) {
     if (number == SIGSTOP && !hosts_runsc) pause_room(FOR_HOST);
     else if (number == SIGCONT && !hosts_runsc) resume_room(FOR_HOST);
     else kill(-1, number);
+    if (number == SIGCONT) resend_queries();
 }
 
 /* `stream` is NULL for a signal to the whole room, and for a command whose exit has been reported. */
@@ -67,6 +64,7 @@ void handle_frame(const struct frame *frame) {
     case THAW: return freeze_or_thaw(frame);
     case SUDO: return set_up_sudo(frame);
     case SOCKET: return send_socket(frame);
+    case LOOKUP: return answer_query(frame);
     case SIGNAL: return send_signal(frame, stream);
     }
     if (!stream) return; /* it ended while this frame was on its way */

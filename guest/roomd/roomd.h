@@ -27,6 +27,7 @@ struct stream {
     long to_drain[3]; /* the most that is still forwarded before a sync or the exit is reported */
     int exit_code;
     short awaited; /* the poll event that will connect a relayed socket */
+    int socket_flags;
     bool is_builtin, input_ended, sync_wanted, exited;
     bool reported; /* the host has been told that the stream has ended */
 };
@@ -76,7 +77,17 @@ void accept_sudo(void);
 void close_sudo(void);
 bool is_sudo_link(int folder, const char *name);
 
+/* resolver.c */
+int start_resolver(void);
+int resolver_to_poll(void); /* -1 while it should take no query */
+void receive_query(void);
+void answer_query(const struct frame *frame);
+void reset_resolver(void); /* for a new host, which is asked again after resend_queries */
+void resend_queries(void);
+
 /* relay.c */
+/* Returns a TCP socket for a SOCKET or RELAY frame, which listens if the frame says so, or -1. */
+int open_socket(const struct frame *frame);
 int open_relay(struct stream *stream, const struct frame *frame);
 void complete_relay(struct stream *stream);
 void close_listeners(void);

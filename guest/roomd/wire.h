@@ -14,6 +14,14 @@ enum {
 enum kind {
     SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO,
     HELLO = 64, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED,
+    LOOKUP = 96, /* both ways: see resolver.c */
+};
+
+/* The argument of a SOCKET or RELAY frame. */
+enum socket_flag {
+    IPV6 = 1,       /* it is on ::1, and not on 127.0.0.1 */
+    LISTENS = 2,    /* it listens on the port, and does not dial it */
+    REDIRECTED = 4, /* a relay's output begins with the sockaddr that the client had dialled */
 };
 
 enum spawn_flag {

@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import io
-import ipaddress
 import json
 import os
 import socket
@@ -17,7 +16,6 @@ from websockets.sync.server import serve
 
 import sandroom
 from sandroom import Network, Room, Secret
-from sandroom.network.dialer import Dialer
 
 pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
 
@@ -311,32 +309,6 @@ def test_strict_tls_settings_accept_the_proxy(servers):
             f"urllib.request.urlopen('{server.url}', context=context).status"
         )
         assert cell.value == 200, cell.error
-
-
-@pytest.fixture
-def internet(monkeypatch, servers):
-    """Stands in for the resolver and the dialler: every connection goes to loopback."""
-    connect = Dialer.connect
-
-    class Internet:
-        def __init__(self):
-            self.names, self.looked_up, self.dialled = {"127.0.0.1": ["127.0.0.1"]}, [], []
-
-    async def resolve(_, host):
-        outside.looked_up.append(host)
-        if host not in outside.names:
-            raise socket.gaierror(socket.EAI_NONAME, "unknown name")
-        return [ipaddress.ip_address(address) for address in outside.names[host]]
-
-    async def dial(dialer, address, port):
-        outside.dialled.append(str(address))
-        return await connect(dialer, ipaddress.ip_address("127.0.0.1"), port)
-
-    outside = Internet()
-    monkeypatch.setattr(Dialer, "resolve", resolve)
-    monkeypatch.setattr(Dialer, "connect", dial)
-    monkeypatch.setattr(Dialer, "is_own", lambda _, address: False)
-    return outside
 
 
 def test_names_are_judged_before_lookup_and_addresses_before_dialling(servers, internet):

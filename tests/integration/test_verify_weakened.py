@@ -13,7 +13,9 @@ from sandroom.api.capture import Capture
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Secret
 from sandroom.linux import ids, seccomp
-from sandroom.network.policy import Policy
+from sandroom.network import resolver
+from sandroom.network.egress import Egress
+from sandroom.network.policy import Policy, Refusal
 from sandroom.network.secrets import Vault
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
@@ -110,6 +112,17 @@ class Weaken:
 
     def network_allowed(self):
         self.skip(Rule, "permits", True)
+
+    def network_direct(self):
+        self.skip(Egress, "must_inspect", False)
+
+    def network_dns(self):
+        def ask_the_host(egress, name):  # which stands in for a resolver that knows one name
+            if name != "localhost":
+                raise Refusal("The host's resolver does not know it.")
+            return bytes([127, 0, 0, 1])
+
+        self.patch.setattr(resolver, "_address_for", ask_the_host)
 
     def network_addresses(self):
         self.skip(Policy, "check_address")

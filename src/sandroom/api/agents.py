@@ -7,7 +7,7 @@ from urllib.parse import unquote, urlsplit
 from msgspec import Struct
 
 from sandroom.api.errors import InvalidRequestError, SandroomError, UnsupportedError, suggestion
-from sandroom.api.results import Enforced, State, StoppedBy
+from sandroom.api.results import Denial, Enforced, State, StoppedBy
 from sandroom.api.rules import (
     HOST_LOOPBACK,
     WEB_PORTS,
@@ -71,7 +71,8 @@ class AgentResult(Struct, frozen=True, kw_only=True):
     text: str
     diff: str
     usage: AgentUsage
-    denials: list[AgentEvent]
+    denials: list[AgentEvent]  # of tools, by the CLI's permission mode
+    network_denials: list[Denial] = []
     events: list[AgentEvent]
     truncated: bool  # some events were dropped
     conversation: str | None

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from sandroom.api.errors import StoreError
-from sandroom.api.results import Outcome
+from sandroom.api.results import Denial, Outcome
 
 _MAX_TEXT = 1000
 _MAX_ITEMS = 1000  # as many as a room has network rules
+_REMEMBERED_DENIALS, _DENIALS_IN_RESULT = 256, 20
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,2000}@")
 
 Append = Callable[[str, str, str, dict[str, Any]], None]
@@ -43,11 +44,38 @@ class Throttle:
         self._interval = 1 / per_second
         self._busy_until = 0.0
 
-    async def wait(self) -> None:
+    def take_turn(self) -> float:
+        """Returns the seconds for which the caller has to wait."""
         now = time.monotonic()
         self._busy_until = max(self._busy_until, now) + self._interval
-        if (delay := self._busy_until - now - self._burst_seconds) > 0:
+        return max(self._busy_until - now - self._burst_seconds, 0)
+
+    async def wait(self) -> None:
+        if delay := self.take_turn():
             await asyncio.sleep(delay)
+
+
+class RecentDenials:
+    """A room's latest network denials, for the results of the commands that ran meanwhile."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._counts: dict[Denial, int] = {}  # at the last time of each, in that order
+
+    def add(self, denial: Denial) -> None:
+        self.count += 1
+        self._counts.pop(denial, None)
+        self._counts[denial] = self.count
+        if len(self._counts) > _REMEMBERED_DENIALS:
+            del self._counts[next(iter(self._counts))]
+
+    def since(self, count: int) -> list[Denial]:
+        """Lists the distinct denials from when `count` had that value."""
+        if count == self.count:
+            return []
+        return [denial for denial, last in self._counts.items() if last > count][
+            :_DENIALS_IN_RESULT
+        ]
 
 
 class Audit:
@@ -60,6 +88,7 @@ class Audit:
         self._tenant = tenant
         self._room = room
         self.hidden: list[str] = []
+        self.denials = RecentDenials()
         self._actions = (f"{prefix}-{number}" for number in itertools.count(1))
         self._refusals = Throttle(200, 20)
         self.throttle = Throttle(50_000, 100)  # awaited before each action
@@ -120,7 +149,18 @@ class Audit:
 
         return settle
 
-    async def refuse_action(self, event: str, kind: str, target: str, **detail: Any) -> None:
+    def note_denial(self, target: str, reason: str, rule: str | None = None) -> None:
+        """Has a network denial listed in the results of the commands that are running."""
+        self.denials.add(Denial(*self.redact([target, reason, rule])))
+
+    def note_refusal(self, event: str, kind: str, target: str, **detail: Any) -> float:
+        """Records a refused action. Returns the seconds for which to hold the room's answer."""
         entry = {"action": next(self._actions), "kind": kind, "outcome": "refused"}
         self._write_in_time(event, {"target": target, **detail}, **entry)
-        await self._refusals.wait()
+        if event == "network.denied":
+            self.note_denial(target, detail["reason"], detail.get("rule"))
+        return self._refusals.take_turn()
+
+    async def refuse_action(self, event: str, kind: str, target: str, **detail: Any) -> None:
+        if delay := self.note_refusal(event, kind, target, **detail):
+            await asyncio.sleep(delay)

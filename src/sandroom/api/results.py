@@ -1,5 +1,6 @@
 """What operations give back."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +9,28 @@ StoppedBy = Literal["timeout", "memory", "disk", "gas"]
 State = Literal["running", "sleeping", "closed"]
 StreamName = Literal["stdout", "stderr"]
 Outcome = Literal["pending", "completed", "refused", "unknown"]
+
+
+class Denial(Struct, frozen=True):
+    """A lookup, connection or request that the room's network refused."""
+
+    target: str
+    reason: str
+    rule: str | None = None  # the rule that would allow it, if one could
+
+    def __str__(self) -> str:
+        return self.reason + (f" The missing rule is '{self.rule}'." if self.rule else "")
+
+
+def describe_denials(denials: Sequence[Denial]) -> str:
+    """Explains denials to a model, which sees only a command's output and cannot open a door."""
+    lines = list(dict.fromkeys(f"sandroom: {denial}\n" for denial in denials))
+    if any(denial.rule for denial in denials):
+        lines.append(
+            "sandroom: Only whoever started the room can add a rule, with --allow or "
+            "Network(allow=[...]). --registries or registries=True opens the package indexes.\n"
+        )
+    return "".join(lines)
 
 
 class Result(Struct, frozen=True, kw_only=True):
@@ -19,6 +42,7 @@ class Result(Struct, frozen=True, kw_only=True):
     truncated: bool = False
     stopped_by: StoppedBy | None = None
     seconds: float = 0
+    denials: list[Denial] = []  # up to 20 distinct ones, of any process of the room meanwhile
 
     @property
     def stdout(self) -> str:
@@ -187,7 +211,7 @@ class Action(Struct, frozen=True):
     time: float
     tenant: str
     room: str
-    kind: str  # "request", "tunnel" (not inspected) or "function"
+    kind: str  # "request", "tunnel" (not inspected), "lookup" (of a denied name) or "function"
     target: str
     outcome: Outcome
     reconciled: bool = False

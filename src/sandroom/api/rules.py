@@ -2,10 +2,10 @@
 
 import ipaddress
 import re
-from typing import NoReturn
+from typing import Annotated, NoReturn
 from urllib.parse import unquote
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from sandroom.api.errors import InvalidRequestError
 
@@ -13,6 +13,9 @@ HOST_LOOPBACK = "host.sandroom.internal"
 WEB_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 MAX_RULE_LENGTH = 2048
+MAX_NAMES = 20_480  # that have an address in one room: see network/names.py
+
+Addresses = Annotated[dict[int, Annotated[str, Meta(max_length=253)]], Meta(max_length=MAX_NAMES)]
 
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _NUMERIC_END = re.compile(r"(?:^|\.)(?:[0-9]+|0x[0-9a-f]*)$")
@@ -67,8 +70,9 @@ class Rule(Struct, frozen=True):
         return bool(self.methods or self.path)
 
     def covers(self, host: str, port: int) -> bool:
-        if self.ports is not None and port not in self.ports:
-            return False
+        return (self.ports is None or port in self.ports) and self.covers_host(host)
+
+    def covers_host(self, host: str) -> bool:
         if self.host.startswith("*"):
             return host != HOST_LOOPBACK and host.endswith(self.host[1:])
         return host == self.host

@@ -7,6 +7,7 @@ from sandroom.api.databases import EngineName
 from sandroom.api.limits import Quota
 from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.results import Enforced, Snapshot, StreamName, Usage
+from sandroom.api.rules import Addresses
 from sandroom.api.specs import RoomSpec
 
 
@@ -73,6 +74,7 @@ class KeptRoom(Struct, frozen=True, kw_only=True):
     network_bytes: int
     max_calls: dict[str, int | None]  # for each host function
     function_calls: dict[str, int]
+    addresses: Addresses = {}
     revisions: dict[str, int] = {}
     previews: dict[int, tuple[str, int]] = {}
     sleeps_at: float | None = None

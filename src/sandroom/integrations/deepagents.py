@@ -6,6 +6,7 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from sandroom.api.errors import FileError, InvalidRequestError
+from sandroom.api.results import describe_denials
 from sandroom.sdk.handles.room import Room
 
 _LONGEST_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
@@ -56,6 +57,8 @@ class RoomBackend(BaseSandbox):
         except InvalidRequestError as error:  # the model made the mistake, so it gets the message
             return ExecuteResponse(str(error), exit_code=126)
         output = result.stdout + result.stderr
+        if result.denials:
+            output += f"\n{describe_denials(result.denials)}"
         if result.stopped_by:
             output += f"\nThe command was stopped at its {result.stopped_by} limit."
         code = 124 if result.stopped_by == "timeout" else result.exit_code

@@ -31,6 +31,7 @@ from sandroom.api.errors import (
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.images import GetImage
+from sandroom.api.results import describe_denials
 from sandroom.integrations import inspect_config
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.transport.routing import DEFAULT_LINK
@@ -173,9 +174,12 @@ class RoomEnvironment(SandboxEnvironment):
                 )
         except InvalidRequestError as error:  # a model's mistake must not end its sample
             return ExecResult(False, _CANNOT_EXECUTE, "", str(error))
+        stderr = result.stderr
+        if result.denials:  # a model sees nothing but the output
+            stderr = f"{stderr.rstrip()}\n{describe_denials(result.denials)}".lstrip("\n")
         if result.stopped_by == "timeout":
             message = f"The command timed out after {result.seconds:.0f} s."
-            raise SandboxTimeoutError(message, result.stdout + result.stderr, reason="command")
+            raise SandboxTimeoutError(message, result.stdout + stderr, reason="command")
         longest = max(len(result.stdout_bytes), len(result.stderr_bytes))
         if result.truncated or longest > SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE:
             limit = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE_STR
@@ -185,7 +189,7 @@ class RoomEnvironment(SandboxEnvironment):
         denial = f"sandroom: {cmd[0]}: Permission denied\n"
         if (result.exit_code, result.stderr) == (_CANNOT_EXECUTE, denial):
             raise PermissionError(errno.EACCES, "Permission denied", cmd[0])
-        return ExecResult(result.ok, result.exit_code, result.stdout, result.stderr)
+        return ExecResult(result.ok, result.exit_code, result.stdout, stderr)
 
     async def write_file(
         self, file: str, contents: str | bytes, *, user: str | None = None

@@ -4,6 +4,7 @@ import asyncio
 import select
 import socket
 import ssl
+import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -113,6 +114,10 @@ class AsyncSocket:
     def end_sending(self) -> None:
         with suppress(OSError):  # the plain method: SSLSocket's would drop the TLS state
             socket.socket.shutdown(self.socket, socket.SHUT_WR)
+
+    def reset_on_close(self) -> None:
+        """Makes the peer see an error in place of an orderly end."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def close(self) -> None:
         if isinstance(self.socket, ssl.SSLSocket):

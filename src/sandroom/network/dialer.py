@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import ipaddress
+import itertools
 import socket
 import ssl
 import urllib.request
@@ -15,11 +16,12 @@ from sandroom.api.rules import HOST_LOOPBACK
 from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
 from sandroom.network.http1 import Headers
-from sandroom.network.policy import Address, Destination, Policy, Refusal
+from sandroom.network.policy import Address, Destination, Policy, Refusal, without_dns64
 from sandroom.network.trust import TrustStore
 
 _TIMEOUT = 30
-_TIMEOUT_WITH_MORE_TO_TRY = 4
+_HEAD_START = 0.1  # of an address over the next one: the least that RFC 8305 recommends
+_LOOPBACK = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
 _MAX_LOOKUPS = 2  # they take threads that every room shares
 
 
@@ -92,11 +94,10 @@ class Dialer:
 
     async def _route(self, policy: Policy, to: Destination, tunnel: bool) -> Route:
         if to.host == HOST_LOOPBACK:
-            loopback = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
-            return Route(await self._connect_to_first(loopback, to.port), None)
+            return Route(await self._connect_to_first(_LOOPBACK, to.port), None)
         proxy = self._proxy_for(to, tunnel)
         try:
-            addresses = await self.resolve(to.host)
+            addresses = without_dns64(await self.resolve(to.host))
         except socket.gaierror:
             if not proxy:
                 raise
@@ -108,15 +109,29 @@ class Dialer:
         return Route(await self._connect_to_first(addresses, to.port), None)
 
     async def _connect_to_first(self, addresses: list[Address], port: int) -> AsyncSocket:
-        errors = []
-        for address in addresses:
-            try:
-                timeout = None if address == addresses[-1] else _TIMEOUT_WITH_MORE_TO_TRY
-                async with asyncio.timeout(timeout):
-                    return await self.connect(address, port)
-            except OSError as error:
-                errors.append(error)
-        raise errors[0]
+        """Races the addresses, as in Happy Eyeballs, so that a dead one costs only a moment."""
+        if len(addresses) == 1:
+            return await self.connect(addresses[0], port)
+        waiting = _alternating(addresses)
+        attempts: list[asyncio.Task[AsyncSocket]] = []
+        try:
+            while waiting or not all(attempt.done() for attempt in attempts):
+                if waiting:
+                    attempts.append(asyncio.create_task(self.connect(waiting.pop(0), port)))
+                await asyncio.wait(
+                    [attempt for attempt in attempts if not attempt.done()],
+                    timeout=_HEAD_START if waiting else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
+                for attempt in attempts:
+                    if attempt.done() and not attempt.exception():
+                        attempts.remove(attempt)
+                        return attempt.result()
+            return attempts[0].result()  # which raises its error
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+                attempt.add_done_callback(_close_loser)
 
     def _proxy_for(self, to: Destination, tunnel: bool) -> str | None:
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
@@ -146,6 +161,18 @@ class Dialer:
             if not answer or answer.status // 100 != 2:
                 raise Refusal(f"The host's proxy refused {to}.", status=502)
         return Route(sock, None)
+
+
+def _alternating(addresses: list[Address]) -> list[Address]:
+    """Takes the two IP versions in turn, beginning with that of the first address."""
+    first = [address for address in addresses if address.version == addresses[0].version]
+    other = [address for address in addresses if address.version != addresses[0].version]
+    return [address for pair in itertools.zip_longest(first, other) for address in pair if address]
+
+
+def _close_loser(attempt: "asyncio.Task[AsyncSocket]") -> None:
+    if not (attempt.cancelled() or attempt.exception()):
+        attempt.result().close()
 
 
 def _family(address: Address) -> socket.AddressFamily:

@@ -7,6 +7,7 @@ from sandroom.api.audit import Audit
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Network
 from sandroom.network.dialer import Dialer
+from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.secrets import Vault
 
@@ -21,6 +22,7 @@ class Egress:
         self.dialer = dialer
         self.policy = Policy([])
         self.vault = Vault()
+        self.addresses = AddressTable()
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
         self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic
@@ -30,6 +32,11 @@ class Egress:
 
     def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
         self.policy = Policy([*network.rules(), *registry_rules])
+        self.addresses.pinned = hosts = self.policy.hosts
+        for host in sorted(
+            hosts
+        ):  # so that they have their addresses even if a crash lost the table
+            self.addresses.address_of(host)
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
         self.close_disallowed()
 
@@ -44,6 +51,10 @@ class Egress:
     def must_inspect(self, to: Destination) -> bool:
         """Whether rules or secrets need a tunnel's requests read. Raises Refusal if denied."""
         return self.policy.decide(to) or bool(self.vault.secrets_for(to))
+
+    @property
+    def may_inspect(self) -> bool:
+        return self.policy.needs_inspection or bool(self.vault.placeholders)
 
     def spend_request(self) -> None:
         if self._max_requests is not None and self.requests >= self._max_requests:

@@ -8,6 +8,7 @@ from sandroom.api.rules import HOST_LOOPBACK, Rule, join_authority
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
+_NAT64 = ipaddress.ip_network("64:ff9b::/47")  # the well-known prefix, and the local one
 _GLOBAL_UNICAST = ipaddress.ip_network("2000::/3")
 # What `is_global` lets through in some Python version: ranges that embed IPv4 or serve protocols,
 # and Azure's host endpoint.
@@ -57,11 +58,42 @@ def is_public(address: Address) -> bool:
     return not any(address in network for network in _NOT_PUBLIC)
 
 
+def without_dns64(addresses: Sequence[Address]) -> list[Address]:
+    """Drops the answers that a DNS64 resolver made from IPv4 ones, unless there are no others."""
+    originals = {address.packed for address in addresses if address.version == 4}
+    real = [
+        address
+        for address in addresses
+        if address.version == 4
+        or is_public(address)
+        or not (address in _NAT64 or address.packed[12:] in originals)
+    ]
+    return real or list(addresses)
+
+
 class Policy:
     """A room's allow-list."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
+
+    @property
+    def hosts(self) -> set[str]:
+        """The names and addresses that the rules spell out."""
+        return {rule.host for rule in self._rules if not rule.host.startswith("*")}
+
+    @property
+    def needs_inspection(self) -> bool:
+        return any(rule.needs_inspection for rule in self._rules)
+
+    def decide_name(self, host: str) -> None:
+        """Raises Refusal unless a rule allows some port of the host."""
+        if any(rule.covers_host(host) for rule in self._rules):
+            return
+        reason = f"This room may not reach {host}."
+        if not self._rules:
+            reason = f"This room's network is shut, so it may not reach {host}."
+        raise Refusal(reason, f"{host}:PORT" if host == HOST_LOOPBACK else host)
 
     def decide(self, to: Destination, method: str | None = None, path: str = "") -> bool:
         """Raises Refusal unless a rule allows the request.

@@ -1,14 +1,17 @@
-"""Serves one connection from a room: plain requests, opaque tunnels and inspected tunnels."""
+"""Serves one connection from a room: plain requests, opaque tunnels and inspected tunnels.
+
+A direct connection, from a client that knows no proxy, is a tunnel whose CONNECT is left out.
+"""
 
 import asyncio
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
 from sandroom.api.errors import StoreError
-from sandroom.api.rules import HOST_LOOPBACK
-from sandroom.linux.sockets import AsyncSocket, relay
+from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS
+from sandroom.linux.sockets import AsyncSocket, ready, relay
 from sandroom.network import http1
 from sandroom.network.authority import authority
 from sandroom.network.dialer import Route
@@ -16,9 +19,12 @@ from sandroom.network.egress import Egress, Meter
 from sandroom.network.exchange import BufferedSocket, Exchange
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
+from sandroom.network.resolver import destination_of
 
 _ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _TLS_HANDSHAKE = b"\x16"
+_SSH_GREETING = b"SSH-"
+_CLIENT_SPEAKS_WITHIN = 0.25  # seconds, after which it may be waiting for the server
 _CONNECTION_ERRORS = (OSError, http1.Malformed, Refusal)
 
 
@@ -27,6 +33,18 @@ def _as_refusal(error: Exception) -> Refusal:
         return error
     cause = f": {error}" if isinstance(error, http1.Malformed) else ""
     return Refusal(f"The connection broke{cause}.", status=502)
+
+
+async def _first_to_speak(*sides: AsyncSocket, timeout: float | None = None) -> AsyncSocket | None:
+    """Waits until one of the sockets has something to read, or has ended."""
+    waits = [asyncio.create_task(ready(side.socket.fileno())) for side in sides]
+    try:
+        await asyncio.wait(waits, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        return next((side for side, wait in zip(sides, waits, strict=True) if wait.done()), None)
+    finally:
+        for wait in waits:
+            wait.cancel()
+        await asyncio.wait(waits)
 
 
 class _Upstream(NamedTuple):
@@ -52,11 +70,15 @@ class ProxyConnection:
         self._tunnel: Origin | None = None  # set while a CONNECT tunnel is being inspected
         self._upstream: _Upstream | None = None
         self._subject = ("request", "")  # (kind, target) for the ledger
+        self._speaks_http = True  # as far as is known, so that it can be sent a status
+        self._awaits_established = False  # its CONNECT has no answer yet
 
-    async def serve(self) -> None:
+    async def serve(self, dialled: bytes | None = None) -> None:
+        """`dialled` is the sockaddr that the client of a direct connection asked for."""
         try:
-            while await self._serve_request():
-                pass
+            goes_on = dialled is None or await self._serve_direct(dialled)
+            while goes_on:
+                goes_on = await self._serve_request()
         except http1.Malformed as error:
             await self._refuse(Refusal(f"The request is not HTTP/1.1: {error}.", status=400))
         except Refusal as refusal:
@@ -66,12 +88,20 @@ class ProxyConnection:
         finally:
             self._close_upstream()
 
+    async def _serve_direct(self, dialled: bytes) -> bool:
+        self._subject, self._speaks_http = ("tunnel", "an unknown address"), False
+        to = destination_of(self._egress, dialled)
+        await self._egress.audit.throttle.wait()
+        return await self._connect(to)
+
     async def _serve_request(self) -> bool:
         """Serves one request. Returns whether the connection can take another."""
-        self._subject = ("request", "")
+        self._subject = ("request", str(self._tunnel or ""))
         request = await self._room.head(http1.take_request)
+        self._speaks_http = True
         await self._egress.audit.throttle.wait()
         if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
+            self._awaits_established = True
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)
 
@@ -87,8 +117,13 @@ class ProxyConnection:
         finally:
             del self._egress.in_use[task]
 
+    async def _establish(self) -> None:
+        if self._awaits_established:
+            self._awaits_established = False
+            await self._room.sock.send(_ESTABLISHED)
+
     async def _connect(self, to: Destination) -> bool:
-        """Serves a CONNECT. Returns True if requests inside the tunnel are to be inspected."""
+        """Serves a tunnel. Returns True if requests inside the tunnel are to be inspected."""
         self._subject = ("tunnel", str(to))
         sock = self._room.sock
         if not self._egress.must_inspect(to):
@@ -96,7 +131,10 @@ class ProxyConnection:
             return False
         if self._room.unread:
             raise Refusal("Data came before the tunnel was open.", status=400)
-        await sock.send(_ESTABLISHED)
+        await self._establish()
+        may_be_other = to.port not in WEB_PORTS.values() and not self._egress.policy.decide(to)
+        if may_be_other and await self._serve_other_protocol(to):
+            return False
         self._tunnel = Origin(to, await sock.receive(1, socket.MSG_PEEK) == _TLS_HANDSHAKE)
         if self._tunnel.tls:
             try:
@@ -107,9 +145,30 @@ class ProxyConnection:
                 return False
         return True
 
+    async def _serve_other_protocol(self, to: Destination) -> bool:
+        """Relays a tunnel to a host with a secret, if its server greets first, as ssh's does.
+
+        An HTTP or TLS server never does, so the room cannot use this to avoid inspection. Returns
+        False, with nothing sent, if the tunnel is to be inspected.
+        """
+        egress, sock = self._egress, self._room.sock
+        client_greeted = await _first_to_speak(sock, timeout=_CLIENT_SPEAKS_WITHIN)
+        if client_greeted and await sock.receive(4, socket.MSG_PEEK) != _SSH_GREETING:
+            return False
+
+        def check() -> None:
+            if egress.policy.decide(to):
+                raise Refusal("The tunnel now has to be inspected.")
+
+        with self._while_allowed(check):
+            egress.spend_request()
+            route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
+            with closing(route.sock):
+                return await self._relay(route, [route.sock] + ([] if client_greeted else [sock]))
+
     async def _pass_through(self, to: Destination) -> None:
         """Relays a tunnel's bytes without reading them."""
-        egress, meter = self._egress, Meter(self._egress)
+        egress = self._egress
 
         def check() -> None:
             if egress.must_inspect(to):
@@ -119,20 +178,35 @@ class ProxyConnection:
             egress.spend_request()
             route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
             with closing(route.sock):
-                record_outcome = egress.audit.begin_action(
-                    "network.tunnel", *self._subject, inspected=False
-                )
-                outcome, reason = "unknown", None
-                try:
-                    await self._room.sock.send(_ESTABLISHED)
-                    meter.sent(len(self._room.unread))
-                    await route.sock.send(bytes(self._room.unread))
-                    await relay(self._room.sock, route.sock, meter.sent, meter.received)
-                    outcome = "completed"
-                except _CONNECTION_ERRORS as error:
-                    reason = _as_refusal(error).reason
-                finally:
-                    record_outcome(outcome, inspected=False, reason=reason, **meter.totals)
+                await self._relay(route)
+
+    async def _relay(self, route: Route, racing: Sequence[AsyncSocket] = ()) -> bool:
+        """Returns False, with nothing sent, if of those `racing` the client is first to speak."""
+        audit, meter = self._egress.audit, Meter(self._egress)
+        record_outcome = audit.begin_action("network.tunnel", *self._subject, inspected=False)
+        outcome, reason = "unknown", None
+        try:
+            if racing and await _first_to_speak(*racing) is self._room.sock:
+                outcome, reason = "refused", "The client spoke first, and so is inspected."
+                return False
+            await self._establish()
+            meter.sent(len(self._room.unread))
+            await route.sock.send(bytes(self._room.unread))
+            await relay(self._room.sock, route.sock, meter.sent, meter.received)
+            outcome = "completed"
+        except _CONNECTION_ERRORS as error:
+            reason = self._note_failure(error).reason
+        finally:
+            if outcome == "unknown":  # or the client would take what it has got for the whole
+                self._room.sock.reset_on_close()
+            record_outcome(outcome, inspected=False, reason=reason, **meter.totals)
+        return True
+
+    def _note_failure(self, error: Exception) -> Refusal:
+        """Explains why an action broke off. A budget that ran out is a denial too."""
+        if isinstance(error, Refusal):
+            self._egress.audit.note_denial(self._subject[1], error.reason)
+        return _as_refusal(error)
 
     async def _upstream_for(self, origin: Origin) -> _Upstream:
         """Reuses the last connection, unless new rules require its address to be checked again."""
@@ -179,7 +253,7 @@ class ProxyConnection:
             try:
                 await exchange.run(head)
             except _CONNECTION_ERRORS as error:
-                failure = _as_refusal(error)
+                failure = self._note_failure(error)
             finally:
                 unanswered = "unknown" if meter.totals["sent"] else "refused"
                 outcome = "completed" if exchange.status else unanswered
@@ -202,6 +276,8 @@ class ProxyConnection:
 
     async def _answer(self, refusal: Refusal) -> None:
         self.refusal = refusal
+        if not self._speaks_http:
+            return self._room.sock.reset_on_close()
         # The status line has the text too: it is all that most clients show of a refused CONNECT.
         text = f"Sandroom: {refusal}".encode("ascii", "replace")
         headers = [

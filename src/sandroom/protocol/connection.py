@@ -7,9 +7,10 @@ import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from sandroom.api.errors import RoomLostError, SandroomError, SpawnError
-from sandroom.linux.sockets import Listener
+from sandroom.linux.sockets import AsyncSocket, Listener
 from sandroom.protocol import frames
 from sandroom.protocol.frames import WORD, FrameReader, ProtocolError, Scope
 from sandroom.protocol.stream import OnOutput, Stream
@@ -18,6 +19,15 @@ _RECEIVE_SIZE = 96 << 10  # under malloc's mmap threshold
 _SOCKET_TIMEOUT = 30
 _MAX_QUEUED = 256 << 20
 _FRAME_COST = 200  # the memory that a queued frame takes besides its bytes
+_SO_ORIGINAL_DST = 80  # for IPv6 too
+SOCKADDR_SIZE = 28
+
+# Gets a name that the room looks up, and a function to call once with its IPv4 address, or b"".
+OnLookup = Callable[[bytes, Callable[[bytes], None]], None]
+
+
+def _no_such_name(name: bytes, answer: Callable[[bytes], None]) -> None:
+    answer(b"")
 
 
 class Connection:
@@ -26,6 +36,8 @@ class Connection:
     def __init__(self, channel: socket.socket) -> None:
         self.failure: SandroomError | None = None
         self.on_lost: Callable[[SandroomError], object] | None = None
+        self.on_lookup: OnLookup = _no_such_name
+        self._unanswered: set[int] = set()  # the slots of lookups
         self._loop = asyncio.get_running_loop()
         self._reader = FrameReader()
         self._numbers = itertools.count(1)
@@ -70,13 +82,26 @@ class Connection:
     def signal_room(self, number: int) -> None:
         self.send(0, frames.SIGNAL, WORD.pack(Scope.ROOM), number)
 
-    async def listen(self, port: int) -> Listener:
-        """Listens on a port of the room's loopback."""
-        return await self._open_socket(listen_on=port)
+    def forget_lookups(self) -> None:
+        """Makes roomd ask again for the names that it has just been told."""
+        self.send(0, frames.LOOKUP, b"", frames.FORGET_LOOKUPS)
+
+    async def listen(self, port: int, flags: int = 0) -> Listener:
+        """Listens on a port of the room's loopback. `flags` may be IPV6 and REDIRECTED."""
+        return await self._open_socket(port, flags | frames.LISTENS)
+
+    async def original_destination(self, accepted: AsyncSocket) -> bytes:
+        """Gives the sockaddr that the client of a REDIRECTED listener had dialled.
+
+        Call it once, before reading from the socket.
+        """
+        is_ipv6 = accepted.socket.family == socket.AF_INET6
+        level = socket.IPPROTO_IPV6 if is_ipv6 else socket.IPPROTO_IP
+        return accepted.socket.getsockopt(level, _SO_ORIGINAL_DST, SOCKADDR_SIZE)
 
     async def dial(self, address: str, port: int) -> socket.socket:
         """Connects to a port of 127.0.0.1 or ::1 inside the room."""
-        inner = await self._open_socket(ipv6=":" in address)
+        inner = await self._open_socket(0, frames.IPV6 if ":" in address else 0)
         try:
             await self._loop.sock_connect(inner, (address, port))
         except BaseException:
@@ -84,14 +109,14 @@ class Connection:
             raise
         return inner
 
-    async def _open_socket(self, *, listen_on: int = 0, ipv6: bool = False) -> socket.socket:
+    async def _open_socket(self, port: int, flags: int) -> socket.socket:
         """Asks roomd for a TCP socket, which either listens on loopback or is unconnected."""
         if self.failure:
             raise self.failure
         number = next(self._numbers)
         reply: asyncio.Future[socket.socket] = self._loop.create_future()
         self._wanted_sockets[number] = reply
-        self.send(number, frames.SOCKET, WORD.pack(listen_on), 6 if ipv6 else 4)
+        self.send(number, frames.SOCKET, WORD.pack(port), flags)
         await asyncio.wait([reply], timeout=1)
         if not reply.done():
             self.lose_unless(reply.done, _SOCKET_TIMEOUT, "it stopped answering")
@@ -207,8 +232,15 @@ class Connection:
             code = frames.word(payload) % 256
             if not (reply := self._wanted_sockets.pop(number)).done():
                 reply.set_exception(SpawnError(f"The room has no socket: {os.strerror(code)}."))
+        elif kind == frames.LOOKUP and not number and argument not in self._unanswered:
+            self._unanswered.add(argument)
+            self.on_lookup(payload, partial(self._answer_lookup, argument))
         else:
             raise ProtocolError(f"it sent a frame for stream {number}, which is not open")
+
+    def _answer_lookup(self, slot: int, address: bytes) -> None:
+        self._unanswered.remove(slot)
+        self.send(0, frames.LOOKUP, address, slot)
 
     def _take_socket(self) -> socket.socket:
         if not self._received_fds:
@@ -237,6 +269,7 @@ class Connection:
         if self.failure:
             return
         self.failure = failure
+        self.on_lookup = _no_such_name
         self.detach()
         for fd in itertools.chain(self._received_fds, *(fds for _, fds in self._unsent)):
             os.close(fd)

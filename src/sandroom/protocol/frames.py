@@ -18,6 +18,10 @@ SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL = range(1, 7)
 RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO = range(7, 14)
 # The kinds that only roomd sends.
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
+LOOKUP = 96  # both ways: see guest/roomd/resolver.c
+FORGET_LOOKUPS = 255  # in place of a LOOKUP frame's slot
+# The flags of a SOCKET or RELAY frame.
+IPV6, LISTENS, REDIRECTED = 1, 2, 4
 # The flags of a SPAWN frame.
 PTY, DUPLEX, BUILTIN, ANNOUNCE, PASSED_STDIN, UNTAGGED, PASSED_MORE = 1, 2, 4, 8, 16, 32, 64
 GROUPS = 128

@@ -11,9 +11,9 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
 from sandroom.api.errors import SandroomError, SnapshotError
-from sandroom.linux.sockets import Listener
+from sandroom.linux.sockets import AsyncSocket, Listener
 from sandroom.protocol import frames
-from sandroom.protocol.connection import Connection
+from sandroom.protocol.connection import SOCKADDR_SIZE, Connection
 from sandroom.protocol.frames import WINDOW, WORD, ProtocolError
 from sandroom.protocol.relay import Relay, RelayedListener
 from sandroom.protocol.stream import OnOutput, Stream, discard
@@ -40,7 +40,7 @@ class GuestConnection(Connection):
     def _deliver(self, number: int, kind: int, argument: int, payload: bytes) -> None:
         if kind == frames.RESTORED:
             self._add_restored(number, frames.word(payload))
-        elif number:
+        elif number or kind == frames.LOOKUP:
             super()._deliver(number, kind, argument, payload)
         elif kind == frames.OOM_KILLED:
             self.memory_kills += 1
@@ -132,16 +132,19 @@ class GuestConnection(Connection):
                 stream.on_output = discard
             self._urgent.discard(stream.number)
 
-    def _relay(self, port: int, family: int) -> Relay:
+    def _relay(self, port: int, flags: int) -> Relay:
         relay = Relay(self.new_stream(discard))
-        self.send(relay.stream.number, frames.RELAY, WORD.pack(port), family)
+        self.send(relay.stream.number, frames.RELAY, WORD.pack(port), flags)
         return relay
 
-    async def listen(self, port: int) -> Listener:
-        return RelayedListener(port, lambda: self._relay(port, 0))
+    async def listen(self, port: int, flags: int = 0) -> Listener:
+        return RelayedListener(port, lambda: self._relay(port, flags | frames.LISTENS))
+
+    async def original_destination(self, accepted: AsyncSocket) -> bytes:
+        return await accepted.receive(SOCKADDR_SIZE)  # roomd sends it first, in one piece
 
     async def dial(self, address: str, port: int) -> socket.socket:
-        return await self._relay(port, 6 if ":" in address else 4).connected()
+        return await self._relay(port, frames.IPV6 if ":" in address else 0).connected()
 
     def close(self, failure: SandroomError) -> None:
         super().close(failure)

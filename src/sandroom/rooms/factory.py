@@ -18,7 +18,7 @@ from sandroom.api.results import State
 from sandroom.api.specs import PRIVATE_FOLDER, Network, RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.admission import Admission
-from sandroom.rooms.identity import Reporting
+from sandroom.rooms.identity import Reporting, RoomIdentity
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
@@ -289,6 +289,11 @@ class RoomFactory:
         if isinstance(opened, OpenLinuxRoom):
             if opened.room.disk and managed.policy:
                 await self._disk_ceilings().add(managed, opened.room.disk, room.when_gone)
+            opened.room.instance.connection.on_lookup = partial(_look_up, room.identity)
+            if record.origin and record.origin.addresses:
+                from sandroom.rooms.doors.network import egress_of
+
+                egress_of(room.identity).addresses.adopt(record.origin.addresses)
             if memory:
                 await memory.adopt_processes(opened)
             if record.contents:
@@ -317,6 +322,12 @@ class RoomFactory:
                 await FunctionDoor(opened.room).open()
             if spec.databases:
                 await self._open_databases(opened)
+
+
+def _look_up(room: RoomIdentity, name: bytes, answer: Callable[[bytes], None]) -> None:
+    from sandroom.rooms.doors.network import look_up  # which most rooms never need
+
+    look_up(room, name, answer)
 
 
 def _check_again(room: ManagedRoom) -> None:

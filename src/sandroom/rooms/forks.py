@@ -51,6 +51,9 @@ class Forks:
             contents, restore_source = await self._snapshots.checkpoints.save_for_fork(parent)
             record = replace(record, contents=contents)
             fork = await self._factory.start(tenant, record, restore_source)
+            # Nothing is awaited before this, so no connection of the fork has been served yet.
+            if (theirs := room.identity.egress) and (own := fork.room.identity.egress):
+                own.addresses.adopt(theirs.addresses.names)
         if room.config.on_disk:
             fork.room.when_gone(self._layers.schedule_gc)
         unsaved = self._snapshots.new_record(room)

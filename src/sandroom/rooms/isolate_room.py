@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, TypeVar
 
+from msgspec.structs import replace
+
 from sandroom.api.audit import Audit, Settle
 from sandroom.api.capture import Emit
 from sandroom.api.errors import FunctionError, SandroomError, StoreError
@@ -104,11 +106,13 @@ class IsolateRoom(LiveRoom):
             self._cell_lock.release()
             raise
         task.add_done_callback(lambda _: self._cell_lock.release())
+        denials = self.audit.denials.count
         try:
-            return await self._finish(task)
+            cell = await self._finish(task)
         except asyncio.CancelledError:
             run.stop("interrupt")
             raise
+        return replace(cell, denials=self.audit.denials.since(denials))
 
     async def snapshot(self, inspect: Callable[[bytes], None]) -> bytes:
         """Saves the isolate between two cells.

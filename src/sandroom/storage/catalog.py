@@ -13,6 +13,7 @@ from msgspec import UNSET, Struct, UnsetType
 from sandroom.api.checkpoints import Checkpoint
 from sandroom.api.errors import ImageError, SandroomError, SnapshotError, StoreError
 from sandroom.api.images import Contents, Digest, image_name
+from sandroom.api.rules import Addresses
 from sandroom.api.stored_rooms import InstanceState, KeptRoom
 from sandroom.storage import cache
 from sandroom.storage.blob_store import BlobStore
@@ -80,6 +81,7 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
     memory: Digest | None = None  # the blob of an isolate's snapshot
     had_variables: bool = False
     checkpoint: Checkpoint | None = None
+    addresses: Addresses = {}  # that its names had, which its files and processes may hold
 
     @property
     def memory_blobs(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ import fcntl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -14,6 +14,9 @@ from sandroom.images.interpreter import Interpreter
 from sandroom.linux import locks
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
+
+if TYPE_CHECKING:
+    from sandroom.linux.redirect import IpVersion
 
 Config = TypeVar("Config", contravariant=True)
 PACKER_FOLDER = f"{PRIVATE_FOLDER}/packer"
@@ -133,6 +136,12 @@ class LinuxInstance(Instance, Protocol):
 
     def may_have_processes(self) -> bool:
         """False if the host can see that nothing but roomd runs."""
+
+    async def redirect_tcp(self, version: "IpVersion") -> None:
+        """Sends the room's connections to other hosts to a listener: see linux/redirect.py.
+
+        Raises OSError if the room's kernel cannot do that.
+        """
 
     async def wait_in_pool(self) -> None:
         """Prepares the instance to wait as a spare. If that pauses it, its taker resumes it."""

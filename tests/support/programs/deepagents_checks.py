@@ -25,6 +25,7 @@ def test_ours_commands():
         assert "syntax error" in execute("if then").output
         assert execute(f"printf {'x' * 200_000} | wc -c; ls -A /tmp").output == "200000\n"
         assert execute("seq 10000").truncated and execute("echo \0").exit_code == 126
+        assert "missing rule is 'index.example'" in execute("getent ahosts index.example").output
         stopped = execute("echo begun; sleep 30", timeout=1)
         assert stopped.exit_code == 124 and stopped.output.startswith("begun\n")
 

@@ -38,6 +38,11 @@ async def test_ours_floods_and_closed_rooms(sandbox_env):
         await sandbox_env.exec(["true"])
 
 
+async def test_ours_a_denial_is_explained(sandbox_env):
+    result = await sandbox_env.exec(["getent", "ahosts", "index.example"])
+    assert "network is shut" in result.stderr and "registries=True" in result.stderr
+
+
 async def test_ours_a_failed_start_leaves_no_room(anyio_backend, tmp_path):
     too_long = "é" * 70_000  # few enough characters for an image, but too many bytes to run
     (recipe := tmp_path / "Dockerfile").write_text(f'FROM host\nENTRYPOINT ["echo", "{too_long}"]')

@@ -40,7 +40,7 @@ _FOLDERS = {"etc": 0o755, "tmp": 0o1777, "workspace": 0o777}
 _FILES = {
     "etc/hosts": "127.0.0.1 localhost sandroom\n::1 localhost\n",
     "etc/hostname": "sandroom\n",
-    "etc/resolv.conf": "",
+    "etc/resolv.conf": "nameserver 127.0.0.11\n",
 }
 
 

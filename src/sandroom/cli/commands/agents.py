@@ -13,6 +13,7 @@ from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import Network
 from sandroom.cli.console import TIMED_OUT, plural, tell
 from sandroom.cli.flags import F, limit_flags, name_and_value, with_flags
+from sandroom.cli.running.attach import report_denials
 from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.handles.agent import Agent
 
@@ -105,6 +106,7 @@ def agent(name: str, repo: str, task: str, as_json: bool, **flags: Any) -> int:
     else:
         shown = printable(result.diff) if sys.stdout.isatty() else result.diff
         click.echo(shown.encode(), nl=False)
+    report_denials(result.network_denials)
     settings.say(_summary(result))
     if result.ok:
         return 0

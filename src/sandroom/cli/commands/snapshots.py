@@ -7,6 +7,7 @@ import click
 from sandroom.api.settings import printable
 from sandroom.api.units import format_size
 from sandroom.cli.console import TIMED_OUT, tell
+from sandroom.cli.running.attach import report_denials
 from sandroom.cli.running.options import (
     PASS_THROUGH,
     existing_room_flag,
@@ -44,6 +45,7 @@ def create(command: tuple[str, ...], expires_in: str | None, **flags: Any) -> in
             room.upload(path)
         if command:
             result = room.exec(command, user=flags["user"], on_stdout=show, on_stderr=show)
+            report_denials(result.denials)
             if not result.ok:
                 tell("the command failed, so nothing was saved")
                 return TIMED_OUT if result.stopped_by == "timeout" else result.exit_code

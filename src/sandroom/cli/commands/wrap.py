@@ -105,7 +105,9 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
             _copy_git_identity(room, root)
             view.link_into_home(room)
             view.lock_parent_folders(room)
-            exit_code = attach(room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd))
+            exit_code = attach(
+                room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd), with_denials=False
+            )
             _explain_failure(room, command[0], exit_code)
             _report_denials(room)
             view.report(failed=exit_code != 0, is_git=os.path.basename(command[0]) == "git")

@@ -3,6 +3,7 @@
 import math
 import os
 import select
+import shlex
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import SandroomError
 from sandroom.api.limits import deadline
-from sandroom.api.results import Enforced, Result
+from sandroom.api.results import Denial, Enforced, Result
 from sandroom.api.units import format_size
 from sandroom.cli.console import TIMED_OUT, tell
 from sandroom.sdk.handles.process import Process
@@ -100,6 +101,7 @@ def attach(
     cwd: str | None = None,
     user: str | None = None,
     timeout: float | str | None = None,
+    with_denials: bool = True,
 ) -> int:
     """Runs the command with this process's streams and signals, and gives its exit code."""
     limits = replace(room.enforced, timeout=deadline(timeout, room.enforced.timeout))
@@ -133,6 +135,8 @@ def attach(
                 raise
             printed[name] += len(data)
         result = process.wait()
+    if not with_denials:
+        result = replace(result, denials=[])
     return report(result, limits, cut=max(printed.values()) > (limits.output or math.inf))
 
 
@@ -145,8 +149,20 @@ def follow(room: Room, process: Process) -> int:
     return report(result, room.enforced, cut=False)
 
 
+def report_denials(denials: Sequence[Denial]) -> None:
+    for denial in denials:
+        if denial.rule:
+            flag = f"--allow {shlex.quote(denial.rule)}"
+            tell(f"the network is shut to {denial.target}; to open it: {flag}")
+        else:
+            tell(f"denied {denial.target}: {denial.reason}")
+    if any(denial.rule == denial.target and ":" not in denial.target for denial in denials):
+        tell("add :PORT for a port other than 80 and 443; --registries opens the package indexes")
+
+
 def report(result: Result, limits: Enforced, *, cut: bool) -> int:
-    """Says which limit the command reached, if any, and gives its exit code."""
+    """Says what the command was denied and which limit it reached, and gives its exit code."""
+    report_denials(result.denials)
     if cut and limits.output:
         tell(f"output was cut at {format_size(limits.output)}; raise --output")
     if result.stopped_by == "timeout":

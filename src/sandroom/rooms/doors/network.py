@@ -1,6 +1,7 @@
 """A room's network rules and secrets, whatever its wall."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -8,6 +9,7 @@ from msgspec.structs import replace
 from sandroom.api.specs import Network, Secret
 from sandroom.network.dialer import Dialer
 from sandroom.network.egress import Egress
+from sandroom.network.resolver import answer_lookup
 from sandroom.network.trust import host_trust
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.room import LiveRoom
@@ -23,6 +25,11 @@ def egress_of(room: RoomIdentity) -> Egress:
     if not room.egress:
         room.egress = Egress(room.audit, Dialer(host_trust()), partial(_count_traffic, room))
     return room.egress
+
+
+def look_up(room: RoomIdentity, name: bytes, answer: Callable[[bytes], None]) -> None:
+    """Answers a DNS lookup. A room with no network has no rules, so its lookups are denials."""
+    answer_lookup(egress_of(room), name, answer)
 
 
 def put_secret(room: RoomIdentity, name: str, secret: Secret | None) -> str:

@@ -1,18 +1,27 @@
 """Connects a room to its proxy, and tells its programs how to use it."""
 
 import asyncio
+import functools
 import os
 import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from sandroom.api.errors import FileError
+from msgspec.structs import replace
+
+from sandroom.api.diagnostics import logger
+from sandroom.api.errors import FileError, SpawnError
 from sandroom.api.specs import PRIVATE_FOLDER, Network
 from sandroom.images.bare_root import NODE_PROXY
 from sandroom.images.host_root import CA_BUNDLES
-from sandroom.linux.sockets import Server
+from sandroom.linux import redirect
+from sandroom.linux.sockets import AsyncSocket, Server
+from sandroom.network import java_trust
 from sandroom.network.authority import authority
+from sandroom.network.names import OWN_NAMES
 from sandroom.network.proxy import ProxyConnection
 from sandroom.network.registries import Registries
+from sandroom.protocol import frames
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
@@ -22,6 +31,9 @@ _MAX_CONNECTIONS = 128
 _MAX_BUNDLE = 1 << 20
 _END_OF_OURS = b"\n# The image's own certificates follow.\n"
 _PRIVATE_BUNDLE, _APT_CONFIG = f"{PRIVATE_FOLDER}/ca.pem", f"{PRIVATE_FOLDER}/apt.conf"
+_JAVA_STORE = "/etc/ssl/certs/java/cacerts"  # that of Debian's and Alpine's Java
+_JAVA_FLAG = f"-Djavax.net.ssl.trustStore={_JAVA_STORE}"
+_OWN_ADDRESSES = ("127.0.0.1", "127.0.0.0/8", "::1", "0.0.0.0", redirect.OWN_ADDRESS)
 _CA_VARIABLES = (
     "SSL_CERT_FILE",
     "REQUESTS_CA_BUNDLE",
@@ -33,7 +45,7 @@ _CA_VARIABLES = (
 _PROXY_VARIABLES = {
     "HTTP_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
     "HTTPS_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
-    "NO_PROXY": "localhost,127.0.0.1,::1,0.0.0.0",
+    "NO_PROXY": ",".join([*OWN_NAMES, ".localhost", *_OWN_ADDRESSES]),
 }
 _ENVIRONMENT = {
     **_PROXY_VARIABLES,
@@ -59,14 +71,24 @@ async def host_registries() -> Registries:
     return _known_registries[key]
 
 
+@functools.cache
+def _log_once(warning: str) -> None:
+    logger.warning("%s", warning)
+
+
 class ProxyDoor(NetworkDoor):
-    """The network door of a Linux room: an HTTP proxy on the room's loopback."""
+    """The network door of a Linux room: a proxy, with two listeners on the room's loopback.
+
+    Programs that read the proxy variables use one. The kernel redirects all others to the second.
+    """
 
     _room: LinuxRoom
 
     def __init__(self, room: LinuxRoom) -> None:
         super().__init__(room)
         self._ports: set[int] = set()
+        self._redirected: set[redirect.IpVersion] = set()
+        self._is_trusted_by_java = False
         self._lock = asyncio.Lock()
 
     async def _write(self, path: str, data: bytes) -> None:
@@ -80,6 +102,35 @@ class ProxyDoor(NetworkDoor):
             # A room that has filled its disk must still wake, so that files can be removed.
             self._room.audit.record_end("network.failed", reason=error.message)
 
+    async def _read(self, path: str) -> bytes:
+        """Reads a file of the room, which is empty if that fails."""
+        owner = commands.administrator(self._room)
+        with suppress(FileError):
+            read = ("read", path, 0, _MAX_BUNDLE)
+            return await commands.call_helper(self._room, owner, *read, limit=_MAX_BUNDLE)
+        return b""
+
+    async def install_ca_for_java(self) -> None:
+        """Adds the proxy's CA to Java's own store, once a rule or a secret needs inspection."""
+        room, is_needed = self._room, PROXY_PORT in self._ports and self._egress.may_inspect
+        if self._is_trusted_by_java or not is_needed:
+            return
+        room.touch()
+        existing = await self._read(_JAVA_STORE) if room.config.trees else b""
+        names_java = room.config.own_system and "JAVA_HOME" in room.env
+        # A Java that is installed in an image later adds the image's own certificates.
+        bundle = self._trust.bundle if names_java or not room.config.own_system else b""
+        with suppress(FileError):  # an image can have anything there
+            store = java_trust.key_store(authority().certificate, bundle, existing)
+            await self._write(_JAVA_STORE, store)
+            # Java mentions this variable on stderr, so only one with a store elsewhere gets it.
+            options = room.env.get("JAVA_TOOL_OPTIONS", "")
+            if names_java and not (
+                java_trust.is_a_distributions(existing) or _JAVA_FLAG in options
+            ):
+                room.env["JAVA_TOOL_OPTIONS"] = f"{_JAVA_FLAG} {options}".strip()
+        self._is_trusted_by_java = True
+
     async def _install_ca_in_image(self, bundle: bytes) -> None:
         """Adds the proxy's CA to the bundle of an image, or of a room that can run apt.
 
@@ -87,10 +138,7 @@ class ProxyDoor(NetworkDoor):
         one.
         """
         room = self._room
-        with suppress(FileError):
-            read = ("read", CA_BUNDLES[0], 0, _MAX_BUNDLE)
-            owner = commands.administrator(room)
-            found = await commands.call_helper(room, owner, *read, limit=_MAX_BUNDLE)
+        if found := await self._read(CA_BUNDLES[0]):
             bundle += _END_OF_OURS + found.rpartition(_END_OF_OURS)[2]  # an earlier instance's goes
         with suppress(FileError):  # an image can have anything there
             await self._write(CA_BUNDLES[0], bundle)
@@ -99,15 +147,46 @@ class ProxyDoor(NetworkDoor):
         private = {**dict.fromkeys(_CA_VARIABLES, _PRIVATE_BUNDLE), "APT_CONFIG": _APT_CONFIG}
         room.env = private | room.env
 
-    async def _serve(self, port: int) -> None:
-        forwarded = None if port == PROXY_PORT else port
-        server = Server(
-            await self._room.instance.connection.listen(port),
-            lambda sock: ProxyConnection(self._egress, sock, forwarded).serve(),
-            _MAX_CONNECTIONS,
-        )
+    async def _listen(
+        self, port: int, handle: Callable[[AsyncSocket], Awaitable[None]], flags: int = 0
+    ) -> None:
+        listener = await self._room.instance.connection.listen(port, flags)
+        server = Server(listener, handle, _MAX_CONNECTIONS)
         self._ports.add(port)
         await self._room.close_with_room(server.close)
+
+    async def _serve(self, port: int) -> None:
+        forwarded = None if port == PROXY_PORT else port
+        await self._listen(
+            port, lambda sock: ProxyConnection(self._egress, sock, forwarded).serve()
+        )
+
+    async def _serve_direct(self, sock: AsyncSocket) -> None:
+        dialled = await self._room.instance.connection.original_destination(sock)
+        await ProxyConnection(self._egress, sock).serve(dialled)
+
+    async def _redirect(self, version: redirect.IpVersion) -> None:
+        """Lets clients that know no proxy connect. Where the kernel cannot, they reach nothing."""
+        room, port = self._room, redirect.PORTS[version]
+        if version in self._redirected:
+            return
+        flags = frames.REDIRECTED | (frames.IPV6 if version == 6 else 0)
+        try:
+            if port not in self._ports:
+                await self._listen(port, self._serve_direct, flags)
+            await room.instance.redirect_tcp(version)
+        except (OSError, SpawnError) as error:
+            if room.why_closed:
+                raise room.why_closed from None
+            warning = (
+                f"Direct IPv{version} connections do not work in this room, so only programs that "
+                f"read HTTPS_PROXY can make them: {str(error).removesuffix('.')}."
+            )
+            warnings = (*room.enforced.warnings, warning)
+            room.enforced = room.identity.enforced = replace(room.enforced, warnings=warnings)
+            room.audit.record_end("network.failed", reason=warning)
+            _log_once(warning)  # a handle shows only the warnings of a room's start
+        self._redirected.add(version)
 
     async def _open(self) -> None:
         room = self._room
@@ -127,9 +206,16 @@ class ProxyDoor(NetworkDoor):
             )
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
             self._egress.set_network(network, registries.rules)
-            if PROXY_PORT not in self._ports:
-                await self._open()
-            self._record_rules(network)
+            self._room.instance.connection.forget_lookups()
+            redirecting = asyncio.create_task(self._redirect(4))  # which is another process's work
+            try:
+                if PROXY_PORT not in self._ports:
+                    await self._open()
+                self._record_rules(network)
+            finally:
+                await redirecting
+            if any(":" in host for host in self._egress.policy.hosts):
+                await self._redirect(6)
             for port in registries.forwarded_ports - self._ports:
                 await self._serve(port)
             env, files = registries.env, registries.config_files
@@ -147,3 +233,4 @@ class ProxyDoor(NetworkDoor):
             for path, target in registries.links.items():
                 with suppress(FileError):  # it is there already, or the image has its own
                     await commands.call_helper(self._room, owner, "link", path, target)
+            await self.install_ca_for_java()

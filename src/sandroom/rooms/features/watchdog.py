@@ -24,6 +24,7 @@ class Watchdog:
         self._started = time.perf_counter()
         self._kills = room.instance.memory_kills()
         self._disk_stops = room.disk_stops()
+        self._denials = room.audit.denials.count
         self._timed_out = False
         self._timer: asyncio.TimerHandle | None = None
         if timeout:
@@ -82,6 +83,7 @@ class Watchdog:
             truncated=capture.truncated,
             stopped_by=stopped_by,
             seconds=time.perf_counter() - self._started,
+            denials=self._room.audit.denials.since(self._denials),
         )
 
 

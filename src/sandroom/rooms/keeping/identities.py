@@ -42,6 +42,7 @@ def identity_of(room: ManagedRoom) -> KeptRoom:
         exposed=dict(room.exposed),
         secret_hosts={name: tuple(secret.hosts) for name, secret in spec.secrets.items()},
         placeholders=dict(egress.vault.placeholders) if egress else {},
+        addresses=dict(egress.addresses.names) if egress else {},
         requests=egress.requests if egress else 0,
         network_bytes=egress.bytes if egress else 0,
         max_calls={name: granted.max_calls for name, granted in spec.functions.items()},
@@ -82,11 +83,12 @@ def take_on(room: ManagedRoom, record: StoredRoom) -> None:
     if kept.sleeps_at and (seconds := kept.sleeps_at - time.time()) > 0:
         room.sleep_after(seconds)
     room.meter.carry_on_from(kept.usage)
-    if kept.placeholders or kept.requests or kept.network_bytes:
+    if kept.placeholders or kept.addresses or kept.requests or kept.network_bytes:
         from sandroom.rooms.doors.network import egress_of
 
         egress = egress_of(room)
         egress.vault.placeholders.update(kept.placeholders)
+        egress.addresses.adopt(kept.addresses)
         egress.requests, egress.bytes = kept.requests, kept.network_bytes
     room.set_lifetime(kept.lifetime, kept.expires)
 

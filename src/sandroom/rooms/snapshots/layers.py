@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from sandroom.storage.shared_catalog import SharedCatalog
 
 T = TypeVar("T")
-_TREE_FORMAT = 2
+_TREE_FORMAT = 3
 _GROUP = 16  # so many layers in a row share a folder, which keeps an overlay shallow
 _TRANSFERS = 4
 

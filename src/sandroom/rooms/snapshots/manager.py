@@ -98,8 +98,13 @@ class Snapshots:
         return time.time() + seconds if seconds else None
 
     def new_record(self, room: LiveRoom) -> SnapshotRecord:
+        egress = room.identity.egress
         return SnapshotRecord(
-            name=_new_id(), room=room.id, wall=room.enforced.wall, contents=Contents()
+            name=_new_id(),
+            room=room.id,
+            wall=room.enforced.wall,
+            contents=Contents(),
+            addresses=dict(egress.addresses.names) if egress else {},
         )
 
     async def capture(self, opened: OpenRoom, *, with_memory: bool = False) -> SnapshotRecord:
@@ -113,7 +118,7 @@ class Snapshots:
             assert isinstance(opened, OpenLinuxRoom)
             contents, checkpoint = await self.checkpoints.capture(opened)
             return replace(
-                record,
+                self.new_record(room),  # with the names that were looked up until the pause
                 contents=contents,
                 checkpoint=checkpoint,
                 had_variables=opened.room.has_variables,

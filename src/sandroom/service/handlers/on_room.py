@@ -1,8 +1,10 @@
 """Handlers that work on a room whether or not it has an instance."""
 
+from contextlib import suppress
+
 from msgspec.structs import replace
 
-from sandroom.api.errors import NotFoundError
+from sandroom.api.errors import NotFoundError, RoomClosedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import transfers
 from sandroom.api.results import ProcessInfo, RoomInfo
@@ -78,6 +80,9 @@ def change_secret(room: ManagedRoom, name: str, secret: Secret | None) -> None:
 async def set_secret(room: ManagedRoom, op: ops.SetSecret) -> None:
     change_secret(room, op.name, op.secret)
     room.revisions[op.name] += 1
+    if op.secret and room.spec.network and isinstance(room.opened, OpenLinuxRoom):
+        with suppress(RoomClosedError):  # the room's next instance does it as it starts
+            await room.opened.network.install_ca_for_java()
 
 
 def _still_current(

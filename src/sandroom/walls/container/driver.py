@@ -353,7 +353,9 @@ class ContainerDriver:
                     container.pid, watched_memory, watched_cpus, action, disk
                 )
                 held.callback(watch.end)
-            return ContainerInstance(container, cgroup, config, held, watch, disk)
+            return ContainerInstance(
+                container, cgroup, config, held, watch, disk, self._user_namespace
+            )
         except BaseException:
             with logging_failure("Cleaning up after a container that did not start"):
                 await discard(container, cgroup, held, disk)

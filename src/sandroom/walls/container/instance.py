@@ -17,12 +17,13 @@ from sandroom.linux import locks, process_stats
 from sandroom.linux.cgroups import Cgroup, remove_cgroups
 from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
-from sandroom.walls.container.launch import Container
+from sandroom.walls.container.launch import Container, run_launcher
 from sandroom.walls.container.memory import MemoryLimitAdjuster, memory_without_cache
 from sandroom.walls.container.watcher import Watch
 from sandroom.walls.driver import LaunchConfig, ResourceSample
 
 if TYPE_CHECKING:
+    from sandroom.linux.redirect import IpVersion
     from sandroom.storage.disk import Disk
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
@@ -71,7 +72,10 @@ class ContainerInstance:
         held: ExitStack,
         watch: Watch | None,
         disk: "Disk | None",
+        user_namespace: int,
     ) -> None:
+        """`user_namespace` is the one above the container's own."""
+        self._user_namespace = user_namespace
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
         self._held = held
@@ -141,6 +145,19 @@ class ContainerInstance:
 
     def resume(self) -> None:
         self.connection.signal_room(signal.SIGCONT)
+
+    async def redirect_tcp(self, version: "IpVersion") -> None:
+        """Does it from outside, so that no process of the room ever has the capability."""
+        from sandroom.linux.redirect import linux_steps
+
+        if self.connection.failure:
+            raise self.connection.failure
+        fds = users, roomd = self._user_namespace, self.container.pidfd
+        steps = ["enter-users", users, "enter-network", roomd, *linux_steps(version)]
+        try:
+            await run_launcher([self.command[0], *steps], fds)
+        except OSError as error:
+            raise OSError(f"the host's kernel must have nftables with NAT ({error})") from None
 
     async def wait_in_pool(self) -> None:
         """Does nothing, since an idle container uses no CPU."""

@@ -54,6 +54,23 @@ async def receive_with_sender(
     return data, _CREDENTIALS.unpack(extras[0][2])[0] if data else 0
 
 
+async def run_launcher(command: Sequence[object], fds: Sequence[int]) -> None:
+    """Runs steps of the launcher to their end. Raises OSError with its message if one fails."""
+    with subprocess.Popen(
+        [*map(str, command)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        pass_fds=fds,
+        env={},
+    ) as process:
+        assert process.stderr
+        await ready(process.stderr.fileno())  # which it writes to, or closes, only as it ends
+        printed = process.stderr.read()
+    if process.returncode:
+        raise OSError(printed.decode(errors="replace").strip() or "the launcher was killed")
+
+
 class Container:
     """The processes of one container.
 

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import SnapshotError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_runsc
+from sandroom.linux import redirect
 from sandroom.linux.programs import guest_file
 from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.container.driver import ContainerDriver
@@ -27,11 +28,15 @@ from sandroom.walls.jail import steps
 from sandroom.walls.jail.driver import JailDriver
 from sandroom.walls.jail.monitor import Program
 
-_RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap", "--network=none"]
+_RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap"]
+_RUNSC += ["--net-raw"]  # iptables is set through a raw socket
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
+_REDIRECT_TIMEOUT = 30
+_HAS_ROUTE = "route"  # an empty file beside a saved room that has a default route
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
+_TO_BOOT.remove("NET_RAW")  # in gVisor, a raw socket can replace the rules of iptables
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
 _DELETED = re.compile(r'dentry\("(.{1,200}?)"\)\.beforeSave: deleted')
 _numbers = itertools.count()
@@ -84,11 +89,14 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     args += _machine(host, config)
     if host.ids.has_range:
         args += [*steps.outer_root("/disk"), "mkdir", "/disk/old", 755, 0]
+        args += ["bind", "/boot", "/disk/boot", "read-only", "/disk/boot"]  # for `redirect_tcp`
         args += ["pivot-root", "/disk", "/disk/old", "mount", "tmpfs", "/old", "size=4096"]
         args.append("refuse-user-namespaces")
     duties = supervisor.Duties()  # gVisor has no seccomp listeners
     args += steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
+    namespaces = [{"type": name} for name in ("pid", "ipc", "uts", "mount")]
+    namespaces.append({"type": "network", "path": "/proc/self/ns/net"})  # only for `has_route`
     return {
         "ociVersion": "1.0.0",
         "hostname": "sandroom",
@@ -100,7 +108,7 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
         },
-        "linux": {"namespaces": [{"type": n} for n in ("pid", "network", "ipc", "uts", "mount")]},
+        "linux": {"namespaces": namespaces},
     }
 
 
@@ -121,14 +129,39 @@ def _largest_save(config: LaunchConfig) -> int:
     return 2 * ((steps.memory_with_files(config) or machine) + _OVERHEAD)
 
 
+def _route_in_jail() -> list[object]:
+    """Lists the steps that let `runsc --network=sandbox` copy a default route from the jail.
+
+    runsc refuses that in the host's own network namespace, which it detects by a file that newer
+    kernels have in all of them. So that folder is covered. The kernel lets runsc mount a /proc only
+    while there is one that has no cover.
+    """
+    uncovered = ["mkdir", "/tmp/proc", 555, 0, "mount", "proc", "/tmp/proc", ""]
+    cover = ["mount", "tmpfs", "/proc/sys/net/core", "size=4k,mode=555"]
+    return [*uncovered, *cover, *redirect.netstack_route_steps()]
+
+
 class _Run:
     def __init__(
-        self, jail: ContainerInstance, config: LaunchConfig, verb: list[str], channel: socket.socket
+        self,
+        jail: ContainerInstance,
+        config: LaunchConfig,
+        verb: list[str],
+        channel: socket.socket,
+        has_route: bool = False,
     ) -> None:
+        """`has_route` is for a room that was saved with a default route.
+
+        gVisor saves no routes, and cannot restore a socket without its own. But it can copy the
+        addresses of the jail's loopback, which is the only interface there.
+        """
+        self._has_route = has_route
         self._jail = jail
         self._config = config
         self._name = f"room-{next(_numbers)}"
-        argv = [f"{TOOLS}/boot", "refuse-fgetxattr", "exec", *_RUNSC, *verb]
+        argv = [f"{TOOLS}/boot", *(_route_in_jail() if has_route else ())]
+        network = "--network=sandbox" if has_route else "--network=none"
+        argv += ["refuse-fgetxattr", "exec", *_RUNSC, network, *verb]
         argv += [f"--bundle={TOOLS}/scratch", self._name]
         self.program = Program(jail, argv, (0, 0), [channel.fileno()])
 
@@ -170,6 +203,20 @@ class _Run:
                 f"gVisor could not save the room: {saving.beginning.partition(chr(10))[0][:300]}",
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             )
+        if self._has_route:
+            os.close(os.open(folder / _HAS_ROUTE, os.O_CREAT | os.O_EXCL, 0o644))
+
+    async def redirect_tcp(self, version: redirect.IpVersion) -> None:
+        """Runs guest/boot once more, so that no process of the room ever has the capabilities."""
+        if version == 6:
+            raise OSError("on gVisor, only IPv4 is redirected")
+        self._has_route = True
+        argv = [*_RUNSC, "exec", "--cap=CAP_NET_ADMIN", "--cap=CAP_NET_RAW", self._name, "/boot"]
+        setting = Program(self._jail, [*argv, *redirect.netstack_steps()], (0, 0))
+        async with asyncio.timeout(_REDIRECT_TIMEOUT):
+            await setting.stream.until()
+        if setting.stream.exit_code:
+            raise OSError(setting.printed[-300:])
 
     async def prepare_to_stop(self) -> None:
         await stop_sentry(self._jail.proc)
@@ -226,7 +273,8 @@ class Gvisor:
         if not saved:
             return _Run(jail, config, ["run"], channel)
         inside = f"scratch/{saved.name}" if saved.parent == scratch else "saved"
-        return _Run(jail, config, ["restore", f"--image-path={TOOLS}/{inside}"], channel)
+        verb = ["restore", f"--image-path={TOOLS}/{inside}"]
+        return _Run(jail, config, verb, channel, os.path.lexists(saved / _HAS_ROUTE))
 
 
 async def gvisor_driver(

@@ -28,6 +28,7 @@ from sandroom.api.threads import run_to_completion
 from sandroom.images.bare_root import UPPER
 from sandroom.images.interpreter import VENV
 from sandroom.linux.ids import USER_ID
+from sandroom.linux.redirect import IpVersion
 from sandroom.protocol import frames
 from sandroom.protocol.guest import GuestConnection
 from sandroom.protocol.stream import OnOutput, Stream
@@ -79,6 +80,7 @@ class GuestInstance:
         self._root = root
         self._run: Run | None = None
         self._lock = asyncio.Lock()
+        self._redirected: set[IpVersion] = set()
         self._wants_to_run = True
         self._is_stopped = False
         self._is_flushed = False  # and so frozen, until the end of `quiesced`
@@ -189,6 +191,18 @@ class GuestInstance:
             with logging_failure(f"Warming up {self._monitor.name}"):
                 await self.connection.spawn(payload, lambda *_: None, end_input=True).until()
 
+    async def redirect_tcp(self, version: IpVersion) -> None:
+        async def work() -> None:
+            async with self._exclusive():
+                await self._resume_from_disk()
+                if self.connection.failure:
+                    raise self.connection.failure
+                assert self._run
+                await self._run.redirect_tcp(version)
+                self._redirected.add(version)
+
+        await run_to_completion(work())
+
     async def wait_in_pool(self) -> None:
         # A restored kernel is slow at its first commands, until it has touched its memory.
         for _ in range(_WARM_UPS):
@@ -232,6 +246,9 @@ class GuestInstance:
                 self.connection.attach(ours)
                 await self._start_monitor(folder, theirs)
                 await self.connection.thaw()
+                assert self._run
+                for version in self._redirected:
+                    await self._run.redirect_tcp(version)
             except (OSError, SandroomError) as error:
                 self.connection.lose(f"it could not be woken from disk ({error!s:.200})")
             finally:

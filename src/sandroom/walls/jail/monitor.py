@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sandroom.api.settings import printable
+from sandroom.linux.redirect import IpVersion
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
 from sandroom.walls.container.instance import ContainerInstance
@@ -79,6 +80,9 @@ class Run(Protocol):
 
     async def save(self, folder: Path) -> None:
         """Saves the room into an empty folder of its scratch. The room then runs on."""
+
+    async def redirect_tcp(self, version: IpVersion) -> None:
+        """As in `LinuxInstance`. It is called again on the run that wakes a room from disk."""
 
     async def prepare_to_stop(self) -> None:
         """Makes it safe to send SIGSTOP to the jail's processes. It takes a bounded time."""

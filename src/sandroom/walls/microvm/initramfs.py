@@ -5,19 +5,29 @@ import lzma
 import re
 import stat
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import zstandard
 
 from sandroom.api.errors import WallUnavailableError
+from sandroom.linux.redirect import IpVersion
 
 _NEEDED = ("virtio_mmio", "virtio_console", "fuse", "overlay")
+# For linux/redirect.py. The first is what libcrc32c loads, on kernels that have both.
+_FOR_REDIRECT = ("crc32c_generic", "nf_tables", "nft_ct", "nft_chain_nat", "nft_redir", "ipv6")
 _READERS = {".ko": open, ".xz": lzma.open, ".gz": gzip.open, ".zst": zstandard.open}
 _FOLDERS = ("dev", "proc", "cgroup", "disk", "new", "share")
 
 
-def read_modules(folder: Path) -> dict[str, bytes]:
-    """Reads the kernel modules that are needed, in the order in which they load. It blocks."""
+class Modules(NamedTuple):
+    files: dict[str, bytes]  # in the order in which they load
+    redirects: tuple[IpVersion, ...]  # the versions that the kernel has NAT for
+
+
+def read_modules(folder: Path) -> Modules:
+    """Reads the kernel modules that are needed, and those that a network needs. It blocks."""
     files = {p.name.partition(".")[0].replace("-", "_"): p for p in folder.rglob("*.ko*")}
     built_in = (folder / "modules.builtin").read_text().replace("-", "_")
     found: dict[str, bytes] = {}
@@ -38,7 +48,14 @@ def read_modules(folder: Path) -> dict[str, bytes]:
 
     for name in _NEEDED:
         add(name)
-    return found
+    present = set()
+    for name in _FOR_REDIRECT:
+        with suppress(WallUnavailableError):
+            add(name)
+            present.add(name)
+    if not present.issuperset(_FOR_REDIRECT[1:-1]):
+        return Modules(found, ())
+    return Modules(found, (4, 6) if "ipv6" in present else (4,))
 
 
 def _entry(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0, 0)) -> bytes:

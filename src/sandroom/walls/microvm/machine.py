@@ -2,13 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterable
 from typing import Literal
 
+from sandroom.linux import redirect
 from sandroom.walls.container import plan, supervisor
 from sandroom.walls.container.jail_plan import TOOLS
 from sandroom.walls.driver import LaunchConfig
 from sandroom.walls.jail import steps
+from sandroom.walls.microvm.initramfs import Modules
 
 Accelerator = Literal["kvm", "tcg"]
 CHANNEL_FD, SHARE_FD, QMP_FD, STATE_FD = range(3, 7)
@@ -36,14 +37,17 @@ def cores(config: LaunchConfig, accelerator: Accelerator) -> tuple[int, ...]:
 
 
 def boot_steps(
-    host: plan.Host, config: LaunchConfig, modules: Iterable[str], cores: tuple[int, ...]
+    host: plan.Host, config: LaunchConfig, modules: Modules, cores: tuple[int, ...]
 ) -> steps.Steps:
     args: steps.Steps = ["mount", "devtmpfs", "/dev", "", "mount", "proc", "/proc", ""]
-    args += [arg for name in modules for arg in ("module", f"/{name}")]
+    args += [arg for name in modules.files for arg in ("module", f"/{name}")]
     args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2"]
     args += ["mount-share", 9, "/share", "rw" if config.on_disk else "ro"]
     args += ["network", "sandroom", "write", "/proc/sys/kernel/dmesg_restrict", 1]
     args += ["write", "/proc/sys/net/ipv4/ping_group_range", "0 65535"]
+    args += ["write", "/proc/sys/net/ipv4/ip_unprivileged_port_start", 0]
+    # Nothing privileged runs later. Until a network is opened, the redirect leads to a shut port.
+    args += [arg for version in modules.redirects for arg in redirect.linux_steps(version)]
     # On disk, it is the jail that has the overlays.
     duties = supervisor.Duties() if config.on_disk else supervisor.copy_up_duties(config)
     duties = duties._replace(shows_memory=bool(config.memory))

@@ -17,6 +17,7 @@ from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_kernel, find_qemu
 from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import guest_file
+from sandroom.linux.redirect import IpVersion
 from sandroom.walls.container import plan
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.jail_plan import SHARE, TOOLS, Jail
@@ -36,7 +37,8 @@ _POLL = 0.004
 
 
 class _Run:
-    def __init__(self, program: Program, qmp: Qmp) -> None:
+    def __init__(self, program: Program, qmp: Qmp, redirects: tuple[IpVersion, ...]) -> None:
+        self._redirects = redirects
         self.program = program
         self.qmp = qmp
 
@@ -59,6 +61,11 @@ class _Run:
                 f"QEMU could not save the room: {error}.",
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             ) from None
+
+    async def redirect_tcp(self, version: IpVersion) -> None:
+        """A VM that can redirect has done so since it booted."""
+        if version not in self._redirects:
+            raise OSError("the VM's kernel lacks nftables with NAT")
 
     async def prepare_to_stop(self) -> None:
         """Does nothing, since QEMU can be stopped at any moment."""
@@ -90,7 +97,12 @@ class Qemu:
     name = "the VM"
 
     def __init__(
-        self, host: plan.Host, qemu: Path, kernel: Path, modules: dict[str, bytes], kvm: Path | None
+        self,
+        host: plan.Host,
+        qemu: Path,
+        kernel: Path,
+        modules: initramfs.Modules,
+        kvm: Path | None,
     ) -> None:
         self.version: dict[str, str] = {}
         self.accelerator: machine.Accelerator = "kvm" if kvm else "tcg"
@@ -128,7 +140,7 @@ class Qemu:
         )
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
-        files = {"init": guest_file("boot").read_bytes(), **self._modules}
+        files = {"init": guest_file("boot").read_bytes(), **self._modules.files}
         cores = machine.cores(config, self.accelerator)
         steps = machine.boot_steps(self._host, config, self._modules, cores)
         (scratch / "initramfs").write_bytes(initramfs.build(files, steps))
@@ -168,9 +180,8 @@ class Qemu:
                 *state,
             ]
             Program(jail, [f"{TOOLS}/boot", "serve-share", SHARE], (0, 0), [served.fileno()])
-            run = _Run(
-                Program(jail, argv, (user, user), [each.fileno() for each in fds]), Qmp(ours)
-            )
+            program = Program(jail, argv, (user, user), [each.fileno() for each in fds])
+            run = _Run(program, Qmp(ours), self._modules.redirects)
         try:
             while saved and await run.qmp.status("query-status") == "inmigrate":
                 await asyncio.sleep(_POLL)

@@ -219,6 +219,7 @@ class LiveAgent:
         await self._workspace.begin()
         adapter = ADAPTERS[self._setup.name](lambda line: emit and emit("stdout", line))
         argv, started = adapter.command(self._setup, conversation), time.perf_counter()
+        denials = self.room.audit.denials.count
         try:
             done = await self._run_cli(adapter, argv, prompt, timeout)
         finally:
@@ -240,6 +241,7 @@ class LiveAgent:
             diff=diff,
             usage=usage,
             denials=adapter.denials,
+            network_denials=self.room.audit.denials.since(denials),
             events=adapter.events,
             truncated=adapter.truncated,
             conversation=adapter.conversation if adapter.conversation in self._totals else None,

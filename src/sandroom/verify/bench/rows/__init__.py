@@ -48,6 +48,26 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=20,
         in_a_row=200,
     ),
+    "connection": Row(
+        "a lookup, a direct connection and a small GET",
+        ["network.connection_without_proxy"],
+        {"network.connection_through_connect": 1.2},
+        turns=20,
+        in_a_row=100,
+    ),
+    "direct": Row(
+        "256 MiB over a direct connection",
+        ["network.download_without_proxy"],
+        {"rooms.tunnel_download": 1.2},
+        turns=20,
+    ),
+    "network_room": Row(
+        "create a room with a network, `true`, close",
+        ["network.room_with_network"],
+        {"rooms.whole_room_without_pool": 1.5},
+        turns=10,
+        in_a_row=50,
+    ),
     "function": Row(
         "a host-function call",
         ["rooms.host_function"],
