@@ -166,6 +166,23 @@ def test_a_room_reaches_itself_by_each_of_its_names(network):
         assert room.run("import socket; socket.gethostbyname('app.localhost')").value == "127.0.0.1"
 
 
+def test_another_host_does_not_seem_to_answer_a_ping():
+    with Room(network=Network()) as room:
+        room.run(
+            "import socket\n"
+            "def ping(address, patience):\n"
+            "    with socket.socket(type=socket.SOCK_DGRAM, proto=socket.IPPROTO_ICMP) as icmp:\n"
+            "        icmp.settimeout(patience)\n"
+            "        icmp.sendto(b'\\x08' + bytes(7), (address, 0))\n"
+            "        return icmp.recv(99)"
+        )
+        assert room.run("ping('198.18.0.1', 20)").ok
+        assert room.run("ping('198.51.100.1', 0.2)").error.name in (
+            "PermissionError",
+            "TimeoutError",
+        )
+
+
 def test_the_rooms_root_cannot_change_its_network(needs_root_user):
     change = """
 import errno, socket, struct

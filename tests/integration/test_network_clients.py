@@ -6,6 +6,7 @@ import threading
 
 from support import HOST, cli, git, need
 
+import sandroom
 from sandroom import Network, Room, Secret
 from sandroom.linux import redirect
 
@@ -71,6 +72,17 @@ def test_java_trusts_the_proxy_once_a_secret_needs_that(servers):
         result = room.exec(f"java -Xshare:auto -XX:TieredStopAtLevel=1 Get.java {server.url}")
     assert (result.stdout, result.stderr) == ("hello", "")
     assert server.requests[0].headers["X-Key"] == "the-real-value"
+
+
+def test_a_kept_room_keeps_its_addresses(servers, internet, new_home):
+    port = servers.start().server_port
+    internet.names["api.example.com"] = ["11.1.1.1"]
+    room = Room(keep=True, network=Network([f"*.example.com:{port}"]))
+    address = room.exec("getent ahostsv4 api.example.com").stdout.split()[0]
+    sandroom.shutdown()
+    again = Room.connect(room.id)
+    assert again.exec(f"curl -s --noproxy '*' {address}:{port}").stdout == "hello"
+    again.close()
 
 
 def test_an_ipv6_address_that_a_rule_names(servers, internet):

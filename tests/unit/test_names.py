@@ -1,6 +1,7 @@
 """The addresses of a room's names, its denials, and how a dialler picks among real addresses."""
 
 import asyncio
+import base64
 from ipaddress import ip_address
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 from sandroom.api.audit import RecentDenials
 from sandroom.api.results import Denial
 from sandroom.api.rules import MAX_NAMES, parse_rule
-from sandroom.network import names
+from sandroom.network import java_trust, names
 from sandroom.network.dialer import Dialer
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
@@ -75,6 +76,20 @@ def test_denials_are_distinct_bounded_and_from_after_the_start():
     for number in range(1000):
         recent.add(Denial(str(number), ""))
     assert len(recent.since(start)) == 20
+
+
+def test_javas_store_keeps_its_entries_and_only_the_latest_authority():
+    def pem(text):
+        return b"-----BEGIN CERTIFICATE-----%b-----END CERTIFICATE-----" % base64.b64encode(text)
+
+    first = java_trust.key_store(pem(b"first"), pem(b"one") + pem(b"two"))
+    second = java_trust.key_store(pem(b"a second"), pem(b"not used"), first)
+    assert second == java_trust.key_store(pem(b"a second"), pem(b"one") + pem(b"two"))
+    assert not java_trust.is_a_distributions(second) and not java_trust.is_a_distributions(b"")
+    packaged = first.replace(b"sandroom-", b"debian:ca")
+    added = java_trust.key_store(pem(b"a second"), b"", packaged)
+    assert java_trust.is_a_distributions(added) and int.from_bytes(added[8:12]) == 4
+    assert packaged[12:-20] in added
 
 
 class StandIn(Dialer):

@@ -34,7 +34,7 @@ _MAIN_TABLE, _STATIC, _LINK_SCOPE, _UNICAST, _LOCAL = 254, 4, 253, 1, 2
 # From linux/netfilter/nf_tables.h. Each attribute's number is given where it is used.
 _NFTABLES, _BATCH_BEGIN, _BATCH_END = 10, 16, 17
 _NEW_TABLE, _NEW_CHAIN, _NEW_RULE = 0, 3, 6
-_OUTPUT_HOOK, _RAW_PRIORITY, _NAT_PRIORITY = 3, -300, -100
+_RAW_PRIORITY, _NAT_PRIORITY = -300, -100
 _VERDICT_REGISTER, _REGISTER = 0, 1
 _META_OIF, _META_L4PROTO = 5, 16
 _NETWORK_HEADER, _TRANSPORT_HEADER = 1, 2
@@ -42,7 +42,11 @@ _DROP, _ACCEPT = 0, 1
 _TABLE = "sandroom"
 
 # From linux/netfilter_ipv4/ip_tables.h.
-_NAT_HOOKS = _PREROUTING, _INPUT, _OUTPUT, _POSTROUTING = 0, 1, 3, 4
+_PREROUTING, _INPUT, _FORWARD, _OUTPUT, _POSTROUTING = range(5)
+_HOOKS = {
+    "nat": (_PREROUTING, _INPUT, _OUTPUT, _POSTROUTING),
+    "filter": (_INPUT, _FORWARD, _OUTPUT),
+}
 _PORT_IS_SPECIFIED = 2
 
 
@@ -137,7 +141,7 @@ def _nftables(version: IpVersion) -> bytes:
 
     batch = command(_NEW_TABLE, _attributes({1: _TABLE}))
     for (kind, priority), rules in _chains(version).items():
-        hook = _attributes({1: _OUTPUT_HOOK, 2: priority})
+        hook = _attributes({1: _OUTPUT, 2: priority})
         batch += command(_NEW_CHAIN, _attributes({1: _TABLE, 3: kind, 4: [hook], 7: kind}))
         for rule in rules:
             batch += command(_NEW_RULE, _attributes({1: _TABLE, 2: kind, 4: [rule]}))
@@ -160,25 +164,24 @@ def _entry(target: str, data: bytes, to: bytes = b"", protocol: int = 0) -> byte
     return match + struct.pack("=4xHH20x", 112, 112 + len(action)) + action
 
 
-def _iptables() -> bytes:
-    """Encodes the whole nat table as an ipt_replace."""
+def _standard_entry(verdict: int, to: bytes = b"", protocol: int = 0) -> bytes:
+    return _entry("", struct.pack("=i", -verdict - 1), to, protocol)
 
-    def accept(to: bytes = b"") -> bytes:
-        return _entry("", struct.pack("=i", -_ACCEPT - 1), to)
 
-    ports = struct.pack("=II8x", 1, _PORT_IS_SPECIFIED) + struct.pack("!HH", PORTS[4], PORTS[4])
-    output = [accept(b"\x7f"), accept(_OWN), _entry("REDIRECT", ports, protocol=socket.IPPROTO_TCP)]
+def _iptables(name: str, foreign: bytes) -> bytes:
+    """Encodes a whole table as an ipt_replace. `foreign` is its rule for output to other hosts."""
+    output = [_standard_entry(_ACCEPT, b"\x7f"), _standard_entry(_ACCEPT, _OWN), foreign]
     entries: list[bytes] = []
     starts, policies = [0] * 5, [0] * 5
-    for hook in _NAT_HOOKS:
+    for hook in _HOOKS[name]:
         starts[hook] = sum(map(len, entries))
         entries += output if hook == _OUTPUT else []
         policies[hook] = sum(map(len, entries))
-        entries.append(accept())
+        entries.append(_standard_entry(_ACCEPT))
     entries.append(_entry("ERROR", struct.pack("30s", b"ERROR")))
-    table, hooks = b"".join(entries), sum(1 << hook for hook in _NAT_HOOKS)
-    head = struct.pack("=32s13I12x", b"nat", hooks, len(entries), len(table), *starts, *policies)
-    return head + table
+    table, hooks = b"".join(entries), sum(1 << hook for hook in _HOOKS[name])
+    sizes = hooks, len(entries), len(table)
+    return struct.pack("=32s13I12x", name.encode(), *sizes, *starts, *policies) + table
 
 
 def netstack_route_steps() -> Steps:
@@ -188,4 +191,8 @@ def netstack_route_steps() -> Steps:
 
 def netstack_steps() -> Steps:
     """Lists the steps for gVisor's netstack, which has iptables in place of nftables."""
-    return ["iptables", _iptables().hex(), *netstack_route_steps()]
+    ports = struct.pack("=II8x", 1, _PORT_IS_SPECIFIED) + struct.pack("!HH", PORTS[4], PORTS[4])
+    nat = _iptables("nat", _entry("REDIRECT", ports, protocol=socket.IPPROTO_TCP))
+    # There every address on the route is the room's own, and would answer a ping.
+    no_ping = _iptables("filter", _standard_entry(_DROP, protocol=socket.IPPROTO_ICMP))
+    return ["iptables", nat.hex(), "iptables", no_ping.hex(), *netstack_route_steps()]
