@@ -106,6 +106,8 @@ export interface Room extends AsyncDisposable {
   /** Asks the server, without waking the room. */
   state(): Promise<wire.RoomInfo["state"]>;
   exec(command: Command, options?: Options<"exec", "command"> & Listeners): Promise<Result>;
+  /** One bash that keeps its state. With the `name` of an open one, a new handle on that. */
+  session(options?: Partial<Options<"open_context", "language">>): Promise<Session>;
   /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
   run(code: string, options?: Options<"run_cell", "code"> & Listeners): Promise<Cell>;
   interrupt(): Promise<void>;
@@ -186,6 +188,20 @@ export interface Room extends AsyncDisposable {
   /** Pauses the room's processes until its next use. With `toDisk`, it gives its memory back. */
   sleep(options?: Options<"sleep_room", never>): Promise<void>;
   /** Closing twice is harmless. It ends a kept room too, which `await using` leaves open. */
+  close(): Promise<void>;
+}
+
+/** One bash, whose folder, variables, functions and jobs persist, unless `stateLost`. */
+export interface Session extends AsyncDisposable {
+  readonly name: string;
+  /** `cwd` and `env` are for this command only. */
+  exec(
+    command: Command,
+    options?: Options<"exec_in_shell", "command" | "context"> & Listeners,
+  ): Promise<Cell>;
+  /** Ends the command that is running, as its timeout would. */
+  interrupt(): Promise<void>;
+  /** Ends the shell and its jobs. Closing twice is harmless. */
   close(): Promise<void>;
 }
 

@@ -986,7 +986,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * Add a context, unless one has that name. Its Python takes a notebook's ! and % lines.
+   * Add a context, unless one has that name. A session is a context for bash.
    */
   open_context: {
     params: {
@@ -994,8 +994,30 @@ export interface Methods {
       name: string;
       language?: "bash" | "python";
       cwd?: string;
+      user?: string | null;
+      env?: {
+        [k: string]: string;
+      } | null;
     };
     result: ContextInfo;
+  };
+  /**
+   * Run a command in a bash that keeps its folder, variables, functions and jobs.
+   */
+  exec_in_shell: {
+    params: {
+      room: string;
+      command: string | readonly string[];
+      context?: string | null;
+      stdin?: Data;
+      cwd?: string | null;
+      env?: {
+        [k: string]: string;
+      } | null;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Cell;
   };
   /**
    * List the room's contexts, oldest first.
@@ -1009,7 +1031,7 @@ export interface Methods {
     result: Paged<ContextInfo>;
   };
   /**
-   * End a context's interpreter, so that its next cell has no variables.
+   * End a context's interpreter and shell, so that its next cell has no variables.
    */
   restart_context: {
     params: {
@@ -1020,7 +1042,7 @@ export interface Methods {
     result: null;
   };
   /**
-   * End a context's interpreter, and forget the context.
+   * End a context's interpreter and its shell with its jobs, and forget the context.
    */
   close_context: {
     params: {
@@ -1386,6 +1408,7 @@ export interface Cell {
   truncated: boolean;
   stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
+  denials: Denial[];
   value: unknown;
   value_omitted: string | null;
   text: string | null;
@@ -1397,6 +1420,14 @@ export interface Cell {
   gas_used: number | null;
   stdout: string;
   stderr: string;
+}
+/**
+ * A lookup, connection or request that the room's network refused.
+ */
+export interface Denial {
+  target: string;
+  reason: string;
+  rule: string | null;
 }
 export interface CellError {
   name: string;
@@ -1440,6 +1471,7 @@ export interface Result {
   truncated: boolean;
   stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
+  denials: Denial[];
   stdout: string;
   stderr: string;
 }
@@ -1517,6 +1549,7 @@ export interface AgentResult {
   diff: string;
   usage: AgentUsage;
   denials: AgentEvent[];
+  network_denials: Denial[];
   events: AgentEvent[];
   truncated: boolean;
   conversation: string | null;
@@ -1635,6 +1668,10 @@ export interface ContextInfo {
   cwd: string;
   created: number;
   cells: number;
+  user: string;
+  env: {
+    [k: string]: string;
+  };
 }
 export interface DatabaseInfo {
   id: string;

@@ -2,13 +2,14 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
 #include "roomd.h"
 
-enum { MAX_PASSED = 16 };
+enum { MAX_PASSED = 16, KEPT_INPUT = 1 << 20 };
 static char input[HEADER_SIZE + MAX_PAYLOAD]; /* only the pages in use cost memory */
 static size_t input_size;
 static int passed[MAX_PASSED];
@@ -52,6 +53,9 @@ void receive_frames(void (*handle)(const struct frame *)) {
     }
     input_size -= used;
     memmove(input, input + used, input_size);
+    /* A long command must not cost the room memory for the rest of its life. */
+    char *spare = input + KEPT_INPUT + -(uintptr_t)input % KEPT_INPUT; /* at the start of a page */
+    if (used > KEPT_INPUT && input_size <= KEPT_INPUT) madvise(spare, MAX_PAYLOAD - 2 * KEPT_INPUT, MADV_DONTNEED);
 }
 
 /* Sends the header and the payload in one write, since a VM's port wakes the host for each write. */

@@ -149,6 +149,7 @@ static int start(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    if (argc == 4 && !strcmp(argv[1], "hold")) return hold_pipes(atoi(argv[2]), (uint32_t)atol(argv[3])); /* script.c */
     int signals = start(argc, argv);
     if (signals < 0) {
         perror("roomd: starting");

@@ -84,6 +84,7 @@ _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, i
     wait_while_moving();
     if (chdir(spawn->cwd)) child_failed(spawn->cwd, 126);
     if (spawn->flags & BUILTIN) _exit(run_builtin(spawn->argv));
+    if (spawn->script_size && offer_script(spawn->script, spawn->script_size)) child_failed("passing the command", 126);
     environ = spawn->envp;
     execvp(spawn->argv[0], spawn->argv);
     child_failed(spawn->argv[0], errno == ENOENT ? 127 : 126);

@@ -34,10 +34,17 @@ static void signal_room(int number) {
     if (number == SIGCONT) resend_queries();
 }
 
+static void signal_shell(const struct frame *frame, const struct stream *stream) {
+    pid_t shell = stream && !stream->exited ? stream->pid : 0;
+    if (shell) kill(shell, frame->argument);
+    if (frame_word(frame, 1)) kill_marked(frame->stream, shell, frame_word(frame, 1));
+}
+
 /* `stream` is NULL for a signal to the whole room, and for a command whose exit has been reported. */
 static void send_signal(const struct frame *frame, struct stream *stream) {
     uint32_t scope = frame_word(frame, 0);
     if (stream && !stream->pid) return close_relay(stream);
+    if (scope == TO_MARKED) return signal_shell(frame, stream);
     if (scope == TO_ROOM) signal_room(frame->argument);
     /* A child that has not reached setsid has no process group yet. */
     if (stream && !stream->exited && kill(-stream->pid, frame->argument)) kill(stream->pid, frame->argument);

@@ -112,6 +112,12 @@ int tag_self(uint32_t tag);
 /* Puts the caller into the tree of another process. Returns 0, or -1 if that has no tag or has ended. */
 int copy_tag(pid_t pid);
 void kill_tree(uint32_t tag, pid_t spared, pid_t newer_than);
+int mark_children(pid_t shell, uint32_t mark);
+void kill_marked(uint32_t tag, pid_t shell, uint32_t mark);
+
+/* script.c. offer_script is for a child of roomd, and sets errno if it fails. */
+int offer_script(const char *script, size_t size);
+int hold_pipes(pid_t shell, uint32_t mark);
 
 /* capabilities.c */
 extern unsigned reserved_capabilities; /* a mask of those that only the threads of supervisor.c keep */

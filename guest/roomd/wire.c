@@ -29,7 +29,8 @@ static char *take_string(char **cursor, char *end) {
     return start;
 }
 
-/* Seven words (flags, uid, gid, rows, columns, argc, envc), then cwd, argv and envp as C strings. */
+/* Seven words (flags, uid, gid, rows, columns, argc, envc), then cwd, argv and envp as C strings,
+ * and then any script. */
 int parse_spawn(const struct frame *frame, struct spawn *spawn) {
     size_t argc = frame_word(frame, 5), envc = frame_word(frame, 6);
     if (frame->size < 28 || argc == 0 || argc + envc > frame->size) return EINVAL;
@@ -48,5 +49,7 @@ int parse_spawn(const struct frame *frame, struct spawn *spawn) {
             return EINVAL;
         }
     }
+    spawn->script = cursor;
+    spawn->script_size = (size_t)(end - cursor);
     return 0;
 }

@@ -6,7 +6,7 @@
 enum {
     PROTOCOL_VERSION = 1,
     HEADER_SIZE = 10, /* u32 payload size, u32 stream, u8 kind, u8 argument; little-endian */
-    MAX_PAYLOAD = 4 << 20,
+    MAX_PAYLOAD = 36 << 20,
     MAX_CHUNK = 64 << 10,
     WINDOW = 512 << 10, /* bytes that either side may send on a stream before more credit */
 };
@@ -34,8 +34,9 @@ enum spawn_flag {
     PASSED_MORE = 64,  /* the host passed `rows` more descriptors, which become 3 and up */
     GROUPS = 128,      /* the process gets its user's groups from /etc/group */
 };
-/* TO_RECENT also kills what the process has started since its last input. */
-enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT };
+/* TO_RECENT also kills what the process has started since its last input. TO_MARKED signals the
+ * process alone, and kills what it has started under the mark in the frame's second word, unless that is 0. */
+enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT, TO_MARKED };
 /* The one byte of a FREEZE frame. The SYNC that answers it holds 0, or the errno that prevents a save. */
 enum freeze_purpose { TO_SAVE, TO_FLUSH };
 /* The argument of a SUDO frame. sandroom/rooms/features/sudo.py describes them. */
@@ -50,6 +51,8 @@ struct frame {
 struct spawn {
     uint32_t flags, uid, gid, rows, columns;
     char *cwd, **argv, **envp; /* argv is allocated and holds envp; strings point into the frame */
+    char *script;              /* the rest of the frame, which script.c offers to the process */
+    size_t script_size;
 };
 
 /* Returns the bytes that the first frame takes, 0 if it is incomplete, or -1 if it is too large. */

@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.handles.isolate import Isolate
     from sandroom.sdk.handles.process import AsyncProcess, Process
     from sandroom.sdk.handles.room import Room
+    from sandroom.sdk.handles.session import AsyncSession, Session
     from sandroom.sdk.handles.watch import AsyncWatch, Watch
     from sandroom.sdk.image.recipe import Image
     from sandroom.sdk.policy import Policy
@@ -97,6 +98,7 @@ _NAMES = {
     "sdk.handles.isolate": "Isolate",
     "sdk.handles.process": "AsyncProcess Process",
     "sdk.handles.room": "Room",
+    "sdk.handles.session": "AsyncSession Session",
     "sdk.handles.watch": "AsyncWatch Watch",
     "sdk.image.recipe": "Image",
     "sdk.policy": "Policy",
@@ -139,6 +141,7 @@ __all__ = [
     "AsyncIsolate",
     "AsyncProcess",
     "AsyncRoom",
+    "AsyncSession",
     "AsyncTransaction",
     "AsyncWatch",
     "BusyError",
@@ -187,6 +190,7 @@ __all__ = [
     "SandroomError",
     "SandroomWarning",
     "Secret",
+    "Session",
     "Snapshot",
     "SnapshotError",
     "SpawnError",

@@ -124,7 +124,7 @@ def test_multiprocessing(room, method):
         ({"command": []}, "command"),
         ({"command": 7}, "command"),
         ({"command": "a\0b"}, "NUL"),
-        ({"command": "x" * 200_000}, "128 KiB"),
+        ({"command": ["echo", "x" * 200_000]}, "128 KiB"),
         ({"command": ["x" * 100_000] * 50}, "4 MiB"),
         ({"command": "true", "env": {"A=B": "c"}}, "variable"),
         ({"command": "true", "env": {"A": 1}}, "env"),

@@ -30,6 +30,7 @@ def sandbox():
 def test_commands(sandbox, needs_root_user):
     run, seen = sandbox.commands.run, []
     assert run("whoami; pwd; shopt -q login_shell && cat").stdout == "user\n/home/user\n"
+    assert run(f"echo {'x' * 200_000} | wc -c").stdout == "200001\n"
     assert run("whoami; pwd", user="root").stdout == "root\n/root\n"
     assert run("echo $A; pwd", envs={"A": "é"}, cwd="/tmp", on_stdout=seen.append).exit_code == 0
     assert "".join(seen) == "é\n/tmp\n"

@@ -82,6 +82,14 @@ def test_on_the_hosts_system_usr_can_change_and_the_host_does_not(tmp_path):
     assert not shutil.which(tool.name) and shutil.which("factor")
 
 
+def test_with_only_sh_long_steps_and_bash_cells_run_and_a_session_is_refused(busybox):
+    with Room(image=busybox.run(f"echo {'x' * 200_000} >/tmp/long")) as room:
+        cell = room.run("wc -c </tmp/long", language="bash")
+        assert (cell.stdout, cell.state_lost) == ("200001\n", True)
+        with pytest.raises(sandroom.UnsupportedError, match="needs /bin/bash"):
+            room.session().exec("true")
+
+
 def test_env_user_and_scripts(busybox, enforced):
     image = busybox.env({"PRICE": "$5 $HOME"}, PATH="/x:$PATH").env(PATH="${PATH}:/y").user(500)
     image = image.run('#!/bin/sh -e\necho "$PRICE" $USER > /tmp/seen\n').run(["touch", "argv"])

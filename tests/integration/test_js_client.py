@@ -114,6 +114,19 @@ SCRIPTS = {
         assert.equal(await waiting, null);
         await room.close();
         await watch.close();""",
+    "a session": """
+        const room = await client.createRoom();
+        const shell = await room.session({ cwd: "/usr", env: { A: "a" } });
+        await shell.exec("cd bin; B=b");
+        const again = await room.session({ name: shell.name });
+        const seen = [];
+        const onStdout = (text) => seen.push(text);
+        const result = await again.exec("echo $A$B$PWD$(cat)", { stdin: "!", onStdout });
+        assert.deepEqual([result.ok, result.stateLost, seen], [true, false, ["ab/usr/bin!\\n"]]);
+        await shell.close();
+        await refused(again.exec("true"), "not_found");
+        await again.close();
+        await room.close();""",
     "a room's life": """
         const room = await client.createRoom();
         assert.deepEqual([await room.state(), room.origin], ["running", null]);

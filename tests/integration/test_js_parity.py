@@ -15,15 +15,21 @@ from sandroom.api.operations import table
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.changes import AsyncChanges
 from sandroom.sdk.handles.process import AsyncProcess
+from sandroom.sdk.handles.session import AsyncSession
 from sandroom.sdk.handles.watch import AsyncWatch
 
 HANDLES = {"Room": AsyncRoom, "Process": AsyncProcess, "Watch": AsyncWatch, "Changes": AsyncChanges}
+HANDLES["Session"] = AsyncSession
 # In JavaScript, these are client.room() and client.createRoom().
 ON_THE_CLIENT = {"connect", "start"}
 # Python sets these in __init__, where they cannot be found without a room.
-ATTRIBUTES = {"Process": ["id", "pid"], "Changes": ["files", "diff", "skipped"]}
+ATTRIBUTES = {
+    "Process": ["id", "pid"],
+    "Changes": ["files", "diff", "skipped"],
+    "Session": ["name"],
+}
 # The operations on a room that neither language's handle offers. They serve the E2B routes.
-WITHOUT_A_CALL = {"set_labels", "open_context", "list_contexts", "restart_context", "close_context"}
+WITHOUT_A_CALL = {"set_labels", "list_contexts", "restart_context"}
 # For each language: the sources of its handles, and how they name an operation.
 SOURCES = {
     "python": (
@@ -36,7 +42,7 @@ SOURCES = {
     ),
 }
 TYPES = """
-import type { Changes, Process, Room, Watch } from "sandroom/client";
+import type { Changes, Process, Room, Session, Watch } from "sandroom/client";
 type Names<T> = Record<Exclude<keyof T, symbol>, 1>;
 type Options<F extends (...values: any[]) => unknown> =
   Required<Parameters<F>> extends [...unknown[], infer Last] ? keyof Last : never;

@@ -40,6 +40,9 @@ def test_on_stdio_under_the_operators_policy(servers):
             assert (await client.call_tool("read_file", {"path": "c.png"})).content[
                 0
             ].type == "image"
+            await text_of(client, "run_command", command="cd /tmp")
+            assert await text_of(client, "run_command", command="pwd") == "/tmp"
+            assert "shell restarted" in await text_of(client, "run_command", command="exit")
             assert len(await text_of(client, "run_command", command="seq 1000000")) < 31_000
             assert await text_of(client, "run_command", command=f"curl -s {allowed.url}") == "hello"
             fetch = {"command": f"curl -f {other.url}"}

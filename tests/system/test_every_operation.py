@@ -123,6 +123,7 @@ def use_cells(room):
         # Python misses a signal that comes just before it blocks.
         eventually(lambda: cell(rooms.InterruptCell) or wait([running], 5).done, 60)
         assert running.result().error.name == "KeyboardInterrupt"
+    assert cell(contexts.ExecInShell, command="echo $0").stdout == "/bin/bash\n"
     room(contexts.RestartContext, name="other")
     assert cell(rooms.RunCell, code="'time' in globals()").value is False
     room(contexts.CloseContext, name="other")

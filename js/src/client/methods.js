@@ -26,6 +26,7 @@ export default {
   read_agent_file: { bytes: "bytes" },
   cancel_agent_transfer: { mustFinish: true },
   remove_upload: { mustFinish: true },
+  exec_in_shell: { bytes: {"stdout_bytes": "bytes", "stderr_bytes": "bytes"}, holdsAnyJson: true },
   create_database: { undo: ["close_database", {"database": ["result", "id"]}] },
   fork_database: { undo: ["close_database", {"database": ["result", "id"]}] },
   close_database: { mustFinish: true },

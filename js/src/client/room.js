@@ -5,6 +5,7 @@ import { Changes } from "./changes.js";
 import { chunksOf, ReadBudget, readWhole, writeChunks } from "./files.js";
 import { asyncDispose, ignoreNotFound } from "./handles.js";
 import { Process, resultOf, streamDecoder } from "./process.js";
+import { ShellSession } from "./shell.js";
 import { Watch } from "./watch.js";
 import { camelCase, snakeCase } from "./wire.js";
 
@@ -18,6 +19,7 @@ export const localFiles = {
   },
 };
 
+const newName = () => `s-${Math.random().toString(36).slice(2)}`;
 const idOf = (given) => given?.id ?? given;
 const inSnakeCase = (given) => (isRecord(given) ? snakeCase(given) : given);
 const mapValues = (name, record, change) =>
@@ -95,6 +97,12 @@ export class Room {
 
   exec(command, options) {
     return this.#streamed("exec", { command }, options);
+  }
+
+  async session(options) {
+    const { name = newName(), ...given } = known("session", options, ["name", "cwd", "env", "user"]);
+    await this.#call("open_context", { ...given, name, language: "bash" });
+    return new ShellSession(this.#call, this.#streamed.bind(this), name);
   }
 
   run(code, options) {

@@ -28,13 +28,27 @@ class SavedProcess(Struct, frozen=True, kw_only=True):
     timeout: float | str | None
 
 
-class SavedRunner(Struct, frozen=True, kw_only=True):
-    """An interpreter of a saved room."""
+class SavedShell(Struct, frozen=True, kw_only=True):
+    """A context's bash in a saved room."""
+
+    stream: int = 0  # 0 if it has none
+    pid: int = 0
+    earlier_streams: list[int] = []  # of shells that have ended, and whose jobs may run on
+    count: int = 0  # the last number that was given to a command or a report
+    running: int = 0  # the mark of a command that had not ended
+    exit_code: int = 0  # of the last command
+    env_digests: dict[str, str] = {}  # of the variables that the host has given it
+    is_lost: bool = False
+
+
+class SavedRunner(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A context of a saved room: its interpreter, and its shell if that was ever used."""
 
     context: ContextInfo | None
     cells: int
     stream: int  # 0 if it has none
     is_lost: bool  # it was in a cell, or had died
+    shell: SavedShell | None = None
 
 
 class HostState(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -14,6 +14,7 @@ CAPTURE = "cap-"  # begins the name of a captured layer, which is a folder and h
 LayerName = Annotated[str, Meta(pattern=rf"^([0-9a-f]{{64}}|{CAPTURE}[0-9a-f]{{24}})\Z")]
 MAX_TEXT = 131072
 Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_TEXT)]
+Code = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]  # as long as a request
 MAX_BASE_LAYERS = 128
 MAX_LAYERS = 1024
 HOST, SCRATCH = "host", "scratch"  # images that always exist: the host's system, and nothing
@@ -145,7 +146,7 @@ class Workdir(Step, frozen=True, kw_only=True):
 class Run(Step, frozen=True, kw_only=True):
     """Runs argv, a shell command, or a script that starts with #!."""
 
-    command: Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
+    command: Code | Annotated[tuple[Code, ...], Meta(min_length=1)]
     user: Text = ""  # the image's
     cwd: Text = ""
     env: dict[Text, Text] = {}

@@ -1,7 +1,5 @@
 """A sandbox backend for deepagents: `create_deep_agent(backend=RoomBackend(room))`."""
 
-import os
-
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 
@@ -9,7 +7,6 @@ from sandroom.api.errors import FileError, InvalidRequestError
 from sandroom.api.results import describe_denials
 from sandroom.sdk.handles.room import Room
 
-_LONGEST_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
 _ERRORS: dict[type[Exception], str] = {
     FileNotFoundError: "file_not_found",
     PermissionError: "permission_denied",
@@ -47,10 +44,6 @@ class RoomBackend(BaseSandbox):
         With no `timeout` the room's limit applies, and 0 means no limit.
         """
         try:
-            if len(command.encode(errors="replace")) > _LONGEST_COMMAND:
-                script = f"/tmp/.command-{os.urandom(8).hex()}"
-                self.room.write_file(script, command)
-                command = f'eval "$(cat {script}; rm {script})"'
             result = self.room.exec(
                 f"exec 2>&1; {command}", timeout="unlimited" if timeout == 0 else timeout
             )

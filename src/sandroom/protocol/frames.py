@@ -9,7 +9,8 @@ from sandroom.api.errors import InvalidRequestError
 PROTOCOL_VERSION = 1
 HEADER = struct.Struct("<IIBB")  # payload size, stream, kind, argument
 WORD = struct.Struct("<I")
-MAX_PAYLOAD = 4 << 20  # to the room
+MAX_ARGUMENTS, MAX_SCRIPT = 4 << 20, 32 << 20
+MAX_PAYLOAD = MAX_ARGUMENTS + MAX_SCRIPT  # to the room
 MAX_CHUNK = 64 << 10  # from the room
 WINDOW = 512 << 10  # bytes that either side may send on a stream before it gets more credit
 
@@ -36,6 +37,7 @@ class Scope(IntEnum):
     TREE = 1  # everything that the command started
     ROOM = 2
     RECENT = 3  # the group, and what it started since its last input is killed
+    MARKED = 4  # the process alone, and what it started under a mark is killed
 
 
 class ProtocolError(Exception):
@@ -59,15 +61,21 @@ def spawn_payload(
     ids: tuple[int, int],
     flags: int = 0,
     size: tuple[int, int] = (0, 0),
+    script: bytes = b"",
 ) -> bytes:
+    """The process can read `script` from a pipe, at its descriptor 9."""
     strings = "\0".join([cwd, *argv, *(f"{name}={value}" for name, value in env.items()), ""])
     payload = struct.pack("<7I", flags, *ids, *size, len(argv), len(env))
     payload += strings.encode(errors="surrogateescape")
-    if len(payload) > MAX_PAYLOAD:
+    if len(payload) > MAX_ARGUMENTS:
         raise InvalidRequestError(
             "The command and its environment exceed 4 MiB.", "Pass the data as stdin or a file."
         )
-    return payload
+    if len(script) > MAX_SCRIPT:
+        raise InvalidRequestError(
+            "The command exceeds 32 MiB once it is quoted.", "Pass the data as stdin or a file."
+        )
+    return payload + script
 
 
 class FrameReader:

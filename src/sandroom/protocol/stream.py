@@ -130,5 +130,11 @@ class Stream:
         """
         self._send(self.number, frames.SIGNAL, WORD.pack(Scope.RECENT), signal.SIGURG)
 
+    def signal_shell(self, number: int, kill_mark: int = 0) -> None:
+        """For a session's shell: signals it alone, then kills what it started under the mark."""
+        self._send(
+            self.number, frames.SIGNAL, WORD.pack(Scope.MARKED) + WORD.pack(kill_mark), number
+        )
+
     def resize(self, rows: int, columns: int) -> None:
         self._send(self.number, frames.RESIZE, WORD.pack(rows) + WORD.pack(columns))

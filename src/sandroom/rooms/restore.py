@@ -46,6 +46,8 @@ async def _finish(contexts: list[ContextInfo], opened: OpenRoom) -> None:
     if origin and origin.checkpoint:
         if egress := opened.room.identity.egress:  # the snapshot may be another room's
             egress.vault.accept(origin.checkpoint.host_state.placeholders)
+        if isinstance(opened, OpenLinuxRoom):
+            opened.contexts.reopen(contexts)
     elif isinstance(opened, OpenLinuxRoom):
         opened.contexts.start_afresh(contexts)
 

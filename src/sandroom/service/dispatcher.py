@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R")
 # Never stdin, file contents or variables: they often hold what should not be kept.
-_AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal"}
+_AUDITED = {"command", "code", "language", "cwd", "user", "process", "signal", "context"}
 _AUDITED |= {"path", "destination", "target", "port", "lifetime", "transfer", "snapshot"}
 
 

@@ -1,10 +1,11 @@
-"""Operations on contexts: further interpreters in a room, each with variables of its own."""
+"""Operations on contexts: each has a Python interpreter and a shell, with state of their own."""
 
 from typing import Annotated, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from sandroom.api.operations.base import OnRoom
+from sandroom.api.results import Cell
 
 R = TypeVar("R")
 Language = Literal["python", "bash"]
@@ -17,6 +18,8 @@ class ContextInfo(Struct, frozen=True, kw_only=True):
     cwd: str
     created: float
     cells: int = 0  # begun since it was opened or restarted
+    user: str | UnsetType = UNSET
+    env: dict[str, str] | UnsetType = UNSET
 
 
 class OnContext(OnRoom[R], frozen=True, kw_only=True):
@@ -25,11 +28,29 @@ class OnContext(OnRoom[R], frozen=True, kw_only=True):
 
 
 class OpenContext(OnContext[ContextInfo], frozen=True, kw_only=True):
-    """Add a context, unless one has that name. Its Python takes a notebook's ! and % lines."""
+    """Add a context, unless one has that name. A session is a context for bash.
+
+    Its Python takes a notebook's ! and % lines.
+    """
 
     route = "PUT /api/rooms/{room}/contexts/{name}"
     language: Language = "python"
     cwd: str = "."
+    user: str | None = None  # this and `env` are for bash only
+    env: dict[str, str] | None = None
+
+
+class ExecInShell(OnRoom[Cell], frozen=True, kw_only=True):
+    """Run a command in a bash that keeps its folder, variables, functions and jobs."""
+
+    scope, route = "exec", "POST /api/rooms/{room}/shell"
+    audit_event = "exec"
+    command: str | Annotated[list[str], Meta(min_length=1)]
+    context: str | None = None  # a session; by default, the shell of the room's bash cells
+    stdin: bytes = b""
+    cwd: str | None = None  # this and `env` are for this command only
+    env: dict[str, str] | None = None
+    timeout: float | str | None = None
 
 
 class ListContexts(OnRoom[list[ContextInfo]], frozen=True, kw_only=True):
@@ -41,14 +62,14 @@ class ListContexts(OnRoom[list[ContextInfo]], frozen=True, kw_only=True):
 
 
 class RestartContext(OnContext[None], frozen=True, kw_only=True):
-    """End a context's interpreter, so that its next cell has no variables."""
+    """End a context's interpreter and shell, so that its next cell has no variables."""
 
     route = "POST /api/rooms/{room}/contexts/{name}/restart"
     audit_event = "context.restart"
 
 
 class CloseContext(OnContext[None], frozen=True, kw_only=True):
-    """End a context's interpreter, and forget the context."""
+    """End a context's interpreter and its shell with its jobs, and forget the context."""
 
     route = "DELETE /api/rooms/{room}/contexts/{name}"
     audit_event = "context.close"

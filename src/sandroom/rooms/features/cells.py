@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from contextlib import ExitStack
 from typing import Annotated, Any
 
 import msgspec
@@ -11,12 +10,11 @@ from msgspec.structs import asdict, replace
 from sandroom.api import plain
 from sandroom.api.capture import Capture, Emit
 from sandroom.api.checkpoints import SavedRunner
-from sandroom.api.errors import ConflictError, InvalidRequestError, SandroomError, suggestion
+from sandroom.api.errors import ConflictError, SandroomError
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.results import Cell, CellError
-from sandroom.api.specs import check_environment
 from sandroom.api.threads import in_own_thread
 from sandroom.images.bare_root import CELL_RUNNER
 from sandroom.images.interpreter import VENV
@@ -29,7 +27,6 @@ from sandroom.rooms.linux_room import LinuxRoom
 _MAX_ITEMS = 1_000_000
 _QUICK_TO_READ = 4096  # bytes of a tagged value; a larger one is read off the loop
 _SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
-_PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
 
 
 class _Reply(msgspec.Struct):
@@ -64,11 +61,10 @@ def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
 
 
 class Interpreter:
-    """Runs one context's cells, one at a time. Its process starts with the first cell."""
+    """Runs one context's Python cells, one at a time. Its process starts with the first cell."""
 
     def __init__(self, room: LinuxRoom, context: ContextInfo | None = None) -> None:
         self.context = context
-        self.cells = 0
         self._room = room
         self._closed = False
         self._needs_reseed = False  # a copied interpreter would repeat its source's random numbers
@@ -81,27 +77,11 @@ class Interpreter:
         self._capture: Capture | None = None  # of the running cell
         self._watchdog: CellWatchdog | None = None  # of the running cell
         self._interrupt_is_due = False  # for a cell whose interpreter is still starting
-        self._shell_cells: set[Watchdog] = set()  # those that are running
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
-        default_language = self.context.language if self.context else "python"
-        language = default_language if op.language is None else op.language.lower()
-        cwd = self.context.cwd if self.context else None
-        check_environment(op.env or {})
-        self.cells += 1
-        if language in _SHELL:
-            command = ops.Exec(
-                room=op.room, command=op.code, cwd=cwd, env=op.env, timeout=op.timeout
-            )
-            return await self._run_shell(command, emit)
-        if language not in _PYTHON:
-            raise InvalidRequestError(
-                f"This room cannot run {op.language!r} cells.",
-                suggestion(language, ["python", "bash"]) + " exec runs any program.",
-            )
         await self._lock.acquire()
         self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -116,35 +96,21 @@ class Interpreter:
         self._lost_variables = False
         return cell
 
-    async def _run_shell(self, command: ops.Exec, emit: Emit | None) -> Cell:
-        with ExitStack() as while_running:
-
-            def on_start(watchdog: Watchdog) -> None:
-                self._shell_cells.add(watchdog)
-                while_running.callback(self._shell_cells.discard, watchdog)
-
-            return Cell(**asdict(await commands.execute(self._room, command, emit, on_start)))
-
-    def _kill_shell_cells(self) -> None:
-        for watchdog in self._shell_cells:
-            watchdog.kill()
-
     def _on_cell_done(self, task: asyncio.Task[Cell]) -> None:
         self._capture = None
         self._lock.release()
         if not task.cancelled():
             task.exception()  # a caller that gave up never reads it
 
-    def saved_state(self) -> SavedRunner:
+    def saved_state(self, cells: int) -> SavedRunner:
         """Describes the interpreter for a checkpoint."""
         stream = self._stream
         is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
         number = stream.number if stream else 0
-        return SavedRunner(context=self.context, cells=self.cells, stream=number, is_lost=is_lost)
+        return SavedRunner(context=self.context, cells=cells, stream=number, is_lost=is_lost)
 
     def adopt(self, runner: SavedRunner, stream: Stream | None) -> None:
         """Takes over a restored interpreter. One that was mid-cell is killed: nobody awaits it."""
-        self.cells = runner.cells
         self._lost_variables = runner.is_lost or bool(runner.stream and not stream)
         self._room.has_variables |= bool(runner.stream)
         if stream and runner.is_lost:
@@ -156,14 +122,12 @@ class Interpreter:
 
     def interrupt(self) -> None:
         self._interrupt_is_due = True
-        self._kill_shell_cells()
         if self._watchdog:
             self._watchdog.interrupt()
 
     async def close(self) -> None:
         """Kills the interpreter. The running cell ends with it, and queued cells fail."""
         self._closed = True
-        self._kill_shell_cells()
         if (stream := self._stream) and not stream.ended:
             watchdog = Watchdog(self._room, stream, None)
             watchdog.kill()

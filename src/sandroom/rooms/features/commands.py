@@ -1,6 +1,9 @@
 """Runs a command in a room to its end."""
 
 import errno
+import posixpath
+import re
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +25,9 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.users import DEFAULT_USER, ROOT, User, look_up
 
 _LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
+_PIECE = 2048  # characters to a line of a script, since shells are slow to read long words
+# Any POSIX shell takes this, and keeps its $0, arguments and stdin. It leaves no variable behind.
+_EVALUATE_SCRIPT = 'eval "$(command . /proc/self/fd/9 || echo exit 126)" 9<&-'
 _HELPER_TIMEOUT = 120
 _MAX_PASSWD = 1 << 20
 
@@ -127,16 +133,40 @@ async def find_user(room: LinuxRoom, name: str | None) -> User:
     return ROOT if name in ("root", "0") else await read_user(room, name)
 
 
-def _argv(shell: str, command: str | Sequence[str]) -> list[str]:
+def _is_shell_code(argv: Sequence[str], index: int) -> bool:
+    """Whether that word is the code in a command such as `bash -l -c CODE`."""
+    is_shell = posixpath.basename(argv[0]) in ("bash", "sh", "dash", "ash")
+    return is_shell and index > 1 and bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", argv[index - 1]))
+
+
+def _argv_and_script(shell: str, command: str | Sequence[str]) -> tuple[list[str], str]:
+    """Gives a command's argv. Shell code that is too long for it is printed by a script."""
     argv = [shell, "-c", command] if isinstance(command, str) else list(command)
     check_text("The command", *argv)
-    for word in argv:
-        if len(word.encode(errors="surrogateescape")) > _LONGEST_ARGUMENT:
+    script = ""
+    for index, word in enumerate(argv):
+        if len(word.encode(errors="surrogateescape")) <= _LONGEST_ARGUMENT:
+            continue
+        if script or not _is_shell_code(argv, index):
             raise InvalidRequestError(
-                "Linux takes at most 128 KiB in one argument or shell command.",
+                "Linux takes at most 128 KiB in one argument of a program.",
                 "Write it to a file with write_file, or pass it as stdin.",
             )
-    return argv
+        pieces = (word[start : start + _PIECE] for start in range(0, len(word), _PIECE))
+        script = "".join(f"printf %s {shlex.quote(piece)}\n" for piece in pieces)
+        argv[index] = _EVALUATE_SCRIPT
+    return argv, script
+
+
+def encode_script(room: LinuxRoom, script: str) -> bytes:
+    """roomd holds a script for a moment, and must not be what runs out of memory."""
+    encoded = script.encode(errors="surrogateescape")
+    if room.quota.memory and len(encoded) > room.quota.memory // 4:
+        raise InvalidRequestError(
+            "The command takes more than a quarter of limits.memory.",
+            "Pass the data as stdin or a file.",
+        )
+    return encoded
 
 
 async def command_payload(
@@ -148,8 +178,9 @@ async def command_payload(
     terminal = {"TERM": "xterm-256color"} if flags & frames.PTY else {}
     env = {**terminal, **room.env, **user.env, **(op.env or {})}
     cwd = room.exec_defaults.workdir if op.cwd is None else room.path(op.cwd)
-    argv = _argv(room.exec_defaults.shell, op.command)
-    return frames.spawn_payload(argv, env, cwd, user.ids, flags | user.flags, size), cwd
+    argv, script = _argv_and_script(room.exec_defaults.shell, op.command)
+    encoded = encode_script(room, script)
+    return frames.spawn_payload(argv, env, cwd, user.ids, flags | user.flags, size, encoded), cwd
 
 
 async def execute(

@@ -1,65 +1,175 @@
-"""A room's interpreters: the default one, and named contexts with variables of their own."""
+"""A room's contexts: the default one, and named ones with state of their own.
+
+Each has a Python interpreter and a shell, which start on first use. A session is a named context.
+"""
 
 import posixpath
 import time
+from typing import TYPE_CHECKING
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
-from sandroom.api.checkpoints import SavedRunner
-from sandroom.api.errors import ConflictError, NotFoundError
-from sandroom.api.operations.contexts import MAX_CONTEXTS, ContextInfo, OpenContext
+from sandroom.api.capture import Emit
+from sandroom.api.checkpoints import SavedRunner, SavedShell
+from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError, suggestion
+from sandroom.api.operations.contexts import MAX_CONTEXTS, ContextInfo, ExecInShell, OpenContext
+from sandroom.api.operations.rooms import RunCell
+from sandroom.api.results import Cell
+from sandroom.api.specs import check_environment
 from sandroom.protocol.stream import Stream
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.cells import Interpreter
 from sandroom.rooms.linux_room import LinuxRoom
 
+if TYPE_CHECKING:
+    from sandroom.rooms.features.shell import Shell
+
+_PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
+
+
+def _only_for_bash() -> InvalidRequestError:
+    return InvalidRequestError("A context with a user or an env of its own runs only bash.")
+
+
+class Context:
+    def __init__(self, room: LinuxRoom, info: ContextInfo | None = None) -> None:
+        self.info = info
+        self.cells = 0
+        self._room = room
+        self._python = Interpreter(room, info)
+        self._shell: Shell | None = None
+        self._lost_shell = not info and room.lost_variables
+
+    @property
+    def shell(self) -> "Shell":
+        from sandroom.rooms.features.shell import Shell
+
+        self._shell = self._shell or Shell(self._room, self.info, is_lost=self._lost_shell)
+        return self._shell
+
+    async def run(self, op: RunCell, emit: Emit | None) -> Cell:
+        default_language = self.info.language if self.info else "python"
+        language = default_language if op.language is None else op.language.lower()
+        check_environment(op.env or {})
+        self.cells += 1
+        if language in _SHELL:
+            command = ExecInShell(room=op.room, command=op.code, env=op.env, timeout=op.timeout)
+            return await self.shell.run(command, emit)
+        if language not in _PYTHON:
+            raise InvalidRequestError(
+                f"This room cannot run {op.language!r} cells.",
+                suggestion(language, ["python", "bash"]) + " exec runs any program.",
+            )
+        if self.info and (self.info.user or self.info.env):
+            raise _only_for_bash()
+        return await self._python.run(op, emit)
+
+    def interrupt(self) -> None:
+        self._python.interrupt()
+        if self._shell:
+            self._shell.interrupt()
+
+    def saved_state(self) -> SavedRunner:
+        unused = SavedShell(is_lost=True) if self._lost_shell else None
+        shell = self._shell.saved_state() if self._shell else unused
+        return replace(self._python.saved_state(self.cells), shell=shell)
+
+    def adopt(self, runner: SavedRunner, streams: dict[int, Stream]) -> None:
+        """Takes over what a saved room had, and removes its streams from `streams`."""
+        self.cells = runner.cells
+        self._python.adopt(runner, streams.pop(runner.stream, None))
+        if runner.shell:
+            self.shell.adopt(runner.shell, streams.pop(runner.shell.stream, None))
+
+    def lose_state(self, cells: int) -> None:
+        """Has the next cell in each language say that an earlier instance's state is gone."""
+        self.adopt(SavedRunner(context=self.info, cells=cells, stream=0, is_lost=True), {})
+        self._lost_shell = True
+
+    async def close(self) -> None:
+        if self._shell:
+            self._shell.kill()
+        await self._python.close()
+        if self._shell:
+            await self._shell.wait_closed()
+
 
 class Contexts:
     def __init__(self, room: LinuxRoom) -> None:
         self._room = room
-        self._main = Interpreter(room)
-        self._open: dict[str, Interpreter] = {}
+        self._main = Context(room)
+        self._open: dict[str, Context] = {}
 
-    def get(self, name: str | None) -> Interpreter:
-        """Returns the context of that name, or the room's default interpreter for None."""
+    def get(self, name: str | None) -> Context:
+        """Returns the context of that name, or the room's default one for None."""
         if name is None:
             return self._main
         if name not in self._open:
-            raise NotFoundError(f"The room has no context {name!r:.80}.")
+            raise NotFoundError(
+                f"The room has no context or session {name!r:.80}.", "It may have been closed."
+            )
         return self._open[name]
 
     def describe(self) -> list[ContextInfo]:
-        return [replace(it.context, cells=it.cells) for it in self._open.values() if it.context]
+        return [replace(it.info, cells=it.cells) for it in self._open.values() if it.info]
 
     def saved_state(self) -> list[SavedRunner]:
-        return [interpreter.saved_state() for interpreter in (self.get(None), *self._open.values())]
+        return [context.saved_state() for context in (self._main, *self._open.values())]
 
-    def adopt(self, runner: SavedRunner, stream: Stream | None) -> None:
+    def adopt(self, runner: SavedRunner, streams: dict[int, Stream]) -> None:
         if runner.context:
-            self._open[runner.context.id] = Interpreter(self._room, runner.context)
-        self.get(runner.context.id if runner.context else None).adopt(runner, stream)
+            self._open[runner.context.id] = Context(self._room, runner.context)
+        self.get(runner.context.id if runner.context else None).adopt(runner, streams)
+
+    def reopen(self, named: list[ContextInfo]) -> None:
+        """Opens those of the last instance's contexts that this one lacks, without their state."""
+        for info in named:
+            if info.id not in self._open:
+                self._open[info.id] = Context(self._room, info)
+                self._open[info.id].lose_state(info.cells)
 
     def start_afresh(self, named: list[ContextInfo]) -> None:
         """Opens the last instance's contexts, whose next cells say that their state is lost."""
-        for context in (None, *named):
-            cells = context.cells if context else 0
-            self.adopt(SavedRunner(context=context, cells=cells, stream=0, is_lost=True), None)
+        self._main.lose_state(0)
+        self.reopen(named)
+
+    async def _check(self, op: OpenContext, cwd: str) -> None:
+        if op.language != "bash" and (op.user or op.env):
+            raise _only_for_bash()
+        check_environment(op.env or {})
+        user = await commands.find_user(self._room, op.user)
+        await commands.call_helper(self._room, user, "stat", f"{cwd}/.", limit=8192)
 
     async def open(self, op: OpenContext) -> ContextInfo:
-        room, cwd = self._room, posixpath.normpath(self._room.path(op.cwd))
+        cwd = posixpath.normpath(self._room.path(op.cwd))
+        wanted = ContextInfo(
+            id=op.name,
+            language=op.language,
+            cwd=cwd,
+            created=time.time(),
+            user=op.user or UNSET,
+            env=op.env or UNSET,
+        )
         if op.name not in self._open:
-            await commands.call_helper(
-                room, room.exec_defaults.user, "stat", f"{cwd}/.", limit=8192
-            )
+            await self._check(op, cwd)
             if len(self._open) >= MAX_CONTEXTS:
-                raise ConflictError(f"A room has at most {MAX_CONTEXTS} contexts.", "Close one.")
-            info = ContextInfo(id=op.name, language=op.language, cwd=cwd, created=time.time())
-            self._open.setdefault(op.name, Interpreter(room, info))
-        return next(info for info in self.describe() if info.id == op.name)
+                raise ConflictError(
+                    f"A room has at most {MAX_CONTEXTS} contexts and sessions.", "Close one."
+                )
+            if op.user:  # its commands' own events name only the context
+                self._room.audit.record("context.open", context=op.name, user=op.user)
+            self._open.setdefault(op.name, Context(self._room, wanted))
+        info = next(info for info in self.describe() if info.id == op.name)
+        if wanted.user not in (UNSET, info.user) or wanted.env not in (UNSET, info.env):
+            raise ConflictError(
+                f"{op.name!r} is open already, with another user or env.", "Use another name."
+            )
+        return info
 
     async def restart(self, name: str) -> None:
         ended = self.get(name)
-        self._open[name] = Interpreter(self._room, ended.context)
+        self._open[name] = Context(self._room, ended.info)
         await ended.close()
 
     async def close(self, name: str) -> None:

@@ -30,6 +30,6 @@ def adopt_host_state(opened: OpenLinuxRoom, instance: GuestInstance, host_state:
         if stream := streams.pop(process.stream, None):
             opened.processes.adopt(process, stream)
     for runner in host_state.runners:
-        opened.contexts.adopt(runner, streams.pop(runner.stream, None))
+        opened.contexts.adopt(runner, streams)
     while streams:
         streams.popitem()[1].end_input()

@@ -1,7 +1,6 @@
 """The room handle. `Room` is derived from it."""
 
 import asyncio
-import inspect
 import io
 import os
 import threading
@@ -9,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import IO, TYPE_CHECKING, Any, Self, Unpack
 
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.api.operations import logs as log_ops
@@ -32,7 +31,7 @@ from sandroom.api.specs import Network, Secret, checked, path_text
 from sandroom.api.units import parse_size
 from sandroom.sdk.handles.changes import AsyncChanges
 from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
-from sandroom.sdk.handles.process import AsyncProcess, TextCallbacks, as_bytes
+from sandroom.sdk.handles.process import AsyncProcess, as_bytes, as_command, call_streaming
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions, as_dict, check_names
 from sandroom.sdk.handles.watch import AsyncWatch
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
@@ -41,15 +40,11 @@ from sandroom.sdk.transport.routing import link_for
 from sandroom.sdk.transport.transfer import Transfer
 
 if TYPE_CHECKING:
+    from sandroom.sdk.handles.session import AsyncSession
     from sandroom.sdk.transport.client import Client
 
-R = TypeVar("R")
 _blocks: Counter[str] = Counter()  # the `with` blocks that are open on each kept room
 _counting = threading.RLock()
-
-
-def _command(command: str | Sequence[StrPath]) -> Any:
-    return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
 
 
 class AsyncRoom(AsyncHandle[RoomInfo]):
@@ -142,18 +137,6 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         """What the room was restored or forked from. It says what did not carry over."""
         return self._started().origin
 
-    async def _streamed(self, op: Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
-        if not (on_stdout or on_stderr):
-            return await self._link.call(op)
-        if any(callback and not callable(callback) for callback in (on_stdout, on_stderr)):
-            raise InvalidRequestError("on_stdout and on_stderr take a function.")
-        callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
-        result = await self._link.call(op, callbacks)
-        for name in ("stdout", "stderr"):  # flushes a character that was cut short
-            if inspect.isawaitable(handled := callbacks(name, b"")):
-                await handled
-        return result
-
     async def exec(
         self,
         command: str | Sequence[StrPath],
@@ -169,14 +152,31 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         """Runs a command to its end: a str in bash, a list as argv. Background children live on."""
         op = ops.Exec(
             room=await self._id(),
-            command=_command(command),
+            command=as_command(command),
             stdin=as_bytes(stdin or b""),
             cwd=path_text(cwd),
             env=as_dict(env),
             user=user,
             timeout=timeout,
         )
-        return await self._streamed(op, on_stdout, on_stderr)
+        return await call_streaming(self._link, op, on_stdout, on_stderr)
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        cwd: StrPath = ".",
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> "AsyncSession":
+        """One bash, whose folder, variables, functions and jobs persist between its commands.
+
+        With the `name` of a session that is open, as in a fork, it is a new handle on that one.
+        """
+        from sandroom.sdk.handles.session import AsyncSession
+
+        options = {"cwd": path_text(cwd) or ".", "env": as_dict(env), "user": user}
+        return AsyncSession(self._link, self._id, name, options)
 
     async def run(
         self,
@@ -189,7 +189,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     ) -> Cell:
         """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
         op = ops.RunCell(room=await self._id(), code=code, language=language, timeout=timeout)
-        return await self._streamed(op, on_stdout, on_stderr)
+        return await call_streaming(self._link, op, on_stdout, on_stderr)
 
     async def interrupt(self) -> None:
         """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""
@@ -215,7 +215,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         """
         op = ops.Spawn(
             room=await self._id(),
-            command=_command(command),
+            command=as_command(command),
             pty=pty,
             rows=rows,
             columns=columns,

@@ -1,13 +1,20 @@
 """Handles on a process that runs in a room."""
 
 import codecs
-from collections.abc import AsyncIterator, Callable, Iterator
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import ProcessInfo, Result, StreamName
+from sandroom.api.specs import path_text
+from sandroom.sdk.handles.handle import OnText
+from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, blocking, iterate
 
+R = TypeVar("R")
 new_decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -16,6 +23,10 @@ def as_bytes(data: str | bytes) -> bytes:
         return data.encode(errors="surrogateescape") if isinstance(data, str) else data
     except UnicodeEncodeError as error:
         raise InvalidRequestError(f"The text is not valid Unicode: {error.reason}.") from None
+
+
+def as_command(command: str | Sequence[StrPath]) -> Any:
+    return [path_text(word) for word in command] if isinstance(command, list | tuple) else command
 
 
 class TextCallbacks:
@@ -38,6 +49,20 @@ class TextCallbacks:
             if text := decoder.decode(data, final=not data):
                 return callback(text)
         return None
+
+
+async def call_streaming(link: Link, op: Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
+    """Runs an operation, and gives its output to the callbacks as text."""
+    if not (on_stdout or on_stderr):
+        return await link.call(op)
+    if any(callback and not callable(callback) for callback in (on_stdout, on_stderr)):
+        raise InvalidRequestError("on_stdout and on_stderr take a function.")
+    callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
+    result = await link.call(op, callbacks)
+    for name in ("stdout", "stderr"):  # flushes a character that was cut short
+        if inspect.isawaitable(handled := callbacks(name, b"")):
+            await handled
+    return result
 
 
 class AsyncProcess:

@@ -12,10 +12,12 @@ from sandroom.sdk.handles.handle import Handle
 from sandroom.sdk.handles.process import Process
 from sandroom.sdk.handles.room_options import Functions, RoomOptions
 from sandroom.sdk.handles.watch import Watch
+from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import blocking, finish
 from sandroom.sdk.transport.routing import link_for
 
 if TYPE_CHECKING:
+    from sandroom.sdk.handles.session import Session
     from sandroom.sdk.transport.client import Client
 
 P = ParamSpec("P")
@@ -85,6 +87,22 @@ class Room(Handle):
         fork = object.__new__(type(self))
         fork._inner = finish(self._inner.fork())
         return fork
+
+    def session(
+        self,
+        name: str | None = None,
+        *,
+        cwd: StrPath = ".",
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> "Session":
+        """One bash, whose folder, variables, functions and jobs persist between its commands.
+
+        With the `name` of a session that is open, as in a fork, it is a new handle on that one.
+        """
+        from sandroom.sdk.handles.session import Session
+
+        return Session(finish(self._inner.session(name, cwd=cwd, env=env, user=user).__aenter__()))
 
     exec = blocking(AsyncRoom.exec)
     run = blocking(AsyncRoom.run)

@@ -26,7 +26,8 @@ from sandroom.api.errors import (
 from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
-from sandroom.api.results import Cell, Result
+from sandroom.api.operations.contexts import ExecInShell
+from sandroom.api.results import Cell
 from sandroom.api.specs import RoomSpec
 from sandroom.server.mcp.workbench import Workbench, wall_of
 
@@ -36,6 +37,8 @@ Timeout = Annotated[float, Meta(gt=0, description="In seconds. It can only short
 _MAX_TEXT = 30_000
 _MAX_IMAGE = 4 << 20
 _MAX_IMAGES = 8
+_VARIABLES_LOST = "[the interpreter restarted: variables are gone]"
+_SHELL_LOST = "[the shell restarted: its folder, variables and functions are reset]"
 _SEED_CHUNK = 2 << 20
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
@@ -55,22 +58,21 @@ def _image(data: bytes) -> Content:
     return [types.ImageContent(data=base64.b64encode(data).decode(), mime_type=k) for k in kinds]
 
 
-def _report(result: Result) -> types.CallToolResult:
+def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResult:
     """Renders a command's or a cell's result for a model."""
     lines = [result.stdout]
     images: Content = []
     if result.stderr:
         lines.append(f"[stderr]\n{result.stderr}")
-    if isinstance(result, Cell):
-        lines.append(result.text or "")
-        if result.error:
-            lines.append(result.error.traceback or result.error.message)
-        if result.state_lost:
-            lines.append("[the interpreter restarted: variables are gone]")
-        for output in result.outputs:
-            with suppress(ValueError):
-                data = base64.b64decode(output.get("image/png") or output.get("image/jpeg", ""))
-                images += _image(data) if len(data) <= _MAX_IMAGE else []
+    lines.append(result.text or "")
+    if result.error:
+        lines.append(result.error.traceback or result.error.message)
+    if result.state_lost:
+        lines.append(if_lost)
+    for output in result.outputs:
+        with suppress(ValueError):
+            data = base64.b64decode(output.get("image/png") or output.get("image/jpeg", ""))
+            images += _image(data) if len(data) <= _MAX_IMAGE else []
     if result.stopped_by:
         lines.append(f"[stopped by {result.stopped_by}]")
     if result.exit_code:
@@ -102,8 +104,8 @@ class RunCode(Tool):
 
 
 class RunCommand(Tool):
-    """Run a bash command in the sandbox, starting in /workspace. Files and background processes
-    last between calls; the shell's variables and folder do not."""
+    """Run a bash command in the sandbox. All calls share one shell, which starts in /workspace
+    and keeps its folder, variables, functions and background jobs."""
 
     needs_programs = True
     command: str
@@ -112,7 +114,7 @@ class RunCommand(Tool):
 
     async def use(self, workbench: Workbench) -> types.CallToolResult:
         fields = {"command": self.command, "stdin": self.stdin.encode(), "timeout": self.timeout}
-        return _report(await workbench.in_room(ops.Exec, **fields))
+        return _report(await workbench.in_room(ExecInShell, **fields), _SHELL_LOST)
 
 
 class ReadFile(Tool):

@@ -19,6 +19,13 @@ async def run_cell(opened: OpenLinuxRoom, op: ops.RunCell, emit: Emit | None) ->
     return await opened.contexts.get(op.context).run(op, emit)
 
 
+@handles(contexts.ExecInShell, in_room=True, streams=True)
+async def exec_in_shell(
+    opened: OpenLinuxRoom, op: contexts.ExecInShell, emit: Emit | None
+) -> results.Cell:
+    return await opened.contexts.get(op.context).shell.run(op, emit)
+
+
 @handles(ops.InterruptCell, in_room=True)
 async def interrupt_cell(opened: OpenLinuxRoom, op: ops.InterruptCell) -> None:
     opened.contexts.get(op.context).interrupt()

@@ -14,6 +14,22 @@ ROWS: dict[str, Row | UntimedRow] = {
         in_a_row=50,
         pause=0.01,
     ),
+    "session": Row(
+        "the builtin `pwd` in a session",
+        ["sessions.builtin_in_session"],
+        {"sessions.builtin_by_exec": 1},
+        turns=40,
+        in_a_row=50,
+        pause=0.01,
+    ),
+    "session_program": Row(
+        "the program `true` in a session",
+        ["sessions.program_in_session"],
+        {"sessions.program_by_exec": 1},
+        turns=40,
+        in_a_row=50,
+        pause=0.01,
+    ),
     "lifecycle": Row(
         "create, `true`, close",
         ["rooms.whole_room", "rooms.whole_room_without_pool"],
