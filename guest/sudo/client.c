@@ -128,6 +128,8 @@ static void relay_signal(int connection, int signals) {
     struct signalfd_siginfo info;
     if (read(signals, &info, sizeof info) != sizeof info || info.ssi_signo == SIGCONT) return;
     if (info.ssi_signo == SIGWINCH) copy_window_size();
+    /* gVisor sends a key's signal even from a raw terminal, and the key itself has been passed on. */
+    if (has_keyboard() && info.ssi_code == SI_KERNEL && info.ssi_signo != SIGHUP) return;
     /* `sudo pkill -f NAME` also finds this process, and must not be ended by that. */
     pid_t sender = info.ssi_code <= SI_USER ? (pid_t)info.ssi_pid : 0;
     if (sender && (sender == command_pid || getsid(sender) == monitor)) return;

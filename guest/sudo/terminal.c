@@ -31,12 +31,18 @@ void copy_window_size(void) {
     if (!ioctl(outer, TIOCGWINSZ, &size)) ioctl(master, TIOCSWINSZ, &size);
 }
 
+/* Such lines are most likely for the caller's shell, which could not get them back from the command. */
+static bool has_typed_ahead(int terminal) {
+    int size;
+    return !ioctl(terminal, FIONREAD, &size) && size;
+}
+
+/* gVisor has no /dev/tty, and lets any process use a terminal, so it would never stop the command for wanting
+ * the keyboard. There, a command that is not plainly interactive uses the caller's terminal as it is. */
 static int open_callers_terminal(void) {
     int fd = open("/dev/tty", O_RDWR | O_NONBLOCK | O_CLOEXEC);
-    /* gVisor's /dev/tty does not open. */
-    for (int standard = 0; fd < 0 && standard < 3; standard++)
-        if (tcgetpgrp(standard) > 0) fd = fcntl(standard, F_DUPFD_CLOEXEC, 3);
-    return fd;
+    if (fd >= 0 || tcgetpgrp(0) != getpgrp() || tcgetpgrp(1) != getpgrp() || has_typed_ahead(0)) return fd;
+    return fcntl(0, F_DUPFD_CLOEXEC, 3);
 }
 
 int open_terminal(void) {
@@ -51,12 +57,7 @@ int open_terminal(void) {
     return inner;
 }
 
-/* Lines that were typed ahead are most likely for the caller's shell, which could not get them back. */
-bool is_interactive(void) {
-    int typed_ahead = 0;
-    ioctl(outer, FIONREAD, &typed_ahead);
-    return !is_in_pipeline && !typed_ahead && is_in_foreground();
-}
+bool is_interactive(void) { return !is_in_pipeline && !has_typed_ahead(outer) && is_in_foreground(); }
 
 static void take_keyboard(void) {
     if (is_raw || !is_wanted || !is_in_foreground() || tcgetattr(outer, &saved)) return;

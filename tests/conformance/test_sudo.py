@@ -7,7 +7,7 @@ import pytest
 from support import eventually
 from support.images import sh
 
-from sandroom import Limits, Network, Room, UnsupportedError, remove_snapshot
+from sandroom import Image, Limits, Network, Room, UnsupportedError, remove_snapshot
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_timeout_and_a_kill_end_roots_commands(room):
     assert not runs(room, "sleep 600[45]")
 
 
-GIVE_UP = 20
+GIVE_UP = 90
 
 
 class Terminal:
@@ -110,12 +110,13 @@ class Terminal:
         return seen
 
 
+@pytest.mark.vm_sample
 def test_a_terminal_has_job_control(room):
     terminal = Terminal(room)
     waiting = "sh -c 'echo up$((1+1)); exec sleep 600'"
     assert "\r\r" not in terminal.type("sudo stty size; echo =$?\n", r"24 80\r\n=0")
     terminal.type("sh -c \"sudo sh -c 'echo up\\$((1+1)); exec sleep 600'; echo on\"\n", "up2")
-    terminal.type("\x03", r"\^C")
+    terminal.process.write("\x03")
     eventually(lambda: not runs(room, "sleep 60[0]"))
     assert "on\r" not in terminal.type("echo =$?\n", "=130")
 
@@ -123,7 +124,7 @@ def test_a_terminal_has_job_control(room):
     terminal.type("\x1a", "Stopped")
     terminal.process.resize(30, 90)
     terminal.type("fg; echo =$?\n", "read a")
-    terminal.type("this\n", "got this 30 90\r\n=0")
+    terminal.type("this\n", "got \x1a?this 30 90\r\n=0")
 
     terminal.type("PS1='#$UID ' sudo bash --norc; echo =$?\n", "#0 ")
     terminal.type(f"{waiting}\n", "up2")
@@ -195,3 +196,10 @@ def test_groups_come_from_the_rooms_own_table_as_it_is_now(room):
     assert room.run("open('/tmp/shared').read()").value == "shared\n"
     sh(room, "rm /etc/group; mkfifo /etc/group", user="root")
     assert sh(room, "grep Groups /proc/self/status").split() == ["Groups:", "1000"]
+
+
+def test_a_preloaded_interpreter_has_its_groups(needs_root_user):
+    image = Image().run("echo crew:x:4242:user >>/etc/group", user="root")
+    with Room(image=image, preload=["json"], sudo=True) as room:
+        assert room.run("import os; os.getgroups()").value == [1000, 4242]
+        assert room.run("os.system('sudo id -u')").stdout == "0\n"

@@ -44,7 +44,8 @@ def _devices() -> Steps:
     for name, target in _LINKS.items():
         steps += ["link", target, f"/new/dev/{name}"]
     steps += ["mkdir", "/new/dev/pts", 755, 0]
-    steps += ["mount", "devpts", "/new/dev/pts", "newinstance,ptmxmode=0666,mode=0620"]
+    # No mode=, which gVisor would give to the folder, so that only root could open a terminal.
+    steps += ["mount", "devpts", "/new/dev/pts", "newinstance,ptmxmode=0666"]
     return [*steps, "bind", "/disk/shm", "/new/dev/shm"]
 
 
