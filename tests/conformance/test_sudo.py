@@ -199,7 +199,7 @@ def test_groups_come_from_the_rooms_own_table_as_it_is_now(room):
 
 
 def test_a_preloaded_interpreter_has_its_groups(needs_root_user):
-    image = Image().run("echo crew:x:4242:user >>/etc/group", user="root")
+    image = Image().run("echo crew:x:4242:user | /usr/bin/sudo tee -a /etc/group")
     with Room(image=image, preload=["json"], sudo=True) as room:
         assert room.run("import os; os.getgroups()").value == [1000, 4242]
         assert room.run("os.system('sudo id -u')").stdout == "0\n"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sandroom.api.settings import Settings
+from sandroom.images.bare_root import SUDO
 from sandroom.images.host_root import system_digest
 from sandroom.storage import cache, ctimes
 
@@ -123,6 +124,8 @@ def _build(layer: Path) -> None:
             if f"{folder}/{name}" in packaged or (is_shallow and name not in _SKIPPED)
             if _repeat(f"{folder}/{name}", layer)
         ]
+    # Here and not in the upper folder, or every snapshot and step with sudo would change /usr.
+    (layer / "usr/bin/sudo").symlink_to(SUDO)
     if has_dpkg():
         _add_dpkg(layer, shipped)
 

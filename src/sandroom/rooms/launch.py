@@ -17,6 +17,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.record import RoomRecord
+from sandroom.rooms.users import NEEDS_RANGE
 from sandroom.storage import package_users
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 from sandroom.walls.drivers import Drivers
@@ -108,6 +109,11 @@ class Launcher:
                 "packages= and preload= use the host's Python, and this image has a system of its "
                 "own.",
                 "Add packages to the image with .pip().",
+            )
+        if spec.sudo and not driver.guarantees.root_user:
+            raise UnsupportedError(
+                "sudo=True needs a range of ids. This account has none, so its rooms have no root.",
+                NEEDS_RANGE,
             )
         layers: tuple[Path, ...] = ()
         if spec.packages:

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from sandroom.api.errors import InvalidRequestError
 from sandroom.protocol import frames
 
+NEEDS_RANGE = (
+    "Install the uidmap package and give the account a range in /etc/subuid and /etc/subgid."
+)
 _LARGEST_ID = 65534
 
 

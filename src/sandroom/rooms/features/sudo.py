@@ -5,14 +5,14 @@ This is done for each new instance, so nothing of it has to be in a snapshot, or
 
 from enum import IntEnum
 
-from sandroom.api.errors import SpawnError, UnsupportedError
+from sandroom.api.errors import SpawnError
 from sandroom.images.interpreter import VENV
 from sandroom.protocol import frames
 from sandroom.protocol.stream import discard
 from sandroom.rooms.linux_room import LinuxRoom
 
-# Mode.REFUSING uses the first that exists.
-_FOLDERS = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin", f"{VENV}/bin")
+_IN_IMAGE = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin")  # REFUSING takes the first
+_ON_HOST = (f"{VENV}/bin", "/usr/bin")  # which have their links, unless a layer has replaced them
 
 
 class Mode(IntEnum):
@@ -24,14 +24,9 @@ class Mode(IntEnum):
 
 
 async def set_up(room: LinuxRoom, mode: Mode) -> None:
-    if mode is not Mode.REFUSING and not room.enforced.root_user:
-        raise UnsupportedError(
-            "sudo=True needs a range of ids, and this account has none, so its rooms have no root.",
-            "Install the uidmap package and give the account a range in /etc/subuid and "
-            "/etc/subgid.",
-        )
     mounted = tuple(f"{mount.target}/" for mount in room.config.mounts)
-    folders = [folder for folder in _FOLDERS if not f"{folder}/sudo/".startswith(mounted)]
+    usual = _IN_IMAGE if room.config.own_system else _ON_HOST
+    folders = [folder for folder in usual if not f"{folder}/sudo/".startswith(mounted)]
     connection = room.instance.connection
     stream = connection.new_stream(discard)
     connection.send(stream.number, frames.SUDO, "\0".join([*folders, ""]).encode(), mode)

@@ -31,13 +31,13 @@ _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
 _MAX_STAGE_DEPTH = 100
 
 
-def _check_step(step: AnyStep) -> None:
+def _check_step(step: model.Configure) -> None:
     """A constructor checks no field, and an image with a bad one could be stored but not read."""
     try:
-        msgspec.json.decode(msgspec.json.encode(step), type=type(step))
+        msgspec.json.decode(msgspec.json.encode(step), type=model.Configure)
     except (msgspec.ValidationError, UnicodeError) as error:
         if "length <=" in str(error):
-            cause = "an argument is longer than 128 KiB, or there are too many"
+            cause = "an argument is longer than 128 KiB"
             raise Malformed(cause, "Put it in a file, and COPY that.") from None
         raise Malformed(f"an argument cannot be used ({error})") from None
 
@@ -216,7 +216,8 @@ class _Stage:
         count = len(self.steps)
         await self._translate(instruction)
         for step in self.steps[count:]:
-            _check_step(step)
+            if isinstance(step, model.Configure):
+                _check_step(step)
 
     async def _translate(self, instruction: Instruction) -> None:
         text, steps = instruction.text, self.steps
