@@ -105,8 +105,7 @@ def test_a_tool_installs_with_a_login_that_the_room_never_has(tool, servers, tmp
         fetched.add(request.path)
         return body if isinstance(body, bytes) else body.encode()
 
-    # Maven reads no proxy variable, so it reaches only the loopback's forwarded ports.
-    server = servers.start(respond, **({"name": "127.0.0.1"} if tool is maven else {"tls": True}))
+    server = servers.start(respond, tls=True)
     served, tools, command = tool(server.url, tmp_path, monkeypatch)
     monkeypatch.setenv("HOME", str(tmp_path))
     mounts = [Mount(tools, "/opt/tools")] if tools else []

@@ -51,7 +51,7 @@ def test_a_damaged_folder_is_built_again_under_another_name(tmp_path, caplog, da
     assert caplog.messages == [f"{first} is damaged, so it is made again."]
 
 
-@pytest.mark.parametrize("damage", sorted({*DAMAGE, "link added"} - {"manifest cut"}))
+@pytest.mark.parametrize("damage", [*DAMAGE, "link added"])
 def test_ctimes_save_the_full_check_until_anything_changes(tmp_path, monkeypatch, damage):
     first = built(tmp_path / "cached", by=ctimes)
     assert not list(tmp_path.glob("*.ctimes-*"))  # a change in the same tick would not show

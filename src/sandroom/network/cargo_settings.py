@@ -109,8 +109,8 @@ def _add_sources(found: Registries, home: Path, sources: dict[str, _Source]) -> 
         for _ in sources:  # a circle ends nowhere
             end = sources[end].replace_with or end if end in sources else end
         is_open = indexes.get(end) or f"{_prefix(end)}_INDEX" in found.env
-        if is_open and (name == _DEFAULT or source.registry):
-            registry = indexes.get(name) or source.registry
+        registry = indexes.get(name) or re.sub(r"//[^/]*@", "//", source.registry)  # less a login
+        if is_open and (name == _DEFAULT or registry):
             fields = {"registry": registry, "replace-with": end if end != name else ""}
             text += f"[source.{json.dumps(name)}]\n"
             text += "".join(f"{k} = {json.dumps(v)}\n" for k, v in fields.items() if v)

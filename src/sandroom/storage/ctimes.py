@@ -6,6 +6,7 @@ have the ctimes that they had at a full check, nothing needs to be listed. Copyi
 them all, which only leads to one more full check.
 """
 
+import asyncio
 import os
 import time
 from collections.abc import Awaitable, Callable
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import msgspec
 
-from sandroom.storage import cache
+from sandroom.storage import cache, manifests
 
 # Two changes within one tick of a file system's clock leave the same ctime.
 _SETTLED_NS = 2 * 10**9
@@ -61,9 +62,10 @@ async def build_once(place: Path, build: Callable[[Path], Awaitable[None]]) -> P
     with suppress(OSError, ValueError):
         record = msgspec.json.decode(path.read_bytes(), type=_Record)
         if _ctimes(folder := place.with_name(record.folder), record.paths) == record.ctimes:
+            manifests.count_as_checked(folder)
             return folder
     started_ns = time.time_ns()
     folder = await cache.build_once(place, build)
     with suppress(OSError):  # such as a full disk: the next process does the full check again
-        _write(path, folder, started_ns - _SETTLED_NS)
+        await asyncio.to_thread(_write, path, folder, started_ns - _SETTLED_NS)
     return folder

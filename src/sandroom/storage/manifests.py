@@ -47,6 +47,10 @@ def path_of(folder: Path) -> Path:
     return folder.with_name(f"{folder.name}.manifest")
 
 
+def _read(folder: Path) -> _Manifest:
+    return msgspec.json.decode(path_of(folder).read_bytes(), type=_Manifest)
+
+
 def _list(folder: str, before_listing: Callable[[str], None]) -> list[tuple[str, os.stat_result]]:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
@@ -147,11 +151,16 @@ async def _check(folder: Path, manifest: _Manifest) -> bool:
     return True
 
 
+def count_as_checked(folder: Path) -> None:
+    """Makes the next check this process's second, from which on the kernel watches the folder."""
+    manifest, info = _read(folder), folder.stat()
+    _remember((info.st_dev, info.st_ino, manifest), Watch(has_changed=True))
+
+
 async def matches(folder: Path) -> bool:
     """Checks a folder against its manifest."""
     try:
-        manifest = msgspec.json.decode(path_of(folder).read_bytes(), type=_Manifest)
-        return await _check(folder, manifest)
+        return await _check(folder, _read(folder))
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError, UnicodeError):
         return False
 

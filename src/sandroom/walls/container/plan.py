@@ -231,6 +231,8 @@ def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple
     if not config.trees:  # which have them already, perhaps with other modes
         folders += [("upper/tmp", "1777", 0), ("upper/etc", "755", 0)]
         folders += [("upper/workspace", "755", user)]
+        if config.system_layer:  # sshd refuses root's keys in a home that is not root's
+            folders += [("upper/root", "755", 0)]
     if config.system_layer:
         folders += [("upper-usr", "755", 0), ("work-usr", "755", 0)]
     if template:
