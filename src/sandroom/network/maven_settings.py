@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from sandroom.api.diagnostics import logger
-from sandroom.network.registries import CONFIG_FOLDER, URL, Registries
+from sandroom.network.registries import CONFIG_FOLDER, MAVENRC, URL, Registries
 
 _SETTINGS = f"{CONFIG_FOLDER}/maven/settings.xml"
 _SUPER_POM = "org/apache/maven/model/pom-4.0.0.xml"
@@ -171,4 +171,4 @@ def add_maven(found: Registries) -> None:
     if settings.urls:
         found.config_files[_SETTINGS] = settings.text()
     if found.rules:
-        found.config_files["/etc/mavenrc"] = _TRUST + (_USE_SETTINGS if settings.urls else "")
+        found.config_files[MAVENRC] = _TRUST + (_USE_SETTINGS if settings.urls else "")

@@ -27,6 +27,7 @@ _MAX_SOURCES = 100
 _TOOL_TIMEOUT = 60
 _FIRST_UNPRIVILEGED_PORT = 1024
 CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
+MAVENRC = "/etc/mavenrc"
 URL = re.compile(r"https?://\S+")
 
 

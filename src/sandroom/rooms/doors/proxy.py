@@ -20,7 +20,7 @@ from sandroom.network import java_trust
 from sandroom.network.authority import authority
 from sandroom.network.names import OWN_NAMES
 from sandroom.network.proxy import ProxyConnection
-from sandroom.network.registries import Registries
+from sandroom.network.registries import MAVENRC, Registries
 from sandroom.protocol import frames
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.features import commands
@@ -110,7 +110,7 @@ class ProxyDoor(NetworkDoor):
             return await commands.call_helper(self._room, owner, *read, limit=_MAX_BUNDLE)
         return b""
 
-    async def install_ca_for_java(self) -> None:
+    async def install_ca_for_java(self, *, for_maven: bool = False) -> None:
         """Adds the proxy's CA to Java's own store, once a rule or a secret needs inspection."""
         room, is_needed = self._room, PROXY_PORT in self._ports and self._egress.may_inspect
         if self._is_trusted_by_java or not is_needed:
@@ -119,7 +119,8 @@ class ProxyDoor(NetworkDoor):
         existing = await self._read(_JAVA_STORE) if room.config.trees else b""
         names_java = room.config.own_system and "JAVA_HOME" in room.env
         # A Java that is installed in an image later adds the image's own certificates.
-        bundle = self._trust.bundle if names_java or not room.config.own_system else b""
+        is_only_store = names_java or for_maven or not room.config.own_system
+        bundle = self._trust.bundle if is_only_store else b""
         with suppress(FileError):  # an image can have anything there
             store = java_trust.key_store(authority().certificate, bundle, existing)
             await self._write(_JAVA_STORE, store)
@@ -233,4 +234,4 @@ class ProxyDoor(NetworkDoor):
             for path, target in registries.links.items():
                 with suppress(FileError):  # it is there already, or the image has its own
                     await commands.call_helper(self._room, owner, "link", path, target)
-            await self.install_ca_for_java()
+            await self.install_ca_for_java(for_maven=MAVENRC in files)
