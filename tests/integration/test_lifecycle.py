@@ -36,7 +36,7 @@ def test_no_room_from_the_pool_was_used_before():
     for number in range(8):
         with Room(env={"N": str(number)}) as room:
             found = room.exec("echo $N $$; ls -A /workspace /tmp | grep mark; touch mark /tmp/mark")
-            assert found.stdout == f"{number} 2\n"
+            assert found.stdout == f"{number} 3\n"  # roomd and its thread have 1 and 2
 
 
 def test_many_rooms_leave_nothing(restart, home):

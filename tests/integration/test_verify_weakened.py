@@ -12,7 +12,7 @@ from sandroom.api.audit import Audit
 from sandroom.api.capture import Capture
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Secret
-from sandroom.linux import ids, seccomp
+from sandroom.linux import ids, seccomp, syscalls
 from sandroom.network import resolver
 from sandroom.network.egress import Egress
 from sandroom.network.policy import Policy, Refusal
@@ -89,7 +89,7 @@ class Weaken:
         self.patch.setattr(tempfile, "tempdir", str(self.folder))
         self.share(str(self.folder))
 
-    files_no_path_out = launch_confined_install = files_host_hidden
+    files_no_path_out = launch_confined_install = wall_chroot = files_host_hidden
 
     def files_host_settings(self):
         self.config(lambda drawn: {"mounts": (*drawn.mounts, Mount("/etc", "/etc"))})
@@ -192,6 +192,29 @@ class Weaken:
             stream._send(stream.number, frames.SIGNAL, frames.WORD.pack(frames.Scope.GROUP), number)
 
         self.patch.setattr(Stream, "signal", only_the_group)
+
+    def wall_tracing(self):
+        self.wrap(plan, "assemble", lambda real, *a: [*real(*a), "capable"])
+
+    def filters(self, owner, name, value):
+        self.patch.setattr(owner, name, value)
+        self.patch.setattr(driver, "_seccomp_program", driver._seccomp_program.__wrapped__)
+
+    def wall_template(self):
+        self.filters(syscalls, "_FOR_TEMPLATE", {"setns": seccomp.Rule(seccomp.ALLOW)})
+
+    def wall_debuggers(self):
+        allowed = {"ptrace": seccomp.Rule(seccomp.ALLOW)}
+        self.filters(syscalls, "_CONDITIONAL_FOR_PROGRAMS", allowed)
+        self.wrap(plan.Host, "duties", lambda real, *a: real(*a)._replace(guards_exit_stops=False))
+
+    def wall_file_capabilities(self):
+        self.skip(plan, "root_capabilities", plan.ROOT_CAPABILITIES)
+
+    def wall_machine(self):
+        self.wrap(plan, "_files", lambda real, *a: [*real(*a), "--ro-bind", "/sys", "/sys"])
+
+    wall_sockets = network_no_route
 
     def limits_memory(self):
         self.lift("memory")

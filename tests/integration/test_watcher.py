@@ -186,3 +186,27 @@ input()"""  # noqa: E501
         finally:
             owner.kill()
     eventually(lambda: processes.Stat(f"/proc/{watcher}").state in b"ZX")
+
+
+TRACE_CHILD = """
+if not (child := os.fork()):
+    time.sleep(0.2)
+    WORK
+    os._exit(0)
+assert libc.ptrace(0x4206, child, None, ctypes.c_long(0x40)) == 0  # it is held at its exit
+"""
+
+
+def test_a_debugger_does_not_keep_the_memory_of_a_killed_process():
+    with Room(limits=Limits(memory="64MiB")) as room:
+        done = python(room, TRACE_CHILD.replace("WORK", "hold(128 * MIB, 60)") + "time.sleep(30)")
+        assert (done.stopped_by, done.exit_code) == ("memory", 137)
+
+
+def test_a_traced_process_gets_only_its_fraction_of_a_core():
+    work = """started = time.monotonic()
+    while time.process_time() < 0.3: pass
+    print(time.process_time() / (time.monotonic() - started), flush=True)"""
+    go_on = "while os.WIFSTOPPED(os.waitpid(child, 0)[1]): libc.ptrace(7, child, None, None)"
+    with Room(limits=Limits(cpus=0.25)) as room:
+        assert float(python(room, TRACE_CHILD.replace("WORK", work) + go_on).stdout) < 0.45

@@ -89,7 +89,7 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidRequestError("The mount source is empty.", 'Use "." for this folder.')
         if self.writable and self.copy_on_write:
             raise InvalidRequestError("A mount is either writable or copy_on_write, not both.")
-        if "/" + target.split("/")[1] in ("/", "/proc", "/dev", PRIVATE_FOLDER):
+        if "/" + target.split("/")[1] in ("/", "/proc", "/dev", "/sys", PRIVATE_FOLDER):
             raise InvalidRequestError(f"Nothing can be mounted at {target}.", "Try /data.")
         force_setattr(self, "source", os.path.abspath(os.path.expanduser(source)))
         force_setattr(self, "target", target)
