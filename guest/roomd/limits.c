@@ -55,21 +55,21 @@ static void report_disk(const struct statvfs *disk) {
 
 void forget_disk_report(void) { disk_reported = 0; }
 
-/* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
-static long long memory_of_files(const struct statvfs *disk) {
-    return disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
-}
-
+/* MemAvailable would count the pages that a VM's kernel has freed but keeps at hand. */
 long long used_in_guest(void) {
     struct statvfs disk = {0};
+    const char *text = read_memory_source();
+    long long anonymous = number_after(text, "\nActive(anon):", 10) + number_after(text, "\nInactive(anon):", 10);
     if (!is_on_disk) statvfs("/", &disk);
-    return unavailable_memory() - baseline - memory_of_files(&disk);
+    return (anonymous << 10) - disk_bytes(&disk);
 }
 
 static void check_memory(const struct sysinfo *memory, const struct statvfs *disk, long long now) {
     static long long used_before;
     static pid_t last_victim;
-    long long allowed = memory_limit + baseline + memory_of_files(disk);
+    /* Files that are not on disk are in memory too, but the disk limit is what bounds them. */
+    long long files = disk_bytes(disk) + (long long)(disk->f_files - disk->f_ffree) * INODE_COST;
+    long long allowed = memory_limit + baseline + files;
     long long used = (long long)(memory->totalram - memory->freeram) * memory->mem_unit; /* with caches */
     if (llabs(used - used_before) >= 1 << 20) interval = BUSY_MS;
     else interval = interval < IDLE_MS ? interval + interval / 8 : IDLE_MS;
