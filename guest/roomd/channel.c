@@ -30,7 +30,9 @@ int take_passed_fd(void) {
 
 void receive_frames(void (*handle)(const struct frame *)) {
     union control control;
-    struct iovec space = {input + input_size, sizeof input - input_size};
+    size_t room_left = sizeof input - input_size;
+    /* gVisor allocates every page that a read could fill. */
+    struct iovec space = {input + input_size, room_left < WINDOW ? room_left : WINDOW};
     struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1,
                              .msg_control = &control, .msg_controllen = sizeof control};
     ssize_t received = is_guest ? readv(CHANNEL, &space, 1) : recvmsg(CHANNEL, &message, MSG_CMSG_CLOEXEC);
