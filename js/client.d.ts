@@ -92,6 +92,8 @@ export interface Listeners extends Abortable {
 export type Enforced = Camel<wire.Enforced>;
 /** What a command did. A failure, or a limit that it hit, is a result. */
 export type Result = Required<Camel<wire.Result>> & { ok: boolean };
+/** A lookup, connection or request that the network refused, and the rule that it lacked. */
+export type Denial = Camel<wire.Denial>;
 export type Cell = Required<Camel<wire.Cell>> & { ok: boolean };
 export type ProcessInfo = Camel<wire.ProcessInfo>;
 export type Usage = Camel<wire.Usage>;

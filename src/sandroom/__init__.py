@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         Action,
         Cell,
         CellError,
+        Denial,
         Enforced,
         Event,
         FileChange,
@@ -83,7 +84,7 @@ _NAMES = {
     "api.databases": "DatabaseError Interval Rows",
     "api.images": "ImageInfo",
     "api.limits": "Limits",
-    "api.results": "Action Cell CellError Enforced Event FileChange FileEvent "
+    "api.results": "Action Cell CellError Denial Enforced Event FileChange FileEvent "
     "FileInfo ProcessInfo Result RoomInfo Snapshot Usage Versions",
     "api.specs": "Function Mount Network Secret",
     "sdk.audit": "actions events reconcile",
@@ -154,6 +155,7 @@ __all__ = [
     "ConnectionLostError",
     "Database",
     "DatabaseError",
+    "Denial",
     "DiskFullError",
     "Enforced",
     "Event",

@@ -6,8 +6,7 @@ import threading
 import pytest
 from support import HOST, eventually
 
-from sandroom import Network, Room, Secret
-from sandroom.api.results import Denial
+from sandroom import Denial, Network, Room, Secret
 
 pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
 
@@ -163,7 +162,14 @@ def test_a_room_reaches_itself_by_each_of_its_names(network):
         own += " 198.18.0.1" * bool(network)
         result = room.exec(f"for name in {own}; do curl -sSf $name:8000 || exit; done")
         assert result.ok and not result.denials, result.stderr
-        assert room.run("import socket; socket.gethostbyname('app.localhost')").value == "127.0.0.1"
+        with_own_dns = room.run(
+            "import socket\n"
+            "own = socket.socket(type=socket.SOCK_DGRAM)\n"
+            "own.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)\n"
+            "own.bind(('0.0.0.0', 53))\n"
+            "socket.gethostbyname('app.localhost')"
+        )
+        assert with_own_dns.value == "127.0.0.1", with_own_dns.error
 
 
 def test_another_host_does_not_seem_to_answer_a_ping():

@@ -46,7 +46,8 @@ def test_on_stdio_under_the_operators_policy(servers):
             assert len(await text_of(client, "run_command", command="seq 1000000")) < 31_000
             assert await text_of(client, "run_command", command=f"curl -s {allowed.url}") == "hello"
             fetch = {"command": f"curl -f {other.url}"}
-            assert "[exit code 22]" in await text_of(client, "run_command", True, **fetch)
+            denied = await text_of(client, "run_command", True, **fetch)
+            assert "[exit code 22]" in denied and f"missing rule is '{other.rule}'" in denied
             widened = await text_of(client, "run_command", True, **fetch, network={"allow": ["*"]})
             assert "unknown field" in widened and not other.requests
             assert "timeout" in await text_of(

@@ -5,9 +5,10 @@ import subprocess
 import threading
 
 from support import HOST, cli, git, need
+from support.images import busybox_layer, entry, layout, tar
 
 import sandroom
-from sandroom import Network, Room, Secret
+from sandroom import Image, Network, Room, Secret
 from sandroom.linux import redirect
 
 
@@ -72,6 +73,16 @@ def test_java_trusts_the_proxy_once_a_secret_needs_that(servers):
         result = room.exec(f"java -Xshare:auto -XX:TieredStopAtLevel=1 Get.java {server.url}")
     assert (result.stdout, result.stderr) == ("hello", "")
     assert server.requests[0].headers["X-Key"] == "the-real-value"
+
+
+def test_an_image_gets_the_rooms_resolver_and_its_java_a_store(servers, tmp_path):
+    stale = tar(entry("etc/resolv.conf", "nameserver 192.0.2.1\n"))
+    image = Image.from_oci(layout(tmp_path / "oci", busybox_layer(), stale))
+    server = servers.start()
+    network = Network([f"GET {server.rule}"])
+    with Room(image=image, network=network, env={"JAVA_HOME": "/opt/java"}) as room:
+        assert room.exec(f"wget -Y off -qO- {server.url}").stdout == "hello"
+        assert room.exec('test -s "${JAVA_TOOL_OPTIONS#*trustStore=}"').ok
 
 
 def test_a_kept_room_keeps_its_addresses(servers, internet, new_home):

@@ -27,7 +27,7 @@ from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.operations.contexts import ExecInShell
-from sandroom.api.results import Cell
+from sandroom.api.results import Cell, describe_denials
 from sandroom.api.specs import RoomSpec
 from sandroom.server.mcp.workbench import Workbench, wall_of
 
@@ -73,6 +73,8 @@ def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResul
         with suppress(ValueError):
             data = base64.b64decode(output.get("image/png") or output.get("image/jpeg", ""))
             images += _image(data) if len(data) <= _MAX_IMAGE else []
+    if result.denials:
+        lines.append(f"[network denied]\n{describe_denials(result.denials)}")
     if result.stopped_by:
         lines.append(f"[stopped by {result.stopped_by}]")
     if result.exit_code:
