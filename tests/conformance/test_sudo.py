@@ -83,7 +83,8 @@ def test_a_timeout_and_a_kill_end_roots_commands(room):
     assert next(iter(other)) == "up\n"
     process.kill()
     process.wait(60)
-    assert not runs(room, "sleep 600[12]") and runs(room, "^sleep 6003")
+    assert not runs(room, "sleep 600[12]")
+    eventually(lambda: runs(room, "^sleep 6003"))
     sh(room, f"kill -9 {other.pid}")
     eventually(lambda: not runs(room, "^sleep 6003"))
     assert room.exec("sudo setsid -f sleep 6004; sudo sleep 6005", timeout=0.5).stopped_by
@@ -116,6 +117,7 @@ def test_a_terminal_has_job_control(room):
     waiting = "sh -c 'echo up$((1+1)); exec sleep 600'"
     assert "\r\r" not in terminal.type("sudo stty size; echo =$?\n", r"24 80\r\n=0")
     terminal.type("sh -c \"sudo sh -c 'echo up\\$((1+1)); exec sleep 600'; echo on\"\n", "up2")
+    eventually(lambda: runs(room, "^sleep 600"))
     terminal.process.write("\x03")
     eventually(lambda: not runs(room, "sleep 60[0]"))
     assert "on\r" not in terminal.type("echo =$?\n", "=130")

@@ -38,7 +38,7 @@ def _key(op: Operation[Any], item: Any) -> tuple[float, list[str]]:
     if isinstance(item, StorageUsage):
         return 0, [item.tenant]
     if isinstance(item, ProcessInfo):
-        return int(item.id[1:]), []
+        return (int(item.id[1:]) if item.id[1:].isdecimal() else 0), []  # the entrypoint is first
     return getattr(item, "created", 0), [item.id, getattr(item, "name", None) or ""]
 
 
