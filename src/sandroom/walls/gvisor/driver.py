@@ -34,7 +34,7 @@ _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
 _REDIRECT_TIMEOUT = 30
-_HAS_ROUTE = "route"  # an empty file beside a saved room that has a default route
+_HAS_ROUTE = "route"  # a file beside a saved room that has a default route
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
 _TO_BOOT.remove("NET_RAW")  # in gVisor, a raw socket can replace the rules of iptables
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
@@ -183,7 +183,9 @@ class _Run:
         argv = [f"{TOOLS}/boot"]
         for name in os.listdir(folder):
             argv += ["no-writers", f"{TOOLS}/scratch/{folder.name}/{name}"]
-        checking = Program(self._jail, [*argv, "exec", "/bin/true"], (0, 0))
+        if self._has_route:  # made in the jail, since gVisor can put a symlink in the folder's place
+            argv += ["create", f"{TOOLS}/scratch/{folder.name}/{_HAS_ROUTE}", ""]
+        checking = Program(self._jail, argv, (0, 0))
         await self._until_done(checking, folder)
         if checking.stream.exit_code:
             self._end_room("gVisor kept its saved memory open")
@@ -203,8 +205,6 @@ class _Run:
                 f"gVisor could not save the room: {saving.beginning.partition(chr(10))[0][:300]}",
                 "Check the disk of SANDROOM_HOME, or save only the files.",
             )
-        if self._has_route:
-            os.close(os.open(folder / _HAS_ROUTE, os.O_CREAT | os.O_EXCL, 0o644))
 
     async def redirect_tcp(self, version: redirect.IpVersion) -> None:
         """Runs guest/boot once more, so that no process of the room ever has the capabilities."""
