@@ -13,6 +13,7 @@
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -117,6 +118,14 @@ static int new_users(char **args) {
     return errno || chdir("/");
 }
 
+static int limit_processes(char **args) {
+    struct rlimit limit;
+    rlim_t wanted = strtoul(args[0], NULL, 10);
+    if (getrlimit(RLIMIT_NPROC, &limit)) return -1;
+    limit.rlim_cur = wanted < limit.rlim_max ? wanted : limit.rlim_max;
+    return setrlimit(RLIMIT_NPROC, &limit);
+}
+
 /* Like new-users, for the one id that the process has, which it can map by itself. */
 static int new_user(char **unused) {
     (void)unused;
@@ -138,6 +147,7 @@ static const struct step steps[] = {
     {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
     {"new-user", 0, new_user},   {"new-network", 1, new_network},
+    {"limit-processes", 1, limit_processes},
     {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
 };
 

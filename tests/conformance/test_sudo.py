@@ -205,3 +205,23 @@ def test_a_preloaded_interpreter_has_its_groups(needs_root_user):
     with Room(image=image, preload=["json"], sudo=True) as room:
         assert room.run("import os; os.getgroups()").value == [1000, 4242]
         assert room.run("os.system('sudo id -u')").stdout == "0\n"
+
+
+@pytest.mark.backends("container")
+def test_other_users_add_no_processes_even_without_a_cgroup(needs_root_user, restart):
+    restart(cgroup="off")
+    cell = """
+import os, time
+def fill(uid):
+    os.setresuid(uid, uid, 0)
+    for count in range(40):
+        try:
+            os.fork() or (os.close(1), os.close(2), time.sleep(600))
+        except OSError:
+            break
+    os.setresuid(0, 0, 0)
+    return count
+print(sum(map(fill, (5, 6, 7))))"""
+    with Room(sudo=True, preload=["json"], limits=Limits(processes=20)) as room:
+        assert room.run("1").value == 1
+        assert sh(room, ["sudo", "python3", "-c", cell]) == "16"  # with sudo's two and two Pythons

@@ -279,6 +279,19 @@ def own_user_namespace(host: Host, nested: int) -> list[object]:
     return ["new-users", ids, "write", "/proc/sys/user/max_user_namespaces", nested]
 
 
+def _limit_all_users(host: Host, config: LaunchConfig) -> list[object]:
+    """Without a cgroup, makes limits.processes hold for the room's users together.
+
+    RLIMIT_NPROC counts each user apart, and root can become any of them. But all that runs in a
+    user namespace also counts for its maker, against the limit that the maker had. One more
+    namespace gives each room a maker of its own.
+    """
+    if not config.processes or "pids" in host.controllers:
+        return []
+    helpers = 2 + host.duties(config).threads  # bubblewrap and roomd
+    return [*own_user_namespace(host, nested=1), "limit-processes", config.processes + helpers]
+
+
 def new_network(host: Host) -> list[object]:
     """The kernel compares the range of groups that may ping with their ids on the host."""
     ends = [end for first, _, count in host.ids.gids for end in (first, first + count - 1)]
@@ -399,7 +412,7 @@ def command_line(
         steps += machine.limit_steps(config, cores, folder, first_fd)
         roomd += machine.roomd_options(config, cores, first_fd)
     if host.ids.has_range and not template:
-        steps += own_user_namespace(host, nested=0)
+        steps += _limit_all_users(host, config) + own_user_namespace(host, nested=0)
     elif not (template or config.packer_folder):
         steps.append("new-user")  # a template can enter a network only if it is owned down here
     duties, mounted = host.duties(config, template), supervisor.overlays(config)
