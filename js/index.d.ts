@@ -100,6 +100,8 @@ export interface Cell {
   truncated: boolean;
   stoppedBy: "timeout" | "memory" | "gas" | null;
   seconds: number;
+  /** Empty, since this isolate has no network. A room's cell lists what its network refused. */
+  denials: never[];
   /** The last expression if it is plain data, or else null. */
   value: Plain;
   /** Why `value` is null, though there was a last expression. */

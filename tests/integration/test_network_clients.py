@@ -161,6 +161,13 @@ def test_a_process_lists_the_denials_of_its_time(room):
     assert [denial.rule for denial in process.wait().denials] == ["during.example"]
 
 
+def test_an_isolates_cell_lists_a_denied_fetch():
+    with Room(wall="isolate", network=Network()) as room:
+        cell = room.run("await fetch('http://index.example/a')")
+        assert [denial.rule for denial in cell.denials] == ["index.example"]
+        assert room.run("1").denials == []
+
+
 def test_the_command_line_says_how_to_open_the_network():
     done = cli("exec", "--", "getent", "ahosts", "index.example")
     assert "the network is shut to index.example; to open it: --allow index.example" in done.stderr

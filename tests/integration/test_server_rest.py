@@ -70,6 +70,7 @@ def test_commands_cells_and_processes(http, path):
         "truncated": False,
         "stopped_by": None,
         "seconds": 0,
+        "denials": [],
     }
     binary = {"base64": base64.b64encode(b"\xff\x00").decode()}
     echoed = http.post(f"{path}/exec", json={"command": ["cat"], "stdin": binary}).json()

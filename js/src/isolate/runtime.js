@@ -130,6 +130,7 @@ export class Runtime {
       truncated: stdout.truncated || stderr.truncated || Boolean(done.truncated),
       stoppedBy: ["timeout", "memory", "gas"].includes(meter.stop) ? meter.stop : null,
       seconds: now() - started,
+      denials: [],
       value: done.value ?? null,
       valueOmitted: done.valueOmitted ?? null,
       text: done.text ?? null,

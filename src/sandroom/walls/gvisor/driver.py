@@ -183,7 +183,7 @@ class _Run:
         argv = [f"{TOOLS}/boot"]
         for name in os.listdir(folder):
             argv += ["no-writers", f"{TOOLS}/scratch/{folder.name}/{name}"]
-        if self._has_route:  # made in the jail, since gVisor can put a symlink in the folder's place
+        if self._has_route:  # not by the host, since gVisor can swap the folder for a symlink
             argv += ["create", f"{TOOLS}/scratch/{folder.name}/{_HAS_ROUTE}", ""]
         checking = Program(self._jail, argv, (0, 0))
         await self._until_done(checking, folder)
