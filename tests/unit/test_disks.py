@@ -62,12 +62,14 @@ def test_an_isolate_refuses_a_disk():
 def test_files_in_memory_do_not_get_around_a_tenants_memory_ceiling():
     assert placed("2GiB", "memory", memory="2GiB") == (False, False)
     assert placed(None, "memory", memory="64MiB") == (False, False)
-    assert placed("3GiB", memory="2GiB") == (True, True)  # nor on a host that can hold no disk
+    tenant = Tenant("t", TenantPolicy(limits=Limits(memory="2GiB")))
+    record = resolve("rm-1", tenant, RoomSpec(limits=Limits(disk="3GiB")), WALLS["container"])
+    assert record.on_disk and record.most_in_memory == 2 * GIB  # on a host that can hold no disk
     for size in ("3GiB", "unlimited"):
         with pytest.raises(sandroom.ForbiddenError, match="2 GiB of files in memory"):
             placed(size, "memory", memory="2GiB")
     with pytest.raises(sandroom.ForbiddenError, match=r"limits\.disk is above"):
-        placed("5GiB", "disk", memory="2GiB")
+        placed("21GiB", "disk", memory="2GiB")
 
 
 def test_storage_in_a_policy_file_and_the_sdk(tmp_path):

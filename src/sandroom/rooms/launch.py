@@ -128,7 +128,8 @@ class Launcher:
         )
         limits = {limit: getattr(record.quota, limit) for limit in LaunchConfig.LIMITS}
         if record.on_disk and not on_disk:  # a size that was meant for a disk must not take all RAM
-            limits["disk"] = min(record.quota.disk or machine_memory(), machine_memory() // 2)
+            bounds = (record.quota.disk, record.most_in_memory, machine_memory() // 2)
+            limits["disk"] = min(filter(None, bounds))
         # Rooms that are copied from one template or saved state have things in common.
         is_copied = bool(spec.preload) or record.wall.own_kernel
         # An image's hard links part as in Docker, or most rooms would pay for each write.

@@ -70,13 +70,14 @@ class LinuxRoom(LiveRoom):
     ) -> None:
         contents = record.contents or Contents()
         warnings = (*driver.guarantees.warnings, *_compatibility_warnings(driver, contents))
-        if record.on_disk and not config.on_disk:
+        lacks_disk = record.on_disk and not config.on_disk
+        if lacks_disk:
             warnings += (_NO_DISK,)
         super().__init__(record, instance, replace(driver.guarantees, warnings=warnings), identity)
         self.disk: Disk | None = getattr(instance, "disk", None)
         if self.disk:
             self.enforced.mechanisms["disk"] = self.disk.mechanism
-        if record.on_disk and not config.on_disk:
+        if lacks_disk:
             self.enforced = replace(self.enforced, disk=config.disk)
         self.driver = driver
         self.config = config

@@ -23,6 +23,7 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     quota: Quota  # those limits as numbers, with the defaults
     on_disk: bool = False  # where its files are, unless the host can hold no disk
     needs_disk: bool = False  # on such a host it is refused, and not held in memory
+    most_in_memory: int | None = None  # otherwise, the bytes of files that it may hold there
     disk_name: str | None = None  # of the room's last instance, to start on
     writable_usr: bool = False  # as that instance had it
     is_internal: bool = False  # Sandroom's own work runs in it, such as a build step

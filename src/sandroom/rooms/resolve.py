@@ -113,8 +113,7 @@ def _place_files(record: RoomRecord, policy: TenantPolicy | None) -> RoomRecord:
             f"This tenant's rooms may hold {format_size(most)} of files in memory.",
             "Lower limits.disk, or leave storage= out.",
         )
-    needs_disk = on_disk and (asked == "disk" or not may_use_memory)
-    return replace(record, on_disk=on_disk, needs_disk=needs_disk)
+    return replace(record, on_disk=on_disk, needs_disk=asked == "disk", most_in_memory=most)
 
 
 def resolve(
