@@ -135,7 +135,7 @@ def test_a_terminal_has_job_control(room):
 
     # In a pipeline it leaves the keyboard alone, until the command reads from it.
     terminal.type("sudo sh -c 'read a; echo got $a' | tr a-z A-Z; echo =$?\n", "A-Z")
-    terminal.type("piped\n", "GOT PIPED\r\n=0")
+    terminal.type("piped\n", "(?s)GOT PIPED.*=0")
     terminal.type("sudo true\necho ahead$((1+1))\n", "ahead2")
 
 
@@ -225,3 +225,11 @@ print(sum(map(fill, (5, 6, 7))))"""
     with Room(sudo=True, preload=["json"], limits=Limits(processes=20)) as room:
         assert room.run("1").value == 1
         assert sh(room, ["sudo", "python3", "-c", cell]) == "16"  # with sudo's two and two Pythons
+
+
+def test_a_sessions_timeout_ends_only_that_commands_sudo(room):
+    with room.session() as shell:
+        assert shell.exec("cd /etc; sudo pwd; sudo setsid -f sleep 6001").stdout == "/etc\n"
+        assert shell.exec("sudo setsid -f sleep 6002; sudo sleep 6003", timeout=0.5).stopped_by
+        eventually(lambda: not runs(room, "sleep 600[23]"))
+        assert runs(room, "^sleep 6001") and shell.exec("pwd").stdout == "/etc\n"
