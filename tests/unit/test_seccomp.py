@@ -1,13 +1,14 @@
 """The compiled filter, read by a small BPF interpreter. test_wall has it in the real kernel."""
 
 import errno
+import random
 import struct
 
 import pytest
 
 from sandroom.linux import syscalls
 from sandroom.linux.programs import syscall_numbers
-from sandroom.linux.seccomp import ALLOW, KILL, compile_filter, fail
+from sandroom.linux.seccomp import ALLOW, KILL, Argument, Rule, compile_filter, fail
 
 X86_64, I386, AARCH64, ARM = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028
 RULES = syscalls.room_rules(syscall_numbers(), writes_to_host=True)
@@ -55,3 +56,19 @@ def test_every_number_gets_its_rules_verdict(argument):
             )
             expected = next(holding, rule.otherwise)
         assert verdict(program, X86_64, number, *[argument] * 6) == expected, number
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 100, 130, 255, 256, 700])
+def test_filters_of_any_length_keep_their_verdicts(count):
+    """Past 255 instructions, a conditional jump cannot reach a rule that is shared."""
+    chance = random.Random(count)
+    errors = {number: chance.sample(range(1, 3 + count // 4), 2) for number in range(count)}
+    rules = {
+        number: Rule(fail(usual), (((Argument(0, 7),), fail(special)),))
+        for number, (usual, special) in errors.items()
+    }
+    program = compile_filter("x86_64", rules, otherwise=ALLOW)
+    for number, (usual, special) in errors.items():
+        assert verdict(program, X86_64, number, 0) == fail(usual)
+        assert verdict(program, X86_64, number, 7) == fail(special)
+    assert verdict(program, X86_64, count) == ALLOW

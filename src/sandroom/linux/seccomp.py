@@ -10,6 +10,8 @@ NOTIFY = 0x7FC00000
 KILL = 0x80000000
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 _LOAD, _AND, _JUMP, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x05, 0x15, 0x35, 0x06
+_WHOLE_WORD = 0xFFFFFFFF
+_LONGEST_SKIP = 255  # of a conditional jump
 
 _Program = list[tuple[int, int, int, int]]  # code, skip if true, skip if false, constant
 
@@ -27,7 +29,7 @@ class Argument(NamedTuple):
 
     position: int
     value: int
-    mask: int = 0xFFFFFFFF
+    mask: int = _WHOLE_WORD
 
 
 class Rule(NamedTuple):
@@ -42,20 +44,44 @@ def _compile_rule(rule: Rule) -> _Program:
         for condition in reversed(conditions):
             case[:0] = [
                 (_LOAD, 0, 0, 16 + 8 * condition.position),
-                (_AND, 0, 0, condition.mask),
+                *([] if condition.mask == _WHOLE_WORD else [(_AND, 0, 0, condition.mask)]),
                 (_IF_EQUAL, 0, len(case), condition.value),
             ]
         program += case
     return [*program, (_RETURN, 0, 0, rule.otherwise)]
 
 
-def _search(ranges: list[tuple[int, Rule]]) -> _Program:
-    """A binary search over (first number, rule). A short filter is quicker for a room to load."""
+def _comparisons(ranges: list[tuple[int, Rule]], at: int, starts: Mapping[Rule, int]) -> _Program:
+    """A binary search that begins at position `at`, and jumps to the start of a rule's code."""
     if len(ranges) == 1:
-        return _compile_rule(ranges[0][1])
+        return []
+    middle = len(ranges) // 2
+    below, above = ranges[:middle], ranges[middle:]
+    to_below = at + 1 if len(below) > 1 else starts[below[0][1]]
+    to_above = at + middle if len(above) > 1 else starts[above[0][1]]
+    return [
+        (_IF_AT_LEAST, to_above - at - 1, to_below - at - 1, above[0][0]),
+        *_comparisons(below, to_below, starts),
+        *_comparisons(above, to_above, starts),
+    ]
+
+
+def _search(ranges: list[tuple[int, Rule]]) -> _Program:
+    """A binary search over (first number, rule).
+
+    A short filter is quicker for a room to load, so ranges share a rule's code as far as a jump
+    can reach.
+    """
+    code: _Program = []
+    starts = {}
+    for rule in dict.fromkeys(rule for _, rule in ranges):
+        starts[rule] = len(ranges) - 1 + len(code)
+        code += _compile_rule(rule)
+    if max(starts.values()) <= _LONGEST_SKIP:
+        return [*_comparisons(ranges, 0, starts), *code]
     middle = len(ranges) // 2
     below, above = _search(ranges[:middle]), _search(ranges[middle:])
-    if len(below) < 256:
+    if len(below) <= _LONGEST_SKIP:
         return [(_IF_AT_LEAST, len(below), 0, ranges[middle][0]), *below, *above]
     return [(_IF_AT_LEAST, 0, 1, ranges[middle][0]), (_JUMP, 0, 0, len(below)), *below, *above]
 
