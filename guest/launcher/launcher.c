@@ -19,6 +19,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "devices.h"
 #include "network.h"
 #include "steps.h"
 
@@ -146,7 +147,7 @@ static const struct step steps[] = {
     {"enter-network", 1, enter_network}, {"netlink", 2, send_netlink},
     {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
-    {"new-user", 0, new_user},   {"new-network", 1, new_network},
+    {"new-user", 0, new_user},   {"new-network", 1, new_network}, {"devices", 2, make_devices},
     {"limit-processes", 1, limit_processes},
     {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
 };

@@ -4,9 +4,10 @@ import math
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+
+from msgspec import Struct
 
 from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
@@ -19,6 +20,7 @@ from sandroom.walls.driver import PACKER_FOLDER, LaunchConfig, changes_folder
 # A sized tmpfs, which exists only in the room's own mount namespaces. It holds all that a room in
 # memory can write. For a room on disk it holds /dev/shm, and the disk is mounted under it.
 DISK = "/tmp"
+_DEVICES = f"{DISK}/dev"
 # These manage files, users and processes. They are all that a jail's root has.
 BASIC_CAPABILITIES = {
     "CHOWN": 0,
@@ -58,8 +60,7 @@ def root_capabilities(config: LaunchConfig) -> dict[str, int]:
     return ROOT_CAPABILITIES
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True, dict=True):
     """What this machine gives every room."""
 
     launcher: Path
@@ -111,16 +112,14 @@ class Host:
         return [*points, *self.root.system_folders, *map(str, self.root.python.parts)]
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(Struct, frozen=True):
     """An open file or folder of the host. With no path, it is a detached mount."""
 
     fd: int
     path: str | None
 
 
-@dataclass(frozen=True)
-class Handles:
+class Handles(Struct, frozen=True):
     """What was opened for one launch."""
 
     user_namespace: int
@@ -351,7 +350,6 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
         args += [how, staged(handles.own[packer_folder.folder]), PACKER_FOLDER]
         for source, path in zip(packer_folder.sources, packer_folder.source_paths(), strict=True):
             args += ["--ro-bind", staged(handles.own[source]), path]
-    args += ["--dev", "/dev", "--bind", f"{DISK}/shm", "/dev/shm", "--remount-ro", "/dev"]
     if template:
         # A real /proc would lead to the launchers of the rooms that nest under it.
         for name in ("cpuinfo", "meminfo", "stat"):
@@ -365,6 +363,7 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
             args += ["--ro-bind", f"{shown}/sys/fs/meminfo", "/proc/meminfo"]
         if host.cores_of(config) != host.cores:
             args += ["--ro-bind", f"{shown}/cpuinfo", "/proc/cpuinfo"]
+    args += ["--dev-bind", _DEVICES, "/dev"]  # late, since its mounts slow each later bind
 
     for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
@@ -401,6 +400,7 @@ def command_line(
     host: Host, config: LaunchConfig, handles: Handles, *, template: bool = False
 ) -> list[str]:
     steps = launcher_steps(host, config, handles, template)
+    steps += ["devices", _DEVICES, f"{DISK}/shm"]
     limits = resource_limits(host, config, template=template)
     options = _identity(host, config, template) + _files(host, config, handles, template)
     roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
