@@ -102,12 +102,15 @@ static long long microseconds(clockid_t clock) {
 
 int refresh_usage(bool is_active) {
     static long long due, rested, interval;
+    static bool is_empty = true;
     if (!total || is_paused()) return -1;
     long long now = microseconds(CLOCK_MONOTONIC);
+    /* An empty room's first command has had no time to use memory, so it need not wait for a refresh. */
+    if (is_active && is_empty) rested = now + LEAST_REST, is_empty = false;
     if (is_active) due = rested, interval = BUSY;
     if (now >= due) {
         long long started = microseconds(CLOCK_THREAD_CPUTIME_ID);
-        bool is_empty = !has_children();
+        is_empty = !has_children();
         long long used = is_empty ? 0 : is_guest ? used_in_guest() : used_in_container();
         used = used < 0 ? 0 : used > total ? total : used - used % STEP;
         interval = used != shown ? BUSY : interval < IDLE ? interval + interval / 4 : IDLE;
