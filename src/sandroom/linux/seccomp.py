@@ -94,8 +94,9 @@ def compile_filter(
 ) -> bytes:
     """Numbers without a rule, x32 ones included, get `otherwise`. Other ABIs get `foreign`."""
     ranges: list[tuple[int, Rule]] = []
+    default = Rule(otherwise)
     for number in range(max(rules) + 2):
-        rule = rules.get(number, Rule(otherwise))
+        rule = rules.get(number, default)
         if not ranges or ranges[-1][1] != rule:
             ranges.append((number, rule))
     program = [

@@ -21,12 +21,13 @@ _NOTES, _SCRIPT = 8, 9  # the holder's descriptors. The first is an empty pipe.
 _STDIN, _STDOUT, _STDERR = (
     f'{n}{way}"/proc/$__sandroom_holder/fd/{n}"' for n, way in enumerate("<>>")
 )
-_ESCAPES = {ord(character): f"\\{character}" for character in '\\"$`'}
 
 
 def quote(text: str) -> str:
     """Quotes text as one word. With single quotes, bash takes quadratic time for many of them."""
-    return f'"{text.translate(_ESCAPES)}"'
+    for character in '\\"$`':  # the backslash first, since the others add some
+        text = text.replace(character, f"\\{character}")
+    return f'"{text}"'
 
 
 def _one_line(code: str) -> str:

@@ -363,7 +363,6 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
             args += ["--ro-bind", f"{shown}/sys/fs/meminfo", "/proc/meminfo"]
         if host.cores_of(config) != host.cores:
             args += ["--ro-bind", f"{shown}/cpuinfo", "/proc/cpuinfo"]
-    args += ["--dev-bind", _DEVICES, "/dev"]  # late, since its mounts slow each later bind
 
     for index, (mount, opened) in enumerate(zip(config.mounts, handles.mounts, strict=True)):
         bind: list[object] = ["--bind" if mount.writable else "--ro-bind", staged(opened)]
@@ -375,7 +374,8 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
         # Left to itself, bubblewrap makes the parents with mode 700.
         parent = os.path.dirname(mount.target)
         binds.append((mount.target, ["--dir", parent, *bind, mount.target]))
-    return args + bind_arguments(binds)
+    # /dev comes last, since its many mounts would slow each later bind.
+    return [*args, *bind_arguments(binds), "--dev-bind", _DEVICES, "/dev"]
 
 
 def assemble(
