@@ -80,7 +80,8 @@ _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
 _DATAGRAM, _RAW, _ICMP, _ICMP6, _SOCK_DIAG = 2, 3, 1, 58, 4
-_ATTACH, _SET_OPTIONS, _SEIZE, _TRACE_EXIT = 16, 0x4200, 0x4206, 0x40
+_ATTACH, _SEIZE, _TRACE_EXIT = 16, 0x4206, 0x40
+_SET_OPTIONS = (0x4200, 21)  # x86 still takes the request's old number
 _TIOCSTI, _TIOCLINUX, _TIOCSETD = 0x5412, 0x541C, 0x5423
 _PUNCH_HOLE, _COLLAPSE_RANGE = 0x3, 0x8
 # FS_IOC_RESVSP, FS_IOC_RESVSP64 and FS_IOC_ZERO_RANGE are fallocate by other names. With
@@ -128,7 +129,7 @@ _CONDITIONAL = {
 # roomd decides on these calls: see guest/roomd/debuggers.c. They fail where it cannot listen.
 EXIT_STOPS = tuple(
     ((Argument(0, request), Argument(3, _TRACE_EXIT, _TRACE_EXIT)), NOTIFY)
-    for request in (_SET_OPTIONS, _SEIZE)
+    for request in (*_SET_OPTIONS, _SEIZE)
 )
 _PING = (
     (Argument(0, family), Argument(1, kind, 0xF), Argument(2, protocol))
