@@ -89,6 +89,26 @@ LEFT_OPEN = open("/tmp/shared", "w")
 
 
 @pytest.mark.needs("shares_kernel")
+def test_the_template_itself_is_under_the_guards_of_a_writable_mount(tmp_path):
+    """Preloaded code runs before the room's own filter is loaded, and could leave that out."""
+    probe = """
+import os
+def works(call, *arguments):
+    try:
+        return call("/tmp/canary", *arguments) is None
+    except OSError:
+        return False
+open("/tmp/canary", "w").close()
+COULD = [works(os.chmod, 0o4755), works(os.setxattr, "user.canary", b"")]
+"""
+    wheel = make_wheel(tmp_path, name := f"setter{os.getpid()}", probe)
+    for is_writable in (False, True):
+        mounts = [Mount(tmp_path, "/data", writable=is_writable)]
+        with Room(packages=[wheel], preload=[name], mounts=mounts) as room:
+            assert room.run(f"import {name}; {name}.COULD").value == [not is_writable] * 2
+
+
+@pytest.mark.needs("shares_kernel")
 def test_rooms_of_one_template_share_no_state_or_randomness():
     code = """
 import numpy, os, random, pandas

@@ -75,7 +75,7 @@ _ABSENT = """
 # then loads a far narrower filter of its own.
 _FOR_RUNSC = "clone unshare setns mount umount2 pivot_root chroot ptrace sethostname pidfd_open"
 
-_DENY = fail(errno.EPERM)
+_DENY, _UNSUPPORTED = fail(errno.EPERM), fail(errno.EOPNOTSUPP)
 _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
 _UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
@@ -161,9 +161,10 @@ _MODE_POSITIONS = {
 _NO_SETUID_FILES = {
     name: _only((Argument(position, 0, 0o6000),)) for name, position in _MODE_POSITIONS.items()
 } | {"openat2": Rule(fail(errno.ENOSYS))}
+# A template keeps CAP_SETFCAP in its rooms, and a filter cannot read an attribute's name.
+_NO_ATTRIBUTES = dict.fromkeys(("setxattr", "lsetxattr", "fsetxattr"), Rule(_UNSUPPORTED))
 
 # These take space far faster than a poll could notice. The C library's posix_fallocate then writes.
-_UNSUPPORTED = fail(errno.EOPNOTSUPP)
 _NO_PREALLOCATION = {
     "fallocate": _only(
         (Argument(1, _PUNCH_HOLE),), (Argument(1, _COLLAPSE_RANGE),), otherwise=_UNSUPPORTED
@@ -210,4 +211,6 @@ def room_rules(
         rules["sched_setaffinity"] = Rule(fail(0), (((Argument(0, 1),), _DENY),))
     if enters_rooms:
         rules |= _FOR_TEMPLATE
+    if enters_rooms and writes_to_host:
+        rules |= _NO_ATTRIBUTES
     return {numbers[name]: rule for name, rule in rules.items() if name in numbers}

@@ -64,6 +64,11 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
     tenant: str = ""  # of a Disk, or of a template, whose rooms have things in common
     mounts: tuple[Mount, ...] = ()
     packer_folder: PackerFolder | None = None
+    enters_writable_mounts: bool = False  # for a template: its rooms have one
+
+    @property
+    def writes_to_host(self) -> bool:
+        return self.enters_writable_mounts or any(mount.writable for mount in self.mounts)
 
 
 class Guarantees(Struct, frozen=True):

@@ -78,13 +78,13 @@ def _filter_for(
     template: bool = False,
     jail: Jail | None = None,
 ) -> bytes:
-    writes_to_host = any(mount.writable for mount in config.mounts)
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
     # Rooms that asked for the cores which they are shown would all end up on the same ones.
     is_pinned |= not jail and host.cores_of(config) != host.cores
     is_runsc = bool(jail and jail.makes_namespaces)
+    has_soft_quota = bool(disk and not disk.image)
     return _seccomp_program(
-        writes_to_host, template, bool(jail), is_runsc, is_pinned, bool(disk and not disk.image)
+        config.writes_to_host, template, bool(jail), is_runsc, is_pinned, has_soft_quota
     )
 
 

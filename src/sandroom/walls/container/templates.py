@@ -12,7 +12,11 @@ _MIN_PROCESSES = 64
 
 
 def _config_for(room: LaunchConfig) -> LaunchConfig:
-    """Returns the template's config: no mounts, and limits that a forked child can lower."""
+    """Returns the template's config: no mounts, and limits that a forked child can lower.
+
+    Preloaded code could keep a child from loading its room's filter. So the guards of a writable
+    mount have to be in the template's own.
+    """
     return LaunchConfig(
         memory=room.memory and max(room.memory, _MIN_MEMORY),
         cpus=room.cpus,
@@ -23,6 +27,7 @@ def _config_for(room: LaunchConfig) -> LaunchConfig:
         system_layer=room.system_layer if room.trees else None,
         preload=room.preload,
         tenant=room.tenant,
+        enters_writable_mounts=room.writes_to_host,
     )
 
 
