@@ -1,14 +1,19 @@
 """The compiled filter, read by a small BPF interpreter. test_wall has it in the real kernel."""
 
 import errno
+import platform
 import random
 import struct
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from sandroom.linux import syscalls
 from sandroom.linux.programs import syscall_numbers
 from sandroom.linux.seccomp import ALLOW, KILL, Argument, Rule, compile_filter, fail
+from sandroom.walls.container import driver
+from sandroom.walls.driver import LaunchConfig, PackerFolder
 
 X86_64, I386, AARCH64, ARM = 0xC000003E, 0x40000003, 0xC00000B7, 0x40000028
 RULES = syscalls.room_rules(syscall_numbers(), writes_to_host=True)
@@ -72,3 +77,15 @@ def test_filters_of_any_length_keep_their_verdicts(count):
         assert verdict(program, X86_64, number, 0) == fail(usual)
         assert verdict(program, X86_64, number, 7) == fail(special)
     assert verdict(program, X86_64, count) == ALLOW
+
+
+@pytest.mark.parametrize("name", ["ptrace", "process_vm_writev", "pidfd_open", "chroot"])
+def test_the_packer_has_none_of_the_calls_that_are_for_programs(name):
+    host = SimpleNamespace(controllers={"cpu"}, cores=(0,), cores_of=lambda _: (0,))
+    native = X86_64 if platform.machine() == "x86_64" else AARCH64
+
+    def is_allowed(**options):
+        config = LaunchConfig(**dict.fromkeys(LaunchConfig.LIMITS), **options)
+        return verdict(driver._filter_for(host, config), native, syscall_numbers()[name]) == ALLOW
+
+    assert is_allowed() and not is_allowed(packer_folder=PackerFolder(Path("/any"), True))

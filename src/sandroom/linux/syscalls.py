@@ -54,7 +54,7 @@ _ALLOWED = {
         landlock_add_rule landlock_create_ruleset landlock_restrict_self seccomp""",
 }
 
-# What a room has and a jail does not, since a monitor needs none of it.
+# What a room has. A jail and the packer run only Sandroom's own tools, which need none of it.
 _FOR_PROGRAMS = {
     "debuggers and process handles: the kernel checks the caller's rights over the process": """
         get_robust_list pidfd_open pidfd_send_signal process_vm_readv process_vm_writev""",
@@ -184,7 +184,7 @@ def room_rules(
     *,
     writes_to_host: bool = False,
     enters_rooms: bool = False,
-    is_jail: bool = False,
+    runs_programs: bool = True,
     is_runsc: bool = False,
     is_pinned: bool = False,
     has_soft_quota: bool = False,
@@ -193,12 +193,13 @@ def room_rules(
 
     `writes_to_host` forbids set-id files, which would run as the host's user later.
     `enters_rooms` is for a template, and `is_pinned` for a room that may not choose its cores.
+    `runs_programs` is false for a jail and for the packer.
     """
     rules = dict.fromkeys(numbers, Rule(_DENY))
     rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
     rules |= dict.fromkeys(_ABSENT.split(), Rule(fail(errno.ENOSYS)))
     rules |= _CONDITIONAL
-    if not is_jail:
+    if runs_programs:
         rules |= dict.fromkeys(" ".join(_FOR_PROGRAMS.values()).split(), Rule(ALLOW))
         rules |= _CONDITIONAL_FOR_PROGRAMS
     if is_runsc:

@@ -54,7 +54,7 @@ _CGROUP_REMEDY = (
 def _seccomp_program(
     writes_to_host: bool,
     enters_rooms: bool,
-    is_jail: bool,
+    runs_programs: bool,
     is_runsc: bool,
     is_pinned: bool,
     has_soft_quota: bool,
@@ -63,7 +63,7 @@ def _seccomp_program(
         syscall_numbers(),
         writes_to_host=writes_to_host,
         enters_rooms=enters_rooms,
-        is_jail=is_jail,
+        runs_programs=runs_programs,
         is_runsc=is_runsc,
         is_pinned=is_pinned,
         has_soft_quota=has_soft_quota,
@@ -81,10 +81,11 @@ def _filter_for(
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
     # Rooms that asked for the cores which they are shown would all end up on the same ones.
     is_pinned |= not jail and host.cores_of(config) != host.cores
+    runs_programs = not (jail or config.packer_folder)
     is_runsc = bool(jail and jail.makes_namespaces)
     has_soft_quota = bool(disk and not disk.image)
     return _seccomp_program(
-        config.writes_to_host, template, bool(jail), is_runsc, is_pinned, has_soft_quota
+        config.writes_to_host, template, runs_programs, is_runsc, is_pinned, has_soft_quota
     )
 
 
