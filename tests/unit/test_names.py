@@ -10,8 +10,10 @@ import pytest
 from sandroom.api.audit import RecentDenials
 from sandroom.api.results import Denial
 from sandroom.api.rules import MAX_NAMES, parse_rule
+from sandroom.api.specs import Network
 from sandroom.network import java_trust, names
 from sandroom.network.dialer import Dialer
+from sandroom.network.egress import Egress
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.trust import TrustStore
@@ -21,7 +23,7 @@ def test_a_flood_of_names_neither_fills_the_table_nor_moves_an_address():
     table = AddressTable()
     early = table.address_of("early.example")
     flood = [table.address_of(f"{n}.example") for n in range(MAX_NAMES - 10)]
-    table.pinned = {"late.example"}
+    table.pin(["late.example"])
     late = table.address_of("late.example")
     flood += [table.address_of(f"{n}.example") for n in range(len(flood), MAX_NAMES + 9000)]
     assert len(table.names) <= MAX_NAMES
@@ -30,6 +32,15 @@ def test_a_flood_of_names_neither_fills_the_table_nor_moves_an_address():
     dropped = MAX_NAMES - 20
     assert flood[dropped] not in table.names
     assert table.address_of(f"{dropped}.example") == flood[dropped]
+
+
+def test_the_table_that_a_snapshot_gets_has_no_rule_that_the_room_never_used():
+    egress = Egress(None, None, None)
+    egress.set_network(Network(["used.example"]), [parse_rule("private-mirror.example")])
+    egress.addresses.address_of("used.example")
+    assert list(egress.addresses.names.values()) == ["used.example"]
+    from_before_a_crash = AddressTable().address_of("private-mirror.example")
+    assert egress.addresses.name_at(from_before_a_crash) == "private-mirror.example"
 
 
 def test_names_that_collide_keep_their_addresses_in_a_copy(monkeypatch):

@@ -32,11 +32,7 @@ class Egress:
 
     def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
         self.policy = Policy([*network.rules(), *registry_rules])
-        self.addresses.pinned = hosts = self.policy.hosts
-        for host in sorted(
-            hosts
-        ):  # so that they have their addresses even if a crash lost the table
-            self.addresses.address_of(host)
+        self.addresses.pin(self.policy.hosts)
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
         self.close_disallowed()
 

@@ -6,7 +6,7 @@ rules decide on the name. So the table grants nothing, and keeps a name that is 
 
 import hashlib
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 
 from sandroom.api.rules import MAX_NAMES
 
@@ -36,14 +36,23 @@ class AddressTable:
     """The addresses that a room's names have been given, as integers.
 
     An address comes from a hash of its name, so a name usually has the same one in every room.
-    The first names stay for good. Past those, the oldest make way, unless they are `pinned`. So a
+    The first names stay for good. Past those, the oldest make way, unless they are pinned. So a
     wildcard cannot fill the table, and a name that was dropped gets its address back when it is
     looked up again.
+
+    `names` goes into snapshots, so it has only what the room has looked up, and not its rules.
     """
 
     def __init__(self) -> None:
         self.names: dict[int, str] = {}  # oldest first
-        self.pinned: Container[str] = ()
+        self._pinned: dict[int, str] = {}  # by the address that each would get first
+
+    def pin(self, names: Iterable[str]) -> None:
+        """Has these names stay, and answer to their addresses even if a crash lost the table."""
+        self._pinned = {_candidate(name, 0): name for name in names}
+
+    def name_at(self, address: int) -> str | None:
+        return self.names.get(address) or self._pinned.get(address)
 
     def address_of(self, name: str) -> int:
         for attempt in itertools.count():
@@ -61,6 +70,7 @@ class AddressTable:
     def _make_room(self) -> None:
         while len(self.names) > MAX_NAMES:
             later = itertools.islice(self.names.items(), _PERMANENT, None)
-            unpinned = (address for address, name in later if name not in self.pinned)
+            pinned = set(self._pinned.values())
+            unpinned = (address for address, name in later if name not in pinned)
             for address in list(itertools.islice(unpinned, _DROPPED_AT_ONCE)):
                 del self.names[address]

@@ -46,7 +46,7 @@ def destination_of(egress: Egress, sockaddr: bytes) -> Destination:
     if family not in (socket.AF_INET, socket.AF_INET6) or len(packed) not in (4, 16):
         raise ConnectionResetError("The client has dialled the listener itself.")
     number = int.from_bytes(packed)
-    host = egress.addresses.names.get(number) if len(packed) == 4 else None
+    host = egress.addresses.name_at(number) if len(packed) == 4 else None
     if not host and len(packed) == 4 and stands_for_a_name(number):
         raise Refusal(f"No name has the address {socket.inet_ntoa(packed)}. Look it up again.")
     return parse_destination(join_authority(host or str(ipaddress.ip_address(packed)), port))
