@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from sandroom.api.audit import RecentDenials
+from sandroom.api.images import Contents
 from sandroom.api.results import Denial
 from sandroom.api.rules import MAX_NAMES, parse_rule
 from sandroom.api.specs import Network
@@ -17,6 +18,8 @@ from sandroom.network.egress import Egress
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.trust import TrustStore
+from sandroom.storage import archives
+from sandroom.storage.catalog import SnapshotRecord
 
 
 def test_a_flood_of_names_neither_fills_the_table_nor_moves_an_address():
@@ -41,6 +44,16 @@ def test_the_table_that_a_snapshot_gets_has_no_rule_that_the_room_never_used():
     assert list(egress.addresses.names.values()) == ["used.example"]
     from_before_a_crash = AddressTable().address_of("private-mirror.example")
     assert egress.addresses.name_at(from_before_a_crash) == "private-mirror.example"
+
+
+def test_a_snapshot_with_a_full_table_of_long_names_can_be_imported():
+    table = AddressTable()
+    for number in range(MAX_NAMES):
+        table.address_of(str(number).rjust(253, "x"))
+    record = SnapshotRecord(
+        name="s", room="r", wall="container", contents=Contents(), addresses=table.names
+    )
+    assert len(record.encoded()) < archives._MAX_RECORD * 0.6  # the rest is for its other fields
 
 
 def test_names_that_collide_keep_their_addresses_in_a_copy(monkeypatch):

@@ -13,7 +13,8 @@ HOST_LOOPBACK = "host.sandroom.internal"
 WEB_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
 MAX_RULE_LENGTH = 2048
-MAX_NAMES = 20_480  # that have an address in one room: see network/names.py
+# The names that have an address in one room (network/names.py). They must fit a snapshot's record.
+MAX_NAMES = 8192
 
 Addresses = Annotated[dict[int, Annotated[str, Meta(max_length=253)]], Meta(max_length=MAX_NAMES)]
 

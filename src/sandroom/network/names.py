@@ -15,7 +15,7 @@ OWN_NAMES = ("localhost", "localhost.localdomain", HOSTNAME)  # and all names un
 
 # 240.0.0.0/5, which is reserved, and so large that two names seldom want the same address.
 _FIRST, _SIZE = 240 << 24, 1 << 27
-_PERMANENT = 16_384
+_PERMANENT = MAX_NAMES // 2
 _DROPPED_AT_ONCE = (MAX_NAMES - _PERMANENT) // 2  # more than a room has rules
 
 
