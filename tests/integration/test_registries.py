@@ -116,3 +116,19 @@ def test_a_tool_installs_with_a_login_that_the_room_never_has(tool, servers, tmp
         assert result.ok and fetched == served.keys(), result.stdout + result.stderr
         assert PASSWORD not in room.exec("env; grep -rs . /.sandroom/config /etc/mavenrc").stdout
         assert "not with PUT" in room.exec(["curl", "-s", "-XPUT", f"{server.url}/own/x"]).stdout
+
+
+def test_the_hosts_login_ends_with_the_registries(servers, monkeypatch):
+    sent = []
+
+    def respond(request):
+        sent.append(request.headers["Authorization"])
+        return b""
+
+    server = servers.start(respond)
+    monkeypatch.setenv("GOPROXY", server.url.replace("//", f"//bot:{PASSWORD}@"))
+    with Room(network=Network(registries=True)) as room:
+        room.exec('curl -s "$GOPROXY"')
+        room.set_network(Network([server.rule]))
+        room.exec('curl -s "$GOPROXY"')
+    assert [login in LOGINS for login in sent] == [True, False]

@@ -1,11 +1,11 @@
 """One room's egress rules, secrets and budgets. All can change while connections are open."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sandroom.api.audit import Audit
 from sandroom.api.rules import Rule
-from sandroom.api.specs import Network
+from sandroom.api.specs import Network, Secret
 from sandroom.network.dialer import Dialer
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
@@ -26,9 +26,19 @@ class Egress:
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
         self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic
+        self._logins: set[str] = set()  # the names of those secrets that are the host's own
         self.requests = self.bytes = 0  # spent so far
         self._max_requests: int | None = None
         self._max_bytes: int | None = None
+
+    def set_logins(self, logins: Mapping[str, Secret]) -> dict[str, str]:
+        """Replaces the logins of the host's registries, and returns their placeholders."""
+        for name in self._logins - logins.keys():
+            self.vault.set(name, None)
+        self._logins = set(logins)
+        for login in logins.values():
+            self.audit.hide(login.value)
+        return {name: self.vault.set(name, login) for name, login in logins.items()}
 
     def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
         self.policy = Policy([*network.rules(), *registry_rules])

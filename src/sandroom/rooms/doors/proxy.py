@@ -206,6 +206,7 @@ class ProxyDoor(NetworkDoor):
                 await host_registries() if network.registries else Registries()
             )
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
+            placeholders = self._egress.set_logins(registries.secrets)
             self._egress.set_network(network, registries.rules)
             self._room.instance.connection.forget_lookups()
             redirecting = asyncio.create_task(self._redirect(4))  # which is another process's work
@@ -220,9 +221,7 @@ class ProxyDoor(NetworkDoor):
             for port in registries.forwarded_ports - self._ports:
                 await self._serve(port)
             env, files = registries.env, registries.config_files
-            for name, login in registries.secrets.items():
-                self._room.audit.hide(login.value)
-                placeholder = self._egress.vault.set(name, login)
+            for name, placeholder in placeholders.items():
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
                 files = {path: text.replace(name, placeholder) for path, text in files.items()}
             self._room.env = env | self._room.env
