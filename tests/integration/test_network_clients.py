@@ -172,3 +172,9 @@ def test_the_command_line_says_how_to_open_the_network():
     done = cli("exec", "--", "getent", "ahosts", "index.example")
     assert "the network is shut to index.example; to open it: --allow index.example" in done.stderr
     assert "--registries" in done.stderr
+
+
+def test_a_lookup_with_no_network_needs_none_of_the_hosts_certificates(monkeypatch):
+    with Room() as room:
+        monkeypatch.setenv("REQUESTS_CA_BUNDLE", "/proc/self/mem")  # not even root can read it
+        assert room.exec("getent ahosts example.org").denials[0].rule == "example.org"

@@ -16,10 +16,16 @@ class TrustStore:
     """Trusted certificates, as a PEM bundle for rooms and as a TLS context for the proxy."""
 
     def __init__(self, files: tuple[str, ...], folder: str | None) -> None:
-        # Take only certificates: a bundle may hold a private key too, and rooms get a copy.
-        found = (pem for file in files for pem in _CERTIFICATE.findall(Path(file).read_bytes()))
-        self.bundle = b"".join(pem + b"\n" for pem in dict.fromkeys(found))
+        """Reads nothing yet, since a room with no network has one too once it looks up a name."""
+        self._files = files
         self._folder = folder
+
+    @functools.cached_property
+    def bundle(self) -> bytes:
+        # Take only certificates: a bundle may hold a private key too, and rooms get a copy.
+        texts = (Path(file).read_bytes() for file in self._files)
+        found = (pem for text in texts for pem in _CERTIFICATE.findall(text))
+        return b"".join(pem + b"\n" for pem in dict.fromkeys(found))
 
     @functools.cached_property
     def context(self) -> ssl.SSLContext:
