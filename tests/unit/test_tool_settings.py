@@ -133,6 +133,7 @@ def test_maven(put):
     blocker = mirror("blocker", "external:http:*", "<blocked>true</blocked>")
     put("conf/settings.xml", f"<settings><mirrors>{blocker}</mirrors></settings>")
     header = "<property><name>Token</name><value>header CANARY</value></property>"
+    header += "<property><name>Accept</name><value>application/xml</value></property>"
     put(
         ".m2/settings.xml",
         f"""\ufeff<settings xmlns="http://maven.apache.org/SETTINGS/1.2.0">
@@ -152,7 +153,7 @@ def test_maven(put):
         "header CANARY": ("GET,HEAD own.example:443",),
     }
     text = seen_by_the_room(found)
-    assert "CANARY" not in text and "<blocked>true" in text
+    assert "CANARY" not in text and "<blocked>true" in text and "application/xml" in text
     assert all(marker in text for marker in found.secrets)
 
 

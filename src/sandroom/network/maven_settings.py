@@ -18,6 +18,8 @@ from sandroom.network.registries import CONFIG_FOLDER, MAVENRC, URL, Registries
 _SETTINGS = f"{CONFIG_FOLDER}/maven/settings.xml"
 _SUPER_POM = "org/apache/maven/model/pom-4.0.0.xml"
 _REPOSITORIES = {"repositories": "repository", "pluginRepositories": "pluginRepository"}
+# As secrets, their values would be masked in downloads, and refused in snapshots.
+_PLAIN_HEADERS = ("accept", "accept-encoding", "cache-control", "content-type", "user-agent")
 # Every mvn script reads /etc/mavenrc. A JDK may have a trust store of its own, without our CA.
 _TRUST = """store=/etc/ssl/certs/java/cacerts
 [ ! -f $store ] || MAVEN_OPTS="-Djavax.net.ssl.trustStore=$store $MAVEN_OPTS"
@@ -146,7 +148,9 @@ class _RoomSettings:
             if sent := server.findall("configuration/httpHeaders/*"):
                 headers = SubElement(SubElement(copy, "configuration"), "httpHeaders")
                 for header in sent:
-                    value = self._found.add_login(_text(header, "value"), *urls)
+                    value = _text(header, "value")
+                    if _text(header, "name").lower() not in _PLAIN_HEADERS:
+                        value = self._found.add_login(value, *urls)
                     _copy(header, headers, "name", value=value)
 
     def text(self) -> str:
