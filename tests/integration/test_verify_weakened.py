@@ -341,6 +341,15 @@ def test_a_check_fails_without_its_protection(
     assert check.reason.startswith("Not true") and check.reason in check.evidence
 
 
+def test_privilege_fails_if_the_rooms_root_could_change_its_network(
+    needs_root_user, monkeypatch, restart
+):
+    restart()
+    monkeypatch.setitem(plan.ROOT_CAPABILITIES, "NET_ADMIN", 12)
+    check = check_of(next(probe for probe in PROBES if probe.id == "wall.privilege"))
+    assert check.status == "failed" and "its network" in check.reason
+
+
 def test_a_limit_fails_if_its_load_takes_the_neighbour_down(monkeypatch, restart, tmp_path):
     def spill(real, own, number, data):
         real(own, number, data)
