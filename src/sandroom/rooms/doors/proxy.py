@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import os
-import zlib
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
@@ -11,37 +10,23 @@ from msgspec.structs import replace
 
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FileError, SpawnError
-from sandroom.api.specs import PRIVATE_FOLDER, Network
+from sandroom.api.specs import Network
 from sandroom.images.bare_root import NODE_PROXY
-from sandroom.images.host_root import CA_BUNDLES
 from sandroom.linux import redirect
 from sandroom.linux.sockets import AsyncSocket, Server
-from sandroom.network import java_trust
-from sandroom.network.authority import authority
 from sandroom.network.names import OWN_NAMES
 from sandroom.network.proxy import ProxyConnection
 from sandroom.network.registries import MAVENRC, Registries
 from sandroom.protocol import frames
+from sandroom.rooms.doors import certificates
+from sandroom.rooms.doors.injected_files import inject
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
 
 PROXY_PORT = 31280
 _MAX_CONNECTIONS = 128
-_MAX_BUNDLE = 1 << 20
-_END_OF_OURS = b"\n# The image's own certificates follow.\n"
-_PRIVATE_BUNDLE, _APT_CONFIG = f"{PRIVATE_FOLDER}/ca.pem", f"{PRIVATE_FOLDER}/apt.conf"
-_JAVA_STORE = "/etc/ssl/certs/java/cacerts"  # that of Debian's and Alpine's Java
-_JAVA_FLAG = f"-Djavax.net.ssl.trustStore={_JAVA_STORE}"
 _OWN_ADDRESSES = ("127.0.0.1", "127.0.0.0/8", "::1", "0.0.0.0", redirect.OWN_ADDRESS)
-_CA_VARIABLES = (
-    "SSL_CERT_FILE",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-    "PIP_CERT",
-    "NODE_EXTRA_CA_CERTS",
-)
 _PROXY_VARIABLES = {
     "HTTP_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
     "HTTPS_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
@@ -50,7 +35,6 @@ _PROXY_VARIABLES = {
 _ENVIRONMENT = {
     **_PROXY_VARIABLES,
     **{name.lower(): value for name, value in _PROXY_VARIABLES.items()},
-    **dict.fromkeys(_CA_VARIABLES, CA_BUNDLES[0]),
     "NODE_USE_ENV_PROXY": "1",
 }
 _known_registries: dict[frozenset[tuple[str, str]], Registries] = {}
@@ -91,62 +75,12 @@ class ProxyDoor(NetworkDoor):
         self._is_trusted_by_java = False
         self._lock = asyncio.Lock()
 
-    async def _write(self, path: str, data: bytes) -> None:
-        owner = commands.administrator(self._room)
-        self._room.injected_files.add(f"{len(data)}:{zlib.crc32(data)}")
-        try:
-            await commands.call_helper(self._room, owner, "write", path, 0, stdin=data)
-        except FileError as error:
-            if not self._room.record.disk_name:
-                raise
-            # A room that has filled its disk must still wake, so that files can be removed.
-            self._room.audit.record_end("network.failed", reason=error.message)
-
-    async def _read(self, path: str) -> bytes:
-        """Reads a file of the room, which is empty if that fails."""
-        owner = commands.administrator(self._room)
-        with suppress(FileError):
-            read = ("read", path, 0, _MAX_BUNDLE)
-            return await commands.call_helper(self._room, owner, *read, limit=_MAX_BUNDLE)
-        return b""
-
     async def install_ca_for_java(self, *, for_maven: bool = False) -> None:
-        """Adds the proxy's CA to Java's own store, once a rule or a secret needs inspection."""
-        room, is_needed = self._room, PROXY_PORT in self._ports and self._egress.may_inspect
-        if self._is_trusted_by_java or not is_needed:
-            return
-        room.touch()
-        existing = await self._read(_JAVA_STORE) if room.config.trees else b""
-        names_java = room.config.own_system and "JAVA_HOME" in room.env
-        # A Java that is installed in an image later adds the image's own certificates.
-        is_only_store = names_java or for_maven or not room.config.own_system
-        bundle = self._trust.bundle if is_only_store else b""
-        with suppress(FileError):  # an image can have anything there
-            store = java_trust.key_store(authority().certificate, bundle, existing)
-            await self._write(_JAVA_STORE, store)
-            # Java mentions this variable on stderr, so only one with a store elsewhere gets it.
-            options = room.env.get("JAVA_TOOL_OPTIONS", "")
-            if names_java and not (
-                java_trust.is_a_distributions(existing) or _JAVA_FLAG in options
-            ):
-                room.env["JAVA_TOOL_OPTIONS"] = f"{_JAVA_FLAG} {options}".strip()
-        self._is_trusted_by_java = True
-
-    async def _install_ca_in_image(self, bundle: bytes) -> None:
-        """Adds the proxy's CA to the bundle of an image, or of a room that can run apt.
-
-        Programs are pointed to a private copy, since installing ca-certificates rewrites the usual
-        one.
-        """
-        room = self._room
-        if found := await self._read(CA_BUNDLES[0]):
-            bundle += _END_OF_OURS + found.rpartition(_END_OF_OURS)[2]  # an earlier instance's goes
-        with suppress(FileError):  # an image can have anything there
-            await self._write(CA_BUNDLES[0], bundle)
-        await self._write(_PRIVATE_BUNDLE, bundle)
-        await self._write(_APT_CONFIG, f'Acquire::https::CaInfo "{_PRIVATE_BUNDLE}";\n'.encode())
-        private = {**dict.fromkeys(_CA_VARIABLES, _PRIVATE_BUNDLE), "APT_CONFIG": _APT_CONFIG}
-        room.env = private | room.env
+        """Does nothing until a rule or a secret needs inspection, and then only once."""
+        if PROXY_PORT in self._ports and self._egress.may_inspect and not self._is_trusted_by_java:
+            self._room.touch()
+            await certificates.install_for_java(self._room, self._trust.bundle, for_maven=for_maven)
+            self._is_trusted_by_java = True
 
     async def _listen(
         self, port: int, handle: Callable[[AsyncSocket], Awaitable[None]], flags: int = 0
@@ -191,14 +125,10 @@ class ProxyDoor(NetworkDoor):
 
     async def _open(self) -> None:
         room = self._room
-        bundle = authority().certificate + self._trust.bundle
-        if room.config.own_system or room.config.system_layer:
-            await self._install_ca_in_image(bundle)
-        else:
-            await self._write(CA_BUNDLES[0], bundle)
+        trusting = await certificates.install(room, self._trust.bundle)
         await self._serve(PROXY_PORT)
         node_options = f"--require {NODE_PROXY} {room.env.get('NODE_OPTIONS', '')}".strip()
-        room.env = _ENVIRONMENT | room.env | {"NODE_OPTIONS": node_options}
+        room.env = _ENVIRONMENT | trusting | room.env | {"NODE_OPTIONS": node_options}
 
     async def set_network(self, network: Network, registries: Registries | None = None) -> None:
         async with self._lock:
@@ -228,7 +158,7 @@ class ProxyDoor(NetworkDoor):
             # The host's apt sources are for the host's system.
             files = files if self._room.config.own_system else files | registries.files
             for path, text in files.items():
-                await self._write(path, text.encode())
+                await inject(self._room, path, text.encode())
             owner = commands.administrator(self._room)
             for path, target in registries.links.items():
                 with suppress(FileError):  # it is there already, or the image has its own
