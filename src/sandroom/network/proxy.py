@@ -127,7 +127,7 @@ class ProxyConnection:
         self._subject = ("tunnel", str(to))
         sock = self._room.sock
         if not self._egress.must_inspect(to):
-            await self._pass_through(to)
+            await self._pass_through(to, lambda: self._egress.must_inspect(to))
             return False
         if self._room.unread:
             raise Refusal("Data came before the tunnel was open.", status=400)
@@ -155,38 +155,40 @@ class ProxyConnection:
         client_greeted = await _first_to_speak(sock, timeout=_CLIENT_SPEAKS_WITHIN)
         if client_greeted and await sock.receive(4, socket.MSG_PEEK) != _SSH_GREETING:
             return False
+        # The rules may be replaced meanwhile, so `egress.policy` is read at each check.
+        return await self._pass_through(
+            to, lambda: egress.policy.decide(to), rivals=[] if client_greeted else [sock]
+        )
 
-        def check() -> None:
-            if egress.policy.decide(to):
-                raise Refusal("The tunnel now has to be inspected.")
+    async def _pass_through(
+        self,
+        to: Destination,
+        must_inspect: Callable[[], bool],
+        rivals: Sequence[AsyncSocket] | None = None,
+    ) -> bool:
+        """Relays a tunnel's bytes without reading them, until it has to be inspected.
 
-        with self._while_allowed(check):
-            egress.spend_request()
-            route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
-            with closing(route.sock):
-                return await self._relay(route, [route.sock] + ([] if client_greeted else [sock]))
-
-    async def _pass_through(self, to: Destination) -> None:
-        """Relays a tunnel's bytes without reading them."""
+        With `rivals`, nothing is relayed before the server has spoken. If one of them speaks
+        first, it returns False.
+        """
         egress = self._egress
 
         def check() -> None:
-            if egress.must_inspect(to):
+            if must_inspect():
                 raise Refusal("The tunnel now has to be inspected.")
 
         with self._while_allowed(check):
             egress.spend_request()
             route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
             with closing(route.sock):
-                await self._relay(route)
+                return await self._relay(route, rivals)
 
-    async def _relay(self, route: Route, racing: Sequence[AsyncSocket] = ()) -> bool:
-        """Returns False, with nothing sent, if of those `racing` the client is first to speak."""
+    async def _relay(self, route: Route, rivals: Sequence[AsyncSocket] | None) -> bool:
         audit, meter = self._egress.audit, Meter(self._egress)
         record_outcome = audit.begin_action("network.tunnel", *self._subject, inspected=False)
         outcome, reason = "unknown", None
         try:
-            if racing and await _first_to_speak(*racing) is self._room.sock:
+            if rivals is not None and await _first_to_speak(route.sock, *rivals) in rivals:
                 outcome, reason = "refused", "The client spoke first, and so is inspected."
                 return False
             await self._establish()
