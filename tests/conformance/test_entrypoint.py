@@ -99,6 +99,7 @@ def check(command, **more):
         ("sleep 600", check("sleep 600", Timeout=SECOND // 100), "took over 0.01 s"),
     ],
 )
+@pytest.mark.not_in_cluster("its nodes have their homes on tmpfs")
 def test_a_failure_quotes_the_output_and_leaves_no_room(image, command, healthcheck, message):
     failing = image(Cmd=["sh", "-c", command], Healthcheck=healthcheck)
     with pytest.raises(ImageError, match=message):

@@ -200,6 +200,7 @@ def test_groups_come_from_the_rooms_own_table_as_it_is_now(room):
     assert sh(room, "grep Groups /proc/self/status").split() == ["Groups:", "1000"]
 
 
+@pytest.mark.not_in_cluster("cgroup v1 lets only the machine's root move a forked interpreter")
 def test_a_preloaded_interpreter_has_its_groups(needs_root_user):
     image = Image().run("echo crew:x:4242:user | /usr/bin/sudo tee -a /etc/group")
     with Room(image=image, preload=["json"], sudo=True) as room:
