@@ -1353,7 +1353,6 @@ export interface RoomInfo {
     [k: string]: unknown;
   };
   kept: boolean;
-  instance: number;
   revisions: {
     [k: string]: number;
   };

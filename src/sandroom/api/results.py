@@ -140,7 +140,6 @@ class RoomInfo(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     doors: dict[str, Any]  # those that are open, and what it started from; never a secret's value
     kept: bool = False  # it was made with keep=True
-    instance: int = 0  # changes when a restore, sleeping on disk or a restart ends its instance
     revisions: dict[str, int] = {}  # how often each secret or host function was set or revoked
 
 

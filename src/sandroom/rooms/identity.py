@@ -83,7 +83,6 @@ class RoomIdentity(ABC):
         self._doors: list[Callable[[], Awaitable[None]]] = []
         self._on_gone: list[Callable[[], None]] = []
         self._holds = 0
-        self._ended_instances = 0
         self._last_used = self._loop.time()
         self._teardown: asyncio.Task[None] | None = None
         self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -111,7 +110,6 @@ class RoomIdentity(ABC):
             labels=self.spec.labels,
             doors=doors,
             kept=self.spec.keep,
-            instance=first_number(self.generation) + self._ended_instances,
             revisions=dict(self.revisions),
         )
 

@@ -190,7 +190,6 @@ class ManagedRoom(RoomIdentity):
         if opened := self.opened:
             self.meter.follow(None)
             self.opened = self._instance = None
-            self._ended_instances += 1
             self.abandon(opened, why)
 
     def abandon(self, opened: OpenRoom, why: SandroomError) -> None:
