@@ -151,6 +151,12 @@ def test_without_cgroups_the_limits_are_verified():
     assert [checks[name]["status"] for name in only] == ["verified"] * 2, checks
 
 
+def test_without_cgroups_the_shared_watcher_is_not_taken_for_a_rooms_process(monkeypatch):
+    monkeypatch.setenv("SANDROOM_CGROUP", "off")
+    _, checks = run_checks("--wall", "container", only=["disposal.processes"])
+    assert checks["disposal.processes"]["status"] == "verified"
+
+
 def test_a_check_without_a_control_is_never_verified(monkeypatch):
     monkeypatch.setattr(context.CheckContext, "control", lambda *_: None)
     checks = runner.verify(["isolate"], only=["files.other_room"]).walls["isolate"].checks
