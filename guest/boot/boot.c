@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
 #include <sys/wait.h>
@@ -161,6 +162,11 @@ static int no_writers(char **args) {
     return fd < 0 || close(fd);
 }
 
+static int allow_open_files(char **args) {
+    rlim_t most = strtoul(args[0], NULL, 10);
+    return setrlimit(RLIMIT_NOFILE, &(struct rlimit){most, most});
+}
+
 static const struct step steps[] = {
     {"mount", 3, mount_new},     {"mkdir", 3, make_folder},      {"bind", 2, bind_path},
     {"read-only", 1, read_only}, {"device", 3, make_device},     {"link", 2, make_link},
@@ -171,7 +177,7 @@ static const struct step steps[] = {
     {"no-writers", 1, no_writers}, {"create", 2, create_file},   {"open-to-read", 2, open_to_read},
     {"open-new", 2, open_new},   {"bind-all", 2, bind_all},      {"move-root", 1, move_root},
     {"pivot-root", 2, pivot_root}, {"show-cores", 1, show_cores},
-    {"refuse-user-namespaces", 0, refuse_user_namespaces},
+    {"refuse-user-namespaces", 0, refuse_user_namespaces}, {"allow-open-files", 1, allow_open_files},
     {"netlink", 2, send_netlink}, {"iptables", 1, replace_table},
     {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},

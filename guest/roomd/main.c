@@ -98,6 +98,7 @@ static void serve_once(int signals) {
 }
 
 static int apply_option(const char *text) {
+    enum { SOFT_OPEN_FILES = 16384 };
     int resource;
     unsigned long value;
     struct rlimit limit;
@@ -117,6 +118,8 @@ static int apply_option(const char *text) {
     }
     if (sscanf(text, "%d=%lu", &resource, &value) != 2 || getrlimit(resource, &limit)) return -1;
     limit.rlim_cur = limit.rlim_max = value < limit.rlim_max ? value : limit.rlim_max;
+    /* Some programs close every descriptor up to the soft limit. One that needs more raises it. */
+    if (resource == RLIMIT_NOFILE && limit.rlim_cur > SOFT_OPEN_FILES) limit.rlim_cur = SOFT_OPEN_FILES;
     return setrlimit(resource, &limit);
 }
 

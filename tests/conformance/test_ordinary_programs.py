@@ -1,5 +1,7 @@
 """The system calls and files that ordinary programs expect. Verify has their guards."""
 
+import resource
+
 import pytest
 from support import eventually, need
 
@@ -86,3 +88,11 @@ def test_a_shared_folder_is_renamed_in_a_chroot_and_under_strace(needs_root_user
 def test_sys_is_not_a_mount_target(tmp_path):
     with pytest.raises(InvalidRequestError, match="/sys"):
         Mount(tmp_path, "/sys/fs")
+
+
+@pytest.mark.backends("container", "gvisor", "microvm")
+@pytest.mark.vm_sample
+def test_a_program_can_raise_its_limit_on_open_files(needs_cgroups, needs_root_user, room):
+    own = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    hard = 524288 if room.enforced.wall == "microvm" else min(own, 524288)
+    assert room.exec("ulimit -Sn; ulimit -Hn").stdout == f"{min(hard, 16384)}\n{hard}\n"

@@ -101,9 +101,10 @@ def confine(request: dict[str, Any], fds: list[int], left_open: list[int]) -> No
     os.setsid()
     tags = ((_RLIMIT_LOCKS, request["tag"]), (_RLIMIT_RTTIME, _TAG_SUM - request["tag"]))
     for name, value in (*request["limits"], *tags):
-        hard = resource.getrlimit(name)[1]
+        soft, hard = resource.getrlimit(name)
         limit = value if hard == resource.RLIM_INFINITY else min(value, hard)
-        resource.setrlimit(name, (limit, limit))
+        soft = min(soft, limit) if name == resource.RLIMIT_NOFILE else limit  # as roomd has set it
+        resource.setrlimit(name, (soft, limit))
     os.chdir("/workspace")
     check(load_filter(request["seccomp_call"], request["seccomp"], 0))
     control, listeners = socket.socket(fileno=0), open_listeners(request)

@@ -41,7 +41,8 @@ ROOT_CAPABILITIES = BASIC_CAPABILITIES | {
     "SETFCAP": 31,
 }
 _THREAD_POOLS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR", "RAYON")
-_OPEN_FILES = 16384
+OPEN_FILES = 524288  # the hard limit, as in Docker. roomd keeps the soft one lower.
+_UNCHARGED_OPEN_FILES = 16384
 # Without a cgroup, the processes of all rooms count against a template's limit.
 _TEMPLATE_PROCESSES = 16384
 _IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -160,7 +161,11 @@ def environment(config: LaunchConfig) -> dict[str, str]:
 
 
 def resource_limits(host: Host, config: LaunchConfig, *, template: bool = False) -> dict[int, int]:
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES}
+    # Only a cgroup charges the room for the kernel's memory behind its descriptors. With one id,
+    # those that it has sent and not received also count against the host's process.
+    is_charged = "memory" in host.controllers and host.ids.has_range
+    open_files = OPEN_FILES if is_charged else _UNCHARGED_OPEN_FILES
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: open_files}
     if config.processes and "pids" not in host.controllers:
         # With one id, roomd's threads count too.
         others = 0 if host.ids.has_range else 1 + host.duties(config).threads

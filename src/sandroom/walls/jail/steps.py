@@ -24,7 +24,6 @@ _LINKS = {"ptmx": "pts/ptmx", "fd": "/proc/self/fd"}
 _LINKS |= {name: f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout", "stderr"))}
 _SETPCAP = 8
 _SYS_PTRACE = 19
-_OPEN_FILES = 16384
 _FIRST_FD = 10  # of those for guest/roomd/machine.c
 
 
@@ -153,7 +152,7 @@ def start(
     if any(duties):
         kept |= {_SETPCAP, *duties.capabilities(has_root=has_root).values()}
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
-    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: _OPEN_FILES, **limits}
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: plan.OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]
     mounted = supervisor.overlays(config)
     mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay

@@ -56,6 +56,7 @@ def boot_steps(
         args += ["write", "/cgroup/cgroup.subtree_control", "+pids"]
         roomd_threads = 1 + duties.threads
         args += ["write", "/cgroup/room/pids.max", min(config.processes + roomd_threads, 1 << 22)]
+    args += ["allow-open-files", plan.OPEN_FILES]  # the kernel starts with 4,096
     args += ["write", "/proc/self/oom_score_adj", -500, "new-pids"]
     args += ["write", "/cgroup/room/cgroup.procs", 0] if config.processes else []
     size = steps.tmpfs_size(config)
