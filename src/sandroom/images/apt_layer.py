@@ -49,9 +49,11 @@ _SCRIPTS = {
     # As in Docker, installing a service does not start it.
     "usr/sbin/policy-rc.d": "#!/bin/sh\nexit 101\n",
 }
-# The second line does the work of libc's trigger.
+# The second line does the work of libc's trigger. The third lets users run crontab, which gains no
+# group in a room. The folder stays sticky, and cron ignores a table that another user owns.
 _HOOKS = """DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};
 DPkg::Post-Invoke {"ldconfig -X || true";};
+DPkg::Post-Invoke {"chmod -f o+wx /var/spool/cron/crontabs || true";};
 """
 
 
