@@ -10,6 +10,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import tarfile
 import tempfile
 from contextlib import contextmanager
@@ -22,25 +23,59 @@ from sandroom.api.operations.table import result_type
 from sandroom.images.oci import this_architecture
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
+from sandroom.storage.cache import build_once
 from support import eventually, must, need, run
 
 OCI = "application/vnd.oci.image"
 _DOWNLOADS = tempfile.TemporaryDirectory()
 
 
+def apt_download(folder, *arguments):
+    """Runs an apt-get command that only downloads, into `folder`. The host is left as it is."""
+    need("apt-get", "dpkg")
+    private = Path(_DOWNLOADS.name)
+    lists = ["-o", f"Dir::State::Lists={private}/lists", "-o", f"Dir::Cache={private}/cache"]
+    if run("apt-get", *arguments, cwd=folder).returncode:  # the host's lists are stale
+        if not (private / "lists").exists():
+            (private / "lists/partial").mkdir(parents=True)
+            run("apt-get", *lists, "update")
+        must("apt-get", *lists, *arguments, cwd=folder)
+
+
 @functools.cache
 def debian_program(package, path):
     """Unpacked, not installed."""
-    need("apt-get", "dpkg")
-    folder = Path(_DOWNLOADS.name)
-    lists = ["-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}/cache"]
-    if run("apt-get", "download", package, cwd=folder).returncode:  # the host's lists are stale
-        if not (folder / "lists").exists():
-            (folder / "lists/partial").mkdir(parents=True)
-            run("apt-get", *lists, "update")
-        must("apt-get", *lists, "download", package, cwd=folder)
+    apt_download(folder := Path(_DOWNLOADS.name), "download", package)
     must("dpkg", "-x", next(folder.glob(f"{package}_*.deb")), folder / package)
     return next((folder / package).rglob(path))
+
+
+def cached(name, build):
+    """A folder that lasts as long as this Python's environment."""
+    (tools := Path(sys.prefix, "sandroom-tools")).mkdir(exist_ok=True)
+    return asyncio.run(build_once(tools / name, lambda to: asyncio.to_thread(build, to)))
+
+
+def _bootstrap(folder):
+    """Stands in for debian:trixie-slim, so that no image registry is needed."""
+    sites = must("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
+    mirror = next(site for site in sites if site.rstrip("/").endswith("/debian"))
+    must(
+        *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc"),
+        *(debian_program("mmdebstrap", "bin/mmdebstrap"), "--variant=apt", "--mode=root"),
+        *("--dpkgopt=force-unsafe-io", "trixie", folder / "root.tar", f"deb {mirror} trixie main"),
+        env=os.environ | {"TMPDIR": str(folder)},
+        timeout=900,
+    )
+    blobs = Blobs()
+    image = blobs.image((folder / "root.tar").read_bytes(), Env=["PATH=/usr/sbin:/usr/bin"])
+    blobs.save(folder / "oci", image)
+    (folder / "root.tar").unlink()
+
+
+def debian_layout():
+    """Gives an OCI layout of Debian 13. Only root can make it, and names it for other accounts."""
+    return Path(os.environ.get("TEST_DEBIAN_LAYOUT") or cached("trixie-1", _bootstrap) / "oci")
 
 
 def entry(name, content=None, **fields):

@@ -8,11 +8,12 @@ import sys
 import tarfile
 import tempfile
 import zipfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 from support import PROJECT, cli, git, must, need, run
+from support.images import debian_layout
 from uv import find_uv_bin
 
 from sandroom import Room
@@ -158,8 +159,9 @@ def own_folder(folder):
     return folder
 
 
-@pytest.mark.parametrize("equipped", [False, True], ids=["bare", "with ids and cgroups"])
-def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
+@contextmanager
+def ordinary_user(public, installed, equipped, tmp_path):
+    """Gives functions that run Python, and tests, as an account with or without ids and cgroups."""
     if os.geteuid():
         pytest.skip("this whole run is an ordinary user's")
     need("newuidmap", "setpriv")
@@ -181,12 +183,12 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
         # The two accounts have one id, so pandas is built once. Each still builds small layers.
         (account_home / "sandroom/layers").symlink_to(own_folder(public / "layers"))
 
-        def run_python(*arguments, **more):
+        def run_python(*arguments, timeout=800, **more):
             done = run(
                 *("unshare", "--mount", "sh", "-ec", "; ".join(steps), "sh", installed, *arguments),
                 env=os.environ | env | more,
                 cwd=account_home,
-                timeout=800,
+                timeout=timeout,
             )
             assert done.returncode == 0, done.stdout[-20000:] + done.stderr
             return done.stdout
@@ -197,12 +199,30 @@ def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
             files = [public / "source/tests" / name for name in names]
             return run_python("-m", "pytest", *flags, *files, **more).splitlines()[-1]
 
+        yield run_python, run_tests
+
+
+@pytest.mark.parametrize("equipped", [False, True], ids=["bare", "with ids and cgroups"])
+def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
+    with ordinary_user(public, installed, equipped, tmp_path) as (run_python, run_tests):
         summary = run_tests(ORDINARY_USERS_FILES, "-m", "not root_only")
         assert ("skipped" in summary) != equipped
         summary = run_tests(ROOTLESS_GVISOR_FILES, "-m", "rootless_gvisor", BACKENDS="gvisor")
         assert "6 passed" in summary
         report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
         assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
+
+
+if os.environ.get("EVERY_CASE"):
+
+    @pytest.mark.timeout(3600)
+    def test_real_programs_as_an_ordinary_user(public, wheel, tmp_path):
+        tools = ["pytest", "pytest-timeout", "playwright"]
+        python = install(SYSTEM_PYTHON, public / "programs", "--compile-bytecode", wheel, *tools)
+        debian = shutil.copytree(debian_layout(), public / "debian")
+        with ordinary_user(public, python, True, tmp_path) as (_, run_tests):
+            files = ["system/test_compatibility.py"]
+            assert "skipped" not in run_tests(files, timeout=3500, TEST_DEBIAN_LAYOUT=str(debian))
 
 
 def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):

@@ -16,8 +16,7 @@ from sandroom.linux import cgroups
 from sandroom.linux.ids import Ids, open_user_namespace
 from sandroom.linux.programs import guest_file
 from support import PROJECT, must, run
-from support.images import debian_program
-from support.kube.image import cached
+from support.images import cached, debian_program
 
 MACHINE = "192.0.2.1"
 FIRST_ID = 700000

@@ -1,6 +1,5 @@
 """Builds deploy/Dockerfile with Sandroom, into an archive for containerd in the given folder."""
 
-import asyncio
 import functools
 import gzip
 import os
@@ -14,35 +13,11 @@ from sandroom import Image
 from sandroom.api.errors import ImageError
 from sandroom.api.settings import Settings
 from sandroom.storage.blob_store import BlobStore
-from sandroom.storage.cache import build_once
 from sandroom.storage.catalog import Record, RecordStore
 from support import PROJECT, must
-from support.images import Blobs, debian_program, entry, tar
+from support.images import Blobs, debian_layout, debian_program, entry, tar
 
 NAME = "localhost/sandroom"
-
-
-def cached(name, build):
-    """A folder that lasts as long as this Python's environment."""
-    (tools := Path(sys.prefix, "sandroom-tools")).mkdir(exist_ok=True)
-    return asyncio.run(build_once(tools / name, lambda to: asyncio.to_thread(build, to)))
-
-
-def _bootstrap(folder):
-    """Stands in for debian:trixie-slim, so that no image registry is needed."""
-    sites = must("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI)").split()
-    mirror = next(site for site in sites if site.rstrip("/").endswith("/debian"))
-    must(
-        *("unshare", "--mount", "--pid", "--kill-child", "--mount-proc"),
-        *(debian_program("mmdebstrap", "bin/mmdebstrap"), "--variant=apt", "--mode=root"),
-        *("--dpkgopt=force-unsafe-io", "trixie", folder / "root.tar", f"deb {mirror} trixie main"),
-        env=os.environ | {"TMPDIR": str(folder)},
-        timeout=900,
-    )
-    blobs = Blobs()
-    image = blobs.image((folder / "root.tar").read_bytes(), Env=["PATH=/usr/sbin:/usr/bin"])
-    blobs.save(folder / "oci", image)
-    (folder / "root.tar").unlink()
 
 
 def _wheel(folder):
@@ -61,7 +36,7 @@ def _wheel(folder):
 def image_archive(folder):
     """Tagged `test`, and again as `pause`, which runs catatonit."""
     _wheel(folder)
-    Image.from_oci(cached("trixie-1", _bootstrap) / "oci").build("trixie")
+    Image.from_oci(debian_layout()).build("trixie")
     dockerfile = PROJECT / "deploy/Dockerfile"
     built = Image.from_dockerfile(dockerfile, context=folder, args={"BASE": "trixie"})
     config = built.build("deployed").config
