@@ -9,7 +9,6 @@ from sandroom.api.errors import ImageError, InvalidRequestError
 from sandroom.api.results import RoomInfo
 from sandroom.api.specs import MissingFunction, MissingSecret, RoomSpec
 from sandroom.api.stored_rooms import KeptRoom
-from sandroom.rooms.identity import first_number
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
 from sandroom.storage.catalog import StoredRoom
@@ -108,6 +107,5 @@ def describe(record: StoredRoom, *, is_held: bool) -> RoomInfo:
         labels=kept.spec.labels,
         doors=spec_of(kept).doors() | ports,
         kept=kept.spec.keep,
-        instance=first_number(kept.generation + 1),
         revisions=kept.revisions,
     )
