@@ -21,8 +21,12 @@ static uint32_t disk_reported;
 
 /* The memory that the kernel cannot reclaim, in bytes. */
 static long long unavailable_memory(void) {
-    long long total = 0, available = 0;
-    sscanf(read_memory_source(), " MemTotal: %lld kB MemFree: %*d kB MemAvailable: %lld", &total, &available);
+    long long total = 0, unused = 0, available = 0;
+    const char *text = read_memory_source();
+    sscanf(text, " MemTotal: %lld kB MemFree: %lld kB MemAvailable: %lld", &total, &unused, &available);
+    /* gVisor gives one number for both, though the host can reclaim the files that are mapped. */
+    if (available == unused)
+        available += number_after(text, "\nActive(file):", 10) + number_after(text, "\nInactive(file):", 10);
     return (total - available) << 10;
 }
 

@@ -96,3 +96,18 @@ def test_a_program_can_raise_its_limit_on_open_files(needs_cgroups, needs_root_u
     own = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     hard = 524288 if room.enforced.wall == "microvm" else min(own, 524288)
     assert room.exec("ulimit -Sn; ulimit -Hn").stdout == f"{min(hard, 16384)}\n{hard}\n"
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_mapped_file_does_not_count_as_memory(tmp_path):
+    """Chromium's own program is half of the default limit."""
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(160 * MIB)
+    code = """import mmap, time
+with open("/data/large") as file:
+    mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+assert not any(mapped[::65536])
+time.sleep(1.2)  # the limit is checked at least once a second"""
+    with Room(limits=Limits(memory="64MiB"), mounts=[Mount(tmp_path, "/data")]) as room:
+        done = room.exec(["python", "-c", code])
+        assert done.ok, done
