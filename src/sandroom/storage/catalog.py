@@ -16,7 +16,7 @@ from sandroom.api.images import Contents, Digest, image_name
 from sandroom.api.rules import Addresses
 from sandroom.api.stored_rooms import InstanceState, KeptRoom
 from sandroom.storage import cache
-from sandroom.storage.blob_store import BlobStore
+from sandroom.storage.blob_store import GUARD_RECORD, BlobStore
 
 # A record of format 1 names only archives, and one of format 2 also captured layers. In one of
 # format 3, the image also has a health check or a stop signal. Each is written in the lowest format
@@ -232,6 +232,7 @@ class Catalog:
     """The record stores of a home."""
 
     def __init__(self, blob_store: BlobStore) -> None:
+        self._guard = blob_store.folder / GUARD_RECORD
         self.images = RecordStore(blob_store, "image", Record, ImageError)
         self.steps = RecordStore(blob_store, "step", Record, ImageError)
         self.snapshots = RecordStore(blob_store, "snapshot", SnapshotRecord, SnapshotError)
@@ -253,4 +254,4 @@ class Catalog:
         paths = (
             path for record_store in record_stores for path in record_store.folder.glob("*/*.json")
         )
-        return {f"{path.parent.name}/{path.stem}" for path in paths}
+        return {f"{path.parent.name}/{path.stem}" for path in paths if path != self._guard}
