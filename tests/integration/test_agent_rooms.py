@@ -402,7 +402,7 @@ def test_over_http_and_another_tenants_agent_does_not_exist(served, owner, model
         fields = {field: bodies[field] for field in kind.__struct_fields__ if field in bodies}
         where = "json" if method in ("POST", "PUT") else "params"
         assert other.request(method, route, **{where: fields}).status_code == 404
-    assert len(kinds) == 7 and other.get("/api/agents").json()["items"] == []
+    assert len(kinds) == 8 and other.get("/api/agents").json()["items"] == []
     assert http.post(f"{link}/exec", json={"command": "cat a"}).json()["stdout"] == "one\ntwo\n"
     room = http.post("/api/rooms", json={}).json()["id"]  # the scope opens no other room
     assert http.post(f"/api/agents/{room}/exec", json={"command": "true"}).status_code == 404

@@ -5,12 +5,13 @@ import re
 import sysconfig
 
 import pytest
+from msgspec.structs import replace
 from support import PROJECT, need
 
 from sandroom import Limits, Mount, Room
 from sandroom.api.settings import Settings
 from sandroom.images.tools.bubblewrap import find_bubblewrap
-from sandroom.walls.jail import steps
+from sandroom.walls.microvm import machine
 
 pytestmark = [
     pytest.mark.backends("microvm"),
@@ -37,13 +38,15 @@ os.execv("/bin/bash", ["bash", "-e", "/project/tests/system/systemd/boot.sh"])""
 def test_limits_sleep_and_clean_up_as_root_and_in_a_login_session(monkeypatch, restart):
     need("busctl", "dbus-daemon")
 
-    def start_with_all_capabilities(*arguments, **options):
-        words = usual(*arguments, **options)
+    def boot_with_all_capabilities(host, config, *arguments):
+        # With a memory limit, a mount covers /proc/meminfo, and no container could mount a /proc.
+        words = usual(host, replace(config, memory=None), *arguments)
         words[words.index("keep-capabilities") + 1] = (1 << 41) - 1
-        return [word for word in words if not str(word).startswith("guest=")] + ["guest=0"]
+        words[words.index("/proc/sys/user/max_user_namespaces") + 1] = 1000
+        return words
 
-    usual = steps.start
-    monkeypatch.setattr(steps, "start", start_with_all_capabilities)
+    usual = machine.boot_steps
+    monkeypatch.setattr(machine, "boot_steps", boot_with_all_capabilities)
     restart()
     bwrap = asyncio.run(find_bubblewrap(Settings.from_environment()))
     mounts = [
