@@ -11,6 +11,7 @@
 
 #include "layer.h"
 #include "roomd.h"
+#include "sudo.h"
 
 static struct node **linked;
 static size_t linked_count;

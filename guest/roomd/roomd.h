@@ -75,7 +75,6 @@ void set_up_sudo(const struct frame *frame);
 int sudo_listener(void);
 void accept_sudo(void);
 void close_sudo(void);
-bool is_sudo_link(int folder, const char *name);
 
 /* resolver.c */
 int start_resolver(void);

@@ -49,12 +49,6 @@ static int open_folder(char *path, bool makes) {
     return folder;
 }
 
-bool is_sudo_link(int folder, const char *name) {
-    char target[sizeof SUDO_PROGRAM];
-    return readlinkat(folder, name, target, sizeof target) == sizeof target - 1 &&
-           !memcmp(target, SUDO_PROGRAM, sizeof target - 1);
-}
-
 static enum occupant find_occupant(int folder) {
     struct stat info;
     if (fstatat(folder, "sudo", &info, AT_SYMLINK_NOFOLLOW)) return NOTHING;

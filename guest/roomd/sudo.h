@@ -1,9 +1,11 @@
 /* How guest/sudo and roomd find each other. */
 #pragma once
+#include <stdbool.h>
 #include <stddef.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #define SUDO_PROGRAM "/.sandroom/sudo"
 #define MONITOR_OPTION "--sandroom-monitor"
@@ -11,6 +13,12 @@
 #define SUDO_NAME "\0sandroom-sudo"
 #define SUDO_ADDRESS_SIZE (offsetof(struct sockaddr_un, sun_path) + sizeof SUDO_NAME - 1)
 static const struct sockaddr_un sudo_address = {AF_UNIX, SUDO_NAME};
+
+static inline bool is_sudo_link(int folder, const char *name) {
+    char target[sizeof SUDO_PROGRAM];
+    return readlinkat(folder, name, target, sizeof target) == sizeof target - 1 &&
+           !memcmp(target, SUDO_PROGRAM, sizeof target - 1);
+}
 
 static inline int pass_credentials(int fd, int is_on) {
     return setsockopt(fd, SOL_SOCKET, SO_PASSCRED, &is_on, sizeof is_on);
