@@ -12,4 +12,4 @@ def test_each_step_is_logged_with_the_rooms_id_and_no_secret(caplog):
     expected = "was granted, was launched by, is running, is ready, is sleeping, is running, "
     expected += "is closing, closes because, is gone"
     assert all(map(str.startswith, steps, expected.split(", "))) and len(steps) == 9
-    assert "--unshare-net" in steps[1] and "canary" not in caplog.text
+    assert "--unshare-pid" in steps[1] and "canary" not in caplog.text

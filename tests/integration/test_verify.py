@@ -36,7 +36,9 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
 
     def left():
         unsettled = sandroom.actions(outcome="unknown", reconciled=False)
-        folders = [sorted(new_home.glob(f"{name}/*")) for name in ("layers", "runs")]
+        # The layer for apt is built once from the host's system, as the default root is.
+        layers = set(new_home.glob("layers/*")) - set(new_home.glob("layers/apt-*"))
+        folders = [layers, sorted(new_home.glob("runs/*"))]
         return folders, sandroom.snapshots(), unsettled, os.listdir(scratch)
 
     before, seen = left(), len(sandroom.actions())

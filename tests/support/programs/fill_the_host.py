@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -35,6 +36,10 @@ def free():
     return shutil.disk_usage(HOME).free
 
 
+def allocated():
+    return sum(path.stat().st_blocks * 512 for path in Path(HOME).glob("disks/*/image"))
+
+
 def write_out(room):
     """Drops the cache too, so that a read shows what the host really stored."""
     return room.exec("sync -f /.sandroom/upper && dd if=file iflag=nocache count=0")
@@ -62,6 +67,7 @@ wait_for(lambda: rooms[0].exec("head -c 20M /dev/zero > file && rm file").ok)
 
 if os.environ["SANDROOM_LOOP_DEVICES"] == "1":
     # The other program takes all that is left, just before the limits are next renewed.
+    wait_for(lambda: allocated() < 4 * MIB)  # or the images have space in hand, or give some back
     paused = threading.Event()
     with pytest.MonkeyPatch.context() as patch, open(f"{HOME}/other", "wb") as other:
         patch.setattr(Reserve, "renew", lambda _: paused.set() or 0.01)
