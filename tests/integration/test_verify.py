@@ -61,7 +61,9 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
     assert "no certification" in page.read_text() and "DN-SF" in page.read_text()
 
     assert started and not host.alive(started) and left() == before
-    targets = {action.target for action in sandroom.actions()[seen:] if action.kind != "function"}
+    actions = sandroom.actions()[seen:]
+    assert all(action.target.endswith(".invalid") for action in actions if action.kind == "lookup")
+    targets = {action.target for action in actions if action.kind not in ("function", "lookup")}
     assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
     assert cli("fit", saved).returncode == 0
 
