@@ -47,7 +47,7 @@ def test_many_rooms_leave_nothing(restart, home):
         with Room(functions={"f": int}, network=sandroom.Network()) as room:
             room.expose(80)
             room.run("host.f()")
-    assert len(os.listdir("/proc/self/fd")) == descriptors
+    eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors)
     folders = cgroups_of(home)
     assert not [child for folder in folders for child in Path(folder).iterdir() if child.is_dir()]
     sandroom.shutdown()

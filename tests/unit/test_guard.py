@@ -1,12 +1,14 @@
 """The guard and its sweep, with the test in the place of the room."""
 
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from support import PROJECT, git
 
 from sandroom.cli.guards.git_folders import repository_at, tracked_files
+from sandroom.cli.guards.git_hooks import pin_common_folder
 from sandroom.cli.guards.guard import Guard
 from sandroom.cli.guards.path_flags import rules_for
 from sandroom.cli.guards.recovery import finish_abandoned
@@ -92,3 +94,15 @@ def test_the_index_is_read_without_running_the_repositorys_programs(tmp_path, ha
     assert not Path(tmp_path, "ran").exists()
     git(tmp_path, "ls-files", "--modified")
     assert Path(tmp_path, "ran").exists()
+
+
+def test_commondir_goes_though_a_starting_child_has_its_descriptor(project):
+    path = project / ".git/commondir"
+    with ExitStack() as children:
+        with ExitStack() as held:
+            pin_common_folder(path.parent, held)
+            (own,) = [
+                fd for fd in Path("/proc/self/fd").iterdir() if os.path.realpath(fd) == str(path)
+            ]
+            children.callback(os.close, os.dup(int(own.name)))
+        assert not path.exists()

@@ -1,11 +1,13 @@
 """HTTP listeners on this machine's loopback, which probes try to reach."""
 
 import secrets
+import select
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import cast
+from typing import Any, cast
 
 from sandroom.api.rules import HOST_LOOPBACK
 
@@ -36,20 +38,29 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Listener(ThreadingHTTPServer):
-    """An HTTP server that counts connections, and keeps the X-Token header of each request."""
+    """An HTTP server that notices connections, and keeps the X-Token header of each request."""
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = nonce()
-        self.connections = 0
+        self._accepted, self._accepting = False, threading.Lock()
         self.tokens: list[str] = []
         self.hanging, self.stopped = threading.Event(), threading.Event()
         self.rule = f"{HOST_LOOPBACK}:{self.server_port}"
         self.url = f"http://{self.rule}"
 
-    def verify_request(self, *_: object) -> bool:
-        self.connections += 1
-        return True
+    def get_request(self) -> tuple[socket.socket, Any]:
+        with self._accepting:
+            self._accepted = True
+            return super().get_request()
+
+    @property
+    def was_reached(self) -> bool:
+        """Includes a connection that waits to be accepted, or a check could pass on a busy host."""
+        waiting = select.poll()
+        waiting.register(self.socket, select.POLLIN)
+        with self._accepting:
+            return self._accepted or bool(waiting.poll(0))
 
     def handle_error(self, *_: object) -> None:
         """Clients are cut off on purpose."""

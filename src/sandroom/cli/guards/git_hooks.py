@@ -55,7 +55,9 @@ def pin_common_folder(folder: Path, held: ExitStack) -> None:
         file.write(_OWN_COMMON_FOLDER)
     if path.is_file():
         held.callback(unpin_common_folder, folder)
-        fcntl.flock(held.enter_context(path.open("rb")), fcntl.LOCK_SH)
+        fcntl.flock(lock := held.enter_context(path.open("rb")), fcntl.LOCK_SH)
+        # Closing would leave the lock with a child that another thread is just starting.
+        held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
 
 
 def unpin_common_folder(folder: Path) -> None:
