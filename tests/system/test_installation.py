@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import sys
-import tarfile
 import tempfile
 import zipfile
 from contextlib import ExitStack, contextmanager
@@ -228,8 +227,8 @@ if os.environ.get("EVERY_CASE"):
 def test_a_real_projects_suite_gives_the_same_counts_in_a_room(tmp_path):
     download = ["download", "-q", "--no-deps", "--no-binary", "click", "-d", tmp_path]
     must(sys.executable, "-m", "pip", *download, "-c", CONSTRAINTS, "click")
-    with tarfile.open(next(tmp_path.glob("click-*.tar.gz"))) as archive:
-        archive.extractall(tmp_path / "project", filter="data")
+    (tmp_path / "project").mkdir()
+    must("tar", "-xf", *tmp_path.glob("click-*.tar.gz"), "-C", tmp_path / "project")
     (project,) = (tmp_path / "project").iterdir()
     arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "no:timeout"]
 
