@@ -21,6 +21,7 @@ _LIMITS: dict[str, tuple[Callable[[str, object], Any], object, object]] = {
     "gas": (parse_count, "unlimited", 1),
 }
 MOST_IN_MEMORY = 1 << 30  # a room with a larger limits.disk has its files on disk, by default
+_UP_TO = "up to "  # begins an amount that a tenant's ceiling lowers, and does not refuse
 _DEFAULTS = {name: parse(name, default) for name, (parse, default, _) in _LIMITS.items()}
 
 
@@ -40,7 +41,10 @@ class Quota(Struct, frozen=True, kw_only=True):
 
 
 class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """What a room may use. A limit left as None has a safe default; "unlimited" lifts it."""
+    """What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
+
+    "up to 4GiB" asks for that amount, or for the tenant's ceiling if that is lower.
+    """
 
     memory: int | str | None = None
     cpus: float | str | None = None
@@ -56,17 +60,19 @@ class Limits(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit
         self.resolve()
 
     def resolve(self) -> Quota:
-        stated = {}
+        stated, explicit = {}, set()
         for name, (parse, _, minimum) in _LIMITS.items():
             if (value := getattr(self, name)) is None:
                 continue
-            stated[name] = parse(f"limits.{name}", value)
+            is_flexible = isinstance(value, str) and value.lower().startswith(_UP_TO)
+            stated[name] = parse(f"limits.{name}", value[len(_UP_TO) :] if is_flexible else value)
+            if stated[name] is not None and not is_flexible:
+                explicit.add(name)
             if stated[name] is not None and stated[name] < parse(name, minimum):
                 raise InvalidRequestError(
                     f"limits.{name} of {value!r} is too small.", f"Use at least {minimum}."
                 )
-        explicit = frozenset(name for name, value in stated.items() if value is not None)
-        return Quota(**(_DEFAULTS | stated), explicit=explicit)
+        return Quota(**(_DEFAULTS | stated), explicit=frozenset(explicit))
 
 
 def deadline(stated: float | str | None, default: float | None) -> float | None:

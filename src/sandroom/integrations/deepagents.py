@@ -4,7 +4,7 @@ from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, 
 from deepagents.backends.sandbox import BaseSandbox
 
 from sandroom.api.errors import FileError, InvalidRequestError
-from sandroom.api.results import describe_denials
+from sandroom.integrations.common import merge_stderr, with_notes
 from sandroom.sdk.handles.room import Room
 
 _ERRORS: dict[type[Exception], str] = {
@@ -45,15 +45,13 @@ class RoomBackend(BaseSandbox):
         """
         try:
             result = self.room.exec(
-                f"exec 2>&1; {command}", timeout="unlimited" if timeout == 0 else timeout
+                merge_stderr(command), timeout="unlimited" if timeout == 0 else timeout
             )
         except InvalidRequestError as error:  # the model made the mistake, so it gets the message
             return ExecuteResponse(str(error), exit_code=126)
-        output = result.stdout + result.stderr
-        if result.denials:
-            output += f"\n{describe_denials(result.denials)}"
-        if result.stopped_by:
-            output += f"\nThe command was stopped at its {result.stopped_by} limit."
+        output = with_notes(result.stdout + result.stderr, result)
+        if result.stopped_by == "timeout":
+            output += "\nThe command was stopped at its timeout limit."
         code = 124 if result.stopped_by == "timeout" else result.exit_code
         return ExecuteResponse(output, exit_code=code, truncated=result.truncated)
 

@@ -1,0 +1,77 @@
+"""What the adapters share: a room's options for eval work, and output as a model should see it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack, cast
+
+from msgspec.structs import asdict, replace
+
+from sandroom.api.limits import Limits
+from sandroom.api.results import Result, describe_denials
+from sandroom.sdk.handles.room_options import RoomOptions, check_names
+from sandroom.sdk.policy import Policy
+
+# Tasks are written for Docker, which sets no limits, so a room's usual defaults would fail a build
+# or a test suite and the model would get the blame. The framework keeps the time. On a server,
+# each of these comes down to the tenant's ceiling.
+EVAL_LIMITS = Limits(
+    memory="up to 4GiB",
+    cpus="up to 4",
+    processes="up to 4096",
+    disk="up to 10GiB",
+    timeout="unlimited",
+    idle="unlimited",
+    lifetime="unlimited",
+)
+
+
+def eval_limits(*stated: Limits | None) -> Limits:
+    """Lays each of the stated limits over those before it, and all of them over EVAL_LIMITS."""
+    merged = EVAL_LIMITS
+    for limits in filter(None, stated):
+        given = {name: value for name, value in asdict(limits).items() if value is not None}
+        merged = replace(merged, **given)
+    return merged
+
+
+def eval_options(
+    policy: str | os.PathLike[str] | None = None, **stated: Unpack[RoomOptions]
+) -> RoomOptions:
+    """Gives a room's options: the stated ones over a policy file's, over the limits for evals.
+
+    Limits, and mappings such as `env`, are merged key by key. None counts as not stated.
+    """
+    check_names(stated)
+    options: dict[str, Any] = dict(Policy.load(policy).options) if policy else {}
+    limits = eval_limits(options.get("limits"), stated.get("limits"))
+    for name, value in stated.items():
+        if isinstance(value, Mapping):
+            options[name] = {**options.get(name, {}), **value}
+        elif value is not None:
+            options[name] = value
+    return cast(RoomOptions, options | {"limits": limits})
+
+
+def merge_stderr(command: str | Sequence[str]) -> str | list[str]:
+    """Makes a command write both streams to one pipe, which alone keeps their order."""
+    if isinstance(command, str):
+        return f"exec 2>&1; {command}"
+    return ["/bin/sh", "-c", 'exec "$@" 2>&1', "sh", *command]
+
+
+def notes_for_model(result: Result) -> str:
+    """Says what the room did to a command, since a model sees nothing but the output.
+
+    A timeout is left out, because each framework has its own way to report one.
+    """
+    notes = describe_denials(result.denials)
+    if result.stopped_by not in (None, "timeout"):
+        notes += f"sandroom: The command was stopped at the room's {result.stopped_by} limit.\n"
+    return notes
+
+
+def with_notes(output: str, result: Result) -> str:
+    """Adds `notes_for_model` to the end of a command's output, on lines of their own."""
+    notes = notes_for_model(result)
+    needs_newline = notes and output and not output.endswith("\n")
+    return output + ("\n" if needs_newline else "") + notes
