@@ -1,8 +1,8 @@
-from support.extras import WithExtra
+from support.extras import WithExtras
 
 
 def test_langchains_own_checks_and_a_real_agent(tmp_path):
-    extra = WithExtra(tmp_path, "deepagents", "langchain-tests")
+    extra = WithExtras(tmp_path)
     options = ["-p", "pytest_asyncio.plugin", "--asyncio-mode=auto"]
     passed = extra.passed("deepagents_checks.py", *options)
     ours = {name for name in passed if name.startswith("test_ours_")}
