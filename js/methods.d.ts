@@ -60,6 +60,7 @@ export interface Methods {
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
+      lease?: number | string | null;
       sudo?: boolean;
       entrypoint?: boolean;
       packages?: readonly string[];
@@ -102,6 +103,7 @@ export interface Methods {
       limits?: LimitsInput;
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
+      lease?: number | string | null;
       sudo?: boolean;
       entrypoint?: boolean;
       packages?: readonly string[];
@@ -159,6 +161,15 @@ export interface Methods {
       lifetime: number | string;
     };
     result: RoomInfo;
+  };
+  /**
+   * Start a room's lease again, without waking it. The SDKs do that by themselves.
+   */
+  renew_lease: {
+    params: {
+      room: string;
+    };
+    result: null;
   };
   /**
    * Describe a room, without waking it.
@@ -1353,6 +1364,7 @@ export interface RoomInfo {
     [k: string]: unknown;
   };
   kept: boolean;
+  lease: number | null;
   revisions: {
     [k: string]: number;
   };

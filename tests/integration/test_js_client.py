@@ -557,6 +557,21 @@ def test_on_a_flaky_link(served, name):
         play(ON_A_FLAKY_LINK[name], link.url, token, do)
 
 
+def test_the_client_renews_a_lease_until_it_is_closed(served):
+    script = """
+        const other = await connect(url, token);
+        const room = await other.createRoom({ wall: "isolate", lease: 4 });
+        await ask(room.id);
+        await other.close();
+        await eventually(async () => !(await all(client.list("list_rooms"))).length);"""
+
+    def until_renewed(room):
+        calls = lambda: [(call["operation"], call["room"]) for call in served.logged("call")]  # noqa: E731
+        eventually(lambda: ("renew_lease", room) in calls())
+
+    play(script, served.url, served.token(), until_renewed)
+
+
 def test_a_revoked_token_and_a_server_that_has_gone(served):
     script = """
         const room = await client.createRoom({ wall: "isolate" });

@@ -180,6 +180,7 @@ def use_lifecycle(call, room, room_id):
     room(rooms.SleepRoom)
     assert room(rooms.GetRoom).state == "sleeping"
     room(rooms.SetLifetime, lifetime="1h")
+    room(rooms.RenewLease)
     assert room_id in ids(call(rooms.ListRooms))
     room(rooms.CloseRoom)
     assert room_id not in ids(call(rooms.ListRooms))

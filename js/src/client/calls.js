@@ -4,6 +4,7 @@ import { untagFields } from "../tagged.js";
 import { Functions } from "./functions.js";
 import { Grants } from "./grants.js";
 import { parseExactly } from "./json.js";
+import { Leases } from "./leases.js";
 import METHODS from "./methods.js";
 import { connectionLost, Session } from "./session.js";
 import { errorFrom, restoreBytes, writeFrame } from "./wire.js";
@@ -21,6 +22,11 @@ export class Calls {
   #pending = new Map();
   #functions = new Functions();
   #grants = new Grants();
+  #leases = new Leases((room) =>
+    this.call("renew_lease", { room }).catch((error) => {
+      if (GONE.includes(error.code)) this.#leases.forget(room);
+    }),
+  );
   #giving = new Map(); // by room: resolves once it has been given its secrets and functions again
   #lastId = 0;
   #isClosed = false;
@@ -62,6 +68,7 @@ export class Calls {
 
   close() {
     this.#isClosed = true;
+    this.#leases.forgetAll();
     this.#session?.end(closed());
   }
 
@@ -136,7 +143,10 @@ export class Calls {
     } else if (method === "function.release") {
       this.#functions.release([params.function]);
     } else if (method === "room.state") {
-      if (params.state === "closed") this.#grants.forget(params.room);
+      if (params.state === "closed") {
+        this.#grants.forget(params.room);
+        this.#leases.forget(params.room);
+      }
     } else if (method === "output" && call && !call.isAbandoned) {
       try {
         call.onOutput(params.stream, restoreBytes(params.data, "bytes", attached));
@@ -146,7 +156,10 @@ export class Calls {
     } else if (call && error?.data.reason === "restarting") {
       call.position = UNSENT;
     } else if (call && !method) {
-      if (!error) this.#grants.note(call.method, call.asGiven, message.result);
+      if (!error) {
+        this.#grants.note(call.method, call.asGiven, message.result);
+        this.#leases.note(call.method, message.result);
+      }
       const result = call.holdsAnyJson ? untagFields(parseExactly(text).result) : message.result;
       if (error) call.reject(errorFrom(error.data));
       else if (!call.isAbandoned) call.resolve(restoreBytes(result, call.bytes, attached));

@@ -4,6 +4,7 @@ export default {
   run_once: { bytes: {"stdout_bytes": "bytes", "stderr_bytes": "bytes"}, holdsAnyJson: true },
   list_rooms: { holdsAnyJson: true },
   set_lifetime: { holdsAnyJson: true },
+  renew_lease: { mustFinish: true },
   get_room: { holdsAnyJson: true },
   connect_room: { holdsAnyJson: true },
   set_labels: { holdsAnyJson: true },

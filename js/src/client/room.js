@@ -43,7 +43,7 @@ const writableSources = (mounts = []) =>
 export async function connectRoom(client, id, options) {
   const { secrets, functions } = known("room", options, ["secrets", "functions"]);
   const info = await client.call("get_room", { room: id });
-  if (!(info.kept || secrets || functions)) return new Room(client, info);
+  if (!(info.kept || info.lease || secrets || functions)) return new Room(client, info);
   const params = { room: id, secrets, functions: mapValues("functions", functions, inSnakeCase) };
   return new Room(client, await client.call("connect_room", params));
 }

@@ -140,6 +140,7 @@ class RoomInfo(Struct, frozen=True, kw_only=True):
     labels: dict[str, str]
     doors: dict[str, Any]  # those that are open, and what it started from; never a secret's value
     kept: bool = False  # it was made with keep=True
+    lease: float | None = None  # in seconds
     revisions: dict[str, int] = {}  # how often each secret or host function was set or revoked
 
 

@@ -15,7 +15,7 @@ from sandroom.api.audit import without_logins
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
 from sandroom.api.rules import Rule, parse_rule
-from sandroom.api.units import parse_count, parse_size
+from sandroom.api.units import parse_count, parse_seconds, parse_size
 
 WORKSPACE = "/workspace"
 PRIVATE_FOLDER = "/.sandroom"
@@ -219,6 +219,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     limits: Limits = Limits()
     storage: Storage | None = None  # where its files are; by default, limits.disk decides
     keep: bool = False  # it outlives the process that holds it
+    lease: float | str | None = None  # on a server, it closes so long after its last renewal
     sudo: bool = False  # its users may become its root
     entrypoint: bool = False  # it runs its image's ENTRYPOINT and CMD, and waits for HEALTHCHECK
     packages: tuple[str, ...] = ()
@@ -242,6 +243,10 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             raise InvalidRequestError("A snapshot has its image already.", "Leave image= out.")
         if self.keep and self.storage == "memory":
             raise InvalidRequestError("A kept room's files are on disk.", "Leave storage= out.")
+        if self.lease_seconds and self.keep:
+            raise InvalidRequestError("A kept room outlives its client.", "Leave lease= out.")
+        if self.lease_seconds and self.lease_seconds < 1:
+            raise InvalidRequestError("A lease is at least 1 s.", 'Try "2m".')
         for name in self.databases:
             if not _VARIABLE.fullmatch(name) or name in self.env or name in self.secrets:
                 raise InvalidRequestError(
@@ -270,6 +275,10 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         targets = [mount.target for mount in self.mounts]
         if twice := [target for target in targets if targets.count(target) > 1]:
             raise InvalidRequestError(f"Two mounts have the target {twice[0]}.")
+
+    @property
+    def lease_seconds(self) -> float | None:
+        return None if self.lease is None else parse_seconds("lease", self.lease)
 
     def doors(self) -> dict[str, Any]:
         doors = {

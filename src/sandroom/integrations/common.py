@@ -10,6 +10,7 @@ from sandroom.api.limits import Limits
 from sandroom.api.results import Result, describe_denials
 from sandroom.sdk.handles.room_options import RoomOptions, check_names
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.transport.routing import WaitingClient
 
 # Tasks are written for Docker, which sets no limits, so a room's usual defaults would fail a build
 # or a test suite and the model would get the blame. The framework keeps the time. On a server,
@@ -23,6 +24,7 @@ EVAL_LIMITS = Limits(
     idle="unlimited",
     lifetime="unlimited",
 )
+EVAL_LEASE = 120  # seconds. It outlasts the minute for which a dropped connection is made again.
 
 
 def eval_limits(*stated: Limits | None) -> Limits:
@@ -40,6 +42,7 @@ def eval_options(
     """Gives a room's options: the stated ones over a policy file's, over the limits for evals.
 
     Limits, and mappings such as `env`, are merged key by key. None counts as not stated.
+    On a server, a lease closes the room if its runner is killed. A start beyond a cap waits.
     """
     check_names(stated)
     options: dict[str, Any] = dict(Policy.load(policy).options) if policy else {}
@@ -49,7 +52,10 @@ def eval_options(
             options[name] = {**options.get(name, {}), **value}
         elif value is not None:
             options[name] = value
-    return cast(RoomOptions, options | {"limits": limits})
+    if not options.get("keep"):
+        options.setdefault("lease", EVAL_LEASE)
+    client = WaitingClient(options.get("client"))
+    return cast(RoomOptions, options | {"limits": limits, "client": client})
 
 
 def merge_stderr(command: str | Sequence[str]) -> str | list[str]:

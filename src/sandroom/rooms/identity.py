@@ -110,6 +110,7 @@ class RoomIdentity(ABC):
             labels=self.spec.labels,
             doors=doors,
             kept=self.spec.keep,
+            lease=self.spec.lease_seconds,
             revisions=dict(self.revisions),
         )
 
@@ -207,6 +208,15 @@ class RoomIdentity(ABC):
 
     def _expire(self) -> None:
         self._begin_closing(expired(self.lifetime))
+
+    def renew_lease(self) -> None:
+        """Closes the room unless this is called again within its lease, if it has one."""
+        self.set_timer("lease", self.spec.lease_seconds, self._lapse)
+
+    def _lapse(self) -> None:
+        message = f"The room's lease was not renewed for {self.spec.lease_seconds:g} s."
+        hint = "Its client was stopped, or could not reach the server. A longer lease allows more."
+        self._begin_closing(RoomClosedError(message, hint))
 
     async def close_with_room(self, close_door: Callable[[], Awaitable[None]]) -> None:
         """Has a door closed in the teardown. If the room has closed, does so now and raises."""

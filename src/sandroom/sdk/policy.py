@@ -35,6 +35,7 @@ class _File(Struct):
     storage: str | None = None
     image: str | None = None
     keep: bool = False
+    lease: float | str | None = None
     sudo: bool = False
     entrypoint: bool = False
     packages: list[str] = []
@@ -85,7 +86,7 @@ def _error_location(where: str) -> Iterator[None]:
 
 def _check_values(file: _File) -> None:
     """Validates values now, while the error can still name their key in the file."""
-    for key in ("packages", "preload", "env"):
+    for key in ("packages", "preload", "env", "lease"):
         with _error_location(f"the key {key!r}"):
             RoomSpec(**{key: getattr(file, key)})
     with _error_location("the key 'clock'"):
@@ -158,6 +159,8 @@ class Policy(Struct):
         )
         if file.keep:
             self.options["keep"] = True
+        if file.lease is not None:
+            self.options["lease"] = file.lease
         if file.sudo:
             self.options["sudo"] = True
         if file.entrypoint:

@@ -64,6 +64,8 @@ def authorised(caller: Caller, op: Op) -> Op:
     spec = getattr(op, "spec", None)
     if spec and spec.keep and not isinstance(op, ops.CreateRoom):
         raise InvalidRequestError("Only a plain room can be kept.", "Leave keep out.")
+    if isinstance(op, ops.RunOnce) and op.spec.lease is not None:
+        raise InvalidRequestError("This call closes its own room.", "Leave lease out.")
     if isinstance(op, ops.ConnectRoom) and (op.secrets or op.functions):
         need_scope(caller, "doors")
     if not (policy := caller.policy):

@@ -81,7 +81,15 @@ class Dispatcher:
             if error.filename:
                 raise host_file_error(error) from error
             raise SandroomError(f"The host failed: {error}.") from error
+        if caller.policy:  # or else the rooms end with their caller's own process
+            self._start_leases(caller, op, result)
         return result
+
+    def _start_leases(self, caller: Caller, op: Operation[R], result: R) -> None:
+        """A lease starts only now, because until now the caller had no id to renew it by."""
+        for info in op.leased(result):
+            if room := self._registry.find(caller.tenant, info.id):
+                room.renew_lease()
 
     async def _handle(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         handler = self.handler_of(type(op))

@@ -1,11 +1,13 @@
 """What every operation has: its policy, and the types that several families share."""
 
+from collections.abc import Iterable
 from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
 from sandroom.api.errors import invalid
+from sandroom.api.results import RoomInfo
 
 R = TypeVar("R")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
@@ -70,6 +72,10 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
     def undo(self, result: R) -> "Operation[None] | None":
         """What to do if the caller has given up, and so will never hear of the result."""
         return None
+
+    def leased(self, result: R) -> Iterable[RoomInfo]:
+        """The rooms that it hands to its caller, who from then on renews any lease of theirs."""
+        return ()
 
 
 class OnRoom(Operation[R], frozen=True, kw_only=True):

@@ -69,6 +69,9 @@ class CreateRoom(Operation[RoomInfo], frozen=True, kw_only=True):
     def undo(self, result: RoomInfo) -> "CloseRoom":
         return CloseRoom(room=result.id)
 
+    def leased(self, result: RoomInfo) -> list[RoomInfo]:
+        return [result]
+
 
 class RunOnce(Operation[Cell], frozen=True, kw_only=True):
     """Start a room, write `files`, run either `code` or a `command`, and destroy the room."""
@@ -105,6 +108,14 @@ class SetLifetime(OnRoom[RoomInfo], frozen=True, kw_only=True):
     lifetime: float | str
 
 
+class RenewLease(OnRoom[None], frozen=True, kw_only=True):
+    """Start a room's lease again, without waking it. The SDKs do that by themselves."""
+
+    scope, route = "rooms", "PUT /api/rooms/{room}/lease"
+    can_be_cancelled = False  # a tenant that is at its rate limit must not lose its rooms
+    delays_shutdown = False
+
+
 class GetRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     """Describe a room, without waking it."""
 
@@ -124,6 +135,9 @@ class ConnectRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
     secrets: dict[str, Secret] = {}  # noqa: RUF012
     functions: dict[str, Function] = {}  # noqa: RUF012
     if_revisions: dict[str, Count] | None = None
+
+    def leased(self, result: RoomInfo) -> list[RoomInfo]:
+        return [result]
 
 
 class ReleaseRoom(OnRoom[None], frozen=True, kw_only=True):
@@ -178,6 +192,9 @@ class ForkRoom(OnRoom[RoomInfo], frozen=True, kw_only=True):
 
     def undo(self, result: RoomInfo) -> "CloseRoom":
         return CloseRoom(room=result.id)
+
+    def leased(self, result: RoomInfo) -> list[RoomInfo]:
+        return [result]
 
 
 class CloseRoom(OnRoom[None], frozen=True, kw_only=True):

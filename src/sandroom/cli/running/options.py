@@ -57,6 +57,9 @@ def room_flags(command: F) -> F:
             help="Run the image's ENTRYPOINT and CMD, and wait for its HEALTHCHECK.",
         ),
         *limit_flags(_LIMITS),
+        click.option(
+            "--lease", metavar="TIME", help="On a server, close it so long after this is killed."
+        ),
         storage_flag,
         _many("-p", "--package", metavar="NAME", help="Install a Python package, once."),
         _many("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass on the host's."),
@@ -120,6 +123,8 @@ def policy_from(
         options["wall"] = flags["wall"].lower()
     if flags["storage"]:
         options["storage"] = flags["storage"]
+    if flags["lease"] is not None:
+        options["lease"] = flags["lease"]
     if flags["sudo"]:
         options["sudo"] = True
     if flags["entrypoint"]:

@@ -90,6 +90,7 @@ def take_on(room: ManagedRoom, record: StoredRoom) -> None:
         egress.addresses.adopt(kept.addresses)
         egress.requests, egress.bytes = kept.requests, kept.network_bytes
     room.set_lifetime(kept.lifetime, kept.expires)
+    room.renew_lease()  # its client could not, while no server held the room
 
 
 def describe(record: StoredRoom, *, is_held: bool) -> RoomInfo:
@@ -107,5 +108,6 @@ def describe(record: StoredRoom, *, is_held: bool) -> RoomInfo:
         labels=kept.spec.labels,
         doors=spec_of(kept).doors() | ports,
         kept=kept.spec.keep,
+        lease=kept.spec.lease_seconds,
         revisions=kept.revisions,
     )

@@ -86,7 +86,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         loop = None if link.blocks else asyncio.get_running_loop()
         given = Draft({"secrets": secrets, "functions": functions}).spec(loop)
         room = await cls._existing(link, ops.GetRoom(room=room_id))
-        if room._started().kept or secrets or functions:
+        if room._started().kept or room._started().lease or secrets or functions:
             op = ops.ConnectRoom(room=room_id, secrets=given.secrets, functions=given.functions)
             room._info = await link.call(op)
         return room

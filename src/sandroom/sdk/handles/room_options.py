@@ -32,6 +32,7 @@ class RoomOptions(TypedDict, total=False):
     limits: Limits | None
     storage: Storage | None
     keep: bool | None
+    lease: float | str | None
     sudo: bool | None
     entrypoint: bool | None
     packages: Sequence[str] | None

@@ -8,17 +8,19 @@ import asyncio
 import functools
 import inspect
 import queue
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from sandroom.api.errors import SandroomError
+from sandroom.api.errors import RateLimitedError, SandroomError, TooManyRoomsError
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import State
 from sandroom.api.settings import Settings
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_FIRST_PAUSE = 1 / 32  # seconds
 OnOutput = Callable[[str, bytes], object]
 # Receives ("stdout" or "stderr", bytes) any number of times, and then either ("result", value) or
 # ("error", exception). A backend calls it on its own thread.
@@ -55,8 +57,12 @@ class Link:
 
     def __init__(self, backend: Callable[[], Backend], *, blocks: bool = False) -> None:
         self.blocks = blocks
-        self.sync: Link = self if blocks else Link(backend, blocks=True)
+        self.sync: Link = self if blocks else type(self)(backend, blocks=True)
         self._backend = backend
+
+    def waiting(self) -> "Link":
+        """Returns a link to the same backend whose calls wait at a cap, instead of failing."""
+        return _WaitingLink(self._backend, blocks=self.blocks)
 
     async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
         """Runs an operation and returns its result. `on_output` gets its output as it arrives."""
@@ -104,6 +110,29 @@ class Link:
         if self.blocks:
             return work(*args, **kwargs)
         return await asyncio.to_thread(work, *args, **kwargs)
+
+    async def sleep(self, seconds: float) -> None:
+        if self.blocks:
+            time.sleep(seconds)
+        else:
+            await asyncio.sleep(seconds)
+
+
+class _WaitingLink(Link):
+    """Sends a call again while a cap refuses it. Such a call has done nothing."""
+
+    async def call(self, op: Operation[R], on_output: OnOutput | None = None) -> R:
+        pause, has_said = _FIRST_PAUSE, False
+        while True:
+            try:
+                return await super().call(op, on_output)
+            except (TooManyRoomsError, RateLimitedError) as error:
+                if pause < error.retry_after:
+                    pause *= 2
+                elif not has_said:
+                    has_said = True
+                    Settings.from_environment().say(f"waiting: {error.message}")
+            await self.sleep(pause)
 
 
 def show_progress(_stream: str, data: bytes) -> None:

@@ -34,6 +34,7 @@ from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
 from sandroom.sdk.transport.callbacks import Callbacks, granted_functions
 from sandroom.sdk.transport.grants import Grants
+from sandroom.sdk.transport.leases import Leases
 from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
@@ -86,6 +87,7 @@ class Remote:
 
     is_embedded = False
     _gives_again = True  # secrets and host functions, in each new session
+    _renews_leases = True
 
     def __init__(
         self,
@@ -113,6 +115,7 @@ class Remote:
         self._session: asyncio.Task[None] | None = None
         self._callbacks = Callbacks()
         self._grants = Grants()
+        self._leases = Leases(lambda op, deliver: self.prepare(op, deliver, False).start())
         self._giving: Counter[str | None] = Counter()  # the calls that give again, by room
         self._waiting: dict[str | None, list[tuple[_PendingCall, Frame]]] = {}  # for those
         self._loop = loop or asyncio.new_event_loop()
@@ -240,6 +243,9 @@ class Remote:
             self._states.set(call.result.id, call.result.state)
         if self._gives_again:
             self._grants.note(call.op, call.result)
+        if self._renews_leases:
+            for room in call.op.leased(call.result):
+                self._leases.add(room)
         call.deliver(("result", call.result))
         if call.is_abandoned:
             self._abandon(call)
@@ -258,6 +264,7 @@ class Remote:
             self._states.set(params["room"], params["state"])
             if params["state"] == "closed":
                 self._grants.forget(params["room"])
+                self._leases.forget(params["room"])
         elif method == "function.call":
             self._callbacks.answer(
                 message, functools.partial(self._post_from_thread, self._replay_buffer)
@@ -376,6 +383,7 @@ class Remote:
 
     async def end(self) -> None:
         """Ends the session, but leaves the event loop running."""
+        self._leases.forget_all()
         if session := self._session:
             session.cancel()
             await asyncio.wait([session])

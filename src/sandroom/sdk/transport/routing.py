@@ -45,6 +45,13 @@ def link_for(client: object, *, blocks: bool) -> Link:
     return link.sync if blocks else link
 
 
+class WaitingClient:
+    """A `client=` like the given one, whose calls wait at a cap on rooms or on the rate."""
+
+    def __init__(self, client: object = None) -> None:
+        self._link = link_for(client, blocks=False).waiting()
+
+
 def call_now(client: object, op: Operation[R]) -> R:
     """Runs one operation, and blocks until its result."""
     return finish(link_for(client, blocks=True).call(op))

@@ -68,6 +68,13 @@ class RoomHandlers:
         else:
             room.sleep_after(parse_seconds("after", op.after))
 
+    @handles(ops.RenewLease)
+    async def renew_lease(self, caller: Caller, op: ops.RenewLease) -> None:
+        room = self._registry.find(caller.tenant, op.room)
+        if not room or room.why_closed:  # `use` waits for a restore, which may outlast the lease
+            room = await self._registry.use(caller.owner, op.room)
+        room.renew_lease()
+
     @handles(ops.GetRoom)
     async def describe(self, caller: Caller, op: ops.GetRoom) -> RoomInfo:
         return await self._registry.describe(caller.tenant, op.room)
