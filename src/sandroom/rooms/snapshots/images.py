@@ -8,10 +8,18 @@ cluster the ids are shared, and so `catalog.ids` is a separate record store.
 import asyncio
 import os
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from sandroom.api.errors import ConflictError, NotFoundError
+import msgspec
+
+from sandroom.api.errors import (
+    ConflictError,
+    ForbiddenError,
+    ImageError,
+    NotFoundError,
+    PackageError,
+)
 from sandroom.api.images import HOST, SCRATCH, Contents, ImageInfo, image_name, is_image_id
 from sandroom.api.settings import Settings
 from sandroom.linux import locks
@@ -25,6 +33,29 @@ _BUILT_IN = {
     HOST: Record(name=HOST, created=0, contents=Contents()),
     SCRATCH: Record(name=SCRATCH, created=0, contents=Contents(base=())),
 }
+
+# The failures that are the work's own, and would happen again to whoever waits to do the same.
+_SHARED_FAILURES = (ImageError, PackageError, NotFoundError, ForbiddenError)
+
+
+class _Failure(msgspec.Struct):
+    """What the holder of a lock leaves in its file, for those who already have that open."""
+
+    attempt: str
+    code: str
+    message: str
+    hint: str
+
+
+def _raise_failure(lock: int, attempt: str) -> None:
+    """Raises the error that the lock's last holder left, if it tried the same thing."""
+    try:
+        left = msgspec.msgpack.decode(os.pread(lock, os.fstat(lock).st_size, 0), type=_Failure)
+    except msgspec.DecodeError:  # it left none
+        return
+    for kind in _SHARED_FAILURES:
+        if (kind.code, attempt) == (left.code, left.attempt):
+            raise kind(left.message, left.hint)
 
 
 def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
@@ -93,19 +124,34 @@ class Images:
             raise
 
     @asynccontextmanager
-    async def lock(self, tenant: str, key: str) -> AsyncIterator[None]:
-        """Makes others who want the same result wait, in any process."""
+    async def lock(self, tenant: str, key: str, *means: object) -> AsyncIterator[None]:
+        """Makes others who want the same result wait, in any process.
+
+        If the block fails, those who wait with the same `means`, such as limits or a login, get its
+        error. If it is cancelled or killed, one of them takes over.
+        """
+        attempt = cache.digest(*means)
         path = self._settings.folder("depot/locks") / cache.digest(tenant, key)
         while True:
-            with locks.opened(path, os.O_WRONLY | os.O_CREAT) as lock:
+            with locks.opened(path, os.O_RDWR | os.O_CREAT) as lock:
                 while not locks.try_lock(lock):
                     await asyncio.sleep(0.05)
-                if os.fstat(lock).st_nlink:  # or else its last holder has removed it
-                    try:
-                        yield
-                    finally:
-                        path.unlink(missing_ok=True)
-                    return
+                if not os.fstat(lock).st_nlink:  # its last holder has removed it
+                    _raise_failure(lock, attempt)
+                    continue
+                failure = None
+                try:
+                    yield
+                except _SHARED_FAILURES as error:
+                    if type(error) in _SHARED_FAILURES:  # not a subclass, such as a missing upload
+                        failure = _Failure(attempt, error.code, error.message, error.hint)
+                    raise
+                finally:
+                    path.unlink(missing_ok=True)  # first, so that a later try starts afresh
+                    if failure:
+                        with suppress(OSError, UnicodeError):  # then each waiter tries for itself
+                            os.write(lock, msgspec.msgpack.encode(failure))
+                return
 
     def describe(self, record: Record) -> ImageInfo:
         from sandroom.images import oci

@@ -1,6 +1,7 @@
 """One build, from the caller's side: it sends what the engine lacks, and shows progress."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AsyncExitStack
 
 from sandroom.api.errors import ConflictError, ImageError
 from sandroom.api.images import HOST, AnyStep, ImageInfo
@@ -11,7 +12,8 @@ from sandroom.api.units import format_size
 from sandroom.sdk.transport.link import Link, show_progress
 from sandroom.sdk.transport.uploads import Blob, uploaded
 
-_ATTEMPTS = 4
+# Each build that needs the same upload removes it once, as it ends. That may cost another a try.
+_ATTEMPTS = 256
 _LARGE_UPLOAD = 32 << 20  # bytes; a smaller upload is over too soon to announce
 
 
@@ -41,17 +43,18 @@ class BuildSession:
     async def make(self, op: ops.BuildImage | ops.ImportImage) -> ImageInfo:
         """Runs the operation. If the engine lacks some uploads, it sends them and tries again."""
         built = await self.link.call(op, show_progress)
-        for _ in range(_ATTEMPTS):  # another build can take away an upload that both need
-            if built.image:
-                return built.image
-            blobs = [self._blobs[digest] for digest in built.missing]
-            if (size := sum(blob.size for blob in blobs)) >= _LARGE_UPLOAD:
-                Settings.from_environment().say(f"sending {format_size(size)}")
-            try:
-                async with uploaded(self.link, blobs):
+        async with AsyncExitStack() as uploads:
+            for _ in range(_ATTEMPTS):
+                if built.image:
+                    return built.image
+                blobs = [self._blobs[digest] for digest in built.missing]
+                if (size := sum(blob.size for blob in blobs)) >= _LARGE_UPLOAD:
+                    Settings.from_environment().say(f"sending {format_size(size)}")
+                try:
+                    await uploads.enter_async_context(uploaded(self.link, blobs))
                     built = await self.link.call(op, show_progress)
-            except ConflictError as error:
-                raise ImageError(error.message, error.hint) from None
+                except ConflictError as error:
+                    raise ImageError(error.message, error.hint) from None
         if built.image:
             return built.image
         raise ConflictError("Other builds keep removing this one's uploads.", "Try again.")

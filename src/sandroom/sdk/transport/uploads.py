@@ -1,6 +1,7 @@
 """Uploads the caller's files to the engine, which stores them under their digests."""
 
 import hashlib
+import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.transfer import CHUNK
 
 Read = Callable[[], Iterator[bytes]]  # each call reads from the start, at most CHUNK at a time
+_senders: dict[tuple[int, str], object] = {}  # by process and digest
 
 
 def pieces(file: IO[bytes]) -> Iterator[bytes]:
@@ -82,6 +84,18 @@ async def _send(link: Link, blob: Blob) -> None:
     )
 
 
+async def _send_in_turn(link: Link, blob: Blob) -> None:
+    """Waits while another thread or task sends the same content, and so sends it only once."""
+    key, turn = (os.getpid(), blob.digest), object()
+    try:
+        while _senders.setdefault(key, turn) is not turn:
+            await link.sleep(0.02)
+        await _send(link, blob)
+    finally:
+        if _senders.get(key) is turn:
+            del _senders[key]
+
+
 @asynccontextmanager
 async def uploaded(link: Link, blobs: Iterable[Blob]) -> AsyncIterator[None]:
     """Uploads the blobs, and removes them from the engine when the block ends.
@@ -92,7 +106,7 @@ async def uploaded(link: Link, blobs: Iterable[Blob]) -> AsyncIterator[None]:
     try:
         for blob in blobs:
             begun.append(blob.digest)
-            await _send(link, blob)
+            await _send_in_turn(link, blob)
         yield
     finally:
         for digest in begun:

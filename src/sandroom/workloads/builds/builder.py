@@ -157,7 +157,7 @@ class Builder:
         key = await self._layers.query(self._key, job.tenant, contents, step)
         label = printable(without_logins(step.label or type(step).__name__.lower()))
         label = label if len(label) <= 200 else f"{label[:200]}…"
-        async with self.images.lock(job.tenant, key):
+        async with self.images.lock(job.tenant, key, job.policy, job.wall, job.limits):
             if not rebuild and (record := self.images.cached(job.tenant, key)):
                 return record.contents
             await self._admission.enter(job.tenant, job.policy)

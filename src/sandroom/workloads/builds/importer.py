@@ -150,7 +150,8 @@ class Importer:
                 record = await self._images.find(tenant, image_id(contents))
                 if all(map(self._blob_store.has, contents.blobs)):
                     return Built(image=self._images.describe(record))
-            async with self._images.lock(tenant, image_id(contents)), self._adding(owner):
+            lock = self._images.lock(tenant, image_id(contents), owner.policy, op.layers)
+            async with lock, self._adding(owner):
                 to_fetch = await self._missing_layers(tenant, contents.blobs)
                 needed = [op.layers[number].upload for number in to_fetch.values()]
                 if missing := tuple(d for d in needed if not uploads.has(tenant, d)):
@@ -215,7 +216,7 @@ class Importer:
         reference = oci.full_reference(op.reference, self._settings.registry)
         key = f"pull {reference}"
         self._run_store.sweep_once()
-        async with self._images.in_use(), self._images.lock(tenant, key):
+        async with self._images.in_use(), self._images.lock(tenant, key, policy, op.login):
             if not op.refresh and (record := self._images.cached(tenant, key)):
                 return self._images.describe(await self._images.save(tenant, record.contents))
             async with self._adding(owner := Tenant(tenant, policy)):
