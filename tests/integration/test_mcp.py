@@ -8,6 +8,7 @@ import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
+from support import eventually, host_processes, unique_seconds
 
 CHART = "import matplotlib.pyplot as plt; plt.plot([1, 4, 2]); plt.show()"
 
@@ -95,3 +96,23 @@ def test_over_http(served, mode):
     assert "may not use the container wall" in asyncio.run(refused)
     assert served.http("").post("/mcp", json={}).status_code == 401
     assert "wrokbench" in served.http(token).post("/mcp?wrokbench=a", json={}).text
+
+
+def test_over_http_a_client_cancels_by_hanging_up(served):
+    token, seconds = served.token(), unique_seconds()
+
+    async def main():
+        headers = {"Authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(headers=headers, trust_env=False, timeout=60) as http:
+            transport = streamable_http_client(f"{served.url}/mcp", http_client=http)
+            async with Client(transport) as client:
+                sleep = text_of(client, "run_command", command=f"sleep {seconds}", timeout=280)
+                call = asyncio.create_task(sleep)
+                await asyncio.to_thread(eventually, lambda: host_processes(seconds), 120)
+                call.cancel()
+                await asyncio.to_thread(eventually, lambda: not host_processes(seconds))
+                await text_of(client, "reset")
+
+    asyncio.run(main())
+    no_stream = served.http(token).get("/mcp", headers={"Accept": "text/event-stream"})
+    assert (no_stream.status_code, no_stream.headers["Allow"]) == (405, "POST")

@@ -136,6 +136,21 @@ def test_a_preview_needs_its_key_and_has_its_own_origin(served):
             http.get(url)
 
 
+def test_a_preview_passes_on_the_bytes_of_a_websockets_headers(served):
+    listen = (
+        "import socket; server = socket.create_server(('127.0.0.1', 8000)); print('ready'); "
+        "head = server.accept()[0].makefile('rb'); "
+        "print(next(line for line in head if line.startswith(b'x-name')).decode())"
+    )
+    with Room(client=served.client()) as room, httpx2.Client(trust_env=False) as http:
+        output = iter(room.spawn(["python", "-c", listen]))
+        next(output)
+        upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}
+        upgrade |= {"Sec-WebSocket-Key": "A" * 22 + "==", "X-Name": "Zoë".encode()}
+        http.get(room.expose(8000), headers=upgrade, timeout=60)
+        assert "x-name: Zoë" in "".join(output)
+
+
 def test_a_server_that_cannot_start_says_why(served, tmp_path):
     for flags, words in [
         (["--port", served.port], "Cannot listen"),

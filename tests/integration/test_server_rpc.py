@@ -193,6 +193,16 @@ def test_bad_clients_get_clear_errors(served):
             Room(client=client)
 
 
+def test_a_redirect_does_not_take_the_token_elsewhere(servers):
+    elsewhere = servers.start(name="127.0.0.1")
+    location = {"Location": f"ws://{elsewhere.rule}/rpc"}
+    front = servers.start(lambda request: (307, location, b""), name="127.0.0.1")
+    refused = pytest.raises(sandroom.SandroomError, match="status 307")
+    with refused, sandroom.connect(front.url, "made-up") as client:
+        client.rooms()
+    assert front.requests and not elsewhere.requests
+
+
 def test_batches_that_would_race_or_swell(plain):
     socket, room = plain
 

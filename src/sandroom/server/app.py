@@ -46,7 +46,7 @@ class App(ABC):
             *rest.routes(middleware),
             WebSocketRoute("/rpc", self.rpc.serve),
             Route("/rpc", self._not_a_websocket, methods=["GET", "POST"]),
-            Route("/mcp", mcp),
+            Route("/mcp", mcp, methods=["POST"]),  # it has no sessions to stream or to end
             *dashboard.routes(),
             Route("/health", self.health),
             Route("/api", self._show_catalog),

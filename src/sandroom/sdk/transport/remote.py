@@ -72,6 +72,15 @@ def _handshake_error(error: InvalidStatus) -> SandroomError:
         return ConnectionLostError(f"The server answered with status {error.response.status_code}.")
 
 
+class _Connect(connect):
+    """Follows no redirect to another origin, where an older websockets would send the token."""
+
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        origin = urlsplit(self.uri)[:2]
+        target = super().process_redirect(exc)
+        return exc if isinstance(target, str) and urlsplit(target)[:2] != origin else target
+
+
 def _takes_default_wall(op: Operation[Any]) -> bool:
     """Whether it creates a room with no `wall`, and with no snapshot to take one from."""
     spec = getattr(op, "spec", op)
@@ -304,7 +313,7 @@ class Remote:
             writer.cancel()
 
     def _connect(self, query: str) -> connect:
-        return connect(
+        return _Connect(
             self._url + query,
             additional_headers={"Authorization": f"Bearer {self._token}"},
             compression=None,

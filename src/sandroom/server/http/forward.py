@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 import h11
 from starlette.types import Receive, Scope, Send
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.datastructures import Headers
 from websockets.exceptions import WebSocketException
 
 from sandroom.api.errors import SandroomError
@@ -15,6 +16,8 @@ from sandroom.linux.sockets import AsyncSocket
 
 Header = tuple[bytes, bytes]
 _HOP_BY_HOP = {b"connection", b"keep-alive", b"upgrade", b"te", b"trailer", b"expect"}
+# websockets takes headers as text. It encodes that as Latin-1 from version 17, and before as UTF-8.
+_HEADER_CODEC = "latin-1" if b"\xe9" in Headers(a="\xe9").serialize() else "utf-8"
 _MAX_MESSAGE = 16 << 20
 
 
@@ -110,7 +113,7 @@ async def _websocket(
     async with connect(
         (b"ws://" + dict(scope["headers"])[b"host"] + target).decode("latin-1"),
         sock=target_socket,
-        additional_headers=[(name.decode(), value.decode("latin-1")) for name, value in passed],
+        additional_headers=[(name.decode(), value.decode(_HEADER_CODEC)) for name, value in passed],
         subprotocols=scope["subprotocols"] or None,
         user_agent_header=None,
         compression=None,

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from msgspec import Meta, Struct
 from starlette.requests import Request
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from sandroom.api import wire
 from sandroom.api.specs import RoomSpec
-from sandroom.server.http.replies import token_of
+from sandroom.server.http.replies import read_body, token_of, while_connected
 from sandroom.server.mcp.workbench import Workbench, label_of
 from sandroom.server.middleware.calls import Middleware
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 _MAX_WORKBENCHES = 256  # a room that is forgotten here ends with its lifetime
+_MAX_BODY = 4 << 20  # the library's own limit
+# From this version of the protocol on, a client cancels a call by hanging up.
+_CANCELS_BY_HANGING_UP = "2026-07-28"
 
 
 class _Query(Struct, forbid_unknown_fields=True):
@@ -34,9 +37,14 @@ def _new_manager(spec: RoomSpec) -> "StreamableHTTPSessionManager":
     from sandroom.server.mcp.tools import mcp_server
 
     server = mcp_server(spec, lambda context: context.request.scope["workbench"])  # type: ignore[union-attr]
-    return StreamableHTTPSessionManager(
-        server, json_response=True, stateless=True, json_cancel_on_disconnect=True
-    )
+    return StreamableHTTPSessionManager(server, json_response=True, stateless=True)
+
+
+def _replaying(body: bytes) -> Receive:
+    """Gives a body that has been read already, and then waits until it is cancelled."""
+    messages: asyncio.Queue[Message] = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": body})
+    return messages.get
 
 
 class McpEndpoint:
@@ -72,7 +80,7 @@ class McpEndpoint:
             await asyncio.Future()  # until the server stops
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
+        request = Request(scope, receive)
         who = await self._middleware.identities.of(token_of(request))
         self._middleware.identities.check_rate(who.caller)
         query = wire.convert(dict(request.query_params), _Query)
@@ -86,4 +94,7 @@ class McpEndpoint:
             del workbenches[next(iter(workbenches))]
         self._is_wanted.set()
         manager = await asyncio.shield(self._manager)
-        await manager.handle_request(scope, receive, send)
+        if request.headers.get("mcp-protocol-version", "") < _CANCELS_BY_HANGING_UP:
+            return await manager.handle_request(scope, receive, send)
+        body = await read_body(request, _MAX_BODY)
+        await while_connected(request, manager.handle_request(scope, _replaying(body), send))
