@@ -1633,6 +1633,7 @@ export interface HealthCheck {
 export interface LoginInput {
   username: string;
   password: string;
+  identity_token?: string;
 }
 export interface ImageConfigInput {
   env?: {

@@ -28,6 +28,8 @@ ALLOWED_SKIPS = ("this account has no range of ids", "this account has no cgroup
 
 
 def pytest_sessionstart(session):
+    # No test may read the developer's own logins, or run their credential helpers.
+    os.environ["DOCKER_CONFIG"] = "/nonexistent"
     if "TEST_CACHES" not in os.environ:  # the workers start later, and so inherit it
         os.environ["TEST_CACHES"] = folder = tempfile.mkdtemp(prefix="sandroom-caches-")
         session.config.add_cleanup(lambda: garbage.discard(Path(folder)))

@@ -9,6 +9,7 @@ import os
 import tarfile
 import time
 from pathlib import Path
+from urllib.parse import parse_qsl
 
 import httpx2
 import msgspec
@@ -22,7 +23,7 @@ from support.images import Blobs, busybox_layer, call, entry, layout, registry, 
 from support.server import Served
 
 import sandroom
-from sandroom import Image, ImageError, Limits, Network, Room
+from sandroom import AsyncRoom, Image, ImageError, Limits, Network, Room
 from sandroom.api import images as model
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import images as ops
@@ -180,6 +181,140 @@ def test_a_redirect_is_followed_without_the_login(push, front):
     stranger = front(tls=True, authority=trustme.CA())
     with pytest.raises(ImageError, match="certificate verify failed"):
         Image.from_registry(f"{stranger.address}/moved:v1").build()
+
+
+@pytest.fixture
+def docker_login(tmp_path, monkeypatch):
+    """Writes the caller's login file. The helper `test` knows the login, and counts its runs."""
+    (folder := tmp_path / "docker").mkdir()
+    answer = json.dumps({"Username": "bot", "Secret": "made-up"})
+    helper = folder / "docker-credential-test"
+    helper.write_text(f"#!/bin/sh\necho >> {folder}/runs; echo '{answer}'")
+    helper.chmod(0o755)
+    monkeypatch.setenv("DOCKER_CONFIG", str(folder))
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+
+    def write(**file):
+        (folder / "config.json").write_text(json.dumps(file))
+        return folder
+
+    return write
+
+
+def needs_login(request, body):
+    if request.headers["Authorization"] != BASIC:
+        return 401, {"WWW-Authenticate": 'Basic realm="t"'}, b""
+    return None
+
+
+def test_dockers_logins_serve_a_dockerfile(push, front, docker_login, tmp_path):
+    texts = push("base:v1", busybox_layer())[0], push("part:v1")[0]
+    first, second = front(needs_login), front(needs_login)
+    docker_login(auths={first.address: {"auth": BASIC[6:]}}, credHelpers={second.address: "test"})
+    (tmp_path / "Dockerfile").write_text(
+        f"FROM {first.address}/base:v1\nCOPY --from={second.address}/part:v1 /text /part"
+    )
+    with Room(image=Image.from_dockerfile(tmp_path)) as room:
+        assert (room.read_file("/text"), room.read_file("/part")) == texts
+    with pytest.raises(ForbiddenError, match="may not pull"):  # a stated login is the only one
+        Image.from_registry(f"{first.address}/part:v1", username="bot", password="no").build()
+    stranger = front(needs_login)
+    with pytest.raises(ForbiddenError, match="needs a login"):
+        Image.from_registry(f"{stranger.address}/part:v1").build()
+    assert not any(request.headers["Authorization"] for request in stranger.requests)
+
+
+def test_a_helper_is_needed_only_once_a_registry_refuses(push, front, docker_login):
+    push("helped:v1")
+    runs = docker_login(credsStore="test") / "runs"
+    Image.from_registry(f"{front().address}/helped:v1").build()
+    assert not runs.exists()
+    private = Image.from_registry(f"{front(needs_login).address}/helped:v1")
+    assert private.build() == private.build() and runs.read_text() == "\n"
+    docker_login(credsStore="absent-in-tests")
+    with pytest.raises(ForbiddenError, match=r"needs a login\. .*-absent-in-tests is not on PATH"):
+        private.build(rebuild=True)
+
+
+def test_all_who_wait_for_a_private_image_get_it(push, front, docker_login):
+    text, server = push("crowd:v1")[0], front(needs_login)
+    docker_login(credsStore="test")
+
+    async def read():
+        async with AsyncRoom(image=Image.from_registry(f"{server.address}/crowd:v1")) as room:
+            return await room.read_file("/text")
+
+    async def main():
+        return await asyncio.gather(read(), read(), read())
+
+    assert asyncio.run(main()) == [text] * 3
+    assert sum("/blobs/" in request.path for request in server.requests) == 2
+
+
+@pytest.mark.parametrize("status", [403, 404, 429])
+def test_an_identity_token_is_tried_after_any_refusal(push, front, servers, docker_login, status):
+    push("oauth:v1")
+    elsewhere = servers.start(name="127.0.0.1")
+
+    def issue(request):
+        form = dict(parse_qsl(request.body.decode()))
+        if request.method == "GET":
+            return b'{"token": "anonymous"}'
+        assert (form["grant_type"], form["scope"]) == ("refresh_token", "repository:oauth:pull")
+        answers = {
+            "good": b'{"access_token": "member"}',
+            "moved": (307, {"Location": elsewhere.url}, b""),
+        }
+        return answers.get(form["refresh_token"], (400, {}, b""))
+
+    issuer = servers.start(issue, name="127.0.0.1")
+
+    def guard(request, body):
+        if not request.headers["Authorization"]:
+            return 401, {"WWW-Authenticate": f'Bearer realm="{issuer.url}/token"'}, b""
+        return request.headers["Authorization"] != "Bearer member" and (status, {}, b"")
+
+    def pull(token):
+        docker_login(auths={server.address: {"identitytoken": token}})
+        return Image.from_registry(f"{server.address}/oauth:v1").build(rebuild=True)
+
+    server = front(guard)
+    assert pull("good").base == "own"
+    if status == 403:
+        with pytest.raises(ForbiddenError, match="may not pull"):
+            pull("stale")
+        with pytest.raises(ImageError, match="token"):
+            pull("moved")
+        assert [(request.method, request.body) for request in elsewhere.requests] == [("GET", b"")]
+
+
+def test_a_server_uses_only_the_callers_login(push, front, docker_login, new_home, monkeypatch):
+    text, locked = push("library/theirs:v1")[0], front(needs_login)
+    callers = docker_login(auths={locked.address: LOGIN})
+    monkeypatch.setenv("SANDROOM_REGISTRY", locked.address)
+    image = Image.from_registry("theirs:v1")
+    with Served() as server:  # which has the same file, as its operator's
+        tokens = [server.token(allow=(locked.address,)) for _ in range(2)]
+        ann, bob = map(server.client, tokens)
+        with Room(image=image, client=ann) as room:
+            assert room.read_file("/text") == text
+        monkeypatch.setenv("DOCKER_CONFIG", str(callers / "absent"))
+        with pytest.raises(ForbiddenError, match="needs a login"):
+            image.build(client=bob)
+        with pytest.raises(sandroom.NotFoundError):
+            Room(image=image.build(client=ann).id, client=bob)
+        monkeypatch.setenv("DOCKER_CONFIG", str(callers))
+        locked.requests.clear()
+        image.build(client=bob)
+        assert sum("/blobs/" in request.path for request in locked.requests) == 2
+        written = [
+            Path(server._log.name).read_text(),
+            server.http(tokens[0]).get("/api/events").text,
+        ]
+    for pattern in ("depot/*/*/*.json", "runs/*/journal*", "store/*.db*"):
+        written += [path.read_text("latin-1") for path in new_home.glob(pattern)]
+    assert "image.pull" in written[1]
+    assert not any("made-up" in text or BASIC[6:] in text for text in written)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from typing import IO, TypeVar
 import httpx2
 import msgspec
 
-from sandroom.api.errors import ForbiddenError, ImageError, NotFoundError
+from sandroom.api.errors import ForbiddenError, ImageError, NotFoundError, SandroomError
 from sandroom.api.operations.images import Login
 from sandroom.api.rules import WEB_PORTS
 from sandroom.api.settings import printable
@@ -41,6 +41,10 @@ class _Token(msgspec.Struct):
 
 
 class _RegistryBusy(httpx2.TransportError):
+    pass
+
+
+class _RateLimited(_RegistryBusy):
     pass
 
 
@@ -113,24 +117,30 @@ class Registry:
         self._reference = reference
         self._root = httpx2.URL(f"https://{reference.registry}/v2/")
         self._authorization = ""
+        self._login = login
         self._basic = ""
         if login:
             pair = f"{login.username}:{login.password}".encode()
             self._basic = f"Basic {base64.b64encode(pair).decode()}"
 
-    async def _send(self, url: httpx2.URL, authorization: str) -> tuple[httpx2.Response, bool]:
-        """Sends a GET and follows redirects. Also returns whether they left the first origin.
+    async def _send(
+        self, url: httpx2.URL, authorization: str, form: dict[str, str] | None = None
+    ) -> tuple[httpx2.Response, bool]:
+        """Sends a GET, or posts a form, and follows redirects.
 
-        `authorization` is never sent to another origin.
+        Also returns whether they left the first origin. Neither `authorization` nor `form` is ever
+        sent to another origin.
         """
         origin = (url.scheme, url.host, url.port)
         for _ in range(_MAX_REDIRECTS + 1):
             check_route(self._root, url)
             headers = {"Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*"]), "User-Agent": "sandroom"}
             has_left = (url.scheme, url.host, url.port) != origin
-            if authorization and not has_left:
+            if has_left:  # for good, so that the other origin cannot choose where they go
+                authorization, form = "", None
+            if authorization:
                 headers["Authorization"] = authorization
-            request = httpx2.Request("GET", url, headers=headers)
+            request = httpx2.Request("POST" if form else "GET", url, headers=headers, data=form)
             request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT).as_dict()
             if self._policy and not self._policy.host_access:
                 await enforce_policy(self._policy, request)
@@ -141,12 +151,18 @@ class Registry:
             url = url.join(response.headers["Location"])
         raise ImageError(f"{self._reference.registry} redirects without end.", _RETRY_HINT)
 
-    def _access_denied(self) -> ForbiddenError:
-        return ForbiddenError(
-            f"{self._reference} does not exist, or "
-            + ("this login may not pull it." if self._basic else "needs a login."),
-            "Check the name, and username= and password= (or --username).",
+    def _refusal(self, error: SandroomError) -> SandroomError:
+        """Marks an error that a login might avoid, so that the caller can look for one."""
+        vars(error)["refused"] = str(self._reference)
+        return error
+
+    def _access_denied(self) -> SandroomError:
+        cause = "this login may not pull it" if self._login else "needs a login"
+        hint = (
+            f"Check the name. Log in to {self._reference.registry} with `docker login`, or pass "
+            "username= and password= (or --username)."
         )
+        return self._refusal(ForbiddenError(f"{self._reference} does not exist, or {cause}.", hint))
 
     async def _log_in(self, challenge: str) -> None:
         """Answers a WWW-Authenticate challenge, with the login or with a token got for it."""
@@ -158,9 +174,15 @@ class Registry:
         query = {"scope": f"repository:{self._reference.repository}:pull"}
         if "service" in asked:
             query["service"] = asked["service"]
-        realm = httpx2.URL(asked["realm"]).copy_merge_params(query)
-        response, _ = await self._send(realm, self._basic)
+        realm = httpx2.URL(asked["realm"])
+        if refresh_token := self._login and self._login.identity_token:
+            grant = {"grant_type": "refresh_token", "refresh_token": refresh_token}
+            response, _ = await self._send(realm, "", query | grant | {"client_id": "sandroom"})
+        else:
+            response, _ = await self._send(realm.copy_merge_params(query), self._basic)
         try:
+            if refresh_token and response.status_code == 400:  # OAuth 2's answer to a bad token
+                raise self._access_denied()
             self._check_status(response, "its token")
             found = oci.decode(await _read(response), _Token, "The registry's token")
         finally:
@@ -175,9 +197,12 @@ class Registry:
         if status in (401, 403):
             raise self._access_denied()
         if status == 404 and what == "its manifest":
-            raise NotFoundError(f"There is no image {self._reference}.", "Check its name and tag.")
+            # Some registries hide a private image in this way.
+            message = f"There is no image {self._reference}."
+            raise self._refusal(NotFoundError(message, "Check its name and tag."))
         if status in (429, 500, 502, 503, 504):
-            raise _RegistryBusy(f"it answers {status} {response.reason_phrase:.40} for {what}")
+            kind = _RateLimited if status == 429 else _RegistryBusy
+            raise kind(f"it answers {status} {response.reason_phrase:.40} for {what}")
         if status != 200:
             raise ImageError(
                 f"{self._reference}: the registry answers {status} for {what}.", _RETRY_HINT
@@ -208,9 +233,12 @@ class Registry:
                 )
                 if attempt == _ATTEMPTS or not is_transient:
                     cause = printable(str(error) or "no answer")[:300]
-                    raise ImageError(
+                    failed = ImageError(
                         f"{self._reference} cannot be pulled: {cause}.", _RETRY_HINT
-                    ) from None
+                    )
+                    if isinstance(error, _RateLimited):  # a login often has a higher limit
+                        self._refusal(failed)
+                    raise failed from None
             await asyncio.sleep(attempt / 4)
         raise AssertionError
 

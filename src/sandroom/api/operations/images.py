@@ -39,11 +39,12 @@ class Layer(Struct, frozen=True, forbid_unknown_fields=True):
     uncompressed: Digest
 
 
-class Login(Struct, frozen=True, forbid_unknown_fields=True):
+class Login(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """For one pull. It is never stored."""
 
     username: str
     password: str
+    identity_token: str = ""  # an OAuth 2 refresh token, which is used in place of the password
 
     def __repr__(self) -> str:
         return f"Login({self.username!r}, <hidden>)"
@@ -66,7 +67,10 @@ class BuildImage(Operation[Built], frozen=True, kw_only=True):
 
 
 class PullImage(Operation[ImageInfo], frozen=True, kw_only=True):
-    """Get an image from an OCI registry, unless that reference was pulled before."""
+    """Get an image from an OCI registry, unless that reference was pulled before.
+
+    If the registry refuses, and a login might help, the error's `refused` is the full reference.
+    """
 
     scope, route = "images", "POST /api/images/pull"
     reference: str

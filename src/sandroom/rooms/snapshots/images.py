@@ -43,8 +43,7 @@ class _Failure(msgspec.Struct):
 
     attempt: str
     code: str
-    message: str
-    hint: str
+    attributes: dict[str, object]  # the error's message and hint, and whatever else it has
 
 
 def _raise_failure(lock: int, attempt: str) -> None:
@@ -55,7 +54,9 @@ def _raise_failure(lock: int, attempt: str) -> None:
         return
     for kind in _SHARED_FAILURES:
         if (kind.code, attempt) == (left.code, left.attempt):
-            raise kind(left.message, left.hint)
+            error = kind(str(left.attributes["message"]))
+            vars(error).update(left.attributes)
+            raise error
 
 
 def _named(catalog: Catalog, tenant: str) -> Iterator[Record]:
@@ -144,12 +145,12 @@ class Images:
                     yield
                 except _SHARED_FAILURES as error:
                     if type(error) in _SHARED_FAILURES:  # not a subclass, such as a missing upload
-                        failure = _Failure(attempt, error.code, error.message, error.hint)
+                        failure = _Failure(attempt, error.code, vars(error))
                     raise
                 finally:
                     path.unlink(missing_ok=True)  # first, so that a later try starts afresh
                     if failure:
-                        with suppress(OSError, UnicodeError):  # then each waiter tries for itself
+                        with suppress(OSError, UnicodeError, TypeError):  # then each tries alone
                             os.write(lock, msgspec.msgpack.encode(failure))
                 return
 

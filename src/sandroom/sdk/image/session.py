@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 
-from sandroom.api.errors import ConflictError, ImageError
+from sandroom.api.errors import ConflictError, ImageError, SandroomError
 from sandroom.api.images import HOST, AnyStep, ImageInfo
 from sandroom.api.limits import Limits
 from sandroom.api.operations import images as ops
@@ -74,5 +74,22 @@ class BuildSession:
         )
 
     async def pull(self, reference: str, login: ops.Login | None = None) -> ImageInfo:
+        """Without `login`, Docker's is looked for, but only once the registry has refused.
+
+        So a public or cached image runs no credential helper, and sends a server no secret.
+        """
         op = ops.PullImage(reference=reference, login=login, refresh=self._rebuild)
-        return await self.link.call(op, show_progress)
+        try:
+            return await self.link.call(op, show_progress)
+        except SandroomError as error:
+            if login or not (refused := getattr(error, "refused", "")):
+                raise
+            from sandroom.sdk.image.logins import LoginError, find_login
+
+            try:
+                login = await self.link.offload(find_login, reference, refused)
+            except LoginError as cause:
+                raise type(error)(f"{error.message} {cause.message}", cause.hint) from None
+            if not login:
+                raise
+        return await self.pull(refused, login)  # in full, so that the login can go nowhere else
