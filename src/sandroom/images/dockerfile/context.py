@@ -85,7 +85,13 @@ class Context:
                 f"{self._name(path)} is a symlink that leads out of the context",
                 "Copy the file into the context.",
             )
-        return real.exists() and not self.is_ignored(path) and not self.is_ignored(real)
+        # realpath gives up at a name that is too long for it, where the kernel goes on. So the two
+        # must be seen to agree, and `real` to have no symlink left.
+        try:
+            is_resolved = path.samefile(real) and real == real.resolve(strict=True)
+        except (OSError, RuntimeError):
+            return False
+        return is_resolved and not self.is_ignored(path) and not self.is_ignored(real)
 
     def find(self, source: str) -> list[Path]:
         """Returns the paths that a source of COPY or ADD matches."""

@@ -1,5 +1,6 @@
 """Builds a Dockerfile by translating each stage into the engine's build steps."""
 
+import io
 import itertools
 import posixpath
 import re
@@ -45,14 +46,19 @@ def _check_step(step: model.Configure) -> None:
 class Build:
     """One build of a Dockerfile. The constructor blocks to read the file.
 
-    Only the stages that the target needs are built.
+    Only the stages that the target needs are built. `inline` takes the place of the file's text.
     """
 
     def __init__(
-        self, path: Path, context: Path, args: Mapping[str, str], network: Network
+        self,
+        path: Path,
+        context: Path,
+        args: Mapping[str, str],
+        network: Network,
+        inline: str | None = None,
     ) -> None:
         with host_errors():
-            with path.open("rb") as file:
+            with path.open("rb") if inline is None else io.BytesIO(inline.encode()) as file:
                 self.file = syntax.parse(file.read(syntax.MAX_SIZE + 1), path.name)
             self.context = Context(context, path)
         self.args = args
@@ -100,7 +106,7 @@ class Build:
                     raise Malformed(f"two stages are called {name}")
                 self._names.append(name)
 
-    def _check_args(self) -> None:
+    def check_args(self) -> None:
         """Refuses a build argument that no ARG declares, so that a typo is not ignored."""
         declared = set()
         for instruction in itertools.chain(self.file.arguments, *self.file.stages):
@@ -114,7 +120,6 @@ class Build:
             )
 
     async def run(self, session: BuildSession, target: str | None) -> ImageInfo:
-        self._check_args()
         self._read_from_lines(await session.architecture())
         if target is None:
             return (await self._stage(session, len(self._names) - 1))[0]

@@ -137,6 +137,7 @@ class Image:
             from sandroom.sdk.image.dockerfile import Build
 
             build = await session.link.offload(Build, file, folder, values, rules)
+            build.check_args()
             return await build.run(session, target)
 
         return cls._from(base)

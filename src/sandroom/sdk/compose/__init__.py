@@ -1,0 +1,1 @@
+"""Reads compose files on the caller's side."""

@@ -1,0 +1,65 @@
+"""Decides which of the caller's files a compose file may use."""
+
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+
+from sandroom.api.errors import SandroomError
+from sandroom.api.toml_files import read_text
+from sandroom.sdk.compose.problems import BadValue, Refused
+
+_MAX_PATH = 4096
+_HOW_TO_ALLOW = "To allow it, name it in allow_paths= or SANDROOM_COMPOSE_ALLOW_PATHS."
+
+
+def join(folder: str, path: str) -> str:
+    """Makes a path absolute as Compose does: ~ is the home, and .. takes a name off the text."""
+    if path == "~" or path.startswith("~/"):
+        path = os.path.expanduser(path)
+    return os.path.normpath(os.path.join(folder, path))
+
+
+def real_path(path: str) -> Path:
+    """Resolves every symlink in an absolute, normalised path, whose last names need not exist.
+
+    Unless it is strict, realpath gives up at a loop or a long name, and returns a path that still
+    has symlinks in it.
+    """
+    if len(path) > _MAX_PATH:
+        raise BadValue("The path is too long.")
+    existing = Path(path)
+    while not os.path.lexists(existing):
+        existing = existing.parent
+    try:
+        return Path(os.path.realpath(existing, strict=True), Path(path).relative_to(existing))
+    except OSError as error:
+        raise BadValue(f"{path} cannot be followed: {error.strerror}.") from None
+    except RecursionError:
+        raise BadValue(f"{path} leads through too many symlinks.") from None
+
+
+class Access:
+    def __init__(self, allowed: Iterable[str]) -> None:
+        self._allowed = [Path(os.path.realpath(path)) for path in allowed]
+
+    def check(self, path: str) -> str:
+        """Returns where the path really leads, if the compose file may use that."""
+        real = real_path(path)
+        if not any(real.is_relative_to(allowed) for allowed in self._allowed):
+            subject = path if str(real) == path else f"{path} leads to {real}, which"
+            raise Refused(f"{subject} is outside the project's folder. {_HOW_TO_ALLOW}")
+        if os.path.exists(real) and real not in self._allowed:
+            mode = real.stat().st_mode
+            if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
+                raise Refused(f"{path} is a socket, a device or a pipe. {_HOW_TO_ALLOW}")
+        return str(real)
+
+    def read(self, path: str) -> str:
+        real = self.check(path)
+        if not os.path.isfile(real):
+            raise BadValue(f"There is no file {path}.")
+        try:
+            return read_text(Path(real))
+        except SandroomError as error:
+            raise BadValue(error.message) from None
