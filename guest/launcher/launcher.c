@@ -30,13 +30,16 @@ static int exit_code_of(pid_t child) {
     return waitpid(child, &status, 0) == child && WIFEXITED(status) ? WEXITSTATUS(status) : 1;
 }
 
-/* Makes a user namespace and waits, so that the host can map its ids and keep it open. */
-static int hold(char **unused) {
+/* Tells the host that the steps so far are done, and waits, so that it can open the namespaces. */
+static int wait_for_host(char **unused) {
     char byte;
     (void)unused;
-    if (unshare(CLONE_NEWUSER) || write(1, "", 1) < 0) return -1;
+    if (write(1, "", 1) < 0) return -1;
     exit(read(0, &byte, 1) < 0);
 }
+
+/* Makes a user namespace and waits, so that the host can map its ids and keep it open. */
+static int hold(char **unused) { return unshare(CLONE_NEWUSER) || wait_for_host(unused); }
 
 static int enter_users(char **args) { return setns(atoi(args[0]), CLONE_NEWUSER) || close(atoi(args[0])); }
 
@@ -49,7 +52,7 @@ static int enter_pids(char **args) {
     exit(exit_code_of(child));
 }
 
-/* Enters the network namespace of the process that the descriptor names. */
+/* Enters the network namespace that the descriptor names, or that of the process which it names. */
 static int enter_network(char **args) { return setns(atoi(args[0]), CLONE_NEWNET); }
 
 static int private_mounts(char **unused) {
@@ -140,6 +143,12 @@ static int new_network(char **args) {
            write_text("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0");
 }
 
+/* Enters a new network namespace, in which not even the loopback is up. */
+static int new_bare_network(char **unused) {
+    (void)unused;
+    return unshare(CLONE_NEWNET);
+}
+
 static const struct step steps[] = {
     {"hold", 0, hold},           {"write", 2, write_step},         {"enter-users", 1, enter_users},
     {"enter-pids", 1, enter_pids}, {"private-mounts", 0, private_mounts}, {"reopen", 2, reopen},
@@ -148,7 +157,7 @@ static const struct step steps[] = {
     {"mkdir", 3, make_folder},   {"bind", 2, bind_fd},             {"attach", 2, attach},
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
     {"new-user", 0, new_user},   {"new-network", 1, new_network}, {"devices", 2, make_devices},
-    {"limit-processes", 1, limit_processes},
+    {"limit-processes", 1, limit_processes}, {"new-bare-network", 0, new_bare_network}, {"wait", 0, wait_for_host},
     {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
 };
 

@@ -1,4 +1,4 @@
-/* Relays sockets of the room's loopback as streams, for walls that cannot pass the host a descriptor.
+/* Relays sockets of the room's network as streams, for walls that cannot pass the host a descriptor.
  *
  * STARTED says that a socket is connected, and SYNC that its peer has finished sending. */
 #include <errno.h>
@@ -27,14 +27,16 @@ union address {
     struct sockaddr_in6 v6;
 };
 
-/* Fills in the port of the loopback that a frame names, and returns the size of that address. */
+/* Fills in the address that a frame names, and returns its size. The first word is a port. A second is
+ * an IPv4 address, in place of the loopback's. */
 static socklen_t address_in(const struct frame *frame, union address *address) {
     in_port_t port = htons((uint16_t)frame_word(frame, 0));
     if (frame->argument & IPV6) {
         address->v6 = (struct sockaddr_in6){.sin6_family = AF_INET6, .sin6_port = port, .sin6_addr = IN6ADDR_LOOPBACK_INIT};
         return sizeof address->v6;
     }
-    address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = port, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    uint32_t host = frame_word(frame, 1) ? frame_word(frame, 1) : INADDR_LOOPBACK;
+    address->v4 = (struct sockaddr_in){.sin_family = AF_INET, .sin_port = port, .sin_addr = {htonl(host)}};
     return sizeof address->v4;
 }
 

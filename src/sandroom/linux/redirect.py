@@ -1,35 +1,32 @@
 """Builds the kernel messages that send a room's outgoing TCP to one listener. Does no I/O.
 
-The room keeps its loopback as its only interface. It gets a default route through that, and a NAT
-rule that redirects each connection to a foreign address. The listener learns the address from
-SO_ORIGINAL_DST. None of this enforces anything: without it, the room has no route at all.
+The room gets a default route through its loopback, and a NAT rule that redirects each connection
+to a foreign address. The listener learns the address from SO_ORIGINAL_DST. None of this enforces
+anything: without it, the room has no route but those of its private networks.
 
-The results are steps for guest/launcher and guest/boot, so no `ip` or `nft` program is needed.
+`private` is always the room's addresses on those networks, whose traffic is left alone.
 """
 
 import socket
 import struct
+from collections.abc import Sequence
+from ipaddress import IPv4Address, IPv4Interface, IPv4Network
 from typing import Literal
 
+from sandroom.linux import netlink
+from sandroom.linux.netlink import Steps, attributes, message
+
 IpVersion = Literal[4, 6]
-Steps = list[object]
+Private = Sequence[IPv4Interface]
 
 # Without an address besides 127.0.0.1, getaddrinfo with AI_ADDRCONFIG finds no IPv4 address.
 OWN_ADDRESS = "198.18.0.1"
 PORTS: dict[IpVersion, int] = {4: 31282, 6: 31283}  # of the listener, on 127.0.0.1 or ::1
 
-_OWN = socket.inet_aton(OWN_ADDRESS)
+_OWN = IPv4Address(OWN_ADDRESS)
 _FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
-_LOOPBACK = struct.pack("=I", 1)  # its interface index
+_LOOPBACK, _NETSTACK_ETH0 = 1, 2  # their interface indexes
 _TCP = bytes([socket.IPPROTO_TCP])
-
-# From linux/netlink.h and linux/rtnetlink.h.
-_NETLINK_ROUTE, _NETLINK_NETFILTER = 0, 12
-_REQUEST, _REPLACE, _CREATE, _APPEND = 0x1, 0x100, 0x400, 0x800
-_NESTED = 0x8000
-_NEW_ADDRESS, _IFA_ADDRESS, _IFA_LOCAL = 20, 1, 2
-_NEW_ROUTE, _RTA_OIF, _RTA_PREFSRC = 24, 4, 7
-_MAIN_TABLE, _STATIC, _LINK_SCOPE, _UNICAST, _LOCAL = 254, 4, 253, 1, 2
 
 # From linux/netfilter/nf_tables.h. Each attribute's number is given where it is used.
 _NFTABLES, _BATCH_BEGIN, _BATCH_END = 10, 16, 17
@@ -48,77 +45,45 @@ _HOOKS = {
     "filter": (_INPUT, _FORWARD, _OUTPUT),
 }
 _PORT_IS_SPECIFIED = 2
-
-
-def _attributes(values: dict[int, "bytes | str | int | list[bytes]"]) -> bytes:
-    """Encodes netlink attributes. A number is big-endian, as in nftables, and a list is nested."""
-    encoded = b""
-    for kind, value in values.items():
-        if isinstance(value, list):
-            kind, value = kind | _NESTED, b"".join(value)
-        elif isinstance(value, str):
-            value = value.encode() + b"\0"
-        elif isinstance(value, int):
-            value = struct.pack("!i", value)
-        encoded += struct.pack("=HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
-    return encoded
-
-
-def _message(kind: int, flags: int, body: bytes) -> bytes:
-    return struct.pack("=IHHII", 16 + len(body), kind, _REQUEST | flags, 0, 0) + body
-
-
-def _address(prefix_length: int) -> bytes:
-    head = bytes([socket.AF_INET, prefix_length, 0, 0]) + _LOOPBACK
-    body = head + _attributes({_IFA_LOCAL: _OWN, _IFA_ADDRESS: _OWN})
-    return _message(_NEW_ADDRESS, _CREATE | _REPLACE, body)
-
-
-def _default_route(version: IpVersion) -> bytes:
-    # IPv6 takes any other type of route through the loopback to mean "unreachable".
-    kind = _UNICAST if version == 4 else _LOCAL
-    head = struct.pack(
-        "8BI", _FAMILIES[version], 0, 0, 0, _MAIN_TABLE, _STATIC, _LINK_SCOPE, kind, 0
-    )
-    source = _attributes({_RTA_PREFSRC: _OWN}) if version == 4 else b""
-    body = head + _attributes({_RTA_OIF: _LOOPBACK}) + source
-    return _message(_NEW_ROUTE, _CREATE | _REPLACE, body)
+_ANYWHERE = IPv4Network("0.0.0.0/0")
 
 
 def _expression(name: str, data: bytes = b"") -> bytes:
-    return _attributes({1: [_attributes({1: name, 2: [data]})]})
+    return attributes({1: [attributes({1: name, 2: [data]})]})
 
 
 def _compare(value: bytes, *, equal: bool = True) -> bytes:
-    data = _attributes({1: _REGISTER, 2: 0 if equal else 1, 3: [_attributes({1: value})]})
+    data = attributes({1: _REGISTER, 2: 0 if equal else 1, 3: [attributes({1: value})]})
     return _expression("cmp", data)
 
 
 def _meta_is(key: int, value: bytes, *, equal: bool = True) -> bytes:
-    return _expression("meta", _attributes({1: _REGISTER, 2: key})) + _compare(value, equal=equal)
+    return _expression("meta", attributes({1: _REGISTER, 2: key})) + _compare(value, equal=equal)
 
 
 def _header_has(header: int, offset: int, value: bytes) -> bytes:
-    load = _attributes({1: _REGISTER, 2: header, 3: offset, 4: len(value)})
+    load = attributes({1: _REGISTER, 2: header, 3: offset, 4: len(value)})
     return _expression("payload", load) + _compare(value)
 
 
 def _verdict(code: int) -> bytes:
-    verdict = _attributes({2: [_attributes({1: code})]})
-    return _expression("immediate", _attributes({1: _VERDICT_REGISTER, 2: [verdict]}))
+    verdict = attributes({2: [attributes({1: code})]})
+    return _expression("immediate", attributes({1: _VERDICT_REGISTER, 2: [verdict]}))
 
 
 def _redirect_to(port: bytes) -> bytes:
-    load = _expression("immediate", _attributes({1: _REGISTER, 2: [_attributes({1: port})]}))
-    return load + _expression("redir", _attributes({1: _REGISTER}))
+    load = _expression("immediate", attributes({1: _REGISTER, 2: [attributes({1: port})]}))
+    return load + _expression("redir", attributes({1: _REGISTER}))
 
 
-def _chains(version: IpVersion) -> dict[tuple[str, int], list[bytes]]:
+def _chains(version: IpVersion, private: Private) -> dict[tuple[str, int], list[bytes]]:
     """Gives the rules of each output chain, by its type and priority."""
     port = struct.pack("!H", PORTS[version])
-    is_tcp, is_on_loopback = _meta_is(_META_L4PROTO, _TCP), _meta_is(_META_OIF, _LOOPBACK)
+    is_tcp = _meta_is(_META_L4PROTO, _TCP)
+    is_on_loopback = _meta_is(_META_OIF, netlink.native(_LOOPBACK))
     if version == 4:
-        own = [_header_has(_NETWORK_HEADER, 16, prefix) for prefix in (b"\x7f", _OWN)]
+        prefixes = [b"\x7f", _OWN.packed, *(address.packed for address in private)]
+        own = [_header_has(_NETWORK_HEADER, 16, prefix) for prefix in prefixes]
     else:
         own = [_header_has(_NETWORK_HEADER, 24, socket.inet_pton(socket.AF_INET6, "::1"))]
     return {
@@ -134,43 +99,50 @@ def _chains(version: IpVersion) -> dict[tuple[str, int], list[bytes]]:
     }
 
 
-def _nftables(version: IpVersion) -> bytes:
+def _nftables(version: IpVersion, private: Private) -> bytes:
     def command(kind: int, attributes: bytes) -> bytes:
         head = bytes([_FAMILIES[version], 0, 0, 0])
-        return _message(_NFTABLES << 8 | kind, _CREATE | _APPEND, head + attributes)
+        return message(_NFTABLES << 8 | kind, netlink.CREATE | netlink.APPEND, head + attributes)
 
-    batch = command(_NEW_TABLE, _attributes({1: _TABLE}))
-    for (kind, priority), rules in _chains(version).items():
-        hook = _attributes({1: _OUTPUT, 2: priority})
-        batch += command(_NEW_CHAIN, _attributes({1: _TABLE, 3: kind, 4: [hook], 7: kind}))
+    batch = command(_NEW_TABLE, attributes({1: _TABLE}))
+    for (kind, priority), rules in _chains(version, private).items():
+        hook = attributes({1: _OUTPUT, 2: priority})
+        batch += command(_NEW_CHAIN, attributes({1: _TABLE, 3: kind, 4: [hook], 7: kind}))
         for rule in rules:
-            batch += command(_NEW_RULE, _attributes({1: _TABLE, 2: kind, 4: [rule]}))
+            batch += command(_NEW_RULE, attributes({1: _TABLE, 2: kind, 4: [rule]}))
     subsystem = struct.pack("!HH", 0, _NFTABLES)
-    return _message(_BATCH_BEGIN, 0, subsystem) + batch + _message(_BATCH_END, 0, subsystem)
+    return message(_BATCH_BEGIN, 0, subsystem) + batch + message(_BATCH_END, 0, subsystem)
 
 
-def linux_steps(version: IpVersion) -> Steps:
+def linux_steps(version: IpVersion, private: Private = ()) -> Steps:
     """Lists the steps for a Linux kernel. The route comes last, so that it never lacks the rule."""
-    routing = (_address(32) if version == 4 else b"") + _default_route(version)
-    rules: Steps = ["netlink", _NETLINK_NETFILTER, _nftables(version).hex()]
-    return [*rules, "netlink", _NETLINK_ROUTE, routing.hex()]
+    if version == 4:
+        # Programs learn the address to tell their peers from the source of the default route.
+        source = private[0].ip if private else _OWN
+        routing = netlink.add_address(_LOOPBACK, IPv4Interface(_OWN))
+        routing += netlink.add_default_route(_LOOPBACK, source=source)
+    else:  # IPv6 takes any other type of route through the loopback to mean "unreachable"
+        routing = netlink.add_default_route(_LOOPBACK, socket.AF_INET6, netlink.LOCAL)
+    rules = netlink.step(_nftables(version, private), protocol=netlink.NETFILTER)
+    return rules + netlink.step(routing)
 
 
-def _entry(target: str, data: bytes, to: bytes = b"", protocol: int = 0) -> bytes:
-    """Encodes an ipt_entry for the addresses that begin with `to`."""
-    match = struct.pack("=4x4s4x4s64xH2x", to, b"\xff" * len(to), protocol)
+def _entry(target: str, data: bytes, to: IPv4Network = _ANYWHERE, protocol: int = 0) -> bytes:
+    """Encodes an ipt_entry."""
+    match = struct.pack("=4x4s4x4s64xH2x", to.network_address.packed, to.netmask.packed, protocol)
     data += bytes(-len(data) % 8)
     action = struct.pack("=H30s", 32 + len(data), target.encode()) + data
     return match + struct.pack("=4xHH20x", 112, 112 + len(action)) + action
 
 
-def _standard_entry(verdict: int, to: bytes = b"", protocol: int = 0) -> bytes:
+def _standard_entry(verdict: int, to: IPv4Network = _ANYWHERE, protocol: int = 0) -> bytes:
     return _entry("", struct.pack("=i", -verdict - 1), to, protocol)
 
 
-def _iptables(name: str, foreign: bytes) -> bytes:
+def _iptables(name: str, foreign: bytes, private: Private) -> bytes:
     """Encodes a whole table as an ipt_replace. `foreign` is its rule for output to other hosts."""
-    output = [_standard_entry(_ACCEPT, b"\x7f"), _standard_entry(_ACCEPT, _OWN), foreign]
+    near = [IPv4Network("127.0.0.0/8"), IPv4Network(_OWN), *(each.network for each in private)]
+    output = [*(_standard_entry(_ACCEPT, subnet) for subnet in near), foreign]
     entries: list[bytes] = []
     starts, policies = [0] * 5, [0] * 5
     for hook in _HOOKS[name]:
@@ -184,15 +156,22 @@ def _iptables(name: str, foreign: bytes) -> bytes:
     return struct.pack("=32s13I12x", name.encode(), *sizes, *starts, *policies) + table
 
 
-def netstack_route_steps() -> Steps:
-    """Lists the steps that give gVisor's netstack a default route: an address with no prefix."""
-    return ["netlink", _NETLINK_ROUTE, _address(0).hex()]
+def netstack_route_steps(private: Private = (), index: int = 0) -> Steps:
+    """Lists the steps that give gVisor's netstack a default route. `index` is that of eth0.
+
+    With only a loopback, that takes an address with no prefix. But netstack would then take peers
+    for the room itself. So on a network, the route leads to a gateway that does not exist.
+    """
+    if private:
+        return netlink.step(netlink.add_default_route(index, gateway=private[0].network[1]))
+    return netlink.step(netlink.add_address(_LOOPBACK, IPv4Interface((_OWN, 0))))
 
 
-def netstack_steps() -> Steps:
+def netstack_steps(private: Private = ()) -> Steps:
     """Lists the steps for gVisor's netstack, which has iptables in place of nftables."""
     ports = struct.pack("=II8x", 1, _PORT_IS_SPECIFIED) + struct.pack("!HH", PORTS[4], PORTS[4])
-    nat = _iptables("nat", _entry("REDIRECT", ports, protocol=socket.IPPROTO_TCP))
+    nat = _iptables("nat", _entry("REDIRECT", ports, protocol=socket.IPPROTO_TCP), private)
     # There every address on the route is the room's own, and would answer a ping.
-    no_ping = _iptables("filter", _standard_entry(_DROP, protocol=socket.IPPROTO_ICMP))
-    return ["iptables", nat.hex(), "iptables", no_ping.hex(), *netstack_route_steps()]
+    no_ping = _iptables("filter", _standard_entry(_DROP, protocol=socket.IPPROTO_ICMP), private)
+    route = netstack_route_steps(private, _NETSTACK_ETH0)
+    return ["iptables", nat.hex(), "iptables", no_ping.hex(), *route]

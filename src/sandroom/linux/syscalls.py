@@ -78,7 +78,7 @@ _FOR_RUNSC = "clone unshare setns mount umount2 pivot_root chroot ptrace sethost
 _DENY, _UNSUPPORTED = fail(errno.EPERM), fail(errno.EOPNOTSUPP)
 _NEW_NAMESPACES = 0x7E020000
 _OWN_TABLES = 0x00040600  # CLONE_FS, CLONE_FILES and CLONE_SYSVSEM
-_UNIX, _INET, _INET6, _NETLINK = 1, 2, 10, 16
+_UNIX, _INET, _INET6, _NETLINK, _PACKET = 1, 2, 10, 16, 17
 _DATAGRAM, _RAW, _ICMP, _ICMP6, _SOCK_DIAG = 2, 3, 1, 58, 4
 _ATTACH, _SEIZE, _TRACE_EXIT = 16, 0x4206, 0x40
 _SET_OPTIONS = (0x4200, 21)  # x86 still takes the request's old number
@@ -188,12 +188,14 @@ def room_rules(
     is_runsc: bool = False,
     is_pinned: bool = False,
     has_soft_quota: bool = False,
+    sends_frames: bool = False,
 ) -> dict[int, Rule]:
     """Returns the seccomp rule for each system call number.
 
     `writes_to_host` forbids set-id files, which would run as the host's user later.
     `enters_rooms` is for a template, and `is_pinned` for a room that may not choose its cores.
-    `runs_programs` is false for a jail and for the packer.
+    `runs_programs` is false for a jail and for the packer. `sends_frames` is for a runsc on a
+    private network, whose own network stack writes to the jail's interfaces.
     """
     rules = dict.fromkeys(numbers, Rule(_DENY))
     rules |= dict.fromkeys(" ".join(_ALLOWED.values()).split(), Rule(ALLOW))
@@ -204,6 +206,9 @@ def room_rules(
         rules |= _CONDITIONAL_FOR_PROGRAMS
     if is_runsc:
         rules |= dict.fromkeys(_FOR_RUNSC.split(), Rule(ALLOW))
+    if sends_frames:
+        packets = _only((Argument(0, _PACKET),)).cases
+        rules["socket"] = rules["socket"]._replace(cases=rules["socket"].cases + packets)
     if writes_to_host:
         rules |= _NO_SETUID_FILES
     if has_soft_quota:

@@ -23,6 +23,8 @@ class Egress:
         self.policy = Policy([])
         self.vault = Vault()
         self.addresses = AddressTable()
+        # On private networks, gives a peer's address, "" if it has left, or None for another host.
+        self.find_peer: Callable[[str], str | None] = lambda host: None
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
         self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic

@@ -86,6 +86,9 @@ class Policy:
     def needs_inspection(self) -> bool:
         return any(rule.needs_inspection for rule in self._rules)
 
+    def covers(self, to: Destination) -> bool:
+        return any(rule.covers(*to) for rule in self._rules)
+
     def decide_name(self, host: str) -> None:
         """Raises Refusal unless a rule allows some port of the host."""
         if any(rule.covers_host(host) for rule in self._rules):

@@ -17,11 +17,11 @@ from sandroom.network.authority import authority
 from sandroom.network.dialer import Route
 from sandroom.network.egress import Egress, Meter
 from sandroom.network.exchange import BufferedSocket, Exchange
+from sandroom.network.inside import ESTABLISHED, DialInside, serve_inside
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
 from sandroom.network.resolver import destination_of
 
-_ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 _TLS_HANDSHAKE = b"\x16"
 _SSH_GREETING = b"SSH-"
 _CLIENT_SPEAKS_WITHIN = 0.25  # seconds, after which it may be waiting for the server
@@ -60,10 +60,15 @@ class ProxyConnection:
     """The proxy's side of one client connection. It checks and audits each request."""
 
     def __init__(
-        self, egress: Egress, sock: AsyncSocket, forwarded_port: int | None = None
+        self,
+        egress: Egress,
+        sock: AsyncSocket,
+        forwarded_port: int | None = None,
+        dial_inside: DialInside | None = None,
     ) -> None:
         """With `forwarded_port`, the proxy stands in for the server at that port of the host."""
         self._forwarded_port = forwarded_port
+        self._dial_inside = dial_inside
         self.refusal: Refusal | None = None  # set if the proxy answered in the server's place
         self._egress = egress
         self._room = BufferedSocket(sock)
@@ -99,8 +104,12 @@ class ProxyConnection:
         self._subject = ("request", str(self._tunnel or ""))
         request = await self._room.head(http1.take_request)
         self._speaks_http = True
+        is_to_proxy = not (self._tunnel or self._forwarded_port)
+        dial = self._dial_inside
+        if is_to_proxy and dial and await serve_inside(request, self._room, dial):
+            return False
         await self._egress.audit.throttle.wait()
-        if request.method == "CONNECT" and not (self._tunnel or self._forwarded_port):
+        if request.method == "CONNECT" and is_to_proxy:
             self._awaits_established = True
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)
@@ -120,7 +129,7 @@ class ProxyConnection:
     async def _establish(self) -> None:
         if self._awaits_established:
             self._awaits_established = False
-            await self._room.sock.send(_ESTABLISHED)
+            await self._room.sock.send(ESTABLISHED)
 
     async def _connect(self, to: Destination) -> bool:
         """Serves a tunnel. Returns True if requests inside the tunnel are to be inspected."""

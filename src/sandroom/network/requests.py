@@ -67,6 +67,15 @@ def forwarded_origin(request: Request, port: int) -> Origin:
     return Origin(named, tls=False)
 
 
+def target_of(request: Request) -> Destination | None:
+    """Gives where a CONNECT or a request with an http:// URL is going, and None for any other."""
+    if request.method == "CONNECT":
+        return parse_destination(request.target)
+    match = _ABSOLUTE.fullmatch(request.target)
+    is_plain = match and WEB_PORTS[match[1].lower()] == 80
+    return parse_destination(match[2], 80) if match and is_plain else None
+
+
 def parse_request(request: Request, tunnel: Origin | None) -> Outbound:
     """Validates a request. `tunnel` is the inspected tunnel that it came through, if any."""
     target = request.target

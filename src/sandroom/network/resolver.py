@@ -1,4 +1,4 @@
-"""Answers a room's DNS lookups from its rules, and maps the answers back. No query leaves."""
+"""Answers a room's DNS lookups from its peers and rules, and maps answers back. No query leaves."""
 
 import asyncio
 import ipaddress
@@ -19,6 +19,8 @@ def _address_for(egress: Egress, asked: str) -> bytes:
         name = normalise_host(asked)
     except ValueError:
         raise Refusal("That is not a host name.") from None
+    if (peer := egress.find_peer(name)) is not None:
+        return socket.inet_aton(peer) if peer else b""
     if is_own_name(name):
         return _LOOPBACK
     egress.policy.decide_name(name)
@@ -26,7 +28,7 @@ def _address_for(egress: Egress, asked: str) -> bytes:
 
 
 def answer_lookup(egress: Egress, name: bytes, answer: Callable[[bytes], None]) -> None:
-    """Calls `answer` with the name's IPv4 address, or with b"" once its denial is recorded."""
+    """Calls `answer` with the name's IPv4 address, or with b"" once any denial is recorded."""
     asked = name.decode("latin-1").encode("unicode_escape").decode()
     try:
         address = _address_for(egress, asked)

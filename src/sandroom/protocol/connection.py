@@ -100,7 +100,7 @@ class Connection:
         return accepted.socket.getsockopt(level, _SO_ORIGINAL_DST, SOCKADDR_SIZE)
 
     async def dial(self, address: str, port: int) -> socket.socket:
-        """Connects to a port of 127.0.0.1 or ::1 inside the room."""
+        """Connects to an IPv4 address or to ::1, from inside the room."""
         inner = await self._open_socket(0, frames.IPV6 if ":" in address else 0)
         try:
             await self._loop.sock_connect(inner, (address, port))

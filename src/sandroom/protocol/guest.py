@@ -132,9 +132,9 @@ class GuestConnection(Connection):
                 stream.on_output = discard
             self._urgent.discard(stream.number)
 
-    def _relay(self, port: int, flags: int) -> Relay:
+    def _relay(self, port: int, flags: int, host: int = 0) -> Relay:
         relay = Relay(self.new_stream(discard))
-        self.send(relay.stream.number, frames.RELAY, WORD.pack(port), flags)
+        self.send(relay.stream.number, frames.RELAY, WORD.pack(port) + WORD.pack(host), flags)
         return relay
 
     async def listen(self, port: int, flags: int = 0) -> Listener:
@@ -144,7 +144,9 @@ class GuestConnection(Connection):
         return await accepted.receive(SOCKADDR_SIZE)  # roomd sends it first, in one piece
 
     async def dial(self, address: str, port: int) -> socket.socket:
-        return await self._relay(port, frames.IPV6 if ":" in address else 0).connected()
+        if ":" in address:
+            return await self._relay(port, frames.IPV6).connected()
+        return await self._relay(port, 0, int.from_bytes(socket.inet_aton(address))).connected()
 
     def close(self, failure: SandroomError) -> None:
         super().close(failure)

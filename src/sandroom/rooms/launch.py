@@ -23,6 +23,7 @@ from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 from sandroom.walls.drivers import Drivers
 
 if TYPE_CHECKING:
+    from sandroom.linux.bridges import Interface
     from sandroom.rooms.packages import OpenInternal
     from sandroom.rooms.snapshots.checkpoints import Checkpoints, RestoreSource
     from sandroom.rooms.snapshots.layers import Layers
@@ -35,6 +36,17 @@ class _CommandLine(list[str]):
         import shlex
 
         return shlex.join(self)
+
+
+def _interfaces(identity: RoomIdentity) -> "tuple[Interface, ...]":
+    """Gives the room's places on private networks, which all of its instances take in turn."""
+    member, wall = identity.record.member, identity.record.wall
+    if member and not wall.private_networks:
+        raise UnsupportedError(
+            f"The {wall.name} wall cannot put rooms on a network together.",
+            "Use the container or the gvisor wall.",
+        )
+    return member.interfaces if member else ()
 
 
 class Launcher:
@@ -153,7 +165,10 @@ class Launcher:
         self, record: RoomRecord, config: LaunchConfig, identity: RoomIdentity
     ) -> OpenLinuxRoom:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
-        instance = await self._pools.take(driver, config)
+        if interfaces := _interfaces(identity):  # gVisor takes them only as it starts
+            instance = await driver.start(config, interfaces)
+        else:
+            instance = await self._pools.take(driver, config)
         if record.wall.own_kernel:
             instance.resume()  # it was paused in the pool
         return self._open(record, driver, config, instance, identity, asked_ns)
@@ -173,7 +188,9 @@ class Launcher:
         driver, asked_ns = await self._drivers.linux(record.wall.name), time.time_ns()
         assert isinstance(driver, JailDriver)
         try:
-            instance = await driver.restore(restore_source.config, restore_source.saved)
+            instance = await driver.restore(
+                restore_source.config, restore_source.saved, _interfaces(identity)
+            )
         except WallUnavailableError as error:
             if not record.origin:
                 raise

@@ -228,7 +228,8 @@ class ManagedRoom(RoomIdentity):
             self._begin_closing(why)
 
     def _on_idle(self) -> None:
-        if self.opened and not self._change:
+        # The host sees no traffic between peers, so that could not wake a room on a network.
+        if self.opened and not self._change and not self.record.member:
             self.opened.room.on_idle()
 
     def _fail_calls(self, why: SandroomError) -> None:

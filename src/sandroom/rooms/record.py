@@ -11,6 +11,7 @@ from sandroom.api.specs import RoomSpec
 from sandroom.walls.capabilities import Capabilities
 
 if TYPE_CHECKING:
+    from sandroom.rooms.private_networks import Member
     from sandroom.storage.catalog import SnapshotRecord
 
 
@@ -27,6 +28,7 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     disk_name: str | None = None  # of the room's last instance, to start on
     writable_usr: bool = False  # as that instance had it
     is_internal: bool = False  # Sandroom's own work runs in it, such as a build step
+    member: "Member | None" = None  # of private networks. Only the first record has it.
     contents: Contents | None = None  # of its image or snapshot; None for the host's bare system
     origin: "SnapshotRecord | None" = None  # it has a checkpoint only if that is to be restored
 

@@ -21,6 +21,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     has_disks: bool = False  # a room's files can be on the host's disk
     sleeps_on_disk: bool = False
     writable_mounts: bool = True
+    private_networks: bool = False  # its rooms can be on a network together
     counts_gas: bool = False
     unsupported_options: tuple[str, ...] = ("modules", "seed", "clock")  # fields of RoomSpec
     resolve_limits: Callable[[Limits], Quota] = Limits.resolve

@@ -16,6 +16,7 @@ from sandroom.protocol.connection import Connection
 from sandroom.protocol.stream import OnOutput, Stream
 
 if TYPE_CHECKING:
+    from sandroom.linux.bridges import Interface
     from sandroom.linux.redirect import IpVersion
 
 Config = TypeVar("Config", contravariant=True)
@@ -176,7 +177,10 @@ class LinuxDriver(Driver[LaunchConfig], Protocol):
 
     def environment(self, config: LaunchConfig) -> Mapping[str, str]: ...
 
-    async def start(self, config: LaunchConfig) -> LinuxInstance: ...
+    async def start(
+        self, config: LaunchConfig, interfaces: "Sequence[Interface]" = ()
+    ) -> LinuxInstance:
+        """`interfaces` put it on private networks, if the wall's capabilities have those."""
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:
         """Lets go of what it keeps only to start such rooms sooner."""

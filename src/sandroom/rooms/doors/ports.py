@@ -21,6 +21,16 @@ async def dial(room: LinuxRoom, address: str, port: int) -> AsyncSocket:
     return AsyncSocket(await room.instance.connection.dial(address, port))
 
 
+async def _dial_server(room: LinuxRoom, port: int) -> AsyncSocket:
+    """Connects to the room's server on that port, whichever of the room's addresses it has."""
+    member = room.identity.record.member
+    private = [str(interface.address.ip) for interface in member.interfaces] if member else []
+    for address in ("127.0.0.1", *private):
+        with suppress(ConnectionRefusedError):
+            return await dial(room, address, port)
+    return await dial(room, "::1", port)
+
+
 def _redirect(start: bytes, room: str) -> bytes | None:
     """Gives the reply that sends a browser to the room's own host name, if one sent `start`."""
     if b"navigate" not in start:
@@ -129,11 +139,7 @@ class Ports:
                 room = opened.room
                 assert isinstance(room, LinuxRoom)
                 room.audit.record("port.connection", port=port)
-                try:
-                    inner = await dial(room, "127.0.0.1", port)
-                except ConnectionRefusedError:
-                    inner = await dial(room, "::1", port)
-                with closing(inner):
+                with closing(inner := await _dial_server(room, port)):
                     await relay(inner, outer, room.meter.count, self._received)
 
     def _received(self, size: int) -> None:

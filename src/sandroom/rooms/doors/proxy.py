@@ -1,9 +1,10 @@
 """Connects a room to its proxy, and tells its programs how to use it."""
 
 import asyncio
+import errno
 import functools
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -14,7 +15,8 @@ from sandroom.api.specs import Network
 from sandroom.images.bare_root import NODE_PROXY
 from sandroom.linux import redirect
 from sandroom.linux.sockets import AsyncSocket, Server
-from sandroom.network.names import OWN_NAMES
+from sandroom.network.names import OWN_NAMES, is_own_name
+from sandroom.network.policy import Destination
 from sandroom.network.proxy import ProxyConnection
 from sandroom.network.registries import MAVENRC, Registries
 from sandroom.protocol import frames
@@ -27,17 +29,18 @@ from sandroom.rooms.linux_room import LinuxRoom
 PROXY_PORT = 31280
 _MAX_CONNECTIONS = 128
 _OWN_ADDRESSES = ("127.0.0.1", "127.0.0.0/8", "::1", "0.0.0.0", redirect.OWN_ADDRESS)
-_PROXY_VARIABLES = {
-    "HTTP_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
-    "HTTPS_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
-    "NO_PROXY": ",".join([*OWN_NAMES, ".localhost", *_OWN_ADDRESSES]),
-}
-_ENVIRONMENT = {
-    **_PROXY_VARIABLES,
-    **{name.lower(): value for name, value in _PROXY_VARIABLES.items()},
-    "NODE_USE_ENV_PROXY": "1",
-}
+_MAX_NO_PROXY = 512  # entries for peers. The proxy relays to any others.
 _known_registries: dict[frozenset[tuple[str, str]], Registries] = {}
+
+
+def _environment(peers: Sequence[str]) -> dict[str, str]:
+    variables = {
+        "HTTP_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
+        "HTTPS_PROXY": f"http://127.0.0.1:{PROXY_PORT}",
+        "NO_PROXY": ",".join([*OWN_NAMES, ".localhost", *_OWN_ADDRESSES, *peers[:_MAX_NO_PROXY]]),
+    }
+    in_lower_case = {name.lower(): value for name, value in variables.items()}
+    return variables | in_lower_case | {"NODE_USE_ENV_PROXY": "1"}
 
 
 async def host_registries() -> Registries:
@@ -93,8 +96,22 @@ class ProxyDoor(NetworkDoor):
     async def _serve(self, port: int) -> None:
         forwarded = None if port == PROXY_PORT else port
         await self._listen(
-            port, lambda sock: ProxyConnection(self._egress, sock, forwarded).serve()
+            port,
+            lambda sock: ProxyConnection(self._egress, sock, forwarded, self._dial_inside).serve(),
         )
+
+    async def _dial_inside(self, to: Destination) -> AsyncSocket | None:
+        """Connects to a peer, or to a server of the room's own unless a rule claims its address."""
+        connection, peer = self._room.instance.connection, self._egress.find_peer(to.host)
+        if peer == "":
+            raise OSError(errno.EHOSTUNREACH, "Its room has left the network")
+        if peer:
+            return AsyncSocket(await connection.dial(peer, to.port))
+        is_own = to.host == "127.0.0.1" or is_own_name(to.host)
+        if is_own and to.port not in self._ports and not self._egress.policy.covers(to):
+            with suppress(ConnectionRefusedError):
+                return AsyncSocket(await connection.dial("127.0.0.1", to.port))
+        return None
 
     async def _serve_direct(self, sock: AsyncSocket) -> None:
         dialled = await self._room.instance.connection.original_destination(sock)
@@ -128,7 +145,9 @@ class ProxyDoor(NetworkDoor):
         trusting = await certificates.install(room, self._trust.bundle)
         await self._serve(PROXY_PORT)
         node_options = f"--require {NODE_PROXY} {room.env.get('NODE_OPTIONS', '')}".strip()
-        room.env = _ENVIRONMENT | trusting | room.env | {"NODE_OPTIONS": node_options}
+        member = room.identity.record.member
+        proxying = _environment(member.hosts if member else ())
+        room.env = proxying | trusting | room.env | {"NODE_OPTIONS": node_options}
 
     async def set_network(self, network: Network, registries: Registries | None = None) -> None:
         async with self._lock:

@@ -6,7 +6,7 @@ import itertools
 import os
 import platform
 import resource
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -40,6 +40,7 @@ from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs
 from sandroom.walls.driver import Guarantees, LaunchConfig, hold_folder
 
 if TYPE_CHECKING:
+    from sandroom.linux.bridges import Interface
     from sandroom.storage.disk import Disk
     from sandroom.storage.disks import Disks
 
@@ -58,6 +59,7 @@ def _seccomp_program(
     is_runsc: bool,
     is_pinned: bool,
     has_soft_quota: bool,
+    sends_frames: bool,
 ) -> bytes:
     rules = room_rules(
         syscall_numbers(),
@@ -67,6 +69,7 @@ def _seccomp_program(
         is_runsc=is_runsc,
         is_pinned=is_pinned,
         has_soft_quota=has_soft_quota,
+        sends_frames=sends_frames,
     )
     return compile_filter(platform.machine(), rules)
 
@@ -77,6 +80,7 @@ def _filter_for(
     disk: "Disk | None" = None,
     template: bool = False,
     jail: Jail | None = None,
+    has_interfaces: bool = False,
 ) -> bytes:
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
     # Rooms that asked for the cores which they are shown would all end up on the same ones.
@@ -85,7 +89,13 @@ def _filter_for(
     is_runsc = bool(jail and jail.makes_namespaces)
     has_soft_quota = bool(disk and not disk.image)
     return _seccomp_program(
-        config.writes_to_host, template, runs_programs, is_runsc, is_pinned, has_soft_quota
+        config.writes_to_host,
+        template,
+        runs_programs,
+        is_runsc,
+        is_pinned,
+        has_soft_quota,
+        is_runsc and has_interfaces,
     )
 
 
@@ -229,13 +239,15 @@ class ContainerDriver:
                 f"Use a whole number for limits.cpus. {_CGROUP_REMEDY}",
             )
 
-    async def start(self, config: LaunchConfig) -> ContainerInstance:
+    async def start(
+        self, config: LaunchConfig, interfaces: "Sequence[Interface]" = ()
+    ) -> ContainerInstance:
         self.check_limits(config)
         if not config.preload:
-            return await self._launch(config)
+            return await self._launch(config, interfaces)
         template = await self._templates.acquire(config)
         try:
-            instance = await self._launch(config, under=template)
+            instance = await self._launch(config, interfaces, under=template)
         except BaseException:
             self._templates.release(template)
             raise
@@ -272,19 +284,22 @@ class ContainerDriver:
             self._machines[cores] = folder
         return self._machines[cores]
 
-    async def start_jail(self, config: LaunchConfig, jail: Jail) -> ContainerInstance:
-        return await self._launch(config, jail=jail)
+    async def start_jail(
+        self, config: LaunchConfig, jail: Jail, interfaces: "Sequence[Interface]" = ()
+    ) -> ContainerInstance:
+        return await self._launch(config, interfaces, jail=jail)
 
     async def _launch(
         self,
         config: LaunchConfig,
+        interfaces: "Sequence[Interface]" = (),
         *,
         template: bool = False,
         under: Template | None = None,
         jail: Jail | None = None,
     ) -> ContainerInstance:
         cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
-        container = disk = None
+        container = disk = ports = None
         held, layers = ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
         watched_memory = None if "memory" in cgroup.locations else limits.memory
@@ -317,7 +332,7 @@ class ContainerDriver:
             memory = cgroup.locations.get("memory")
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
-                program = _filter_for(self.host, config, disk, template, jail)
+                program = _filter_for(self.host, config, disk, template, jail, bool(interfaces))
                 os.pwrite(seccomp.fileno(), program, 0)
                 handles = plan.Handles(
                     self._user_namespace,
@@ -344,6 +359,11 @@ class ContainerDriver:
                     command = plan.command_line(self.host, config, handles, template=template)
                 container = Container(command, handles.descriptors())
             await container.wait_for_hello()
+            if interfaces:
+                from sandroom.walls.container.bridge_ports import Ports
+
+                ports = Ports(interfaces, self.host.launcher, self._user_namespace)
+                await ports.connect(container.pidfd)
             watch = None
             if disk:
                 disk.is_empty = False
@@ -355,11 +375,11 @@ class ContainerDriver:
                 )
                 held.callback(watch.end)
             return ContainerInstance(
-                container, cgroup, config, held, watch, disk, self._user_namespace
+                container, cgroup, config, held, watch, disk, self._user_namespace, ports
             )
         except BaseException:
             with logging_failure("Cleaning up after a container that did not start"):
-                await discard(container, cgroup, held, disk)
+                await discard(container, cgroup, held, disk, ports=ports)
             raise
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:

@@ -25,6 +25,7 @@ from sandroom.walls.driver import LaunchConfig, ResourceSample
 if TYPE_CHECKING:
     from sandroom.linux.redirect import IpVersion
     from sandroom.storage.disk import Disk
+    from sandroom.walls.container.bridge_ports import Ports
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
@@ -38,8 +39,9 @@ async def discard(
     held: ExitStack,
     disk: "Disk | None",
     mounts: int | None = None,
+    ports: "Ports | None" = None,
 ) -> None:
-    """Ends the processes, removes their cgroup, closes `held`, and then releases the disk.
+    """Ends the processes, removes their cgroup, closes `ports` and `held`, and releases the disk.
 
     Every step runs, even if an earlier one fails or the caller is cancelled.
     """
@@ -47,6 +49,8 @@ async def discard(
     if disk:
         steps.push_async_callback(disk.release, mounts)
     steps.push(held)
+    if ports:
+        steps.push_async_callback(ports.close)
     steps.push_async_callback(_remove, cgroup)
     if container:
         steps.push_async_callback(container.end)
@@ -73,9 +77,12 @@ class ContainerInstance:
         watch: Watch | None,
         disk: "Disk | None",
         user_namespace: int,
+        ports: "Ports | None" = None,
     ) -> None:
         """`user_namespace` is the one above the container's own."""
         self._user_namespace = user_namespace
+        self._ports = ports
+        self.addresses = ports.addresses if ports else []  # on private networks
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
         self._held = held
@@ -153,9 +160,11 @@ class ContainerInstance:
         if self.connection.failure:
             raise self.connection.failure
         fds = users, roomd = self._user_namespace, self.container.pidfd
-        steps = ["enter-users", users, "enter-network", roomd, *linux_steps(version)]
+        steps = ["enter-users", users, "enter-network", roomd]
         try:
-            await run_launcher([self.command[0], *steps], fds)
+            await run_launcher(
+                [self.command[0], *steps, *linux_steps(version, self.addresses)], fds
+            )
         except OSError as error:
             raise OSError(f"the host's kernel must have nftables with NAT ({error})") from None
 
@@ -212,4 +221,4 @@ class ContainerInstance:
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:
-            await discard(self.container, self.cgroup, self._held, disk, self._mounts)
+            await discard(self.container, self.cgroup, self._held, disk, self._mounts, self._ports)

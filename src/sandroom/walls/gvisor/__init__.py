@@ -14,6 +14,7 @@ CAPABILITIES = Capabilities(
     captures=("files", "processes", "variables"),
     has_disks=True,
     sleeps_on_disk=True,
+    private_networks=True,
 )
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import SnapshotError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.monitors import find_runsc
-from sandroom.linux import redirect
+from sandroom.linux import redirect, veth
 from sandroom.linux.programs import guest_file
 from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.container.driver import ContainerDriver
@@ -34,7 +34,8 @@ _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
 _REDIRECT_TIMEOUT = 30
-_HAS_ROUTE = "route"  # a file beside a saved room that has a default route
+# Files beside a saved room that has a default route, and one that was on a private network.
+_HAS_ROUTE, _HAD_PEERS = "route", "peers"
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
 _TO_BOOT.remove("NET_RAW")  # in gVisor, a raw socket can replace the rules of iptables
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
@@ -96,7 +97,7 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     args += steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     namespaces = [{"type": name} for name in ("pid", "ipc", "uts", "mount")]
-    namespaces.append({"type": "network", "path": "/proc/self/ns/net"})  # only for `has_route`
+    namespaces.append({"type": "network", "path": "/proc/self/ns/net"})  # see `_Run`
     return {
         "ociVersion": "1.0.0",
         "hostname": "sandroom",
@@ -129,16 +130,20 @@ def _largest_save(config: LaunchConfig) -> int:
     return 2 * ((steps.memory_with_files(config) or machine) + _OVERHEAD)
 
 
-def _route_in_jail() -> list[object]:
-    """Lists the steps that let `runsc --network=sandbox` copy a default route from the jail.
+def _network_in_jail(private: redirect.Private, has_route: bool) -> list[object]:
+    """Lists the steps that let `runsc --network=sandbox` copy the jail's addresses and routes.
 
     runsc refuses that in the host's own network namespace, which it detects by a file that newer
     kernels have in all of them. So that folder is covered. The kernel lets runsc mount a /proc only
     while there is one that has no cover.
+
+    runsc takes the addresses away from the jail's interfaces, so each run sets them again.
     """
     uncovered = ["mkdir", "/tmp/proc", 555, 0, "mount", "proc", "/tmp/proc", ""]
     cover = ["mount", "tmpfs", "/proc/sys/net/core", "size=4k,mode=555"]
-    return [*uncovered, *cover, *redirect.netstack_route_steps()]
+    addresses = veth.address_steps(private) if private else []
+    route = redirect.netstack_route_steps(private, veth.FIRST_INDEX) if has_route else []
+    return [*uncovered, *cover, *addresses, *route]
 
 
 class _Run:
@@ -153,15 +158,20 @@ class _Run:
         """`has_route` is for a room that was saved with a default route.
 
         gVisor saves no routes, and cannot restore a socket without its own. But it can copy the
-        addresses of the jail's loopback, which is the only interface there.
+        jail's. It does the same with the jail's interfaces on private networks.
         """
         self._has_route = has_route
         self._jail = jail
         self._config = config
         self._name = f"room-{next(_numbers)}"
-        argv = [f"{TOOLS}/boot", *(_route_in_jail() if has_route else ())]
-        network = "--network=sandbox" if has_route else "--network=none"
-        argv += ["refuse-fgetxattr", "exec", *_RUNSC, network, *verb]
+        argv: list[object] = [f"{TOOLS}/boot"]
+        network = ["--network=none"]
+        if has_route or jail.addresses:
+            argv += _network_in_jail(jail.addresses, has_route)
+            network = ["--network=sandbox"]
+        if jail.addresses:  # a save resets the connections to peers, where it would otherwise fail
+            network.append("--net-disconnect-ok")
+        argv += ["refuse-fgetxattr", "exec", *_RUNSC, *network, *verb]
         argv += [f"--bundle={TOOLS}/scratch", self._name]
         self.program = Program(jail, argv, (0, 0), [channel.fileno()])
 
@@ -183,8 +193,9 @@ class _Run:
         argv = [f"{TOOLS}/boot"]
         for name in os.listdir(folder):
             argv += ["no-writers", f"{TOOLS}/scratch/{folder.name}/{name}"]
-        if self._has_route:  # not by the host, since gVisor can swap the folder for a symlink
-            argv += ["create", f"{TOOLS}/scratch/{folder.name}/{_HAS_ROUTE}", ""]
+        for name, is_so in ((_HAS_ROUTE, self._has_route), (_HAD_PEERS, self._jail.addresses)):
+            if is_so:  # not by the host, since gVisor can swap the folder for a symlink
+                argv += ["create", f"{TOOLS}/scratch/{folder.name}/{name}", ""]
         checking = Program(self._jail, argv, (0, 0))
         await self._until_done(checking, folder)
         if checking.stream.exit_code:
@@ -212,7 +223,9 @@ class _Run:
             raise OSError("on gVisor, only IPv4 is redirected")
         self._has_route = True
         argv = [*_RUNSC, "exec", "--cap=CAP_NET_ADMIN", "--cap=CAP_NET_RAW", self._name, "/boot"]
-        setting = Program(self._jail, [*argv, *redirect.netstack_steps()], (0, 0))
+        setting = Program(
+            self._jail, [*argv, *redirect.netstack_steps(self._jail.addresses)], (0, 0)
+        )
         async with asyncio.timeout(_REDIRECT_TIMEOUT):
             await setting.stream.until()
         if setting.stream.exit_code:
@@ -274,7 +287,9 @@ class Gvisor:
             return _Run(jail, config, ["run"], channel)
         inside = f"scratch/{saved.name}" if saved.parent == scratch else "saved"
         verb = ["restore", f"--image-path={TOOLS}/{inside}"]
-        return _Run(jail, config, verb, channel, os.path.lexists(saved / _HAS_ROUTE))
+        # A fork has left the network, but its sockets still need their addresses and routes.
+        has_left = os.path.lexists(saved / _HAD_PEERS) and not jail.addresses
+        return _Run(jail, config, verb, channel, has_left or os.path.lexists(saved / _HAS_ROUTE))
 
 
 async def gvisor_driver(

@@ -4,7 +4,7 @@ import asyncio
 import platform
 import re
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import WallUnavailableError
+from sandroom.linux.bridges import Interface
 from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import digest_of, guest_file
 from sandroom.storage import cache
@@ -65,7 +66,7 @@ class JailDriver:
         self._monitor = monitor
         self.run_folder = run_folder
         self._ready_states: dict[
-            tuple[LaunchConfig, str], _ReadyState
+            tuple[LaunchConfig, str, bool], _ReadyState
         ] = {}  # least recently used first
 
     @cached_property
@@ -85,12 +86,16 @@ class JailDriver:
         return {**self._fixed_versions, "host system": self._system_stamp(config)}
 
     async def _start_jail(
-        self, config: LaunchConfig, scratch: Path, saved: Path | None
+        self,
+        config: LaunchConfig,
+        scratch: Path,
+        saved: Path | None,
+        interfaces: Sequence[Interface],
     ) -> ContainerInstance:
         """Starts the monitor's jail. Saved upper folders are first unpacked by another one."""
         plan = self._monitor.jail(config, scratch, saved)
         if not (saved and (saved / uppers.ARCHIVE).exists()):
-            return await self._container.start_jail(config, plan)
+            return await self._container.start_jail(config, plan, interfaces)
         tools = {"boot": guest_file("boot")}
         filler = await self._container.start_jail(config, Jail(None, None, tools, fills_disk=True))
         assert filler.disk
@@ -101,15 +106,18 @@ class JailDriver:
             finally:
                 await filler.destroy()
             filled = replace(config, disk_name=filler.disk.name)
-            return await self._container.start_jail(filled, plan)
+            return await self._container.start_jail(filled, plan, interfaces)
         finally:
             await filler.disk.release()
 
-    async def restore(self, config: LaunchConfig, saved: SavedState | None) -> GuestInstance:
+    async def restore(
+        self, config: LaunchConfig, saved: SavedState | None, interfaces: Sequence[Interface] = ()
+    ) -> GuestInstance:
         """Boots an instance, or restores `saved`. A restored one is still frozen."""
         self._container.check_limits(config)
         scratch = ScratchFolder(self.run_folder)
-        jail = await self._start_jail(config, scratch.path, saved.folder.path if saved else None)
+        folder = saved.folder.path if saved else None
+        jail = await self._start_jail(config, scratch.path, folder, interfaces)
         root = 0 if self.guarantees.root_user else USER_ID
         instance = None
         try:
@@ -132,36 +140,38 @@ class JailDriver:
             raise instance.connection.failure
         cached.runner = instance.runner.number if instance.runner else 0
 
-    async def start(self, config: LaunchConfig) -> GuestInstance:
+    async def start(
+        self, config: LaunchConfig, interfaces: Sequence[Interface] = ()
+    ) -> GuestInstance:
         """Starts an instance, from the config's ready state if there is one.
 
         The second room of a config is saved as that state before it is handed out. With preload,
         the first is.
         """
         if config.disk_name:  # its files are not those that a ready state remembers
-            return await self.restore(config, None)
-        key = (config, self._system_stamp(config))
+            return await self.restore(config, None, interfaces)
+        key = (config, self._system_stamp(config), bool(interfaces))
         known = self._ready_states.pop(key, None)
         cached = self._ready_states[key] = known or _ReadyState()
         if len(self._ready_states) > _MAX_READY_STATES:
             del self._ready_states[next(iter(self._ready_states))]
         if not (known or config.preload):
-            return await self.restore(config, None)
+            return await self.restore(config, None, interfaces)
         instance = None
         try:
             async with cached.lock:
                 if not cached.ready:
-                    instance = await self.restore(config, None)
+                    instance = await self.restore(config, None, interfaces)
                     await self._prepare(instance, cached)
                     return instance
                 ready = cached.ready
             try:
-                instance = await self.restore(config, ready)
+                instance = await self.restore(config, ready, interfaces)
             except WallUnavailableError:
                 with logging_failure(f"Starting {self._monitor.name} from its ready state"):
                     raise
                 cached.ready = None
-                return await self.restore(config, None)
+                return await self.restore(config, None, interfaces)
             instance.runner = instance.restored_streams.get(cached.runner)
             await instance.connection.thaw()
             instance.connection.signal_room(signal.SIGCONT)
