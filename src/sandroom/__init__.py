@@ -77,6 +77,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
     from sandroom.sdk.transport.client import Client, connect
     from sandroom.sdk.transport.routing import shutdown
+    from sandroom.sharing.control_socket import share_rooms
 
 # Each module is imported on first use, so that a program pays only for what it needs.
 _NAMES = {
@@ -106,6 +107,7 @@ _NAMES = {
     "sdk.snapshots": "export_snapshot import_snapshot remove_snapshot snapshots",
     "sdk.transport.client": "Client connect",
     "sdk.transport.routing": "shutdown",
+    "sharing.control_socket": "share_rooms",
 }
 _LAZY_IMPORTS = {name: module for module, names in _NAMES.items() for name in names.split()}
 
@@ -215,6 +217,7 @@ __all__ = [
     "import_snapshot",
     "reconcile",
     "remove_snapshot",
+    "share_rooms",
     "shutdown",
     "snapshots",
 ]

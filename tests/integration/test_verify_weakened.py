@@ -106,6 +106,8 @@ class Weaken:
     def network_no_route(self):
         self.skip(plan, "new_network", [])
 
+    network_control_socket = network_no_route
+
     def network_denied(self):
         self.skip(Policy, "decide", False)
         self.network_addresses()

@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 class Wiring:
     """Its parts live on one event loop, whose thread must outlast the rooms.
 
-    A server may replace `admission`, `id_prefix` and `on_state` before the first operation.
+    A server may replace `admission` and `id_prefix` before the first operation, and `on_state` at
+    any time.
     """
 
     def __init__(self, settings: Settings, rates: RateCard | None = None) -> None:
@@ -83,7 +84,7 @@ class Wiring:
             open_databases=self._open_databases,
             disk_ceilings=lambda: self._quota.disk_ceilings,
             keep=lambda room: self.keeper.keep(room),
-            on_state=self.on_state,
+            on_state=lambda room, state: self.on_state(room, state),
         )
 
     @cached_property

@@ -16,7 +16,9 @@ from sandroom.api.settings import Settings
 from sandroom.api.tenants import tenant_name
 from sandroom.api.units import format_size, parse_seconds
 from sandroom.cli.tables import json_flag, print_csv, print_json, print_table, when
-from sandroom.sdk.transport.routing import call_now, default_client
+from sandroom.sdk.transport.holders import locate
+from sandroom.sdk.transport.link import finish
+from sandroom.sdk.transport.routing import DEFAULT_LINK, call_now, default_client
 
 
 def _rooms_of_this_machine() -> list[dict[str, Any]]:
@@ -70,14 +72,14 @@ def list_rooms(as_json: bool) -> None:
 @click.command("rm")
 @click.argument("rooms", metavar="ROOM...", nargs=-1, required=True)
 def remove_rooms(rooms: Sequence[str]) -> None:
-    """Close kept rooms, or rooms on a server."""
+    """Close kept rooms, shared ones, or rooms on a server."""
     for room in rooms:
         try:
-            call_now(None, ops.CloseRoom(room=room))
+            finish(locate(DEFAULT_LINK.sync, ops.CloseRoom(room=room)))
         except NotFoundError as error:
             if not default_client():
                 error.hint = (
-                    "A room that is not kept can be closed only through the process that holds it. "
+                    "Another process's room can be closed only if that has called share_rooms(). "
                     "For a server's rooms, set SANDROOM_URL and SANDROOM_TOKEN."
                 )
             raise

@@ -83,12 +83,15 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         secrets: Mapping[str, Secret] | None,
         functions: Functions | None,
     ) -> Self:
+        from sandroom.sdk.transport.holders import locate
+
         loop = None if link.blocks else asyncio.get_running_loop()
         given = Draft({"secrets": secrets, "functions": functions}).spec(loop)
-        room = await cls._existing(link, ops.GetRoom(room=room_id))
+        room = cls()
+        room._link, room._info = await locate(link, ops.GetRoom(room=room_id))
         if room._started().kept or room._started().lease or secrets or functions:
             op = ops.ConnectRoom(room=room_id, secrets=given.secrets, functions=given.functions)
-            room._info = await link.call(op)
+            room._info = await room._link.call(op)
         return room
 
     @classmethod
@@ -100,7 +103,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         functions: Functions | None = None,
         client: "Client | None" = None,
     ) -> Self:
-        """A new handle on a room that is open, or that an earlier process has kept.
+        """A new handle on a room that is open, or that another process has kept or shares.
 
         Secrets and host functions are never stored, so a kept room is given them again.
         """

@@ -57,7 +57,7 @@ class Room(Handle):
         functions: Functions | None = None,
         client: "Client | None" = None,
     ) -> Self:
-        """A new handle on a room that is open, or that an earlier process has kept.
+        """A new handle on a room that is open, or that another process has kept or shares.
 
         Secrets and host functions are never stored, so a kept room is given them again.
         """

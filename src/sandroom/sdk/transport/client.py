@@ -49,19 +49,17 @@ class Client:
         self._states = KnownStates()
         self._link = Link(self._remote)
 
+    def _new_remote(self, default_wall: str | None) -> Remote:
+        return Remote(self.url, self._token, self._tls, self._states, default_wall=default_wall)
+
     def _remote(self) -> Remote:
         with self._lock:
             if os.getpid() not in self._remotes:
                 self._states.mark_outdated()
                 # A stronger wall that this machine asks for holds on a server too.
                 wall = default_wall(Settings.from_environment())
-                self._remotes[os.getpid()] = Remote(
-                    self.url,
-                    self._token,
-                    self._tls,
-                    self._states,
-                    default_wall=wall.name if wall.strength > BASE.strength else None,
-                )
+                stronger = wall.name if wall.strength > BASE.strength else None
+                self._remotes[os.getpid()] = self._new_remote(stronger)
                 atexit.register(self.close)
             return self._remotes[os.getpid()]
 

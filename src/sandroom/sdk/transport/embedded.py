@@ -4,9 +4,9 @@ import asyncio
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations.base import Operation
@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from sandroom.rooms.room import LiveRoom
 
 T = TypeVar("T")
+
+
+class _Closeable(Protocol):
+    async def close(self) -> None: ...
 
 
 class _ThreadForEach(ThreadPoolExecutor):
@@ -42,6 +46,7 @@ class Embedded:
         self.wiring = Wiring(Settings.from_environment())
         self.dispatcher = self.wiring.dispatcher
         self._caller = Caller("local")
+        self.control_socket: _Closeable | None = None  # once the rooms are shared
         self._loop = asyncio.SelectorEventLoop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
@@ -94,6 +99,10 @@ class Embedded:
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         return self.wiring.registry.known_state(self._caller.tenant, room)
 
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs `work` on the engine's thread, and blocks until it returns."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
     def in_room(self, room_id: str, work: "Callable[[LiveRoom], Awaitable[T]]") -> T:
         """Runs `work` on the engine's thread with the live room, and blocks until it returns.
 
@@ -105,17 +114,19 @@ class Embedded:
             async with room.call() as opened:
                 return await work(opened.room)
 
-        return asyncio.run_coroutine_threadsafe(run(), self._loop).result()
+        return self.run(run())
 
     async def _cancel_and_close(self) -> None:
         self._loop.set_default_executor(_ThreadForEach())
+        if self.control_socket:
+            await self.control_socket.close()
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.wiring.close()
 
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self._cancel_and_close(), self._loop).result()
+        self.run(self._cancel_and_close())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -92,10 +92,15 @@ def listening_origin(bound: socket.socket, options: Options) -> str:
 
 
 class Listener:
-    """Serves one ASGI application on one socket, on the running event loop."""
+    """Serves one ASGI application on the running event loop.
 
-    async def start(self, app: ASGIApp, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
-        config = uvicorn.Config(
+    `start` listens on a socket. Or else `prepare` it, and `adopt` connections one by one.
+    """
+
+    _server: asyncio.Server | None = None
+
+    def prepare(self, app: ASGIApp) -> None:
+        self._config = uvicorn.Config(
             app,
             interface="asgi3",
             lifespan="off",
@@ -110,15 +115,21 @@ class Listener:
         )
         self._state = ServerState()
 
-        def connected() -> asyncio.Protocol:
-            return _Protocol(config, self._state, {})
+    def _connected(self) -> asyncio.Protocol:
+        return _Protocol(self._config, self._state, {})
 
+    async def adopt(self, connection: socket.socket) -> None:
+        await asyncio.get_running_loop().connect_accepted_socket(self._connected, connection)
+
+    async def start(self, app: ASGIApp, bound: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self.prepare(app)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(connected, sock=bound, ssl=tls, backlog=2048)
+        self._server = await loop.create_server(self._connected, sock=bound, ssl=tls, backlog=2048)
 
     async def close(self) -> None:
-        self._server.close()
+        if self._server:
+            self._server.close()
         for connection in list(self._state.connections):
             connection.shutdown()
         if self._state.tasks:

@@ -1,0 +1,37 @@
+"""Finds the process that holds a room: this one, or another that has called `share_rooms`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from sandroom.api.errors import ConnectionLostError, NotFoundError, RoomLostError
+from sandroom.api.operations.base import Operation
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.sdk.transport.link import Link
+
+R = TypeVar("R")
+GONE = (RoomLostError, ConnectionLostError)  # a process may end while it is being asked
+
+
+def other_holders(link: Link) -> Iterator[Link]:
+    """Yields a link to each other process that shares its rooms. Beside a server there is none."""
+    if not link.is_embedded:
+        return
+    from sandroom.store.control_files import sharing_runs
+
+    own = embedded().wiring.store.run.folder
+    if others := [folder for folder in sharing_runs(own.parent) if folder != own]:
+        from sandroom.sdk.transport.control import links_to
+
+        yield from (other.sync if link.blocks else other for other in links_to(others))
+
+
+async def locate(link: Link, op: Operation[R]) -> tuple[Link, R]:
+    """Runs the operation in the process that knows its id. Returns that link, and the result."""
+    try:
+        return link, await link.call(op)
+    except NotFoundError:
+        for other in other_holders(link):
+            with suppress(NotFoundError, *GONE):
+                return other, await other.call(op)
+        raise
