@@ -118,7 +118,7 @@ class Isolate:
         self._lock = threading.Lock()
         self._pid = 0  # the process that last took the lock
         self._closed = False
-        lifetime = quota.lifetime if "lifetime" in quota.explicit else None
+        lifetime = quota.lifetime if limits and limits.lifetime else None
         self._expiry = time.monotonic() + (lifetime or math.inf)
         return self
 
