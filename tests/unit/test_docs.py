@@ -53,7 +53,8 @@ def test_links():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = (page.parent / file if file else page).read_text(errors="replace").lower()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target, (page.name, anchor)
+            heading = f"#-{anchor}\n"
+            assert not anchor or heading in target.replace(" ", "-"), (page.name, anchor)
 
 
 def test_the_docs_name_every_check_and_each_promise_names_one():
