@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -55,3 +55,13 @@ async def run_to_completion(work: Coroutine[Any, Any, R]) -> R:
         while not task.done():
             with suppress(asyncio.CancelledError):  # the first cancellation is raised afterwards
                 await asyncio.wait([task])
+
+
+async def run_together(works: Iterable[Coroutine[Any, Any, R]]) -> list[R]:
+    """Runs the works at once. The first failure cancels the rest, and is raised once they end."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [task.result() for task in tasks]

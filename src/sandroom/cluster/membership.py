@@ -47,43 +47,43 @@ class Membership(Admission):
     async def join(self, name: str) -> None:
         await self._in_thread(lambda: self._node_registry.join(self.run, name))
 
-    async def _claim(self, tenant: str, policy: TenantPolicy) -> bool:
+    async def _claim(self, tenant: str, policy: TenantPolicy, rooms: int) -> bool:
         async with self._lock:
             if not self.is_down:
-                rooms, cap = self._claimed[tenant] + 1, policy.max_rooms
+                total, cap = self._claimed[tenant] + rooms, policy.max_rooms
                 self._changed.add(tenant)  # if this is cut short, the next beat puts it right
                 with suppress(StoreError):
                     fits = await self._in_thread(
-                        lambda: self._node_registry.claim(self.run, tenant, rooms, cap)
+                        lambda: self._node_registry.claim(self.run, tenant, total, cap)
                     )
                     if fits:
-                        self._claimed[tenant] += 1
+                        self._claimed[tenant] += rooms
                     return fits
                 self.is_down = True
         raise UnavailableError(NO_DATABASE)
 
-    async def _try(self, tenant: str, policy: TenantPolicy) -> tuple[bool, bool]:
-        """Tries once to admit a room. If it is not admitted, it holds nothing.
+    async def _try(self, tenant: str, policy: TenantPolicy, rooms: int) -> tuple[bool, bool]:
+        """Tries once to admit the rooms. If they are not admitted, they hold nothing.
 
-        Gives whether it was admitted, and whether it waited for a place on this node.
+        Gives whether they were admitted, and whether they waited for places on this node.
         """
-        waited = await super().enter(tenant, policy)
+        waited = await super().enter(tenant, policy, rooms)
         is_in = False
         try:
-            is_in = await self._claim(tenant, policy)
+            is_in = await self._claim(tenant, policy, rooms)
         finally:
             if not is_in:
-                self._release_slot(tenant)
+                self._release_slots(tenant, rooms)
         return is_in, waited
 
-    async def enter(self, tenant: str, policy: TenantPolicy | None) -> bool:
+    async def enter(self, tenant: str, policy: TenantPolicy | None, rooms: int = 1) -> bool:
         if not policy:  # the node's own probe, or a room that was admitted before it moved
-            await super().enter(tenant, policy)
-            self._claimed[tenant] += 1
+            await super().enter(tenant, policy, rooms)
+            self._claimed[tenant] += rooms
             self._changed.add(tenant)
             return False
         deadline = time.monotonic() + policy.queue_seconds
-        is_in, waited = await self._try(tenant, policy)
+        is_in, waited = await self._try(tenant, policy, rooms)
         if is_in:
             return waited
         self._queued[tenant] += 1
@@ -91,9 +91,9 @@ class Membership(Admission):
             fits_in_queue = self._queued[tenant] <= policy.queue
             while fits_in_queue and time.monotonic() < deadline:
                 await asyncio.sleep(_RETRY_INTERVAL)
-                if (await self._try(tenant, policy))[0]:
+                if (await self._try(tenant, policy, rooms))[0]:
                     return True
-            raise tenant_cap_error(policy)
+            raise tenant_cap_error(policy, rooms)
         finally:
             self._queued[tenant] -= 1
 

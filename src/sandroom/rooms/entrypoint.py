@@ -19,7 +19,7 @@ from sandroom.api.settings import printable
 from sandroom.images.health import HealthSchedule, probe_command
 from sandroom.images.signals import signal_number
 from sandroom.rooms.features import commands
-from sandroom.rooms.features.processes import ENTRYPOINT, SpawnedProcess
+from sandroom.rooms.features.processes import ENTRYPOINT, OutputBuffer, SpawnedProcess
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 
@@ -30,15 +30,18 @@ _SETTLE_WITH_CHECK, _SETTLE_WITHOUT_CHECK = 50, 2000
 _QUOTED_BYTES, _QUOTED_LINES = 64 << 10, 20
 
 
+def has_command(config: ImageConfig) -> bool:
+    return config.entrypoint not in ((), ("",)) or bool(config.cmd)
+
+
 def command_of(config: ImageConfig) -> list[str]:
     """Gives ENTRYPOINT followed by CMD. As in Docker, [""] is no entrypoint."""
-    argv = [*(() if config.entrypoint == ("",) else config.entrypoint), *config.cmd]
-    if not argv:
+    if not has_command(config):
         raise InvalidRequestError(
             "entrypoint=True needs an image with an ENTRYPOINT or a CMD.",
             "Add one to its Dockerfile, or use room.spawn().",
         )
-    return argv
+    return [*(() if config.entrypoint == ("",) else config.entrypoint), *config.cmd]
 
 
 def _folder(room: LinuxRoom, config: ImageConfig) -> str | None:
@@ -46,13 +49,21 @@ def _folder(room: LinuxRoom, config: ImageConfig) -> str | None:
     return "/" if room.config.own_system and not config.workdir else None
 
 
-async def start(opened: OpenLinuxRoom, config: ImageConfig) -> SpawnedProcess:
+async def start(
+    opened: OpenLinuxRoom,
+    config: ImageConfig,
+    *,
+    pty: bool = False,
+    stdin_open: bool = False,
+    output: OutputBuffer | None = None,
+) -> SpawnedProcess:
     """Starts the command, as the room's user and with its variables. It does not wait."""
     room, argv = opened.room, command_of(config)
     room.audit.record("entrypoint.started", command=argv)
-    op = ops.Spawn(room=room.id, command=argv, cwd=_folder(room, config))
-    process = opened.processes.get((await opened.processes.spawn(op, ENTRYPOINT)).id)
-    process.stream.end_input()
+    op = ops.Spawn(room=room.id, command=argv, cwd=_folder(room, config), pty=pty)
+    process = opened.processes.get((await opened.processes.spawn(op, ENTRYPOINT, output)).id)
+    if not (stdin_open or pty):  # as in Docker, a terminal's input never ends
+        process.stream.end_input()
     return process
 
 
@@ -64,41 +75,47 @@ def _quoted(room: LinuxRoom, heading: str, output: bytes) -> str:
     return printable("\n  ".join([f"\n{heading}", *lines])) if lines else ""
 
 
+def last_lines(room: LinuxRoom, heading: str, output: OutputBuffer) -> str:
+    """Quotes the end of a command's output, to follow an error's message. It may be empty."""
+    pieces, _ = output.read(output.end - _QUOTED_BYTES)
+    return _quoted(room, heading, b"".join(data for _, data in pieces))
+
+
 def _failure(room: LinuxRoom, process: SpawnedProcess, cause: str, hint: str) -> ImageError:
-    pieces, _ = process.output.read(process.output.end - _QUOTED_BYTES)
-    output = b"".join(data for _, data in pieces)
-    return ImageError(cause + _quoted(room, "The entrypoint printed:", output), hint)
+    return ImageError(cause + last_lines(room, "The entrypoint printed:", process.output), hint)
 
 
-def _ending(result: Result) -> str:
+def ending(result: Result) -> str:
+    """Completes "The command ..."."""
     if result.stopped_by:
         return f"was stopped by limits.{result.stopped_by}"
     return f"exited with code {result.exit_code}"
 
 
-async def _probe(room: LinuxRoom, config: ImageConfig, argv: list[str], timeout: float) -> Result:
+async def probe(room: LinuxRoom, config: ImageConfig, argv: list[str], timeout: float) -> Result:
+    """Runs a health check once."""
     op = ops.Exec(room=room.id, command=argv, cwd=_folder(room, config))
     payload, cwd = await commands.command_payload(room, op)
     return await commands.run_to_end(room, payload, cwd, b"", Capture(_QUOTED_BYTES), timeout)
 
 
-async def _until_verdict(
+async def first_verdict(
     room: LinuxRoom, config: ImageConfig, argv: list[str], check: HealthCheck
 ) -> str | None:
-    """Probes until the room is healthy, and then returns None; or else says how it is unhealthy."""
+    """Probes until the room is healthy, and then returns None; or else says why it is not."""
     schedule, began = HealthSchedule(check), time.monotonic()
     while True:
         started = time.monotonic() - began
-        result = await _probe(room, config, argv, schedule.timeout)
+        result = await probe(room, config, argv, schedule.timeout)
         if result.ok:
             return None
         if (pause := schedule.after_failure(started, time.monotonic() - began)) is None:
             break
         await asyncio.sleep(pause)
     timed_out = result.stopped_by == "timeout"
-    how = f"took over {schedule.timeout:g} s" if timed_out else _ending(result)
+    how = f"took over {schedule.timeout:g} s" if timed_out else ending(result)
     printed = _quoted(room, "The check printed:", result.stdout_bytes + result.stderr_bytes)
-    return f"The image's HEALTHCHECK kept failing. The last check {how}.{printed}"
+    return f"The last check {how}.{printed}"
 
 
 async def _watch_health(
@@ -106,7 +123,7 @@ async def _watch_health(
 ) -> None:
     """Returns when the room is healthy, or its entrypoint has ended."""
     assert config.healthcheck
-    verdict = asyncio.create_task(_until_verdict(room, config, argv, config.healthcheck))
+    verdict = asyncio.create_task(first_verdict(room, config, argv, config.healthcheck))
     ended = asyncio.create_task(process.stream.until())
     try:
         # Closing a room does not end the calls of an instance that is not installed yet.
@@ -122,7 +139,14 @@ async def _watch_health(
         raise room.why_closed
     if not process.stream.ended and (cause := verdict.result()):
         hint = "Give it longer with HEALTHCHECK --start-period, or more of limits.cpus or memory."
-        raise _failure(room, process, cause, hint)
+        raise _failure(room, process, f"The image's HEALTHCHECK kept failing. {cause}", hint)
+
+
+async def settle(room: LinuxRoom, process: SpawnedProcess, *, has_check: bool) -> None:
+    """Returns once a command that fails as it starts would have done so."""
+    most = _SETTLE_WITH_CHECK if has_check else _SETTLE_WITHOUT_CHECK
+    await commands.call_helper(room, room.exec_defaults.user, "settle", "/", most)
+    await process.stream.sync()
 
 
 async def until_ready(room: LinuxRoom, process: SpawnedProcess, config: ImageConfig) -> None:
@@ -130,21 +154,26 @@ async def until_ready(room: LinuxRoom, process: SpawnedProcess, config: ImageCon
 
     With no check, an entrypoint that has done its work and exited with 0 has not failed.
     """
-    probe = probe_command(config)
-    most = _SETTLE_WITH_CHECK if probe else _SETTLE_WITHOUT_CHECK
-    await commands.call_helper(room, room.exec_defaults.user, "settle", "/", most)
-    await process.stream.sync()
-    if probe:
-        await _watch_health(room, process, config, probe)
-    if process.stream.ended and (probe or process.stream.exit_code):
-        when = "before it was healthy" if probe else "as it started"
-        cause = f"The image's entrypoint {_ending(await process.wait(None))} {when}."
+    check = probe_command(config)
+    await settle(room, process, has_check=bool(check))
+    if check:
+        await _watch_health(room, process, config, check)
+    if process.stream.ended and (check or process.stream.exit_code):
+        when = "before it was healthy" if check else "as it started"
+        cause = f"The image's entrypoint {ending(await process.wait(None))} {when}."
         raise _failure(room, process, cause, "To look around, start the room without entrypoint=.")
 
 
 async def run(opened: OpenLinuxRoom, config: ImageConfig) -> None:
     """Starts the entrypoint, and returns when it is ready."""
     await until_ready(opened.room, await start(opened, config), config)
+
+
+async def ask_to_stop(process: SpawnedProcess, config: ImageConfig, timeout: float) -> None:
+    """Sends the stop signal, and waits for the command to end, for `timeout` at most."""
+    process.signal(signal_number(config.stop_signal) or signal.SIGTERM)
+    with suppress(WaitTimeoutError):
+        await process.wait(timeout)
 
 
 @asynccontextmanager
@@ -155,10 +184,7 @@ async def stopped(opened: OpenLinuxRoom, config: ImageConfig) -> AsyncIterator[N
     """
     was_running = opened.processes.is_running(ENTRYPOINT)
     if was_running:
-        process = opened.processes.get(ENTRYPOINT)
-        process.signal(signal_number(config.stop_signal) or signal.SIGTERM)
-        with suppress(WaitTimeoutError):
-            await process.wait(_STOP_TIMEOUT)
+        await ask_to_stop(opened.processes.get(ENTRYPOINT), config, _STOP_TIMEOUT)
     try:
         yield
     except Exception:

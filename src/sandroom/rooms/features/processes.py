@@ -39,6 +39,10 @@ class OutputBuffer:
         self._limit = limit
         self._pieces: deque[tuple[StreamName, bytearray]] = deque()
 
+    @classmethod
+    def for_room(cls, room: LinuxRoom) -> "OutputBuffer":
+        return cls(room.quota.output or _KEPT_WHEN_UNLIMITED)
+
     def append(self, name: StreamName, data: bytes, keep_from: int | None) -> None:
         """Adds output, and drops the oldest beyond the limit, but nothing after `keep_from`."""
         last = self._pieces[-1] if self._pieces else None
@@ -105,14 +109,22 @@ class SpawnedProcess:
     """One background process. Unless it is the entrypoint, it keeps the room awake."""
 
     def __init__(
-        self, room: LinuxRoom, process_id: str, op: ops.Spawn, start: bytes | Stream
+        self,
+        room: LinuxRoom,
+        process_id: str,
+        op: ops.Spawn,
+        start: bytes | Stream,
+        output: OutputBuffer | None = None,
     ) -> None:
-        """`start` is what roomd is sent, or the stream of a process that runs already."""
+        """`start` is what roomd is sent, or the stream of a process that runs already.
+
+        `output` is a buffer to add to, such as that of the command's earlier runs.
+        """
         timeout = deadline(op.timeout, None)
         self.id = process_id
         self._room = room
         self._op = op
-        self._output = OutputBuffer(room.quota.output or _KEPT_WHEN_UNLIMITED)
+        self._output = output or OutputBuffer.for_room(room)
         self._read_to = 0 if op.backpressure else None
         self._result: Result | None = None
         if isinstance(start, bytes):
@@ -214,12 +226,14 @@ class Processes:
         self.ran_entrypoint = False
         self.saved_outputs: dict[str, SavedOutput] = {}  # as they were when its memory was stored
 
-    async def spawn(self, op: ops.Spawn, process_id: str | None = None) -> ProcessInfo:
+    async def spawn(
+        self, op: ops.Spawn, process_id: str | None = None, output: OutputBuffer | None = None
+    ) -> ProcessInfo:
         flags = frames.ANNOUNCE | (frames.PTY if op.pty else 0)
         payload, cwd = await command_payload(self._room, op, flags, (op.rows, op.columns))
         process_id = process_id or self._room.identity.new_name("p")
         self.ran_entrypoint |= process_id == ENTRYPOINT
-        process = SpawnedProcess(self._room, process_id, op, payload)
+        process = SpawnedProcess(self._room, process_id, op, payload, output)
         try:
             await process.stream.until(lambda: process.stream.pid)
         except OSError as error:
