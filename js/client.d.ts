@@ -13,7 +13,7 @@ type CamelName<Name> = Name extends `${infer Head}_${infer Tail}`
 type Camel<Fields> = { [Name in keyof Fields as CamelName<Name>]: Fields[Name] };
 /** What a handle passes on to a method: all but the parameters that it sets itself. */
 type Options<M extends Method, Own extends string> = Camel<
-  Omit<Params<M>, Own | "room" | "database" | "idempotency_key">
+  Omit<Params<M>, Own | "room" | "database" | "stack" | "idempotency_key">
 >;
 /** `params` may be left out if none is required. */
 type Arguments<M extends Method> =
@@ -66,6 +66,9 @@ export interface Client extends AsyncDisposable {
   room(id: string, options?: Pick<RoomOptions, "secrets" | "functions">): Promise<Room>;
   createDatabase(options?: Options<"create_database", never> & Abortable): Promise<Database>;
   database(id: string): Promise<Database>;
+  /** Resolves once every service is ready. The project has the server's own names. */
+  createStack(project: Params<"create_stack">["project"], options?: StackOptions): Promise<Stack>;
+  stack(id: string): Promise<Stack>;
   /** Cancels the calls that are under way. Rooms stay open until their lifetime ends. */
   close(): Promise<void>;
 }
@@ -235,6 +238,37 @@ export interface Process extends AsyncIterable<string> {
   /** SIGKILL unless stated. */
   kill(signal?: number): Promise<void>;
   wait(options?: { timeout?: number } & Abortable): Promise<Result>;
+}
+
+/** The options of a room apply to every service. */
+export type StackOptions = Omit<
+  RoomOptions,
+  "image" | "snapshot" | "filesOnly" | "keep" | "entrypoint"
+> & { timeout?: Seconds } & Abortable;
+/** `room` is the id of the service's room. */
+export type ServiceStatus = Camel<Omit<wire.ServiceInfo, "room">> & { room: string };
+
+/** A compose project that is running. */
+export interface Stack extends AsyncDisposable {
+  readonly id: string;
+  readonly name: string;
+  /** Where the stack differs from what its project asked for. */
+  readonly warnings: string[];
+  service(name: string): Room;
+  ps(): Promise<ServiceStatus[]>;
+  /** What the service's command has printed. With `follow`, it goes on until the service ends. */
+  logs(service: string, options?: { follow?: boolean } & Abortable): AsyncGenerator<string, void>;
+  /** Kills every process in the service's room, after its grace period. The room stays open. */
+  stop(service: string, options?: Options<"stop_service", "service">): Promise<ServiceStatus>;
+  /** Resolves once the service is ready again. */
+  restart(
+    service: string,
+    options?: Options<"restart_service", "service"> & Abortable,
+  ): Promise<ServiceStatus>;
+  /** Replaces the rules of each service that has a way out. */
+  setNetwork(network: Camel<wire.NetworkInput>): Promise<void>;
+  /** Stops the services and destroys their rooms. Closing twice is harmless. */
+  close(options?: Options<"close_stack", never>): Promise<void>;
 }
 
 /** An integer past 2^53 is a bigint. Decimals, dates, times, intervals and UUIDs are text. */

@@ -36,6 +36,7 @@ export type ErrorCode =
   | "repository_unusable"
   | "room_closed"
   | "room_lost"
+  | "service_failed"
   | "snapshot_unusable"
   | "spawn_failed"
   | "store_failed"
@@ -1310,6 +1311,126 @@ export interface Methods {
     };
     result: null;
   };
+  /**
+   * Start a compose project, and wait until its services are ready. A failure leaves nothing.
+   */
+  create_stack: {
+    params: {
+      wall?: string | null;
+      image?: string | null;
+      snapshot?: string | null;
+      files_only?: boolean;
+      limits?: LimitsInput;
+      storage?: ("disk" | "memory") | null;
+      keep?: boolean;
+      lease?: number | string | null;
+      sudo?: boolean;
+      entrypoint?: boolean;
+      packages?: readonly string[];
+      preload?: readonly string[];
+      env?: {
+        [k: string]: string;
+      };
+      mounts?: readonly MountInput[];
+      network?: NetworkInput | null;
+      secrets?: {
+        [k: string]: SecretInput;
+      };
+      functions?: {
+        [k: string]: FunctionInput;
+      };
+      databases?: {
+        [k: string]: string;
+      };
+      modules?: {
+        [k: string]: string;
+      };
+      seed?: number | string | null;
+      clock?: number | string | null;
+      labels?: {
+        [k: string]: string;
+      };
+      project: ProjectInput;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: StackInfo;
+  };
+  /**
+   * List open stacks, oldest first.
+   */
+  list_stacks: {
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<StackInfo>;
+  };
+  /**
+   * Describe a stack, with the state and health of each service.
+   */
+  get_stack: {
+    params: {
+      stack: string;
+    };
+    result: StackInfo;
+  };
+  /**
+   * Read what a service's command has printed past an offset, over all of its runs.
+   */
+  read_service_logs: {
+    params: {
+      stack: string;
+      service: string;
+      offset?: number;
+      wait?: boolean;
+    };
+    result: Output;
+  };
+  /**
+   * Send a service its stop signal, wait for it, and then kill every process in its room.
+   */
+  stop_service: {
+    params: {
+      stack: string;
+      service: string;
+      grace_period?: number | null;
+      idempotency_key?: string;
+    };
+    result: ServiceInfo;
+  };
+  /**
+   * Stop a service if it is running, start its command again, and wait until it is ready.
+   */
+  restart_service: {
+    params: {
+      stack: string;
+      service: string;
+      grace_period?: number | null;
+      idempotency_key?: string;
+    };
+    result: ServiceInfo;
+  };
+  /**
+   * Replace the network rules of each service that has a way out.
+   */
+  set_stack_network: {
+    params: {
+      stack: string;
+      network: NetworkInput;
+    };
+    result: null;
+  };
+  /**
+   * Stop each service before those that it depends on, and destroy the rooms and volumes.
+   */
+  close_stack: {
+    params: {
+      stack: string;
+      grace_period?: number | null;
+    };
+    result: null;
+  };
 }
 /**
  * What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
@@ -1705,6 +1826,123 @@ export interface Page {
   cursor: string | null;
 }
 /**
+ * The services that are to run, in the file's order, and the networks and volumes they use.
+ */
+export interface ProjectInput {
+  name?: string;
+  services: {
+    [k: string]: ServiceInput;
+  };
+  networks?: {
+    [k: string]: ProjectNetworkInput;
+  };
+  volumes?: readonly string[];
+  extensions?: {
+    [k: string]: unknown;
+  };
+}
+export interface ServiceInput {
+  image?: string;
+  build?: ServiceBuildInput | null;
+  pull_policy?: "always" | "build" | "missing" | "never";
+  platform?: string;
+  entrypoint?: readonly string[] | null;
+  command?: readonly string[] | null;
+  environment?: {
+    [k: string]: string;
+  };
+  user?: string;
+  working_dir?: string;
+  tty?: boolean;
+  stdin_open?: boolean;
+  init?: boolean;
+  restart?: "always" | "no" | "on-failure" | "unless-stopped";
+  max_restarts?: number;
+  stop_signal?: string;
+  stop_grace_period?: number;
+  depends_on?: {
+    [k: string]: DependencyInput;
+  };
+  healthcheck?: HealthCheckInput | null;
+  networks?: {
+    [k: string]: ServiceNetworkInput;
+  };
+  ports?: readonly ServicePortInput[];
+  hostname?: string;
+  extra_hosts?: readonly (readonly [string, string])[];
+  volumes?: readonly ServiceMountInput[];
+  read_only?: boolean;
+  shm_size?: number | null;
+  limits?: LimitsInput;
+  ulimits?: {
+    [k: string]: UlimitInput;
+  };
+  sysctls?: {
+    [k: string]: string;
+  };
+  cap_add?: readonly string[];
+  cap_drop?: readonly string[];
+  labels?: {
+    [k: string]: string;
+  };
+  extensions?: {
+    [k: string]: unknown;
+  };
+}
+/**
+ * How a service's image is built. Its paths are absolute, and on the caller's machine.
+ */
+export interface ServiceBuildInput {
+  context: string;
+  dockerfile?: string;
+  dockerfile_inline?: string;
+  args?: {
+    [k: string]: string;
+  };
+  target?: string;
+}
+export interface DependencyInput {
+  condition?: "service_completed_successfully" | "service_healthy" | "service_started";
+  required?: boolean;
+}
+/**
+ * A service's place on a network. There it also answers to its own name.
+ */
+export interface ServiceNetworkInput {
+  aliases?: readonly string[];
+  ipv4_address?: string;
+}
+export interface UlimitInput {
+  soft: number;
+  hard: number;
+}
+export interface ProjectNetworkInput {
+  internal?: boolean;
+  subnet?: string;
+}
+export interface StackInfo {
+  id: string;
+  name: string;
+  created: number;
+  labels: {
+    [k: string]: string;
+  };
+  services: ServiceInfo[];
+  warnings: string[];
+}
+export interface ServiceInfo {
+  name: string;
+  room: RoomInfo;
+  state: "closed" | "created" | "exited" | "restarting" | "running";
+  health: ("healthy" | "starting" | "unhealthy") | null;
+  exit_code: number | null;
+  restarts: number;
+  ports: {
+    [k: string]: string;
+  };
+  error: string | null;
+}
+/**
  * A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
  */
 export interface MountInput {
@@ -1816,6 +2054,26 @@ export interface AptInput {
 export interface LayerInput {
   upload: string;
   uncompressed: string;
+}
+/**
+ * A TCP port that the caller can reach, on the loopback.
+ */
+export interface ServicePortInput {
+  target: number;
+  published?: number | null;
+}
+export interface ServiceMountInput {
+  type: "bind" | "tmpfs" | "volume";
+  source?: string;
+  target: string;
+  read_only?: boolean;
+  create_host_path?: boolean;
+  nocopy?: boolean;
+  size?: number | null;
+  mode?: number | null;
+  uid?: number;
+  gid?: number;
+  exec?: boolean;
 }
 export interface UsageRow {
   tenant: string;

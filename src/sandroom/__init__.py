@@ -58,14 +58,17 @@ if TYPE_CHECKING:
         Versions,
     )
     from sandroom.api.specs import Function, Mount, Network, Secret
+    from sandroom.api.stacks import ServiceError, ServiceInfo, StackInfo
     from sandroom.sdk.audit import actions, events, reconcile
     from sandroom.sdk.handles.agent import Agent
     from sandroom.sdk.handles.async_agent import AsyncAgent
+    from sandroom.sdk.handles.async_compose import AsyncCompose
     from sandroom.sdk.handles.async_connection import AsyncConnection, AsyncTransaction
     from sandroom.sdk.handles.async_database import AsyncDatabase
     from sandroom.sdk.handles.async_isolate import AsyncIsolate
     from sandroom.sdk.handles.async_room import AsyncRoom
     from sandroom.sdk.handles.changes import AsyncChanges, Changes
+    from sandroom.sdk.handles.compose import Compose
     from sandroom.sdk.handles.database import Connection, Database, Transaction
     from sandroom.sdk.handles.isolate import Isolate
     from sandroom.sdk.handles.process import AsyncProcess, Process
@@ -88,14 +91,17 @@ _NAMES = {
     "api.results": "Action Cell CellError Denial Enforced Event FileChange FileEvent "
     "FileInfo ProcessInfo Result RoomInfo Snapshot Usage Versions",
     "api.specs": "Function Mount Network Secret",
+    "api.stacks": "ServiceError ServiceInfo StackInfo",
     "sdk.audit": "actions events reconcile",
     "sdk.handles.agent": "Agent",
     "sdk.handles.async_agent": "AsyncAgent",
+    "sdk.handles.async_compose": "AsyncCompose",
     "sdk.handles.async_connection": "AsyncConnection AsyncTransaction",
     "sdk.handles.async_database": "AsyncDatabase",
     "sdk.handles.async_isolate": "AsyncIsolate",
     "sdk.handles.async_room": "AsyncRoom",
     "sdk.handles.changes": "AsyncChanges Changes",
+    "sdk.handles.compose": "Compose",
     "sdk.handles.database": "Connection Database Transaction",
     "sdk.handles.isolate": "Isolate",
     "sdk.handles.process": "AsyncProcess Process",
@@ -139,6 +145,7 @@ __all__ = [
     "AgentUsage",
     "AsyncAgent",
     "AsyncChanges",
+    "AsyncCompose",
     "AsyncConnection",
     "AsyncDatabase",
     "AsyncIsolate",
@@ -152,6 +159,7 @@ __all__ = [
     "CellError",
     "Changes",
     "Client",
+    "Compose",
     "ConflictError",
     "Connection",
     "ConnectionLostError",
@@ -194,10 +202,13 @@ __all__ = [
     "SandroomError",
     "SandroomWarning",
     "Secret",
+    "ServiceError",
+    "ServiceInfo",
     "Session",
     "Snapshot",
     "SnapshotError",
     "SpawnError",
+    "StackInfo",
     "StoreError",
     "TooLargeError",
     "TooManyRoomsError",

@@ -152,6 +152,22 @@ SCRIPTS = {
         const again = await client.room(room.id, { functions: { f: () => 2 } });
         assert.equal((await again.run("host.f()")).value, 2);
         await room.close();""",
+    "a stack": r"""
+        const command = ["sh", "-c", "echo é; sleep 600"];
+        const project = { services: { web: { image: "host", command, stop_signal: "INT" } } };
+        const stack = await client.createStack(project, { env: { myName: "kept" } });
+        assert.equal((await stack.service("web").exec("echo $myName")).stdout, "kept\n");
+        assert.throws(() => stack.service("absent"), { code: "not_found" });
+        const following = stack.logs("web", { follow: true });
+        assert.equal((await following.next()).value, "é\n");
+        assert.equal((await stack.stop("web", { gracePeriod: 600 })).exitCode, 130);
+        assert.deepEqual([await all(following), await all(stack.logs("web"))], [[], ["é\n"]]);
+        await stack.restart("web");
+        await stack.setNetwork({ maxRequests: 1 });
+        const [status] = await (await client.stack(stack.id)).ps();
+        assert.deepEqual([status.state, status.room], ["running", stack.id]);
+        await stack.close();
+        await refused(stack.ps(), "room_closed");""",
     "paging": """
         const room = await client.createRoom();
         await room.exec("touch $(seq 100 124)");
@@ -466,7 +482,7 @@ ON_A_FLAKY_LINK = {
 }
 TYPED = """
 import { connect, SandroomError } from "sandroom/client";
-import type { Cell, Client, Database, Process, Room, Watch } from "sandroom/client";
+import type { Cell, Client, Database, Process, Room, Stack, Watch } from "sandroom/client";
 await using client = await connect("url", "token", { WebSocket });
 await using db = await client.createDatabase({ engine: "sqlite", limits: { memory: "1GiB" } });
 await using room = await client.createRoom({
@@ -486,6 +502,7 @@ const isBusy = (error: unknown) => error instanceof SandroomError && error.code 
 type Names<T> = Record<Exclude<keyof T, symbol>, 1>;
 const names: [
   Names<Client>, Names<Room>, Names<Process>, Names<Database>, Names<Cell>, Names<Watch>,
+  Names<Stack>,
 ] = %s;
 // @ts-expect-error
 await client.call("list_room");
@@ -505,7 +522,7 @@ const namesOf = (value) => value === Object.prototype ? [] :
   [...Object.getOwnPropertyNames(value), ...namesOf(Object.getPrototypeOf(value))];
 const [room, db] = [await client.createRoom(), await client.createDatabase({ engine: "sqlite" })];
 const handles = [client, room, await room.spawn("true"), db, await room.run("")];
-handles.push(await room.watch());
+handles.push(await room.watch(), await client.createStack({ services: { a: { image: "host" } } }));
 await ask(JSON.stringify(handles.map((handle) => Object.fromEntries(
   namesOf(handle).filter((name) => name !== "constructor").map((name) => [name, 1])))));
 """

@@ -27,7 +27,8 @@ from support.agents import (
 from support.images import Blobs, entry, registry, tar
 from support.images import call as call_as
 
-from sandroom import Database, Mount, Network, Secret
+from sandroom import Database, Limits, Mount, Network, Secret
+from sandroom.api.compose import Project, ProjectNetwork, Service, ServiceNetwork
 from sandroom.api.images import Run
 from sandroom.api.operations import (
     agents,
@@ -37,6 +38,7 @@ from sandroom.api.operations import (
     logs,
     rooms,
     snapshots,
+    stacks,
     table,
     uploads,
 )
@@ -187,6 +189,24 @@ def use_lifecycle(call, room, room_id):
     assert room(rooms.GetUsage).cpu_seconds > 0
 
 
+def use_stack(call):
+    command, networks = ("sh", "-c", "echo up; sleep 600"), {"default": ServiceNetwork()}
+    services = {"a": Service(image="host", command=command, networks=networks)}
+    project = Project(services=services, networks={"default": ProjectNetwork()})
+    # The shape of the other rooms here, so that a VM starts from the same saved state.
+    spec = RoomSpec(limits=Limits(memory="512MiB", cpus=1, processes=256, disk="1GiB"))
+    created = call(stacks.CreateStack, project=project, spec=spec)
+    assert created.id in ids(call(stacks.ListStacks))
+    stack = call.on(stack=created.id)
+    assert stack(stacks.ReadServiceLogs, service="a", wait=True).pieces == [("stdout", b"up\n")]
+    assert stack(stacks.StopService, service="a").state == "exited"
+    assert stack(stacks.RestartService, service="a").state == "running"
+    stack(stacks.SetStackNetwork, network=Network(allow=["example.com"]))
+    assert stack(stacks.GetStack).services[0].room.doors["allow"] == ("example.com",)
+    stack(stacks.CloseStack)
+    assert created.id not in ids(call(stacks.ListStacks))
+
+
 def use_images(call, tmp_path):
     built = call(images.BuildImage, steps=(Run(command="echo built > file"),), name="every").image
     done = call(rooms.RunOnce, spec=RoomSpec(image="every"), command=["cat", "file"])
@@ -281,6 +301,7 @@ def test_every_operation(backend, model, servers, tmp_path):
     use_mount(room, folder)
     use_snapshots(call, room)
     use_lifecycle(call, room, room_id)
+    use_stack(call)
     use_database(call)
     use_agent(call, model, servers, tmp_path)
     use_images(builder, tmp_path)

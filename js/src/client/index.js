@@ -5,6 +5,7 @@ import { Calls } from "./calls.js";
 import { Database } from "./database.js";
 import { asyncDispose } from "./handles.js";
 import { connectRoom, Room, roomParams } from "./room.js";
+import { Stack } from "./stack.js";
 import { snakeCase } from "./wire.js";
 
 export { FunctionError, SandroomError } from "../errors.js";
@@ -44,6 +45,15 @@ class Client {
 
   async database(id) {
     return new Database(this, await this.call("get_database", { database: id }));
+  }
+
+  async createStack(project, { signal, ...options } = {}) {
+    const params = { ...roomParams(options), project };
+    return new Stack(this, await this.call("create_stack", params, { signal }));
+  }
+
+  async stack(id) {
+    return new Stack(this, await this.call("get_stack", { stack: id }));
   }
 
   async close() {

@@ -15,6 +15,7 @@ export class Leases {
   // Called after each call that has succeeded.
   note(method, result) {
     if (["create_room", "fork_room", "connect_room"].includes(method)) this.#add(result);
+    if (method === "create_stack") for (const { room } of result.services) this.#add(room);
   }
 
   #add({ id, lease }) {

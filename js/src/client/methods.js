@@ -43,4 +43,11 @@ export default {
   upload_seed: { undo: ["drop_upload", {"database": ["params", "database"], "upload": ["result"]}] },
   drop_upload: { mustFinish: true },
   cancel_transfer: { mustFinish: true },
+  create_stack: { holdsAnyJson: true, undo: ["close_stack", {"stack": ["result", "id"]}] },
+  list_stacks: { holdsAnyJson: true },
+  get_stack: { holdsAnyJson: true },
+  read_service_logs: { bytes: {"pieces": {"*": {"1": "bytes"}}} },
+  stop_service: { holdsAnyJson: true },
+  restart_service: { holdsAnyJson: true },
+  close_stack: { mustFinish: true },
 };

@@ -3,7 +3,8 @@
 import errno
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import ClassVar, Literal
 
 
@@ -231,6 +232,17 @@ def invalid(error: Exception) -> SandroomError:
     if isinstance(error.__cause__, SandroomError):
         return error.__cause__
     return InvalidRequestError(re.sub(r" - at `\$\.(spec\.)?", " for `", f"{error}."[:1000]))
+
+
+@contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Puts the subject before the message of any error of Sandroom's that the block raises."""
+    try:
+        yield
+    except SandroomError as error:
+        error.message = f"{subject}: {error.message}"
+        error.args = (error.message,)
+        raise
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -65,3 +65,23 @@ async def run_together(works: Iterable[Coroutine[Any, Any, R]]) -> list[R]:
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return [task.result() for task in tasks]
+
+
+def run_in_own_loop(work: Coroutine[Any, Any, R]) -> R:
+    """Blocks until the work is done, on an event loop of its own. Ctrl-C cancels it.
+
+    It runs on another thread, since this one may have a running loop, as in a notebook.
+    """
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    task = loop.create_task(work)
+
+    def run() -> R:
+        with runner:
+            return loop.run_until_complete(task)
+
+    try:
+        return start_thread(run).result()
+    finally:
+        with suppress(RuntimeError):  # the loop has closed, since the work is done
+            loop.call_soon_threadsafe(task.cancel)

@@ -18,7 +18,6 @@ from starlette.types import Receive, Scope, Send
 
 from sandroom.api.capture import Emit
 from sandroom.api.errors import SandroomError, UnavailableError, UnsupportedError
-from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.operations.logs import ListRecords
 from sandroom.api.settings import Settings
@@ -120,7 +119,7 @@ class Node(server.Server):
         why = self.wiring.keeper.leaving.get(op.room_id or "")
         if why and not isinstance(op, ListRecords):
             raise copy.copy(why)
-        if isinstance(op, ops.Expose) and not self._has_previews:
+        if op.exposes_ports and not self._has_previews:
             raise UnsupportedError(
                 "This cluster has no previews.", "The operator can give it --preview-url."
             )

@@ -3,6 +3,8 @@
 from sandroom.api.images import HealthCheck, ImageConfig
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1
+_SHORTEST_INTERVAL = 0.05  # these probes never end, and each costs the host some time
+_TIMEOUT, _INTERVAL, _RETRIES = 30, 30, 3  # Docker's defaults
 
 
 def probe_command(config: ImageConfig) -> list[str] | None:
@@ -24,11 +26,11 @@ class HealthSchedule:
     """
 
     def __init__(self, check: HealthCheck) -> None:
-        self.timeout = check.timeout or 30
-        self._interval = check.interval or 30
+        self.timeout = check.timeout or _TIMEOUT
+        self._interval = check.interval or _INTERVAL
         self._start_period = check.start_period
         self._start_interval = check.start_interval or 5
-        self._failures_left = check.retries or 3
+        self._failures_left = check.retries or _RETRIES
         self._due = self._start_period + self._interval_at(0)  # of the next probe that counts
 
     def _interval_at(self, time: float) -> float:
@@ -44,3 +46,19 @@ class HealthSchedule:
         # A probe that is slow may be taking the CPU from the service that it waits for.
         pause = max(min(ended / 10, _LONGEST_PAUSE), _SHORTEST_PAUSE, ended - started)
         return max(min(pause, self._interval_at(ended), self._due - ended), 0)
+
+
+class HealthHistory:
+    """Follows the probes that come after the first verdict, at Docker's own pace."""
+
+    def __init__(self, check: HealthCheck) -> None:
+        self.timeout = check.timeout or _TIMEOUT
+        self.interval = max(check.interval or _INTERVAL, _SHORTEST_INTERVAL)
+        self.is_healthy = True
+        self._retries = check.retries or _RETRIES
+        self._failures = 0
+
+    def add(self, *, passed: bool) -> None:
+        """One success makes it healthy, and `retries` failures in a row unhealthy."""
+        self._failures = 0 if passed else self._failures + 1
+        self.is_healthy = passed or (self.is_healthy and self._failures < self._retries)

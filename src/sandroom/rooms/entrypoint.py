@@ -99,6 +99,13 @@ async def probe(room: LinuxRoom, config: ImageConfig, argv: list[str], timeout: 
     return await commands.run_to_end(room, payload, cwd, b"", Capture(_QUOTED_BYTES), timeout)
 
 
+def describe_probe(room: LinuxRoom, result: Result, timeout: float) -> str:
+    """Says how a health check failed, and quotes its output."""
+    how = f"took over {timeout:g} s" if result.stopped_by == "timeout" else ending(result)
+    printed = _quoted(room, "The check printed:", result.stdout_bytes + result.stderr_bytes)
+    return f"The last check {how}.{printed}"
+
+
 async def first_verdict(
     room: LinuxRoom, config: ImageConfig, argv: list[str], check: HealthCheck
 ) -> str | None:
@@ -112,10 +119,7 @@ async def first_verdict(
         if (pause := schedule.after_failure(started, time.monotonic() - began)) is None:
             break
         await asyncio.sleep(pause)
-    timed_out = result.stopped_by == "timeout"
-    how = f"took over {schedule.timeout:g} s" if timed_out else ending(result)
-    printed = _quoted(room, "The check printed:", result.stdout_bytes + result.stderr_bytes)
-    return f"The last check {how}.{printed}"
+    return describe_probe(room, result, schedule.timeout)
 
 
 async def _watch_health(

@@ -35,6 +35,10 @@ def next_record(
 
 
 def refuse_workload(room: ManagedRoom, action: str) -> None:
+    if room.stack:
+        raise UnsupportedError(
+            f"The room of a service cannot {action}.", "Start a Room from its snapshot instead."
+        )
     if room.workload:
         raise UnsupportedError(
             f"The room of a database or an agent cannot {action}.", "A database can be forked."

@@ -202,6 +202,12 @@ class Wiring:
 
                 agents = Agents(self.factory, self._builder, self.layers, self.store)
                 return AgentHandlers(self.registry, agents, dispatch).table()
+            case "stacks":
+                from sandroom.service.handlers.stacks import StackHandlers
+                from sandroom.workloads.compose.stacks import Stacks
+
+                parts = self.factory, self.admission, self.registry, self.layers, self.store
+                return handlers_in(StackHandlers(Stacks(*parts, self._quota), dispatch))
             case _:
                 return handlers_in(
                     in_room,

@@ -57,6 +57,11 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
         return self.starts_room
 
     @property
+    def exposes_ports(self) -> bool:
+        """Whether it makes a port of a room reachable, which a cluster needs previews for."""
+        return False
+
+    @property
     def runs_on_full_disk(self) -> bool:
         """Whether it only looks or cleans up, which is how a caller makes space."""
         is_look_or_delete = self.route.startswith(("GET", "DELETE"))

@@ -428,6 +428,10 @@ class Expose(OnRoom[str], frozen=True, kw_only=True):
     changes_record = True
     port: Extent
 
+    @property
+    def exposes_ports(self) -> bool:
+        return True
+
 
 class Unexpose(OnRoom[None], frozen=True, kw_only=True):
     """Shut an exposed port and its connections."""

@@ -18,6 +18,7 @@ _FAMILIES = (
     "contexts",
     "databases",
     "transfers",
+    "stacks",
 )
 
 

@@ -12,11 +12,15 @@ from sandroom.rooms.keeping.stored_files import Saving
 from sandroom.rooms.managed_room import ManagedRoom
 
 _AT_ONCE = 2 + 2 * (os.cpu_count() or 1)  # part of each save is spent waiting for the disk
+_STACK_LOST = "The room was lost: its server stopped, and a compose stack cannot be saved."
 
 
 def outlives_server(room: ManagedRoom) -> bool:
-    """A room with no tenant's policy is the server's own, such as one that tries a wall."""
-    return bool(room.policy) and room.spec.storage != "memory"
+    """A room with no tenant's policy is the server's own, such as one that tries a wall.
+
+    A service is of no use without its stack's networks and volumes, which end with this process.
+    """
+    return bool(room.policy) and room.spec.storage != "memory" and not room.stack
 
 
 def size_of(room: ManagedRoom) -> int:
@@ -66,6 +70,10 @@ async def save_rooms(keeper: Keeper, rooms: Iterable[ManagedRoom], seconds: floa
             why = f"The room was lost: its server stopped, and could not save it. {cause}"
             await room.lose(RoomLostError(why))
 
+    rooms = list(rooms)
+    services = [room for room in rooms if room.stack]
+    lost += [room.id for room in services]
+    await asyncio.gather(*(room.lose(RoomLostError(_STACK_LOST)) for room in services))
     await each_in_parallel(save, filter(outlives_server, rooms))
     return lost
 

@@ -1,4 +1,4 @@
-"""The base classes of room, database and agent handles. A handle starts once and closes once."""
+"""The base classes of handles on rooms and workloads. A handle starts once and closes once."""
 
 import asyncio
 import warnings
@@ -17,15 +17,18 @@ from sandroom.api.results import Enforced, State
 from sandroom.sdk.transport.link import Link, finish
 
 
-class _HasRoomInfo(Protocol):
+class _HasId(Protocol):
     @property
     def id(self) -> str: ...
 
+
+class _HasRoomInfo(_HasId, Protocol):
     @property
     def enforced(self) -> Enforced: ...
 
 
-Info = TypeVar("Info", bound=_HasRoomInfo)
+Info = TypeVar("Info", bound=_HasId)
+RoomLike = TypeVar("RoomLike", bound=_HasRoomInfo)
 OnText = Callable[[str], object] | None
 Seconds = float | str | None  # a number, or text such as "5m" or "unlimited"
 
@@ -35,8 +38,8 @@ def warn(texts: Iterable[str]) -> None:
         warnings.warn(text, SandroomWarning, stacklevel=1)
 
 
-class AsyncHandle(ABC, Generic[Info]):
-    """A handle that creates its room on first use. `Info` is the engine's description of it."""
+class AsyncResource(ABC, Generic[Info]):
+    """A handle that creates its subject on first use. `Info` is the engine's description of it."""
 
     _noun: str
     _start_hint = "Use `async with` or `await`."
@@ -49,8 +52,8 @@ class AsyncHandle(ABC, Generic[Info]):
         self._closed = False
 
     @abstractmethod
-    def _lookup(self) -> Operation[Any]:
-        """Returns the operation that fetches the current `Info`."""
+    def _warnings(self, info: Info) -> Iterable[str]:
+        """Gives what the caller is to be warned of, once it has started."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -71,7 +74,7 @@ class AsyncHandle(ABC, Generic[Info]):
                 if not self._info:
                     is_starter = True
                     self._info = await create()
-                    warn(self._info.enforced.warnings)
+                    warn(self._warnings(self._info))
         except BaseException:
             if is_starter and self._info:  # the caller gets no handle to close it with
                 await self.close()
@@ -95,8 +98,19 @@ class AsyncHandle(ABC, Generic[Info]):
 
     @property
     def id(self) -> str:
-        """The id of the room. A database or an agent has the same id as its room."""
+        """The id of the room. A database, an agent or a stack has that of its first room."""
         return self._started().id
+
+
+class AsyncHandle(AsyncResource[RoomLike]):
+    """A handle on something that is one room."""
+
+    @abstractmethod
+    def _lookup(self) -> Operation[Any]:
+        """Returns the operation that fetches the current `Info`."""
+
+    def _warnings(self, info: RoomLike) -> Iterable[str]:
+        return info.enforced.warnings
 
     @property
     def enforced(self) -> Enforced:

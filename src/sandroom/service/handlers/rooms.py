@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import asdict, replace
 
 from sandroom.api.capture import Emit
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, UnsupportedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import Cell, RoomInfo, Usage, Versions
@@ -55,6 +55,8 @@ class RoomHandlers:
     async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
         if op.to_disk and op.after is not None:
             raise InvalidRequestError("Pass either after or to_disk.")
+        if op.to_disk and room.stack:
+            raise UnsupportedError("The room of a service cannot sleep on disk.", "Use sleep().")
         # Suspending keeps the instance, so that its calls, watches and output are not disturbed.
         if op.to_disk and room.opened and room.record.wall.sleeps_on_disk and not room.spec.mounts:
             from sandroom.rooms.guest_room import GuestRoom

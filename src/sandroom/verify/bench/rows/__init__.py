@@ -114,6 +114,13 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=10,
         in_a_row=50,
     ),
+    "compose": Row(
+        "a stack of two services, until it is ready",
+        ["compose.two_services_without_pool"],
+        {"rooms.whole_room_without_pool": 5},
+        turns=10,
+        in_a_row=20,
+    ),
     "snapshot": Row(
         "a room from a snapshot of 500 MiB",
         ["state.room_from_large_snapshot"],

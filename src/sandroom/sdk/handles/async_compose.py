@@ -1,0 +1,238 @@
+"""The handle on a compose project that is running. `Compose` is derived from it."""
+
+import asyncio
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
+
+from sandroom.api.compose import Project
+from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, suggestion
+from sandroom.api.limits import Limits
+from sandroom.api.operations import stacks as ops
+from sandroom.api.operations.base import MAX_COUNT
+from sandroom.api.operations.rooms import GetRoom
+from sandroom.api.results import Output
+from sandroom.api.specs import Mount, Network, Secret, Storage
+from sandroom.api.stacks import ServiceInfo, StackInfo
+from sandroom.sdk.compose.service_images import ServiceImages
+from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.handles.handle import AsyncResource, Seconds
+from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions
+from sandroom.sdk.host_paths import StrPath
+from sandroom.sdk.image.recipe import Image
+from sandroom.sdk.transport.link import Link
+from sandroom.sdk.transport.routing import link_for
+
+if TYPE_CHECKING:
+    from sandroom.sdk.handles.async_database import AsyncDatabase
+    from sandroom.sdk.handles.database import Database
+    from sandroom.sdk.transport.client import Client
+
+_File = StrPath | Mapping[str, Any]
+Source = Project | _File | Sequence[_File]
+
+
+class _ReadingOptions(TypedDict, total=False):
+    """The arguments of `read_project`."""
+
+    folder: StrPath | None
+    env: Mapping[str, str | None] | None
+    pass_env: Sequence[str] | None
+    allow_paths: Sequence[StrPath] | None
+    ignore: Sequence[str] | None
+    profiles: Sequence[str] | None
+    name: str | None
+
+
+class _RoomOptions(TypedDict, total=False):
+    """The options of a room that every service gets."""
+
+    wall: str | None
+    network: Network | None
+    limits: Limits | None
+    storage: Storage | None
+    lease: Seconds
+    sudo: bool | None
+    mounts: Sequence[Mount] | None
+    secrets: Mapping[str, Secret] | None
+    functions: Functions | None
+    databases: "Mapping[str, Database | AsyncDatabase | str] | None"
+    labels: Mapping[str, str] | None
+
+
+class ComposeOptions(_ReadingOptions, _RoomOptions, total=False):
+    environment: Mapping[str, str] | None  # for every service, over the file's
+    images: Mapping[str, Image | str] | None  # by service, in place of its own
+    build_network: Network | None  # for builds, if it is not to be `network`
+    rebuild: bool | None
+    timeout: Seconds
+    client: "Client | None"
+
+
+def _only(options: Mapping[str, object], names: frozenset[str]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name in names and value is not None}
+
+
+class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
+    """A compose project, as a mapping from each service's name to its room.
+
+    It starts with `async with` or `await`, which returns once every service is ready.
+    """
+
+    _noun = "stack"
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare its items
+
+    def __init__(self, source: Source = ".", **options: Unpack[ComposeOptions]) -> None:
+        for name in options.keys() - ComposeOptions.__optional_keys__:
+            hint = suggestion(name, ComposeOptions.__optional_keys__)
+            raise InvalidRequestError(f"Compose has no option {name!r}.", hint)
+        self._reading = _only(options, _ReadingOptions.__optional_keys__)
+        if isinstance(source, Project) and self._reading:
+            raise InvalidRequestError(f"A Project has been read, so {min(self._reading)}= is late.")
+        self._async_link = link_for(options.get("client"), blocks=False)
+        super().__init__(self._async_link)
+        self._source = source
+        self._options = options
+        shared = _only(options, _RoomOptions.__optional_keys__)
+        self._draft = Draft(cast(RoomOptions, shared | {"env": options.get("environment")}))
+        self._project: Project | None = None
+        self._rooms: dict[str, AsyncRoom] = {}
+
+    async def _read(self) -> Project:
+        if isinstance(self._source, Project):
+            return self._source
+        from sandroom.sdk.compose.reader import read_project
+
+        return await self._link.offload(read_project, self._source, **self._reading)
+
+    async def _create(self) -> StackInfo:
+        link, options = self._link, self._options
+        self._project = await self._read()
+        images = ServiceImages(
+            self._project,
+            options.get("images") or {},
+            wall=options.get("wall"),
+            network=options.get("build_network") or options.get("network"),
+            rebuild=bool(options.get("rebuild")),
+        )
+        project = await images.resolved(self._async_link, blocks=link.blocks)
+        await self._draft.create_dependencies(link)
+        spec = self._draft.spec(None if link.blocks else asyncio.get_running_loop())
+        op = ops.CreateStack(project=project, spec=spec, timeout=options.get("timeout"))
+        info = await link.call(op)
+        try:
+            await self._open_rooms(info)
+        except BaseException:
+            link.send(op.undo(info))
+            raise
+        return info
+
+    async def _open_rooms(self, info: StackInfo) -> None:
+        for service in info.services:
+            room = self._rooms[service.name] = AsyncRoom()
+            room._link, room._info = self._link, service.room
+            if not self._link.is_embedded:  # the server then reports the room's changes of state
+                with suppress(RoomClosedError):
+                    await self._link.call(GetRoom(room=room.id))
+
+    def _warnings(self, info: StackInfo) -> list[str]:
+        of_rooms = (text for service in info.services for text in service.room.enforced.warnings)
+        return [*dict.fromkeys(of_rooms), *info.warnings]
+
+    @classmethod
+    async def _connect(cls, link: Link, stack_id: str) -> Self:
+        from sandroom.sdk.transport.holders import locate
+
+        stack = cls()
+        stack._link, stack._info = await locate(link, ops.GetStack(stack=stack_id))
+        await stack._open_rooms(stack._info)
+        return stack
+
+    @classmethod
+    async def connect(cls, stack_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a stack that is open."""
+        return await cls._connect(link_for(client, blocks=False), stack_id)
+
+    @staticmethod
+    async def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
+        """Lists the open stacks, with those that are still starting."""
+        return await link_for(client, blocks=False).call(ops.ListStacks())
+
+    async def _id(self) -> str:
+        return (self._info or await self._start_once(self._create)).id
+
+    async def start(self) -> Self:
+        await self._id()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.start().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    def __getitem__(self, service: str) -> AsyncRoom:
+        self._started()
+        if service not in self._rooms:
+            raise KeyError(f"There is no service {service!r}, only: {', '.join(self._rooms)}.")
+        return self._rooms[service]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rooms)
+
+    def __len__(self) -> int:
+        return len(self._rooms)
+
+    def __bool__(self) -> bool:
+        return True  # even before it has started, when it has no rooms
+
+    @property
+    def project(self) -> Project:
+        """The project as it was read. A handle from `connect` does not have it."""
+        if not self._project:
+            raise InvalidRequestError("This handle has read no compose file.", self._start_hint)
+        return self._project
+
+    async def ps(self) -> list[ServiceInfo]:
+        """Gives each service's state, health and published ports, as they are now."""
+        return (await self._link.call(ops.GetStack(stack=await self._id()))).services
+
+    async def read_logs(self, service: str, offset: int = 0, *, wait: bool = False) -> Output:
+        """Reads a service's output from an offset on. `wait` is for some, or for its end."""
+        op = ops.ReadServiceLogs(stack=await self._id(), service=service, offset=offset, wait=wait)
+        return await self._link.call(op)
+
+    async def logs(self, service: str) -> str:
+        """What the service's command has printed, up to the last limits.output of it."""
+        end = (await self.read_logs(service, MAX_COUNT)).offset  # it may print on for ever
+        printed, offset = bytearray(), 0
+        while offset < end:
+            output = await self.read_logs(service, offset)
+            printed += b"".join(data for _, data in output.pieces)
+            offset = output.offset
+        return printed.decode(errors="replace")
+
+    async def stop(self, service: str, *, grace_period: float | None = None) -> ServiceInfo:
+        """Stops a service, and kills every other process in its room. The room stays open."""
+        op = ops.StopService(stack=await self._id(), service=service, grace_period=grace_period)
+        return await self._link.call(op)
+
+    async def restart(self, service: str, *, grace_period: float | None = None) -> ServiceInfo:
+        """Stops a service if it runs, starts it again on its files, and waits until it is ready."""
+        op = ops.RestartService(stack=await self._id(), service=service, grace_period=grace_period)
+        return await self._link.call(op)
+
+    async def set_network(self, network: Network) -> None:
+        """Replaces the rules of each service that has a way out."""
+        await self._link.call(ops.SetStackNetwork(stack=await self._id(), network=network))
+
+    async def close(self, *, grace_period: float | None = None) -> None:
+        """Stops the services and destroys their rooms. Twice is harmless.
+
+        `grace_period`, in seconds, takes the place of each service's stop_grace_period.
+        """
+        if info := await self._mark_closed():
+            with suppress(NotFoundError):  # it closed so long ago that the engine has forgotten it
+                await self._link.call(ops.CloseStack(stack=info.id, grace_period=grace_period))
+            for room in self._rooms.values():
+                room._closed = True

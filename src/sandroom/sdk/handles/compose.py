@@ -1,0 +1,83 @@
+"""The sync handle on a compose project, derived from AsyncCompose method by method."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Self, Unpack
+
+from sandroom.api.compose import Project
+from sandroom.api.operations.stacks import ListStacks
+from sandroom.api.stacks import StackInfo
+from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions, Source
+from sandroom.sdk.handles.room import Room
+from sandroom.sdk.transport.link import blocking, finish
+from sandroom.sdk.transport.routing import call_now, link_for
+
+if TYPE_CHECKING:
+    from sandroom.sdk.transport.client import Client
+
+
+class Compose(Mapping[str, Room]):
+    """A compose project, as a mapping from each service's name to its room.
+
+    Every service is ready by the time the constructor returns. It is safe across threads.
+    """
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a Mapping would compare its items
+
+    def __init__(self, source: Source = ".", **options: Unpack[ComposeOptions]) -> None:
+        inner = AsyncCompose(source, **options)
+        inner._link = inner._link.sync
+        self._wrap(finish(inner.start()))
+
+    def _wrap(self, inner: AsyncCompose) -> None:
+        self._inner = inner
+        self._rooms = {name: object.__new__(Room) for name in inner}
+        for name, room in self._rooms.items():
+            room._inner = inner[name]
+
+    @classmethod
+    def connect(cls, stack_id: str, *, client: "Client | None" = None) -> Self:
+        """A new handle on a stack that is open."""
+        stack = object.__new__(cls)
+        stack._wrap(finish(AsyncCompose._connect(link_for(client, blocks=True), stack_id)))
+        return stack
+
+    @staticmethod
+    def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
+        """Lists the open stacks, with those that are still starting."""
+        return call_now(client, ListStacks())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Compose {self.id}: {', '.join(self)}>"
+
+    def __getitem__(self, service: str) -> Room:
+        self._inner[service]  # its KeyError lists the services
+        return self._rooms[service]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rooms)
+
+    def __len__(self) -> int:
+        return len(self._rooms)
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def project(self) -> Project:
+        """The project as it was read. A handle from `connect` does not have it."""
+        return self._inner.project
+
+    ps = blocking(AsyncCompose.ps)
+    logs = blocking(AsyncCompose.logs)
+    read_logs = blocking(AsyncCompose.read_logs)
+    stop = blocking(AsyncCompose.stop)
+    restart = blocking(AsyncCompose.restart)
+    set_network = blocking(AsyncCompose.set_network)
+    close = blocking(AsyncCompose.close)

@@ -1,0 +1,1 @@
+"""Runs compose projects. Each service is a room, and a stack holds them together."""

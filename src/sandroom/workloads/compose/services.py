@@ -1,0 +1,161 @@
+"""Works out what a service's room is, and what runs in it. Does no I/O."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import asdict, replace
+
+from sandroom.api.compose import Project, Service
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.images import HealthCheck, ImageConfig
+from sandroom.api.limits import Limits
+from sandroom.api.specs import RoomSpec
+from sandroom.images.health import probe_command
+from sandroom.images.signals import signal_number
+from sandroom.rooms.entrypoint import has_command
+from sandroom.rooms.private_networks import Endpoint, Member, plan_networks
+from sandroom.walls.capabilities import Capabilities
+
+# Compose files are written for Docker, which sets no limits. A room's usual defaults would kill a
+# database or a build, so these take their place. Each comes down to a tenant's ceiling.
+DEFAULT_LIMITS = Limits(
+    memory="up to 4GiB",
+    cpus="up to 4",
+    processes="up to 4096",
+    disk="up to 10GiB",
+    timeout="up to 1h",
+    idle="unlimited",
+    lifetime="up to 1d",
+)
+_NOT_FOR_SERVICES = ("image", "snapshot", "files_only", "keep", "entrypoint")
+
+
+def check_request(project: Project, spec: RoomSpec) -> None:
+    """Refuses what the engine would otherwise have to ignore."""
+    for option in _NOT_FOR_SERVICES:
+        if getattr(spec, option):
+            raise InvalidRequestError(f"A stack has no option {option!r}.", "Leave it out.")
+    for name, service in project.services.items():
+        if service.build:
+            raise InvalidRequestError(
+                f"The service {name} has a build, whose files are on the caller's side.",
+                "Build the image first, and name it in `image`.",
+            )
+        if service.stop_signal and not signal_number(service.stop_signal):
+            raise InvalidRequestError(
+                f"The stop_signal of {name}, {service.stop_signal!r:.40}, is not a signal."
+            )
+
+
+def _stated(limits: Limits) -> dict[str, object]:
+    return {name: value for name, value in asdict(limits).items() if value is not None}
+
+
+def limits_above(service: Service, callers: Limits) -> Iterator[str]:
+    """Names the limits in which the file asks for more than a plain amount of the caller's."""
+    wanted, most = service.limits.resolve(), callers.resolve()
+    for name in _stated(service.limits):
+        amount = getattr(wanted, name)
+        if name in most.explicit and (amount is None or amount > getattr(most, name)):
+            yield name
+
+
+def room_spec(project: Project, name: str, shared: RoomSpec) -> RoomSpec:
+    """Gives a service's room. `shared` has the caller's options, which the file cannot widen."""
+    service = project.services[name]
+    own = _stated(service.limits)
+    for limit in limits_above(service, shared.limits):
+        del own[limit]
+    secrets = shared.secrets if project.has_way_out(name) else {}
+    taken = secrets.keys() | shared.databases.keys()
+    env = {key: value for key, value in service.environment.items() if key not in taken}
+    return replace(
+        shared,
+        image=service.image,
+        limits=replace(DEFAULT_LIMITS, **(_stated(shared.limits) | own)),
+        env=env | shared.env,
+        network=shared.network if project.has_way_out(name) else None,
+        secrets=secrets,
+        labels={**service.labels, **shared.labels, "service": name},
+    )
+
+
+def members(project: Project, wall: Capabilities) -> dict[str, Member]:
+    """Gives each service's place on the project's networks. One with no network has none."""
+    if len(project.services) == 1 and not wall.private_networks:
+        return {}  # it has no peer to miss
+    endpoints = {
+        name: [
+            Endpoint(network, names=(name, *place.aliases))
+            for network, place in service.networks.items()
+        ]
+        for name, service in project.services.items()
+    }
+    return plan_networks(dict.fromkeys(project.networks), endpoints)
+
+
+def _health_check(service: Service, image: ImageConfig) -> HealthCheck | None:
+    """As in Docker, each field that the service leaves out is the image's."""
+    if not (service.healthcheck and image.healthcheck):
+        return service.healthcheck or image.healthcheck
+    stated = {name: value for name, value in asdict(service.healthcheck).items() if value}
+    return replace(image.healthcheck, **stated)
+
+
+def image_config(service: Service, image: ImageConfig) -> ImageConfig:
+    """Lays the service's settings over its image's."""
+    entrypoint, command = image.entrypoint, image.cmd
+    if service.entrypoint is not None:
+        entrypoint, command = service.entrypoint, ()
+    return replace(
+        image,
+        entrypoint=entrypoint,
+        cmd=command if service.command is None else service.command,
+        user=service.user or image.user,
+        workdir=service.working_dir or image.workdir,
+        healthcheck=_health_check(service, image),
+        stop_signal=service.stop_signal or image.stop_signal,
+    )
+
+
+def check_conditions(project: Project, configs: Mapping[str, ImageConfig]) -> None:
+    """Refuses a `depends_on` that could never be met."""
+    for name, service in project.services.items():
+        for other, dependency in service.depends_on.items():
+            config, restart = configs[other], project.services[other].restart
+            needs_end = dependency.condition == "service_completed_successfully"
+            if dependency.condition == "service_healthy" and not probe_command(config):
+                cause = "has no health check"
+            elif needs_end and not has_command(config):
+                cause = "has no command"
+            elif needs_end and restart in ("always", "unless-stopped"):
+                cause = f"never ends, with `restart: {restart}`"
+            else:
+                continue
+            raise InvalidRequestError(
+                f"The service {name} depends on {other} with {dependency.condition}, but {other} "
+                f"{cause}.",
+                f"Change {other}, or use the condition service_started.",
+            )
+
+
+def jobs(project: Project) -> set[str]:
+    """Names the services whose end another one waits for."""
+    return {
+        name
+        for service in project.services.values()
+        for name, dependency in service.depends_on.items()
+        if dependency.condition == "service_completed_successfully"
+    }
+
+
+def optional_services(project: Project) -> set[str]:
+    """Names the services that may fail: others depend on them, and all with `required: false`."""
+    needs = [need for service in project.services.values() for need in service.depends_on.items()]
+    return {name for name, _ in needs} - {name for name, need in needs if need.required}
+
+
+def should_restart(service: Service, exit_code: int, restarts: int) -> bool:
+    """Applies the restart policy to a command that has ended by itself."""
+    if service.restart == "on-failure":
+        return bool(exit_code) and not 0 < service.max_restarts <= restarts
+    return service.restart != "no"
