@@ -17,6 +17,7 @@ from agents import RunConfig, Runner, RunState, function_tool
 from agents.sandbox import Manifest, SandboxAgent, SandboxPathGrant, SandboxRunConfig, errors
 from agents.sandbox.entries import Dir, File, LocalDir
 from agents.sandbox.manifest import Environment
+from agents.sandbox.session import pty_types
 from agents.sandbox.snapshot import LocalSnapshotSpec
 from agents.sandbox.types import Group, User
 from agents.testing import ScriptedModel, assistant_message, function_call
@@ -198,7 +199,7 @@ async def test_files(tmp_path, monkeypatch):
         assert await sh(session, "cat canary; test ! -e /tmp/x") == "kept\n"
 
 
-async def test_terminals_and_ports():
+async def test_terminals_and_ports(monkeypatch):
     options = RoomSandboxClientOptions(exposed_ports=(8000,))
     async with started(options=options) as session:
         asks = r"read name && stty -echo && printf '\303' && read more && printf '\251 %s' $name"
@@ -216,6 +217,11 @@ async def test_terminals_and_ports():
         )
         assert update.exit_code == 0 and len(update.output) < 300 < update.original_token_count
         assert (await session.pty_exec_start("echo \0")).exit_code == 126
+
+        monkeypatch.setattr(pty_types, "PTY_PROCESSES_MAX", 9)
+        starts = [session.pty_exec_start("sleep 600", yield_time_s=0) for _ in range(10)]
+        await asyncio.gather(*starts)
+        assert sum(p.exit_code is None for p in await session._inner.room.processes()) == 9
 
         server = await session.pty_exec_start(f"echo hi > page; exec {SERVE}", yield_time_s=0)
         await until(session, server, "Serving")
@@ -269,6 +275,11 @@ async def test_a_snapshot_brings_back_links_owners_and_accounts_and_leaves_mount
         assert (await session.read(Path("team/notes"), user=ann)).read() == b"hers\n"
         with pytest.raises(errors.WorkspaceArchiveReadError):
             await session.read(Path("team/notes"))
+        await sh(session, "mv sub moved", user="root")
+        await session.shutdown()
+        with pytest.raises(errors.WorkspaceArchiveWriteError, match="sub/host"):
+            await session.start()
+        assert (tmp_path / "host/canary").exists()
     next(tmp_path.glob("*.tar")).unlink()
     with pytest.raises(errors.WorkspaceStartError, match="no snapshot"):
         await client.resume(client.deserialize_session_state(json.loads(saved)))

@@ -138,6 +138,8 @@ class Workspace:
             archive.seek(0)
             await self._room.mkdir(self._root)
             if clear:
+                for path in self.host_paths:  # one whose parent was renamed would be emptied
+                    await self._room.stat(self._root / path)
                 await self._clear(Path())
             command = ["tar", "-x", "-p", "-f", "-", "-C", str(self._root)]
             async with _running(self._room, command, user=user) as process:
@@ -154,9 +156,16 @@ class Workspace:
             if path in self.host_paths:
                 continue
             if not any(point.is_relative_to(path) for point in self._mount_points):
-                await self._room.remove(self._root / path, user=user)
+                await self._remove(self._root / path, user)
             elif info.type == "directory":
                 await self._clear(path)
+
+    async def _remove(self, path: Path, user: str | None) -> None:
+        try:
+            await self._room.remove(path, user=user)
+        except PermissionError:  # a room with no root, and read-only folders such as Go's cache
+            await self._room.exec(["chmod", "-R", "u+rwX", path], cwd="/")
+            await self._room.remove(path, user=user)
 
     def _failure(self, result: Result) -> SandroomError:
         cause = result.stderr.strip()[:_MOST_STDERR] or f"exit code {result.exit_code}"
