@@ -42,6 +42,11 @@ def anyio_backend():
     return "asyncio"
 
 
+@pytest.fixture(autouse=True)
+def short_polls(monkeypatch):
+    monkeypatch.setattr(pty_types, "PTY_EMPTY_YIELD_TIME_MS_MIN", 250)
+
+
 @asynccontextmanager
 async def started(client=None, **options):
     client = client or RoomSandboxClient(limits=SMALL)
