@@ -14,28 +14,16 @@
 #include <sys/sysmacros.h>
 #include <sys/wait.h>
 
+#include "../launcher/mounts.h"
 #include "../launcher/network.h"
 #include "../launcher/steps.h"
 #include "share.h"
 
 static int mount_new(char **args) { return mount(args[0], args[1], args[0], MS_NOSUID, args[2]); }
 
-static int make_parents(char *path) {
-    for (char *slash = path; (slash = strchr(slash + 1, '/')); *slash = '/') {
-        *slash = 0;
-        if (access(path, F_OK) && mkdir(path, 0755)) return -1;
-    }
-    return 0;
-}
-
-static int make_mount_point(char *path, bool is_folder) {
-    if (!access(path, F_OK)) return 0;
-    return make_parents(path) || (is_folder ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0));
-}
-
 static int bind_path(char **args) {
     struct stat info;
-    return stat(args[0], &info) || make_mount_point(args[1], S_ISDIR(info.st_mode)) ||
+    return stat(args[0], &info) || make_missing_path(args[1], S_ISDIR(info.st_mode)) ||
            mount(args[0], args[1], NULL, MS_BIND, NULL);
 }
 
@@ -179,6 +167,7 @@ static const struct step steps[] = {
     {"pivot-root", 2, pivot_root}, {"show-cores", 1, show_cores},
     {"refuse-user-namespaces", 0, refuse_user_namespaces}, {"allow-open-files", 1, allow_open_files},
     {"netlink", 2, send_netlink}, {"iptables", 1, replace_table},
+    {"find-fds", 1, find_fds},   {"place", 2, place_mount},     {"tmpfs", 3, mount_tmpfs},
     {"mount-share", 3, mount_share}, {"serve-share", 1, serve_share}, {"exec", 1, execute},
     {NULL, 0, NULL},
 };

@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <linux/openat2.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -15,11 +16,13 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "devices.h"
+#include "mounts.h"
 #include "network.h"
 #include "steps.h"
 
@@ -54,6 +57,17 @@ static int enter_pids(char **args) {
 
 /* Enters the network namespace that the descriptor names, or that of the process which it names. */
 static int enter_network(char **args) { return setns(atoi(args[0]), CLONE_NEWNET); }
+
+/* Enters the mount namespace of the process that the descriptor names, and with that its root. */
+static int enter_mounts(char **args) { return setns(atoi(args[0]), CLONE_NEWNS); }
+
+/* The other flags are locked in a user namespace, and so have to be stated again. */
+static int read_only(char **args) {
+    struct statvfs now;
+    if (statvfs(args[0], &now)) return -1;
+    unsigned long kept = now.f_flag & (MS_NOSUID | MS_NODEV | MS_NOEXEC);
+    return mount(NULL, args[0], NULL, MS_REMOUNT | MS_BIND | MS_RDONLY | kept, NULL);
+}
 
 static int private_mounts(char **unused) {
     (void)unused;
@@ -90,11 +104,20 @@ static int make_mount_point(int source, const char *path) {
     return S_ISDIR(info.st_mode) ? mkdir(path, 0755) : mknod(path, S_IFREG | 0644, 0);
 }
 
-static int bind_fd(char **args) {
+static int bind_and_close(int fd, const char *target) {
     char source[32];
-    int fd = atoi(args[0]);
     snprintf(source, sizeof source, "/proc/self/fd/%d", fd);
-    return make_mount_point(fd, args[1]) || mount(source, args[1], NULL, MS_BIND | MS_REC, NULL) || close(fd);
+    return make_mount_point(fd, target) || mount(source, target, NULL, MS_BIND | MS_REC, NULL) || close(fd);
+}
+
+static int bind_fd(char **args) { return bind_and_close(atoi(args[0]), args[1]); }
+
+/* bind-beneath FOLDER PATH TARGET is for a folder that rooms write to, so it follows no symlink in PATH. */
+static int bind_beneath(char **args) {
+    struct open_how how = {.flags = O_PATH, .resolve = RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS};
+    int folder = open(args[0], O_PATH | O_DIRECTORY | O_NOFOLLOW);
+    int fd = folder < 0 ? -1 : (int)syscall(SYS_openat2, folder, args[1], &how, sizeof how);
+    return fd < 0 || close(folder) || bind_and_close(fd, args[2]);
 }
 
 /* Like bind, for a detached mount that the host prepared. */
@@ -158,6 +181,8 @@ static const struct step steps[] = {
     {"create", 2, create_file},  {"open-to-read", 2, open_to_read}, {"open-new", 2, open_new},
     {"new-user", 0, new_user},   {"new-network", 1, new_network}, {"devices", 2, make_devices},
     {"limit-processes", 1, limit_processes}, {"new-bare-network", 0, new_bare_network}, {"wait", 0, wait_for_host},
+    {"bind-beneath", 3, bind_beneath}, {"tmpfs", 3, mount_tmpfs}, {"enter-mounts", 1, enter_mounts},
+    {"find-fds", 1, find_fds},   {"place", 2, place_mount},        {"read-only", 1, read_only},
     {"new-users", 1, new_users}, {"exec", 1, execute},             {NULL, 0, NULL},
 };
 

@@ -5,6 +5,7 @@
  *   guest=MEMORY    the room has a kernel of its own, in which roomd enforces this memory limit
  *   on-disk         the room's files are on the host's disk, which the host measures
  *   ptrace          pauses processes by tracing them
+ *   command:...     the options of command_options.c
  *   machine:...     the options of machine.c, from sandroom/walls/container/machine.py
  *   supervisor:...  the options of supervisor.c, from sandroom/walls/container/supervisor.py
  *   capable         must come last. roomd keeps its capabilities, for runsc to make namespaces with,
@@ -103,6 +104,7 @@ static int apply_option(const char *text) {
     unsigned long value;
     struct rlimit limit;
     if (!strcmp(text, "capable") || !strncmp(text, "supervisor:", 11) || !strncmp(text, "machine:", 8)) return 0;
+    if (!strncmp(text, "command:", 8)) return add_command_option(text + 8);
     if (!strcmp(text, "ptrace")) {
         pauses_by_ptrace = true;
         return 0;

@@ -73,6 +73,8 @@ _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, i
     if (child_niceness) setpriority(PRIO_PROCESS, 0, child_niceness);
     /* Where roomd is not root, the room has only one group. */
     if (spawn->flags & GROUPS && !own_uid && join_groups(spawn)) child_failed("joining groups", 126);
+    const char *failure = apply_command_options(spawn->flags & BUILTIN, !own_uid);
+    if (failure) child_failed(failure, 126);
     if (spawn->gid != own_gid && syscall(SYS_setresgid, spawn->gid, spawn->gid, spawn->gid))
         child_failed("changing group", 126);
     if (spawn->uid != own_uid && syscall(SYS_setresuid, spawn->uid, spawn->uid, spawn->uid))

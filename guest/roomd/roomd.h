@@ -69,6 +69,11 @@ int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
 /* For a child of roomd. `fds` become its descriptors, from 0 up. */
 _Noreturn void become_child(const struct spawn *spawn, uint32_t tag, int *fds, int count);
 
+/* command_options.c */
+int add_command_option(const char *text);
+/* For a child that still has roomd's ids. Returns NULL, or what has failed, with errno set. */
+const char *apply_command_options(bool is_builtin, bool is_root);
+
 /* sudo.c */
 void set_up_sudo(const struct frame *frame);
 /* Returns the socket to poll for clients, or -1. */

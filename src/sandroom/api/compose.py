@@ -16,11 +16,13 @@ from msgspec import Meta, Struct
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.images import HealthCheck, Seconds, Text
 from sandroom.api.limits import Limits
+from sandroom.api.service_settings import find_refusals
 from sandroom.api.specs import PRIVATE_FOLDER
 
 MAX_SERVICES = 64
 MAX_NETWORKS = 32
 MAX_VOLUMES = 64
+_LARGEST_ID = 65535
 HOST_GATEWAY = "host-gateway"  # in extra_hosts, where Docker puts the host's address
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,252}"
 
@@ -121,6 +123,7 @@ class Service(_Part, frozen=True, kw_only=True):
     sysctls: dict[Name, Text] = {}
     cap_add: Annotated[tuple[Capability, ...], Meta(max_length=64)] = ()
     cap_drop: Annotated[tuple[Capability, ...], Meta(max_length=64)] = ()
+    group_add: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()  # names or ids
     labels: dict[Text, Text] = {}
     extensions: dict[str, Any] = {}  # its x- keys, for adapters
 
@@ -208,6 +211,9 @@ def _setting_problems(service: Service) -> Iterator[Problem]:
     for name, limit in service.ulimits.items():
         if limit.hard != -1 and not 0 <= limit.soft <= limit.hard:
             yield ("ulimits", name), "The soft limit is above the hard one."
+    yield from find_refusals(service.cap_add, service.cap_drop, service.ulimits, service.sysctls)
+    if any(group.isdecimal() and int(group) > _LARGEST_ID for group in service.group_add):
+        yield ("group_add",), f"A room has no id above {_LARGEST_ID}."
 
 
 def _is_normal_path(path: str) -> bool:
@@ -231,6 +237,8 @@ def _mount_problems(service: Service, volumes: tuple[str, ...]) -> Iterator[Prob
             yield keys, "The source must be an absolute, normalised path."
         if mount.type == "volume" and mount.source and mount.source not in volumes:
             yield keys, f"The top-level `volumes` has no {mount.source!r:.80}."
+        if max(mount.uid, mount.gid) > _LARGEST_ID:
+            yield keys, f"A room has no id above {_LARGEST_ID}."
         if mount.type == "tmpfs" and mount.source:
             yield keys, "A tmpfs has no source."
 

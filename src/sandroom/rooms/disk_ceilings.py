@@ -9,9 +9,10 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Protocol
 
 from sandroom.api.diagnostics import logging_failure
-from sandroom.rooms.managed_room import ManagedRoom
+from sandroom.api.tenants import TenantPolicy
 from sandroom.storage.accounting import Accounting
 from sandroom.storage.disk import Disk
 
@@ -19,7 +20,16 @@ _INTERVAL = 1
 _HEADROOM = 10  # caches give way while less than one in so many of the quota's bytes is free
 
 
-def _quota_of(room: ManagedRoom) -> int | None:
+class DiskOwner(Protocol):
+    """A room, or the volumes of a stack."""
+
+    policy: TenantPolicy | None
+
+    @property
+    def tenant(self) -> str: ...
+
+
+def _quota_of(room: DiskOwner) -> int | None:
     return room.policy.storage_quota if room.policy else None
 
 
@@ -31,11 +41,11 @@ class DiskCeilings:
     ) -> None:
         self._accounting = accounting
         self._evict = evict
-        self._rooms: dict[str, dict[Disk, ManagedRoom]] = {}  # by tenant
+        self._rooms: dict[str, dict[Disk, DiskOwner]] = {}  # by tenant
         self._after_eviction: dict[str, int] = {}  # what each tenant stored then
         self._renewing: asyncio.Task[None] | None = None
 
-    async def add(self, room: ManagedRoom, disk: Disk, when_gone: Callable[..., None]) -> None:
+    async def add(self, room: DiskOwner, disk: Disk, when_gone: Callable[..., object]) -> None:
         """Gives an instance's disk its ceiling, and renews that until `when_gone` calls back."""
         self._rooms.setdefault(room.tenant, {})[disk] = room
         if not self._renewing:  # in a context of its own, since it outlasts this call

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from sandroom.rooms.snapshots.layers import Layers
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.storage.catalog import SnapshotRecord
+    from sandroom.walls.options import RuntimeOptions
 
 Opened = TypeVar("Opened", bound=OpenRoom)
 Finish = Callable[[OpenRoom], Awaitable[None]]  # completes a new instance's files and state
@@ -99,13 +100,14 @@ class RoomFactory:
         origin: "SnapshotRecord | None" = None,
         defaults: Defaults | None = None,
         finish: Finish | None = None,
+        options: "RuntimeOptions | None" = None,
     ) -> OpenRoom:
         """Admits and starts a room.
 
         `origin` takes the place of spec.snapshot, and the caller must keep its layers from being
         collected meanwhile.
         """
-        start = partial(self._create, tenant, spec, origin, defaults, finish)
+        start = partial(self._create, tenant, spec, origin, defaults, finish, options)
         return await self.admit(tenant, start)
 
     async def create_internal(
@@ -114,11 +116,12 @@ class RoomFactory:
         spec: RoomSpec,
         defaults: Defaults | None = None,
         contents: Contents | None = None,
+        options: "RuntimeOptions | None" = None,
     ) -> OpenLinuxRoom:
         """Opens a room for Sandroom's own work, such as a build. The cap on rooms leaves it out."""
         self._store.sweep_once()
         record = self.resolve(tenant, spec, None, defaults)
-        record = replace(record, contents=contents, is_internal=True)
+        record = replace(record, contents=contents, is_internal=True, options=options)
         opened = await self.start(tenant, record)
         assert isinstance(opened, OpenLinuxRoom)
         return opened
@@ -146,6 +149,7 @@ class RoomFactory:
         origin: "SnapshotRecord | None",
         defaults: Defaults | None,
         finish: Finish | None,
+        options: "RuntimeOptions | None",
     ) -> OpenRoom:
         self._store.sweep_once()
         # The collector must leave the layers alone until the room holds them.
@@ -154,6 +158,8 @@ class RoomFactory:
                 await layers_in_use.enter_async_context(self._snapshots().in_use())
                 origin = await self._snapshots().find(tenant.name, spec.snapshot, spec.files_only)
             record = self.resolve(tenant, spec, origin, defaults)
+            if options:
+                record = replace(record, options=options)
             if spec.image is not None:
                 image = self._launcher.open_image(tenant.name, spec.image)
                 record = replace(record, contents=await layers_in_use.enter_async_context(image))
@@ -296,6 +302,10 @@ class RoomFactory:
                 egress_of(room.identity).addresses.adopt(record.origin.addresses)
             if memory:
                 await memory.adopt_processes(opened)
+            if record.options:
+                from sandroom.rooms import runtime_options
+
+                await runtime_options.set_up(opened.room, record.options)
             if record.contents:
                 is_new = not (memory or record.disk_name)
                 await apply_image_defaults(opened.room, record.spec.env, is_new)
@@ -306,6 +316,8 @@ class RoomFactory:
                 mode = sudo.Mode.EVERYWHERE if room.spec.sudo else sudo.Mode.REFUSING
                 await sudo.set_up(opened.room, mode)
         await self._open_doors(opened, room.spec)
+        if isinstance(opened, OpenLinuxRoom) and record.options and record.options.read_only:
+            await runtime_options.make_root_read_only(opened)
         if room.why_closed:
             raise room.why_closed
         logger.debug("Room %s is ready, with its doors open", room.id)

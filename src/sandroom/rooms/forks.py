@@ -4,7 +4,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import ForbiddenError
+from sandroom.api.errors import ForbiddenError, UnsupportedError
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.rooms.factory import RoomFactory
@@ -28,8 +28,13 @@ class Forks:
     async def fork(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
         """Copies the parent's memory if its wall can, and otherwise only what a snapshot holds."""
         fork: OpenRoom
+        if isinstance(parent, OpenLinuxRoom) and parent.room.config.volumes:
+            raise UnsupportedError(
+                "A room with volumes or binds cannot be forked, since they are its stack's alone.",
+                "Take a snapshot, which has the room's other files.",
+            )
         revisions = parent.room.identity.revisions.copy()
-        if isinstance(parent, OpenLinuxRoom) and "processes" in parent.room.record.wall.captures:
+        if isinstance(parent, OpenLinuxRoom) and parent.room.record.can_save_processes:
             fork = await self._factory.admit(tenant, lambda: self._with_memory(tenant, parent))
         else:
             fork = await self._from_snapshot(tenant, parent)
@@ -66,7 +71,9 @@ class Forks:
         async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent)
             finish = partial(_copy_mount_changes, parent)
-            fork = await self._factory.create(tenant, spec, origin, finish=finish)
+            fork = await self._factory.create(
+                tenant, spec, origin, finish=finish, options=parent.room.record.options
+            )
         fork.room.when_gone(self._layers.schedule_gc)
         return fork
 

@@ -25,7 +25,7 @@ class GuestRoom(LinuxRoom):
 
     def on_idle(self) -> None:
         self.identity.sleep()
-        if self.idles_on_disk and not self.config.mounts:
+        if self.idles_on_disk and not (self.config.mounts or self.config.volumes):
             self._writing_out = asyncio.create_task(self._write_out())
 
     async def _write_out(self) -> None:

@@ -127,6 +127,13 @@ class Launcher:
                 "sudo=True needs a range of ids. This account has none, so its rooms have no root.",
                 NEEDS_RANGE,
             )
+        mounts = spec.mounts
+        if record.options:
+            from sandroom.rooms.runtime_options import check
+            from sandroom.walls.options import staged_mounts
+
+            check(record, record.options)
+            mounts = staged_mounts(record.options, mounts)
         layers: tuple[Path, ...] = ()
         if spec.packages:
             from sandroom.rooms.packages import package_layer
@@ -158,7 +165,8 @@ class Launcher:
             hard_links=bool(is_resumed and record.contents and record.contents.hard_links),
             preload=spec.preload,
             tenant=record.tenant if is_copied or on_disk else "",
-            mounts=spec.mounts,
+            mounts=mounts,
+            options=record.options,
         )
 
     async def start(

@@ -105,12 +105,12 @@ class LinuxRoom(LiveRoom):
 
     def disk_stops(self) -> int:
         """How many processes a soft quota has stopped so far."""
-        return self.disk.stops() if self.disk else 0
+        return self.instance.volume_stops() + (self.disk.stops() if self.disk else 0)
 
     def was_stopped_by_disk(self, exit_code: int, stops_before: int) -> bool:
         """Whether a failure was a soft quota's doing. One that is kept full also limits files."""
         if not (exit_code and self.disk and not self.disk.image):
-            return False
+            return bool(exit_code) and self.disk_stops() > stops_before
         is_full = self.disk.used() > self.disk.ceiling
         is_past_file_limit = is_full and exit_code == 128 + signal.SIGXFSZ
         return is_past_file_limit or self.disk_stops() > stops_before

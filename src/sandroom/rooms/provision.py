@@ -87,11 +87,12 @@ async def apply_image_defaults(
     """
     image, config = room.exec_defaults.contents.config, room.config
     key = (config.trees, image.user, image.workdir, image.env.get("PATH"))
-    if not (found := _defaults.get(key)):
+    has_volumes = bool(config.options and config.options.changes_mounts)
+    if has_volumes or not (found := _defaults.get(key)):
         found = await _find_defaults(room)
         if len(_defaults) >= _REMEMBERED:
             _defaults.clear()
-        if is_new and not config.mounts:  # a mount could have changed the answer
+        if is_new and not (config.mounts or has_volumes):  # a mount could have changed the answer
             _defaults[key] = found
     room.env = {**room.env, **found.user.env, **image.env, **stated_env}
     room.exec_defaults = replace(

@@ -13,6 +13,7 @@ from sandroom.walls.capabilities import Capabilities
 if TYPE_CHECKING:
     from sandroom.rooms.private_networks import Member
     from sandroom.storage.catalog import SnapshotRecord
+    from sandroom.walls.options import RuntimeOptions
 
 
 class RoomRecord(Struct, frozen=True, kw_only=True):
@@ -29,12 +30,18 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     writable_usr: bool = False  # as that instance had it
     is_internal: bool = False  # Sandroom's own work runs in it, such as a build step
     member: "Member | None" = None  # of private networks. Only the first record has it.
+    options: "RuntimeOptions | None" = None  # of a service. Such a room is never stored.
     contents: Contents | None = None  # of its image or snapshot; None for the host's bare system
     origin: "SnapshotRecord | None" = None  # it has a checkpoint only if that is to be restored
 
     @property
     def limits(self) -> dict[str, Any]:
         return {name: value for name, value in asdict(self.quota).items() if name != "explicit"}
+
+    @property
+    def can_save_processes(self) -> bool:
+        """A kernel that had runtime options cannot be restored in a room that lacks them."""
+        return "processes" in self.wall.captures and not self.options
 
     def __repr__(self) -> str:
         """Leaves out variables and labels, which may hold secrets, so that it can be logged."""

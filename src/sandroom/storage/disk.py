@@ -51,10 +51,11 @@ class Disk:
         self.image: DiskImage | None = None  # None under a soft quota
         self.is_empty = True  # no instance has started on it
         self.holds = 1
+        # Each instance that runs on the disk, or has a volume of it, adds its own to these.
+        self.on_lost: set[Callable[[str], None]] = set()
+        self.on_ceiling: set[Callable[[int], None]] = set()
         # The instance that runs on the disk sets these.
-        self.on_lost: Callable[[str], None] | None = None
         self.update_used: Callable[[], Awaitable[None]] | None = None
-        self.on_ceiling: Callable[[int], None] | None = None
         self.stops: Callable[[], int] = int  # how often a soft quota has stopped its processes
         self._lock = lock
         self._mounted: list[int] = []  # the descriptors that keep its file system mounted
@@ -86,10 +87,15 @@ class Disk:
     def set_ceiling(self, size: int) -> None:
         """Makes the disk full at `size` bytes, or at its own size if that is less."""
         self.ceiling = min(max(size, 0), self.size)
-        if self.on_ceiling:
-            self.on_ceiling(self.ceiling)
-        elif self.image and self.image.quota != self.ceiling:
+        for callback in self.on_ceiling.copy():
+            callback(self.ceiling)
+        if self.image and self.image.quota != self.ceiling:
             self.reserve.set_quota(self.image, self.ceiling)
+
+    def lower_size(self, size: int | None) -> None:
+        """Makes the disk smaller until it is next opened. Call it before an instance has it."""
+        self.size = min(size or self.size, self.size)
+        self.set_ceiling(self.size)
 
     def keep(self) -> None:
         """Makes the disk outlive this process, and a crash. It blocks for a few fsyncs."""

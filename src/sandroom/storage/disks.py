@@ -130,8 +130,8 @@ class Disks:
         loop, disks = asyncio.get_running_loop(), list[Disk]()
 
         def lose(disk: Disk, cause: str) -> None:
-            if disk.on_lost:
-                disk.on_lost(cause)
+            for callback in disk.on_lost.copy():
+                callback(cause)
 
         async def acquire() -> None:
             with _explaining_failure():

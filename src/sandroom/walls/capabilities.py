@@ -19,6 +19,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     own_kernel: bool = False
     captures: tuple[str, ...] = ("files",)  # what a snapshot or a fork holds
     has_disks: bool = False  # a room's files can be on the host's disk
+    has_volumes: bool = False  # and tmpfs mounts, and a read-only root
     sleeps_on_disk: bool = False
     writable_mounts: bool = True
     private_networks: bool = False  # its rooms can be on a network together

@@ -18,9 +18,11 @@ from sandroom.protocol.stream import OnOutput, Stream
 if TYPE_CHECKING:
     from sandroom.linux.bridges import Interface
     from sandroom.linux.redirect import IpVersion
+    from sandroom.walls.options import RuntimeOptions, VolumeMount
 
 Config = TypeVar("Config", contravariant=True)
 PACKER_FOLDER = f"{PRIVATE_FOLDER}/packer"
+STAGING = f"{PRIVATE_FOLDER}/staging"  # see walls/options.py
 
 
 class PackerFolder(NamedTuple):
@@ -66,6 +68,15 @@ class LaunchConfig(Struct, frozen=True, kw_only=True):
     mounts: tuple[Mount, ...] = ()
     packer_folder: PackerFolder | None = None
     enters_writable_mounts: bool = False  # for a template: its rooms have one
+    options: "RuntimeOptions | None" = None
+
+    @property
+    def hostname(self) -> str:
+        return (self.options and self.options.hostname) or "sandroom"
+
+    @property
+    def volumes(self) -> "tuple[VolumeMount, ...]":
+        return self.options.volumes if self.options else ()
 
     @property
     def writes_to_host(self) -> bool:
@@ -148,6 +159,15 @@ class LinuxInstance(Instance, Protocol):
 
         Raises OSError if the room's kernel cannot do that.
         """
+
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        """Runs steps of guest/launcher/mounts.h in the room's root, before any of its code.
+
+        It is for a wall that has volumes. Raises OSError with the step that has failed.
+        """
+
+    def volume_stops(self) -> int:
+        """How many processes the soft quota of its volumes has stopped so far."""
 
     async def wait_in_pool(self) -> None:
         """Prepares the instance to wait as a spare. If that pauses it, its taker resumes it."""

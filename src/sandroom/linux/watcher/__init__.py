@@ -9,6 +9,8 @@ This module holds the messages between the two. walls/container/watcher.py is th
 
 import struct
 
+# Where the launcher mounts each tmpfs that a room has asked for.
+TMPFS_MOUNTS = "/tmp/tmpfs"
 # The action, the room's number, the id of its first process, its memory and its CPUs (0: no limit).
 # For a room on disk: the disk's name, its soft quota (0: it has a hard one), and the reserve.
 REQUEST = struct.Struct("=BQIQd17pQQ")

@@ -150,7 +150,9 @@ class DiskLimit:
         report: Callable[[int], None],
         is_gvisor: bool,
         is_jail: bool,
+        sharers: Callable[[], list[int]],
     ) -> None:
+        """`sharers` lists the processes of other rooms that can write to the same disk."""
         self.requests = 0  # for a new reading, which the owner waits for
         self._answered = 0
         self._folder = f"disks/{name}"
@@ -159,6 +161,7 @@ class DiskLimit:
         self._host = host
         self._first_process = first_process
         self._members = members
+        self._sharers = sharers
         self._report = report
         self._is_gvisor = is_gvisor
         self._used = self._seen = int(read(f"{self._folder}/used") or 0)
@@ -244,7 +247,7 @@ class DiskLimit:
             nonlocal paused_at
             if time.monotonic() - paused_at < _PAUSE_INTERVAL:
                 return
-            stop_running_threads(self._others(), self._is_gvisor, b"RD")
+            stop_running_threads([*self._others(), *self._sharers()], self._is_gvisor, b"RD")
             # A write that is under way goes on through a pause, and can be 2 GiB long.
             if self._host.taken - taken > allowed:
                 written = _written(start, now := self._activities())

@@ -102,6 +102,7 @@ class _Room:
         if not self.namespace and _is_alive(pid):
             raise PermissionError("The room's processes cannot be inspected.")
         self.checks: list[_Check] = []
+        self.disk_name = ""
         self._watcher = watcher
         self._pid = pid
         self._memory: tuple[MemoryLimit, _Check] | None = None
@@ -143,8 +144,17 @@ class _Room:
         def members(since: float | None = None) -> list[int]:
             return self._watcher.table.members(self.namespace, since or time.monotonic())
 
+        def sharers() -> list[int]:
+            others = [room for room in self._watcher.on_disk.get(name, ()) if room is not self]
+            table, now = self._watcher.table, time.monotonic()
+            return [p for r in others for p in table.members(r.namespace, now) if p != r._pid]
+
+        self.disk_name = name
+        self._watcher.on_disk[name] = (*self._watcher.on_disk.get(name, ()), self)
         space, kind = self._watcher.space, (action == WATCH_GVISOR, action != WATCH)
-        limit = DiskLimit(name, size, reserve, space, self._pid, members, self._report, *kind)
+        limit = DiskLimit(
+            name, size, reserve, space, self._pid, members, self._report, *kind, sharers
+        )
         # The checks that one poll starts share a listing, so idle rooms do not each need their own.
         self._disk = limit, self._add_check(lambda: limit.check(members(self._watcher.polled_at)))
 
@@ -206,6 +216,7 @@ class _Watcher:
     def __init__(self, owner: int) -> None:
         self.table = ProcessTable()
         self.space = HostSpace()
+        self.on_disk: dict[str, tuple[_Room, ...]] = {}  # rooms share the disk of their volumes
         self.growth = 0  # the sum of all rises in the machine's memory
         self.grown_at = self.polled_at = 0.0  # when the figure last rose, and was last read
         self._owner = owner
@@ -281,6 +292,10 @@ class _Watcher:
     def _forget(self, room: _Room) -> None:
         self._events.unregister(room.pidfd)
         del self._rooms[room.number], self._by_pidfd[room.pidfd]
+        if left := tuple(r for r in self.on_disk.get(room.disk_name, ()) if r is not room):
+            self.on_disk[room.disk_name] = left
+        else:
+            self.on_disk.pop(room.disk_name, None)
         # The kernel may already have given the namespace's number to a newer room.
         if all(other.namespace != room.namespace for other in self._rooms.values()):
             self.table.rooms.discard(room.namespace)

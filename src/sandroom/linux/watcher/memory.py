@@ -43,9 +43,7 @@ class MemoryLimit:
     def __init__(
         self, limit: int, first_process: int, report_kill: Callable[[], None], is_on_disk: bool
     ) -> None:
-        self._counts_tmpfs = (
-            is_on_disk  # it then has only /dev/shm there, which `disk` does not limit
-        )
+        self._is_on_disk = is_on_disk  # then limits.disk does not count its /dev/shm
         self.headroom = limit
         self._limit = limit
         self._first_process = first_process
@@ -100,7 +98,7 @@ class MemoryLimit:
         shared.update(list(private), page_faults)
         system_v = shared.system_v - (shared.system_v_removed if is_freeing else 0)
         available = self._limit - system_v - shared.in_memfds
-        available -= shared.in_tmpfs if self._counts_tmpfs else 0
+        available -= shared.in_tmpfs if self._is_on_disk else shared.in_tmpfs_mounts
         self.headroom = available - sum(private.values()) - shared.most_in_mappings
         if (largest := max(private.values(), default=0)) > available:
             self.headroom = available - largest  # however much the others share with it

@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 
 from sandroom.linux import libc
-from sandroom.linux.watcher.processes import numbers_in, read, sum_of_sizes
+from sandroom.linux.watcher import TMPFS_MOUNTS
+from sandroom.linux.watcher.processes import Stat, numbers_in, read, sum_of_sizes
 
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _SCAN_TIME = 0.05  # for one check, so that a room full of descriptors cannot delay its checks
@@ -114,12 +115,30 @@ def machine_total() -> int:
     return sum_of_sizes(read("/proc/meminfo"), b"Shmem")
 
 
+def _tmpfs_mounts(first_process: int) -> list[str]:
+    """Finds a room's tmpfs mounts where bubblewrap has them, since the room could move its own."""
+    folder = f"/proc/{Stat(f'/proc/{first_process}').parent}/root{TMPFS_MOUNTS}"
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    except FileNotFoundError:
+        return []
+
+
+def _tmpfs_sizes(paths: list[str]) -> dict[int, int]:
+    """Returns the bytes in each file system, by its device."""
+    spaces = {os.stat(path).st_dev: os.statvfs(path) for path in paths}
+    return {device: (s.f_blocks - s.f_bfree) * s.f_frsize for device, s in spaces.items()}
+
+
 class SharedMemory:
     """What one room has, as of the last `update`."""
 
     def __init__(self, first_process: int, machine_total: int) -> None:
-        self.system_v = self.system_v_removed = self.in_memfds = self.in_tmpfs = 0
+        self.system_v = self.system_v_removed = self.in_memfds = 0
+        self.in_tmpfs = self.in_tmpfs_mounts = 0  # with and without the one that every room has
         self._tmpfs = f"/proc/{first_process}/root/dev/shm"
+        self._first_process = first_process
+        self._tmpfs_mounts: list[str] | None = None
         self._memfds: dict[int, dict[int, int]] = {}  # by process, the longest unscanned first
         self._mappings: dict[int, list[tuple[int, int]]] = {}
         self._sizes: dict[int, int] = {}  # of what is mapped but not open, by inode
@@ -171,8 +190,11 @@ class SharedMemory:
         No file in /proc shows those. So the room is charged for the growth of the machine's shared
         memory, as far as both the size of its mappings and its page faults could explain that.
         """
-        space = os.statvfs(self._tmpfs)
-        self.in_tmpfs = (space.f_blocks - space.f_bfree) * space.f_frsize
+        if self._tmpfs_mounts is None:
+            self._tmpfs_mounts = _tmpfs_mounts(self._first_process)
+        mounted = _tmpfs_sizes(self._tmpfs_mounts)
+        self.in_tmpfs_mounts = sum(mounted.values())
+        self.in_tmpfs = sum((mounted | _tmpfs_sizes([self._tmpfs])).values())
         unexplained = machine_total() - self.in_tmpfs - self.in_memfds - self.system_v
         touched = max(page_faults - self._page_faults, 0) * PAGE
         growth = min(unexplained - self._unexplained, touched)

@@ -146,7 +146,8 @@ class ProxyDoor(NetworkDoor):
         await self._serve(PROXY_PORT)
         node_options = f"--require {NODE_PROXY} {room.env.get('NODE_OPTIONS', '')}".strip()
         member = room.identity.record.member
-        proxying = _environment(member.hosts if member else ())
+        named = room.config.options.names if room.config.options else ()
+        proxying = _environment([*named, *(member.hosts if member else ())])
         room.env = proxying | trusting | room.env | {"NODE_OPTIONS": node_options}
 
     async def set_network(self, network: Network, registries: Registries | None = None) -> None:

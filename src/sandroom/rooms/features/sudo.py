@@ -24,7 +24,9 @@ class Mode(IntEnum):
 
 
 async def set_up(room: LinuxRoom, mode: Mode) -> None:
-    mounted = tuple(f"{mount.target}/" for mount in room.config.mounts)
+    targets = [mount.target for mount in room.spec.mounts]
+    targets += [volume.target for volume in room.config.volumes if volume.target]
+    mounted = tuple(f"{target}/" for target in targets)
     usual = _IN_IMAGE if room.config.own_system else _ON_HOST
     folders = [folder for folder in usual if not f"{folder}/sudo/".startswith(mounted)]
     connection = room.instance.connection

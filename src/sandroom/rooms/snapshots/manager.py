@@ -114,7 +114,7 @@ class Snapshots:
         """
         room = opened.room
         record = self.new_record(room)
-        if with_memory and "processes" in room.record.wall.captures:
+        if with_memory and room.record.can_save_processes:
             assert isinstance(opened, OpenLinuxRoom)
             contents, checkpoint = await self.checkpoints.capture(opened)
             return replace(

@@ -69,6 +69,7 @@ _FIELDS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("image", "platform", "user", "working_dir"), values.text),
     **dict.fromkeys(("tty", "stdin_open", "init", "read_only"), values.boolean),
     **dict.fromkeys(("cap_add", "cap_drop"), _capabilities),
+    "group_add": lambda node: tuple(values.texts(node)),
     "pull_policy": _pull_policy,
     "shm_size": lambda node: values.size(node) or None,
     "stop_grace_period": values.duration,

@@ -7,7 +7,9 @@ from sandroom.walls.capabilities import Capabilities
 if TYPE_CHECKING:
     from sandroom.walls.driver import Host, LinuxDriver
 
-CAPABILITIES = Capabilities(name="container", strength=1, has_disks=True, private_networks=True)
+CAPABILITIES = Capabilities(
+    name="container", strength=1, has_disks=True, has_volumes=True, private_networks=True
+)
 
 
 async def prepare(host: "Host") -> "LinuxDriver":

@@ -81,13 +81,14 @@ def _filter_for(
     template: bool = False,
     jail: Jail | None = None,
     has_interfaces: bool = False,
+    has_watched_volumes: bool = False,
 ) -> bytes:
     is_pinned = "cpu" not in host.controllers and needs_pinning(config.cpus)
     # Rooms that asked for the cores which they are shown would all end up on the same ones.
     is_pinned |= not jail and host.cores_of(config) != host.cores
     runs_programs = not (jail or config.packer_folder)
     is_runsc = bool(jail and jail.makes_namespaces)
-    has_soft_quota = bool(disk and not disk.image)
+    has_soft_quota = has_watched_volumes or bool(disk and not disk.image)
     return _seccomp_program(
         config.writes_to_host,
         template,
@@ -172,7 +173,7 @@ class ContainerDriver:
         self._run_folder = run_folder
         self._machines: dict[tuple[int, ...], Path] = {}
         self._numbers = itertools.count(1)
-        self._mounts = MountOpener(host.launcher, self.file_owner, host.ids.on_host(0))
+        self._mounts = MountOpener(host.launcher, host.ids)
         self._templates = Templates(self._start_template)
         self._watcher = Watcher(self.python.executable, user_namespace, settings.home)
 
@@ -299,7 +300,7 @@ class ContainerDriver:
         jail: Jail | None = None,
     ) -> ContainerInstance:
         cgroup = cgroups.Cgroup(self._parent.locations, str(next(self._numbers)))
-        container = disk = ports = None
+        container = disk = ports = volumes = None
         held, layers = ExitStack(), plan.layers(config)
         limits = jail.limits(config) if jail else config
         watched_memory = None if "memory" in cgroup.locations else limits.memory
@@ -317,8 +318,14 @@ class ContainerDriver:
                 disk = await acquire_disk(self.disks, config)
                 if not disk.is_empty:
                     await make_safe_to_reuse(disk, self.host, config)
+            if config.volumes:
+                from sandroom.walls.container.volumes import VolumeDisks
+
+                volumes = VolumeDisks(config.volumes)
+                await volumes.hold(self.disks)
+            has_watched_volumes = bool(volumes and volumes.under_soft_quota)
             is_watched = bool(watched_memory or watched_cpus or (disk and not disk.image))
-            if is_watched:
+            if is_watched or has_watched_volumes:
                 self._watcher.start()  # it gets ready while the container does
             for layer in layers:
                 hold_folder(layer, held)
@@ -332,13 +339,15 @@ class ContainerDriver:
             memory = cgroup.locations.get("memory")
             with ExitStack() as opened:
                 seccomp = opened.enter_context(memory_file("seccomp"))
-                program = _filter_for(self.host, config, disk, template, jail, bool(interfaces))
+                program = _filter_for(
+                    self.host, config, disk, template, jail, bool(interfaces), has_watched_volumes
+                )
                 os.pwrite(seccomp.fileno(), program, 0)
                 handles = plan.Handles(
                     self._user_namespace,
                     seccomp.fileno(),
                     {path: open_source(path, opened) for path in dict.fromkeys(paths)},
-                    [self._mounts.open(m, config.mounts, opened, is_runsc) for m in config.mounts],
+                    [self._mounts.open(m, config, opened, is_runsc) for m in config.mounts],
                     cgroup.join_files,
                     [p for p in layers if config.system_layer and (p / "usr").is_dir()],
                     under.instance.container.pidfd if under else None,
@@ -346,6 +355,7 @@ class ContainerDriver:
                     not disk or disk.is_empty,
                     open_source(self._machine(cores), opened) if has_machine else None,
                     f"{memory.folder}/memory.stat" if memory else os.devnull,
+                    volumes.open(opened) if volumes else {},
                 )
                 duties = supervisor.copy_up_duties(config) if jail else self.host.duties(config)
                 # bubblewrap and roomd, and the launcher if it has to wait outside.
@@ -367,19 +377,22 @@ class ContainerDriver:
             watch = None
             if disk:
                 disk.is_empty = False
+            action = WATCH_GVISOR if is_runsc else WATCH_VM if jail else WATCH
+            if volumes and has_watched_volumes:
+                await self._watcher.ready()
+                volumes.watch(self._watcher, container.pid, action)
             if is_watched:
                 await self._watcher.ready()
-                action = WATCH_GVISOR if is_runsc else WATCH_VM if jail else WATCH
                 watch = self._watcher.watch(
                     container.pid, watched_memory, watched_cpus, action, disk
                 )
                 held.callback(watch.end)
             return ContainerInstance(
-                container, cgroup, config, held, watch, disk, self._user_namespace, ports
+                container, cgroup, config, held, watch, disk, self._user_namespace, ports, volumes
             )
         except BaseException:
             with logging_failure("Cleaning up after a container that did not start"):
-                await discard(container, cgroup, held, disk, ports=ports)
+                await discard(container, cgroup, held, disk, ports=ports, volumes=volumes)
             raise
 
     async def drop_spares(self, which: Callable[[LaunchConfig], bool]) -> None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sandroom.linux.redirect import IpVersion
     from sandroom.storage.disk import Disk
     from sandroom.walls.container.bridge_ports import Ports
+    from sandroom.walls.container.volumes import VolumeDisks
 
 Forker = Callable[["ContainerInstance", OnOutput], Awaitable[Stream]]
 _STOPPED = {b"T", b"t", b"Z", b"X"}
@@ -40,12 +41,15 @@ async def discard(
     disk: "Disk | None",
     mounts: int | None = None,
     ports: "Ports | None" = None,
+    volumes: "VolumeDisks | None" = None,
 ) -> None:
-    """Ends the processes, removes their cgroup, closes `ports` and `held`, and releases the disk.
+    """Ends the processes, removes their cgroup, closes `ports` and `held`, and releases the disks.
 
     Every step runs, even if an earlier one fails or the caller is cancelled.
     """
     steps = AsyncExitStack()  # last in, first out
+    if volumes:
+        steps.push_async_callback(volumes.release)
     if disk:
         steps.push_async_callback(disk.release, mounts)
     steps.push(held)
@@ -78,10 +82,12 @@ class ContainerInstance:
         disk: "Disk | None",
         user_namespace: int,
         ports: "Ports | None" = None,
+        volumes: "VolumeDisks | None" = None,
     ) -> None:
         """`user_namespace` is the one above the container's own."""
         self._user_namespace = user_namespace
         self._ports = ports
+        self._volumes = volumes
         self.addresses = ports.addresses if ports else []  # on private networks
         self._root = f"/proc/{container.pid}/root"
         self.proc = f"{self._root}/proc"
@@ -104,7 +110,9 @@ class ContainerInstance:
         if watch:
             watch.on_failure = self._lose
         if disk:
-            disk.on_lost = self._lose
+            disk.on_lost.add(self._lose)
+        if volumes:
+            volumes.call_on_failure(self._lose)
         self._adjuster: MemoryLimitAdjuster | None = None
         if config.memory and "memory" in cgroup.locations and not disk:
             self._adjuster = MemoryLimitAdjuster(cgroup, config.memory, container.pid)
@@ -168,6 +176,16 @@ class ContainerInstance:
         except OSError as error:
             raise OSError(f"the host's kernel must have nftables with NAT ({error})") from None
 
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        if self.connection.failure:
+            raise self.connection.failure
+        fds = users, roomd = self._user_namespace, self.container.pidfd
+        entering = ["enter-users", users, "become-root", "find-fds", "/proc/self/fd"]
+        await run_launcher([self.command[0], *entering, "enter-mounts", roomd, *steps], fds)
+
+    def volume_stops(self) -> int:
+        return self._volumes.stops() if self._volumes else 0
+
     async def wait_in_pool(self) -> None:
         """Does nothing, since an idle container uses no CPU."""
 
@@ -217,8 +235,16 @@ class ContainerInstance:
             self._adjuster = None
         disk, self._unreleased_disk = self._unreleased_disk, None
         if disk:
-            disk.on_lost = None
+            disk.on_lost.discard(self._lose)
         try:
             self.connection.close(RoomClosedError("The room is closed."))
         finally:
-            await discard(self.container, self.cgroup, self._held, disk, self._mounts, self._ports)
+            await discard(
+                self.container,
+                self.cgroup,
+                self._held,
+                disk,
+                self._mounts,
+                self._ports,
+                self._volumes,
+            )

@@ -74,6 +74,9 @@ def _share(host: plan.Host, config: LaunchConfig, handles: plan.Handles) -> list
             args += ["--ro-bind", upper, f"{SHARE}/changes/{index}"]
             bind = ["--bind", plan.merged(index)]
         args += [*bind, f"{SHARE}/mounts/{index}"]
+    for index, volume in enumerate(config.volumes):
+        how = "--ro-bind" if volume.read_only else "--bind"
+        args += [how, plan.volume_folder(index), f"{SHARE}/volumes/{index}"]
     return args
 
 
@@ -93,7 +96,18 @@ def _files(
         how = "--bind" if name in jail.writable else "--ro-bind"
         args += [how, plan.staged(handles.own[path]), f"{TOOLS}/{name}"]
     args += ["--size", 1 << 16, "--tmpfs", SHARE]
-    for name in ("dev", "proc", "sys", "tmp", "disk", "new", "files", "mounts", "changes"):
+    for name in (
+        "dev",
+        "proc",
+        "sys",
+        "tmp",
+        "disk",
+        "new",
+        "files",
+        "mounts",
+        "changes",
+        "volumes",
+    ):
         args += ["--dir", f"{SHARE}/{name}"]
     args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
     if handles.machine:
@@ -134,6 +148,5 @@ def command_line(
     options = [arg for name in granted for arg in ("--cap-add", name)]
     if jail.makes_namespaces:
         roomd.append("capable")
-    return plan.assemble(
-        host, handles, steps, [*options, *_files(host, config, jail, handles)], roomd
-    )
+    options += map(str, _files(host, config, jail, handles))
+    return plan.assemble(host, jail.limits(config), handles, steps, [*options], roomd)

@@ -14,6 +14,7 @@ from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
 from sandroom.linux.host import machine_memory
 from sandroom.linux.ids import USER_ID, Ids, map_text
+from sandroom.linux.watcher import TMPFS_MOUNTS
 from sandroom.walls.container import machine, supervisor
 from sandroom.walls.driver import PACKER_FOLDER, LaunchConfig, changes_folder
 
@@ -134,10 +135,12 @@ class Handles(Struct, frozen=True):
     disk_is_empty: bool = True
     machine: Source | None = None  # from machine.write_shared_files
     memory_stat: str = os.devnull  # of the room's cgroup
+    volume_disks: Mapping[str, Source] = {}  # by name
 
     @property
     def sources(self) -> list[Source]:
-        return [*self.own.values(), *self.mounts, *filter(None, [self.disk, self.machine])]
+        others = filter(None, [self.disk, self.machine])
+        return [*self.own.values(), *self.mounts, *self.volume_disks.values(), *others]
 
     def descriptors(self) -> list[int]:
         fds = [self.user_namespace, self.seccomp, *(source.fd for source in self.sources)]
@@ -247,6 +250,48 @@ def disk_folders(host: Host, config: LaunchConfig, template: bool) -> list[tuple
     return folders
 
 
+def volume_folder(index: int) -> str:
+    """Returns where the launcher mounts a volume, for bubblewrap to find."""
+    return f"{DISK}/volume{index}"
+
+
+def _volume_steps(config: LaunchConfig, handles: Handles) -> list[object]:
+    steps: list[object] = []
+    for index, volume in enumerate(config.volumes):
+        folder = f"{staged(handles.volume_disks[volume.disk])}/{volume.folder}"
+        steps += ["mkdir", folder, 755, 0, "bind-beneath", folder, volume.path]
+        steps.append(volume_folder(index))
+    return steps
+
+
+def command_options(config: LaunchConfig) -> list[str]:
+    """Lists roomd's options for the capabilities, groups and resource limits of commands."""
+    if not config.options:
+        return []
+    from sandroom.walls.options import roomd_options
+
+    return roomd_options(config.options, ROOT_CAPABILITIES)
+
+
+def _staging(host: Host, config: LaunchConfig) -> tuple[list[object], list[object]]:
+    """Returns the launcher's steps and bubblewrap's arguments for volumes and tmpfs mounts."""
+    if not config.options:
+        return [], []
+    from sandroom.walls.options import staged_tmpfs, staged_volume, tmpfs_steps
+
+    steps: list[object] = []
+    args: list[object] = []
+    for index, volume in enumerate(config.volumes):
+        how = "--ro-bind" if volume.read_only else "--bind"
+        args += [how, volume_folder(index), staged_volume(index)]
+    memory = config.memory or machine_memory() // 2
+    for index, tmpfs in enumerate(config.options.tmpfs):
+        folder = f"{TMPFS_MOUNTS}/{index}"
+        steps += tmpfs_steps(tmpfs, folder, memory, has_ids=host.ids.has_range, counts_files=True)
+        args += ["--bind", folder, staged_tmpfs(index)]
+    return steps, args
+
+
 def launcher_steps(
     host: Host, config: LaunchConfig, handles: Handles, template: bool, keeps_groups: bool = False
 ) -> list[object]:
@@ -275,7 +320,7 @@ def launcher_steps(
             steps += ["mkdir", f"{DISK}/shm", mode, owner]
         elif handles.disk_is_empty or "/" not in path:  # what is in `upper` is the room's by now
             steps += ["mkdir", f"{files_folder(handles)}/{path}", mode, owner]
-    return steps + overlay_steps(host, config, handles)
+    return steps + _volume_steps(config, handles) + overlay_steps(host, config, handles)
 
 
 def own_user_namespace(host: Host, nested: int) -> list[object]:
@@ -384,16 +429,24 @@ def _files(host: Host, config: LaunchConfig, handles: Handles, template: bool) -
 
 
 def assemble(
-    host: Host, handles: Handles, steps: list[object], options: list[object], roomd: list[object]
+    host: Host,
+    config: LaunchConfig,
+    handles: Handles,
+    steps: list[object],
+    options: list[object],
+    roomd: list[object],
 ) -> list[str]:
     prefix = host.bwrap_prefix
+    sysctls = config.options.sysctls if config.options else ()
+    paths = {f"/proc/sys/{name.replace('.', '/')}": value for name, value in sysctls}
     args = [
         host.launcher,
         *steps,
         *new_network(host),
+        *(word for path, value in paths.items() for word in ("write", path, value)),
         *("exec", _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap),
         *(f"--unshare-{name}" for name in ("pid", "ipc", "uts", "cgroup")),
-        *("--hostname", "sandroom", "--new-session", "--as-pid-1", "--die-with-parent"),
+        *("--hostname", config.hostname, "--new-session", "--as-pid-1", "--die-with-parent"),
         *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
         *options,
         *("--", ROOMD, *roomd),
@@ -408,7 +461,11 @@ def command_line(
     steps += ["devices", _DEVICES, f"{DISK}/shm"]
     limits = resource_limits(host, config, template=template)
     options = _identity(host, config, template) + _files(host, config, handles, template)
+    staging_steps, staging_binds = _staging(host, config)
+    steps += staging_steps
+    options += staging_binds
     roomd = [niceness(host, config), *(f"{name}={value}" for name, value in limits.items())]
+    roomd += command_options(config)
     if handles.machine:
         cores, first_fd = host.cores_of(config), max(handles.descriptors()) + 1
         folder = f"{staged(handles.machine)}/sys/fs"
@@ -422,4 +479,4 @@ def command_line(
         steps.append("new-user")  # a template can enter a network only if it is owned down here
     duties, mounted = host.duties(config, template), supervisor.overlays(config)
     roomd += supervisor.roomd_options(duties, config, mounted, has_root=host.ids.has_range)
-    return assemble(host, handles, steps, options, roomd)
+    return assemble(host, config, handles, steps, options, roomd)

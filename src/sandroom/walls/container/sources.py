@@ -11,8 +11,9 @@ from pathlib import Path, PurePosixPath
 from sandroom.api.errors import InvalidRequestError, UnsupportedError, host_file_error
 from sandroom.api.specs import Mount
 from sandroom.linux import idmap
-from sandroom.linux.ids import Ids, open_user_namespace
+from sandroom.linux.ids import RANGE_SIZE, USER_ID, IdMap, Ids, open_user_namespace
 from sandroom.walls.container.plan import Source
+from sandroom.walls.driver import STAGING, LaunchConfig
 
 _SYSTEM_LINKS = ("/bin", "/sbin", "/lib")
 
@@ -43,20 +44,34 @@ def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
                 )
 
 
+def owner_ranges(owner: int, user: int, others: range) -> IdMap:
+    """Maps `owner` to `user`, and the rest of `others` to themselves."""
+    ranges, start = [(owner, user, 1)], others.start
+    for end in [*sorted(taken for taken in {owner, user} if taken in others), others.stop]:
+        if end > start:
+            ranges.append((start, start, end - start))
+        start = end + 1
+    return tuple(ranges)
+
+
 class MountOpener:
     """Opens mount sources. If this process is root, it maps their owner to the room's user."""
 
-    def __init__(self, launcher: Path, user: tuple[int, int], root: tuple[int, int]) -> None:
+    def __init__(self, launcher: Path, ids: Ids) -> None:
         self._launcher = launcher
-        self._user = user
-        self._root = root
-        self._owner_maps: dict[tuple[int, int, bool], int] = {}
+        self._ids = ids
+        self._user = ids.on_host(USER_ID)
+        self._owner_maps: dict[tuple[int, int, int], int] = {}
 
     def open(
-        self, mount: Mount, mounts: tuple[Mount, ...], opened: ExitStack, for_runsc: bool
+        self, mount: Mount, config: LaunchConfig, opened: ExitStack, for_runsc: bool
     ) -> Source:
-        _check_nesting(mount, mounts)
+        _check_nesting(mount, config.mounts)
         source = open_source(mount.source, opened)
+        # Another service of the stack may have a folder above it, and be running already.
+        is_bind = bool(config.options and mount.target.startswith(STAGING))
+        if is_bind and os.readlink(f"/proc/self/fd/{source.fd}") != mount.source:
+            raise InvalidRequestError(f"The mount source {mount.source} passes through a symlink.")
         info = os.fstat(source.fd)
         if not (
             stat.S_ISDIR(info.st_mode) or (stat.S_ISREG(info.st_mode) and not mount.copy_on_write)
@@ -66,10 +81,10 @@ class MountOpener:
         if self._user[0] == os.geteuid():
             return source
         # We are root and the room is not: show the owner's files as the room's user's.
+        # A service runs as any user. runsc makes each file as root, and then gives it away.
+        others = RANGE_SIZE if is_bind else int(for_runsc)
         try:
-            tree = idmap.mapped_copy(
-                source.fd, self._owner_map(info.st_uid, info.st_gid, for_runsc)
-            )
+            tree = idmap.mapped_copy(source.fd, self._owner_map(info.st_uid, info.st_gid, others))
         except OSError as error:
             if info.st_mode & stat.S_IROTH and not (mount.writable or mount.copy_on_write):
                 return source
@@ -81,18 +96,17 @@ class MountOpener:
         opened.callback(os.close, tree)
         return Source(tree, None)
 
-    def _owner_map(self, uid: int, gid: int, with_root: bool) -> int:
+    def _owner_map(self, uid: int, gid: int, others: int) -> int:
         """Returns a user namespace for an id-mapped mount.
 
-        runsc needs `with_root`, since it makes each file as the room's root and then gives it away.
+        The first `others` of the room's ids can own files there too, as themselves.
         """
-        if (key := (uid, gid, with_root)) not in self._owner_maps:
+        if (key := (uid, gid, others)) not in self._owner_maps:
             maps = []
-            for owner, user, root in zip((uid, gid), self._user, self._root, strict=True):
-                ranges = [(owner, user, 1)]
-                if with_root and owner != root:
-                    ranges.append((root, root, 1))
-                maps.append(tuple(ranges))
+            for owner, user, ((_, root, count),) in zip(
+                (uid, gid), self._user, (self._ids.uids, self._ids.gids), strict=True
+            ):
+                maps.append(owner_ranges(owner, user, range(root, root + min(others, count))))
             self._owner_maps[key] = open_user_namespace(self._launcher, Ids(*maps))
         return self._owner_maps[key]
 

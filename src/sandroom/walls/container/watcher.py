@@ -44,7 +44,7 @@ def can_pause_processes() -> bool:
 
 
 class Watch:
-    """One container's entry with the watcher."""
+    """A container's entry with the watcher. It has one more for each disk of its volumes."""
 
     def __init__(self, watcher: "Watcher", number: int, cores: set[int]) -> None:
         self.number = number
@@ -54,6 +54,7 @@ class Watch:
         self.quota = 0  # of its disk, as the watcher was last told
         self._measurements: deque[asyncio.Event] = deque()
         self.on_failure: Callable[[str], None] = lambda _: None
+        self.disk: Disk | None = None  # if it has a soft quota
         self._watcher = watcher
         self._active_at = time.monotonic()
 
@@ -96,6 +97,8 @@ class Watch:
 
     def end(self) -> None:
         self._watcher.forget(self)
+        if self.disk:
+            self.disk.on_ceiling.discard(self.set_quota)
         while self._measurements:
             self._measurements.pop().set()
 
@@ -168,10 +171,12 @@ class Watcher:
         watch = Watch(self, next(self._numbers), cores)
         if disk and not disk.image:
             disk.stops, disk.update_used = watch.disk_stops, watch.measure_disk
-            disk.on_ceiling, watch.quota = watch.set_quota, disk.size
+            watch.disk, watch.quota = disk, disk.size
         self.send(action, watch.number, pid, memory or 0, cpus or 0, disk, watch.quota)
         self._check_alive()
         self._watches[watch.number] = watch
+        if watch.disk:
+            watch.disk.on_ceiling.add(watch.set_quota)
         self._rooms_on_core.update(cores)
         return watch
 

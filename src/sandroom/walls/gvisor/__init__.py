@@ -13,6 +13,7 @@ CAPABILITIES = Capabilities(
     own_kernel=True,
     captures=("files", "processes", "variables"),
     has_disks=True,
+    has_volumes=True,
     sleeps_on_disk=True,
     private_networks=True,
 )

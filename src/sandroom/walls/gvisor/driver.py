@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ _RUNSC += ["--net-raw"]  # iptables is set through a raw socket
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
-_REDIRECT_TIMEOUT = 30
+_STEPS_TIMEOUT = 60
 # Files beside a saved room that has a default route, and one that was on a private network.
 _HAS_ROUTE, _HAD_PEERS = "route", "peers"
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
@@ -59,6 +60,8 @@ def _mounts(config: LaunchConfig) -> list[dict[str, Any]]:
         mounts.append(_bind(f"/mounts/{index}", f"/mounts/{index}", mount.writable or has_overlay))
         if has_overlay:
             mounts.append(_bind(f"/changes/{index}", f"/changes/{index}", False))
+    for index, volume in enumerate(config.volumes):
+        mounts.append(_bind(f"/volumes/{index}", f"/volumes/{index}", not volume.read_only))
     return mounts
 
 
@@ -100,7 +103,7 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
     namespaces.append({"type": "network", "path": "/proc/self/ns/net"})  # see `_Run`
     return {
         "ociVersion": "1.0.0",
-        "hostname": "sandroom",
+        "hostname": config.hostname,
         "root": {"path": SHARE, "readonly": True},
         "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *_mounts(config)],
         "process": {
@@ -222,11 +225,18 @@ class _Run:
         if version == 6:
             raise OSError("on gVisor, only IPv4 is redirected")
         self._has_route = True
-        argv = [*_RUNSC, "exec", "--cap=CAP_NET_ADMIN", "--cap=CAP_NET_RAW", self._name, "/boot"]
+        await self._run_steps(redirect.netstack_steps(self._jail.addresses), "NET_ADMIN", "NET_RAW")
+
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        await self._run_steps(["enter-root", "/new", "find-fds", "/proc/self/fd", *steps])
+
+    async def _run_steps(self, steps: Sequence[object], *capabilities: str) -> None:
+        """Runs guest/boot with the capabilities that it had at the start, and these."""
+        added = [f"--cap=CAP_{name}" for name in capabilities]
         setting = Program(
-            self._jail, [*argv, *redirect.netstack_steps(self._jail.addresses)], (0, 0)
+            self._jail, [*_RUNSC, "exec", *added, self._name, "/boot", *steps], (0, 0)
         )
-        async with asyncio.timeout(_REDIRECT_TIMEOUT):
+        async with asyncio.timeout(_STEPS_TIMEOUT):
             await setting.stream.until()
         if setting.stream.exit_code:
             raise OSError(setting.printed[-300:])

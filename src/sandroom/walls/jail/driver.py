@@ -148,7 +148,7 @@ class JailDriver:
         The second room of a config is saved as that state before it is handed out. With preload,
         the first is.
         """
-        if config.disk_name:  # its files are not those that a ready state remembers
+        if config.disk_name or config.volumes:  # its files are not those of any ready state
             return await self.restore(config, None, interfaces)
         key = (config, self._system_stamp(config), bool(interfaces))
         known = self._ready_states.pop(key, None)

@@ -203,6 +203,14 @@ class GuestInstance:
 
         await run_to_completion(work())
 
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        async with self._exclusive():
+            assert self._run
+            await self._run.change_mounts(steps)
+
+    def volume_stops(self) -> int:
+        return self.jail.volume_stops()
+
     async def wait_in_pool(self) -> None:
         # A restored kernel is slow at its first commands, until it has touched its memory.
         for _ in range(_WARM_UPS):

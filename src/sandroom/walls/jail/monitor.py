@@ -84,6 +84,9 @@ class Run(Protocol):
     async def redirect_tcp(self, version: IpVersion) -> None:
         """As in `LinuxInstance`. It is called again on the run that wakes a room from disk."""
 
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        """As in `LinuxInstance`."""
+
     async def prepare_to_stop(self) -> None:
         """Makes it safe to send SIGSTOP to the jail's processes. It takes a bounded time."""
 

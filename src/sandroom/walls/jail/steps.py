@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import ROOMD, UPPER, UPPER_USR
+from sandroom.linux.host import machine_memory
 from sandroom.linux.ids import USER_ID
 from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.driver import LaunchConfig, changes_folder
+from sandroom.walls.options import staged_tmpfs, staged_volume, tmpfs_steps
 
 _HIDDEN = f"{PRIVATE_FOLDER}/private"  # or a search of the room would see every file twice
 LOWER = f"{_HIDDEN}/lower"
@@ -109,7 +111,19 @@ def files(
         if not (mount.writable or mount.copy_on_write):
             bind += ["read-only", f"/new{mount.target}"]
         binds.append((mount.target, bind))
-    return steps + plan.bind_arguments(binds)
+    return steps + plan.bind_arguments(binds) + _staging(host, config, share)
+
+
+def _staging(host: plan.Host, config: LaunchConfig, share: str) -> Steps:
+    """Lists the steps that mount volumes and tmpfs mounts, which move to their targets later."""
+    steps: Steps = []
+    for index in range(len(config.volumes)):
+        steps += ["bind", f"{share}/volumes/{index}", f"/new{staged_volume(index)}"]
+    memory = config.memory or machine_memory() // 2
+    for index, tmpfs in enumerate(config.options.tmpfs if config.options else ()):
+        folder = f"/new{staged_tmpfs(index)}"
+        steps += tmpfs_steps(tmpfs, folder, memory, has_ids=host.ids.has_range, counts_files=False)
+    return steps
 
 
 def machine_files(config: LaunchConfig, share: str, cores: Sequence[int]) -> Steps:
@@ -154,6 +168,7 @@ def start(
     steps += ["enter-root", "/new", "keep-capabilities", sum(1 << number for number in kept)]
     limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_NOFILE: plan.OPEN_FILES, **limits}
     options = [f"{name}={value}" for name, value in limits.items()]
+    options += plan.command_options(config)
     mounted = supervisor.overlays(config)
     mounted.pop(UPPER_USR, None)  # here /usr is part of the root's overlay
     options += supervisor.roomd_options(duties, config, mounted, has_root=has_root)

@@ -43,7 +43,7 @@ def boot_steps(
     args += [arg for name in modules.files for arg in ("module", f"/{name}")]
     args += ["open", 0, "/dev/vport0p1", "open", 9, "/dev/vport0p2"]
     args += ["mount-share", 9, "/share", "rw" if config.on_disk else "ro"]
-    args += ["network", "sandroom", "write", "/proc/sys/kernel/dmesg_restrict", 1]
+    args += ["network", config.hostname, "write", "/proc/sys/kernel/dmesg_restrict", 1]
     args += ["write", "/proc/sys/net/ipv4/ping_group_range", "0 65535"]
     args += ["write", "/proc/sys/net/ipv4/ip_unprivileged_port_start", 0]
     # Nothing privileged runs later. Until a network is opened, the redirect leads to a shut port.

@@ -6,6 +6,7 @@ import platform
 import re
 import socket
 import stat
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, Self
@@ -66,6 +67,9 @@ class _Run:
         """A VM that can redirect has done so since it booted."""
         if version not in self._redirects:
             raise OSError("the VM's kernel lacks nftables with NAT")
+
+    async def change_mounts(self, steps: Sequence[object]) -> None:
+        raise OSError("nothing privileged runs in a VM after its boot")
 
     async def prepare_to_stop(self) -> None:
         """Does nothing, since QEMU can be stopped at any moment."""

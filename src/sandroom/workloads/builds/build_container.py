@@ -31,6 +31,7 @@ from sandroom.rooms.provision import (
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.users import DEFAULT_USER, User
+from sandroom.walls.options import RuntimeOptions
 from sandroom.workloads.builds.progress import Transcript
 
 SCRATCH_ENV = {"HOME": SCRATCH, "TMPDIR": SCRATCH}
@@ -166,7 +167,12 @@ def is_in_usr(contents: Contents, path: str) -> bool:
 
 @asynccontextmanager
 async def build_container(
-    job: Job, contents: Contents, mounts: Sequence[Mount] = (), *, may_change_usr: bool = False
+    job: Job,
+    contents: Contents,
+    mounts: Sequence[Mount] = (),
+    *,
+    may_change_usr: bool = False,
+    options: RuntimeOptions | None = None,
 ) -> AsyncIterator[BuildContainer]:
     """Opens a room on `contents` for one step, and closes it afterwards."""
     defaults = _LIMITS | {"disk": job.layers.blob_store.max_size}
@@ -176,7 +182,7 @@ async def build_container(
         start = replace(start, changes_usr=True)
     spec = RoomSpec(wall=job.wall, limits=job.limits, mounts=tuple(mounts))
     opened = await job.factory.create_internal(
-        Tenant(job.tenant, job.policy), spec, defaults, start
+        Tenant(job.tenant, job.policy), spec, defaults, start, options
     )
     room = opened.room
     try:

@@ -222,6 +222,15 @@ async def _dump(
     commands.check_helper(stream.exit_code or 0, path)
 
 
+async def copy_folder(container: BuildContainer, source: str, target: str) -> None:
+    """Copies a folder to a new path in the same container, with its own owner and mode."""
+    with tempfile.TemporaryFile(dir=container.job.layers.blob_store.scratch) as file:
+        await _dump(container, source, posixpath.basename(target), True, file)
+        file.seek(0)
+        pieces = iter(lambda: file.read(_CHUNK), b"")
+        await fill(container, posixpath.dirname(target), pieces, None)
+
+
 async def copy_between(
     source: BuildContainer, paths: Sequence[str], container: BuildContainer, step: CopyTarget
 ) -> None:

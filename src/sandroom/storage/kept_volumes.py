@@ -1,0 +1,94 @@
+"""Finds the disk that holds a project's named volumes from one stack to the next.
+
+`SANDROOM_HOME/volumes/KEY/volumes.json` names a kept disk, on which each volume is `NAME/data`.
+The folder is locked for as long as a stack uses the volumes. Everything here blocks.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from sandroom.api.errors import ConflictError, StoreError
+from sandroom.api.settings import Settings
+from sandroom.linux import locks
+from sandroom.storage import cache
+from sandroom.storage.disk_folders import discard_disk
+
+
+class VolumesRecord(msgspec.Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    tenant: str
+    project: str
+    disk: str
+
+
+class KeptVolumes:
+    """One project's record, while this process has it locked."""
+
+    def __init__(self, settings: Settings, folder: Path, lock: int) -> None:
+        self._settings = settings
+        self._file = folder / "volumes.json"
+        self._lock = lock
+
+    def read(self) -> VolumesRecord | None:
+        try:
+            return msgspec.json.decode(self._file.read_bytes(), type=VolumesRecord)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            raise StoreError(
+                f"{self._file} is damaged, or from a newer release: {error}.",
+                "The volumes' files are still in the disk that it names.",
+            ) from None
+
+    def write(self, record: VolumesRecord) -> None:
+        """Call it before the disk is kept, so that a crash leaves no kept disk without a name."""
+        with (draft := self._file.with_suffix(".new")).open("wb") as file:
+            file.write(msgspec.json.encode(record))
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._file)
+        os.fsync(self._lock)
+        with locks.opened(self._file.parent.parent) as parent:
+            os.fsync(parent)
+
+    def remove(self) -> bool:
+        """Removes the volumes, and says whether there were any."""
+        if record := self.read():
+            discard_disk(self._settings, record.disk)
+            self._file.unlink()
+        return bool(record)
+
+
+def _lock(folder: Path, project: str) -> int:
+    while True:  # the last holder removes a folder that has no record
+        folder.mkdir(0o700, exist_ok=True)
+        with suppress(FileNotFoundError):
+            lock = locks.open(folder)
+            if not locks.try_lock(lock):
+                locks.close(lock)
+                raise ConflictError(
+                    f"A stack of the project {project!r:.80} is using its volumes.",
+                    "Take that one down first, or give this project another name.",
+                )
+            if os.fstat(lock).st_nlink:
+                return lock
+            locks.close(lock)
+
+
+@contextmanager
+def locked(settings: Settings, tenant: str, project: str) -> Iterator[KeptVolumes]:
+    """Raises ConflictError if any process, this one included, has the project's volumes."""
+    folder = settings.folder("volumes") / cache.digest(tenant, project)
+    lock = _lock(folder, project)
+    try:
+        yield KeptVolumes(settings, folder, lock)
+    finally:
+        if not (folder / "volumes.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+        locks.close(lock)

@@ -1,0 +1,202 @@
+"""A stack's volumes, and the copies that its binds show.
+
+They are folders on a Disk, which gives them a room's quota, its place in the tenant's storage and
+its clean-up after a crash. Named volumes that are to stay have a second disk, which is kept.
+"""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack, suppress
+from typing import IO
+
+from sandroom.api.compose import Project
+from sandroom.api.errors import (
+    DiskFullError,
+    InvalidRequestError,
+    LimitUnenforceableError,
+    NotFoundError,
+    UnsupportedError,
+)
+from sandroom.api.images import Contents
+from sandroom.api.limits import Limits
+from sandroom.api.settings import Settings
+from sandroom.api.tenants import Tenant
+from sandroom.api.threads import run_to_completion
+from sandroom.api.volumes import VolumeOptions
+from sandroom.rooms.disk_ceilings import DiskCeilings
+from sandroom.storage import kept_volumes
+from sandroom.storage.disk import Disk
+from sandroom.storage.disks import Disks
+from sandroom.storage.uploads import Uploads
+from sandroom.walls import catalog
+from sandroom.walls.drivers import Drivers
+from sandroom.walls.options import RuntimeOptions
+from sandroom.workloads.builds.build_container import Job
+from sandroom.workloads.compose import seeding
+from sandroom.workloads.compose.options import copy_folders, place_mounts, runtime_options
+
+_DEFAULT_LIMITS = Limits(disk="up to 10GiB")
+_SEEDING_LIMITS = Limits(disk="16MiB")  # the container writes only to the volumes
+MakeJob = Callable[[Tenant, str, Limits, None], Job]
+
+
+def _size(tenant: Tenant, limits: Limits) -> int | None:
+    """Gives the quota of a stack's volumes together, which is that of each of its rooms' files."""
+    stated = _DEFAULT_LIMITS if limits.disk is None else Limits(disk=limits.disk)
+    if tenant.policy:
+        stated = tenant.policy.fit_limits(stated, stated.resolve(), counts_gas=False)
+    return stated.resolve().disk
+
+
+class StackVolumes:
+    """The volumes of one stack. Close it after the stack's rooms."""
+
+    def __init__(self, tenant: Tenant, project: Project, options: VolumeOptions) -> None:
+        self.tenant, self.policy = tenant  # for DiskCeilings
+        self.project = project
+        self.options = options
+        self.placements = place_mounts(project, options)
+        self.disks: dict[bool, str] = {}  # their names, by whether they are kept
+        self.held = AsyncExitStack()
+        self.undo = ExitStack()  # what only a failed start does
+
+    def options_of(self, name: str) -> RuntimeOptions | None:
+        """Returns None for a service that needs only what any room has."""
+        service = self.project.services[name]
+        options = runtime_options(service, self.options, self.placements[name], self.disks)
+        return None if options == RuntimeOptions() else options
+
+    async def close(self, *, has_failed: bool = False) -> None:
+        """After a failed start, it also removes the kept volumes that this start has made."""
+        if has_failed:
+            self.held.push(self.undo)
+        await run_to_completion(self.held.aclose())
+
+
+class Volumes:
+    """Makes the volumes of stacks, and removes kept ones."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        drivers: Drivers,
+        uploads: Uploads,
+        ceilings: DiskCeilings,
+        make_job: MakeJob,
+    ) -> None:
+        self._settings = settings
+        self._drivers = drivers
+        self._uploads = uploads
+        self._ceilings = ceilings
+        self._make_job = make_job
+
+    async def open(
+        self,
+        tenant: Tenant,
+        project: Project,
+        options: VolumeOptions,
+        limits: Limits,
+        contents: Mapping[str, Contents | None],
+    ) -> StackVolumes:
+        """Makes and fills the volumes. `contents` has the image of each service."""
+        volumes = StackVolumes(tenant, project, options)
+        if not any(volumes.placements.values()):
+            return volumes
+        try:
+            with ExitStack() as opened:
+                # They are opened first, since another caller can remove an upload of both.
+                archives: dict[str, IO[bytes] | None] = {}
+                for source, folder in copy_folders(options).items():
+                    archives[folder] = None
+                    if upload := options.copies[source]:
+                        file = self._uploads.open(tenant.name, upload)
+                        archives[folder] = opened.enter_context(file)
+                await self._open_disks(volumes, tenant, _size(tenant, limits))
+                await self._fill(volumes, archives, contents)
+        except BaseException:
+            await volumes.close(has_failed=True)
+            raise
+        return volumes
+
+    async def _open_disks(self, volumes: StackVolumes, tenant: Tenant, size: int | None) -> None:
+        disks = await self._drivers.disks()
+        if not await disks.are_available():
+            raise LimitUnenforceableError(
+                f"The file system of {self._settings.home} cannot hold volumes or binds.",
+                "Put SANDROOM_HOME on ext4, XFS, btrfs or F2FS; in Docker, on a volume.",
+            )
+        for is_kept in {p.is_kept for placed in volumes.placements.values() for p in placed}:
+            if is_kept:
+                disk = await self._open_kept(volumes, tenant, disks)
+                disk.lower_size(size)
+            else:
+                disk = await disks.create(tenant.name, size)
+                volumes.held.push_async_callback(disk.release)
+            volumes.disks[is_kept] = disk.name
+            if tenant.policy:
+                await self._ceilings.add(volumes, disk, volumes.held.callback)
+
+    async def _open_kept(self, volumes: StackVolumes, tenant: Tenant, disks: Disks) -> Disk:
+        project = volumes.project.name
+        if not project:
+            raise InvalidRequestError("Volumes are kept under a project's name, and this has none.")
+        if self._settings.bucket:
+            raise UnsupportedError(
+                "Volumes cannot be kept in a cluster, where the next stack may be on another node.",
+                "Start the stack without keeping its volumes.",
+            )
+        kept = volumes.held.enter_context(kept_volumes.locked(self._settings, tenant.name, project))
+        if record := kept.read():
+            with suppress(NotFoundError):  # a crash came while the disk was made or removed
+                disk = await disks.open(record.disk)
+                volumes.held.push_async_callback(disk.release)
+                return disk
+        # An image cannot grow, so it is as large as any later stack may ask for.
+        disk = await disks.create(
+            tenant.name, _size(tenant, Limits(disk="unlimited")), durable=True
+        )
+        volumes.held.push_async_callback(disk.release)
+        volumes.undo.callback(kept.remove)
+
+        def keep() -> None:
+            kept.write(
+                kept_volumes.VolumesRecord(tenant=tenant.name, project=project, disk=disk.name)
+            )
+            disk.keep()
+
+        await run_to_completion(asyncio.to_thread(keep))
+        return disk
+
+    async def _fill(
+        self,
+        volumes: StackVolumes,
+        archives: Mapping[str, IO[bytes] | None],
+        contents: Mapping[str, Contents | None],
+    ) -> None:
+        # As for the layer packer, the container is Sandroom's own, whatever the tenant's walls.
+        job = self._make_job(Tenant(volumes.tenant), catalog.BASE.name, _SEEDING_LIMITS, None)
+        everything = [each for placed in volumes.placements.values() for each in placed]
+        try:
+            if binds := [each for each in everything if each.mount.type == "bind"]:
+                await seeding.unpack_copies(job, volumes.disks[False], archives, binds)
+            for name, placed in volumes.placements.items():
+                if own := [each for each in placed if each.mount.type == "volume"]:
+                    await seeding.seed_volumes(
+                        job, contents[name] or Contents(), own, volumes.disks
+                    )
+        except DiskFullError as error:
+            full = DiskFullError(
+                "The stack's volumes and binds do not fit on its disk.",
+                "Raise limits.disk, bind less, or free some of the tenant's storage.",
+            )
+            full.errno = error.errno
+            raise full from None
+
+    async def remove(self, tenant: str, project: str) -> bool:
+        """Removes a project's kept volumes, and says whether it had any."""
+
+        def remove() -> bool:
+            with kept_volumes.locked(self._settings, tenant, project) as kept:
+                return kept.remove()
+
+        return await asyncio.to_thread(remove)
