@@ -1351,6 +1351,7 @@ export interface Methods {
         [k: string]: string;
       };
       project: ProjectInput;
+      volumes?: VolumeOptionsInput;
       timeout?: number | string | null;
       idempotency_key?: string;
     };
@@ -1422,7 +1423,16 @@ export interface Methods {
     result: null;
   };
   /**
-   * Stop each service before those that it depends on, and destroy the rooms and volumes.
+   * Remove the named volumes that a project has kept, and say whether it had any.
+   */
+  remove_volumes: {
+    params: {
+      project: string;
+    };
+    result: boolean;
+  };
+  /**
+   * Stop each service before those that it depends on, and destroy the rooms.
    */
   close_stack: {
     params: {
@@ -1882,6 +1892,7 @@ export interface ServiceInput {
   };
   cap_add?: readonly string[];
   cap_drop?: readonly string[];
+  group_add?: readonly string[];
   labels?: {
     [k: string]: string;
   };
@@ -1919,6 +1930,16 @@ export interface UlimitInput {
 export interface ProjectNetworkInput {
   internal?: boolean;
   subnet?: string;
+}
+/**
+ * A bind is live if its source is in one of `write_paths`, and is otherwise in a copy.
+ */
+export interface VolumeOptionsInput {
+  copies?: {
+    [k: string]: string | null;
+  };
+  write_paths?: readonly string[];
+  keep?: boolean;
 }
 export interface StackInfo {
   id: string;

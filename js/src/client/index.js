@@ -52,6 +52,10 @@ class Client {
     return new Stack(this, await this.call("create_stack", params, { signal }));
   }
 
+  removeVolumes(project) {
+    return this.call("remove_volumes", { project });
+  }
+
   async stack(id) {
     return new Stack(this, await this.call("get_stack", { stack: id }));
   }

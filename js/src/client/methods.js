@@ -49,5 +49,6 @@ export default {
   read_service_logs: { bytes: {"pieces": {"*": {"1": "bytes"}}} },
   stop_service: { holdsAnyJson: true },
   restart_service: { holdsAnyJson: true },
+  remove_volumes: { mustFinish: true },
   close_stack: { mustFinish: true },
 };

@@ -100,14 +100,13 @@ class RoomFactory:
         origin: "SnapshotRecord | None" = None,
         defaults: Defaults | None = None,
         finish: Finish | None = None,
-        options: "RuntimeOptions | None" = None,
     ) -> OpenRoom:
         """Admits and starts a room.
 
         `origin` takes the place of spec.snapshot, and the caller must keep its layers from being
         collected meanwhile.
         """
-        start = partial(self._create, tenant, spec, origin, defaults, finish, options)
+        start = partial(self._create, tenant, spec, origin, defaults, finish)
         return await self.admit(tenant, start)
 
     async def create_internal(
@@ -149,7 +148,6 @@ class RoomFactory:
         origin: "SnapshotRecord | None",
         defaults: Defaults | None,
         finish: Finish | None,
-        options: "RuntimeOptions | None",
     ) -> OpenRoom:
         self._store.sweep_once()
         # The collector must leave the layers alone until the room holds them.
@@ -158,8 +156,6 @@ class RoomFactory:
                 await layers_in_use.enter_async_context(self._snapshots().in_use())
                 origin = await self._snapshots().find(tenant.name, spec.snapshot, spec.files_only)
             record = self.resolve(tenant, spec, origin, defaults)
-            if options:
-                record = replace(record, options=options)
             if spec.image is not None:
                 image = self._launcher.open_image(tenant.name, spec.image)
                 record = replace(record, contents=await layers_in_use.enter_async_context(image))

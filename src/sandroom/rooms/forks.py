@@ -28,7 +28,7 @@ class Forks:
     async def fork(self, tenant: Tenant, parent: OpenRoom) -> OpenRoom:
         """Copies the parent's memory if its wall can, and otherwise only what a snapshot holds."""
         fork: OpenRoom
-        if isinstance(parent, OpenLinuxRoom) and parent.room.config.volumes:
+        if (options := parent.room.record.options) and (options.volumes or options.binds):
             raise UnsupportedError(
                 "A room with volumes or binds cannot be forked, since they are its stack's alone.",
                 "Take a snapshot, which has the room's other files.",
@@ -71,9 +71,7 @@ class Forks:
         async with self._snapshots.in_use():
             origin = await self._snapshots.capture(parent)
             finish = partial(_copy_mount_changes, parent)
-            fork = await self._factory.create(
-                tenant, spec, origin, finish=finish, options=parent.room.record.options
-            )
+            fork = await self._factory.create(tenant, spec, origin, finish=finish)
         fork.room.when_gone(self._layers.schedule_gc)
         return fork
 

@@ -36,7 +36,8 @@ class Pool:
     async def take(self, config: LaunchConfig) -> LinuxInstance:
         """Returns a spare instance, or starts one, and schedules a refill."""
         # A mount shows the host as it is at the request, and a disk has one instance at a time.
-        if not self._size or config.mounts or config.disk_name:
+        # A spare would keep a stack's volumes from being removed.
+        if not self._size or config.mounts or config.disk_name or config.volumes:
             return await self._driver.start(config)
         known = self._by_config.pop(config, None)
         spares = self._by_config[config] = known or _Spares()

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.rooms.snapshots.quota import StorageQuota
     from sandroom.workloads.builds.builder import Builder
+    from sandroom.workloads.compose.volumes import Volumes
 
 
 class Wiring:
@@ -112,6 +113,14 @@ class Wiring:
         return Builder(
             self.settings, self.factory, self.admission, self.layers, self.store, self._quota
         )
+
+    @cached_property
+    def _volumes(self) -> "Volumes":
+        from sandroom.storage.uploads import Uploads
+        from sandroom.workloads.compose.volumes import Volumes
+
+        uploads, ceilings = Uploads(self.layers.blob_store), self._quota.disk_ceilings
+        return Volumes(self.settings, self._drivers, uploads, ceilings, self._builder.job)
 
     @cached_property
     def keeper(self) -> "Keeper":
@@ -207,7 +216,9 @@ class Wiring:
                 from sandroom.workloads.compose.stacks import Stacks
 
                 parts = self.factory, self.admission, self.registry, self.layers, self.store
-                return handlers_in(StackHandlers(Stacks(*parts, self._quota), dispatch))
+                return handlers_in(
+                    StackHandlers(Stacks(*parts, self._quota, self._volumes), dispatch)
+                )
             case _:
                 return handlers_in(
                     in_room,
@@ -221,6 +232,8 @@ class Wiring:
         await self.registry.close_all()
         if "keeper" in vars(self):
             self.keeper.stop_sweeping()
+        if "_volumes" in vars(self):
+            await self._volumes.close()
         await self._pools.close()
         await self._drivers.close()
         if "layers" in vars(self):

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 Config = TypeVar("Config", contravariant=True)
 PACKER_FOLDER = f"{PRIVATE_FOLDER}/packer"
-STAGING = f"{PRIVATE_FOLDER}/staging"  # see walls/options.py
 
 
 class PackerFolder(NamedTuple):

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from sandroom.api.specs import Mount
-from sandroom.walls.driver import STAGING
+from sandroom.api.specs import PRIVATE_FOLDER, Mount
 
+STAGING = f"{PRIVATE_FOLDER}/staging"
 _PAGE = 4096
 Steps = list[object]
 
@@ -55,6 +55,10 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
     def names(self) -> list[str]:
         """Those that the room's /etc/hosts answers, and that must not go to its proxy."""
         return [*filter(None, [self.hostname]), *(name for name, _ in self.hosts)]
+
+    def is_staged(self, mount: Mount) -> bool:
+        """Whether one of `staged_mounts` is a bind."""
+        return mount.target.startswith(f"{STAGING}/")
 
     @property
     def changes_mounts(self) -> bool:

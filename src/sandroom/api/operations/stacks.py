@@ -1,11 +1,12 @@
 """Operations on stacks. A service is an ordinary room, which takes the operations on rooms."""
 
 from sandroom.api.compose import Project
-from sandroom.api.images import Seconds
+from sandroom.api.images import Seconds, Text
 from sandroom.api.operations.base import Count, Operation, R
 from sandroom.api.results import Output, RoomInfo
 from sandroom.api.specs import Network, RoomSpec
 from sandroom.api.stacks import ServiceInfo, StackInfo
+from sandroom.api.volumes import VolumeOptions
 
 
 class OnStack(Operation[R], frozen=True, kw_only=True):
@@ -35,6 +36,7 @@ class CreateStack(Operation[StackInfo], frozen=True, kw_only=True):
     waits_freely = True
     project: Project
     spec: RoomSpec
+    volumes: VolumeOptions = VolumeOptions()
     timeout: float | str | None = None  # for the services to be ready, once their rooms are
 
     @property
@@ -97,8 +99,19 @@ class SetStackNetwork(OnStack[None], frozen=True, kw_only=True):
     network: Network
 
 
+class RemoveVolumes(Operation[bool], frozen=True, kw_only=True):
+    """Remove the named volumes that a project has kept, and say whether it had any."""
+
+    scope, route = "rooms", "DELETE /api/volumes/{project}"
+    can_be_cancelled = False
+    project: Text
+
+
 class CloseStack(OnStack[None], frozen=True, kw_only=True):
-    """Stop each service before those that it depends on, and destroy the rooms and volumes."""
+    """Stop each service before those that it depends on, and destroy the rooms.
+
+    Its volumes go too, unless they are kept.
+    """
 
     route = "DELETE /api/stacks/{stack}"
     can_be_cancelled = False

@@ -14,7 +14,7 @@ from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.uploads import Blob, uploaded
 
 T = TypeVar("T")
-_ATTEMPTS = 4
+_ATTEMPTS = 8
 
 
 def _items(source: str, granted: Sequence[str]) -> list[OnDisk]:

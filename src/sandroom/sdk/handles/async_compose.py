@@ -14,6 +14,7 @@ from sandroom.api.operations.rooms import GetRoom
 from sandroom.api.results import Output
 from sandroom.api.specs import Mount, Network, Secret, Storage
 from sandroom.api.stacks import ServiceInfo, StackInfo
+from sandroom.sdk.compose.binds import call_with_binds, pack_binds
 from sandroom.sdk.compose.service_images import ServiceImages
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.handles.handle import AsyncResource, Seconds
@@ -65,6 +66,8 @@ class ComposeOptions(_ReadingOptions, _RoomOptions, total=False):
     images: Mapping[str, Image | str] | None  # by service, in place of its own
     build_network: Network | None  # for builds, if it is not to be `network`
     rebuild: bool | None
+    write_paths: Sequence[StrPath] | None  # of the host, where a bind is live and not a copy
+    keep_volumes: bool | None  # named volumes stay for the project's next stack
     timeout: Seconds
     client: "Client | None"
 
@@ -108,6 +111,8 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
     async def _create(self) -> StackInfo:
         link, options = self._link, self._options
         self._project = await self._read()
+        granted, keeps = options.get("write_paths") or (), bool(options.get("keep_volumes"))
+        volumes, blobs = await link.offload(pack_binds, self._project, granted, keeps)
         images = ServiceImages(
             self._project,
             options.get("images") or {},
@@ -118,8 +123,10 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
         project = await images.resolved(self._async_link, blocks=link.blocks)
         await self._draft.create_dependencies(link)
         spec = self._draft.spec(None if link.blocks else asyncio.get_running_loop())
-        op = ops.CreateStack(project=project, spec=spec, timeout=options.get("timeout"))
-        info = await link.call(op)
+        op = ops.CreateStack(
+            project=project, spec=spec, volumes=volumes, timeout=options.get("timeout")
+        )
+        info = await call_with_binds(link, blobs, lambda: link.call(op))
         try:
             await self._open_rooms(info)
         except BaseException:
@@ -157,6 +164,11 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
     async def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
         """Lists the open stacks, with those that are still starting."""
         return await link_for(client, blocks=False).call(ops.ListStacks())
+
+    @staticmethod
+    async def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:
+        """Removes the volumes that the project of that name has kept. Says whether it had any."""
+        return await link_for(client, blocks=False).call(ops.RemoveVolumes(project=project))
 
     async def _id(self) -> str:
         return (self._info or await self._start_once(self._create)).id

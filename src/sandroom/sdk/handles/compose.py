@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Self, Unpack
 
 from sandroom.api.compose import Project
-from sandroom.api.operations.stacks import ListStacks
+from sandroom.api.operations.stacks import ListStacks, RemoveVolumes
 from sandroom.api.stacks import StackInfo
 from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions, Source
 from sandroom.sdk.handles.room import Room
@@ -45,6 +45,11 @@ class Compose(Mapping[str, Room]):
     def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
         """Lists the open stacks, with those that are still starting."""
         return call_now(client, ListStacks())
+
+    @staticmethod
+    def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:
+        """Removes the volumes that the project of that name has kept. Says whether it had any."""
+        return call_now(client, RemoveVolumes(project=project))
 
     def __enter__(self) -> Self:
         return self

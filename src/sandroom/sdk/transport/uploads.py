@@ -15,6 +15,7 @@ from sandroom.sdk.transport.transfer import CHUNK
 
 Read = Callable[[], Iterator[bytes]]  # each call reads from the start, at most CHUNK at a time
 _senders: dict[tuple[int, str], object] = {}  # by process and digest
+_users: dict[object, tuple[int, str]] = {}  # the same, for each block that needs an upload
 
 
 def pieces(file: IO[bytes]) -> Iterator[bytes]:
@@ -98,17 +99,19 @@ async def _send_in_turn(link: Link, blob: Blob) -> None:
 
 @asynccontextmanager
 async def uploaded(link: Link, blobs: Iterable[Blob]) -> AsyncIterator[None]:
-    """Uploads the blobs, and removes them from the engine when the block ends.
+    """Uploads the blobs, and removes each when the last block of this process that has it ends.
 
     What a killed caller had already sent is not sent again.
     """
     begun = []
     try:
         for blob in blobs:
-            begun.append(blob.digest)
+            begun.append(user := object())
+            _users[user] = os.getpid(), blob.digest
             await _send_in_turn(link, blob)
         yield
     finally:
-        for digest in begun:
-            with suppress(SandroomError):  # an upload that is not removed expires
-                await link.call(RemoveUpload(upload=digest))
+        for key in [_users.pop(user) for user in begun]:
+            if key not in _users.copy().values():
+                with suppress(SandroomError):  # an upload that is not removed expires
+                    await link.call(RemoveUpload(upload=key[1]))

@@ -4,12 +4,15 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
+from msgspec.structs import replace
+
 from sandroom.api.errors import RoomClosedError, naming
 from sandroom.api.operations import rooms
 from sandroom.api.operations import stacks as ops
 from sandroom.api.results import Output
 from sandroom.api.stacks import ServiceInfo, StackInfo
 from sandroom.api.threads import run_to_completion
+from sandroom.api.volumes import host_mounts
 from sandroom.service.authority import authorised, need_scope
 from sandroom.service.handler import Caller, Dispatch, handles
 from sandroom.workloads.compose import services
@@ -34,8 +37,10 @@ class StackHandlers:
         specs = {}
         for name in op.project.services:
             with naming(f"Service {name}"):
-                request = rooms.CreateRoom(spec=services.room_spec(op.project, name, op.spec))
-                specs[name] = authorised(caller, request).spec
+                spec = services.room_spec(op.project, name, op.spec)
+                if binds := host_mounts(op.project.services[name], op.volumes):
+                    spec = replace(spec, mounts=(*spec.mounts, *binds))
+                specs[name] = authorised(caller, rooms.CreateRoom(spec=spec)).spec
         publish = partial(self._publish, caller)
         return (await self._stacks.create(caller.owner, op, specs, publish)).info
 
@@ -110,6 +115,10 @@ class StackHandlers:
                     raise failure
 
         await run_to_completion(set_all())
+
+    @handles(ops.RemoveVolumes)
+    async def remove_volumes(self, caller: Caller, op: ops.RemoveVolumes) -> bool:
+        return await self._stacks.remove_volumes(caller.tenant, op.project)
 
     @handles(ops.CloseStack)
     async def close(self, caller: Caller, op: ops.CloseStack) -> None:

@@ -13,7 +13,7 @@ from sandroom.api.specs import Mount
 from sandroom.linux import idmap
 from sandroom.linux.ids import RANGE_SIZE, USER_ID, IdMap, Ids, open_user_namespace
 from sandroom.walls.container.plan import Source
-from sandroom.walls.driver import STAGING, LaunchConfig
+from sandroom.walls.driver import LaunchConfig
 
 _SYSTEM_LINKS = ("/bin", "/sbin", "/lib")
 
@@ -69,7 +69,7 @@ class MountOpener:
         _check_nesting(mount, config.mounts)
         source = open_source(mount.source, opened)
         # Another service of the stack may have a folder above it, and be running already.
-        is_bind = bool(config.options and mount.target.startswith(STAGING))
+        is_bind = bool(config.options and config.options.is_staged(mount))
         if is_bind and os.readlink(f"/proc/self/fd/{source.fd}") != mount.source:
             raise InvalidRequestError(f"The mount source {mount.source} passes through a symlink.")
         info = os.fstat(source.fd)

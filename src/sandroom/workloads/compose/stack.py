@@ -12,18 +12,26 @@ from sandroom.api.stacks import StackInfo
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.workloads.compose import services
 from sandroom.workloads.compose.supervisor import Changes, Supervisor
+from sandroom.workloads.compose.volumes import StackVolumes
 
 
 class Stack:
     """It ends when the last of its rooms has gone, whatever closed them."""
 
     def __init__(
-        self, stack_id: str, tenant: str, project: Project, labels: dict[str, str], audit: Audit
+        self,
+        stack_id: str,
+        tenant: str,
+        project: Project,
+        labels: dict[str, str],
+        audit: Audit,
+        volumes: StackVolumes,
     ) -> None:
         self.id = stack_id
         self.tenant = tenant
         self.project = project
         self.audit = audit
+        self.volumes = volumes
         self.warnings: list[str] = []
         self._labels = labels
         self._created = time.time()
@@ -32,7 +40,7 @@ class Stack:
         self._changes = Changes()
         self._is_closing = False
         self._holds = 1  # one for each room, and one until `end_with_rooms`
-        self._on_gone: list[Callable[[], object]] = []
+        self._on_gone: list[Callable[[], object]] = [volumes.start_closing]
 
     @property
     def info(self) -> StackInfo:
@@ -134,3 +142,4 @@ class Stack:
                 await supervisor.room.close()
 
         await asyncio.gather(*(close_service(*each) for each in self._services.items()))
+        await self.volumes.close()  # so that the project's next stack finds kept ones free

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sandroom.api.audit import Audit
 from sandroom.api.errors import NotFoundError, RoomClosedError, naming
-from sandroom.api.limits import deadline
+from sandroom.api.limits import Limits, deadline
 from sandroom.api.operations.stacks import CreateStack
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant
@@ -23,6 +23,7 @@ from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.quota import StorageQuota
 from sandroom.workloads.compose import services
 from sandroom.workloads.compose.stack import Stack
+from sandroom.workloads.compose.volumes import StackVolumes, Volumes
 
 
 class Stacks:
@@ -36,6 +37,7 @@ class Stacks:
         layers: Layers,
         store: RunStore,
         quota: StorageQuota,
+        volumes: Volumes,
     ) -> None:
         self._factory = factory
         self._admission = admission
@@ -43,6 +45,7 @@ class Stacks:
         self._layers = layers
         self._store = store
         self._quota = quota
+        self._volumes = volumes
         self._open: dict[str, Stack] = {}
 
     def of(self, tenant: str) -> list[Stack]:
@@ -58,6 +61,14 @@ class Stacks:
                 raise type(why)(f"The stack has ended. {why.message}", "Create a new one.")
         raise NotFoundError(f"There is no stack {stack_id!r:.80}.")
 
+    async def remove_volumes(self, tenant: str, project: str) -> bool:
+        """Removes a project's kept volumes, and says whether it had any."""
+        if had_any := await self._volumes.remove(tenant, project):
+            Audit(self._store.journal.append, tenant, "").record_end(
+                "volumes.removed", name=project
+            )
+        return had_any
+
     async def create(
         self,
         tenant: Tenant,
@@ -70,13 +81,13 @@ class Stacks:
         Every room is up before any command starts, so no service looks for a peer in vain.
         """
         self._store.sweep_once()
-        stack = None
+        stack, volumes = None, self._volumes.open(tenant, op.project, op.volumes)
         try:
             async with self._layers.blob_store.in_use():  # until the rooms hold their layers
                 records = await self._resolve(tenant, op, specs)
                 await self._admission.enter(tenant.name, tenant.policy, len(records))
-                stack = self._new_stack(tenant, op, records)
-                await self._start_rooms(tenant, stack, records)
+                stack = self._new_stack(tenant, op, records, volumes)
+                await self._start_rooms(tenant, stack, records, op.spec.limits)
             await self._quota.check(tenant)
             await publish(stack)
             await stack.start(deadline(op.timeout, None))
@@ -84,7 +95,9 @@ class Stacks:
             if stack:
                 stack.audit.record_end("stack.failed", error=getattr(error, "code", "interrupted"))
                 await run_to_completion(stack.close(grace_period=0))
+            await volumes.close()
             raise
+        volumes.commit()
         stack.audit.record_end("stack.ready")
         return stack
 
@@ -105,11 +118,15 @@ class Stacks:
         return {name: replace(it, member=members.get(name)) for name, it in records.items()}
 
     def _new_stack(
-        self, tenant: Tenant, op: CreateStack, records: Mapping[str, RoomRecord]
+        self,
+        tenant: Tenant,
+        op: CreateStack,
+        records: Mapping[str, RoomRecord],
+        volumes: StackVolumes,
     ) -> Stack:
         stack_id = next(iter(records.values())).id
         audit = Audit(self._store.journal.append, tenant.name, stack_id)
-        stack = Stack(stack_id, tenant.name, op.project, op.spec.labels, audit)
+        stack = Stack(stack_id, tenant.name, op.project, op.spec.labels, audit, volumes)
         for name, service in op.project.services.items():
             for limit in services.limits_above(service, op.spec.limits):
                 most = getattr(op.spec.limits, limit)
@@ -117,14 +134,14 @@ class Stacks:
         return stack
 
     async def _start_rooms(
-        self, tenant: Tenant, stack: Stack, records: Mapping[str, RoomRecord]
+        self, tenant: Tenant, stack: Stack, records: Mapping[str, RoomRecord], limits: Limits
     ) -> None:
         """Starts the rooms side by side. Each has a slot already, which it keeps until it goes."""
         leave, unstarted = partial(self._admission.leave, tenant.name), set(records)
 
         async def start_room(name: str, record: RoomRecord) -> None:
             with naming(f"Service {name}"):
-                opened = await self._factory.start(tenant, record)
+                opened = await self._factory.start(tenant, stack.volumes.apply_to(name, record))
             assert isinstance(opened, OpenLinuxRoom)
             unstarted.remove(name)
             opened.room.identity.stack = stack.id
@@ -135,6 +152,7 @@ class Stacks:
             rooms = [f"{name}={record.id}" for name, record in records.items()]
             stack.audit.record("stack.created", name=stack.project.name, services=rooms)
             stack.when_gone(partial(stack.audit.record_end, "stack.closed"))
+            await self._volumes.make(stack.volumes, limits, records)
             await run_together(start_room(*each) for each in records.items())
             self._open[stack.id] = stack
             stack.when_gone(partial(self._open.pop, stack.id))

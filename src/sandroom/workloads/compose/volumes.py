@@ -9,7 +9,10 @@ from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, suppress
 from typing import IO
 
+from msgspec.structs import replace
+
 from sandroom.api.compose import Project
+from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import (
     DiskFullError,
     InvalidRequestError,
@@ -24,6 +27,7 @@ from sandroom.api.tenants import Tenant
 from sandroom.api.threads import run_to_completion
 from sandroom.api.volumes import VolumeOptions
 from sandroom.rooms.disk_ceilings import DiskCeilings
+from sandroom.rooms.record import RoomRecord
 from sandroom.storage import kept_volumes
 from sandroom.storage.disk import Disk
 from sandroom.storage.disks import Disks
@@ -37,6 +41,7 @@ from sandroom.workloads.compose.options import copy_folders, place_mounts, runti
 
 _DEFAULT_LIMITS = Limits(disk="up to 10GiB")
 _SEEDING_LIMITS = Limits(disk="16MiB")  # the container writes only to the volumes
+_LONGEST_HOSTNAME = 64
 MakeJob = Callable[[Tenant, str, Limits, None], Job]
 
 
@@ -56,21 +61,35 @@ class StackVolumes:
         self.project = project
         self.options = options
         self.placements = place_mounts(project, options)
+        self.archives: dict[str, IO[bytes] | None] = {}  # by the folder that each fills
         self.disks: dict[bool, str] = {}  # their names, by whether they are kept
         self.held = AsyncExitStack()
-        self.undo = ExitStack()  # what only a failed start does
+        self.undo = ExitStack()  # it runs on a close that comes before `commit`
+        self._closing: asyncio.Task[None] | None = None
 
-    def options_of(self, name: str) -> RuntimeOptions | None:
-        """Returns None for a service that needs only what any room has."""
+    def apply_to(self, name: str, record: RoomRecord) -> RoomRecord:
+        """Gives a service's room its volumes and settings."""
         service = self.project.services[name]
+        if record.member and not service.hostname and len(name) <= _LONGEST_HOSTNAME:
+            service = replace(service, hostname=name)  # servers tell it to their peers
         options = runtime_options(service, self.options, self.placements[name], self.disks)
-        return None if options == RuntimeOptions() else options
+        return record if options == RuntimeOptions() else replace(record, options=options)
 
-    async def close(self, *, has_failed: bool = False) -> None:
-        """After a failed start, it also removes the kept volumes that this start has made."""
-        if has_failed:
+    def commit(self) -> None:
+        """Notes that the stack has started, so that kept volumes which it has made stay."""
+        self.undo.pop_all()
+
+    def start_closing(self) -> "asyncio.Task[None]":
+        async def close() -> None:
             self.held.push(self.undo)
-        await run_to_completion(self.held.aclose())
+            with logging_failure(f"Releasing the volumes of {self.project.name!r}"):
+                await self.held.aclose()
+
+        self._closing = self._closing or asyncio.create_task(close())
+        return self._closing
+
+    async def close(self) -> None:
+        await asyncio.shield(self.start_closing())
 
 
 class Volumes:
@@ -89,34 +108,34 @@ class Volumes:
         self._uploads = uploads
         self._ceilings = ceilings
         self._make_job = make_job
+        self._open: set[StackVolumes] = set()
 
-    async def open(
-        self,
-        tenant: Tenant,
-        project: Project,
-        options: VolumeOptions,
-        limits: Limits,
-        contents: Mapping[str, Contents | None],
-    ) -> StackVolumes:
-        """Makes and fills the volumes. `contents` has the image of each service."""
+    def open(self, tenant: Tenant, project: Project, options: VolumeOptions) -> StackVolumes:
+        """Only opens the uploads, so that nobody can remove one while the stack waits its turn."""
         volumes = StackVolumes(tenant, project, options)
-        if not any(volumes.placements.values()):
-            return volumes
-        try:
-            with ExitStack() as opened:
-                # They are opened first, since another caller can remove an upload of both.
-                archives: dict[str, IO[bytes] | None] = {}
-                for source, folder in copy_folders(options).items():
-                    archives[folder] = None
-                    if upload := options.copies[source]:
-                        file = self._uploads.open(tenant.name, upload)
-                        archives[folder] = opened.enter_context(file)
-                await self._open_disks(volumes, tenant, _size(tenant, limits))
-                await self._fill(volumes, archives, contents)
-        except BaseException:
-            await volumes.close(has_failed=True)
-            raise
+        with ExitStack() as opened:
+            for source, folder in copy_folders(options).items():
+                volumes.archives[folder] = None
+                if upload := options.copies[source]:
+                    file = self._uploads.open(tenant.name, upload)
+                    volumes.archives[folder] = opened.enter_context(file)
+            self._open.add(volumes)
+            volumes.held.callback(self._open.discard, volumes)
+            volumes.held.push(opened.pop_all())
         return volumes
+
+    async def make(
+        self, volumes: StackVolumes, limits: Limits, records: Mapping[str, RoomRecord]
+    ) -> None:
+        """Makes the volumes, and fills them from the uploads and the images of the records."""
+        if any(volumes.placements.values()):
+            tenant = Tenant(volumes.tenant, volumes.policy)
+            await self._open_disks(volumes, tenant, _size(tenant, limits))
+            await self._fill(volumes, records)
+
+    async def close(self) -> None:
+        """Call it once all rooms have closed, and before their disks are."""
+        await asyncio.gather(*(volumes.close() for volumes in self._open.copy()))
 
     async def _open_disks(self, volumes: StackVolumes, tenant: Tenant, size: int | None) -> None:
         disks = await self._drivers.disks()
@@ -167,22 +186,17 @@ class Volumes:
         await run_to_completion(asyncio.to_thread(keep))
         return disk
 
-    async def _fill(
-        self,
-        volumes: StackVolumes,
-        archives: Mapping[str, IO[bytes] | None],
-        contents: Mapping[str, Contents | None],
-    ) -> None:
+    async def _fill(self, volumes: StackVolumes, records: Mapping[str, RoomRecord]) -> None:
         # As for the layer packer, the container is Sandroom's own, whatever the tenant's walls.
         job = self._make_job(Tenant(volumes.tenant), catalog.BASE.name, _SEEDING_LIMITS, None)
         everything = [each for placed in volumes.placements.values() for each in placed]
         try:
             if binds := [each for each in everything if each.mount.type == "bind"]:
-                await seeding.unpack_copies(job, volumes.disks[False], archives, binds)
+                await seeding.unpack_copies(job, volumes.disks[False], volumes.archives, binds)
             for name, placed in volumes.placements.items():
                 if own := [each for each in placed if each.mount.type == "volume"]:
                     await seeding.seed_volumes(
-                        job, contents[name] or Contents(), own, volumes.disks
+                        job, records[name].contents or Contents(), own, volumes.disks
                     )
         except DiskFullError as error:
             full = DiskFullError(
@@ -191,6 +205,9 @@ class Volumes:
             )
             full.errno = error.errno
             raise full from None
+        finally:
+            for file in filter(None, volumes.archives.values()):
+                file.close()  # or a removed upload would take its space for the stack's life
 
     async def remove(self, tenant: str, project: str) -> bool:
         """Removes a project's kept volumes, and says whether it had any."""
