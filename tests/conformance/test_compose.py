@@ -21,7 +21,8 @@ from sandroom import (
 from sandroom.api.operations.rooms import ListRooms
 from sandroom.sdk.transport.routing import call_now
 
-pytestmark = pytest.mark.needs("private_networks")
+# test_cluster.py has stacks on nodes.
+pytestmark = [pytest.mark.needs("private_networks"), pytest.mark.not_in_cluster]
 IDLE = "while :; do sleep 600 & wait; done"
 SECOND = 10**9
 

@@ -58,7 +58,7 @@ def test_a_stack_is_held_to_its_tenants_policy_as_a_whole(served):
 
 def test_a_port_is_published_on_the_loopback_and_a_tenant_does_not_choose_it(served):
     def publishing(port):
-        web = {"command": "python3 -m http.server 8000", "ports": [f"{port}:8000"]}
+        web = {"command": "python3 -m http.server -b web 8000", "ports": [f"{port}:8000"]}
         return {"services": {"web": HOST | web}}
 
     def url_of(services):
@@ -70,7 +70,7 @@ def test_a_port_is_published_on_the_loopback_and_a_tenant_does_not_choose_it(ser
     with services:
         if not any("cannot have" in str(each.message) for each in moved):  # another test took it
             assert url_of(services) == f"http://127.0.0.1:{port}"
-        eventually(lambda: services["web"].exec("curl -fs localhost:8000").ok)
+        eventually(lambda: services["web"].exec("curl -fs web:8000").ok)
         assert httpx2.get(url_of(services), trust_env=False, timeout=60).status_code == 200
 
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -22,7 +22,7 @@ from support.server import Served, localhost_names
 from support.services import Postgres, Seaweed
 
 import sandroom
-from sandroom import Database, Mount, Network, Room, Secret
+from sandroom import Compose, Database, Mount, Network, Room, Secret
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import SCOPES, TenantPolicy
 from sandroom.cluster import placement
@@ -35,6 +35,7 @@ from sandroom.store.backends import open_store
 from sandroom.store.nodes import NodeRegistry
 
 KEY = "a made-up key of thirty-two or more characters"
+PAIR = {"services": {name: {"image": "host", "command": "sleep infinity"} for name in "ab"}}
 
 
 class Cluster(ExitStack):
@@ -182,6 +183,20 @@ def test_a_tenants_cap_holds_across_nodes_and_gateways(cluster):
         assert rooms[-1] and not try_one(number)
     for room in rooms:
         room.close()
+
+
+def test_stacks_take_turns_under_a_cap_and_each_is_on_one_node(cluster):
+    clients = cluster.clients(max_rooms=3, queue_seconds=600)
+
+    def run_one(number):
+        with Compose(PAIR, client=clients[number % 2]) as services:
+            other = clients[1 - number % 2]
+            assert services.id in [info.id for info in Compose.stacks(client=other)]
+            assert Compose.connect(services.id, client=other)["a"].exec("getent hosts b").ok
+            assert {run_of(room.id) for room in services.values()} == {run_of(services.id)}
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(run_one, range(4)))
 
 
 def test_a_request_waits_for_a_place_on_another_node(cluster):
@@ -386,6 +401,7 @@ def test_a_draining_node_hands_its_rooms_over(cluster, stack, servers, tmp_path)
     kept.sleep(to_disk=True)
     busy = on_node(run, lambda: Room(client=client, storage="disk"), stack)
     busy.run("x = 42")
+    services = on_node(run, lambda: Compose(PAIR, client=client), stack)
     records = shutil.copytree(f"{node.home}/depot/rooms", tmp_path / "records")
     folders = shutil.copytree(f"{node.home}/rooms", tmp_path / "folders")
 
@@ -412,8 +428,12 @@ def test_a_draining_node_hands_its_rooms_over(cluster, stack, servers, tmp_path)
 
     # A container would lose its variables, so it moves only when the draining ends.
     assert busy.run("open('note', 'w').write('busy'); x").value == 42
+    assert [each.state for each in services.ps()] == ["running", "running"]
     node.process.terminate()
     assert node.process.wait(60) == 0 and not node.logged("failure")
+    for call in (services.ps, lambda: services["b"].exec("true")):  # a stack cannot move
+        with pytest.raises(sandroom.RoomLostError):
+            call()
     assert busy.run("1").state_lost and busy.read_file("note") == b"busy"
     assert Room.connect(kept.id, client=other).read_file("note") == b"kept"
     assert {idle.id, kept.id, busy.id} <= {info.id for info in other.rooms()}

@@ -1,8 +1,9 @@
 """Finds, pulls or builds the images of a project's services, side by side."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -39,6 +40,8 @@ class ServiceImages:
         for name in given.keys() - project.services.keys():
             hint = suggestion(name, project.services)
             raise InvalidRequestError(f"images= names {name!r:.80}, which is no service.", hint)
+        if not all(isinstance(image, Image | str) for image in given.values()):
+            raise InvalidRequestError("Each of images= is an Image, or a stored one's name.")
         self._project = project
         self._given = given
         self._wall = wall
@@ -89,7 +92,7 @@ class ServiceImages:
         `link` must not block, since several calls are under way at once. With `blocks`, this does.
         """
         images: dict[str, str] = {}
-        works: dict[object, Callable[[Link], Awaitable[str]]] = {}
+        works: dict[object, Callable[[Link], Coroutine[Any, Any, str]]] = {}
         keys: dict[str, object] = {}  # services with the same image share one piece of work
         for name, service in self._project.services.items():
             given, source = self._given.get(name), self._source_of(service)
@@ -101,20 +104,17 @@ class ServiceImages:
                 origin = source.build or source.image, source.pull_policy, source.platform
                 keys[name] = given or msgspec.json.encode(origin)
                 works.setdefault(keys[name], partial(self._image_of, name, source))
-
-        async def run(work: Callable[[Link], Awaitable[str]]) -> str:
-            return await work(link)
-
         if not blocks:
-            made = await run_together(map(run, works.values()))
+            made = await run_together(work(link) for work in works.values())
         elif len(works) > 1:
-            made = run_in_own_loop(run_together(map(run, works.values())))
+            made = run_in_own_loop(run_together(work(link) for work in works.values()))
         else:
             made = [await work(link.sync) for work in works.values()]
         by_key = dict(zip(works, made, strict=True))
         images |= {name: by_key[key] for name, key in keys.items()}
+        # The x- keys are for the caller's adapters, and can hold anything that YAML can.
         services = {
-            name: replace(service, image=images[name], build=None)
+            name: replace(service, image=images[name], build=None, extensions={})
             for name, service in self._project.services.items()
         }
-        return replace(self._project, services=services)
+        return replace(self._project, services=services, extensions={})

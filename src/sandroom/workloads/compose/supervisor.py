@@ -20,7 +20,7 @@ from sandroom.workloads.compose.services import should_restart
 # The pause before a restart, in seconds. As in Docker it doubles, and a long run resets it.
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONG_RUN = 0.1, 60, 10
 # A service may fail until a peer is up, so it gets many tries before a start fails.
-_LONGEST_PAUSE_AT_START, _CRASH_LOOP_SECONDS = 2, 60
+_LONGEST_PAUSE_AT_START, _CRASH_LOOP_SECONDS, _CRASH_LOOP_RESTARTS = 2, 60, 3
 _KILL_MILLISECONDS = 2000
 
 
@@ -131,7 +131,7 @@ class Supervisor:
         if self._task and not self._task.done():
             return
         self.is_ready, self._is_stopping, self._is_starting = False, False, True
-        self._failure = self._exit_code = None
+        self._failure, self._exit_code, self._restarts = None, None, 0
         if self._state == "exited":
             self._state = "restarting"
         self._task = asyncio.create_task(self._supervise())
@@ -164,7 +164,8 @@ class Supervisor:
             ending = f"The service {self.name} {entrypoint.ending(result)}{when}."
             if not should_restart(self.service, code, self._restarts):
                 return ending if has_failed else None
-            if not self.is_ready and time.monotonic() - began > _CRASH_LOOP_SECONDS:
+            is_late = not self.is_ready and time.monotonic() - began > _CRASH_LOOP_SECONDS
+            if is_late and self._restarts >= _CRASH_LOOP_RESTARTS:
                 return f"{ending} It was restarted {self._restarts} times."
             longest = _LONGEST_PAUSE if self.is_ready else _LONGEST_PAUSE_AT_START
             pause = 0 if result.seconds >= _LONG_RUN else pause
