@@ -7,7 +7,7 @@ import pytest
 from support import PROJECT, need
 from support.images import busybox_layer, entry, layout, sh, symlink, tar
 
-from sandroom import Image, ImageError, InvalidRequestError, Network, Room
+from sandroom import Compose, Image, ImageError, InvalidRequestError, Network, Room
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -335,3 +335,11 @@ def test_steps_have_sudo_and_groups_and_rooms_run_the_entrypoint(recipe, needs_r
 def test_what_an_image_could_not_store_is_refused_with_its_line(recipe, line, cause):
     with pytest.raises(InvalidRequestError, match=f"line 2: .*{cause}"):
         recipe(f"FROM busybox\n{line.format('x' * 140_000)}\n").build()
+
+
+def test_a_compose_build_may_be_inline_and_have_arguments_to_spare(tmp_path):
+    (tmp_path / "file").write_text("copied ")
+    inline = "FROM busybox AS first\nARG USED\nCOPY file /\nRUN echo $$USED >> /file\nFROM scratch"
+    build = {"dockerfile_inline": inline, "args": {"USED": "used", "SPARE": 1}, "target": "first"}
+    with Compose({"services": {"a": {"build": build}}}, folder=tmp_path) as services:
+        assert services["a"].exec("cat /file").stdout == "copied used\n"

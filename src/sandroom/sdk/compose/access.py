@@ -9,7 +9,6 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.toml_files import read_text
 from sandroom.sdk.compose.problems import BadValue, Refused
 
-_MAX_PATH = 4096
 _HOW_TO_ALLOW = "To allow it, name it in allow_paths= or SANDROOM_COMPOSE_ALLOW_PATHS."
 
 
@@ -20,19 +19,26 @@ def join(folder: str, path: str) -> str:
     return os.path.normpath(os.path.join(folder, path))
 
 
+def _exists(path: str) -> bool:
+    """Unlike lexists, it does not take a path that cannot be looked at for a missing one."""
+    try:
+        os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return True
+
+
 def real_path(path: str) -> Path:
     """Resolves every symlink in an absolute, normalised path, whose last names need not exist.
 
     Unless it is strict, realpath gives up at a loop or a long name, and returns a path that still
     has symlinks in it.
     """
-    if len(path) > _MAX_PATH:
-        raise BadValue("The path is too long.")
-    existing = Path(path)
-    while not os.path.lexists(existing):
-        existing = existing.parent
+    existing, *rest = Path(path).parts
     try:
-        return Path(os.path.realpath(existing, strict=True), Path(path).relative_to(existing))
+        while rest and _exists(os.path.join(existing, rest[0])):
+            existing = os.path.join(existing, rest.pop(0))
+        return Path(os.path.realpath(existing, strict=True), *rest)
     except OSError as error:
         raise BadValue(f"{path} cannot be followed: {error.strerror}.") from None
     except RecursionError:

@@ -64,14 +64,18 @@ def _network_mode(node: Node) -> str:
     return mode and values.one_of("none", BRIDGE, DEFAULT)(node)
 
 
+def _optional_name(node: Node) -> str:
+    return values.text(node) and values.host_name(node)
+
+
 def read_networking(service: Table) -> dict[str, Any]:
     """Gives the fields of a Service that have to do with networks."""
-    hostname = service.take("hostname", values.text)
-    names = [name for name in (service.take("container_name", values.text), hostname) if name]
+    names = service.take_all(dict.fromkeys(("container_name", "hostname"), _optional_name))
 
     def read_place(_: str, node: Node) -> ServiceNetwork | None:
         table = Table(node, service.problems)
-        aliases = tuple(dict.fromkeys([*(table.take("aliases", values.texts) or ()), *names]))
+        stated = [*table.each("aliases", values.host_name), *filter(None, names.values())]
+        aliases = tuple(dict.fromkeys(stated))
         address = table.take("ipv4_address", values.text)
         return table.make(ServiceNetwork, {"aliases": aliases, "ipv4_address": address})
 
@@ -87,7 +91,7 @@ def read_networking(service: Table) -> dict[str, Any]:
     ports = service.each("ports", lambda node: _ports(node, service.problems))
     hosts = service.each("extra_hosts", _hosts)
     return {
-        "hostname": hostname,
+        "hostname": names["hostname"],
         "networks": networks,
         "ports": tuple(dict.fromkeys(port for listed in ports for port in listed)),
         "extra_hosts": tuple(dict.fromkeys(host for listed in hosts for host in listed)),

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from sandroom.sdk.compose.problems import VALUE_COST, BadValue, Place, Problems
 from sandroom.sdk.compose.variables import Variables, interpolate
@@ -89,7 +89,7 @@ def _typed(text: str) -> Any:
     if text[0] not in "+-.0123456789" or len(text) > 100:
         return text
     digits = text.replace("_", "")
-    if found := _INTEGER.fullmatch(digits):
+    if digits != "-0" and (found := _INTEGER.fullmatch(digits)):
         number = int(digits, 8 if found[1] else 0)
         if -(2**63) <= number < 2**64:
             return number

@@ -61,7 +61,8 @@ class Problems:
         key = ".".join(place.keys[2:] or place.keys)
         if any(f"{key}.".startswith(ignored) for ignored in self._ignore):
             return False
-        self._refused[f"{key:.80}"] = None
+        if key:
+            self._refused[f"{key:.80}"] = None
         self.add(place, message)
         return True
 

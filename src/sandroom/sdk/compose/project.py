@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator
 
-from msgspec.structs import replace
+import msgspec
+from msgspec.structs import asdict, replace
 
 from sandroom.api.compose import (
     MAX_SERVICES,
@@ -10,6 +11,7 @@ from sandroom.api.compose import (
     Project,
     ProjectNetwork,
     Service,
+    ServiceNetwork,
     find_problems,
 )
 from sandroom.sdk.compose import values
@@ -26,17 +28,22 @@ def _is_enabled(service: Node, profiles: Collection[str], problems: Problems) ->
     return not own or "*" in profiles or any(profile in profiles for profile in own)
 
 
-def _link(services: dict[str, Service], name: str, link: str) -> None:
+def _link(services: dict[str, Service], name: str, link: Node) -> None:
     """A link is a dependency, and perhaps another name for the service that it leads to."""
     service = services[name]
-    other, _, alias = link.partition(":")
+    other, _, alias = values.text(link).partition(":")
+    alias = values.host_name(link.holding(alias or other))
     if other not in services:
         raise BadValue(f"No service {other!r:.80} is to run.")
     services[name] = replace(service, depends_on={other: Dependency()} | service.depends_on)
     networks = dict(services[other].networks)
     for key, place in networks.items():
-        if key in service.networks and alias not in ("", other, *place.aliases):
-            networks[key] = replace(place, aliases=(*place.aliases, alias))
+        if key in service.networks and alias not in (other, *place.aliases):
+            try:
+                fields = asdict(place) | {"aliases": (*place.aliases, alias)}
+                networks[key] = msgspec.convert(fields, ServiceNetwork)
+            except msgspec.ValidationError:
+                raise BadValue(f"{other} has too many aliases.") from None
     services[other] = replace(services[other], networks=networks)
 
 
@@ -56,7 +63,7 @@ def _read_services(project: Table, profiles: Collection[str], loader: Loader) ->
         services[name] = replace(services[name], depends_on=needs)
         for link in Table(node, problems).take("links", values.items) or ():
             with problems.at(link.place):
-                _link(services, name, values.text(link))
+                _link(services, name, link)
     return services
 
 
@@ -103,9 +110,7 @@ def to_project(tree: Node, name: str, profiles: Collection[str], loader: Loader)
     project.close()
 
     for keys, message in find_problems(services, networks, tuple(volumes)):
-        if len(keys) == 2 and (
-            problems.has_any(*keys, "image") or problems.has_any(*keys, "build")
-        ):
+        if len(keys) == 2 and any(problems.has_any(*keys, key) for key in ("image", "build")):
             continue  # it lacks an image only because of that error
         problems.add(_place_of(tree, keys), message)
     problems.raise_any()

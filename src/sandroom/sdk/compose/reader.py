@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 import warnings
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -63,7 +64,9 @@ def _name(documents: Sequence[Document], scope: Scope, problems: Problems) -> st
             with problems.at(node.place):
                 name = name if node.value is None else values.text(node) or name
     name = scope.variables.get("COMPOSE_PROJECT_NAME") or name
-    return re.sub(r"[^a-z0-9_-]", "", name.lower()).lstrip("_-")[:128] or "default"
+    plain = re.sub(r"[^a-z0-9_-]", "", name.lower()).lstrip("_-")[:128]
+    # Names that are wholly in another script must not all become the same one.
+    return plain or f"project-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
 def read_project(

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
+from sandroom.api.compose import Name
 from sandroom.api.errors import SandroomError, suggestion
 from sandroom.api.images import MAX_TEXT
 from sandroom.images.dockerfile.healthcheck import parse_duration
@@ -15,6 +16,7 @@ from sandroom.sdk.compose.problems import BadValue, Problems, Refused
 from sandroom.sdk.compose.unsupported import OTHER_KEYS, REASONS
 
 T = TypeVar("T")
+_MAX_ITEMS = 1024
 _NUMBER = r"(?:[0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})"
 _SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgtp])(?:i?b)?|b?)", re.IGNORECASE | re.ASCII)
 _TRUE, _FALSE = ("true", "yes", "y", "on"), ("false", "no", "n", "off")
@@ -44,6 +46,14 @@ def text(node: Node) -> str:
     if len(found) > MAX_TEXT or re.search(r"[\x00\ud800-\udfff]", found):
         raise BadValue("It must be Unicode text of at most 128 KiB, with no NUL character.")
     return found
+
+
+def host_name(node: Node) -> str:
+    try:
+        msgspec.convert(word := text(node), Name)
+    except msgspec.ValidationError:
+        raise BadValue("A name has only letters, digits, dots, dashes and underscores.") from None
+    return word
 
 
 def boolean(node: Node) -> bool:
@@ -81,6 +91,8 @@ def duration(node: Node) -> float:
 def items(node: Node) -> list[Node]:
     if not isinstance(node.value, list):
         raise BadValue("It must be a list.")
+    if len(node.value) > _MAX_ITEMS:
+        raise BadValue(f"It has more than {_MAX_ITEMS} items.")
     return node.value
 
 
