@@ -1,13 +1,17 @@
 """What bounds a stack's volumes and tmpfs mounts, and what its binds can do to the host."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 from support import eventually
 from support.images import sh
 
-from sandroom import Compose, Limits, SandroomError
+from sandroom import Compose, ForbiddenError, Limits, SandroomError
 from sandroom.api.settings import Settings
 from sandroom.sdk.compose.reader import read_project
-from sandroom.storage.disk_folders import stored_disks
+from sandroom.storage import disk_folders
 
 FILL = "set -e; while :; do head -c 1M /dev/zero >>{}; sleep 0.01; done"
 
@@ -19,7 +23,8 @@ def up(folder, services, **options):
 
 
 def disks_of_size(size):
-    return [disk for disk in stored_disks(Settings.from_environment()) if disk.size == size]
+    disks = disk_folders.stored_disks(Settings.from_environment())
+    return [disk for disk in disks if disk.size == size]
 
 
 def test_a_soft_quota_stops_whichever_service_fills_a_volume(restart, tmp_path):
@@ -66,3 +71,40 @@ def test_a_source_that_has_become_a_symlink_is_refused(tmp_path, is_granted):
     (tmp_path / "inner").symlink_to("canary")
     with pytest.raises(SandroomError, match=r"through a symlink|Symbolic link loop"):
         Compose(project, write_paths=[tmp_path] if is_granted else [])
+
+
+def test_a_tenant_is_charged_for_volumes_and_names_no_path_of_the_server(served, tmp_path):
+    client, stranger = served.client(served.token()), served.client(served.token())
+    app = {"app": {"volumes": ["data:/workspace", ".:/src"]}}
+    with pytest.raises(ForbiddenError, match="may not write to"):
+        up(tmp_path, app, client=client, write_paths=[tmp_path])
+    with up(tmp_path, app, client=client, name="shop", keep_volumes=True) as services:
+        sh(services["app"], "head -c 4M /dev/urandom >large && sync large")
+        eventually(lambda: services["app"].usage() and charged(client) >= 4 << 20)
+    assert charged(client) >= 4 << 20
+    assert not Compose.remove_volumes("shop", client=stranger)
+    assert Compose.remove_volumes("shop", client=client)
+    eventually(lambda: not charged(client))
+
+
+def charged(client):
+    return client.storage().kinds.get("disks", 0)
+
+
+def test_a_crash_leaves_only_the_kept_volumes(restart, tmp_path):
+    size, name = (6 << 20) + 4096, f"p{os.urandom(4).hex()}"
+    app = {"image": "host", "volumes": ["data:/workspace", "/scratch"]}
+    project = {"name": name, "services": {"app": app}, "volumes": {"data": None}}
+    program = f"""
+import os, sandroom
+limits = sandroom.Limits(disk={size})
+stack = sandroom.Compose({project}, folder=".", keep_volumes=True, limits=limits)
+assert stack["app"].exec("echo saved >note").ok
+os.kill(os.getpid(), 9)"""
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
+    assert disks_of_size(size)
+    restart()
+    with Compose(project, folder=tmp_path, keep_volumes=True) as services:
+        assert sh(services["app"], "cat note") == "saved"
+    assert Compose.remove_volumes(name)
+    eventually(lambda: not disks_of_size(size))
