@@ -114,6 +114,9 @@ def test_the_manuals_error(read):
         "deploy: {resources: {reservations: {devices: [{capabilities: [gpu]}]}}}",
         "use_api_socket: true",
         "security_opt: [seccomp=unconfined]",
+        "cap_add: [SYS_ADMIN]",
+        "sysctls: {net.ipv4.ip_forward: 1}",
+        "ulimits: {rtprio: 99}",
         "runtime: nvidia",
         "scale: 0",
         "volumes: [/var/run/docker.sock:/var/run/docker.sock]",
@@ -132,7 +135,7 @@ def test_what_is_refused_is_left_out_only_if_the_caller_says_so(read, keys, monk
 
 
 def test_ignoring_a_key_keeps_what_is_honoured_of_it(read):
-    keys = "network_mode: none\n    cap_add: [CHOWN]"
+    keys = "network_mode: none\n    cap_add: [SYS_ADMIN, CHOWN]"
     found = read(service(keys), ignore=["network_mode", "cap_add"]).services["a"]
     assert (found.networks, found.cap_add) == ({}, ("CHOWN",))
     assert errors(read, service("init: perhaps"), ignore=["init"])

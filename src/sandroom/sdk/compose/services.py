@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from sandroom.api.compose import Dependency, Service, ServiceBuild, Ulimit
+from sandroom.api.compose import Dependency, Problem, Service, ServiceBuild, Ulimit
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.images import HealthCheck
 from sandroom.api.limits import Limits
+from sandroom.api.service_settings import find_refusals
 from sandroom.images.signals import signal_number
 from sandroom.sdk.compose import values
 from sandroom.sdk.compose.access import join
@@ -27,8 +28,23 @@ def _signal(node: Node) -> str:
     return name
 
 
-def _capabilities(node: Node) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.upper().removeprefix("CAP_") for name in values.texts(node)))
+def _capability(node: Node) -> str:
+    return values.text(node).upper().removeprefix("CAP_")
+
+
+def _refuse(refusals: Iterable[Problem]) -> None:
+    for _, message in refusals:
+        raise Refused(message)
+
+
+def _added_capability(node: Node) -> str:
+    _refuse(find_refusals([name := _capability(node)], (), (), {}))
+    return name
+
+
+def _sysctl(name: str, node: Node) -> str:
+    _refuse(find_refusals((), (), (), {name: (value := _text_or_empty(name, node))}))
+    return value
 
 
 def _pull_policy(node: Node) -> str:
@@ -68,8 +84,7 @@ def _text_or_empty(_: str, node: Node) -> str:
 _FIELDS: dict[str, Callable[[Node], Any]] = {
     **dict.fromkeys(("image", "platform", "user", "working_dir"), values.text),
     **dict.fromkeys(("tty", "stdin_open", "init", "read_only"), values.boolean),
-    **dict.fromkeys(("cap_add", "cap_drop"), _capabilities),
-    "group_add": lambda node: tuple(values.texts(node)),
+    "group_add": values.texts,
     "pull_policy": _pull_policy,
     "shm_size": lambda node: values.size(node) or None,
     "stop_grace_period": values.duration,
@@ -111,7 +126,9 @@ class ServiceReader:
             "volumes": tuple(read_mounts(table, self._project, self._loader.access)),
             "limits": self._limits(),
             "ulimits": table.mapping("ulimits", self._ulimit),
-            "sysctls": table.mapping("sysctls", _text_or_empty),
+            "sysctls": table.mapping("sysctls", _sysctl),
+            "cap_add": tuple(dict.fromkeys(table.each("cap_add", _added_capability))),
+            "cap_drop": tuple(dict.fromkeys(table.each("cap_drop", _capability))),
             "labels": table.mapping("labels", _text_or_empty),
             "extensions": table.extensions(),
         }
@@ -127,7 +144,10 @@ class ServiceReader:
         return words
 
     def _context(self, node: Node) -> str:
-        self._loader.access.check(path := local_path(node))
+        try:
+            self._loader.access.check(path := local_path(node))
+        except Refused as error:  # a build cannot go on without it
+            raise BadValue(str(error)) from None
         return path  # the Dockerfile's path starts here, before any symlink is followed
 
     def _build(self, node: Node) -> ServiceBuild | None:
@@ -189,7 +209,8 @@ class ServiceReader:
             fields["test"] = ("NONE",)
         return table.make(HealthCheck, fields)
 
-    def _ulimit(self, _: str, node: Node) -> Ulimit | None:
+    def _ulimit(self, name: str, node: Node) -> Ulimit | None:
+        _refuse(find_refusals((), (), [name], {}))
         node = node if isinstance(node.value, dict) else node.holding({"soft": node, "hard": node})
         table = Table(node, self._problems)
         return table.make(Ulimit, table.take_all({"soft": values.integer, "hard": values.integer}))

@@ -17,6 +17,7 @@ from sandroom.sdk.compose.unsupported import OTHER_KEYS, REASONS
 
 T = TypeVar("T")
 _MAX_ITEMS = 1024
+_ERROR_COST = 4096  # explaining an error is slow
 _NUMBER = r"(?:[0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})"
 _SIZE = re.compile(rf"({_NUMBER}) ?(?:([kmgtp])(?:i?b)?|b?)", re.IGNORECASE | re.ASCII)
 _TRUE, _FALSE = ("true", "yes", "y", "on"), ("false", "no", "n", "off")
@@ -196,7 +197,7 @@ class Table:
             if key in self._taken or key.startswith("x-"):
                 continue
             if key not in REASONS and key not in OTHER_KEYS:
-                self.problems.spend(4096)  # a suggestion is slow
+                self.problems.spend(_ERROR_COST)
                 self.problems.refuse(
                     node.place, f"Unknown key. {suggestion(key[:80], self._taken)}"
                 )
@@ -210,7 +211,8 @@ class Table:
         try:
             return msgspec.convert(stated, kind)
         except msgspec.ValidationError:
-            pass  # It names only the first bad field, so each is tried alone.
+            self.problems.spend(_ERROR_COST)
+        # msgspec names only the first bad field, so each is tried alone.
         types = get_type_hints(kind, include_extras=True)
         for name, value in list(stated.items()):
             try:
