@@ -17,6 +17,7 @@ from sandroom import (
     SandroomWarning,
     ServiceError,
     UnsupportedError,
+    remove_snapshot,
 )
 from sandroom.api.operations.rooms import ListRooms
 from sandroom.sdk.transport.routing import call_now
@@ -145,6 +146,33 @@ def test_a_service_overrides_its_image_and_is_supervised(tmp_path, labels):
             room.sleep(to_disk=True)
 
 
+def test_a_restored_service_runs_again_in_its_place(labels):
+    script = (
+        "echo started; exec perl -MIO::Socket -e '"
+        "$l = IO::Socket::INET->new(LocalPort => 8000, Listen => 9, ReuseAddr => 1);"
+        "$SIG{PIPE} = q(IGNORE); while ($c = $l->accept) { print $c `cat note`; close $c }'"
+    )
+    server = service(script, healthcheck=check("bash -c '</dev/tcp/127.0.0.1/8000'"))
+    with Compose({"services": {"server": server, "peer": service()}}, labels=labels) as services:
+        room = services["server"]
+        room.write_file("note", "before")
+        snapshot = room.snapshot()
+        room.write_file("note", "after")
+        for files_only in (False, True):
+            room.restore(snapshot, files_only=files_only)
+            assert sh(services["peer"], "cat </dev/tcp/server/8000") == "before"
+            assert (status(services, "server").health, sh(room, "hostname")) == (
+                "healthy",
+                "server",
+            )
+        runs = 2 if "processes" in snapshot.captures else 3
+        assert services.logs("server").count("started") == runs
+        services.stop("server")
+        room.restore(snapshot, files_only=True)
+        assert status(services, "server").state == "exited"
+        remove_snapshot(snapshot)
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
@@ -199,7 +227,7 @@ def test_an_optional_service_may_fail_and_input_can_stay_open(labels):
     with services:
         for name in ("cat", "shell"):
             services[name].attach("entrypoint").write("heard\n")
-            assert b"heard" in services.read_logs(name, wait=True).pieces[0][1]
+        eventually(lambda: all("heard" in services.logs(name) for name in ("cat", "shell")))
         assert [each.state for each in services.ps()] == ["exited", "running", "running"]
 
 

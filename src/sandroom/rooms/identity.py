@@ -66,7 +66,6 @@ class RoomIdentity(ABC):
         self.exposed: dict[int, int] = {}  # each port's port on the host, or 0 for a preview
         self.previews: dict[int, tuple[str, int]] = {}  # each one's key, and its port on the host
         self.workload: DatabaseState | AgentState | None = None
-        self.stack = ""  # the id of the stack that it is a service of
         self.revisions: Counter[str] = Counter()  # as in RoomInfo
         self.move = ""  # as in KeptRoom
         self.sleeps_at: float | None = None

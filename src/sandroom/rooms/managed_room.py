@@ -52,6 +52,15 @@ class Stored(Protocol):
     async def discard(self, room: "ManagedRoom") -> None: ...
 
 
+class Service(Protocol):
+    """What runs the command of a room that belongs to a compose stack."""
+
+    def move_to(self, opened: OpenRoom) -> None:
+        """Goes on in the instance that a restore has just installed."""
+
+    async def until_ready(self) -> None: ...
+
+
 class ManagedRoom(RoomIdentity):
     def __init__(
         self,
@@ -64,6 +73,7 @@ class ManagedRoom(RoomIdentity):
         self.policy = policy  # the tenant's, as of its latest call on the room
         self.opened: OpenRoom | None = None
         self.stored: Stored | None = None
+        self.service: Service | None = None
         self.mount_sources: dict[str, str] = {}  # where each led when the room was made
         self._ports: Ports | None = None
         self._change: asyncio.Task[None] | None = None

@@ -31,14 +31,13 @@ def next_record(
     for name in FIXED_LIMITS:
         if getattr(record.spec.limits, name) != getattr(spec.limits, name):
             raise cannot_restore(f"it had another limits.{name}")
-    return replace(record, quota=room.quota)
+    record = replace(record, quota=room.quota, options=room.record.options)
+    if record.origin and record.origin.checkpoint and not record.can_save_processes:
+        raise cannot_restore("the room has a service's mounts")
+    return record
 
 
 def refuse_workload(room: ManagedRoom, action: str) -> None:
-    if room.stack:
-        raise UnsupportedError(
-            f"The room of a service cannot {action}.", "Start a Room from its snapshot instead."
-        )
     if room.workload:
         raise UnsupportedError(
             f"The room of a database or an agent cannot {action}.", "A database can be forked."
@@ -65,6 +64,8 @@ class Restorer:
     async def restore(self, room: ManagedRoom, op: RestoreRoom) -> None:
         refuse_workload(room, "be restored")
         await room.change(partial(self._restore, room, op))
+        if room.service:
+            await room.service.until_ready()
 
     async def _restore(self, room: ManagedRoom, op: RestoreRoom) -> None:
         async with self._snapshots.in_use(), AsyncExitStack() as meanwhile:
@@ -88,6 +89,8 @@ class Restorer:
             assert record.origin
             described = self._snapshots.describe(room.tenant, record.origin)
             await self._factory.start_again(room, record, partial(_finish, contexts))
+            if room.service and room.opened:  # before it can notice that its instance has gone
+                room.service.move_to(room.opened)
         room.origin = described
         if old:  # its layers may have been the last use of a removed snapshot
             old.room.when_gone(self._layers.schedule_gc)

@@ -156,6 +156,10 @@ class SpawnedProcess:
     def output(self) -> OutputBuffer:
         return self._output
 
+    @output.setter
+    def output(self, buffer: OutputBuffer) -> None:
+        self._output = buffer
+
     @property
     def output_size(self) -> int:
         return self._output.end - self._output.start

@@ -20,7 +20,8 @@ def outlives_server(room: ManagedRoom) -> bool:
 
     A service is of no use without its stack's networks and volumes, which end with this process.
     """
-    return bool(room.policy) and room.spec.storage != "memory" and not room.stack
+    is_service = room.service or room.record.member or room.record.options  # even as it starts
+    return bool(room.policy) and room.spec.storage != "memory" and not is_service
 
 
 def size_of(room: ManagedRoom) -> int:
@@ -71,7 +72,7 @@ async def save_rooms(keeper: Keeper, rooms: Iterable[ManagedRoom], seconds: floa
             await room.lose(RoomLostError(why))
 
     rooms = list(rooms)
-    services = [room for room in rooms if room.stack]
+    services = [room for room in rooms if room.service]
     lost += [room.id for room in services]
     await asyncio.gather(*(room.lose(RoomLostError(_STACK_LOST)) for room in services))
     await each_in_parallel(save, filter(outlives_server, rooms))

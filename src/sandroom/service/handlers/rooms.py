@@ -55,7 +55,7 @@ class RoomHandlers:
     async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
         if op.to_disk and op.after is not None:
             raise InvalidRequestError("Pass either after or to_disk.")
-        if op.to_disk and room.stack:
+        if op.to_disk and room.service:
             raise UnsupportedError("The room of a service cannot sleep on disk.", "Use sleep().")
         # Suspending keeps the instance, so that its calls, watches and output are not disturbed.
         if op.to_disk and room.opened and room.record.wall.sleeps_on_disk and not room.spec.mounts:

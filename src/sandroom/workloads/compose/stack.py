@@ -9,7 +9,8 @@ from sandroom.api.compose import Project
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import NotFoundError, RoomClosedError, suggestion
 from sandroom.api.stacks import StackInfo
-from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.managed_room import ManagedRoom
+from sandroom.rooms.open_room import OpenRoom
 from sandroom.workloads.compose import services
 from sandroom.workloads.compose.supervisor import Changes, Supervisor
 from sandroom.workloads.compose.volumes import StackVolumes
@@ -59,12 +60,12 @@ class Stack:
             raise NotFoundError(f"The stack has no service {name!r:.80}.", hint)
         return self._services[name]
 
-    def add(self, name: str, opened: OpenLinuxRoom) -> None:
+    def add(self, name: str, room: ManagedRoom, opened: OpenRoom) -> None:
         """Takes over a service's new room. Its command does not start yet."""
         service, is_job = self.project.services[name], name in self._jobs
-        self._services[name] = Supervisor(name, service, opened, self._changes, is_job=is_job)
+        self._services[name] = Supervisor(name, service, room, opened, self._changes, is_job=is_job)
         self._holds += 1
-        opened.room.identity.when_gone(self._release)
+        room.when_gone(self._release)
 
     def end_with_rooms(self) -> None:
         """Call it once, when no more rooms will be added."""
@@ -96,7 +97,8 @@ class Stack:
 
     def _unready(self) -> list[Supervisor]:
         """Lists the services that hold up the start, with those that wait for others last."""
-        unready = [each for each in self._services.values() if not (each.is_ready or each.failure)]
+        in_order = map(self.service, self.project.services)
+        unready = [each for each in in_order if not (each.is_ready or each.failure)]
         return sorted(unready, key=lambda each: each.is_waiting)
 
     def _advance(self, optional: set[str]) -> bool:

@@ -14,7 +14,7 @@ from sandroom.api.tenants import Tenant
 from sandroom.api.threads import run_to_completion, run_together
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.factory import RoomFactory
-from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.record import RoomRecord
 from sandroom.rooms.registry import Registry
 from sandroom.rooms.run_store import RunStore
@@ -142,11 +142,11 @@ class Stacks:
         async def start_room(name: str, record: RoomRecord) -> None:
             with naming(f"Service {name}"):
                 opened = await self._factory.start(tenant, stack.volumes.apply_to(name, record))
-            assert isinstance(opened, OpenLinuxRoom)
+            room = opened.room.identity
+            assert isinstance(room, ManagedRoom)
             unstarted.remove(name)
-            opened.room.identity.stack = stack.id
-            opened.room.identity.when_gone(leave)
-            stack.add(name, opened)
+            room.when_gone(leave)
+            stack.add(name, room, opened)
 
         try:
             rooms = [f"{name}={record.id}" for name, record in records.items()]

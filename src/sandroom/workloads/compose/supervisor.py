@@ -13,8 +13,10 @@ from sandroom.api.stacks import Health, ServiceError, ServiceInfo, ServiceState
 from sandroom.images.health import HealthHistory, probe_command
 from sandroom.rooms import entrypoint
 from sandroom.rooms.features import commands
-from sandroom.rooms.features.processes import OutputBuffer, SpawnedProcess
-from sandroom.rooms.open_room import OpenLinuxRoom
+from sandroom.rooms.features.processes import ENTRYPOINT, OutputBuffer, SpawnedProcess
+from sandroom.rooms.linux_room import LinuxRoom
+from sandroom.rooms.managed_room import ManagedRoom
+from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.workloads.compose.services import should_restart
 
 # The pause before a restart, in seconds. As in Docker it doubles, and a long run resets it.
@@ -51,13 +53,21 @@ class Supervisor:
     """
 
     def __init__(
-        self, name: str, service: Service, opened: OpenLinuxRoom, changes: Changes, *, is_job: bool
+        self,
+        name: str,
+        service: Service,
+        managed: ManagedRoom,
+        opened: OpenRoom,
+        changes: Changes,
+        *,
+        is_job: bool,
     ) -> None:
+        assert isinstance(opened, OpenLinuxRoom)
         self.name = name
         self.service = service
-        self.room = opened.room
         self.ports: dict[int, str] = {}
         self.is_ready = False
+        self._managed = managed
         self._opened = opened
         self._changes = changes
         self._is_job = is_job
@@ -70,9 +80,20 @@ class Supervisor:
         self._failure: str | None = None
         self._restarts = 0
         self._has_started = self._is_starting = self._is_stopping = False
+        self._was_left_alone = False  # by a restore, since its last start
         self._process: SpawnedProcess | None = None
         self._task: asyncio.Task[None] | None = None
-        self.room.identity.when_gone(changes.notify)
+        self._watching: asyncio.Task[None] | None = None
+        managed.service = self
+        managed.when_gone(self._on_gone)
+
+    def _on_gone(self) -> None:
+        self._managed.service = None  # which would keep both in memory
+        self._changes.notify()
+
+    @property
+    def room(self) -> LinuxRoom:
+        return self._opened.room
 
     @property
     def state(self) -> ServiceState:
@@ -130,11 +151,26 @@ class Supervisor:
         """Starts the command in the background, unless it is running or about to restart."""
         if self._task and not self._task.done():
             return
-        self.is_ready, self._is_stopping, self._is_starting = False, False, True
+        self.is_ready = self._is_stopping = self._was_left_alone = False
+        self._is_starting = True
         self._failure, self._exit_code, self._restarts = None, None, 0
-        if self._state == "exited":
+        if self._state != "created":
             self._state = "restarting"
         self._task = asyncio.create_task(self._supervise())
+
+    def move_to(self, opened: OpenRoom) -> None:
+        """Goes on in a restored room. A command that has ended stays so, unless memory has it."""
+        assert isinstance(opened, OpenLinuxRoom)
+        self._opened, self._was_left_alone, was_running = opened, True, False
+        if self._task and not self._task.done():
+            was_running = not self._is_stopping
+            for task in filter(None, (self._task, self._watching)):
+                task.cancel()
+            self._task = None
+            if not was_running:
+                self._end(None)
+        if was_running or opened.processes.is_running(ENTRYPOINT):
+            self.start()
 
     async def _supervise(self) -> None:
         failure: str | None = f"The service {self.name} failed, through a bug in Sandroom."
@@ -143,7 +179,8 @@ class Supervisor:
         except SandroomError as error:
             failure = f"The service {self.name} could not start. {error.message}"
         finally:
-            self._end(None if self.room.why_closed else failure)
+            if self._task is asyncio.current_task():  # or else `move_to` has replaced it
+                self._end(None if self.room.why_closed else failure)
 
     def _end(self, failure: str | None) -> None:
         self._is_starting, self._health = False, None
@@ -182,23 +219,31 @@ class Supervisor:
             async with asyncio.timeout(timeout):
                 await self._changes.until(lambda: self._is_stopping or self.room.why_closed)
 
+    async def _spawn(self) -> SpawnedProcess | None:
+        self.room.touch()
+        if self._opened.processes.is_running(ENTRYPOINT):  # it came with a snapshot's memory
+            process = self._opened.processes.get(ENTRYPOINT)
+            process.output = self._output
+            return process
+        if not entrypoint.has_command(self._config):
+            return None
+        await self._managed.until_retired()  # an earlier instance may still write to the volumes
+        return await entrypoint.start(
+            self._opened,
+            self._config,
+            pty=self.service.tty,
+            stdin_open=self.service.stdin_open,
+            output=self._output,
+        )
+
     async def _run_once(self) -> Result | None:
         """Runs the command to its end. A service with none only waits to be stopped."""
-        service, process = self.service, None
         self._is_starting = True
-        self.room.touch()
-        if entrypoint.has_command(self._config):
-            process = self._process = await entrypoint.start(
-                self._opened,
-                self._config,
-                pty=service.tty,
-                stdin_open=service.stdin_open,
-                output=self._output,
-            )
+        process = self._process = await self._spawn()
         self._has_started, self._is_starting, self._exit_code = True, False, None
         self._health = "starting" if self._check else None
         self._update("running")
-        watching = asyncio.create_task(self._watch(process))
+        watching = self._watching = asyncio.create_task(self._watch(process))
         try:
             if not process:
                 await self._until_stopped()
@@ -287,8 +332,9 @@ class Supervisor:
             await commands.call_helper(self.room, user, "settle", "/", _KILL_MILLISECONDS)
 
     async def until_ready(self) -> None:
-        await self._changes.until(lambda: self.is_ready or self.failure)
-        if self.failure:
+        """Waits for the last start, and raises if it failed. A restore may have made none."""
+        await self._changes.until(lambda: self.is_ready or self.failure or self._was_left_alone)
+        if self.failure and not self._was_left_alone:
             raise self.error(self.failure)
 
     async def read_logs(self, offset: int, *, wait: bool) -> Output:
