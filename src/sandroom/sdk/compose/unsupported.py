@@ -25,15 +25,15 @@ _OTHER_KEYS = """
     annotations attach blkio_config cgroup_parent cpu_count cpu_percent cpu_period cpu_quota
     cpu_rt_period cpu_rt_runtime cpuset credential_spec develop domainname isolation label_file
     logging mac_address mem_swappiness models oom_kill_disable oom_score_adj post_start pre_stop
-    provider pull_refresh_after storage_opt
+    jobs pre_start provider pull_refresh_after storage_opt
 
     additional_contexts cache_from cache_to entitlements extra_hosts network no_cache provenance
-    pull sbom secrets shm_size ssh tags ulimits
+    no_cache_filter platforms pull sbom secrets shm_size ssh tags ulimits
 
     endpoint_mode generic_resources placement restart restart_policy rollback_config update_config
 
     attachable aux_addresses enable_ipv6 gateway gw_priority interface_name ip_range ipv6_address
     link_local_ips options priority
 
-    content environment gid image mode recursive subpath template_driver uid"""
+    content environment format gid image mode recursive subpath template_driver uid"""
 OTHER_KEYS = frozenset(_OTHER_KEYS.split())
