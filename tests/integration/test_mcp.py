@@ -7,6 +7,7 @@ import sys
 import httpx2
 import pytest
 from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from support import eventually, host_processes, unique_seconds
 
@@ -28,7 +29,7 @@ def test_on_stdio_under_the_operators_policy(servers):
     )
 
     async def main():
-        async with Client(command) as client:
+        async with Client(stdio_client(command)) as client:
             tools = (await client.list_tools()).tools
             assert len(tools) == 7 and all(len(tool.description) > 40 for tool in tools)
             await text_of(client, "write_file", path="d/a.txt", content="é")
@@ -58,6 +59,17 @@ def test_on_stdio_under_the_operators_policy(servers):
             assert "No such file" in await text_of(client, "read_file", True, path="d/a.txt")
 
     asyncio.run(main())
+
+
+def test_on_stdio_with_no_flags():
+    arguments = {"args": ["-m", "sandroom", "mcp"], "env": dict(os.environ)}
+    command = StdioServerParameters(command=sys.executable, **arguments)
+
+    async def main():
+        async with Client(stdio_client(command)) as client:
+            return await text_of(client, "run_code", code="6 * 7")
+
+    assert asyncio.run(main()) == "42"
 
 
 @pytest.mark.parametrize("mode", ["auto", "legacy"])

@@ -7,7 +7,7 @@ from typing import Any
 
 import h11
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.server import ServerState
 
@@ -18,33 +18,59 @@ from sandroom.server.options import Options
 
 MAX_CONNECTIONS = 4096
 _HEAD_TIMEOUT = 75  # for a request's head; longer than a load balancer keeps an idle connection
+_DEADLINE = "sandroom.deadline"  # the key of a connection's _HeadDeadline in ASGI's `state`
+
+
+class _HeadDeadline:
+    """Aborts a connection that has run no request since the last check.
+
+    uvicorn's own timer starts again with each byte, so it does not stop a slow client. This learns
+    of requests through ASGI's `state`, and so depends on nothing inside uvicorn.
+    """
+
+    def __init__(self) -> None:
+        self._running = 0
+        self._has_begun_one = False
+
+    def start(self, transport: asyncio.Transport) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_HEAD_TIMEOUT, self.check, transport)
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def check(self, transport: asyncio.Transport) -> None:
+        if self._running or self._has_begun_one:
+            self._has_begun_one = False
+            self.start(transport)
+        else:
+            transport.abort()
+
+    async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":  # its pings take over
+            self.cancel()
+        self._has_begun_one = True
+        self._running += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            self._running -= 1
 
 
 class _Protocol(H11Protocol):
     """uvicorn's HTTP/1.1, with a cap on connections and a deadline for each request's head."""
 
+    def __init__(self, config: uvicorn.Config, state: ServerState) -> None:
+        self._head_deadline, self._all_connections = _HeadDeadline(), state.connections
+        super().__init__(config, state, {_DEADLINE: self._head_deadline})
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        self._deadline = self.loop.call_later(_HEAD_TIMEOUT, self._check, None)
-        if len(self.connections) > MAX_CONNECTIONS:
+        self._head_deadline.start(transport)
+        if len(self._all_connections) > MAX_CONNECTIONS:
             transport.abort()
 
-    def _check(self, last: object) -> None:
-        """Aborts a connection that has begun no request since the last check.
-
-        uvicorn's own timer starts again with each byte, so it does not stop a slow client.
-        """
-        if self.cycle is last and (not last or self.cycle.response_complete):
-            self.transport.abort()
-        else:
-            self._deadline = self.loop.call_later(_HEAD_TIMEOUT, self._check, self.cycle)
-
-    def handle_websocket_upgrade(self, event: h11.Request) -> None:
-        self._deadline.cancel()
-        super().handle_websocket_upgrade(event)
-
     def connection_lost(self, exc: Exception | None) -> None:
-        self._deadline.cancel()
+        self._head_deadline.cancel()
         super().connection_lost(exc)
 
     def send_400_response(self, msg: str) -> None:
@@ -100,8 +126,11 @@ class Listener:
     _server: asyncio.Server | None = None
 
     def prepare(self, app: ASGIApp) -> None:
+        async def with_deadline(scope: Scope, receive: Receive, send: Send) -> None:
+            await scope["state"][_DEADLINE].run(app, scope, receive, send)
+
         self._config = uvicorn.Config(
-            app,
+            with_deadline,
             interface="asgi3",
             lifespan="off",
             log_config=None,
@@ -116,7 +145,7 @@ class Listener:
         self._state = ServerState()
 
     def _connected(self) -> asyncio.Protocol:
-        return _Protocol(self._config, self._state, {})
+        return _Protocol(self._config, self._state)
 
     async def adopt(self, connection: socket.socket) -> None:
         await asyncio.get_running_loop().connect_accepted_socket(self._connected, connection)
