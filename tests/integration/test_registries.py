@@ -112,7 +112,12 @@ def test_a_tool_installs_with_a_login_that_the_room_never_has(tool, servers, tmp
     with Room(
         network=Network(registries=True), mounts=mounts, limits=Limits(memory="1GiB")
     ) as room:
-        result = room.exec(f"PATH=/opt/tools/bin:$PATH; {command}", timeout=200)
+        command = f"PATH=/opt/tools/bin:$PATH; {command}"
+        if tool is go:  # its proxy could pass data on to any server, so it has to be named
+            refused = room.exec(command, timeout=200)
+            assert not refused.ok and not fetched and server.rule in refused.stderr
+            room.set_network(Network([f"GET {server.rule}"], registries=True))
+        result = room.exec(command, timeout=200)
         assert result.ok and fetched == served.keys(), result.stdout + result.stderr
         assert PASSWORD not in room.exec("env; grep -rs . /.sandroom/config /etc/mavenrc").stdout
         assert "not with PUT" in room.exec(["curl", "-s", "-XPUT", f"{server.url}/own/x"]).stdout
@@ -127,7 +132,7 @@ def test_the_hosts_login_ends_with_the_registries(servers, monkeypatch):
 
     server = servers.start(respond)
     monkeypatch.setenv("GOPROXY", server.url.replace("//", f"//bot:{PASSWORD}@"))
-    with Room(network=Network(registries=True)) as room:
+    with Room(network=Network([server.rule], registries=True)) as room:
         room.exec('curl -s "$GOPROXY"')
         room.set_network(Network([server.rule]))
         room.exec('curl -s "$GOPROXY"')

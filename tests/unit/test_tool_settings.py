@@ -8,8 +8,10 @@ import zipfile
 import pytest
 
 from sandroom import PackageError
+from sandroom.api.specs import Network
 from sandroom.network import conda_settings, tool_settings
-from sandroom.network.registries import Registries
+from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.network.registries import Registries, public_sources
 
 SUPER_POM = """<project xmlns="any"><repositories><repository>
 <url>https://central.example/maven2</url></repository></repositories></project>"""
@@ -36,9 +38,10 @@ def put(tmp_path, monkeypatch):
     return write
 
 
-def opened(found):
-    assert all(rule.methods == {"GET", "HEAD"} for rule in found.rules)
-    return {rule.host + rule.path for rule in found.rules}
+def opened(found, *allowed):
+    rules = found.rules_beside(Network(allowed).rules())
+    assert all(rule.methods == {"GET", "HEAD"} for rule in rules)
+    return {rule.host + rule.path for rule in rules}
 
 
 def seen_by_the_room(found):
@@ -64,7 +67,7 @@ def test_defaults_come_from_the_tools_themselves(put):
     put("bin/conda")
     constants = 'DEFAULT_CHANNELS_UNIX: Final = (\n    "https://d.example/main",\n)'
     put("lib/python3.12/site-packages/conda/base/constants.py", constants)
-    assert opened(tool_settings.find_registries()) == {
+    assert opened(tool_settings.find_registries(), "*") == {
         *("index.crates.example", "static.crates.example", "go.example", "sum.example"),
         *("central.example", "c.example/conda-forge/*", "d.example/main/*"),
     }
@@ -110,13 +113,55 @@ def test_go_with_a_broken_program(put, monkeypatch):
     monkeypatch.setenv("GOPROXY", "https://one.example|two.example/go,direct")
     monkeypatch.setenv("GOPRIVATE", "corp.example")
     found = tool_settings.find_registries()
-    assert opened(found) == {"one.example", "two.example", "db.example"}
+    assert opened(found) == set()
+    assert opened(found, "two.example", "db.example:8443") == {"two.example"}
+    assert opened(found, "*.example") == {"one.example", "two.example", "db.example"}
     assert secrets(found) == {"a@CANARY": ("GET,HEAD two.example:443",)}
     assert found.env == {
         "GOPROXY": "https://one.example|https://bot:<Go login 0>@two.example/go,direct",
         "GOSUMDB": "sum.example+key https://db.example",
         "GOPRIVATE": "corp.example",
     }
+
+
+def permits(found, host, path, *allowed):
+    rules = Network(allowed).rules()
+    try:
+        Policy([*rules, *found.rules_beside(rules)]).decide(Destination(host, 443), "GET", path)
+    except Refusal:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("/go/a.example/m/@v/list", "/go/a.example/m/@latest", "/go/a.example/m/%40v/v1.zip"),
+        *("/go/a.example/m/%2540V;x/list", "/go/a.example/m%2f@v%2flist"),
+        *("/go/a.example/m/%252540latest", "/go/sumdb/sum.example/lookup/a.example/m@v1.0.0"),
+    ],
+)
+def test_another_tools_mirror_does_not_serve_go_unless_it_is_named(path):
+    found = Registries()
+    found.allow_url("https://mirror.example/npm/")
+    assert not permits(found, "mirror.example", path)
+    assert permits(found, "mirror.example", path, "GET mirror.example")
+
+
+def test_packages_with_names_like_gos_requests_are_served():
+    found = Registries()
+    found.allow_url("https://mirror.example/")
+    for path in ("/@vue%2fcore", "/@v-c/a/-/a-1.tgz", "/@latest-x/a", "/lookup/-/lookup-1.tgz"):
+        assert permits(found, "mirror.example", path)
+
+
+@pytest.mark.parametrize("host", ["storage.googleapis.com", "s3.eu-west-1.amazonaws.com"])
+def test_a_registry_in_a_bucket_opens_no_other_bucket(host):
+    ours, from_image = Registries(), Registries(rules=public_sources(f"https://{host}/own/apt"))
+    ours.allow_url(f"https://{host}/own/links.html")
+    for found in (ours, from_image):
+        assert permits(found, host, "/own/wheels/a.whl")
+        assert not any(permits(found, host, path) for path in ("/own-x/a", "/x", "/own/../x/a"))
 
 
 def test_maven(put):
@@ -198,7 +243,7 @@ def test_a_bad_file_fails_only_its_tool(put, monkeypatch, caplog, tool, name, te
     put(name, text)
     monkeypatch.setenv("GOPROXY", "https://go.example")
     found = tool_settings.find_registries()
-    assert opened(found) == {"go.example"}
+    assert opened(found, "go.example") == {"go.example"}
     assert f"host's {tool} cannot" in caplog.text and "CANARY" not in caplog.text
     with pytest.raises(PackageError, match=tool):
         found.require(tool)

@@ -25,6 +25,8 @@ _RULE = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:, ?[A-Za-z]+)*) +)?(?:(?P<scheme>[A-Za-z]+)://)?"
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
 )
+# Every request of Go's module protocol has one of these. An npm scope has more letters.
+_GO_REQUEST = re.compile(r"@(?:v|latest)(?![\w-])", re.IGNORECASE)
 _MISLEADING = re.compile(r"/\.{2,}(?:[/;?# ]|$)|[\\\x00-\x1f]")
 
 
@@ -59,12 +61,21 @@ def is_plain_path(path: str) -> bool:
     return not (_MISLEADING.search(decoded) or "#" in path or unquote(decoded) != decoded)
 
 
+def is_go_request(path: str) -> bool:
+    """True if a Go module proxy might answer the path, however often a server decodes it."""
+    decoded = unquote(unquote(path))
+    is_checksum_lookup = "@" in decoded.lower().partition("/lookup/")[2]
+    return bool(_GO_REQUEST.search(decoded)) or is_checksum_lookup or unquote(decoded) != decoded
+
+
 class Rule(Struct, frozen=True):
     host: str  # a name, an address, "*.suffix" or "*"
     ports: frozenset[int] | None  # None is any
     methods: frozenset[str] = frozenset()
     path: str = ""  # exact, or a prefix if it ends in "*"
     any_address: bool = False  # named by the host's own configuration, so it may be private
+    # A Go proxy fetches from any server that a module's path names, and may share a mirror's host.
+    refuses_go: bool = False
 
     @property
     def needs_inspection(self) -> bool:
@@ -80,6 +91,8 @@ class Rule(Struct, frozen=True):
 
     def permits(self, method: str, path: str) -> bool:
         if self.methods and method not in self.methods:
+            return False
+        if self.refuses_go and is_go_request(path):
             return False
         if self.path.endswith("*"):
             return path.startswith(self.path[:-1]) and is_plain_path(path)

@@ -1,4 +1,8 @@
-"""Opens the module proxies and the checksum database that the host's Go is set up for."""
+"""Points a room's Go at the module proxies and the checksum database of the host's.
+
+It opens none of them. Each fetches from whatever server a module's path names, so through one a
+room could send data anywhere. The caller has to allow them by name.
+"""
 
 import json
 import netrc
@@ -61,3 +65,4 @@ def add_go(found: Registries) -> None:
     elif key != "off":
         found.allow_url(f"https://{key.partition('+')[0]}")
     found.env |= settings
+    found.rules, found.unopened = [], found.rules

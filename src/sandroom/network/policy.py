@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from sandroom.api.rules import HOST_LOOPBACK, Rule, join_authority
+from sandroom.api.rules import HOST_LOOPBACK, Rule, is_go_request, join_authority
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
@@ -109,6 +109,9 @@ class Policy:
         if method is None:
             return all(rule.needs_inspection for rule in rules)
         if not any(rule.permits(method, path) for rule in rules):
+            if is_go_request(path) and any(rule.refuses_go for rule in rules):
+                reason = "registries=True does not open a Go proxy, which can reach any server."
+                raise Refusal(reason, f"GET {to.as_rule}")
             raise Refusal(
                 f"This room may reach {to}, but not with {method} {path[:200]}.",
                 f"{method} {to.as_rule}{path[:200]}",

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,10 @@ _FIRST_UNPRIVILEGED_PORT = 1024
 CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
 MAVENRC = "/etc/mavenrc"
 URL = re.compile(r"https?://\S+")
+# On these, the path begins with a bucket, and anybody can have one whose requests they see.
+_OBJECT_STORE = re.compile(
+    r"storage\.googleapis\.com|s3(?:[.-][a-z0-9.-]+)?\.amazonaws\.com(?:\.cn)?"
+)
 
 
 def _destination(address: str) -> Destination:
@@ -39,12 +44,22 @@ def _destination(address: str) -> Destination:
     return Destination(HOST_LOOPBACK, to.port) if is_local else to
 
 
+def _read_rule(to: Destination, path: str, *, only_below: bool = False) -> Rule:
+    """Makes the rule for reading from a registry, whose URL has that path."""
+    pattern = f"{path}*" if only_below else ""
+    if not pattern and _OBJECT_STORE.fullmatch(to.host):
+        pattern = f"/{path.lstrip('/').partition('/')[0]}/*"
+    return Rule(to.host, frozenset([to.port]), _READ_METHODS, pattern, refuses_go=True)
+
+
 @dataclass
 class Registries:
     """The rules, secrets, variables and files that let a room install packages."""
 
     tool: str = "registry"  # whose settings these are, which keeps the tools' markers apart
     rules: list[Rule] = field(default_factory=list)
+    # Hosts that the tools are pointed at, and that only the caller's own rules can open.
+    unopened: list[Rule] = field(default_factory=list)
     secrets: dict[str, Secret] = field(default_factory=dict)  # by their markers in `env`
     env: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)  # for the host's system only
@@ -62,6 +77,7 @@ class Registries:
     def update(self, other: "Registries") -> None:
         """Adds what another tool is set up for."""
         self.rules += other.rules
+        self.unopened += other.unopened
         self.secrets |= other.secrets
         self.env |= other.env
         self.files |= other.files
@@ -69,6 +85,15 @@ class Registries:
         self.links |= other.links
         self.failures |= other.failures
         self.forwarded_ports |= other.forwarded_ports
+
+    def rules_beside(self, allowed: Sequence[Rule]) -> list[Rule]:
+        """Gives the rules to add to the caller's. A host that those name may be private."""
+        named = [
+            rule
+            for rule in self.unopened
+            if any(each.covers(rule.host, port) for each in allowed for port in rule.ports or ())
+        ]
+        return self.rules + named
 
     def require(self, tool: str) -> None:
         """Raises PackageError if the tool's settings could not be read."""
@@ -103,9 +128,8 @@ class Registries:
                 self.forwarded_ports.add(to.port)
             else:
                 authority = str(to)
-        path = f"{url.path}*" if only_below else ""
         self.rules.append(
-            Rule(to.host, frozenset([to.port]), _READ_METHODS, path, any_address=True)
+            replace(_read_rule(to, url.path, only_below=only_below), any_address=True)
         )
         login = []
         for part in (url.username, url.password) if with_login else ():
@@ -128,9 +152,8 @@ def public_sources(text: str) -> list[Rule]:
             host = normalise_host(url.hostname or "")
             # A rule that names an address, or the host's loopback, would open just that.
             if host != HOST_LOOPBACK and not host.rpartition(".")[2].isdigit():
-                rules.append(
-                    Rule(host, frozenset([url.port or WEB_PORTS[url.scheme]]), _READ_METHODS)
-                )
+                to = Destination(host, url.port or WEB_PORTS[url.scheme])
+                rules.append(_read_rule(to, url.path))
     return rules
 
 

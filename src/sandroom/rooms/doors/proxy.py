@@ -157,7 +157,7 @@ class ProxyDoor(NetworkDoor):
             )
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
             placeholders = self._egress.set_logins(registries.secrets)
-            self._egress.set_network(network, registries.rules)
+            self._egress.set_network(network, registries.rules_beside(network.rules()))
             self._room.instance.connection.forget_lookups()
             redirecting = asyncio.create_task(self._redirect(4))  # which is another process's work
             try:
