@@ -12,14 +12,14 @@ from sandroom.api.audit import Audit
 from sandroom.api.capture import Capture
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Secret
-from sandroom.linux import ids, seccomp, syscalls
+from sandroom.linux import ids, seccomp, syscalls, veth
 from sandroom.network import resolver
 from sandroom.network.egress import Egress
 from sandroom.network.policy import Policy, Refusal
 from sandroom.network.secrets import Vault
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
-from sandroom.rooms import factory, resolve
+from sandroom.rooms import factory, private_networks, resolve
 from sandroom.rooms.doors import functions
 from sandroom.rooms.doors.network import NetworkDoor
 from sandroom.rooms.doors.ports import Ports
@@ -128,6 +128,15 @@ class Weaken:
 
     def network_addresses(self):
         self.skip(Policy, "check_address")
+
+    def network_private(self):
+        self.skip(private_networks, "Bridge", private_networks.Bridge())
+
+    def network_separate(self):
+        self.patch.setattr(veth, "SEPARATION", {"forwarding": 1, "proxy_arp": 1, "rp_filter": 0})
+
+    def network_peer_doors(self):
+        self.patch.setattr(veth, "SEPARATION", {"route_localnet": 1, "arp_ignore": 0})
 
     def secrets_hidden(self):
         self.patch.setattr(

@@ -26,6 +26,9 @@ def wrong_rows(wall: Capabilities) -> list[str]:
         "A snapshot or fork has": ", ".join(wall.captures),
         "`sleep(to_disk=True)`": "files and memory" if wall.sleeps_on_disk else "files only",
         "Writable mounts": "yes" if wall.writable_mounts else "refused: use `copy_on_write`",
+        "[Networks between services](compose.md#networks)": (
+            "yes" if wall.private_networks else "no"
+        ),
         "Sockets and FIFOs in a mount reach the host": "yes" if wall.shares_kernel else "no",
     }
     cells = documented()[wall.name]
@@ -45,6 +48,7 @@ def test_the_table_has_each_linux_wall_and_says_what_it_declares():
         {"sleeps_on_disk": True},
         {"writable_mounts": False},
         {"own_kernel": True},
+        {"private_networks": False},
     ],
 )
 def test_a_changed_capability_is_noticed(change):

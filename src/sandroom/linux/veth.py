@@ -28,6 +28,7 @@ _STATIC, _IN_MASTER, _STICKY, _LINK_ADDRESS = 0x40, 0x04, 0x40, 2
 # A new namespace copies these from the host's, where Docker or Kubernetes may have changed them.
 SEPARATION = {
     "forwarding": 0,  # a room on two networks does not join them
+    "proxy_arp": 0,
     "route_localnet": 0,  # no peer reaches the loopback, which has the room's proxy and resolver
     "accept_local": 0,
     "rp_filter": 1,  # a peer cannot pose as an address of another network, or of the outside

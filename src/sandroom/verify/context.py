@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, Unpack, cast
@@ -16,6 +16,7 @@ from sandroom.api.limits import Limits
 from sandroom.api.results import Snapshot
 from sandroom.api.settings import printable
 from sandroom.api.specs import Secret
+from sandroom.sdk.handles.compose import Compose
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.handles.room_options import RoomOptions
 from sandroom.sdk.snapshots import remove_snapshot
@@ -158,6 +159,22 @@ class CheckContext(ExitStack):
         if "snapshot" in options:
             options = {k: v for k, v in options.items() if k not in ("image", "packages")}
         return self.keep(Room(**options))
+
+    def stack(
+        self,
+        services: Mapping[str, dict[str, Any]],
+        networks: Mapping[str, object] | None = None,
+        **options: Any,
+    ) -> Compose:
+        """Starts compose services on the host's system. Each may use the volume `data`."""
+        project = {
+            "name": "verify",
+            "services": {name: {"image": "host"} | keys for name, keys in services.items()},
+            "networks": networks or {},
+            "volumes": {"data": None},
+        }
+        options |= {"wall": self.wall.name, "client": self.client, "labels": {"made-by": "verify"}}
+        return self.enter_context(Compose(project, **options))
 
     def keep(self, room: Room) -> Room:
         """Closes the room when the check ends, and lists it for the checks of the audit log."""

@@ -85,12 +85,13 @@ def members(project: Project, wall: Capabilities) -> dict[str, Member]:
         return {}  # it has no peer to miss
     endpoints = {
         name: [
-            Endpoint(network, names=(name, *place.aliases))
+            Endpoint(network, (name, *place.aliases), place.ipv4_address)
             for network, place in service.networks.items()
         ]
         for name, service in project.services.items()
     }
-    return plan_networks(dict.fromkeys(project.networks), endpoints)
+    subnets = {name: network.subnet for name, network in project.networks.items()}
+    return plan_networks(subnets, endpoints)
 
 
 def _health_check(service: Service, image: ImageConfig) -> HealthCheck | None:
