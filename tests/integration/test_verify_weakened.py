@@ -136,7 +136,8 @@ class Weaken:
         self.patch.setattr(veth, "SEPARATION", {"forwarding": 1, "proxy_arp": 1, "rp_filter": 0})
 
     def network_peer_doors(self):
-        self.patch.setattr(veth, "SEPARATION", {"route_localnet": 1, "arp_ignore": 0})
+        settings = {"route_localnet": 1, "accept_local": 1, "arp_ignore": 0, "rp_filter": 0}
+        self.patch.setattr(veth, "SEPARATION", settings)
 
     def secrets_hidden(self):
         self.patch.setattr(

@@ -20,7 +20,7 @@ _KERNEL_REMEDY = (
 def _unavailable(error: OSError) -> WallUnavailableError:
     return WallUnavailableError(
         f"The room cannot be put on a private network: {error}.",
-        _KERNEL_REMEDY if "not supported" in str(error) else "",
+        _KERNEL_REMEDY if "not supported" in str(error).lower() else "",
     )
 
 
