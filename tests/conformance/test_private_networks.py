@@ -103,7 +103,7 @@ def test_a_restored_service_keeps_its_place_and_a_fork_has_none():
         web.run("import socket; sock = socket.socket(2, 2); sock.connect(('api', 7))")
         before = api.snapshot()
         serve(api)
-        web.run("held = socket.create_connection(('api', 80))")  # keeps the old namespace alive
+        assert web.run("held = socket.create_connection(('api', 80))").ok  # gVisor must reset it
         api.restore(before)
         serve(api)
         assert get(web, "api") == WEB

@@ -35,8 +35,7 @@ _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
 _STEPS_TIMEOUT = 60
-# Files beside a saved room that has a default route, and one that was on a private network.
-_HAS_ROUTE, _HAD_PEERS = "route", "peers"
+_HAS_ROUTE = "route"  # a file beside a saved room that has a default route
 _TO_BOOT = ["SYS_ADMIN", "MKNOD", *plan.ROOT_CAPABILITIES]
 _TO_BOOT.remove("NET_RAW")  # in gVisor, a raw socket can replace the rules of iptables
 _TO_BOOT += ["SYS_PTRACE"]  # for roomd alone, which pauses the room with it
@@ -196,9 +195,8 @@ class _Run:
         argv = [f"{TOOLS}/boot"]
         for name in os.listdir(folder):
             argv += ["no-writers", f"{TOOLS}/scratch/{folder.name}/{name}"]
-        for name, is_so in ((_HAS_ROUTE, self._has_route), (_HAD_PEERS, self._jail.addresses)):
-            if is_so:  # not by the host, since gVisor can swap the folder for a symlink
-                argv += ["create", f"{TOOLS}/scratch/{folder.name}/{name}", ""]
+        if self._has_route:  # not by the host, since gVisor can swap the folder for a symlink
+            argv += ["create", f"{TOOLS}/scratch/{folder.name}/{_HAS_ROUTE}", ""]
         checking = Program(self._jail, argv, (0, 0))
         await self._until_done(checking, folder)
         if checking.stream.exit_code:
@@ -297,9 +295,7 @@ class Gvisor:
             return _Run(jail, config, ["run"], channel)
         inside = f"scratch/{saved.name}" if saved.parent == scratch else "saved"
         verb = ["restore", f"--image-path={TOOLS}/{inside}"]
-        # A fork has left the network, but its sockets still need their addresses and routes.
-        has_left = os.path.lexists(saved / _HAD_PEERS) and not jail.addresses
-        return _Run(jail, config, verb, channel, has_left or os.path.lexists(saved / _HAS_ROUTE))
+        return _Run(jail, config, verb, channel, os.path.lexists(saved / _HAS_ROUTE))
 
 
 async def gvisor_driver(

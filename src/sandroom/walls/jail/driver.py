@@ -21,7 +21,7 @@ from sandroom.walls.container.driver import ContainerDriver
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.driver import LaunchConfig, LinuxInstance
-from sandroom.walls.jail import uppers
+from sandroom.walls.jail import addresses, uppers
 from sandroom.walls.jail.instance import GuestInstance, SavedState
 from sandroom.walls.jail.monitor import Monitor, ScratchFolder
 
@@ -117,6 +117,8 @@ class JailDriver:
         self._container.check_limits(config)
         scratch = ScratchFolder(self.run_folder)
         folder = saved.folder.path if saved else None
+        if folder and not interfaces:
+            interfaces = addresses.lone_interfaces(folder)
         jail = await self._start_jail(config, scratch.path, folder, interfaces)
         root = 0 if self.guarantees.root_user else USER_ID
         instance = None

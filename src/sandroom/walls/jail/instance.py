@@ -35,7 +35,7 @@ from sandroom.protocol.stream import OnOutput, Stream
 from sandroom.walls.container import plan
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.driver import LaunchConfig, ResourceSample
-from sandroom.walls.jail import uppers
+from sandroom.walls.jail import addresses, uppers
 from sandroom.walls.jail.monitor import Monitor, Run, ScratchFolder
 from sandroom.walls.jail.steps import LOWER
 
@@ -342,6 +342,7 @@ class GuestInstance:
             kept = ScratchFolder(self._scratch.path.parent)
             written.rename(kept.path)  # which fails if the monitor has put a link in its place
             (kept.path / uppers.ARCHIVE).unlink(missing_ok=True)  # only the host may supply that
+            addresses.save(self.jail.addresses, kept.path)
             if names := uppers.names(self.config, with_root):
                 await uppers.pack(self.jail, names, kept.path)
             return SavedState(kept, next_stream)
