@@ -4,7 +4,15 @@ import asyncio
 
 import pytest
 
-from sandroom import ForbiddenError, InvalidRequestError, Limits, Network, Secret, TooManyRoomsError
+from sandroom import (
+    ForbiddenError,
+    InvalidRequestError,
+    Limits,
+    Network,
+    Secret,
+    TooManyRoomsError,
+    UnsupportedError,
+)
 from sandroom.api.compose import (
     Dependency,
     Project,
@@ -18,6 +26,7 @@ from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images.health import HealthHistory
 from sandroom.rooms.admission import Admission
+from sandroom.walls.capabilities import Capabilities
 from sandroom.workloads.compose import services
 
 IMAGE = ImageConfig(entrypoint=("image",), cmd=("argument",))
@@ -92,6 +101,18 @@ def test_a_condition_that_could_never_hold_is_refused(condition, restart, config
 def test_the_engine_ignores_nothing(keys, spec, message):
     with pytest.raises(InvalidRequestError, match=message):
         services.check_request(Project(services={"a": Service(image="a", **keys)}), spec)
+
+
+def test_a_wall_without_private_networks_runs_only_services_with_no_peer():
+    def project(*names):
+        service = Service(image="a", networks={"default": ServiceNetwork()})
+        networks = {"default": ProjectNetwork()}
+        return Project(services=dict.fromkeys(names, service), networks=networks)
+
+    wall = Capabilities(name="plain", strength=1, private_networks=False)
+    assert services.members(project("a"), wall) == {}
+    with pytest.raises(UnsupportedError, match="plain wall has no private networks"):
+        services.members(project("a", "b"), wall)
 
 
 def test_restart_policies():

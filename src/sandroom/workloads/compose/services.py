@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import asdict, replace
 
 from sandroom.api.compose import Project, Service
-from sandroom.api.errors import InvalidRequestError
+from sandroom.api.errors import InvalidRequestError, UnsupportedError
 from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.limits import Limits
 from sandroom.api.specs import RoomSpec
@@ -14,6 +14,7 @@ from sandroom.images.signals import signal_number
 from sandroom.rooms.entrypoint import has_command
 from sandroom.rooms.private_networks import Endpoint, Member, plan_networks
 from sandroom.walls.capabilities import Capabilities
+from sandroom.walls.catalog import BASE
 
 # Compose files are written for Docker, which sets no limits. A room's usual defaults would kill a
 # database or a build, so these take their place. Each comes down to a tenant's ceiling.
@@ -81,8 +82,14 @@ def room_spec(project: Project, name: str, shared: RoomSpec) -> RoomSpec:
 
 def members(project: Project, wall: Capabilities) -> dict[str, Member]:
     """Gives each service's place on the project's networks. One with no network has none."""
-    if len(project.services) == 1 and not wall.private_networks:
-        return {}  # it has no peer to miss
+    if not wall.private_networks:
+        networks = [name for service in project.services.values() for name in service.networks]
+        if len(set(networks)) == len(networks):
+            return {}  # no service has a peer to miss
+        raise UnsupportedError(
+            f"The {wall.name} wall has no private networks, which these services need.",
+            f"Use the {BASE.name} wall, or another that has them.",
+        )
     endpoints = {
         name: [
             Endpoint(network, (name, *place.aliases), place.ipv4_address)
