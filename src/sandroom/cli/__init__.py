@@ -21,6 +21,7 @@ _COMMANDS = {
     "start": "kept:start",
     "restore": "kept:restore",
     "sleep": "kept:sleep",
+    "compose": "compose:compose",
     "wrap": "wrap:wrap",
     "review": "review:review",
     "image": "images:image",

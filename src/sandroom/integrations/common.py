@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack, cast
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from msgspec.structs import asdict, replace
 
@@ -11,6 +11,9 @@ from sandroom.api.results import Result, describe_denials
 from sandroom.sdk.handles.room_options import RoomOptions, check_names
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.routing import WaitingClient
+
+if TYPE_CHECKING:
+    from sandroom.sdk.handles.async_compose import ComposeOptions
 
 # Tasks are written for Docker, which sets no limits, so a room's usual defaults would fail a build
 # or a test suite and the model would get the blame. The framework keeps the time. On a server,
@@ -81,3 +84,11 @@ def with_notes(output: str, result: Result) -> str:
     notes = notes_for_model(result)
     needs_newline = notes and output and not output.endswith("\n")
     return output + ("\n" if needs_newline else "") + notes
+
+
+def stack_options(options: RoomOptions) -> "ComposeOptions":
+    """Turns a room's options into those for each service of a stack, which refuses any it lacks."""
+    stated = {name: value for name, value in options.items() if value}
+    if "env" in stated:  # a stack's own `env` is for interpolation
+        stated["environment"] = stated.pop("env")
+    return cast("ComposeOptions", stated)

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,20 +19,35 @@ from sandroom.linux import locks
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.routing import default_client
 from sandroom.sharing.control_socket import control_socket
+from sandroom.store import control_files
 
 if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client
 
 _CHECK_SECONDS = 0.5
+_starting = threading.Lock()
+_holders: dict[str, Path] = {}  # the run of this process's holder, by home
 
 
 def lasting_client() -> "Client":
-    """Returns a client whose rooms outlive this process: SANDROOM_URL's, or else a new holder's."""
+    """Returns a client whose rooms outlive this process: SANDROOM_URL's, or else a holder's.
+
+    The first call starts the holder, and blocks meanwhile.
+    """
     if client := default_client():
         return client
     need_linux("A room in the background")
     from sandroom.sdk.transport.control import client_of
 
+    home = Settings.from_environment().home
+    with _starting:
+        if home not in _holders or not control_files.read(_holders[home]):
+            _holders[home] = _start_holder(home)
+        return client_of(_holders[home])
+
+
+def _start_holder(home: str) -> Path:
+    """Returns the folder of the new holder's run."""
     watched, alive = os.pipe()
     locks.adopt(alive)  # it stays open until this process ends, which is how the holder knows
     with open(watched, "rb") as stdin:
@@ -40,7 +56,7 @@ def lasting_client() -> "Client":
             stdin=stdin,
             capture_output=True,
             cwd="/",
-            env=os.environ | {"SANDROOM_HOME": Settings.from_environment().home},
+            env=os.environ | {"SANDROOM_HOME": home},
             start_new_session=True,
         )
     if not started.stdout:
@@ -49,7 +65,7 @@ def lasting_client() -> "Client":
         raise SandroomError(
             f"The process that holds rooms in the background did not start: {cause}"
         )
-    return client_of(Path(os.fsdecode(started.stdout)))
+    return Path(os.fsdecode(started.stdout))
 
 
 def _hold() -> None:

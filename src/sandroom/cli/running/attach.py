@@ -6,7 +6,7 @@ import select
 import shlex
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from msgspec.structs import replace
@@ -18,6 +18,8 @@ from sandroom.api.units import format_size
 from sandroom.cli.console import TIMED_OUT, tell
 from sandroom.sdk.handles.process import Process
 from sandroom.sdk.handles.room import Room
+
+_TERMINAL = ("TERM", "COLORTERM")
 
 
 def on_a_terminal() -> bool:
@@ -101,10 +103,15 @@ def attach(
     cwd: str | None = None,
     user: str | None = None,
     timeout: float | str | None = None,
+    env: Mapping[str, str] | None = None,
     with_denials: bool = True,
+    cuts_output: bool = True,
 ) -> int:
     """Runs the command with this process's streams and signals, and gives its exit code."""
     limits = replace(room.enforced, timeout=deadline(timeout, room.enforced.timeout))
+    if not cuts_output:  # none is kept, so the room's limit protects nothing
+        limits = replace(limits, output=None)
+    terminal = {name: os.environ[name] for name in _TERMINAL if pty and name in os.environ}
     rows, columns = _terminal_size()
     process = room.spawn(
         argv,
@@ -113,9 +120,7 @@ def attach(
         columns=columns,
         cwd=cwd,
         user=user,
-        env={
-            name: os.environ[name] for name in ("TERM", "COLORTERM") if pty and name in os.environ
-        },
+        env={**terminal, **(env or {})},
         timeout=limits.timeout,
         backpressure=True,
     )

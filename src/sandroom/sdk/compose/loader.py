@@ -60,18 +60,30 @@ class Loader:
         text, name = (access or self.access).read(path), self.name_of(path)
         return [Document(name, parsed) for parsed in nodes.parse(text, name, self.problems)]
 
-    def read_env(self, path: str, variables: Variables, into: dict[str, str]) -> None:
+    def read_env(
+        self, path: str, variables: Variables, into: dict[str, str], access: Access | None = None
+    ) -> None:
         self.problems.spend(_FILE_COST)
-        read_env_file(self.access.read(path), self.name_of(path), variables, into, self.problems)
+        text = (access or self.access).read(path)
+        read_env_file(text, self.name_of(path), variables, into, self.problems)
 
-    def scope(self, folder: str, outer: Variables, env_files: Sequence[str] = ()) -> Scope:
-        """Adds the variables of env files, by default the folder's .env, beneath `outer`."""
+    def scope(
+        self,
+        folder: str,
+        outer: Variables,
+        env_files: Sequence[str] = (),
+        access: Access | None = None,
+    ) -> Scope:
+        """Adds the variables of env files, by default the folder's .env, beneath `outer`.
+
+        `access` is for `env_files` that the caller has named, which may be anywhere.
+        """
         found: dict[str, str] = {}
         if not env_files and os.path.isfile(default := join(folder, ".env")):
-            env_files = [default]
+            env_files, access = [default], None
         for path in env_files:
             with self.problems.at(Place(self.name_of(path))):
-                self.read_env(path, outer, found)
+                self.read_env(path, outer, found, access)
         return Scope(folder, Variables(outer.given, {**found, **outer.from_files}))
 
     def load(self, documents: Sequence[Document], scope: Scope) -> Node:

@@ -6,7 +6,8 @@ import re
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, SandroomWarning
@@ -69,24 +70,26 @@ def _name(documents: Sequence[Document], scope: Scope, problems: Problems) -> st
     return plain or f"project-{zlib.crc32(name.encode(errors='replace')):08x}"
 
 
-def read_project(
+class _Opened(NamedTuple):
+    """A project's own files, parsed, with its variables and its name."""
+
+    loader: Loader
+    documents: list[Document]
+    scope: Scope
+    name: str
+
+
+def _open(
     source: Source | Sequence[Source],
     *,
-    folder: StrPath | None = None,
+    folder: StrPath | None,
     env: Mapping[str, str | None] | None = None,
-    pass_env: Sequence[str] = (),
+    env_files: Sequence[StrPath],
+    pass_env: Sequence[str],
     allow_paths: Sequence[StrPath] = (),
     ignore: Sequence[str] = (),
-    profiles: Sequence[str] = (),
     name: str | None = None,
-) -> Project:
-    """Reads a file, a folder's file, a parsed mapping, or a list of those, merged in order.
-
-    Relative paths start at `folder`, which is by default the first file's. The project can use what
-    is in that folder and in `allow_paths`. Its variables are `env`, those of this process that
-    match `pass_env`, and the folder's .env. A key that is not honoured is an error, unless it is in
-    `ignore`. This blocks.
-    """
+) -> _Opened:
     sources: list[str | Mapping[str, Any]] = []
     for each in source if isinstance(source, list | tuple) else [source]:
         sources += [each] if isinstance(each, Mapping) else _files(_absolute(each))  # type: ignore[arg-type]
@@ -99,6 +102,9 @@ def read_project(
         raise InvalidRequestError("allow_paths takes a list of paths.")
     allowed = [_absolute(p) for p in _option("allow_paths", [*map(_absolute, allow_paths)])]
     allowed += [own_folder] if own_folder else []
+    if isinstance(env_files, str | os.PathLike):
+        raise InvalidRequestError("env_files takes a list of paths.")
+    named_env_files = [*map(_absolute, env_files)]
     problems = Problems(_option("ignore", ignore))
     loader = Loader(start, Access(allowed), problems)
 
@@ -120,17 +126,68 @@ def read_project(
         given |= {key: os.environ[key] for key in fnmatch.filter(os.environ, pattern)}
     given |= checked("env", dict(env or {}), dict[str, str | None])
     scope = Scope(start, Variables(given, {}))
-    if own_folder:
-        scope = loader.scope(start, scope.variables)
+    if own_folder or named_env_files:
+        scope = loader.scope(start, scope.variables, named_env_files, Access(named_env_files))
     name = name or _name(documents, scope, problems)
     given["COMPOSE_PROJECT_NAME"] = checked("name", name, str)
     is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(_absolute(source))
     if is_folder and "COMPOSE_FILE" in scope.variables.from_files:
         problems.add(Place(".env"), "COMPOSE_FILE is not followed. Name the files.")
+    return _Opened(loader, documents, scope, name)
 
+
+def read_project(
+    source: Source | Sequence[Source],
+    *,
+    folder: StrPath | None = None,
+    env: Mapping[str, str | None] | None = None,
+    env_files: Sequence[StrPath] = (),
+    pass_env: Sequence[str] = (),
+    allow_paths: Sequence[StrPath] = (),
+    ignore: Sequence[str] = (),
+    profiles: Sequence[str] = (),
+    name: str | None = None,
+) -> Project:
+    """Reads a file, a folder's file, a parsed mapping, or a list of those, merged in order.
+
+    Relative paths start at `folder`, which is by default the first file's. The project can use what
+    is in that folder and in `allow_paths`. Its variables are `env`, those of this process that
+    match `pass_env`, and those of `env_files`, by default the folder's .env. A key that is not
+    honoured is an error, unless it is in `ignore`. This blocks.
+    """
+    loader, documents, scope, name = _open(
+        source,
+        folder=folder,
+        env=env,
+        env_files=env_files,
+        pass_env=pass_env,
+        allow_paths=allow_paths,
+        ignore=ignore,
+        name=name,
+    )
     enabled = checked("profiles", profiles, list[str])
     enabled = enabled or _split(scope.variables.get("COMPOSE_PROFILES"))
     project = to_project(loader.load(documents, scope), name, enabled, loader)
-    for warning in problems.warnings:
+    for warning in loader.problems.warnings:
         warnings.warn(warning, SandroomWarning, stacklevel=2)
     return project
+
+
+def read_name(
+    source: Source | Sequence[Source],
+    *,
+    folder: StrPath | None = None,
+    env_files: Sequence[StrPath] = (),
+) -> str:
+    """Gives only the project's name. It needs no grants, since nothing that it reads is run."""
+    opened = _open(source, folder=folder, env_files=env_files, pass_env=["*"])
+    opened.loader.problems.raise_any()
+    return opened.name
+
+
+def default_folder() -> str:
+    """Gives the nearest folder with a compose file, from the current one up, as Docker does."""
+    for folder in (here := Path.cwd(), *here.parents):
+        if any(os.path.lexists(folder / name) for name in _FILES):
+            return str(folder)
+    return str(here)  # reading it names the files that are missing

@@ -21,6 +21,7 @@ from sandroom.sdk.handles.handle import AsyncResource, Seconds
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.image.recipe import Image
+from sandroom.sdk.transport.holders import list_everywhere, locate
 from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.routing import link_for
 
@@ -38,6 +39,7 @@ class _ReadingOptions(TypedDict, total=False):
 
     folder: StrPath | None
     env: Mapping[str, str | None] | None
+    env_files: Sequence[StrPath] | None
     pass_env: Sequence[str] | None
     allow_paths: Sequence[StrPath] | None
     ignore: Sequence[str] | None
@@ -148,8 +150,6 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
 
     @classmethod
     async def _connect(cls, link: Link, stack_id: str) -> Self:
-        from sandroom.sdk.transport.holders import locate
-
         stack = cls()
         stack._link, stack._info = await locate(link, ops.GetStack(stack=stack_id))
         await stack._open_rooms(stack._info)
@@ -162,8 +162,8 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
 
     @staticmethod
     async def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
-        """Lists the open stacks, with those that are still starting."""
-        return await link_for(client, blocks=False).call(ops.ListStacks())
+        """Lists the open stacks, with those that are still starting or that are shared."""
+        return await list_everywhere(link_for(client, blocks=False), ops.ListStacks())
 
     @staticmethod
     async def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:

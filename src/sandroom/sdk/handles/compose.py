@@ -8,6 +8,7 @@ from sandroom.api.operations.stacks import ListStacks, RemoveVolumes
 from sandroom.api.stacks import StackInfo
 from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions, Source
 from sandroom.sdk.handles.room import Room
+from sandroom.sdk.transport.holders import list_everywhere
 from sandroom.sdk.transport.link import blocking, finish
 from sandroom.sdk.transport.routing import call_now, link_for
 
@@ -43,8 +44,8 @@ class Compose(Mapping[str, Room]):
 
     @staticmethod
     def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
-        """Lists the open stacks, with those that are still starting."""
-        return call_now(client, ListStacks())
+        """Lists the open stacks, with those that are still starting or that are shared."""
+        return finish(list_everywhere(link_for(client, blocks=True), ListStacks()))
 
     @staticmethod
     def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:

@@ -10,10 +10,10 @@ from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.link import Link
 
 R = TypeVar("R")
-GONE = (RoomLostError, ConnectionLostError)  # a process may end while it is being asked
+_GONE = (RoomLostError, ConnectionLostError)  # a process may end while it is being asked
 
 
-def other_holders(link: Link) -> Iterator[Link]:
+def _other_holders(link: Link) -> Iterator[Link]:
     """Yields a link to each other process that shares its rooms. Beside a server there is none."""
     if not link.is_embedded:
         return
@@ -31,7 +31,16 @@ async def locate(link: Link, op: Operation[R]) -> tuple[Link, R]:
     try:
         return link, await link.call(op)
     except NotFoundError:
-        for other in other_holders(link):
-            with suppress(NotFoundError, *GONE):
+        for other in _other_holders(link):
+            with suppress(NotFoundError, *_GONE):
                 return other, await other.call(op)
         raise
+
+
+async def list_everywhere(link: Link, op: Operation[list[R]]) -> list[R]:
+    """Joins this process's list and those of the others."""
+    found = await link.call(op)
+    for other in _other_holders(link):
+        with suppress(*_GONE):
+            found += await other.call(op)
+    return found

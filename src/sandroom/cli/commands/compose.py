@@ -1,0 +1,260 @@
+"""The `compose` commands, which follow Docker's, on this machine or on SANDROOM_URL's server."""
+
+import asyncio
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError
+from sandroom.api.stacks import ServiceInfo, StackInfo
+from sandroom.cli.compose.logs import print_denials, print_logs
+from sandroom.cli.compose.project import ProjectFlags, check_services, running_stack, stacks_named
+from sandroom.cli.compose.up import Up, close_stack
+from sandroom.cli.console import tell
+from sandroom.cli.flags import name_and_value
+from sandroom.cli.running.attach import attach
+from sandroom.cli.running.options import PASS_THROUGH, policy_from, room_flags
+from sandroom.cli.tables import json_flag, print_json, print_table
+from sandroom.integrations.common import stack_options
+from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions
+from sandroom.sdk.handles.compose import Compose
+from sandroom.sdk.transport.embedded import embedded
+from sandroom.sdk.transport.routing import default_client
+
+_ROOM_FLAGS = room_flags(click.Command("")).params
+# Those of them that `up` takes, for every service.
+_FOR_SERVICES = {"policy", "wall", "sudo", "storage", "allow", "registries", "secret"}
+_FOR_SERVICES |= {"memory", "cpus", "processes", "disk", "output", "lifetime"}
+_services = click.argument("services", metavar="[SERVICE]...", nargs=-1)
+# A stack is replaced or closed whole, so it never has orphans.
+_remove_orphans = click.option("--remove-orphans", is_flag=True, hidden=True, expose_value=False)
+
+
+@click.group()
+@click.option(
+    "-f",
+    "--file",
+    "files",
+    type=click.Path(),
+    multiple=True,
+    envvar="COMPOSE_FILE",
+    help="A compose file. Later ones are merged over earlier ones.",
+)
+@click.option(
+    "-p",
+    "--project-name",
+    "name",
+    metavar="NAME",
+    envvar="COMPOSE_PROJECT_NAME",
+    help="By default the file's `name`, or its folder's.",
+)
+@click.option("--project-directory", "folder", metavar="DIR", help="Where relative paths start.")
+@click.option("--env-file", "env_files", metavar="PATH", multiple=True, help="In place of .env.")
+@click.option("--profile", "profiles", metavar="NAME", multiple=True, help="Enable a profile.")
+@click.pass_context
+def compose(context: click.Context, /, **flags: Any) -> None:
+    """Run a compose file, with a room for each service.
+
+    With no -f, it is the compose.yaml of this folder or the nearest one above, with its override.
+    """
+    if flags["name"] is not None and not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,127}", flags["name"]):
+        raise InvalidRequestError(
+            f"{flags['name']!r:.80} is no project name.", "Use lower-case letters, digits, - and _."
+        )
+    context.obj = ProjectFlags(**flags)
+
+
+def _service_options(flags: dict[str, Any]) -> ComposeOptions:
+    unset = {str(flag.name): () if flag.multiple else None for flag in _ROOM_FLAGS}
+    policy = policy_from(unset | flags, timeout="unlimited", lifetime="unlimited")
+    mounts = policy.options.get("mounts") or ()
+    if policy.expose or policy.protect or policy.hide or any(mount.writable for mount in mounts):
+        raise InvalidRequestError(
+            "A stack's policy cannot expose a port, mount for writing, or protect or hide paths.",
+            "Use `ports` and `volumes` in the compose file, with --write for a writable bind.",
+        )
+    if flags["detach"] and policy.options.get("functions"):
+        raise InvalidRequestError("Host functions run in this command.", "Leave -d out.")
+    return stack_options(policy.options)
+
+
+@compose.command(params=[flag for flag in _ROOM_FLAGS if flag.name in _FOR_SERVICES])
+@click.option("-d", "--detach", "--wait", is_flag=True, help="Return once it is ready.")
+@click.option("--wait-timeout", metavar="TIME", help="Fail if the services take longer than this.")
+@click.option(
+    "--build", "--force-recreate", "recreate", is_flag=True, help="Replace a stack that is up."
+)
+@click.option("--rebuild", is_flag=True, help="Also pull and build anew, with no cache.")
+@click.option(
+    "--allow-path",
+    "allow_paths",
+    metavar="PATH",
+    multiple=True,
+    help="Let the file read this, outside its own folder.",
+)
+@click.option(
+    "--write",
+    "write_paths",
+    metavar="PATH",
+    multiple=True,
+    help="Let binds at or under this write to the host. Others are copies.",
+)
+@click.option(
+    "--pass-env", metavar="NAME", multiple=True, help="Let the file read this variable of yours."
+)
+@click.option(
+    "--ignore", metavar="KEY", multiple=True, help="Run without a refused key, such as privileged."
+)
+@_remove_orphans
+@_services
+@click.pass_obj
+def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) -> int:
+    """Start the services, and show their logs until they end or you press Ctrl-C.
+
+    A stack that is up is used again, unless its file, flags or binds have changed.
+    """
+    options = _service_options(flags)
+    options["keep_volumes"] = True
+    options["write_paths"] = flags["write_paths"]
+    options["timeout"] = flags["wait_timeout"]
+    options["rebuild"] = flags["rebuild"]
+    project = project_flags.read(
+        allow_paths=[*flags["allow_paths"], *flags["write_paths"]],
+        pass_env=flags["pass_env"],
+        ignore=flags["ignore"],
+    )
+    command = Up(project, services, options, detach=flags["detach"])
+    return asyncio.run(command.run(recreate=flags["recreate"] or flags["rebuild"]))
+
+
+def _names(stack: StackInfo) -> list[str]:
+    return [service.name for service in stack.services]
+
+
+@compose.command("exec", context_settings=PASS_THROUGH)
+@click.option("-T", "--no-tty", "--no-TTY", is_flag=True, help="Give it no terminal.")
+@click.option("-i", "--interactive", is_flag=True, hidden=True, expose_value=False)
+@click.option("-t", "--tty", is_flag=True, help="Give it a terminal, even if this has none.")
+@click.option("-d", "--detach", is_flag=True, help="Leave it running, and return.")
+@click.option("-u", "--user", metavar="NAME[:GROUP]", help="In place of the service's user.")
+@click.option("-w", "--workdir", metavar="DIR", help="In place of the service's folder.")
+@click.option("-e", "--env", metavar="NAME[=VALUE]", multiple=True, help="Set a variable.")
+@click.argument("service")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.pass_obj
+def execute(
+    project_flags: ProjectFlags, /, service: str, command: Sequence[str], **flags: Any
+) -> int:
+    """Run a command in a service, with a terminal if this has one."""
+    stack = running_stack(project_flags.project_name())
+    check_services([service], _names(stack))
+    room = Compose.connect(stack.id)[service]
+    argv = list(command[1:] if command[0] == "--" else command)
+    env = dict(map(name_and_value, flags["env"]))
+    how = {"cwd": flags["workdir"], "user": flags["user"], "env": env}
+    if flags["detach"]:
+        room.spawn(argv, **how).close_stdin()
+        return 0
+    pty = not flags["no_tty"] and (flags["tty"] or (os.isatty(0) and os.isatty(1)))
+    return attach(room, argv, pty=pty, cuts_output=False, **how)
+
+
+def _line_count(_context: click.Context, _flag: click.Parameter, text: str) -> int | None:
+    if text == "all":
+        return None
+    if not re.fullmatch(r"[0-9]{1,15}", text):
+        raise click.BadParameter('Give a number of lines, or "all".')
+    return int(text)
+
+
+@compose.command()
+@click.option("-f", "--follow", is_flag=True, help="Go on until the services end.")
+@click.option(
+    "-n", "--tail", metavar="N", default="all", callback=_line_count, help="Lines of each service."
+)
+@click.option("--no-log-prefix", is_flag=True, help="Leave the services' names out.")
+@_services
+@click.pass_obj
+def logs(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) -> None:
+    """Show what the services have printed, and what the network has refused them."""
+    info = running_stack(project_flags.project_name())
+    check_services(services, _names(info))
+    wanted = list(dict.fromkeys(services)) or _names(info)
+
+    async def show() -> None:
+        stack = await AsyncCompose.connect(info.id)
+        with_prefix = not flags["no_log_prefix"]
+        await print_logs(
+            stack, wanted, follow=flags["follow"], tail=flags["tail"], with_prefix=with_prefix
+        )
+        await print_denials(stack, wanted)
+
+    asyncio.run(show())
+
+
+def _status(service: ServiceInfo) -> str:
+    detail = service.exit_code if service.state == "exited" else service.health
+    return service.state if detail is None else f"{service.state} ({detail})"
+
+
+def _report_not_up(name: str) -> None:
+    """Says so, and clears away what a killed process has left in SANDROOM_HOME."""
+    tell(f"{name} is not up")
+    if not default_client():
+        with suppress(SandroomError):
+            embedded().wiring.store.read(lambda _: None)
+
+
+@compose.command()
+@click.option("-a", "--all", is_flag=True, hidden=True, expose_value=False)
+@json_flag
+@_services
+@click.pass_obj
+def ps(project_flags: ProjectFlags, /, services: Sequence[str], as_json: bool) -> None:
+    """List the services, with those that have exited."""
+    name, listed = project_flags.project_name(), []
+    try:
+        stack = running_stack(name)
+    except NotFoundError:
+        _report_not_up(name)
+    else:
+        check_services(services, _names(stack))
+        listed = [each for each in stack.services if each.name in (services or _names(stack))]
+    if as_json:
+        return print_json(listed)
+    rows = [
+        (
+            each.name,
+            _status(each),
+            each.room.id,
+            ", ".join(f"{u}->{p}" for p, u in each.ports.items()),
+        )
+        for each in listed
+    ]
+    print_table(("service", "status", "room", "ports"), rows)
+
+
+@compose.command()
+@click.option("-v", "--volumes", is_flag=True, help="Remove the named volumes too.")
+@click.option(
+    "-t",
+    "--timeout",
+    type=click.FloatRange(min=0),
+    metavar="SECONDS",
+    help="In place of each stop_grace_period.",
+)
+@_remove_orphans
+@click.pass_obj
+def down(project_flags: ProjectFlags, /, volumes: bool, timeout: float | None) -> None:
+    """Stop the services, and destroy their rooms. Named volumes stay."""
+    name = project_flags.project_name()
+    if not (stacks := stacks_named(name, Compose.stacks())):
+        _report_not_up(name)
+    for stack in stacks:
+        asyncio.run(close_stack(stack, timeout))
+    if volumes:
+        Compose.remove_volumes(name)

@@ -1,0 +1,1 @@
+"""The parts of `sandroom compose`. Its commands are in `cli/commands/compose.py`."""
