@@ -1,15 +1,21 @@
-"""A sandbox provider for Inspect: `sandbox="sandroom"`, or `("sandroom", "policy.toml")`."""
+"""A sandbox provider for Inspect: `--sandbox sandroom`. Each service of a sample is a room."""
 
 import asyncio
 import errno
+import logging
+import os
+import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Literal, overload
+from urllib.parse import urlsplit
 
 import anyio
 from inspect_ai.util import (
     ExecResult,
     OutputLimitExceededError,
+    SandboxConnection,
     SandboxEnvironment,
     SandboxEnvironmentConfigType,
     SandboxEnvironmentLimits,
@@ -20,45 +26,66 @@ from inspect_ai.util import (
 )
 from msgspec.structs import replace
 
+from sandroom.api.compose import Project
 from sandroom.api.errors import (
     ConnectionLostError,
     FileError,
     InvalidRequestError,
+    NotFoundError,
     RoomClosedError,
     SpawnError,
     UnsupportedError,
 )
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
-from sandroom.api.operations.images import GetImage
-from sandroom.api.results import describe_denials
+from sandroom.api.results import Denial
+from sandroom.api.settings import Settings, printable
 from sandroom.integrations import inspect_config
+from sandroom.integrations.common import eval_options, stack_options, with_notes
+from sandroom.sdk.handles.async_compose import AsyncCompose
 from sandroom.sdk.handles.async_room import AsyncRoom
+from sandroom.sdk.handles.room_options import RoomOptions
+from sandroom.sdk.transport.holders import list_everywhere, locate
 from sandroom.sdk.transport.routing import DEFAULT_LINK
+from sandroom.sharing.control_socket import share_rooms
+from sandroom.sharing.holder import lasting_client
 
 _LABEL = "inspect.task"
+_SAMPLE_LABEL = "inspect.sample"  # a random id that the rooms of one sample share
+_OWNED_LABEL = "inspect.owned"  # on the rooms that end with their eval, even if that is killed
 _CONCURRENCY = 32
 _CANNOT_EXECUTE = 126
+_MAX_WARNINGS = 20
+_HOW_TO_OPEN = "under [network] in a policy, and pass --sandbox sandroom:POLICY.toml"
+_logger = logging.getLogger(__name__)  # Inspect shows its warnings, and puts them in the log
 
 
-def _limits(stated: Limits) -> Limits:
-    """Lifts the time limits that a policy does not state, because Inspect keeps its own."""
-    most = SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
-    return replace(
-        stated,
-        timeout=stated.timeout or "unlimited",
-        lifetime=stated.lifetime or "unlimited",
-        idle=stated.idle or "unlimited",
-        output=stated.output or (None if most == Limits().resolve().output else most),
-    )
+def _room_options(task_name: str, policy: str | None, cleans_up: bool) -> RoomOptions:
+    """Gives the options of a sample's rooms. This blocks."""
+    labels = {_LABEL: task_name, _SAMPLE_LABEL: os.urandom(8).hex()}
+    options = eval_options(policy, client=None if cleans_up else lasting_client())
+    if not cleans_up:
+        options.pop("lease", None)
+    options["labels"] = labels | ({_OWNED_LABEL: "true"} if options.get("lease") else {})
+    limits, most = options["limits"] or Limits(), SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE
+    if not limits.output and most != Limits().resolve().output:
+        options["limits"] = replace(limits, output=most)
+    return options
 
 
-async def _start_entrypoint(room: AsyncRoom) -> None:
-    """Starts the image's ENTRYPOINT, with the same CMD that Inspect's Docker provider gives it."""
-    info = await DEFAULT_LINK.call(ops.GetRoom(room=room.id))
-    image = await DEFAULT_LINK.call(GetImage(image=info.doors["image"]))
-    if image.config.entrypoint:
-        await room.spawn([*image.config.entrypoint, "tail", "-f", "/dev/null"])
+def _shell_command(room: str, user: str | None) -> str:
+    """The command has to work in another terminal, which may lack this one's PATH and settings."""
+    url, home = os.environ.get("SANDROOM_URL"), Settings.from_environment().home
+    setting = f"SANDROOM_URL={url}" if url else f"SANDROOM_HOME={home}"
+    program = ["env", setting, sys.executable, "-P", "-m", "sandroom"]
+    return shlex.join([*program, "shell", "--room", room, *(["--user", user] if user else [])])
+
+
+def _port_mapping(port: int, url: str) -> dict[str, Any]:
+    parts = urlsplit(url)
+    usual_port = 443 if parts.scheme == "https" else 80
+    host = {"host_ip": parts.hostname, "host_port": parts.port or usual_port}
+    return {"container_port": port, "protocol": "tcp", "mappings": [host]}
 
 
 @contextmanager
@@ -74,22 +101,35 @@ def _as_inspect_errors(user: str | None) -> Iterator[None]:
 
 
 class RoomEnvironment(SandboxEnvironment):
-    """One room for each sample. `sandbox().as_type(RoomEnvironment).room` is that room."""
+    """A sample's room, or one of its services. `as_type(RoomEnvironment).room` is that room."""
 
-    _open: ClassVar[dict[AsyncRoom, object]] = {}  # each open room, and its configuration
+    _open: ClassVar[set["RoomEnvironment"]] = set()  # each sample's default one
+    _warnings: ClassVar[dict[str, set[str]]] = {}  # those that were given, by task
 
-    def __init__(self, room: AsyncRoom) -> None:
+    def __init__(
+        self,
+        room: AsyncRoom,
+        task_name: str = "",
+        stack: AsyncCompose | None = None,
+        ports: dict[int, str] | None = None,
+        *,
+        expects_network: bool = True,
+    ) -> None:
         super().__init__()
         self.room = room
+        self.stack = stack
+        self._task_name = task_name
+        self._ports = ports or {}
+        self._expects_network = expects_network
+        self._config: object = None  # by which `task_cleanup` knows its own
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return inspect_config.config_files()
+        """Docker's files are left out, since Inspect would prefer them to the one a task names."""
+        return [inspect_config.POLICY]
 
     @classmethod
     def is_docker_compatible(cls) -> bool:
-        """Says yes, or Inspect would run a task without its Dockerfile or compose file."""
-        inspect_config.check_sample()
         return True
 
     @classmethod
@@ -100,33 +140,63 @@ class RoomEnvironment(SandboxEnvironment):
         return 0.2
 
     @classmethod
-    async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        """Starts and closes one room, so that a mistake shows once and layers build once."""
-        environments = await cls.sample_init(task_name, config, {})
-        await cls.sample_cleanup(task_name, config, environments, interrupted=False)
+    def _warn_once(cls, task_name: str, text: str) -> None:
+        given = cls._warnings.setdefault(task_name, set())
+        if text not in given and len(given) < _MAX_WARNINGS:
+            given.add(text)
+            _logger.warning("Task %s: %s", task_name, printable(text))
+
+    def _report(self, denial: Denial) -> None:
+        """Tells the person who runs the eval, since the score may be the network's fault."""
+        if denial.rule and self._expects_network:
+            text = f'The network is shut to {denial.target}. To open it, allow "{denial.rule}"'
+            self._warn_once(self._task_name, f"{text} {_HOW_TO_OPEN}.")
+
+    @classmethod
+    async def _start_services(
+        cls, task_name: str, project: Project, options: RoomOptions
+    ) -> dict[str, "RoomEnvironment"]:
+        default = inspect_config.default_service(project)
+        online = [name for name in project.services if project.has_way_out(name)]
+        if online and not options.get("network"):
+            text = f"Docker gives {', '.join(online)} the internet, but here the network is shut."
+            cls._warn_once(task_name, f"{text} If the task needs it, allow hosts {_HOW_TO_OPEN}.")
+        stack = await AsyncCompose(project, **stack_options(options))
+        try:
+            services = {service.name: service for service in await stack.ps()}
+        except BaseException:  # Inspect gets no environment that it could clean up
+            with anyio.CancelScope(shield=True):
+                await stack.close(grace_period=0)
+            raise
+        # As in Docker, a service that has done its work and exited is no sandbox.
+        running = (name for name, service in services.items() if service.state != "exited")
+        return {
+            name: cls(
+                stack[name], task_name, stack, services[name].ports, expects_network=name in online
+            )
+            for name in dict.fromkeys([default, *running])
+        }
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        options = await asyncio.to_thread(inspect_config.room_options, config)
-        options["limits"] = _limits(options.get("limits") or Limits())
-        options["labels"] = {_LABEL: task_name}
-        room = await AsyncRoom(**options)
-        cls._open[room] = config
-        if inspect_config.is_docker_image(config):
-            try:
-                await _start_entrypoint(room)
-            except BaseException:  # Inspect gets no environment that it could clean up
-                await cls._close(room)
-                raise
-        return {"default": cls(room)}
+        declared = inspect_config.declared_for(config, metadata)
+        policy, project = await asyncio.to_thread(inspect_config.plan_for, declared, metadata)
+        options = await asyncio.to_thread(_room_options, task_name, policy, declared.cleans_up)
+        if project:
+            environments = await cls._start_services(task_name, project, options)
+        else:
+            environments = {"default": cls(await AsyncRoom(**options), task_name)}
+        default = next(iter(environments.values()))
+        default._config = config
+        cls._open.add(default)
+        return dict(environments)
 
-    @classmethod
-    async def _close(cls, room: AsyncRoom) -> None:
+    async def _close(self) -> None:
         with anyio.CancelScope(shield=True):
-            await room.close()
-        cls._open.pop(room, None)
+            await (self.stack.close(grace_period=0) if self.stack else self.room.close())
+        self._open.discard(self)
 
     @classmethod
     async def sample_cleanup(
@@ -136,25 +206,48 @@ class RoomEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for environment in environments.values():
-            await cls._close(environment.as_type(RoomEnvironment).room)
+        await next(iter(environments.values())).as_type(RoomEnvironment)._close()
 
     @classmethod
     async def task_cleanup(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
     ) -> None:
-        for room in [room for room, own in cls._open.items() if own == config]:
+        cls._warnings.clear()
+        for environment in [each for each in cls._open if each._config == config]:
             if cleanup:
-                await cls._close(room)
-            else:
-                del cls._open[room]
+                await environment._close()
+                continue
+            cls._open.discard(environment)
+            for name, room in (environment.stack or {"default": environment.room}).items():
+                print(f"{environment._task_name}, {name}: {_shell_command(room.id, None)}")
+            print(f"To remove it: inspect sandbox cleanup sandroom {environment.room.id}")
 
     @classmethod
     async def cli_cleanup(cls, id: str | None) -> None:
-        """Closes rooms that were left on a server. Embedded rooms end with their process."""
-        for info in await DEFAULT_LINK.call(ops.ListRooms()):
-            if _LABEL in info.labels and id in (None, info.id):
-                await DEFAULT_LINK.call(ops.CloseRoom(room=info.id))
+        """Closes the sample that has the room `id`, or else all that were not to be cleaned up."""
+        listed = await list_everywhere(DEFAULT_LINK, ops.ListRooms())
+        rooms = [room for room in listed if _LABEL in room.labels]
+        sample_of = {room.id: room.labels.get(_SAMPLE_LABEL, room.id) for room in rooms}
+        if id is None:
+            samples = {sample_of[room.id] for room in rooms if _OWNED_LABEL not in room.labels}
+        elif id in sample_of:
+            samples = {sample_of[id]}
+        else:
+            raise NotFoundError(f"No eval has left a room {id!r:.80}.")
+        for room_id, sample in sample_of.items():
+            if sample in samples:
+                await locate(DEFAULT_LINK, ops.CloseRoom(room=room_id))
+
+    async def connection(self, *, user: str | None = None) -> SandboxConnection:
+        if self.room.state == "closed":
+            raise ConnectionError(f"The room {self.room.id} is closed.")
+        share_rooms()
+        return SandboxConnection(
+            type="sandroom",
+            command=_shell_command(self.room.id, user),
+            ports=[_port_mapping(*each) for each in self._ports.items()] or None,
+            container=self.room.id,
+        )
 
     async def exec(
         self,
@@ -174,9 +267,9 @@ class RoomEnvironment(SandboxEnvironment):
                 )
         except InvalidRequestError as error:  # a model's mistake must not end its sample
             return ExecResult(False, _CANNOT_EXECUTE, "", str(error))
-        stderr = result.stderr
-        if result.denials:  # a model sees nothing but the output
-            stderr = f"{stderr.rstrip()}\n{describe_denials(result.denials)}".lstrip("\n")
+        stderr = with_notes(result.stderr, result)
+        for refused in result.denials:
+            self._report(refused)
         if result.stopped_by == "timeout":
             message = f"The command timed out after {result.seconds:.0f} s."
             raise SandboxTimeoutError(message, result.stdout + stderr, reason="command")
