@@ -29,14 +29,17 @@ from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.keeping import stored_files
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.run_store import RunStore
+from sandroom.sdk.handles import async_compose
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
 from sandroom.storage import garbage
+from sandroom.storage.disks import Disks
 from sandroom.verify.fixtures import PROBES, disposal, limits
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
 from sandroom.walls import catalog
 from sandroom.walls.container import driver, plan, supervisor
+from sandroom.workloads.compose import volumes
 
 pytestmark = pytest.mark.family("verify")
 
@@ -321,6 +324,28 @@ class Weaken:
             return real(own, opened, opened.room.identity.record.spec)
 
         self.wrap(RoomFactory, "_open_doors", with_first_doors)
+
+    def volumes_separate(self):
+        async def create_once(real, own, *arguments, **options):
+            if options:  # a room's own disk
+                return await real(own, *arguments, **options)
+            shared.append(await (own.open(shared[0].name) if shared else real(own, *arguments)))
+            return shared[-1]
+
+        shared = []
+        self.wrap(Disks, "create", create_once)
+
+    def volumes_binds(self):
+        def grant_all(real, project, *_):
+            return real(project, [mount.source for mount in project.services["app"].volumes])
+
+        self.wrap(async_compose, "pack_binds", grant_all)
+
+    def volumes_quota(self):
+        self.skip(volumes, "_size", 1 << 30)
+
+    def volumes_settings(self):
+        self.skip(plan, "command_options", [])
 
     def restore_mounts(self):
         self.skip(factory, "_check_again")

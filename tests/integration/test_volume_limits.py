@@ -108,3 +108,22 @@ os.kill(os.getpid(), 9)"""
         assert sh(services["app"], "cat note") == "saved"
     assert Compose.remove_volumes(name)
     eventually(lambda: not disks_of_size(size))
+
+
+def test_a_restore_leaves_volumes_alone_and_follows_no_link_that_a_service_made(tmp_path):
+    (tmp_path / "inner").mkdir()
+    app = {"volumes": [".:/workspace", "./inner:/workspace/seen"], "tmpfs": ["/scratch"]}
+    with up(tmp_path, {"app": app, "other": {"volumes": [".:/workspace"]}}) as services:
+        room, other = services["app"], services["other"]
+        before = room.snapshot(expires_in="1h")
+        sh(room, "touch /tmp/own /scratch/memory seen/shared")
+        room.restore(before)
+        assert sh(room, "find /tmp /scratch seen -type f") == "seen/shared"
+
+        sh(other, "mv seen old && ln -s /proc seen")
+        with pytest.raises(SandroomError, match="Nothing can be mounted at /workspace/seen"):
+            room.restore(before)
+        sh(other, "rm seen && mv inner moved && ln -s .. inner")
+        with pytest.raises(SandroomError, match="Symbolic link loop"):
+            room.restore(before)
+        assert sh(room, "ls old") == "shared"

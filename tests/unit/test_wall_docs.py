@@ -26,6 +26,7 @@ def wrong_rows(wall: Capabilities) -> list[str]:
         "A snapshot or fork has": ", ".join(wall.captures),
         "`sleep(to_disk=True)`": "files and memory" if wall.sleeps_on_disk else "files only",
         "Writable mounts": "yes" if wall.writable_mounts else "refused: use `copy_on_write`",
+        "[Volumes, binds and tmpfs](volumes.md)": "yes" if wall.has_volumes else "no",
         "[Networks between services](compose.md#networks)": (
             "yes" if wall.private_networks else "no"
         ),
@@ -49,6 +50,7 @@ def test_the_table_has_each_linux_wall_and_says_what_it_declares():
         {"writable_mounts": False},
         {"own_kernel": True},
         {"private_networks": False},
+        {"has_volumes": False},
     ],
 )
 def test_a_changed_capability_is_noticed(change):

@@ -40,9 +40,9 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
 
     @property
     def can_save_processes(self) -> bool:
-        """A kernel that had a service's mounts cannot be restored in a room without them."""
-        has_mounts = self.options and self.options.changes_mounts
-        return "processes" in self.wall.captures and not has_mounts
+        """A saved kernel has its own mounts and settings, which may not be a service's."""
+        is_plain = not self.options or self.options.has_only_names
+        return "processes" in self.wall.captures and is_plain
 
     def __repr__(self) -> str:
         """Leaves out variables and labels, which may hold secrets, so that it can be logged."""

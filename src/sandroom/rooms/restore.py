@@ -33,7 +33,7 @@ def next_record(
             raise cannot_restore(f"it had another limits.{name}")
     record = replace(record, quota=room.quota, options=room.record.options)
     if record.origin and record.origin.checkpoint and not record.can_save_processes:
-        raise cannot_restore("the room has a service's mounts")
+        raise cannot_restore("the room has a service's mounts or settings")
     return record
 
 

@@ -20,6 +20,9 @@ def check(record: RoomRecord, options: RuntimeOptions) -> None:
         )
     if options.sysctls and not wall.shares_kernel:
         raise UnsupportedError(f"The {wall.name} wall has no sysctls.", remedy)
+    # A template's interpreters are not roomd's children, and have another system call filter.
+    if record.spec.preload and not options.has_only_names:
+        raise UnsupportedError("preload= cannot go with a service's volumes or settings.")
     covering = tuple(f"{target}/" for target in targets(options))
     for mount in record.spec.mounts:
         if mount not in options.binds and f"{mount.target}/".startswith(covering):

@@ -56,6 +56,11 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
         """Those that the room's /etc/hosts answers, and that must not go to its proxy."""
         return [*filter(None, [self.hostname]), *(name for name, _ in self.hosts)]
 
+    @property
+    def has_only_names(self) -> bool:
+        """Whether the room differs from any other only in its hostname and /etc/hosts."""
+        return self == RuntimeOptions(hostname=self.hostname, hosts=self.hosts)
+
     def is_staged(self, mount: Mount) -> bool:
         """Whether one of `staged_mounts` is a bind."""
         return mount.target.startswith(f"{STAGING}/")

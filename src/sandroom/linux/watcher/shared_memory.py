@@ -15,6 +15,7 @@ from sandroom.linux.watcher.processes import Stat, numbers_in, read, sum_of_size
 PAGE = os.sysconf("SC_PAGE_SIZE")
 _SCAN_TIME = 0.05  # for one check, so that a room full of descriptors cannot delay its checks
 _REMOVED = 1000  # SHM_DEST, which the table shows in octal digits before a segment's mode
+_INODE_COST = 1024  # the kernel's bytes for each file in a tmpfs
 _IPC_OVERHEAD = 64  # the kernel's bytes for each message or semaphore
 
 # The kernel keeps memfds and shared anonymous mappings in one file system of its own.
@@ -124,10 +125,14 @@ def _tmpfs_mounts(first_process: int) -> list[str]:
         return []
 
 
-def _tmpfs_sizes(paths: list[str]) -> dict[int, int]:
+def _tmpfs_sizes(paths: list[str], inode_cost: int = 0) -> dict[int, int]:
     """Returns the bytes in each file system, by its device."""
-    spaces = {os.stat(path).st_dev: os.statvfs(path) for path in paths}
-    return {device: (s.f_blocks - s.f_bfree) * s.f_frsize for device, s in spaces.items()}
+    sizes = {}
+    for path in paths:
+        space = os.statvfs(path)
+        data, inodes = space.f_blocks - space.f_bfree, space.f_files - space.f_ffree
+        sizes[os.stat(path).st_dev] = data * space.f_frsize + inodes * inode_cost
+    return sizes
 
 
 class SharedMemory:
@@ -192,9 +197,9 @@ class SharedMemory:
         """
         if self._tmpfs_mounts is None:
             self._tmpfs_mounts = _tmpfs_mounts(self._first_process)
-        mounted = _tmpfs_sizes(self._tmpfs_mounts)
+        mounted = _tmpfs_sizes(self._tmpfs_mounts, _INODE_COST)
         self.in_tmpfs_mounts = sum(mounted.values())
-        self.in_tmpfs = sum((mounted | _tmpfs_sizes([self._tmpfs])).values())
+        self.in_tmpfs = sum((_tmpfs_sizes([self._tmpfs]) | mounted).values())
         unexplained = machine_total() - self.in_tmpfs - self.in_memfds - self.system_v
         touched = max(page_faults - self._page_faults, 0) * PAGE
         growth = min(unexplained - self._unexplained, touched)
