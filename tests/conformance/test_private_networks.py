@@ -94,6 +94,11 @@ def test_direct_connections_and_exposed_ports_still_work(servers):
         assert get(api, outside.url, "--noproxy '*'") == "outside"
         with urllib.request.urlopen(api.expose(8002)) as reply:
             assert reply.read().decode() == API
+        # A rule for the host's loopback keeps its meaning, though the room has a server there too.
+        port = outside.server_port
+        assert api.run(f"shadow = socket.create_server(('127.0.0.1', {port}))").ok
+        api.set_network(Network(allow=[f"127.0.0.1:{port}"]))
+        assert get(api, f"127.0.0.1:{port}", "--noproxy ''") == "outside"
 
 
 def test_a_restored_service_keeps_its_place_and_a_fork_has_none():
