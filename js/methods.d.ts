@@ -924,6 +924,7 @@ export interface Methods {
       reference: string;
       login?: LoginInput | null;
       refresh?: boolean;
+      fallback?: boolean;
       idempotency_key?: string;
     };
     result: ImageInfo;

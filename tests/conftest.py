@@ -27,9 +27,24 @@ from sandroom.storage import garbage
 ALLOWED_SKIPS = ("this account has no range of ids", "this account has no cgroups")
 
 
+def _keep_from_docker_hub():
+    """Makes a name with no registry an error, here and in each process that a test starts."""
+    os.environ["SANDROOM_REGISTRY"] = "none-in-tests"  # which is not a host
+    os.environ.pop("SANDROOM_REGISTRY_MIRRORS", None)
+    getaddrinfo = socket.getaddrinfo
+
+    def guarded(host, *rest, **more):
+        if host and f".{os.fsdecode(host)}".rstrip(".").endswith((".docker.io", ".docker.com")):
+            pytest.fail(f"No test may look up {host}.")
+        return getaddrinfo(host, *rest, **more)
+
+    socket.getaddrinfo = guarded
+
+
 def pytest_sessionstart(session):
     # No test may read the developer's own logins, or run their credential helpers.
     os.environ["DOCKER_CONFIG"] = "/nonexistent"
+    _keep_from_docker_hub()
     if "TEST_CACHES" not in os.environ:  # the workers start later, and so inherit it
         os.environ["TEST_CACHES"] = folder = tempfile.mkdtemp(prefix="sandroom-caches-")
         session.config.add_cleanup(lambda: garbage.discard(Path(folder)))

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hashlib
-import ipaddress
 import json
 import os
 import tarfile
@@ -15,11 +14,8 @@ import httpx2
 import msgspec
 import pytest
 import trustme
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import padding
 from support import cli
-from support.images import Blobs, busybox_layer, call, entry, layout, registry, sh, tar
+from support.images import Blobs, TokenIssuer, busybox_layer, call, entry, layout, registry, sh, tar
 from support.server import Served
 
 import sandroom
@@ -29,8 +25,6 @@ from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations import images as ops
 from sandroom.api.operations.uploads import MAX_CHUNK, WriteUpload
 from sandroom.api.tenants import TenantPolicy
-from sandroom.images import pulling
-from sandroom.network.dialer import Dialer
 from sandroom.storage import cache
 
 pytestmark = pytest.mark.family("image")
@@ -109,13 +103,12 @@ def test_a_tag_is_pulled_once_and_a_digest_is_pinned(push, front, restart):
     assert not server.requests
 
 
-def test_a_bare_name_needs_a_default_registry(push, address, restart, tmp_path):
+def test_another_registry_takes_the_place_of_docker_hub(push, address, restart, tmp_path):
     text, _ = push("library/bare:3.12")
-    with pytest.raises(sandroom.InvalidRequestError, match=r"full reference.*SANDROOM_REGISTRY"):
-        Image.from_registry("bare:3.12").build()
     restart(registry=address)
     (tmp_path / "Dockerfile").write_text("FROM bare:3.12")
     assert text_of(Image.from_dockerfile(tmp_path)) == text
+    assert text_of(Image.from_registry("docker.io/bare:3.12")) == text
 
 
 def test_basic_auth(push, storage, tmp_path, home):
@@ -132,33 +125,9 @@ def test_basic_auth(push, storage, tmp_path, home):
 
 
 def test_token_auth(push, storage, servers, tmp_path):
-    authority = trustme.CA(key_type=trustme.KeyType.RSA)
-    authority.cert_pem.write_to_path(tmp_path / "issuer.pem")
-    key = serialization.load_pem_private_key(authority.private_key_pem.bytes(), None)
-    der = x509.load_pem_x509_certificate(authority.cert_pem.bytes()).public_bytes(
-        serialization.Encoding.DER
-    )
-
-    def encode(data):
-        return base64.urlsafe_b64encode(data).rstrip(b"=")
-
-    def issue(request):
-        asked, now = httpx2.URL(request.path).params, int(time.time())
-        kind, name, action = asked["scope"].split(":")
-        may = name == "public" or request.headers["Authorization"] == BASIC
-        claims = {"iss": "test", "aud": asked["service"], "exp": now + 99, "nbf": now - 99}
-        claims["access"] = [{"type": kind, "name": name, "actions": [action] * may}]
-        header = {"alg": "RS256", "x5c": [base64.b64encode(der).decode()]}
-        signed = b".".join(encode(json.dumps(part).encode()) for part in (header, claims))
-        signature = encode(key.sign(signed, padding.PKCS1v15(), hashes.SHA256()))
-        return b'{"token": "%s.%s"}' % (signed, signature)
-
-    issuer = servers.start(issue, name="127.0.0.1")
+    issuer = TokenIssuer(tmp_path, BASIC)
     texts = [push(f"{name}:v1")[0] for name in ("public", "private")]
-    settings = {"realm": f"{issuer.url}/token", "service": "tests", "issuer": "test"}
-    with registry(
-        storage, {"token": settings | {"rootcertbundle": f"{tmp_path}/issuer.pem"}}
-    ) as at:
+    with registry(storage, issuer.auth(servers.start(issuer, name="127.0.0.1").url)) as at:
         assert text_of(Image.from_registry(f"{at}/public:v1")) == texts[0]
         with pytest.raises(ForbiddenError, match="needs a login"):
             Image.from_registry(f"{at}/private:v1").build()
@@ -272,13 +241,13 @@ def test_an_identity_token_is_tried_after_any_refusal(push, front, servers, dock
     def guard(request, body):
         if not request.headers["Authorization"]:
             return 401, {"WWW-Authenticate": f'Bearer realm="{issuer.url}/token"'}, b""
-        return request.headers["Authorization"] != "Bearer member" and (status, {}, b"")
+        return request.headers["Authorization"] != "Bearer member" and (status, wait, b"")
 
     def pull(token):
         docker_login(auths={server.address: {"identitytoken": token}})
         return Image.from_registry(f"{server.address}/oauth:v1").build(rebuild=True)
 
-    server = front(guard)
+    server, wait = front(guard), {"Retry-After": 3600}
     assert pull("good").base == "own"
     if status == 403:
         with pytest.raises(ForbiddenError, match="may not pull"):
@@ -426,24 +395,6 @@ def test_a_tenants_terms_hold_for_pulls(push, front):
         call("eve", pull, TenantPolicy(allow=(server.address,)))
     assert server.requests and not store.requests
     assert call("eve", pull, TenantPolicy(allow=(server.address, store.address))).base == "own"
-
-
-def test_a_tenants_pull_goes_to_the_address_that_was_judged(monkeypatch, servers):
-    async def resolve(self, host):
-        return [ipaddress.ip_address({"a.example": "1.2.3.4", "b.example": "10.0.0.1"}[host])]
-
-    monkeypatch.setattr(Dialer, "resolve", resolve)
-    monkeypatch.setattr(Dialer, "is_own", lambda self, address: False)
-    asyncio.run(
-        pulling.enforce_policy(
-            TenantPolicy(), request := httpx2.Request("GET", "https://a.example/")
-        )
-    )
-    assert (request.url.host, request.headers["Host"]) == ("1.2.3.4", "a.example")
-    with pytest.raises(ForbiddenError, match="not at a public address"):
-        asyncio.run(
-            pulling.enforce_policy(TenantPolicy(), httpx2.Request("GET", "https://b.example/"))
-        )
 
 
 def test_a_tenants_terms_hold_for_builds():

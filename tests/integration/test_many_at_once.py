@@ -45,8 +45,8 @@ class Task:
     @property
     def pulls(self):
         """The most that the manifest, the configuration or a layer was fetched."""
-        paths = Counter(asked.path for asked in self.registry.requests if "/base/" in asked.path)
-        return max(paths.values())
+        asked = Counter((r.method, r.path) for r in self.registry.requests if "/base/" in r.path)
+        return max(asked.values())
 
     def until_waiting(self, count, *pids):
         """Returns once the RUN has begun, and that many builds have its lock open."""

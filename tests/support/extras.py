@@ -89,6 +89,7 @@ class WithExtras:
             "PATH": f"{self.bin}:{os.environ['PATH']}",
             "HOME": str(self.folder),
             "SANDROOM_HOME": os.environ["SANDROOM_HOME"],
+            "SANDROOM_REGISTRY": os.environ["SANDROOM_REGISTRY"],  # never Docker Hub
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or its import tries to download one
         }

@@ -1,6 +1,7 @@
 """Images, layouts and registries that the tests make for themselves."""
 
 import asyncio
+import base64
 import functools
 import gzip
 import hashlib
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -202,6 +204,47 @@ def registry(storage, auth=None):
             yield f"127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+class TokenIssuer:
+    """A registry's token service. A repository whose name ends in "private" needs `login`."""
+
+    def __init__(self, folder, login):
+        import trustme
+        from cryptography.hazmat.primitives import serialization
+
+        authority = trustme.CA(key_type=trustme.KeyType.RSA)
+        self._login, self._certificate = login, folder / "issuer.pem"
+        authority.cert_pem.write_to_path(self._certificate)
+        self._key = serialization.load_pem_private_key(authority.private_key_pem.bytes(), None)
+
+    def auth(self, realm):
+        """The settings of a registry that trusts it."""
+        names = {"realm": realm, "service": "tests", "issuer": "test"}
+        return {"token": names | {"rootcertbundle": str(self._certificate)}}
+
+    def token(self, scope, *, lifetime=3600, service="tests", may=True):
+        from cryptography.hazmat.primitives import hashes
+        from cryptography.hazmat.primitives.asymmetric import padding
+
+        def encode(data):
+            return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+        kind, name, action = scope.split(":")
+        claims = {"iss": "test", "aud": service, "exp": int(time.time()) + lifetime, "nbf": 0}
+        claims["access"] = [{"type": kind, "name": name, "actions": [action] * may}]
+        certificate = "".join(self._certificate.read_text().splitlines()[1:-1])
+        header = {"alg": "RS256", "x5c": [certificate]}
+        signed = b".".join(encode(json.dumps(part).encode()) for part in (header, claims))
+        signature = self._key.sign(signed, padding.PKCS1v15(), hashes.SHA256())
+        return (signed + b"." + encode(signature)).decode()
+
+    def __call__(self, request):
+        asked = httpx2.URL(request.path).params
+        is_private = asked["scope"].endswith("private:pull")
+        may = not is_private or request.headers["Authorization"] == self._login
+        token = self.token(asked["scope"], service=asked["service"], may=may)
+        return json.dumps({"token": token}).encode()
 
 
 def sh(room, command, **options):

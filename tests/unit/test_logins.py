@@ -17,7 +17,7 @@ from sandroom.sdk.image.logins import LoginError, find_login
 
 LOGIN = Login("bot", "made:up")
 ENTRY = {"auth": base64.b64encode(b"bot:made:up").decode()}
-HUB, HUB_KEY = "registry-1.hub.test", "https://index.hub.test/v1/"
+HUB, HUB_KEY = "registry-1.docker.io", "https://index.docker.io/v1/"
 ECHO_KEY = """[ "$1" = get ] && printf '{"Username": "%s", "Secret": "%s"}' "${0##*-}" "$(cat)" """
 
 
@@ -49,15 +49,16 @@ def login_of(registry):
         ("https://A.test/v2/", "a.test", True),
         ("http://a.test:5000", "a.test:5000", True),
         (HUB_KEY, HUB, True),
-        ("index.hub.test", HUB, True),
-        ("hub.test", HUB, True),
+        ("index.docker.io", HUB, True),
+        ("docker.io", HUB, True),
         (HUB, HUB, True),
         ("a.test", "a.test:5000", False),
         ("a.test:5000", "a.test", False),
         ("a.test", "b.a.test", False),
         ("a.test", "a.test.b.test", False),
         ("https://b.test/a.test", "a.test", False),
-        (HUB_KEY, "mirror.hub.test", False),
+        (HUB_KEY, "mirror.docker.io", False),
+        ("a.test", "registry-1.a.test", False),
     ],
 )
 def test_a_login_is_only_for_its_own_registry(docker, key, registry, is_found):
@@ -95,9 +96,15 @@ def test_a_server_cannot_choose_whose_login_it_gets(docker, monkeypatch):
         assert find_login("app", f"{registry}/library/app:1") is None
     for registry in ("a.test", HUB):
         assert find_login("b.test/app", f"{registry}/app:1") is None
-    assert find_login("app", f"{HUB}/library/app:1") == LOGIN
+    for name in ("app", "docker.io/app"):
+        assert find_login(name, f"{HUB}/library/app:1") == LOGIN
     monkeypatch.setenv("SANDROOM_REGISTRY", "a.test/mirror")
     assert find_login("app", "a.test/mirror/library/app:1") == LOGIN
+
+
+def test_docker_hubs_login_is_not_a_token_that_is_kept_beside_it(docker):
+    docker({"auths": {f"{HUB_KEY}access-token": {"password": "other"}, HUB_KEY: ENTRY}})
+    assert login_of(HUB) == LOGIN
 
 
 def test_which_helper_is_asked_and_for_which_key(docker):

@@ -29,7 +29,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     cluster_key: str = ""
     sleep_to_disk: bool = False
     cgroup: str = ""
-    registry: str = ""
+    registry: str = ""  # in place of Docker Hub
+    registry_mirrors: str = ""  # of Docker Hub, with commas between them
     postgres: str = ""
     pool: Annotated[int, msgspec.Meta(ge=0, le=1024)] = 2
     max_rooms: Annotated[int, msgspec.Meta(ge=1)] = 1024

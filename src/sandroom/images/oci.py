@@ -1,16 +1,15 @@
-"""Reads OCI's and Docker's references, manifests and configurations. No I/O."""
+"""Reads OCI's and Docker's platforms, manifests and configurations. No I/O."""
 
 import hashlib
 import platform
 import re
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from sandroom.api.errors import ImageError, InvalidRequestError
+from sandroom.api.errors import ImageError
 from sandroom.api.images import MAX_BASE_LAYERS, HealthCheck, ImageConfig, Text
-from sandroom.api.rules import normalise_host, split_authority
 
 T = TypeVar("T")
 MAX_DOCUMENT = 4 << 20
@@ -21,79 +20,45 @@ MANIFEST_TYPES = (
     "application/vnd.docker.distribution.manifest.list.v2+json",
     "application/vnd.docker.distribution.manifest.v2+json",
 )
-_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
-_NAME_TAG_DIGEST = re.compile(
-    rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?", re.ASCII
-)
+_ARCHITECTURE_ALIASES = {"x86_64": "amd64", "x86-64": "amd64", "aarch64": "arm64"}
+_BASELINE_LEVELS = {"amd64": (1,), "arm64": (8,)}  # the variant that no variant stands for
 Sha256 = Annotated[str, Meta(pattern=r"^sha256:[0-9a-f]{64}\Z")]
 
 
+def _architecture(name: str) -> str:
+    return _ARCHITECTURE_ALIASES.get(name.lower(), name.lower())
+
+
 def this_architecture() -> str:
-    return {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
+    return _architecture(platform.machine())
+
+
+def is_native(wanted: str, architecture: str) -> bool:
+    """Whether a platform, written as for Docker's --platform, is Linux on this architecture."""
+    parts = [_architecture(part) for part in wanted.split("/")]
+    return parts[:2] in (["linux"], [architecture], ["linux", architecture])
 
 
 def hex_of(digest: str) -> str:
     return digest.removeprefix("sha256:")
 
 
-class Reference(NamedTuple):
-    registry: str  # HOST[:PORT], or empty if it names none
-    repository: str
-    version: str  # a tag or a digest
-
-    def __str__(self) -> str:
-        mark = "@" if ":" in self.version else ":"
-        return f"{self.registry}/{self.repository}{mark}{self.version}".lstrip("/")
-
-
-def parse_reference(text: str) -> Reference:
-    registry, slash, rest = text.partition("/")
-    if not (slash and (re.search("[.:]", registry) or registry.lower() == "localhost")):
-        registry, rest = "", text
-    try:
-        if len(text) > 512 or not (match := _NAME_TAG_DIGEST.fullmatch(rest)):
-            raise ValueError
-        if registry:
-            host, port = split_authority(registry)
-            normalise_host(host)  # these two raise ValueError if their part is malformed
-            int(port or 0)
-    except ValueError:
-        shown = text.rpartition("@")[2] if "@" in registry else text  # never show a login
-        raise InvalidRequestError(
-            f"{shown!r:.120} is not an image reference.",
-            "Write REGISTRY/NAME[:TAG][@sha256:DIGEST], with a name in lower case and no login.",
-        ) from None
-    return Reference(registry.lower(), match[1], match[3] or match[2] or "latest")
-
-
-def full_reference(text: str, default_registry: str) -> Reference:
-    """Parses a reference. One with no registry gets `default_registry`: HOST[:PORT][/PREFIX]."""
-    reference = parse_reference(text)
-    if reference.registry:
-        return reference
-    default = default_registry.removeprefix("https://").strip("/")
-    if not default:
-        raise InvalidRequestError(
-            f"{text} names no registry.",
-            f"Write the full reference, as in registry.example.com/library/{text}, or set "
-            "SANDROOM_REGISTRY to the host that serves such names.",
-        )
-    official = "" if "/" in reference.repository else "library/"  # Docker's convention
-    reference = parse_reference(f"{default}/{official}{text}")
-    if not reference.registry:
-        raise InvalidRequestError(f"SANDROOM_REGISTRY={default} is not a host.")
-    return reference
-
-
 class Platform(Struct):
     os: str = "linux"
     architecture: str = ""
+    variant: str | None = None
 
     def __str__(self) -> str:
         return f"{self.os:.20}/{self.architecture:.20}"
 
     def runs_on(self, architecture: str) -> bool:
-        return self.os == "linux" and self.architecture in ("", architecture)
+        return self.os == "linux" and _architecture(self.architecture) in ("", architecture)
+
+    @property
+    def level(self) -> tuple[int, ...]:
+        """How new a processor it needs: (8, 2) for arm64/v8.2."""
+        numbers = tuple(map(int, re.findall("[0-9]{1,4}", (self.variant or "")[:20])))
+        return numbers or _BASELINE_LEVELS.get(_architecture(self.architecture), ())
 
 
 class Descriptor(Struct):
@@ -101,6 +66,11 @@ class Descriptor(Struct):
     size: Annotated[int, Meta(ge=0)]
     platform: Platform | None = None
     annotations: dict[str, str] | None = None
+
+    @property
+    def is_attestation(self) -> bool:
+        """BuildKit lists an image's provenance beside it, in the form of another image."""
+        return (self.annotations or {}).get("vnd.docker.reference.type") == "attestation-manifest"
 
 
 class Manifest(Struct):
@@ -173,9 +143,16 @@ def _wrong_platform(label: str, found: list[Platform], architecture: str) -> Ima
 
 
 def choose(entries: list[Descriptor], architecture: str, label: str) -> Descriptor:
-    """Returns the first entry of an index that runs on this architecture."""
-    for entry in entries:
-        if not entry.platform or entry.platform.runs_on(architecture):
+    """Returns the entry of an index that runs on the most processors of this architecture.
+
+    One that states no platform is the last choice.
+    """
+    images = [entry for entry in entries if not entry.is_attestation]
+    native = [entry for entry in images if entry.platform and entry.platform.runs_on(architecture)]
+    if native:
+        return min(native, key=lambda entry: entry.platform.level if entry.platform else ())
+    for entry in images:
+        if not entry.platform:
             return entry
     raise _wrong_platform(label, [e.platform for e in entries if e.platform], architecture)
 

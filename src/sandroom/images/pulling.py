@@ -3,35 +3,42 @@
 import asyncio
 import base64
 import hashlib
-import ipaddress
 import re
-import socket
-import urllib.request
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager
 from typing import IO, TypeVar
 
+import httpcore2
 import httpx2
 import msgspec
 
 from sandroom.api.errors import ForbiddenError, ImageError, NotFoundError, SandroomError
 from sandroom.api.operations.images import Login
-from sandroom.api.rules import WEB_PORTS
 from sandroom.api.settings import printable
-from sandroom.api.specs import Network
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images import oci
-from sandroom.images.oci import Descriptor, Manifest, Reference
-from sandroom.network.dialer import Dialer
-from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.images.connections import Connections, is_loopback
+from sandroom.images.oci import Descriptor, Manifest
+from sandroom.images.rate_limits import in_words, read_busy
+from sandroom.images.references import DOCKER_HUB, Reference
 from sandroom.network.trust import host_trust
 
 T = TypeVar("T")
-_TIMEOUT = 60
 _DOCUMENT_TIMEOUT = 120
-_MAX_REDIRECTS = 5
-_ATTEMPTS = 3
+_MAX_REDIRECTS = 10
+_ATTEMPTS = 5  # in a row that bring nothing new
+_FIRST_PAUSE = 0.5  # seconds, which double after each such attempt
+_LONGEST_PAUSE = 120  # a registry that asks for more gets no other attempt
+_HEADERS = {
+    "Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*"]),
+    "Accept-Encoding": "identity",
+    "User-Agent": "sandroom",
+}
+_BUSY_STATUSES = (408, 429, 500, 502, 503, 504)
+_BEARER = re.compile(r"(?:^|,)\s*bearer\s(.*)", re.IGNORECASE)
 _PARAMETER = re.compile(r'(\w{1,40})=(?:"([^"]*)"|([^\s,]+))')
+_MANIFEST = "its manifest"
 _RETRY_HINT = "Check the reference and the connection. Layers that have arrived are kept."
 
 
@@ -40,18 +47,45 @@ class _Token(msgspec.Struct):
     access_token: str = ""
 
 
-class _RegistryBusy(httpx2.TransportError):
-    pass
+class _RegistryBusy(Exception):
+    def __init__(self, response: httpx2.Response, what: str) -> None:
+        self.status = response.status_code
+        self.stated = read_busy(response.headers, time.time())
+        super().__init__(f"it answers {self.status} {response.reason_phrase} for {what}")
 
 
-class _RateLimited(_RegistryBusy):
-    pass
+_TRANSIENT_ERRORS = (
+    _RegistryBusy,
+    TimeoutError,
+    httpcore2.TimeoutException,
+    httpcore2.ReadError,
+    httpcore2.WriteError,
+    httpcore2.RemoteProtocolError,
+)
+_NETWORK_ERRORS = (
+    *_TRANSIENT_ERRORS,
+    httpcore2.ConnectError,
+    httpcore2.ProxyError,
+    httpcore2.LocalProtocolError,
+    httpx2.InvalidURL,
+)
 
 
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.rstrip(".") == "localhost"
+def pause_after(error: Exception, failures: int) -> float | None:
+    """Returns how long to wait after that many failures in a row, or None to give up."""
+    if failures >= _ATTEMPTS or not isinstance(error, _TRANSIENT_ERRORS):
+        return None
+    pause: float = _FIRST_PAUSE * 2 ** max(failures - 1, 0)
+    if isinstance(error, _RegistryBusy):
+        if error.stated.retry_after is not None:
+            pause = max(pause, error.stated.retry_after)
+        elif error.status == 429 and error.stated.is_spent:
+            return None
+    return pause if pause <= _LONGEST_PAUSE else None
+
+
+def _cause(error: Exception) -> str:
+    return printable(str(error) or "no answer")[:300]
 
 
 def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
@@ -63,33 +97,6 @@ def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
             f"The registry leads to {url.scheme:.10}://{url.host:.200}, which is refused.",
             "A registry that is not on loopback must stay on HTTPS, and off loopback.",
         )
-
-
-async def enforce_policy(policy: TenantPolicy, request: httpx2.Request) -> None:
-    """Checks a request's host and addresses against a tenant's policy.
-
-    It then points the request at a checked address, so that a second lookup cannot change it.
-    """
-    url, dialer = request.url, Dialer(host_trust())
-    to = Destination(url.raw_host.decode(), url.port or WEB_PORTS[url.scheme])
-    policy.check_rule(f"GET {to}")
-    has_proxy = bool(urllib.request.getproxies_environment().keys() & {"https", "all"})
-    try:
-        addresses = await dialer.resolve(to.host)
-        for address in addresses:
-            Policy(Network(allow=policy.allow).rules()).check_address(to, address, dialer.is_own)
-    except Refusal:
-        raise ForbiddenError(
-            f"This tenant may not pull from {to}, which is not at a public address.",
-            "Ask the operator, or import the image from an archive.",
-        ) from None
-    except socket.gaierror as error:
-        if not has_proxy:  # behind one, outside names often do not resolve
-            raise httpx2.ConnectError(str(error)) from None
-    if not has_proxy:
-        request.url = url.copy_with(host=str(min(addresses, key=lambda found: found.version)))
-        request.extensions["sni_hostname"] = to.host
-        request.headers["Connection"] = "close"  # or another name could get this connection
 
 
 async def _read(response: httpx2.Response) -> bytes:
@@ -107,13 +114,15 @@ class Registry:
 
     def __init__(
         self,
-        client: httpx2.AsyncClient,
+        connections: Connections,
         reference: Reference,
         login: Login | None,
-        policy: TenantPolicy | None,
+        say: Callable[[str], None],
+        is_mirror: bool,
     ) -> None:
-        self._policy = policy
-        self._client = client
+        self._connections = connections
+        self._say = say
+        self._is_mirror = is_mirror
         self._reference = reference
         self._root = httpx2.URL(f"https://{reference.registry}/v2/")
         self._authorization = ""
@@ -124,29 +133,34 @@ class Registry:
             self._basic = f"Basic {base64.b64encode(pair).decode()}"
 
     async def _send(
-        self, url: httpx2.URL, authorization: str, form: dict[str, str] | None = None
-    ) -> tuple[httpx2.Response, bool]:
-        """Sends a GET, or posts a form, and follows redirects.
+        self,
+        method: str,
+        url: httpx2.URL,
+        authorization: str,
+        *,
+        form: dict[str, str] | None = None,
+        start: int = 0,
+    ) -> tuple[httpx2.Response, str]:
+        """Sends a request for the bytes from `start` on, and follows redirects.
 
-        Also returns whether they left the first origin. Neither `authorization` nor `form` is ever
-        sent to another origin.
+        Also returns the host that answered, if they left the first origin. Neither `authorization`
+        nor `form` is ever sent to another origin.
         """
         origin = (url.scheme, url.host, url.port)
         for _ in range(_MAX_REDIRECTS + 1):
             check_route(self._root, url)
-            headers = {"Accept": ", ".join([*oci.MANIFEST_TYPES, "*/*"]), "User-Agent": "sandroom"}
             has_left = (url.scheme, url.host, url.port) != origin
             if has_left:  # for good, so that the other origin cannot choose where they go
                 authorization, form = "", None
+            headers = dict(_HEADERS)
             if authorization:
                 headers["Authorization"] = authorization
-            request = httpx2.Request("POST" if form else "GET", url, headers=headers, data=form)
-            request.extensions["timeout"] = httpx2.Timeout(_TIMEOUT).as_dict()
-            if self._policy and not self._policy.host_access:
-                await enforce_policy(self._policy, request)
-            response = await self._client.send(request, stream=True)
+            if start:
+                headers["Range"] = f"bytes={start}-"
+            request = httpx2.Request("POST" if form else method, url, headers=headers, data=form)
+            response = await self._connections.send(request)
             if not response.has_redirect_location:
-                return response, has_left
+                return response, url.host if has_left else ""
             await response.aclose()
             url = url.join(response.headers["Location"])
         raise ImageError(f"{self._reference.registry} redirects without end.", _RETRY_HINT)
@@ -156,30 +170,57 @@ class Registry:
         vars(error)["refused"] = str(self._reference)
         return error
 
+    @property
+    def _docker_login(self) -> str:
+        registry = self._reference.registry
+        return "`docker login`" if registry == DOCKER_HUB else f"`docker login {registry}`"
+
     def _access_denied(self) -> SandroomError:
         cause = "this login may not pull it" if self._login else "needs a login"
         hint = (
-            f"Check the name. Log in to {self._reference.registry} with `docker login`, or pass "
-            "username= and password= (or --username)."
+            f"Check the name. Log in with {self._docker_login}, or pass username= and password= "
+            "(or --username)."
         )
         return self._refusal(ForbiddenError(f"{self._reference} does not exist, or {cause}.", hint))
 
+    def _failure(self, error: Exception) -> SandroomError:
+        message = f"{self._reference} cannot be pulled: {_cause(error)}."
+        if not isinstance(error, _RegistryBusy):
+            return ImageError(message, _RETRY_HINT)
+        wait = error.stated.retry_after
+        when = f" It says to try again in {in_words(wait)}." if wait else ""
+        if error.status != 429:
+            return ImageError(message + when, _RETRY_HINT)
+        is_hub = self._reference.registry == DOCKER_HUB
+        limit = f"{'Docker Hub' if is_hub else 'The registry'}'s pull limit"
+        limit += f" of {error.stated.limit}" if error.stated.limit else ""
+        whose = "this login" if self._login else "pulls with no login"
+        account = "an account with a higher limit" if self._login else "an account"
+        hint = f"Wait, or log in to {account} with {self._docker_login}."
+        hint += " SANDROOM_REGISTRY_MIRRORS can name a mirror." if is_hub else ""
+        return self._refusal(ImageError(f"{message} {limit} is reached for {whose}.{when}", hint))
+
     async def _log_in(self, challenge: str) -> None:
         """Answers a WWW-Authenticate challenge, with the login or with a token got for it."""
-        scheme, _, rest = challenge[:4096].partition(" ")
-        asked = {name.lower(): quoted or bare for name, quoted, bare in _PARAMETER.findall(rest)}
-        if scheme.lower() != "bearer" or "realm" not in asked:
+        bearer = _BEARER.search(challenge[:4096])
+        parameters = _PARAMETER.findall(bearer[1] if bearer else "")
+        # Reversed, so that a later challenge in the header does not replace this one's values.
+        asked = {name.lower(): quoted or bare for name, quoted, bare in reversed(parameters)}
+        if "realm" not in asked:
             self._authorization = self._basic
             return
-        query = {"scope": f"repository:{self._reference.repository}:pull"}
-        if "service" in asked:
-            query["service"] = asked["service"]
+        # A registry that rewrites paths knows the repository by another name, and asks for that.
+        stated = [scope for scope in asked.get("scope", "").split() if scope.endswith(":pull")]
+        scopes = list(dict.fromkeys([f"repository:{self._reference.repository}:pull", *stated]))
+        query = {"service": asked["service"]} if "service" in asked else {}
         realm = httpx2.URL(asked["realm"])
         if refresh_token := self._login and self._login.identity_token:
-            grant = {"grant_type": "refresh_token", "refresh_token": refresh_token}
-            response, _ = await self._send(realm, "", query | grant | {"client_id": "sandroom"})
+            query |= {"grant_type": "refresh_token", "refresh_token": refresh_token}
+            query |= {"scope": " ".join(scopes), "client_id": "sandroom"}
+            response, _ = await self._send("GET", realm, "", form=query)
         else:
-            response, _ = await self._send(realm.copy_merge_params(query), self._basic)
+            url = realm.copy_merge_params({**query, "scope": scopes})
+            response, _ = await self._send("GET", url, self._basic)
         try:
             if refresh_token and response.status_code == 400:  # OAuth 2's answer to a bad token
                 raise self._access_denied()
@@ -192,78 +233,94 @@ class Registry:
             raise self._access_denied()
         self._authorization = f"Bearer {token}"
 
-    def _check_status(self, response: httpx2.Response, what: str) -> None:
+    def _check_status(self, response: httpx2.Response, what: str, other_host: str = "") -> None:
         status = response.status_code
-        if status in (401, 403):
+        if status in (401, 403) and not other_host:  # which no login would reach
             raise self._access_denied()
-        if status == 404 and what == "its manifest":
+        if status == 404 and what == _MANIFEST:
             # Some registries hide a private image in this way.
             message = f"There is no image {self._reference}."
             raise self._refusal(NotFoundError(message, "Check its name and tag."))
-        if status in (429, 500, 502, 503, 504):
-            kind = _RateLimited if status == 429 else _RegistryBusy
-            raise kind(f"it answers {status} {response.reason_phrase:.40} for {what}")
+        if status in _BUSY_STATUSES:
+            raise _RegistryBusy(response, what)
         if status != 200:
-            raise ImageError(
-                f"{self._reference}: the registry answers {status} for {what}.", _RETRY_HINT
-            )
+            who = other_host[:200] or "the registry"
+            raise ImageError(f"{self._reference}: {who} answers {status} for {what}.", _RETRY_HINT)
 
     @asynccontextmanager
-    async def _get(self, path: str, what: str) -> AsyncIterator[httpx2.Response]:
+    async def _request(
+        self, method: str, path: str, start: int = 0
+    ) -> AsyncIterator[tuple[httpx2.Response, str]]:
+        """Gives what `_send` does, after logging in if the registry asks for that."""
         url = self._root.join(f"{self._reference.repository}/{path}")
-        response, has_left = await self._send(url, self._authorization)
+        response, other_host = await self._send(method, url, self._authorization, start=start)
         # A token can expire. A challenge from where a redirect led is not the registry's.
-        if response.status_code == 401 and not has_left:
+        if response.status_code == 401 and not other_host:
             await response.aclose()
             await self._log_in(response.headers.get("WWW-Authenticate", ""))
-            response, _ = await self._send(url, self._authorization)
-        try:
-            self._check_status(response, what)
-            yield response
-        finally:
-            await response.aclose()
+            response, other_host = await self._send(method, url, self._authorization, start=start)
+        async with aclosing(response):
+            yield response, other_host
 
-    async def _with_retries(self, work: Callable[[], Awaitable[T]]) -> T:
-        for attempt in range(1, _ATTEMPTS + 1):
+    async def _with_retries(
+        self, work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0
+    ) -> T:
+        """An attempt that gets further than any before it does not count as a failure."""
+        failures = furthest = 0
+        while True:
             try:
                 return await work()
-            except (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError) as error:
-                is_transient = isinstance(
-                    error, _RegistryBusy | httpx2.ReadError | httpx2.RemoteProtocolError
-                )
-                if attempt == _ATTEMPTS or not is_transient:
-                    cause = printable(str(error) or "no answer")[:300]
-                    failed = ImageError(
-                        f"{self._reference} cannot be pulled: {cause}.", _RETRY_HINT
-                    )
-                    if isinstance(error, _RateLimited):  # a login often has a higher limit
-                        self._refusal(failed)
-                    raise failed from None
-            await asyncio.sleep(attempt / 4)
-        raise AssertionError
+            except _NETWORK_ERRORS as error:
+                failures = 0 if progress() > furthest else failures + 1
+                furthest = max(furthest, progress())
+                pause = pause_after(error, failures)
+                if pause is None or (self._is_mirror and failures):  # the next source is quicker
+                    raise self._failure(error) from None
+                self._say(f"  {_cause(error)}; trying again in {in_words(pause)}")
+            await asyncio.sleep(pause)
 
     async def choose_scheme(self) -> None:
         """Switches to plain HTTP for a registry on loopback that does not speak TLS."""
         if is_loopback(self._root.host):
             try:
-                response, _ = await self._send(self._root, "")
+                response, _ = await self._send("GET", self._root, "")
                 await response.aclose()
-            except httpx2.HTTPError as error:
+            except _NETWORK_ERRORS as error:
                 if "CERTIFICATE_VERIFY_FAILED" not in str(error):
                     self._root = self._root.copy_with(scheme="http", port=self._root.port)
 
     async def document(self, path: str, what: str) -> bytes:
         async def fetch() -> bytes:
-            async with self._get(path, what) as response:
+            async with self._request("GET", path) as (response, other_host):
+                self._check_status(response, what, other_host)
                 return await _read(response)
 
         return await self._with_retries(fetch)
 
-    async def manifest(self) -> Manifest:
+    async def resolve(self) -> str:
+        """Returns the digest that the reference stands for, or its tag if the registry gives none.
+
+        It asks with HEAD, which Docker Hub does not count against the pull limit.
+        """
+        version = self._reference.version
+
+        async def ask() -> str:
+            async with self._request("HEAD", f"manifests/{version}") as (response, other_host):
+                await _read(response)  # to its end, so that the connection can be used again
+                if response.status_code in (400, 405, 501):  # it knows only GET
+                    return ""
+                self._check_status(response, _MANIFEST, other_host)
+                return str(response.headers.get("Docker-Content-Digest", ""))
+
+        digest = await self._with_retries(ask)
+        is_usable = re.fullmatch("sha256:[0-9a-f]{64}", digest) and not self._reference.is_pinned
+        return digest if is_usable else version
+
+    async def manifest(self, version: str) -> Manifest:
         """Returns the manifest for this machine's platform, following indexes."""
-        label, version = str(self._reference), self._reference.version
+        label = str(self._reference)
         for _ in range(oci.MAX_NESTING):
-            data = await self.document(f"manifests/{version}", "its manifest")
+            data = await self.document(f"manifests/{version}", _MANIFEST)
             digest = version if ":" in version else None
             found = oci.decode(data, Manifest, f"The manifest of {label}", digest)
             if found.manifests is None:
@@ -272,33 +329,55 @@ class Registry:
         raise ImageError(f"The indexes of {label} nest too deeply.")
 
     async def download(self, layer: Descriptor, file: IO[bytes]) -> None:
-        name = f"layer {oci.hex_of(layer.digest):.12}"
+        """Writes a layer to an empty file. A download that breaks goes on from where it stopped."""
+        name, digest = f"layer {oci.hex_of(layer.digest):.12}", hashlib.sha256()
+
+        def is_whole() -> bool:
+            return digest.hexdigest() == oci.hex_of(layer.digest)
 
         async def fetch() -> None:
-            digest = hashlib.sha256()
-            file.seek(0)
-            file.truncate()
-            async with self._get(f"blobs/{layer.digest}", name) as response:
+            nonlocal digest
+            if (start := file.tell()) and is_whole():  # it broke after the last byte
+                return
+            async with self._request("GET", f"blobs/{layer.digest}", start) as answer:
+                response, other_host = answer
+                is_ranged = start and response.status_code in (206, 416)
+                if not is_ranged:
+                    self._check_status(response, name, other_host)
+                if not response.headers.get("Content-Range", "").startswith(f"bytes {start}-"):
+                    digest = hashlib.sha256()
+                    file.seek(0)
+                    file.truncate()
+                    if is_ranged:
+                        raise httpcore2.RemoteProtocolError(f"it cannot resume {name}")
                 async for chunk in response.aiter_raw():
                     digest.update(chunk)
                     if file.tell() + len(chunk) > layer.size:
-                        break
+                        return
                     file.write(chunk)
-            if digest.hexdigest() != oci.hex_of(layer.digest):
-                raise ImageError(
-                    f"The {name} of {self._reference} is damaged: its hash does not match."
-                )
+            if file.tell() < layer.size and not is_whole():
+                raise httpcore2.RemoteProtocolError(f"its {name} ends early")
 
-        await self._with_retries(fetch)
+        await self._with_retries(fetch, file.tell)
+        if not is_whole():
+            raise ImageError(
+                f"The {name} of {self._reference} is damaged: its hash does not match."
+            )
 
 
 @asynccontextmanager
 async def connect(
-    reference: Reference, login: Login | None, policy: TenantPolicy | None
+    reference: Reference,
+    login: Login | None,
+    policy: TenantPolicy | None,
+    say: Callable[[str], None],
+    *,
+    is_mirror: bool,
 ) -> AsyncIterator[Registry]:
-    context = await asyncio.to_thread(lambda: host_trust().context)
-    uses_proxy = not is_loopback(httpx2.URL(f"https://{reference.registry}").host)
-    async with httpx2.AsyncClient(verify=context, trust_env=uses_proxy) as client:
-        registry = Registry(client, reference, login, policy)
+    """A mirror never gets the login, which is the registry's own."""
+    trust = await asyncio.to_thread(host_trust)
+    await asyncio.to_thread(lambda: trust.context)  # the first use reads files
+    async with aclosing(Connections(trust, policy)) as connections:
+        registry = Registry(connections, reference, None if is_mirror else login, say, is_mirror)
         await registry.choose_scheme()
         yield registry

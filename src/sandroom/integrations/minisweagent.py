@@ -67,24 +67,20 @@ class _RunArguments(argparse.ArgumentParser):
         )
 
 
-def _instance_image() -> tuple[str, str] | None:
-    """Gives the image of the SWE-bench instance that is starting, and its name in a registry.
+def _instance_image() -> str | None:
+    """Gives the image of the SWE-bench instance that is starting.
 
     The runner works that name out for every environment, but passes it only to four built-in ones.
     It has no hook, so the name is read from its frame.
     """
     for frame, _ in traceback.walk_stack(None):
         if frame.f_code.co_name == "get_sb_environment":
-            name, instance = frame.f_locals.get("image_name"), frame.f_locals.get("instance")
-            if not (name and instance):
+            if not (name := frame.f_locals.get("image_name")):
                 raise InvalidRequestError(
                     "The SWE-bench runner names no image for this instance.",
                     "Give the instance an image_name, and use mini-swe-agent 2.4.",
                 )
-            # A name that the runner made up begins with Docker's alias for its default registry.
-            # No API is served there, so it is left out, and SANDROOM_REGISTRY takes its place.
-            is_stated = name in (instance.get("image_name"), instance.get("docker_image"))
-            return name, name if is_stated else name.partition("/")[2]
+            return str(name)
     return None
 
 
@@ -121,10 +117,10 @@ class RoomEnvironment:
         flags = _RunArguments().parse_args(config.run_args)
         self._user: str | None = flags.user
         options = _room_options(config, flags)
-        name, reference = _instance_image() or (config.image or options.get("image"), None)
+        name = _instance_image() or config.image or options.get("image")
         entrypoint: tuple[str, ...] = ()
         if isinstance(name, str):
-            image = stored_or_pulled(name, reference).build(client=options.get("client"))
+            image = stored_or_pulled(name).build(client=options.get("client"))
             config.image, options["image"] = name, image.id
             entrypoint = () if options.get("entrypoint") else image.config.entrypoint
         elif "cwd" not in config.model_fields_set:

@@ -94,21 +94,28 @@ class Dialer:
 
     async def _route(self, policy: Policy, to: Destination, tunnel: bool) -> Route:
         if to.host == HOST_LOOPBACK:
-            return Route(await self._connect_to_first(_LOOPBACK, to.port), None)
-        proxy = self._proxy_for(to, tunnel)
+            return Route(await self.connect_to_first(_LOOPBACK, to.port), None)
+        proxy = self.proxy_for(to, tunnel)
+        addresses = await self.checked_addresses(policy, to, has_proxy=bool(proxy))
+        if proxy:
+            return await self._through_proxy(proxy, to, tunnel)
+        return Route(await self.connect_to_first(addresses, to.port), None)
+
+    async def checked_addresses(
+        self, policy: Policy, to: Destination, *, has_proxy: bool
+    ) -> list[Address]:
+        """Looks a name up, and raises Refusal unless the policy allows all of its addresses."""
         try:
             addresses = without_dns64(await self.resolve(to.host))
         except socket.gaierror:
-            if not proxy:
+            if not has_proxy:
                 raise
             addresses = []  # behind a proxy, outside names often do not resolve
         for address in addresses:
             policy.check_address(to, address, self.is_own)
-        if proxy:
-            return await self._through_proxy(proxy, to, tunnel)
-        return Route(await self._connect_to_first(addresses, to.port), None)
+        return addresses
 
-    async def _connect_to_first(self, addresses: list[Address], port: int) -> AsyncSocket:
+    async def connect_to_first(self, addresses: list[Address], port: int) -> AsyncSocket:
         """Races the addresses, as in Happy Eyeballs, so that a dead one costs only a moment."""
         if len(addresses) == 1:
             return await self.connect(addresses[0], port)
@@ -133,7 +140,7 @@ class Dialer:
                 attempt.cancel()
                 attempt.add_done_callback(_close_loser)
 
-    def _proxy_for(self, to: Destination, tunnel: bool) -> str | None:
+    def proxy_for(self, to: Destination, tunnel: bool) -> str | None:
         bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
         if to.is_host_loopback or bypass(str(to), self._proxies):
             return None
@@ -147,7 +154,7 @@ class Dialer:
         if url.username:
             login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
             headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login)))
-        sock = await self._connect_to_first(await self.resolve(url.hostname), url.port or 80)
+        sock = await self.connect_to_first(await self.resolve(url.hostname), url.port or 80)
         if not tunnel:
             return Route(sock, headers)
         with _closing_on_error(sock):

@@ -70,12 +70,15 @@ class PullImage(Operation[ImageInfo], frozen=True, kw_only=True):
     """Get an image from an OCI registry, unless that reference was pulled before.
 
     If the registry refuses, and a login might help, the error's `refused` is the full reference.
+    `fallback` says that the name was first looked for among the stored images. It is then not
+    pulled from Docker Hub if it looks like a misspelling of one that was built here.
     """
 
     scope, route = "images", "POST /api/images/pull"
     reference: str
     login: Login | None = None
     refresh: bool = False
+    fallback: bool = False
 
 
 class ImportImage(Operation[Built], frozen=True, kw_only=True):

@@ -78,15 +78,22 @@ def _trees_of_no_other(tenant: str, index: Index) -> Iterator[str]:
             yield tree
 
 
+def _by_name(catalog: Catalog, tenant: str, name: str) -> Record | None:
+    """As in Docker, `python` and `docker.io/library/python` are one name."""
+    if record := _BUILT_IN.get(name) or catalog.images.get(tenant, image_name(name)):
+        return record
+    from sandroom.images.references import other_spellings
+
+    records = (catalog.images.get(tenant, image_name(other)) for other in other_spellings(name))
+    return next(filter(None, records), None)
+
+
 def find_image(catalog: Catalog, tenant: str, name: str) -> Record:
     """Finds an image by name or id.
 
     This is the one place where ownership is checked: another tenant's image does not exist.
     """
-    if is_image_id(name):
-        record = _by_id(catalog, tenant, name)
-    else:
-        record = _BUILT_IN.get(name) or catalog.images.get(tenant, image_name(name))
+    record = (_by_id if is_image_id(name) else _by_name)(catalog, tenant, name)
     if not record:
         raise NotFoundError(
             f"There is no image {name!r:.80}.",
@@ -233,12 +240,13 @@ class Images:
         if name in _BUILT_IN:
             raise ConflictError(f"The image {name} is built in.", "See `sandroom image ls`.")
         try:
-            contents = find_image(self._catalog, tenant, name).contents
+            found = find_image(self._catalog, tenant, name)
         except ValueError:  # it is damaged
             self._catalog.images.remove(tenant, image_name(name))
             return
+        contents = found.contents
         names = {r.name for r in _named(self._catalog, tenant) if r.contents == contents}
-        to_remove = names if is_image_id(name) else {image_name(name)}
+        to_remove = names if is_image_id(name) else {found.name}
         for each in to_remove:
             self._catalog.images.remove(tenant, each)
         if names <= to_remove:

@@ -1,7 +1,6 @@
 """Finds, pulls or builds the images of a project's services, side by side."""
 
 from collections.abc import Callable, Coroutine, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from msgspec.structs import replace
 from sandroom.api.compose import Project, Service
 from sandroom.api.errors import (
     InvalidRequestError,
-    NotFoundError,
     UnsupportedError,
     naming,
     suggestion,
@@ -20,6 +18,7 @@ from sandroom.api.images import HOST, ImageInfo, image_name
 from sandroom.api.operations.images import GetImage
 from sandroom.api.specs import Network
 from sandroom.api.threads import run_in_own_loop, run_together
+from sandroom.images.oci import is_native
 from sandroom.sdk.image.recipe import Image
 from sandroom.sdk.image.session import BuildSession
 from sandroom.sdk.transport.link import Link
@@ -65,21 +64,14 @@ class ServiceImages:
             return await image_from_build(service.build, self._network)._make(session)
         if service.pull_policy == "never":
             return await link.call(GetImage(image=service.image))
-        if not pulls_anew:
-            with suppress(NotFoundError):  # as in Docker, a stored image comes first
-                return await link.call(GetImage(image=service.image))
-        return await Image.from_registry(service.image)._make(session)
+        return await (session.pull if pulls_anew else session.find)(service.image)
 
     async def _image_of(self, name: str, service: Service, link: Link) -> str:
         with naming(f"Service {name}"):
             if isinstance(given := self._given.get(name), Image):
                 return await given._build_for(link, self._wall)
             image = await self._make(link, service)
-            if service.platform and service.platform.split("/")[:2] not in (
-                ["linux"],
-                [image.architecture],
-                ["linux", image.architecture],
-            ):
+            if service.platform and not is_native(service.platform, image.architecture):
                 raise UnsupportedError(
                     f"It is for {service.platform:.80}, and rooms are linux/{image.architecture}.",
                     "Run it on such a machine, or leave `platform` out.",

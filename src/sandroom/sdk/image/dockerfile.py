@@ -5,7 +5,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,15 @@ import msgspec
 from msgspec.structs import replace
 
 from sandroom.api import images as model
-from sandroom.api.errors import InvalidRequestError, NotFoundError, suggestion
+from sandroom.api.errors import InvalidRequestError, naming, suggestion
 from sandroom.api.images import AnyStep, ImageInfo
-from sandroom.api.operations.images import GetImage
 from sandroom.api.specs import WORKSPACE, Network
 from sandroom.images.dockerfile import syntax, words
 from sandroom.images.dockerfile.context import Context
 from sandroom.images.dockerfile.healthcheck import parse_healthcheck
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
+from sandroom.images.oci import is_native
 from sandroom.images.signals import signal_number
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image import files
@@ -131,7 +131,7 @@ class Build:
         return (await self._stage(session, self._names.index(target.lower())))[0]
 
     async def find(
-        self, session: BuildSession, name: str, before: int
+        self, session: BuildSession, name: str, before: int, instruction: Instruction
     ) -> tuple[ImageInfo, dict[str, str]]:
         """Resolves a name in FROM or COPY --from to an image, and the ARG values that it passes on.
 
@@ -145,15 +145,11 @@ class Build:
             return await self._stage(session, int(name))
         if name.lower() in self._names[:before]:
             return await self._stage(session, self._names.index(name.lower()))
+        if instruction.name != "from" and name.lower() in self._names[before + 1 :]:
+            raise Malformed(f"the stage {name:.80} comes after this one", "Move it up.")
         if name not in self._external_images:
-            with suppress(NotFoundError):
-                self._external_images[name] = await session.link.call(GetImage(image=name))
-        if name not in self._external_images:
-            try:
-                self._external_images[name] = await session.pull(name)
-            except InvalidRequestError as error:
-                cause = f"no earlier stage or stored image is called that, and {error.message[:-1]}"
-                raise Malformed(cause, error.hint) from None
+            with naming(f"{self.file.name}, line {instruction.line}"):
+                self._external_images[name] = await session.find(name)
         return self._external_images[name], {}
 
     async def _stage(self, session: BuildSession, number: int) -> tuple[ImageInfo, dict[str, str]]:
@@ -166,10 +162,10 @@ class Build:
                 raise Malformed(f"over {_MAX_STAGE_DEPTH} stages depend on one another")
             native = self.globals["TARGETPLATFORM"]
             wanted = words.expand(from_line.flags.get("platform", native), self.globals)
-            if wanted.lower().split("/")[:2] != native.split("/"):
+            if not is_native(wanted, native.partition("/")[2]):
                 raise Malformed(f"rooms here are {native}, not {wanted:.40}", "Drop --platform.")
             name = words.expand(from_line.text.split()[0], self.globals, self.file.escape)
-            base, inherited = await self.find(session, name, number)
+            base, inherited = await self.find(session, name, number, from_line)
             if triggers := base.config.on_build:
                 cause = f"{name:.80} has ONBUILD {triggers[0]:.80}, and ONBUILD is not supported"
                 raise Malformed(cause, "Start from its own base, and write those steps here.")
@@ -304,7 +300,9 @@ class _Stage:
             "mode": int(flags["chmod"], 8) if "chmod" in flags else None,
         }
         if "from" in flags:
-            image, _ = await self._build.find(self._session, flags["from"], self._number)
+            image, _ = await self._build.find(
+                self._session, flags["from"], self._number, instruction
+            )
             paths = tuple(self._path(instruction, source) for source in sources)
             return model.CopyFrom(image=image.id, sources=paths, **placement)
         blob, is_folder = await self._session.link.offload(self._pack_sources, instruction, sources)

@@ -18,13 +18,12 @@ from msgspec import Struct
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations.images import Login
 from sandroom.api.settings import Settings
-from sandroom.images.oci import full_reference, parse_reference
+from sandroom.images.references import DOCKER_HUB, HUB_ALIASES, full_reference, parse_reference
 
 HELPER_TIMEOUT = 60  # a helper may ask for a passphrase
 _HELPER_HAS_NONE = b"credentials not found in native keychain"
 _TOKEN_USER = "<token>"  # with this user name, a helper's secret is an identity token
-# Docker Hub serves images from registry-1.DOMAIN, and its login is kept under index.DOMAIN.
-_HUB_API, _HUB_INDEX = "registry-1.", "index."
+_HUB_KEY = "https://index.docker.io/v1/"  # what `docker login` keeps Docker Hub's login under
 # The helpers that are running, by process, program and key.
 _running: dict[tuple[int, str, str], Future[Login | None]] = {}
 
@@ -75,6 +74,8 @@ def _host_of(key: str) -> str:
 
 def _key_for(hosts: list[str], keys: list[str]) -> str | None:
     """Picks the key of the first host that has one. The host itself wins over a URL of it."""
+    if DOCKER_HUB in hosts and _HUB_KEY in keys:  # Docker keeps other tokens at URLs under it
+        return _HUB_KEY
     for host in hosts:
         matching = [key for key in keys if _host_of(key) == host]
         if matching:
@@ -149,16 +150,15 @@ def _hosts_for(asked: str, refused: str) -> list[str]:
     For a name with no registry, it is the engine that says where it went. A server could name any
     registry to get its login, so it is believed only for the caller's own default, or Docker Hub.
     """
-    registry = parse_reference(refused).registry
+    registry, wanted = parse_reference(refused).registry, parse_reference(asked)
+    if registry == DOCKER_HUB:
+        may_be_hub = wanted.uses_default_registry or wanted.registry == DOCKER_HUB
+        return [DOCKER_HUB, *HUB_ALIASES] if may_be_hub else []
     try:
         callers_choice = full_reference(asked, Settings.from_environment().registry).registry
-    except InvalidRequestError:  # the caller has no default registry
-        callers_choice = ""
-    domain = registry.removeprefix(_HUB_API)
-    hub = [registry, _HUB_INDEX + domain] if domain != registry else []
-    if registry == callers_choice:
-        return [*hub, domain]
-    return [] if parse_reference(asked).registry else hub
+    except InvalidRequestError:  # the caller's own default is not a host
+        return []
+    return [registry] if registry == callers_choice else []
 
 
 def find_login(asked: str, refused: str) -> Login | None:
@@ -173,7 +173,7 @@ def find_login(asked: str, refused: str) -> Login | None:
     auths, helpers = file.auths or {}, file.cred_helpers or {}
     auth_key, helper_key = _key_for(hosts, list(auths)), _key_for(hosts, list(helpers))
     if helper := (helpers[helper_key] if helper_key else file.creds_store):
-        usual_key = f"https://{hosts[1]}/v1/" if len(hosts) > 1 else hosts[0]
+        usual_key = _HUB_KEY if DOCKER_HUB in hosts else hosts[0]
         if login := _ask_helper(helper, helper_key or auth_key or usual_key):
             return login
     if auth_key and (entry := auths[auth_key]):

@@ -14,7 +14,7 @@ from sandroom.api.images import AnyStep, ImageInfo
 from sandroom.api.limits import Limits
 from sandroom.api.operations import images as ops
 from sandroom.api.specs import Network, checked, path_text
-from sandroom.images.oci import parse_reference
+from sandroom.images.references import parse_reference
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
 from sandroom.sdk.image.session import BuildSession
 from sandroom.sdk.transport.link import Link, finish
@@ -80,7 +80,7 @@ class Image:
     def from_registry(
         cls, reference: str, *, username: str | None = None, password: str | None = None
     ) -> Self:
-        """Starts from an image in a registry.
+        """Starts from an image in a registry, which by default is Docker Hub.
 
         A tag is looked up once, and again only by `build(rebuild=True)`.
         """

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AsyncExitStack
 
-from sandroom.api.errors import ConflictError, ImageError, SandroomError
-from sandroom.api.images import HOST, AnyStep, ImageInfo
+from sandroom.api.errors import ConflictError, ImageError, NotFoundError, SandroomError, naming
+from sandroom.api.images import HOST, AnyStep, ImageInfo, is_image_id
 from sandroom.api.limits import Limits
 from sandroom.api.operations import images as ops
 from sandroom.api.settings import Settings
@@ -73,12 +73,26 @@ class BuildSession:
             )
         )
 
-    async def pull(self, reference: str, login: ops.Login | None = None) -> ImageInfo:
+    async def find(self, name: str) -> ImageInfo:
+        """Gives the stored image of that name, or else pulls it, as Docker does."""
+        try:
+            return await self.link.call(ops.GetImage(image=name))
+        except NotFoundError:
+            if is_image_id(name):
+                raise
+        with naming("No stored image has that name"):
+            return await self.pull(name, fallback=True)
+
+    async def pull(
+        self, reference: str, login: ops.Login | None = None, *, fallback: bool = False
+    ) -> ImageInfo:
         """Without `login`, Docker's is looked for, but only once the registry has refused.
 
         So a public or cached image runs no credential helper, and sends a server no secret.
         """
-        op = ops.PullImage(reference=reference, login=login, refresh=self._rebuild)
+        op = ops.PullImage(
+            reference=reference, login=login, refresh=self._rebuild, fallback=fallback
+        )
         try:
             return await self.link.call(op, show_progress)
         except SandroomError as error:

@@ -7,20 +7,22 @@ import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
-from typing import IO
+from functools import partial
+from typing import IO, TYPE_CHECKING
 
 import zstandard
 
 from sandroom.api.audit import Audit
 from sandroom.api.capture import Emit
-from sandroom.api.errors import ImageError, NotFoundError
+from sandroom.api.errors import ForbiddenError, ImageError, NotFoundError
 from sandroom.api.images import Contents, ImageInfo
 from sandroom.api.operations.images import Built, ImportImage, PullImage
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
-from sandroom.images import oci
+from sandroom.images import oci, references
+from sandroom.images.references import Reference
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.images import Images
 from sandroom.rooms.snapshots.layers import Layers
@@ -30,10 +32,19 @@ from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds.progress import say
 
+if TYPE_CHECKING:
+    from sandroom.images.pulling import Registry
+
 _CHUNK = 1 << 20
 _MAX_PARALLEL_LAYERS = 3
 _LAYER_CACHE_SECONDS = 86400
 Fetch = Callable[[int], Awaitable[IO[bytes]]]  # a layer's number, to its compressed form
+_PULL_FAILURES = (ImageError, NotFoundError, ForbiddenError)
+
+
+def _key(reference: Reference) -> str:
+    """What a pull's result is cached under."""
+    return f"pull {reference}"
 
 
 def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
@@ -166,13 +177,33 @@ class Importer:
                 return Built(image=await self._unpack(owner, contents, emit))
 
     async def _download(
-        self,
-        tenant: str,
-        policy: TenantPolicy | None,
-        reference: oci.Reference,
-        op: PullImage,
-        emit: Emit | None,
+        self, tenant: str, registry: "Registry", reference: Reference, emit: Emit | None
     ) -> Contents:
+        manifest, label = await registry.manifest(reference.version), str(reference)
+        digest, layers = oci.config_of(manifest, label).digest, manifest.layers or []
+        data = await registry.document(f"blobs/{digest}", "its configuration")
+        config, blobs = oci.read_config(data, digest, len(layers), oci.this_architecture(), label)
+        if sum(layer.size for layer in layers) > self._blob_store.max_size:
+            raise self._too_large()
+
+        async def fetch(number: int) -> IO[bytes]:
+            say(emit, f"  layer {number + 1} of {len(layers)}, {format_size(layers[number].size)}")
+            file = tempfile.TemporaryFile(dir=self._blob_store.scratch)  # noqa: SIM115
+            try:
+                await registry.download(layers[number], file)
+            except BaseException:
+                with suppress(OSError):
+                    file.close()
+                raise
+            return file
+
+        await self._store(tenant, await self._missing_layers(tenant, blobs), fetch)
+        return Contents(base=tuple(blobs), config=config)
+
+    async def _fetch(
+        self, owner: Tenant, reference: Reference, op: PullImage, emit: Emit | None
+    ) -> tuple[Contents, Reference]:
+        """Tries each mirror, and then the registry. Also returns the reference by its digest."""
         if self._settings.offline:
             raise ImageError(
                 f"SANDROOM_OFFLINE forbids pulling {reference}.",
@@ -180,47 +211,59 @@ class Importer:
             )
         from sandroom.images import pulling
 
-        audit = Audit(self._run_store.journal.append, tenant, "")
-        audit.record("image.pull", reference=str(reference))
-        say(emit, f"pulling {reference}")
-        async with pulling.connect(reference, op.login, policy) as registry:
-            manifest, label = await registry.manifest(), str(reference)
-            digest, layers = oci.config_of(manifest, label).digest, manifest.layers or []
-            data = await registry.document(f"blobs/{digest}", "its configuration")
-            config, blobs = oci.read_config(
-                data, digest, len(layers), oci.this_architecture(), label
+        audit, show = Audit(self._run_store.journal.append, owner.name, ""), partial(say, emit)
+
+        async def fetch_from(source: Reference, *, is_mirror: bool) -> tuple[Contents, Reference]:
+            audit.record("image.pull", reference=str(source))
+            show(f"pulling {source}")
+            connecting = pulling.connect(source, op.login, owner.policy, show, is_mirror=is_mirror)
+            async with connecting as registry:
+                found = reference._replace(version=await registry.resolve())
+                if found.is_pinned and (record := self._images.cached(owner.name, _key(found))):
+                    return record.contents, found
+                return await self._download(owner.name, registry, found, emit), found
+
+        failures = []
+        for mirror in references.at_mirrors(reference, self._settings.registry_mirrors):
+            try:
+                return await fetch_from(mirror, is_mirror=True)
+            except _PULL_FAILURES as error:
+                failures.append(f"The mirror {mirror.registry} failed: {error.message}")
+                show(f"  {failures[-1]}")
+        try:
+            return await fetch_from(reference, is_mirror=False)
+        except _PULL_FAILURES as error:
+            error.message = " ".join([error.message, *failures])
+            error.args = (error.message,)
+            raise
+
+    async def _refuse_misspelling(self, tenant: str, name: str) -> None:
+        """Keeps a slip in the name of a tenant's own image from running a stranger's."""
+        stored = await asyncio.to_thread(self._images.named, tenant)
+        built = (r.name for r in stored if r.contents.layers or r.contents.base is None)
+        if meant := references.probably_meant(name, built):
+            raise NotFoundError(
+                f"{meant!r} was built here, and {name} on Docker Hub could be anyone's.",
+                f"Correct the name, or build it. To pull it, write docker.io/{name}, or run "
+                f"`sandroom image import {name}`.",
             )
-            if sum(layer.size for layer in layers) > self._blob_store.max_size:
-                raise self._too_large()
-
-            async def fetch(number: int) -> IO[bytes]:
-                say(
-                    emit,
-                    f"  layer {number + 1} of {len(layers)}, {format_size(layers[number].size)}",
-                )
-                file = tempfile.TemporaryFile(dir=self._blob_store.scratch)  # noqa: SIM115
-                try:
-                    await registry.download(layers[number], file)
-                except BaseException:
-                    with suppress(OSError):
-                        file.close()
-                    raise
-                return file
-
-            await self._store(tenant, await self._missing_layers(tenant, blobs), fetch)
-        return Contents(base=tuple(blobs), config=config)
 
     async def pull(
         self, tenant: str, policy: TenantPolicy | None, op: PullImage, emit: Emit | None
     ) -> ImageInfo:
-        reference = oci.full_reference(op.reference, self._settings.registry)
-        key = f"pull {reference}"
+        reference = references.full_reference(op.reference, self._settings.registry)
+        key = _key(reference)
         self._run_store.sweep_once()
-        async with self._images.in_use(), self._images.lock(tenant, key, policy, op.login):
-            if not op.refresh and (record := self._images.cached(tenant, key)):
-                return self._images.describe(await self._images.save(tenant, record.contents))
-            async with self._adding(owner := Tenant(tenant, policy)):
-                contents = await self._download(tenant, policy, reference, op, emit)
-                image = await self._unpack(owner, contents, emit)
-            await self._images.cache_result(tenant, key, contents)
-            return image
+        async with self._images.in_use():
+            may_be_a_slip = op.fallback and reference.registry == references.DOCKER_HUB
+            if may_be_a_slip and not self._images.cached(tenant, key):
+                await self._refuse_misspelling(tenant, op.reference)
+            async with self._images.lock(tenant, key, policy, op.login):
+                if not op.refresh and (record := self._images.cached(tenant, key)):
+                    return self._images.describe(await self._images.save(tenant, record.contents))
+                async with self._adding(owner := Tenant(tenant, policy)):
+                    contents, found = await self._fetch(owner, reference, op, emit)
+                    image = await self._unpack(owner, contents, emit)
+                for each in {key, _key(found)}:
+                    await self._images.cache_result(tenant, each, contents)
+                return image
