@@ -112,6 +112,8 @@ class Stacks:
                 record = self._factory.resolve(tenant, replace(specs[name], wall=wall))
                 contents = await open_image(self._layers, tenant.name, service.image)
             configs[name] = services.image_config(service, contents.config)
+            if contents.base is not None and not configs[name].workdir:
+                configs[name] = replace(configs[name], workdir="/")  # as for `docker exec`
             records[name] = replace(record, contents=replace(contents, config=configs[name]))
         services.check_conditions(op.project, configs)
         members = services.members(op.project, record.wall)
