@@ -121,6 +121,17 @@ ROWS: dict[str, Row | UntimedRow] = {
         turns=10,
         in_a_row=20,
     ),
+    "harbor": Row(
+        "a Harbor trial's start and stop",
+        [
+            "harbor.harbor_trial",
+            "harbor.harbor_trial_from_dockerfile",
+            "harbor.harbor_trial_without_pool",
+        ],
+        {"rooms.whole_room_without_pool": 3},
+        turns=10,
+        in_a_row=30,
+    ),
     "snapshot": Row(
         "a room from a snapshot of 500 MiB",
         ["state.room_from_large_snapshot"],
