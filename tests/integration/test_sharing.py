@@ -1,7 +1,9 @@
 """Another process of the same user reaches the rooms of a process that shares them."""
 
 import asyncio
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +15,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import sandroom
-from sandroom import AsyncRoom, Mount, NotFoundError, Room, RoomLostError
+from sandroom import AsyncRoom, ConflictError, Mount, NotFoundError, Room, RoomLostError
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.store import control_files
 from sandroom.store.runs import Run
@@ -66,6 +68,11 @@ def test_a_room_is_found_once_it_is_shared_and_lost_with_its_holder(restart, tmp
             Room.connect(room_id)
         print(file=process.stdin, flush=True)
         assert process.stdout.readline() == "[]\n"  # sharing alone imports no server
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        with pytest.raises(ConflictError, match="suspended"):
+            Room.connect(room_id)
+        process.send_signal(signal.SIGCONT)
         room = Room.connect(room_id)
         assert room.exec("cat note").stdout == "plum"
 
@@ -130,6 +137,7 @@ def test_a_background_holder_outlives_its_starter_and_ends_with_its_last_room(ne
     (run,) = control_files.sharing_runs(new_home / "runs")
     with Room.connect(room_id.strip()) as room:
         assert room.exec("echo here").stdout == "here\n"
+    sandroom.shutdown()  # it would wait a while for a client that is connected
     eventually(lambda: not run.exists())
 
 

@@ -56,6 +56,9 @@ class ControlSocket:
         has_calls = "_server" in vars(self) and self._server.has_calls
         return has_calls or bool(self._wiring.registry.rooms(None))
 
+    async def has_clients(self) -> bool:
+        return "_server" in vars(self) and self._server.has_clients
+
     async def close(self) -> None:
         await self._listener.close()
         if "_server" in vars(self):

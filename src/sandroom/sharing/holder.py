@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.transport.client import Client
 
 _CHECK_SECONDS = 0.5
+_LINGER = 60  # seconds for which a connected client can still ask how the last room ended
 _starting = threading.Lock()
 _holders: dict[str, Path] = {}  # the run of this process's holder, by home
 
@@ -81,7 +82,12 @@ def _hold() -> None:
         os.dup2(null.fileno(), 1)
         os.dup2(null.fileno(), 2)
     sys.stdin.read()
-    while embedded().run(shared.is_in_use()):
+    last_use = time.monotonic()
+    while True:
+        if embedded().run(shared.is_in_use()):
+            last_use = time.monotonic()
+        elif time.monotonic() - last_use > _LINGER or not embedded().run(shared.has_clients()):
+            return
         time.sleep(_CHECK_SECONDS)
 
 

@@ -52,8 +52,22 @@ def sharing_runs(runs: Path) -> Iterator[Path]:
             yield file.parent
 
 
+def _peer(connection: socket.socket) -> tuple[int, int]:
+    """Returns the process id and the user id of the other end."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    return pid, uid
+
+
 def is_own_user(connection: socket.socket) -> bool:
     """Whether the other end is this user's. An abstract socket has no permissions of its own."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    _, uid, _ = struct.unpack("iII", credentials)
-    return bool(uid == os.geteuid())
+    return _peer(connection)[1] == os.geteuid()
+
+
+def suspended_peer(connection: socket.socket) -> int | None:
+    """Returns the id of the process at the other end, if it is stopped, as by Ctrl-Z."""
+    pid, _ = _peer(connection)
+    with suppress(OSError):
+        if b"\nState:\tT" in Path(f"/proc/{pid}/status").read_bytes():
+            return pid
+    return None

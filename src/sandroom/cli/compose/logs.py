@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 
-from sandroom.api.errors import ForbiddenError, RoomClosedError
+from sandroom.api.errors import RoomClosedError, SandroomError
 from sandroom.api.operations.base import MAX_COUNT
 from sandroom.api.results import Denial, Output
 from sandroom.api.settings import printable
@@ -99,7 +99,7 @@ async def print_denials(stack: AsyncCompose, services: Sequence[str]) -> None:
     """Names what the network has refused the services of late, with the flag that allows it."""
     denials: list[Denial] = []
     for service in services:
-        with suppress(ForbiddenError):  # a token may lack the audit scope
+        with suppress(SandroomError):  # a mere notice, for which a token may lack the scope
             for event in await stack[service].events(type="network.denied", limit=100):
                 detail = event.detail
                 denials.append(Denial(detail["target"], detail["reason"], detail.get("rule")))

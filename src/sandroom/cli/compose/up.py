@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -142,7 +141,8 @@ class Up:
         working, waiting = asyncio.create_task(work), asyncio.create_task(self._signals.get())
         await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
         if working.done():
-            waiting.cancel()
+            if not waiting.cancel():  # a signal came at the same moment, and is for the next step
+                self._signals.put_nowait(waiting.result())
             working.result()
             return 0
         working.cancel()
@@ -157,7 +157,7 @@ class Up:
                 if service.state == "exited":
                     tell(f"{service.name} exited with code {service.exit_code}")
                 elif service.error:
-                    tell(f"{service.name}: {service.error}")
+                    tell(service.error)
 
     async def _stop(self, stack: AsyncCompose) -> None:
         tell(f"stopping {self._project.name}; press Ctrl-C again to kill it")
@@ -202,6 +202,6 @@ async def _announce(stack: AsyncCompose, name: str) -> None:
         for port, url in service.ports.items():
             tell(f"port {port} of {service.name} is at {url}")
     expires = min((each.room.expires for each in services if each.room.expires), default=None)
-    if expires and expires > time.time():
+    if expires:
         tell(f"{name} ends at {when(expires)}; see --lifetime")
     tell(f"{name} is ready")

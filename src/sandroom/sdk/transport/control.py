@@ -7,7 +7,7 @@ from pathlib import Path
 
 from websockets.asyncio.client import connect
 
-from sandroom.api.errors import RoomLostError
+from sandroom.api.errors import ConflictError, RoomLostError
 from sandroom.sdk.transport.client import Client
 from sandroom.sdk.transport.link import Link
 from sandroom.sdk.transport.remote import Remote
@@ -26,7 +26,13 @@ def _dial(run_folder: Path) -> tuple[socket.socket, str]:
         with suppress(OSError):
             connection.connect(control.address)
             if control_files.is_own_user(connection):
-                return connection, control.token
+                if not (pid := control_files.suspended_peer(connection)):
+                    return connection, control.token
+                connection.close()
+                raise ConflictError(
+                    f"Process {pid} shares its rooms, but is suspended.",
+                    f"Resume it, with `fg` or `kill -CONT {pid}`.",
+                )
         connection.close()
     # This is no OSError, so the session ends at once and does not wait for the process to return.
     raise RoomLostError("The room was lost: the process that held it ended.")
@@ -70,3 +76,8 @@ def links_to(run_folders: Sequence[Path]) -> list[Link]:
         if not control_files.read(folder) and (ended := _clients.pop(folder, None)):
             ended.close()
     return [client_of(folder)._link for folder in run_folders]
+
+
+def close_clients() -> None:
+    while _clients:
+        _clients.popitem()[1].close()

@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypeVar
 
-from sandroom.api.errors import ConnectionLostError, NotFoundError, RoomLostError
+from sandroom.api.errors import (
+    ConflictError,
+    ConnectionLostError,
+    NotFoundError,
+    RoomLostError,
+    SandroomError,
+)
 from sandroom.api.operations.base import Operation
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.link import Link
@@ -30,11 +36,16 @@ async def locate(link: Link, op: Operation[R]) -> tuple[Link, R]:
     """Runs the operation in the process that knows its id. Returns that link, and the result."""
     try:
         return link, await link.call(op)
-    except NotFoundError:
-        for other in _other_holders(link):
-            with suppress(NotFoundError, *_GONE):
-                return other, await other.call(op)
-        raise
+    except NotFoundError as error:
+        failure: SandroomError = error
+    for other in _other_holders(link):
+        try:
+            return other, await other.call(op)
+        except (NotFoundError, *_GONE):
+            pass
+        except ConflictError as error:  # it is suspended, and a later one may have the room
+            failure = error
+    raise failure
 
 
 async def list_everywhere(link: Link, op: Operation[list[R]]) -> list[R]:

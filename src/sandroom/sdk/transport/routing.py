@@ -1,6 +1,7 @@
 """Chooses where a call goes: to its `client=`, or else to SANDROOM_URL, or else to this process."""
 
 import os
+import sys
 from typing import TYPE_CHECKING, TypeVar
 
 from sandroom.api.errors import InvalidRequestError
@@ -62,4 +63,6 @@ def shutdown() -> None:
     while _clients:
         _, client = _clients.popitem()
         client.close()
+    if control := sys.modules.get(f"{__package__}.control"):
+        control.close_clients()
     stop_embedded()

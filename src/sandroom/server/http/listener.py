@@ -144,6 +144,10 @@ class Listener:
         )
         self._state = ServerState()
 
+    @property
+    def has_connections(self) -> bool:
+        return bool(self._state.connections)
+
     def _connected(self) -> asyncio.Protocol:
         return _Protocol(self._config, self._state)
 

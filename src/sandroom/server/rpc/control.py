@@ -1,5 +1,6 @@
 """Serves the RPC protocol to other processes of this user, on a control socket's connections."""
 
+import asyncio
 import secrets
 import socket
 
@@ -46,6 +47,10 @@ class ControlServer:
     def has_calls(self) -> bool:
         return bool(self._middleware.under_way)
 
+    @property
+    def has_clients(self) -> bool:
+        return self._listener.has_connections
+
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["type"] != "websocket":
@@ -59,5 +64,8 @@ class ControlServer:
         await self._listener.adopt(connection)
 
     async def close(self) -> None:
+        """Answers the calls that clean up first, since one may be why this process is ending."""
+        while any(not call.op.can_be_cancelled for call in self._middleware.under_way.values()):
+            await asyncio.sleep(0.02)
         await self._listener.close()
         await self._rpc.close()
