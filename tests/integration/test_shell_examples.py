@@ -141,6 +141,12 @@ def command_line(script):
     script.prints = ["sandroom-secret-"]
 
 
+def compose(script):
+    (text,) = re.findall(r'"""(.*?)"""', blocks(PROJECT / "docs/compose.md", "python")[0], re.S)
+    script.write("compose.yaml", text)
+    script.prints = ["Directory listing", "running (healthy)", "api  | "]
+
+
 def databases(script):
     script.write("sales.csv", "region,total\nnorth,10\nnorth,32\n")
     script.write("schema.sql", "CREATE TABLE t (n integer);")
@@ -224,6 +230,7 @@ SET_UP = {
     "benchmark": benchmark,
     "cluster": cluster,
     "command-line": command_line,
+    "compose": compose,
     "databases": databases,
     "e2b": e2b,
     "fit": fit,
