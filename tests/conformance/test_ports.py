@@ -1,12 +1,15 @@
 import os
 import re
+import socket
 import urllib.request
 
 import pytest
 import websockets
+from support import unused_port
 from websockets.sync.client import connect
 
 from sandroom import Mount, Room
+from sandroom.rooms.doors.ports import listen_on_host
 
 pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
 
@@ -41,6 +44,16 @@ print("up"); server.serve_forever()"""
             assert connection.recv() == "HI"
     with pytest.raises(OSError, match=SHUT):
         fetch(url)
+
+
+@pytest.mark.backends("container")
+def test_a_port_is_shut_though_a_starting_child_has_a_copy_of_its_listener():
+    listener = listen_on_host(port := unused_port())
+    with socket.socket(fileno=os.dup(listener.fileno())):
+        socket.create_connection(("127.0.0.1", port)).close()
+        listener.close()
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection(("127.0.0.1", port))
 
 
 def test_an_exposed_port_never_leads_to_the_hosts_own(room, servers):

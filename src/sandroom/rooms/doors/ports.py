@@ -74,12 +74,21 @@ class _Opened(Protocol):
     def room(self) -> LiveRoom: ...
 
 
+class _HostListener(socket.socket):
+    def close(self) -> None:
+        """Shuts the port first. A child that is starting has a copy, which would keep it open."""
+        with suppress(OSError):
+            self.shutdown(socket.SHUT_RDWR)
+        super().close()
+
+
 def listen_on_host(preferred: int) -> socket.socket:
     """Listens on a port of the host's loopback: the preferred one, or else any that is free."""
     try:
-        return socket.create_server(("127.0.0.1", preferred), backlog=512)
+        listener = socket.create_server(("127.0.0.1", preferred), backlog=512)
     except OSError:
-        return socket.create_server(("127.0.0.1", 0), backlog=512)
+        listener = socket.create_server(("127.0.0.1", 0), backlog=512)
+    return _HostListener(fileno=listener.detach())
 
 
 class Ports:
