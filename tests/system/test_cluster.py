@@ -2,11 +2,11 @@
 
 import asyncio
 import os
+import re
 import shutil
 import signal
 import socket
 import ssl
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -200,11 +200,16 @@ def test_stacks_take_turns_under_a_cap_and_each_is_on_one_node(cluster):
 
 
 def test_a_request_waits_for_a_place_on_another_node(cluster):
-    first, second = cluster.clients(max_rooms=1, queue_seconds=60)
-    held = Room(client=first)
-    threading.Timer(1, held.close).start()
-    with Room(client=second) as room:
-        assert held.state == "closed" and room.events(type="room.queued")
+    token = cluster.token(max_rooms=1, queue_seconds=200)
+    first, second = (gateway.client(token) for gateway in cluster.gateways)
+    http = cluster.gateways[1].http(token)
+    with ThreadPoolExecutor() as threads:
+        with Room(client=first):
+            waiting = threads.submit(Room, client=second)
+            eventually(lambda: re.search(r"(?m)^sandroom_queued\S* 1", http.get("/metrics").text))
+            assert not waiting.done()
+        with waiting.result() as room:
+            assert room.events(type="room.queued")
 
 
 def test_waiting_or_cancelled_requests_hold_no_place(tmp_path):

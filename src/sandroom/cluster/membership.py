@@ -97,6 +97,10 @@ class Membership(Admission):
         finally:
             self._queued[tenant] -= 1
 
+    def queued(self) -> Counter[str]:
+        """Includes the requests that wait for a place which another node holds."""
+        return super().queued() | self._queued
+
     def leave(self, tenant: str) -> None:
         super().leave(tenant)
         self._claimed[tenant] -= 1

@@ -36,6 +36,10 @@ class Admission:
         self.total = 0
         self.waiting: list[_Waiter] = []
 
+    def queued(self) -> Counter[str]:
+        """Counts the requests that wait, by tenant."""
+        return Counter(waiter.tenant for waiter in self.waiting)
+
     def _cap_error(
         self, tenant: str, policy: TenantPolicy | None, rooms: int
     ) -> TooManyRoomsError | None:

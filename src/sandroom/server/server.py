@@ -93,7 +93,7 @@ class Server(App):
         rooms = self.registry.rooms(None)
         return RoomCounts(
             open=Counter((room.tenant, room.enforced.wall, room.state) for room in rooms),
-            queued=Counter(waiter.tenant for waiter in self._admission.waiting),
+            queued=self._admission.queued(),
         )
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
