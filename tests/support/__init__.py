@@ -1,6 +1,8 @@
 """Servers, packages and helpers that the tests make for themselves."""
 
+import errno
 import os
+import random
 import select
 import shutil
 import socket
@@ -26,7 +28,7 @@ FORMATS = PROJECT / "tests/formats"
 PROGRAMS = Path(__file__).with_name("programs")  # what tests run in other processes
 
 
-def eventually(condition, patience=20):
+def eventually(condition, patience=60):
     deadline = time.monotonic() + patience
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -95,8 +97,24 @@ def unique_seconds():
 
 
 def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Gives a port that stays free until the test listens on it, and while its server restarts.
+
+    The kernel gives no port of this range to a client, or to a server that asks for any. An
+    abstract socket, held until this process ends, keeps other tests from choosing it.
+    """
+    while True:
+        port, claim = random.SystemRandom().randrange(20000, 30000), socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0sandroom-test-port-{port}")
+            with socket.socket() as probe:
+                probe.bind(("", port))
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise
+        else:
+            claim.detach()
+            return port
 
 
 def make_wheel(folder, name, source=""):

@@ -24,7 +24,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from sandroom.api.settings import Settings
 from sandroom.images.tools.postgres import find_postgres
 from sandroom.storage import cache
-from support import PROJECT
+from support import PROJECT, unused_port
 
 TOOLS = Settings(home=str(Path(sys.prefix, "sandroom-tools")))  # fetched once for all runs
 NOBODY = 65534
@@ -38,12 +38,6 @@ def from_conda_forge(name, *specs):
         subprocess.run([sys.executable, "-P", installer, partial, *specs], check=True)
 
     return asyncio.run(cache.build_once(TOOLS.folder("tools") / name, install))
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        taken = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in taken]
 
 
 class Service:
@@ -91,7 +85,7 @@ class Postgres(Service):
     def __init__(self):
         super().__init__()
         self.programs = asyncio.run(find_postgres(TOOLS)).server.parent
-        self.password, (self.port,) = secrets.token_hex(8), free_ports(1)
+        self.password, self.port = secrets.token_hex(8), unused_port()
         (self.folder / "password").write_text(self.password)
         self._account = {}
         if os.getuid() == 0:  # as which it refuses to run
@@ -125,7 +119,7 @@ class Seaweed(Service):
         super().__init__()
         self.program = from_conda_forge("seaweedfs-4.18", "seaweedfs=4.18") / "bin/weed"
         parts = [f"{p}.port{k}" for p in ("s3", "master", "volume", "filer") for k in ("", ".grpc")]
-        self._ports = dict(zip(parts, free_ports(len(parts)), strict=True))
+        self._ports = {part: unused_port() for part in parts}
         self.port, secret = self._ports["s3.port"], secrets.token_hex(16)
         self.keys = {"AWS_ACCESS_KEY_ID": "sandroom", "AWS_SECRET_ACCESS_KEY": secret}
         login = {"accessKey": "sandroom", "secretKey": secret}

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
-from support import make_home
+from support import make_home, unused_port
 from support.images import busybox_layer, layout
 from support.server import Served
-from support.services import Postgres, Relay, Seaweed, free_ports
+from support.services import Postgres, Relay, Seaweed
 
 import sandroom
 from sandroom import Image, NotFoundError, Room, StoreError
@@ -246,7 +246,7 @@ def test_the_cache_keeps_what_was_used_last_and_still_exists(settings, tmp_path)
 
 
 def test_a_refusal_names_its_cause_and_saves_nothing(settings, tmp_path, monkeypatch):
-    nowhere = f"http://127.0.0.1:{free_ports(1)[0]}/rooms"
+    nowhere = f"http://127.0.0.1:{unused_port()}/rooms"
     with pytest.raises(StoreError, match="Could not connect"):
         Node(replace(settings, bucket=nowhere), tmp_path).put("one", b"data")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "canary")
