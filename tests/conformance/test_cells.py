@@ -43,7 +43,7 @@ display.describe = lambda *_: {"value": {"$sandroom": ["pickle", "gAQu"]}, "is_t
     assert cell.value is None and "malformed" in cell.value_omitted and not cell.state_lost
 
 
-def test_variables_survive_a_cancel_at_any_moment():
+def test_variables_survive_a_cancel_at_any_moment(long_grace):
     async def main():
         async with AsyncRoom() as room:
             await room.run("import time; kept = 42")
@@ -82,28 +82,30 @@ def test_output_of_children_and_c_code_is_captured(room):
 
 
 @pytest.mark.vm_sample
-def test_a_timeout_keeps_output_and_variables(room):
+def test_a_timeout_keeps_output_and_variables(room, timeouts, long_grace):
     room.run("kept = 5")
-    cell = room.run("print('word')\nwhile True: pass", timeout=0.5)
-    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word\n", "timeout", False)
-    assert room.run("import asyncio; await asyncio.sleep(60)", timeout=1).stopped_by == "timeout"
+    cell = room.run("print(end='word')\nwhile True: pass", **timeouts.after_output())
+    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word", "timeout", False)
+    waiting = "import asyncio; print(); await asyncio.sleep(600)"
+    assert room.run(waiting, **timeouts.after_output()).stopped_by == "timeout"
     assert room.run("kept").value == 5
 
 
-def test_a_cell_that_ignores_the_interrupt_loses_its_state(room):
+def test_a_cell_that_ignores_the_interrupt_loses_its_state(room, timeouts):
     room.run("kept = 5; import signal")
-    cell = room.run(
-        "signal.signal(signal.SIGURG, signal.SIG_IGN); print('word')\nwhile True: pass", timeout=0.3
-    )
-    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word\n", "timeout", True)
+    deaf = "signal.signal(signal.SIGURG, signal.SIG_IGN); print(end='word')"
+    cell = room.run(f"{deaf}\nwhile True: signal.pause()", **timeouts.after_output())
+    assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word", "timeout", True)
     after = room.run("kept")
     assert after.error.name == "NameError" and not after.state_lost
 
 
-def test_a_timeout_stops_the_cells_own_work_only(room):
+def test_a_timeout_stops_the_cells_own_work_only(room, timeouts, long_grace):
     earlier, own = unique_seconds(), unique_seconds()
     room.run(f"import os; os.system('sleep {earlier} &')")
-    cell = room.run(f"os.system('setsid sleep {own} & sleep 30'); open('after', 'w')", timeout=1)
+    eventually(lambda: processes_in(room, earlier))
+    command = f"setsid sh -c 'echo; exec sleep {own}' & sleep 600"
+    cell = room.run(f"os.system({command!r}); open('after', 'w')", **timeouts.after_output())
     assert (cell.stopped_by, cell.state_lost, room.list_files()) == ("timeout", False, [])
     assert processes_in(room, earlier) and not processes_in(room, own)
 
@@ -119,7 +121,7 @@ def test_a_value_of_very_many_items_is_left_out(room):
     assert len(room.run("',' * 2_000_000").value) == 2_000_000
 
 
-def test_interrupt_from_another_thread(room):
+def test_interrupt_from_another_thread(room, long_grace):
     def interrupt():
         eventually(lambda: room.exec("test -e began").ok)
         room.interrupt()
@@ -130,7 +132,7 @@ def test_interrupt_from_another_thread(room):
     assert room.run("kept").value == 1
 
 
-def test_an_interrupt_ends_a_bash_cell(room):
+def test_an_interrupt_ends_a_bash_cell(room, long_grace):
     def interrupt():
         eventually(lambda: room.exec("test -e began").ok)
         room.interrupt()

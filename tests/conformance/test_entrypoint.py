@@ -92,10 +92,14 @@ def check(command, **more):
 @pytest.mark.parametrize(
     ("command", "healthcheck", "message"),
     [
-        ("echo out; echo err >&2; exit 3", None, r"(?s)code 3 as it started.*out\n  err"),
+        ("echo out; echo err >&2; exit 3", None, r"(?s)code 3 as it started(?=.*  out).*  err"),
         ("absent", {"Test": ["NONE"]}, r"(?s)code 127.*absent: not found"),
         ("echo done", check("false", Retries=10**6), r"(?s)code 0 before it was healthy.*done"),
-        ("echo up; sleep 600", check("echo ill; exit 1"), r"(?s)with code 1.*ill.*printed:\n  up"),
+        (
+            "echo up; touch /dev/shm/up; sleep 600",
+            check("until test -e /dev/shm/up; do sleep 0.01; done; echo ill; exit 1"),
+            r"(?s)with code 1.*ill.*printed:\n  up",
+        ),
         ("sleep 600", check("sleep 600", Timeout=SECOND // 100), "took over 0.01 s"),
     ],
 )

@@ -49,29 +49,30 @@ def test_a_character_that_arrives_in_pieces_is_whole(room):
 
 def test_output_is_streamed_before_the_end_and_a_callback_can_use_the_room(room):
     command = "echo waiting; until [ -e go ]; do sleep 0.01; done"
-    assert room.exec(command, on_stdout=lambda _: room.write_file("go", ""), timeout=20).ok
+    assert room.exec(command, on_stdout=lambda _: room.write_file("go", "")).ok
 
 
 @pytest.mark.vm_sample
-def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room):
+def test_a_timeout_kills_the_whole_tree_and_spares_other_commands(room, timeouts):
     spared, doomed = unique_seconds(), unique_seconds()
     room.exec(f"sleep {spared} &")
-    command = f"(sleep 3; touch late) & (setsid sleep {doomed} &); setsid sleep {doomed} & wait"
-    result = room.exec(command, timeout=1)
+    eventually(lambda: processes_in(room, spared))
+    command = f"""(until [ -e go ]; do sleep 0.05; done; touch late) &
+        (setsid sleep {doomed} &); setsid sh -c 'echo; exec sleep {doomed}' & wait"""
+    result = room.exec(command, **timeouts.after_output())
     assert result.stopped_by == "timeout" and not result.ok
     assert not processes_in(room, doomed) and processes_in(room, spared)
-    assert room.exec("sleep 2.5; ls").stdout == ""
+    assert room.exec("touch go; sleep 0.5; ls").stdout == "go\n"
 
 
 @pytest.mark.parametrize("disguise", ["ulimit -x 1", "ulimit -R 5", "ulimit -x 0 -R 0"])
-def test_a_process_cannot_slip_out_of_its_tree(room, disguise):
+def test_a_process_cannot_slip_out_of_its_tree(room, disguise, timeouts):
     if wall_of(room.enforced.wall).own_kernel:  # which marks a tree with two other limits
         disguise = disguise.replace("-x 1", "-x 0").replace("-x", "-m").replace("-R", "-f")
     room.exec("true")  # so that tag 1 is another command's
     seconds = unique_seconds()
-    result = room.exec(
-        f"({disguise} && echo -n set; setsid sleep {seconds} &); sleep 30", timeout=1
-    )
+    command = f"({disguise} && setsid sh -c 'printf set; exec sleep {seconds}' &); sleep 600"
+    result = room.exec(command, **timeouts.after_output())
     assert result.stdout == "set" and not processes_in(room, seconds)
 
 
@@ -105,11 +106,11 @@ def test_an_exit_is_not_mistaken_for_a_limit(room, command, code):
 
 
 def test_orphans_are_reaped():
-    with Room(limits=Limits(processes=64)) as room:
-        for _ in range(10):
-            result = room.exec("for i in $(seq 20); do (sleep 0.01 &); done; sleep 0.1")
+    with Room(limits=Limits(processes=16)) as room:
+        for _ in range(3):  # more orphans in all than the room may have processes
+            result = room.exec("for i in {1..8}; do (sleep 0.01 &); done")
             assert result.ok and not result.stderr
-        eventually(lambda: room.exec("grep -l '^State:.Z' /proc/*/status").stdout == "")
+            eventually(lambda: len(room.exec("echo /proc/[0-9]*").stdout.split()) == 2)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])

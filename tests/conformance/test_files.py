@@ -126,10 +126,12 @@ def test_what_cannot_be_read_is_named_after_the_rest_is_saved(room, tmp_path):
 def test_watch(room):
     with room.watch() as watch:
         assert watch.get(timeout=0.05) is None
-        room.exec("mkdir -p a/b; echo 1 > a/b/c; sleep 0.3; echo 2 >> a/b/c; rm a/b/c")
+        room.exec("mkdir -p a/b; echo 1 > a/b/c")
         seen = []
         for event in watch:
             seen.append((event.type, event.name))
+            if seen[-1] == ("created", "a/b/c") and seen.count(seen[-1]) == 1:
+                room.exec("echo 2 >> a/b/c; rm a/b/c")  # now that the new folder is watched
             if event.type == "deleted":
                 break
     assert {("created", "a"), ("created", "a/b/c"), ("modified", "a/b/c")} <= set(seen)

@@ -93,16 +93,18 @@ def test_a_call_budget(room):
     assert [action.outcome for action in room.actions()] == ["completed", "completed", "refused"]
 
 
-def test_a_function_that_hangs_holds_up_nothing_and_its_outcome_is_unknown():
-    release = threading.Event()
+def test_a_function_that_hangs_holds_up_nothing_and_its_outcome_is_unknown(timeouts, long_grace):
+    called, release = threading.Event(), threading.Event()
     functions = {
-        "hang": release.wait,
+        "hang": lambda: called.set() or release.wait(),
         "brief": Function(release.wait, timeout=0.1),
         "one": lambda: 1,
     }
     with Room(functions=functions) as room:
         assert "in time" in room.run("host.brief()").error.message
-        assert room.run("host.hang()", timeout=0.5).stopped_by == "timeout"
+        assert (
+            room.run("host.hang()", timeout=timeouts.after(called.is_set)).stopped_by == "timeout"
+        )
         assert room.run("host.one()").value == 1
     release.set()
     assert [action.outcome for action in room.actions()] == ["unknown", "unknown", "completed"]

@@ -71,7 +71,7 @@ def test_file_calls_and_fs_share_the_files(tmp_path):
         room.upload(tmp_path / "in")
         with room.watch("in") as watch:
             assert room.run("fs.writeFileSync('in/b', fs.readFileSync('in/deep/a.txt'))").ok
-            event = watch.get(10)
+            event = watch.get(60)
             assert (event.type, event.name) == ("created", "b")
         room.mkdir("out")
         room.move("in/b", "out/b")
@@ -143,7 +143,7 @@ def test_fetch_is_bounded(servers):
     with isolate(network=network, limits=Limits(memory="4MiB")) as room:
         assert "larger than 4" in fetched(room, large.url)
         assert "TimeoutError" in fetched(room, slow.url, "{signal: AbortSignal.timeout(300)}")
-        assert room.run(f"await fetch('{slow.url}')", timeout=0.3).stopped_by == "timeout"
+        assert room.run(f"await fetch('{slow.url}')", timeout=3).stopped_by == "timeout"
         many = f"Array.from({{length: 20}}, () => fetch('{quick.url}').then((r) => r.status))"
         assert room.run(f"await Promise.all({many})").value == [200] * 20
         assert [action.outcome for action in room.actions()].count("unknown") == 2
@@ -172,8 +172,12 @@ def test_a_busy_isolate_holds_up_no_other_call_and_ends_with_its_room():
 def test_cancelling_a_cell_keeps_the_room():
     async def main():
         async with AsyncRoom(wall="isolate") as room:
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(room.run("var n = 42; for (;;);", timeout=200), 1)
+            began, code = asyncio.Event(), "var n = 42; console.log(n); for (;;);"
+            cell = asyncio.create_task(room.run(code, timeout=200, on_stdout=lambda _: began.set()))
+            await began.wait()
+            cell.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await cell
             return (await room.run("n")).value
 
     assert asyncio.run(main()) == 42

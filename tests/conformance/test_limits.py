@@ -9,6 +9,7 @@ import sandroom
 from sandroom import Limits, Room
 
 ALLOCATE = "x = b'1' * (400 << 20)"
+HOLD = "; import time; time.sleep(60)"  # without a cgroup, a poller has to see it
 
 
 @pytest.mark.cgroup_v2(as_root=True)
@@ -18,21 +19,22 @@ def test_memory_stops_a_command_and_the_room_goes_on():
         assert roomy.exec(["python", "-c", ALLOCATE]).ok
     with Room(limits=Limits(memory="128MiB")) as room:
         assert room.enforced.memory == 128 << 20
-        assert room.exec(["python", "-c", ALLOCATE]).stopped_by == "memory"
+        assert room.exec(["python", "-c", ALLOCATE + HOLD]).stopped_by == "memory"
         assert room.exec("exit 1").stopped_by is None
-        cell = room.run(ALLOCATE)
+        cell = room.run(ALLOCATE + HOLD)
         assert (cell.stopped_by, cell.state_lost) == ("memory", True)
         assert room.run("1").value == 1
 
 
 @pytest.mark.cgroup_v2
 def test_files_do_not_use_up_memory_or_add_to_it():
+    too_much = ["python", "-c", "x = b'1' * (200 << 20)" + HOLD]
     with Room(limits=Limits(memory="128MiB", disk="512MiB")) as room:
         assert room.exec("head -c 300M /dev/zero > big").ok
         assert room.exec(["python", "-c", "x = b'1' * (64 << 20)"]).ok
-        assert room.exec(["python", "-c", "x = b'1' * (200 << 20)"]).stopped_by == "memory"
+        assert room.exec(too_much).stopped_by == "memory"
         room.exec("rm big; sleep 0.5")
-        assert room.exec(["python", "-c", "x = b'1' * (200 << 20)"]).stopped_by == "memory"
+        assert room.exec(too_much).stopped_by == "memory"
 
 
 @pytest.mark.vm_sample
@@ -62,7 +64,7 @@ made = 0
 try:
     while made < 50:
         if not os.fork():
-            time.sleep(2); os._exit(0)
+            time.sleep(600); os._exit(0)
         made += 1
 except BlockingIOError:
     print(made)"""
@@ -71,10 +73,16 @@ except BlockingIOError:
         assert room.exec(["python", "-c", count]).stdout == f"{made}\n"
 
 
-def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room):
+def test_a_room_full_of_spinners_is_stopped_and_its_neighbour_answers(room, timeouts):
+    answers = []
     with Room(limits=Limits(processes=40)) as busy:
-        spin = busy.spawn("for i in $(seq 30); do (while :; do :; done) & done; wait", timeout=1.5)
-        assert room.exec("echo here").stdout == "here\n"
+        # They spin only once all have started, so that they starve other tests only briefly.
+        spinners = "for i in {1..30}; do (read <go; while :; do :; done) & done"
+        command = f"mkfifo go; {spinners}; exec 3<>go; printf '\\n%.0s' {{1..30}} >&3; echo; wait"
+        spin = busy.spawn(command, timeout=timeouts.after(lambda: answers))
+        next(iter(spin))
+        answers.append(room.exec("echo here").stdout)
+        assert answers == ["here\n"]
         assert spin.wait().stopped_by == "timeout"
         eventually(lambda: busy.exec("ls -d /proc/[0-9]*").stdout.count("\n") == 2)
 
@@ -112,11 +120,16 @@ def test_lifetime_closes_the_room_even_during_a_command():
 def test_an_idle_room_sleeps_and_wakes():
     with Room(limits=Limits(idle=0.3)) as room:
         room.run("kept = 1")
-        assert room.exec("(while :; do date +%s.%N >> ticks; sleep 0.02; done) & sleep 0.6").ok
+        tick = "while :; do date +%s.%N >> ticks; sleep 0.1; done"
+        two_more = ": >> ticks; n=$(wc -l < ticks); until (($(wc -l < ticks) > n + 1))"
+        two_more += "; do sleep 0.1; done"
+        holder = room.spawn(f"({tick}) & {two_more}; sleep 0.4; echo; read")
+        next(iter(holder))
         assert room.state == "running"
+        holder.write("\n")
         eventually(lambda: room.state == "sleeping")
-        time.sleep(1.2)
-        room.exec("sleep 0.2")
+        time.sleep(3)  # the processes stop a moment after the state has changed
+        room.exec(two_more)
         ticks = [float(line) for line in room.read_file("ticks").split()]
         assert max(b - a for a, b in itertools.pairwise(ticks)) > 1
         assert room.run("kept").value == 1

@@ -58,7 +58,8 @@ def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
 @pytest.mark.vm_sample
 def test_it_is_under_the_rooms_memory_limit():
     with Room(preload=["decimal"], limits=Limits(memory="64MiB")) as room:
-        assert room.run("x = b'1' * (200 << 20)").stopped_by == "memory"
+        hog = "import time; x = b'1' * (200 << 20); time.sleep(60)"
+        assert room.run(hog).stopped_by == "memory"
         assert room.run("import sys; 'decimal' in sys.modules").value
 
 

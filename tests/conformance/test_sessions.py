@@ -11,6 +11,8 @@ from support.walls import wall_of
 import sandroom
 from sandroom import AsyncRoom, Limits, Network, Room, Secret
 
+pytestmark = pytest.mark.usefixtures("long_grace")
+
 
 @pytest.fixture
 def shell(room):
@@ -84,34 +86,39 @@ def test_errors_that_end_bash_under_set_e_keep_the_state(shell):
     assert outcome(shell.exec("exit 3")) == (3, "", True)
 
 
-def test_a_timeout_ends_one_command_with_its_processes(shell):
+def test_a_timeout_ends_one_command_with_its_processes(shell, timeouts):
     shell.exec("kept=yes; while :; do sleep 0.05 || touch hurt; done &")
     for command in (
         "f() { while :; do :; done; }; f; echo no",
         "(setsid sleep 601 &); sleep 601 | cat; echo no",
         "echo no$(sleep 601)",
         "wait; echo no",
-        "trap 'true caught' INT; mkfifo pipe; read <pipe; echo no",
-        "set -e; sleep 601; echo no",
     ):
         result = shell.exec(command, timeout=0.2)
         assert (*outcome(result), result.stopped_by) == (137, "", False, "timeout"), command
+    for command in (  # these must get as far as the settings that are looked for below
+        "trap 'true caught' INT; mkfifo pipe; echo; read <pipe; echo no",
+        "set -e; echo; sleep 601; echo no",
+    ):
+        result = shell.exec(command, **timeouts.after_output())
+        assert (*outcome(result), result.stopped_by) == (137, "\n", False, "timeout"), command
     left = "grep -l '60[1]' /proc/[0-9]*/cmdline || :; test ! -e hurt; jobs %1 >/dev/null"
     assert outcome(shell.exec(f"{left}; echo $kept")) == (0, "yes\n", False)
     assert "caught" in shell.exec("trap -p INT").stdout
     assert outcome(shell.exec("echo $kept; false; echo no")) == (1, "yes\n", False)
 
 
-def test_a_shell_that_has_ended_starts_anew_and_says_so(room, shell, monkeypatch):
+def test_a_shell_that_has_ended_starts_anew_and_says_so(room, shell, monkeypatch, timeouts):
     assert outcome(shell.exec("cd /; trap 'echo bye' EXIT; exit 3")) == (3, "bye\n", True)
     assert outcome(shell.exec("pwd")) == (0, "/workspace\n", False)
     assert outcome(shell.exec("kill $$")) == (143, "", True)
     assert outcome(shell.exec("exec echo last")) == (0, "last\n", True)
-    room.exec(f"kill -9 {shell.exec('echo $$').stdout}")
+    pid = int(shell.exec("echo $$").stdout)
+    room.exec(f"kill -9 {pid}; while [ -e /proc/{pid} ]; do sleep 0.01; done")
     assert outcome(shell.exec("echo new")) == (0, "new\n", True)
     assert shell.exec("kill -9 -1; while kill -0 -1; do :; done; echo unheard").truncated
     monkeypatch.setattr("sandroom.rooms.features.shell._STOP_WAITS", (0.1,))
-    deaf = shell.exec("trap '' INT URG; while :; do :; done", timeout=0.3)
+    deaf = shell.exec("trap '' INT URG; echo; while :; do :; done", **timeouts.after_output())
     assert (deaf.stopped_by, deaf.state_lost) == ("timeout", True)
     assert shell.exec("true").ok
 

@@ -33,9 +33,10 @@ def test_an_idle_room_sleeps_uses_no_cpu_and_wakes_whole():
 
         eventually(is_still)
         asleep = room.usage()
-        assert room.state == "sleeping" and room.run("x").value == 42 and room.state == "running"
-        assert room.exec(f"sleep 0.2; kill -0 {pid}").ok
-        assert room.usage().cpu_seconds > asleep.cpu_seconds
+        assert room.state == "sleeping" and room.run("x").value == 42
+        room.spawn("cat")  # or it could be asleep again by the next line
+        assert room.state == "running" and room.exec(f"kill -0 {pid}").ok
+        eventually(lambda: room.usage().cpu_seconds > asleep.cpu_seconds)
 
 
 def test_a_room_that_starts_slower_than_it_idles_is_not_metered_asleep():

@@ -75,7 +75,7 @@ def test_a_replaced_folder_and_a_long_chain(room):
 def test_forks_share_nothing_afterwards_and_say_what_was_lost(room):
     room.run("x = 1")
     room.write_file("f", "parent")
-    room.exec("sleep 60 &")
+    room.exec("sleep 600 &")
     with room.fork() as one, room.fork() as two:
         one.write_file("f", "one")
         room.write_file("late", "")
@@ -164,7 +164,7 @@ def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
         "mounts": [Mount(tmp_path / "data", "/data")],
         "env": {"MODE": "env-value-456"},
     }
-    probe = f'curl -sm5 -H "X-Key: $TOKEN" {server.url}; cat /data/f; echo $MODE'
+    probe = f'curl -sm60 -H "X-Key: $TOKEN" {server.url}; cat /data/f; echo $MODE'
     with Room(limits=Limits(disk="32MiB"), **doors) as room:
         snapshot = room.snapshot(files_only=True)
         with room.fork() as fork:

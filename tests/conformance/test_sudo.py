@@ -91,7 +91,7 @@ def test_a_timeout_and_a_kill_end_roots_commands(room):
     assert not runs(room, "sleep 600[45]")
 
 
-GIVE_UP = 90
+GIVE_UP = 280  # for the whole test, in an emulated VM too
 
 
 class Terminal:
@@ -228,9 +228,10 @@ print(sum(map(fill, (5, 6, 7))))"""
         assert sh(room, ["sudo", "python3", "-c", cell]) == "16"  # with sudo's two and two Pythons
 
 
-def test_a_sessions_timeout_ends_only_that_commands_sudo(room):
+def test_a_sessions_timeout_ends_only_that_commands_sudo(room, long_grace):
     with room.session() as shell:
         assert shell.exec("cd /etc; sudo pwd; sudo setsid -f sleep 6001").stdout == "/etc\n"
+        eventually(lambda: runs(room, "^sleep 6001"))
         assert shell.exec("sudo setsid -f sleep 6002; sudo sleep 6003", timeout=0.5).stopped_by
         eventually(lambda: not runs(room, "sleep 600[23]"))
         assert runs(room, "^sleep 6001") and shell.exec("pwd").stdout == "/etc\n"

@@ -111,7 +111,9 @@ def test_a_ready_state_and_a_sleep_keep_the_files_that_the_memory_knows():
 def test_the_quota_stops_a_write_and_the_room_runs_on(restart, loop_devices):
     restart(loop_devices=loop_devices)
     with Room(limits=Limits(disk="16MiB"), storage="disk") as room:
-        fill = "for n in $(seq 100); do head -c 1M /dev/zero > $n || exit; sleep 0.002; done"
+        # Past the quota it slows down, since a soft one is kept by a poller, which can be late.
+        step = "head -c 1M /dev/zero > $n || exit; ((n < 16)) || sleep 0.3"
+        fill = f"for n in $(seq 50); do {step}; done"
         assert not room.exec(fill).ok
         assert sum(file.size for file in room.list_files(".")) < 48 * MIB
         assert room.exec("rm *").ok

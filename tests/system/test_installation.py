@@ -137,8 +137,8 @@ def test_a_python_outside_the_system_works_and_hides_its_packages(newer_python):
     (prefix / "lib/python3.13/site-packages/private.py").touch()
     env = os.environ | {"SANDROOM_PYTHON": str(prefix / "bin/python")}
     script = f"python -c 'import ssl, sqlite3'; python -V; find {prefix} -name 'private*'"
-    assert cli("exec", "sh", "-ec", script, env=env).stdout.startswith("Python 3.13")
-    assert "private" not in cli("exec", "sh", "-ec", script, env=env).stdout
+    printed = cli("exec", "sh", "-ec", script, env=env).stdout
+    assert printed.startswith("Python 3.13") and "private" not in printed
     assert must(sys.executable, "-c", MAIN_JOB, env=env) == "3\n"
 
 
