@@ -27,6 +27,7 @@ from sandroom.api.tenants import TenantPolicy
 from sandroom.images.health import HealthHistory
 from sandroom.rooms.admission import Admission
 from sandroom.walls.capabilities import Capabilities
+from sandroom.walls.catalog import BASE
 from sandroom.workloads.compose import services
 
 IMAGE = ImageConfig(entrypoint=("image",), cmd=("argument",))
@@ -154,3 +155,13 @@ def test_groups_of_rooms_under_a_cap_all_get_their_turn():
         assert admission.total == 99
 
     asyncio.run(main())
+
+
+def test_a_lone_service_has_a_network_only_if_it_asks_for_a_place_on_one():
+    def members(*places):
+        lot = {f"s{n}": Service(image="a", networks={"n": place}) for n, place in enumerate(places)}
+        return services.members(Project(services=lot, networks={"n": ProjectNetwork()}), BASE)
+
+    assert not members(ServiceNetwork())
+    assert members(ServiceNetwork(aliases=("other",))).keys() == {"s0"}
+    assert members(ServiceNetwork(), ServiceNetwork()).keys() == {"s0", "s1"}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import asdict, replace
 
-from sandroom.api.compose import Project, Service
+from sandroom.api.compose import Project, Service, ServiceNetwork
 from sandroom.api.errors import InvalidRequestError, UnsupportedError
 from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.limits import Limits
@@ -80,8 +80,17 @@ def room_spec(project: Project, name: str, shared: RoomSpec) -> RoomSpec:
     )
 
 
+def _needs_no_network(project: Project) -> bool:
+    """Whether it has one service, which asks for no alias, address or subnet."""
+    first, *others = project.services.values()
+    is_plain = all(place == ServiceNetwork() for place in first.networks.values())
+    return is_plain and not (others or any(each.subnet for each in project.networks.values()))
+
+
 def members(project: Project, wall: Capabilities) -> dict[str, Member]:
     """Gives each service's place on the project's networks. One with no network has none."""
+    if _needs_no_network(project):
+        return {}  # so it can come from the pool, and starts several times faster
     if not wall.private_networks:
         networks = [name for service in project.services.values() for name in service.networks]
         if len(set(networks)) == len(networks):

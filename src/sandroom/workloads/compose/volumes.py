@@ -70,7 +70,8 @@ class StackVolumes:
     def apply_to(self, name: str, record: RoomRecord) -> RoomRecord:
         """Gives a service's room its volumes and settings."""
         service = self.project.services[name]
-        if record.member and not service.hostname and len(name) <= _LONGEST_HOSTNAME:
+        has_network = record.wall.private_networks and service.networks
+        if has_network and not service.hostname and len(name) <= _LONGEST_HOSTNAME:
             service = replace(service, hostname=name)  # servers tell it to their peers
         options = runtime_options(service, self.options, self.placements[name], self.disks)
         return record if options == RuntimeOptions() else replace(record, options=options)
