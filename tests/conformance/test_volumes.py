@@ -136,4 +136,7 @@ def test_kept_volumes_stay_until_they_are_removed(up):
         up({"app": app["app"] | {"tmpfs": ["/trap"]}}, name=name, keep_volumes=True)
     with up(app, name=name, keep_volumes=True) as services:
         assert sh(services["app"], "cat /srv/db/seed; ls /scratch") == "changed"
+    claim = {"services": {"app": app["app"] | {"image": "host"}}, "volumes": {"data": None}}
+    with pytest.raises(ConflictError, match="were not made for"):  # only the caller may name them
+        Compose(claim | {"name": name}, keep_volumes=True)
     assert Compose.remove_volumes(name) and not Compose.remove_volumes(name)

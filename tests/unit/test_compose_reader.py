@@ -317,6 +317,14 @@ def test_a_mapping_is_merged_like_a_file_and_alone_can_use_no_file(folder, monke
     assert error.startswith("mapping 1: services.a.build.context: ")
 
 
+def test_a_project_says_whether_the_caller_named_it(read, folder):
+    assert read(service("", "name: mine")).named_by == str(folder)
+    assert read(service(""), name="mine").named_by == ""
+    assert read(service(""), env={"COMPOSE_PROJECT_NAME": "mine"}).named_by == ""
+    (folder / ".env").write_text("COMPOSE_PROJECT_NAME=mine")
+    assert read(service("")).named_by == str(folder)
+
+
 def test_names_in_other_scripts_stay_apart(read):
     assert read(service("", "name: 评估")).name != read(service("", "name: 任务")).name
 

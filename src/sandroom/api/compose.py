@@ -137,6 +137,9 @@ class Project(_Part, frozen=True, kw_only=True):
     """The services that are to run, in the file's order, and the networks and volumes they use."""
 
     name: Text = ""
+    # The project's folder, if the name comes from there and not from the caller. Any file can claim
+    # any name, so such a project gets only the kept volumes that were made for the same folder.
+    named_by: Text = ""
     services: dict[Name, Service]
     networks: dict[Name, ProjectNetwork] = {}
     volumes: tuple[Name, ...] = ()

@@ -25,6 +25,7 @@ class VolumesRecord(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str
     project: str
     disk: str
+    named_by: str = ""  # of the Project that they were made for
 
 
 class KeptVolumes:

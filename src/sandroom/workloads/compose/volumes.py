@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.compose import Project
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import (
+    ConflictError,
     DiskFullError,
     InvalidRequestError,
     LimitUnenforceableError,
@@ -157,7 +158,7 @@ class Volumes:
                 await self._ceilings.add(volumes, disk, volumes.held.callback)
 
     async def _open_kept(self, volumes: StackVolumes, tenant: Tenant, disks: Disks) -> Disk:
-        project = volumes.project.name
+        project, named_by = volumes.project.name, volumes.project.named_by
         if not project:
             raise InvalidRequestError("Volumes are kept under a project's name, and this has none.")
         if self._settings.bucket:
@@ -167,6 +168,12 @@ class Volumes:
             )
         kept = volumes.held.enter_context(kept_volumes.locked(self._settings, tenant.name, project))
         if record := kept.read():
+            if named_by not in ("", record.named_by):
+                raise ConflictError(
+                    f"The kept volumes of {project!r:.80} were not made for {named_by!r:.200}.",
+                    "Give the project's name yourself, with name= or -p: that one to use them, "
+                    "or another for new ones.",
+                )
             with suppress(NotFoundError):  # a crash came while the disk was made or removed
                 disk = await disks.open(record.disk)
                 volumes.held.push_async_callback(disk.release)
@@ -180,7 +187,9 @@ class Volumes:
 
         def keep() -> None:
             kept.write(
-                kept_volumes.VolumesRecord(tenant=tenant.name, project=project, disk=disk.name)
+                kept_volumes.VolumesRecord(
+                    tenant=tenant.name, project=project, disk=disk.name, named_by=named_by
+                )
             )
             disk.keep()
 
