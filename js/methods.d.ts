@@ -1841,6 +1841,7 @@ export interface Page {
  */
 export interface ProjectInput {
   name?: string;
+  named_by?: string;
   services: {
     [k: string]: ServiceInput;
   };

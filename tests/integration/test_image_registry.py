@@ -430,3 +430,12 @@ def test_the_same_calls_work_against_a_server(tmp_path):
         assert Image.stored(client=client) == [built] and not Image.stored(client=server.client())
         assert server.http(token).get(f"/api/images/{built.id}").json()["base"] == "own"
         assert server.http(token).get("/api/images/team%2Fbase:1").json()["id"] == built.id
+
+
+def test_dockers_logins_serve_a_compose_file(push, front, docker_login, tmp_path):
+    text, server = push("service:v1", busybox_layer())[0], front(needs_login)
+    docker_login(credsStore="test")
+    service = {"image": f"{server.address}/service:v1"}
+    (tmp_path / "compose.yaml").write_text(json.dumps({"services": {"web": service}}))
+    with sandroom.Compose(tmp_path / "compose.yaml") as services:
+        assert services["web"].read_file("/text") == text

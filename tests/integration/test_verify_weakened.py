@@ -29,6 +29,7 @@ from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.keeping import stored_files
 from sandroom.rooms.launch import Launcher
 from sandroom.rooms.run_store import RunStore
+from sandroom.sdk.compose.access import Access
 from sandroom.sdk.handles import async_compose
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
@@ -93,6 +94,9 @@ class Weaken:
         self.share(str(self.folder))
 
     files_no_path_out = launch_confined_install = wall_chroot = files_host_hidden
+
+    def files_compose_confined(self):
+        self.patch.setattr(Access, "check", lambda _, path: path)
 
     def files_host_settings(self):
         self.config(lambda drawn: {"mounts": (*drawn.mounts, Mount("/etc", "/etc"))})

@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, SandroomWarning
 from sandroom.api.specs import checked
@@ -155,6 +157,8 @@ def read_project(
     match `pass_env`, and those of `env_files`, by default the folder's .env. A key that is not
     honoured is an error, unless it is in `ignore`. This blocks.
     """
+    variable = "COMPOSE_PROJECT_NAME"
+    caller_names_it = name or (env or {}).get(variable, os.environ.get(variable))
     loader, documents, scope, name = _open(
         source,
         folder=folder,
@@ -170,7 +174,7 @@ def read_project(
     project = to_project(loader.load(documents, scope), name, enabled, loader)
     for warning in loader.problems.warnings:
         warnings.warn(warning, SandroomWarning, stacklevel=2)
-    return project
+    return project if caller_names_it else replace(project, named_by=os.path.realpath(scope.folder))
 
 
 def read_name(
