@@ -31,7 +31,7 @@ requests = {PORT: [], CANARY: []}
 
 class Site(SimpleHTTPRequestHandler):
     def log_request(self, *_):
-        requests[self.server.server_port].append(getattr(self, "path", ""))
+        requests[self.server.server_port].append(self.requestline.rpartition(" ")[0])
 
     def log_message(self, *_):
         pass
@@ -92,7 +92,7 @@ def test_the_runner(agent, reward):
         assert (trials["tmux"] / "artifacts/logs/artifacts/answer").read_text() == "42\n"
         assert "may not reach" in (trials["install"] / "agent/canary.txt").read_text()
         assert not requests[CANARY]
-    assert requests[PORT].count("/v2/base/manifests/1") == 1
+    assert requests[PORT].count("GET /v2/base/manifests/1") == 1
 
 
 async def test_resources_and_the_callers_cap(tmp_path):
