@@ -54,6 +54,7 @@ _LABEL = "inspect.task"
 _SAMPLE_LABEL = "inspect.sample"  # a random id that the rooms of one sample share
 _OWNED_LABEL = "inspect.owned"  # on the rooms that end with their eval, even if that is killed
 _CONCURRENCY = 32
+_START_TIMEOUT = "1h"  # Inspect's limits do not cover a start, and the rooms have no lifetime
 _CANNOT_EXECUTE = 126
 _MAX_WARNINGS = 20
 _HOW_TO_OPEN = "under [network] in a policy, and pass --sandbox sandroom:POLICY.toml"
@@ -161,7 +162,9 @@ class RoomEnvironment(SandboxEnvironment):
         if online and not options.get("network"):
             text = f"Docker gives {', '.join(online)} the internet, but here the network is shut."
             cls._warn_once(task_name, f"{text} If the task needs it, allow hosts {_HOW_TO_OPEN}.")
-        stack = await AsyncCompose(project, **stack_options(options))
+        for_services = stack_options(options)
+        for_services["timeout"] = _START_TIMEOUT
+        stack = await AsyncCompose(project, **for_services)
         try:
             services = {service.name: service for service in await stack.ps()}
         except BaseException:  # Inspect gets no environment that it could clean up
