@@ -136,13 +136,18 @@ def test_a_killed_holder_leaves_nothing(project, new_home):
     eventually(lambda: not host_processes(project.marker))
     done = project.run("ps")
     assert f"{project.name} is not up" in done.stderr and "web" not in done.stdout
-    eventually(lambda: not run.exists() or not project.run("ps"))  # once its last process is gone
+
+    def is_cleared():  # which a command can do only once the last process has gone
+        return not (run.exists() or any(new_home.glob("disks/*")))
+
+    eventually(lambda: is_cleared() or not project.run("down", "--volumes"))
 
 
 def test_a_failed_start_says_why_and_leaves_nothing(project):
     (project.folder / "compose.override.yaml").write_text(
-        "services: {job: {command: [sh, -c, 'echo no table; exit 7']}}"
+        "services: {job: {command: [sh, -c, 'echo no table; exit 7'], volumes: ['.:/app']}}"
     )
     said = project.run("up", "-d", code=125).stderr
     assert "job exited with code 7" in said and "no table" in said
+    assert "to keep it: --write ." in said
     assert not project.stacks()

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,10 +13,17 @@ import click
 from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError
 from sandroom.api.stacks import ServiceInfo, StackInfo
 from sandroom.cli.compose.logs import print_denials, print_logs
-from sandroom.cli.compose.project import ProjectFlags, check_services, running_stack, stacks_named
+from sandroom.cli.compose.project import (
+    ProjectFlags,
+    check_services,
+    copied_binds,
+    running_stack,
+    stacks_named,
+)
 from sandroom.cli.compose.up import Up, close_stack
 from sandroom.cli.console import tell
 from sandroom.cli.flags import name_and_value
+from sandroom.cli.guards.path_flags import tell_paths
 from sandroom.cli.running.attach import attach
 from sandroom.cli.running.options import PASS_THROUGH, policy_from, room_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
@@ -24,6 +32,7 @@ from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions
 from sandroom.sdk.handles.compose import Compose
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.routing import default_client
+from sandroom.storage import disk_folders
 
 _ROOM_FLAGS = room_flags(click.Command("")).params
 # Those of them that `up` takes, for every service.
@@ -127,6 +136,9 @@ def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) ->
         pass_env=flags["pass_env"],
         ignore=flags["ignore"],
     )
+    binds = copied_binds(project, options)
+    written = {Path(bind.source) for bind in binds if not bind.read_only}
+    tell_paths("what the services write is dropped in", written, "to keep it", "--write")
     command = Up(project, services, options, detach=flags["detach"])
     return asyncio.run(command.run(recreate=flags["recreate"] or flags["rebuild"]))
 
@@ -206,7 +218,9 @@ def _report_not_up(name: str) -> None:
     tell(f"{name} is not up")
     if not default_client():
         with suppress(SandroomError):
-            embedded().wiring.store.read(lambda _: None)
+            wiring = embedded().wiring
+            wiring.store.read(lambda _: None)
+            disk_folders.sweep(wiring.settings)
 
 
 @compose.command()

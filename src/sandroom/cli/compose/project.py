@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from sandroom.api.compose import Project
+from sandroom.api.compose import Project, ServiceMount
 from sandroom.api.errors import InvalidRequestError, NotFoundError, suggestion
 from sandroom.api.stacks import StackInfo
 from sandroom.sdk.compose.reader import default_folder, read_name, read_project
@@ -88,24 +88,32 @@ def _file_states(source: str) -> Iterator[tuple[str, int, int]]:
             yield os.fsencode(path).hex(), state.st_size, state.st_mtime_ns
 
 
-def digest_of(project: Project, options: ComposeOptions) -> str:
-    """Sums up what a stack is made from, so that `up` can tell whether one is out of date.
+def _live_paths(options: ComposeOptions) -> list[str]:
+    return [os.path.realpath(path) for path in options.get("write_paths") or ()]
 
-    A bind is a copy unless it is granted as writable, so its files count. A secret's value does
-    not, since the digest is stored.
-    """
-    live = [os.path.realpath(path) for path in options.get("write_paths") or ()]
-    copied = {
-        mount.source
+
+def copied_binds(project: Project, options: ComposeOptions) -> list[ServiceMount]:
+    """Lists the binds that are not granted as writable, and so are copies."""
+    live = _live_paths(options)
+    return [
+        mount
         for service in project.services.values()
         for mount in service.volumes
         if mount.type == "bind" and not any(map(Path(mount.source).is_relative_to, live))
-    }
+    ]
+
+
+def digest_of(project: Project, options: ComposeOptions) -> str:
+    """Sums up what a stack is made from, so that `up` can tell whether one is out of date.
+
+    The files of a copied bind count. A secret's value does not, since the digest is stored.
+    """
+    copied = {bind.source for bind in copied_binds(project, options)}
     stated = {
         **options,
         "secrets": {name: each.hosts for name, each in (options.get("secrets") or {}).items()},
         "functions": sorted(options.get("functions") or ()),
-        "write_paths": live,
+        "write_paths": _live_paths(options),
     }
     files = [list(_file_states(source)) for source in sorted(copied)]
     return hashlib.sha256(msgspec.json.encode([project, stated, files], order="sorted")).hexdigest()
