@@ -49,10 +49,15 @@ def pytest_sessionstart(session):
         os.environ["TEST_CACHES"] = folder = tempfile.mkdtemp(prefix="sandroom-caches-")
         session.config.add_cleanup(lambda: garbage.discard(Path(folder)))
     if session.config.pluginmanager.has_plugin("hypothesispytest"):  # a VM goes without
-        from hypothesis import settings
+        from hypothesis import HealthCheck, settings
 
         settings.register_profile(
-            "quick", derandomize=True, deadline=None, max_examples=200, database=None
+            "quick",
+            derandomize=True,
+            deadline=None,
+            max_examples=200,
+            database=None,
+            suppress_health_check=[HealthCheck.too_slow],  # it measures the machine's load
         )
         settings.load_profile("quick")
 

@@ -295,7 +295,7 @@ def test_first_calls_from_threads_share_one_room(agent):
 
 def test_async_events_are_live_and_a_cancelled_run_is_stopped(model):
     seconds = unique_seconds()
-    model.will(Shell(f"python3 -c 'import time; time.sleep(99)' {seconds}"), "Stopped.")
+    model.will(Shell(f"python3 -c 'import time; time.sleep(600)' {seconds}"), "Stopped.")
 
     async def main():
         events = asyncio.Queue()

@@ -62,6 +62,12 @@ def test_a_state_listener_that_fails_stops_no_transition(restart, caplog):
     Room().close()
 
 
+async def let_tasks_run():
+    """Counts turns of the loop, since a timer on a busy machine can be due after the first one."""
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
 class SlowWall:
     """Stands in for a wall whose rooms are torn down when the test says so."""
 
@@ -83,20 +89,20 @@ class SlowWall:
 
 
 class Request:
-    mounts, disk_name = (), None
+    mounts, disk_name, volumes = (), None, ()
 
 
 def test_cancelling_a_drop_of_the_pool_cancels_no_teardown():
     async def scenario():
         pool, request = Pool(wall := SlowWall(), 2), Request()
         await pool.take(request), await pool.take(request)
-        await asyncio.sleep(0.01)
+        await let_tasks_run()
         dropping = asyncio.create_task(pool.drop(lambda _: True))
-        await asyncio.sleep(0.01)
+        await let_tasks_run()
         dropping.cancel()
-        await asyncio.sleep(0.01)
+        await let_tasks_run()
         wall.may_finish.set()
-        await asyncio.sleep(0.01)
+        await let_tasks_run()
         return wall.started, wall.destroyed
 
     assert asyncio.run(scenario()) == (4, 2)
@@ -108,7 +114,7 @@ def test_a_failure_in_the_pool_is_logged(caplog):
         wall.wait_in_pool = fail
         wall.may_finish.set()
         await pool.take(request), await pool.take(request)
-        await asyncio.sleep(0.01)
+        await let_tasks_run()
         return wall.destroyed
 
     assert asyncio.run(scenario()) == 1 and "spare room failed: made to fail" in caplog.text
@@ -153,7 +159,7 @@ def test_ctrl_c_at_any_point_of_a_start_leaves_no_room():
     ("make_operation", "is_left"),
     [
         (
-            lambda room: ops.Spawn(room=room.id, command="sleep 60"),
+            lambda room: ops.Spawn(room=room.id, command="sleep 600"),
             lambda room: any(process.exit_code is None for process in room.processes()),
         ),
         (

@@ -85,8 +85,10 @@ def test_a_shell_script_with_cr_line_ends_runs_or_is_refused(tmp_path):
 
 def test_limits_are_reported():
     done = cli("exec", "--timeout", "0.3", "--output", "10", "--", "yes")
-    assert (done.returncode, done.stdout) == (124, "y\n" * 5)
-    assert "--timeout" in done.stderr and "--output" in done.stderr
+    assert done.returncode == 124 and "--timeout" in done.stderr
+    assert ("y\n" * 5).startswith(done.stdout)  # on a busy machine, it may not have begun
+    done = cli("exec", "--output", "10", "--", "sh", "-c", "yes | head -c 1M; exit 3")
+    assert (done.returncode, done.stdout) == (3, "y\n" * 5) and "--output" in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -123,7 +125,7 @@ def test_shell_on_a_terminal():
     with Terminal("shell") as terminal:
         terminal.expect("user@sandroom")
         terminal.resize(33, 111)
-        terminal.type("sleep 0.3; stty size; exit 6\n")
+        terminal.type("until stty size | grep ^33; do sleep 0.05; done; exit 6\n")
         terminal.expect("33 111")
         assert terminal.wait() == 6 and terminal.is_restored()
 

@@ -45,9 +45,11 @@ def test_a_client_wakes_the_database_and_keeps_it_awake_only_for_a_statement():
         eventually(lambda: db.state == "sleeping")
         with psycopg.connect(dsn) as connection:
             eventually(lambda: db.state == "sleeping")
-            slept = len(db.events(type="room.slept"))
-            assert connection.execute("SELECT 7, pg_sleep(0.8)").fetchone()[0] == 7
-            assert len(db.events(type="room.slept")) == slept
+            now = "date_part('epoch', clock_timestamp())"
+            start, _, end = connection.execute(f"SELECT {now}, pg_sleep(0.8), {now}").fetchone()
+            slept = [event.time for event in db.events(type="room.slept")]
+            assert end - start > 0.7 and slept[0] < start
+            assert not [time for time in slept if start < time < end]
 
 
 def test_a_room_gets_that_database_and_nothing_else(postgres):

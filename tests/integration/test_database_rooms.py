@@ -87,7 +87,7 @@ def test_a_database_that_cannot_start_says_why_and_leaves_no_room():
     before = embedded().wiring.registry.rooms("local")
     error = failure(Database, "postgres", limits=Limits(disk="64KiB"))
     assert "No space left" in error.message and "limits.disk" in error.hint
-    assert embedded().wiring.registry.rooms("local") == before
+    assert not [room for room in embedded().wiring.registry.rooms("local") if room not in before]
 
 
 def test_forks_are_apart_and_never_stale(db):

@@ -309,7 +309,7 @@ def test_an_image_with_a_journal_gives_deleted_files_back_to_the_host():
                 os.fsync(file.fileno())
             assert disk_folders.used_on_host(disk.folder) >= 12 * MIB
             (disk.files / "file").unlink()
-            eventually(lambda: disk_folders.used_on_host(disk.folder) < 4 * MIB, 8)
+            eventually(lambda: disk_folders.used_on_host(disk.folder) < 4 * MIB)
         finally:
             await disk.release()
 

@@ -43,7 +43,7 @@ def test_commands(sandbox, needs_root_user):
     )
     assert len(run("head -c 20M /dev/zero").stdout) == 20 << 20
     with pytest.raises(e2b.TimeoutException):
-        run("sleep 60", timeout=0.5)
+        run("sleep 600", timeout=0.5)
     eventually(lambda: not sandbox.commands.list())
     for wrong, text in (({"cwd": "absent"}, "not a folder"), ({"user": "absent"}, "no user")):
         with pytest.raises(e2b.InvalidArgumentException, match=text):
@@ -64,8 +64,8 @@ def test_sudo(sandbox, needs_root_user):
     script = "echo in | sudo tee /etc/made; sudo -u nobody id -un; sudo A=1 sh -c 'echo $A; exit 7'"
     assert run(f"{script}; echo $?; stat -c %U /etc/made").stdout == "in\nnobody\n1\n7\nroot\n"
     assert run("sudo -i pwd; /usr/bin/sudo id -u").stdout == "/root\n0\n"
-    assert run("timeout 1 sudo sleep 61; echo $?").stdout == "124\n"
-    sleeping = run("sudo sh -c 'echo up; exec sleep 62'", background=True)
+    assert run("timeout 1 sudo sleep 601; echo $?").stdout == "124\n"
+    sleeping = run("sudo sh -c 'echo up; exec sleep 602'", background=True)
     next(iter(sleeping))
     sandbox.commands.kill(sleeping.pid)
     eventually(lambda: "sleep" not in run("cat /proc/[0-9]*/comm; true").stdout)
@@ -81,7 +81,7 @@ def test_background_processes(sandbox):
     commands.stream_input(cat.pid, [b"b", "c"])
     commands.close_stdin(cat.pid)
     assert again.wait().stdout == "abc"
-    sleep = commands.run("sleep 60", background=True)
+    sleep = commands.run("sleep 600", background=True)
     assert sleep.kill() and commands.list() == [] and not sleep.kill()
     with pytest.raises(e2b.NotFoundException):
         commands.connect(999_999)

@@ -27,10 +27,12 @@ def listed(**query):
 
 
 def test_a_life_from_start_to_end(served):
+    asked = time.time()
     sandbox = Sandbox.create(metadata={"job": "a"}, envs={"X": "1"}, memory_mb=256, timeout=100)
     info = sandbox.get_info()
     assert (info.metadata, info.template_id, info.state) == ({"job": "a"}, "base", "running")
-    assert info.memory_mb == 256 and 90 < left(sandbox) <= 100 and sandbox.is_running()
+    assert info.memory_mb == 256 and sandbox.is_running()
+    assert asked + 99 < info.end_at.timestamp() <= time.time() + 100
     assert sandbox.get_host(80).endswith(".invalid")
     assert Sandbox.connect(sandbox.sandbox_id, timeout=10).commands.run("echo $X").stdout == "1\n"
     assert left(sandbox) > 50 and left(sandbox.connect(timeout=200)) > 150
@@ -68,11 +70,11 @@ def test_listing(served):
 def test_a_pause_keeps_processes_and_outlasts_the_timeout(served):
     sandbox, http = Sandbox.create(), served.http(os.environ["E2B_API_KEY"])
     chatty = sandbox.commands.run("while :; do echo a; sleep 0.001; done", background=True)
-    sandbox.set_timeout(2)
+    sandbox.set_timeout(6)  # long enough for the pause to come first on a busy machine
     assert sandbox.pause() and not sandbox.pause() and not sandbox.is_running()
     with pytest.raises(e2b.SandboxNotRunningException, match="paused"):
         sandbox.commands.run("true")
-    time.sleep(2)
+    time.sleep(6)
     assert http.get(f"/api/rooms/{sandbox.sandbox_id}").json()["state"] == "sleeping"
     sandbox.connect()
     assert http.get(f"/api/rooms/{sandbox.sandbox_id}").json()["state"] == "running"

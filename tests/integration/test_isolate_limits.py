@@ -1,12 +1,15 @@
 """An isolate's limits, which its code can neither catch nor outrun."""
 
+import functools
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
-from support import eventually, must, need
+from support import must, need
 
 from sandroom import Isolate, Limits, LimitUnenforceableError, RoomClosedError
-from sandroom.walls.isolate import guest
+from sandroom.walls.isolate import guest, machine
 
 pytestmark = pytest.mark.family("isolate")
 
@@ -149,9 +152,10 @@ def table(text):
     return {name: guarded(code) for name, code in lines}
 
 
-def after_tools(code, **limits):
+@functools.cache  # the comparison with Node needs the same runs again
+def after_tools(code):
     """(the cell, what became of `kept`)."""
-    with Isolate(limits=Limits(**limits)) as isolate:
+    with Isolate() as isolate:
         isolate.run(TOOLS)
         return isolate.run(code), isolate.run("globalThis.kept").value
 
@@ -219,10 +223,14 @@ STOPS = {"gas": {"gas": 3_000_000}, "timeout": {"timeout": 0.1}}
 
 @pytest.mark.parametrize("limit", STOPS)
 @pytest.mark.parametrize("code", ENDLESS)
-def test_endless_code_is_stopped_and_keeps_the_state(code, limit):
+def test_endless_code_is_stopped_and_keeps_the_state(code, limit, monkeypatch):
+    printed = []  # no timeout runs out before the cell has begun
+    clock = SimpleNamespace(monotonic=lambda: time.monotonic() if printed else 0)
+    monkeypatch.setattr(machine, "time", clock)
     with Isolate(limits=Limits(gas=STOPS[limit].get("gas"))) as isolate:
         isolate.run(TOOLS)
-        cell = isolate.run("log('word');" + guarded(code), timeout=STOPS[limit].get("timeout"))
+        options = {"timeout": STOPS[limit].get("timeout"), "on_stdout": printed.append}
+        cell = isolate.run("log('word');" + guarded(code), **options)
         assert (cell.stopped_by, cell.exit_code, cell.state_lost) == (limit, 137, False)
         assert cell.stdout.startswith("word\n")
         assert isolate.run("kept").value == 7
@@ -328,11 +336,14 @@ def test_output_is_capped_and_the_cell_goes_on():
     assert (cell.truncated, cell.value, cell.exit_code) == (True, 5, 0)
 
 
-def test_a_lifetime_ends_the_isolate():
-    isolate = Isolate(limits=Limits(lifetime=0.5))
-    assert isolate.run("for (;;);").stopped_by == "timeout"
+def test_a_lifetime_ends_the_isolate(monkeypatch):
+    born = time.monotonic()
+    with monkeypatch.context() as patch:  # so that the cell starts within the lifetime
+        patch.setattr("sandroom.sdk.handles.isolate.time", SimpleNamespace(monotonic=lambda: born))
+        isolate = Isolate(limits=Limits(lifetime=0.2, timeout="unlimited"))
+        assert isolate.run("for (;;);").stopped_by == "timeout"
     with pytest.raises(RoomClosedError, match="lifetime"):
-        eventually(lambda: not isolate.run("1"))
+        isolate.run("1")
 
 
 def test_part_of_a_core_is_refused():

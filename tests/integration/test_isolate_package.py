@@ -40,7 +40,8 @@ const FOREVER = "await new Promise((done) => setTimeout(done, 1e9))";
 UNDER_NODE = {
     "a timeout stops a busy loop": """
         const isolate = await Isolate.create({ limits: { timeout: "50ms" } });
-        assert.equal((await isolate.run("var kept = 1; for (;;);")).stoppedBy, "timeout");
+        await isolate.run("var kept = 1", { timeout: 60 });
+        assert.equal((await isolate.run("for (;;);")).stoppedBy, "timeout");
         assert.equal((await isolate.run("kept", { timeout: 60 })).value, 1);""",
     "runs take turns": """
         const isolate = await Isolate.create();

@@ -149,7 +149,7 @@ def test_forged_memory_stays_within_the_limits(snapshot, rng, count):
     limits = Limits(memory="4MiB", gas=2_000_000, timeout=1)
     with Isolate(snapshot=rebuilt(snapshot, edit=edit), limits=limits) as isolate:
         if isolate.run(USE).state_lost:
-            assert isolate.run("6 * 7").value == 42
+            assert isolate.run("6 * 7", timeout=60).value == 42
         assert isolate.read_file("empty") == b""
 
 

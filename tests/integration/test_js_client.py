@@ -440,10 +440,17 @@ ON_A_FLAKY_LINK = {
         assert.equal((await running).stdout, "out\n");
         assert.equal(text(await room.readFile("log")), "ran\n");""",
     "a silent connection is made again": """
-        const watchful = await connect(url, token, { heartbeat: 0.1 });
+        // No beat counts before the link is silent, or a slow handshake would fail the connect.
+        let [isSilent, hasNoticed] = [false, false];
+        const every = setInterval;
+        globalThis.setInterval = (beat, delay) => every(() => isSilent && beat(), delay);
+        const onStatus = (status) => (hasNoticed ||= status === "reconnecting");
+        const watchful = await connect(url, token, { heartbeat: 0.1, onStatus });
         await ask("swallow");
         const listing = watchful.call("list_rooms");
-        await ask("await a connection");
+        isSilent = true;
+        await eventually(() => hasNoticed);
+        await ask("cut");
         assert.deepEqual((await listing).items, []);
         await watchful.close();""",
     "after its session has ended, only what was never sent is sent": """
@@ -563,10 +570,6 @@ def test_on_a_flaky_link(served, name):
             link.cut()
         elif deed == "swallow":
             link.swallows_replies = True
-        elif deed == "await a connection":
-            accepted = link.accepted
-            eventually(lambda: link.accepted > accepted)
-            link.cut()
         else:
             eventually(lambda: direct.get(f"/api/events?type={deed[6:]}").json()["items"])
 

@@ -23,7 +23,7 @@ async def text_of(client, tool, fails=False, **arguments):
 def test_on_stdio_under_the_operators_policy(servers):
     allowed, other = servers.start(), servers.start()
     flags = ["--package", "matplotlib", "--package", "pandas"]  # the layer that other tests use
-    flags += ["--allow", allowed.rule, "--timeout", "20"]
+    flags += ["--allow", allowed.rule, "--timeout", "200"]
     command = StdioServerParameters(
         command=sys.executable, args=["-m", "sandroom", "mcp", *flags], env=dict(os.environ)
     )

@@ -4,7 +4,7 @@ import socket
 import subprocess
 import threading
 
-from support import HOST, cli, git, need
+from support import HOST, cli, eventually, git, need
 from support.images import busybox_layer, entry, layout, tar
 
 import sandroom
@@ -54,9 +54,9 @@ def test_git_ssh_psql_and_node(servers, tmp_path):
         assert "no such database here" in psql.stderr
         get = f"http.get('{web.url}', (r) => r.pipe(process.stdout))"
         assert room.exec(["node", "-e", get], env={"NODE_USE_ENV_PROXY": ""}).stdout == "hello"
-        assert [event.detail["target"] for event in room.events(type="network.tunnel")][
-            ::2
-        ] == rules
+        opened = [event for event in room.events() if event.type == "network.tunnel"]
+        assert [event.detail["target"] for event in opened] == rules
+        eventually(lambda: len(room.events(type="network.tunnel.done")) == len(rules))
 
 
 def test_java_trusts_the_proxy_once_a_secret_needs_that(servers):

@@ -82,7 +82,7 @@ def check_own_storage_only(seen):
 
 @pytest.mark.parametrize("is_remote", [True, False], ids=["server", "embedded"])
 def test_previews_on_the_loopback_share_nothing(browser, served, is_remote):
-    program = httpx2.Client(trust_env=False, headers={"User-Agent": "Mozilla/5.0"})
+    program = httpx2.Client(trust_env=False, timeout=120, headers={"User-Agent": "Mozilla/5.0"})
     with two_sites(served.client if is_remote else lambda: None) as urls, program:
         check_own_storage_only(seen_by_each(browser, urls))
 

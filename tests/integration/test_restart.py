@@ -150,7 +150,7 @@ def test_a_room_wakes_as_it_was_though_its_tenant_is_over_its_quota(it):
     assert it.plain.read_file("note") == b"plain"
     assert it.plain.usage().cpu_seconds >= it.usage.cpu_seconds > 0
     next(iter(it.plain.spawn("python -um http.server 8000")))
-    assert httpx2.get(f"{it.preview}/note", trust_env=False).text == "plain"
+    assert httpx2.get(f"{it.preview}/note", trust_env=False, timeout=120).text == "plain"
     assert it.isolate.run("x * await host.seven()").value == 42
 
 

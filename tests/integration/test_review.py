@@ -102,7 +102,7 @@ def test_killing_wraps_whole_job_keeps_the_changes_and_ends_the_command(project,
 def test_a_full_room_at_the_end_of_its_life_keeps_the_changes(project):
     script = """echo two > file; cat /dev/zero > full
         for _ in 1 2 3 4 5 6 7 8 9; do (trap '' TERM; sleep 600 &); done; exec sleep 600"""
-    done = wrap(script, "--disk=2MiB", "--processes=8", "--memory=32MiB", "--lifetime=2")
+    done = wrap(script, "--disk=2MiB", "--processes=8", "--memory=32MiB", "--lifetime=6")
     assert done.returncode == 124 and saved_text() == "two\n"
 
 

@@ -110,7 +110,7 @@ def test_tls_origins_costs_and_previews_by_name(tmp_path, home):
 
 
 def test_a_preview_needs_its_key_and_has_its_own_origin(served):
-    with Room(client=served.client()) as room, httpx2.Client(trust_env=False) as http:
+    with Room(client=served.client()) as room, httpx2.Client(trust_env=False, timeout=120) as http:
         url, silent = start_echo(room), room.expose(8001)
         origin = url.rpartition("/")[0]
         assert (
@@ -142,7 +142,7 @@ def test_a_preview_passes_on_the_bytes_of_a_websockets_headers(served):
         "head = server.accept()[0].makefile('rb'); "
         "print(next(line for line in head if line.startswith(b'x-name')).decode())"
     )
-    with Room(client=served.client()) as room, httpx2.Client(trust_env=False) as http:
+    with Room(client=served.client()) as room, httpx2.Client(trust_env=False, timeout=120) as http:
         output = iter(room.spawn(["python", "-c", listen]))
         next(output)
         upgrade = {"Connection": "Upgrade", "Upgrade": "websocket", "Sec-WebSocket-Version": "13"}

@@ -5,6 +5,8 @@ import os
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from openapi_spec_validator import validate
@@ -231,14 +233,12 @@ def test_what_is_not_http_gets_a_typed_error(served):
             assert b'"code":"invalid_request"' in raw.recv(4096)
 
 
-def test_a_client_that_hangs_up_stops_its_command(http, path):
+def test_a_client_that_hangs_up_stops_its_command(served, http, path):
     seconds = unique_seconds()
-    with ThreadPoolExecutor() as workers:
-        call = workers.submit(
-            http.post, f"{path}/exec", json={"command": ["sleep", seconds]}, timeout=2
-        )
+    body = json.dumps({"command": ["sleep", seconds], "timeout": 600})
+    with closing(HTTPConnection("127.0.0.1", served.port)) as connection:
+        connection.request("POST", f"{path}/exec", body, dict(http.headers))
         eventually(lambda: host_processes(seconds))
-        assert call.exception()
     eventually(lambda: not host_processes(seconds))
 
 

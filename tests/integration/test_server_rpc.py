@@ -41,8 +41,12 @@ def plain(served):
 
 def test_streaming_and_a_terminal(plain):
     socket, room = plain
-    send(socket, "exec", room=room, command="echo a; sleep 0.1; echo b >&2", stream_output=True)
-    first, second, last = (receive(socket) for _ in range(3))
+    command = "echo a; until [ -e go ]; do sleep 0.02; done; echo b >&2"
+    send(socket, "exec", room=room, command=command, stream_output=True)
+    first = receive(socket)
+    go = {"jsonrpc": "2.0", "method": "exec", "params": {"room": room, "command": "touch go"}}
+    socket.send(json.dumps(go))  # without an id, so that it has no reply
+    second, last = receive(socket), receive(socket)
     assert first["params"] == {"id": 1, "stream": "stdout", "data": "a\n"}
     assert second["params"]["stream"] == "stderr" and last["result"]["stdout"] == "a\n"
     process = call(socket, "spawn", room=room, command="read; stty size", pty=True)["id"]
@@ -137,7 +141,7 @@ def test_a_dropped_connection_loses_and_repeats_nothing(served):
 
         def on_stdout(text):
             seen.append(text)
-            if len(seen) % 5 == 0:
+            if len(seen) % 5 == 1:  # at least once, even if all arrives in one piece
                 link.cut()
 
         with Room(client=client, functions={"note": note}) as room:

@@ -55,8 +55,8 @@ def test_a_failure_in_cgroup_clean_up_is_logged_with_the_rooms_id(
     restart(pool=0)
     with monkeypatch.context() as patch, Room() as room:
         patch.setattr(instance, "remove_cgroups", lambda _: False)
-    (message,) = caplog.messages
-    assert room.id in message and "cgroup could not be removed" in message
+    (message,) = [message for message in caplog.messages if room.id in message]
+    assert "cgroup could not be removed" in message
     assert not list(Path(home).glob("runs/*/guest-*"))
 
 

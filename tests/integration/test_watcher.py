@@ -79,7 +79,10 @@ def python(room, program, size=0, seconds=20):
 
 @pytest.mark.parametrize(
     "program",
-    ["in_children(3, lambda _: hold(400 * MIB))", "fill(kept := mmap.mmap(-1, 900 * MIB))"],
+    [
+        "in_children(3, lambda _: hold(400 * MIB))",
+        "fill(kept := mmap.mmap(-1, 900 * MIB)); time.sleep(SECONDS)",
+    ],
     ids=["three processes", "a shared mapping"],
 )
 def test_a_default_room_is_stopped_by_memory(room, program):

@@ -6,8 +6,12 @@ const camel = (name) => name.replace(/_(.)/g, (_, letter) => letter.toUpperCase(
 const snake = (name) => name.replace(/[A-Z]/g, (letter) => `_${letter.toLowerCase()}`);
 const mapEntries = (record, change) => Object.fromEntries(Object.entries(record).map(change));
 
+const releases = new Map();
+
 const hostFunctions = ({ FunctionError }) => ({
   echo: (...values) => values,
+  held: (name) => new Promise((resolve) => releases.set(name, resolve)),
+  release: (name) => releases.get(name)(name),
   later: async (seconds, value) => (await sleep(seconds), value),
   refuse() {
     throw new FunctionError("No é 😀");

@@ -21,9 +21,21 @@ async def refuse_later():
     raise FunctionError("Not now")
 
 
+released = set()
+
+
+async def held(name):
+    while name not in released:
+        await asyncio.sleep(0.01)
+    released.remove(name)
+    return name
+
+
 HOST_FUNCTIONS = {
     "echo": lambda *values: values,
     "later": lambda seconds, value: asyncio.sleep(seconds, value),
+    "held": held,
+    "release": lambda name: released.add(name),
     "refuse": raising(FunctionError, "No é 😀"),
     "refuse_later": refuse_later,
     "leak": raising(TypeError, "canary"),

@@ -1,7 +1,7 @@
 """The guard and its sweep, with the test in the place of the room."""
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
@@ -96,13 +96,18 @@ def test_the_index_is_read_without_running_the_repositorys_programs(tmp_path, ha
     assert Path(tmp_path, "ran").exists()
 
 
+def descriptors_of(path):
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):  # another thread has closed it
+            if link.readlink() == path:
+                yield int(link.name)
+
+
 def test_commondir_goes_though_a_starting_child_has_its_descriptor(project):
     path = project / ".git/commondir"
     with ExitStack() as children:
         with ExitStack() as held:
             pin_common_folder(path.parent, held)
-            (own,) = [
-                fd for fd in Path("/proc/self/fd").iterdir() if os.path.realpath(fd) == str(path)
-            ]
-            children.callback(os.close, os.dup(int(own.name)))
+            (own,) = descriptors_of(path)
+            children.callback(os.close, os.dup(own))
         assert not path.exists()

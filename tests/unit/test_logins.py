@@ -170,7 +170,10 @@ def test_pulls_that_ask_at_once_share_one_run(docker, tmp_path, monkeypatch):
     assert (tmp_path / "runs").read_text() == "\n"
 
 
-@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 @given(st.text().filter(lambda name: ":" not in name), st.text(min_size=1), st.text())
 def test_any_login_is_read_back_and_any_text_is_read_or_refused(docker, name, password, junk):
     password = password.replace("\0", "0")
