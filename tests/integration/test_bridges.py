@@ -11,6 +11,14 @@ from sandroom.sdk.transport.embedded import embedded
 PAIR = {"services": {"web": {"image": "host"}, "api": {"image": "host"}}}
 LISTEN = "import socket; server = socket.create_server(('', 80))"
 CONNECT = "exec 3<>/dev/tcp/api/80"
+SEND = """
+import socket
+sender = socket.socket(type=socket.SOCK_DGRAM)
+sender.setsockopt(socket.SOL_SOCKET, socket.SO_BROADCAST, 1)
+for address in ("172.29.0.99", "172.29.0.255"):
+    sender.sendto(address.encode(), (address, 9))
+"""
+PERMANENT = "0x6"
 
 
 def managed(room):
@@ -43,6 +51,19 @@ def test_a_service_does_not_sleep_while_only_its_peers_use_it():
         services["api"].run(LISTEN)
         assert services["web"].exec(CONNECT).ok
         assert not services["api"].events(type="room.slept")
+
+
+def test_services_take_no_place_in_the_hosts_arp_table_and_can_broadcast():
+    with Compose(PAIR) as services:
+        web, api = services.values()
+        api.run(LISTEN + "; heard = socket.socket(2, 2); heard.bind(('', 9))")
+        assert web.exec(CONNECT).ok
+        assert web.run(SEND).ok
+        assert api.run("heard.recv(99)", timeout=120).value == b"172.29.0.255"
+        rows = [line.split() for line in web.exec("tail -n +2 /proc/net/arp").stdout.splitlines()]
+        assert {row[0]: row[2] for row in rows} == dict.fromkeys(
+            ["172.29.0.3", "172.29.0.255", "255.255.255.255"], PERMANENT
+        )
 
 
 @pytest.mark.parametrize("kind", ["bridge", "veth"])

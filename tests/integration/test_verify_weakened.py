@@ -136,13 +136,19 @@ class Weaken:
     def network_addresses(self):
         self.skip(Policy, "check_address")
 
+    def _with_arp(self):
+        self.patch.setattr(veth, "neighbour_steps", lambda *_: [])
+
     def network_private(self):
+        self._with_arp()
         self.skip(private_networks, "Bridge", private_networks.Bridge())
 
     def network_separate(self):
+        self._with_arp()
         self.patch.setattr(veth, "SEPARATION", {"forwarding": 1, "proxy_arp": 1, "rp_filter": 0})
 
     def network_peer_doors(self):
+        self._with_arp()
         settings = {"route_localnet": 1, "accept_local": 1, "arp_ignore": 0, "rp_filter": 0}
         self.patch.setattr(veth, "SEPARATION", settings)
 

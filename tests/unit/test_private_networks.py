@@ -65,9 +65,16 @@ def test_a_name_leads_to_a_room_on_a_shared_network_until_that_has_left():
         ({"a": "10.0.0.0/24"}, ["10.0.0.9", "10.0.0.9"], "already in use"),
         ({"a": "10.0.0.0/24"}, ["nine"], "not an IPv4 address"),
         ({"a": "10.0.0.0/30"}, [None, None], "no address left"),
+        ({"a": "10.0.0.0/16"}, [None] * 257, "257 interfaces"),
     ],
 )
 def test_a_plan_that_cannot_work_is_refused(subnets, asked, message):
     rooms = {str(number): [Endpoint("a", address=each)] for number, each in enumerate(asked)}
     with pytest.raises(InvalidRequestError, match=message):
         plan_networks(subnets, rooms)
+
+
+def test_names_must_fit_in_a_variable():
+    aliases = [f"{'a' * 60}{number}" for number in range(64)]
+    with pytest.raises(InvalidRequestError, match="more than 32 KiB"):
+        plan_networks({"a": None}, dict.fromkeys("abcdefghi", (Endpoint("a", aliases),)))

@@ -48,6 +48,7 @@ class Bridge:
 
     def __init__(self) -> None:
         self.namespace = -1
+        self.addresses: list[IPv4Address] = []  # of every room that is to be on it
         # For each address, the ports of the instances that have it. The last gets its traffic.
         self.ports: dict[IPv4Address, list[int]] = {}
         self._numbers = itertools.count(veth.FIRST_PORT)

@@ -22,8 +22,10 @@ _NEW_LINK, _NEW_NEIGHBOUR = 16, 28
 _ADDRESS, _NAME, _MASTER, _LINK_INFO, _NAMESPACE_FD = 1, 3, 10, 18, 28
 _TRANSMIT_QUEUES, _RECEIVE_QUEUES = 31, 32
 _KIND, _DATA, _PEER, _MULTICAST_SNOOPING = 1, 2, 1, 23
-_UP = 1
-_STATIC, _IN_MASTER, _STICKY, _LINK_ADDRESS = 0x40, 0x04, 0x40, 2
+_UP, _NO_ARP = 0x01, 0x80
+_STATIC, _PERMANENT = 0x40, 0x80  # the states of a neighbour
+_IN_MASTER, _STICKY = 0x04, 0x40
+_DESTINATION, _LINK_ADDRESS = 1, 2
 
 # A new namespace copies these from the host's, where Docker or Kubernetes may have changed them.
 SEPARATION = {
@@ -41,7 +43,7 @@ def _link(index: int, *, up: bool = False) -> bytes:
 
 
 def _hardware_address(address: IPv4Address) -> bytes:
-    """It follows from the IP address, so what peers have cached stays true after a restore."""
+    """It follows from the IP address, so what peers know stays true after a restore."""
     return b"\x02\x42" + address.packed
 
 
@@ -81,6 +83,26 @@ def address_steps(addresses: Sequence[IPv4Interface]) -> Steps:
     """Lists the steps that give eth0, eth1 and so on their addresses."""
     indexed = enumerate(addresses, FIRST_INDEX)
     return netlink.step(*(netlink.add_address(*each, broadcasts=True) for each in indexed))
+
+
+def neighbour_steps(number: int, own: IPv4Interface, peers: Sequence[IPv4Address]) -> Steps:
+    """Lists the steps that tell ethNUMBER every hardware address, and turn its ARP off.
+
+    All namespaces share one ARP table, by default of 1,024 entries. A scan of a subnet, or a few
+    hundred stacks, would fill it and cut the host off. Permanent entries do not count.
+    """
+    index = FIRST_INDEX + number
+    known = {peer: _hardware_address(peer) for peer in peers if peer != own.ip}
+    known[own.network.broadcast_address] = known[IPv4Address("255.255.255.255")] = b"\xff" * 6
+    head = struct.pack("=B3xiH2x", socket.AF_INET, index, _PERMANENT)
+    entries = (
+        head + attributes({_DESTINATION: address.packed, _LINK_ADDRESS: hardware})
+        for address, hardware in known.items()
+    )
+    return netlink.step(
+        message(_NEW_LINK, 0, struct.pack("=4xiII", index, _NO_ARP, _NO_ARP)),
+        *(message(_NEW_NEIGHBOUR, netlink.CREATE | netlink.REPLACE, each) for each in entries),
+    )
 
 
 def port_steps(port: int, address: IPv4Address) -> Steps:

@@ -11,6 +11,8 @@ from sandroom.linux.bridges import Bridge, Interface
 from sandroom.linux.redirect import OWN_ADDRESS
 
 MAX_NETWORKS = 32
+_MAX_ENDPOINTS = 256  # each is a pair of the host's devices, which no limit of a room counts
+_MAX_NAME_BYTES = 32 << 10  # they go into NO_PROXY, and Linux bounds a variable's length
 # Docker's addresses are in 172.16.0.0/12, and some images' settings trust just that range.
 _POOL = IPv4Network("172.29.0.0/16")
 # This network, the loopback, the redirect's own address, multicast, and the addresses of names.
@@ -153,6 +155,19 @@ def _subnets(asked: Mapping[str, str | None]) -> dict[str, IPv4Network]:
     return subnets
 
 
+def _check_size(endpoints: Sequence[Endpoint]) -> None:
+    if len(endpoints) > _MAX_ENDPOINTS:
+        raise InvalidRequestError(
+            f"The services need {len(endpoints)} interfaces; {_MAX_ENDPOINTS} is the most.",
+            "Put them on fewer networks.",
+        )
+    if sum(len(name) + 1 for each in endpoints for name in each.names) > _MAX_NAME_BYTES:
+        raise InvalidRequestError(
+            f"The names on the networks take more than {_MAX_NAME_BYTES >> 10} KiB.",
+            "Give the services fewer aliases.",
+        )
+
+
 def plan_networks(
     subnets: Mapping[str, str | None], rooms: Mapping[str, Sequence[Endpoint]]
 ) -> dict[str, Member]:
@@ -161,6 +176,7 @@ def plan_networks(
     `subnets` has each network's subnet, or None if any will do. Nothing needs to be closed, since
     a network exists only while a room is on it.
     """
+    _check_size([endpoint for endpoints in rooms.values() for endpoint in endpoints])
     networks = {name: _Network(name, subnet) for name, subnet in _subnets(subnets).items()}
     stated = {
         (room, endpoint.network): networks[endpoint.network].take(endpoint.address)
@@ -175,6 +191,7 @@ def plan_networks(
             network = networks[endpoint.network]
             address = stated.get((room, endpoint.network)) or network.take_any()
             places.append((network, address))
+            network.bridge.addresses.append(address)
             for name in dict.fromkeys(_host_names(endpoint.names)):
                 network.names.setdefault(name, []).append(address)
         if places:

@@ -1,7 +1,7 @@
 """Connects a container to the bridges of its private networks."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from ipaddress import IPv4Address
 from pathlib import Path
 
@@ -17,11 +17,15 @@ _KERNEL_REMEDY = (
 )
 
 
-def _unavailable(error: OSError) -> WallUnavailableError:
-    return WallUnavailableError(
-        f"The room cannot be put on a private network: {error}.",
-        _KERNEL_REMEDY if "not supported" in str(error).lower() else "",
-    )
+@contextmanager
+def _naming_cause() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WallUnavailableError(
+            f"The room cannot be put on a private network: {error}.",
+            _KERNEL_REMEDY if "not supported" in str(error).lower() else "",
+        ) from None
 
 
 class Ports:
@@ -41,23 +45,29 @@ class Ports:
         command = [self._launcher, "enter-users", self._user_namespace, *steps]
         await run_launcher(command, [self._user_namespace, *namespaces, *fds])
 
-    async def connect(self, roomd: int) -> None:
+    async def reserve(self) -> None:
+        """Makes any bridge that is missing. Call `close` in the end, also after a failure."""
+        with _naming_cause():
+            for bridge, interface in self._interfaces:
+                port = await bridge.reserve_port(interface.ip, self._launcher, self._user_namespace)
+                self._ports.append((bridge, interface.ip, port))
+
+    async def connect(self, roomd: int, *, has_own_stack: bool) -> None:
         """Gives the container its interfaces, from outside. `roomd` is a pidfd.
 
-        Call `close` in the end, also after a failure.
+        With `has_own_stack`, a kernel in the container takes them over, and does its own ARP.
         """
-        in_room: Steps = ["enter-network", roomd, *veth.separation_steps(has_ipv6())]
+        pairs: Steps = []
+        neighbours: Steps = []
         on_bridges: Steps = []
-        try:
-            for number, (bridge, interface) in enumerate(self._interfaces):
-                address = interface.ip
-                port = await bridge.reserve_port(address, self._launcher, self._user_namespace)
-                self._ports.append((bridge, address, port))
-                in_room += veth.pair_steps(number, address, bridge.namespace, port)
-                on_bridges += ["enter-network", bridge.namespace, *veth.port_steps(port, address)]
-            await self._run([*in_room, *veth.address_steps(self.addresses), *on_bridges], roomd)
-        except OSError as error:
-            raise _unavailable(error) from None
+        for number, (bridge, address, port) in enumerate(self._ports):
+            pairs += veth.pair_steps(number, address, bridge.namespace, port)
+            if not has_own_stack:
+                neighbours += veth.neighbour_steps(number, self.addresses[number], bridge.addresses)
+            on_bridges += ["enter-network", bridge.namespace, *veth.port_steps(port, address)]
+        in_room = [*veth.separation_steps(has_ipv6()), *pairs, *veth.address_steps(self.addresses)]
+        with _naming_cause():
+            await self._run(["enter-network", roomd, *in_room, *neighbours, *on_bridges], roomd)
 
     async def close(self) -> None:
         """Gives up the ports. After a failed restore, the old instance gets its traffic back."""

@@ -368,12 +368,14 @@ class ContainerDriver:
                 else:
                     command = plan.command_line(self.host, config, handles, template=template)
                 container = Container(command, handles.descriptors())
-            await container.wait_for_hello()
             if interfaces:
                 from sandroom.walls.container.bridge_ports import Ports
 
                 ports = Ports(interfaces, self.host.launcher, self._user_namespace)
-                await ports.connect(container.pidfd)
+                await ports.reserve()  # while the container starts
+            await container.wait_for_hello()
+            if ports:
+                await ports.connect(container.pidfd, has_own_stack=is_runsc)
             watch = None
             if disk:
                 disk.is_empty = False
