@@ -3,7 +3,7 @@
 from sandroom.api.errors import InvalidRequestError, UnsupportedError
 from sandroom.api.settings import printable
 from sandroom.api.specs import PRIVATE_FOLDER, Network
-from sandroom.rooms.doors.injected_files import inject
+from sandroom.rooms.doors.injected_files import inject_together
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.record import RoomRecord
@@ -58,12 +58,12 @@ async def _change_mounts(room: LinuxRoom, steps: Steps) -> None:
 
 async def set_up(room: LinuxRoom, options: RuntimeOptions) -> None:
     """Writes the room's names, and moves its mounts to their targets."""
-    if options.hostname:
-        await inject(room, "/etc/hostname", f"{options.hostname}\n".encode())
     if options.hostname or options.hosts:
         member = room.identity.record.member
-        own_address = member.address if member else "127.0.0.1"
-        await inject(room, "/etc/hosts", hosts_file(options, own_address).encode())
+        files = {"hosts": hosts_file(options, member.address if member else "127.0.0.1").encode()}
+        if options.hostname:
+            files["hostname"] = f"{options.hostname}\n".encode()
+        await inject_together(room, "/etc", files)
     if steps := placing_steps(options):
         await _change_mounts(room, steps)
 

@@ -1,14 +1,32 @@
 """Writes the files that a door puts into a room, and that its snapshots leave out."""
 
+import stat
+import time
 import zlib
+from collections.abc import Mapping
 
 from sandroom.api.errors import FileError
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
 
 
-async def inject(room: LinuxRoom, path: str, data: bytes) -> None:
+def _note(room: LinuxRoom, data: bytes) -> None:
     room.injected_files.add(f"{len(data)}:{zlib.crc32(data)}")
+
+
+async def inject_together(room: LinuxRoom, folder: str, files: Mapping[str, bytes]) -> None:
+    """Replaces files in one call, before any code has run. It is quicker, but is not atomic."""
+    archive = b""
+    for name, data in files.items():
+        _note(room, data)
+        head = f"{stat.S_IFREG | 0o644} {len(data)} {int(time.time())} -1 -1\0{name}\0\0"
+        archive += head.encode() + data
+    user = commands.administrator(room)
+    await commands.call_helper(room, user, "fill", f"{folder}/", "-1 -1 -1", stdin=archive)
+
+
+async def inject(room: LinuxRoom, path: str, data: bytes) -> None:
+    _note(room, data)
     try:
         await commands.call_helper(room, commands.administrator(room), "write", path, 0, stdin=data)
     except FileError as error:
