@@ -16,7 +16,10 @@ from websockets.sync.client import connect
 
 import sandroom
 from sandroom import AsyncRoom, ConflictError, Mount, NotFoundError, Room, RoomLostError
+from sandroom.api.operations.rooms import RenewLease
+from sandroom.sdk.transport.control import client_of
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.sdk.transport.routing import call_now
 from sandroom.store import control_files
 from sandroom.store.runs import Run
 
@@ -89,6 +92,14 @@ def test_a_room_is_found_once_it_is_shared_and_lost_with_its_holder(restart, tmp
             waiting.wait()
         with pytest.raises(RoomLostError):
             Room.connect(room_id)
+
+
+def test_a_visitor_starts_no_lease_on_a_shared_room(control):
+    """The room would close a lease's length after the visitor had left."""
+    engine = embedded()
+    with Room(lease="1h") as room:
+        call_now(client_of(engine.wiring.store.run.folder), RenewLease(room=room.id))
+        assert "lease" not in engine.wiring.registry.find("local", room.id)._timers
 
 
 def test_the_command_line_uses_and_closes_a_shared_room(control):

@@ -199,6 +199,18 @@ def test_stacks_take_turns_under_a_cap_and_each_is_on_one_node(cluster):
         list(threads.map(run_one, range(4)))
 
 
+def test_a_gateway_passes_renewals_on_and_makes_none_itself(cluster):
+    token = cluster.token()
+    gateway, other = cluster.gateways[:2]
+    with sandroom.connect(gateway.url, token) as leaving:
+        held = Room(client=leaving, lease="1h")
+        Compose(PAIR, client=leaving, lease=4)
+    client = other.client(token)
+    eventually(lambda: [room.id for room in client.rooms()] == [held.id])
+    assert other.http(token).put(f"/api/rooms/{held.id}/lease").is_success
+    Room.connect(held.id, client=client).close()
+
+
 def test_a_request_waits_for_a_place_on_another_node(cluster):
     token = cluster.token(max_rooms=1, queue_seconds=200)
     first, second = (gateway.client(token) for gateway in cluster.gateways)

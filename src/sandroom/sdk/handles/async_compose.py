@@ -10,7 +10,7 @@ from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedEr
 from sandroom.api.limits import Limits
 from sandroom.api.operations import stacks as ops
 from sandroom.api.operations.base import MAX_COUNT
-from sandroom.api.operations.rooms import GetRoom
+from sandroom.api.operations.rooms import ConnectRoom, GetRoom
 from sandroom.api.results import Output
 from sandroom.api.specs import Mount, Network, Secret, Storage
 from sandroom.api.stacks import ServiceInfo, StackInfo
@@ -141,8 +141,9 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
             room = self._rooms[service.name] = AsyncRoom()
             room._link, room._info = self._link, service.room
             if not self._link.is_embedded:  # the server then reports the room's changes of state
+                lookup = ConnectRoom if service.room.lease else GetRoom  # which renews no lease
                 with suppress(RoomClosedError):
-                    await self._link.call(GetRoom(room=room.id))
+                    await self._link.call(lookup(room=room.id))
 
     def _warnings(self, info: StackInfo) -> list[str]:
         of_rooms = (text for service in info.services for text in service.room.enforced.warnings)

@@ -75,7 +75,8 @@ class RoomHandlers:
         room = self._registry.find(caller.tenant, op.room)
         if not room or room.why_closed:  # `use` waits for a restore, which may outlast the lease
             room = await self._registry.use(caller.owner, op.room)
-        room.renew_lease()
+        if caller.policy:  # a shared room ends with its own process, and not with a visitor
+            room.renew_lease()
 
     @handles(ops.GetRoom)
     async def describe(self, caller: Caller, op: ops.GetRoom) -> RoomInfo:
