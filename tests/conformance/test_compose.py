@@ -21,9 +21,9 @@ from sandroom import (
 )
 from sandroom.api.operations.rooms import ListRooms
 from sandroom.sdk.transport.routing import call_now
+from sandroom.workloads.compose import supervisor
 
-# test_cluster.py has stacks on nodes.
-pytestmark = [pytest.mark.needs("private_networks"), pytest.mark.not_in_cluster]
+pytestmark = pytest.mark.needs("private_networks")
 IDLE = "while :; do sleep 600 & wait; done"
 SECOND = 10**9
 
@@ -95,6 +95,7 @@ def test_each_service_waits_for_its_dependencies_and_no_others(labels):
     services.close()
 
 
+@pytest.mark.not_in_cluster("its run has time for only a few stacks")
 def test_a_service_overrides_its_image_and_is_supervised(tmp_path, labels):
     image = Image.from_oci(
         layout(
@@ -146,6 +147,7 @@ def test_a_service_overrides_its_image_and_is_supervised(tmp_path, labels):
             room.sleep(to_disk=True)
 
 
+@pytest.mark.not_in_cluster("test_private_networks.py restores a service there")
 def test_a_restored_service_runs_again_in_its_place(labels):
     script = (
         "echo started; exec perl -MIO::Socket -e '"
@@ -209,6 +211,15 @@ def test_a_start_that_is_cancelled_or_too_slow_leaves_nothing(labels):
     asyncio.run(cancel())
     with pytest.raises(ServiceError, match=r"slow was not ready within 0\.01 s"):
         Compose(project, labels=labels, timeout=0.01)
+
+
+@pytest.mark.backends("container")
+def test_a_start_gives_up_on_a_crash_loop(labels, monkeypatch):
+    monkeypatch.setattr(supervisor, "_CRASH_LOOP_SECONDS", 0)
+    looping = service("echo no peer; exit 4", restart="always", healthcheck=check("false"))
+    with pytest.raises(ServiceError, match=r"code 4 .* restarted 3 times") as raised:
+        Compose({"services": {"looping": looping}}, labels=labels)
+    assert raised.value.message.count("no peer") == 4
 
 
 @pytest.mark.backends("container")

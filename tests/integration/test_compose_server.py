@@ -5,9 +5,10 @@ import warnings
 
 import httpx2
 import pytest
-from support import eventually, make_home, unused_port
+from support import eventually, host_processes, make_home, unique_seconds, unused_port
 from support.server import Served
 
+import sandroom
 from sandroom import (
     Compose,
     ForbiddenError,
@@ -18,8 +19,10 @@ from sandroom import (
     Room,
     RoomLostError,
     SandroomWarning,
+    ServiceError,
     TooManyRoomsError,
 )
+from sandroom.service import wiring
 
 HOST = {"image": "host"}
 PAIR = {"services": {"a": HOST, "b": HOST}}
@@ -102,17 +105,68 @@ def test_builds_run_side_by_side_and_a_failure_names_its_service(tmp_path, serve
         Compose({"services": {"bad": building("exit 1")}}, folder=tmp_path)
 
 
-def test_a_server_that_stops_reports_its_stacks_as_lost(tmp_path):
+def with_database(folder, **web):
+    """Gives a project whose database notes its stop in `folder`, and the options for it."""
+
+    def trapping(action):
+        script = f"trap '{action}' TERM; touch /tmp/up; while :; do sleep 600 & wait; done"
+        check = {"test": "test -e /tmp/up", "timeout": "10m", "retries": 100}
+        keys = {"command": ["sh", "-c", script], "healthcheck": check, "stop_grace_period": "1h"}
+        return HOST | keys
+
+    folder.mkdir()
+    folder.chmod(0o777)
+    database = trapping("touch /data/stopped; exit") | {"volumes": [f"{folder}:/data"]}
+    needs = {"depends_on": {"db": {"condition": "service_healthy"}}}
+    project = {"services": {"db": database, "web": trapping("exit") | needs | web}}
+    return project, {"folder": folder, "write_paths": [folder]}
+
+
+def test_a_server_stops_its_stacks_in_order_and_reports_them_as_lost(tmp_path):
     env = {"SANDROOM_HOME": make_home(tmp_path / "home")}
-    with Served("--save", 60, env=env) as first:
-        token = first.token()
-        services = Compose(PAIR, client=first.client(token))
+    project, options = with_database(tmp_path / "data")
+    with Served("--save", 200, env=env) as first:
+        token = first.token(host_access=True)
+        services = Compose(project, client=first.client(token), **options)
         first.stop()
-        assert first.logged("saved")[0]["lost"] != []
+        assert first.logged("stacks.lost")[0]["stacks"] == [services.id]
+    assert (tmp_path / "data/stopped").exists()
     with Served(env=env) as second:
         client = second.client(token)
         assert client.rooms() == []
         with pytest.raises(RoomLostError, match="stack has ended"):
             Compose.connect(services.id, client=client)
         with pytest.raises(RoomLostError):
-            Room.connect(services["b"].id, client=client)
+            Room.connect(services["web"].id, client=client)
+
+
+def test_a_process_that_ends_and_a_start_that_fails_stop_a_database_in_order(tmp_path, restart):
+    project, options = with_database(tmp_path / "ends")
+    Compose(project, **options)
+    restart()
+    assert (tmp_path / "ends/stopped").exists()
+
+    project, options = with_database(tmp_path / "fails", command="false")
+    with pytest.raises(ServiceError, match="web exited"):
+        Compose(project, **options)
+    assert (tmp_path / "fails/stopped").exists()
+
+
+def test_no_grace_period_keeps_a_process_from_ending(tmp_path, restart, monkeypatch):
+    monkeypatch.setattr(wiring, "_STACKS_STOP_SECONDS", 0.1)
+    deaf = ["sh", "-c", f"trap '' TERM; touch /tmp/up; exec sleep {(marker := unique_seconds())}"]
+    project, options = with_database(tmp_path / "data", command=deaf)
+    Compose(project, **options)
+    restart()
+    eventually(lambda: not host_processes(marker))
+
+
+def test_a_stacks_lease_is_renewed_by_each_handle_and_lapses_without_one(served):
+    token = served.token()
+    client = served.client(token)
+    with sandroom.connect(served.url, token) as leaving:
+        held = Compose(PAIR, client=leaving, lease="1h")
+        Compose(PAIR, client=leaving, lease=1)
+    eventually(lambda: [stack.id for stack in Compose.stacks(client=client)] == [held.id])
+    with Compose.connect(held.id, client=client) as services:
+        assert client._remote()._leases._timers.keys() == {room.id for room in services.values()}

@@ -24,7 +24,7 @@ from sandroom.api.compose import (
 from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import TenantPolicy
-from sandroom.images.health import HealthHistory
+from sandroom.images.health import HealthHistory, HealthSchedule
 from sandroom.rooms.admission import Admission
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE
@@ -96,6 +96,7 @@ def test_a_condition_that_could_never_hold_is_refused(condition, restart, config
     [
         ({"build": ServiceBuild(context="/")}, RoomSpec(), "has a build"),
         ({"stop_signal": "SIGNONE"}, RoomSpec(), "not a signal"),
+        ({"labels": {"mcp:workbench": "default"}}, RoomSpec(), "has a colon"),
         ({}, RoomSpec(entrypoint=True), "no option 'entrypoint'"),
     ],
 )
@@ -114,6 +115,22 @@ def test_a_wall_without_private_networks_runs_only_services_with_no_peer():
     assert services.members(project("a"), wall) == {}
     with pytest.raises(UnsupportedError, match="plain wall has no private networks"):
         services.members(project("a", "b"), wall)
+
+
+def test_a_stop_leaves_time_for_what_a_service_depends_on():
+    needs = {"edge": ["web", "db"], "web": ["api"], "api": ["db"], "db": [], "apart": []}
+    lot = {
+        name: Service(image="a", depends_on=dict.fromkeys(others, Dependency()))
+        for name, others in needs.items()
+    }
+    shares = services.stop_shares(Project(services=lot))
+    assert shares == {"edge": 0.25, "web": 0.5, "api": 0.75, "db": 1, "apart": 1}
+
+
+def test_a_file_cannot_have_the_host_probe_without_a_pause():
+    check = HealthCheck(test=(), interval=1e-9, start_interval=1e-9, start_period=1, retries=99)
+    schedule = HealthSchedule(check)
+    assert min(schedule.after_failure(time, time) for time in (0, 2)) > 0.009
 
 
 def test_restart_policies():

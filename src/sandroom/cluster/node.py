@@ -110,10 +110,11 @@ class Node(server.Server):
             await stopping.until(is_over, time.monotonic() + options.drain_seconds)
         await stopping.finish_calls(self.middleware, min(options.drain_seconds, 1), hurried)
         deadline = time.monotonic() + options.save_seconds
-        if departures:
-            await departures.move_the_rest(options.save_seconds * _HANDOVER_SHARE)
-        if options.save_seconds and self.membership.is_member:
-            await stopping.save_rooms(self.wiring, max(deadline - time.monotonic(), 1))
+        async with stopping.stopping_stacks(self.wiring, options.save_seconds):
+            if departures:
+                await departures.move_the_rest(options.save_seconds * _HANDOVER_SHARE)
+            if options.save_seconds and self.membership.is_member:
+                await stopping.save_rooms(self.wiring, max(deadline - time.monotonic(), 1))
 
     async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         why = self.wiring.keeper.leaving.get(op.room_id or "")

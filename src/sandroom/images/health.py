@@ -27,9 +27,9 @@ class HealthSchedule:
 
     def __init__(self, check: HealthCheck) -> None:
         self.timeout = check.timeout or _TIMEOUT
-        self._interval = check.interval or _INTERVAL
+        self._interval = max(check.interval or _INTERVAL, _SHORTEST_PAUSE)
         self._start_period = check.start_period
-        self._start_interval = check.start_interval or 5
+        self._start_interval = max(check.start_interval or 5, _SHORTEST_PAUSE)
         self._failures_left = check.retries or _RETRIES
         self._due = self._start_period + self._interval_at(0)  # of the next probe that counts
 

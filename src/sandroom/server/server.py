@@ -178,5 +178,6 @@ async def serve(options: Options) -> None:
             await signalled.wait()
             begin_draining(server.middleware, signalled)
             await stopping.finish_calls(server.middleware, options.drain_seconds, signalled)
-            await stopping.save_rooms(server.wiring, options.save_seconds)
+            async with stopping.stopping_stacks(server.wiring, options.save_seconds):
+                await stopping.save_rooms(server.wiring, options.save_seconds)
         log("stopped")

@@ -2,8 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
+from sandroom.api.errors import RoomLostError
 from sandroom.server.logs import log
 from sandroom.server.middleware.calls import Middleware
 from sandroom.service.wiring import Wiring
@@ -12,6 +14,8 @@ _SHORT_CALL = 1  # seconds. One that is younger will probably end soon.
 _LAST_CALLS = 2  # seconds, which the calls that came at the very end of the draining still get
 _UNWINDING = 5  # seconds, for cancelled calls to close what they had begun
 _POLL_INTERVAL = 0.02
+_SHORTEST_STOP = 5  # seconds, which stacks get even where no room is saved
+_STACK_LOST = "The room was lost: its server stopped, and a compose stack cannot be saved."
 
 
 async def until(is_done: Callable[[], object], deadline: float) -> None:
@@ -40,6 +44,22 @@ async def finish_calls(middleware: Middleware, seconds: float, hurried: asyncio.
     await until(lambda: hurried.is_set() or not middleware.active_calls, deadline)
     middleware.cut_calls()
     await until(lambda: not middleware.under_way, time.monotonic() + _UNWINDING)
+
+
+@asynccontextmanager
+async def stopping_stacks(wiring: Wiring, seconds: float) -> AsyncIterator[None]:
+    """Stops the stacks in order, beside a block that has that long to save the other rooms."""
+
+    async def stop() -> None:
+        why, stacks = RoomLostError(_STACK_LOST), wiring.stacks_if_used()
+        if stacks and (lost := await stacks.close_all(max(seconds, _SHORTEST_STOP), why)):
+            log("stacks.lost", "error", stacks=lost)
+
+    stopping = asyncio.create_task(stop())
+    try:
+        yield
+    finally:
+        await stopping
 
 
 async def save_rooms(wiring: Wiring, seconds: float) -> None:

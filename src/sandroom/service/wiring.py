@@ -38,7 +38,10 @@ if TYPE_CHECKING:
     from sandroom.rooms.snapshots.manager import Snapshots
     from sandroom.rooms.snapshots.quota import StorageQuota
     from sandroom.workloads.builds.builder import Builder
+    from sandroom.workloads.compose.stacks import Stacks
     from sandroom.workloads.compose.volumes import Volumes
+
+_STACKS_STOP_SECONDS = 30  # a compose file's grace periods must not keep a process from ending
 
 
 class Wiring:
@@ -121,6 +124,16 @@ class Wiring:
 
         uploads, ceilings = Uploads(self.layers.blob_store), self._quota.disk_ceilings
         return Volumes(self.settings, self._drivers, uploads, ceilings, self._builder.job)
+
+    @cached_property
+    def _stacks(self) -> "Stacks":
+        from sandroom.workloads.compose.stacks import Stacks
+
+        parts = self.factory, self.admission, self.registry, self.layers, self.store
+        return Stacks(*parts, self._quota, self._volumes)
+
+    def stacks_if_used(self) -> "Stacks | None":
+        return vars(self).get("_stacks")
 
     @cached_property
     def keeper(self) -> "Keeper":
@@ -213,12 +226,8 @@ class Wiring:
                 return AgentHandlers(self.registry, agents, dispatch).table()
             case "stacks":
                 from sandroom.service.handlers.stacks import StackHandlers
-                from sandroom.workloads.compose.stacks import Stacks
 
-                parts = self.factory, self.admission, self.registry, self.layers, self.store
-                return handlers_in(
-                    StackHandlers(Stacks(*parts, self._quota, self._volumes), dispatch)
-                )
+                return handlers_in(StackHandlers(self._stacks, dispatch))
             case _:
                 return handlers_in(
                     in_room,
@@ -229,6 +238,8 @@ class Wiring:
                 )
 
     async def close(self) -> None:
+        if stacks := self.stacks_if_used():
+            await stacks.close_all(_STACKS_STOP_SECONDS)
         await self.registry.close_all()
         if "keeper" in vars(self):
             self.keeper.stop_sweeping()

@@ -48,8 +48,13 @@ class CreateStack(Operation[StackInfo], frozen=True, kw_only=True):
     def exposes_ports(self) -> bool:
         return any(service.ports for service in self.project.services.values())
 
+    @property
+    def abort_seconds(self) -> float:
+        """How long services get to stop if the start is given up. Only lasting files need any."""
+        return 10 if self.volumes.keep or self.volumes.write_paths else 0
+
     def undo(self, result: StackInfo) -> "CloseStack":
-        return CloseStack(stack=result.id, grace_period=0)
+        return CloseStack(stack=result.id, grace_period=self.abort_seconds)
 
     def leased(self, result: StackInfo) -> list[RoomInfo]:
         return [service.room for service in result.services]

@@ -12,7 +12,6 @@ from sandroom.rooms.keeping.stored_files import Saving
 from sandroom.rooms.managed_room import ManagedRoom
 
 _AT_ONCE = 2 + 2 * (os.cpu_count() or 1)  # part of each save is spent waiting for the disk
-_STACK_LOST = "The room was lost: its server stopped, and a compose stack cannot be saved."
 
 
 def outlives_server(room: ManagedRoom) -> bool:
@@ -71,10 +70,6 @@ async def save_rooms(keeper: Keeper, rooms: Iterable[ManagedRoom], seconds: floa
             why = f"The room was lost: its server stopped, and could not save it. {cause}"
             await room.lose(RoomLostError(why))
 
-    rooms = list(rooms)
-    services = [room for room in rooms if room.service]
-    lost += [room.id for room in services]
-    await asyncio.gather(*(room.lose(RoomLostError(_STACK_LOST)) for room in services))
     await each_in_parallel(save, filter(outlives_server, rooms))
     return lost
 

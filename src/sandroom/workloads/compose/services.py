@@ -1,5 +1,6 @@
 """Works out what a service's room is, and what runs in it. Does no I/O."""
 
+import graphlib
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import asdict, replace
@@ -44,6 +45,12 @@ def check_request(project: Project, spec: RoomSpec) -> None:
         if service.stop_signal and not signal_number(service.stop_signal):
             raise InvalidRequestError(
                 f"The stop_signal of {name}, {service.stop_signal!r:.40}, is not a signal."
+            )
+        # With `mcp:workbench`, for one, a file could have an agent work in the service's room.
+        for label in (label for label in service.labels if ":" in label):
+            raise InvalidRequestError(
+                f"The label {label!r:.80} of {name} has a colon, as only Sandroom's own may.",
+                "Rename it.",
             )
 
 
@@ -169,6 +176,20 @@ def optional_services(project: Project) -> set[str]:
     """Names the services that may fail: others depend on them, and all with `required: false`."""
     needs = [need for service in project.services.values() for need in service.depends_on.items()]
     return {name for name, _ in needs} - {name for name, need in needs if need.required}
+
+
+def stop_shares(project: Project) -> dict[str, float]:
+    """Gives the share of a stop's time after which each service is killed.
+
+    A service that ignores its signal must leave time for those that it depends on, such as a
+    database, since they get their signal only after its end.
+    """
+    graph = {name: service.depends_on for name, service in project.services.items()}
+    depths: dict[str, int] = {}
+    for name in graphlib.TopologicalSorter(graph).static_order():
+        depths[name] = max((depths[other] + 1 for other in graph[name]), default=0)
+    levels = max(depths.values()) + 1
+    return {name: 1 - depth / levels for name, depth in depths.items()}
 
 
 def should_restart(service: Service, exit_code: int, restarts: int) -> bool:

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from sandroom.api.audit import Audit
 from sandroom.api.compose import Project
 from sandroom.api.diagnostics import logging_failure
-from sandroom.api.errors import NotFoundError, RoomClosedError, suggestion
+from sandroom.api.errors import NotFoundError, RoomClosedError, RoomLostError, suggestion
 from sandroom.api.stacks import StackInfo
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.rooms.open_room import OpenRoom
@@ -126,22 +127,39 @@ class Stack:
             may_start &= verdict is not None
         return may_start
 
-    async def close(self, grace_period: float | None) -> None:
-        """Closes each service after those that depend on it. With no grace, all go at once."""
+    async def close(
+        self,
+        grace_period: float | None = None,
+        *,
+        within: float | None = None,
+        lost: RoomLostError | None = None,
+    ) -> None:
+        """Closes each service after those that depend on it. With no grace, all go at once.
+
+        `within` bounds the whole stop, and `lost` has the rooms reported as lost, for that reason.
+        """
         self._is_closing = True
         self._changes.notify()
         stopped = {name: asyncio.Event() for name in self._services}
+        shares, began = services.stop_shares(self.project), asyncio.get_running_loop().time()
+
+        async def stop_in_turn(name: str, supervisor: Supervisor) -> None:
+            for other, each in self._services.items():
+                if name in each.service.depends_on:
+                    await stopped[other].wait()
+            deadline = None if within is None else began + within * shares[name]
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await supervisor.stop_command(grace_period)
 
         async def close_service(name: str, supervisor: Supervisor) -> None:
             try:
                 if grace_period != 0:
-                    for other, each in self._services.items():
-                        if name in each.service.depends_on:
-                            await stopped[other].wait()
-                    await supervisor.stop_command(grace_period)
+                    await stop_in_turn(name, supervisor)
             finally:
                 stopped[name].set()
-                await supervisor.room.close()
+                room = supervisor.room.identity
+                await (room.lose(lost) if lost else room.close())
 
         await asyncio.gather(*(close_service(*each) for each in self._services.items()))
         await self.volumes.close()  # so that the project's next stack finds kept ones free

@@ -1,12 +1,13 @@
 """Creates stacks, whole or not at all, and finds a tenant's by id."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
 from sandroom.api.audit import Audit
-from sandroom.api.errors import NotFoundError, RoomClosedError, naming
+from sandroom.api.errors import NotFoundError, RoomClosedError, RoomLostError, naming
 from sandroom.api.limits import Limits, deadline
 from sandroom.api.operations.stacks import CreateStack
 from sandroom.api.specs import RoomSpec
@@ -61,6 +62,12 @@ class Stacks:
                 raise type(why)(f"The stack has ended. {why.message}", "Create a new one.")
         raise NotFoundError(f"There is no stack {stack_id!r:.80}.")
 
+    async def close_all(self, seconds: float, lost: RoomLostError | None = None) -> list[str]:
+        """Stops every stack in order within that time, as the process ends. Returns their ids."""
+        stacks = list(self._open.values())
+        await asyncio.gather(*(stack.close(within=seconds, lost=lost) for stack in stacks))
+        return [stack.id for stack in stacks]
+
     async def remove_volumes(self, tenant: str, project: str) -> bool:
         """Removes a project's kept volumes, and says whether it had any."""
         if had_any := await self._volumes.remove(tenant, project):
@@ -94,7 +101,7 @@ class Stacks:
         except BaseException as error:
             if stack:
                 stack.audit.record_end("stack.failed", error=getattr(error, "code", "interrupted"))
-                await run_to_completion(stack.close(grace_period=0))
+                await run_to_completion(stack.close(op.abort_seconds, within=op.abort_seconds))
             await volumes.close()
             raise
         volumes.commit()
