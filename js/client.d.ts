@@ -69,6 +69,8 @@ export interface Client extends AsyncDisposable {
   /** Resolves once every service is ready. The project has the server's own names. */
   createStack(project: Params<"create_stack">["project"], options?: StackOptions): Promise<Stack>;
   stack(id: string): Promise<Stack>;
+  /** Lists the projects that have kept volumes. */
+  keptVolumes(): Promise<wire.KeptVolumesInfo[]>;
   /** Removes the volumes that a project has kept. Resolves to whether it had any. */
   removeVolumes(project: string): Promise<boolean>;
   /** Cancels the calls that are under way. Rooms stay open until their lifetime ends. */

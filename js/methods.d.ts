@@ -1424,11 +1424,19 @@ export interface Methods {
     result: null;
   };
   /**
+   * List the projects that have kept volumes, by name.
+   */
+  list_volumes: {
+    params: {};
+    result: KeptVolumesInfo[];
+  };
+  /**
    * Remove the named volumes that a project has kept, and say whether it had any.
    */
   remove_volumes: {
     params: {
       project: string;
+      folder?: string;
     };
     result: boolean;
   };
@@ -1440,7 +1448,7 @@ export interface Methods {
       stack: string;
       grace_period?: number | null;
     };
-    result: null;
+    result: string[];
   };
 }
 /**
@@ -1842,6 +1850,8 @@ export interface Page {
 export interface ProjectInput {
   name?: string;
   named_by?: string;
+  folder?: string;
+  files?: readonly string[];
   services: {
     [k: string]: ServiceInput;
   };
@@ -1934,18 +1944,21 @@ export interface ProjectNetworkInput {
   subnet?: string;
 }
 /**
- * A bind is live if its source is in one of `write_paths`, and is otherwise in a copy.
+ * A bind is live if its source is in one of `live_paths`, and is otherwise in a copy.
  */
 export interface VolumeOptionsInput {
   copies?: {
     [k: string]: string | null;
   };
-  write_paths?: readonly string[];
+  live_paths?: readonly string[];
+  guarded?: readonly string[];
+  unprotect?: readonly string[];
   keep?: boolean;
 }
 export interface StackInfo {
   id: string;
   name: string;
+  folder: string;
   created: number;
   labels: {
     [k: string]: string;
@@ -1964,6 +1977,14 @@ export interface ServiceInfo {
     [k: string]: string;
   };
   error: string | null;
+}
+/**
+ * The named volumes that one project has kept.
+ */
+export interface KeptVolumesInfo {
+  project: string;
+  folder: string;
+  bytes: number;
 }
 /**
  * A host folder or file in the room: read-only, `writable`, or `copy_on_write`.

@@ -1,8 +1,10 @@
 """A service's volumes, binds, tmpfs mounts and settings."""
 
 import os
+import shutil
 
 import pytest
+from support import git
 from support.images import busybox_layer, entry, layout, sh, symlink, tar
 from support.walls import wall_of
 
@@ -12,6 +14,7 @@ from sandroom import (
     Image,
     InvalidRequestError,
     Room,
+    SandroomWarning,
     UnsupportedError,
     WallUnavailableError,
 )
@@ -28,6 +31,8 @@ def image(tmp_path_factory):
         entry("run/"),
         symlink("var/run", "/run"),
         symlink("trap", "/proc"),
+        entry("deep/er/"),
+        symlink("deep/er/var", "/var"),
     )
     return Image.from_oci(layout(tmp_path_factory.mktemp("image") / "oci", busybox_layer(), seeded))
 
@@ -50,7 +55,8 @@ def test_volumes_and_binds_are_seeded_shared_and_copied(up, tmp_path):
     (tmp_path / "conf/app.ini").write_text("bound")
     writer = ["data:/srv/db", ".:/app", "/app/conf", "./missing:/var/run/new"]
     reader = ["data:/seen:ro", "./conf/app.ini:/etc/app.ini:ro", ".:/app:ro", "./missing:/new"]
-    with up({"reader": {"volumes": reader}, "writer": {"volumes": writer}}) as services:
+    both = {"reader": {"volumes": reader}, "writer": {"volumes": writer}}
+    with up(both, copy_binds=True) as services:
         writing, reading = services["writer"], services["reader"]
         assert sh(reading, "cat /seen/seed /etc/app.ini; readlink /seen/link").splitlines() == [
             "from the imagebound/etc/passwd"
@@ -79,6 +85,53 @@ def test_volumes_and_binds_are_seeded_shared_and_copied(up, tmp_path):
             *("own", "/app:", "/srv/db:", "link", "seed")
         ]
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["app.ini", "conf"]
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_bind_is_live_and_changes_nothing_that_the_host_runs(up, tmp_path):
+    git(tmp_path, "init", "-q")
+    (tmp_path / "app/.vscode").mkdir(parents=True)
+    for name in (".env", "app/.vscode/tasks.json", "app/.envrc"):
+        (tmp_path / name).write_text("KEPT=1")
+    # The tmpfs covers the symlink by which the first bind has found its place.
+    binds = [".:/var/run/all", "./app/.vscode:/editor", "./app:/app", "/app/node_modules"]
+    app = {"volumes": binds, "tmpfs": ["/deep/er/var"]}
+    with pytest.warns(SandroomWarning, match=r"\.vscode is read-only"):
+        services = up({"app": app}, unprotect=[tmp_path / "app/.envrc"])
+    with services:
+        room = services["app"]
+        (tmp_path / "app/edited").write_text("by the user")
+        assert sh(room, "cat /app/edited /run/all/.env") == "by the userKEPT=1"
+        sh(room, "echo 1 >/app/written; echo 2 >/app/.envrc")
+        assert (tmp_path / "app/written").read_text() == "1\n"
+        for path in (".git/config", ".git/hooks/pre-commit", ".env", "app/.vscode/tasks.json"):
+            assert "Read-only" in room.exec(f"echo >/run/all/{path}").stderr
+        for path in ("/editor/tasks.json", "/app/.vscode/new"):
+            assert "Read-only" in room.exec(f"echo >{path}").stderr
+        assert not room.exec("mv /run/all/app /run/all/moved").ok
+        sh(room, "touch /run/all/compose.override.yaml; mkdir -m 700 /app/own; >/app/own/.mcp.json")
+        with pytest.warns(SandroomWarning, match="a protected path was created"):
+            services.close()
+    aside = sorted(path.name.partition(".untrusted")[0] for path in tmp_path.rglob("*.untrusted-*"))
+    assert aside == [".mcp.json", "compose.override.yaml"]
+    assert (tmp_path / "app/.envrc").read_text() == "2\n"
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_what_a_services_user_writes_is_the_callers_between_stacks(up, tmp_path):
+    db, owner = {"db": {"user": "app", "volumes": ["./var/rows:/new/rows"]}}, "stat -c %u /new/rows"
+    with up(db) as services:
+        sh(services["db"], "cd /new/rows && chmod 700 . && mkdir -m 700 t && echo 1 >t/row")
+        before = sh(services["db"], f"{owner} /new/rows/t/row")
+    assert {path.stat().st_uid for path in tmp_path.rglob("*")} == {os.geteuid()}
+    assert (tmp_path / "var/rows/t/row").read_text() == "1\n"
+    with up(db) as services:
+        up(db).close()  # which takes nothing from the stack that is still up
+        assert sh(services["db"], f"echo 2 >>/new/rows/t/row && {owner} /new/rows/t/row") == before
+    shutil.rmtree(tmp_path / "var")
+    with pytest.raises(InvalidRequestError, match="/trap"):
+        up({"db": db["db"] | {"tmpfs": ["/trap"]}})
+    assert not any(tmp_path.iterdir())
 
 
 def test_settings_hold_for_every_command(up, backend):
@@ -126,7 +179,7 @@ def test_what_cannot_be_had_is_named(up):
 
 
 @pytest.mark.not_in_cluster("a cluster keeps no volumes")
-def test_kept_volumes_stay_until_they_are_removed(up):
+def test_kept_volumes_stay_until_they_are_removed(up, tmp_path):
     app, name = {"app": {"volumes": ["data:/srv/db", "/scratch"]}}, f"p{os.urandom(4).hex()}"
     with up(app, name=name, keep_volumes=True) as services:
         sh(services["app"], "echo changed >/srv/db/seed; touch /scratch/gone")
@@ -139,4 +192,6 @@ def test_kept_volumes_stay_until_they_are_removed(up):
     claim = {"services": {"app": app["app"] | {"image": "host"}}, "volumes": {"data": None}}
     with pytest.raises(ConflictError, match="were not made for"):  # only the caller may name them
         Compose(claim | {"name": name}, keep_volumes=True)
+    (kept,) = (each for each in Compose.kept_volumes() if each.project == name)
+    assert kept.folder == str(tmp_path)
     assert Compose.remove_volumes(name) and not Compose.remove_volumes(name)

@@ -12,7 +12,7 @@ import pytest
 from support import Terminal, cli, eventually, host_processes, unique_seconds
 
 from sandroom import Compose
-from sandroom.cli.compose.project import stacks_named
+from sandroom.cli.compose.project import ProjectName, stacks_named
 from sandroom.store import control_files
 
 FILE = """
@@ -52,7 +52,7 @@ class Project:
                 process.kill()
 
     def stacks(self):
-        return stacks_named(self.name, Compose.stacks())
+        return stacks_named(ProjectName(self.name), Compose.stacks())
 
     def web(self):
         (stack,) = self.stacks()
@@ -100,6 +100,16 @@ def test_a_detached_stack_from_up_to_down(project, needs_root_user):
     assert project.web().enforced.memory == 256 << 20
     assert project.web().read_file("/data/note") == b"pear"
 
+    (stranger := project.folder / "stranger").mkdir()  # whose file claims the same name
+    (stranger / "compose.yaml").write_text(
+        f"name: {project.name}\nservices: {{a: {{image: host}}}}"
+    )
+    for command in (["down", "--volumes"], ["up", "-d"], ["exec", "web", "true"]):
+        assert "another folder" in project.run("-f", stranger, *command, code=125).stderr
+    project.run("down")
+    assert "not made for" in project.run("-f", stranger, "down", "--volumes", code=125).stderr
+    assert project.name in project.run("volumes").stdout
+
     project.run("-p", project.name, "-f", "absent.yaml", "down", "--volumes")
     assert not (project.stacks() or host_processes(project.marker))
     assert not Compose.remove_volumes(project.name)
@@ -145,9 +155,8 @@ def test_a_killed_holder_leaves_nothing(project, new_home):
 
 def test_a_failed_start_says_why_and_leaves_nothing(project):
     (project.folder / "compose.override.yaml").write_text(
-        "services: {job: {command: [sh, -c, 'echo no table; exit 7'], volumes: ['.:/app']}}"
+        "services: {job: {command: [sh, -c, 'echo no table; exit 7'], volumes: ['./new:/app']}}"
     )
     said = project.run("up", "-d", code=125).stderr
     assert "job exited with code 7" in said and "no table" in said
-    assert "to keep it: --write ." in said
-    assert not project.stacks()
+    assert not (project.stacks() or (project.folder / "new").exists())

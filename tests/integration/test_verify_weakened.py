@@ -12,6 +12,7 @@ from sandroom.api.audit import Audit
 from sandroom.api.capture import Capture
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Secret
+from sandroom.guards.guard import Guard
 from sandroom.linux import ids, seccomp, syscalls, veth
 from sandroom.network import resolver
 from sandroom.network.egress import Egress
@@ -346,10 +347,13 @@ class Weaken:
         self.wrap(Disks, "create", create_once)
 
     def volumes_binds(self):
-        def grant_all(real, project, *_):
-            return real(project, [mount.source for mount in project.services["app"].volumes])
+        def never_copy(real, project, **options):
+            return real(project, **options | {"copy_binds": False})
 
-        self.wrap(async_compose, "pack_binds", grant_all)
+        self.wrap(async_compose, "plan_binds", never_copy)
+
+    def volumes_guarded(self):
+        self.skip(Guard, "mounts", [])
 
     def volumes_quota(self):
         self.skip(volumes, "_size", 1 << 30)

@@ -8,9 +8,14 @@ import pytest
 from support import eventually
 from support.images import sh
 
-from sandroom import Compose, ForbiddenError, Limits, SandroomError
+from sandroom import Compose, ForbiddenError, InvalidRequestError, Limits, SandroomError
+from sandroom.api.compose import Project, Service
+from sandroom.api.operations.stacks import CreateStack
 from sandroom.api.settings import Settings
+from sandroom.api.specs import RoomSpec
+from sandroom.api.volumes import VolumeOptions
 from sandroom.sdk.compose.reader import read_project
+from sandroom.sdk.transport.routing import call_now
 from sandroom.storage import disk_folders
 
 FILL = "set -e; while :; do head -c 1M /dev/zero >>{}; sleep 0.01; done"
@@ -50,7 +55,7 @@ def test_a_tmpfs_counts_as_memory_wherever_it_is_moved(restart, tmp_path, cgroup
 
 def test_a_granted_path_is_written_by_any_user_and_nothing_beside_it(tmp_path):
     app = {"volumes": [".:/workspace"]}
-    with up(tmp_path, {"app": app}, write_paths=[tmp_path / "out"]) as services:
+    with up(tmp_path, {"app": app}, copy_binds=True, write_paths=[tmp_path / "out"]) as services:
         room = services["app"]
         sh(room, "echo user >out/a; echo dropped >beside")
         sh(room, "echo root >out/b", user="root" if room.enforced.root_user else None)
@@ -60,8 +65,8 @@ def test_a_granted_path_is_written_by_any_user_and_nothing_beside_it(tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["a", "b", "c", "out"]
 
 
-@pytest.mark.parametrize("is_granted", [False, True])
-def test_a_source_that_has_become_a_symlink_is_refused(tmp_path, is_granted):
+@pytest.mark.parametrize("is_copy", [False, True])
+def test_a_source_that_has_become_a_symlink_is_refused(tmp_path, is_copy):
     """A running service can do that, if it binds the folder above."""
     for name in ("inner", "canary"):
         (tmp_path / name).mkdir()
@@ -70,7 +75,7 @@ def test_a_source_that_has_become_a_symlink_is_refused(tmp_path, is_granted):
     (tmp_path / "inner").rmdir()
     (tmp_path / "inner").symlink_to("canary")
     with pytest.raises(SandroomError, match=r"through a symlink|Symbolic link loop"):
-        Compose(project, write_paths=[tmp_path] if is_granted else [])
+        Compose(project, copy_binds=is_copy)
 
 
 def test_a_tenant_is_charged_for_volumes_and_names_no_path_of_the_server(served, tmp_path):
@@ -78,10 +83,21 @@ def test_a_tenant_is_charged_for_volumes_and_names_no_path_of_the_server(served,
     app = {"app": {"volumes": ["data:/workspace", ".:/src"]}}
     with pytest.raises(ForbiddenError, match="may not write to"):
         up(tmp_path, app, client=client, write_paths=[tmp_path])
-    with up(tmp_path, app, client=client, name="shop", keep_volumes=True) as services:
+    with pytest.raises(InvalidRequestError, match="cannot come back"):
+        up(tmp_path, app, client=client)
+    guarding = CreateStack(
+        project=Project(services={"a": Service(image="host")}),
+        spec=RoomSpec(),
+        volumes=VolumeOptions(guarded=(str(tmp_path),)),
+    )
+    with pytest.raises(ForbiddenError, match="may not guard"):
+        call_now(client, guarding)
+    options = {"name": "shop", "keep_volumes": True, "copy_binds": True}
+    with up(tmp_path, app, client=client, **options) as services:
         sh(services["app"], "head -c 4M /dev/urandom >large && sync large")
         eventually(lambda: services["app"].usage() and charged(client) >= 4 << 20)
     assert charged(client) >= 4 << 20
+    assert [len(Compose.kept_volumes(client=each)) for each in (client, stranger)] == [1, 0]
     assert not Compose.remove_volumes("shop", client=stranger)
     assert Compose.remove_volumes("shop", client=client)
     eventually(lambda: not charged(client))
@@ -93,16 +109,17 @@ def charged(client):
 
 def test_a_crash_leaves_only_the_kept_volumes(restart, tmp_path):
     size, name = (6 << 20) + 4096, f"p{os.urandom(4).hex()}"
-    app = {"image": "host", "volumes": ["data:/workspace", "/scratch"]}
+    app = {"image": "host", "volumes": ["data:/workspace", "/scratch", ".:/app"]}
     project = {"name": name, "services": {"app": app}, "volumes": {"data": None}}
     program = f"""
 import os, sandroom
 limits = sandroom.Limits(disk={size})
 stack = sandroom.Compose({project}, folder=".", keep_volumes=True, limits=limits)
-assert stack["app"].exec("echo saved >note").ok
+assert stack["app"].exec("echo saved >note && touch /app/.envrc").ok
 os.kill(os.getpid(), 9)"""
     assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == -9
     assert disks_of_size(size)
+    eventually(lambda: any(tmp_path.glob(".envrc.untrusted-*")))
     restart()
     with Compose(project, folder=tmp_path, keep_volumes=True) as services:
         assert sh(services["app"], "cat note") == "saved"
@@ -113,7 +130,8 @@ os.kill(os.getpid(), 9)"""
 def test_a_restore_leaves_volumes_alone_and_follows_no_link_that_a_service_made(tmp_path):
     (tmp_path / "inner").mkdir()
     app = {"volumes": [".:/workspace", "./inner:/workspace/seen"], "tmpfs": ["/scratch"]}
-    with up(tmp_path, {"app": app, "other": {"volumes": [".:/workspace"]}}) as services:
+    both = {"app": app, "other": {"volumes": [".:/workspace"]}}
+    with up(tmp_path, both, copy_binds=True) as services:
         room, other = services["app"], services["other"]
         before = room.snapshot(expires_in="1h")
         sh(room, "touch /tmp/own /scratch/memory seen/shared")

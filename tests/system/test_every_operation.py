@@ -205,6 +205,7 @@ def use_stack(call):
     assert stack(stacks.GetStack).services[0].room.doors["allow"] == ("example.com",)
     stack(stacks.CloseStack)
     assert created.id not in ids(call(stacks.ListStacks))
+    assert call(stacks.ListVolumes) == []
     assert call(stacks.RemoveVolumes, project="none") is False
 
 

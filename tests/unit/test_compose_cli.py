@@ -59,7 +59,8 @@ def test_a_line_keeps_its_colours_and_no_other_control():
 
 
 def test_the_file_is_found_above_and_named_as_docker_does(folder, tmp_path, monkeypatch):
-    assert flags().project_name() == flags().read().name == "shop-test"
+    assert flags().project_name() == ("shop-test", str(folder))
+    assert flags().read().name == "shop-test"
     (other := tmp_path / "other.env").write_text("STAGE=live")
     project = flags(env_files=[str(other)], profiles=["tools"]).read()
     assert (project.name, "debug" in project.services) == ("shop-live", True)
@@ -67,8 +68,8 @@ def test_the_file_is_found_above_and_named_as_docker_does(folder, tmp_path, monk
     with pytest.raises(InvalidRequestError, match="no file"):
         flags(env_files=["absent.env"]).project_name()
     monkeypatch.setenv("STAGE", "mine")
-    assert flags().project_name() == flags().read(pass_env=["STAGE"]).name == "shop-mine"
-    assert flags(name="given", files=["absent.yaml"]).project_name() == "given"
+    assert flags().project_name().name == flags().read(pass_env=["STAGE"]).name == "shop-mine"
+    assert flags(name="given", files=["absent.yaml"]).project_name() == ("given", "")
 
 
 def test_a_named_service_brings_its_dependencies(folder):
@@ -80,15 +81,13 @@ def test_a_named_service_brings_its_dependencies(folder):
 
 
 def test_the_digest_follows_the_file_the_flags_and_copied_binds(folder):
-    project, live = flags().read(), {"write_paths": [str(folder / "site")]}
-    first, first_live = digest_of(project, {}), digest_of(project, live)
-    others = [{"wall": "gvisor"}, {"network": Network(allow=["example.com"])}, live]
+    project, copy = flags().read(), {"copy_binds": True}
+    first, first_copy = digest_of(project, {}), digest_of(project, copy)
+    others = [{"wall": "gvisor"}, {"network": Network(allow=["example.com"])}, copy]
+    assert first == digest_of(flags(name=project.name).read(), {})
     assert first not in [digest_of(project, options) for options in others]
     assert first != digest_of(flags(profiles=["tools"]).read(), {})
     (folder / "site/page").write_text("another")
-    assert (digest_of(project, {}) == first, digest_of(project, live) == first_live) == (
-        False,
-        True,
-    )
+    assert digest_of(project, {}) == first and digest_of(project, copy) != first_copy
     secrets = ({"secrets": {"KEY": Secret(value, ["example.com"])}} for value in ("one", "two"))
     assert len({digest_of(project, options) for options in secrets}) == 1

@@ -141,6 +141,28 @@ def test_ignoring_a_key_keeps_what_is_honoured_of_it(read):
     assert errors(read, service("init: perhaps"), ignore=["init"])
 
 
+def test_hints_are_accepted_and_what_a_room_comes_close_to_gives_a_warning(read):
+    keys = """logging: {driver: json-file, options: {max-size: 1m}}
+    mem_reservation: 1g
+    deploy: {resources: {reservations: {memory: 1g, cpus: '0.5'}}, update_config: {order: x}}"""
+    assert read(service(keys)) == read(service(""))
+    assert "logging.driver" in errors(read, service("logging: {driver: syslog}"))[0]
+    for keys in ("cap_add: [SYS_PTRACE]", "ulimits: {memlock: -1}"):
+        with pytest.warns(SandroomWarning, match="line 4"):
+            assert read(service(keys)) == read(service(""))
+    policy = "deploy: {restart_policy: {condition: on-failure, max_attempts: 3, delay: 5s}}"
+    assert read(service(policy)) == read(service("restart: on-failure:3"))
+
+
+def test_a_default_and_the_env_file_need_no_grant(read, folder):
+    (folder / ".env").write_text("IN_FILE=one")
+    (folder / "vars").write_text("")
+    project = read(service("user: ${IN_FILE:-no}-${NOT_SET:-two}\n    env_file: vars"))
+    assert project.services["a"].user == "one-two"
+    names = ("compose.yaml", ".env", "vars", "compose.override.yaml")
+    assert {str(folder / name) for name in names} <= set(project.files)
+
+
 def test_keys_that_ask_for_nothing_are_accepted(read):
     keys = "privileged: false, devices: [], security_opt: ['no-new-privileges:true'], scale: 1"
     assert read(f"services: {{a: {{image: x, {keys}}}}}") == read(service(""))
@@ -384,7 +406,7 @@ def test_any_shape_gives_a_valid_project_or_our_own_error(folder):
         top = {pick.choice(keys): value(3)} if pick.random() < 0.3 else {}
         return {"services": {"a": {"image": "x", pick.choice(keys): value(3)}}} | top
 
-    for _ in range(600):
+    for _ in range(700):
         try:
             project = read_project([layer() for _ in range(pick.randint(1, 2))], folder=folder)
         except SandroomError:

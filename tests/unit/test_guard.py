@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 from support import PROJECT, git
 
-from sandroom.cli.guards.git_folders import repository_at, tracked_files
-from sandroom.cli.guards.git_hooks import pin_common_folder
-from sandroom.cli.guards.guard import Guard
 from sandroom.cli.guards.path_flags import rules_for
-from sandroom.cli.guards.recovery import finish_abandoned
 from sandroom.cli.wrap.outer_repository import outer_repository
+from sandroom.guards.git_folders import repository_at, tracked_files
+from sandroom.guards.git_hooks import pin_common_folder
+from sandroom.guards.guard import Guard
+from sandroom.guards.recovery import finish_abandoned
 from sandroom.sdk.policy import Policy
 
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sandroom.cli.guards.rules import Rules, is_example
+from sandroom.guards.rules import Rules, is_example
 
 
 @pytest.mark.parametrize(

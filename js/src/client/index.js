@@ -52,6 +52,10 @@ class Client {
     return new Stack(this, await this.call("create_stack", params, { signal }));
   }
 
+  keptVolumes() {
+    return this.call("list_volumes", {});
+  }
+
   removeVolumes(project) {
     return this.call("remove_volumes", { project });
   }

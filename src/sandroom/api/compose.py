@@ -138,8 +138,10 @@ class Project(_Part, frozen=True, kw_only=True):
 
     name: Text = ""
     # The project's folder, if the name comes from there and not from the caller. Any file can claim
-    # any name, so such a project gets only the kept volumes that were made for the same folder.
+    # any name, so such a project gets only the stack and kept volumes that are of the same folder.
     named_by: Text = ""
+    folder: Text = ""  # on the caller's machine. A mapping alone has none.
+    files: tuple[Text, ...] = ()  # that were read, or would have been. No service may change one.
     services: dict[Name, Service]
     networks: dict[Name, ProjectNetwork] = {}
     volumes: tuple[Name, ...] = ()
@@ -148,6 +150,10 @@ class Project(_Part, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for keys, message in find_problems(self.services, self.networks, self.volumes):
             raise InvalidRequestError(f"{'.'.join(keys):.300}: {message}")
+
+    @property
+    def binds(self) -> list[ServiceMount]:
+        return [m for each in self.services.values() for m in each.volumes if m.type == "bind"]
 
     def has_way_out(self, service: str) -> bool:
         """Whether the caller's `network=` applies to the service."""

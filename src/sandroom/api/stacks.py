@@ -34,6 +34,7 @@ class ServiceInfo(Struct, frozen=True, kw_only=True):
 class StackInfo(Struct, frozen=True, kw_only=True):
     id: str  # the same as that of its first service's room
     name: str  # the project's
+    folder: str  # the project's, on the machine of the caller that started it
     created: float
     labels: dict[str, str]
     services: list[ServiceInfo]  # in the file's order

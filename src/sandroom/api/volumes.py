@@ -12,15 +12,27 @@ from sandroom.api.specs import Mount
 
 COPY_NAME = "data"  # of the one file or folder at the top of a bind's upload
 MAX_BINDS = 256
+Paths = Annotated[tuple[Text, ...], Meta(max_length=MAX_BINDS)]
 
 
 class VolumeOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A bind is live if its source is in one of `write_paths`, and is otherwise in a copy."""
+    """A bind is live if its source is in one of `live_paths`, and is otherwise in a copy."""
 
     # The upload that holds each outermost source. None is an empty folder.
     copies: Annotated[dict[Text, Digest | None], Meta(max_length=MAX_BINDS)] = {}
-    write_paths: Annotated[tuple[Text, ...], Meta(max_length=MAX_BINDS)] = ()
+    live_paths: Paths = ()
+    # In these folders, no bind can change what the host runs unasked, but for `unprotect`.
+    guarded: Paths = ()
+    unprotect: Paths = ()
     keep: bool = False  # named volumes stay for the project's next stack
+
+
+class KeptVolumesInfo(Struct, frozen=True, kw_only=True):
+    """The named volumes that one project has kept."""
+
+    project: str
+    folder: str  # of the compose file that they were made for
+    bytes: int  # that they take on the host
 
 
 def is_within(path: str, folder: str) -> bool:
@@ -33,12 +45,18 @@ def find_outer(path: str, folders: Iterable[str]) -> str | None:
     return min((folder for folder in folders if is_within(path, folder)), key=len, default=None)
 
 
+def outermost(paths: Iterable[str]) -> tuple[str, ...]:
+    """Leaves out each path that another one holds."""
+    listed = dict.fromkeys(paths)
+    return tuple(path for path in listed if find_outer(path, listed) == path)
+
+
 def host_mounts(service: Service, options: VolumeOptions) -> tuple[Mount, ...]:
     """Lists the live mounts of a service: its granted binds, and granted paths inside its others.
 
     They name paths of the engine's host, so they need the same authority as any room's mounts.
     """
-    granted = [p for p in options.write_paths if find_outer(p, options.write_paths) == p]
+    granted = outermost(options.live_paths)
     targets = [mount.target for mount in service.volumes]
     mounts = {}
     for bind in (mount for mount in service.volumes if mount.type == "bind"):

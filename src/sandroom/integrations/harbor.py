@@ -205,7 +205,8 @@ class RoomEnvironment(BaseEnvironment):
         options = stack_options(self._options)
         options["images"] = {name: service.image for name, service in project.services.items()}
         options["network"] = self._network_for(self.network_policy)
-        options["write_paths"] = self._mounted_paths(writable_only=True)
+        options["copy_binds"] = True  # so that trials do not see each other
+        options["write_paths"] = options["unprotect"] = self._mounted_paths(writable_only=True)
         self._stack = await AsyncCompose(project, **options)
         try:
             await self._upload_environment_dir_after_start()

@@ -164,6 +164,7 @@ class RoomEnvironment(SandboxEnvironment):
             cls._warn_once(task_name, f"{text} If the task needs it, allow hosts {_HOW_TO_OPEN}.")
         for_services = stack_options(options)
         for_services["timeout"] = _START_TIMEOUT
+        for_services["copy_binds"] = True  # so that samples do not see each other
         stack = await AsyncCompose(project, **for_services)
         try:
             services = {service.name: service for service in await stack.ps()}

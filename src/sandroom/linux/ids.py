@@ -40,6 +40,21 @@ class Ids(Struct, frozen=True):
         inside = inside if self.has_range else 0
         return _outside(self.uids, inside), _outside(self.gids, inside)
 
+    @property
+    def is_only_for_rooms(self) -> bool:
+        """False for root in a container with few ids, whose rooms have those of its own users."""
+        return self.has_range and min(self.on_host(0)) >= RANGE_SIZE
+
+    def host_owner(self, path: str, found: tuple[int, int]) -> tuple[int, int]:
+        """For root: a file's owner, or that of the nearest folder above that is not a room's."""
+        ids = list(found)
+        for index, first in enumerate(self.on_host(0) if self.is_only_for_rooms else ()):
+            for folder in Path(path).parents:
+                if first <= ids[index] < first + RANGE_SIZE:
+                    info = folder.stat()
+                    ids[index] = (info.st_uid, info.st_gid)[index]
+        return ids[0], ids[1]
+
 
 def _subordinate_base(table: str) -> int | None:
     names = {str(os.geteuid())}

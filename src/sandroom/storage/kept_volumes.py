@@ -15,9 +15,10 @@ import msgspec
 
 from sandroom.api.errors import ConflictError, StoreError
 from sandroom.api.settings import Settings
+from sandroom.api.volumes import KeptVolumesInfo
 from sandroom.linux import locks
 from sandroom.storage import cache
-from sandroom.storage.disk_folders import discard_disk
+from sandroom.storage.disk_folders import discard_disk, stored_disks
 
 
 class VolumesRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,7 +26,16 @@ class VolumesRecord(msgspec.Struct, frozen=True, kw_only=True):
     tenant: str
     project: str
     disk: str
-    named_by: str = ""  # of the Project that they were made for
+    named_by: str = ""  # the folder of the Project that they were made for
+
+    def check_folder(self, folder: str) -> None:
+        """Refuses a compose file that only claims the name. With no folder, the caller gave it."""
+        if folder not in ("", self.named_by):
+            raise ConflictError(
+                f"The kept volumes of {self.project!r:.80} were not made for {folder!r:.200}.",
+                "Give the project's name yourself, with name= or -p: that one if you mean these "
+                "volumes, or another for new ones.",
+            )
 
 
 class KeptVolumes:
@@ -93,3 +103,16 @@ def locked(settings: Settings, tenant: str, project: str) -> Iterator[KeptVolume
         if not (folder / "volumes.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
         locks.close(lock)
+
+
+def of_tenant(settings: Settings, tenant: str) -> list[KeptVolumesInfo]:
+    """Lists the projects that have kept volumes, whether or not a stack is using them."""
+    sizes, found = {disk.name: disk.used for disk in stored_disks(settings)}, []
+    for file in Path(settings.home).glob("volumes/*/volumes.json"):
+        with suppress(OSError, msgspec.DecodeError):  # using a damaged one says what is wrong
+            record = msgspec.json.decode(file.read_bytes(), type=VolumesRecord)
+            if record.tenant == tenant and (size := sizes.get(record.disk)) is not None:
+                found.append(
+                    KeptVolumesInfo(project=record.project, folder=record.named_by, bytes=size)
+                )
+    return sorted(found, key=lambda each: each.project)

@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import force_setattr
 
-from sandroom.api.specs import PRIVATE_FOLDER, Mount
+from sandroom.api.errors import InvalidRequestError
+from sandroom.api.specs import MAX_MOUNTS, PRIVATE_FOLDER, Mount
+from sandroom.api.volumes import find_outer
 
 STAGING = f"{PRIVATE_FOLDER}/staging"
 _PAGE = 4096
@@ -45,6 +47,9 @@ class RuntimeOptions(Struct, frozen=True, kw_only=True):
     volumes: tuple[VolumeMount, ...] = ()
     tmpfs: tuple[Tmpfs, ...] = ()
     binds: tuple[Mount, ...] = ()  # those of the room's mounts that may be inside the others
+    # Paths of the host, which are read-only in any writable bind that has them. Those that are
+    # writable are only mount points, so that they cannot be renamed.
+    guards: tuple[Mount, ...] = ()
     read_only: bool = False  # the root, but not what is mounted in it
     dropped_capabilities: frozenset[str] = frozenset()
     groups: tuple[str, ...] = ()  # names or ids, which every command has beside its user's
@@ -82,11 +87,31 @@ def _staged_mount(index: int) -> str:
     return f"{STAGING}/mount{index}"
 
 
+def _at(target: str, source: str, writable: bool) -> Mount:
+    mount = Mount(source, "/unused", writable)
+    force_setattr(mount, "target", target)
+    return mount
+
+
 def staged_mounts(options: RuntimeOptions, mounts: Sequence[Mount]) -> tuple[Mount, ...]:
-    """Gives a room's mounts as its wall is to make them, with the binds under STAGING."""
-    staged = [Mount(bind.source, "/unused", bind.writable) for bind in options.binds]
-    for index, mount in enumerate(staged):
-        force_setattr(mount, "target", _staged_mount(index))
+    """Gives a room's mounts as its wall is to make them, with the binds under STAGING.
+
+    A bind gets its guards there, and moves with them. At its target, the image's symlinks and the
+    other mounts could send a guard somewhere else.
+    """
+    staged, read_only = [], [guard.source for guard in options.guards if not guard.writable]
+    for index, bind in enumerate(options.binds):
+        writable = bind.writable and not find_outer(bind.source, read_only)
+        staged.append(_at(_staged_mount(index), bind.source, writable))
+        for guard in options.guards if writable else ():
+            if guard.source.startswith(f"{bind.source}/"):
+                target = _staged_mount(index) + guard.source.removeprefix(bind.source)
+                staged.append(_at(target, guard.source, guard.writable))
+    if len(staged) > MAX_MOUNTS:
+        raise InvalidRequestError(
+            f"The binds and their protected paths take {len(staged)} mounts, of {MAX_MOUNTS}.",
+            "Bind less, or name a folder that holds many of them in unprotect= or --unprotect.",
+        )
     return (*(mount for mount in mounts if mount not in options.binds), *staged)
 
 

@@ -1,7 +1,7 @@
 """What every operation has: its policy, and the types that several families share."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -74,7 +74,7 @@ class Operation(Struct, Generic[R], frozen=True, kw_only=True, forbid_unknown_fi
         except msgspec.ValidationError as error:
             raise invalid(error) from None
 
-    def undo(self, result: R) -> "Operation[None] | None":
+    def undo(self, result: R) -> "Operation[Any] | None":
         """What to do if the caller has given up, and so will never hear of the result."""
         return None
 

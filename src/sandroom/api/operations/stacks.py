@@ -6,7 +6,7 @@ from sandroom.api.operations.base import Count, Operation, R
 from sandroom.api.results import Output, RoomInfo
 from sandroom.api.specs import Network, RoomSpec
 from sandroom.api.stacks import ServiceInfo, StackInfo
-from sandroom.api.volumes import VolumeOptions
+from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
 
 
 class OnStack(Operation[R], frozen=True, kw_only=True):
@@ -51,7 +51,7 @@ class CreateStack(Operation[StackInfo], frozen=True, kw_only=True):
     @property
     def abort_seconds(self) -> float:
         """How long services get to stop if the start is given up. Only lasting files need any."""
-        return 10 if self.volumes.keep or self.volumes.write_paths else 0
+        return 10 if self.volumes.keep or self.volumes.live_paths else 0
 
     def undo(self, result: StackInfo) -> "CloseStack":
         return CloseStack(stack=result.id, grace_period=self.abort_seconds)
@@ -104,18 +104,25 @@ class SetStackNetwork(OnStack[None], frozen=True, kw_only=True):
     network: Network
 
 
+class ListVolumes(Operation[list[KeptVolumesInfo]], frozen=True, kw_only=True):
+    """List the projects that have kept volumes, by name."""
+
+    scope, route = "rooms", "GET /api/volumes"
+
+
 class RemoveVolumes(Operation[bool], frozen=True, kw_only=True):
     """Remove the named volumes that a project has kept, and say whether it had any."""
 
     scope, route = "rooms", "DELETE /api/volumes/{project}"
     can_be_cancelled = False
     project: Text
+    folder: Text = ""  # if it is given, volumes that were made for another are a conflict
 
 
-class CloseStack(OnStack[None], frozen=True, kw_only=True):
+class CloseStack(OnStack[list[str]], frozen=True, kw_only=True):
     """Stop each service before those that it depends on, and destroy the rooms.
 
-    Its volumes go too, unless they are kept.
+    Its volumes go too, unless they are kept. The result has warnings about its binds.
     """
 
     route = "DELETE /api/stacks/{stack}"

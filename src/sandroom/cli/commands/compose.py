@@ -9,29 +9,34 @@ from pathlib import Path
 from typing import Any
 
 import click
+from msgspec.structs import replace
 
+from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError
+from sandroom.api.operations.stacks import RemoveVolumes
 from sandroom.api.stacks import ServiceInfo, StackInfo
+from sandroom.api.units import format_size
+from sandroom.api.volumes import find_outer, outermost
 from sandroom.cli.compose.logs import print_denials, print_logs
 from sandroom.cli.compose.project import (
     ProjectFlags,
     check_services,
-    copied_binds,
     running_stack,
     stacks_named,
 )
 from sandroom.cli.compose.up import Up, close_stack
 from sandroom.cli.console import tell
 from sandroom.cli.flags import name_and_value
-from sandroom.cli.guards.path_flags import tell_paths
+from sandroom.cli.guards.mounts import remove_from_search_paths
 from sandroom.cli.running.attach import attach
 from sandroom.cli.running.options import PASS_THROUGH, policy_from, room_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
 from sandroom.integrations.common import stack_options
-from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions
+from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions, volume_options
 from sandroom.sdk.handles.compose import Compose
+from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.embedded import embedded
-from sandroom.sdk.transport.routing import default_client
+from sandroom.sdk.transport.routing import call_now, default_client
 from sandroom.storage import disk_folders
 
 _ROOM_FLAGS = room_flags(click.Command("")).params
@@ -77,18 +82,34 @@ def compose(context: click.Context, /, **flags: Any) -> None:
     context.obj = ProjectFlags(**flags)
 
 
-def _service_options(flags: dict[str, Any]) -> ComposeOptions:
+def _service_policy(flags: dict[str, Any]) -> Policy:
     unset = {str(flag.name): () if flag.multiple else None for flag in _ROOM_FLAGS}
     policy = policy_from(unset | flags, timeout="unlimited", lifetime="unlimited")
     mounts = policy.options.get("mounts") or ()
     if policy.expose or policy.protect or policy.hide or any(mount.writable for mount in mounts):
         raise InvalidRequestError(
             "A stack's policy cannot expose a port, mount for writing, or protect or hide paths.",
-            "Use `ports` and `volumes` in the compose file, with --write for a writable bind.",
+            "Use `ports` and `volumes` in the compose file.",
         )
     if flags["detach"] and policy.options.get("functions"):
         raise InvalidRequestError("Host functions run in this command.", "Leave -d out.")
-    return stack_options(policy.options)
+    return policy
+
+
+def _with_own_files(project: Project, policy: Policy, options: ComposeOptions) -> Project:
+    """Keeps what this command reads and runs from the services, as `wrap` does."""
+    for path in policy.secret_files:
+        if source := find_outer(os.path.realpath(path), (bind.source for bind in project.binds)):
+            raise InvalidRequestError(
+                f"A service binds {source}, and so could read the secret's file {path}.",
+                "Keep that file outside it.",
+            )
+    live = volume_options(project, options).live_paths
+    for source in outermost(bind.source for bind in project.binds if not bind.read_only):
+        if find_outer(source, live):
+            remove_from_search_paths(Path(source))
+    own = map(os.path.abspath, [*filter(None, [policy.file]), *policy.function_files])
+    return replace(project, files=(*project.files, *own))
 
 
 @compose.command(params=[flag for flag in _ROOM_FLAGS if flag.name in _FOR_SERVICES])
@@ -110,8 +131,12 @@ def _service_options(flags: dict[str, Any]) -> ComposeOptions:
     "write_paths",
     metavar="PATH",
     multiple=True,
-    help="Let binds at or under this write to the host. Others are copies.",
+    help="Let binds write to this, outside the file's folder.",
 )
+@click.option(
+    "--unprotect", metavar="PATH", multiple=True, help="Let a bind change a protected path."
+)
+@click.option("--copy-binds", is_flag=True, help="Bind copies, whose changes are dropped.")
 @click.option(
     "--pass-env", metavar="NAME", multiple=True, help="Let the file read this variable of yours."
 )
@@ -124,9 +149,12 @@ def _service_options(flags: dict[str, Any]) -> ComposeOptions:
 def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) -> int:
     """Start the services, and show their logs until they end or you press Ctrl-C.
 
-    A stack that is up is used again, unless its file, flags or binds have changed.
+    A stack that is up is used again, unless its file or flags have changed.
     """
-    options = _service_options(flags)
+    policy = _service_policy(flags)
+    options = stack_options(policy.options)
+    options["copy_binds"] = flags["copy_binds"]
+    options["unprotect"] = flags["unprotect"]
     options["keep_volumes"] = True
     options["write_paths"] = flags["write_paths"]
     options["timeout"] = flags["wait_timeout"]
@@ -136,9 +164,7 @@ def up(project_flags: ProjectFlags, /, services: Sequence[str], **flags: Any) ->
         pass_env=flags["pass_env"],
         ignore=flags["ignore"],
     )
-    binds = copied_binds(project, options)
-    written = {Path(bind.source) for bind in binds if not bind.read_only}
-    tell_paths("what the services write is dropped in", written, "to keep it", "--write")
+    project = _with_own_files(project, policy, options)
     command = Up(project, services, options, detach=flags["detach"])
     return asyncio.run(command.run(recreate=flags["recreate"] or flags["rebuild"]))
 
@@ -230,11 +256,11 @@ def _report_not_up(name: str) -> None:
 @click.pass_obj
 def ps(project_flags: ProjectFlags, /, services: Sequence[str], as_json: bool) -> None:
     """List the services, with those that have exited."""
-    name, listed = project_flags.project_name(), []
+    project, listed = project_flags.project_name(), []
     try:
-        stack = running_stack(name)
+        stack = running_stack(project)
     except NotFoundError:
-        _report_not_up(name)
+        _report_not_up(project.name)
     else:
         check_services(services, _names(stack))
         listed = [each for each in stack.services if each.name in (services or _names(stack))]
@@ -265,10 +291,21 @@ def ps(project_flags: ProjectFlags, /, services: Sequence[str], as_json: bool) -
 @click.pass_obj
 def down(project_flags: ProjectFlags, /, volumes: bool, timeout: float | None) -> None:
     """Stop the services, and destroy their rooms. Named volumes stay."""
-    name = project_flags.project_name()
-    if not (stacks := stacks_named(name, Compose.stacks())):
-        _report_not_up(name)
+    project = project_flags.project_name()
+    if not (stacks := stacks_named(project, Compose.stacks())):
+        _report_not_up(project.name)
     for stack in stacks:
         asyncio.run(close_stack(stack, timeout))
     if volumes:
-        Compose.remove_volumes(name)
+        call_now(None, RemoveVolumes(project=project.name, folder=project.named_by))
+
+
+@compose.command("volumes")
+@json_flag
+def list_volumes(as_json: bool) -> None:
+    """List every project that has kept volumes. `-p NAME down --volumes` removes them."""
+    found = Compose.kept_volumes()
+    if as_json:
+        return print_json(found)
+    rows = [(each.project, format_size(each.bytes), each.folder) for each in found]
+    print_table(("project", "size", "folder"), rows)

@@ -65,7 +65,7 @@ def _explain_failure(room: Room, program: str, exit_code: int) -> None:
 
 
 def _copy_git_identity(room: Room, project: Path) -> None:
-    from sandroom.cli.guards.git_folders import enclosing_repository, user_settings
+    from sandroom.guards.git_folders import enclosing_repository, user_settings
 
     for key, value in dict(user_settings(enclosing_repository(project))).items():
         if key in ("user.name", "user.email"):  # git refuses to commit without them

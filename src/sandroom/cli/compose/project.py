@@ -9,16 +9,21 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from sandroom.api.compose import Project, ServiceMount
-from sandroom.api.errors import InvalidRequestError, NotFoundError, suggestion
+from sandroom.api.compose import Project
+from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError, suggestion
 from sandroom.api.stacks import StackInfo
 from sandroom.sdk.compose.reader import default_folder, read_name, read_project
-from sandroom.sdk.handles.async_compose import ComposeOptions
+from sandroom.sdk.handles.async_compose import ComposeOptions, volume_options
 from sandroom.sdk.handles.compose import Compose
 
 # The label of the stacks that `up` starts. It keeps these commands away from a program's stack
 # that happens to have the same name, such as an eval's.
 DIGEST_LABEL = "compose.digest"
+
+
+class ProjectName(NamedTuple):
+    name: str
+    named_by: str = ""  # as in a Project: the folder, unless the caller gave the name
 
 
 class ProjectFlags(NamedTuple):
@@ -43,23 +48,38 @@ class ProjectFlags(NamedTuple):
             **grants,
         )
 
-    def project_name(self) -> str:
+    def project_name(self) -> ProjectName:
         """With -p, no file is needed."""
-        return self.name or read_name(
-            self._location(), folder=self.folder, env_files=self.env_files
+        if self.name:
+            return ProjectName(self.name)
+        return ProjectName(
+            *read_name(self._location(), folder=self.folder, env_files=self.env_files)
         )
 
 
-def stacks_named(name: str, stacks: Sequence[StackInfo]) -> list[StackInfo]:
-    """Picks the project's stacks, oldest first. Two exist only until one `up` sees the other's."""
-    own = [stack for stack in stacks if stack.name == name and DIGEST_LABEL in stack.labels]
-    return sorted(own, key=lambda stack: (stack.created, stack.id))
+def stacks_named(project: Project | ProjectName, stacks: Sequence[StackInfo]) -> list[StackInfo]:
+    """Picks the project's stacks, oldest first. Two exist only until one `up` sees the other's.
+
+    Any file can claim any name, so it reaches only a stack that was started from its own folder.
+    """
+    own = [stack for stack in stacks if stack.name == project.name and DIGEST_LABEL in stack.labels]
+    own.sort(key=lambda stack: (stack.created, stack.id))
+    if not project.named_by:
+        return own
+    if own and own[0].folder != project.named_by:
+        raise ConflictError(
+            f"The project {project.name} is up from another folder, {own[0].folder!r:.200}.",
+            f"Pass -p {project.name} if you mean that stack, or -p with another name for this one.",
+        )
+    return [stack for stack in own if stack.folder == project.named_by]
 
 
-def running_stack(name: str) -> StackInfo:
-    if found := stacks_named(name, Compose.stacks()):
+def running_stack(project: ProjectName) -> StackInfo:
+    if found := stacks_named(project, Compose.stacks()):
         return found[0]
-    raise NotFoundError(f"The project {name} is not up.", "Start it with `sandroom compose up`.")
+    raise NotFoundError(
+        f"The project {project.name} is not up.", "Start it with `sandroom compose up`."
+    )
 
 
 def check_services(wanted: Sequence[str], known: Sequence[str]) -> None:
@@ -88,32 +108,19 @@ def _file_states(source: str) -> Iterator[tuple[str, int, int]]:
             yield os.fsencode(path).hex(), state.st_size, state.st_mtime_ns
 
 
-def _live_paths(options: ComposeOptions) -> list[str]:
-    return [os.path.realpath(path) for path in options.get("write_paths") or ()]
-
-
-def copied_binds(project: Project, options: ComposeOptions) -> list[ServiceMount]:
-    """Lists the binds that are not granted as writable, and so are copies."""
-    live = _live_paths(options)
-    return [
-        mount
-        for service in project.services.values()
-        for mount in service.volumes
-        if mount.type == "bind" and not any(map(Path(mount.source).is_relative_to, live))
-    ]
-
-
 def digest_of(project: Project, options: ComposeOptions) -> str:
     """Sums up what a stack is made from, so that `up` can tell whether one is out of date.
 
     The files of a copied bind count. A secret's value does not, since the digest is stored.
     """
-    copied = {bind.source for bind in copied_binds(project, options)}
+    volumes = volume_options(project, options)
     stated = {
         **options,
         "secrets": {name: each.hosts for name, each in (options.get("secrets") or {}).items()},
         "functions": sorted(options.get("functions") or ()),
-        "write_paths": _live_paths(options),
+        "write_paths": volumes.live_paths,
+        "unprotect": volumes.unprotect,
     }
-    files = [list(_file_states(source)) for source in sorted(copied)]
-    return hashlib.sha256(msgspec.json.encode([project, stated, files], order="sorted")).hexdigest()
+    files = [list(_file_states(source)) for source in sorted(volumes.copies)]
+    parts = [replace(project, named_by=""), stated, files]  # -p alone changes nothing
+    return hashlib.sha256(msgspec.json.encode(parts, order="sorted")).hexdigest()

@@ -12,7 +12,13 @@ from sandroom.api.errors import ConflictError, RoomClosedError, RoomLostError
 from sandroom.api.settings import Settings
 from sandroom.api.stacks import StackInfo
 from sandroom.cli.compose.logs import print_denials, print_logs
-from sandroom.cli.compose.project import DIGEST_LABEL, digest_of, stacks_named, with_services
+from sandroom.cli.compose.project import (
+    DIGEST_LABEL,
+    ProjectName,
+    digest_of,
+    stacks_named,
+    with_services,
+)
 from sandroom.cli.console import tell
 from sandroom.cli.tables import when
 from sandroom.linux import locks
@@ -90,7 +96,8 @@ class Up:
         self._is_own = True
         self._found(stack)
         # The lock does not reach the other machines that use a server.
-        rivals = stacks_named(name, await AsyncCompose.stacks(client=options.get("client")))
+        listed = await AsyncCompose.stacks(client=options.get("client"))
+        rivals = stacks_named(ProjectName(name), listed)
         if rivals and rivals[0].id != stack.id:
             await stack.close(grace_period=0)
             raise ConflictError(f"Another `up` has started {name} meanwhile.", "Use that stack.")
@@ -119,7 +126,7 @@ class Up:
         project, services = self._project, self._wanted
         digest = digest_of(project, _without_start_options(self._options))
         async with _project_lock(project.name):
-            found = stacks_named(project.name, await AsyncCompose.stacks())
+            found = stacks_named(project, await AsyncCompose.stacks())
             for info in found:
                 has = [service.name for service in info.services if service.state != "closed"]
                 is_current = info.labels[DIGEST_LABEL] == digest and set(services) <= set(has)

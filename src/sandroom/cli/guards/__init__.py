@@ -1,5 +1,1 @@
-"""Protects and hides paths in a host folder that a room can write.
-
-`rules` says which paths, `guard` and `masks` turn them into mounts before the command runs, and
-`sweep` sets aside the protected paths that the command created.
-"""
+"""The command line's side of `sandroom.guards`: its flags, and the masks that hide paths."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sandroom.api.specs import Mount
-from sandroom.cli.guards.git_folders import enclosing_repository, tracked_files, user_settings
+from sandroom.guards.git_folders import enclosing_repository, tracked_files, user_settings
 
 _IN_ROOM = "/run/sandroom-git"
 _CONFIG = f"""[include]

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-import sandroom
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.specs import MAX_MOUNTS, Mount
 from sandroom.cli.console import tell
-from sandroom.cli.guards.guard import Guard
 from sandroom.cli.guards.masks import Masks
-from sandroom.cli.guards.path_flags import rules_for
+from sandroom.cli.guards.path_flags import rules_for, tell_paths
+from sandroom.guards.guard import Guard
+from sandroom.guards.search_paths import SEARCH_VARIABLES, installation_in, trusted
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 
@@ -24,19 +24,10 @@ def remove_from_search_paths(folder: Path) -> list[Path]:
 
     Gives the parts of our own installation that lie in it, to be kept read-only.
     """
-    installation = {sys.prefix, sys.base_prefix, os.path.dirname(sandroom.__file__)}
-    ours = [path for path in map(Path, installation) if path.resolve().is_relative_to(folder)]
-
-    def is_trusted(entry: str) -> bool:
-        path = Path(entry).resolve()
-        inside = path.is_relative_to(folder) or Path(entry).is_relative_to(folder)
-        return os.path.isabs(entry) and (
-            not inside or any(path.is_relative_to(p.resolve()) for p in ours)
-        )
-
-    sys.path[:] = filter(is_trusted, sys.path)
-    for name in {"PATH", "PYTHONPATH", "LD_LIBRARY_PATH"} & os.environ.keys():
-        if kept := ":".join(filter(is_trusted, os.environ.pop(name).split(":"))):
+    ours = installation_in(folder)
+    sys.path[:] = trusted(sys.path, folder)
+    for name in SEARCH_VARIABLES & os.environ.keys():
+        if kept := ":".join(trusted(os.environ.pop(name).split(":"), folder)):
             os.environ[name] = kept
     for path in ours:
         tell(f"{path} is read-only, because Sandroom itself runs from there")
@@ -125,7 +116,9 @@ class GuardedMounts(ExitStack):
 
     def report(self, *, failed: bool = False) -> None:
         for guard in self._guards:
-            guard.report(failed=failed)
+            listed = guard.worth_naming(failed=failed)
+            tell_paths("kept read-only:", listed, "to allow changes", "--unprotect")
+            tell_paths("hid", guard.hidden.values(), "to show", "--show")
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """The flags that protect and hide paths: from the command line to rules, and back in messages."""
 
 import os
-import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ import click
 
 from sandroom.cli.console import MAX_NAMED, some_of, tell
 from sandroom.cli.flags import F, with_flags
-from sandroom.cli.guards.rules import Rules
+from sandroom.guards.messages import flag_for, shown_path
+from sandroom.guards.rules import Rules
 from sandroom.sdk.policy import Policy
 
 _HELP = {
@@ -74,19 +74,6 @@ def rules_for(policy: Policy, root: Path) -> Rules:
         [*_below(root, policy.hide)],
         [*_literally_below(root, policy.show)],
     )
-
-
-def shown_path(path: Path) -> str:
-    """The path for a message: relative, if it is in the current folder."""
-    try:
-        here = Path.cwd()
-    except OSError:  # the command removed it
-        return str(path)
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
-
-
-def flag_for(flag: str, path: Path) -> str:
-    return f"{flag} {shlex.quote(shown_path(path))}"
 
 
 def tell_paths(what: str, paths: Iterable[Path], remedy: str, flag: str) -> None:

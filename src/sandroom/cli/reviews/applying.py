@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
 from sandroom.cli.console import tell
-from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.detached import run_detached
 from sandroom.cli.reviews.display import describe_files, held_back
 from sandroom.cli.reviews.git_files import Role, in_git_folder, role_of
 from sandroom.cli.reviews.grouping import ChangeGroups, group_changes
 from sandroom.cli.reviews.host_git import current_values
 from sandroom.cli.reviews.store import KeptReview, Review
+from sandroom.guards.rules import Rules
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.applying import Update, apply
 from sandroom.rooms.features.changes.diffs import quoted

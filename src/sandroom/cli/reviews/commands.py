@@ -15,8 +15,6 @@ from sandroom.api.limits import Limits
 from sandroom.api.settings import printable
 from sandroom.api.specs import Mount
 from sandroom.cli.console import FAILED, tell
-from sandroom.cli.guards.guard import Guard
-from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review, export
 from sandroom.cli.reviews.display import held_back, show
 from sandroom.cli.reviews.git_files import in_git_folder
@@ -25,6 +23,8 @@ from sandroom.cli.reviews.keeper import run_and_keep
 from sandroom.cli.reviews.prompt import load_unless_empty, new_review
 from sandroom.cli.reviews.store import KeptReview, Review
 from sandroom.cli.tables import json_flag, print_table, when
+from sandroom.guards.guard import Guard
+from sandroom.guards.rules import Rules
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 

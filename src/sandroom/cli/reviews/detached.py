@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from sandroom.api.errors import SandroomError
 from sandroom.cli.console import FAILED, tell
-from sandroom.cli.guards.recovery import STOP_SIGNALS
 from sandroom.cli.running.attach import on_a_terminal, write_all
+from sandroom.guards.recovery import STOP_SIGNALS
 from sandroom.sdk.transport.routing import shutdown
 
 _FORWARDED = (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH)

@@ -18,12 +18,12 @@ from msgspec.structs import replace
 from sandroom.api.errors import SandroomError
 from sandroom.api.limits import Limits
 from sandroom.cli.console import tell
-from sandroom.cli.guards.recovery import STOP_SIGNALS
 from sandroom.cli.reviews.detached import accept_signals, run_detached
 from sandroom.cli.reviews.host_git import GitBaseline, prefix_of
 from sandroom.cli.reviews.room_git import RoomGit
 from sandroom.cli.reviews.store import Folder, KeptReview, Review
 from sandroom.cli.running.options import open_room
+from sandroom.guards.recovery import STOP_SIGNALS
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents
 from sandroom.rooms.features.changes.originals import Originals
 from sandroom.rooms.features.changes.tracker import capture

@@ -6,12 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandroom.cli.console import FAILED, tell
-from sandroom.cli.guards.rules import Rules
 from sandroom.cli.reviews.applying import apply_review
 from sandroom.cli.reviews.display import describe_files, left_out, show, write_patch
 from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.keeper import run_and_keep
 from sandroom.cli.reviews.store import Folder, KeptReview, Review
+from sandroom.guards.rules import Rules
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 

@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
 from sandroom.api.settings import Settings
-from sandroom.cli.guards.rules import Rules
+from sandroom.guards.rules import Rules
 from sandroom.rooms.features.changes.entries import Change, ContentFile
 
 VERSION = 1

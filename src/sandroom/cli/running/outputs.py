@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from sandroom.api.results import FileInfo
 from sandroom.cli.console import plural, some_of, tell
-from sandroom.cli.guards.git_folders import repository_at, repository_settings, user_settings
-from sandroom.cli.guards.git_hooks import paths_that_git_runs
-from sandroom.cli.guards.path_flags import flag_for, rules_for, shown_path
-from sandroom.cli.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS, aside_name
+from sandroom.cli.guards.path_flags import rules_for
+from sandroom.guards.git_folders import repository_at, repository_settings, user_settings
+from sandroom.guards.git_hooks import paths_that_git_runs
+from sandroom.guards.messages import flag_for, shown_path
+from sandroom.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS, aside_name
 from sandroom.linux.tree import Tree
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors

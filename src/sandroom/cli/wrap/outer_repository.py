@@ -6,13 +6,13 @@ from pathlib import Path
 
 from sandroom.api.settings import Settings
 from sandroom.api.specs import MAX_MOUNTS
-from sandroom.cli.guards.git_folders import (
+from sandroom.guards.git_folders import (
     Repository,
     belongs_to_work_tree,
     enclosing_repository,
     tracked_files,
 )
-from sandroom.cli.guards.rules import Rules, is_example
+from sandroom.guards.rules import Rules, is_example
 
 
 @dataclass

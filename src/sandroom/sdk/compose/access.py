@@ -9,7 +9,9 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.toml_files import read_text
 from sandroom.sdk.compose.problems import BadValue, Refused
 
-_HOW_TO_ALLOW = "To allow it, name it in allow_paths= or SANDROOM_COMPOSE_ALLOW_PATHS."
+_HOW_TO_ALLOW = (
+    "To allow it, name it in allow_paths=, --allow-path or SANDROOM_COMPOSE_ALLOW_PATHS."
+)
 
 
 def join(folder: str, path: str) -> str:

@@ -48,6 +48,7 @@ def _services(tree: Node) -> dict[str, Node]:
 class Loader:
     def __init__(self, folder: str, access: Access, problems: Problems) -> None:
         self.access, self.problems = access, problems
+        self.files: dict[str, None] = {}  # that were read, or would be if they existed
         self._folder = folder
         self._including: list[list[str]] = []
         self._extended: dict[tuple[str, Variables], dict[str, Node]] = {}
@@ -57,6 +58,7 @@ class Loader:
 
     def documents(self, path: str, access: Access | None = None) -> list[Document]:
         self.problems.spend(_FILE_COST)
+        self.files[path] = None
         text, name = (access or self.access).read(path), self.name_of(path)
         return [Document(name, parsed) for parsed in nodes.parse(text, name, self.problems)]
 
@@ -64,6 +66,7 @@ class Loader:
         self, path: str, variables: Variables, into: dict[str, str], access: Access | None = None
     ) -> None:
         self.problems.spend(_FILE_COST)
+        self.files[path] = None
         text = (access or self.access).read(path)
         read_env_file(text, self.name_of(path), variables, into, self.problems)
 
@@ -79,7 +82,8 @@ class Loader:
         `access` is for `env_files` that the caller has named, which may be anywhere.
         """
         found: dict[str, str] = {}
-        if not env_files and os.path.isfile(default := join(folder, ".env")):
+        self.files[default := join(folder, ".env")] = None
+        if not env_files and os.path.isfile(default):
             env_files, access = [default], None
         for path in env_files:
             with self.problems.at(Place(self.name_of(path))):

@@ -95,7 +95,7 @@ class Problems:
         if self._refused:
             keys = list(self._refused)[:20]
             hint = (
-                f"To run without what is refused, pass ignore={keys}, "
-                "or list those keys in SANDROOM_COMPOSE_IGNORE."
+                f"Nothing grants what is refused. To run ordinary rooms without it, pass "
+                f"ignore={keys}, or name each key with --ignore or in SANDROOM_COMPOSE_IGNORE."
             )
         raise InvalidRequestError("\n  ".join(["The compose project cannot run:", *lines]), hint)

@@ -79,6 +79,7 @@ class _Opened(NamedTuple):
     documents: list[Document]
     scope: Scope
     name: str
+    folder: str  # its real path, if the project has one
 
 
 def _open(
@@ -135,7 +136,9 @@ def _open(
     is_folder = isinstance(source, str | os.PathLike) and os.path.isdir(_absolute(source))
     if is_folder and "COMPOSE_FILE" in scope.variables.from_files:
         problems.add(Place(".env"), "COMPOSE_FILE is not followed. Name the files.")
-    return _Opened(loader, documents, scope, name)
+    if own_folder:  # one of these that a service made would be read the next time
+        loader.files |= dict.fromkeys(join(own_folder, file) for file in (*_FILES, *_OVERRIDES))
+    return _Opened(loader, documents, scope, name, os.path.realpath(start) if own_folder else "")
 
 
 def read_project(
@@ -159,7 +162,7 @@ def read_project(
     """
     variable = "COMPOSE_PROJECT_NAME"
     caller_names_it = name or (env or {}).get(variable, os.environ.get(variable))
-    loader, documents, scope, name = _open(
+    loader, documents, scope, name, real_folder = _open(
         source,
         folder=folder,
         env=env,
@@ -174,7 +177,8 @@ def read_project(
     project = to_project(loader.load(documents, scope), name, enabled, loader)
     for warning in loader.problems.warnings:
         warnings.warn(warning, SandroomWarning, stacklevel=2)
-    return project if caller_names_it else replace(project, named_by=os.path.realpath(scope.folder))
+    named_by = "" if caller_names_it else os.path.realpath(scope.folder)
+    return replace(project, named_by=named_by, folder=real_folder, files=tuple(loader.files))
 
 
 def read_name(
@@ -182,11 +186,11 @@ def read_name(
     *,
     folder: StrPath | None = None,
     env_files: Sequence[StrPath] = (),
-) -> str:
-    """Gives only the project's name. It needs no grants, since nothing that it reads is run."""
+) -> tuple[str, str]:
+    """Gives the project's name and folder. It needs no grants, since nothing is run."""
     opened = _open(source, folder=folder, env_files=env_files, pass_env=["*"])
     opened.loader.problems.raise_any()
-    return opened.name
+    return opened.name, opened.folder
 
 
 def default_folder() -> str:

@@ -37,11 +37,6 @@ def _refuse(refusals: Iterable[Problem]) -> None:
         raise Refused(message)
 
 
-def _added_capability(node: Node) -> str:
-    _refuse(find_refusals([name := _capability(node)], (), (), {}))
-    return name
-
-
 def _sysctl(name: str, node: Node) -> str:
     _refuse(find_refusals((), (), (), {name: (value := _text_or_empty(name, node))}))
     return value
@@ -97,6 +92,13 @@ _ALWAYS_SO = {
     "runtime": values.one_of("runc"),
     "scale": values.one_of("1"),
 }
+# These are only hints: to a scheduler when the host is short, to a build cache, or to Swarm and
+# `compose watch`. A service does the same without them, as it may in Docker.
+_HINTS = {"mem_reservation": values.size, "cpu_shares": values.integer, "develop": Node.plain}
+_RESERVATIONS = {"memory": values.size, "cpus": values.number}
+_DEPLOY_HINTS = ("labels", "endpoint_mode", "placement", "rollback_config", "update_config")
+_BUILD_HINTS = ("labels", "cache_from")
+_RESTART_CONDITIONS = {"any": "always", "on-failure": "on-failure", "none": "no"}
 # Sandroom's name for a limit, Compose's in a service and in deploy.resources.limits, and its type.
 _LIMITS: list[tuple[str, str, str, Callable[[Node], float]]] = [
     ("memory", "mem_limit", "memory", values.size),
@@ -112,9 +114,12 @@ class ServiceReader:
 
     def read(self) -> Service:
         table = self._table
-        table.take_all(_ALWAYS_SO | {"profiles": values.texts, "links": values.texts})
+        table.take_all(_ALWAYS_SO | _HINTS | {"profiles": values.texts, "links": values.texts})
         list(table.each("security_opt", _security_option))
         fields = table.take_all(_FIELDS) | (table.take("restart", _restart) or {})
+        deploy = table.table("deploy")
+        fields |= deploy.take("restart_policy", self._restart_policy) or {}
+        table.take("logging", self._logging)
         fields |= read_networking(table)
         fields |= {
             "build": table.take("build", self._build),
@@ -124,15 +129,39 @@ class ServiceReader:
             "depends_on": table.mapping("depends_on", self._dependency),
             "healthcheck": table.take("healthcheck", self._healthcheck),
             "volumes": tuple(read_mounts(table, self._project, self._loader.access)),
-            "limits": self._limits(),
+            "limits": self._limits(deploy),
             "ulimits": table.mapping("ulimits", self._ulimit),
             "sysctls": table.mapping("sysctls", _sysctl),
-            "cap_add": tuple(dict.fromkeys(table.each("cap_add", _added_capability))),
+            "cap_add": tuple(dict.fromkeys(filter(None, table.each("cap_add", self._cap_add)))),
             "cap_drop": tuple(dict.fromkeys(table.each("cap_drop", _capability))),
             "labels": table.mapping("labels", _text_or_empty),
             "extensions": table.extensions(),
         }
         return table.make(Service, fields) or Service()
+
+    def _restart_policy(self, node: Node) -> dict[str, Any]:
+        """As in Docker without Swarm, it comes before `restart`, and its times do nothing."""
+        table = Table(node, self._problems)
+        condition = table.take("condition", values.one_of(*_RESTART_CONDITIONS))
+        most = table.take("max_attempts", values.integer)
+        table.take_all(dict.fromkeys(("delay", "window"), values.duration))
+        table.close()
+        return {"restart": _RESTART_CONDITIONS[condition or "any"], "max_restarts": most or 0}
+
+    def _logging(self, node: Node) -> None:
+        """These drivers keep the output on this machine, for `logs`, within a bound."""
+        table = Table(node, self._problems)
+        table.take("driver", values.one_of("json-file", "local", "none"))
+        table.take("options", values.entries)
+        table.close()
+
+    def _cap_add(self, node: Node) -> str | None:
+        if (name := _capability(node)) == "SYS_PTRACE":
+            message = "Debuggers work without SYS_PTRACE, but only on their own user's processes."
+            self._problems.warn(node.place, message)
+            return None
+        _refuse(find_refusals([name], (), (), {}))
+        return name
 
     def _command(self, node: Node) -> tuple[str, ...]:
         if isinstance(node.value, list):
@@ -157,7 +186,7 @@ class ServiceReader:
         name = table.take("dockerfile", values.text)
         fields = {"args": table.mapping("args", _variable), "dockerfile_inline": inline}
         target = table.take("target", values.text)
-        table.take("labels", Node.plain)
+        table.take_all(dict.fromkeys(_BUILD_HINTS, Node.plain))
         table.close()
         if inline and name:
             raise BadValue("A build has either dockerfile or dockerfile_inline.")
@@ -178,6 +207,7 @@ class ServiceReader:
         variables = Variables(outer.given, {**stated, **outer.from_files})
         found: dict[str, str] = {}
         for path, file in dict(self._table.each("env_file", self._env_file)).items():
+            self._loader.files[path] = None
             required = file.take("required", values.boolean)
             file.close()
             with self._problems.at(file.node.place):
@@ -213,12 +243,15 @@ class ServiceReader:
         _refuse(find_refusals((), (), [name], {}))
         node = node if isinstance(node.value, dict) else node.holding({"soft": node, "hard": node})
         table = Table(node, self._problems)
-        return table.make(Ulimit, table.take_all({"soft": values.integer, "hard": values.integer}))
+        limit = table.make(Ulimit, table.take_all({"soft": values.integer, "hard": values.integer}))
+        if name == "memlock" and limit and limit.hard == -1:  # which no room can be given
+            self._problems.warn(node.place, "The host's own limit on locked memory holds.")
+            return None
+        return limit
 
-    def _limits(self) -> Limits:
-        deploy = self._table.table("deploy")
+    def _limits(self, deploy: Table) -> Limits:
         deploy.take_all({"replicas": values.one_of("1"), "mode": values.one_of("replicated")})
-        deploy.take("labels", Node.plain)
+        deploy.take_all(dict.fromkeys(_DEPLOY_HINTS, Node.plain))
         resources = deploy.table("resources")
         limits = resources.table("limits")
         found: dict[str, Any] = {}
@@ -235,7 +268,8 @@ class ServiceReader:
                 raise Refused("A room has no swap, so this can only equal the memory limit.")
 
         self._table.take("memswap_limit", no_swap)
-        for table in (resources.table("reservations"), limits, resources, deploy):
+        (reservations := resources.table("reservations")).take_all(_RESERVATIONS)
+        for table in (reservations, limits, resources, deploy):
             table.close()
         return Limits(**found)
 

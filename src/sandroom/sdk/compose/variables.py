@@ -40,8 +40,8 @@ class Variables:
         value = self.from_files.get(name, fallback)
         if name not in self.given and os.environ.get(name, value) != value:
             raise BadValue(
-                f"This reads {name} from your environment. To allow that, name it in pass_env= "
-                "or SANDROOM_COMPOSE_PASS_ENV. Otherwise unset it, or give it a value in env=."
+                f"This reads {name} from your environment. To allow that, name it in pass_env=, "
+                "--pass-env or SANDROOM_COMPOSE_PASS_ENV. Otherwise unset it, or set it in env=."
             )
         return value
 

@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, cast
 
+from msgspec.structs import replace
+
 from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError, suggestion
 from sandroom.api.limits import Limits
@@ -14,10 +16,11 @@ from sandroom.api.operations.rooms import ConnectRoom, GetRoom
 from sandroom.api.results import Output
 from sandroom.api.specs import Mount, Network, Secret, Storage
 from sandroom.api.stacks import ServiceInfo, StackInfo
-from sandroom.sdk.compose.binds import call_with_binds, pack_binds
+from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
+from sandroom.sdk.compose.binds import call_with_binds, pack_binds, plan_binds, real_paths
 from sandroom.sdk.compose.service_images import ServiceImages
 from sandroom.sdk.handles.async_room import AsyncRoom
-from sandroom.sdk.handles.handle import AsyncResource, Seconds
+from sandroom.sdk.handles.handle import AsyncResource, Seconds, warn
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.image.recipe import Image
@@ -63,12 +66,19 @@ class _RoomOptions(TypedDict, total=False):
     labels: Mapping[str, str] | None
 
 
-class ComposeOptions(_ReadingOptions, _RoomOptions, total=False):
+class _BindOptions(TypedDict, total=False):
+    """The arguments of `plan_binds`."""
+
+    copy_binds: bool | None  # the stack gets private copies, whose changes are dropped
+    write_paths: Sequence[StrPath] | None  # that binds write to, outside the folder or in a copy
+    unprotect: Sequence[StrPath] | None  # that a bind may change, though the host runs them
+
+
+class ComposeOptions(_ReadingOptions, _RoomOptions, _BindOptions, total=False):
     environment: Mapping[str, str] | None  # for every service, over the file's
     images: Mapping[str, Image | str] | None  # by service, in place of its own
     build_network: Network | None  # for builds, if it is not to be `network`
     rebuild: bool | None
-    write_paths: Sequence[StrPath] | None  # of the host, where a bind is live and not a copy
     keep_volumes: bool | None  # named volumes stay for the project's next stack
     timeout: Seconds
     client: "Client | None"
@@ -76,6 +86,12 @@ class ComposeOptions(_ReadingOptions, _RoomOptions, total=False):
 
 def _only(options: Mapping[str, object], names: frozenset[str]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in names and value is not None}
+
+
+def volume_options(project: Project, options: ComposeOptions) -> VolumeOptions:
+    is_local = link_for(options.get("client"), blocks=False).is_local
+    plan = plan_binds(project, is_local=is_local, **_only(options, _BindOptions.__optional_keys__))
+    return replace(plan, keep=bool(options.get("keep_volumes")))
 
 
 class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
@@ -108,13 +124,16 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
             return self._source
         from sandroom.sdk.compose.reader import read_project
 
-        return await self._link.offload(read_project, self._source, **self._reading)
+        allowed = real_paths("allow_paths", self._options.get("allow_paths") or ())
+        allowed += real_paths("write_paths", self._options.get("write_paths") or ())
+        reading: dict[str, Any] = self._reading | {"allow_paths": allowed}
+        return await self._link.offload(read_project, self._source, **reading)
 
     async def _create(self) -> StackInfo:
         link, options = self._link, self._options
         self._project = await self._read()
-        granted, keeps = options.get("write_paths") or (), bool(options.get("keep_volumes"))
-        volumes, blobs = await link.offload(pack_binds, self._project, granted, keeps)
+        volumes = volume_options(self._project, options)
+        volumes, blobs = await link.offload(pack_binds, self._project, volumes)
         images = ServiceImages(
             self._project,
             options.get("images") or {},
@@ -165,6 +184,11 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
     async def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
         """Lists the open stacks, with those that are still starting or that are shared."""
         return await list_everywhere(link_for(client, blocks=False), ops.ListStacks())
+
+    @staticmethod
+    async def kept_volumes(*, client: "Client | None" = None) -> list[KeptVolumesInfo]:
+        """Lists the projects that have kept volumes."""
+        return await link_for(client, blocks=False).call(ops.ListVolumes())
 
     @staticmethod
     async def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:
@@ -245,7 +269,10 @@ class AsyncCompose(AsyncResource[StackInfo], Mapping[str, AsyncRoom]):
         `grace_period`, in seconds, takes the place of each service's stop_grace_period.
         """
         if info := await self._mark_closed():
+            warnings: list[str] = []
             with suppress(NotFoundError):  # it closed so long ago that the engine has forgotten it
-                await self._link.call(ops.CloseStack(stack=info.id, grace_period=grace_period))
+                op = ops.CloseStack(stack=info.id, grace_period=grace_period)
+                warnings = await self._link.call(op)
             for room in self._rooms.values():
                 room._closed = True
+            warn(warnings)

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Self, Unpack
 
 from sandroom.api.compose import Project
-from sandroom.api.operations.stacks import ListStacks, RemoveVolumes
+from sandroom.api.operations.stacks import ListStacks, ListVolumes, RemoveVolumes
 from sandroom.api.stacks import StackInfo
+from sandroom.api.volumes import KeptVolumesInfo
 from sandroom.sdk.handles.async_compose import AsyncCompose, ComposeOptions, Source
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.transport.holders import list_everywhere
@@ -46,6 +47,11 @@ class Compose(Mapping[str, Room]):
     def stacks(*, client: "Client | None" = None) -> list[StackInfo]:
         """Lists the open stacks, with those that are still starting or that are shared."""
         return finish(list_everywhere(link_for(client, blocks=True), ListStacks()))
+
+    @staticmethod
+    def kept_volumes(*, client: "Client | None" = None) -> list[KeptVolumesInfo]:
+        """Lists the projects that have kept volumes."""
+        return call_now(client, ListVolumes())
 
     @staticmethod
     def remove_volumes(project: str, *, client: "Client | None" = None) -> bool:

@@ -39,6 +39,8 @@ def _dial(run_folder: Path) -> tuple[socket.socket, str]:
 
 
 class _ControlRemote(Remote):
+    is_local = True
+
     def __init__(self, run_folder: Path, states: KnownStates, default_wall: str | None) -> None:
         super().__init__(_URL, "", None, states, default_wall=default_wall)
         self._run_folder = run_folder

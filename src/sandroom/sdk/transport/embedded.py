@@ -36,6 +36,7 @@ class Embedded:
     """The backend that runs operations in this process, on an event loop of its own."""
 
     is_embedded = True
+    is_local = True
 
     def __init__(self) -> None:
         if sys.platform == "win32":

@@ -42,6 +42,7 @@ class Backend(Protocol):
     """Runs operations: `Embedded` in this process, or `Remote` on a server."""
 
     is_embedded: bool  # this process holds the rooms
+    is_local: bool  # this process or another of the user's does, so they have the same files
 
     def prepare(self, op: Operation[Any], deliver: Deliver, streamed: bool) -> Call: ...
 
@@ -101,6 +102,10 @@ class Link:
     @property
     def is_embedded(self) -> bool:
         return self._backend().is_embedded
+
+    @property
+    def is_local(self) -> bool:
+        return self._backend().is_local
 
     def known_state(self, room: str, lookup: Operation[Any]) -> State:
         return self._backend().known_state(room, lookup)

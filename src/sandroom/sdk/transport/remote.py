@@ -95,6 +95,7 @@ class Remote:
     """
 
     is_embedded = False
+    is_local = False
     _gives_again = True  # secrets and host functions, in each new session
     _renews_leases = True
 

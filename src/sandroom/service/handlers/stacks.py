@@ -6,13 +6,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import RoomClosedError, naming
+from sandroom.api.errors import ForbiddenError, RoomClosedError, naming
 from sandroom.api.operations import rooms
 from sandroom.api.operations import stacks as ops
 from sandroom.api.results import Output
 from sandroom.api.stacks import ServiceInfo, StackInfo
 from sandroom.api.threads import run_to_completion
-from sandroom.api.volumes import host_mounts
+from sandroom.api.volumes import KeptVolumesInfo, host_mounts
 from sandroom.service.authority import authorised, need_scope
 from sandroom.service.handler import Caller, Dispatch, handles
 from sandroom.workloads.compose import services
@@ -33,6 +33,8 @@ class StackHandlers:
         need_scope(caller, "exec")
         if op.exposes_ports:
             need_scope(caller, "doors")
+        if op.volumes.guarded and caller.policy and not caller.policy.host_access:
+            raise ForbiddenError("This tenant may not guard the server's folders.", "Name none.")
         services.check_request(op.project, op.spec)
         specs = {}
         for name in op.project.services:
@@ -116,11 +118,19 @@ class StackHandlers:
 
         await run_to_completion(set_all())
 
+    @handles(ops.ListVolumes)
+    async def list_volumes(self, caller: Caller, op: ops.ListVolumes) -> list[KeptVolumesInfo]:
+        return await self._stacks.kept_volumes(caller.tenant)
+
     @handles(ops.RemoveVolumes)
     async def remove_volumes(self, caller: Caller, op: ops.RemoveVolumes) -> bool:
-        return await self._stacks.remove_volumes(caller.tenant, op.project)
+        return await self._stacks.remove_volumes(caller.tenant, op.project, op.folder)
 
     @handles(ops.CloseStack)
-    async def close(self, caller: Caller, op: ops.CloseStack) -> None:
+    async def close(self, caller: Caller, op: ops.CloseStack) -> list[str]:
         with suppress(RoomClosedError):
-            await (await self._stacks.find(caller.tenant, op.stack)).close(op.grace_period)
+            stack = await self._stacks.find(caller.tenant, op.stack)
+            stack.volumes.caller_takes_notes = True
+            await stack.close(op.grace_period)
+            return stack.volumes.binds.take_notes()
+        return []

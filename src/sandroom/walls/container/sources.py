@@ -83,8 +83,11 @@ class MountOpener:
         # We are root and the room is not: show the owner's files as the room's user's.
         # A service runs as any user. runsc makes each file as root, and then gives it away.
         others = RANGE_SIZE if is_bind else int(for_runsc)
+        owner = info.st_uid, info.st_gid
+        if is_bind:  # a service's user may own it by now
+            owner = self._ids.host_owner(mount.source, owner)
         try:
-            tree = idmap.mapped_copy(source.fd, self._owner_map(info.st_uid, info.st_gid, others))
+            tree = idmap.mapped_copy(source.fd, self._owner_map(*owner, others))
         except OSError as error:
             if info.st_mode & stat.S_IROTH and not (mount.writable or mount.copy_on_write):
                 return source

@@ -1,12 +1,13 @@
 """Turns a project's services into the options of their rooms. Does no I/O."""
 
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sandroom.api.compose import HOST_GATEWAY, Project, Service, ServiceMount
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.service_settings import dropped_capabilities
+from sandroom.api.specs import Mount
 from sandroom.api.volumes import COPY_NAME, VolumeOptions, find_outer, host_mounts
 from sandroom.walls.options import RuntimeOptions, Tmpfs, VolumeMount
 
@@ -37,7 +38,7 @@ def place_mounts(project: Project, options: VolumeOptions) -> dict[str, list[Pla
                 folder = mount.source or f".anonymous-{number}-{index}"
                 is_kept = options.keep and bool(mount.source)
                 placed[name].append(Placement(mount, folder, COPY_NAME, is_kept))
-            elif mount.type == "bind" and not find_outer(mount.source, options.write_paths):
+            elif mount.type == "bind" and not find_outer(mount.source, options.live_paths):
                 if (outer := find_outer(mount.source, copies)) is None:
                     raise InvalidRequestError(f"The bind of {mount.source!r:.200} was not sent.")
                 inside = posixpath.relpath(mount.source, outer)
@@ -69,6 +70,7 @@ def runtime_options(
     options: VolumeOptions,
     placements: list[Placement],
     disks: Mapping[bool, str],
+    guards: Sequence[Mount],
 ) -> RuntimeOptions:
     """`disks` has the names of the stack's disks, by whether they are kept."""
     volumes = (
@@ -81,13 +83,15 @@ def runtime_options(
         )
         for mount, folder, path, is_kept in placements
     )
+    binds = host_mounts(service, options)
     hosts = ((name, _NOWHERE if to == HOST_GATEWAY else to) for name, to in service.extra_hosts)
     return RuntimeOptions(
         hostname=service.hostname,
         hosts=tuple(hosts),
         volumes=tuple(volumes),
         tmpfs=_tmpfs(service),
-        binds=host_mounts(service, options),
+        binds=binds,
+        guards=tuple(guards) if binds else (),
         read_only=service.read_only,
         dropped_capabilities=dropped_capabilities(service.cap_drop, service.cap_add),
         groups=service.group_add,

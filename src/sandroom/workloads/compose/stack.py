@@ -49,6 +49,7 @@ class Stack:
         return StackInfo(
             id=self.id,
             name=self.project.name,
+            folder=self.project.folder,
             created=self._created,
             labels=self._labels,
             services=[self._services[name].info for name in self.project.services],

@@ -13,6 +13,7 @@ from sandroom.api.operations.stacks import CreateStack
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import Tenant
 from sandroom.api.threads import run_to_completion, run_together
+from sandroom.api.volumes import KeptVolumesInfo
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.managed_room import ManagedRoom
@@ -68,9 +69,12 @@ class Stacks:
         await asyncio.gather(*(stack.close(within=seconds, lost=lost) for stack in stacks))
         return [stack.id for stack in stacks]
 
-    async def remove_volumes(self, tenant: str, project: str) -> bool:
+    async def kept_volumes(self, tenant: str) -> list[KeptVolumesInfo]:
+        return await self._volumes.kept(tenant)
+
+    async def remove_volumes(self, tenant: str, project: str, folder: str) -> bool:
         """Removes a project's kept volumes, and says whether it had any."""
-        if had_any := await self._volumes.remove(tenant, project):
+        if had_any := await self._volumes.remove(tenant, project, folder):
             Audit(self._store.journal.append, tenant, "").record_end(
                 "volumes.removed", name=project
             )
@@ -95,6 +99,10 @@ class Stacks:
                 await self._admission.enter(tenant.name, tenant.policy, len(records))
                 stack = self._new_stack(tenant, op, records, volumes)
                 await self._start_rooms(tenant, stack, records, op.spec.limits)
+            for name in op.project.services:
+                uid, _ = stack.service(name).room.exec_defaults.user.ids
+                await volumes.lend_empty_binds(name, uid)
+            stack.warnings += volumes.binds.take_notes()
             await self._quota.check(tenant)
             await publish(stack)
             await stack.start(deadline(op.timeout, None))

@@ -1,7 +1,7 @@
-"""A stack's volumes, and the copies that its binds show.
+"""A stack's volumes and binds.
 
-They are folders on a Disk, which gives them a room's quota, its place in the tenant's storage and
-its clean-up after a crash. Named volumes that are to stay have a second disk, which is kept.
+Volumes and copies are folders on a Disk, which gives them a room's quota, its place in the
+tenant's storage and its clean-up after a crash. Volumes that are to stay have a second disk.
 """
 
 import asyncio
@@ -12,9 +12,8 @@ from typing import IO
 from msgspec.structs import replace
 
 from sandroom.api.compose import Project
-from sandroom.api.diagnostics import logging_failure
+from sandroom.api.diagnostics import logger, logging_failure
 from sandroom.api.errors import (
-    ConflictError,
     DiskFullError,
     InvalidRequestError,
     LimitUnenforceableError,
@@ -23,12 +22,14 @@ from sandroom.api.errors import (
 )
 from sandroom.api.images import Contents
 from sandroom.api.limits import Limits
-from sandroom.api.settings import Settings
+from sandroom.api.service_settings import dropped_capabilities
+from sandroom.api.settings import Settings, printable
 from sandroom.api.tenants import Tenant
 from sandroom.api.threads import run_to_completion
-from sandroom.api.volumes import VolumeOptions
+from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
 from sandroom.rooms.disk_ceilings import DiskCeilings
 from sandroom.rooms.record import RoomRecord
+from sandroom.rooms.users import DEFAULT_USER
 from sandroom.storage import kept_volumes
 from sandroom.storage.disk import Disk
 from sandroom.storage.disks import Disks
@@ -38,6 +39,7 @@ from sandroom.walls.drivers import Drivers
 from sandroom.walls.options import RuntimeOptions
 from sandroom.workloads.builds.build_container import Job
 from sandroom.workloads.compose import seeding
+from sandroom.workloads.compose.live_binds import LiveBinds
 from sandroom.workloads.compose.options import copy_folders, place_mounts, runtime_options
 
 _DEFAULT_LIMITS = Limits(disk="up to 10GiB")
@@ -64,6 +66,8 @@ class StackVolumes:
         self.placements = place_mounts(project, options)
         self.archives: dict[str, IO[bytes] | None] = {}  # by the folder that each fills
         self.disks: dict[bool, str] = {}  # their names, by whether they are kept
+        self.binds = LiveBinds(project, options)
+        self.caller_takes_notes = False  # if not, those of the binds go to the log
         self.held = AsyncExitStack()
         self.undo = ExitStack()  # it runs on a close that comes before `commit`
         self._closing: asyncio.Task[None] | None = None
@@ -74,8 +78,18 @@ class StackVolumes:
         has_network = record.wall.private_networks and service.networks
         if has_network and not service.hostname and len(name) <= _LONGEST_HOSTNAME:
             service = replace(service, hostname=name)  # servers tell it to their peers
-        options = runtime_options(service, self.options, self.placements[name], self.disks)
+        placed, guards = self.placements[name], self.binds.guards
+        options = runtime_options(service, self.options, placed, self.disks, guards)
         return record if options == RuntimeOptions() else replace(record, options=options)
+
+    async def lend_empty_binds(self, name: str, uid: int) -> None:
+        """`uid` is that of the service's user."""
+        service = self.project.services[name]
+        is_root = not uid and "DAC_OVERRIDE" not in dropped_capabilities(
+            service.cap_drop, service.cap_add
+        )
+        if self.binds.mounts and not is_root and uid != DEFAULT_USER.ids[0]:
+            await run_to_completion(asyncio.to_thread(self.binds.lend_empty_folders, name, uid))
 
     def commit(self) -> None:
         """Notes that the stack has started, so that kept volumes which it has made stay."""
@@ -86,6 +100,8 @@ class StackVolumes:
             self.held.push(self.undo)
             with logging_failure(f"Releasing the volumes of {self.project.name!r}"):
                 await self.held.aclose()
+            for note in () if self.caller_takes_notes else self.binds.take_notes():
+                logger.warning("%s", printable(note))
 
         self._closing = self._closing or asyncio.create_task(close())
         return self._closing
@@ -130,6 +146,9 @@ class Volumes:
         self, volumes: StackVolumes, limits: Limits, records: Mapping[str, RoomRecord]
     ) -> None:
         """Makes the volumes, and fills them from the uploads and the images of the records."""
+        if (binds := volumes.binds).mounts:
+            volumes.held.push_async_callback(asyncio.to_thread, binds.close)
+            await run_to_completion(asyncio.to_thread(binds.start, self._settings, volumes.undo))
         if any(volumes.placements.values()):
             tenant = Tenant(volumes.tenant, volumes.policy)
             await self._open_disks(volumes, tenant, _size(tenant, limits))
@@ -168,12 +187,7 @@ class Volumes:
             )
         kept = volumes.held.enter_context(kept_volumes.locked(self._settings, tenant.name, project))
         if record := kept.read():
-            if named_by not in ("", record.named_by):
-                raise ConflictError(
-                    f"The kept volumes of {project!r:.80} were not made for {named_by!r:.200}.",
-                    "Give the project's name yourself, with name= or -p: that one to use them, "
-                    "or another for new ones.",
-                )
+            record.check_folder(named_by)
             with suppress(NotFoundError):  # a crash came while the disk was made or removed
                 disk = await disks.open(record.disk)
                 volumes.held.push_async_callback(disk.release)
@@ -186,9 +200,10 @@ class Volumes:
         volumes.undo.callback(kept.remove)
 
         def keep() -> None:
+            folder = named_by or volumes.project.folder
             kept.write(
                 kept_volumes.VolumesRecord(
-                    tenant=tenant.name, project=project, disk=disk.name, named_by=named_by
+                    tenant=tenant.name, project=project, disk=disk.name, named_by=folder
                 )
             )
             disk.keep()
@@ -219,11 +234,16 @@ class Volumes:
             for file in filter(None, volumes.archives.values()):
                 file.close()  # or a removed upload would take its space for the stack's life
 
-    async def remove(self, tenant: str, project: str) -> bool:
+    async def kept(self, tenant: str) -> list[KeptVolumesInfo]:
+        return await asyncio.to_thread(kept_volumes.of_tenant, self._settings, tenant)
+
+    async def remove(self, tenant: str, project: str, folder: str) -> bool:
         """Removes a project's kept volumes, and says whether it had any."""
 
         def remove() -> bool:
             with kept_volumes.locked(self._settings, tenant, project) as kept:
+                if record := kept.read():
+                    record.check_folder(folder)
                 return kept.remove()
 
         return await asyncio.to_thread(remove)

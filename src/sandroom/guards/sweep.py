@@ -8,11 +8,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from sandroom.cli.console import tell
-from sandroom.cli.guards.git_folders import git_settings, pointer_target
-from sandroom.cli.guards.path_flags import flag_for, shown_path
-from sandroom.cli.guards.rules import Rules, aside_name, is_set_aside
-from sandroom.cli.guards.scan import Scan, make_accessible, scan
+from sandroom.guards.git_folders import git_settings, pointer_target
+from sandroom.guards.messages import Tell, flag_for, shown_path
+from sandroom.guards.rules import Rules, aside_name, is_set_aside
+from sandroom.guards.scan import Scan, make_accessible, overlaps, scan
 
 # What `git init`, `git clone` and `git config user.name` write. None of it runs a program.
 _HARMLESS = re.compile(
@@ -51,6 +50,7 @@ class Baseline(Struct):
     pointers: dict[str, str] = {}  # where each `.git` file led
     patterns: list[list[str]] = []  # the arguments of Rules
     roots: list[str] = []  # the project, then its git folders that lie outside it
+    writable: list[str] = []  # for a stack: the paths that its services can write
 
     @property
     def is_git_folder(self) -> bool:
@@ -120,7 +120,8 @@ def _new_paths(
     # A mount point cannot be replaced from inside, so a known name in a known folder is the user's.
     inodes = {(old.parent, os.path.basename(path)): old.inode for path, old in before.items()}
     for path in (*now.protected, *now.parent_links):
-        if str(path) in baseline.links or is_set_aside(path.name):
+        is_beside = not overlaps(path, baseline.writable)
+        if str(path) in baseline.links or is_set_aside(path.name) or is_beside:
             continue
         try:
             new, old = Identity.of(path), before.get(str(path))
@@ -155,7 +156,7 @@ def _warn_of_exposed(baseline: Baseline, now: Scan, warn: Callable[[str], None])
 def _paths_to_set_aside(baseline: Baseline, warn: Callable[[str], None]) -> dict[Path, str]:
     """The paths to set aside, each with the reason."""
     root, rules = Path(baseline.project), Rules(*baseline.patterns)
-    now = scan(root, rules, warn, is_git=baseline.is_git_folder)
+    now = scan(root, rules, warn, is_git=baseline.is_git_folder, writable=baseline.writable)
     found = dict(_unsafe_git_paths(baseline, now))
     if baseline.protected is not None:
         found.update(_new_paths(baseline, baseline.protected, now, warn))
@@ -172,7 +173,10 @@ def _paths_to_set_aside(baseline: Baseline, warn: Callable[[str], None]) -> dict
         if os.path.lexists(link) and not (os.path.islink(link) and os.readlink(link) == target):
             found[Path(link)] = "a protected symlink was replaced"
     _warn_of_exposed(baseline, now, warn)
-    return found
+    if baseline.writable and str(root / ".git") in baseline.repositories:
+        # It was read-only as a whole, so what is new in it is the user's.
+        found = {path: why for path, why in found.items() if root / ".git" not in path.parents}
+    return {path: why for path, why in found.items() if overlaps(path, baseline.writable)}
 
 
 def _set_aside(path: Path, why: str, project: str) -> str:
@@ -190,14 +194,15 @@ def _set_aside(path: Path, why: str, project: str) -> str:
     return f"{why}: moved {shown_path(path)} to {aside.name}; to allow it: {allow}"
 
 
-def sweep(baseline: Baseline) -> None:
+def sweep(baseline: Baseline, tell: Tell) -> None:
     """Sets aside what is new, and restores protected symlinks. Prints last: stderr may be gone."""
     report: list[str] = []
     suspects = _paths_to_set_aside(baseline, report.append)
     for path in sorted(suspects, reverse=True):  # a child before its folder
         report.append(_set_aside(path, suspects[path], baseline.project))
     for link, target in baseline.links.items():
-        if os.path.realpath(os.path.dirname(link)) == os.path.dirname(link):
+        is_in_place = os.path.realpath(os.path.dirname(link)) == os.path.dirname(link)
+        if is_in_place and overlaps(link, baseline.writable):
             with suppress(OSError):
                 os.symlink(target, link)
     for line in report:

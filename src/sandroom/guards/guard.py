@@ -11,8 +11,8 @@ from pathlib import Path
 
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Mount
-from sandroom.cli.guards import git_hooks
-from sandroom.cli.guards.git_folders import (
+from sandroom.guards import git_hooks
+from sandroom.guards.git_folders import (
     Repository,
     enclosing_repository,
     is_tracked,
@@ -21,11 +21,11 @@ from sandroom.cli.guards.git_folders import (
     repository_settings,
     user_settings,
 )
-from sandroom.cli.guards.path_flags import tell_paths
-from sandroom.cli.guards.recovery import finish_abandoned, sweeping_afterwards
-from sandroom.cli.guards.rules import AUTO_RUN, Rules, is_example, normalize_name
-from sandroom.cli.guards.scan import Scan, scan
-from sandroom.cli.guards.sweep import Baseline, Identity, rebase_commands
+from sandroom.guards.messages import Tell, to_stderr
+from sandroom.guards.recovery import finish_abandoned, sweeping_afterwards
+from sandroom.guards.rules import AUTO_RUN, Rules, is_example, normalize_name
+from sandroom.guards.scan import Scan, overlaps, scan
+from sandroom.guards.sweep import Baseline, Identity, rebase_commands
 
 
 def _outermost(paths: set[Path]) -> set[Path]:
@@ -36,10 +36,22 @@ class Guard(ExitStack):
     """Guards one writable folder, from `start` until it is closed, when the sweep runs.
 
     `roots` are the project and its git folders outside it, each of which has its own guard.
+
+    For a stack, `writable` has the paths in the folder that its services bind. They run as any
+    user, so the guard also looks after the files' owners: see `owners`.
     """
 
-    def __init__(self, root: Path, rules: Rules | None = None, roots: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        root: Path,
+        rules: Rules | None = None,
+        roots: Sequence[Path] = (),
+        *,
+        writable: Sequence[str] = (),
+        tell: Tell = to_stderr,
+    ) -> None:
         super().__init__()
+        self._writable, self._tell = list(writable), tell
         self.root, self._rules = root, rules or Rules()
         self.found = Scan()
         self.hidden: dict[Path, Path] = {}  # each real path, with the path that matched
@@ -49,14 +61,18 @@ class Guard(ExitStack):
         self._for_git: set[Path] = set()
         self._by_default: set[Path] = set()
         patterns = [self._rules.protect, self._rules.unprotect, self._rules.hide, self._rules.show]
-        self._baseline = Baseline(str(root), patterns=patterns, roots=[*map(str, roots)])
+        self._baseline = Baseline(
+            str(root), patterns=patterns, roots=[*map(str, roots)], writable=self._writable
+        )
 
     def start(self, also: Iterable[Path] = ()) -> None:
         """Finds what to protect and hide. Paths in `also` are protected whatever the rules say."""
         records = Settings.from_environment().folder("wraps")
-        finish_abandoned(records, self.root)
+        finish_abandoned(records, self.root, self._tell)
         is_git = self._baseline.is_git_folder
-        self.found = scan(self.root, self._rules, lambda _: None, is_git=is_git)
+        self.found = scan(
+            self.root, self._rules, lambda _: None, is_git=is_git, writable=self._writable
+        )
         self._protect_git()
         self._for_git = set(self._read_only)
         self._protect_matches()
@@ -66,7 +82,7 @@ class Guard(ExitStack):
             self._protect(path, always=True)
         for path in self.found.hidden:
             self._hide(path)
-        self.scratch = self.enter_context(sweeping_afterwards(records, self._baseline))
+        self.scratch = self.enter_context(sweeping_afterwards(records, self._baseline, self._tell))
 
     def _relative(self, path: Path) -> str:
         return str(path.relative_to(self.root))
@@ -96,6 +112,12 @@ class Guard(ExitStack):
         elif not os.path.lexists(real):
             self._baseline.absent.append(str(real))
 
+    def _is_writable(self, folder: Path) -> bool:
+        is_whole = bool(self._writable) and not self._read_only.isdisjoint(
+            (folder, *folder.parents)
+        )
+        return overlaps(folder, self._writable) and not is_whole
+
     def _is_named(self, path: Path) -> bool:
         """Whether the user's own `--protect` covers this path, and not only a default."""
         return bool(self._rules.protected.part(self._relative(path), defaults=False))
@@ -103,8 +125,10 @@ class Guard(ExitStack):
     def _protect_matches(self) -> None:
         self._baseline.protected = {str(path): Identity.of(path) for path in self.found.protected}
         # A pinned folder is a mount, across which `git mv` fails, so the defaults do without.
+        # A stack needs it: a restored service mounts by path, while the others go on running.
         for path in self.found.protected:
-            self._protect(path, always=not path.is_symlink(), pin=self._is_named(path))
+            pin = bool(self._writable) or self._is_named(path)
+            self._protect(path, always=not path.is_symlink(), pin=pin)
         for path in self.found.protected_links:
             self._protect(path)
         for link in self.found.parent_links:
@@ -139,7 +163,12 @@ class Guard(ExitStack):
                 self._protect(path)
         for folder in self.found.repositories:
             self._baseline.repositories[str(folder)] = rebase_commands(folder)
-            git_hooks.pin_common_folder(folder, self)
+            if self._writable and folder == self.root / ".git":
+                # A stack stays up while the user works, and git replaces its config to change it,
+                # which would take a mount on that file away.
+                self._protect(folder)
+            if self._is_writable(folder):
+                git_hooks.pin_common_folder(folder, self)
             common = pointer_target(folder / "commondir") or folder
             repositories.add(Repository(folder.parent, folder, common))
             linked = pointer_target(folder / "gitdir")
@@ -153,7 +182,8 @@ class Guard(ExitStack):
         if stated := dict(settings).get("core.worktree"):
             repository = repository._replace(work_tree=repository.folder / stated)
         for folder in git_hooks.hook_folders(repository, settings):
-            if Path(os.path.realpath(folder)).is_relative_to(self.root):
+            real = Path(os.path.realpath(folder))
+            if real.is_relative_to(self.root) and self._is_writable(real):
                 with suppress(OSError):
                     folder.mkdir()  # git ignores an empty folder
         for path in git_hooks.paths_that_git_runs(repository, settings):
@@ -179,8 +209,8 @@ class Guard(ExitStack):
             if self.hidden.keys().isdisjoint(path.parents)
         ]
 
-    def report(self, *, failed: bool) -> None:
-        """The kernel refuses a write without telling us, so this names all that it would refuse.
+    def worth_naming(self, *, failed: bool) -> set[Path]:
+        """The kernel refuses a write without telling us, so this lists all that it would refuse.
 
         Every repository has a config and hooks, so those are named only after a failure.
         """
@@ -191,6 +221,4 @@ class Guard(ExitStack):
             if path.name == ".git" or not git_folders.isdisjoint((path, *path.parents))
         }
         listed = self._by_default | (self._for_git if failed else self._for_git - routine)
-        listed = {path for path in _outermost(listed) if path.name != "commondir"}
-        tell_paths("kept read-only:", listed, "to allow changes", "--unprotect")
-        tell_paths("hid", self.hidden.values(), "to show", "--show")
+        return {path for path in _outermost(listed) if path.name != "commondir"}

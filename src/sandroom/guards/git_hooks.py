@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from sandroom.cli.guards.git_folders import Repository
+from sandroom.guards.git_folders import Repository
 
 # Settings whose value is a command line, which may name a script of the project.
 _COMMANDS = re.compile(

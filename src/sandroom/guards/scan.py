@@ -1,14 +1,14 @@
 """Walks a folder once, and lists its repositories and the paths that the rules match."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from sandroom.cli.guards.rules import (
+from sandroom.guards.rules import (
     GIT_FOLDER_MARKS,
     PathSet,
     Rules,
@@ -104,8 +104,24 @@ def _visit(found: Scan, rules: Rules, folder: _Folder, entry: os.DirEntry[str]) 
     return None
 
 
-def scan(root: Path, rules: Rules, warn: Callable[[str], None], *, is_git: bool) -> Scan:
-    """Walks `root` without following symlinks. `is_git` says that it is itself a git folder."""
+def overlaps(path: str | Path, writable: Sequence[str]) -> bool:
+    """Whether the path is in a writable one, or holds one. With none, all is writable."""
+    own = f"{path}/"
+    return not writable or any(own.startswith(f"{w}/") or w.startswith(own) for w in writable)
+
+
+def scan(
+    root: Path,
+    rules: Rules,
+    warn: Callable[[str], None],
+    *,
+    is_git: bool,
+    writable: Sequence[str] = (),
+) -> Scan:
+    """Walks `root` without following symlinks. `is_git` says that it is itself a git folder.
+
+    Beside the `writable` paths, it enters only git's and protected folders, which may lead there.
+    """
     found, pending = Scan(), [_Folder(str(root), "", _Coverage.PART, _Coverage.PART, is_git)]
     while pending:
         folder = pending.pop()
@@ -118,6 +134,8 @@ def scan(root: Path, rules: Rules, warn: Callable[[str], None], *, is_git: bool)
         if any(marks <= names for marks in GIT_FOLDER_MARKS):
             found.repositories.append(Path(folder.path))
         for entry in entries:
-            if subfolder := _visit(found, rules, folder, entry):
-                pending.append(subfolder)
+            if inner := _visit(found, rules, folder, entry):
+                may_lead_there = inner.in_git or inner.protected is _Coverage.WHOLE
+                if may_lead_there or overlaps(inner.path, writable):
+                    pending.append(inner)
     return found
