@@ -62,7 +62,7 @@ export interface Methods {
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
       lease?: number | string | null;
-      sudo?: boolean;
+      sudo?: boolean | "sudoers";
       entrypoint?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
@@ -105,7 +105,7 @@ export interface Methods {
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
       lease?: number | string | null;
-      sudo?: boolean;
+      sudo?: boolean | "sudoers";
       entrypoint?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
@@ -1325,7 +1325,7 @@ export interface Methods {
       storage?: ("disk" | "memory") | null;
       keep?: boolean;
       lease?: number | string | null;
-      sudo?: boolean;
+      sudo?: boolean | "sudoers";
       entrypoint?: boolean;
       packages?: readonly string[];
       preload?: readonly string[];
@@ -1470,7 +1470,7 @@ export interface LimitsInput {
  */
 export interface NetworkInput {
   allow?: readonly string[];
-  registries?: boolean;
+  registries?: boolean | "anonymous";
   max_requests?: number | null;
   max_bytes?: number | string | null;
 }
@@ -2034,6 +2034,7 @@ export interface RunInput {
     [k: string]: string;
   };
   network?: NetworkInput;
+  image_sources?: "base" | "none";
 }
 /**
  * Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now.

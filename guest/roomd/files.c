@@ -78,12 +78,20 @@ int remove_tree(const char *path) {
     return result(nftw(path, remove_entry, PATH_MAX / 2, FTW_DEPTH | FTW_PHYS));
 }
 
+/* Writes several files with one process. Their paths are on separate lines, and their data is FRAMED. */
+static int write_each(char *paths) {
+    int error = 0;
+    for (char *path; !error && (path = strsep(&paths, "\n"));) error = *path ? write_file(path, FRAMED, -1) : EINVAL;
+    return error;
+}
+
 static int dispatch(const char *name, char *path, char *first, char *second) {
     static char relative[PATH_MAX] = ".";
     struct stat info;
     bool flag = *first == '1';
     if (!strcmp(name, "read")) return read_file(path, atoll(first), strtoull(second, NULL, 10));
     if (!strcmp(name, "write")) return write_file(path, atoi(first), *second ? atoi(second) : -1);
+    if (!strcmp(name, "write-each")) return write_each(path);
     if (!strcmp(name, "stat")) return print_info(path, "", &info);
     if (!strcmp(name, "list")) return chdir(path) ? errno : list_folder(relative, flag);
     if (!strcmp(name, "mkdir")) return make_folder(path);

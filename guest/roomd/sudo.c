@@ -15,11 +15,20 @@ enum { FOLDER = O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC, MAX_FOLDERS = 8
 /* What a folder has under the name "sudo". A setuid one is the real thing, which cannot work in a room. */
 enum occupant { NOTHING, OURS, SETUID, OTHER };
 static int listener = -1;
+/* With SUDO_FOR_SOME, the ids of the users who may become root, each between two spaces. */
+static char sudoers[4096];
+static bool is_for_all;
 
 /* A new process would run on in a room that is paused, so its client waits. */
 int sudo_listener(void) { return is_paused() ? -1 : listener; }
 
 void close_sudo(void) { close_slot(&listener); }
+
+static bool may_become_root(uid_t uid) {
+    char word[16];
+    sprintf(word, " %u ", uid);
+    return is_for_all || strstr(sudoers, word);
+}
 
 static _Noreturn void become_monitor(int connection) {
     struct ucred client;
@@ -27,6 +36,7 @@ static _Noreturn void become_monitor(int connection) {
     if (dup2(connection, 0) < 0 || syscall(SYS_close_range, 3, INT_MAX, 0)) _exit(1);
     /* The id is 0 for a process outside the room. With the client's tag, the command dies with its caller. */
     if (receive_sender(0, &client) || client.pid < 2 || copy_tag(client.pid)) _exit(1);
+    if (!may_become_root(client.uid)) _exit(send(0, &(char){NOT_IN_SUDOERS}, 1, MSG_NOSIGNAL) < 0);
     become_child(&(struct spawn){.flags = UNTAGGED, .cwd = "/", .argv = argv, .envp = argv + 2}, 0, (int[]){0, 1, 2}, 3);
 }
 
@@ -64,20 +74,20 @@ static void put_link(int folder) {
     if (!symlinkat(SUDO_PROGRAM, folder, "sudo")) futimens(folder, (struct timespec[]){before.st_atim, before.st_mtim});
 }
 
-/* The payload lists the folders that a PATH usually has. */
+/* The payload has the text for `sudoers`, and then the folders that a PATH usually has. Each ends with a NUL. */
 static void put_links(const struct frame *frame) {
     int folders[MAX_FOLDERS], count = 0;
-    bool has_own = false;
-    char *end = frame->payload + frame->size;
-    for (char *path = frame->payload, *nul; count < MAX_FOLDERS && (nul = memchr(path, 0, (size_t)(end - path)));) {
-        folders[count] = open_folder(path, frame->argument == SUDO_EVERYWHERE && !strcmp(path, "/usr/bin"));
+    bool has_own = false, is_everywhere = frame->argument == SUDO_EVERYWHERE || frame->argument == SUDO_FOR_SOME;
+    char *end = frame->payload + frame->size, *first = frame->payload + strnlen(frame->payload, frame->size) + 1;
+    for (char *path = first, *nul; path < end && count < MAX_FOLDERS && (nul = memchr(path, 0, (size_t)(end - path)));) {
+        folders[count] = open_folder(path, is_everywhere && !strcmp(path, "/usr/bin"));
         if (folders[count] >= 0) count++;
         path = nul + 1;
     }
     for (int i = 0; i < count; i++) {
         enum occupant found = find_occupant(folders[i]);
         has_own |= found == OURS || found == OTHER;
-        if (frame->argument == SUDO_EVERYWHERE && found != OURS) put_link(folders[i]);
+        if (is_everywhere && found != OURS) put_link(folders[i]);
         if (frame->argument == SUDO_IF_INSTALLED && found == SETUID) put_link(folders[i]);
     }
     if (frame->argument == SUDO_REFUSING && count && !has_own) put_link(folders[0]);
@@ -87,6 +97,8 @@ static void put_links(const struct frame *frame) {
 void set_up_sudo(const struct frame *frame) {
     int error = 0;
     close_sudo();
+    is_for_all = frame->argument != SUDO_FOR_SOME;
+    snprintf(sudoers, sizeof sudoers, "%.*s", (int)frame->size, frame->payload);
     put_links(frame);
     if (frame->argument != SUDO_REFUSING) {
         listener = open_sudo_socket(SOCK_NONBLOCK);

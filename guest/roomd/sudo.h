@@ -30,15 +30,17 @@ static inline int open_sudo_socket(int flags) {
 }
 
 /* Each side begins with one byte, for which the kernel names the sender. gVisor has no true SO_PEERCRED.
- * Returns 0, or -1 if the other side has gone. */
+ * Returns that byte, which is 0 unless it is NOT_IN_SUDOERS, or -1 if the other side has gone. */
+enum { NOT_IN_SUDOERS = 1 };
 static inline int receive_sender(int connection, struct ucred *sender) {
     union {
         struct cmsghdr header;
         char space[CMSG_SPACE(sizeof *sender)];
     } control = {0};
-    struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1}, .msg_iovlen = 1,
+    unsigned char byte;
+    struct msghdr message = {.msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1,
                              .msg_control = &control, .msg_controllen = sizeof control};
     if (pass_credentials(connection, 1) || recvmsg(connection, &message, 0) != 1) return -1;
     memcpy(sender, CMSG_DATA(&control.header), sizeof *sender);
-    return control.header.cmsg_type == SCM_CREDENTIALS ? pass_credentials(connection, 0) : -1;
+    return control.header.cmsg_type == SCM_CREDENTIALS && !pass_credentials(connection, 0) ? byte : -1;
 }

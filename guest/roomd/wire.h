@@ -40,7 +40,7 @@ enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT, TO_MARKED };
 /* The one byte of a FREEZE frame. The SYNC that answers it holds 0, or the errno that prevents a save. */
 enum freeze_purpose { TO_SAVE, TO_FLUSH };
 /* The argument of a SUDO frame. sandroom/rooms/features/sudo.py describes them. */
-enum sudo_mode { SUDO_REFUSING, SUDO_EVERYWHERE, SUDO_IF_INSTALLED };
+enum sudo_mode { SUDO_REFUSING, SUDO_EVERYWHERE, SUDO_IF_INSTALLED, SUDO_FOR_SOME };
 
 struct frame {
     uint32_t stream, size;

@@ -35,9 +35,11 @@ int connect_to_monitor(void) {
     int connection = open_sudo_socket(0);
     if (connection < 0) die("cannot make a socket: %s", strerror(errno));
     if (connect(connection, (const void *)&sudo_address, SUDO_ADDRESS_SIZE)) refuse();
-    if (send(connection, "", 1, MSG_NOSIGNAL) < 0 || receive_sender(connection, &sender)) lost_monitor();
+    int answer = send(connection, "", 1, MSG_NOSIGNAL) < 0 ? -1 : receive_sender(connection, &sender);
+    if (answer < 0) lost_monitor();
     /* Where roomd does not listen, any user could, and would be handed the caller's descriptors. */
     if (sender.uid) refuse();
+    if (answer == NOT_IN_SUDOERS) die("%s is not in the sudoers file.", find_caller().pw_name);
     monitor = sender.pid;
     return connection;
 }

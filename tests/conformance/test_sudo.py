@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from support import eventually
-from support.images import sh
+from support.images import busybox_layer, entry, layout, sh, tar
 
 from sandroom import Image, Limits, Network, Room, UnsupportedError, remove_snapshot
 
@@ -172,6 +172,30 @@ def test_it_follows_the_room_and_is_in_no_snapshot(room):
             "/etc/made"
         )
     remove_snapshot(snapshot)
+
+
+def test_an_images_sudoers_decides_who_may(needs_root_user, tmp_path):
+    rule = "{} ALL=(ALL) NOPASSWD: ALL\n".format
+    files = tar(
+        entry("etc/passwd", "root:x:0:0::/:\napp:x:500:600::/:\nweb:x:50:50::/:\nb:x:5:5::/:\n"),
+        entry("etc/sudoers", "root ALL=(ALL) ALL\n@includedir sudoers.d\n", mode=0o440),
+        entry("etc/sudoers.d/app", rule("app"), mode=0o440),
+        entry("etc/sudoers.d/web.old", rule("web"), mode=0o440),
+        entry("etc/sudoers.d/not-roots", rule("web"), mode=0o440, uid=50),
+    )
+    image = Image.from_oci(layout(tmp_path / "oci", busybox_layer(), files))
+    with Room(image=image, sudo="sudoers") as room:
+        assert sh(room, "/usr/bin/sudo id -u", user="app") == "0"
+        for user in ("web", "b"):
+            refused = room.exec("sudo id -u", user=user)
+            assert (refused.stdout, refused.exit_code) == ("", 1)
+            assert refused.stderr == f"sudo: {user} is not in the sudoers file.\n"
+    with Room(image=image) as room:
+        assert not room.exec("sudo true", user="app").ok
+    some = tar(entry("etc/sudoers.d/web", "web ALL=NOPASSWD: /bin/ls"))
+    image = Image.from_oci(layout(tmp_path / "some", busybox_layer(), files, some))
+    with pytest.raises(UnsupportedError, match="gives web only some commands"):
+        Room(image=image, sudo="sudoers")
 
 
 def test_without_the_option_the_error_names_it(enforced):

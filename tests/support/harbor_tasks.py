@@ -63,10 +63,29 @@ TASKS = {
     },
     "users": {
         "task.toml": '[agent]\nuser = "app"\n[verifier]\nuser = "root"',
-        "environment/Dockerfile": f"FROM {IMAGE}\nRUN echo hidden > /root/key\nWORKDIR /home/app",
+        "environment/Dockerfile": f"""
+            FROM {IMAGE}
+            RUN echo hidden > /root/key; echo admin:x:7:7::/: >> /etc/passwd
+            RUN echo 'admin ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers
+            WORKDIR /home/app""",
         "solution": "cat /root/key > stolen; sudo -n cat /root/key >> stolen; id -un > who",
         "promised": '[ "$(id -u)" = 0 ] && [ ! -s stolen ]',
         "solved": '[ "$(cat who) $(stat -c %U who)" = "app app" ]',
+    },
+    "verifier": {
+        "task.toml": """
+            artifacts = ["/answer"]
+            [agent]
+            user = "app"
+            [verifier]
+            environment_mode = "separate" """,
+        "environment/Dockerfile": f"""
+            FROM {IMAGE}
+            RUN echo 'app ALL=(ALL) NOPASSWD:ALL' > /etc/sudoers""",
+        "tests/Dockerfile": f"FROM {IMAGE}\nCOPY --chmod=755 test.sh /tests/\nENV ROLE=judge",
+        "solution": "sudo id -un | sudo tee /answer",
+        "promised": '[ "$ROLE" = judge ] && [ ! -e /etc/sudoers ]',
+        "solved": "grep -qx root /answer",
     },
     "services": {
         "task.toml": """

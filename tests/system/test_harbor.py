@@ -8,4 +8,4 @@ def test_harbors_runner_and_the_environments_calls(tmp_path):
     extras = WithExtras(tmp_path)
     write_tasks(tmp_path / "tasks")
     write_site(tmp_path / "site")
-    assert len(extras.passed("harbor_checks.py", "-p", "anyio")) == 10
+    assert len(extras.passed("harbor_checks.py", "-p", "anyio")) == 12

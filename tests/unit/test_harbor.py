@@ -49,6 +49,10 @@ def test_nor_an_address_in_another_spelling(host):
         for_allowlist([host], DEFAULT)
 
 
+def test_the_default_lends_no_login():
+    assert DEFAULT.registries == default_ceiling(is_embedded=False).registries == "anonymous"
+
+
 def test_a_new_tenant_may_ask_for_the_default():
     TenantPolicy().check_network(default_ceiling(is_embedded=False))
 

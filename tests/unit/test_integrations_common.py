@@ -43,6 +43,11 @@ def test_stated_options_lie_over_a_policys(tmp_path):
         eval_options(walls=None)
 
 
+def test_sudo_follows_the_image_unless_a_policy_says_otherwise(tmp_path):
+    (policy := tmp_path / "policy.toml").write_text("sudo = false")
+    assert (eval_options()["sudo"], eval_options(policy)["sudo"]) == ("sudoers", False)
+
+
 def test_merged_output_keeps_its_order_and_the_exit_code():
     code = "echo a; echo b >&2; echo c; exit 3"
     for argv in (["sh", "-c", merge_stderr(code)], merge_stderr(["sh", "-c", code])):

@@ -1,5 +1,6 @@
 """Reads the settings of a stand-in host's cargo, Go, Maven and conda."""
 
+import asyncio
 import json
 import os
 import tomllib
@@ -12,6 +13,7 @@ from sandroom.api.specs import Network
 from sandroom.network import conda_settings, tool_settings
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.registries import Registries, public_sources
+from sandroom.rooms.doors.proxy import host_registries
 
 SUPER_POM = """<project xmlns="any"><repositories><repository>
 <url>https://central.example/maven2</url></repository></repositories></project>"""
@@ -54,6 +56,35 @@ def secrets(found):
 
 def test_a_host_without_the_tools_opens_nothing(put):
     assert tool_settings.find_registries() == Registries("pip")
+
+
+@pytest.mark.parametrize(
+    ("index", "is_open"),
+    [
+        ("https://mirror.example/repository/cargo-proxy-k8s-2/", True),
+        ("https://bot:made-up-password@mirror.example/", False),
+        ("https://mirror.example/madeUp0Token1inPath/team/", False),
+        ("https://mirror.example/?key=made-up", False),
+    ],
+)
+def test_anonymous_leaves_out_just_the_tools_that_have_a_login(put, monkeypatch, index, is_open):
+    monkeypatch.setenv("CARGO_REGISTRIES_OWN_INDEX", f"sparse+{index}")
+    monkeypatch.setenv("CONDA_CHANNELS", "https://c.example/conda-forge")
+    found = tool_settings.find_registries(anonymous=True)
+    assert not found.secrets and "c.example/conda-forge/*" in opened(found)
+    assert ("mirror.example" in opened(found)) == ("mirror" in seen_by_the_room(found)) == is_open
+    assert "mirror.example" in opened(tool_settings.find_registries())
+
+
+def test_rooms_that_start_together_read_the_settings_once(put, monkeypatch):
+    readings = []
+    monkeypatch.setitem(tool_settings._TOOLS, "pip", readings.append)
+
+    async def start():
+        await asyncio.gather(*(host_registries() for _ in range(8)))
+
+    asyncio.run(start())
+    assert len(readings) == 1
 
 
 def test_defaults_come_from_the_tools_themselves(put):

@@ -143,6 +143,9 @@ class Workdir(Step, frozen=True, kw_only=True):
     owner: Text = ""  # the image's user
 
 
+ImageSources = Literal["base", "none"] | UnsetType
+
+
 class Run(Step, frozen=True, kw_only=True):
     """Runs argv, a shell command, or a script that starts with #!."""
 
@@ -151,6 +154,9 @@ class Run(Step, frozen=True, kw_only=True):
     cwd: Text = ""
     env: dict[Text, Text] = {}
     network: Network = Network(registries=True)
+    # Which of the image's own package sources `registries` opens too: those that its base came
+    # with, or none. Unset adds npm's, as earlier steps have left it, and is in no cache key.
+    image_sources: ImageSources = UNSET
 
     def __post_init__(self) -> None:
         check_environment(self.env)

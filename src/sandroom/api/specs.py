@@ -112,13 +112,14 @@ class Network(Struct, frozen=True, forbid_unknown_fields=True):
     """Where a room may connect. An allowed host can receive anything that the room knows."""
 
     allow: Sequence[str] = ()
-    registries: bool = False
+    registries: bool | Literal["anonymous"] = False  # "anonymous" lends none of the host's logins
     max_requests: int | None = None
     max_bytes: int | str | None = None
 
     def __post_init__(self) -> None:
         force_setattr(self, "allow", checked("network.allow", self.allow, tuple[str, ...]))
-        checked("network.registries", self.registries, bool)
+        if self.registries != "anonymous":
+            checked("network.registries", self.registries, bool)
         if len(self.allow) > MAX_RULES:
             raise InvalidRequestError(f"A network has at most {MAX_RULES} rules.", "Use wildcards.")
         # Each of these raises if its field is malformed.
@@ -211,6 +212,9 @@ def check_secret_name(name: str) -> None:
         raise InvalidRequestError(f"{name!r} cannot name a secret.", "Use a name like API_TOKEN.")
 
 
+Sudo = bool | Literal["sudoers"]  # who may become a room's root: all, or whom its image names
+
+
 class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     wall: str | None = None  # the snapshot's, or else the default one
     image: str | None = None  # a stored one's name or id
@@ -220,7 +224,7 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     storage: Storage | None = None  # where its files are; by default, limits.disk decides
     keep: bool = False  # it outlives the process that holds it
     lease: float | str | None = None  # on a server, it closes so long after its last renewal
-    sudo: bool = False  # its users may become its root
+    sudo: Sudo = False
     entrypoint: bool = False  # it runs its image's ENTRYPOINT and CMD, and waits for HEALTHCHECK
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()

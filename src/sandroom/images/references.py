@@ -62,6 +62,16 @@ def parse_reference(text: str) -> Reference:
     return Reference(registry.lower(), match[1], match[3] or match[2] or "latest")
 
 
+def is_official(name: str) -> bool:
+    """Whether it names one of the images that Docker curates, which no stranger can publish."""
+    try:
+        reference = parse_reference(name)
+    except InvalidRequestError:
+        return False
+    is_on_hub = reference.uses_default_registry or reference.registry == DOCKER_HUB
+    return is_on_hub and reference.hub_repository.startswith(_OFFICIAL)
+
+
 def _moved(reference: Reference, place: str, variable: str) -> Reference:
     """Gives a reference of Docker Hub's at the HOST[:PORT][/PREFIX] that a variable names."""
     place = re.sub(r"^https?://", "", place).strip("/")

@@ -55,6 +55,7 @@ def eval_options(
             options[name] = {**options.get(name, {}), **value}
         elif value is not None:
             options[name] = value
+    options.setdefault("sudo", "sudoers")  # as in Docker
     if not options.get("keep"):
         options.setdefault("lease", EVAL_LEASE)
     client = WaitingClient(options.get("client"))

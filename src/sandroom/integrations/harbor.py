@@ -131,7 +131,13 @@ class RoomEnvironment(BaseEnvironment):
     def _network_for(self, policy: NetworkPolicy) -> Network | None:
         if policy.network_mode == NetworkMode.ALLOWLIST:
             return harbor_network.for_allowlist(policy.allowed_hosts, self._ceiling)
-        return self._ceiling if policy.network_mode == NetworkMode.PUBLIC else None
+        if policy.network_mode != NetworkMode.PUBLIC:
+            return None
+        # An allowlist names the public registries, so the tools must not be left set to a mirror.
+        modes = {phase.network_mode for phase in self._phase_network_policies}
+        if NetworkMode.ALLOWLIST in modes and self._ceiling.registries == "anonymous":
+            return replace(self._ceiling, registries=False)
+        return self._ceiling
 
     def validate_network_policy_support(self, network_policy: NetworkPolicy | None = None) -> None:
         super().validate_network_policy_support(network_policy)

@@ -13,9 +13,10 @@ from sandroom.api.tenants import contains
 def default_ceiling(*, is_embedded: bool) -> Network:
     """The most that a task gets unless a policy file says otherwise: public hosts, and packages.
 
-    On a server that is ports 80 and 443, since a tenant may by default allow no others.
+    On a server that is ports 80 and 443, since a tenant may by default allow no others. No login
+    is lent, or a task could fetch private packages and send them out.
     """
-    return Network(["*:*" if is_embedded else "*"], registries=True)
+    return Network(["*:*" if is_embedded else "*"], registries="anonymous")
 
 
 def _spelled_out(rule: Rule) -> Iterator[str]:

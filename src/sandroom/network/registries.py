@@ -25,6 +25,8 @@ _READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a wa
 APT_FOLDER = Path("/etc/apt")
 _MIN_TOKEN_LENGTH = 24
 _MAX_SOURCES = 100
+# A run of a URL's path that is too long and too mixed to be a word.
+_TOKEN = re.compile(r"(?=[A-Za-z]{0,64}(?:\d|[a-z][A-Z]))[A-Za-z\d]{16,}|[0-9a-f-]{36}")
 _TOOL_TIMEOUT = 60
 _FIRST_UNPRIVILEGED_PORT = 1024
 CONFIG_FOLDER = f"{PRIVATE_FOLDER}/config"
@@ -73,6 +75,11 @@ class Registries:
     local_index: str | None = None
     pip_indexes: list[str] = field(default_factory=list)  # the main one first
     is_pip_default: bool = False  # whether pip's main index is the public one
+    has_token_in_url: bool = False  # in a path or a query, where no secret can stand for it
+
+    @property
+    def has_login(self) -> bool:
+        return bool(self.secrets) or self.has_token_in_url
 
     def update(self, other: "Registries") -> None:
         """Adds what another tool is set up for."""
@@ -122,6 +129,7 @@ class Registries:
         """
         url, to = urlsplit(address), _destination(address)
         authority = url.netloc.rpartition("@")[2]
+        self.has_token_in_url |= bool(url.query or _TOKEN.search(url.path))
         if to.host == HOST_LOOPBACK:
             is_forwarded = url.scheme == "http" and to.port >= _FIRST_UNPRIVILEGED_PORT
             if is_forwarded and url.hostname in LOOPBACK_NAMES:

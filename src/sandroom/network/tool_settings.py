@@ -43,12 +43,28 @@ def find_pip_registries() -> Registries:
     return found
 
 
-def find_registries() -> Registries:
-    """Reads all tools at once, so that it takes no longer than the slowest. Blocks."""
+def find_registries(*, anonymous: bool = False) -> Registries:
+    """Reads all tools at once, so that it takes no longer than the slowest. Blocks.
+
+    `anonymous` leaves out each tool that is set up with a login. Without the login its registry
+    would refuse the room, so the room's tool is better off with its own defaults.
+    """
+
+    def read(add: Callable[[Registries], None], empty: Registries) -> Registries:
+        found = _read(add, empty)
+        if not (anonymous and found.has_login):
+            return found
+        logger.warning(
+            "The host's %s is set up with a login, so untrusted tasks and builds get none of its "
+            "registries. To lend them, set `registries = true` in the network.",
+            found.tool,
+        )
+        return Registries(found.tool)
+
     with ThreadPoolExecutor(len(_TOOLS)) as threads:
-        found, *others = threads.map(_read, _TOOLS.values(), map(Registries, _TOOLS))
+        found, *others = threads.map(read, _TOOLS.values(), map(Registries, _TOOLS))
     for_uv = Registries("uv", pip_indexes=found.pip_indexes, is_pip_default=found.is_pip_default)
-    for other in (_read(add_uv, for_uv), *others):
+    for other in (read(add_uv, for_uv), *others):
         found.update(other)
     for message in found.failures.values():
         logger.warning("%s Rooms get no registry for it.", message)

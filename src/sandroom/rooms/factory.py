@@ -298,22 +298,27 @@ class RoomFactory:
                 egress_of(room.identity).addresses.adopt(record.origin.addresses)
             if memory:
                 await memory.adopt_processes(opened)
+            is_new = not (memory or record.disk_name)
+            has_mounts = opened.room.config.mounts or (
+                record.options and record.options.changes_mounts
+            )
+            opened.room.has_only_image_files = is_new and not has_mounts
             if record.options:
                 from sandroom.rooms import runtime_options
 
                 await runtime_options.set_up(opened.room, record.options)
             if record.contents:
-                is_new = not (memory or record.disk_name)
                 await apply_image_defaults(opened.room, record.spec.env, is_new)
             # The host's system has a sudo that refuses already.
             if room.spec.sudo or (opened.room.config.own_system and not record.is_internal):
                 from sandroom.rooms.features import sudo
 
-                mode = sudo.Mode.EVERYWHERE if room.spec.sudo else sudo.Mode.REFUSING
-                await sudo.set_up(opened.room, mode)
+                await sudo.set_up_for_spec(opened.room, managed.policy)
         await self._open_doors(opened, room.spec)
-        if isinstance(opened, OpenLinuxRoom) and record.options and record.options.read_only:
-            await runtime_options.make_root_read_only(opened)
+        if isinstance(opened, OpenLinuxRoom):
+            opened.room.has_only_image_files = False
+            if record.options and record.options.read_only:
+                await runtime_options.make_root_read_only(opened)
         if room.why_closed:
             raise room.why_closed
         logger.debug("Room %s is ready, with its doors open", room.id)
@@ -341,7 +346,7 @@ def _look_up(room: RoomIdentity, name: bytes, answer: Callable[[bytes], None]) -
 def _check_again(room: ManagedRoom) -> None:
     """Checks a room's grants against the host and its tenant's policy, as they are now."""
     choose_wall(room.record.wall.name, room.record.wall, room.policy)
-    if room.policy and room.spec.sudo:
+    if room.policy and room.spec.sudo is True:
         room.policy.check_sudo()
     for mount in room.spec.mounts:
         # A database's only mount is PostgreSQL, which Sandroom has installed.

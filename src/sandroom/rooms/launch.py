@@ -101,7 +101,8 @@ class Launcher:
             is_needed = record.origin.checkpoint.shape.writable_usr
         else:
             may_use_apt = bool(network and network.registries and driver.guarantees.root_user)
-            is_needed = (may_use_apt and has_dpkg()) or contents.changes_usr or record.spec.sudo
+            has_sudo = record.spec.sudo is True
+            is_needed = (may_use_apt and has_dpkg()) or contents.changes_usr or has_sudo
         if contents.base is not None or not is_needed:
             return None
         layer = await apt_layer(self._settings, driver.system_owner)
@@ -122,7 +123,7 @@ class Launcher:
                 "own.",
                 "Add packages to the image with .pip().",
             )
-        if spec.sudo and not driver.guarantees.root_user:
+        if spec.sudo is True and not driver.guarantees.root_user:
             raise UnsupportedError(
                 "sudo=True needs a range of ids. This account has none, so its rooms have no root.",
                 NEEDS_RANGE,

@@ -87,6 +87,7 @@ class LinuxRoom(LiveRoom):
         self.started_ns = time.time_ns()
         # The "SIZE:CRC32" of each file that a door wrote under /etc. Snapshots leave those out.
         self.injected_files: set[str] = set()
+        self.has_only_image_files = False  # while it is set up, if it is new and has no mounts
         self.has_variables = False  # a cell has run
         self.lost_variables = False  # its snapshot dropped them, which the next cell reports
         self.most_stored: int | None = None  # that its layers may take, once it has slept on disk

@@ -19,6 +19,7 @@ from sandroom.api.specs import (
     Network,
     RoomSpec,
     Secret,
+    Sudo,
     check_function_name,
     check_secret_name,
     checked,
@@ -36,7 +37,7 @@ class _File(Struct):
     image: str | None = None
     keep: bool = False
     lease: float | str | None = None
-    sudo: bool = False
+    sudo: Sudo | None = None
     entrypoint: bool = False
     packages: list[str] = []
     preload: list[str] = []
@@ -161,8 +162,8 @@ class Policy(Struct):
             self.options["keep"] = True
         if file.lease is not None:
             self.options["lease"] = file.lease
-        if file.sudo:
-            self.options["sudo"] = True
+        if file.sudo is not None:
+            self.options["sudo"] = file.sudo
         if file.entrypoint:
             self.options["entrypoint"] = True
         if file.modules:

@@ -30,7 +30,7 @@ def _check_spec(caller: Caller, policy: TenantPolicy, spec: RoomSpec) -> None:
         need_scope(caller, "snapshots")
     if spec.entrypoint:
         need_scope(caller, "exec")
-    if spec.sudo:
+    if spec.sudo is True:  # "sudoers" is checked once the image has been read
         policy.check_sudo()
     if spec.network:
         policy.check_network(spec.network)

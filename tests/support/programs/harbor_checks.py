@@ -81,7 +81,7 @@ def test_the_runner(agent, reward):
     arguments = shlex.split(line.replace("oracle", agent))[1:]
     app([*arguments, "--job-name", agent, "-n", "5", "--quiet"], standalone_mode=False)
     trials = {path.name.split("__")[0]: path for path in Path("jobs", agent).glob("*__*")}
-    assert len(trials) == 5
+    assert len(trials) == 6
     for name, trial in trials.items():
         result = json.loads((trial / "result.json").read_text())
         logs = "".join(f"\n{path}:\n{path.read_text()}" for path in trial.rglob("*.txt"))
@@ -153,6 +153,26 @@ async def test_commands(tmp_path):
         agent.cancel()
         await asyncio.wait([agent])
         assert await output(environment, "echo on >/tmp/go & cat /tmp/done", timeout_sec=60) == "on"
+
+
+async def test_attach_opens_a_shell_in_main(tmp_path):
+    typing, terminal = os.openpty()
+    os.write(typing, b"echo attached >/tmp/seen; exit\n")
+    before = os.dup(0)
+    async with started(tmp_path) as environment:
+        os.dup2(terminal, 0)
+        try:
+            await environment.attach()
+        finally:
+            os.dup2(before, 0)
+        assert await output(environment, "cat /tmp/seen") == "attached"
+
+
+async def test_tools_keep_their_own_registries_if_a_phase_has_an_allowlist(tmp_path):
+    listed = NetworkPolicy(network_mode="allowlist", allowed_hosts=["a.example"])
+    for phases, index in (([], os.environ["PIP_INDEX_URL"]), ([listed], "")):
+        async with started(tmp_path, phase_network_policies=phases) as environment:
+            assert await output(environment, "echo $PIP_INDEX_URL") == index
 
 
 async def test_force_build_prefers_the_dockerfile(tmp_path):

@@ -142,7 +142,7 @@ def policy_from(
         options["network"] = replace(
             network,
             allow=[*network.allow, *flags["allow"]],
-            registries=network.registries or flags["registries"],
+            registries=flags["registries"] or network.registries,
         )
     policy.expose = [*policy.expose, *flags["expose"]]
     add_path_flags(policy, flags, project)

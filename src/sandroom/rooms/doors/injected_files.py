@@ -3,9 +3,11 @@
 import stat
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from sandroom.api.errors import FileError
+from sandroom.protocol.frames import WORD
 from sandroom.rooms.features import commands
 from sandroom.rooms.linux_room import LinuxRoom
 
@@ -25,12 +27,28 @@ async def inject_together(room: LinuxRoom, folder: str, files: Mapping[str, byte
     await commands.call_helper(room, user, "fill", f"{folder}/", "-1 -1 -1", stdin=archive)
 
 
-async def inject(room: LinuxRoom, path: str, data: bytes) -> None:
-    _note(room, data)
-    try:
-        await commands.call_helper(room, commands.administrator(room), "write", path, 0, stdin=data)
-    except FileError as error:
-        if not room.record.disk_name:
-            raise
-        # A room that has filled its disk must still wake, so that files can be removed.
-        room.audit.record_end("network.failed", reason=error.message)
+def _framed(data: bytes) -> bytes:
+    return (WORD.pack(len(data)) + data if data else b"") + WORD.pack(0)
+
+
+async def inject(
+    room: LinuxRoom, files: Mapping[str, bytes], *, optional: Collection[str] = ()
+) -> None:
+    """Writes the files, by their paths. Those in `optional` are left out if they cannot be."""
+    for data in files.values():
+        _note(room, data)
+    user = commands.administrator(room)
+    if len(files) > 1:
+        with suppress(FileError):  # it does not say which file failed, so each is tried below
+            stdin = b"".join(map(_framed, files.values()))
+            await commands.call_helper(room, user, "write-each", "\n".join(files), stdin=stdin)
+            return
+    for path, data in files.items():
+        try:
+            await commands.call_helper(room, user, "write", path, 0, stdin=data)
+        except FileError as error:
+            if room.record.disk_name:
+                # A room that has filled its disk must still wake, so that files can be removed.
+                room.audit.record_end("network.failed", reason=error.message)
+            elif path not in optional:
+                raise

@@ -5,6 +5,7 @@ import errno
 import functools
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FileError, SpawnError
 from sandroom.api.specs import Network
+from sandroom.api.threads import start_thread
 from sandroom.images.bare_root import NODE_PROXY
 from sandroom.linux import redirect
 from sandroom.linux.sockets import AsyncSocket, Server
@@ -30,7 +32,6 @@ PROXY_PORT = 31280
 _MAX_CONNECTIONS = 128
 _OWN_ADDRESSES = ("127.0.0.1", "127.0.0.0/8", "::1", "0.0.0.0", redirect.OWN_ADDRESS)
 _MAX_NO_PROXY = 512  # entries for peers. The proxy relays to any others.
-_known_registries: dict[frozenset[tuple[str, str]], Registries] = {}
 
 
 def _environment(peers: Sequence[str]) -> dict[str, str]:
@@ -43,19 +44,25 @@ def _environment(peers: Sequence[str]) -> dict[str, str]:
     return variables | in_lower_case | {"NODE_USE_ENV_PROXY": "1"}
 
 
-async def host_registries() -> Registries:
+@functools.lru_cache(maxsize=2)
+def _reading_registries(anonymous: bool, *cache_key: object) -> Future[Registries]:
+    from sandroom.network.tool_settings import find_registries
+
+    return start_thread(functools.partial(find_registries, anonymous=anonymous))
+
+
+async def host_registries(*, anonymous: bool = False) -> Registries:
     """Returns the host's package registries.
 
-    Asking pip and npm takes a second, so the answer is cached until the environment changes.
+    Asking pip and npm takes a second, so rooms that start together share one reading, which is
+    cached until the environment changes.
     """
-    key = frozenset(os.environ.items())
-    if key not in _known_registries:
-        from sandroom.network.tool_settings import find_registries
-
-        found = await asyncio.to_thread(find_registries)
-        _known_registries.clear()
-        _known_registries[key] = found
-    return _known_registries[key]
+    reading = _reading_registries(anonymous, os.getpid(), frozenset(os.environ.items()))
+    try:
+        return reading.result() if reading.done() else await asyncio.wrap_future(reading)
+    except Exception:
+        _reading_registries.cache_clear()
+        raise
 
 
 @functools.cache
@@ -154,9 +161,9 @@ class ProxyDoor(NetworkDoor):
 
     async def set_network(self, network: Network, registries: Registries | None = None) -> None:
         async with self._lock:
-            registries = registries or (
-                await host_registries() if network.registries else Registries()
-            )
+            if not registries and network.registries:
+                registries = await host_registries(anonymous=network.registries is not True)
+            registries = registries or Registries()
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
             placeholders = self._egress.set_logins(registries.secrets)
             self._egress.set_network(network, registries.rules_beside(network.rules()))
@@ -179,8 +186,7 @@ class ProxyDoor(NetworkDoor):
             self._room.env = env | self._room.env
             # The host's apt sources are for the host's system.
             files = files if self._room.config.own_system else files | registries.files
-            for path, text in files.items():
-                await inject(self._room, path, text.encode())
+            await inject(self._room, {path: text.encode() for path, text in files.items()})
             owner = commands.administrator(self._room)
             for path, target in registries.links.items():
                 with suppress(FileError):  # it is there already, or the image has its own

@@ -18,7 +18,9 @@ def image_from_build(build: ServiceBuild, network: Network | None = None) -> Ima
 
     async def base(session: BuildSession) -> ImageInfo:
         rules = network or Network()
-        dockerfile = await session.link.offload(Build, path, context, build.args, rules, inline)
+        dockerfile = await session.link.offload(
+            Build, path, context, build.args, rules, inline, is_trusted=False
+        )
         return await dockerfile.run(session, build.target or None)
 
     return Image._from(base)

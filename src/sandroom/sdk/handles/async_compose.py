@@ -14,7 +14,7 @@ from sandroom.api.operations import stacks as ops
 from sandroom.api.operations.base import MAX_COUNT
 from sandroom.api.operations.rooms import ConnectRoom, GetRoom
 from sandroom.api.results import Output
-from sandroom.api.specs import Mount, Network, Secret, Storage
+from sandroom.api.specs import Mount, Network, Secret, Storage, Sudo
 from sandroom.api.stacks import ServiceInfo, StackInfo
 from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
 from sandroom.sdk.compose.binds import call_with_binds, pack_binds, plan_binds, real_paths
@@ -58,7 +58,7 @@ class _RoomOptions(TypedDict, total=False):
     limits: Limits | None
     storage: Storage | None
     lease: Seconds
-    sudo: bool | None
+    sudo: Sudo | None
     mounts: Sequence[Mount] | None
     secrets: Mapping[str, Secret] | None
     functions: Functions | None

@@ -10,7 +10,7 @@ from sandroom.api.errors import InvalidRequestError, suggestion
 from sandroom.api.isolate_specs import Clock, Modules, Seed, read_modules
 from sandroom.api.limits import Limits
 from sandroom.api.results import Snapshot
-from sandroom.api.specs import Function, Mount, Network, RoomSpec, Secret, Storage, checked
+from sandroom.api.specs import Function, Mount, Network, RoomSpec, Secret, Storage, Sudo, checked
 from sandroom.sdk.functions import adapt
 from sandroom.sdk.transport.link import Link
 
@@ -33,7 +33,7 @@ class RoomOptions(TypedDict, total=False):
     storage: Storage | None
     keep: bool | None
     lease: float | str | None
-    sudo: bool | None
+    sudo: Sudo | None
     entrypoint: bool | None
     packages: Sequence[str] | None
     preload: Sequence[str] | None

@@ -22,6 +22,7 @@ from sandroom.images.dockerfile.healthcheck import parse_healthcheck
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
 from sandroom.images.oci import is_native
+from sandroom.images.references import is_official
 from sandroom.images.signals import signal_number
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image import files
@@ -47,6 +48,8 @@ class Build:
     """One build of a Dockerfile. The constructor blocks to read the file.
 
     Only the stages that the target needs are built. `inline` takes the place of the file's text.
+    A file that is not trusted gets the host's logins only if `network` says so, and cannot choose
+    a host by way of an image's package sources.
     """
 
     def __init__(
@@ -56,13 +59,17 @@ class Build:
         args: Mapping[str, str],
         network: Network,
         inline: str | None = None,
+        *,
+        is_trusted: bool = True,
     ) -> None:
         with host_errors():
             with path.open("rb") if inline is None else io.BytesIO(inline.encode()) as file:
                 self.file = syntax.parse(file.read(syntax.MAX_SIZE + 1), path.name)
             self.context = Context(context, path)
         self.args = args
-        self.network = network
+        self.network = replace(network, registries=network.registries or is_trusted or "anonymous")
+        self._is_trusted = is_trusted
+        self._official: set[str] = set()  # the ids of images whose base the file cannot have made
         self.globals: dict[str, str] = {}
         self._names: list[str] = []
         self._built: dict[int, tuple[ImageInfo, dict[str, str]]] = {}
@@ -105,6 +112,11 @@ class Build:
                 if name and name in self._names:
                     raise Malformed(f"two stages are called {name}")
                 self._names.append(name)
+
+    def _image_sources(self, base: ImageInfo) -> model.ImageSources:
+        if self._is_trusted:
+            return msgspec.UNSET
+        return "base" if base.id in self._official else "none"
 
     def check_args(self) -> None:
         """Refuses a build argument that no ARG declares, so that a typo is not ignored."""
@@ -150,6 +162,9 @@ class Build:
         if name not in self._external_images:
             with naming(f"{self.file.name}, line {instruction.line}"):
                 self._external_images[name] = await session.find(name)
+            # A stored image with such a name is the caller's. An id can be of any that was pulled.
+            if is_official(name) and not model.is_image_id(name):
+                self._official.add(self._external_images[name].id)
         return self._external_images[name], {}
 
     async def _stage(self, session: BuildSession, number: int) -> tuple[ImageInfo, dict[str, str]]:
@@ -169,13 +184,16 @@ class Build:
             if triggers := base.config.on_build:
                 cause = f"{name:.80} has ONBUILD {triggers[0]:.80}, and ONBUILD is not supported"
                 raise Malformed(cause, "Start from its own base, and write those steps here.")
+        sources = self._image_sources(base)
         # As in Docker, there is always a PATH to add to.
         base = await session.build(base.id, [model.Configure(env={"PATH": "$PATH"}, extends=True)])
-        stage = _Stage(self, session, number, base, inherited)
+        stage = _Stage(self, session, number, base, inherited, sources)
         for instruction in body:
             with self.errors_at(instruction):
                 await stage.add(instruction)
         self._built[number] = await session.build(base.id, stage.steps), stage.arguments
+        if sources == "base":
+            self._official.add(self._built[number][0].id)
         self._depth -= 1
         return self._built[number]
 
@@ -190,7 +208,9 @@ class _Stage:
         number: int,
         base: ImageInfo,
         arguments: dict[str, str],
+        sources: model.ImageSources,
     ) -> None:
+        self._sources = sources
         self.steps: list[AnyStep] = []
         self.arguments = dict(arguments)
         self._build = build
@@ -283,7 +303,8 @@ class _Stage:
             user=self._user,
             cwd=self._cwd,
             env={name: value for name, value in self.arguments.items() if name not in self._env},
-            network=Network() if is_offline else replace(self._build.network, registries=True),
+            network=Network() if is_offline else self._build.network,
+            image_sources=self._sources,
         )
 
     async def _copy(self, instruction: Instruction) -> AnyStep:

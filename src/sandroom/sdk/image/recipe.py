@@ -55,7 +55,8 @@ def _is_local(package: object) -> bool:
 
 
 def _with_registries(network: Network | None) -> Network:
-    return replace(checked("network", network or Network(), Network), registries=True)
+    rules = checked("network", network or Network(), Network)
+    return replace(rules, registries=rules.registries or True)
 
 
 class Image:

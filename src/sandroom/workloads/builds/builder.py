@@ -68,7 +68,7 @@ async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
         if isinstance(command, str) and command.startswith("#!"):
             await container.call("write", f"{SCRATCH}/script", 0, 0o755, stdin=command.encode())
             command = (f"{SCRATCH}/script",)
-        await open_network(container, step.network)
+        await open_network(container, step.network, image_sources=step.image_sources)
         user = await container.user(step.user)
         await container.allow_sudo(user)
         await container.run(command, user, cwd=step.cwd or None, env=step.env)

@@ -86,7 +86,7 @@ async def pip(job: Job, contents: Contents, step: Pip) -> Contents:
         mounts.append(private_mount(path, f"index-{len(mounts)}"))
         return mounts[-1].target
 
-    registries = await known_registries(job)
+    registries = await known_registries()
     registries.require("pip")
     flags = index_flags(job.settings, registries, mount_folder)
     flags += ["--requirement", step.requirements] if step.requirements else []
@@ -118,7 +118,7 @@ async def npm(job: Job, contents: Contents, step: Npm) -> Contents:
     async with build_container(job, contents) as container:
         if not await container.try_run("npm", "--version"):
             raise ImageError("The image has no npm on its PATH.", 'Add .conda("nodejs") first.')
-        (await known_registries(job)).require("npm")
+        (await known_registries()).require("npm")
         await open_network(container, _REGISTRIES)
         user = _installer(container)
         await container.make_folder(NPM, user)
@@ -197,7 +197,7 @@ async def apt(job: Job, contents: Contents, step: Apt) -> Contents:
                 "Use .conda(), or start from a Debian or Ubuntu image.",
             )
         if contents.base is None:
-            (await known_registries(job)).require("apt")
+            (await known_registries()).require("apt")
         await open_network(container, _REGISTRIES)
         argv = ["/bin/sh", "-c", _APT, "apt", *step.packages]
         await container.run(

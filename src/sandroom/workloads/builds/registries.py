@@ -3,8 +3,10 @@
 import copy
 from contextlib import suppress
 
+from msgspec import UNSET
+
 from sandroom.api.errors import FileError, ForbiddenError
-from sandroom.api.images import Contents
+from sandroom.api.images import Contents, ImageSources
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Network
 from sandroom.network.registries import Registries, public_sources
@@ -17,7 +19,11 @@ _FOLDERS = ("/etc/apt/sources.list.d", "/etc/apt/mirrors")
 _MAX_FILES, _MAX_BYTES = 64, 1 << 16
 
 
-async def _system_sources(job: Job, base: tuple[str, ...]) -> str:
+async def _npm_registry(container: BuildContainer) -> str:
+    return await container.try_run("npm", "config", "get", "registry") or ""
+
+
+async def _system_sources(job: Job, base: tuple[str, ...], *, with_npm: bool) -> str:
     """Reads the package sources of the base image.
 
     Later layers are left out, or a package could open a door for the next step.
@@ -33,6 +39,8 @@ async def _system_sources(job: Job, base: tuple[str, ...]) -> str:
         for path in paths[:_MAX_FILES]:
             with suppress(FileError):
                 texts.append(await container.call("read", path, 0, _MAX_BYTES, limit=_MAX_BYTES))
+        if with_npm:
+            texts.append((await _npm_registry(container)).encode())
     return b"\n".join(texts).decode(errors="replace")
 
 
@@ -45,24 +53,29 @@ def _is_granted(job: Job, rule: Rule) -> bool:
     return True
 
 
-async def known_registries(job: Job) -> Registries:
-    return copy.deepcopy(await host_registries())
+async def known_registries(*, anonymous: bool = False) -> Registries:
+    return copy.deepcopy(await host_registries(anonymous=anonymous))
 
 
 async def open_network(
-    container: BuildContainer, network: Network, registries: Registries | None = None
+    container: BuildContainer,
+    network: Network,
+    registries: Registries | None = None,
+    *,
+    image_sources: ImageSources = UNSET,
 ) -> None:
     job = container.job
     may_use = network.registries and (not job.policy or job.policy.registries)
     if job.settings.offline or not may_use:
         registries = Registries()
     elif registries is None:
-        registries = await known_registries(job)
-        named = (
-            await _system_sources(job, container.contents.base) if container.contents.base else ""
-        )
-        if "npm_config_registry" not in registries.env:  # the host has no npm to ask
-            named += "\n" + (await container.try_run("npm", "config", "get", "registry") or "")
+        registries = await known_registries(anonymous=network.registries is not True)
+        named, base = "", container.contents.base
+        needs_npm = "npm_config_registry" not in registries.env  # the host has no npm to ask
+        if base and image_sources != "none":
+            named = await _system_sources(job, base, with_npm=needs_npm and image_sources == "base")
+        if needs_npm and image_sources is UNSET:
+            named += "\n" + await _npm_registry(container)
         registries.rules += [rule for rule in public_sources(named) if _is_granted(job, rule)]
     if registries.rules or registries.env or network.allow:
         container.room.audit.record(
