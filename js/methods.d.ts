@@ -1904,6 +1904,7 @@ export interface ServiceInput {
   };
   cap_add?: readonly string[];
   cap_drop?: readonly string[];
+  no_new_privileges?: boolean;
   group_add?: readonly string[];
   labels?: {
     [k: string]: string;

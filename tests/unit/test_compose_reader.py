@@ -164,7 +164,7 @@ def test_a_default_and_the_env_file_need_no_grant(read, folder):
 
 
 def test_keys_that_ask_for_nothing_are_accepted(read):
-    keys = "privileged: false, devices: [], security_opt: ['no-new-privileges:true'], scale: 1"
+    keys = "privileged: false, devices: [], security_opt: [], scale: 1"
     assert read(f"services: {{a: {{image: x, {keys}}}}}") == read(service(""))
 
 

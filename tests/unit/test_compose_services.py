@@ -26,6 +26,7 @@ from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images.health import HealthHistory, HealthSchedule
 from sandroom.rooms.admission import Admission
+from sandroom.sdk.compose.reader import read_project
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE
 from sandroom.workloads.compose import services
@@ -56,6 +57,19 @@ def test_a_file_cannot_go_above_a_plain_limit_of_the_callers():
     assert (quota.memory, quota.cpus, quota.processes, quota.timeout) == (1 << 30, 8, 10, 5)
     assert (quota.disk, quota.idle) == (10 << 30, None)
     assert list(services.limits_above(project.services["a"], callers)) == ["memory"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "sudo"),
+    [
+        ({}, "sudoers"),
+        ({"security_opt": ["no-new-privileges:true"]}, False),
+        ({"cap_drop": ["ALL"]}, False),
+    ],
+)
+def test_an_images_sudoers_holds_only_where_its_sudo_would_work_in_docker(keys, sudo):
+    project = read_project({"services": {"a": {"image": "host", **keys}}})
+    assert services.room_spec(project, "a", RoomSpec(sudo="sudoers")).sudo == sudo
 
 
 def test_only_a_service_with_a_way_out_gets_the_network_and_secrets():

@@ -123,6 +123,7 @@ class Service(_Part, frozen=True, kw_only=True):
     sysctls: dict[Name, Text] = {}
     cap_add: Annotated[tuple[Capability, ...], Meta(max_length=64)] = ()
     cap_drop: Annotated[tuple[Capability, ...], Meta(max_length=64)] = ()
+    no_new_privileges: bool = False  # its image's sudoers gives nothing
     group_add: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()  # names or ids
     labels: dict[Text, Text] = {}
     extensions: dict[str, Any] = {}  # its x- keys, for adapters

@@ -56,9 +56,10 @@ def _restart(node: Node) -> dict[str, Any]:
     return {"restart": policy, "max_restarts": int(most or 0)}
 
 
-def _security_option(node: Node) -> None:
+def _security_option(node: Node) -> bool:
     if not re.fullmatch(r"no-new-privileges([:=]true)?", option := values.text(node)):
         raise Refused(f"{option!r:.80} is a privilege: a room's confinement cannot be changed.")
+    return True
 
 
 def _health_test(node: Node) -> tuple[str, ...]:
@@ -115,12 +116,12 @@ class ServiceReader:
     def read(self) -> Service:
         table = self._table
         table.take_all(_ALWAYS_SO | _HINTS | {"profiles": values.texts, "links": values.texts})
-        list(table.each("security_opt", _security_option))
+        is_confined = any(list(table.each("security_opt", _security_option)))
         fields = table.take_all(_FIELDS) | (table.take("restart", _restart) or {})
         deploy = table.table("deploy")
         fields |= deploy.take("restart_policy", self._restart_policy) or {}
         table.take("logging", self._logging)
-        fields |= read_networking(table)
+        fields |= read_networking(table) | {"no_new_privileges": is_confined}
         fields |= {
             "build": table.take("build", self._build),
             "command": table.take("command", self._command),

@@ -9,6 +9,7 @@ from sandroom.api.compose import Project, Service, ServiceNetwork
 from sandroom.api.errors import InvalidRequestError, UnsupportedError
 from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.limits import Limits
+from sandroom.api.service_settings import dropped_capabilities
 from sandroom.api.specs import RoomSpec
 from sandroom.images.health import probe_command
 from sandroom.images.signals import signal_number
@@ -76,8 +77,12 @@ def room_spec(project: Project, name: str, shared: RoomSpec) -> RoomSpec:
     secrets = shared.secrets if project.has_way_out(name) else {}
     taken = secrets.keys() | shared.databases.keys()
     env = {key: value for key, value in service.environment.items() if key not in taken}
+    # Either of these keeps an image's own sudo from working in Docker.
+    dropped = dropped_capabilities(service.cap_drop, service.cap_add)
+    is_confined = service.no_new_privileges or bool(dropped & {"SETUID", "SETGID"})
     return replace(
         shared,
+        sudo=False if is_confined and shared.sudo == "sudoers" else shared.sudo,
         image=service.image,
         limits=replace(DEFAULT_LIMITS, **(_stated(shared.limits) | own)),
         env=env | shared.env,
