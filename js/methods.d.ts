@@ -1427,8 +1427,11 @@ export interface Methods {
    * List the projects that have kept volumes, by name.
    */
   list_volumes: {
-    params: {};
-    result: KeptVolumesInfo[];
+    params: {
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<KeptVolumesInfo>;
   };
   /**
    * Remove the named volumes that a project has kept, and say whether it had any.
@@ -1980,14 +1983,6 @@ export interface ServiceInfo {
   error: string | null;
 }
 /**
- * The named volumes that one project has kept.
- */
-export interface KeptVolumesInfo {
-  project: string;
-  folder: string;
-  bytes: number;
-}
-/**
  * A host folder or file in the room: read-only, `writable`, or `copy_on_write`.
  */
 export interface MountInput {
@@ -2156,4 +2151,12 @@ export interface Event {
   detail: {
     [k: string]: unknown;
   };
+}
+/**
+ * The named volumes that one project has kept.
+ */
+export interface KeptVolumesInfo {
+  project: string;
+  folder: string;
+  bytes: number;
 }

@@ -239,11 +239,10 @@ def test_a_path_that_is_too_long_to_resolve_is_not_taken_for_one_inside(read, fo
         Context(folder, folder / "Dockerfile").find("link")
 
 
-def test_a_special_file_needs_a_grant_of_its_own(read, folder):
+def test_a_special_file_is_refused_even_with_a_grant(read, folder):
     os.mkfifo(folder / "pipe")
     text = service("volumes: ['./pipe:/pipe']")
-    assert "a socket, a device or a pipe" in errors(read, text)[0]
-    assert read(text, allow_paths=[folder / "pipe"])
+    assert "a socket, a device or a pipe" in errors(read, text, allow_paths=[folder / "pipe"])[0]
     assert errors(read, service("env_file: pipe"), allow_paths=[folder / "pipe"])
 
 

@@ -52,8 +52,10 @@ class Client {
     return new Stack(this, await this.call("create_stack", params, { signal }));
   }
 
-  keptVolumes() {
-    return this.call("list_volumes", {});
+  async keptVolumes() {
+    const found = [];
+    for await (const each of this.list("list_volumes")) found.push(each);
+    return found;
   }
 
   removeVolumes(project) {

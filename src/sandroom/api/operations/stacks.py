@@ -108,6 +108,7 @@ class ListVolumes(Operation[list[KeptVolumesInfo]], frozen=True, kw_only=True):
     """List the projects that have kept volumes, by name."""
 
     scope, route = "rooms", "GET /api/volumes"
+    is_paged = True
 
 
 class RemoveVolumes(Operation[bool], frozen=True, kw_only=True):

@@ -57,10 +57,10 @@ class Access:
         if not any(real.is_relative_to(allowed) for allowed in self._allowed):
             subject = path if str(real) == path else f"{path} leads to {real}, which"
             raise Refused(f"{subject} is outside the project's folder. {_HOW_TO_ALLOW}")
-        if os.path.exists(real) and real not in self._allowed:
+        if os.path.exists(real):
             mode = real.stat().st_mode
             if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
-                raise Refused(f"{path} is a socket, a device or a pipe. {_HOW_TO_ALLOW}")
+                raise Refused(f"{path} is a socket, a device or a pipe, which no room can have.")
         return str(real)
 
     def read(self, path: str) -> str:

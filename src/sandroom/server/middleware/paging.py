@@ -15,6 +15,7 @@ from sandroom.api.metering import StorageUsage
 from sandroom.api.operations import logs as ops
 from sandroom.api.operations.base import Operation, Time
 from sandroom.api.results import FileInfo, ProcessInfo
+from sandroom.api.volumes import KeptVolumesInfo
 
 _MAX_RECORDS = 10_000  # in a page that is read from the store
 
@@ -37,6 +38,8 @@ def _key(op: Operation[Any], item: Any) -> tuple[float, list[str]]:
         return 0, item.name.split("/")
     if isinstance(item, StorageUsage):
         return 0, [item.tenant]
+    if isinstance(item, KeptVolumesInfo):
+        return 0, [item.project]
     if isinstance(item, ProcessInfo):
         return (int(item.id[1:]) if item.id[1:].isdecimal() else 0), []  # the entrypoint is first
     return getattr(item, "created", 0), [item.id, getattr(item, "name", None) or ""]
