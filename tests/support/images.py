@@ -26,7 +26,7 @@ from sandroom.images.oci import this_architecture
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
 from sandroom.storage.cache import build_once
-from support import eventually, must, need, run
+from support import eventually, must, need, run, unused_port
 
 OCI = "application/vnd.oci.image"
 _DOWNLOADS = tempfile.TemporaryDirectory()
@@ -182,8 +182,7 @@ def layout(folder, *layers, **options):
 @contextmanager
 def registry(storage, auth=None):
     """Debian's registry, on loopback. Gives its address."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = unused_port()
     settings = {
         "version": "0.1",
         "storage": {"filesystem": {"rootdirectory": str(storage)}},

@@ -43,7 +43,7 @@ export default {
   upload_seed: { undo: ["drop_upload", {"database": ["params", "database"], "upload": ["result"]}] },
   drop_upload: { mustFinish: true },
   cancel_transfer: { mustFinish: true },
-  create_stack: { holdsAnyJson: true, undo: ["close_stack", {"stack": ["result", "id"], "grace_period": ["params", "abort_seconds"]}] },
+  create_stack: { holdsAnyJson: true, undo: ["close_stack", {"stack": ["result", "id"]}] },
   list_stacks: { holdsAnyJson: true },
   get_stack: { holdsAnyJson: true },
   read_service_logs: { bytes: {"pieces": {"*": {"1": "bytes"}}} },
