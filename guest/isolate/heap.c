@@ -178,10 +178,15 @@ void *heap_realloc(void *, void *data, size_t wanted) {
     return trim(block, size);
 }
 
+// What the memory limit leaves, when this many bytes are in use.
+size_t heap_spare(size_t live) {
+    size_t most = memory_limit() - (uintptr_t)&__heap_base;
+    return most > live ? most - live : 0;
+}
+
 // How much to allocate before cycles are next collected: never most of what the limit leaves.
 size_t heap_collection_interval(size_t live) {
-    size_t most = memory_limit() - (uintptr_t)&__heap_base;
-    size_t spare = most > live + PAGE ? most - live : PAGE;
+    size_t spare = heap_spare(live) > PAGE ? heap_spare(live) : PAGE;
     return (live < spare ? live : spare) / 2;
 }
 

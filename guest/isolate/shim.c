@@ -5,12 +5,22 @@
 JSContext *context;
 JSValue hooks;  // what core.js exports
 bool unwinding;
-static JSValue overflow;
+
+// Below the limit of cells there is stack for call_vital_hook, and then for C that does not check.
+enum { HOOK_STACK = STACK_BYTES - 16384, CELL_STACK = HOOK_STACK - 8192 };
 
 static JSValue call_hook(const char *name, int count, JSValueConst *arguments) {
     JSValue hook = JS_GetPropertyStr(context, hooks, name);
     JSValue result = JS_Call(context, hook, JS_UNDEFINED, count, arguments);
     JS_FreeValue(context, hook);
+    return result;
+}
+
+// For a hook whose caller cannot throw, and which must work even when a cell has filled the stack.
+static JSValue call_vital_hook(const char *name, int count, JSValueConst *arguments) {
+    JS_SetMaxStackSize(JS_GetRuntime(context), HOOK_STACK);
+    JSValue result = call_hook(name, count, arguments);
+    JS_SetMaxStackSize(JS_GetRuntime(context), CELL_STACK);
     return result;
 }
 
@@ -23,13 +33,6 @@ void unwind(void) {
 static int is_interrupted(JSRuntime *, void *) {
     if (unwinding) interrupt_at_next_poll(context);
     return unwinding;
-}
-
-void on_stack_overflow(void) {
-    if (unwinding) return;
-    overflow = JS_GetException(context);
-    JS_Throw(context, JS_DupValue(context, overflow));
-    unwind();
 }
 
 JSValue receive_text(void) {
@@ -58,14 +61,14 @@ JSValue exchange(JSValueConst message) {
 // For Date.
 int granted_time(struct timeval *time) {
     double now = 0;
-    if (context) JS_ToFloat64(context, &now, call_hook("now", 0, NULL));
+    if (context) JS_ToFloat64(context, &now, call_vital_hook("now", 0, NULL));
     *time = (struct timeval){(int64_t)now / 1000, (int64_t)now % 1000 * 1000};
     return 0;
 }
 
 static void track_rejection(JSContext *, JSValueConst promise, JSValueConst, bool handled, void *) {
     JSValue arguments[] = {promise, JS_NewBool(context, handled)};
-    JS_FreeValue(context, call_hook("rejected", 2, arguments));
+    JS_FreeValue(context, call_vital_hook("rejected", 2, arguments));
 }
 
 static char *resolve_module(JSContext *, const char *base, const char *name, void *) {
@@ -87,30 +90,16 @@ static JSModuleDef *load_module(JSContext *, const char *name, void *) {
     return JS_IsModule(module) ? JS_VALUE_GET_PTR(module) : NULL;
 }
 
-static void settle_down(void) {
-    JS_FreeValue(context, JS_GetException(context));
-    drop_jobs(context);
-    unwinding = false;
-}
-
 // Reads a message, and writes core.js's answer unless the host stopped it.
 EXPORT(enter) void enter(void) {
     meter_begin();
     JSValue message = receive_text(), answer = call_hook("receive", 1, &message);
     JS_FreeValue(context, message);
-    if (!JS_IsUndefined(overflow)) {
-        JS_FreeValue(context, answer);
-        message = overflow;
-        overflow = JS_UNDEFINED;
-        settle_down();
-        answer = call_hook("overflowed", 1, &message);
-        JS_FreeValue(context, message);
-    }
     if (!unwinding && JS_IsString(answer)) send_text(answer);
     JS_FreeValue(context, answer);
-    JS_FreeValue(context, overflow);
-    overflow = JS_UNDEFINED;
-    settle_down();
+    JS_FreeValue(context, JS_GetException(context));
+    drop_jobs(context);
+    unwinding = false;
     meter_end();
 }
 
@@ -118,12 +107,11 @@ EXPORT(enter) void enter(void) {
 EXPORT(initialise) void initialise(void) {
     meter_begin();
     JSRuntime *runtime = JS_NewRuntime2(&heap_functions, NULL);
-    JS_SetMaxStackSize(runtime, STACK_BYTES - 16384);
+    JS_SetMaxStackSize(runtime, CELL_STACK);
     JS_SetInterruptHandler(runtime, is_interrupted, NULL);
     JS_SetHostPromiseRejectionTracker(runtime, track_rejection, NULL);
     JS_SetModuleLoaderFunc(runtime, resolve_module, load_module, NULL);
     context = JS_NewContext(runtime);
-    overflow = JS_UNDEFINED;
     size_t size;
     JSValue text = receive_text(), natives = new_natives();
     const char *script = JS_ToCStringLen(context, &size, text);

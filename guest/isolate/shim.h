@@ -31,6 +31,7 @@ void grow_memory(uint32_t least, uint32_t wanted);
 
 // heap.c
 extern const JSMallocFunctions heap_functions;
+size_t heap_spare(size_t live);
 size_t heap_collection_interval(size_t live);
 void heap_seal(void);
 
@@ -51,4 +52,3 @@ void collect_soon(JSContext *ctx);
 void forget_lexical(JSContext *ctx, JSValueConst name);
 void forget_unfinished_modules(JSContext *ctx);
 void drop_jobs(JSContext *ctx);
-void on_stack_overflow(void);  // shim.c; QuickJS is patched to call it

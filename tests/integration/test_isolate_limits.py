@@ -144,7 +144,7 @@ console.log(JSON.stringify(cases.map((code) => {
 
 
 def guarded(code):
-    return f"try {{ {code}; 0 }} catch {{ kept = 'caught' }} finally {{ kept += 1 }}"
+    return f"try {{ {code}; 0 }} catch (error) {{ kept = error.name }} finally {{ kept += 1 }}"
 
 
 def table(text):
@@ -161,9 +161,12 @@ def after_tools(code):
 
 
 @pytest.mark.parametrize("kind", table(TOO_DEEP))
-def test_deep_recursion_ends_the_cell_and_keeps_the_state(kind):
+def test_an_overflow_is_a_range_error_that_catch_gets(kind):
     cell, kept = after_tools(table(TOO_DEEP)[kind])
-    assert (cell.error.name, cell.state_lost, kept) == ("RangeError", False, 7)
+    if kind == "executor":  # a promise takes the error, and nothing handles that promise
+        assert (cell.error.name, kept) == ("RangeError", 8)
+    else:
+        assert (cell.error, kept) == (None, "RangeError1")
 
 
 @pytest.mark.parametrize("kind", table(ONLY_LONG))
@@ -183,8 +186,46 @@ def test_recursion_ends_at_the_same_point_under_node(compiler):
     assert dict(zip(cases, theirs, strict=True)) == ours
 
 
-def test_a_thousand_calls_fit():
-    assert Isolate().run("const f = (n) => n && f(n - 1) + 1; f(1000)").value == 1000
+# Each kind of plain call, which must do the same in a frame on the heap as in any other.
+PLAIN_CALLS = {
+    "function": "const f = (n) => n && f(n - 1) + 1",
+    "method": "const o = {a: 1, f(n) { return n && this.f(n - 1) + this.a }}, f = (n) => o.f(n)",
+    "tail": "function f(n, sum = 0) { if (!n) return sum; return f(n - 1, sum + 1) }",
+    "tailMethod": """const f = (n) => o.f(n, 0),
+        o = {f(n, sum) { if (!n) return sum; return this.f(n - 1, sum + 1) }}""",
+    "arguments": "function f(n) { return n && f(n - 1, 1, 2) + (arguments[1] ?? 1) }",
+    "rest": "const f = (n, ...rest) => n && f(n - 1, 1) + (rest[0] ?? 1)",
+    "closures": """let last; function f(n) {
+        let v = 0; const get = () => v; if (n) f(n - 1), v = last() + 1; last = get; return v }""",
+    "throws": """const f = (n) => { try { g(n) } catch (sum) { return sum } },
+        g = (n) => { try { if (n) g(n - 1) } catch (sum) { throw sum + 1 } throw 0 }""",
+    "builtIns": "const f = (n) => n && 1 + (n % 100 ? f(n - 1) : [n - 1].map(f)[0])",
+    "generator": """function* g(n) { yield f(n); yield 1 }
+        const f = (n) => n && (n % 100 ? f(n - 1) + 1 : g(n - 1).reduce((a, b) => a + b))""",
+    "new": """function A(n) { this.n = f(n); this.n += new.target === A }
+        const f = (n) => n && (n % 100 ? f(n - 1) + 1 : new A(n - 1).n)""",
+}
+
+
+@pytest.mark.parametrize("kind", PLAIN_CALLS)
+def test_nine_thousand_plain_calls_fit_again_and_again(kind):
+    isolate = Isolate(limits=Limits(memory="8MiB"))
+    cell = isolate.run(f"{PLAIN_CALLS[kind]}; Array.from({{length: 10}}, () => f(9000))")
+    assert (cell.error, cell.value) == (None, [9000] * 10)
+
+
+@pytest.mark.parametrize("names", [0, 40, 2000])
+def test_a_deep_cell_that_is_stopped_keeps_the_state(names):
+    isolate = Isolate(limits=Limits(gas=20_000_000))
+    declared = "".join(f"let v{n};" for n in range(names))
+    code = f"var kept = 7; (function f() {{ {declared} try {{ f() }} catch {{ for (;;); }} }})()"
+    assert (isolate.run(code).stopped_by, isolate.run("kept").value) == ("gas", 7)
+
+
+def test_the_clock_and_rejections_work_on_a_full_stack():
+    cell = Isolate(clock=5).run("""const p = Promise.reject(1), nothing = () => {};
+        (function f() { try { return f() } catch { p.catch(nothing); return Date.now() } })()""")
+    assert (cell.error, cell.value) == (None, 5000)
 
 
 @pytest.mark.parametrize(("length", "error"), [(200, None), (5000, "RangeError")])

@@ -13,6 +13,10 @@ VERSION = "0.17.0.2"
 SHA256 = "43d2e48272208721a7aaea8e3f02d4b9318f12ef20cc4f5421b59d9a470706ef"
 ARCHIVE = f"quickjs_ng-{VERSION}.tar.gz"
 
+_INTERPRETER = "static JSValue JS_CallInternal("
+_PLAIN_CALL = "\n                ret_val = JS_CallInternal(ctx, call_argv[-1], JS_UNDEFINED,"
+_METHOD_CALL = "\n                ret_val = JS_CallInternal(ctx, call_argv[-1], call_argv[-2],"
+_RETURN = "\n    return ret_val;\n}\n\nJSValue JS_Call("
 # Each patch is a text in quickjs.c and its replacement.
 _PATCHES = (
     # Its arenas would give each size of block a page of its own in every isolate.
@@ -22,15 +26,33 @@ _PATCHES = (
         "(rt->malloc_state.malloc_size >> 1);",
         "heap_collection_interval(rt->malloc_state.malloc_size);",
     ),
-    # The stack limit cannot be caught.
+    # Deep calls get their frames on the heap.
     (
-        'return JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");',
-        'JS_ThrowRangeError(ctx, "Maximum call stack size exceeded");'
-        "on_stack_overflow(); return JS_EXCEPTION;",
+        "/* argv[] is modified if (flags & JS_CALL_FLAG_COPY_ARGV) = 0. */\n" + _INTERPRETER,
+        '#include "../heap_frames.h"\n' + _INTERPRETER,
+    ),
+    (_PLAIN_CALL, "CALL_IN_HEAP_FRAME_IF_DEEP(false, opcode == OP_tail_call)" + _PLAIN_CALL),
+    (
+        _METHOD_CALL,
+        "CALL_IN_HEAP_FRAME_IF_DEEP(true, opcode == OP_tail_call_method)" + _METHOD_CALL,
+    ),
+    (_RETURN, "RETURN_FROM_HEAP_FRAME()" + _RETURN),
+    # A regular expression that overflows the stack throws what any other overflow does.
+    (
+        'JS_ThrowSyntaxError(ctx, "%s", error_msg);',
+        'if (!strcmp(error_msg, "stack overflow")) return JS_ThrowStackOverflow(ctx);'
+        ' JS_ThrowSyntaxError(ctx, "%s", error_msg);',
+    ),
+    # The parser ignores errors when it looks ahead, and would then misread the code.
+    ("} JSParseState;", "bool overflowed; } JSParseState;"),
+    (
+        "    bool ident_has_escape;\n    JSAtom atom;\n\n    if (js_check_stack_overflow(",
+        "bool ident_has_escape; JSAtom atom; if (s->overflowed |= js_check_stack_overflow(",
     ),
     (
-        "    return js_check_stack_overflow(ctx->rt, alloca_size);",  # in regular expressions
-        "return js_check_stack_overflow(ctx->rt, alloca_size) && (JS_ThrowStackOverflow(ctx), 1);",
+        "    va_start(ap, fmt);\n    JS_ThrowError2(ctx, JS_SYNTAX_ERROR, false, fmt, ap);",
+        "if (s->overflowed) return JS_ThrowStackOverflow(ctx), -1;"
+        " va_start(ap, fmt); JS_ThrowError2(ctx, JS_SYNTAX_ERROR, false, fmt, ap);",
     ),
     # While a cell is being stopped no error can be caught, not even one that replaced the first.
     (

@@ -80,7 +80,6 @@ exports.cell = cell;
 exports.write = (stream, text) => ask("write", stream, text.slice(0, cell.limit + 1).toWellFormed());
 exports.hooks = {
   receive,
-  overflowed: failed,
   now: () => require("clock").now(),
   resolve: (name, base) => require("modules").resolve(name, base),
   compile: (name) => require("modules").compile(name),
