@@ -118,7 +118,7 @@ export interface Room extends AsyncDisposable {
   /** One bash that keeps its state. With the `name` of an open one, a new handle on that. */
   session(options?: Partial<Options<"open_context", "language">>): Promise<Session>;
   /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
-  run(code: string, options?: Options<"run_cell", "code"> & Listeners): Promise<Cell>;
+  run(code: string, options?: Options<"run_cell", "code" | "is_tagged"> & Listeners): Promise<Cell>;
   interrupt(): Promise<void>;
   /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
   spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;

@@ -77,6 +77,8 @@ export interface RestoreOptions extends IsolateOptions {
 
 export interface RunOptions {
   language?: "javascript" | "js";
+  /** Plain data. Each entry becomes a variable, which stays. */
+  inputs?: Record<string, unknown>;
   timeout?: Seconds;
   /** Is not awaited. If it throws, the cell stops and `run` rejects with that error. */
   onStdout?: (text: string) => void;

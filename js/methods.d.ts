@@ -139,6 +139,10 @@ export interface Methods {
         [k: string]: Data;
       };
       timeout?: number | string | null;
+      inputs?: {
+        [k: string]: unknown;
+      } | null;
+      is_tagged?: boolean;
       idempotency_key?: string;
     };
     result: Cell;
@@ -293,6 +297,10 @@ export interface Methods {
       env?: {
         [k: string]: string;
       } | null;
+      inputs?: {
+        [k: string]: unknown;
+      } | null;
+      is_tagged?: boolean;
       idempotency_key?: string;
     };
     result: Cell;

@@ -1,12 +1,61 @@
-// Reads JSON with {"$sandroom": [kind, content]} where JSON has no form.
-// sandroom/api/tagged.py and guest/isolate/prelude/plain.js write it.
-import { fromBase64 } from "./bytes.js";
+// Reads and writes JSON with {"$sandroom": [kind, content]} where JSON has no form.
+// sandroom/api/tagged.py and guest/isolate/prelude/plain.js are the other ends.
+import { asBytes, fromBase64, toBase64, toHex } from "./bytes.js";
+import { isRecord, show } from "./checks.js";
+import { invalid } from "./errors.js";
 
 export const TAG = "$sandroom";
+const MAX_DEPTH = 100;
+const bits = new DataView(new ArrayBuffer(8));
+
+const tagged = (kind, content) => ({ [TAG]: [kind, content] });
+
+function encodeNumber(value) {
+  if (Object.is(value, 0) || (Math.abs(value) >= 1e-4 && Math.abs(value) < 2 ** 53)) return value;
+  if (Number.isNaN(value)) return tagged("number", "7ff8000000000000"); // engines differ in its bits
+  bits.setFloat64(0, value);
+  return tagged("number", toHex(new Uint8Array(bits.buffer)));
+}
+
+function encodeRecord(entries, depth) {
+  const record = { __proto__: null };
+  for (const [key, item] of entries) {
+    if (typeof key !== "string") throw new TypeError("a key is not a string");
+    if (item !== undefined) record[key] = encode(item, depth + 1);
+  }
+  return TAG in record ? tagged("entries", Object.entries(record)) : record;
+}
+
+// This writes the same bytes as sandroom/walls/isolate/values.py, since reading them costs gas.
+// Throws if it is not plain data. An instance of a class is not, lest its fields leak.
+export function encode(value, depth = 0) {
+  if (value === undefined || value === null) return null;
+  if (typeof value === "string" || typeof value === "boolean") return value;
+  if (typeof value === "number") return encodeNumber(value);
+  if (typeof value === "bigint") return tagged("bigint", value.toString(16));
+  if (value instanceof Uint8Array || value instanceof ArrayBuffer) {
+    return tagged("bytes", toBase64(asBytes(value)));
+  }
+  if (depth > MAX_DEPTH) throw new RangeError("it is too deep");
+  if (Array.isArray(value) || value instanceof Set) {
+    return Array.from(value, (item) => encode(item, depth + 1));
+  }
+  if (typeof value.toJSON === "function") return encode(value.toJSON(), depth + 1);
+  if (value instanceof Map) return encodeRecord(value, depth);
+  if (isRecord(value)) return encodeRecord(Object.entries(value), depth);
+  throw new TypeError("it is not plain data");
+}
+
+export function encodeInput([name, value]) {
+  try {
+    return encode(value);
+  } catch (error) {
+    throw invalid(`The input ${show(name)} cannot be passed: ${error.message}.`, "Pass plain data.");
+  }
+}
 
 function readNumber(hex) {
   if (hex.length !== 16) throw new TypeError("a tag is malformed");
-  const bits = new DataView(new ArrayBuffer(8));
   bits.setBigUint64(0, BigInt(`0x${hex}`));
   return bits.getFloat64(0);
 }

@@ -17,7 +17,7 @@ import traceback
 import types
 from typing import Any
 
-from _sandroom import display
+from _sandroom import display, tagged
 from _sandroom.host import host
 
 _COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import
@@ -164,6 +164,8 @@ def serve() -> None:
                 runner.enable_notebook(request["notebook_in"])
             for number in (signal.SIGINT, signal.SIGURG):
                 signal.signal(number, runner.interrupt)
+            if request.get("inputs"):
+                runner.main.__dict__.update(tagged.decode(request["inputs"])["inputs"])
             before = swap_environment(request.get("cell_env") or {})
             reply = runner.run(request["code"], request["limit"])
             swap_environment(before)

@@ -49,9 +49,8 @@ def _read_line(connection: Any) -> str:
 
 def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
     try:
-        request = json.dumps(
-            {"name": name, **tagged.encode({"args": args, "kwargs": kwargs}), **more}
-        )
+        fields = tagged.encode({"args": args, "kwargs": kwargs}, takes_records=True)
+        request = json.dumps({"name": name, **fields, **more})
     except (TypeError, ValueError) as error:
         raise TypeError(f"host.{name} cannot be given this argument: {error}") from None
     with _lock:

@@ -1,6 +1,7 @@
 // The handle on a room. Options go to the server in snake_case, and it refuses a misspelt one.
 import { checkType, entriesOf, isRecord, known, parseSize, show } from "../checks.js";
 import { SandroomError } from "../errors.js";
+import { encodeInput } from "../tagged.js";
 import { Changes } from "./changes.js";
 import { chunksOf, ReadBudget, readWhole, writeChunks } from "./files.js";
 import { asyncDispose, ignoreNotFound } from "./handles.js";
@@ -105,8 +106,10 @@ export class Room {
     return new ShellSession(this.#call, this.#streamed.bind(this), name);
   }
 
-  run(code, options) {
-    return this.#streamed("run_cell", { code }, options);
+  async run(code, { inputs, ...options } = {}) {
+    const entries = entriesOf("inputs", inputs).map((entry) => [entry[0], encodeInput(entry)]);
+    const given = entries.length ? { inputs: Object.fromEntries(entries), is_tagged: true } : {};
+    return this.#streamed("run_cell", { code, ...given }, options);
   }
 
   async interrupt() {

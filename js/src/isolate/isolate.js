@@ -3,6 +3,7 @@ import { asBytes, toUtf8 } from "../bytes.js";
 import { checkType, known, parseSeconds } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { ownProgram } from "./guest.js";
+import { declaration } from "./inputs.js";
 import { now } from "./machine.js";
 import { checkEnforceable, OPTIONS, readGrants, readQuota } from "./options.js";
 import { Runtime } from "./runtime.js";
@@ -69,18 +70,20 @@ export class Isolate {
 
   async run(code, options) {
     checkType("code", code, "string");
-    const given = known("run", options, ["language", "timeout", "onStdout", "onStderr"]);
+    const given = known("run", options, ["language", "inputs", "timeout", "onStdout", "onStderr"]);
     if (!/^(javascript|js)$/i.test(checkType("language", given.language ?? "js", "string"))) {
       throw invalid(`An isolate cannot run '${given.language}' cells.`, "It runs JavaScript.");
     }
     const callbacks = ["onStdout", "onStderr"].map((name) =>
       name in given ? checkType(name, given[name], "function") : null,
     );
+    const setup = declaration(given.inputs);
     const runtime = this.#runtime;
     const seconds = parseSeconds("timeout", given.timeout ?? runtime.quota.timeout);
     if ("timeout" in given) checkEnforceable(runtime.quota, seconds);
     return this.#enqueue(async () => {
-      const cell = await runtime.run(code, Math.min(seconds, this.#expiry - now()), callbacks);
+      const timeout = Math.min(seconds, this.#expiry - now());
+      const cell = await runtime.run(code, timeout, callbacks, setup);
       if (this.#closed) this.#checkOpen();
       return cell;
     });

@@ -90,12 +90,18 @@ export class Runtime {
     return this.#machine;
   }
 
-  async #evaluate(code, run) {
+  async #evaluate(code, run, setup) {
     const limit = Math.min(Math.max(this.quota.output, SMALLEST_RESULT), LARGEST_RESULT);
     try {
       this.running = run;
-      const message = ["run", code, limit, this.#restored];
-      return parseOutcome(await run.execute(this.#liveMachine(), message, this.#pages));
+      const machine = this.#liveMachine();
+      const execute = (text, restored) =>
+        run.execute(machine, ["run", text, limit, restored], this.#pages);
+      if (setup) {
+        const done = await execute(setup, this.#restored);
+        if (done.error || run.meter.stop) return parseOutcome(done);
+      }
+      return parseOutcome(await execute(code, this.#restored && !setup));
     } catch (error) {
       if (!(error instanceof Crashed)) throw error;
       this.#machine.close();
@@ -107,13 +113,16 @@ export class Runtime {
     }
   }
 
-  async run(code, timeout, callbacks) {
-    if (code.length > MAX_CODE) throw invalid("The code is longer than 64 Mi characters.");
+  // `setup` declares the cell's inputs, and runs first on the same budget.
+  async run(code, timeout, callbacks, setup = "") {
+    if (code.length + setup.length > MAX_CODE) {
+      throw invalid("The code is longer than 64 Mi characters.");
+    }
     const started = now();
     const meter = new Meter(this.quota.gas, started + timeout);
     const [stdout, stderr] = callbacks.map((onText) => new Capture(this.quota.output, onText));
     const run = new Run(this, meter, [stdout, stderr], this.#clock);
-    let done = await this.#evaluate(code, run);
+    let done = await this.#evaluate(code, run, setup);
     if (meter.raised) throw meter.raised[0];
     if (!meter.stop) this.#restored = false;
     else if (meter.stop === "exit") done = { exitCode: run.exitCode };

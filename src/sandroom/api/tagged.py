@@ -88,11 +88,92 @@ def _from_numpy(value: Any) -> object:
     return item
 
 
+def has_text(value: Any) -> bool:
+    return not _WRITERS.keys().isdisjoint(_class_names(value.__class__))
+
+
+def as_text(value: Any) -> str:
+    """Spells a date, a decimal or the like as other languages read it, with no zone's name."""
+    for name in _class_names(value.__class__):
+        if name in _WRITERS:
+            return _write(name, value).partition("[")[0]
+    raise _not_data(value)
+
+
+def key_text(key: Any) -> str:
+    """Spells a key as JSON does. `str` would give an enum's name, and True with a capital."""
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int):
+        return json.dumps(key)
+    return key_text(key.value) if "enum.Enum" in _class_names(key.__class__) else as_text(key)
+
+
+def _write(name: str, value: Any) -> str:
+    if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
+        raise TypeError("it holds nanoseconds, which Python's datetime cannot")
+    return _WRITERS[name][1](value)
+
+
+def _not_data(value: object) -> TypeError:
+    return TypeError(f"it holds an object of type {type(value).__name__}")
+
+
+# Classes whose `str` is their value. That of a Pydantic secret is a row of stars.
+_TEXTS = re.compile(
+    r"pathlib\.PurePath|ipaddress\._IPAddressBase"
+    r"|pydantic(_core)?\.(\w*Url|NameEmail|Secret(Str|Bytes)?)"
+)
+
+
+def simplify(value: Any) -> object:
+    """Takes an enum or a record one step towards plain data, and otherwise raises TypeError.
+
+    Only a class that declares its fields is a record, so no other object's attributes can leak.
+    """
+    kind = value.__class__
+    names = _class_names(kind)
+    if "enum.Enum" in names:
+        return value.value
+    if hasattr(kind, "__pydantic_fields__") or "pydantic.BaseModel" in names:
+        try:
+            return kind.__pydantic_serializer__.to_python(value, by_alias=True, warnings=False)
+        except Exception as error:  # the model's own code runs here
+            raise TypeError(f"its {kind.__name__} raised {type(error).__name__}") from None
+    if any(map(_TEXTS.fullmatch, names)):
+        return str(value)
+    if hasattr(kind, "__dataclass_fields__"):
+        import dataclasses
+
+        fields = (field.name for field in dataclasses.fields(value))
+        return {name: getattr(value, name) for name in fields if hasattr(value, name)}
+    if "msgspec.Struct" in names:
+        import datetime
+        import decimal
+        import uuid
+
+        import msgspec
+
+        times = (datetime.datetime, datetime.date, datetime.time, datetime.timedelta)
+        kept = (*times, bytes, bytearray, decimal.Decimal, uuid.UUID)
+        return msgspec.to_builtins(value, builtin_types=kept, enc_hook=simplify)
+    if "collections.deque" in names:
+        return list(value)
+    if "builtins.mappingproxy" in names:
+        return dict(value)
+    if "numpy.ndarray" in names or "numpy.generic" in names:
+        native = _from_numpy(value)
+        if type(native) is not kind:
+            return native
+    raise _not_data(value)
+
+
 class _Encoder:
     """`budget` bounds the work on huge values, and on those that hold one part many times."""
 
-    def __init__(self, budget: float) -> None:
+    def __init__(self, budget: float, takes_records: bool) -> None:
         self.budget = budget
+        self._takes_records = takes_records
         self.has_tags = False
         self.lookalikes: list[dict[str, Any]] = []  # the user's dicts that have our key
         self._parents: list[int] = []
@@ -143,11 +224,10 @@ class _Encoder:
             return None
         for name in names:
             if name in _WRITERS:
-                if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
-                    raise TypeError("it holds nanoseconds, which Python's datetime cannot")
-                kind, write = _WRITERS[name]
-                return self._tag(kind, write(value))
-        raise TypeError(f"it holds an object of type {type(value).__name__}")
+                return self._tag(_WRITERS[name][0], _write(name, value))
+        if self._takes_records:
+            return self.convert(simplify(value))
+        raise _not_data(value)
 
     def _dict(self, value: dict[Any, Any]) -> dict[str, Any]:
         if not all(isinstance(key, str) and _is_unicode(key) for key in value):
@@ -159,12 +239,15 @@ class _Encoder:
         return record
 
 
-def encode(fields: dict[str, Any], budget: float = math.inf) -> dict[str, Any]:
+def encode(
+    fields: dict[str, Any], budget: float = math.inf, *, takes_records: bool = False
+) -> dict[str, Any]:
     """Gives the fields as JSON data, with `is_tagged` beside them if any of them needed a tag.
 
     Raises TypeError for what cannot cross, and TooLarge. A tuple is written as a list.
+    With `takes_records`, whatever `simplify` knows can cross too.
     """
-    encoder = _Encoder(budget)
+    encoder = _Encoder(budget, takes_records)
     encoded = {name: encoder.convert(value) for name, value in fields.items()}
     if not encoder.has_tags:
         return encoded

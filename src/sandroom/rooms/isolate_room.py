@@ -24,6 +24,13 @@ from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
 R = TypeVar("R")
 
 
+def _declaration(op: ops.RunCell) -> str:
+    from sandroom.api import inputs
+    from sandroom.walls.isolate.inputs import declaration
+
+    return declaration(inputs.read(op, "javascript"))
+
+
 class _AuditBridge:
     """Lets the isolate's thread write to the audit log, which belongs to the event loop."""
 
@@ -94,6 +101,7 @@ class IsolateRoom(LiveRoom):
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         check_language(op.language)
         timeout = deadline(op.timeout, self.quota.timeout)
+        setup = await self.in_thread(partial(_declaration, op)) if op.inputs else ""
         await self._cell_lock.acquire()
         try:
             self.runtime.set_env(self.env)
@@ -101,7 +109,7 @@ class IsolateRoom(LiveRoom):
             run = self.runtime.prepare(
                 timeout, emit and (lambda *piece: self._loop.call_soon_threadsafe(emit, *piece))
             )
-            task = self._begin(lambda: self.runtime.run(op.code, run))
+            task = self._begin(lambda: self.runtime.run(op.code, run, setup))
         except BaseException:
             self._cell_lock.release()
             raise

@@ -1,6 +1,6 @@
 """Operations on rooms. Each is one struct, with its result, scope and route."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
@@ -87,6 +87,8 @@ class RunOnce(Operation[Cell], frozen=True, kw_only=True):
     stdin: bytes = b""
     files: Annotated[dict[str, bytes], Meta(max_length=1000)] = {}  # noqa: RUF012
     timeout: float | str | None = None
+    inputs: dict[str, Any] | None = None  # each becomes a variable of the code
+    is_tagged: bool = False  # the inputs hold tagged values
 
 
 class ListRooms(Operation[list[RoomInfo]], frozen=True, kw_only=True):
@@ -222,6 +224,8 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
     timeout: float | str | None = None
     context: str | None = None  # another interpreter, which OpenContext made
     env: dict[str, str] | None = None  # for this cell only
+    inputs: dict[str, Any] | None = None  # each becomes a variable
+    is_tagged: bool = False  # the inputs hold tagged values
 
 
 class InterruptCell(OnRoom[None], frozen=True, kw_only=True):

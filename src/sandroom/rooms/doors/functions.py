@@ -68,7 +68,7 @@ def _invoke(granted: Function, call: _Call) -> _Answer:
         outcome: Outcome = "refused" if isinstance(error, BadArguments) else "completed"
         return _failure(describe_failure(call.name, error), outcome)
     try:
-        return _Answer(json.dumps(tagged.encode({"value": value})).encode())
+        return _Answer(json.dumps(tagged.encode({"value": value}, takes_records=True)).encode())
     except Exception:  # its own methods run while it is written
         return _failure(f"{call.name} returned something that is not plain data.")
 

@@ -60,6 +60,13 @@ def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
         return []
 
 
+def _checked_inputs(op: ops.RunCell) -> dict[str, Any]:
+    """Gives the inputs as the interpreter reads them."""
+    from sandroom.api import inputs
+
+    return inputs.fields(inputs.read(op, "python"))
+
+
 class Interpreter:
     """Runs one context's Python cells, one at a time. Its process starts with the first cell."""
 
@@ -82,11 +89,12 @@ class Interpreter:
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
+        inputs = await in_own_thread(lambda: _checked_inputs(op)) if op.inputs else None
         await self._lock.acquire()
         self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         # The cell has a task of its own, so that it is cleaned up even if the caller is cancelled.
-        self._running = asyncio.create_task(self._run(op, timeout, emit, abandoned))
+        self._running = asyncio.create_task(self._run(op, inputs, timeout, emit, abandoned))
         self._running.add_done_callback(self._on_cell_done)
         try:
             cell = await asyncio.shield(self._running)
@@ -161,6 +169,7 @@ class Interpreter:
     async def _run(
         self,
         op: ops.RunCell,
+        inputs: object,
         timeout: float | None,
         emit: Emit | None,
         abandoned: asyncio.Future[None],
@@ -168,6 +177,7 @@ class Interpreter:
         if abandoned.done():
             raise asyncio.CancelledError
         request: dict[str, object] = {"code": op.code, "cell_env": op.env, "limit": self._limit}
+        request["inputs"] = inputs
         if self._stream and self._stream.ended:  # between two cells
             self._stream, self._lost_variables = None, True
         if not (self._stream or self._closed):

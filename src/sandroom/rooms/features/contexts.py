@@ -17,6 +17,7 @@ from sandroom.api.operations.contexts import MAX_CONTEXTS, ContextInfo, ExecInSh
 from sandroom.api.operations.rooms import RunCell
 from sandroom.api.results import Cell
 from sandroom.api.specs import check_environment
+from sandroom.api.threads import in_own_thread
 from sandroom.protocol.stream import Stream
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.cells import Interpreter
@@ -30,6 +31,12 @@ _PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
 
 def _only_for_bash() -> InvalidRequestError:
     return InvalidRequestError("A context with a user or an env of its own runs only bash.")
+
+
+def _shell_variables(op: RunCell) -> dict[str, str]:
+    from sandroom.api import inputs
+
+    return inputs.shell_variables(inputs.read(op, "bash"))
 
 
 class Context:
@@ -55,7 +62,8 @@ class Context:
         self.cells += 1
         if language in _SHELL:
             command = ExecInShell(room=op.room, command=op.code, env=op.env, timeout=op.timeout)
-            return await self.shell.run(command, emit)
+            variables = await in_own_thread(lambda: _shell_variables(op)) if op.inputs else None
+            return await self.shell.run(command, emit, variables)
         if language not in _PYTHON:
             raise InvalidRequestError(
                 f"This room cannot run {op.language!r} cells.",

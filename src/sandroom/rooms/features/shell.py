@@ -133,7 +133,10 @@ class Shell:
         self._watchdog: Watchdog | None = None
         self._task: asyncio.Task[Cell] | None = None
 
-    async def run(self, op: ExecInShell, emit: Emit | None) -> Cell:
+    async def run(
+        self, op: ExecInShell, emit: Emit | None, variables: dict[str, str] | None = None
+    ) -> Cell:
+        """Runs a command. `variables` are set first, and stay, but are not exported."""
         timeout = deadline(op.timeout, self._room.quota.timeout)
         command = op.command if isinstance(op.command, str) else shlex.join(op.command)
         check_text("The command", command)
@@ -144,7 +147,9 @@ class Shell:
         await self._lock.acquire()
         self._stop_is_due = False
         # The command has a task of its own, so that it is stopped even if the caller is cancelled.
-        self._task = task = asyncio.create_task(self._run(op, command, timeout, emit))
+        self._task = task = asyncio.create_task(
+            self._run(op, command, variables or {}, timeout, emit)
+        )
         task.add_done_callback(self._on_command_done)
         try:
             cell = await asyncio.shield(task)
@@ -317,11 +322,17 @@ class Shell:
         return self._stream or await self._start()
 
     async def _run(
-        self, op: ExecInShell, command: str, timeout: float | None, emit: Emit | None
+        self,
+        op: ExecInShell,
+        command: str,
+        variables: dict[str, str],
+        timeout: float | None,
+        emit: Emit | None,
     ) -> Cell:
         self._check_open()
         if not (self._stream or await _has_bash(self._room)):
-            return await self._run_without_bash(op, command, emit)
+            assignments = "".join(f"{n}={shlex.quote(text)}; " for n, text in variables.items())
+            return await self._run_without_bash(op, assignments + command, emit)
         room, capture = self._room, Capture(self._room.quota.output, emit)
         self._user = self._user or await commands.find_user(room, self._exec("").user)
         if cwd := None if op.cwd is None else room.path(op.cwd):
@@ -334,6 +345,7 @@ class Shell:
                 command,
                 last_exit_code=self._exit_code,
                 exports={name: env.get(name) for name in changed},
+                variables=variables,
                 env=op.env or {},
                 cwd=cwd,
             )

@@ -130,13 +130,14 @@ def script(
     *,
     last_exit_code: int,
     exports: Mapping[str, str | None],
+    variables: Mapping[str, str],
     env: Mapping[str, str],
     cwd: str | None,
 ) -> str:
     """Gives the script that runs one command.
 
-    `exports` are lasting changes to variables, where None removes one. `env` and `cwd` are for
-    this command only.
+    `exports` are lasting changes to variables, where None removes one. `variables` last too, but
+    are not exported. `env` and `cwd` are for this command only.
 
     The command runs as one group, so that an error such as an unset variable ends all of it, as
     in a script. If it does not parse as a whole, or may use an alias that it defines, bash takes
@@ -146,6 +147,13 @@ def script(
     for name, value in exports.items():
         change = f"unset -v {name}" if value is None else f"export {name}={quote(value)}"
         lines.append(rf"\builtin {change} || ((1))")
+    for name, value in variables.items():
+        # An earlier `declare -i` or `-n` would make bash evaluate the value, so those go first.
+        lines += [
+            rf"{{ \builtin unset -n {name} && \builtin unset -v {name}; }} {_STDERR} ||"
+            r" { __sandroom_status=126; \builtin return 0; }",
+            f"{name}={quote(value)}",
+        ]
     if cwd is not None:
         lines += [
             r"\builtin printf -v __sandroom_undo '\\builtin cd -- %q && OLDPWD=%q;'"

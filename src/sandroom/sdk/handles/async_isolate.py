@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Mapping
 from functools import partial, wraps
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -86,6 +86,7 @@ class AsyncIsolate:
         code: str,
         *,
         language: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
@@ -103,7 +104,7 @@ class AsyncIsolate:
         callbacks = _on_this_loop(on_stdout), _on_this_loop(on_stderr)
         try:
             return await in_own_thread(
-                partial(inner._run, code, language, timeout, *callbacks, on_start)
+                partial(inner._run, code, language, inputs, timeout, *callbacks, on_start)
             )
         except asyncio.CancelledError:
             cancelled = True

@@ -186,12 +186,19 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         code: str,
         *,
         language: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
         """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
-        op = ops.RunCell(room=await self._id(), code=code, language=language, timeout=timeout)
+        given = {}
+        if inputs is not None:
+            from sandroom.api.inputs import fields
+
+            given = fields(inputs)
+        room = await self._id()
+        op = ops.RunCell(room=room, code=code, language=language, timeout=timeout, **given)
         return await call_streaming(self._link, op, on_stdout, on_stderr)
 
     async def interrupt(self) -> None:

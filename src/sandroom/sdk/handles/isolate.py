@@ -150,17 +150,19 @@ class Isolate:
         code: str,
         *,
         language: str | None = None,
+        inputs: Mapping[str, Any] | None = None,
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
     ) -> Cell:
         """Runs a cell, with its promises and timers. Variables persist, unless `state_lost`."""
-        return self._run(code, language, timeout, on_stdout, on_stderr, None)
+        return self._run(code, language, inputs, timeout, on_stdout, on_stderr, None)
 
     def _run(
         self,
         code: str,
         language: str | None,
+        inputs: Mapping[str, Any] | None,
         timeout: Seconds,
         on_stdout: OnText,
         on_stderr: OnText,
@@ -169,6 +171,7 @@ class Isolate:
         if not isinstance(code, str):
             raise InvalidRequestError(f"code takes a str, not {type(code).__name__}.")
         check_language(language)
+        setup = "" if inputs is None else _declaration(inputs)
         seconds = deadline(timeout, self._runtime.quota.timeout) or math.inf
         emit = TextCallbacks(stdout=on_stdout, stderr=on_stderr) or None
         with self._checked_lock():
@@ -178,7 +181,7 @@ class Isolate:
                 self._check_open()  # after `prepare`, so that close() cannot slip between
                 if on_start:
                     on_start(run)
-                cell = self._runtime.run(code, run)
+                cell = self._runtime.run(code, run, setup)
             finally:
                 self._runtime.running = None
                 _entered.reset(outer)
@@ -234,6 +237,14 @@ class Isolate:
             self._checked_lock(),
         ):  # on a conflict, `_run` frees it as it ends
             self._runtime.close()
+
+
+def _declaration(inputs: Mapping[str, Any]) -> str:
+    from sandroom.api.inputs import checked_names
+    from sandroom.walls.isolate.inputs import declaration
+
+    values = checked_names(inputs, "javascript")
+    return declaration(values) if values else ""
 
 
 def _hint_for(option: str) -> str:

@@ -71,7 +71,8 @@ class Callbacks:
             except BaseException as error:
                 return failure(describe_failure(name, error))
             try:
-                return _reply(request["id"], **tagged.encode({"result": value}))
+                fields = tagged.encode({"result": value}, takes_records=True)
+                return _reply(request["id"], **fields)
             except InvalidRequestError as error:
                 return failure(f"{name} returned too much: {error.message}")
             except (TypeError, ValueError, RecursionError):

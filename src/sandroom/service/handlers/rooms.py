@@ -120,6 +120,8 @@ class RoomHandlers:
             raise InvalidRequestError("Pass either code or command.", 'Try {"code": "6 * 7"}.')
         if op.stdin and op.command is None:
             raise InvalidRequestError("Only a command takes stdin.", "Pass it among the files.")
+        if op.inputs and op.code is None:
+            raise InvalidRequestError("Only code takes inputs.", 'Use code with language "bash".')
         spec, caller = op.spec, caller._replace(scopes=None)
         if spec.wall is None and (op.language or "").lower() in ("javascript", "js"):
             spec = replace(spec, wall=wall_for_language("javascript").name)
@@ -135,4 +137,11 @@ class RoomHandlers:
 def _work_of(op: ops.RunOnce, room: str) -> Operation[Any]:
     if op.command is not None:
         return ops.Exec(room=room, command=op.command, stdin=op.stdin, timeout=op.timeout)
-    return ops.RunCell(room=room, code=op.code or "", language=op.language, timeout=op.timeout)
+    return ops.RunCell(
+        room=room,
+        code=op.code or "",
+        language=op.language,
+        timeout=op.timeout,
+        inputs=op.inputs,
+        is_tagged=op.is_tagged,
+    )

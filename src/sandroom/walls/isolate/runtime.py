@@ -124,23 +124,29 @@ class Runtime:
         self.running = Run(self, meter, Capture(self.quota.output, emit), self._clock)
         return self.running
 
-    def run(self, code: str, run: Run) -> Cell:
+    def run(self, code: str, run: Run, setup: str = "") -> Cell:
+        """Runs a cell. `setup` declares its inputs, and runs first on the same budget."""
         with self._paged.lock:
             machine = self._paged.machine()
-            cell = self._run(machine, code, run)
+            cell = self._run(machine, code, run, setup)
             if machine.usable:
                 self.memory = machine.size
             return cell
 
-    def _run(self, machine: Machine, code: str, run: Run) -> Cell:
+    def _run(self, machine: Machine, code: str, run: Run, setup: str) -> Cell:
         started = time.perf_counter()
         meter, capture = run.meter, run.capture
         limit = min(max(self.quota.output or _LARGEST_RESULT, _SMALLEST_RESULT), _LARGEST_RESULT)
         try:
-            if len(code) > MAX_CODE:
+            if len(code) + len(setup) > MAX_CODE:
                 raise InvalidRequestError("The code is longer than 64 Mi characters.")
             restored = self._initialised_in != os.getpid()
-            result = run.execute(machine, ["run", code, limit, restored], self.pages)
+            result = {}
+            if setup:
+                result = run.execute(machine, ["run", setup, limit, restored], self.pages)
+                restored = False
+            if "error" not in result:
+                result = run.execute(machine, ["run", code, limit, restored], self.pages)
             outcome = msgspec.convert(result, _Outcome)
         except (Crashed, msgspec.ValidationError) as crash:
             machine.close()

@@ -5,6 +5,7 @@ Every host writes the same bytes for the same value, since reading them costs th
 
 import base64
 import json
+import math
 import re
 import struct
 from typing import Any
@@ -28,7 +29,10 @@ def _key_order(item: tuple[str, object]) -> int:
 
 
 def encode(value: object, depth: int = 0) -> object:
-    """Turns plain data into tagged JSON values. Raises TypeError or ValueError for other data."""
+    """Turns data into tagged JSON values. Raises TypeError or ValueError for what cannot cross.
+
+    Dates and decimals become text, since a Date or a number would round them.
+    """
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, int):
@@ -41,20 +45,23 @@ def encode(value: object, depth: int = 0) -> object:
         return tag("bytes", base64.b64encode(value).decode())
     if depth > MAX_DEPTH:
         raise ValueError("it is too deep")
-    if isinstance(value, list | tuple):
-        return [encode(item, depth + 1) for item in value]
-    if isinstance(value, dict) and all(isinstance(key, str | int) for key in value):
-        record = {_key_text(key): encode(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        items = [encode(item, depth + 1) for item in value]
+        # A set's order differs between processes, and a seeded run must not.
+        return items if isinstance(value, list | tuple) else sorted(items, key=_member_order)
+    if isinstance(value, dict):
+        record = {tagged.key_text(key): encode(item, depth + 1) for key, item in value.items()}
         if len(record) < len(value):
             raise ValueError("two of its keys are the same as text")
-        items = sorted(record.items(), key=_key_order)
-        return tag("entries", items) if TAG in record else dict(items)
-    raise TypeError(f"{type(value).__name__} is not plain data")
+        entries = sorted(record.items(), key=_key_order)
+        return tag("entries", entries) if TAG in record else dict(entries)
+    if tagged.has_text(value):
+        return tagged.as_text(value)
+    return encode(tagged.simplify(value), depth + 1)
 
 
-def _key_text(key: str | int) -> str:
-    """Spells a key as JSON does. `str` would give an enum's name, and True with a capital."""
-    return str.__str__(key) if isinstance(key, str) else json.dumps(key)
+def _member_order(member: object) -> tuple[float, str]:
+    return (member, "") if isinstance(member, int | float) else (math.inf, _serialise(member))
 
 
 def dumps(message: object) -> bytes:
