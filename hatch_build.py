@@ -68,11 +68,11 @@ class GuestHook(BuildHookInterface):
         import xterm
         from build_cache import build_once
         from isolate.build import guest as isolate
-        from isolate.build import quickjs
+        from isolate.build import packages, quickjs
 
         terminal = xterm.fetch(guest / "vendor")
         if self.target_name == "sdist":
-            fetched = [quickjs.fetch(guest / "vendor"), *terminal]
+            fetched = [quickjs.fetch(guest / "vendor"), packages.fetch(guest / "vendor"), *terminal]
             build_data["artifacts"] += [f"guest/vendor/{path.name}" for path in fetched]
             return
         built = Path(self.root, "src/sandroom/_guest")

@@ -10,6 +10,26 @@ EXPORT(copy_prelude) __attribute__((noinline, weak)) void copy_prelude(void *, i
 // (message) -> the host's reply
 NATIVE(ask) { return (void)ctx, exchange(argv[0]); }
 
+// (message) -> the host's reply, which is not JSON. shim.c's `exchange` does the same for text.
+NATIVE(ask_for_bytes) {
+    size_t size = 0;
+    const char *message = unwinding ? NULL : JS_ToCStringLen(ctx, &size, argv[0]);
+    if (message) {
+        mailbox.data = (char *)message;
+        mailbox.size = size;
+        call_host(WRITES);
+        JS_FreeCString(ctx, message);
+    }
+    if (unwinding || !message) return JS_ThrowInternalError(ctx, "stopped");
+    size = mailbox.size;
+    char *data = mailbox.data = js_malloc(ctx, size + 1);
+    call_host(READS);
+    JSValue bytes = unwinding ? JS_ThrowInternalError(ctx, "stopped")
+                              : JS_NewUint8ArrayCopy(ctx, (const uint8_t *)data, size);
+    js_free(ctx, data);
+    return bytes;
+}
+
 // (source, file name, flags) -> compiled code
 NATIVE(compile) {
     size_t size;
@@ -60,6 +80,13 @@ NATIVE(serialise) {
     JSValue bytes = data ? JS_NewUint8ArrayCopy(ctx, data, size) : JS_EXCEPTION;
     js_free(ctx, data);
     return bytes;
+}
+
+// (bytecode of a bundle) -> compiled code
+NATIVE(deserialise) {
+    size_t size;
+    const uint8_t *data = JS_GetUint8Array(ctx, &size, argv[0]);
+    return data ? JS_ReadObject(ctx, data, size, JS_READ_OBJ_BYTECODE) : JS_EXCEPTION;
 }
 
 // (offset, size) in the prelude -> compiled code
@@ -122,12 +149,14 @@ NATIVE(decode) {
 JSValue new_natives(void) {
     static const JSCFunctionListEntry table[] = {
         JS_CFUNC_DEF("ask", 1, ask),
+        JS_CFUNC_DEF("askForBytes", 1, ask_for_bytes),
         JS_CFUNC_DEF("compile", 3, compile),
         JS_CFUNC_DEF("execute", 1, execute),
         JS_CFUNC_DEF("evaluateModule", 1, evaluate_module),
         JS_CFUNC_DEF("forget", 1, forget),
         JS_CFUNC_DEF("forgetUnfinishedModules", 0, forget_modules),
         JS_CFUNC_DEF("serialise", 1, serialise),
+        JS_CFUNC_DEF("deserialise", 1, deserialise),
         JS_CFUNC_DEF("library", 2, library),
         JS_CFUNC_DEF("drain", 0, drain),
         JS_CFUNC_DEF("peek", 1, peek),

@@ -8,6 +8,7 @@ const GUEST = new URL("../guest/isolate.wasm", import.meta.url);
 Object.assign(platform, {
   guestModule: () => WebAssembly.compile(readFileSync(GUEST)),
   guestCode: () => readFileSync(GUEST),
+  bundle: (name) => readFileSync(new URL(`../guest/bundles/${name}`, import.meta.url)),
   readModules: async (name, url) => (await import("./isolate/module_files.js")).read(name, url),
   crypto: () => globalThis.crypto ?? createRequire(import.meta.url)("node:crypto").webcrypto,
 });

@@ -87,8 +87,9 @@ def checkout(folder):
     ignored = shutil.ignore_patterns("guest", "node_modules", "LICENSE", "NOTICE")
     shutil.copytree(PROJECT / "js", folder / "js", ignore=ignored)
     (built := folder / "src/sandroom/_guest").mkdir(parents=True)
-    for name in ("isolate.wasm", "LICENSE.quickjs", "released.txt"):
+    for name in ("isolate.wasm", "LICENSE.quickjs", "LICENSE.packages", "released.txt"):
         shutil.copy(guest.GUEST_FILE.with_name(name), built)
+    shutil.copytree(guest.GUEST_FILE.with_name("bundles"), built / "bundles")
     for name in ("LICENSE", "NOTICE"):
         shutil.copy(PROJECT / name, folder)
     return folder / "js"

@@ -7,11 +7,12 @@ import struct
 import subprocess
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 
 import wasmtime
 
-from . import gas, layout, quickjs, wasm
+from . import gas, layout, packages, quickjs, wasm
 
 SOURCES = Path(__file__).parent.parent
 _STACK_BYTES = 480 << 10
@@ -28,6 +29,11 @@ _STRICT = ("-Wall", "-Wextra", "-Werror")
 _READS, _WRITES = 2, 3
 _MAILBOX = struct.Struct("<iiiIII")
 _BUILD_PLACEHOLDER = b"the build puts its own id here.\0"
+_BUNDLES_PLACEHOLDER = "the build puts the id of its bundles here"
+_LICENCES = "LICENSE.packages"
+_BUNDLES_BUILT_INS = """Array ArrayBuffer BigInt Boolean DataView Date Error Function JSON Map Math
+    Number Object Promise Proxy RangeError Reflect RegExp Set String Symbol SyntaxError TypeError
+    Uint8Array WeakMap WeakSet atob btoa isFinite isNaN parseFloat parseInt queueMicrotask"""
 # memory.init of segment 0, with the function's three parameters.
 _COPY_PRELUDE = b"\0\x20\0\x20\1\x20\2\xfc\x08\0\0\x0b"
 # The prelude keeps its own references to these, since a cell may declare a `Map` or an `Error`.
@@ -104,23 +110,58 @@ def _runnable(module: wasm.Module) -> tuple[wasmtime.Store, wasmtime.Module]:
     return wasmtime.Store(engine), wasmtime.Module(engine, module.encode())
 
 
-def _bytecode(module: wasm.Module) -> dict[str, bytes]:
-    """Compiles each prelude file to QuickJS bytecode, with the module's own compiler."""
+def _bytecode(
+    module: wasm.Module, bundles: dict[str, str], bundles_id: str
+) -> tuple[dict[str, bytes], dict[str, bytes]]:
+    """Compiles the prelude's files and the bundles to bytecode, with the module's own compiler."""
     libraries = {
-        path.stem: path.read_text("utf-8") for path in sorted(SOURCES.glob("prelude/*.js"))
+        path.stem: path.read_text("utf-8").replace(_BUNDLES_PLACEHOLDER, bundles_id)
+        for path in sorted(SOURCES.glob("prelude/*.js"))
     }
     script = f"""(native) => {{
-      for (const [name, body] of Object.entries({json.dumps(libraries)})) try {{
+      const send = (source, name) => {{
+        try {{
+          native.ask(native.serialise(native.compile(source, name, 0)).toHex());
+        }} catch (error) {{ throw `${{error}}\\n${{error.stack}}`; }}
+      }};
+      for (const [name, body] of {json.dumps(list(libraries.items()))}) {{
         const used = {_BUILT_INS}.filter((key) => RegExp(`\\\\b${{key}}\\\\b`).test(body));
-        const source = '(function (native, require, exports) {{ "use strict"; ' +
-          `const {{ ${{used}} }} = native.builtIns; {{ ${{body}}\\n}} }})`;
-        native.ask(native.serialise(native.compile(source, name, 0)).toHex());
-      }} catch (error) {{ throw `${{error}}\\n${{error.stack}}`; }}
+        send('(function (native, require, exports) {{ "use strict"; ' +
+          `const {{ ${{used}} }} = native.builtIns; {{ ${{body}}\\n}} }})`, name);
+      }}
+      for (const [name, source] of {json.dumps(list(bundles.items()))}) send(source, name);
     }}"""
     sent = _Initialised(module, script).sent
     if " " in sent[-1]:
-        raise RuntimeError(f"The prelude does not compile: {sent[-1]}")
-    return dict(zip(libraries, map(bytes.fromhex, sent), strict=True))
+        raise RuntimeError(f"The prelude or a bundle does not compile: {sent[-1]}")
+    codes = map(bytes.fromhex, sent)
+    return {name: next(codes) for name in libraries}, dict(zip(bundles, codes, strict=True))
+
+
+def _write_bundles(compiled: bytes, archive: Path, target: Path) -> dict[str, bytes]:
+    """Writes the files that prelude/bundles.js asks for, and returns the prelude's bytecode."""
+    with zipfile.ZipFile(archive) as zipped:
+        files = {name: zipped.read(name) for name in sorted(zipped.namelist())}
+    (target / _LICENCES).write_bytes(files.pop(_LICENCES))
+    digest, bundles = hashlib.sha256(compiled), {}
+    for name, data in files.items():
+        if name.endswith(".js"):
+            source = _wrap_bundle(data.decode())
+            bundles[name.removesuffix(".js")], files[name] = source, source.encode()
+        digest.update(name.encode() + hashlib.sha256(files[name]).digest())
+    bundles_id = digest.hexdigest()[:12]
+    prelude, bytecode = _bytecode(wasm.Module(compiled), bundles, bundles_id)
+    files |= {f"{name}.{bundles_id}.qbc": code for name, code in bytecode.items()}
+    (target / "bundles").mkdir()
+    for name, data in files.items():
+        (target / "bundles" / name).write_bytes(data)
+    return prelude
+
+
+def _wrap_bundle(body: str) -> str:
+    """A bundle gets the built-ins as they were before any cell declared a `Map` or an `Error`."""
+    used = ", ".join(name for name in _BUNDLES_BUILT_INS.split() if name in body)
+    return f"(({{ {used} }}) => function (module, exports, require) {{{body}\n}})"
 
 
 def _plan_heap(module: wasm.Module, script: str) -> bytes:
@@ -139,7 +180,7 @@ def _plan_heap(module: wasm.Module, script: str) -> bytes:
     return layout.plan(memory, guest.heap, written)
 
 
-def _assemble(compiled: bytes) -> bytes:
+def _assemble(compiled: bytes, libraries: dict[str, bytes]) -> bytes:
     """Adds the prelude and the gas counting to the module, and stores its initialised memory."""
     module = wasm.Module(compiled)
     if not module.sections[wasm.IMPORTS].startswith(_ONE_IMPORT):
@@ -149,7 +190,7 @@ def _assemble(compiled: bytes) -> bytes:
     static = wasmtime.Instance(store, runnable, [callback]).exports(store)["memory"].read(store)
 
     prelude, index = b"", {}
-    for name, code in _bytecode(module).items():
+    for name, code in libraries.items():
         index[name], prelude = (len(prelude), len(code)), prelude + code
     module.bodies[module.index("copy_prelude") - 1] = _COPY_PRELUDE
     module.set_data(prelude, _segments(bytes(static)))
@@ -174,9 +215,11 @@ def _assemble(compiled: bytes) -> bytes:
 
 
 def build(archive: Path, target: Path) -> None:
+    """`archive` is QuickJS's. The bundles are fetched into the same folder."""
     files = quickjs.sources(archive)
     with tempfile.TemporaryDirectory() as folder:
         compiled = _compile(files, Path(folder))
     target.mkdir(parents=True, exist_ok=True)
-    (target / "isolate.wasm").write_bytes(_assemble(compiled))
+    prelude = _write_bundles(compiled, packages.fetch(archive.parent), target)
+    (target / "isolate.wasm").write_bytes(_assemble(compiled, prelude))
     (target / "LICENSE.quickjs").write_bytes(quickjs.licence(files))

@@ -151,3 +151,4 @@ exports.console = {
   [Symbol.toStringTag]: "console",
 };
 Object.defineProperty(exports.console, Symbol.toStringTag, { enumerable: false });
+exports.format = (...values) => format(values);

@@ -99,6 +99,7 @@ const onDemand = (library, names) => {
   }
 };
 onDemand("abort", "AbortController AbortSignal Event EventTarget");
+onDemand("built_ins", "Buffer");
 onDemand("calls", "host");
 onDemand("clock", "performance");
 onDemand("clone", "structuredClone");

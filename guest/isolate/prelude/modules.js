@@ -2,7 +2,7 @@
 const { ask, cell } = require("core");
 const AS_MODULE = 1;
 const ENDINGS = ["", ".js", ".mjs", ".cjs", ".json", "/index.js", "/index.mjs"];
-const BUILT_IN = { __proto__: null, fs: (fs) => fs, "fs/promises": (fs) => fs.promises };
+const builtIns = require("built_ins");
 const HANDOVER = "sandroom.module"; // a global that no cell can declare
 
 const sources = new Map(); // fetched, and not yet compiled
@@ -73,7 +73,8 @@ function inPackage(name, condition) {
 
 exports.resolve = (name, base, condition = "import") => {
   forgetUnfinished();
-  if (name.replace(/^node:/, "") in BUILT_IN) return `node:${name.replace(/^node:/, "")}`;
+  const bare = name.replace(/^node:/, "");
+  if (builtIns.has(bare) && (bare !== name || !isThere(name))) return `node:${bare}`;
   const isRelative = /^\.\.?(\/|$)/.test(name);
   const path = isRelative ? normalise(`${base}/../${name}`) : name;
   const found = isThere(path) ? path : (!isRelative && inPackage(path, condition)) || withEnding(path);
@@ -103,9 +104,7 @@ function run(name, wrapped) {
 }
 
 function load(name) {
-  if (name.startsWith("node:") && name.slice(5) in BUILT_IN) {
-    return BUILT_IN[name.slice(5)](require("fs").fs);
-  }
+  if (name.startsWith("node:") && builtIns.has(name.slice(5))) return builtIns.load(name.slice(5));
   if (commonJs.has(name)) return commonJs.get(name).exports;
   const source = takeSource(name);
   if (name.endsWith(".json")) return run(name, (_, __, m) => (m.exports = JSON.parse(source)));

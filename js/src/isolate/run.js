@@ -1,5 +1,6 @@
 // One call into the guest, such as a cell, and the host's answers to its messages meanwhile.
-import { toBase64, toUtf8 } from "../bytes.js";
+import { EMPTY, toBase64, toUtf8 } from "../bytes.js";
+import { readBundle } from "./bundles.js";
 import { Calls, namesOf } from "./calls.js";
 import { virtualStart } from "./clock.js";
 import { Crashed, malformed } from "./machine.js";
@@ -23,6 +24,7 @@ const SHAPES = {
   now: "",
   entropy: "i",
   module: "s",
+  bundle: "s",
   functions: "",
   env: "",
   seed: "",
@@ -79,6 +81,16 @@ export class Run {
     }
   }
 
+  #bundle(name) {
+    try {
+      return readBundle(name);
+    } catch (error) {
+      this.meter.raised ??= [error];
+      this.stop("raised");
+      return EMPTY;
+    }
+  }
+
   #reply(kind, values, size) {
     const { grants } = this.#runtime;
     const [first, second] = values;
@@ -123,7 +135,11 @@ export class Run {
 
   // Sends `message` and returns the guest's result, which is empty if the run was stopped.
   async execute(machine, message, pages) {
-    const answer = (data) => dumps(this.#reply(...read(data), data.length));
+    const answer = (data) => {
+      const [kind, values] = read(data);
+      if (kind === "bundle") return this.#bundle(values[0]); // sent as it is
+      return dumps(this.#reply(kind, values, data.length));
+    };
     this.#clock.startCell();
     for (;;) {
       this.#finalMessage = null;

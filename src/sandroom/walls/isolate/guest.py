@@ -69,6 +69,17 @@ def own_code() -> bytes:
     return GUEST_FILE.read_bytes()
 
 
+@functools.cache
+def _bundles() -> dict[str, Path]:
+    return {path.name: path for path in GUEST_FILE.with_name("bundles").iterdir()}
+
+
+def read_bundle(name: str) -> bytes:
+    """Returns a file of third-party code or data, or nothing. The guest chose the name."""
+    path = _bundles().get(name)
+    return path.read_bytes() if path else b""
+
+
 def was_released(code: bytes) -> bool:
     """Says whether a guest that a snapshot carries came from a release of Sandroom."""
     digests = GUEST_FILE.with_name("released.txt").read_text().splitlines()

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sandroom.api.capture import Capture
-from sandroom.walls.isolate import values
+from sandroom.walls.isolate import guest, values
 from sandroom.walls.isolate.clock import CoarseClock, virtual_start
 from sandroom.walls.isolate.files import FileStore, FileView
 from sandroom.walls.isolate.grants import Grants
@@ -93,6 +93,8 @@ class Run:
                 return lambda: base64.b64encode(data).decode()
             case ["module", str(name)]:
                 return lambda: grants.modules.get(name)
+            case ["bundle", str(name)]:
+                return lambda: guest.read_bundle(name)
             case ["functions"]:
                 return lambda: sorted(grants.functions)
             case ["env"]:
@@ -113,6 +115,8 @@ class Run:
         except _MALFORMED:
             raise Crashed("it sent a malformed message") from None
         reply = on_caller(action)
+        if isinstance(reply, bytes):  # a bundle's file, which is sent as it is
+            return reply
         return b"null" if reply is None else values.dumps(reply)
 
     def execute(self, machine: Machine, message: list[Any], pages: int) -> dict[str, Any]:
