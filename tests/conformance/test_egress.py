@@ -181,9 +181,11 @@ def test_websockets(servers, tls, inspected):
     address = f"{HOST}:{server.socket.getsockname()[1]}"
     client = sandroom.Mount(os.path.dirname(websockets.__file__), "websockets")
     with Room(network=Network([address + "/chat" * inspected]), mounts=[client]) as room:
+        # The sync client uses one TLS connection from two threads, which can hang OpenSSL.
         cell = room.run(
-            "from websockets.sync.client import connect\n"
-            f"with connect('ws{'s' * tls}://{address}/chat') as c: c.send('hi'); print(c.recv())"
+            "from websockets.asyncio.client import connect\n"
+            f"async with connect('ws{'s' * tls}://{address}/chat') as c:\n"
+            "    await c.send('hi'); print(await c.recv())"
         )
         assert cell.stdout == "HI\n", cell.error
 

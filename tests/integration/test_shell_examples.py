@@ -24,6 +24,7 @@ NOT_RUN = {
     "scripts/": "It runs these tests, or the demo that test_installation.py runs.",
     "pip install ": "test_installation.py and support/extras.py install the same.",
     "inspect eval ": "It needs an extra, with which test_inspect.py runs evals.",
+    "harbor run ": "It needs an extra, with which test_harbor.py runs it.",
     "mini-extra swebench ": "It needs a model. test_minisweagent.py runs it with a scripted one.",
     "sandroom image build images/python-data": "test_dockerfile.py builds it, which is slow.",
 }

@@ -62,7 +62,8 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
 
     assert started and not host.alive(started) and left() == before
     actions = sandroom.actions()[seen:]
-    assert all(action.target.endswith(".invalid") for action in actions if action.kind == "lookup")
+    looked_up = {action.target for action in actions if action.kind == "lookup"}
+    assert {name for name in looked_up if not name.endswith(".invalid")} == {"front", "server"}
     targets = {action.target for action in actions if action.kind not in ("function", "lookup")}
     assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
     assert cli("fit", saved).returncode == 0
@@ -136,8 +137,10 @@ def test_no_probe_is_aimed_at_another_hosts_loopback(served, monkeypatch):
     client = served.client(served.token(host_access=True))
     only = [p.id for p in PROBES if p.id.startswith(("network.", "secrets.", "ledger.request"))]
     checks = runner.verify(["container"], client=client, only=only).walls["container"].checks
-    assert [check.id for check in checks if check.status != "unverified"] == ["secrets.hidden"]
-    assert not sandroom.actions(client=client)
+    between_rooms = ["network.private", "network.separate", "network.peer_doors"]
+    ran = [check.id for check in checks if check.status != "unverified"]
+    assert ran == [*between_rooms, "secrets.hidden"]
+    assert all(action.kind == "lookup" for action in sandroom.actions(client=client))
 
 
 def test_a_report_cannot_send_the_token_to_a_server_of_its_choice(served, servers, monkeypatch):

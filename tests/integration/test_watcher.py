@@ -192,11 +192,14 @@ input()"""  # noqa: E501
 
 
 TRACE_CHILD = """
+attached, tell = os.pipe()
 if not (child := os.fork()):
-    time.sleep(0.2)
+    os.read(attached, 1)
     WORK
     os._exit(0)
-assert libc.ptrace(0x4206, child, None, ctypes.c_long(0x40)) == 0  # it is held at its exit
+while libc.ptrace(0x4206, child, None, ctypes.c_long(0x40)):  # it is held at its exit
+    time.sleep(0.01)  # the watcher has paused it, and so is its tracer for now
+os.write(tell, b"!")
 """
 
 

@@ -56,7 +56,7 @@ class Served(ExitStack):
         self.process = subprocess.Popen(map(str, command), stderr=self._log, env=env)
         self.callback(self.stop)
         eventually(lambda: self.process.poll() is not None or self.logged("listening"), 120)
-        assert self.process.poll() is None, Path(self._log.name).read_text()
+        assert self.process.poll() is None, self.log
         self.url = self.logged("listening")[0]["url"]
 
     def stop(self):
@@ -66,8 +66,12 @@ class Served(ExitStack):
                 return self.process.wait(0.5)
         return self.process.wait(60)
 
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
     def logged(self, event):
-        lines = Path(self._log.name).read_text().split("\n")[:-1]
+        lines = self.log.split("\n")[:-1]
         entries = [json.loads(line) for line in lines if line.startswith("{")]
         return [entry for entry in entries if entry["event"] == event]
 

@@ -447,7 +447,7 @@ def test_a_draining_node_hands_its_rooms_over(cluster, stack, servers, tmp_path)
     assert busy.run("open('note', 'w').write('busy'); x").value == 42
     assert [each.state for each in services.ps()] == ["running", "running"]
     node.process.terminate()
-    assert node.process.wait(60) == 0 and not node.logged("failure")
+    assert node.process.wait(60) == 0 and not node.logged("failure"), node.log[-5000:]
     for call in (services.ps, lambda: services["b"].exec("true")):  # a stack cannot move
         with pytest.raises(sandroom.RoomLostError):
             call()

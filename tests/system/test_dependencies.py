@@ -30,6 +30,9 @@ REACHED_BY = {
         "conformance/test_secrets.py::test_the_value_goes_only_into_headers_for_its_hosts"
     ],
     "h11": ["integration/test_server_rest.py::test_what_is_not_http_gets_a_typed_error"],
+    "httpcore2": [
+        "integration/test_image_registry.py::test_a_redirect_is_followed_without_the_login"
+    ],
     "httpx2": ["integration/test_image_registry.py::test_a_redirect_is_followed_without_the_login"],
     "mcp": [
         "integration/test_mcp.py::test_over_http",
