@@ -153,7 +153,7 @@ def test_a_restored_service_runs_again_in_its_place(labels):
         "echo started; exec perl -MIO::Socket -e '"
         "$l = IO::Socket::INET->new(LocalPort => 8000, Listen => 9, ReuseAddr => 1);"
         "$SIG{PIPE} = q(IGNORE);"
-        "while ($c = $l->accept or die $!) { print $c `cat note`; close $c }'"
+        "while (1) { $c = $l->accept or $!{EINTR} ? next : die; print $c `cat note`; close $c }'"
     )
     server = service(script, healthcheck=check("bash -c '</dev/tcp/127.0.0.1/8000'"))
     with Compose({"services": {"server": server, "peer": service()}}, labels=labels) as services:
