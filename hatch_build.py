@@ -65,14 +65,17 @@ class GuestHook(BuildHookInterface):
         guest = root / "guest"
         sys.path.insert(0, str(guest))
         sys.dont_write_bytecode = True
+        import ipython_bundle
         import xterm
         from build_cache import build_once
         from isolate.build import guest as isolate
         from isolate.build import packages, quickjs
 
         terminal = xterm.fetch(guest / "vendor")
+        wheels = ipython_bundle.fetch(guest / "vendor")
         if self.target_name == "sdist":
             fetched = [quickjs.fetch(guest / "vendor"), packages.fetch(guest / "vendor"), *terminal]
+            fetched += wheels
             build_data["artifacts"] += [f"guest/vendor/{path.name}" for path in fetched]
             return
         built = Path(self.root, "src/sandroom/_guest")
@@ -82,6 +85,7 @@ class GuestHook(BuildHookInterface):
         )
         shutil.copytree(guest / "node", built / "node")
         shutil.copy(guest / "isolate/released.txt", built)
+        ipython_bundle.build(wheels, built / "python")
         xterm.build(terminal, built / "dashboard/xterm")
         copy_client(Path(self.root, "js/src"), built / "dashboard/sandroom")
 

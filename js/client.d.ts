@@ -33,7 +33,7 @@ export interface Abortable {
 
 export interface CallOptions extends Abortable {
   /** Is not awaited. If it throws, the call is cancelled and rejects with that error. */
-  onOutput?: (stream: StreamName, data: Uint8Array) => void;
+  onOutput?: (stream: StreamName | "display", data: Uint8Array) => void;
 }
 
 export interface ConnectOptions {
@@ -101,7 +101,12 @@ export type Enforced = Camel<wire.Enforced>;
 export type Result = Required<Camel<wire.Result>> & { ok: boolean };
 /** A lookup, connection or request that the network refused, and the rule that it lacked. */
 export type Denial = Camel<wire.Denial>;
-export type Cell = Required<Camel<wire.Cell>> & { ok: boolean };
+/** One output of a cell: printed text, a MIME bundle, or a change to what it has shown. */
+export type CellEvent = Required<Camel<wire.CellEvent>>;
+export type Cell = Required<Camel<Omit<wire.Cell, "background">>> & {
+  ok: boolean;
+  background: CellEvent[];
+};
 export type ProcessInfo = Camel<wire.ProcessInfo>;
 export type Usage = Camel<wire.Usage>;
 /** Text runs in bash, and an array as it is. */
@@ -118,7 +123,11 @@ export interface Room extends AsyncDisposable {
   /** One bash that keeps its state. With the `name` of an open one, a new handle on that. */
   session(options?: Partial<Options<"open_context", "language">>): Promise<Session>;
   /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
-  run(code: string, options?: Options<"run_cell", "code" | "is_tagged"> & Listeners): Promise<Cell>;
+  run(
+    code: string,
+    options?: Options<"run_cell", "code" | "is_tagged" | "stream_displays"> &
+      Listeners & { onDisplay?: (event: CellEvent) => void },
+  ): Promise<Cell & { events: CellEvent[] }>;
   interrupt(): Promise<void>;
   /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
   spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;

@@ -297,6 +297,7 @@ export interface Methods {
       env?: {
         [k: string]: string;
       } | null;
+      stream_displays?: boolean;
       inputs?: {
         [k: string]: unknown;
       } | null;
@@ -1580,6 +1581,8 @@ export interface Cell {
   error: CellError | null;
   state_lost: boolean;
   gas_used: number | null;
+  order: Span[] | null;
+  background: CellEvent[];
   stdout: string;
   stderr: string;
 }
@@ -1595,6 +1598,26 @@ export interface CellError {
   name: string;
   message: string;
   traceback: string;
+}
+/**
+ * A range of the bytes of a cell's stdout or stderr, or else of its `outputs`.
+ */
+export interface Span {
+  type: "clear" | "display" | "result" | "stderr" | "stdout" | "update";
+  start: number;
+  end: number;
+}
+/**
+ * One output of a cell: printed text, a MIME bundle, or a change to what it has shown.
+ */
+export interface CellEvent {
+  type: "clear" | "display" | "result" | "stderr" | "stdout" | "update";
+  text: string;
+  data: {
+    [k: string]: unknown;
+  };
+  display_id: string | null;
+  wait: boolean;
 }
 /**
  * Sizes are bytes. Memory includes the room's files, unless they are on disk.

@@ -52,8 +52,6 @@ static void reap(int signals) {
     }
 }
 
-static bool wants_output(const struct stream *stream) { return stream->credit || stream->reported; }
-
 /* Each stream has four slots in the poll set: its three outputs, and then its input. */
 static void fill_slots(const struct stream *stream, struct pollfd slots[4]) {
     for (int i = 0; i < 3; i++) slots[i] = (struct pollfd){wants_output(stream) ? stream->output[i] : -1, POLLIN, 0};

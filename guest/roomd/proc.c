@@ -47,6 +47,15 @@ char thread_state(pid_t pid, pid_t thread) {
     return name_end ? name_end[2] : 'X';
 }
 
+/* Twice the process's CPU time in hundredths of a second, plus 1 if it is waiting of its own accord. */
+uint32_t describe_activity(pid_t pid) {
+    char state = 0;
+    unsigned long user = 0, system = 0;
+    const char *name_end = strrchr(read_proc("%d/stat", pid), ')');
+    if (name_end) sscanf(name_end, ") %c %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu", &state, &user, &system);
+    return (uint32_t)(2 * (user + system) + (state == 'S'));
+}
+
 bool all_threads_in(pid_t pid, const char *states) {
     DIR *threads = list_threads(pid);
     for (pid_t thread; (thread = next_id(threads));) {

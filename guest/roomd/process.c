@@ -113,6 +113,16 @@ static int open_pipe(int *reading, int *writing) {
     return fchmod(ends[0], 0666) && !is_guest ? -1 : 0;
 }
 
+/* gVisor lets only the user who made a pipe reopen it. */
+static bool make_pipes_as(uid_t uid) { return !is_guest || !syscall(SYS_setresuid, -1, uid, -1); }
+
+bool open_output_pipes(uid_t uid, int reading[2], int writing[2]) {
+    if (!make_pipes_as(uid)) return false;
+    bool is_done = !open_pipe(&reading[0], &writing[0]) && !open_pipe(&reading[1], &writing[1]);
+    if (!make_pipes_as(own_uid)) _exit(EXIT_FAILED);
+    return is_done;
+}
+
 static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
     int ends[2];
     if (flags & PASSED_STDIN) {
@@ -131,10 +141,9 @@ static int open_pipes(struct stream *stream, uint32_t flags, int stdio[3]) {
 /* Returns 0 or an errno. */
 static int open_stdio(struct stream *stream, const struct spawn *spawn, int stdio[3]) {
     if (spawn->flags & PTY) return open_terminal(stream, spawn, stdio) ? errno : 0;
-    /* gVisor lets only the user who made a pipe reopen it. */
-    if (is_guest && syscall(SYS_setresuid, -1, spawn->uid, -1)) return errno;
+    if (!make_pipes_as(spawn->uid)) return errno;
     int error = open_pipes(stream, spawn->flags, stdio) ? errno : 0;
-    if (is_guest && syscall(SYS_setresuid, -1, own_uid, -1)) _exit(EXIT_FAILED);
+    if (!make_pipes_as(own_uid)) _exit(EXIT_FAILED);
     return error;
 }
 
@@ -165,6 +174,7 @@ int start_process(struct stream *stream, const struct frame *frame) {
     for (int i = 0; i < count; i++)
         if (stdio[i] >= 0) close(stdio[i]);
     set_nonblocking(stream);
+    stream->uid = spawn.uid;
     stream->is_builtin = spawn.flags & BUILTIN;
     if (!error && spawn.flags & ANNOUNCE) send_word(stream->id, STARTED, (uint32_t)stream->pid);
     free(spawn.argv);

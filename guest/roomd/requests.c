@@ -85,7 +85,9 @@ void handle_frame(const struct frame *frame) {
         return;
     case SYNC:
         stream->sync_wanted = true;
+        stream->renewal_wanted = frame->argument == RENEWS_PIPES;
         return begin_drain(stream);
+    case PROBE: return send_word(stream->id, PROBE, describe_activity(stream->pid));
     case RESIZE: return resize_terminal(frame, stream);
     default: _exit(EXIT_BAD_FRAME);
     }

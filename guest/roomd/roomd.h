@@ -20,6 +20,8 @@ struct stream {
     uint32_t credit;    /* bytes of output that the host will still take */
     pid_t pid;          /* 0 for a relayed socket */
     pid_t pid_at_input; /* the room's newest process when a duplex stream last got input */
+    uid_t uid;          /* the process's user, unless it was adopted */
+    struct stream *successor; /* for pipes that renew.c replaced: the stream that their output goes to */
     int input;
     int output[3]; /* the way back on a duplex stdin, then stdout and stderr */
     char *pending; /* input that the process has not read yet */
@@ -28,7 +30,8 @@ struct stream {
     int exit_code;
     short awaited; /* the poll event that will connect a relayed socket */
     int socket_flags;
-    bool is_builtin, input_ended, sync_wanted, exited;
+    bool is_builtin, input_ended, sync_wanted, renewal_wanted, exited;
+    bool is_replaced; /* it only holds pipes that renew.c replaced */
     bool reported; /* the host has been told that the stream has ended */
 };
 
@@ -58,11 +61,16 @@ void write_input(struct stream *stream);
 long forward_output(struct stream *stream, int index);
 void begin_drain(struct stream *stream);
 void finish_streams(void);
+bool wants_output(const struct stream *stream);
+
+/* renew.c */
+void renew_pipes(struct stream *stream);
 
 /* process.c */
 void open_oom_score(void);
 /* Forks a child that the kernel will kill before roomd when memory runs out. */
 pid_t fork_child(void);
+bool open_output_pipes(uid_t uid, int reading[2], int writing[2]);
 /* These two return 0 or an errno. */
 int start_process(struct stream *stream, const struct frame *frame);
 int adopt_process(struct stream *stream, pid_t pid, bool has_listener);
@@ -110,6 +118,7 @@ pid_t next_id(DIR *listing);
 char thread_state(pid_t pid, pid_t thread);
 bool all_threads_in(pid_t pid, const char *states);
 pid_t newest_pid(void);
+uint32_t describe_activity(pid_t pid);
 
 /* tree.c */
 int tag_self(uint32_t tag);

@@ -48,17 +48,23 @@ void write_input(struct stream *stream) {
     close_slot(&stream->input);
 }
 
+bool wants_output(const struct stream *stream) {
+    if (stream->successor) stream = stream->successor;
+    return stream->credit || stream->reported;
+}
+
 /* The stream must have credit, unless its exit has been reported. Output after that is read and
  * dropped, so that a background child does not get SIGPIPE. */
 long forward_output(struct stream *stream, int index) {
     static char chunk[MAX_CHUNK];
-    size_t wanted = stream->reported || stream->credit > MAX_CHUNK ? MAX_CHUNK : stream->credit;
+    struct stream *sender = stream->successor ? stream->successor : stream;
+    size_t wanted = sender->reported || sender->credit > MAX_CHUNK ? MAX_CHUNK : sender->credit;
     ssize_t size = read(stream->output[index], chunk, wanted);
     if (size == 0 || (size < 0 && errno != EAGAIN)) close_slot(&stream->output[index]);
-    if (!stream->pid && stream->output[index] < 0) send_word(stream->id, SYNC, 0);
-    if (size > 0 && !stream->reported) {
-        stream->credit -= (uint32_t)size;
-        send_frame(stream->id, OUTPUT, index, chunk, (size_t)size, -1);
+    if (!stream->pid && !stream->is_replaced && stream->output[index] < 0) send_word(stream->id, SYNC, 0);
+    if (size > 0 && !sender->reported) {
+        sender->credit -= (uint32_t)size;
+        send_frame(sender->id, OUTPUT, stream->is_replaced ? index + EARLIER : index, chunk, (size_t)size, -1);
     }
     return size;
 }
@@ -83,8 +89,9 @@ static bool drain(struct stream *stream) {
 void finish_streams(void) {
     for (struct stream **link = &streams, *stream; (stream = *link);) {
         if (!stream->reported && (stream->exited || stream->sync_wanted) && drain(stream)) {
+            if (stream->renewal_wanted && !stream->exited) renew_pipes(stream);
             send_word(stream->id, stream->exited ? EXITED : SYNC, (uint32_t)stream->exit_code);
-            stream->sync_wanted = false;
+            stream->sync_wanted = stream->renewal_wanted = false;
             stream->reported = stream->exited;
         }
         if (stream->reported) {
@@ -93,6 +100,8 @@ void finish_streams(void) {
         }
         if (stream->reported && stream->output[0] < 0 && stream->output[1] < 0 && stream->output[2] < 0) {
             *link = stream->next;
+            for (struct stream *other = streams; other; other = other->next)
+                if (other->successor == stream) other->successor = NULL;
             free(stream->pending);
             free(stream);
         } else {

@@ -12,7 +12,7 @@ enum {
 };
 
 enum kind {
-    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO,
+    SPAWN = 1, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL, RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO, PROBE,
     HELLO = 64, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED,
     LOOKUP = 96, /* both ways: see resolver.c */
 };
@@ -37,6 +37,9 @@ enum spawn_flag {
 /* TO_RECENT also kills what the process has started since its last input. TO_MARKED signals the
  * process alone, and kills what it has started under the mark in the frame's second word, unless that is 0. */
 enum signal_scope { TO_GROUP, TO_TREE, TO_ROOM, TO_RECENT, TO_MARKED };
+/* With this argument, a SYNC frame also asks for new pipes: see renew.c. The OUTPUT frames of the old
+ * ones then have an argument that is higher by EARLIER. */
+enum { RENEWS_PIPES = 1, EARLIER = 2 };
 /* The one byte of a FREEZE frame. The SYNC that answers it holds 0, or the errno that prevents a save. */
 enum freeze_purpose { TO_SAVE, TO_FLUSH };
 /* The argument of a SUDO frame. sandroom/rooms/features/sudo.py describes them. */

@@ -44,6 +44,7 @@ if TYPE_CHECKING:
         Action,
         Cell,
         CellError,
+        CellEvent,
         Denial,
         Enforced,
         Event,
@@ -88,7 +89,7 @@ _NAMES = {
     "api.databases": "DatabaseError Interval Rows",
     "api.images": "ImageInfo",
     "api.limits": "Limits",
-    "api.results": "Action Cell CellError Denial Enforced Event FileChange FileEvent "
+    "api.results": "Action Cell CellError CellEvent Denial Enforced Event FileChange FileEvent "
     "FileInfo ProcessInfo Result RoomInfo Snapshot Usage Versions",
     "api.specs": "Function Mount Network Secret",
     "api.stacks": "ServiceError ServiceInfo StackInfo",
@@ -157,6 +158,7 @@ __all__ = [
     "BusyError",
     "Cell",
     "CellError",
+    "CellEvent",
     "Changes",
     "Client",
     "Compose",

@@ -40,18 +40,16 @@ def test_cells():
 def test_a_notebooks_lines():
     run = Sandbox.create().run_code
     for code, printed in {
-        '%matplotlib inline\r\nfor n in (1, 2):\r\n    !echo {n} {other} "it\'s"': (
-            "1 {other} it's\n2 {other} it's\n"
-        ),
+        '!true\r\nfor n in (1, 2):\r\n    !echo {n} "it\'s"': "1 it's\n2 it's\n",
         "text = '''\n!kept\n'''\n%cd /tmp\n%env A=b\n!echo $A $PWD\nprint(text, 7\n% 4)": (
-            "b /tmp\n\n!kept\n 3\n"
+            "/tmp\nenv: A=b\nb /tmp\n\n!kept\n 3\n"
         ),
         "%%bash\nfor n in 1 2; do\n echo $n\ndone": "1\n2\n",
     }.items():
         cell = run(code)
         assert not cell.error and "".join(cell.logs.stdout) == printed
     assert run("%pip --version").logs.stdout[0].startswith("pip ")
-    assert "%timeit is not" in run("%timeit 1").error.value
+    assert run("%absent 1").error.name == "UsageError"
     assert run("!true\nif:").error.name == "SyntaxError"
 
 
@@ -106,7 +104,6 @@ def test_contexts_labels_and_late_sleep_in_our_own_api(served):
     assert statuses == [200] * 64 + [409]
     assert http.get(f"{room}/contexts?page_size=2").json()["items"][1]["id"] == "c1"
     assert http.post(f"{room}/run", json={"code": "!true", "context": "c0"}).json()["error"] is None
-    assert http.post(f"{room}/run", json={"code": "!true"}).json()["error"]["name"] == "SyntaxError"
     changed = http.post(f"{room}/labels", json={"labels": {"a": None, "c": "3"}})
     assert changed.json()["labels"] == {"b": "2", "c": "3"}
     assert http.post(f"{room}/labels", json={"labels": {"d": "x" * 65536}}).status_code == 400

@@ -1,7 +1,8 @@
 """Runs cells one after another in one namespace.
 
 Stdin is a socket to the host, with one JSON object a line each way. Stdout and stderr are the
-process's own, so output from C code and from child processes is captured too.
+process's own, so output from C code and from child processes is captured too. Displays go to
+stdout as well: see output.py.
 A reply starts with a space, which is sent as soon as the cell can be interrupted.
 """
 
@@ -17,17 +18,26 @@ import traceback
 import types
 from typing import Any
 
-from _sandroom import display, tagged
+from _sandroom import display, imports, output, tagged
 from _sandroom.host import host
 
 _COROUTINE = 0x80  # inspect.CO_COROUTINE, without the import
 _POSTPONED_ANNOTATIONS = 0x1000000  # from __future__ import annotations
+_LAST_VALUES = ("_", "__", "___")
+# IPython takes these for magics with no %, though they could be Python.
+_BARE_MAGICS = ("ls", "pwd", "cd", "cat", "who", "whos")
 
 
 def parse(source: str, name: str) -> ast.Module:
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
     tree = compile(source, name, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
     assert isinstance(tree, ast.Module)
     return tree
+
+
+def ends_in_semicolon(source: str, last: ast.stmt) -> bool:
+    line = source.encode(errors="replace").splitlines()[(last.end_lineno or 1) - 1]
+    return line[last.end_col_offset :].lstrip().startswith(b";")
 
 
 class Runner:
@@ -37,17 +47,22 @@ class Runner:
         self.control = control
         # A real __main__, so that pickle and multiprocessing find what cells define.
         self.main = sys.modules["__main__"] = types.ModuleType("__main__")
-        self.main.__dict__.update(__builtins__=builtins, host=host, display=display.display)
-        self.count = 0
+        self.main.__dict__.update(self.built_in_names(), __builtins__=builtins)
+        self.sources: list[str] = []
+        self.last_values: dict[str, object] = {}
         self.flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         self.loop: Any = None
-        self.parse: Any = parse
 
-    def enable_notebook(self, cwd: str) -> None:
-        from _sandroom import notebook
+    def built_in_names(self) -> dict[str, object]:
+        return {"host": host, "display": display.display, "get_ipython": display.get_ipython}
+
+    def serve_context(self, cwd: str) -> None:
+        """A named context has a folder, whole lines, and its tables and charts as data."""
+        from _sandroom.as_data import as_data
 
         os.chdir(cwd)
-        self.parse = notebook.install(parse)
+        output.holds_lines = True
+        display.formatters.append(as_data)
 
     def interrupt(self, _: int, frame: types.FrameType | None) -> None:
         """Raises KeyboardInterrupt, but only while `attempt` is on the stack.
@@ -59,52 +74,96 @@ class Runner:
                 raise KeyboardInterrupt
             frame = frame.f_back
 
-    def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
-        mode = "eval" if isinstance(tree, ast.Expression) else "exec"
-        code = compile(tree, name, mode, self.flags, dont_inherit=True)
-        self.flags |= code.co_flags & _POSTPONED_ANNOTATIONS
-        result = eval(code, self.main.__dict__)
-        if not code.co_flags & _COROUTINE:
-            return result
+    def wait_for(self, coroutine: Any) -> object:
+        """The loop runs only while a cell awaits, so asyncio.run works in other cells."""
         import asyncio
 
         self.loop = self.loop or asyncio.new_event_loop()
-        task = self.loop.create_task(result)
+        task = self.loop.create_task(coroutine)
         try:
             return self.loop.run_until_complete(task)
         finally:
             task.cancel()  # or an interrupted cell would resume during the next
 
+    def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
+        mode = "eval" if isinstance(tree, ast.Expression) else "exec"
+        code = compile(tree, name, mode, self.flags, dont_inherit=True)
+        self.flags |= code.co_flags & _POSTPONED_ANNOTATIONS
+        result = eval(code, self.main.__dict__)
+        return self.wait_for(result) if code.co_flags & _COROUTINE else result
+
+    def as_python(self, source: str, name: str) -> tuple[str, ast.Module]:
+        """Returns the cell and its tree. Only what is not plain Python goes through IPython."""
+        command = source.strip().partition(" ")[0]
+        is_bare_magic = command in _BARE_MAGICS and command not in self.main.__dict__
+        try:
+            tree = parse(source, name)
+            if not (is_bare_magic and len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr)):
+                return source, tree
+        except SyntaxError:
+            from _sandroom import notebook
+
+            if not (is_bare_magic or notebook.may_be_special(source)):
+                raise
+        from _sandroom import notebook
+
+        source = notebook.translate(source)
+        return source, parse(source, name)
+
     def execute(self, source: str, name: str) -> object:
         """Runs a cell, and returns the value of its last statement if that is an expression."""
-        tree = self.parse(source, name)
+        source, tree = self.as_python(source, name)
+        if shell := display.loaded_shell():
+            tree = shell.begin_cell(tree)
         last = tree.body[-1] if tree.body else None
-        if not isinstance(last, ast.Expr):
+        if not isinstance(last, ast.Expr) or ends_in_semicolon(source, last):
             self.evaluate(tree, name)
             return None
         tree.body.pop()
         self.evaluate(tree, name)
         return self.evaluate(ast.Expression(last.value), name)
 
+    def remember(self, value: object) -> None:
+        """Sets _, __ and ___, unless the user has taken one of those names."""
+        names, last = self.main.__dict__, self.last_values
+        if all(names.get(name, last.get(name)) is last.get(name) for name in _LAST_VALUES):
+            self.last_values = dict(zip(_LAST_VALUES, [value, *last.values()], strict=False))
+            names.update(self.last_values)
+
     def attempt(self, source: str, name: str, limit: int) -> dict[str, Any]:
         """The part of running a cell that may be interrupted."""
         os.write(self.control, b" ")
         reply = {}
-        if (result := self.execute(source, name)) is not None:
-            self.main.__dict__["_"] = result
-            reply = display.describe(result, limit)
-        display.collect_figures()
+        try:
+            if (value := self.execute(source, name)) is not None:
+                self.remember(value)
+                reply = display.describe(value, limit)
+        except (Exception, SystemExit) as error:  # the figures so far are still shown
+            display.reported.insert(0, error)
+        display.show_figures()
+        if shell := display.loaded_shell():
+            shell.end_cell()
         return reply
 
     def run(self, source: str, limit: int) -> dict[str, Any]:
-        self.count += 1
-        name, source = f"<cell {self.count}>", source.removeprefix("\ufeff")
-        linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+        self.sources.append(source := source.removeprefix("\ufeff"))
+        output.begin_cell(len(self.sources))
+        reply = {}
         try:
-            reply = self.attempt(source, name, limit)
+            reply = self.attempt(source, f"<cell {len(self.sources)}>", limit)
         except BaseException as error:
-            reply = describe_error(error)
+            display.reported.append(error)
+            display.close_figures()
+        if display.reported:
+            reply |= describe_error(display.reported[0])
+            display.reported.clear()
+        output.end_cell()
         return display.truncate(reply, limit)
+
+
+def _hide_own_frames(described: traceback.TracebackException) -> None:
+    own = (os.path.dirname(__file__), imports.BUNDLE)
+    described.stack[:] = [frame for frame in described.stack if not frame.filename.startswith(own)]
 
 
 def describe_error(error: BaseException) -> dict[str, Any]:
@@ -114,10 +173,12 @@ def describe_error(error: BaseException) -> dict[str, Any]:
         if not exit_code:
             return {}
     described = traceback.TracebackException.from_exception(error)
-    frames = [frame for frame in described.stack if frame.filename != __file__]
-    while frames and not frames[0].filename.startswith("<cell "):
-        del frames[0]
-    described.stack[:] = frames
+    cause: traceback.TracebackException | None = described
+    while cause:
+        _hide_own_frames(cause)
+        cause = cause.__cause__ or cause.__context__
+    in_cells = [frame.filename.startswith("<cell ") for frame in described.stack]
+    del described.stack[: in_cells.index(True) if True in in_cells else 0]  # as of the event loop
     lines = "".join(described.format())
     details = {"name": type(error).__name__, "message": str(described), "traceback": lines}
     return {"exit_code": exit_code, "error": details}
@@ -145,23 +206,47 @@ def reseed() -> None:
         tempfile.__dict__.update(tempdir=None, _name_sequence=None)
 
 
+def read_requests(control: int) -> Any:
+    """Yields the host's requests. Between two of them, roomd may send new pipes."""
+    data, receiver = bytearray(), None
+    while True:
+        if receiver:
+            piece, attached, _, _ = receiver.recvmsg(1 << 16, 64)
+            for _, _, fds in attached:
+                output.renew_pipes(list(memoryview(fds).cast("i")))
+        else:
+            piece = os.read(control, 1 << 16)
+        if not piece:
+            return
+        data += piece
+        if data.endswith(b"\n") and not data.isspace():
+            request, data = json.loads(data), bytearray()
+            yield request
+            if not receiver:  # only now, so that the first cell does not wait for the import
+                import _socket
+
+                receiver = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, control)
+                receiver.setblocking(True)  # whatever default timeout the cell has set
+
+
 def serve() -> None:
     """Answers the host's requests until it hangs up, and then exits."""
     control, pid = os.dup(0), os.getpid()
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
+    output.connect()
     sys.argv[:] = [""]
     sys.path.insert(0, "")
-    runner = Runner(control)
-    with open(control, "rb") as requests, open(control, "wb", closefd=False) as replies:
-        for line in requests:
-            request = json.loads(line)
+    runner = display.runner = Runner(control)
+    imports.adapt_if_imported("IPython")  # which could not start in a template
+    with open(control, "wb", closefd=False) as replies:
+        for request in read_requests(control):
             update_environment(request["env"])
             if request["reseed"]:
                 reseed()
             if request.get("notebook_in"):
-                runner.enable_notebook(request["notebook_in"])
+                runner.serve_context(request["notebook_in"])
             for number in (signal.SIGINT, signal.SIGURG):
                 signal.signal(number, runner.interrupt)
             if request.get("inputs"):
@@ -169,14 +254,9 @@ def serve() -> None:
             before = swap_environment(request.get("cell_env") or {})
             reply = runner.run(request["code"], request["limit"])
             swap_environment(before)
-            for stream in (sys.stdout, sys.stderr):
-                try:  # noqa: SIM105 (contextlib is slow to import)
-                    stream.flush()
-                except Exception:  # the cell may have closed or replaced it
-                    pass
             if os.getpid() != pid:  # a child that the cell forked
                 os._exit(reply.get("exit_code", 0))
-            replies.write(display.encode(reply) + b"\n")
+            replies.write(output.encode(reply | {"renews_pipes": True}) + b"\n")
             replies.flush()
     os._exit(0)
 
@@ -193,4 +273,5 @@ def preload(names: list[str]) -> None:
 def prepare() -> None:
     """Sets what has to be in place before any other module is imported."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ.setdefault("MPLBACKEND", "module://_sandroom.figures")
+    output.replace_streams()
+    imports.install()

@@ -1,102 +1,66 @@
-"""What code written for a notebook expects: ! and % lines, and its tables and charts as data."""
+"""Loads IPython, and has it translate a cell that is not plain Python. shell.py sets it up."""
 
-import ast
-import builtins
-import io
-import json
-import os
 import re
-import sys
-from collections.abc import Callable
 from typing import Any
 
-from _sandroom import display
+from _sandroom import display, imports
 
-Parse = Callable[[str, str], ast.Module]
-TABLE, CHART = "application/vnd.sandroom.table+json", "application/vnd.sandroom.chart+json"
-_SPECIAL = re.compile(r"(\s*)([!%])(.*)")
-_SHELL_CELL = re.compile(r"\s*%%(?:bash|sh)[ \t]*\r?\n(.*)", re.DOTALL)
-_FIELD = re.compile(r"(?<![${])\{([A-Za-z_]\w*)\}")
-_MAX_CELLS = 1_000_000  # of a table
+_COMMAND = re.compile(r"^\s*(?:[\w, ]+=\s*)?[!%?]|\?\s*$", re.MULTILINE)
+_PASTED = re.compile(r"\A(?:[ \t\r]*\n)*[ \t]+\S|^\s*(?:>>>|In \[\d*\]:)", re.MULTILINE)
+_BARE_MAGIC = re.compile(r"\s*(?:pip|conda|uv|ls|cd|cat|mkdir|env|time|timeit|run) .*\s*")
 
-
-def _shell(command: str) -> int:
-    import subprocess
-
-    sys.stdout.flush()
-    return subprocess.call(["bash", "-c", command])
+shell: Any = None
+_is_starting = False
 
 
-def _magic(kind: str, line: str) -> None:
-    name, _, rest = line.strip().partition(" ")
-    if kind == "%%":
-        if code := _shell(line):
-            raise ChildProcessError(f"The cell's shell exited with {code}.")
-    elif kind == "!" or name == "pip":
-        known = sys._getframe(1).f_globals | dict(sys._getframe(1).f_locals)
-        _shell(_FIELD.sub(lambda field: str(known.get(field[1], field[0])), line))
-    elif name == "cd":
-        os.chdir(os.path.expanduser(rest.strip().strip("'\"") or "~"))
-    elif name == "env" and (setting := re.fullmatch(r"\s*(\w+)[= ](.*)", rest)):
-        os.environ[setting[1]] = setting[2]
-    elif name != "matplotlib":  # figures are always inline
-        raise NotImplementedError(f"%{name} is not one of %pip, %cd, %env, %matplotlib and %%bash.")
+class IPythonUnavailable(ImportError):
+    pass
 
 
-def _parse(parse: Parse, source: str, name: str) -> ast.Module:
-    """Only a line that Python refuses is rewritten, so never one in a string or an expression."""
-    if whole := _SHELL_CELL.fullmatch(source):
-        return parse(f"__magic__('%%', {whole[1]!r})", name)
-    lines = source.split("\n")
-    while True:
-        try:
-            tree = parse("\n".join(lines), name)
-            break
-        except SyntaxError as error:
-            # An unclosed quote or bracket in a command can be blamed on a later line.
-            for number in reversed(range(min(error.lineno or 0, len(lines)))):
-                if special := _SPECIAL.fullmatch(lines[number].rstrip("\r")):
-                    lines[number] = f"{special[1]}__magic__({special[2]!r}, {special[3]!r})"
-                    break
-            else:
-                raise
-    if source.rstrip().endswith(";"):  # which hides the last value
-        tree.body += parse("pass", name).body
-    return tree
-
-
-def _table(value: Any) -> dict[str, str]:
-    pandas = sys.modules.get("pandas")
-    if not (pandas and isinstance(value, pandas.DataFrame)) or value.size > _MAX_CELLS:
-        return {}
-    columns = {
-        str(name): json.loads(column.to_json(orient="values", date_format="iso"))
-        for name, column in value.items()
-    }
-    return {TABLE: json.dumps(columns)}
-
-
-def _chart(value: Any) -> dict[str, str]:
-    figures = sys.modules.get("matplotlib.figure")
-    if not (figures and isinstance(value, figures.Figure)):
-        return {}
-    from _sandroom.charts import describe
-
-    return {CHART: json.dumps(describe(value), allow_nan=False)}
-
-
-def _as_data(value: Any) -> dict[str, str]:
+def start() -> Any:
+    """Returns IPython's shell, which is made on first use."""
+    global shell, _is_starting
+    if shell:
+        return shell
+    _is_starting = True
     try:
-        return _table(value) | _chart(value)
-    except (ValueError, TypeError, OverflowError):  # it still has its picture or its HTML
-        return {}
+        shell = imports.without_workspace(_make_shell)
+    except Exception as error:
+        raise IPythonUnavailable(
+            f"This cell needs IPython, which did not load: {error}. Sandroom's own copy needs "
+            "Python 3.11 or later. Run `pip install --upgrade ipython` in the room or its image."
+        ) from None
+    finally:
+        _is_starting = False
+    return shell
 
 
-def install(parse: Parse) -> Parse:
-    """Turns the notebook's features on, and returns the parser that cells should then use."""
-    vars(builtins)["__magic__"] = _magic
-    display.formatters.append(_as_data)
-    for stream in (sys.stdout, sys.stderr):
-        assert isinstance(stream, io.TextIOWrapper)
-        stream.reconfigure(line_buffering=True, write_through=False)  # a line arrives whole
-    return lambda source, name: _parse(parse, source, name)
+def _make_shell() -> Any:
+    import warnings
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # such as that the home folder is read-only
+        from _sandroom.shell import make_shell
+
+        return make_shell(display.runner)
+
+
+def start_if_imported() -> None:
+    """Code that has imported IPython expects get_ipython() and display() to work."""
+    if display.runner and not _is_starting:
+        try:  # noqa: SIM105
+            start()
+        except IPythonUnavailable:  # the import itself succeeded, and a magic will name the cause
+            pass
+
+
+def may_be_special(source: str) -> bool:
+    """Whether IPython could make sense of a cell that Python refuses. A typo must not load it."""
+    patterns = (_COMMAND.search, _PASTED.search, _BARE_MAGIC.fullmatch)
+    return bool(shell) or any(matches(source) for matches in patterns)
+
+
+def translate(source: str) -> str:
+    """Returns the cell as Python. IPython drops blank lines at the top, which we keep."""
+    blank = source[: len(source) - len(source.lstrip())].count("\n")
+    return "\n" * blank + str(start().transform_cell(source))

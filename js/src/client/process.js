@@ -12,8 +12,29 @@ export const resultOf = (result) => ({
 // Makes a function that decodes whole characters, however the bytes of each stream were split.
 // Calling it without bytes ends that stream.
 export function streamDecoder() {
-  const decoders = { stdout: newDecoder(), stderr: newDecoder() };
+  const decoders = { stdout: newDecoder(), stderr: newDecoder(), display: newDecoder() };
   return (name, bytes) => decoders[name].decode(bytes, { stream: Boolean(bytes) });
+}
+
+// Gives a cell's outputs in order, as `Cell.events` does in sandroom/api/results.py.
+export function eventsOf({ order, stdoutBytes, stderrBytes, outputs, text }) {
+  const printed = { stdout: stdoutBytes, stderr: stderrBytes };
+  const decode = streamDecoder();
+  const event = (type, fields) => ({ type, text: "", data: {}, displayId: null, wait: false, ...fields });
+  order ??= [
+    ...Object.entries(printed).map(([type, bytes]) => ({ type, start: 0, end: bytes.length })),
+    ...outputs.map((_, start) => ({ type: "display", start, end: start + 1 })),
+    { type: "result", start: 0, end: 0 },
+  ];
+  return order.flatMap(({ type, start, end }) => {
+    if (printed[type]) {
+      const piece = decode(type, printed[type].subarray(start, end));
+      const whole = end === printed[type].length ? piece + decode(type) : piece;
+      return whole ? [event(type, { text: whole })] : [];
+    }
+    if (start < end) return [event(type, { data: outputs[start] })];
+    return text === null ? [] : [event(type, { data: { "text/plain": text } })];
+  });
 }
 
 export class Process {

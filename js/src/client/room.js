@@ -5,7 +5,7 @@ import { encodeInput } from "../tagged.js";
 import { Changes } from "./changes.js";
 import { chunksOf, ReadBudget, readWhole, writeChunks } from "./files.js";
 import { asyncDispose, ignoreNotFound } from "./handles.js";
-import { Process, resultOf, streamDecoder } from "./process.js";
+import { Process, eventsOf, resultOf, streamDecoder } from "./process.js";
 import { ShellSession } from "./shell.js";
 import { Watch } from "./watch.js";
 import { camelCase, snakeCase } from "./wire.js";
@@ -81,16 +81,17 @@ export class Room {
     }
   }
 
-  async #streamed(method, params, { signal, onStdout, onStderr, ...options } = {}) {
+  async #streamed(method, params, { signal, onStdout, onStderr, ...options } = {}, onDisplay) {
     const listeners = { stdout: onStdout, stderr: onStderr };
     const decode = streamDecoder();
     const listening = Object.keys(listeners).filter((name) => listeners[name]);
     for (const name of listening) checkType(`A listener to ${name}`, listeners[name], "function");
     const feed = (name, bytes) => {
+      if (name === "display") return onDisplay?.(camelCase(JSON.parse(decode(name, bytes))));
       const text = listeners[name] && decode(name, bytes);
       if (text) listeners[name](text);
     };
-    const onOutput = listening.length ? feed : undefined;
+    const onOutput = listening.length || onDisplay ? feed : undefined;
     const result = await this.#call(method, { ...options, ...params }, { signal, onOutput });
     for (const name of listening) feed(name);
     return resultOf(result);
@@ -106,10 +107,13 @@ export class Room {
     return new ShellSession(this.#call, this.#streamed.bind(this), name);
   }
 
-  async run(code, { inputs, ...options } = {}) {
+  async run(code, { inputs, onDisplay, ...options } = {}) {
+    if (onDisplay) checkType("onDisplay", onDisplay, "function");
     const entries = entriesOf("inputs", inputs).map((entry) => [entry[0], encodeInput(entry)]);
     const given = entries.length ? { inputs: Object.fromEntries(entries), is_tagged: true } : {};
-    return this.#streamed("run_cell", { code, ...given }, options);
+    if (onDisplay) given.stream_displays = true;
+    const cell = await this.#streamed("run_cell", { code, ...given }, options, onDisplay);
+    return { ...cell, events: eventsOf(cell), background: (cell.background ?? []).map(camelCase) };
   }
 
   async interrupt() {

@@ -1,10 +1,12 @@
 """A command's output, capped."""
 
 from collections.abc import Callable
+from typing import Literal
 
 from sandroom.api.results import StreamName
 
-Emit = Callable[[StreamName, bytes], object]
+# Only a cell that was asked to sends "display". Each piece of that is one CellEvent, as JSON.
+Emit = Callable[[Literal["stdout", "stderr", "display"], bytes], object]
 STREAM_NAMES: tuple[StreamName, ...] = ("stdout", "stdout", "stderr")
 
 

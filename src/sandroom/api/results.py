@@ -1,5 +1,6 @@
 """What operations give back."""
 
+import codecs
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from msgspec import Struct
 StoppedBy = Literal["timeout", "memory", "disk", "gas"]
 State = Literal["running", "sleeping", "closed"]
 StreamName = Literal["stdout", "stderr"]
+CellEventType = Literal["stdout", "stderr", "display", "result", "update", "clear"]
 Outcome = Literal["pending", "completed", "refused", "unknown"]
 
 
@@ -63,6 +65,27 @@ class CellError(Struct, frozen=True):
     traceback: str
 
 
+class CellEvent(Struct, frozen=True):
+    """One output of a cell: printed text, a MIME bundle, or a change to what it has shown."""
+
+    type: CellEventType
+    text: str = ""  # of stdout or stderr
+    data: dict[str, Any] = {}  # by MIME type
+    display_id: str | None = None  # an update replaces the displays that have its id
+    wait: bool = False  # a clear takes effect only with the next output
+
+
+class Span(Struct, frozen=True):
+    """A range of the bytes of a cell's stdout or stderr, or else of its `outputs`.
+
+    A result with an empty range has only the cell's `text`.
+    """
+
+    type: CellEventType
+    start: int
+    end: int
+
+
 class Cell(Result, frozen=True, kw_only=True):
     """What a piece of code did. Binary entries of `outputs`, such as image/png, are base64."""
 
@@ -73,6 +96,33 @@ class Cell(Result, frozen=True, kw_only=True):
     error: CellError | None = None
     state_lost: bool = False
     gas_used: int | None = None
+    order: list[Span] | None = None  # None stands for stdout, stderr, the outputs and the text
+    background: list[CellEvent] = []  # from the threads and processes that earlier cells left
+
+    @property
+    def events(self) -> list[CellEvent]:
+        """The outputs in the order in which they were made, as a notebook shows them at the end."""
+        order = self.order
+        if order is None:
+            order = [
+                Span("stdout", 0, len(self.stdout_bytes)),
+                Span("stderr", 0, len(self.stderr_bytes)),
+                *(Span("display", n, n + 1) for n in range(len(self.outputs))),
+                Span("result", 0, 0),
+            ]
+        printed = {"stdout": self.stdout_bytes, "stderr": self.stderr_bytes}
+        decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in printed}
+        events = []
+        for span in order:
+            if (data := printed.get(span.type)) is not None:
+                piece, is_last = data[span.start : span.end], span.end == len(data)
+                if text := decoders[span.type].decode(piece, is_last):
+                    events.append(CellEvent(span.type, text))
+            elif span.start < span.end:
+                events.append(CellEvent(span.type, data=self.outputs[span.start]))
+            elif self.text is not None:
+                events.append(CellEvent(span.type, data={"text/plain": self.text}))
+        return events
 
 
 class Enforced(Struct, frozen=True, kw_only=True):

@@ -78,7 +78,7 @@ def _make_venv(root: Path, python: Interpreter) -> None:
         (venv / "bin" / name).write_text(f'#!/bin/sh\nexec {VENV}/bin/python -P -m {module} "$@"\n')
         (venv / "bin" / name).chmod(0o755)
     packages, pip = venv / python.site_packages, _pip_package()
-    sources_only = shutil.ignore_patterns("__pycache__", "*.exe", "direct_url.json")
+    sources_only = shutil.ignore_patterns("__pycache__", "*.exe", "ipython.zip", "direct_url.json")
     shutil.copytree(PYTHON_SOURCES, packages, ignore=sources_only)
     for folder in (pip, *pip.parent.glob("pip-*.dist-info")):
         shutil.copytree(folder, packages / folder.name, ignore=sources_only)
@@ -104,7 +104,12 @@ def _build(root: Path, python: Interpreter) -> None:
             point.mkdir(exist_ok=True)
         else:
             point.touch()
-    _make_venv(root, python)
+    script = PYTHON_SOURCES / "_sandroom/compile_bundle.py"
+    bundle = root / bare_root.CELL_RUNNER[1:] / "ipython.zip"
+    with subprocess.Popen([python.executable, "-I", "-S", script, bundle]) as compiling:
+        _make_venv(root, python)
+    if compiling.returncode:
+        raise subprocess.CalledProcessError(compiling.returncode, compiling.args)
 
 
 async def host_root(

@@ -14,13 +14,15 @@ MAX_PAYLOAD = MAX_ARGUMENTS + MAX_SCRIPT  # to the room
 MAX_CHUNK = 64 << 10  # from the room
 WINDOW = 512 << 10  # bytes that either side may send on a stream before it gets more credit
 
-# The kinds of frame that the host sends. roomd sends CREDIT, SYNC and SOCKET too.
+# The kinds of frame that the host sends. roomd sends CREDIT, SYNC, SOCKET and PROBE too.
 SPAWN, ADOPT, INPUT, INPUT_END, CREDIT, SIGNAL = range(1, 7)
-RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO = range(7, 14)
+RESIZE, SYNC, SOCKET, RELAY, FREEZE, THAW, SUDO, PROBE = range(7, 15)
 # The kinds that only roomd sends.
 HELLO, STARTED, OUTPUT, EXITED, FAILED, OOM_KILLED, DISK_USED, RESTORED = range(64, 72)
 LOOKUP = 96  # both ways: see guest/roomd/resolver.c
 FORGET_LOOKUPS = 255  # in place of a LOOKUP frame's slot
+RENEWS_PIPES = 1  # as the argument of a SYNC frame: see guest/roomd/renew.c
+EARLIER = 2  # is added to the argument of an OUTPUT frame from a pipe that was replaced
 # The flags of a SOCKET or RELAY frame.
 IPV6, LISTENS, REDIRECTED = 1, 2, 4
 # The flags of a SPAWN frame.

@@ -4,12 +4,14 @@ import asyncio
 import os
 import signal
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from sandroom.protocol import frames
 from sandroom.protocol.frames import WINDOW, WORD, ProtocolError, Scope
 
-OnOutput = Callable[[int, bytes], None]  # 1 is stdout, 2 stderr, 0 the way back on a duplex stdin
+# 1 is stdout, 2 stderr, and 0 the way back on a duplex stdin. 3 and 4 are an earlier stdout and
+# stderr, which only a stream that has renewed its pipes has.
+OnOutput = Callable[[int, bytes], None]
 
 
 def discard(number: int, data: bytes) -> None:
@@ -20,6 +22,11 @@ class Sender(Protocol):
     def __call__(
         self, stream: int, kind: int, payload: bytes = ..., argument: int = ...
     ) -> None: ...
+
+
+class Activity(NamedTuple):
+    cpu_seconds: float
+    is_waiting: bool  # of its own accord, and not for a processor or a disk
 
 
 class Stream:
@@ -38,11 +45,14 @@ class Stream:
         self.input_credit = WINDOW
         self._unacknowledged = 0
         self.syncs = 0  # how many SYNC frames have arrived
+        self.has_earlier_pipes = False
+        self._activity: Activity | None = None
         self._waiters: list[asyncio.Future[None]] = []
         self._writing: asyncio.Lock | None = None
 
     def receive(self, kind: int, argument: int, payload: bytes) -> None:
-        if kind == frames.OUTPUT and argument <= 2 and payload:
+        last_output = 2 + frames.EARLIER * self.has_earlier_pipes
+        if kind == frames.OUTPUT and argument <= last_output and payload:
             self._unacknowledged += len(payload)
             if self._unacknowledged > WINDOW:
                 raise ProtocolError("it sent output without credit")
@@ -61,6 +71,9 @@ class Stream:
             self.pid = frames.word(payload)
         elif kind == frames.SYNC:
             self.syncs += 1
+        elif kind == frames.PROBE:
+            ticks, is_waiting = divmod(frames.word(payload), 2)
+            self._activity = Activity(ticks / 100, bool(is_waiting))
         else:
             raise ProtocolError(f"it sent a malformed frame of kind {kind}")
         self.wake()
@@ -112,11 +125,21 @@ class Stream:
     def end_input(self) -> None:
         self._send(self.number, frames.INPUT_END)
 
-    async def sync(self) -> None:
-        """Returns once everything that the process has written so far has arrived."""
+    async def sync(self, *, renews_pipes: bool = False) -> None:
+        """Returns once everything that the process has written so far has arrived.
+
+        With `renews_pipes`, a cell runner that may have left children then gets new pipes.
+        """
         before = self.syncs
-        self._send(self.number, frames.SYNC)
+        self.has_earlier_pipes |= renews_pipes
+        self._send(self.number, frames.SYNC, b"", frames.RENEWS_PIPES if renews_pipes else 0)
         await self.until(lambda: self.syncs > before)
+
+    def probe(self) -> Activity | None:
+        """Asks what the process is doing. Returns the answer that came since the last call."""
+        answer, self._activity = self._activity, None
+        self._send(self.number, frames.PROBE)
+        return answer
 
     def signal(self, number: int) -> None:
         """Signals the command's process group. SIGKILL ends everything that it started."""

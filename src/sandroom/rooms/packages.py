@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from sandroom.api.audit import without_logins
 from sandroom.api.errors import PackageError
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import StreamName
 from sandroom.api.settings import Settings, printable
 from sandroom.api.specs import Mount, Network, RoomSpec
 from sandroom.images import package_layers
@@ -81,7 +80,7 @@ class _Builder:
         self._open_room = open_room
         self._unfinished_line = b""
 
-    def _show(self, _: StreamName, data: bytes) -> None:
+    def _show(self, _: str, data: bytes) -> None:
         *lines, self._unfinished_line = (self._unfinished_line + data)[-65536:].split(b"\n")
         for line in lines:
             if _PROGRESS.match(text := line.decode(errors="replace").strip()):

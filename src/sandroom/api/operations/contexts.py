@@ -30,7 +30,7 @@ class OnContext(OnRoom[R], frozen=True, kw_only=True):
 class OpenContext(OnContext[ContextInfo], frozen=True, kw_only=True):
     """Add a context, unless one has that name. A session is a context for bash.
 
-    Its Python takes a notebook's ! and % lines.
+    Its Python also gives tables and charts as data.
     """
 
     route = "PUT /api/rooms/{room}/contexts/{name}"

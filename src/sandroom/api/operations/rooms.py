@@ -224,6 +224,7 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
     timeout: float | str | None = None
     context: str | None = None  # another interpreter, which OpenContext made
     env: dict[str, str] | None = None  # for this cell only
+    stream_displays: bool = False  # its streamed output has the stream "display" too
     inputs: dict[str, Any] | None = None  # each becomes a variable
     is_tagged: bool = False  # the inputs hold tagged values
 

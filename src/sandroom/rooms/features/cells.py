@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from typing import Annotated, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from sandroom.api import plain
-from sandroom.api.capture import Capture, Emit
+from sandroom.api.capture import Emit
 from sandroom.api.checkpoints import SavedRunner
 from sandroom.api.errors import ConflictError, SandroomError
 from sandroom.api.limits import deadline
@@ -24,6 +25,9 @@ from sandroom.rooms.features import commands
 from sandroom.rooms.features.watchdog import CellWatchdog, Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
 
+if TYPE_CHECKING:
+    from sandroom.rooms.features.transcript import Recorder, Transcript
+
 _MAX_ITEMS = 1_000_000
 _QUICK_TO_READ = 4096  # bytes of a tagged value; a larger one is read off the loop
 _SMALLEST_REPLY, _LARGEST_REPLY = 4096, 64 << 20
@@ -35,9 +39,10 @@ class _Reply(msgspec.Struct):
     is_tagged: bool = False
     value_omitted: str | None = None
     text: str | None = None
-    outputs: msgspec.Raw = msgspec.Raw(b"[]")
+    is_shown: bool = False  # the value has displayed itself, so its text is no output
     error: CellError | None = None
     truncated: bool = False
+    renews_pipes: bool = False  # it can take new pipes, and leave the old to the cell's children
 
 
 async def _read_value(reply: _Reply) -> Any:
@@ -50,14 +55,6 @@ async def _read_value(reply: _Reply) -> Any:
 
     is_slow = reply.is_tagged and len(reply.value) > _QUICK_TO_READ
     return await in_own_thread(read) if is_slow else read()
-
-
-def _read_outputs(reply: _Reply) -> list[dict[str, str]]:
-    try:
-        return plain.decode(reply.outputs, list[dict[str, str]], _MAX_ITEMS)
-    except plain.MALFORMED:
-        reply.truncated = True
-        return []
 
 
 def _checked_inputs(op: ops.RunCell) -> dict[str, Any]:
@@ -81,11 +78,17 @@ class Interpreter:
         self._lock = asyncio.Lock()
         self._stream: Stream | None = None
         self._sent_env: dict[str, str] = {}
-        self._capture: Capture | None = None  # of the running cell
+        self._transcript: Transcript | None = None  # of the running cell
         self._watchdog: CellWatchdog | None = None  # of the running cell
         self._interrupt_is_due = False  # for a cell whose interpreter is still starting
         self._reply = bytearray()
         self._running: asyncio.Task[Cell] | None = None
+
+    @cached_property
+    def _recorder(self) -> "Recorder":
+        from sandroom.rooms.features.transcript import Recorder
+
+        return Recorder(self._room.quota.output, self._limit)
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
@@ -105,7 +108,7 @@ class Interpreter:
         return cell
 
     def _on_cell_done(self, task: asyncio.Task[Cell]) -> None:
-        self._capture = None
+        self._transcript = None
         self._lock.release()
         if not task.cancelled():
             task.exception()  # a caller that gave up never reads it
@@ -113,7 +116,7 @@ class Interpreter:
     def saved_state(self, cells: int) -> SavedRunner:
         """Describes the interpreter for a checkpoint."""
         stream = self._stream
-        is_lost = self._lost_variables or bool(stream and (stream.ended or self._capture))
+        is_lost = self._lost_variables or bool(stream and (stream.ended or self._transcript))
         number = stream.number if stream else 0
         return SavedRunner(context=self.context, cells=cells, stream=number, is_lost=is_lost)
 
@@ -126,7 +129,7 @@ class Interpreter:
         elif stream:
             self._stream = stream
             self._needs_reseed = True
-            stream.on_output = self._on_output
+            stream.on_output, stream.has_earlier_pipes = self._on_output, True
 
     def interrupt(self) -> None:
         self._interrupt_is_due = True
@@ -143,9 +146,9 @@ class Interpreter:
             watchdog.cancel()
 
     def _on_output(self, number: int, data: bytes) -> None:
-        if number and self._capture:
-            self._capture(number, data)
-        elif not number and not self._replied():
+        if number:
+            self._recorder(number, data)
+        elif not self._replied():
             self._reply += data
             if self._watchdog:  # the first byte of a reply is sent as the cell begins
                 self._watchdog.begin()
@@ -181,14 +184,15 @@ class Interpreter:
         if self._stream and self._stream.ended:  # between two cells
             self._stream, self._lost_variables = None, True
         if not (self._stream or self._closed):
+            self._recorder.restart()
             self._stream, self._sent_env = await self._start(), {}
             self._room.has_variables, self._needs_reseed = True, bool(self._room.config.preload)
             request["notebook_in"] = self.context and self.context.cwd
         if self._closed or not self._stream:
             await self.close()  # it may have started meanwhile
             raise ConflictError("The context was closed or restarted.", "Run the cell again.")
-        stream, capture = self._stream, Capture(self._room.quota.output, emit)
-        self._capture, self._reply = capture, bytearray()
+        stream, transcript = self._stream, self._recorder.begin_cell(emit, op.stream_displays)
+        self._transcript, self._reply = transcript, bytearray()
         request["env"] = dict(self._room.env.items() - self._sent_env.items())
         request["reseed"] = self._needs_reseed
         self._sent_env = dict(self._room.env)
@@ -196,7 +200,9 @@ class Interpreter:
         self._watchdog = watchdog = CellWatchdog(self._room, stream, timeout)
         if self._interrupt_is_due:
             watchdog.interrupt()
-        abandoned.add_done_callback(lambda _: watchdog.stop() if self._capture is capture else None)
+        abandoned.add_done_callback(
+            lambda _: watchdog.stop() if self._watchdog is watchdog else None
+        )
         try:
             await stream.write(json.dumps(request).encode() + b"\n")
             reply = await self._await_reply(stream, watchdog)
@@ -207,17 +213,20 @@ class Interpreter:
             raise commands.spawn_failure(error, self._room.exec_defaults.workdir) from None
         finally:
             watchdog.cancel()
-            self._capture = self._watchdog = None
+            self._transcript = self._watchdog = None
+            self._recorder.end_cell()
         if stream.ended:
             self._stream, self._lost_variables = None, True
-        result = watchdog.result(reply.exit_code, capture)
-        value, outputs = await _read_value(reply), _read_outputs(reply)
+        result = watchdog.result(reply.exit_code, transcript.capture)
+        value = await _read_value(reply)
+        background, is_cut = self._recorder.take_background()
         return Cell(
-            **asdict(replace(result, truncated=result.truncated or reply.truncated)),
+            **asdict(replace(result, truncated=result.truncated or reply.truncated or is_cut)),
+            **transcript.fields(has_result=reply.text is not None and not reply.is_shown),
             value=value,
             value_omitted=reply.value_omitted,
             text=reply.text,
-            outputs=outputs,
+            background=background,
             error=reply.error,
             state_lost=self._lost_variables,
         )
@@ -237,7 +246,7 @@ class Interpreter:
             return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
         if watchdog.stopping:  # it may have started more on its way out
             stream.interrupt()
-        await stream.sync()
+        await stream.sync(renews_pipes=reply.renews_pipes)
         if watchdog.killing:  # the reply crossed our SIGKILL
             await stream.until()
         return reply

@@ -7,11 +7,13 @@ from collections.abc import Callable
 
 from sandroom.api.capture import Capture
 from sandroom.api.results import Result, StoppedBy
-from sandroom.protocol.stream import Stream
+from sandroom.protocol.stream import Activity, Stream
 from sandroom.rooms.linux_room import LinuxRoom
 
 _KILL_GRACE = 10
 _START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
+_PROBE_INTERVAL = 0.1
+_LONGEST_STALL = 15  # seconds that are added to a grace at most, whatever the room says
 
 
 class Watchdog:
@@ -91,11 +93,14 @@ class CellWatchdog(Watchdog):
     """Interrupts a cell before it kills the interpreter, so that the variables survive.
 
     An interpreter ignores an interrupt that comes before the cell has begun, so that one is held.
+    A grace counts only the time in which the interpreter could act: while it ran or chose to wait.
+    So a room that a busy host has stalled keeps its variables.
     """
 
     def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
         super().__init__(room, stream, timeout)
         self._has_begun = self._is_held = False
+        self._give_up_at = 0.0
 
     def begin(self) -> None:
         """Call when the interpreter says that the cell can be interrupted."""
@@ -120,9 +125,27 @@ class CellWatchdog(Watchdog):
 
     def _send_stop(self) -> None:
         self.interrupt()
-        self._after(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._interrupt_again)
+        self._give_up_at = time.monotonic() + _LONGEST_STALL
+        self._grant(_INTERRUPT_GRACE if self._has_begun else _START_GRACE, self._interrupt_again)
 
     def _interrupt_again(self) -> None:
         """Retries, as Python misses a signal that comes just before it blocks or in a finaliser."""
         self._stream.interrupt()
-        self._after(_LAST_GRACE, self.kill)
+        self._grant(_LAST_GRACE, self.kill)
+
+    def _grant(self, seconds: float, action: Callable[[], None]) -> None:
+        """Calls `action` once the interpreter has had so much time."""
+        self._give_up_at += seconds
+        self._stream.probe()  # any answer that this returns is an old one
+        self._after(_PROBE_INTERVAL, lambda: self._count_down(seconds, None, action))
+
+    def _count_down(self, left: float, last: Activity | None, action: Callable[[], None]) -> None:
+        now = self._stream.probe()
+        if now and (now.is_waiting or not last):
+            left -= _PROBE_INTERVAL
+        elif now and last:
+            left -= min(max(now.cpu_seconds - last.cpu_seconds, 0), _PROBE_INTERVAL)
+        if left < _PROBE_INTERVAL / 2 or time.monotonic() >= self._give_up_at:
+            action()
+        else:
+            self._after(_PROBE_INTERVAL, lambda: self._count_down(left, now or last, action))

@@ -31,7 +31,13 @@ from sandroom.api.specs import Network, Secret, checked, path_text
 from sandroom.api.units import parse_size
 from sandroom.sdk.handles.changes import AsyncChanges
 from sandroom.sdk.handles.handle import AsyncHandle, OnText, Seconds
-from sandroom.sdk.handles.process import AsyncProcess, as_bytes, as_command, call_streaming
+from sandroom.sdk.handles.process import (
+    AsyncProcess,
+    OnDisplay,
+    as_bytes,
+    as_command,
+    call_streaming,
+)
 from sandroom.sdk.handles.room_options import Draft, Functions, RoomOptions, as_dict, check_names
 from sandroom.sdk.handles.watch import AsyncWatch
 from sandroom.sdk.host_paths import StrPath, host_errors, host_path
@@ -190,16 +196,17 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
+        on_display: OnDisplay = None,
     ) -> Cell:
         """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
-        given = {}
+        given: dict[str, Any] = {"stream_displays": on_display is not None}
         if inputs is not None:
             from sandroom.api.inputs import fields
 
-            given = fields(inputs)
+            given |= fields(inputs)
         room = await self._id()
         op = ops.RunCell(room=room, code=code, language=language, timeout=timeout, **given)
-        return await call_streaming(self._link, op, on_stdout, on_stderr)
+        return await call_streaming(self._link, op, on_stdout, on_stderr, on_display)
 
     async def interrupt(self) -> None:
         """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""

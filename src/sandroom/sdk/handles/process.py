@@ -5,16 +5,19 @@ import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import msgspec
+
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
-from sandroom.api.results import ProcessInfo, Result, StreamName
+from sandroom.api.results import CellEvent, ProcessInfo, Result, StreamName
 from sandroom.api.specs import path_text
 from sandroom.sdk.handles.handle import OnText
 from sandroom.sdk.host_paths import StrPath
 from sandroom.sdk.transport.link import Link, blocking, iterate
 
 R = TypeVar("R")
+OnDisplay = Callable[[CellEvent], object] | None
 new_decoder = codecs.getincrementaldecoder("utf-8")
 
 
@@ -51,14 +54,22 @@ class TextCallbacks:
         return None
 
 
-async def call_streaming(link: Link, op: Operation[R], on_stdout: OnText, on_stderr: OnText) -> R:
-    """Runs an operation, and gives its output to the callbacks as text."""
-    if not (on_stdout or on_stderr):
+async def call_streaming(
+    link: Link, op: Operation[R], on_stdout: OnText, on_stderr: OnText, on_display: OnDisplay = None
+) -> R:
+    """Runs an operation, and gives its output to the callbacks as text, or as a CellEvent."""
+    if not (on_stdout or on_stderr or on_display):
         return await link.call(op)
-    if any(callback and not callable(callback) for callback in (on_stdout, on_stderr)):
-        raise InvalidRequestError("on_stdout and on_stderr take a function.")
+    if any(callback and not callable(callback) for callback in (on_stdout, on_stderr, on_display)):
+        raise InvalidRequestError("on_stdout, on_stderr and on_display take a function.")
     callbacks = TextCallbacks(stdout=on_stdout, stderr=on_stderr)
-    result = await link.call(op, callbacks)
+
+    def on_output(name: str, data: bytes) -> object:
+        if name == "display" and on_display:
+            return on_display(msgspec.json.decode(data, type=CellEvent))
+        return callbacks(name, data)
+
+    result = await link.call(op, on_output)
     for name in ("stdout", "stderr"):  # flushes a character that was cut short
         if inspect.isawaitable(handled := callbacks(name, b"")):
             await handled

@@ -9,11 +9,13 @@ from typing import Any
 import msgspec
 
 from sandroom.api.operations import table
+from sandroom.server.http.events import NDJSON
 from sandroom.server.http.replies import BYTES
 from sandroom.server.http.rest import (
     TRANSFER_FIELDS,
     Kind,
     streams_file,
+    streams_output,
     success_status,
     takes_json,
 )
@@ -21,6 +23,7 @@ from sandroom.server.middleware.paging import Paging
 
 Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
+_EVENTS = "A line for each CellEvent as it happens, and last one with `result` or `error`."
 _RAW = {BYTES: {"schema": {"type": "string", "format": "binary"}}}
 
 
@@ -110,10 +113,10 @@ def _success(kind: Kind, result: Schema) -> Schema:
         return {"description": "Done."}
     if kind.is_paged:
         result = _object(items=result, next={"type": ["string", "null"]})
-    return {
-        "description": "The result.",
-        "content": _RAW if kind.has_large_reply else _json(result),
-    }
+    content = _RAW if kind.has_large_reply else _json(result)
+    if streams_output(kind):
+        content = content | {NDJSON: {"schema": _TEXT | {"description": _EVENTS}}}
+    return {"description": "The result.", "content": content}
 
 
 def document() -> Schema:

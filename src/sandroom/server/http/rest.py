@@ -14,7 +14,9 @@ from sandroom.api.errors import InvalidRequestError, StoreError
 from sandroom.api.operations import snapshots as ops
 from sandroom.api.operations import table
 from sandroom.api.operations.base import MAX_COUNT, Count, Operation
+from sandroom.api.results import Cell, Result
 from sandroom.api.transfers import Call, Download, Upload
+from sandroom.server.http.events import NDJSON, event_stream
 from sandroom.server.http.replies import (
     BYTES,
     Streamed,
@@ -49,6 +51,11 @@ def takes_json(kind: Kind) -> bool:
 
 def streams_file(kind: Kind) -> bool:
     return kind.has_raw_body or kind.has_large_reply
+
+
+def streams_output(kind: Kind) -> bool:
+    """Whether it runs a command or a cell, whose output a client can ask for as it comes."""
+    return takes_json(kind) and table.result_type(kind) in (Result, Cell)
 
 
 def _query(request: Request) -> dict[str, str]:
@@ -154,6 +161,11 @@ async def _serve(middleware: Middleware, kind: Kind, request: Request) -> Respon
         read = wire.operation_from(kind, params, strict=False)
         return await _download(_as_one_request(middleware, who, request), read, length)
     key = request.headers.get("idempotency-key") if request.method == "POST" else None
+    if streams_output(kind) and NDJSON in request.headers.get("accept", ""):
+        if isinstance(params, dict) and "stream_displays" in kind.__struct_fields__:
+            params.setdefault("stream_displays", True)
+        message = wire.Message(params)
+        return event_stream(lambda emit: middleware.answer(who, kind, message, emit=emit, key=key))
     answer = middleware.answer(who, kind, wire.Message(params), key=key, strict=takes_json(kind))
     result = await while_connected(request, answer)
     status = success_status(kind)

@@ -27,7 +27,7 @@ from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import table
 from sandroom.api.operations.contexts import ExecInShell
-from sandroom.api.results import Cell, describe_denials
+from sandroom.api.results import Cell, CellEvent, describe_denials
 from sandroom.api.specs import RoomSpec
 from sandroom.server.mcp.workbench import Workbench, wall_of
 
@@ -46,9 +46,9 @@ _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": 
 _LANGUAGE_NAMES = {"python": "Python", "javascript": "JavaScript"}
 
 
-def _text(text: str) -> types.TextContent:
-    if (extra := len(text) - _MAX_TEXT) > 0:
-        half = _MAX_TEXT // 2
+def _text(text: str, limit: int = _MAX_TEXT) -> types.TextContent:
+    if (extra := len(text) - limit) > 0:
+        half = limit // 2
         text = f"{text[:half]}\n[{extra:,} characters left out]\n{text[-half:]}"
     return types.TextContent(text=text.encode(errors="backslashreplace").decode())
 
@@ -58,21 +58,54 @@ def _image(data: bytes) -> Content:
     return [types.ImageContent(data=base64.b64encode(data).decode(), mime_type=k) for k in kinds]
 
 
+def _picture(bundle: dict[str, Any]) -> Content:
+    for mime in _SIGNATURES.values():
+        with suppress(ValueError):
+            data = base64.b64decode(bundle.get(mime, ""))
+            if len(data) <= _MAX_IMAGE and (image := _image(data)):
+                return image
+    return []
+
+
+def _as_text(bundle: dict[str, Any]) -> str:
+    """Gives the form that tells a model most. An object's default repr tells it nothing."""
+    plain = bundle.get("text/plain", "")
+    if plain and not (plain.startswith("<") and plain.endswith(">")):
+        return str(plain)
+    for mime in ("text/markdown", "text/latex", "application/json", "text/html"):
+        if form := bundle.get(mime):
+            return form if isinstance(form, str) else json.dumps(form, ensure_ascii=False)
+    others = ", ".join(mime for mime in bundle if mime != "text/plain")
+    return f"{plain} [an output of type {others}, not shown]".strip() if others else str(plain)
+
+
+def _render(events: list[CellEvent], images: Content) -> list[str | None]:
+    """Gives the lines for some outputs. None marks the place of each image that it adds."""
+    lines: list[str | None] = []
+    last = "stdout"
+    for event in events:
+        if event.text:
+            lines.append(event.text if event.type == last else f"[{event.type}]\n{event.text}")
+            last = event.type
+        elif len(images) < _MAX_IMAGES and (image := _picture(event.data)):
+            images += image
+            lines.append(None)
+        else:
+            lines.append(_as_text(event.data))
+    return lines
+
+
 def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResult:
-    """Renders a command's or a cell's result for a model."""
-    lines = [result.stdout]
+    """Renders a command's or a cell's result for a model, with each image in its place."""
     images: Content = []
-    if result.stderr:
-        lines.append(f"[stderr]\n{result.stderr}")
-    lines.append(result.text or "")
+    lines = _render(result.events, images)
     if result.error:
         lines.append(result.error.traceback or result.error.message)
     if result.state_lost:
         lines.append(if_lost)
-    for output in result.outputs:
-        with suppress(ValueError):
-            data = base64.b64decode(output.get("image/png") or output.get("image/jpeg", ""))
-            images += _image(data) if len(data) <= _MAX_IMAGE else []
+    if result.background:
+        lines.append("[from threads or processes of earlier cells]")
+        lines += _render(result.background, images)
     if result.denials:
         lines.append(f"[network denied]\n{describe_denials(result.denials)}")
     if result.stopped_by:
@@ -81,10 +114,22 @@ def _report(result: Cell, if_lost: str = _VARIABLES_LOST) -> types.CallToolResul
         lines.append(f"[exit code {result.exit_code}]")
     if result.truncated:
         lines.append("[output was cut]")
-    text = "\n".join(line.removesuffix("\n") for line in lines if line) or "[no output]"
-    return types.CallToolResult(
-        content=[_text(text), *images[:_MAX_IMAGES]], is_error=not result.ok
-    )
+    between_images: list[list[str]] = [[]]
+    for line in lines:
+        if line is None:
+            between_images.append([])
+        elif line:
+            between_images[-1].append(line.removesuffix("\n"))
+    texts = ["\n".join(group) for group in between_images]
+    texts[0] = texts[0] or ("[image]" if images else "[no output]")  # clients expect text first
+    share = _MAX_TEXT // max(sum(map(bool, texts)), 1)
+    if sum(map(len, texts)) <= _MAX_TEXT:
+        share = _MAX_TEXT
+    content: Content = []
+    for number, text in enumerate(texts):
+        content += [_text(text, share)] if text else []
+        content += images[number : number + 1]
+    return types.CallToolResult(content=content, is_error=not result.ok)
 
 
 class Tool(Struct, forbid_unknown_fields=True):
