@@ -1501,6 +1501,13 @@ export interface FunctionInput {
   max_calls?: number | null;
   timeout?: number;
   inline?: boolean;
+  description?: string | null;
+  input_schema?: {
+    [k: string]: unknown;
+  } | null;
+  output_schema?: {
+    [k: string]: unknown;
+  } | null;
 }
 export interface RoomInfo {
   id: string;

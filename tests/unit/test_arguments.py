@@ -1,15 +1,19 @@
 """A host function's arguments are checked against its annotations. No room starts here."""
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
+import pydantic
 import pytest
+from support.shop import Customer, Event, Point
 
 from sandroom.api.calls import BadArguments
 from sandroom.sdk.functions import adapt
@@ -92,3 +96,102 @@ def test_every_kind_of_parameter_and_callable_is_checked_before_the_call():
         assert not calls
         call(1, None, 3, c=4, a=5)
         assert calls.pop() == (1, None, (3,), 4, {"a": 5})
+
+
+@dataclasses.dataclass
+class Basket:
+    owner: "Customer | int"
+    orders: list[Order]
+    size: int = dataclasses.field(init=False, default=0)
+
+
+@pydantic.dataclasses.dataclass
+class Age:
+    years: int = pydantic.Field(ge=0)
+
+
+class Strict(pydantic.BaseModel, strict=True):
+    day: date
+
+
+class Cat(pydantic.BaseModel):
+    name: str
+
+
+class Dog(Cat):
+    tricks: int
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "received"),
+    [
+        (Basket, {"owner": {"fullName": " A "}, "orders": []}, Basket(Customer(fullName="A"), [])),
+        (Basket, {"owner": 1, "orders": [], "size": 9}, Basket(1, [])),
+        (Event[date], {"type": "2024-02-29T00:00:00.000Z"}, Event(date(2024, 2, 29))),
+        (Strict, {"day": "2024-02-29"}, Strict(day=date(2024, 2, 29))),
+        (Cat | Dog, {"name": "a", "tricks": 1}, Dog(name="a", tricks=1)),
+        (Literal[Colour.RED], "red", Colour.RED),
+        (Point, [1, 2], Point(1, 2.0)),
+        (Fraction, "1/3", Fraction(1, 3)),
+    ],
+    ids=str,
+)
+def test_records_are_built_at_any_depth(annotation, value, received):
+    assert repr(taking(annotation)(value)) == repr(received)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "problem"),
+    [
+        (list[Basket], [{"owner": 1, "orders": [{"id": "1"}]}], "at `$[0].orders[0].id`"),
+        (list[Basket], [{"owner": 1, "orders": [{"id": 1, "x": 1}]}], "unknown field `x`"),
+        (list[Customer], [{"fullName": " "}], "it is blank - at `$[0].fullName`"),
+        (list[Age], [{"years": -1}], "greater than or equal to 0"),
+        (Annotated[int, pydantic.Field(gt=0)], 0, "greater than 0"),
+        (dict[Decimal, int], {"1": 1, "1.0": 2}, "keys are the same"),
+        (date, "2024-02-29T23:00:00.000Z", "Invalid"),
+        (Fraction, "1e999999999", "Invalid"),
+        (Point, [1], "missing"),
+    ],
+    ids=str,
+)
+def test_a_wrong_part_is_named_with_its_place(annotation, value, problem):
+    with pytest.raises(BadArguments, match="argument 'n'") as raised:
+        taking(annotation)(value)
+    assert problem in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "args", "received"),
+    [
+        ("a: int, b: int = 0", [{"a": 1}], {"a": 1, "b": 0}),
+        ("a: int, b: int = 0", [1, {"b": 2}], {"a": 1, "b": 2}),
+        ("a: list[int] | None = None", [{}], {"a": None}),
+        ("a, b", [{"a": 1, "b": 2}], {"a": 1, "b": 2}),
+        ("a: dict, *, b=0", [{"b": 1}, {"b": 2}], {"a": {"b": 1}, "b": 2}),
+        ("**more", [{"a-b": 1}], {"more": {"a-b": 1}}),
+        ("", [{}], {}),
+        # An object that could be the argument is the argument, whatever its keys.
+        ("a", [{"a": 1}], {"a": {"a": 1}}),
+        ("a: dict, b: int = 0", [{"a": {}, "b": 1}], {"a": {"a": {}, "b": 1}, "b": 0}),
+        ("id: Order | int", [{"id": 1}], {"id": {"id": 1}}),
+        ("name: Cat", [{"name": "a"}], {"name": Cat(name="a")}),
+        ("*rest, **more", [{"a": 1}], {"rest": ({"a": 1},), "more": {}}),
+    ],
+    ids=str,
+)
+def test_a_last_object_fills_keywords_unless_it_could_be_the_argument(parameters, args, received):
+    names = dict(globals())
+    exec(f"def function({parameters}): return locals()", names)
+    assert adapt(names["function"], None).function(*args) == received
+
+
+def test_a_keyword_that_partial_has_bound_cannot_be_replaced():
+    def orders(limit: int, user: str):
+        return user
+
+    call = adapt(functools.partial(orders, user="ann"), None).function
+    assert call({"limit": 1}) == "ann"
+    for args, kwargs in (([{"limit": 1, "user": "bob"}], {}), ([1], {"user": "bob"})):
+        with pytest.raises(BadArguments, match="unexpected keyword argument 'user'"):
+            call(*args, **kwargs)

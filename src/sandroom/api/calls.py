@@ -1,7 +1,11 @@
 """What every wall says about a call to a host function."""
 
+import inspect
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import ContextVar
+from typing import Any
 
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FunctionError
@@ -18,6 +22,29 @@ shell_words: ContextVar[Mapping[str, str] | None] = ContextVar("shell_words", de
 
 class BadArguments(Exception):
     """The function was not run, because the arguments do not fit its signature."""
+
+
+def is_async(function: Any) -> bool:
+    """Whether JavaScript gets a promise from it. It looks through decorators."""
+
+    def says_so(layer: Any) -> bool:
+        result = ""
+        with suppress(AttributeError, NameError):  # from Python 3.14 on, this evaluates them
+            result = layer.__annotations__.get("return", "")
+        return (
+            getattr(layer, "is_async", False) is True  # a server's stand-in for its client's
+            or inspect.iscoroutinefunction(layer)
+            or inspect.iscoroutinefunction(type(layer).__call__)
+            or bool(re.match(r"([\w.]+\.)?(Awaitable|Coroutine)\b", str(result)))
+        )
+
+    return says_so(inspect.unwrap(function, stop=says_so))
+
+
+def described(granted: Function) -> Function:
+    """Adds what a function's docstring and annotations say, if they are in this process."""
+    fill_in = getattr(granted.function, "fill_in", None)  # from sdk/functions.py
+    return fill_in(granted) if fill_in else granted
 
 
 def refusal(granted: Mapping[str, Function], calls: Mapping[str, int], name: str) -> str | None:

@@ -180,12 +180,18 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True):
 
     It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called
     `run`, as a sqlite3 connection needs, and no timeout can then end the wait for it.
+
+    `describe()` takes the `description` and the two JSON Schemas from the function's docstring and
+    annotations, unless they are stated. A stated schema only describes, and checks nothing.
     """
 
     function: Callable[..., Any]
     max_calls: int | None = None
     timeout: float = 60
     inline: bool = False
+    description: str | None = None
+    input_schema: dict[str, Any] | None = None  # of its keyword arguments, as one object
+    output_schema: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.function):
@@ -194,6 +200,11 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True):
             parse_count("max_calls", checked("max_calls", self.max_calls, int))
         if not checked("function timeout", self.timeout, float) > 0:
             raise InvalidRequestError("A function's timeout must be positive.")
+        if self.description is not None:
+            checked("function description", self.description, str)
+        for schema in (self.input_schema, self.output_schema):
+            if schema is not None:
+                checked("function schema", schema, dict[str, Any])
 
 
 class MissingFunction(Function, frozen=True):

@@ -18,7 +18,7 @@ from sandroom.api.specs import Function
 
 
 @functools.cache
-def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
+def shared_loop(pid: int) -> asyncio.AbstractEventLoop:
     """Returns the event loop on which the async functions of sync rooms run.
 
     It is not the engine's loop, because a function that blocked that one would stop deadlines from
@@ -27,6 +27,18 @@ def _shared_loop(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="sandroom-async", daemon=True).start()
     return loop
+
+
+def _fill_in(function: Callable[..., Any], granted: Function) -> Function:
+    from sandroom.sdk.typed import annotations, schemas
+
+    contract, text = annotations.Contract(function), granted.description
+    return replace(
+        granted,
+        description=annotations.docstring(function) if text is None else text,
+        input_schema=granted.input_schema or schemas.input_schema(contract),
+        output_schema=granted.output_schema or schemas.output_schema(contract),
+    )
 
 
 def adapt(
@@ -47,7 +59,7 @@ def adapt(
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal checker
         if checker is None:
-            from sandroom.sdk.function_arguments import Checker
+            from sandroom.sdk.typed.arguments import Checker
 
             checker = Checker(spec.function)
         positional, named = checker.check(args, kwargs, shell_words.get() or {})
@@ -55,6 +67,7 @@ def adapt(
         result = spec.function(*positional, **named)
         if not inspect.isawaitable(result):
             return result
-        return asyncio.run_coroutine_threadsafe(awaited(result), loop or _shared_loop(os.getpid()))
+        return asyncio.run_coroutine_threadsafe(awaited(result), loop or shared_loop(os.getpid()))
 
+    call.fill_in = functools.partial(_fill_in, spec.function)  # type: ignore[attr-defined]
     return replace(spec, function=call)

@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import functools
-import inspect
 import itertools
 import math
 import secrets
@@ -20,6 +19,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
 from sandroom.api import wire
+from sandroom.api.calls import described, is_async
 from sandroom.api.errors import (
     BusyError,
     ConnectionLostError,
@@ -146,9 +146,13 @@ class Remote:
         op = op.validated()
         call = _PendingCall(op, deliver, wire.params_of(op, self._callbacks.namer(op)))
         for name, granted in granted_functions(op).items():
-            is_async = inspect.iscoroutinefunction(inspect.unwrap(granted.function))
-            is_async |= getattr(granted.function, "is_async", False) is True
-            call.params["functions"][name]["is_async"] = is_async
+            full = described(granted)  # the server cannot read docstrings and annotations
+            call.params["functions"][name] |= {
+                "is_async": is_async(granted.function),
+                "description": full.description,
+                "input_schema": full.input_schema,
+                "output_schema": full.output_schema,
+            }
         if self._default_wall and _takes_default_wall(op):
             call.params["wall"] = self._default_wall
         if key is not None:

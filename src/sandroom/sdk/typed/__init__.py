@@ -1,0 +1,1 @@
+"""A host function's annotations as its contract: they check its arguments, and describe it."""
