@@ -9,7 +9,7 @@ import pytest
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
-from support import eventually, host_processes, unique_seconds
+from support import PROJECT, eventually, host_processes, unique_seconds
 
 CHART = "import matplotlib.pyplot as plt; plt.plot([1, 4, 2]); plt.show()"
 
@@ -128,3 +128,34 @@ def test_over_http_a_client_cancels_by_hanging_up(served):
     asyncio.run(main())
     no_stream = served.http(token).get("/mcp", headers={"Accept": "text/event-stream"})
     assert (no_stream.status_code, no_stream.headers["Allow"]) == (405, "POST")
+
+
+def test_declarations_inputs_and_sql_on_a_file(tmp_path):
+    (tmp_path / "policy.toml").write_text('[functions."orders.refund"]\ncall = "shop:refund"\n')
+    command = StdioServerParameters(
+        command=sys.executable,
+        args=["-m", "sandroom", "mcp", "--policy", str(tmp_path / "policy.toml")],
+        env={**os.environ, "PYTHONPATH": str(PROJECT / "tests/support")},
+    )
+
+    async def main():
+        async with Client(stdio_client(command)) as client:
+
+            async def rows(sql, **more):
+                return json.loads(await text_of(client, "run_sql", sql=sql, **more))["rows"]
+
+            tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+            assert "def refund(self, order: int, " in tools["run_code"].description
+            cell = {"code": "host.orders.refund(n)['orderId']", "inputs": {"n": 7}}
+            assert await text_of(client, "run_code", **cell) == "7"
+
+            await text_of(client, "write_file", path="sales.csv", content="n\n1\n2\n")
+            assert await rows("SELECT sum(sales.n) FROM 'sales.csv'") == [[3]]
+            assert await rows("SELECT n FROM read_csv('sales.csv')", engine="duckdb") == [[1], [2]]
+            await text_of(client, "write_file", path="sales.csv", content="n\n5\n")
+            assert await rows("SELECT s.n FROM sales s") == [[5]]
+            await rows("CREATE TABLE sales AS SELECT n * 2 AS n FROM 'sales.csv'")
+            assert await rows("SELECT n FROM sales") == [[10]]  # a table comes before a file
+            assert "No such file" in await text_of(client, "run_sql", True, sql="FROM 'no.csv'")
+
+    asyncio.run(main())

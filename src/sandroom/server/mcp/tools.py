@@ -17,7 +17,9 @@ from msgspec.structs import asdict, replace
 
 from sandroom.api import wire
 from sandroom.api.databases import ColumnType, DatabaseError, DateOrder, DecimalMark, SeedFormat
+from sandroom.api.declarations import describe
 from sandroom.api.errors import (
+    ForbiddenError,
     InvalidRequestError,
     NotFoundError,
     SandroomError,
@@ -29,6 +31,7 @@ from sandroom.api.operations import table
 from sandroom.api.operations.contexts import ExecInShell
 from sandroom.api.results import Cell, CellEvent, describe_denials
 from sandroom.api.specs import RoomSpec
+from sandroom.server.mcp import sql_files
 from sandroom.server.mcp.workbench import Workbench, wall_of
 
 Content = list[Any]
@@ -40,6 +43,7 @@ _MAX_IMAGES = 8
 _VARIABLES_LOST = "[the interpreter restarted: variables are gone]"
 _SHELL_LOST = "[the shell restarted: its folder, variables and functions are reset]"
 _SEED_CHUNK = 2 << 20
+_NO_SUCH_TABLE, _NO_SUCH_FILE = "42P01", "58P01"
 _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": "image/gif"}
 
 
@@ -144,10 +148,15 @@ class RunCode(Tool):
     the value of its last expression, and any matplotlib figure as an image."""
 
     code: str
+    inputs: Annotated[dict[str, Any], Meta(description="Each becomes a variable.")] = {}
     timeout: Timeout | None = None
 
     async def use(self, workbench: Workbench) -> types.CallToolResult:
-        return _report(await workbench.in_room(ops.RunCell, code=self.code, timeout=self.timeout))
+        return _report(
+            await workbench.in_room(
+                ops.RunCell, code=self.code, inputs=self.inputs, timeout=self.timeout
+            )
+        )
 
 
 class RunCommand(Tool):
@@ -247,24 +256,58 @@ class Seed(Struct, forbid_unknown_fields=True):
 
 
 class RunSql(Tool):
-    """Run SQL in a scratch database, which starts empty, lasts between calls, and sees only the
-    files that you load with `seed`. You get the last statement's first 200 rows, as JSON."""
+    """Run SQL in a scratch database, which starts empty and lasts between calls. `FROM 'a.csv'`
+    reads a CSV or Parquet file of the sandbox as it is now. To keep and change its rows, or to say
+    how it is read, load it with `seed`. You get the last statement's first 200 rows, as JSON."""
 
     sql: str
     engine: Literal["sqlite", "postgres", "duckdb"] = "sqlite"
     params: Annotated[list[Any], Meta(description="For ? placeholders, or $1 in postgres.")] = []
     seed: Seed | None = None
 
-    async def use(self, workbench: Workbench) -> str:
-        if self.seed:
-            await self.seed.load(workbench, self.engine)
-        query = sql_ops.QueryDatabase(database="", sql=self.sql, params=self.params, max_rows=200)
+    async def _query(self, workbench: Workbench, sql: str, params: list[Any] | None = None) -> Any:
+        query = sql_ops.QueryDatabase(database="", sql=sql, params=params or [], max_rows=200)
+        return await workbench.in_database(self.engine, query)
+
+    async def _file_named(self, workbench: Workbench, written: str) -> str | None:
+        """Gives the file in /workspace that a name stands for, if no table has that name."""
         try:
-            page = await workbench.in_database(self.engine, query)
-        except (DatabaseError, InvalidRequestError) as error:
+            await self._query(workbench, f"SELECT 1 FROM {written} LIMIT 0")
+        except DatabaseError as error:
+            if error.sqlstate == _NO_SUCH_TABLE:
+                with suppress(ForbiddenError):  # the token may have only the scope for databases
+                    files = await workbench.in_room(ops.ListFiles, path=".")
+                    return sql_files.file_for(written.strip('"'), [file.name for file in files])
+        return None
+
+    async def _load_files(self, workbench: Workbench) -> str:
+        """Loads each file that the SQL reads anew, and gives the SQL with their tables instead."""
+        sources = sql_files.sources(self.sql)
+        names = dict.fromkeys(source.text for source in sources if not source.is_path)
+        files = {name: await self._file_named(workbench, name) for name in names}
+        paths = {s: path for s in sources if (path := s.text if s.is_path else files[s.text])}
+        for path in dict.fromkeys(paths.values()):
+            name = sql_files.table_for(path)
+            await self._query(workbench, f"DROP TABLE IF EXISTS {name}")
+            try:
+                await Seed(path, table=name).load(workbench, self.engine)
+            except (DatabaseError, InvalidRequestError) as error:
+                error.hint += f" Options for {path} go in `seed`."
+                raise
+        return sql_files.rewrite(self.sql, paths)
+
+    async def use(self, workbench: Workbench) -> str:
+        async with workbench.querying:
             if self.seed:
-                error.hint += " The seed was loaded, so leave it out of the next call."
-            raise
+                await self.seed.load(workbench, self.engine)
+            try:
+                page = await self._query(workbench, await self._load_files(workbench), self.params)
+            except (DatabaseError, InvalidRequestError) as error:
+                if self.seed:
+                    error.hint += " The seed was loaded, so leave it out of the next call."
+                elif getattr(error, "sqlstate", "") in (_NO_SUCH_TABLE, _NO_SUCH_FILE):
+                    error.hint += " To read a file of the sandbox, use FROM 'a.csv', or `seed`."
+                raise
         shown = ("columns", "rows", "rowcount", "truncated")
         return json.dumps({name: getattr(page, name) for name in shown}, ensure_ascii=False)
 
@@ -283,9 +326,15 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
     if "Seed" in definitions:  # written in place, since some clients follow no $ref
         schema["properties"]["seed"] = definitions["Seed"]
     text = " ".join(schema.pop("description").split())
+    text = text.format(language=_LANGUAGE_NAMES[wall_of(spec).language])
+    if spec.functions and kind is RunCode:
+        declarations = describe(spec.functions, wall_of(spec).language)
+        text += f" The code can call these host functions:\n\n{declarations}"
+    elif spec.functions and kind is RunCommand:
+        text += " `host NAME VALUE KEY=VALUE` calls a host function that run_code declares."
     return types.Tool(
         name=name,
-        description=text.format(language=_LANGUAGE_NAMES[wall_of(spec).language]),
+        description=text,
         input_schema=schema,
         annotations=types.ToolAnnotations(
             read_only_hint=kind.is_read_only, open_world_hint=bool(spec.network)

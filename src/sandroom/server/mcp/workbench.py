@@ -44,6 +44,7 @@ class Workbench:
         self._spec = spec
         self._open: dict[str, Any] = {}  # "room", or an engine's name
         self._starting = asyncio.Lock()
+        self.querying = asyncio.Lock()  # so that no query sees a file's table half loaded
 
     async def _find_earlier(self) -> None:
         """Call it with `_starting` held. The oldest of a kind counts, as forks copy labels."""
