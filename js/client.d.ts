@@ -79,8 +79,10 @@ export interface Client extends AsyncDisposable {
 
 export interface RoomOptions extends Options<
   "create_room",
-  "snapshot" | "network" | "mounts" | "functions" | "databases"
+  "snapshot" | "network" | "mounts" | "functions" | "databases" | "modules"
 > {
+  /** For an isolate. Source, or under Node the file: URL of a file or a folder. */
+  modules?: Record<string, string | { readonly href: string }>;
   snapshot?: Snapshot | string;
   network?: Camel<wire.NetworkInput>;
   mounts?: readonly Camel<wire.MountInput>[];

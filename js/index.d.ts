@@ -56,7 +56,7 @@ export interface IsolateOptions {
   limits?: Limits;
   /** "posts.read" becomes `host.posts.read`. */
   functions?: Record<string, HostFunction | LimitedFunction>;
-  /** All that can be imported. Source, or under Node the file: URL of a file or a folder. */
+  /** All that can be imported. Source, or under Node the file: URL of a file, folder or package. */
   modules?: Record<string, string | { readonly href: string }>;
   env?: Record<string, string>;
   /** Makes randomness, and the order in which host functions settle, repeatable. */
@@ -76,7 +76,7 @@ export interface RestoreOptions extends IsolateOptions {
 }
 
 export interface RunOptions {
-  language?: "javascript" | "js";
+  language?: "javascript" | "js" | "typescript" | "ts";
   /** Plain data. Each entry becomes a variable, which stays. */
   inputs?: Record<string, unknown>;
   timeout?: Seconds;

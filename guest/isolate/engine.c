@@ -43,6 +43,22 @@ void forget_unfinished_modules(JSContext *ctx) {
     }
 }
 
+// Linking sets a module's index anew, so until then it can mark those that a search has seen.
+static bool reaches_loading_module(JSModuleDef *module, int mark) {
+    if (!module || module->status == JS_MODULE_STATUS_EVALUATING) return true;
+    if (module->status > JS_MODULE_STATUS_EVALUATING || module->dfs_index == mark) return false;
+    module->dfs_index = mark;
+    for (int i = 0; i < module->req_module_entries_count; i++)
+        if (reaches_loading_module(module->req_module_entries[i].module, mark)) return true;
+    return false;
+}
+
+// Whether it imports a module that is being loaded or run. QuickJS cannot enter one of those again.
+bool needs_loading_module(JSModuleDef *module) {
+    static int mark;
+    return reaches_loading_module(module, --mark);
+}
+
 void drop_jobs(JSContext *ctx) {
     while (!list_empty(&ctx->rt->job_list)) {
         JSJobEntry *job = list_entry(ctx->rt->job_list.next, JSJobEntry, link);

@@ -51,20 +51,18 @@ NATIVE(execute) {
     return is_script(argv[0]) ? JS_EvalFunction(ctx, JS_DupValue(ctx, argv[0])) : JS_UNDEFINED;
 }
 
-// (compiled module) -> a promise of its namespace
-static JSValue namespace_of(JSContext *ctx, JSValueConst, int, JSValueConst *, int, JSValueConst *m) {
-    return JS_GetModuleNamespace(ctx, JS_VALUE_GET_PTR(m[0]));
+// (compiled module) -> a promise, which is settled already unless the module waits
+NATIVE(evaluate_module) {
+    return JS_IsModule(argv[0]) ? JS_EvalFunction(ctx, JS_DupValue(ctx, argv[0])) : JS_UNDEFINED;
 }
 
-NATIVE(evaluate_module) {
+NATIVE(namespace) {
     if (!JS_IsModule(argv[0])) return JS_UNDEFINED;
-    JSValue evaluated = JS_EvalFunction(ctx, JS_DupValue(ctx, argv[0]));
-    if (JS_IsException(evaluated)) return evaluated;
-    JSValue then = JS_NewCFunctionData(ctx, namespace_of, 0, 0, 1, argv);
-    JSValue promise = JS_PromiseThen(ctx, evaluated, then, JS_UNDEFINED);
-    JS_FreeValue(ctx, then);
-    JS_FreeValue(ctx, evaluated);
-    return promise;
+    return JS_GetModuleNamespace(ctx, JS_VALUE_GET_PTR(argv[0]));
+}
+
+NATIVE(needs_loading) {
+    return JS_NewBool(ctx, JS_IsModule(argv[0]) && needs_loading_module(JS_VALUE_GET_PTR(argv[0])));
 }
 
 // (name) removes a top-level `let`, `const` or `class`.
@@ -153,6 +151,8 @@ JSValue new_natives(void) {
         JS_CFUNC_DEF("compile", 3, compile),
         JS_CFUNC_DEF("execute", 1, execute),
         JS_CFUNC_DEF("evaluateModule", 1, evaluate_module),
+        JS_CFUNC_DEF("namespace", 1, namespace),
+        JS_CFUNC_DEF("needsLoadingModule", 1, needs_loading),
         JS_CFUNC_DEF("forget", 1, forget),
         JS_CFUNC_DEF("forgetUnfinishedModules", 0, forget_modules),
         JS_CFUNC_DEF("serialise", 1, serialise),

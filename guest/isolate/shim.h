@@ -51,4 +51,5 @@ void interrupt_at_next_poll(JSContext *ctx);
 void collect_soon(JSContext *ctx);
 void forget_lexical(JSContext *ctx, JSValueConst name);
 void forget_unfinished_modules(JSContext *ctx);
+bool needs_loading_module(JSModuleDef *module);
 void drop_jobs(JSContext *ctx);

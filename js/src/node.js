@@ -9,7 +9,7 @@ Object.assign(platform, {
   guestModule: () => WebAssembly.compile(readFileSync(GUEST)),
   guestCode: () => readFileSync(GUEST),
   bundle: (name) => readFileSync(new URL(`../guest/bundles/${name}`, import.meta.url)),
-  readModules: async (name, url) => (await import("./isolate/module_files.js")).read(name, url),
+  readModules: async (...given) => (await import("./isolate/module_files.js")).read(...given),
   crypto: () => globalThis.crypto ?? createRequire(import.meta.url)("node:crypto").webcrypto,
 });
 

@@ -37,6 +37,15 @@ def test_cells_keep_state_stream_and_are_audited():
     assert room.state == "closed" and room.events()[-1].type == "room.closed"
 
 
+def test_typescript_imports_a_package_with_its_dependency(tmp_path):
+    for name, source in ("a", "exports.n = 7 * require('b')"), ("b", "module.exports = 6"):
+        (folder := tmp_path / "node_modules" / name).mkdir(parents=True)
+        (folder / "package.json").write_text('{"dependencies": {"a": "1", "b": "1"}}')
+        (folder / "index.js").write_text(source)
+    with isolate(modules={"a": tmp_path / "node_modules/a"}) as room:
+        assert room.run("import { n } from 'a'; n as number", language="typescript").value == 42
+
+
 def test_a_room_and_a_bare_isolate_agree():
     code, options = "[Math.random(), Date.now()]", {"seed": 7, "clock": "2030-01-01T00:00Z"}
     with isolate(**options) as room, sandroom.Isolate(**options) as bare:

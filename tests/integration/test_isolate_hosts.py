@@ -16,6 +16,10 @@ pytestmark = pytest.mark.family("isolate")
 
 VECTORS = tomllib.loads((PROJECT / "tests/support/isolate_vectors.toml").read_text("utf-8"))
 LIBRARIES = {
+    "cheerio": """
+        const { load } = await import("cheerio"), { isTag } = await import("cheerio/utils");
+        const $ = load("<ul><li class=a>x &amp; &eacute;<li>y</ul>");
+        return [$("li.a").text(), $("li:last-child").index(), $.html(), typeof isTag];""",
     "lodash": """
         const { default: _ } = await import("lodash");
         const rows = _.range(50).map((n) => ({ n, kind: _.camelCase(`kind-é ${n % 3}`) }));

@@ -165,6 +165,7 @@ def test_what_is_shipped():
     assert f'\nversion = "{manifest["version"]}"' in (PROJECT / "pyproject.toml").read_text()
     assert (folder / "guest/isolate.wasm").read_bytes() == guest.own_code()
     assert all((folder / name).exists() for name in ("LICENSE", "NOTICE", "guest/LICENSE.quickjs"))
+    assert "==== sucrase" in (folder / "guest/LICENSE.packages").read_text()
 
 
 def test_packing_needs_the_guest(tmp_path):
@@ -259,6 +260,23 @@ def test_a_full_browser_says_so_and_recovers(page):
       }
     }""")
     assert outcome == ["too_many_rooms", 1]
+
+
+def test_a_page_loads_a_bundle_on_first_use_and_says_if_it_cannot(page):
+    page.goto("/")
+    outcome = page.evaluate("""async () => {
+      const { Isolate } = await import("/node_modules/sandroom/src/browser.js");
+      const isolate = await Isolate.create(), { open } = XMLHttpRequest.prototype;
+      XMLHttpRequest.prototype.open = function () { open.call(this, "GET", "/absent", false) };
+      const plain = await isolate.run("var a = 1; a");
+      const attempts = [["Buffer"], ["a", { language: "ts" }]];
+      const codes = attempts.map((given) => isolate.run(...given).catch((error) => error.code));
+      await Promise.all(codes);
+      XMLHttpRequest.prototype.open = open;
+      const again = await isolate.run("Buffer.alloc(a as 1).length", { language: "ts" });
+      return [plain.value, ...(await Promise.all(codes)), again.value];
+    }""")
+    assert outcome == [1, "wall_unavailable", "wall_unavailable", 1]
 
 
 def test_the_playground(page, tmp_path):

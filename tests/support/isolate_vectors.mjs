@@ -79,9 +79,10 @@ export async function play(sandroom, steps) {
     write: (path, { data, times = 1 }) => isolates.at(-1).writeFile(path, data.repeat(times)),
     read: async (path) => ({ data: portable(await isolates.at(-1).readFile(path)) }),
     list: async (path) => ({ files: await isolates.at(-1).listFiles(path, { recursive: true }) }),
-    async run(code, { timeout }) {
+    async run(code, { timeout, language }) {
       const streamed = ["", ""];
       const { seconds, ...cell } = await isolates.at(-1).run(code, {
+        language,
         timeout,
         onStdout: (text) => (streamed[0] += text),
         onStderr: (text) => (streamed[1] += text),

@@ -85,10 +85,14 @@ def options_of(given):
     return options
 
 
-def run(isolate, code, timeout):
+def run(isolate, code, timeout, language):
     streamed = [], []
     cell = isolate.run(
-        code, timeout=timeout, on_stdout=streamed[0].append, on_stderr=streamed[1].append
+        code,
+        language=language,
+        timeout=timeout,
+        on_stdout=streamed[0].append,
+        on_stderr=streamed[1].append,
     )
     fields = structs.asdict(cell) | {"error": to_builtins(cell.error)}
     fields |= {"ok": cell.ok, "stdout": cell.stdout, "stderr": cell.stderr}
@@ -118,7 +122,7 @@ def perform(isolates, step):
         case {"list": path}:
             return {"files": to_builtins(isolates[-1].list_files(path, recursive=True))}
         case _:
-            return run(isolates[-1], step["run"], step.get("timeout"))
+            return run(isolates[-1], step["run"], step.get("timeout"), step.get("language"))
     return {}
 
 

@@ -23,7 +23,7 @@ from sandroom.walls.isolate import guest
 from support import PROJECT, must, need
 
 PINNED = [
-    *("lodash@4.18.1", "marked@18.4.2", "zod@4.6.7"),
+    *("lodash@4.18.1", "marked@18.4.2", "zod@4.6.7", "cheerio@1.2.0"),
     *("typescript@7.1.2", "workerd@1.20261211.1", "ws@8.23.4"),
 ]
 INSTALL = ("npm", "install", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", ".")

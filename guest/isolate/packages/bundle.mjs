@@ -3,6 +3,7 @@
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { build } from "esbuild";
+import sucrase from "./sucrase_plugin.mjs";
 
 const [target] = process.argv.slice(2);
 const BUILT_IN = /^(assert|buffer|events|process|stream|string_decoder|util)\/?$/;
@@ -49,6 +50,8 @@ function licence(folder) {
   return [`==== ${name} ${version} (${license ?? "see below"})`, ...texts, ""].join("\n\n");
 }
 
-for (const file of readdirSync("entries")) await bundle(basename(file, ".js"));
+// Keeping names costs a call for each closure that is made.
+const OPTIONS = { "typescript.js": { plugins: [sucrase], keepNames: false } };
+for (const file of readdirSync("entries")) await bundle(basename(file, ".js"), OPTIONS[file]);
 
 writeFileSync(join(target, "LICENSE.packages"), [...used].sort().map(licence).join(""));

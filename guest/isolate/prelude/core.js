@@ -65,6 +65,8 @@ function receive(text) {
       start(message[1], message[2]);
     } else if (kind === "wake") {
       require("timers").fire();
+    } else if (kind === "strip") {
+      return require("typescript").answer(message[1], message[2]);
     } else {
       require("calls").settle(message[1], message[2], message[3]);
     }

@@ -1,6 +1,8 @@
-// The common part of Node's `fs`, over files.js. Without an encoding, data is a Uint8Array.
+// The common part of Node's `fs`, over files.js. Without an encoding, data is a Buffer.
 const files = require("files");
+const buffer = () => require("built_ins").Buffer;
 
+// These need no Buffer.
 const CODECS = {
   __proto__: null,
   utf8: [
@@ -13,9 +15,10 @@ const CODECS = {
 
 function codec(options, fallback) {
   const name = (typeof options === "string" ? options : options?.encoding) ?? fallback;
-  const found = name && CODECS[name.toLowerCase().replace("-", "")];
-  if (name && !found) throw new TypeError(`The encoding '${name}' is not utf8, base64 or hex`);
-  return found;
+  if (!name) return undefined;
+  const found = CODECS[name.toLowerCase().replace("-", "")];
+  if (!found && !buffer().isEncoding(name)) throw new TypeError(`Unknown encoding: ${name}`);
+  return found ?? [(text) => buffer().from(text, name), (bytes) => buffer().from(bytes).toString(name)];
 }
 
 function base64(data, options) {
@@ -43,10 +46,8 @@ function refuse(code, path) {
 const calls = {
   readFile(path, options) {
     const bytes = files.read(path);
-    // As with Node's Buffer, which is what code expects of toString().
-    const toString = (encoding) => codec(encoding, "utf8")[1](bytes);
-    if (codec(options)) return toString(options);
-    return Object.defineProperty(bytes, "toString", { value: toString, configurable: true });
+    const decode = codec(options)?.[1];
+    return decode ? decode(bytes) : Object.setPrototypeOf(bytes, buffer().prototype);
   },
   writeFile(path, data, options) {
     if (options?.flag?.includes("x") && files.exists(path)) refuse("EEXIST", path);

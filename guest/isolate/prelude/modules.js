@@ -1,14 +1,18 @@
-// Imports and `require`. Nothing can be loaded but the host's `modules`, and `fs`.
-const { ask, cell } = require("core");
-const AS_MODULE = 1;
-const ENDINGS = ["", ".js", ".mjs", ".cjs", ".json", "/index.js", "/index.mjs"];
+// Imports and `require`. Nothing can be loaded but the host's `modules`, and the built-in ones.
+const { cell } = require("core");
 const builtIns = require("built_ins");
+const resolver = require("resolve");
+const AS_MODULE = 1;
+const FULFILLED = 1;
+const REJECTED = 2;
 const HANDOVER = "sandroom.module"; // a global that no cell can declare
+const REQUIRED = "required:"; // starts the name of a module through which `require` imports
+const FAILED = "\n// This TypeScript does not compile."; // ends the code that throws its error
 
-const sources = new Map(); // fetched, and not yet compiled
-const known = new Set();
 const commonJs = new Map();
 const unfinished = new Set(); // of `commonJs`
+const esModules = new Set();
+const namespaces = new Map(); // what `require` gives for each of `esModules`
 let lastCell;
 
 // A module whose loading ended with an earlier cell has only part of its exports.
@@ -20,73 +24,42 @@ function forgetUnfinished() {
   unfinished.clear();
 }
 
-function isThere(name) {
-  if (known.has(name)) return true;
-  const source = ask("module", name);
-  if (source === null) return false;
-  known.add(name);
-  sources.set(name, source);
-  return true;
-}
-
 function takeSource(name) {
-  const source = sources.get(name) ?? ask("module", name);
-  sources.delete(name);
-  if (source === null) throw notFound(name);
+  const source = resolver.takeSource(name);
+  if (source.endsWith(FAILED)) native.execute(native.compile(source, name, 0));
   return source;
 }
 
-function notFound(name) {
-  const message = `Cannot find module '${name}': only what is in \`modules\` can be imported`;
-  return Object.assign(new ReferenceError(message), { code: "MODULE_NOT_FOUND" });
-}
+const isBuiltIn = (name) => name.startsWith("node:") && builtIns.has(name.slice(5));
+const isData = (name) => isBuiltIn(name) || name === resolver.EMPTY || name.endsWith(".json");
 
-function normalise(path) {
-  const parts = [];
-  for (const part of path.split("/")) {
-    if (part === "..") parts.pop();
-    else if (part && part !== ".") parts.push(part);
-  }
-  return parts.join("/");
-}
-
-const withEnding = (path) => ENDINGS.map((ending) => path + ending).find(isThere);
-
-function chooseExport(target, condition) {
-  if (typeof target !== "object" || target === null) return target;
-  for (const [key, option] of Object.entries(target)) {
-    const fits = Array.isArray(target) || key === condition || key === "default";
-    const chosen = fits && chooseExport(option, condition);
-    if (chosen) return chosen;
-  }
-}
-
-function inPackage(name, condition) {
-  const [, root, rest] = /^((?:@[^/]*\/)?[^/]*)(.*)$/s.exec(name);
-  if (!isThere(`${root}/package.json`)) return undefined;
-  const manifest = load(`${root}/package.json`);
-  const entry = manifest.exports?.[`.${rest}`] ?? (rest ? undefined : manifest.exports);
-  const main = rest ? undefined : (condition === "import" && manifest.module) || manifest.main;
-  const file = chooseExport(entry, condition) ?? main;
-  return file && withEnding(normalise(`${root}/${file}`));
-}
-
-exports.resolve = (name, base, condition = "import") => {
+exports.resolve = (name, base, kind = "import") => {
   forgetUnfinished();
-  const bare = name.replace(/^node:/, "");
-  if (builtIns.has(bare) && (bare !== name || !isThere(name))) return `node:${bare}`;
-  const isRelative = /^\.\.?(\/|$)/.test(name);
-  const path = isRelative ? normalise(`${base}/../${name}`) : name;
-  const found = isThere(path) ? path : (!isRelative && inPackage(path, condition)) || withEnding(path);
-  if (!found) throw notFound(name);
-  return found;
+  return base.startsWith(REQUIRED) ? name : resolver.resolve(name, base, kind);
 };
 
-const requireFrom = (base) => (name) => load(exports.resolve(String(name), base, "require"));
+function requireFrom(base) {
+  const resolve = (name) => exports.resolve(String(name), base, "require");
+  return Object.assign((name) => load(resolve(name)), { resolve });
+}
 
 function wrap(source, name) {
   const body = source.startsWith("#!") ? `//${source.slice(2)}` : source;
-  return native.execute(native.compile(`(function (exports, require, module) {${body}\n})`, name, 0));
+  // The outer function lets the body declare its own __dirname.
+  const head = "((__filename, __dirname) => function (exports, require, module) {";
+  const wrapper = native.execute(native.compile(`${head}${body}\n})`, name, 0));
+  return wrapper(`/${name}`, `/${name.slice(0, Math.max(name.lastIndexOf("/"), 0))}`);
+}
+
+// Gives undefined for a source with the syntax of an ES module.
+function wrapUnlessEsModule(source, name) {
+  if (/\.m[jt]s$/.test(name)) return undefined;
+  try {
+    return wrap(source, name);
+  } catch (error) {
+    if (!/\b(import|export|await)\b/.test(source)) throw error;
+    return undefined; // or it has an error, which compiling it again will report
+  }
 }
 
 function run(name, wrapped) {
@@ -103,12 +76,49 @@ function run(name, wrapped) {
   return module.exports;
 }
 
+function cannotRequire(name, code, reason) {
+  const message = `Cannot require the ES module '${name}', ${reason}: use import`;
+  return Object.assign(new Error(message), { code });
+}
+
+// Runs `source`, which imports the module `name`, and gives its namespace without waiting.
+function evaluateNow(source, name) {
+  const compiled = native.compile(source, REQUIRED + name, AS_MODULE);
+  if (native.needsLoadingModule(compiled)) {
+    throw cannotRequire(name, "ERR_REQUIRE_CYCLE_MODULE", "which is in a cycle with its caller");
+  }
+  const evaluated = native.evaluateModule(compiled);
+  const [state, error] = native.peek(evaluated);
+  evaluated.catch(() => {}); // so that it does not count as unhandled
+  if (state === REJECTED) throw error;
+  if (state === FULFILLED) return native.namespace(compiled);
+  throw cannotRequire(name, "ERR_REQUIRE_ASYNC_MODULE", "which has a top-level await");
+}
+
+// As Node does, this marks a default export for code that was compiled from ES modules.
+function requireEsModule(name) {
+  if (namespaces.has(name)) return namespaces.get(name);
+  const from = `from ${JSON.stringify(name)};`;
+  let { all } = evaluateNow(`export * as all ${from}`, name);
+  if ("module.exports" in all) {
+    all = all["module.exports"];
+  } else if ("default" in all && !("__esModule" in all)) {
+    const marked = `export * ${from} export { default } ${from} export const __esModule = true`;
+    all = evaluateNow(marked, name);
+  }
+  namespaces.set(name, all);
+  return all;
+}
+
 function load(name) {
-  if (name.startsWith("node:") && builtIns.has(name.slice(5))) return builtIns.load(name.slice(5));
+  if (isBuiltIn(name)) return builtIns.load(name.slice(5));
+  if (name === resolver.EMPTY) return {};
   if (commonJs.has(name)) return commonJs.get(name).exports;
+  if (esModules.has(name)) return requireEsModule(name);
   const source = takeSource(name);
   if (name.endsWith(".json")) return run(name, (_, __, m) => (m.exports = JSON.parse(source)));
-  return run(name, wrap(source, name));
+  const wrapped = wrapUnlessEsModule(source, name);
+  return wrapped ? run(name, wrapped) : requireEsModule(name);
 }
 
 // An ES module that stands for a CommonJS one.
@@ -123,20 +133,14 @@ function facade(name, value) {
 }
 
 function asEsModule(name) {
-  if (name.startsWith("node:") || name.endsWith(".json") || commonJs.has(name)) {
-    return facade(name, load(name));
-  }
+  if (isData(name) || commonJs.has(name)) return facade(name, load(name));
   const source = takeSource(name);
-  if (name.endsWith(".mjs") || !(source.includes("exports") || source.includes("require("))) {
-    return source;
-  }
-  let wrapped;
-  try {
-    wrapped = wrap(source, name);
-  } catch {
-    return source; // it has ES syntax, or an error that compiling it will report
-  }
-  return facade(name, run(name, wrapped));
+  const mayBeCommonJs =
+    /\.c[jt]s$/.test(name) || source.includes("exports") || source.includes("require(");
+  const wrapped = mayBeCommonJs && wrapUnlessEsModule(source, name);
+  if (wrapped) return facade(name, run(name, wrapped));
+  esModules.add(name);
+  return source;
 }
 
 exports.compile = (name) => native.compile(asEsModule(name), name, AS_MODULE);
@@ -144,7 +148,8 @@ exports.compile = (name) => native.compile(asEsModule(name), name, AS_MODULE);
 // Runs a cell's source as a module, and gives a promise of its namespace.
 exports.evaluate = (source, name) => {
   forgetUnfinished();
-  return native.evaluateModule(native.compile(source, name, AS_MODULE));
+  const compiled = native.compile(source, name, AS_MODULE);
+  return native.evaluateModule(compiled).then(() => native.namespace(compiled));
 };
 
 exports.require = requireFrom("cell");

@@ -4,7 +4,7 @@ import { invalid, SandroomError } from "../errors.js";
 import { Calls } from "./calls.js";
 import { Database } from "./database.js";
 import { asyncDispose } from "./handles.js";
-import { connectRoom, Room, roomParams } from "./room.js";
+import { connectRoom, localFiles, Room, roomParams } from "./room.js";
 import { Stack } from "./stack.js";
 import { snakeCase } from "./wire.js";
 
@@ -32,6 +32,9 @@ class Client {
   }
 
   async createRoom({ signal, ...options } = {}) {
+    if (Object.values(options.modules ?? {}).some((source) => source instanceof URL)) {
+      options.modules = await (await localFiles.load()).readLocalModules(options.modules);
+    }
     return new Room(this, await this.call("create_room", roomParams(options), { signal }));
   }
 

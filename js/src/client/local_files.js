@@ -9,6 +9,8 @@ import { fileURLToPath } from "node:url";
 import { checkType, show } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
 import { CHUNK, readChunks, writeChunks } from "./files.js";
+import { read as readUrls } from "../isolate/module_files.js";
+import { readModules } from "../isolate/modules.js";
 
 const MAX_FILES = 100_000;
 const MAX_LINKS = 40;
@@ -273,4 +275,8 @@ export function download(room, source, target, options) {
     const info = await room.call("stat", { path: source, user }, { signal });
     return info.type === "directory" ? job.folder(source, path) : job.file(source, info, path);
   });
+}
+
+export async function readLocalModules(modules) {
+  return Object.fromEntries(await readModules(modules, readUrls));
 }

@@ -19,6 +19,9 @@ async function load() {
   }
 }
 
+// Every isolate has waited for `ownProgram`.
+export const loadedProgram = () => program;
+
 // A failure is not cached, so the next call tries again.
 export async function ownProgram() {
   if (program) return program;

@@ -71,8 +71,11 @@ export class Isolate {
   async run(code, options) {
     checkType("code", code, "string");
     const given = known("run", options, ["language", "inputs", "timeout", "onStdout", "onStderr"]);
-    if (!/^(javascript|js)$/i.test(checkType("language", given.language ?? "js", "string"))) {
-      throw invalid(`An isolate cannot run '${given.language}' cells.`, "It runs JavaScript.");
+    const language = checkType("language", given.language ?? "js", "string");
+    const isTypeScript = /^(typescript|ts)$/i.test(language);
+    if (!isTypeScript && !/^(javascript|js)$/i.test(language)) {
+      const hint = "It runs JavaScript and TypeScript.";
+      throw invalid(`An isolate cannot run '${language}' cells.`, hint);
     }
     const callbacks = ["onStdout", "onStderr"].map((name) =>
       name in given ? checkType(name, given[name], "function") : null,
@@ -83,7 +86,7 @@ export class Isolate {
     if ("timeout" in given) checkEnforceable(runtime.quota, seconds);
     return this.#enqueue(async () => {
       const timeout = Math.min(seconds, this.#expiry - now());
-      const cell = await runtime.run(code, timeout, callbacks, setup);
+      const cell = await runtime.run(code, timeout, callbacks, setup, isTypeScript);
       if (this.#closed) this.#checkOpen();
       return cell;
     });

@@ -145,12 +145,12 @@ export class Machine {
     };
   }
 
-  #call(handler) {
+  #call(handler, enter) {
     const outer = currentHandler;
     try {
       currentHandler = handler;
       this.isRunning = true;
-      return this.#enter();
+      return enter();
     } finally {
       currentHandler = outer;
       this.isRunning = false;
@@ -161,12 +161,22 @@ export class Machine {
   async enter(message, meter, pages, answer) {
     const handler = this.#makeHandler(message, meter, pages, answer);
     try {
-      await this.#call(handler);
+      await this.#call(handler, this.#enter);
     } catch (error) {
       this.close();
       throw new Crashed(error.message.slice(-200));
     }
     handler(); // counts the last of the gas
+  }
+
+  // As `enter`, but on the caller's stack, so that it can serve another guest's message.
+  enterNow(message, meter, pages, answer) {
+    try {
+      this.#call(this.#makeHandler(message, meter, pages, answer), this.#exports.enter);
+    } catch (error) {
+      this.close();
+      throw error instanceof SandroomError ? error : new Crashed(error.message.slice(-200));
+    }
   }
 
   close() {

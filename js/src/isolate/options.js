@@ -10,6 +10,7 @@ import {
   show,
 } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
+import { readModules } from "./modules.js";
 import { platform } from "./platform.js";
 
 export const OPTIONS = ["limits", "functions", "modules", "env", "seed", "clock"];
@@ -88,24 +89,6 @@ function readFunction([name, granted]) {
   ];
 }
 
-async function readModules(modules) {
-  const sources = [];
-  for (const [given, source] of entriesOf("modules", modules)) {
-    const name = given.replace(/^\.\//, "");
-    if (typeof source === "string") {
-      sources.push([[name, source.replace(/^\ufeff/, "")]]);
-    } else if (platform.readModules && source instanceof URL && source.protocol === "file:") {
-      sources.push(await platform.readModules(name, source));
-    } else {
-      throw invalid(
-        `The module ${show(name)} is not source.`,
-        "Pass a string, or under Node a file: URL.",
-      );
-    }
-  }
-  return sources.flat();
-}
-
 function seedText(seed = null) {
   if (seed === null) return null;
   if (typeof seed === "string" || typeof seed === "bigint" || Number.isSafeInteger(seed))
@@ -135,7 +118,7 @@ const GRANTS = {
   env: (env) => mapOf(entriesOf("env", env).map(readVariable)),
   seed: seedText,
   clock: clockStart,
-  modules: async (modules) => mapOf(await readModules(modules)),
+  modules: async (modules) => mapOf(await readModules(modules, platform.readModules)),
 };
 
 // The grants are copies, so that a later change to the caller's objects grants nothing.

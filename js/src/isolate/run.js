@@ -5,6 +5,7 @@ import { Calls, namesOf } from "./calls.js";
 import { virtualStart } from "./clock.js";
 import { Crashed, malformed } from "./machine.js";
 import { platform } from "./platform.js";
+import { isTypeScript, stripTypes } from "./typescript.js";
 import { dumps, encode, fits, loads } from "./values.js";
 
 // Word for word as in Python, since the length of a reply costs gas.
@@ -52,6 +53,7 @@ export class Run {
   #streams;
   #clock;
   #calls;
+  #stripped; // by module, since stripping costs the guest no gas
   #finalMessage; // ["done", result] or ["wait", milliseconds]
 
   // `streams` holds a Capture for stdout and one for stderr.
@@ -81,13 +83,25 @@ export class Run {
     }
   }
 
-  #bundle(name) {
+  stripTypes(code, isModule) {
+    return stripTypes(code, this.meter, this.#runtime.quota.memory, isModule);
+  }
+
+  #module(name) {
+    const source = this.#runtime.grants.modules.get(name);
+    if (source === undefined || !isTypeScript(name)) return source;
+    this.#stripped ??= new Map();
+    if (!this.#stripped.has(name)) this.#stripped.set(name, this.stripTypes(source, true));
+    return this.#stripped.get(name);
+  }
+
+  // A file of this package that cannot be loaded is the caller's error, and not the guest's.
+  #loading(load) {
     try {
-      return readBundle(name);
+      return load();
     } catch (error) {
       this.meter.raised ??= [error];
       this.stop("raised");
-      return EMPTY;
     }
   }
 
@@ -117,7 +131,7 @@ export class Run {
         if (first > 65536) throw malformed();
         return toBase64(platform.crypto().getRandomValues(new Uint8Array(first)));
       case "module":
-        return grants.modules.get(first);
+        return this.#loading(() => this.#module(first));
       case "functions":
         return namesOf(grants.functions);
       case "env":
@@ -137,7 +151,7 @@ export class Run {
   async execute(machine, message, pages) {
     const answer = (data) => {
       const [kind, values] = read(data);
-      if (kind === "bundle") return this.#bundle(values[0]); // sent as it is
+      if (kind === "bundle") return this.#loading(() => readBundle(values[0])) ?? EMPTY;
       return dumps(this.#reply(kind, values, data.length));
     };
     this.#clock.startCell();

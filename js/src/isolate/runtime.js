@@ -90,10 +90,11 @@ export class Runtime {
     return this.#machine;
   }
 
-  async #evaluate(code, run, setup) {
+  async #evaluate(code, run, setup, isTypeScript) {
     const limit = Math.min(Math.max(this.quota.output, SMALLEST_RESULT), LARGEST_RESULT);
     try {
       this.running = run;
+      if (isTypeScript) code = run.stripTypes(code);
       const machine = this.#liveMachine();
       const execute = (text, restored) =>
         run.execute(machine, ["run", text, limit, restored], this.#pages);
@@ -114,7 +115,7 @@ export class Runtime {
   }
 
   // `setup` declares the cell's inputs, and runs first on the same budget.
-  async run(code, timeout, callbacks, setup = "") {
+  async run(code, timeout, callbacks, setup = "", isTypeScript = false) {
     if (code.length + setup.length > MAX_CODE) {
       throw invalid("The code is longer than 64 Mi characters.");
     }
@@ -122,7 +123,7 @@ export class Runtime {
     const meter = new Meter(this.quota.gas, started + timeout);
     const [stdout, stderr] = callbacks.map((onText) => new Capture(this.quota.output, onText));
     const run = new Run(this, meter, [stdout, stderr], this.#clock);
-    let done = await this.#evaluate(code, run, setup);
+    let done = await this.#evaluate(code, run, setup, isTypeScript);
     if (meter.raised) throw meter.raised[0];
     if (!meter.stop) this.#restored = false;
     else if (meter.stop === "exit") done = { exitCode: run.exitCode };

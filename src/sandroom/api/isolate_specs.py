@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from msgspec.structs import replace
 
-from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError, host_file_error
+from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError
 from sandroom.api.limits import Limits, Quota
 
 Seed = int | str | None
@@ -17,8 +17,6 @@ Clock = float | str | datetime | None
 Modules = Mapping[str, str | os.PathLike[str]]
 _DEFAULTS = {"memory": 128 << 20, "disk": 64 << 20}
 _MAX_MEMORY = 2000 << 20  # of the 2 GiB that signed 32-bit addresses reach
-_MAX_MODULES = 256 << 20
-_SOURCES = (".js", ".mjs", ".cjs", ".json")
 
 
 def isolate_quota(limits: Limits) -> Quota:
@@ -29,12 +27,15 @@ def isolate_quota(limits: Limits) -> Quota:
     return replace(quota, memory=min(quota.memory or _MAX_MEMORY, _MAX_MEMORY), cpus=1, processes=1)
 
 
-def check_language(language: str | None) -> None:
-    if language is not None and str(language).lower() not in ("javascript", "js"):
+def is_typescript(language: str | None) -> bool:
+    """Raises for a language that an isolate cannot run."""
+    name = "js" if language is None else str(language).lower()
+    if name not in ("javascript", "js", "typescript", "ts"):
         raise InvalidRequestError(
             f"An isolate cannot run {language!r} cells.",
-            'It runs JavaScript. Use wall="container".',
+            'It runs JavaScript and TypeScript. Use wall="container".',
         )
+    return name in ("typescript", "ts")
 
 
 def seed_text(seed: Seed) -> str | None:
@@ -63,36 +64,20 @@ def clock_start(clock: Clock) -> int | Literal["real"] | None:
     )
 
 
-def _files_of(name: str, path: Path) -> Iterator[tuple[str, Path]]:
-    """Yields each module's name and file. A symlink in a folder is left out, not followed."""
-    if not path.is_dir():
-        is_data = path.suffix == ".json" and not name.endswith(".json")
-        yield f"{name}.json" if is_data else name, path  # the guest knows JSON by its name
-    for folder, _, names in os.walk(path):
-        for file in (Path(folder, name) for name in names):
-            if file.suffix in _SOURCES and file.is_file() and not file.is_symlink():
-                yield f"{name}/{file.relative_to(path).as_posix()}".removeprefix("./"), file
-
-
 def read_modules(modules: Modules) -> dict[str, str]:
     """A str is source. A path is a file, or a folder whose files go under the name."""
     if not isinstance(modules, Mapping):
         raise InvalidRequestError("modules takes a dict of names to source or to a Path.")
-    sources, size = {}, 0
+    sources, paths = {}, {}
     for name, source in modules.items():
         if not isinstance(name, str) or not isinstance(source, str | os.PathLike):
             raise InvalidRequestError(f"The module {name!r} is neither source nor a Path.")
-        name = name.removeprefix("./")
         if isinstance(source, str):
-            sources[name] = source.removeprefix("\ufeff")
-            continue
-        for key, file in _files_of(name, Path(source)):
-            try:
-                if (size := size + file.stat().st_size) > _MAX_MODULES:
-                    raise InvalidRequestError("The modules are larger than 256 MiB.")
-                sources[key] = file.read_text("utf-8-sig")
-            except OSError as error:
-                raise host_file_error(error) from None
-            except UnicodeError:
-                raise InvalidRequestError(f"{file} is not UTF-8.", "Save it as UTF-8.") from None
-    return sources
+            sources[name.removeprefix("./")] = source.removeprefix("\ufeff")
+        else:
+            paths[name.removeprefix("./")] = Path(source)
+    if not paths:
+        return sources
+    from sandroom.api.module_files import read_paths
+
+    return read_paths(paths, sources) | sources

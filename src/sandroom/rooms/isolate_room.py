@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sandroom.api.audit import Audit, Settle
 from sandroom.api.capture import Emit
 from sandroom.api.errors import FunctionError, SandroomError, StoreError
-from sandroom.api.isolate_specs import check_language
+from sandroom.api.isolate_specs import is_typescript
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import Cell
@@ -99,7 +99,7 @@ class IsolateRoom(LiveRoom):
         return await self._finish(self._begin(work))
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
-        check_language(op.language)
+        typescript = is_typescript(op.language)
         timeout = deadline(op.timeout, self.quota.timeout)
         setup = await self.in_thread(partial(_declaration, op)) if op.inputs else ""
         await self._cell_lock.acquire()
@@ -109,7 +109,7 @@ class IsolateRoom(LiveRoom):
             run = self.runtime.prepare(
                 timeout, emit and (lambda *piece: self._loop.call_soon_threadsafe(emit, *piece))
             )
-            task = self._begin(lambda: self.runtime.run(op.code, run, setup))
+            task = self._begin(lambda: self.runtime.run(op.code, run, setup, typescript))
         except BaseException:
             self._cell_lock.release()
             raise

@@ -15,8 +15,8 @@ from sandroom.api.isolate_specs import (
     Clock,
     Modules,
     Seed,
-    check_language,
     clock_start,
+    is_typescript,
     isolate_quota,
     read_modules,
     seed_text,
@@ -170,7 +170,7 @@ class Isolate:
     ) -> Cell:
         if not isinstance(code, str):
             raise InvalidRequestError(f"code takes a str, not {type(code).__name__}.")
-        check_language(language)
+        typescript = is_typescript(language)
         setup = "" if inputs is None else _declaration(inputs)
         seconds = deadline(timeout, self._runtime.quota.timeout) or math.inf
         emit = TextCallbacks(stdout=on_stdout, stderr=on_stderr) or None
@@ -181,7 +181,7 @@ class Isolate:
                 self._check_open()  # after `prepare`, so that close() cannot slip between
                 if on_start:
                     on_start(run)
-                cell = self._runtime.run(code, run, setup)
+                cell = self._runtime.run(code, run, setup, typescript)
             finally:
                 self._runtime.running = None
                 _entered.reset(outer)

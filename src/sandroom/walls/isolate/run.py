@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 from sandroom.api.capture import Capture
+from sandroom.api.limits import Quota
 from sandroom.walls.isolate import guest, values
 from sandroom.walls.isolate.clock import CoarseClock, virtual_start
 from sandroom.walls.isolate.files import FileStore, FileView
@@ -25,6 +26,7 @@ class Host(Protocol):
     """The parts of an isolate that outlast a run. A run reads each only when the guest needs it."""
 
     grants: Grants
+    quota: Quota
 
     @property
     def files(self) -> FileStore: ...
@@ -44,6 +46,7 @@ class Run:
         self._clock = clock
         self.capture = capture
         self._calls: Calls | None = None
+        self._stripped: dict[str, str] = {}  # by module, since stripping costs the guest no gas
         self._final_message: Any = None  # ["done", result] or ["wait", milliseconds]
 
     @property
@@ -59,6 +62,19 @@ class Run:
         self.meter.stop = self.meter.stop or reason
         if self._calls:
             self._calls.wake()
+
+    def strip_types(self, code: str, *, module: bool = False) -> str:
+        from sandroom.walls.isolate.typescript import strip_types
+
+        return strip_types(code, self.meter, self._host.quota.memory or 0, module=module)
+
+    def _module(self, name: str) -> str | None:
+        source = self._host.grants.modules.get(name)
+        if source is None or not name.endswith((".ts", ".mts", ".cts")):
+            return source
+        if name not in self._stripped:
+            self._stripped[name] = self.strip_types(source, module=True)
+        return self._stripped[name]
 
     def _action_for(self, message: Any, size: int) -> Action:
         """Validates a guest's message, and returns the action that gives its reply.
@@ -92,7 +108,7 @@ class Run:
                 data = os.urandom(count)
                 return lambda: base64.b64encode(data).decode()
             case ["module", str(name)]:
-                return lambda: grants.modules.get(name)
+                return lambda: self._module(name)
             case ["bundle", str(name)]:
                 return lambda: guest.read_bundle(name)
             case ["functions"]:

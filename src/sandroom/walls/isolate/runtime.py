@@ -124,22 +124,24 @@ class Runtime:
         self.running = Run(self, meter, Capture(self.quota.output, emit), self._clock)
         return self.running
 
-    def run(self, code: str, run: Run, setup: str = "") -> Cell:
+    def run(self, code: str, run: Run, setup: str = "", typescript: bool = False) -> Cell:
         """Runs a cell. `setup` declares its inputs, and runs first on the same budget."""
         with self._paged.lock:
             machine = self._paged.machine()
-            cell = self._run(machine, code, run, setup)
+            cell = self._run(machine, code, run, setup, typescript)
             if machine.usable:
                 self.memory = machine.size
             return cell
 
-    def _run(self, machine: Machine, code: str, run: Run, setup: str) -> Cell:
+    def _run(self, machine: Machine, code: str, run: Run, setup: str, typescript: bool) -> Cell:
         started = time.perf_counter()
         meter, capture = run.meter, run.capture
         limit = min(max(self.quota.output or _LARGEST_RESULT, _SMALLEST_RESULT), _LARGEST_RESULT)
         try:
             if len(code) + len(setup) > MAX_CODE:
                 raise InvalidRequestError("The code is longer than 64 Mi characters.")
+            if typescript:
+                code = run.strip_types(code)
             restored = self._initialised_in != os.getpid()
             result = {}
             if setup:

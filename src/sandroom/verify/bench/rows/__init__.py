@@ -100,6 +100,14 @@ ROWS: dict[str, Row | UntimedRow] = {
         in_a_row=100,
         pause=0.01,
     ),
+    "typescript": Row(
+        "create an isolate, run 50 lines of TypeScript, drop",
+        ["isolates.typescript_isolate"],
+        {"isolates.whole_isolate": 20},
+        turns=20,
+        in_a_row=20,
+        pause=0.01,
+    ),
     "gas": Row(
         "CPU-bound JavaScript",
         ["isolates.with_gas"],

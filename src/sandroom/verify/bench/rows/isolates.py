@@ -32,6 +32,17 @@ def whole_isolate() -> Work:
     yield work
 
 
+def typescript_isolate() -> Work:
+    def work() -> None:
+        with Isolate(limits=limits) as isolate:
+            expect(isolate.run(code, language="typescript").value == 42)
+
+    limits = Limits(gas=10**9)
+    code = Path(__file__).with_name("isolate_cell.ts").read_text()
+    work()  # the first in a process loads sucrase
+    yield work
+
+
 def quickjs_rs() -> Work:
     from quickjs_rs import Runtime
 
