@@ -194,6 +194,8 @@ export interface Room extends AsyncDisposable {
   ): Promise<wire.Action[]>;
   /** Measured from the host. It does not wake the room, and works after the room has closed. */
   usage(): Promise<Usage>;
+  /** Declares the host functions for a prompt: in Python, or for an isolate in TypeScript. */
+  describe(language?: "typescript" | "python"): Promise<string>;
   /** The versions of the kernel, runtime and image that the room runs on. */
   versions(): Promise<wire.Versions>;
   snapshot(options?: Options<"take_snapshot", never> & Abortable): Promise<Snapshot>;

@@ -50,6 +50,11 @@ export interface LimitedFunction {
   maxCalls?: number;
   /** The guest gets an error after this long, 60 unless stated. The function is not stopped. */
   timeout?: Seconds;
+  /** For `describe()`, as are the schemas. They check nothing. */
+  description?: string;
+  /** JSON Schema: an object's is of the one argument, and an array's is of them all, in order. */
+  inputSchema?: object;
+  outputSchema?: object;
 }
 
 export interface IsolateOptions {
@@ -143,6 +148,8 @@ export class Isolate {
   ): Promise<Isolate>;
   /** Runs a cell, with its promises and timers. Variables persist, unless `stateLost`. */
   run(code: string, options?: RunOptions): Promise<Cell>;
+  /** TypeScript declarations of the host functions, for a prompt. */
+  describe(): string;
   /** Stops the running cell. It has a chance to only while the cell waits or calls the host. */
   interrupt(): void;
   /** Variables, closures, pending promises and files. It carries the guest, except in workerd. */

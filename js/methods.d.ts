@@ -1074,6 +1074,16 @@ export interface Methods {
     result: null;
   };
   /**
+   * Declare the room's host functions, for a model's prompt.
+   */
+  describe_functions: {
+    params: {
+      room: string;
+      language?: string | null;
+    };
+    result: string;
+  };
+  /**
    * Start an empty database in a room of its own: postgres, sqlite or duckdb.
    */
   create_database: {

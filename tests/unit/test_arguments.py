@@ -195,3 +195,21 @@ def test_a_keyword_that_partial_has_bound_cannot_be_replaced():
     for args, kwargs in (([{"limit": 1, "user": "bob"}], {}), ([1], {"user": "bob"})):
         with pytest.raises(BadArguments, match="unexpected keyword argument 'user'"):
             call(*args, **kwargs)
+
+
+@dataclasses.dataclass
+class Sum:
+    of: "Sum | Product | None"
+
+
+@dataclasses.dataclass
+class Product:
+    of: "Sum | Product | None"
+
+
+def test_a_union_that_holds_itself_is_refused_without_trying_every_path():
+    value = "wrong"
+    for _ in range(60):
+        value = {"of": value}
+    with pytest.raises(BadArguments, match="fits no member"):
+        taking(Sum)(value)

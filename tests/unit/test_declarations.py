@@ -42,8 +42,8 @@ def test_python_runs_and_leaves_the_real_host_alone():
     assert names["HostOrders"].list.__doc__.split() == BREAKS_OUT.replace("\0", " ").split()
 
 
-def test_what_partial_has_bound_is_not_shown():
-    def read(path: str, token: str):
+def test_what_partial_has_bound_and_a_secret_default_are_not_shown():
+    def read(path: str, token: str, api_key: str = "canary"):
         """Reads a file."""
 
     text = declared({"read": functools.partial(read, token="canary")}, "typescript")

@@ -116,6 +116,10 @@ export class Room {
     return { ...cell, events: eventsOf(cell), background: (cell.background ?? []).map(camelCase) };
   }
 
+  describe(language) {
+    return this.#call("describe_functions", { language });
+  }
+
   async interrupt() {
     await this.#call("interrupt_cell");
   }

@@ -2,6 +2,7 @@
 import { asBytes, toUtf8 } from "../bytes.js";
 import { checkType, known, parseSeconds } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
+import { describe } from "./declarations.js";
 import { ownProgram } from "./guest.js";
 import { declaration } from "./inputs.js";
 import { now } from "./machine.js";
@@ -90,6 +91,10 @@ export class Isolate {
       if (this.#closed) this.#checkOpen();
       return cell;
     });
+  }
+
+  describe() {
+    return describe(this.#runtime.grants.functions);
   }
 
   interrupt() {

@@ -70,6 +70,9 @@ export function readQuota(limits) {
   return quota;
 }
 
+const DESCRIBING = ["description", "inputSchema", "outputSchema"];
+const readSchema = (label, schema) => schema && Object.fromEntries(entriesOf(label, schema));
+
 function readFunction([name, granted]) {
   if (!NAME.test(name)) {
     throw invalid(`${show(name)} cannot name a host function.`, 'Use a name such as "posts.read".');
@@ -78,13 +81,16 @@ function readFunction([name, granted]) {
   const spec =
     typeof granted === "function"
       ? { function: granted }
-      : known(label, granted, ["function", "maxCalls", "timeout"]);
+      : known(label, granted, ["function", "maxCalls", "timeout", ...DESCRIBING]);
   return [
     name,
     {
       call: checkType(label, spec.function, "function"),
       maxCalls: parseCount(`${label}.maxCalls`, spec.maxCalls ?? Infinity),
       timeout: parseSeconds(`${label}.timeout`, spec.timeout ?? 60),
+      description: checkType(`${label}.description`, spec.description ?? "", "string"),
+      inputSchema: readSchema(`${label}.inputSchema`, spec.inputSchema),
+      outputSchema: readSchema(`${label}.outputSchema`, spec.outputSchema),
     },
   ];
 }

@@ -208,6 +208,10 @@ class Wiring:
                 images = self._builder.images
                 importer = Importer(self.settings, images, self.layers, self.store, self._quota)
                 return handlers_in(ImageHandlers(images, self._builder, importer))
+            case "functions":
+                from sandroom.service.handlers import functions
+
+                return handlers_in(functions)
             case "uploads":
                 from sandroom.service.handlers.uploads import UploadHandlers
 

@@ -16,6 +16,7 @@ _FAMILIES = (
     "images",
     "uploads",
     "contexts",
+    "functions",
     "databases",
     "transfers",
     "stacks",

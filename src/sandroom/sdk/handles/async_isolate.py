@@ -118,6 +118,7 @@ class AsyncIsolate:
         copy._inner = await in_own_thread(partial((await self._started()).fork, **changes))
         return copy
 
+    describe = _awaiting(Isolate.describe)
     interrupt = _awaiting(Isolate.interrupt)
     snapshot = _awaiting(Isolate.snapshot)
     read_file = _awaiting(Isolate.read_file)

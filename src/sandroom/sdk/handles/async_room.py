@@ -208,6 +208,12 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         op = ops.RunCell(room=room, code=code, language=language, timeout=timeout, **given)
         return await call_streaming(self._link, op, on_stdout, on_stderr, on_display)
 
+    async def describe(self, language: str | None = None) -> str:
+        """Declares the host functions for a prompt: in Python, or for an isolate in TypeScript."""
+        from sandroom.api.operations.functions import DescribeFunctions
+
+        return await self._link.call(DescribeFunctions(room=await self._id(), language=language))
+
     async def interrupt(self) -> None:
         """Stops the cell that is running. In Python, it raises KeyboardInterrupt."""
         await self._link.call(ops.InterruptCell(room=await self._id()))

@@ -191,6 +191,12 @@ class Isolate:
             self._check_open()
         return cell
 
+    def describe(self, language: str | None = None) -> str:
+        """Declares the host functions for a prompt, in "typescript" or else "python"."""
+        from sandroom.api.declarations import describe
+
+        return describe(self._runtime.grants.functions, language or "typescript")
+
     def interrupt(self) -> None:
         """Stops the cell that is running, from another thread."""
         if run := self._runtime.running:

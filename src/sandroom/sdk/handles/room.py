@@ -106,6 +106,7 @@ class Room(Handle):
 
     exec = blocking(AsyncRoom.exec)
     run = blocking(AsyncRoom.run)
+    describe = blocking(AsyncRoom.describe)
     interrupt = blocking(AsyncRoom.interrupt)
     spawn = _blocking_handle(Process, AsyncRoom.spawn)
     attach = _blocking_handle(Process, AsyncRoom.attach)

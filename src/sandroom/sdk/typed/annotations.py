@@ -48,7 +48,9 @@ def _hints(owner: Any, scope: dict[str, Any] | None, fallback: Names) -> dict[st
     added: dict[str, Any] = {}
     while True:
         try:
-            return typing.get_type_hints(owner, scope, added or None, include_extras=True)
+            # Locals keep `typing` from reusing another module's answer. A class has its own.
+            local = None if scope is None and not added else added
+            return typing.get_type_hints(owner, scope, local, include_extras=True)
         except Exception as error:  # an annotation is any expression
             name = error.name if isinstance(error, NameError) else None
             if name not in fallback:
@@ -213,12 +215,15 @@ def _is_pydantic_rule(note: Any) -> bool:
     if type(note).__name__ == "FieldInfo":
         return bool(note.metadata or note.discriminator)
     package = type(note).__module__.partition(".")[0]
-    is_ours = package in ("pydantic", "annotated_types") and "pydantic" in sys.modules
-    return is_ours or hasattr(note, "__get_pydantic_core_schema__")
+    return package in ("pydantic", "annotated_types") or hasattr(
+        note, "__get_pydantic_core_schema__"
+    )
 
 
 def needs_pydantic(hint: Any) -> bool:
     """Whether Pydantic has rules of its own for this hint. It is never imported to find out."""
+    if "pydantic" not in sys.modules:
+        return False
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Annotated:
         return any(map(_is_pydantic_rule, parts[1:]))

@@ -11,6 +11,7 @@ import re
 import typing
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import PurePath
 from types import GenericAlias
 from typing import Any
@@ -25,6 +26,7 @@ Convert = Callable[[Any], Any]
 _MIDNIGHT = "T00:00:00.000Z"  # how JavaScript ends `new Date("2024-02-29")`
 _TWO_PLACES = re.compile(r" - at `\$([^`]*)` - at `\$([^`]*)`")
 _FROM_TEXT = ("fractions", "ipaddress")  # modules whose classes are made from their text
+_outcomes: ContextVar[dict[tuple[int, int], Any]] = ContextVar("outcomes")
 
 
 class _Custom(type):
@@ -90,15 +92,32 @@ def _date(value: Any) -> Any:
     )
 
 
-def _any_of(members: tuple[Any, ...], value: Any) -> Any:
+def _first_fit(members: tuple[Any, ...], value: Any) -> tuple[Any, list[str]]:
+    """Gives the converted value, or else why each member refused it."""
     problems = []
     # A value that is one of the members already is not turned into another.
     for member in sorted(members, key=lambda member: member is not type(value)):
         try:
-            return convert(value, member)
+            return convert(value, member), []
         except msgspec.ValidationError as error:
             problems.append(explain(error))
-    raise ValueError(f"It fits no member of the union ({'; '.join(problems)})")
+    return None, problems
+
+
+def _any_of(members: tuple[Any, ...], value: Any) -> Any:
+    """Outcomes are remembered, or a union that holds itself would take exponential time."""
+    outcomes = _outcomes.get({})
+    token = _outcomes.set(outcomes)
+    try:
+        key = id(members), id(value)
+        if key not in outcomes:
+            outcomes[key] = value, _first_fit(members, value)  # the value keeps its id taken
+    finally:
+        _outcomes.reset(token)
+    converted, problems = outcomes[key][1]
+    if problems:
+        raise ValueError(f"It fits no member of the union ({'; '.join(problems)})")
+    return converted
 
 
 def _one_of(choices: Iterable[Any], value: Any) -> Any:

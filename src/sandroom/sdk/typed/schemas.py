@@ -7,6 +7,7 @@ import collections.abc as abc
 import enum
 import inspect
 import json
+import re
 import types
 import typing
 from contextlib import suppress
@@ -34,6 +35,7 @@ _FROM_META = {
     "min_length": "minLength",
     "max_length": "maxLength",
 }
+_SECRET_NAME = re.compile("(?i)^_|key|token|secret|passw|auth|credential|cookie|header|dsn")
 _AWAITED = (abc.Awaitable, abc.Coroutine)
 
 
@@ -41,6 +43,12 @@ def _as_json(value: object) -> Any:
     """Raises TypeError or ValueError for a value that JSON cannot show."""
     crossed = tagged.decode(tagged.encode({"value": value}, 10_000, takes_records=True))
     return json.loads(json.dumps(inputs.as_json(crossed["value"]), allow_nan=False))
+
+
+def _may_be_secret(field: Field) -> bool:
+    """As in `def search(text, api_key=KEY)`, whose default must not reach a prompt."""
+    is_small = field.default is None or isinstance(field.default, int | float)
+    return not is_small and bool(_SECRET_NAME.search(field.name))
 
 
 def _own_docstring(kind: Any) -> Schema:
@@ -171,7 +179,7 @@ class _Builder:
             properties[field.name] = schema = self.of(field.hint)
             if field.is_required:
                 required.append(field.name)
-            elif field.default is not NO_DEFAULT:
+            elif field.default is not NO_DEFAULT and not _may_be_secret(field):
                 with suppress(TypeError, ValueError):
                     schema["default"] = _as_json(field.default)
         schema = {"type": "object", "properties": properties, "required": required}

@@ -92,6 +92,13 @@ ROWS: dict[str, Row | UntimedRow] = {
         in_a_row=100,
         pause=0.01,
     ),
+    "typed_function": Row(
+        "20 typed host calls from an isolate",
+        ["functions.typed"],
+        {"functions.untyped": 1.5},
+        turns=20,
+        in_a_row=10,
+    ),
     "isolate": Row(
         "create an isolate, evaluate, drop",
         ["isolates.whole_isolate"],
