@@ -83,7 +83,8 @@ class GuestHook(BuildHookInterface):
         shutil.copytree(
             guest / "python", built / "python", ignore=shutil.ignore_patterns("__pycache__")
         )
-        shutil.copytree(guest / "node", built / "node")
+        for runner in ("node", "r"):
+            shutil.copytree(guest / runner, built / runner)
         shutil.copy(guest / "isolate/released.txt", built)
         ipython_bundle.build(wheels, built / "python")
         xterm.build(terminal, built / "dashboard/xterm")

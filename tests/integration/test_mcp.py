@@ -35,6 +35,7 @@ def test_on_stdio_under_the_operators_policy(servers):
             await text_of(client, "write_file", path="d/a.txt", content="é")
             assert await text_of(client, "run_code", code="x = open('d/a.txt').read(); x") == "'é'"
             assert "NameError" in await text_of(client, "run_code", True, code="x, y")
+            assert await text_of(client, "run_code", code="7 as number", language="ts") == "7"
             assert "a.txt" in await text_of(client, "list_files", path="d")
             _, chart = (await client.call_tool("run_code", {"code": CHART})).content
             assert chart.mime_type == "image/png" and base64.b64decode(chart.data)[1:4] == b"PNG"

@@ -1,5 +1,6 @@
 // Plain data, as it crosses to and from the host: JSON, with a tag around what JSON would lose.
 // sandroom/walls/isolate/values.py and js/src/isolate/values.js are the other end.
+// Node in a Linux room runs this file too, through guest/node/values.cjs.
 const TAG = "$sandroom";
 const MAX_DEPTH = 100;
 const MAX_ITEMS = 1_000_000;
@@ -37,7 +38,8 @@ exports.encode = (root, budget, keepsTypes) => {
   function container(value, kind) {
     if (ArrayBuffer.isView(value) && kind !== "DataView") {
       spend(value.length);
-      return kind === "Uint8Array" ? tagged("bytes", value.toBase64()) : Array.from(value, convert);
+      if (kind !== "Uint8Array") return Array.from(value, convert);
+      return tagged("bytes", Uint8Array.prototype.toBase64.call(value));
     }
     if (kind === "ArrayBuffer") return convert(new Uint8Array(value));
     if (Array.isArray(value)) {

@@ -8,7 +8,13 @@ from pathlib import Path
 
 from sandroom.api.settings import Settings
 from sandroom.api.specs import PRIVATE_FOLDER
-from sandroom.linux.programs import NODE_PRELOAD, PYTHON_SOURCES, guest_file
+from sandroom.linux.programs import (
+    NODE_BUNDLES,
+    NODE_SOURCES,
+    PYTHON_SOURCES,
+    R_SOURCES,
+    guest_file,
+)
 from sandroom.storage import cache
 
 ROOMD = f"{PRIVATE_FOLDER}/roomd"
@@ -16,6 +22,8 @@ SUDO = f"{PRIVATE_FOLDER}/sudo"
 NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
 EMPTY_FOLDER = f"{PRIVATE_FOLDER}/empty"
 CELL_RUNNER = f"{PRIVATE_FOLDER}/python"
+NODE_RUNNER = f"{PRIVATE_FOLDER}/node"
+R_RUNNER = f"{PRIVATE_FOLDER}/r"
 UPPER = f"{PRIVATE_FOLDER}/upper"  # what the room has changed, for the host to take a snapshot of
 UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 
@@ -23,19 +31,25 @@ UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    paths = [guest_file("roomd"), guest_file("sudo"), NODE_PRELOAD, Path(__file__)]
+    paths = [guest_file("roomd"), guest_file("sudo"), *NODE_BUNDLES, Path(__file__)]
+    paths += sorted([*NODE_SOURCES.iterdir(), *R_SOURCES.iterdir()], key=str)
     paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
     return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
 
 
 def provision(root: Path) -> None:
-    """Puts roomd, sudo, the cell runner and the mount points into a root."""
+    """Puts roomd, sudo, the cell runners and the mount points into a root."""
     for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc", "/sys"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
     for name, path in (("roomd", ROOMD), ("sudo", SUDO)):
         shutil.copyfile(guest_file(name), root / path[1:])
         (root / path[1:]).chmod(0o755)
-    shutil.copyfile(NODE_PRELOAD, root / NODE_PROXY[1:])
+    shutil.copytree(R_SOURCES, root / R_RUNNER[1:])
+    node = shutil.copytree(NODE_SOURCES, root / NODE_RUNNER[1:])
+    (node / "proxy.cjs").rename(root / NODE_PROXY[1:])
+    (node / "bundles").mkdir()
+    for bundle in NODE_BUNDLES:
+        shutil.copy(bundle, node / "bundles")
     unused = shutil.ignore_patterns("__pycache__", "packer")
     shutil.copytree(PYTHON_SOURCES, root / CELL_RUNNER[1:], ignore=unused)
 

@@ -9,7 +9,8 @@ from sandroom.api.errors import WallUnavailableError
 
 _BUILT = Path(__file__).parent.parent / "_guest"
 PYTHON_SOURCES = _BUILT / "python"
-NODE_PRELOAD = _BUILT / "node/proxy.cjs"
+NODE_SOURCES, R_SOURCES = _BUILT / "node", _BUILT / "r"
+NODE_BUNDLES = (_BUILT / "bundles/acorn.js", _BUILT / "bundles/typescript.js")
 
 
 def guest_file(name: str) -> Path:

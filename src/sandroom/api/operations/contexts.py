@@ -1,4 +1,4 @@
-"""Operations on contexts: each has a Python interpreter and a shell, with state of their own."""
+"""Operations on contexts: each has its interpreters and a shell, with state of their own."""
 
 from typing import Annotated, Literal, TypeVar
 
@@ -9,6 +9,13 @@ from sandroom.api.results import Cell
 
 R = TypeVar("R")
 Language = Literal["python", "bash"]
+LANGUAGES: dict[str, str] = {  # by each name that a cell may give, in lower case
+    **dict.fromkeys(("python", "python3", "py"), "python"),
+    **dict.fromkeys(("bash", "sh", "shell"), "bash"),
+    **dict.fromkeys(("javascript", "js", "node"), "javascript"),
+    **dict.fromkeys(("typescript", "ts"), "typescript"),
+    "r": "r",
+}
 MAX_CONTEXTS = 64  # for each room
 
 

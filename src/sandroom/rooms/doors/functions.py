@@ -1,4 +1,4 @@
-"""Host functions. guest/python/_sandroom/host.py is the other end."""
+"""Host functions. guest/python/_sandroom/host.py and guest/node/host.cjs are the other ends."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from sandroom.api.calls import (
     MAX_RUNNING,
     BadArguments,
     describe_failure,
+    is_async,
     refusal,
     shell_words,
 )
@@ -36,6 +37,7 @@ class _Call(msgspec.Struct):
     kwargs: msgspec.Raw
     words: msgspec.Raw = msgspec.Raw()  # only the `host` command sends them
     is_tagged: bool = False
+    language: str = "python"  # or "javascript", which gets its values as in an isolate
 
 
 class _Answer(NamedTuple):
@@ -68,6 +70,10 @@ def _invoke(granted: Function, call: _Call) -> _Answer:
         outcome: Outcome = "refused" if isinstance(error, BadArguments) else "completed"
         return _failure(describe_failure(call.name, error), outcome)
     try:
+        if call.language == "javascript":
+            from sandroom.walls.isolate import values
+
+            return _Answer(values.dumps({"value": values.encode(value)}))
         return _Answer(json.dumps(tagged.encode({"value": value}, takes_records=True)).encode())
     except Exception:  # its own methods run while it is written
         return _failure(f"{call.name} returned something that is not plain data.")
@@ -86,6 +92,9 @@ class FunctionDoor:
         await self._room.close_with_room(Server(listener, self._serve, _MAX_CONNECTIONS).close)
         self._room.env["SANDROOM_FUNCTIONS_PORT"] = str(FUNCTIONS_PORT)
         self._room.env["SANDROOM_FUNCTIONS"] = " ".join(self._room.spec.functions)
+        self._room.env["SANDROOM_ASYNC_FUNCTIONS"] = " ".join(
+            name for name, it in self._room.spec.functions.items() if is_async(it.function)
+        )
 
     async def _serve(self, sock: AsyncSocket) -> None:
         request = bytearray()

@@ -1,4 +1,4 @@
-"""A Python interpreter in a room. guest/python/_sandroom/cells.py is the other end."""
+"""An interpreter in a room. guest/python/_sandroom/cells.py is the other end of Python's."""
 
 import asyncio
 import json
@@ -57,15 +57,13 @@ async def _read_value(reply: _Reply) -> Any:
     return await in_own_thread(read) if is_slow else read()
 
 
-def _checked_inputs(op: ops.RunCell) -> dict[str, Any]:
-    """Gives the inputs as the interpreter reads them."""
-    from sandroom.api import inputs
-
-    return inputs.fields(inputs.read(op, "python"))
-
-
 class Interpreter:
-    """Runs one context's Python cells, one at a time. Its process starts with the first cell."""
+    """Runs one context's Python cells, one at a time. Its process starts with the first cell.
+
+    languages.py has the subclasses for other languages.
+    """
+
+    needs_sigint = False
 
     def __init__(self, room: LinuxRoom, context: ContextInfo | None = None) -> None:
         self.context = context
@@ -92,7 +90,8 @@ class Interpreter:
 
     async def run(self, op: ops.RunCell, emit: Emit | None) -> Cell:
         timeout = deadline(op.timeout, self._room.quota.timeout)
-        inputs = await in_own_thread(lambda: _checked_inputs(op)) if op.inputs else None
+        self._check(op)
+        inputs = await in_own_thread(lambda: self._write_inputs(op)) if op.inputs else None
         await self._lock.acquire()
         self._interrupt_is_due = False
         abandoned: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -156,14 +155,34 @@ class Interpreter:
     def _replied(self) -> bool:
         return self._reply.endswith(b"\n") or len(self._reply) > 4 * self._limit
 
+    def _check(self, op: ops.RunCell) -> None:
+        """Raises for a cell that cannot be sent."""
+
+    def _write_inputs(self, op: ops.RunCell) -> object:
+        from sandroom.api import inputs
+
+        return inputs.fields(inputs.read(op, "python"))
+
+    def _encode(self, request: dict[str, object], op: ops.RunCell) -> bytes:
+        return json.dumps(request).encode()
+
+    def _explain_not_found(self) -> str:
+        """For a process that ended with 127 before its first cell. It may raise instead."""
+        needs_own = self._room.config.own_system
+        return " Cells need python3 in the image. exec runs any program." if needs_own else ""
+
     async def _start(self) -> Stream:
         if self._room.config.preload:
+            self._needs_reseed = True
             return await self._room.instance.fork_interpreter(self._on_output)
         argv = [f"{VENV}/bin/python", "-P", "-m", "_sandroom"]
         if self._room.exec_defaults.own_python:
             start = f"import sys; sys.path[0] = {CELL_RUNNER!r}; import _sandroom.__main__"
             argv = ["python3", "-B", "-c", start]
-        user, workdir = self._room.exec_defaults.user, self._room.exec_defaults.workdir
+        return self._spawn(argv, self._room.exec_defaults.workdir)
+
+    def _spawn(self, argv: list[str], workdir: str) -> Stream:
+        user = self._room.exec_defaults.user
         payload = frames.spawn_payload(
             argv, self._room.env, workdir, user.ids, frames.DUPLEX | user.flags
         )
@@ -185,8 +204,9 @@ class Interpreter:
             self._stream, self._lost_variables = None, True
         if not (self._stream or self._closed):
             self._recorder.restart()
+            self._needs_reseed = False
             self._stream, self._sent_env = await self._start(), {}
-            self._room.has_variables, self._needs_reseed = True, bool(self._room.config.preload)
+            self._room.has_variables = True
             request["notebook_in"] = self.context and self.context.cwd
         if self._closed or not self._stream:
             await self.close()  # it may have started meanwhile
@@ -197,14 +217,16 @@ class Interpreter:
         request["reseed"] = self._needs_reseed
         self._sent_env = dict(self._room.env)
         self._needs_reseed = False
-        self._watchdog = watchdog = CellWatchdog(self._room, stream, timeout)
+        self._watchdog = watchdog = CellWatchdog(
+            self._room, stream, timeout, needs_sigint=self.needs_sigint
+        )
         if self._interrupt_is_due:
             watchdog.interrupt()
         abandoned.add_done_callback(
             lambda _: watchdog.stop() if self._watchdog is watchdog else None
         )
         try:
-            await stream.write(json.dumps(request).encode() + b"\n")
+            await stream.write(self._encode(request, op) + b"\n")
             reply = await self._await_reply(stream, watchdog)
         except SandroomError:
             raise
@@ -241,8 +263,8 @@ class Interpreter:
                 watchdog.kill()
                 await stream.until()
             message = f"The interpreter {cause} (exit code {stream.exit_code})."
-            if stream.exit_code == 127 and self._room.config.own_system:
-                message += " Cells need python3 in the image. exec runs any program."
+            if stream.exit_code == 127 and not self._reply:
+                message += self._explain_not_found()
             return _Reply(stream.exit_code or 0, error=CellError("InterpreterDied", message, ""))
         if watchdog.stopping:  # it may have started more on its way out
             stream.interrupt()

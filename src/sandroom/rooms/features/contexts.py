@@ -1,8 +1,10 @@
 """A room's contexts: the default one, and named ones with state of their own.
 
-Each has a Python interpreter and a shell, which start on first use. A session is a named context.
+Each has an interpreter for each language, and a shell, which start on first use.
+A session is a named context.
 """
 
+import asyncio
 import posixpath
 import time
 from typing import TYPE_CHECKING
@@ -13,7 +15,13 @@ from msgspec.structs import replace
 from sandroom.api.capture import Emit
 from sandroom.api.checkpoints import SavedRunner, SavedShell
 from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError, suggestion
-from sandroom.api.operations.contexts import MAX_CONTEXTS, ContextInfo, ExecInShell, OpenContext
+from sandroom.api.operations.contexts import (
+    LANGUAGES,
+    MAX_CONTEXTS,
+    ContextInfo,
+    ExecInShell,
+    OpenContext,
+)
 from sandroom.api.operations.rooms import RunCell
 from sandroom.api.results import Cell
 from sandroom.api.specs import check_environment
@@ -26,7 +34,9 @@ from sandroom.rooms.linux_room import LinuxRoom
 if TYPE_CHECKING:
     from sandroom.rooms.features.shell import Shell
 
-_PYTHON, _SHELL = ("python", "python3", "py"), ("bash", "sh", "shell")
+_PROGRAMS = {"javascript": "node", "typescript": "node", "r": "r"}  # that are not Python or bash
+
+_LOST = SavedRunner(context=None, cells=0, stream=0, is_lost=True)
 
 
 def _only_for_bash() -> InvalidRequestError:
@@ -47,6 +57,17 @@ class Context:
         self._python = Interpreter(room, info)
         self._shell: Shell | None = None
         self._lost_shell = not info and room.lost_variables
+        self._others: dict[str, Interpreter] = {}  # by program, once it has been used
+        self._lost_others = self._lost_shell  # what those that are not here yet have to report
+
+    def _other(self, program: str) -> Interpreter:
+        if program not in self._others:
+            from sandroom.rooms.features.languages import INTERPRETERS
+
+            self._others[program] = INTERPRETERS[program](self._room, self.info)
+            if self._lost_others:
+                self._others[program].adopt(_LOST, None)
+        return self._others[program]
 
     @property
     def shell(self) -> "Shell":
@@ -57,24 +78,27 @@ class Context:
 
     async def run(self, op: RunCell, emit: Emit | None) -> Cell:
         default_language = self.info.language if self.info else "python"
-        language = default_language if op.language is None else op.language.lower()
+        name = default_language if op.language is None else op.language.lower()
+        language = LANGUAGES.get(name)
         check_environment(op.env or {})
         self.cells += 1
-        if language in _SHELL:
+        if language == "bash":
             command = ExecInShell(room=op.room, command=op.code, env=op.env, timeout=op.timeout)
             variables = await in_own_thread(lambda: _shell_variables(op)) if op.inputs else None
             return await self.shell.run(command, emit, variables)
-        if language not in _PYTHON:
+        if language is None:
             raise InvalidRequestError(
                 f"This room cannot run {op.language!r} cells.",
-                suggestion(language, ["python", "bash"]) + " exec runs any program.",
+                suggestion(name, sorted(set(LANGUAGES.values()))) + " exec runs any program.",
             )
         if self.info and (self.info.user or self.info.env):
             raise _only_for_bash()
-        return await self._python.run(op, emit)
+        interpreter = self._python if language == "python" else self._other(_PROGRAMS[language])
+        return await interpreter.run(op, emit)
 
     def interrupt(self) -> None:
-        self._python.interrupt()
+        for interpreter in (self._python, *self._others.values()):
+            interpreter.interrupt()
         if self._shell:
             self._shell.interrupt()
 
@@ -87,18 +111,19 @@ class Context:
         """Takes over what a saved room had, and removes its streams from `streams`."""
         self.cells = runner.cells
         self._python.adopt(runner, streams.pop(runner.stream, None))
+        self._lost_others = runner.cells > 0
         if runner.shell:
             self.shell.adopt(runner.shell, streams.pop(runner.shell.stream, None))
 
     def lose_state(self, cells: int) -> None:
         """Has the next cell in each language say that an earlier instance's state is gone."""
         self.adopt(SavedRunner(context=self.info, cells=cells, stream=0, is_lost=True), {})
-        self._lost_shell = True
+        self._lost_shell = self._lost_others = True
 
     async def close(self) -> None:
         if self._shell:
             self._shell.kill()
-        await self._python.close()
+        await asyncio.gather(*(it.close() for it in (self._python, *self._others.values())))
         if self._shell:
             await self._shell.wait_closed()
 

@@ -97,8 +97,11 @@ class CellWatchdog(Watchdog):
     So a room that a busy host has stalled keeps its variables.
     """
 
-    def __init__(self, room: LinuxRoom, stream: Stream, timeout: float | None) -> None:
+    def __init__(
+        self, room: LinuxRoom, stream: Stream, timeout: float | None, *, needs_sigint: bool = False
+    ) -> None:
         super().__init__(room, stream, timeout)
+        self._needs_sigint = needs_sigint
         self._has_begun = self._is_held = False
         self._give_up_at = 0.0
 
@@ -116,7 +119,12 @@ class CellWatchdog(Watchdog):
         self._is_held = not self._has_begun
         self._room.touch()
         if self._has_begun:
-            self._stream.interrupt()
+            self._signal()
+
+    def _signal(self) -> None:
+        if self._needs_sigint:  # to it alone, since earlier cells' children share its group
+            self._stream.signal_shell(signal.SIGINT)
+        self._stream.interrupt()
 
     def stop(self) -> None:
         if not (self.stopping or self.killing):
@@ -130,7 +138,7 @@ class CellWatchdog(Watchdog):
 
     def _interrupt_again(self) -> None:
         """Retries, as Python misses a signal that comes just before it blocks or in a finaliser."""
-        self._stream.interrupt()
+        self._signal()
         self._grant(_LAST_GRACE, self.kill)
 
     def _grant(self, seconds: float, action: Callable[[], None]) -> None:

@@ -48,6 +48,15 @@ _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": 
 
 
 _LANGUAGE_NAMES = {"python": "Python", "javascript": "JavaScript"}
+_LANGUAGE_CHOICES = {  # by the wall's own language
+    "python": {
+        "type": "string",
+        "enum": ["python", "javascript", "typescript", "r"],
+        "description": "Python by default. JavaScript and TypeScript share variables, and run on "
+        "Node, with top-level await and import. Node and R work where the sandbox has them.",
+    },
+    "javascript": {"type": "string", "enum": ["javascript", "typescript"]},
+}
 
 
 def _text(text: str, limit: int = _MAX_TEXT) -> types.TextContent:
@@ -148,15 +157,12 @@ class RunCode(Tool):
     the value of its last expression, and any matplotlib figure as an image."""
 
     code: str
+    language: str | None = None  # `_describe` lists the wall's choices
     inputs: Annotated[dict[str, Any], Meta(description="Each becomes a variable.")] = {}
     timeout: Timeout | None = None
 
     async def use(self, workbench: Workbench) -> types.CallToolResult:
-        return _report(
-            await workbench.in_room(
-                ops.RunCell, code=self.code, inputs=self.inputs, timeout=self.timeout
-            )
-        )
+        return _report(await workbench.in_room(ops.RunCell, **asdict(self)))
 
 
 class RunCommand(Tool):
@@ -325,6 +331,8 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
     schema = definitions.pop(kind.__name__)
     if "Seed" in definitions:  # written in place, since some clients follow no $ref
         schema["properties"]["seed"] = definitions["Seed"]
+    if "language" in schema["properties"]:
+        schema["properties"]["language"] = _LANGUAGE_CHOICES[wall_of(spec).language]
     text = " ".join(schema.pop("description").split())
     text = text.format(language=_LANGUAGE_NAMES[wall_of(spec).language])
     if spec.functions and kind is RunCode:
