@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import Terminal, cli, eventually, git, host_processes, run, unique_seconds
+from support import Terminal, cli, eventually, git, host_processes, make_wheel, run, unique_seconds
 
 from sandroom import Image
 
@@ -28,6 +28,31 @@ def test_run_takes_files_in_and_saves_what_changed(tmp_path):
     assert (done.returncode, done.stdout) == (0, "['--flag', 'a b']\n")
     assert os.listdir(tmp_path / "out") == ["sub"]
     assert (tmp_path / "out/sub/out.txt").read_text() == "ABC"
+
+
+def test_run_takes_a_scripts_modules_and_packages_and_opens_no_door(tmp_path, servers):
+    wheels, server = tmp_path / "wheels", servers.start()
+    wheels.mkdir()
+    make_wheel(wheels, "of_script", "word = 'installed'")
+    env = os.environ | {"PIP_FIND_LINKS": str(wheels), "PIP_NO_INDEX": "1"}
+    (tmp_path / ".env").write_text("KEY=canary")
+    (tmp_path / "helper.py").write_text("from of_script import word")
+    (tmp_path / "requirements.txt").write_text("of_script")
+    code = "import os, helper; print(helper.word, sorted(set(os.listdir()) - {'__pycache__'}))\n"
+    block = "# /// script\n# dependencies = ['of_script']\n# requires-python = '{}'\n"
+    block += f"# tool.sandroom.network.allow = ['{server.rule}']\n# ///\n"
+    fetch = f"exit(not os.system('curl -sf {server.url}'))"
+
+    def run(source, *flags):
+        (tmp_path / "job.py").write_text(source)
+        return cli("run", *flags, tmp_path / "job.py", env=env)
+
+    for done in (run(code), run(block.format(">=3") + code + fetch)):
+        assert (done.returncode, done.stdout) == (0, "installed ['helper.py', 'job.py']\n")
+    opened = run(code + fetch, "--allow", server.rule, "-r", tmp_path / "requirements.txt")
+    assert opened.returncode == 1 and "hello" in opened.stdout
+    refused = run(block.format("<3") + code)
+    assert refused.returncode == 125 and "requires Python <3, and the room has 3." in refused.stderr
 
 
 @pytest.mark.parametrize(

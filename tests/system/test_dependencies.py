@@ -43,6 +43,7 @@ REACHED_BY = {
         "system/test_dependencies.py::test_a_changed_spec_is_validated_again",
         "integration/test_server_rest.py::test_bad_bodies",
     ],
+    "packaging": ["unit/test_script_files.py::test_metadata_gives_packages_and_a_version"],
     "pip": ["integration/test_pip_settings.py::test_the_users_file_overrides_the_systems"],
     "platformdirs": ["system/test_dependencies.py::test_the_default_home"],
     "prometheus-client": ["integration/test_server_tenants.py::test_usage_costs_and_metrics"],

@@ -1,9 +1,6 @@
 """The `run`, `exec` and `shell` commands, which use a new room, or one that is open."""
 
-import codecs
 import os
-import re
-import shlex
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -30,10 +27,6 @@ from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 from sandroom.walls.catalog import capabilities
-
-_INTERPRETERS = {".py": "python", ".sh": "bash", ".bash": "bash"}
-_INTERPRETERS |= dict.fromkeys(javascript.SUFFIXES, "node")
-_COMMENT_WITH_CR = re.compile(rb"^[ \t]*#[ -~]*\r+[^\r\n]", re.MULTILINE)
 
 
 def _one_shot_flags(command: F) -> F:
@@ -139,61 +132,45 @@ def _follow_entrypoint(flags: dict[str, Any]) -> int:
         return _with_files(room, policy, flags, partial(follow, room, room.attach("entrypoint")))
 
 
-def _is_shell(path: Path, text: bytes) -> bool:
-    interpreter = _INTERPRETERS.get(path.suffix.lower())
-    return interpreter == "bash" or (not interpreter and text.startswith(b"#!"))
-
-
-def _script_command(path: Path, content: bytes) -> tuple[list[str], bytes]:
-    """Gives the command that runs a script, and the script with LF line ends and no BOM."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise InvalidRequestError(f"{path.name} is not UTF-8.", "Save it as UTF-8.")
-    text = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-    # Among LF line ends, a CR is data. With CR line ends, an editor may have added one last LF.
-    if b"\n" not in text.rstrip(b"\n"):
-        text = text.replace(b"\r", b"\n")
-    elif _is_shell(path, text) and (comment := _COMMENT_WITH_CR.search(text)):
-        line = text.count(b"\n", 0, comment.start()) + 1
-        raise InvalidRequestError(
-            f"{path.name} mixes CR and LF line ends, so the comment on line {line} hides code.",
-            "Save it with LF line ends.",
-        )
-    if path.suffix.lower() in _INTERPRETERS:
-        return [_INTERPRETERS[path.suffix.lower()], f"./{path.name}"], text
-    if text.startswith(b"#!") or content.startswith(b"\x7fELF"):
-        return [f"./{path.name}"], text if text.startswith(b"#!") else content
-    raise InvalidRequestError(
-        f"{path.name} is not a .py, .sh or .js file, and has no #! line.",
-        f"Name its program: sandroom exec --file {shlex.quote(str(path))} -- PROGRAM ...",
-    )
-
-
 @click.command(context_settings=PASS_THROUGH)
 @_one_shot_flags
+@click.option(
+    "-r",
+    "--requirements",
+    "--with-requirements",
+    "requirements",
+    metavar="FILE",
+    multiple=True,
+    help="Install the Python packages of a requirements file, once.",
+)
 @javascript.flags
 @click.argument("script", metavar="FILE")
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
 def run(script: str, arguments: tuple[str, ...], **flags: Any) -> int:
-    """Run a Python, shell or JavaScript file in a new room. Options go before FILE.
+    """Run a Python, shell, JavaScript or TypeScript file in a new room. Options go before FILE.
 
-    JavaScript runs in an isolate; with --wall container, it runs on Node.
+    It gets the source files beside it that it imports, and the packages of its PEP 723 block.
+    JavaScript and TypeScript run in an isolate; with --wall container, they run on Node.
     """
+    from sandroom.cli.running.script import Script
+
     path, policy = Path(script), policy_from(flags)
     _check_inputs([script, *flags["file"]])
-    with host_errors():
-        argv, content = _script_command(path, path.read_bytes())
+    if flags["room"] and flags["requirements"]:
+        raise InvalidRequestError("--requirements is for a new room.", "Leave --room out.")
+    source = Script(path, policy, flags)
     ours = {name for option in run.params for name in option.opts if name.startswith("--")}
     if arguments[:1] == ("--",):
         arguments = arguments[1:]
     elif misplaced := sorted(ours.intersection(arguments)):
         tell(f"{misplaced[0]} comes after FILE, so it goes to the script")
-    javascript.apply_flags(policy, path, flags)
+    javascript.apply_flags(policy, path, source.modules, flags)
+    source.add_packages()
     with room_for(policy, flags) as room:
         if not capabilities(room.enforced.wall).runs_programs:
-            work = partial(javascript.run_script, room, path, content, arguments)
+            work = partial(javascript.run_script, room, path, source.content, arguments)
         else:
-            room.write_file(path.name, content, mode=0o755)
-            work = partial(attach, room, [*argv, *arguments], **_how(flags))
+            work = partial(attach, room, source.install(room, arguments), **_how(flags))
         return _with_files(room, policy, flags | {"script": script}, work)
 
 

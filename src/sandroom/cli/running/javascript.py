@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from sandroom.api.errors import InvalidRequestError
 from sandroom.cli.console import tell
 from sandroom.cli.flags import F, with_flags
 from sandroom.cli.running.attach import report, write_all
+from sandroom.cli.running.imports import JAVASCRIPT, TYPESCRIPT
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 from sandroom.walls.catalog import WALLS, wall_for_language
 
-SUFFIXES = (".js", ".mjs", ".cjs")
 _AS_MAIN = "globalThis.module = require.main = { exports: globalThis.exports = {} };"
 
 
@@ -46,9 +46,11 @@ def _modules(text: str, script: Path) -> dict[str, Path]:
     return dict.fromkeys([source.name, nearby.rpartition("node_modules/")[2] or "."], source)
 
 
-def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
+def apply_flags(
+    policy: Policy, script: Path, imported: Iterable[str], flags: dict[str, Any]
+) -> None:
     """Chooses an isolate for JavaScript, unless a wall is named, and adds the isolate's flags."""
-    options, is_javascript = policy.options, script.suffix.lower() in SUFFIXES
+    options, is_javascript = policy.options, script.suffix.lower() in (*JAVASCRIPT, *TYPESCRIPT)
     if is_javascript:
         options.setdefault("wall", wall_for_language("javascript").name)
     for text in flags["module"]:
@@ -63,11 +65,15 @@ def apply_flags(policy: Policy, script: Path, flags: dict[str, Any]) -> None:
     if wall is None or wall.runs_programs:
         return
     if not is_javascript:
-        raise InvalidRequestError(f"An isolate cannot run {script.name}.", "It runs .js files.")
+        raise InvalidRequestError(
+            f"An isolate cannot run {script.name}.", "It runs .js and .ts files."
+        )
     if flags["user"]:
         raise InvalidRequestError("An isolate has one user.", "Add --wall container.")
     if options.get("clock") is None:
         options["clock"] = "real"
+    if beside := {name: script.parent / name for name in imported}:
+        options["modules"] = {**beside, **(options.get("modules") or {})}
 
 
 def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str]) -> int:
@@ -84,6 +90,7 @@ def run_script(room: Room, script: Path, content: bytes, arguments: Sequence[str
     if cell.ok:
         cell = room.run(
             f"{code}\n//# sourceURL={' '.join(script.name.splitlines())}",
+            language="typescript" if script.suffix.lower() in TYPESCRIPT else None,
             on_stdout=lambda text: write_all(1, text.encode()),
             on_stderr=lambda text: write_all(2, text.encode()),
         )
