@@ -97,6 +97,7 @@ def run(isolate, code, timeout, language):
     fields = structs.asdict(cell) | {"error": to_builtins(cell.error)}
     fields |= {"ok": cell.ok, "stdout": cell.stdout, "stderr": cell.stderr}
     del fields["seconds"]
+    assert (fields.pop("order"), fields.pop("background")) == (None, [])  # only in Linux rooms
     return portable(fields) | {"streamed": ["".join(parts) for parts in streamed]}
 
 
