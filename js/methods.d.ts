@@ -1014,7 +1014,7 @@ export interface Methods {
     params: {
       room: string;
       name: string;
-      language?: "bash" | "python";
+      language?: "bash" | "javascript" | "python" | "r" | "typescript";
       cwd?: string;
       user?: string | null;
       env?: {
@@ -1867,7 +1867,7 @@ export interface UploadState {
 }
 export interface ContextInfo {
   id: string;
-  language: "bash" | "python";
+  language: "bash" | "javascript" | "python" | "r" | "typescript";
   cwd: string;
   created: number;
   cells: number;

@@ -181,3 +181,14 @@ def test_the_command_line_runs_typescript_with_its_imports(tmp_path, wall):
     done = cli("run", "--wall", wall, tmp_path / "main.ts", "word")
     assert (done.returncode, done.stdout) == (1, "4 [ 'word' ]\n"), done.stderr
     assert "not copied in: token.json" in done.stderr
+
+
+def test_a_context_has_its_own_language_folder_and_variables(served):
+    need("node")
+    http = served.http(served.token())
+    room = f"/api/rooms/{http.post('/api/rooms', json={}).json()['id']}"
+    http.put(f"{room}/contexts/own", json={"language": "typescript", "cwd": "/tmp"})
+    own = http.post(f"{room}/run", json={"context": "own", "code": "let n: 1 = 1; process.cwd()"})
+    main = http.post(f"{room}/run", json={"language": "js", "code": "typeof n"})
+    http.delete(room)
+    assert (own.json()["value"], main.json()["value"]) == ("/tmp", "undefined")

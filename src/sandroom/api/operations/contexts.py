@@ -8,8 +8,8 @@ from sandroom.api.operations.base import OnRoom
 from sandroom.api.results import Cell
 
 R = TypeVar("R")
-Language = Literal["python", "bash"]
-LANGUAGES: dict[str, str] = {  # by each name that a cell may give, in lower case
+Language = Literal["python", "bash", "javascript", "typescript", "r"]
+LANGUAGES: dict[str, Language] = {  # by each name that a cell may give, in lower case
     **dict.fromkeys(("python", "python3", "py"), "python"),
     **dict.fromkeys(("bash", "sh", "shell"), "bash"),
     **dict.fromkeys(("javascript", "js", "node"), "javascript"),
