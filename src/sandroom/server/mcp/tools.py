@@ -48,6 +48,10 @@ _SIGNATURES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg", b"GIF8": 
 
 
 _LANGUAGE_NAMES = {"python": "Python", "javascript": "JavaScript"}
+_HOST_IN_NODE = (
+    "\nJavaScript has the same `host`. There, await each call, and pass keyword arguments as one "
+    "last object. Dates, decimals and UUIDs are text."
+)
 _LANGUAGE_CHOICES = {  # by the wall's own language
     "python": {
         "type": "string",
@@ -338,6 +342,8 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
     if spec.functions and kind is RunCode:
         declarations = describe(spec.functions, wall_of(spec).language)
         text += f" The code can call these host functions:\n\n{declarations}"
+        if wall_of(spec).runs_programs:
+            text += _HOST_IN_NODE
     elif spec.functions and kind is RunCommand:
         text += " `host NAME VALUE KEY=VALUE` calls a host function that run_code declares."
     return types.Tool(
