@@ -107,6 +107,8 @@ export type Denial = Camel<wire.Denial>;
 export type CellEvent = Required<Camel<wire.CellEvent>>;
 export type Cell = Required<Camel<Omit<wire.Cell, "background">>> & {
   ok: boolean;
+  /** Printed text, displays and the result, in order. */
+  events: CellEvent[];
   background: CellEvent[];
 };
 export type ProcessInfo = Camel<wire.ProcessInfo>;
@@ -129,7 +131,7 @@ export interface Room extends AsyncDisposable {
     code: string,
     options?: Options<"run_cell", "code" | "is_tagged" | "stream_displays"> &
       Listeners & { onDisplay?: (event: CellEvent) => void },
-  ): Promise<Cell & { events: CellEvent[] }>;
+  ): Promise<Cell>;
   interrupt(): Promise<void>;
   /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
   spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;

@@ -1,12 +1,14 @@
 import asyncio
 import base64
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import eventually, processes_in, unique_seconds
 
 import sandroom
-from sandroom import AsyncRoom, Limits, Room
+from sandroom import AsyncRoom, CellEvent, Limits, Room
+from sandroom.rooms.features import watchdog
 
 
 @pytest.fixture(params=[[], ["decimal"]], ids=["started", "forked"])
@@ -88,6 +90,8 @@ def test_a_timeout_keeps_output_and_variables(room, timeouts, long_grace):
     assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word", "timeout", False)
     waiting = "import asyncio; print(); await asyncio.sleep(600)"
     assert room.run(waiting, **timeouts.after_output()).stopped_by == "timeout"
+    command = "print()\nlines = !sleep 600\nkept = 6"
+    assert room.run(command, **timeouts.after_output()).error.name == "KeyboardInterrupt"
     assert room.run("kept").value == 5
 
 
@@ -98,6 +102,72 @@ def test_a_cell_that_ignores_the_interrupt_loses_its_state(room, timeouts):
     assert (cell.stdout, cell.stopped_by, cell.state_lost) == ("word", "timeout", True)
     after = room.run("kept")
     assert after.error.name == "NameError" and not after.state_lost
+
+
+@pytest.mark.not_in_cluster("it watches the engine in this process")
+def test_a_stall_does_not_use_up_the_grace(timeouts, monkeypatch):
+    """The interpreter is stopped, as a busy host would leave it without a turn."""
+    monkeypatch.setattr(watchdog, "_LONGEST_STALL", 200)
+    monkeypatch.setattr(watchdog, "_INTERRUPT_GRACE", 60)
+    granted, count_down = [], watchdog.CellWatchdog._count_down
+
+    def record(own, left, *rest):
+        granted.append(left)
+        count_down(own, left, *rest)
+
+    monkeypatch.setattr(watchdog.CellWatchdog, "_count_down", record)
+    with Room() as room, ThreadPoolExecutor() as pool:
+        pid = room.run("import os, time; kept = 5; os.getpid()").value
+        stopped = threading.Event()
+        code = "open('began', 'w').close(); time.sleep(600)"
+        cell = pool.submit(room.run, code, timeout=timeouts.after(stopped.is_set))
+        room.exec(f"until [ -e began ]; do sleep 0.01; done; kill -STOP {pid}")
+        eventually(lambda: room.exec(f"grep -q 'T (stopped)' /proc/{pid}/status").ok)
+        stopped.set()
+        eventually(lambda: len(granted) > 5)
+        assert granted[5] > 59.85
+        room.exec(f"kill -CONT {pid}")
+        assert (cell.result().stopped_by, room.run("kept").value) == ("timeout", 5)
+
+
+def test_outputs_are_in_order_and_streamed(room):
+    code = """import sys
+for n in range(20):
+    print(n, end=""); display("é" * 500 * n); print(n, end="", file=sys.stderr)
+!echo done >&2
+from IPython.display import HTML
+HTML("<b>")"""
+    heard = []
+    cell = room.run(
+        code,
+        on_stdout=lambda text: heard.append(CellEvent("stdout", text)),
+        on_stderr=lambda text: heard.append(CellEvent("stderr", text)),
+        on_display=heard.append,
+    )
+    assert [event.type for event in cell.events] == [
+        *("stdout", "display", "stderr") * 20,
+        *("stdout", "result"),
+    ]
+    assert heard == cell.events and cell.outputs[-1]["text/html"] == "<b>"
+    assert cell.outputs[19] == {"text/plain": repr("é" * 9500)}
+
+
+@pytest.mark.vm_sample
+def test_what_an_earlier_cell_left_running_is_marked(room):
+    room.run("""import os, subprocess, sys, threading, concurrent.futures
+child = subprocess.Popen("read _; echo child >&2", shell=True, stdin=subprocess.PIPE)
+go, pool = threading.Event(), concurrent.futures.ThreadPoolExecutor(1)
+(thread := threading.Thread(target=lambda: go.wait() and print("thread"))).start()
+pool.submit(int).result(); own = open("/dev/stdout", "w", buffering=1)""")
+    cell = room.run("""child.communicate(b"\\n"); go.set(); thread.join()
+pool.submit(print, "job").result(); own.write("file\\n"); os.system("echo new >/dev/stdout");""")
+    assert (cell.stdout, cell.stderr) == ("job\nfile\nnew\n", "")
+    late = list(cell.background)
+    eventually(
+        lambda: late.extend(room.run("").background) or len("".join(e.text for e in late)) > 12
+    )
+    for stream, text in (("stdout", "thread\n"), ("stderr", "child\n")):
+        assert "".join(event.text for event in late if event.type == stream) == text
 
 
 def test_a_timeout_stops_the_cells_own_work_only(room, timeouts, long_grace):
@@ -190,11 +260,19 @@ def test_figures_and_data_frames(preload):
         room.run("import pandas as pd, matplotlib.pyplot as plt; f = pd.DataFrame({'n': [1, 2]})")
         assert "<table" in room.run("f").outputs[0]["text/html"]
         assert room.run("f.n.sum()").value == 3
-        for code in ("f.plot()", "plt.plot([1, 2]); plt.show()", "plt.figure()"):
+        for code in (
+            *("f.plot()", "plt.plot([1, 2]); plt.show()", "plt.figure()", "f.plot(); 1 / 0"),
+            "import PIL.Image; PIL.Image.new('L', (1, 1)).show()",
+            "%matplotlib inline\nfor _ in 'ab': display(plt.gcf(), clear=True)",
+        ):
             cell = room.run(code)
             (figure,) = cell.outputs
             assert base64.b64decode(figure["image/png"]).startswith(b"\x89PNG")
             assert cell.stderr == ""
+        cell = room.run("f.plot(); print(1); plt.show(); print(2); f.plot()")
+        kinds = ["stdout", "display", "stdout", "result", "display"]
+        assert [event.type for event in cell.events] == kinds
+        assert room.run("%%capture\nf.plot()").events == []
 
 
 @pytest.mark.not_in_cluster("the test's cluster reaches no package index")

@@ -26,7 +26,7 @@ print(json.dumps({
     "proc": [read(name) for name in ("cgroup", "oom_score_adj", "uid_map", "mountinfo")],
     "limits": [line for line in read("limits").splitlines() if line[4:14] not in TAGS],
     "place": [os.getcwd(), os.nice(0), os.getsid(0) == os.getpid(), sys.executable],
-    "env": {k: v for k, v in os.environ.items() if k not in ("MPLBACKEND", "PWD")},
+    "env": {k: v for k, v in os.environ.items() if k != "PWD"},
     "setns": (c := __import__("ctypes")).CDLL(None, use_errno=True).setns(999, 0) and c.get_errno(),
 }))
 """

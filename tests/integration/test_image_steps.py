@@ -171,10 +171,13 @@ def test_conda_gives_a_bare_system_a_python_for_cells_and_pip(tmp_path):
     more = [f"/{os.path.dirname(libc)}/{name}" for name in names]
     system = layout(tmp_path / "oci", busybox_layer(), tar(*host_files("/usr/bin/getconf", *more)))
     wheel = make_wheel(tmp_path, "local", "N = 4")
-    with Room(image=Image.from_oci(system).conda("python=3.12").pip(wheel, "six")) as room:
+    with Room(image=Image.from_oci(system).conda("python=3.14").pip(wheel, "six")) as room:
         assert room.run("import local, six, sys; n = local.N").ok
-        assert room.run("[n, sys.prefix, sys.version[:4]]").value == [4, "/opt/conda", "3.12"]
-        assert sh(room, "cat /opt/conda/lib/python3.12/site-packages/six-*/INSTALLER") == "pip"
+        assert room.run("[n, sys.prefix, sys.version[:4]]").value == [4, "/opt/conda", "3.14"]
+        assert sh(room, "cat /opt/conda/lib/python3.14/site-packages/six-*/INSTALLER") == "pip"
+        pool = "import multiprocessing\ndef f(x): return x * n\nmultiprocessing.Pool(1).map(f, [2])"
+        assert room.run(pool).value == [8]
+        assert room.run("!echo $n").stdout == "4\n"
 
 
 def test_conda_adds_to_what_is_there():

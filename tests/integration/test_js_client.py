@@ -56,6 +56,12 @@ SCRIPTS = {
         assert.equal((await room.exec(["sleep", "60"], { timeout: 0.05 })).stoppedBy, "timeout");
         const cell = await room.run('{"a_b": 2 ** 70, "text": "[12345678901234567890"}');
         assert.deepEqual(cell.value, { a_b: 2n ** 70n, text: "[12345678901234567890" });
+        const shown = [];
+        const { events } = await room.run("print('é'); display(1); 2", {
+          onDisplay: (event) => shown.push(event),
+        });
+        assert.deepEqual(events.map((it) => it.text || it.data["text/plain"]), ["é\n", "1", "2"]);
+        assert.deepEqual(shown, [events[1]]);
         assert.equal((await room.run("1 / 0")).error.name, "ZeroDivisionError");""",
     "processes": r"""
         const room = await client.createRoom();

@@ -98,7 +98,9 @@ class Runner:
         is_bare_magic = command in _BARE_MAGICS and command not in self.main.__dict__
         try:
             tree = parse(source, name)
-            if not (is_bare_magic and len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr)):
+            kinds = [type(statement) for statement in tree.body]
+            has_prompt = command == "In" and kinds[0] is ast.AnnAssign  # In [1]: x
+            if not (has_prompt or (is_bare_magic and kinds == [ast.Expr])):
                 return source, tree
         except SyntaxError:
             from _sandroom import notebook
@@ -222,7 +224,8 @@ def read_requests(control: int) -> Any:
         if data.endswith(b"\n") and not data.isspace():
             request, data = json.loads(data), bytearray()
             yield request
-            if not receiver:  # only now, so that the first cell does not wait for the import
+            # Only now, so that the first cell does not wait for the import.
+            if not receiver and output.can_renew_pipes():
                 import _socket
 
                 receiver = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, control)
@@ -256,7 +259,7 @@ def serve() -> None:
             swap_environment(before)
             if os.getpid() != pid:  # a child that the cell forked
                 os._exit(reply.get("exit_code", 0))
-            replies.write(output.encode(reply | {"renews_pipes": True}) + b"\n")
+            replies.write(output.encode(reply | {"renews_pipes": output.can_renew_pipes()}) + b"\n")
             replies.flush()
     os._exit(0)
 

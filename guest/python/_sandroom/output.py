@@ -26,6 +26,7 @@ _keeps_order = True
 _pipes: dict[int, int] = {}  # our own descriptors for 1 and 2, which a cell may redirect
 _streams: list["_Stream"] = []
 _last_written = 1
+_write = io.FileIO.write
 _numbers = iter(range(sys.maxsize))
 
 
@@ -71,12 +72,14 @@ class _Stream(io.FileIO):
         self.held: list[bytes] = []
 
     def write(self, data: Any) -> int:
+        if origin.get(None) == running and _last_written == self._number and not holds_lines:
+            return _write(self, data)  # the usual case, which each print pays for
         if _is_background() and _is_our_pipe(self._number):
             send(self.name[1:-1], text=bytes(data).decode(errors="replace"))
             return len(data)
         _turn_to(self._number)
         if not holds_lines:
-            return super().write(data)
+            return _write(self, data)
         self.held.append(data := bytes(data))
         if b"\n" in data or b"\r" in data or len(self.held) > 1000 or len(data) > _PIECE:
             self.flush()
@@ -87,7 +90,7 @@ class _Stream(io.FileIO):
             held, self.held = self.held, []
             left = memoryview(b"".join(held))
             while left:
-                left = left[super().write(left) :]
+                left = left[_write(self, left) :]
 
 
 def _identity(fd: int) -> tuple[int, int] | None:
@@ -145,6 +148,16 @@ def end_cell() -> None:
     global running
     flush()
     running = 0
+
+
+def can_renew_pipes() -> bool:
+    """A cell may have used up the descriptors, and new pipes would then be lost on their way."""
+    try:
+        for fd in os.pipe():
+            os.close(fd)
+    except OSError:
+        return False
+    return True
 
 
 def renew_pipes(new: list[int]) -> None:

@@ -16,6 +16,7 @@ from IPython.core.displayhook import DisplayHook
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.formatters import DisplayFormatter, PlainTextFormatter
 from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult, InteractiveShell
+from IPython.utils.text import LSString, SList
 from traitlets.config import Config
 
 from _sandroom import display, imports, output
@@ -145,18 +146,25 @@ class Shell(InteractiveShell):
 
     def system(self, command: str) -> None:
         """Runs a ! line. As in Jupyter, its stderr goes to stdout, but it has no terminal."""
-        command = self.var_expand(command, depth=1)
         is_captured = sys.stdout is not sys.__stdout__
+        if printed := self._run_command(self.var_expand(command, depth=1), is_captured):
+            sys.stdout.write(printed)
+
+    def getoutput(self, command: str, split: bool = True, depth: int = 0) -> Any:
+        """Runs `x = !command`. IPython's own would let the cell go on after an interrupt."""
+        printed = self._run_command(self.var_expand(command, depth=depth + 1), True)
+        return SList(printed.splitlines()) if split else LSString(printed)
+
+    def _run_command(self, command: str, is_captured: bool) -> str:
         output.before_command()
         done = subprocess.run(
             [shutil.which("bash") or "/bin/sh", "-c", command],
             stdout=subprocess.PIPE if is_captured else None,
             stderr=subprocess.STDOUT,
         )
-        if is_captured:
-            sys.stdout.write(done.stdout.decode(errors="replace"))
         self.user_ns["_exit_code"] = done.returncode
         _find_new_packages()
+        return (done.stdout or b"").decode(errors="replace")
 
 
 def _find_new_packages() -> None:
@@ -178,6 +186,7 @@ def make_shell(runner: Any) -> Shell:
         displayhook_class=_Hook,
     )
     shell.db = {}
+    shell.display_trap.__enter__()  # as during a cell of IPython's, which %%capture relies on
     shell.loop_runner = runner.wait_for
     shell.alias_manager.define_alias("ls", "ls -F")  # IPython's has colours
     shell.events.register("post_execute", display.show_figures)

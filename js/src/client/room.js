@@ -94,7 +94,9 @@ export class Room {
     const onOutput = listening.length || onDisplay ? feed : undefined;
     const result = await this.#call(method, { ...options, ...params }, { signal, onOutput });
     for (const name of listening) feed(name);
-    return resultOf(result);
+    const done = resultOf(result);
+    if (!done.outputs) return done;
+    return { ...done, events: eventsOf(done), background: (done.background ?? []).map(camelCase) };
   }
 
   exec(command, options) {
@@ -112,8 +114,7 @@ export class Room {
     const entries = entriesOf("inputs", inputs).map((entry) => [entry[0], encodeInput(entry)]);
     const given = entries.length ? { inputs: Object.fromEntries(entries), is_tagged: true } : {};
     if (onDisplay) given.stream_displays = true;
-    const cell = await this.#streamed("run_cell", { code, ...given }, options, onDisplay);
-    return { ...cell, events: eventsOf(cell), background: (cell.background ?? []).map(camelCase) };
+    return this.#streamed("run_cell", { code, ...given }, options, onDisplay);
   }
 
   describe(language) {
