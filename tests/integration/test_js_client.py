@@ -270,6 +270,12 @@ SCRIPTS = {
         assert.equal(await left(fork), 5000);
         await fork.close();
         await refused(left(fork), "room_closed");""",
+    "local packages go to an isolate": """
+        const cheerio = new URL("node_modules/cheerio", `file://${process.cwd()}/`);
+        const room = await client.createRoom({ wall: "isolate", modules: { cheerio } });
+        const code = "import { load } from 'cheerio'; load('<p>&eacute;').text() as string";
+        assert.equal((await room.run(code, { language: "typescript" })).value, "é");
+        await room.close();""",
     "mistakes": """
         await refused(connect(url, `sr_${"0".repeat(48)}`), "unauthorized");
         for (const bad of [undefined, "", "a b"]) await refused(connect(url, bad), "unauthorized");
