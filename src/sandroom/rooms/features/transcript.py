@@ -197,7 +197,7 @@ class Recorder:
     def _add(self, message: Message, is_earlier: bool) -> None:
         json = message.json or b""
         try:
-            if json.count(b'":') > _MAX_ITEMS:
+            if json.count(b":") > _MAX_ITEMS:  # each MIME type becomes an object
                 raise plain.TooManyItems
             sent = msgspec.json.decode(json, type=_Sent)
             self._transcript(is_earlier or sent.background).add(sent, len(json))

@@ -158,7 +158,7 @@ class Tool(Struct, forbid_unknown_fields=True):
 
 class RunCode(Tool):
     """Run {language} in a sandbox. Variables and files last between calls. You get what it prints,
-    the value of its last expression, and any matplotlib figure as an image."""
+    the value of its last expression, and any figure or picture that it shows as an image."""
 
     code: str
     language: str | None = None  # `_describe` lists the wall's choices
@@ -339,6 +339,8 @@ def _describe(name: str, kind: type[Tool], spec: RoomSpec) -> types.Tool:
         schema["properties"]["language"] = _LANGUAGE_CHOICES[wall_of(spec).language]
     text = " ".join(schema.pop("description").split())
     text = text.format(language=_LANGUAGE_NAMES[wall_of(spec).language])
+    if kind is RunCode and wall_of(spec).runs_programs:
+        text += " Python runs as a Jupyter cell does, with magics and ! commands."
     if spec.functions and kind is RunCode:
         declarations = describe(spec.functions, wall_of(spec).language)
         text += f" The code can call these host functions:\n\n{declarations}"
