@@ -212,6 +212,7 @@ export interface Methods {
       room: string;
       after?: number | string | null;
       to_disk?: boolean;
+      files_only?: boolean;
       idempotency_key?: string;
     };
     result: null;
@@ -237,6 +238,15 @@ export interface Methods {
       room: string;
     };
     result: Usage;
+  };
+  /**
+   * List what a room has used over time, without waking it. Older samples cover more time.
+   */
+  list_samples: {
+    params: {
+      room: string;
+    };
+    result: UsageSample[];
   };
   /**
    * Say which kernel, runtime and image a room runs on.
@@ -344,6 +354,7 @@ export interface Methods {
   list_processes: {
     params: {
       room: string;
+      detailed?: boolean;
       cursor?: string | null;
       page_size?: number;
     };
@@ -440,6 +451,8 @@ export interface Methods {
       mode?: number | null;
       keep_mode?: boolean;
       more?: boolean;
+      attribute_prefix?: string | null;
+      attributes?: string;
     };
     result: null;
   };
@@ -467,6 +480,19 @@ export interface Methods {
       user?: string | null;
     };
     result: FileInfo;
+  };
+  /**
+   * Describe paths with owners' names and extended attributes, leaving out any that fail.
+   */
+  describe_files: {
+    params: {
+      room: string;
+      paths: readonly string[];
+      user?: string | null;
+      attribute_prefix?: string;
+      idempotency_key?: string;
+    };
+    result: FileDetails[];
   };
   /**
    * Make a folder and its parents.
@@ -528,6 +554,7 @@ export interface Methods {
       path: string;
       user?: string | null;
       recursive?: boolean;
+      detailed?: boolean;
       idempotency_key?: string;
     };
     result: string;
@@ -625,6 +652,7 @@ export interface Methods {
       room: string;
       files_only?: boolean;
       expires_in?: number | string | null;
+      name?: string | null;
       idempotency_key?: string;
     };
     result: Snapshot;
@@ -1571,6 +1599,7 @@ export interface Snapshot {
   size: number;
   captures: string[];
   omits: string[];
+  name: string | null;
 }
 /**
  * What a piece of code did. Binary entries of `outputs`, such as image/png, are base64.
@@ -1649,6 +1678,15 @@ export interface Usage {
   network_received: number;
 }
 /**
+ * What a room used in the stretch that ends at `time`.
+ */
+export interface UsageSample {
+  time: number;
+  cpus: number;
+  memory: number;
+  disk_bytes: number;
+}
+/**
  * What a room runs on.
  */
 export interface Versions {
@@ -1682,6 +1720,10 @@ export interface ProcessInfo {
   pid: number;
   command: string | string[];
   exit_code: number | null;
+  cwd: string | null;
+  env: {
+    [k: string]: string;
+  } | null;
 }
 /**
  * A stretch of a process's output. `offset` is where to read next.
@@ -1702,8 +1744,33 @@ export interface FileInfo {
   gid: number;
   target: string | null;
 }
+export interface FileDetails {
+  name: string;
+  path: string;
+  type: "directory" | "file" | "other" | "symlink";
+  size: number;
+  mode: number;
+  modified: number;
+  uid: number;
+  gid: number;
+  target: string | null;
+  owner: string;
+  group: string;
+  link_end: LinkEnd | null;
+  attributes: {
+    [k: string]: string;
+  };
+}
+/**
+ * Where a symlink leads, through any others.
+ */
+export interface LinkEnd {
+  path: string;
+  type: "directory" | "file" | "other" | "symlink";
+  mode: number;
+}
 export interface FileEvent {
-  type: "created" | "deleted" | "modified";
+  type: "attributes" | "created" | "deleted" | "modified" | "moved";
   name: string;
   path: string;
 }

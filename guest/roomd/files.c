@@ -38,7 +38,7 @@ static int make_folder(char *path) {
 }
 
 /* Prints "mode size mtime uid gid", the name and the link's target, each ended by NUL. */
-static int print_info(const char *path, const char *name, struct stat *info) {
+int print_info(const char *path, const char *name, struct stat *info) {
     static char target[PATH_MAX];
     if (lstat(path, info)) return errno;
     ssize_t size = S_ISLNK(info->st_mode) ? readlink(path, target, sizeof target) : 0;
@@ -81,18 +81,25 @@ int remove_tree(const char *path) {
 /* Writes several files with one process. Their paths are on separate lines, and their data is FRAMED. */
 static int write_each(char *paths) {
     int error = 0;
-    for (char *path; !error && (path = strsep(&paths, "\n"));) error = *path ? write_file(path, FRAMED, -1) : EINVAL;
+    for (char *path; !error && (path = strsep(&paths, "\n"));)
+        error = *path ? write_file(path, FRAMED, -1, NULL) : EINVAL;
     return error;
 }
 
-static int dispatch(const char *name, char *path, char *first, char *second) {
+static int write_one(char *path, const char *flags, const char *mode, char **more) {
+    struct attributes attributes = {more[0], more[0] ? more[1] : NULL};
+    return write_file(path, atoi(flags), *mode ? atoi(mode) : -1, attributes.lines ? &attributes : NULL);
+}
+
+static int dispatch(const char *name, char *path, char *first, char *second, char **more) {
     static char relative[PATH_MAX] = ".";
     struct stat info;
     bool flag = *first == '1';
     if (!strcmp(name, "read")) return read_file(path, atoll(first), strtoull(second, NULL, 10));
-    if (!strcmp(name, "write")) return write_file(path, atoi(first), *second ? atoi(second) : -1);
+    if (!strcmp(name, "write")) return write_one(path, first, second, more);
     if (!strcmp(name, "write-each")) return write_each(path);
     if (!strcmp(name, "stat")) return print_info(path, "", &info);
+    if (!strcmp(name, "describe")) return describe_files(first);
     if (!strcmp(name, "list")) return chdir(path) ? errno : list_folder(relative, flag);
     if (!strcmp(name, "mkdir")) return make_folder(path);
     if (!strcmp(name, "move")) return move(path, first);
@@ -101,15 +108,16 @@ static int dispatch(const char *name, char *path, char *first, char *second) {
     if (!strcmp(name, "fill")) return extract_archive(path, first);
     if (!strcmp(name, "remove")) return flag ? remove_tree(path) : result(remove(path));
     if (!strcmp(name, "store-layer")) return store_layer(path, first, *second == '1');
-    if (!strcmp(name, "watch")) return watch(path, flag);
+    if (!strcmp(name, "watch")) return watch(path, flag, *second == '1');
     if (!strcmp(name, "settle")) return settle(atoi(first));
     return ENOSYS;
 }
 
-/* argv is NAME PATH FIRST SECOND, except that `layer` takes three words or more. */
+/* argv is NAME PATH FIRST SECOND, except that `layer` and `write` take three words or more. */
 int run_builtin(char **argv) {
     if (!argv[1] || !*argv[1] || !argv[2] || !argv[3]) return EINVAL;
     if (!strcmp(argv[0], "layer")) wait_for_copy_up();
-    int error = !strcmp(argv[0], "layer") ? list_layer(argv + 1) : dispatch(argv[0], argv[1], argv[2], argv[3]);
+    int error =
+        !strcmp(argv[0], "layer") ? list_layer(argv + 1) : dispatch(argv[0], argv[1], argv[2], argv[3], argv + 4);
     return error ? error : result(fflush(stdout));
 }

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <sys/stat.h>
 
 static inline int result(long returned) { return returned < 0 ? errno : 0; }
 
@@ -10,9 +11,19 @@ static inline int result(long returned) { return returned < 0 ? errno : 0; }
 int write_all(int fd, const char *bytes, size_t size);
 int make_parents(char *path);
 int remove_tree(const char *path);
+int print_info(const char *path, const char *name, struct stat *info);
+
+/* details.c */
+struct attributes {
+    const char *prefix; /* of the names of the extended attributes that are replaced */
+    const char *lines;  /* the new ones, each as "NAME=VALUE\n", without the prefix */
+};
+int replace_attributes(int fd, const struct attributes *wanted); /* NULL leaves them all */
+/* Describes each of the paths on stdin, which end in NUL, and skips those that it cannot reach. */
+int describe_files(const char *prefix);
 
 /* watch.c */
-int watch(const char *path, bool recursive);
+int watch(const char *path, bool recursive, bool detailed);
 
 /* settle.c */
 int settle(int most_milliseconds);
@@ -26,7 +37,8 @@ enum write_flag {
     KEEP_MODE = 2, /* a file that exists keeps its mode, except that it may become executable */
     FRAMED = 4,    /* each piece of stdin follows its u32 size, and a size of 0 commits */
 };
-int write_file(char *path, int flags, int mode); /* a mode of -1 means that none was given */
+/* A mode of -1 means that none was given. */
+int write_file(char *path, int flags, int mode, const struct attributes *attributes);
 
 /* replace.c */
 enum temporary { NOT_TEMPORARY, CREATES = 'c', MODIFIES = 'm', MOVES = 'v' };

@@ -14,13 +14,14 @@ enum { APPEARED = IN_CREATE | IN_MOVED_TO, VANISHED = IN_DELETE | IN_MOVED_FROM 
 static int notifier;
 static char **folders; /* by watch descriptor, as "./a/b" */
 static int folder_count;
+static bool is_detailed; /* it reports changes of attributes, and tells a move from a removal */
 
 static void report(char letter, const char *path) { printf("%c%s%c", letter, path + 2, 0); }
 
 /* `announce` reports what a new folder gained before its watch began. */
 static int add_folder(const char *path, bool recursive, bool announce) {
     uint32_t mask = APPEARED | VANISHED | IN_MODIFY | IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK;
-    int error = 0, id = inotify_add_watch(notifier, path, mask);
+    int error = 0, id = inotify_add_watch(notifier, path, is_detailed ? mask | IN_ATTRIB : mask);
     if (id < 0) return errno == ENOENT || errno == ENOTDIR ? 0 : errno;
     if (id >= folder_count && !(folders = realloc(folders, (size_t)(id + 1) * sizeof *folders))) return ENOMEM;
     while (folder_count <= id) folders[folder_count++] = NULL;
@@ -40,6 +41,12 @@ static int add_folder(const char *path, bool recursive, bool announce) {
     return error;
 }
 
+/* The kernel names a file that was made with O_TMPFILE after its inode, as "#123". */
+static bool is_unnamed(const char *name, const char *path) {
+    struct stat info;
+    return name[0] == '#' && !name[1 + strspn(name + 1, "0123456789")] && lstat(path, &info);
+}
+
 /* A write ends with a rename from a temporary name. That is reported as a write, not a move. */
 static int report_event(const struct inotify_event *event, bool recursive) {
     static char changed[PATH_MAX + NAME_MAX + 2];
@@ -56,12 +63,14 @@ static int report_event(const struct inotify_event *event, bool recursive) {
     snprintf(changed, sizeof changed, "%s/%s", folders[event->wd], event->name);
     if (event->mask & APPEARED && purpose != MODIFIES) report('c', changed);
     if (event->mask & IN_MODIFY || purpose == CREATES || purpose == MODIFIES) report('m', changed);
-    if (event->mask & VANISHED) report('d', changed);
+    if (event->mask & IN_ATTRIB && !is_unnamed(event->name, changed)) report('a', changed);
+    if (event->mask & VANISHED) report(is_detailed && event->mask & IN_MOVED_FROM ? 'v' : 'd', changed);
     return recursive && event->mask & IN_ISDIR && event->mask & APPEARED ? add_folder(changed, true, true) : 0;
 }
 
-int watch(const char *path, bool recursive) {
+int watch(const char *path, bool recursive, bool detailed) {
     static _Alignas(struct inotify_event) char events[1 << 14];
+    is_detailed = detailed;
     if (chdir(path) || (notifier = inotify_init()) < 0) return errno;
     int error = add_folder(".", recursive, false);
     if (!error) report('r', "./"); /* ready */

@@ -19,6 +19,7 @@
 
 enum { MAX_LINKS = 40, READER_TIMEOUT_MS = 3000, COPY_STEP = 1 << 20 };
 static char chunk[MAX_CHUNK];
+static const struct attributes *new_attributes; /* of the file that is being written */
 
 /* Copies exactly `size` bytes of stdin, or all of it if `size` is UINT64_MAX. */
 static int copy_input(int to, uint64_t size) {
@@ -148,6 +149,7 @@ static int rename_over(int *staged, const char *path, const struct stat *old, in
     if (error) return error;
     error = give_name(staged, name);
     if (!error && old && *staged != linkable && !copy_metadata(*staged, path, old, mode)) error = EBUSY;
+    if (!error) error = replace_attributes(*staged, new_attributes);
     if (!error) error = result(rename(name, path));
     if (error) unlink(name);
     return error;
@@ -162,6 +164,7 @@ static int write_in_place(int staged, const char *path, bool append, int mode) {
     if (append) overlap = 0;
     bool is_sparse = old.st_blocks * 512 < old.st_size;
     if (overlap && is_sparse && fallocate(fd, 0, 0, overlap) && errno == ENOSPC) return errno;
+    if ((error = replace_attributes(fd, new_attributes))) return error;
     if (lseek(fd, overlap, SEEK_SET) < 0 || (mode >= 0 && fchmod(fd, (mode_t)mode))) return errno;
     if ((error = copy_range(staged, overlap, new.st_size, fd))) {
         if (mode >= 0) fchmod(fd, old.st_mode & 07777);
@@ -190,14 +193,16 @@ static int commit(int staged, bool is_beside, char *path, int flags, int mode) {
     return write_in_place(staged, path, flags & APPEND, mode);
 }
 
-int write_file(char *given, int flags, int mode) {
+int write_file(char *given, int flags, int mode, const struct attributes *attributes) {
     static char path[PATH_MAX];
     struct stat old;
     int links = 0, error = result(stat(given, &old));
     if (error && error != ENOENT) return error;
     bool exists = !error;
+    new_attributes = attributes;
     if (given[strlen(given) - 1] == '/' || (exists && S_ISDIR(old.st_mode))) return EISDIR;
-    if (exists && !S_ISREG(old.st_mode)) return write_stream(given, &old, flags);
+    if (exists && !S_ISREG(old.st_mode))
+        return attributes && *attributes->lines ? EOPNOTSUPP : write_stream(given, &old, flags);
     if (exists && access(given, W_OK)) return errno;
     if (snprintf(path, sizeof path, "%s", given) >= PATH_MAX) return ENAMETOOLONG;
     if ((error = follow_links(path, &links))) return error;

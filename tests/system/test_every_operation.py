@@ -99,6 +99,9 @@ def use_files(room):
     room(rooms.WriteFile, path="kept", data=b"given up", transfer="t", more=True)
     room(CancelTransfer, transfer="t")
     assert room(rooms.Stat, path="kept").size == 4
+    room(rooms.WriteFile, path="kept", data=b"text", attribute_prefix="user.", attributes="a=1\n")
+    (link,) = room(rooms.DescribeFiles, paths=["absent", "a/link"])
+    assert (link.owner, link.link_end.type, link.attributes) == ("user", "file", {"a": "1"})
     room(rooms.Remove, path="a")
     assert names_in(room) == ["kept"]
 
@@ -179,6 +182,7 @@ def use_lifecycle(call, room, room_id):
     taken = room(snapshots.TakeSnapshot)
     assert room(snapshots.RestoreRoom, snapshot=taken.id).origin.id == taken.id
     call(snapshots.RemoveSnapshot, snapshot=taken.id)
+    assert room(rooms.ListSamples)[-1].memory > 0
     room(rooms.SleepRoom)
     assert room(rooms.GetRoom).state == "sleeping"
     room(rooms.SetLifetime, lifetime="1h")

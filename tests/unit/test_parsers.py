@@ -17,6 +17,7 @@ from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import end_to_end, parse_request
 from sandroom.network.secrets import Masker
 from sandroom.protocol import frames
+from sandroom.rooms.features.file_details import parse_details
 from sandroom.rooms.features.files import parse_listing
 from sandroom.rooms.features.processes import OutputBuffer
 
@@ -187,6 +188,21 @@ def test_a_listing_is_refused_or_stays_in_its_folder(records):
     with suppress(FileError):
         for entry in parse_listing(data, "/top"):
             assert f"{entry.path}/".startswith("/top/") and ".." not in entry.name.split("/")
+
+
+_DETAILS = (
+    *(["33188 1 1.5 0 0", "1"], ["", "../up"], ["", "to"], ["0 0", "1 16877", "2 0", "-1 0", "x"]),
+    *(["ann"], ["\udcff"], ["", "/end"], ["", "61=62 ff=00 ", "6=", "61", "a\0"]),
+)
+
+
+@given(st.lists(st.tuples(*map(st.sampled_from, _DETAILS)), max_size=3))
+def test_details_are_refused_or_describe_what_was_asked(records):
+    text = "".join(f"{field}\0" for record in records for field in record)
+    with suppress(FileError):
+        found = parse_details(text.encode(errors="surrogateescape"), ["/a", "/b"])
+        assert len(found) == len(records) <= 2
+        assert all(it.path in ("/a", "/b") and it.attributes in ({}, {"a": "b"}) for it in found)
 
 
 @given(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from sandroom.api.errors import SnapshotError
@@ -26,6 +26,8 @@ class SavedProcess(Struct, frozen=True, kw_only=True):
     command: str | list[str]
     pty: bool
     timeout: float | str | None
+    cwd: str | UnsetType = UNSET
+    env: dict[str, str] | UnsetType = UNSET
 
 
 class SavedShell(Struct, frozen=True, kw_only=True):

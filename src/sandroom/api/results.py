@@ -8,6 +8,8 @@ from msgspec import Struct
 
 StoppedBy = Literal["timeout", "memory", "disk", "gas"]
 State = Literal["running", "sleeping", "closed"]
+FileType = Literal["file", "directory", "symlink", "other"]
+FileEventType = Literal["created", "modified", "deleted", "moved", "attributes"]
 StreamName = Literal["stdout", "stderr"]
 CellEventType = Literal["stdout", "stderr", "display", "result", "update", "clear"]
 Outcome = Literal["pending", "completed", "refused", "unknown"]
@@ -155,6 +157,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     size: int  # with the layers that it shares with others
     captures: tuple[str, ...]
     omits: tuple[str, ...]
+    name: str | None = None  # if it was taken through E2B's API with one
 
 
 class Usage(Struct, frozen=True, kw_only=True):
@@ -171,6 +174,15 @@ class Usage(Struct, frozen=True, kw_only=True):
     @property
     def network_bytes(self) -> int:
         return self.network_sent + self.network_received
+
+
+class UsageSample(Struct, frozen=True, kw_only=True):
+    """What a room used in the stretch that ends at `time`."""
+
+    time: float
+    cpus: float  # how many were busy, on average
+    memory: int  # the most that was read, as is `disk_bytes`
+    disk_bytes: int
 
 
 class Versions(Struct, frozen=True, kw_only=True):
@@ -199,6 +211,8 @@ class ProcessInfo(Struct, frozen=True):
     pid: int  # as the room sees it
     command: str | list[str]
     exit_code: int | None
+    cwd: str | None = None  # this and `env` are as it was started, in a `detailed` list
+    env: dict[str, str] | None = None
 
 
 class Output(Struct, frozen=True):
@@ -212,7 +226,7 @@ class Output(Struct, frozen=True):
 class FileInfo(Struct, frozen=True, kw_only=True):
     name: str  # relative to the folder that was listed
     path: str
-    type: Literal["file", "directory", "symlink", "other"]
+    type: FileType
     size: int
     mode: int
     modified: float
@@ -226,8 +240,23 @@ class FileInfo(Struct, frozen=True, kw_only=True):
         return self.type == "directory" and self.mode & 0o500 != 0o500
 
 
+class LinkEnd(Struct, frozen=True):
+    """Where a symlink leads, through any others."""
+
+    path: str
+    type: FileType
+    mode: int
+
+
+class FileDetails(FileInfo, frozen=True, kw_only=True):
+    owner: str  # the number, if the room has no name for it
+    group: str
+    link_end: LinkEnd | None  # None for a symlink that leads nowhere, too
+    attributes: dict[str, str]  # the extended ones that are UTF-8, without the prefix
+
+
 class FileEvent(Struct, frozen=True):
-    type: Literal["created", "modified", "deleted"]
+    type: FileEventType  # only a `detailed` watch has the last two
     name: str
     path: str
 

@@ -81,6 +81,11 @@ class Registry:
         room = self._open.get(room_id)
         return room if room and room.tenant == tenant else None
 
+    def find_for_visitor(self, room_id: str) -> ManagedRoom | None:
+        """Finds an open room of any tenant, for a request whose credential is checked by it."""
+        room = self._open.get(room_id)
+        return room if room and not room.why_closed else None
+
     async def use(self, owner: Tenant, room_id: str) -> ManagedRoom:
         """Gives an open room once no change is under way, or raises why there is none.
 

@@ -2,14 +2,54 @@
 
 import asyncio
 import operator
+import time
+from array import array
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sandroom.api.metering import AMOUNTS
-from sandroom.api.results import Usage
+from sandroom.api.results import Usage, UsageSample
 from sandroom.walls.driver import ResourceSample
 
 _INTERVAL = 1
+_RESOLUTION = 64  # neighbouring readings are merged while they span less than 1/64 of their age
+_COLUMNS = 5
+
+
+class UsageHistory:
+    """A room's readings over its life. Old ones are merged, so a month takes under 40 KiB."""
+
+    def __init__(self) -> None:
+        self._rows = array("d")  # of the time, the seconds covered, CPU seconds, memory and disk
+        self._added = 0
+
+    def _each(self) -> list[Sequence[float]]:
+        return [self._rows[n : n + _COLUMNS] for n in range(0, len(self._rows), _COLUMNS)]
+
+    def add(self, now: float, seconds: float, cpu: float, memory: int, disk: int) -> None:
+        self._rows.extend((now, seconds, cpu, memory, disk))
+        self._added += 1
+        if not self._added % _RESOLUTION:
+            self._merge(now)
+
+    def _merge(self, now: float) -> None:
+        kept = array("d")
+        for end, seconds, cpu, memory, disk in self._each():
+            if kept:
+                last_end, last_seconds, last_cpu, last_memory, last_disk = kept[-_COLUMNS:]
+                if (end - last_end + last_seconds) * _RESOLUTION < now - end:
+                    del kept[-_COLUMNS:]
+                    seconds, cpu = seconds + last_seconds, cpu + last_cpu
+                    memory, disk = max(memory, last_memory), max(disk, last_disk)
+            kept.extend((end, seconds, cpu, memory, disk))
+        self._rows = kept
+
+    @property
+    def samples(self) -> list[UsageSample]:
+        return [
+            UsageSample(time=end, cpus=cpu / seconds, memory=int(memory), disk_bytes=int(disk))
+            for end, seconds, cpu, memory, disk in self._each()
+        ]
 
 
 class UsageMeter:
@@ -27,6 +67,8 @@ class UsageMeter:
         self._peak = 0
         self._since: float | None = None  # the last reading, while awake
         self._timer: asyncio.TimerHandle | None = None
+        self._history = UsageHistory()
+        self._recorded = 0.0, 0.0  # the awake and CPU seconds at the history's last reading
 
     def carry_on_from(self, usage: Usage) -> None:
         """Starts from what another process has measured and reported."""
@@ -35,6 +77,7 @@ class UsageMeter:
         self.sent, self.received = usage.network_sent, usage.network_received
         self._last = ResourceSample(0, 0, 0, usage.disk_bytes)
         self._reported = self._totals()
+        self._recorded = self._awake, self._cpu
 
     def follow(self, read: Callable[[], ResourceSample] | None) -> None:
         """Takes a last sample of one instance, and goes on with another or with none."""
@@ -50,6 +93,10 @@ class UsageMeter:
 
     def _tick(self) -> None:
         self.stop()
+        awake, cpu = self._recorded
+        memory, disk = self._last.memory, self._last.disk
+        self._history.add(time.time(), self._awake - awake, self._cpu - cpu, memory, disk)
+        self._recorded = self._awake, self._cpu
         self.start()
 
     def stop(self) -> None:
@@ -77,6 +124,18 @@ class UsageMeter:
             self._awake += now - self._since
             self._memory_seconds += (now - self._since) * self._last.memory
             self._since = now
+
+    def samples(self) -> list[UsageSample]:
+        """Gives the history, and after it a reading of the present if the room is awake."""
+        found = self._history.samples
+        if self._since is None:
+            return found
+        self.sample()
+        seconds, cpu = self._awake - self._recorded[0], self._cpu - self._recorded[1]
+        # CPU time moves in ticks, so over a moment its rate would be far too high, or none.
+        cpus = found[-1].cpus if found and seconds < _INTERVAL / 2 else cpu / max(seconds, 0.1)
+        memory, disk = self._last.memory, self._last.disk
+        return [*found, UsageSample(time=time.time(), cpus=cpus, memory=memory, disk_bytes=disk)]
 
     def count(self, sent: int = 0, received: int = 0) -> None:
         self.sent += sent

@@ -80,6 +80,7 @@ class SnapshotRecord(Record, frozen=True, kw_only=True):
     wall: str
     memory: Digest | None = None  # the blob of an isolate's snapshot
     had_variables: bool = False
+    alias: str | UnsetType = UNSET  # the name that its taker gave it, since `name` is its id
     checkpoint: Checkpoint | None = None
     addresses: Addresses = {}  # that its names had, which its files and processes may hold
 

@@ -17,6 +17,7 @@ from sandroom.api.operations.base import (
 from sandroom.api.results import (
     Cell,
     ChangeReport,
+    FileDetails,
     FileEvent,
     FileInfo,
     Output,
@@ -24,9 +25,14 @@ from sandroom.api.results import (
     Result,
     RoomInfo,
     Usage,
+    UsageSample,
     Versions,
 )
 from sandroom.api.specs import Function, Network, RoomSpec, Secret
+
+AttributePrefix = Annotated[str, Meta(pattern=r"^user\.[!-~]{0,200}\Z")]
+AttributeLines = Annotated[str, Meta(pattern=r"^([^=\n\x00]+=[^\n\x00]*\n)*\Z", max_length=16384)]
+MAX_DESCRIBED = 1000
 
 
 class OnProcess(OnRoom[R], frozen=True, kw_only=True):
@@ -157,6 +163,7 @@ class SleepRoom(OnRoom[None], frozen=True, kw_only=True):
     needs_programs = False
     after: float | str | None = None
     to_disk: bool = False  # now. It gives its memory back, and a container's processes end.
+    files_only: bool = False  # with `to_disk`, its processes end on every wall
 
     @property
     def may_store_room(self) -> bool:
@@ -177,6 +184,14 @@ class GetUsage(OnRoom[Usage], frozen=True, kw_only=True):
     """Say what a room has used, without waking it. This still works after it has closed."""
 
     scope, route = "rooms", "GET /api/rooms/{room}/usage"
+
+
+class ListSamples(OnRoom[list[UsageSample]], frozen=True, kw_only=True):
+    """List what a room has used over time, without waking it. Older samples cover more time."""
+
+    scope, route = "rooms", "GET /api/rooms/{room}/usage/samples"
+    wakes_room = False
+    needs_programs = False
 
 
 class GetVersions(OnRoom[Versions], frozen=True, kw_only=True):
@@ -259,6 +274,7 @@ class ListProcesses(OnRoom[list[ProcessInfo]], frozen=True, kw_only=True):
     scope, route = "exec", "GET /api/rooms/{room}/processes"
     is_paged = True
     wakes_room = False
+    detailed: bool = False  # with the `cwd` and `env` of those that are running
 
 
 class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
@@ -327,6 +343,9 @@ class WriteFile(FilePart[None], frozen=True, kw_only=True):
     mode: Annotated[int, Meta(ge=0, le=0o777)] | None = None
     keep_mode: bool = False  # `mode` is for a new file, and can only make an old one executable
     more: bool = False  # the transfer has further parts, and the file changes with the last
+    # The extended attributes whose names start with this are replaced by `attributes`.
+    attribute_prefix: AttributePrefix | None = None
+    attributes: AttributeLines = ""  # NAME=VALUE and a newline for each, without the prefix
 
 
 class ListFiles(OnPath[list[FileInfo]], frozen=True, kw_only=True):
@@ -341,6 +360,19 @@ class Stat(OnPath[FileInfo], frozen=True, kw_only=True):
     """Describe a path, without following a final symlink."""
 
     route = "GET /api/rooms/{room}/files/stat"
+
+
+class DescribeFiles(OnRoom[list[FileDetails]], frozen=True, kw_only=True):
+    """Describe paths with owners' names and extended attributes, leaving out any that fail."""
+
+    scope, route = "files", "POST /api/rooms/{room}/files/details"
+    paths: Annotated[list[str], Meta(min_length=1, max_length=MAX_DESCRIBED)]
+    user: str | None = None
+    attribute_prefix: AttributePrefix = "user."
+
+    @property
+    def runs_on_full_disk(self) -> bool:
+        return True
 
 
 class MakeFolder(OnPath[None], frozen=True, kw_only=True):
@@ -380,6 +412,7 @@ class StartWatch(OnPath[str], frozen=True, kw_only=True):
 
     route = "POST /api/rooms/{room}/watches"
     recursive: bool = True
+    detailed: bool = False  # a move away is no deletion, and a change of mode or owner is reported
 
     def undo(self, result: str) -> "StopWatch":
         return StopWatch(room=self.room, watch=result)

@@ -15,6 +15,7 @@ class TakeSnapshot(OnRoom[Snapshot], frozen=True, kw_only=True):
     status = 201
     files_only: bool = False
     expires_in: float | str | None = None
+    name: Annotated[str, Meta(pattern=r"^[!-~]{1,256}\Z")] | None = None  # need not be unique
 
     def undo(self, result: Snapshot) -> "RemoveSnapshot":
         return RemoveSnapshot(snapshot=result.id)

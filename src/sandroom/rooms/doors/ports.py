@@ -14,6 +14,8 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.room import LiveRoom
 
 _MAX_CONNECTIONS = 128
+# Only a server that listens on every address answers here, and not one that is bound to localhost.
+_BESIDE_LOCALHOST = "127.0.0.2"
 
 
 async def dial(room: LinuxRoom, address: str, port: int) -> AsyncSocket:
@@ -21,8 +23,10 @@ async def dial(room: LinuxRoom, address: str, port: int) -> AsyncSocket:
     return AsyncSocket(await room.instance.connection.dial(address, port))
 
 
-async def _dial_server(room: LinuxRoom, port: int) -> AsyncSocket:
+async def _dial_server(room: LinuxRoom, port: int, reaches_localhost: bool) -> AsyncSocket:
     """Connects to the room's server on that port, whichever of the room's addresses it has."""
+    if not reaches_localhost:
+        return await dial(room, _BESIDE_LOCALHOST, port)
     member = room.identity.record.member
     private = [str(interface.address.ip) for interface in member.interfaces] if member else []
     for address in ("127.0.0.1", *private):
@@ -127,7 +131,7 @@ class Ports:
         if server := self._servers.pop(port, None):
             await server.close()
 
-    def connect(self, port: int) -> socket.socket:
+    def connect(self, port: int, *, reaches_localhost: bool = True) -> socket.socket:
         """Connects to the port with no listener on the host. A refusal shows as end of file."""
         if len(self._connections) >= _MAX_CONNECTIONS:
             raise BusyError(f"The room has {_MAX_CONNECTIONS} connections open.")
@@ -135,20 +139,20 @@ class Ports:
 
         async def serve() -> None:
             with theirs, suppress(OSError):
-                await self._serve(AsyncSocket(theirs), port)
+                await self._serve(AsyncSocket(theirs), port, reaches_localhost)
 
         self._connections.add(task := asyncio.create_task(serve()))
         task.add_done_callback(self._connections.discard)
         return ours
 
-    async def _serve(self, outer: AsyncSocket, port: int) -> None:
+    async def _serve(self, outer: AsyncSocket, port: int, reaches_localhost: bool = True) -> None:
         # The call holds the room: a slow answer makes no traffic, and asleep it would never come.
         with suppress(SandroomError):
             async with self._call() as opened:
                 room = opened.room
                 assert isinstance(room, LinuxRoom)
                 room.audit.record("port.connection", port=port)
-                with closing(inner := await _dial_server(room, port)):
+                with closing(inner := await _dial_server(room, port, reaches_localhost)):
                     await relay(inner, outer, room.meter.count, self._received)
 
     def _received(self, size: int) -> None:

@@ -66,10 +66,10 @@ async def run_to_end(
 
 
 def helper_payload(
-    user: User, name: str, path: str, first: object = "", second: object = ""
+    user: User, name: str, path: str, first: object = "", second: object = "", *more: object
 ) -> bytes:
     """Builds the request for one of roomd's built-in file calls."""
-    argv = [name, path, str(first), str(second)]
+    argv = [name, path, str(first), str(second), *map(str, more)]
     return frames.spawn_payload(argv, {}, "/", user.ids, frames.BUILTIN | user.flags)
 
 

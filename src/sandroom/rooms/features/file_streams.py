@@ -116,9 +116,16 @@ class FileWriter(_FileProcess):
     """Streams a file into the room. The file changes only when the write is committed."""
 
     def __init__(
-        self, room: LinuxRoom, user: User, path: str, flags: WriteFlag, mode: int | None
+        self,
+        room: LinuxRoom,
+        user: User,
+        path: str,
+        flags: WriteFlag,
+        mode: int | None,
+        attributes: tuple[str, ...],
     ) -> None:
-        args = int(flags | WriteFlag.FRAMED), "" if mode is None else mode
+        """`attributes` is empty, or WriteFile's prefix and lines."""
+        args = int(flags | WriteFlag.FRAMED), "" if mode is None else mode, *attributes
         super().__init__(room, path, commands.helper_payload(user, "write", path, *args))
         self._is_committing = False
 
@@ -143,6 +150,9 @@ class FileWriter(_FileProcess):
         if exit_code == errno.ENXIO:
             hint = "Start the program that reads it first."
             raise file_error(exit_code, self._path, "Nothing is reading from it", hint)
+        if exit_code == errno.EOPNOTSUPP:
+            hint = "A gVisor room or a VM has none with its files on disk. Lower limits.disk."
+            raise file_error(exit_code, self._path, "It cannot have extended attributes", hint)
         if exit_code == errno.ENOSPC:
             hint = "Remove some files, or raise limits.disk. The old and new file must both fit."
             raise file_error(exit_code, self._path, hint=hint)

@@ -3,12 +3,12 @@
 import errno
 import posixpath
 import stat
-from typing import Any, Literal
+from typing import Any
 
 from sandroom.api.capture import Capture
-from sandroom.api.errors import file_error
+from sandroom.api.errors import InvalidRequestError, file_error
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import FileInfo
+from sandroom.api.results import FileInfo, FileType
 from sandroom.api.settings import printable
 from sandroom.api.specs import check_text
 from sandroom.api.threads import run_to_completion
@@ -16,13 +16,17 @@ from sandroom.rooms.features import commands
 from sandroom.rooms.features.file_streams import FileReader, FileWriter, WriteFlag
 from sandroom.rooms.linux_room import LinuxRoom
 
-_MAX_LISTING = 32 << 20
+MAX_LISTING = 32 << 20
 _MOVE_TIMEOUT = 600
-_TYPES: dict[int, Literal["file", "directory", "symlink"]] = {
+_TYPES: dict[int, FileType] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "directory",
     stat.S_IFLNK: "symlink",
 }
+
+
+def type_of(mode: int) -> FileType:
+    return _TYPES.get(stat.S_IFMT(mode), "other")
 
 
 def is_plain_name(name: str) -> bool:
@@ -44,7 +48,7 @@ def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
                 FileInfo(
                     name=name or posixpath.basename(posixpath.normpath(folder)),
                     path=posixpath.normpath(posixpath.join(folder, name)),
-                    type=_TYPES.get(stat.S_IFMT(int(mode)), "other"),
+                    type=type_of(int(mode)),
                     size=max(int(size), 0),
                     mode=stat.S_IMODE(int(mode)),
                     modified=float(modified),
@@ -79,14 +83,17 @@ async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
         flags = WriteFlag.APPEND if op.append else WriteFlag(0)
         if op.keep_mode:
             flags |= WriteFlag.KEEP_MODE
-        return FileWriter(room, user, room.path(op.path), flags, op.mode)
+        attributes = (op.attribute_prefix, op.attributes) if op.attribute_prefix else ()
+        return FileWriter(room, user, room.path(op.path), flags, op.mode, attributes)
 
+    if op.attributes and not op.attribute_prefix:
+        raise InvalidRequestError("`attributes` needs an `attribute_prefix`.", 'Pass "user.".')
     async with room.changing_files():
         await room.transfers.write(op, start)
 
 
 async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
-    listing = await _call(room, op, "list", int(op.recursive), limit=_MAX_LISTING)
+    listing = await _call(room, op, "list", int(op.recursive), limit=MAX_LISTING)
     return parse_listing(listing, room.path(op.path))
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from typing import TYPE_CHECKING
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from sandroom.api.capture import STREAM_NAMES, Capture
@@ -141,6 +142,12 @@ class SpawnedProcess:
         return ProcessInfo(self.id, self.stream.pid, self._op.command, self.stream.exit_code)
 
     @property
+    def detailed_info(self) -> ProcessInfo:
+        if self.stream.ended:
+            return self.info
+        return replace(self.info, cwd=self._op.cwd, env=self._op.env)
+
+    @property
     def saved_state(self) -> SavedProcess:
         op, stream = self._op, self.stream
         return SavedProcess(
@@ -150,6 +157,8 @@ class SpawnedProcess:
             command=op.command,
             pty=op.pty,
             timeout=op.timeout,
+            cwd=op.cwd or UNSET,
+            env=op.env or UNSET,
         )
 
     @property
@@ -263,7 +272,12 @@ class Processes:
     def adopt(self, process: SavedProcess, stream: Stream) -> None:
         """Takes over a restored process. Its output and its timeout begin anew."""
         op = ops.Spawn(
-            room=self._room.id, command=process.command, pty=process.pty, timeout=process.timeout
+            room=self._room.id,
+            command=process.command,
+            pty=process.pty,
+            timeout=process.timeout,
+            cwd=process.cwd or None,
+            env=process.env or None,
         )
         stream.pid = process.pid
         if process.id != ENTRYPOINT:
@@ -290,5 +304,5 @@ class Processes:
             )
         return self._known[process_id]
 
-    def describe(self) -> list[ProcessInfo]:
-        return [process.info for process in self._known.values()]
+    def describe(self, *, detailed: bool = False) -> list[ProcessInfo]:
+        return [it.detailed_info if detailed else it.info for it in self._known.values()]

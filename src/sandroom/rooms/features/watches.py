@@ -4,20 +4,21 @@ import asyncio
 import errno
 import posixpath
 from contextlib import suppress
-from typing import Literal
 
 from sandroom.api.errors import NotFoundError, file_error
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import FileEvent
+from sandroom.api.results import FileEvent, FileEventType
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.files import is_plain_name
 from sandroom.rooms.linux_room import LinuxRoom
 
 _MAX_UNREAD = 1 << 20
-_TYPES: dict[str, Literal["created", "modified", "deleted"]] = {
+_TYPES: dict[str, FileEventType] = {
     "c": "created",
     "m": "modified",
     "d": "deleted",
+    "v": "moved",
+    "a": "attributes",
 }
 
 
@@ -55,7 +56,9 @@ class Watches:
 
     async def start(self, op: ops.StartWatch) -> str:
         folder, user = self._room.path(op.path), await commands.find_user(self._room, op.user)
-        payload = commands.helper_payload(user, "watch", folder, int(op.recursive))
+        payload = commands.helper_payload(
+            user, "watch", folder, int(op.recursive), int(op.detailed)
+        )
         watch = _Watch(self._room, payload, folder)
         try:
             await watch.stream.until(lambda: watch.unread)  # its first record says "ready"

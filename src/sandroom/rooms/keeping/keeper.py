@@ -95,10 +95,16 @@ class Keeper:
         identities.refuse_secrets_in(room.spec)
         await room.change(work)
 
-    async def sleep(self, room: ManagedRoom) -> None:
+    async def sleep(self, room: ManagedRoom, *, with_memory: bool = True) -> None:
         """Saves the room and ends its instance. Its next use starts another."""
+
+        async def work() -> None:
+            if not with_memory and room.stored and room.stored.has_processes:
+                await room.wake()  # to be stored again, without them
+            await self._files_of(room).store(room, Saving(with_memory, within_limit=True))
+
         refuse_workload(room, "sleep on disk on this wall")
-        await room.change(lambda: self._files_of(room).store(room, Saving(within_limit=True)))
+        await room.change(work)
 
     async def release(
         self, room: ManagedRoom, how: Saving | None = None, deadline: float | None = None

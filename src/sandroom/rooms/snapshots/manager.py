@@ -90,6 +90,7 @@ class Snapshots:
             size=record.size_in(self._blob_store) + self._layers.captures.size_of(record.captures),
             captures=captures,
             omits=() if len(captures) > 1 else ("processes", "variables"),
+            name=record.alias or None,
         )
 
     def _expiry(self, expires_in: float | str | None) -> float | None:
@@ -163,7 +164,7 @@ class Snapshots:
         return replace(record, contents=contents, checkpoint=checkpoint)
 
     async def take(
-        self, opened: OpenRoom, expires_in: float | str | None, files_only: bool
+        self, opened: OpenRoom, expires_in: float | str | None, files_only: bool, name: str | None
     ) -> Snapshot:
         """Saves a room, and records the snapshot in the catalog."""
         room = opened.room
@@ -175,7 +176,7 @@ class Snapshots:
         async with self.in_use():
             record = await self.capture(opened, with_memory=not files_only)
             record = _stating_hard_links(record, default=False)
-            record = replace(record, expires=self._expiry(expires_in))
+            record = replace(record, expires=self._expiry(expires_in), alias=name or UNSET)
             if self._layers.shared_catalog:
                 record = await self.packed(record)
             await self._layers.save(self._records, room.tenant, record)
@@ -245,6 +246,7 @@ class Snapshots:
             file = Uploads(self._blob_store).open(tenant, upload)
             record = await asyncio.to_thread(archives.read, self._blob_store, self._records, file)
             await self._layers.trees(record.contents)  # so that a bad layer shows now
-            record = replace(record, name=_new_id(), expires=self._expiry(expires_in))
+            # A file must not take the place of a snapshot that has the same name here.
+            record = replace(record, name=_new_id(), expires=self._expiry(expires_in), alias=UNSET)
             await self._layers.save(self._records, tenant, record)
         return self.describe(tenant, record)

@@ -103,6 +103,13 @@ async def stat_file(opened: OpenLinuxRoom, op: ops.Stat) -> results.FileInfo:
     return await files.stat_file(opened.room, op)
 
 
+@handles(ops.DescribeFiles, in_room=True)
+async def describe_files(opened: OpenLinuxRoom, op: ops.DescribeFiles) -> list[results.FileDetails]:
+    from sandroom.rooms.features import file_details
+
+    return await file_details.describe_files(opened.room, op)
+
+
 @handles(ops.MakeFolder, in_room=True)
 async def make_folder(opened: OpenLinuxRoom, op: ops.MakeFolder) -> None:
     await files.make_folder(opened.room, op)

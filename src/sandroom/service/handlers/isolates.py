@@ -53,4 +53,6 @@ def handler_for(op: Operation[Any]) -> Handler:
             "An isolate has no processes, ports, links, mounts, contexts or variables for a cell.",
             'Use run() with JavaScript, or wall="container".',
         )
+    if any(getattr(op, name, None) for name in ("attribute_prefix", "attributes", "detailed")):
+        raise UnsupportedError("An isolate's files have no attributes.", 'Use wall="container".')
     return Handler(_HANDLERS[type(op)], in_room=True, streams=isinstance(op, ops.RunCell))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import NotFoundError, RoomClosedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import transfers
-from sandroom.api.results import ProcessInfo, RoomInfo
+from sandroom.api.results import ProcessInfo, RoomInfo, UsageSample
 from sandroom.api.specs import MissingSecret, RoomSpec, Secret, check_secret_name
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.managed_room import ManagedRoom
@@ -34,13 +34,20 @@ async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
     return room.info
 
 
+@handles(ops.ListSamples, on_room=True)
+async def list_samples(room: ManagedRoom, op: ops.ListSamples) -> list[UsageSample]:
+    if room.opened:
+        await room.opened.room.update_usage()
+    return room.meter.samples()
+
+
 @handles(ops.ListProcesses, on_room=True)
 async def list_processes(room: ManagedRoom, op: ops.ListProcesses) -> list[ProcessInfo]:
     if not (room.opened or room.spec.entrypoint or (room.stored and room.stored.has_processes)):
         return []
     opened = await room.started()
     assert isinstance(opened, OpenLinuxRoom)
-    return opened.processes.describe()
+    return opened.processes.describe(detailed=op.detailed)
 
 
 @handles(transfers.CancelTransfer, on_room=True)

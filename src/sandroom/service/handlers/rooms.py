@@ -55,16 +55,19 @@ class RoomHandlers:
     async def sleep(self, room: ManagedRoom, op: ops.SleepRoom) -> None:
         if op.to_disk and op.after is not None:
             raise InvalidRequestError("Pass either after or to_disk.")
+        if op.files_only and not (op.to_disk and room.record.wall.runs_programs):
+            raise InvalidRequestError("files_only needs to_disk, and a Linux room.")
         if op.to_disk and room.service:
             raise UnsupportedError("The room of a service cannot sleep on disk.", "Use sleep().")
         # Suspending keeps the instance, so that its calls, watches and output are not disturbed.
-        if op.to_disk and room.opened and room.record.wall.sleeps_on_disk and not room.spec.mounts:
+        can_suspend = room.opened and room.record.wall.sleeps_on_disk and not room.spec.mounts
+        if op.to_disk and can_suspend and not op.files_only:
             from sandroom.rooms.guest_room import GuestRoom
 
-            assert isinstance(room.opened.room, GuestRoom)
+            assert room.opened and isinstance(room.opened.room, GuestRoom)
             await room.opened.room.suspend_to_disk()
         elif op.to_disk:
-            await self._keeper().sleep(room)
+            await self._keeper().sleep(room, with_memory=not op.files_only)
         elif op.after is None:
             room.sleep()
         else:

@@ -52,7 +52,7 @@ class SnapshotHandlers:
 
         async def take() -> Snapshot:
             async with room.call(wakes=False, pins=True) as opened:
-                return await self._snapshots.take(opened, op.expires_in, op.files_only)
+                return await self._snapshots.take(opened, op.expires_in, op.files_only, op.name)
 
         return await self._within_caps(caller, self._quota.estimate(room), take)
 
