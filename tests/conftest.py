@@ -41,10 +41,18 @@ def _keep_from_docker_hub():
     socket.getaddrinfo = guarded
 
 
+def _keep_from_e2b():
+    """E2B's SDKs call its own service when they have no URL, unless they have another domain."""
+    for name in [name for name in os.environ if name.startswith("E2B_")]:
+        del os.environ[name]
+    os.environ["E2B_DOMAIN"] = "e2b.invalid"
+
+
 def pytest_sessionstart(session):
     # No test may read the developer's own logins, or run their credential helpers.
     os.environ["DOCKER_CONFIG"] = "/nonexistent"
     _keep_from_docker_hub()
+    _keep_from_e2b()
     if "TEST_CACHES" not in os.environ:  # the workers start later, and so inherit it
         os.environ["TEST_CACHES"] = folder = tempfile.mkdtemp(prefix="sandroom-caches-")
         session.config.add_cleanup(lambda: garbage.discard(Path(folder)))

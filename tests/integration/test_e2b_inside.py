@@ -11,7 +11,7 @@ import e2b
 import pytest
 from e2b import AsyncSandbox, CommandExitException, FileType, PtySize, Sandbox
 from support import PROGRAMS, PROJECT, eventually, must, need
-from support.e2b import tenant  # noqa: F401
+from support.e2b import CLASSES, public_calls, tenant  # noqa: F401
 
 from sandroom import Limits
 from sandroom.server.e2b import connect
@@ -73,9 +73,10 @@ def test_sudo(sandbox, needs_root_user):
 
 def test_background_processes(sandbox):
     commands = sandbox.commands
-    cat = commands.run("cat", background=True, stdin=True)
+    cat = commands.run("cat", background=True, stdin=True, envs={"A": "1"}, cwd="/tmp")
     cat.disconnect()
     assert [(p.pid, p.cmd, p.args[-1]) for p in commands.list()] == [(cat.pid, "/bin/bash", "cat")]
+    assert [(p.envs, p.cwd) for p in commands.list()] == [({"A": "1"}, "/tmp")]
     again = commands.connect(cat.pid)
     commands.send_stdin(cat.pid, "a")
     commands.stream_input(cat.pid, [b"b", "c"])
@@ -115,12 +116,73 @@ def test_files(sandbox, needs_root_user):
     files.remove("x"), files.remove("x")
     assert not files.exists("x") and files.exists("new")
     sandbox.commands.run("ln -s new link; touch $'\\xff'; touch -d @99999999999999 far")
-    assert files.get_info("link").symlink_target == "new" and len(files.list("")) == 6
+    assert files.get_info("link").symlink_target == "/home/user/new" and len(files.list("")) == 6
     with pytest.raises(e2b.FileNotFoundException):
         files.read("absent")
     with pytest.raises(e2b.SandboxException, match="Permission denied"):
         files.write("/etc/mine", "x")
     assert files.get_info(files.write("mine", "x", user="root").path, user="root").owner == "root"
+
+
+def test_symlinks_and_owners(sandbox, needs_root_user):
+    sandbox.commands.run(
+        "mkdir -m 1750 d; cd d; touch f n; ln -s f one; ln -s one two; ln -s . up; ln -s no lost;"
+        "echo ann:x:1234:1234::/:/bin/sh >>/etc/passwd; echo team:x:4321: >>/etc/group;"
+        "chown ann:team f; chown 2222:3333 n",
+        user="root",
+    )
+    found = {entry.name: entry for entry in sandbox.files.list("d", user="root")}
+    assert found["two"] == sandbox.files.get_info("d/two", user="root")
+    assert {(it.type, it.permissions) for it in found.values() if it.symlink_target} == {
+        (FileType.SYMLINK, "Lrwxrwxrwx")
+    }
+    ends = [(it.symlink_target, it.symlink_target_type, it.mode) for it in found.values()]
+    assert ends[1] == ("no", None, 0o777) and ends[3:] == [
+        *[("/root/d/f", FileType.FILE, 0o644)] * 2,
+        ("/root/d", FileType.DIR, 0o750),
+    ]
+    assert [(found[n].owner, found[n].group) for n in "fn"] == [("ann", "team"), ("2222", "3333")]
+    assert sandbox.files.get_info("d", user="root").permissions == "dtrwxr-x---"
+    with pytest.raises(e2b.SandboxException, match="Permission denied"):
+        sandbox.files.get_info("/root/d/f")
+
+
+def test_metadata_is_in_extended_attributes_and_a_write_replaces_it(sandbox):
+    files, stored = sandbox.files, {"author": "a=b c", "empty": ""}
+    assert files.write("f", "1", metadata={"Author": "a=b c", "empty": ""}).metadata == stored
+    assert files.rename("f", "g").metadata == stored
+    sandbox.files.write(
+        "set.py",
+        "import os\nassert os.getxattr('g', 'user.e2b.author') == b'a=b c'\nos.link('g', 'twin')\n"
+        "for n, v in {'e2b.in': b'x', 'e2b.odd': b'\\xff', 'own': b'y'}.items():"
+        " os.setxattr('g', 'user.' + n, v)",
+    )
+    sandbox.commands.run("python3 -S set.py")
+    assert {it.name: it.metadata for it in files.list(".")}["g"] == stored | {"in": "x"}
+    files.write("g", io.BytesIO(b"2"), metadata={"new": "1"})  # in place, since it has two names
+    assert files.get_info("twin").metadata == {"new": "1"}
+    files.remove("twin")
+    assert files.write("g", "3").metadata is None and files.get_info("g").metadata is None
+    listed = sandbox.commands.run("python3 -Sc \"import os; print(os.listxattr('g'))\"")
+    assert listed.stdout == "['user.own']\n"
+    with pytest.raises(e2b.InvalidArgumentException, match="4096"):
+        files.write("g", "4", metadata={"a": "x" * 4096})
+    with pytest.raises(e2b.SandboxException, match="extended attributes"):
+        files.write("/dev/null", "4", metadata={"a": "1"})
+
+
+def test_watch_events_and_their_entries(sandbox):
+    watch, seen = sandbox.files.watch_dir(".", include_entry=True, allow_network_mounts=True), []
+    for _ in range(2):
+        sandbox.files.write("f", "abc", metadata={"a": "1"})
+    sandbox.commands.run("mv f g; chmod 600 g; mkdir f")
+    eventually(lambda: seen.extend(watch.get_new_events()) or len(seen) >= 7)
+    assert [f"{event.type.value} {event.name}" for event in seen] == [
+        *("create f", "write f", "write f", "rename f", "create g", "chmod g", "create f")
+    ]
+    assert seen[3].entry is None and seen[6].entry.type == FileType.DIR
+    assert (seen[5].entry.mode, seen[5].entry.metadata) == (0o600, {"a": "1"})
+    watch.stop()
 
 
 def test_uploads_stay_within_the_disk_and_bad_ones_are_refused(served, tenant):
@@ -160,9 +222,9 @@ def test_the_async_sdk_and_its_watch():
     async def program():
         async with await AsyncSandbox.create() as sandbox:
             events = asyncio.Queue()
-            watch = await sandbox.files.watch_dir(".", events.put_nowait)
+            watch = await sandbox.files.watch_dir(".", events.put_nowait, include_entry=True)
             await sandbox.files.write("f", "x")
-            assert (await asyncio.wait_for(events.get(), 20)).name == "f"
+            assert (await asyncio.wait_for(events.get(), 20)).entry.path == "/home/user/f"
             await watch.stop()
             runs = await asyncio.gather(*(sandbox.commands.run(f"echo {n}") for n in range(10)))
             assert [int(result.stdout) for result in runs] == list(range(10))
@@ -181,6 +243,22 @@ def test_the_npm_sdks(tmp_path):
     (tmp_path / "program.mjs").write_text((PROGRAMS / "e2b_program.mjs").read_text())
     env = {name: text for name, text in os.environ.items() if re.match("E2B_|PATH$", name)}
     assert must("node", "program.mjs", cwd=tmp_path, env=env) == "done\n"
+
+    # test_e2b_calls.py walks Python's calls. These SDKs have no others, but under older names.
+    types = "".join(path.read_text() for path in tmp_path.glob("node_modules/**/dist/index.d.ts"))
+    calls = {
+        f"{title}.{re.sub('[A-Z]', lambda letter: '_' + letter[0].lower(), name)}"
+        for title, body in re.findall(
+            r"(?ms)^(?:export )?declare class (\w+?)(?:Api)?\b(.*?)^}", types
+        )
+        for name in re.findall(r"(?m)^  (?:static )?(?!constructor)(\w+)[(<]", body)
+        if title in CLASSES
+    }
+    local, renamed = (
+        {"Secret.fill", "Secret.iam_token"},
+        {"Pty.send_input", "Sandbox.get_full_info"},
+    )
+    assert calls - public_calls() == local | renamed and "Sandbox.run_code" in calls
 
 
 def test_the_manuals_example():

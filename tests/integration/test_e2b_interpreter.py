@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import e2b
 import pytest
 from e2b_code_interpreter import Sandbox
-from support import eventually
+from support import eventually, need
 from support.e2b import tenant  # noqa: F401
 
 pytestmark = pytest.mark.family("e2b")
@@ -33,8 +33,40 @@ def test_cells():
         run("while True: pass", timeout=0.5)
     assert run("x").text == "41"
     assert run("os._exit(1)").error.name == "InterpreterDied" and run("1").text == "1"
-    with pytest.raises(e2b.SandboxException, match="does not support 'r' cells"):
-        run("1", language="r")
+    with pytest.raises(e2b.SandboxException, match="does not support 'java' cells"):
+        run("1", language="java")
+
+
+def test_javascript_and_typescript():
+    need("node")
+    sandbox = Sandbox.create()
+    run, context = sandbox.run_code, sandbox.create_code_context("/tmp", "typescript")
+    cell = run("const n = await 41; console.log(process.env.A); ({n})", "js", envs={"A": "1"})
+    assert (cell.logs.stdout, cell.results[0].json) == (["1\n"], {"n": 41})
+    assert run("n + 1", language="javascript").text == "42"
+    assert run("const at: string = process.cwd(); at", context=context).text == "/tmp"
+    assert run("n", context=context).error.name == "ReferenceError"
+
+
+def test_results_arrive_while_the_cell_runs():
+    sandbox, seen = Sandbox.create(), []
+
+    def on_result(result):
+        seen.append(result.text)
+        sandbox.files.write("go", "")
+
+    code = """
+import os, time
+display(1)
+while not os.path.exists("go"): time.sleep(0.01)
+class Rich:
+    def _repr_mimebundle_(self, **_):
+        return {"text/plain": "rich", "application/json": [1], "application/pdf": "cA==",
+                "a/b": "c"}
+Rich()"""
+    first, rich = sandbox.run_code(code, on_result=on_result).results
+    assert seen == ["1", "rich"] and (first.is_main_result, rich.is_main_result) == (False, True)
+    assert (rich.json, rich.pdf, rich.extra) == ([1], "cA==", {"a/b": "c"})
 
 
 def test_a_notebooks_lines():
@@ -58,7 +90,8 @@ def test_contexts():
     run, other = sandbox.run_code, sandbox.create_code_context(cwd="/tmp")
     run("x = 1"), run("import os; x = os.getcwd()", context=other)
     assert (run("x").text, run("x", context=other).text) == ("1", "/tmp")
-    assert {c.cwd for c in sandbox.list_code_contexts()} == {"/tmp", "/home/user"}
+    listed = sandbox.list_code_contexts()
+    assert (listed[0].language, listed[0].cwd, listed[-1].id) == ("python", "/home/user", other.id)
     with ThreadPoolExecutor() as pool:
         busy = pool.submit(run, "open('begun', 'w')\nwhile True: pass", context=other)
         eventually(lambda: sandbox.files.exists("/tmp/begun"))
@@ -82,15 +115,22 @@ def test_tables_and_charts(tenant):
     assert base64.b64decode(line.png).startswith(b"\x89PNG") and not line.is_main_result
     assert (line.chart.type, line.chart.x_unit) == ("line", "s")
     assert (line.chart.elements[0].label, line.chart.elements[0].points) == ("up", [(1, 3), (2, 4)])
+    assert [bool(result.png) for result in run("plt.plot([1])").results] == [False, True]
     (figure,) = run(
-        "_, (a, b, c, d, e) = plt.subplots(5); a.bar(['p', 'q'], [5, 6]); b.pie([1, 3]);"
-        "c.scatter(pd.to_datetime(['2020-01-02']), [1]); d.boxplot([1, 2]); e.barh(['r'], [7]);"
+        "_, (a, b, c, d, e, f) = plt.subplots(6); a.bar(['p', 'q'], [5, 6]);"
+        "b.pie([15, 30, 45, 10]); e.set_xlabel('m (kg)');"
+        "c.scatter(pd.to_datetime(['2020-01-02']), [1]); e.barh(['r'], [7]);"
+        "d.boxplot([[1, 2, 3, 4, 99], [5, 5]], tick_labels='uv', showmeans=True);"
+        "f.boxplot([1, 2, 3, 4, 99], orientation='horizontal', patch_artist=True, showcaps=False);"
     ).results
-    bars, pie, cloud, box, lying = figure.chart.elements
+    bars, pie, cloud, boxes, lying, lying_box = figure.chart.elements
     assert [(bar.label, bar.value) for bar in bars.elements + lying.elements] == [
         *(("p", 5), ("q", 6), ("r", 7))
     ]
-    assert [piece.angle for piece in pie.elements] == [90, 270] and box.type == "unknown"
+    assert [piece.angle for piece in pie.elements] == [54, 108, 162, 36] and lying.y_unit == "kg"
+    assert [tuple(vars(box).values()) for box in boxes.elements + lying_box.elements] == [
+        *(("u", 1, 2, 3, 4, 4, [99]), ("v", 5, 5, 5, 5, 5, []), ("1", 1, 2, 3, 4, 4, [99]))
+    ]
     assert cloud.x_scale == "datetime" and cloud.elements[0].points[0][0].startswith("2020-01-02")
 
 

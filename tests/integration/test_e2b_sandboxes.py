@@ -33,12 +33,11 @@ def test_a_life_from_start_to_end(served):
     assert (info.metadata, info.template_id, info.state) == ({"job": "a"}, "base", "running")
     assert info.memory_mb == 256 and sandbox.is_running()
     assert asked + 99 < info.end_at.timestamp() <= time.time() + 100
-    assert sandbox.get_host(80).endswith(".invalid")
     assert Sandbox.connect(sandbox.sandbox_id, timeout=10).commands.run("echo $X").stdout == "1\n"
     assert left(sandbox) > 50 and left(sandbox.connect(timeout=200)) > 150
     assert sandbox.get_info(api_headers={"E2b-Sandbox-Id": sandbox.sandbox_id}).state == "running"
     sandbox.files.write("big", b"x" * (4 << 20))
-    assert sandbox.get_metrics()[0].disk_used >= 4 << 20
+    assert sandbox.get_metrics()[-1].disk_used >= 4 << 20
     running = sandbox.commands.run("sleep 60", background=True)
     sandbox.set_timeout(1)
     with pytest.raises(e2b.SandboxNotRunningException):
@@ -62,6 +61,8 @@ def test_listing(served):
     assert listed(metadata=odd) == [ids[2], ids[0]]
     assert listed(metadata={"k": "1"}, state=[SandboxState.PAUSED]) == [ids[1]]
     assert listed(template="other") == []
+    for n, name in enumerate(ids):
+        assert listed(started_after=Sandbox.get_info(name).started_at) == ids[n:][::-1]
     pages = Sandbox.list(limit=2, order="asc")
     assert [info.sandbox_id for info in pages.next_items()] == ids[:2] and Sandbox.kill(ids[0])
     assert [info.sandbox_id for info in pages.next_items()] == ids[2:] and not pages.has_next
@@ -94,6 +95,65 @@ def test_a_timeout_can_pause(served):
     sandbox.pause()
     sandbox.set_paused_retention(1)
     eventually(lambda: not listed())
+
+
+@pytest.mark.parametrize("how", ["pause", "reboot", "timeout"])
+def test_a_pause_without_memory_keeps_only_files(how):
+    on_timeout = {"action": "pause", "mode": "filesystem"}
+    sandbox = Sandbox.create(lifecycle={"on_timeout": on_timeout})
+    sandbox.files.write("kept", "yes", metadata={"a": "1"})
+    sandbox.commands.run("sleep 600", background=True, timeout=0).disconnect()
+    assert sandbox.pause() and sandbox.connect().connect(on_resume="reboot").commands.list()
+    if how == "timeout":
+        sandbox.set_timeout(0)
+        eventually(lambda: not sandbox.is_running())
+    else:
+        assert sandbox.pause(mode="filesystem" if how == "pause" else "full")
+    sandbox.connect(on_resume="reboot" if how == "reboot" else "restore")
+    assert not sandbox.commands.list() and sandbox.files.get_info("kept").metadata == {"a": "1"}
+    assert (
+        sandbox.commands.run("cat kept /proc/[0-9]*/comm | grep -c sleep; cat kept").stdout
+        == "0\nyes"
+    )
+
+
+def test_ranges_of_metrics():
+    sandbox = Sandbox.create()
+    eventually(lambda: len(sandbox.get_metrics()) > 2)
+    early = sandbox.get_metrics()[:2]
+    sandbox.files.write("big", b"x" * (4 << 20))
+    assert sandbox.get_metrics(end=early[1].timestamp) == early and early[1].mem_used > 0
+    later = sandbox.get_metrics(start=early[1].timestamp)
+    assert later[0] == early[1] and later[-1].disk_used - early[1].disk_used >= 4 << 20
+
+
+def test_named_snapshots(tenant):
+    sandbox = Sandbox.create()
+
+    def take(name, text):
+        sandbox.files.write("note", text)
+        return sandbox.create_snapshot(name)
+
+    def named(name):
+        return [it.snapshot_id for it in Sandbox.list_snapshots(name=name).next_items()]
+
+    first, tagged, again = take("Mine", "1"), take("mine:v2", "2"), take("mine", "3")
+    (full,) = first.names
+    assert (first, tagged.snapshot_id) == (again, f"{full}:v2") and full.endswith("/mine")
+    assert named("mine") == named(full) == [f"{full}:default", f"{full}:v2"]
+    assert named("mine:v2") == [f"{full}:v2"] and named("other/mine") == []
+    notes = [Sandbox.create(name).files.read("note") for name in ("mine", tagged.snapshot_id)]
+    assert notes == ["3", "2"]
+    for wrong in ("base", "other/mine", "a b", "sn-1"):
+        with pytest.raises(SandboxException, match="400"):
+            sandbox.create_snapshot(wrong)
+    key = os.environ["E2B_API_KEY"]
+    tenant()
+    assert named(full) == [] and not Sandbox.delete_snapshot(tagged.snapshot_id)
+    with pytest.raises(SandboxException, match="no image"):
+        Sandbox.create(tagged.snapshot_id)
+    assert Sandbox.delete_snapshot(first.snapshot_id, api_key=key)
+    assert sandbox.list_snapshots().next_items() == [tagged]
 
 
 def test_snapshots_forks_and_templates(served):
@@ -193,18 +253,14 @@ def test_what_is_not_supported_says_so(served):
         lambda: Sandbox.create(volume_mounts={"/data": "name"}),
         lambda: Sandbox.create(network={"deny_out": ["192.0.2.1"]}),
         lambda: Sandbox.create(network={"rules": {"a.invalid": [{}]}}),
-        lambda: Sandbox.create(network={"allow_public_traffic": True}),
-        lambda: sandbox.pause(mode="filesystem"),
-        lambda: sandbox.connect(on_resume="reboot"),
-        lambda: sandbox.create_snapshot("name"),
+        lambda: Sandbox.create(network={"https_ports": [443]}),
+        lambda: Sandbox.create(network={"dns_servers": ["192.0.2.1"]}),
         lambda: sandbox.create_snapshot(mode="full"),
-        lambda: e2b.Template.build(e2b.Template().from_base_image(), "name"),
-        lambda: e2b.Volume.create("name"),
+        lambda: sandbox.pause() and sandbox.connect(on_resume={"memory_mb": 128}),
     ]:
         with pytest.raises(Exception, match="Sandroom does not support"):
             call()
     assert listed() == [sandbox.sandbox_id] and sandbox.list_snapshots().next_items() == []
-    assert "signed URLs" in served.http("").get(sandbox.download_url("f")).json()["message"]
 
 
 def test_no_field_is_ignored(served, tenant):
@@ -223,7 +279,6 @@ def test_no_field_is_ignored(served, tenant):
     ]:
         assert reply.is_error and word in reply.json()["message"]
     assert http.get(f"{url}/metrics?start=1&end=2").json() == []
-    assert len(http.get(f"{url}/metrics?start=1").json()) == 1
     http.post(f"{url}/pause")
     resumed = http.post(f"{url}/resume", json={"autoPause": True}).json()
     assert resumed["lifecycle"]["onTimeout"] == "pause"

@@ -18,6 +18,7 @@ from e2b import Sandbox
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from support import cli, eventually, make_home, unused_port
+from support.e2b import start_echo
 from support.server import Served, localhost_names
 from support.services import Postgres, Seaweed
 
@@ -295,7 +296,16 @@ def test_e2bs_sdk_works_through_either_gateway(cluster, monkeypatch):
     first, second = ({"api_url": g.url, "sandbox_url": g.url} | key for g in cluster.gateways)
     made = Sandbox.create(**first)
     made.files.write("note", "hello")
-    assert Sandbox.connect(made.sandbox_id, **second).commands.run("cat note").stdout == "hello"
+    found = start_echo(Sandbox.connect(made.sandbox_id, **second))
+    assert found.commands.run("cat note").stdout == "hello"
+    http, signed = cluster.gateways[1].http(""), httpx2.URL(found.download_url("note"))
+    assert http.get("/", headers={"Host": found.get_host(8000)}).is_success
+    for named in ({}, {"Host": found.get_host(49983)}):
+        assert http.get(signed, headers=named).text == "hello"
+        assert http.get(signed.copy_set_param("path", "echo.py"), headers=named).status_code == 401
+    api = {"Host": "api.localhost", "X-API-Key": key["api_key"]}
+    assert http.get("/v2/sandboxes", headers=api).json()[0]["sandboxID"] == made.sandbox_id
+    assert found.pause(mode="filesystem") and made.connect().get_metrics()
     assert made.kill()
 
 

@@ -180,7 +180,7 @@ def describe(value: object, limit: int) -> dict[str, Any]:
     if bundle and bundle != {"text/plain": text}:
         publish("result", bundle)
     elif bundle and _open_figures():  # which come after it
-        publish("result", {})
+        publish("result", bundle if formatters else {})  # E2B is streamed only what has data
     reply = {"text": text, "is_shown": not bundle}
     try:
         return reply | tagged.encode({"value": value}, limit)

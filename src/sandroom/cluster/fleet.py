@@ -75,6 +75,14 @@ class Fleet:
             if not (peer.status.draining or peer.status.is_full)
         ]
 
+    async def post(self, peer: Peer, path: str, body: str | bytes) -> bytes:
+        """Calls one of the routes that a node has for gateways."""
+        try:
+            reply = await self._http.post(f"https://{peer.address}{path}", content=body)
+            return reply.raise_for_status().content
+        except (httpx2.HTTPError, OSError):
+            raise UnavailableError("A node cannot be reached.") from None
+
     async def _poll(self, address: str) -> None:
         status: Status | None = None
         try:

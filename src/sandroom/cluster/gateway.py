@@ -1,23 +1,29 @@
 """A gateway: a server's protocols with no rooms and no disk. It passes each call to a node."""
 
+import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
+import msgspec
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
+from sandroom.api import wire
 from sandroom.api.errors import SandroomError
 from sandroom.api.settings import Settings
 from sandroom.cluster import placement
 from sandroom.cluster.discovery import KubernetesNodes, StaticNodes
 from sandroom.cluster.fleet import Fleet
+from sandroom.cluster.peer import Peer
 from sandroom.cluster.routing import ForwardedIdempotency, Router
-from sandroom.cluster.status import PREVIEW_HEADER, workbench_pin
+from sandroom.cluster.status import PREVIEW_HEADER, SIGNED_PATH, workbench_pin
 from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import catalog
 from sandroom.server.app import App, drain, run_in_background, stop_signals
+from sandroom.server.e2b.domain import Domain
+from sandroom.server.e2b.signed_urls import Signed, SignedUrl
 from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.http.replies import error_reply, token_of
 from sandroom.server.logs import LogWriter, log
@@ -33,6 +39,7 @@ from sandroom.store.sql import Sql
 from sandroom.walls.catalog import WALLS
 
 _CHECKED_BY_GATEWAY = (b"authorization", b"host", b"origin", PREVIEW_HEADER)
+_SEARCHES_AT_ONCE = 4  # for the signers of URLs, which anyone can ask for
 
 
 class _McpProxy:
@@ -77,7 +84,9 @@ class Gateway(App):
         middleware = _GatewayMiddleware(router.dispatch, Identities(store, GRACE))
         middleware.idempotency = ForwardedIdempotency()
         middleware.states = fleet.states
-        super().__init__(middleware, options, _McpProxy(middleware, fleet, router))
+        self._searching = asyncio.Semaphore(_SEARCHES_AT_ONCE)
+        mcp = _McpProxy(middleware, fleet, router)
+        super().__init__(middleware, options, mcp, Domain(options, has_default=False))
 
     def describe(self) -> dict[str, Any]:
         ready = [peer.status for peer in self._fleet.ready()]
@@ -94,14 +103,33 @@ class Gateway(App):
             queued.update(peer.status.waiting)
         return RoomCounts(rooms, queued)
 
+    async def _holder(self, room: str) -> Peer | None:
+        peer = await self.tracker.holder(room)
+        if peer and peer.status.draining:
+            return await self.tracker.holder(room, may_have_left=True)
+        return peer
+
+    async def find_signed(self, url: SignedUrl) -> Signed | None:
+        """Asks the sandbox's node, or every node if the URL names no sandbox."""
+        peers = [await self._holder(url.room)] if url.room else [*self._fleet.peers.values()]
+        body = wire.dumps(msgspec.to_builtins(url))
+        async with self._searching:
+            asking = (self._fleet.post(peer, SIGNED_PATH, body) for peer in peers if peer)
+            replies = await asyncio.gather(*asking, return_exceptions=True)
+        for reply in replies:
+            if isinstance(reply, bytes) and (found := wire.loads(reply)):
+                return Signed(*found)
+        for reply in replies:
+            if isinstance(reply, BaseException):  # that node may be the one
+                raise reply
+        return None
+
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
         if (label := preview_label(scope, self._suffix)) is None:
             return False
         scope["headers"] = [*scope["headers"], (PREVIEW_HEADER, b"1")]
         try:
-            peer = await self.tracker.holder(room := label.partition("-")[2])
-            if peer and peer.status.draining:
-                peer = await self.tracker.holder(room, may_have_left=True)
+            peer = await self._holder(label.partition("-")[2])
             await (peer.proxy if peer else no_such_preview)(scope, receive, send)
         except SandroomError as error:
             with suppress(RuntimeError):  # the answer had begun, and is now cut off

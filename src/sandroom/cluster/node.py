@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from sandroom.api import wire
 from sandroom.api.capture import Emit
 from sandroom.api.errors import SandroomError, UnavailableError, UnsupportedError
 from sandroom.api.operations.base import Operation
@@ -24,12 +25,13 @@ from sandroom.api.settings import Settings
 from sandroom.cluster.arrivals import Arrivals
 from sandroom.cluster.departures import Departures
 from sandroom.cluster.membership import Membership
-from sandroom.cluster.status import PREVIEW_HEADER, STATUS_PATH, Status
+from sandroom.cluster.status import PREVIEW_HEADER, SIGNED_PATH, STATUS_PATH, Status
 from sandroom.cluster.tls import GRACE, cluster_tls
 from sandroom.server import server, stopping
 from sandroom.server.app import begin_draining, run_in_background, stop_signals
+from sandroom.server.e2b.signed_urls import SignedUrl
 from sandroom.server.http.listener import Listener, bind
-from sandroom.server.http.replies import error_reply, json_reply
+from sandroom.server.http.replies import error_reply, json_reply, read_body
 from sandroom.server.logs import LogWriter, log
 from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.options import Options
@@ -62,6 +64,8 @@ class _GatewayIdentities(Identities):
 class Node(server.Server):
     """A server that takes part in a cluster: its rooms count against caps that all nodes share."""
 
+    faces_clients = False
+
     def __init__(self, wiring: Wiring, options: Options, previews: Previews) -> None:
         self.name = socket.gethostname()
         self.membership = wiring.admission = Membership(
@@ -77,7 +81,11 @@ class Node(server.Server):
         self._layers = wiring.layers
         wiring.id_prefix += self.membership.run
         identities = _GatewayIdentities(wiring.store.sql, GRACE)
-        super().__init__(wiring, options, previews, identities, [Route(STATUS_PATH, self._status)])
+        routes = [
+            Route(STATUS_PATH, self._status),
+            Route(SIGNED_PATH, self._signed, methods=["POST"]),
+        ]
+        super().__init__(wiring, options, previews, identities, routes)
         self.middleware.stop_reason = "moved"
         shelf, settings = None, wiring.settings
         if shared := wiring.layers.shared_catalog:
@@ -159,6 +167,10 @@ class Node(server.Server):
     @property
     def is_ready(self) -> bool:
         return self.is_member and not self.middleware.draining
+
+    async def _signed(self, request: Request) -> Response:
+        url = wire.convert(wire.loads(await read_body(request)), SignedUrl)
+        return json_reply(await self.find_signed(url))
 
     async def _status(self, request: Request) -> Response:
         counts = self.count_rooms()

@@ -6,6 +6,7 @@ import re
 from msgspec import Struct
 
 STATUS_PATH = "/cluster/status"
+SIGNED_PATH = "/cluster/signed"  # where a node says which of its sandboxes signed a file's URL
 PREVIEW_HEADER = b"sandroom-preview"  # on a visitor's request, which must never reach the API
 _ROOM_ID = re.compile(r"rm-([0-9a-f]{12})[0-9a-f]{16}")
 

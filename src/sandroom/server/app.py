@@ -18,6 +18,8 @@ from sandroom.api.operations import logs as ops
 from sandroom.api.tenants import OPERATOR
 from sandroom.server import dashboard
 from sandroom.server.e2b.app import E2bApp
+from sandroom.server.e2b.domain import Domain
+from sandroom.server.e2b.signed_urls import Signed, SignedUrl
 from sandroom.server.http import openapi, rest
 from sandroom.server.http.guard import Guard, not_found
 from sandroom.server.http.replies import json_reply, token_of
@@ -31,11 +33,14 @@ from sandroom.server.rpc.endpoint import Rpc
 class App(ABC):
     """The ASGI application that a server and a gateway share: every protocol on one port."""
 
+    faces_clients = True  # a node does not, and must not take a visitor's request for an API call
+
     def __init__(
         self,
         middleware: Middleware,
         options: Options,
         mcp: ASGIApp,
+        domain: Domain,
         extra_routes: Sequence[BaseRoute] = (),
     ) -> None:
         self.url = ""
@@ -55,7 +60,8 @@ class App(ABC):
             *extra_routes,
         ]
         router = Router(routes, redirect_slashes=False, default=not_found)
-        self._app = Guard(E2bApp(router, middleware), options)
+        self.e2b = E2bApp(router, middleware, options, domain, self.find_signed)
+        self._app = Guard(self.e2b, options)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:
@@ -69,8 +75,14 @@ class App(ABC):
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Serves the request if it is for a preview, and says whether it was."""
 
+    @abstractmethod
+    async def find_signed(self, url: SignedUrl) -> Signed | None:
+        """Finds the sandbox and the access token that one of E2B's file URLs was signed for."""
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["app"] = self  # so Starlette raises its errors, and the guard renders them as JSON
+        if self.faces_clients and await self.e2b.serve_if_named(scope, receive, send):
+            return
         if not await self.serve_if_preview(scope, receive, send):
             await self._app(scope, receive, send)
 

@@ -21,6 +21,9 @@ from sandroom.api.tenants import SHARED_KERNEL
 from sandroom.linux.libc import trim_heap
 from sandroom.server import catalog, stopping
 from sandroom.server.app import App, begin_draining, run_in_background, stop_signals
+from sandroom.server.e2b.domain import Domain
+from sandroom.server.e2b.signed_urls import Signatures, Signed, SignedUrl
+from sandroom.server.e2b.traffic import Traffic
 from sandroom.server.full_disk import refuse_if_full, watch_disk
 from sandroom.server.http.listener import Listener, bind, listening_origin, tls_context
 from sandroom.server.logs import LogWriter, log
@@ -64,7 +67,10 @@ class Server(App):
             middleware.stop_reason = None
         wiring.on_state = middleware.states.publish
         self.mcp = McpEndpoint(middleware, options.mcp_room)
-        super().__init__(middleware, options, self.mcp, extra_routes)
+        self._domain = Domain(options, has_default=self.faces_clients)
+        super().__init__(middleware, options, self.mcp, self._domain, extra_routes)
+        self._traffic = Traffic(middleware, self.e2b.tokens, self.registry)
+        self._signatures = Signatures(self.registry, self.e2b.tokens)
 
     async def dispatch(self, caller: Caller, op: Operation[Any], emit: Emit | None) -> Any:
         if not op.runs_on_full_disk:
@@ -97,7 +103,14 @@ class Server(App):
         )
 
     async def serve_if_preview(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        return await self._previews.serve_if_named(scope, receive, send)
+        host = self._domain.host_of(scope)
+        if not (host and host.room) or self._previews.is_named(host.port, host.room):
+            return await self._previews.serve_if_named(scope, receive, send)
+        await self._traffic.serve(host, scope, receive, send)
+        return True
+
+    async def find_signed(self, url: SignedUrl) -> Signed | None:
+        return await self._signatures.find(url)
 
 
 async def _release_memory(middleware: Middleware) -> None:

@@ -35,7 +35,13 @@ assert.deepEqual([await files.read("one"), await files.read("d/none")], ["é", "
 assert.deepEqual((await files.list("d")).map((entry) => entry.size), [0, 2]);
 await assert.rejects(files.read("absent"), FileNotFoundError);
 
-const { snapshotId } = await sandbox.createSnapshot();
+await files.write("tagged", "1", { metadata: { a: "b" } });
+assert.deepEqual((await files.getInfo("tagged")).metadata, { a: "b" });
+assert.equal(await (await fetch(await sandbox.downloadUrl("one", { useSignatureExpiration: 600 }))).text(), "é");
+assert.ok((await sandbox.getMetrics()).at(-1).memUsed > 0);
+
+const { snapshotId } = await sandbox.createSnapshot({ name: "named" });
+assert.match(snapshotId, /\/named:default$/);
 assert.ok((await sandbox.pause()) && !(await sandbox.isRunning()));
 assert.equal(await (await Sandbox.connect(sandboxId)).files.read("one"), "é");
 assert.ok(await (await Sandbox.create(snapshotId)).files.exists("one"));
@@ -50,5 +56,5 @@ const context = await interpreter.createCodeContext({ cwd: "/tmp" });
 assert.equal((await interpreter.runCode("x", { context })).error.name, "NameError");
 await interpreter.restartCodeContext(context);
 await interpreter.removeCodeContext(context);
-assert.equal((await interpreter.listCodeContexts()).length, 1);
+assert.deepEqual((await interpreter.listCodeContexts()).map((it) => it.language), ["python", "javascript"]);
 console.log("done");

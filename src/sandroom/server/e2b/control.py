@@ -5,9 +5,9 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any
 from urllib.parse import parse_qsl, unquote
 
 import msgspec
@@ -20,29 +20,26 @@ from starlette.routing import Route
 from sandroom.api import wire
 from sandroom.api.errors import (
     ConflictError,
+    NotFoundError,
     RoomClosedError,
     SandroomError,
 )
 from sandroom.api.operations import rooms as ops
-from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.api.specs import Network
-from sandroom.server.e2b import creation, egress
+from sandroom.server.e2b import creation, egress, metrics
 from sandroom.server.e2b.access_tokens import AccessTokens
-from sandroom.server.e2b.fields import parse
+from sandroom.server.e2b.domain import Domain
 from sandroom.server.e2b.messages import body_of, text_of, timestamp
+from sandroom.server.e2b.paging import Paging, Row, page_of, query_of
 from sandroom.server.e2b.sandbox import Sandbox, unsupported
+from sandroom.server.e2b.templates import NewSnapshot, SnapshotQuery, Templates
 from sandroom.server.http.replies import json_reply, token_of
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.idempotency import Idempotency
 from sandroom.server.middleware.identities import Identity
 
-# The last version of E2B's daemon without file metadata. The SDKs refuse what came later.
-_ENVD_VERSION = "0.6.1"
-# The SDKs make host names of this, and would otherwise use E2B's own domain. It never resolves.
-_DOMAIN = "sandroom.invalid"
+_ENVD_VERSION = "0.6.4"  # of E2B's daemon. The SDKs refuse any feature that came later.
 _DONE = partial(Response, status_code=204)
-_RECENT_SECONDS = 5  # a range that ends at the caller's "now" has ended by the time it arrives
-T = TypeVar("T")
 
 
 class _Timeout(Struct, kw_only=True, rename="camel"):
@@ -62,76 +59,30 @@ class _Fork(_Timeout, kw_only=True):
 
 class _Pause(Struct, rename="camel"):
     memory: bool | None = None
-    require_healthy_guest: bool | None = None  # a pause here always keeps the memory, or fails
+    require_healthy_guest: bool | None = None  # a pause here needs nothing of the guest
 
 
 class _Retention(Struct, rename="camel"):
     paused_retention_seconds: creation.Seconds | None = None
 
 
-class _Snapshot(Struct):
-    memory: bool | None = None
-    name: str | None = None
-
-
-class _Paging(Struct, kw_only=True, rename="camel"):
-    order: Literal["asc", "desc"] = "desc"
-    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
-    next_token: Annotated[str, Meta(pattern=r"^[0-9]{1,12}\.[0-9]{1,20}_")] | None = None
-
-
-class _SandboxQuery(_Paging, kw_only=True):
+class _SandboxQuery(Paging, kw_only=True):
     metadata: str = ""
     state: Annotated[str, Meta(pattern=r"^((running|paused),?)+$")] = "running,paused"
     template: str | None = None
     started_after: datetime | None = None
 
 
-class _SnapshotQuery(_Paging, kw_only=True):
-    sandbox: str | None = field(default=None, name="sandboxID")
-    name: str | None = None
-
-
-class _TimeRange(Struct):
-    start: int = 0
-    end: int | None = None
-
-
-class _Row(NamedTuple):
-    created: float
-    id: str
-    shown: dict[str, Any]
-
-
-def _query(request: Request, kind: type[T]) -> T:
-    params = dict(request.query_params)
-    if states := request.query_params.getlist("state"):
-        params["state"] = ",".join(states)
-    return parse(params, kind, strict=False)
-
-
-def _page(rows: list[_Row], query: _Paging) -> Response:
-    """Replies with one page. Its token names the last row, so changes do not shift pages."""
-    is_descending = query.order == "desc"
-    rows.sort(key=lambda row: row[:2], reverse=is_descending)
-    if query.next_token:
-        created, _, name = query.next_token.partition("_")
-        last = (float(created), name)
-        rows = [row for row in rows if (row[:2] < last if is_descending else row[:2] > last)]
-    page = rows[: query.limit]
-    more = {"X-Next-Token": f"{page[-1].created!r}_{page[-1].id}"} if rows != page else {}
-    return json_reply([row.shown for row in page], headers=more)
-
-
-def _described(sandbox: Sandbox) -> dict[str, Any]:
+def _described(sandbox: Sandbox, domain: str) -> dict[str, Any]:
     attributes, info = sandbox.attributes, sandbox.info
     wanted = wire.convert(wire.loads(attributes.egress.encode()), egress.Egress)
+    network = msgspec.to_builtins(replace(wanted, internet=None))
     return {
         "sandboxID": sandbox.id,
         "templateID": attributes.template,
         "alias": attributes.template,
         "clientID": "sandroom",
-        "domain": _DOMAIN,
+        "domain": domain,
         "envdVersion": _ENVD_VERSION,
         "metadata": sandbox.metadata,
         "state": "paused" if sandbox.is_paused else "running",
@@ -143,7 +94,7 @@ def _described(sandbox: Sandbox) -> dict[str, Any]:
         "memoryMB": (info.enforced.memory or 0) >> 20,
         "diskSizeMB": (info.enforced.disk or 0) >> 20,
         "allowInternetAccess": wanted.internet,
-        "network": msgspec.to_builtins(replace(wanted, internet=None)),
+        "network": network | msgspec.to_builtins(sandbox.ingress),
         "lifecycle": {
             "onTimeout": "pause" if attributes.auto_pause else "kill",
             "autoResume": attributes.auto_resume,
@@ -159,7 +110,8 @@ def _require_running(sandbox: Sandbox) -> None:
 class Control:
     """The routes of E2B's control plane."""
 
-    def __init__(self, middleware: Middleware, tokens: AccessTokens) -> None:
+    def __init__(self, middleware: Middleware, tokens: AccessTokens, domain: Domain) -> None:
+        self._domain = domain
         self._middleware = middleware
         self._tokens = tokens
         self._idempotency = Idempotency()
@@ -181,7 +133,8 @@ class Control:
             f"GET {one}/metrics": self._metrics,
             f"POST {one}/snapshots": self._snapshot,
             "GET /snapshots": self._list_snapshots,
-            "DELETE /templates/{id}": self._remove_snapshot,
+            "GET /templates/aliases/{name:path}": self._find_template,
+            "DELETE /templates/{name:path}": self._remove_template,
         }
         return [
             Route(version + route.split()[1], handle, methods=route.split()[:1])
@@ -199,19 +152,19 @@ class Control:
             self._middleware, who, request.path_params["id"], rate_limited=rate_limited
         )
 
-    async def _described_with_token(self, sandbox: Sandbox) -> dict[str, Any]:
+    async def _described_with_token(self, request: Request, sandbox: Sandbox) -> dict[str, Any]:
         """The token is given twice, as the SDKs' calls for contexts send back only the second."""
-        token = await self._tokens.make(sandbox.who, sandbox.id, sandbox.attributes.secret)
-        return _described(sandbox) | {"envdAccessToken": token, "trafficAccessToken": token}
+        token = await self._tokens.make(sandbox.who.token_id, sandbox.id, sandbox.attributes.secret)
+        described = _described(sandbox, self._domain.name_for(request.scope))
+        return described | {"envdAccessToken": token, "trafficAccessToken": token}
 
     async def _create(self, request: Request) -> Response:
         who = await self.who(request)
         new = await body_of(request, creation.NewSandbox)
 
         async def work() -> dict[str, Any]:
-            return await self._described_with_token(
-                await creation.create(self._middleware, who, new)
-            )
+            sandbox = await creation.create(self._middleware, self._tokens, who, new)
+            return await self._described_with_token(request, sandbox)
 
         return await self._once(request, who, new, work)
 
@@ -226,24 +179,25 @@ class Control:
 
     async def _list(self, request: Request) -> Response:
         who = await self.who(request)
-        query = _query(request, _SandboxQuery)
-        rows = []
+        query = query_of(request, _SandboxQuery)
+        rows, domain = [], self._domain.name_for(request.scope)
         metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
+        # Times are compared as they are shown, or a sandbox could start before its own started_at.
         earliest = query.started_after.timestamp() if query.started_after else 0
         for info in await self._middleware.call(who, ops.ListRooms()):
             with suppress(RoomClosedError):  # the room was not made through E2B's API
-                shown = _described(Sandbox(self._middleware, who, info))
+                shown = _described(Sandbox(self._middleware, who, info), domain)
                 if (
                     metadata.items() <= shown["metadata"].items()
                     and shown["state"] in query.state.split(",")
                     and query.template in (None, shown["templateID"])
-                    and info.created >= earliest
+                    and datetime.fromtimestamp(info.created, UTC).timestamp() >= earliest
                 ):
-                    rows.append(_Row(info.created, info.id, shown))
-        return _page(rows, query)
+                    rows.append(Row(info.created, info.id, shown))
+        return page_of(rows, query)
 
     async def _get(self, request: Request) -> Response:
-        return json_reply(await self._described_with_token(await self._find(request)))
+        return json_reply(await self._described_with_token(request, await self._find(request)))
 
     async def _kill(self, request: Request) -> Response:
         sandbox = await self._find(request, rate_limited=False)  # a tenant can always clean up
@@ -258,23 +212,26 @@ class Control:
 
     async def _connect(self, request: Request, status: int = 200) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Connect)
-        if options.memory is False or options.cpu_count or options.memory_mb:
-            raise unsupported("rebooting or resizing a sandbox", "Start one from a snapshot.")
+        held = sandbox.info.enforced
+        keeps_cpus = options.cpu_count in (None, math.ceil(held.cpus or 0))
+        keeps_size = keeps_cpus and options.memory_mb in (None, (held.memory or 0) >> 20)
+        if sandbox.is_paused and not keeps_size:  # in E2B too, a running one keeps its size
+            raise unsupported("resizing a sandbox", "Start one from a snapshot of its files.")
         seconds = creation.fit_timeout(sandbox.policy, options.timeout)
         if options.auto_pause not in (None, sandbox.attributes.auto_pause):
             if not sandbox.is_paused:
                 raise ConflictError("The sandbox is running.", "autoPause applies to a paused one.")
             await sandbox.set_attributes(auto_pause=options.auto_pause)
         if sandbox.is_paused or sandbox.ends < time.time() + seconds:  # it never shortens a life
-            await sandbox.run_for(seconds)
-        return json_reply(await self._described_with_token(sandbox), status)
+            await sandbox.run_for(seconds, reboots=options.memory is False)
+        if attributes := sandbox.key_attributes:
+            await sandbox.set_attributes(**attributes)
+        return json_reply(await self._described_with_token(request, sandbox), status)
 
     async def _pause(self, request: Request) -> Response:
         sandbox, options = await self._find(request), await body_of(request, _Pause)
-        if options.memory is False:
-            raise unsupported("a pause that drops memory", "Take a snapshot, and kill the sandbox.")
         _require_running(sandbox)
-        await sandbox.pause()
+        await sandbox.pause(keeps_memory=options.memory is not False)
         return _DONE()
 
     async def _set_retention(self, request: Request) -> Response:
@@ -282,7 +239,7 @@ class Control:
         sandbox.policy.fit_seconds("lifetime", options.paused_retention_seconds or "unlimited")
         await sandbox.set_attributes(retention=options.paused_retention_seconds or 0)
         if sandbox.is_paused:
-            await sandbox.pause()
+            await sandbox.start_retention()
         elif sandbox.attributes.auto_pause:
             await sandbox.run_for(max(sandbox.ends - time.time(), 0.05))
         return _DONE()
@@ -296,8 +253,8 @@ class Control:
             results = []
             for _ in range(options.count):
                 try:
-                    fork = await creation.fork(self._middleware, sandbox, seconds)
-                    results.append({"sandbox": await self._described_with_token(fork)})
+                    fork = await creation.fork(self._middleware, self._tokens, sandbox, seconds)
+                    results.append({"sandbox": await self._described_with_token(request, fork)})
                 except SandroomError as error:
                     results.append({"error": {"code": error.status, "message": text_of(error)}})
             return results
@@ -314,58 +271,31 @@ class Control:
         return _DONE()
 
     async def _metrics(self, request: Request) -> Response:
-        sandbox, now = await self._find(request), time.time()
-        asked = _query(request, _TimeRange)
-        end = now if asked.end is None else min(asked.end, now)
-        if asked.start > end or end < int(sandbox.info.created):
-            return json_reply([])
-        if end < now - _RECENT_SECONDS:
-            raise unsupported(
-                "metrics of the past", "Leave `end` out, for a sample of the present."
-            )
-        usage, held = await sandbox.call(ops.GetUsage(room=sandbox.id)), sandbox.info.enforced
-        available = usage.awake_seconds * (held.cpus or 1)
-        sample = {
-            "timestamp": timestamp(end),
-            "timestampUnix": int(end),
-            "cpuCount": _described(sandbox)["cpuCount"],
-            "cpuUsedPct": 100 * usage.cpu_seconds / available if available else 0.0,
-            "memUsed": usage.peak_memory,
-            "memTotal": held.memory or 0,
-            "memCache": 0,
-            "diskUsed": usage.disk_bytes,
-            "diskTotal": held.disk or 0,
-        }
-        return json_reply([sample])
+        sandbox = await self._find(request)
+        return json_reply(await metrics.within(sandbox, query_of(request, metrics.TimeRange)))
 
     async def _snapshot(self, request: Request) -> Response:
-        sandbox, options = await self._find(request), await body_of(request, _Snapshot)
-        if options.name:
-            raise unsupported("names for snapshots", "Keep the snapshot's id.")
-        op = snapshot_ops.TakeSnapshot(room=sandbox.id, files_only=options.memory is False)
+        sandbox, new = await self._find(request), await body_of(request, NewSnapshot)
+        templates = Templates(self._middleware, sandbox.who, is_admitted=True)
+        work = partial(templates.take_snapshot, sandbox, new)
+        return await self._once(request, sandbox.who, new, work)
 
-        async def work() -> dict[str, Any]:
-            snapshot = await sandbox.call(op)
-            if options.memory and "processes" in snapshot.omits:
-                await sandbox.call(snapshot_ops.RemoveSnapshot(snapshot=snapshot.id))
-                what = f"full snapshots on the {snapshot.wall} wall"
-                raise unsupported(what, "Leave the mode out.")
-            return {"snapshotID": snapshot.id, "names": []}
-
-        return await self._once(request, sandbox.who, options, work)
+    async def _templates(self, request: Request) -> Templates:
+        return Templates(self._middleware, await self.who(request), is_admitted=False)
 
     async def _list_snapshots(self, request: Request) -> Response:
-        who, query = await self.who(request), _query(request, _SnapshotQuery)
-        rows = [
-            _Row(snapshot.created, snapshot.id, {"snapshotID": snapshot.id, "names": []})
-            for snapshot in await self._middleware.call(who, snapshot_ops.ListSnapshots())
-            if query.sandbox in (None, snapshot.room) and query.name in (None, snapshot.id)
-        ]
-        return _page(rows, query)
+        templates, query = await self._templates(request), query_of(request, SnapshotQuery)
+        return page_of(await templates.list_snapshots(query), query)
 
-    async def _remove_snapshot(self, request: Request) -> Response:
-        who = await self.who(request)
-        await self._middleware.call(
-            who, snapshot_ops.RemoveSnapshot(snapshot=request.path_params["id"])
-        )
+    async def _find_template(self, request: Request) -> Response:
+        templates, name = await self._templates(request), request.path_params["name"]
+        if not await templates.exists(name):
+            raise NotFoundError(f"There is no template {name!r:.80}.")
+        return json_reply({"templateID": name, "public": False})
+
+    async def _remove_template(self, request: Request) -> Response:
+        templates, name = await self._templates(request), request.path_params["name"]
+        if name == "tags":  # E2B's route for removing tags
+            raise unsupported("tags of templates", "Name a snapshot NAME:TAG when you take it.")
+        await templates.remove(name)
         return _DONE()

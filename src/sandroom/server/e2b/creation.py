@@ -7,23 +7,34 @@ import msgspec
 from msgspec import Meta, Struct, field
 from msgspec.structs import replace
 
-from sandroom.api.errors import InvalidRequestError, NotFoundError, UnsupportedError
+from sandroom.api.errors import (
+    InvalidRequestError,
+    NotFoundError,
+    UnauthorizedError,
+    UnsupportedError,
+)
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
 from sandroom.api.specs import RoomSpec
 from sandroom.api.tenants import TenantPolicy
-from sandroom.server.e2b import egress
+from sandroom.server.e2b import egress, ingress
+from sandroom.server.e2b.access_tokens import AccessTokens
 from sandroom.server.e2b.provision import provision
 from sandroom.server.e2b.sandbox import RESERVED, Sandbox, labels_of, unsupported
+from sandroom.server.e2b.templates import (
+    DEFAULT_TEMPLATES,
+    SNAPSHOT_PREFIX,
+    Templates,
+    snapshot_id,
+)
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identity
+from sandroom.service.authority import need_scope
 
 Seconds = Annotated[int, Meta(ge=0, le=10**9)]
 _DEFAULT_TIMEOUT = 300
 _PROVISIONING_TIME = 30
-# What stands in for E2B's own templates, unless the tenant has an image of that name.
-_DEFAULT_TEMPLATES = {"base": (), "code-interpreter-v1": ("matplotlib", "pandas")}  # with NumPy
 
 
 class _Enabled(Struct):
@@ -53,8 +64,8 @@ class NewSandbox(Struct, kw_only=True, rename="camel"):
             raise unsupported("the MCP gateway")
         if self.iam or self.volume_mounts:
             raise unsupported("identity tokens" if self.iam else "volumes")
-        if not self.auto_pause_memory:
-            raise unsupported("a pause that drops memory")
+        if not self.auto_pause_memory and self.auto_resume and self.auto_resume.enabled:
+            raise InvalidRequestError("A pause without memory cannot resume automatically.")
         if any(name.startswith(RESERVED) for name in self.metadata or ()):
             raise InvalidRequestError(f"Metadata keys that start with {RESERVED} are reserved.")
 
@@ -72,7 +83,10 @@ def fit_timeout(policy: TenantPolicy, stated: float | None) -> float:
 
 
 def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) -> RoomSpec:
-    wanted = egress.parse_settings(new.network or {})
+    incoming, outgoing = ingress.split_settings(new.network or {})
+    if incoming.allow_public_traffic:
+        need_scope(who.caller, "doors")
+    wanted = egress.parse_settings(outgoing)
     if wanted.internet is not False and new.internet is not None:  # a refusal in either place holds
         wanted = replace(wanted, internet=new.internet)
     policy.fit_seconds("lifetime", new.paused_retention_seconds or "unlimited")
@@ -80,14 +94,16 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
         secret=os.urandom(16).hex(),
         template=new.template,
         egress=msgspec.json.encode(wanted).decode(),
+        ingress=msgspec.json.encode(incoming).decode(),
         auto_pause=new.auto_pause,
+        auto_pause_memory=new.auto_pause_memory,
         auto_resume=bool(new.auto_resume and new.auto_resume.enabled),
         retention=new.paused_retention_seconds or 0,
     )
-    is_snapshot = new.template.startswith("sn-")
+    is_snapshot = new.template.startswith(SNAPSHOT_PREFIX)
     return RoomSpec(
         image=None if is_snapshot else new.template,
-        snapshot=new.template if is_snapshot else None,
+        snapshot=snapshot_id(new.template) if is_snapshot else None,
         limits=Limits(
             memory=new.memory_mb and new.memory_mb << 20,
             cpus=new.cpu_count,
@@ -105,14 +121,25 @@ def _spec(new: NewSandbox, who: Identity, policy: TenantPolicy, seconds: float) 
 
 
 async def _finish_creation(
-    middleware: Middleware, who: Identity, info: RoomInfo, seconds: float
+    middleware: Middleware,
+    tokens: AccessTokens,
+    who: Identity,
+    info: RoomInfo,
+    seconds: float,
+    *,
+    may_be_public: bool = True,
 ) -> Sandbox:
     """Provisions a new room and starts its timeout, or closes it if that fails."""
     try:
         sandbox = Sandbox(middleware, who, info)
-        await sandbox.set_attributes(
-            secret=os.urandom(16).hex(), pauses_at=0
-        )  # a fork has its origin's
+        is_public = may_be_public and sandbox.ingress.allow_public_traffic is not False
+        opens_doors = "doors" in (who.caller.scopes or ())
+        await sandbox.set_attributes(  # a fork has its origin's
+            secret=os.urandom(16).hex(),
+            pauses_at=0,
+            public=await tokens.make_public(who, info.id) if is_public and opens_doors else "",
+            **sandbox.key_attributes,
+        )
         await provision(sandbox)
         await sandbox.run_for(seconds)
     except BaseException:
@@ -133,7 +160,9 @@ async def _create_room(
         return await _create_room(middleware, who, replace(spec, sudo=False), rate_limited=False)
 
 
-async def create(middleware: Middleware, who: Identity, new: NewSandbox) -> Sandbox:
+async def create(
+    middleware: Middleware, tokens: AccessTokens, who: Identity, new: NewSandbox
+) -> Sandbox:
     policy = who.caller.policy
     assert policy
     seconds = fit_timeout(policy, new.timeout)
@@ -141,15 +170,28 @@ async def create(middleware: Middleware, who: Identity, new: NewSandbox) -> Sand
     try:
         info = await _create_room(middleware, who, spec)
     except NotFoundError:
-        if new.template not in _DEFAULT_TEMPLATES:
+        if new.template in DEFAULT_TEMPLATES:
+            packages = DEFAULT_TEMPLATES[new.template] if policy.registries else ()
+            substitute = replace(spec, image=None, packages=packages)
+        elif named := await Templates(middleware, who, is_admitted=True).find_snapshot(
+            new.template
+        ):
+            substitute = replace(spec, image=None, snapshot=named.id)
+        else:
             raise
-        packages = _DEFAULT_TEMPLATES[new.template] if policy.registries else ()
-        substitute = replace(spec, image=None, packages=packages)
         info = await _create_room(middleware, who, substitute, rate_limited=False)
-    return await _finish_creation(middleware, who, info, seconds)
+    return await _finish_creation(middleware, tokens, who, info, seconds)
 
 
-async def fork(middleware: Middleware, origin: Sandbox, seconds: float) -> Sandbox:
+async def fork(
+    middleware: Middleware, tokens: AccessTokens, origin: Sandbox, seconds: float
+) -> Sandbox:
+    """A fork is public only if its origin is."""
+    try:
+        is_public = bool(await tokens.check_public(origin.attributes.public, origin.id))
+    except UnauthorizedError:
+        is_public = False
+    info = await origin.call(ops.ForkRoom(room=origin.id))
     return await _finish_creation(
-        middleware, origin.who, await origin.call(ops.ForkRoom(room=origin.id)), seconds
+        middleware, tokens, origin.who, info, seconds, may_be_public=is_public
     )

@@ -10,7 +10,7 @@ from sandroom.server.e2b.sandbox import unsupported
 from sandroom.service.handler import Caller
 
 _EVERYWHERE = {"0.0.0.0/0", "::/0"}
-_UNSUPPORTED = ("allowPublicTraffic", "dnsServers", "egressProxy", "httpsPorts", "maskRequestHost")
+_UNSUPPORTED = ("dnsServers", "egressProxy", "httpsPorts")
 
 
 class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
@@ -22,7 +22,7 @@ class Egress(Struct, kw_only=True, rename="camel", omit_defaults=True):
 def parse_settings(settings: dict[str, Any]) -> Egress:
     if settings.get("rules"):
         raise unsupported("network rules that transform requests", "Its own API has secrets.")
-    for name in (*_UNSUPPORTED, "exposeLocalhostPorts"):
+    for name in _UNSUPPORTED:
         if settings.get(name):
             raise unsupported(f"the network setting {name}")
     return parse(settings, Egress)

@@ -2,7 +2,6 @@
 
 import errno
 import posixpath
-import stat
 from contextlib import suppress
 from typing import Any
 
@@ -14,20 +13,23 @@ from sandroom.api.errors import FileError, InvalidRequestError, SandroomError, f
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileEvent, FileInfo
 from sandroom.server.e2b import connect
-from sandroom.server.e2b.messages import body_of, timestamp, user_of
+from sandroom.server.e2b.entries import as_unicode, entries_of
+from sandroom.server.e2b.messages import body_of, user_of
 from sandroom.server.e2b.sandbox import AuthorizedSandbox
 from sandroom.server.http.replies import json_reply, while_connected
 
 _MAX_ENTRIES = 100_000
 _EVENT_WAIT = 0.02  # for the events of a change that has only just been made
-_OWNERS = {0: "root", 1000: "user"}
-_TYPES = {
-    "file": ("FILE_TYPE_FILE", stat.S_IFREG),
-    "directory": ("FILE_TYPE_DIRECTORY", stat.S_IFDIR),
-    "symlink": ("FILE_TYPE_SYMLINK", stat.S_IFLNK),
-    "other": ("FILE_TYPE_UNSPECIFIED", 0),
+_EVENTS = {
+    "created": "CREATE",
+    "modified": "WRITE",
+    "deleted": "REMOVE",
+    "moved": "RENAME",
+    "attributes": "CHMOD",
 }
-_EVENTS = {"created": "CREATE", "modified": "WRITE", "deleted": "REMOVE"}
+_GONE = ("deleted", "moved")
+# A watcher's id ends in this if it wants entries, since any gateway may get its next call.
+_WITH_ENTRIES = "+entries"
 
 
 class _Body(Struct, rename="camel"):
@@ -36,34 +38,21 @@ class _Body(Struct, rename="camel"):
     destination: str = ""
     depth: int = 1
     recursive: bool = False
+    include_entry: bool = False
+    allow_network_mounts: bool = False  # no kind of mount is refused
     watcher_id: str = ""
 
 
-def _as_unicode(name: str) -> str:
-    """Protocol buffers take only Unicode, and one odd name must not fail a whole listing."""
-    return name.encode(errors="replace").decode()
-
-
-def _entry(info: FileInfo) -> connect.Message:
-    kind, bits = _TYPES[info.type]
-    entry = {
-        "name": _as_unicode(info.name),
-        "path": _as_unicode(info.path),
-        "type": kind,
-        "size": str(min(info.size, 2**63 - 1)),
-        "mode": info.mode & 0o777,
-        "permissions": stat.filemode(bits | info.mode),
-        "owner": _OWNERS.get(info.uid, str(info.uid)),
-        "group": _OWNERS.get(info.gid, str(info.gid)),
-        "modifiedTime": timestamp(info.modified),
-    }
-    if info.target:
-        entry |= {"symlinkTarget": _as_unicode(info.target), "isSymlink": True}
-    return entry
-
-
-def _event(event: FileEvent) -> connect.Message:
-    return {"name": _as_unicode(event.name), "type": f"EVENT_TYPE_{_EVENTS[event.type]}"}
+async def _events(
+    sandbox: AuthorizedSandbox, request: Request, events: list[FileEvent], *, with_entries: bool
+) -> list[connect.Message]:
+    present = [event.path for event in events if with_entries and event.type not in _GONE]
+    entries, shown = await entries_of(sandbox, present, user_of(request)), []
+    for event in events:
+        message = {"name": as_unicode(event.name), "type": f"EVENT_TYPE_{_EVENTS[event.type]}"}
+        entry = None if event.type in _GONE else entries.get(event.path)
+        shown.append({**message, "entry": entry} if entry else message)
+    return shown
 
 
 def path_fields(sandbox: AuthorizedSandbox, request: Request, path: str) -> dict[str, Any]:
@@ -73,7 +62,10 @@ def path_fields(sandbox: AuthorizedSandbox, request: Request, path: str) -> dict
 
 
 async def _described(sandbox: AuthorizedSandbox, at: dict[str, Any]) -> Response:
-    return json_reply({"entry": _entry(await sandbox.call(ops.Stat(**at)))})
+    for entry in (await entries_of(sandbox, [at["path"]], at["user"])).values():
+        return json_reply({"entry": entry})
+    await sandbox.call(ops.Stat(**at))  # which says why
+    raise file_error(errno.ENOENT, at["path"])
 
 
 async def describe(sandbox: AuthorizedSandbox, request: Request) -> Response:
@@ -131,13 +123,18 @@ async def _walk(sandbox: AuthorizedSandbox, at: dict[str, Any], depth: int) -> l
 
 async def list_folder(sandbox: AuthorizedSandbox, request: Request) -> Response:
     body = await body_of(request, _Body)
-    walk = _walk(sandbox, path_fields(sandbox, request, body.path), body.depth)
-    return json_reply({"entries": [_entry(info) for info in await while_connected(request, walk)]})
+    at = path_fields(sandbox, request, body.path)
+
+    async def work() -> dict[str, connect.Message]:
+        found = await _walk(sandbox, at, body.depth)
+        return await entries_of(sandbox, (info.path for info in found), at["user"])
+
+    return json_reply({"entries": [*(await while_connected(request, work())).values()]})
 
 
 async def _start_watch(sandbox: AuthorizedSandbox, request: Request, body: _Body) -> str:
     at = path_fields(sandbox, request, body.path)
-    return await sandbox.call(ops.StartWatch(**at, recursive=body.recursive))
+    return await sandbox.call(ops.StartWatch(**at, recursive=body.recursive, detailed=True))
 
 
 async def watch(sandbox: AuthorizedSandbox, request: Request) -> Response:
@@ -149,8 +146,9 @@ async def watch(sandbox: AuthorizedSandbox, request: Request) -> Response:
             await send({"start": {}})
             while events := await sandbox.call(ops.ReadWatch(room=sandbox.id, watch=name)):
                 await sandbox.check_again()
-                for event in events:
-                    await send({"filesystem": _event(event)})
+                shown = await _events(sandbox, request, events, with_entries=body.include_entry)
+                for event in shown:
+                    await send({"filesystem": event})
         finally:
             with suppress(SandroomError):
                 await sandbox.call(ops.StopWatch(room=sandbox.id, watch=name))
@@ -160,17 +158,20 @@ async def watch(sandbox: AuthorizedSandbox, request: Request) -> Response:
 
 async def create_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
     body = await body_of(request, _Body)
-    return json_reply({"watcherId": await _start_watch(sandbox, request, body)})
+    name = await _start_watch(sandbox, request, body)
+    return json_reply({"watcherId": name + _WITH_ENTRIES if body.include_entry else name})
 
 
 async def read_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
-    name = (await body_of(request, _Body)).watcher_id
+    name, with_entries, _ = (await body_of(request, _Body)).watcher_id.partition(_WITH_ENTRIES)
     events = await sandbox.call(ops.ReadWatch(room=sandbox.id, watch=name, timeout=_EVENT_WAIT))
-    return json_reply({"events": [_event(event) for event in events]})
+    return json_reply(
+        {"events": await _events(sandbox, request, events, with_entries=bool(with_entries))}
+    )
 
 
 async def remove_watcher(sandbox: AuthorizedSandbox, request: Request) -> Response:
-    name = (await body_of(request, _Body)).watcher_id
+    name = (await body_of(request, _Body)).watcher_id.removesuffix(_WITH_ENTRIES)
     await sandbox.call(ops.StopWatch(room=sandbox.id, watch=name))
     return json_reply({})
 

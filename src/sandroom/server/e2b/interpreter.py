@@ -3,37 +3,23 @@
 import asyncio
 import codecs
 import os
-import time
-from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError, NotFoundError
 from sandroom.api.operations import contexts
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import Cell, CellError
+from sandroom.api.results import CellEvent
+from sandroom.server.e2b import results
 from sandroom.server.e2b.messages import body_of, encode
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import Streamed, Write, json_reply
 
-_LANGUAGES: dict[str, contexts.Language] = {"python": "python", "bash": "bash"}
-_FORMATS = {
-    "text/html": "html",
-    "text/markdown": "markdown",
-    "text/latex": "latex",
-    "image/svg+xml": "svg",
-    "image/png": "png",
-    "image/jpeg": "jpeg",
-}
-_DATA = {
-    "application/vnd.sandroom.table+json": "data",
-    "application/vnd.sandroom.chart+json": "chart",
-}
+_ALWAYS_LISTED = ("python", "javascript")  # E2B starts these contexts with the sandbox
 
 
 class _Body(Struct):
@@ -45,8 +31,9 @@ class _Body(Struct):
 
 
 def _language(name: str | None) -> contexts.Language:
-    if not (language := _LANGUAGES.get((name or "python").lower().strip())):
-        raise unsupported(f"{name!r:.40} cells", "Use python or bash. Commands run any program.")
+    if not (language := contexts.LANGUAGES.get((name or "python").lower().strip())):
+        hint = f"Use one of {', '.join(get_args(contexts.Language))}. Commands run any program."
+        raise unsupported(f"{name!r:.40} cells", hint)
     return language
 
 
@@ -70,51 +57,6 @@ async def _context_for(sandbox: AuthorizedSandbox, body: _Body) -> contexts.Cont
     raise NotFoundError(f"The sandbox has no context {body.context_id!r:.80}.")
 
 
-def _result(bundle: dict[str, str]) -> dict[str, Any]:
-    text = bundle.get("text/plain", "")
-    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    result = {"type": "result", "text": text[1:-1] if is_quoted else text, "is_main_result": False}
-    result |= {name: bundle[mime] for mime, name in _FORMATS.items() if mime in bundle}
-    for mime in _DATA.keys() & bundle.keys():
-        with suppress(ValueError):  # the room wrote it, and 1e999 can be read but not written
-            encode(data := wire.loads(bundle[mime].encode(errors="replace")))
-            result[_DATA[mime]] = data
-    return result
-
-
-def _final_messages(cell: Cell) -> list[dict[str, Any]]:
-    """Gives the results and the error that follow a cell's printed output."""
-    lines = [_result(bundle) for bundle in cell.outputs]
-    if cell.text is not None:
-        texts = [bundle.get("text/plain") for bundle in cell.outputs]
-        if cell.text not in texts:
-            lines.append(_result({"text/plain": cell.text}))
-            texts.append(cell.text)
-        main = lines[max(n for n, text in enumerate(texts) if text == cell.text)]
-        main["is_main_result"] = True
-        if isinstance(cell.value, dict | list):
-            # E2B's SDKs know no tags, so dates and their like become text, and NaN null.
-            with suppress(TypeError, ValueError, RecursionError):
-                main["json"] = msgspec.json.decode(msgspec.json.encode(cell.value))
-    if cell.truncated:
-        lines.append(_printed("stderr", "Sandroom cut this cell's output at the tenant's limit.\n"))
-    error = cell.error
-    if cell.stopped_by:
-        name = {"timeout": "TimeoutError", "disk": "OSError"}.get(cell.stopped_by, "MemoryError")
-        message = f"The cell reached its {cell.stopped_by} limit."
-        error = CellError(name, message, error.traceback if error else "")
-    elif cell.exit_code and not error:
-        error = CellError("ExitCode", str(cell.exit_code), "")
-    if error:
-        details = {"name": error.name, "value": error.message, "traceback": error.traceback}
-        lines.append({"type": "error", **details})
-    return lines
-
-
-def _printed(stream: str, text: str) -> dict[str, Any]:
-    return {"type": stream, "text": text, "timestamp": time.time_ns()}
-
-
 def _lines(*messages: dict[str, Any]) -> bytes:
     return b"".join(encode(message) + b"\n" for message in messages)
 
@@ -123,7 +65,12 @@ async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
     body = await body_of(request, _Body)
     context = await _context_for(sandbox, body)
     op = ops.RunCell(
-        room=sandbox.id, code=body.code, context=context.id, env=body.env_vars, timeout="unlimited"
+        room=sandbox.id,
+        code=body.code,
+        context=context.id,
+        env=body.env_vars,
+        timeout="unlimited",
+        stream_displays=True,
     )
 
     async def produce(write: Write) -> bytes:
@@ -131,9 +78,21 @@ async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
         changed = asyncio.Event()
         new_decoder = codecs.getincrementaldecoder("utf-8")
         decoders = {name: new_decoder("replace") for name in ("stdout", "stderr")}
+        last: list[CellEvent] = []  # the result, which needs the cell's value, and what follows it
+
+        def messages_of(name: str, data: bytearray) -> list[dict[str, Any]]:
+            if name != "display":
+                text = decoders[name].decode(data)
+                return [results.printed(name, text)] if text else []
+            event = msgspec.json.decode(data, type=CellEvent)
+            if event.type == "result" or (last and event.type == "display"):
+                last.append(event)
+            elif event.type == "display":  # E2B's protocol cannot update or clear one
+                return [results.shown(event.data)]
+            return []
 
         def emit(name: str, data: bytes) -> None:
-            if not unsent or unsent[-1][0] != name:
+            if not unsent or unsent[-1][0] != name or name == "display":
                 unsent.append((name, bytearray()))
             unsent[-1][1].extend(data)
             changed.set()
@@ -148,10 +107,10 @@ async def execute(sandbox: AuthorizedSandbox, request: Request) -> Response:
                 await changed.wait()
                 await sandbox.check_token()
                 changed.clear()
-                texts = [(name, decoders[name].decode(data)) for name, data in unsent]
+                messages = [each for name, data in unsent for each in messages_of(name, data)]
                 unsent.clear()
-                await write(_lines(*(_printed(name, text) for name, text in texts if text)))
-            return _lines(*_final_messages(running.result()))
+                await write(_lines(*messages))
+            return _lines(*results.final(running.result(), last))
         finally:
             running.cancel()  # which interrupts the cell
 
@@ -170,10 +129,11 @@ async def create_context(sandbox: AuthorizedSandbox, request: Request) -> Respon
 
 
 async def list_contexts(sandbox: AuthorizedSandbox, request: Request) -> Response:
-    await _open(sandbox, "python", None)
-    return json_reply(
-        [_shown(c) for c in await sandbox.call(contexts.ListContexts(room=sandbox.id))]
-    )
+    """Lists E2B's own contexts, and then the others as they were made."""
+    own = [await _open(sandbox, name, name) for name in _ALWAYS_LISTED]
+    found = await sandbox.call(contexts.ListContexts(room=sandbox.id))
+    others = [info for info in found if info.id not in _ALWAYS_LISTED]
+    return json_reply([_shown(info) for info in (*own, *others)])
 
 
 async def restart_context(sandbox: AuthorizedSandbox, request: Request) -> Response:

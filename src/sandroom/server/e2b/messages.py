@@ -12,6 +12,7 @@ from sandroom.server.e2b.fields import parse
 from sandroom.server.http.replies import read_body
 
 T = TypeVar("T")
+TRAFFIC_TOKEN = "e2b-traffic-access-token"
 
 
 async def body_of(request: Request, kind: type[T]) -> T:
@@ -37,7 +38,7 @@ def timestamp(seconds: float) -> str:
 def user_of(request: Request) -> str | None:
     """Gives the user that the request names, or None for the template's own."""
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "basic":
+    if scheme.lower() != "basic" or "signature" in request.query_params:  # which covers its user
         return request.query_params.get("username") or None
     try:
         return base64.b64decode(encoded).decode().partition(":")[0] or None

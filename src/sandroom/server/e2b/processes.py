@@ -156,10 +156,11 @@ async def attach(sandbox: AuthorizedSandbox, request: Request) -> Response:
 
 async def list_running(sandbox: AuthorizedSandbox, request: Request) -> Response:
     listed = []
-    for info in await sandbox.call(ops.ListProcesses(room=sandbox.id)):
+    for info in await sandbox.call(ops.ListProcesses(room=sandbox.id, detailed=True)):
         argv = ["/bin/bash", "-c", info.command] if isinstance(info.command, str) else info.command
         if info.exit_code is None:
-            listed.append({"pid": info.pid, "config": {"cmd": argv[0], "args": argv[1:]}})
+            config = {"cmd": argv[0], "args": argv[1:], "envs": info.env or {}, "cwd": info.cwd}
+            listed.append({"pid": info.pid, "config": config})
     return json_reply({"processes": listed})
 
 

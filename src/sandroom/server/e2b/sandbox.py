@@ -2,24 +2,37 @@
 
 import hmac
 import posixpath
+import re
 import time
 from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec import Struct
 
+from sandroom.api import wire
 from sandroom.api.capture import Emit
-from sandroom.api.errors import NotFoundError, RoomClosedError, UnsupportedError
+from sandroom.api.errors import (
+    ConflictError,
+    InvalidRequestError,
+    NotFoundError,
+    RoomClosedError,
+    SandroomError,
+    UnsupportedError,
+)
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation, Time
 from sandroom.api.results import RoomInfo
 from sandroom.api.tenants import TenantPolicy
 from sandroom.server.e2b.access_tokens import AccessTokens, bad_token
+from sandroom.server.e2b.ingress import Ingress
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identity
 
 R = TypeVar("R")
 RESERVED = "e2b:"  # the other labels are the sandbox's metadata
+# A label for each API key that has had an access token, since a signed URL does not name its own.
+_KEY = re.compile(RESERVED + "key:(tk-[0-9a-f]{12})")
+_MAX_KEYS = 16
 
 
 class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED + name):
@@ -30,20 +43,36 @@ class Attributes(Struct, frozen=True, kw_only=True, rename=lambda name: RESERVED
     home: str = ""
     workdir: str = ""  # if the template has one
     egress: str = "{}"  # as it was asked for, in JSON
+    ingress: str = "{}"  # likewise
+    public: str = ""  # see access_tokens.py
     timeout: Time = 0  # as it was last given
     pauses_at: Time = 0  # never, for 0
     auto_pause: bool = False
+    auto_pause_memory: bool = True
+    keeps_memory: bool = True  # in this pause, or in the one that its timeout will bring
     auto_resume: bool = False
     retention: Time = 0  # of a paused sandbox; the tenant's ceiling, for 0
 
 
 def labels_of(**attributes: object) -> dict[str, Any]:
-    return {RESERVED + name: str(value) for name, value in attributes.items()}
+    return {RESERVED + name: None if it is None else str(it) for name, it in attributes.items()}
+
+
+def keys_in(labels: dict[str, str]) -> list[str]:
+    """Gives the ids of the last API keys that got an access token, oldest first."""
+    found = sorted((text, key[1]) for name, text in labels.items() if (key := _KEY.fullmatch(name)))
+    return [key for _, key in found[-_MAX_KEYS:]]
 
 
 def not_found(room: str) -> RoomClosedError:
     """Gives the error for a missing sandbox, with the words that the SDKs look for."""
     return RoomClosedError(f"The sandbox {room!r:.80} was not found.", "Create a new one.")
+
+
+def not_running(room: str) -> RoomClosedError:
+    return RoomClosedError(
+        f"A running sandbox {room} was not found: it is paused.", "Connect to resume it."
+    )
 
 
 def unsupported(what: str, hint: str = "docs/e2b.md lists what it does.") -> UnsupportedError:
@@ -101,6 +130,20 @@ class Sandbox:
     def metadata(self) -> dict[str, str]:
         return {k: v for k, v in self.info.labels.items() if not k.startswith(RESERVED)}
 
+    @property
+    def ingress(self) -> Ingress:
+        found: Ingress = wire.convert(wire.loads(self.attributes.ingress.encode()), Ingress)
+        return found
+
+    @property
+    def key_attributes(self) -> dict[str, object]:
+        """The attributes to set for the caller's key to be among `keys_in`, if it is not yet."""
+        keys = keys_in(self.info.labels)
+        if self.who.token_id in keys:
+            return {}
+        dropped: dict[str, object] = {f"key:{key}": None for key in keys[: 1 - _MAX_KEYS]}
+        return dropped | {f"key:{self.who.token_id}": time.time_ns()}
+
     async def call(self, op: Operation[R], emit: Emit | None = None) -> R:
         try:
             return await self._middleware.call(self.who, op, emit, rate_limited=op.starts_room)
@@ -110,17 +153,20 @@ class Sandbox:
     async def set_attributes(self, **attributes: object) -> None:
         self._update(await self.call(ops.SetLabels(room=self.id, labels=labels_of(**attributes))))
 
-    async def run_for(self, seconds: float) -> None:
+    async def run_for(self, seconds: float, *, reboots: bool = False) -> None:
         """Lets the sandbox run for so long from now, and resumes it if it is paused."""
         was_paused, pauses_at = self.is_paused, 0.0
         self.policy.fit_seconds("lifetime", seconds)
+        if was_paused and (reboots or not self.attributes.keeps_memory):
+            await self._drop_memory()
         lifetime: float | str = seconds
         if self.attributes.auto_pause:
             pauses_at = time.time() + seconds
             lifetime = self._lifetime_with_retention(seconds)
             await self.call(ops.SleepRoom(room=self.id, after=seconds))
         await self.call(ops.SetLifetime(room=self.id, lifetime=lifetime))
-        await self.set_attributes(pauses_at=pauses_at, timeout=seconds)
+        keeps_memory = self.attributes.auto_pause_memory
+        await self.set_attributes(pauses_at=pauses_at, timeout=seconds, keeps_memory=keeps_memory)
         if was_paused:
             await self.call(ops.Stat(room=self.id, path="/"))  # any use wakes a room
 
@@ -130,10 +176,37 @@ class Sandbox:
             return most
         return running + retention if isinstance(most, str) else min(running + retention, most)
 
-    async def pause(self) -> None:
-        await self.set_attributes(pauses_at=time.time())
+    async def _drop_memory(self) -> None:
+        try:
+            await self.call(ops.SleepRoom(room=self.id, to_disk=True, files_only=True))
+        except ConflictError as error:  # the SDKs would take its status for "paused already"
+            raise InvalidRequestError(error.message, error.hint) from None
+
+    async def start_retention(self) -> None:
         await self.call(ops.SetLifetime(room=self.id, lifetime=self._lifetime_with_retention(0)))
-        await self.call(ops.SleepRoom(room=self.id))
+
+    async def pause(self, *, keeps_memory: bool) -> None:
+        """If the sandbox's files cannot be stored, it runs on."""
+        before, expires = self.attributes, self.info.expires
+        await self.set_attributes(pauses_at=time.time(), keeps_memory=keeps_memory)
+        await self.start_retention()
+        if keeps_memory:
+            return await self.call(ops.SleepRoom(room=self.id))
+        try:
+            await self._drop_memory()
+        except SandroomError:
+            left = max(expires - time.time(), 0.05) if expires else "unlimited"
+            await self.call(ops.SetLifetime(room=self.id, lifetime=left))
+            await self.set_attributes(pauses_at=before.pauses_at, keeps_memory=before.keeps_memory)
+            raise
+
+    async def resume_if_automatic(self) -> None:
+        if self.is_paused and self.attributes.auto_resume and self.attributes.keeps_memory:
+            await self.run_for(self.attributes.timeout)
+
+    def check_running(self) -> None:
+        if self.is_paused:
+            raise not_running(self.id)
 
     def path(self, path: str, user: str | None) -> str:
         """Resolves a path from the template's working folder, or else from the user's home."""
@@ -158,16 +231,10 @@ class AuthorizedSandbox(Sandbox):
         if not hmac.compare_digest(secret.encode(), sandbox.attributes.secret.encode()):
             raise bad_token()
         sandbox._tokens, sandbox._token = tokens, token
-        if sandbox.is_paused and sandbox.attributes.auto_resume and resumes:
-            await sandbox.run_for(sandbox.attributes.timeout)
-        sandbox._check_running()
+        if resumes:
+            await sandbox.resume_if_automatic()
+        sandbox.check_running()
         return sandbox
-
-    def _check_running(self) -> None:
-        if self.is_paused:
-            raise RoomClosedError(
-                f"A running sandbox {self.id} was not found: it is paused.", "Connect to resume it."
-            )
 
     async def check_token(self) -> None:
         self.who, _ = await self._tokens.check(self._token, self.id)
@@ -176,4 +243,4 @@ class AuthorizedSandbox(Sandbox):
         """Keeps a stream from outlasting its token, or waking a sandbox that has been paused."""
         await self.check_token()
         self._update(await self.call(ops.GetRoom(room=self.id)))
-        self._check_running()
+        self.check_running()

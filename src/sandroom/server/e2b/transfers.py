@@ -16,6 +16,7 @@ from sandroom.api.errors import InvalidRequestError, TooLargeError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations.base import Operation
 from sandroom.api.transfers import Call, Download, Upload
+from sandroom.server.e2b.entries import METADATA_PREFIX, metadata_of
 from sandroom.server.e2b.files import path_fields
 from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.http.replies import file_reply, json_reply, read_up_to
@@ -106,7 +107,9 @@ async def _pieces(request: Request) -> AsyncIterator[Piece]:
 
 
 async def upload(sandbox: AuthorizedSandbox, request: Request) -> Response:
-    """Each file is written once all of it has arrived."""
+    """Each file is written once all of it has arrived, with only the request's metadata."""
+    metadata = metadata_of(request)
+    attributes = "".join(f"{name}={value}\n" for name, value in metadata.items())
     paths: list[str] = []
     current: Upload | None = None
     unwritten = bytearray()
@@ -130,14 +133,20 @@ async def upload(sandbox: AuthorizedSandbox, request: Request) -> Response:
                     raise InvalidRequestError("A file has no path.")
                 if len(paths) >= _MAX_FILES:
                     raise TooLargeError(f"A request takes {_MAX_FILES} files.", "Send several.")
-                op = ops.WriteFile(**path_fields(sandbox, request, path), data=b"")
+                op = ops.WriteFile(
+                    **path_fields(sandbox, request, path),
+                    data=b"",
+                    attribute_prefix=METADATA_PREFIX,
+                    attributes=attributes,
+                )
                 current = await uploads.enter_async_context(Upload(_rechecking(sandbox), op))
                 paths.append(op.path)
             if current:
                 await current.finish(take())
     except (FormParserError, zlib.error) as error:
         raise InvalidRequestError(f"The upload is malformed: {error}.") from None
-    return json_reply([{"name": posixpath.basename(p), "path": p, "type": "file"} for p in paths])
+    common = {"type": "file", "metadata": metadata} if metadata else {"type": "file"}
+    return json_reply([{"name": posixpath.basename(p), "path": p, **common} for p in paths])
 
 
 ROUTES = {"GET /files": download, "POST /files": upload}

@@ -16,7 +16,7 @@ from sandroom.server.logs import log
 from sandroom.server.middleware.calls import as_sandroom_error
 from sandroom.server.options import Options
 
-_ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
+ALWAYS = [(b"x-content-type-options", b"nosniff"), (b"cache-control", b"no-store")]
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": "GET, POST, PUT, DELETE",
     "Access-Control-Allow-Headers": "authorization, *",
@@ -35,8 +35,10 @@ def log_refusal(error: SandroomError, scope: Scope) -> None:
 class Guard:
     """ASGI middleware that checks Host and Origin, and turns any error into a JSON reply."""
 
-    def __init__(self, app: ASGIApp, options: Options) -> None:
+    def __init__(self, app: ASGIApp, options: Options, *, checks_host: bool = True) -> None:
+        """Without `checks_host`, the caller has chosen this application by the request's Host."""
         self._app = app
+        self._checks_host = checks_host
         self._names = {name.lower() for name in ("localhost", options.host, *options.hostnames)}
         self._origins = {origin.lower().rstrip("/") for origin in options.origins}
 
@@ -52,7 +54,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        added = list(_ALWAYS)
+        added = list(ALWAYS)
         started = False
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
 
@@ -64,7 +66,8 @@ class Guard:
             await send(message)
 
         try:
-            self._check_host(host)
+            if self._checks_host:
+                self._check_host(host)
             if origin in self._origins:
                 added.append((b"access-control-allow-origin", origin.encode("latin-1")))
                 if scope.get("method") == "OPTIONS":

@@ -79,6 +79,10 @@ class Previews:
         if preview := self._open.pop(label, None):
             await preview.close()
 
+    def is_named(self, port: int, room: str) -> bool:
+        """Whether that port is exposed under a host name of its own."""
+        return bool(self._suffix) and f"{port}-{room}" in self._open
+
     async def serve_if_named(self, scope: Scope, receive: Receive, send: Send) -> bool:
         """Serves a request to the server's own port if its Host is a preview's, and says so."""
         if (label := preview_label(scope, self._suffix)) is None:

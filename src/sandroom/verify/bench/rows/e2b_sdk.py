@@ -17,6 +17,7 @@ def e2b_command() -> Work:
     with served() as (port, token, _):
         url = f"http://127.0.0.1:{port}"
         os.environ.update(E2B_API_URL=url, E2B_SANDBOX_URL=url, E2B_API_KEY=token)
+        os.environ["E2B_DOMAIN"] = "e2b.invalid"  # so that no SDK can fall back to E2B's service
         with Sandbox.create(timeout=3600) as sandbox:
             yield lambda: expect(sandbox.commands.run("true").exit_code == 0)
 
