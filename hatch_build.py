@@ -60,6 +60,12 @@ def files_in(*folders: Path) -> list[Path]:
 
 
 class GuestHook(BuildHookInterface):
+    def dependencies(self) -> list[str]:
+        """A checkout bundles JavaScript with npm, which rattler installs where there is none."""
+        is_checkout = not Path(self.root, "PKG-INFO").exists()
+        has_npm = shutil.which("node") and shutil.which("npm")
+        return ["py-rattler>=0.26"] if is_checkout and not has_npm else []
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
         guest = root / "guest"
