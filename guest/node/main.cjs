@@ -14,11 +14,13 @@ require("./output.cjs");
 
 const MAX_LATE_ERROR = 1 << 16; // bytes
 const EXITED = Symbol("process.exit");
-const { setImmediate } = globalThis;
+const SIGNAL_DELAY = 25; // milliseconds
+const { setImmediate, setTimeout } = globalThis;
 const exit = process.exit.bind(process);
 const control = new net.Socket({ fd: 3 }).setEncoding("utf8");
 let cell;
 let count = 0;
+let wasSignalled = false; // since the last cell began
 
 // Sets or removes variables, and returns the argument that would undo that.
 function swapEnvironment(variables) {
@@ -53,6 +55,17 @@ function run(request) {
   cell.start(request);
 }
 
+// A signal that was meant for the last cell must not stop this one. It came before the request, but
+// the loop may see it only in its next turn, and Node's own thread for SIGINT a little later.
+function runAfterSignals(request) {
+  const start = () => {
+    if (wasSignalled) setTimeout(start, SIGNAL_DELAY);
+    else run(request);
+    wasSignalled = false;
+  };
+  setImmediate(setImmediate, start);
+}
+
 function onUncaught(error) {
   if (error === EXITED) return;
   if (cell && !isBackground()) cell.fail(error);
@@ -60,7 +73,10 @@ function onUncaught(error) {
 }
 
 process.on("uncaughtException", onUncaught).on("unhandledRejection", onUncaught);
-process.on("SIGURG", () => cell?.fail(interrupts.INTERRUPTED));
+process.on("SIGURG", () => {
+  wasSignalled = true;
+  cell?.fail(interrupts.INTERRUPTED);
+});
 process.exit = (code) => {
   if (!isBackground()) cell?.exit(code ?? process.exitCode);
   throw EXITED;
@@ -88,7 +104,6 @@ control.on("close", () => exit(0)).on("error", () => exit(0));
 control.on("data", (data) => {
   line += data;
   if (!data.endsWith("\n")) return;
-  // A signal that was meant for the last cell is handled before an immediate.
-  setImmediate(run, JSON.parse(line));
+  runAfterSignals(JSON.parse(line));
   line = "";
 });

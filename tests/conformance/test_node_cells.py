@@ -41,7 +41,7 @@ def test_a_timeout_keeps_the_variables(room, timeouts, long_grace):
     for code in ("for (;;);", "await 0; for (;;);", "await new Promise(() => {})"):
         cell = room.run(f"console.log(); {code}", language="js", **timeouts.after_output())
         assert (cell.stopped_by, cell.state_lost) == ("timeout", False)
-    assert room.run("kept", language="js").value == 7
+        assert room.run("await kept", language="js").value == 7
 
 
 @pytest.mark.backends("container")
