@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 from support import PROGRAMS
 
-from sandroom import Isolate
+from sandroom import Isolate, Limits
 
 pytestmark = pytest.mark.family("isolate")
 
@@ -61,41 +61,57 @@ def test_copies_draw_their_own_random_numbers():
     assert len({isolate.run("random()").value for isolate in copies}) == 4
 
 
-def test_a_method_that_takes_a_locale_gives_nodes_answer_or_throws():
+def test_whatever_takes_a_locale_gives_nodes_answer_or_a_range_error():
     source = (PROGRAMS / "isolate_locales.js").read_text()
-    code = f"{source}\nJSON.stringify(localeCalls({(rounds := 400)}))"
+    code = f"{source}\nJSON.stringify(localeCalls({(rounds := 172)}))"
     node = subprocess.run(
         ["env", "TZ=UTC", "LC_ALL=en_US.UTF-8", "node", "-p", code], capture_output=True, check=True
     )
-    rows = zip(json.loads(Isolate().run(code).value), json.loads(node.stdout), strict=True)
+    cell = Isolate(limits=Limits(timeout="unlimited")).run(code)
     answered = Counter()
-    for ours, nodes in rows:
-        if ours[-1] is not None:
+    for ours, nodes in zip(json.loads(cell.value), json.loads(node.stdout), strict=True):
+        if ours[-1] != {"threw": "RangeError"}:
             assert ours == nodes
             answered[ours[0]] += 1
-    assert len(answered) == 6 and min(answered.values()) > rounds / 4
+    assert len(answered) == 13 and min(answered.values()) > rounds / 5
 
 
 @pytest.mark.parametrize(
     ("code", "named"),
     [
-        ("(1234.5).toLocaleString('de-DE')", "de-DE"),
-        ("[1234n].toLocaleString('de-DE')", "de-DE"),
-        ("new Date().toLocaleString('en-US', { timeZone: 'Asia/Tokyo' })", "Asia/Tokyo"),
-        ("new Date().toLocaleString('en', Object.create({ timeZone: 'Asia/Tokyo' }))", "Tokyo"),
+        ("(1234.5).toLocaleString('th-TH')", "th-TH"),
+        ("[1234n].toLocaleString(['fa', 'en'])", "locale fa"),
+        ("new Date().toLocaleString('en-US', { timeZone: 'Mars/Olympus' })", "Mars/Olympus"),
+        ("new Date().toLocaleString('en', { timeZone: 'constructor' })", "constructor"),
+        ("new Date().toLocaleString('en', Object.create({ calendar: 'hebrew' }))", "hebrew"),
+        ("new Date(5e12).toLocaleString('en', { timeZone: 'Europe/Paris' })", "2128"),
         ("'i'.toLocaleUpperCase('tr')", "locale tr"),
-        ("'語'.localeCompare('本')", "語"),
-        ("new Intl.NumberFormat('de-DE')", "Intl"),
+        ("'語'.localeCompare('本', 'ko')", "語"),
+        ("new Intl.DateTimeFormat().formatRange(0, 1)", "ranges"),
     ],
 )
 def test_the_error_names_what_is_unknown(code, named):
-    assert named in Isolate().run(code).error.message
+    error = Isolate().run(code).error
+    assert error.name == "RangeError" and named in error.message
 
 
-def test_the_usual_calls_are_answered():
-    code = """[(1234.5).toLocaleString(), new Date(0).toLocaleString(),
-        (1234.5).toLocaleString("en-US", { style: "currency", currency: "USD" }),
-        new Date(0).toLocaleDateString("en-US", { dateStyle: "long", timeZone: "UTC" }),
-        ["b", "É", "a", "Z"].sort((a, b) => a.localeCompare(b)).join("")]"""
-    expected = ["1,234.5", "1/1/1970, 12:00:00 AM", "$1,234.50", "January 1, 1970", "abÉZ"]
-    assert Isolate().run(code).value == expected
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("(1234.5).toLocaleString()", "1,234.5"),
+        ("(1234.5).toLocaleString('de-DE')", "1.234,5"),
+        ("(1234.5).toLocaleString('en-US', { style: 'currency', currency: 'USD' })", "$1,234.50"),
+        ("Intl.NumberFormat('en', { notation: 'compact' }).format(1234567)", "1.2M"),
+        ("new Date(0).toLocaleString()", "1/1/1970, 12:00:00 AM"),
+        ("new Date(0).toLocaleString('ja-JP', { timeZone: 'Asia/Tokyo' })", "1970/1/1 9:00:00"),
+        ("new Date(0).toLocaleTimeString('en-US', { hour12: false })", "00:00:00"),
+        ("new Date(0).toLocaleTimeString('en-GB', { hour12: true })", "12:00:00 am"),
+        ("Intl.DateTimeFormat().resolvedOptions().timeZone", "UTC"),
+        ("[...'bÉaZ'].sort((a, b) => a.localeCompare(b)).join('')", "abÉZ"),
+        ("[...'äza'].sort(new Intl.Collator('sv').compare).join('')", "azä"),
+        ("new Intl.RelativeTimeFormat('fr', { numeric: 'auto' }).format(-1, 'day')", "hier"),
+        ("const Intl = 1, Map = 2; (0.5).toLocaleString('de', { style: 'percent' })", "50\xa0%"),
+    ],
+)
+def test_the_usual_calls_are_answered(code, expected):
+    assert Isolate(limits=Limits(gas=10_000_000, memory="4MiB")).run(code).value == expected

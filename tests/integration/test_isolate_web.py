@@ -212,7 +212,7 @@ def test_urls_follow_the_standard_where_node_20_does_not():
 
 def test_urls_are_parsed_as_in_node():
     cases = [case for case in random_urls(random.Random(2), 1500) if not node_20_errs(case)]
-    cases += [[f"http://{host}/"] for host in HOSTS]
+    cases += [[f"http://{host}/"] for host in [*HOSTS, "a\u200db.com", "\u05d0a.com", "\u13a0.com"]]
     cases += [[text, BASES[1]] for text in ("/x", "../../..", "D|/x", "//D:/x", "", "?q", "file:")]
     cases += [["#f", "mailto:a"], ["x", "mailto:a"], ["blob:https://h:1/x"], ["data:a, b#c d"]]
     assert disagreements(f"(...given) => ({URL_PARTS})(new URL(...given))", cases) == []

@@ -3,11 +3,12 @@
 import { readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { basename, join } from "node:path";
 import { build } from "esbuild";
+import { DATA_PACKAGES, FORMATJS_BUNDLES, writeIntlData } from "./intl/build/index.js";
 import sucrase from "./sucrase_plugin.mjs";
 
 const [target] = process.argv.slice(2);
 const BUILT_IN = /^(assert|buffer|events|process|stream|string_decoder|util)\/?$/;
-const used = new Set(); // the folders of the packages that are shipped
+const used = new Set(DATA_PACKAGES); // the folders of the packages that are shipped
 
 // Packages share the isolate's built-in modules, so that there is only one Buffer.
 const shareBuiltIns = {
@@ -51,7 +52,8 @@ function licence(folder) {
 }
 
 // Keeping names costs a call for each closure that is made.
-const OPTIONS = { "typescript.js": { plugins: [sucrase], keepNames: false } };
+const OPTIONS = { ...FORMATJS_BUNDLES, "typescript.js": { plugins: [sucrase], keepNames: false } };
 for (const file of readdirSync("entries")) await bundle(basename(file, ".js"), OPTIONS[file]);
+writeIntlData(target);
 
 writeFileSync(join(target, "LICENSE.packages"), [...used].sort().map(licence).join(""));

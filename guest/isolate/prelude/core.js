@@ -110,6 +110,7 @@ onDemand("encoding", "TextDecoder TextEncoder");
 onDemand("fetch", "fetch");
 onDemand("fs", "fs");
 onDemand("http", "Headers Request Response");
+onDemand("locale", "Intl");
 onDemand("modules", "require");
 onDemand("process", "process");
 onDemand("random", "crypto");
@@ -118,24 +119,24 @@ onDemand("url", "URL URLSearchParams");
 Math.random = { random: () => require("random").fraction() }.random;
 
 // The engine's own versions of these ignore their locale and their options.
-const localised = (kind, name, library, implementation) => {
+const localised = (kind, name, implementation) => {
   const { [name]: value } = {
     [name](...values) {
-      return require(library)[implementation](this, ...values);
+      return require("locale")[implementation](this, ...values);
     },
   };
   defineProperty(kind.prototype, name, { value, writable: true, configurable: true });
 };
-localised(Array, "toLocaleString", "locale", "list");
-localised(Object.getPrototypeOf(Int8Array), "toLocaleString", "locale", "list");
-localised(String, "toLocaleUpperCase", "locale", "upperCase");
-localised(String, "toLocaleLowerCase", "locale", "lowerCase");
-localised(String, "localeCompare", "locale_compare", "compare");
-localised(Number, "toLocaleString", "locale_number", "number");
-localised(BigInt, "toLocaleString", "locale_number", "bigint");
-localised(Date, "toLocaleString", "locale_date", "both");
-localised(Date, "toLocaleDateString", "locale_date", "date");
-localised(Date, "toLocaleTimeString", "locale_date", "time");
+localised(Array, "toLocaleString", "list");
+localised(Object.getPrototypeOf(Int8Array), "toLocaleString", "list");
+localised(String, "toLocaleUpperCase", "upperCase");
+localised(String, "toLocaleLowerCase", "lowerCase");
+localised(String, "localeCompare", "compare");
+localised(Number, "toLocaleString", "number");
+localised(BigInt, "toLocaleString", "bigint");
+localised(Date, "toLocaleString", "both");
+localised(Date, "toLocaleDateString", "date");
+localised(Date, "toLocaleTimeString", "time");
 globalThis.self = globalThis.global = globalThis;
 
 // Most isolates need these. Loaded now, their code is in pages that all isolates share.

@@ -1,50 +1,38 @@
-// What the methods that take a locale have in common. An isolate carries no ICU, so they know a
-// part of en-US and throw for the rest: an answer is the one that Node gives, or there is none.
+// Intl, and the methods that take a locale. The work is done by the bundles of packages/intl, which
+// give the answer that Node gives, or throw a RangeError.
+const { load } = require("bundles");
+
 const LANGUAGE_TAG = /^([a-z]{2})(-[a-z]{4})?(-[a-z]{2}|-\d{3})?$/i;
 const WITH_OWN_CASE_RULES = ["az", "el", "hy", "lt", "tr"];
+const { getTime } = Date.prototype;
 
-const refuse = (exports.refuse = (what) => {
-  throw new RangeError(`An isolate has no locale data for ${what}. Use a host function for it.`);
-});
+Object.defineProperty(exports, "Intl", { get: () => load("intl").Intl });
 
-// The later locales of a list matter only where the first is unknown.
-function firstOf(locales) {
-  const tags = locales === undefined ? [] : Array.isArray(locales) ? locales : [locales];
-  for (const tag of tags) {
-    if (typeof tag !== "string" || !LANGUAGE_TAG.test(tag)) refuse(`the locale ${String(tag)}`);
-  }
-  return tags[0] ?? "en-US";
-}
-
-// Gives the options that are set. `known` lists the values of each that the caller can honour.
-exports.readOptions = (locales, options, known) => {
-  const read = { __proto__: null };
-  if (locales !== undefined && !/^en(-US)?$/i.test(firstOf(locales))) {
-    refuse(`the locale ${firstOf(locales)}, only for en-US`);
-  }
-  if (options === null) throw new TypeError("The options cannot be null");
-  if (typeof options !== "object") return read;
-  for (const name of new Set([...Object.keys(known), ...namesIn(options)])) {
-    const value = options[name];
-    if (value === undefined) continue;
-    if (!Object.hasOwn(known, name) || !known[name].includes(value)) {
-      refuse(`the option ${name}: ${String(value)}`);
-    }
-    read[name] = value;
-  }
-  return read;
+const formatNumber = (valueOf) => (given, locales, options) => {
+  const value = valueOf.call(given);
+  return (
+    require("locale_number").format(value, locales, options) ??
+    new (load("intl_number").NumberFormat)(locales, options).format(value)
+  );
 };
+exports.number = formatNumber(Number.prototype.valueOf);
+exports.bigint = formatNumber(BigInt.prototype.valueOf);
 
-// An option counts even if it is inherited, or is the getter of a class.
-function namesIn(options) {
-  if (options === null || options === Object.prototype) return [];
-  const own = Object.getOwnPropertyNames(options).filter((name) => name !== "constructor");
-  return [...own, ...namesIn(Object.getPrototypeOf(options))];
+for (const method of ["date", "time", "both"]) {
+  exports[method] = (date, locales, options) =>
+    load("intl_date").formatDate(method, getTime.call(date), locales, options);
 }
 
-const changeCase = (change) => (text, locales) => {
-  const tag = firstOf(locales);
-  if (WITH_OWN_CASE_RULES.includes(tag.slice(0, 2).toLowerCase())) refuse(`the locale ${tag}`);
+const { concat } = String.prototype; // which refuses null, as localeCompare must
+exports.compare = (text, other, locales, options) =>
+  load("intl_collator").compareText(concat.call(text), `${other}`, locales, options);
+
+// Only the first locale of a list counts.
+const changeCase = (change) => (text, locales = []) => {
+  const [tag = "en"] = Array.isArray(locales) ? locales : [locales];
+  if (!LANGUAGE_TAG.test(tag) || WITH_OWN_CASE_RULES.includes(tag.slice(0, 2).toLowerCase())) {
+    throw new RangeError(`An isolate has no case rules for the locale ${tag}. Use a host function for it.`);
+  }
   return change.call(text);
 };
 exports.upperCase = changeCase(String.prototype.toUpperCase);

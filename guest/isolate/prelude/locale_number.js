@@ -1,5 +1,5 @@
-// toLocaleString of numbers and BigInts, in en-US.
-const { readOptions } = require("locale");
+// The usual calls of toLocaleString on a number, in en-US. Intl.NumberFormat gives the same answers,
+// for many times the gas.
 
 const range = (first, last) => Array.from({ length: last - first + 1 }, (_, at) => first + at);
 const SYMBOLS = { USD: "$", EUR: "€", GBP: "£", JPY: "¥", INR: "₹", CAD: "CA$", AUD: "A$" };
@@ -48,14 +48,21 @@ function unsigned(size, options) {
   return (options.useGrouping === false ? whole : grouped(whole)) + (fraction && `.${fraction}`);
 }
 
-function format(value, locales, given) {
-  const options = readOptions(locales, given, OPTIONS);
+function isUsual(locales, options) {
+  const isKnown = (name) => Object.hasOwn(OPTIONS, name) && OPTIONS[name].includes(options[name]);
+  return (
+    (locales === undefined || locales === "en-US" || locales === "en") &&
+    options?.__proto__ === Object.prototype &&
+    Object.getOwnPropertyNames(options).every(isKnown) &&
+    (options.style !== "currency" || options.currency)
+  );
+}
+
+// Gives undefined for any other call.
+exports.format = (value, locales, options = {}) => {
+  if (!isUsual(locales, options)) return undefined;
   const symbol = options.style === "currency" ? SYMBOLS[options.currency] : "";
-  if (symbol === undefined) throw new TypeError("Currency code is required with currency style.");
   const isNegative = value < 0 || Object.is(value, -0);
   const text = unsigned(isNegative ? -value : value, options);
   return (isNegative ? "-" : "") + symbol + text + (options.style === "percent" ? "%" : "");
-}
-
-exports.number = (value, ...rest) => format(Number.prototype.valueOf.call(value), ...rest);
-exports.bigint = (value, ...rest) => format(BigInt.prototype.valueOf.call(value), ...rest);
+};

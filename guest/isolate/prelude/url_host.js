@@ -4,9 +4,7 @@ const { decode, encode } = require("url_percent");
 
 const NOT_IN_HOST = /[\0\t\n\r #/:<>?@[\\\]^|]/;
 const NOT_IN_DOMAIN = /[\0-\x20#%/:<>?@[\\\]^|\x7f]/;
-const NON_ASCII = /[^\0-\x7f]/;
-const IGNORED = /[\xad\u034f\u180b-\u180d\u200b\u2060\u2064\ufe00-\ufe0f\ufeff]/g;
-const NOT_IN_LABEL = /^\p{M}|[\p{C}\p{Z}\ufffd]/u;
+const INTERNATIONAL = /[^\0-\x7f]|(^|\.)xn--/i;
 const ENDS_IN_NUMBER = /(?:^|\.)(?:\d+|0x[\da-f]*)\.?$/;
 const DOTTED_QUAD = /(?<=:)(?:(?:0|[1-9]\d{0,2})\.){3}(?:0|[1-9]\d{0,2})$/;
 
@@ -48,26 +46,11 @@ function ipv6(text) {
   return `[${full.slice(1, -1)}]`;
 }
 
-// Stands in for the tables of UTS #46. Capital sigma is never the final form there.
-function fold(text) {
-  const lower = text.replace(IGNORED, "").normalize("NFKC").replaceAll("Σ", "σ").toLowerCase();
-  return lower.normalize("NFC").replaceAll("。", ".");
-}
-
-function asciiLabel(label) {
-  if (label.startsWith("xn--")) {
-    const meant = NON_ASCII.test(label) ? null : require("punycode").decode(label.slice(4));
-    return meant && meant === fold(meant) && !NOT_IN_LABEL.test(meant) ? label : null;
-  }
-  if (!NON_ASCII.test(label)) return label;
-  return NOT_IN_LABEL.test(label) ? null : `xn--${require("punycode").encode(label)}`;
-}
-
 function domain(text) {
-  const folded = NON_ASCII.test(text) ? fold(text) : text.toLowerCase();
-  const labels = folded.split(".").map(asciiLabel);
-  const name = labels.join(".");
-  if (labels.includes(null) || name === "" || NOT_IN_DOMAIN.test(name)) return null;
+  const name = INTERNATIONAL.test(text)
+    ? require("bundles").load("idna").toASCII(text, { checkBidi: true, checkJoiners: true })
+    : text.toLowerCase();
+  if (!name || NOT_IN_DOMAIN.test(name)) return null;
   return ENDS_IN_NUMBER.test(name) ? ipv4(name) : name;
 }
 
