@@ -216,6 +216,14 @@ SCRIPTS = {
           once: /max_calls of 1/, shown: /^Out of stock\.$/, odd: /not plain data/,
           hidden: /^hidden raised RangeError on the host\.$/,
         })) assert.match((await room.run(`host.${name}()`)).error.message, message);""",
+    "inputs and declarations": """
+        const inputSchema = { properties: { id: { type: "integer" } }, required: ["id"] };
+        const read = { function: ({ id }) => id, description: "Reads one.", inputSchema };
+        const room = await client.createRoom({ functions: { read } });
+        assert.match(await room.describe(), /def read.self, ., id: int. -> Any:[^]*Reads one/);
+        const inputs = { userId: 2n ** 70n, raw: bytes(255) };
+        const cell = await room.run("host.read(id=userId), raw", { inputs });
+        assert.deepEqual(cell.value, [2n ** 70n, bytes(255)]);""",
     "values that JSON lacks": """
         const room = await client.createRoom({ functions: { size: (set) => set.size } });
         const cell = await room.run(`import datetime, decimal

@@ -34,6 +34,7 @@ from sandroom.api.operations import (
     agents,
     contexts,
     databases,
+    functions,
     images,
     logs,
     rooms,
@@ -178,6 +179,7 @@ def use_snapshots(call, room):
 def use_lifecycle(call, room, room_id):
     assert room(rooms.SetLabels, labels={"a": "b"}).labels == {"a": "b"}
     assert room(rooms.GetVersions).parts
+    assert room(functions.DescribeFunctions) == ""
     assert room(rooms.ConnectRoom).id == room_id
     taken = room(snapshots.TakeSnapshot)
     assert room(snapshots.RestoreRoom, snapshot=taken.id).origin.id == taken.id
