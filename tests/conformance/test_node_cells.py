@@ -44,7 +44,7 @@ def test_a_timeout_keeps_the_variables(room, timeouts, long_grace):
         assert room.run("await kept", language="js").value == 7
 
 
-@pytest.mark.backends("container")
+@pytest.mark.backends("container", "gvisor")
 def test_a_copy_has_the_variables_and_its_own_randomness_or_says_that_it_has_none():
     draw = "[kept, host.one(), Math.random(), crypto.randomUUID(), crypto.randomBytes(16)]"
     with Room(functions={"one": lambda: 1}) as room:

@@ -51,6 +51,7 @@ class SavedRunner(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stream: int  # 0 if it has none
     is_lost: bool  # it was in a cell, or had died
     shell: SavedShell | None = None
+    others: dict[str, "SavedRunner"] = {}  # its interpreters besides Python, by program
 
 
 class HostState(Struct, frozen=True, kw_only=True, omit_defaults=True):

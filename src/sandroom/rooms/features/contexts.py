@@ -105,13 +105,16 @@ class Context:
     def saved_state(self) -> SavedRunner:
         unused = SavedShell(is_lost=True) if self._lost_shell else None
         shell = self._shell.saved_state() if self._shell else unused
-        return replace(self._python.saved_state(self.cells), shell=shell)
+        others = dict.fromkeys(_PROGRAMS.values() if self._lost_others else (), _LOST)
+        others |= {program: other.saved_state(0) for program, other in self._others.items()}
+        return replace(self._python.saved_state(self.cells), shell=shell, others=others)
 
     def adopt(self, runner: SavedRunner, streams: dict[int, Stream]) -> None:
         """Takes over what a saved room had, and removes its streams from `streams`."""
         self.cells = runner.cells
         self._python.adopt(runner, streams.pop(runner.stream, None))
-        self._lost_others = runner.cells > 0
+        for program, other in runner.others.items():
+            self._other(program).adopt(other, streams.pop(other.stream, None))
         if runner.shell:
             self.shell.adopt(runner.shell, streams.pop(runner.shell.stream, None))
 
