@@ -8,6 +8,8 @@ from support import need
 
 from sandroom import Room
 
+pytestmark = pytest.mark.not_in_cluster("its image has no Node")
+
 
 @pytest.fixture(autouse=True)
 def _node():

@@ -9,6 +9,8 @@ from support import need
 
 from sandroom import Limits, Room
 
+pytestmark = pytest.mark.not_in_cluster("its image has no R")
+
 
 @pytest.fixture
 def r():
