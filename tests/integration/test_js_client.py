@@ -62,6 +62,8 @@ SCRIPTS = {
         });
         assert.deepEqual(events.map((it) => it.text || it.data["text/plain"]), ["é\n", "1", "2"]);
         assert.deepEqual(shown, [events[1]]);
+        const typed = { language: "typescript", inputs: { n: 6 } };
+        assert.equal((await room.run("(n as number) * 7", typed)).value, 42);
         assert.equal((await room.run("1 / 0")).error.name, "ZeroDivisionError");""",
     "processes": r"""
         const room = await client.createRoom();
