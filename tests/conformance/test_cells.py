@@ -262,6 +262,7 @@ def test_figures_and_data_frames(preload):
         assert room.run("f.n.sum()").value == 3
         for code in (
             *("f.plot()", "plt.plot([1, 2]); plt.show()", "plt.figure()", "f.plot(); 1 / 0"),
+            "g = plt.figure(); g.show(); g.savefig('g.png'); plt.show(); g",
             "import PIL.Image; PIL.Image.new('L', (1, 1)).show()",
             "%matplotlib inline\nfor _ in 'ab': display(plt.gcf(), clear=True)",
         ):

@@ -19,7 +19,7 @@ CELLS = [
     "_, __",
     """class Rich:
     def __repr__(self): return 'rich'
-    def _repr_html_(self): return '<i>', {}
+    _repr_html_ = property(lambda self: lambda: ('<i>', {}))  # as in scikit-learn
     def _repr_json_(self): return {'a': [1]}
     def _repr_latex_(self): raise NotImplementedError
     def _repr_mimebundle_(self, **_): return {'text/markdown': '*a*'}

@@ -150,6 +150,7 @@ class Runner:
     def run(self, source: str, limit: int) -> dict[str, Any]:
         self.sources.append(source := source.removeprefix("\ufeff"))
         output.begin_cell(len(self.sources))
+        display.forget_shown()
         reply = {}
         try:
             reply = self.attempt(source, f"<cell {len(self.sources)}>", limit)

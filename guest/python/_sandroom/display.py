@@ -31,7 +31,7 @@ _SETS_TEXT = ("_repr_pretty_", "_repr_mimebundle_")
 runner: Any = None  # of cells.py; it is None while modules are preloaded
 formatters: list[Callable[[Any], Bundle]] = []  # each adds further MIME types to a bundle
 reported: list[BaseException] = []  # errors that did not end the cell, though they fail it
-_shown: dict[int, tuple[object, bytes]] = {}  # the figures that this cell has shown, with the PNGs
+_page = 0  # changes with each cell, and whenever its outputs are cleared
 
 
 def loaded_shell() -> Any:
@@ -66,7 +66,7 @@ def text_of(value: object) -> str:
 
 def _has(value: object, method: str) -> bool:
     """A class has its instances' methods, and a mock or a proxy claims to have any."""
-    return callable(getattr(type(value), method, None))
+    return hasattr(type(value), method) and callable(getattr(value, method, None))
 
 
 def _call(value: object, method: str, **options: object) -> Any:
@@ -87,12 +87,27 @@ def _draw(figure: Any) -> bytes:
     return image.getvalue()
 
 
+def _is_figure(value: object) -> bool:
+    figures = sys.modules.get("matplotlib.figure")
+    return bool(figures and isinstance(value, figures.Figure))
+
+
+def _is_shown(figure: Any) -> bool:
+    """Whether this cell has already shown the figure as it is now."""
+    page, shown = vars(figure).get("_sandroom_shown", (None, None))
+    return page == _page and (not figure.stale or hash(_draw(figure)) == shown)
+
+
+def forget_shown() -> None:
+    global _page
+    _page += 1
+
+
 def further_forms(value: object) -> Bundle:
     bundle = {mime: data for formatter in formatters for mime, data in formatter(value).items()}
-    figures = sys.modules.get("matplotlib.figure")
-    if figures and isinstance(value, figures.Figure):
+    if _is_figure(value):
         bundle["image/png"] = _draw(value)
-        _shown[id(value)] = value, bundle["image/png"]
+        vars(value)["_sandroom_shown"] = _page, hash(bundle["image/png"])
     return bundle
 
 
@@ -144,9 +159,7 @@ def display(*values: object, **options: object) -> Any:
 
 
 def show_figure(figure: Any) -> None:
-    """Shows a matplotlib figure, unless this cell has already shown it as it is now."""
-    _, shown = _shown.get(id(figure), (None, None))
-    if not shown or (figure.stale and _draw(figure) != shown):
+    if not _is_shown(figure):
         display(figure)
 
 
@@ -168,12 +181,11 @@ def show_figures() -> None:
 def close_figures() -> None:
     if _open_figures():
         sys.modules["matplotlib._pylab_helpers"].Gcf.destroy_all()
-    _shown.clear()
 
 
 def describe(value: object, limit: int) -> dict[str, Any]:
     """Returns the reply's fields for a cell's value, and sends its rich forms as an output."""
-    bundle = _bundle(value)
+    bundle = {} if _is_figure(value) and _is_shown(value) else _bundle(value)
     text = bundle.get("text/plain")
     if not isinstance(text, str) or any(_has(value, method) for method in _SETS_TEXT):
         text = text_of(value)

@@ -30,6 +30,7 @@ class _Publisher(DisplayPublisher):
         display.publish("update" if update else "display", data, name and str(name))
 
     def clear_output(self, wait: bool = False) -> None:
+        display.forget_shown()
         output.send("clear", wait=bool(wait))
 
 
