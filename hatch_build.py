@@ -50,7 +50,7 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
 def copy_client(source: Path, target: Path) -> None:
     """Copies the npm package's RPC client, for the dashboard to use."""
     shutil.copytree(source / "client", target / "client")
-    for name in ("bytes.js", "checks.js", "errors.js", "tagged.js"):
+    for name in ("bytes.js", "call_key.js", "checks.js", "errors.js", "tagged.js"):
         shutil.copy(source / name, target)
 
 

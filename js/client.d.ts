@@ -3,9 +3,9 @@ import type { HostFunction, Seconds, Size } from "./index.js";
 import type * as wire from "./methods.js";
 import type { Data, FileInfo, Methods, Paged, Snapshot } from "./methods.js";
 
-export { type ErrorCode, FunctionError, SandroomError } from "./index.js";
+export { callKey, type ErrorCode, FunctionError, SandroomError } from "./index.js";
 export type { Data, FileInfo, Methods, Paged, Snapshot };
-export type { Action, Event, FileChange, FileEvent, Versions } from "./methods.js";
+export type { Action, Event, FileChange, FileEvent, PendingCall, Versions } from "./methods.js";
 
 type CamelName<Name> = Name extends `${infer Head}_${infer Tail}`
   ? `${Head}${Capitalize<CamelName<Tail>>}`
@@ -13,7 +13,7 @@ type CamelName<Name> = Name extends `${infer Head}_${infer Tail}`
 type Camel<Fields> = { [Name in keyof Fields as CamelName<Name>]: Fields[Name] };
 /** What a handle passes on to a method: all but the parameters that it sets itself. */
 type Options<M extends Method, Own extends string> = Camel<
-  Omit<Params<M>, Own | "room" | "database" | "stack" | "idempotency_key">
+  Omit<Params<M>, Own | "room" | "database" | "stack" | "idempotency_key" | "stream_approvals">
 >;
 /** `params` may be left out if none is required. */
 type Arguments<M extends Method> =
@@ -98,6 +98,12 @@ export interface Listeners extends Abortable {
   onStderr?: (text: string) => void;
 }
 
+export interface Approver {
+  /** Answers calls that need approval: true, false, a reason to deny, or nothing to leave it. */
+  onApproval?: (call: wire.PendingCall) => Verdict | Promise<Verdict>;
+}
+export type Verdict = boolean | string | null | undefined | void;
+
 export type Enforced = Camel<wire.Enforced>;
 /** What a command did. A failure, or a limit that it hit, is a result. */
 export type Result = Required<Camel<wire.Result>> & { ok: boolean };
@@ -123,15 +129,22 @@ export interface Room extends AsyncDisposable {
   readonly origin: Snapshot | null;
   /** Asks the server, without waking the room. */
   state(): Promise<wire.RoomInfo["state"]>;
-  exec(command: Command, options?: Options<"exec", "command"> & Listeners): Promise<Result>;
+  exec(command: Command, options?: Options<"exec", "command"> & Listeners & Approver): Promise<Result>;
   /** One bash that keeps its state. With the `name` of an open one, a new handle on that. */
   session(options?: Partial<Options<"open_context", "language">>): Promise<Session>;
   /** Python, or JavaScript in an isolate. Variables persist, unless `stateLost`. */
   run(
     code: string,
-    options?: Options<"run_cell", "code" | "is_tagged" | "stream_displays"> &
+    options?: Approver & Options<"run_cell", "code" | "is_tagged" | "stream_displays"> &
       Listeners & { onDisplay?: (event: CellEvent) => void },
   ): Promise<Cell>;
+  /** The calls to host functions that wait for approval, oldest first. */
+  pending(options?: Abortable): Promise<wire.PendingCall[]>;
+  /** Lets a call run: now, or in an isolate at `resume`. The ledger names the person `by`. */
+  approve(callId: string, options?: { by?: string }): Promise<void>;
+  deny(callId: string, reason?: string, options?: { by?: string }): Promise<void>;
+  /** Goes on with an isolate's cell that stopped for approval. */
+  resume(options?: Options<"resume_cell", never> & Listeners): Promise<Cell>;
   interrupt(): Promise<void>;
   /** Output past limits.output pushes out the oldest, unless there is `backpressure`. */
   spawn(command: Command, options?: Options<"spawn", "command">): Promise<Process>;

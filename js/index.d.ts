@@ -55,6 +55,31 @@ export interface LimitedFunction {
   /** JSON Schema: an object's is of the one argument, and an array's is of them all, in order. */
   inputSchema?: object;
   outputSchema?: object;
+  /** A call does not run until `resume` approves it. The guest always gets a promise. */
+  approval?: boolean;
+  /** A call whose outcome is unknown runs again when the guest retries it. */
+  idempotent?: boolean;
+}
+
+/** In a host function, before its first `await`: the call's key, to use as an idempotency key. */
+export function callKey(): string;
+
+/** A call to a host function that waits for approval. */
+export interface PendingCall {
+  id: string;
+  name: string;
+  /** JSON data: a lone object as it is, and otherwise by position. The call runs on its own copy. */
+  arguments: Record<string, unknown>;
+  /** Seconds since 1970. */
+  created: number;
+  /** Empty for an Isolate. */
+  room: string;
+}
+
+export interface ResumeOptions extends Pick<RunOptions, "timeout" | "onStdout" | "onStderr"> {
+  approve?: readonly string[];
+  /** Ids, or the reason for each. */
+  deny?: readonly string[] | Record<string, string>;
 }
 
 export interface IsolateOptions {
@@ -105,7 +130,7 @@ export interface Cell {
   stdoutBytes: Uint8Array;
   stderrBytes: Uint8Array;
   truncated: boolean;
-  stoppedBy: "timeout" | "memory" | "gas" | null;
+  stoppedBy: "timeout" | "memory" | "gas" | "approval" | null;
   seconds: number;
   /** Empty, since this isolate has no network. A room's cell lists what its network refused. */
   denials: never[];
@@ -121,6 +146,8 @@ export interface Cell {
   /** Whether the variables are gone. Files stay. */
   stateLost: boolean;
   gasUsed: number;
+  /** If it was stopped by "approval". */
+  pending: PendingCall[];
 }
 
 export interface FileInfo {
@@ -150,7 +177,11 @@ export class Isolate {
   run(code: string, options?: RunOptions): Promise<Cell>;
   /** TypeScript declarations of the host functions, for a prompt. */
   describe(): string;
-  /** Stops the running cell. It has a chance to only while the cell waits or calls the host. */
+  /** The calls for which a cell has stopped, here or before the snapshot. */
+  pending(): Promise<PendingCall[]>;
+  /** Answers pending calls, and goes on with their cell. Those that are left out stay pending. */
+  resume(options?: ResumeOptions): Promise<Cell>;
+  /** Stops the running cell as it next waits or calls the host, or drops one that needs approval. */
   interrupt(): void;
   /** Variables, closures, pending promises and files. It carries the guest, except in workerd. */
   snapshot(options?: { withGuest?: boolean }): Promise<Uint8Array>;

@@ -290,6 +290,7 @@ export interface Methods {
       user?: string | null;
       timeout?: number | string | null;
       stdin?: Data;
+      stream_approvals?: boolean;
       idempotency_key?: string;
     };
     result: Result;
@@ -307,6 +308,7 @@ export interface Methods {
       env?: {
         [k: string]: string;
       } | null;
+      stream_approvals?: boolean;
       stream_displays?: boolean;
       inputs?: {
         [k: string]: unknown;
@@ -1500,6 +1502,61 @@ export interface Methods {
     };
     result: string[];
   };
+  /**
+   * List the calls that wait for approval, oldest first: one room's, or the tenant's.
+   */
+  list_approvals: {
+    params: {
+      room?: string | null;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<PendingCall>;
+  };
+  /**
+   * Let a call run: now, or in an isolate when its cell is resumed. Twice is harmless.
+   */
+  approve_call: {
+    params: {
+      room: string;
+      call: string;
+      by?: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /**
+   * Give the code an error in place of a call's result. Twice is harmless.
+   */
+  deny_call: {
+    params: {
+      room: string;
+      call: string;
+      by?: string;
+      reason?: string;
+      idempotency_key?: string;
+    };
+    result: null;
+  };
+  /**
+   * Go on with an isolate's cell that stopped for approval, with these and earlier answers.
+   */
+  resume_cell: {
+    params: {
+      room: string;
+      approve?: readonly string[];
+      deny?:
+        | readonly string[]
+        | {
+            [k: string]: string;
+          };
+      by?: string;
+      wait?: boolean;
+      timeout?: number | string | null;
+      idempotency_key?: string;
+    };
+    result: Cell;
+  };
 }
 /**
  * What a room may use. A limit left as None has a safe default; "unlimited" lifts it.
@@ -1539,6 +1596,8 @@ export interface FunctionInput {
   max_calls?: number | null;
   timeout?: number;
   inline?: boolean;
+  approval?: boolean;
+  idempotent?: boolean;
   description?: string | null;
   input_schema?: {
     [k: string]: unknown;
@@ -1615,7 +1674,7 @@ export interface Cell {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
   denials: Denial[];
   value: unknown;
@@ -1627,6 +1686,7 @@ export interface Cell {
   error: CellError | null;
   state_lost: boolean;
   gas_used: number | null;
+  pending: PendingCall[];
   order: Span[] | null;
   background: CellEvent[];
   stdout: string;
@@ -1644,6 +1704,18 @@ export interface CellError {
   name: string;
   message: string;
   traceback: string;
+}
+/**
+ * A call to a host function that waits for approval.
+ */
+export interface PendingCall {
+  id: string;
+  name: string;
+  arguments: {
+    [k: string]: unknown;
+  };
+  created: number;
+  room: string;
 }
 /**
  * A range of the bytes of a cell's stdout or stderr, or else of its `outputs`.
@@ -1709,7 +1781,7 @@ export interface Result {
    */
   stderr_bytes?: Uint8Array;
   truncated: boolean;
-  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
   denials: Denial[];
   stdout: string;
@@ -1822,7 +1894,7 @@ export interface AgentResult {
   events: AgentEvent[];
   truncated: boolean;
   conversation: string | null;
-  stopped_by: ("disk" | "gas" | "memory" | "timeout") | null;
+  stopped_by: ("approval" | "disk" | "gas" | "memory" | "timeout") | null;
   seconds: number;
 }
 /**

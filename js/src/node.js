@@ -10,6 +10,7 @@ Object.assign(platform, {
   guestCode: () => readFileSync(GUEST),
   bundle: (name) => readFileSync(new URL(`../guest/bundles/${name}`, import.meta.url)),
   readModules: async (...given) => (await import("./isolate/module_files.js")).read(...given),
+  spentCalls: () => import("./isolate/spent_files.js"),
   crypto: () => globalThis.crypto ?? createRequire(import.meta.url)("node:crypto").webcrypto,
 });
 

@@ -37,6 +37,7 @@ from sandroom.api.errors import (
 
 if TYPE_CHECKING:
     from sandroom.api.agents import AgentEvent, AgentResult, AgentUsage, RepositoryError
+    from sandroom.api.calls import call_key
     from sandroom.api.databases import DatabaseError, Interval, Rows
     from sandroom.api.images import ImageInfo
     from sandroom.api.limits import Limits
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
         FileChange,
         FileEvent,
         FileInfo,
+        PendingCall,
         ProcessInfo,
         Result,
         RoomInfo,
@@ -60,6 +62,7 @@ if TYPE_CHECKING:
     )
     from sandroom.api.specs import Function, Mount, Network, Secret
     from sandroom.api.stacks import ServiceError, ServiceInfo, StackInfo
+    from sandroom.sdk.approvals import pending_calls
     from sandroom.sdk.audit import actions, events, reconcile
     from sandroom.sdk.handles.agent import Agent
     from sandroom.sdk.handles.async_agent import AsyncAgent
@@ -86,13 +89,15 @@ if TYPE_CHECKING:
 # Each module is imported on first use, so that a program pays only for what it needs.
 _NAMES = {
     "api.agents": "AgentEvent AgentResult AgentUsage RepositoryError",
+    "api.calls": "call_key",
     "api.databases": "DatabaseError Interval Rows",
     "api.images": "ImageInfo",
     "api.limits": "Limits",
     "api.results": "Action Cell CellError CellEvent Denial Enforced Event FileChange FileEvent "
-    "FileInfo ProcessInfo Result RoomInfo Snapshot Usage Versions",
+    "FileInfo PendingCall ProcessInfo Result RoomInfo Snapshot Usage Versions",
     "api.specs": "Function Mount Network Secret",
     "api.stacks": "ServiceError ServiceInfo StackInfo",
+    "sdk.approvals": "pending_calls",
     "sdk.audit": "actions events reconcile",
     "sdk.handles.agent": "Agent",
     "sdk.handles.async_agent": "AsyncAgent",
@@ -190,6 +195,7 @@ __all__ = [
     "Network",
     "NotFoundError",
     "PackageError",
+    "PendingCall",
     "Policy",
     "Process",
     "ProcessInfo",
@@ -224,10 +230,12 @@ __all__ = [
     "WallUnavailableError",
     "Watch",
     "actions",
+    "call_key",
     "connect",
     "events",
     "export_snapshot",
     "import_snapshot",
+    "pending_calls",
     "reconcile",
     "remove_snapshot",
     "share_rooms",

@@ -9,7 +9,7 @@ from support import HOST, PROJECT, eventually
 from support.js import chromium
 from support.server import FlakyLink, access
 
-from sandroom import Database, Limits, Network, Room, Secret
+from sandroom import Database, Function, Limits, Network, Room, Secret
 from sandroom.api.settings import Settings
 from sandroom.store import usage
 from sandroom.store.backends import open_store
@@ -82,6 +82,23 @@ def test_the_files_and_their_headers(served):
     assert "Permission is hereby granted" in http.get("/dashboard/xterm/xterm.css").text
     for path in ("nothing.js", "%2e%2e/__init__.py", "index.html", ""):
         assert http.get(f"/dashboard/{path}").json()["error"]["code"] == "not_found"
+
+
+def test_approving_and_denying(page, token, client):
+    paid, note = [], '<img id="canary">\u200b'
+    functions = {"pay": Function(lambda cents, note: paid.append(cents), approval=True)}
+    room = Room(client=client, functions=functions)
+    process = room.spawn(f"host pay {2**60 + 1} '{note}'; host pay 2 second")
+    sign_in(page, token, "/#/approvals")
+    shows(page, str(2**60 + 1), r"<img id=\"canary\">\u{200b}")
+    press(page.locator("main"), "Approve")
+    press(page.locator("dialog"), "Approve")
+    shows(page, "second")
+    press(page.locator("main"), "Deny")
+    page.get_by_label("Reason").fill("enough")
+    press(page.locator("dialog"), "Deny")
+    assert "denied: enough" in process.wait().stderr and paid == [2**60 + 1]
+    shows(page, "No call is waiting")
 
 
 def test_signing_in_and_out(page, token):

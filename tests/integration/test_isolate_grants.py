@@ -113,10 +113,10 @@ def test_functions_that_hang_are_bounded():
     isolate = Isolate(functions=hang)
     try:
         assert isolate.run("host.hang()", timeout=0.05).stopped_by == "timeout"
-        answers = [outcome(isolate, "host.brief()") for _ in range(17)]
+        answers = [outcome(isolate, f"host.brief({600 + n})") for n in range(17)]
     finally:
         release.set()
-    assert answers[0] == "HostError: brief did not return in time."
+    assert answers[0].startswith("HostError: brief did not return in time.")
     assert answers[-1] == "HostError: 16 host calls are running already."
 
 

@@ -78,7 +78,7 @@ UNDER_NODE = {
         const slow = () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 30);
         const functions = { slow: { function: slow, timeout: 0.01 } };
         const { error } = await (await Isolate.create({ functions })).run("host.slow()");
-        assert.equal(error.message, "slow did not return in time.");""",
+        assert.match(error.message, /^slow did not return in time/);""",
     "waiting calls are bounded": """
         const functions = { hang: () => new Promise(() => {}) };
         const isolate = await Isolate.create({ functions });

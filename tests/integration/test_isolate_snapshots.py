@@ -154,8 +154,8 @@ def test_forged_memory_stays_within_the_limits(snapshot, rng, count):
 
 
 def test_a_later_format_is_named(snapshot):
-    with pytest.raises(SnapshotError, match="format 2"):
-        Isolate(snapshot=snapshot[:16] + b"\2" + snapshot[17:])
+    with pytest.raises(SnapshotError, match="format 3"):
+        Isolate(snapshot=snapshot[:16] + b"\3" + snapshot[17:])
 
 
 def test_another_build_runs_only_if_it_is_carried_and_vouched_for(snapshot, monkeypatch):

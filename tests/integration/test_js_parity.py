@@ -39,7 +39,7 @@ SOURCES = {
     ),
     "javascript": (
         ["js/src/client/*.js"],
-        lambda kind: rf'(call|list|streamed)\("{table.name_of(kind)}"',
+        lambda kind: rf'(call|list|streamed|answering)\("{table.name_of(kind)}"',
     ),
 }
 TYPES = """

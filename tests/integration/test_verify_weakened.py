@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from sandroom import Mount
 from sandroom.api.audit import Audit
 from sandroom.api.capture import Capture
+from sandroom.api.retries import UnknownCalls
 from sandroom.api.rules import Rule
 from sandroom.api.specs import Secret
 from sandroom.guards.guard import Guard
@@ -36,6 +37,7 @@ from sandroom.sdk.transport.embedded import embedded
 from sandroom.sdk.transport.transfer import Transfer
 from sandroom.storage import garbage
 from sandroom.storage.disks import Disks
+from sandroom.store.spent_calls import SpentInStore
 from sandroom.verify.fixtures import PROBES, disposal, limits
 from sandroom.verify.runner import verify
 from sandroom.verify.subject import Goals
@@ -166,6 +168,18 @@ class Weaken:
 
     def functions_granted(self):
         self.wrap(functions, "refusal", lambda real, granted, _, name: real(granted, {}, name))
+
+    def functions_approval(self):
+        def unasked(_, door, request, granted):
+            return door._run(request, "key")
+
+        self.wrap(functions.FunctionDoor, "_once_approved", unasked)
+
+    def functions_approved_once(self):
+        self.skip(SpentInStore, "spend", True)
+
+    def functions_retry(self):
+        self.skip(UnknownCalls, "add")
 
     def files_allowed(self):
         def write(real, own, path, read, *rest, **more):

@@ -53,11 +53,21 @@ function portable(value) {
 
 function optionsOf(sandroom, { functions, ...rest } = {}) {
   const options = mapEntries(rest, ([name, value]) => [camel(name), value]);
-  const grant = ([name, { use, max_calls, timeout }]) => [
+  const grant = ([name, { use, max_calls, timeout, approval }]) => [
     name,
-    { function: hostFunctions(sandroom)[use], maxCalls: max_calls, timeout },
+    { function: hostFunctions(sandroom)[use], maxCalls: max_calls, timeout, approval },
   ];
   return functions ? { ...options, functions: mapEntries(functions, grant) } : options;
+}
+
+async function cellOf(work) {
+  const streamed = ["", ""];
+  const { seconds, ...cell } = await work({
+    onStdout: (text) => (streamed[0] += text),
+    onStderr: (text) => (streamed[1] += text),
+  });
+  cell.pending = cell.pending.map((call) => [call.name, call.arguments]);
+  return { ...mapEntries(cell, ([name, value]) => [snake(name), portable(value)]), streamed };
 }
 
 export async function play(sandroom, steps) {
@@ -79,15 +89,15 @@ export async function play(sandroom, steps) {
     write: (path, { data, times = 1 }) => isolates.at(-1).writeFile(path, data.repeat(times)),
     read: async (path) => ({ data: portable(await isolates.at(-1).readFile(path)) }),
     list: async (path) => ({ files: await isolates.at(-1).listFiles(path, { recursive: true }) }),
-    async run(code, { timeout, language }) {
-      const streamed = ["", ""];
-      const { seconds, ...cell } = await isolates.at(-1).run(code, {
-        language,
-        timeout,
-        onStdout: (text) => (streamed[0] += text),
-        onStderr: (text) => (streamed[1] += text),
-      });
-      return { ...mapEntries(cell, ([name, value]) => [snake(name), portable(value)]), streamed };
+    run: (code, { timeout, language }) =>
+      cellOf((listeners) => isolates.at(-1).run(code, { language, timeout, ...listeners })),
+    interrupt: () => isolates.at(-1).interrupt(),
+    async resume(answers) {
+      const calls = await isolates.at(-1).pending();
+      const given = answers.map((answer, index) => [calls[index].id, answer]);
+      const approve = given.filter(([, answer]) => answer === true).map(([id]) => id);
+      const deny = Object.fromEntries(given.filter(([, answer]) => answer !== true));
+      return cellOf((listeners) => isolates.at(-1).resume({ approve, deny, ...listeners }));
     },
   };
   const results = [];

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 from datetime import datetime
+from functools import partial
 
 from msgspec import structs, to_builtins
 
@@ -85,16 +86,11 @@ def options_of(given):
     return options
 
 
-def run(isolate, code, timeout, language):
+def run(work):
     streamed = [], []
-    cell = isolate.run(
-        code,
-        language=language,
-        timeout=timeout,
-        on_stdout=streamed[0].append,
-        on_stderr=streamed[1].append,
-    )
+    cell = work(on_stdout=streamed[0].append, on_stderr=streamed[1].append)
     fields = structs.asdict(cell) | {"error": to_builtins(cell.error)}
+    fields["pending"] = [[call.name, call.arguments] for call in cell.pending]
     fields |= {"ok": cell.ok, "stdout": cell.stdout, "stderr": cell.stderr}
     del fields["seconds"]
     assert (fields.pop("order"), fields.pop("background")) == (None, [])  # only in Linux rooms
@@ -122,8 +118,16 @@ def perform(isolates, step):
             return {"data": portable(isolates[-1].read_file(path))}
         case {"list": path}:
             return {"files": to_builtins(isolates[-1].list_files(path, recursive=True))}
+        case {"interrupt": _}:
+            isolates[-1].interrupt()
+        case {"resume": list(answers)}:  # for each pending call in turn: true, or a reason
+            given = list(zip((call.id for call in isolates[-1].pending()), answers, strict=False))
+            approve = [call for call, answer in given if answer is True]
+            deny = {call: answer for call, answer in given if answer is not True}
+            return run(partial(isolates[-1].resume, approve=approve, deny=deny))
         case _:
-            return run(isolates[-1], step["run"], step.get("timeout"), step.get("language"))
+            options = {name: step.get(name) for name in ("timeout", "language")}
+            return run(partial(isolates[-1].run, step["run"], **options))
     return {}
 
 

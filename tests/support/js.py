@@ -66,12 +66,14 @@ def other_guest(mark):
     return build, guest.own_code().replace(guest.load().build, build)
 
 
-def sealed(build, guest, index, contents):
+def sealed(build, guest, index, contents, version=1):
     """A snapshot with a right digest, whatever it holds."""
     packed, index = guest and zlib.compress(guest, 1), json.dumps(index).encode()
     rest = struct.pack("<32sII", build, len(packed), len(index)) + packed
     rest += zlib.compress(index + contents)
-    return struct.pack("<16sI32s", b"sandroom-isolate", 1, hashlib.sha256(rest).digest()) + rest
+    return (
+        struct.pack("<16sI32s", b"sandroom-isolate", version, hashlib.sha256(rest).digest()) + rest
+    )
 
 
 def opened(data):

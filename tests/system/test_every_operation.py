@@ -27,11 +27,12 @@ from support.agents import (
 from support.images import Blobs, entry, registry, tar
 from support.images import call as call_as
 
-from sandroom import Database, Limits, Mount, Network, Secret
+from sandroom import Database, Function, Limits, Mount, Network, Secret
 from sandroom.api.compose import Project, ProjectNetwork, Service, ServiceNetwork
 from sandroom.api.images import Run
 from sandroom.api.operations import (
     agents,
+    approvals,
     contexts,
     databases,
     functions,
@@ -116,6 +117,17 @@ def use_processes(room):
     eventually(lambda: b"11 22" in b"".join(data for _, data in process(rooms.ReadOutput).pieces))
     process(rooms.Signal)
     assert not process(rooms.Wait).ok
+
+
+def use_approvals(call):
+    spec = RoomSpec(wall="isolate", functions={"pay": Function(abs, approval=True)})
+    room = call.on(room=call(rooms.CreateRoom, spec=spec).id)
+    room(rooms.RunCell, code="await Promise.any([host.pay(-1), host.pay(-2)])")
+    first, second = room(approvals.ListApprovals)
+    room(approvals.DenyCall, call=first.id)
+    room(approvals.ApproveCall, call=second.id)
+    assert room(approvals.ResumeCell, wait=True).value == 2
+    room(rooms.CloseRoom)
 
 
 def use_cells(room):
@@ -320,4 +332,5 @@ def test_every_operation(backend, model, servers, tmp_path):
     assert backend in {row.wall for row in call(logs.ListUsage)}
     (stored,) = call(logs.ListStorage)
     assert stored.bytes == sum(stored.kinds.values())
+    use_approvals(call)  # last, since only an isolate can be resumed
     assert not {kind.__name__ for kind in set(table.operations()) - call.succeeded}

@@ -60,8 +60,9 @@ function receive(text) {
     const message = parse(text);
     const kind = message[0];
     if (kind === "file") return require("files").answer(message[1], message[2]);
+    const isRestored = message[kind === "run" ? 3 : 4];
+    if (isRestored) for (const name in libraries) libraries[name].restored?.();
     if (kind === "run") {
-      if (message[3]) for (const name in libraries) libraries[name].restored?.();
       start(message[1], message[2]);
     } else if (kind === "wake") {
       require("timers").fire();

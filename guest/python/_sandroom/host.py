@@ -62,6 +62,9 @@ def _call(name: str, args: object, kwargs: object, **more: object) -> Any:
         reply = json.loads(_read_line(connection))
     except (OSError, ValueError):
         raise HostError("The host ended the call. Arguments may take at most 4 MiB.") from None
+    except BaseException:
+        connection.close()  # so the host knows that nobody waits, and withdraws it from approval
+        raise
     _idle.append(connection)
     if "error" in reply:
         raise HostError(reply["error"])

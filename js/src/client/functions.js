@@ -1,4 +1,5 @@
 // The host functions that this program has granted to rooms.
+import { callWithKey } from "../call_key.js";
 import { entriesOf, isRecord, show } from "../checks.js";
 import { FunctionError, invalid } from "../errors.js";
 import { untagFields } from "../tagged.js";
@@ -33,14 +34,15 @@ export class Functions {
   // Calls a function for the server, and returns the reply's frame. The room sees only the type of
   // an exception, since its message may hold secrets.
   async answer({ id, params }) {
-    const { function: key, args, kwargs } = untagFields(params);
+    const { function: key, key: callKey, args, kwargs } = untagFields(params);
     const failure = (text) =>
       writeFrame({ id, error: { code: -32000, message: text.slice(0, 1e4) } });
     if (!this.#granted.has(key)) return failure("The function is no longer granted.");
     const { name, call } = this.#granted.get(key);
     let result;
     try {
-      result = await call(...args, ...(Object.keys(kwargs).length ? [kwargs] : []));
+      const values = Object.keys(kwargs).length ? [...args, kwargs] : args;
+      result = await callWithKey(() => callKey, call, values);
     } catch (error) {
       if (error instanceof FunctionError) return failure(error.message);
       const kind = error instanceof Error ? error.constructor.name : "Error";

@@ -8,6 +8,7 @@ import { connectRoom, localFiles, Room, roomParams } from "./room.js";
 import { Stack } from "./stack.js";
 import { snakeCase } from "./wire.js";
 
+export { callKey } from "../call_key.js";
 export { FunctionError, SandroomError } from "../errors.js";
 
 class Client {

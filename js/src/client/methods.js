@@ -51,4 +51,6 @@ export default {
   restart_service: { holdsAnyJson: true },
   remove_volumes: { mustFinish: true },
   close_stack: { mustFinish: true },
+  list_approvals: { holdsAnyJson: true },
+  resume_cell: { bytes: {"stdout_bytes": "bytes", "stderr_bytes": "bytes"}, holdsAnyJson: true },
 };

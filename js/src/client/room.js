@@ -2,6 +2,7 @@
 import { checkType, entriesOf, isRecord, known, parseSize, show } from "../checks.js";
 import { SandroomError } from "../errors.js";
 import { encodeInput } from "../tagged.js";
+import { answering } from "./approvals.js";
 import { Changes } from "./changes.js";
 import { chunksOf, ReadBudget, readWhole, writeChunks } from "./files.js";
 import { asyncDispose, ignoreNotFound } from "./handles.js";
@@ -81,17 +82,18 @@ export class Room {
     }
   }
 
-  async #streamed(method, params, { signal, onStdout, onStderr, ...options } = {}, onDisplay) {
+  async #streamed(method, params, { signal, onStdout, onStderr, ...options } = {}, onDisplay, onCall) {
     const listeners = { stdout: onStdout, stderr: onStderr };
     const decode = streamDecoder();
     const listening = Object.keys(listeners).filter((name) => listeners[name]);
     for (const name of listening) checkType(`A listener to ${name}`, listeners[name], "function");
     const feed = (name, bytes) => {
+      if (name === "approval") return onCall(bytes);
       if (name === "display") return onDisplay?.(camelCase(JSON.parse(decode(name, bytes))));
       const text = listeners[name] && decode(name, bytes);
       if (text) listeners[name](text);
     };
-    const onOutput = listening.length || onDisplay ? feed : undefined;
+    const onOutput = listening.length || onDisplay || onCall ? feed : undefined;
     const result = await this.#call(method, { ...options, ...params }, { signal, onOutput });
     for (const name of listening) feed(name);
     const done = resultOf(result);
@@ -100,7 +102,7 @@ export class Room {
   }
 
   exec(command, options) {
-    return this.#streamed("exec", { command }, options);
+    return this.#answering("exec", { command }, options);
   }
 
   async session(options) {
@@ -114,11 +116,36 @@ export class Room {
     const entries = entriesOf("inputs", inputs).map((entry) => [entry[0], encodeInput(entry)]);
     const given = entries.length ? { inputs: Object.fromEntries(entries), is_tagged: true } : {};
     if (onDisplay) given.stream_displays = true;
-    return this.#streamed("run_cell", { code, ...given }, options, onDisplay);
+    return this.#answering("run_cell", { code, ...given }, options, onDisplay);
   }
 
   describe(language) {
     return this.#call("describe_functions", { language });
+  }
+
+  pending(options) {
+    return this.#list("list_approvals", options);
+  }
+
+  async approve(call, options) {
+    await this.#call("approve_call", { ...options, call });
+  }
+
+  async deny(call, reason, options) {
+    await this.#call("deny_call", { ...options, call, reason });
+  }
+
+  resume(options) {
+    return this.#streamed("resume_cell", {}, options);
+  }
+
+  // Streams as #streamed does, and has `onApproval` answer the calls that need it meanwhile.
+  async #answering(method, params, { onApproval, ...options } = {}, onDisplay) {
+    if (onApproval === undefined) return this.#streamed(method, params, options, onDisplay);
+    checkType("onApproval", onApproval, "function");
+    const { signal, onCall } = answering(this, onApproval, options.signal);
+    const asked = { ...params, stream_approvals: true };
+    return this.#streamed(method, asked, { ...options, signal }, onDisplay, onCall);
   }
 
   async interrupt() {

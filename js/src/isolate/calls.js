@@ -1,8 +1,11 @@
 // Makes one run's calls to host functions, and waits for those and for timers.
 // A reply is ["value", data], ["error", message] or ["later", id].
-import { byCodePoint } from "../bytes.js";
+import { byCodePoint, toHex } from "../bytes.js";
+import { callWithKey } from "../call_key.js";
 import { FunctionError } from "../errors.js";
+import { hasSpace, HeldCall, randomBytes, TOO_DEEP, TOO_MANY } from "./approvals.js";
 import { malformed, now } from "./machine.js";
+import { notRepeated, onRetry, overdue } from "./retries.js";
 import { encode } from "./values.js";
 
 const MAX_PENDING = 1024;
@@ -20,8 +23,7 @@ function explain(name, error) {
   return `${name} raised ${error instanceof Error ? error.constructor.name : "Error"} on the host.`;
 }
 
-function replyTo({ name, outcome }) {
-  if (!outcome) return ["error", `${name} did not return in time.`];
+function replyTo(name, outcome) {
   if ("error" in outcome) return ["error", explain(name, outcome.error)];
   try {
     return ["value", encode(outcome.value)];
@@ -31,15 +33,17 @@ function replyTo({ name, outcome }) {
 }
 
 export class Calls {
+  lastNumber = 0;
+  held = new Map(); // for approval
+  #answered = []; // of those, as a cell is resumed
   #grants;
   #usage;
   #meter;
-  #lastId = 0;
   #pending = new Map();
   #busy = { events: 0, since: now() };
   #resume;
 
-  // `usage` counts the calls of each function, and outlasts the run.
+  // `usage` outlasts the run. It has each function's count of `calls`, and the `unknown` ones.
   constructor(grants, usage, meter) {
     this.#grants = grants;
     this.#usage = usage;
@@ -56,39 +60,107 @@ export class Calls {
       return `'${name.slice(0, 100)}' was not granted. Granted: ${namesOf(functions).join(", ") || "none"}.`;
     }
     const { maxCalls } = functions.get(name);
-    if (this.#usage.get(name) >= maxCalls) return `${name} has used its max_calls of ${maxCalls}.`;
-    for (const call of this.#pending.values()) size += call.size;
+    if (this.#usage.calls.get(name) >= maxCalls) {
+      return `${name} has used its max_calls of ${maxCalls}.`;
+    }
+    for (const call of this.#pending.values()) size += call.request.length;
     if (this.#pending.size >= MAX_PENDING || size > MAX_PENDING_BYTES) {
       return "Too many host calls are waiting, or their arguments are too large.";
     }
   }
 
-  call(name, values, size) {
-    const reason = this.#refusal(name, size);
+  // `request` is the guest's message, in the guest's own memory. What is kept of it is a copy.
+  call(name, values, request) {
+    const reason = this.#refusal(name, request.length);
     if (reason) return ["error", reason];
-    this.#usage.set(name, (this.#usage.get(name) ?? 0) + 1);
-    const { call: hostFunction, timeout } = this.#grants.functions.get(name);
-    const id = ++this.#lastId;
-    const call = { name, size, expiry: now() + timeout, outcome: null };
-    const settle = (outcome) => {
-      if (now() < call.expiry) call.outcome = outcome;
-      this.wake();
-    };
+    const granted = this.#grants.functions.get(name);
+    const id = ++this.lastNumber;
+    const earlier = this.#usage.unknown.find(request);
+    const retry = earlier && onRetry(earlier, granted);
+    if (retry === "refuse") return ["error", notRepeated(name)];
+    if (retry === "wait") {
+      const call = { name, request, expiry: now() + granted.timeout, attempt: earlier };
+      return this.#reply(id, call, granted.approval);
+    }
+    if (granted.approval) return this.#hold(id, name, request);
+    return this.#run(id, name, values, request, earlier?.key);
+  }
+
+  #run(id, name, values, request, key) {
+    const { call: hostFunction, timeout, approval } = this.#grants.functions.get(name);
+    const { calls } = this.#usage;
+    calls.set(name, (calls.get(name) ?? 0) + 1);
+    const attempt = { key, runsOnce: approval, outcome: null, ended: Infinity, promise: null };
+    const call = { name, request, expiry: now() + timeout, attempt };
+    const settle = (outcome) => Object.assign(attempt, { outcome, ended: now() });
     try {
-      const value = hostFunction(...values);
+      const getKey = () => (attempt.key ??= toHex(randomBytes()));
+      const value = callWithKey(getKey, hostFunction, values);
       if (typeof value?.then === "function") {
-        Promise.resolve(value).then(
+        attempt.promise = Promise.resolve(value).then(
           (value) => settle({ value }),
           (error) => settle({ error }),
         );
-        this.#pending.set(id, call);
-        return ["later", id];
-      }
-      settle({ value });
+      } else settle({ value });
     } catch (error) {
       settle({ error });
     }
-    return replyTo(call);
+    return this.#reply(id, call, false);
+  }
+
+  #reply(id, call, asPromise) {
+    if (!call.attempt.promise && !asPromise) return this.#finish(call);
+    call.attempt.promise?.then(() => this.wake());
+    this.#pending.set(id, { ...call, request: call.request.slice() });
+    return ["later", id];
+  }
+
+  // Gives the guest's reply. A late call is given up, and kept for its retry.
+  #finish({ name, request, expiry, attempt }) {
+    if (attempt.ended < expiry) {
+      this.#usage.unknown.remove(request);
+      return replyTo(name, attempt.outcome);
+    }
+    attempt.runsOnce ||= expiry <= now();
+    this.#usage.unknown.add(request.slice(), attempt);
+    return ["error", overdue(name)];
+  }
+
+  #hold(id, name, request) {
+    if (!hasSpace(this.held, request.length)) return ["error", TOO_MANY];
+    try {
+      this.held.set(id, new HeldCall(id, request.slice()));
+    } catch {
+      return ["error", `${name}: ${TOO_DEEP}`];
+    }
+    return ["later", id];
+  }
+
+  // Runs a stopped cell's approved calls to their end, before the guest hears of any.
+  async takeUp(cell, errors) {
+    this.lastNumber = cell.lastNumber;
+    const replies = new Map();
+    for (const call of cell.calls) {
+      const { id, number, name, request } = call;
+      const error = errors.has(id) && (errors.get(id) ?? this.#refusal(name, 0));
+      if (!errors.has(id)) this.held.set(number, call);
+      else if (error) replies.set(number, ["error", error]);
+      else if (!this.#meter.check()) {
+        replies.set(number, this.#run(number, name, call.values, request, id));
+      }
+    }
+    for (const [number, reply] of replies) {
+      const running = this.#pending.get(number);
+      if (running) await this.#waitFor(() => running.attempt.outcome, running.expiry);
+      this.#pending.delete(number);
+      this.#answered.push([number, running ? this.#finish(running) : reply]);
+    }
+  }
+
+  // Keeps the calls of a cell that was stopped, for their retry.
+  abandon() {
+    for (const call of this.#pending.values()) this.#finish(call);
+    this.#pending.clear();
   }
 
   cancel(id) {
@@ -120,7 +192,10 @@ export class Calls {
   }
 
   // Waits for a call or a timer. With a seed, calls come in order, and before any timer.
+  // Null means that the cell stops for approval, without waiting for its timers.
   async nextEvent(delay) {
+    if (this.#answered.length) return ["settle", ...this.#answered.shift(), 0];
+    if (this.held.size && !this.#pending.size) return null;
     const started = now();
     const inOrder = this.#grants.seed !== null;
     const awaited = [...this.#pending].slice(0, inOrder ? 1 : undefined);
@@ -128,12 +203,12 @@ export class Calls {
     const timed = delay !== null && !(inOrder && awaited.length);
     const expiry = Math.min(...awaited.map(([, call]) => call.expiry));
     const finished = (moment = now()) =>
-      awaited.find(([, call]) => call.outcome || call.expiry <= moment);
+      awaited.find(([, call]) => call.attempt.outcome || call.expiry <= moment);
     await this.#waitFor(finished, Math.min(timed ? started + delay / 1000 : Infinity, expiry));
     const [id, call] = finished() ?? [];
     if (!call) return ["wake"];
     this.#pending.delete(id);
     const waited = timed ? Math.min(Math.floor((now() - started) * 1000), delay) : 0;
-    return ["settle", id, replyTo(call), waited];
+    return ["settle", id, this.#finish(call), waited];
   }
 }

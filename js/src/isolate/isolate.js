@@ -3,6 +3,7 @@ import { asBytes, toUtf8 } from "../bytes.js";
 import { checkType, known, parseSeconds } from "../checks.js";
 import { invalid, SandroomError } from "../errors.js";
 import { describe } from "./declarations.js";
+import { readAnswers, StoppedCell } from "./approvals.js";
 import { ownProgram } from "./guest.js";
 import { declaration } from "./inputs.js";
 import { now } from "./machine.js";
@@ -13,6 +14,12 @@ import * as snapshots from "./snapshots.js";
 const ignore = () => {};
 const closed = (message) => new SandroomError("room_closed", message, "Create a new one.");
 const isModule = (guest) => guest instanceof WebAssembly.Module;
+
+async function fromState(state, quota, grants) {
+  const runtime = new Runtime(state.program, quota, grants, state);
+  if (state.cell) runtime.stopped = await StoppedCell.restored(state.cell);
+  return new Isolate(runtime);
+}
 
 export class Isolate {
   #runtime;
@@ -47,7 +54,7 @@ export class Isolate {
     const quota = readQuota(options.limits);
     const grants = await readGrants(options);
     const state = await snapshots.decode(data, quota, { trustGuest, guests });
-    return new Isolate(new Runtime(state.program, quota, grants, state));
+    return fromState(state, quota, grants);
   }
 
   #checkOpen() {
@@ -78,16 +85,30 @@ export class Isolate {
       const hint = "It runs JavaScript and TypeScript.";
       throw invalid(`An isolate cannot run '${language}' cells.`, hint);
     }
+    const setup = declaration(given.inputs);
+    return this.#execute(given, (...rest) => this.#runtime.run(code, ...rest, setup, isTypeScript));
+  }
+
+  async pending() {
+    return this.#enqueue(() => this.#runtime.pending());
+  }
+
+  async resume(options) {
+    const given = known("resume", options, ["approve", "deny", "timeout", "onStdout", "onStderr"]);
+    const answers = readAnswers(given.approve, given.deny);
+    return this.#execute(given, (...rest) => this.#runtime.resume(answers, ...rest));
+  }
+
+  #execute(given, work) {
     const callbacks = ["onStdout", "onStderr"].map((name) =>
       name in given ? checkType(name, given[name], "function") : null,
     );
-    const setup = declaration(given.inputs);
     const runtime = this.#runtime;
     const seconds = parseSeconds("timeout", given.timeout ?? runtime.quota.timeout);
     if ("timeout" in given) checkEnforceable(runtime.quota, seconds);
     return this.#enqueue(async () => {
       const timeout = Math.min(seconds, this.#expiry - now());
-      const cell = await runtime.run(code, timeout, callbacks, setup, isTypeScript);
+      const cell = await work(timeout, callbacks);
       if (this.#closed) this.#checkOpen();
       return cell;
     });
@@ -99,6 +120,7 @@ export class Isolate {
 
   interrupt() {
     this.#runtime.running?.stop("interrupt");
+    this.#runtime.stopped = null;
   }
 
   async snapshot(options) {
@@ -114,7 +136,7 @@ export class Isolate {
       this.#enqueue(() => this.#runtime.state()),
       readGrants(changes ?? {}, this.#runtime.grants),
     ]);
-    return new Isolate(new Runtime(state.program, quota, grants, state));
+    return fromState(state, quota, grants);
   }
 
   async readFile(path) {

@@ -81,13 +81,15 @@ function readFunction([name, granted]) {
   const spec =
     typeof granted === "function"
       ? { function: granted }
-      : known(label, granted, ["function", "maxCalls", "timeout", ...DESCRIBING]);
+      : known(label, granted, ["function", "maxCalls", "timeout", "approval", "idempotent", ...DESCRIBING]);
   return [
     name,
     {
       call: checkType(label, spec.function, "function"),
       maxCalls: parseCount(`${label}.maxCalls`, spec.maxCalls ?? Infinity),
       timeout: parseSeconds(`${label}.timeout`, spec.timeout ?? 60),
+      approval: checkType(`${label}.approval`, spec.approval ?? false, "boolean"),
+      idempotent: checkType(`${label}.idempotent`, spec.idempotent ?? false, "boolean"),
       description: checkType(`${label}.description`, spec.description ?? "", "string"),
       inputSchema: readSchema(`${label}.inputSchema`, spec.inputSchema),
       outputSchema: readSchema(`${label}.outputSchema`, spec.outputSchema),

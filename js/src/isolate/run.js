@@ -48,6 +48,8 @@ function read(data) {
 
 export class Run {
   exitCode = 0; // from process.exit
+  needsApproval = false; // the guest waits only for that, and for timers
+  resumes = null; // the stopped cell that it goes on with, and the answers to its calls
   fileContents; // of a write by the host
   #runtime;
   #streams;
@@ -105,7 +107,7 @@ export class Run {
     }
   }
 
-  #reply(kind, values, size) {
+  #reply(kind, values, request) {
     const { grants } = this.#runtime;
     const [first, second] = values;
     switch (kind) {
@@ -116,7 +118,7 @@ export class Run {
       case "write":
         return this.#write(first, second);
       case "call":
-        return this.calls.call(first, second, size);
+        return this.calls.call(first, second, request);
       case "fetch":
         return ["error", NO_FETCH];
       case "cancel":
@@ -147,12 +149,26 @@ export class Run {
     }
   }
 
+  // Ends the run. If it was stopped, the calls that were under way may be retried.
+  close() {
+    if (this.meter.stop) this.#calls?.abandon();
+  }
+
+  // Like `execute`, for a cell that stopped. `errors` is as `StoppedCell.accept` gives it.
+  async resume(machine, cell, errors, restored, pages) {
+    await this.calls.takeUp(cell, errors);
+    if (this.meter.check()) return {};
+    const message = await this.calls.nextEvent(null);
+    this.needsApproval = !message;
+    return message ? this.execute(machine, [...message, restored], pages) : {};
+  }
+
   // Sends `message` and returns the guest's result, which is empty if the run was stopped.
   async execute(machine, message, pages) {
     const answer = (data) => {
       const [kind, values] = read(data);
       if (kind === "bundle") return this.#loading(() => readBundle(values[0])) ?? EMPTY;
-      return dumps(this.#reply(kind, values, data.length));
+      return dumps(this.#reply(kind, values, data));
     };
     this.#clock.startCell();
     for (;;) {
@@ -164,6 +180,8 @@ export class Run {
       if (kind === "done") return value;
       message = await this.calls.nextEvent(value);
       if (this.meter.check()) return {};
+      this.needsApproval = !message;
+      if (!message) return {};
       this.#clock.advance(message[0] === "wake" ? value : message[3]);
     }
   }

@@ -2,11 +2,13 @@
 import { byCodePoint, fromUtf8 } from "../bytes.js";
 import { formatSize } from "../checks.js";
 import { fileError, invalid, SandroomError } from "../errors.js";
+import { StoppedCell } from "./approvals.js";
 import { Capture } from "./capture.js";
 import { CoarseClock, virtualStart } from "./clock.js";
 import { FileStore, initialFolders } from "./files.js";
 import { ownProgram } from "./guest.js";
 import { Crashed, Machine, Meter, now, PAGE } from "./machine.js";
+import { UnknownCalls } from "./retries.js";
 import { Run } from "./run.js";
 import { applyState, captureState } from "./state.js";
 import { fits } from "./values.js";
@@ -17,6 +19,7 @@ const SMALLEST_RESULT = 4096;
 const FILE_CALL_TIMEOUT = 120;
 const FILE_CALL_PAGES = 4096;
 const KILLED_EXIT_CODE = 137;
+const WAITING_EXIT_CODE = 75; // EX_TEMPFAIL
 const HOST_STACK_RAN_OUT = /call stack size|too much recursion/;
 
 const failure = (name, message, exitCode) => ({
@@ -40,6 +43,7 @@ function parseOutcome(done) {
 
 export class Runtime {
   running = null;
+  stopped = null; // the cell that waits for approval
   #clock = new CoarseClock();
   #machine;
   #pages;
@@ -78,7 +82,7 @@ export class Runtime {
   }
 
   get usage() {
-    return (this.#usage ??= new Map());
+    return (this.#usage ??= { calls: new Map(), unknown: new UnknownCalls() });
   }
 
   get isInGuest() {
@@ -90,12 +94,22 @@ export class Runtime {
     return this.#machine;
   }
 
+  async #goOn(machine, run) {
+    const { cell, answers } = run.resumes;
+    run.meter.gas = Math.max(run.meter.gas - cell.gas, 0);
+    if (!run.meter.gas) run.stop("gas");
+    const errors = run.meter.stop ? new Map() : await cell.accept(answers, this.grants.functions);
+    this.stopped = null;
+    return run.resume(machine, cell, errors, this.#restored, this.#pages);
+  }
+
   async #evaluate(code, run, setup, isTypeScript) {
     const limit = Math.min(Math.max(this.quota.output, SMALLEST_RESULT), LARGEST_RESULT);
     try {
       this.running = run;
       if (isTypeScript) code = run.stripTypes(code);
       const machine = this.#liveMachine();
+      if (run.resumes) return parseOutcome(await this.#goOn(machine, run));
       const execute = (text, restored) =>
         run.execute(machine, ["run", text, limit, restored], this.#pages);
       if (setup) {
@@ -110,6 +124,7 @@ export class Runtime {
         ? failure("RangeError", "Maximum call stack size exceeded", 1)
         : failure("InterpreterDied", `The isolate crashed: ${error.message}.`, 134);
     } finally {
+      run.close();
       this.running = null;
     }
   }
@@ -119,17 +134,46 @@ export class Runtime {
     if (code.length + setup.length > MAX_CODE) {
       throw invalid("The code is longer than 64 Mi characters.");
     }
+    if (this.stopped) {
+      const hint = "Answer its pending calls with resume(), or drop it with interrupt().";
+      throw new SandroomError("conflict", "The last cell is waiting for approval.", hint);
+    }
+    return this.#cell(timeout, callbacks, (run) => this.#evaluate(code, run, setup, isTypeScript));
+  }
+
+  pending() {
+    return this.stopped?.pending() ?? [];
+  }
+
+  // Goes on with the cell that stopped for approval, on the gas that it had left.
+  async resume(answers, timeout, callbacks) {
+    const cell = this.stopped;
+    if (!cell) throw new SandroomError("conflict", "No cell is waiting for approval.", "Use run().");
+    return this.#cell(timeout, callbacks, (run) => {
+      run.resumes = { cell, answers };
+      return this.#evaluate("", run);
+    });
+  }
+
+  async #cell(timeout, callbacks, evaluate) {
     const started = now();
     const meter = new Meter(this.quota.gas, started + timeout);
     const [stdout, stderr] = callbacks.map((onText) => new Capture(this.quota.output, onText));
     const run = new Run(this, meter, [stdout, stderr], this.#clock);
-    let done = await this.#evaluate(code, run, setup, isTypeScript);
+    let done = await evaluate(run);
     if (meter.raised) throw meter.raised[0];
-    if (!meter.stop) this.#restored = false;
+    // An older guest reads its grants only as a cell starts.
+    if (!meter.stop) this.#restored &&= Boolean(run.resumes);
     else if (meter.stop === "exit") done = { exitCode: run.exitCode };
     else if (meter.stop === "interrupt")
       done = failure("Interrupted", "The host interrupted the cell.", 130);
     else done = { exitCode: KILLED_EXIT_CODE };
+    let stoppedBy = ["timeout", "memory", "gas"].includes(meter.stop) ? meter.stop : null;
+    if (run.needsApproval && !meter.stop) {
+      const gas = meter.used + (run.resumes?.cell.gas ?? 0);
+      this.stopped = await StoppedCell.of([...run.calls.held.values()], run.calls.lastNumber, gas);
+      [stoppedBy, done] = ["approval", { exitCode: WAITING_EXIT_CODE }];
+    }
     return {
       ok: done.exitCode === 0,
       exitCode: done.exitCode,
@@ -138,7 +182,7 @@ export class Runtime {
       stdoutBytes: stdout.kept.slice(),
       stderrBytes: stderr.kept.slice(),
       truncated: stdout.truncated || stderr.truncated || Boolean(done.truncated),
-      stoppedBy: ["timeout", "memory", "gas"].includes(meter.stop) ? meter.stop : null,
+      stoppedBy,
       seconds: now() - started,
       denials: [],
       value: done.value ?? null,
@@ -148,6 +192,7 @@ export class Runtime {
       error: done.error ?? null,
       stateLost: !this.#machine.usable,
       gasUsed: Math.min(meter.used, meter.gas),
+      pending: this.pending(),
     };
   }
 
@@ -186,7 +231,7 @@ export class Runtime {
   }
 
   state() {
-    return captureState(this.#liveMachine(), this.files.copy());
+    return { ...captureState(this.#liveMachine(), this.files.copy()), cell: this.stopped?.save() };
   }
 
   close() {

@@ -2,14 +2,15 @@
 import released from "../../guest/released.js";
 import { concat, EMPTY, fromUtf8, toHex, toUtf8 } from "../bytes.js";
 import { SandroomError } from "../errors.js";
+import { isSavedCell } from "./approvals.js";
 import { isWellFormed } from "./files.js";
 import { ownProgram } from "./guest.js";
 import { PAGE, Program } from "./machine.js";
-import { platform } from "./platform.js";
+import { platform, sha256 } from "./platform.js";
 import { BLOCK } from "./state.js";
 import { fits } from "./values.js";
 
-const FORMAT = 1;
+const FORMAT = 2; // 1 is written unless a cell has stopped for approval
 const MAGIC = toUtf8("sandroom-isolate");
 // Where each field starts. The digest covers all that follows it.
 const [VERSION, DIGEST, BUILD, GUEST_SIZE, INDEX_SIZE, CONTENT] = [16, 20, 52, 84, 88, 92];
@@ -21,18 +22,6 @@ const carriedPrograms = new Map(); // by digest
 
 const unusable = (message, hint) => new SandroomError("snapshot_unusable", message, hint);
 const damaged = () => unusable("The snapshot is damaged.", "Restore it from a copy.");
-
-async function sha256(data) {
-  const { subtle } = platform.crypto();
-  if (!subtle) {
-    throw new SandroomError(
-      "unsupported",
-      "Snapshots need crypto.subtle.",
-      "Serve the page over HTTPS.",
-    );
-  }
-  return new Uint8Array(await subtle.digest("SHA-256", data));
-}
 
 async function transform(stream, data, limit = Infinity) {
   let offset = 0;
@@ -71,19 +60,20 @@ async function packedGuest(program) {
   return packedGuests.get(program);
 }
 
-export async function encode({ program, size, blocks, files }, withGuest = Boolean(program.code)) {
+export async function encode(state, withGuest = Boolean(state.program.code)) {
+  const { program, size, blocks, files, cell } = state;
   const listed = [...files].map(([path, { data, modified }]) => [
     path,
     data && data.length,
     modified,
   ]);
-  const index = toUtf8(JSON.stringify({ size, blocks: [...blocks.keys()], files: listed }));
+  const index = toUtf8(JSON.stringify({ size, blocks: [...blocks.keys()], files: listed, cell }));
   const contents = [...files.values()].map((entry) => entry.data ?? EMPTY);
   const guest = withGuest ? await packedGuest(program) : EMPTY;
   const body = await pack(concat([index, ...blocks.values(), ...contents]));
   const data = concat([MAGIC, new Uint8Array(CONTENT - VERSION), guest, body]);
   const view = new DataView(data.buffer);
-  view.setUint32(VERSION, FORMAT, true);
+  view.setUint32(VERSION, cell ? 2 : 1, true);
   view.setUint32(GUEST_SIZE, guest.length, true);
   view.setUint32(INDEX_SIZE, index.length, true);
   data.set(program.build, BUILD);
@@ -126,14 +116,16 @@ async function programFor(id, packed, { trustGuest, guests }) {
   return carriedPrograms.get(digest);
 }
 
-function readState(program, body, indexSize) {
+function readState(program, body, indexSize, version) {
   let offset = 0;
   function take(size) {
     if (size < 0 || offset + size > body.length) throw damaged();
     return body.subarray(offset, (offset += size));
   }
-  const { size, blocks, files } = JSON.parse(fromUtf8(take(indexSize)));
+  const { size, blocks, files, cell } = JSON.parse(fromUtf8(take(indexSize)));
   const isValid =
+    version === (cell ? 2 : 1) &&
+    (!cell || isSavedCell(cell)) &&
     fits([size, blocks, files], "iaa") &&
     size % PAGE === 0 &&
     size >= program.pages * PAGE &&
@@ -141,7 +133,7 @@ function readState(program, body, indexSize) {
     blocks.every((number) => Number.isInteger(number) && number >= 0 && number * BLOCK < size) &&
     files.every((file) => fits(file, "sIi") && isWellFormed(file[0], file[2]));
   if (!isValid) throw damaged();
-  const state = { program, size, blocks: new Map(), files: new Map() };
+  const state = { program, size, blocks: new Map(), files: new Map(), cell };
   for (const number of blocks) state.blocks.set(number, take(BLOCK));
   for (const [path, length, modified] of files) {
     state.files.set(path, { data: length === null ? null : take(length).slice(), modified });
@@ -164,11 +156,11 @@ export async function decode(data, quota, trust) {
       toHex(await sha256(data.subarray(BUILD))) === toHex(data.subarray(DIGEST, BUILD));
     const start = CONTENT + number(GUEST_SIZE);
     const indexSize = number(INDEX_SIZE);
-    if (version !== FORMAT || !isWhole || indexSize > MAX_INDEX) throw damaged();
+    if (!isWhole || indexSize > MAX_INDEX) throw damaged();
     const id = toHex(data.subarray(BUILD, GUEST_SIZE));
     const program = await programFor(id, data.subarray(CONTENT, start), trust);
     const maxSize = program.pages * PAGE + quota.memory + quota.disk + indexSize;
-    return readState(program, await unpack(data.subarray(start), maxSize), indexSize);
+    return readState(program, await unpack(data.subarray(start), maxSize), indexSize, version);
   } catch (error) {
     throw error instanceof SandroomError ? error : damaged();
   }

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sandroom.api.errors import StoreError
-from sandroom.api.results import Denial, Outcome
+from sandroom.api.results import Denial, Outcome, Result
 
 _MAX_TEXT = 1000
 _MAX_ITEMS = 1000  # as many as a room has network rules
@@ -123,6 +123,15 @@ class Audit:
         """Records what has happened already, and so must not fail."""
         self._write_in_time(event, detail)
 
+    def record_result(self, event: str, result: Result) -> None:
+        self.record_end(
+            f"{event}.done",
+            exit_code=result.exit_code,
+            stopped_by=result.stopped_by,
+            gas_used=getattr(result, "gas_used", None),
+            seconds=round(result.seconds, 6),
+        )
+
     def _write_in_time(self, event: str, detail: dict[str, Any], **ledger: str) -> None:
         """Writes an event now, or else once the disk has space."""
         try:
@@ -148,6 +157,13 @@ class Audit:
             )
 
         return settle
+
+    def record_action(
+        self, event: str, kind: str, target: str, outcome: Outcome, **detail: Any
+    ) -> None:
+        """Records an action that has its outcome at once. Raises StoreError."""
+        entry = {"action": next(self._actions), "kind": kind, "outcome": outcome}
+        self._write(event, {"target": target, **detail}, **entry)
 
     def note_denial(self, target: str, reason: str, rule: str | None = None) -> None:
         """Has a network denial listed in the results of the commands that are running."""

@@ -1,6 +1,7 @@
 """What every wall says about a call to a host function."""
 
 import inspect
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from sandroom.api.diagnostics import logger
-from sandroom.api.errors import FunctionError
+from sandroom.api.errors import ConflictError, FunctionError
 from sandroom.api.specs import Function, MissingFunction
 
 MAX_REQUEST = 4 << 20
@@ -18,6 +19,21 @@ BAD_ARGUMENTS_CODE = -32602  # JSON-RPC's "Invalid params"
 
 # During a call from the `host` command: each argument as it was typed, by position or name.
 shell_words: ContextVar[Mapping[str, str] | None] = ContextVar("shell_words", default=None)
+current_key: ContextVar[str | None] = ContextVar("current_key", default=None)
+
+
+def new_key() -> str:
+    return os.urandom(16).hex()
+
+
+def call_key() -> str:
+    """In a host function, returns the call's key, to pass on as an idempotency key.
+
+    A retry of a call whose outcome is unknown has the same key. An approved call's key is its id.
+    """
+    if not (key := current_key.get()):
+        raise ConflictError("No host function is running.", "Call call_key() inside one.")
+    return key
 
 
 class BadArguments(Exception):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-StoppedBy = Literal["timeout", "memory", "disk", "gas"]
+StoppedBy = Literal["timeout", "memory", "disk", "gas", "approval"]
 State = Literal["running", "sleeping", "closed"]
 FileType = Literal["file", "directory", "symlink", "other"]
 FileEventType = Literal["created", "modified", "deleted", "moved", "attributes"]
@@ -88,6 +88,16 @@ class Span(Struct, frozen=True):
     end: int
 
 
+class PendingCall(Struct, frozen=True, kw_only=True):
+    """A call to a host function that waits for approval."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]  # as JSON data, by parameter. The call runs on a copy of its own.
+    created: float
+    room: str = ""  # empty for an Isolate
+
+
 class Cell(Result, frozen=True, kw_only=True):
     """What a piece of code did. Binary entries of `outputs`, such as image/png, are base64."""
 
@@ -98,6 +108,7 @@ class Cell(Result, frozen=True, kw_only=True):
     error: CellError | None = None
     state_lost: bool = False
     gas_used: int | None = None
+    pending: list[PendingCall] = []  # if it was stopped by "approval"
     order: list[Span] | None = None  # None stands for stdout, stderr, the outputs and the text
     background: list[CellEvent] = []  # from the threads and processes that earlier cells left
 
@@ -290,7 +301,7 @@ class Action(Struct, frozen=True):
     time: float
     tenant: str
     room: str
-    kind: str  # "request", "tunnel" (not inspected), "lookup" (of a denied name) or "function"
+    kind: str  # request, tunnel (not inspected), lookup (of a denied name), function or approval
     target: str
     outcome: Outcome
     reconciled: bool = False

@@ -175,11 +175,14 @@ class MissingSecret(Secret, frozen=True):
         """Its value is empty."""
 
 
-class Function(Struct, frozen=True, forbid_unknown_fields=True):
+class Function(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """A host function with a budget of calls, or its own deadline in seconds.
 
     It runs on a thread of its own. With `inline`, an Isolate calls it on the thread that called
     `run`, as a sqlite3 connection needs, and no timeout can then end the wait for it.
+
+    With `approval`, a call does not run until it is approved. With `idempotent`, a call whose
+    outcome is unknown runs again when the code retries it.
 
     `describe()` takes the `description` and the two JSON Schemas from the function's docstring and
     annotations, unless they are stated. A stated schema only describes, and checks nothing.
@@ -189,6 +192,8 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True):
     max_calls: int | None = None
     timeout: float = 60
     inline: bool = False
+    approval: bool = False
+    idempotent: bool = False
     description: str | None = None
     input_schema: dict[str, Any] | None = None  # of its keyword arguments, as one object
     output_schema: dict[str, Any] | None = None
@@ -196,6 +201,7 @@ class Function(Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise InvalidRequestError(f"A host function must be callable, not {self.function!r}.")
+        checked("approval or idempotent", (self.approval, self.idempotent), tuple[bool, bool])
         if self.max_calls is not None:
             parse_count("max_calls", checked("max_calls", self.max_calls, int))
         if not checked("function timeout", self.timeout, float) > 0:

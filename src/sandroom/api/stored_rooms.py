@@ -74,6 +74,7 @@ class KeptRoom(Struct, frozen=True, kw_only=True):
     network_bytes: int
     max_calls: dict[str, int | None]  # for each host function
     function_calls: dict[str, int]
+    need_approval: list[str] = []  # of those functions
     addresses: Addresses = {}
     revisions: dict[str, int] = {}
     previews: dict[int, tuple[str, int]] = {}

@@ -16,7 +16,7 @@ from sandroom.api.units import parse_seconds, parse_size
 
 SCOPES = (
     *("rooms", "exec", "files", "doors", "snapshots", "images"),
-    *("databases", "agents", "audit", "usage"),
+    *("databases", "agents", "audit", "usage", "approvals"),
 )
 OPERATOR = "operator"  # a scope that no token has by default: every tenant's metrics and usage
 SHARED_KERNEL = (

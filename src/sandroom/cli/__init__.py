@@ -39,6 +39,7 @@ _COMMANDS = {
     "usage": "reports:usage",
     "logs": "logs:logs",
     "ledger": "logs:ledger",
+    "approvals": "approvals:approvals",
     "doctor": "doctor:doctor",
     "verify": "verify:verify",
     "fit": "fit:fit",

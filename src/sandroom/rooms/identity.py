@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import asdict
@@ -19,8 +20,10 @@ from sandroom.rooms.usage import UsageMeter
 from sandroom.walls.driver import Instance
 
 if TYPE_CHECKING:
+    from sandroom.api.retries import UnknownCalls
     from sandroom.api.stored_rooms import AgentState, DatabaseState
     from sandroom.network.egress import Egress
+    from sandroom.rooms.approvals import Approvals
 
 _NUMBERS_PER_GENERATION = 1_000_000
 
@@ -113,6 +116,26 @@ class RoomIdentity(ABC):
             lease=self.spec.lease_seconds,
             revisions=dict(self.revisions),
         )
+
+    @cached_property
+    def approvals(self) -> "Approvals":
+        from sandroom.rooms.approvals import Approvals
+
+        return Approvals(self.audit)
+
+    @property
+    def has_approvals(self) -> bool:
+        """Whether `approvals` has been made. Most rooms never need it."""
+        return "approvals" in vars(self)
+
+    def seconds_for_approval(self) -> float:
+        return self.approvals.seconds_waited() if self.has_approvals else 0
+
+    @cached_property
+    def unknown_calls(self) -> "UnknownCalls":
+        from sandroom.api.retries import UnknownCalls
+
+        return UnknownCalls()
 
     def new_name(self, prefix: str) -> str:
         """Names a process, a watch or a report.

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -13,13 +13,17 @@ from sandroom.api.errors import FunctionError, SandroomError, StoreError
 from sandroom.api.isolate_specs import is_typescript
 from sandroom.api.limits import deadline
 from sandroom.api.operations import rooms as ops
-from sandroom.api.results import Cell
+from sandroom.api.results import Cell, PendingCall
 from sandroom.rooms.identity import RoomIdentity
 from sandroom.rooms.record import RoomRecord
 from sandroom.rooms.room import LiveRoom
 from sandroom.walls.driver import Driver
 from sandroom.walls.isolate import snapshots
 from sandroom.walls.isolate.driver import IsolateConfig, IsolateInstance
+from sandroom.walls.isolate.run import Run
+
+if TYPE_CHECKING:
+    from sandroom.walls.isolate.approvals import SpentCalls
 
 R = TypeVar("R")
 
@@ -41,13 +45,13 @@ class _AuditBridge:
     def _wait_for(self, work: Coroutine[Any, Any, R]) -> R:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _begin(self, name: str) -> Settle:
+    async def _begin(self, name: str, key: str) -> Settle:
         await self._audit.throttle.wait()
-        return self._audit.begin_action("function.call", "function", name)
+        return self._audit.begin_action("function.call", "function", name, key=key)
 
-    def begin(self, name: str) -> Settle:
+    def begin(self, name: str, key: str) -> Settle:
         try:
-            settle = self._wait_for(self._begin(name))
+            settle = self._wait_for(self._begin(name, key))
         except StoreError:
             raise FunctionError("The audit log cannot be written.") from None
 
@@ -81,7 +85,9 @@ class IsolateRoom(LiveRoom):
         self.runtime = instance.runtime
         self.runtime.grants.ledger = _AuditBridge(self.audit)
         self.runtime.usage.calls = identity.function_calls
+        self.runtime.usage.unknown = identity.unknown_calls
         self._cell_lock = asyncio.Lock()
+        self._is_running = False
 
     def _begin(self, work: Callable[[], R]) -> asyncio.Task[R]:
         if self.why_closed:
@@ -102,6 +108,37 @@ class IsolateRoom(LiveRoom):
         typescript = is_typescript(op.language)
         timeout = deadline(op.timeout, self.quota.timeout)
         setup = await self.in_thread(partial(_declaration, op)) if op.inputs else ""
+        work = partial(self.runtime.run, op.code, setup=setup, typescript=typescript)
+        return await self._execute(work, timeout, emit)
+
+    async def resume(
+        self, timeout: float | str | None, emit: Emit | None, spent: "SpentCalls"
+    ) -> Cell:
+        """Goes on with the cell that stopped for approval, with the answers that the room has."""
+        approvals = self.identity.approvals
+        answers, seconds = dict(approvals.for_resume), deadline(timeout, self.quota.timeout)
+        work = partial(self.runtime.resume, answers, spent)
+        try:
+            return await self._execute(work, seconds, emit)
+        except SandroomError:
+            for call in answers:  # one of them cannot be honoured, so they are asked for again
+                approvals.for_resume.pop(call, None)
+            self.note_pending()
+            raise
+
+    def note_pending(self) -> None:
+        """Tells the room which calls wait for approval. While a cell runs, that is not known."""
+        if self._is_running:
+            return
+        if not self.why_closed and (self.runtime.stopped or self.identity.has_approvals):
+            self.identity.approvals.replace_all(self._with_room(self.runtime.pending()))
+
+    def _with_room(self, calls: list[PendingCall]) -> list[PendingCall]:
+        return [replace(call, room=self.id) for call in calls]
+
+    async def _execute(
+        self, work: Callable[[Run], Cell], timeout: float | None, emit: Emit | None
+    ) -> Cell:
         await self._cell_lock.acquire()
         try:
             self.runtime.set_env(self.env)
@@ -109,18 +146,25 @@ class IsolateRoom(LiveRoom):
             run = self.runtime.prepare(
                 timeout, emit and (lambda *piece: self._loop.call_soon_threadsafe(emit, *piece))
             )
-            task = self._begin(lambda: self.runtime.run(op.code, run, setup, typescript))
+            task = self._begin(partial(work, run))
         except BaseException:
             self._cell_lock.release()
             raise
-        task.add_done_callback(lambda _: self._cell_lock.release())
+        self._is_running = True
+        task.add_done_callback(self._on_cell_done)
         denials = self.audit.denials.count
         try:
             cell = await self._finish(task)
         except asyncio.CancelledError:
             run.stop("interrupt")
             raise
-        return replace(cell, denials=self.audit.denials.since(denials))
+        pending = self._with_room(cell.pending)
+        return replace(cell, denials=self.audit.denials.since(denials), pending=pending)
+
+    def _on_cell_done(self, _: object) -> None:
+        self._is_running = False
+        self._cell_lock.release()
+        self.note_pending()
 
     async def snapshot(self, inspect: Callable[[bytes], None]) -> bytes:
         """Saves the isolate between two cells.
@@ -133,6 +177,8 @@ class IsolateRoom(LiveRoom):
             inspect(b"".join(state.blocks.values()))
             for entry in state.files.values():
                 inspect(bytes(entry.data or b""))
+            for call in state.cell.calls if state.cell else ():
+                inspect(call.request)
             return snapshots.encode(state, True)
 
         async with self._cell_lock:

@@ -55,19 +55,28 @@ def adapt(
         # The engine reports the timeout. This one is later, and only cancels what is left running.
         return await asyncio.wait_for(pending, spec.timeout + 1)
 
-    @functools.wraps(spec.function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def check(args: Any, kwargs: Any) -> tuple[Any, Any]:
         nonlocal checker
         if checker is None:
             from sandroom.sdk.typed.arguments import Checker
 
             checker = Checker(spec.function)
-        positional, named = checker.check(args, kwargs, shell_words.get() or {})
+        return checker.check(args, kwargs, shell_words.get() or {})
+
+    def show_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+        from sandroom.api.approvals import by_name
+
+        return by_name(spec.function, *check(args, kwargs))
+
+    @functools.wraps(spec.function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        positional, named = check(args, kwargs)
         shell_words.set(None)  # the function may run an isolate, whose calls are not the shell's
         result = spec.function(*positional, **named)
         if not inspect.isawaitable(result):
             return result
         return asyncio.run_coroutine_threadsafe(awaited(result), loop or shared_loop(os.getpid()))
 
+    call.show_arguments = show_arguments  # type: ignore[attr-defined]
     call.fill_in = functools.partial(_fill_in, spec.function)  # type: ignore[attr-defined]
     return replace(spec, function=call)

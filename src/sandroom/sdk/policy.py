@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -74,6 +74,12 @@ class _FunctionEntry(Struct):
     call: str
     max_calls: int | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0)] = 60
+    approval: bool = False
+    idempotent: bool = False
+
+    def of(self, function: Callable[..., Any]) -> Function:
+        flags: dict[str, Any] = {"approval": self.approval, "idempotent": self.idempotent}
+        return Function(function, self.max_calls, self.timeout, **flags)
 
 
 @contextmanager
@@ -213,7 +219,7 @@ class Policy(Struct):
         import pkgutil
 
         if self.inert:
-            return Function(lambda *_, **__: None, entry.max_calls, entry.timeout)
+            return entry.of(lambda *_, **__: None)
         try:
             function = pkgutil.resolve_name(entry.call)
         except (ImportError, AttributeError, ValueError) as error:
@@ -224,4 +230,4 @@ class Policy(Struct):
         module = sys.modules.get(getattr(function, "__module__", ""))
         if source := getattr(module, "__file__", None):
             self.function_files.append(Path(source))
-        return Function(function, entry.max_calls, entry.timeout)
+        return entry.of(function)

@@ -68,6 +68,8 @@ def authorised(caller: Caller, op: Op) -> Op:
         raise InvalidRequestError("This call closes its own room.", "Leave lease out.")
     if isinstance(op, ops.ConnectRoom) and (op.secrets or op.functions):
         need_scope(caller, "doors")
+    if getattr(op, "stream_approvals", False):
+        need_scope(caller, "approvals")
     if not (policy := caller.policy):
         return op
     if isinstance(spec, RoomSpec):

@@ -1,6 +1,7 @@
 """Validates, authorises and audits an operation, then hands it to its handler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,6 +11,7 @@ from sandroom.api.capture import Emit
 from sandroom.api.errors import (
     InvalidRequestError,
     SandroomError,
+    UnsupportedError,
     host_file_error,
 )
 from sandroom.api.operations import rooms as ops
@@ -36,6 +38,17 @@ def _request_detail(op: Operation[Any]) -> dict[str, Any]:
     elif isinstance(op, ops.SetNetwork):
         detail |= msgspec.structs.asdict(op.network)
     return detail
+
+
+def _streaming_approvals(room: ManagedRoom, emit: Any) -> AbstractContextManager[None]:
+    if not room.record.wall.runs_programs:
+        raise UnsupportedError(
+            "An isolate's cell stops for approval, and does not wait.",
+            "Leave on_approval out, and answer cell.pending with resume().",
+        )
+    if not emit:
+        raise InvalidRequestError("stream_approvals needs output that is streamed.")
+    return room.approvals.sent_to(partial(emit, "approval"))
 
 
 class Dispatcher:
@@ -97,6 +110,9 @@ class Dispatcher:
             assert isinstance(op, OnRoom)
             room = await self._registry.use(caller.owner, op.room)
             check_on_room(caller, op, room.spec)
+            if getattr(op, "stream_approvals", False):
+                with _streaming_approvals(room, emit):
+                    return await self._on_room(room, handler, op, emit)
             return await self._on_room(room, handler, op, emit)
         if handler.streams:
             return await handler.function(caller, op, emit)
@@ -131,13 +147,7 @@ class Dispatcher:
             if op.changes_record:
                 await room.save()
         if event and isinstance(result, Result):
-            room.audit.record_end(
-                f"{event}.done",
-                exit_code=result.exit_code,
-                stopped_by=result.stopped_by,
-                gas_used=getattr(result, "gas_used", None),
-                seconds=round(result.seconds, 6),
-            )
+            room.audit.record_result(event, result)
         elif event and isinstance(result, bytes):
             room.audit.record_end(f"{event}.done", bytes=len(result))
         return result

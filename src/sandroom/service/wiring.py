@@ -201,6 +201,10 @@ class Wiring:
                 return handlers_in(
                     LogHandlers(self.store, self.usage, self._rates, lambda: self._quota.accounting)
                 )
+            case "approvals":
+                from sandroom.service.handlers.approvals import ApprovalHandlers
+
+                return handlers_in(ApprovalHandlers(self.registry, self.store))
             case "images":
                 from sandroom.service.handlers.images import ImageHandlers
                 from sandroom.workloads.builds.importer import Importer

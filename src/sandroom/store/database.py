@@ -64,7 +64,8 @@ def _ingest(sql: Transaction, path: Path) -> int:
         events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))
         if "action" in detail:
             described = (detail["kind"], detail["target"], detail["outcome"])
-            actions.append((detail["action"], at, tenant, room, *described, run))
+            note = detail.get("note", "")
+            actions.append((detail["action"], at, tenant, room, *described, run, note))
         elif kind in ("room.created", "room.resumed"):
             opened[room] = tenant
         elif kind in _ENDINGS:
@@ -80,8 +81,8 @@ def _ingest(sql: Transaction, path: Path) -> int:
     )
     sql.executemany(_ADD_EVENT, events)
     sql.executemany(
-        "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?) "
+        "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run, note) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
         "ON CONFLICT (id) DO UPDATE SET outcome = excluded.outcome",
         actions,
     )

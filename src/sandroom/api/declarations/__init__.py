@@ -19,7 +19,7 @@ _WRITERS: dict[str, type[Writer]] = {
 def _declared(name: str, granted: Function) -> Declared:
     granted = described(granted)
     notes = [granted.description or ""]
-    needs_approval = getattr(granted, "approval", False)
+    needs_approval = granted.approval
     if needs_approval:
         notes.append("Needs approval: a call waits for it, and fails if it is denied.")
     if granted.max_calls is not None:

@@ -227,6 +227,7 @@ class Exec(Command[Result], frozen=True, kw_only=True):
     route = "POST /api/rooms/{room}/exec"
     audit_event = "exec"
     stdin: bytes = b""
+    stream_approvals: bool = False  # as in RunCell
 
 
 class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
@@ -239,6 +240,7 @@ class RunCell(OnRoom[Cell], frozen=True, kw_only=True):
     timeout: float | str | None = None
     context: str | None = None  # another interpreter, which OpenContext made
     env: dict[str, str] | None = None  # for this cell only
+    stream_approvals: bool = False  # its streamed output has each call that asks for approval
     stream_displays: bool = False  # its streamed output has the stream "display" too
     inputs: dict[str, Any] | None = None  # each becomes a variable
     is_tagged: bool = False  # the inputs hold tagged values

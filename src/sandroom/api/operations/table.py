@@ -20,6 +20,7 @@ _FAMILIES = (
     "databases",
     "transfers",
     "stacks",
+    "approvals",
 )
 
 

@@ -178,6 +178,8 @@ def report(result: Result, limits: Enforced, *, cut: bool) -> int:
     if result.stopped_by == "disk":
         limit = f"the disk limit of {format_size(limits.disk)}, or " if limits.disk else ""
         tell(f"stopped by {limit}the host's reserve of free space; raise --disk, or free some")
+    if result.stopped_by == "approval":
+        tell("stopped for approval, which a script in an isolate cannot wait for; use a Linux wall")
     if result.stopped_by == "gas":
         tell(f"stopped by the gas limit of {limits.gas:,}; raise --gas")
     return result.exit_code

@@ -146,6 +146,11 @@ def policy_from(
         )
     policy.expose = [*policy.expose, *flags["expose"]]
     add_path_flags(policy, flags, project)
+    if any(getattr(each, "approval", False) for each in (options.get("functions") or {}).values()):
+        from sandroom.sharing.control_socket import share_rooms
+
+        share_rooms()
+        tell("a call that needs approval waits until `sandroom approvals` answers it")
     return policy
 
 

@@ -220,6 +220,7 @@ class Interpreter:
         self._watchdog = watchdog = CellWatchdog(
             self._room, stream, timeout, needs_sigint=self.needs_sigint
         )
+        watchdog.is_default = op.timeout is None
         if self._interrupt_is_due:
             watchdog.interrupt()
         abandoned.add_done_callback(

@@ -191,4 +191,10 @@ async def execute(
     timeout = deadline(op.timeout, room.quota.timeout)
     payload, cwd = await command_payload(room, op)
     capture = Capture(room.quota.output, emit)
-    return await run_to_end(room, payload, cwd, op.stdin, capture, timeout, on_start)
+
+    def started(watchdog: Watchdog) -> None:
+        watchdog.is_default = op.timeout is None
+        if on_start:
+            on_start(watchdog)
+
+    return await run_to_end(room, payload, cwd, op.stdin, capture, timeout, started)

@@ -359,6 +359,7 @@ class Shell:
                 complaint = holder.complaint.decode(errors="replace").strip()
                 raise SpawnError(f"The shell could not be given the command: {complaint!r}.")
         self._watchdog = watchdog = _CommandWatchdog(room, stream, timeout)
+        watchdog.is_default = op.timeout is None
         try:
             exit_code = shell_code.STOPPED
             if self._stop_is_due:

@@ -11,6 +11,7 @@ from sandroom.protocol.stream import Activity, Stream
 from sandroom.rooms.linux_room import LinuxRoom
 
 _KILL_GRACE = 10
+_MOST_FOR_APPROVAL = 3600  # seconds, or code that always asks would never be stopped
 _START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
 _PROBE_INTERVAL = 0.1
 _LONGEST_STALL = 15  # seconds that are added to a grace at most, whatever the room says
@@ -28,6 +29,9 @@ class Watchdog:
         self._disk_stops = room.disk_stops()
         self._denials = room.audit.denials.count
         self._timed_out = False
+        self.is_default = False  # its caller stated no timeout
+        self._approval_start = room.identity.seconds_for_approval()
+        self._extension = 0.0
         self._timer: asyncio.TimerHandle | None = None
         if timeout:
             self._after(timeout, self._time_out)
@@ -36,7 +40,17 @@ class Watchdog:
         self.cancel()
         self._timer = asyncio.get_running_loop().call_later(seconds, action)
 
+    def _seconds_owed(self) -> float:
+        """The default timeout leaves out waits for approval. One that was stated is kept."""
+        if not self.is_default or "timeout" in self._room.quota.explicit:
+            return 0
+        waited = self._room.identity.seconds_for_approval() - self._approval_start
+        return min(waited, _MOST_FOR_APPROVAL) - self._extension
+
     def _time_out(self) -> None:
+        if (owed := self._seconds_owed()) > 0:
+            self._extension += (seconds := max(owed, 1))
+            return self._after(seconds, self._time_out)
         self._timed_out = True
         self.stop()
 

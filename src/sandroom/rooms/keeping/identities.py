@@ -46,6 +46,7 @@ def identity_of(room: ManagedRoom) -> KeptRoom:
         network_bytes=egress.bytes if egress else 0,
         max_calls={name: granted.max_calls for name, granted in spec.functions.items()},
         function_calls=dict(room.function_calls),
+        need_approval=[name for name, granted in spec.functions.items() if granted.approval],
         revisions=dict(room.revisions),
         previews=dict(room.previews),
         sleeps_at=room.sleeps_at,
@@ -60,7 +61,10 @@ def spec_of(kept: KeptRoom) -> RoomSpec:
     return replace(
         kept.spec,
         secrets={name: MissingSecret("", hosts) for name, hosts in kept.secret_hosts.items()},
-        functions={name: MissingFunction(_not_given, n) for name, n in kept.max_calls.items()},
+        functions={
+            name: MissingFunction(_not_given, budget, approval=name in kept.need_approval)
+            for name, budget in kept.max_calls.items()
+        },
     )
 
 

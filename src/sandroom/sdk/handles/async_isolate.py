@@ -2,14 +2,17 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Coroutine, Generator, Mapping
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from sandroom.api.results import Cell
 from sandroom.api.threads import in_own_thread
 from sandroom.sdk.handles.handle import OnText, Seconds
 from sandroom.sdk.handles.isolate import Isolate, IsolateOptions
+
+if TYPE_CHECKING:
+    from sandroom.api.approvals import Denials
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,7 +95,25 @@ class AsyncIsolate:
         on_stderr: OnText = None,
     ) -> Cell:
         """Runs a cell, like `Isolate.run`. Cancelling the call interrupts the cell."""
-        inner = await self._started()
+        work = partial((await self._started())._run, code, language, inputs, timeout)
+        return await self._interruptibly(work, on_stdout, on_stderr)
+
+    async def resume(
+        self,
+        *,
+        approve: Sequence[str] = (),
+        deny: "Denials" = (),
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Goes on with a cell that stopped for approval, like `Isolate.resume`."""
+        work = partial((await self._started())._resume, approve, deny, timeout)
+        return await self._interruptibly(work, on_stdout, on_stderr)
+
+    async def _interruptibly(
+        self, work: Callable[..., Cell], on_stdout: OnText, on_stderr: OnText
+    ) -> Cell:
         runs = []
         cancelled = False
 
@@ -103,9 +124,7 @@ class AsyncIsolate:
 
         callbacks = _on_this_loop(on_stdout), _on_this_loop(on_stderr)
         try:
-            return await in_own_thread(
-                partial(inner._run, code, language, inputs, timeout, *callbacks, on_start)
-            )
+            return await in_own_thread(partial(work, *callbacks, on_start))
         except asyncio.CancelledError:
             cancelled = True
             for run in runs:
@@ -120,6 +139,7 @@ class AsyncIsolate:
 
     describe = _awaiting(Isolate.describe)
     interrupt = _awaiting(Isolate.interrupt)
+    pending = _awaiting(Isolate.pending)
     snapshot = _awaiting(Isolate.snapshot)
     read_file = _awaiting(Isolate.read_file)
     write_file = _awaiting(Isolate.write_file)

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self, Unpack
+from typing import IO, TYPE_CHECKING, Any, Self, Unpack, cast
 
 from sandroom.api.errors import InvalidRequestError, NotFoundError, RoomClosedError
 from sandroom.api.operations import logs as log_ops
@@ -20,6 +20,7 @@ from sandroom.api.results import (
     Cell,
     Event,
     FileInfo,
+    PendingCall,
     ProcessInfo,
     Result,
     RoomInfo,
@@ -46,9 +47,11 @@ from sandroom.sdk.transport.routing import link_for
 from sandroom.sdk.transport.transfer import Transfer
 
 if TYPE_CHECKING:
+    from sandroom.api.approvals import Denials
     from sandroom.sdk.handles.session import AsyncSession
     from sandroom.sdk.transport.client import Client
 
+OnApproval = Callable[[PendingCall], object] | None
 _blocks: Counter[str] = Counter()  # the `with` blocks that are open on each kept room
 _counting = threading.RLock()
 
@@ -157,6 +160,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         timeout: Seconds = None,
         on_stdout: OnText = None,
         on_stderr: OnText = None,
+        on_approval: OnApproval = None,
     ) -> Result:
         """Runs a command to its end: a str in bash, a list as argv. Background children live on."""
         op = ops.Exec(
@@ -168,7 +172,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             user=user,
             timeout=timeout,
         )
-        return await call_streaming(self._link, op, on_stdout, on_stderr)
+        return await call_streaming(self._answering(on_approval), op, on_stdout, on_stderr)
 
     def session(
         self,
@@ -197,6 +201,7 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         on_stdout: OnText = None,
         on_stderr: OnText = None,
         on_display: OnDisplay = None,
+        on_approval: OnApproval = None,
     ) -> Cell:
         """Runs Python, or JavaScript in an isolate. Variables persist, unless `state_lost`."""
         given: dict[str, Any] = {"stream_displays": on_display is not None}
@@ -206,7 +211,55 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
             given |= fields(inputs)
         room = await self._id()
         op = ops.RunCell(room=room, code=code, language=language, timeout=timeout, **given)
-        return await call_streaming(self._link, op, on_stdout, on_stderr, on_display)
+        return await call_streaming(
+            self._answering(on_approval), op, on_stdout, on_stderr, on_display
+        )
+
+    def _answering(self, on_approval: OnApproval) -> Link:
+        if on_approval is None:
+            return self._link
+        from sandroom.sdk.handles.approvals import AnsweringLink
+
+        return AnsweringLink(self._link, on_approval)
+
+    async def pending(self) -> list[PendingCall]:
+        """Lists the calls to host functions that wait for approval, oldest first."""
+        from sandroom.api.operations.approvals import ListApprovals
+
+        return await self._link.call(ListApprovals(room=await self._id()))
+
+    async def approve(self, call_id: str, *, by: str = "") -> None:
+        """Lets a call run: now, or in an isolate at `resume`. The ledger names the person `by`."""
+        from sandroom.api.operations.approvals import ApproveCall
+
+        await self._link.call(ApproveCall(room=await self._id(), call=call_id, by=by))
+
+    async def deny(self, call_id: str, reason: str = "", *, by: str = "") -> None:
+        """Gives the code an error, with the reason, in place of the call's result."""
+        from sandroom.api.operations.approvals import DenyCall
+
+        await self._link.call(DenyCall(room=await self._id(), call=call_id, reason=reason, by=by))
+
+    async def resume(
+        self,
+        *,
+        approve: Sequence[str] = (),
+        deny: "Denials" = (),
+        by: str = "",
+        wait: bool = False,
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Goes on with an isolate's cell that stopped for approval, like `Isolate.resume`.
+
+        With `wait`, it first waits until others have answered the rest of the calls.
+        """
+        from sandroom.api.operations.approvals import ResumeCell
+
+        answers: dict[str, Any] = {"approve": approve, "deny": as_dict(cast(Any, deny))}
+        op = ResumeCell(room=await self._id(), **answers, by=by, wait=wait, timeout=timeout)
+        return await call_streaming(self._link, op, on_stdout, on_stderr)
 
     async def describe(self, language: str | None = None) -> str:
         """Declares the host functions for a prompt: in Python, or for an isolate in TypeScript."""

@@ -6,8 +6,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 from sandroom.api.errors import ConflictError, InvalidRequestError, RoomClosedError, suggestion
@@ -22,7 +23,7 @@ from sandroom.api.isolate_specs import (
     seed_text,
 )
 from sandroom.api.limits import Limits, deadline
-from sandroom.api.results import Cell, FileInfo
+from sandroom.api.results import Cell, FileInfo, PendingCall
 from sandroom.api.specs import Function, check_function_name, checked, path_text
 from sandroom.sdk.functions import adapt
 from sandroom.sdk.handles.handle import OnText, Seconds
@@ -30,6 +31,7 @@ from sandroom.sdk.handles.process import TextCallbacks, as_bytes
 from sandroom.sdk.host_paths import StrPath
 
 if TYPE_CHECKING:
+    from sandroom.api.approvals import Denials
     from sandroom.walls.isolate.run import Run
     from sandroom.walls.isolate.state import State
 
@@ -172,6 +174,52 @@ class Isolate:
             raise InvalidRequestError(f"code takes a str, not {type(code).__name__}.")
         typescript = is_typescript(language)
         setup = "" if inputs is None else _declaration(inputs)
+        work = partial(self._runtime.run, code, setup=setup, typescript=typescript)
+        return self._execute(work, timeout, on_stdout, on_stderr, on_start)
+
+    def pending(self) -> list[PendingCall]:
+        """Lists the calls for which a cell has stopped, here or before the snapshot."""
+        self._check_open()
+        return self._runtime.pending()
+
+    def resume(
+        self,
+        *,
+        approve: Sequence[str] = (),
+        deny: "Denials" = (),
+        timeout: Seconds = None,
+        on_stdout: OnText = None,
+        on_stderr: OnText = None,
+    ) -> Cell:
+        """Answers pending calls by their ids, and goes on with the cell that stopped for them.
+
+        `deny` may be a dict with the reason for each. Calls that are left out stay pending.
+        """
+        return self._resume(approve, deny, timeout, on_stdout, on_stderr, None)
+
+    def _resume(
+        self,
+        approve: Sequence[str],
+        deny: "Denials",
+        timeout: Seconds,
+        on_stdout: OnText,
+        on_stderr: OnText,
+        on_start: "Callable[[Run], None] | None",
+    ) -> Cell:
+        from sandroom.api.approvals import read_answers
+        from sandroom.walls.isolate.approvals import SpentInHome
+
+        work = partial(self._runtime.resume, read_answers(approve, deny), SpentInHome())
+        return self._execute(work, timeout, on_stdout, on_stderr, on_start)
+
+    def _execute(
+        self,
+        work: "Callable[[Run], Cell]",
+        timeout: Seconds,
+        on_stdout: OnText,
+        on_stderr: OnText,
+        on_start: "Callable[[Run], None] | None",
+    ) -> Cell:
         seconds = deadline(timeout, self._runtime.quota.timeout) or math.inf
         emit = TextCallbacks(stdout=on_stdout, stderr=on_stderr) or None
         with self._checked_lock():
@@ -181,7 +229,7 @@ class Isolate:
                 self._check_open()  # after `prepare`, so that close() cannot slip between
                 if on_start:
                     on_start(run)
-                cell = self._runtime.run(code, run, setup, typescript)
+                cell = work(run)
             finally:
                 self._runtime.running = None
                 _entered.reset(outer)
@@ -198,9 +246,8 @@ class Isolate:
         return describe(self._runtime.grants.functions, language or "typescript")
 
     def interrupt(self) -> None:
-        """Stops the cell that is running, from another thread."""
-        if run := self._runtime.running:
-            run.stop("interrupt")
+        """Stops the cell that is running, or drops one that is waiting for approval."""
+        self._runtime.interrupt()
 
     def _state(self) -> "State":
         with self._checked_lock():

@@ -6,7 +6,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from sandroom.api import tagged, wire
-from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, describe_failure, shell_words
+from sandroom.api.calls import (
+    BAD_ARGUMENTS_CODE,
+    BadArguments,
+    current_key,
+    describe_failure,
+    shell_words,
+)
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations.base import Operation
 from sandroom.api.replay_buffer import Frame
@@ -53,7 +59,7 @@ class Callbacks:
         self._granted.pop(key, None)
 
     def answer(self, request: dict[str, Any], send: Callable[[Frame], object]) -> None:
-        """Runs a server's call on a new thread, and passes the reply to `send`."""
+        """Runs or only checks a server's call on a new thread, and passes the reply to `send`."""
         params = request["params"]
         name, granted = self._granted[params["function"]]
 
@@ -64,6 +70,11 @@ class Callbacks:
             try:
                 call = tagged.decode(params)
                 shell_words.set(call.get("words"))
+                current_key.set(call.get("key"))
+                if request["method"] == "function.check":
+                    from sandroom.api.approvals import show
+
+                    return _reply(request["id"], result=show(granted, call["args"], call["kwargs"]))
                 value = granted.function(*call["args"], **call["kwargs"])
                 value = value.result() if isinstance(value, Future) else value
             except BadArguments as error:

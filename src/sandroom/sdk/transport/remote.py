@@ -153,6 +153,8 @@ class Remote:
                 "input_schema": full.input_schema,
                 "output_schema": full.output_schema,
             }
+            if granted.approval and hasattr(granted.function, "show_arguments"):
+                call.params["functions"][name]["has_check"] = True
         if self._default_wall and _takes_default_wall(op):
             call.params["wall"] = self._default_wall
         if key is not None:
@@ -279,7 +281,7 @@ class Remote:
             if params["state"] == "closed":
                 self._grants.forget(params["room"])
                 self._leases.forget(params["room"])
-        elif method == "function.call":
+        elif method in ("function.call", "function.check"):
             self._callbacks.answer(
                 message, functools.partial(self._post_from_thread, self._replay_buffer)
             )

@@ -31,7 +31,7 @@ class _Unsent:
         self._decoders = {name: new_decoder("replace") for name in ("stdout", "stderr")}
 
     def add(self, name: str, data: bytes) -> None:
-        if name == "display" or not self.pieces or self.pieces[-1][0] != name:
+        if name not in self._decoders or not self.pieces or self.pieces[-1][0] != name:
             self.pieces.append((name, bytearray()))
         self.pieces[-1][1].extend(data)
         self.changed.set()
@@ -43,6 +43,8 @@ class _Unsent:
         for name, data in pieces + ends:
             if name == "display":
                 lines.append(bytes(data) + b"\n")
+            elif name == "approval":
+                lines.append(b'{"type":"approval","call":%b}\n' % bytes(data))
             elif text := self._decoders[name].decode(data, final=not data):
                 lines.append(_line(type=name, text=text))
         return b"".join(lines)

@@ -12,10 +12,13 @@ from sandroom.api.errors import (
     ForbiddenError,
     NotFoundError,
     RoomClosedError,
+    SandroomError,
 )
 from sandroom.api.operations import databases as sql_ops
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.approvals import ResumeCell
 from sandroom.api.operations.base import OnRoom, Operation
+from sandroom.api.results import Cell
 from sandroom.api.specs import RoomSpec
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
@@ -83,7 +86,26 @@ class Workbench:
                 fields["timeout"] = min(wanted, info.enforced.timeout)
             return kind(room=info.id, **fields)
 
-        return await self._use("room", ops.CreateRoom(spec=self._spec), work)
+        result = await self._use("room", ops.CreateRoom(spec=self._spec), work)
+        while getattr(result, "pending", None):
+            result = await self._once_answered(result)
+        return result
+
+    async def _once_answered(self, cell: Cell) -> Cell:
+        """Goes on with an isolate's cell once a person has answered, which no model can do."""
+        room = cell.pending[0].room
+        try:
+            rest: Cell = await self.call(ResumeCell(room=room, wait=True))
+        except BaseException:
+            with suppress(SandroomError):  # or the room would refuse every later cell
+                await self.call(ops.InterruptCell(room=room))
+            raise
+        return replace(
+            rest,
+            stdout_bytes=cell.stdout_bytes + rest.stdout_bytes,
+            stderr_bytes=cell.stderr_bytes + rest.stderr_bytes,
+            truncated=cell.truncated or rest.truncated,
+        )
 
     async def in_database(self, engine: str, op: sql_ops.OnDatabase[Any]) -> Any:
         """Runs the operation in the engine's database, whose id is filled in here."""

@@ -4,16 +4,20 @@ import asyncio
 import itertools
 import weakref
 from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from sandroom.api import tagged
-from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, shell_words
+from sandroom.api.calls import BAD_ARGUMENTS_CODE, BadArguments, current_key, shell_words
 from sandroom.api.errors import (
     FunctionError,
 )
+from sandroom.api.retries import RETRY_SECONDS
 from sandroom.api.threads import in_own_thread
+
+_CHECK_TIMEOUT = 30
 
 
 class HostFunctions:
@@ -30,13 +34,17 @@ class HostFunctions:
         *,
         sends_releases: bool,
     ) -> None:
-        self.has_client = True
         self._send = send
         self._until_writable = until_writable
         self._sends_releases = sends_releases
         self._loop = asyncio.get_running_loop()
         self._callbacks: dict[object, asyncio.Future[Any]] = {}
         self._numbers = itertools.count(1)
+        self._client_gone: asyncio.Future[None] = self._loop.create_future()
+
+    def end(self) -> None:
+        if not self._client_gone.done():
+            self._client_gone.set_result(None)
 
     def deliver_reply(self, number: object, reply: dict[str, Any]) -> None:
         if (waiting := self._callbacks.get(number)) and not waiting.done():
@@ -50,20 +58,31 @@ class HostFunctions:
             if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
                 is_async = bool(granted.pop("is_async", False))
                 granted["function"] = self._proxy(key, granted.get("timeout", 60), is_async)
+                if granted.pop("has_check", False):
+                    granted["function"].show_arguments = partial(self._check, key)
 
-    def _proxy(self, key: str, timeout: float, is_async: bool) -> object:
+    def _ask(self, method: str, key: str, args: Any, kwargs: Any, timeout: float) -> Future[Any]:
+        params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
+        if words := shell_words.get():
+            params["words"] = words
+        if call_key := current_key.get():
+            params["key"] = call_key
+        work = self._call_back(method, params, timeout)
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _check(self, key: str, args: Any, kwargs: Any) -> Any:
+        """Has the client check a call that needs approval, and give its arguments to show."""
+        return self._ask("function.check", key, args, kwargs, _CHECK_TIMEOUT).result()
+
+    def _proxy(self, key: str, timeout: float, is_async: bool) -> Any:
         """Makes the callable, which runs on another thread.
 
         For an async function it gives a future, from which an isolate makes a promise.
         """
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
-            if words := shell_words.get():
-                params["words"] = words
             # The room's own timeout must come first, since it records the outcome.
-            work = asyncio.wait_for(self._call_back(params), timeout + 1)
-            answer = asyncio.run_coroutine_threadsafe(work, self._loop)
+            answer = self._ask("function.call", key, args, kwargs, timeout + 1)
             return answer if is_async else answer.result()
 
         def release() -> None:
@@ -77,17 +96,21 @@ class HostFunctions:
             weakref.finalize(call, release).atexit = False
         return call
 
-    async def _call_back(self, params: dict[str, Any]) -> Any:
+    async def _call_back(self, method: str, params: dict[str, Any], timeout: float) -> Any:
         number = f"f{next(self._numbers)}"
         self._callbacks[number] = waiting = self._loop.create_future()
         try:
-            await self._until_writable()
-            if not self.has_client:
+            await asyncio.wait_for(self._until_writable(), timeout)
+            if self._client_gone.done():
                 raise FunctionError("The client that granted the function has gone.")
-            self._send(
-                {"jsonrpc": "2.0", "id": number, "method": "function.call", "params": params}
-            )
-            match await waiting:
+            self._send({"jsonrpc": "2.0", "id": number, "method": method, "params": params})
+            await asyncio.wait([waiting], timeout=timeout)
+            if not waiting.done() and method == "function.call":  # a retry gets a late result
+                either = [waiting, self._client_gone]
+                await asyncio.wait(either, timeout=RETRY_SECONDS, return_when="FIRST_COMPLETED")
+            if not waiting.done():
+                raise TimeoutError
+            match waiting.result():
                 case {"error": {"message": str(message)} as error}:
                     if error.get("code") == BAD_ARGUMENTS_CODE:
                         raise BadArguments(message)

@@ -306,7 +306,7 @@ class Session:
         A host function's call with no answer is left to time out, so its outcome is unknown.
         """
         self._ended = True
-        self._functions.has_client = False
+        self._functions.end()
         self.replay_buffer = ReplayBuffer()
         self.has_overflowed = False
         self.has_space.set()

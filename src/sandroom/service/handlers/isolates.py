@@ -26,6 +26,7 @@ def _file_call(call: Callable[[Runtime, str, Any], object]) -> Handle:
 
 async def _interrupt(opened: OpenIsolate, op: ops.InterruptCell) -> None:
     opened.room.instance.interrupt()
+    opened.room.note_pending()
 
 
 _HANDLERS: dict[type[Operation[Any]], Handle] = {

@@ -118,7 +118,8 @@ async def connect(room: ManagedRoom, op: ops.ConnectRoom) -> RoomInfo:
                 f"It has: {', '.join(functions) or 'none'}.",
             )
         budget = functions[name].max_calls if given.max_calls is None else given.max_calls
-        functions[name] = replace(given, max_calls=budget)
+        approval = given.approval or functions[name].approval
+        functions[name] = replace(given, max_calls=budget, approval=approval)
     checked = RoomSpec(functions=functions, secrets=op.secrets)
     for name, secret in checked.secrets.items():
         change_secret(room, name, secret)

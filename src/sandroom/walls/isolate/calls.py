@@ -5,31 +5,37 @@ import math
 import queue
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from sandroom.api.calls import (
     BAD_ARGUMENTS,
     MAX_REQUEST,
     MAX_RUNNING,
     BadArguments,
+    current_key,
     describe_failure,
+    new_key,
     refusal,
 )
 from sandroom.api.errors import FunctionError
-from sandroom.api.specs import Function
+from sandroom.api.retries import UnknownCall, UnknownCalls, not_repeated, overdue
 from sandroom.api.threads import start_thread
 from sandroom.walls.isolate import values
 from sandroom.walls.isolate.grants import Grants
 from sandroom.walls.isolate.machine import Meter
 
+if TYPE_CHECKING:
+    from sandroom.walls.isolate.approvals import HeldCall, StoppedCell
+
 _MAX_PENDING = 1024
 _MAX_PENDING_BYTES = 8 * MAX_REQUEST
 _MAX_FETCHES = 6
+_BUSY = f"{MAX_RUNNING} host calls are running already."
 _NO_FETCH = (
     'fetch has no network. Use Room(wall="isolate", network=Network(allow=[...])), or grant a '
     "host function."
@@ -43,15 +49,18 @@ class CallUsage:
     def __init__(self) -> None:
         self.calls: Counter[str] = Counter()
         self.threads = threading.BoundedSemaphore(MAX_RUNNING)
+        self.unknown = UnknownCalls()
 
 
 class _Pending(NamedTuple):
     name: str  # empty for a fetch
     future: Future[Any]
     expiry: float  # on time.monotonic
-    size: int  # of the arguments
+    request: bytes  # the guest's message
     settle: Callable[..., None]  # records the outcome in the ledger
     explain: Callable[[BaseException], str]  # words a failure for the guest
+    key: str = ""
+    runs_once: bool = False  # as in UnknownCall
 
 
 def _record_nothing(*_: object, **__: object) -> None:
@@ -65,7 +74,9 @@ class Calls:
         self._grants = grants
         self._usage = usage
         self._meter = meter
-        self._ids = itertools.count(1)
+        self.last_number = 0
+        self.held: dict[int, HeldCall] = {}  # for approval
+        self._answered: deque[tuple[int, Reply]] = deque()  # of those, as a cell is resumed
         self._pending: dict[int, _Pending] = {}
         self._wakeups: queue.SimpleQueue[object] = queue.SimpleQueue()
 
@@ -82,17 +93,25 @@ class Calls:
                 self._wakeups.get(timeout=min(left, 3600))
 
     def _is_full(self, size: int) -> bool:
-        held = sum(call.size for call in self._pending.values())
+        held = sum(len(call.request) for call in self._pending.values())
         return len(self._pending) >= _MAX_PENDING or held + size > _MAX_PENDING_BYTES
 
-    def _start(self, granted: Function, arguments: list[Any]) -> Future[Any]:
+    def _next_number(self) -> int:
+        self.last_number += 1
+        return self.last_number
+
+    def _start(self, function: Callable[[], object], inline: bool, key: str | None) -> Future[Any]:
+        """Runs the caller's own code, in the thread's slot that has been taken for it."""
+
         def work() -> object:
+            outer = current_key.set(key)
             try:
-                return granted.function(*arguments)
+                return function()
             finally:
+                current_key.reset(outer)
                 self._usage.threads.release()
 
-        if not granted.inline:
+        if not inline:
             future = start_thread(work)
             future.add_done_callback(self.wake)
             return future
@@ -103,38 +122,104 @@ class Calls:
             future.set_exception(error)
         return future
 
-    def _refusal(self, name: str, size: int) -> str | None:
-        """Says why a call may not start. If it may, this has taken a thread's slot for it."""
-        if reason := refusal(self._grants.functions, self._usage.calls, name):
-            return reason
-        if self._is_full(size):
-            return "Too many host calls are waiting, or their arguments are too large."
-        if not self._usage.threads.acquire(blocking=False):
-            return f"{MAX_RUNNING} host calls are running already."
-        return None
+    def _refuse(self, name: str, reason: str) -> Reply:
+        if self._grants.ledger:
+            self._grants.ledger.refuse(name, reason)
+        return ["error", reason]
 
-    def call(self, name: str, arguments: list[Any], size: int) -> Reply:
+    def call(self, name: str, arguments: list[Any], request: bytes) -> Reply:
         """Calls a host function and waits for it. One that returns a Future is answered later."""
-        ledger = self._grants.ledger
-        if reason := self._refusal(name, size):
-            if ledger:
-                ledger.refuse(name, reason)
-            return ["error", reason]
+        if reason := refusal(self._grants.functions, self._usage.calls, name):
+            return self._refuse(name, reason)
+        if self._is_full(len(request)):
+            reason = "Too many host calls are waiting, or their arguments are too large."
+            return self._refuse(name, reason)
+        granted, number = self._grants.functions[name], self._next_number()
+        earlier = self._usage.unknown.find(request)
+        match earlier and earlier.on_retry(granted):
+            case "refuse":
+                return self._refuse(name, not_repeated(name))
+            case "wait" if earlier:
+                earlier.future.add_done_callback(self.wake)
+                return self._await(number, name, request, earlier, as_promise=granted.approval)
+        if granted.approval:
+            return self._hold(number, name, arguments, request)
+        return self._run(number, name, arguments, request, earlier.key if earlier else new_key())
+
+    def _run(self, number: int, name: str, arguments: list[Any], request: bytes, key: str) -> Reply:
+        granted, ledger = self._grants.functions[name], self._grants.ledger
+        if not self._usage.threads.acquire(blocking=False):
+            return self._refuse(name, _BUSY)
         try:
-            settle = ledger.begin(name) if ledger else _record_nothing
+            settle = ledger.begin(name, key) if ledger else _record_nothing
         except FunctionError as error:
             self._usage.threads.release()
             return ["error", error.message]
         self._usage.calls[name] += 1
-        granted, number = self._grants.functions[name], next(self._ids)
-        expiry = time.monotonic() + granted.timeout
-        future = self._start(granted, arguments)
-        call = _Pending(name, future, expiry, size, settle, partial(describe_failure, name))
+        future = self._start(partial(granted.function, *arguments), granted.inline, key)
+        started = UnknownCall(key, future, settle, granted.approval)
+        return self._await(number, name, request, started, as_promise=False)
+
+    def _await(
+        self, number: int, name: str, request: bytes, started: UnknownCall, *, as_promise: bool
+    ) -> Reply:
+        key, future, settle, runs_once, _ = started
+        expiry = time.monotonic() + self._grants.functions[name].timeout
+        explain = partial(describe_failure, name)
+        call = _Pending(name, future, expiry, request, settle, explain, key, runs_once)
         self._pending[number] = call
         self._wait_for(future.done, expiry)
         if future.done() and not future.exception() and isinstance(future.result(), Future):
             return self._defer(number, call._replace(future=future.result()))
-        return self._finish(number)
+        return ["later", number] if as_promise else self._finish(number)
+
+    def _hold(self, number: int, name: str, arguments: list[Any], request: bytes) -> Reply:
+        """Checks a call that needs approval, and gives the guest a promise for it."""
+        from sandroom.api.approvals import TOO_MANY, show
+        from sandroom.walls.isolate.approvals import HeldCall, has_space
+
+        granted = self._grants.functions[name]
+        if not has_space(self.held, len(request)):
+            return self._refuse(name, TOO_MANY)
+        if not self._usage.threads.acquire(blocking=False):
+            return self._refuse(name, _BUSY)
+        checking = self._start(partial(show, granted, arguments, {}), granted.inline, None)
+        self._wait_for(checking.done, math.inf)
+        if not checking.done():
+            return ["error", "The cell was stopped."]
+        if error := checking.exception():
+            message = describe_failure(name, error)
+            self._refuse(name, BAD_ARGUMENTS if isinstance(error, BadArguments) else message)
+            return ["error", message]
+        call = HeldCall.new(number, request, name, checking.result())
+        if not has_space(self.held, call.size):
+            return self._refuse(name, TOO_MANY)
+        self.held[number] = call
+        return ["later", number]
+
+    def take_up(self, cell: "StoppedCell", errors: Mapping[str, str | None]) -> None:
+        """Runs a stopped cell's approved calls to their end, before the guest hears of any.
+
+        Otherwise a denial that ends the cell would cut short the calls approved with it.
+        """
+        from sandroom.walls.isolate.approvals import read_request
+
+        self.last_number = cell.last_number
+        replies: dict[int, Reply] = {}
+        for call in cell.calls:
+            number, request = call.saved.number, call.saved.request
+            if call.id not in errors:
+                self.held[number] = call
+            elif errors[call.id] is not None:
+                replies[number] = ["error", errors[call.id]]
+            elif reason := refusal(self._grants.functions, self._usage.calls, call.name):
+                replies[number] = self._refuse(call.name, reason)
+            elif not self._meter.check():
+                replies[number] = self._run(number, *read_request(request), request, call.id)
+        for number, reply in replies.items():
+            if running := self._pending.get(number):
+                self._wait_for(running.future.done, running.expiry)
+            self._answered.append((number, self._finish(number) if running else reply))
 
     def fetch(self, method: str, url: str, headers: Any, body: bytes | None) -> Reply:
         if not self._grants.fetch:
@@ -142,8 +227,8 @@ class Calls:
         if sum(call.name == "" for call in self._pending.values()) >= _MAX_FETCHES:
             return ["error", f"{_MAX_FETCHES} requests are waiting already."]
         future = self._grants.fetch(method, url, headers, body)
-        call = _Pending("", future, math.inf, 0, _record_nothing, lambda e: str(e.args[0]))
-        return self._defer(next(self._ids), call)
+        call = _Pending("", future, math.inf, b"", _record_nothing, lambda e: str(e.args[0]))
+        return self._defer(self._next_number(), call)
 
     def _defer(self, number: int, call: _Pending) -> Reply:
         self._pending[number] = call
@@ -156,9 +241,14 @@ class Calls:
         reply: Reply
         if not call.future.done() or call.future.cancelled():
             call.future.cancel()
-            message = f"{call.name or 'fetch'} did not return in time."
+            if call.name:
+                runs_once = call.runs_once or call.expiry <= time.monotonic()
+                unknown = UnknownCall(call.key, call.future, call.settle, runs_once)
+                self._usage.unknown.add(call.request, unknown)
+            message = overdue(call.name or "fetch")
             call.settle("unknown", error=message)
             return ["error", message]
+        self._usage.unknown.remove(call.request)
         if error := call.future.exception():
             reply = ["error", call.explain(error)]
             if isinstance(error, BadArguments):
@@ -177,8 +267,16 @@ class Calls:
         if number in self._pending:
             self._finish(number)
 
-    def next_event(self, delay: int | None) -> list[Any]:
-        """Waits for a call or a timer. With a seed, calls come in order, and before any timer."""
+    def next_event(self, delay: int | None) -> list[Any] | None:
+        """Waits for a call or a timer. With a seed, calls come in order, and before any timer.
+
+        None means that the cell stops for approval. It does not wait for its timers first, since
+        those may repeat for ever, or be the code's own limit on this wait.
+        """
+        if self._answered:
+            return ["settle", *self._answered.popleft(), 0]
+        if self.held and not self._pending:
+            return None
         started = time.monotonic()
         in_order = self._grants.seed is not None
         awaited = dict(itertools.islice(self._pending.items(), 1 if in_order else None))

@@ -72,8 +72,7 @@ class IsolateInstance:
             task.exception()  # so that asyncio does not log what a caller gave up on
 
     def interrupt(self) -> None:
-        if run := self.runtime.running:
-            run.stop("interrupt")
+        self.runtime.interrupt()
 
     def expect_activity(self) -> None:
         """Nothing watches an isolate."""

@@ -16,7 +16,7 @@ Fetch = Callable[[str, str, list[tuple[str, str]], bytes | None], Future[object]
 class Ledger(Protocol):
     """Records host-function calls. It is called on the isolate's thread, which it may block."""
 
-    def begin(self, name: str) -> Settle:
+    def begin(self, name: str, key: str) -> Settle:
         """Records that a call starts. Raises FunctionError if it cannot be recorded."""
 
     def refuse(self, name: str, reason: str) -> None: ...

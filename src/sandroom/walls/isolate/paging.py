@@ -83,7 +83,7 @@ class PagedMachine:
         if self.lock.acquire(blocking=False):
             try:
                 if self._machine.usable and self._machine.size <= _MAX_PACKED_SIZE:
-                    program, size, blocks, _ = capture_state(self._machine, {})
+                    program, size, blocks, *_ = capture_state(self._machine, {})
                     changes = _xor(b"".join(blocks.values()), pristine_blocks(program, blocks))
                     self._packed = _Packed(size, array("H", blocks), zlib.compress(changes, 1))
                     self._machine.close()

@@ -3,7 +3,7 @@
 import base64
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -17,6 +17,7 @@ from sandroom.walls.isolate.machine import Crashed, Machine, Meter
 from sandroom.walls.isolate.stacks import Action, with_enough_stack
 
 if TYPE_CHECKING:
+    from sandroom.walls.isolate.approvals import StoppedCell
     from sandroom.walls.isolate.calls import Calls, CallUsage
 
 _MALFORMED = (ValueError, TypeError, RecursionError, OverflowError)
@@ -41,6 +42,8 @@ class Run:
     def __init__(self, host: Host, meter: Meter, capture: Capture, clock: CoarseClock) -> None:
         self.meter = meter
         self.exit_code = 0  # from process.exit
+        self.needs_approval = False  # the guest waits only for that, and for timers
+        self.resumes: tuple[StoppedCell, Mapping[str, str | None]] | None = None  # as for `resume`
         self.files: FileView | None = None  # made on first use
         self._host = host
         self._clock = clock
@@ -76,7 +79,7 @@ class Run:
             self._stripped[name] = self.strip_types(source, module=True)
         return self._stripped[name]
 
-    def _action_for(self, message: Any, size: int) -> Action:
+    def _action_for(self, message: Any, request: bytes) -> Action:
         """Validates a guest's message, and returns the action that gives its reply.
 
         The two steps are apart because an action may run the caller's own code. It must do so on
@@ -90,7 +93,7 @@ class Run:
                 data = text.encode()
                 return lambda: self.capture(stream, data)
             case ["call", str(name), list(arguments)]:
-                return lambda: self.calls.call(name, arguments, size)
+                return lambda: self.calls.call(name, arguments, request)
             case ["fetch", str(method), str(url), list(fields), str() | None as text]:
                 headers = [(str(name), str(value)) for name, value in fields]
                 body = None if text is None else base64.b64decode(text)
@@ -127,7 +130,7 @@ class Run:
 
     def _answer(self, on_caller: Callable[[Action], object], data: bytes) -> bytes:
         try:
-            action = self._action_for(values.loads(data), len(data))
+            action = self._action_for(values.loads(data), data)
         except _MALFORMED:
             raise Crashed("it sent a malformed message") from None
         reply = on_caller(action)
@@ -144,6 +147,33 @@ class Run:
                 self._calls.close()
             if self.meter.raised:
                 raise self.meter.raised
+
+    def resume(
+        self,
+        machine: Machine,
+        cell: "StoppedCell",
+        errors: Mapping[str, str | None],
+        restored: bool,
+        pages: int,
+    ) -> dict[str, Any]:
+        """Like `execute`, for a cell that stopped. `errors` is as `StoppedCell.accept` gives it."""
+        try:
+            self.calls.take_up(cell, errors)
+        except BaseException:
+            self.calls.close()
+            raise
+        if self.meter.check():
+            return {}
+        if message := self.calls.next_event(None):
+            return self.execute(machine, [*message, restored], pages)
+        self.needs_approval = True
+        return {}
+
+    def stopped_cell(self) -> "StoppedCell":
+        from sandroom.walls.isolate.approvals import StoppedCell
+
+        gas = self.meter.used + (self.resumes[0].gas if self.resumes else 0)
+        return StoppedCell(list(self.calls.held.values()), self.calls.last_number, gas)
 
     def _abort(self, error: BaseException) -> None:
         self.meter.raised = self.meter.raised or error
@@ -172,10 +202,14 @@ class Run:
                 result: dict[str, Any] = value
                 return result
             try:
-                message = self.calls.next_event(value)
+                event = self.calls.next_event(value)
             except _MALFORMED:
                 raise Crashed("it sent a malformed message") from None
             if meter.check():
                 return {}
+            if not event:
+                self.needs_approval = True
+                return {}
+            message = event
             waited = value if message[0] == "wake" else message[3]
             self._clock.advance(waited or 0)

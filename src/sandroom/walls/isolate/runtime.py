@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 
 from sandroom.api.capture import Capture, Emit
-from sandroom.api.errors import InvalidRequestError, SnapshotError, file_error
+from sandroom.api.errors import ConflictError, InvalidRequestError, SnapshotError, file_error
 from sandroom.api.limits import Quota
-from sandroom.api.results import Cell, CellError, FileInfo
+from sandroom.api.results import Cell, CellError, FileInfo, PendingCall
 from sandroom.api.units import format_size
 from sandroom.walls.isolate import guest
 from sandroom.walls.isolate.clock import CoarseClock, virtual_start
@@ -24,6 +24,8 @@ from sandroom.walls.isolate.run import Run
 from sandroom.walls.isolate.state import State, apply_to, capture_state
 
 if TYPE_CHECKING:
+    from sandroom.api.approvals import Answer
+    from sandroom.walls.isolate.approvals import SpentCalls, StoppedCell
     from sandroom.walls.isolate.calls import CallUsage
 
 MAX_CODE = 64 << 20
@@ -32,6 +34,7 @@ _SMALLEST_RESULT = 4096
 _FILE_CALL_TIMEOUT = 120
 _FILE_CALL_PAGES = 4096
 _KILLED_EXIT_CODE = 137
+_WAITING_EXIT_CODE = 75  # EX_TEMPFAIL
 
 
 class _Outcome(msgspec.Struct):
@@ -67,6 +70,7 @@ class Runtime:
         "pages",
         "quota",
         "running",
+        "stopped",
     )
 
     def __init__(self, quota: Quota, grants: Grants, state: State | None = None) -> None:
@@ -75,6 +79,7 @@ class Runtime:
         self.grants = grants
         self.pages = program.pages + (quota.memory or 0) // PAGE
         self.running: Run | None = None
+        self.stopped: StoppedCell | None = None  # for approval
         # In any other process, or at 0, the guest must read its grants and draw randomness again.
         self._initialised_in = 0 if state else os.getpid()
         self._usage: CallUsage | None = None
@@ -82,6 +87,10 @@ class Runtime:
         self._files = FileStore(quota.disk, state.files) if state else None
         if state:
             self._check_fits(state)
+        if state and state.cell:
+            from sandroom.walls.isolate import approvals
+
+            self.stopped = approvals.StoppedCell.restored(state.cell, grants.functions)
         machine = Machine(program)
         if state:
             apply_to(machine, state)
@@ -124,8 +133,37 @@ class Runtime:
         self.running = Run(self, meter, Capture(self.quota.output, emit), self._clock)
         return self.running
 
+    def interrupt(self) -> None:
+        """Stops the running cell, or drops one that waits for approval. Any thread may call it."""
+        if run := self.running:
+            run.stop("interrupt")
+        self.stopped = None
+
+    def pending(self) -> list[PendingCall]:
+        return stopped.pending() if (stopped := self.stopped) else []
+
+    def resume(self, answers: "Mapping[str, Answer]", spent: "SpentCalls", run: Run) -> Cell:
+        """Goes on with the cell that stopped for approval, on the gas that it had left."""
+        try:
+            if not (cell := self.stopped):
+                raise ConflictError("No cell is waiting for approval.", "Use run().")
+            run.meter.gas = max(run.meter.gas - cell.gas, 0)
+            if not run.meter.gas:
+                run.stop("gas")
+            errors = {} if run.meter.stop else cell.accept(answers, self.grants.functions, spent)
+            run.resumes, self.stopped = (cell, errors), None
+            return self.run("", run)
+        finally:
+            self.running = None
+
     def run(self, code: str, run: Run, setup: str = "", typescript: bool = False) -> Cell:
         """Runs a cell. `setup` declares its inputs, and runs first on the same budget."""
+        if self.stopped:
+            self.running = None
+            raise ConflictError(
+                "The last cell is waiting for approval.",
+                "Answer its pending calls with resume(), or drop it with interrupt().",
+            )
         with self._paged.lock:
             machine = self._paged.machine()
             cell = self._run(machine, code, run, setup, typescript)
@@ -147,7 +185,9 @@ class Runtime:
             if setup:
                 result = run.execute(machine, ["run", setup, limit, restored], self.pages)
                 restored = False
-            if "error" not in result:
+            if run.resumes:
+                result = run.resume(machine, *run.resumes, restored, self.pages)
+            elif "error" not in result:
                 result = run.execute(machine, ["run", code, limit, restored], self.pages)
             outcome = msgspec.convert(result, _Outcome)
         except (Crashed, msgspec.ValidationError) as crash:
@@ -158,7 +198,8 @@ class Runtime:
         finally:
             self.running = None
         if not meter.stop:
-            self._initialised_in = os.getpid()
+            if not run.resumes:  # an older guest reads its grants only as a cell starts
+                self._initialised_in = os.getpid()
         elif meter.stop == "exit":
             outcome = _Outcome(run.exit_code)
         elif meter.stop == "interrupt":
@@ -166,6 +207,9 @@ class Runtime:
         elif meter.stop != "raised":
             outcome = _Outcome(_KILLED_EXIT_CODE)
         stopped_by: Any = meter.stop if meter.stop in ("timeout", "memory", "gas") else None
+        if run.needs_approval and not meter.stop:
+            self.stopped = run.stopped_cell()
+            stopped_by, outcome = "approval", _Outcome(_WAITING_EXIT_CODE)
         return Cell(
             exit_code=outcome.exit_code,
             stdout_bytes=bytes(capture.kept["stdout"]),
@@ -179,6 +223,7 @@ class Runtime:
             error=outcome.error,
             state_lost=not machine.usable,
             gas_used=int(min(meter.used, meter.gas)),
+            pending=self.pending(),
         )
 
     def file_call(
@@ -224,11 +269,12 @@ class Runtime:
 
     def state(self) -> State:
         with self._paged.lock:
-            return capture_state(self._paged.machine(), self.files.copy())
+            state = capture_state(self._paged.machine(), self.files.copy())
+            return state._replace(cell=stopped.save()) if (stopped := self.stopped) else state
 
     def close(self) -> None:
         self._paged.close()
-        self._files = None
+        self._files = self.stopped = None
 
 
 def _file_info(entry: dict[str, Any]) -> FileInfo:

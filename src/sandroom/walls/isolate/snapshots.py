@@ -15,21 +15,21 @@ from sandroom.api.limits import Quota
 from sandroom.walls.isolate import guest
 from sandroom.walls.isolate.files import Entry, is_well_formed
 from sandroom.walls.isolate.machine import PAGE, Program
-from sandroom.walls.isolate.state import BLOCK, State
+from sandroom.walls.isolate.state import BLOCK, Count, SavedCell, State
 
-FORMAT = 1
+FORMAT = 2  # 1 is written unless a cell has stopped for approval
 _MAGIC = b"sandroom-isolate"
 _HEAD = struct.Struct("<16sI32s")  # magic, format, SHA-256 of the rest
 _SIZES = struct.Struct("<32sII")  # the guest's build, its packed size, the index's size
 _MAX_GUEST = 16 << 20
 _MAX_INDEX = 64 << 20
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**53)]
 
 
-class _Index(msgspec.Struct):
+class _Index(msgspec.Struct, omit_defaults=True):
     size: Annotated[int, msgspec.Meta(ge=0, le=2**31, multiple_of=PAGE)]
-    blocks: list[_Count]
-    files: list[tuple[str, _Count | None, int]]  # path, size, modified
+    blocks: list[Count]
+    files: list[tuple[str, Count | None, int]]  # path, size, modified
+    cell: SavedCell | None = None
 
 
 @functools.cache
@@ -40,13 +40,13 @@ def _packed_guest(program: Program) -> bytes:
 def encode(state: State, with_guest: bool) -> bytes:
     """Serialises a state. `with_guest` adds the guest module, so that other versions can run it."""
     files = [(path, entry.size, entry.modified) for path, entry in state.files.items()]
-    index = msgspec.json.encode(_Index(state.size, list(state.blocks), files))
+    index = msgspec.json.encode(_Index(state.size, list(state.blocks), files, state.cell))
     parts: list[bytes | bytearray] = [index, *state.blocks.values()]
     parts += [entry.data for entry in state.files.values() if entry.data]
     packed = _packed_guest(state.program) if with_guest else b""
     rest = _SIZES.pack(state.program.build, len(packed), len(index)) + packed
     rest += zlib.compress(b"".join(parts), 1)
-    return _HEAD.pack(_MAGIC, FORMAT, hashlib.sha256(rest).digest()) + rest
+    return _HEAD.pack(_MAGIC, 2 if state.cell else 1, hashlib.sha256(rest).digest()) + rest
 
 
 def _damaged() -> NoReturn:
@@ -92,7 +92,7 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         _, version, digest = _HEAD.unpack_from(data)
         if version > FORMAT:
             raise SnapshotError(f"The snapshot has format {version}.", "Upgrade Sandroom.")
-        if version != FORMAT or hashlib.sha256(memoryview(data)[_HEAD.size :]).digest() != digest:
+        if hashlib.sha256(memoryview(data)[_HEAD.size :]).digest() != digest:
             _damaged()
         build, guest_size, index_size = _SIZES.unpack_from(data, _HEAD.size)
         start = _HEAD.size + _SIZES.size
@@ -107,7 +107,8 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         _damaged()
     contents = BLOCK * len(index.blocks) + sum(size or 0 for _, size, _ in index.files)
     if (
-        len(unpacked) != index_size + contents
+        version != (2 if index.cell else 1)
+        or len(unpacked) != index_size + contents
         or index.size < program.pages * PAGE
         or any(number * BLOCK >= index.size for number in index.blocks)
         or not all(is_well_formed(path, modified) for path, _, modified in index.files)
@@ -118,4 +119,4 @@ def decode(data: bytes, quota: Quota, trust_guest: bool) -> State:
         path: Entry(None if size is None else bytearray(body.read(size)), modified)
         for path, size, modified in index.files
     }
-    return State(program, index.size, blocks, files)
+    return State(program, index.size, blocks, files, index.cell)

@@ -2,7 +2,9 @@
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
 
 from sandroom.walls.isolate.files import Entry
 from sandroom.walls.isolate.machine import Machine, Program
@@ -10,6 +12,25 @@ from sandroom.walls.isolate.machine import Machine, Program
 BLOCK = 4096
 _ZEROS = bytes(BLOCK)
 _STRIDE = 256 * BLOCK
+MAX_HELD = 256  # calls that wait for approval
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class SavedCall(Struct, frozen=True):
+    """A call that waits for approval."""
+
+    number: Count  # by which the guest knows its promise
+    nonce: Annotated[bytes, Meta(min_length=16, max_length=16)]
+    request: bytes  # the guest's message
+    time: Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class SavedCell(Struct, frozen=True):
+    """A cell that has stopped for approval."""
+
+    calls: Annotated[list[SavedCall], Meta(min_length=1, max_length=MAX_HELD)]
+    last_number: Count
+    gas: Count
 
 
 class State(NamedTuple):
@@ -19,6 +40,7 @@ class State(NamedTuple):
     size: int
     blocks: dict[int, bytes]  # by number
     files: dict[str, Entry]
+    cell: SavedCell | None = None
 
 
 @functools.cache

@@ -16,13 +16,13 @@ const MAX_EVENTS = 2000;
 // The types of event that each filter asks for. A type stands for those under it too.
 const FILTERS = {
   All: [null],
-  Denied: ["network.denied", "function.denied"],
+  Denied: ["network.denied", "function.denied", "approval.denied"],
   Commands: ["exec", "run", "process"],
   Network: ["network"],
   Files: ["file"],
 };
 const SUBJECTS = ["target", "command", "code", "sql", "path"];
-const HIDDEN_FIELDS = ["action", "kind"]; // these only link an event to the ledger of actions
+const HIDDEN_FIELDS = ["action", "kind", "note"]; // these only link an event to the ledger of actions
 const LABELS = new Map([
   ["seconds", "took"],
   ["bytes", "size"],

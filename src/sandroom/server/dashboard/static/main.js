@@ -1,4 +1,5 @@
 // Signs in, and shows the page that the URL's fragment names.
+import { approvalsPage } from "./approvals.js";
 import { auditPage } from "./audit.js";
 import { h, nodesOf, show } from "./dom.js";
 import { empty, field, errorBox } from "./components.js";
@@ -13,6 +14,7 @@ const PAGES = new Map([
   ["rooms", roomsPage],
   ["databases", databasesPage],
   ["snapshots", snapshotsPage],
+  ["approvals", approvalsPage],
   ["audit", auditPage],
   ["usage", usagePage],
 ]);

@@ -1,0 +1,40 @@
+"""The `approvals` command, which lists and answers the calls that wait for approval."""
+
+import json
+from collections.abc import Sequence
+
+import click
+
+from sandroom.api.approvals import check_waiting, read_answers
+from sandroom.api.settings import printable
+from sandroom.cli.console import tell
+from sandroom.cli.tables import json_flag, print_json
+from sandroom.sdk.approvals import pending_calls
+from sandroom.sdk.handles.room import Room
+
+
+@click.command()
+@click.option("--approve", metavar="ID", multiple=True, help="Let this call run.")
+@click.option("--deny", metavar="ID", multiple=True, help="Give the code an error instead.")
+@click.option("--reason", default="", help="What the code is told, with --deny.")
+@json_flag
+def approvals(approve: Sequence[str], deny: Sequence[str], reason: str, as_json: bool) -> None:
+    """List the calls to host functions that wait for approval, or answer some."""
+    if reason and not deny:
+        raise click.UsageError("--reason goes with --deny.")
+    calls = {call.id: call for call in pending_calls()}
+    answers = read_answers(approve, dict.fromkeys(deny, reason))
+    check_waiting(answers, calls)
+    for name, answer in answers.items():
+        room = Room.connect(calls.pop(name).room)
+        if answer.is_approved:
+            room.approve(name)
+        else:
+            room.deny(name, answer.reason)
+    if as_json:
+        return print_json(list(calls.values()))
+    if not (calls or answers):
+        tell("no call is waiting")
+    for call in calls.values():
+        arguments = json.dumps(call.arguments, ensure_ascii=False)
+        click.echo(printable(f"{call.id}  {call.room}  {call.name}  {arguments}"))

@@ -1,0 +1,17 @@
+"""The calls that wait for approval, across rooms."""
+
+from typing import TYPE_CHECKING
+
+from sandroom.api.operations.approvals import ListApprovals
+from sandroom.api.results import PendingCall
+from sandroom.sdk.transport.holders import list_everywhere
+from sandroom.sdk.transport.link import finish
+from sandroom.sdk.transport.routing import link_for
+
+if TYPE_CHECKING:
+    from sandroom.sdk.transport.client import Client
+
+
+def pending_calls(*, client: "Client | None" = None) -> list[PendingCall]:
+    """Lists the calls that wait in all rooms. `Room.connect(call.room)` can answer one."""
+    return finish(list_everywhere(link_for(client, blocks=True), ListApprovals()))
