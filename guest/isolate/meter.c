@@ -10,7 +10,8 @@ __asm__(".globaltype fuel, i32\n.globl fuel\nfuel:\n"
 
 __attribute__((import_module("sandroom"), import_name("host"))) void host(void);
 
-volatile struct mailbox mailbox = {.build = "the build puts its own id here."};
+// The other variables that a cell writes follow this one. Aligned, they all share one page.
+alignas(4096) volatile struct mailbox mailbox = {.build = "the build puts its own id here."};
 
 EXPORT(mailbox) volatile struct mailbox *mailbox_address(void) { return &mailbox; }
 
