@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from sandroom.sdk.handles.session import AsyncSession, Session
     from sandroom.sdk.handles.watch import AsyncWatch, Watch
     from sandroom.sdk.image.recipe import Image
+    from sandroom.sdk.mcp_tools import McpTools
     from sandroom.sdk.policy import Policy
     from sandroom.sdk.snapshots import export_snapshot, import_snapshot, remove_snapshot, snapshots
     from sandroom.sdk.transport.client import Client, connect
@@ -115,6 +116,7 @@ _NAMES = {
     "sdk.handles.session": "AsyncSession Session",
     "sdk.handles.watch": "AsyncWatch Watch",
     "sdk.image.recipe": "Image",
+    "sdk.mcp_tools": "McpTools",
     "sdk.policy": "Policy",
     "sdk.snapshots": "export_snapshot import_snapshot remove_snapshot snapshots",
     "sdk.transport.client": "Client connect",
@@ -191,6 +193,7 @@ __all__ = [
     "Isolate",
     "LimitUnenforceableError",
     "Limits",
+    "McpTools",
     "Mount",
     "Network",
     "NotFoundError",

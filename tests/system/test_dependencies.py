@@ -38,6 +38,7 @@ REACHED_BY = {
         "integration/test_mcp.py::test_over_http",
         "integration/test_mcp.py::test_over_http_a_client_cancels_by_hanging_up",
         "integration/test_mcp.py::test_on_stdio_with_no_flags",
+        "integration/test_mcp_tools.py::test_a_command_lives_as_long_as_its_block",
     ],
     "msgspec": [
         "system/test_dependencies.py::test_a_changed_spec_is_validated_again",

@@ -31,7 +31,7 @@ def _declared(name: str, granted: Function) -> Declared:
         "\n".join(filter(None, notes)),
         Parameters(granted.input_schema),
         granted.output_schema or {},
-        gives_promise=needs_approval or is_async(granted.function),
+        gives_promise=granted.approval or is_async(granted.function),
     )
 
 
