@@ -23,7 +23,9 @@ type Arguments<M extends Method> =
 
 export type Method = keyof Methods;
 export type Params<M extends Method> = Methods[M]["params"];
-export type ListMethod = Extract<Method, `list_${string}`>;
+export type ListMethod = {
+  [M in Method]: Methods[M]["result"] extends { items: unknown[] } ? M : never;
+}[Method];
 export type StreamName = "stdout" | "stderr";
 
 export interface Abortable {

@@ -18,7 +18,7 @@ export class Functions {
       const key = `${++this.#lastKey}`;
       keys.push(key);
       this.#granted.set(key, { name, call });
-      return [name, { ...options, function: key }];
+      return [name, { ...options, function: key, wants_key: true }];
     });
     return Object.fromEntries(named);
   }

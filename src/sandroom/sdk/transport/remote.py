@@ -149,6 +149,7 @@ class Remote:
             full = described(granted)  # the server cannot read docstrings and annotations
             call.params["functions"][name] |= {
                 "is_async": is_async(granted.function),
+                "wants_key": True,
                 "description": full.description,
                 "input_schema": full.input_schema,
                 "output_schema": full.output_schema,

@@ -57,32 +57,35 @@ class HostFunctions:
         for name, granted in functions.items():
             if isinstance(granted, dict) and isinstance(key := granted.get("function", name), str):
                 is_async = bool(granted.pop("is_async", False))
-                granted["function"] = self._proxy(key, granted.get("timeout", 60), is_async)
+                wants_key = bool(granted.pop("wants_key", False))
+                timeout = granted.get("timeout", 60)
+                granted["function"] = self._proxy(key, timeout, is_async, wants_key)
                 if granted.pop("has_check", False):
                     granted["function"].show_arguments = partial(self._check, key)
 
-    def _ask(self, method: str, key: str, args: Any, kwargs: Any, timeout: float) -> Future[Any]:
+    def _ask(
+        self, method: str, key: str, args: Any, kwargs: Any, timeout: float, /, **more: object
+    ) -> Future[Any]:
         params = {"function": key, **tagged.encode({"args": args, "kwargs": kwargs})}
         if words := shell_words.get():
             params["words"] = words
-        if call_key := current_key.get():
-            params["key"] = call_key
-        work = self._call_back(method, params, timeout)
+        work = self._call_back(method, params | more, timeout)
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _check(self, key: str, args: Any, kwargs: Any) -> Any:
         """Has the client check a call that needs approval, and give its arguments to show."""
         return self._ask("function.check", key, args, kwargs, _CHECK_TIMEOUT).result()
 
-    def _proxy(self, key: str, timeout: float, is_async: bool) -> Any:
+    def _proxy(self, key: str, timeout: float, is_async: bool, wants_key: bool) -> Any:
         """Makes the callable, which runs on another thread.
 
         For an async function it gives a future, from which an isolate makes a promise.
         """
 
         def call(*args: Any, **kwargs: Any) -> Any:
+            more = {"key": current_key.get()} if wants_key else {}
             # The room's own timeout must come first, since it records the outcome.
-            answer = self._ask("function.call", key, args, kwargs, timeout + 1)
+            answer = self._ask("function.call", key, args, kwargs, timeout + 1, **more)
             return answer if is_async else answer.result()
 
         def release() -> None:
