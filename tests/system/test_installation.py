@@ -70,7 +70,8 @@ def public():
 
 @pytest.fixture(scope="module")
 def wheel(public):
-    """Built from the sdist."""
+    """Built from the sdist. The test of a git URL covers fetching what that holds."""
+    shutil.copytree(PROJECT / "guest/vendor", public / "source/guest/vendor")
     build = [sys.executable, "-m", "build", "--installer=uv", "--outdir", public / "dist"]
     must(*build, public / "source", timeout=800)
     return next(public.glob("dist/*.whl"))
