@@ -37,9 +37,24 @@ const PATCHES = {
       "(tt._in & TokenType.PRECEDENCE_MASK) > minPrec &&",
       "state.contextualKeyword !== ContextualKeyword.NONE && $&",
     ],
+    // `a + b as T * c` multiplies the sum, which it would no longer do with the type removed.
+    ["function parseExprOp(startTokenIndex, minPrec, noIn", "$&, leftPrec = Infinity"],
+    ["left operand.\n      parseExprOp(startTokenIndex, minPrec, noIn", "$&, prec"],
+    [
+      "rescan_gt();\n    parseExprOp(startTokenIndex, minPrec, noIn",
+      `rescan_gt();
+      const rightPrec = (state.type & TokenType.PRECEDENCE_MASK) + (state.type === tt.exponent);
+      if (rightPrec > leftPrec) unexpected("Put parentheses around what is before this operator");
+      parseExprOp(startTokenIndex, minPrec, noIn, leftPrec`,
+    ],
   ],
   "parser/plugins/typescript.js": [
     ["!hasPrecedingLineBreak() && eat(tt.bang)", "match(tt.bang) && $&"],
+    // The `<` of `<T>value` learns where the value ends.
+    [
+      /(function tsParseTypeAssertion\(\) \{)([^}]*)/g,
+      "$1 const first = state.tokens.at(-1); $2 first.operandEnd = state.tokens.length;",
+    ],
     // sucrase drops a namespace whole. Its body is parsed as code here, to see that it has none.
     [
       "2 : 1);\n        tsParseModuleOrNamespaceDeclaration();",

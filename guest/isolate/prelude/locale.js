@@ -30,7 +30,8 @@ exports.compare = (text, other, locales, options) =>
 // Only the first locale of a list counts.
 const changeCase = (change) => (text, locales = []) => {
   const [tag = "en"] = Array.isArray(locales) ? locales : [locales];
-  if (!LANGUAGE_TAG.test(tag) || WITH_OWN_CASE_RULES.includes(tag.slice(0, 2).toLowerCase())) {
+  const isKnown = tag === "default" || LANGUAGE_TAG.test(tag);
+  if (!isKnown || WITH_OWN_CASE_RULES.includes(tag.slice(0, 2).toLowerCase())) {
     throw new RangeError(`An isolate has no case rules for the locale ${tag}. Use a host function for it.`);
   }
   return change.call(text);

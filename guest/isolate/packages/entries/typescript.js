@@ -12,6 +12,7 @@ import getTSImportedNames from "sucrase/dist/esm/util/getTSImportedNames.js";
 
 const FAILED = "// This TypeScript does not compile."; // prelude/modules.js looks for it
 const SELF = "$$enum"; // inside an enum, whose own name may also be a member's
+const ENDS_WITH_ITS_LINE = [tt._return, tt._throw, tt._yield];
 const NO_NAMES = { claimFreeName: (name) => name }; // only the lowering of class fields uses them
 
 const blank = (text) =>
@@ -158,11 +159,28 @@ class Stripper extends RootTransformer {
   // Removes the current token, and the types that follow it.
   #remove() {
     const { tokens, tokenIndex } = this.tokens;
+    if (tokens[tokenIndex].operandEnd) return this.#assertion();
     let separates = tokenIndex > 0 && tokens[tokenIndex - 1].endsStatement;
     let end = tokenIndex;
     do separates ||= tokens[end].endsStatement;
-    while (tokens[++end].isType);
+    while (tokens[++end].isType && !tokens[end].operandEnd);
+    // An arrow function's type parameters may hold a line break, so its parenthesis moves up.
+    if (tokens[end].type === tt.parenL && ENDS_WITH_ITS_LINE.includes(tokens[tokenIndex - 1]?.type)) {
+      return this.tokens.replaceTokens(end + 1 - tokenIndex, "(");
+    }
     this.tokens.replaceTokens(end - tokenIndex, separates ? ";" : "");
+  }
+
+  // `<T>value` becomes `(value)`. Otherwise `() => <T>{ a: 1 }` would be left with a block.
+  #assertion() {
+    const output = this.tokens;
+    const { tokens, tokenIndex } = output;
+    let [start, end] = [tokenIndex + 1, tokens[tokenIndex].operandEnd];
+    while (tokens[start].isType && !tokens[start].operandEnd) start++;
+    while (tokens[end - 1].isType || tokens[end - 1].type === tt.nonNullAssertion) end--;
+    output.replaceTokens(start - tokenIndex, "(");
+    while (output.tokenIndex < end) this.processToken();
+    output.appendCode(")");
   }
 
   #importOrExport() {

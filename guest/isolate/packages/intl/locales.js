@@ -40,7 +40,9 @@ const find = (tag) =>
 export const knownTags = (locales) => [...new Set(listOf(locales).map((tag) => find(tag).tag))];
 
 // Node would know the first of a list, so a later one cannot stand in for it.
-export const chooseLocale = (locales) => find(listOf(locales)[0] ?? "en-US");
+// Programs write "default" for the default locale, which works since no language has that name.
+export const chooseLocale = (locales) =>
+  find(listOf(locales).find((tag) => tag !== "default") ?? "en-US");
 
 // Gives the options that are set. `known` has, for each, its values or a function that converts it.
 export function readOptions(given, known) {
