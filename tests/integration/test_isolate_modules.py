@@ -5,7 +5,7 @@ import json
 import pytest
 from support import PROJECT, must, need
 
-from sandroom import Isolate
+from sandroom import Isolate, Room
 from sandroom.api.isolate_specs import read_modules
 
 pytestmark = pytest.mark.family("isolate")
@@ -144,6 +144,17 @@ def test_a_package_that_pnpm_linked(tmp_path):
     write(tmp_path, PROJECT_FILES)
     modules = read_by_both_hosts("linked", tmp_path / "node_modules/@scope/linked")
     assert in_isolate("return require('linked')", modules) == {"shared": {}}
+
+
+def test_the_audit_log_names_a_dependency_once(tmp_path):
+    write(tmp_path, PROJECT_FILES)
+    with Room(wall="isolate", modules={"old": tmp_path / "node_modules/old"}) as room:
+        names = room.events()[0].detail["modules"]
+    assert "old/d/index.js" in names
+    assert [name for name in names if "@scope" in name] == [
+        "old/node_modules/app/node_modules/@scope/linked",
+        "old/node_modules/app/node_modules/@scope/linked/node_modules/shared",
+    ]
 
 
 def test_a_granted_module_replaces_a_dependency_or_a_built_in(tmp_path):

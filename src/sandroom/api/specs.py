@@ -315,6 +315,13 @@ class RoomSpec(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             "secrets": list(self.secrets),
             "functions": list(self.functions),
             "databases": list(self.databases.values()),
-            "modules": list(self.modules),
+            "modules": list(dict.fromkeys(map(_module_or_its_package, self.modules))),
         }
         return {name: value for name, value in doors.items() if value}
+
+
+def _module_or_its_package(name: str) -> str:
+    """Dependencies have thousands of files, which would crowd the other grants out of an event."""
+    above, store, rest = name.rpartition("node_modules/")
+    package = rest.split("/", 2)[: 2 if rest.startswith("@") else 1]
+    return above + store + "/".join(package) if store else name
