@@ -50,6 +50,7 @@ def up(image, tmp_path):
     return start
 
 
+@pytest.mark.not_in_cluster("its nodes' homes are in memory, and so hold no disks")
 def test_volumes_and_binds_are_seeded_shared_and_copied(up, tmp_path):
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf/app.ini").write_text("bound")

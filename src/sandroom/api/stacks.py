@@ -5,7 +5,20 @@ from typing import Literal
 from msgspec import Struct
 
 from sandroom.api.errors import SandroomError
+from sandroom.api.limits import Limits
 from sandroom.api.results import RoomInfo
+
+# Compose files are written for Docker, which sets no limits. A room's usual defaults would kill a
+# database or a build, so these take their place. Each comes down to a tenant's ceiling.
+SERVICE_LIMITS = Limits(
+    memory="up to 4GiB",
+    cpus="up to 4",
+    processes="up to 4096",
+    disk="up to 10GiB",
+    timeout="up to 1h",
+    idle="unlimited",
+    lifetime="up to 1d",
+)
 
 # "created" waits for its dependencies. "exited" still has its room, and "closed" does not.
 ServiceState = Literal["created", "running", "restarting", "exited", "closed"]

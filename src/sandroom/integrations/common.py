@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from sandroom.api.limits import Limits
 from sandroom.api.results import Result, describe_denials
+from sandroom.api.stacks import SERVICE_LIMITS
 from sandroom.sdk.handles.room_options import RoomOptions, check_names
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.routing import WaitingClient
@@ -15,18 +16,8 @@ from sandroom.sdk.transport.routing import WaitingClient
 if TYPE_CHECKING:
     from sandroom.sdk.handles.async_compose import ComposeOptions
 
-# Tasks are written for Docker, which sets no limits, so a room's usual defaults would fail a build
-# or a test suite and the model would get the blame. The framework keeps the time. On a server,
-# each of these comes down to the tenant's ceiling.
-EVAL_LIMITS = Limits(
-    memory="up to 4GiB",
-    cpus="up to 4",
-    processes="up to 4096",
-    disk="up to 10GiB",
-    timeout="unlimited",
-    idle="unlimited",
-    lifetime="unlimited",
-)
+# Tasks are written for Docker, as compose files are. The framework keeps the time.
+EVAL_LIMITS = replace(SERVICE_LIMITS, timeout="unlimited", lifetime="unlimited")
 EVAL_LEASE = 120  # seconds. It outlasts the minute for which a dropped connection is made again.
 
 

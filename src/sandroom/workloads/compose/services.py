@@ -11,6 +11,7 @@ from sandroom.api.images import HealthCheck, ImageConfig
 from sandroom.api.limits import Limits
 from sandroom.api.service_settings import dropped_capabilities
 from sandroom.api.specs import RoomSpec
+from sandroom.api.stacks import SERVICE_LIMITS
 from sandroom.images.health import probe_command
 from sandroom.images.signals import signal_number
 from sandroom.rooms.entrypoint import has_command
@@ -18,17 +19,6 @@ from sandroom.rooms.private_networks import Endpoint, Member, plan_networks
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE
 
-# Compose files are written for Docker, which sets no limits. A room's usual defaults would kill a
-# database or a build, so these take their place. Each comes down to a tenant's ceiling.
-DEFAULT_LIMITS = Limits(
-    memory="up to 4GiB",
-    cpus="up to 4",
-    processes="up to 4096",
-    disk="up to 10GiB",
-    timeout="up to 1h",
-    idle="unlimited",
-    lifetime="up to 1d",
-)
 _NOT_FOR_SERVICES = ("image", "snapshot", "files_only", "keep", "entrypoint")
 
 
@@ -84,7 +74,7 @@ def room_spec(project: Project, name: str, shared: RoomSpec) -> RoomSpec:
         shared,
         sudo=False if is_confined and shared.sudo == "sudoers" else shared.sudo,
         image=service.image,
-        limits=replace(DEFAULT_LIMITS, **(_stated(shared.limits) | own)),
+        limits=replace(SERVICE_LIMITS, **(_stated(shared.limits) | own)),
         env=env | shared.env,
         network=shared.network if project.has_way_out(name) else None,
         secrets=secrets,

@@ -24,6 +24,7 @@ from sandroom.api.images import Contents
 from sandroom.api.limits import Limits
 from sandroom.api.service_settings import dropped_capabilities
 from sandroom.api.settings import Settings, printable
+from sandroom.api.stacks import SERVICE_LIMITS
 from sandroom.api.tenants import Tenant
 from sandroom.api.threads import run_to_completion
 from sandroom.api.volumes import KeptVolumesInfo, VolumeOptions
@@ -42,7 +43,6 @@ from sandroom.workloads.compose import seeding
 from sandroom.workloads.compose.live_binds import LiveBinds
 from sandroom.workloads.compose.options import copy_folders, place_mounts, runtime_options
 
-_DEFAULT_LIMITS = Limits(disk="up to 10GiB")
 _SEEDING_LIMITS = Limits(disk="16MiB")  # the container writes only to the volumes
 _LONGEST_HOSTNAME = 64
 MakeJob = Callable[[Tenant, str, Limits, None], Job]
@@ -50,7 +50,7 @@ MakeJob = Callable[[Tenant, str, Limits, None], Job]
 
 def _size(tenant: Tenant, limits: Limits) -> int | None:
     """Gives the quota of a stack's volumes together, which is that of each of its rooms' files."""
-    stated = _DEFAULT_LIMITS if limits.disk is None else Limits(disk=limits.disk)
+    stated = Limits(disk=SERVICE_LIMITS.disk if limits.disk is None else limits.disk)
     if tenant.policy:
         stated = tenant.policy.fit_limits(stated, stated.resolve(), counts_gas=False)
     return stated.resolve().disk
