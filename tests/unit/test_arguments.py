@@ -186,11 +186,25 @@ def test_a_last_object_fills_keywords_unless_it_could_be_the_argument(parameters
     assert adapt(names["function"], None).function(*args) == received
 
 
-def test_a_keyword_that_partial_has_bound_cannot_be_replaced():
+def named_like_its_function(function, *args, **keywords):
+    return functools.update_wrapper(functools.partial(function, *args, **keywords), function)
+
+
+@pytest.mark.parametrize("bind", [functools.partial, named_like_its_function])
+def test_an_approver_sees_the_names_that_partial_has_left(bind):
+    def pay(account: str, cents: int = 0, **more):
+        pass
+
+    call = adapt(bind(pay, "ann"), None).function
+    assert call.show_arguments([5], {}) == {"cents": 5}
+
+
+@pytest.mark.parametrize("bind", [functools.partial, named_like_its_function])
+def test_a_keyword_that_partial_has_bound_cannot_be_replaced(bind):
     def orders(limit: int, user: str):
         return user
 
-    call = adapt(functools.partial(orders, user="ann"), None).function
+    call = adapt(bind(orders, user="ann"), None).function
     assert call({"limit": 1}) == "ann"
     for args, kwargs in (([{"limit": 1, "user": "bob"}], {}), ([1], {"user": "bob"})):
         with pytest.raises(BadArguments, match="unexpected keyword argument 'user'"):

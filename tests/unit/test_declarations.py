@@ -4,12 +4,14 @@ import ast
 import functools
 import re
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.shop import BREAKS_OUT, FUNCTIONS
 
 from sandroom import Function, InvalidRequestError
+from sandroom.api.calls import described
 from sandroom.api.declarations import describe
 from sandroom.sdk.functions import adapt
 
@@ -48,6 +50,22 @@ def test_what_partial_has_bound_and_a_secret_default_are_not_shown():
 
     text = declared({"read": functools.partial(read, token="canary")}, "typescript")
     assert "Reads a file." in text and "canary" not in text and "token" not in text
+
+
+class Service(pydantic.BaseModel):
+    password: str = "canary"
+    address: str = "db://user:canary@host"
+    unit: str = "metres"
+
+
+def test_a_default_that_could_be_private_leaves_the_process_in_no_schema():
+    service = Service()
+
+    def read(first: Service, second=service, url="db://canary", pairs=(("a", "canary1"),), n=7):
+        pass
+
+    schema = repr(described(adapt(read, None)).input_schema)
+    assert "canary" not in schema and "'default': 'metres'" in schema and "'default': 7" in schema
 
 
 def test_no_functions_and_no_such_language():

@@ -7,7 +7,7 @@ import enum
 import inspect
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -109,13 +109,14 @@ def by_position(args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any
 
 
 def by_name(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    signature: inspect.Signature | None, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Shows the arguments with which `function` would be called, by its parameters' names."""
+    """Shows the arguments with which a function would be called, by its parameters' names."""
+    if not signature:
+        return by_position(args, kwargs)
     try:
-        signature = inspect.signature(function)
         bound = signature.bind(*args, **kwargs).arguments
-    except (TypeError, ValueError, NameError):
+    except TypeError:
         return by_position(args, kwargs)
     if args and all(each.kind is each.VAR_POSITIONAL for each in signature.parameters.values()):
         return by_position(args, kwargs)

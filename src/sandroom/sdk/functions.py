@@ -9,12 +9,15 @@ import inspect
 import os
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from sandroom.api.calls import shell_words
 from sandroom.api.specs import Function
+
+if TYPE_CHECKING:
+    from sandroom.sdk.typed.arguments import Checker
 
 
 @functools.cache
@@ -49,24 +52,25 @@ def adapt(
     If the original is async, a call schedules it on `loop` and returns a Future.
     """
     spec = granted if isinstance(granted, Function) else Function(granted)
-    checker = None  # made by the first call, when the names in annotations are all defined
 
     async def awaited(pending: Awaitable[Any]) -> Any:
         # The engine reports the timeout. This one is later, and only cancels what is left running.
         return await asyncio.wait_for(pending, spec.timeout + 1)
 
-    def check(args: Any, kwargs: Any) -> tuple[Any, Any]:
-        nonlocal checker
-        if checker is None:
-            from sandroom.sdk.typed.arguments import Checker
+    @functools.cache
+    def checker() -> "Checker":
+        """The first call makes it, when the names in annotations are all defined."""
+        from sandroom.sdk.typed.arguments import Checker
 
-            checker = Checker(spec.function)
-        return checker.check(args, kwargs, shell_words.get() or {})
+        return Checker(spec.function)
+
+    def check(args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return checker().check(args, kwargs, shell_words.get() or {})
 
     def show_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
         from sandroom.api.approvals import by_name
 
-        return by_name(spec.function, *check(args, kwargs))
+        return by_name(checker().signature, *check(args, kwargs))
 
     @functools.wraps(spec.function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -28,6 +28,18 @@ class Field(NamedTuple):
     is_written: bool = True  # an instance has it
 
 
+def _unwrap(function: Any) -> Any:
+    """Takes off decorators, but not a partial that `update_wrapper` has made look like one."""
+    return inspect.unwrap(function, stop=lambda layer: isinstance(layer, functools.partial))
+
+
+def _with_plain_partials(function: Any) -> Any:
+    """`inspect` would look through such a partial, and show the parameters that it has bound."""
+    if not isinstance(inner := _unwrap(function), functools.partial):
+        return function
+    return functools.partial(_with_plain_partials(inner.func), *inner.args, **inner.keywords)
+
+
 def _namespace(function: Any) -> dict[str, Any]:
     """The names that the function's annotations can use."""
     function = inspect.unwrap(function)
@@ -78,7 +90,7 @@ def _passes_arguments_on(signature: inspect.Signature) -> bool:
 
 
 def _fixed_keywords(function: Any) -> set[str]:
-    function = inspect.unwrap(function)
+    function = _unwrap(function)
     if not isinstance(function, functools.partial):
         return set()
     return {*function.keywords, *_fixed_keywords(function.func)}
@@ -91,7 +103,7 @@ class Contract:
         self._function = function
         self.signature = own = _signature(function, follow_wrapped=False)
         if not own or _passes_arguments_on(own):
-            self.signature = _signature(function, follow_wrapped=True)
+            self.signature = _signature(_with_plain_partials(function), follow_wrapped=True)
         self.is_decorated = self.signature != own
         # What `partial` has bound is the host's choice, such as a token or the user's id.
         self.fixed = _fixed_keywords(function)

@@ -55,7 +55,7 @@ class Checker:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._contract = contract = Contract(function)
-        self._signature = contract.signature
+        self.signature = contract.signature
         self._parameters = {}
         if contract.hints:
             types = Types(contract.names)
@@ -103,17 +103,17 @@ class Checker:
         self, args: Sequence[Any], kwargs: Mapping[str, Any], words: Mapping[str, str]
     ) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """Gives the arguments as their annotated types, or raises BadArguments."""
-        if not self._signature:
-            return args, kwargs
         as_given = args, kwargs
         # In a shell, a word that looks like an object may be meant as text.
-        is_object = not (kwargs or words) and self._ends_in_keywords(args)
+        is_object = self.signature and not (kwargs or words) and self._ends_in_keywords(args)
         if is_object:
             args, kwargs = args[:-1], args[-1]
         if kwargs and (fixed := self._contract.fixed.intersection(kwargs)):
             raise BadArguments(f"got an unexpected keyword argument {min(fixed)!r}")
+        if not self.signature:
+            return as_given
         try:
-            bound = self._bind(self._signature, len(args), kwargs)
+            bound = self._bind(self.signature, len(args), kwargs)
         except TypeError as mismatch:
             if self._contract.is_decorated:  # the decorator may supply or take some of them
                 return as_given

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from sandroom.api import inputs, tagged
-from sandroom.api.declarations.schemas import TEXT_TYPES, Schema
+from sandroom.api.declarations.schemas import TEXT_TYPES, Schema, choices, properties
 from sandroom.api.diagnostics import logger
 from sandroom.sdk.typed import annotations
 from sandroom.sdk.typed.annotations import NO_DEFAULT, Contract, Field
@@ -36,6 +36,7 @@ _FROM_META = {
     "max_length": "maxLength",
 }
 _SECRET_NAME = re.compile("(?i)^_|key|token|secret|passw|auth|credential|cookie|header|dsn")
+_PLAIN_TEXT = re.compile(r"[A-Za-z_ -]{0,20}|-?\d{1,9}(\.\d+)?|\d{4}-\d\d-\d\d")
 _AWAITED = (abc.Awaitable, abc.Coroutine)
 
 
@@ -45,10 +46,20 @@ def _as_json(value: object) -> Any:
     return json.loads(json.dumps(inputs.as_json(crossed["value"]), allow_nan=False))
 
 
-def _may_be_secret(field: Field) -> bool:
-    """As in `def search(text, api_key=KEY)`, whose default must not reach a prompt."""
-    is_small = field.default is None or isinstance(field.default, int | float)
-    return not is_small and bool(_SECRET_NAME.search(field.name))
+def _may_be_private(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(_SECRET_NAME.search(name)) or not _PLAIN_TEXT.fullmatch(value)
+    if isinstance(value, list):
+        return any(_may_be_private(name, item) for item in value)
+    return isinstance(value, dict) and bool(value)
+
+
+def _drop_private_defaults(record: Schema) -> None:
+    """As in `def search(text, server=URL, settings=SETTINGS)`, which must not reach a prompt."""
+    for name, schema, _ in properties(record):
+        default = schema.get("default") if isinstance(schema, dict) else None
+        if _may_be_private(name, default) and default not in choices(schema):
+            del schema["default"]
 
 
 def _own_docstring(kind: Any) -> Schema:
@@ -94,6 +105,8 @@ class _Builder:
             schema, found = pydantic_types.schema(
                 hint, self._is_input, f"{len(self._definitions)}."
             )
+            for record in found.values():
+                _drop_private_defaults(record)
             self._definitions |= found
             return schema
         if kind is typing.Annotated:
@@ -151,8 +164,8 @@ class _Builder:
         schema = {"type": "array", "prefixItems": items, "items": False}
         return schema | {"x-type": "tuple"} if self._is_input else schema  # a result's is a list
 
-    def _choices(self, choices: abc.Sequence[Any]) -> Schema:
-        values = [each.value if isinstance(each, enum.Enum) else each for each in choices]
+    def _choices(self, members: abc.Sequence[Any]) -> Schema:
+        values = [each.value if isinstance(each, enum.Enum) else each for each in members]
         if all(type(value) in _PLAIN for value in values):
             return {"enum": _as_json(values)}
         return {"anyOf": [self.of(type(value)) for value in values]}
@@ -172,17 +185,18 @@ class _Builder:
         )
 
     def object(self, fields: list[Field]) -> Schema:
-        properties, required = {}, []
+        declared, required = {}, []
         for field in fields:
             if not (field.is_read if self._is_input else field.is_written):
                 continue
-            properties[field.name] = schema = self.of(field.hint)
+            declared[field.name] = schema = self.of(field.hint)
             if field.is_required:
                 required.append(field.name)
-            elif field.default is not NO_DEFAULT and not _may_be_secret(field):
+            elif field.default is not NO_DEFAULT:
                 with suppress(TypeError, ValueError):
                     schema["default"] = _as_json(field.default)
-        schema = {"type": "object", "properties": properties, "required": required}
+        schema = {"type": "object", "properties": declared, "required": required}
+        _drop_private_defaults(schema)
         return schema | {"additionalProperties": False}
 
 
