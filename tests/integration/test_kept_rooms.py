@@ -221,3 +221,4 @@ def test_the_stored_format_opens():
     )
     doors = describe(record, is_held=False).doors
     assert (doors["secrets"], doors["functions"], doors["ports"]) == (["TOKEN"], ["twice"], [8000])
+    assert record.kept.need_approval == ["twice"]

@@ -33,6 +33,7 @@ from sandroom.store.database import AuditDatabase, end_run
 from sandroom.store.journal import USAGE, Journal
 from sandroom.store.nodes import NodeRegistry
 from sandroom.store.signing import find_signer
+from sandroom.store.spent_calls import SpentInStore
 
 SAMPLES = PROJECT / "tests/formats"
 ONE_ROOM = {"container": [1, 0.5, 0.25, 1e15, 2**40, 0]}
@@ -128,6 +129,45 @@ def test_retention_spares_unknown_outcomes(settings, run):
     store = database(settings, days=0.01 / 86400)
     store.catch_up(ended_run=run)
     assert types(store) == [] and [each.outcome for each in store.actions()] == ["unknown"]
+
+
+def test_a_call_is_spent_once_for_its_tenant_and_for_ever(settings, run):
+    store = open_store(settings)
+    with store.transaction() as sql:
+        sql.execute((SAMPLES / "spent-calls-v1.sql").read_text())
+    spent, other = SpentInStore(store, "t"), SpentInStore(store, "u")
+    assert sorted(side_by_side(4, lambda _: spent.spend("a"))) == [False, False, False, True]
+    database(settings, days=-1e6).catch_up(ended_run=run)  # by which everything is too old
+    assert spent.is_spent("a") and not spent.spend("904026e7cab720a37fd4a114cb88baaa")
+    assert not other.is_spent("a") and other.spend("a")
+    assert database(settings).actions(tenant="t") == []
+
+
+def test_spending_a_call_waits_for_the_disk(settings, monkeypatch):
+    store, seen = open_store(settings), []
+    if settings.store:
+        monkeypatch.setenv("PGOPTIONS", "-c synchronous_commit=off")
+    query = "SHOW synchronous_commit" if settings.store else "PRAGMA synchronous"
+    transaction = store.transaction
+
+    @contextlib.contextmanager
+    def watched(**options):
+        with transaction(**options) as sql:
+            seen.append(sql.execute(query).fetchone()[0])
+            yield sql
+
+    monkeypatch.setattr(store, "transaction", watched)
+    spent = SpentInStore(store, "t")
+    assert spent.spend("a") and spent.is_spent("a")
+    assert seen == (["on", "off"] if settings.store else [3, 1])  # SQLite's EXTRA and NORMAL
+
+
+def test_an_approval_has_its_note_in_the_ledger(settings, run):
+    note = 'Call a was approved by tk-1 (Zoë): {"to": "100% ?"}'
+    detail = action("a", "completed") | {"kind": "approval", "note": note}
+    Journal(run, list).append("t", "r", "approval.approved", detail)
+    (store := database(settings)).flush(run)
+    assert [(each.kind, each.note) for each in store.actions(tenant="t")] == [("approval", note)]
 
 
 def test_usage_adds_up_in_plain_numbers_and_one_order(settings, run):

@@ -33,6 +33,11 @@ _BEGIN = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '10s'; "
     f"SET LOCAL statement_timeout = '{_STATEMENT_TIMEOUT}s'"
 )
+# Every other value waits for the disk already, and some wait for more.
+_WAIT_FOR_DISK = (
+    "SELECT set_config('synchronous_commit', 'on', true) "
+    "WHERE current_setting('synchronous_commit') = 'off'"
+)
 
 
 class _PlainNumber(Loader):
@@ -219,9 +224,11 @@ class Postgres:
         return connection
 
     @contextmanager
-    def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
+    def transaction(self, *, writes: bool = True, durable: bool = False) -> Iterator[Transaction]:
         try:
             with ExitStack() as cleanup, _committing(self._begin(cleanup), self._options) as sql:
+                if durable:
+                    sql.execute(_WAIT_FOR_DISK)
                 yield sql
         except psycopg.Error as error:
             cause = str(error)

@@ -16,7 +16,7 @@ class SpentInStore:
         self._prefix = f"spent/{tenant}/"
 
     def spend(self, call: str) -> bool:
-        with self._sql.transaction() as sql:
+        with self._sql.transaction(durable=True) as sql:
             added = sql.execute(
                 "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run) "
                 "VALUES (?, ?, '', '', 'approval', '', 'spent', '') ON CONFLICT (id) DO NOTHING",

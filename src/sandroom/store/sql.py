@@ -25,7 +25,10 @@ class Sql(Protocol):
 
     is_shared: bool  # whether other homes use it too, with concurrent writers
 
-    def transaction(self, *, writes: bool = True) -> AbstractContextManager[Transaction]: ...
+    def transaction(
+        self, *, writes: bool = True, durable: bool = False
+    ) -> AbstractContextManager[Transaction]:
+        """With `durable`, the commit waits for the disk, so that a power cut cannot undo it."""
 
 
 def where(**equal: object) -> tuple[str, list[object]]:

@@ -23,10 +23,10 @@ class Sqlite:
         self._is_current = False
 
     @contextmanager
-    def transaction(self, *, writes: bool = True) -> Iterator[Transaction]:
+    def transaction(self, *, writes: bool = True, durable: bool = False) -> Iterator[Transaction]:
         try:
             with closing(_Connection(self._path, timeout=30, isolation_level=None)) as sql:
-                sql.execute("PRAGMA synchronous = NORMAL")
+                sql.execute(f"PRAGMA synchronous = {'EXTRA' if durable else 'NORMAL'}")
                 sql.execute("BEGIN IMMEDIATE" if writes or not self._is_current else "BEGIN")
                 (version,) = sql.execute("PRAGMA user_version").fetchone()
                 if migrated := migrate(sql, version, self._path):
