@@ -2,11 +2,12 @@
 
 import asyncio
 import datetime
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import need
+from support import eventually, need
 
-from sandroom import Room
+from sandroom import Function, Room
 
 pytestmark = pytest.mark.not_in_cluster("its image has no Node")
 
@@ -36,6 +37,28 @@ def test_cells_share_variables_inputs_and_host_functions():
             error = room.run(f"\n{call}", language="js").error
             assert error.name == "HostError" and ">:2:" in error.traceback
         assert room.run("'n' in dir()").value is False
+
+
+def test_a_call_waits_for_approval_and_an_interrupt_withdraws_it(long_grace):
+    paid = []
+
+    def pay(cents: int) -> int:
+        paid.append(cents)
+        return cents
+
+    functions = {"pay": Function(pay, approval=True)}
+    with ThreadPoolExecutor() as pool, Room(functions=functions) as room:
+        code = "await Promise.all([1, 2].map((cents) => host.pay({ cents }).catch(String)))"
+        cell = room.run(
+            code, language="js", on_approval=lambda call: call.arguments == {"cents": 1} or "no"
+        )
+        assert cell.value == [1, "HostError: pay was denied: no"]
+        waiting = pool.submit(room.run, "await host.pay(3)", language="js")
+        eventually(room.pending)
+        room.interrupt()
+        assert not waiting.result().ok
+        eventually(lambda: not room.pending())
+    assert paid == [1]
 
 
 def test_a_timeout_keeps_the_variables(room, timeouts, long_grace):

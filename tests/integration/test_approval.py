@@ -142,7 +142,8 @@ def test_rest_and_the_command_line_answer_within_the_scope_and_the_tenant(served
         assert [http.post(f"{path}/approve").status_code for _ in range(2)] == [204, 204]
         assert http.post(f"{path}/deny").status_code == 409
         (second,) = ids(eventually(room.pending))
-        env = os.environ | {"SANDROOM_URL": served.url, "SANDROOM_TOKEN": token}
+        approver = served.token("payer", ["approvals"])
+        env = os.environ | {"SANDROOM_URL": served.url, "SANDROOM_TOKEN": approver}
         command = "approvals", "--deny", second, "--reason", "enough"
         must(sys.executable, "-m", "sandroom", *command, env=env)
         assert "denied: enough" in result.result().stderr and ran == [1]

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import os
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -175,6 +176,15 @@ def test_format_2_is_written_only_for_a_stopped_cell_and_its_sample_opens(shop):
     assert (call.id, call.arguments) == ("904026e7cab720a37fd4a114cb88baaa", {"order": 7})
 
 
+def test_the_sample_record_of_spent_calls_is_honoured(shop, tmp_path, monkeypatch):
+    shutil.copytree(FORMATS / "spent-calls-v1", tmp_path / "spent-calls-v1")
+    monkeypatch.setenv("SANDROOM_HOME", str(tmp_path))
+    sample = (FORMATS / "isolate-v2.snapshot").read_bytes()
+    isolate = shop.isolate(snapshot=sample, trust_guest=True)
+    with pytest.raises(ConflictError, match="already approved"):
+        isolate.resume(approve=ids(isolate.pending()))
+
+
 def test_gas_is_the_whole_cells(shop):
     code = "for (;;) { for (let i = 0; i < 2000; i++); await host.refund(1) }"
     isolate = shop.isolate(limits=Limits(gas=2_000_000))
@@ -192,6 +202,17 @@ def test_a_resumed_copy_reads_its_grants_and_draws_randomness_again(shop):
     calls = ids(isolate.run(code + "[process.env.N, Math.random()]").pending)
     one, two = (isolate.fork(env={"N": "2"}).resume(deny=calls).value for _ in range(2))
     assert one[0] == "2" and one[1] != two[1]
+
+
+def test_a_resumed_copy_has_only_the_functions_that_it_was_given(shop):
+    isolate = Isolate(functions=shop.functions | {"old": lambda: "ran", "pay": lambda: "ran"})
+    code = """const { old, pay } = host; await host.refund(7).catch(() => {});
+        try { old() } catch ({ message }) { console.log(message, host.added()) } await pay()"""
+    calls = ids(isolate.run(code).pending)
+    functions = {"added": lambda: "new", "pay": Function(lambda: "ran", approval=True)}
+    cell = Isolate(snapshot=isolate.snapshot(), functions=functions).resume(deny=calls)
+    assert cell.stdout == "'old' was not granted. Granted: added, pay. new\n"
+    assert [call.name for call in cell.pending] == ["pay"]
 
 
 def test_waiting_calls_are_bounded(shop):
@@ -292,3 +313,17 @@ def test_a_retry_under_node():
         await call();
     """)
     assert printed.split("\n")[:4] == ["true 1", "true 1", "done 1", "true 2"]
+
+
+def test_under_node_a_retry_waits_for_the_call_that_a_failed_cell_left_running():
+    printed = run_node("""
+        import { Isolate } from "sandroom";
+        const running = [];
+        const refund = () => new Promise((resolve) => running.push(resolve));
+        const finish = () => running.forEach((resolve) => resolve("done"));
+        const isolate = await Isolate.create({ functions: { refund, finish } });
+        await isolate.run("host.refund(7); throw new Error()");
+        const { value } = await isolate.run("const p = host.refund(7); host.finish(); await p");
+        console.log(value, running.length);
+    """)
+    assert printed.split() == ["done", "1"]

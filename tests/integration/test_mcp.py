@@ -11,6 +11,8 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from support import PROJECT, eventually, host_processes, unique_seconds
 
+from sandroom import Room, pending_calls
+
 CHART = "import matplotlib.pyplot as plt; plt.plot([1, 4, 2]); plt.show()"
 
 
@@ -158,5 +160,32 @@ def test_declarations_inputs_and_sql_on_a_file(tmp_path):
             await rows("CREATE TABLE sales AS SELECT n * 2 AS n FROM 'sales.csv'")
             assert await rows("SELECT n FROM sales") == [[10]]  # a table comes before a file
             assert "No such file" in await text_of(client, "run_sql", True, sql="FROM 'no.csv'")
+
+    asyncio.run(main())
+
+
+@pytest.mark.family("isolate")
+def test_an_isolates_cell_waits_for_a_person_and_a_cancel_drops_it(tmp_path):
+    policy = 'wall = "isolate"\n[functions.root]\ncall = "math:sqrt"\napproval = true\n'
+    (tmp_path / "policy.toml").write_text(policy)
+    arguments = ["-m", "sandroom", "mcp", "--policy", str(tmp_path / "policy.toml")]
+    command = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
+
+    def waiting():
+        return [call for call in pending_calls() if call.name == "root"]
+
+    async def main():
+        async with Client(stdio_client(command)) as client:
+            code = "console.log('before'); await host.root(49)"
+            cell = asyncio.create_task(text_of(client, "run_code", code=code))
+            (call,) = await asyncio.to_thread(eventually, waiting, 120)
+            await asyncio.to_thread(lambda: Room.connect(call.room).approve(call.id))
+            assert (await cell).split() == ["before", "7"]
+
+            cell = asyncio.create_task(text_of(client, "run_code", code=code))
+            await asyncio.to_thread(eventually, waiting)
+            cell.cancel()
+            await asyncio.to_thread(eventually, lambda: not waiting())
+            assert await text_of(client, "run_code", code="1") == "1"
 
     asyncio.run(main())

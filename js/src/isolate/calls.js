@@ -157,7 +157,7 @@ export class Calls {
     }
   }
 
-  // Keeps the calls of a cell that was stopped, for their retry.
+  // Keeps the calls of a cell that ended without them, for their retry.
   abandon() {
     for (const call of this.#pending.values()) this.#finish(call);
     this.#pending.clear();

@@ -149,9 +149,9 @@ export class Run {
     }
   }
 
-  // Ends the run. If it was stopped, the calls that were under way may be retried.
+  // Ends the run. The calls that were still under way may be retried.
   close() {
-    if (this.meter.stop) this.#calls?.abandon();
+    this.#calls?.abandon();
   }
 
   // Like `execute`, for a cell that stopped. `errors` is as `StoppedCell.accept` gives it.

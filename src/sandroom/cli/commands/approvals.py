@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import click
 
 from sandroom.api.approvals import check_waiting, read_answers
+from sandroom.api.operations.approvals import ApproveCall, DenyCall
 from sandroom.api.settings import printable
 from sandroom.cli.console import tell
 from sandroom.cli.tables import json_flag, print_json
 from sandroom.sdk.approvals import pending_calls
-from sandroom.sdk.handles.room import Room
+from sandroom.sdk.transport.holders import locate
+from sandroom.sdk.transport.link import finish
+from sandroom.sdk.transport.routing import link_for
 
 
 @click.command()
@@ -26,11 +29,12 @@ def approvals(approve: Sequence[str], deny: Sequence[str], reason: str, as_json:
     answers = read_answers(approve, dict.fromkeys(deny, reason))
     check_waiting(answers, calls)
     for name, answer in answers.items():
-        room = Room.connect(calls.pop(name).room)
+        # A Room's handle would need the scope `rooms`, which an approver's token may lack.
+        room, link = calls.pop(name).room, link_for(None, blocks=True)
         if answer.is_approved:
-            room.approve(name)
+            finish(locate(link, ApproveCall(room=room, call=name)))
         else:
-            room.deny(name, answer.reason)
+            finish(locate(link, DenyCall(room=room, call=name, reason=answer.reason)))
     if as_json:
         return print_json(list(calls.values()))
     if not (calls or answers):

@@ -20,6 +20,7 @@ from sandroom.api.operations.approvals import ResumeCell
 from sandroom.api.operations.base import OnRoom, Operation
 from sandroom.api.results import Cell
 from sandroom.api.specs import RoomSpec
+from sandroom.api.threads import run_to_completion
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
 
@@ -45,6 +46,8 @@ class Workbench:
         self._has_looked = not label
         self.call = call
         self._spec = spec
+        asks = any(granted.approval for granted in spec.functions.values())
+        self._stops_for_approval = asks and not wall_of(spec).runs_programs
         self._open: dict[str, Any] = {}  # "room", or an engine's name
         self._starting = asyncio.Lock()
         self.querying = asyncio.Lock()  # so that no query sees a file's table half loaded
@@ -86,7 +89,12 @@ class Workbench:
                 fields["timeout"] = min(wanted, info.enforced.timeout)
             return kind(room=info.id, **fields)
 
-        result = await self._use("room", ops.CreateRoom(spec=self._spec), work)
+        try:
+            result = await self._use("room", ops.CreateRoom(spec=self._spec), work)
+        except asyncio.CancelledError:
+            if kind is ops.RunCell and self._stops_for_approval and "room" in self._open:
+                await run_to_completion(self._drop_cell(self._open["room"].id))
+            raise
         while getattr(result, "pending", None):
             result = await self._once_answered(result)
         return result
@@ -97,8 +105,7 @@ class Workbench:
         try:
             rest: Cell = await self.call(ResumeCell(room=room, wait=True))
         except BaseException:
-            with suppress(SandroomError):  # or the room would refuse every later cell
-                await self.call(ops.InterruptCell(room=room))
+            await run_to_completion(self._drop_cell(room))
             raise
         return replace(
             rest,
@@ -106,6 +113,14 @@ class Workbench:
             stderr_bytes=cell.stderr_bytes + rest.stderr_bytes,
             truncated=cell.truncated or rest.truncated,
         )
+
+    async def _drop_cell(self, room: str) -> None:
+        """Drops a cell that stopped for approval, or the room would refuse every later one.
+
+        It needs a task of its own, since the MCP library cancels each await of a request.
+        """
+        with suppress(SandroomError):
+            await self.call(ops.InterruptCell(room=room))
 
     async def in_database(self, engine: str, op: sql_ops.OnDatabase[Any]) -> Any:
         """Runs the operation in the engine's database, whose id is filled in here."""
