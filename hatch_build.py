@@ -18,7 +18,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MACHINES = ("x86_64", "aarch64")
 PROGRAMS = ("roomd", "launcher", "boot", "sudo")
-FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-static", "-s", "-Wall", "-Wextra", "-Werror")
+FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-s", "-Wall", "-Wextra", "-Werror")
+ADDON_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector")
 
 
 def zig_cc(machine: str, *arguments: str | Path, source: str = "") -> str:
@@ -44,7 +45,9 @@ def build_for(machine: str, guest: Path, built: Path) -> None:
     (built / machine / "syscalls.json").write_text(json.dumps(syscall_numbers(machine)))
     for program in PROGRAMS:
         sources = sorted((guest / program).glob("*.c"))
-        zig_cc(machine, *FLAGS, *sources, "-o", built / machine / program)
+        zig_cc(machine, *FLAGS, "-static", *sources, "-o", built / machine / program)
+    addon = built / machine / "reseed.node"
+    zig_cc(machine, *FLAGS, *ADDON_FLAGS, guest / "reseed/reseed.c", "-o", addon)
 
 
 def copy_client(source: Path, target: Path) -> None:
@@ -101,7 +104,8 @@ class GuestHook(BuildHookInterface):
 
         # Zig takes a minute for its first build of a target, and a checkout runs only here.
         machines = [m for m in MACHINES if version != "editable" or m == platform.machine()]
-        c_sources = [root / "hatch_build.py", *files_in(*(guest / name for name in PROGRAMS))]
+        c_folders = [guest / name for name in (*PROGRAMS, "reseed")]
+        c_sources = [root / "hatch_build.py", *files_in(*c_folders)]
         parts = [("isolate", files_in(guest / "isolate"), compile_isolate)]
         parts += [(name, c_sources, partial(build_for, name, guest)) for name in machines]
         with ThreadPoolExecutor() as workers:

@@ -1,7 +1,6 @@
-// Gives a restored or forked interpreter random numbers of its own. Node has no call for that.
+// Gives a restored or forked interpreter random numbers of its own. See also guest/reseed.
 "use strict";
 const crypto = require("node:crypto");
-const fs = require("node:fs");
 
 const CACHED_UUIDS = 128;
 const CACHED_INTEGERS = 1024;
@@ -15,11 +14,13 @@ function random() {
 }
 
 exports.reseed = () => {
-  const [entropy, fd] = [Buffer.alloc(32), fs.openSync("/dev/urandom")];
-  fs.readSync(fd, entropy);
-  fs.closeSync(fd);
-  // OpenSSL's generator makes its next key from where each request ends, so these lengths seed it.
-  for (const byte of entropy) crypto.randomBytes(16 * (byte + 1));
+  try {
+    process.dlopen({ exports: {} }, `${__dirname}/reseed.node`);
+  } catch (error) {
+    // To go on would repeat another room's keys.
+    console.error(`This copy of Node cannot be given random numbers of its own: ${error.message}`);
+    process.reallyExit(1);
+  }
   for (let n = 0; n < CACHED_UUIDS; n++) crypto.randomUUID();
   for (let n = 0; n < CACHED_INTEGERS; n++) crypto.randomInt(2);
   [used, Math.random] = [pool.length, random];

@@ -71,12 +71,17 @@ def test_a_timeout_keeps_the_variables(room, timeouts, long_grace):
 
 @pytest.mark.backends("container", "gvisor")
 def test_a_copy_has_the_variables_and_its_own_randomness_or_says_that_it_has_none():
-    draw = "[kept, host.one(), Math.random(), crypto.randomUUID(), crypto.randomBytes(16)]"
-    with Room(functions={"one": lambda: 1}) as room:
+    draw = """[kept, host.one(), Math.random(), crypto.randomUUID(), crypto.randomBytes(16),
+        crypto.createECDH("prime256v1").generateKeys(),
+        await require("util").promisify(crypto.randomBytes)(16)]"""
+    in_python = "import ssl; ssl.RAND_bytes(16)"
+    with Room(functions={"one": lambda: 1}, env={"UV_THREADPOOL_SIZE": "1"}) as room:
+        assert room.run(in_python).ok
         assert room.run(f"const kept = 7, crypto = require('crypto'); {draw}", language="js").ok
         snapshot = room.snapshot()
-        first = room.run(draw, language="js")
+        first, from_python = room.run(draw, language="js"), room.run(in_python).value
         room.restore(snapshot)
+        assert room.run(in_python).value != from_python
         again = room.run(draw, language="js")
         assert again.state_lost == ("variables" not in snapshot.captures)
         if not again.state_lost:

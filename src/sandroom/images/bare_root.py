@@ -31,7 +31,7 @@ UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    paths = [guest_file("roomd"), guest_file("sudo"), *NODE_BUNDLES, Path(__file__)]
+    paths = [*map(guest_file, ("roomd", "sudo", "reseed.node")), *NODE_BUNDLES, Path(__file__)]
     paths += sorted([*NODE_SOURCES.iterdir(), *R_SOURCES.iterdir()], key=str)
     paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
     return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
@@ -47,6 +47,7 @@ def provision(root: Path) -> None:
     shutil.copytree(R_SOURCES, root / R_RUNNER[1:])
     node = shutil.copytree(NODE_SOURCES, root / NODE_RUNNER[1:])
     (node / "proxy.cjs").rename(root / NODE_PROXY[1:])
+    shutil.copy(guest_file("reseed.node"), node)
     (node / "bundles").mkdir()
     for bundle in NODE_BUNDLES:
         shutil.copy(bundle, node / "bundles")
