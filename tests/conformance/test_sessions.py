@@ -3,6 +3,8 @@
 import asyncio
 import random
 import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import eventually
@@ -10,6 +12,7 @@ from support.walls import wall_of
 
 import sandroom
 from sandroom import AsyncRoom, Limits, Network, Room, Secret
+from sandroom.rooms.features import watchdog
 
 pytestmark = pytest.mark.usefixtures("long_grace")
 
@@ -106,6 +109,28 @@ def test_a_timeout_ends_one_command_with_its_processes(shell, timeouts):
     assert outcome(shell.exec(f"{left}; echo $kept")) == (0, "yes\n", False)
     assert "caught" in shell.exec("trap -p INT").stdout
     assert outcome(shell.exec("echo $kept; false; echo no")) == (1, "yes\n", False)
+
+
+@pytest.mark.backends("container")
+def test_a_stall_does_not_lose_the_shell(room, shell, monkeypatch, timeouts):
+    """The shell is stopped, as a busy host would leave it without a turn."""
+    waits, ticks, time_used = [0.3], [], watchdog._time_used
+    monkeypatch.setattr("sandroom.rooms.features.shell._STOP_WAITS", waits)
+    monkeypatch.setattr(watchdog, "_LONGEST_STALL", 200)
+    monkeypatch.setattr(watchdog, "_time_used", lambda *seen: ticks.append(1) or time_used(*seen))
+    pid, stopped = int(shell.exec("kept=yes; echo $$").stdout), threading.Event()
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(
+            shell.exec, ">began; sleep 601", timeout=timeouts.after(stopped.is_set)
+        )
+        room.exec(f"until [ -e began ]; do sleep 0.01; done; kill -STOP {pid}")
+        eventually(lambda: room.exec(f"grep -q 'T (stopped)' /proc/{pid}/status").ok)
+        stopped.set()
+        eventually(lambda: len(ticks) > 6 or result.done())
+        waits += [2] * 30
+        room.exec(f"kill -CONT {pid}")
+        assert result.result().stopped_by == "timeout"
+    assert outcome(shell.exec("echo $kept")) == (0, "yes\n", False)
 
 
 def test_a_shell_that_has_ended_starts_anew_and_says_so(room, shell, monkeypatch, timeouts):

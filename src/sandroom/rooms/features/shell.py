@@ -28,7 +28,7 @@ from sandroom.images.bare_root import ROOMD
 from sandroom.protocol import frames
 from sandroom.protocol.stream import Stream
 from sandroom.rooms.features import commands, shell_code
-from sandroom.rooms.features.watchdog import Watchdog
+from sandroom.rooms.features.watchdog import Grace, Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.users import User
 
@@ -277,7 +277,7 @@ class Shell:
 
     async def _stop(self, stream: Stream) -> None:
         """Ends the running command and its processes, or if it will not end, the shell too."""
-        mark = self._running
+        mark, grace = self._running, Grace(stream)
         for seconds in _STOP_WAITS:
             self._room.touch()
             # Both signals come before the kill, or bash would go on to the command's next step.
@@ -285,9 +285,7 @@ class Shell:
             stream.signal_shell(signal.SIGINT, mark)
             # Once this is answered, no signal is left over for the next command.
             number = await self._ask(stream)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await stream.until(lambda: self._report.number == number)  # noqa: B023
+            if await grace.wait(seconds, lambda: self._report.number == number):  # noqa: B023
                 break
         else:
             stream.signal_shell(signal.SIGKILL, mark)

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from sandroom.api.capture import Capture
 from sandroom.api.results import Result, StoppedBy
@@ -15,6 +16,38 @@ _MOST_FOR_APPROVAL = 3600  # seconds, or code that always asks would never be st
 _START_GRACE, _INTERRUPT_GRACE, _LAST_GRACE = 5, 1, 0.5
 _PROBE_INTERVAL = 0.1
 _LONGEST_STALL = 15  # seconds that are added to a grace at most, whatever the room says
+
+
+def _time_used(last: Activity | None, now: Activity | None) -> float:
+    """How much of one interval a process could act in: while it ran or chose to wait."""
+    if now and (now.is_waiting or not last):
+        return _PROBE_INTERVAL
+    if now and last:
+        return min(max(now.cpu_seconds - last.cpu_seconds, 0), _PROBE_INTERVAL)
+    return 0
+
+
+class Grace:
+    """Waits for a process that was told to stop. Time in which it is stalled does not count."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._give_up_at = time.monotonic() + _LONGEST_STALL
+
+    async def wait(self, seconds: float, condition: Callable[[], object]) -> bool:
+        """Returns whether the condition came true, or the process ended, within so much time."""
+        self._give_up_at += seconds
+        last = None
+        self._stream.probe()  # any answer that this returns is an old one
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PROBE_INTERVAL):
+                    await self._stream.until(condition)
+                return True
+            now = self._stream.probe()
+            seconds, last = seconds - _time_used(last, now), now or last
+            if seconds < _PROBE_INTERVAL / 2 or time.monotonic() >= self._give_up_at:
+                return False
 
 
 class Watchdog:
@@ -163,10 +196,7 @@ class CellWatchdog(Watchdog):
 
     def _count_down(self, left: float, last: Activity | None, action: Callable[[], None]) -> None:
         now = self._stream.probe()
-        if now and (now.is_waiting or not last):
-            left -= _PROBE_INTERVAL
-        elif now and last:
-            left -= min(max(now.cpu_seconds - last.cpu_seconds, 0), _PROBE_INTERVAL)
+        left -= _time_used(last, now)
         if left < _PROBE_INTERVAL / 2 or time.monotonic() >= self._give_up_at:
             action()
         else:
