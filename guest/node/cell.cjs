@@ -12,7 +12,10 @@ const scope = require("./scope.cjs");
 
 const { setImmediate, setInterval, clearInterval } = globalThis; // a cell may fake the global ones
 const POLL_INTERVAL = 10; // milliseconds
-const INTERRUPT = { name: "Interrupted", message: "The cell was interrupted.", traceback: "Interrupted" };
+const INTERRUPT_REPLY = (exports.INTERRUPT_REPLY = {
+  exit_code: 130,
+  error: { name: "Interrupted", message: "The cell was interrupted.", traceback: "Interrupted" },
+});
 
 const scripts = []; // Node 18 forgets how a script imports once the script is collected
 
@@ -126,7 +129,7 @@ exports.Cell = class Cell {
 
   fail(error) {
     if (this.#isOver) return;
-    this.#end(error === INTERRUPTED ? { exit_code: 130, error: INTERRUPT } : results.failure(error, this.limit), true);
+    this.#end(error === INTERRUPTED ? INTERRUPT_REPLY : results.failure(error, this.limit), true);
   }
 
   #end(reply, isCutShort) {

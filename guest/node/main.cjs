@@ -5,7 +5,7 @@ if (parseInt(process.versions.node) < 18) process.exit(127);
 const net = require("node:net");
 const scope = require("./scope.cjs"); // first, so that it sees only Node's own globals
 const { isBackground, timerFunction } = require("./activity.cjs");
-const { Cell } = require("./cell.cjs");
+const { Cell, INTERRUPT_REPLY } = require("./cell.cjs");
 const functions = require("./host.cjs");
 const interrupts = require("./interrupts.cjs");
 const modules = require("./modules.cjs");
@@ -49,7 +49,8 @@ function run(request) {
     // What the cell's last promises still print belongs to it.
     setImmediate(() => {
       swapEnvironment(before);
-      control.write(`${toJson(reply)}\n`);
+      // An interrupt kills the cell's children, and `execSync` may throw before Node sees the signal.
+      control.write(`${toJson(wasSignalled && reply.error ? INTERRUPT_REPLY : reply)}\n`);
     });
   });
   cell.start(request);

@@ -5,7 +5,7 @@ const { writeSync } = require("node:fs");
 const { isBackground } = require("./activity.cjs");
 const { toJson } = require("./results.cjs");
 
-const MARKER = "\x1e\x1bsandroom\x1f"; // of an event; rooms/features/transcript.py reads them
+const MARKER = "\x1e\x1bsandroom\x1f"; // of an event; rooms/features/cell_messages.py reads them
 const PIECE = 4000; // bytes, so that no other writer of the pipe can come between a line's parts
 
 let events = 0;

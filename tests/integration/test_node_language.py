@@ -129,13 +129,13 @@ def test_servers_and_intervals_go_on_and_their_output_is_not_a_later_cells(node)
     "loop",
     [
         "for (;;) console.log(steps++)",
-        "for (;;) try { steps++; await 0 } catch {}",
-        "for (;;) { steps++; await require('timers/promises').setTimeout(1) }",
-        "require('child_process').execSync('sleep 1000')",
+        "console.log(); for (;;) try { steps++; await 0 } catch {}",
+        "console.log(); for (;;) { steps++; await require('timers/promises').setTimeout(1) }",
+        "require('child_process').execSync('echo; exec sleep 1000', { stdio: 'inherit' })",
     ],
 )
 def test_an_interrupted_cell_stays_stopped(node, loop):
-    code = f"var steps = 0; console.log('begun'); {loop}"
+    code = f"var steps = 0; {loop}"
     once = iter([node.interrupt])
     cell = run(node, code, on_stdout=lambda _: next(once, int)())
     assert (cell.exit_code, cell.state_lost) == (130, False)
@@ -144,6 +144,11 @@ def test_an_interrupted_cell_stays_stopped(node, loop):
         "var seen = steps; await new Promise((r) => setTimeout(r, 20)); console.log(steps - seen)",
     )
     assert later.stdout == "0\n"
+
+
+def test_an_error_that_an_interrupt_causes_counts_as_the_interrupt(node):
+    code = "process.kill(process.pid, 'SIGURG'); throw Error('the child was killed')"
+    assert run(node, code).exit_code == 130 and run(node, "throw Error()").exit_code == 1
 
 
 def test_output_is_ordered_and_bounded(node):
