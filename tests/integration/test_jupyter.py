@@ -25,6 +25,8 @@ CELLS = [
     def _repr_mimebundle_(self, **_): return {'text/markdown': '*a*'}
 display(Rich(), 'text'); Rich()""",
     "import asyncio\nawait asyncio.sleep(0, 3)",
+    "task = asyncio.create_task(asyncio.sleep(0, 4))\nawait task",
+    "await task\nasyncio.get_running_loop().is_running()",
     "\n    y = 2\n    if y:\n        print(y)",
     "Rich()",  # now that IPython is loaded
     ">>> for n in (1, 2):\n...     print(n)",
@@ -63,7 +65,7 @@ def notebook(events):
             content = shown.pop()[1] + content
         shown.append((kind, content))
     text = json.dumps(shown).replace("\\r\\n", "\\n")
-    return json.loads(re.sub(r"[\d.]+ (?:[nm]|\\u03bc)?s\b", "TIME", text))
+    return json.loads(re.sub(r"[\d.]+(?:e\+\d+)? (?:[nm]|\\u03bc)?s\b", "TIME", text))
 
 
 def from_jupyter(messages):
@@ -143,6 +145,21 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (16, 16))
 while True: os.dup(0)"""
         assert room.run(code).error.name == "OSError"
         assert room.run("print(1)").stdout == "1\n"
+
+
+def test_a_plain_print_runs_no_python_and_earlier_tasks_are_still_told_apart():
+    with Room() as room:
+        room.run("import logging, sys; calls = []; handler = logging.StreamHandler()")
+        count = "sys.setprofile(lambda _, kind, __: calls.append(kind)); print(1)"
+        assert room.run(f"{count}; sys.setprofile(None); 'call' in calls").value is False
+        cell = room.run("print(1); handler.emit(logging.makeLogRecord({'msg': 2})); print(3)")
+        assert [event.text for event in cell.events] == ["1\n", "2\n", "3\n"]
+        room.run("""import asyncio
+async def late(): await go.wait(); print('late')
+go = asyncio.Event(); task = asyncio.create_task(late()); await asyncio.sleep(0)""")
+        cell = room.run("print('own'); go.set(); await task")
+        assert (cell.stdout, cell.background[0].text) == ("own\n", "late\n")
+        assert _report(cell).content[0].text.endswith("earlier cells]\nlate")
 
 
 def test_mcp_has_each_image_in_its_place():

@@ -85,12 +85,25 @@ class Runner:
         finally:
             task.cancel()  # or an interrupted cell would resume during the next
 
-    def evaluate(self, tree: ast.Module | ast.Expression, name: str) -> object:
-        mode = "eval" if isinstance(tree, ast.Expression) else "exec"
-        code = compile(tree, name, mode, self.flags, dont_inherit=True)
-        self.flags |= code.co_flags & _POSTPONED_ANNOTATIONS
-        result = eval(code, self.main.__dict__)
-        return self.wait_for(result) if code.co_flags & _COROUTINE else result
+    def evaluate(self, name: str, *trees: ast.Module | ast.Expression) -> object:
+        """Returns the last tree's value. If one awaits, all run in the loop, for create_task."""
+        codes = []
+        for tree in trees:
+            mode = "eval" if isinstance(tree, ast.Expression) else "exec"
+            codes.append(compile(tree, name, mode, self.flags, dont_inherit=True))
+            self.flags |= codes[-1].co_flags & _POSTPONED_ANNOTATIONS
+        if any(code.co_flags & _COROUTINE for code in codes):
+            return self.wait_for(self.evaluate_in_loop(codes))
+        for code in codes:
+            result = eval(code, self.main.__dict__)
+        return result
+
+    async def evaluate_in_loop(self, codes: list[types.CodeType]) -> object:
+        for code in codes:
+            result = eval(code, self.main.__dict__)
+            if code.co_flags & _COROUTINE:
+                result = await result
+        return result
 
     def as_python(self, source: str, name: str) -> tuple[str, ast.Module]:
         """Returns the cell and its tree. Only what is not plain Python goes through IPython."""
@@ -119,11 +132,9 @@ class Runner:
             tree = shell.begin_cell(tree)
         last = tree.body[-1] if tree.body else None
         if not isinstance(last, ast.Expr) or ends_in_semicolon(source, last):
-            self.evaluate(tree, name)
-            return None
+            return self.evaluate(name, tree)
         tree.body.pop()
-        self.evaluate(tree, name)
-        return self.evaluate(ast.Expression(last.value), name)
+        return self.evaluate(name, tree, ast.Expression(last.value))
 
     def remember(self, value: object) -> None:
         """Sets _, __ and ___, unless the user has taken one of those names."""
@@ -205,6 +216,8 @@ def reseed() -> None:
     for name in ("random", "numpy.random", "torch"):
         if module := sys.modules.get(name):
             module.seed()
+    if ssl := sys.modules.get("_ssl"):
+        ssl.RAND_add(os.urandom(32), 32)
     if tempfile := sys.modules.get("tempfile"):
         tempfile.__dict__.update(tempdir=None, _name_sequence=None)
 

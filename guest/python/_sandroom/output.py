@@ -3,6 +3,7 @@
 sandroom/rooms/features/cell_messages.py is the other end, and describes the messages.
 """
 
+import _thread
 import io
 import json
 import os
@@ -22,6 +23,7 @@ origin: ContextVar[int] = ContextVar("origin")
 running = 0  # the cell's number, or 0 between cells
 holds_lines = False  # whether text waits for the end of its line, so that a line arrives whole
 _is_forked = False
+_writes_directly = False  # the cell's text needs no sorting from others', and is not held
 _keeps_order = True
 _pipes: dict[int, int] = {}  # our own descriptors for 1 and 2, which a cell may redirect
 _streams: list["_Stream"] = []
@@ -55,12 +57,22 @@ def _wait_until_read(number: int) -> None:
         pass
 
 
+def _choose_writes() -> None:
+    """Spares a print the call of Python code, while `_Stream.write` would have nothing to do."""
+    for number, stream in enumerate(_streams, 1):
+        if _writes_directly and number == _last_written:
+            vars(stream)["write"] = super(_Stream, stream).write
+        else:
+            vars(stream).pop("write", None)
+
+
 def _turn_to(number: int) -> None:
     global _last_written
     if number != _last_written and _pipes:
         _streams[_last_written - 1].flush()
         _wait_until_read(_last_written)
         _last_written = number
+        _choose_writes()
 
 
 class _Stream(io.FileIO):
@@ -73,14 +85,15 @@ class _Stream(io.FileIO):
 
     def write(self, data: Any) -> int:
         if origin.get(None) == running and _last_written == self._number and not holds_lines:
-            return _write(self, data)  # the usual case, which each print pays for
+            return _write(self, data)
         if _is_background() and _is_our_pipe(self._number):
             send(self.name[1:-1], text=bytes(data).decode(errors="replace"))
             return len(data)
         _turn_to(self._number)
         if not holds_lines:
             return _write(self, data)
-        self.held.append(data := bytes(data))
+        data = bytes(data)  # during which another thread may flush, and so replace the list
+        self.held.append(data)
         if b"\n" in data or b"\r" in data or len(self.held) > 1000 or len(data) > _PIECE:
             self.flush()
         return len(data)
@@ -139,15 +152,18 @@ def before_command() -> None:
 
 
 def begin_cell(number: int) -> None:
-    global running, _keeps_order, _last_written
+    global running, _keeps_order, _last_written, _writes_directly
     running, _keeps_order, _last_written = number, True, 1
     origin.set(number)
+    _writes_directly = not (holds_lines or _thread._count() or "asyncio" in sys.modules)
+    _choose_writes()
 
 
 def end_cell() -> None:
-    global running
+    global running, _writes_directly
     flush()
-    running = 0
+    running, _writes_directly = 0, False
+    _choose_writes()
 
 
 def can_renew_pipes() -> bool:
