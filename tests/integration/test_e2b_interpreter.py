@@ -69,6 +69,14 @@ Rich()"""
     assert (rich.json, rich.pdf, rich.extra) == ([1], "cA==", {"a/b": "c"})
 
 
+def test_what_an_earlier_cell_left_running_is_not_lost():
+    run = Sandbox.create().run_code
+    run("from multiprocessing.pool import ThreadPool; pool = ThreadPool(1)")
+    cell = run("pool.apply(print, ['late']); pool.apply(display, [1]); print('own')")
+    assert cell.logs.stdout == ["own\n"] and [result.text for result in cell.results] == ["1"]
+    assert cell.logs.stderr == ["[from threads or processes of earlier cells]\n", "late\n"]
+
+
 def test_a_notebooks_lines():
     run = Sandbox.create().run_code
     for code, printed in {

@@ -74,6 +74,11 @@ def final(cell: Cell, unsent: list[CellEvent]) -> list[dict[str, Any]]:
     lines = [
         _main_result(cell, it.data) if it.type == "result" else shown(it.data) for it in events
     ]
+    if cell.background:  # E2B has no place for it, and stdout is kept for the cell's own text
+        lines.append(printed("stderr", "[from threads or processes of earlier cells]\n"))
+        lines += [
+            printed("stderr", it.text) if it.text else shown(it.data) for it in cell.background
+        ]
     if cell.truncated:
         lines.append(printed("stderr", "Sandroom cut this cell's output at the tenant's limit.\n"))
     if error := _error_of(cell):
