@@ -9,8 +9,10 @@ import tarfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 from support import PROJECT, cli, eventually, make_home, make_wheel, run
+from support.walls import wall_of
 
 import sandroom
 from sandroom import Limits, Mount, Network, Room, Secret, SnapshotError
@@ -19,6 +21,7 @@ from sandroom.api.operations import snapshots as snapshot_ops
 from sandroom.sdk.transport.embedded import embedded
 from sandroom.service.handler import Caller
 from sandroom.storage import cache
+from sandroom.storage.catalog import SnapshotRecord
 
 TREE = r"""
 mkdir -p d/empty private; echo one > d/a; ln d/a hard; ln -s d/a soft; ln -s /nowhere dangling
@@ -325,6 +328,38 @@ def test_format_2_opens_from_its_home_and_only_with_its_ids(fresh_home, room):
     (layer / "layer.json").write_text(json.dumps(info | {"owners": owners}))
     with Room(snapshot=sample["name"]) as restored:
         assert restored.exec("cat kept; echo $MODE").stdout == "textsample\n"
+
+
+@pytest.mark.backends("container")
+def test_a_named_snapshot_with_processes_reads_as_it_was_written():
+    sample = (PROJECT / "tests/formats/snapshot-v2-memory.json").read_bytes()
+    record = msgspec.json.decode(sample, type=SnapshotRecord)
+    state = record.checkpoint.host_state
+    assert (record.alias, state.processes[0].cwd) == ("reports:default", "/tmp")
+    assert state.runners[0].others["node"].stream == 3
+    assert json.loads(record.encoded()) == json.loads(sample)
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_a_record_holds_no_variable_of_a_command(fresh_home, room):
+    room.spawn("sleep 600", env={"KEY": "canary"})
+    snapshot = room.snapshot()
+    (record,) = (path.read_text() for path in fresh_home.glob("depot/snapshots/*/*"))
+    assert ("sleep 600" in record) == ("processes" in snapshot.captures) and "canary" not in record
+
+
+@pytest.mark.backends("container", "gvisor")
+def test_attributes_are_refused_where_a_snapshot_would_lose_them(room, backend):
+    op = ops.WriteFile(
+        room=room.id, path="f", data=b"", attribute_prefix="user.", attributes="a=b\n"
+    )
+    work = embedded().dispatcher.dispatch(Caller("local"), op)
+    error = asyncio.run_coroutine_threadsafe(work, embedded()._loop).exception()
+    if not wall_of(backend).keeps_attributes:
+        assert "would lose" in str(error) and not room.list_files()
+        return
+    with Room(snapshot=room.snapshot(files_only=True)) as restored:
+        assert restored.run("import os; os.getxattr('f', 'user.a')").value == b"b", error
 
 
 @pytest.mark.backends("container", "remote")

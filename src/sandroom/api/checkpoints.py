@@ -18,7 +18,7 @@ MAX_PARTS = 8
 
 
 class SavedProcess(Struct, frozen=True, kw_only=True):
-    """A background process of a saved room."""
+    """A background process of a saved room. Its variables are left out, as they may be secret."""
 
     id: str
     stream: int
@@ -27,7 +27,6 @@ class SavedProcess(Struct, frozen=True, kw_only=True):
     pty: bool
     timeout: float | str | None
     cwd: str | UnsetType = UNSET
-    env: dict[str, str] | UnsetType = UNSET
 
 
 class SavedShell(Struct, frozen=True, kw_only=True):

@@ -21,6 +21,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     has_disks: bool = False  # a room's files can be on the host's disk
     has_volumes: bool = False  # and tmpfs mounts, and a read-only root
     sleeps_on_disk: bool = False
+    keeps_attributes: bool = True  # a room that starts from stored files has their extended ones
     writable_mounts: bool = True
     private_networks: bool = False  # its rooms can be on a network together
     counts_gas: bool = False

@@ -151,7 +151,7 @@ class FileWriter(_FileProcess):
             hint = "Start the program that reads it first."
             raise file_error(exit_code, self._path, "Nothing is reading from it", hint)
         if exit_code == errno.EOPNOTSUPP:
-            hint = "A gVisor room or a VM has none with its files on disk. Lower limits.disk."
+            hint = "They need a regular file, on a file system that has them."
             raise file_error(exit_code, self._path, "It cannot have extended attributes", hint)
         if exit_code == errno.ENOSPC:
             hint = "Remove some files, or raise limits.disk. The old and new file must both fit."

@@ -6,7 +6,7 @@ import stat
 from typing import Any
 
 from sandroom.api.capture import Capture
-from sandroom.api.errors import InvalidRequestError, file_error
+from sandroom.api.errors import InvalidRequestError, UnsupportedError, file_error
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo, FileType
 from sandroom.api.settings import printable
@@ -88,6 +88,11 @@ async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
 
     if op.attributes and not op.attribute_prefix:
         raise InvalidRequestError("`attributes` needs an `attribute_prefix`.", 'Pass "user.".')
+    if op.attributes and not (wall := room.identity.record.wall).keeps_attributes:
+        raise UnsupportedError(
+            f"The {wall.name} wall would lose a file's extended attributes when it is stored.",
+            "Use the container wall, or put them in a file.",
+        )
     async with room.changing_files():
         await room.transfers.write(op, start)
 

@@ -158,7 +158,6 @@ class SpawnedProcess:
             pty=op.pty,
             timeout=op.timeout,
             cwd=op.cwd or UNSET,
-            env=op.env or UNSET,
         )
 
     @property
@@ -277,7 +276,6 @@ class Processes:
             pty=process.pty,
             timeout=process.timeout,
             cwd=process.cwd or None,
-            env=process.env or None,
         )
         stream.pid = process.pid
         if process.id != ENTRYPOINT:

@@ -11,6 +11,7 @@ CAPABILITIES = Capabilities(
     name="gvisor",
     strength=2,
     own_kernel=True,
+    keeps_attributes=False,
     captures=("files", "processes", "variables"),
     has_disks=True,
     has_volumes=True,

@@ -11,6 +11,7 @@ CAPABILITIES = Capabilities(
     name="microvm",
     strength=3,
     own_kernel=True,
+    keeps_attributes=False,
     captures=("files", "processes", "variables"),
     has_disks=True,
     sleeps_on_disk=True,
