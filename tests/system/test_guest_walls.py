@@ -118,15 +118,21 @@ def test_memory_that_cannot_be_trusted_is_refused_and_the_files_restore(home, ba
             Room(snapshot=snapshot, **options)
     (path,) = (p for p in Path(home).glob("depot/snapshots/*/*") if snapshot.id in p.read_text())
     good = json.loads(path.read_text())
+
+    def rewrite(record):
+        """In one step, or the collector could find it empty, and remove its blobs."""
+        (draft := path.with_suffix(".draft")).write_text(json.dumps(record))
+        draft.replace(path)
+
     monitor = "runsc" if backend == "gvisor" else "QEMU"
     for change, words in [
         *(({"versions": good["checkpoint"]["versions"] | {n: "x"}}, n) for n in (monitor, "CPU")),
         ({"next_stream": 10**6}, "was changed"),
     ]:
-        path.write_text(json.dumps(good | {"checkpoint": good["checkpoint"] | change}))
+        rewrite(good | {"checkpoint": good["checkpoint"] | change})
         with pytest.raises(SnapshotError, match=words):
             Room(snapshot=snapshot)
-    path.write_text(json.dumps(good))
+    rewrite(good)
     with Path(home, "depot/blobs", max(good["checkpoint"]["parts"].values())).open("r+b") as blob:
         blob.write(b"damage")
     with pytest.raises(SnapshotError, match="damaged"):
