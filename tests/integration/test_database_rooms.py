@@ -137,11 +137,14 @@ def test_a_fork_is_consistent_while_writes_go_on(db):
 def test_what_a_postgres_fork_keeps(postgres):
     postgres.execute("CREATE TABLE t (id serial); INSERT INTO t DEFAULT VALUES")
     postgres.fork().close()
+    postgres.execute("INSERT INTO t DEFAULT VALUES")
+    with postgres.fork() as fork:
+        assert one(fork, "INSERT INTO t DEFAULT VALUES RETURNING id") == 3
     postgres.execute("SET synchronous_commit = off")
     postgres.execute("INSERT INTO t DEFAULT VALUES; CREATE UNLOGGED TABLE scratch AS SELECT 1")
     with pytest.warns(SandroomWarning, match="scratch"), postgres.fork() as fork:
-        assert one(fork, "INSERT INTO t DEFAULT VALUES RETURNING id") == 3
-        assert one(fork, "SELECT count(*) FROM t") == 3
+        assert one(fork, "INSERT INTO t DEFAULT VALUES RETURNING id") == 4
+        assert one(fork, "SELECT count(*) FROM t") == 4
 
 
 def test_a_database_sleeps_but_not_during_a_query():

@@ -37,6 +37,7 @@ FROM pg_catalog.pg_control_checkpoint()"""
 _SHORT_LOG = 16 << 10  # bytes, which a fork replays in a few milliseconds
 _UNLOGGED = """SELECT relname FROM pg_catalog.pg_class
 WHERE relpersistence = 'u' AND relkind = 'r' ORDER BY 1 LIMIT 10"""
+_SEQUENCES = "SELECT 1 FROM pg_catalog.pg_sequence LIMIT 1"
 _BUSY = """SELECT 1 FROM pg_catalog.pg_stat_activity
 WHERE state IN ('active', 'fastpath function call') AND client_addr IS NOT NULL LIMIT 1"""
 
@@ -235,11 +236,12 @@ class PostgresSession(Session):
         """Leaves a fork little log to replay.
 
         A short log stays, since a checkpoint would change whole tables' files for a few rows.
+        But a sequence is logged 32 values ahead, so a fork that replayed it would skip those.
         """
         inserted, written, to_replay = self.rows(_POSITIONS)[0]
         if inserted != self._settled_at:
             self._unlogged = [name for (name,) in self.rows(_UNLOGGED)]
-            if inserted != written or to_replay > _SHORT_LOG:
+            if inserted != written or to_replay > _SHORT_LOG or self.rows(_SEQUENCES):
                 self.rows("CHECKPOINT")
                 inserted, written, _ = self.rows(_POSITIONS)[0]
             self._settled_at = inserted
