@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from contextlib import suppress
 from typing import Any
 
 import h11
@@ -19,6 +20,12 @@ from sandroom.server.options import Options
 MAX_CONNECTIONS = 4096
 _HEAD_TIMEOUT = 75  # for a request's head; longer than a load balancer keeps an idle connection
 _DEADLINE = "sandroom.deadline"  # the key of a connection's _HeadDeadline in ASGI's `state`
+
+
+def _abort(transport: asyncio.Transport) -> None:
+    # Python 3.11.2 raises this for a TLS transport that was closed twice, which ends by itself.
+    with suppress(AttributeError):
+        transport.abort()
 
 
 class _HeadDeadline:
@@ -43,7 +50,7 @@ class _HeadDeadline:
             self._has_begun_one = False
             self.start(transport)
         else:
-            transport.abort()
+            _abort(transport)
 
     async def run(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":  # its pings take over
@@ -164,11 +171,12 @@ class Listener:
         if self._server:
             self._server.close()
         for connection in list(self._state.connections):
-            connection.shutdown()
+            if not connection.transport.is_closing():
+                connection.shutdown()
         if self._state.tasks:
             await asyncio.wait(self._state.tasks, timeout=1)  # for the last replies to go out
         for connection in list(self._state.connections):
-            connection.transport.abort()
+            _abort(connection.transport)
         for task in self._state.tasks:
             task.cancel()
         await asyncio.gather(*self._state.tasks, return_exceptions=True)
