@@ -60,7 +60,7 @@ def test_another_tenants_things_do_not_exist(served):
     bodies |= {"paths": ["f"]}
     with Room(client=client) as room, sandroom.Database("sqlite", client=client) as database:
         ids = {"room": room.id, "snapshot": room.snapshot().id, "database": database.id}
-        ids |= {"process": room.spawn("sleep 60").id, "port": 80, "transfer": "x"}
+        ids |= {"process": room.spawn("sleep 60").id, "port": 80, "transfer": "x", "call": "x"}
         ids |= dict.fromkeys(("watch", "name", "changes", "cursor", "connection", "upload"), "x")
         tried = 0
         for kind in table.operations():
