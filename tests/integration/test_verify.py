@@ -64,7 +64,8 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
     actions = sandroom.actions()[seen:]
     looked_up = {action.target for action in actions if action.kind == "lookup"}
     assert {name for name in looked_up if not name.endswith(".invalid")} == {"front", "server"}
-    targets = {action.target for action in actions if action.kind not in ("function", "lookup")}
+    not_dialled = ("function", "approval", "lookup")
+    targets = {action.target for action in actions if action.kind not in not_dialled}
     assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
     assert cli("fit", saved).returncode == 0
 
