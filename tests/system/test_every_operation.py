@@ -27,7 +27,7 @@ from support.agents import (
 from support.images import Blobs, entry, registry, tar
 from support.images import call as call_as
 
-from sandroom import Database, Function, Limits, Mount, Network, Secret
+from sandroom import Database, Function, Limits, Mount, Network, Secret, UnsupportedError
 from sandroom.api.compose import Project, ProjectNetwork, Service, ServiceNetwork
 from sandroom.api.images import Run
 from sandroom.api.operations import (
@@ -101,9 +101,11 @@ def use_files(room):
     room(rooms.WriteFile, path="kept", data=b"given up", transfer="t", more=True)
     room(CancelTransfer, transfer="t")
     assert room(rooms.Stat, path="kept").size == 4
-    room(rooms.WriteFile, path="kept", data=b"text", attribute_prefix="user.", attributes="a=1\n")
+    with pytest.raises(UnsupportedError, match="extended attributes"):
+        room(rooms.WriteFile, path="kept", data=b"", attribute_prefix="user.", attributes="a=1\n")
+    room(rooms.WriteFile, path="kept", data=b"text", attribute_prefix="user.")
     (link,) = room(rooms.DescribeFiles, paths=["absent", "a/link"])
-    assert (link.owner, link.link_end.type, link.attributes) == ("user", "file", {"a": "1"})
+    assert (link.owner, link.link_end.type, link.attributes) == ("user", "file", {})
     room(rooms.Remove, path="a")
     assert names_in(room) == ["kept"]
 
