@@ -13,29 +13,19 @@ from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE
 from sandroom.images import bare_root
 from sandroom.images.interpreter import VENV, Interpreter
+from sandroom.linux.host import CA_BUNDLES, PACKAGE_STAMPS, SYSTEM_FOLDERS, SYSTEM_PATH
 from sandroom.linux.programs import PYTHON_SOURCES
 from sandroom.storage import cache, ctimes
 
 FORMAT = 1
 HOME = "/home/user"
-PATH = f"{VENV}/bin:{HOME}/.local/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-CA_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+PATH = f"{VENV}/bin:{HOME}/.local/bin:{SYSTEM_PATH}"
 
-_SYSTEM = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32")
 _PROFILE = f"""export PATH={PATH}
 for file in /etc/profile.d/*.sh; do [ ! -r "$file" ] || . "$file"; done
 unset file
 """
-# What changes when the host's packages do. A file that is edited later is still right as shipped.
-PACKAGE_STAMPS = (
-    "/var/lib/dpkg/status",
-    "/var/lib/rpm/Packages",
-    "/var/lib/rpm/Packages.db",
-    "/var/lib/rpm/rpmdb.sqlite",
-    "/usr/lib/sysimage/rpm/rpmdb.sqlite",
-    "/var/lib/pacman/local",
-    "/etc/ld.so.cache",
-)
+# These change without a package. A packaged file that is edited later is still right as shipped.
 _INDEX_STAMPS = ("/etc/alternatives", "/etc/apt/trusted.gpg.d", "/etc/apt/keyrings", *CA_BUNDLES)
 _OWN_SOURCES = "host_root base_system packaged_etc package_database apt_layer dpkg_status"
 _OWNED_BY_USER = (WORKSPACE, HOME, VENV)
@@ -89,7 +79,7 @@ def _make_venv(root: Path, python: Interpreter) -> None:
 def _build(root: Path, python: Interpreter) -> None:
     for folder in (WORKSPACE, HOME, f"{VENV}/bin"):
         (root / folder[1:]).mkdir(parents=True)
-    for name in _SYSTEM:
+    for name in SYSTEM_FOLDERS:
         if Path("/", name).is_symlink():
             (root / name).symlink_to(os.readlink(f"/{name}"))
         elif Path("/", name).is_dir():
@@ -136,5 +126,5 @@ async def host_root(
         settings.folder("roots") / f"v{FORMAT}-{key}",
         lambda partial: asyncio.to_thread(build, partial),
     )
-    system = [f"/{name}" for name in _SYSTEM if (folder / name).exists()]
+    system = [f"/{name}" for name in SYSTEM_FOLDERS if (folder / name).exists()]
     return HostRoot(folder, python, tuple(path for path in system if not os.path.islink(path)))

@@ -7,8 +7,9 @@ import ssl
 from contextlib import suppress
 from pathlib import Path
 
+from sandroom.linux.host import ca_bundle
+
 _EXTRA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "PIP_CERT", "NODE_EXTRA_CA_CERTS")
-_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
@@ -44,9 +45,9 @@ def _load(files: tuple[tuple[str, int], ...], folder: str | None) -> TrustStore:
 def host_trust() -> TrustStore:
     """Returns the host's trust store, which is read again when one of its files changes."""
     defaults = ssl.get_default_verify_paths()
-    main = [defaults.cafile] if defaults.cafile else _SYSTEM_BUNDLES
+    main = defaults.cafile or ca_bundle() or ""
     files = {}
-    for file in (*main, *(os.environ.get(name, "") for name in _EXTRA_VARIABLES)):
+    for file in (main, *(os.environ.get(name, "") for name in _EXTRA_VARIABLES)):
         with suppress(OSError):
             if os.path.isfile(file):
                 files[os.path.realpath(file)] = os.stat(file).st_mtime_ns

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from sandroom.api.errors import FileError
 from sandroom.api.specs import PRIVATE_FOLDER
-from sandroom.images.host_root import CA_BUNDLES
+from sandroom.linux.host import CA_BUNDLES
 from sandroom.network import java_trust
 from sandroom.network.authority import authority
 from sandroom.rooms.doors.injected_files import inject

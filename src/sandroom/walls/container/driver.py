@@ -17,10 +17,11 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import InvalidRequestError, LimitUnenforceableError, WallUnavailableError
 from sandroom.api.settings import Settings
 from sandroom.images.bare_root import bare_root
-from sandroom.images.host_root import PACKAGE_STAMPS, host_root
+from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.images.tools.bubblewrap import find_bubblewrap, version_of
 from sandroom.linux import cgroups, systemd
+from sandroom.linux.host import PACKAGE_STAMPS
 from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
 from sandroom.linux.libc import memory_file
 from sandroom.linux.programs import digest_of, guest_file, syscall_numbers
@@ -32,7 +33,7 @@ from sandroom.walls.container import machine, plan, supervisor
 from sandroom.walls.container.instance import ContainerInstance, discard
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.container.jail_plan import command_line as jail_command_line
-from sandroom.walls.container.launch import NAMESPACE_REMEDY, Container
+from sandroom.walls.container.launch import Container
 from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
@@ -190,9 +191,11 @@ class ContainerDriver:
             ids = choose_ids()
             namespace = open_user_namespace(launcher, ids)
         except OSError as error:
+            from sandroom.linux.host.restrictions import namespace_remedy
+
             raise WallUnavailableError(
                 f"This machine refuses to make a user namespace ({error}), so no room can start.",
-                NAMESPACE_REMEDY,
+                namespace_remedy(),
             ) from None
         try:
             await _sweep_disks(settings)

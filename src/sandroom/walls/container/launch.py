@@ -20,13 +20,6 @@ _GREETING = frames.encode(0, frames.HELLO, frames.WORD.pack(frames.PROTOCOL_VERS
 _CREDENTIALS = struct.Struct("iII")
 _DESCRIPTOR = struct.Struct("i")
 
-NAMESPACE_REMEDY = (
-    "Allow unprivileged user namespaces: sysctl user.max_user_namespaces must be above 0, "
-    "kernel.unprivileged_userns_clone (Debian) 1, and "
-    "kernel.apparmor_restrict_unprivileged_userns (Ubuntu) 0. Inside Docker, add "
-    "--security-opt seccomp=unconfined, apparmor=unconfined and systempaths=unconfined."
-)
-
 
 def socket_pair(kind: int = socket.SOCK_STREAM) -> tuple[socket.socket, socket.socket]:
     """Returns (ours, theirs). The kernel tells our end which process sent each message."""
@@ -114,9 +107,11 @@ class Container:
                 return
             os.set_blocking(errors.fileno(), False)
             cause = printable((errors.read(4096) or b"no answer").decode(errors="replace").strip())
+        from sandroom.linux.host.restrictions import namespace_remedy
+
         denied = any(word in cause for word in ("not permitted", "namespace", "users", "denied"))
         raise WallUnavailableError(
-            f"The container did not start: {cause}", NAMESPACE_REMEDY if denied else ""
+            f"The container did not start: {cause}", namespace_remedy() if denied else ""
         )
 
     def kill(self) -> None:
