@@ -17,7 +17,7 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MACHINES = ("x86_64", "aarch64")
-PROGRAMS = ("roomd", "launcher", "boot", "sudo")
+PROGRAMS = ("roomd", "launcher", "boot", "sudo", "ssh")
 FLAGS = ("-std=c11", "-D_GNU_SOURCE", "-Os", "-s", "-Wall", "-Wextra", "-Werror")
 ADDON_FLAGS = ("-shared", "-fPIC", "-nostdlib", "-fno-stack-protector")
 

@@ -193,7 +193,10 @@ export interface Room extends AsyncDisposable {
   /** What was changed in the copy-on-write mount at `target`, or in the only one. */
   changes(target?: string): Promise<Changes>;
   /** Replaces the rules, and cuts what they no longer allow. Budgets count from the room's start. */
-  setNetwork(network: Camel<wire.NetworkInput>): Promise<void>;
+  setNetwork(
+    network: Camel<wire.NetworkInput>,
+    options?: { /** Adds to the rules instead. */ extend?: boolean },
+  ): Promise<void>;
   /** Adds or rotates a secret. The placeholder stays the same. */
   setSecret(name: string, secret: wire.SecretInput): Promise<void>;
   /** From the next request on, the placeholder is sent as it is. */

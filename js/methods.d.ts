@@ -589,6 +589,7 @@ export interface Methods {
     params: {
       room: string;
       network: NetworkInput;
+      extend?: boolean;
     };
     result: null;
   };

@@ -17,6 +17,7 @@ from sandroom.guards.guard import Guard
 from sandroom.linux import ids, seccomp, syscalls, veth
 from sandroom.network import resolver
 from sandroom.network.egress import Egress
+from sandroom.network.git_ssh import GitCommand
 from sandroom.network.policy import Policy, Refusal
 from sandroom.network.secrets import Vault
 from sandroom.protocol import frames
@@ -127,6 +128,10 @@ class Weaken:
 
     def network_direct(self):
         self.skip(Egress, "must_inspect", False)
+
+    def network_ssh(self):
+        self.skip(GitCommand, "is_allowed_by", True)
+        self.wrap(GitCommand, "argv", lambda real, it: ["ssh", "-F", os.devnull, *real(it)[1:]])
 
     def network_dns(self):
         def ask_the_host(egress, name):  # which stands in for a resolver that knows one name

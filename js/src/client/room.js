@@ -223,8 +223,8 @@ export class Room {
     return new Changes(this.#call, await this.#call("read_changes", { target }));
   }
 
-  async setNetwork(network) {
-    await this.#call("set_network", { network: inSnakeCase(network) });
+  async setNetwork(network, options) {
+    await this.#call("set_network", { ...options, network: inSnakeCase(network) });
   }
 
   async setSecret(name, secret) {

@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from typing import Annotated, NoReturn
+from typing import Annotated, NamedTuple, NoReturn
 from urllib.parse import unquote
 
 from msgspec import Meta, Struct
@@ -12,6 +12,8 @@ from sandroom.api.errors import InvalidRequestError
 HOST_LOOPBACK = "host.sandroom.internal"
 WEB_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 METHODS = frozenset({"GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"})
+SSH_PORT = 22
+SSH_USER = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}"
 MAX_RULE_LENGTH = 2048
 # The names that have an address in one room (network/names.py). They must fit a snapshot's record.
 MAX_NAMES = 8192
@@ -24,6 +26,9 @@ _AUTHORITY = re.compile(r"(\[[^\]]*\]|[^:\[\]]*)(?::([0-9]{1,5}|\*))?")
 _RULE = re.compile(
     r"(?:(?P<methods>[A-Za-z]+(?:, ?[A-Za-z]+)*) +)?(?:(?P<scheme>[A-Za-z]+)://)?"
     r"(?P<authority>[^/\s]+)(?P<path>/[!-~]*)?"
+)
+_SSH_RULE = re.compile(
+    rf"\s*(?P<methods>[A-Za-z, ]+ )?(?i:ssh)://(?:(?P<user>{SSH_USER})@)?(?P<rest>.*)", re.DOTALL
 )
 # Every request of Go's module protocol has one of these. An npm scope has more letters.
 _GO_REQUEST = re.compile(r"@(?:v|latest)(?![\w-])", re.IGNORECASE)
@@ -99,6 +104,13 @@ class Rule(Struct, frozen=True):
         return self.path in ("", path)
 
 
+class SshRule(NamedTuple):
+    """Lends the host's SSH login to a room's git. It opens no port."""
+
+    user: str | None  # None is any
+    rule: Rule
+
+
 def _refuse(text: str, cause: object) -> NoReturn:
     raise InvalidRequestError(
         f"Bad network rule {text!r:.120}: {cause}.",
@@ -117,6 +129,8 @@ def _parse_host(pattern: str) -> str:
 
 def parse_rule(text: str, *, any_port_by_default: bool = False) -> Rule:
     match = _RULE.fullmatch(text.strip()) if len(text) <= MAX_RULE_LENGTH else None
+    if scp_like := re.fullmatch(r"([\w.-]+@[\w.-]+):/?(\S*/\S+)", text[:MAX_RULE_LENGTH]):
+        _refuse(text, "for git over SSH, write ssh://{}/{}".format(*scp_like.groups()))
     if not match:
         _refuse(text, "it is not [METHOD] host[:port][/path]")
     try:
@@ -141,3 +155,21 @@ def parse_rule(text: str, *, any_port_by_default: bool = False) -> Rule:
     default_ports = [WEB_PORTS[scheme]] if scheme else [80, 443]
     ports = [int(port)] if port else default_ports
     return Rule(host, frozenset(ports), methods, path)
+
+
+def is_ssh_rule(text: str) -> bool:
+    return bool(_SSH_RULE.match(text[:MAX_RULE_LENGTH]))
+
+
+def parse_ssh_rule(text: str) -> SshRule:
+    """Reads `[GET|POST] ssh://[user@]host[:port][/path]`. GET is a fetch, and POST a push."""
+    match = _SSH_RULE.match(text)
+    assert match
+    authority, slash, path = match["rest"].strip().partition("/")
+    if "@" in authority:  # the error leaves the text out, since it may hold a password
+        _refuse("ssh://...@...", "only a plain user name may come before the @")
+    port = "" if re.search(r":[^\]]*$", authority) else f":{SSH_PORT}"
+    rule = parse_rule(f"{match['methods'] or ''}{authority}{port}{slash}{path}")
+    if "*" in authority or rule.host == HOST_LOOPBACK or rule.methods - {"GET", "POST"}:
+        _refuse(text, "an ssh:// rule names one host, as the host's ssh knows it, and GET or POST")
+    return SshRule(match["user"], rule)

@@ -14,7 +14,7 @@ from msgspec.structs import force_setattr
 from sandroom.api.audit import without_logins
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.limits import Limits
-from sandroom.api.rules import Rule, parse_rule
+from sandroom.api.rules import Rule, SshRule, is_ssh_rule, parse_rule, parse_ssh_rule
 from sandroom.api.units import parse_count, parse_seconds, parse_size
 
 WORKSPACE = "/workspace"
@@ -124,11 +124,24 @@ class Network(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidRequestError(f"A network has at most {MAX_RULES} rules.", "Use wildcards.")
         # Each of these raises if its field is malformed.
         self.rules()
+        self.ssh_rules()
         self.request_budget()
         self.byte_budget()
 
     def rules(self) -> list[Rule]:
-        return [parse_rule(text) for text in self.allow]
+        return [parse_rule(text) for text in self.allow if not is_ssh_rule(text)]
+
+    def ssh_rules(self) -> list[SshRule]:
+        return [parse_ssh_rule(text) for text in self.allow if is_ssh_rule(text)]
+
+    def extended(self, more: "Network") -> "Network":
+        """Gives the rules of both. A budget that `more` states takes the place of this one's."""
+        return Network(
+            allow=list(dict.fromkeys([*self.allow, *more.allow])),
+            registries=more.registries or self.registries,
+            max_requests=self.max_requests if more.max_requests is None else more.max_requests,
+            max_bytes=self.max_bytes if more.max_bytes is None else more.max_bytes,
+        )
 
     def request_budget(self) -> int | None:
         stated = self.max_requests

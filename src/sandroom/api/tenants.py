@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from sandroom.api.errors import ForbiddenError, InvalidRequestError, suggestion
 from sandroom.api.limits import MOST_IN_MEMORY, Limits, Quota
-from sandroom.api.rules import HOST_LOOPBACK, Rule, parse_rule
+from sandroom.api.rules import HOST_LOOPBACK, Rule, is_ssh_rule, parse_rule
 from sandroom.api.specs import Network
 from sandroom.api.units import parse_seconds, parse_size
 
@@ -96,7 +96,8 @@ class TenantPolicy(
     host_access: bool = False  # any host path, port or address
 
     def __post_init__(self) -> None:
-        Network(allow=self.allow)
+        if Network(allow=self.allow).ssh_rules():
+            raise InvalidRequestError("Only host_access lends a tenant the server's SSH logins.")
         parse_size("max_storage", self.max_storage)
         for path in (*self.mounts, *self.writable_mounts):
             if not path.startswith("/"):
@@ -151,8 +152,9 @@ class TenantPolicy(
         return wanted or maximum or stated
 
     def check_rule(self, text: str) -> None:
-        rule = parse_rule(text)
-        if not (self.host_access or any(contains(parse_rule(r), rule) for r in self.allow)):
+        rule = None if is_ssh_rule(text) else parse_rule(text)
+        is_granted = rule and any(contains(parse_rule(granted), rule) for granted in self.allow)
+        if not (self.host_access or is_granted):
             raise ForbiddenError(f"This tenant may not allow {text!r:.120}.", ASK_OPERATOR)
 
     def check_network(self, network: Network) -> None:

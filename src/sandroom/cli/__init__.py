@@ -23,6 +23,7 @@ _COMMANDS = {
     "sleep": "kept:sleep",
     "compose": "compose:compose",
     "wrap": "wrap:wrap",
+    "allow": "allow:allow",
     "review": "review:review",
     "image": "images:image",
     "snapshot": "snapshots:snapshot",

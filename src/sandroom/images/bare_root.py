@@ -19,6 +19,7 @@ from sandroom.storage import cache
 
 ROOMD = f"{PRIVATE_FOLDER}/roomd"
 SUDO = f"{PRIVATE_FOLDER}/sudo"
+GIT_SSH = f"{PRIVATE_FOLDER}/ssh"  # git knows by this name which options it takes
 NODE_PROXY = f"{PRIVATE_FOLDER}/proxy.cjs"
 EMPTY_FOLDER = f"{PRIVATE_FOLDER}/empty"
 CELL_RUNNER = f"{PRIVATE_FOLDER}/python"
@@ -26,22 +27,23 @@ NODE_RUNNER = f"{PRIVATE_FOLDER}/node"
 R_RUNNER = f"{PRIVATE_FOLDER}/r"
 UPPER = f"{PRIVATE_FOLDER}/upper"  # what the room has changed, for the host to take a snapshot of
 UPPER_USR = f"{PRIVATE_FOLDER}/upper-usr"
+_PROGRAMS = {"roomd": ROOMD, "sudo": SUDO, "ssh": GIT_SSH}
 
 
 @functools.cache
 def sources_digest() -> str:
     """Sums up the files that `provision` depends on, for cache keys."""
-    paths = [*map(guest_file, ("roomd", "sudo", "reseed.node")), *NODE_BUNDLES, Path(__file__)]
+    paths = [*map(guest_file, (*_PROGRAMS, "reseed.node")), *NODE_BUNDLES, Path(__file__)]
     paths += sorted([*NODE_SOURCES.iterdir(), *R_SOURCES.iterdir()], key=str)
     paths += sorted(PYTHON_SOURCES.rglob("*.py"), key=str)
     return cache.digest([hashlib.sha256(path.read_bytes()).digest() for path in paths])
 
 
 def provision(root: Path) -> None:
-    """Puts roomd, sudo, the cell runners and the mount points into a root."""
+    """Puts our programs, the cell runners and the mount points into a root."""
     for folder in (EMPTY_FOLDER, UPPER, UPPER_USR, "/dev", "/proc", "/sys"):
         (root / folder[1:]).mkdir(parents=True, exist_ok=True)
-    for name, path in (("roomd", ROOMD), ("sudo", SUDO)):
+    for name, path in _PROGRAMS.items():
         shutil.copyfile(guest_file(name), root / path[1:])
         (root / path[1:]).chmod(0o755)
     shutil.copytree(R_SOURCES, root / R_RUNNER[1:])

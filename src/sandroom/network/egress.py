@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from sandroom.api.audit import Audit
-from sandroom.api.rules import Rule
+from sandroom.api.rules import Rule, SshRule
 from sandroom.api.specs import Network, Secret
 from sandroom.network.dialer import Dialer
 from sandroom.network.names import AddressTable
@@ -21,6 +21,7 @@ class Egress:
         self.audit = audit
         self.dialer = dialer
         self.policy = Policy([])
+        self.ssh_rules: list[SshRule] = []
         self.vault = Vault()
         self.addresses = AddressTable()
         # On private networks, gives a peer's address, "" if it has left, or None for another host.
@@ -44,6 +45,7 @@ class Egress:
 
     def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
         self.policy = Policy([*network.rules(), *registry_rules])
+        self.ssh_rules = network.ssh_rules()
         self.addresses.pin(self.policy.hosts)
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
         self.close_disallowed()

@@ -106,6 +106,9 @@ class ProxyConnection:
         self._speaks_http = True
         is_to_proxy = not (self._tunnel or self._forwarded_port)
         dial = self._dial_inside
+        if request.method == "SSH" and is_to_proxy and dial:
+            await self._serve_git(request)
+            return False
         if is_to_proxy and dial and await serve_inside(request, self._room, dial):
             return False
         await self._egress.audit.throttle.wait()
@@ -113,6 +116,23 @@ class ProxyConnection:
             self._awaits_established = True
             return await self._connect(parse_destination(request.target))
         return await self._forward(request)
+
+    async def _serve_git(self, request: http1.Request) -> None:
+        from sandroom.network import git_ssh
+
+        await self._egress.audit.throttle.wait()
+        try:
+            command = git_ssh.parse_command(request)
+            git_ssh.defer_to_own_ssh(self._egress, command)
+        except Refusal as refusal:  # no denial, since the room's own ssh is tried next
+            return await self._answer(refusal)
+        self._subject = ("tunnel", command.url)
+        with self._while_allowed(lambda: git_ssh.check(self._egress, command)):
+            self._egress.spend_request()
+            try:
+                await git_ssh.serve(self._egress, command, self._room.sock)
+            except Refusal as failure:  # the ledger has it already
+                await self._answer(failure)
 
     @contextmanager
     def _while_allowed(self, check: Callable[[], object]) -> Iterator[None]:

@@ -447,6 +447,7 @@ class SetNetwork(OnRoom[None], frozen=True, kw_only=True):
     pins_instance = changes_record = True
     needs_programs = False
     network: Network
+    extend: bool = False  # add to the room's rules, and keep the budgets that this does not state
 
 
 class SetSecret(OnRoom[None], frozen=True, kw_only=True):

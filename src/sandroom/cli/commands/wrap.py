@@ -16,10 +16,13 @@ from sandroom.cli.console import tell
 from sandroom.cli.guards.path_flags import rules_for
 from sandroom.cli.running.attach import attach, on_a_terminal
 from sandroom.cli.running.options import PASS_THROUGH, open_room, policy_from, room_flags
+from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL
+from sandroom.images.bare_root import GIT_SSH
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.sharing.control_socket import share_rooms
 
 # A developer's build or agent may take the machine's memory and hours.
 _LIMITS = dict.fromkeys(("memory", "cpus", "output", "timeout", "lifetime"), "unlimited")
@@ -40,6 +43,14 @@ def _check_project(project: Path, policy: Policy) -> None:
                 f"The project {project} holds {what} ({path}), which the command could change.",
                 "Run wrap in a project's own folder, and keep that outside it.",
             )
+
+
+def _prepare_for_new_rules(policy: Policy, project: Path, program: str) -> None:
+    """Lets `sandroom allow` find the room, and makes its rules reach programs that are running."""
+    options = policy.options
+    options["labels"] = {PROJECT_LABEL: str(project), COMMAND_LABEL: program}
+    options["env"] = {"GIT_SSH": GIT_SSH, **(options.get("env") or {})}
+    share_rooms()
 
 
 def _report_denials(room: Room) -> None:
@@ -96,6 +107,7 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
     embedded()  # so that bad settings show before anything is touched
     options = policy.options
     options["network"] = options.get("network") or Network()  # so that denials are seen
+    _prepare_for_new_rules(policy, root, command[0])
     with GuardedMounts(policy) as guarded:
         with host_errors():
             view = ProjectView(root, policy, guarded, environ)

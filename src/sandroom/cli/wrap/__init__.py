@@ -1,1 +1,4 @@
 """Decides what a wrapped command sees of the host besides its project."""
+
+# The labels of a wrap's room, by which `sandroom allow` finds it.
+PROJECT_LABEL, COMMAND_LABEL = "wrap.project", "wrap.command"

@@ -1,5 +1,6 @@
 """A room's network rules and secrets, whatever its wall."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -51,9 +52,15 @@ class NetworkDoor(ABC):
         self._room = room
         self._trust = host_trust()
         self._egress = egress_of(room.identity)
+        self._changing = asyncio.Lock()
 
     @abstractmethod
     async def set_network(self, network: Network) -> None: ...
+
+    async def change(self, network: Network, *, extend: bool) -> None:
+        async with self._changing:  # so that each of two extensions sees the other
+            current = self._room.spec.network
+            await self.set_network(current.extended(network) if extend and current else network)
 
     def _record_rules(self, network: Network) -> None:
         """Updates the room's spec. Call it once the rules are in force, so that it is true."""

@@ -14,7 +14,7 @@ from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FileError, SpawnError
 from sandroom.api.specs import Network
 from sandroom.api.threads import start_thread
-from sandroom.images.bare_root import NODE_PROXY
+from sandroom.images.bare_root import GIT_SSH, NODE_PROXY
 from sandroom.linux import redirect
 from sandroom.linux.sockets import AsyncSocket, Server
 from sandroom.network.names import OWN_NAMES, is_own_name
@@ -183,6 +183,8 @@ class ProxyDoor(NetworkDoor):
             for name, placeholder in placeholders.items():
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
                 files = {path: text.replace(name, placeholder) for path, text in files.items()}
+            if self._egress.ssh_rules:
+                env = env | {"GIT_SSH": GIT_SSH}
             self._room.env = env | self._room.env
             # The host's apt sources are for the host's system.
             files = files if self._room.config.own_system else files | registries.files

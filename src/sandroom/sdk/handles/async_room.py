@@ -413,9 +413,12 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         op = ops.ReadChanges(room=await self._id(), target=path_text(target))
         return AsyncChanges(self._link, op.room, await self._link.call(op))
 
-    async def set_network(self, network: Network) -> None:
-        """Replaces the rules, and cuts what they no longer allow. Budgets count from the start."""
-        await self._link.call(ops.SetNetwork(room=await self._id(), network=network))
+    async def set_network(self, network: Network, *, extend: bool = False) -> None:
+        """Replaces the rules, and cuts what they no longer allow. Budgets count from the start.
+
+        With `extend`, it adds to the rules.
+        """
+        await self._link.call(ops.SetNetwork(room=await self._id(), network=network, extend=extend))
 
     async def set_secret(self, name: str, secret: Secret) -> None:
         """Adds or rotates a secret. The placeholder stays the same."""

@@ -1,9 +1,9 @@
 """Finds the process that holds a room: this one, or another that has called `share_rooms`."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TypeVar
 
+from sandroom.api.diagnostics import logger
 from sandroom.api.errors import (
     ConflictError,
     ConnectionLostError,
@@ -52,6 +52,10 @@ async def list_everywhere(link: Link, op: Operation[list[R]]) -> list[R]:
     """Joins this process's list and those of the others."""
     found = await link.call(op)
     for other in _other_holders(link):
-        with suppress(*_GONE):
+        try:
             found += await other.call(op)
+        except _GONE:
+            pass
+        except ConflictError as error:  # one wrap under Ctrl-Z must not hide all the others
+            logger.warning("%s", error)
     return found

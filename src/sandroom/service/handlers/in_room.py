@@ -142,7 +142,7 @@ async def read_watch(opened: OpenLinuxRoom, op: ops.ReadWatch) -> list[results.F
 
 @handles(ops.SetNetwork, in_room=True)
 async def set_network(opened: OpenRoom, op: ops.SetNetwork) -> None:
-    await opened.network.set_network(op.network)
+    await opened.network.change(op.network, extend=op.extend)
 
 
 @handles(ops.ReadChanges, in_room=True)

@@ -1,0 +1,68 @@
+"""The `allow` command, which adds network rules to a wrap while it runs."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.operations.logs import ListEvents
+from sandroom.api.operations.rooms import GetRoom, ListRooms, SetNetwork
+from sandroom.api.results import RoomInfo
+from sandroom.api.specs import Network
+from sandroom.cli.console import tell
+from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL
+from sandroom.sdk.transport.holders import list_everywhere, locate
+from sandroom.sdk.transport.link import Link, finish
+from sandroom.sdk.transport.routing import link_for
+
+_MAX_DENIALS_SHOWN = 20
+
+
+def _describe(room: RoomInfo) -> str:
+    if PROJECT_LABEL not in room.labels:
+        return room.id
+    return f"{room.id} ({room.labels.get(COMMAND_LABEL)} in {room.labels[PROJECT_LABEL]})"
+
+
+def _find_wrap() -> RoomInfo:
+    """Finds the wrap of the project that we are in, or else the only one that is running."""
+    rooms = finish(list_everywhere(link_for(None, blocks=True), ListRooms()))
+    wraps = [room for room in rooms if PROJECT_LABEL in room.labels]
+    here = [wrap for wrap in wraps if Path.cwd().is_relative_to(wrap.labels[PROJECT_LABEL])]
+    match here or wraps:
+        case [wrap]:
+            return wrap
+        case []:
+            raise NotFoundError("No wrap is running.", "Start one with `sandroom wrap --allow`.")
+        case several:
+            raise InvalidRequestError(
+                f"Several wraps are running: {', '.join(map(_describe, several))}.",
+                "Name one with --room.",
+            )
+
+
+def _show_denials(link: Link, room_id: str, allowed: Sequence[str]) -> None:
+    denials = finish(link.call(ListEvents(room=room_id, type="network.denied", limit=1000)))
+    rules = dict.fromkeys(event.detail.get("rule") for event in reversed(denials))
+    missing = [rule for rule in rules if rule and rule not in allowed]
+    for rule in missing[:_MAX_DENIALS_SHOWN]:
+        tell(f"denied; to open it: sandroom allow {shlex.quote(rule)}")
+
+
+@click.command()
+@click.option("--room", "room_id", metavar="ID", help="The room, if not this project's wrap.")
+@click.argument("rules", metavar="[RULE]...", nargs=-1)
+def allow(rules: Sequence[str], room_id: str | None) -> None:
+    """Open a running wrap's network to more hosts. With no rule, show what it was denied."""
+    network = Network(allow=rules)
+    lookup = GetRoom(room=room_id or _find_wrap().id)
+    link, room = finish(locate(link_for(None, blocks=True), lookup))
+    if rules:
+        finish(link.call(SetNetwork(room=room.id, network=network, extend=True)))
+        room = finish(link.call(lookup))
+    allowed = room.doors.get("allow", ())
+    tell(f"{_describe(room)} may reach: {', '.join(allowed) or 'no host'}")
+    if not rules:
+        _show_denials(link, room.id, allowed)
