@@ -255,7 +255,7 @@ def test_a_refusal_names_its_cause_and_saves_nothing(settings, tmp_path, monkeyp
         node.put("one", b"data")
     assert "canary" not in str(caught.value)
     assert not node.shared_catalog.images.get("t", "one") and not node.shared_catalog.cached()
-    for url in ("s3://rooms", "http://127.0.0.1", "http://me:canary@127.0.0.1/rooms"):
+    for url in ("s3://", "http://127.0.0.1", "http://me:canary@127.0.0.1/rooms"):
         with pytest.raises(StoreError, match="not a bucket's URL"):
             Bucket(url)
     with pytest.raises(StoreError, match="needs SANDROOM_STORE"):
