@@ -32,6 +32,18 @@ def addresses(pods: list[dict[str, Any]]) -> Addresses:
     return found
 
 
+def _trusting(authority: Path) -> ssl.SSLContext:
+    """Checks the API server as Kubernetes's own clients do, on every version of Python.
+
+    Many clusters have no key identifiers in their certificates, which the default context of
+    Python 3.13 refuses. The authority may also be an intermediate one.
+    """
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.load_verify_locations(authority)
+    return context
+
+
 class StaticNodes:
     """The nodes that were named with --node."""
 
@@ -52,7 +64,7 @@ class KubernetesNodes:
         try:
             host, port = (os.environ[f"KUBERNETES_SERVICE_{name}"] for name in ("HOST", "PORT"))
             namespace = (ACCOUNT / "namespace").read_text().strip()
-            tls = ssl.create_default_context(cafile=ACCOUNT / "ca.crt")
+            tls = _trusting(ACCOUNT / "ca.crt")
         except (KeyError, OSError) as error:
             raise InvalidRequestError(
                 f"--selector needs a pod with a service account, and {error} is missing.",
@@ -66,7 +78,8 @@ class KubernetesNodes:
         token = (ACCOUNT / "token").read_text().strip()  # each time, as it is rotated
         headers = {"Authorization": f"Bearer {token}"}
         reply = await self._http.get(self._url, params=self._query, headers=headers)
-        return addresses((await asyncio.to_thread(reply.raise_for_status().json))["items"])
+        listed = await asyncio.to_thread(reply.raise_for_status().json)
+        return addresses(listed["items"] or [])  # Go writes an empty list as null
 
     async def close(self) -> None:
         await self._http.aclose()
