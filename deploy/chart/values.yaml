@@ -4,7 +4,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # names
 
-# http(s)://HOST:PORT/BUCKET, for snapshots and images.
+# http(s)://HOST:PORT/BUCKET, or on AWS s3://BUCKET, for snapshots and images.
 bucket: ""
 
 # A Secret with SANDROOM_STORE, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or else those values.
@@ -25,6 +25,7 @@ node:
   # The default wall. It decides the pod's privilege: see templates/_helpers.tpl.
   wall: container  # or isolate, gvisor, microvm
   kvmResource: ""  # for microvm: what your device plug-in calls /dev/kvm
+  serviceAccountName: ""  # one with a role for the bucket, in the place of the two AWS keys
   maxRooms: 64
   pool: 2
   drainSeconds: 600  # how long a stopping node waits for rooms that a move would disturb
@@ -69,6 +70,7 @@ ingress:
 networkPolicy:
   enabled: true
   clients: []  # peers that may reach the gateways. Empty means all.
+  apiServerPorts: [443, 6443, 8443, 16443]  # the last two are minikube's and MicroK8s's
   # Egress rules for PostgreSQL, the bucket and any private registry. Narrow them with `to`.
   backends:
     - ports: [{port: 5432}, {port: 8333}, {port: 9000}]

@@ -99,6 +99,10 @@ def test_the_api_server_accepts_every_option(kube):
     kinds = [line.partition("/")[0].partition(".")[0] for line in made.split()]
     assert kinds.count("horizontalpodautoscaler") == kinds.count("networkpolicy") == 2
     assert "ingress" in kinds and "secret" not in kinds and f'"*.{PREVIEWS}"' in manifest
+    role = "--set=node.serviceAccountName=rooms,bucket=s3://rooms,accessKeyId=,secretAccessKey="
+    manifest = kube.helm("template", role, name="role")
+    kube.run("kubectl", "create", "--dry-run=server", "-f-", input=manifest)
+    assert 'serviceAccountName: "rooms"' in manifest and "AWS_" not in manifest
     for mistake, words in [
         ("node.replica=3", "replica"),
         ("node.wall=vm", "gvisor"),

@@ -35,7 +35,8 @@ spec:
       ports: [{port: api}]
   egress:
     - {{ $dns }}
-    - ports: [{port: 443}, {port: 6443}]  # the Kubernetes API, which no selector can name
+    # The Kubernetes API, which no selector can name. A policy sees its own port, not its Service's.
+    - ports: [{{ range .Values.networkPolicy.apiServerPorts }}{port: {{ int . }}}, {{ end }}]
     - to:
         - podSelector:
             matchLabels: {{ include "sandroom.selector" (list . "node") }}

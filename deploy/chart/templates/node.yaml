@@ -22,11 +22,15 @@ spec:
     metadata: {{- include "sandroom.podMetadata" $it | nindent 6 }}
     spec:
       {{- include "sandroom.pod" $it | nindent 6 }}
+      {{- with $node.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
       automountServiceAccountToken: false
       shareProcessNamespace: true  # so that the pause process reaps what closed rooms leave
       terminationGracePeriodSeconds: {{ add $node.drainSeconds $node.saveSeconds 30 }}
       {{- if $isolates }}
-      securityContext: {fsGroup: 65532}
+      # By default, each mount of a volume claim would open all its files to the group.
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       {{- end }}
       containers:
         - name: node
@@ -56,7 +60,10 @@ spec:
             - --mcp-policy=/etc/sandroom/mcp-policy.toml
             {{- end }}
           env:
-            {{- include "sandroom.secrets" (list . "SANDROOM_STORE" "SANDROOM_CLUSTER_KEY" "SANDROOM_SEAL_KEY" "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | indent 12 }}
+            {{- include "sandroom.secrets" (list . "SANDROOM_STORE" "SANDROOM_CLUSTER_KEY" "SANDROOM_SEAL_KEY") | indent 12 }}
+            {{- if not $node.serviceAccountName }}
+            {{- include "sandroom.secrets" (list . "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | indent 12 }}
+            {{- end }}
             - {name: SANDROOM_BUCKET, value: {{ required "Set bucket to http(s)://HOST:PORT/BUCKET." .Values.bucket | quote }}}
             - {name: SANDROOM_HOME, value: /var/lib/sandroom}
             - {name: SANDROOM_MAX_ROOMS, value: "{{ int $node.maxRooms }}"}
