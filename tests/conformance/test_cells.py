@@ -152,7 +152,6 @@ HTML("<b>")"""
     assert cell.outputs[19] == {"text/plain": repr("é" * 9500)}
 
 
-@pytest.mark.vm_sample
 def test_what_an_earlier_cell_left_running_is_marked(room):
     room.run("""import os, subprocess, sys, threading, concurrent.futures
 child = subprocess.Popen("read _; echo child >&2", shell=True, stdin=subprocess.PIPE)

@@ -81,7 +81,6 @@ def test_rules_reach_a_running_process_in_a_room_that_had_no_network(greeter, ro
     assert greeter.connections == 3
 
 
-@pytest.mark.vm_sample
 def test_an_address_stays_its_names_in_a_fork_and_after_a_restore(greeter, internet):
     internet.names["db.example.com"] = ["11.1.1.1"]
     with Room(network=Network([f"*.example.com:{greeter.port}"])) as room:

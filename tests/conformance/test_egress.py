@@ -17,7 +17,10 @@ from websockets.sync.server import serve
 import sandroom
 from sandroom import Network, Room, Secret
 
-pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
+pytestmark = [
+    pytest.mark.host_side,
+    pytest.mark.not_in_cluster("the server must share the test's loopback"),
+]
 
 RAW = """
 import socket

@@ -46,7 +46,6 @@ def service(image):
     )
 
 
-@pytest.mark.vm_sample
 def test_it_is_ready_when_the_room_is_and_runs_in_each_copy(service):
     with Room(image=service, entrypoint=True) as room:
         assert sh(room, "ls /dev/shm") == "up"

@@ -12,7 +12,11 @@ from support import HOST, eventually
 import sandroom
 from sandroom import AsyncRoom, Function, Limits, Mount, Network, Room, Secret
 
-pytestmark = [pytest.mark.backends("container", "remote"), pytest.mark.family("isolate")]
+pytestmark = [
+    pytest.mark.host_side,
+    pytest.mark.backends("container", "remote"),
+    pytest.mark.family("isolate"),
+]
 
 
 def isolate(**options):

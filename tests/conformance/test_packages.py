@@ -8,7 +8,10 @@ from support import make_wheel, serve_folder
 import sandroom
 from sandroom import Room
 
-pytestmark = pytest.mark.not_in_cluster("the test's cluster reaches no package index")
+pytestmark = [
+    pytest.mark.host_side,
+    pytest.mark.not_in_cluster("the test's cluster reaches no package index"),
+]
 
 BACKEND = """
 import os, socket, zipfile

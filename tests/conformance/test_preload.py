@@ -56,7 +56,6 @@ def test_it_holds_only_its_own_descriptors_and_no_writable_host_file():
         assert room.run("bool(os.statvfs('/proc/self/exe').f_flag & os.ST_RDONLY)").value
 
 
-@pytest.mark.vm_sample
 def test_it_is_under_the_rooms_memory_limit():
     with Room(preload=["decimal"], limits=Limits(memory="64MiB")) as room:
         hog = "import time; x = b'1' * (200 << 20); time.sleep(60)"

@@ -7,7 +7,10 @@ from support import HOST
 import sandroom
 from sandroom import Network, Room, Secret
 
-pytestmark = pytest.mark.not_in_cluster("the server must share the test's loopback")
+pytestmark = [
+    pytest.mark.host_side,
+    pytest.mark.not_in_cluster("the server must share the test's loopback"),
+]
 
 VALUE = "real-value-0123456789"
 

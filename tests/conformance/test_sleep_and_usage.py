@@ -56,7 +56,6 @@ def test_a_running_command_is_not_idle():
 
 
 @pytest.mark.not_in_cluster("the server must share the test's loopback")
-@pytest.mark.vm_sample
 def test_traffic_to_an_exposed_port_wakes_it():
     with Room(limits=Limits(idle=0.3)) as room:
         room.write_file("slow.py", SLOW_SERVER)

@@ -155,7 +155,6 @@ def test_a_fork_has_the_changes_in_a_copy_on_write_mount(tmp_path):
                 fork.changes().apply()
 
 
-@pytest.mark.vm_sample
 def test_a_fork_has_the_doors_and_a_restored_room_has_none(servers, tmp_path):
     server = servers.start()
     (tmp_path / "data").mkdir()

@@ -111,7 +111,6 @@ class Terminal:
         return seen
 
 
-@pytest.mark.vm_sample
 def test_a_terminal_has_job_control(room):
     terminal = Terminal(room)
     waiting = "sh -c 'echo up$((1+1)); exec sleep 600'"
@@ -154,7 +153,6 @@ def test_roots_commands_are_within_the_rooms_limits(needs_root_user):
         assert room.exec(["sudo", "python3", "-c", hog]).stopped_by == "memory"
 
 
-@pytest.mark.vm_sample
 def test_it_follows_the_room_and_is_in_no_snapshot(room):
     sh(room, "sudo touch /etc/made")
     snapshot = room.snapshot()

@@ -19,6 +19,7 @@ from sandroom.api.operations import table
 pytestmark = pytest.mark.family("server")
 
 CEILINGS = Limits(memory="128MiB", disk="32MiB", timeout=2)
+EXAMPLES = 20 if os.environ.get("EVERY_CASE") else 3  # that are made up for each operation
 
 
 @pytest.fixture
@@ -284,7 +285,7 @@ def test_schemathesis_finds_no_server_error(served_alone, tmp_path):
     spared = ("close_room", "close_database", "set_lifetime")  # which would end that room
     done = run(
         *(sys.executable, "-m", "schemathesis.cli", "run", f"{served.url}/openapi.json"),
-        *("-H", f"Authorization: Bearer {token}", "--seed", 1, "--max-examples", 8),
+        *("-H", f"Authorization: Bearer {token}", "--seed", 1, "--max-examples", EXAMPLES),
         *("--phases", "fuzzing", "--generation-database", "none", "--suppress-health-check", "all"),
         *("--checks", "not_a_server_error,content_type_conformance,response_schema_conformance"),
         *("--request-timeout", 120),

@@ -64,7 +64,10 @@ def _is_selected(item, first_cases):
         return True
     if first_cases.setdefault((backend, item.function), item) is not item:
         return False
-    return backend != "microvm" or bool(item.get_closest_marker("vm_sample"))
+    if item.get_closest_marker("vm_sample"):
+        return True
+    is_first_of_file = first_cases.setdefault((backend, item.module), item) is item
+    return backend != "microvm" and (is_first_of_file or not item.get_closest_marker("host_side"))
 
 
 def _place_in_run(item):
