@@ -1,7 +1,6 @@
 """The proxy, with real clients in a room and servers on loopback."""
 
 import gzip
-import hashlib
 import io
 import json
 import os
@@ -12,6 +11,7 @@ import threading
 import pytest
 import trustme
 from support import HOST, eventually, git, make_wheel, must, need, serve_folder
+from support.packages import apt_repository
 from websockets.sync.server import serve
 
 import sandroom
@@ -99,18 +99,6 @@ def test_git(opened, tmp_path):
     server, room = opened(serve_folder(tmp_path / "work/.git"))
     result = room.exec(f"git clone -q {server.url}/ copy && git -C copy log --format=%s")
     assert result.stdout == "the subject\n", result.stderr
-
-
-def apt_repository(folder, file):
-    control = "Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n"
-    for name, text in (("DEBIAN/control", control), (file, "installed")):
-        (folder / "tiny" / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / "tiny" / name).write_text(text)
-    must("dpkg-deb", "--root-owner-group", "--build", folder / "tiny", folder / "tiny.deb")
-    deb = (folder / "tiny.deb").read_bytes()
-    where = f"Filename: tiny.deb\nSize: {len(deb)}\nSHA256: {hashlib.sha256(deb).hexdigest()}\n"
-    (folder / "Packages").write_text(control + where)
-    return serve_folder(folder)
 
 
 def test_apt(needs_root_user, opened, tmp_path):
