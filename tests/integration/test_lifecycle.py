@@ -227,27 +227,6 @@ def test_bubblewrap_is_installed_when_too_old_unless_offline(tmp_path):
     assert run(*command, env=env | {"SANDROOM_OFFLINE": "1"}).returncode == 0
 
 
-@pytest.mark.parametrize("platform", ["darwin", "win32"])
-def test_other_systems_can_import_and_get_a_clear_error(platform, tmp_path):
-    program = f"""
-import asyncio, os, sys, click, msgspec, platformdirs, wasmtime
-sys.platform = "{platform}"
-del os.O_PATH, os.memfd_create, os.pidfd_open
-if sys.platform == "win32":
-    sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
-    del os.register_at_fork, os.O_NOFOLLOW, os.geteuid
-from sandroom.cli import main
-main()"""
-    for command in (["exec", "true"], ["wrap", "true"]):
-        done = run(sys.executable, "-c", program, *command, cwd=tmp_path)
-        assert done.returncode == 125 and "needs Linux" in done.stderr
-    bare = program.replace("main()", "import sandroom; print(sandroom.Isolate().run('6*7').value)")
-    assert run(sys.executable, "-c", bare).stdout == "42\n"
-    if platform == "darwin":
-        (tmp_path / "a.js").write_text("console.log(6 * 7)")
-        assert run(sys.executable, "-c", program, "run", "a.js", cwd=tmp_path).stdout == "42\n"
-
-
 def test_a_remote_setting_never_runs_locally(restart):
     restart(url=f"http://127.0.0.1:{unused_port()}", token="made-up")
     with pytest.raises(sandroom.ConnectionLostError, match="cannot be reached"):

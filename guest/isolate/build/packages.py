@@ -28,6 +28,8 @@ def _node_and_npm(scratch: Path) -> tuple[list[str], list[str]]:
         return [node], [npm]
     scratch.mkdir()
     subprocess.run([sys.executable, "-P", _CONDA_INSTALL, scratch, "nodejs>=20"], check=True)
+    if sys.platform == "win32":
+        return [str(scratch / "node.exe")], [str(scratch / "npm.cmd")]
     node = str(scratch / "bin/node")
     return [node], [node, str(scratch / "bin/npm")]
 

@@ -80,12 +80,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             print(f"sandroom: {printable(progress)}", file=sys.stderr, flush=True)
 
 
-def need_linux(what: str) -> None:
+def need_linux(what: str, *, is_local_only: bool = False) -> None:
+    """Raises on other systems. `is_local_only` says that a server could not do it either."""
     if sys.platform != "linux":
-        raise WallUnavailableError(
-            f"{what} needs Linux, and this is {sys.platform}.",
-            "Run it in a Linux virtual machine, or in WSL 2 on Windows. An Isolate runs anywhere.",
-        )
+        hint = "Run it in a Linux virtual machine, or in WSL 2 on Windows."
+        if not is_local_only:
+            hint += " Or set SANDROOM_URL to a Sandroom server. Isolates run here."
+        raise WallUnavailableError(f"{what} needs Linux, and this is {sys.platform}.", hint)
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, Literal, TypeVar
 
 import msgspec
@@ -61,6 +62,8 @@ def room_path(path: str, start: str = WORKSPACE) -> str:
 
 
 def path_text(path: object) -> Any:
+    if isinstance(path, PurePath):
+        return path.as_posix()  # a room takes no backslashes, and Windows takes either
     return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
@@ -91,7 +94,8 @@ class Mount(Struct, frozen=True, forbid_unknown_fields=True):
             raise InvalidRequestError("A mount is either writable or copy_on_write, not both.")
         if "/" + target.split("/")[1] in ("/", "/proc", "/dev", "/sys", PRIVATE_FOLDER):
             raise InvalidRequestError(f"Nothing can be mounted at {target}.", "Try /data.")
-        force_setattr(self, "source", os.path.abspath(os.path.expanduser(source)))
+        paths = posixpath if source.startswith("/") else os.path  # Windows would add its drive
+        force_setattr(self, "source", paths.abspath(os.path.expanduser(source)))
         force_setattr(self, "target", target)
 
     @property

@@ -1,5 +1,6 @@
 """What the caller of a stack has decided about its volumes and binds."""
 
+import os
 import posixpath
 from collections.abc import Iterable
 from typing import Annotated
@@ -37,7 +38,7 @@ class KeptVolumesInfo(Struct, frozen=True, kw_only=True):
 
 def is_within(path: str, folder: str) -> bool:
     """Whether a normalised path is the folder, or is under it."""
-    return path == folder or path.startswith(folder.rstrip("/") + "/")
+    return path == folder or path.startswith((folder.rstrip("/") + "/", os.path.join(folder, "")))
 
 
 def find_outer(path: str, folders: Iterable[str]) -> str | None:

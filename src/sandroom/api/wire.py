@@ -5,6 +5,7 @@ message, which is a 32-bit length, the JSON and then data, they can be {"attache
 """
 
 import base64
+import errno
 import functools
 import itertools
 import json
@@ -40,6 +41,19 @@ _LENGTH = struct.Struct(">I")
 _STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _FILE_FIELDS = ("errno", "strerror", "filename")
+# A server sends Linux's errno. macOS and Windows have other numbers for these errors of files.
+_LINUX_ERRNOS = {
+    11: errno.EAGAIN,
+    36: errno.ENAMETOOLONG,
+    38: errno.ENOSYS,
+    39: errno.ENOTEMPTY,
+    40: errno.ELOOP,
+    84: errno.EILSEQ,
+    95: errno.EOPNOTSUPP,
+    110: errno.ETIMEDOUT,
+    116: errno.ESTALE,
+    122: errno.EDQUOT,
+}
 
 R = TypeVar("R")
 
@@ -316,4 +330,6 @@ def error_from_json(data: dict[str, Any]) -> SandroomError:
     for name, value in data.items():
         if not name.startswith("_") and not callable(getattr(kind, name, None)):
             setattr(error, name, value)
+    if isinstance(error, FileError) and error.errno:
+        error.errno = _LINUX_ERRNOS.get(error.errno, error.errno)
     return error

@@ -46,6 +46,10 @@ _COMMANDS = {
     "fit": "fit:fit",
     "bench": "bench:bench",
 }
+# Other systems never import these, so their modules may use whatever Linux has.
+_NEED_LINUX = frozenset(
+    {"wrap", "review", "undo", "allow", "serve", "node", "gateway", "doctor", "verify", "bench"}
+)
 
 
 @contextmanager
@@ -59,6 +63,18 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
+def _stand_in(name: str) -> click.Command:
+    """Returns a command that takes any arguments, and says what to do instead."""
+    from sandroom.api.settings import need_linux
+
+    return click.Command(
+        name,
+        {"ignore_unknown_options": True, "allow_extra_args": True},
+        lambda: need_linux(f"`sandroom {name}`", is_local_only=True),
+        help="Needs Linux. Run it in WSL 2 or a Linux virtual machine.",
+    )
+
+
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -66,6 +82,8 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if not (location := _COMMANDS.get(cmd_name)):
             return None
+        if sys.platform != "linux" and cmd_name in _NEED_LINUX:
+            return _stand_in(cmd_name)
         with _importing():
             command: click.Command = pkgutil.resolve_name(f"{__name__}.commands.{location}")
         return command

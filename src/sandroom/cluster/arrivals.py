@@ -19,11 +19,11 @@ from sandroom.api.threads import in_own_thread
 from sandroom.cluster.membership import Membership
 from sandroom.cluster.status import workbench_pin
 from sandroom.images.tools.postgres import find_postgres
+from sandroom.linux.staging import sync
 from sandroom.server.logs import log
 from sandroom.server.mcp.workbench import LABEL
 from sandroom.service.wiring import Wiring
 from sandroom.storage import handovers
-from sandroom.storage.blob_store import sync
 from sandroom.storage.catalog import StoredRoom
 from sandroom.storage.handovers import Handovers, Parcel, Waiting
 from sandroom.storage.room_folders import RoomFolder

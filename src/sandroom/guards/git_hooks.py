@@ -1,6 +1,5 @@
 """Lists the files that decide what the host's git will run, and pins a git folder's `commondir`."""
 
-import fcntl
 import os
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandroom.guards.git_folders import Repository
+from sandroom.linux import locks
 
 # Settings whose value is a command line, which may name a script of the project.
 _COMMANDS = re.compile(
@@ -55,6 +55,8 @@ def pin_common_folder(folder: Path, held: ExitStack) -> None:
         file.write(_OWN_COMMON_FOLDER)
     if path.is_file():
         held.callback(unpin_common_folder, folder)
+        import fcntl  # here, since `--out` uses this module on Windows too
+
         fcntl.flock(lock := held.enter_context(path.open("rb")), fcntl.LOCK_SH)
         # Closing would leave the lock with a child that another thread is just starting.
         held.callback(fcntl.flock, lock, fcntl.LOCK_UN)
@@ -66,5 +68,5 @@ def unpin_common_folder(folder: Path) -> None:
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
             if file.read(4) == _OWN_COMMON_FOLDER.encode():
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locks.lock(file.fileno(), wait=False)
                 path.unlink()

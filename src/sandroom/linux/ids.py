@@ -1,7 +1,6 @@
 """Which host ids a room runs as, and user namespaces that hold them."""
 
 import os
-import pwd
 import shutil
 import subprocess
 from contextlib import suppress
@@ -57,6 +56,8 @@ class Ids(Struct, frozen=True):
 
 
 def _subordinate_base(table: str) -> int | None:
+    import pwd  # here, since Windows imports this module too
+
     names = {str(os.geteuid())}
     with suppress(KeyError):
         names.add(pwd.getpwuid(os.geteuid()).pw_name)

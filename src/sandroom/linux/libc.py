@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 from io import FileIO
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # the same on every processor
@@ -11,7 +12,8 @@ _KCMP_VM, _KCMP_FILES = 1, 2
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _MFD_CLOEXEC = 1
 _M_ARENA_MAX = -8
-_libc = ctypes.CDLL(None, use_errno=True)
+if sys.platform != "win32":  # where this module is imported, but never called
+    _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def _checked(result: int) -> int:

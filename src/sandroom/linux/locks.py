@@ -1,4 +1,4 @@
-"""Descriptors that a forked child does not keep.
+"""Locks on files and folders, on every system, and descriptors that a forked child does not keep.
 
 A lock from flock, a mount and a deleted file all last as long as any copy of their descriptor.
 A child that forks and never execs, such as a worker of `multiprocessing`, would keep them for its
@@ -6,11 +6,18 @@ whole life. So open them here.
 """
 
 import builtins
-import fcntl
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+if sys.platform == "win32":
+    from sandroom.linux.windows_locks import Lock
+
+    _stand_ins: dict[int, Lock] = {}
+else:
+    import fcntl
 
 _descriptors: set[int] = set()
 _changing = threading.RLock()  # so that no other thread forks between an open and its entry
@@ -19,7 +26,11 @@ _changing = threading.RLock()  # so that no other thread forks between an open a
 def open(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> int:
     """Like os.open. Close the result with `close`."""
     with _changing:
-        fd = os.open(path, flags, 0o600)
+        if sys.platform == "win32":
+            stand_in = Lock(path, flags)
+            _stand_ins[fd := stand_in.fd] = stand_in
+        else:
+            fd = os.open(path, flags, 0o600)
         _descriptors.add(fd)
     return fd
 
@@ -33,6 +44,8 @@ def adopt(fd: int) -> int:
 
 def close(fd: int) -> None:
     with _changing:
+        if sys.platform == "win32":
+            _stand_ins.pop(fd).release()
         _descriptors.discard(fd)
         os.close(fd)
 
@@ -56,9 +69,18 @@ def opened(path: str | os.PathLike[str], flags: int = os.O_RDONLY) -> Iterator[i
         close(fd)
 
 
-def try_lock(fd: int, how: int = fcntl.LOCK_EX) -> bool:
+def lock(fd: int, *, shared: bool = False, wait: bool = True) -> None:
+    """Locks until `close`. If it may not `wait` for another's lock, it raises BlockingIOError."""
+    if sys.platform == "win32":
+        _stand_ins[fd].take(shared=shared, wait=wait)
+    else:
+        kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        fcntl.flock(fd, kind if wait else kind | fcntl.LOCK_NB)
+
+
+def try_lock(fd: int, *, shared: bool = False) -> bool:
     try:
-        fcntl.flock(fd, how | fcntl.LOCK_NB)
+        lock(fd, shared=shared, wait=False)
     except BlockingIOError:
         return False
     return True
@@ -74,6 +96,7 @@ def _drop_in_child() -> None:
         _changing.release()
 
 
-os.register_at_fork(
-    before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_drop_in_child
-)
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_drop_in_child
+    )

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -73,6 +74,8 @@ def remove_tree(path: Path, launcher: Callable[[], Path]) -> None:
             path.unlink()
     if not path.exists():
         return
+    if sys.platform != "linux":  # where no file is a room's
+        raise OSError(f"{path} could not be removed")
     done = run_as_owner("rm", ["-rf", "--", str(path)], launcher)
     if path.exists():
         first_error = done.stderr.partition(b"\n")[0][:500].decode(errors="replace")

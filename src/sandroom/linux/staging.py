@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,6 +12,20 @@ from typing import BinaryIO
 
 _PARTIAL = ".sandroom-partial-"
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
+
+
+def sync(path: str | os.PathLike[str]) -> None:
+    """Blocks until a file, or the names in a folder, would survive a power cut."""
+    flags = os.O_RDONLY
+    if sys.platform == "win32":  # which syncs only a file, and only one that is open for writing
+        if os.path.isdir(path):
+            return
+        flags = os.O_WRONLY
+    fd = os.open(path, flags)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
 
 
 @contextmanager

@@ -2,12 +2,40 @@
 
 import errno
 import os
+import re
 import stat
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from sandroom.linux.staging import copy_metadata, kept_mode, staged
+
+# Windows reads these as a path, a stream or a device, or drops their ending.
+_NOT_ON_WINDOWS = re.compile(
+    r'.*[\0-\x1f"*:<>?\\|].*|.*[. ]|(con|conin\$|conout\$|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?',
+    re.DOTALL | re.IGNORECASE,
+)
+
+
+def _walk_by_name(root: str, names: list[str], create: bool) -> str:
+    """Returns the path of the last name, on Windows, which has no descriptors for folders.
+
+    No room can change a folder there, so it is enough to look at each step before it is taken.
+    """
+    if any(map(_NOT_ON_WINDOWS.fullmatch, names)):
+        raise OSError(errno.EINVAL, "Not a name that Windows can hold")
+    path = os.path.realpath(root)
+    for depth, name in enumerate(names, 1):
+        path, is_last = os.path.join(path, name), depth == len(names)
+        if create and not is_last:
+            with suppress(FileExistsError):
+                os.mkdir(path)
+        # A junction or a short name, such as GIT~1, also leads to something of another name.
+        is_alias = os.path.normcase(os.path.realpath(path)) != os.path.normcase(path)
+        if is_alias and not (is_last and os.path.islink(path)):
+            raise OSError(errno.ENOTDIR, "A link or an alias is in the way")
+    return path
 
 
 class Tree:
@@ -17,13 +45,19 @@ class Tree:
         self.root = os.fspath(root)
 
     @contextmanager
-    def _parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int, str]]:
-        """Yields a descriptor of the folder that holds `path`, and the path's last name."""
-        names = path.split("/")
-        fd = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
+    def _parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int | None, str]]:
+        """Yields a descriptor of the folder that holds `path`, and the path's last name.
+
+        On Windows it yields None and the whole path, which calls with a `dir_fd` take as well.
+        """
+        names, fd = path.split("/"), None
         try:
             if {"", ".", ".."} & set(names):
                 raise OSError(errno.EINVAL, "Not a plain relative path")
+            if sys.platform == "win32":
+                yield None, _walk_by_name(self.root, names, create)
+                return
+            fd = os.open(self.root, os.O_RDONLY | os.O_DIRECTORY)
             for name in names[:-1]:
                 if create:
                     with suppress(FileExistsError):
@@ -37,7 +71,8 @@ class Tree:
                 error.filename = os.path.join(self.root, path)
             raise
         finally:
-            os.close(fd)
+            if fd is not None:
+                os.close(fd)
 
     def stat(self, path: str) -> os.stat_result | None:
         with suppress(FileNotFoundError, NotADirectoryError), self._parent(path) as (folder, name):
@@ -45,8 +80,8 @@ class Tree:
         return None
 
     def names(self, path: str) -> list[str]:
-        with self._parent(f"{path}/-" if path else "-") as (folder, _):
-            return os.listdir(folder)
+        with self._parent(f"{path}/-" if path else "-") as (folder, name):
+            return os.listdir(os.path.dirname(name) if folder is None else folder)
 
     def read_link(self, path: str) -> bytes:
         with self._parent(path) as (folder, name):

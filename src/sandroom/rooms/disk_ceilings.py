@@ -9,12 +9,14 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.tenants import TenantPolicy
 from sandroom.storage.accounting import Accounting
-from sandroom.storage.disk import Disk
+
+if TYPE_CHECKING:
+    from sandroom.storage.disk import Disk
 
 _INTERVAL = 1
 _HEADROOM = 10  # caches give way while less than one in so many of the quota's bytes is free
@@ -45,7 +47,7 @@ class DiskCeilings:
         self._after_eviction: dict[str, int] = {}  # what each tenant stored then
         self._renewing: asyncio.Task[None] | None = None
 
-    async def add(self, room: DiskOwner, disk: Disk, when_gone: Callable[..., object]) -> None:
+    async def add(self, room: DiskOwner, disk: "Disk", when_gone: Callable[..., object]) -> None:
         """Gives an instance's disk its ceiling, and renews that until `when_gone` calls back."""
         self._rooms.setdefault(room.tenant, {})[disk] = room
         if not self._renewing:  # in a context of its own, since it outlasts this call
@@ -54,7 +56,7 @@ class DiskCeilings:
         when_gone(partial(self._remove, room.tenant, disk))
         await self._renew(room.tenant, only=disk)
 
-    def _remove(self, tenant: str, disk: Disk) -> None:
+    def _remove(self, tenant: str, disk: "Disk") -> None:
         self._rooms.get(tenant, {}).pop(disk, None)
         if not self._rooms.get(tenant):
             self._rooms.pop(tenant, None)
@@ -81,7 +83,7 @@ class DiskCeilings:
         elif stored < self._after_eviction.get(tenant, 0):
             self._after_eviction[tenant] = stored
 
-    async def _renew(self, tenant: str, only: Disk | None = None) -> None:
+    async def _renew(self, tenant: str, only: "Disk | None" = None) -> None:
         """After a failure the ceilings stay as they were, since a room must be able to wake."""
         with logging_failure(f"Counting the disks of tenant {tenant}"):
             quotas = map(_quota_of, self._rooms.get(tenant, {}).values())

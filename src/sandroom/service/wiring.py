@@ -14,7 +14,7 @@ from sandroom.api.diagnostics import logging_failure
 from sandroom.api.metering import RateCard
 from sandroom.api.operations.rooms import Expose
 from sandroom.api.results import State
-from sandroom.api.settings import Settings
+from sandroom.api.settings import Settings, need_linux
 from sandroom.rooms.admission import Admission
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.launch import Launcher
@@ -42,6 +42,13 @@ if TYPE_CHECKING:
     from sandroom.workloads.compose.volumes import Volumes
 
 _STACKS_STOP_SECONDS = 30  # a compose file's grace periods must not keep a process from ending
+# The families of operations that are all about Linux rooms, with what each is called in an error.
+_NEED_LINUX = {
+    "images": "An image",
+    "databases": "A database",
+    "agents": "An agent",
+    "stacks": "A compose stack",
+}
 
 
 class Wiring:
@@ -137,6 +144,7 @@ class Wiring:
 
     @cached_property
     def keeper(self) -> "Keeper":
+        need_linux("A kept room")
         from sandroom.rooms.keeping.keeper import Keeper
 
         return Keeper(
@@ -185,6 +193,8 @@ class Wiring:
 
     def _handlers(self, family: str) -> Handlers:
         """Gives the handlers for one module of `api.operations`."""
+        if family in _NEED_LINUX:
+            need_linux(_NEED_LINUX[family])
         dispatch = self.dispatcher.dispatch
         match family:
             case "snapshots":

@@ -17,6 +17,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.units import format_size
 from sandroom.linux.programs import guest_file
 from sandroom.linux.removal import tree_size
+from sandroom.linux.staging import sync
 from sandroom.storage import space
 from sandroom.storage.changes import ChangeLog
 from sandroom.storage.holds import Hold, Holds
@@ -26,14 +27,6 @@ TREE = "trees/"  # begins the name of an unpacked copy. A blob's name is its dig
 # while there is a record that it cannot read.
 GUARD_RECORD = "copies/ids/guard/keep-blobs.json"
 TOO_LARGE = "Raise SANDROOM_MAX_IMAGE_SIZE."
-
-
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
 
 
 def disk_full() -> DiskFullError:
@@ -201,7 +194,7 @@ class BlobStore:
 
     def publish(self, draft: Path, place: Path) -> None:
         """Renames a layer, a tree or a record into place, and lets every collector know."""
-        if name := self.name_at(str(place.relative_to(self.folder))):
+        if name := self.name_at(place.relative_to(self.folder).as_posix()):
             self.pin(name)
         with self.changes.noting(place):
             draft.replace(place)

@@ -16,8 +16,9 @@ from sandroom.api.errors import ImageError
 from sandroom.api.images import CAPTURE
 from sandroom.linux import locks
 from sandroom.linux.libc import sync_file_system
+from sandroom.linux.staging import sync
 from sandroom.storage import cache, manifests
-from sandroom.storage.blob_store import BlobStore, sync
+from sandroom.storage.blob_store import BlobStore
 
 FORMAT = 1
 _INFO = "layer.json"

@@ -5,7 +5,6 @@ and never the truth: when it is long, or cannot be written, it is removed, and e
 scans the store. Its lock is held for moments only, and never across an `await`.
 """
 
-import fcntl
 import os
 import weakref
 from collections.abc import Iterator
@@ -39,24 +38,30 @@ class ChangeLog:
         weakref.finalize(self, _close_all, self._reading)
 
     @contextmanager
-    def locked(self, how: int = fcntl.LOCK_EX) -> Iterator[None]:
+    def locked(self, *, shared: bool = False) -> Iterator[None]:
         """While the exclusive lock is held, no change is under way."""
         with locks.opened(self._folder) as lock:
-            fcntl.flock(lock, how)
+            locks.lock(lock, shared=shared)
             yield
 
     def note(self, path: Path) -> None:
         """Logs a path that is about to change. Call it with the lock held."""
-        line = os.fsencode(os.path.relpath(path, self._folder)) + b"\n"
+        line = os.fsencode(os.path.relpath(path, self._folder).replace(os.sep, "/")) + b"\n"
+        is_logged = False
         with suppress(OSError), self._path.open("ab", buffering=0) as log:
-            if log.write(line) == len(line) and log.tell() < _MAX_LOG:
+            is_logged = log.write(line) == len(line)
+            if is_logged and log.tell() < _MAX_LOG:
                 return
-        self._path.unlink(missing_ok=True)  # which works on a full disk too
+        try:
+            self._path.unlink(missing_ok=True)  # which works on a full disk too
+        except PermissionError:  # Windows keeps it while a reader has it open
+            if not is_logged:
+                raise
 
     @contextmanager
     def noting(self, path: Path) -> Iterator[None]:
         """Surrounds the step that makes, replaces or removes `path`."""
-        with self.locked(fcntl.LOCK_SH):
+        with self.locked(shared=True):
             self.note(path)
             yield
 

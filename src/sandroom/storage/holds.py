@@ -3,7 +3,6 @@
 The collector treats a hold as it does a record, until the file is removed or the process dies.
 """
 
-import fcntl
 import itertools
 import os
 import shutil
@@ -64,9 +63,9 @@ class Holds:
             if self._is_registered:
                 return
             own = self.folder / self.owner
-            with self._changes.locked(fcntl.LOCK_SH):
+            with self._changes.locked(shared=True):
                 own.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(lock := locks.open(own), fcntl.LOCK_EX)
+                locks.lock(lock := locks.open(own))
             # At exit, rooms are still closing. The next collection removes the folder.
             weakref.finalize(self, _end, own, lock, os.getpid()).atexit = False
             self._is_registered = True
@@ -91,5 +90,5 @@ class Holds:
         found = {}
         for owner in list_folder(self.folder):
             with suppress(FileNotFoundError), locks.opened(self.folder / owner) as lock:
-                found[owner] = not locks.try_lock(lock, fcntl.LOCK_SH)
+                found[owner] = not locks.try_lock(lock, shared=True)
         return found

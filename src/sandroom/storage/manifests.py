@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import os
 import stat
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -40,7 +41,8 @@ class _Manifest(msgspec.Struct, frozen=True):
 _watcher = Watcher()
 # By device and inode, least recently used first.
 _checked: OrderedDict[tuple[int, int, _Manifest], Watch] = OrderedDict()
-os.register_at_fork(after_in_child=_watcher.reset_after_fork)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_watcher.reset_after_fork)
 
 
 def path_of(folder: Path) -> Path:

@@ -9,7 +9,6 @@ The process that holds the room locks the folder, so no two run it at once. It h
 The room's record is in the catalog, where the collector finds it.
 """
 
-import fcntl
 import os
 import re
 import shutil
@@ -20,7 +19,7 @@ from typing import Self
 
 from sandroom.api.settings import Settings
 from sandroom.linux import locks
-from sandroom.storage.blob_store import sync
+from sandroom.linux.staging import sync
 from sandroom.storage.disk import Disk
 from sandroom.storage.disk_folders import discard_disk
 
@@ -82,7 +81,7 @@ class RoomFolder:
 
     def is_held(self) -> bool:
         with suppress(FileNotFoundError), locks.opened(self.path) as lock:
-            return not locks.try_lock(lock, fcntl.LOCK_SH)
+            return not locks.try_lock(lock, shared=True)
         return False
 
     def unlock(self) -> None:

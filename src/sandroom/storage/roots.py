@@ -43,7 +43,7 @@ class Roots:
 
     def __init__(self, folder: Path, catalog: Catalog) -> None:
         self._folder = folder
-        self._stores = {str(s.folder.relative_to(folder)): s for s in catalog.record_stores()}
+        self._stores = {s.folder.relative_to(folder).as_posix(): s for s in catalog.record_stores()}
 
     def paths(self) -> list[str]:
         """Lists them all. An unreadable folder is an error, since it could name anything."""

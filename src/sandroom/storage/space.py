@@ -5,6 +5,8 @@ while someone deletes things.
 """
 
 import os
+import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,18 +25,26 @@ def drop_ballast(home: str) -> None:
         Path(home, "ballast").unlink()
 
 
+def _disk_of(home: str) -> tuple[int, int, bool]:
+    """Returns the disk's size, its free bytes, and whether it is short of inodes."""
+    if sys.platform == "win32":
+        size, _, free = shutil.disk_usage(home)
+        return size, free, False
+    disk = os.statvfs(home)
+    lacks_inodes = disk.f_files > 0 and disk.f_favail < _LEAST_INODES
+    return disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize, lacks_inodes
+
+
 def is_full(home: str) -> bool:
     """The ballast counts as free space, so dropping it does not change the answer."""
     try:
-        disk = os.statvfs(home)
+        size, free, lacks_inodes = _disk_of(home)
     except OSError:  # whatever uses the home next names the cause
         return False
-    free = disk.f_bavail * disk.f_frsize
     if free < _LEAST_FREE + _BALLAST and Path(home, "ballast").exists():
         free += _BALLAST
     # A file system with no limit on bytes or on inodes gives 0 as their number.
-    lacks_bytes = disk.f_blocks > 0 and free < _LEAST_FREE + _BALLAST
-    return lacks_bytes or (disk.f_files > 0 and disk.f_favail < _LEAST_INODES)
+    return lacks_inodes or (size > 0 and free < _LEAST_FREE + _BALLAST)
 
 
 def tend_ballast(home: str) -> bool:

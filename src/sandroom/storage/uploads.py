@@ -1,6 +1,5 @@
 """Files that callers have sent, named by their SHA-256, in a folder for each tenant."""
 
-import fcntl
 import hashlib
 import os
 import time
@@ -87,7 +86,7 @@ class Uploads:
             self.sweep()
         lock = locks.open(path.parent)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            locks.lock(lock)
             if self.has(tenant, op.upload):
                 return UploadState(received=op.size, complete=True)
             return self._append(path, op)

@@ -6,7 +6,6 @@ can bring it into a room. The token is in this file, which keeps out a program t
 network and the user's id but not the user's files, such as a container of another tool.
 """
 
-import fcntl
 import os
 import socket
 import struct
@@ -40,7 +39,7 @@ def read(run_folder: Path) -> ControlFile | None:
     with suppress(OSError, msgspec.DecodeError):
         control = msgspec.json.decode((run_folder / _NAME).read_bytes(), type=ControlFile)
         with locks.opened(run_folder) as lock:
-            if not locks.try_lock(lock, fcntl.LOCK_SH):
+            if not locks.try_lock(lock, shared=True):
                 return control
     return None
 

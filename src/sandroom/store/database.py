@@ -1,6 +1,5 @@
 """Ingests journals into the store, and queries the audit log and the ledger."""
 
-import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ import msgspec
 
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.results import Action, Event
+from sandroom.linux.staging import sync
 from sandroom.store import journal, usage
 from sandroom.store.sql import Sql, Transaction, where
 
@@ -144,11 +144,7 @@ class AuditDatabase:
         self._ingested.pop(path, None)
         with suppress(FileNotFoundError):
             path.unlink()
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+            sync(path.parent)
             with self._transaction() as sql:
                 sql.execute(_FORGET_OFFSET, [_journal_name(path)])
 
@@ -195,7 +191,8 @@ class AuditDatabase:
                 end_run(sql, ended_run.name)
             self._expire(sql)
         for path in finished:
-            path.unlink(missing_ok=True)
+            with suppress(PermissionError):  # Windows keeps it while another process reads it
+                path.unlink(missing_ok=True)
 
     def events(
         self,

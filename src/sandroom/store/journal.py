@@ -46,7 +46,7 @@ class Journal:
 
     def _write_once(self, line: bytes) -> None:
         if self._fd < 0:
-            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
             self._fd = os.open(path := next(self._paths), flags, 0o600)
             self._path = path
         if os.write(self._fd, line) < len(line):

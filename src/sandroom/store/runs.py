@@ -1,6 +1,5 @@
 """A folder for each process that uses Sandroom, locked for as long as that process lives."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +22,7 @@ class Run:
             unlocked.mkdir(mode=0o700, exist_ok=True)
             lock = locks.open(unlocked)
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX)
+                locks.lock(lock)
                 unlocked.rename(self.folder)
             except OSError:
                 locks.close(lock)
@@ -39,11 +38,11 @@ def dead_runs(runs: Path) -> Iterator[Path]:
     """Yields the folders of dead processes. Each is locked while the caller cleans it up."""
     for folder in sorted(runs.glob("[!.]*")):
         try:
-            lock = locks.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            lock = locks.open(folder)
         except OSError:
             continue
         try:
-            if locks.try_lock(lock) and folder.exists():
+            if locks.try_lock(lock) and folder.is_dir():
                 yield folder
         finally:
             locks.close(lock)

@@ -1,6 +1,5 @@
 """The protocols that every wall's driver implements, and the data that crosses them."""
 
-import fcntl
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, ExitStack
 from pathlib import Path
@@ -97,7 +96,7 @@ def changes_folder(config: LaunchConfig, mount: Mount) -> str:
 
 def hold_folder(folder: Path, held: ExitStack) -> None:
     """Keeps a folder from being collected until `held` is closed."""
-    fcntl.flock(held.enter_context(locks.opened(folder)), fcntl.LOCK_SH | fcntl.LOCK_NB)
+    locks.lock(held.enter_context(locks.opened(folder)), shared=True, wait=False)
 
 
 class Instance(Protocol):

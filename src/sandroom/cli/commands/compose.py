@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from sandroom.api.compose import Project
 from sandroom.api.errors import InvalidRequestError, NotFoundError, SandroomError
 from sandroom.api.operations.stacks import RemoveVolumes
+from sandroom.api.settings import need_linux
 from sandroom.api.stacks import ServiceInfo, StackInfo
 from sandroom.api.units import format_size
 from sandroom.api.volumes import find_outer, outermost
@@ -27,7 +28,6 @@ from sandroom.cli.compose.project import (
 from sandroom.cli.compose.up import Up, close_stack
 from sandroom.cli.console import tell
 from sandroom.cli.flags import name_and_value
-from sandroom.cli.guards.mounts import remove_from_search_paths
 from sandroom.cli.running.attach import attach
 from sandroom.cli.running.options import PASS_THROUGH, policy_from, room_flags
 from sandroom.cli.tables import json_flag, print_json, print_table
@@ -107,6 +107,9 @@ def _with_own_files(project: Project, policy: Policy, options: ComposeOptions) -
     live = volume_options(project, options).live_paths
     for source in outermost(bind.source for bind in project.binds if not bind.read_only):
         if find_outer(source, live):
+            need_linux("A live bind", is_local_only=True)
+            from sandroom.cli.guards.mounts import remove_from_search_paths
+
             remove_from_search_paths(Path(source))
     own = map(os.path.abspath, [*filter(None, [policy.file]), *policy.function_files])
     return replace(project, files=(*project.files, *own))

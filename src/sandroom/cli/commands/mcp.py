@@ -9,6 +9,7 @@ import click
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.specs import RoomSpec
+from sandroom.cli import signals
 from sandroom.cli.running.options import guarding, policy_from, room_flags
 from sandroom.sdk.handles.async_room import AsyncRoom
 from sandroom.sdk.policy import Policy
@@ -36,7 +37,7 @@ async def _serve(spec: RoomSpec) -> None:
         os._exit(0)  # the thread that reads stdin cannot be stopped
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, lambda: asyncio.create_task(stop()))
+        signals.call_on(number, lambda _: asyncio.create_task(stop()))
     try:
         async with stdio_server() as (reader, writer):
             await server.run(reader, writer, server.create_initialization_options())

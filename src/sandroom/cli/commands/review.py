@@ -2,12 +2,9 @@
 
 import click
 
-from sandroom.api.settings import need_linux
-
 
 def _commands() -> dict[str, click.Command]:
-    """They are imported late, since `sandroom --help` also has to work where they cannot."""
-    need_linux("review")
+    """They are imported late, so that `sandroom --help` does not pay for them."""
     from sandroom.cli.reviews.commands import commands
 
     return dict(commands.commands)

@@ -11,6 +11,7 @@ from sandroom.api.compose import Project
 from sandroom.api.errors import ConflictError, RoomClosedError, RoomLostError
 from sandroom.api.settings import Settings
 from sandroom.api.stacks import StackInfo
+from sandroom.cli import signals
 from sandroom.cli.compose.logs import print_denials, print_logs
 from sandroom.cli.compose.project import (
     DIGEST_LABEL,
@@ -174,11 +175,9 @@ class Up:
 
     async def run(self, *, recreate: bool) -> int:
         """Returns the command's exit code."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in signals.named("SIGINT", "SIGTERM", "SIGHUP"):
             if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
-                asyncio.get_running_loop().add_signal_handler(
-                    number, self._signals.put_nowait, number
-                )
+                signals.call_on(number, self._signals.put_nowait)
         following = None if self._detach else asyncio.create_task(self._follow())
         try:
             stopped_by = await self._unless_signalled(self._bring_up(recreate))

@@ -53,7 +53,7 @@ def _below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
         path = Path(os.path.normpath(root / os.path.expanduser(text)))
         for spelling in dict.fromkeys((path, Path(os.path.realpath(path)))):
             if spelling.is_relative_to(root):
-                yield str(spelling.relative_to(root))
+                yield spelling.relative_to(root).as_posix()
 
 
 def _literally_below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
@@ -62,7 +62,7 @@ def _literally_below(root: Path, patterns: Iterable[str]) -> Iterator[str]:
         path = Path(os.path.normpath(root / os.path.expanduser(text)))
         for top in (*reversed(path.parents), path):
             if os.path.realpath(top) == str(root):
-                yield str(path.relative_to(top))
+                yield path.relative_to(top).as_posix()
                 break
 
 

@@ -5,6 +5,7 @@ import os
 import select
 import shlex
 import signal
+import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,15 +16,18 @@ from sandroom.api.errors import SandroomError
 from sandroom.api.limits import deadline
 from sandroom.api.results import Denial, Enforced, Result
 from sandroom.api.units import format_size
+from sandroom.cli import signals
 from sandroom.cli.console import TIMED_OUT, tell
 from sandroom.sdk.handles.process import Process
 from sandroom.sdk.handles.room import Room
 
 _TERMINAL = ("TERM", "COLORTERM")
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+_IS_POSIX = sys.platform != "win32"  # Windows has no termios, and can wait only for sockets
 
 
 def on_a_terminal() -> bool:
-    return all(map(os.isatty, (0, 1, 2)))
+    return _IS_POSIX and all(map(os.isatty, (0, 1, 2)))
 
 
 def _terminal_size() -> tuple[int, int]:
@@ -52,7 +56,7 @@ def _forwarding_stdin(process: Process) -> Iterator[None]:
     def forward() -> None:
         with suppress(SandroomError):
             with suppress(OSError):
-                while stopped not in select.select([0, stopped], [], [])[0]:
+                while not _IS_POSIX or stopped not in select.select([0, stopped], [], [])[0]:
                     if not (data := os.read(0, 1 << 16)):
                         break
                     process.write(data)
@@ -74,14 +78,14 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
         if number in (signal.SIGINT, signal.SIGTERM):
             stops += 1
         with suppress(SandroomError):
-            if number == signal.SIGWINCH:
+            if (received := signal.Signals(number)).name == "SIGWINCH":
                 process.resize(*_terminal_size())
-            else:  # the code may ignore a request to stop, but not the third
-                process.kill(signal.SIGKILL if stops >= 3 else number)
+            elif stops >= 3:  # the code may ignore a request to stop, but not the third
+                process.kill()
+            else:
+                process.kill(received)
 
-    names = ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "WINCH")
-    numbers = [signal.Signals[f"SIG{name}"] for name in names]
-    previous = {number: signal.signal(number, forward) for number in numbers}
+    previous = {number: signal.signal(number, forward) for number in signals.named(*_FORWARDED)}
     try:
         yield
     finally:
@@ -90,6 +94,11 @@ def _forwarding_signals(process: Process) -> Iterator[None]:
 
 
 def write_all(fd: int, data: bytes) -> None:
+    if not _IS_POSIX:  # only Python's own streams write UTF-8 to its console
+        stream = (sys.stdout if fd == 1 else sys.stderr).buffer
+        stream.write(data)
+        stream.flush()
+        return
     while data:
         select.select([], [fd], [])  # the caller may have made it non-blocking
         data = data[os.write(fd, data) :]
@@ -126,7 +135,7 @@ def attach(
     )
     printed = {"stdout": 0, "stderr": 0}
     with ExitStack() as attached:
-        if pty and os.isatty(0):
+        if pty and _IS_POSIX and os.isatty(0):
             attached.enter_context(_raw_terminal())
         attached.enter_context(_forwarding_signals(process))
         attached.enter_context(_forwarding_stdin(process))
@@ -136,7 +145,7 @@ def attach(
                 write_all(1 if name == "stdout" else 2, data[:space])
             except BrokenPipeError:
                 with suppress(SandroomError):  # it may have ended already
-                    process.kill(signal.SIGKILL)
+                    process.kill()
                 raise
             printed[name] += len(data)
         result = process.wait()

@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import posixpath
 import shutil
 import stat
 import tempfile
@@ -63,12 +64,12 @@ class OutputFolder:
         for given in map(os.path.abspath, inputs):
             inside = (os.path.join(top, name) for top, _, names in os.walk(given) for name in names)
             for path in filter(os.path.isfile, (given, *inside)):
-                name = os.path.relpath(path, os.path.dirname(given))
+                name = Path(path).relative_to(os.path.dirname(given)).as_posix()
                 self._inputs[name] = _version(os.stat(path))
 
     def _is_git_folder(self, folder: str, written: set[str]) -> bool:
         def exists(name: str) -> bool:
-            path = os.path.join(folder, name)
+            path = posixpath.join(folder, name)
             return path in written or os.path.lexists(self._root / path)
 
         return any(all(map(exists, marks)) for marks in GIT_FOLDER_MARKS)
@@ -120,9 +121,9 @@ class OutputFolder:
                     new, old = Path(staging, name), self._root / name
                     if not new.exists() or (old.is_file() and filecmp.cmp(new, old, shallow=False)):
                         continue
-                    folder, base = os.path.split(hold.part)
+                    folder, base = posixpath.split(hold.part)
                     label = "untrusted" if hold.is_protected else "new"
-                    aside = asides.setdefault(hold, os.path.join(folder, aside_name(base, label)))
+                    aside = asides.setdefault(hold, posixpath.join(folder, aside_name(base, label)))
                     target = aside + name.removeprefix(hold.part)
                     with new.open("rb") as source, self._tree.replace(target, 0o644) as file:
                         shutil.copyfileobj(source, file)

@@ -16,6 +16,7 @@ from sandroom.api.operations.contexts import ContextInfo
 from sandroom.api.stored_rooms import InstanceState
 from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
+from sandroom.linux.staging import sync
 from sandroom.rooms import entrypoint
 from sandroom.rooms.factory import RoomFactory
 from sandroom.rooms.features.changes.entries import ContentFile
@@ -28,7 +29,6 @@ from sandroom.rooms.restore import next_record
 from sandroom.rooms.snapshots.capturing import search_for_secrets
 from sandroom.rooms.snapshots.layers import Layers
 from sandroom.rooms.snapshots.manager import Snapshots
-from sandroom.storage.blob_store import sync
 from sandroom.storage.catalog import RecordStore, StoredRoom
 from sandroom.storage.disk import Disk
 from sandroom.storage.room_folders import RoomFolder

@@ -245,7 +245,8 @@ class Snapshots:
         async with self.in_use():
             file = Uploads(self._blob_store).open(tenant, upload)
             record = await asyncio.to_thread(archives.read, self._blob_store, self._records, file)
-            await self._layers.trees(record.contents)  # so that a bad layer shows now
+            if record.contents.base is not None or record.contents.layers:  # an isolate has none
+                await self._layers.trees(record.contents)  # so that a bad layer shows now
             # A file must not take the place of a snapshot that has the same name here.
             record = replace(record, name=_new_id(), expires=self._expiry(expires_in), alias=UNSET)
             await self._layers.save(self._records, tenant, record)

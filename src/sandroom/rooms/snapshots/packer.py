@@ -5,7 +5,6 @@ The other ends are guest/roomd/layer.h for folders, and guest/python/_sandroom/p
 
 import asyncio
 import errno
-import fcntl
 import os
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -128,6 +127,8 @@ class Packer:
 
     async def copy(self, words: Sequence[str], fds: Sequence[int], size: int) -> Stored:
         """Does `list` and `store` at once, through a pipe."""
+        import fcntl  # here, since Windows imports this module too
+
         reading, writing = os.pipe()
         try:
             with suppress(PermissionError):  # the account's pipes are at their limit

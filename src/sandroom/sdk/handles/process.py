@@ -3,6 +3,7 @@
 import codecs
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from signal import Signals
 from typing import Any, TypeVar
 
 import msgspec
@@ -122,7 +123,14 @@ class AsyncProcess:
         )
 
     async def kill(self, signal: int = 9) -> None:
-        """Signals its process group. SIGKILL reaches everything that it started."""
+        """Signals its process group. SIGKILL reaches everything that it started.
+
+        A plain number is Linux's. A member of `signal.Signals` goes by its name on any system.
+        """
+        from sandroom.images.signals import signal_number
+
+        if isinstance(signal, Signals):
+            signal = signal_number(signal.name) or 0  # which is refused
         number = int(signal) if isinstance(signal, int) else signal
         await self._link.call(ops.Signal(room=self._room, process=self.id, signal=number))
 

@@ -6,6 +6,7 @@ import lzma
 import os
 import posixpath
 import stat
+import sys
 import tarfile
 import time
 import zlib
@@ -53,7 +54,10 @@ Item = OnDisk | Inline | Unpacked
 def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
     info = os.stat(path, follow_symlinks=follow)
     version = (info.st_ctime_ns, info.st_mtime_ns, info.st_ino)
-    return OnDisk(name, str(path), info.st_mode, info.st_size, version)
+    mode = info.st_mode
+    if sys.platform == "win32":  # it has no permissions to pass on, so Docker gives these too
+        mode = stat.S_IFMT(mode) | 0o755
+    return OnDisk(name, str(path), mode, info.st_size, version)
 
 
 def items_at(

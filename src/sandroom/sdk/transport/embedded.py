@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from sandroom.api.errors import RoomClosedError
 from sandroom.api.operations.base import Operation
 from sandroom.api.results import State
-from sandroom.api.settings import Settings, need_linux
+from sandroom.api.settings import Settings
 from sandroom.api.threads import start_thread
 from sandroom.sdk.transport.link import Call, Deliver
 
@@ -39,8 +38,6 @@ class Embedded:
     is_local = True
 
     def __init__(self) -> None:
-        if sys.platform == "win32":
-            need_linux("A Room")  # on macOS, the isolate wall works
         from sandroom.service.handler import Caller
         from sandroom.service.wiring import Wiring
 

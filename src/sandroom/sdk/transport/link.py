@@ -8,6 +8,7 @@ import asyncio
 import functools
 import inspect
 import queue
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import suppress
@@ -50,6 +51,12 @@ class Backend(Protocol):
         """Answers without waiting. `lookup` is sent if the answer may be out of date."""
 
 
+def _take(messages: "queue.SimpleQueue[R]") -> R:
+    while True:
+        with suppress(queue.Empty):  # Windows notices Ctrl-C only between two waits
+            return messages.get(timeout=0.1 if sys.platform == "win32" else None)
+
+
 class Link:
     """Sends operations to a backend. If `blocks`, it waits by blocking instead of awaiting.
 
@@ -82,7 +89,7 @@ class Link:
         try:
             call.start()
             while True:
-                kind, value = messages.get() if self.blocks else await messages.get()
+                kind, value = _take(messages) if self.blocks else await messages.get()
                 if kind in ("result", "error"):
                     break
                 if on_output and inspect.isawaitable(handled := on_output(kind, value)):

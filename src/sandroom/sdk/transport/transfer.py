@@ -56,6 +56,24 @@ def _may_be_planted(path: Path, writable: Sequence[str]) -> bool:
     return False
 
 
+class _Twins:
+    """Finds names that are two files in a room and one on the host, as by default on macOS."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._first: dict[str, str] = {}  # by the name without its case and form
+
+    def saved_as(self, name: str) -> str | None:
+        """Returns the earlier name whose file would be replaced by saving this one."""
+        import unicodedata
+
+        first = self._first.setdefault(unicodedata.normalize("NFD", name).casefold(), name)
+        if first == name or not (old := self._tree.stat(first)):
+            return None
+        new = self._tree.stat(name)
+        return first if new and os.path.samestat(old, new) else None
+
+
 class Transfer:
     """One upload or download, as `user`.
 
@@ -173,14 +191,14 @@ class Transfer:
     async def _download_file(self, info: FileInfo, target: Path, writable: Sequence[str]) -> Path:
         mode = info.mode if info.type == "file" else 0o644
         is_named_by_caller = not target.is_dir()
-        target = target if is_named_by_caller else target / info.name
-        target.parent.mkdir(parents=True, exist_ok=True)
+        folder, name = (target.parent, target.name) if is_named_by_caller else (target, info.name)
+        folder.mkdir(parents=True, exist_ok=True)
         if is_named_by_caller and not _may_be_planted(target, writable):
             await self._save(info.path, atomic_write(target, mode & 0o755 | 0o600))
         else:
-            replacing = Tree(target.parent).replace(target.name, mode, stays_executable=True)
+            replacing = Tree(folder).replace(name, mode, stays_executable=True)
             await self._save(info.path, replacing)
-        return target
+        return folder / name
 
     async def _unreadable_folders(self, listed: list[FileInfo]) -> list[str]:
         """Finds folders that the user may not read, which a recursive listing shows as empty."""
@@ -219,11 +237,15 @@ class Transfer:
         self._check_fits(sum(entry.size for entry in entries if entry.type == "file"), source)
         target.mkdir(parents=True, exist_ok=True)
         tree, saved = Tree(target), []
+        twins = _Twins(tree)
         failures = [
             file_error(errno.EACCES, path) for path in await self._unreadable_folders(listed)
         ]
         for entry in entries:
-            if entry.type == "directory":
+            if entry.type == "file" and (twin := twins.saved_as(entry.name)):
+                cause = f"The host's disk takes it for {twin!r}"
+                failures.append(file_error(errno.EEXIST, entry.path, cause))
+            elif entry.type == "directory":
                 tree.make_folder(entry.name)
             elif entry.type == "file":
                 try:

@@ -19,6 +19,7 @@ from sandroom.api.errors import ConflictError, NotFoundError, SnapshotError, Sto
 from sandroom.api.results import PendingCall
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Function, MissingFunction
+from sandroom.linux.staging import sync
 from sandroom.walls.isolate import values
 from sandroom.walls.isolate.state import MAX_HELD, SavedCall, SavedCell
 
@@ -49,12 +50,7 @@ class SpentInHome:
                 (self._folder / call).touch(exist_ok=False)
             except FileExistsError:
                 return False
-            if os.name == "posix":  # Windows cannot sync a folder
-                folder = os.open(self._folder, os.O_RDONLY)
-                try:
-                    os.fsync(folder)
-                finally:
-                    os.close(folder)
+            sync(self._folder)
         except OSError as error:
             raise StoreError(f"The approval cannot be recorded, so nothing ran: {error}.") from None
         return True

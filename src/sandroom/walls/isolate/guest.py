@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -23,7 +24,7 @@ def _engine() -> wasmtime.Engine:
     config = wasmtime.Config()
     config.max_wasm_stack = NATIVE_STACK
     config.memory_may_move = False
-    config.native_unwind_info = False
+    config.native_unwind_info = sys.platform == "win32"  # where wasmtime makes no engine without
     # The guest marks its rare branches.
     ffi.wasmtime_config_wasm_branch_hinting_set(config.ptr(), True)
     return wasmtime.Engine(config)
@@ -38,6 +39,12 @@ def _store_atomically(path: Path, data: bytes | bytearray) -> None:
         os.replace(file.name, path)
 
 
+def _cached(path: Path) -> wasmtime.Module:
+    if sys.platform == "win32":  # where a file that is mapped could not be replaced
+        return wasmtime.Module.deserialize(_engine(), path.read_bytes())
+    return wasmtime.Module.deserialize_file(_engine(), str(path))  # processes share its pages
+
+
 def _compiled(code: bytes) -> wasmtime.Module:
     """Loads the module from the cache, or compiles it and caches it.
 
@@ -46,12 +53,12 @@ def _compiled(code: bytes) -> wasmtime.Module:
     settings = Settings.from_environment()
     name = f"{hashlib.sha256(code).hexdigest()[:32]}.cwasm"
     with suppress(OSError, wasmtime.WasmtimeError):
-        return wasmtime.Module.deserialize_file(_engine(), str(settings.folder("guests") / name))
+        return _cached(settings.folder("guests") / name)
     module = wasmtime.Module(_engine(), code)
-    with suppress(OSError):  # with no place to keep it, each process compiles its own
+    with suppress(OSError, wasmtime.WasmtimeError):  # then each process compiles its own
         path = settings.folder("guests") / name
         _store_atomically(path, module.serialize())
-        return wasmtime.Module.deserialize_file(_engine(), str(path))  # shares its pages
+        return _cached(path)
     return module
 
 
