@@ -128,10 +128,12 @@ def test_each_form_of_an_image_gives_the_same_id(tmp_path):
     layers = [tar(entry("a", "1")), tar(entry("b", "2")), tar(entry("a", "1"))]
     blobs = Blobs()
     foreign = blobs.image(tar(entry("other")), architecture="s390x")
+    skipped = b"\x50\x2a\x4d\x18" + bytes(4)  # an empty skippable frame
     sources = [
         docker_save(tmp_path / "saved.tar.gz", layers),
         docker_save(tmp_path / "saved.tar", layers),
         layout(tmp_path / "zstd", *layers, compress=zstandard.compress),
+        layout(tmp_path / "pzstd", *layers, compress=lambda t: skipped + zstandard.compress(t)),
         layout(tmp_path / "plain", *layers, compress=bytes),
         blobs.save(tmp_path / "index", blobs.index(foreign, blobs.image(*layers))),
         shutil.make_archive(tmp_path / "oci", "tar", tmp_path / "index"),

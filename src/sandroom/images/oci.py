@@ -3,7 +3,7 @@
 import hashlib
 import platform
 import re
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -69,8 +69,10 @@ class Descriptor(Struct):
 
     @property
     def is_attestation(self) -> bool:
-        """BuildKit lists an image's provenance beside it, in the form of another image."""
-        return (self.annotations or {}).get("vnd.docker.reference.type") == "attestation-manifest"
+        """BuildKit and containerd list an image's provenance and signatures as other images."""
+        annotations = self.annotations or {}
+        is_from_buildkit = annotations.get("vnd.docker.reference.type") == "attestation-manifest"
+        return is_from_buildkit or "io.containerd.manifest.subject" in annotations
 
 
 class Manifest(Struct):
@@ -84,7 +86,16 @@ class Manifest(Struct):
 _Int64 = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
 
-class _HealthConfig(Struct, rename="pascal"):
+def _folded(fields: dict[str, Any]) -> dict[str, Any]:
+    """Go reads a name in any case, so Docker runs an image that has `cmd` or `workingDir`."""
+    return {name.lower(): value for name, value in fields.items() if value is not None}
+
+
+def _folded_name(field: str) -> str:
+    return field.replace("_", "")
+
+
+class _HealthConfig(Struct, rename=_folded_name):
     """Docker's addition to the configuration. Its times are nanoseconds."""
 
     test: tuple[Text, ...] | None = None
@@ -101,7 +112,7 @@ class _HealthConfig(Struct, rename="pascal"):
         return HealthCheck(test=self.test, retries=retries, **times) if self.test else None
 
 
-class _RunConfig(Struct, rename="pascal"):
+class _RunConfig(Struct, rename=_folded_name):
     env: list[Text] | None = None
     user: Text | None = None
     working_dir: Text | None = None
@@ -119,7 +130,11 @@ class _RootFs(Struct):
 
 class _Configuration(Platform, kw_only=True):
     rootfs: _RootFs
-    config: _RunConfig | None = None
+    config: dict[str, Any] | None = None
+
+
+def _damaged(what: str, error: Exception) -> ImageError:
+    return ImageError(f"{what} is damaged, or not an image's: {str(error)[:200]}.")
 
 
 def decode(data: bytes, kind: type[T], what: str, digest: str | None = None) -> T:
@@ -131,7 +146,7 @@ def decode(data: bytes, kind: type[T], what: str, digest: str | None = None) -> 
     try:
         return msgspec.json.decode(data, type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ImageError(f"{what} is damaged, or not an image's: {str(error)[:200]}.") from None
+        raise _damaged(what, error) from None
 
 
 def _wrong_platform(label: str, found: list[Platform], architecture: str) -> ImageError:
@@ -175,7 +190,13 @@ def read_config(
         raise ImageError(f"{label} is damaged: it lists {layers} layers, and {len(digests)}.")
     if layers > MAX_BASE_LAYERS:
         raise ImageError(f"{label} has over {MAX_BASE_LAYERS} layers.", "Merge some of them.")
-    stated = found.config or _RunConfig()
+    fields = _folded(found.config or {})
+    if isinstance(fields.get("healthcheck"), dict):
+        fields["healthcheck"] = _folded(fields["healthcheck"])
+    try:
+        stated = msgspec.convert(fields, _RunConfig)
+    except msgspec.ValidationError as error:
+        raise _damaged(f"The configuration of {label}", error) from None
     variables = (text.partition("=") for text in stated.env or ())
     config = ImageConfig(
         env={name: value for name, equals, value in variables if name and equals},

@@ -1,7 +1,6 @@
 """Reads an OCI layout, or an archive of one or from `docker save`. Nothing is unpacked here."""
 
 import functools
-import gzip
 import posixpath
 import re
 import tarfile
@@ -15,7 +14,7 @@ from msgspec import Struct
 from sandroom.api.errors import ImageError, InvalidRequestError
 from sandroom.api.images import ImageConfig, image_name
 from sandroom.api.operations.images import ImportImage, Layer
-from sandroom.images import oci
+from sandroom.images import compression, oci
 from sandroom.images.oci import Descriptor, Manifest
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.image.files import DAMAGED, on_disk
@@ -23,7 +22,6 @@ from sandroom.sdk.transport.uploads import Blob, pieces
 
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
 _MAX_MEMBERS = 10_000
-_COMPRESSION_MAGIC = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 
 
 class _DockerSaveEntry(Struct, rename="pascal"):
@@ -64,7 +62,7 @@ class _Source:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (*DAMAGED, gzip.BadGzipFile):
+        except DAMAGED:
             raise self.damaged("is damaged, or is not a tar archive") from None
 
     def _member(self, name: str) -> tarfile.TarInfo | None:
@@ -144,10 +142,18 @@ def _pick(source: _Source, names: list[list[str]], tag: str | None) -> list[int]
     return chosen
 
 
-def _from_layout(source: _Source, tag: str | None, architecture: str) -> ArchivedImage:
+def _listed_images(source: _Source) -> list[Descriptor]:
+    what = f"The index of {source.path.name}"
+    index = oci.decode(source.read_start("index.json"), Manifest, what)
+    return [entry for entry in index.manifests or () if not entry.is_attestation]
+
+
+def _from_layout(
+    source: _Source, entries: list[Descriptor], tag: str | None, architecture: str
+) -> ArchivedImage:
     label = source.path.name
-    index = oci.decode(source.read_start("index.json"), Manifest, f"The index of {label}")
-    entries = index.manifests or []
+    if tag is None and len({entry.digest for entry in entries}) == 1:
+        entries = entries[:1]  # it is one image, which is listed for each of its tags
     names = [_names_of(entry) for entry in entries]
     chosen = _pick(source, names, tag)
     manifest = Manifest(manifests=[entries[number] for number in chosen])
@@ -177,7 +183,7 @@ def _from_docker_save(source: _Source, tag: str | None, architecture: str) -> Ar
     blobs = []
     for name, digest in zip(layers, digests, strict=True):
         # The config has the digests of uncompressed layers, so a compressed one must be hashed.
-        is_compressed = source.read_start(name, 4).startswith(_COMPRESSION_MAGIC)
+        is_compressed = compression.is_compressed(source.read_start(name, 4))
         blobs.append(source.blob(name, None if is_compressed else digest))
     return _archived_image(config, digests, blobs, image.repo_tags or [])
 
@@ -195,9 +201,12 @@ def _archived_image(
 def _read(path: Path, tag: str | None, architecture: str, _version: object = None) -> ArchivedImage:
     """Reads either format. `_version` only serves as part of the key in `_read_cached`."""
     source = _Source(path)
+    is_from_docker = source.size("manifest.json") is not None
     if source.size("index.json") is not None:
-        return _from_layout(source, tag, architecture)
-    if source.size("manifest.json") is not None:
+        entries = _listed_images(source)
+        if entries or not is_from_docker:  # Docker 25.0 leaves an image with no tag out of it
+            return _from_layout(source, entries, tag, architecture)
+    if is_from_docker:
         return _from_docker_save(source, tag, architecture)
     raise source.damaged("is not an image: it has no index.json or manifest.json")
 

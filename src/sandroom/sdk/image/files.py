@@ -9,16 +9,17 @@ import stat
 import sys
 import tarfile
 import time
-import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 from sandroom.api.errors import ConflictError, ImageError, InvalidRequestError
+from sandroom.images import compression
 from sandroom.sdk.transport.transfer import CHUNK
 from sandroom.sdk.transport.uploads import Blob
 
-DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError)
+DAMAGED = (tarfile.TarError, lzma.LZMAError, *compression.ERRORS)
 _MAX_FILES = 1_000_000
 _SETTLE_SECONDS = 2  # a newer file could change again and keep its timestamps
 _MAX_CACHED = 256
@@ -40,6 +41,7 @@ class Inline(NamedTuple):
 
     name: str
     data: bytes
+    mode: int = stat.S_IFREG | 0o644
 
 
 class Unpacked(NamedTuple):
@@ -58,6 +60,11 @@ def on_disk(name: str, path: str | Path, *, follow: bool = True) -> OnDisk:
     if sys.platform == "win32":  # it has no permissions to pass on, so Docker gives these too
         mode = stat.S_IFMT(mode) | 0o755
     return OnDisk(name, str(path), mode, info.st_size, version)
+
+
+def empty_folder(mode: int) -> OnDisk:
+    """An entry that makes the target of a copy a folder with this mode, unless it is one."""
+    return OnDisk(".", "", stat.S_IFDIR | mode, 0, (0, 0, 0))
 
 
 def items_at(
@@ -84,13 +91,22 @@ def items_at(
     return items
 
 
+@contextmanager
+def _open_archive(path: str | Path) -> Iterator[tarfile.TarFile]:
+    """Opens an archive for one pass. tarfile itself undoes xz and bzip2."""
+    with open(path, "rb") as file:
+        mode: Literal["r|", "r"] = "r|" if compression.is_compressed(file.read(4)) else "r"
+        with tarfile.open(fileobj=compression.decompressing(file), mode=mode) as archive:
+            yield archive
+
+
 def is_archive(path: Path) -> bool:
     """Whether the content is a tar archive. As in Docker, the file's name does not matter.
 
     A file of zeros, which tarfile takes for an empty archive, is not one.
     """
     try:
-        with tarfile.open(path) as archive:
+        with _open_archive(path) as archive:
             return archive.next() is not None
     except (*DAMAGED, IsADirectoryError):
         return False
@@ -123,7 +139,7 @@ def _from_disk(item: OnDisk) -> Iterator[bytes]:
 
 def _from_archive(path: str) -> Iterator[bytes]:
     try:
-        with tarfile.open(path) as archive:
+        with _open_archive(path) as archive:
             for found in archive:
                 if found.size < 0:
                     raise tarfile.HeaderError("a size is negative")
@@ -144,7 +160,7 @@ def _archive(items: Sequence[Item]) -> Iterator[bytes]:
     for item in items:
         if isinstance(item, Inline):
             header = tarfile.TarInfo(item.name)
-            header.size = len(item.data)
+            header.size, header.mode = len(item.data), stat.S_IMODE(item.mode)
             yield from _entry(header, io.BytesIO(item.data))
         elif isinstance(item, Unpacked):
             yield from _from_archive(item.archive.path)

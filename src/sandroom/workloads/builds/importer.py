@@ -1,16 +1,12 @@
 """Imports an image with a system of its own, from uploads or from a registry."""
 
 import asyncio
-import gzip
 import tempfile
 import time
-import zlib
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from typing import IO, TYPE_CHECKING
-
-import zstandard
 
 from sandroom.api.audit import Audit
 from sandroom.api.capture import Emit
@@ -21,7 +17,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.tenants import Tenant, TenantPolicy
 from sandroom.api.threads import run_to_completion
 from sandroom.api.units import format_size
-from sandroom.images import oci, references
+from sandroom.images import compression, oci, references
 from sandroom.images.references import Reference
 from sandroom.rooms.run_store import RunStore
 from sandroom.rooms.snapshots.images import Images
@@ -48,17 +44,10 @@ def _key(reference: Reference) -> str:
 
 
 def _decompressed(file: IO[bytes]) -> Iterator[bytes]:
-    file.seek(0)
-    magic = file.read(4)
-    file.seek(0)
-    read = file.read
-    if magic.startswith(b"\x1f\x8b"):
-        read = gzip.GzipFile(fileobj=file, mode="rb").read
-    elif magic == zstandard.FRAME_HEADER:
-        read = zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True).read
+    read = compression.decompressing(file).read
     try:
         yield from iter(lambda: read(_CHUNK), b"")
-    except (gzip.BadGzipFile, EOFError, zlib.error, zstandard.ZstdError) as error:
+    except compression.ERRORS as error:
         raise ImageError(f"A layer is damaged: {error}.") from None
 
 
