@@ -2219,6 +2219,7 @@ export interface RunInput {
   };
   network?: NetworkInput;
   image_sources?: "base" | "none";
+  mounts?: readonly (CopyInput | CopyFromInput)[];
 }
 /**
  * Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now.
@@ -2229,6 +2230,7 @@ export interface CopyInput {
   target: string;
   owner?: string | null;
   mode?: number | null;
+  updates_folders?: boolean;
   upload: string;
 }
 /**
@@ -2240,6 +2242,7 @@ export interface CopyFromInput {
   target: string;
   owner?: string | null;
   mode?: number | null;
+  updates_folders?: boolean;
   image: string;
   sources: readonly string[];
 }

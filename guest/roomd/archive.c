@@ -16,6 +16,7 @@
 
 struct overrides {
     int uid, gid, mode; /* -1 keeps the entry's own */
+    int updates_folders;
 };
 
 /* A file with several hard links, and the first name under which it was written. */
@@ -103,6 +104,13 @@ static int make_file(const char *name, long long size) {
     return fclose(file) ? errno : error;
 }
 
+/* Whether it is a folder below the working one, and neither a link to one nor a mount such as /proc. */
+static bool is_subfolder(const char *name) {
+    struct stat top, info;
+    return strcmp(name, ".") && !stat(".", &top) && !lstat(name, &info) && S_ISDIR(info.st_mode) &&
+           info.st_dev == top.st_dev;
+}
+
 static int extract_entry(const char *numbers, char *name, const char *target, const struct overrides *overrides) {
     struct stat existing;
     unsigned mode;
@@ -111,13 +119,14 @@ static int extract_entry(const char *numbers, char *name, const char *target, co
     if (sscanf(numbers, "%u %lld %lld %d %d", &mode, &size, &seconds, &uid, &gid) != 5 || !*name) return EINVAL;
     if (overrides->uid >= 0) uid = overrides->uid;
     if (overrides->gid >= 0) gid = overrides->gid;
-    if (S_ISDIR(mode) && !stat(name, &existing) && S_ISDIR(existing.st_mode)) return 0;
-    if (unlink(name) && errno != ENOENT) return errno;
+    bool has_folder = S_ISDIR(mode) && !stat(name, &existing) && S_ISDIR(existing.st_mode);
+    if (has_folder && !(overrides->updates_folders && is_subfolder(name))) return 0;
+    if (!has_folder && unlink(name) && errno != ENOENT) return errno;
     if ((error = make_folders(name, uid, gid))) return error;
     if (S_ISREG(mode) && *target) return link(target, name) ? errno : 0;
 
     if (S_ISREG(mode)) error = make_file(name, size);
-    else if (S_ISDIR(mode)) error = mkdir(name, 0700) ? errno : 0;
+    else if (S_ISDIR(mode)) error = !has_folder && mkdir(name, 0700) ? errno : 0;
     else if (S_ISLNK(mode)) error = symlink(target, name) ? errno : 0;
     else if (S_ISFIFO(mode)) error = mkfifo(name, 0600) ? errno : 0;
     else return 0;
@@ -134,9 +143,11 @@ static int extract_entry(const char *numbers, char *name, const char *target, co
 int extract_archive(char *folder, const char *overrides_text) {
     char *fields[3] = {0};
     size_t sizes[3] = {0};
-    struct overrides overrides;
+    struct overrides overrides = {0};
     int error;
-    if (sscanf(overrides_text, "%d %d %d", &overrides.uid, &overrides.gid, &overrides.mode) != 3) return EINVAL;
+    int count = sscanf(overrides_text, "%d %d %d %d", &overrides.uid, &overrides.gid, &overrides.mode,
+                       &overrides.updates_folders);
+    if (count < 3) return EINVAL;
     if ((error = make_folders(folder, overrides.uid, overrides.gid))) return error;
     if (chdir(folder)) return errno;
     for (;;) {

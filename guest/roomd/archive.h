@@ -10,5 +10,6 @@
 int write_archive(const char *path, const char *name, bool follow);
 
 /* Extracts stdin into `folder`, which ends in a slash. `overrides` is "uid gid mode", where -1 keeps
- * the entry's own. Folders that exist stay as they are. The name of an entry that fails is printed. */
+ * the entry's own. Folders that exist stay as they are, unless a fourth number is 1. The name of an entry
+ * that fails is printed. */
 int extract_archive(char *folder, const char *overrides);

@@ -4,6 +4,7 @@ import gzip
 import tarfile
 
 import pytest
+import zstandard
 from support import PROJECT, need
 from support.images import busybox_layer, entry, layout, sh, symlink, tar
 
@@ -185,6 +186,69 @@ def test_copy_add_and_dockerignore(recipe, tmp_path, enforced):
     assert image.build().id == before
 
 
+MOUNTS = """\
+FROM busybox AS tools
+RUN mkdir /kit && echo tool > /kit/tool
+FROM busybox
+WORKDIR /app
+ARG LOCK=lock
+RUN echo covered > lock && chmod 600 lock && mkdir -p src/old && echo kept > /tmp/kept
+RUN --mount=type=bind,source=$LOCK,target=lock \\
+    --mount=from=tools,src=/kit/tool,dst=src/deep/tool --mount=target=src,rw \\
+    --mount=type=bind,from=tools,source=/kit,target=/new/kit --mount=type=tmpfs,target=/tmp \\
+    --mount=type=cache,target=/var/cache/it --mount=type=secret,id=optional \\
+    echo $(cat lock src/deep/tool /new/kit/tool) $(ls -A src) $(ls /tmp; stat -c %a /tmp) > seen \\
+    && touch src/scrap /tmp/scrap /var/cache/it/entry
+"""
+
+
+def test_mounts_are_there_only_for_their_command(recipe, tmp_path):
+    image = recipe(MOUNTS, {"lock": "one\n", ".env": "", ".dockerignore": ".*\nDockerfile"})
+    with Room(image=image) as room:
+        assert sh(room, "cat seen") == "one tool tool deep lock 1777"
+        assert sh(room, "cat lock; stat -c %a lock; ls src; ls /tmp; ls /var/cache/it").split() == [
+            *("covered", "600", "old", "kept", "entry")
+        ]
+        assert not room.exec("ls /new").ok
+    (tmp_path / "lock").write_text("two\n")
+    with Room(image=image.build().id) as room:
+        assert sh(room, "cat seen").startswith("two ")
+
+
+AS_BUILDKIT = """\
+FROM busybox AS last
+ARG BASE=argument LATER=argument TARGETVARIANT TARGETSTAGE
+ENV LATER=variable SEEN=$BASE
+RUN cat << EOF > /seen && mkdir -p /owned/sub
+$BASE $LATER [${TARGETVARIANT-unset}] $TARGETSTAGE
+EOF
+COPY absent* /absent/
+COPY --from=busybox /absent* /absent/
+COPY --chown=app --chmod=u+x,o= --exclude=**/*.md --exclude=skip src /owned
+COPY --parents src/./**/*.md src/sub/a /parents
+ADD t.zst /unpacked
+ADD --unpack=false t.zst /packed
+"""
+
+
+def test_arguments_and_copies_follow_buildkit(recipe, enforced):
+    files = dict.fromkeys(["src/sub/a", "src/sub/b.md", "src/skip/c"], "")
+    files["t.zst"] = zstandard.compress(tar(entry("inside", "x")))
+    image = recipe(AS_BUILDKIT, files, args={"HTTPS_PROXY": "http://unused.example"})
+    with Room(image=image) as room:
+        assert sh(room, "cat /seen; echo $BASE $SEEN") == "argument variable [] last\n1 argument"
+        assert not room.exec("ls /absent").ok
+        assert files_in(room, "/owned") == ["sub/a"]
+        assert room.stat("/owned/sub/a").mode & 0o707 == 0o700
+        owners = [room.stat(path).uid for path in ("/owned", "/owned/sub")]
+        assert owners == ([0, 500] if enforced.root_user else [1000, 1000])
+        assert (
+            sh(room, "cd /parents; echo $(find * | sort)") == "src src/sub src/sub/a sub sub/b.md"
+        )
+        assert room.read_file("/unpacked/inside") == b"x"
+        assert room.read_file("/packed") == files["t.zst"]
+
+
 def test_a_base_with_onbuild_is_refused(recipe, tmp_path):
     folder = layout(tmp_path / "oci", busybox_layer(), OnBuild=["COPY . /app"])
     base = Image.from_oci(folder).build()
@@ -209,16 +273,19 @@ def test_run_reaches_what_the_build_allows(recipe, servers):
         ("RUNN true", "not an instruction.*\n.*'run'"),
         ("ONBUILD RUN true", "not supported"),
         ("RUN", "needs arguments"),
-        ("RUN --mount=type=secret,id=a true", "only with type=cache"),
+        ("RUN --mount=type=secret,id=a,required true", "steps get no secrets"),
+        ("RUN --mount=source=.env,target=/e true", r"\.env is not in"),
+        ("RUN --mount=source=out,target=/o true", "leads out of the context"),
+        ("RUN --mount=target=/ true", "mounted at /"),
+        ("COPY --parents out/canary /", "leads out of the context"),
         ("RUN --network=host true", "default or none"),
         ("RUN <<EOF\ntrue", "never ends"),
-        ("COPY --parents a b", "--parents is not supported"),
+        ("COPY --parents --from=busybox a b", "not supported with --from"),
         ("RUN --mount=type=cache,from=busybox,target=/c true", "from= is not supported"),
         ("COPY --chown=a --chown=b a b", "--chown is given twice"),
-        ("COPY --chmod=u+x a b", "octal"),
+        ("COPY --chmod=u+q a b", "octal"),
         ("COPY a", "a source and a target"),
         ("COPY gone /", "gone is not in"),
-        ("COPY gone* /", r"gone\* is not in"),
         ("COPY .env /", r"(?s)\.env is not in.*dockerignore"),
         ("COPY ../a /", "outside the context"),
         ("COPY out/canary /", "leads out of the context"),

@@ -2,14 +2,16 @@
 
 import fnmatch
 import shlex
+import stat
+import subprocess
 from contextlib import suppress
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandroom import InvalidRequestError
-from sandroom.images.dockerfile import syntax, words
+from sandroom.images.dockerfile import modes, syntax, words
 from sandroom.images.dockerfile.context import IgnoreRules
 
 
@@ -50,7 +52,37 @@ def test_trimming_agrees_with_fnmatch(value, pattern):
     assert found == f"{value[ends[0] :]} {value[ends[-1] :]}"
 
 
+@pytest.mark.parametrize(
+    ("lines", "documents"),
+    [
+        ("RUN cat << 'E' >a\nx\nE", ["x\n"]),
+        ("RUN cat <<- \\E\n\tx\n\tE", ["x\n"]),
+        ("RUN echo $(( (1 + 1) << bits )) '<< E' <<< E", []),
+        ("ENV FOLDER=c:\\\\", []),
+    ],
+)
+def test_where_an_instruction_ends(lines, documents):
+    _, first, last = syntax.parse(f"FROM a\n{lines}\nUSER b".encode(), "Dockerfile").stages[0]
+    assert [document.text for document in first.heredocs] == documents and last.name == "user"
+
+
+ACTIONS = st.tuples(st.sampled_from("+-="), st.sampled_from("ugo") | st.text("rwxXst", max_size=3))
+CLAUSES = st.tuples(st.text("ugoa", max_size=2), ACTIONS.map("".join)).map("".join)
+
+
+@settings(max_examples=50, deadline=None)
+@given(st.integers(0, 0o777), st.lists(CLAUSES, min_size=1, max_size=3).map(",".join))
+def test_symbolic_modes_agree_with_chmod(tmp_path_factory, mode, text):
+    (file := tmp_path_factory.getbasetemp() / "chmod").touch()
+    file.chmod(mode)
+    subprocess.run(["chmod", "--", text, file], check=True, umask=0)
+    assert modes.is_symbolic(text)
+    assert modes.changed(stat.S_IFREG | mode, text) == file.stat().st_mode
+    file.unlink()
+
+
 PIECES = "FROM RUN COPY ENV ARG SHELL --from= --x <<E <<-'E' E \\ # [ ] \" ' $ ${A :- } / a"
+PIECES += " --mount= target=, << (( ))"
 
 
 @given(st.lists(st.sampled_from([*PIECES.split(), *"  \n\n\t\x0b", "\r\n"]), max_size=40))

@@ -17,6 +17,7 @@ Text = Annotated[str, Meta(pattern=r"^[^\x00]*\Z", max_length=MAX_TEXT)]
 Code = Annotated[str, Meta(pattern=r"^[^\x00]*\Z")]  # as long as a request
 MAX_BASE_LAYERS = 128
 MAX_LAYERS = 1024
+MAX_RUN_MOUNTS = 64
 HOST, SCRATCH = "host", "scratch"  # images that always exist: the host's system, and nothing
 FILES = "/.sandroom/scratch/files"  # where a step finds its upload
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._/:@-]{0,254}")
@@ -143,6 +144,29 @@ class Workdir(Step, frozen=True, kw_only=True):
     owner: Text = ""  # the image's user
 
 
+class CopyTarget(Step, frozen=True, kw_only=True):
+    # A folder if it is one, or ends in a slash. Otherwise the name for the only file.
+    target: Annotated[Text, Meta(min_length=1)]
+    owner: Text | None = None  # empty is the image's user, and None keeps each file's own
+    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
+    # Whether folders that exist below the target get the owner and mode of their copies.
+    updates_folders: bool | UnsetType = UNSET
+
+
+class Copy(CopyTarget, frozen=True, kw_only=True):
+    """Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now."""
+
+    upload: Digest
+
+
+class CopyFrom(CopyTarget, frozen=True, kw_only=True):
+    """Adds files, or the contents of folders, from another image. Sources may have wildcards."""
+
+    image: str
+    sources: Annotated[tuple[Text, ...], Meta(min_length=1, max_length=1000)]
+
+
+AnyCopy = Copy | CopyFrom
 ImageSources = Literal["base", "none"] | UnsetType
 
 
@@ -157,29 +181,11 @@ class Run(Step, frozen=True, kw_only=True):
     # Which of the image's own package sources `registries` opens too: those that its base came
     # with, or none. Unset adds npm's, as earlier steps have left it, and is in no cache key.
     image_sources: ImageSources = UNSET
+    # Files that take the place of their targets while the command runs, and stay out of the image.
+    mounts: Annotated[tuple[AnyCopy, ...], Meta(max_length=MAX_RUN_MOUNTS)] | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         check_environment(self.env)
-
-
-class CopyTarget(Step, frozen=True, kw_only=True):
-    # A folder if it is one, or ends in a slash. Otherwise the name for the only file.
-    target: Annotated[Text, Meta(min_length=1)]
-    owner: Text | None = None  # empty is the image's user, and None keeps each file's own
-    mode: Annotated[int, Meta(ge=0, le=0o7777)] | None = None
-
-
-class Copy(CopyTarget, frozen=True, kw_only=True):
-    """Adds an uploaded tar archive, in GNU's format. A time of 0 stands for now."""
-
-    upload: Digest
-
-
-class CopyFrom(CopyTarget, frozen=True, kw_only=True):
-    """Adds files, or the contents of folders, from another image. Sources may have wildcards."""
-
-    image: str
-    sources: Annotated[tuple[Text, ...], Meta(min_length=1, max_length=1000)]
 
 
 class Install(Step, frozen=True, kw_only=True):

@@ -30,6 +30,20 @@ def covers(pattern: Sequence[str], path: Sequence[str]) -> bool:
     return any(depths)
 
 
+def leads_to(pattern: Sequence[str], path: Sequence[str]) -> bool:
+    """Whether the pattern covers the path, or could cover something in it."""
+    for part, name in zip(pattern, path, strict=False):
+        if part == "**":
+            break
+        if not _matches(name, part):
+            return False
+    return True
+
+
+def has_wildcard(source: str) -> bool:
+    return bool(_WILDCARD.search(source))
+
+
 class IgnoreRules:
     """The rules of a .dockerignore. Calling it says whether a relative path is ignored."""
 
@@ -43,6 +57,7 @@ class IgnoreRules:
             pattern = re.sub(r"/\*\*$", "/*", pattern)
             pattern = re.sub(r"/\*\*(?=[^/*])", "/**/*", pattern)
             self._rules.append((line.startswith("!"), pattern[1:].split("/")))
+        self.is_empty = not self._rules
         self.has_exceptions = any(is_exception for is_exception, _ in self._rules)
 
     def __call__(self, name: str) -> bool:
@@ -99,13 +114,13 @@ class Context:
             raise Malformed(f"{source} is outside the context", "Use a wider context.")
         paths = [self.root]
         for part in filter(None, absolute(source).split("/")):
-            if _WILDCARD.search(part):
+            if has_wildcard(part):
                 children = (child for p in paths if p.is_dir() for child in sorted(p.iterdir()))
                 paths = [c for c in children if _matches(c.name, part) and not self.is_ignored(c)]
             else:
                 paths = [path / part for path in paths]
             paths = list(filter(self._is_inside, paths))
-        if not paths and not _WILDCARD.search(source):
+        if not paths and not has_wildcard(source):
             raise self.not_found(source)
         return paths
 

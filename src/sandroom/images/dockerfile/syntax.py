@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sandroom.api.errors import InvalidRequestError, suggestion
 from sandroom.images.dockerfile import words
+from sandroom.images.dockerfile.mounts import parse_mount
 from sandroom.images.dockerfile.words import Malformed
 
 MAX_SIZE = 1 << 20
@@ -16,14 +17,18 @@ IGNORED = {"label", "maintainer", "expose", "volume"}
 _FLAGS = {
     "from": {"platform"},
     "run": {"network", "mount"},
-    "copy": {"from", "chown", "chmod", "link"},
-    "add": {"chown", "chmod", "link"},
+    "copy": {"from", "chown", "chmod", "link", "exclude", "parents"},
+    "add": {"chown", "chmod", "link", "exclude", "unpack"},
     "healthcheck": {"interval", "timeout", "start-period", "start-interval", "retries"},
 }
+_SWITCHES = {"link", "parents", "unpack"}
+_REPEATABLE = {"mount", "exclude"}
 _PLAIN = {"arg", "env", "user", "workdir", "shell", "cmd", "entrypoint", "stopsignal"}
 _KNOWN = {*IGNORED, *_FLAGS, *_PLAIN}
 _DIRECTIVE = re.compile(r"#[ \t]*(syntax|escape|check)[ \t]*=[ \t]*(.*)", re.IGNORECASE)
-_HEREDOC = re.compile(r"[0-9]*<<(-?)([\"']?)([A-Za-z_./][^<\"'\s]*)\2")
+_HEREDOC = re.compile(r"[0-9]*<<(-?)([\"']?)\\?([A-Za-z_./][^<\"'\s]*)\2")
+_HEREDOC_OPERATOR = re.compile(r"[0-9]*<<-?")
+_ARITHMETIC = re.compile(r"\(\((?:[^()]|\([^()]*\))*+\)\)")  # where << is a shift
 _FLAG = re.compile(r"--([A-Za-z-]+)(?:=((?:\"[^\"]*\"|'[^']*'|[^\s\"'])*))?(?:\s+|$)")
 
 
@@ -36,7 +41,7 @@ class Heredoc(NamedTuple):
 class Instruction(NamedTuple):
     line: int
     name: str  # in lower case
-    flags: dict[str, str]
+    flags: dict[str, str]  # one that is repeated has a line for each value
     text: str
     heredocs: tuple[Heredoc, ...] = ()
 
@@ -72,14 +77,25 @@ def heredoc_name(word: str) -> str | None:
     return found[3] if found else None
 
 
+def split_arguments(text: str, escape: str) -> list[str]:
+    """Splits into words, of which `<< NAME` is one."""
+    found: list[str] = []
+    for word in words.split(text, escape):
+        if found and _HEREDOC_OPERATOR.fullmatch(found[-1]):
+            found[-1] += word
+        else:
+            found.append(word)
+    return found
+
+
 def _is_blank(line: str) -> bool:
     return line.lstrip()[:1] in ("", "#")
 
 
 def _take_continued_line(lines: deque[str], escape: str) -> str:
     parts = [lines.popleft()]
-    while parts[-1].rstrip().endswith(escape):
-        parts[-1] = parts[-1].rstrip()[:-1]
+    while (last := parts[-1].rstrip()).endswith(escape) and not last.endswith(escape * 2):
+        parts[-1] = last[:-1]
         while lines and _is_blank(lines[0]):
             lines.popleft()
         parts.append(lines.popleft() if lines else "")
@@ -100,7 +116,8 @@ def _take_heredoc(opening: re.Match[str], lines: deque[str]) -> Heredoc:
 
 
 def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
-    flags, at = {}, 0
+    flags: dict[str, list[str]] = {}
+    at = 0
     while name in _FLAGS and (found := _FLAG.match(text, at)):
         flag, value = found[1].lower(), found[2] or ""
         at = found.end()
@@ -108,21 +125,19 @@ def _take_flags(name: str, text: str) -> tuple[dict[str, str], str]:
             raise Malformed(
                 f"{name.upper()} --{flag:.40} is not supported", suggestion(flag, _FLAGS[name])
             )
-        if flag == "mount" and "type=cache" not in value.lower().split(","):
-            raise Malformed(
-                "RUN --mount is supported only with type=cache, which is ignored",
-                "COPY the files instead. Keep secrets out of images.",
-            )
-        if flag == "mount" and re.search(r"(?i)(^|,)[\"']?from=", value):
-            raise Malformed("RUN --mount with from= is not supported", "Use COPY --from instead.")
-        if flag != "mount" and flag in flags:
+        if flag not in _REPEATABLE and flag in flags:
             raise Malformed(f"--{flag} is given twice", "Keep one.")
         if flag == "network" and value.lower() not in ("default", "none"):
             raise Malformed("RUN --network is default or none", "Name hosts with --allow.")
-        if flag != "link" and not value:
+        if flag in _SWITCHES:
+            if (value := value.lower() or "true") not in ("true", "false"):
+                raise Malformed(f"--{flag} is true or false")
+        elif not value:
             raise Malformed(f"--{flag} needs a value", f"Write --{flag}=VALUE.")
-        flags[flag] = value
-    return flags, text[at:]
+        if flag == "mount" and "$" not in value:  # with a variable, its stage checks it
+            parse_mount(value, str)
+        flags.setdefault(flag, []).append(value)
+    return {flag: "\n".join(values) for flag, values in flags.items()}, text[at:]
 
 
 def _take_instruction(line: int, lines: deque[str], escape: str) -> Instruction:
@@ -136,7 +151,8 @@ def _take_instruction(line: int, lines: deque[str], escape: str) -> Instruction:
         raise Malformed(f"{name.upper()} needs arguments")
     found = Instruction(line, name, flags, text)
     if name in ("run", "copy", "add") and found.as_list is None:
-        openings = filter(None, map(_HEREDOC.fullmatch, words.split(text, escape)))
+        arguments = split_arguments(_ARITHMETIC.sub("0", text), escape)
+        openings = filter(None, map(_HEREDOC.fullmatch, arguments))
         found = found._replace(
             heredocs=tuple(_take_heredoc(opening, lines) for opening in openings)
         )

@@ -16,21 +16,23 @@ from sandroom.api import images as model
 from sandroom.api.errors import InvalidRequestError, naming, suggestion
 from sandroom.api.images import AnyStep, ImageInfo
 from sandroom.api.specs import WORKSPACE, Network
-from sandroom.images.dockerfile import syntax, words
-from sandroom.images.dockerfile.context import Context
+from sandroom.images.dockerfile import modes, syntax, words
+from sandroom.images.dockerfile.context import Context, IgnoreRules
 from sandroom.images.dockerfile.healthcheck import parse_healthcheck
+from sandroom.images.dockerfile.mounts import RunMount, parse_mount
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
 from sandroom.images.oci import is_native
 from sandroom.images.references import is_official
 from sandroom.images.signals import signal_number
 from sandroom.sdk.host_paths import host_errors
-from sandroom.sdk.image import files
+from sandroom.sdk.image import context_files, files
 from sandroom.sdk.image.session import BuildSession
-from sandroom.sdk.transport.uploads import Blob
 
 _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
 _MAX_STAGE_DEPTH = 100
+# Docker takes these with no ARG. They have no effect here, where a step has its room's proxy.
+_PREDEFINED_ARG = re.compile(r"(?i:(?:https?|ftp|no|all)_proxy)|BUILDKIT_\w+")
 
 
 def _check_step(step: model.Configure) -> None:
@@ -42,6 +44,12 @@ def _check_step(step: model.Configure) -> None:
             cause = "an argument is longer than 128 KiB"
             raise Malformed(cause, "Put it in a file, and COPY that.") from None
         raise Malformed(f"an argument cannot be used ({error})") from None
+
+
+def _with_mode(item: files.Item, symbolic: str) -> files.Item:
+    if isinstance(item, files.Unpacked):
+        raise Malformed("--chmod takes an octal mode for an archive", "Write --chmod=755.")
+    return item._replace(mode=modes.changed(item.mode, symbolic))
 
 
 class Build:
@@ -94,16 +102,11 @@ class Build:
             if name in self.args:
                 into[name] = self.args[name]
             elif has_default:
-                into[name] = words.expand(default, {**into, **known}, self.file.escape)
+                into[name] = words.expand(default, {**known, **into}, self.file.escape)
             elif name in self.globals:
                 into[name] = self.globals[name]
 
-    def _read_from_lines(self, architecture: str) -> None:
-        platform = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture}
-        self.globals = {side + k: v for side in ("BUILD", "TARGET") for k, v in platform.items()}
-        for instruction in self.file.arguments:
-            with self.errors_at(instruction):
-                self.declare_args(instruction.text, self.globals, {})
+    def _read_from_lines(self, architecture: str, target: str | None) -> None:
         for from_line, *_ in self.file.stages:
             with self.errors_at(from_line):
                 if not (found := _FROM.fullmatch(from_line.text)):
@@ -112,6 +115,13 @@ class Build:
                 if name and name in self._names:
                     raise Malformed(f"two stages are called {name}")
                 self._names.append(name)
+        platform = {"PLATFORM": f"linux/{architecture}", "OS": "linux", "ARCH": architecture}
+        platform |= {"VARIANT": "", "OSVERSION": ""}
+        self.globals = {side + k: v for side in ("BUILD", "TARGET") for k, v in platform.items()}
+        self.globals["TARGETSTAGE"] = target or self._names[-1] or "default"
+        for instruction in self.file.arguments:
+            with self.errors_at(instruction):
+                self.declare_args(instruction.text, self.globals, {})
 
     def _image_sources(self, base: ImageInfo) -> model.ImageSources:
         if self._is_trusted:
@@ -125,14 +135,16 @@ class Build:
             if instruction.name == "arg":
                 for word in words.split(instruction.text, self.file.escape):
                     declared.add(word.partition("=")[0])
-        for name in sorted(self.args.keys() - declared):
+        for name in itertools.filterfalse(
+            _PREDEFINED_ARG.fullmatch, sorted(self.args.keys() - declared)
+        ):
             raise InvalidRequestError(
                 f"{self.file.name} has no ARG {name!r:.80}.",
                 f"It has: {', '.join(sorted(declared)) or 'none'}.",
             )
 
     async def run(self, session: BuildSession, target: str | None) -> ImageInfo:
-        self._read_from_lines(await session.architecture())
+        self._read_from_lines(await session.architecture(), target)
         if target is None:
             return (await self._stage(session, len(self._names) - 1))[0]
         if not target or target.lower() not in self._names:
@@ -212,7 +224,7 @@ class _Stage:
     ) -> None:
         self._sources = sources
         self.steps: list[AnyStep] = []
-        self.arguments = dict(arguments)
+        self.arguments = dict(arguments)  # as in BuildKit, the later of an ARG and an ENV counts
         self._build = build
         self._session = session
         self._number = number
@@ -222,9 +234,10 @@ class _Stage:
         self._cwd = base.config.workdir or (WORKSPACE if base.base == "host" else "/")
         self._shell = base.config.shell or ("/bin/sh", "-c")
         self._has_cmd = False
+        self._caches: set[str] = set()
 
     def _expand(self, text: str) -> str:
-        return words.expand(text, self.arguments | self._env, self._escape)
+        return words.expand(text, self._env | self.arguments, self._escape)
 
     def _label(self, instruction: Instruction) -> str:
         return f"{self._build.file.name}, line {instruction.line}: {instruction}"
@@ -248,6 +261,8 @@ class _Stage:
             case "env":
                 stated = self._variables(text)
                 self._env |= stated
+                for name in stated:
+                    self.arguments.pop(name, None)
                 steps.append(model.Configure(env=stated))
             case "user":
                 self._user = self._expand(text) or "root"
@@ -272,9 +287,9 @@ class _Stage:
                     raise Malformed(f"there is no signal {name!r:.40}", "Write SIGTERM, or 15.")
                 steps.append(model.Configure(stop_signal=name))
             case "run":
-                steps.append(self._run(instruction))
+                steps.append(self._run(instruction, await self._mounts(instruction)))
             case "copy" | "add":
-                steps.append(await self._copy(instruction))
+                steps += await self._copy(instruction)
 
     def _variables(self, text: str) -> dict[str, str]:
         stated = words.split(text, self._escape)
@@ -286,10 +301,11 @@ class _Stage:
             raise Malformed("ENV takes NAME=VALUE", "Quote a value that has spaces.")
         return found
 
-    def _run(self, instruction: Instruction) -> model.Run:
+    def _run(self, instruction: Instruction, mounts: list[model.AnyCopy]) -> model.Run:
         command: str | tuple[str, ...] = self._argv(instruction)
         if documents := instruction.heredocs:
-            if syntax.heredoc_name(instruction.text):  # the whole command is one here-document
+            first, *others = syntax.split_arguments(instruction.text, self._escape)
+            if not others and syntax.heredoc_name(first):  # the whole command is the document
                 script = documents[0].text
             else:
                 script = instruction.text + "".join(f"\n{d.text}{d.name}" for d in documents)
@@ -302,60 +318,120 @@ class _Stage:
             command=command,
             user=self._user,
             cwd=self._cwd,
-            env={name: value for name, value in self.arguments.items() if name not in self._env},
+            env=dict(self.arguments),
             network=Network() if is_offline else self._build.network,
             image_sources=self._sources,
+            mounts=tuple(mounts) or msgspec.UNSET,
         )
 
-    async def _copy(self, instruction: Instruction) -> AnyStep:
-        *sources, target = instruction.as_list or words.split(instruction.text, self._escape)
+    async def _upload(self, instruction: Instruction, items: list[files.Item]) -> str:
+        label = f"A source of line {instruction.line}"
+        blob = await self._session.link.offload(files.pack, label, items)
+        self._session.offer([blob])
+        return blob.digest
+
+    async def _image(self, instruction: Instruction, name: str) -> str:
+        return (await self._build.find(self._session, name, self._number, instruction))[0].id
+
+    async def _mounts(self, instruction: Instruction) -> list[model.AnyCopy]:
+        """Lists what a RUN has only while it runs. A cache is a folder that an added step makes."""
+        mounts = []
+        for text in filter(None, instruction.flags.get("mount", "").split("\n")):
+            if not (mount := parse_mount(text, self._expand)):
+                continue
+            target = model.absolute(posixpath.join(self._cwd, mount.target))
+            if target == "/":
+                raise Malformed("nothing can be mounted at /", "Pick another target.")
+            if mount.type != "cache":
+                mounts.append(await self._mount(instruction, mount, target))
+            elif target not in self._caches:
+                self._caches.add(target)
+                folder = await self._mount(instruction, mount, target)
+                label = f"{self._build.file.name}, line {instruction.line}: the cache {target:.200}"
+                self.steps.append(replace(folder, label=label, owner=mount.owner or self._user))
+        if len(mounts) > model.MAX_RUN_MOUNTS:
+            raise Malformed(f"a RUN has at most {model.MAX_RUN_MOUNTS} mounts", "Bind a folder.")
+        return mounts
+
+    async def _mount(self, instruction: Instruction, mount: RunMount, target: str) -> model.AnyCopy:
+        if mount.image:
+            image = await self._image(instruction, mount.image)
+            return model.CopyFrom(image=image, sources=(mount.source,), target=target)
+        items: list[files.Item] = [files.empty_folder(mount.mode)]
+        if mount.type == "bind":
+            items, is_folder = await self._session.link.offload(
+                context_files.listed, self._build.context, mount.source, IgnoreRules("")
+            )
+            if not (items or is_folder):
+                raise self._build.context.not_found(mount.source)
+            target += "/" if is_folder else ""
+        return model.Copy(upload=await self._upload(instruction, items), target=target)
+
+    async def _copy(self, instruction: Instruction) -> list[AnyStep]:
+        """Gives no step if nothing matches, which is how a Dockerfile copies an optional file."""
+        arguments = instruction.as_list or syntax.split_arguments(instruction.text, self._escape)
+        *sources, target = arguments
         if not sources:
             raise Malformed(f"{instruction.name.upper()} needs a source and a target")
         flags = {name: self._expand(value) for name, value in instruction.flags.items()}
-        if not re.fullmatch("0?[0-7]{1,4}", flags.get("chmod", "0")):
-            raise Malformed("--chmod takes an octal mode", "Write --chmod=755.")
         placement: dict[str, Any] = {
             "label": self._label(instruction),
             "target": posixpath.join(self._cwd, self._path(instruction, target)),
             "owner": flags.get("chown") or None,
-            "mode": int(flags["chmod"], 8) if "chmod" in flags else None,
         }
+        has_parents = flags.get("parents") == "true"
+        if instruction.name == "copy" and flags.keys() & {"chown", "chmod"} and not has_parents:
+            placement["updates_folders"] = True
+        if re.fullmatch("0?[0-7]{1,4}", flags.get("chmod", "")):
+            placement["mode"] = int(flags.pop("chmod"), 8)
+        if "chmod" in flags and ("from" in flags or not modes.is_symbolic(flags["chmod"])):
+            cause = "--chmod takes an octal mode, or without --from one such as u+x"
+            raise Malformed(cause, "Write --chmod=755.")
         if "from" in flags:
-            image, _ = await self._build.find(
-                self._session, flags["from"], self._number, instruction
-            )
+            if has_parents or "exclude" in flags:
+                cause = "--parents and --exclude are not supported with --from"
+                raise Malformed(cause, "Use RUN --mount=from=STAGE,target=PATH and cp.")
             paths = tuple(self._path(instruction, source) for source in sources)
-            return model.CopyFrom(image=image.id, sources=paths, **placement)
-        blob, is_folder = await self._session.link.offload(self._pack_sources, instruction, sources)
-        self._session.offer([blob])
+            image = await self._image(instruction, flags["from"])
+            return [model.CopyFrom(image=image, sources=paths, **placement)]
+        items, is_folder = await self._session.link.offload(
+            self._list_sources, instruction, sources, flags
+        )
+        if not (items or is_folder):
+            return []
         if is_folder:
             placement["target"] += "/"
-        return model.Copy(upload=blob.digest, **placement)
+        return [model.Copy(upload=await self._upload(instruction, items), **placement)]
 
     def _path(self, instruction: Instruction, word: str) -> str:
         if instruction.as_list is None:
             return self._expand(word)
-        return words.expand_document(word, self.arguments | self._env)
+        return words.expand_document(word, self._env | self.arguments)
 
-    def _pack_sources(self, instruction: Instruction, sources: list[str]) -> tuple[Blob, bool]:
-        """Packs the sources of a COPY or ADD, and returns whether the target has to be a folder."""
+    def _list_sources(
+        self, instruction: Instruction, sources: list[str], flags: dict[str, str]
+    ) -> tuple[list[files.Item], bool]:
+        """Lists the sources of a COPY or ADD, and returns whether the target has to be a folder."""
         context, documents = self._build.context, {d.name: d for d in instruction.heredocs}
+        excluded = IgnoreRules(flags.get("exclude", ""))
+        unpacks = instruction.name == "add" and flags.get("unpack") != "false"
         items: list[files.Item] = []
         is_folder = False
         for source in sources:
             if document := documents.get(syntax.heredoc_name(source) or ""):
                 text = document.text
                 if document.expands:
-                    text = words.expand_document(text, self.arguments | self._env)
+                    text = words.expand_document(text, self._env | self.arguments)
                 items.append(files.Inline(document.name, text.encode()))
-                continue
-            for path in context.find(self._path(instruction, source)):
-                if instruction.name == "add" and path.is_file() and files.is_archive(path):
-                    items.append(files.Unpacked(files.on_disk("", path)))
-                    is_folder = True
-                else:
-                    items += files.items_at(path, is_ignored=context.is_ignored)
-                    is_folder |= path.is_dir()
-        if not (items or is_folder):
-            raise context.not_found(sources[0])
-        return files.pack(f"A source of line {instruction.line}", items), is_folder
+            elif flags.get("parents") == "true":
+                path = self._path(instruction, source)
+                items += context_files.with_parents(context, path, excluded)
+                is_folder = True
+            else:
+                path = self._path(instruction, source)
+                found, has_folder = context_files.listed(context, path, excluded, unpacks=unpacks)
+                items += found
+                is_folder |= has_folder
+        if "chmod" in flags:
+            items = [_with_mode(item, flags["chmod"]) for item in items]
+        return items, is_folder

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -30,9 +30,11 @@ from sandroom.storage.cache import image_id
 from sandroom.storage.uploads import UploadMissing, Uploads
 from sandroom.workloads.builds import copying, installers
 from sandroom.workloads.builds.build_container import Job, build_container, is_in_usr
+from sandroom.workloads.builds.mounts import mounting
 from sandroom.workloads.builds.progress import say
 from sandroom.workloads.builds.registries import open_network
 
+AStep = TypeVar("AStep", bound=Step)
 _KEY_FORMAT = 1
 _STEP_ESTIMATE = 4 << 30  # the default ceiling on a step's disk
 _REPLACED = ("user", "shell", "entrypoint", "cmd", "healthcheck", "stop_signal")
@@ -71,7 +73,8 @@ async def _run(job: Job, contents: Contents, step: model.Run) -> Contents:
         await open_network(container, step.network, image_sources=step.image_sources)
         user = await container.user(step.user)
         await container.allow_sudo(user)
-        await container.run(command, user, cwd=step.cwd or None, env=step.env)
+        async with mounting(container, step.mounts or ()):
+            await container.run(command, user, cwd=step.cwd or None, env=step.env)
         return await container.result()
 
 
@@ -79,7 +82,7 @@ _WORKERS: dict[type[Step], Callable[[Job, Contents, Any], Awaitable[Contents]]] 
     model.Workdir: _workdir,
     model.Run: _run,
     model.Copy: copying.copy,
-    model.CopyFrom: copying.copy_from,
+    model.CopyFrom: copying.copy,
     model.Pip: installers.pip,
     model.Npm: installers.npm,
     model.Conda: installers.conda,
@@ -126,11 +129,17 @@ class Builder:
     def _host_python(self) -> str:
         return find_interpreter(self._settings.python).name
 
-    def _key(self, tenant: str, contents: Contents, step: Step) -> str:
-        step = replace(step, label="")
-        if isinstance(step, model.CopyFrom):  # a name can come to mean another image
+    def _with_ids(self, tenant: str, step: AStep) -> AStep:
+        """Replaces the names of images, since a name can come to mean another one."""
+        if isinstance(step, model.CopyFrom):
             source = find_image(self._layers.catalog, tenant, step.image)
-            step = replace(step, image=image_id(source.contents))
+            return replace(step, image=image_id(source.contents))
+        if isinstance(step, model.Run) and step.mounts:
+            return replace(step, mounts=tuple(self._with_ids(tenant, m) for m in step.mounts))
+        return step
+
+    def _key(self, tenant: str, contents: Contents, step: Step) -> str:
+        step = self._with_ids(tenant, replace(step, label=""))
         python = self._host_python if contents.base is None else ""
         return f"step {cache.digest(_KEY_FORMAT, contents, python, step)}"
 
@@ -148,7 +157,8 @@ class Builder:
         return contents, len(steps)
 
     def _missing(self, tenant: str, steps: Sequence[Step]) -> tuple[str, ...]:
-        digests = dict.fromkeys(filter(None, (getattr(step, "upload", None) for step in steps)))
+        parts = [part for step in steps for part in (step, *(getattr(step, "mounts", ()) or ()))]
+        digests = dict.fromkeys(filter(None, (getattr(part, "upload", None) for part in parts)))
         return tuple(digest for digest in digests if not self._uploads.has(tenant, digest))
 
     async def _apply(self, job: Job, contents: Contents, step: Step, rebuild: bool) -> Contents:

@@ -18,7 +18,7 @@ from typing import IO
 
 from sandroom.api.capture import Capture
 from sandroom.api.errors import ImageError, file_error
-from sandroom.api.images import Contents, Copy, CopyFrom, CopyTarget, absolute
+from sandroom.api.images import AnyCopy, Contents, CopyFrom, CopyTarget, absolute
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.files import parse_listing
@@ -101,6 +101,10 @@ def from_tar(file: IO[bytes], only_name: str | None) -> Iterator[bytes]:
         ) from None
 
 
+def pieces_of(file: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: file.read(_CHUNK), b"")
+
+
 def _gather(pieces: Iterator[bytes]) -> bytes:
     gathered = bytearray()
     while len(gathered) < _CHUNK and (piece := next(pieces, None)):
@@ -114,13 +118,15 @@ async def fill(
     pieces: Iterator[bytes],
     owner: str | None,
     mode: int | None = None,
+    *,
+    updates_folders: bool = False,
 ) -> None:
     """Has roomd write a stream of entries under `folder`."""
     room, printed = container.room, Capture(4096)
     uid, gid = (-1, -1) if room.enforced.root_user else DEFAULT_USER.ids
     if owner is not None:
         uid, gid = await _owner(container, owner)
-    forced = f"{uid} {gid} {-1 if mode is None else mode}"
+    forced = f"{uid} {gid} {-1 if mode is None else mode} {int(updates_folders)}"
     payload = commands.helper_payload(container.administrator, "fill", f"{folder}/", forced)
     stream = room.instance.connection.spawn(payload, printed)
     watchdog = Watchdog(room, stream, room.quota.timeout)
@@ -142,12 +148,16 @@ async def _owner(container: BuildContainer, name: str) -> tuple[int, int]:
     return (await container.user(f"{name}:{name}" if is_bare_id else name)).ids
 
 
-async def _destination(container: BuildContainer, step: CopyTarget) -> tuple[str, str | None]:
-    """Returns the target folder, and the new name if the target names a single file."""
-    path = container.room.path(step.target)
-    normal = absolute(path)
+def target_path(container: BuildContainer, step: CopyTarget) -> str:
+    normal = absolute(container.room.path(step.target))
     if "/" + normal.split("/")[1] in _RESERVED:
         raise ImageError(f"An image cannot hold {normal}.", "Pick another target.")
+    return normal
+
+
+async def _destination(container: BuildContainer, step: CopyTarget) -> tuple[str, str | None]:
+    """Returns the target folder, and the new name if the target names a single file."""
+    path, normal = container.room.path(step.target), target_path(container, step)
     if path.endswith(("/", "/.")) or await container.exists(f"{path}/."):
         return normal, None
     return posixpath.dirname(normal), posixpath.basename(normal)
@@ -160,18 +170,12 @@ async def unpack_upload(
     name: str | None,
     owner: str | None,
     mode: int | None,
+    *,
+    updates_folders: bool = False,
 ) -> None:
     with Uploads(container.job.layers.blob_store).open(container.job.tenant, upload) as file:
-        await fill(container, folder, from_tar(file, name), owner, mode)
-
-
-async def copy(job: Job, contents: Contents, step: Copy) -> Contents:
-    async with build_container(
-        job, contents, may_change_usr=is_in_usr(contents, step.target)
-    ) as container:
-        folder, name = await _destination(container, step)
-        await unpack_upload(container, step.upload, folder, name, step.owner, step.mode)
-        return await container.result()
+        pieces = from_tar(file, name)
+        await fill(container, folder, pieces, owner, mode, updates_folders=updates_folders)
 
 
 async def _children(container: BuildContainer, folder: str) -> list[str]:
@@ -194,7 +198,7 @@ async def _matches(container: BuildContainer, pattern: str) -> list[str]:
     return [path for path in paths if await container.exists(path)]
 
 
-async def _dump(
+async def dump(
     container: BuildContainer, path: str, name: str, follow: bool, file: IO[bytes]
 ) -> None:
     room, limit = container.room, container.job.layers.blob_store.max_size
@@ -225,10 +229,9 @@ async def _dump(
 async def copy_folder(container: BuildContainer, source: str, target: str) -> None:
     """Copies a folder to a new path in the same container, with its own owner and mode."""
     with tempfile.TemporaryFile(dir=container.job.layers.blob_store.scratch) as file:
-        await _dump(container, source, posixpath.basename(target), True, file)
+        await dump(container, source, posixpath.basename(target), True, file)
         file.seek(0)
-        pieces = iter(lambda: file.read(_CHUNK), b"")
-        await fill(container, posixpath.dirname(target), pieces, None)
+        await fill(container, posixpath.dirname(target), pieces_of(file), None)
 
 
 async def copy_between(
@@ -243,31 +246,44 @@ async def copy_between(
             if await source.exists(f"{path}/."):
                 folder, only_name = posixpath.join(folder, only_name or ""), None
                 if path != "/":
-                    await _dump(source, path, ".", True, file)
+                    await dump(source, path, ".", True, file)
                     continue
                 for child in await _children(source, path):
-                    await _dump(source, child, child[1:], False, file)
+                    await dump(source, child, child[1:], False, file)
             else:
-                await _dump(source, path, only_name or posixpath.basename(path), True, file)
+                await dump(source, path, only_name or posixpath.basename(path), True, file)
         file.seek(0)
-        await fill(container, folder, iter(lambda: file.read(_CHUNK), b""), step.owner, step.mode)
+        pieces, updates = pieces_of(file), step.updates_folders is True
+        await fill(container, folder, pieces, step.owner, step.mode, updates_folders=updates)
 
 
-async def copy_from(job: Job, contents: Contents, step: CopyFrom) -> Contents:
-    origin = await open_image(job.layers, job.tenant, step.image)
-    async with (
-        build_container(job, origin) as source,
-        build_container(
-            job, contents, may_change_usr=is_in_usr(contents, step.target)
-        ) as container,
-    ):
+async def _copy_from_image(container: BuildContainer, step: CopyFrom) -> None:
+    """As in Docker, a wildcard may match nothing."""
+    job = container.job
+    async with build_container(job, await open_image(job.layers, job.tenant, step.image)) as source:
         paths: list[str] = []
         for pattern in step.sources:
             found = await _matches(source, pattern)
             if not found and not _WILDCARD.search(pattern):
                 raise file_error(errno.ENOENT, pattern, hint=_FROM_THE_ROOT)
             paths += found
-        if not paths:
-            raise file_error(errno.ENOENT, step.sources[0], hint=_FROM_THE_ROOT)
-        await copy_between(source, paths, container, step)
+        if paths:
+            await copy_between(source, paths, container, step)
+
+
+async def copy_into(container: BuildContainer, step: AnyCopy) -> None:
+    if isinstance(step, CopyFrom):
+        return await _copy_from_image(container, step)
+    folder, name = await _destination(container, step)
+    updates = step.updates_folders is True
+    await unpack_upload(
+        container, step.upload, folder, name, step.owner, step.mode, updates_folders=updates
+    )
+
+
+async def copy(job: Job, contents: Contents, step: AnyCopy) -> Contents:
+    async with build_container(
+        job, contents, may_change_usr=is_in_usr(contents, step.target)
+    ) as container:
+        await copy_into(container, step)
         return await container.result()
