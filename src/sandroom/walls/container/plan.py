@@ -74,8 +74,13 @@ class Host(Struct, frozen=True, dict=True):
     cores: tuple[int, ...]  # those that this process may use
 
     @cached_property
-    def bwrap_prefix(self) -> Path | None:
-        return None if self.bwrap.is_relative_to("/usr") else self.bwrap.parent.parent
+    def bwrap_prefix(self) -> Path:
+        """The folder that the launcher mounts, and runs bubblewrap from.
+
+        The room's ids may not reach one in a home folder. And AppArmor picks a profile by path:
+        Ubuntu's for /usr/bin/bwrap would leave roomd and the room's root without capabilities.
+        """
+        return self.bwrap.parent.parent
 
     def paths(self, config: LaunchConfig) -> list[Path]:
         """Sandroom's own folders that a room is built from."""
@@ -84,7 +89,7 @@ class Host(Struct, frozen=True, dict=True):
             tools += [packer_folder.folder, *packer_folder.sources]
         if not config.own_system and self.root.python.parts:
             tools.append(self.root.python.prefix)
-        return [self.lowest(config), *layers(config), *filter(None, tools)]
+        return [self.lowest(config), *layers(config), *tools]
 
     def cores_of(self, config: LaunchConfig) -> tuple[int, ...]:
         """The cores that a room is shown. Those that it runs on may be others, and may change."""
@@ -436,7 +441,6 @@ def assemble(
     options: list[object],
     roomd: list[object],
 ) -> list[str]:
-    prefix = host.bwrap_prefix
     sysctls = config.options.sysctls if config.options else ()
     paths = {f"/proc/sys/{name.replace('.', '/')}": value for name, value in sysctls}
     args = [
@@ -444,7 +448,7 @@ def assemble(
         *steps,
         *new_network(host),
         *(word for path, value in paths.items() for word in ("write", path, value)),
-        *("exec", _staged_under(handles, prefix, host.bwrap) if prefix else host.bwrap),
+        *("exec", _staged_under(handles, host.bwrap_prefix, host.bwrap)),
         *(f"--unshare-{name}" for name in ("pid", "ipc", "uts", "cgroup")),
         *("--hostname", config.hostname, "--new-session", "--as-pid-1", "--die-with-parent"),
         *("--seccomp", handles.seccomp, "--cap-drop", "ALL"),
