@@ -19,7 +19,8 @@ from support.selection import (  # noqa: F401 (pytest finds its hooks here)
 
 import sandroom
 from sandroom.api.settings import Settings
-from sandroom.images.tools.monitors import find_kernel, find_runsc
+from sandroom.images.tools.kernel import find_kernel
+from sandroom.images.tools.runsc import find_runsc
 from sandroom.storage import garbage
 
 # In CI any other skip is a failure. These come from the runs as an ordinary user, whose whole

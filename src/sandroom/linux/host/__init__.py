@@ -20,6 +20,9 @@ CA_BUNDLES = (
     "/etc/pki/tls/certs/ca-bundle.crt",  # a link to the last, until Fedora 44
     "/etc/ssl/ca-bundle.pem",  # openSUSE
 )
+# Where packages put kernels, as patterns under the root. Arch's /boot may be readable only by root.
+KERNEL_IMAGES = ("boot/vmlinuz-*", "usr/lib/modules/*/vmlinuz")
+QEMU_PROGRAMS = ("qemu-system-x86_64", "/usr/libexec/qemu-kvm")  # the second is Red Hat's
 # One of these changes whenever the host's packages do.
 PACKAGE_STAMPS = (
     "/var/lib/dpkg/status",

@@ -25,6 +25,7 @@ _PACKAGES: dict[str, dict[Family, str]] = {
         "fedora": "qemu-system-x86-core",
         "arch": "qemu-system-x86",
     },
+    "vmlinuz": {"fedora": "kernel-core", "arch": "linux"},  # Debian's and Ubuntu's are fetched
 }
 _FIELD = re.compile(r"""^(\w+)=(["']?)(.*)\2[ \t\r]*$""", re.MULTILINE)
 
@@ -40,6 +41,11 @@ class Distribution(NamedTuple):
         if self.family and (package := _PACKAGES[program].get(self.family)):
             return as_root(f"{_INSTALL[self.family]} {package}")
         return None
+
+
+def archive_keyring(vendor: str) -> Path:
+    """Returns the file of the keys that sign Debian's or Ubuntu's packages. It may not exist."""
+    return Path(f"/usr/share/keyrings/{vendor}-archive-keyring.gpg")
 
 
 def as_root(command: str) -> str:

@@ -24,7 +24,7 @@ from sandroom.api.checkpoints import (
 )
 from sandroom.api.errors import ImageError
 from sandroom.api.images import Contents
-from sandroom.api.settings import Settings
+from sandroom.api.settings import Settings, printable
 from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom
 from sandroom.rooms.snapshots.capturing import refuse_secrets
@@ -208,8 +208,9 @@ class Checkpoints:
         if config.on_disk != checkpoint.shape.on_disk:
             raise cannot_restore(f"its files were {'in memory' if config.on_disk else 'on disk'}")
         for name, version in driver.restore_conditions(config).items():
-            if checkpoint.versions.get(name) != version:
-                raise cannot_restore(f"it was saved with another {name}")
+            if (saved := checkpoint.versions.get(name)) != version:
+                both = printable(f"{saved!s:.80}, and here it is {version}")
+                raise cannot_restore(f"it was saved with another {name} ({both})")
         if not self._is_sealed(checkpoint):
             raise cannot_restore(
                 "it was changed, or is from an installation with another SANDROOM_SEAL_KEY"

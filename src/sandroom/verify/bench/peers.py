@@ -126,7 +126,7 @@ def runsc_state() -> Iterator[str]:
 
 def runsc() -> Peer:
     from sandroom.api.errors import WallUnavailableError
-    from sandroom.images.tools.monitors import find_runsc
+    from sandroom.images.tools.runsc import find_runsc
 
     os.environ["SANDROOM_OFFLINE"] = "1"  # one that the gvisor wall has fetched counts
     try:

@@ -31,13 +31,14 @@ class Jail(Struct, frozen=True):
     tools: Mapping[str, Path]  # under TOOLS, by name
     writable: frozenset[str] = frozenset()
     kvm: Path | None = None
+    layer: Path | None = None  # more files for the jail's own root
     cores: tuple[int, ...] = ()  # those that the room's /sys shows
     makes_namespaces: bool = False
     fills_disk: bool = False  # it runs no monitor, and may write to DISK_VIEW
 
     @property
     def paths(self) -> list[Path]:
-        return [*self.tools.values(), *filter(None, [self.kvm])]
+        return [*self.tools.values(), *filter(None, [self.kvm, self.layer])]
 
     def limits(self, config: LaunchConfig) -> LaunchConfig:
         return LaunchConfig(
@@ -85,6 +86,7 @@ def _files(
 ) -> list[object]:
     root, disk = plan.staged(handles.own[host.root.folder]), plan.DISK
     args: list[object] = ["--overlay-src", root]
+    args += ["--overlay-src", plan.staged(handles.own[jail.layer])] if jail.layer else []
     args += ["--overlay", f"{disk}/jail", f"{disk}/jail-work", "/"]
     for folder in host.root.system_folders:
         args += ["--ro-bind", folder, folder]
@@ -109,7 +111,8 @@ def _files(
         "volumes",
     ):
         args += ["--dir", f"{SHARE}/{name}"]
-    args += ["--ro-bind", plan.staged(handles.own[jail.tools["boot"]]), f"{SHARE}/boot"]
+    for name in sorted(jail.tools.keys() & {"boot", "steps"}):  # gVisor's root is SHARE
+        args += ["--ro-bind", plan.staged(handles.own[jail.tools[name]]), f"{SHARE}/{name}"]
     if handles.machine:
         args += ["--ro-bind", plan.staged(handles.machine), f"{SHARE}/machine"]
     return [*args, *_share(host, config, handles), "--remount-ro", SHARE]

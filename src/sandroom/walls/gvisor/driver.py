@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import SnapshotError
 from sandroom.api.settings import Settings
-from sandroom.images.tools.monitors import find_runsc
+from sandroom.images.tools.runsc import find_runsc
 from sandroom.linux import redirect, veth
 from sandroom.linux.programs import guest_file
 from sandroom.walls.container import machine, plan, supervisor
@@ -32,6 +32,7 @@ from sandroom.walls.jail.monitor import Program
 _RUNSC = [f"{TOOLS}/runsc", "--root=/tmp/runsc", "--platform=systrap"]
 _RUNSC += ["--net-raw"]  # iptables is set through a raw socket
 _RUNSC += ["--ignore-cgroups", "--overlay2=none"]  # the jail has the cgroup; we mount the overlay
+_SIDECARS = "gvisor-bin"  # a newer runsc runs its kernel from this folder, beside its own file
 _OVERHEAD = 256 << 20  # for gVisor itself, and for a command that roomd has not caught yet
 _POLL = 0.02
 _STEPS_TIMEOUT = 60
@@ -85,8 +86,7 @@ def _machine(host: plan.Host, config: LaunchConfig) -> steps.Steps:
     return args
 
 
-def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
-    """Builds the config.json of the OCI bundle. Does no I/O."""
+def _boot_steps(host: plan.Host, config: LaunchConfig) -> steps.Steps:
     limits = {resource.RLIMIT_NPROC: max(config.processes, 2)} if config.processes else {}
     args = steps.files(host, config, "", root="/files", tmpfs="", overlay="")
     args += _machine(host, config)
@@ -96,7 +96,15 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
         args += ["pivot-root", "/disk", "/disk/old", "mount", "tmpfs", "/old", "size=4096"]
         args.append("refuse-user-namespaces")
     duties = supervisor.Duties()  # gVisor has no seccomp listeners
-    args += steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
+    return args + steps.start(host, config, limits, _cores(host, config), duties, ptrace=True)
+
+
+def oci_config(config: LaunchConfig) -> dict[str, Any]:
+    """Builds the config.json of the OCI bundle. Does no I/O.
+
+    A newer runsc restores a room only with the arguments that it was saved with. The boot steps
+    can differ, as with the host's number of cores, so they are in a file.
+    """
     capabilities = [f"CAP_{name}" for name in _TO_BOOT]
     namespaces = [{"type": name} for name in ("pid", "ipc", "uts", "mount")]
     namespaces.append({"type": "network", "path": "/proc/self/ns/net"})  # see `_Run`
@@ -106,7 +114,7 @@ def oci_config(host: plan.Host, config: LaunchConfig) -> dict[str, Any]:
         "root": {"path": SHARE, "readonly": True},
         "mounts": [{"destination": "/proc", "type": "proc", "source": "proc"}, *_mounts(config)],
         "process": {
-            "args": ["/boot", *map(str, args)],
+            "args": ["/boot"],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
@@ -269,9 +277,14 @@ class Gvisor:
         return replace(container, mechanisms=container.mechanisms | own)
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
-        (scratch / "config.json").write_text(json.dumps(oci_config(self._host, config)))
-        (scratch / "config.json").chmod(0o644)
-        tools = {"boot": guest_file("boot"), "runsc": self._runsc, "scratch": scratch}
+        (scratch / "config.json").write_text(json.dumps(oci_config(config)))
+        (scratch / "steps").write_bytes(steps.encoded(_boot_steps(self._host, config)))
+        for name in ("config.json", "steps"):
+            (scratch / name).chmod(0o644)
+        tools = {"boot": guest_file("boot"), "steps": scratch / "steps", "scratch": scratch}
+        tools["runsc"] = self._runsc
+        if (sidecars := self._runsc.with_name(_SIDECARS)).is_dir():
+            tools[_SIDECARS] = sidecars
         memory = steps.memory_with_files(config)
         return Jail(
             memory=memory and memory + _OVERHEAD,

@@ -49,13 +49,14 @@ class Program:
         argv: Sequence[object],
         ids: tuple[int, int],
         fds: Sequence[int] = (),
+        env: dict[str, str] | None = None,
     ) -> None:
         """The first descriptor is its stdin, and the others are 3 and up."""
         self._beginning = self._printed = b""
         self.stream: Stream = jail.connection.new_stream(self._on_output)
         flags = frames.UNTAGGED | (frames.PASSED_STDIN | frames.PASSED_MORE if fds else 0)
         more = max(len(fds) - 1, 0), 0
-        payload = frames.spawn_payload([*map(str, argv)], {}, "/", ids, flags, more)
+        payload = frames.spawn_payload([*map(str, argv)], env or {}, "/", ids, flags, more)
         jail.connection.transmit(
             frames.encode(self.stream.number, frames.SPAWN, payload), [*fds[1:], *fds[:1]]
         )

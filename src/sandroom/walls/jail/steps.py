@@ -1,7 +1,7 @@
 """Lists the steps of guest/boot, which build the room on its own kernel. Does no I/O."""
 
 import resource
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from sandroom.api.specs import PRIVATE_FOLDER
 from sandroom.images.bare_root import ROOMD, UPPER, UPPER_USR
@@ -27,6 +27,11 @@ _LINKS |= {name: f"/proc/self/fd/{n}" for n, name in enumerate(("stdin", "stdout
 _SETPCAP = 8
 _SYS_PTRACE = 19
 _FIRST_FD = 10  # of those for guest/roomd/machine.c
+
+
+def encoded(steps: Iterable[object]) -> bytes:
+    """Gives the content of /steps, which guest/boot reads when it has no arguments."""
+    return b"".join(str(arg).encode(errors="surrogateescape") + b"\0" for arg in steps)
 
 
 def _read_only(source: str, target: str) -> Steps:

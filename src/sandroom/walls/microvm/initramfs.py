@@ -6,15 +6,14 @@ import re
 import stat
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import zstandard
 
 from sandroom.api.errors import WallUnavailableError
+from sandroom.images.tools.kernel import Kernel
 from sandroom.linux.redirect import IpVersion
 
-_NEEDED = ("virtio_mmio", "virtio_console", "fuse", "overlay")
 # For linux/redirect.py. The first is what libcrc32c loads, on kernels that have both.
 _FOR_REDIRECT = ("crc32c_generic", "nf_tables", "nft_ct", "nft_chain_nat", "nft_redir", "ipv6")
 _READERS = {".ko": open, ".xz": lzma.open, ".gz": gzip.open, ".zst": zstandard.open}
@@ -26,27 +25,25 @@ class Modules(NamedTuple):
     redirects: tuple[IpVersion, ...]  # the versions that the kernel has NAT for
 
 
-def read_modules(folder: Path) -> Modules:
+def read_modules(kernel: Kernel, needed: Iterable[str]) -> Modules:
     """Reads the kernel modules that are needed, and those that a network needs. It blocks."""
-    files = {p.name.partition(".")[0].replace("-", "_"): p for p in folder.rglob("*.ko*")}
-    built_in = (folder / "modules.builtin").read_text().replace("-", "_")
     found: dict[str, bytes] = {}
 
     def add(name: str) -> None:
-        if name in found or f"/{name}.ko" in built_in:
-            return
-        if name not in files:
+        if name not in kernel.modules:
             raise WallUnavailableError(
-                f"The kernel in {folder} has no {name}.", "Use another kernel."
+                f"The kernel in {kernel.folder} has no {name}.", "Use another kernel."
             )
-        with _READERS[files[name].suffix](files[name], "rb") as file:  # type: ignore[operator]
+        if name in found or not (path := kernel.modules[name]):
+            return
+        with _READERS[path.suffix](path, "rb") as file:  # type: ignore[operator]
             data = file.read()
         depends = re.search(rb"\0depends=([^\0]*)", data)
-        for needed in re.findall(rb"[^,]+", depends[1] if depends else b""):
-            add(needed.decode().replace("-", "_"))
+        for other in re.findall(rb"[^,]+", depends[1] if depends else b""):
+            add(other.decode().replace("-", "_"))
         found[name] = data
 
-    for name in _NEEDED:
+    for name in needed:
         add(name)
     present = set()
     for name in _FOR_REDIRECT:
@@ -65,11 +62,8 @@ def _entry(name: str, mode: int, data: bytes = b"", device: tuple[int, int] = (0
     return head + bytes(-len(head) % 4) + data + bytes(-len(data) % 4)
 
 
-def build(files: Mapping[str, bytes], steps: Iterable[object]) -> bytes:
-    listed = b"".join(str(arg).encode(errors="surrogateescape") + b"\0" for arg in steps)
+def build(files: Mapping[str, bytes]) -> bytes:
     entries = [_entry(name, stat.S_IFDIR | 0o755) for name in _FOLDERS]
     entries.append(_entry("dev/console", stat.S_IFCHR | 0o600, device=(5, 1)))
-    entries += [
-        _entry(n, stat.S_IFREG | 0o755, data) for n, data in {**files, "steps": listed}.items()
-    ]
+    entries += [_entry(name, stat.S_IFREG | 0o755, data) for name, data in files.items()]
     return b"".join([*entries, _entry("TRAILER!!!", 0)])

@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sandroom.linux import redirect
 from sandroom.walls.container import plan, supervisor
@@ -16,7 +16,27 @@ CHANNEL_FD, SHARE_FD, QMP_FD, STATE_FD = range(3, 7)
 _KERNEL_SHARE = 128 << 20  # and room for a command that roomd has not caught yet
 _MAX_PROCESSORS = 64
 _CONFINED = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
-_KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t pci=off cryptomgr.notests no_timer_check"
+_KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 reboot=t cryptomgr.notests no_timer_check"
+
+
+class Board(NamedTuple):
+    """A machine type of QEMU, and how the VM's kernel reaches its virtio ports."""
+
+    name: str
+    options: str
+    serial_device: str
+    transport: str  # a kernel module
+    kernel_options: str
+
+    @property
+    def modules(self) -> tuple[str, ...]:
+        return self.transport, "virtio_console", "fuse", "overlay"
+
+
+MICROVM = Board("microvm", "acpi=on,rtc=on", "virtio-serial-device", "virtio_mmio", " pci=off")
+# For a QEMU that is built without microvm. Every device that q35 can do without is off.
+_BARE = "sata=off,smbus=off,usb=off,vmport=off,smm=off,i8042=off,hpet=off"
+Q35 = Board("q35", _BARE, "virtio-serial-pci", "virtio_pci", "")
 
 
 def ram(config: LaunchConfig) -> int:
@@ -70,12 +90,12 @@ def boot_steps(
     return args + steps.start(host, config, {}, cores, duties)
 
 
-def command_line(
-    qemu: str, config: LaunchConfig, accelerator: Accelerator, tsc_khz: int, restores: bool
+def arguments(
+    board: Board, config: LaunchConfig, accelerator: Accelerator, tsc_khz: int, restores: bool
 ) -> list[object]:
     # Under emulation the kernel cannot calibrate its clock, and may then hang.
     clock = f" tsc_early_khz={tsc_khz} tsc=reliable mitigations=off" if accelerator == "tcg" else ""
-    args: list[object] = [qemu, "-M", "microvm,acpi=on,rtc=on", "-nodefaults", "-no-user-config"]
+    args: list[object] = ["-M", f"{board.name},{board.options}", "-nodefaults", "-no-user-config"]
     args += ["-display", "none", "-no-reboot", "-sandbox", _CONFINED, "-serial", "stdio"]
     args += (
         ["-accel", "kvm", "-cpu", "host,-vmx,-svm,pmu=off"]
@@ -84,9 +104,10 @@ def command_line(
     )
     args += ["-m", f"{ram(config) >> 20}M", "-smp", len(cores(config, accelerator))]
     args += ["-kernel", f"{TOOLS}/kernel", "-initrd", f"{TOOLS}/scratch/initramfs"]
-    args += ["-append", _KERNEL_OPTIONS + clock, "-device", "virtio-serial-device,max_ports=3"]
+    args += ["-append", _KERNEL_OPTIONS + board.kernel_options + clock]
+    args += ["-device", f"{board.serial_device},max_ports=3"]
     for number, fd in enumerate((CHANNEL_FD, SHARE_FD), start=1):
         args += ["-chardev", f"socket,id=port{number},fd={fd}"]
         args += ["-device", f"virtserialport,chardev=port{number},nr={number}"]
-    args += ["-chardev", f"socket,id=qmp,fd={QMP_FD}", "-mon", "chardev=qmp,mode=control"]
+    args += ["-chardev", f"socket,id=qmp,fd={QMP_FD}", "-qmp", "chardev:qmp"]
     return args + (["-incoming", f"fd:{STATE_FD}"] if restores else [])

@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import re
+import shutil
 import socket
 import stat
 from collections.abc import Sequence
@@ -15,7 +16,8 @@ from msgspec.structs import replace
 
 from sandroom.api.errors import SnapshotError, WallUnavailableError
 from sandroom.api.settings import Settings
-from sandroom.images.tools.monitors import find_kernel, find_qemu
+from sandroom.images.tools.kernel import find_kernel
+from sandroom.images.tools.qemu import Installation, find_qemu
 from sandroom.linux.ids import USER_ID
 from sandroom.linux.programs import guest_file
 from sandroom.linux.redirect import IpVersion
@@ -23,8 +25,9 @@ from sandroom.walls.container import plan
 from sandroom.walls.container.instance import ContainerInstance
 from sandroom.walls.container.jail_plan import SHARE, TOOLS, Jail
 from sandroom.walls.driver import Guarantees, LaunchConfig
+from sandroom.walls.jail import steps
 from sandroom.walls.jail.monitor import Program
-from sandroom.walls.microvm import initramfs, machine
+from sandroom.walls.microvm import initramfs, machine, migration
 from sandroom.walls.microvm.qmp import Qmp
 
 NO_KVM = (
@@ -34,29 +37,20 @@ NO_KVM = (
 _EMULATED = "This VM is emulated in software (TCG), which is slow and is no security boundary."
 _STATE = "state"
 _OVERHEAD = 320 << 20  # QEMU's own
-_POLL = 0.004
 
 
 class _Run:
-    def __init__(self, program: Program, qmp: Qmp, redirects: tuple[IpVersion, ...]) -> None:
+    def __init__(
+        self, program: Program, qmp: Qmp, redirects: tuple[IpVersion, ...], largest_save: int
+    ) -> None:
         self._redirects = redirects
+        self._largest_save = largest_save
         self.program = program
         self.qmp = qmp
 
     async def save(self, folder: Path) -> None:
         try:
-            with (folder / _STATE).open("xb") as file:
-                await self.qmp.call("migrate-set-parameters", {"max-bandwidth": 1 << 40})
-                await self.qmp.call("stop")
-                await self.qmp.call("getfd", {"fdname": _STATE}, file.fileno())
-                await self.qmp.call("migrate", {"uri": f"fd:{_STATE}"})
-                while (status := await self.qmp.status("query-migrate")) in ("setup", "active"):
-                    await asyncio.sleep(_POLL)
-                while await self.qmp.status("query-status") == "finish-migrate":
-                    await asyncio.sleep(_POLL)
-                await self.qmp.call("cont")
-            if status != "completed":
-                raise OSError("it failed")
+            await migration.save(self.qmp, folder / _STATE, self._largest_save)
         except OSError as error:
             raise SnapshotError(
                 f"QEMU could not save the room: {error}.",
@@ -96,14 +90,15 @@ def _kvm_device(host: plan.Host, run_folder: Path) -> Path:
 
 
 class Qemu:
-    """Implements `Monitor` with QEMU's microvm machine."""
+    """Implements `Monitor` with QEMU."""
 
     name = "the VM"
 
     def __init__(
         self,
         host: plan.Host,
-        qemu: Path,
+        qemu: Installation,
+        board: machine.Board,
         kernel: Path,
         modules: initramfs.Modules,
         kvm: Path | None,
@@ -112,6 +107,7 @@ class Qemu:
         self.accelerator: machine.Accelerator = "kvm" if kvm else "tcg"
         self._host = host
         self._qemu = qemu
+        self._board = board
         self._kernel = kernel
         self._modules = modules
         self._kvm = kvm
@@ -123,16 +119,25 @@ class Qemu:
         if platform.machine() != "x86_64":
             raise WallUnavailableError("The microvm wall needs x86-64.", "Use the gvisor wall.")
         kvm = None if settings.accelerator == "tcg" else _kvm_device(host, run_folder)
-        qemu, version = await find_qemu(settings)
-        kernel, folder = await find_kernel(settings)
-        self = cls(host, qemu, kernel, await asyncio.to_thread(initramfs.read_modules, folder), kvm)
-        self.version = {"QEMU": version, "kernel": folder.name, "accelerator": self.accelerator}
+        qemu = await find_qemu(settings)
+        board = machine.MICROVM if qemu.has_microvm else machine.Q35
+        kernel = await find_kernel(settings, board.modules)
+        modules = await asyncio.to_thread(initramfs.read_modules, kernel, board.modules)
+        # The jail's user may be unable to read the host's file, and an upgrade may remove it.
+        image = await asyncio.to_thread(shutil.copyfile, kernel.image, run_folder / "vmlinuz")
+        image.chmod(0o644)
+        self = cls(host, qemu, board, image, modules, kvm)
+        self.version = {
+            "QEMU": qemu.version,
+            "kernel": kernel.folder.name,
+            "accelerator": self.accelerator,
+        }
         return self
 
     def guarantees(self, container: Guarantees) -> Guarantees:
         how = "KVM" if self._kvm else "software emulation: no security boundary"
         own = {
-            "isolation": f"a QEMU microvm on {how}, inside a container",
+            "isolation": f"a QEMU {self._board.name} on {how}, inside a container",
             "syscalls": f"served by the VM's kernel, {self.version['kernel']}",
             "processes": "a cgroup in the VM",
             "memory": "roomd kills the largest process; in total, the VM's size",
@@ -144,15 +149,14 @@ class Qemu:
         )
 
     def jail(self, config: LaunchConfig, scratch: Path, saved: Path | None) -> Jail:
-        files = {"init": guest_file("boot").read_bytes(), **self._modules.files}
         cores = machine.cores(config, self.accelerator)
-        steps = machine.boot_steps(self._host, config, self._modules, cores)
-        (scratch / "initramfs").write_bytes(initramfs.build(files, steps))
+        listed = steps.encoded(machine.boot_steps(self._host, config, self._modules, cores))
+        files = {"init": guest_file("boot").read_bytes(), "steps": listed, **self._modules.files}
+        (scratch / "initramfs").write_bytes(initramfs.build(files))
         (scratch / "initramfs").chmod(0o644)
         tools = {"boot": guest_file("boot"), "kernel": self._kernel, "scratch": scratch}
-        if not self._qemu.is_relative_to("/usr"):
-            tools["qemu"] = self._qemu.parent.parent
-        return Jail(machine.ram(config) + _OVERHEAD, 256, tools, kvm=self._kvm, cores=cores)
+        memory = machine.ram(config) + _OVERHEAD
+        return Jail(memory, 256, tools, kvm=self._kvm, cores=cores, layer=self._qemu.layer)
 
     async def start(
         self,
@@ -162,18 +166,13 @@ class Qemu:
         saved: Path | None,
         channel: socket.socket,
     ) -> _Run:
-        is_system = self._qemu.is_relative_to("/usr")
-        qemu = (
-            str(self._qemu)
-            if is_system
-            else f"{TOOLS}/qemu/{self._qemu.parent.name}/{self._qemu.name}"
-        )
-        argv = machine.command_line(qemu, config, self.accelerator, self._tsc_khz, bool(saved))
+        argv = machine.arguments(self._board, config, self.accelerator, self._tsc_khz, bool(saved))
         # With one id, QEMU is the jail's root, as the server of its files is.
-        argv = [f"{TOOLS}/boot", "drop-capabilities", "exec", *argv]
+        argv = [f"{TOOLS}/boot", "drop-capabilities", "exec", self._qemu.program, *argv]
         user = USER_ID if self._host.ids.has_range else 0
+        outgoing, incoming = socket.socketpair()
         with ExitStack() as passed:
-            state = [passed.enter_context((saved / _STATE).open("rb"))] if saved else []
+            passed.enter_context(incoming)
             served, asking = map(passed.enter_context, socket.socketpair())
             ours, control = socket.socketpair()
             fds: list[IO[Any] | socket.socket] = [
@@ -181,16 +180,16 @@ class Qemu:
                 channel,
                 asking,
                 passed.enter_context(control),
-                *state,
+                *([incoming] if saved else []),
             ]
             Program(jail, [f"{TOOLS}/boot", "serve-share", SHARE], (0, 0), [served.fileno()])
-            program = Program(jail, argv, (user, user), [each.fileno() for each in fds])
-            run = _Run(program, Qmp(ours), self._modules.redirects)
+            numbers = [each.fileno() for each in fds]
+            program = Program(jail, argv, (user, user), numbers, self._qemu.environment)
+            run = _Run(program, Qmp(ours), self._modules.redirects, 2 * machine.ram(config))
         try:
-            while saved and await run.qmp.status("query-status") == "inmigrate":
-                await asyncio.sleep(_POLL)
-            if saved:
-                await run.qmp.call("cont")
+            with outgoing:
+                if saved:
+                    await migration.restore(run.qmp, outgoing, saved / _STATE)
         except OSError:
             run.program.stream.signal(9)  # its end is reported, with what it said
         except BaseException:

@@ -21,7 +21,7 @@ from sandroom.verify.bench.rows.work import TRUE, Work, expect, run
 def _bundle(*argv: str) -> Iterator[tuple[list[str], str]]:
     """Yields the runsc command with its flags, and a bundle whose root is the host's."""
     from sandroom.api.settings import Settings
-    from sandroom.images.tools.monitors import find_runsc
+    from sandroom.images.tools.runsc import find_runsc
 
     runsc, _ = asyncio.run(find_runsc(Settings.from_environment()))
     with runsc_state() as folder:
