@@ -1,6 +1,8 @@
 """The guard and its sweep, with the test in the place of the room."""
 
 import os
+import random
+import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from sandroom.guards.git_folders import repository_at, tracked_files
 from sandroom.guards.git_hooks import pin_common_folder
 from sandroom.guards.guard import Guard
 from sandroom.guards.recovery import finish_abandoned
+from sandroom.guards.rules import NameSieve, Rules
 from sandroom.sdk.policy import Policy
 
 
@@ -111,3 +114,31 @@ def test_commondir_goes_though_a_starting_child_has_its_descriptor(project):
             (own,) = descriptors_of(path)
             children.callback(os.close, os.dup(own))
         assert not path.exists()
+
+
+def test_a_git_file_cannot_claim_a_separate_git_folder_or_a_neighbours(project, tmp_path):
+    git(tmp_path, "init", "-q", "--separate-git-dir", apart := tmp_path / "apart.git", "own")
+    touch(tmp_path / "own/file", tmp_path / "unpacked/file")
+    git(tmp_path / "own", "add", "file")
+    assert outer_repository(tmp_path / "own", []).git_folders == [apart]
+    (tmp_path / "unpacked/.git").write_text(f"gitdir: {apart}\n")
+    (tmp_path / "below").mkdir()
+    (tmp_path / ".git").write_text("gitdir: project/.git\n")
+    for name in ("unpacked", "below"):
+        outer = outer_repository(tmp_path / name, [])
+        assert not outer.git_folders and not outer.work_tree
+        assert "another work tree" in outer.refusal
+
+
+def test_the_sieve_misses_no_name_that_a_pattern_matches():
+    rng = random.Random(1)
+    for extra in ([], ["**/*.PEM", "a?c*"], ["**/*key*"], ["a/**"]):
+        paths = Rules(protect=extra).protected
+        shapes = [*paths.last_names, "plain"]
+        names = {
+            re.sub(r"[*?]", lambda _: rng.choice(["", "x", ".", "ß\n"]), rng.choice(shapes))
+            for _ in range(1000)
+        }
+        names |= {f"{name.upper()}. " for name in names}
+        matched = set(filter(paths.may_end_with, names))
+        assert matched and matched <= NameSieve(paths.last_names).pick(names)

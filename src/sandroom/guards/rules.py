@@ -127,6 +127,10 @@ class PathSet:
         self._default_names = _any_of(pattern.names[-1] for pattern in self._defaults)
         self._added_names = _any_of(pattern.names[-1] for pattern in self._added if pattern.names)
 
+    @property
+    def last_names(self) -> list[str]:
+        return [pattern.names[-1] for pattern in (*self._defaults, *self._added) if pattern.names]
+
     def may_end_with(self, name: str) -> bool:
         """Whether a pattern could end in this name. It lets a walk skip most names quickly."""
         name = normalize_name(name)
@@ -171,6 +175,29 @@ class PathSet:
             if is_in and not any(pattern.may_match_below(prefix) for pattern in self._removed):
                 return "/".join(spelled[:depth])
         return path if is_in else None
+
+
+class NameSieve:
+    """Picks the names that these patterns may match, many times faster than matching them.
+
+    A pattern with wildcards is judged by its fixed start or end, so the sieve misses no match.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        parts = [re.split(r"[*?]", normalize_name(pattern)) for pattern in patterns]
+        self._whole = frozenset(part[0] for part in parts if len(part) == 1)
+        self._starts = tuple(part[0] for part in parts if len(part) > 1 and part[0])
+        self._ends = tuple(part[-1] for part in parts if len(part) > 1 and not part[0])
+
+    def pick(self, names: Iterable[str]) -> set[str]:
+        whole, starts, ends = self._whole, self._starts, self._ends
+        return {
+            name
+            for name in names
+            if (plain := normalize_name(name)) in whole
+            or plain.startswith(starts)
+            or plain.endswith(ends)
+        }
 
 
 class Rules:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sandroom.guards.rules import (
     GIT_FOLDER_MARKS,
+    NameSieve,
     PathSet,
     Rules,
     leads_to_auto_run,
@@ -123,6 +124,7 @@ def scan(
     Beside the `writable` paths, it enters only git's and protected folders, which may lead there.
     """
     found, pending = Scan(), [_Folder(str(root), "", _Coverage.PART, _Coverage.PART, is_git)]
+    sieve = NameSieve([*rules.protected.last_names, *rules.hidden.last_names, ".git", "pyvenv.cfg"])
     while pending:
         folder = pending.pop()
         try:
@@ -133,6 +135,12 @@ def scan(
         names = {entry.name for entry in entries}
         if any(marks <= names for marks in GIT_FOLDER_MARKS):
             found.repositories.append(Path(folder.path))
+        if _Coverage.PART not in (folder.protected, folder.hidden):
+            # Here a plain file matters only by its name, and most names are of no interest.
+            picked = sieve.pick(names)
+            entries = [
+                e for e in entries if e.name in picked or not e.is_file(follow_symlinks=False)
+            ]
         for entry in entries:
             if inner := _visit(found, rules, folder, entry):
                 may_lead_there = inner.in_git or inner.protected is _Coverage.WHOLE

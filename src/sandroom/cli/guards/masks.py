@@ -11,7 +11,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sandroom.api.specs import Mount
-from sandroom.guards.git_folders import enclosing_repository, tracked_files, user_settings
+from sandroom.guards.git_folders import (
+    enclosing_repository,
+    ignore_file,
+    tracked_files,
+    user_settings,
+)
 
 _IN_ROOM = "/run/sandroom-git"
 _CONFIG = f"""[include]
@@ -48,9 +53,7 @@ def _write_blank(blank: Path, original: Path) -> None:
 
 
 def _users_ignore_file(project: Path) -> bytes:
-    default = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore")
-    settings = dict(user_settings(enclosing_repository(project)))
-    path = Path(settings.get("core.excludesfile", default)).expanduser()
+    path = ignore_file(user_settings(enclosing_repository(project)))
     return path.read_bytes() if path.is_absolute() and os.path.isfile(path) else b""
 
 

@@ -31,21 +31,24 @@ def _scan_work_tree(outer: OuterRepository, repository: Repository, project: Pat
     """Lists the untracked paths and env files in the rest of the work tree, to be hidden."""
     top, tracked, rules = repository.work_tree, tracked_files(repository), Rules()
     folders = {str(folder) for folder in project.relative_to(top).parents}
-    for name in tracked:
-        while (name := os.path.dirname(name)) and name not in folders:
+    for name in {name.rpartition("/")[0] for name in tracked}:
+        while name and name not in folders:
             folders.add(name)
-    pending = [top]
+            name = name.rpartition("/")[0]
+    skipped = {str(project), str(top / ".git"), str(repository.common)}
+    pending = [""]
     while pending:
-        for path in pending.pop().iterdir():
-            name = str(path.relative_to(top))
-            if path in (project, top / ".git", repository.common) or path.is_symlink():
+        prefix = pending.pop()
+        for entry in list(os.scandir(os.path.join(top, prefix))):
+            name = prefix + entry.name
+            if entry.path in skipped or entry.is_symlink():
                 continue
-            if name in folders and path.is_dir():
-                pending.append(path)
-            elif name not in tracked or path.is_dir():
-                outer.untracked.append(path)
-            elif rules.hidden.may_end_with(path.name) and not is_example(path.name):
-                outer.env_files.append(path)
+            if name in folders and entry.is_dir():
+                pending.append(f"{name}/")
+            elif name not in tracked or entry.is_dir():
+                outer.untracked.append(Path(entry.path))
+            elif rules.hidden.may_end_with(entry.name) and not is_example(entry.name):
+                outer.env_files.append(Path(entry.path))
     # Each mask is a mount, and these folders are many. One holds nothing new if its sources show.
     with_own_code = {path.parent for path in outer.untracked if path.suffix == ".py"}
     outer.untracked = [
@@ -63,7 +66,10 @@ def _refusal(repository: Repository, hide: list[str]) -> str | None:
     if any(folder.stat().st_uid != repository.work_tree.stat().st_uid for folder in repository):
         return "it belongs to another user"
     if not belongs_to_work_tree(repository):
-        return "it serves another work tree; if the project was moved, run `git worktree repair`"
+        return (
+            "it may serve another work tree; if it is this project's, run `git worktree repair`, "
+            "or set its core.worktree"
+        )
     if {str(repository.common), str(repository.work_tree / ".git")}.intersection(hide):
         return "--hide names it"
     return None
