@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from support import git
 
 from sandroom import ConflictError
-from sandroom.cli.reviews.git_files import index_digest, is_plain_config
 from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.store import Folder, Review
+from sandroom.guards.git_files import index_digest, is_plain_config
 from sandroom.guards.rules import Rules
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes import diffs

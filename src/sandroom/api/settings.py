@@ -38,12 +38,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     audit_days: Annotated[float, msgspec.Meta(gt=0)] = 30
     snapshot_days: Annotated[float, msgspec.Meta(gt=0)] = 30
     max_image_size: str = "16GiB"
+    undo: bool = True
+    undo_size: str = "4GiB"  # of a project's files, of which wrap keeps a copy
     disk_reserve: str = ""  # the free space that rooms must leave on the home's disk
     loop_devices: bool = True  # whether root may use them, for hard quotas
 
     @property
     def image_size_limit(self) -> int:
         return parse_size("SANDROOM_MAX_IMAGE_SIZE", self.max_image_size) or 2**62
+
+    @property
+    def undo_size_limit(self) -> int:
+        return parse_size("SANDROOM_UNDO_SIZE", self.undo_size) or 2**62
 
     def reserve_of(self, disk_size: int) -> int:
         """The free space that rooms must leave: by default a tenth of the disk, up to 2 GiB."""

@@ -25,6 +25,7 @@ _COMMANDS = {
     "wrap": "wrap:wrap",
     "allow": "allow:allow",
     "review": "review:review",
+    "undo": "undo:undo",
     "image": "images:image",
     "snapshot": "snapshots:snapshot",
     "db": "databases:db",

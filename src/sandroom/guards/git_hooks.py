@@ -15,7 +15,7 @@ _COMMANDS = re.compile(
     r"|(alias|pager)\..*|.*\.(clean|smudge|process|textconv|command|cmd|driver|helper|program)"
 )
 # A git folder that names itself as its common folder works as one that names none.
-_OWN_COMMON_FOLDER = "./\n"
+OWN_COMMON_FOLDER = "./\n"
 
 Settings = list[tuple[str, str]]
 
@@ -52,7 +52,7 @@ def pin_common_folder(folder: Path, held: ExitStack) -> None:
     if folder.stat().st_uid != os.geteuid() and not os.access(folder, os.W_OK):
         return  # the room cannot write there either
     with suppress(FileExistsError), path.open("x") as file:
-        file.write(_OWN_COMMON_FOLDER)
+        file.write(OWN_COMMON_FOLDER)
     if path.is_file():
         held.callback(unpin_common_folder, folder)
         import fcntl  # here, since `--out` uses this module on Windows too
@@ -67,6 +67,6 @@ def unpin_common_folder(folder: Path) -> None:
     path = folder / "commondir"
     if os.path.isfile(path):
         with suppress(OSError), path.open("rb") as file:
-            if file.read(4) == _OWN_COMMON_FOLDER.encode():
+            if file.read(4) == OWN_COMMON_FOLDER.encode():
                 locks.lock(file.fileno(), wait=False)
                 path.unlink()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -26,13 +26,12 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 # A shell waits, so that Python starts only if the pipe closes with no line in it.
 _WAIT = 'read -r line || exec "$@"'
 # Sandroom is loaded by its path, since the folder that holds it may be one that the room writes.
-_RECOVER = f"""import importlib.util, sys
-records, project, package, *sys.path[:] = sys.argv[1:]
+_RECOVER = """import importlib.util, json, sys
+package, module, function, arguments, sys.path[:] = json.loads(sys.argv[1])
 spec = importlib.util.spec_from_file_location("sandroom", package)
 sys.modules["sandroom"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["sandroom"])
-from {__name__} import Path, finish_abandoned
-finish_abandoned(Path(records), Path(project), just_killed=True)"""
+getattr(importlib.import_module(module), function)(*arguments)"""
 _ROOM_EXIT_SECONDS = 0.5
 
 
@@ -97,7 +96,7 @@ def _remove_record(record: Path) -> None:
 
 
 @contextmanager
-def _ignoring_signals() -> Iterator[None]:
+def ignoring_signals() -> Iterator[None]:
     """Only the main thread is interrupted by a signal, and only it may set a handler."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in numbers}
@@ -109,6 +108,31 @@ def _ignoring_signals() -> Iterator[None]:
 
 
 @contextmanager
+def watching(
+    function: Callable[..., None], arguments: Sequence[str], project: Path, held: Sequence[int] = ()
+) -> Iterator[Callable[[], object]]:
+    """Starts a watcher, which calls the function if this process dies. Gives a way to dismiss it.
+
+    The watcher keeps the descriptors in `held`, and runs no code from the project.
+    """
+    package = str(Path(__file__).parents[1] / "__init__.py")
+    call = [package, function.__module__, function.__name__, arguments, trusted(sys.path, project)]
+    with subprocess.Popen(
+        ["/bin/sh", "-c", _WAIT, "sh", sys.executable, "-I", "-c", _RECOVER, json.dumps(call)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        cwd="/",
+        start_new_session=True,
+        pass_fds=held,
+    ) as watcher:
+        yield lambda: watcher.communicate(b"\n")
+
+
+def _sweep_after_kill(records: str, project: str) -> None:
+    finish_abandoned(Path(records), Path(project), just_killed=True)
+
+
+@contextmanager
 def sweeping_afterwards(records: Path, baseline: Baseline, tell: Tell) -> Iterator[Path]:
     """Runs the sweep when the block ends. Gives a scratch folder that lasts until then.
 
@@ -116,18 +140,9 @@ def sweeping_afterwards(records: Path, baseline: Baseline, tell: Tell) -> Iterat
     left in `records` makes the project's next guard run it.
     """
     path = records / f"v2-{os.urandom(6).hex()}.json"
-    modules = trusted(sys.path, Path(baseline.project))
-    package = str(Path(__file__).parents[1] / "__init__.py")
-    arguments = [str(records), baseline.project, package, *modules]
-    recover = [sys.executable, "-I", "-c", _RECOVER, *arguments]
+    arguments = str(records), baseline.project
     with (
-        subprocess.Popen(
-            ["/bin/sh", "-c", _WAIT, "sh", *recover],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            cwd="/",
-            start_new_session=True,
-        ) as watcher,
+        watching(_sweep_after_kill, arguments, Path(baseline.project)) as dismiss,
         path.open("xb", buffering=0) as record,
     ):
         fcntl.flock(record, fcntl.LOCK_EX)
@@ -140,8 +155,8 @@ def sweeping_afterwards(records: Path, baseline: Baseline, tell: Tell) -> Iterat
                     owners.restore(baseline.writable, tell)
             yield path.with_suffix("")
         finally:
-            with _ignoring_signals():
+            with ignoring_signals():
                 with _alone(records):
                     _sweep(path, baseline, tell)
                     _remove_record(path)
-                watcher.communicate(b"\n")
+                dismiss()

@@ -26,6 +26,14 @@ def trusted(entries: Iterable[str], folder: Path) -> list[str]:
     return list(filter(is_trusted, entries))
 
 
+def distrust(folder: Path) -> None:
+    """Takes the folder off this process's search paths for programs and modules."""
+    sys.path[:] = trusted(sys.path, folder)
+    for name in SEARCH_VARIABLES & os.environ.keys():
+        if kept := ":".join(trusted(os.environ.pop(name).split(":"), folder)):
+            os.environ[name] = kept
+
+
 def own_code_in(folder: Path) -> list[Path]:
     """Lists our installation, and the folders in which a program that we start is looked for."""
     searched = (entry for name in SEARCH_VARIABLES for entry in os.environ.get(name, "").split(":"))

@@ -45,7 +45,7 @@ class Tree:
         self.root = os.fspath(root)
 
     @contextmanager
-    def _parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int | None, str]]:
+    def parent(self, path: str, *, create: bool = False) -> Iterator[tuple[int | None, str]]:
         """Yields a descriptor of the folder that holds `path`, and the path's last name.
 
         On Windows it yields None and the whole path, which calls with a `dir_fd` take as well.
@@ -75,33 +75,33 @@ class Tree:
                 os.close(fd)
 
     def stat(self, path: str) -> os.stat_result | None:
-        with suppress(FileNotFoundError, NotADirectoryError), self._parent(path) as (folder, name):
+        with suppress(FileNotFoundError, NotADirectoryError), self.parent(path) as (folder, name):
             return os.lstat(name, dir_fd=folder)
         return None
 
     def names(self, path: str) -> list[str]:
-        with self._parent(f"{path}/-" if path else "-") as (folder, name):
+        with self.parent(f"{path}/-" if path else "-") as (folder, name):
             return os.listdir(os.path.dirname(name) if folder is None else folder)
 
     def read_link(self, path: str) -> bytes:
-        with self._parent(path) as (folder, name):
+        with self.parent(path) as (folder, name):
             return os.fsencode(os.readlink(name, dir_fd=folder))
 
     def open(self, path: str) -> BinaryIO:
-        with self._parent(path) as (folder, name):
+        with self.parent(path) as (folder, name):
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             return open(os.open(name, flags, dir_fd=folder), "rb")
 
     def make_folder(self, path: str) -> None:
-        with self._parent(f"{path}/-", create=True):
+        with self.parent(f"{path}/-", create=True):
             pass
 
     def make_link(self, path: str, target: bytes) -> None:
-        with self._parent(path, create=True) as (folder, name):
+        with self.parent(path, create=True) as (folder, name):
             os.symlink(target, name, dir_fd=folder)
 
     def remove(self, path: str) -> None:
-        with self._parent(path) as (folder, name):
+        with self.parent(path) as (folder, name):
             is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode)
             (os.rmdir if is_folder else os.unlink)(name, dir_fd=folder)
 
@@ -115,7 +115,7 @@ class Tree:
         old file, which may be outside the tree, keep the old contents.
         """
         with (
-            self._parent(path, create=True) as (folder, name),
+            self.parent(path, create=True) as (folder, name),
             staged(name, mode & 0o755 | 0o600, folder) as file,
         ):
             if (old := self.stat(path)) and stat.S_ISREG(old.st_mode):

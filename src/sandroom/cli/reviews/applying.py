@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -9,10 +10,11 @@ from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundErro
 from sandroom.cli.console import tell
 from sandroom.cli.reviews.detached import run_detached
 from sandroom.cli.reviews.display import describe_files, held_back
-from sandroom.cli.reviews.git_files import Role, in_git_folder, role_of
 from sandroom.cli.reviews.grouping import ChangeGroups, group_changes
 from sandroom.cli.reviews.host_git import current_values
 from sandroom.cli.reviews.store import KeptReview, Review
+from sandroom.cli.undo.recording import Recording
+from sandroom.guards.git_files import Role, in_git_folder, role_of
 from sandroom.guards.rules import Rules
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.applying import Update, apply
@@ -125,7 +127,9 @@ def _apply(kept: KeptReview, rules: Rules, protected: Sequence[str], excluded: s
             f"`sandroom review apply {kept.id} --exclude PATH` applies the rest, and `--exclude "
             f".git` leaves out the commits. `sandroom review export {kept.id} DIR` gives the files."
         )
-        apply([update for update, _ in planned], hint)
+        with Recording() as recording:
+            recording.start([Path(folder.path) for folder in review.folders], review.command)
+            apply([update for update, _ in planned], hint)
         applied: list[str] = []
         for index, (part, (_, finished)) in enumerate(zip(parts, planned, strict=True)):
             done = {change.path for change in finished}

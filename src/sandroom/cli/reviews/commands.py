@@ -17,14 +17,15 @@ from sandroom.api.specs import Mount
 from sandroom.cli.console import FAILED, tell
 from sandroom.cli.reviews.applying import apply_review, export
 from sandroom.cli.reviews.display import held_back, show
-from sandroom.cli.reviews.git_files import in_git_folder
 from sandroom.cli.reviews.grouping import group_changes
 from sandroom.cli.reviews.keeper import run_and_keep
 from sandroom.cli.reviews.prompt import load_unless_empty, new_review
 from sandroom.cli.reviews.store import KeptReview, Review
 from sandroom.cli.tables import json_flag, print_table, when
+from sandroom.guards.git_files import in_git_folder
 from sandroom.guards.guard import Guard
 from sandroom.guards.rules import Rules
+from sandroom.guards.search_paths import distrust
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 
@@ -139,6 +140,7 @@ def apply_kept(review_id: str, unprotect: tuple[str, ...], exclude: tuple[str, .
         kept = made
     saved = _saved(kept)
     rules = _allowing(saved.rules, unprotect)
+    distrust(Path(saved.project))
     with Guard(Path(saved.project), rules) as guard:
         if Path(saved.project).is_dir():
             guard.start()

@@ -9,9 +9,9 @@ import click
 
 from sandroom.api.settings import printable
 from sandroom.cli.console import plural
-from sandroom.cli.reviews.git_files import in_git_folder
 from sandroom.cli.reviews.grouping import ChangeGroups
 from sandroom.cli.reviews.store import KeptReview, Review
+from sandroom.guards.git_files import in_git_folder
 from sandroom.rooms.features.changes.diffs import quoted, render
 from sandroom.rooms.features.changes.entries import Change, ContentFile
 from sandroom.rooms.features.changes.originals import LARGEST_KEPT

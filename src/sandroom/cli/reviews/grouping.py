@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
-from sandroom.cli.reviews.git_files import in_git_folder, is_plain_config, role_of
 from sandroom.cli.reviews.host_git import prefix_of
 from sandroom.cli.reviews.store import Folder, Review
+from sandroom.guards.git_files import in_git_folder, is_plain_config, role_of
 from sandroom.guards.rules import GIT_FOLDER_MARKS, Rules, normalize_path
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import Change, ContentFile, parents

@@ -3,8 +3,8 @@
 import glob
 from pathlib import Path
 
-from sandroom.cli.reviews.git_files import GitValues, Role, index_digest, role_of
 from sandroom.cli.reviews.store import Folder
+from sandroom.guards.git_files import GitValues, Role, index_digest, role_of
 from sandroom.linux.tree import Tree
 from sandroom.rooms.features.changes.entries import ContentFile
 from sandroom.rooms.features.changes.originals import Originals

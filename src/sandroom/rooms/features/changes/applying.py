@@ -84,13 +84,13 @@ class Update(Tree):
         return os.path.join(folder, f"{self._prefix}-{suffix}")
 
     def _rename(self, source: str, target: str) -> None:
-        with self._parent(source) as (old, old_name), self._parent(target) as (new, new_name):
+        with self.parent(source) as (old, old_name), self.parent(target) as (new, new_name):
             if self.stat(target):
                 raise OSError(errno.EEXIST, os.strerror(errno.EEXIST))
             os.rename(old_name, new_name, src_dir_fd=old, dst_dir_fd=new)
 
     def _create(self, path: str, entry: Entry, old: os.stat_result | None) -> None:
-        with self._parent(path) as (folder, name):
+        with self.parent(path) as (folder, name):
             if entry.type == "directory":
                 os.mkdir(name, entry.mode & 0o755 | 0o700, dir_fd=folder)
             elif entry.type == "symlink":

@@ -51,10 +51,21 @@ def in_git_folder(path: str) -> bool:
     return ".git" in path.split("/")
 
 
+def split_git_path(path: str) -> tuple[str, Role | None]:
+    """The git folder that holds a file, with a slash after it, and the file's role."""
+    match = _GIT_FILE.fullmatch(path) if in_git_folder(path) else None
+    return (match["folder"], Role[match.lastgroup]) if match and match.lastgroup else ("", None)
+
+
 def role_of(path: str) -> Role | None:
     """None for a project's own file, and for a file of git's that is worth reading in a diff."""
-    match = _GIT_FILE.fullmatch(path) if in_git_folder(path) else None
-    return Role[match.lastgroup] if match and match.lastgroup else None
+    return split_git_path(path)[1]
+
+
+def packed_refs(text: bytes) -> dict[bytes, bytes]:
+    """The value of each ref in a packed-refs file."""
+    fields = (line.partition(b" ") for line in text.splitlines() if not line.startswith(b"#"))
+    return {name: value for value, _, name in fields if name}
 
 
 def is_plain_config(data: bytes) -> bool:
@@ -115,7 +126,5 @@ class GitValues:
 
     def _packed_refs(self, folder: str) -> dict[bytes, bytes]:
         if folder not in self._packed:
-            lines = (self._read(f"{folder}packed-refs") or b"").splitlines()
-            fields = (line.partition(b" ") for line in lines)
-            self._packed[folder] = {name: value for value, _, name in fields}
+            self._packed[folder] = packed_refs(self._read(f"{folder}packed-refs") or b"")
         return self._packed[folder]
