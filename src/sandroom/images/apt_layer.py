@@ -57,14 +57,28 @@ DPkg::Post-Invoke {"chmod -f o+wx /var/spool/cron/crontabs || true";};
 """
 
 
-def is_possible() -> bool:
-    """Whether the host has no mount below /usr, which would rule out an overlay."""
-    mounts = (line.split()[4] for line in Path("/proc/self/mountinfo").read_text().splitlines())
-    return not any(path.startswith("/usr/") for path in mounts)
+def lower_usr() -> Path | None:
+    """Returns the path of the host's /usr that goes under this layer, if it can be overlaid."""
+    from sandroom.linux.host.mounts import usr_for_overlay
+
+    return usr_for_overlay()
 
 
 def has_dpkg() -> bool:
-    return (_DPKG / "status").exists()
+    """Whether dpkg manages the host. Fedora and Arch can have it as a tool, with nothing listed."""
+    with suppress(OSError):
+        return (_DPKG / "status").stat().st_size > 0
+    return False
+
+
+def why_no_apt() -> str:
+    """Says why apt cannot change the host's system in a room, or returns "" if it can."""
+    from sandroom.linux.host.distribution import distribution
+    from sandroom.linux.host.mounts import usr_remedy
+
+    if not has_dpkg():
+        return f"The host runs {distribution().name}, which has no apt."
+    return "" if lower_usr() else usr_remedy()
 
 
 def _add_dpkg(layer: Path, shipped: "Shipped") -> None:
@@ -81,9 +95,11 @@ def _add_dpkg(layer: Path, shipped: "Shipped") -> None:
     for name, text in files.items():
         (database / name).write_bytes(os.fsencode(text))
     for name, text in {**_SCRIPTS, "etc/apt/apt.conf.d/take-over": _HOOKS}.items():
-        (layer / name).parent.mkdir(parents=True, exist_ok=True)
-        (layer / name).write_text(text)
-        (layer / name).chmod(0o755 if name in _SCRIPTS else 0o644)
+        # Where /usr/sbin is a link to bin, a folder of that name would cover it.
+        file = layer / name.replace("usr/sbin", os.path.realpath("/usr/sbin")[1:])
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+        file.chmod(0o755 if name in _SCRIPTS else 0o644)
 
 
 def _folders_of(files: Iterable[str]) -> set[str]:
@@ -112,13 +128,14 @@ def _repeat(folder: str, layer: Path) -> bool:
     return False
 
 
-def _build(layer: Path) -> None:
+def _build(layer: Path, usr: Path) -> None:
     from sandroom.images.package_database import Shipped, read_shipped
 
     shipped = read_shipped(Path("/")) if has_dpkg() else Shipped()
     packaged = _folders_of(shipped.checksums)  # an upgrade writes in them, however deep they are
     (layer / "usr").mkdir()
-    for folder, subfolders, _ in os.walk("/usr"):
+    for walked, subfolders, _ in os.walk(usr):
+        folder = f"/usr{walked.removeprefix(str(usr))}"
         is_shallow = folder.count("/") < _MAX_DEPTH and _SKIPPED.isdisjoint(folder.split("/"))
         subfolders[:] = [
             name
@@ -134,11 +151,11 @@ def _build(layer: Path) -> None:
 
 async def apt_layer(settings: Settings, owner: tuple[int, int]) -> Path | None:
     """Returns the layer, building it if needed, or None if this host cannot have one."""
-    if not is_possible():
+    if not (usr := lower_usr()):
         return None
 
     def build(partial: Path) -> None:
-        _build(partial)
+        _build(partial, usr)
         cache.chown_tree(partial, owner)
 
     key = cache.digest(owner, system_digest())

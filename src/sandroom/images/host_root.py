@@ -72,7 +72,8 @@ def _make_venv(root: Path, python: Interpreter) -> None:
     shutil.copytree(PYTHON_SOURCES, packages, ignore=sources_only)
     for folder in (pip, *pip.parent.glob("pip-*.dist-info")):
         shutil.copytree(folder, packages / folder.name, ignore=sources_only)
-    compile_all = ["-I", "-S", "-m", "compileall", "-q", "-j0", "-s", str(root), "-p", "/"]
+    jobs = "-j0" if os.access("/dev/shm", os.W_OK) else "-j1"  # where workers keep their locks
+    compile_all = ["-I", "-S", "-m", "compileall", "-q", jobs, "-s", str(root), "-p", "/"]
     subprocess.run([python.executable, *compile_all, packages], capture_output=True, check=True)
 
 
@@ -108,7 +109,7 @@ async def host_root(
     """Returns the default root, which is built again when one of its inputs changes."""
     key = cache.digest(
         [python.executable, root_owner, user, system_digest(), bare_root.sources_digest()],
-        [cache.fingerprint(path) for path in (python.executable, _pip_package())],
+        [cache.fingerprint(path) for path in (python.executable, _pip_package() / "__init__.py")],
     )
 
     def build(partial: Path) -> None:

@@ -23,6 +23,7 @@ from sandroom.images.package_database import Shipped
 INDEXES = """
     alternatives ld.so.cache ld.so.conf.d ssl/certs/ca-certificates.crt ssl/certs/java/cacerts
     pki/ca-trust/extracted ca-certificates/extracted crypto-policies apt/trusted.gpg.d apt/keyrings
+    apt/trusted.gpg
 """
 # What programs need most, for a host with no database that could vouch for the rest.
 _WITHOUT_DATABASE = """
@@ -36,6 +37,7 @@ _HOOKS = """
     apt/sources.list* dpkg/dpkg.cfg.d/*
 """
 _PROGRAM_FOLDERS = ("/usr/", "/bin/", "/sbin/", "/lib/", "/lib64/")
+_SKELETON = "/etc/skel"  # whose folders are not read: GitHub's runners keep whole toolchains there
 _LARGEST_FILE = 16 << 20
 _ALGORITHMS = {32: "md5", 40: "sha1", 64: "sha256", 128: "sha512"}  # by the checksum's length
 # Java cannot start without java.security, which administrators edit to forbid weak algorithms.
@@ -86,7 +88,7 @@ def public_entries(system: Path, folder: str = "/etc") -> Iterator[tuple[str, Fi
             info = source.lstat()
             if stat.S_ISLNK(info.st_mode):
                 yield path, Link(os.readlink(source))
-            elif stat.S_ISDIR(info.st_mode) and _is_public(info):
+            elif stat.S_ISDIR(info.st_mode) and _is_public(info) and folder != _SKELETON:
                 yield from public_entries(system, path)
             elif stat.S_ISREG(info.st_mode) and _is_public(info) and info.st_size <= _LARGEST_FILE:
                 yield path, File(source.read_bytes(), bool(info.st_mode & 0o100))

@@ -17,7 +17,7 @@ from sandroom.rooms.linux_room import LinuxRoom
 from sandroom.rooms.open_room import OpenLinuxRoom, OpenRoom
 from sandroom.rooms.pool import Pools
 from sandroom.rooms.record import RoomRecord
-from sandroom.rooms.users import NEEDS_RANGE
+from sandroom.rooms.users import range_hint
 from sandroom.storage import package_users
 from sandroom.walls.driver import LaunchConfig, LinuxDriver, LinuxInstance
 from sandroom.walls.drivers import Drivers
@@ -107,9 +107,11 @@ class Launcher:
             return None
         layer = await apt_layer(self._settings, driver.system_owner)
         if contents.changes_usr and not layer:
+            from sandroom.linux.host.mounts import usr_remedy
+
             raise UnsupportedError(
                 "This image or snapshot changes the host's /usr, which cannot be overlaid here.",
-                "That needs no mounts below /usr. Use an image with a system of its own.",
+                f"{usr_remedy()} An image with a system of its own needs no such overlay.",
             )
         return layer
 
@@ -126,7 +128,7 @@ class Launcher:
         if spec.sudo is True and not driver.guarantees.root_user:
             raise UnsupportedError(
                 "sudo=True needs a range of ids. This account has none, so its rooms have no root.",
-                NEEDS_RANGE,
+                range_hint(),
             )
         mounts = spec.mounts
         if record.options:

@@ -6,9 +6,6 @@ from typing import NamedTuple
 from sandroom.api.errors import InvalidRequestError
 from sandroom.protocol import frames
 
-NEEDS_RANGE = (
-    "Install the uidmap package and give the account a range in /etc/subuid and /etc/subgid."
-)
 _LARGEST_ID = 65534
 
 
@@ -20,6 +17,13 @@ class User(NamedTuple):
 
 DEFAULT_USER = User((1000, 1000), {"HOME": "/home/user", "USER": "user", "LOGNAME": "user"})
 ROOT = User((0, 0), {"HOME": "/root", "USER": "root", "LOGNAME": "root"})
+
+
+def range_hint() -> str:
+    """Gives the hint for an account whose rooms have no root. Only then is its module loaded."""
+    from sandroom.linux.host.restrictions import range_remedy
+
+    return range_remedy()
 
 
 def _id(text: str) -> int | None:

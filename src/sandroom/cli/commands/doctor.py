@@ -1,7 +1,6 @@
 """The `doctor` command, which starts a room behind each wall and says what is enforced in it."""
 
 import platform
-import re
 import warnings
 from typing import Any
 
@@ -11,14 +10,20 @@ from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableE
 from sandroom.api.settings import Settings, printable
 from sandroom.cli import storage_report
 from sandroom.cli.tables import json_flag, print_json
+from sandroom.images.apt_layer import why_no_apt
+from sandroom.linux import libc
+from sandroom.linux.host.distribution import distribution
+from sandroom.linux.host.environment import environment
+from sandroom.linux.host.restrictions import cgroup_remedy, kernel_version, range_remedy
 from sandroom.sdk.handles.room import Room
 from sandroom.walls.capabilities import Capabilities
 from sandroom.walls.catalog import BASE, WALLS
 
-_NO_ROOT = "no: it needs the uidmap package, and a range in /etc/subuid and /etc/subgid"
-_NO_CGROUP = (
-    "none for memory, so a room can pass its limit for a moment. A login session under systemd "
-    "gets one by itself; give a service Delegate=yes, or set SANDROOM_CGROUP"
+_NO_CGROUP = "none for memory, so a room can pass its limit for a moment."
+_OVERLAYFS = 0x794C7630
+_HOME_ON_OVERLAY = (
+    "on an overlay, which cannot hold a layer that deletes a file. For images and snapshots, put "
+    "SANDROOM_HOME on a volume."
 )
 _OLD_KERNEL = (
     "before Linux 6.6, a room cannot remove or replace a folder that comes from packages= or a "
@@ -62,11 +67,15 @@ def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
     rows = dict(enforced.mechanisms)
     if wall.shares_kernel:
         rows["python"] = str(report["python"])
-        if tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 6):
+        if kernel_version() < (6, 6):
             rows["note"] = _OLD_KERNEL
+        if libc.file_system_type(Settings.from_environment().home) == _OVERLAYFS:
+            rows["home"] = _HOME_ON_OVERLAY
         if not enforced.mechanisms["memory"].startswith("cgroup"):
-            rows["cgroup"] = _NO_CGROUP
-        rows["user=root"] = "works" if enforced.root_user else _NO_ROOT
+            rows["cgroup"] = f"{_NO_CGROUP} {cgroup_remedy()}"
+        rows["user=root"] = "works" if enforced.root_user else f"no. {range_remedy()}"
+        if enforced.root_user:
+            rows["apt"] = f"only in an image. {why}" if (why := why_no_apt()) else "works"
     if enforced.warnings:
         rows["warning"] = " ".join(enforced.warnings)
     return rows
@@ -77,6 +86,10 @@ def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
 def doctor(as_json: bool) -> int:
     """Say what this machine can do, how to get what it lacks, and what takes its space."""
     machine = f"{platform.system()} {platform.release()} {platform.machine()}"
+    if platform.system() == "Linux":
+        machine += f", {distribution().name}" + (
+            f" in {inside}" if (inside := environment()) else ""
+        )
     settings = Settings.from_environment()
     home = settings.home
     walls = {name: _try_wall(wall) for name, wall in WALLS.items()}

@@ -11,6 +11,7 @@ from sandroom.api.errors import UnsupportedError
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Mount
 from sandroom.images.tools import conda
+from sandroom.linux.host.distribution import install_hint
 from sandroom.storage import cache
 
 PINNED = 18
@@ -22,7 +23,6 @@ _PREFIXES = (
     "/usr/libexec/postgresql*",
     "/usr/local/pgsql",
 )
-_REMEDY = "Install PostgreSQL's server with the system's package manager"
 
 
 class Installation(NamedTuple):
@@ -68,14 +68,14 @@ async def _from_conda_forge(settings: Settings) -> Installation:
         if settings.offline:
             raise UnsupportedError(
                 "PostgreSQL has to be installed, and SANDROOM_OFFLINE forbids a download.",
-                f"{_REMEDY}, or unset SANDROOM_OFFLINE.",
+                f"{install_hint('postgres')}, or unset SANDROOM_OFFLINE.",
             )
         settings.say(f"installing PostgreSQL {PINNED} from conda-forge into {prefix}")
         error = await conda.install(partial, f"postgresql={PINNED}")
         if error is not None:
             raise UnsupportedError(
                 f"Installing PostgreSQL failed: {error}",
-                f"Check the connection to conda-forge. Or: {_REMEDY}.",
+                f"Check the connection to conda-forge. Or: {install_hint('postgres')}.",
             )
         (partial / "installed-at").write_text(str(partial))
 

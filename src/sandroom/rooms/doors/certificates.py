@@ -35,13 +35,16 @@ async def install(room: LinuxRoom, host_bundle: bytes) -> dict[str, str]:
     if not (room.config.own_system or room.config.system_layer):
         await inject(room, {CA_BUNDLES[0]: bundle})
         return dict.fromkeys(_VARIABLES, CA_BUNDLES[0])
-    if found := await image_files.read(room, CA_BUNDLES[0]):
-        own = found.rpartition(_END_OF_OURS)[2]  # an earlier instance's goes
+    paths = CA_BUNDLES[:2] if room.config.own_system else CA_BUNDLES[:1]  # Debian's and Fedora's
+    found = {path: data for path in paths if (data := await image_files.read(room, path))}
+    if found:
+        own = next(iter(found.values())).rpartition(_END_OF_OURS)[2]  # an earlier instance's goes
         # The host's system has the host's bundle, which need not be there twice.
         is_repeat = not room.config.own_system and own == host_bundle
         bundle += _END_OF_OURS + (b"" if is_repeat else own)
     apt_config = f'Acquire::https::CaInfo "{_PRIVATE_BUNDLE}";\n'.encode()
-    files = {CA_BUNDLES[0]: bundle, _PRIVATE_BUNDLE: bundle, _APT_CONFIG: apt_config}
+    files = dict.fromkeys((CA_BUNDLES[0], *found, _PRIVATE_BUNDLE), bundle)
+    files[_APT_CONFIG] = apt_config
     await inject(room, files, optional=CA_BUNDLES)  # an image can have anything there
     return {**dict.fromkeys(_VARIABLES, _PRIVATE_BUNDLE), "APT_CONFIG": _APT_CONFIG}
 

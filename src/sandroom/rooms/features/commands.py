@@ -22,7 +22,7 @@ from sandroom.api.specs import check_environment, check_text
 from sandroom.protocol import frames
 from sandroom.rooms.features.watchdog import Watchdog
 from sandroom.rooms.linux_room import LinuxRoom
-from sandroom.rooms.users import DEFAULT_USER, NEEDS_RANGE, ROOT, User, look_up
+from sandroom.rooms.users import DEFAULT_USER, ROOT, User, look_up, range_hint
 
 _LONGEST_ARGUMENT = 131071  # the kernel's limit, in bytes
 _PIECE = 2048  # characters to a line of a script, since shells are slow to read long words
@@ -127,7 +127,7 @@ async def find_user(room: LinuxRoom, name: str | None) -> User:
     if not room.enforced.root_user:
         raise UnsupportedError(
             f"user={name!r} needs a range of ids, and this account has none.",
-            NEEDS_RANGE,
+            range_hint(),
         )
     return ROOT if name in ("root", "0") else await read_user(room, name)
 

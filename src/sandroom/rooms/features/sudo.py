@@ -19,7 +19,7 @@ from sandroom.protocol.stream import discard
 from sandroom.rooms.features import commands, image_files
 from sandroom.rooms.features.files import parse_listing
 from sandroom.rooms.linux_room import LinuxRoom
-from sandroom.rooms.users import NEEDS_RANGE
+from sandroom.rooms.users import range_hint
 
 _IN_IMAGE = ("/usr/local/bin", "/usr/bin", "/bin", "/usr/local/sbin")  # REFUSING takes the first
 _ON_HOST = (f"{VENV}/bin", "/usr/bin")  # which have their links, unless a layer has replaced them
@@ -127,7 +127,7 @@ async def _sudoers_uids(room: LinuxRoom, policy: TenantPolicy | None) -> list[in
     if uids and not room.enforced.root_user:
         raise UnsupportedError(
             "The image's sudoers lets a user become root, and this account's rooms have no root.",
-            f"{NEEDS_RANGE} Or set `sudo = false`.",
+            f"{range_hint()}\nOr set `sudo = false`.",
         )
     if uids and policy:
         policy.check_sudo()

@@ -36,7 +36,8 @@ MAX_ENTRIES = 1_000_000
 _COMMAND = [f"{VENV}/bin/python", "-I", "-m", "_sandroom.packer"]
 _PIPE_SIZE = 1 << 20
 _NEEDS_XATTRS = (
-    "SANDROOM_HOME needs a file system with extended attributes, such as ext4, XFS or Btrfs."
+    "SANDROOM_HOME needs a file system with extended attributes, such as ext4, XFS or Btrfs. "
+    "In Docker, put it on a volume."
 )
 # What the errors of guest/roomd/layer.h mean. Each completes "A layer ...".
 _REFUSALS = {

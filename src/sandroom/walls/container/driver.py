@@ -34,7 +34,7 @@ from sandroom.walls.container.instance import ContainerInstance, discard
 from sandroom.walls.container.jail_plan import Jail
 from sandroom.walls.container.jail_plan import command_line as jail_command_line
 from sandroom.walls.container.launch import Container
-from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source
+from sandroom.walls.container.sources import MountOpener, check_mount_points, open_source, open_usr
 from sandroom.walls.container.template import Template
 from sandroom.walls.container.templates import Templates
 from sandroom.walls.container.watcher import Watcher, can_pause_processes, needs_pinning
@@ -195,7 +195,7 @@ class ContainerDriver:
 
             raise WallUnavailableError(
                 f"This machine refuses to make a user namespace ({error}), so no room can start.",
-                namespace_remedy(),
+                namespace_remedy(f"user namespace: {error}"),
             ) from None
         try:
             await _sweep_disks(settings)
@@ -359,6 +359,7 @@ class ContainerDriver:
                     open_source(self._machine(cores), opened) if has_machine else None,
                     f"{memory.folder}/memory.stat" if memory else os.devnull,
                     volumes.open(opened) if volumes else {},
+                    open_usr(opened) if config.system_layer else None,
                 )
                 duties = supervisor.copy_up_duties(config) if jail else self.host.duties(config)
                 # bubblewrap and roomd, and the launcher if it has to wait outside.

@@ -109,10 +109,7 @@ class Container:
             cause = printable((errors.read(4096) or b"no answer").decode(errors="replace").strip())
         from sandroom.linux.host.restrictions import namespace_remedy
 
-        denied = any(word in cause for word in ("not permitted", "namespace", "users", "denied"))
-        raise WallUnavailableError(
-            f"The container did not start: {cause}", namespace_remedy() if denied else ""
-        )
+        raise WallUnavailableError(f"The container did not start: {cause}", namespace_remedy(cause))
 
     def kill(self) -> None:
         if self.pidfd >= 0:

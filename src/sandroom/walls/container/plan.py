@@ -12,7 +12,7 @@ from msgspec import Struct
 from sandroom.images.bare_root import EMPTY_FOLDER, ROOMD, UPPER, UPPER_USR
 from sandroom.images.host_root import HOME, PATH, HostRoot
 from sandroom.images.interpreter import VENV
-from sandroom.linux.host import machine_memory
+from sandroom.linux.host import SYSTEM_PATH, machine_memory
 from sandroom.linux.ids import USER_ID, Ids, map_text
 from sandroom.linux.watcher import TMPFS_MOUNTS
 from sandroom.walls.container import machine, supervisor
@@ -46,7 +46,6 @@ OPEN_FILES = 524288  # the hard limit, as in Docker. roomd keeps the soft one lo
 _UNCHARGED_OPEN_FILES = 16384
 # Without a cgroup, the processes of all rooms count against a template's limit.
 _TEMPLATE_PROCESSES = 16384
-_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 def layers(config: LaunchConfig) -> list[Path]:
@@ -141,10 +140,11 @@ class Handles(Struct, frozen=True):
     machine: Source | None = None  # from machine.write_shared_files
     memory_stat: str = os.devnull  # of the room's cgroup
     volume_disks: Mapping[str, Source] = {}  # by name
+    usr: Source | None = None  # the host's /usr, for a room with a system layer
 
     @property
     def sources(self) -> list[Source]:
-        others = filter(None, [self.disk, self.machine])
+        others = filter(None, [self.disk, self.machine, self.usr])
         return [*self.own.values(), *self.mounts, *self.volume_disks.values(), *others]
 
     def descriptors(self) -> list[int]:
@@ -159,7 +159,7 @@ def environment(config: LaunchConfig) -> dict[str, str]:
     on_host = {"PATH": PATH, "HOME": HOME, "USER": "user", "LOGNAME": "user"}
     on_host |= {"SHELL": "/bin/bash", "VIRTUAL_ENV": VENV}
     return {
-        **({"PATH": _IMAGE_PATH} if config.own_system else on_host),
+        **({"PATH": SYSTEM_PATH} if config.own_system else on_host),
         "LANG": "C.UTF-8",
         "PYTHONUNBUFFERED": "1",
         "PIP_DISABLE_PIP_VERSION_CHECK": "1",
@@ -222,8 +222,9 @@ def overlay_steps(host: Host, config: LaunchConfig, handles: Handles) -> list[ob
     options = "userxattr,volatile" if handles.disk and not config.durable else "userxattr"
     files, own = files_folder(handles), handles.own
     lowers = {"": [staged(own[path]) for path in (host.lowest(config), *layers(config))]}
-    if config.system_layer:
-        lowers["-usr"] = ["/usr", *(f"{staged(own[layer])}/usr" for layer in handles.with_usr)]
+    if config.system_layer and handles.usr:
+        above = [f"{staged(own[layer])}/usr" for layer in handles.with_usr]
+        lowers["-usr"] = [staged(handles.usr), *above]
     for index, mount in enumerate(config.mounts):
         if mount.copy_on_write:
             lowers[str(index)] = [staged(handles.mounts[index])]

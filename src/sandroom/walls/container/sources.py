@@ -27,6 +27,15 @@ def open_source(path: str | Path, opened: ExitStack) -> Source:
     return Source(fd, str(path))
 
 
+def open_usr(opened: ExitStack) -> Source:
+    """Opens the host's /usr as the lowest folder of an overlay."""
+    from sandroom.linux.host.mounts import usr_for_overlay, usr_remedy
+
+    if not (usr := usr_for_overlay()):
+        raise UnsupportedError("The host's /usr can no longer be overlaid.", usr_remedy())
+    return open_source(usr, opened)
+
+
 def _check_nesting(mount: Mount, mounts: tuple[Mount, ...]) -> None:
     """Refuses a mount that passes through a symlink in an outer mount.
 
@@ -94,7 +103,8 @@ class MountOpener:
             raise UnsupportedError(
                 f"{mount.source} cannot be id-mapped for a room that root started: "
                 f"{error.strerror}.",
-                "Run as an ordinary user, use another file system, or use room.upload().",
+                "Run as an ordinary user (in Docker, with --user), use another file system, or "
+                "use room.upload().",
             ) from None
         opened.callback(os.close, tree)
         return Source(tree, None)

@@ -1,6 +1,5 @@
 """The room in which one step runs."""
 
-import asyncio
 import posixpath
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -178,7 +177,7 @@ async def build_container(
     defaults = _LIMITS | {"disk": job.layers.blob_store.max_size}
     # Each step picks its own user, and may be the one that adds the image's.
     start = replace(contents, config=replace(contents.config, user="", workdir=""))
-    if may_change_usr and contents.base is None and await asyncio.to_thread(apt_layer.is_possible):
+    if may_change_usr and contents.base is None and apt_layer.lower_usr():
         start = replace(start, changes_usr=True)
     spec = RoomSpec(wall=job.wall, limits=job.limits, mounts=tuple(mounts))
     opened = await job.factory.create_internal(
