@@ -1,6 +1,7 @@
 """Dockerfiles: how they are read, and what they build."""
 
 import gzip
+import hashlib
 import tarfile
 
 import pytest
@@ -267,6 +268,20 @@ def test_run_reaches_what_the_build_allows(recipe, servers):
         assert room.read_file("/got") == b"hello"
 
 
+def test_add_downloads_what_the_build_allows(recipe, servers):
+    server, checksum = servers.start(), hashlib.sha256(b"hello").hexdigest()
+    text = (
+        f"FROM scratch\nADD --checksum=sha256:{checksum} {server.url.rstrip('/')}/a%5B1%5D?b /in/"
+    )
+    with pytest.raises(ImageError, match=r"(?s)line 2: .*--allow"):
+        recipe(text).build()
+    assert not server.requests
+    with pytest.raises(ImageError, match="checksum does not match"):
+        recipe(text.replace(checksum, "0" * 64), network=Network([server.rule])).build()
+    with Room(image=recipe(text, network=Network([server.rule]))) as room:
+        assert (room.read_file("/in/a[1]"), room.stat("/in/a[1]").mode) == (b"hello", 0o600)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -295,7 +310,8 @@ def test_run_reaches_what_the_build_allows(recipe, servers):
         ("COPY --from=absent a b", "No stored image has that name"),
         ("COPY --from=later a b\nFROM host AS later\nCOPY --from=0 a b", "comes after this one"),
         ("COPY --chown=ghost a b", "no user 'ghost'"),
-        ("ADD https://example.com/a /", "URL is not supported"),
+        ("ADD https://example.com/a.git#v1 /", "git is not supported"),
+        ("ADD --checksum=sha256:0 a /", "which is a URL"),
         ("ADD dots.tar /a", "outside its root"),
         ("ENV A", "NAME=VALUE"),
         ('ENV A="b', 'closing " is missing'),

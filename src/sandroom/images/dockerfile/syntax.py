@@ -18,7 +18,7 @@ _FLAGS = {
     "from": {"platform"},
     "run": {"network", "mount"},
     "copy": {"from", "chown", "chmod", "link", "exclude", "parents"},
-    "add": {"chown", "chmod", "link", "exclude", "unpack"},
+    "add": {"chown", "chmod", "link", "exclude", "unpack", "checksum"},
     "healthcheck": {"interval", "timeout", "start-period", "start-interval", "retries"},
 }
 _SWITCHES = {"link", "parents", "unpack"}
@@ -156,8 +156,6 @@ def _take_instruction(line: int, lines: deque[str], escape: str) -> Instruction:
         found = found._replace(
             heredocs=tuple(_take_heredoc(opening, lines) for opening in openings)
         )
-    if name == "add" and re.search(r"""(?:^|[\s"'])(?:[a-z+]{1,10}://|git@)""", text):
-        raise Malformed("ADD from a URL is not supported", "Use RUN with curl or git, and --allow.")
     if name == "shell" and not found.as_list:
         raise Malformed("SHELL takes a list", 'Write SHELL ["/bin/bash", "-c"].')
     return found

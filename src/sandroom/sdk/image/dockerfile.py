@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -16,17 +15,16 @@ from sandroom.api import images as model
 from sandroom.api.errors import InvalidRequestError, naming, suggestion
 from sandroom.api.images import AnyStep, ImageInfo
 from sandroom.api.specs import WORKSPACE, Network
-from sandroom.images.dockerfile import modes, syntax, words
-from sandroom.images.dockerfile.context import Context, IgnoreRules
+from sandroom.images.dockerfile import syntax, words
+from sandroom.images.dockerfile.context import Context
 from sandroom.images.dockerfile.healthcheck import parse_healthcheck
-from sandroom.images.dockerfile.mounts import RunMount, parse_mount
 from sandroom.images.dockerfile.syntax import Instruction
 from sandroom.images.dockerfile.words import Malformed
 from sandroom.images.oci import is_native
 from sandroom.images.references import is_official
 from sandroom.images.signals import signal_number
 from sandroom.sdk.host_paths import host_errors
-from sandroom.sdk.image import context_files, files
+from sandroom.sdk.image.copies import Copies
 from sandroom.sdk.image.session import BuildSession
 
 _FROM = re.compile(r"(\S+)(?:\s+as\s+([a-z][a-z0-9_.-]*))?", re.IGNORECASE)
@@ -44,12 +42,6 @@ def _check_step(step: model.Configure) -> None:
             cause = "an argument is longer than 128 KiB"
             raise Malformed(cause, "Put it in a file, and COPY that.") from None
         raise Malformed(f"an argument cannot be used ({error})") from None
-
-
-def _with_mode(item: files.Item, symbolic: str) -> files.Item:
-    if isinstance(item, files.Unpacked):
-        raise Malformed("--chmod takes an octal mode for an archive", "Write --chmod=755.")
-    return item._replace(mode=modes.changed(item.mode, symbolic))
 
 
 class Build:
@@ -287,9 +279,12 @@ class _Stage:
                     raise Malformed(f"there is no signal {name!r:.40}", "Write SIGTERM, or 15.")
                 steps.append(model.Configure(stop_signal=name))
             case "run":
-                steps.append(self._run(instruction, await self._mounts(instruction)))
+                caches, mounts = await self._copies(instruction).mounts(self._user)
+                steps += [cache for cache in caches if cache.target not in self._caches]
+                self._caches.update(cache.target for cache in caches)
+                steps.append(self._run(instruction, mounts))
             case "copy" | "add":
-                steps += await self._copy(instruction)
+                steps += await self._copies(instruction).steps()
 
     def _variables(self, text: str) -> dict[str, str]:
         stated = words.split(text, self._escape)
@@ -324,114 +319,18 @@ class _Stage:
             mounts=tuple(mounts) or msgspec.UNSET,
         )
 
-    async def _upload(self, instruction: Instruction, items: list[files.Item]) -> str:
-        label = f"A source of line {instruction.line}"
-        blob = await self._session.link.offload(files.pack, label, items)
-        self._session.offer([blob])
-        return blob.digest
+    def _copies(self, instruction: Instruction) -> Copies:
+        async def find_image(name: str) -> str:
+            return (await self._build.find(self._session, name, self._number, instruction))[0].id
 
-    async def _image(self, instruction: Instruction, name: str) -> str:
-        return (await self._build.find(self._session, name, self._number, instruction))[0].id
-
-    async def _mounts(self, instruction: Instruction) -> list[model.AnyCopy]:
-        """Lists what a RUN has only while it runs. A cache is a folder that an added step makes."""
-        mounts = []
-        for text in filter(None, instruction.flags.get("mount", "").split("\n")):
-            if not (mount := parse_mount(text, self._expand)):
-                continue
-            target = model.absolute(posixpath.join(self._cwd, mount.target))
-            if target == "/":
-                raise Malformed("nothing can be mounted at /", "Pick another target.")
-            if mount.type != "cache":
-                mounts.append(await self._mount(instruction, mount, target))
-            elif target not in self._caches:
-                self._caches.add(target)
-                folder = await self._mount(instruction, mount, target)
-                label = f"{self._build.file.name}, line {instruction.line}: the cache {target:.200}"
-                self.steps.append(replace(folder, label=label, owner=mount.owner or self._user))
-        if len(mounts) > model.MAX_RUN_MOUNTS:
-            raise Malformed(f"a RUN has at most {model.MAX_RUN_MOUNTS} mounts", "Bind a folder.")
-        return mounts
-
-    async def _mount(self, instruction: Instruction, mount: RunMount, target: str) -> model.AnyCopy:
-        if mount.image:
-            image = await self._image(instruction, mount.image)
-            return model.CopyFrom(image=image, sources=(mount.source,), target=target)
-        items: list[files.Item] = [files.empty_folder(mount.mode)]
-        if mount.type == "bind":
-            items, is_folder = await self._session.link.offload(
-                context_files.listed, self._build.context, mount.source, IgnoreRules("")
-            )
-            if not (items or is_folder):
-                raise self._build.context.not_found(mount.source)
-            target += "/" if is_folder else ""
-        return model.Copy(upload=await self._upload(instruction, items), target=target)
-
-    async def _copy(self, instruction: Instruction) -> list[AnyStep]:
-        """Gives no step if nothing matches, which is how a Dockerfile copies an optional file."""
-        arguments = instruction.as_list or syntax.split_arguments(instruction.text, self._escape)
-        *sources, target = arguments
-        if not sources:
-            raise Malformed(f"{instruction.name.upper()} needs a source and a target")
-        flags = {name: self._expand(value) for name, value in instruction.flags.items()}
-        placement: dict[str, Any] = {
-            "label": self._label(instruction),
-            "target": posixpath.join(self._cwd, self._path(instruction, target)),
-            "owner": flags.get("chown") or None,
-        }
-        has_parents = flags.get("parents") == "true"
-        if instruction.name == "copy" and flags.keys() & {"chown", "chmod"} and not has_parents:
-            placement["updates_folders"] = True
-        if re.fullmatch("0?[0-7]{1,4}", flags.get("chmod", "")):
-            placement["mode"] = int(flags.pop("chmod"), 8)
-        if "chmod" in flags and ("from" in flags or not modes.is_symbolic(flags["chmod"])):
-            cause = "--chmod takes an octal mode, or without --from one such as u+x"
-            raise Malformed(cause, "Write --chmod=755.")
-        if "from" in flags:
-            if has_parents or "exclude" in flags:
-                cause = "--parents and --exclude are not supported with --from"
-                raise Malformed(cause, "Use RUN --mount=from=STAGE,target=PATH and cp.")
-            paths = tuple(self._path(instruction, source) for source in sources)
-            image = await self._image(instruction, flags["from"])
-            return [model.CopyFrom(image=image, sources=paths, **placement)]
-        items, is_folder = await self._session.link.offload(
-            self._list_sources, instruction, sources, flags
+        return Copies(
+            instruction=instruction,
+            label=self._label(instruction),
+            cwd=self._cwd,
+            variables=self._env | self.arguments,
+            escape=self._escape,
+            session=self._session,
+            context=self._build.context,
+            network=self._build.network,
+            find_image=find_image,
         )
-        if not (items or is_folder):
-            return []
-        if is_folder:
-            placement["target"] += "/"
-        return [model.Copy(upload=await self._upload(instruction, items), **placement)]
-
-    def _path(self, instruction: Instruction, word: str) -> str:
-        if instruction.as_list is None:
-            return self._expand(word)
-        return words.expand_document(word, self._env | self.arguments)
-
-    def _list_sources(
-        self, instruction: Instruction, sources: list[str], flags: dict[str, str]
-    ) -> tuple[list[files.Item], bool]:
-        """Lists the sources of a COPY or ADD, and returns whether the target has to be a folder."""
-        context, documents = self._build.context, {d.name: d for d in instruction.heredocs}
-        excluded = IgnoreRules(flags.get("exclude", ""))
-        unpacks = instruction.name == "add" and flags.get("unpack") != "false"
-        items: list[files.Item] = []
-        is_folder = False
-        for source in sources:
-            if document := documents.get(syntax.heredoc_name(source) or ""):
-                text = document.text
-                if document.expands:
-                    text = words.expand_document(text, self._env | self.arguments)
-                items.append(files.Inline(document.name, text.encode()))
-            elif flags.get("parents") == "true":
-                path = self._path(instruction, source)
-                items += context_files.with_parents(context, path, excluded)
-                is_folder = True
-            else:
-                path = self._path(instruction, source)
-                found, has_folder = context_files.listed(context, path, excluded, unpacks=unpacks)
-                items += found
-                is_folder |= has_folder
-        if "chmod" in flags:
-            items = [_with_mode(item, flags["chmod"]) for item in items]
-        return items, is_folder
