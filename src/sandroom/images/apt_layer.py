@@ -51,9 +51,12 @@ _SCRIPTS = {
 }
 # The second line does the work of libc's trigger. The third lets users run crontab, which gains no
 # group in a room. The folder stays sticky, and cron ignores a table that another user owns.
+# The fourth is for apt 3.0's solver, which removes no package that counts as manually installed.
+# In a room all do, so nothing that conflicts with one of the host's could be installed.
 _HOOKS = """DPkg::Pre-Install-Pkgs {"/etc/apt/take-over";};
 DPkg::Post-Invoke {"ldconfig -X || true";};
 DPkg::Post-Invoke {"chmod -f o+wx /var/spool/cron/crontabs || true";};
+APT::Solver::RemoveManual "true";
 """
 
 
