@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sandroom.images.package_database import Shipped, read_shipped
 from sandroom.images.packaged_etc import Entries, File, Link, packaged_entries, packaged_folders
+from sandroom.linux.host import TRUST_LINKS
 
 # Debian's base accounts, whose ids are the same everywhere. Packages assume that they exist.
 _USERS = """
@@ -98,10 +99,13 @@ def _in_etc(files: dict[str, str]) -> Entries:
 
 def entries(system: Path, shipped: Shipped) -> Entries:
     """Returns the files and links of a room on `system`."""
+    packaged = packaged_entries(system, shipped)
+    stores = [store for store in TRUST_LINKS if isinstance(packaged.get(store), File)]
     return {
         **_in_etc(_DEFAULTS),
         "/etc/os-release": Link("../usr/lib/os-release"),
-        **packaged_entries(system, shipped),
+        **packaged,
+        **{path: Link(store) for store in stores for path in TRUST_LINKS[store]},
         **_in_etc(_OWN),
         **{path: Link(target) for path, target in _LINKS.items()},
         "/var/lib/dpkg/status": File(b""),

@@ -13,7 +13,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE
 from sandroom.images import bare_root
 from sandroom.images.interpreter import VENV, Interpreter
-from sandroom.linux.host import CA_BUNDLES, PACKAGE_STAMPS, SYSTEM_FOLDERS, SYSTEM_PATH
+from sandroom.linux.host import CA_BUNDLES, SYSTEM_FOLDERS, SYSTEM_PATH, TRUST_LINKS, package_stamps
 from sandroom.linux.programs import PYTHON_SOURCES
 from sandroom.storage import cache, ctimes
 
@@ -43,8 +43,10 @@ def system_digest() -> str:
     """Sums up what the root and its apt layer are made from, apart from Python."""
     sources = (Path(__file__).with_name(f"{name}.py") for name in _OWN_SOURCES.split())
     return cache.digest(
-        [cache.fingerprint(Path(path)) for path in (*PACKAGE_STAMPS, *_INDEX_STAMPS)],
+        package_stamps(),
+        [cache.fingerprint(Path(path)) for path in _INDEX_STAMPS],
         [source.read_bytes() for source in sources],
+        TRUST_LINKS,
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from sandroom.linux.host import core_utility
 from sandroom.linux.ids import choose_ids, open_user_namespace
 
 
@@ -16,7 +17,7 @@ def _as_owner(
     program: str, launcher: Callable[[], Path], namespace: int | None = None
 ) -> Iterator[tuple[list[str], list[int]]]:
     """Yields the start of a command line, and the descriptors that it needs."""
-    command = [shutil.which(program, path=os.defpath) or program]
+    command = [core_utility(program)]
     if not os.geteuid():
         yield command, []
         return

@@ -7,6 +7,7 @@ root folder of the host, or of a stand-in for it.
 
 import hashlib
 import os
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,22 +24,57 @@ CA_BUNDLES = (
 # Where packages put kernels, as patterns under the root. Arch's /boot may be readable only by root.
 KERNEL_IMAGES = ("boot/vmlinuz-*", "usr/lib/modules/*/vmlinuz")
 QEMU_PROGRAMS = ("qemu-system-x86_64", "/usr/libexec/qemu-kvm")  # the second is Red Hat's
+# Fedora and Arch generate their trust stores, and a room gets these links to them. The proxy adds
+# its authority under Debian's names, which thus reaches the store that each library really reads.
+# An anchor is for GnuTLS, which asks p11-kit. On Fedora, /etc/ssl/certs is /etc/pki/tls/certs.
+TRUST_LINKS = {
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem": (
+        "/etc/pki/tls/cert.pem",
+        "/etc/pki/tls/certs/ca-bundle.crt",
+        "/etc/pki/tls/certs/ca-certificates.crt",
+        "/etc/pki/ca-trust/source/anchors/sandroom.pem",
+    ),
+    "/etc/pki/ca-trust/extracted/java/cacerts": ("/etc/pki/tls/certs/java/cacerts",),
+    "/etc/ca-certificates/extracted/tls-ca-bundle.pem": (
+        "/etc/ca-certificates/trust-source/anchors/sandroom.pem",
+    ),
+}
 # One of these changes whenever the host's packages do.
-PACKAGE_STAMPS = (
+_PACKAGE_DATABASES = (
     "/var/lib/dpkg/status",
     "/var/lib/rpm/Packages",
     "/var/lib/rpm/Packages.db",
     "/var/lib/rpm/rpmdb.sqlite",
     "/usr/lib/sysimage/rpm/rpmdb.sqlite",
     "/var/lib/pacman/local",
-    "/etc/ld.so.cache",
 )
+
+
+def package_stamps(system: Path = Path("/")) -> list[object]:
+    """Returns values that change when the host's packages or libraries do."""
+    stamps: list[object] = []
+    for path in _PACKAGE_DATABASES:
+        with suppress(OSError):
+            info = (system / path[1:]).stat()
+            stamps.append((path, info.st_size, info.st_mtime_ns))
+    with suppress(OSError):  # by its contents, since WSL writes it again at each start
+        stamps.append(hashlib.sha256((system / "etc/ld.so.cache").read_bytes()).hexdigest())
+    return stamps
 
 
 def ca_bundle(system: Path = Path("/")) -> Path | None:
     """Returns the system's own CA bundle, if it has one."""
     paths = (system / path[1:] for path in CA_BUNDLES)
     return next(filter(os.path.isfile, paths), None)
+
+
+def core_utility(name: str) -> str:
+    """Returns the path of a program such as `rm`, for use on a tree that a room made.
+
+    Since 25.10 Ubuntu has uutils, which fails on very deep trees, and keeps GNU's as `gnurm`.
+    """
+    found = (shutil.which(program, path=os.defpath) for program in (f"gnu{name}", name))
+    return next(filter(None, found), name)
 
 
 def read_setting(path: str, system: Path = Path("/")) -> str:

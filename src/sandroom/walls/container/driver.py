@@ -21,7 +21,7 @@ from sandroom.images.host_root import host_root
 from sandroom.images.interpreter import find_interpreter
 from sandroom.images.tools.bubblewrap import find_bubblewrap, version_of
 from sandroom.linux import cgroups, systemd
-from sandroom.linux.host import PACKAGE_STAMPS
+from sandroom.linux.host import package_stamps
 from sandroom.linux.ids import USER_ID, Ids, choose_ids, open_user_namespace
 from sandroom.linux.libc import memory_file
 from sandroom.linux.programs import digest_of, guest_file, syscall_numbers
@@ -220,8 +220,7 @@ class ContainerDriver:
         """Returns a digest that changes with the host's packages, if the room sees them."""
         if config.own_system:
             return ""
-        stamps = [cache.fingerprint(Path(path)) for path in PACKAGE_STAMPS]
-        return cache.digest(self.host.root.folder.name, stamps)
+        return cache.digest(self.host.root.folder.name, package_stamps())
 
     def versions(self, config: LaunchConfig) -> Mapping[str, str]:
         return {
