@@ -68,7 +68,11 @@ def test_the_command_gets_the_users_programs_without_their_logins(user, monkeypa
     put(next(active.glob("lib/*/site-packages")) / "mine.py", "")
     node = user / ".nvm/versions/node/v1"
     put(node / "bin/node", "echo my node", program=True)
-    put(user / ".tool/libexec/run", "cat ~/.tool/version", program=True)
+    put(
+        user / ".tool/libexec/run",
+        f"touch {user}/.tool/shims/new && cat ~/.tool/version",
+        program=True,
+    )
     put(user / ".tool/version", "my version\n")
     put(user / ".tool/shims/shimmed", f"exec {user}/.tool/libexec/run", program=True)
     put(user / ".local/share/apps/a/lib/text", "my app\n")
@@ -88,11 +92,12 @@ def test_the_command_gets_the_users_programs_without_their_logins(user, monkeypa
     monkeypatch.setenv("PATH", ":".join([*map(str, folders), os.environ["PATH"]]))
     monkeypatch.setenv("VIRTUAL_ENV", str(active))
     script = f"""python -c 'import mine, sys; print(sys.prefix)'; echo $VIRTUAL_ENV
-    node; shimmed; app; cat {" ".join(map(str, logins))}; touch {node}/bin/new {active}/lib/new"""
+    bash -lc node; shimmed; app
+    cat {" ".join(map(str, logins))}; touch {node}/bin/new {active}/lib/new"""
     done = cli("wrap", "sh", "-c", script)
     expected = [str(active), str(active), "my node", "my version", "my app"]
     assert done.stdout.splitlines() == expected, done.stderr
-    assert done.stderr.count("Read-only") == 2
+    assert done.stderr.count("Read-only") == 2 and not (user / ".tool/shims/new").exists()
 
 
 def test_what_a_room_wrote_in_the_project_shows_nothing_else(user):
@@ -156,8 +161,9 @@ def test_package_managers_keep_the_venv_and_add_only_the_dependency(
     assert done.stdout == f"{project}/.venv\n" and "warning: `" not in done.stderr, done.stderr
     assert contents(project / ".venv") == venv
 
-    done = cli("wrap", "--registries", "sh", "-c", "uv add tiny && npm install tiny")
-    assert done.returncode == 0, done.stderr
+    for_now = "npm install -g tiny"
+    done = cli("wrap", "--registries", "sh", "-c", f"uv add tiny && npm install tiny && {for_now}")
+    assert done.returncode == 0 and "gone with the room: tiny (npm)" in done.stderr, done.stderr
     after = (project / "pyproject.toml").read_text()
     assert after == before.replace("[]", '[\n    "tiny>=1.0",\n]')
     assert server.requests[0].headers["Authorization"] == "Basic Ym90Om1hZGUtdXA="

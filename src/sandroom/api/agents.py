@@ -123,7 +123,7 @@ class Site(NamedTuple):
         return Secret(value.strip(), hosts)
 
 
-def _read_url(what: str, url: str) -> tuple[Site, str]:
+def read_url(what: str, url: str) -> tuple[Site, str]:
     """Returns the site and the login. No error repeats the URL, which may hold a token."""
     try:
         parts = urlsplit(url.strip())
@@ -202,7 +202,7 @@ class Setup(NamedTuple):
                 f"Codex has no permission mode {mode!r} here: its sandbox cannot start in a room.",
                 "Leave permission_mode out. The room still contains it.",
             )
-        site, login = _read_url("base_url", provider.url if base_url is None else base_url)
+        site, login = read_url("base_url", provider.url if base_url is None else base_url)
         if login:
             raise InvalidRequestError("The base_url holds a login.", "Pass the key as api_key.")
         if not api_key.strip():
@@ -223,7 +223,7 @@ class Remote(NamedTuple):
 
     @classmethod
     def of(cls, url: str, token: str | None) -> "Remote":
-        site, login = _read_url("repository", url)
+        site, login = read_url("repository", url)
         user, _, password = login.partition(":")
         if token is None and not password:
             user, password = "", user  # as in https://TOKEN@example.com

@@ -32,6 +32,7 @@ StorageKind = Literal[
     "unpacked",
     "packages",
     "uploads",
+    "projects",
 ]
 STORAGE_KINDS: tuple[StorageKind, ...] = get_args(StorageKind)
 _PRUNE = "`sandroom image prune`"
@@ -47,6 +48,7 @@ FREED_BY: dict[StorageKind, str] = {
     "unpacked": _PRUNE,
     "packages": _PRUNE,
     "uploads": "waiting an hour, or DELETE /api/uploads/HASH",
+    "projects": "`sandroom project prune` or `sandroom project rm DIR`",
 }
 
 

@@ -26,6 +26,7 @@ _COMMANDS = {
     "allow": "allow:allow",
     "review": "review:review",
     "undo": "undo:undo",
+    "project": "projects:project",
     "image": "images:image",
     "snapshot": "snapshots:snapshot",
     "db": "databases:db",

@@ -6,6 +6,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from sandroom.api.errors import SandroomError
 from sandroom.api.metering import FREED_BY, StorageUsage
 from sandroom.api.settings import Settings
@@ -44,8 +46,24 @@ def _accounting(settings: Settings, index: Index) -> Accounting:
     return Accounting(settings, index, SharedCatalog(settings, index.blob_store))
 
 
+def _with_projects(settings: Settings, row: StorageUsage) -> StorageUsage:
+    """Adds what wrap keeps. That is the local user's, and is under no quota."""
+    if row.tenant != "local":
+        return row
+    projects = Path(settings.home).glob("projects/*/")
+    if not (size := sum(tree_size(path, lambda: guest_file("launcher")) for path in projects)):
+        return row
+    return replace(row, bytes=row.bytes + size, kinds={**row.kinds, "projects": size})
+
+
+def _report(
+    settings: Settings, index: Index, tenants: dict[str, TenantPolicy | None]
+) -> list[StorageUsage]:
+    return [_with_projects(settings, row) for row in _accounting(settings, index).report(tenants)]
+
+
 def stored_here(settings: Settings) -> list[StorageUsage]:
-    return _accounting(settings, Index(BlobStore(settings))).report(_tenants(settings))
+    return _report(settings, Index(BlobStore(settings)), _tenants(settings))
 
 
 def print_storage(rows: Sequence[StorageUsage]) -> None:
@@ -78,7 +96,7 @@ def examine(settings: Settings) -> dict[str, Any]:
             for path, root in index.roots.items()
             if root.kind == "damaged" and not root.problem
         ]
-        for row in _accounting(settings, index).report(tenants | {"": None}):
+        for row in _report(settings, index, tenants | {"": None}):
             for kind, size in filter(itemgetter(1), row.kinds.items()):
                 remedy = FREED_BY[kind] if row.tenant else "nothing: all tenants use it"
                 uses.append({"tenant": row.tenant, "kind": kind, "bytes": size, "freed_by": remedy})

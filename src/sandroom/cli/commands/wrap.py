@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from sandroom.api.specs import Network
 from sandroom.cli.console import tell
 from sandroom.cli.guards.path_flags import rules_for
 from sandroom.cli.running.attach import attach, on_a_terminal
-from sandroom.cli.running.options import PASS_THROUGH, open_room, policy_from, room_flags
+from sandroom.cli.running.options import PASS_THROUGH, add_flags, open_room, room_flags
 from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL
 from sandroom.images.bare_root import GIT_SSH
 from sandroom.sdk.handles.room import Room
@@ -86,15 +87,22 @@ def _copy_git_identity(room: Room, project: Path) -> None:
 @click.command(context_settings=PASS_THROUGH)
 @click.option("--review", "reviewed", is_flag=True, help="Show the diff, and ask before applying.")
 @click.option("--project", metavar="DIR", default=".", help="The writable folder, if not this one.")
+@click.option("--profile", metavar="NAME", help="By default, the one named as the command.")
+@click.option("--no-profile", is_flag=True, help="Use none, even if the command has one.")
 @room_flags
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -> int:
-    """Run a command on this project: it writes only here, and has no network unless allowed."""
+@click.argument("command", nargs=-1, type=click.UNPROCESSED)
+def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> int:
+    """Run a command on this project: it writes only here, and has no network unless allowed.
+
+    claude, codex and opencode have built-in profiles, which open their APIs. Options go before the
+    command, and all that follows it is the command's.
+    """
     need_linux("wrap")
     if os.environ.get("SANDROOM_URL"):
         raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
     from sandroom.cli.guards.mounts import GuardedMounts, remove_from_search_paths
     from sandroom.cli.reviews.prompt import run_reviewed
+    from sandroom.cli.wrap.profiles import load_with_profile, tell_missing_login, tell_refused_login
     from sandroom.cli.wrap.project_view import ProjectView
 
     with host_errors():
@@ -102,7 +110,10 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
         cwd = Path.cwd() if Path.cwd().is_relative_to(root) else root
     _check_project(root, Policy())
     installation = remove_from_search_paths(root)
-    policy = policy_from(flags, root, **_LIMITS, processes=4096, disk="64GiB")
+    policy, command = load_with_profile(
+        root, command, flags["policy"], flags["profile"], none=flags["no_profile"]
+    )
+    add_flags(policy, flags, root, **_LIMITS, processes=4096, disk="64GiB")
     _check_project(root, policy)
     embedded()  # so that bad settings show before anything is touched
     options = policy.options
@@ -114,22 +125,24 @@ def wrap(command: tuple[str, ...], reviewed: bool, project: str, **flags: Any) -
             view.mount(installation, command[0], reviewed=reviewed)
 
         def run(room: Room) -> int:
+            view.prepare_home(room)
             _copy_git_identity(room, root)
-            view.link_into_home(room)
             view.lock_parent_folders(room)
+            tell_missing_login(policy)
             exit_code = attach(
                 room, view.argv(command), pty=on_a_terminal(), cwd=str(cwd), with_denials=False
             )
             _explain_failure(room, command[0], exit_code)
+            view.tell_lost_installs(room)
             _report_denials(room)
+            tell_refused_login(room, policy)
             view.report(failed=exit_code != 0, is_git=os.path.basename(command[0]) == "git")
             return exit_code
 
         if reviewed:
-            protected = [policy.file] if policy.file else []
             rules = rules_for(policy, root)
             return run_reviewed(
-                run, policy, command, folders=view.folders, protected=protected, rules=rules
+                run, policy, command, folders=view.folders, protected=policy.files, rules=rules
             )
         with open_room(policy) as room:
             return run(room)

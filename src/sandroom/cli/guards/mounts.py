@@ -17,6 +17,7 @@ from sandroom.guards.guard import Guard
 from sandroom.guards.search_paths import SEARCH_VARIABLES, installation_in, trusted
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
+from sandroom.sdk.profiles import users_folder
 
 
 def remove_from_search_paths(folder: Path) -> list[Path]:
@@ -34,6 +35,16 @@ def remove_from_search_paths(folder: Path) -> list[Path]:
     return ours
 
 
+def _profiles_to_protect(root: Path) -> list[Path]:
+    """The user's profiles open doors unasked, and can be in a folder of dotfiles."""
+    folder = users_folder()
+    if (real := folder.resolve()) == root:
+        raise InvalidRequestError(f"{root} holds your profiles, which no room may change.")
+    if real.is_relative_to(root):
+        real.mkdir(parents=True, exist_ok=True)  # only what exists can be made read-only
+    return [folder, *folder.glob("*.toml")]
+
+
 class GuardedMounts(ExitStack):
     """All the guards and masks of one room. Close the room first, so that the sweeps see it all."""
 
@@ -43,6 +54,7 @@ class GuardedMounts(ExitStack):
         self._stated = list(policy.options.get("mounts") or ())
         self._added: dict[str, Mount] = {}
         self._guards: list[Guard] = []
+        self._discarded: set[Path] = set()
 
     def add(self, mounts: Iterable[Mount]) -> None:
         """A later mount at the same target replaces an earlier one."""
@@ -56,7 +68,7 @@ class GuardedMounts(ExitStack):
         root = Path(mount.source).resolve()
         guard = self.enter_context(Guard(root, rules_for(self._policy, root), roots))
         with host_errors():
-            guard.start([*also, *filter(None, [self._policy.file])])
+            guard.start([*also, *self._policy.files, *_profiles_to_protect(root)])
             if not self._guards:
                 self.masks = Masks(guard.scratch)
             self._guards.append(guard)
@@ -72,6 +84,13 @@ class GuardedMounts(ExitStack):
             return []
         self.add([Mount(folder, str(folder))])
         return [folder]
+
+    def discard_changes(self, folder: Path) -> None:
+        """Lets the room write to a copy of a protected folder, if it has that folder read-only."""
+        mount = self._added.get(str(folder))
+        if mount and mount.mode == "ro" and mount.source == mount.target and folder.is_dir():
+            self.add([Mount(folder, str(folder), copy_on_write=True)])
+            self._discarded.add(folder)
 
     def guard_stated(self) -> None:
         """Guards the writable folders of `--mount` and of the policy."""
@@ -115,8 +134,9 @@ class GuardedMounts(ExitStack):
             self.masks.make_mount_point(mount)
 
     def report(self, *, failed: bool = False) -> None:
+        tell_paths("discarded any changes to", self._discarded, "to keep them", "--unprotect")
         for guard in self._guards:
-            listed = guard.worth_naming(failed=failed)
+            listed = guard.worth_naming(failed=failed) - self._discarded
             tell_paths("kept read-only:", listed, "to allow changes", "--unprotect")
             tell_paths("hid", guard.hidden.values(), "to show", "--show")
 

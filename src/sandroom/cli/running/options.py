@@ -17,7 +17,8 @@ from sandroom.cli.console import tell
 from sandroom.cli.flags import F, limit_flags, name_and_value, storage_flag, with_flags
 from sandroom.cli.guards.path_flags import add_path_flags, path_flags
 from sandroom.sdk.handles.room import Room
-from sandroom.sdk.policy import Policy, secret_from_environment
+from sandroom.sdk.policy import Policy
+from sandroom.sdk.policy_secrets import secret_from_environment
 
 PASS_THROUGH = {"allow_interspersed_args": False}
 _LIMITS = {
@@ -101,11 +102,20 @@ def _secret(text: str) -> tuple[str, Secret]:
     return name, secret_from_environment(name, hosts.split(","))
 
 
-def policy_from(
-    flags: dict[str, Any], project: Path | None = None, **default_limits: Any
-) -> Policy:
+def policy_from(flags: dict[str, Any], **default_limits: Any) -> Policy:
     """Merges the policy file and the flags. A limit that neither states takes its default here."""
     policy = Policy() if flags["policy"] is None else Policy.load(flags["policy"])
+    for key in (key for key in ("command", "setup", "persist", "discard") if getattr(policy, key)):
+        raise InvalidRequestError(
+            f"The policy has the key {key!r}, which only wrap applies.", "Use `sandroom wrap`."
+        )
+    return add_flags(policy, flags, **default_limits)
+
+
+def add_flags(
+    policy: Policy, flags: dict[str, Any], project: Path | None = None, **default_limits: Any
+) -> Policy:
+    """Adds the flags to a policy, and gives it back."""
     options = policy.options
     if flags.get("keep"):
         options["keep"] = True
@@ -134,9 +144,13 @@ def policy_from(
     if flags["snapshot"] is not None:
         options["snapshot"], options["files_only"] = flags["snapshot"], flags["files_only"]
     options["packages"] = [*(options.get("packages") or ()), *flags["package"]]
-    options["env"] = {**(options.get("env") or {}), **dict(map(name_and_value, flags["env"]))}
+    env = dict(map(name_and_value, flags["env"]))
+    options["env"] = {**(options.get("env") or {}), **env}
     options["mounts"] = [*(options.get("mounts") or ()), *map(_mount, flags["mount"])]
-    options["secrets"] = {**(options.get("secrets") or {}), **dict(map(_secret, flags["secret"]))}
+    secrets = options.get("secrets") or {}
+    if policy.login_hint:  # its secrets are whichever logins this host happens to have
+        secrets = {name: secret for name, secret in secrets.items() if name not in env}
+    options["secrets"] = {**secrets, **dict(map(_secret, flags["secret"]))}
     if flags["allow"] or flags["registries"]:
         network = options.get("network") or Network()
         options["network"] = replace(

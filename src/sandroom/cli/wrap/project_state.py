@@ -10,9 +10,15 @@ from pathlib import Path
 
 from sandroom.api.errors import UnsupportedError
 from sandroom.api.settings import Settings
+from sandroom.linux.programs import guest_file
+from sandroom.linux.removal import remove_tree, tree_size
 
 FORMAT = 1
 _RECORD = "project.json"
+
+
+def _launcher() -> Path:
+    return guest_file("launcher")
 
 
 def _read_record(folder: Path) -> tuple[object, str] | None:
@@ -31,6 +37,7 @@ class ProjectState:
         self.root = root
         key = hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
         self.folder = Settings.from_environment().folder("projects") / key
+        self.caches = self.folder / "caches"
 
     @classmethod
     def all(cls) -> list["ProjectState"]:
@@ -73,3 +80,18 @@ class ProjectState:
         """Keeps wraps from starting. Raises BlockingIOError if one is running."""
         with self._locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
             yield
+
+    def sizes(self) -> tuple[int, int]:
+        """The bytes that the folder takes, and those of them that are caches."""
+        return tree_size(self.folder, _launcher), tree_size(self.caches, _launcher)
+
+    def remove_caches(self) -> None:
+        with self.alone():
+            remove_tree(self.caches, _launcher)
+
+    def remove(self) -> None:
+        """The record goes last, so that a removal which is cut short can be found and repeated."""
+        with self.alone():
+            for path in sorted(self.folder.iterdir(), key=lambda path: path.name == _RECORD):
+                remove_tree(path, _launcher)
+            self.folder.rmdir()

@@ -10,15 +10,16 @@ from sandroom.api.specs import WORKSPACE, Mount
 from sandroom.cli.console import tell
 from sandroom.cli.guards.mounts import GuardedMounts
 from sandroom.cli.guards.path_flags import tell_paths
+from sandroom.cli.wrap.home import INSTALLS, prepare_home, tell_lost_installs
 from sandroom.cli.wrap.outer_repository import outer_repository
+from sandroom.cli.wrap.persistence import Persistence
 from sandroom.cli.wrap.toolchain import Toolchain
 from sandroom.images.host_root import HOME, PATH
 from sandroom.images.interpreter import VENV, find_interpreter
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 
-_LINK_INTO_HOME = """cd || exit
-while [ $# -gt 0 ]; do mkdir -p "$(dirname "./$1")" && ln -sT "$2" "./$1"; shift 2; done"""
+_OTHER_HOME = "/tmp/sandroom-home"
 
 
 class ProjectView:
@@ -47,12 +48,19 @@ class ProjectView:
         guarded.add(writable)
         guards = [guarded.guard(mount, installation, self.folders) for mount in writable]
         guarded.guard_stated()
+        for name in self._policy.discard:
+            guarded.discard_changes(self._root / name)
         environments = [self._root / ".venv", *guards[0].found.virtual_environments]
         if self._is_hosts_system:
             self._add_toolchain(environments, program)
         if outer.work_tree:
             self._add_work_tree(outer.work_tree)
         self._protect_broken_venvs(environments)
+        self._persistence = guarded.enter_context(
+            Persistence(self._root, self._policy, reviewed=reviewed)
+        )
+        self._persistence.open()
+        guarded.add(self._persistence.mounts)
         self._set_variables()
         guarded.apply(configure_git=True)
 
@@ -115,24 +123,38 @@ class ProjectView:
             return self._is_hosts_system and self._toolchain.shows(Path(entry))
 
         first = [f"{VENV}/bin"] if options.get("packages") else []
-        entries = [*first, *filter(is_shown, self._search_path), *PATH.split(":")]
+        # A user who is named as the room's user has tools where the room's own home folder is.
+        is_taken = any(Path(HOME) in Path(mount.target).parents for mount in self._tools)
+        home = _OTHER_HOME if is_taken else HOME
+        entries = [*first, *filter(is_shown, self._search_path)]
+        entries += [*PATH.replace(HOME, home).split(":"), f"{home}/{INSTALLS}/bin"]
         env = {**self._toolchain.env, "PATH": ":".join(dict.fromkeys(entries))}
         env["UV_LINK_MODE"] = "copy"  # the room's cache is on another file system
+        env["npm_config_update_notifier"] = "false"  # or each npm command would show as a denial
+        if self._is_hosts_system:
+            env |= dict.fromkeys(("npm_config_prefix", "CARGO_INSTALL_ROOT"), f"{home}/{INSTALLS}")
+            env["HOME"] = home
         if first:
             env["VIRTUAL_ENV"] = VENV
         options["env"] = env | dict(options.get("env") or {})
 
     def argv(self, command: Sequence[str]) -> list[str]:
         """Unsets the room's own VIRTUAL_ENV, or tools would install there and not into .venv."""
+        if setup := self._policy.setup:
+            command = ["/bin/sh", "-ec", "\n".join([*setup, 'exec "$@"']), "setup", *command]
         is_stated = "VIRTUAL_ENV" in (self._policy.options.get("env") or {})
         if is_stated or not self._is_hosts_system or "=" in command[0]:
             return list(command)
         return ["/usr/bin/env", "-u", "VIRTUAL_ENV", "--", *command]
 
-    def link_into_home(self, room: Room) -> None:
-        """Makes the symlinks by which programs find the user's toolchain under the room's `~`."""
-        if words := [str(path) for link in self._toolchain.home_links().items() for path in link]:
-            room.exec(["/bin/sh", "-c", _LINK_INTO_HOME, "sh", *words])
+    def prepare_home(self, room: Room) -> None:
+        prepare_home(room, self._persistence, self._toolchain.home_links())
+
+    def tell_lost_installs(self, room: Room) -> None:
+        def is_hosts(path: Path) -> bool:
+            return self._is_hosts_system and self._toolchain.shows(path) and os.path.exists(path)
+
+        tell_lost_installs(room, is_hosts)
 
     def lock_parent_folders(self, room: Room) -> None:
         """Makes a write beside the project fail, or `mv file ..` would lose the file with the room.

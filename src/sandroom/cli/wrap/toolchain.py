@@ -66,6 +66,25 @@ def _is_python(path: Path) -> bool:
     return is_named and _is_program(path) and any(path.parent.parent.glob("lib*/py*/os.py"))
 
 
+def symlink_chain(path: Path, barred: Path | None) -> list[Path]:
+    """The path after each symlink on the way to it, ending with the real one.
+
+    Empty if the path is missing, or if the way leads through the folder `barred`.
+    """
+    chain, done, rest = [Path(os.path.normpath(path))], "/", list(path.parts[1:])
+    while rest and len(chain) < _MAX_LINKS:
+        step = os.path.normpath(os.path.join(done, rest.pop(0)))
+        if barred and step == str(barred):
+            return []
+        if os.path.islink(step):
+            target = Path(done, os.readlink(step), *rest)
+            chain.append(Path(os.path.normpath(target)))
+            done, rest = "/", list(target.parts[1:])
+        else:
+            done = step
+    return [*chain, Path(done)] if not rest and os.path.exists(done) else []
+
+
 class Toolchain:
     """Collects the host paths that the user's programs need, to be mounted read-only.
 
@@ -84,22 +103,7 @@ class Toolchain:
         self.env: dict[str, str] = {}
 
     def _symlink_chain(self, path: Path, *, through_project: bool = False) -> list[Path]:
-        """The path after each symlink on the way to it, ending with the real one.
-
-        All of them must exist in the room. Empty if the path is missing or enters the project.
-        """
-        chain, done, rest = [Path(os.path.normpath(path))], "/", list(path.parts[1:])
-        while rest and len(chain) < _MAX_LINKS:
-            step = os.path.normpath(os.path.join(done, rest.pop(0)))
-            if step == str(self._project) and not through_project:
-                return []
-            if os.path.islink(step):
-                target = Path(done, os.readlink(step), *rest)
-                chain.append(Path(os.path.normpath(target)))
-                done, rest = "/", list(target.parts[1:])
-            else:
-                done = step
-        return [*chain, Path(done)] if not rest and os.path.exists(done) else []
+        return symlink_chain(path, None if through_project else self._project)
 
     def _show(self, path: Path) -> None:
         chain = self._symlink_chain(path)
@@ -214,8 +218,9 @@ class Toolchain:
         return links | self._links
 
     def mounts(self) -> list[Mount]:
+        # pyenv's `pip install` fails unless it can rewrite the shims.
         return [
-            Mount(real, str(path))
+            Mount(real, str(path), copy_on_write=path.name == "shims" and real.is_dir())
             for path, real in sorted(self._shown.items())
             if self._shown.keys().isdisjoint(path.parents)
         ]
