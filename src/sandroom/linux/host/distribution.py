@@ -16,8 +16,6 @@ _INSTALL: dict[Family, str] = {
 }
 # The package that has each program. A family that is left out has none.
 _PACKAGES: dict[str, dict[Family, str]] = {
-    "bwrap": dict.fromkeys(_INSTALL, "bubblewrap"),
-    "mkfs.ext4": dict.fromkeys(_INSTALL, "e2fsprogs"),
     "newuidmap": {"debian": "uidmap", "fedora": "shadow-utils", "arch": "shadow"},
     "postgres": {"debian": "postgresql", "fedora": "postgresql-server", "arch": "postgresql"},
     "qemu-system-x86_64": {
@@ -25,6 +23,7 @@ _PACKAGES: dict[str, dict[Family, str]] = {
         "fedora": "qemu-system-x86-core",
         "arch": "qemu-system-x86",
     },
+    "setcap": {"debian": "libcap2-bin", "fedora": "libcap", "arch": "libcap"},
     "vmlinuz": {"fedora": "kernel-core", "arch": "linux"},  # Debian's and Ubuntu's are fetched
 }
 _FIELD = re.compile(r"""^(\w+)=(["']?)(.*)\2[ \t\r]*$""", re.MULTILINE)

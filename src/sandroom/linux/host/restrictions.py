@@ -10,7 +10,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from sandroom.linux.host import apparmor, read_setting
+from sandroom.linux.host import SYSTEM_PATH, apparmor, read_setting
 from sandroom.linux.host.distribution import as_root, distribution
 from sandroom.linux.host.environment import CONTAINERS, environment
 from sandroom.linux.host.mounts import mount_table, mounts_below
@@ -155,13 +155,32 @@ def _seccomp(cause: str, system: Path) -> str:
     )
 
 
+def _helper_capabilities(system: Path) -> list[str]:
+    """Debian's newuidmap is setuid, and as root it needs CAP_SYS_ADMIN, which a container lacks."""
+    host = distribution(system)
+    if environment(system) not in CONTAINERS or host.family != "debian":
+        return []
+    return [
+        *(
+            []
+            if shutil.which("setcap", path=SYSTEM_PATH)
+            else [str(host.install_command("setcap"))]
+        ),
+        as_root("chmod u-s /usr/bin/newuidmap /usr/bin/newgidmap"),
+        as_root("setcap cap_setuid=ep /usr/bin/newuidmap cap_setgid=ep /usr/bin/newgidmap"),
+    ]
+
+
 def _id_helpers(cause: str, system: Path) -> str:
-    if not re.search("new[ug]idmap", cause) or _status("NoNewPrivs", system) != "1":
+    if not re.search("new[ug]idmap", cause):
         return ""
-    return (
-        "newuidmap cannot gain privileges here. Remove NoNewPrivileges= from the service, or "
-        "no-new-privileges from the container."
-    )
+    if _status("NoNewPrivs", system) == "1":
+        return (
+            "newuidmap cannot gain privileges here. Remove NoNewPrivileges= from the service, or "
+            "no-new-privileges from the container."
+        )
+    commands = _helper_capabilities(system)
+    return _with_commands("Run this in the container's image:", *commands) if commands else ""
 
 
 def namespace_remedy(cause: str, system: Path = Path("/")) -> str:
@@ -205,6 +224,7 @@ def range_remedy(system: Path = Path("/")) -> str:
         commands.append(f"echo {row} | {as_root('tee -a ' + ' '.join(lacking))}")
     if not commands:
         return "The account has a range of ids by now. Start this program again."
+    commands += _helper_capabilities(system)
     where = ", in the container's image" if environment(system) in CONTAINERS else ""
     return _with_commands(f"Give the account a range of ids{where}:", *commands)
 
