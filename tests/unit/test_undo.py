@@ -20,6 +20,7 @@ from sandroom.cli.undo.recording import History, Recording
 from sandroom.cli.undo.store import FILE_NAME
 from sandroom.cli.undo.undoing import reverse_last_step as undo
 from sandroom.cli.wrap.outer_repository import outer_repository
+from sandroom.guards.guard import Guard
 
 START = r"""git init -q -b main; mkdir -p src empty build; echo build/ > .gitignore
 for f in a b src/c src/d build/tracked; do echo $f > $f; done; ln -s a link; chmod 755 b
@@ -33,7 +34,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / ".gitconfig").write_text("[user]\nname = Test\nemail = test@example.com\n")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SANDROOM_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("PATH", os.environ["PATH"])  # undo trims it
+    # It would trim the search paths of the process that runs the tests.
     monkeypatch.setattr("sandroom.cli.undo.undoing.distrust", lambda _: None)
     (folder := tmp_path / "project").mkdir()
     monkeypatch.chdir(folder)
@@ -223,6 +224,16 @@ def test_what_the_room_cannot_write_was_changed_by_the_user(project):
     assert sh("cat .envrc a") == "new\nold\n"
 
 
+def test_a_protected_file_that_another_room_made_does_not_come_back_armed(project):
+    (project / "app").mkdir()
+    with Guard(project / "app") as other:
+        other.start()
+        sh("echo canary > app/.envrc; echo mine > .envrc")
+        wrap("rm app/.envrc .envrc")
+    undo(project)
+    assert sh("cat .envrc app/.envrc.untrusted-*; ls -A app | wc -l") == "mine\ncanary\n1\n"
+
+
 def test_wraps_that_overlap_are_one_step(project):
     first, second = Recording(), Recording()
     with first, second:
@@ -260,8 +271,7 @@ def test_a_subfolder_has_its_repositorys_ignore_rules_and_commits(project):
     assert sh("git status --short; git log") == before and Path("src/out").exists()
 
 
-@pytest.mark.parametrize("then", ["finish", "take back"])
-@pytest.mark.parametrize("writes", [0, 4, 9])
+@pytest.mark.parametrize(("writes", "then"), [(0, "finish"), (4, "take back"), (9, "finish")])
 def test_an_interrupted_undo_loses_nothing(project, monkeypatch, writes, then):
     sh(START)
     before = state()

@@ -49,16 +49,28 @@ def _read(file: IO[bytes]) -> Baseline:
     return msgspec.convert(json.load(file), Baseline)
 
 
-def _bound_by_others(record: Path) -> list[str]:
-    """Lists the paths that other stacks write. The last of them gives the files back."""
-    paths = []
-    for other in record.parent.glob("v2-*.json"):
-        with suppress(FileNotFoundError, json.JSONDecodeError), other.open("rb") as file:
+def _running_guards(records: Path) -> dict[Path, Baseline]:
+    """The guards whose processes are alive, by their records."""
+    found = {}
+    for record in records.glob("v2-*.json"):
+        with suppress(FileNotFoundError, json.JSONDecodeError), record.open("rb") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                paths += _read(file).writable if other != record else []
-    return paths
+                found[record] = _read(file)
+    return found
+
+
+def _bound_by_others(record: Path) -> list[str]:
+    """Lists the paths that other stacks write. The last of them gives the files back."""
+    guards = _running_guards(record.parent)
+    return [path for other in guards.keys() - {record} for path in guards[other].writable]
+
+
+def guarded_folders(records: Path) -> list[Path]:
+    """The folder of each guard that has yet to sweep."""
+    with _alone(records):  # or the probe could make an abandoned guard look alive
+        return [Path(baseline.project) for baseline in _running_guards(records).values()]
 
 
 def _sweep(record: Path, baseline: Baseline, tell: Tell) -> None:

@@ -135,14 +135,18 @@ def scan(
         names = {entry.name for entry in entries}
         if any(marks <= names for marks in GIT_FOLDER_MARKS):
             found.repositories.append(Path(folder.path))
-        if _Coverage.PART not in (folder.protected, folder.hidden):
-            # Here a plain file matters only by its name, and most names are of no interest.
-            picked = sieve.pick(names)
-            entries = [
-                e for e in entries if e.name in picked or not e.is_file(follow_symlinks=False)
-            ]
+        # Unless a folder is partly covered, a plain entry matters only by its name.
+        is_sieved = _Coverage.PART not in (folder.protected, folder.hidden)
+        picked = sieve.pick(names) if is_sieved else names
         for entry in entries:
-            if inner := _visit(found, rules, folder, entry):
+            inner: _Folder | None
+            if entry.name in picked or entry.is_symlink():
+                inner = _visit(found, rules, folder, entry)
+            elif entry.is_dir(follow_symlinks=False):
+                inner = _Folder(entry.path, f"{folder.prefix}{entry.name}/", *folder[2:])
+            else:
+                continue
+            if inner:
                 may_lead_there = inner.in_git or inner.protected is _Coverage.WHOLE
                 if may_lead_there or overlaps(inner.path, writable):
                     pending.append(inner)

@@ -102,6 +102,7 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
         raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
     from sandroom.cli.guards.mounts import GuardedMounts, remove_from_search_paths
     from sandroom.cli.reviews.prompt import run_reviewed
+    from sandroom.cli.undo.recording import Recording
     from sandroom.cli.wrap.profiles import load_with_profile, tell_missing_login, tell_refused_login
     from sandroom.cli.wrap.project_view import ProjectView
 
@@ -119,7 +120,7 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
     options = policy.options
     options["network"] = options.get("network") or Network()  # so that denials are seen
     _prepare_for_new_rules(policy, root, command[0])
-    with GuardedMounts(policy) as guarded:
+    with Recording() as recording, GuardedMounts(policy) as guarded:
         with host_errors():
             view = ProjectView(root, policy, guarded, environ)
             view.mount(installation, command[0], reviewed=reviewed)
@@ -144,5 +145,7 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
             return run_reviewed(
                 run, policy, command, folders=view.folders, protected=policy.files, rules=rules
             )
+        with host_errors():
+            recording.start(view.folders, command, options.get("mounts") or ())
         with open_room(policy) as room:
             return run(room)

@@ -14,7 +14,7 @@ from sandroom.cli.console import tell
 from sandroom.cli.guards.masks import Masks
 from sandroom.cli.guards.path_flags import rules_for, tell_paths
 from sandroom.guards.guard import Guard
-from sandroom.guards.search_paths import SEARCH_VARIABLES, installation_in, trusted
+from sandroom.guards.search_paths import distrust, installation_in
 from sandroom.sdk.host_paths import host_errors
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.profiles import users_folder
@@ -26,10 +26,7 @@ def remove_from_search_paths(folder: Path) -> list[Path]:
     Gives the parts of our own installation that lie in it, to be kept read-only.
     """
     ours = installation_in(folder)
-    sys.path[:] = trusted(sys.path, folder)
-    for name in SEARCH_VARIABLES & os.environ.keys():
-        if kept := ":".join(trusted(os.environ.pop(name).split(":"), folder)):
-            os.environ[name] = kept
+    distrust(folder)
     for path in ours:
         tell(f"{path} is read-only, because Sandroom itself runs from there")
     return ours

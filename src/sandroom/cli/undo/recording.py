@@ -10,7 +10,10 @@ Each wrap's watcher shares `watched`, and closes the step if the wrap is killed.
 import fcntl
 import os
 import shlex
+import stat
+import textwrap
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -22,14 +25,15 @@ from sandroom.api.settings import Settings
 from sandroom.api.specs import Mount
 from sandroom.cli.console import some_of, tell
 from sandroom.cli.undo import limits
-from sandroom.cli.undo.entries import Files, Places, is_within, parent_of, same
+from sandroom.cli.undo.entries import Files, Places, is_folder, is_within, parent_of, same
 from sandroom.cli.undo.planning import difference, is_gits, plan_reversal
 from sandroom.cli.undo.plans import Plan
 from sandroom.cli.undo.snapshots import Snapshot, take_snapshot
 from sandroom.cli.undo.store import Step, Store, open_store
 from sandroom.cli.wrap.project_state import ProjectState
 from sandroom.guards.messages import shown_path
-from sandroom.guards.recovery import finish_abandoned, ignoring_signals, watching
+from sandroom.guards.recovery import finish_abandoned, guarded_folders, ignoring_signals, watching
+from sandroom.guards.rules import Rules, aside_name
 from sandroom.linux import locks
 
 _LOCK_FILE = os.O_RDWR | os.O_CREAT
@@ -40,6 +44,7 @@ class _OpenStep(Struct):
 
     step: Step
     read_only: set[bytes]  # the paths that none of them can change
+    shared: set[bytes]  # the folders that other rooms could write at its start
 
 
 def places_of(project: Path, step: Step) -> Places:
@@ -58,6 +63,30 @@ def _without_users_changes(before: Files, after: Files, read_only: Iterable[byte
     users = {path for path in changed if is_within(path, tops)}
     kept = {path: entry for path, entry in before.items() if path not in users}
     return kept | {path: after[path] for path in users if path in after}
+
+
+def _shared_folders(places: Places) -> set[bytes]:
+    """The folders that have a guard besides this wrap's own."""
+    guarded = Counter(guarded_folders(Settings.from_environment().folder("wraps")))
+    return set(map(os.fsencode, guarded - Counter(filter(None, places))))
+
+
+def _with_unswept_set_aside(
+    places: Places, before: Files, after: Files, shared: set[bytes]
+) -> Files:
+    """Renames each protected file that another room may have made, and that undo would bring back.
+
+    That room's sweep had not run when the snapshot was taken.
+    """
+    folders, rules, result = [Path(os.fsdecode(folder)) for folder in shared], Rules(), dict(before)
+    for path, entry in before.items() if shared else ():
+        if is_folder(entry) or same(entry, after.get(path)):
+            continue
+        is_shared = any(map(places.on_host(path).is_relative_to, folders))
+        if is_shared and rules.protected_part(path, is_link=stat.S_ISLNK(entry.mode)):
+            folder, name = os.path.split(path)
+            result[os.path.join(folder, aside_name(name))] = result.pop(path)
+    return result
 
 
 def _is_a_change(places: Places, store: Store, before: Files, after: Files) -> bool:
@@ -112,6 +141,7 @@ class History:
         if end != start:
             before, after = difference(start.files, end.files)
             before = _without_users_changes(before, after, opened.read_only)
+            before = _with_unswept_set_aside(places, before, after, opened.shared)
             if _is_a_change(places, store, before, after):
                 store.add_step(step, before, after)
             end.save(store)
@@ -127,14 +157,14 @@ class History:
             opened.step.commands = [*dict.fromkeys([*opened.step.commands, command])][:20]
             opened.read_only &= read_only
         else:
-            last = Snapshot.latest(store)
+            last, shared = Snapshot.latest(store), _shared_folders(places)
             start = take_snapshot(places, store, last, limits.budget(self.folder))
             if start != last:
                 start.save(store)
                 _warn_of_uncopied(places, last.files, start.files)
             git_folder = os.fsencode(places.git_folder or "")
             step = Step(started=time.time(), commands=[command], git_folder=git_folder)
-            opened = _OpenStep(step, read_only)
+            opened = _OpenStep(step, read_only, shared | _shared_folders(places))
         store.save("open", opened)
 
 
@@ -186,7 +216,7 @@ class Recording(ExitStack):
         with history.opened() as store:
             history.close_step(store)
             running.enter_context(history.locked("running", fcntl.LOCK_SH))
-            text = os.fsencode(shlex.join(command))[:200]
+            text = os.fsencode(textwrap.shorten(shlex.join(command), 80, placeholder=" ..."))
             history.join_step(store, places, text, _read_only_paths(places, mounts))
             with locks.opened(history.folder / "watched", _LOCK_FILE) as watched:
                 fcntl.flock(watched, fcntl.LOCK_SH)

@@ -9,8 +9,8 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from sandroom.guards.git_hooks import OWN_COMMON_FOLDER
 _SECOND = 10**9
 _TICK = _SECOND // 20  # two writes within a tick of the kernel's clock leave one ctime
 _NO_LIMIT = 1 << 63
-_UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG)
+_UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.EIO, errno.ENOTCONN)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
 
 
@@ -111,17 +111,14 @@ class _Walk:
         self._unread: list[tuple[_Folder, str, os.stat_result]] = []
         self.found = Snapshot()
 
-    @contextmanager
-    def _opened(self, folder: _Folder) -> Iterator[int]:
+    def _open(self, folder: _Folder) -> int:
         """Opens the very folder that was listed, whatever its path has come to lead to."""
         top, path = self._places.split(folder.prefix)
         fd = os.open(f"{top}/{path}".rstrip("/"), os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            if not os.path.samestat(os.fstat(fd), folder.info):
-                raise OSError(errno.ESTALE, "It was replaced", str(top / path))
-            yield fd
-        finally:
+        if not os.path.samestat(os.fstat(fd), folder.info):
             os.close(fd)
+            raise OSError(errno.ESTALE, "It was replaced", str(top / path))
+        return fd
 
     def _rules(self, folder: _Folder, names: list[str]) -> FolderRules:
         prefix = folder.prefix
@@ -143,7 +140,10 @@ class _Walk:
         return covered and path not in ignores.tracked
 
     def _list(self, folder: _Folder, fd: int) -> list[_Folder]:
-        """Adds one folder's entries, and gives the folders among them. It is the hot loop."""
+        """Adds one folder's entries, and gives the folders among them. It is the hot loop.
+
+        Under the same rules, what the last snapshot had need not be matched against them again.
+        """
         prefix, names, last = folder.prefix, os.listdir(fd), self._last
         if "commondir" in names and _is_guards_file(fd):
             names.remove("commondir")
@@ -157,31 +157,37 @@ class _Walk:
         for name in names:
             try:
                 info = lstat(name, dir_fd=fd)
-            except FileNotFoundError:
+            except OSError as error:
+                if error.errno != errno.ENOENT:  # such as a mount whose server has gone
+                    self.found.ignored[prefix + name] = 0, 0
                 continue
-            old, mode = known(path := prefix + name), info.st_mode
-            covered = None
-            if old is None or has_new_rules or old.mode != mode:
-                in_git = folder.in_git or name == ".git"
-                covered = not in_git and ignores.covers(path, stat.S_ISDIR(mode))
-                if not in_git and self._is_left_out(path, info, ignores, covered):
-                    self.found.ignored[path] = _mark(info)
-                    continue
-            if (
+            old = known(path := prefix + name)
+            is_unchanged = (
                 old is not None
                 and old.ctime == info.st_ctime_ns != 0
                 and old.inode == info.st_ino
                 and old.mtime == info.st_mtime_ns
                 and old.size == info.st_size
                 and old.content is not None
-            ):
+            )
+            if old is not None and is_unchanged and not has_new_rules:
                 files[path] = old
-            elif stat.S_ISDIR(mode):
-                files[path] = Entry(mode, info.st_uid, info.st_gid, info.st_ino)
-                if covered is None:
-                    covered = last.rules.get(f"{path}/", NO_RULES).is_ignored
-                in_git = folder.in_git or name == ".git"
+                continue
+            is_folder, in_git = stat.S_ISDIR(info.st_mode), folder.in_git or name == ".git"
+            if in_git:
+                covered = False
+            elif old is None or has_new_rules or old.mode != info.st_mode:
+                covered = ignores.covers(path, is_folder)
+                if self._is_left_out(path, info, ignores, covered):
+                    self.found.ignored[path] = _mark(info)
+                    continue
+            else:
+                covered = last.rules.get(f"{path}/", NO_RULES).is_ignored
+            if is_folder:
+                files[path] = Entry(info.st_mode, info.st_uid, info.st_gid, info.st_ino)
                 inner.append(_Folder(f"{path}/", info, ignores, in_git, covered, has_new_rules))
+            elif old is not None and is_unchanged:
+                files[path] = old
             else:
                 self._unread.append((folder, name, info))
         return inner
@@ -193,8 +199,11 @@ class _Walk:
         while pending:
             folder = pending.pop()
             try:
-                with self._opened(folder) as fd:
+                fd = self._open(folder)
+                try:
                     pending += self._list(folder, fd)
+                finally:
+                    os.close(fd)
             except OSError as error:
                 if not folder.above or error.errno not in (*_UNREADABLE, *_GONE):
                     raise
@@ -242,32 +251,29 @@ class _Walk:
         sizes = [size for size in sizes if size < too_large]
         budget.announce(len(sizes), sum(sizes))
         for folder, unread in itertools.groupby(self._unread, lambda item: item[0]):
-            infos = {name: info for _, name, info in unread}
-            files |= {folder.prefix + name: self._entry(info, None) for name, info in infos.items()}
-            with _unless(*_UNREADABLE, *_GONE), self._opened(folder) as fd:
-                for name, info in infos.items():
-                    if info.st_size < too_large:
+            with ExitStack() as opened:
+                try:
+                    opened.callback(os.close, fd := self._open(folder))
+                except OSError as error:
+                    if error.errno not in (*_UNREADABLE, *_GONE):
+                        raise
+                    fd = -1
+                for _, name, info in unread:
+                    if fd >= 0 and info.st_size < too_large:
                         self._copy_to(folder.prefix + name, fd, name, info)
+                    else:
+                        files[folder.prefix + name] = self._entry(info, None)
 
     def _copy_to(self, path: str, folder: int, name: str, info: os.stat_result) -> None:
+        """A file that has gone meanwhile is left out."""
         try:
             self.found.files[path] = self._copy(folder, name, info)
-        except PermissionError:
-            self.found.files[path] = self._uncopied(path, info)
         except OSError as error:
-            if error.errno not in _GONE:
+            if error.errno in _UNREADABLE:
+                self.found.files[path] = self._uncopied(path, info)
+            elif error.errno not in _GONE:
                 error.filename = str(self._places.on_host(path))
                 raise
-            del self.found.files[path]
-
-
-@contextmanager
-def _unless(*numbers: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in numbers:
-            raise
 
 
 def take_snapshot(

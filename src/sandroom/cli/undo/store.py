@@ -156,6 +156,7 @@ def open_store(folder: Path) -> Iterator[Store]:
             if not version:
                 connection.executescript(_SCHEMA)
             connection.execute("PRAGMA secure_delete = FAST")  # or each deletion is a write
+            connection.execute("PRAGMA cache_size = -32768")  # in KiB, to hold the chunks' index
             yield Store(connection)
     except sqlite3.Error as error:
         raise InvalidRequestError(

@@ -37,7 +37,10 @@ def find_project(folder: Path, *, above: bool) -> Path:
     folders = [folder, *(folder.parents if above else ())]
     files = {path: History(path).folder / FILE_NAME for path in folders}
     if not (known := [path for path, file in files.items() if file.exists()]):
-        raise NotFoundError(f"No wrap has run in {folder}, or its history has expired.")
+        raise NotFoundError(
+            f"No wrap has run in {folder}, or its history has expired.",
+            "Name the project with --project.",
+        )
     return max(known, key=lambda path: files[path].stat().st_mtime_ns)
 
 
@@ -69,7 +72,8 @@ def _listed(plan: Plan) -> dict[str, str]:
     verbs = dict.fromkeys(plan.refs, "reset")
     for path, entry in plan.changes.items():
         now = plan.now.get(path)
-        is_routine = is_gits(path) and role_of(path) != Role.INDEX and not path.endswith("/HEAD")
+        is_head = path.endswith("/HEAD") and role_of(path) == Role.STATE
+        is_routine = is_gits(path) and role_of(path) != Role.INDEX and not is_head
         if not is_routine and not all(map(is_folder, filter(None, (entry, now)))):
             verbs[path] = "reset" if is_gits(path) else "restore" if entry else "remove"
     return dict(sorted(verbs.items()))
@@ -122,7 +126,10 @@ def _plan(history: History, store: Store, step: Step, exclude: Sequence[Path]) -
     places = places_of(history.project, step)
     for folder in filter(None, places):
         if not folder.is_dir() or folder.resolve() != folder:
-            raise NotFoundError(f"Nothing was changed: {folder} is gone, or is now a symlink.")
+            raise NotFoundError(
+                f"Nothing was changed: {folder} is gone, or is now a symlink.",
+                "Put the folder back.",
+            )
     before, after = store.files_of(step)
     paths = {*before, *after, *folders_above(before)}
     budget = limits.budget(history.folder)
@@ -179,7 +186,10 @@ def reverse_last_step(
         store = held.enter_context(history.opened())
         history.close_step(store)
         if not (steps := [step for step in store.steps() if step.is_undo == redo]):
-            raise NotFoundError(f"There is nothing to {'redo' if redo else 'undo'} in {project}.")
+            raise NotFoundError(
+                f"There is nothing to {'redo' if redo else 'undo'} in {project}.",
+                f"The last {limits.MAX_STEPS} steps that changed the project are kept.",
+            )
         step = steps[-1]
         plan = _plan(history, store, step, exclude)
         _refuse_conflicts(plan, step, force=force)
@@ -196,7 +206,7 @@ def reverse_last_step(
                 restore(plan)
             except (OSError, SandroomError) as error:
                 raise ConflictError(
-                    f"Only a part was put back: {error}",
+                    f"Only a part was put back: {getattr(error, 'message', error)}",
                     "Nothing is lost. Run this again to finish, or the opposite to take it back.",
                 ) from error
             store.remove_step(step)

@@ -58,7 +58,8 @@ class ProjectState:
                     self._check_record()
                     yield
                     return
-            finally:
+            finally:  # closing would leave the lock with a child that another thread is starting
+                fcntl.flock(fd, fcntl.LOCK_UN)
                 os.close(fd)
 
     def _check_record(self) -> None:
