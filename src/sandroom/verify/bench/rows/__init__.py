@@ -54,6 +54,18 @@ ROWS: dict[str, Row | UntimedRow] = {
     "command": Row(
         "`sandroom exec -- true`", ["rooms.sandroom_command"], {"rooms.srt_command": 1}, turns=30
     ),
+    "wrap": Row(
+        "wrap's start in a project of 50,000 files",
+        ["wraps.start_in_large_project", "wraps.exit_in_large_project"],
+        {"wraps.two_empty_starts_and_git_status": 1, "wraps.start_in_empty_project": None},
+        turns=15,
+    ),
+    "first_wrap": Row(
+        "the same, when undo has no copy of the project yet",
+        ["wraps.first_start_in_large_project"],
+        {"wraps.start_in_empty_project": None},
+        turns=5,
+    ),
     "tunnel": Row(
         "256 MiB through CONNECT", ["rooms.tunnel_download"], {"rooms.direct_download": 3}, turns=20
     ),
