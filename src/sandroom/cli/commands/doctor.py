@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from sandroom.api.errors import SandroomError, SandroomWarning, WallUnavailableError
+from sandroom.api.results import Enforced
 from sandroom.api.settings import Settings, printable
 from sandroom.cli import storage_report
 from sandroom.cli.tables import json_flag, print_json
@@ -61,21 +62,39 @@ def _try_wall(wall: Capabilities) -> dict[str, Any]:
         }
 
 
-def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
+def _host_rows(enforced: Enforced, settings: Settings) -> dict[str, str]:
+    """Says what this machine keeps from containers, and how to get it."""
+    rows = {}
+    if kernel_version() < (6, 6):
+        rows["note"] = _OLD_KERNEL
+    if libc.file_system_type(settings.home) == _OVERLAYFS:
+        rows["home"] = _HOME_ON_OVERLAY
+    if not enforced.mechanisms["memory"].startswith("cgroup"):
+        rows["cgroup"] = f"{_NO_CGROUP} {cgroup_remedy()}"
+    if enforced.root_user:
+        rows["apt"] = f"only in an image. {why}" if (why := why_no_apt()) else "works"
+    else:
+        rows["user=root"] = f"no. {range_remedy()}"
+    return rows
+
+
+def _machine() -> str:
+    kernel = f"{platform.system()} {platform.release()} {platform.machine()}"
+    if platform.system() != "Linux":
+        return kernel
+    inside = environment()
+    return f"{kernel}, {distribution().name}" + (f" in {inside}" if inside else "")
+
+
+def _rows(wall: Capabilities, report: dict[str, Any], settings: Settings) -> dict[str, str]:
     if not (enforced := report.get("enforced")):
         return {"cause": report["error"]["message"], "remedy": report["error"]["hint"]}
     rows = dict(enforced.mechanisms)
     if wall.shares_kernel:
         rows["python"] = str(report["python"])
-        if kernel_version() < (6, 6):
-            rows["note"] = _OLD_KERNEL
-        if libc.file_system_type(Settings.from_environment().home) == _OVERLAYFS:
-            rows["home"] = _HOME_ON_OVERLAY
-        if not enforced.mechanisms["memory"].startswith("cgroup"):
-            rows["cgroup"] = f"{_NO_CGROUP} {cgroup_remedy()}"
-        rows["user=root"] = "works" if enforced.root_user else f"no. {range_remedy()}"
-        if enforced.root_user:
-            rows["apt"] = f"only in an image. {why}" if (why := why_no_apt()) else "works"
+        rows["user=root"] = "works" if enforced.root_user else "no"
+        if not settings.url:  # a server's machine is not this one
+            rows |= _host_rows(enforced, settings)
     if enforced.warnings:
         rows["warning"] = " ".join(enforced.warnings)
     return rows
@@ -85,12 +104,7 @@ def _rows(wall: Capabilities, report: dict[str, Any]) -> dict[str, str]:
 @json_flag
 def doctor(as_json: bool) -> int:
     """Say what this machine can do, how to get what it lacks, and what takes its space."""
-    machine = f"{platform.system()} {platform.release()} {platform.machine()}"
-    if platform.system() == "Linux":
-        machine += f", {distribution().name}" + (
-            f" in {inside}" if (inside := environment()) else ""
-        )
-    settings = Settings.from_environment()
+    machine, settings = _machine(), Settings.from_environment()
     home = settings.home
     walls = {name: _try_wall(wall) for name, wall in WALLS.items()}
     storage = storage_report.examine(settings)
@@ -100,7 +114,7 @@ def doctor(as_json: bool) -> int:
         click.echo(printable(f"{'machine':12} {machine}\n{'home':12} {home}"))
         for wall, report in walls.items():
             click.echo(f"{wall:12} {'works' if report['works'] else 'unavailable'}")
-            for name, text in _rows(WALLS[wall], report).items():
+            for name, text in _rows(WALLS[wall], report, settings).items():
                 click.echo(f"  {name:10} {printable(text)}")
         click.echo(printable("\n".join(storage_report.doctor_lines(storage))))
     return 0 if walls[BASE.name]["works"] else 1
