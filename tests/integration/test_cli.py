@@ -158,6 +158,7 @@ def test_shell_on_a_terminal():
 def test_doctor():
     walls = json.loads(cli("doctor", "--json").stdout)["walls"]
     assert walls["container"]["enforced"]["disk"] == 1 << 30 and walls["isolate"]["works"]
+    assert "\n  user=root " in cli("doctor").stdout
     broken = cli("doctor", env=os.environ | {"SANDROOM_BWRAP": "/bin/true"})
     assert broken.returncode == 1 and "remedy" in broken.stdout
 

@@ -1,5 +1,6 @@
 """The `doctor` command, which starts a room behind each wall and says what is enforced in it."""
 
+import os
 import platform
 import warnings
 from typing import Any
@@ -93,7 +94,7 @@ def _rows(wall: Capabilities, report: dict[str, Any], settings: Settings) -> dic
     if wall.shares_kernel:
         rows["python"] = str(report["python"])
         rows["user=root"] = "works" if enforced.root_user else "no"
-        if not settings.url:  # a server's machine is not this one
+        if not os.environ.get("SANDROOM_URL"):  # a server's machine is not this one
             rows |= _host_rows(enforced, settings)
     if enforced.warnings:
         rows["warning"] = " ".join(enforced.warnings)
