@@ -167,3 +167,17 @@ def test_the_default_hosts(name, model, url):
     assert setup.key.hosts == (f"{url.split('/')[2]}:443",)
     told = " ".join([*kind.environment(setup).values(), *kind.command(setup, None)])
     assert url in told.replace('"', " ").split() and "made-up" not in told
+
+
+def test_codexs_calls_of_mcp_tools_and_other_agents_are_events():
+    call = {"type": "mcp_tool_call", "server": "docs", "tool": "find", "arguments": {"query": "a"}}
+    adapter = ADAPTERS["codex"]()
+    for stage, item in (
+        ("started", call),
+        ("completed", call | {"result": None, "error": {"message": "down"}}),
+        ("started", {"type": "collab_tool_call", "tool": "spawn_agent", "prompt": "Look"}),
+    ):
+        adapter.feed(json.dumps({"type": f"item.{stage}", "item": item}).encode() + b"\n")
+    asked, failed, spawned = adapter.events
+    assert asked == AgentEvent("tool", "a", "find")
+    assert (failed.type, spawned.tool) == ("output", "spawn_agent") and "down" in failed.text

@@ -44,6 +44,8 @@ class ClaudeCode(AgentAdapter):
     def command(setup: Setup, conversation: str | None) -> list[str]:
         argv = ["claude", "-p", "--output-format", "stream-json", "--verbose"]
         argv += ["--permission-mode", setup.mode]
+        # A repository can ask for its own sandbox, which cannot start in a room.
+        argv += ["--settings", '{"sandbox": {"enabled": false}}']
         argv += ["--model", setup.model] if setup.model else []
         return argv + (["--resume", conversation] if conversation else [])
 

@@ -62,7 +62,9 @@ class Codex(AgentAdapter):
         match item:
             case {"type": "file_change" as tool, "changes": list(changes)}:
                 self._add("tool", _paths(changes), tool)
-            case {"type": "command_execution" | "mcp_tool_call" | "web_search" as tool}:
+            case {"type": "mcp_tool_call" | "collab_tool_call", "tool": str(tool)}:
+                self._add("tool", summarise_call(item.get("arguments") or item), tool)
+            case {"type": "command_execution" | "web_search" as tool}:
                 self._add("tool", summarise_call(item), tool)
 
     def _read_end(self, item: Any) -> None:
@@ -75,6 +77,8 @@ class Codex(AgentAdapter):
                 self._add("denial", summarise_call(item), tool)
             case {"type": "command_execution" as tool, "aggregated_output": str(output)}:
                 self._add("output", output, tool)
+            case {"type": "mcp_tool_call", "tool": str(tool)}:
+                self._add("output", summarise_call(item.get("error") or item.get("result")), tool)
             case {"type": "error", "message": str(why)}:
                 self._add("notice", why)
 
