@@ -2,9 +2,10 @@
 
 import base64
 import json
+import os
 
 import pytest
-from support import PROJECT, agents, eventually, host_processes, unique_seconds, unused_port
+from support import PROJECT, agents, cli, eventually, host_processes, unique_seconds, unused_port
 from support.agents import (
     KEY,
     TOKEN,
@@ -25,6 +26,7 @@ from sandroom.rooms.features.watchdog import Watchdog
 
 pytestmark = pytest.mark.family("agent")
 
+INNER_SANDBOX = json.dumps({"sandbox": {"enabled": True, "failIfUnavailable": True}})
 AGENTS = ("claude-code", "codex", "opencode")
 # ruff: noqa: F811
 
@@ -145,10 +147,53 @@ def test_a_model_and_a_mode_that_allows_edits(name, wanted, sent, route, model):
     mode = None if name == "codex" else "acceptEdits"
     url = f"{model.url.replace('127.0.0.1', 'localhost')}/v1/"
     with agent_for(model, name, model=wanted, permission_mode=mode, base_url=url) as agent:
+        agent.write_file(".claude/settings.json", INNER_SANDBOX)
         result = agent.run("Write a note")
         assert result.ok and agent.read_file("note") == b"x\n" and "+x\n" in result.diff
     assert not searches or "Found 1 match" in result.events[-2].text
     assert model.turns[0]["model"] == sent and model.server.requests[-1].path.startswith(route)
+
+
+@pytest.mark.parametrize("name", AGENTS if os.environ.get("EVERY_CASE") else AGENTS[:2])
+def test_wrap_needs_no_flag_for_it_and_keeps_its_history(name, model, tmp_path):
+    """The agent is in its image here, so the mock is the only host that the profile opens."""
+    with agent_for(model, name) as agent:
+        agent.init()
+        (created,) = sandroom.events(room=agent.id, type="room.created")
+    project = make_repository(tmp_path / "app")
+    env = {key: value for key, value in os.environ.items() if key.startswith("SANDROOM_")}
+    env |= {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    if name == "codex":  # with a ChatGPT login
+        (tmp_path / ".codex").mkdir()
+        login = {"tokens": {"access_token": KEY, "account_id": "made-up-account"}}
+        (tmp_path / ".codex/auth.json").write_text(json.dumps(login))
+        env["CHATGPT_BASE_URL"] = f"{model.url}/v1"
+    else:
+        env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": model.url}
+
+    def wrap(*command):
+        image = created.detail["image"]
+        done = cli("wrap", "--image", image, *command, cwd=project, env=env, input="")
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    task = {
+        "claude-code": ["claude", "--dangerously-skip-permissions", "-p"],
+        "codex": ["codex", "exec"],
+        "opencode": ["opencode", "run", "--title", "x"],
+    }[name]
+    (project / ".opencode").mkdir()
+    (project / ".claude").mkdir()
+    (project / ".claude/settings.json").write_text(INNER_SANDBOX)
+    model.will(Shell("env > seen"), "All done.")
+    assert "All done." in wrap(*task, "remember-this")
+    assert KEY not in (project / "seen").read_text()
+    account = model.server.requests[-1].headers["ChatGPT-Account-ID"]
+    assert account == ("made-up-account" if name == "codex" else None)
+    search = f"grep -rl remember-this /run/sandroom-home && ! grep -r {KEY} /run/sandroom-home"
+    if name == "claude-code":  # or it would ask whether to use the key
+        search += " && grep -q $(printf $ANTHROPIC_API_KEY | tail -c 20) ~/.claude/.claude.json"
+    wrap("--profile", task[0], "sh", "-c", search)
 
 
 @pytest.mark.parametrize("name", AGENTS)

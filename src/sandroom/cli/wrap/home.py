@@ -69,7 +69,8 @@ def prepare_home(room: Room, persistence: Persistence, tools: Mapping[Path, Path
     words = _words("persist", persistence.links.items())
     words += _words("cache", persistence.cache_links.items())
     words += _words("tool", tools.items())
-    if failed := room.exec(["/bin/sh", "-c", _PREPARE, "sh", *words]).stdout.splitlines():
+    done = room.exec(["/bin/sh", "-c", _PREPARE, "sh", *words])
+    if failed := done.stdout.splitlines() if done.ok else [f"~/{n}" for n in persistence.links]:
         raise InvalidRequestError(
             f"{some_of(failed)} cannot persist: the room has it already, or cannot write there.",
             "Leave it out of the image and the mounts, or pass --no-profile.",

@@ -123,20 +123,30 @@ class ProjectView:
             return self._is_hosts_system and self._toolchain.shows(Path(entry))
 
         first = [f"{VENV}/bin"] if options.get("packages") else []
-        # A user who is named as the room's user has tools where the room's own home folder is.
-        is_taken = any(Path(HOME) in Path(mount.target).parents for mount in self._tools)
-        home = _OTHER_HOME if is_taken else HOME
         entries = [*first, *filter(is_shown, self._search_path)]
-        entries += [*PATH.replace(HOME, home).split(":"), f"{home}/{INSTALLS}/bin"]
-        env = {**self._toolchain.env, "PATH": ":".join(dict.fromkeys(entries))}
+        env = dict(self._toolchain.env)
         env["UV_LINK_MODE"] = "copy"  # the room's cache is on another file system
         env["npm_config_update_notifier"] = "false"  # or each npm command would show as a denial
         if self._is_hosts_system:
-            env |= dict.fromkeys(("npm_config_prefix", "CARGO_INSTALL_ROOT"), f"{home}/{INSTALLS}")
-            env["HOME"] = home
+            env |= self._home_variables(entries)
+        elif entries and "PATH" not in (options.get("env") or {}):  # only the room knows the rest
+            self._policy.setup.insert(0, f'PATH={shlex.quote(":".join(entries))}:"$PATH"')
         if first:
             env["VIRTUAL_ENV"] = VENV
         options["env"] = env | dict(options.get("env") or {})
+
+    def _home_variables(self, search_path: list[str]) -> dict[str, str]:
+        # A user who is named as the room's user has tools where the room's own home folder is.
+        is_taken = any(Path(HOME) in Path(mount.target).parents for mount in self._tools)
+        home = _OTHER_HOME if is_taken else HOME
+        installs = f"{home}/{INSTALLS}"
+        entries = [*search_path, *PATH.replace(HOME, home).split(":"), f"{installs}/bin"]
+        return {
+            "HOME": home,
+            "PATH": ":".join(dict.fromkeys(entries)),
+            "npm_config_prefix": installs,
+            "CARGO_INSTALL_ROOT": installs,
+        }
 
     def argv(self, command: Sequence[str]) -> list[str]:
         """Unsets the room's own VIRTUAL_ENV, or tools would install there and not into .venv."""

@@ -29,6 +29,7 @@ _CODE = (
 _MORE_CODE = {
     "pkg/tool": ("pkg", "src", "go.env", "VERSION"),  # Go
     "lib/jvm.cfg": ("conf", "jmods", "release"),  # Java
+    "codex-package.json": ("codex-package.json", "codex-path", "codex-resources"),
 }
 # Folders that a program finds by a variable and not beside itself: the default, and what to show.
 # With no parts, the room gets the variable. Otherwise the parts are linked into a writable folder.
