@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sandroom.api.errors import UnsupportedError
 from sandroom.api.settings import Settings
 from sandroom.api.specs import Mount
 from sandroom.guards import git_hooks
@@ -26,10 +27,22 @@ from sandroom.guards.recovery import finish_abandoned, sweeping_afterwards
 from sandroom.guards.rules import AUTO_RUN, Rules, is_example, normalize_name
 from sandroom.guards.scan import Scan, overlaps, scan
 from sandroom.guards.sweep import Baseline, Identity, rebase_commands
+from sandroom.linux.host.mounts import ignores_case
 
 
 def _outermost(paths: set[Path]) -> set[Path]:
     return {path for path in paths if paths.isdisjoint(path.parents)}
+
+
+def _check_spellings(paths: Iterable[Path]) -> None:
+    """A mount covers one name of a file, so the room must not be able to use another."""
+    for path in filter(ignores_case, paths):
+        raise UnsupportedError(
+            f"{path} cannot be protected, since its file system ignores case: a room could reach "
+            f"it as {path.name.swapcase()}.",
+            "Move the folder to a Linux file system: in WSL, to your home folder; in Docker "
+            "Desktop, to a volume.",
+        )
 
 
 class Guard(ExitStack):
@@ -82,6 +95,7 @@ class Guard(ExitStack):
             self._protect(path, always=True)
         for path in self.found.hidden:
             self._hide(path)
+        _check_spellings([*self._read_only, *self.hidden])
         self.scratch = self.enter_context(sweeping_afterwards(records, self._baseline, self._tell))
 
     def _relative(self, path: Path) -> str:
