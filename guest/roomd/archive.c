@@ -12,6 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "wire.h"
 
 struct overrides {
@@ -30,9 +31,9 @@ static const char *top_name;
 static size_t top_length;
 
 static int copy_bytes(FILE *from, FILE *to, long long size) {
-    static char chunk[MAX_CHUNK];
+    char *chunk = BUFFER(MAX_CHUNK);
     for (size_t part; size > 0; size -= (long long)part) {
-        part = size < (long long)sizeof chunk ? (size_t)size : sizeof chunk;
+        part = size < MAX_CHUNK ? (size_t)size : MAX_CHUNK;
         if (fread(chunk, 1, part, from) != part) return EIO;
         if (fwrite(chunk, 1, part, to) != part) return errno;
     }

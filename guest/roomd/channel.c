@@ -7,10 +7,10 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "roomd.h"
 
-enum { MAX_PASSED = 16, KEPT_INPUT = 1 << 20 };
-static char input[HEADER_SIZE + MAX_PAYLOAD]; /* only the pages in use cost memory */
+enum { MAX_PASSED = 16, KEPT_INPUT = 1 << 20, INPUT_SIZE = HEADER_SIZE + MAX_PAYLOAD };
 static size_t input_size;
 static int passed[MAX_PASSED];
 static size_t passed_count;
@@ -29,8 +29,9 @@ int take_passed_fd(void) {
 }
 
 void receive_frames(void (*handle)(const struct frame *)) {
+    char *input = BUFFER(INPUT_SIZE); /* only the pages in use cost memory */
     union control control;
-    size_t room_left = sizeof input - input_size;
+    size_t room_left = INPUT_SIZE - input_size;
     /* gVisor allocates every page that a read could fill. */
     struct iovec space = {input + input_size, room_left < WINDOW ? room_left : WINDOW};
     struct msghdr message = {.msg_iov = &space, .msg_iovlen = 1,
@@ -56,8 +57,8 @@ void receive_frames(void (*handle)(const struct frame *)) {
     input_size -= used;
     memmove(input, input + used, input_size);
     /* A long command must not cost the room memory for the rest of its life. */
-    char *spare = input + KEPT_INPUT + -(uintptr_t)input % KEPT_INPUT; /* at the start of a page */
-    if (used > KEPT_INPUT && input_size <= KEPT_INPUT) madvise(spare, MAX_PAYLOAD - 2 * KEPT_INPUT, MADV_DONTNEED);
+    if (used > KEPT_INPUT && input_size <= KEPT_INPUT)
+        madvise(input + KEPT_INPUT, INPUT_SIZE - KEPT_INPUT, MADV_DONTNEED);
 }
 
 /* Sends the header and the payload in one write, since a VM's port wakes the host for each write. */

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <sys/xattr.h>
 
+#include "buffers.h"
 #include "files.h"
 #include "groups.h"
 
 enum { MAX_ATTRIBUTE = 1 << 16 }; /* the kernel's limit on a value, and on a list of names */
-static char names[MAX_ATTRIBUTE];
 
 /* Neighbouring files mostly have one owner, so these two remember their last answer. */
 static const char *user_name(uid_t uid) {
@@ -40,10 +40,10 @@ static void print_hex(const char *bytes, size_t size, char end) {
 }
 
 static void print_attributes(const char *path, const char *prefix) {
-    static char value[MAX_ATTRIBUTE];
-    ssize_t total = listxattr(path, names, sizeof names);
+    char *names = BUFFER(MAX_ATTRIBUTE), *value = BUFFER(MAX_ATTRIBUTE);
+    ssize_t total = listxattr(path, names, MAX_ATTRIBUTE);
     for (char *name = names; total > 0 && name < names + total; name += strlen(name) + 1) {
-        ssize_t size = has_prefix(name, prefix) ? getxattr(path, name, value, sizeof value) : -1;
+        ssize_t size = has_prefix(name, prefix) ? getxattr(path, name, value, MAX_ATTRIBUTE) : -1;
         if (size < 0) continue;
         print_hex(name + strlen(prefix), strlen(name) - strlen(prefix), '=');
         print_hex(value, (size_t)size, ' ');
@@ -70,7 +70,8 @@ int describe_files(const char *prefix) {
 int replace_attributes(int fd, const struct attributes *wanted) {
     static char name[NAME_MAX + 1];
     if (!wanted) return 0;
-    ssize_t total = flistxattr(fd, names, sizeof names); /* if that fails, the file system has none */
+    char *names = BUFFER(MAX_ATTRIBUTE);
+    ssize_t total = flistxattr(fd, names, MAX_ATTRIBUTE); /* if that fails, the file system has none */
     for (char *old = names; total > 0 && old < names + total; old += strlen(old) + 1)
         if (has_prefix(old, wanted->prefix) && fremovexattr(fd, old)) return errno;
     for (const char *line = wanted->lines, *end; (end = strchr(line, '\n')); line = end + 1) {

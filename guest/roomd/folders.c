@@ -11,6 +11,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "copy_up.h"
 
 /* While a folder's entries are being moved, this symlink in the overlay's root reads "v1/TEMPORARY/PATH".
@@ -79,13 +80,14 @@ int copy_up_contents(const struct call *call, struct place *place) {
 }
 
 static int copy_extended_attributes(int from, int to) {
-    static char names[1 << 16], value[1 << 16];
+    enum { MAX_ATTRIBUTE = 1 << 16 };
+    char *names = BUFFER(MAX_ATTRIBUTE), *value = BUFFER(MAX_ATTRIBUTE);
     fremovexattr(to, "system.posix_acl_access"); /* which it may have inherited */
     fremovexattr(to, "system.posix_acl_default");
-    ssize_t total = flistxattr(from, names, sizeof names);
+    ssize_t total = flistxattr(from, names, MAX_ATTRIBUTE);
     if (total < 0) return errno == EOPNOTSUPP ? 0 : errno;
     for (char *name = names; name < names + total; name += strlen(name) + 1) {
-        ssize_t size = fgetxattr(from, name, value, sizeof value);
+        ssize_t size = fgetxattr(from, name, value, MAX_ATTRIBUTE);
         if (size >= 0 && !fsetxattr(to, name, value, (size_t)size, 0)) continue;
         if (strncmp(name, "security.", 9)) return errno; /* the host's policy gives labels by itself */
     }

@@ -9,6 +9,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "layer.h"
 
 enum { MAX_QUEUED = 1 << 20 };
@@ -47,9 +48,9 @@ static void write_entry(const struct node *entry, FILE *file) {
 }
 
 void save_index(const struct index *index, const struct node *root) {
-    static char buffer[256 << 10];
+    enum { SIZE = 256 << 10 };
     FILE *file = fdopen(options.index, "w");
-    if (!file || setvbuf(file, buffer, _IOFBF, sizeof buffer) || fseek(file, sizeof *index, SEEK_SET)) fail(errno);
+    if (!file || setvbuf(file, BUFFER(SIZE), _IOFBF, SIZE) || fseek(file, sizeof *index, SEEK_SET)) fail(errno);
     write_entry(root, file);
     if (fflush(file) || ferror(file) || ftruncate(options.index, ftello(file))) fail(errno);
     if (pwrite(options.index, index, sizeof *index, 0) != sizeof *index) fail(errno);

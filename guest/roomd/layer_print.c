@@ -8,6 +8,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "layer.h"
 
 enum { CHUNK = 128 << 10, SENT_AT_ONCE = 4 * CHUNK, LANES = 4 };
@@ -49,13 +50,13 @@ static void take_pair(uint64_t first, uint64_t second) {
 }
 
 static void take_attributes(int fd) {
-    static char names[MAX_ATTRIBUTE], value[MAX_ATTRIBUTE];
+    char *names = BUFFER(MAX_ATTRIBUTE), *value = BUFFER(MAX_ATTRIBUTE);
     ssize_t size = flistxattr(fd, NULL, 0);
-    if (size > 0) size = flistxattr(fd, names, sizeof names);
+    if (size > 0) size = flistxattr(fd, names, MAX_ATTRIBUTE);
     if (size < 0 && errno != EOPNOTSUPP) fail(errno);
     for (char *name = names; name - names < size; name += strlen(name) + 1) {
         if (!is_carried(name)) continue;
-        ssize_t value_size = fgetxattr(fd, name, value, sizeof value);
+        ssize_t value_size = fgetxattr(fd, name, value, MAX_ATTRIBUTE);
         if (value_size < 0) fail(errno);
         take_pair(strlen(name), (uint64_t)value_size);
         memcpy(stpcpy(chunk.bytes, name), value, (size_t)value_size);
@@ -181,8 +182,8 @@ static void print_folder(struct node *folder, bool is_whole) {
 }
 
 void print_listing(struct node *root, bool is_whole) {
-    static char buffer[64 << 10];
-    setvbuf(stdout, buffer, _IOFBF, sizeof buffer);
+    enum { SIZE = 64 << 10 };
+    setvbuf(stdout, BUFFER(SIZE), _IOFBF, SIZE);
     prints = true;
     print(&(struct listing){is_whole, watches}, sizeof(struct listing));
     print_folder(root, is_whole);

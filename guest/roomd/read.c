@@ -8,6 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "files.h"
 #include "wire.h"
 
@@ -23,7 +24,7 @@ static long long nanoseconds(struct timespec time) { return time.tv_sec % 100000
 
 /* Reads up to `length` bytes from `offset` into the digest, and prints them if asked to. */
 static int scan(int fd, long long offset, unsigned long long length, bool prints, struct digest *digest) {
-    static uint64_t words[MAX_CHUNK / 8 + 1];
+    uint64_t *words = BUFFER(MAX_CHUNK + 8);
     char *chunk = (char *)words;
     if (lseek(fd, offset, SEEK_SET) < 0) return errno;
     while (digest->size < length) {

@@ -14,6 +14,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
+#include "buffers.h"
 #include "files.h"
 #include "wire.h"
 
@@ -119,9 +120,9 @@ static int give_name(int *staged, const char *name) {
 
 /* This includes access lists. The kernel sets or clears those under "security." by itself. */
 static int copy_extended_attributes(const char *path, int to) {
-    static char names[MAX_CHUNK];
+    char *names = BUFFER(MAX_CHUNK);
     fremovexattr(to, "system.posix_acl_access"); /* it may have been inherited from the folder */
-    ssize_t total = listxattr(path, names, sizeof names);
+    ssize_t total = listxattr(path, names, MAX_CHUNK);
     for (char *name = names; name < names + total; name += strlen(name) + 1) {
         if (!strncmp(name, "security.", 9)) continue;
         ssize_t size = getxattr(path, name, chunk, sizeof chunk);

@@ -1,9 +1,10 @@
-"""roomd's frame parser, compiled with sanitizers and fed random bytes."""
+"""roomd as a program: its frame parser under sanitizers, and the size of its variables."""
 
 import subprocess
 
 from support import PROGRAMS, PROJECT, must, need
 
+from sandroom.linux.programs import guest_file
 from sandroom.protocol import frames
 
 
@@ -19,3 +20,9 @@ def test_roomds_frame_parser_under_sanitizers(tmp_path):
     )
     accepted, refused = map(int, done.stdout.split())
     assert done.returncode == 0 and accepted > 1000 and refused > 1000
+
+
+def test_roomds_variables_stay_small_since_gvisor_copies_them_for_each_command():
+    need("size")
+    _, initialized, zeroed, *_ = must("size", guest_file("roomd")).splitlines()[1].split()
+    assert int(initialized) + int(zeroed) < 1 << 20
