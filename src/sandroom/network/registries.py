@@ -16,13 +16,13 @@ from msgspec.structs import replace
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.api.specs import PRIVATE_FOLDER, Secret
+from sandroom.linux.host.apt_sources import APT_FOLDER, sources_for_room
 from sandroom.network.pip_settings import host_pip_settings
 from sandroom.network.policy import Destination
 from sandroom.network.requests import LOOPBACK_NAMES
 from sandroom.network.uv_settings import UvIndex, host_indexes, uv_config
 
 _READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
-APT_FOLDER = Path("/etc/apt")
 _MIN_TOKEN_LENGTH = 24
 _MAX_SOURCES = 100
 # A run of a URL's path that is too long and too mixed to be a word.
@@ -242,15 +242,5 @@ def add_npm(found: Registries) -> None:
 
 
 def add_apt(found: Registries) -> None:
-    folder = APT_FOLDER
     found.env["DEBIAN_FRONTEND"] = "noninteractive"
-    for path in (folder / "sources.list", *sorted(folder.glob("sources.list.d/*"))):
-        if path.suffix in (".list", ".sources") and os.access(path, os.R_OK):
-            lines = [
-                URL.sub(
-                    lambda url: found.allow_url(url[0], with_login=False), line.partition("#")[0]
-                )
-                for line in path.read_text(encoding="utf-8-sig").splitlines()
-                if not line.lstrip().startswith("#")
-            ]
-            found.files[f"/etc/apt/{path.relative_to(folder)}"] = "\n".join(lines) + "\n"
+    found.files |= sources_for_room(APT_FOLDER, lambda url: found.allow_url(url, with_login=False))

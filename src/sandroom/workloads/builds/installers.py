@@ -14,12 +14,14 @@ from sandroom.api.errors import ImageError, UnsupportedError
 from sandroom.api.images import FILES, Apt, Conda, Contents, CopyTarget, Npm, Pip
 from sandroom.api.specs import Mount, Network, private_mount
 from sandroom.images import host_root
+from sandroom.images.apt_layer import why_no_apt
 from sandroom.images.interpreter import VENV
+from sandroom.linux.host import SYSTEM_PATH
 from sandroom.network.conda_settings import conda_forge_url
 from sandroom.network.registries import Registries
 from sandroom.rooms.packages import UV_FLAGS, index_flags
 from sandroom.rooms.provision import SCRATCH
-from sandroom.rooms.users import DEFAULT_USER, User
+from sandroom.rooms.users import DEFAULT_USER, User, range_hint
 from sandroom.workloads.builds import copying
 from sandroom.workloads.builds.build_container import (
     SCRATCH_ENV,
@@ -30,7 +32,7 @@ from sandroom.workloads.builds.build_container import (
 from sandroom.workloads.builds.registries import known_registries, open_network
 
 CONDA, NPM = "/opt/conda", "/opt/npm"
-_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_WITHOUT_APT = 'Start from Image.from_registry("debian:13"), or use .conda() in place of .apt().'
 _REGISTRIES = Network(registries=True)
 _DESCRIBE_PYTHON = "import os, sys; print(os.stat(sys.prefix).st_uid, sys.executable)"
 _LOADERS = {"x86_64": "/lib64/ld-linux-x86-64.so.2", "aarch64": "/lib/ld-linux-aarch64.so.1"}
@@ -54,9 +56,7 @@ exec "$npm" "$@"
 
 
 def search_path(contents: Contents) -> str:
-    return contents.config.env.get(
-        "PATH", host_root.PATH if contents.base is None else _SYSTEM_PATH
-    )
+    return contents.config.env.get("PATH", host_root.PATH if contents.base is None else SYSTEM_PATH)
 
 
 def _with_programs(contents: Contents, folders: str, **env: str) -> Contents:
@@ -184,18 +184,16 @@ async def conda(job: Job, contents: Contents, step: Conda) -> Contents:
 
 
 async def apt(job: Job, contents: Contents, step: Apt) -> Contents:
+    if contents.base is None and (cause := await asyncio.to_thread(why_no_apt)):
+        raise UnsupportedError(f"apt cannot install on the host's system. {cause}", _WITHOUT_APT)
     async with build_container(job, contents, may_change_usr=True) as container:
         if not container.room.enforced.root_user:
             raise UnsupportedError(
                 "apt needs a range of ids, and this account has none.",
-                "Use .conda(), or see `sandroom doctor` for how to get a range.",
+                f"{range_hint()}\nOr use .conda().",
             )
-        can_write = contents.base is not None or container.room.config.system_layer
-        if not (can_write and await container.try_run("apt-get", "--version")):
-            raise UnsupportedError(
-                "This system has no apt, or its /usr cannot be overlaid.",
-                "Use .conda(), or start from a Debian or Ubuntu image.",
-            )
+        if not await container.try_run("apt-get", "--version"):
+            raise UnsupportedError("This system has no apt.", _WITHOUT_APT)
         if contents.base is None:
             (await known_registries()).require("apt")
         await open_network(container, _REGISTRIES)
