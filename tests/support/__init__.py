@@ -183,7 +183,7 @@ class Servers(ExitStack):
     """HTTP servers on loopback that record their requests. The host trusts their authority."""
 
     def __init__(self, folder, monkeypatch):
-        import trustme  # which the VM of test_cgroup_v2.py would take seconds to load
+        import trustme  # which the guest of test_debian_guest.py would take seconds to load
 
         super().__init__()
         self.authority = trustme.CA()

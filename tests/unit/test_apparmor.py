@@ -7,7 +7,7 @@ import pytest
 from sandroom.linux.host import apparmor
 from sandroom.linux.programs import guest_file
 
-NONE, ALL, DOCKERS = "0000000000000000", "000001ffffffffff", "00000000a80425fb"
+NONE, ALL, SOME = "0000000000000000", "000001ffffffffff", "00000000a80425fb"
 
 
 @pytest.mark.parametrize(
@@ -17,9 +17,8 @@ NONE, ALL, DOCKERS = "0000000000000000", "000001ffffffffff", "00000000a80425fb"
         (None, "unconfined", NONE, None),
         ("0", "unconfined", NONE, None),
         ("1", "unconfined", NONE, "restricts user namespaces"),
-        ("1", "unconfined", DOCKERS, "restricts user namespaces"),
+        ("1", "unconfined", SOME, "restricts user namespaces"),
         ("1", "unconfined", ALL, None),
-        ("1", "docker-default (enforce)", DOCKERS, None),
         (None, "agent (enforce)", ALL, "the AppArmor profile agent."),
     ],
 )

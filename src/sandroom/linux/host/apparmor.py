@@ -15,8 +15,6 @@ from sandroom.linux.programs import guest_file
 
 _RESTRICTION = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns"  # only Ubuntu's kernels
 _CAP_SYS_ADMIN = 21
-# These are changed with an option of the container, and not with a profile of ours.
-_CONTAINER_PROFILES = ("docker-default", "containers-default", "cri-containerd.apparmor.d")
 
 
 def attachment(launcher: Path) -> str:
@@ -48,8 +46,6 @@ def _is_exempt(system: Path) -> bool:
 def remedy(system: Path = Path("/")) -> str:
     """Returns the steps that let rooms start, or "" if AppArmor does not restrict them."""
     label = read_setting("/proc/self/attr/apparmor/current", system)
-    if label.startswith(_CONTAINER_PROFILES):
-        return ""
     if label.endswith(" (enforce)"):
         cause = (
             f"This process is confined by the AppArmor profile {label.removesuffix(' (enforce)')}. "
