@@ -7,21 +7,22 @@ import base64
 import ipaddress
 import json
 import os
-import select
 import socket
+import ssl
 import threading
 from types import SimpleNamespace
 
 import httpx2
 import pytest
 from support.images import Blobs, TokenIssuer, call, entry, registry, tar
+from support.proxies import tunnels_to
 
 import sandroom
 from sandroom import Compose, Image, ImageError, NotFoundError, Room
 from sandroom.api.errors import ForbiddenError
 from sandroom.api.operations.images import PullImage
 from sandroom.api.tenants import TenantPolicy
-from sandroom.images import connections, pulling
+from sandroom.images import connections, docker_daemon, pulling
 from sandroom.network.dialer import Dialer
 
 pytestmark = pytest.mark.family("image")
@@ -95,7 +96,7 @@ class Hub:
 
 
 @pytest.fixture
-def hub(real, servers, monkeypatch, restart):
+def hub(real, servers, monkeypatch, restart, docker_folder):
     hub, connect = Hub(real, servers), Dialer.connect
 
     async def resolve(_, host):
@@ -279,6 +280,47 @@ def test_mirrors_come_first_and_get_no_login(hub, restart):
     assert hub.sent(MIRROR, "Authorization") == {None}
 
 
+@pytest.fixture
+def docker_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr(docker_daemon, "SYSTEM_FOLDER", tmp_path)
+    return tmp_path
+
+
+def test_dockers_own_mirrors_are_used(hub, docker_folder):
+    text = hub.push("library/of-daemon:1")
+    stated = {"registry-mirrors": [f"https://{MIRROR}"]}
+    (docker_folder / "daemon.json").write_text(json.dumps(stated))
+    assert pulled("of-daemon:1") == text and not hub.requests(API)
+
+
+@pytest.mark.parametrize("how", ["certs.d", "untrusted", "plain", "range"])
+def test_a_company_registry_as_docker_is_set_up_for_it(real, servers, internet, docker_folder, how):
+    import trustme
+
+    hub, company = Hub(real, servers), trustme.CA()
+    text, tls = hub.push(f"team/app:{how}"), how in ("certs.d", "untrusted")
+    server = servers.start(hub._plain, tls=tls, name="own.test", authority=company)
+    internet.names["own.test"], name = ["10.0.0.1"], f"{server.rule}/team/app:{how}"
+    with pytest.raises(sandroom.ImageError, match="SSL"):
+        pulled(name)
+    if how == "certs.d":
+        (folder := docker_folder / "certs.d" / server.rule).mkdir(parents=True)
+        company.cert_pem.write_to_path(folder / "ca.crt")
+        issued = company.issue_cert("developer.test")
+        issued.cert_chain_pems[0].write_to_path(folder / "client.cert")
+        issued.private_key_pem.write_to_path(folder / "client.key")
+        company.configure_trust(server.socket.context)
+        server.socket.context.verify_mode = ssl.CERT_REQUIRED
+        with pytest.raises(sandroom.ImageError):
+            call("hal", PullImage(reference=name), TenantPolicy(allow=("*:*", "10.0.0.1:*")))
+        assert not server.requests
+    else:
+        stated = {"insecure-registries": ["10.0.0.0/8" if how == "range" else server.rule]}
+        (docker_folder / "daemon.json").write_text(json.dumps(stated))
+    assert pulled(name) == text
+
+
 def test_a_mirror_with_a_damaged_layer_is_passed_over(hub, restart):
     restart(registry_mirrors=MIRROR)
     text = hub.push("library/damaged:1")
@@ -330,14 +372,7 @@ def test_a_tenant_needs_every_host_of_the_pull(hub, restart):
 def test_behind_a_proxy_a_host_in_no_proxy_is_dialled_at_its_checked_address(
     hub, servers, monkeypatch, tls
 ):
-    def tunnel(request):
-        port = hub.servers[request.path.removesuffix(":443")].server_port
-        near = request.handler.connection
-        with socket.create_connection(("127.0.0.1", port)) as far:
-            near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            while data := (ready := select.select([near, far], [], [])[0][0]).recv(1 << 16):
-                (far if ready is near else near).sendall(data)
-
+    tunnel = tunnels_to({f"{name}:443": each.server_port for name, each in hub.servers.items()})
     hub.push(f"library/proxied:{tls}")
     proxy = servers.start(tunnel, name="127.0.0.1", tls=tls)
     monkeypatch.setenv("https_proxy", proxy.url.replace("//", "//bot:made-up@"))

@@ -50,6 +50,7 @@ REACHED_BY = {
     "prometheus-client": ["integration/test_server_tenants.py::test_usage_costs_and_metrics"],
     "py-rattler": ["integration/test_image_steps.py::test_conda_adds_to_what_is_there"],
     "python-multipart": ["integration/test_e2b_inside.py::test_files"],
+    "python-socks": ["integration/test_company_networks.py::test_the_remote_client_through_socks"],
     "pyyaml": [
         "unit/test_compose_reader.py::test_one_error_names_every_key_with_its_file_and_line"
     ],

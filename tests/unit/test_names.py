@@ -17,6 +17,7 @@ from sandroom.network.dialer import Dialer
 from sandroom.network.egress import Egress
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
+from sandroom.network.proxy_settings import Proxies
 from sandroom.network.trust import TrustStore
 from sandroom.storage import archives
 from sandroom.storage.catalog import SnapshotRecord
@@ -121,7 +122,7 @@ class StandIn(Dialer):
 
     def __init__(self, *addresses):
         super().__init__(TrustStore((), None))
-        self._proxies, self.addresses = {}, [*map(ip_address, addresses)]
+        self._proxies, self.addresses = Proxies(), [*map(ip_address, addresses)]
         self.dialled, self.given_up = [], []
 
     async def resolve(self, host):

@@ -25,6 +25,8 @@ def put(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("CARGO", "RUSTUP", "GO", "MAVEN", "CONDA", "MAMBA", "XDG", "NETRC")):
             monkeypatch.delenv(name)
+        if name.lower().startswith("npm_config_"):
+            monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(conda_settings, "conda_forge_url", lambda: "https://c.example/conda-forge/")
@@ -135,6 +137,51 @@ def test_cargo(put, monkeypatch):
         "crates-io": {"replace-with": "mirror"},
         "mirror": {"registry": "sparse+https://mirror.example/index/"},
     }
+
+
+@pytest.mark.parametrize("script", ["exit 1", "echo null", "echo []", "printf '\\377'", "kill $$"])
+def test_a_broken_npm_fails_only_npm(put, monkeypatch, script):
+    put("bin/npm", f"#!/bin/sh\n{script}")
+    monkeypatch.setenv("CARGO_REGISTRIES_OWN_INDEX", "sparse+https://own.example/")
+    found = tool_settings.find_registries()
+    assert opened(found) == {"own.example"} and set(found.failures) == {"npm"}
+
+
+def test_npms_logins_are_lent_only_for_registries_that_the_user_names(put):
+    rc = (
+        "@a:registry=https://a.example/x/\n//a.example/:username=bot\n//a.example/:_password=cHc=\n"
+    )
+    rc += "@b:registry=http://b.example\n//b.example/:_authToken=CANARY\n"
+    rc += "//default.example/:_authToken=CANARY\nproxy=http://bot:CANARY@proxy.example\n"
+    shown = {"registry": "https://default.example/", "userconfig": str(put("rc", rc))}
+    put("bin/npm", f"#!/bin/sh\necho '{json.dumps(shown)}'")
+    found = tool_settings.find_registries()
+    assert secrets(found) == {"Ym90OnB3": ("GET,HEAD a.example:443",)}
+    assert "CANARY" not in seen_by_the_room(found) + repr(found.hosts)
+    assert [to.host for to, host in found.hosts.items() if not host.follows_redirects] == [
+        "default.example"
+    ]
+    anonymous = tool_settings.find_registries(anonymous=True)
+    assert opened(anonymous) == opened(found) and not anonymous.secrets
+
+
+def test_the_proxies_of_uv_cargo_and_conda(put, monkeypatch):
+    put(
+        ".cargo/config.toml", 'http.proxy = "cargo:1"\nregistries.a.index = "sparse+https://a.test"'
+    )
+    put(
+        ".condarc", "channels: [https://b.test/x]\nproxy_servers: {https: conda}\nssl_verify: false"
+    )
+    settings = 'https-proxy = "uv"\nallow-insecure-host = ["https://c.test"]'
+    monkeypatch.setenv("UV_CONFIG_FILE", str(put("uv.toml", settings)))
+    monkeypatch.setenv("UV_INDEX", "my-own=https://c.test")
+    monkeypatch.setenv("UV_INDEX_MY_OWN_PASSWORD", "a/CANARY")
+    found = tool_settings.find_registries()
+    hosts = [found.hosts[Destination(f"{name}.test", 443)] for name in "abc"]
+    stated = [(host.client.proxies.https, host.is_verified) for host in hosts]
+    assert stated == [("cargo:1", True), ("conda", False), ("uv", False)]
+    assert "https://:<uv login 0>@c.test" in seen_by_the_room(found)
+    assert list(secrets(found)) == ["a/CANARY"] and "CANARY" not in seen_by_the_room(found)
 
 
 def test_go_with_a_broken_program(put, monkeypatch):

@@ -1,31 +1,28 @@
 """The connections of a pull. They are checked and dialled as a room's are."""
 
 import asyncio
-import ipaddress
+import socket
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import httpcore2
 import httpx2
 
-from sandroom.api.errors import ForbiddenError, ImageError, InvalidRequestError
-from sandroom.api.rules import WEB_PORTS
+from sandroom.api.errors import ForbiddenError, InvalidRequestError
+from sandroom.api.rules import WEB_PORTS, Rule
 from sandroom.api.specs import Network
 from sandroom.api.tenants import TenantPolicy
+from sandroom.images.docker_daemon import DaemonConfig
 from sandroom.linux.sockets import AsyncSocket
+from sandroom.network.client_settings import ANY_HOST, RegistryHost
 from sandroom.network.dialer import Dialer
-from sandroom.network.policy import Address, Destination, Policy, Refusal
+from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.trust import TrustStore
 
 _TIMEOUTS = {"connect": 30.0, "read": 60.0, "write": 60.0}
-
-
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.rstrip(".") == "localhost"
 
 
 @asynccontextmanager
@@ -87,18 +84,56 @@ class _Body(httpx2.AsyncByteStream):
         await self._response.aclose()
 
 
-class Connections(httpcore2.AsyncNetworkBackend):
-    """Sends requests, directly or through the host's proxy, and follows no redirect.
+class _Backend(httpcore2.AsyncNetworkBackend):
+    """Connects to one registry host, directly or through the host's proxy."""
+
+    def __init__(self, dialer: Dialer, rules: Policy, host: RegistryHost) -> None:
+        self._dialer = dialer
+        self._rules = rules
+        self._host = host
+
+    async def connect_tcp(
+        self,
+        host: str,
+        port: int,
+        timeout: float | None = None,
+        local_address: str | None = None,
+        socket_options: Iterable[Any] | None = None,
+    ) -> httpcore2.AsyncNetworkStream:
+        to, will_verify = Destination(host, port), self._host.is_https and self._host.is_verified
+        try:
+            async with _socket_errors(httpcore2.ConnectError, timeout):
+                route = await self._dialer.route(
+                    self._rules, to, self._host, tunnel=True, will_verify=will_verify
+                )
+                return _Stream(route.sock)
+        except Refusal:
+            raise ForbiddenError(
+                f"This tenant may not pull from {to}, which is not at a public address.",
+                "Ask the operator, or import the image from an archive.",
+            ) from None
+
+
+def _destination(url: httpx2.URL) -> Destination:
+    return Destination(url.raw_host.decode(), url.port or WEB_PORTS.get(url.scheme, 0))
+
+
+class Connections:
+    """Sends requests, and follows no redirect.
 
     Under a tenant's policy, a name is judged before it is looked up, and a direct connection goes
     to an address that was checked, so that a second lookup cannot change it.
     """
 
-    def __init__(self, trust: TrustStore, policy: TenantPolicy | None) -> None:
+    def __init__(
+        self, trust: TrustStore, policy: TenantPolicy | None, docker: DaemonConfig
+    ) -> None:
         self._trust = trust
+        self._docker = docker
         self._dialer = Dialer(trust)
         self._policy = policy if policy and not policy.host_access else None
-        self._pools: dict[str | None, httpcore2.AsyncConnectionPool] = {}  # by proxy
+        self._rules = Policy(Network(allow=self._policy.allow).rules()) if self._policy else None
+        self._pools: dict[tuple[str, Destination], httpcore2.AsyncConnectionPool] = {}
 
     def _check_name(self, to: Destination) -> None:
         try:
@@ -110,58 +145,39 @@ class Connections(httpcore2.AsyncNetworkBackend):
                 f"Ask the operator to allow {to.as_rule!r}, or import the image from an archive.",
             ) from None
 
-    async def _addresses(self, to: Destination, *, has_proxy: bool) -> list[Address]:
-        if not self._policy:
-            return [] if has_proxy else await self._dialer.resolve(to.host)
-        rules = Policy(Network(allow=self._policy.allow).rules())
-        try:
-            return await self._dialer.checked_addresses(rules, to, has_proxy=has_proxy)
-        except Refusal:
-            raise ForbiddenError(
-                f"This tenant may not pull from {to}, which is not at a public address.",
-                "Ask the operator, or import the image from an archive.",
-            ) from None
+    async def is_insecure(self, url: httpx2.URL) -> bool:
+        """Whether Docker's settings let the host go without a trusted certificate, or TLS."""
+        to, ranges = _destination(url), self._docker.insecure_ranges
+        if self._docker.names_as_insecure(to):
+            return True
+        if ranges:
+            self._check_name(to)
+            with suppress(socket.gaierror, UnicodeError):
+                addresses = await self._dialer.resolve(to.host)
+                return all(any(address in each for each in ranges) for address in addresses)
+        return False
 
-    async def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Iterable[Any] | None = None,
-    ) -> httpcore2.AsyncNetworkStream:
-        """httpcore calls this for each direct connection."""
-        async with _socket_errors(httpcore2.ConnectError, timeout):
-            addresses = await self._addresses(Destination(host, port), has_proxy=False)
-            return _Stream(await self._dialer.connect_to_first(addresses, port))
-
-    def _new_pool(self, proxy: str | None) -> httpcore2.AsyncConnectionPool:
-        context = self._trust.context
-        if not proxy:
-            return httpcore2.AsyncConnectionPool(context, network_backend=self)
-        try:
-            parsed = httpx2.Proxy(proxy if "://" in proxy else f"http://{proxy}")
-            if parsed.url.scheme not in WEB_PORTS:
-                raise ValueError
-        except (ValueError, httpx2.InvalidURL):
-            raise ImageError(
-                "The host's proxy is not an http:// or https:// one.",
-                "Set HTTPS_PROXY to one, or list the registry in NO_PROXY.",
-            ) from None
-        own_context = context if parsed.url.scheme == "https" else None
-        through = httpcore2.Proxy(str(parsed.url), parsed.raw_auth, ssl_context=own_context)
-        return httpcore2.AsyncConnectionPool(context, proxy=through)
+    def _new_pool(self, url: httpx2.URL, is_insecure: bool) -> httpcore2.AsyncConnectionPool:
+        """Blocks. The host's client certificate is a login, so a tenant's pull goes without."""
+        to = _destination(url)
+        client = self._docker.client_for(to, self._trust)
+        client = client.without_login() if self._policy else client
+        client = replace(client, unverified=frozenset([ANY_HOST] if is_insecure else []))
+        host = RegistryHost(*to, is_https=url.scheme == "https", client=client)
+        rules = self._rules or Policy([Rule(to.host, None, any_address=True)])
+        return httpcore2.AsyncConnectionPool(
+            client.context(self._trust, verifies=not is_insecure),
+            network_backend=_Backend(self._dialer, rules, host),
+        )
 
     async def send(self, request: httpx2.Request) -> httpx2.Response:
         """Returns once the head has come. The caller closes the response."""
         url = request.url
-        to = Destination(url.raw_host.decode(), url.port or WEB_PORTS[url.scheme])
-        self._check_name(to)
-        proxy = None if is_loopback(to.host) else self._dialer.proxy_for(to, tunnel=True)
-        if proxy:
-            await self._addresses(to, has_proxy=True)
-        if proxy not in self._pools:
-            self._pools[proxy] = self._new_pool(proxy)
+        self._check_name(to := _destination(url))
+        if not (pool := self._pools.get((url.scheme, to))):
+            async with _socket_errors(httpcore2.ConnectError, None):
+                made = await asyncio.to_thread(self._new_pool, url, await self.is_insecure(url))
+            pool = self._pools.setdefault((url.scheme, to), made)
         target = httpcore2.URL(
             scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path
         )
@@ -172,7 +188,7 @@ class Connections(httpcore2.AsyncNetworkBackend):
             content=request.read(),
             extensions={"timeout": _TIMEOUTS},
         )
-        answer = await self._pools[proxy].handle_async_request(sent)
+        answer = await pool.handle_async_request(sent)
         return httpx2.Response(answer.status, headers=answer.headers, stream=_Body(answer))
 
     async def aclose(self) -> None:

@@ -18,10 +18,12 @@ from sandroom.api.operations.images import Login
 from sandroom.api.settings import printable
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images import oci
-from sandroom.images.connections import Connections, is_loopback
+from sandroom.images.connections import Connections
+from sandroom.images.docker_daemon import read_daemon_config
 from sandroom.images.oci import Descriptor, Manifest
 from sandroom.images.rate_limits import in_words, read_busy
 from sandroom.images.references import DOCKER_HUB, Reference
+from sandroom.network.proxy_settings import is_loopback
 from sandroom.network.trust import host_trust
 
 T = TypeVar("T")
@@ -43,8 +45,8 @@ _RETRY_HINT = "Check the reference and the connection. Layers that have arrived 
 
 
 class _Token(msgspec.Struct):
-    token: str = ""
-    access_token: str = ""
+    token: str | None = None
+    access_token: str | None = None
 
 
 class _RegistryBusy(Exception):
@@ -65,7 +67,6 @@ _TRANSIENT_ERRORS = (
 _NETWORK_ERRORS = (
     *_TRANSIENT_ERRORS,
     httpcore2.ConnectError,
-    httpcore2.ProxyError,
     httpcore2.LocalProtocolError,
     httpx2.InvalidURL,
 )
@@ -88,14 +89,15 @@ def _cause(error: Exception) -> str:
     return printable(str(error) or "no answer")[:300]
 
 
-def check_route(registry: httpx2.URL, url: httpx2.URL) -> None:
+def check_route(registry: httpx2.URL, url: httpx2.URL, *, may_be_plain: bool = False) -> None:
     """Refuses an unsafe URL that a registry gave for a token or a blob."""
     is_local = is_loopback(url.host)
-    is_secure = url.scheme == "https" or (url.scheme == "http" and is_local)
+    is_secure = url.scheme == "https" or (url.scheme == "http" and (is_local or may_be_plain))
     if not is_secure or (is_local and not is_loopback(registry.host)):
         raise ImageError(
             f"The registry leads to {url.scheme:.10}://{url.host:.200}, which is refused.",
-            "A registry that is not on loopback must stay on HTTPS, and off loopback.",
+            "A registry that is not on loopback must stay off it, and on HTTPS unless Docker's "
+            "daemon.json lists the host in insecure-registries.",
         )
 
 
@@ -148,7 +150,8 @@ class Registry:
         """
         origin = (url.scheme, url.host, url.port)
         for _ in range(_MAX_REDIRECTS + 1):
-            check_route(self._root, url)
+            may_be_plain = url.scheme == "http" and await self._connections.is_insecure(url)
+            check_route(self._root, url, may_be_plain=may_be_plain)
             has_left = (url.scheme, url.host, url.port) != origin
             if has_left:  # for good, so that the other origin cannot choose where they go
                 authorization, form = "", None
@@ -228,7 +231,7 @@ class Registry:
             found = oci.decode(await _read(response), _Token, "The registry's token")
         finally:
             await response.aclose()
-        token = found.token or found.access_token
+        token = found.token or found.access_token or ""
         if not re.fullmatch(r"[!-~]+", token):
             raise self._access_denied()
         self._authorization = f"Bearer {token}"
@@ -280,8 +283,8 @@ class Registry:
             await asyncio.sleep(pause)
 
     async def choose_scheme(self) -> None:
-        """Switches to plain HTTP for a registry on loopback that does not speak TLS."""
-        if is_loopback(self._root.host):
+        """Switches to plain HTTP for a registry without TLS, if it is on loopback or insecure."""
+        if is_loopback(self._root.host) or await self._connections.is_insecure(self._root):
             try:
                 response, _ = await self._send("GET", self._root, "")
                 await response.aclose()
@@ -377,7 +380,8 @@ async def connect(
     """A mirror never gets the login, which is the registry's own."""
     trust = await asyncio.to_thread(host_trust)
     await asyncio.to_thread(lambda: trust.context)  # the first use reads files
-    async with aclosing(Connections(trust, policy)) as connections:
+    docker = await asyncio.to_thread(read_daemon_config)
+    async with aclosing(Connections(trust, policy, docker)) as connections:
         registry = Registry(connections, reference, None if is_mirror else login, say, is_mirror)
         await registry.choose_scheme()
         yield registry

@@ -14,7 +14,11 @@ from urllib.parse import urlsplit
 import msgspec
 
 from sandroom.api.diagnostics import logger
+from sandroom.network.certificate_files import read_certificates
+from sandroom.network.client_settings import ClientSettings
+from sandroom.network.proxy_settings import Proxies
 from sandroom.network.registries import CONFIG_FOLDER, Registries, public_sources, read_config
+from sandroom.network.trust import host_trust
 
 _DEFAULT = "crates-io"
 _SPARSE = "sparse+"
@@ -34,7 +38,13 @@ class _Choice(msgspec.Struct):
     default: str = ""  # its `token` only serves to publish
 
 
+class _Http(msgspec.Struct):
+    proxy: str | None = None
+    cainfo: str = ""
+
+
 class _File(msgspec.Struct):
+    http: _Http = msgspec.field(default_factory=_Http)
     registries: dict[str, _Registry] = {}
     source: dict[str, _Source] = {}
     registry: _Choice = msgspec.field(default_factory=_Choice)
@@ -44,6 +54,16 @@ def _read(home: Path, name: str) -> _File:
     """Reads a file of cargo's home. cargo prefers the older name, which has no extension."""
     text = read_config(home / name) or read_config(home / f"{name}.toml")
     return msgspec.convert(tomllib.loads(text), _File)
+
+
+def _client(home: Path, http: _Http) -> ClientSettings:
+    proxy = os.environ.get("CARGO_HTTP_PROXY", http.proxy)  # an empty one turns proxies off
+    in_file = str(home.parent / http.cainfo) if http.cainfo else ""
+    authorities = read_certificates(os.environ.get("CARGO_HTTP_CAINFO") or in_file)
+    return ClientSettings(
+        None if proxy is None else Proxies(proxy, proxy, Proxies.from_environment().no_proxy),
+        host_trust().unknown_among(authorities),
+    )
 
 
 def _prefix(registry: str) -> str:
@@ -92,7 +112,8 @@ def _allow_index(found: Registries, home: Path, index: str) -> str | None:
     url = index.removeprefix(_SPARSE)
     for cached in home.glob(f"registry/index/{urlsplit(url).hostname}-*/config.json"):
         with suppress(ValueError, KeyError, TypeError):
-            found.rules += public_sources(str(json.loads(read_config(cached))["dl"]))
+            rules = public_sources(str(json.loads(read_config(cached))["dl"]))
+            found.allow_public(rules, found.client.proxies if found.client else None)
     return _SPARSE + found.allow_url(url)
 
 
@@ -122,6 +143,7 @@ def _add_sources(found: Registries, home: Path, sources: dict[str, _Source]) -> 
 def add_cargo(found: Registries) -> None:
     home = Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo")
     config = _read(home, "config")
+    found.client = _client(home, config.http)
     variables = _registry_variables(config, _read(home, "credentials"))
     for variable, stated in variables.items():
         named = re.fullmatch(r"(CARGO_REGISTRIES_\w+)_INDEX", variable)
@@ -136,5 +158,5 @@ def add_cargo(found: Registries) -> None:
     _add_sources(found, home, config.source)
     is_replaced = config.source.get(_DEFAULT, _Source()).replace_with
     if not is_replaced and (index := _default_index()):
-        found.allow_url(index)
-        found.allow_url(index.replace("//index.", "//static."))  # which serves its crates
+        for url in (index, index.replace("//index.", "//static.")):  # which serves its crates
+            found.allow_url(url, is_default=True)

@@ -12,7 +12,11 @@ from pathlib import Path
 import msgspec
 
 from sandroom.api.diagnostics import logger
+from sandroom.network.certificate_files import read_certificates
+from sandroom.network.client_settings import ANY_HOST, ClientSettings
+from sandroom.network.proxy_settings import Proxies
 from sandroom.network.registries import CONFIG_FOLDER, URL, Registries, output_of, read_config
+from sandroom.network.trust import host_trust
 
 _CONDARC = f"{CONFIG_FOLDER}/conda/condarc"
 _PROGRAMS = ("conda", "mamba", "micromamba")
@@ -25,6 +29,13 @@ class _Settings(msgspec.Struct, omit_defaults=True):
     custom_channels: dict[str, str] = {}
     custom_multichannels: dict[str, list[str]] = {}
     mirrored_channels: dict[str, list[str]] = {}
+
+
+class _Connection(msgspec.Struct):
+    proxy_servers: dict[str, str | None] = {}
+    ssl_verify: bool | str = True  # or the path of a bundle
+    client_ssl_cert: str = ""
+    client_ssl_cert_key: str | None = None
 
 
 @functools.cache
@@ -79,6 +90,20 @@ def _settings() -> _Settings:
     return merged
 
 
+def conda_client() -> ClientSettings:
+    stated = {key: value for each in _sources() for key, value in each.items() if value is not None}
+    host, usual = msgspec.convert(stated, _Connection), Proxies.from_environment()
+    verify = os.environ.get("CONDA_SSL_VERIFY") or str(host.ssl_verify)
+    http, https = host.proxy_servers.get("http"), host.proxy_servers.get("https")
+    proxies = Proxies(http or usual.http, https or usual.https, usual.no_proxy)
+    return ClientSettings(
+        proxies if http or https else None,
+        host_trust().unknown_among(read_certificates(verify if "/" in verify else "")),
+        (host.client_ssl_cert, host.client_ssl_cert_key) if host.client_ssl_cert else None,
+        frozenset([ANY_HOST] if verify.lower() in ("false", "no", "off", "0") else []),
+    )
+
+
 def _built_in_defaults() -> list[str]:
     """Reads what `defaults` stands for from conda's source, since conda takes a second to start."""
     installation = _installation()
@@ -108,6 +133,7 @@ def add_conda(found: Registries) -> None:
     host = _settings()
     if host == _Settings() and not _installation() and not any(map(shutil.which, _PROGRAMS)):
         return
+    found.client = conda_client()
 
     def allow_all(channels: list[str]) -> list[str]:
         return [name for channel in channels if (name := _allow(found, channel))]

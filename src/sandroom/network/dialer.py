@@ -1,44 +1,50 @@
-"""Opens connections for a room: directly to a checked address, or through the host's own proxy."""
+"""Opens connections for a room or a pull: to a checked address, or through the host's proxy."""
 
 import asyncio
-import base64
 import ipaddress
 import itertools
 import socket
 import ssl
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote
 
 from sandroom.api.rules import HOST_LOOPBACK
 from sandroom.linux.sockets import AsyncSocket
 from sandroom.network import http1
-from sandroom.network.http1 import Headers
+from sandroom.network.client_settings import ClientSettings, RegistryHost
 from sandroom.network.policy import Address, Destination, Policy, Refusal, without_dns64
+from sandroom.network.proxy_settings import Proxies, Proxy, ProxyError, is_loopback
+from sandroom.network.requests import Origin, Outbound
 from sandroom.network.trust import TrustStore
+from sandroom.network.upstream import closing_on_error, connect_to_proxy, open_tunnel
 
 _TIMEOUT = 30
 _HEAD_START = 0.1  # of an address over the next one: the least that RFC 8305 recommends
 _LOOPBACK = [ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1")]
 _MAX_LOOKUPS = 2  # they take threads that every room shares
+_MAX_PROVEN = 4096
 
 
 class Route(NamedTuple):
     """An open connection that leads to a destination."""
 
     sock: AsyncSocket
-    proxy_headers: Headers | None  # if set, requests go to a proxy, in absolute form
+    # If it leads to an HTTP proxy that forwards each request: that, and the origin to ask it for.
+    forwarder: tuple[Proxy, Origin] | None = None
 
+    def head(self, method: str, request: Outbound) -> bytes:
+        proxy, prefix = self.forwarder or (None, "")
+        host = (b"Host", request.origin.authority.encode())
+        headers = [host, *request.headers, *(proxy.headers if proxy else ())]
+        return http1.write_head(f"{method} {prefix}{request.target} HTTP/1.1".encode(), headers)
 
-@contextmanager
-def _closing_on_error(sock: AsyncSocket | socket.socket) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        sock.close()
-        raise
+    @property
+    def secrets(self) -> list[bytes]:
+        """The proxy's login, which its error pages and its answer to TRACE can quote."""
+        login = self.forwarder[0].basic_login.rstrip(b"=") if self.forwarder else b""
+        return [login, quote(login, safe="").encode()] if login else []
 
 
 class Dialer:
@@ -49,7 +55,8 @@ class Dialer:
 
     def __init__(self, trust: TrustStore) -> None:
         self._trust = trust
-        self._proxies = urllib.request.getproxies_environment()
+        self._proxies = Proxies.from_environment()
+        self._proven: set[str] = set()  # see _prove_public
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
 
     async def resolve(self, host: str) -> list[Address]:
@@ -70,47 +77,128 @@ class Dialer:
 
     async def connect(self, address: Address, port: int) -> AsyncSocket:
         connection = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        with _closing_on_error(connection):
+        with closing_on_error(connection):
             connection.setblocking(False)
             await asyncio.get_running_loop().sock_connect(connection, (str(address), port))
             return AsyncSocket(connection)
 
     async def open(
-        self, policy: Policy, to: Destination, *, tls: bool, tunnel: bool = False
+        self,
+        policy: Policy,
+        to: Destination,
+        *,
+        tls: bool,
+        tunnel: bool = False,
+        registry: RegistryHost | None = None,
     ) -> Route:
         """Connects to `to`, whose name the policy must have allowed already, or raises Refusal."""
+        host = registry or RegistryHost(to.host, to.port, tls)
         try:
             async with asyncio.timeout(_TIMEOUT):
-                route = await self._route(policy, to, tls or tunnel)
-                if tls:
-                    with _closing_on_error(route.sock):
-                        await route.sock.start_tls(self._trust.context, to.host)
+                context = (
+                    host.client.context(self._trust, verifies=host.is_verified) if tls else None
+                )
+                route = await self.route(
+                    policy,
+                    to,
+                    host,
+                    tunnel=tls or tunnel,
+                    will_verify=tls and host.is_verified,
+                )
+                if context:
+                    with closing_on_error(route.sock):
+                        await route.sock.start_tls(context, host.name)
                 return route
         except ssl.SSLCertVerificationError as error:
             reason = f"The certificate of {to} is not trusted: {error.verify_message}."
-        except (OSError, http1.Malformed) as error:
-            reason = f"{to} cannot be reached: {getattr(error, 'strerror', None) or 'no answer'}."
+        except OSError as error:
+            reason = f"{to} cannot be reached: {error.strerror or 'no answer'}."
         raise Refusal(reason, status=502)
 
-    async def _route(self, policy: Policy, to: Destination, tunnel: bool) -> Route:
-        if to.host == HOST_LOOPBACK:
-            return Route(await self.connect_to_first(_LOOPBACK, to.port), None)
-        proxy = self.proxy_for(to, tunnel)
-        addresses = await self.checked_addresses(policy, to, has_proxy=bool(proxy))
-        if proxy:
-            return await self._through_proxy(proxy, to, tunnel)
-        return Route(await self.connect_to_first(addresses, to.port), None)
+    def _proxy_for(self, host: RegistryHost, tunnel: bool) -> Proxy | None:
+        if own := host.client.proxies:  # which its tool uses even for loopback
+            return own.proxy_for(host.name, host.port, tls=tunnel)
+        if host.name == HOST_LOOPBACK or is_loopback(host.name):
+            return None
+        return self._proxies.proxy_for(host.name, host.port, tls=tunnel)
 
-    async def checked_addresses(
-        self, policy: Policy, to: Destination, *, has_proxy: bool
-    ) -> list[Address]:
+    async def route(
+        self,
+        policy: Policy,
+        to: Destination,
+        host: RegistryHost,
+        *,
+        tunnel: bool,
+        will_verify: bool,
+    ) -> Route:
+        """Raises Refusal or OSError. With `will_verify`, the caller checks the server's name."""
+        proxy, is_local = self._proxy_for(host, tunnel), to.host == HOST_LOOPBACK
+        if not proxy:
+            addresses = _LOOPBACK if is_local else await self._checked_addresses(policy, to)
+            return Route(await self.connect_to_first(addresses, to.port))
+        addresses = []
+        if not (is_local or (proxy.resolves_names and policy.allows_any_address(to))):
+            try:
+                addresses = await self._checked_addresses(policy, to)
+            except socket.gaierror:  # behind a proxy, outside names often do not resolve
+                policy.check_unresolved(to)
+                if not (will_verify or policy.vouches_for(to)):
+                    await self._prove_public(to, host.client)
+        # A SOCKS proxy takes the address that was checked. An HTTP one's rules need the name.
+        if not proxy.is_socks or (proxy.resolves_names and policy.vouches_for(to)):
+            addresses = []
+        if tunnel or proxy.is_socks:
+            targets = [str(each) for each in sorted(addresses, key=lambda each: each.version)]
+            return Route(await self._tunnel(proxy, targets or [host.name], to.port, host.client))
+        sock = await connect_to_proxy(proxy, lambda: self._verifying(host.client))
+        return Route(AsyncSocket(sock), (proxy, Origin(Destination(host.name, to.port), tls=False)))
+
+    def _verifying(self, client: ClientSettings) -> ssl.SSLContext:
+        return client.without_login().context(self._trust)
+
+    async def _tunnel(
+        self, proxy: Proxy, targets: Sequence[str], port: int, client: ClientSettings
+    ) -> AsyncSocket:
+        async def to(target: str) -> AsyncSocket:
+            return AsyncSocket(
+                await open_tunnel(proxy, target, port, lambda: self._verifying(client))
+            )
+
+        for target in targets[:-1]:
+            with suppress(ProxyError):
+                return await to(target)
+        return await to(targets[-1])
+
+    async def _prove_public(self, to: Destination, client: ClientSettings) -> None:
+        """Requires a trusted certificate of a name whose addresses the host cannot see.
+
+        Anybody can point a name of theirs at an inner address, but the server there will have no
+        certificate for that name.
+        """
+        if to.host in self._proven:
+            return
+        refusal = (
+            f"This host cannot resolve {to.host} to check its address, and it shows no trusted "
+            "certificate on port 443."
+        )
+        if not (proxy := self._proxy_for(RegistryHost(to.host, 443, True, client=client), True)):
+            raise Refusal(refusal, to.as_rule)
+        try:
+            with closing(await self._tunnel(proxy, [to.host], 443, client)) as sock:
+                await sock.start_tls(self._verifying(client), to.host)
+        except OSError as error:
+            cause = f" There, {error}." if isinstance(error, ProxyError) else ""
+            raise Refusal(refusal + cause, to.as_rule) from None
+        if len(self._proven) >= _MAX_PROVEN:
+            self._proven.clear()
+        self._proven.add(to.host)
+
+    async def _checked_addresses(self, policy: Policy, to: Destination) -> list[Address]:
         """Looks a name up, and raises Refusal unless the policy allows all of its addresses."""
         try:
+            addresses = [ipaddress.ip_address(to.host)]
+        except ValueError:
             addresses = without_dns64(await self.resolve(to.host))
-        except socket.gaierror:
-            if not has_proxy:
-                raise
-            addresses = []  # behind a proxy, outside names often do not resolve
         for address in addresses:
             policy.check_address(to, address, self.is_own)
         return addresses
@@ -139,35 +227,6 @@ class Dialer:
             for attempt in attempts:
                 attempt.cancel()
                 attempt.add_done_callback(_close_loser)
-
-    def proxy_for(self, to: Destination, tunnel: bool) -> str | None:
-        bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-        if to.is_host_loopback or bypass(str(to), self._proxies):
-            return None
-        return self._proxies.get("https" if tunnel else "http") or self._proxies.get("all")
-
-    async def _through_proxy(self, proxy: str, to: Destination, tunnel: bool) -> Route:
-        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        if url.scheme != "http" or not url.hostname:
-            raise Refusal("The host's proxy is not an http:// one.", status=502)
-        headers: Headers = []
-        if url.username:
-            login = f"{unquote(url.username)}:{unquote(url.password or '')}".encode()
-            headers.append((b"Proxy-Authorization", b"Basic " + base64.b64encode(login)))
-        sock = await self.connect_to_first(await self.resolve(url.hostname), url.port or 80)
-        if not tunnel:
-            return Route(sock, headers)
-        with _closing_on_error(sock):
-            headers.append((b"Host", str(to).encode()))
-            await sock.send(http1.write_head(f"CONNECT {to} HTTP/1.1".encode(), headers))
-            head = bytearray()  # read a byte at a time: what follows it is the tunnel's
-            while not (answer := http1.take_response(head, "CONNECT")) and (
-                byte := await sock.receive(1)
-            ):
-                head += byte
-            if not answer or answer.status // 100 != 2:
-                raise Refusal(f"The host's proxy refused {to}.", status=502)
-        return Route(sock, None)
 
 
 def _alternating(addresses: list[Address]) -> list[Address]:

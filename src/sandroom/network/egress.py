@@ -4,8 +4,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 
 from sandroom.api.audit import Audit
-from sandroom.api.rules import Rule, SshRule
+from sandroom.api.rules import Rule, SshRule, parse_rule
 from sandroom.api.specs import Network, Secret
+from sandroom.network.client_settings import RegistryHost
 from sandroom.network.dialer import Dialer
 from sandroom.network.names import AddressTable
 from sandroom.network.policy import Destination, Policy, Refusal
@@ -23,28 +24,38 @@ class Egress:
         self.policy = Policy([])
         self.ssh_rules: list[SshRule] = []
         self.vault = Vault()
+        self.registries: Mapping[Destination, RegistryHost] = {}
+        self.operator_allow: Sequence[str] | None = None  # for a tenant's room, as in its record
         self.addresses = AddressTable()
         # On private networks, gives a peer's address, "" if it has left, or None for another host.
         self.find_peer: Callable[[str], str | None] = lambda host: None
         # For each connection in use, a check that raises Refusal once it is no longer allowed.
         self.in_use: dict[asyncio.Task[None], Callable[[], object]] = {}
         self._on_traffic = on_traffic
-        self._logins: set[str] = set()  # the names of those secrets that are the host's own
+        self.logins: set[str] = set()  # the names of those secrets that are the host's own
         self.requests = self.bytes = 0  # spent so far
         self._max_requests: int | None = None
         self._max_bytes: int | None = None
 
     def set_logins(self, logins: Mapping[str, Secret]) -> dict[str, str]:
         """Replaces the logins of the host's registries, and returns their placeholders."""
-        for name in self._logins - logins.keys():
+        for name in self.logins - logins.keys():
             self.vault.set(name, None)
-        self._logins = set(logins)
+        self.logins = set(logins)
         for login in logins.values():
             self.audit.hide(login.value)
         return {name: self.vault.set(name, login) for name, login in logins.items()}
 
-    def set_network(self, network: Network, registry_rules: Sequence[Rule] = ()) -> None:
-        self.policy = Policy([*network.rules(), *registry_rules])
+    def set_network(
+        self,
+        network: Network,
+        registry_rules: Sequence[Rule] = (),
+        registries: Mapping[Destination, RegistryHost] | None = None,
+    ) -> None:
+        rules = network.rules()
+        owners = rules if self.operator_allow is None else map(parse_rule, self.operator_allow)
+        self.policy = Policy([*rules, *registry_rules], {rule.host for rule in owners})
+        self.registries = registries or {}
         self.ssh_rules = network.ssh_rules()
         self.addresses.pin(self.policy.hosts)
         self._max_requests, self._max_bytes = network.request_budget(), network.byte_budget()
@@ -60,7 +71,8 @@ class Egress:
 
     def must_inspect(self, to: Destination) -> bool:
         """Whether rules or secrets need a tunnel's requests read. Raises Refusal if denied."""
-        return self.policy.decide(to) or bool(self.vault.secrets_for(to))
+        is_ruled, registry = self.policy.decide(to), self.registries.get(to)
+        return is_ruled or bool(self.vault.secrets_for(to) or (registry and registry.has_own_tls))
 
     @property
     def may_inspect(self) -> bool:

@@ -1,7 +1,7 @@
 """Carries one allowed request to its server, and the response back."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
@@ -34,6 +34,10 @@ class BufferedSocket:
         return head
 
 
+# Given the head of a response, it may give another to return instead, and where its body is.
+Substitute = Callable[[http1.Response], Awaitable[tuple[http1.Response, BufferedSocket] | None]]
+
+
 class Exchange:
     """One request and its response. The attributes say how far it got, also after an error."""
 
@@ -44,6 +48,7 @@ class Exchange:
         server: BufferedSocket,
         meter: Meter,
         masker: Masker,
+        substitute: Substitute | None = None,
     ) -> None:
         self.status: int | None = None  # once known, the server has acted on the request
         self.answered = False  # the room has been sent the head of a response
@@ -54,6 +59,7 @@ class Exchange:
         self._server = server
         self._meter = meter
         self._masker = masker
+        self._substitute = substitute
 
     async def run(self, head: bytes) -> None:
         await self._send_to_server(head + self._next_body_piece())
@@ -126,6 +132,8 @@ class Exchange:
         """Streams the response to the room. Bytes that arrive together go out in one write."""
         response = await self._final_head()
         self.status = response.status
+        if self._substitute and (other := await self._substitute(response)):
+            response, self._server = other
         body, unsent_head = http1.Body(response.length), self._head_for_room(response)
         chunked = response.length == http1.CHUNKED and not self._request.is_http10
         while True:

@@ -5,13 +5,11 @@ room could send data anywhere. The caller has to allow them by name.
 """
 
 import json
-import netrc
 import os
 import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
-from urllib.parse import quote, urlsplit
 
 from sandroom.api.errors import PackageError
 from sandroom.network.registries import URL, Registries, output_of, read_config
@@ -34,24 +32,11 @@ def _settings() -> dict[str, str]:
     return {name: text for name in _NAMES if (text := stated[name] or defaults.get(name))}
 
 
-def _with_netrc_login(address: str) -> str:
-    """Adds the login that Go would send: one for exactly that host and port, and over HTTPS."""
-    url, path = urlsplit(address), os.environ.get("NETRC") or Path.home() / ".netrc"
-    if url.scheme != "https" or url.username:
-        return address
-    with suppress(OSError, netrc.NetrcParseError):
-        user, _, password = netrc.netrc(path).hosts.get(url.netloc, ("", "", ""))
-        if user and password:
-            login = f"{quote(user, safe='')}:{quote(password, safe='')}"
-            return url._replace(netloc=f"{login}@{url.netloc}").geturl()
-    return address
-
-
 def _allow(found: Registries, address: str) -> str:
     if address in ("direct", "off") or address.startswith(("file:", "/")):
         return address
     url = address if URL.match(address) else f"https://{address}"
-    return found.allow_url(_with_netrc_login(url))
+    return found.allow_url(found.with_netrc_login(url, by_port=True))
 
 
 def add_go(found: Registries) -> None:

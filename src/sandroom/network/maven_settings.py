@@ -171,7 +171,7 @@ def add_maven(found: Registries) -> None:
     settings.add_logins()
     is_replaced = settings.is_mirrored("central") or "central" in dict(settings.urls)
     if installation and not is_replaced and (central := _central(installation)):
-        found.allow_url(central)
+        found.allow_url(central, is_default=True)
     if settings.urls:
         found.config_files[_SETTINGS] = settings.text()
     if found.rules:

@@ -24,7 +24,8 @@ _PRINT_DEFAULTS = (
     "from pip._internal.models.index import PyPI; print(PyPI.simple_url, PyPI.file_storage_domain)"
 )
 _SECTIONS = ("global", "install", ":env:")  # a later one overrides an earlier one
-_OPTIONS = ("pypi-url", "index-url", "extra-index-url", "find-links", "no-index")
+_OPTIONS: tuple[str, ...] = ("pypi-url", "index-url", "extra-index-url", "find-links", "no-index")
+_OPTIONS += ("proxy", "cert", "client-cert", "trusted-host")
 _TRUE = ("y", "yes", "t", "true", "on", "1")
 
 
@@ -33,10 +34,15 @@ class PipSettings(NamedTuple):
     links: list[str]
     file_hosts: list[str]  # where the default index keeps its files, if that index is used
     is_default: bool  # whether the main index is pip's default
+    default_hosts: tuple[str, ...]  # of that default and its files
+    proxy: str
+    cert: str
+    client_cert: str
+    trusted_hosts: list[str]
 
 
 def _install_options(pip_config: Callable[..., str]) -> dict[str, str]:
-    """Returns the options that decide where `pip install` looks."""
+    """Returns the options that decide where `pip install` looks, and how it connects."""
     listed: dict[str, list[str]] = {}
     for line in pip_config("list").splitlines():  # SECTION.NAME='VALUE'
         key, _, literal = line.partition("=")
@@ -72,4 +78,9 @@ def host_pip_settings(output_of: Callable[..., str]) -> PipSettings:
         links=options.get("find-links", "").split(),
         file_hosts=[f"https://{file_host}"] if uses_default else [],
         is_default=main_index.rstrip("/") == default_index,
+        default_hosts=(urlsplit(default_index).netloc, file_host),
+        proxy=options.get("proxy", ""),
+        cert=options.get("cert", ""),
+        client_cert=options.get("client-cert", ""),
+        trusted_hosts=options.get("trusted-host", "").lower().split(),
     )

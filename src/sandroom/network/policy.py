@@ -1,7 +1,7 @@
 """Decides what a room may reach. No I/O: a name is judged before anything looks it up."""
 
 import ipaddress
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from sandroom.api.rules import HOST_LOOPBACK, Rule, is_go_request, join_authority
@@ -16,6 +16,8 @@ _NOT_PUBLIC = [
     ipaddress.ip_network(network)
     for network in ("2001::/23", "2002::/16", "192.0.0.0/24", "192.88.99.0/24", "168.63.129.16/32")
 ]
+# Endings that the public DNS does not have, and that inner networks use.
+_INNER_ENDINGS = {"internal", "local", "localdomain", "arpa", "corp", "home", "lan", "svc"}
 
 
 class Refusal(Exception):
@@ -58,6 +60,17 @@ def is_public(address: Address) -> bool:
     return not any(address in network for network in _NOT_PUBLIC)
 
 
+def is_inner_name(host: str) -> bool:
+    return "." not in host or host.rpartition(".")[2] in _INNER_ENDINGS
+
+
+def _names_the_machine(host: str) -> bool:
+    """Whether the name means the loopback or the metadata service of whoever resolves it."""
+    first, last = host.partition(".")[0], host.rpartition(".")[2]
+    is_metadata = first in ("metadata", "instance-data") and (is_inner_name(host) or last == "goog")
+    return is_metadata or "localhost" in (first, last)
+
+
 def without_dns64(addresses: Sequence[Address]) -> list[Address]:
     """Drops the answers that a DNS64 resolver made from IPv4 ones, unless there are no others."""
     originals = {address.packed for address in addresses if address.version == 4}
@@ -74,8 +87,10 @@ def without_dns64(addresses: Sequence[Address]) -> list[Address]:
 class Policy:
     """A room's allow-list."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
+    def __init__(self, rules: Sequence[Rule], vouched: Collection[str] | None = None) -> None:
+        """`vouched` has the names that the host's owner has spelled out. By default, all are."""
         self._rules = rules
+        self._vouched = self.hosts if vouched is None else vouched
 
     @property
     def hosts(self) -> set[str]:
@@ -117,6 +132,17 @@ class Policy:
                 f"{method} {to.as_rule}{path[:200]}",
             )
         return False
+
+    def allows_any_address(self, to: Destination) -> bool:
+        return any(rule.any_address and rule.covers(*to) for rule in self._rules)
+
+    def vouches_for(self, to: Destination) -> bool:
+        return to.host in self._vouched or self.allows_any_address(to)
+
+    def check_unresolved(self, to: Destination) -> None:
+        """Judges a name that only the host's proxy can resolve, by its form."""
+        if _names_the_machine(to.host) or (is_inner_name(to.host) and not self.vouches_for(to)):
+            raise Refusal(f"{to} is not a public name, and this host cannot check its address.")
 
     def check_address(
         self, to: Destination, address: Address, is_own: Callable[[Address], bool]

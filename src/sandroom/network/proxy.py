@@ -6,7 +6,8 @@ A direct connection, from a client that knows no proxy, is a tunnel whose CONNEC
 import asyncio
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 from sandroom.api.errors import StoreError
@@ -14,6 +15,7 @@ from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS
 from sandroom.linux.sockets import AsyncSocket, ready, relay
 from sandroom.network import http1
 from sandroom.network.authority import authority
+from sandroom.network.client_settings import RegistryHost
 from sandroom.network.dialer import Route
 from sandroom.network.egress import Egress, Meter
 from sandroom.network.exchange import BufferedSocket, Exchange
@@ -23,6 +25,7 @@ from sandroom.network.requests import Origin, forwarded_origin, parse_destinatio
 from sandroom.network.resolver import destination_of
 
 _TLS_HANDSHAKE = b"\x16"
+_READS = ("GET", "HEAD")
 _SSH_GREETING = b"SSH-"
 _CLIENT_SPEAKS_WITHIN = 0.25  # seconds, after which it may be waiting for the server
 _CONNECTION_ERRORS = (OSError, http1.Malformed, Refusal)
@@ -52,6 +55,7 @@ class _Upstream(NamedTuple):
 
     origin: Origin
     policy: Policy
+    registry: RegistryHost | None
     route: Route
     server: BufferedSocket
 
@@ -81,6 +85,8 @@ class ProxyConnection:
     async def serve(self, dialled: bytes | None = None) -> None:
         """`dialled` is the sockaddr that the client of a direct connection asked for."""
         try:
+            if (forwarded := self._forwarded_registry) and forwarded.is_https:
+                await self._room.sock.start_tls(authority().context_for(forwarded.name))
             goes_on = dialled is None or await self._serve_direct(dialled)
             while goes_on:
                 goes_on = await self._serve_request()
@@ -92,6 +98,10 @@ class ProxyConnection:
             await self._refuse(Refusal("The audit log cannot be written.", status=503))
         finally:
             self._close_upstream()
+
+    @property
+    def _forwarded_registry(self) -> RegistryHost | None:
+        return self._egress.registries.get(Destination(HOST_LOOPBACK, self._forwarded_port or 0))
 
     async def _serve_direct(self, dialled: bytes) -> bool:
         self._subject, self._speaks_http = ("tunnel", "an unknown address"), False
@@ -208,7 +218,9 @@ class ProxyConnection:
 
         with self._while_allowed(check):
             egress.spend_request()
-            route = await egress.dialer.open(egress.policy, to, tls=False, tunnel=True)
+            route = await egress.dialer.open(
+                egress.policy, to, tls=False, tunnel=True, registry=egress.registries.get(to)
+            )
             with closing(route.sock):
                 return await self._relay(route, rivals)
 
@@ -236,17 +248,26 @@ class ProxyConnection:
     def _note_failure(self, error: Exception) -> Refusal:
         """Explains why an action broke off. A budget that ran out is a denial too."""
         if isinstance(error, Refusal):
-            self._egress.audit.note_denial(self._subject[1], error.reason)
+            self._egress.audit.note_denial(self._subject[1], error.reason, error.rule)
         return _as_refusal(error)
 
-    async def _upstream_for(self, origin: Origin) -> _Upstream:
+    def _registry_for(self, to: Destination, method: str) -> RegistryHost | None:
+        """A client certificate is a login, and like the others is lent only for reading."""
+        registry = self._egress.registries.get(to)
+        if registry and method not in _READS:
+            return replace(
+                registry, client=registry.client.without_login(), follows_redirects=False
+            )
+        return registry
+
+    async def _upstream_for(self, origin: Origin, registry: RegistryHost | None) -> _Upstream:
         """Reuses the last connection, unless new rules require its address to be checked again."""
         last, policy = self._upstream, self._egress.policy
-        if last and last.origin == origin and last.policy is policy and last.route.sock.is_idle():
+        if last and last[:3] == (origin, policy, registry) and last.route.sock.is_idle():
             return last
         self._close_upstream()
-        route = await self._egress.dialer.open(policy, origin.to, tls=origin.tls)
-        self._upstream = _Upstream(origin, policy, route, BufferedSocket(route.sock))
+        route = await self._egress.dialer.open(policy, origin.to, tls=origin.tls, registry=registry)
+        self._upstream = _Upstream(origin, policy, registry, route, BufferedSocket(route.sock))
         return self._upstream
 
     def _close_upstream(self) -> None:
@@ -258,26 +279,37 @@ class ProxyConnection:
         """Sends a request to its server. Returns whether the connection can take another."""
         port = self._forwarded_port
         outbound = parse_request(request, forwarded_origin(request, port) if port else self._tunnel)
-        origin = Origin(Destination(HOST_LOOPBACK, port), tls=False) if port else outbound.origin
+        origin = outbound.origin
+        if port:
+            tls = bool(self._forwarded_registry and self._forwarded_registry.is_https)
+            origin = Origin(Destination(HOST_LOOPBACK, port), tls)
+            outbound = outbound._replace(origin=outbound.origin._replace(tls=tls))
         egress, method, path = self._egress, request.method, outbound.path
         self._subject = ("request", f"{method} {origin}{path}")  # a query may hold a token
-        with self._while_allowed(lambda: egress.policy.decide(origin.to, method, path)):
+        is_allowed = self._while_allowed(lambda: egress.policy.decide(origin.to, method, path))
+        with is_allowed, ExitStack() as redirects:
             egress.spend_request()
-            upstream = await self._upstream_for(origin)
-            proxy_headers = upstream.route.proxy_headers
+            registry = self._registry_for(origin.to, method)
+            upstream = await self._upstream_for(origin, registry)
+            is_unverified = bool(registry and not registry.is_verified)
             # Secrets go in after the wait for a connection, in case one is revoked meanwhile.
-            headers, used, masker = egress.vault.inject(*origin, method, path, outbound.headers)
-            prefix = "" if proxy_headers is None else origin
-            head = http1.write_head(
-                f"{method} {prefix}{outbound.target} HTTP/1.1".encode(),
-                [
-                    (b"Host", outbound.origin.authority.encode()),
-                    *headers,
-                    *(proxy_headers or []),
-                ],
+            headers, used, masker = egress.vault.inject(
+                origin.to,
+                origin.tls and not is_unverified,
+                method,
+                path,
+                outbound.headers,
+                egress.logins if is_unverified else (),
             )
-            meter, failure = Meter(egress), None
-            exchange = Exchange(request, self._room, upstream.server, meter, masker)
+            outbound, follow = outbound._replace(headers=headers), None
+            masker.add(upstream.route.secrets)
+            if registry and registry.follows_redirects and not request.length:
+                from sandroom.network.redirects import Redirect
+
+                redirect = Redirect(egress, origin.to, registry, method, outbound, masker)
+                follow = redirects.enter_context(redirect).follow
+            head, meter, failure = upstream.route.head(method, outbound), Meter(egress), None
+            exchange = Exchange(request, self._room, upstream.server, meter, masker, follow)
             record_outcome = egress.audit.begin_action(
                 "network.request", *self._subject, secrets=used or None
             )

@@ -1,26 +1,31 @@
-"""The package registries as a room sees them, and those of the host's pip, uv, npm and apt."""
+"""The package registries as a room sees them, and those of the host's pip, uv and apt."""
 
-import json
+import netrc
 import os
 import re
-import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from msgspec.structs import replace
 
+from sandroom.api.audit import without_logins
+from sandroom.api.diagnostics import logger
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.api.specs import PRIVATE_FOLDER, Secret
 from sandroom.linux.host.apt_sources import APT_FOLDER, sources_for_room
+from sandroom.network.certificate_files import read_certificates
+from sandroom.network.client_settings import ClientSettings, RegistryHost
 from sandroom.network.pip_settings import host_pip_settings
 from sandroom.network.policy import Destination
+from sandroom.network.proxy_settings import Proxies, borrowed
 from sandroom.network.requests import LOOPBACK_NAMES
-from sandroom.network.uv_settings import UvIndex, host_indexes, uv_config
+from sandroom.network.trust import host_trust
+from sandroom.network.uv_settings import UvIndex, host_client, host_indexes, uv_config
 
 _READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 _MIN_TOKEN_LENGTH = 24
@@ -76,6 +81,12 @@ class Registries:
     pip_indexes: list[str] = field(default_factory=list)  # the main one first
     is_pip_default: bool = False  # whether pip's main index is the public one
     has_token_in_url: bool = False  # in a path or a query, where no secret can stand for it
+    lends_logins: bool = True  # if not, those that are kept apart from a URL are not even read
+    hosts: dict[Destination, RegistryHost] = field(default_factory=dict)
+    client: ClientSettings | None = None  # the tool's, for the URLs that are added from now on
+    # For hosts that no tool's settings name, such as an image's own package sources.
+    pip_proxies: Proxies | None = None
+    apt_proxies: Proxies | None = None
 
     @property
     def has_login(self) -> bool:
@@ -92,6 +103,20 @@ class Registries:
         self.links |= other.links
         self.failures |= other.failures
         self.forwarded_ports |= other.forwarded_ports
+        self.apt_proxies = self.apt_proxies or other.apt_proxies
+        for to, host in other.hosts.items():
+            self._add_host(to, host)
+
+    def _add_host(self, to: Destination, host: RegistryHost) -> None:
+        self.hosts[to] = self.hosts[to].shared_with(host) if to in self.hosts else host
+
+    def allow_public(self, rules: Sequence[Rule], proxies: Proxies | None = None) -> None:
+        """Adds rules from `public_sources`. Plain HTTP is taken to be apt's."""
+        self.rules += rules
+        for to in (Destination(rule.host, port) for rule in rules for port in rule.ports or ()):
+            own = proxies or (self.apt_proxies if to.port == 80 else None)
+            client = ClientSettings(own or borrowed(self.pip_proxies))
+            self.hosts.setdefault(to, RegistryHost(*to, to.port != 80, client=client))
 
     def rules_beside(self, allowed: Sequence[Rule]) -> list[Rule]:
         """Gives the rules to add to the caller's. A host that those name may be private."""
@@ -106,6 +131,28 @@ class Registries:
         """Raises PackageError if the tool's settings could not be read."""
         if tool in self.failures:
             raise PackageError(self.failures[tool], f"Check that {tool} works on the host.")
+
+    def can_log_in(self, address: str) -> bool:
+        """Whether the proxy would send a login to the URL, which has been allowed already."""
+        to = _destination(address)
+        if self.hosts[to].is_https or to.host == HOST_LOOPBACK or not self.hosts[to].is_verified:
+            return True
+        logger.warning("Rooms get no %s login for %s, which is plain HTTP.", self.tool, to.host)
+        return False
+
+    def with_netrc_login(self, address: str, *, by_port: bool = False) -> str:
+        """Adds the login that .netrc has for exactly that host, if the URL is HTTPS or local."""
+        url, path = urlsplit(address), os.environ.get("NETRC") or Path.home() / ".netrc"
+        is_safe = url.scheme == "https" or (not by_port and url.hostname in LOOPBACK_NAMES)
+        if url.username or not is_safe:
+            return address
+        with suppress(OSError, UnicodeError, netrc.NetrcParseError):
+            machine = url.netloc if by_port else url.hostname or ""
+            user, _, password = netrc.netrc(path).hosts.get(machine, ("", "", ""))
+            if user and password:
+                login = f"{quote(user, safe='')}:{quote(password, safe='')}"
+                return url._replace(netloc=f"{login}@{url.netloc}").geturl()
+        return address
 
     def add_login(self, value: str, *addresses: str) -> str:
         """Makes `value` a secret for reading from the URLs' hosts. Returns its marker."""
@@ -122,24 +169,42 @@ class Registries:
         settings = {"UV_DEFAULT_INDEX": self.pip_indexes[:1], "UV_INDEX": self.pip_indexes[1:]}
         self.env |= {name: " ".join(urls) for name, urls in settings.items() if urls}
 
-    def allow_url(self, address: str, *, with_login: bool = True, only_below: bool = False) -> str:
+    def allow_url(
+        self,
+        address: str,
+        *,
+        with_login: bool = True,
+        only_below: bool = False,
+        is_default: bool = False,
+    ) -> str:
         """Allows reading from the URL's host. Returns the URL that the room should use.
 
         A login in the URL becomes a secret. `only_below` limits the rule to the URL's path.
+        `is_default` marks a tool's public registry, where anybody can publish, so that its
+        redirects are not followed.
         """
         url, to = urlsplit(address), _destination(address)
         authority = url.netloc.rpartition("@")[2]
         self.has_token_in_url |= bool(url.query or _TOKEN.search(url.path))
         if to.host == HOST_LOOPBACK:
-            is_forwarded = url.scheme == "http" and to.port >= _FIRST_UNPRIVILEGED_PORT
-            if is_forwarded and url.hostname in LOOPBACK_NAMES:
+            if to.port >= _FIRST_UNPRIVILEGED_PORT and url.hostname in LOOPBACK_NAMES:
                 self.forwarded_ports.add(to.port)
             else:
                 authority = str(to)
         self.rules.append(
             replace(_read_rule(to, url.path, only_below=only_below), any_address=True)
         )
-        login = []
+        client = self.client or ClientSettings()
+        host = RegistryHost(
+            (url.hostname or "") if to.host == HOST_LOOPBACK else to.host,
+            to.port,
+            is_https=url.scheme == "https",
+            follows_redirects=not is_default,
+            client=client if self.lends_logins else client.without_login(),
+            has_client=self.client is not None,
+        )
+        self._add_host(to, host)
+        login = [""] if with_login and url.password and not url.username else []
         for part in (url.username, url.password) if with_login else ():
             if part and part == url.username and url.password and len(part) < _MIN_TOKEN_LENGTH:
                 login.append(part)  # a plain name, which the index's own pages may contain
@@ -180,7 +245,7 @@ def output_of(*command: str, **env: str) -> str:
     except subprocess.TimeoutExpired:
         raise PackageError(f"{command[0]} did not end in {_TOOL_TIMEOUT} s.") from None
     if done.returncode:
-        raise PackageError(f"{command[0]} failed: {done.stderr.strip()[-300:]}")
+        raise PackageError(f"{command[0]} failed: {without_logins(done.stderr.strip())[-300:]}")
     return done.stdout
 
 
@@ -196,10 +261,23 @@ def _local_path(location: str) -> str:
 
 def add_pip(found: Registries) -> None:
     pip = host_pip_settings(output_of)
-    indexes = [found.allow_url(url) for url in pip.indexes if URL.match(url)]
-    links = [found.allow_url(url) for url in pip.links if URL.match(url)]
+    found.pip_proxies = Proxies(pip.proxy, pip.proxy) if pip.proxy else None
+    found.client = ClientSettings(
+        found.pip_proxies,
+        host_trust().unknown_among(read_certificates(pip.cert)),
+        (os.path.expanduser(pip.client_cert), None) if pip.client_cert else None,
+        frozenset(pip.trusted_hosts),
+    )
+
+    def allow(url: str) -> str:
+        if urlsplit(url).hostname in pip.default_hosts:
+            return found.allow_url(url, is_default=True)
+        return found.allow_url(found.with_netrc_login(url) if found.lends_logins else url)
+
+    indexes = [allow(url) for url in pip.indexes if URL.match(url)]
+    links = [allow(url) for url in pip.links if URL.match(url)]
     for url in pip.file_hosts:
-        found.allow_url(url)
+        allow(url)
     local = (os.path.abspath(_local_path(link)) for link in pip.links if not URL.match(link))
     found.local_links = [path for path in local if os.path.isdir(path)]
     if pip.indexes and not URL.match(pip.indexes[0]):
@@ -219,11 +297,11 @@ def add_pip(found: Registries) -> None:
 
 def add_uv(found: Registries) -> None:
     """Configures uv by a file, since `uv add` copies an index from a variable to pyproject.toml."""
-    indexes = [
-        replace(index, url=found.allow_url(index.url))
-        for index in host_indexes()
-        if URL.match(index.url)
-    ]
+    found.client, indexes = host_client(), []
+    for index in host_indexes():
+        if URL.match(index.url):
+            url = found.with_netrc_login(index.url_with_login) if found.lends_logins else index.url
+            indexes.append(replace(index, url=found.allow_url(url)))
     if not indexes:
         indexes = [UvIndex(url) for url in found.pip_indexes[1:]]
     if not any(index.default for index in indexes) and not found.is_pip_default:
@@ -231,14 +309,6 @@ def add_uv(found: Registries) -> None:
     if indexes:
         found.config_files[f"{CONFIG_FOLDER}/uv/uv.toml"] = uv_config(indexes)
         found.env["XDG_CONFIG_DIRS"] = f"{CONFIG_FOLDER}:/etc/xdg"
-
-
-def add_npm(found: Registries) -> None:
-    if npm := shutil.which("npm"):
-        for key, url in json.loads(output_of(npm, "config", "list", "--json")).items():
-            if key.rpartition(":")[2] == "registry" and URL.match(str(url)):
-                found.env[f"npm_config_{key}"] = found.allow_url(url)
-        found.env |= {"npm_config_audit": "false", "npm_config_update_notifier": "false"}
 
 
 def add_apt(found: Registries) -> None:

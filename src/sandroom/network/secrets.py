@@ -3,7 +3,7 @@
 import base64
 import binascii
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from sandroom.api.rules import Rule
@@ -26,8 +26,12 @@ class Masker:
     """Overwrites secrets in a stream with asterisks. It does not recognise encoded forms."""
 
     def __init__(self, values: Sequence[bytes]) -> None:
-        self._values = [value for value in values if len(value) >= _SHORTEST_MASKED]
+        self._values: list[bytes] = []
         self._held_back = b""
+        self.add(values)
+
+    def add(self, values: Sequence[bytes]) -> None:
+        self._values += [value for value in values if len(value) >= _SHORTEST_MASKED]
 
     def mask(self, data: bytes) -> bytes:
         for value in self._values:
@@ -110,9 +114,18 @@ class Vault:
         return [s for s in self._secrets.values() if any(rule.covers(*to) for rule in s.rules)]
 
     def inject(
-        self, to: Destination, tls: bool, method: str, path: str, headers: Headers
+        self,
+        to: Destination,
+        is_verified: bool,
+        method: str,
+        path: str,
+        headers: Headers,
+        sent_unverified: Collection[str] = (),
     ) -> Injection:
-        """Puts into a request's headers the secrets whose rules allow that request."""
+        """Puts into a request's headers the secrets whose rules allow that request.
+
+        `sent_unverified` names those that the host's own tool is set to send without verified TLS.
+        """
         secrets = self.secrets_for(to)
         used, masked = [], [secret.value for secret in secrets]
         aliased = [
@@ -131,9 +144,11 @@ class Vault:
                     f"The secret {secret.name} has not been given again since the room's last "
                     "process ended. Pass it to Room.connect(id, secrets=), or to set_secret."
                 )
-            if not (tls or to.is_host_loopback) or method == "TRACE":
+            may_send = is_verified or to.is_host_loopback or secret.name in sent_unverified
+            if not may_send or method == "TRACE":
                 raise Refusal(
-                    f"The secret {secret.name} is sent only over HTTPS, and never with TRACE."
+                    f"The secret {secret.name} is sent only over HTTPS with a verified "
+                    "certificate, and never with TRACE."
                 )
             for _, value in set(swapped) - set(headers):
                 if value[:6].lower() == b"basic ":  # a server could echo the encoded form

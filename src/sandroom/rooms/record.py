@@ -29,6 +29,7 @@ class RoomRecord(Struct, frozen=True, kw_only=True):
     disk_name: str | None = None  # of the room's last instance, to start on
     writable_usr: bool = False  # as that instance had it
     is_internal: bool = False  # Sandroom's own work runs in it, such as a build step
+    operator_allow: tuple[str, ...] | None = None  # the rules within which a tenant sets its own
     member: "Member | None" = None  # of private networks. Only the first record has it.
     options: "RuntimeOptions | None" = None  # of a service. Such a room is never stored.
     contents: Contents | None = None  # of its image or snapshot; None for the host's bare system

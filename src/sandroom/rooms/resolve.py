@@ -145,6 +145,7 @@ def resolve(
     if tenant.policy:
         limits = tenant.policy.fit_limits(limits, quota, counts_gas=wall.counts_gas)
         quota = wall.resolve_limits(limits)
+    policy = tenant.policy
     record = RoomRecord(
         id=room_id,
         tenant=tenant.name,
@@ -153,5 +154,6 @@ def resolve(
         quota=quota,
         contents=contents,
         origin=origin,
+        operator_allow=policy.allow if policy and not policy.host_access else None,
     )
     return _place_files(record, tenant.policy)

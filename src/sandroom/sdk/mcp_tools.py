@@ -20,6 +20,8 @@ from sandroom.api.calls import BadArguments
 from sandroom.api.diagnostics import logger
 from sandroom.api.errors import FunctionError, InvalidRequestError, SandroomError, suggestion
 from sandroom.api.specs import Function, check_function_name, checked
+from sandroom.network.trust import system_context
+from sandroom.network.upstream_adapter import http_proxy_for
 from sandroom.sdk.functions import shared_loop
 
 _MAX_TOOLS = 10_000  # a server's pages may never end
@@ -126,7 +128,10 @@ class McpTools:
             return self._server
         if isinstance(self._server, str):
             timeout = httpx2.Timeout(self._timeout, read=None)  # each call has its own deadline
-            http = httpx2.AsyncClient(headers=self._headers, timeout=timeout)
+            through = httpx2.AsyncHTTPTransport(
+                system_context(), proxy=http_proxy_for(self._server)
+            )
+            http = httpx2.AsyncClient(headers=self._headers, timeout=timeout, transport=through)
             transport = streamable_http_client(
                 self._server, http_client=await stack.enter_async_context(http)
             )

@@ -96,8 +96,17 @@ class Bucket:
         import botocore.session
         from botocore.config import Config
 
-        location = self._location
+        from sandroom.network.upstream_adapter import http_proxy_for
+
+        location, core = self._location, botocore.session.get_session()
+        region = location.region or os.environ.get("AWS_REGION")
+        region = region or core.get_config_variable("region") or "us-east-1"
+        try:
+            proxy = http_proxy_for(location.endpoint or f"https://s3.{region}.amazonaws.com")
+        except OSError as error:
+            raise StoreError(f"The bucket cannot be reached: {error}.") from None
         config = Config(
+            proxies={"http": proxy, "https": proxy} if proxy else {},
             defaults_mode="legacy",
             connect_timeout=3,
             read_timeout=15,
@@ -109,9 +118,6 @@ class Bucket:
             request_checksum_calculation="when_required",  # which not every store knows
             response_checksum_validation="when_required",
         )
-        core = botocore.session.get_session()
-        region = location.region or os.environ.get("AWS_REGION")
-        region = region or core.get_config_variable("region") or "us-east-1"
         session = boto3.Session(**self._login, region_name=region, botocore_session=core)
         core.get_component("credential_provider").remove("iam-role")
         client = session.client("s3", endpoint_url=location.endpoint, config=config)

@@ -25,6 +25,7 @@ def egress_of(room: RoomIdentity) -> Egress:
     """Gives the room's rules, secrets and budgets, which all of its instances share."""
     if not room.egress:
         room.egress = Egress(room.audit, Dialer(host_trust()), partial(_count_traffic, room))
+        room.egress.operator_allow = room.record.operator_allow
         if member := room.record.member:
             room.egress.find_peer = member.find_peer
     return room.egress

@@ -166,7 +166,8 @@ class ProxyDoor(NetworkDoor):
             registries = registries or Registries()
             # Before anything that needs the room's help, so that it cannot delay a narrowing.
             placeholders = self._egress.set_logins(registries.secrets)
-            self._egress.set_network(network, registries.rules_beside(network.rules()))
+            rules = registries.rules_beside(network.rules())
+            self._egress.set_network(network, rules, registries.hosts)
             self._room.instance.connection.forget_lookups()
             redirecting = asyncio.create_task(self._redirect(4))  # which is another process's work
             try:

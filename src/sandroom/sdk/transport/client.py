@@ -13,12 +13,17 @@ from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import RoomInfo
 from sandroom.api.settings import Settings
+from sandroom.network.trust import system_context
 from sandroom.sdk.transport.link import Link, finish
 from sandroom.sdk.transport.remote import Remote
 from sandroom.sdk.transport.states import KnownStates
 from sandroom.walls.catalog import BASE, default_wall
 
 _URL = re.compile(r"https?://[^\s/?#@]+(/[^\s?#]*)?", re.IGNORECASE)
+
+
+def _context(ca_file: str | os.PathLike[str] | None) -> ssl.SSLContext:
+    return ssl.create_default_context(cafile=ca_file) if ca_file else system_context()
 
 
 class Client:
@@ -40,8 +45,7 @@ class Client:
         self.url = f"{scheme.lower()}:{rest}"
         self._token = token.strip()
         try:
-            is_tls = self.url.startswith("https")
-            self._tls = ssl.create_default_context(cafile=ca_file) if is_tls else None
+            self._tls = _context(ca_file) if self.url.startswith("https") else None
         except OSError as error:
             raise InvalidRequestError(f"The CA file {ca_file} cannot be used: {error}.") from None
         self._lock = threading.RLock()

@@ -45,7 +45,7 @@ class _ControlRemote(Remote):
         super().__init__(_URL, "", None, states, default_wall=default_wall)
         self._run_folder = run_folder
 
-    def _connect(self, query: str) -> connect:
+    async def _connect(self, query: str) -> connect:
         connection, token = _dial(self._run_folder)
         return connect(
             self._url + query,

@@ -32,6 +32,10 @@ from sandroom.api.operations import table
 from sandroom.api.operations.base import Operation
 from sandroom.api.replay_buffer import LINGER, Frame, ReplayBuffer
 from sandroom.api.results import State
+from sandroom.api.rules import WEB_PORTS
+from sandroom.network.proxy_settings import proxy_for_url
+from sandroom.network.trust import system_context
+from sandroom.network.upstream import open_unchecked
 from sandroom.sdk.transport.callbacks import Callbacks, granted_functions
 from sandroom.sdk.transport.grants import Grants
 from sandroom.sdk.transport.leases import Leases
@@ -78,7 +82,9 @@ class _Connect(connect):
     def process_redirect(self, exc: Exception) -> Exception | str:
         origin = urlsplit(self.uri)[:2]
         target = super().process_redirect(exc)
-        return exc if isinstance(target, str) and urlsplit(target)[:2] != origin else target
+        if isinstance(target, str):
+            return target if urlsplit(target)[:2] == origin else exc
+        return exc
 
 
 def _takes_default_wall(op: Operation[Any]) -> bool:
@@ -114,8 +120,7 @@ class Remote:
         self._states = states
         self._looking_up: set[str] = set()
         self._default_wall = default_wall
-        is_loopback = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-        self._uses_proxy = may_use_proxy and not is_loopback  # if the environment names one
+        self._may_use_proxy = may_use_proxy
         self._token = token
         self._tls = tls
         self._numbers = itertools.count(1)
@@ -128,7 +133,7 @@ class Remote:
         self._leases = Leases(lambda op, deliver: self.prepare(op, deliver, False).start())
         self._giving: Counter[str | None] = Counter()  # the calls that give again, by room
         self._waiting: dict[str | None, list[tuple[_PendingCall, Frame]]] = {}  # for those
-        self._loop = loop or asyncio.new_event_loop()
+        self._loop = loop or asyncio.SelectorEventLoop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="sandroom", daemon=True)
         if not loop:
             self._thread.start()
@@ -320,7 +325,12 @@ class Remote:
         finally:
             writer.cancel()
 
-    def _connect(self, query: str) -> connect:
+    async def _connect(self, query: str) -> connect:
+        url, tunnel = urlsplit(self._url), None
+        if self._may_use_proxy and (proxy := proxy_for_url(self._url)):
+            host, port = url.hostname or "", url.port or WEB_PORTS[url.scheme]
+            async with asyncio.timeout(30):
+                tunnel = await open_unchecked(proxy, host, port, system_context)
         return _Connect(
             self._url + query,
             additional_headers={"Authorization": f"Bearer {self._token}"},
@@ -328,7 +338,8 @@ class Remote:
             max_size=None,
             open_timeout=30,
             close_timeout=1,
-            proxy=True if self._uses_proxy else None,
+            proxy=None,
+            sock=tunnel,
             ssl=self._tls,
         )
 
@@ -338,7 +349,7 @@ class Remote:
         while True:
             resuming = f"&received={self._replay_buffer.received}" if dropped_at else ""
             try:
-                async with self._connect(f"&session={name}{resuming}") as socket:
+                async with await self._connect(f"&session={name}{resuming}") as socket:
                     hello = wire.read_message(await socket.recv()).value
                     self._replay_buffer.resume(hello["params"]["received"])
                     try:

@@ -198,7 +198,7 @@ class Importer:
                 f"SANDROOM_OFFLINE forbids pulling {reference}.",
                 "Unset it, or import the image from an archive.",
             )
-        from sandroom.images import pulling
+        from sandroom.images import docker_daemon, pulling
 
         audit, show = Audit(self._run_store.journal.append, owner.name, ""), partial(say, emit)
 
@@ -213,7 +213,8 @@ class Importer:
                 return await self._download(owner.name, registry, found, emit), found
 
         failures = []
-        for mirror in references.at_mirrors(reference, self._settings.registry_mirrors):
+        mirrors = self._settings.registry_mirrors or docker_daemon.read_daemon_config().mirrors
+        for mirror in references.at_mirrors(reference, mirrors):
             try:
                 return await fetch_from(mirror, is_mirror=True)
             except _PULL_FAILURES as error:

@@ -19,6 +19,7 @@ from sandroom.images.interpreter import VENV
 from sandroom.linux.host import SYSTEM_PATH
 from sandroom.network.conda_settings import conda_forge_url
 from sandroom.network.registries import Registries
+from sandroom.network.tool_settings import conda_forge_client
 from sandroom.rooms.packages import UV_FLAGS, index_flags
 from sandroom.rooms.provision import SCRATCH
 from sandroom.rooms.users import DEFAULT_USER, User, range_hint
@@ -150,7 +151,7 @@ async def _glibc_version(container: BuildContainer) -> str:
 async def _install_conda(
     container: BuildContainer, step: Conda, tools: str, env: dict[str, str]
 ) -> None:
-    registries = Registries()
+    registries = Registries(client=await asyncio.to_thread(conda_forge_client))
     registries.allow_url(await asyncio.to_thread(conda_forge_url), only_below=True)
     await open_network(container, _REGISTRIES, registries)
     await container.make_folder(CONDA, DEFAULT_USER)

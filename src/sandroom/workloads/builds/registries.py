@@ -76,7 +76,7 @@ async def open_network(
             named = await _system_sources(job, base, with_npm=needs_npm and image_sources == "base")
         if needs_npm and image_sources is UNSET:
             named += "\n" + await _npm_registry(container)
-        registries.rules += [rule for rule in public_sources(named) if _is_granted(job, rule)]
+        registries.allow_public([rule for rule in public_sources(named) if _is_granted(job, rule)])
     if registries.rules or registries.env or network.allow:
         container.room.audit.record(
             "network.set", allow=network.allow, registries=network.registries
