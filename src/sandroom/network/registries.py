@@ -17,6 +17,7 @@ from sandroom.api.diagnostics import logger
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
 from sandroom.api.specs import PRIVATE_FOLDER, Secret
+from sandroom.linux.host.apt_pins import pins_for_room
 from sandroom.linux.host.apt_sources import APT_FOLDER, sources_for_room
 from sandroom.network.certificate_files import read_certificates
 from sandroom.network.client_settings import ClientSettings, RegistryHost
@@ -314,3 +315,4 @@ def add_uv(found: Registries) -> None:
 def add_apt(found: Registries) -> None:
     found.env["DEBIAN_FRONTEND"] = "noninteractive"
     found.files |= sources_for_room(APT_FOLDER, lambda url: found.allow_url(url, with_login=False))
+    found.files |= pins_for_room(APT_FOLDER)
