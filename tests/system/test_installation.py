@@ -1,5 +1,6 @@
 """The product as people get it: a wheel or a git URL, other Pythons, and ordinary accounts."""
 
+import functools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import PROJECT, cli, git, must, need, run
+from support.extras import uv
 from support.images import debian_layout
 from uv import find_uv_bin
 
@@ -27,25 +29,49 @@ from sandroom import Room
 with Room(preload=["csv"]) as room:
     room.write_file("in.csv", "1,2")
     print(room.run("import csv; sum(map(int, *csv.reader(open('in.csv'))))").value)"""
-# An ordinary user runs these files, which import only what the `installed` fixture has.
-ORDINARY_USERS_FILES = [
+# The Python of each ordinary account, as the host and in its rooms. Root has this process's, and
+# the frameworks have 3.12.
+BARE_PYTHON, EQUIPPED_PYTHON = "3.13", "3.14"
+# Ordinary users run these files, which import only what the `installed` fixture has. Both accounts
+# run most of those that depend on ids, on cgroups or on the version of Python.
+ACCOUNTS_FILES = [
     "conformance/test_wall.py",
     "conformance/test_limits.py",
     "conformance/test_preload.py",
-    "integration/test_lifecycle.py",
-    "integration/test_disks.py",
+    "conformance/test_cells.py",
     "conformance/test_exec.py",
     "conformance/test_processes.py",
     "conformance/test_files.py",
     "conformance/test_mounts.py",
-    "integration/test_wrap.py",
     "conformance/test_secrets.py",
     "conformance/test_functions.py",
+    "conformance/test_typed_functions.py",
     "conformance/test_snapshots.py",
     "conformance/test_sleep_and_usage.py",
+    "integration/test_lifecycle.py",
+    "integration/test_disks.py",
+    "integration/test_wrap.py",
     "integration/test_database_rooms.py",
     "integration/test_image_steps.py",
+    "unit/test_arguments.py",
 ]
+# Tests with these in their names are slow, and show nothing about an account that the rest do not.
+# They are left out, unless EVERY_CASE is set.
+SLOW_FOR_ANY_ACCOUNT = """
+    figures_and_data_frames numpy_fits share_no_state_or_randomness draw_different_random_numbers
+    duckdb conda_gives conda_adds npm_packages a_failed_step builds_at_once with_only_sh
+    first_on_path while_writes_go_on not_during_a_query a_driver_that_lies
+    ignores_the_interrupt very_many_items a_stall_does_not malformed_reply at_any_moment
+    83886080 an_idle_room_sleeps_and_wakes a_running_command_is_not_idle traffic_to_an_exposed_port
+    test_the_command_line keeps_the_deadline gives_credit a_bad_frame
+    cannot_change_what_the_host_runs wherever_its_folder_lives denials_are_listed a_stdio_server
+    git_settings_that_the_user_has where_it_would_be_lost runs_nothing_that_the_command_wrote
+""".split()  # noqa: SIM905
+# These download a program, which is the same work for either account.
+SLOW_FOR_A_SECOND_ACCOUNT = ["postgres_from_conda_forge", "bubblewrap_is_installed"]
+ONE_CASE_OF_A_SLOW_TEST = (
+    "test_it_cannot_change_what_the_host_runs_later and pre-commit and not vendor and not tools"
+)
 ROOTLESS_GVISOR_FILES = [
     "system/test_guest_walls.py",
     "conformance/test_mounts.py",
@@ -56,7 +82,8 @@ ROOTLESS_GVISOR_FILES = [
 @pytest.fixture(scope="module")
 def public():
     """A folder that any account can read, with a clean copy of the project in git."""
-    with tempfile.TemporaryDirectory() as name:
+    # Not in /tmp, where the Pythons in it would show among a room's own files.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
         folder = Path(name)
         folder.chmod(0o755)
         for file in git(PROJECT, "ls-files", "-co", "--exclude-standard").splitlines():
@@ -87,12 +114,22 @@ def install(python, folder, *arguments):
 
 @pytest.fixture(scope="module")
 def installed(public, wheel):
-    """The wheel, on the distribution's Python."""
-    if run(SYSTEM_PYTHON, "-c", "import tomllib").returncode:
-        pytest.skip("the distribution's Python is older than 3.11")
-    tools = ["pytest", "pytest-timeout", "hypothesis", "trustme", "websockets"]
-    # The ordinary user cannot write bytecode here, and would compile each module in each process.
-    return install(SYSTEM_PYTHON, public / "venv", "--compile-bytecode", wheel, *tools)
+    """Gives a function that installs the wheel on a version of Python, and returns its `python`.
+
+    conda-forge's builds are outside /usr, as those of pyenv and uv are.
+    """
+
+    @functools.cache
+    def install_on(version):
+        (prefix := public / f"python-{version}").mkdir()
+        installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
+        must(sys.executable, "-P", installer, prefix, f"python={version}")
+        tools = ["pytest", "pytest-timeout", "hypothesis", "trustme", "pydantic"]
+        # An ordinary user cannot write bytecode here, and would compile modules in each process.
+        venv = public / f"venv-{version}"
+        return install(prefix / "bin/python", venv, "--compile-bytecode", wheel, *tools)
+
+    return install_on
 
 
 def test_the_wheel_holds_programs_for_both_processors(wheel):
@@ -103,8 +140,21 @@ def test_the_wheel_holds_programs_for_both_processors(wheel):
         assert "sandroom/py.typed" in archive.namelist()
 
 
-def test_the_main_job_runs_from_the_wheel(installed, tmp_path):
-    assert must(installed, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+def test_the_wheel_fits_every_system(wheel):
+    assert wheel.name.endswith("-py3-none-any.whl")
+
+
+@pytest.mark.parametrize("system", ["windows", "aarch64-apple-darwin", "x86_64-apple-darwin"])
+def test_each_dependency_has_a_wheel_for(system):
+    options = ["--only-binary=:all:", f"--python-platform={system}", "--python-version=3.14"]
+    assert "wasmtime==" in uv("pip", "compile", "pyproject.toml", *options, cwd=PROJECT)
+
+
+def test_the_main_job_and_verify_run_from_the_wheel(installed, tmp_path):
+    python = installed(EQUIPPED_PYTHON)
+    assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
+    verify = ["-m", "sandroom", "verify", "--wall", "isolate", "--html", tmp_path / "report"]
+    assert "coverage 83%" in must(python, *verify)
 
 
 def test_the_main_job_runs_from_a_git_url(public, tmp_path):
@@ -115,31 +165,19 @@ def test_the_main_job_runs_from_a_git_url(public, tmp_path):
     assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
 
 
-@pytest.fixture(scope="module")
-def newer_python(tmp_path_factory):
-    """conda-forge's build is relocatable, like uv's. Gives its prefix."""
-    installer = PROJECT / "src/sandroom/images/tools/conda_install.py"
-    must(sys.executable, "-P", installer, prefix := tmp_path_factory.mktemp("py"), "python=3.13")
-    return prefix
-
-
-def test_the_wheel_works_on_python_3_13(newer_python, wheel, tmp_path):
-    python = install(newer_python / "bin/python", tmp_path / "venv", wheel)
-    assert must(python, "-c", MAIN_JOB, cwd=tmp_path) == "3\n"
-    printed = must(
-        python, "-m", "sandroom", "verify", "--wall", "isolate", "--html", tmp_path / "r"
-    )
-    assert "coverage 83%" in printed
-
-
-def test_a_python_outside_the_system_works_and_hides_its_packages(newer_python):
-    prefix = newer_python
+def test_a_python_outside_the_system_works_and_hides_its_packages(installed):
+    python = installed(EQUIPPED_PYTHON)  # that of a virtual environment
+    prefix = python.resolve().parents[1]
     (prefix / "private").touch()
-    (prefix / "lib/python3.13/site-packages/private.py").touch()
-    env = os.environ | {"SANDROOM_PYTHON": str(prefix / "bin/python")}
-    script = f"python -c 'import ssl, sqlite3'; python -V; find {prefix} -name 'private*'"
+    (prefix / f"lib/python{EQUIPPED_PYTHON}/site-packages/private.py").touch()
+    env = os.environ | {"SANDROOM_PYTHON": str(python)}
+    uses_its_data = """
+import curses, sqlite3, ssl, zoneinfo
+curses.setupterm("xterm", 1)
+zoneinfo.ZoneInfo("Europe/Paris")"""
+    script = f"python -c '{uses_its_data}'; python -V; find {prefix} -name 'private*'"
     printed = cli("exec", "sh", "-ec", script, env=env).stdout
-    assert printed.startswith("Python 3.13") and "private" not in printed
+    assert printed.startswith(f"Python {EQUIPPED_PYTHON}") and "private" not in printed
     assert must(sys.executable, "-c", MAIN_JOB, env=env) == "3\n"
 
 
@@ -180,8 +218,6 @@ def ordinary_user(public, installed, equipped, tmp_path):
         env |= {"ACCOUNT_IS_LIMITED": "" if equipped else "1", "BACKENDS": "container"}
         env["SANDROOM_RUNSC"] = shutil.copy(os.environ["SANDROOM_RUNSC"], public)
         env["SANDROOM_HOME"] = env["TEST_CACHES"] = str(own_folder(account_home / "sandroom"))
-        # The two accounts have one id, so pandas is built once. Each still builds small layers.
-        (account_home / "sandroom/layers").symlink_to(own_folder(public / "layers"))
 
         def run_python(*arguments, timeout=800, **more):
             done = run(
@@ -204,13 +240,19 @@ def ordinary_user(public, installed, equipped, tmp_path):
 
 @pytest.mark.parametrize("equipped", [False, True], ids=["bare", "with ids and cgroups"])
 def test_as_an_ordinary_user(public, installed, equipped, tmp_path):
-    with ordinary_user(public, installed, equipped, tmp_path) as (run_python, run_tests):
-        summary = run_tests(ORDINARY_USERS_FILES, "-m", "not root_only")
+    version = EQUIPPED_PYTHON if equipped else BARE_PYTHON
+    slow = SLOW_FOR_ANY_ACCOUNT + SLOW_FOR_A_SECOND_ACCOUNT * equipped
+    quick = f"not ({' or '.join(slow)}) or ({ONE_CASE_OF_A_SLOW_TEST})"
+    picks = [] if os.environ.get("EVERY_CASE") else ["-k", quick]
+    with ordinary_user(public, installed(version), equipped, tmp_path) as (run_python, run_tests):
+        assert f"Python {version}." in run_python("-m", "sandroom", "exec", "python", "-V")
+        summary = run_tests(ACCOUNTS_FILES, "-m", "not root_only", *picks)
         assert ("skipped" in summary) != equipped
         summary = run_tests(ROOTLESS_GVISOR_FILES, "-m", "rootless_gvisor", BACKENDS="gvisor")
         assert "6 passed" in summary
-        report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
-        assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
+        if not equipped:  # it starts runsc itself, which needs no ids
+            report = run_python("-m", "sandroom", "bench", "--samples=1", "--json")
+            assert json.loads(report)["series"]["runsc"]["accepted"]["n"] == 1
 
 
 if os.environ.get("EVERY_CASE"):

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from datetime import date
 from decimal import Decimal
@@ -15,7 +16,7 @@ import pydantic
 import pytest
 from support.shop import Customer, Event, Point
 
-from sandroom.api.calls import BadArguments
+from sandroom.api.calls import BadArguments, is_async
 from sandroom.sdk.functions import adapt
 
 
@@ -71,6 +72,23 @@ def test_a_wrong_argument_is_named_with_its_type(annotation, value):
 )
 def test_a_right_argument_arrives_as_its_type(annotation, value, received):
     assert repr(taking(annotation)(value)) == repr(received)
+
+
+def test_annotations_that_are_evaluated_late_are_checked():
+    """Python 3.14 defers them by itself, and an older one when a module asks."""
+    source = "" if sys.version_info >= (3, 14) else "from __future__ import annotations"
+    source += """
+from collections.abc import Awaitable
+def take(n: Later, context: OnlyForTypeCheckers = None): return n
+def fetch(context: OnlyForTypeCheckers) -> Awaitable[int]: ...
+"""
+    source += "type Later = list[int]" if sys.version_info >= (3, 12) else "Later = list[int]"
+    exec(source, module := {})
+    take = adapt(module["take"], None).function
+    assert take([1], "anything") == [1]
+    with pytest.raises(BadArguments):
+        take(["1"])
+    assert is_async(module["fetch"]) and not is_async(module["take"])
 
 
 def test_every_kind_of_parameter_and_callable_is_checked_before_the_call():

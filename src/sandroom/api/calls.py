@@ -3,8 +3,8 @@
 import inspect
 import os
 import re
+import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -40,18 +40,27 @@ class BadArguments(Exception):
     """The function was not run, because the arguments do not fit its signature."""
 
 
+def _return_annotation(function: Any) -> str:
+    try:
+        return str(getattr(function, "__annotations__", {}).get("return", ""))
+    except (AttributeError, NameError):  # from Python 3.14 on, that evaluates them all
+        if sys.version_info >= (3, 14):
+            import annotationlib
+
+            texts = annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
+            return texts.get("return", "")
+        return ""
+
+
 def is_async(function: Any) -> bool:
     """Whether JavaScript gets a promise from it. It looks through decorators."""
 
     def says_so(layer: Any) -> bool:
-        result = ""
-        with suppress(AttributeError, NameError):  # from Python 3.14 on, this evaluates them
-            result = layer.__annotations__.get("return", "")
         return (
             getattr(layer, "is_async", False) is True  # a server's stand-in for its client's
             or inspect.iscoroutinefunction(layer)
             or inspect.iscoroutinefunction(type(layer).__call__)
-            or bool(re.match(r"([\w.]+\.)?(Awaitable|Coroutine)\b", str(result)))
+            or bool(re.match(r"([\w.]+\.)?(Awaitable|Coroutine)\b", _return_annotation(layer)))
         )
 
     return says_so(inspect.unwrap(function, stop=says_so))

@@ -49,9 +49,10 @@ _COMMANDS = {
     "bench": "bench:bench",
 }
 # Other systems never import these, so their modules may use whatever Linux has.
-_NEED_LINUX = frozenset(
-    {"wrap", "review", "undo", "allow", "serve", "node", "gateway", "doctor", "verify", "bench"}
-)
+_NEED_LINUX = {
+    *("wrap", "review", "undo", "allow", "project"),
+    *("serve", "node", "gateway", "doctor", "verify", "bench"),
+}
 
 
 @contextmanager

@@ -41,7 +41,9 @@ class Interpreter(Struct, frozen=True, dict=True):
         """The paths outside /usr that it needs. The whole prefix may hold the user's own files."""
         if self.executable.is_relative_to("/usr"):
             return []
-        folders = [self.prefix / name for name in ("lib", "lib64", "include")]
+        # conda's Python looks for time zones and terminals only in its own prefix.
+        names = ("lib", "lib64", "include", "share/zoneinfo", "share/terminfo")
+        folders = [self.prefix / name for name in names]
         return [self.executable, *(folder for folder in folders if folder.is_dir())]
 
     @cached_property

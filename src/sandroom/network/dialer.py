@@ -76,7 +76,7 @@ class Dialer:
             return False  # no route at all
 
     async def connect(self, address: Address, port: int) -> AsyncSocket:
-        connection = socket.socket(_family(address), socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        connection = socket.socket(_family(address), socket.SOCK_STREAM)
         with closing_on_error(connection):
             connection.setblocking(False)
             await asyncio.get_running_loop().sock_connect(connection, (str(address), port))

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import ssl
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,8 @@ class TrustStore:
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if (bundle := self.bundle + more) or self._folder:
             context.load_verify_locations(capath=self._folder, cadata=bundle.decode() or None)
+        if sys.platform == "win32":  # which keeps its authorities in no file
+            context.load_default_certs()
         context.set_alpn_protocols(["http/1.1"])
         return context
 

@@ -1,19 +1,21 @@
 """What has to work on macOS and Windows. It needs only Sandroom, so it also runs on a real one.
 
-python other_system_checks.py URL TOKEN     # of a server; run it in an empty folder
+Run it in an empty folder, with a server: echo typed | python other_system_checks.py URL TOKEN
 """
 
 import asyncio
 import os
+import re
 import signal
 import sys
 import tempfile
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import sandroom
-from sandroom import AsyncRoom, Isolate, Room, cli
+from sandroom import AsyncRoom, Isolate, Network, Room, cli
 from sandroom.api import errors
 from sandroom.linux import locks
 
@@ -96,6 +98,15 @@ def check_isolates():
         command(name)
 
 
+def check_fetch(url):
+    """The server is on this machine in the tests, where only a rule for the host reaches it."""
+    target = re.sub(r"127\.0\.0\.1|localhost", "host.sandroom.internal", url)
+    with Room(wall="isolate", network=Network(allow=[urlsplit(target).netloc])) as room:
+        cell = room.run(f"(await fetch('{target}/absent')).status")
+        assert cell.value >= 400, cell
+        assert "fetch failed" in room.run("await fetch('http://other.invalid')").error.message
+
+
 def check_locks():
     Path("folder").mkdir()
     with locks.opened("folder") as first, locks.opened("folder") as second:
@@ -167,6 +178,7 @@ warnings.simplefilter("error", sandroom.SandroomWarning)
 check_help()
 check_what_needs_linux_says_so()
 check_isolates()
+check_fetch(url)
 check_locks()
 os.environ |= {"SANDROOM_URL": url, "SANDROOM_TOKEN": token}
 check_the_client()

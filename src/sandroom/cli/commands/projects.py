@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import click
 
 from sandroom.api.errors import ConflictError, NotFoundError
-from sandroom.api.settings import need_linux
 from sandroom.api.units import format_size
 from sandroom.cli.console import tell
 from sandroom.cli.tables import json_flag, print_json, print_table
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
 
 
 def _projects() -> list["ProjectState"]:
-    need_linux("project")
     from sandroom.cli.wrap.project_state import ProjectState
 
     return ProjectState.all()

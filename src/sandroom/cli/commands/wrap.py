@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 from sandroom.api.errors import InvalidRequestError
-from sandroom.api.settings import Settings, need_linux
+from sandroom.api.settings import Settings
 from sandroom.api.specs import Network
 from sandroom.cli.console import tell
 from sandroom.cli.guards.path_flags import rules_for
@@ -97,7 +97,6 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
     claude, codex and opencode have built-in profiles, which open their APIs. Options go before the
     command, and all that follows it is the command's.
     """
-    need_linux("wrap")
     if os.environ.get("SANDROOM_URL"):
         raise InvalidRequestError("wrap works on this machine's files.", "Unset SANDROOM_URL.")
     from sandroom.cli.guards.mounts import GuardedMounts, remove_from_search_paths

@@ -35,7 +35,8 @@ async def receive_with_sender(
     await ready(channel.fileno())
     space = socket.CMSG_SPACE(_CREDENTIALS.size)
     if passed is not None:
-        space += socket.CMSG_LEN(_DESCRIPTOR.size)
+        # Without the padding, a Python built on an old glibc, as conda's is, misses the descriptor.
+        space += socket.CMSG_SPACE(_DESCRIPTOR.size)
     try:
         data, extras, _, _ = channel.recvmsg(size, space, socket.MSG_CMSG_CLOEXEC)
     except ConnectionResetError:
@@ -43,7 +44,10 @@ async def receive_with_sender(
     if passed is not None:
         for _, kind, value in extras:
             if kind == socket.SCM_RIGHTS:
-                passed += (fd for (fd,) in _DESCRIPTOR.iter_unpack(value))
+                fds = [fd for (fd,) in _DESCRIPTOR.iter_unpack(value)]
+                passed += fds[:1]
+                for surplus in fds[1:]:  # the padding has space for one more
+                    os.close(surplus)
     return data, _CREDENTIALS.unpack(extras[0][2])[0] if data else 0
 
 
