@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import httpx2
 import pytest
+from playwright.sync_api import expect
 from support import unused_port
 from support.js import chromium
 from support.server import Served
@@ -19,10 +20,13 @@ class Site(http.server.BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/html")
         self.send_header("Set-Cookie", f"header-{sys.argv[1]}=1; Path=/")
         self.send_header("Set-Cookie", f"domain-{sys.argv[1]}=1; Path=/; Domain=preview.test")
+        self.send_header("Referrer-Policy", "no-referrer")
         self.end_headers()
+        if self.path.endswith("/form"):
+            return self.wfile.write(b"<form method=post action=sent><button>Send</button></form>")
         is_asked = self.path.endswith("/cookies")
         self.wfile.write(str(self.headers["Cookie"] if is_asked else sys.argv[1]).encode())
-    do_PUT = do_GET
+    do_PUT = do_POST = do_GET
 server = http.server.ThreadingHTTPServer(("127.0.0.1", 8000), Site)
 print("ready")
 server.serve_forever()"""
@@ -45,10 +49,14 @@ PUT_JSON = """async () => {
   const options = { method: "PUT", headers: { "Content-Type": "application/json" } };
   return (await fetch("api", options)).text();
 }"""
+FRAME = """(src) => {
+  document.body.replaceChildren(Object.assign(document.createElement("iframe"), { src }));
+}"""
 
 
 @pytest.fixture(scope="module")
 def browser():
+    expect.set_options(timeout=30_000)
     with chromium("*.localhost", "*.test") as browser:
         yield browser
 
@@ -80,6 +88,42 @@ def check_own_storage_only(seen):
         assert other not in seen[name] and "sandroom" not in seen[name]
 
 
+def check_frames_and_forms(browser, urls, other_site):
+    """Bob's page works in a frame and with a form. Without the key, no other page can use it."""
+
+    def send_form(within, action="sent"):
+        within.locator("form").evaluate("(form, action) => { form.action = action }", action)
+        within.get_by_role("button").click()
+        return expect(within.locator("body"))
+
+    with browser.new_context() as profile:
+        page = profile.new_page()
+        frame = page.frame_locator("iframe")
+        for outer in (other_site, urls["alice"]):
+            page.goto(outer)
+            page.evaluate(FRAME, f"{urls['bob']}/form#part")
+            expect(frame.get_by_role("button")).to_be_visible()
+            inner = frame.locator("body").evaluate("() => location.href")
+            assert inner.endswith("/form#part")
+            send_form(frame).to_have_text("bob")
+            origin = "/".join(inner.split("/")[:3])
+            if ".localhost" in origin:  # as over HTTPS, the browser says where requests come from
+                assert inner == f"{origin}/form#part"
+                page.evaluate(FRAME, f"{origin}/form")
+                expect(frame.locator("h1")).to_have_text("This preview is private.")
+
+        page.goto(f"{urls['bob']}/form")
+        assert page.url == f"{origin}/form"
+        send_form(page).to_have_text("bob")
+        page.goto(f"{urls['alice']}/form")
+        send_form(page, f"{origin}/sent").to_contain_text("This preview is private.")
+
+
+def test_frames_and_forms_on_the_loopback(browser, served):
+    with two_sites(served.client) as urls:
+        check_frames_and_forms(browser, urls, f"{served.url}/health")
+
+
 @pytest.mark.parametrize("is_remote", [True, False], ids=["server", "embedded"])
 def test_previews_on_the_loopback_share_nothing(browser, served, is_remote):
     program = httpx2.Client(trust_env=False, timeout=120, headers={"User-Agent": "Mozilla/5.0"})
@@ -97,6 +141,7 @@ def test_previews_with_names_of_their_own_share_nothing(browser):
     served = Served("--preview-url", f"http://*.preview.test:{port}", port=port)
     with served, two_sites(served.client) as urls:
         check_own_storage_only(seen_by_each(browser, urls))
+        check_frames_and_forms(browser, urls, f"{served.url}/health")
 
 
 def test_previews_on_one_remote_name_have_no_storage_to_share(browser, served):

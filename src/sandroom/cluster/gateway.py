@@ -133,7 +133,7 @@ class Gateway(App):
             await (peer.proxy if peer else no_such_preview)(scope, receive, send)
         except SandroomError as error:
             with suppress(RuntimeError):  # the answer had begun, and is now cut off
-                await error_reply(error)(scope, receive, send)
+                await error_reply(error, scope)(scope, receive, send)
         return True
 
 

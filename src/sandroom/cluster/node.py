@@ -202,7 +202,7 @@ class Node(server.Server):
         A node with a full disk is unready but alive, since a restart would free nothing.
         """
         if scope["path"] != "/live" and space.is_full(self.home):
-            reply = error_reply(UnavailableError(space.FULL, space.FREE_SPACE))
+            reply = error_reply(UnavailableError(space.FULL, space.FREE_SPACE), scope)
         elif scope["path"] != "/live" and not self.is_ready:
             reply = json_reply({"status": "draining"}, 503)
         else:

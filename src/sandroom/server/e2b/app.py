@@ -20,6 +20,7 @@ from sandroom.server.e2b.sandbox import AuthorizedSandbox, unsupported
 from sandroom.server.e2b.signed_urls import FindSigned, SignedUrl, bad_signature
 from sandroom.server.http.forward import Header
 from sandroom.server.http.guard import ALWAYS, Guard, log_refusal
+from sandroom.server.http.pages import error_page, is_navigation
 from sandroom.server.http.replies import json_reply
 from sandroom.server.middleware.calls import Middleware, as_sandroom_error
 from sandroom.server.options import Options
@@ -44,6 +45,8 @@ def _error_reply(error: SandroomError, scope: Scope, *, is_for_sandbox: bool) ->
     headers = {"Retry-After": "1"} if status in (429, 503) else {"Should-Retry": "false"}
     if status == 410:
         status = 502 if is_for_sandbox else 404
+    if is_navigation(scope):
+        return error_page(error, status)
     if Headers(scope=scope).get("content-type") == connect.STREAM:
         return Response(connect.end_frame(error), media_type=connect.STREAM)
     if scope["path"].startswith(("/process.", "/filesystem.")):

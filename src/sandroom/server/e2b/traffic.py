@@ -22,6 +22,7 @@ from sandroom.server.e2b.domain import OWN_PORTS, Host
 from sandroom.server.e2b.messages import TRAFFIC_TOKEN, text_of
 from sandroom.server.e2b.sandbox import RESERVED, Sandbox, not_running
 from sandroom.server.http.forward import forward
+from sandroom.server.http.pages import error_page, is_navigation
 from sandroom.server.http.replies import json_reply
 from sandroom.server.middleware.calls import Middleware
 from sandroom.server.middleware.identities import Identity
@@ -121,5 +122,8 @@ class Traffic:
         except SandroomError as error:
             if not started:  # otherwise the connection is cut, which the visitor can tell
                 status = 502 if error.status == 410 else error.status
-                reply = json_reply({"code": status, "message": text_of(error)}, status)
+                if is_navigation(scope):
+                    reply = error_page(error, status)
+                else:
+                    reply = json_reply({"code": status, "message": text_of(error)}, status)
                 await reply(scope, receive, send)

@@ -33,7 +33,7 @@ def log_refusal(error: SandroomError, scope: Scope) -> None:
 
 
 class Guard:
-    """ASGI middleware that checks Host and Origin, and turns any error into a JSON reply."""
+    """ASGI middleware that checks Host and Origin, and turns any error into a reply."""
 
     def __init__(self, app: ASGIApp, options: Options, *, checks_host: bool = True) -> None:
         """Without `checks_host`, the caller has chosen this application by the request's Host."""
@@ -55,7 +55,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         added = list(ALWAYS)
-        started = False
+        started = has_dashboard = False
         host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
 
         async def sending(message: Message) -> None:
@@ -68,6 +68,7 @@ class Guard:
         try:
             if self._checks_host:
                 self._check_host(host)
+                has_dashboard = True
             if origin in self._origins:
                 added.append((b"access-control-allow-origin", origin.encode("latin-1")))
                 if scope.get("method") == "OPTIONS":
@@ -81,11 +82,9 @@ class Guard:
         except ClientDisconnect:
             pass
         except HTTPException as error:
-            reply = error_reply(
-                WrongMethodError(
-                    f"This path does not take {scope['method']}.", "See /openapi.json."
-                )
-            )
+            message = f"This path does not take {scope['method']}."
+            wrong = WrongMethodError(message, "See /openapi.json.")
+            reply = error_reply(wrong, scope, links_dashboard=has_dashboard)
             reply.headers.update(error.headers or {})
             await reply(scope, receive, sending)
         except Exception as error:
@@ -93,4 +92,5 @@ class Guard:
             if known.status in (401, 403):
                 log_refusal(known, scope)
             if not started:  # otherwise the connection is cut, which the client can tell
-                await error_reply(known)(scope, receive, sending)
+                reply = error_reply(known, scope, links_dashboard=has_dashboard)
+                await reply(scope, receive, sending)

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 from sandroom.api import wire
 from sandroom.api.errors import SandroomError, TooLargeError
 from sandroom.api.transfers import Download
+from sandroom.server.http.pages import error_page, is_navigation
 
 R = TypeVar("R")
 Write = Callable[[bytes], Awaitable[None]]
@@ -26,13 +27,18 @@ def json_reply(
     return Response(wire.dumps(value), status, headers, "application/json")
 
 
-def error_reply(error: SandroomError) -> Response:
+def error_reply(error: SandroomError, scope: Scope, *, links_dashboard: bool = False) -> Response:
+    """Gives a page to a browser that navigates, and JSON to any other client."""
     described, headers = wire.error_to_json(error), {}
     if "retry_after" in described:
         headers["Retry-After"] = str(described["retry_after"])
     if error.status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    return json_reply({"error": described}, error.status, headers)
+    if not is_navigation(scope):
+        return json_reply({"error": described}, error.status, headers)
+    page = error_page(error, error.status, links_dashboard=links_dashboard)
+    page.headers.update(headers)
+    return page
 
 
 def token_of(connection: HTTPConnection) -> str | None:

@@ -8,6 +8,7 @@ from starlette.types import Message, Scope, Send
 from sandroom.server.http.forward import Header
 
 _DOMAIN = re.compile(rb";\s*domain\s*=[^;]*", re.IGNORECASE)
+_NO_REFERRER = re.compile(rb"no-referrer(?!-)", re.IGNORECASE)
 # Without allow-same-origin, a page has an opaque origin, which has no cookies and no storage.
 _SANDBOX = b"sandbox allow-scripts allow-forms allow-modals allow-popups allow-downloads"
 
@@ -35,6 +36,14 @@ def sandboxed(headers: list[Header]) -> list[Header]:
     removed = (b"set-cookie", b"clear-site-data", b"access-control-allow-origin")
     added = [(b"content-security-policy", _SANDBOX), (b"access-control-allow-origin", b"*")]
     return [header for header in headers if header[0] not in removed] + added
+
+
+def naming_own_origin(headers: list[Header]) -> list[Header]:
+    """Has a page's forms send their Origin to its own server. Others still get no referrer."""
+    return [
+        (name, _NO_REFERRER.sub(b"same-origin", value) if name == b"referrer-policy" else value)
+        for name, value in headers
+    ]
 
 
 def host_only(headers: list[Header]) -> list[Header]:

@@ -14,7 +14,8 @@ from sandroom.server.options import Options
 
 
 async def no_such_preview(scope: Scope, receive: Receive, send: Send) -> None:
-    await error_reply(NotFoundError("There is no such preview."))(scope, receive, send)
+    hint = "Its room may have closed, or its port may no longer be exposed."
+    await error_reply(NotFoundError("There is no such preview.", hint), scope)(scope, receive, send)
 
 
 def preview_suffix(options: Options) -> str:

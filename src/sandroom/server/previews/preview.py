@@ -2,6 +2,7 @@
 
 On a host name of its own, a browser trades the key for a cookie, so that a page's own paths work.
 On a name that previews share, they would share cookies too, so there a page is sandboxed instead.
+So is a page in a frame for which the browser keeps no cookie.
 """
 
 import asyncio
@@ -21,8 +22,15 @@ from sandroom.api.errors import (
 from sandroom.rooms.doors.browser_hosts import is_loopback, is_own_host, redirect_origin
 from sandroom.server.http.forward import forward
 from sandroom.server.http.listener import Listener
+from sandroom.server.http.pages import onward_page
 from sandroom.server.http.replies import error_reply
-from sandroom.server.previews.headers import host_only, rewriting_headers, sandboxed, with_cookies
+from sandroom.server.previews.headers import (
+    host_only,
+    naming_own_origin,
+    rewriting_headers,
+    sandboxed,
+    with_cookies,
+)
 
 _COOKIE = "sandroom-preview-"
 _SHARED_HINT = (
@@ -34,7 +42,8 @@ _PREFLIGHT = {
     "Access-Control-Allow-Methods": "*",
     "Access-Control-Allow-Headers": "authorization, *",
 }
-_KEY = re.compile(rb"/~([0-9a-f]{32})(/.*)?", re.DOTALL)
+_OFFERED = b"~"  # follows the key once the browser has been offered a cookie for it
+_KEY = re.compile(rb"/~([0-9a-f]{32})~?(/.*)?", re.DOTALL)
 
 
 def _is_browser(request: HTTPConnection) -> bool:
@@ -75,8 +84,13 @@ class Preview:
         self.origin = ""
         self.listener: Listener | None = None
         self._cookie = _COOKIE + label
+        self._frame_cookie = f"{self._cookie}-framed"
         self._connect = connect
         self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def url(self) -> str:
+        return f"{self.origin}/~{self.key}"
 
     def _is_key(self, given: str) -> bool:
         is_same = hmac.compare_digest(given.encode(errors="replace"), self.key.encode())
@@ -88,13 +102,17 @@ class Preview:
         Previews on other ports or names count as the same site, so their pages send it too.
         """
         headers = request.headers
-        origin = headers.get("origin", "")
-        is_own = origin != "null" and origin.partition("://")[2] in ("", headers.get("host"))
+        origin, site = headers.get("origin", ""), headers.get("sec-fetch-site")
+        if origin == "null":  # as any form sends under `Referrer-Policy: no-referrer`
+            is_own = site == "same-origin"
+        else:
+            is_own = origin.partition("://")[2] in ("", headers.get("host"))
         is_visit = headers.get("sec-fetch-dest") == "document" and request.get("method") == "GET"
+        given = (request.cookies.get(name, "") for name in (self._cookie, self._frame_cookie))
         return (
             is_own
-            and (is_visit or headers.get("sec-fetch-site") not in ("same-site", "cross-site"))
-            and self._is_key(request.cookies.get(self._cookie, ""))
+            and (is_visit or site not in ("same-site", "cross-site"))
+            and any(map(self._is_key, given))
         )
 
     def _path_after_key(self, scope: Scope) -> bytes | None:
@@ -103,6 +121,23 @@ class Preview:
         if keyed and self._is_key(keyed[1].decode()):
             return b"/" + (keyed[2] or b"").lstrip(b"/\\")
         return None
+
+    def _offer_cookie(self, request: HTTPConnection, path: bytes) -> Response:
+        """Trades the key for a cookie. A frame may refuse it, so its next URL keeps the key."""
+        destination = request.headers.get("sec-fetch-dest")
+        target = _with_query(path, request.scope)
+        if destination != "document" and _is_browser(request):
+            target = f"/~{self.key}{_OFFERED.decode()}{target}"
+        if destination in ("iframe", "frame"):
+            # After a redirect, the request would count as the framing page's, and be refused.
+            reply = onward_page(target)
+            attributes = "Path=/; HttpOnly; Secure; SameSite=None; Partitioned"
+            reply.headers["Set-Cookie"] = f"{self._frame_cookie}={self.key}; {attributes}"
+        else:
+            reply = RedirectResponse(target)
+            is_secure = self.origin.startswith("https")
+            reply.set_cookie(self._cookie, self.key, httponly=True, secure=is_secure)
+        return reply
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HTTPConnection(scope)
@@ -114,16 +149,21 @@ class Preview:
                 reply = RedirectResponse(origin + _with_query(scope["raw_path"], scope))
                 return await reply(scope, receive, send)
             return await self._serve_sandboxed(path, scope, receive, send)
+        if path and scope["raw_path"].startswith(b"/~" + self.key.encode() + _OFFERED):
+            if _wants_page(request) and self._has_cookie(request):
+                return await RedirectResponse(_with_query(path, scope))(scope, receive, send)
+            return await self._serve_sandboxed(path, scope, receive, send)
         if path and _wants_page(request):
-            reply = RedirectResponse(_with_query(path, scope))
-            reply.set_cookie(self._cookie, self.key, httponly=True, secure=is_secure)
-            return await reply(scope, receive, send)
+            return await self._offer_cookie(request, path)(scope, receive, send)
         if not (path or self._has_cookie(request)):
             raise UnauthorizedError("This preview is private.", "Use the URL that expose gave.")
         # A cookie goes to every port of a host, so none of ours may reach a room.
         cookies = "; ".join(request.headers.getlist("cookie")).split(";")
         others = "; ".join(c.strip() for c in cookies if c.strip() and _COOKIE not in c)
         inward = with_cookies({**scope, "raw_path": path or scope["raw_path"]}, others)
+        if "sec-fetch-site" not in request.headers and _is_browser(request):
+            # Over plain HTTP, only Origin tells this preview's forms from its neighbours'.
+            send = rewriting_headers(send, naming_own_origin)
         await forward(inward, receive, rewriting_headers(send, host_only), self._connect())
 
     async def _serve_sandboxed(
@@ -156,7 +196,7 @@ class Preview:
             await task
         except SandroomError as error:
             if not started:
-                await error_reply(error)(scope, receive, send)
+                await error_reply(error, scope)(scope, receive, send)
         except asyncio.CancelledError:
             if self.key:  # otherwise close() cancelled it, which only ends this request
                 raise

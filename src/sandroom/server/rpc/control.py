@@ -57,7 +57,7 @@ class ControlServer:
                 raise UnauthorizedError("A control socket speaks only RPC, over a WebSocket.")
             await self._rpc.serve(WebSocket(scope, receive, send))
         except SandroomError as error:
-            await error_reply(error)(scope, receive, send)
+            await error_reply(error, scope)(scope, receive, send)
 
     async def serve(self, connection: socket.socket) -> None:
         """Takes the connection over, and returns at once."""
