@@ -203,6 +203,8 @@ export interface Room extends AsyncDisposable {
   revokeSecret(name: string): Promise<void>;
   /** A preview URL for the room's port. Whoever has it can use it. */
   expose(port: number): Promise<string>;
+  /** The URL of each exposed port. It does not wake the room. */
+  ports(): Promise<Record<number, string>>;
   unexpose(port: number): Promise<void>;
   /** The room's audit log, oldest first. `limit` keeps the newest. It outlasts the room. */
   events(

@@ -370,6 +370,7 @@ export interface Methods {
       room: string;
       process: string;
       offset?: number;
+      peek?: boolean;
     };
     result: Output;
   };
@@ -613,6 +614,15 @@ export interface Methods {
       port: number;
     };
     result: string;
+  };
+  /**
+   * List the exposed ports with their URLs, without waking the room.
+   */
+  list_ports: {
+    params: {
+      room: string;
+    };
+    result: ExposedPort[];
   };
   /**
    * Shut an exposed port and its connections.
@@ -1797,6 +1807,8 @@ export interface ProcessInfo {
   env: {
     [k: string]: string;
   } | null;
+  pty: boolean;
+  output_end: number;
 }
 /**
  * A stretch of a process's output. `offset` is where to read next.
@@ -1846,6 +1858,10 @@ export interface FileEvent {
   type: "attributes" | "created" | "deleted" | "modified" | "moved";
   name: string;
   path: string;
+}
+export interface ExposedPort {
+  port: number;
+  url: string;
 }
 export interface ChangeReport {
   id: string;

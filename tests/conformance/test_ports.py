@@ -24,9 +24,11 @@ def test_a_server_on_the_rooms_loopback_is_reachable_until_shut(room, address):
     url = room.expose(8000)
     assert re.match(r"http://(127.0.0.1|[\w-]+\.localhost):", url) and room.expose(8000) == url
     room.sleep()
+    assert room.ports() == {8000: url} and room.state == "sleeping"
     assert fetch(f"{url}/page").read() == data
     assert [event.detail for event in room.events(type="port.connection")] == [{"port": 8000}]
     room.unexpose(8000)
+    assert not room.ports()
     with pytest.raises(OSError, match=SHUT):
         fetch(url)
 

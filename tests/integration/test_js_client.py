@@ -198,6 +198,7 @@ SCRIPTS = {
         await eventually(async () => (await room.exec(": </dev/tcp/127.0.0.1/8000")).ok);
         const address = await room.expose(8000);
         assert.equal(await (await fetch(address)).text(), "second");
+        assert.deepEqual(await room.ports(), { 8000: address });
         await room.unexpose(8000);
         await assert.rejects(fetch(address));
         await room.close();

@@ -167,6 +167,7 @@ def use_ports(room):
     url = urlsplit(room(rooms.Expose, port=8000))
     with socket.create_connection((url.hostname, url.port), 60) as connection:
         assert connection.recv(5) == b"hello"
+    assert [each.url for each in room(rooms.ListPorts)] == [url.geturl()]
     room(rooms.Unexpose, port=8000)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection((url.hostname, url.port))

@@ -240,6 +240,11 @@ export class Room {
     return this.#call("expose", { port });
   }
 
+  async ports() {
+    const found = await this.#call("list_ports");
+    return Object.fromEntries(found.map(({ port, url }) => [port, url]));
+  }
+
   async unexpose(port) {
     await this.#call("unexpose", { port });
   }

@@ -224,6 +224,13 @@ class ProcessInfo(Struct, frozen=True):
     exit_code: int | None
     cwd: str | None = None  # this and `env` are as it was started, in a `detailed` list
     env: dict[str, str] | None = None
+    pty: bool = False
+    output_end: int = 0  # the offset at which its next output will be
+
+
+class ExposedPort(Struct, frozen=True):
+    port: int
+    url: str  # as `expose` gave it
 
 
 class Output(Struct, frozen=True):

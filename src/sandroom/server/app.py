@@ -56,6 +56,7 @@ class App(ABC):
             Route("/health", self.health),
             Route("/api", self._show_catalog),
             Route("/openapi.json", self._openapi),
+            Route("/whoami", self._show_caller),
             Route("/metrics", self._show_metrics),
             *extra_routes,
         ]
@@ -80,7 +81,7 @@ class App(ABC):
         """Finds the sandbox and the access token that one of E2B's file URLs was signed for."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["app"] = self  # so Starlette raises its errors, and the guard renders them as JSON
+        scope["app"] = self  # so Starlette raises its errors, and the guard renders them
         if self.faces_clients and await self.e2b.serve_if_named(scope, receive, send):
             return
         if not await self.serve_if_preview(scope, receive, send):
@@ -102,6 +103,11 @@ class App(ABC):
 
     async def _openapi(self, request: Request) -> Response:
         return json_reply(self._document())
+
+    async def _show_caller(self, request: Request) -> Response:
+        caller = (await self.middleware.identities.of(token_of(request))).caller
+        scopes = sorted(caller.scopes or ())
+        return json_reply({"id": caller.token_id, "tenant": caller.tenant, "scopes": scopes})
 
     async def _show_metrics(self, request: Request) -> Response:
         who = await self.middleware.identities.of(token_of(request))

@@ -33,6 +33,7 @@ _LINKS = {
     "rpc": "/rpc",
     "mcp": "/mcp",
     "metrics": "/metrics",
+    "whoami": "/whoami",
 }
 
 

@@ -17,6 +17,7 @@ from sandroom.api.operations.base import (
 from sandroom.api.results import (
     Cell,
     ChangeReport,
+    ExposedPort,
     FileDetails,
     FileEvent,
     FileInfo,
@@ -285,6 +286,7 @@ class ReadOutput(OnProcess[Output], frozen=True, kw_only=True):
     route = "GET /api/rooms/{room}/processes/{process}/output"
     is_long_poll = True
     offset: Count = 0
+    peek: bool = False  # a process with backpressure still waits for its own reader
 
 
 class WriteInput(OnProcess[None], frozen=True, kw_only=True):
@@ -472,6 +474,14 @@ class Expose(OnRoom[str], frozen=True, kw_only=True):
     @property
     def exposes_ports(self) -> bool:
         return True
+
+
+class ListPorts(OnRoom[list[ExposedPort]], frozen=True, kw_only=True):
+    """List the exposed ports with their URLs, without waking the room."""
+
+    scope, route = "doors", "GET /api/rooms/{room}/ports"
+    wakes_room = False
+    needs_programs = False
 
 
 class Unexpose(OnRoom[None], frozen=True, kw_only=True):

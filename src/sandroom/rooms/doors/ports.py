@@ -125,7 +125,10 @@ class Ports:
             )
             self._room.exposed[port] = self._servers[port].port
             await self._room.close_with_room(lambda: self.unexpose(port))
-        return f"http://127.0.0.1:{self._servers[port].port}"
+        return self.urls()[port]
+
+    def urls(self) -> dict[int, str]:
+        return {port: f"http://127.0.0.1:{server.port}" for port, server in self._servers.items()}
 
     async def unexpose(self, port: int) -> None:
         if server := self._servers.pop(port, None):

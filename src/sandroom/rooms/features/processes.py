@@ -139,7 +139,10 @@ class SpawnedProcess:
 
     @property
     def info(self) -> ProcessInfo:
-        return ProcessInfo(self.id, self.stream.pid, self._op.command, self.stream.exit_code)
+        op, stream, end = self._op, self.stream, self._output.end
+        return ProcessInfo(
+            self.id, stream.pid, op.command, stream.exit_code, pty=op.pty, output_end=end
+        )
 
     @property
     def detailed_info(self) -> ProcessInfo:
@@ -192,8 +195,8 @@ class SpawnedProcess:
                 "process.ended", process=self.id, exit_code=code, stopped_by=self._result.stopped_by
             )
 
-    async def read(self, offset: int) -> Output:
-        if self._read_to is not None:
+    async def read(self, offset: int, *, peek: bool = False) -> Output:
+        if self._read_to is not None and not peek:
             self._read_to = max(self._read_to, min(offset, self._output.end))
             self._apply_backpressure()
         await self.stream.until(lambda: self._output.end > offset)

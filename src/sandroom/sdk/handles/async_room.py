@@ -433,6 +433,11 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
         """A URL on the host's loopback for the room's port. Any local program can use it."""
         return await self._link.call(ops.Expose(room=await self._id(), port=port))
 
+    async def ports(self) -> dict[int, str]:
+        """The URL of each exposed port. It does not wake the room."""
+        found = await self._link.call(ops.ListPorts(room=await self._id()))
+        return {each.port: each.url for each in found}
+
     async def unexpose(self, port: int) -> None:
         await self._link.call(ops.Unexpose(room=await self._id(), port=port))
 

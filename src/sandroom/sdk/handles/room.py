@@ -130,6 +130,7 @@ class Room(Handle):
     set_secret = blocking(AsyncRoom.set_secret)
     revoke_secret = blocking(AsyncRoom.revoke_secret)
     expose = blocking(AsyncRoom.expose)
+    ports = blocking(AsyncRoom.ports)
     unexpose = blocking(AsyncRoom.unexpose)
     events = blocking(AsyncRoom.events)
     actions = blocking(AsyncRoom.actions)

@@ -14,6 +14,7 @@ from sandroom.api.errors import (
     SandroomError,
 )
 from sandroom.api.operations import rooms as ops
+from sandroom.api.results import ExposedPort
 from sandroom.rooms.managed_room import ManagedRoom
 from sandroom.server.http.listener import Listener, bind, listening_origin
 from sandroom.server.options import Options
@@ -67,7 +68,12 @@ class Previews:
                 await preview.close()
                 raise ConflictError("The port was shut while it was being exposed.", "Try again.")
             await room.close_with_room(partial(self._shut, label))
-        return f"{self._open[label].origin}/~{self._open[label].key}"
+        return self._open[label].url
+
+    @handles(ops.ListPorts, on_room=True)
+    async def list_ports(self, room: ManagedRoom, op: ops.ListPorts) -> list[ExposedPort]:
+        found = {port: self._open.get(f"{port}-{room.id}") for port in sorted(room.exposed)}
+        return [ExposedPort(port, preview.url) for port, preview in found.items() if preview]
 
     @handles(ops.Unexpose, on_room=True)
     async def unexpose(self, room: ManagedRoom, op: ops.Unexpose) -> None:

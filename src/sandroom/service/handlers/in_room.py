@@ -60,7 +60,7 @@ async def spawn(opened: OpenLinuxRoom, op: ops.Spawn) -> results.ProcessInfo:
 
 @handles(ops.ReadOutput, in_room=True)
 async def read_output(opened: OpenLinuxRoom, op: ops.ReadOutput) -> results.Output:
-    return await opened.processes.get(op.process).read(op.offset)
+    return await opened.processes.get(op.process).read(op.offset, peek=op.peek)
 
 
 @handles(ops.WriteInput, in_room=True)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from sandroom.api.errors import NotFoundError, RoomClosedError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.operations import transfers
-from sandroom.api.results import ProcessInfo, RoomInfo, UsageSample
+from sandroom.api.results import ExposedPort, ProcessInfo, RoomInfo, UsageSample
 from sandroom.api.specs import MissingSecret, RoomSpec, Secret, check_secret_name
 from sandroom.api.units import parse_seconds
 from sandroom.rooms.managed_room import ManagedRoom
@@ -132,6 +132,11 @@ async def connect(room: ManagedRoom, op: ops.ConnectRoom) -> RoomInfo:
 @handles(ops.Expose, on_room=True)
 async def expose(room: ManagedRoom, op: ops.Expose) -> str:
     return await room.ports.expose(op.port)
+
+
+@handles(ops.ListPorts, on_room=True)
+async def list_ports(room: ManagedRoom, op: ops.ListPorts) -> list[ExposedPort]:
+    return [ExposedPort(port, url) for port, url in sorted(room.ports.urls().items())]
 
 
 @handles(ops.Unexpose, on_room=True)
