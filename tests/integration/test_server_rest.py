@@ -173,7 +173,7 @@ def test_lists_are_paged_and_changes_do_not_shift_them(http, path):
     assert pages(http, "/api/events", page_size=2, limit=5) == events[-5:]
     for bad in ({"cursor": "x"}, {"cursor": "WzFd"}, {"page_size": 0}, {"pagesize": 1}):
         assert error_of(http.get("/api/rooms", params=bad)) == (400, "invalid_request")
-    far = base64.urlsafe_b64encode(b"[[0, []], 99999999]").decode()
+    far = base64.urlsafe_b64encode(b'[[0, ""], 99999999]').decode()
     assert error_of(http.get("/api/events", params={"cursor": far}))[0] == 400
 
 

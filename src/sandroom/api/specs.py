@@ -61,6 +61,11 @@ def room_path(path: str, start: str = WORKSPACE) -> str:
     return posixpath.join(start, path)
 
 
+def tree_order(path: str) -> str:
+    """A key that sorts paths name by name, so that a folder's contents come right after it."""
+    return path.replace("/", "\0")
+
+
 def path_text(path: object) -> Any:
     if isinstance(path, PurePath):
         return path.as_posix()  # a room takes no backslashes, and Windows takes either

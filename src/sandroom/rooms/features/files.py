@@ -2,7 +2,9 @@
 
 import errno
 import posixpath
+import re
 import stat
+from collections.abc import Iterator
 from typing import Any
 
 from sandroom.api.capture import Capture
@@ -10,13 +12,17 @@ from sandroom.api.errors import InvalidRequestError, UnsupportedError, file_erro
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileInfo, FileType
 from sandroom.api.settings import printable
-from sandroom.api.specs import check_text
+from sandroom.api.slices import list_in_slices, sorted_in_slices
+from sandroom.api.specs import check_text, tree_order
 from sandroom.api.threads import run_to_completion
 from sandroom.rooms.features import commands
 from sandroom.rooms.features.file_streams import FileReader, FileWriter, WriteFlag
 from sandroom.rooms.linux_room import LinuxRoom
 
 MAX_LISTING = 32 << 20
+_MAX_PATHS = 4 * MAX_LISTING  # each entry's path repeats the folder's, which can be long
+_RECORD = re.compile(rb"[^\0]{0,128}+\0[^\0]{0,4096}+\0[^\0]{0,4096}+\0")
+_NOT_NAMES = frozenset(("", ".", ".."))
 _MOVE_TIMEOUT = 600
 _TYPES: dict[int, FileType] = {
     stat.S_IFREG: "file",
@@ -30,36 +36,44 @@ def type_of(mode: int) -> FileType:
 
 
 def is_plain_name(name: str) -> bool:
-    return not {"", ".", ".."} & set(name.split("/"))
+    return _NOT_NAMES.isdisjoint(name.split("/"))
 
 
-def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
+def _read_listing(data: bytes, folder: str) -> Iterator[FileInfo]:
     """Parses roomd's listing, which is hostile. An empty name stands for `folder` itself."""
-    *fields, rest = data.decode(errors="surrogateescape").split("\0")
-    entries = []
+    top = posixpath.normpath(folder)
+    prefix, position = posixpath.join(top, ""), 0
     try:
-        if rest:
-            raise ValueError
-        for numbers, name, target in zip(fields[::3], fields[1::3], fields[2::3], strict=True):
-            mode, size, modified, uid, gid = numbers.split()
-            if not is_plain_name(name) and (name or len(fields) > 3):
+        while position < len(data):
+            if not (record := _RECORD.match(data, position)):
                 raise ValueError
-            entries.append(
-                FileInfo(
-                    name=name or posixpath.basename(posixpath.normpath(folder)),
-                    path=posixpath.normpath(posixpath.join(folder, name)),
-                    type=type_of(int(mode)),
-                    size=max(int(size), 0),
-                    mode=stat.S_IMODE(int(mode)),
-                    modified=float(modified),
-                    uid=int(uid),
-                    gid=int(gid),
-                    target=target or None,
-                )
+            position = record.end()
+            numbers, name, target, _ = record[0].decode(errors="surrogateescape").split("\0")
+            mode, size, modified, uid, gid = numbers.split()
+            if not is_plain_name(name) and (name or len(record[0]) < len(data)):
+                raise ValueError
+            yield FileInfo(
+                name=name or posixpath.basename(top),
+                path=prefix + name if name else top,
+                type=type_of(int(mode)),
+                size=max(int(size), 0),
+                mode=stat.S_IMODE(int(mode)),
+                modified=float(modified),
+                uid=int(uid),
+                gid=int(gid),
+                target=target or None,
             )
     except (ValueError, OverflowError):
         raise file_error(errno.EPROTO, folder, "The room sent a malformed listing") from None
-    return sorted(entries, key=lambda entry: entry.name.split("/"))
+
+
+def _by_name(entry: FileInfo) -> str:
+    return tree_order(entry.name)
+
+
+def parse_listing(data: bytes, folder: str) -> list[FileInfo]:
+    """Gives the entries of a short listing, sorted. `list_files` is for one that can be long."""
+    return sorted(_read_listing(data, folder), key=_by_name)
 
 
 async def _call(
@@ -99,7 +113,10 @@ async def write_file(room: LinuxRoom, op: ops.WriteFile) -> None:
 
 async def list_files(room: LinuxRoom, op: ops.ListFiles) -> list[FileInfo]:
     listing = await _call(room, op, "list", int(op.recursive), limit=MAX_LISTING)
-    return parse_listing(listing, room.path(op.path))
+    folder = room.path(op.path)
+    if listing.count(0) // 3 * len(posixpath.normpath(folder)) > _MAX_PATHS:
+        raise file_error(errno.E2BIG, folder, "Too many entries", "Take a smaller folder.")
+    return await sorted_in_slices(await list_in_slices(_read_listing(listing, folder)), _by_name)
 
 
 async def stat_file(room: LinuxRoom, op: ops.Stat) -> FileInfo:

@@ -43,7 +43,7 @@ from sandroom.sdk.transport.link import Call, Deliver
 from sandroom.sdk.transport.states import KnownStates
 
 _MAY_HAVE_RUN = " A call that was under way may or may not have run."
-_PAGE_SIZE = 1_000_000
+_MOST_RECORDS = 1_000_000
 
 
 class NeverSentError(ConnectionLostError):
@@ -167,8 +167,10 @@ class Remote:
             call.params["idempotency_key"] = key
         if streamed:
             call.params["stream_output"] = True
-        if op.is_paged:
-            call.params["page_size"] = max(min(_PAGE_SIZE, getattr(op, "first", _PAGE_SIZE)), 1)
+        # Each page of records counts against the rate limit. Other lists count once, and come in
+        # pages of the default size, which hold up neither the server's event loop nor a gateway's.
+        if op.is_paged and hasattr(op, "first"):
+            call.params["page_size"] = max(min(_MOST_RECORDS, op.first), 1)
         return call
 
     def prepare(
@@ -253,14 +255,18 @@ class Remote:
         if "error" in reply:
             call.deliver(("error", wire.error_from_json(reply["error"]["data"])))
             return
-        value = reply["result"]
+        value, kind = reply["result"], table.result_type(type(call.op))
         if call.op.is_paged:
-            call.items += value["items"]
-            if value["next"] and len(call.items) < getattr(call.op, "first", 2**62):
+            call.items += wire.result_from(kind, value["items"], attached)
+            wants_more = len(call.items) < getattr(call.op, "first", 2**62)
+            if value["next"] and wants_more:
                 call.params["cursor"] = value["next"]
-                return self._start(call, self._frame(call))
-            value = call.items
-        call.result = wire.result_from(table.result_type(type(call.op)), value, attached)
+                if not call.is_abandoned:
+                    self._start(call, self._frame(call))
+                return
+            call.result = call.items
+        else:
+            call.result = wire.result_from(kind, value, attached)
         if table.describes_room(type(call.op)):
             self._states.set(call.result.id, call.result.state)
         if self._gives_again:

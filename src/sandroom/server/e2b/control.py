@@ -25,6 +25,8 @@ from sandroom.api.errors import (
     SandroomError,
 )
 from sandroom.api.operations import rooms as ops
+from sandroom.api.results import RoomInfo
+from sandroom.api.slices import in_slices
 from sandroom.api.specs import Network
 from sandroom.server.e2b import creation, egress, metrics
 from sandroom.server.e2b.access_tokens import AccessTokens
@@ -177,14 +179,12 @@ class Control:
         asked = f"{who.token_id} {request.path_params} {body!r}"
         return json_reply(await self._idempotency.once(who.caller.tenant, key, asked, work), 201)
 
-    async def _list(self, request: Request) -> Response:
-        who = await self.who(request)
-        query = query_of(request, _SandboxQuery)
-        rows, domain = [], self._domain.name_for(request.scope)
+    async def _sandbox_rows(self, who: Identity, query: _SandboxQuery, domain: str) -> list[Row]:
         metadata = {unquote(name): unquote(text) for name, text in parse_qsl(query.metadata, True)}
         # Times are compared as they are shown, or a sandbox could start before its own started_at.
         earliest = query.started_after.timestamp() if query.started_after else 0
-        for info in await self._middleware.call(who, ops.ListRooms()):
+
+        def row_of(info: RoomInfo) -> Row | None:
             with suppress(RoomClosedError):  # the room was not made through E2B's API
                 shown = _described(Sandbox(self._middleware, who, info), domain)
                 if (
@@ -193,8 +193,16 @@ class Control:
                     and query.template in (None, shown["templateID"])
                     and datetime.fromtimestamp(info.created, UTC).timestamp() >= earliest
                 ):
-                    rows.append(Row(info.created, info.id, shown))
-        return page_of(rows, query)
+                    return Row(info.created, info.id, shown)
+            return None
+
+        rooms = await self._middleware.call(who, ops.ListRooms())
+        return [row async for some in in_slices(map(row_of, rooms), 16) for row in some if row]
+
+    async def _list(self, request: Request) -> Response:
+        who, query = await self.who(request), query_of(request, _SandboxQuery)
+        rows = partial(self._sandbox_rows, who, query, self._domain.name_for(request.scope))
+        return await page_of(rows, query, who, self._middleware.remainders)
 
     async def _get(self, request: Request) -> Response:
         return json_reply(await self._described_with_token(request, await self._find(request)))
@@ -284,8 +292,9 @@ class Control:
         return Templates(self._middleware, await self.who(request), is_admitted=False)
 
     async def _list_snapshots(self, request: Request) -> Response:
-        templates, query = await self._templates(request), query_of(request, SnapshotQuery)
-        return page_of(await templates.list_snapshots(query), query)
+        who, query = await self.who(request), query_of(request, SnapshotQuery)
+        rows = partial(Templates(self._middleware, who, is_admitted=False).list_snapshots, query)
+        return await page_of(rows, query, who, self._middleware.remainders)
 
     async def _find_template(self, request: Request) -> Response:
         templates, name = await self._templates(request), request.path_params["name"]

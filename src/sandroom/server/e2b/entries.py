@@ -9,6 +9,7 @@ from starlette.requests import Request
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileDetails
+from sandroom.api.slices import in_slices
 from sandroom.server.e2b.connect import Message
 from sandroom.server.e2b.messages import timestamp
 from sandroom.server.e2b.sandbox import Sandbox
@@ -80,12 +81,13 @@ async def entries_of(
     sandbox: Sandbox, paths: Iterable[str], user: str | None
 ) -> dict[str, Message]:
     """Describes the paths, in their order. Those that have gone are left out."""
-    wanted = list(dict.fromkeys(paths))
     found: dict[str, Message] = {}
-    for start in range(0, len(wanted), ops.MAX_DESCRIBED):
-        some = wanted[start : start + ops.MAX_DESCRIBED]
+    async for some in in_slices(paths):
         op = ops.DescribeFiles(
-            room=sandbox.id, paths=some, user=user, attribute_prefix=METADATA_PREFIX
+            room=sandbox.id,
+            paths=list(dict.fromkeys(some)),
+            user=user,
+            attribute_prefix=METADATA_PREFIX,
         )
         found |= {info.path: _entry(info) for info in await sandbox.call(op)}
     return found

@@ -12,6 +12,8 @@ from starlette.responses import Response
 from sandroom.api.errors import FileError, InvalidRequestError, SandroomError, file_error
 from sandroom.api.operations import rooms as ops
 from sandroom.api.results import FileEvent, FileInfo
+from sandroom.api.slices import sorted_in_slices
+from sandroom.api.specs import tree_order
 from sandroom.server.e2b import connect
 from sandroom.server.e2b.entries import as_unicode, entries_of
 from sandroom.server.e2b.messages import body_of, user_of
@@ -117,8 +119,8 @@ async def _walk(sandbox: AuthorizedSandbox, at: dict[str, Any], depth: int) -> l
                 )
             if len(found) + len(level) > _MAX_ENTRIES:
                 raise file_error(errno.E2BIG, at["path"], "Too many entries", "Take less depth.")
-        found = found + level
-    return sorted(found, key=lambda info: info.path.split("/"))
+        found += level
+    return await sorted_in_slices(found, lambda info: tree_order(info.path))
 
 
 async def list_folder(sandbox: AuthorizedSandbox, request: Request) -> Response:

@@ -26,6 +26,7 @@ from sandroom.server.middleware.identities import Identities, Identity
 from sandroom.server.middleware.metrics import Metrics
 from sandroom.server.middleware.open_transfers import OpenTransfers, names_transfer
 from sandroom.server.middleware.paging import Paging, page_of
+from sandroom.server.middleware.remainders import Remainders
 from sandroom.server.middleware.states import StateFeed
 from sandroom.service.handler import Caller
 
@@ -72,6 +73,7 @@ class Middleware:
         self._dispatch = dispatch
         self.metrics = Metrics()
         self.idempotency = Idempotency()
+        self.remainders = Remainders()
         self.states = StateFeed()
         self._active_by_tenant: Counter[str] = Counter()
 
@@ -185,7 +187,7 @@ class Middleware:
 
         async def work() -> Any:
             if paging:
-                return await page_of(partial(self.call, who), op, paging)
+                return await page_of(partial(self.call, who), op, paging, who, self.remainders)
             if transfers is not None and names_transfer(op):
                 return wire.plain(await transfers.track(partial(self.call, who), op))
             return wire.plain(await self.call(who, op, emit))
