@@ -3,11 +3,12 @@
 import os
 import random
 import re
+import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from support import PROJECT, git
+from support import PROJECT, git, must
 
 from sandroom.cli.guards.path_flags import rules_for
 from sandroom.cli.wrap.outer_repository import outer_repository
@@ -142,3 +143,34 @@ def test_the_sieve_misses_no_name_that_a_pattern_matches():
         names |= {f"{name.upper()}. " for name in names}
         matched = set(filter(paths.may_end_with, names))
         assert matched and matched <= NameSieve(paths.last_names).pick(names)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "mv x .git",
+        "ln -s x .git",
+        "mkdir .git; echo ../x > .git/commondir",
+        "mkdir .git; printf '[core]\\nhooksPath = x/hooks\\n' > .git/config",
+    ],
+)
+def test_a_later_git_init_arms_no_hook(tmp_path, script):
+    (folder := tmp_path / "plain").mkdir()
+    with Guard(folder) as guard:
+        guard.start()
+        touch(hook := folder / "x/hooks/pre-commit")
+        hook.write_text("#!/bin/sh\ntouch ran\n")
+        hook.chmod(0o755)
+        must("sh", "-ec", script, cwd=folder)
+    git(folder, "init", "-q")
+    git(folder, "commit", "-qm", "First", "--allow-empty")
+    assert not (folder / "ran").exists()
+
+
+def test_the_sweep_runs_though_the_home_was_removed(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("SANDROOM_HOME", str(home := tmp_path / "home"))
+    with Guard(project) as guard:
+        guard.start()
+        touch(project / ".envrc")
+        shutil.rmtree(home)
+    assert not (project / ".envrc").exists()

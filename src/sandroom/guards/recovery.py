@@ -104,7 +104,7 @@ def finish_abandoned(
 
 def _remove_record(record: Path) -> None:
     shutil.rmtree(record.with_suffix(""), ignore_errors=True)
-    record.unlink()
+    record.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -141,7 +141,8 @@ def watching(
 
 
 def _sweep_after_kill(records: str, project: str) -> None:
-    finish_abandoned(Path(records), Path(project), just_killed=True)
+    with suppress(FileNotFoundError):  # SANDROOM_HOME was removed, and the record with it
+        finish_abandoned(Path(records), Path(project), just_killed=True)
 
 
 @contextmanager
@@ -168,6 +169,8 @@ def sweeping_afterwards(records: Path, baseline: Baseline, tell: Tell) -> Iterat
             yield path.with_suffix("")
         finally:
             with ignoring_signals():
+                for folder in (records.parent, records):  # the user may have removed them
+                    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 with _alone(records):
                     _sweep(path, baseline, tell)
                     _remove_record(path)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sandroom.guards.rules import (
     GIT_FOLDER_MARKS,
+    GIT_PARTS,
     NameSieve,
     PathSet,
     Rules,
@@ -105,6 +106,12 @@ def _visit(found: Scan, rules: Rules, folder: _Folder, entry: os.DirEntry[str]) 
     return None
 
 
+def is_git_folder(path: str, names: set[str]) -> bool:
+    """`git init` completes a partial `.git`, and keeps the hooks and settings that it finds."""
+    is_begun = path.endswith("/.git") and not names.isdisjoint(GIT_PARTS)
+    return is_begun or any(marks <= names for marks in GIT_FOLDER_MARKS)
+
+
 def overlaps(path: str | Path, writable: Sequence[str]) -> bool:
     """Whether the path is in a writable one, or holds one. With none, all is writable."""
     own = f"{path}/"
@@ -133,7 +140,7 @@ def scan(
             warn(f"warning: {folder.path[:200]} was not searched: {error.strerror}")
             continue
         names = {entry.name for entry in entries}
-        if any(marks <= names for marks in GIT_FOLDER_MARKS):
+        if is_git_folder(folder.path, names):
             found.repositories.append(Path(folder.path))
         # Unless a folder is partly covered, a plain entry matters only by its name.
         is_sieved = _Coverage.PART not in (folder.protected, folder.hidden)

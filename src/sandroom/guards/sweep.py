@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 from sandroom.guards.git_folders import git_settings, pointer_target
 from sandroom.guards.messages import Tell, flag_for, shown_path
 from sandroom.guards.rules import Rules, aside_name, is_set_aside
-from sandroom.guards.scan import Scan, make_accessible, overlaps, scan
+from sandroom.guards.scan import Scan, is_git_folder, make_accessible, overlaps, scan
 
 # What `git init`, `git clone` and `git config user.name` write. None of it runs a program.
 _HARMLESS = re.compile(
@@ -97,8 +97,15 @@ def _runs_programs(config: Path, baseline: Baseline) -> bool:
     return not all(is_harmless(key, value) for key, value in settings)
 
 
-def _unsafe_git_paths(baseline: Baseline, now: Scan) -> Iterator[tuple[Path, str]]:
-    for folder in now.repositories:
+def _is_repository(folder: Path) -> bool:
+    try:
+        return is_git_folder(str(folder), set(os.listdir(folder)))
+    except OSError:
+        return False
+
+
+def _unsafe_git_paths(baseline: Baseline, folders: Iterable[Path]) -> Iterator[tuple[Path, str]]:
+    for folder in folders:
         known = baseline.repositories.get(str(folder))
         try:
             changed = not set(rebase_commands(folder)) <= set(known or ())
@@ -112,6 +119,9 @@ def _unsafe_git_paths(baseline: Baseline, now: Scan) -> Iterator[tuple[Path, str
             for config in (folder / "config", folder / "config.worktree"):
                 if _runs_programs(config, baseline):
                     yield config, "a new repository has settings that could run a program"
+            common = pointer_target(folder / "commondir")
+            if common and not (baseline.holds(common) and _is_repository(common)):
+                yield folder / "commondir", "a new repository takes its settings from elsewhere"
 
 
 def _new_paths(
@@ -138,6 +148,8 @@ def _new_paths(
         is_new = baseline.pointers.get(str(path)) != str(target)
         if target and is_new and not baseline.holds(target):
             yield path, "a new .git file leads out of the project"
+        elif target and is_new and path.is_symlink() and not _is_repository(target):
+            yield path, "a new .git link leads to no repository"
 
 
 def _warn_of_exposed(baseline: Baseline, now: Scan, warn: Callable[[str], None]) -> None:
@@ -157,7 +169,7 @@ def _paths_to_set_aside(baseline: Baseline, warn: Callable[[str], None]) -> dict
     """The paths to set aside, each with the reason."""
     root, rules = Path(baseline.project), Rules(*baseline.patterns)
     now = scan(root, rules, warn, is_git=baseline.is_git_folder, writable=baseline.writable)
-    found = dict(_unsafe_git_paths(baseline, now))
+    found = dict(_unsafe_git_paths(baseline, now.repositories))
     if baseline.protected is not None:
         found.update(_new_paths(baseline, baseline.protected, now, warn))
     # A path can be protected again below one that was taken out, and the scan knows that.
@@ -192,6 +204,14 @@ def _set_aside(path: Path, why: str, project: str) -> str:
         return f"warning: {why}, and {path} cannot be moved: {error.strerror}"
     allow = flag_for("--unprotect", path)
     return f"{why}: moved {shown_path(path)} to {aside.name}; to allow it: {allow}"
+
+
+def sweep_repositories(folders: Iterable[Path], roots: list[str], tell: Tell) -> None:
+    """Checks each of the folders that is a git folder, as one that a room has just made."""
+    baseline = Baseline(roots[0], roots=roots)
+    found = dict(_unsafe_git_paths(baseline, filter(_is_repository, folders)))
+    for path in sorted(found, reverse=True):
+        tell(_set_aside(path, found[path], next(filter(path.is_relative_to, roots))))
 
 
 def sweep(baseline: Baseline, tell: Tell) -> None:
