@@ -6,17 +6,19 @@ import shutil
 import sqlite3
 import stat
 import subprocess
-from contextlib import closing, contextmanager
+import time
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import pytest
-from support import FORMATS, git, must
+from support import FORMATS, eventually, git, must
 
 from sandroom import ConflictError, InvalidRequestError, NotFoundError, UnsupportedError
 from sandroom.api.specs import Mount
 from sandroom.cli.undo import limits, restoring
 from sandroom.cli.undo.ignores import IgnoreFile
 from sandroom.cli.undo.recording import History, Recording
+from sandroom.cli.undo.snapshots import file_clock
 from sandroom.cli.undo.store import FILE_NAME
 from sandroom.cli.undo.undoing import reverse_last_step as undo
 from sandroom.cli.wrap.outer_repository import outer_repository
@@ -55,6 +57,12 @@ def recorded(folder, mounts=()):
 def wrap(script, folder=None):
     with recorded(folder := folder or Path.cwd()):
         sh(script, folder)
+
+
+def let_files_age():
+    """Undo does not trust the times of a file that is as new as the wrap."""
+    now = time.time_ns()
+    eventually(lambda: file_clock() > now + 60_000_000)
 
 
 def files(folder=Path(), *, gits=False):
@@ -176,6 +184,58 @@ def test_ignored_files_stay_wherever_the_command_has_put_them(project):
     mkdir .venv; echo '*' > .venv/.gitignore; echo x > .venv/x""")
     undo(project)
     assert sh("cat build/out lib/* .venv/x src/c") == "new\ndata\nx\nsrc/c\n"
+
+
+def test_what_was_moved_out_of_an_ignored_folder_is_not_lost(project):
+    sh(f"{START}; echo out >> .gitignore; git clone -q . out/clone")
+    sh("echo one > out/1; echo two > out/2; touch out/3")
+    let_files_age()
+    wrap("""mv out/1 moved; echo more >> moved; mv out/2 a; mv out/clone .; touch clone/x
+    cp -p b copy; ln out/3 linked""")
+    with pytest.raises(ConflictError, match="because\n  a was replaced by a file that was ignored"):
+        undo(project)
+    undo(project, exclude=[project / "a"])
+    assert sh("cat moved a; git -C clone log --format=%s") == "one\nmore\ntwo\nfirst\n"
+    assert not Path("copy").exists() and not Path("linked").exists()
+
+
+def test_a_repository_that_was_made_afterwards_or_was_ignored_stays(project):
+    sh(f"{START}; echo vendor >> .gitignore; git clone -q . vendor")
+    wrap("rm .gitignore")
+    sh("git clone -q . later")
+    before = files(Path("vendor"), gits=True), files(Path("later"), gits=True)
+    undo(project)
+    assert (files(Path("vendor"), gits=True), files(Path("later"), gits=True)) == before
+
+
+def test_a_change_that_hides_its_time_and_has_no_copy_is_noticed(project, monkeypatch):
+    monkeypatch.setenv("SANDROOM_UNDO_SIZE", "1KiB")
+    sh("truncate -s 800 a; truncate -s 100 same; touch -d @1 a")
+    let_files_age()
+    wrap("echo x 1<> a; touch -d @1 a; truncate -s 99 $(seq 10)")
+    with pytest.raises(ConflictError, match=r"because\n  a would be lost.*\n\nHint"):
+        undo(project)
+    os.unlink("a")
+    undo(project, force=True)
+    assert Path("a").read_bytes() == bytes(800)
+
+
+def test_parts_of_a_repository_from_two_wraps_do_not_come_together_armed(project):
+    sh("echo objects > .gitignore")
+    wrap("mkdir -p x/refs x/hooks; echo canary > x/hooks/pre-commit; echo gitdir: x > .git")
+    wrap("rm -r x/hooks; mkdir x/objects")
+    undo(project)
+    assert sh("cat x/hooks.untrusted-*/*") == "canary\n" and not Path("x/hooks").exists()
+
+
+def test_redo_does_not_arm_what_another_room_made(project):
+    with ExitStack() as held:
+        with recorded(project):
+            held.enter_context(Guard(project)).start()
+            sh("echo canary > .envrc")
+        undo(project)
+    undo(project, redo=True)
+    assert sh("cat .envrc.untrusted-*; ls -A | wc -l") == "canary\n1\n"
 
 
 def test_a_file_that_is_no_longer_ignored_is_kept_from_the_next_wrap_on(project):

@@ -2,12 +2,15 @@
 
 import ctypes
 import os
+import struct
 import sys
 from io import FileIO
 
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN, _PIDFD_GETFD = 424, 434, 438  # the same on every processor
 _KCMP = {"x86_64": 312, "aarch64": 272}
 _TGKILL = {"x86_64": 234, "aarch64": 131}
+_STATX = {"x86_64": 332, "aarch64": 291}
+_AT_SYMLINK_NOFOLLOW, _STATX_BTIME = 0x100, 0x800
 _KCMP_VM, _KCMP_FILES = 1, 2
 _PTRACE_SEIZE, _PTRACE_INTERRUPT = 0x4206, 0x4207
 _MFD_CLOEXEC = 1
@@ -22,7 +25,7 @@ def _checked(result: int) -> int:
     return result
 
 
-def system_call(number: int, *arguments: int | bytes) -> int:
+def system_call(number: int, *arguments: object) -> int:
     words = [ctypes.c_long(word) if isinstance(word, int) else word for word in arguments]
     return _checked(_libc.syscall(ctypes.c_long(number), *words))
 
@@ -94,6 +97,18 @@ def file_system_type(path: str) -> int:
     fields = (ctypes.c_long * 32)()  # struct statfs, which begins with the type
     _checked(_libc.statfs(os.fsencode(path), fields))
     return int(fields[0]) & 0xFFFFFFFF
+
+
+def birth_time(folder: int, name: str) -> int | None:
+    """When a file was made, in nanoseconds. None if it is gone, or its file system cannot say."""
+    fields = ctypes.create_string_buffer(256)  # struct statx
+    try:
+        arguments = os.fsencode(name), _AT_SYMLINK_NOFOLLOW, _STATX_BTIME, fields
+        system_call(_STATX[os.uname().machine], folder, *arguments)
+    except OSError:
+        return None
+    known, seconds, nanoseconds = struct.unpack_from("=I76xqI", fields)
+    return seconds * 10**9 + nanoseconds if known & _STATX_BTIME and seconds else None
 
 
 def stop_thread(thread: int) -> None:

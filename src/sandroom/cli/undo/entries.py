@@ -56,12 +56,18 @@ def is_folder(entry: Entry | None) -> bool:
 
 
 def same(first: Entry | None, second: Entry | None) -> bool:
-    """Whether two entries have one type, mode and content. Any two folders are the same."""
+    """Whether two entries have one type, mode and content. Any two folders are the same.
+
+    `first` is the earlier one.
+    """
     if first is None or second is None:
         return first is second
     if first.mode != second.mode:
         return is_folder(first) and is_folder(second)
-    if first.content is None or second.content is None:
+    if first.content is not None and second.content is None:
+        # A room can put the mtime back, and the copy of the first would then be dropped.
+        return first.ctime == second.ctime != 0 and first.inode == second.inode
+    if first.content is None:
         return (first.inode, first.size, first.mtime) == (second.inode, second.size, second.mtime)
     return first.content == second.content
 

@@ -98,6 +98,8 @@ class GitPlanner:
             return
         folder, role = split_git_path(path)
         is_new_repository = f"{folder}HEAD" not in plan.before
+        if is_new_repository and f"{folder}HEAD" not in plan.after and not (before or after):
+            return  # the repository was made afterwards, or was ignored
         if role == Role.REF and not is_new_repository and not all(map(_is_no_file, entries)):
             self._loose.setdefault(folder, set()).add(path[len(folder) :])
             if not same(before, after):

@@ -28,7 +28,7 @@ from sandroom.cli.undo import limits
 from sandroom.cli.undo.entries import Files, Places, is_folder, is_within, parent_of, same
 from sandroom.cli.undo.planning import difference, is_gits, plan_reversal
 from sandroom.cli.undo.plans import Plan
-from sandroom.cli.undo.snapshots import Snapshot, take_snapshot
+from sandroom.cli.undo.snapshots import Snapshot, file_clock, take_snapshot
 from sandroom.cli.undo.store import Step, Store, open_store
 from sandroom.cli.wrap.project_state import ProjectState
 from sandroom.guards.messages import shown_path
@@ -45,6 +45,7 @@ class _OpenStep(Struct):
     step: Step
     read_only: set[bytes]  # the paths that none of them can change
     shared: set[bytes]  # the folders that other rooms could write at its start
+    since: int = 1  # the `file_clock` at its start
 
 
 def places_of(project: Path, step: Step) -> Places:
@@ -65,13 +66,13 @@ def _without_users_changes(before: Files, after: Files, read_only: Iterable[byte
     return kept | {path: after[path] for path in users if path in after}
 
 
-def _shared_folders(places: Places) -> set[bytes]:
-    """The folders that have a guard besides this wrap's own."""
+def shared_folders(own: Iterable[Path | None]) -> set[bytes]:
+    """The folders that have a guard, besides one on each of `own`."""
     guarded = Counter(guarded_folders(Settings.from_environment().folder("wraps")))
-    return set(map(os.fsencode, guarded - Counter(filter(None, places))))
+    return set(map(os.fsencode, guarded - Counter(filter(None, own))))
 
 
-def _with_unswept_set_aside(
+def with_unswept_set_aside(
     places: Places, before: Files, after: Files, shared: set[bytes]
 ) -> Files:
     """Renames each protected file that another room may have made, and that undo would bring back.
@@ -137,11 +138,12 @@ class History:
         if places.git_folder and not places.git_folder.is_dir():  # the user has removed it
             places, step.git_folder = Places(self.project), b""
             start.files = {p: entry for p, entry in start.files.items() if not p.startswith("../")}
-        end = take_snapshot(places, store, start, limits.budget(self.folder), is_end=True)
+        end = take_snapshot(places, store, start, limits.budget(self.folder), since=opened.since)
+        step.moved_over = list(map(os.fsencode, end.moved_over))
         if end != start:
             before, after = difference(start.files, end.files)
             before = _without_users_changes(before, after, opened.read_only)
-            before = _with_unswept_set_aside(places, before, after, opened.shared)
+            before = with_unswept_set_aside(places, before, after, opened.shared)
             if _is_a_change(places, store, before, after):
                 store.add_step(step, before, after)
             end.save(store)
@@ -157,14 +159,14 @@ class History:
             opened.step.commands = [*dict.fromkeys([*opened.step.commands, command])][:20]
             opened.read_only &= read_only
         else:
-            last, shared = Snapshot.latest(store), _shared_folders(places)
+            last, shared, since = Snapshot.latest(store), shared_folders(places), file_clock()
             start = take_snapshot(places, store, last, limits.budget(self.folder))
             if start != last:
                 start.save(store)
                 _warn_of_uncopied(places, last.files, start.files)
             git_folder = os.fsencode(places.git_folder or "")
             step = Step(started=time.time(), commands=[command], git_folder=git_folder)
-            opened = _OpenStep(step, read_only, shared | _shared_folders(places))
+            opened = _OpenStep(step, read_only, shared | shared_folders(places), since)
         store.save("open", opened)
 
 
@@ -185,7 +187,8 @@ def _read_only_paths(places: Places, mounts: Sequence[Mount]) -> set[bytes]:
 def close_after_kill(home: str, project: str) -> None:
     """The watcher calls this."""
     os.environ["SANDROOM_HOME"] = home
-    _close(History(Path(project)))
+    if os.path.isdir(home):  # or the user has removed it
+        _close(History(Path(project)))
 
 
 def _close(history: History, running: ExitStack | None = None) -> None:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Container
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -21,9 +22,11 @@ from sandroom.cli.undo.entries import OUTSIDE, Entry, Files, Places
 from sandroom.cli.undo.ignore_rules import NO_RULES, FolderRules, Ignores, RuleReader
 from sandroom.cli.undo.store import CHUNK, PackedFiles, Store
 from sandroom.guards.git_hooks import OWN_COMMON_FOLDER
+from sandroom.linux.libc import birth_time
 
 _SECOND = 10**9
 _TICK = _SECOND // 20  # two writes within a tick of the kernel's clock leave one ctime
+_CLOCK_REALTIME_COARSE = 5
 _NO_LIMIT = 1 << 63
 _UNREADABLE = (errno.EACCES, errno.EPERM, errno.ENAMETOOLONG, errno.EIO, errno.ENOTCONN)
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ESTALE)
@@ -41,6 +44,8 @@ class Snapshot:
     # The outermost paths that are ignored or cannot be listed, each with its inode and mtime.
     ignored: dict[str, tuple[int, int]] = field(default_factory=dict)
     rules: dict[str, FolderRules] = field(default_factory=dict)  # by the folder's prefix
+    # At a wrap's end, the files that an ignored one was moved over. This is not stored.
+    moved_over: list[str] = field(default_factory=list)
 
     @classmethod
     def latest(cls, store: Store) -> "Snapshot":
@@ -73,6 +78,11 @@ class _Folder(NamedTuple):
     has_new_rules: bool = False  # so that what the last snapshot had may be ignored now
 
 
+def file_clock() -> int:
+    """A time that no file made from now on is older than. It lags behind the precise clock."""
+    return time.clock_gettime_ns(_CLOCK_REALTIME_COARSE)
+
+
 def _time(nanoseconds: int) -> int:
     """A room can set an mtime that does not fit in 64 bits."""
     return max(-(1 << 63), min(nanoseconds, (1 << 63) - 1))
@@ -101,12 +111,12 @@ def _too_large(sizes: list[int], room: int) -> int:
 
 class _Walk:
     def __init__(
-        self, places: Places, store: Store, last: Snapshot, keep: Container[str], is_end: bool
+        self, places: Places, store: Store, last: Snapshot, keep: Container[str], since: int
     ) -> None:
         self._places, self._store, self._last = places, store, last
-        self._keep, self._is_end = keep, is_end
+        self._keep, self._since, self._is_end = keep, since, bool(since)
         self._reader = RuleReader(places)
-        self._once_ignored = set(last.ignored.values() if is_end else ())
+        self._once_ignored = set(last.ignored.values() if since else ())
         self._started = time.time_ns()
         self._unread: list[tuple[_Folder, str, os.stat_result]] = []
         self.found = Snapshot()
@@ -138,6 +148,18 @@ class _Walk:
         if self._is_end:  # what was ignored has no copy, so it stays out even if it was moved
             return covered or path in self._last.ignored or _mark(info) in self._once_ignored
         return covered and path not in ignores.tracked
+
+    @cached_property
+    def _known_inodes(self) -> set[int]:
+        return {entry.inode for entry in self._last.files.values()}
+
+    def _is_moved_in(self, folder: int, name: str, info: os.stat_result) -> bool:
+        """Whether it is older than the wrap, and yet has no copy: it was ignored, or elsewhere."""
+        is_linked = info.st_nlink > 1 and not stat.S_ISDIR(info.st_mode)
+        if not self._is_end or is_linked or (born := birth_time(folder, name)) is None:
+            return False
+        born += 0 if born % _SECOND else 2 * _SECOND  # some file systems keep only seconds
+        return born < self._since and info.st_ino not in self._known_inodes
 
     def _list(self, folder: _Folder, fd: int) -> list[_Folder]:
         """Adds one folder's entries, and gives the folders among them. It is the hot loop.
@@ -174,6 +196,12 @@ class _Walk:
                 files[path] = old
                 continue
             is_folder, in_git = stat.S_ISDIR(info.st_mode), folder.in_git or name == ".git"
+            if (old is None or old.inode != info.st_ino) and self._is_moved_in(fd, name, info):
+                if old is None:
+                    self.found.ignored[path] = _mark(info)
+                    continue
+                if not (is_folder and stat.S_ISDIR(old.mode)):
+                    self.found.moved_over.append(path)
             if in_git:
                 covered = False
             elif old is None or has_new_rules or old.mode != info.st_mode:
@@ -283,14 +311,14 @@ def take_snapshot(
     budget: Budget,
     *,
     keep: Container[str] = (),
-    is_end: bool = False,
+    since: int = 0,
 ) -> Snapshot:
     """Reads the project as it is now. The paths in `keep` are listed even if they are ignored.
 
-    At a wrap's end, `last` is from its start, and its rules hold: the command cannot change what
-    counts as ignored.
+    At a wrap's end, `last` is from its start, and `since` is the `file_clock` from before that.
+    The rules of `last` then hold, so the command cannot change what counts as ignored.
     """
-    walk = _Walk(places, store, last, last.files if is_end else keep, is_end)
+    walk = _Walk(places, store, last, last.files if since else keep, since)
     walk.list_all()
     walk.copy_changed(budget)
     return walk.found

@@ -43,6 +43,7 @@ class Step(Struct, kw_only=True):
     commands: list[bytes]
     git_folder: bytes = b""  # if it is outside the project
     is_end_known: bool = True  # or else it may also hold what the user changed afterwards
+    moved_over: list[bytes] = []  # paths that now hold a file of which `before` has no copy
     is_undo: bool = False  # reversing it is a redo
     reverse_of: int = 0  # while that step exists too, its reversal has not finished
 

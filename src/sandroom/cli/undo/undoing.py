@@ -16,10 +16,10 @@ from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundErro
 from sandroom.cli.console import plural, tell
 from sandroom.cli.tables import when
 from sandroom.cli.undo import limits
-from sandroom.cli.undo.entries import Files, Places, folders_above, is_folder, same
+from sandroom.cli.undo.entries import Files, Places, folders_above, is_folder, parent_of, same
 from sandroom.cli.undo.planning import difference, is_gits, plan_reversal
 from sandroom.cli.undo.plans import Plan
-from sandroom.cli.undo.recording import History, places_of
+from sandroom.cli.undo.recording import History, places_of, shared_folders, with_unswept_set_aside
 from sandroom.cli.undo.restoring import check_copies, restore
 from sandroom.cli.undo.snapshots import Snapshot, take_snapshot
 from sandroom.cli.undo.store import FILE_NAME, Step, Store
@@ -27,7 +27,9 @@ from sandroom.cli.wrap.project_state import ProjectState
 from sandroom.guards.git_files import Role, role_of
 from sandroom.guards.messages import shown_path
 from sandroom.guards.recovery import ignoring_signals
+from sandroom.guards.rules import GIT_FOLDER_MARKS, GIT_PARTS
 from sandroom.guards.search_paths import distrust
+from sandroom.guards.sweep import sweep_repositories
 
 _MAX_LISTED = 50
 
@@ -136,7 +138,10 @@ def _plan(history: History, store: Store, step: Step, exclude: Sequence[Path]) -
     now = take_snapshot(places, store, Snapshot.latest(store), budget, keep=paths)
     plan = Plan(places, store, before, after, now.files, _excluded(places, exclude, before | after))
     plan.is_resumed = bool(_twins(store, step))
-    return plan_reversal(plan, now.ignored)
+    plan_reversal(plan, now.ignored)
+    for path in plan.changes.keys() & set(map(os.fsdecode, step.moved_over)):
+        plan.conflict(path, "was replaced by a file that was ignored, and has no other copy")
+    return plan
 
 
 def _twins(store: Store, step: Step) -> list[Step]:
@@ -155,8 +160,25 @@ def _store_reversal(store: Store, step: Step, plan: Plan) -> None:
         ):
             return  # it has all that this one would
     result = {path: entry for path, entry in (plan.now | plan.changes).items() if entry}
+    before, after = difference(plan.now, result)
+    before = with_unswept_set_aside(plan.places, before, after, shared_folders(()))
     reversal = replace(step, is_undo=not step.is_undo, is_end_known=True, reverse_of=step.id)
-    store.add_step(reversal, *difference(plan.now, result))
+    store.add_step(replace(reversal, moved_over=[]), before, after)
+
+
+def _sweep_completed_repositories(plan: Plan) -> None:
+    """Undo can join hooks that one wrap left in a plain folder to the rest of a git folder.
+
+    A folder named `.git` needs no check, since each wrap's sweep has checked even a partial one.
+    """
+    folders, marks = set(), set[str]().union(*GIT_FOLDER_MARKS)
+    for path in (path for path, entry in plan.changes.items() if entry):
+        parts = [*GIT_PARTS, *(() if path in plan.now else marks)]
+        folders |= {path.removesuffix(part) for part in parts if f"/{path}".endswith(f"/{part}")}
+        if f"/{parent_of(path)}".endswith("/hooks"):
+            folders.add(parent_of(path).removesuffix("hooks"))
+    unnamed = [plan.places.on_host(f) for f in folders if not f"/{f}".endswith("/.git/")]
+    sweep_repositories(unnamed, [str(folder) for folder in plan.places if folder], tell)
 
 
 def _summary(plan: Plan) -> str:
@@ -209,6 +231,8 @@ def reverse_last_step(
                     f"Only a part was put back: {getattr(error, 'message', error)}",
                     "Nothing is lost. Run this again to finish, or the opposite to take it back.",
                 ) from error
+            finally:
+                _sweep_completed_repositories(plan)
             store.remove_step(step)
             store.commit()
     tell(f"{'redid' if redo else 'undid'} {_describe(step)}: {_summary(plan)}")
