@@ -41,7 +41,10 @@ def parse(*words):
 def test_a_rule_lends_the_login_for_what_it_names(rule, words, is_allowed):
     command = parse(*words)
     assert command.is_allowed_by(Network([rule]).ssh_rules()) == is_allowed
-    assert command.is_allowed_by(Network([command.url]).ssh_rules())
+    suggested = Network([command.rule]).ssh_rules()
+    assert command.is_allowed_by(suggested)
+    push = command._replace(service="git-receive-pack", operation=None)
+    assert push.is_allowed_by(suggested) == (command.method == "POST")
 
 
 @pytest.mark.parametrize(

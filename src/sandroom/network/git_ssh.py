@@ -77,8 +77,12 @@ class GitCommand(NamedTuple):
 
     @property
     def url(self) -> str:
-        """The repository, which is also the narrowest rule that allows it."""
         return f"ssh://{str(self.to).removesuffix(f':{SSH_PORT}')}{self.rule_path}"
+
+    @property
+    def rule(self) -> str:
+        """The rule to suggest. Someone who follows it for a fetch must not allow pushes too."""
+        return f"GET {self.url}" if self.method == "GET" else self.url
 
     def is_allowed_by(self, rules: Sequence[SshRule]) -> bool:
         return any(
@@ -121,7 +125,7 @@ def parse_command(request: Request) -> GitCommand:
 def check(egress: Egress, command: GitCommand) -> None:
     if not command.is_allowed_by(egress.ssh_rules):
         verb = "fetch from" if command.method == "GET" else "push to"
-        raise Refusal(f"This room may not {verb} {command.url}.", command.url)
+        raise Refusal(f"This room may not {verb} {command.url}.", command.rule)
 
 
 def defer_to_own_ssh(egress: Egress, command: GitCommand) -> None:
@@ -131,7 +135,7 @@ def defer_to_own_ssh(egress: Egress, command: GitCommand) -> None:
     is_reachable = is_inside or egress.policy.covers(command.to)
     if is_reachable and not command.is_allowed_by(egress.ssh_rules):
         reason = "The room's own ssh was used, which has none of the host's keys."
-        raise Refusal(reason, command.url, _USE_OWN_SSH)
+        raise Refusal(reason, command.rule, _USE_OWN_SSH)
 
 
 def _explain(command: GitCommand, errors: bytes) -> Refusal:
