@@ -1,6 +1,7 @@
 """`sandroom allow`, and git over SSH with real OpenSSH at both ends."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -65,7 +66,9 @@ def wrapping(project, script, *flags):
         try:
             yield process
         finally:
-            process.kill()
+            if process.poll() is None:
+                process.kill()
+                process.communicate()  # until its watchers, which use the home, have ended too
 
 
 def test_a_running_wrap_is_allowed_to_push(forge, tmp_path, monkeypatch):
@@ -90,13 +93,20 @@ def test_allow_opens_the_wrap_of_this_project_alone(servers, tmp_path, monkeypat
     rule = servers.start().rule
     script = f"echo up; read; curl -sf http://{rule}"
     with (
-        wrapping(tmp_path / "a", script, "--allow", "example.com") as first,
+        wrapping(tmp_path / "a", script, "--review", "--allow", "example.com") as first,
         wrapping(tmp_path / "b", script) as second,
     ):
         assert first.stdout.readline() == second.stdout.readline() == "up\n"
         assert "Several wraps" in cli("allow", rule, cwd=tmp_path).stderr
-        assert f"example.com, {rule}" in cli("allow", rule, cwd=tmp_path / "a").stderr
-        assert (first.communicate("\n")[0], second.communicate("\n")[0]) == ("hello", "")
+        second.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, second.pid, os.WSTOPPED)
+        assert "kill -CONT" in cli("allow", "other.example", cwd=tmp_path).stderr
+        second.send_signal(signal.SIGCONT)
+        said = cli("allow", rule, cwd=tmp_path / "a").stderr
+        assert f"reach: example.com, {rule}" in said and second.communicate("\n")[0] == ""
+        assert "No wrap is running in" in cli("allow", rule, cwd=tmp_path / "b").stderr
+        assert "would lose its changes" in cli("rm", said.split()[1]).stderr
+        assert first.communicate("\n")[0] == "hello"
 
 
 def test_git_has_the_login_as_far_as_its_rules_go(forge):

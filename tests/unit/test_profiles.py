@@ -10,6 +10,7 @@ from support import PROJECT
 from support.manual import blocks
 
 from sandroom import InvalidRequestError, Policy, UnsupportedError
+from sandroom.cli.commands.wrap import _check_project
 from sandroom.cli.wrap.profiles import load_with_profile
 from sandroom.cli.wrap.project_state import ProjectState
 
@@ -21,6 +22,7 @@ def user(tmp_path, monkeypatch):
         if is_read and not name.startswith("SANDROOM_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("SANDROOM_HOME", str(tmp_path / "state"))
     (tmp_path / "project").mkdir()
     return tmp_path
 
@@ -140,6 +142,17 @@ def test_a_project_cannot_supply_a_profile(user, monkeypatch):
             monkeypatch.setenv("XDG_CONFIG_HOME", str(user / "project"))
         with pytest.raises(InvalidRequestError, match="is in the project"):
             load(name)
+
+
+@pytest.mark.parametrize("target", ["elsewhere", "missing"])
+def test_a_project_cannot_choose_the_file_that_names_the_server(user, target):
+    put("elsewhere/settings.json", {})
+    (user / "project/hop").symlink_to(user / target)
+    (user / ".claude").symlink_to("project/hop")
+    policy, _ = load("claude")
+    _check_project(user / "another", policy)
+    with pytest.raises(InvalidRequestError, match="a secret's file"):
+        _check_project(user / "project", policy)
 
 
 @pytest.mark.parametrize(

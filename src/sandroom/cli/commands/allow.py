@@ -26,12 +26,27 @@ def _describe(room: RoomInfo) -> str:
     return f"{room.id} ({room.labels.get(COMMAND_LABEL)} in {room.labels[PROJECT_LABEL]})"
 
 
+def _wraps(*, strict: bool = False) -> list[RoomInfo]:
+    rooms = finish(list_everywhere(link_for(None, blocks=True), ListRooms(), strict=strict))
+    return [room for room in rooms if PROJECT_LABEL in room.labels]
+
+
 def _find_wrap() -> RoomInfo:
-    """Finds the wrap of the project that we are in, or else the only one that is running."""
-    rooms = finish(list_everywhere(link_for(None, blocks=True), ListRooms()))
-    wraps = [room for room in rooms if PROJECT_LABEL in room.labels]
-    here = [wrap for wrap in wraps if Path.cwd().is_relative_to(wrap.labels[PROJECT_LABEL])]
-    match here or wraps:
+    """Finds the wrap of the project that we are in, or outside any, the only one that is running.
+
+    It never guesses where the wrap that is meant may have ended, or may be suspended.
+    """
+    from sandroom.cli.wrap.project_state import ProjectState
+
+    is_here = Path.cwd().is_relative_to
+    if not (wraps := [wrap for wrap in _wraps() if is_here(wrap.labels[PROJECT_LABEL])]):
+        wraps = _wraps(strict=True)
+        for root in (state.root for state in ProjectState.all() if wraps and is_here(state.root)):
+            raise NotFoundError(
+                f"No wrap is running in {root}.",
+                f"Name another with --room: {', '.join(map(_describe, wraps))}.",
+            )
+    match wraps:
         case [wrap]:
             return wrap
         case []:

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, get_args
 
 import click
 from msgspec.structs import asdict
 
-from sandroom.api.errors import InvalidRequestError, NotFoundError
+from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
 from sandroom.api.metering import GIB, STORAGE_KINDS, Period, RateCard, StorageUsage, UsageRow
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
@@ -16,6 +17,7 @@ from sandroom.api.settings import Settings
 from sandroom.api.tenants import tenant_name
 from sandroom.api.units import format_size, parse_seconds
 from sandroom.cli.tables import json_flag, print_csv, print_json, print_table, when
+from sandroom.cli.wrap import REVIEW_LABEL
 from sandroom.sdk.transport.holders import locate
 from sandroom.sdk.transport.link import finish
 from sandroom.sdk.transport.routing import DEFAULT_LINK, call_now, default_client
@@ -69,12 +71,23 @@ def list_rooms(as_json: bool) -> None:
     print_table(("id", second, "wall", "created", "kept", "doors"), rows)
 
 
+def _refuse_reviewed(room: str) -> None:
+    with suppress(NotFoundError):
+        if REVIEW_LABEL in finish(locate(DEFAULT_LINK.sync, ops.GetRoom(room=room)))[1].labels:
+            raise ConflictError(
+                f"{room} belongs to `wrap --review`, and closing it would lose its changes.",
+                "End that wrap instead, which keeps them.",
+            )
+
+
 @click.command("rm")
 @click.argument("rooms", metavar="ROOM...", nargs=-1, required=True)
 def remove_rooms(rooms: Sequence[str]) -> None:
     """Close kept rooms, shared ones, or rooms on a server."""
     for room in rooms:
         try:
+            if not default_client():
+                _refuse_reviewed(room)
             finish(locate(DEFAULT_LINK.sync, ops.CloseRoom(room=room)))
         except NotFoundError as error:
             if not default_client():

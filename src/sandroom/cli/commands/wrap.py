@@ -17,7 +17,7 @@ from sandroom.cli.console import tell
 from sandroom.cli.guards.path_flags import rules_for
 from sandroom.cli.running.attach import attach, on_a_terminal
 from sandroom.cli.running.options import PASS_THROUGH, add_flags, open_room, room_flags
-from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL
+from sandroom.cli.wrap import COMMAND_LABEL, PROJECT_LABEL, REVIEW_LABEL
 from sandroom.images.bare_root import GIT_SSH
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.host_paths import host_errors
@@ -32,6 +32,8 @@ _MAX_DENIALS_SHOWN = 20
 
 def _check_project(project: Path, policy: Policy) -> None:
     """Refuses a project that holds something which the command must not read or change."""
+    from sandroom.cli.wrap.toolchain import leads_through
+
     outsiders = {
         Path.home(): "your home folder",
         Path(Settings.from_environment().home): "SANDROOM_HOME",
@@ -39,7 +41,7 @@ def _check_project(project: Path, policy: Policy) -> None:
         **dict.fromkeys(policy.function_files, "a host function's code"),
     }
     for path, what in outsiders.items():
-        if path.resolve().is_relative_to(project):
+        if leads_through(path, project):
             raise InvalidRequestError(
                 f"The project {project} holds {what} ({path}), which the command could change.",
                 "Run wrap in a project's own folder, and keep that outside it.",
@@ -51,7 +53,6 @@ def _prepare_for_new_rules(policy: Policy, project: Path, program: str) -> None:
     options = policy.options
     options["labels"] = {PROJECT_LABEL: str(project), COMMAND_LABEL: program}
     options["env"] = {"GIT_SSH": GIT_SSH, **(options.get("env") or {})}
-    share_rooms()
 
 
 def _report_denials(room: Room) -> None:
@@ -125,6 +126,7 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
             view.mount(installation, command[0], reviewed=reviewed)
 
         def run(room: Room) -> int:
+            share_rooms()  # here, since with --review another process holds the room
             view.prepare_home(room)
             _copy_git_identity(room, root)
             view.lock_parent_folders(room)
@@ -140,6 +142,7 @@ def wrap(command: Sequence[str], reviewed: bool, project: str, **flags: Any) -> 
             return exit_code
 
         if reviewed:
+            options["labels"] = {**(options.get("labels") or {}), REVIEW_LABEL: "yes"}
             rules = rules_for(policy, root)
             return run_reviewed(
                 run, policy, command, folders=view.folders, protected=policy.files, rules=rules

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sandroom.api.errors import InvalidRequestError
 from sandroom.cli.console import tell
-from sandroom.cli.wrap.toolchain import symlink_chain
+from sandroom.cli.wrap.toolchain import leads_through
 from sandroom.sdk.handles.room import Room
 from sandroom.sdk.policy import Policy
 from sandroom.sdk.profiles import BUILT_IN, find_profile, named_profile
@@ -20,7 +20,7 @@ def load_with_profile(
 
     def check(path: Path) -> None:
         # The built-in ones are part of our installation, which is read-only in the room.
-        if path.parent != BUILT_IN and path.exists() and not symlink_chain(path, root):
+        if path.parent != BUILT_IN and leads_through(path, root):
             raise InvalidRequestError(
                 f"The profile {path} is in the project, which must not choose its own doors.",
                 "Keep it outside. To use it anyway, pass --no-profile and --policy FILE.",

@@ -67,7 +67,7 @@ def _is_python(path: Path) -> bool:
     return is_named and _is_program(path) and any(path.parent.parent.glob("lib*/py*/os.py"))
 
 
-def symlink_chain(path: Path, barred: Path | None) -> list[Path]:
+def _symlink_chain(path: Path, barred: Path | None) -> list[Path]:
     """The path after each symlink on the way to it, ending with the real one.
 
     Empty if the path is missing, or if the way leads through the folder `barred`.
@@ -84,6 +84,18 @@ def symlink_chain(path: Path, barred: Path | None) -> list[Path]:
         else:
             done = step
     return [*chain, Path(done)] if not rest and os.path.exists(done) else []
+
+
+def leads_through(path: Path, folder: Path) -> bool:
+    """Whether the path, which need not exist, is in the folder or follows a symlink there."""
+    pending, seen = [Path(os.path.abspath(path))], set()
+    while pending:
+        for step in (*(way := pending.pop()).parents, way):
+            if step.is_symlink():
+                link = Path(os.path.realpath(step.parent), step.name)
+                pending += [] if link in seen else [link.parent / os.readlink(link)]
+                seen.add(link)
+    return any(each.is_relative_to(folder) for each in (*seen, Path(os.path.realpath(path))))
 
 
 class Toolchain:
@@ -104,7 +116,7 @@ class Toolchain:
         self.env: dict[str, str] = {}
 
     def _symlink_chain(self, path: Path, *, through_project: bool = False) -> list[Path]:
-        return symlink_chain(path, None if through_project else self._project)
+        return _symlink_chain(path, None if through_project else self._project)
 
     def _show(self, path: Path) -> None:
         chain = self._symlink_chain(path)

@@ -48,8 +48,8 @@ async def locate(link: Link, op: Operation[R]) -> tuple[Link, R]:
     raise failure
 
 
-async def list_everywhere(link: Link, op: Operation[list[R]]) -> list[R]:
-    """Joins this process's list and those of the others."""
+async def list_everywhere(link: Link, op: Operation[list[R]], *, strict: bool = False) -> list[R]:
+    """Joins this process's list and those of the others. `strict` raises if one is suspended."""
     found = await link.call(op)
     for other in _other_holders(link):
         try:
@@ -57,5 +57,7 @@ async def list_everywhere(link: Link, op: Operation[list[R]]) -> list[R]:
         except _GONE:
             pass
         except ConflictError as error:  # one wrap under Ctrl-Z must not hide all the others
+            if strict:
+                raise
             logger.warning("%s", error)
     return found
