@@ -47,11 +47,12 @@ def tiny():
 def host(servers, tmp_path, monkeypatch):
     """Empties the tools' settings. It gives a function that chooses which tools are read."""
     for name in list(os.environ):
-        if name.lower().startswith(("pip_", "uv_", "npm_config_")):
+        if name.lower().startswith(("pip_", "uv_", "npm_config_", "ssl_client_cert")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.conf"))
     monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
     monkeypatch.setenv("npm_config_userconfig", str(tmp_path / "npmrc"))
+    monkeypatch.setenv("npm_config_globalconfig", str(tmp_path / "global-npmrc"))
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
 
     def read_only(*names, **others):
@@ -115,9 +116,10 @@ def test_pip_with_a_proxy_certificates_and_files_elsewhere(host, servers, compan
         ask_for_certificates(server, company)
     (tmp_path / "netrc").write_text(f"machine 127.0.0.1 login {USER} password {PASSWORD}")
     (tmp_path / "pip.conf").write_text(
-        f"[global]\nindex-url = {index.url}/\nproxy = http://127.0.0.1:9\n"
+        f"[global]\nproxy = http://127.0.0.1:9\n"
         f"cert = {tmp_path}/company.pem\nclient-cert = {tmp_path}/client.pem\n"
-        f"[install]\nproxy = {tiny.url('http')}\n"
+        f"[install]\nproxy = {tiny.url('http')}\nindex-url = {index.url}/\n"
+        f"extra-index-url = {index.url}/\nfind-links = {tmp_path}/absent\n"  # not the machine's
     )
     host("pip")
     with Room(packages=[name], network=Network(registries=True)) as room:
@@ -161,17 +163,21 @@ def test_npm_with_socks_a_scope_and_a_token(host, servers, company, socks, tmp_p
     eventually(lambda: socks.has_led_to(registry.rule))
 
 
-def test_apts_proxy(host, servers, tiny, tmp_path, monkeypatch):
+def test_apts_proxy_and_login(host, servers, tiny, tmp_path, monkeypatch):
     need("apt-config")
     source = local(servers)
     (tmp_path / "sources.list").write_text(f"deb {source.url} ./")
     (tmp_path / "apt.conf").write_text(f'Acquire::http::Proxy::127.0.0.1 "{tiny.url("http")}";')
+    (tmp_path / "auth.conf").write_text(f"machine {source.url} login {USER} password {PASSWORD}")
     monkeypatch.setenv("APT_CONFIG", str(tmp_path / "apt.conf"))
     monkeypatch.setattr(registries, "APT_FOLDER", tmp_path)
     host("apt")
     with Room(network=Network(registries=True)) as room:
-        assert curl(room, f"{source.url}/Release") == "hello"
+        assert "CANARY" not in room.read_file("/etc/apt/sources.list").decode()
+        url = "$(cut -d' ' -f2 /etc/apt/sources.list)/Release"
+        assert room.exec(f"curl -s {url}").stdout == "hello"
     assert "tinyproxy" in source.requests[0].headers["Via"]
+    assert source.requests[0].headers["Authorization"] == f"Basic {LOGIN}"
 
 
 @pytest.mark.parametrize("setting", ["pip.conf", "npmrc"])
@@ -192,25 +198,37 @@ def test_a_tools_authority_is_trusted_in_any_room(
             assert curl(room, "https://site.test") == "hello"
 
 
-def test_an_unverified_host_gets_its_own_login_only_and_only_to_read(
-    host, servers, internet, company, tmp_path
+@pytest.mark.parametrize("is_verified", [True, False])
+def test_a_login_goes_only_to_its_registry_over_verified_tls(
+    host, servers, internet, company, tmp_path, is_verified
 ):
-    index = servers.start(remembering_clients(lambda _: b"hello"), tls=True, name="other.test")
+    def respond(request):
+        is_refused = request.path.endswith("private") and not request.headers["Authorization"]
+        return (401, {}, b"") if is_refused else b"hello"
+
+    name = "index.test" if is_verified else "other.test"
+    index = servers.start(remembering_clients(respond), tls=True, name=name)
     ask_for_certificates(index, company)
     internet.names["index.test"], rule = ["11.0.0.1"], f"index.test:{index.server_port}"
 
     def add(found):
-        own = (str(tmp_path / "client.pem"), None)
-        found.client = ClientSettings(certificate=own, unverified=frozenset([ANY_HOST]))
-        found.env["INDEX"] = found.allow_url(f"https://{USER}:{PASSWORD}@{rule}")
+        own, unverified = (str(tmp_path / "client.pem"), None), [] if is_verified else [ANY_HOST]
+        found.client = ClientSettings(certificate=own, unverified=frozenset(unverified))
+        found.env["SITE"] = found.allow_url(f"https://{USER}:{PASSWORD}@{rule}/own")[:-4]
 
     host(own=add)
     secrets = {"KEY": Secret("the real value", hosts=[rule])}
     with Room(network=Network([rule], registries=True), secrets=secrets) as room:
-        assert room.exec("curl -s $INDEX --next -d data $INDEX").stdout == "hellohello"
-        assert "verified" in room.exec('curl -sH "Key: $KEY" $INDEX').stdout
-    sent = [(LOGIN in r.headers["Authorization"], r.has_certificate) for r in index.requests]
-    assert sent == [(True, True), (False, False)]
+        answers = room.exec("curl -s $SITE/own/a $SITE/other --next -d data $SITE/own/a").stdout
+        assert answers == "hello" * 3
+        sent = [(r.headers["Authorization"], r.has_certificate) for r in index.requests]
+        login = f"Basic {LOGIN}" if is_verified else None
+        assert sent == [(login, True), (None, True), (None, False)]
+        assert "only under the path" in room.exec("curl -s $SITE/private").stdout
+        private = room.exec("curl -s $SITE/own/private").stdout
+        assert ("hello" if is_verified else "pip's cert or npm's cafile") in private
+        with_key = room.exec('curl -sH "Key: $KEY" $SITE').stdout
+        assert ("hello" if is_verified else "verified") in with_key
 
 
 def test_a_room_cannot_steer_a_redirect(host, servers, internet):
@@ -309,6 +327,8 @@ def test_a_bucket_through_socks(servers, socks, monkeypatch):
     store = local(servers, lambda _: b"stored")
     monkeypatch.setattr(proxy_settings, "is_loopback", lambda _: False)
     monkeypatch.setenv("ALL_PROXY", socks.url("socks5h"))
+    monkeypatch.delenv("AWS_PROFILE", raising=False)
+    monkeypatch.setenv("AWS_CONFIG_FILE", os.devnull)
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "made-up")
     bucket = Bucket(f"{store.url}/rooms")
@@ -317,7 +337,6 @@ def test_a_bucket_through_socks(servers, socks, monkeypatch):
 
 
 def test_the_remote_client_through_socks(servers, socks, monkeypatch):
-
     error = {"code": "unauthorized", "message": "It has arrived.", "hint": ""}
     server = local(servers, lambda _: (401, {}, json.dumps({"error": error}).encode()), tls=True)
     monkeypatch.setattr(proxy_settings, "is_loopback", lambda _: False)

@@ -318,6 +318,9 @@ def test_a_company_registry_as_docker_is_set_up_for_it(real, servers, internet, 
     else:
         stated = {"insecure-registries": ["10.0.0.0/8" if how == "range" else server.rule]}
         (docker_folder / "daemon.json").write_text(json.dumps(stated))
+        with pytest.raises(sandroom.ImageError, match="only over verified TLS"):
+            pulled(name, username="bot", password="made-up")
+        assert not server.requests
     assert pulled(name) == text
 
 

@@ -16,6 +16,7 @@ from sandroom.api.specs import Secret
 from sandroom.guards.guard import Guard
 from sandroom.linux import ids, seccomp, syscalls, veth
 from sandroom.network import resolver
+from sandroom.network.client_settings import RegistryHost
 from sandroom.network.egress import Egress
 from sandroom.network.git_ssh import GitCommand
 from sandroom.network.policy import Policy, Refusal
@@ -143,6 +144,9 @@ class Weaken:
 
     def network_addresses(self):
         self.skip(Policy, "check_address")
+
+    def network_registry(self):
+        self.skip(RegistryHost, "follows", True)
 
     def _with_arp(self):
         self.patch.setattr(veth, "neighbour_steps", lambda *_: [])

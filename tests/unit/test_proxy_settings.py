@@ -148,6 +148,13 @@ def test_a_redirect_leads_no_further_inwards_than_its_registry_lies():
     assert list(reached(is_private=False, is_local=True)) == addresses[:6]
 
 
+def test_a_public_registry_does_not_vouch_for_a_name_that_only_the_proxy_resolves():
+    room = Policy([parse_rule("named.test")])
+    policy = RedirectPolicy(room, is_private=False, is_local=False)
+    assert policy.vouches_for(Destination("named.test", 80))
+    assert not policy.vouches_for(Destination("cdn.test", 80))
+
+
 def test_dockers_daemon_json(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setattr(docker_daemon, "SYSTEM_FOLDER", tmp_path)

@@ -10,9 +10,10 @@ import pytest
 
 from sandroom import PackageError
 from sandroom.api.specs import Network
-from sandroom.network import conda_settings, tool_settings
+from sandroom.network import conda_settings, registries, tool_settings
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.registries import Registries, public_sources
+from sandroom.network.registry_paths import registry_paths
 from sandroom.rooms.doors.proxy import host_registries
 
 SUPER_POM = """<project xmlns="any"><repositories><repository>
@@ -25,7 +26,7 @@ def put(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("CARGO", "RUSTUP", "GO", "MAVEN", "CONDA", "MAMBA", "XDG", "NETRC")):
             monkeypatch.delenv(name)
-        if name.lower().startswith("npm_config_"):
+        if name.lower().startswith(("npm_config_", "uv_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -147,14 +148,17 @@ def test_a_broken_npm_fails_only_npm(put, monkeypatch, script):
     assert opened(found) == {"own.example"} and set(found.failures) == {"npm"}
 
 
-def test_npms_logins_are_lent_only_for_registries_that_the_user_names(put):
+@pytest.mark.parametrize(
+    "more", ["", "registry=https://default.example/", "@b:registry=https://default.example"]
+)
+def test_npms_logins_are_lent_but_not_that_of_its_default_registry(put, more):
     rc = (
         "@a:registry=https://a.example/x/\n//a.example/:username=bot\n//a.example/:_password=cHc=\n"
     )
-    rc += "@b:registry=http://b.example\n//b.example/:_authToken=CANARY\n"
     rc += "//default.example/:_authToken=CANARY\nproxy=http://bot:CANARY@proxy.example\n"
-    shown = {"registry": "https://default.example/", "userconfig": str(put("rc", rc))}
-    put("bin/npm", f"#!/bin/sh\necho '{json.dumps(shown)}'")
+    shown = {"registry": "https://default.example/", "userconfig": str(put("rc", rc + more))}
+    answers = f"get) echo {shown['registry']};; list) echo '{json.dumps(shown)}';;"
+    put("bin/npm", f"#!/bin/sh\ncase $2 in {answers} esac")
     found = tool_settings.find_registries()
     assert secrets(found) == {"Ym90OnB3": ("GET,HEAD a.example:443",)}
     assert "CANARY" not in seen_by_the_room(found) + repr(found.hosts)
@@ -163,6 +167,58 @@ def test_npms_logins_are_lent_only_for_registries_that_the_user_names(put):
     ]
     anonymous = tool_settings.find_registries(anonymous=True)
     assert opened(anonymous) == opened(found) and not anonymous.secrets
+
+
+@pytest.mark.parametrize(
+    ("tool", "path", "own", "others"),
+    [
+        (
+            "pip",
+            "/api/v4/projects/a%2Fb/packages/pypi/simple/",
+            "/api/v4/projects/a%2fb/packages/pypi/files/1/a.whl",
+            "/api/v4/user /api/v4/projects/a%2Fb/packages/pypi/%2e%2e/%2e%2e/variables",
+        ),
+        ("pip", "/o/r/links.html", "/o/r/links.html /o/r/a.whl", "/o/r2/a /o/r%2Fa /o /"),
+        ("uv", "/me/dev/+simple", "/me/dev/%2Bsimple/a/ /root/all/+f/1/a.whl", "/+api /me"),
+        ("pip", "/o/p/_packaging/f/pypi/simple", "/o/1/_packaging/2/pypi/download/a", "/o/_apis"),
+        ("pip", "/pypi/own/simple", "/pulp/content/own/a.whl", "/pulp/api/v3/users/"),
+        ("npm", "", "/a /@a%2fb /a/-/a-1.tgz", "/-/whoami //-/whoami /%2d/a /%252d/a /a/..%2f-/a"),
+        ("npm", "/api/v4/packages/npm/", "/api/v4/projects/1/packages/npm/a", "/api/v4/projects/1"),
+        ("npm", "/owner", "/owner/@owner%2fa /download/@owner/a/1/2", "/other /owner/-/whoami"),
+        ("cargo", "/own/index/", "/own/index/config.json /own/v1/crates/a", "/other/index/"),
+        ("Maven", "/own/simple", "/own/simple/a.pom", "/own/a.pom"),
+    ],
+)
+def test_a_registrys_own_paths(tool, path, own, others):
+    rule = registry_paths(tool, Destination("a.example", 443), path)
+    assert [each for each in f"{own} {others}".split() if rule.permits("GET", each)] == own.split()
+    assert not rule.permits("PUT", own.split()[0])
+
+
+def test_one_login_serves_each_registry_that_it_is_set_for(put, monkeypatch):
+    put(".netrc", "machine a.example login bot password CANARY\ndefault login x password y")
+    monkeypatch.setenv("UV_INDEX", "https://a.example/1 https://a.example/2 https://default/")
+    (login,) = tool_settings.find_registries().secrets.values()
+    paths = ("/1/a", "/2/a", "/3/a")
+    assert [any(r.permits("GET", path) for r in login.rules()) for path in paths] == [1, 1, 0]
+
+
+def test_apts_logins(put, monkeypatch):
+    urls = ("https://a.example:8443/own", "https://a.example/other", "http://a.example/own")
+    urls += ("https://a.example.org/own", "https://bot:CANARY-3@c.example/", "http://b.example")
+    folder = put("apt/sources.list", "".join(f"deb {url} ./\n" for url in urls)).parent
+    put("apt/auth.conf", "machine a.example/own/\r\n login bot\tpassword CANARY/1\nmachine")
+    put("apt/auth.conf.d/b.conf", "machine http://b.example login machine password CANARY-2")
+    monkeypatch.setattr(registries, "APT_FOLDER", folder)
+    monkeypatch.setitem(tool_settings._TOOLS, "apt", registries.add_apt)
+    found, anonymous = (tool_settings.find_registries(anonymous=each) for each in (False, True))
+    assert secrets(found) == {
+        "CANARY/1": ("GET,HEAD a.example:8443",),
+        "CANARY-2": ("GET,HEAD b.example:80",),
+        "CANARY-3": ("GET,HEAD c.example:443",),
+    }
+    assert opened(anonymous) == opened(found) and not anonymous.secrets
+    assert "CANARY" not in str([found.files, anonymous.files])
 
 
 def test_the_proxies_of_uv_cargo_and_conda(put, monkeypatch):

@@ -19,7 +19,7 @@ from sandroom.api.settings import printable
 from sandroom.api.tenants import TenantPolicy
 from sandroom.images import oci
 from sandroom.images.connections import Connections
-from sandroom.images.docker_daemon import read_daemon_config
+from sandroom.images.docker_daemon import DaemonConfig, read_daemon_config
 from sandroom.images.oci import Descriptor, Manifest
 from sandroom.images.rate_limits import in_words, read_busy
 from sandroom.images.references import DOCKER_HUB, Reference
@@ -42,6 +42,10 @@ _BEARER = re.compile(r"(?:^|,)\s*bearer\s(.*)", re.IGNORECASE)
 _PARAMETER = re.compile(r'(\w{1,40})=(?:"([^"]*)"|([^\s,]+))')
 _MANIFEST = "its manifest"
 _RETRY_HINT = "Check the reference and the connection. Layers that have arrived are kept."
+_TLS_HINT = (
+    "A login is sent only over verified TLS, whatever insecure-registries says. Put the "
+    "registry's authority in Docker's certs.d."
+)
 
 
 class _Token(msgspec.Struct):
@@ -189,7 +193,8 @@ class Registry:
     def _failure(self, error: Exception) -> SandroomError:
         message = f"{self._reference} cannot be pulled: {_cause(error)}."
         if not isinstance(error, _RegistryBusy):
-            return ImageError(message, _RETRY_HINT)
+            lacks_tls = self._login and "[SSL" in str(error)
+            return ImageError(message, _TLS_HINT if lacks_tls else _RETRY_HINT)
         wait = error.stated.retry_after
         when = f" It says to try again in {in_words(wait)}." if wait else ""
         if error.status != 429:
@@ -381,7 +386,11 @@ async def connect(
     trust = await asyncio.to_thread(host_trust)
     await asyncio.to_thread(lambda: trust.context)  # the first use reads files
     docker = await asyncio.to_thread(read_daemon_config)
+    login = None if is_mirror else login
+    if login and not is_loopback(httpx2.URL(f"https://{reference.registry}").host):
+        # Even its first answer must be verified, since that says where the login goes.
+        docker = DaemonConfig(proxies=docker.proxies)
     async with aclosing(Connections(trust, policy, docker)) as connections:
-        registry = Registry(connections, reference, None if is_mirror else login, say, is_mirror)
+        registry = Registry(connections, reference, login, say, is_mirror)
         await registry.choose_scheme()
         yield registry

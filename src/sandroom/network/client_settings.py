@@ -5,7 +5,7 @@ import os
 import ssl
 from dataclasses import dataclass, replace
 
-from sandroom.api.rules import join_authority
+from sandroom.api.rules import Rule, join_authority
 from sandroom.network.proxy_settings import Proxies
 from sandroom.network.trust import TrustStore
 
@@ -59,6 +59,11 @@ class RegistryHost:
     follows_redirects: bool = False
     client: ClientSettings = ClientSettings()
     has_client: bool = False  # False for a tool of which Sandroom reads no such settings
+    paths: tuple[Rule, ...] = ()  # those of the registries on it
+
+    def follows(self, method: str, path: str) -> bool:
+        """Whether the proxy follows a redirect that answers this request."""
+        return self.follows_redirects and any(rule.permits(method, path) for rule in self.paths)
 
     @property
     def is_verified(self) -> bool:
@@ -75,8 +80,10 @@ class RegistryHost:
     def shared_with(self, other: "RegistryHost") -> "RegistryHost":
         """Joins the settings of two tools that use one host. If either verifies it, both do."""
         follows = self.follows_redirects and other.follows_redirects
+        paths = self.paths + other.paths
         if not (self.has_client and other.has_client):
-            return replace(other if other.has_client else self, follows_redirects=follows)
+            kept = other if other.has_client else self
+            return replace(kept, follows_redirects=follows, paths=paths)
         first, second = self.client, other.client
         client = ClientSettings(
             first.proxies or second.proxies,
@@ -84,4 +91,4 @@ class RegistryHost:
             first.certificate or second.certificate,
             frozenset() if other.is_verified else first.unverified,
         )
-        return replace(self, follows_redirects=follows, client=client)
+        return replace(self, follows_redirects=follows, client=client, paths=paths)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandroom.api.errors import PackageError
-from sandroom.network.registries import URL, Registries, output_of, read_config
+from sandroom.network.registries import URL, Registries, output_of, read_config, with_netrc_login
 
 # Without the last three, a room would ask public servers about the host's private modules.
 _NAMES = ("GOPROXY", "GOSUMDB", "GOPRIVATE", "GONOPROXY", "GONOSUMDB")
@@ -36,7 +36,8 @@ def _allow(found: Registries, address: str) -> str:
     if address in ("direct", "off") or address.startswith(("file:", "/")):
         return address
     url = address if URL.match(address) else f"https://{address}"
-    return found.allow_url(found.with_netrc_login(url, by_port=True))
+    is_secure = url.startswith("https:")  # Go sends no login otherwise
+    return found.allow_url(with_netrc_login(url, by_port=True) if is_secure else url)
 
 
 def add_go(found: Registries) -> None:

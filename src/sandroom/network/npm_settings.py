@@ -1,7 +1,9 @@
 """Opens the registries that the host's npm is set up for, with its logins and proxies."""
 
 import base64
+import functools
 import json
+import os
 import re
 import shutil
 from dataclasses import replace
@@ -35,6 +37,13 @@ def _settings(npm: str) -> tuple[dict[str, Any], set[str]]:
     stated |= npmrc.from_environment()
     whole = {key: value for key, value in shown.items() if "***" not in str(value)}
     return stated | whole, set(stated)
+
+
+def _default_host(npm: str) -> str:
+    """Asks for the registry that npm has with no settings. The two files must differ in name."""
+    unset = {name: "" for name in os.environ if name.lower().startswith("npm_config_")}
+    no_files = (f"--userconfig={os.devnull}/user", f"--globalconfig={os.devnull}/global")
+    return urlsplit(output_of(npm, "config", "get", "registry", *no_files, **unset).strip()).netloc
 
 
 def _proxies(settings: dict[str, Any]) -> Proxies | None:
@@ -83,15 +92,19 @@ def add_npm(found: Registries) -> None:
         unverified=frozenset() if is_strict else frozenset([ANY_HOST]),
     )
     for_room: dict[str, str] = {}
+    default_host = functools.cache(lambda: _default_host(npm))  # only a login is worth the wait
     for key, url in settings.items():
         if not (_REGISTRY_KEY.fullmatch(key) and URL.match(str(url))):
             continue
-        # The token of npm's default registry is the one that publishes, so it is not lent.
-        login = _login(settings, url) if key in stated and found.lends_logins else {}
+        is_default = key not in stated
+        login = _login(settings, url) if found.lends_logins and not is_default else {}
+        # The default registry's token is the one that publishes, also where settings name it.
+        if login and urlsplit(url).netloc.removesuffix(":443") == default_host():
+            login, is_default = {}, True
         own = (login["certfile"], login.get("keyfile")) if "certfile" in login else None
         found.client = replace(client, certificate=own)
-        for_room[key] = found.allow_url(url, is_default=key not in stated)
-        if (token := _token(login)) and found.can_log_in(url):
+        for_room[key] = found.allow_url(url, is_default=is_default)
+        if token := _token(login):
             inside = urlsplit(for_room[key])
             authority = inside.netloc.rpartition("@")[2].removesuffix(":443")
             name = f"//{authority}{inside.path.rstrip('/')}/:{token[0]}"

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from sandroom.api.errors import StoreError
@@ -18,7 +19,7 @@ from sandroom.network.authority import authority
 from sandroom.network.client_settings import RegistryHost
 from sandroom.network.dialer import Route
 from sandroom.network.egress import Egress, Meter
-from sandroom.network.exchange import BufferedSocket, Exchange
+from sandroom.network.exchange import BufferedSocket, Exchange, Substitute
 from sandroom.network.inside import ESTABLISHED, DialInside, serve_inside
 from sandroom.network.policy import Destination, Policy, Refusal
 from sandroom.network.requests import Origin, forwarded_origin, parse_destination, parse_request
@@ -36,6 +37,14 @@ def _as_refusal(error: Exception) -> Refusal:
         return error
     cause = f": {error}" if isinstance(error, http1.Malformed) else ""
     return Refusal(f"The connection broke{cause}.", status=502)
+
+
+async def _explain_missing_login(
+    cause: str, otherwise: Substitute | None, response: http1.Response
+) -> tuple[http1.Response, BufferedSocket] | None:
+    if response.status in (401, 403):
+        raise Refusal(cause)
+    return await otherwise(response) if otherwise else None
 
 
 async def _first_to_speak(*sides: AsyncSocket, timeout: float | None = None) -> AsyncSocket | None:
@@ -255,9 +264,7 @@ class ProxyConnection:
         """A client certificate is a login, and like the others is lent only for reading."""
         registry = self._egress.registries.get(to)
         if registry and method not in _READS:
-            return replace(
-                registry, client=registry.client.without_login(), follows_redirects=False
-            )
+            return replace(registry, client=registry.client.without_login())
         return registry
 
     async def _upstream_for(self, origin: Origin, registry: RegistryHost | None) -> _Upstream:
@@ -291,23 +298,21 @@ class ProxyConnection:
             egress.spend_request()
             registry = self._registry_for(origin.to, method)
             upstream = await self._upstream_for(origin, registry)
-            is_unverified = bool(registry and not registry.is_verified)
+            is_verified = origin.tls and (not registry or registry.is_verified)
             # Secrets go in after the wait for a connection, in case one is revoked meanwhile.
-            headers, used, masker = egress.vault.inject(
-                origin.to,
-                origin.tls and not is_unverified,
-                method,
-                path,
-                outbound.headers,
-                egress.logins if is_unverified else (),
+            headers, used, masker, withheld = egress.vault.inject(
+                origin.to, is_verified, method, path, outbound.headers, egress.logins
             )
-            outbound, follow = outbound._replace(headers=headers), None
+            outbound = outbound._replace(headers=headers)
+            follow: Substitute | None = None
             masker.add(upstream.route.secrets)
-            if registry and registry.follows_redirects and not request.length:
+            if registry and registry.follows(method, path) and not request.length:
                 from sandroom.network.redirects import Redirect
 
                 redirect = Redirect(egress, origin.to, registry, method, outbound, masker)
                 follow = redirects.enter_context(redirect).follow
+            if withheld:
+                follow = partial(_explain_missing_login, withheld, follow)
             head, meter, failure = upstream.route.head(method, outbound), Meter(egress), None
             exchange = Exchange(request, self._room, upstream.server, meter, masker, follow)
             record_outcome = egress.audit.begin_action(

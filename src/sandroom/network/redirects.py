@@ -1,8 +1,8 @@
 """Fetches a file for a room from the host that a registry redirects it to.
 
-The proxy follows the redirect itself, so the room gains no rule, and chooses no byte of what that
-host gets. It follows only a redirect that the registry gives for the bare path, since a query or a
-header such as X-Forwarded-Host can often make a server redirect to anywhere.
+The proxy follows the redirect itself, so the room gains no rule, and that host gets none of its
+headers. It follows only a redirect that the registry gives for a bare path of its own, since a
+query or a header such as X-Forwarded-Host can often make a server redirect to anywhere.
 """
 
 import ipaddress
@@ -92,7 +92,7 @@ class RedirectPolicy(Policy):
         self._is_local = is_local
 
     def vouches_for(self, to: Destination) -> bool:
-        return self._is_private or not is_inner_name(to.host)
+        return self._is_private or self._room.vouches_for(to)
 
     def check_address(
         self, to: Destination, address: Address, is_own: Callable[[Address], bool]

@@ -13,10 +13,10 @@ from urllib.parse import quote, unquote, urlsplit
 from msgspec.structs import replace
 
 from sandroom.api.audit import without_logins
-from sandroom.api.diagnostics import logger
 from sandroom.api.errors import PackageError
 from sandroom.api.rules import HOST_LOOPBACK, WEB_PORTS, Rule, normalise_host
-from sandroom.api.specs import PRIVATE_FOLDER, Secret
+from sandroom.api.specs import PRIVATE_FOLDER
+from sandroom.linux.host.apt_logins import apt_login
 from sandroom.linux.host.apt_pins import pins_for_room
 from sandroom.linux.host.apt_sources import APT_FOLDER, sources_for_room
 from sandroom.network.certificate_files import read_certificates
@@ -24,11 +24,11 @@ from sandroom.network.client_settings import ClientSettings, RegistryHost
 from sandroom.network.pip_settings import host_pip_settings
 from sandroom.network.policy import Destination
 from sandroom.network.proxy_settings import Proxies, borrowed
+from sandroom.network.registry_paths import READ_METHODS, RegistryLogin, registry_paths
 from sandroom.network.requests import LOOPBACK_NAMES
 from sandroom.network.trust import host_trust
 from sandroom.network.uv_settings import UvIndex, host_client, host_indexes, uv_config
 
-_READ_METHODS = frozenset({"GET", "HEAD"})  # publishing a package would be a way to send data out
 _MIN_TOKEN_LENGTH = 24
 _MAX_SOURCES = 100
 # A run of a URL's path that is too long and too mixed to be a word.
@@ -52,12 +52,30 @@ def _destination(address: str) -> Destination:
     return Destination(HOST_LOOPBACK, to.port) if is_local else to
 
 
+def _with_login(address: str, user: str, password: str) -> str:
+    url = urlsplit(address)
+    if "@" in url.netloc or not (user and password):
+        return address
+    login = f"{quote(user, safe='')}:{quote(password, safe='')}"
+    return url._replace(netloc=f"{login}@{url.netloc}").geturl()
+
+
+def with_netrc_login(address: str, *, by_port: bool = False) -> str:
+    """Adds the login that .netrc has for exactly that host, and never its `default` entry."""
+    url, path = urlsplit(address), os.environ.get("NETRC") or Path.home() / ".netrc"
+    with suppress(OSError, UnicodeError, netrc.NetrcParseError):
+        machine = url.netloc if by_port else url.hostname or ""
+        if machine != "default" and (entry := netrc.netrc(path).hosts.get(machine)):
+            return _with_login(address, entry[0], entry[2] or "")
+    return address
+
+
 def _read_rule(to: Destination, path: str, *, only_below: bool = False) -> Rule:
     """Makes the rule for reading from a registry, whose URL has that path."""
     pattern = f"{path}*" if only_below else ""
     if not pattern and _OBJECT_STORE.fullmatch(to.host):
         pattern = f"/{path.lstrip('/').partition('/')[0]}/*"
-    return Rule(to.host, frozenset([to.port]), _READ_METHODS, pattern, refuses_go=True)
+    return Rule(to.host, frozenset([to.port]), READ_METHODS, pattern, refuses_go=True)
 
 
 @dataclass
@@ -68,10 +86,10 @@ class Registries:
     rules: list[Rule] = field(default_factory=list)
     # Hosts that the tools are pointed at, and that only the caller's own rules can open.
     unopened: list[Rule] = field(default_factory=list)
-    secrets: dict[str, Secret] = field(default_factory=dict)  # by their markers in `env`
+    secrets: dict[str, RegistryLogin] = field(default_factory=dict)  # by their markers in `env`
     env: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # for the host's system only
     config_files: dict[str, str] = field(default_factory=dict)  # may name secrets, as `env` does
+    files: dict[str, str] = field(default_factory=dict)  # the same, for the host's system only
     links: dict[str, str] = field(default_factory=dict)  # symlinks to make, and their targets
     failures: dict[str, str] = field(default_factory=dict)  # why a tool's settings are missing
     # Indexes on the host's loopback. The room reaches them at the same address as the host does,
@@ -133,32 +151,19 @@ class Registries:
         if tool in self.failures:
             raise PackageError(self.failures[tool], f"Check that {tool} works on the host.")
 
-    def can_log_in(self, address: str) -> bool:
-        """Whether the proxy would send a login to the URL, which has been allowed already."""
-        to = _destination(address)
-        if self.hosts[to].is_https or to.host == HOST_LOOPBACK or not self.hosts[to].is_verified:
-            return True
-        logger.warning("Rooms get no %s login for %s, which is plain HTTP.", self.tool, to.host)
-        return False
-
-    def with_netrc_login(self, address: str, *, by_port: bool = False) -> str:
-        """Adds the login that .netrc has for exactly that host, if the URL is HTTPS or local."""
-        url, path = urlsplit(address), os.environ.get("NETRC") or Path.home() / ".netrc"
-        is_safe = url.scheme == "https" or (not by_port and url.hostname in LOOPBACK_NAMES)
-        if url.username or not is_safe:
-            return address
-        with suppress(OSError, UnicodeError, netrc.NetrcParseError):
-            machine = url.netloc if by_port else url.hostname or ""
-            user, _, password = netrc.netrc(path).hosts.get(machine, ("", "", ""))
-            if user and password:
-                login = f"{quote(user, safe='')}:{quote(password, safe='')}"
-                return url._replace(netloc=f"{login}@{url.netloc}").geturl()
-        return address
-
     def add_login(self, value: str, *addresses: str) -> str:
-        """Makes `value` a secret for reading from the URLs' hosts. Returns its marker."""
-        marker = f"<{self.tool} login {len(self.secrets)}>"
-        self.secrets[marker] = Secret(value, [f"GET,HEAD {_destination(a)}" for a in addresses])
+        """Makes `value` a secret for reading from the URLs' registries. Returns its marker.
+
+        One value has one marker, since pip and uv remember a single login for each host.
+        """
+        same = (marker for marker, login in self.secrets.items() if login.value == value)
+        marker = next(same, f"<{self.tool} login {len(self.secrets)}>")
+        login = self.secrets.get(marker)
+        hosts, paths = ([*login.hosts], [*login.paths]) if login else ([], [])
+        for address in addresses:
+            hosts.append(f"GET,HEAD {(to := _destination(address))}")
+            paths.append(registry_paths(self.tool, to, urlsplit(address).path))
+        self.secrets[marker] = RegistryLogin(value, hosts, tuple(paths))
         return marker
 
     def add_user_name(self, name: str, *addresses: str) -> str:
@@ -203,6 +208,7 @@ class Registries:
             follows_redirects=not is_default,
             client=client if self.lends_logins else client.without_login(),
             has_client=self.client is not None,
+            paths=(registry_paths(self.tool, to, url.path),),
         )
         self._add_host(to, host)
         login = [""] if with_login and url.password and not url.username else []
@@ -273,7 +279,7 @@ def add_pip(found: Registries) -> None:
     def allow(url: str) -> str:
         if urlsplit(url).hostname in pip.default_hosts:
             return found.allow_url(url, is_default=True)
-        return found.allow_url(found.with_netrc_login(url) if found.lends_logins else url)
+        return found.allow_url(with_netrc_login(url) if found.lends_logins else url)
 
     indexes = [allow(url) for url in pip.indexes if URL.match(url)]
     links = [allow(url) for url in pip.links if URL.match(url)]
@@ -301,7 +307,7 @@ def add_uv(found: Registries) -> None:
     found.client, indexes = host_client(), []
     for index in host_indexes():
         if URL.match(index.url):
-            url = found.with_netrc_login(index.url_with_login) if found.lends_logins else index.url
+            url = with_netrc_login(index.url_with_login) if found.lends_logins else index.url
             indexes.append(replace(index, url=found.allow_url(url)))
     if not indexes:
         indexes = [UvIndex(url) for url in found.pip_indexes[1:]]
@@ -313,6 +319,11 @@ def add_uv(found: Registries) -> None:
 
 
 def add_apt(found: Registries) -> None:
+    def allow(url: str) -> str:
+        if not found.lends_logins:
+            return found.allow_url(url, with_login=False)
+        return found.allow_url(_with_login(url, *apt_login(APT_FOLDER, url)))
+
     found.env["DEBIAN_FRONTEND"] = "noninteractive"
-    found.files |= sources_for_room(APT_FOLDER, lambda url: found.allow_url(url, with_login=False))
+    found.files |= sources_for_room(APT_FOLDER, allow)
     found.files |= pins_for_room(APT_FOLDER)

@@ -65,6 +65,20 @@ class Injection(NamedTuple):
     headers: Headers
     used: list[str]
     masker: Masker
+    withheld: str = ""  # why a registry's login was left out, if one was
+
+
+def _why_withheld(to: Destination, is_permitted: bool) -> str:
+    if not is_permitted:
+        return (
+            f"{to} wants a login. The host's is lent only for reading, and only under the path "
+            "that its tool's settings name. Name this folder there too, with the same login."
+        )
+    return (
+        f"{to} wants a login. The host's is sent only over HTTPS with a verified certificate. Name "
+        "the authority in pip's cert or npm's cafile, and drop trusted-host, strict-ssl=false or "
+        "the like."
+    )
 
 
 def _swap(name: bytes, value: bytes, secret: _StoredSecret) -> bytes:
@@ -120,31 +134,37 @@ class Vault:
         method: str,
         path: str,
         headers: Headers,
-        sent_unverified: Collection[str] = (),
+        logins: Collection[str] = (),
     ) -> Injection:
         """Puts into a request's headers the secrets whose rules allow that request.
 
-        `sent_unverified` names those that the host's own tool is set to send without verified TLS.
+        `logins` names those of the host's registries, which a tool sends unasked. Where one may not
+        go, the request goes on without its header, since the server may need none.
         """
         secrets = self.secrets_for(to)
-        used, masked = [], [secret.value for secret in secrets]
+        used, masked, withheld = [], [secret.value for secret in secrets], ""
+        may_send = is_verified or to.is_host_loopback
         aliased = [
             secret._replace(placeholder=alias.encode())
             for secret in secrets
             for alias in self._aliases.get(secret.name, ())
         ]
         for secret in (*secrets, *aliased):
-            if not any(rule.covers(*to) and rule.permits(method, path) for rule in secret.rules):
-                continue
             swapped = [(name, _swap(name, value, secret)) for name, value in headers]
             if swapped == headers:
+                continue
+            is_permitted = any(r.covers(*to) and r.permits(method, path) for r in secret.rules)
+            if secret.name in logins and not (is_permitted and may_send):
+                headers = [old for old, new in zip(headers, swapped, strict=True) if old == new]
+                withheld = _why_withheld(to, is_permitted)
+                continue
+            if not is_permitted:
                 continue
             if not secret.value:
                 raise Refusal(
                     f"The secret {secret.name} has not been given again since the room's last "
                     "process ended. Pass it to Room.connect(id, secrets=), or to set_secret."
                 )
-            may_send = is_verified or to.is_host_loopback or secret.name in sent_unverified
             if not may_send or method == "TRACE":
                 raise Refusal(
                     f"The secret {secret.name} is sent only over HTTPS with a verified "
@@ -158,4 +178,4 @@ class Vault:
         if used:  # a compressed echo could not be masked
             headers = [header for header in headers if header[0].lower() != b"accept-encoding"]
             headers.append((b"Accept-Encoding", b"identity"))
-        return Injection(headers, used, Masker(masked))
+        return Injection(headers, used, Masker(masked), withheld)

@@ -28,7 +28,11 @@ class _Handler(BaseHTTPRequestHandler):
             listener.hanging.set()
             listener.stopped.wait()
             return
-        self.send_response(200)
+        if location := self.path.partition("to=")[2] or listener.redirects_to:
+            self.send_response(302)
+            self.send_header("Location", location)
+        else:
+            self.send_response(200)
         self.send_header("Content-Length", str(len(listener.answer)))
         self.end_headers()
         self.wfile.write(listener.answer.encode())
@@ -43,6 +47,7 @@ class Listener(ThreadingHTTPServer):
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.answer = nonce()
+        self.redirects_to = ""  # unless the request names another URL, after `to=`
         self._accepted, self._accepting = False, threading.Lock()
         self.tokens: list[str] = []
         self.hanging, self.stopped = threading.Event(), threading.Event()

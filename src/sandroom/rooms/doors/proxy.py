@@ -181,14 +181,14 @@ class ProxyDoor(NetworkDoor):
             for port in registries.forwarded_ports - self._ports:
                 await self._serve(port)
             env, files = registries.env, registries.config_files
+            # The host's apt sources are for the host's system.
+            files = files if self._room.config.own_system else files | registries.files
             for name, placeholder in placeholders.items():
                 env = {key: value.replace(name, placeholder) for key, value in env.items()}
                 files = {path: text.replace(name, placeholder) for path, text in files.items()}
             if self._egress.ssh_rules:
                 env = env | {"GIT_SSH": GIT_SSH}
             self._room.env = env | self._room.env
-            # The host's apt sources are for the host's system.
-            files = files if self._room.config.own_system else files | registries.files
             await inject(self._room, {path: text.encode() for path, text in files.items()})
             owner = commands.administrator(self._room)
             for path, target in registries.links.items():
