@@ -71,6 +71,17 @@ export interface Client extends AsyncDisposable {
   /** Resolves once every service is ready. The project has the server's own names. */
   createStack(project: Params<"create_stack">["project"], options?: StackOptions): Promise<Stack>;
   stack(id: string): Promise<Stack>;
+  /** Searches the tenant's audit log, oldest first. `limit` keeps the newest. */
+  events(
+    options?: Options<"list_events", "cursor" | "page_size"> & { room?: string } & Abortable,
+  ): Promise<wire.Event[]>;
+  /** Lists the rooms that have closed, newest first. `limit` keeps the newest. */
+  closedRooms(
+    options?: Options<"list_closed_rooms", "cursor" | "page_size"> & {
+      room?: string;
+      limit?: number;
+    } & Abortable,
+  ): Promise<wire.ClosedRoom[]>;
   /** Lists the projects that have kept volumes. */
   keptVolumes(): Promise<wire.KeptVolumesInfo[]>;
   /** Removes the volumes that a project has kept. Resolves to whether it had any. */

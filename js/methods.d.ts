@@ -732,6 +732,7 @@ export interface Methods {
       since?: number;
       until?: number;
       by?: "day" | "hour" | "minute" | "total";
+      origin?: number;
       all_tenants?: boolean;
       cursor?: string | null;
       page_size?: number;
@@ -750,18 +751,36 @@ export interface Methods {
     result: Paged<StorageUsage>;
   };
   /**
-   * Read the audit log, oldest first. `limit` keeps the newest.
+   * Search the audit log, oldest first. `limit` keeps the newest.
    */
   list_events: {
     params: {
       since?: number;
+      until?: number;
       room?: string | null;
+      room_name?: string | null;
       type?: string | null;
+      text?: string;
       limit?: number | null;
+      newest_first?: boolean;
       cursor?: string | null;
       page_size?: number;
     };
     result: Paged<Event>;
+  };
+  /**
+   * List the rooms that have closed or were lost, newest first, while the audit log has them.
+   */
+  list_closed_rooms: {
+    params: {
+      since?: number;
+      until?: number;
+      room?: string | null;
+      text?: string;
+      cursor?: string | null;
+      page_size?: number;
+    };
+    result: Paged<ClosedRoom>;
   };
   /**
    * Read the ledger of outbound requests and host-function calls.
@@ -769,6 +788,7 @@ export interface Methods {
   list_actions: {
     params: {
       since?: number;
+      until?: number;
       room?: string | null;
       outcome?: ("completed" | "pending" | "refused" | "unknown") | null;
       reconciled?: boolean | null;
@@ -2358,6 +2378,26 @@ export interface Event {
   detail: {
     [k: string]: unknown;
   };
+  room_name: string;
+}
+/**
+ * What the audit log has of a room that has ended.
+ */
+export interface ClosedRoom {
+  id: string;
+  name: string;
+  labels: {
+    [k: string]: string;
+  };
+  wall: string | null;
+  doors: {
+    [k: string]: unknown;
+  };
+  created: number | null;
+  closed: number;
+  reason: string;
+  lost: boolean;
+  usage: Usage | null;
 }
 /**
  * The named volumes that one project has kept.

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
         Cell,
         CellError,
         CellEvent,
+        ClosedRoom,
         Denial,
         Enforced,
         Event,
@@ -63,7 +64,7 @@ if TYPE_CHECKING:
     from sandroom.api.specs import Function, Mount, Network, Secret
     from sandroom.api.stacks import ServiceError, ServiceInfo, StackInfo
     from sandroom.sdk.approvals import pending_calls
-    from sandroom.sdk.audit import actions, events, reconcile
+    from sandroom.sdk.audit import actions, closed_rooms, events, reconcile
     from sandroom.sdk.handles.agent import Agent
     from sandroom.sdk.handles.async_agent import AsyncAgent
     from sandroom.sdk.handles.async_compose import AsyncCompose
@@ -94,12 +95,12 @@ _NAMES = {
     "api.databases": "DatabaseError Interval Rows",
     "api.images": "ImageInfo",
     "api.limits": "Limits",
-    "api.results": "Action Cell CellError CellEvent Denial Enforced Event FileChange FileEvent "
-    "FileInfo PendingCall ProcessInfo Result RoomInfo Snapshot Usage Versions",
+    "api.results": "Action Cell CellError CellEvent ClosedRoom Denial Enforced Event FileChange "
+    "FileEvent FileInfo PendingCall ProcessInfo Result RoomInfo Snapshot Usage Versions",
     "api.specs": "Function Mount Network Secret",
     "api.stacks": "ServiceError ServiceInfo StackInfo",
     "sdk.approvals": "pending_calls",
-    "sdk.audit": "actions events reconcile",
+    "sdk.audit": "actions closed_rooms events reconcile",
     "sdk.handles.agent": "Agent",
     "sdk.handles.async_agent": "AsyncAgent",
     "sdk.handles.async_compose": "AsyncCompose",
@@ -168,6 +169,7 @@ __all__ = [
     "CellEvent",
     "Changes",
     "Client",
+    "ClosedRoom",
     "Compose",
     "ConflictError",
     "Connection",
@@ -234,6 +236,7 @@ __all__ = [
     "Watch",
     "actions",
     "call_key",
+    "closed_rooms",
     "connect",
     "events",
     "export_snapshot",

@@ -1,4 +1,5 @@
 import asyncio
+import csv
 import json
 import os
 import subprocess
@@ -91,6 +92,22 @@ def test_logs_show_a_rooms_text_as_text(room):
     shown = cli("logs", room.id, "--type", "exec").stdout
     assert len(shown.splitlines()) == 2 and not {"\x1b", "\x9b"} & set(shown)
     assert json.loads(cli("logs", room.id, "--json", "-n", "1").stdout)[0]["type"] == "exec.done"
+
+
+def test_a_denial_is_found_after_its_room_has_closed(servers):
+    denied, name = servers.start(), f"=1+{os.urandom(4).hex()}"
+    with Room(labels={"name": name}, network=Network(["other.invalid"])) as room:
+        room.exec(["curl", f"{denied.url}/100%_sure"])
+    (closed,) = sandroom.closed_rooms(text=name)
+    assert (closed.id, closed.wall, closed.lost) == (room.id, room.enforced.wall, False)
+    assert closed.usage.awake_seconds > 0
+    (denial,) = room.events(type="network", text="100%_SURE", since=closed.created)
+    assert denial.room_name == name and not room.events(type="network", until=denial.time)
+    found = ("logs", "--name", name, "--type", "network", "--text", "%_", "--since", "1d")
+    assert f'rule="{denied.rule}"' in cli(*found).stdout
+    (row,) = csv.DictReader(cli(*found, "--csv").stdout.splitlines())
+    assert (row["room_name"], json.loads(row["detail"])) == (f"'{name}", denial.detail)
+    assert name in cli("ls", "--closed").stdout
 
 
 def test_nothing_leaves_when_it_cannot_be_recorded(servers):

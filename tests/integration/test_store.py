@@ -1,8 +1,10 @@
 """The store gives the same answers on SQLite and on PostgreSQL."""
 
+import asyncio
 import contextlib
 import json
 import os
+import random
 import re
 import sqlite3
 import subprocess
@@ -10,7 +12,9 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import msgspec
 import psycopg
 import pytest
 from msgspec.structs import replace
@@ -19,14 +23,17 @@ from support.services import Postgres, Relay
 
 import sandroom
 from sandroom import Room, StoreError
+from sandroom.api.audit import Audit
+from sandroom.api.operations.logs import ListClosedRooms, ListEvents, ListUsage
 from sandroom.api.settings import Settings
 from sandroom.rooms.run_store import RunStore
 from sandroom.sdk.transport.embedded import embedded
+from sandroom.server.middleware.paging import Paging, page_of
 from sandroom.storage.blob_store import BlobStore
 from sandroom.storage.bucket import Bucket
 from sandroom.storage.catalog import Catalog
 from sandroom.storage.shared_catalog import SharedBlobs, SharedRecordStore
-from sandroom.store import usage
+from sandroom.store import search, slices, usage
 from sandroom.store.access import Access
 from sandroom.store.backends import open_store
 from sandroom.store.database import AuditDatabase, end_run
@@ -71,12 +78,17 @@ def action(name, outcome="pending", target=""):
     return {"action": name, "kind": "request", "target": target, "outcome": outcome}
 
 
-def types(store, tenant="t"):
-    return [event.type for event in store.events(tenant, None, None, None)]
+def events(settings, tenant="t", **filters):
+    steps = search.events(open_store(settings), tenant, ListEvents(**filters))
+    return [event for found in steps for event in found]
+
+
+def types(settings, tenant="t"):
+    return [event.type for event in events(settings, tenant)]
 
 
 def rooms_used(settings):
-    rows = usage.report(open_store(settings), None, 0, float("inf"), "total")
+    rows = usage.report(open_store(settings), None, ListUsage())
     return {row.tenant: row.rooms for row in rows}
 
 
@@ -96,8 +108,7 @@ def test_each_event_is_stored_once_across_journal_files_and_readers(settings, ru
                 reads.append(threads.submit(readers[0].flush, run))
         assert not any(read.exception() for read in reads)
     readers[0].catch_up()
-    events = readers[0].events("t", None, None, None)
-    assert [event.detail["number"] for event in events] == list(range(3000))
+    assert [event.detail["number"] for event in events(settings)] == list(range(3000))
     assert len(os.listdir(run)) == 1
 
 
@@ -110,15 +121,199 @@ def test_the_log_and_the_ledger_answer_questions(settings, run):
     journal.append("u", "s", "exec", {"command": "\0"})
     store.flush(run)
     assert [event.room for event in store.open_rooms()] == ["r"]
-    assert store.events("u", "s", "exec", 5)[0].detail == {"command": "\0"}
-    assert [e.detail["action"] for e in store.events("t", "r", "network", 2, first=1)] == ["b"]
-    assert store.events("t", "\0", "net", None) == []
+    assert events(settings, "u", room="s", type="exec", limit=5)[0].detail == {"command": "\0"}
+    (older,) = events(settings, room="r", type="network", limit=2, first=1)
+    assert older.detail["action"] == "b"
+    assert events(settings, room="\0") == events(settings, type="net") == []
     store.catch_up(ended_run=run)
     assert store.end_event("t", "r") == "room.lost" and store.end_event("u", "r") is None
     assert store.reconcile("t", "a", "refunded").reconciled
     (done,) = store.actions(tenant="t", reconciled=True)
     assert re.fullmatch(r"100% \? . é", done.target) and done.note == "refunded"
     assert [each.outcome for each in store.actions(reconciled=False)] == ["completed"]
+
+
+def add_events(settings, rows):
+    """Each row is a time, a tenant, a room, a type and a detail."""
+    with open_store(settings).transaction() as sql:
+        sql.executemany(
+            "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)",
+            [
+                (at, position, *rest, json.dumps(detail, ensure_ascii=False))
+                for position, (at, *rest, detail) in enumerate(rows)
+            ],
+        )
+
+
+def in_pages(read, op, size):
+    """Lists the items that a server's pages would have, with `read` for the handler."""
+
+    async def call(op):
+        return read(op)
+
+    async def follow():
+        items, cursor, nothing_kept = [], None, SimpleNamespace(take=lambda *_: None)
+        while True:
+            page = await page_of(call, op, Paging(cursor, size), None, nothing_kept)
+            items += msgspec.to_builtins(page["items"])
+            if not (cursor := page["next"]):
+                return items
+
+    return asyncio.run(follow())
+
+
+def test_a_search_finds_what_reading_every_event_would(settings, monkeypatch):
+    monkeypatch.setattr(slices, "MOST_ROWS", 16)
+    rng, store = random.Random(20), open_store(settings)
+    kinds = ["exec"] * 5 + ["exec.done", "network.denied", "networks", "function.denied"]
+    words = ["100%", "100", "a_b", "axb", "it's", '"q"', "c:\\n", "\n", "Über", "ПРИВЕТ", "?", "\0"]
+    rows = [
+        (
+            1798000000 + rng.randrange(60) / 7,  # so that many are equal
+            rng.choice("ttu"),
+            rng.choice(["rm-1", "rm-2"]),
+            rng.choice(kinds),
+            {"command": rng.sample(words, 2), "number": number},
+        )
+        for number in range(300)
+    ]
+    add_events(settings, rows)
+    rows.sort(key=lambda row: row[0])
+
+    def read(op):
+        return [event for found in search.events(store, "t", op) for event in found]
+
+    for text in ["", *words, "üBER", "привет", "100% a_b", "command", "%", "_", "' OR 1=1 --"]:
+        room, kind = rng.choice([None, "rm-1"]), rng.choice([None, "network,function.denied"])
+        since, until = rng.choice(rows[:50])[0], rng.choice(rows[-50:])[0]
+        expected = [
+            detail["number"]
+            for at, tenant, its_room, its_kind, detail in rows
+            if (tenant == "t" and room in (None, its_room) and since <= at < until)
+            and (not kind or its_kind.endswith(".denied"))
+            and text.lower() in f"{' '.join(detail['command'])}|{detail['number']}".lower()
+        ]
+        op = ListEvents(room=room, type=kind, text=text, since=since, until=until)
+        for asked, wanted in (
+            (op, expected),
+            (replace(op, newest_first=True), expected[::-1]),
+            (replace(op, limit=25), expected[-25:]),
+        ):
+            assert [e["detail"]["number"] for e in in_pages(read, asked, 19)] == wanted, asked
+
+
+def test_closed_rooms_keep_their_names_labels_and_doors(settings, run):
+    journal, store = Journal(run, list), database(settings)
+    for room in ("rm-1", "rm-2", "rm-3"):
+        audit = Audit(journal.append, "t", room)
+        audit.hide("canary")
+        audit.record("room.created", wall="gvisor", allow=["a.example"])
+        audit.record_labels({"name": "first"})
+        name = "Nächtlich" if room == "rm-1" else "twin"
+        audit.record_labels({"name": name, "key": "a canary", "e2b:secret": "canary2"})
+    Audit(journal.append, "t", "rm-1").record("room.closed", reason="Done.")
+    store.catch_up(ended_run=run)
+    add_events(settings, [(time.time(), "t", "rm-1", "room.lost", {})])  # it is listed once
+
+    def closed(tenant="t", **filters):
+        steps = search.closed_rooms(open_store(settings), tenant, ListClosedRooms(**filters))
+        return [room for found in steps for room in found]
+
+    *lost, first = closed()
+    assert {(room.id, room.lost) for room in lost} == {("rm-2", True), ("rm-3", True)}
+    assert (first.wall, first.doors) == ("gvisor", {"allow": ["a.example"]})
+    assert (first.reason, first.lost) == ("Done.", False) and first.created <= first.closed
+    assert first.labels == {"name": "Nächtlich", "key": "a [redacted]"}
+    assert closed(text="NÄCHT") == closed(room="rm-1") == closed(text="m-1") == [first]
+    assert closed("u") == closed("u", room="rm-1") == events(settings, "u", room_name="twin") == []
+    for filters, rooms in (
+        ({"room_name": "twin"}, ["rm-2", "rm-3"]),
+        ({"room_name": "Nächtlich"}, ["rm-1"]),
+        ({"room_name": "Nächtlich", "room": "rm-2"}, []),
+        ({"room_name": "first"}, []),
+        ({"text": "TWI"}, ["rm-2", "rm-3"]),
+    ):
+        assert [e.room for e in events(settings, type="room.created", **filters)] == rooms
+    database(settings, days=-1).prune()
+    with open_store(settings).transaction() as sql:
+        assert sql.execute("SELECT * FROM room_labels").fetchall() == []
+
+
+def test_a_page_costs_as_much_in_a_log_ten_times_as_long(tmp_path):
+    def instructions(count):
+        settings = Settings(home=f"{tmp_path}/{count}")
+        rows = [(n, "tu"[n % 2], "rm-1", "exec", {}) for n in range(100, count)]
+        rare = [(n, "t", "rm-1", kind, {}) for n in range(20) for kind in ("run", "room.closed")]
+        add_events(settings, rare + rows)
+        store, spent = open_store(settings), []
+
+        @contextlib.contextmanager
+        def counting(**options):
+            with store.transaction(**options) as sql:
+                sql.set_progress_handler(lambda: spent.append(1), 100)
+                yield sql
+
+        counted = SimpleNamespace(transaction=counting)
+        for filters in ({}, {"type": "run"}, {"room": "rm-1"}, {"room": "rm-1", "type": "run"}):
+            for op in (ListEvents(first=10, **filters), ListEvents(limit=10, **filters)):
+                assert sum(map(len, search.events(counted, "t", op))) == 10
+        assert sum(map(len, search.closed_rooms(counted, "t", ListClosedRooms(first=10)))) == 10
+        return len(spent)
+
+    assert instructions(10_000) <= 1.1 * instructions(1000)
+
+
+def test_old_events_are_hidden_at_once_and_deleted_a_little_at_a_time(settings, monkeypatch):
+    monkeypatch.setattr(slices, "MOST_ROWS", 10)
+    old = [(n, "tu"[n % 2], "rm-1", "exec", {}) for n in range(300)]
+    add_events(settings, [*old, (time.time(), "t", "rm-1", "run", {})])
+    database(settings).prune()
+    assert 50 < len(types(settings)) < 150
+
+    async def search_and_wait():
+        records = RunStore(settings)
+        assert [event.type for event in await records.events("t", ListEvents())] == ["run"]
+        await asyncio.to_thread(eventually, lambda: types(settings, "u") == [])
+        records.close()
+
+    asyncio.run(search_and_wait())
+    assert types(settings) == ["run"]
+
+
+def test_a_tenant_has_one_thread_even_if_it_gives_up_and_asks_again(tmp_path):
+    records, may_end, started = RunStore(Settings(home=str(tmp_path))), threading.Event(), []
+
+    def slow():
+        started.append(1)
+        may_end.wait(60)
+
+    async def scenario():
+        calls = [asyncio.create_task(records.in_turn("t", slow)) for _ in range(20)]
+        await asyncio.to_thread(eventually, lambda: started)
+        for call in calls[:5]:
+            call.cancel()
+            assert await records.events("u", ListEvents()) == []
+        assert started == [1]
+        may_end.set()
+        await asyncio.wait(calls)
+
+    asyncio.run(scenario())
+    records.close()
+
+
+def test_usage_by_local_days_and_in_pages(settings):
+    store, midnight = open_store(settings), 1797963300  # in Kathmandu, at UTC+05:45
+    times = [midnight - 60, midnight, midnight + 86399, midnight + 86400]
+    times += [midnight + 90000 + 60 * minute for minute in range(200)]
+    with store.transaction() as sql:
+        usage.add(sql, [(tenant, at, ONE_ROOM) for at in times for tenant in "ab"])
+    rows = usage.report(store, "a", ListUsage(by="day", origin=midnight))
+    assert [(row.time - midnight, row.rooms) for row in rows] == [(-86400, 1), (0, 2), (86400, 201)]
+    for by, size in (("total", 1), ("day", 1), ("hour", 1), ("minute", 45)):
+        op = ListUsage(by=by, origin=midnight, since=midnight + 1)
+        whole = msgspec.to_builtins(usage.report(store, None, op))
+        assert in_pages(lambda op: usage.report(store, None, op), op, size) == whole
+        assert sum(row["rooms"] for row in whole) == 2 * 202
 
 
 def test_retention_spares_unknown_outcomes(settings, run):
@@ -128,7 +323,7 @@ def test_retention_spares_unknown_outcomes(settings, run):
     time.sleep(0.05)
     store = database(settings, days=0.01 / 86400)
     store.catch_up(ended_run=run)
-    assert types(store) == [] and [each.outcome for each in store.actions()] == ["unknown"]
+    assert types(settings) == [] and [each.outcome for each in store.actions()] == ["unknown"]
 
 
 def test_a_call_is_spent_once_for_its_tenant_and_for_ever(settings, run):
@@ -176,7 +371,7 @@ def test_usage_adds_up_in_plain_numbers_and_one_order(settings, run):
         journal.append(tenant, "", USAGE, ONE_ROOM)
     database(settings).catch_up()
     for period in ("total", "day"):
-        rows = usage.report(open_store(settings), None, 0, 1e12, period)
+        rows = usage.report(open_store(settings), None, ListUsage(by=period))
         assert [(r.tenant, r.rooms, r.cpu_seconds, r.network_sent) for r in rows] == [
             ("B", 1, 0.25, 2**40),
             ("a", 2, 0.5, 2**41),
@@ -227,13 +422,13 @@ def run_script(settings, script):
             sql.executescript(script)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_older_formats_still_open_and_a_newer_one_is_refused(settings, run, version):
     run_script(settings, (SAMPLES / f"store-v{version}.sql").read_text())
     (run / "journal-v1-000000000.jsonl").write_bytes((SAMPLES / "journal-v1.jsonl").read_bytes())
     store = database(settings, days=1e6)
     store.catch_up(ended_run=run)
-    assert types(store, "local") == ["exec", "room.created", "function.call", "room.lost"]
+    assert types(settings, "local") == ["exec", "room.created", "function.call", "room.lost"]
     assert [(a.outcome, a.note) for a in store.actions()] == [
         ("unknown", "refunded"),
         ("unknown", ""),
@@ -241,6 +436,11 @@ def test_older_formats_still_open_and_a_newer_one_is_refused(settings, run, vers
     if version >= 2:
         info, policy = Access(open_store(settings)).look_up("sr_" + "0" * 48)
         assert (info.note, policy.rate, rooms_used(settings)) == ("sample", 7, {"acme": 2})
+    (lost,) = next(search.closed_rooms(open_store(settings), "local", ListClosedRooms()))
+    assert lost.lost and lost.created
+    assert events(settings, "local", text="TRUE")[0].room_name == (
+        "nightly" if version >= 4 else ""
+    )
     run_script(settings, "PRAGMA user_version = 999")
     with pytest.raises(StoreError, match="newer"):
         database(settings).catch_up()
@@ -277,7 +477,7 @@ def test_a_journal_may_follow_the_end_of_its_run(settings, run):
             end_run(sql, run.name)
     assert [each.outcome for each in store.actions()] == ["unknown"]
     database(settings).catch_up(ended_run=run)
-    assert [event.room for event in store.events("t", None, "room.lost", None)] == ["early", "late"]
+    assert [event.room for event in events(settings, type="room.lost")] == ["early", "late"]
     assert [each.outcome for each in store.actions()] == ["completed"]
     assert rooms_used(settings) == {"t": 2} and not store.open_rooms()
 
@@ -289,7 +489,7 @@ def test_nodes_add_to_the_same_usage_and_keep_their_own_offsets(shared):
             for tenant in sorted("abcd", reverse=number % 2):
                 records.journal.append(tenant, "", USAGE, ONE_ROOM)
             records.flush()
-            records.read(types)
+            records.read(AuditDatabase.open_rooms)
         records.close()
 
     side_by_side(4, node)

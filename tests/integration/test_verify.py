@@ -58,6 +58,7 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
     assert {"release", "bubblewrap", "image", "policy", "fixtures"} <= set(wall["versions"])
     assert len(wall["latency"]["request to accepted"]) == 10
     assert not re.search("throw-away-[0-9a-f]{24}", saved.read_text())
+    assert "kernel is shared" in wall["kernel"] and f"<p>{wall['kernel']}</p>" in page.read_text()
     assert "no certification" in page.read_text() and "DN-SF" in page.read_text()
 
     assert started and not host.alive(started) and left() == before
@@ -68,6 +69,11 @@ def test_the_container_wall_is_fit_and_nothing_is_left(needs_cgroups, new_home, 
     targets = {action.target for action in actions if action.kind not in not_dialled}
     assert targets and all(re.search(r"(sandroom\.internal|localhost):\d", t) for t in targets)
     assert cli("fit", saved).returncode == 0
+
+
+def test_the_summary_says_that_a_containers_kernel_is_shared():
+    done = cli("verify", "--wall", "container", "--check", "wall.privilege")
+    assert re.search("kernel +The kernel is shared with the host", done.stdout), done.stderr
 
 
 def test_without_a_threshold_it_is_unresolved_names_the_flag_and_exits_0():

@@ -332,6 +332,7 @@ def test_every_operation(backend, model, servers, tmp_path):
     for tenant in (call, builder):
         created = tenant(logs.ListEvents, type="room.created", since=started)
         assert {event.detail["wall"] for event in created} == {backend}
+    assert room_id in ids(call(logs.ListClosedRooms, since=started))
     assert backend in {row.wall for row in call(logs.ListUsage)}
     (stored,) = call(logs.ListStorage)
     assert stored.bytes == sum(stored.kinds.values())

@@ -56,10 +56,27 @@ class Client {
     return new Stack(this, await this.call("create_stack", params, { signal }));
   }
 
-  async keptVolumes() {
+  async #all(method, { signal, ...options } = {}) {
     const found = [];
-    for await (const each of this.list("list_volumes")) found.push(each);
+    for await (const each of this.list(method, snakeCase(options), { signal })) found.push(each);
     return found;
+  }
+
+  events(options) {
+    return this.#all("list_events", options);
+  }
+
+  async closedRooms({ signal, limit = Infinity, ...options } = {}) {
+    const found = [];
+    for await (const room of this.list("list_closed_rooms", snakeCase(options), { signal })) {
+      if (found.length >= limit) break;
+      found.push(room);
+    }
+    return found;
+  }
+
+  keptVolumes() {
+    return this.#all("list_volumes");
   }
 
   removeVolumes(project) {

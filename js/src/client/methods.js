@@ -21,6 +21,7 @@ export default {
   restore_room: { holdsAnyJson: true },
   read_snapshot: { bytes: "bytes" },
   list_events: { holdsAnyJson: true },
+  list_closed_rooms: { holdsAnyJson: true },
   create_agent: { undo: ["close_agent", {"agent": ["result", "id"]}] },
   close_agent: { mustFinish: true },
   exec_in_agent: { bytes: {"stdout_bytes": "bytes", "stderr_bytes": "bytes"} },

@@ -4,12 +4,13 @@ import asyncio
 import itertools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from sandroom.api.errors import StoreError
 from sandroom.api.results import Denial, Outcome, Result
 
+LABELS = "labels"  # this type of journal entry is not an event: its detail is the room's labels
 _MAX_TEXT = 1000
 _MAX_ITEMS = 1000  # as many as a room has network rules
 _REMEMBERED_DENIALS, _DENIALS_IN_RESULT = 256, 20
@@ -122,6 +123,14 @@ class Audit:
     def record_end(self, event: str, /, **detail: Any) -> None:
         """Records what has happened already, and so must not fail."""
         self._write_in_time(event, detail)
+
+    def record_labels(self, labels: Mapping[str, str]) -> None:
+        """Records the labels by which the room is known from now on, and after it has closed.
+
+        Those with a colon are Sandroom's own, and hold such things as an E2B sandbox's secret.
+        """
+        kept = {self.redact(name): text for name, text in labels.items() if ":" not in name}
+        self._write_in_time(LABELS, kept)
 
     def record_result(self, event: str, result: Result) -> None:
         self.record_end(

@@ -299,6 +299,26 @@ class Event(Struct, frozen=True):
     room: str
     type: str
     detail: dict[str, Any]
+    room_name: str = ""  # from the room's labels
+
+
+class ClosedRoom(Struct, frozen=True, kw_only=True):
+    """What the audit log has of a room that has ended."""
+
+    id: str
+    name: str
+    labels: dict[str, str]  # as they were last, without Sandroom's own
+    wall: str | None  # this and `created` are None if its start is past retention
+    doors: dict[str, Any]  # as at its start
+    created: float | None
+    closed: float
+    reason: str
+    lost: bool  # its process or node ended first
+    usage: Usage | None
+
+    @property
+    def time(self) -> float:
+        return self.closed
 
 
 class Action(Struct, frozen=True):

@@ -1,12 +1,15 @@
 """What the flags of several commands share."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
+from datetime import datetime, tzinfo
 from typing import Any, TypeVar
 
 import click
 
 from sandroom.api.errors import InvalidRequestError
+from sandroom.api.units import parse_seconds
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +33,21 @@ def limit_flags(limits: Mapping[str, tuple[str, str]]) -> list[Callable[[F], F]]
         click.option(f"--{name}", metavar=metavar, help=text)
         for name, (metavar, text) in limits.items()
     ]
+
+
+def parse_time(flag: str, text: str, zone: tzinfo | None = None) -> float:
+    """Parses a date or an age into a Unix time. A date is in `zone`, or else in local time."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        try:
+            return max(time.time() - (parse_seconds(flag, text) or time.time()), 0)
+        except InvalidRequestError as error:
+            error.hint = "Use a date such as 2030-01-31 or 2030-01-31T09:30, or an age such as 7d."
+            raise
+    if moment.year < 1970:  # where local time can be out of range
+        return 0
+    return max(moment.replace(tzinfo=moment.tzinfo or zone).timestamp(), 0)
 
 
 def name_and_value(text: str, flag: str = "--env") -> tuple[str, str]:

@@ -210,6 +210,8 @@ class RoomFactory:
                 if secret.value:  # a fork of a kept room may still lack it
                     room.audit.hide(secret.value)
             room.audit.record("room.created", wall=room.enforced.wall, **record.spec.doors())
+            if record.spec.labels:
+                room.audit.record_labels(record.spec.labels)
             await self._set_up(room, opened, memory)
             if finish:
                 await finish(opened)

@@ -130,7 +130,9 @@ class Registry:
         known = self._open_or_closed(tenant, room_id)
         if known and known.why_closed:
             return _copy(known.why_closed)
-        ending = await self._store.query(lambda database: database.end_event(tenant, room_id))
+        ending = await self._store.query(
+            tenant, lambda database: database.end_event(tenant, room_id)
+        )
         if ending == "room.lost":
             return RoomLostError("The room was lost: the process that held it ended.")
         if ending == "room.kept" and self._store.sql.is_shared:

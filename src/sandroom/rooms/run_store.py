@@ -2,15 +2,19 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from sandroom.api.diagnostics import logging_failure
 from sandroom.api.errors import StoreError
 from sandroom.api.settings import Settings
+from sandroom.api.threads import run_to_completion
 from sandroom.linux.cgroups import remove_recorded
 from sandroom.storage import space
 from sandroom.storage.cache import sweep_partial
@@ -18,10 +22,15 @@ from sandroom.store.journal import FULL_DISK, Journal
 from sandroom.store.runs import Run, dead_runs
 
 if TYPE_CHECKING:
+    from sandroom.api.operations.logs import ListClosedRooms, ListEvents
+    from sandroom.api.results import ClosedRoom, Event
     from sandroom.store.database import AuditDatabase
     from sandroom.store.sql import Sql
 
 T = TypeVar("T")
+Query = TypeVar("Query", "ListEvents", "ListClosedRooms")
+_QUERY_THREADS = 3  # so that they leave threads and connections for other work
+_SEARCHES = 2  # under way for each tenant, since each holds what it has found so far
 
 
 class RunStore:
@@ -29,7 +38,10 @@ class RunStore:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._queries = asyncio.Semaphore(2)  # so that they leave threads for other work
+        self._threads = asyncio.Semaphore(_QUERY_THREADS)
+        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._searches = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, _SEARCHES))
+        self._pruning_timer: asyncio.TimerHandle | None = None
         self.on_first_sweep: Callable[[], None] = lambda: None
         self._has_swept = False
         self._sweep_is_pending = False  # the store was down when a dead run was found
@@ -72,7 +84,19 @@ class RunStore:
                 work()
 
         with suppress(RuntimeError):  # the interpreter is exiting
-            asyncio.get_running_loop().run_in_executor(None, attempt)
+            running = asyncio.get_running_loop().run_in_executor(None, attempt)
+            running.add_done_callback(lambda _: self._keep_pruning())
+
+    def _keep_pruning(self) -> None:
+        """Has a pass over old events go on after a pause, even if nothing else uses the store."""
+        is_open = "_database" in vars(self)
+        if is_open and self._database.is_pruning and not self._pruning_timer:
+            loop = asyncio.get_running_loop()
+            self._pruning_timer = loop.call_later(self._database.PRUNE_PAUSE, self._prune)
+
+    def _prune(self) -> None:
+        self._pruning_timer = None
+        self._in_background("Deleting old events", self._database.prune)
 
     def _store_in_background(self) -> None:
         self._in_background("Storing the audit journal", lambda: self._database.catch_up())
@@ -142,12 +166,48 @@ class RunStore:
         self._database.catch_up()
         return ask(self._database)
 
-    async def query(self, ask: Callable[["AuditDatabase"], T]) -> T:
+    async def in_turn(self, tenant: str, work: Callable[[], T]) -> T:
+        """Runs blocking work in a thread. A tenant has one of those at a time.
+
+        A caller that gives up keeps its place until the work ends, or it could take every thread.
+        """
+        async with self._turns[tenant], self._threads:
+            return await run_to_completion(asyncio.to_thread(work))
+
+    async def query(self, tenant: str, ask: Callable[["AuditDatabase"], T]) -> T:
         self.journal.write_backlog()
-        async with self._queries:
-            return await asyncio.to_thread(self.read, ask)
+        answer = await self.in_turn(tenant, partial(self.read, ask))
+        self._keep_pruning()
+        return answer
+
+    async def _search(
+        self,
+        search: "Callable[[Sql, str, Query], Iterator[list[T]]]",
+        tenant: str,
+        op: Query,
+    ) -> list[T]:
+        """Runs a search one step a turn, so that it can be cancelled, and holds nobody up."""
+        async with self._searches[tenant]:
+            kept_since = await self.query(tenant, lambda database: database.kept_since)
+            steps = search(self.sql, tenant, replace(op, since=max(op.since, kept_since)))
+            found: list[T] = []
+            while (more := await self.in_turn(tenant, lambda: next(steps, None))) is not None:
+                found += more
+            return found
+
+    async def events(self, tenant: str, op: "ListEvents") -> "list[Event]":
+        from sandroom.store import search
+
+        return await self._search(search.events, tenant, op)
+
+    async def closed_rooms(self, tenant: str, op: "ListClosedRooms") -> "list[ClosedRoom]":
+        from sandroom.store import search
+
+        return await self._search(search.closed_rooms, tenant, op)
 
     def close(self) -> None:
+        if self._pruning_timer:
+            self._pruning_timer.cancel()
         self.journal.close()
         if self.run.folder.exists():  # SANDROOM_HOME may be gone
             self._clear(self.run.folder)

@@ -1,23 +1,32 @@
-"""Ingests journals into the store, and queries the audit log and the ledger."""
+"""Ingests journals into the store, prunes it, and queries the ledger and the open rooms."""
 
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from sandroom.api.audit import LABELS
 from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.results import Action, Event
 from sandroom.linux.staging import sync
-from sandroom.store import journal, usage
+from sandroom.store import journal, retention, usage
 from sandroom.store.sql import Sql, Transaction, where
 
 _RECORD = msgspec.json.Decoder(tuple[float, str, str, str, dict[str, Any]])
 _ADD_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)"
 _FORGET_OFFSET = "DELETE FROM journal_offsets WHERE journal = ?"
-_EXPIRE_EVERY = 600  # seconds between removals of old events from a shared store
+_SET_LABELS = (
+    "INSERT INTO room_labels VALUES (?, ?, ?, ?, ?) ON CONFLICT (room) DO UPDATE "
+    "SET name = excluded.name, labels = excluded.labels, time = excluded.time "
+    "WHERE excluded.time >= room_labels.time"
+)
+_NAMING_LABELS = ("name", "service", "engine", "agent")  # the first that a room has is its name
+_PRUNE_EVERY = 600  # seconds
+_PRUNE_STEPS = 8  # short transactions in a row
 # How a process's part in a room ends, the most final first. A kept room is not lost with it.
 _ENDINGS = ("room.closed", "room.lost", "room.kept")
 _ACTION_COLUMNS = "id, time, tenant, room, kind, target, outcome, reconciled, note"
@@ -50,7 +59,7 @@ def _ingest(sql: Transaction, path: Path) -> int:
             lines = file.read().split(b"\n")[:-1]
     except FileNotFoundError:
         return 0
-    events, actions, used = [], [], []
+    events, actions, used, labelled = [], [], [], []
     opened: dict[str, str | None] = {}  # by room: its tenant, or None if it is not open any more
     for line in lines:
         position += len(line) + 1
@@ -60,6 +69,10 @@ def _ingest(sql: Transaction, path: Path) -> int:
             at, tenant, room, kind, detail = time.time(), "local", "", "audit.damaged", {}
         if kind == journal.USAGE:
             used.append((tenant, at, detail))
+            continue
+        if kind == LABELS:
+            name = next(filter(None, map(detail.get, _NAMING_LABELS)), "")
+            labelled.append((room, tenant, name, msgspec.json.encode(detail).decode(), at))
             continue
         events.append((at, position, tenant, room, kind, msgspec.json.encode(detail).decode()))
         if "action" in detail:
@@ -80,6 +93,7 @@ def _ingest(sql: Transaction, path: Path) -> int:
         [(room, run) for room, tenant in opened.items() if tenant is None],
     )
     sql.executemany(_ADD_EVENT, events)
+    sql.executemany(_SET_LABELS, labelled)
     sql.executemany(
         "INSERT INTO actions (id, time, tenant, room, kind, target, outcome, run, note) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) "
@@ -120,24 +134,42 @@ def end_run(sql: Transaction, run: str) -> None:
 class AuditDatabase:
     """The audit log and the ledger. Every method blocks, and is safe in any thread or process."""
 
+    PRUNE_PAUSE = 0.2  # seconds that other writers get to themselves during a long pass
+
     def __init__(self, sql: Sql, runs: Path, retention_days: float) -> None:
+        self._sql = sql
         self._transaction = sql.transaction
         self._is_shared = sql.is_shared
         self._runs = runs
         self._retention = retention_days * 86400
-        self._next_expiry = 0.0
+        self._next_pruning = 0.0
+        self._pruning: Iterator[bool] | None = None  # a pass that is under way
+        self._pruning_lock = threading.Lock()
         self._ingested: dict[Path, int] = {}  # how much of each run's last journal is stored
 
-    def _expire(self, sql: Transaction) -> None:
-        """Deletes what is past retention, except actions whose outcome is still in doubt."""
-        sql.lock("retention")
-        expired = [time.time() - self._retention]
-        sql.execute("DELETE FROM events WHERE time < ?", expired)
-        sql.execute(
-            "DELETE FROM actions WHERE time < ? "
-            "AND (outcome IN ('completed', 'refused') OR reconciled = 1)",
-            expired,
-        )
+    @property
+    def kept_since(self) -> float:
+        """The time before which events have expired, whether or not they are deleted yet."""
+        return max(time.time() - self._retention, 0)
+
+    @property
+    def is_pruning(self) -> bool:
+        """Whether `prune` has more to do after PRUNE_PAUSE."""
+        return self._pruning is not None
+
+    def prune(self) -> None:
+        """Deletes some of what is past retention, if that is due and no other thread is at it."""
+        if time.monotonic() < self._next_pruning or not self._pruning_lock.acquire(blocking=False):
+            return
+        try:
+            steps = self._pruning or retention.prune(self._sql, self.kept_since)
+            self._pruning = None  # after a failure, the next pass starts afresh
+            if all(next(steps, False) for _ in range(_PRUNE_STEPS)):
+                self._pruning = steps
+        finally:
+            pause = self.PRUNE_PAUSE if self._pruning else _PRUNE_EVERY
+            self._next_pruning = time.monotonic() + pause
+            self._pruning_lock.release()
 
     def _remove_journal(self, path: Path) -> None:
         """Deletes a journal, and then its offset once no power cut could bring the file back."""
@@ -162,10 +194,7 @@ class AuditDatabase:
         if has_ended:
             with self._transaction() as sql:
                 end_run(sql, run.name)
-        if time.monotonic() >= self._next_expiry:
-            self._next_expiry = time.monotonic() + _EXPIRE_EVERY
-            with self._transaction() as sql:
-                self._expire(sql)
+        self.prune()
 
     def catch_up(self, ended_run: Path | None = None) -> None:
         """Ingests the journals of all this home's runs, or those of `ended_run`, which it ends."""
@@ -175,6 +204,7 @@ class AuditDatabase:
                 self.flush(run, has_ended=bool(ended_run))
         else:
             self._catch_up_in_one_transaction(runs, ended_run)
+            self.prune()
 
     def _catch_up_in_one_transaction(self, runs: Sequence[Path], ended_run: Path | None) -> None:
         finished: list[Path] = []
@@ -189,39 +219,17 @@ class AuditDatabase:
                 finished += paths if ended_run else paths[:-1]
             if ended_run:
                 end_run(sql, ended_run.name)
-            self._expire(sql)
         for path in finished:
             with suppress(PermissionError):  # Windows keeps it while another process reads it
                 path.unlink(missing_ok=True)
 
-    def events(
-        self,
-        tenant: str,
-        room: str | None,
-        kind: str | None,
-        limit: int | None,
-        since: float = 0,
-        first: int = 2**62,
-    ) -> list[Event]:
-        """Returns events, oldest first. `limit` keeps the newest, and then `first` the oldest."""
-        clause, values = where(tenant=tenant, room=room)
-        if kind:  # "network" stands for "network.denied" and the rest too
-            clause += " AND substr(type || '.', 1, ?) = ?"
-            values += [len(kind) + 1, kind + "."]
-        query = f"SELECT * FROM events WHERE {clause} AND time >= ?"
-        values.append(since)
-        if limit is not None:
-            query = f"SELECT * FROM ({query} ORDER BY time DESC, position DESC LIMIT ?) AS newest"
-            values.append(limit)
-        with self._transaction(writes=False) as sql:
-            rows = sql.execute(f"{query} ORDER BY time, position LIMIT ?", [*values, first])
-            return [*map(_event, rows)]
-
-    def actions(self, since: float = 0, first: int = 2**62, **equal: object) -> list[Action]:
+    def actions(
+        self, since: float = 0, until: float = 1e12, first: int = 2**62, **equal: object
+    ) -> list[Action]:
         clause, values = where(**equal)
-        query = f"SELECT {_ACTION_COLUMNS} FROM actions WHERE {clause} AND time >= ?"
+        query = f"SELECT {_ACTION_COLUMNS} FROM actions WHERE {clause} AND time >= ? AND time < ?"
         with self._transaction(writes=False) as sql:
-            rows = sql.execute(f"{query} ORDER BY time, id LIMIT ?", [*values, since, first])
+            rows = sql.execute(f"{query} ORDER BY time, id LIMIT ?", [*values, since, until, first])
             return [_action(row) for row in rows]
 
     def end_event(self, tenant: str, room: str) -> str | None:
@@ -233,7 +241,7 @@ class AuditDatabase:
         with self._transaction(writes=False) as sql:
             rows = sql.execute(
                 "SELECT e.* FROM open_rooms AS o JOIN events AS e "
-                "ON e.room = o.room AND type = 'room.created' ORDER BY time"
+                "ON e.room = o.room AND e.tenant = o.tenant AND type = 'room.created' ORDER BY time"
             )
             return [*map(_event, rows)]
 

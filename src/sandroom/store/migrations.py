@@ -49,6 +49,17 @@ MIGRATIONS = (
         tenant TEXT NOT NULL, run TEXT NOT NULL, rooms BIGINT NOT NULL, PRIMARY KEY (tenant, run));
     CREATE TABLE pins (name TEXT PRIMARY KEY, run TEXT NOT NULL, time DOUBLE PRECISION NOT NULL)
     """,
+    """
+    DROP INDEX events_by_room;
+    DROP INDEX events_by_time;
+    CREATE INDEX events_by_room ON events (room, tenant, type, time);
+    CREATE INDEX events_by_tenant ON events (tenant, type, time);
+    CREATE INDEX actions_by_room ON actions (room, time);
+    CREATE TABLE room_labels (
+        room TEXT PRIMARY KEY, tenant TEXT NOT NULL, name TEXT NOT NULL, labels TEXT NOT NULL,
+        time DOUBLE PRECISION NOT NULL);
+    CREATE INDEX room_labels_by_name ON room_labels (tenant, name)
+    """,
 )
 
 

@@ -24,6 +24,7 @@ from sandroom.store.sql import Rows, Transaction
 
 _ANSWER_TIMEOUT = 2
 _STATEMENT_TIMEOUT = 30
+_MIGRATION_TIMEOUT = 3600  # since it may index the whole audit log
 _POOL_NAME = "sandroom-postgres"
 _POOL_SIZE = 4
 _POOL_TIMEOUT = 0.2
@@ -56,12 +57,14 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
     """
 
     probe: Callable[[], None] | None = None  # tells a slow statement from a silent server
+    statement_timeout = _STATEMENT_TIMEOUT
 
     def wait(self, gen: Any, *args: Any, **options: Any) -> Any:
         return super().wait(self._watched(gen), *args, **options)
 
     def _watched(self, steps: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         last_heard = probed = time.monotonic()
+        patience = (self.statement_timeout if self.probe else 0) + _ANSWER_TIMEOUT
         try:
             wanted = next(steps)
             while True:
@@ -69,7 +72,7 @@ class _Connection(psycopg.Connection[tuple[Any, ...]]):
                 now = time.monotonic()
                 if is_ready:
                     last_heard = probed = now
-                elif now - last_heard > (_STATEMENT_TIMEOUT if self.probe else 0) + _ANSWER_TIMEOUT:
+                elif now - last_heard > patience:
                     raise ConnectionTimeout("it does not answer")
                 elif self.probe and now - probed > 0.5:
                     self.probe()
@@ -155,12 +158,15 @@ def _configure(connection: _Connection, options: dict[str, Any]) -> None:
     connection.adapters.register_loader("numeric", _PlainNumber)
     connection.execute(_BEGIN)
     with _committing(connection, options) as sql:
+        sql.execute(f"SET LOCAL statement_timeout = '{_MIGRATION_TIMEOUT}s'")
+        connection.statement_timeout = _MIGRATION_TIMEOUT
         sql.lock("format")
         if not sql.execute("SELECT to_regclass('store_format')").fetchone()[0]:
             sql.execute("CREATE TABLE store_format AS SELECT 0 AS version")
         (version,) = sql.execute("SELECT version FROM store_format").fetchone()
         if newest := migrate(sql, version, "SANDROOM_STORE", 'TEXT COLLATE "C"'):
             sql.execute("UPDATE store_format SET version = ?", [newest])
+    connection.statement_timeout = _STATEMENT_TIMEOUT
 
 
 def _is_about_another_pool(record: logging.LogRecord) -> bool:

@@ -35,3 +35,18 @@ def where(**equal: object) -> tuple[str, list[object]]:
     """Builds a WHERE clause and its values, from the columns whose value is not None."""
     stated = {column: value for column, value in equal.items() if value is not None}
     return " AND ".join(f"{column} = ?" for column in stated) or "1 = 1", list(stated.values())
+
+
+def distinct(sql: Transaction, table: str, column: str, **equal: object) -> list[str]:
+    """Lists a column's values in order, with one look into an index for each.
+
+    SELECT DISTINCT would read every row. The index must have `equal`'s columns, and then this one.
+    """
+    clause, values = where(**equal)
+    least = f"SELECT MIN({column}) FROM {table} WHERE {clause}"
+    query = (
+        f"WITH RECURSIVE found (value) AS (SELECT ({least}) UNION ALL "
+        f"SELECT ({least} AND {column} > value) FROM found WHERE value IS NOT NULL) "
+        "SELECT value FROM found WHERE value IS NOT NULL"
+    )
+    return [value for (value,) in sql.execute(query, values * 2)]

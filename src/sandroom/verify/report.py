@@ -4,6 +4,8 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
+from sandroom.walls.capabilities import Capabilities
+
 Status = Literal["verified", "failed", "unverified"]
 Decision = Literal["fit", "unresolved", "blocked"]
 RequirementName = Literal[
@@ -20,6 +22,17 @@ NOTICE = (
     "This is no certification. It shows what these probes met, on this installation, at this "
     "time, and cannot show that no other way through a wall exists."
 )
+
+
+def kernel_note(wall: Capabilities) -> str:
+    if wall.shares_kernel:
+        return (
+            "The kernel is shared with the host and its other rooms, so a flaw in it can break "
+            "this wall. Between strangers, use a wall with a kernel of its own."
+        )
+    if wall.own_kernel:
+        return "Each room has a kernel of its own."
+    return "Code runs in WebAssembly, inside the host's process, and makes no system calls."
 
 
 class Check(Struct, frozen=True, kw_only=True):
@@ -46,6 +59,7 @@ class WallReport(Struct, frozen=True, kw_only=True):
     coverage: float
     requirements: dict[RequirementName, Requirement]
     checks: list[Check]
+    kernel: str = ""  # whether rooms share the host's, which no check or decision changes
     doors: dict[str, str] = {}  # each door, and how the policy leaves it
     enforced: dict[str, Any] = {}
     versions: dict[str, str] = {}  # the report is stale once one of these differs

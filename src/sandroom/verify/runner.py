@@ -34,6 +34,7 @@ from sandroom.verify.report import (
     RequirementName,
     Status,
     WallReport,
+    kernel_note,
 )
 from sandroom.verify.subject import Goals, Subject
 from sandroom.walls.catalog import BASE, WALLS
@@ -116,6 +117,7 @@ def _wall_report(subject: Subject, only: Sequence[str], on_check: OnCheck) -> Wa
         coverage=coverage,
         requirements=requirements,
         checks=checks,
+        kernel=kernel_note(WALLS[subject.wall]),
         doors=subject.doors(),
         enforced=msgspec.to_builtins(subject.enforced),
         versions=recorded,

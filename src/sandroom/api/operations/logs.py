@@ -1,41 +1,57 @@
 """Operations on the audit log, the ledger and the records of usage."""
 
-from typing import ClassVar, Self
+import math
+from typing import Annotated, Any, Self
 
-import msgspec
+from msgspec import Meta
+from msgspec.structs import replace
 
+from sandroom.api.errors import InvalidRequestError
 from sandroom.api.metering import Period, StorageUsage, UsageRow
 from sandroom.api.operations.base import Count, Operation, R, Time
-from sandroom.api.results import (
-    Action,
-    Event,
-    Outcome,
-)
+from sandroom.api.results import Action, ClosedRoom, Event, Outcome
+
+END_OF_TIME = 1e12
+SearchText = Annotated[str, Meta(max_length=1000)]
 
 
 class ListRecords(Operation[R], frozen=True, kw_only=True):
-    """A list that is too long to make whole, and so is paged where it is stored."""
+    """A list that is too long to make whole, and so is paged where it is stored.
 
-    # Its rows are sums from `since` on, so every page must be read with the same `since`.
-    is_summed: ClassVar[bool] = False
+    Its items are ordered by their `time`, which is at least `since` and less than `until`.
+    """
 
     since: Time = 0
+    until: Time = END_OF_TIME
     first: Count = 2**62
 
-    def for_later_page(self) -> Self:
-        """The same query, without the fields that apply only to the first page."""
-        return self
+    @property
+    def is_newest_first(self) -> bool:
+        return False
+
+    def key_of(self, item: Any) -> float:
+        """Gives a number that does not fall from one item of the list to the next."""
+        return float(-item.time if self.is_newest_first else item.time)
+
+    def continued_at(self, key: float) -> Self:
+        """The query for a later page, whose first item has that key."""
+        if self.is_newest_first:
+            return replace(self, until=min(self.until, math.nextafter(abs(key), math.inf)))
+        return replace(self, since=max(self.since, key))
 
 
 class ListUsage(ListRecords[list[UsageRow]], frozen=True, kw_only=True):
     """Report what the tenant's rooms have used, for each wall and period."""
 
     scope, route = "usage", "GET /api/usage"
-    is_summed = True
     is_paged = True
-    until: Time = 1e12
     by: Period = "total"
+    origin: Time = 0  # a time at which a period begins, such as a local midnight
     all_tenants: bool = False  # needs the operator scope
+
+    def key_of(self, item: Any) -> float:
+        """A total is a sum from `since` on, so every page of those has the same `since`."""
+        return 0 if self.by == "total" else super().key_of(item)
 
 
 class ListStorage(Operation[list[StorageUsage]], frozen=True, kw_only=True):
@@ -47,16 +63,40 @@ class ListStorage(Operation[list[StorageUsage]], frozen=True, kw_only=True):
 
 
 class ListEvents(ListRecords[list[Event]], frozen=True, kw_only=True):
-    """Read the audit log, oldest first. `limit` keeps the newest."""
+    """Search the audit log, oldest first. `limit` keeps the newest."""
 
     scope, route = "audit", "GET /api/events"
     is_paged = True
     room: str | None = None
-    type: str | None = None
+    room_name: SearchText | None = None
+    type: SearchText | None = None  # or several, with commas between them
+    text: SearchText = ""  # in the type, a value of the detail, or the room's id or name
     limit: Count | None = None
+    newest_first: bool = False
 
-    def for_later_page(self) -> Self:
-        return msgspec.structs.replace(self, limit=None)
+    def __post_init__(self) -> None:
+        if self.newest_first and self.limit is not None:
+            raise InvalidRequestError("newest_first takes no limit.", "Use page_size.")
+
+    @property
+    def is_newest_first(self) -> bool:
+        return self.newest_first
+
+    def continued_at(self, key: float) -> Self:
+        return replace(super().continued_at(key), limit=None)
+
+
+class ListClosedRooms(ListRecords[list[ClosedRoom]], frozen=True, kw_only=True):
+    """List the rooms that have closed or were lost, newest first, while the audit log has them."""
+
+    scope, route = "rooms", "GET /api/closed-rooms"
+    is_paged = True
+    room: str | None = None
+    text: SearchText = ""  # in its id or name
+
+    @property
+    def is_newest_first(self) -> bool:
+        return True
 
 
 class ListActions(ListRecords[list[Action]], frozen=True, kw_only=True):

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 
 import click
 
+from sandroom.api.operations.logs import END_OF_TIME
+from sandroom.api.results import Event
 from sandroom.api.settings import printable
 from sandroom.cli.console import tell
-from sandroom.cli.tables import json_flag, print_json
+from sandroom.cli.flags import parse_time
+from sandroom.cli.tables import json_flag, print_csv, print_json
 from sandroom.sdk import audit
 
 
@@ -17,23 +20,60 @@ def _print_row(time: float, *cells: str) -> None:
     click.echo("  ".join(printable(cell).replace("\n", "\\n") for cell in (when, *cells)))
 
 
+def _detail(event: Event) -> str:
+    pairs = event.detail.items()
+    return " ".join(f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in pairs)
+
+
+def _csv_row(event: Event) -> list[str]:
+    when = datetime.fromtimestamp(event.time, UTC).isoformat()
+    detail = json.dumps(event.detail, ensure_ascii=False)
+    return [when, event.room, printable(event.room_name), event.type, printable(detail)]
+
+
 @click.command()
 @click.argument("room", required=False)
+@click.option("--name", metavar="NAME", help="Only the rooms with this name.")
 @click.option("--type", "kind", metavar="TYPE", help="Such as exec, network or network.denied.")
+@click.option("--text", default="", help="Only events with this text, in either case.")
+@click.option("--since", metavar="WHEN", help="A local date or time, or an age such as 2h.")
+@click.option("--until", metavar="WHEN")
 @click.option("-n", "--limit", type=int, default=1000, show_default=True, help="Only the newest.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_flag
-def logs(room: str | None, kind: str | None, limit: int, as_json: bool) -> None:
-    """Show the audit log, of every room or of one."""
-    events = audit.events(room=room, type=kind, limit=limit)
+def logs(
+    room: str | None,
+    name: str | None,
+    kind: str | None,
+    text: str,
+    since: str | None,
+    until: str | None,
+    limit: int,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Search the audit log, of every room or of one."""
+    events = audit.events(
+        room=room,
+        room_name=name,
+        type=kind,
+        text=text,
+        since=parse_time("--since", since) if since else 0,
+        until=parse_time("--until", until) if until else END_OF_TIME,
+        limit=limit,
+    )
     if as_json:
         return print_json(events)
+    if as_csv:
+        print_csv(("time", "room", "room_name", "type", "detail"), [*map(_csv_row, events)])
+    else:
+        for event in events:
+            named = f"{event.room} ({event.room_name})" if event.room_name else event.room
+            _print_row(event.time, named, f"{event.type:20}", _detail(event))
     if not events:
         tell("no events match")
-    for event in events:
-        detail = (
-            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in event.detail.items()
-        )
-        _print_row(event.time, event.room, f"{event.type:20}", " ".join(detail))
+    elif len(events) == limit:
+        tell(f"these are the newest {limit}; -n or --until shows older ones")
 
 
 @click.command()

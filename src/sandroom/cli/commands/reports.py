@@ -1,6 +1,5 @@
 """The `ls`, `rm` and `usage` commands, for the server in SANDROOM_URL or else SANDROOM_HOME."""
 
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -9,18 +8,21 @@ from typing import Any, get_args
 import click
 from msgspec.structs import asdict
 
-from sandroom.api.errors import ConflictError, InvalidRequestError, NotFoundError
+from sandroom.api.errors import ConflictError, NotFoundError
 from sandroom.api.metering import GIB, STORAGE_KINDS, Period, RateCard, StorageUsage, UsageRow
 from sandroom.api.operations import logs as log_ops
 from sandroom.api.operations import rooms as ops
 from sandroom.api.settings import Settings
 from sandroom.api.tenants import tenant_name
-from sandroom.api.units import format_size, parse_seconds
+from sandroom.api.units import format_size
+from sandroom.cli.flags import parse_time
 from sandroom.cli.tables import json_flag, print_csv, print_json, print_table, when
 from sandroom.cli.wrap import REVIEW_LABEL
 from sandroom.sdk.transport.holders import locate
 from sandroom.sdk.transport.link import finish
 from sandroom.sdk.transport.routing import DEFAULT_LINK, call_now, default_client
+
+_MOST_CLOSED = 1000
 
 
 def _rooms_of_this_machine() -> list[dict[str, Any]]:
@@ -49,10 +51,21 @@ def _kept_until(room: dict[str, Any]) -> str:
     return f"until {when(room['expires'])}" if room["expires"] else "yes"
 
 
+def _list_closed_rooms(*, as_json: bool) -> None:
+    rooms = call_now(None, log_ops.ListClosedRooms(first=_MOST_CLOSED))
+    if as_json:
+        return print_json(rooms)
+    rows = [(r.id, r.name, r.wall or "", when(r.closed), r.reason) for r in rooms]
+    print_table(("id", "name", "wall", "closed", "reason"), rows)
+
+
 @click.command("ls")
+@click.option("--closed", is_flag=True, help=f"List the last {_MOST_CLOSED} that closed instead.")
 @json_flag
-def list_rooms(as_json: bool) -> None:
+def list_rooms(closed: bool, as_json: bool) -> None:
     """List open rooms, and kept ones."""
+    if closed:
+        return _list_closed_rooms(as_json=as_json)
     found: list[dict[str, Any]]
     if default_client():
         found = [asdict(r) | {"wall": r.enforced.wall} for r in call_now(None, ops.ListRooms())]
@@ -98,29 +111,16 @@ def remove_rooms(rooms: Sequence[str]) -> None:
             raise
 
 
-def _parse_time(flag: str, text: str) -> float:
-    """Parses a date or an age into a Unix time."""
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        try:
-            return max(time.time() - (parse_seconds(flag, text) or time.time()), 0)
-        except InvalidRequestError as error:
-            error.hint = "Use a date such as 2030-01-31, or an age such as 7d."
-            raise
-    return max((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), 0)
-
-
 def _usage_rows(tenant: str | None, since: float, until: float, by: Period) -> list[UsageRow]:
+    op = log_ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
     if default_client():
-        op = log_ops.ListUsage(since=since, until=until, by=by, all_tenants=tenant is not None)
         return [row for row in call_now(None, op) if tenant in (None, row.tenant)]
     from sandroom.rooms.run_store import RunStore
     from sandroom.store.usage import report
 
     records = RunStore(Settings.from_environment())
     try:
-        return records.read(lambda _: report(records.sql, tenant, since, until, by))
+        return records.read(lambda _: report(records.sql, tenant, op))
     finally:
         records.close()
 
@@ -184,8 +184,8 @@ def usage(
     card = RateCard.load(rates) if rates else None
     rows = _usage_rows(
         tenant and tenant_name(tenant),
-        _parse_time("--since", since),
-        _parse_time("--until", until),
+        parse_time("--since", since, UTC),
+        parse_time("--until", until, UTC),
         by,
     )
     rows = card.priced(rows) if card else rows

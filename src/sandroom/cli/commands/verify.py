@@ -38,6 +38,7 @@ def _print_check(wall: str, check: Check) -> None:
 def _print_summary(report: Report) -> None:
     for wall, found in report.walls.items():
         click.echo(f"\n{wall}: {found.decision}, coverage {found.coverage:.0%}")
+        click.echo(f"  {'kernel':26} {found.kernel}")
         for name, requirement in found.requirements.items():
             why = "" if requirement.evidence == "verified" else printable(requirement.reason)
             click.echo(f"  {name:26} {requirement.evidence:10} {why}".rstrip())

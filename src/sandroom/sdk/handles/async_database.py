@@ -113,10 +113,22 @@ class AsyncDatabase(AsyncHandle[DatabaseInfo], AsyncStatements):
         warn(fork._info.warnings)
         return fork
 
-    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+    async def events(
+        self,
+        *,
+        type: str | None = None,
+        text: str = "",
+        since: float = 0,
+        until: float = log_ops.END_OF_TIME,
+        limit: int | None = None,
+    ) -> list[Event]:
         """The audit log, oldest first. It can still be read after the database closes."""
         room = self._info.id if self._info else await self._id()
-        return await self._link.call(log_ops.ListEvents(room=room, type=type, limit=limit))
+        return await self._link.call(
+            log_ops.ListEvents(
+                room=room, type=type, text=text, since=since, until=until, limit=limit
+            )
+        )
 
     async def usage(self) -> Usage:
         """Returns what the database's room has used."""

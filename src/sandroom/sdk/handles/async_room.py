@@ -441,10 +441,20 @@ class AsyncRoom(AsyncHandle[RoomInfo]):
     async def unexpose(self, port: int) -> None:
         await self._link.call(ops.Unexpose(room=await self._id(), port=port))
 
-    async def events(self, *, type: str | None = None, limit: int | None = None) -> list[Event]:
+    async def events(
+        self,
+        *,
+        type: str | None = None,
+        text: str = "",
+        since: float = 0,
+        until: float = log_ops.END_OF_TIME,
+        limit: int | None = None,
+    ) -> list[Event]:
         """The room's audit log, oldest first. It can still be read after the room closes."""
         return await self._link.call(
-            log_ops.ListEvents(room=await self._id(), type=type, limit=limit)
+            log_ops.ListEvents(
+                room=await self._id(), type=type, text=text, since=since, until=until, limit=limit
+            )
         )
 
     async def actions(self) -> list[Action]:

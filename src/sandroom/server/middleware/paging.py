@@ -15,7 +15,7 @@ from sandroom.api import wire
 from sandroom.api.errors import InvalidRequestError
 from sandroom.api.metering import StorageUsage
 from sandroom.api.operations import logs as ops
-from sandroom.api.operations.base import Operation, Time
+from sandroom.api.operations.base import Operation
 from sandroom.api.results import FileInfo, ProcessInfo
 from sandroom.api.slices import sorted_in_slices
 from sandroom.api.specs import tree_order
@@ -32,7 +32,7 @@ class Paging(Struct, frozen=True):
 
 
 class _Cursor(Struct, array_like=True):
-    key: tuple[Time, str]
+    key: tuple[Annotated[float, Meta(ge=-ops.END_OF_TIME, le=ops.END_OF_TIME)], str]
     seen: Annotated[int, Meta(ge=0, le=2**31)]  # how many items with that key were sent
     nonce: str = ""  # tells it from the cursor of another client's list, which may be older
 
@@ -42,7 +42,7 @@ def _key(op: Operation[Any], item: Any) -> tuple[float, str]:
     if isinstance(item, FileInfo):
         return 0, tree_order(item.name)
     if isinstance(op, ops.ListRecords):
-        return (op.since if op.is_summed else item.time), ""
+        return op.key_of(item), ""
     if isinstance(item, StorageUsage):
         return 0, item.tenant
     if isinstance(item, KeptVolumesInfo):
@@ -96,15 +96,15 @@ async def page_of(
 
     The store gives records a page at a time. Any other list is made whole, and its rest is kept.
     """
-    start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((0, ""), 0)
+    start = _read_cursor(paging.cursor) if paging.cursor else _Cursor((-ops.END_OF_TIME, ""), 0)
     size = paging.page_size
     if isinstance(op, ops.ListRecords):
-        if start.seen > _MAX_RECORDS * (100 if op.is_summed else 1):
+        if start.seen > _MAX_RECORDS * (100 if isinstance(op, ops.ListUsage) else 1):
             raise InvalidRequestError("That cursor is too far in.", "Narrow the list with `since`.")
         size = min(size, _MAX_RECORDS)
-        op = replace(op, since=max(op.since, start.key[0]), first=start.seen + size + 1)
+        op = replace(op, first=start.seen + size + 1)
         if paging.cursor:
-            op = op.for_later_page()
+            op = op.continued_at(start.key[0])
     rest = remainders.take(who, op, paging.cursor) or await _list_from(call, op, start)
     page = rest.next_page(size)
     following = _cursor_after(page, op, start) if rest.items else None

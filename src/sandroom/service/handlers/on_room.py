@@ -31,6 +31,7 @@ async def set_labels(room: ManagedRoom, op: ops.SetLabels) -> RoomInfo:
 
         refuse_secrets_in(spec)
     room.spec = spec
+    room.audit.record_labels(spec.labels)
     return room.info
 
 

@@ -79,6 +79,7 @@ def _summary(report: Report, verdicts: Mapping[str, Verdict]) -> Html:
                 tag("h2", name, chip(verdict.decision)),
                 tag("p", tag("big", f"{verdict.coverage:.0%}"), " coverage", remarks),
                 tag("p.quiet", f"Checks: {', '.join(counts) or 'none'}"),
+                tag("p", report.walls[name].kernel),
             )
         )
     return tag("div.summary", cards)

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from sandroom.api.agents import GIT_TOKEN, Remote, RepositoryError, Site
 from sandroom.api.operations.agents import CheckRepository
+from sandroom.api.operations.logs import ListEvents
 from sandroom.api.operations.rooms import Exec
 from sandroom.api.settings import printable
 from sandroom.api.specs import Network, RoomSpec
@@ -35,7 +36,8 @@ sys.exit(why)
 
 async def refusals(store: RunStore, room: LinuxRoom, site: Site, since: float) -> list[str]:
     """Lists why the proxy refused requests to the site. Clients seldom pass its reason on."""
-    events = await store.query(lambda db: db.events(room.tenant, room.id, "network", 200, since))
+    recent = ListEvents(room=room.id, type="network", limit=200, since=since)
+    events = await store.events(room.tenant, recent)
     found = []
     for event in events:
         if event.type in ("network.denied", "network.failed"):

@@ -12,6 +12,7 @@ from sandroom.api.errors import ImageError, InvalidRequestError
 from sandroom.api.images import Contents, absolute
 from sandroom.api.limits import Limits
 from sandroom.api.operations import rooms as ops
+from sandroom.api.operations.logs import ListEvents
 from sandroom.api.settings import Settings
 from sandroom.api.specs import WORKSPACE, Mount, RoomSpec
 from sandroom.api.tenants import Tenant, TenantPolicy
@@ -132,9 +133,8 @@ class BuildContainer:
 
     async def _hint(self, output: str) -> str:
         job, room = self.job, self.room
-        denials = await job.store.query(
-            lambda db: db.events(job.tenant, room.id, "network.denied", 100)
-        )
+        recent = ListEvents(room=room.id, type="network.denied", limit=100)
+        denials = await job.store.events(job.tenant, recent)
         rules = {event.detail["rule"] for event in denials if event.detail.get("rule")}
         if (disk := room.quota.disk) and (
             "No space left" in output or room.instance.measure().disk > disk * 0.99
