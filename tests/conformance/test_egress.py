@@ -375,6 +375,22 @@ def test_registries_are_the_hosts_and_read_only(servers, tmp_path, monkeypatch):
         assert "not with PUT" in room.exec(["curl", "-s", "-XPUT", npm.url]).stdout
 
 
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_wildcard_does_not_open_a_private_registry_to_writes(servers, internet, monkeypatch, tls):
+    mirror = servers.start(tls=tls, name="mirror.example.com")
+    internet.names["mirror.example.com"] = ["10.0.0.1"]
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_INDEX_URL", f"{mirror.url}/simple/")
+    with Room(network=Network(["*:*"], registries=True)) as room:
+        printed = room.exec(
+            f"curl -s {mirror.url}/simple/ --next -XPUT {mirror.url}/simple/"
+        ).stdout
+        assert printed.startswith("hello") and "not a public address" in printed
+        assert len(mirror.requests) == 1
+        room.set_network(Network([f"10.0.0.1:{mirror.server_port}"]), extend=True)
+        assert room.exec(f"curl -s -XPUT {mirror.url}/simple/").stdout == "hello"
+
+
 def test_a_gzip_post_to_a_host_with_a_secret_is_untouched(servers):
     server, body = servers.start(tls=True), gzip.compress(os.urandom(9999))
     with Room(

@@ -2,6 +2,7 @@
 
 import ipaddress
 from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from sandroom.api.rules import HOST_LOOPBACK, Rule, is_go_request, join_authority
@@ -135,6 +136,21 @@ class Policy:
 
     def allows_any_address(self, to: Destination) -> bool:
         return any(rule.any_address and rule.covers(*to) for rule in self._rules)
+
+    def for_dialling(self, to: Destination, method: str | None = None, path: str = "") -> "Policy":
+        """Gives the policy that judges the addresses of a request, or without a method a tunnel.
+
+        A registry's rule may lead to a private address, but only for what that rule allows itself.
+        Otherwise `*` beside it would open a company's mirror to any method.
+        """
+        lenient = [rule for rule in self._rules if rule.any_address and rule.covers(*to)]
+        if not lenient or (method and any(rule.permits(method, path) for rule in lenient)):
+            return self
+        return self._without_registries
+
+    @cached_property
+    def _without_registries(self) -> "Policy":
+        return Policy([rule for rule in self._rules if not rule.any_address], self._vouched)
 
     def vouches_for(self, to: Destination) -> bool:
         return to.host in self._vouched or self.allows_any_address(to)

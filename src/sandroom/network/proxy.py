@@ -175,8 +175,12 @@ class ProxyConnection:
         self._subject = ("tunnel", str(to))
         sock = self._room.sock
         if not self._egress.must_inspect(to):
-            await self._pass_through(to, lambda: self._egress.must_inspect(to))
-            return False
+            try:
+                await self._pass_through(to, lambda: self._egress.must_inspect(to))
+                return False
+            except Refusal:  # a private registry can still be read, request by request
+                if not self._egress.policy.allows_any_address(to):
+                    raise
         if self._room.unread:
             raise Refusal("Data came before the tunnel was open.", status=400)
         await self._establish()
@@ -227,9 +231,8 @@ class ProxyConnection:
 
         with self._while_allowed(check):
             egress.spend_request()
-            route = await egress.dialer.open(
-                egress.policy, to, tls=False, tunnel=True, registry=egress.registries.get(to)
-            )
+            policy, registry = egress.policy.for_dialling(to), egress.registries.get(to)
+            route = await egress.dialer.open(policy, to, tls=False, tunnel=True, registry=registry)
             with closing(route.sock):
                 return await self._relay(route, rivals)
 
@@ -267,9 +270,11 @@ class ProxyConnection:
             return replace(registry, client=registry.client.without_login())
         return registry
 
-    async def _upstream_for(self, origin: Origin, registry: RegistryHost | None) -> _Upstream:
+    async def _upstream_for(
+        self, origin: Origin, policy: Policy, registry: RegistryHost | None
+    ) -> _Upstream:
         """Reuses the last connection, unless new rules require its address to be checked again."""
-        last, policy = self._upstream, self._egress.policy
+        last = self._upstream
         if last and last[:3] == (origin, policy, registry) and last.route.sock.is_idle():
             return last
         self._close_upstream()
@@ -297,7 +302,8 @@ class ProxyConnection:
         with is_allowed, ExitStack() as redirects:
             egress.spend_request()
             registry = self._registry_for(origin.to, method)
-            upstream = await self._upstream_for(origin, registry)
+            policy = egress.policy.for_dialling(origin.to, method, path)
+            upstream = await self._upstream_for(origin, policy, registry)
             is_verified = origin.tls and (not registry or registry.is_verified)
             # Secrets go in after the wait for a connection, in case one is revoked meanwhile.
             headers, used, masker, withheld = egress.vault.inject(
